@@ -1,0 +1,147 @@
+//! `tokenmill bench`: times the engine that `run` uses, by the wall clock, as llama-bench times llama.cpp.
+
+use std::{panic::resume_unwind, thread, time::Instant};
+
+use serde_json::json;
+use tokenmill::{Model, ModelInfo, Prompt, Result, Settings, Stream};
+use tokenmill_core::{ensure, error};
+
+use crate::{Outcome, options::Loading, output};
+
+const RUNS: usize = 2;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The length of the prompt whose reading (prefill) is timed; 0 skips that
+    #[arg(long, value_name = "N", default_value_t = 512)]
+    prompt_tokens: u32,
+    /// The length of the reply whose writing (decode) is timed; 0 skips that
+    #[arg(long, value_name = "N", default_value_t = 64)]
+    new_tokens: u32,
+    /// Start both after this many tokens of context
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    depth: u32,
+    /// Run this many sequences at once, and report their total
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    parallel: usize,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    loading: Loading,
+}
+
+pub fn run(args: &Args) -> Outcome {
+    let [prompt_tokens, new_tokens, depth] = [args.prompt_tokens, args.new_tokens, args.depth].map(|n| n as usize);
+    ensure!(
+        prompt_tokens + new_tokens > 0,
+        InvalidInput,
+        "there is nothing to time; raise --prompt-tokens or --new-tokens"
+    );
+    let mut options = args.loading.options();
+    options.parallel = Some(args.parallel);
+    let needed = depth + prompt_tokens.max(new_tokens + 1);
+    let available = ModelInfo::read(args.loading.path(), &options)?.context;
+    ensure!(
+        needed <= available,
+        InvalidInput,
+        "this takes {needed} tokens of context, and there are {available}; lower --depth, --prompt-tokens or --new-tokens"
+    );
+    options.context = Some(needed);
+    let (model, load_time) = args.loading.load(&options)?;
+
+    let bench = Bench { model: &model, depth, sequences: args.parallel };
+    if depth > 0 {
+        bench.generate(0, 1, false)?;
+    }
+    let prefill = bench.best_rate(prompt_tokens, prompt_tokens.min(256), |len| bench.prefill(len))?;
+    let decode = bench.best_rate(new_tokens, new_tokens.min(4), |len| bench.generate(1, len, true))?;
+
+    let info = model.info();
+    if args.json {
+        return output::print_line(json!({
+            "prefill_tokens_per_second": prefill,
+            "decode_tokens_per_second": decode,
+            "prompt_tokens": prompt_tokens,
+            "new_tokens": new_tokens,
+            "depth": depth,
+            "parallel": args.parallel,
+            "load_seconds": load_time.as_secs_f64(),
+            "device": info.device,
+            "kernels": info.kernels,
+            "threads": info.threads,
+        }));
+    }
+    output::print_table(&[
+        ["device".into(), format!("{} ({}, {} threads)", info.device, info.kernels, info.threads)],
+        [
+            "prefill".into(),
+            format!("{prefill:.1} tokens/s ({} × {prompt_tokens} tokens at depth {depth})", args.parallel),
+        ],
+        ["decode".into(), format!("{decode:.1} tokens/s ({} × {new_tokens} tokens at depth {depth})", args.parallel)],
+    ])
+}
+
+/// Each sequence's first `depth` tokens are computed once and cached. No timed token ever is.
+struct Bench<'a> {
+    model: &'a Model,
+    depth: usize,
+    sequences: usize,
+}
+
+impl Bench<'_> {
+    fn best_rate(&self, len: usize, warm_up: usize, work: impl Fn(usize) -> Result<()>) -> Result<f64> {
+        if len == 0 {
+            return Ok(0.0);
+        }
+        work(warm_up)?;
+        (0..RUNS).try_fold(0.0, |best: f64, _| {
+            let started = Instant::now();
+            work(len)?;
+            Ok(best.max((len * self.sequences) as f64 / started.elapsed().as_secs_f64()))
+        })
+    }
+
+    /// Arbitrary tokens, `len` past the depth. Sequences differ from their first token on, so they share no pages.
+    fn prompt(&self, sequence: usize, len: usize) -> Prompt {
+        let vocabulary = self.model.info().vocabulary;
+        Prompt::Ids((0..self.depth + len).map(|position| ((sequence + position * 7919) % vocabulary) as u32).collect())
+    }
+
+    fn prefill(&self, len: usize) -> Result<()> {
+        thread::scope(|scope| {
+            let start = |sequence| {
+                thread::Builder::new().spawn_scoped(scope, move || self.model.logits(self.prompt(sequence, len)))
+            };
+            let requests: Result<Vec<_>, _> = (0..self.sequences).map(start).collect();
+            let requests =
+                requests.map_err(|cause| error!(Runtime, "cannot start a thread ({cause}); lower --parallel"))?;
+            requests
+                .into_iter()
+                .try_for_each(|request| request.join().unwrap_or_else(|panic| resume_unwind(panic)).map(drop))
+        })
+    }
+
+    /// Generates `len` tokens after a prompt of `fed` past the depth. With one fed, that is `len` steps of one row.
+    fn generate(&self, fed: usize, len: usize, timed: bool) -> Result<()> {
+        let mut settings = Settings::default();
+        (settings.temperature, settings.repeat_penalty, settings.max_tokens) = (Some(0.0), Some(1.0), Some(len));
+        (settings.ignore_eos, settings.forget) = (true, timed);
+        let streams = (0..self.sequences).map(|sequence| self.model.generate(self.prompt(sequence, fed), &settings));
+        let mut streams: Vec<Stream> = streams.collect::<Result<_>>()?;
+        // Reading them in turn keeps any from pausing.
+        for _ in 0..len {
+            streams.iter_mut().try_for_each(|stream| stream.next().transpose().map(drop))?;
+        }
+        for stream in streams {
+            let cached = stream.finish()?.timings.cached_tokens;
+            ensure!(
+                !timed || cached == self.depth,
+                Runtime,
+                "the timed tokens began at depth {cached}, not {}",
+                self.depth
+            );
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,105 @@
+//! `tokenmill chat`: a conversation, typed or piped.
+
+use std::{
+    io::{self, IsTerminal},
+    time::Duration,
+};
+
+use rustyline::{Behavior, Config, DefaultEditor, error::ReadlineError};
+use tokenmill::{Chat, Conversation, Model, Settings};
+use tokenmill_core::error;
+
+use super::reply;
+use crate::{
+    Failure, Outcome, input, interrupt,
+    options::{Framing, Generating, Loading},
+    output::{self, note},
+};
+
+const HELP: &str = "Ctrl-C stops a reply, /reset starts afresh, and Ctrl-D or /exit leaves.";
+
+#[derive(clap::Args)]
+#[command(after_help = format!("{HELP}\nEach line that is piped in is a turn."))]
+pub struct Args {
+    /// Print one JSON object for each reply in place of the stream
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    loading: Loading,
+    #[command(flatten)]
+    framing: Framing,
+    #[command(flatten)]
+    generating: Generating,
+}
+
+struct Session {
+    model: Model,
+    conversation: Conversation,
+    settings: Settings,
+    load_time: Duration,
+    json: bool,
+}
+
+pub fn run(args: &Args) -> Outcome {
+    let settings = args.generating.settings()?;
+    let mut options = args.loading.options();
+    options.chat_template.clone_from(&args.framing.chat_template);
+    let (model, load_time) = args.loading.load(&options)?;
+    let conversation = model.conversation(args.framing.apply(Chat::default()));
+    let mut session = Session { model, conversation, settings, load_time, json: args.json };
+    if io::stdin().is_terminal() {
+        note!("Chatting with {}. {HELP}", args.loading.path().display());
+        return session.converse();
+    }
+    for line in input::lines()? {
+        if !session.take(&line?)? {
+            break;
+        }
+    }
+    Ok(())
+}
+
+impl Session {
+    fn converse(&mut self) -> Outcome {
+        let broken = |cause: ReadlineError| error!(Io, "cannot read from the terminal: {cause}");
+        // The prompt goes to the terminal even if stdout is a file.
+        let config = Config::builder().behavior(Behavior::PreferTerm).auto_add_history(true).build();
+        let mut editor = DefaultEditor::with_config(config).map_err(broken)?;
+        loop {
+            match editor.readline("> ") {
+                Ok(line) => match self.take(&line) {
+                    Ok(true) => {}
+                    Ok(false) => return Ok(()),
+                    // The conversation is as it was, and the user can try something else.
+                    Err(Failure::Error(error)) => {
+                        output::error(&error);
+                        note!("{HELP}");
+                    }
+                    Err(failure) => return Err(failure),
+                },
+                Err(ReadlineError::Interrupted) => note!("{HELP}"),
+                Err(ReadlineError::Eof) => return Ok(()),
+                Err(cause) => return Err(broken(cause).into()),
+            }
+        }
+    }
+
+    /// Acts on a line, and returns whether to go on.
+    fn take(&mut self, line: &str) -> Outcome<bool> {
+        match line.trim() {
+            "" => {}
+            "/exit" | "/quit" => return Ok(false),
+            "/help" => note!("{HELP}"),
+            "/reset" => {
+                self.conversation.reset();
+                note!("The conversation starts afresh.");
+            }
+            _ => {
+                let mut turn = self.conversation.send(input::unix_lines(line.trim_end()), &self.settings)?;
+                interrupt::cancelling(turn.canceller(), || reply::stream(&mut turn, self.json)).0?;
+                reply::conclude(&turn.finish()?, self.model.info(), self.load_time, self.json)?;
+            }
+        }
+        Ok(true)
+    }
+}

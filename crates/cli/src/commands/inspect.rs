@@ -1,0 +1,69 @@
+//! `tokenmill inspect`: what a model is and what it needs, without loading it.
+
+use std::path::PathBuf;
+
+use indicatif::{HumanBytes, HumanCount};
+use serde_json::{Map, json};
+use tokenmill::ModelInfo;
+
+use crate::{Outcome, options::Loading, output};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The same as --model
+    #[arg(value_name = "MODEL", conflicts_with = "model")]
+    path: Option<PathBuf>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    loading: Loading,
+}
+
+pub fn run(args: Args) -> Outcome {
+    let info = ModelInfo::read(args.path.as_deref().unwrap_or(args.loading.path()), &args.loading.options())?;
+    let weights: u64 = info.weight_types.iter().map(|(_, bytes)| bytes).sum();
+    let full = weights.saturating_add(info.cache_bytes_per_token.saturating_mul(info.context as u64));
+    if args.json {
+        return output::print_line(json!({
+            "path": info.path.to_string_lossy(),
+            "format": info.format,
+            "family": info.family,
+            "parameters": info.parameters,
+            "layers": info.layers,
+            "width": info.width,
+            "heads": info.heads,
+            "kv_heads": info.kv_heads,
+            "head_size": info.head_size,
+            "vocabulary": info.vocabulary,
+            "context": info.context,
+            "trained_context": info.trained_context,
+            "weight_types": info.weight_types.iter().map(|(name, bytes)| (name.clone(), json!(bytes))).collect::<Map<_, _>>(),
+            "stop_tokens": info.stop_tokens.iter().map(|(id, text)| json!({"id": id, "text": text})).collect::<Vec<_>>(),
+            "chat_template": info.has_chat_template,
+            "memory": {"weight_bytes": weights, "cache_bytes_per_token": info.cache_bytes_per_token, "full_context_bytes": full},
+            "device": info.device,
+            "kernels": info.kernels,
+            "threads": info.threads,
+        }));
+    }
+    let types: Vec<_> =
+        info.weight_types.iter().map(|(name, bytes)| format!("{name} {}", HumanBytes(*bytes))).collect();
+    let stops: Vec<_> = info.stop_tokens.iter().map(|(id, text)| format!("{id} {text:?}")).collect();
+    let (weights, each, full) = (HumanBytes(weights), HumanBytes(info.cache_bytes_per_token), HumanBytes(full));
+    let rows = [
+        ("path", format!("{} ({})", info.path.display(), info.format)),
+        ("family", info.family.to_owned()),
+        ("parameters", HumanCount(info.parameters).to_string()),
+        ("layers", format!("{} of width {}", info.layers, info.width)),
+        ("heads", format!("{} query and {} key, of size {}", info.heads, info.kv_heads, info.head_size)),
+        ("vocabulary", format!("{} tokens", info.vocabulary)),
+        ("context", format!("{} tokens (trained for {})", info.context, info.trained_context)),
+        ("weight types", types.join(", ")),
+        ("stop tokens", if stops.is_empty() { "none".to_owned() } else { stops.join(", ") }),
+        ("chat template", if info.has_chat_template { "yes" } else { "no; use --raw" }.to_owned()),
+        ("memory", format!("{weights} of weights and {each} per token: {full} with a full context")),
+        ("device", format!("{} ({}, {} threads)", info.device, info.kernels, info.threads)),
+    ];
+    output::print_table(&rows.map(|(name, value)| [name.to_owned(), value]))
+}

@@ -1,0 +1,10 @@
+//! One module for each command, with its arguments.
+
+pub mod bench;
+pub mod chat;
+pub mod hub;
+pub mod inspect;
+pub mod perplexity;
+mod reply;
+pub mod run;
+pub mod tokenize;

@@ -1,0 +1,78 @@
+//! Shows a reply, as `run` and `chat` both do.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use tokenmill::{ModelInfo, Reply, Result, StopReason, Token};
+
+use crate::{
+    Outcome,
+    output::{self, note},
+};
+
+/// Streams thoughts to stderr and the answer to stdout, and ends the line. If `quiet`, it only waits.
+pub fn stream(tokens: &mut dyn Iterator<Item = Result<Token>>, quiet: bool) -> Outcome {
+    let (mut thinking, mut line_is_open) = (false, false);
+    // The caller gets any error again when it finishes the reply, after the line has been ended.
+    for Token { text, reasoning, .. } in tokens.map_while(Result::ok).filter(|_| !quiet) {
+        if !reasoning.is_empty() {
+            output::faint(&reasoning);
+            thinking = true;
+        }
+        if !text.is_empty() {
+            if std::mem::take(&mut thinking) {
+                output::aside("\n\n");
+            }
+            output::print(&text)?;
+            line_is_open = !text.ends_with('\n');
+        }
+    }
+    if thinking {
+        output::aside("\n");
+    }
+    if line_is_open { output::print("\n") } else { Ok(()) }
+}
+
+/// Prints the reply as JSON on stdout, or its timings and stop reason on stderr.
+pub fn conclude(reply: &Reply, info: &ModelInfo, load: Duration, as_json: bool) -> Outcome {
+    if as_json {
+        return output::print_line(to_json(reply, info, load));
+    }
+    let timings = &reply.timings;
+    let cached = if timings.cached_tokens > 0 { format!(" ({} cached)", timings.cached_tokens) } else { String::new() };
+    output::faint(&format!(
+        "[prompt: {} tokens{cached}, {:.1}/s | reply: {} tokens, {:.1}/s | {} {} | ended: {}]\n",
+        reply.prompt_ids.len(),
+        timings.prefill_tokens_per_second(),
+        reply.output_ids.len(),
+        timings.decode_tokens_per_second(),
+        info.device,
+        info.kernels,
+        reply.stop_reason,
+    ));
+    if reply.stop_reason == StopReason::Context {
+        note!("warning: the reply was cut short, because the context of {} tokens is full", info.context);
+    }
+    Ok(())
+}
+
+fn to_json(reply: &Reply, info: &ModelInfo, load: Duration) -> Value {
+    json!({
+        "text": reply.text,
+        "reasoning": reply.reasoning,
+        "tool_calls": [],
+        "prompt_ids": reply.prompt_ids,
+        "output_ids": reply.output_ids,
+        "stop_reason": reply.stop_reason.to_string(),
+        "device": info.device,
+        "kernels": info.kernels,
+        "timings": {
+            "load_seconds": load.as_secs_f64(),
+            "cached_tokens": reply.timings.cached_tokens,
+            "prefill_seconds": reply.timings.prefill.as_secs_f64(),
+            "prefill_tokens_per_second": reply.timings.prefill_tokens_per_second(),
+            "decode_seconds": reply.timings.decode.as_secs_f64(),
+            "decode_tokens_per_second": reply.timings.decode_tokens_per_second(),
+        },
+    })
+}

@@ -1,0 +1,189 @@
+//! `tokenmill run`: one answer, or a look at how it would be computed.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    time::Instant,
+};
+
+use serde_json::json;
+use tokenmill::{Chat, Error, Message, Model, Prompt, Tokenizer};
+use tokenmill_core::{ensure, error};
+
+use super::reply;
+use crate::{
+    Failure, Outcome, input, interrupt,
+    options::{Framing, Generating, Loading},
+    output::{self, note},
+};
+
+const TEMPLATED: [&str; 4] = ["system", "think", "no_think", "chat_template"];
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("source").args(["text", "prompt", "messages", "prompt_ids"]))]
+pub struct Args {
+    /// What to ask. Text that is piped in is the prompt, or follows this after a blank line
+    #[arg(value_name = "PROMPT")]
+    text: Option<String>,
+    /// Print one JSON object in place of the stream
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    loading: Loading,
+    /// The same as PROMPT
+    #[arg(short, long, allow_hyphen_values = true, help_heading = "Prompt")]
+    prompt: Option<String>,
+    #[command(flatten)]
+    framing: Framing,
+    /// Continue the text as it is, with no chat template; control tokens in it are honoured
+    #[arg(long, conflicts_with_all = TEMPLATED, conflicts_with_all = ["messages", "prompt_ids"], help_heading = "Prompt")]
+    raw: bool,
+    /// Answer a conversation: a JSON object with `messages` and optional `tools`
+    #[arg(long, value_name = "FILE", help_heading = "Prompt")]
+    messages: Option<PathBuf>,
+    /// Continue exactly these token ids, such as 1,2,3
+    #[arg(long, value_name = "IDS", conflicts_with_all = TEMPLATED, allow_hyphen_values = true, help_heading = "Prompt")]
+    prompt_ids: Option<String>,
+    #[command(flatten)]
+    generating: Generating,
+    /// Print the prompt as the model would get it, and exit; no weights are loaded
+    #[arg(long, conflicts_with_all = ["dump_logits", "profile"], help_heading = "Looking inside")]
+    print_prompt: bool,
+    /// List the tokens of the prompt and the reply on stderr
+    #[arg(long, help_heading = "Looking inside")]
+    show_tokens: bool,
+    /// Show the time per op and per token on stderr
+    #[arg(long, help_heading = "Looking inside")]
+    profile: bool,
+    /// Write the logits after the prompt as little-endian f32, show the top 10 on stderr, and exit
+    #[arg(long, value_name = "FILE", help_heading = "Looking inside")]
+    dump_logits: Option<PathBuf>,
+}
+
+pub fn run(args: &Args) -> Outcome {
+    let (settings, prompt) = (args.generating.settings()?, prompt(args)?);
+    prompt.validate()?;
+    let mut options = args.loading.options();
+    options.chat_template.clone_from(&args.framing.chat_template);
+    let show_prompt = |tokenizer: &Tokenizer| {
+        args.show_tokens
+            .then(|| tokenizer.encode_prompt(&prompt).map(|ids| show_tokens("prompt", &ids, tokenizer)))
+            .transpose()
+    };
+
+    if args.print_prompt {
+        let tokenizer = Tokenizer::load(args.loading.path(), &options)?;
+        let text = tokenizer.render(&prompt)?;
+        show_prompt(&tokenizer)?;
+        return if args.json { output::print_line(json!({"prompt": text})) } else { output::print(&text) };
+    }
+    let (model, load_time) = args.loading.load(&options)?;
+    show_prompt(model.tokenizer())?;
+    if let Some(path) = &args.dump_logits {
+        return dump_logits(args, &model, prompt, path);
+    }
+
+    let mut tokens = model.generate(prompt, &settings)?;
+    let (canceller, mut arrivals) = (tokens.canceller(), Vec::new());
+    let mut timed = tokens.by_ref().inspect(|_| arrivals.push(Instant::now()));
+    let (streamed, interrupted) = interrupt::cancelling(canceller, || reply::stream(&mut timed, args.json));
+    streamed?;
+    let reply = tokens.finish()?;
+    reply::conclude(&reply, model.info(), load_time, args.json)?;
+    if args.show_tokens {
+        show_tokens("reply", &reply.output_ids, model.tokenizer());
+    }
+    if args.profile {
+        show_profile(&model, reply.timings.prefill_tokens + reply.timings.decode_tokens, &arrivals);
+    }
+    if interrupted { Err(Failure::Interrupted) } else { Ok(()) }
+}
+
+fn prompt(args: &Args) -> Outcome<Prompt> {
+    if let Some(ids) = &args.prompt_ids {
+        let words = ids
+            .trim()
+            .trim_start_matches('[')
+            .trim_end_matches(']')
+            .split([',', ' ', '\n'])
+            .filter(|word| !word.is_empty());
+        let parse = |word: &str| {
+            word.parse().map_err(|_| error!(InvalidInput, "`{word}` is not a token id; write --prompt-ids 1,2,3"))
+        };
+        return Ok(Prompt::Ids(words.map(parse).collect::<Result<_, _>>()?));
+    }
+    if let Some(path) = &args.messages {
+        let chat = Chat::from_file(path)?;
+        ensure!(!chat.messages.is_empty(), InvalidInput, "{}: `messages` is empty; add a message", path.display());
+        let has_system = chat.messages[0].role() == "system";
+        ensure!(
+            !has_system || args.framing.system.is_none(),
+            InvalidInput,
+            "{} has a system message; drop --system",
+            path.display()
+        );
+        return Ok(args.framing.apply(chat).into());
+    }
+    let mut piped = input::piped()?.unwrap_or_default();
+    if !args.raw {
+        // How a file ends its lines, and the blank ones around it, are not part of a message.
+        piped = input::unix_lines(&piped).trim_start_matches('\n').trim_end().to_owned();
+    }
+    let parts = [args.text.as_deref().or(args.prompt.as_deref()).unwrap_or_default(), &piped];
+    let text = parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n\n");
+    ensure!(
+        !text.is_empty(),
+        InvalidInput,
+        "the prompt is empty; give one, as in: tokenmill run \"Why is the sky blue?\""
+    );
+    Ok(if args.raw { Prompt::Raw(text) } else { args.framing.apply(Chat::new(vec![Message::user(text)])).into() })
+}
+
+fn show_tokens(title: &str, ids: &[u32], tokenizer: &Tokenizer) {
+    note!("{title}: {} tokens", ids.len());
+    ids.iter().for_each(|&id| note!("{id:>8}  {:?}", tokenizer.spelling(id).unwrap_or_default()));
+}
+
+fn dump_logits(args: &Args, model: &Model, prompt: Prompt, path: &Path) -> Outcome {
+    let ids = model.tokenizer().encode_prompt(&prompt)?;
+    let logits = model.logits(prompt)?;
+    let bytes: Vec<u8> = logits.iter().flat_map(|logit| logit.to_le_bytes()).collect();
+    fs::write(path, bytes).map_err(|cause| Error::io("write", path, &cause))?;
+
+    let mut top: Vec<(u32, f32)> = (0..).zip(logits).collect();
+    top.sort_by(|a, b| b.1.total_cmp(&a.1));
+    top.truncate(10);
+    for &(id, logit) in &top {
+        note!("{id:>8}  {logit:>9.4}  {:?}", model.tokenizer().spelling(id).unwrap_or_default());
+    }
+    if args.profile {
+        show_profile(model, ids.len(), &[]);
+    }
+    let (top_ids, top_logits): (Vec<_>, Vec<_>) = top.into_iter().unzip();
+    if args.json {
+        output::print_line(json!({"prompt_ids": ids, "top_ids": top_ids, "top_logits": top_logits}))
+    } else {
+        Ok(())
+    }
+}
+
+/// `tokens` were computed in all, and those of the reply came at `arrivals`.
+fn show_profile(model: &Model, tokens: usize, arrivals: &[Instant]) {
+    let mut ops = model.profile();
+    ops.sort_by_key(|op| std::cmp::Reverse(op.time));
+    let total: f64 = ops.iter().map(|op| op.time.as_secs_f64()).sum();
+    note!("{:<22}{:>8}{:>12}{:>15}{:>8}", "op", "calls", "total ms", "ms per token", "share");
+    for op in ops {
+        let seconds = op.time.as_secs_f64();
+        let (each, share) = (1e3 * seconds / tokens.max(1) as f64, 100.0 * seconds / total.max(f64::MIN_POSITIVE));
+        note!("{:<22}{:>8}{:>12.2}{each:>15.3}{share:>7.1}%", op.name, op.calls, 1e3 * seconds);
+    }
+    let mut gaps: Vec<_> = arrivals.windows(2).map(|pair| pair[1] - pair[0]).collect();
+    gaps.sort();
+    if let (Some(fastest), Some(slowest)) = (gaps.first(), gaps.last()) {
+        note!(
+            "time per reply token: {:.2?} median, {fastest:.2?} fastest, {slowest:.2?} slowest",
+            gaps[gaps.len() / 2]
+        );
+    }
+}

@@ -1,0 +1,28 @@
+//! `tokenmill tokenize`: text to ids.
+
+use serde_json::json;
+use tokenmill::Tokenizer;
+use tokenmill_core::error;
+
+use crate::{Outcome, input, options::Which, output};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The text [default: all that is piped in]
+    text: Option<String>,
+    /// Read the spellings of control tokens, such as <|im_end|>, as those tokens and not as text
+    #[arg(long)]
+    raw: bool,
+    #[command(flatten)]
+    which: Which,
+}
+
+pub fn run(args: &Args) -> Outcome {
+    let text = match &args.text {
+        Some(text) => text.clone(),
+        None => input::piped()?
+            .ok_or_else(|| error!(InvalidInput, "there is no text; give it as an argument, or pipe it in"))?,
+    };
+    let tokenizer = Tokenizer::load(&args.which.model, &args.which.options())?;
+    output::print_line(json!(if args.raw { tokenizer.encode_raw(&text) } else { tokenizer.encode(&text) }?))
+}

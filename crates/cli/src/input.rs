@@ -1,0 +1,41 @@
+//! Reads standard input.
+
+use std::io::{self, BufRead, IsTerminal, Read};
+
+use tokenmill::Result;
+use tokenmill_core::{ensure, error};
+use tokenmill_models::decode_text;
+
+const MAX_BYTES: u64 = 16 << 20;
+
+fn read(fill: impl FnOnce(&mut dyn BufRead, &mut Vec<u8>) -> io::Result<usize>) -> Result<String> {
+    let mut bytes = Vec::new();
+    fill(&mut io::stdin().lock().take(MAX_BYTES + 1), &mut bytes)
+        .map_err(|cause| error!(Io, "cannot read stdin: {cause}"))?;
+    ensure!(bytes.len() as u64 <= MAX_BYTES, Io, "stdin is over the limit of 16 MiB; pipe in less");
+    decode_text(bytes).ok_or_else(|| error!(Io, "stdin is not UTF-8 text; convert it first, for example with iconv"))
+}
+
+/// All that is piped in, without any byte order mark. It is `None` if stdin is a terminal.
+pub fn piped() -> Result<Option<String>> {
+    (!io::stdin().is_terminal()).then(|| read(|stdin, bytes| stdin.read_to_end(bytes))).transpose()
+}
+
+/// The lines that are piped in, each as soon as it has come.
+pub fn lines() -> Result<Box<dyn Iterator<Item = Result<String>>>> {
+    // UTF-16 cannot be cut at newline bytes, so it is read whole.
+    if io::stdin().lock().fill_buf().is_ok_and(|start| matches!(start, [0xff, 0xfe, ..] | [0xfe, 0xff, ..])) {
+        let lines: Vec<_> = piped()?.unwrap_or_default().lines().map(|line| Ok(line.to_owned())).collect();
+        return Ok(Box::new(lines.into_iter()));
+    }
+    let next = || {
+        Some(read(|stdin, bytes| stdin.read_until(b'\n', bytes)))
+            .filter(|line| !line.as_ref().is_ok_and(String::is_empty))
+    };
+    Ok(Box::new(std::iter::from_fn(next)))
+}
+
+/// Gives every kind of line ending as a line feed.
+pub fn unix_lines(text: &str) -> String {
+    text.replace("\r\n", "\n").replace('\r', "\n")
+}

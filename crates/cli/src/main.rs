@@ -1,0 +1,116 @@
+//! The `tokenmill` command. Results go to stdout, and everything else to stderr.
+
+mod commands;
+mod input;
+mod interrupt;
+mod options;
+mod output;
+
+use std::{io, process::ExitCode};
+
+use clap::{Parser, Subcommand};
+use tokenmill::ErrorKind;
+
+use commands::{bench, chat, hub, inspect, perplexity, run, tokenize};
+use output::note;
+
+/// Runs language models on your own hardware.
+#[derive(Parser)]
+#[command(name = "tokenmill", version, max_term_width = 100, after_help = EXAMPLES)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+const EXAMPLES: &str = "\
+Examples:
+  tokenmill run \"Why is the sky blue?\"        Download a small model, once, and ask it
+  tokenmill chat -m Qwen/Qwen3-0.6B           Talk to a model from the Hugging Face hub
+  tokenmill run -m model.gguf Summarize < a.txt
+
+Add --help to a command to see its options.";
+
+#[derive(Subcommand)]
+enum Command {
+    /// Answer one prompt
+    Run(Box<run::Args>),
+    /// Hold a conversation
+    Chat(chat::Args),
+    /// Measure how fast a model reads a prompt and writes a reply
+    Bench(bench::Args),
+    /// Measure how well a model predicts a text file; lower is better
+    Perplexity(perplexity::Args),
+    /// Print the token ids of a text
+    Tokenize(tokenize::Args),
+    /// Describe a model, the memory that it needs and where it would run
+    Inspect(inspect::Args),
+    /// Download a model from the Hugging Face hub, or update it
+    Pull(hub::PullArgs),
+    /// List the downloaded models that can be run
+    List(hub::ListArgs),
+}
+
+/// Why a command did not succeed.
+enum Failure {
+    Error(tokenmill::Error),
+    Output(io::Error),
+    Interrupted,
+}
+
+type Outcome<T = ()> = Result<T, Failure>;
+
+impl From<tokenmill::Error> for Failure {
+    fn from(error: tokenmill::Error) -> Self {
+        Self::Error(error)
+    }
+}
+
+const WRONG_CALL: u8 = 2;
+const INTERRUPTED: u8 = 130;
+
+fn main() -> ExitCode {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => return explain_usage(&error),
+    };
+    interrupt::install();
+    let outcome = match cli.command {
+        Command::Run(args) => run::run(&args),
+        Command::Chat(args) => chat::run(&args),
+        Command::Bench(args) => bench::run(&args),
+        Command::Perplexity(args) => perplexity::run(&args),
+        Command::Tokenize(args) => tokenize::run(&args),
+        Command::Inspect(args) => inspect::run(args),
+        Command::Pull(args) => hub::pull(args),
+        Command::List(args) => hub::list(&args),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(Failure::Interrupted) => INTERRUPTED.into(),
+        Err(Failure::Output(cause)) if cause.kind() == io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,
+        Err(Failure::Output(cause)) => {
+            output::error(&format!("cannot write the result: {cause}"));
+            ExitCode::FAILURE
+        }
+        Err(Failure::Error(error)) => {
+            output::error(&error);
+            if error.kind() == ErrorKind::InvalidInput { WRONG_CALL.into() } else { ExitCode::FAILURE }
+        }
+    }
+}
+
+/// Prints help as it is, and a mistake as one line.
+fn explain_usage(error: &clap::Error) -> ExitCode {
+    let text = error.to_string();
+    let Some(mistake) = text.strip_prefix("error: ") else {
+        let _ = error.print();
+        return if error.use_stderr() { WRONG_CALL.into() } else { ExitCode::SUCCESS };
+    };
+    let is_boilerplate =
+        |paragraph: &&str| paragraph.starts_with("Usage:") || paragraph.starts_with("For more information");
+    let paragraphs = mistake.split("\n\n").filter(|paragraph| !is_boilerplate(paragraph));
+    let paragraphs: Vec<_> =
+        paragraphs.map(|paragraph| paragraph.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
+    note!("error: {}; see --help", paragraphs.join("; "));
+    WRONG_CALL.into()
+}

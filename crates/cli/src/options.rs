@@ -1,0 +1,162 @@
+//! The options that several commands share.
+
+use std::{
+    path::{Path, PathBuf},
+    time::{Duration, Instant},
+};
+
+use clap::{Args, ValueEnum};
+use tokenmill::{Chat, DEFAULT_MODEL, Device, LoadOptions, Message, Model, Quant, Settings};
+
+use crate::{Outcome, output};
+
+#[derive(Args)]
+#[command(next_help_heading = "Model")]
+pub struct Which {
+    /// A GGUF file, a Hugging Face folder, or a hub name: owner/name, or owner/name:QUANT to pick a GGUF file
+    #[arg(short, long, default_value = DEFAULT_MODEL)]
+    pub model: PathBuf,
+    /// Never use the network; a hub name must already be downloaded
+    #[arg(long)]
+    offline: bool,
+}
+
+impl Which {
+    pub fn options(&self) -> LoadOptions {
+        let mut options = LoadOptions::default();
+        options.offline = self.offline;
+        options.on_download(output::download_progress());
+        options
+    }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum DeviceName {
+    Auto,
+    Cpu,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum QuantName {
+    Q8,
+    Q4,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Model")]
+pub struct Loading {
+    #[command(flatten)]
+    pub which: Which,
+    /// Quantize a float model while loading, for speed: q8 loses little, q4 is smaller and loses more
+    #[arg(long, ignore_case = true)]
+    quant: Option<QuantName>,
+    /// The most tokens in a prompt and its reply [default: what the model was trained for]
+    #[arg(long, value_name = "N")]
+    context: Option<usize>,
+    /// Where to run
+    #[arg(long, default_value = "auto", ignore_case = true)]
+    device: DeviceName,
+    /// CPU threads [default: one per physical core]
+    #[arg(long, value_name = "N")]
+    threads: Option<usize>,
+    /// Force a set of CPU kernels, such as avx2 or portable [default: the fastest that this CPU has]
+    #[arg(long, value_name = "NAME")]
+    kernels: Option<String>,
+}
+
+impl Loading {
+    pub fn path(&self) -> &Path {
+        &self.which.model
+    }
+
+    /// Options for one request at a time.
+    pub fn options(&self) -> LoadOptions {
+        let mut options = self.which.options();
+        options.device = match self.device {
+            DeviceName::Auto => Device::Auto,
+            DeviceName::Cpu => Device::Cpu,
+        };
+        options.quant = self.quant.map(|quant| match quant {
+            QuantName::Q8 => Quant::Q8,
+            QuantName::Q4 => Quant::Q4,
+        });
+        (options.context, options.threads, options.parallel) = (self.context, self.threads, Some(1));
+        options.kernels.clone_from(&self.kernels);
+        options
+    }
+
+    /// Also returns how long that took.
+    pub fn load(&self, options: &LoadOptions) -> Outcome<(Model, Duration)> {
+        let started = Instant::now();
+        Ok((Model::load_with(self.path(), options)?, started.elapsed()))
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Prompt")]
+pub struct Framing {
+    /// Instructions for the model, such as "Answer in one sentence."
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub system: Option<String>,
+    /// Have the model think before it answers; its thoughts go to stderr
+    #[arg(long, conflicts_with = "no_think")]
+    think: bool,
+    /// Have the model answer without thinking first
+    #[arg(long)]
+    no_think: bool,
+    /// A Jinja file to use in place of the model's chat template
+    #[arg(long, value_name = "FILE")]
+    pub chat_template: Option<PathBuf>,
+}
+
+impl Framing {
+    pub fn apply(&self, mut chat: Chat) -> Chat {
+        chat.messages.splice(..0, self.system.iter().map(Message::system));
+        chat.think = (self.think || self.no_think).then_some(self.think);
+        chat
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Sampling (defaults come from the model; greedy if it gives none)")]
+pub struct Generating {
+    /// How adventurous to be: 0 always takes the likeliest token, and 0.7 is typical
+    #[arg(long, value_name = "T", allow_negative_numbers = true)]
+    temperature: Option<f32>,
+    /// Choose among only the K likeliest tokens; 0 is no limit
+    #[arg(long, value_name = "K", allow_negative_numbers = true)]
+    top_k: Option<usize>,
+    /// Choose among the likeliest tokens that add up to probability P, from 0 to 1
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    top_p: Option<f32>,
+    /// Leave out tokens less than P times as likely as the likeliest, from 0 to 1
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    min_p: Option<f32>,
+    /// Above 1, discourage tokens that have already appeared
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    repeat_penalty: Option<f32>,
+    /// The same seed gives the same reply [default: random]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    seed: Option<u64>,
+    /// End the reply after N tokens [default: when the context is full]
+    #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = "Ending")]
+    max_tokens: Option<usize>,
+    /// End the reply just before this text; may be repeated
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, help_heading = "Ending")]
+    stop: Vec<String>,
+    /// Carry on when the model wants to stop
+    #[arg(long, help_heading = "Ending")]
+    ignore_eos: bool,
+}
+
+impl Generating {
+    pub fn settings(&self) -> Outcome<Settings> {
+        let mut settings = Settings::default();
+        (settings.temperature, settings.top_k, settings.top_p) = (self.temperature, self.top_k, self.top_p);
+        (settings.min_p, settings.repeat_penalty, settings.seed) = (self.min_p, self.repeat_penalty, self.seed);
+        (settings.max_tokens, settings.stop, settings.ignore_eos) =
+            (self.max_tokens, self.stop.clone(), self.ignore_eos);
+        settings.validate()?;
+        Ok(settings)
+    }
+}

@@ -1,0 +1,207 @@
+//! Downloads, against a mock of the hub on loopback.
+
+use std::{
+    collections::VecDeque,
+    fs,
+    io::{BufRead, BufReader},
+    net::{TcpListener, TcpStream},
+    sync::{Arc, Mutex},
+    thread,
+};
+
+use serde_json::json;
+use sha2::{Digest, Sha256};
+use tempfile::TempDir;
+
+use crate::*;
+
+const FOLDER: [&str; 5] =
+    ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"];
+
+/// What goes wrong with one request for the weights.
+#[derive(Clone, Copy)]
+enum Fault {
+    DropAfter(usize),
+    Status(u16),
+    Corrupt,
+    IgnoreRange,
+}
+
+#[derive(Default)]
+struct State {
+    faults: VecDeque<Fault>,
+    /// The path and range of each GET.
+    gets: Vec<(String, usize)>,
+}
+
+struct Hub {
+    address: String,
+    state: Arc<Mutex<State>>,
+    home: TempDir,
+}
+
+impl Hub {
+    fn new(faults: &[Fault]) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let state = Arc::new(Mutex::new(State { faults: faults.iter().copied().collect(), ..State::default() }));
+        let hub = Self {
+            address: format!("http://{}", listener.local_addr().unwrap()),
+            state: state.clone(),
+            home: TempDir::new().unwrap(),
+        };
+        thread::spawn(move || {
+            listener.incoming().flatten().for_each(|stream| answer(stream, &mut state.lock().unwrap()))
+        });
+        hub
+    }
+
+    fn command(&self, args: &[&str]) -> Command {
+        let mut command = tokenmill(args);
+        command.env_remove("HF_HUB_OFFLINE").env("HF_ENDPOINT", &self.address).env("HF_HOME", self.home.path());
+        command
+    }
+
+    fn run(&self, args: &[&str]) -> Ran {
+        feed(self.command(args), "")
+    }
+
+    /// Where each request for the weights began.
+    fn ranges(&self) -> Vec<usize> {
+        self.state
+            .lock()
+            .unwrap()
+            .gets
+            .iter()
+            .filter(|(path, _)| path.starts_with("/store/"))
+            .map(|&(_, from)| from)
+            .collect()
+    }
+
+    fn repository(&self) -> PathBuf {
+        self.home.path().join("hub/models--org--tiny")
+    }
+
+    fn weights(&self) -> Option<Vec<u8>> {
+        fs::read(self.repository().join("snapshots/c0ffee/model.safetensors")).ok()
+    }
+}
+
+fn answer(mut stream: TcpStream, state: &mut State) {
+    let lines: Vec<_> =
+        BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+    let header = |name: &str| lines.iter().find_map(|line| line.strip_prefix(name));
+    let [method, path, _] = lines[0].split(' ').collect::<Vec<_>>()[..] else { panic!("{lines:?}") };
+    let mut from = header("range: bytes=").map_or(0, |range| range.trim_end_matches('-').parse().unwrap());
+    state.gets.extend((method == "GET").then(|| (path.to_owned(), from)));
+
+    let name = path.rsplit('/').next().unwrap();
+    let mut body = fs::read(tiny(&format!("llama/{}", if name.ends_with(".gguf") { "model.gguf" } else { name })))
+        .unwrap_or_default();
+    let digest: String = Sha256::digest(&body).iter().map(|byte| format!("{byte:02x}")).collect();
+    let (mut status, mut headers, mut limit) = (200, format!("etag: \"{}\"\r\n", &digest[..40]), usize::MAX);
+    if path.contains("/gated/") && header("authorization: ") != Some("Bearer secret") {
+        status = 401;
+    } else if path.contains("/absent/") {
+        status = 404;
+    } else if path.starts_with("/api/") {
+        let files = if path.contains("-GGUF") { &["m-Q8_0.gguf", "m-F16.gguf"][..] } else { &FOLDER };
+        let siblings: Vec<_> = files.iter().chain(&["README.md"]).map(|file| json!({"rfilename": file})).collect();
+        body = json!({"sha": "c0ffee", "siblings": siblings}).to_string().into();
+    } else if path.starts_with("/store/") {
+        match state.faults.pop_front() {
+            Some(Fault::DropAfter(len)) => limit = len,
+            Some(Fault::Status(code)) => status = code,
+            Some(Fault::Corrupt) => body[200_000] ^= 1,
+            Some(Fault::IgnoreRange) => from = 0,
+            None => {}
+        }
+        if from > 0 && status == 200 {
+            (status, headers) = (206, format!("content-range: bytes {from}-{}/{}\r\n", body.len() - 1, body.len()));
+            body.drain(..from);
+        }
+    } else if !name.ends_with(".json") {
+        headers =
+            format!("location: /store/{name}\r\nx-linked-etag: \"{digest}\"\r\nx-linked-size: {}\r\n", body.len());
+        (status, body) = (302, Vec::new());
+    }
+    let head = format!("HTTP/1.1 {status} X\r\nconnection: close\r\ncontent-length: {}\r\n{headers}\r\n", body.len());
+    body.truncate(if method == "HEAD" { 0 } else { limit });
+    let _ = stream.write_all(&[head.as_bytes(), &body].concat());
+}
+
+fn sound_weights() -> Option<Vec<u8>> {
+    fs::read(tiny("llama/model.safetensors")).ok()
+}
+
+#[test]
+fn a_hub_name_is_downloaded_once_into_the_standard_layout() {
+    let hub = Hub::new(&[]);
+    assert_eq!(hub.run(&["tokenize", "!", "-m", "org/tiny"]).json(), json!([0]));
+    assert_eq!((hub.ranges(), hub.run(&["list", "--json"]).json()), (vec![], json!([])));
+    hub.run(&["run", "x", "-m", "org/tiny", "--offline"]).refused(1, "not in the cache");
+
+    let run = |model: &str| hub.run(&["run", "mill", "--max-tokens", "5", "-m", model]).text().to_owned();
+    assert_eq!(run("org/tiny"), run(&tiny("llama")));
+    assert_eq!(fs::read_to_string(hub.repository().join("refs/main")).unwrap(), "c0ffee");
+    #[cfg(unix)]
+    assert!(fs::read_link(hub.repository().join("snapshots/c0ffee/config.json")).unwrap().starts_with("../../blobs"));
+
+    let requests = hub.state.lock().unwrap().gets.len();
+    run("org/tiny");
+    assert_eq!(hub.state.lock().unwrap().gets.len(), requests);
+    assert!(hub.run(&["pull", "org/tiny"]).text().trim_end().ends_with("c0ffee"));
+    assert_eq!(hub.ranges(), [0]);
+    assert!(hub.run(&["list"]).text().starts_with("org/tiny  llama"));
+}
+
+#[test]
+fn a_quant_picks_a_gguf_file() {
+    let hub = Hub::new(&[]);
+    hub.run(&["pull", "org/tiny-GGUF:Q2_K"]).refused(1, "F16, Q8_0");
+    assert!(hub.run(&["pull", "org/tiny-GGUF:f16"]).text().trim_end().ends_with("m-F16.gguf"));
+    assert_eq!(hub.run(&["list", "--json"]).json()[0]["name"], "org/tiny-GGUF:F16");
+    assert_eq!(hub.run(&["inspect", "--json", "--offline", "org/tiny-GGUF:F16"]).json()["format"], "gguf");
+}
+
+#[test]
+fn a_dropped_connection_resumes() {
+    let hub = Hub::new(&[Fault::DropAfter(1000), Fault::Status(429), Fault::DropAfter(500), Fault::IgnoreRange]);
+    hub.run(&["pull", "org/tiny"]).text();
+    assert_eq!((hub.ranges(), hub.weights()), (vec![0, 1000, 1000, 1500], sound_weights()));
+}
+
+#[test]
+fn a_failed_download_leaves_nothing_broken_and_the_next_resumes() {
+    let hub = Hub::new(&[&[Fault::DropAfter(70_000)][..], &[Fault::Status(503); 4]].concat());
+    hub.run(&["run", "x", "-m", "org/tiny"]).refused(1, "HTTP 503");
+    assert_eq!((hub.weights(), hub.run(&["list"]).text()), (None, ""));
+    hub.run(&["pull", "org/tiny"]).text();
+    assert_eq!((hub.ranges().last(), hub.weights()), (Some(&70_000), sound_weights()));
+}
+
+#[test]
+fn a_corrupt_download_is_discarded() {
+    let hub = Hub::new(&[Fault::Corrupt]);
+    hub.run(&["pull", "org/tiny"]).refused(1, "checksum");
+    assert_eq!((hub.weights(), hub.repository().join("blobs").read_dir().unwrap().count()), (None, FOLDER.len() - 1));
+}
+
+#[test]
+fn two_processes_share_one_download() {
+    let hub = Hub::new(&[Fault::DropAfter(1000)]);
+    let children = [(); 2].map(|()| hub.command(&["pull", "org/tiny"]).spawn().unwrap());
+    assert!(children.map(|child| child.wait_with_output().unwrap().status.success()) == [true; 2]);
+    assert_eq!((hub.ranges(), hub.weights()), (vec![0, 1000], sound_weights()));
+}
+
+#[test]
+fn gated_and_missing_models_say_what_to_do() {
+    let hub = Hub::new(&[]);
+    hub.run(&["pull", "org/absent"]).refused(1, "check the name");
+    hub.run(&["pull", "org/gated"]).refused(1, "HF_TOKEN");
+    hub.run(&["pull", "../x"]).refused(2, "owner/name");
+    assert!(!hub.home.path().join("hub").exists());
+    let mut command = hub.command(&["pull", "org/gated"]);
+    command.env("HF_TOKEN", "secret");
+    feed(command, "").text();
+}

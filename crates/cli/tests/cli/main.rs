@@ -1,0 +1,63 @@
+//! Runs the built program as a user would.
+
+mod commands;
+mod hub;
+
+use std::{
+    io::Write,
+    path::PathBuf,
+    process::{Command, Stdio},
+};
+
+use serde_json::Value;
+
+fn tiny(name: &str) -> String {
+    format!("{}/../../tests/fixtures/tiny/{name}", env!("CARGO_MANIFEST_DIR"))
+}
+
+/// The program, cut off from the real hub, its cache and any proxy.
+fn tokenmill(args: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_tokenmill"));
+    command
+        .args(args)
+        .env_clear()
+        .env("HF_HUB_OFFLINE", "1")
+        .env("HF_HOME", PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join("no-cache"));
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+}
+
+struct Ran {
+    code: Option<i32>,
+    stdout: String,
+    stderr: String,
+}
+
+fn feed(mut command: Command, stdin: impl AsRef<[u8]>) -> Ran {
+    let mut child = command.spawn().unwrap();
+    // The program may leave without reading.
+    let _ = child.stdin.take().unwrap().write_all(stdin.as_ref());
+    let output = child.wait_with_output().unwrap();
+    let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    Ran { code: output.status.code(), stdout, stderr }
+}
+
+impl Ran {
+    #[track_caller]
+    fn text(&self) -> &str {
+        assert_eq!(self.code, Some(0), "{}", self.stderr);
+        &self.stdout
+    }
+
+    #[track_caller]
+    fn json(&self) -> Value {
+        serde_json::from_str(self.text()).unwrap()
+    }
+
+    /// Asserts the exit code, an empty stdout, and one line on stderr that holds `cause`.
+    #[track_caller]
+    fn refused(&self, code: i32, cause: &str) {
+        assert_eq!((self.code, &*self.stdout, self.stderr.lines().count()), (Some(code), "", 1), "{}", self.stderr);
+        assert!(self.stderr.starts_with("error: ") && self.stderr.contains(cause), "{}", self.stderr);
+    }
+}

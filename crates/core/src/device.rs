@@ -1,0 +1,109 @@
+//! The two seams: a [`Device`] compiles plans, and the engine drives a [`Runner`].
+
+use std::{ops::Range, time::Duration};
+
+use crate::{Batch, Limits, Plan, Result};
+
+/// A change to the stored state, made between steps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StateEdit {
+    /// Makes one page a copy of another, so that a sequence can continue from a part of it.
+    CopyPage {
+        /// The page to read.
+        from: u32,
+        /// The page to overwrite.
+        to: u32,
+    },
+}
+
+/// The time spent in all the ops of one name.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct OpTime {
+    /// The name, such as `attention`.
+    pub name: &'static str,
+    /// How often such an op ran.
+    pub calls: u64,
+    /// Their total time.
+    pub time: Duration,
+}
+
+impl OpTime {
+    #[doc(hidden)]
+    pub fn new(name: &'static str) -> Self {
+        Self { name, calls: 0, time: Duration::ZERO }
+    }
+}
+
+/// Hardware that can run plans.
+pub trait Device {
+    /// Prepares some consecutive stages of a plan, and sizes every buffer that they need.
+    fn compile(&self, plan: &Plan, stages: Range<usize>, limits: &Limits) -> Result<Box<dyn Segment>>;
+}
+
+/// Consecutive stages of a plan on one device, with the keys and values of their layers.
+pub trait Segment: Send {
+    /// Runs a batch. `input` is the output of the segment before, and the result is that of the last stage.
+    fn run(&mut self, batch: &Batch, input: &[f32]) -> Result<&[f32]>;
+
+    /// Changes the stored state.
+    fn edit(&mut self, edit: StateEdit) -> Result<()>;
+
+    /// The time spent in each kind of op so far, if the device measures it.
+    fn profile(&self) -> Vec<OpTime> {
+        Vec::new()
+    }
+}
+
+/// A whole model, ready to step. The engine owns the page numbers; the runner owns the bytes.
+pub trait Runner: Send {
+    /// What a batch may ask for.
+    fn limits(&self) -> &Limits;
+
+    /// Runs a batch, and returns a row of logits for each wanted row.
+    fn step(&mut self, batch: &Batch) -> Result<&[f32]>;
+
+    /// Changes the stored state.
+    fn edit(&mut self, edit: StateEdit) -> Result<()>;
+
+    /// The time spent in each kind of op so far.
+    fn profile(&self) -> Vec<OpTime> {
+        Vec::new()
+    }
+}
+
+/// The [`Runner`] of a plan: its segments, one after another.
+pub struct Chain {
+    segments: Vec<Box<dyn Segment>>,
+    limits: Limits,
+}
+
+impl Chain {
+    /// Joins segments that cover a plan in order and were compiled for `limits`.
+    pub fn new(segments: Vec<Box<dyn Segment>>, limits: Limits) -> Self {
+        Self { segments, limits }
+    }
+
+    /// Compiles a whole plan on one device.
+    pub fn on(device: &dyn Device, plan: &Plan, limits: Limits) -> Result<Self> {
+        Ok(Self::new(vec![device.compile(plan, 0..plan.stages.len(), &limits)?], limits))
+    }
+}
+
+impl Runner for Chain {
+    fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
+    fn step(&mut self, batch: &Batch) -> Result<&[f32]> {
+        self.segments.iter_mut().try_fold(&[][..], |input, segment| segment.run(batch, input))
+    }
+
+    fn edit(&mut self, edit: StateEdit) -> Result<()> {
+        self.segments.iter_mut().try_for_each(|segment| segment.edit(edit))
+    }
+
+    fn profile(&self) -> Vec<OpTime> {
+        self.segments.iter().flat_map(|segment| segment.profile()).collect()
+    }
+}

@@ -1,0 +1,24 @@
+//! What every part of Tokenmill shares: weight types, plans, batches, the device traits and a scalar reference device.
+//!
+//! This crate is internal. Programs should use `tokenmill`, whose API is the one that stays stable.
+
+mod batch;
+mod dequantize;
+mod device;
+mod dtype;
+mod error;
+mod mapping;
+mod plan;
+mod quantize;
+mod reference;
+mod weight;
+
+pub use batch::{Batch, Limits, PAGE_SIZE, Span};
+pub use dequantize::{IQ4_VALUES, MXFP4_VALUES};
+pub use device::{Chain, Device, OpTime, Runner, Segment, StateEdit};
+pub use dtype::DType;
+pub use error::{Error, ErrorKind, Result};
+pub use mapping::Bytes;
+pub use plan::{Affine, Cache, Op, Plan, Projection, Rows, Stage, Value, ValueShape};
+pub use reference::ReferenceDevice;
+pub use weight::Weight;

@@ -1,0 +1,194 @@
+//! Spreads the attention op over the threads.
+
+use std::ops::Range;
+
+use tokenmill_core::{Batch, Limits, Result, Span};
+
+use crate::{
+    buffer::{Buffer, Shared},
+    kernels::{Kernels, Queries, SEGMENT, SEGMENT_SCRATCH, Summary},
+    pages::{Pages, Placement},
+    pool::Pool,
+};
+
+/// The queries in a task. They go through a segment together, while it is in the cache.
+const TASK_QUERIES: usize = 48;
+
+/// The floats kept for summaries that different threads write. A step that needs more has work enough without them.
+const SHARED_SUMMARIES: usize = 1 << 20;
+
+/// Some queries of one span, numbered within one key head.
+struct Task {
+    span: usize,
+    queries: Range<usize>,
+    segments: usize,
+    /// The segments of all the tasks before it.
+    segments_before: usize,
+}
+
+/// One attention op in one step.
+pub(crate) struct Attention<'a> {
+    pub kernels: &'static dyn Kernels,
+    pub batch: &'a Batch,
+    pub pages: &'a Pages,
+    pub placement: &'a Placement,
+    pub query: &'a [f32],
+    pub key: &'a [f32],
+    pub value: &'a [f32],
+    pub scale: f32,
+}
+
+/// The memory that attention ops share.
+pub(crate) struct Workspace {
+    tasks: Vec<Task>,
+    summaries: Buffer<f32>,
+}
+
+impl Workspace {
+    pub fn new(limits: &Limits, largest_group: usize) -> Result<Self> {
+        let tasks = Vec::with_capacity(limits.rows * largest_group / TASK_QUERIES + limits.sequences);
+        Ok(Self { tasks, summaries: Buffer::new(SHARED_SUMMARIES)? })
+    }
+}
+
+/// The scratch memory that a thread needs.
+pub(crate) fn scratch_len(placement: &Placement) -> usize {
+    SEGMENT_SCRATCH + 3 * TASK_QUERIES * Summary::len(placement.padded_size())
+}
+
+impl Attention<'_> {
+    fn group(&self) -> usize {
+        self.query.len() / self.key.len()
+    }
+
+    fn summary_len(&self) -> usize {
+        Summary::len(self.placement.padded_size())
+    }
+
+    pub fn run(&self, pool: &mut Pool, workspace: &mut Workspace, output: &mut [f32]) {
+        let heads = self.placement.shape.heads;
+        // SAFETY: each task has a different head, and nothing reads the pages during this region.
+        pool.run(heads, |head, _| unsafe { self.store(head) });
+
+        let Workspace { tasks, summaries } = workspace;
+        let segments = self.list_tasks(tasks);
+        let (tasks, output) = (&tasks[..], Shared::new(output));
+        let room = self.summary_len() * tasks.iter().map(|task| task.queries.len()).max().unwrap_or(0);
+        let too_few_tasks = pool.threads() > 1 && heads * tasks.len() < 8 * pool.threads();
+        let split = too_few_tasks && segments > tasks.len() && heads * segments * room <= summaries.len();
+
+        if split {
+            let summaries = Shared::new(summaries);
+            pool.run(heads * segments, |index, scratch| {
+                let (head, segment) = (index / segments, index % segments);
+                let task = &tasks[tasks.partition_point(|task| task.segments_before <= segment) - 1];
+                let (scores, scratch) = scratch.split_at_mut(SEGMENT_SCRATCH);
+                // SAFETY: each index has its own room.
+                let summaries =
+                    unsafe { summaries.part(index * room..index * room + task.queries.len() * self.summary_len()) };
+                self.attend(
+                    task,
+                    head,
+                    &self.queries(task, head, scratch),
+                    segment - task.segments_before,
+                    summaries,
+                    scores,
+                );
+            });
+        }
+        pool.run(heads * tasks.len(), |index, scratch| {
+            let (head, task) = (index / tasks.len(), &tasks[index % tasks.len()]);
+            let (stride, len) = (self.summary_len(), task.queries.len() * self.summary_len());
+            let (scores, scratch) = scratch.split_at_mut(SEGMENT_SCRATCH);
+            let (totals, scratch) = scratch.split_at_mut(len);
+            let (fresh, scratch) = scratch.split_at_mut(len);
+            let queries = self.queries(task, head, scratch);
+            for segment in 0..task.segments {
+                let next = if split {
+                    &summaries[(head * segments + task.segments_before + segment) * room..][..len]
+                } else {
+                    self.attend(task, head, &queries, segment, fresh, scores);
+                    &*fresh
+                };
+                for (query, (total, next)) in totals.chunks_mut(stride).zip(next.chunks(stride)).enumerate() {
+                    if segment == 0 {
+                        total.copy_from_slice(next);
+                    } else if queries.visible(query, segment) > 0 {
+                        self.kernels.merge(total, next);
+                    }
+                }
+            }
+            for (query, total) in task.queries.clone().zip(totals.chunks(stride)) {
+                // SAFETY: each query of each head belongs to one task.
+                Summary::finish(total, unsafe { output.part(self.place_of(task, head, query)) });
+            }
+        });
+    }
+
+    /// # Safety
+    /// No other thread may be using this head of the cache.
+    unsafe fn store(&self, head: usize) {
+        let shape = self.placement.shape;
+        for span in self.batch.spans() {
+            for row in span.rows.clone() {
+                let pair = [self.key, self.value]
+                    .map(|x| &x[(row * shape.heads + head) * shape.head_size..][..shape.head_size]);
+                // SAFETY: the caller has the head to itself.
+                unsafe { self.pages.store(self.placement, self.batch.pages(span), head, span.position(row), pair) };
+            }
+        }
+    }
+
+    /// Returns the number of segments in all the tasks.
+    fn list_tasks(&self, tasks: &mut Vec<Task>) -> usize {
+        tasks.clear();
+        let mut segments_before = 0;
+        for (index, span) in self.batch.spans().iter().enumerate() {
+            let count = span.rows.len() * self.group();
+            for first in (0..count).step_by(TASK_QUERIES) {
+                let queries = first..count.min(first + TASK_QUERIES);
+                let segments = (span.start + (queries.end - 1) / self.group()) / SEGMENT + 1;
+                tasks.push(Task { span: index, queries, segments, segments_before });
+                segments_before += segments;
+            }
+        }
+        segments_before
+    }
+
+    fn span(&self, task: &Task) -> &Span {
+        &self.batch.spans()[task.span]
+    }
+
+    /// Where a query lies in the input, and its result in the output.
+    fn place_of(&self, task: &Task, head: usize, query: usize) -> Range<usize> {
+        let (shape, group) = (self.placement.shape, self.group());
+        let row = self.span(task).rows.start + query / group;
+        let start = ((row * shape.heads + head) * group + query % group) * shape.head_size;
+        start..start + shape.head_size
+    }
+
+    fn queries<'s>(&self, task: &Task, head: usize, scratch: &'s mut [f32]) -> Queries<'s> {
+        for (query, scaled) in task.queries.clone().zip(scratch.chunks_mut(self.placement.shape.head_size)) {
+            let values = &self.query[self.place_of(task, head, query)];
+            scaled.iter_mut().zip(values).for_each(|(scaled, value)| *scaled = value * self.scale);
+        }
+        Queries {
+            values: scratch,
+            group: self.group(),
+            first: self.span(task).start * self.group() + task.queries.start,
+        }
+    }
+
+    fn attend(
+        &self,
+        task: &Task,
+        head: usize,
+        queries: &Queries,
+        segment: usize,
+        summaries: &mut [f32],
+        scores: &mut [f32],
+    ) {
+        let head = self.pages.head(self.placement, self.batch.pages(self.span(task)), head);
+        self.kernels.attend(queries, &head, segment, summaries, scores);
+    }
+}

@@ -1,0 +1,115 @@
+//! Rounds the inputs of quantized products to 8 bits. Each block of 32 values in a row depends on those values alone.
+
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{
+    buffer::Shared,
+    simd::{ByteProduct, Simd},
+};
+
+/// The blocks in a chunk: the columns that are multiplied at a time, so that their weights stay in the first cache.
+pub(super) const CHUNK: usize = 8;
+
+/// 32 inputs of one row.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Block {
+    /// Signed bytes from -127 to 127, four to a word.
+    pub(super) quads: [i32; 8],
+    pub(super) scale: f32,
+    /// The sum of the inputs as they were rounded.
+    pub(super) sum: f32,
+    /// Minus the sum of the bytes, as a partial sum of the instruction set: for each half, then for the whole.
+    pub(super) negated_sums: [i32; 3],
+}
+
+/// The order of blocks: by chunk, then tile, then block, then row, which is the order in which a product reads them.
+#[derive(Clone, Copy)]
+pub(crate) struct Layout {
+    pub rows: usize,
+    pub columns: usize,
+    pub tile_rows: usize,
+}
+
+impl Layout {
+    pub(super) fn blocks_per_row(&self) -> usize {
+        self.columns / 32
+    }
+
+    /// The rows in the tile that starts at `row`.
+    pub(super) fn height(&self, row: usize) -> usize {
+        self.tile_rows.min(self.rows - row)
+    }
+
+    /// The blocks in the chunk that starts at `block`.
+    pub(super) fn depth(&self, block: usize) -> usize {
+        CHUNK.min(self.blocks_per_row() - block)
+    }
+
+    /// Where the tile that starts at `row` has the chunk that starts at `block`.
+    pub(super) fn tile(&self, row: usize, block: usize) -> Range<usize> {
+        let start = block * self.rows + row * self.depth(block);
+        start..start + self.height(row) * self.depth(block)
+    }
+}
+
+/// # Safety
+/// `rows` must be whole tiles whose blocks no other thread is using.
+#[inline(always)]
+pub(super) unsafe fn quantize<S: Simd>(floats: &[f32], layout: Layout, rows: Range<usize>, blocks: &Shared<Block>) {
+    for first in rows.step_by(layout.tile_rows) {
+        let height = layout.height(first);
+        for chunk in (0..layout.blocks_per_row()).step_by(CHUNK) {
+            // SAFETY: tiles do not overlap, and this one is the caller's.
+            let tile = unsafe { blocks.part(layout.tile(first, chunk)) };
+            for row in 0..height {
+                let values = floats[(first + row) * layout.columns + chunk * 32..].as_chunks().0;
+                for block in 0..layout.depth(chunk) {
+                    tile[block * height + row] = quantize_block::<S>(&values[block]);
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn quantize_block<S: Simd>(values: &[f32; 32]) -> Block {
+    // Magnitudes order like their bits, and a NaN outranks them all, so it reaches the scale and is not lost.
+    let mut largest = 0;
+    for value in values {
+        largest = largest.max(value.to_bits() & 0x7fff_ffff);
+    }
+    let largest = f32::from_bits(largest);
+    let (scale, inverse) = (largest / 127.0, 127.0 / largest.max(1e-30));
+    let mut bytes = [0u8; 32];
+    for i in 0..32 {
+        // Adding 1.5 × 2²³ leaves the nearest integer in the low bits.
+        bytes[i] = (values[i] * inverse + 12_582_912.0).to_bits() as u8;
+    }
+
+    // For each half, the sums of the first and of the second pair of bytes of its quads.
+    let words: [u64; 4] = bytemuck::cast(bytes);
+    let mut halves = [[0; 2]; 2];
+    for half in 0..2 {
+        let mut pairs = 0;
+        for word in [words[2 * half], words[2 * half + 1]] {
+            let raised = word ^ 0x8080_8080_8080_8080;
+            pairs += (raised & 0x00ff_00ff_00ff_00ff) + (raised >> 8 & 0x00ff_00ff_00ff_00ff);
+        }
+        pairs += pairs >> 32;
+        halves[half] = [i32::from(pairs as u16) - 8 * 128, i32::from((pairs >> 16) as u16) - 8 * 128];
+    }
+    let whole = [halves[0][0] + halves[1][0], halves[0][1] + halves[1][1]];
+    let negated = |[first, second]: [i32; 2]| match S::BYTE_PRODUCT {
+        ByteProduct::UnsignedPairs => -first & 0xffff | -second << 16,
+        _ => -first - second,
+    };
+    Block {
+        quads: bytemuck::cast(bytes),
+        scale,
+        sum: scale * (whole[0] + whole[1]) as f32,
+        negated_sums: [negated(halves[0]), negated(halves[1]), negated(whole)],
+    }
+}

@@ -1,0 +1,79 @@
+//! The CPU device: weight packing, SIMD kernels chosen at run time, and their thread pool.
+//!
+//! Results are bit-identical for any batch and thread count, because lanes and threads only ever hold different
+//! outputs, and each output is one chain of operations in a fixed order. `docs/architecture.md` has the rules.
+//!
+//! This crate is internal. Programs should use `tokenmill`, whose API is the one that stays stable.
+#![allow(unsafe_code)]
+
+mod attention;
+mod buffer;
+mod compile;
+mod kernels;
+mod linear;
+mod pack;
+mod pages;
+mod pool;
+mod segment;
+mod simd;
+
+use std::{num::NonZero, ops::Range};
+
+use tokenmill_core::{Device, Limits, Plan, Result, Segment, ensure, error};
+
+use kernels::Kernels;
+
+/// The most threads that a device may be given.
+pub const MAX_THREADS: usize = 1024;
+
+/// This machine's CPU, with one set of kernels.
+#[derive(Clone, Copy)]
+pub struct CpuDevice {
+    kernels: &'static dyn Kernels,
+    threads: usize,
+}
+
+impl CpuDevice {
+    /// Uses the named kernels, or the fastest; and the given number of threads, or one per physical core that the
+    /// process may use.
+    pub fn new(kernels: Option<&str>, threads: Option<usize>) -> Result<Self> {
+        let chosen = simd::supported().into_iter().find(|path| kernels.is_none_or(|name| path.name() == name));
+        let kernels = chosen.ok_or_else(|| {
+            let (name, known) = (kernels.unwrap_or_default(), Self::kernel_names().join(", "));
+            error!(InvalidInput, "this CPU has no kernels named `{name}`; choose one of: {known}")
+        })?;
+        // The standard library's figure respects affinity masks and cgroup quotas, but counts hyperthreads.
+        let allowed = || std::thread::available_parallelism().map_or(1, NonZero::get);
+        let threads = threads.unwrap_or_else(|| allowed().min(num_cpus::get_physical()).clamp(1, MAX_THREADS));
+        ensure!(
+            (1..=MAX_THREADS).contains(&threads),
+            InvalidInput,
+            "threads must be from 1 to {MAX_THREADS}, not {threads}"
+        );
+        Ok(Self { kernels, threads })
+    }
+
+    /// The kernels that this CPU can run, fastest first.
+    pub fn kernel_names() -> Vec<&'static str> {
+        simd::supported().iter().map(|path| path.name()).collect()
+    }
+
+    /// The name of the kernels in use.
+    pub fn kernels(&self) -> &'static str {
+        self.kernels.name()
+    }
+
+    /// The number of threads, the caller's included.
+    pub fn threads(&self) -> usize {
+        self.threads
+    }
+}
+
+impl Device for CpuDevice {
+    fn compile(&self, plan: &Plan, stages: Range<usize>, limits: &Limits) -> Result<Box<dyn Segment>> {
+        Ok(Box::new(compile::compile(*self, plan, stages, limits)?))
+    }
+}
+
+#[cfg(test)]
+mod tests;

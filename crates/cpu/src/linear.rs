@@ -1,0 +1,126 @@
+//! Spreads matrix products over the threads, and applies their biases, gates and residuals.
+
+use std::{ops::Range, sync::Arc};
+
+use crate::{
+    buffer::Shared,
+    kernels::{Block, Input, Kernels, Layout, Outputs, UNPACKED_FLOATS},
+    pack::{Matrix, STRIP},
+    pool::Pool,
+};
+
+/// The most rows in a task. It is a whole number of tiles for every instruction set.
+const TASK_ROWS: usize = 264;
+
+/// Tasks split rows in multiples of this, which is also a whole number of tiles.
+const ROW_STEP: usize = 12;
+
+/// The scratch memory that a thread needs.
+pub(crate) const SCRATCH: usize = UNPACKED_FLOATS + 2 * TASK_ROWS * STRIP;
+
+/// The most projections that share one parallel region.
+pub(crate) const MAX_TARGETS: usize = 4;
+
+/// A packed affine map.
+pub(crate) struct Map {
+    pub matrix: Matrix,
+    pub bias: Option<Arc<[f32]>>,
+}
+
+/// One result of an op: `map(x)`, times `silu(gate(x))` if there is a gate, plus the residual if there is one.
+pub(crate) struct Target<'a> {
+    pub map: &'a Map,
+    pub gate: Option<&'a Map>,
+    pub residual: Option<&'a [f32]>,
+    pub output: Shared<'a, f32>,
+}
+
+/// The products of one input.
+pub(crate) struct Products<'a> {
+    kernels: &'static dyn Kernels,
+    arena: &'a [u8],
+    input: Input<'a>,
+}
+
+impl<'a> Products<'a> {
+    /// Quantizes the input into `blocks`, if any weight needs that.
+    pub fn new(
+        kernels: &'static dyn Kernels,
+        pool: &mut Pool,
+        arena: &'a [u8],
+        (floats, columns): (&'a [f32], usize),
+        blocks: Option<&'a mut [Block]>,
+    ) -> Self {
+        let layout = Layout { rows: floats.len() / columns, columns, tile_rows: kernels.tile_rows() };
+        let blocks = blocks.map_or(&[][..], |blocks| {
+            let shared = Shared::new(blocks);
+            pool.run(layout.rows.div_ceil(layout.tile_rows), |tile, _| {
+                let rows = tile * layout.tile_rows..layout.rows.min((tile + 1) * layout.tile_rows);
+                // SAFETY: each task has a different tile.
+                unsafe { kernels.quantize(floats, layout, rows, &shared) }
+            });
+            blocks
+        });
+        Self { kernels, arena, input: Input { floats, blocks, layout } }
+    }
+
+    pub fn run(&self, pool: &mut Pool, targets: &[Option<Target>]) {
+        let rows = self.input.layout.rows;
+        let strips: usize = targets.iter().flatten().map(|target| target.map.matrix.strips()).sum();
+        // Rows are split only when there are too few strips to keep every thread busy.
+        let parts = (4 * pool.threads()).div_ceil(strips);
+        let task_rows = rows.div_ceil(parts).next_multiple_of(ROW_STEP).clamp(ROW_STEP, TASK_ROWS);
+        pool.run(strips * rows.div_ceil(task_rows), |task, scratch| {
+            let (mut strip, first) = (task % strips, task / strips * task_rows);
+            for target in targets.iter().flatten() {
+                match strip.checked_sub(target.map.matrix.strips()) {
+                    Some(later) => strip = later,
+                    None => {
+                        // SAFETY: each task has a different strip or different rows.
+                        return unsafe { self.run_strip(target, strip, first..rows.min(first + task_rows), scratch) };
+                    }
+                }
+            }
+        });
+    }
+
+    /// # Safety
+    /// No other thread may be writing these rows of this strip of the output.
+    unsafe fn run_strip(&self, target: &Target, strip: usize, rows: Range<usize>, scratch: &mut [f32]) {
+        let (unpacked, scratch) = scratch.split_at_mut(UNPACKED_FLOATS);
+        let (results, gates) = scratch.as_chunks_mut().0[..2 * rows.len()].split_at_mut(rows.len());
+        if let Some(gate) = target.gate {
+            self.apply(gate, strip, rows.start, gates, unpacked);
+        }
+        self.apply(target.map, strip, rows.start, results, unpacked);
+        if target.gate.is_some() {
+            self.kernels.gate(gates, results);
+        }
+        let width = target.map.matrix.rows;
+        let len = STRIP.min(width - strip * STRIP);
+        for (row, results) in rows.zip(results) {
+            let place = row * width + strip * STRIP..row * width + strip * STRIP + len;
+            if let Some(residual) = target.residual {
+                add(results, &residual[place.clone()]);
+            }
+            // SAFETY: the caller has this part to itself.
+            let output = unsafe { target.output.part(place) };
+            match output.first_chunk_mut() {
+                Some(whole) => *whole = *results,
+                None => output.copy_from_slice(&results[..len]),
+            }
+        }
+    }
+
+    fn apply(&self, map: &Map, strip: usize, first: usize, results: &mut [Outputs], unpacked: &mut [f32]) {
+        let weights = &self.arena[map.matrix.bytes(strip..strip + 1)];
+        self.kernels.product(map.matrix.dtype, weights, &self.input, first, results, unpacked);
+        if let Some(bias) = &map.bias {
+            results.iter_mut().for_each(|results| add(results, &bias[strip * STRIP..]));
+        }
+    }
+}
+
+fn add(results: &mut Outputs, addends: &[f32]) {
+    results.iter_mut().zip(addends).for_each(|(result, addend)| *result += addend);
+}

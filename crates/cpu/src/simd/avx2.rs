@@ -1,0 +1,93 @@
+//! AVX2 with FMA and F16C, with or without the 256-bit VNNI byte product.
+
+use std::arch::x86_64::*;
+
+use super::{ByteProduct, Simd, intrinsics};
+use crate::kernels::Kernels;
+
+#[derive(Clone, Copy)]
+pub(super) struct Avx2<const VNNI: bool>(());
+
+impl<const VNNI: bool> Avx2<VNNI> {
+    pub fn detect() -> Option<&'static dyn Kernels> {
+        let base =
+            is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
+        (base && (!VNNI || is_x86_feature_detected!("avxvnni"))).then_some(&Self(()))
+    }
+}
+
+#[target_feature(enable = "avx2,fma,f16c")]
+fn with_avx2<R>(kernel: impl FnOnce() -> R) -> R {
+    kernel()
+}
+
+#[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+fn with_vnni<R>(kernel: impl FnOnce() -> R) -> R {
+    kernel()
+}
+
+impl<const VNNI: bool> Simd for Avx2<VNNI> {
+    const NAME: &'static str = if VNNI { "avx-vnni" } else { "avx2" };
+    const LANES: usize = 8;
+    const REGISTERS: usize = 16;
+    const BYTE_PRODUCT: ByteProduct = if VNNI { ByteProduct::Unsigned } else { ByteProduct::UnsignedPairs };
+
+    type Floats = __m256;
+    type Ints = __m256i;
+
+    #[inline(always)]
+    fn enable<R>(self, kernel: impl FnOnce() -> R) -> R {
+        // SAFETY: `self` comes only from `detect`, which found these features.
+        unsafe { if VNNI { with_vnni(kernel) } else { with_avx2(kernel) } }
+    }
+
+    intrinsics! {
+        fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+
+        fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }
+        unsafe fn load_f32(from: *const u8) -> __m256 { _mm256_loadu_ps(from.cast()) }
+        unsafe fn load_f16(from: *const u8) -> __m256 { _mm256_cvtph_ps(_mm_loadu_si128(from.cast())) }
+        unsafe fn store(to: *mut u8, value: __m256) { _mm256_storeu_ps(to.cast(), value) }
+        fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
+        fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
+        fn div(a: __m256, b: __m256) -> __m256 { _mm256_div_ps(a, b) }
+        fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
+        fn max(a: __m256, b: __m256) -> __m256 { _mm256_max_ps(a, b) }
+        fn min(a: __m256, b: __m256) -> __m256 { _mm256_min_ps(a, b) }
+        fn bits(value: __m256) -> __m256i { _mm256_castps_si256(value) }
+
+        fn splat_int(value: i32) -> __m256i { _mm256_set1_epi32(value) }
+        unsafe fn load_u16(from: *const u8) -> __m256i { _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast())) }
+        unsafe fn load_i8(from: *const u8) -> __m256i { _mm256_cvtepi8_epi32(_mm_loadu_si64(from)) }
+        fn add_int(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi32(a, b) }
+        fn and(a: __m256i, b: __m256i) -> __m256i { _mm256_and_si256(a, b) }
+        fn or(a: __m256i, b: __m256i) -> __m256i { _mm256_or_si256(a, b) }
+        fn xor(a: __m256i, b: __m256i) -> __m256i { _mm256_xor_si256(a, b) }
+        fn shift_left(value: __m256i, count: usize) -> __m256i { _mm256_sll_epi32(value, _mm_cvtsi32_si128(count as i32)) }
+        fn shift_right(value: __m256i, count: usize) -> __m256i { _mm256_srl_epi32(value, _mm_cvtsi32_si128(count as i32)) }
+        fn look_up(table: [i8; 16], indices: __m256i) -> __m256i {
+            _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), indices)
+        }
+        fn convert(value: __m256i) -> __m256 { _mm256_cvtepi32_ps(value) }
+        fn reinterpret(value: __m256i) -> __m256 { _mm256_castsi256_ps(value) }
+
+        fn dot(partial: __m256i, weights: __m256i, inputs: __m256i) -> __m256i {
+            if VNNI {
+                _mm256_dpbusd_avx_epi32(partial, weights, inputs)
+            } else {
+                _mm256_add_epi16(partial, _mm256_maddubs_epi16(weights, inputs))
+            }
+        }
+        // Moving the sign to the input, which is never -128, keeps a pair of products within 2 × 128 × 127.
+        fn dot_signed(partial: __m256i, weights: __m256i, inputs: __m256i) -> __m256i {
+            _mm256_add_epi16(partial, _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(inputs, weights)))
+        }
+        fn shift_partial(partial: __m256i, count: usize) -> __m256i {
+            let count = _mm_cvtsi32_si128(count as i32);
+            if VNNI { _mm256_sll_epi32(partial, count) } else { _mm256_sll_epi16(partial, count) }
+        }
+        fn widen(partial: __m256i) -> __m256i {
+            if VNNI { partial } else { _mm256_madd_epi16(partial, _mm256_set1_epi16(1)) }
+        }
+    }
+}

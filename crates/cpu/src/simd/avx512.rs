@@ -1,0 +1,74 @@
+//! AVX-512 with the VNNI byte product.
+
+use std::arch::x86_64::*;
+
+use super::{ByteProduct, Simd, intrinsics};
+use crate::kernels::Kernels;
+
+#[derive(Clone, Copy)]
+pub(super) struct Avx512(());
+
+impl Avx512 {
+    pub fn detect() -> Option<&'static dyn Kernels> {
+        let found = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512vnni");
+        found.then_some(&Self(()))
+    }
+}
+
+#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+fn with_avx512<R>(kernel: impl FnOnce() -> R) -> R {
+    kernel()
+}
+
+impl Simd for Avx512 {
+    const NAME: &'static str = "avx512-vnni";
+    const LANES: usize = 16;
+    const REGISTERS: usize = 32;
+    const BYTE_PRODUCT: ByteProduct = ByteProduct::Unsigned;
+
+    type Floats = __m512;
+    type Ints = __m512i;
+
+    #[inline(always)]
+    fn enable<R>(self, kernel: impl FnOnce() -> R) -> R {
+        // SAFETY: `self` comes only from `detect`, which found these features.
+        unsafe { with_avx512(kernel) }
+    }
+
+    intrinsics! {
+        fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+
+        fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
+        unsafe fn load_f32(from: *const u8) -> __m512 { _mm512_loadu_ps(from.cast()) }
+        unsafe fn load_f16(from: *const u8) -> __m512 { _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())) }
+        unsafe fn store(to: *mut u8, value: __m512) { _mm512_storeu_ps(to.cast(), value) }
+        fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
+        fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
+        fn div(a: __m512, b: __m512) -> __m512 { _mm512_div_ps(a, b) }
+        fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
+        fn max(a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
+        fn min(a: __m512, b: __m512) -> __m512 { _mm512_min_ps(a, b) }
+        fn bits(value: __m512) -> __m512i { _mm512_castps_si512(value) }
+
+        fn splat_int(value: i32) -> __m512i { _mm512_set1_epi32(value) }
+        unsafe fn load_u16(from: *const u8) -> __m512i { _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast())) }
+        unsafe fn load_i8(from: *const u8) -> __m512i { _mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast())) }
+        fn add_int(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
+        fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
+        fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
+        fn xor(a: __m512i, b: __m512i) -> __m512i { _mm512_xor_si512(a, b) }
+        fn shift_left(value: __m512i, count: usize) -> __m512i { _mm512_sllv_epi32(value, _mm512_set1_epi32(count as i32)) }
+        fn shift_right(value: __m512i, count: usize) -> __m512i { _mm512_srlv_epi32(value, _mm512_set1_epi32(count as i32)) }
+        fn look_up(table: [i8; 16], indices: __m512i) -> __m512i {
+            _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), indices)
+        }
+        fn convert(value: __m512i) -> __m512 { _mm512_cvtepi32_ps(value) }
+        fn reinterpret(value: __m512i) -> __m512 { _mm512_castsi512_ps(value) }
+
+        fn dot(partial: __m512i, weights: __m512i, inputs: __m512i) -> __m512i { _mm512_dpbusd_epi32(partial, weights, inputs) }
+    }
+}

@@ -1,0 +1,124 @@
+//! The few vector operations that the kernels are written in, once for each instruction set.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod portable;
+
+pub(crate) use portable::Portable;
+
+use crate::kernels::Kernels;
+
+/// The kernels that this CPU can run, fastest first.
+pub(crate) fn supported() -> Vec<&'static dyn Kernels> {
+    let paths = [
+        #[cfg(target_arch = "x86_64")]
+        avx512::Avx512::detect(),
+        #[cfg(target_arch = "x86_64")]
+        avx2::Avx2::<true>::detect(),
+        #[cfg(target_arch = "x86_64")]
+        avx2::Avx2::<false>::detect(),
+        Some(&Portable::<8> as &dyn Kernels),
+    ];
+    paths.into_iter().flatten().collect()
+}
+
+/// How an instruction set multiplies bytes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum ByteProduct {
+    /// Signed by signed, summed in 32 bits.
+    Signed,
+    /// Unsigned weights by signed activations, summed in 32 bits.
+    Unsigned,
+    /// Unsigned weights by signed activations, summed in two 16-bit halves of each lane.
+    UnsignedPairs,
+}
+
+/// An instruction set. Holding a value proves that the CPU has it.
+///
+/// The loads and the store are unsafe because they take pointers: each needs `LANES` items there, at any alignment.
+pub(crate) trait Simd: Copy + Send + Sync + 'static {
+    const NAME: &'static str;
+    /// The number of 32-bit lanes in a vector: 4, 8 or 16.
+    const LANES: usize;
+    /// The number of vector registers, which decides the shape of tiles.
+    const REGISTERS: usize;
+    const BYTE_PRODUCT: ByteProduct;
+    /// Whether kernels are unrolled. Where a vector operation is itself a loop, that would take minutes to compile.
+    const UNROLLS: bool = true;
+
+    type Floats: Copy;
+    type Ints: Copy;
+
+    /// Calls `kernel` with the instruction set enabled. The closure and all that it calls must be `inline(always)`.
+    fn enable<R>(self, kernel: impl FnOnce() -> R) -> R;
+
+    /// Hints that the cache line at `address` will be read. Any address will do.
+    fn prefetch(self, address: *const u8);
+
+    fn splat(self, value: f32) -> Self::Floats;
+    unsafe fn load_f32(self, from: *const u8) -> Self::Floats;
+    unsafe fn load_f16(self, from: *const u8) -> Self::Floats;
+    unsafe fn store(self, to: *mut u8, value: Self::Floats);
+    fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn div(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// `a × b + c`, rounded once where the CPU can.
+    fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
+    /// The larger of the two, and NaN if `b` is.
+    fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// The smaller of the two, and NaN if `b` is.
+    fn min(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn bits(self, value: Self::Floats) -> Self::Ints;
+
+    fn splat_int(self, value: i32) -> Self::Ints;
+    unsafe fn load_u16(self, from: *const u8) -> Self::Ints;
+    unsafe fn load_i8(self, from: *const u8) -> Self::Ints;
+    fn add_int(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    fn and(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    fn or(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    fn xor(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    fn shift_left(self, value: Self::Ints, count: usize) -> Self::Ints;
+    /// Shifts zeros in.
+    fn shift_right(self, value: Self::Ints, count: usize) -> Self::Ints;
+    /// Replaces each byte, which must be below 16, by that entry of the table.
+    fn look_up(self, table: [i8; 16], indices: Self::Ints) -> Self::Ints;
+    fn convert(self, value: Self::Ints) -> Self::Floats;
+    fn reinterpret(self, value: Self::Ints) -> Self::Floats;
+
+    /// Adds to each lane of `partial` the products of that lane's four bytes of `weights` and of `inputs`.
+    fn dot(self, partial: Self::Ints, weights: Self::Ints, inputs: Self::Ints) -> Self::Ints;
+
+    /// As [`Self::dot`], for signed weights. Only [`ByteProduct::UnsignedPairs`] has a need of its own for it.
+    #[inline(always)]
+    fn dot_signed(self, partial: Self::Ints, weights: Self::Ints, inputs: Self::Ints) -> Self::Ints {
+        self.dot(partial, weights, inputs)
+    }
+
+    /// Multiplies a partial sum by two to the power of `count`.
+    #[inline(always)]
+    fn shift_partial(self, partial: Self::Ints, count: usize) -> Self::Ints {
+        self.shift_left(partial, count)
+    }
+
+    /// Turns a partial sum into 32-bit lanes.
+    #[inline(always)]
+    fn widen(self, partial: Self::Ints) -> Self::Ints {
+        partial
+    }
+}
+
+/// Defines methods that are a single use of intrinsics.
+#[cfg(target_arch = "x86_64")]
+macro_rules! intrinsics {
+    ($($($keyword:ident)+ ($($argument:ident: $type:ty),*) $(-> $result:ty)? $body:block)+) => {$(
+        #[inline(always)]
+        $($keyword)+ (self, $($argument: $type),*) $(-> $result)? {
+            // SAFETY: `self` proves that the CPU has the instruction. Where there is a pointer, the caller vouches for it.
+            unsafe { $body }
+        }
+    )+};
+}
+#[cfg(target_arch = "x86_64")]
+use intrinsics;

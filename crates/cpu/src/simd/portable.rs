@@ -1,0 +1,111 @@
+//! Vectors as plain arrays, for any CPU. The compiler vectorizes what it can.
+
+use std::array::from_fn;
+
+use half::f16;
+
+use super::{ByteProduct, Simd};
+
+/// With 16 lanes it takes on the tile shapes and the byte product of AVX-512, so that any machine can test those.
+#[derive(Clone, Copy)]
+pub(crate) struct Portable<const LANES: usize>;
+
+/// Defines methods that work lane by lane. Tests have too many tiles of them to compile inline.
+macro_rules! lanewise {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty { |$lane:pat_param| $body:expr })+) => {$(
+        #[cfg_attr(test, inline(never))]
+        #[cfg_attr(not(test), inline)]
+        fn $name(self, $($argument: $type),*) -> $result {
+            from_fn(|$lane| $body)
+        }
+    )+};
+}
+
+/// # Safety
+/// `from` must point to `N` readable items.
+#[inline(always)]
+unsafe fn read<T, const N: usize>(from: *const u8) -> [T; N] {
+    // SAFETY: the caller vouches for the memory, and every bit pattern is a valid number.
+    unsafe { from.cast::<[T; N]>().read_unaligned() }
+}
+
+impl<const L: usize> Simd for Portable<L> {
+    const NAME: &'static str = "portable";
+    const LANES: usize = L;
+    const REGISTERS: usize = if L == 16 { 32 } else { 8 };
+    const UNROLLS: bool = false;
+    const BYTE_PRODUCT: ByteProduct = if L == 16 { ByteProduct::Unsigned } else { ByteProduct::Signed };
+
+    type Floats = [f32; L];
+    type Ints = [i32; L];
+
+    #[inline(never)]
+    fn enable<R>(self, kernel: impl FnOnce() -> R) -> R {
+        kernel()
+    }
+
+    fn prefetch(self, _: *const u8) {}
+
+    #[inline(always)]
+    unsafe fn load_f32(self, from: *const u8) -> [f32; L] {
+        // SAFETY: the caller vouches for the pointer.
+        unsafe { read(from) }
+    }
+
+    #[inline]
+    unsafe fn load_f16(self, from: *const u8) -> [f32; L] {
+        // SAFETY: the caller vouches for the pointer.
+        unsafe { read(from) }.map(|bits| f16::from_bits(bits).to_f32())
+    }
+
+    #[inline(always)]
+    unsafe fn load_u16(self, from: *const u8) -> [i32; L] {
+        // SAFETY: the caller vouches for the pointer.
+        unsafe { read::<u16, L>(from) }.map(i32::from)
+    }
+
+    #[inline(always)]
+    unsafe fn load_i8(self, from: *const u8) -> [i32; L] {
+        // SAFETY: the caller vouches for the pointer.
+        unsafe { read::<i8, L>(from) }.map(i32::from)
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut u8, value: [f32; L]) {
+        // SAFETY: the caller vouches for the pointer.
+        unsafe { to.cast::<[f32; L]>().write_unaligned(value) }
+    }
+
+    lanewise! {
+        fn splat(value: f32) -> [f32; L] { |_| value }
+        fn add(a: [f32; L], b: [f32; L]) -> [f32; L] { |i| a[i] + b[i] }
+        fn mul(a: [f32; L], b: [f32; L]) -> [f32; L] { |i| a[i] * b[i] }
+        fn div(a: [f32; L], b: [f32; L]) -> [f32; L] { |i| a[i] / b[i] }
+        // A fused product would be a slow library call on a CPU that lacks it.
+        fn mul_add(a: [f32; L], b: [f32; L], c: [f32; L]) -> [f32; L] { |i| a[i] * b[i] + c[i] }
+        fn max(a: [f32; L], b: [f32; L]) -> [f32; L] { |i| if a[i] > b[i] { a[i] } else { b[i] } }
+        fn min(a: [f32; L], b: [f32; L]) -> [f32; L] { |i| if a[i] < b[i] { a[i] } else { b[i] } }
+        fn bits(value: [f32; L]) -> [i32; L] { |i| value[i].to_bits() as i32 }
+
+        fn splat_int(value: i32) -> [i32; L] { |_| value }
+        fn add_int(a: [i32; L], b: [i32; L]) -> [i32; L] { |i| a[i].wrapping_add(b[i]) }
+        fn and(a: [i32; L], b: [i32; L]) -> [i32; L] { |i| a[i] & b[i] }
+        fn or(a: [i32; L], b: [i32; L]) -> [i32; L] { |i| a[i] | b[i] }
+        fn xor(a: [i32; L], b: [i32; L]) -> [i32; L] { |i| a[i] ^ b[i] }
+        fn shift_left(value: [i32; L], count: usize) -> [i32; L] { |i| value[i] << count }
+        fn shift_right(value: [i32; L], count: usize) -> [i32; L] { |i| (value[i] as u32 >> count) as i32 }
+        fn look_up(table: [i8; 16], indices: [i32; L]) -> [i32; L] {
+            |i| i32::from_le_bytes(indices[i].to_le_bytes().map(|index| table[usize::from(index & 15)] as u8))
+        }
+        fn convert(value: [i32; L]) -> [f32; L] { |i| value[i] as f32 }
+        fn reinterpret(value: [i32; L]) -> [f32; L] { |i| f32::from_bits(value[i] as u32) }
+
+        fn dot(partial: [i32; L], weights: [i32; L], inputs: [i32; L]) -> [i32; L] {
+            |i| [24, 16, 8, 0].iter().fold(partial[i], |sum, shift| {
+                let weight = weights[i] << shift >> 24;
+                let weight = if Self::BYTE_PRODUCT == ByteProduct::Unsigned { weight & 255 } else { weight };
+                sum.wrapping_add(weight.wrapping_mul(inputs[i] << shift >> 24))
+            })
+        }
+    }
+}

@@ -1,0 +1,333 @@
+//! Tests every kernel path that this CPU supports against the scalar device, and against itself in other batches.
+
+use half::{bf16, f16};
+use proptest::{
+    prelude::*,
+    test_runner::{Config, RngAlgorithm, RngSeed, TestRng},
+};
+use tokenmill_core::{
+    Affine, Batch, Cache, Chain, DType, Device, Limits, Op, Plan, Projection, ReferenceDevice, Rows, Runner, Stage,
+    StateEdit, Value, Weight,
+};
+
+use crate::{CpuDevice, kernels::Kernels, simd};
+
+const VOCABULARY: usize = 40;
+const LIMITS: Limits =
+    Limits { rows: 700, wanted_rows: 700, sequences: 4, context: 700, pages: 48, vocabulary: VOCABULARY };
+const REFERENCE: ReferenceDevice = ReferenceDevice { round_activations: true };
+
+fn devices(threads: usize) -> Vec<CpuDevice> {
+    let paths = simd::supported().into_iter().chain([&simd::Portable::<16> as &dyn Kernels]);
+    paths.map(|kernels| CpuDevice { kernels, threads }).collect()
+}
+
+fn rng(seed: u8) -> TestRng {
+    TestRng::from_seed(RngAlgorithm::ChaCha, &[seed; 32])
+}
+
+fn floats(rng: &mut TestRng, len: usize) -> Vec<f32> {
+    (0..len).map(|_| rng.next_u32() as i32 as f32 / i32::MAX as f32).collect()
+}
+
+/// Every code and every packed scale is random. Only the float scales are kept sane.
+fn weight(rng: &mut TestRng, dtype: DType, rows: usize, columns: usize) -> Weight {
+    let mut bytes = vec![0; rows * dtype.bytes_for(columns).unwrap()];
+    rng.fill_bytes(&mut bytes);
+    for block in bytes.chunks_mut(dtype.block_bytes()) {
+        let x = floats(rng, 1)[0];
+        let (halves, size): (&[usize], f32) = match dtype {
+            DType::F32 => (&[], 0.0),
+            DType::BF16 | DType::MXFP4 => (&[], 0.0),
+            DType::F16 => (&[0], 0.2),
+            DType::Q8_0 | DType::IQ4_NL => (&[0], 2e-3),
+            DType::Q4_0 | DType::Q5_0 => (&[0], 2e-2),
+            DType::Q4_1 | DType::Q5_1 => (&[0, 2], 1e-2),
+            DType::Q4_K | DType::Q5_K => (&[0, 2], 3e-4),
+            DType::Q2_K => (&[80, 82], 1e-2),
+            DType::Q3_K => (&[108], 2e-3),
+            DType::Q6_K => (&[208], 1e-4),
+            DType::IQ4_XS => (&[0], 1e-4),
+        };
+        match dtype {
+            DType::F32 => block.copy_from_slice(&(0.2 * x).to_le_bytes()),
+            DType::BF16 => block.copy_from_slice(&bf16::from_f32(0.2 * x).to_le_bytes()),
+            DType::MXFP4 => block[0] = 120 + block[0] % 4,
+            _ => {}
+        }
+        for (&at, x) in halves.iter().zip(floats(rng, 2)) {
+            block[at..at + 2].copy_from_slice(&f16::from_f32(size * x).to_le_bytes());
+        }
+    }
+    Weight::new(dtype, rows, columns, bytes.into()).unwrap()
+}
+
+fn f32_weight(values: &[f32], columns: usize) -> Weight {
+    Weight::new(DType::F32, values.len() / columns, columns, bytemuck::cast_slice(values).to_vec().into()).unwrap()
+}
+
+/// Builds a plan of one stage.
+#[derive(Default)]
+struct Sketch {
+    plan: Plan,
+    ops: Vec<(&'static str, Op)>,
+}
+
+impl Sketch {
+    fn add(&mut self, width: usize, op: impl FnOnce(Value) -> Op) -> Value {
+        let output = self.plan.value(Rows::All, width);
+        self.ops.push(("op", op(output)));
+        output
+    }
+
+    fn embed(&mut self, table: Weight) -> Value {
+        self.add(table.columns(), |output| Op::Embed { table, output })
+    }
+
+    fn linear(&mut self, input: Value, map: Affine, residual: Option<Value>) -> Value {
+        self.add(map.weight.rows(), |output| Op::Linear {
+            input,
+            projections: vec![Projection { map, residual, output }],
+        })
+    }
+
+    fn attention(&mut self, [query, key, value]: [Value; 3], head_size: usize) -> Value {
+        let cache = self.plan.caches.len();
+        self.plan.caches.push(Cache { heads: self.plan.shape(key).width / head_size, head_size });
+        self.add(self.plan.shape(query).width, |output| Op::Attention { query, key, value, cache, scale: 0.7, output })
+    }
+
+    fn end_stage(&mut self, output: Value) -> Plan {
+        self.plan.stages.push(Stage { ops: std::mem::take(&mut self.ops), output });
+        self.plan.clone()
+    }
+}
+
+fn affine(rng: &mut TestRng, dtype: DType, rows: usize, columns: usize) -> Affine {
+    Affine { weight: weight(rng, dtype, rows, columns), bias: Some(floats(rng, rows).into()) }
+}
+
+fn tokens(rng: &mut TestRng, len: usize) -> Vec<u32> {
+    (0..len).map(|_| rng.next_u32() % VOCABULARY as u32).collect()
+}
+
+fn step(runner: &mut Chain, start: usize, tokens: &[u32], pages: &[u32]) -> Vec<f32> {
+    let mut batch = Batch::default();
+    batch.push(start, tokens, pages, tokens.len());
+    runner.step(&batch).unwrap().to_vec()
+}
+
+fn run(device: &dyn Device, plan: &Plan, tokens: &[u32]) -> Vec<f32> {
+    step(&mut Chain::on(device, plan, LIMITS).unwrap(), 0, tokens, &[7, 2, 9, 0, 1, 3, 4, 12, 11, 5, 6])
+}
+
+fn assert_matches_reference(plan: &Plan, tokens: &[u32], what: &str) {
+    let expected = run(&REFERENCE, plan, tokens);
+    let tolerance = 1e-5 * expected.iter().fold(0.0, |largest, x| x.abs().max(largest));
+    assert!(tolerance > 0.0 && tolerance.is_finite(), "{what}");
+    for device in devices(2) {
+        let found = run(&device, plan, tokens);
+        assert_eq!(found.len(), expected.len());
+        for (index, (found, expected)) in found.iter().zip(&expected).enumerate() {
+            let name = device.kernels();
+            assert!((found - expected).abs() <= tolerance, "{what} on {name}, value {index}: {found} != {expected}");
+        }
+    }
+}
+
+#[test]
+fn products_match_the_reference_for_every_type_and_tile() {
+    let rng = &mut rng(1);
+    for &dtype in DType::ALL {
+        let columns = if dtype.is_float() { 301 } else { 352usize.next_multiple_of(dtype.block_len()) };
+        let mut sketch = Sketch::default();
+        let input = sketch.embed(weight(rng, DType::F32, VOCABULARY, columns));
+        let residual = sketch.embed(weight(rng, DType::F32, VOCABULARY, 275));
+        let output = sketch.linear(input, affine(rng, dtype, 275, columns), Some(residual));
+        let plan = sketch.end_stage(output);
+        for rows in 1..=12 {
+            assert_matches_reference(&plan, &tokens(rng, rows), &format!("{dtype} with {rows} rows"));
+        }
+    }
+}
+
+#[test]
+fn the_largest_codes_and_inputs_do_not_saturate() {
+    let signs = (0..VOCABULARY * 256).map(|i| if i / 256 % 2 == 0 { 1.0 } else { -1.0 });
+    let table = f32_weight(&signs.collect::<Vec<_>>(), 256);
+    for &dtype in DType::ALL.iter().filter(|dtype| !dtype.is_float()) {
+        // Each byte pattern puts some type's codes at one end of their range. 0x21 keeps a float scale finite.
+        let rows = [0x00, 0xff, 0x80, 0x7f, 0x77].map(|byte: u8| {
+            let floats: &[usize] = match dtype {
+                DType::Q2_K => &[81, 83],
+                DType::Q3_K => &[109],
+                DType::Q6_K => &[209],
+                DType::Q4_1 | DType::Q5_1 | DType::Q4_K | DType::Q5_K => &[1, 3],
+                DType::MXFP4 => &[0],
+                _ => &[1],
+            };
+            let bytes = 0..dtype.bytes_for(256).unwrap();
+            let scale = if dtype == DType::MXFP4 { 120 } else { 0x21 };
+            bytes.map(|i| if floats.contains(&(i % dtype.block_bytes())) { scale } else { byte }).collect::<Vec<_>>()
+        });
+        let mut sketch = Sketch::default();
+        let input = sketch.embed(table.clone());
+        let map = Affine { weight: Weight::new(dtype, 5, 256, rows.concat().into()).unwrap(), bias: None };
+        let output = sketch.linear(input, map, None);
+        assert_matches_reference(&sketch.end_stage(output), &[0, 1], &dtype.to_string());
+    }
+}
+
+#[test]
+fn gated_products_match_the_reference_with_mixed_types() {
+    let rng = &mut rng(2);
+    let mut sketch = Sketch::default();
+    // Large inputs reach both flat ends of the activation.
+    let input =
+        sketch.embed(f32_weight(&floats(rng, VOCABULARY * 256).iter().map(|x| 60.0 * x).collect::<Vec<_>>(), 256));
+    let (gate, up) = (affine(rng, DType::BF16, 70, 256), affine(rng, DType::Q4_K, 70, 256));
+    let output = sketch.add(70, |output| Op::GatedLinear { input, gate, up, output });
+    assert_matches_reference(&sketch.end_stage(output), &tokens(rng, 300), "gate");
+}
+
+#[test]
+fn a_tied_embedding_is_read_back_from_its_packed_copy() {
+    let rng = &mut rng(3);
+    for &dtype in DType::ALL {
+        let table = weight(rng, dtype, VOCABULARY, 512);
+        let mut sketch = Sketch::default();
+        let embedded = sketch.embed(table.clone());
+        sketch.linear(embedded, Affine { weight: table.clone(), bias: None }, None);
+        let all: Vec<u32> = (0..VOCABULARY as u32).collect();
+        assert_eq!(run(&devices(2)[0], &sketch.end_stage(embedded), &all), table.to_f32(), "{dtype}");
+    }
+}
+
+#[test]
+fn norms_and_rope_match_the_reference() {
+    let rng = &mut rng(4);
+    for head in [6, 16, 72] {
+        let mut sketch = Sketch::default();
+        let input = sketch.embed(weight(rng, DType::F32, VOCABULARY, 3 * head));
+        let input =
+            sketch.add(3 * head, |output| Op::Norm { input, scale: floats(rng, head).into(), epsilon: 1e-3, output });
+        let output =
+            sketch.add(3 * head, |output| Op::Rope { input, frequencies: floats(rng, head / 2).into(), output });
+        assert_matches_reference(&sketch.end_stage(output), &tokens(rng, 130), "norm and rope");
+    }
+}
+
+#[test]
+fn attention_matches_the_reference() {
+    let rng = &mut rng(5);
+    for (heads, group, size, len) in [(1, 1, 6, 600), (2, 3, 16, 300), (1, 7, 80, 70), (2, 2, 128, 65), (1, 5, 32, 1)] {
+        let mut sketch = Sketch::default();
+        let inputs = [group, 1, 1].map(|n| {
+            let values = floats(rng, VOCABULARY * heads * n * size);
+            sketch.embed(f32_weight(&values, heads * n * size))
+        });
+        let output = sketch.attention(inputs, size);
+        assert_matches_reference(&sketch.end_stage(output), &tokens(rng, len), &format!("attention of size {size}"));
+    }
+}
+
+/// A small decoder with every op, in two stages.
+fn model(rng: &mut TestRng, dtype: DType) -> Plan {
+    let mut sketch = Sketch::default();
+    let x = sketch.embed(weight(rng, dtype, VOCABULARY, 256));
+    sketch.end_stage(x);
+    let input = sketch.add(256, |output| Op::Norm { input: x, scale: floats(rng, 256).into(), epsilon: 1e-5, output });
+    let [query, key, value] = [96, 32, 32].map(|rows| sketch.linear(input, affine(rng, dtype, rows, 256), None));
+    let query = sketch.add(96, |output| Op::Rope { input: query, frequencies: floats(rng, 8).into(), output });
+    let mixed = sketch.attention([query, key, value], 16);
+    let (gate, up) = (affine(rng, dtype, 96, 256), affine(rng, dtype, 96, 256));
+    let gated = sketch.add(96, |output| Op::GatedLinear { input, gate, up, output });
+    let output = sketch.linear(mixed, affine(rng, DType::Q8_0, 96, 96), Some(gated));
+    sketch.end_stage(output)
+}
+
+fn bits(values: &[f32]) -> Vec<u32> {
+    values.iter().map(|value| value.to_bits()).collect()
+}
+
+proptest! {
+    #![proptest_config(Config { cases: 3, rng_seed: RngSeed::Fixed(7), failure_persistence: None, max_shrink_iters: 0, ..Config::default() })]
+
+    #[test]
+    fn results_do_not_depend_on_chunks_neighbours_or_threads(seed: u8, threads in 2..6usize, len in 258..330usize) {
+        let rng = &mut rng(seed);
+        for &dtype in DType::ALL {
+            let (plan, prompt) = (model(rng, dtype), tokens(rng, len));
+            for (alone, crowded) in devices(1).iter().zip(devices(threads)) {
+                let expected = run(alone, &plan, &prompt);
+                prop_assert!(expected.iter().all(|value| value.is_finite()));
+                let mut runner = Chain::on(&crowded, &plan, LIMITS).unwrap();
+                let (mut found, mut done) = (Vec::new(), 0);
+                while done < len {
+                    let chunk = [1, 1, 2, 3, 5, 7, 30, 90][rng.next_u32() as usize % 8].min(len - done);
+                    let before = rng.next_u32() as usize % 4;
+                    let mut batch = Batch::default();
+                    if before > 0 {
+                        batch.push(0, &tokens(rng, before), &[20], before);
+                    }
+                    batch.push(done, &prompt[done..done + chunk], &[3, 1, 4, 15, 9, 2], chunk);
+                    found.extend_from_slice(&runner.step(&batch).unwrap()[before * 96..]);
+                    done += chunk;
+                }
+                prop_assert!(bits(&found) == bits(&expected), "{dtype} on {}", alone.kernels());
+            }
+        }
+    }
+}
+
+#[test]
+fn stale_cells_and_copied_pages_change_nothing() {
+    let rng = &mut rng(6);
+    let mut values = floats(rng, VOCABULARY * 32);
+    values[..32].fill(f32::NAN);
+    let mut sketch = Sketch::default();
+    let x = sketch.embed(f32_weight(&values, 32));
+    let output = sketch.attention([x, x, x], 16);
+    let (plan, prompt) = (sketch.end_stage(output), (1..30).collect::<Vec<_>>());
+    for device in devices(2) {
+        let mut runner = Chain::on(&device, &plan, LIMITS).unwrap();
+        assert!(step(&mut runner, 0, &[0; 64], &[0]).iter().all(|value| value.is_nan()));
+        let mut found = step(&mut runner, 0, &prompt[..20], &[0]);
+        runner.edit(StateEdit::CopyPage { from: 0, to: 5 }).unwrap();
+        found.extend(step(&mut runner, 20, &prompt[20..], &[5]));
+        assert_eq!(bits(&found), bits(&run(&device, &plan, &prompt)));
+    }
+}
+
+#[test]
+fn a_nan_input_survives_quantization() {
+    let rng = &mut rng(7);
+    let mut values = floats(rng, VOCABULARY * 64);
+    values[37] = f32::NAN;
+    let mut sketch = Sketch::default();
+    let input = sketch.embed(f32_weight(&values, 64));
+    let output = sketch.linear(input, affine(rng, DType::Q8_0, 8, 64), None);
+    let plan = sketch.end_stage(output);
+    for device in devices(1) {
+        let is_nan: Vec<_> = run(&device, &plan, &[0, 1]).iter().map(|value| value.is_nan()).collect();
+        assert_eq!(is_nan, [[true; 8], [false; 8]].concat());
+    }
+}
+
+#[test]
+fn a_plan_can_be_cut_between_devices() {
+    let rng = &mut rng(8);
+    let (plan, prompt, cpu) = (model(rng, DType::Q4_0), tokens(rng, 9), devices(2)[0]);
+    let segments = vec![REFERENCE.compile(&plan, 0..1, &LIMITS).unwrap(), cpu.compile(&plan, 1..2, &LIMITS).unwrap()];
+    assert_eq!(step(&mut Chain::new(segments, LIMITS), 0, &prompt, &[0]), run(&cpu, &plan, &prompt));
+}
+
+#[test]
+fn a_batch_past_the_limits_is_refused() {
+    let mut runner = Chain::on(&devices(1)[0], &model(&mut rng(9), DType::F16), LIMITS).unwrap();
+    for (start, token, page) in [(0, VOCABULARY as u32, 0), (64, 0, 0), (0, 0, LIMITS.pages as u32)] {
+        let mut batch = Batch::default();
+        batch.push(start, &[token], &[page], 1);
+        assert!(runner.step(&batch).is_err());
+    }
+}

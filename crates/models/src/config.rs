@@ -1,0 +1,100 @@
+//! Typed access to a model's settings, under the names that either format gives them.
+
+use serde_json::Value;
+use tokenmill_core::{Result, error};
+
+/// The largest count or size that a setting may give. It keeps products of settings far from overflow.
+const MAX_COUNT: u64 = 1 << 24;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Format {
+    Gguf,
+    Folder,
+}
+
+/// What a setting or tensor is called in a Hugging Face folder and in GGUF.
+pub(crate) struct Name {
+    folder: String,
+    gguf: String,
+}
+
+pub(crate) fn name(folder: impl Into<String>, gguf: impl Into<String>) -> Name {
+    Name { folder: folder.into(), gguf: gguf.into() }
+}
+
+impl Name {
+    /// Appends a dot and a part to both spellings.
+    pub fn join(&self, folder: &str, gguf: &str) -> Name {
+        name(format!("{}.{folder}", self.folder), format!("{}.{gguf}", self.gguf))
+    }
+}
+
+/// `config.json`, or the GGUF metadata under the architecture's prefix. An empty name is absent from that format.
+pub(crate) struct Config {
+    pub format: Format,
+    pub architecture: String,
+    values: Value,
+}
+
+impl Config {
+    pub fn new(format: Format, architecture: &str, values: Value) -> Self {
+        Self { format, architecture: architecture.to_owned(), values }
+    }
+
+    pub fn spell<'a>(&self, name: &'a Name) -> &'a str {
+        match self.format {
+            Format::Gguf => &name.gguf,
+            Format::Folder => &name.folder,
+        }
+    }
+
+    /// The name as a message should give it.
+    pub fn describe(&self, name: &Name) -> String {
+        match self.format {
+            Format::Gguf => format!("`{}.{}`", self.architecture, name.gguf),
+            Format::Folder => format!("`{}` in config.json", name.folder),
+        }
+    }
+
+    /// The value, unless it is absent or null. In a folder, dots lead into nested objects.
+    pub fn get(&self, name: &Name) -> Option<&Value> {
+        let value = match self.format {
+            Format::Gguf => &self.values[format!("{}.{}", self.architecture, name.gguf)],
+            Format::Folder => name.folder.split('.').fold(&self.values, |object, key| &object[key]),
+        };
+        Some(value).filter(|value| !value.is_null())
+    }
+
+    fn read<T>(&self, name: &Name, default: Option<T>, wanted: &str, parse: impl Fn(&Value) -> Option<T>) -> Result<T> {
+        let remedy = "repair the model or download it again";
+        match self.get(name) {
+            None => default.ok_or_else(|| error!(Model, "{} is missing; {remedy}", self.describe(name))),
+            Some(value) => parse(value)
+                .ok_or_else(|| error!(Model, "{} is {value}, but must be {wanted}; {remedy}", self.describe(name))),
+        }
+    }
+
+    /// A count or size. Without a default it is required.
+    pub fn count(&self, name: &Name, default: Option<usize>) -> Result<usize> {
+        let parse = |value: &Value| value.as_u64().filter(|n| (1..=MAX_COUNT).contains(n)).map(|n| n as usize);
+        self.read(name, default, "a whole number from 1 to 16777216", parse)
+    }
+
+    /// A positive number. Without a default it is required.
+    pub fn number(&self, name: &Name, default: Option<f64>) -> Result<f64> {
+        self.read(name, default, "a positive number", |value| value.as_f64().filter(|&x| x > 0.0))
+    }
+
+    /// Refuses a setting that is present with any value but these, which are the ones that we implement.
+    pub fn allow_only(&self, name: &Name, allowed: &[Value]) -> Result<()> {
+        let same = |a: &Value, b: &Value| a == b || (a.is_number() && a.as_f64() == b.as_f64());
+        match self.get(name) {
+            Some(value) if !allowed.iter().any(|allowed| same(allowed, value)) => Err(error!(
+                Model,
+                "{} is {value}, which is not supported; use a release of the model without that setting",
+                self.describe(name)
+            )),
+            _ => Ok(()),
+        }
+    }
+}

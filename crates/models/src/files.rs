@@ -1,0 +1,77 @@
+//! Reads the text files of a model as people really save them, and explains files that are not what they should be.
+
+use std::{fs::File, io::Read, path::Path};
+
+use serde_json::Value;
+use tokenmill_core::{Error, Result, ensure, error};
+
+/// The largest text file that is read. The largest published tokenizers are about 35 MiB.
+const MAX_TEXT_BYTES: u64 = 128 << 20;
+
+/// Decodes UTF-8, or UTF-16 with a byte order mark, and drops the mark.
+pub fn decode_text(mut bytes: Vec<u8>) -> Option<String> {
+    let utf16 = |unit: fn([u8; 2]) -> u16| match bytes[2..].as_chunks() {
+        (pairs, []) => String::from_utf16(&pairs.iter().map(|&pair| unit(pair)).collect::<Vec<_>>()).ok(),
+        _ => None,
+    };
+    match bytes[..] {
+        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
+        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, ..] => String::from_utf8(bytes.split_off(3)).ok(),
+        _ => String::from_utf8(bytes).ok(),
+    }
+}
+
+/// Reads a text file of up to 128 MiB, as [`decode_text`] decodes it.
+pub fn read_text(path: &Path) -> Result<String> {
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes))
+        .map_err(|cause| Error::io("read", path, &cause))?;
+    ensure!(
+        bytes.len() as u64 <= MAX_TEXT_BYTES,
+        Io,
+        "{} is over the limit of 128 MiB for a text file",
+        path.display()
+    );
+    decode_text(bytes).ok_or_else(|| error!(Io, "{} is not UTF-8 text; save it as UTF-8", path.display()))
+}
+
+/// Reads a file that holds one JSON object.
+pub fn read_json(path: &Path) -> Result<Value> {
+    let text = read_text(path)?;
+    let problem = match serde_json::from_str::<Value>(&text) {
+        Ok(value) if value.is_object() => return Ok(value),
+        Ok(_) => "does not hold a JSON object; repair it or download it again".to_owned(),
+        Err(cause) => match recognize(text.as_bytes()) {
+            Some(problem) => problem.to_owned(),
+            None => format!("is not valid JSON ({cause}); repair it or download it again"),
+        },
+    };
+    Err(error!(Model, "{} {problem}", path.display()))
+}
+
+/// Reads a JSON file that a model may lack, in which case the result is null.
+pub(crate) fn read_optional_json(path: &Path) -> Result<Value> {
+    if path.symlink_metadata().is_ok() { read_json(path) } else { Ok(Value::Null) }
+}
+
+/// Completes the sentence "FILE ..." for what people often have in place of a model file.
+pub(crate) fn recognize(bytes: &[u8]) -> Option<&'static str> {
+    let start = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes);
+    let start = start[..start.len().min(256)].trim_ascii_start().to_ascii_lowercase();
+    let begins = |prefixes: &[&[u8]]| prefixes.iter().any(|prefix| start.starts_with(prefix));
+    if bytes.is_empty() {
+        Some("is empty; download it again")
+    } else if begins(&[b"version https://git-lfs"]) {
+        Some("is a Git LFS pointer, not the file itself; run `git lfs pull` in its repository")
+    } else if begins(&[b"<!doctype", b"<html"]) {
+        Some("is a web page, probably an error page saved by a download; download it again")
+    } else if begins(&[b"pk\x03\x04"]) {
+        Some("is a zip archive or a PyTorch checkpoint; use the model's safetensors or GGUF release")
+    } else if begins(&[b"lmgg", b"fmgg", b"tjgg"]) {
+        Some("is in the old GGML format; use the model's GGUF release")
+    } else {
+        None
+    }
+}

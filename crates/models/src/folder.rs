@@ -1,0 +1,126 @@
+//! Hugging Face folders: `config.json` beside one safetensors file or an index of shards.
+
+use std::{
+    collections::BTreeSet,
+    path::{Component, Path, PathBuf},
+};
+
+use safetensors::{Dtype, SafeTensorError, SafeTensors};
+use tokenmill_core::{Bytes, DType, Error, Result, ensure, error};
+
+use crate::{
+    checkpoint::{Checkpoint, Tensor, Tensors, check_tail},
+    config::{Config, Format},
+    files::{read_json, recognize},
+};
+
+/// The files in a folder that have this extension in any letter case, in order of name.
+pub(crate) fn files_with_extension(folder: &Path, extension: &str) -> Result<Vec<PathBuf>> {
+    let entries = folder.read_dir().map_err(|cause| Error::io("list", folder, &cause))?;
+    // macOS leaves `._name` files beside copies on foreign disks.
+    let visible = entries.flatten().filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
+    let mut paths: Vec<_> = visible.map(|entry| entry.path()).collect();
+    paths.retain(|path| path.extension().is_some_and(|found| found.eq_ignore_ascii_case(extension)));
+    paths.sort();
+    Ok(paths)
+}
+
+/// The names of the shards that a `model.safetensors.index.json` lists. They cannot lead outside its folder.
+pub fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
+    let json = read_json(index)?;
+    let bad = || error!(Model, "{}: `weight_map` must name files beside it; download it again", index.display());
+    let inside =
+        |name: &&str| !name.is_empty() && Path::new(name).components().all(|c| matches!(c, Component::Normal(_)));
+    let names = json["weight_map"].as_object().filter(|map| !map.is_empty()).ok_or_else(bad)?.values();
+    names.map(|name| name.as_str().filter(inside).map(str::to_owned).ok_or_else(bad)).collect()
+}
+
+fn weight_files(folder: &Path) -> Result<Vec<PathBuf>> {
+    let (single, index) = (folder.join("model.safetensors"), folder.join("model.safetensors.index.json"));
+    if single.exists() {
+        return Ok(vec![single]);
+    }
+    if index.exists() {
+        let shards: Vec<_> = shard_names(&index)?.iter().map(|name| folder.join(name)).collect();
+        return match shards.iter().find(|shard| !shard.exists()) {
+            Some(shard) => Err(error!(Io, "shard {} is missing; download it too", shard.display())),
+            None => Ok(shards),
+        };
+    }
+    let found = files_with_extension(folder, "safetensors")?;
+    ensure!(
+        !found.is_empty(),
+        Model,
+        "{} has no model.safetensors; download the weights as safetensors (PyTorch .bin files are not read)",
+        folder.display()
+    );
+    Ok(found)
+}
+
+/// Reads a folder's settings and tensors. `weights` is the one weight file to use, if the user named one.
+pub(crate) fn checkpoint(folder: &Path, weights: Option<&Path>) -> Result<Checkpoint> {
+    let path = folder.join("config.json");
+    ensure!(path.exists(), Model, "{} has no config.json; copy it from the model's repository", folder.display());
+    let mut values = read_json(&path)?;
+    let Some(architecture) = values["model_type"].as_str().map(str::to_owned) else {
+        return Err(error!(Model, "`model_type` is missing; download the file again").in_file(&path));
+    };
+    // Of the two spellings of the RoPE settings, only the newer is kept.
+    if values["rope_parameters"].is_null() {
+        values["rope_parameters"] = values["rope_scaling"].take();
+    }
+    let config = Config::new(Format::Folder, &architecture, values);
+
+    let mut files = weight_files(folder);
+    if let Some(named) = weights
+        && !files.as_ref().is_ok_and(|files| files.iter().any(|file| file.file_name() == named.file_name()))
+    {
+        files = Ok(vec![named.to_owned()]);
+    }
+    let mut tensors = Tensors::new();
+    for path in files? {
+        for (name, tensor) in read_safetensors(&path)? {
+            ensure!(
+                !tensors.contains_key(&name),
+                Model,
+                "{} repeats tensor `{name}` of another file; keep one set of weights in the folder",
+                path.display()
+            );
+            tensors.insert(name, tensor);
+        }
+    }
+    Ok(Checkpoint::new(config, tensors))
+}
+
+fn read_safetensors(path: &Path) -> Result<Tensors> {
+    let file = Bytes::map(path)?;
+    let (header_len, metadata) =
+        SafeTensors::read_metadata(&file).map_err(|cause| match (recognize(&file), cause) {
+            (Some(problem), _) => error!(Model, "{} {problem}", path.display()),
+            (_, SafeTensorError::MetadataIncompleteBuffer | SafeTensorError::InvalidHeaderLength) => {
+                error!(
+                    Model,
+                    "{} is truncated, or not the size that its header gives; download it again",
+                    path.display()
+                )
+            }
+            (_, cause) => {
+                error!(Model, "{} is not a valid safetensors file ({cause}); download it again", path.display())
+            }
+        })?;
+    let mut tensors = Tensors::new();
+    for (name, info) in metadata.tensors() {
+        let (start, end) = info.data_offsets;
+        let bytes = file.slice(8 + header_len + start, end - start);
+        let bytes = bytes.ok_or_else(|| error!(Model, "tensor `{name}` lies outside the file").in_file(path))?;
+        let data = match info.dtype {
+            Dtype::F32 => Ok((DType::F32, bytes)),
+            Dtype::F16 => Ok((DType::F16, bytes)),
+            Dtype::BF16 => Ok((DType::BF16, bytes)),
+            other => Err(other.to_string()),
+        };
+        tensors.insert(name, Tensor { shape: info.shape.clone(), data });
+    }
+    check_tail(&file, &tensors, path)?;
+    Ok(tensors)
+}

@@ -1,0 +1,19 @@
+//! Reads published models and turns them into plans. It knows nothing of any device.
+//!
+//! This crate is internal. Programs should use `tokenmill`, whose API is the one that stays stable.
+
+mod checkpoint;
+mod config;
+mod families;
+mod files;
+mod folder;
+mod gguf;
+mod source;
+mod text;
+
+pub use families::{Architecture, Quant};
+pub use files::{decode_text, read_json, read_text};
+pub use folder::shard_names;
+pub use gguf::split_name;
+pub use source::Source;
+pub use text::{GgufVocabulary, SamplingDefaults, TextConfig, TokenKind, Vocabulary};

@@ -1,0 +1,89 @@
+//! Finds out what a path holds. Content decides the format, not the extension.
+
+use std::path::{Path, PathBuf};
+
+use tokenmill_core::{Bytes, Result, ensure};
+
+use crate::{
+    Architecture, Quant, TextConfig, families,
+    files::recognize,
+    folder::{self, files_with_extension},
+    gguf::{Gguf, split_name},
+};
+
+enum Layout {
+    Gguf(Box<Gguf>),
+    Folder { weights: Option<PathBuf> },
+}
+
+/// A model on disk. Its text side and its weights are read separately, since some jobs need only the first.
+pub struct Source {
+    path: PathBuf,
+    layout: Layout,
+}
+
+impl Source {
+    /// Opens a GGUF file, any part of a split one, a Hugging Face folder, or a safetensors file in such a folder.
+    pub fn open(path: &Path) -> Result<Self> {
+        if path.is_dir() {
+            return Self::open_folder(path);
+        }
+        let file = Bytes::map(path)?;
+        if file.starts_with(b"GGUF") {
+            return Ok(Self { path: path.to_owned(), layout: Layout::Gguf(Box::new(Gguf::open(path)?)) });
+        }
+        // Safetensors has no magic number: it opens with a length of 8 bytes, then JSON.
+        let is_safetensors = file.get(4..9) == Some(b"\0\0\0\0{");
+        let foreign = "is neither GGUF nor safetensors; give a GGUF file or a Hugging Face model folder";
+        ensure!(is_safetensors, Model, "{} {}", path.display(), recognize(&file).unwrap_or(foreign));
+        let folder = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        Ok(Self { path: folder.to_owned(), layout: Layout::Folder { weights: Some(path.to_owned()) } })
+    }
+
+    fn open_folder(path: &Path) -> Result<Self> {
+        let mut ggufs = files_with_extension(path, "gguf")?;
+        ggufs.dedup_by_key(|file| {
+            let name = file.file_name().unwrap_or_default().to_string_lossy();
+            split_name(&name).map_or(&*name, |(stem, ..)| stem).to_owned()
+        });
+        if ggufs.is_empty()
+            || path.join("config.json").exists()
+            || !files_with_extension(path, "safetensors")?.is_empty()
+        {
+            return Ok(Self { path: path.to_owned(), layout: Layout::Folder { weights: None } });
+        }
+        let example = ggufs[0].display();
+        ensure!(ggufs.len() == 1, Model, "{} holds several GGUF models; name one, such as {example}", path.display());
+        Ok(Self { layout: Layout::Gguf(Box::new(Gguf::open(&ggufs[0])?)), path: ggufs.remove(0) })
+    }
+
+    /// The GGUF file or the folder.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The name of the format.
+    pub fn format(&self) -> &'static str {
+        match self.layout {
+            Layout::Gguf(_) => "gguf",
+            Layout::Folder { .. } => "safetensors",
+        }
+    }
+
+    /// Reads the vocabulary, chat template, stop tokens and sampling defaults.
+    pub fn text(&self) -> Result<TextConfig> {
+        match &self.layout {
+            Layout::Gguf(gguf) => TextConfig::from_gguf(&gguf.first).map_err(|error| error.in_file(&self.path)),
+            Layout::Folder { .. } => TextConfig::from_folder(&self.path),
+        }
+    }
+
+    /// Builds the plan. The weights are mapped, not read.
+    pub fn architecture(&self, quant: Option<Quant>) -> Result<Architecture> {
+        let checkpoint = match &self.layout {
+            Layout::Gguf(gguf) => gguf.checkpoint()?,
+            Layout::Folder { weights } => folder::checkpoint(&self.path, weights.as_deref())?,
+        };
+        families::build(&checkpoint, quant).map_err(|error| error.in_file(&self.path))
+    }
+}

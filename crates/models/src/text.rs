@@ -1,0 +1,241 @@
+//! Gathers what a model says about text: vocabulary, chat template, special tokens and sampling defaults.
+
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+use tokenmill_core::{Result, ensure, error};
+
+use crate::{
+    families,
+    files::{read_optional_json, read_text},
+    gguf::Header,
+};
+
+/// What a GGUF vocabulary says a token is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TokenKind {
+    /// A piece of text that merges can build, or a single byte.
+    Text,
+    /// A marker that only a template may write.
+    Control,
+    /// A word that is matched whole in any text, such as `<think>`.
+    Added,
+    /// Padding.
+    Unused,
+}
+
+/// The vocabulary of a GGUF file.
+pub struct GgufVocabulary {
+    /// The algorithm: `gpt2` for byte-level BPE, `llama` for SentencePiece.
+    pub model: String,
+    /// The name of the pattern that splits text into words.
+    pub pre_tokenizer: Option<String>,
+    /// The spelling of each token.
+    pub tokens: Vec<String>,
+    /// The kind of each token.
+    pub kinds: Vec<TokenKind>,
+    /// For SentencePiece, the score of each token; higher merges first.
+    pub scores: Vec<f64>,
+    /// For BPE, the merges in order, as two tokens with a space between them.
+    pub merges: Vec<String>,
+    /// For SentencePiece, whether a space is put before text.
+    pub add_space_prefix: bool,
+    /// The token for text that nothing else can spell.
+    pub unknown: Option<u32>,
+}
+
+/// Where the vocabulary comes from.
+pub enum Vocabulary {
+    /// A `tokenizer.json`.
+    Json(PathBuf),
+    /// GGUF metadata.
+    Gguf(GgufVocabulary),
+}
+
+/// The sampling settings that the model's publisher gives.
+#[derive(Clone, Copy, Debug, Default)]
+#[allow(missing_docs)]
+pub struct SamplingDefaults {
+    pub do_sample: Option<bool>,
+    pub temperature: Option<f32>,
+    pub top_k: Option<usize>,
+    pub top_p: Option<f32>,
+    pub min_p: Option<f32>,
+    pub repeat_penalty: Option<f32>,
+}
+
+impl SamplingDefaults {
+    /// Reads the keys for temperature, top-k, top-p, min-p and repeat penalty, in that order.
+    fn read(values: &Value, keys: [&str; 5]) -> Result<Self> {
+        let number = |index: usize| match &values[keys[index]] {
+            Value::Null => Ok(None),
+            value => {
+                value.as_f64().map(Some).ok_or_else(|| error!(Model, "`{}` is {value}, not a number", keys[index]))
+            }
+        };
+        let float = |index| number(index).map(|number| number.map(|x| x as f32));
+        Ok(Self {
+            do_sample: values["do_sample"].as_bool(),
+            temperature: float(0)?,
+            // Some publishers write -1 for no limit, which becomes 0.
+            top_k: number(1)?.map(|k| k as usize),
+            top_p: float(2)?,
+            min_p: float(3)?,
+            repeat_penalty: float(4)?,
+        })
+    }
+}
+
+/// The text side of a model.
+pub struct TextConfig {
+    /// The vocabulary.
+    pub vocabulary: Vocabulary,
+    /// Jinja chat templates by name. The usual one is `default`.
+    pub templates: Vec<(String, String)>,
+    /// The spellings of special tokens, under the names that templates use, such as `bos_token`.
+    pub special_tokens: Vec<(String, String)>,
+    /// Whether prompts start with BOS, if the model says so outside its tokenizer.
+    pub add_bos: Option<bool>,
+    /// The tokens that end a reply, given by id, each with the place that gives it.
+    pub stop_ids: Vec<(u64, String)>,
+    /// The tokens that end a reply, given by spelling. The vocabulary may lack them.
+    pub stop_names: Vec<String>,
+    /// The sampling defaults.
+    pub sampling: SamplingDefaults,
+}
+
+const SPECIAL_NAMES: [&str; 7] =
+    ["bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token"];
+
+impl TextConfig {
+    pub(crate) fn from_folder(folder: &Path) -> Result<Self> {
+        let tokenizer = folder.join("tokenizer.json");
+        ensure!(
+            tokenizer.exists(),
+            Model,
+            "{} has no tokenizer.json; give the folder of a Hugging Face model, or copy that file from its repository",
+            folder.display()
+        );
+        let read = |name: &str| read_optional_json(&folder.join(name));
+        let (config, generation) = (read("config.json")?, read("generation_config.json")?);
+        let (settings, special_map) = (read("tokenizer_config.json")?, read("special_tokens_map.json")?);
+
+        let mut stop_ids = Vec::new();
+        for (file, values) in [("config.json", &config), ("generation_config.json", &generation)] {
+            let place = format!("`eos_token_id` in {}", folder.join(file).display());
+            for id in one_or_many(&values["eos_token_id"]) {
+                let id = id.as_u64().ok_or_else(|| error!(Model, "{place} holds {id}, which is not a token id"))?;
+                stop_ids.push((id, place.clone()));
+            }
+        }
+        let spelling = |value: &Value| value.as_str().or(value["content"].as_str()).map(str::to_owned);
+        let special = |name: &str| spelling(&settings[name]).or_else(|| spelling(&special_map[name]));
+        let stops = [&settings, &special_map].into_iter().flat_map(|values| one_or_many(&values["eos_token"]));
+        let sampling =
+            SamplingDefaults::read(&generation, ["temperature", "top_k", "top_p", "min_p", "repetition_penalty"]);
+        Ok(Self {
+            vocabulary: Vocabulary::Json(tokenizer),
+            templates: folder_templates(folder, &settings)?,
+            special_tokens: SPECIAL_NAMES.iter().filter_map(|&name| Some((name.to_owned(), special(name)?))).collect(),
+            add_bos: settings["add_bos_token"].as_bool(),
+            stop_ids,
+            stop_names: stops.filter_map(spelling).collect(),
+            sampling: sampling.map_err(|error| error.in_file(&folder.join("generation_config.json")))?,
+        })
+    }
+
+    pub(crate) fn from_gguf(header: &Header) -> Result<Self> {
+        let values = &header.values;
+        let vocabulary = GgufVocabulary::read(header)?;
+        let id = |name: &str| {
+            let key = format!("tokenizer.ggml.{name}_token_id");
+            match (&values[&key], vocabulary.tokens.len() as u64) {
+                (Value::Null, _) => Ok(None),
+                (value, len) => {
+                    value.as_u64().filter(|&id| id < len).map(|id| Some((id, format!("`{key}`")))).ok_or_else(|| {
+                        error!(
+                            Model,
+                            "`{key}` is {value}, but the vocabulary has {len} tokens; download the model again"
+                        )
+                    })
+                }
+            }
+        };
+        let mut special_tokens = Vec::new();
+        for (key, name) in ["bos", "eos", "unknown", "padding"].into_iter().zip(SPECIAL_NAMES) {
+            // Some converters write -1 for a missing padding or unknown token, which nothing depends on.
+            let found = if matches!(key, "bos" | "eos") { id(key)? } else { id(key).unwrap_or(None) };
+            special_tokens.extend(found.map(|(id, _)| (name.to_owned(), vocabulary.tokens[id as usize].clone())));
+        }
+        let templates = values.as_object().into_iter().flatten().filter_map(|(key, value)| {
+            let name = key.strip_prefix("tokenizer.chat_template")?.strip_prefix('.').unwrap_or("default");
+            Some((name.to_owned(), value.as_str()?.to_owned()))
+        });
+        let keys = ["temp", "top_k", "top_p", "min_p", "penalty_repeat"].map(|key| format!("general.sampling.{key}"));
+        let architecture = values["general.architecture"].as_str().unwrap_or_default();
+        Ok(Self {
+            templates: templates.collect(),
+            special_tokens,
+            add_bos: values["tokenizer.ggml.add_bos_token"].as_bool(),
+            stop_ids: [id("eos")?, id("eot")?, id("eom")?].into_iter().flatten().collect(),
+            stop_names: families::stop_tokens(architecture).iter().map(|&name| name.to_owned()).collect(),
+            sampling: SamplingDefaults::read(values, keys.each_ref().map(String::as_str))?,
+            vocabulary: Vocabulary::Gguf(vocabulary),
+        })
+    }
+}
+
+impl GgufVocabulary {
+    fn read(header: &Header) -> Result<Self> {
+        let value = |name: &str| &header.values[format!("tokenizer.ggml.{name}")];
+        let array = |name: &str| header.arrays.get(&format!("tokenizer.ggml.{name}"));
+        let bad =
+            |name: &str| error!(Model, "`tokenizer.ggml.{name}` is missing or malformed; download the model again");
+        let tokens = array("tokens").and_then(|array| array.strings()).ok_or_else(|| bad("tokens"))?;
+        let per_token = |name: &str, default: f64| match array(name) {
+            Some(array) => array.numbers().filter(|numbers| numbers.len() == tokens.len()).ok_or_else(|| bad(name)),
+            None => Ok(vec![default; tokens.len()]),
+        };
+        let kind = |number: f64| match number as u8 {
+            2 | 3 => TokenKind::Control,
+            4 => TokenKind::Added,
+            5 => TokenKind::Unused,
+            _ => TokenKind::Text,
+        };
+        Ok(Self {
+            model: value("model").as_str().ok_or_else(|| bad("model"))?.to_owned(),
+            pre_tokenizer: value("pre").as_str().map(str::to_owned),
+            kinds: per_token("token_type", 1.0)?.into_iter().map(kind).collect(),
+            scores: per_token("scores", 0.0)?,
+            merges: array("merges").map_or(Some(Vec::new()), |array| array.strings()).ok_or_else(|| bad("merges"))?,
+            add_space_prefix: value("add_space_prefix").as_bool().unwrap_or(true),
+            unknown: value("unknown_token_id").as_u64().and_then(|id| id.try_into().ok()),
+            tokens,
+        })
+    }
+}
+
+fn one_or_many(value: &Value) -> &[Value] {
+    match value {
+        Value::Null => &[],
+        Value::Array(items) => items,
+        single => std::slice::from_ref(single),
+    }
+}
+
+/// As in Transformers, a template in its own file comes before one in `tokenizer_config.json`.
+fn folder_templates(folder: &Path, settings: &Value) -> Result<Vec<(String, String)>> {
+    let mut templates = Vec::new();
+    for (name, file) in [("default", "chat_template.jinja"), ("tool_use", "additional_chat_templates/tool_use.jinja")] {
+        if folder.join(file).exists() {
+            templates.push((name.to_owned(), read_text(&folder.join(file))?));
+        }
+    }
+    for values in [settings, &read_optional_json(&folder.join("chat_template.json"))?] {
+        templates.extend(one_or_many(&values["chat_template"]).iter().filter_map(|entry| {
+            let source = entry.as_str().or(entry["template"].as_str())?;
+            Some((entry["name"].as_str().unwrap_or("default").to_owned(), source.to_owned()))
+        }));
+    }
+    Ok(templates)
+}

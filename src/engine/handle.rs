@@ -1,0 +1,99 @@
+//! The line between a request's reader and the loop.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, AtomicUsize, Ordering},
+    mpsc::{self, Receiver, Sender},
+};
+
+use tokenmill_core::{Result, error};
+
+use super::{Command, Engine};
+use crate::{StopReason, Timings, Token};
+
+/// The unread events at which a request pauses.
+pub(super) const BACKLOG: usize = 256;
+
+pub(crate) enum Event {
+    Token(Token),
+    /// Logits or log-probabilities.
+    Numbers(Vec<f32>),
+    /// The last event, unless an error is.
+    Done(StopReason, Timings),
+}
+
+#[derive(Debug, Default)]
+struct Flags {
+    cancelled: AtomicBool,
+    unread: AtomicUsize,
+}
+
+/// Cancels one request. It can be cloned and sent to another thread.
+#[derive(Clone, Debug)]
+pub struct Canceller {
+    flags: Arc<Flags>,
+    commands: Sender<Command>,
+}
+
+impl Canceller {
+    /// Stops the request's work within one step. It does nothing to a request that has ended.
+    pub fn cancel(&self) {
+        self.flags.cancelled.store(true, Ordering::Release);
+        let _ = self.commands.send(Command::Wake);
+    }
+}
+
+/// The reader's end. Dropping it cancels the request.
+pub(crate) struct Handle {
+    events: Receiver<Result<Event>>,
+    canceller: Canceller,
+    _engine: Arc<Engine>,
+}
+
+impl Handle {
+    pub(super) fn new(engine: Arc<Engine>) -> (Self, Outbox) {
+        let ((sender, events), flags) = (mpsc::channel(), Arc::<Flags>::default());
+        let canceller = Canceller { flags: flags.clone(), commands: engine.commands.clone() };
+        (Self { events, canceller, _engine: engine }, Outbox { events: sender, flags })
+    }
+
+    pub fn canceller(&self) -> Canceller {
+        self.canceller.clone()
+    }
+
+    /// Waits for the next event.
+    pub fn next(&self) -> Result<Event> {
+        let event = self.events.recv().map_err(|_| error!(Runtime, "the engine has stopped; load the model again"))?;
+        if self.canceller.flags.unread.fetch_sub(1, Ordering::AcqRel) == BACKLOG {
+            let _ = self.canceller.commands.send(Command::Wake);
+        }
+        event
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.canceller.cancel();
+    }
+}
+
+/// The loop's end. Sending never blocks.
+pub(super) struct Outbox {
+    events: Sender<Result<Event>>,
+    flags: Arc<Flags>,
+}
+
+impl Outbox {
+    pub fn send(&self, event: Result<Event>) {
+        self.flags.unread.fetch_add(1, Ordering::AcqRel);
+        let _ = self.events.send(event);
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        self.flags.cancelled.load(Ordering::Acquire)
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.flags.unread.load(Ordering::Acquire) >= BACKLOG
+    }
+}

@@ -1,0 +1,211 @@
+//! Picks a token from a row of logits: penalty, temperature, top-k, top-p, min-p, in Transformers' order.
+//!
+//! Its randomness is a function of the seed and the position alone, so batching and caching cannot change it.
+
+use std::collections::BTreeSet;
+
+/// Scans keep this many running values, which lets the compiler use vectors.
+const WAYS: usize = 16;
+
+/// Sampling settings with nothing left open. A `top_k` of 0 is no limit.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Sampling {
+    pub temperature: f32,
+    pub top_k: usize,
+    pub top_p: f32,
+    pub min_p: f32,
+    pub repeat_penalty: f32,
+    pub seed: u64,
+}
+
+pub(crate) struct Sampler {
+    settings: Sampling,
+    /// The tokens so far, if there is a penalty.
+    seen: BTreeSet<u32>,
+    penalized: Vec<f32>,
+    /// Each token that is still in the running, with its logit or its weight.
+    candidates: Vec<(f32, u32)>,
+}
+
+impl Sampler {
+    pub fn new(settings: Sampling, prompt: &[u32]) -> Self {
+        let seen = prompt.iter().copied().filter(|_| settings.repeat_penalty != 1.0).collect();
+        Self { settings, seen, penalized: Vec::new(), candidates: Vec::new() }
+    }
+
+    /// Picks the token for `position`. The logits are finite, and `largest` is their maximum.
+    pub(super) fn sample(&mut self, logits: &[f32], largest: f32, position: usize) -> u32 {
+        let penalty = self.settings.repeat_penalty;
+        if penalty == 1.0 {
+            return choose(&self.settings, logits, largest, position, &mut self.candidates);
+        }
+        logits.clone_into(&mut self.penalized);
+        for &id in &self.seen {
+            let logit = &mut self.penalized[id as usize];
+            *logit = if *logit > 0.0 { *logit / penalty } else { *logit * penalty }.clamp(-1e30, 1e30);
+        }
+        let largest = largest_finite(&self.penalized).unwrap_or(largest);
+        let id = choose(&self.settings, &self.penalized, largest, position, &mut self.candidates);
+        self.seen.insert(id);
+        id
+    }
+}
+
+fn choose(settings: &Sampling, logits: &[f32], largest: f32, position: usize, candidates: &mut Vec<(f32, u32)>) -> u32 {
+    let &Sampling { temperature, top_k, top_p, min_p, seed, .. } = settings;
+    if temperature == 0.0 || top_k == 1 {
+        return above(logits, largest).next().map_or(0, |(_, id)| id);
+    }
+    // A token further down than this has less than 10⁻¹³ of the best one's weight, and a million of them round to nothing.
+    let mut floor = largest - 30.0 * temperature;
+    if top_p >= 1.0 {
+        floor = floor.max(largest + min_p.ln() * temperature);
+    }
+    let likelier_first = |a: &(f32, u32), b: &(f32, u32)| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1));
+
+    candidates.clear();
+    if (1..logits.len()).contains(&top_k) {
+        // Each time the list is cut back to k, its last member raises the bar for the rest.
+        for (first, run) in (0..).step_by(1024).zip(logits.chunks(1024)) {
+            candidates.extend(above(run, floor).map(|(logit, id)| (logit, first + id)));
+            if candidates.len() >= 2 * top_k {
+                floor = candidates.select_nth_unstable_by(top_k - 1, likelier_first).1.0;
+                candidates.truncate(top_k);
+            }
+        }
+        candidates.sort_unstable_by(likelier_first);
+        candidates.truncate(top_k);
+    } else {
+        candidates.extend(above(logits, floor));
+    }
+    candidates.iter_mut().for_each(|(value, _)| *value = ((*value - largest) / temperature).exp());
+
+    if top_p < 1.0 {
+        let sum = total(candidates);
+        // Tokens this light cannot together make up what is left out, so they need not be sorted.
+        let negligible = (sum * (1.0 - f64::from(top_p)) / candidates.len() as f64) as f32;
+        candidates.retain(|&(weight, _)| weight >= negligible.min(1.0));
+        candidates.sort_unstable_by(likelier_first);
+        candidates.truncate(first_past(candidates, sum * f64::from(top_p), |sum, goal| sum >= goal) + 1);
+        candidates.retain(|&(weight, _)| weight >= min_p);
+    }
+    let drawn = first_past(candidates, total(candidates) * uniform(seed, position), |sum, goal| sum > goal);
+    candidates.get(drawn).map_or(0, |&(_, id)| id)
+}
+
+/// The logits of at least `floor`, with their indices.
+fn above(logits: &[f32], floor: f32) -> impl Iterator<Item = (f32, u32)> {
+    let runs = (0..).step_by(2 * WAYS).zip(logits.chunks(2 * WAYS));
+    let runs = runs.filter(move |(_, run)| run.iter().fold(false, |any, &logit| any | (logit >= floor)));
+    runs.flat_map(|(first, run)| run.iter().copied().zip(first..)).filter(move |&(logit, _)| logit >= floor)
+}
+
+fn total(candidates: &[(f32, u32)]) -> f64 {
+    candidates.iter().map(|&(weight, _)| f64::from(weight)).sum()
+}
+
+/// The index at which the running sum of weights has passed `goal`, or else the last.
+fn first_past(candidates: &[(f32, u32)], goal: f64, passed: fn(f64, f64) -> bool) -> usize {
+    let mut sum = 0.0;
+    let found = candidates.iter().position(|&(weight, _)| {
+        sum += f64::from(weight);
+        passed(sum, goal)
+    });
+    found.unwrap_or(candidates.len().saturating_sub(1))
+}
+
+/// A number in [0, 1), from two rounds of the SplitMix64 mixer. Changing this changes what every seed gives.
+fn uniform(seed: u64, position: usize) -> f64 {
+    let mix = |x: u64| {
+        let x = x.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let x = (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        x ^ x >> 31
+    };
+    (mix(mix(seed) ^ position as u64) >> 11) as f64 / (1u64 << 53) as f64
+}
+
+/// The largest logit, unless any is NaN or infinite.
+pub(super) fn largest_finite(logits: &[f32]) -> Option<f32> {
+    let (mut largest, mut poison) = ([f32::MIN; WAYS], [0.0; WAYS]);
+    let mut visit = |run: &[f32]| {
+        for ((largest, poison), &logit) in largest.iter_mut().zip(&mut poison).zip(run) {
+            *largest = if logit > *largest { logit } else { *largest };
+            // Zero times a number is zero, and times anything else is NaN.
+            *poison += 0.0 * logit;
+        }
+    };
+    let (runs, tail) = logits.as_chunks::<WAYS>();
+    runs.iter().for_each(|run| visit(run));
+    visit(tail);
+    (poison == [0.0; WAYS]).then(|| largest.into_iter().fold(f32::MIN, f32::max))
+}
+
+pub(super) fn log_probability(logits: &[f32], largest: f32, id: u32) -> f32 {
+    let sum: f64 = logits.iter().map(|logit| f64::from((logit - largest).exp())).sum();
+    logits[id as usize] - largest - sum.ln() as f32
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PLAIN: Sampling =
+        Sampling { temperature: 1.0, top_k: 0, top_p: 1.0, min_p: 0.0, repeat_penalty: 1.0, seed: 1 };
+    const PLACES: [usize; 4] = [2500, 0, 1023, 1024];
+
+    /// How often each of four tokens is drawn, whose probabilities are 0.4, 0.3, 0.2 and 0.1, among many unlikely ones.
+    fn assert_shares(settings: Sampling, expected: [f64; 4]) {
+        let mut logits = vec![-25.0; 2501];
+        PLACES.iter().zip([0.4f32, 0.3, 0.2, 0.1]).for_each(|(&place, p)| logits[place] = p.ln());
+        let (mut sampler, mut counts) = (Sampler::new(settings, &[]), vec![0.0; logits.len()]);
+        (0..2000).for_each(|position| counts[sampler.sample(&logits, 0.4f32.ln(), position) as usize] += 1.0);
+        let sum: f64 = expected.iter().sum();
+        for (place, expected) in PLACES.into_iter().zip(expected) {
+            let (share, tolerance) = (counts[place] / 2000.0, if expected == 0.0 { 0.0 } else { 0.035 });
+            assert!((share - expected / sum).abs() <= tolerance, "{settings:?}: token {place} has share {share}");
+        }
+    }
+
+    #[test]
+    fn draws_follow_the_truncated_distribution() {
+        assert_shares(PLAIN, [4.0, 3.0, 2.0, 1.0]);
+        assert_shares(Sampling { temperature: 0.5, ..PLAIN }, [16.0, 9.0, 4.0, 1.0]);
+        assert_shares(Sampling { top_k: 2, ..PLAIN }, [4.0, 3.0, 0.0, 0.0]);
+        assert_shares(Sampling { top_p: 0.75, ..PLAIN }, [4.0, 3.0, 2.0, 0.0]);
+        assert_shares(Sampling { min_p: 0.6, ..PLAIN }, [4.0, 3.0, 0.0, 0.0]);
+        // Top-p sees the distribution after top-k, and before min-p.
+        assert_shares(Sampling { top_k: 3, top_p: 0.75, ..PLAIN }, [4.0, 3.0, 0.0, 0.0]);
+        assert_shares(Sampling { top_p: 0.5, min_p: 0.6, ..PLAIN }, [4.0, 3.0, 0.0, 0.0]);
+    }
+
+    #[test]
+    fn extreme_settings_are_greedy() {
+        for settings in [
+            Sampling { temperature: 0.0, ..PLAIN },
+            Sampling { temperature: 1e-40, ..PLAIN },
+            Sampling { top_k: 1, temperature: 5.0, ..PLAIN },
+            Sampling { top_p: 0.0, ..PLAIN },
+            Sampling { min_p: 1.0, ..PLAIN },
+        ] {
+            assert_shares(settings, [1.0, 0.0, 0.0, 0.0]);
+        }
+    }
+
+    #[test]
+    fn the_penalty_covers_the_prompt_and_the_reply_and_both_signs() {
+        let mut sampler = Sampler::new(Sampling { temperature: 0.0, repeat_penalty: 2.0, ..PLAIN }, &[0]);
+        assert_eq!([0, 1, 2].map(|position| sampler.sample(&[3.0, 2.5, 2.0], 3.0, position)), [1, 2, 0]);
+        assert_eq!(sampler.sample(&[-1.0, -3.0, -3.0, -1.5], -1.0, 3), 3);
+    }
+
+    #[test]
+    fn logits_that_are_not_finite_are_found_anywhere() {
+        for (place, bad) in [(0, f32::NAN), (17, f32::INFINITY), (39, f32::NEG_INFINITY)] {
+            let mut logits = [-2.0; 40];
+            assert_eq!(largest_finite(&logits), Some(-2.0));
+            logits[place] = bad;
+            assert_eq!(largest_finite(&logits), None);
+        }
+    }
+}

@@ -1,0 +1,294 @@
+//! Tests the loop and the scheduler with a scripted runner, whose logits are a hash of the tokens in a row's pages.
+
+use std::{collections::HashMap, sync::Mutex};
+
+use proptest::{
+    prelude::*,
+    test_runner::{Config, RngSeed},
+};
+use tokenmill_core::{Batch, Limits, PAGE_SIZE, StateEdit};
+
+use super::{handle::BACKLOG, *};
+use crate::{
+    LoadOptions, StopReason, Stream, Tokenizer,
+    text::{Detokenizer, Opening},
+};
+
+const VOCABULARY: usize = 200;
+const LIMITS: Limits =
+    Limits { rows: 40, wanted_rows: 4, sequences: 3, context: 640, pages: 10, vocabulary: VOCABULARY };
+
+/// The token that follows a history. It makes the logits NaN after token 199.
+fn follower(history: impl IntoIterator<Item = u32>) -> u32 {
+    (history.into_iter().fold(7u64, |hash, token| (hash * 1_000_003 + u64::from(token)) % 4_294_967_291) % 199) as u32
+}
+
+fn expected(prompt: &[u32], count: usize) -> Vec<u32> {
+    let mut tokens = prompt.to_vec();
+    (0..count).for_each(|_| tokens.push(follower(tokens.clone())));
+    tokens.split_off(prompt.len())
+}
+
+/// The start and length of each span of each step.
+type Log = Arc<Mutex<Vec<Vec<(usize, usize)>>>>;
+
+struct Scripted {
+    limits: Limits,
+    pages: HashMap<u32, [u32; PAGE_SIZE]>,
+    logits: Vec<f32>,
+    log: Log,
+}
+
+impl Scripted {
+    fn new(limits: Limits) -> Self {
+        Self { limits, pages: HashMap::new(), logits: Vec::new(), log: Log::default() }
+    }
+}
+
+impl Runner for Scripted {
+    fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
+    fn step(&mut self, batch: &Batch) -> Result<&[f32]> {
+        batch.check(&self.limits)?;
+        self.log.lock().unwrap().push(batch.spans().iter().map(|span| (span.start, span.rows.len())).collect());
+        self.logits.clear();
+        for (span, row) in batch.spans().iter().flat_map(|span| span.rows.clone().map(move |row| (span, row))) {
+            let (table, position, token) = (batch.pages(span), span.position(row), batch.tokens()[row]);
+            self.pages.entry(table[position / PAGE_SIZE]).or_insert([u32::MAX; PAGE_SIZE])[position % PAGE_SIZE] =
+                token;
+            if batch.wanted().contains(&row) {
+                let next =
+                    follower(table.iter().flat_map(|page| self.pages.get(page)).flatten().copied().take(position + 1));
+                let rest = if token == 199 { f32::NAN } else { 0.0 };
+                self.logits.extend((0..VOCABULARY as u32).map(|id| if id == next { 1.0 } else { rest }));
+            }
+        }
+        Ok(&self.logits)
+    }
+
+    fn edit(&mut self, StateEdit::CopyPage { from, to }: StateEdit) -> Result<()> {
+        self.pages.insert(to, self.pages[&from]);
+        Ok(())
+    }
+}
+
+/// Drives a scheduler by hand. A job is its number and how many tokens it has yet to generate.
+struct Rig {
+    scheduler: Scheduler<(usize, usize)>,
+    runner: Scripted,
+    outputs: Vec<Vec<u32>>,
+}
+
+impl Rig {
+    fn new(limits: Limits, idle_pages: usize) -> Self {
+        Self { scheduler: Scheduler::new(limits, idle_pages), runner: Scripted::new(limits), outputs: Vec::new() }
+    }
+
+    fn add(&mut self, prompt: &[u32], count: usize, keep: bool) {
+        self.scheduler.add(Sequence::new(prompt.to_vec(), prompt.len() - 1, keep, (self.outputs.len(), count)));
+        self.outputs.push(Vec::new());
+    }
+
+    /// Returns the start and length of each span.
+    fn step(&mut self) -> Vec<(usize, usize)> {
+        let mut step = Step::default();
+        self.scheduler.schedule(&mut step);
+        step.edits.iter().for_each(|&edit| self.runner.edit(edit).unwrap());
+        let mut rows = self.runner.step(&step.batch).unwrap().chunks(VOCABULARY);
+        for member in &step.members {
+            let sequence = self.scheduler.commit(member);
+            for logits in rows.by_ref().take(member.wanted) {
+                let token = logits.iter().position(|&logit| logit == 1.0).unwrap() as u32;
+                self.outputs[sequence.job.0].push(token);
+                sequence.job.1 -= 1;
+                sequence.push(token);
+            }
+        }
+        self.scheduler.remove(|sequence| sequence.job.1 == 0);
+        self.runner.log.lock().unwrap().pop().unwrap()
+    }
+
+    /// Returns the rows that it took.
+    fn finish(&mut self) -> usize {
+        let mut rows = 0;
+        while !self.scheduler.sequences_mut().is_empty() {
+            let spans = self.step();
+            assert!(!spans.is_empty(), "the scheduler is stuck");
+            rows += spans.iter().map(|span| span.1).sum::<usize>();
+        }
+        rows
+    }
+}
+
+fn prompt(kind: u32, len: usize) -> Vec<u32> {
+    (0..len as u32).map(|i| (i * 7 + kind) % 199).collect()
+}
+
+#[test]
+fn decoding_comes_first_and_prompts_fill_the_rest_in_chunks() {
+    let mut rig = Rig::new(LIMITS, 0);
+    rig.add(&prompt(0, 100), 2, true);
+    rig.add(&prompt(1, 30), 9, true);
+    assert_eq!([rig.step(), rig.step(), rig.step()], [vec![(0, 40)], vec![(40, 40)], vec![(80, 20), (0, 20)]]);
+    rig.add(&prompt(2, 90), 1, true);
+    rig.add(&prompt(3, 1), 1, true);
+    assert_eq!(rig.step(), [(100, 1), (20, 10), (0, 29)]);
+    assert_eq!(rig.step(), [(30, 1), (29, 39)]);
+    assert_eq!(rig.step(), [(31, 1), (68, 22), (0, 1)]);
+}
+
+#[test]
+fn a_cached_prefix_is_reused_to_the_token() {
+    let mut rig = Rig::new(LIMITS, 10);
+    let first = prompt(0, 150);
+    rig.add(&first, 5, true);
+    assert_eq!(rig.finish(), 154);
+    let next_turn = [&first[..], &rig.outputs[0], &[1, 2, 3]].concat();
+    rig.add(&next_turn, 1, true);
+    assert_eq!(rig.finish(), 4);
+    let branch = [&first[..100], &[9, 9]].concat();
+    rig.add(&branch, 1, true);
+    assert_eq!(rig.finish(), 2);
+    // The last token is always computed, for its logits.
+    rig.add(&first[..128], 1, true);
+    assert_eq!(rig.finish(), 1);
+    assert_eq!(rig.outputs[1..], [expected(&next_turn, 1), expected(&branch, 1), expected(&first[..128], 1)]);
+}
+
+#[test]
+fn a_request_can_leave_nothing_behind() {
+    let mut rig = Rig::new(LIMITS, 10);
+    for _ in 0..2 {
+        rig.add(&prompt(0, 100), 1, false);
+        assert_eq!(rig.finish(), 100);
+    }
+}
+
+#[test]
+fn the_cache_grows_with_the_work_and_not_with_the_pool() {
+    let mut rig = Rig::new(Limits { pages: 1000, ..LIMITS }, 0);
+    for kind in 0..30 {
+        rig.add(&prompt(kind, 150), 1, true);
+        rig.finish();
+    }
+    assert!(rig.runner.pages.len() <= 7, "{} pages were touched", rig.runner.pages.len());
+}
+
+#[test]
+fn when_pages_run_out_the_newest_is_computed_again() {
+    let mut rig = Rig::new(LIMITS, 0);
+    (0..3).for_each(|kind| rig.add(&prompt(kind, 100), 400, true));
+    assert!(rig.finish() > 3 * 499);
+    assert_eq!(rig.outputs, [0, 1, 2].map(|kind| expected(&prompt(kind, 100), 400)));
+}
+
+proptest! {
+    #![proptest_config(Config { cases: 40, rng_seed: RngSeed::Fixed(3), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn any_mix_of_requests_gets_the_tokens_of_each_alone(
+        requests in prop::collection::vec((0..2u32, 0..140usize, 1..80usize, 1..90usize, any::<bool>(), 0..9usize), 1..14),
+        pages in 5..12usize,
+        idle_pages in 0..6usize,
+    ) {
+        let mut rig = Rig::new(Limits { context: 320, pages, ..LIMITS }, idle_pages);
+        let mut wanted = Vec::new();
+        for (kind, shared, own, count, keep, steps) in requests {
+            let tokens = [prompt(kind, shared), prompt(own as u32 % 3, own)].concat();
+            rig.add(&tokens, count, keep);
+            wanted.push(expected(&tokens, count));
+            for step in 0..steps {
+                let sequences = rig.scheduler.sequences_mut().iter_mut();
+                sequences.for_each(|sequence| sequence.paused = (sequence.job.0 + step + own) % 4 == 0);
+                rig.step();
+            }
+        }
+        rig.scheduler.sequences_mut().iter_mut().for_each(|sequence| sequence.paused = false);
+        rig.finish();
+        prop_assert_eq!(rig.outputs, wanted);
+    }
+}
+
+struct Fixture {
+    engine: Arc<Engine>,
+    tokenizer: Tokenizer,
+    log: Log,
+}
+
+impl Fixture {
+    fn new(limits: Limits) -> Self {
+        let runner = Scripted::new(limits);
+        let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/tiny/llama");
+        let tokenizer = Tokenizer::load(folder, &LoadOptions::default()).unwrap();
+        Self { log: runner.log.clone(), engine: Arc::new(Engine::start(Box::new(runner), 0).unwrap()), tokenizer }
+    }
+
+    fn generate(&self, tokens: &[u32], max_tokens: usize, stop_ids: &[u32]) -> Stream {
+        let greedy = Sampling { temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, repeat_penalty: 1.0, seed: 0 };
+        let generation = Generation {
+            sampler: Sampler::new(greedy, tokens),
+            detokenizer: Detokenizer::new(self.tokenizer.clone(), Vec::new(), Opening::Plain),
+            stop_ids: stop_ids.to_vec(),
+            max_tokens,
+        };
+        let request = Request { tokens: tokens.to_vec(), task: Task::Generate(Box::new(generation)), keep: true };
+        Stream::new(self.engine.submit(request), tokens.to_vec())
+    }
+
+    fn steps(&self) -> usize {
+        self.log.lock().unwrap().len()
+    }
+}
+
+#[test]
+fn every_reply_has_the_right_stop_reason() {
+    let fixture = Fixture::new(LIMITS);
+    let all = expected(&[1], 639);
+    let zero = all.iter().position(|&id| id == 0).unwrap();
+    for (max_tokens, stop_ids, len, reason) in [
+        (5, &[][..], 5, StopReason::Length),
+        (999, &[], 639, StopReason::Context),
+        (999, &[0], zero + 1, StopReason::Stop),
+    ] {
+        let reply = fixture.generate(&[1], max_tokens, stop_ids).finish().unwrap();
+        assert_eq!(
+            (&reply.output_ids[..], reply.stop_reason, reply.timings.decode_tokens),
+            (&all[..len], reason, len - 1)
+        );
+    }
+}
+
+#[test]
+fn a_slow_reader_pauses_only_itself() {
+    // One sequence at a time, and pages for only one, so the unread request must give up its place and its pages.
+    let fixture = Fixture::new(Limits { sequences: 1, ..LIMITS });
+    let slow = fixture.generate(&[1], 600, &[]);
+    assert_eq!(fixture.generate(&[2], 600, &[]).finish().unwrap().output_ids, expected(&[2], 600));
+    assert_eq!(fixture.steps(), BACKLOG + 600);
+    assert_eq!(slow.finish().unwrap().output_ids, expected(&[1], 600));
+}
+
+#[test]
+fn dropping_or_cancelling_ends_the_work() {
+    let fixture = Fixture::new(Limits { sequences: 1, ..LIMITS });
+    let (dropped, cancelled) = (fixture.generate(&[1], 600, &[]), fixture.generate(&[2], 600, &[]));
+    // This runs only once both have paused.
+    fixture.generate(&[3], 1, &[]).finish().unwrap();
+    let dropped_flags = dropped.canceller();
+    drop(dropped);
+    assert!(format!("{dropped_flags:?}").contains("cancelled: true"));
+    cancelled.canceller().cancel();
+    let reply = cancelled.finish().unwrap();
+    assert_eq!((reply.stop_reason, reply.output_ids.len()), (StopReason::Cancelled, BACKLOG));
+    assert_eq!(fixture.steps(), 2 * BACKLOG + 1);
+}
+
+#[test]
+fn nan_logits_fail_only_their_own_request() {
+    let fixture = Fixture::new(LIMITS);
+    let (good, bad) = (fixture.generate(&[1], 200, &[]), fixture.generate(&[199], 200, &[]));
+    assert!(bad.finish().unwrap_err().to_string().contains("NaN"));
+    assert_eq!(good.finish().unwrap().output_ids, expected(&[1], 200));
+}

@@ -1,0 +1,94 @@
+//! The layout of the Hugging Face cache.
+//!
+//! A repository's folder has `blobs/ETAG` for contents, `snapshots/COMMIT/NAME` as links to them, and `refs/main`.
+
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+};
+
+use tokenmill_core::{Error, Result};
+use tokenmill_models::shard_names;
+
+use super::{
+    HubName,
+    select::{INDEX, Need, gguf_models, quant_of, select},
+};
+
+pub(super) struct Repository {
+    name: String,
+    pub folder: PathBuf,
+}
+
+/// A model that is wholly in the cache.
+pub(super) struct Found {
+    pub path: PathBuf,
+    pub bytes: u64,
+}
+
+impl Repository {
+    pub fn new(cache: &Path, name: &str) -> Self {
+        Self { name: name.to_owned(), folder: cache.join(format!("models--{}", name.replace('/', "--"))) }
+    }
+
+    pub fn all(cache: &Path) -> Result<Vec<Self>> {
+        let entries = match cache.read_dir() {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+            other => other.map_err(|cause| Error::io("list", cache, &cause))?,
+        };
+        let name = |entry: fs::DirEntry| Some(entry.file_name().to_str()?.strip_prefix("models--")?.replace("--", "/"));
+        Ok(entries.flatten().filter_map(name).map(|name| Self::new(cache, &name)).collect())
+    }
+
+    /// The snapshot of `main`, then the others, newest first. A file that was fetched earlier may be only in an old one.
+    fn snapshots(&self) -> Vec<PathBuf> {
+        let main = fs::read_to_string(self.folder.join("refs/main")).unwrap_or_default();
+        let mut entries: Vec<_> = self.folder.join("snapshots").read_dir().into_iter().flatten().flatten().collect();
+        entries
+            .sort_by_key(|entry| (entry.file_name() == main.trim(), entry.metadata().and_then(|m| m.modified()).ok()));
+        entries.iter().rev().map(fs::DirEntry::path).collect()
+    }
+
+    /// The names under which its files might load.
+    pub fn names(&self) -> Vec<HubName> {
+        let mut quants = Vec::new();
+        for files in self.snapshots().iter().map(|snapshot| files_in(snapshot, "")) {
+            let models = gguf_models(&files);
+            quants.extend(models.keys().map(|stem| Some(quant_of(stem, &models).to_owned())));
+            quants.extend(files.iter().any(|file| file.ends_with(".safetensors")).then_some(None));
+        }
+        quants.sort();
+        quants.dedup();
+        quants.into_iter().map(|quant| HubName { repository: self.name.clone(), quant }).collect()
+    }
+
+    pub fn find(&self, name: &HubName, need: Need) -> Option<Found> {
+        self.snapshots().into_iter().find_map(|snapshot| {
+            let mut selection = select(&files_in(&snapshot, ""), name, need).ok()?;
+            if selection.files.last().is_some_and(|file| file == INDEX) {
+                selection.files.extend(shard_names(&snapshot.join(INDEX)).ok()?);
+            }
+            let sizes = selection.files.iter().map(|file| Some(snapshot.join(file).metadata().ok()?.len()));
+            Some(Found { bytes: sizes.sum::<Option<u64>>()?, path: within(&snapshot, &selection.entry) })
+        })
+    }
+}
+
+/// The path of a selection's entry.
+pub(super) fn within(snapshot: &Path, entry: &str) -> PathBuf {
+    if entry.is_empty() { snapshot.to_owned() } else { snapshot.join(entry) }
+}
+
+/// The files under a folder whose contents exist, by their names in the repository.
+fn files_in(folder: &Path, prefix: &str) -> Vec<String> {
+    let mut files = Vec::new();
+    for entry in folder.read_dir().into_iter().flatten().flatten() {
+        let name = format!("{prefix}{}", entry.file_name().to_string_lossy());
+        if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+            files.extend(files_in(&entry.path(), &format!("{name}/")));
+        } else if entry.path().is_file() {
+            files.push(name);
+        }
+    }
+    files
+}

@@ -1,0 +1,288 @@
+//! Downloads from the hub into the cache. A file gets its name only when it is whole, so none is ever left broken.
+//!
+//! The hub's own Rust client starts an interrupted file again from its first byte, so this speaks HTTP itself.
+
+use std::{
+    fs::{self, File},
+    io::{self, Read, Seek, Write},
+    path::{Component, Path, PathBuf},
+    thread,
+    time::Duration,
+};
+
+use serde_json::Value;
+use sha2::{Digest, Sha256};
+use tokenmill_core::{Error, Result, ensure, error};
+use tokenmill_models::shard_names;
+use ureq::{
+    Agent, Body, RequestBuilder,
+    config::RedirectAuthHeaders,
+    http::Response,
+    tls::{RootCerts, TlsConfig},
+    typestate::WithoutBody,
+};
+
+use super::{
+    Environment, HubName,
+    cache::{Repository, within},
+    select::{INDEX, Need, select},
+};
+use crate::options::Progress;
+
+/// Attempts in a row that may fail without bringing a byte.
+const ATTEMPTS: u32 = 4;
+
+/// How long a server may stay silent. A mirror can take minutes to begin a file that it has yet to fetch itself.
+const PATIENCE: Duration = Duration::from_secs(300);
+
+enum Failure {
+    Final(Error),
+    /// Worth another attempt, perhaps after a wait that the server gave.
+    Passing(String, Option<Duration>),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Final(error)
+    }
+}
+
+/// What the hub says of a file.
+struct Remote {
+    url: String,
+    /// The SHA-256 of a large file, or the Git object id of a small one.
+    etag: String,
+    size: u64,
+}
+
+pub(super) struct Client<'a> {
+    agent: Agent,
+    environment: &'a Environment,
+    token: Option<String>,
+    name: &'a HubName,
+    repository: Repository,
+    progress: &'a Progress,
+}
+
+impl<'a> Client<'a> {
+    pub fn new(environment: &'a Environment, name: &'a HubName, progress: &'a Progress) -> Self {
+        let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
+        let config = Agent::config_builder()
+            .tls_config(tls.build())
+            .http_status_as_error(false)
+            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
+            .user_agent(concat!("tokenmill/", env!("CARGO_PKG_VERSION")))
+            .timeout_connect(Some(Duration::from_secs(15)))
+            .timeout_per_read(Some(PATIENCE));
+        let repository = Repository::new(&environment.cache, &name.repository);
+        Self { agent: config.build().into(), environment, token: environment.token(), name, repository, progress }
+    }
+
+    /// Fetches the model's files at the head of `main`, and returns the path to open.
+    pub fn download(&self, need: Need) -> Result<PathBuf> {
+        let (commit, files) = self.retry(|| 0, || self.listing())?;
+        let selection = select(&files, self.name, need)?;
+        let snapshot = self.repository.folder.join("snapshots").join(&commit);
+        for file in &selection.files {
+            self.fetch(&commit, file, &snapshot)?;
+            if file == INDEX {
+                shard_names(&snapshot.join(INDEX))?
+                    .iter()
+                    .try_for_each(|shard| self.fetch(&commit, shard, &snapshot))?;
+            }
+        }
+        let main = self.repository.folder.join("refs/main");
+        let draft = main.with_extension(std::process::id().to_string());
+        let written =
+            create_parent(&main).and_then(|()| fs::write(&draft, &commit)).and_then(|()| fs::rename(&draft, &main));
+        written.map_err(|cause| Error::io("write", &main, &cause))?;
+        Ok(within(&snapshot, &selection.entry))
+    }
+
+    /// Tries again after passing failures. An attempt that took `progress` further than ever starts the count anew.
+    fn retry<T>(&self, progress: impl Fn() -> u64, mut attempt: impl FnMut() -> Result<T, Failure>) -> Result<T> {
+        let (mut failures, mut furthest) = (0, progress());
+        loop {
+            let (cause, wait) = match attempt() {
+                Ok(value) => return Ok(value),
+                Err(Failure::Final(error)) => return Err(error),
+                Err(Failure::Passing(cause, wait)) => (cause, wait),
+            };
+            failures = if progress() > furthest { 0 } else { failures + 1 };
+            furthest = furthest.max(progress());
+            ensure!(
+                failures < ATTEMPTS,
+                Download,
+                "cannot download {} from {} ({cause}); check the connection and try again, which resumes",
+                self.name,
+                self.environment.endpoint
+            );
+            thread::sleep(wait.unwrap_or(Duration::from_millis(100 << failures)).min(Duration::from_secs(60)));
+        }
+    }
+
+    fn send(&self, mut request: RequestBuilder<WithoutBody>, what: &str) -> Result<Response<Body>, Failure> {
+        if let Some(token) = &self.token {
+            request = request.header("Authorization", format!("Bearer {token}"));
+        }
+        let response = request.call().map_err(|cause| Failure::Passing(cause.to_string(), None))?;
+        let status = response.status().as_u16();
+        let remedy = match status {
+            ..=399 => return Ok(response),
+            408 | 429 | 500.. => {
+                let wait = header(&response, "retry-after").and_then(|seconds| seconds.parse().ok());
+                return Err(Failure::Passing(format!("HTTP {status}"), wait.map(Duration::from_secs)));
+            }
+            404 => "there is no such local path either, so check the name",
+            401 | 403 if self.token.is_some() => {
+                "check the name, that HF_TOKEN is valid, and that you accepted the model's terms"
+            }
+            401 | 403 => "check the name or path; for a gated or private model, accept its terms and set HF_TOKEN",
+            _ => "check HF_ENDPOINT and any proxy",
+        };
+        let verdict = if status == 404 { "was not found on" } else { "was refused by" };
+        Err(error!(Download, "{what} {verdict} {} (HTTP {status}); {remedy}", self.environment.endpoint).into())
+    }
+
+    fn malformed(&self, what: &str) -> Failure {
+        let (endpoint, name) = (&self.environment.endpoint, self.name);
+        error!(Download, "{endpoint} gave no valid {what} for {name}; check HF_ENDPOINT and any proxy").into()
+    }
+
+    /// The commit at the head of `main`, and its files.
+    fn listing(&self) -> Result<(String, Vec<String>), Failure> {
+        let url = format!("{}/api/models/{}/revision/main", self.environment.endpoint, self.name.repository);
+        let body = self.send(self.agent.get(url), &self.name.repository)?.into_body().read_to_vec();
+        let body = body.map_err(|cause| Failure::Passing(cause.to_string(), None))?;
+        let json: Value = serde_json::from_slice(&body).unwrap_or_default();
+        let (Some(commit), Some(files)) = (json["sha"].as_str().filter(|sha| is_id(sha)), json["siblings"].as_array())
+        else {
+            return Err(self.malformed("list of files"));
+        };
+        let stays_inside = |name: &&str| Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
+        let names = files.iter().filter_map(|file| file["rfilename"].as_str()).filter(stays_inside);
+        Ok((commit.to_owned(), names.map(str::to_owned).collect()))
+    }
+
+    fn describe(&self, commit: &str, file: &str) -> Result<Remote, Failure> {
+        let encode = |b: u8| {
+            if b.is_ascii_alphanumeric() || b"-_./".contains(&b) { char::from(b).into() } else { format!("%{b:02X}") }
+        };
+        let (endpoint, path) = (&self.environment.endpoint, file.bytes().map(encode).collect::<String>());
+        let url = format!("{endpoint}/{}/resolve/{commit}/{path}", self.name.repository);
+        let what = format!("{file} of {}", self.name.repository);
+        // A large file is described by the redirect to its store, and a small one at the end of any redirects.
+        let mut response = self.send(self.agent.head(&url).config().max_redirects(0).build(), &what)?;
+        if response.status().is_redirection() && header(&response, "x-linked-size").is_none() {
+            response = self.send(self.agent.head(&url), &what)?;
+        }
+        let either = |linked, plain| header(&response, linked).or_else(|| header(&response, plain));
+        let etag = either("x-linked-etag", "etag").map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
+        match (
+            etag.filter(|etag| is_id(etag)),
+            either("x-linked-size", "content-length").and_then(|size| size.parse().ok()),
+        ) {
+            (Some(etag), Some(size)) => Ok(Remote { url, etag: etag.to_owned(), size }),
+            _ => Err(self.malformed(&format!("ETag and size of {file}"))),
+        }
+    }
+
+    fn fetch(&self, commit: &str, file: &str, snapshot: &Path) -> Result<()> {
+        let remote = self.retry(|| 0, || self.describe(commit, file))?;
+        let (link, blob) = (snapshot.join(file), self.repository.folder.join("blobs").join(&remote.etag));
+        let is_whole = |path: &Path| path.metadata().is_ok_and(|metadata| metadata.len() == remote.size);
+        if is_whole(&link) {
+            return Ok(());
+        }
+        // This is the lock that the hub's other clients take. It ends with the process, however that ends.
+        let folder = self.repository.folder.file_name().unwrap_or_default();
+        let lock = self.environment.cache.join(".locks").join(folder).join(format!("{}.lock", remote.etag));
+        let locked =
+            create_parent(&lock).and_then(|()| File::create(&lock)).and_then(|file| file.lock().map(|()| file));
+        let _locked = locked.map_err(|cause| Error::io("lock", &lock, &cause))?;
+        if is_whole(&link) {
+            return Ok(());
+        }
+        if !is_whole(&blob) {
+            let partial = blob.with_extension("incomplete");
+            let len = || partial.metadata().map_or(0, |metadata| metadata.len());
+            self.retry(len, || self.transfer(file, &remote, &partial))?;
+            fs::rename(&partial, &blob).map_err(|cause| Error::io("write", &blob, &cause))?;
+        }
+        let relative = Path::new(&"../".repeat(2 + file.matches('/').count())).join("blobs").join(&remote.etag);
+        create_parent(&link)
+            .and_then(|()| place(&blob, &relative, &link))
+            .map_err(|cause| Error::io("write", &link, &cause))
+    }
+
+    /// Brings `partial` up to the whole file, and checks it.
+    fn transfer(&self, file: &str, remote: &Remote, partial: &Path) -> Result<(), Failure> {
+        let disk = |cause: io::Error| Error::io("write", partial, &cause);
+        let open = || File::options().read(true).write(true).create(true).truncate(false).open(partial);
+        let mut output = create_parent(partial).and_then(|()| open()).map_err(disk)?;
+        let mut done = Some(output.metadata().map_err(disk)?.len()).filter(|&len| len <= remote.size).unwrap_or(0);
+        let mut body: Box<dyn Read> = Box::new(io::empty());
+        if done < remote.size {
+            let request = self.agent.get(&remote.url);
+            let request = if done > 0 { request.header("Range", format!("bytes={done}-")) } else { request };
+            let response = self.send(request, &format!("{file} of {}", self.name.repository))?;
+            // A server that ignores the range sends the whole file.
+            done = if response.status() == 206 { done } else { 0 };
+            body = Box::new(response.into_body().into_reader());
+        }
+        output.set_len(done).and_then(|()| output.rewind()).map_err(disk)?;
+
+        let (mut digest, mut buffer, kept) = (Sha256::new(), vec![0; 1 << 18], done);
+        self.progress.report(file, done, remote.size);
+        while let len @ 1.. = output.read(&mut buffer).map_err(disk)? {
+            digest.update(&buffer[..len]);
+        }
+        while done <= remote.size
+            && let len @ 1.. =
+                body.read(&mut buffer).map_err(|cause| Failure::Passing(format!("{file}: {cause}"), None))?
+        {
+            output.write_all(&buffer[..len]).map_err(disk)?;
+            digest.update(&buffer[..len]);
+            done += len as u64;
+            self.progress.report(file, done.min(remote.size), remote.size);
+        }
+        if done < remote.size {
+            return Err(Failure::Passing(format!("{file} ended at byte {done} of {}", remote.size), None));
+        }
+        let sum: String = digest.finalize().iter().map(|byte| format!("{byte:02x}")).collect();
+        if done > remote.size || (remote.etag.len() == sum.len() && !remote.etag.eq_ignore_ascii_case(&sum)) {
+            drop(output);
+            fs::remove_file(partial).map_err(disk)?;
+            let problem = format!("{file} of {} does not match its checksum", self.name.repository);
+            // If some of it came from an earlier attempt, that part may be the bad one.
+            return Err(match kept {
+                0 => error!(Download, "{problem}, and was discarded; try again, and check any proxy or mirror").into(),
+                _ => Failure::Passing(problem, None),
+            });
+        }
+        Ok(output.sync_all().map_err(disk)?)
+    }
+}
+
+fn header<'r>(response: &'r Response<Body>, name: &str) -> Option<&'r str> {
+    response.headers().get(name)?.to_str().ok()
+}
+
+/// Whether a commit or ETag is safe to use as a file name.
+fn is_id(text: &str) -> bool {
+    (1..=128).contains(&text.len()) && text.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-' || b == b'_')
+}
+
+fn create_parent(path: &Path) -> io::Result<()> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)
+}
+
+/// Puts a blob in a snapshot: as a link where the system has them, and otherwise as the file itself.
+fn place(blob: &Path, relative: &Path, link: &Path) -> io::Result<()> {
+    let _ = fs::remove_file(link);
+    #[cfg(unix)]
+    let linked = std::os::unix::fs::symlink(relative, link);
+    #[cfg(windows)]
+    let linked = std::os::windows::fs::symlink_file(relative, link);
+    linked.or_else(|_| fs::rename(blob, link))
+}

@@ -1,0 +1,127 @@
+//! Chooses the files of a repository that make up a model. It works on names alone, for the hub and the cache alike.
+
+use std::collections::BTreeMap;
+
+use tokenmill_core::{Result, ensure, error};
+use tokenmill_models::split_name;
+
+use super::HubName;
+
+/// How much of a model a job needs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Need {
+    Text,
+    Weights,
+}
+
+pub(super) const INDEX: &str = "model.safetensors.index.json";
+
+const TEXT_FILES: [&str; 8] = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
+    "tokenizer.json",
+];
+
+/// What to take from a GGUF repository when the name does not say.
+const PREFERRED: [&str; 8] = ["Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16"];
+
+pub(super) struct Selection {
+    /// In the order to fetch them: the last is the one whose presence shows that the others are there. If it is
+    /// [`INDEX`], the shards that it lists are needed too.
+    pub files: Vec<String>,
+    /// What to open, within the snapshot.
+    pub entry: String,
+}
+
+/// A repository's GGUF models by the name of their file, without its part numbers and extension, with their parts.
+pub(super) fn gguf_models(files: &[String]) -> BTreeMap<&str, Vec<String>> {
+    let mut models = BTreeMap::new();
+    // Projectors and importance matrices are GGUF files too, but not models.
+    let is_model = |file: &str| file.ends_with(".gguf") && !file.contains("mmproj") && !file.ends_with("imatrix.gguf");
+    for file in files.iter().filter(|file| is_model(&file.to_lowercase())) {
+        let (stem, parts) = match split_name(file) {
+            Some((stem, _, count, _)) => (
+                stem.trim_end_matches('-'),
+                (1..=count).map(|part| format!("{stem}{part:05}{}", &file[stem.len() + 5..])).collect(),
+            ),
+            None => (&file[..file.len() - ".gguf".len()], vec![file.clone()]),
+        };
+        if !parts.is_empty() {
+            models.entry(stem).or_insert(parts);
+        }
+    }
+    models
+}
+
+/// The shortest `QUANT` that picks this model among the others.
+pub(super) fn quant_of<'a>(stem: &'a str, models: &BTreeMap<&str, Vec<String>>) -> &'a str {
+    let name = stem.rsplit('/').next().unwrap_or(stem);
+    let mut ends = name.rmatch_indices(['-', '.']).map(|(at, _)| &name[at + 1..]);
+    ends.find(|end| pick(models, end) == Some(stem)).unwrap_or(name)
+}
+
+/// The model whose name ends with the word `quant`. `Q4_K_M` prefers `x-Q4_K_M` to `x-UD-Q4_K_M`.
+fn pick<'a>(models: &BTreeMap<&'a str, Vec<String>>, quant: &str) -> Option<&'a str> {
+    let quant = quant.to_lowercase();
+    let quant = quant.strip_suffix(".gguf").unwrap_or(&quant);
+    let matches = |stem: &&str| {
+        stem.to_lowercase()
+            .strip_suffix(quant)
+            .is_some_and(|before| before.is_empty() || before.ends_with(['-', '.', '_', '/']))
+    };
+    models.keys().copied().filter(matches).min_by_key(|stem| stem.len())
+}
+
+pub(super) fn select(files: &[String], name: &HubName, need: Need) -> Result<Selection> {
+    let has = |wanted: &&str| files.iter().any(|file| file == wanted);
+    let (weights, models) = (["model.safetensors", INDEX].into_iter().find(has), gguf_models(files));
+    if name.quant.is_none() && (weights.is_some() || models.is_empty()) {
+        ensure!(
+            need == Need::Text || (weights.is_some() && has(&"config.json")),
+            Download,
+            "{name} has neither a safetensors model nor GGUF files; choose a repository that has"
+        );
+        ensure!(has(&"tokenizer.json"), Download, "{name} has no tokenizer.json; use a GGUF release of the model");
+        let files = TEXT_FILES.into_iter().filter(has).chain(weights.filter(|_| need == Need::Weights));
+        return Ok(Selection { files: files.map(str::to_owned).collect(), entry: String::new() });
+    }
+    ensure!(
+        !models.is_empty(),
+        Download,
+        "{} has no GGUF files; name it without `:`, and use --quant",
+        name.repository
+    );
+    let chosen = match &name.quant {
+        Some(quant) => pick(&models, quant),
+        None if models.len() == 1 => models.keys().next().copied(),
+        None => PREFERRED.iter().find_map(|quant| pick(&models, quant)),
+    };
+    let parts = chosen.map(|stem| &models[stem]).ok_or_else(|| {
+        let known: Vec<_> = models.keys().map(|stem| quant_of(stem, &models)).collect();
+        error!(Download, "{name} picks no file; write {}:QUANT with one of: {}", name.repository, known.join(", "))
+    })?;
+    let count = if need == Need::Text { 1 } else { parts.len() };
+    Ok(Selection { files: parts[..count].to_vec(), entry: parts[0].clone() })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_quant_picks_whole_words_and_every_part() {
+        let files =
+            ["m-BF16.gguf", "m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "mmproj-F16.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"];
+        let files = files.map(str::to_owned);
+        let choose = |name| select(&files, &HubName::parse(name).unwrap(), Need::Weights).map(|chosen| chosen.files);
+        assert_eq!(choose("a/b").unwrap(), ["m-Q4_K_M.gguf"]);
+        assert_eq!(choose("a/b:ud-q4_k_m").unwrap(), ["m-UD-Q4_K_M.gguf"]);
+        assert_eq!(choose("a/b:q8_0").unwrap(), ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]);
+        assert!(choose("a/b:F16").unwrap_err().to_string().ends_with("one of: Q8_0, BF16, Q4_K_M, UD-Q4_K_M"));
+    }
+}

@@ -1,0 +1,133 @@
+//! The description of a model.
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
+
+use tokenmill_core::{Result, ensure};
+use tokenmill_cpu::CpuDevice;
+use tokenmill_models::{Architecture, Source};
+
+use crate::{LoadOptions, Tokenizer, hub};
+
+/// What a model is, what it needs, and where it runs.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ModelInfo {
+    /// The file or folder on disk.
+    pub path: PathBuf,
+    /// `gguf` or `safetensors`.
+    pub format: &'static str,
+    /// The family, such as `llama`.
+    pub family: &'static str,
+    /// The number of weights.
+    pub parameters: u64,
+    /// The number of layers.
+    pub layers: usize,
+    /// The width of the residual stream.
+    pub width: usize,
+    /// The number of query heads.
+    pub heads: usize,
+    /// The number of key and value heads.
+    pub kv_heads: usize,
+    /// The length of a head.
+    pub head_size: usize,
+    /// The number of token ids.
+    pub vocabulary: usize,
+    /// The most tokens in a prompt and its reply, with these options.
+    pub context: usize,
+    /// The context that the model was trained for.
+    pub trained_context: usize,
+    /// Each weight type, and the bytes of the matrices that have it once they are loaded, largest first.
+    pub weight_types: Vec<(String, u64)>,
+    /// The memory that each token of context takes.
+    pub cache_bytes_per_token: u64,
+    /// The id and spelling of each token that ends a reply.
+    pub stop_tokens: Vec<(u32, String)>,
+    /// Whether there is a chat template. Without one, only raw prompts work.
+    pub has_chat_template: bool,
+    /// The device, such as `cpu`.
+    pub device: &'static str,
+    /// The kernels, such as `avx2`.
+    pub kernels: &'static str,
+    /// The number of threads.
+    pub threads: usize,
+}
+
+impl ModelInfo {
+    /// Describes a model without loading its weights. A hub name is downloaded if it is not in the cache.
+    pub fn read(model: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
+        let found = Found::open(model.as_ref(), options)?;
+        found.describe(&Tokenizer::from_source(&found.source, options)?)
+    }
+}
+
+/// A model whose files have been found and understood, with the options checked against it.
+pub(crate) struct Found {
+    pub source: Source,
+    pub architecture: Architecture,
+    pub device: CpuDevice,
+    pub context: usize,
+}
+
+impl Found {
+    pub fn open(model: &Path, options: &LoadOptions) -> Result<Self> {
+        let device = options.choose_device()?;
+        let source = Source::open(&hub::locate(model, hub::Need::Weights, options)?)?;
+        let architecture = source.architecture(options.quant)?;
+        let (context, trained) = (options.context.unwrap_or(architecture.context), architecture.context);
+        ensure!(
+            context <= trained,
+            InvalidInput,
+            "a context of {context} is more than the {trained} tokens that this model was trained for; ask for less"
+        );
+        Ok(Self { source, architecture, device, context })
+    }
+
+    pub fn describe(&self, tokenizer: &Tokenizer) -> Result<ModelInfo> {
+        let Architecture {
+            ref plan,
+            family,
+            parameters,
+            layers,
+            width,
+            heads,
+            kv_heads,
+            head_size,
+            vocabulary,
+            context,
+        } = self.architecture;
+        let mut sizes = BTreeMap::new();
+        for weight in plan.weights() {
+            *sizes.entry(weight.dtype().to_string()).or_default() += (weight.rows() * weight.row_bytes()) as u64;
+        }
+        let mut weight_types = Vec::from_iter(sizes);
+        weight_types.sort_by_key(|&(_, bytes)| std::cmp::Reverse(bytes));
+        Ok(ModelInfo {
+            path: self.source.path().to_owned(),
+            format: self.source.format(),
+            family,
+            parameters,
+            layers,
+            width,
+            heads,
+            kv_heads,
+            head_size,
+            vocabulary,
+            context: self.context,
+            trained_context: context,
+            weight_types,
+            cache_bytes_per_token: plan.cache_bytes_per_token() as u64,
+            stop_tokens: tokenizer
+                .stop_ids(vocabulary)?
+                .into_iter()
+                .map(|id| (id, tokenizer.spelling(id).unwrap_or_default()))
+                .collect(),
+            has_chat_template: tokenizer.has_chat_template(),
+            device: "cpu",
+            kernels: self.device.kernels(),
+            threads: self.device.threads(),
+        })
+    }
+}

@@ -1,0 +1,39 @@
+//! Runs language models on your own hardware, from the files in which they were published.
+//!
+//! ```no_run
+//! use tokenmill::{Model, Settings};
+//!
+//! let model = Model::load("HuggingFaceTB/SmolLM2-360M-Instruct")?;
+//! for token in model.generate("Why is the sky blue?", &Settings::default())? {
+//!     print!("{}", token?.text);
+//! }
+//! # Ok::<(), tokenmill::Error>(())
+//! ```
+//!
+//! A [`Model`] can be cloned and used from many threads. Their requests run in one batch and share cached prefixes, and
+//! neither changes any result. A request is honoured in full or refused with an [`Error`].
+//!
+//! The library never prints, and reads no environment variables but those that locate the Hugging Face cache and hub.
+
+mod conversation;
+mod engine;
+mod hub;
+mod info;
+mod model;
+mod options;
+mod prompt;
+mod reply;
+mod settings;
+mod text;
+
+pub use conversation::{Conversation, Turn};
+pub use hub::{CachedModel, cached_models, pull};
+pub use info::ModelInfo;
+pub use model::Model;
+pub use options::{DEFAULT_MODEL, Device, DownloadProgress, LoadOptions};
+pub use prompt::{Chat, Message, Prompt};
+pub use reply::{Canceller, Reply, StopReason, Stream, Timings, Token};
+pub use settings::Settings;
+pub use text::Tokenizer;
+pub use tokenmill_core::{Error, ErrorKind, OpTime, Result};
+pub use tokenmill_models::Quant;

@@ -1,0 +1,106 @@
+//! How a model is found and loaded.
+
+use std::{fmt, path::PathBuf, sync::Arc};
+
+use tokenmill_core::{Result, ensure};
+use tokenmill_cpu::CpuDevice;
+
+use crate::Quant;
+
+/// The hub name of a small model that answers well enough to try things with.
+pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
+
+const MAX_PARALLEL: usize = 256;
+
+/// The hardware to run on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Device {
+    /// The fastest that is available.
+    #[default]
+    Auto,
+    /// The CPU.
+    Cpu,
+}
+
+/// How far the download of one file has come.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct DownloadProgress<'a> {
+    /// The file's name in its repository.
+    pub file: &'a str,
+    /// The bytes on disk, those of earlier attempts included.
+    pub done: u64,
+    /// The size of the file.
+    pub total: u64,
+}
+
+type ProgressCallback = dyn Fn(DownloadProgress<'_>) + Send + Sync;
+
+#[derive(Clone, Default)]
+pub(crate) struct Progress(Option<Arc<ProgressCallback>>);
+
+impl Progress {
+    #[cfg_attr(not(feature = "hub"), allow(dead_code))]
+    pub fn report(&self, file: &str, done: u64, total: u64) {
+        if let Some(callback) = &self.0 {
+            callback(DownloadProgress { file, done, total });
+        }
+    }
+}
+
+impl fmt::Debug for Progress {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(if self.0.is_some() { "Some(..)" } else { "None" })
+    }
+}
+
+/// Options for loading a model. Start from [`LoadOptions::default`] and set the fields that you need.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct LoadOptions {
+    /// The hardware to run on.
+    pub device: Device,
+    /// The number of threads. The default is one per physical core, within any container limit.
+    pub threads: Option<usize>,
+    /// The CPU kernels, by the name that [`crate::ModelInfo::kernels`] gives. The default is the fastest.
+    pub kernels: Option<String>,
+    /// The most tokens in a prompt and its reply. The default, and the limit, is what the model was trained for.
+    pub context: Option<usize>,
+    /// The most requests in one batch, from 1 to 256; others wait. The default is 8.
+    ///
+    /// If `context` is set, each has room for a full context. Otherwise they share the room of one.
+    pub parallel: Option<usize>,
+    /// Quantizes a float model while it loads.
+    pub quant: Option<Quant>,
+    /// A Jinja file to use in place of the model's chat template.
+    pub chat_template: Option<PathBuf>,
+    /// Looks hub names up in the cache only. `HF_HUB_OFFLINE=1` does the same.
+    pub offline: bool,
+    pub(crate) progress: Progress,
+}
+
+impl LoadOptions {
+    /// Sets a function to call, often, while files download.
+    pub fn on_download(&mut self, callback: impl Fn(DownloadProgress<'_>) + Send + Sync + 'static) {
+        self.progress = Progress(Some(Arc::new(callback)));
+    }
+
+    pub(crate) fn parallel(&self) -> usize {
+        self.parallel.unwrap_or(8)
+    }
+
+    /// Checks all that can be checked without the model, and picks the device.
+    pub(crate) fn choose_device(&self) -> Result<CpuDevice> {
+        let parallel = self.parallel();
+        ensure!(
+            (1..=MAX_PARALLEL).contains(&parallel),
+            InvalidInput,
+            "parallel must be from 1 to {MAX_PARALLEL}, not {parallel}"
+        );
+        ensure!(self.context.is_none_or(|context| context >= 2), InvalidInput, "context must be at least 2 tokens");
+        match self.device {
+            Device::Auto | Device::Cpu => CpuDevice::new(self.kernels.as_deref(), self.threads),
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! How a reply is sampled and when it ends.
+
+use std::hash::{BuildHasher, RandomState};
+
+use tokenmill_core::{Result, ensure, error};
+use tokenmill_models::SamplingDefaults;
+
+use crate::engine::Sampling;
+
+const MAX_STOPS: usize = 64;
+const MAX_STOP_BYTES: usize = 1024;
+
+/// Settings for one reply. Start from [`Settings::default`] and set the fields that you need.
+///
+/// A sampling field that is `None` takes the model's own value. A model that gives none is decoded greedily, unless
+/// `top_k`, `top_p` or `min_p` is set, which implies a temperature of 1.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Settings {
+    /// Divides the logits. 0 is greedy.
+    pub temperature: Option<f32>,
+    /// Samples from this many of the likeliest tokens. 1 is greedy, and 0 is no limit.
+    pub top_k: Option<usize>,
+    /// Samples from the fewest likeliest tokens whose probability adds up to this, from 0 to 1.
+    pub top_p: Option<f32>,
+    /// Leaves out tokens that are less than this times as likely as the likeliest, from 0 to 1.
+    pub min_p: Option<f32>,
+    /// Above 1, lowers the logits of tokens that are already in the prompt or the reply.
+    pub repeat_penalty: Option<f32>,
+    /// The same seed gives the same tokens. The default is a new seed for each reply.
+    pub seed: Option<u64>,
+    /// The most tokens in the reply. The default is as many as the context has room for.
+    pub max_tokens: Option<usize>,
+    /// The reply ends just before the first of these. There may be 64, of up to 1,024 bytes.
+    pub stop: Vec<String>,
+    /// Carries on past the model's stop tokens.
+    pub ignore_eos: bool,
+    /// Leaves nothing of this request in the prefix cache, which saves memory when no later one will continue it.
+    pub forget: bool,
+}
+
+impl Settings {
+    /// Checks that every field is in range. Generating does this too; call it to fail before a model is loaded.
+    pub fn validate(&self) -> Result<()> {
+        let check = |name: &str, value: Option<f32>, wanted: &str, allowed: fn(f32) -> bool| match value {
+            Some(value) if !(value.is_finite() && allowed(value)) => {
+                Err(error!(InvalidInput, "{name} must be {wanted}, not {value}"))
+            }
+            _ => Ok(()),
+        };
+        check("temperature", self.temperature, "0 or more", |x| x >= 0.0)?;
+        check("top-p", self.top_p, "from 0 to 1", |x| (0.0..=1.0).contains(&x))?;
+        check("min-p", self.min_p, "from 0 to 1", |x| (0.0..=1.0).contains(&x))?;
+        check("repeat-penalty", self.repeat_penalty, "above 0", |x| x > 0.0)?;
+        ensure!(self.max_tokens != Some(0), InvalidInput, "max-tokens must be at least 1");
+        ensure!(self.stop.len() <= MAX_STOPS, InvalidInput, "there may be at most {MAX_STOPS} stop strings");
+        let fits = |stop: &String| (1..=MAX_STOP_BYTES).contains(&stop.len());
+        ensure!(self.stop.iter().all(fits), InvalidInput, "a stop string must have from 1 to {MAX_STOP_BYTES} bytes");
+        Ok(())
+    }
+
+    /// Fills the gaps from the model's defaults.
+    pub(crate) fn sampling(&self, defaults: &SamplingDefaults) -> Result<Sampling> {
+        self.validate()?;
+        let truncates = self.top_k.is_some() || self.top_p.is_some() || self.min_p.is_some();
+        let model_samples = defaults.do_sample.unwrap_or(
+            defaults.temperature.is_some()
+                || defaults.top_k.is_some()
+                || defaults.top_p.is_some()
+                || defaults.min_p.is_some(),
+        );
+        let default_temperature = match truncates {
+            true => defaults.temperature.filter(|&temperature| temperature != 0.0).unwrap_or(1.0),
+            false if model_samples => defaults.temperature.unwrap_or(1.0),
+            false => 0.0,
+        };
+        let filled = Self {
+            temperature: self.temperature.or(Some(default_temperature)),
+            top_p: self.top_p.or(defaults.top_p),
+            min_p: self.min_p.or(defaults.min_p),
+            repeat_penalty: self.repeat_penalty.or(defaults.repeat_penalty),
+            ..Self::default()
+        };
+        filled.validate().map_err(|cause| error!(Model, "the model's default {cause}; set a value of your own"))?;
+        Ok(Sampling {
+            temperature: self.temperature.unwrap_or(default_temperature),
+            top_k: self.top_k.or(defaults.top_k).unwrap_or(0),
+            top_p: filled.top_p.unwrap_or(1.0),
+            min_p: filled.min_p.unwrap_or(0.0),
+            repeat_penalty: filled.repeat_penalty.unwrap_or(1.0),
+            seed: self.seed.unwrap_or_else(|| RandomState::new().hash_one(())),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn gaps_are_filled_from_the_model() {
+        let silent = SamplingDefaults::default();
+        let qwen = SamplingDefaults { do_sample: Some(true), temperature: Some(0.6), top_k: Some(20), ..silent };
+        let resolve = |settings: Settings, defaults| settings.sampling(defaults).map(|s| (s.temperature, s.top_k));
+        assert_eq!(resolve(Settings::default(), &silent).unwrap(), (0.0, 0));
+        assert_eq!(resolve(Settings::default(), &qwen).unwrap(), (0.6, 20));
+        assert_eq!(
+            resolve(Settings { temperature: Some(0.0), top_k: Some(0), ..Settings::default() }, &qwen).unwrap(),
+            (0.0, 0)
+        );
+        assert_eq!(resolve(Settings { top_k: Some(5), ..Settings::default() }, &silent).unwrap(), (1.0, 5));
+        let greedy = SamplingDefaults { do_sample: Some(false), ..qwen };
+        assert_eq!(resolve(Settings::default(), &greedy).unwrap().0, 0.0);
+        let broken = SamplingDefaults { top_p: Some(3.0), ..qwen };
+        assert!(resolve(Settings::default(), &broken).unwrap_err().to_string().contains("default top-p"));
+    }
+}

@@ -1,0 +1,208 @@
+//! Turns a reply's tokens into text that is safe to stream: whole characters, no part of a stop string, and thinking
+//! apart from the answer.
+
+use super::{THINK_END, THINK_START, Tokenizer};
+use crate::Token;
+
+/// What kind of text the first token continues.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Opening {
+    /// Any text. Nothing is taken out of it.
+    Plain,
+    /// The assistant's turn, which may begin with a thought.
+    Reply,
+    /// A thought that the prompt began.
+    Thought,
+}
+
+pub(crate) struct Detokenizer {
+    tokenizer: Tokenizer,
+    /// Whether the first space is the tokenizer's own, and not part of the reply.
+    drops_space: bool,
+    filter: Filter,
+}
+
+impl Detokenizer {
+    pub fn new(tokenizer: Tokenizer, stops: Vec<String>, opening: Opening) -> Self {
+        let drops_space = opening != Opening::Plain && tokenizer.vocabulary().prefixes_space;
+        Self { tokenizer, drops_space, filter: Filter::new(stops, opening) }
+    }
+
+    /// Adds a token, whose text counts only if it is `shown`. Also returns whether a stop string has appeared.
+    pub fn push(&mut self, id: u32, shown: bool, is_last: bool) -> (Token, bool) {
+        let bytes = if shown { self.tokenizer.vocabulary().visible_bytes(id) } else { Vec::new() };
+        let skip = usize::from(!bytes.is_empty() && std::mem::take(&mut self.drops_space) && bytes[0] == b' ');
+        let (token, stopped) = self.filter.push(&bytes[skip..], is_last);
+        (Token { id, ..token }, stopped)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    /// Nothing but white space and perhaps part of the opening tag has come.
+    Undecided,
+    ThoughtStart,
+    Thought,
+    AnswerStart,
+    Answer,
+}
+
+/// Three stages, each of which holds back what the next bytes may still change.
+struct Filter {
+    partial_character: Vec<u8>,
+    stops: Vec<String>,
+    partial_stop: String,
+    phase: Phase,
+    partial_tag: String,
+}
+
+impl Filter {
+    fn new(stops: Vec<String>, opening: Opening) -> Self {
+        let phase = match opening {
+            Opening::Plain => Phase::Answer,
+            Opening::Reply => Phase::Undecided,
+            Opening::Thought => Phase::ThoughtStart,
+        };
+        Self { partial_character: Vec::new(), stops, partial_stop: String::new(), phase, partial_tag: String::new() }
+    }
+
+    fn push(&mut self, bytes: &[u8], is_last: bool) -> (Token, bool) {
+        let text = self.whole_characters(bytes, is_last);
+        let (text, stopped) = self.before_stop(&text, is_last);
+        (self.split_thought(&text, is_last || stopped), stopped)
+    }
+
+    fn whole_characters(&mut self, bytes: &[u8], is_last: bool) -> String {
+        self.partial_character.extend_from_slice(bytes);
+        let tail = self.partial_character.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+        let may_complete = !is_last && str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
+        let end = self.partial_character.len() - if may_complete { tail.len() } else { 0 };
+        String::from_utf8_lossy(self.partial_character.drain(..end).as_slice()).into_owned()
+    }
+
+    fn before_stop(&mut self, text: &str, is_last: bool) -> (String, bool) {
+        self.partial_stop += text;
+        let pending = &self.partial_stop;
+        // The stop that is completed first wins, so the result does not depend on where tokens end.
+        let found =
+            self.stops.iter().filter_map(|stop| pending.find(stop).map(|start| (start + stop.len(), start))).min();
+        let held = self.stops.iter().filter(|_| !is_last).map(|stop| start_of_partial(pending, stop)).min();
+        let end = found.map(|(_, start)| start).or(held).unwrap_or(pending.len());
+        (self.partial_stop.drain(..end).collect(), found.is_some())
+    }
+
+    fn split_thought(&mut self, text: &str, is_last: bool) -> Token {
+        self.partial_tag += text;
+        let (mut token, mut rest) = (Token::default(), self.partial_tag.as_str());
+        loop {
+            let trimmed = rest.trim_start();
+            (self.phase, rest) = match self.phase {
+                Phase::Undecided => match trimmed.strip_prefix(THINK_START) {
+                    Some(thought) => (Phase::ThoughtStart, thought),
+                    None if THINK_START.starts_with(trimmed) && !is_last => break,
+                    None => (Phase::Answer, rest),
+                },
+                Phase::ThoughtStart | Phase::AnswerStart if trimmed.is_empty() => {
+                    rest = "";
+                    break;
+                }
+                Phase::ThoughtStart => (Phase::Thought, trimmed),
+                Phase::AnswerStart => (Phase::Answer, trimmed),
+                Phase::Thought => {
+                    let closed = rest.split_once(THINK_END);
+                    let open = &rest[..if is_last { rest.len() } else { start_of_partial(rest, THINK_END) }];
+                    token.reasoning += closed.map_or(open, |(thought, _)| thought).trim_end();
+                    let Some((_, answer)) = closed else {
+                        rest = &rest[token.reasoning.len()..];
+                        break;
+                    };
+                    (Phase::AnswerStart, answer)
+                }
+                Phase::Answer => {
+                    token.text += std::mem::take(&mut rest);
+                    break;
+                }
+            };
+        }
+        self.partial_tag = rest.to_owned();
+        token
+    }
+}
+
+/// Where the longest end of `text` that could begin `pattern` starts.
+fn start_of_partial(text: &str, pattern: &str) -> usize {
+    let mut starts = text.len().saturating_sub(pattern.len())..text.len();
+    starts.find(|&start| text.get(start..).is_some_and(|end| pattern.starts_with(end))).unwrap_or(text.len())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Feeds the bytes in pieces of every size, which must all give the same answer, thought and stop.
+    fn filter(bytes: impl AsRef<[u8]>, stops: &[&str], opening: Opening) -> (String, String, bool) {
+        let bytes = bytes.as_ref();
+        let mut results = (1..=bytes.len()).map(|size| {
+            let mut filter = Filter::new(stops.iter().map(|&stop| stop.to_owned()).collect(), opening);
+            let (mut text, mut reasoning) = (String::new(), String::new());
+            for (index, piece) in bytes.chunks(size).enumerate() {
+                let (token, stopped) = filter.push(piece, (index + 1) * size >= bytes.len());
+                (text, reasoning) = (text + &token.text, reasoning + &token.reasoning);
+                if stopped {
+                    return (text, reasoning, true);
+                }
+            }
+            (text, reasoning, false)
+        });
+        let first = results.next().unwrap();
+        results.for_each(|result| assert_eq!(result, first));
+        first
+    }
+
+    fn plain(bytes: impl AsRef<[u8]>, stops: &[&str]) -> (String, bool) {
+        let (text, _, stopped) = filter(bytes, stops, Opening::Plain);
+        (text, stopped)
+    }
+
+    #[test]
+    fn no_piece_holds_part_of_a_character() {
+        assert_eq!(plain("日本語 🙂🙂", &[]).0, "日本語 🙂🙂");
+    }
+
+    #[test]
+    fn broken_characters_become_replacements() {
+        assert_eq!(plain(&"a🙂".as_bytes()[..4], &[]).0, "a\u{fffd}");
+        assert_eq!(plain(b"a\x80b\xe6\x97c\xff", &[]).0, "a\u{fffd}b\u{fffd}c\u{fffd}");
+    }
+
+    #[test]
+    fn nothing_of_a_stop_string_is_streamed() {
+        assert_eq!(plain("The quick brown fox", &["ick bro"]), ("The qu".into(), true));
+        assert_eq!(plain("aaab", &["aab"]), ("a".into(), true));
+        assert_eq!(plain("abcd", &["abcd", "bc"]), ("a".into(), true));
+        assert_eq!(plain("né日本", &["本", "éa"]), ("né日".into(), true));
+    }
+
+    #[test]
+    fn held_text_is_released_at_the_end() {
+        assert_eq!(plain("The quick brown", &["brown bear"]), ("The quick brown".into(), false));
+    }
+
+    #[test]
+    fn thinking_is_kept_apart() {
+        let split = |text: &str, opening| {
+            let (text, reasoning, _) = filter(text, &[], opening);
+            [reasoning, text]
+        };
+        assert_eq!(
+            split("\n<think>\nA < b\n\nc\n</think>\n\nYes </think>", Opening::Reply),
+            ["A < b\n\nc", "Yes </think>"]
+        );
+        assert_eq!(split("Hmm.\n</think>\nNo.", Opening::Thought), ["Hmm.", "No."]);
+        assert_eq!(split("<think>\n\n</think>\n\nHi", Opening::Reply), ["", "Hi"]);
+        assert_eq!(split("<think>cut </thi", Opening::Reply), ["cut </thi", ""]);
+        assert_eq!(split(" <thin", Opening::Reply), ["", " <thin"]);
+        assert_eq!(split("Use <think>.", Opening::Reply), ["", "Use <think>."]);
+        assert_eq!(split("<think>a</think>", Opening::Plain), ["", "<think>a</think>"]);
+    }
+}

@@ -1,0 +1,134 @@
+//! Builds a tokenizer from the arrays in a GGUF file.
+
+use tokenizers::{
+    AddedToken, NormalizerWrapper, PreTokenizerWrapper, SplitDelimiterBehavior, Tokenizer,
+    models::bpe::{BPE, Merges, Vocab},
+    normalizers::{self, Prepend, Replace},
+    pre_tokenizers::{
+        byte_level::ByteLevel,
+        sequence::Sequence,
+        split::{Split, SplitPattern},
+    },
+};
+use tokenmill_core::{Error, Result, error};
+use tokenmill_models::{GgufVocabulary, TokenKind};
+
+/// How a family of byte-level vocabularies splits text into words. GGUF stores only a name for it.
+struct Splitter {
+    names: &'static [&'static str],
+    patterns: &'static [&'static str],
+    /// Whether a word that is in the vocabulary is taken whole, without merging. These families also expect BOS.
+    whole_words: bool,
+}
+
+const GPT2: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
+
+const SPLITTERS: &[Splitter] = &[
+    Splitter { names: &["gpt-2", "olmo"], patterns: &[GPT2], whole_words: false },
+    Splitter {
+        names: &["smollm", "starcoder", "refact", "command-r"],
+        patterns: &[r"\p{N}", GPT2],
+        whole_words: false,
+    },
+    Splitter {
+        names: &["llama-bpe", "llama3", "llama-v3"],
+        patterns: &[
+            r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+        ],
+        whole_words: true,
+    },
+    Splitter {
+        names: &["qwen2", "deepseek-r1-qwen"],
+        patterns: &[
+            r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+        ],
+        whole_words: false,
+    },
+];
+
+/// Returns the tokenizer, and whether its kind expects BOS when the file does not say.
+pub(super) fn build(mut source: GgufVocabulary) -> Result<(Tokenizer, bool)> {
+    let mut added = Vec::new();
+    let mut vocabulary = Vocab::with_capacity(source.tokens.len());
+    let unknown = source.unknown.and_then(|id| source.tokens.get(id as usize)).cloned();
+    for ((id, token), &kind) in (0..).zip(std::mem::take(&mut source.tokens)).zip(&source.kinds) {
+        if matches!(kind, TokenKind::Control | TokenKind::Added) {
+            added.push(AddedToken::from(&token, kind == TokenKind::Control).normalized(false));
+        }
+        if kind != TokenKind::Unused {
+            vocabulary.insert(token, id);
+        }
+    }
+    let (mut tokenizer, adds_bos) = match source.model.as_str() {
+        "gpt2" => byte_level(source, vocabulary)?,
+        "llama" => (sentence_piece(&source, vocabulary, unknown).map_err(malformed)?, true),
+        other => {
+            return Err(error!(Model, "tokenizer `{other}` is not supported; use the model's safetensors release"));
+        }
+    };
+    tokenizer.add_tokens(added).map_err(malformed)?;
+    Ok((tokenizer, adds_bos))
+}
+
+fn malformed(cause: impl std::fmt::Display) -> Error {
+    error!(Model, "the vocabulary is malformed ({cause}); download the model again")
+}
+
+fn byte_level(source: GgufVocabulary, vocabulary: Vocab) -> Result<(Tokenizer, bool)> {
+    let Some(name) = source.pre_tokenizer else {
+        return Err(error!(
+            Model,
+            "`tokenizer.ggml.pre` is missing, so text cannot be split rightly; use a newer conversion"
+        ));
+    };
+    let splitter = SPLITTERS.iter().find(|splitter| splitter.names.contains(&name.as_str()));
+    let splitter = splitter
+        .ok_or_else(|| error!(Model, "pre-tokenizer `{name}` is not supported; use the model's safetensors release"))?;
+
+    // The crate panics on a merge whose result is longer than every token, so those are refused here.
+    let longest = vocabulary.keys().map(String::len).max().unwrap_or(0);
+    let merges = source.merges.into_iter().map(|merge| match merge.split_once(' ') {
+        Some((left, right)) if left.len() + right.len() <= longest => Ok((left.to_owned(), right.to_owned())),
+        _ => Err(malformed(format!("merge `{merge}` makes no token"))),
+    });
+    let model = BPE::builder().vocab_and_merges(vocabulary, merges.collect::<Result<_>>()?);
+    let mut tokenizer = Tokenizer::new(model.ignore_merges(splitter.whole_words).build().map_err(malformed)?);
+
+    let mut steps: Vec<PreTokenizerWrapper> = Vec::new();
+    for &pattern in splitter.patterns {
+        let split = Split::new(SplitPattern::Regex(pattern.to_owned()), SplitDelimiterBehavior::Isolated, false);
+        steps.push(split.map_err(malformed)?.into());
+    }
+    steps.push(ByteLevel::new(false, false, false).into());
+    tokenizer.with_pre_tokenizer(Some(Sequence::new(steps))).with_decoder(Some(ByteLevel::default()));
+    Ok((tokenizer, splitter.whole_words))
+}
+
+/// SentencePiece joins the pair whose result scores highest, which is BPE with the merges in that order.
+fn sentence_piece(
+    source: &GgufVocabulary,
+    vocabulary: Vocab,
+    unknown: Option<String>,
+) -> tokenizers::Result<Tokenizer> {
+    let mut ranked = Vec::new();
+    for (token, &id) in
+        vocabulary.iter().filter(|&(token, &id)| source.kinds[id as usize] == TokenKind::Text && token.len() <= 1024)
+    {
+        let halves = token.char_indices().skip(1).map(|(at, _)| token.split_at(at));
+        let halves = halves.filter(|&(left, right)| vocabulary.contains_key(left) && vocabulary.contains_key(right));
+        ranked.extend(halves.map(|(left, right)| (source.scores[id as usize], id, left, right)));
+    }
+    // Among equal scores, SentencePiece takes the leftmost pair, which is the one that grows the longest piece.
+    ranked.sort_by(|a, b| b.0.total_cmp(&a.0).then(b.2.len().cmp(&a.2.len())).then(a.1.cmp(&b.1)));
+    let merges: Merges = ranked.into_iter().map(|(_, _, left, right)| (left.to_owned(), right.to_owned())).collect();
+
+    let mut model = BPE::builder().vocab_and_merges(vocabulary, merges).byte_fallback(true);
+    if let Some(unknown) = unknown {
+        model = model.unk_token(unknown);
+    }
+    let mut steps: Vec<NormalizerWrapper> = vec![Replace::new(" ", "▁")?.into()];
+    steps.extend(source.add_space_prefix.then(|| Prepend::new("▁".to_owned()).into()));
+    let mut tokenizer = Tokenizer::new(model.build()?);
+    tokenizer.with_normalizer(Some(normalizers::Sequence::new(steps)))?;
+    Ok(tokenizer)
+}

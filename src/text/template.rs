@@ -1,0 +1,114 @@
+//! Renders Jinja chat templates as Transformers does.
+
+use std::sync::OnceLock;
+
+use minijinja::{Environment, ErrorKind, syntax::SyntaxConfig, value::Serde};
+use serde_json::{Map, Value};
+use tokenmill_core::{Error, Result, error};
+
+use super::python;
+
+const NAME: &str = "template";
+
+/// The instructions that one rendering may run. Published templates take a few hundred for each message.
+const FUEL: u64 = 20_000_000;
+
+pub(super) struct Template {
+    source: String,
+    /// What to call it in messages.
+    origin: String,
+    /// Compiled at first use, so that a model with a template that we cannot read still takes raw prompts.
+    environment: OnceLock<Result<Environment<'static>>>,
+}
+
+impl Template {
+    pub fn new(source: &str, origin: String) -> Self {
+        // Jinja reads every kind of line ending as a line feed.
+        let source = without_generation_tags(&source.replace("\r\n", "\n").replace('\r', "\n"));
+        Self { source, origin, environment: OnceLock::new() }
+    }
+
+    /// Whether the template mentions a variable.
+    pub fn reads(&self, variable: &str) -> bool {
+        self.source.split(|c: char| !c.is_alphanumeric() && c != '_').any(|word| word == variable)
+    }
+
+    pub fn render(&self, variables: &Map<String, Value>) -> Result<String> {
+        let environment = self.environment.get_or_init(|| self.compile().map_err(|cause| self.explain(&cause)));
+        let template = environment.as_ref().map_err(Error::clone)?.get_template(NAME);
+        template.and_then(|template| template.render(Serde(variables))).map_err(|cause| self.explain(&cause))
+    }
+
+    fn compile(&self) -> Result<Environment<'static>, minijinja::Error> {
+        let mut environment = Environment::new();
+        environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+        environment.set_fuel(Some(FUEL));
+        python::install(&mut environment);
+        environment.add_template_owned(NAME, self.source.clone())?;
+        Ok(environment)
+    }
+
+    fn explain(&self, cause: &minijinja::Error) -> Error {
+        let (origin, detail) = (&self.origin, cause.detail().unwrap_or_default());
+        match (detail.strip_prefix(python::RAISED), cause.kind()) {
+            (Some(reason), _) => error!(InvalidInput, "{origin} refuses these messages: {reason}"),
+            (_, ErrorKind::OutOfFuel) => error!(Model, "{origin} runs for too long; give another (--chat-template)"),
+            (_, kind) => {
+                let line = cause.line().unwrap_or(1);
+                error!(Model, "{origin} fails at line {line} ({kind}: {detail}); give another (--chat-template)")
+            }
+        }
+    }
+}
+
+/// Transformers marks the assistant's text for training with `{% generation %}`. It renders as a block that always runs.
+fn without_generation_tags(source: &str) -> String {
+    let mut pieces = source.split("{%");
+    let mut result = pieces.next().unwrap_or_default().to_owned();
+    for piece in pieces {
+        let tag = piece
+            .split_once("%}")
+            .map(|(tag, _)| tag.trim_matches(|c: char| c.is_whitespace() || c == '-' || c == '+'));
+        result += "{%";
+        result += &match tag {
+            Some(tag @ "generation") => piece.replacen(tag, "if true", 1),
+            Some(tag @ "endgeneration") => piece.replacen(tag, "endif", 1),
+            _ => piece.to_owned(),
+        };
+    }
+    result
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn render(source: &str) -> Result<String> {
+        let variables = json!({"x": {"b": [1, 2.0, null, true, 1e-7], "a": "é<'\"\n🙂", "e": {}}});
+        Template::new(source, "t".into()).render(variables.as_object().unwrap())
+    }
+
+    /// The expected strings are what Transformers' Jinja environment renders.
+    #[test]
+    fn python_features_render_as_in_transformers() {
+        let cases: Vec<(String, String)> =
+            serde_json::from_str(include_str!("../../tests/fixtures/jinja.json")).unwrap();
+        assert!(cases.len() > 10);
+        for (source, expected) in cases {
+            assert_eq!(render(&source).map_err(|error| error.to_string()), Ok(expected), "{source}");
+        }
+    }
+
+    #[test]
+    fn faults_are_explained() {
+        let message = |source| render(source).unwrap_err().to_string();
+        assert_eq!(message("{{ raise_exception('No system role') }}"), "t refuses these messages: No system role");
+        assert!(message("\n{% if %}").contains("line 2"));
+        assert!(
+            message("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}")
+                .contains("too long")
+        );
+    }
+}

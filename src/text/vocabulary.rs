@@ -1,0 +1,194 @@
+//! Wraps the `tokenizers` crate: encodes text whose control tokens are shielded or not, and gives each token's bytes.
+
+use std::{borrow::Cow, cell::Cell, collections::HashMap, panic::catch_unwind, path::Path};
+
+use aho_corasick::AhoCorasick;
+use tokenizers::{DecoderWrapper, Model, OffsetReferential, OffsetType, PreTokenizer, Tokenizer};
+use tokenmill_core::{Result, error};
+use tokenmill_models::{self as models, read_text};
+
+use super::{SHIELD, gguf};
+
+/// Long texts are encoded in pieces of about this size, since encoding takes a hundred times the memory of its text.
+const PIECE_BYTES: usize = 16 << 10;
+
+/// Tags that are part of a reply's text even if a model marks them special.
+const VISIBLE_TAGS: [&str; 4] = [super::THINK_START, super::THINK_END, "<tool_call>", "</tool_call>"];
+
+pub(super) struct Vocabulary {
+    tokenizer: Tokenizer,
+    /// Whether tokens spell each byte as one printable character, as GPT-2's do. Otherwise they are SentencePiece's.
+    byte_level: bool,
+    /// Whether the model's format expects BOS when it does not say.
+    adds_bos: Option<bool>,
+    /// Whether a space is put before text, which the start of a reply then repeats.
+    pub prefixes_space: bool,
+    /// The tokens that are matched whole, with their spelling and whether they are control tokens.
+    added: HashMap<u32, (String, bool)>,
+    controls: AhoCorasick,
+}
+
+impl Vocabulary {
+    pub fn new(source: models::Vocabulary, model: &Path) -> Result<Self> {
+        let (tokenizer, adds_bos, path) = match source {
+            models::Vocabulary::Json(path) => (from_json(&path)?, None, path),
+            models::Vocabulary::Gguf(vocabulary) => {
+                let (tokenizer, adds_bos) = gguf::build(vocabulary).map_err(|error| error.in_file(model))?;
+                (tokenizer, Some(adds_bos), model.to_owned())
+            }
+        };
+        let is_byte_level = |decoder: &DecoderWrapper| matches!(decoder, DecoderWrapper::ByteLevel(_));
+        let byte_level = tokenizer.get_decoder().is_some_and(|decoder| match decoder {
+            DecoderWrapper::Sequence(steps) => steps.get_decoders().iter().any(is_byte_level),
+            single => is_byte_level(single),
+        });
+        // Some models leave their role markers unflagged. GGUF converters go by the look of them too.
+        let is_marker = |text: &str| {
+            ["<|", "<｜"].iter().any(|s| text.starts_with(s)) && ["|>", "｜>"].iter().any(|s| text.ends_with(s))
+        };
+        let added: HashMap<_, _> = (tokenizer.get_added_tokens_decoder().into_iter())
+            .map(|(id, token)| (id, (token.content.clone(), token.special || is_marker(&token.content))))
+            .collect();
+        let controls =
+            added.values().filter(|(text, control)| *control && text.chars().count() > 1).map(|(text, _)| text);
+        let controls = AhoCorasick::new(controls).map_err(|cause| error!(Model, "{cause}").in_file(&path))?;
+        let mut vocabulary = Self { tokenizer, byte_level, adds_bos, prefixes_space: false, added, controls };
+        let first = vocabulary.encode("a").ok().and_then(|ids| vocabulary.bytes(*ids.first()?));
+        vocabulary.prefixes_space = first.is_some_and(|bytes| bytes.starts_with(b" "));
+        Ok(vocabulary)
+    }
+
+    pub fn id(&self, spelling: &str) -> Option<u32> {
+        self.tokenizer.token_to_id(spelling)
+    }
+
+    pub fn is_control(&self, id: u32) -> bool {
+        self.added.get(&id).is_some_and(|(_, control)| *control)
+    }
+
+    /// The id that starts every text, given the model's BOS token and what its settings say about adding it.
+    pub fn bos(&self, named: Option<u32>, add: Option<bool>) -> Option<u32> {
+        // A tokenizer.json says it by putting the token before even an empty text.
+        let inserted =
+            self.tokenizer.encode_fast("", true).ok().and_then(|encoding| encoding.get_ids().first().copied());
+        let inserted = inserted.filter(|&id| named.is_none_or(|named| named == id));
+        if add.or(self.adds_bos).unwrap_or(inserted.is_some()) { named.or(inserted) } else { None }
+    }
+
+    /// Prepares text for [`Self::encode`] so that its control tokens are honoured.
+    pub fn escape(text: &str) -> Cow<'_, str> {
+        if text.contains(SHIELD) { text.replace(SHIELD, &String::from_iter([SHIELD; 2])).into() } else { text.into() }
+    }
+
+    /// Prepares text for [`Self::encode`] so that it stays text, by breaking up each spelling of a control token.
+    pub fn shield<'a>(&self, text: &'a str) -> Cow<'a, str> {
+        let text = Self::escape(text);
+        let mut starts: Vec<usize> = self.controls.find_overlapping_iter(&*text).map(|found| found.start()).collect();
+        if starts.is_empty() {
+            return text;
+        }
+        starts.sort_unstable();
+        let mut shielded = String::new();
+        for (at, character) in text.char_indices() {
+            shielded.push(character);
+            shielded.extend(starts.binary_search(&at).ok().map(|_| SHIELD));
+        }
+        shielded.into()
+    }
+
+    pub fn unshield(text: &str) -> String {
+        let keep = unshielder();
+        text.chars().filter(|&character| keep(character)).collect()
+    }
+
+    /// Encodes text that went through [`Self::escape`] or [`Self::shield`].
+    pub fn encode(&self, mut text: &str) -> Result<Vec<u32>> {
+        let mut ids = Vec::new();
+        while !text.is_empty() {
+            // Every byte-level split pattern starts a word at a space between two letters, so a cut there changes nothing.
+            let is_gap =
+                |bytes: &[u8]| bytes[0].is_ascii_alphabetic() && bytes[1] == b' ' && bytes[2].is_ascii_alphabetic();
+            let later = text.as_bytes().get(PIECE_BYTES..).filter(|_| self.byte_level).unwrap_or_default();
+            let (piece, rest) =
+                text.split_at(later.windows(3).position(is_gap).map_or(text.len(), |at| PIECE_BYTES + at + 1));
+            self.encode_piece(piece, &mut ids)
+                .map_err(|cause| error!(Model, "the tokenizer failed on this text: {cause}"))?;
+            text = rest;
+        }
+        Ok(ids)
+    }
+
+    /// The crate's own pipeline, with the shields taken out once control tokens have been matched.
+    fn encode_piece(&self, text: &str, ids: &mut Vec<u32>) -> tokenizers::Result<()> {
+        let tokenizer = &self.tokenizer;
+        let mut parts = tokenizer.get_added_vocabulary().extract_and_normalize(tokenizer.get_normalizer(), text);
+        if text.contains(SHIELD) {
+            parts.normalize(|part| {
+                part.filter(unshielder());
+                Ok(())
+            })?;
+        }
+        if let Some(pre_tokenizer) = tokenizer.get_pre_tokenizer() {
+            pre_tokenizer.pre_tokenize(&mut parts)?;
+        }
+        parts.tokenize(|word| tokenizer.get_model().tokenize(word.get()))?;
+        let words = parts.get_splits(OffsetReferential::Normalized, OffsetType::None);
+        ids.extend(words.iter().flat_map(|(_, _, tokens)| tokens.iter().flatten()).map(|token| token.id));
+        Ok(())
+    }
+
+    /// The bytes that a token stands for, if the vocabulary has it.
+    pub fn bytes(&self, id: u32) -> Option<Vec<u8>> {
+        if let Some((spelling, control)) = self.added.get(&id) {
+            return Some(
+                if self.byte_level || *control { spelling.clone() } else { spelling.replace('▁', " ") }.into_bytes(),
+            );
+        }
+        let spelling = self.tokenizer.get_model().id_to_token(id)?;
+        if self.byte_level {
+            return Some(spelling.chars().map(byte_of).collect::<Option<_>>().unwrap_or_else(|| spelling.into_bytes()));
+        }
+        let hex = spelling.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>')).filter(|hex| hex.len() == 2);
+        let byte = hex.and_then(|hex| u8::from_str_radix(hex, 16).ok());
+        Some(byte.map_or_else(|| spelling.replace('▁', " ").into_bytes(), |byte| vec![byte]))
+    }
+
+    /// The bytes that a token adds to a reply.
+    pub fn visible_bytes(&self, id: u32) -> Vec<u8> {
+        let bytes = self.bytes(id).unwrap_or_default();
+        if self.is_control(id) && !VISIBLE_TAGS.iter().any(|tag| tag.as_bytes() == bytes) { Vec::new() } else { bytes }
+    }
+}
+
+fn from_json(path: &Path) -> Result<Tokenizer> {
+    let text = read_text(path)?;
+    // The crate panics on some inconsistent lists of merges.
+    let parsed =
+        catch_unwind(|| Tokenizer::from_bytes(&text)).unwrap_or_else(|_| Err("its merges are inconsistent".into()));
+    let mut tokenizer = parsed.map_err(|cause| match models::read_json(path) {
+        Err(not_json) => not_json,
+        Ok(_) => error!(Model, "{} is not a valid tokenizer ({cause}); download it again", path.display()),
+    })?;
+    tokenizer.with_padding(None);
+    Ok(tokenizer)
+}
+
+/// A filter that drops each shield, and keeps one of each pair.
+fn unshielder() -> impl Fn(char) -> bool {
+    let dropped = Cell::new(false);
+    move |character| {
+        dropped.set(character == SHIELD && !dropped.get());
+        !dropped.get()
+    }
+}
+
+/// Byte-level vocabularies spell printable Latin-1 as itself, and the other 68 bytes as U+0100 onwards, in order.
+fn byte_of(character: char) -> Option<u8> {
+    match u32::from(character) {
+        code @ (33..=126 | 161..=172 | 174..=255) => Some(code as u8),
+        code @ 256..=288 => Some((code - 256) as u8),
+        code @ 289..=322 => Some((code - 289 + 127) as u8),
+        323 => Some(173),
+        _ => None,
+    }
+}

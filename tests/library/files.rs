@@ -1,0 +1,176 @@
+//! Models as people have them: split, sharded, resaved, damaged or foreign.
+
+use safetensors::SafeTensors;
+use serde_json::json;
+use tokenmill::{LoadOptions, Prompt, Quant};
+
+use crate::{gguf::File, *};
+
+fn logits(model: tokenmill::Result<Model>) -> Vec<f32> {
+    model.unwrap().logits("The old mill").unwrap()
+}
+
+fn llama_gguf(change: impl FnOnce(&mut File)) -> Vec<u8> {
+    let mut file = File::read(&tiny("llama/model.gguf"));
+    change(&mut file);
+    file.bytes()
+}
+
+fn load_bytes(bytes: &[u8]) -> tokenmill::Result<Model> {
+    let folder = TempDir::new().unwrap();
+    fs::write(folder.path().join("weights.bin"), bytes).unwrap();
+    Model::load(folder.path().join("weights.bin"))
+}
+
+#[test]
+fn any_part_of_a_split_file_loads_all_and_a_missing_one_is_named() {
+    let (whole, folder) = (File::read(&tiny("llama/model.gguf")), TempDir::new().unwrap());
+    let path = |part: usize| folder.path().join(format!("m-{:05}-of-00003.gguf", part + 1));
+    for (part, tensors) in whole.tensors.chunks(whole.tensors.len().div_ceil(3)).enumerate() {
+        let mut file =
+            File { metadata: if part == 0 { whole.metadata.clone() } else { Vec::new() }, tensors: tensors.to_vec() };
+        file.set_number("split.no", part as u32);
+        file.set_number("split.count", 3);
+        fs::write(path(part), file.bytes()).unwrap();
+    }
+    for given in [path(0), path(1), path(2), folder.path().to_owned()] {
+        assert_eq!(logits(Model::load(given)), logits(Model::load(tiny("llama/model.gguf"))));
+    }
+    fs::rename(path(2), folder.path().join("renamed.gguf")).unwrap();
+    assert_refused(Model::load(path(1)), &["m-00003-of-00003.gguf", "missing"]);
+    assert_refused(Model::load(folder.path().join("renamed.gguf")), &["one of 3 parts"]);
+}
+
+#[test]
+fn a_sharded_folder_loads_and_a_missing_shard_is_named() {
+    let (copy, bytes) = (Copy::of("qwen2"), fs::read(tiny("qwen2/model.safetensors")).unwrap());
+    fs::remove_file(copy.path("model.safetensors")).unwrap();
+    let mut index = json!({"weight_map": {}});
+    for (shard, tensors) in SafeTensors::deserialize(&bytes).unwrap().tensors().chunks(15).enumerate() {
+        let name = format!("part{shard}.safetensors");
+        tensors.iter().for_each(|(tensor, _)| index["weight_map"][tensor] = json!(name));
+        fs::write(copy.path(&name), safetensors::serialize(tensors.to_vec(), None).unwrap()).unwrap();
+    }
+    let copy = copy.edit("model.safetensors.index.json", |bytes| *bytes = index.to_string().into());
+    assert_eq!(logits(copy.load()), logits(Model::load(tiny("qwen2"))));
+    assert_eq!(logits(Model::load(copy.path("part1.safetensors"))), logits(copy.load()));
+    fs::remove_file(copy.path("part1.safetensors")).unwrap();
+    assert_refused(copy.load(), &["part1.safetensors", "missing"]);
+    assert_refused(
+        copy.set("model.safetensors.index.json", "weight_map", json!({"a": "../x"})).load(),
+        &["weight_map"],
+    );
+}
+
+#[test]
+fn resaved_text_files_change_nothing() {
+    let mut copy = Copy::of("llama");
+    for file in ["config.json", "tokenizer.json", "tokenizer_config.json", "generation_config.json"] {
+        copy = copy.edit(file, |bytes| {
+            let text = format!("\u{feff}\r\n{}\r\n", String::from_utf8_lossy(bytes).replace('\n', "\r\n"));
+            *bytes = if file == "config.json" {
+                text.encode_utf16().flat_map(u16::to_le_bytes).collect()
+            } else {
+                text.into()
+            };
+        });
+    }
+    assert_eq!(logits(copy.load()), logits(Model::load(tiny("llama"))));
+}
+
+#[test]
+fn both_spellings_of_rope_agree() {
+    let mut parameters = read_json(tiny("llama/config.json"))["rope_scaling"].clone();
+    parameters["rope_theta"] = json!(500_000);
+    let copy =
+        Copy::of("llama").set("config.json", "rope_scaling", Value::Null).set("config.json", "rope_theta", Value::Null);
+    assert_ne!(logits(copy.load()), logits(Model::load(tiny("llama"))));
+    assert_eq!(
+        logits(copy.set("config.json", "rope_parameters", parameters).load()),
+        logits(Model::load(tiny("llama")))
+    );
+}
+
+#[test]
+fn a_missing_output_matrix_means_a_tied_embedding() {
+    let tied = llama_gguf(|file| file.tensors.retain(|tensor| tensor.name != "output.weight"));
+    let copied = llama_gguf(|file| file.tensor("output.weight").data = file.tensor("token_embd.weight").data.clone());
+    assert_eq!(logits(load_bytes(&tied)), logits(load_bytes(&copied)));
+}
+
+#[test]
+fn nan_weights_give_an_error_that_says_so() {
+    for name in ["output_norm.weight", "blk.0.ffn_down.weight", "blk.1.attn_k.weight"] {
+        let folder = TempDir::new().unwrap();
+        fs::write(folder.path().join("m.gguf"), llama_gguf(|file| file.tensor(name).data[..8].fill(0xff))).unwrap();
+        for quant in [None, Some(Quant::Q8), Some(Quant::Q4)] {
+            let model = Model::load_with(folder.path(), &with(|o: &mut LoadOptions| o.quant = quant)).unwrap();
+            assert_refused(model.generate(Prompt::Ids(vec![1, 2]), &greedy(3)).unwrap().finish(), &["NaN"]);
+        }
+    }
+}
+
+#[test]
+fn bad_gguf_files_are_refused_by_cause() {
+    let sound = llama_gguf(|_| {});
+    let half_zeros = [&sound[..sound.len() / 2], &vec![0; sound.len().div_ceil(2)]].concat();
+    let cases: [(&[u8], &str); 14] = [
+        (b"", "empty"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n", "git lfs pull"),
+        (b"\n<!DOCTYPE html><html>", "web page"),
+        (b"\x89PNG and so on", "neither GGUF nor safetensors"),
+        (&sound[..1000], "truncated"),
+        (&sound[..sound.len() - 1], "truncated"),
+        (&half_zeros, "only zeros"),
+        (&llama_gguf(|file| file.set_text("general.architecture", "mamba")), "`mamba`"),
+        (&llama_gguf(|file| file.set_text("tokenizer.ggml.pre", "novel")), "`novel`"),
+        (&llama_gguf(|file| file.set_number("llama.block_count", 1)), "blk.1."),
+        (&llama_gguf(|file| file.set_number("llama.attention.head_count", 0)), "head_count"),
+        (&llama_gguf(|file| file.set_number("tokenizer.ggml.eos_token_id", 512)), "eos_token_id"),
+        (&llama_gguf(|file| file.tensor("blk.0.ffn_up.weight").kind = 19), "IQ1_S"),
+        (&llama_gguf(|file| file.tensor("blk.0.ffn_up.weight").shape.reverse()), "shape"),
+    ];
+    for (bytes, cause) in cases {
+        assert_refused(load_bytes(bytes), &["weights.bin", cause]);
+    }
+    assert_refused(Model::load("no/such/model.gguf"), &["no/such/model.gguf", "does not exist"]);
+}
+
+#[test]
+fn no_damage_to_a_gguf_header_causes_a_panic() {
+    let mut bytes = llama_gguf(|_| {});
+    let data: usize = File::read(&tiny("llama/model.gguf")).tensors.iter().map(|tensor| tensor.data.len()).sum();
+    let header = bytes.len() - data;
+    let places = (0..1200).step_by(7).chain((1200..header).step_by(251)).chain((header - 1400..header).step_by(11));
+    let mut refused = 0;
+    for place in places {
+        let original = std::mem::replace(&mut bytes[place], [0xff, 0, 3][place % 3]);
+        refused += usize::from(load_bytes(&bytes).and_then(|model| model.logits("mill")).is_err());
+        bytes[place] = original;
+    }
+    assert!(refused > 100);
+}
+
+#[test]
+fn settings_that_are_not_implemented_are_refused_by_name() {
+    let cases = [
+        ("model_type", json!("gpt2"), "`gpt2`"),
+        ("hidden_act", json!("gelu"), "hidden_act"),
+        ("rope_scaling", json!({"type": "yarn", "factor": 4.0}), "yarn"),
+        ("use_sliding_window", json!(true), "use_sliding_window"),
+        ("quantization_config", json!({"quant_method": "awq"}), "awq"),
+        ("hidden_size", json!("wide"), "hidden_size"),
+        ("num_hidden_layers", json!(3), "model.layers.2."),
+        ("eos_token_id", json!([9999]), "9999"),
+    ];
+    for (key, value, cause) in cases {
+        assert_refused(Copy::of("qwen3").set("config.json", key, value).load(), &[cause]);
+    }
+    for file in ["model.safetensors", "tokenizer.json", "config.json"] {
+        assert_refused(Copy::of("qwen3").edit(file, |bytes| bytes.truncate(bytes.len() / 2)).load(), &[file, "again"]);
+        assert_refused(
+            Copy::of("qwen3").edit(file, |bytes| *bytes = b"version https://git-lfs".into()).load(),
+            &[file, "LFS"],
+        );
+    }
+}

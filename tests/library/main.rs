@@ -1,0 +1,99 @@
+//! Tests of the public API. Those that are ignored need the hub, or the outside files in `TOKENMILL_FIXTURES`.
+
+mod files;
+mod generation;
+mod gguf;
+mod outside;
+mod prompts;
+mod real;
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use serde_json::Value;
+use tempfile::TempDir;
+use tokenmill::{Model, Settings};
+
+fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
+}
+
+fn tiny(name: &str) -> PathBuf {
+    fixture("tiny").join(name)
+}
+
+fn read_json(path: impl AsRef<Path>) -> Value {
+    serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
+}
+
+fn ids(value: &Value) -> Vec<u32> {
+    serde_json::from_value(value.clone()).unwrap()
+}
+
+fn floats(value: &Value) -> Vec<f32> {
+    serde_json::from_value(value.clone()).unwrap()
+}
+
+/// Starts from the default, as users of a non-exhaustive struct must.
+fn with<T: Default>(change: impl FnOnce(&mut T)) -> T {
+    let mut value = T::default();
+    change(&mut value);
+    value
+}
+
+fn greedy(max_tokens: usize) -> Settings {
+    with(|settings: &mut Settings| (settings.temperature, settings.max_tokens) = (Some(0.0), Some(max_tokens)))
+}
+
+fn largest_gap(a: &[f32], b: &[f32]) -> f32 {
+    assert_eq!(a.len(), b.len());
+    a.iter().zip(b).map(|(a, b)| (a - b).abs()).max_by(f32::total_cmp).unwrap()
+}
+
+/// Compares greedy tokens up to the first step whose margin rounding could overturn.
+fn assert_greedy(found: &[u32], expected: &Value, margins: &Value, tolerance: f32) {
+    let sure = floats(margins).iter().take_while(|&&margin| margin >= tolerance).count();
+    assert_eq!(found[..sure], ids(expected)[..sure]);
+}
+
+/// A copy of a tiny model's folder to tamper with.
+struct Copy(TempDir);
+
+impl Copy {
+    fn of(name: &str) -> Self {
+        let folder = TempDir::new().unwrap();
+        for entry in tiny(name).read_dir().unwrap().flatten().filter(|entry| entry.file_name() != "model.gguf") {
+            fs::write(folder.path().join(entry.file_name()), fs::read(entry.path()).unwrap()).unwrap();
+        }
+        Self(folder)
+    }
+
+    fn path(&self, file: &str) -> PathBuf {
+        self.0.path().join(file)
+    }
+
+    fn edit(self, file: &str, change: impl FnOnce(&mut Vec<u8>)) -> Self {
+        let mut bytes = fs::read(self.path(file)).unwrap_or_default();
+        change(&mut bytes);
+        fs::write(self.path(file), bytes).unwrap();
+        self
+    }
+
+    fn set(self, file: &str, key: &str, value: Value) -> Self {
+        let mut json = read_json(self.path(file));
+        json[key] = value;
+        self.edit(file, |bytes| *bytes = json.to_string().into())
+    }
+
+    fn load(&self) -> tokenmill::Result<Model> {
+        Model::load(self.0.path())
+    }
+}
+
+#[track_caller]
+fn assert_refused<T: std::fmt::Debug>(result: tokenmill::Result<T>, words: &[&str]) {
+    let message = result.unwrap_err().to_string();
+    assert!(words.iter().all(|word| message.contains(word)) && !message.contains('\n'), "{message}");
+}

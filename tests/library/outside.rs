@@ -1,0 +1,50 @@
+//! Published templates and vocabularies, which are not ours to include. `TOKENMILL_FIXTURES` names their folder.
+
+use tokenmill::{LoadOptions, Tokenizer};
+
+use crate::*;
+
+fn outside(name: &str) -> PathBuf {
+    Path::new(&std::env::var_os("TOKENMILL_FIXTURES").expect("TOKENMILL_FIXTURES is not set")).join(name)
+}
+
+#[test]
+#[ignore = "needs outside files"]
+fn gguf_vocabularies_give_the_ids_of_llama_cpp() {
+    for name in ["gpt-2", "starcoder", "llama-spm"] {
+        let path = |end: &str| outside(&format!("vocab/ggml-vocab-{name}.gguf{end}"));
+        let tokenizer = Tokenizer::load(path(""), &LoadOptions::default()).unwrap();
+        let (texts, expected) = (fs::read_to_string(path(".inp")).unwrap(), fs::read_to_string(path(".out")).unwrap());
+        assert!(expected.lines().count() > 40);
+        for (text, line) in texts.split("\n__ggml_vocab_test__\n").zip(expected.lines()) {
+            let ids: Vec<u32> = line.split_whitespace().map(|id| id.parse().unwrap()).collect();
+            assert_eq!(tokenizer.encode(text).unwrap(), ids, "{name}: {text:?}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs outside files"]
+fn published_templates_render_as_in_transformers() {
+    let expected = read_json(outside("templates/expected.json"));
+    let copy = Copy::of("qwen2").set("tokenizer_config.json", "bos_token", "<|im_start|>".into());
+    // Some templates write today's date.
+    let undated = |text: &str| {
+        let lines =
+            text.lines().filter(|line| !line.starts_with("Today Date:") && !line.starts_with("The current date is"));
+        lines.collect::<Vec<_>>().join("\n") + if text.ends_with('\n') { "\n" } else { "" }
+    };
+    let (mut count, mut wrong) = (0, Vec::new());
+    for (file, prompts) in expected["prompts"].as_object().unwrap() {
+        let options = with(|o: &mut LoadOptions| o.chat_template = Some(outside("templates").join(file)));
+        let tokenizer = Tokenizer::load(copy.path(""), &options).unwrap();
+        for (name, prompt) in prompts.as_object().unwrap() {
+            let found = tokenizer.render(&prompts::chat(&expected["conversations"][name]).unwrap().into());
+            count += 1;
+            if !found.as_ref().is_ok_and(|found| undated(found) == undated(prompt.as_str().unwrap())) {
+                wrong.push(format!("{file}, {name}:\n  found {found:?}\n  wanted {prompt}"));
+            }
+        }
+    }
+    assert!(count >= 95 && wrong.is_empty(), "{}", wrong.join("\n"));
+}
