@@ -34,8 +34,8 @@ pub(crate) fn compile(device: CpuDevice, plan: &Plan, stages: Range<usize>, limi
     let input = plan.input_of(stages.start).map(|value| compiler.define(value));
     for (index, (name, op)) in ops.iter().enumerate() {
         compiler.lower(name, op);
-        for value in op.inputs() {
-            if last_use[&value.0] == index && value != result {
+        for value in op.inputs().into_iter().chain(op.outputs()) {
+            if last_use.get(&value.0).is_none_or(|&last| last == index) && value != result {
                 compiler.free(value);
             }
         }

@@ -67,6 +67,12 @@ impl CpuDevice {
     pub fn threads(&self) -> usize {
         self.threads
     }
+
+    /// Multiplies bytes or floats in registers for a moment, and returns the number of operations. Benchmarks time this
+    /// to find the machine's limit.
+    pub fn spin(&self, bytes: bool) -> usize {
+        self.kernels.spin(bytes)
+    }
 }
 
 impl Device for CpuDevice {

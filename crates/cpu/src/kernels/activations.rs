@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 
+use super::pointwise::load;
 use crate::{
     buffer::Shared,
     simd::{ByteProduct, Simd},
@@ -19,8 +20,8 @@ pub(crate) struct Block {
     /// Signed bytes from -127 to 127, four to a word.
     pub(super) quads: [i32; 8],
     pub(super) scale: f32,
-    /// The sum of the inputs as they were rounded.
-    pub(super) sum: f32,
+    /// Minus the sum of the inputs as they were rounded.
+    pub(super) negated_total: f32,
     /// Minus the sum of the bytes, as a partial sum of the instruction set: for each half, then for the whole.
     pub(super) negated_sums: [i32; 3],
 }
@@ -58,7 +59,13 @@ impl Layout {
 /// # Safety
 /// `rows` must be whole tiles whose blocks no other thread is using.
 #[inline(always)]
-pub(super) unsafe fn quantize<S: Simd>(floats: &[f32], layout: Layout, rows: Range<usize>, blocks: &Shared<Block>) {
+pub(super) unsafe fn quantize<S: Simd>(
+    simd: S,
+    floats: &[f32],
+    layout: Layout,
+    rows: Range<usize>,
+    blocks: &Shared<Block>,
+) {
     for first in rows.step_by(layout.tile_rows) {
         let height = layout.height(first);
         for chunk in (0..layout.blocks_per_row()).step_by(CHUNK) {
@@ -67,7 +74,7 @@ pub(super) unsafe fn quantize<S: Simd>(floats: &[f32], layout: Layout, rows: Ran
             for row in 0..height {
                 let values = floats[(first + row) * layout.columns + chunk * 32..].as_chunks().0;
                 for block in 0..layout.depth(chunk) {
-                    tile[block * height + row] = quantize_block::<S>(&values[block]);
+                    tile[block * height + row] = quantize_block(simd, &values[block]);
                 }
             }
         }
@@ -75,7 +82,7 @@ pub(super) unsafe fn quantize<S: Simd>(floats: &[f32], layout: Layout, rows: Ran
 }
 
 #[inline(always)]
-fn quantize_block<S: Simd>(values: &[f32; 32]) -> Block {
+fn quantize_block<S: Simd>(simd: S, values: &[f32; 32]) -> Block {
     // Magnitudes order like their bits, and a NaN outranks them all, so it reaches the scale and is not lost.
     let mut largest = 0;
     for value in values {
@@ -84,9 +91,13 @@ fn quantize_block<S: Simd>(values: &[f32; 32]) -> Block {
     let largest = f32::from_bits(largest);
     let (scale, inverse) = (largest / 127.0, 127.0 / largest.max(1e-30));
     let mut bytes = [0u8; 32];
-    for i in 0..32 {
-        // Adding 1.5 × 2²³ leaves the nearest integer in the low bits.
-        bytes[i] = (values[i] * inverse + 12_582_912.0).to_bits() as u8;
+    for i in (0..32).step_by(S::LANES) {
+        // Adding 1.5 × 2²³ adds the nearest integer to the bits of that number.
+        const ROUNDER: f32 = 12_582_912.0;
+        let rounded = simd.add(simd.mul(load(simd, &values[i..]), simd.splat(inverse)), simd.splat(ROUNDER));
+        let integers = simd.add_int(simd.bits(rounded), simd.splat_int(-(ROUNDER.to_bits() as i32)));
+        // SAFETY: 32 is a multiple of the number of lanes.
+        unsafe { simd.store_i8(bytes[i..].as_mut_ptr(), integers) };
     }
 
     // For each half, the sums of the first and of the second pair of bytes of its quads.
@@ -109,7 +120,7 @@ fn quantize_block<S: Simd>(values: &[f32; 32]) -> Block {
     Block {
         quads: bytemuck::cast(bytes),
         scale,
-        sum: scale * (whole[0] + whole[1]) as f32,
+        negated_total: -scale * (whole[0] + whole[1]) as f32,
         negated_sums: [negated(halves[0]), negated(halves[1]), negated(whole)],
     }
 }

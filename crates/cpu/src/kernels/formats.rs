@@ -1,6 +1,6 @@
 //! Reads the codes and scales of each quantized type out of a packed strip, one output to a lane.
 //!
-//! Every type comes down to `weight = scale × (code − offset) + min`, in blocks of 32 weights.
+//! Every type comes down to `weight = scale × (code − offset) − min`, in blocks of 32 weights.
 
 use std::marker::PhantomData;
 
@@ -125,8 +125,7 @@ pub(super) trait Format {
     const CENTERED: bool = false;
     /// The parts of a block that have their own scale: 1 or 2.
     const GROUPS: usize = 1;
-    /// Whether there is a minimum, and if so, whether it is subtracted.
-    const MIN: Option<Sign> = None;
+    const HAS_MIN: bool = false;
     /// Whether the codes are already as the byte product takes them.
     const UNPACKED: bool = false;
 
@@ -138,12 +137,6 @@ pub(super) trait Format {
     fn min<S: Simd>(unit: Unit<S>, _block: usize, _group: usize) -> S::Floats {
         unit.simd.splat(0.0)
     }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Sign {
-    Plus,
-    Minus,
 }
 
 macro_rules! formats {
@@ -178,10 +171,10 @@ formats! {
     }
     Q4_1 for Q4_1 {
         const BITS: usize = 4;
-        const MIN: Option<Sign> = Some(Sign::Plus);
+        const HAS_MIN: bool = true;
         fn codes(u, _, quad) -> Ints { u.nibbles(4, quad) }
         fn scale(u, _, _) -> Floats { u.half(0) }
-        fn min(u, _, _) -> Floats { u.half(2) }
+        fn min(u, _, _) -> Floats { u.simd.mul(u.half(2), u.simd.splat(-1.0)) }
     }
     Q5_0 for Q5_0 {
         const BITS: usize = 5;
@@ -191,15 +184,15 @@ formats! {
     }
     Q5_1 for Q5_1 {
         const BITS: usize = 5;
-        const MIN: Option<Sign> = Some(Sign::Plus);
+        const HAS_MIN: bool = true;
         fn codes(u, _, quad) -> Ints { u.join(u.nibbles(8, quad), 4, u.plane(4, quad, 1)) }
         fn scale(u, _, _) -> Floats { u.half(0) }
-        fn min(u, _, _) -> Floats { u.half(2) }
+        fn min(u, _, _) -> Floats { u.simd.mul(u.half(2), u.simd.splat(-1.0)) }
     }
     Q2K for Q2_K {
         const BITS: usize = 2;
         const GROUPS: usize = 2;
-        const MIN: Option<Sign> = Some(Sign::Minus);
+        const HAS_MIN: bool = true;
         fn codes(u, block, quad) -> Ints { u.plane(16 + block / 4 * 32 + 4 * quad, block % 4 * 2, 2) }
         fn scale(u, block, group) -> Floats { u.times(80, u.small(2 * block + group, 0, 4)) }
         fn min(u, block, group) -> Floats { u.times(82, u.small(2 * block + group, 4, 4)) }
@@ -218,14 +211,14 @@ formats! {
     }
     Q4K for Q4_K {
         const BITS: usize = 4;
-        const MIN: Option<Sign> = Some(Sign::Minus);
+        const HAS_MIN: bool = true;
         fn codes(u, block, quad) -> Ints { u.plane(16 + block / 2 * 32 + 4 * quad, block % 2 * 4, 4) }
         fn scale(u, block, _) -> Floats { u.times(0, u.six_bits(block, 0)) }
         fn min(u, block, _) -> Floats { u.times(2, u.six_bits(block, 1)) }
     }
     Q5K for Q5_K {
         const BITS: usize = 5;
-        const MIN: Option<Sign> = Some(Sign::Minus);
+        const HAS_MIN: bool = true;
         fn codes(u, block, quad) -> Ints {
             u.join(u.plane(48 + block / 2 * 32 + 4 * quad, block % 2 * 4, 4), 4, u.plane(16 + 4 * quad, block, 1))
         }
@@ -287,7 +280,7 @@ impl<F: Format> Format for Unpacked<F> {
     const BITS: usize = F::BITS;
     const CENTERED: bool = F::CENTERED;
     const GROUPS: usize = F::GROUPS;
-    const MIN: Option<Sign> = F::MIN;
+    const HAS_MIN: bool = F::HAS_MIN;
     const UNPACKED: bool = true;
 
     #[inline(always)]

@@ -7,6 +7,7 @@ mod activations;
 mod attention;
 mod float;
 mod formats;
+mod peak;
 mod pointwise;
 mod quantized;
 
@@ -70,6 +71,9 @@ pub(crate) trait Kernels: Sync {
 
     /// Folds the [`Summary`] of the next segment into that of the segments before it.
     fn merge(&self, summary: &mut [f32], next: &[f32]);
+
+    /// Does nothing but multiply bytes or floats, and returns the number of operations.
+    fn spin(&self, bytes: bool) -> usize;
 }
 
 impl<S: Simd> Kernels for S {
@@ -83,7 +87,7 @@ impl<S: Simd> Kernels for S {
 
     unsafe fn quantize(&self, floats: &[f32], layout: Layout, rows: Range<usize>, blocks: &Shared<Block>) {
         // SAFETY: the caller's promise is the one that is needed.
-        enabled!(*self, unsafe { activations::quantize::<S>(floats, layout, rows, blocks) })
+        enabled!(*self, unsafe { activations::quantize(*self, floats, layout, rows, blocks) })
     }
 
     fn product(
@@ -135,6 +139,10 @@ impl<S: Simd> Kernels for S {
 
     fn merge(&self, summary: &mut [f32], next: &[f32]) {
         enabled!(*self, attention::merge(summary, next))
+    }
+
+    fn spin(&self, bytes: bool) -> usize {
+        enabled!(*self, peak::spin(*self, bytes))
     }
 }
 

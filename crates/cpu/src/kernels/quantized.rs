@@ -7,7 +7,7 @@ use super::{
     Block, Input, Outputs,
     activations::CHUNK,
     enabled,
-    formats::{Format, MINS, SCALES, Sign, UNPACKED_BYTES, Unit, Unpacked},
+    formats::{Format, MINS, SCALES, UNPACKED_BYTES, Unit, Unpacked},
     unroll_8,
 };
 use crate::{
@@ -17,6 +17,9 @@ use crate::{
 
 /// The scratch memory that an unpacked chunk takes.
 pub(crate) const UNPACKED_FLOATS: usize = CHUNK * STRIP * UNPACKED_BYTES / 4;
+
+/// The bytes that a tile prefetches with each unpacked block: a line for each quad. The first few tiles cover a chunk.
+const UNPACKED_PREFETCH: usize = 8 * 64;
 
 /// As many rows as leave room for two vectors of integer sums, and two of totals where there are 32 registers.
 pub(super) const fn tile_rows<S: Simd>() -> usize {
@@ -46,16 +49,18 @@ pub(super) fn product<S: Simd, F: Format>(
     for (index, weights) in strip.chunks(CHUNK * block_bytes::<F>()).enumerate() {
         let inputs = |row: usize| &input.blocks[layout.tile(row, index * CHUNK)];
         // Strips are consecutive, so what follows a chunk is nearly always wanted next.
-        let ahead = Some(weights.as_ptr_range().end);
+        let ahead = weights.as_ptr_range().end;
         if outputs.len() <= layout.tile_rows {
-            any_tile::<S, F, F>(simd, weights, inputs(first), outputs, ahead);
+            any_tile::<S, F>(simd, weights, inputs(first), outputs, ahead);
             continue;
         }
         let target = &mut *unpacked;
         enabled!(simd, unpack::<S, F>(simd, weights, target));
         for (tile, outputs) in outputs.chunks_mut(layout.tile_rows).enumerate() {
             let inputs = inputs(first + tile * layout.tile_rows);
-            any_tile::<S, Unpacked<F>, F>(simd, unpacked, inputs, outputs, ahead.filter(|_| tile == 0));
+            let fetched = tile * CHUNK * UNPACKED_PREFETCH * STRIP / (2 * S::LANES);
+            let ahead = if fetched < weights.len() { ahead.wrapping_add(fetched) } else { unpacked.as_ptr() };
+            any_tile::<S, Unpacked<F>>(simd, unpacked, inputs, outputs, ahead);
         }
     }
 }
@@ -75,7 +80,7 @@ fn unpack<S: Simd, F: Format>(simd: S, weights: &[u8], unpacked: &mut [u8]) {
                     });
                     for group in 0..F::GROUPS {
                         simd.store(target.add((SCALES + 4 * group) * STRIP), F::scale(unit, block, group));
-                        if F::MIN.is_some() {
+                        if F::HAS_MIN {
                             simd.store(target.add((MINS + 4 * group) * STRIP), F::min(unit, block, group));
                         }
                     }
@@ -108,33 +113,27 @@ const fn quads_per_partial<S: Simd, F: Format>() -> usize {
     }
 }
 
-/// Adds the product of one chunk to `outputs`. `F` is the format of `weights`, and `Packed` that of what lies `ahead`.
-fn any_tile<S: Simd, F: Format, Packed: Format>(
-    simd: S,
-    weights: &[u8],
-    inputs: &[Block],
-    outputs: &mut [Outputs],
-    ahead: Option<*const u8>,
-) {
+/// Adds the product of one chunk to `outputs`. Meanwhile it prefetches what lies `ahead`.
+fn any_tile<S: Simd, F: Format>(simd: S, weights: &[u8], inputs: &[Block], outputs: &mut [Outputs], ahead: *const u8) {
     let tile = match outputs.len() {
-        2 if const { tile_rows::<S>() >= 2 } => tile::<S, F, Packed, 2, 2>,
-        3 if const { tile_rows::<S>() >= 3 } => tile::<S, F, Packed, 3, 2>,
-        4 if const { tile_rows::<S>() >= 4 } => tile::<S, F, Packed, 4, 2>,
-        5 if const { tile_rows::<S>() >= 5 } => tile::<S, F, Packed, 5, 2>,
-        6 if const { tile_rows::<S>() >= 6 } => tile::<S, F, Packed, 6, 2>,
-        _ if const { S::LANES < 16 && S::REGISTERS >= 16 } => tile::<S, F, Packed, 1, 4>,
-        _ => tile::<S, F, Packed, 1, 2>,
+        2 if const { tile_rows::<S>() >= 2 } => tile::<S, F, 2, 2>,
+        3 if const { tile_rows::<S>() >= 3 } => tile::<S, F, 3, 2>,
+        4 if const { tile_rows::<S>() >= 4 } => tile::<S, F, 4, 2>,
+        5 if const { tile_rows::<S>() >= 5 } => tile::<S, F, 5, 2>,
+        6 if const { tile_rows::<S>() >= 6 } => tile::<S, F, 6, 2>,
+        _ if const { S::LANES < 16 && S::REGISTERS >= 16 } => tile::<S, F, 1, 4>,
+        _ => tile::<S, F, 1, 2>,
     };
     tile(simd, weights, inputs, outputs, ahead);
 }
 
 /// A tile of `M` rows by `N` vectors, moved across the strip.
-fn tile<S: Simd, F: Format, Packed: Format, const M: usize, const N: usize>(
+fn tile<S: Simd, F: Format, const M: usize, const N: usize>(
     simd: S,
     weights: &[u8],
     inputs: &[Block],
     outputs: &mut [Outputs],
-    ahead: Option<*const u8>,
+    ahead: *const u8,
 ) {
     enabled!(simd, {
         assert!(outputs.len() == M && STRIP.is_multiple_of(N * S::LANES));
@@ -149,9 +148,9 @@ fn tile<S: Simd, F: Format, Packed: Format, const M: usize, const N: usize>(
                     totals[m][n] = unsafe { simd.load_f32(outputs.add(m * STRIP + lane + n * S::LANES).cast()) };
                 }
             }
-            // Each block of each pass asks for its share of the next chunk.
-            let share = block_bytes::<Packed>() / passes;
-            let mut ahead = ahead.map(|ahead| ahead.wrapping_add(pass * inputs.len() * share));
+            // Each block of each pass asks for its share of the next chunk. Asking in bursts costs a third of the bandwidth.
+            let share = if F::UNPACKED { UNPACKED_PREFETCH } else { block_bytes::<F>() / passes };
+            let mut ahead = (ahead.wrapping_add(pass * inputs.len() * share), share);
             for (unit, inputs) in weights.chunks_exact(STRIP * F::BYTES).zip(inputs.chunks_exact(F::BLOCKS)) {
                 // SAFETY: `unit` is a whole unit, and the tile's lanes are inside the strip, as asserted.
                 let mut units = [unsafe { Unit::new(simd, unit.as_ptr(), lane) }; N];
@@ -162,13 +161,13 @@ fn tile<S: Simd, F: Format, Packed: Format, const M: usize, const N: usize>(
                 if const { M == 1 && F::BLOCKS == 8 } {
                     // With one row, decoding is most of the work, and constant shifts make it much cheaper.
                     unroll_8!(S, block, {
-                        prefetch(simd, &mut ahead, share);
-                        add_block::<S, F, M, N>(simd, units, block, &inputs[block], &mut totals);
+                        add_block::<S, F, M, N>(simd, units, block, &inputs[block], &mut totals, ahead);
+                        ahead.0 = ahead.0.wrapping_add(share);
                     });
                 } else {
                     for block in 0..F::BLOCKS {
-                        prefetch(simd, &mut ahead, share);
-                        add_block::<S, F, M, N>(simd, units, block, &inputs[block], &mut totals);
+                        add_block::<S, F, M, N>(simd, units, block, &inputs[block], &mut totals, ahead);
+                        ahead.0 = ahead.0.wrapping_add(share);
                     }
                 }
             }
@@ -183,27 +182,22 @@ fn tile<S: Simd, F: Format, Packed: Format, const M: usize, const N: usize>(
 }
 
 #[inline(always)]
-fn prefetch<S: Simd>(simd: S, ahead: &mut Option<*const u8>, bytes: usize) {
-    if let Some(address) = ahead {
-        for line in 0..bytes.div_ceil(64) {
-            simd.prefetch(address.wrapping_add(64 * line));
-        }
-        *address = address.wrapping_add(bytes);
-    }
-}
-
-#[inline(always)]
 fn add_block<S: Simd, F: Format, const M: usize, const N: usize>(
     simd: S,
     units: [Unit<S>; N],
     block: usize,
     inputs: &[Block; M],
     totals: &mut [[S::Floats; N]; M],
+    (ahead, share): (*const u8, usize),
 ) {
+    let lines = share.div_ceil(64);
     let (per_group, per_partial) = (8 / F::GROUPS, const { quads_per_partial::<S, F>() });
     let zero = simd.splat_int(0);
     let (mut partials, mut sums) = ([[zero; N]; M], [[zero; N]; M]);
     unroll_8!(S, quad, {
+        for line in quad * lines / 8..(quad + 1) * lines / 8 {
+            simd.prefetch(ahead.wrapping_add(64 * line));
+        }
         let group = quad / per_group;
         let which_sum = if F::GROUPS == 2 { group } else { 2 };
         if quad == per_group {
@@ -231,8 +225,10 @@ fn add_block<S: Simd, F: Format, const M: usize, const N: usize>(
                     false => simd.dot(partials[m][n], codes[n], input),
                 };
                 if (quad + 1).is_multiple_of(per_partial) {
-                    sums[m][n] = simd.add_int(sums[m][n], simd.widen(partials[m][n]));
+                    sums[m][n] = simd.settle(simd.add_int(sums[m][n], simd.widen(partials[m][n])));
                     partials[m][n] = zero;
+                } else {
+                    partials[m][n] = simd.settle(partials[m][n]);
                 }
             }
         }
@@ -259,23 +255,15 @@ fn add_group<S: Simd, F: Format, const M: usize, const N: usize>(
     }
     for m in 0..M {
         let scale = simd.splat(inputs[m].scale);
-        let input_sum = match F::GROUPS {
-            1 => simd.splat(inputs[m].sum),
-            _ => negate(simd, simd.mul(scale, simd.convert(simd.widen(simd.splat_int(inputs[m].negated_sums[group]))))),
+        let negated_total = match F::GROUPS {
+            1 => simd.splat(inputs[m].negated_total),
+            _ => simd.mul(scale, simd.convert(simd.widen(simd.splat_int(inputs[m].negated_sums[group])))),
         };
         for n in 0..N {
-            let total = simd.mul_add(simd.convert(sums[m][n]), simd.mul(scales[n], scale), totals[m][n]);
-            totals[m][n] = match F::MIN {
-                None => total,
-                Some(Sign::Plus) => simd.mul_add(mins[n], input_sum, total),
-                Some(Sign::Minus) => simd.mul_add(negate(simd, mins[n]), input_sum, total),
-            };
+            totals[m][n] = simd.mul_add(simd.convert(sums[m][n]), simd.mul(scales[n], scale), totals[m][n]);
+            if F::HAS_MIN {
+                totals[m][n] = simd.mul_add(mins[n], negated_total, totals[m][n]);
+            }
         }
     }
-}
-
-/// The compiler folds this into the fused product that follows it.
-#[inline(always)]
-fn negate<S: Simd>(simd: S, value: S::Floats) -> S::Floats {
-    simd.reinterpret(simd.xor(simd.bits(value), simd.splat_int(i32::MIN)))
 }

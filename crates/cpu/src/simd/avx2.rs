@@ -1,6 +1,6 @@
 //! AVX2 with FMA and F16C, with or without the 256-bit VNNI byte product.
 
-use std::arch::x86_64::*;
+use std::arch::{asm, x86_64::*};
 
 use super::{ByteProduct, Simd, intrinsics};
 use crate::kernels::Kernels;
@@ -24,6 +24,14 @@ fn with_avx2<R>(kernel: impl FnOnce() -> R) -> R {
 #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
 fn with_vnni<R>(kernel: impl FnOnce() -> R) -> R {
     kernel()
+}
+
+#[target_feature(enable = "avx2")]
+#[inline]
+fn settle(mut value: __m256i) -> __m256i {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {0} */", inout(ymm_reg) value, options(nomem, nostack, preserves_flags)) };
+    value
 }
 
 impl<const VNNI: bool> Simd for Avx2<VNNI> {
@@ -59,6 +67,10 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn splat_int(value: i32) -> __m256i { _mm256_set1_epi32(value) }
         unsafe fn load_u16(from: *const u8) -> __m256i { _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast())) }
         unsafe fn load_i8(from: *const u8) -> __m256i { _mm256_cvtepi8_epi32(_mm_loadu_si64(from)) }
+        unsafe fn store_i8(to: *mut u8, value: __m256i) {
+            let shorts = _mm_packs_epi32(_mm256_castsi256_si128(value), _mm256_extracti128_si256::<1>(value));
+            _mm_storeu_si64(to, _mm_packs_epi16(shorts, shorts))
+        }
         fn add_int(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi32(a, b) }
         fn and(a: __m256i, b: __m256i) -> __m256i { _mm256_and_si256(a, b) }
         fn or(a: __m256i, b: __m256i) -> __m256i { _mm256_or_si256(a, b) }
@@ -86,6 +98,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             let count = _mm_cvtsi32_si128(count as i32);
             if VNNI { _mm256_sll_epi32(partial, count) } else { _mm256_sll_epi16(partial, count) }
         }
+        fn settle(value: __m256i) -> __m256i { settle(value) }
         fn widen(partial: __m256i) -> __m256i {
             if VNNI { partial } else { _mm256_madd_epi16(partial, _mm256_set1_epi16(1)) }
         }

@@ -1,6 +1,6 @@
 //! AVX-512 with the VNNI byte product.
 
-use std::arch::x86_64::*;
+use std::arch::{asm, x86_64::*};
 
 use super::{ByteProduct, Simd, intrinsics};
 use crate::kernels::Kernels;
@@ -22,6 +22,14 @@ impl Avx512 {
 #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
 fn with_avx512<R>(kernel: impl FnOnce() -> R) -> R {
     kernel()
+}
+
+#[target_feature(enable = "avx512f")]
+#[inline]
+fn settle(mut value: __m512i) -> __m512i {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {0} */", inout(zmm_reg) value, options(pure, nomem, nostack, preserves_flags)) };
+    value
 }
 
 impl Simd for Avx512 {
@@ -57,6 +65,7 @@ impl Simd for Avx512 {
         fn splat_int(value: i32) -> __m512i { _mm512_set1_epi32(value) }
         unsafe fn load_u16(from: *const u8) -> __m512i { _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast())) }
         unsafe fn load_i8(from: *const u8) -> __m512i { _mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast())) }
+        unsafe fn store_i8(to: *mut u8, value: __m512i) { _mm_storeu_si128(to.cast(), _mm512_cvtsepi32_epi8(value)) }
         fn add_int(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
         fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
         fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
@@ -69,6 +78,8 @@ impl Simd for Avx512 {
         fn convert(value: __m512i) -> __m512 { _mm512_cvtepi32_ps(value) }
         fn reinterpret(value: __m512i) -> __m512 { _mm512_castsi512_ps(value) }
 
+        // Settling keeps the broadcast in the load, where it is free, and not after the shift.
+        fn shift_partial(partial: __m512i, count: usize) -> __m512i { _mm512_sllv_epi32(settle(partial), _mm512_set1_epi32(count as i32)) }
         fn dot(partial: __m512i, weights: __m512i, inputs: __m512i) -> __m512i { _mm512_dpbusd_epi32(partial, weights, inputs) }
     }
 }

@@ -37,7 +37,7 @@ pub(crate) enum ByteProduct {
 
 /// An instruction set. Holding a value proves that the CPU has it.
 ///
-/// The loads and the store are unsafe because they take pointers: each needs `LANES` items there, at any alignment.
+/// The loads and stores are unsafe because they take pointers: each needs `LANES` items there, at any alignment.
 pub(crate) trait Simd: Copy + Send + Sync + 'static {
     const NAME: &'static str;
     /// The number of 32-bit lanes in a vector: 4, 8 or 16.
@@ -75,6 +75,8 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn splat_int(self, value: i32) -> Self::Ints;
     unsafe fn load_u16(self, from: *const u8) -> Self::Ints;
     unsafe fn load_i8(self, from: *const u8) -> Self::Ints;
+    /// Stores lanes that are from -128 to 127 as bytes.
+    unsafe fn store_i8(self, to: *mut u8, value: Self::Ints);
     fn add_int(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn and(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn or(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
@@ -100,6 +102,13 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     #[inline(always)]
     fn shift_partial(self, partial: Self::Ints, count: usize) -> Self::Ints {
         self.shift_left(partial, count)
+    }
+
+    /// Returns a value as it is, but makes the compiler finish it here. Left alone, the compiler reorders the sums of a
+    /// tile until they no longer fit in the registers.
+    #[inline(always)]
+    fn settle(self, value: Self::Ints) -> Self::Ints {
+        value
     }
 
     /// Turns a partial sum into 32-bit lanes.

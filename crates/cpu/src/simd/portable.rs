@@ -76,6 +76,12 @@ impl<const L: usize> Simd for Portable<L> {
         unsafe { to.cast::<[f32; L]>().write_unaligned(value) }
     }
 
+    #[inline(always)]
+    unsafe fn store_i8(self, to: *mut u8, value: [i32; L]) {
+        // SAFETY: the caller vouches for the pointer.
+        unsafe { to.cast::<[u8; L]>().write(value.map(|lane| lane as u8)) }
+    }
+
     lanewise! {
         fn splat(value: f32) -> [f32; L] { |_| value }
         fn add(a: [f32; L], b: [f32; L]) -> [f32; L] { |i| a[i] + b[i] }

@@ -1,0 +1,160 @@
+//! Times each kernel, and states its share of the machine's limit: `cargo bench -p tokenmill-cpu [-- FILTER...]`.
+//!
+//! Decoding is limited by the bytes that can be read in a second, and prefill by operations. Both limits are measured
+//! here, in the same run. A filter is part of a row's name, or the name of a set of kernels.
+
+use std::{hint::black_box, thread, time::Instant};
+
+use tokenmill_core::{
+    Affine, Batch, Cache, Chain, DType, Limits, Op, PAGE_SIZE, Plan, Projection, Rows, Runner, Stage, Value, Weight,
+};
+use tokenmill_cpu::CpuDevice;
+
+const WIDTH: usize = 2048;
+const OUTPUTS: usize = 4096;
+/// Enough to defeat every cache.
+const STREAM_BYTES: usize = 400 << 20;
+const DEPTH: usize = 4096;
+const LIMITS: Limits =
+    Limits { rows: 256, wanted_rows: 1, sequences: 1, context: 2 * DEPTH, pages: 128, vocabulary: 1 };
+
+fn best_seconds(mut work: impl FnMut()) -> f64 {
+    let (start, mut best) = (Instant::now(), f64::MAX);
+    for round in 0.. {
+        let begun = Instant::now();
+        work();
+        best = best.min(begun.elapsed().as_secs_f64());
+        if round >= 2 && start.elapsed().as_secs_f64() > 0.5 {
+            break;
+        }
+    }
+    best
+}
+
+fn on_every_thread(threads: usize, work: impl Fn(usize) + Sync) -> f64 {
+    let work = &work;
+    best_seconds(|| thread::scope(|scope| (0..threads).for_each(|index| drop(scope.spawn(move || work(index))))))
+}
+
+fn bandwidth(threads: usize) -> f64 {
+    let memory = vec![1u64; STREAM_BYTES / 8];
+    let parts: Vec<_> = memory.chunks(memory.len().div_ceil(threads)).collect();
+    // One word of each cache line, from four places at once, is the least work that still brings in every byte.
+    let read = |part: &[u64]| {
+        (0..part.len() / 4).step_by(8).map(|i| (0..4).map(|j| part[j * (part.len() / 4) + i]).sum::<u64>()).sum::<u64>()
+    };
+    STREAM_BYTES as f64 / on_every_thread(threads, |index| _ = black_box(read(parts[index])))
+}
+
+/// Bytes of 0x3c are ordinary numbers in every type.
+fn weight(dtype: DType, rows: usize, columns: usize) -> Weight {
+    Weight::new(dtype, rows, columns, vec![0x3c; rows * dtype.bytes_for(columns).unwrap()].into()).unwrap()
+}
+
+/// A plan that applies `op` many times to the same inputs.
+fn plan(widths: &[usize], output_width: usize, count: usize, op: impl Fn(&mut Plan, &[Value], Value) -> Op) -> Plan {
+    let mut plan = Plan::default();
+    let inputs: Vec<_> = widths.iter().map(|&width| plan.value(Rows::All, width)).collect();
+    let embed = |(&output, &width)| ("embed", Op::Embed { table: weight(DType::F32, 1, width), output });
+    let mut ops: Vec<_> = inputs.iter().zip(widths).map(embed).collect();
+    for _ in 0..count {
+        let output = plan.value(Rows::All, output_width);
+        ops.push(("op", op(&mut plan, &inputs, output)));
+    }
+    plan.stages.push(Stage { ops, output: inputs[0] });
+    plan
+}
+
+/// The seconds that a step of `rows` rows at position `start` takes.
+fn time(runner: &mut Chain, start: usize, rows: usize) -> f64 {
+    let mut batch = Batch::default();
+    batch.push(start, &vec![0; rows], &Vec::from_iter(0..(start + rows).div_ceil(PAGE_SIZE) as u32), 0);
+    best_seconds(|| _ = black_box(runner.step(&batch).unwrap()))
+}
+
+fn main() {
+    let words = std::env::args().skip(1).filter(|word| !word.starts_with('-'));
+    let (paths, filters): (Vec<_>, Vec<_>) = words.partition(|word| CpuDevice::kernel_names().contains(&word.as_str()));
+    let wanted = |name: &str| filters.is_empty() || filters.iter().any(|filter| name.contains(filter));
+    let device = CpuDevice::new(paths.first().map(String::as_str), None).unwrap();
+    let compile = |plan: Plan| Chain::on(&device, &plan, LIMITS).unwrap();
+    let threads = device.threads();
+
+    let peak = |bytes| (threads * device.spin(bytes)) as f64 / on_every_thread(threads, |_| _ = device.spin(bytes));
+    // A neighbour on the same core can halve one measurement.
+    let best = |measure: &dyn Fn() -> f64| (0..4).map(|_| measure()).fold(0.0, f64::max);
+    let (bytes, int8, float) = (best(&|| bandwidth(threads)), best(&|| peak(true)), best(&|| peak(false)));
+    let kernels = device.kernels();
+    println!(
+        "{kernels}, {threads} threads: {:.1} GB/s, int8 {:.0} Gop/s, f32 {:.0} Gop/s",
+        bytes / 1e9,
+        int8 / 1e9,
+        float / 1e9
+    );
+    let share = |amount: usize, seconds: f64, limit: f64, unit: &str| {
+        let rate = amount as f64 / seconds;
+        format!("{:6.1} {unit} ({:3.0}%)", rate / 1e9, 100.0 * rate / limit)
+    };
+
+    for &dtype in DType::ALL.iter().filter(|dtype| wanted(&dtype.to_string())) {
+        let size = OUTPUTS * dtype.bytes_for(WIDTH).unwrap();
+        let products = |count| {
+            compile(plan(&[WIDTH], OUTPUTS, count, |_, inputs, output| {
+                let map = Affine { weight: weight(dtype, OUTPUTS, WIDTH), bias: None };
+                Op::Linear { input: inputs[0], projections: vec![Projection { map, residual: None, output }] }
+            }))
+        };
+        let count = STREAM_BYTES / size;
+        let mut streaming = products(count);
+        let [one, four, eight] = [1, 4, 8].map(|rows| time(&mut streaming, 0, rows));
+        let prefill = share(
+            2 * 256 * WIDTH * OUTPUTS,
+            time(&mut products(1), 0, 256),
+            if dtype.is_float() { float } else { int8 },
+            "Gop/s",
+        );
+        let (name, decode) = (dtype.to_string(), share(count * size, one, bytes, "GB/s"));
+        println!(
+            "{name:10} decode {decode}   prefill {prefill}   4 rows {:.2}x, 8 rows {:.2}x",
+            four / one,
+            eight / one
+        );
+    }
+
+    for (heads, group, head_size) in [(8, 2, 128), (8, 4, 64)].into_iter().filter(|_| wanted("attention")) {
+        let (shared, layers) = (heads * head_size, 12);
+        let mut runner = compile(plan(&[shared * group, shared], shared * group, layers, |plan, inputs, output| {
+            plan.caches.push(Cache { heads, head_size });
+            Op::Attention {
+                query: inputs[0],
+                key: inputs[1],
+                value: inputs[1],
+                cache: plan.caches.len() - 1,
+                scale: 1.0,
+                output,
+            }
+        }));
+        // Writing a position of each page gives it memory of its own.
+        for start in (0..DEPTH).step_by(PAGE_SIZE) {
+            let mut batch = Batch::default();
+            batch.push(0, &[0], &[(start / PAGE_SIZE) as u32], 0);
+            runner.step(&batch).unwrap();
+        }
+        let decode = share(layers * DEPTH * shared * 4, time(&mut runner, DEPTH, 1), bytes, "GB/s");
+        let prefill =
+            share(layers * 48 * (DEPTH + 24) * shared * group * 4, time(&mut runner, DEPTH, 48), float, "Gop/s");
+        println!("attention  decode {decode}   prefill {prefill}   {group} queries for each head of {head_size}");
+    }
+
+    let scale: std::sync::Arc<[f32]> = vec![1.0; 64].into();
+    for name in ["norm", "rope"].into_iter().filter(|name| wanted(name)) {
+        let mut runner = compile(plan(&[WIDTH], WIDTH, 200, |_, inputs, output| match name {
+            "norm" => Op::Norm { input: inputs[0], scale: scale.clone(), epsilon: 1e-6, output },
+            _ => Op::Rope { input: inputs[0], frequencies: scale.clone(), output },
+        }));
+        println!(
+            "{name:10} {}   of values read and written, within the caches",
+            share(200 * 32 * WIDTH * 8, time(&mut runner, 0, 32), bytes, "GB/s")
+        );
+    }
+}
