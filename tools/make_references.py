@@ -31,8 +31,21 @@ TEMPLATES = [
     "{{ none is iterable }} {{ x.z | length }} {{ 'a' is sequence }} {{ x is sequence }} {{ true is number }}",
 ]
 # The offsets of the f16 scales in a block of each type.
-SCALES = {"Q8_0": [0], "Q4_0": [0], "Q4_1": [0, 2], "Q5_0": [0], "Q5_1": [0, 2], "Q2_K": [80, 82], "Q3_K": [108],
-          "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208], "IQ4_NL": [0], "IQ4_XS": [0], "MXFP4": []}
+SCALES = {
+    "Q8_0": [0],
+    "Q4_0": [0],
+    "Q4_1": [0, 2],
+    "Q5_0": [0],
+    "Q5_1": [0, 2],
+    "Q2_K": [80, 82],
+    "Q3_K": [108],
+    "Q4_K": [0, 2],
+    "Q5_K": [0, 2],
+    "Q6_K": [208],
+    "IQ4_NL": [0],
+    "IQ4_XS": [0],
+    "MXFP4": [],
+}
 
 
 def blocks() -> dict[str, object]:
@@ -43,7 +56,7 @@ def blocks() -> dict[str, object]:
         kind = gguf.GGMLQuantizationType[name]
         block = random.integers(0, 256, gguf.GGML_QUANT_SIZES[kind][1], dtype=np.uint8)
         for offset in offsets:
-            block[offset:offset + 2] = np.array([random.integers(1, 64) / 16], np.float16).view(np.uint8)
+            block[offset : offset + 2] = np.array([random.integers(1, 64) / 16], np.float16).view(np.uint8)
         if name == "MXFP4":
             block[0] = 125
         decoded[name] = {"bytes": block.tolist(), "values": gguf.dequantize(block, kind).tolist()}

@@ -1,0 +1,96 @@
+#!/usr/bin/env python3
+"""Check tokenmill against llama.cpp on files that llama.cpp writes.
+
+The model is converted to GGUF, quantized to each type and split, and both programs measure the perplexity of
+each file on the same text. Needs numpy and gguf; TOOLS holds llama-quantize, llama-gguf-split and llama-perplexity.
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import gguf
+import numpy as np
+import numpy.typing as npt
+from make_bench_model import add_tokenizer
+
+
+def output_of(*command: object) -> str:
+    done = subprocess.run([str(word) for word in command], capture_output=True, text=True, errors="replace", check=False)
+    if done.returncode:
+        sys.exit(f"{command[0]} failed: {done.stderr[-500:]}")
+    return done.stdout + done.stderr
+
+
+def bf16_tensors(path: Path) -> Iterator[tuple[str, npt.NDArray[np.float32]]]:
+    data = path.read_bytes()
+    start = 8 + int.from_bytes(data[:8], "little")
+    for name, info in json.loads(data[8:start]).items():
+        if name != "__metadata__":
+            begin, end = info["data_offsets"]
+            halves = np.frombuffer(data[start + begin : start + end], np.uint16)
+            yield name, (halves.astype(np.uint32) << 16).view(np.float32).reshape(info["shape"])
+
+
+def convert(folder: Path, output: Path) -> None:
+    """Write a SmolLM2 folder as an F16 GGUF. llama.cpp's own converter would need PyTorch."""
+    config = json.loads((folder / "config.json").read_text())
+    head_size = config["hidden_size"] // config["num_attention_heads"]
+    writer = gguf.GGUFWriter(output, "llama")
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    add_tokenizer(writer, folder / "tokenizer.json", config["vocab_size"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for name, tensor in bf16_tensors(folder / "model.safetensors"):
+        if "q_proj" in name or "k_proj" in name:
+            tensor = tensor.reshape(-1, 2, head_size // 2, tensor.shape[1]).swapaxes(1, 2).reshape(tensor.shape)
+        new_name = names.get_name(name, try_suffixes=[".weight"])
+        writer.add_tensor(str(new_name), tensor.astype(np.float16) if tensor.ndim > 1 else tensor)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("tokenmill", type=Path)
+    parser.add_argument("tools", type=Path, metavar="TOOLS")
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--types", nargs="+", default=["Q8_0", "Q4_0", "Q4_K_M"])
+    parser.add_argument("--context", type=int, default=512)
+    args = parser.parse_args()
+
+    failed = 0
+    with tempfile.TemporaryDirectory() as scratch:
+        source, quantized = Path(scratch, "f16.gguf"), Path(scratch, "quantized.gguf")
+        folder = output_of(args.tokenmill, "pull", "HuggingFaceTB/SmolLM2-135M-Instruct").splitlines()[0]
+        convert(Path(folder), source)
+        for kind in args.types:
+            output_of(args.tools / "llama-quantize", source, quantized, kind)
+            output_of(args.tools / "llama-gguf-split", "--split-max-tensors", 100, quantized, Path(scratch, kind))
+            part = Path(scratch, f"{kind}-00002-of-00003.gguf")
+            report = output_of(args.tokenmill, "perplexity", args.text, "-m", part, "--context", args.context, "--json")
+            ours = json.loads(report)["perplexity"]
+            report = output_of(args.tools / "llama-perplexity", "-m", quantized, "-f", args.text, "-c", args.context)
+            theirs = float(re.findall(r"PPL = ([\d.]+)", report)[-1])
+            passed = abs(ours / theirs - 1) <= 0.01
+            failed += not passed
+            print(f"{'PASS' if passed else 'FAIL'} {kind}: tokenmill {ours:.4f}, llama.cpp {theirs:.4f}", flush=True)
+    print(f"{len(args.types) - failed} passed, {failed} failed")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
