@@ -35,5 +35,7 @@ pub use prompt::{Chat, Message, Prompt};
 pub use reply::{Canceller, Reply, StopReason, Stream, Timings, Token};
 pub use settings::Settings;
 pub use text::Tokenizer;
+#[doc(hidden)]
+pub use text::is_reading_tokenizer;
 pub use tokenmill_core::{Error, ErrorKind, OpTime, Result};
 pub use tokenmill_models::Quant;

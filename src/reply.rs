@@ -10,7 +10,7 @@ use crate::engine::{Event, Handle};
 /// One generated token, and the text that it made final.
 ///
 /// Text is held back while it may be part of a character, a stop string or a thinking tag, so both strings can be
-/// empty. Joined, they equal those of the [`Reply`].
+/// empty. Joined, they equal those of the [`Reply`]. What is being held back when a reply is cancelled is dropped.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Token {

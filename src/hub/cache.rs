@@ -15,6 +15,8 @@ use super::{
     select::{INDEX, Need, gguf_models, quant_of, select},
 };
 
+pub(super) const USUAL_FILES: [&str; 2] = ["generation_config.json", "tokenizer_config.json"];
+
 pub(super) struct Repository {
     name: String,
     pub folder: PathBuf,
@@ -24,6 +26,9 @@ pub(super) struct Repository {
 pub(super) struct Found {
     pub path: PathBuf,
     pub bytes: u64,
+    /// Whether it lacks a file that models usually have, and that the hub has not been asked for. Another tool's
+    /// filtered download leaves a folder like that, which would run with the wrong stop tokens or no template.
+    pub doubtful: bool,
 }
 
 impl Repository {
@@ -62,6 +67,11 @@ impl Repository {
         quants.into_iter().map(|quant| HubName { repository: self.name.clone(), quant }).collect()
     }
 
+    /// The empty file that records that a snapshot's commit has no such file.
+    pub fn absence_mark(&self, snapshot: &Path, file: &str) -> PathBuf {
+        self.folder.join(".no_exist").join(snapshot.file_name().unwrap_or_default()).join(file)
+    }
+
     pub fn find(&self, name: &HubName, need: Need) -> Option<Found> {
         self.snapshots().into_iter().find_map(|snapshot| {
             let mut selection = select(&files_in(&snapshot, ""), name, need).ok()?;
@@ -69,7 +79,9 @@ impl Repository {
                 selection.files.extend(shard_names(&snapshot.join(INDEX)).ok()?);
             }
             let sizes = selection.files.iter().map(|file| Some(snapshot.join(file).metadata().ok()?.len()));
-            Some(Found { bytes: sizes.sum::<Option<u64>>()?, path: within(&snapshot, &selection.entry) })
+            let is_settled = |file: &&str| snapshot.join(file).exists() || self.absence_mark(&snapshot, file).exists();
+            let doubtful = selection.entry.is_empty() && !USUAL_FILES.iter().all(is_settled);
+            Some(Found { doubtful, bytes: sizes.sum::<Option<u64>>()?, path: within(&snapshot, &selection.entry) })
         })
     }
 }

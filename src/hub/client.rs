@@ -24,7 +24,7 @@ use ureq::{
 
 use super::{
     Environment, HubName,
-    cache::{Repository, within},
+    cache::{Repository, USUAL_FILES, within},
     select::{INDEX, Need, select},
 };
 use crate::options::Progress;
@@ -34,6 +34,8 @@ const ATTEMPTS: u32 = 4;
 
 /// How long a server may stay silent. A mirror can take minutes to begin a file that it has yet to fetch itself.
 const PATIENCE: Duration = Duration::from_secs(300);
+
+const BUFFER_BYTES: usize = 1 << 18;
 
 enum Failure {
     Final(Error),
@@ -55,17 +57,36 @@ struct Remote {
     size: u64,
 }
 
+impl Remote {
+    /// Whether the digest is right, as far as the ETag can tell.
+    fn matches(&self, digest: Sha256) -> bool {
+        let sum: String = digest.finalize().iter().map(|byte| format!("{byte:02x}")).collect();
+        self.etag.len() != sum.len() || self.etag.eq_ignore_ascii_case(&sum)
+    }
+}
+
+/// Reads a file to its end.
+fn digest_of(file: &mut File) -> io::Result<Sha256> {
+    let (mut digest, mut buffer) = (Sha256::new(), vec![0; BUFFER_BYTES]);
+    while let len @ 1.. = file.read(&mut buffer)? {
+        digest.update(&buffer[..len]);
+    }
+    Ok(digest)
+}
+
 pub(super) struct Client<'a> {
     agent: Agent,
     environment: &'a Environment,
     token: Option<String>,
     name: &'a HubName,
     repository: Repository,
+    /// Whether files that are already in the cache are checked by more than their size.
+    verify: bool,
     progress: &'a Progress,
 }
 
 impl<'a> Client<'a> {
-    pub fn new(environment: &'a Environment, name: &'a HubName, progress: &'a Progress) -> Self {
+    pub fn new(environment: &'a Environment, name: &'a HubName, verify: bool, progress: &'a Progress) -> Self {
         let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
         let config = Agent::config_builder()
             .tls_config(tls.build())
@@ -75,7 +96,15 @@ impl<'a> Client<'a> {
             .timeout_connect(Some(Duration::from_secs(15)))
             .timeout_per_read(Some(PATIENCE));
         let repository = Repository::new(&environment.cache, &name.repository);
-        Self { agent: config.build().into(), environment, token: environment.token(), name, repository, progress }
+        Self {
+            agent: config.build().into(),
+            environment,
+            token: environment.token(),
+            name,
+            repository,
+            verify,
+            progress,
+        }
     }
 
     /// Fetches the model's files at the head of `main`, and returns the path to open.
@@ -90,6 +119,14 @@ impl<'a> Client<'a> {
                     .iter()
                     .try_for_each(|shard| self.fetch(&commit, shard, &snapshot))?;
             }
+        }
+        for absent in
+            USUAL_FILES.iter().filter(|usual| selection.entry.is_empty() && !files.iter().any(|file| file == *usual))
+        {
+            let mark = self.repository.absence_mark(&snapshot, absent);
+            create_parent(&mark)
+                .and_then(|()| fs::write(&mark, ""))
+                .map_err(|cause| Error::io("write", &mark, &cause))?;
         }
         let main = self.repository.folder.join("refs/main");
         let draft = main.with_extension(std::process::id().to_string());
@@ -190,10 +227,11 @@ impl<'a> Client<'a> {
     fn fetch(&self, commit: &str, file: &str, snapshot: &Path) -> Result<()> {
         let remote = self.retry(|| 0, || self.describe(commit, file))?;
         let (link, blob) = (snapshot.join(file), self.repository.folder.join("blobs").join(&remote.etag));
-        let is_whole = |path: &Path| path.metadata().is_ok_and(|metadata| metadata.len() == remote.size);
-        if is_whole(&link) {
-            return Ok(());
-        }
+        let is_whole = |path: &Path| {
+            let is_sound =
+                || File::open(path).and_then(|mut file| digest_of(&mut file)).is_ok_and(|sum| remote.matches(sum));
+            path.metadata().is_ok_and(|metadata| metadata.len() == remote.size) && (!self.verify || is_sound())
+        };
         // This is the lock that the hub's other clients take. It ends with the process, however that ends.
         let folder = self.repository.folder.file_name().unwrap_or_default();
         let lock = self.environment.cache.join(".locks").join(folder).join(format!("{}.lock", remote.etag));
@@ -232,11 +270,8 @@ impl<'a> Client<'a> {
         }
         output.set_len(done).and_then(|()| output.rewind()).map_err(disk)?;
 
-        let (mut digest, mut buffer, kept) = (Sha256::new(), vec![0; 1 << 18], done);
         self.progress.report(file, done, remote.size);
-        while let len @ 1.. = output.read(&mut buffer).map_err(disk)? {
-            digest.update(&buffer[..len]);
-        }
+        let (mut digest, mut buffer, kept) = (digest_of(&mut output).map_err(disk)?, vec![0; BUFFER_BYTES], done);
         while done <= remote.size
             && let len @ 1.. =
                 body.read(&mut buffer).map_err(|cause| Failure::Passing(format!("{file}: {cause}"), None))?
@@ -249,8 +284,7 @@ impl<'a> Client<'a> {
         if done < remote.size {
             return Err(Failure::Passing(format!("{file} ended at byte {done} of {}", remote.size), None));
         }
-        let sum: String = digest.finalize().iter().map(|byte| format!("{byte:02x}")).collect();
-        if done > remote.size || (remote.etag.len() == sum.len() && !remote.etag.eq_ignore_ascii_case(&sum)) {
+        if done > remote.size || !remote.matches(digest) {
             drop(output);
             fs::remove_file(partial).map_err(disk)?;
             let problem = format!("{file} of {} does not match its checksum", self.name.repository);

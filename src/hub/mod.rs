@@ -46,14 +46,15 @@ pub(crate) fn locate(model: &Path, need: Need, options: &LoadOptions) -> Result<
     })?;
     let environment = Environment::read()?;
     match Repository::new(&environment.cache, &name.repository).find(&name, need) {
+        Some(found) if found.doubtful => download(&environment, &name, need, false, options).or(Ok(found.path)),
         Some(found) => Ok(found.path),
-        None => download(&environment, &name, need, options),
+        None => download(&environment, &name, need, false, options),
     }
 }
 
 /// Downloads the current version of `owner/name[:QUANT]` into the cache, and returns its path.
 ///
-/// Files that are already there are kept, and an interrupted download resumes.
+/// Files that are already there are kept if they pass their checksum, and an interrupted download resumes.
 pub fn pull(name: &str, options: &LoadOptions) -> Result<PathBuf> {
     let parsed = HubName::parse(name);
     let parsed = parsed
@@ -62,7 +63,7 @@ pub fn pull(name: &str, options: &LoadOptions) -> Result<PathBuf> {
     let cached = || Repository::new(&environment.cache, &parsed.repository).find(&parsed, Need::Weights);
     match (options.offline || environment.offline).then(cached).flatten() {
         Some(found) => Ok(found.path),
-        None => download(&environment, &parsed, Need::Weights, options),
+        None => download(&environment, &parsed, Need::Weights, true, options),
     }
 }
 
@@ -86,7 +87,13 @@ pub fn cached_models() -> Result<Vec<CachedModel>> {
     Ok(models)
 }
 
-fn download(environment: &Environment, name: &HubName, need: Need, options: &LoadOptions) -> Result<PathBuf> {
+fn download(
+    environment: &Environment,
+    name: &HubName,
+    need: Need,
+    verify: bool,
+    options: &LoadOptions,
+) -> Result<PathBuf> {
     ensure!(
         !options.offline && !environment.offline,
         Download,
@@ -94,10 +101,10 @@ fn download(environment: &Environment, name: &HubName, need: Need, options: &Loa
         environment.cache.display()
     );
     #[cfg(feature = "hub")]
-    return client::Client::new(environment, name, &options.progress).download(need);
+    return client::Client::new(environment, name, verify, &options.progress).download(need);
     #[cfg(not(feature = "hub"))]
     {
-        let _ = need;
+        let _ = (need, verify);
         Err(error!(
             Download,
             "{name} is not in the cache, and this build lacks the `hub` feature that downloads models"

@@ -9,6 +9,7 @@ mod vocabulary;
 
 pub(crate) use detokenizer::{Detokenizer, Opening};
 pub use tokenizer::Tokenizer;
+pub use vocabulary::is_reading_tokenizer;
 
 const THINK_START: &str = "<think>";
 const THINK_END: &str = "</think>";

@@ -30,6 +30,7 @@ impl Tokenizer {
     /// Loads the text side of a model without its weights. For a hub name, weights are not downloaded unless they are
     /// in the same file.
     pub fn load(model: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
+        options.choose_device()?;
         Self::from_source(&Source::open(&hub::locate(model.as_ref(), hub::Need::Text, options)?)?, options)
     }
 

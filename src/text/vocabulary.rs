@@ -1,9 +1,15 @@
 //! Wraps the `tokenizers` crate: encodes text whose control tokens are shielded or not, and gives each token's bytes.
 
-use std::{borrow::Cow, cell::Cell, collections::HashMap, panic::catch_unwind, path::Path};
+use std::{
+    borrow::Cow,
+    cell::Cell,
+    collections::HashMap,
+    panic::{AssertUnwindSafe, catch_unwind},
+    path::Path,
+};
 
 use aho_corasick::AhoCorasick;
-use tokenizers::{DecoderWrapper, Model, OffsetReferential, OffsetType, PreTokenizer, Tokenizer};
+use tokenizers::{DecoderWrapper, Model, ModelWrapper, OffsetReferential, OffsetType, PreTokenizer, Tokenizer};
 use tokenmill_core::{Result, error};
 use tokenmill_models::{self as models, read_text};
 
@@ -69,8 +75,9 @@ impl Vocabulary {
     /// The id that starts every text, given the model's BOS token and what its settings say about adding it.
     pub fn bos(&self, named: Option<u32>, add: Option<bool>) -> Option<u32> {
         // A tokenizer.json says it by putting the token before even an empty text.
-        let inserted =
-            self.tokenizer.encode_fast("", true).ok().and_then(|encoding| encoding.get_ids().first().copied());
+        let inserted = guarded(|| self.tokenizer.encode_fast("", true))
+            .ok()
+            .and_then(|encoding| encoding.get_ids().first().copied());
         let inserted = inserted.filter(|&id| named.is_none_or(|named| named == id));
         if add.or(self.adds_bos).unwrap_or(inserted.is_some()) { named.or(inserted) } else { None }
     }
@@ -111,8 +118,8 @@ impl Vocabulary {
             let later = text.as_bytes().get(PIECE_BYTES..).filter(|_| self.byte_level).unwrap_or_default();
             let (piece, rest) =
                 text.split_at(later.windows(3).position(is_gap).map_or(text.len(), |at| PIECE_BYTES + at + 1));
-            self.encode_piece(piece, &mut ids)
-                .map_err(|cause| error!(Model, "the tokenizer failed on this text: {cause}"))?;
+            guarded(|| self.encode_piece(piece, &mut ids))
+                .map_err(|cause| error!(Model, "the model's tokenizer is faulty ({cause}); download it again"))?;
             text = rest;
         }
         Ok(ids)
@@ -160,16 +167,39 @@ impl Vocabulary {
     }
 }
 
+/// The crate panics on several kinds of inconsistent file. It keeps no state between calls that a panic could damage.
+fn guarded<T>(call: impl FnOnce() -> tokenizers::Result<T>) -> tokenizers::Result<T> {
+    GUARDED.set(true);
+    let result = catch_unwind(AssertUnwindSafe(call));
+    GUARDED.set(false);
+    result.unwrap_or_else(|_| Err("its parts are inconsistent".into()))
+}
+
+thread_local! {
+    static GUARDED: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether a panic on this thread is about to become an error. It lets the command line's panic hook stay quiet.
+pub fn is_reading_tokenizer() -> bool {
+    GUARDED.get()
+}
+
 fn from_json(path: &Path) -> Result<Tokenizer> {
     let text = read_text(path)?;
-    // The crate panics on some inconsistent lists of merges.
-    let parsed =
-        catch_unwind(|| Tokenizer::from_bytes(&text)).unwrap_or_else(|_| Err("its merges are inconsistent".into()));
+    let parsed = guarded(|| Tokenizer::from_bytes(&text));
     let mut tokenizer = parsed.map_err(|cause| match models::read_json(path) {
         Err(not_json) => not_json,
         Ok(_) => error!(Model, "{} is not a valid tokenizer ({cause}); download it again", path.display()),
     })?;
+    // These are left over from training, and would make tokens random or add to them.
     tokenizer.with_padding(None);
+    if let ModelWrapper::BPE(model) = tokenizer.get_model()
+        && model.dropout.is_some()
+    {
+        let mut model = model.clone();
+        model.dropout = None;
+        tokenizer.with_model(model);
+    }
     Ok(tokenizer)
 }
 

@@ -33,6 +33,7 @@ fn any_part_of_a_split_file_loads_all_and_a_missing_one_is_named() {
         file.set_number("split.count", 3);
         fs::write(path(part), file.bytes()).unwrap();
     }
+    fs::write(folder.path().join("config.json"), "{}").unwrap();
     for given in [path(0), path(1), path(2), folder.path().to_owned()] {
         assert_eq!(logits(Model::load(given)), logits(Model::load(tiny("llama/model.gguf"))));
     }
@@ -159,6 +160,9 @@ fn settings_that_are_not_implemented_are_refused_by_name() {
         ("rope_scaling", json!({"type": "yarn", "factor": 4.0}), "yarn"),
         ("use_sliding_window", json!(true), "use_sliding_window"),
         ("quantization_config", json!({"quant_method": "awq"}), "awq"),
+        ("tie_word_embeddings", json!(false), "lm_head.weight"),
+        ("attention_bias", json!(true), "q_proj.bias"),
+        ("mlp_bias", json!(true), "gate_proj.bias"),
         ("hidden_size", json!("wide"), "hidden_size"),
         ("num_hidden_layers", json!(3), "model.layers.2."),
         ("eos_token_id", json!([9999]), "9999"),
@@ -166,6 +170,8 @@ fn settings_that_are_not_implemented_are_refused_by_name() {
     for (key, value, cause) in cases {
         assert_refused(Copy::of("qwen3").set("config.json", key, value).load(), &[cause]);
     }
+    let both = Copy::of("qwen3").set("config.json", "rope_parameters", json!({"rope_type": "default"}));
+    assert_refused(both.set("config.json", "rope_scaling", json!({"type": "yarn"})).load(), &["yarn"]);
     for file in ["model.safetensors", "tokenizer.json", "config.json"] {
         assert_refused(Copy::of("qwen3").edit(file, |bytes| bytes.truncate(bytes.len() / 2)).load(), &[file, "again"]);
         assert_refused(

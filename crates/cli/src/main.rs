@@ -6,9 +6,9 @@ mod interrupt;
 mod options;
 mod output;
 
-use std::{io, process::ExitCode};
+use std::{io, panic, process::ExitCode};
 
-use clap::{Parser, Subcommand};
+use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand};
 use tokenmill::ErrorKind;
 
 use commands::{bench, chat, hub, inspect, perplexity, run, tokenize};
@@ -69,11 +69,12 @@ const WRONG_CALL: u8 = 2;
 const INTERRUPTED: u8 = 130;
 
 fn main() -> ExitCode {
-    let cli = match Cli::try_parse() {
+    let cli = match parse() {
         Ok(cli) => cli,
         Err(error) => return explain_usage(&error),
     };
     interrupt::install();
+    silence_caught_panics();
     let outcome = match cli.command {
         Command::Run(args) => run::run(&args),
         Command::Chat(args) => chat::run(&args),
@@ -97,6 +98,25 @@ fn main() -> ExitCode {
             if error.kind() == ErrorKind::InvalidInput { WRONG_CALL.into() } else { ExitCode::FAILURE }
         }
     }
+}
+
+/// A negative number is taken as an option's value, so that the complaint about it names the option.
+fn parse() -> Result<Cli, clap::Error> {
+    let lenient = |arg: Arg| {
+        let takes_value = arg.get_action().takes_values();
+        arg.allow_negative_numbers(takes_value)
+    };
+    Cli::from_arg_matches(&Cli::command().mut_subcommands(|command| command.mut_args(lenient)).try_get_matches()?)
+}
+
+/// The library turns panics of the `tokenizers` crate into errors, which are reported like any other.
+fn silence_caught_panics() {
+    let report = panic::take_hook();
+    panic::set_hook(Box::new(move |info| {
+        if !tokenmill::is_reading_tokenizer() {
+            report(info);
+        }
+    }));
 }
 
 /// Prints help as it is, and a mistake as one line.

@@ -121,25 +121,25 @@ impl Framing {
 #[command(next_help_heading = "Sampling (defaults come from the model; greedy if it gives none)")]
 pub struct Generating {
     /// How adventurous to be: 0 always takes the likeliest token, and 0.7 is typical
-    #[arg(long, value_name = "T", allow_negative_numbers = true)]
+    #[arg(long, value_name = "T")]
     temperature: Option<f32>,
     /// Choose among only the K likeliest tokens; 0 is no limit
-    #[arg(long, value_name = "K", allow_negative_numbers = true)]
+    #[arg(long, value_name = "K")]
     top_k: Option<usize>,
     /// Choose among the likeliest tokens that add up to probability P, from 0 to 1
-    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    #[arg(long, value_name = "P")]
     top_p: Option<f32>,
     /// Leave out tokens less than P times as likely as the likeliest, from 0 to 1
-    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    #[arg(long, value_name = "P")]
     min_p: Option<f32>,
     /// Above 1, discourage tokens that have already appeared
-    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    #[arg(long, value_name = "X")]
     repeat_penalty: Option<f32>,
     /// The same seed gives the same reply [default: random]
-    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    #[arg(long, value_name = "N")]
     seed: Option<u64>,
     /// End the reply after N tokens [default: when the context is full]
-    #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = "Ending")]
+    #[arg(long, value_name = "N", help_heading = "Ending")]
     max_tokens: Option<usize>,
     /// End the reply just before this text; may be repeated
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, help_heading = "Ending")]

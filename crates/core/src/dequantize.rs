@@ -1,6 +1,6 @@
 //! The meaning of each weight type, written one value at a time. The tuned kernels are tested against this.
 
-use half::{bf16, f16};
+use half::f16;
 
 use crate::DType;
 
@@ -13,6 +13,17 @@ pub const MXFP4_VALUES: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, 
 impl DType {
     /// Decodes whole blocks from `bytes` into `values`.
     pub fn dequantize(self, bytes: &[u8], values: &mut [f32]) {
+        // Naming the float types lets the compiler vectorize them, which quantizing while loading depends on.
+        match self {
+            DType::F32 => DType::F32.each_value(bytes, values),
+            DType::F16 => DType::F16.each_value(bytes, values),
+            DType::BF16 => DType::BF16.each_value(bytes, values),
+            _ => self.each_value(bytes, values),
+        }
+    }
+
+    #[inline(always)]
+    fn each_value(self, bytes: &[u8], values: &mut [f32]) {
         for (block, values) in bytes.chunks_exact(self.block_bytes()).zip(values.chunks_exact_mut(self.block_len())) {
             for (index, value) in values.iter_mut().enumerate() {
                 *value = self.value(Block(block), index);
@@ -20,13 +31,13 @@ impl DType {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn value(self, block: Block, i: usize) -> f32 {
         let bytes = block.0;
         match self {
             DType::F32 => f32::from_le_bytes([bytes[0], bytes[1], bytes[2], bytes[3]]),
             DType::F16 => block.half(0),
-            DType::BF16 => bf16::from_le_bytes([bytes[0], bytes[1]]).to_f32(),
+            DType::BF16 => f32::from_le_bytes([0, 0, bytes[0], bytes[1]]),
             DType::Q8_0 => block.half(0) * f32::from(bytes[2 + i] as i8),
             DType::Q4_0 => block.half(0) * (block.plane(2, 4, 16, i) - 8) as f32,
             DType::Q4_1 => block.half(0) * block.plane(4, 4, 16, i) as f32 + block.half(2),

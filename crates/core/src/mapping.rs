@@ -7,6 +7,10 @@ use memmap2::Mmap;
 
 use crate::{Error, Result, ensure};
 
+/// Reading one byte can map this much of a file, so releasing must reach as far.
+#[cfg(unix)]
+const LARGEST_PAGE: usize = 2 << 20;
+
 enum Storage {
     Mapped(Mmap),
     Owned(Vec<u8>),
@@ -42,15 +46,15 @@ impl Bytes {
         Some(Self { storage: self.storage.clone(), range: self.range.start + start..self.range.start + end })
     }
 
-    /// Takes these bytes out of the process's resident memory. They stay readable, and return when they are next read.
+    /// Takes these bytes and their neighbours out of resident memory. They stay readable, and return when next read.
     pub fn release(&self) {
         #[cfg(unix)]
         if let Storage::Mapped(mapping) = &*self.storage {
+            let start = self.range.start / LARGEST_PAGE * LARGEST_PAGE;
+            let end = self.range.end.next_multiple_of(LARGEST_PAGE).min(mapping.len());
             // SAFETY: the mapping is a shared, read-only view of a file, so dropped pages come back with the same
             // contents. A refusal only costs memory.
-            let _ = unsafe {
-                mapping.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, self.range.start, self.range.len())
-            };
+            let _ = unsafe { mapping.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start, end - start) };
         }
     }
 

@@ -4,6 +4,12 @@ use half::f16;
 
 use crate::DType;
 
+/// Rounds half away from zero to a signed byte, in a form that vectorizes without any particular instruction.
+fn round(value: f32) -> u8 {
+    // Adding 1.5 × 2²³ leaves the nearest integer in the low bits. Setting the last bit first breaks a tie outwards.
+    (f32::from_bits(value.to_bits() | 1) + 12_582_912.0).to_bits() as u8
+}
+
 /// Encodes one block. `dtype` is Q8_0 or Q4_0.
 pub(crate) fn quantize_block(dtype: DType, values: &[f32; 32], block: &mut [u8]) {
     // Magnitudes order like their bits, and a NaN outranks them all, so it reaches the scale and is not lost.
@@ -18,9 +24,7 @@ pub(crate) fn quantize_block(dtype: DType, values: &[f32; 32], block: &mut [u8])
     head.copy_from_slice(&f16::from_f32(scale).to_le_bytes());
     if dtype == DType::Q8_0 {
         for (code, value) in codes.iter_mut().zip(values) {
-            // Rounds half away from zero without a call to the C library.
-            let scaled = value * inverse;
-            *code = (scaled + 0.499_999_97f32.copysign(scaled)) as i8 as u8;
+            *code = round(value * inverse);
         }
     } else {
         let nibble = |value: f32| ((value * inverse + 8.5) as u8).min(15);

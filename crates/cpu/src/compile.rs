@@ -18,6 +18,9 @@ use crate::{
 /// About how much of the file a thread packs before it lets that part go, so that two copies are never resident.
 const PACKING_BYTES: usize = 2 << 20;
 
+/// Each holds a few MiB of the file at a time, and more of them would only wait for memory.
+const PACKING_THREADS: usize = 8;
+
 pub(crate) fn compile(device: CpuDevice, plan: &Plan, stages: Range<usize>, limits: &Limits) -> Result<CpuSegment> {
     ensure!(cfg!(target_endian = "little"), Runtime, "big-endian CPUs are not supported");
     ensure!(!stages.is_empty() && stages.end <= plan.stages.len(), Runtime, "the plan has no stages {stages:?}");
@@ -226,7 +229,7 @@ fn pack(threads: usize, matrices: &[(&Weight, Matrix)], len: usize) -> Result<Bu
     let mut arena = Buffer::dense(len)?;
     let shared = Shared::new(&mut arena);
     // The pool is not the segment's, so that its large scratch memory is given back.
-    Pool::new(threads, scratch)?.run(tasks.len(), |task, scratch| {
+    Pool::new(threads.min(PACKING_THREADS), scratch)?.run(tasks.len(), |task, scratch| {
         let (weight, matrix, strips) = &tasks[task];
         for strip in strips.clone() {
             // SAFETY: each strip of each matrix has its own part of the arena, and belongs to one task.
@@ -235,7 +238,5 @@ fn pack(threads: usize, matrices: &[(&Weight, Matrix)], len: usize) -> Result<Bu
         }
         weight.release(strips.start * STRIP..weight.rows().min(strips.end * STRIP));
     });
-    // The system maps the neighbours of a page that is read, which brings back some of what was released.
-    matrices.iter().for_each(|(weight, _)| weight.release(0..weight.rows()));
     Ok(arena)
 }

@@ -6,6 +6,7 @@ use std::{
 };
 
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
+use serde_json::{Map, Value};
 use tokenmill_core::{Bytes, DType, Error, Result, ensure, error};
 
 use crate::{
@@ -65,10 +66,7 @@ pub(crate) fn checkpoint(folder: &Path, weights: Option<&Path>) -> Result<Checkp
     let Some(architecture) = values["model_type"].as_str().map(str::to_owned) else {
         return Err(error!(Model, "`model_type` is missing; download the file again").in_file(&path));
     };
-    // Of the two spellings of the RoPE settings, only the newer is kept.
-    if values["rope_parameters"].is_null() {
-        values["rope_parameters"] = values["rope_scaling"].take();
-    }
+    merge_rope_settings(&mut values).map_err(|error| error.in_file(&path))?;
     let config = Config::new(Format::Folder, &architecture, values);
 
     let mut files = weight_files(folder);
@@ -90,6 +88,22 @@ pub(crate) fn checkpoint(folder: &Path, weights: Option<&Path>) -> Result<Checkp
         }
     }
     Ok(Checkpoint::new(config, tensors))
+}
+
+/// Gathers the RoPE settings under their newest names. Where there are both, `rope_scaling` was added by hand, and wins.
+fn merge_rope_settings(config: &mut Value) -> Result<()> {
+    let mut merged = Map::new();
+    for key in ["rope_parameters", "rope_scaling"] {
+        let settings = config[key].take();
+        ensure!(settings.is_null() || settings.is_object(), Model, "`{key}` is {settings}, but must be an object");
+        let mut settings = settings.as_object().cloned().unwrap_or_default();
+        if let Some(kind) = settings.remove("type") {
+            settings.entry("rope_type").or_insert(kind);
+        }
+        merged.extend(settings);
+    }
+    config["rope_parameters"] = merged.into();
+    Ok(())
 }
 
 fn read_safetensors(path: &Path) -> Result<Tensors> {

@@ -46,10 +46,7 @@ impl Source {
             let name = file.file_name().unwrap_or_default().to_string_lossy();
             split_name(&name).map_or(&*name, |(stem, ..)| stem).to_owned()
         });
-        if ggufs.is_empty()
-            || path.join("config.json").exists()
-            || !files_with_extension(path, "safetensors")?.is_empty()
-        {
+        if ggufs.is_empty() || !files_with_extension(path, "safetensors")?.is_empty() {
             return Ok(Self { path: path.to_owned(), layout: Layout::Folder { weights: None } });
         }
         let example = ggufs[0].display();

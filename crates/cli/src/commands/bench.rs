@@ -47,7 +47,7 @@ pub fn run(args: &Args) -> Outcome {
         InvalidInput,
         "this takes {needed} tokens of context, and there are {available}; lower --depth, --prompt-tokens or --new-tokens"
     );
-    options.context = Some(needed);
+    options.context = Some(needed.max(2));
     let (model, load_time) = args.loading.load(&options)?;
 
     let bench = Bench { model: &model, depth, sequences: args.parallel };

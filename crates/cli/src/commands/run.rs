@@ -65,20 +65,21 @@ pub fn run(args: &Args) -> Outcome {
     prompt.validate()?;
     let mut options = args.loading.options();
     options.chat_template.clone_from(&args.framing.chat_template);
-    let show_prompt = |tokenizer: &Tokenizer| {
-        args.show_tokens
-            .then(|| tokenizer.encode_prompt(&prompt).map(|ids| show_tokens("prompt", &ids, tokenizer)))
-            .transpose()
-    };
 
     if args.print_prompt {
         let tokenizer = Tokenizer::load(args.loading.path(), &options)?;
         let text = tokenizer.render(&prompt)?;
-        show_prompt(&tokenizer)?;
+        match tokenizer.encode_prompt(&prompt) {
+            Ok(ids) if args.show_tokens => show_tokens("prompt", &ids, &tokenizer),
+            Ok(_) => {}
+            Err(refusal) => note!("warning: running this would be refused: {refusal}"),
+        }
         return if args.json { output::print_line(json!({"prompt": text})) } else { output::print(&text) };
     }
     let (model, load_time) = args.loading.load(&options)?;
-    show_prompt(model.tokenizer())?;
+    if args.show_tokens {
+        show_tokens("prompt", &model.tokenizer().encode_prompt(&prompt)?, model.tokenizer());
+    }
     if let Some(path) = &args.dump_logits {
         return dump_logits(args, &model, prompt, path);
     }

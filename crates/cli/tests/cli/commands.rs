@@ -95,7 +95,11 @@ fn chat_takes_piped_turns_and_leaves_cleanly() {
 
 #[test]
 fn bench_reports_both_rates() {
-    for extra in [&[][..], &["--depth", "100", "--parallel", "3", "--prompt-tokens", "70", "--new-tokens", "300"]] {
+    for extra in [
+        &[][..],
+        &["--prompt-tokens", "1", "--new-tokens", "1"],
+        &["--depth", "100", "--parallel", "3", "--prompt-tokens", "70", "--new-tokens", "300"],
+    ] {
         let report = on_llama(&[&["bench", "--json"], extra].concat(), "").json();
         assert!(
             ["prefill", "decode"]
@@ -130,7 +134,7 @@ fn inspect_describes_the_model() {
 
 #[test]
 fn a_mistake_gets_one_line_and_the_right_code() {
-    let wrong_calls: [(&[&str], &str); 14] = [
+    let wrong_calls: [(&[&str], &str); 15] = [
         (&[], "empty"),
         (&[" "], "empty"),
         (&["x", "--temperature", "-1"], "temperature"),
@@ -140,6 +144,7 @@ fn a_mistake_gets_one_line_and_the_right_code() {
         (&["x", "--max-tokens", "0"], "max-tokens"),
         (&["x", "--stop", ""], "stop string"),
         (&["x", "--threads", "0"], "threads"),
+        (&["x", "--context", "-1"], "--context"),
         (&["x", "--kernels", "z80"], "portable"),
         (&["x", "--device", "gpu"], "--device"),
         (&["x", "--raw", "--system", "y"], "--system"),
@@ -154,6 +159,23 @@ fn a_mistake_gets_one_line_and_the_right_code() {
     on_llama(&["run"], b"\x80").refused(1, "UTF-8");
     feed(tokenmill(&["run", "x", "-m", "models/absent.gguf"]), "").refused(1, "models/absent.gguf does not exist");
     feed(tokenmill(&["run", "x"]), "").refused(1, "not in the cache");
+}
+
+#[test]
+fn a_faulty_tokenizer_gets_one_line_and_dropout_is_ignored() {
+    let tokenize = |part: &str, value: Value| {
+        let folder = tempfile::tempdir().unwrap();
+        let mut json: Value = serde_json::from_slice(&fs::read(tiny("llama/tokenizer.json")).unwrap()).unwrap();
+        *json.pointer_mut(part).unwrap() = value;
+        fs::write(folder.path().join("tokenizer.json"), json.to_string()).unwrap();
+        feed(tokenmill(&["tokenize", "the mill", "-m", folder.path().to_str().unwrap()]), "")
+    };
+    tokenize("/pre_tokenizer", json!({"type": "FixedLength", "length": 0})).refused(1, "tokenizer");
+    tokenize("/normalizer", json!({"type": "Replace", "pattern": {"String": ""}, "content": "x"}))
+        .refused(1, "tokenizer");
+    let sound = on_llama(&["tokenize", "the mill"], "").json();
+    assert_eq!(tokenize("/model/dropout", json!(1.0)).json(), sound);
+    assert_eq!(tokenize("/post_processor/special_tokens", json!({})).json(), sound);
 }
 
 #[test]

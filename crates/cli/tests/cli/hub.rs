@@ -187,6 +187,20 @@ fn a_corrupt_download_is_discarded() {
 }
 
 #[test]
+fn a_damaged_or_partial_cache_is_repaired() {
+    let hub = Hub::new(&[]);
+    let snapshot = PathBuf::from(hub.run(&["pull", "org/tiny"]).text().trim_end());
+    fs::write(snapshot.join("model.safetensors"), vec![0; sound_weights().unwrap().len()]).unwrap();
+    hub.run(&["pull", "org/tiny"]).text();
+    assert_eq!(hub.weights(), sound_weights());
+
+    fs::remove_file(snapshot.join("generation_config.json")).unwrap();
+    let stops =
+        |args: &[&str]| hub.run(&[&["inspect", "--json", "org/tiny"], args].concat()).json()["stop_tokens"].clone();
+    assert_eq!([stops(&["--offline"]), stops(&[])].map(|stops| stops.as_array().unwrap().len()), [1, 2]);
+}
+
+#[test]
 fn two_processes_share_one_download() {
     let hub = Hub::new(&[Fault::DropAfter(1000)]);
     let children = [(); 2].map(|()| hub.command(&["pull", "org/tiny"]).spawn().unwrap());

@@ -21,8 +21,10 @@ pub(super) struct Decoder {
     pub context: usize,
     pub epsilon: f32,
     pub frequencies: Arc<[f32]>,
-    /// The query, key and value maps must have biases. Otherwise any map has one only if the file does.
+    /// Which maps must have biases. The others have one only if the file does, since GGUF has no such settings.
     pub qkv_bias: bool,
+    pub output_bias: bool,
+    pub feed_forward_bias: bool,
     /// Each query and key head is normalized before RoPE.
     pub head_norms: bool,
     /// The file interleaves the two halves of each query and key head.
@@ -34,7 +36,7 @@ fn embedding() -> Name {
 }
 
 impl Decoder {
-    /// Reads the sizes, with every switch off.
+    /// Reads the settings that every family spells alike.
     pub fn read(checkpoint: &Checkpoint) -> Result<Self> {
         let config = &checkpoint.config;
         config.allow_only(&name("hidden_act", ""), &["silu".into(), "swish".into()])?;
@@ -49,6 +51,7 @@ impl Decoder {
         let head_size = name("head_dim", "attention.key_length");
         let head_size = config.count(&head_size, Some(width / heads).filter(|&size| size > 0))?;
         ensure!(head_size <= 4096, Model, "the head size is {head_size}, over the limit of 4096");
+        let is_on = |key: &str| config.get(&name(key, "")) == Some(&true.into());
         Ok(Self {
             layers: config.count(&name("num_hidden_layers", "block_count"), None)?,
             width,
@@ -60,7 +63,9 @@ impl Decoder {
             context: config.count(&name("max_position_embeddings", "context_length"), None)?,
             epsilon: config.number(&name("rms_norm_eps", "attention.layer_norm_rms_epsilon"), Some(1e-6))? as f32,
             frequencies: rope::frequencies(checkpoint, head_size)?,
-            qkv_bias: false,
+            qkv_bias: is_on("attention_bias"),
+            output_bias: is_on("attention_bias"),
+            feed_forward_bias: is_on("mlp_bias"),
             head_norms: false,
             interleaved_heads: false,
         })
@@ -71,7 +76,8 @@ impl Decoder {
         // Errors in the output matrix reach the logits undamped, so it never gets fewer than 8 bits.
         let table = |name: &Name| loader.matrix(name, self.vocabulary, self.width, quant.and(Some(Quant::Q8)));
         let (embedding, head) = (table(&embedding())?, name("lm_head.weight", "output.weight"));
-        let head = if checkpoint.has(&head) { table(&head)? } else { embedding.clone() };
+        let untied = checkpoint.config.get(&name("tie_word_embeddings", "")) == Some(&false.into());
+        let head = if checkpoint.has(&head) || untied { table(&head)? } else { embedding.clone() };
 
         let mut x = loader.builder.embed(embedding);
         loader.builder.end_stage(x);
@@ -95,7 +101,8 @@ struct Loader<'a> {
 
 impl Loader<'_> {
     fn layer(&mut self, index: usize, mut x: Value) -> Result<Value> {
-        let &Decoder { width, feed_forward, heads, kv_heads, head_size, qkv_bias, .. } = self.decoder;
+        let &Decoder { width, feed_forward, heads, kv_heads, head_size, .. } = self.decoder;
+        let &Decoder { qkv_bias, output_bias, feed_forward_bias, .. } = self.decoder;
         let layer = name(format!("model.layers.{index}"), format!("blk.{index}"));
         let part = |folder: &str, gguf: &str| layer.join(folder, gguf);
 
@@ -122,14 +129,14 @@ impl Loader<'_> {
             // Past the last attention, a row serves only its own logits.
             [mixed, x] = [mixed, x].map(|value| self.builder.select_rows(value));
         }
-        let output = self.affine(&part("self_attn.o_proj", "attn_output"), width, heads * head_size, false)?;
+        let output = self.affine(&part("self_attn.o_proj", "attn_output"), width, heads * head_size, output_bias)?;
         let [x] = self.builder.linear("attention output", mixed, [output], Some(x));
 
         let normed = self.norm(&part("post_attention_layernorm", "ffn_norm"), x, width)?;
-        let gate = self.affine(&part("mlp.gate_proj", "ffn_gate"), feed_forward, width, false)?;
-        let up = self.affine(&part("mlp.up_proj", "ffn_up"), feed_forward, width, false)?;
+        let gate = self.affine(&part("mlp.gate_proj", "ffn_gate"), feed_forward, width, feed_forward_bias)?;
+        let up = self.affine(&part("mlp.up_proj", "ffn_up"), feed_forward, width, feed_forward_bias)?;
         let hidden = self.builder.gated_linear(normed, gate, up);
-        let down = self.affine(&part("mlp.down_proj", "ffn_down"), width, feed_forward, false)?;
+        let down = self.affine(&part("mlp.down_proj", "ffn_down"), width, feed_forward, feed_forward_bias)?;
         let [x] = self.builder.linear("down", hidden, [down], Some(x));
         Ok(x)
     }

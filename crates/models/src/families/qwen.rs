@@ -9,7 +9,7 @@ const STOP_TOKENS: &[&str] = &["<|im_end|>", "<|endoftext|>"];
 
 pub(super) const QWEN2: Family = Family {
     name: "qwen2",
-    describe: |checkpoint| Ok(Decoder { qkv_bias: true, ..shared(checkpoint)? }),
+    describe: |checkpoint| Ok(Decoder { qkv_bias: true, output_bias: false, ..shared(checkpoint)? }),
     stop_tokens: STOP_TOKENS,
 };
 

@@ -23,8 +23,7 @@ pub(super) fn frequencies(checkpoint: &Checkpoint, head_size: usize) -> Result<A
     let pairs = head_size / 2;
     let mut frequencies: Vec<f64> = (0..pairs).map(|i| theta.powf(-(i as f64) / pairs as f64)).collect();
 
-    let kinds = [setting("rope_type", "rope.scaling.type"), setting("type", "")];
-    let kind = kinds.iter().find(|kind| config.get(kind).is_some()).unwrap_or(&kinds[0]);
+    let kind = &setting("rope_type", "rope.scaling.type");
     config.allow_only(kind, &["default", "none", "linear", "llama3"].map(Into::into))?;
     match config.get(kind).and_then(|kind| kind.as_str()) {
         Some("llama3") => scale_as_llama3(config, &mut frequencies)?,
