@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use serde_json::{Value, json};
-use tokenmill_core::{Error, ErrorKind, Result, ensure, error};
+use tokenmill_core::{Result, ensure, error};
+use tokenmill_models::{parse_object, read_text};
 
 /// The start of a text. A string converts to a chat with that one message from the user.
 #[derive(Clone, Debug)]
@@ -69,14 +70,14 @@ impl Chat {
 
     /// Reads a JSON object with `messages` and optional `tools`, as Transformers' chat templates take them.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
-        let json = tokenmill_models::read_json(path.as_ref()).map_err(|cause| match cause.kind() {
-            ErrorKind::Model => Error::new(ErrorKind::InvalidInput, cause.to_string()),
-            _ => cause,
+        let path = path.as_ref();
+        let json = parse_object(&read_text(path)?).map_err(|problem| {
+            error!(InvalidInput, "{} {problem}; write it as {{\"messages\": [...]}}", path.display())
         })?;
-        Self::from_json(json).map_err(|error| error.in_file(path.as_ref()))
+        Self::from_json(json).map_err(|error| error.in_file(path))
     }
 
-    pub(crate) fn from_json(mut json: Value) -> Result<Self> {
+    fn from_json(mut json: Value) -> Result<Self> {
         if let Some(key) =
             json.as_object().and_then(|json| json.keys().find(|&key| key != "messages" && key != "tools"))
         {

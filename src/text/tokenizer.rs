@@ -136,6 +136,11 @@ impl Tokenizer {
         variables.insert("add_generation_prompt".into(), true.into());
         variables.extend(chat.think.map(|think| ("enable_thinking".into(), think.into())));
         let mut text = template.render(&variables)?;
+        ensure!(
+            !text.trim().is_empty(),
+            Model,
+            "the chat template gave an empty prompt; give another (--chat-template)"
+        );
 
         // A template without the switch is steered by writing the start of the reply for it.
         if let Some(think) = chat.think.filter(|_| !template.reads("enable_thinking")) {

@@ -9,7 +9,10 @@ use std::{
 };
 
 use aho_corasick::AhoCorasick;
-use tokenizers::{DecoderWrapper, Model, ModelWrapper, OffsetReferential, OffsetType, PreTokenizer, Tokenizer};
+use tokenizers::{
+    DecoderWrapper, Model, ModelWrapper, NormalizerWrapper, OffsetReferential, OffsetType, PostProcessorWrapper,
+    PreTokenizer, PreTokenizerWrapper, Tokenizer, TokenizerImpl, models::bpe::BPE,
+};
 use tokenmill_core::{Result, error};
 use tokenmill_models::{self as models, read_text};
 
@@ -186,7 +189,11 @@ pub fn is_reading_tokenizer() -> bool {
 
 fn from_json(path: &Path) -> Result<Tokenizer> {
     let text = read_text(path)?;
-    let parsed = guarded(|| Tokenizer::from_bytes(&text));
+    // Saying that the model is BPE, as it nearly always is, spares the crate several copies of the vocabulary.
+    type BpeTokenizer =
+        TokenizerImpl<BPE, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
+    let parsed =
+        guarded(|| BpeTokenizer::from_bytes(&text).map(Tokenizer::from).or_else(|_| Tokenizer::from_bytes(&text)));
     let mut tokenizer = parsed.map_err(|cause| match models::read_json(path) {
         Err(not_json) => not_json,
         Ok(_) => error!(Model, "{} is not a valid tokenizer ({cause}); download it again", path.display()),

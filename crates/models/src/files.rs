@@ -40,15 +40,16 @@ pub fn read_text(path: &Path) -> Result<String> {
 /// Reads a file that holds one JSON object.
 pub fn read_json(path: &Path) -> Result<Value> {
     let text = read_text(path)?;
-    let problem = match serde_json::from_str::<Value>(&text) {
-        Ok(value) if value.is_object() => return Ok(value),
-        Ok(_) => "does not hold a JSON object; repair it or download it again".to_owned(),
-        Err(cause) => match recognize(text.as_bytes()) {
-            Some(problem) => problem.to_owned(),
-            None => format!("is not valid JSON ({cause}); repair it or download it again"),
-        },
-    };
-    Err(error!(Model, "{} {problem}", path.display()))
+    parse_object(&text).map_err(|problem| match recognize(text.as_bytes()) {
+        Some(known) => error!(Model, "{} {known}", path.display()),
+        None => error!(Model, "{} {problem}; repair it or download it again", path.display()),
+    })
+}
+
+/// Parses one JSON object. An error completes the sentence "FILE ...".
+pub fn parse_object(text: &str) -> Result<Value, String> {
+    let value: Value = serde_json::from_str(text).map_err(|cause| format!("is not valid JSON ({cause})"))?;
+    if value.is_object() { Ok(value) } else { Err("does not hold a JSON object".to_owned()) }
 }
 
 /// Reads a JSON file that a model may lack, in which case the result is null.

@@ -52,7 +52,7 @@ fn weight_files(folder: &Path) -> Result<Vec<PathBuf>> {
     ensure!(
         !found.is_empty(),
         Model,
-        "{} has no model.safetensors; download the weights as safetensors (PyTorch .bin files are not read)",
+        "{} has no model.safetensors; download the weights as safetensors, not PyTorch .bin, or name a GGUF file",
         folder.display()
     );
     Ok(found)

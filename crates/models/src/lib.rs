@@ -12,7 +12,7 @@ mod source;
 mod text;
 
 pub use families::{Architecture, Quant};
-pub use files::{decode_text, read_json, read_text};
+pub use files::{decode_text, parse_object, read_json, read_text};
 pub use folder::shard_names;
 pub use gguf::split_name;
 pub use source::Source;

@@ -46,7 +46,9 @@ impl Source {
             let name = file.file_name().unwrap_or_default().to_string_lossy();
             split_name(&name).map_or(&*name, |(stem, ..)| stem).to_owned()
         });
-        if ggufs.is_empty() || !files_with_extension(path, "safetensors")?.is_empty() {
+        // GGUF repositories often have a config.json. With a tokenizer too, it is a folder whose weights are missing.
+        let is_folder_model = ["config.json", "tokenizer.json"].iter().all(|file| path.join(file).exists());
+        if ggufs.is_empty() || is_folder_model || !files_with_extension(path, "safetensors")?.is_empty() {
             return Ok(Self { path: path.to_owned(), layout: Layout::Folder { weights: None } });
         }
         let example = ggufs[0].display();
