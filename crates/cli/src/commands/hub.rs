@@ -34,6 +34,9 @@ pub struct ListArgs {
     /// Print a JSON array
     #[arg(long)]
     json: bool,
+    /// Accepted as everywhere else; listing never uses the network
+    #[arg(long)]
+    offline: bool,
 }
 
 pub fn list(args: &ListArgs) -> Outcome {
