@@ -4,6 +4,8 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 
 pub(crate) use portable::Portable;
@@ -19,6 +21,10 @@ pub(crate) fn supported() -> Vec<&'static dyn Kernels> {
         avx2::Avx2::<true>::detect(),
         #[cfg(target_arch = "x86_64")]
         avx2::Avx2::<false>::detect(),
+        #[cfg(target_arch = "aarch64")]
+        neon::Neon::<true>::detect(),
+        #[cfg(target_arch = "aarch64")]
+        neon::Neon::<false>::detect(),
         Some(&Portable::<8> as &dyn Kernels),
     ];
     paths.into_iter().flatten().collect()
@@ -26,6 +32,7 @@ pub(crate) fn supported() -> Vec<&'static dyn Kernels> {
 
 /// How an instruction set multiplies bytes.
 #[derive(Clone, Copy, PartialEq, Eq)]
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 pub(crate) enum ByteProduct {
     /// Signed by signed, summed in 32 bits.
     Signed,
@@ -119,7 +126,7 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
 }
 
 /// Defines methods that are a single use of intrinsics.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
     ($($($keyword:ident)+ ($($argument:ident: $type:ty),*) $(-> $result:ty)? $body:block)+) => {$(
         #[inline(always)]
@@ -129,5 +136,5 @@ macro_rules! intrinsics {
         }
     )+};
 }
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use intrinsics;

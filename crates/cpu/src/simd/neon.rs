@@ -1,0 +1,109 @@
+//! NEON, with or without the dot-product instructions.
+
+use std::arch::{aarch64::*, asm, is_aarch64_feature_detected};
+
+use super::{ByteProduct, Simd, intrinsics};
+use crate::kernels::Kernels;
+
+#[derive(Clone, Copy)]
+pub(super) struct Neon<const DOTPROD: bool>(());
+
+impl<const DOTPROD: bool> Neon<DOTPROD> {
+    pub fn detect() -> Option<&'static dyn Kernels> {
+        (is_aarch64_feature_detected!("neon") && (!DOTPROD || is_aarch64_feature_detected!("dotprod")))
+            .then_some(&Self(()))
+    }
+}
+
+#[target_feature(enable = "neon")]
+#[inline(never)]
+fn with_neon<R>(kernel: impl FnOnce() -> R) -> R {
+    kernel()
+}
+
+#[target_feature(enable = "neon,dotprod")]
+#[inline(never)]
+fn with_dotprod<R>(kernel: impl FnOnce() -> R) -> R {
+    kernel()
+}
+
+/// The intrinsic for this is not stable.
+#[target_feature(enable = "neon,dotprod")]
+#[inline]
+fn sdot(mut sums: int32x4_t, a: int8x16_t, b: int8x16_t) -> int32x4_t {
+    // SAFETY: the instruction is enabled, and touches only these registers.
+    unsafe {
+        asm!("sdot {:v}.4s, {:v}.16b, {:v}.16b", inout(vreg) sums, in(vreg) a, in(vreg) b, options(pure, nomem, nostack, preserves_flags));
+    }
+    sums
+}
+
+impl<const DOTPROD: bool> Simd for Neon<DOTPROD> {
+    const NAME: &'static str = if DOTPROD { "neon-dotprod" } else { "neon" };
+    const LANES: usize = 4;
+    const REGISTERS: usize = 32;
+    const BYTE_PRODUCT: ByteProduct = ByteProduct::Signed;
+
+    type Floats = float32x4_t;
+    type Ints = int32x4_t;
+
+    #[inline(always)]
+    fn enable<R>(self, kernel: impl FnOnce() -> R) -> R {
+        // SAFETY: `self` comes only from `detect`, which found these features.
+        unsafe { if DOTPROD { with_dotprod(kernel) } else { with_neon(kernel) } }
+    }
+
+    intrinsics! {
+        fn prefetch(address: *const u8) { asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags)) }
+
+        fn splat(value: f32) -> float32x4_t { vdupq_n_f32(value) }
+        unsafe fn load_f32(from: *const u8) -> float32x4_t { vreinterpretq_f32_u8(vld1q_u8(from)) }
+        unsafe fn load_f16(from: *const u8) -> float32x4_t {
+            let floats;
+            asm!("fcvtl {:v}.4s, {:v}.4h", lateout(vreg) floats, in(vreg) vld1_u8(from), options(pure, nomem, nostack, preserves_flags));
+            floats
+        }
+        unsafe fn store(to: *mut u8, value: float32x4_t) { vst1q_u8(to, vreinterpretq_u8_f32(value)) }
+        fn add(a: float32x4_t, b: float32x4_t) -> float32x4_t { vaddq_f32(a, b) }
+        fn mul(a: float32x4_t, b: float32x4_t) -> float32x4_t { vmulq_f32(a, b) }
+        fn div(a: float32x4_t, b: float32x4_t) -> float32x4_t { vdivq_f32(a, b) }
+        fn mul_add(a: float32x4_t, b: float32x4_t, c: float32x4_t) -> float32x4_t { vfmaq_f32(c, a, b) }
+        fn max(a: float32x4_t, b: float32x4_t) -> float32x4_t { vmaxq_f32(a, b) }
+        fn min(a: float32x4_t, b: float32x4_t) -> float32x4_t { vminq_f32(a, b) }
+        fn bits(value: float32x4_t) -> int32x4_t { vreinterpretq_s32_f32(value) }
+
+        fn splat_int(value: i32) -> int32x4_t { vdupq_n_s32(value) }
+        unsafe fn load_u16(from: *const u8) -> int32x4_t { vreinterpretq_s32_u32(vmovl_u16(vreinterpret_u16_u8(vld1_u8(from)))) }
+        unsafe fn load_i8(from: *const u8) -> int32x4_t {
+            vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(from.cast::<i32>().read_unaligned())))))
+        }
+        unsafe fn store_i8(to: *mut u8, value: int32x4_t) {
+            let shorts = vmovn_s32(value);
+            to.cast::<i32>().write_unaligned(vget_lane_s32::<0>(vreinterpret_s32_s8(vmovn_s16(vcombine_s16(shorts, shorts)))))
+        }
+        fn add_int(a: int32x4_t, b: int32x4_t) -> int32x4_t { vaddq_s32(a, b) }
+        fn and(a: int32x4_t, b: int32x4_t) -> int32x4_t { vandq_s32(a, b) }
+        fn or(a: int32x4_t, b: int32x4_t) -> int32x4_t { vorrq_s32(a, b) }
+        fn xor(a: int32x4_t, b: int32x4_t) -> int32x4_t { veorq_s32(a, b) }
+        fn shift_left(value: int32x4_t, count: usize) -> int32x4_t { vshlq_s32(value, vdupq_n_s32(count as i32)) }
+        fn shift_right(value: int32x4_t, count: usize) -> int32x4_t {
+            vreinterpretq_s32_u32(vshlq_u32(vreinterpretq_u32_s32(value), vdupq_n_s32(-(count as i32))))
+        }
+        fn look_up(table: [i8; 16], indices: int32x4_t) -> int32x4_t {
+            vreinterpretq_s32_s8(vqtbl1q_s8(vld1q_s8(table.as_ptr()), vreinterpretq_u8_s32(indices)))
+        }
+        fn convert(value: int32x4_t) -> float32x4_t { vcvtq_f32_s32(value) }
+        fn reinterpret(value: int32x4_t) -> float32x4_t { vreinterpretq_f32_s32(value) }
+
+        fn dot(partial: int32x4_t, weights: int32x4_t, inputs: int32x4_t) -> int32x4_t {
+            let (weights, inputs) = (vreinterpretq_s8_s32(weights), vreinterpretq_s8_s32(inputs));
+            if DOTPROD {
+                sdot(partial, weights, inputs)
+            } else {
+                // An input is never -128, so a pair of products fits in 16 bits.
+                let low = vmull_s8(vget_low_s8(weights), vget_low_s8(inputs));
+                vpadalq_s16(partial, vpaddq_s16(low, vmull_high_s8(weights, inputs)))
+            }
+        }
+    }
+}
