@@ -152,7 +152,7 @@ impl Loader<'_> {
         ensure!(
             weight.dtype().is_float(),
             InvalidInput,
-            "it is already quantized ({}), and only float weights can be quantized while loading; drop `quant`",
+            "it is already quantized ({}), and only float weights can be quantized while loading; drop --quant",
             weight.dtype()
         );
         Ok(weight.quantized(quant.dtype()))
