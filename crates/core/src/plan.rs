@@ -26,7 +26,7 @@ pub struct ValueShape {
     pub width: usize,
 }
 
-/// The shape of one layer's paged keys and values, which are kept in f16.
+/// The shape of one layer's paged keys and values, whose elements take 16 bits each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Cache {
     /// The number of key and value heads.

@@ -2,16 +2,16 @@
 
 use std::{collections::HashMap, ops::Range};
 
-use half::f16;
+use crate::{Affine, Batch, Device, Limits, Op, PAGE_SIZE, Plan, Result, Segment, StateEdit, Value, Weight};
 
-use crate::{Affine, Batch, Device, Limits, Op, PAGE_SIZE, Plan, Result, Segment, StateEdit, Value};
+type Rounding = fn(&Op, &Weight, &mut [f32]);
 
 /// The device that others are tested against.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ReferenceDevice {
-    /// Rounds the inputs of products with quantized weights to 8 bits in blocks of 32, as the CPU kernels do. They can
-    /// then be held to a tolerance that is tight enough to show a single wrong bit.
-    pub round_activations: bool,
+    /// Rounds the input of one of an op's weights as some kernels do. They can then be held to a tolerance that is
+    /// tight enough to show a single wrong bit.
+    pub round_input: Option<Rounding>,
 }
 
 impl Device for ReferenceDevice {
@@ -85,7 +85,7 @@ impl Interpreter {
             }
             Op::Linear { input, projections } => {
                 let project = |projection: &crate::Projection| {
-                    let mut result = self.apply(&projection.map, *input);
+                    let mut result = self.apply(op, &projection.map, *input);
                     if let Some(residual) = projection.residual {
                         result.iter_mut().zip(&self.values[residual.0]).for_each(|(y, residual)| *y += residual);
                     }
@@ -94,7 +94,7 @@ impl Interpreter {
                 return projections.iter().map(project).collect();
             }
             Op::GatedLinear { input, gate, up, .. } => {
-                let pairs = self.apply(gate, *input).into_iter().zip(self.apply(up, *input));
+                let pairs = self.apply(op, gate, *input).into_iter().zip(self.apply(op, up, *input));
                 result.extend(pairs.map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up));
             }
             Op::Rope { input, frequencies, .. } => {
@@ -109,8 +109,7 @@ impl Interpreter {
                     let cell =
                         |position: usize| (*cache, batch.pages(span)[position / PAGE_SIZE], position % PAGE_SIZE);
                     for row in span.rows.clone() {
-                        let stored = [key, value]
-                            .map(|&x| self.row(x, row).iter().map(|&x| f16::from_f32(x).to_f32()).collect());
+                        let stored = [key, value].map(|&x| self.row(x, row).to_vec());
                         self.cells.insert(cell(span.position(row)), stored);
                         let past: Vec<_> = (0..=span.position(row)).map(|p| &self.cells[&cell(p)]).collect();
                         result.extend(attend(self.row(*query, row), &past, self.plan.caches[*cache].head_size, *scale));
@@ -122,15 +121,10 @@ impl Interpreter {
         vec![result]
     }
 
-    fn apply(&self, map: &Affine, input: Value) -> Vec<f32> {
+    fn apply(&self, op: &Op, map: &Affine, input: Value) -> Vec<f32> {
         let mut input = self.values[input.0].clone();
-        if self.device.round_activations && !map.weight.dtype().is_float() {
-            for block in input.chunks_mut(32) {
-                let largest = block.iter().fold(f32::MIN_POSITIVE, |largest, x| largest.max(x.abs()));
-                block
-                    .iter_mut()
-                    .for_each(|x| *x = (*x * (127.0 / largest.max(1e-30))).round_ties_even() * (largest / 127.0));
-            }
+        if let Some(round) = self.device.round_input {
+            round(op, &map.weight, &mut input);
         }
         let (weights, columns) = (map.weight.to_f32(), map.weight.columns());
         let bias = |output: usize| map.bias.as_ref().map_or(0.0, |bias| bias[output]);

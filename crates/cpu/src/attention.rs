@@ -6,13 +6,19 @@ use tokenmill_core::{Batch, Limits, Result, Span};
 
 use crate::{
     buffer::{Buffer, Shared},
-    kernels::{Kernels, Queries, SEGMENT, SEGMENT_SCRATCH, Summary},
+    kernels::{Kernels, Queries, Role, SCORES_LEN, SEGMENT, Segment, Summary},
     pages::{Pages, Placement},
     pool::Pool,
 };
 
 /// The queries in a task. They go through a segment together, while it is in the cache.
 const TASK_QUERIES: usize = 48;
+
+/// With up to this many queries in each task, reading keys and values takes longer than multiplying them.
+const DECODING_QUERIES: usize = 12;
+
+/// The scratch memory that the scores of a task take.
+const SEGMENT_SCRATCH: usize = TASK_QUERIES * SCORES_LEN;
 
 /// The floats kept for summaries that different threads write. A step that needs more has work enough without them.
 const SHARED_SUMMARIES: usize = 1 << 20;
@@ -68,36 +74,42 @@ impl Attention<'_> {
     pub fn run(&self, pool: &mut Pool, workspace: &mut Workspace, output: &mut [f32]) {
         let heads = self.placement.shape.heads;
         // SAFETY: each task has a different head, and nothing reads the pages during this region.
-        pool.run(heads, |head, _| unsafe { self.store(head) });
+        pool.run(heads, |head, scratch| unsafe { self.store(head, scratch) });
 
         let Workspace { tasks, summaries } = workspace;
         let segments = self.list_tasks(tasks);
         let (tasks, output) = (&tasks[..], Shared::new(output));
         let room = self.summary_len() * tasks.iter().map(|task| task.queries.len()).max().unwrap_or(0);
         let too_few_tasks = pool.threads() > 1 && heads * tasks.len() < 8 * pool.threads();
-        let split = too_few_tasks && segments > tasks.len() && heads * segments * room <= summaries.len();
+        // With few queries, memory is the limit. Each page is then best read from end to end, one head after another.
+        let is_decoding = room <= DECODING_QUERIES * self.summary_len();
+        let split =
+            (too_few_tasks || is_decoding) && segments > tasks.len() && heads * segments * room <= summaries.len();
 
         if split {
             let summaries = Shared::new(summaries);
-            pool.run(heads * segments, |index, scratch| {
-                let (head, segment) = (index / segments, index % segments);
+            let piece = |index: usize| {
+                let (segment, head) = (index / heads, index % heads);
                 let task = &tasks[tasks.partition_point(|task| task.segments_before <= segment) - 1];
+                (task, head, self.segment(task, head, segment - task.segments_before))
+            };
+            pool.run(heads * segments, |index, scratch| {
+                let ((task, head, segment), (_, _, next)) = (piece(index), piece((index + 1) % (heads * segments)));
                 let (scores, scratch) = scratch.split_at_mut(SEGMENT_SCRATCH);
                 // SAFETY: each index has its own room.
                 let summaries =
                     unsafe { summaries.part(index * room..index * room + task.queries.len() * self.summary_len()) };
-                self.attend(
-                    task,
-                    head,
-                    &self.queries(task, head, scratch),
-                    segment - task.segments_before,
-                    summaries,
-                    scores,
-                );
+                self.kernels.attend(&self.queries(task, head, scratch), [segment, next], summaries, scores);
             });
         }
-        pool.run(heads * tasks.len(), |index, scratch| {
-            let (head, task) = (index / tasks.len(), &tasks[index % tasks.len()]);
+        // The queries of a prompt take turns on one head, while that is in the cache.
+        let count = heads * tasks.len();
+        let piece = |index: usize| match is_decoding {
+            true => (&tasks[index / heads], index % heads),
+            false => (&tasks[index % tasks.len()], index / tasks.len()),
+        };
+        pool.run(count, |index, scratch| {
+            let ((task, head), (next_task, next_head)) = (piece(index), piece((index + 1) % count));
             let (stride, len) = (self.summary_len(), task.queries.len() * self.summary_len());
             let (scores, scratch) = scratch.split_at_mut(SEGMENT_SCRATCH);
             let (totals, scratch) = scratch.split_at_mut(len);
@@ -105,9 +117,13 @@ impl Attention<'_> {
             let queries = self.queries(task, head, scratch);
             for segment in 0..task.segments {
                 let next = if split {
-                    &summaries[(head * segments + task.segments_before + segment) * room..][..len]
+                    &summaries[((task.segments_before + segment) * heads + head) * room..][..len]
                 } else {
-                    self.attend(task, head, &queries, segment, fresh, scores);
+                    let next = match segment + 1 < task.segments {
+                        true => self.segment(task, head, segment + 1),
+                        false => self.segment(next_task, next_head, 0),
+                    };
+                    self.kernels.attend(&queries, [self.segment(task, head, segment), next], fresh, scores);
                     &*fresh
                 };
                 for (query, (total, next)) in totals.chunks_mut(stride).zip(next.chunks(stride)).enumerate() {
@@ -127,12 +143,15 @@ impl Attention<'_> {
 
     /// # Safety
     /// No other thread may be using this head of the cache.
-    unsafe fn store(&self, head: usize) {
-        let shape = self.placement.shape;
+    unsafe fn store(&self, head: usize, scratch: &mut [f32]) {
+        let (shape, padded) = (self.placement.shape, self.placement.padded_size());
+        let (key, value) = bytemuck::cast_slice_mut(&mut scratch[..padded]).split_at_mut(padded);
         for span in self.batch.spans() {
             for row in span.rows.clone() {
-                let pair = [self.key, self.value]
-                    .map(|x| &x[(row * shape.heads + head) * shape.head_size..][..shape.head_size]);
+                let start = (row * shape.heads + head) * shape.head_size;
+                let key_scale = self.kernels.round_head(Role::QueryOrKey, &self.key[start..][..shape.head_size], key);
+                let value_scale = self.kernels.round_head(Role::Value, &self.value[start..][..shape.head_size], value);
+                let pair = [(&*key, key_scale), (&*value, value_scale)];
                 // SAFETY: the caller has the head to itself.
                 unsafe { self.pages.store(self.placement, self.batch.pages(span), head, span.position(row), pair) };
             }
@@ -168,27 +187,21 @@ impl Attention<'_> {
     }
 
     fn queries<'s>(&self, task: &Task, head: usize, scratch: &'s mut [f32]) -> Queries<'s> {
-        for (query, scaled) in task.queries.clone().zip(scratch.chunks_mut(self.placement.shape.head_size)) {
-            let values = &self.query[self.place_of(task, head, query)];
-            scaled.iter_mut().zip(values).for_each(|(scaled, value)| *scaled = value * self.scale);
+        let (count, len) = (task.queries.len(), self.placement.padded_size() / 2);
+        let (own, scratch) = scratch.split_at_mut(len);
+        let (words, scales) = scratch[..count * (len + 1)].split_at_mut(count * len);
+        for (index, scale) in scales.iter_mut().enumerate() {
+            let values = &self.query[self.place_of(task, head, task.queries.start + index)];
+            *scale = self.scale * self.kernels.round_head(Role::QueryOrKey, values, bytemuck::cast_slice_mut(own));
+            Queries::interleave(index, count, own, words);
         }
-        Queries {
-            values: scratch,
-            group: self.group(),
-            first: self.span(task).start * self.group() + task.queries.start,
-        }
+        Queries { words, scales, group: self.group(), first: self.span(task).start * self.group() + task.queries.start }
     }
 
-    fn attend(
-        &self,
-        task: &Task,
-        head: usize,
-        queries: &Queries,
-        segment: usize,
-        summaries: &mut [f32],
-        scores: &mut [f32],
-    ) {
-        let head = self.pages.head(self.placement, self.batch.pages(self.span(task)), head);
-        self.kernels.attend(queries, &head, segment, summaries, scores);
+    fn segment(&self, task: &Task, head: usize, index: usize) -> Segment<'_> {
+        let span = self.span(task);
+        let end = span.start + (task.queries.end - 1) / self.group() + 1;
+        let head = self.pages.head(self.placement, self.batch.pages(span), head);
+        Segment { head, index, len: SEGMENT.min(end - index * SEGMENT) }
     }
 }

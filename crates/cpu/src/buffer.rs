@@ -72,6 +72,10 @@ impl<'a, T> Shared<'a, T> {
         Self { start: slice.as_mut_ptr(), len: slice.len(), borrow: PhantomData }
     }
 
+    pub fn start(&self) -> *const T {
+        self.start
+    }
+
     /// # Safety
     /// No other part that overlaps `range` may be in use while the result is.
     #[allow(clippy::mut_from_ref)]

@@ -8,8 +8,9 @@ use crate::{
     CpuDevice,
     attention::{self, Workspace},
     buffer::{Buffer, Shared},
+    inputs::Inputs,
     linear::{self, MAX_TARGETS, Map},
-    pack::{Matrix, STRIP, pack_strip},
+    pack::{Matrix, PLANE_ROWS, STRIP},
     pages::{Pages, Placement},
     pool::Pool,
     segment::{CpuSegment, Machine, Output, Simple, Slot, Step, Table},
@@ -45,14 +46,14 @@ pub(crate) fn compile(device: CpuDevice, plan: &Plan, stages: Range<usize>, limi
     }
 
     let output = compiler.slot(result);
-    let Compiler { steps, profile, sizes, matrices, arena_len, pages, scratch, block_count, largest_group, .. } =
+    let Compiler { steps, profile, sizes, matrices, arena_len, pages, scratch, largest_input, largest_group, .. } =
         compiler;
     let machine = Machine {
         kernels: device.kernels,
         arena: pack(device.threads, &matrices, arena_len)?,
         pool: Pool::new(device.threads, scratch)?,
         buffers: sizes.into_iter().map(Buffer::new).collect::<Result<_>>()?,
-        blocks: Buffer::new(block_count)?,
+        inputs: Inputs::new(largest_input)?,
         pages,
         attention: Workspace::new(limits, largest_group)?,
     };
@@ -74,7 +75,7 @@ struct Compiler<'a> {
     pages: Pages,
     placements: HashMap<usize, Placement>,
     scratch: usize,
-    block_count: usize,
+    largest_input: usize,
     largest_group: usize,
 }
 
@@ -94,7 +95,7 @@ impl<'a> Compiler<'a> {
             pages: Pages::default(),
             placements: HashMap::new(),
             scratch: linear::SCRATCH,
-            block_count: 0,
+            largest_input: 0,
             largest_group: 0,
         }
     }
@@ -106,7 +107,7 @@ impl<'a> Compiler<'a> {
     fn place(&mut self, weight: &'a Weight) -> Matrix {
         self.packed(weight).unwrap_or_else(|| {
             let matrix = Matrix::new(weight, self.arena_len);
-            self.arena_len = matrix.bytes(0..matrix.strips()).end.next_multiple_of(64);
+            self.arena_len = matrix.end();
             self.matrices.push((weight, matrix));
             matrix
         })
@@ -154,7 +155,7 @@ impl<'a> Compiler<'a> {
     fn lower(&mut self, name: &'static str, op: &'a Op) {
         let (simple, output) = match op {
             Op::Embed { table, output } => {
-                self.scratch = self.scratch.max(table.row_bytes().div_ceil(4));
+                self.scratch = self.scratch.max(Matrix::new(table, 0).scratch_per_row().div_ceil(4));
                 (Simple::Embed(self.packed(table).map_or_else(|| Table::Mapped(table.clone()), Table::Packed)), output)
             }
             Op::Norm { input, scale, epsilon, output } => {
@@ -202,7 +203,8 @@ impl<'a> Compiler<'a> {
 
     fn push_linear(&mut self, name: &'static str, input: Value, outputs: Vec<Output>) {
         let input = self.slot(input);
-        self.block_count = self.block_count.max(self.limits.capacity(input.shape.rows) * input.shape.width / 32);
+        let len = self.limits.capacity(input.shape.rows) * input.shape.width.next_multiple_of(32);
+        self.largest_input = self.largest_input.max(len);
         self.push(name, Step::Linear { input, outputs });
     }
 
@@ -225,7 +227,7 @@ fn pack(threads: usize, matrices: &[(&Weight, Matrix)], len: usize) -> Result<Bu
         let runs = (0..matrix.strips()).step_by(step).map(|first| first..matrix.strips().min(first + step));
         tasks.extend(runs.map(|strips| (weight, matrix, strips)));
     }
-    let scratch = matrices.iter().map(|(weight, _)| STRIP * weight.row_bytes() / 4).max().unwrap_or(0);
+    let scratch = matrices.iter().map(|(_, matrix)| PLANE_ROWS * matrix.scratch_per_row() / 4).max().unwrap_or(0);
     let mut arena = Buffer::dense(len)?;
     let shared = Shared::new(&mut arena);
     // The pool is not the segment's, so that its large scratch memory is given back.
@@ -233,8 +235,7 @@ fn pack(threads: usize, matrices: &[(&Weight, Matrix)], len: usize) -> Result<Bu
         let (weight, matrix, strips) = &tasks[task];
         for strip in strips.clone() {
             // SAFETY: each strip of each matrix has its own part of the arena, and belongs to one task.
-            let packed = unsafe { shared.part(matrix.bytes(strip..strip + 1)) };
-            pack_strip(weight, strip * STRIP, packed, bytemuck::cast_slice_mut(scratch));
+            unsafe { matrix.pack_strip(weight, strip, &shared, bytemuck::cast_slice_mut(scratch)) };
         }
         weight.release(strips.start * STRIP..weight.rows().min(strips.end * STRIP));
     });

@@ -9,6 +9,7 @@
 mod attention;
 mod buffer;
 mod compile;
+mod inputs;
 mod kernels;
 mod linear;
 mod pack;

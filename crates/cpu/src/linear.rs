@@ -4,7 +4,7 @@ use std::{ops::Range, sync::Arc};
 
 use crate::{
     buffer::Shared,
-    kernels::{Block, Input, Kernels, Layout, Outputs, UNPACKED_FLOATS},
+    kernels::{Input, Job, Kernels, Outputs, UNPACKED_FLOATS},
     pack::{Matrix, STRIP},
     pool::Pool,
 };
@@ -13,7 +13,7 @@ use crate::{
 const TASK_ROWS: usize = 264;
 
 /// Tasks split rows in multiples of this, which is also a whole number of tiles.
-const ROW_STEP: usize = 12;
+pub(crate) const ROW_STEP: usize = 12;
 
 /// The scratch memory that a thread needs.
 pub(crate) const SCRATCH: usize = UNPACKED_FLOATS + 2 * TASK_ROWS * STRIP;
@@ -37,33 +37,12 @@ pub(crate) struct Target<'a> {
 
 /// The products of one input.
 pub(crate) struct Products<'a> {
-    kernels: &'static dyn Kernels,
-    arena: &'a [u8],
-    input: Input<'a>,
+    pub kernels: &'static dyn Kernels,
+    pub arena: &'a [u8],
+    pub input: Input<'a>,
 }
 
-impl<'a> Products<'a> {
-    /// Quantizes the input into `blocks`, if any weight needs that.
-    pub fn new(
-        kernels: &'static dyn Kernels,
-        pool: &mut Pool,
-        arena: &'a [u8],
-        (floats, columns): (&'a [f32], usize),
-        blocks: Option<&'a mut [Block]>,
-    ) -> Self {
-        let layout = Layout { rows: floats.len() / columns, columns, tile_rows: kernels.tile_rows() };
-        let blocks = blocks.map_or(&[][..], |blocks| {
-            let shared = Shared::new(blocks);
-            pool.run(layout.rows.div_ceil(layout.tile_rows), |tile, _| {
-                let rows = tile * layout.tile_rows..layout.rows.min((tile + 1) * layout.tile_rows);
-                // SAFETY: each task has a different tile.
-                unsafe { kernels.quantize(floats, layout, rows, &shared) }
-            });
-            blocks
-        });
-        Self { kernels, arena, input: Input { floats, blocks, layout } }
-    }
-
+impl Products<'_> {
     pub fn run(&self, pool: &mut Pool, targets: &[Option<Target>]) {
         let rows = self.input.layout.rows;
         let strips: usize = targets.iter().flatten().map(|target| target.map.matrix.strips()).sum();
@@ -88,36 +67,47 @@ impl<'a> Products<'a> {
     /// No other thread may be writing these rows of this strip of the output.
     unsafe fn run_strip(&self, target: &Target, strip: usize, rows: Range<usize>, scratch: &mut [f32]) {
         let (unpacked, scratch) = scratch.split_at_mut(UNPACKED_FLOATS);
-        let (results, gates) = scratch.as_chunks_mut().0[..2 * rows.len()].split_at_mut(rows.len());
+        let (outputs, gates) = scratch.as_chunks_mut().0[..2 * rows.len()].split_at_mut(rows.len());
+        let mut multiply = |map: &Map, outputs: &mut [Outputs], finish: &mut dyn FnMut(usize, &mut [Outputs])| {
+            let finish = &mut |index: usize, results: &mut [Outputs]| {
+                if let Some(bias) = &map.bias {
+                    results.iter_mut().for_each(|results| add(results, &bias[strip * STRIP..]));
+                }
+                finish(index, results);
+            };
+            let (input, strip) = (&self.input, map.matrix.strip(self.arena, strip));
+            let job = Job { strip, input, first: rows.start, outputs, scratch: unpacked, finish };
+            self.kernels.product(map.matrix.dtype, job);
+        };
         if let Some(gate) = target.gate {
-            self.apply(gate, strip, rows.start, gates, unpacked);
-        }
-        self.apply(target.map, strip, rows.start, results, unpacked);
-        if target.gate.is_some() {
-            self.kernels.gate(gates, results);
+            multiply(gate, gates, &mut |_, _| ());
         }
         let width = target.map.matrix.rows;
         let len = STRIP.min(width - strip * STRIP);
-        for (row, results) in rows.zip(results) {
-            let place = row * width + strip * STRIP..row * width + strip * STRIP + len;
-            if let Some(residual) = target.residual {
-                add(results, &residual[place.clone()]);
+        multiply(target.map, outputs, &mut |index, results| {
+            if target.gate.is_some() {
+                self.kernels.gate(&gates[index..], results);
             }
-            // SAFETY: the caller has this part to itself.
-            let output = unsafe { target.output.part(place) };
-            match output.first_chunk_mut() {
-                Some(whole) => *whole = *results,
-                None => output.copy_from_slice(&results[..len]),
+            let (first, height) = (rows.start + index, results.len());
+            for (row, results) in (first..).zip(results) {
+                let start = row * width + strip * STRIP;
+                if row + height < rows.end {
+                    // Rows are too far apart for the CPU to see the next tile's coming.
+                    for values in [target.output.start()].into_iter().chain(target.residual.map(<[f32]>::as_ptr)) {
+                        self.kernels.prefetch(values.wrapping_add(start + height * width).cast());
+                    }
+                }
+                if let Some(residual) = target.residual {
+                    add(results, &residual[start..start + len]);
+                }
+                // SAFETY: the caller has this part to itself.
+                let output = unsafe { target.output.part(start..start + len) };
+                match output.first_chunk_mut() {
+                    Some(whole) => *whole = *results,
+                    None => output.copy_from_slice(&results[..len]),
+                }
             }
-        }
-    }
-
-    fn apply(&self, map: &Map, strip: usize, first: usize, results: &mut [Outputs], unpacked: &mut [f32]) {
-        let weights = &self.arena[map.matrix.bytes(strip..strip + 1)];
-        self.kernels.product(map.matrix.dtype, weights, &self.input, first, results, unpacked);
-        if let Some(bias) = &map.bias {
-            results.iter_mut().for_each(|results| add(results, &bias[strip * STRIP..]));
-        }
+        });
     }
 }
 

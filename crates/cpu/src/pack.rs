@@ -1,14 +1,28 @@
 //! Rearranges weights so that one load gives the same field of many outputs.
 //!
-//! A strip holds [`STRIP`] rows. A field of `w` bytes at offset `o` of row `r` moves to `o × STRIP + r × w`. Nothing is
-//! widened or rounded, so a packed matrix is the size of the file's, and the layout suits every instruction set.
+//! A strip holds [`STRIP`] rows, and nothing is widened or rounded. A matrix is four planes, each with a quarter of
+//! every strip, because a core reads four distant runs of memory a third faster than it reads one.
+//!
+//! - Of a quantized strip, each plane has eight rows. A field of `w` bytes at offset `o` of row `r` is at `8o + rw`.
+//! - Of a float strip, each plane has every fourth field of all the rows.
 
 use std::ops::Range;
 
 use tokenmill_core::{DType, Weight};
+use wide::{u16x8, u32x4};
+
+use crate::buffer::Shared;
 
 /// The rows, and so outputs, in a strip. The last strip of a matrix is padded with zeros.
 pub(crate) const STRIP: usize = 32;
+
+pub(crate) const PLANES: usize = 4;
+
+/// The rows that a quantized strip has in each plane.
+pub(crate) const PLANE_ROWS: usize = STRIP / PLANES;
+
+/// Keeps the same place in different planes off the same cache set.
+const PLANE_GAP: usize = 17 * 64;
 
 /// Where a packed weight lies in the segment's arena.
 #[derive(Clone, Copy)]
@@ -16,30 +30,84 @@ pub(crate) struct Matrix {
     pub dtype: DType,
     pub rows: usize,
     row_bytes: usize,
+    /// Float rows are padded with zeros to a multiple of 32 values, as inputs are.
+    padded_bytes: usize,
     start: usize,
+    plane_stride: usize,
+}
+
+/// The same part of each of four planes.
+#[derive(Clone, Copy)]
+pub(crate) struct Strip<'a> {
+    /// From the start of the first part to the end of the last.
+    bytes: &'a [u8],
+    stride: usize,
+}
+
+impl<'a> Strip<'a> {
+    /// The parts start `stride` bytes apart, and the last one ends with `bytes`.
+    pub fn new(bytes: &'a [u8], stride: usize) -> Self {
+        assert!((PLANES - 1) * stride <= bytes.len());
+        Self { bytes, stride }
+    }
+
+    pub fn start(&self) -> *const u8 {
+        self.bytes.as_ptr()
+    }
+
+    pub fn stride(&self) -> usize {
+        self.stride
+    }
+
+    /// The length of each part.
+    pub fn len(&self) -> usize {
+        self.bytes.len() - (PLANES - 1) * self.stride
+    }
+
+    /// Cuts each part into pieces of `len` bytes. The last may be shorter.
+    pub fn chunks(self, len: usize) -> impl ExactSizeIterator<Item = Self> {
+        (0..self.len().div_ceil(len)).map(move |index| {
+            let end = self.len().min((index + 1) * len) + (PLANES - 1) * self.stride;
+            Self { bytes: &self.bytes[index * len..end], stride: self.stride }
+        })
+    }
 }
 
 impl Matrix {
     pub fn new(weight: &Weight, start: usize) -> Self {
-        Self { dtype: weight.dtype(), rows: weight.rows(), row_bytes: weight.row_bytes(), start }
+        let (dtype, rows, row_bytes) = (weight.dtype(), weight.rows(), weight.row_bytes());
+        let padded_bytes = row_bytes.next_multiple_of(if dtype.is_float() { 32 * dtype.block_bytes() } else { 1 });
+        let plane_stride = (rows.div_ceil(STRIP) * PLANE_ROWS * padded_bytes).next_multiple_of(4096) + PLANE_GAP;
+        Self { dtype, rows, row_bytes, padded_bytes, start, plane_stride }
     }
 
     pub fn strips(&self) -> usize {
         self.rows.div_ceil(STRIP)
     }
 
-    /// The part of the arena that holds these strips.
-    pub fn bytes(&self, strips: Range<usize>) -> Range<usize> {
-        self.start + strips.start * STRIP * self.row_bytes..self.start + strips.end * STRIP * self.row_bytes
+    /// Where the next matrix may start.
+    pub fn end(&self) -> usize {
+        self.start + PLANES * self.plane_stride
     }
 
-    /// Restores one row as the file had it, so that a tied embedding needs no second copy of the table.
+    /// The part of the arena that holds one plane of a strip.
+    fn part(&self, strip: usize, plane: usize) -> Range<usize> {
+        let start = self.start + plane * self.plane_stride + strip * PLANE_ROWS * self.padded_bytes;
+        start..start + PLANE_ROWS * self.padded_bytes
+    }
+
+    pub fn strip<'a>(&self, arena: &'a [u8], strip: usize) -> Strip<'a> {
+        Strip::new(&arena[self.part(strip, 0).start..self.part(strip, PLANES - 1).end], self.plane_stride)
+    }
+
+    /// Restores one row as the file had it, so that a tied embedding needs no second copy of the table. `bytes` holds
+    /// [`Self::scratch_per_row`].
     pub fn unpack_row<'a>(&self, arena: &[u8], row: usize, bytes: &'a mut [u8]) -> &'a [u8] {
-        let (strip, lane) = (&arena[self.bytes(row / STRIP..row / STRIP + 1)], row % STRIP);
-        let bytes = &mut bytes[..self.row_bytes];
-        for (range, width) in fields(self.dtype, self.row_bytes) {
+        let planes: [_; PLANES] = std::array::from_fn(|plane| &arena[self.part(row / STRIP, plane)]);
+        for (range, width) in fields(self.dtype, self.padded_bytes) {
             for at in range.step_by(width) {
-                bytes[at..at + width].copy_from_slice(&strip[at * STRIP + lane * width..][..width]);
+                let (plane, offset) = place(self.dtype.is_float(), row % STRIP, at, width);
+                bytes[at..at + width].copy_from_slice(&planes[plane][offset..offset + width]);
             }
         }
         for at in fifth_bits(self.dtype, self.row_bytes) {
@@ -48,17 +116,73 @@ impl Matrix {
                 *word = (0..32).fold(0, |bits, i| bits | (spread >> (i % 4 * 8 + i / 4) & 1) << i).to_le_bytes();
             }
         }
-        bytes
+        &bytes[..self.row_bytes]
+    }
+
+    /// The scratch bytes that it takes to pack or restore a row.
+    pub fn scratch_per_row(&self) -> usize {
+        self.padded_bytes
+    }
+
+    /// Packs a strip into zeroed memory. `scratch` is for [`PLANE_ROWS`] rows.
+    ///
+    /// # Safety
+    /// No other thread may be using this strip of the arena.
+    pub unsafe fn pack_strip(&self, weight: &Weight, strip: usize, arena: &Shared<u8>, scratch: &mut [u8]) {
+        // SAFETY: planes do not overlap, and the caller has the strip to itself.
+        let mut planes: [_; PLANES] = std::array::from_fn(|plane| unsafe { arena.part(self.part(strip, plane)) });
+        for lane in (0..STRIP.min(self.rows - strip * STRIP)).step_by(PLANE_ROWS) {
+            let mut rows: [&[u8]; PLANE_ROWS] = [&[]; PLANE_ROWS];
+            for (index, scratch) in scratch.chunks_mut(self.padded_bytes).take(PLANE_ROWS).enumerate() {
+                rows[index] = self.padded_row(weight, strip * STRIP + lane + index, scratch);
+            }
+            for (range, width) in fields(self.dtype, self.padded_bytes) {
+                match (self.dtype.is_float(), width) {
+                    (true, 2) => transpose::<true, 2>(&rows, lane, range, &mut planes),
+                    (true, _) => transpose::<true, 4>(&rows, lane, range, &mut planes),
+                    (false, 1) => transpose::<false, 1>(&rows, lane, range, &mut planes),
+                    (false, 2) => transpose::<false, 2>(&rows, lane, range, &mut planes),
+                    (false, _) => transpose::<false, 4>(&rows, lane, range, &mut planes),
+                }
+            }
+        }
+        for at in fifth_bits(self.dtype, self.row_bytes) {
+            for plane in &mut planes {
+                plane[at * PLANE_ROWS..(at + 4) * PLANE_ROWS].as_chunks_mut().0.iter_mut().for_each(spread_fifth_bits);
+            }
+        }
+    }
+
+    fn padded_row<'a>(&self, weight: &'a Weight, row: usize, scratch: &'a mut [u8]) -> &'a [u8] {
+        if row < self.rows && self.padded_bytes == self.row_bytes {
+            return weight.row(row, scratch);
+        }
+        scratch.fill(0);
+        if row < self.rows {
+            // Only float rows are padded, and those are never converted.
+            scratch[..self.row_bytes].copy_from_slice(weight.row(row, &mut []));
+        }
+        scratch
+    }
+}
+
+/// The plane, and the offset in that part of a strip, of a row's field at `at`.
+#[inline(always)]
+fn place(is_float: bool, lane: usize, at: usize, width: usize) -> (usize, usize) {
+    match is_float {
+        true => (at / width % PLANES, (at / width / PLANES * STRIP + lane) * width),
+        false => (lane / PLANE_ROWS, at * PLANE_ROWS + lane % PLANE_ROWS * width),
     }
 }
 
 /// The runs of equally wide fields in a row, with that width. Codes move four bytes at a time, as a byte product takes
 /// them; scales move one at a time.
 fn fields(dtype: DType, row_bytes: usize) -> impl Iterator<Item = (Range<usize>, usize)> {
-    // Each entry is the length of a run and the width of its fields. Floats go in runs of a cache line.
+    // Each entry is the length of a run and the width of its fields. BF16 moves in pairs, which some CPUs multiply.
+    const WHOLE_ROW: usize = usize::MAX / 2;
     let runs: &[(usize, usize)] = match dtype {
-        DType::F32 => &[(64, 4)],
-        DType::F16 | DType::BF16 => &[(64, 2)],
+        DType::F32 | DType::BF16 => &[(WHOLE_ROW, 4)],
+        DType::F16 => &[(WHOLE_ROW, 2)],
         DType::Q8_0 => &[(2, 2), (32, 4)],
         DType::Q4_0 | DType::IQ4_NL => &[(2, 2), (16, 4)],
         DType::Q4_1 => &[(4, 2), (16, 4)],
@@ -73,7 +197,7 @@ fn fields(dtype: DType, row_bytes: usize) -> impl Iterator<Item = (Range<usize>,
         DType::MXFP4 => &[(1, 1), (16, 4)],
     };
     runs.iter().cycle().scan(0, move |at: &mut usize, &(len, width)| {
-        let start = std::mem::replace(at, *at + len);
+        let start = std::mem::replace(at, at.saturating_add(len));
         (start < row_bytes).then(|| (start..row_bytes.min(start + len), width))
     })
 }
@@ -89,40 +213,46 @@ fn fifth_bits(dtype: DType, row_bytes: usize) -> impl Iterator<Item = usize> {
     (first..row_bytes).step_by(dtype.block_bytes())
 }
 
-/// Packs the strip that starts at row `first` into zeroed memory. `scratch` holds a strip.
-pub(crate) fn pack_strip(weight: &Weight, first: usize, strip: &mut [u8], scratch: &mut [u8]) {
-    let row_bytes = weight.row_bytes();
-    let mut rows: [&[u8]; STRIP] = [&[]; STRIP];
-    let count = STRIP.min(weight.rows() - first);
-    for (lane, scratch) in scratch.chunks_mut(row_bytes).take(count).enumerate() {
-        rows[lane] = weight.row(first + lane, scratch);
-    }
-    for (range, width) in fields(weight.dtype(), row_bytes) {
-        let packed = &mut strip[range.start * STRIP..range.end * STRIP];
-        match width {
-            1 => transpose::<1>(&rows[..count], range, packed),
-            2 => transpose::<2>(&rows[..count], range, packed),
-            _ => transpose::<4>(&rows[..count], range, packed),
-        }
-    }
-    for at in fifth_bits(weight.dtype(), row_bytes) {
-        for word in strip[at * STRIP..(at + 4) * STRIP].as_chunks_mut().0 {
-            let bits = u32::from_le_bytes(*word);
-            *word = [0, 1, 2, 3].map(|byte| {
-                let x = bits >> byte & 0x1111_1111;
-                let x = (x | x >> 3) & 0x0303_0303;
-                let x = (x | x >> 6) & 0x000f_000f;
-                (x | x >> 12) as u8
-            });
-        }
-    }
+fn spread_fifth_bits(word: &mut [u8; 4]) {
+    let bits = u32::from_le_bytes(*word);
+    *word = [0, 1, 2, 3].map(|byte| {
+        let x = bits >> byte & 0x1111_1111;
+        let x = (x | x >> 3) & 0x0303_0303;
+        let x = (x | x >> 6) & 0x000f_000f;
+        (x | x >> 12) as u8
+    });
 }
 
-fn transpose<const WIDTH: usize>(rows: &[&[u8]], range: Range<usize>, packed: &mut [u8]) {
-    let packed = packed.as_chunks_mut::<WIDTH>().0.as_chunks_mut::<STRIP>().0;
-    for (lane, row) in rows.iter().enumerate().take(STRIP) {
-        for (lanes, field) in packed.iter_mut().zip(row[range.clone()].as_chunks().0) {
-            lanes[lane] = *field;
+/// Moves a run of fields of the eight rows from `lane` on, 16 bytes of each at a time where it can.
+#[inline(always)]
+fn transpose<const IS_FLOAT: bool, const WIDTH: usize>(
+    rows: &[&[u8]; PLANE_ROWS],
+    lane: usize,
+    Range { mut start, end }: Range<usize>,
+    planes: &mut [&mut [u8]; PLANES],
+) {
+    let mut put = |row: usize, at: usize, bytes: &[u8]| {
+        let (plane, offset) = place(IS_FLOAT, lane / PLANE_ROWS * PLANE_ROWS + row, at, WIDTH);
+        planes[plane][offset..offset + bytes.len()].copy_from_slice(bytes);
+    };
+    while WIDTH > 1 && start + 16 <= end {
+        let piece = |row: usize| &rows[row][start..start + 16];
+        if WIDTH == 2 {
+            let fields = u16x8::transpose(std::array::from_fn(|row| bytemuck::pod_read_unaligned(piece(row))));
+            (0..8).for_each(|field| put(0, start + 2 * field, bytemuck::bytes_of(&fields[field])));
+        } else {
+            for first in [0, 4] {
+                let fields =
+                    u32x4::transpose(std::array::from_fn(|row| bytemuck::pod_read_unaligned(piece(first + row))));
+                (0..4).for_each(|field| put(first, start + 4 * field, bytemuck::bytes_of(&fields[field])));
+            }
         }
+        start += 16;
+    }
+    while start < end {
+        let fields: [[u8; WIDTH]; PLANE_ROWS] =
+            std::array::from_fn(|row| std::array::from_fn(|byte| rows[row][start..start + WIDTH][byte]));
+        put(0, start, fields.as_flattened());
+        start += WIDTH;
     }
 }

@@ -1,15 +1,18 @@
 //! The bytes of the paged keys and values. A page gets its memory when it is first used.
 //!
-//! For each cache and head, a page holds keys as `[element][position]` and values as `[position][element]`, so that the
-//! lanes of both attention products are different outputs.
+//! For each cache and head, a page holds keys as `[pair of elements][position]` and values as
+//! `[pair of positions][element]`, so that the lanes of both attention products are different outputs. Each pair is
+//! two 16-bit integers in a word. The scale of each key follows, then that of each value.
 
-use half::{f16, slice::HalfFloatSliceExt};
 use tokenmill_core::{Cache, PAGE_SIZE, Result, ensure};
 
 use crate::buffer::Buffer;
 
-/// Value rows are padded to the widest vector.
+/// Heads are padded to the widest vector.
 const PADDING: usize = 16;
+
+/// Pages are mapped in slabs of up to 64 MiB, because the ends of a mapping do not get huge pages.
+const SLAB_WORDS: usize = 16 << 20;
 
 /// Where one cache lies in every page.
 #[derive(Clone, Copy)]
@@ -24,7 +27,7 @@ impl Placement {
     }
 
     fn head_len(&self) -> usize {
-        PAGE_SIZE * (self.shape.head_size + self.padded_size())
+        PAGE_SIZE * (self.padded_size() + 2)
     }
 
     fn head_start(&self, head: usize) -> usize {
@@ -32,13 +35,12 @@ impl Placement {
     }
 }
 
-/// A page's memory and its address, through which threads write different heads at once.
+/// The address of a page, through which threads write different heads at once.
 struct Page {
-    start: *mut u16,
-    _memory: Buffer<u16>,
+    start: *mut u32,
 }
 
-// SAFETY: the pointer is into the page's own memory, which is written only through `&mut Pages` or `Pages::store`.
+// SAFETY: the pointer is into a slab of the `Pages` that owns it, which is written only through `&mut Pages` or `Pages::store`.
 unsafe impl Send for Page {}
 // SAFETY: as above, and `store` makes its callers keep other threads away from the head that it writes.
 unsafe impl Sync for Page {}
@@ -46,6 +48,7 @@ unsafe impl Sync for Page {}
 #[derive(Default)]
 pub(crate) struct Pages {
     pages: Vec<Page>,
+    slabs: Vec<Buffer<u32>>,
     page_len: usize,
 }
 
@@ -58,11 +61,14 @@ impl Pages {
         placement
     }
 
-    /// Makes sure that a page exists. Those before it get address space, but take no memory until they are written.
+    /// Makes sure that a page exists. Its neighbours get address space, but take no memory until they are written.
     pub fn reserve(&mut self, page: u32) -> Result<()> {
         while self.pages.len() <= page as usize {
-            let mut memory = Buffer::dense(self.page_len)?;
-            self.pages.push(Page { start: memory.as_mut_ptr(), _memory: memory });
+            let count = (SLAB_WORDS / self.page_len.max(1)).clamp(1, 64);
+            let mut slab = Buffer::<u32>::dense(count * self.page_len)?;
+            let start = slab.as_mut_ptr();
+            self.pages.extend((0..count).map(|page| Page { start: start.wrapping_add(page * self.page_len) }));
+            self.slabs.push(slab);
         }
         Ok(())
     }
@@ -75,12 +81,12 @@ impl Pages {
         Ok(())
     }
 
-    fn address(&self, placement: &Placement, page: u32, head: usize) -> *mut u16 {
+    fn address(&self, placement: &Placement, page: u32, head: usize) -> *mut u32 {
         assert!(placement.head_start(head + 1) <= self.page_len);
         self.pages[page as usize].start.wrapping_add(placement.head_start(head))
     }
 
-    /// Writes one head's key and value at a position of the sequence that lives in `table`.
+    /// Writes one head's padded key and value at a position of the sequence that lives in `table`.
     ///
     /// # Safety
     /// No other thread may be reading or writing this head of this cache.
@@ -90,18 +96,23 @@ impl Pages {
         table: &[u32],
         head: usize,
         position: usize,
-        [key, value]: [&[f32]; 2],
+        [(key, key_scale), (value, value_scale)]: [(&[i16], f32); 2],
     ) {
         let start = self.address(placement, table[position / PAGE_SIZE], head);
-        // SAFETY: the head lies inside the page, as `address` checks, the caller has it to itself, and f16 is a u16.
-        let memory = unsafe { std::slice::from_raw_parts_mut(start.cast::<f16>(), placement.head_len()) };
-        let (keys, values) = memory.split_at_mut(PAGE_SIZE * key.len());
-        let offset = position % PAGE_SIZE;
-        // The value's place serves to convert the key first.
-        let row = &mut values[offset * placement.padded_size()..][..key.len()];
-        row.convert_from_f32_slice(key);
-        keys.as_chunks_mut::<PAGE_SIZE>().0.iter_mut().zip(&*row).for_each(|(keys, &element)| keys[offset] = element);
-        row.convert_from_f32_slice(value);
+        // SAFETY: the head lies inside the page, as `address` checks, and the caller has it to itself.
+        let words = unsafe { std::slice::from_raw_parts_mut(start, placement.head_len()) };
+        let (size, offset) = (placement.padded_size(), position % PAGE_SIZE);
+        let (pairs, scales) = words.split_at_mut(PAGE_SIZE * size);
+        let (keys, values) = bytemuck::cast_slice_mut::<_, [i16; 2]>(pairs).split_at_mut(PAGE_SIZE * size / 2);
+        for (keys, &pair) in keys.as_chunks_mut::<PAGE_SIZE>().0.iter_mut().zip(key.as_chunks().0) {
+            keys[offset] = pair;
+        }
+        for (pair, &element) in values[offset / 2 * size..].iter_mut().zip(value) {
+            pair[offset % 2] = element;
+        }
+        // A broken value spoils its key instead, whose score is masked where the cell is not visible.
+        let pair = if value_scale.is_finite() { [key_scale, value_scale] } else { [f32::NAN, 0.0] };
+        [scales[offset], scales[PAGE_SIZE + offset]] = pair.map(f32::to_bits);
     }
 
     pub fn head<'a>(&'a self, placement: &'a Placement, table: &'a [u32], head: usize) -> Head<'a> {
@@ -110,6 +121,7 @@ impl Pages {
 }
 
 /// One head of one cache, for one sequence. Pages are counted from the start of the sequence.
+#[derive(Clone, Copy)]
 pub(crate) struct Head<'a> {
     pages: &'a Pages,
     placement: &'a Placement,
@@ -117,31 +129,26 @@ pub(crate) struct Head<'a> {
     head: usize,
 }
 
-impl Head<'_> {
-    pub fn size(&self) -> usize {
-        self.placement.shape.head_size
-    }
+/// What one page holds of a head.
+#[derive(Clone, Copy)]
+pub(crate) struct Cells<'a> {
+    pub keys: &'a [u8],
+    pub values: &'a [u8],
+    /// Those of the keys, then those of the values.
+    pub scales: &'a [[f32; PAGE_SIZE]; 2],
+}
 
+impl<'a> Head<'a> {
     pub fn padded_size(&self) -> usize {
         self.placement.padded_size()
     }
 
-    fn keys_and_values(&self, page: usize) -> (&[u8], &[u8]) {
+    pub fn cells(&self, page: usize) -> Cells<'a> {
         let start = self.pages.address(self.placement, self.table[page], self.head);
         // SAFETY: the head lies inside the page, as `address` checks, and `store` may not run on it while it is read.
-        let bytes = unsafe { std::slice::from_raw_parts(start.cast(), 2 * self.placement.head_len()) };
-        bytes.split_at(2 * PAGE_SIZE * self.size())
-    }
-
-    pub fn keys(&self, page: usize) -> &[u8] {
-        self.keys_and_values(page).0
-    }
-
-    pub fn keys_if_present(&self, page: usize) -> Option<&[u8]> {
-        (page < self.table.len()).then(|| self.keys(page))
-    }
-
-    pub fn values(&self, page: usize) -> &[u8] {
-        self.keys_and_values(page).1
+        let bytes = unsafe { std::slice::from_raw_parts(start.cast(), 4 * self.placement.head_len()) };
+        let (keys, rest) = bytes.split_at(2 * PAGE_SIZE * self.padded_size());
+        let (values, scales) = rest.split_at(keys.len());
+        Cells { keys, values, scales: bytemuck::from_bytes(scales) }
     }
 }

@@ -7,7 +7,8 @@ use tokenmill_core::{Batch, Limits, OpTime, Result, Segment, StateEdit, ValueSha
 use crate::{
     attention::{Attention, Workspace},
     buffer::{Buffer, Shared},
-    kernels::{Block, Kernels},
+    inputs::Inputs,
+    kernels::Kernels,
     linear::{MAX_TARGETS, Map, Products, Target},
     pack::Matrix,
     pages::{Pages, Placement},
@@ -84,7 +85,7 @@ pub(crate) struct Machine {
     /// The packed weights.
     pub arena: Buffer<u8>,
     pub buffers: Vec<Buffer<f32>>,
-    pub blocks: Buffer<Block>,
+    pub inputs: Inputs,
     pub pages: Pages,
     pub attention: Workspace,
 }
@@ -181,10 +182,11 @@ impl Machine {
         let take = |index: usize| outputs.get(index).map(|output| mem::take(&mut self.buffers[output.slot.buffer]));
         let mut taken: [_; MAX_TARGETS] = array::from_fn(take);
 
-        let mut maps = outputs.iter().flat_map(|output| output.gate.iter().chain([&output.map]));
-        let blocks = maps.any(|map| !map.matrix.dtype.is_float()).then_some(&mut self.blocks[..]);
+        let maps = outputs.iter().flat_map(|output| output.gate.iter().chain([&output.map]));
+        let dtypes = maps.map(|map| map.matrix.dtype);
         let floats = &self.buffers[input.buffer][..input.len(batch)];
-        let products = Products::new(self.kernels, &mut self.pool, &self.arena, (floats, input.shape.width), blocks);
+        let input = self.inputs.prepare(self.kernels, &mut self.pool, floats, input.shape.width, dtypes);
+        let products = Products { kernels: self.kernels, arena: &self.arena, input };
         let mut pairs = outputs.iter().zip(taken.iter_mut().flatten());
         let targets: [_; MAX_TARGETS] = array::from_fn(|_| {
             pairs.next().map(|(output, buffer)| Target {

@@ -10,15 +10,45 @@ use tokenmill_core::{
     StateEdit, Value, Weight,
 };
 
-use crate::{CpuDevice, kernels::Kernels, simd};
+use crate::{
+    CpuDevice,
+    kernels::{Form, Kernels},
+    simd,
+};
 
 const VOCABULARY: usize = 40;
 const LIMITS: Limits =
     Limits { rows: 700, wanted_rows: 700, sequences: 4, context: 700, pages: 48, vocabulary: VOCABULARY };
-const REFERENCE: ReferenceDevice = ReferenceDevice { round_activations: true };
+
+static WIDE: [simd::Portable<16>; 2] = [simd::Portable { bf16: false }, simd::Portable { bf16: true }];
+
+/// The scalar device, rounding inputs as the documentation says that a path does.
+fn reference_for(device: &CpuDevice) -> ReferenceDevice {
+    fn to_bytes(weight: &Weight, input: &mut [f32], bounded_pairs: bool) {
+        for block in input.chunks_mut(32).filter(|_| !weight.dtype().is_float()) {
+            let pairs = block.chunks(2).filter(|_| bounded_pairs).map(|pair| pair[0] + pair[1]);
+            let largest = pairs.chain(block.iter().copied()).fold(1e-30, |largest, x| x.abs().max(largest));
+            block.iter_mut().for_each(|x| *x = (*x * (127.0 / largest)).round_ties_even() * (largest / 127.0));
+        }
+    }
+    let round = if device.kernels() == "avx2" {
+        |op: &Op, weight: &Weight, input: &mut [f32]| {
+            let is_wide = |map: &&Affine| [DType::Q8_0, DType::IQ4_NL, DType::IQ4_XS].contains(&map.weight.dtype());
+            to_bytes(weight, input, op.maps().iter().any(is_wide));
+        }
+    } else if device.kernels.form_for(DType::BF16) == Form::Pairs {
+        |_: &Op, weight: &Weight, input: &mut [f32]| match weight.dtype() {
+            DType::BF16 => input.iter_mut().for_each(|x| *x = bf16::from_f32(*x).to_f32()),
+            _ => to_bytes(weight, input, false),
+        }
+    } else {
+        |_: &Op, weight: &Weight, input: &mut [f32]| to_bytes(weight, input, false)
+    };
+    ReferenceDevice { round_input: Some(round) }
+}
 
 fn devices(threads: usize) -> Vec<CpuDevice> {
-    let paths = simd::supported().into_iter().chain([&simd::Portable::<16> as &dyn Kernels]);
+    let paths = simd::supported().into_iter().chain(WIDE.iter().map(|path| path as &dyn Kernels));
     paths.map(|kernels| CpuDevice { kernels, threads }).collect()
 }
 
@@ -122,10 +152,14 @@ fn run(device: &dyn Device, plan: &Plan, tokens: &[u32]) -> Vec<f32> {
 }
 
 fn assert_matches_reference(plan: &Plan, tokens: &[u32], what: &str) {
-    let expected = run(&REFERENCE, plan, tokens);
-    let tolerance = 1e-5 * expected.iter().fold(0.0, |largest, x| x.abs().max(largest));
-    assert!(tolerance > 0.0 && tolerance.is_finite(), "{what}");
+    assert_within(1e-5, plan, tokens, what);
+}
+
+fn assert_within(share: f32, plan: &Plan, tokens: &[u32], what: &str) {
     for device in devices(2) {
+        let expected = run(&reference_for(&device), plan, tokens);
+        let tolerance = share * expected.iter().fold(0.0, |largest, x| x.abs().max(largest));
+        assert!(tolerance > 0.0 && tolerance.is_finite(), "{what}");
         let found = run(&device, plan, tokens);
         assert_eq!(found.len(), expected.len());
         for (index, (found, expected)) in found.iter().zip(&expected).enumerate() {
@@ -139,13 +173,13 @@ fn assert_matches_reference(plan: &Plan, tokens: &[u32], what: &str) {
 fn products_match_the_reference_for_every_type_and_tile() {
     let rng = &mut rng(1);
     for &dtype in DType::ALL {
-        let columns = if dtype.is_float() { 301 } else { 352usize.next_multiple_of(dtype.block_len()) };
+        let columns = 301usize.next_multiple_of(dtype.block_len());
         let mut sketch = Sketch::default();
         let input = sketch.embed(weight(rng, DType::F32, VOCABULARY, columns));
         let residual = sketch.embed(weight(rng, DType::F32, VOCABULARY, 275));
         let output = sketch.linear(input, affine(rng, dtype, 275, columns), Some(residual));
         let plan = sketch.end_stage(output);
-        for rows in 1..=12 {
+        for rows in (1..=13).chain([29, 31]) {
             assert_matches_reference(&plan, &tokens(rng, rows), &format!("{dtype} with {rows} rows"));
         }
     }
@@ -153,7 +187,10 @@ fn products_match_the_reference_for_every_type_and_tile() {
 
 #[test]
 fn the_largest_codes_and_inputs_do_not_saturate() {
-    let signs = (0..VOCABULARY * 256).map(|i| if i / 256 % 2 == 0 { 1.0 } else { -1.0 });
+    // The last two pairs round up on both sides, to a sum of 128.
+    let pairs =
+        [[1.0, 1.0], [-1.0, -1.0], [1.0, 0.0], [0.0, -1.0], [1.0, -1.0], [-1.0, 1.0], [1.5, 125.5], [-1.5, -125.5]];
+    let signs = (0..VOCABULARY * 256).map(|i| pairs[i / 256 % 8][i % 2]);
     let table = f32_weight(&signs.collect::<Vec<_>>(), 256);
     for &dtype in DType::ALL.iter().filter(|dtype| !dtype.is_float()) {
         // Each byte pattern puts some type's codes at one end of their range. 0x21 keeps a float scale finite.
@@ -174,7 +211,10 @@ fn the_largest_codes_and_inputs_do_not_saturate() {
         let input = sketch.embed(table.clone());
         let map = Affine { weight: Weight::new(dtype, 5, 256, rows.concat().into()).unwrap(), bias: None };
         let output = sketch.linear(input, map, None);
-        assert_matches_reference(&sketch.end_stage(output), &[0, 1], &dtype.to_string());
+        let plan = sketch.end_stage(output);
+        for tokens in [&[0, 1][..], &[0, 1, 2, 3, 4, 5, 6, 7]] {
+            assert_matches_reference(&plan, tokens, &dtype.to_string());
+        }
     }
 }
 
@@ -194,7 +234,7 @@ fn gated_products_match_the_reference_with_mixed_types() {
 fn a_tied_embedding_is_read_back_from_its_packed_copy() {
     let rng = &mut rng(3);
     for &dtype in DType::ALL {
-        let table = weight(rng, dtype, VOCABULARY, 512);
+        let table = weight(rng, dtype, VOCABULARY, 501usize.next_multiple_of(dtype.block_len()));
         let mut sketch = Sketch::default();
         let embedded = sketch.embed(table.clone());
         sketch.linear(embedded, Affine { weight: table.clone(), bias: None }, None);
@@ -218,16 +258,43 @@ fn norms_and_rope_match_the_reference() {
 }
 
 #[test]
-fn attention_matches_the_reference() {
+fn attention_is_as_close_to_the_reference_as_f16_would_be() {
     let rng = &mut rng(5);
     for (heads, group, size, len) in [(1, 1, 6, 600), (2, 3, 16, 300), (1, 7, 80, 70), (2, 2, 128, 65), (1, 5, 32, 1)] {
-        let mut sketch = Sketch::default();
-        let inputs = [group, 1, 1].map(|n| {
-            let values = floats(rng, VOCABULARY * heads * n * size);
-            sketch.embed(f32_weight(&values, heads * n * size))
+        let tables = [group, 1, 1].map(|n| floats(rng, VOCABULARY * heads * n * size));
+        let [exact, halves] = [|x| x, |x| f16::from_f32(x).to_f32()].map(|round| {
+            let mut sketch = Sketch::default();
+            let inputs = tables.each_ref().map(|table| {
+                sketch.embed(f32_weight(&Vec::from_iter(table.iter().copied().map(round)), table.len() / VOCABULARY))
+            });
+            let output = sketch.attention(inputs, size);
+            sketch.end_stage(output)
         });
-        let output = sketch.attention(inputs, size);
-        assert_matches_reference(&sketch.end_stage(output), &tokens(rng, len), &format!("attention of size {size}"));
+        let prompt = tokens(rng, len);
+        let expected = run(&ReferenceDevice::default(), &exact, &prompt);
+        let error = |found: Vec<f32>| found.iter().zip(&expected).map(|(a, b)| (a - b).powi(2)).sum::<f32>().sqrt();
+        let allowed = error(run(&ReferenceDevice::default(), &halves, &prompt));
+        for device in devices(2) {
+            let found = error(run(&device, &exact, &prompt));
+            assert!(found <= allowed, "size {size} on {}: {found} > {allowed}", device.kernels());
+        }
+    }
+}
+
+#[test]
+fn attention_sums_do_not_overflow_at_any_scale() {
+    // Equal queries and keys give the largest score. Equal weights and values give the largest weighted sum.
+    let row = |token: usize, size: f32| (0..128).map(move |i| if token == 0 || i < 2 { size } else { 0.0 });
+    for (key_size, value_size) in [(0.3, 1.0), (0.0, -1e6), (1e5, 1e-12)] {
+        let table = |size| f32_weight(&(0..VOCABULARY).flat_map(|token| row(token, size)).collect::<Vec<_>>(), 128);
+        let mut sketch = Sketch::default();
+        let (key, value) = (sketch.embed(table(key_size)), sketch.embed(table(value_size)));
+        let output = sketch.attention([key, key, value], 128);
+        let plan = sketch.end_stage(output);
+        for token in [0, 1] {
+            // Equal weights all round the same way, by up to half of one part in 1,023.
+            assert_within(5e-4, &plan, &[token; 270], &format!("keys of {key_size}"));
+        }
     }
 }
 
@@ -318,7 +385,10 @@ fn a_nan_input_survives_quantization() {
 fn a_plan_can_be_cut_between_devices() {
     let rng = &mut rng(8);
     let (plan, prompt, cpu) = (model(rng, DType::Q4_0), tokens(rng, 9), devices(2)[0]);
-    let segments = vec![REFERENCE.compile(&plan, 0..1, &LIMITS).unwrap(), cpu.compile(&plan, 1..2, &LIMITS).unwrap()];
+    let segments = vec![
+        ReferenceDevice::default().compile(&plan, 0..1, &LIMITS).unwrap(),
+        cpu.compile(&plan, 1..2, &LIMITS).unwrap(),
+    ];
     assert_eq!(step(&mut Chain::new(segments, LIMITS), 0, &prompt, &[0]), run(&cpu, &plan, &prompt));
 }
 

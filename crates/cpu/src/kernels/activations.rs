@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::pointwise::load;
+use super::pointwise::{load, round};
 use crate::{
     buffer::Shared,
     simd::{ByteProduct, Simd},
@@ -24,6 +24,8 @@ pub(crate) struct Block {
     pub(super) negated_total: f32,
     /// Minus the sum of the bytes, as a partial sum of the instruction set: for each half, then for the whole.
     pub(super) negated_sums: [i32; 3],
+    /// Minus 128 times the sum of the bytes, which undoes the raising of signed codes.
+    pub(super) lowering: i32,
 }
 
 /// The order of blocks: by chunk, then tile, then block, then row, which is the order in which a product reads them.
@@ -32,11 +34,14 @@ pub(crate) struct Layout {
     pub rows: usize,
     pub columns: usize,
     pub tile_rows: usize,
+    /// Whether the scale of a block also keeps the sum of each pair of bytes within ±128. AVX2 adds two products in 16
+    /// bits and saturates, so this lets it take codes of a full 8 bits without first moving their signs.
+    pub bounded_pairs: bool,
 }
 
 impl Layout {
     pub(super) fn blocks_per_row(&self) -> usize {
-        self.columns / 32
+        self.columns.div_ceil(32)
     }
 
     /// The rows in the tile that starts at `row`.
@@ -74,7 +79,7 @@ pub(super) unsafe fn quantize<S: Simd>(
             for row in 0..height {
                 let values = floats[(first + row) * layout.columns + chunk * 32..].as_chunks().0;
                 for block in 0..layout.depth(chunk) {
-                    tile[block * height + row] = quantize_block(simd, &values[block]);
+                    tile[block * height + row] = quantize_block(simd, &values[block], layout.bounded_pairs);
                 }
             }
         }
@@ -82,20 +87,22 @@ pub(super) unsafe fn quantize<S: Simd>(
 }
 
 #[inline(always)]
-fn quantize_block<S: Simd>(simd: S, values: &[f32; 32]) -> Block {
+fn quantize_block<S: Simd>(simd: S, values: &[f32; 32], bounded_pairs: bool) -> Block {
     // Magnitudes order like their bits, and a NaN outranks them all, so it reaches the scale and is not lost.
     let mut largest = 0;
     for value in values {
         largest = largest.max(value.to_bits() & 0x7fff_ffff);
     }
+    if S::BYTE_PRODUCT == ByteProduct::UnsignedPairs && bounded_pairs {
+        for [first, second] in values.as_chunks().0 {
+            largest = largest.max((first + second).to_bits() & 0x7fff_ffff);
+        }
+    }
     let largest = f32::from_bits(largest);
     let (scale, inverse) = (largest / 127.0, 127.0 / largest.max(1e-30));
     let mut bytes = [0u8; 32];
     for i in (0..32).step_by(S::LANES) {
-        // Adding 1.5 × 2²³ adds the nearest integer to the bits of that number.
-        const ROUNDER: f32 = 12_582_912.0;
-        let rounded = simd.add(simd.mul(load(simd, &values[i..]), simd.splat(inverse)), simd.splat(ROUNDER));
-        let integers = simd.add_int(simd.bits(rounded), simd.splat_int(-(ROUNDER.to_bits() as i32)));
+        let integers = round(simd, simd.mul(load(simd, &values[i..]), simd.splat(inverse)));
         // SAFETY: 32 is a multiple of the number of lanes.
         unsafe { simd.store_i8(bytes[i..].as_mut_ptr(), integers) };
     }
@@ -122,5 +129,6 @@ fn quantize_block<S: Simd>(simd: S, values: &[f32; 32]) -> Block {
         scale,
         negated_total: -scale * (whole[0] + whole[1]) as f32,
         negated_sums: [negated(halves[0]), negated(halves[1]), negated(whole)],
+        lowering: -128 * (whole[0] + whole[1]),
     }
 }

@@ -2,26 +2,50 @@
 //!
 //! Segments are fixed by absolute position, and each has a softmax of its own. Merging them in ascending order gives
 //! the same bits however the queries were grouped and whichever threads did the work.
+//!
+//! Both products are of 16-bit integers, which x86 multiplies twice as fast as floats. Each query, key, value and row
+//! of weights has a scale of its own, which is as fine as it can be without any sum leaving 32 bits.
+
+use std::array::from_fn;
 
 use tokenmill_core::PAGE_SIZE;
 
 use super::{
     enabled,
-    float::{F16, Product, TILE_ROWS},
-    pointwise::{WAYS, exp, load, reduce, store},
+    pointwise::{WAYS, exp, load, reduce, round, store},
+    tiles::{Ahead, INTERLEAVED, Product, ShortPairs, TILE_ROWS},
 };
-use crate::{pages::Head, simd::Simd};
+use crate::{
+    pack::{PLANES, Strip},
+    pages::{Cells, Head},
+    simd::Simd,
+};
+
+/// As many as memory is best read in at once.
+const SEGMENT_PAGES: usize = PLANES;
 
 /// The positions in a segment.
-pub(crate) const SEGMENT: usize = 4 * PAGE_SIZE;
+pub(crate) const SEGMENT: usize = SEGMENT_PAGES * PAGE_SIZE;
 
-/// The scratch memory that the scores of a tile take.
-pub(crate) const SEGMENT_SCRATCH: usize = TILE_ROWS * SEGMENT;
+/// The scratch memory that each query's scores take. The padding keeps rows off each other's cache sets.
+pub(crate) const SCORES_LEN: usize = SEGMENT + WAYS;
+
+const LARGEST_SHORT: f32 = i16::MAX as f32;
+
+/// The greatest length of a query or a key. A sum of products is at most the product of two lengths. The square root
+/// of 2³¹ is 46,340, and rounding adds at most 32 to the length of the largest head.
+const LONGEST: f32 = 46_000.0;
+
+/// The largest element of a value, and the largest sum of a row of weights. Their product is below 2³¹, even if every
+/// weight is rounded up.
+const LARGEST_VALUE: f32 = 8191.0;
+const HEAVIEST: f32 = 262_000.0;
 
 /// Queries that share a key head: those of a row, then those of the next row.
 pub(crate) struct Queries<'a> {
-    /// Already scaled, and side by side.
-    pub values: &'a [f32],
+    /// Their integers, two to a word, padded as the head is, and interleaved in tiles.
+    pub words: &'a [f32],
+    pub scales: &'a [f32],
     /// The query heads per key head.
     pub group: usize,
     /// The first query's position times `group`, plus its place in the group.
@@ -29,9 +53,31 @@ pub(crate) struct Queries<'a> {
 }
 
 impl Queries<'_> {
+    /// Puts the words of one of `count` queries in their places.
+    pub fn interleave(query: usize, count: usize, own: &[f32], words: &mut [f32]) {
+        let first = query / TILE_ROWS * TILE_ROWS;
+        let places = words[first * own.len()..].chunks_exact_mut(TILE_ROWS.min(count - first));
+        places.zip(own).for_each(|(words, word)| words[query - first] = *word);
+    }
+
     /// How many positions of a segment a query sees.
     pub fn visible(&self, query: usize, segment: usize) -> usize {
         ((self.first + query) / self.group + 1).saturating_sub(segment * SEGMENT).min(SEGMENT)
+    }
+}
+
+/// One segment of one head, and how many of its positions are wanted.
+#[derive(Clone, Copy)]
+pub(crate) struct Segment<'a> {
+    pub head: Head<'a>,
+    pub index: usize,
+    pub len: usize,
+}
+
+impl Segment<'_> {
+    /// Its pages. If there are fewer than four, the last is repeated.
+    fn cells(&self) -> [Cells<'_>; SEGMENT_PAGES] {
+        from_fn(|page| self.head.cells(self.index * SEGMENT_PAGES + page.min((self.len - 1) / PAGE_SIZE)))
     }
 }
 
@@ -49,90 +95,202 @@ impl Summary {
     }
 }
 
+/// The part that a head's vector plays, which decides its scale.
+#[derive(Clone, Copy)]
+pub(crate) enum Role {
+    QueryOrKey,
+    Value,
+}
+
+/// Rounds a vector to integers, pads it with zeros, and returns its scale. That is NaN if any element is.
+#[inline(always)]
+pub(super) fn round_head<S: Simd>(simd: S, role: Role, values: &[f32], shorts: &mut [i16]) -> f32 {
+    let (whole, rest) = values.as_chunks::<WAYS>();
+    let mut tail = [0.0; WAYS];
+    tail[..rest.len()].copy_from_slice(rest);
+    let tail = if rest.is_empty() { &[][..] } else { &[tail] };
+    let (mut squares, mut largest) = (simd.splat(0.0), simd.splat(0.0));
+    for part in [whole, tail] {
+        for values in part.as_flattened().chunks_exact(S::LANES) {
+            let x = load(simd, values);
+            squares = simd.mul_add(x, x, squares);
+            largest = simd.max(largest, simd.reinterpret(simd.and(simd.bits(x), simd.splat_int(i32::MAX))));
+        }
+    }
+    let (length, largest) = (sum_of(simd, squares).sqrt(), largest_of(simd, largest));
+    let scale = match role {
+        Role::QueryOrKey => larger(largest / LARGEST_SHORT, length / LONGEST),
+        Role::Value => larger(largest / LARGEST_VALUE, 0.0 * length),
+    };
+    let inverse = simd.splat(scale.max(1e-30).recip());
+    let mut targets = shorts.chunks_exact_mut(S::LANES);
+    for part in [whole, tail] {
+        for (values, shorts) in part.as_flattened().chunks_exact(S::LANES).zip(&mut targets) {
+            // SAFETY: the chunk holds a vector's worth.
+            unsafe { simd.store_i16(shorts.as_mut_ptr().cast(), round(simd, simd.mul(load(simd, values), inverse))) };
+        }
+    }
+    scale
+}
+
 pub(super) fn attend<S: Simd>(
     simd: S,
     queries: &Queries,
-    head: &Head,
-    segment: usize,
+    [segment, next]: [Segment; 2],
     summaries: &mut [f32],
     scratch: &mut [f32],
 ) {
-    let (size, stride) = (head.size(), Summary::len(head.padded_size()));
-    let first_page = segment * SEGMENT / PAGE_SIZE;
-    for (tile, summaries) in summaries.chunks_mut(TILE_ROWS * stride).enumerate() {
-        let (first, rows) = (tile * TILE_ROWS, summaries.len() / stride);
-        let len = queries.visible(first + rows - 1, segment);
-        let (pages, padded_len) = (len.div_ceil(PAGE_SIZE), len.next_multiple_of(WAYS));
-        let scores = &mut scratch[..rows * SEGMENT];
-        scores.fill(0.0);
-        summaries.fill(0.0);
+    let size = segment.head.padded_size();
+    let (stride, count) = (Summary::len(size), queries.scales.len());
+    let (tiles, pages) = (count.div_ceil(TILE_ROWS), segment.len.div_ceil(PAGE_SIZE));
+    let (cells, next_cells) = (segment.cells(), next.cells());
+    // A tile reads as far as its last query sees. Cells past a query's own position get a weight of exactly zero.
+    let tile_on = |tile: usize, page: usize| {
+        let (first, rows) = (tile * TILE_ROWS, TILE_ROWS.min(count - tile * TILE_ROWS));
+        (first, rows, queries.visible(first + rows - 1, segment.index).saturating_sub(page * PAGE_SIZE).min(PAGE_SIZE))
+    };
+    // While a page is read, a quarter of each of four wanted pages is prefetched, or else the whole of one.
+    let ahead = |page: usize, wanted: [&[u8]; SEGMENT_PAGES], all_four: bool| {
+        let quarter = |(page, part): (usize, usize)| wanted[page][part * wanted[page].len() / PLANES..].as_ptr();
+        Ahead::new(from_fn(|run| quarter(if all_four { (run, page) } else { (page, run) })), tiles)
+    };
 
-        for page in 0..pages {
-            let next = if page + 1 < pages { head.keys(first_page + page + 1) } else { head.values(first_page) };
+    for page in 0..pages {
+        let mut ahead = ahead(page, cells.map(|cells| cells.values), pages == SEGMENT_PAGES);
+        for scales in cells[page].scales.as_flattened().chunks(16) {
+            simd.prefetch(scales.as_ptr().cast());
+        }
+        for tile in 0..tiles {
+            let (first, rows, len) = tile_on(tile, page);
             let product = Product {
                 rows,
-                depth: size,
-                columns: PAGE_SIZE.min(padded_len - page * PAGE_SIZE),
-                left: &queries.values[first * size..],
-                left_stride: size,
-                right: head.keys(first_page + page),
-                right_stride: PAGE_SIZE,
-                result: &mut scores[page * PAGE_SIZE..],
-                result_stride: SEGMENT,
-                ahead: if tile == 0 { next } else { head.keys(first_page + page) }.as_ptr(),
+                rounds: size / 2 / PLANES,
+                columns: len.next_multiple_of(WAYS),
+                left: &queries.words[first * size / 2..],
+                right: Strip::new(cells[page].keys, 4 * PAGE_SIZE),
+                right_stride: PLANES * 4 * PAGE_SIZE,
+                result: &mut scratch[first * SCORES_LEN + page * PAGE_SIZE..],
+                result_stride: SCORES_LEN,
+                accumulates: false,
+                ahead: &mut ahead,
             };
-            product.run::<S, F16>(simd);
-        }
-        for (row, (scores, summary)) in scores.chunks_mut(SEGMENT).zip(summaries.chunks_mut(stride)).enumerate() {
-            let (scores, visible) = (&mut scores[..padded_len], queries.visible(first + row, segment));
-            summary[stride - 2..].copy_from_slice(&enabled!(simd, softmax(simd, scores, visible)));
-        }
-        // Values are read only up to the tile's last position. Those past a query's own are this sequence's, not stale,
-        // and their weight of exactly zero leaves the sum as it is.
-        for page in 0..pages {
-            let values = head.values(first_page + page);
-            let next = match page + 1 < pages {
-                true => head.values(first_page + page + 1),
-                false => head.keys_if_present(first_page + pages).unwrap_or(values),
-            };
-            let product = Product {
-                rows,
-                depth: PAGE_SIZE.min(len - page * PAGE_SIZE),
-                columns: head.padded_size(),
-                left: &scores[page * PAGE_SIZE..],
-                left_stride: SEGMENT,
-                right: values,
-                right_stride: head.padded_size(),
-                result: summaries,
-                result_stride: stride,
-                ahead: if tile == 0 { next } else { values }.as_ptr(),
-            };
-            product.run::<S, F16>(simd);
+            product.run::<S, ShortPairs, INTERLEAVED>(simd);
         }
     }
+    for (query, (scores, summary)) in scratch.chunks_mut(SCORES_LEN).zip(summaries.chunks_mut(stride)).enumerate() {
+        let (scale, visible) = (queries.scales[query], queries.visible(query, segment.index));
+        let (scores, cells) = (scores[..pages * PAGE_SIZE].as_chunks_mut().0, &cells);
+        summary[stride - 3..].copy_from_slice(&enabled!(simd, softmax(simd, scores, visible, scale, cells)));
+    }
+    for page in 0..pages {
+        let all_four = pages == SEGMENT_PAGES && next.len > SEGMENT - PAGE_SIZE;
+        let mut ahead = ahead(page, next_cells.map(|cells| cells.keys), all_four);
+        for (first, rows, len) in (0..tiles).map(|tile| tile_on(tile, page)).filter(|&(_, _, len)| len > 0) {
+            let product = Product {
+                rows,
+                rounds: len.div_ceil(2 * PLANES),
+                columns: size,
+                left: &scratch[first * SCORES_LEN + page * PAGE_SIZE / 2..],
+                right: Strip::new(cells[page].values, 4 * size),
+                right_stride: PLANES * 4 * size,
+                result: &mut summaries[first * stride..],
+                result_stride: stride,
+                accumulates: page > 0,
+                ahead: &mut ahead,
+            };
+            product.run::<S, ShortPairs, SCORES_LEN>(simd);
+        }
+    }
+    enabled!(simd, {
+        for summary in summaries.chunks_exact_mut(stride) {
+            let scale = simd.splat(summary[stride - 3]);
+            for sums in summary[..size].chunks_exact_mut(S::LANES) {
+                store(simd, sums, simd.mul(simd.convert(simd.bits(load(simd, sums))), scale));
+            }
+        }
+    });
 }
 
-/// Turns the visible scores into weights and the rest into zeros. Returns the largest score and the sum of the weights.
+/// Turns a query's integer scores into integer weights, two to a word, which are zero past the visible positions.
+/// Returns the scale of the weighted sums, the largest score and the sum of the weights.
 #[inline(always)]
-fn softmax<S: Simd>(simd: S, scores: &mut [f32], visible: usize) -> [f32; 2] {
-    scores[visible..].fill(f32::NEG_INFINITY);
-    let mut running = simd.splat(f32::MIN);
-    for scores in scores.chunks_exact(S::LANES) {
-        running = simd.max(running, load(simd, scores));
+fn softmax<S: Simd>(
+    simd: S,
+    pages: &mut [[f32; PAGE_SIZE]],
+    visible: usize,
+    query_scale: f32,
+    cells: &[Cells; SEGMENT_PAGES],
+) -> [f32; 3] {
+    let (seen, query_scale) = (visible.div_ceil(PAGE_SIZE), simd.splat(query_scale));
+    let mut largest = [simd.splat(f32::MIN); 4];
+    for (page, (scores, cells)) in pages[..seen].iter_mut().zip(cells).enumerate() {
+        for (scores, scales) in scores.chunks_exact_mut(S::LANES).zip(cells.scales[0].chunks_exact(S::LANES)) {
+            let scale = simd.mul(load(simd, scales), query_scale);
+            store(simd, scores, simd.mul(simd.convert(simd.bits(load(simd, scores))), scale));
+        }
+        scores[PAGE_SIZE.min(visible - page * PAGE_SIZE)..].fill(f32::NEG_INFINITY);
+        for scores in scores.chunks_exact(4 * S::LANES) {
+            for i in 0..4 {
+                largest[i] = simd.max(load(simd, &scores[i * S::LANES..]), largest[i]);
+            }
+        }
     }
-    let mut lanes = [f32::MIN; WAYS];
-    store(simd, &mut lanes, running);
-    let largest = reduce(lanes, |a, b| if a > b { a } else { b });
+    let largest = largest_of(simd, simd.max(simd.max(largest[0], largest[1]), simd.max(largest[2], largest[3])));
 
-    let mut running = simd.splat(0.0);
-    for scores in scores.chunks_exact_mut(S::LANES) {
-        let weights = exp(simd, simd.add(load(simd, scores), simd.splat(-largest)));
-        store(simd, scores, weights);
-        running = simd.add(running, weights);
+    // A weight takes on the scale of its value. That is finite even in a stale cell.
+    let zero = simd.splat(0.0);
+    let (mut total, mut scaled_total, mut heaviest) = (zero, zero, zero);
+    for (scores, cells) in pages[..seen].iter_mut().zip(cells) {
+        for (scores, scales) in scores.chunks_exact_mut(4 * S::LANES).zip(cells.scales[1].chunks_exact(4 * S::LANES)) {
+            let mut weights = [simd.splat(-largest); 4];
+            for i in 0..4 {
+                weights[i] = simd.add(load(simd, &scores[i * S::LANES..]), weights[i]);
+            }
+            let weights = exp(simd, weights);
+            for i in 0..4 {
+                let scaled = simd.mul(weights[i], load(simd, &scales[i * S::LANES..]));
+                store(simd, &mut scores[i * S::LANES..], scaled);
+                (total, scaled_total) = (simd.add(total, weights[i]), simd.add(scaled_total, scaled));
+                heaviest = simd.max(scaled, heaviest);
+            }
+        }
     }
+
+    let scale = larger(largest_of(simd, heaviest) / LARGEST_SHORT, sum_of(simd, scaled_total) / HEAVIEST);
+    let (inverse, words) = (simd.splat(scale.max(1e-30).recip()), pages[..seen].as_mut_ptr().cast::<f32>());
+    for page in 0..seen {
+        for vector in 0..PAGE_SIZE / S::LANES {
+            let at = page * PAGE_SIZE + vector * S::LANES;
+            // SAFETY: both places are within the pages that are seen. Each is overwritten only after it has been read.
+            unsafe {
+                let weights = round(simd, simd.mul(simd.load_f32(words.add(at).cast()), inverse));
+                simd.store_i16(words.add(at / 2).cast(), weights);
+            }
+        }
+    }
+    let end = pages.len() * PAGE_SIZE / 2;
+    pages.as_flattened_mut()[seen * PAGE_SIZE / 2..end].fill(0.0);
+    [scale, largest, sum_of(simd, total)]
+}
+
+/// The larger of the two, and NaN if `b` is.
+#[inline(always)]
+fn larger(a: f32, b: f32) -> f32 {
+    if a > b { a } else { b }
+}
+
+#[inline(always)]
+fn largest_of<S: Simd>(simd: S, vector: S::Floats) -> f32 {
+    let mut lanes = [f32::MIN; WAYS];
+    store(simd, &mut lanes, vector);
+    reduce(lanes, larger)
+}
+
+#[inline(always)]
+fn sum_of<S: Simd>(simd: S, vector: S::Floats) -> f32 {
     let mut lanes = [0.0; WAYS];
-    store(simd, &mut lanes, running);
-    [largest, reduce(lanes, |a, b| a + b)]
+    store(simd, &mut lanes, vector);
+    reduce(lanes, |a, b| a + b)
 }
 
 #[inline(always)]

@@ -1,171 +1,105 @@
-//! The product of f32 rows and a float matrix whose outputs lie side by side. Weights, keys and values all use it.
-//!
-//! Each output is one chain of fused products over ascending depth, whatever the shape of its tile.
+//! The product of rows and float weights.
 
-use super::{Input, Outputs, enabled};
-use crate::{pack::STRIP, simd::Simd};
+use std::ops::Range;
 
-/// The most rows in a tile.
-pub(super) const TILE_ROWS: usize = 6;
+use super::{
+    Job, Layout, SHORT_LEAD,
+    activations::CHUNK,
+    tiles::{Ahead, Element, INTERLEAVED, Product, TILE_ROWS, tallest_tile},
+};
+use crate::{
+    buffer::Shared,
+    pack::{PLANE_ROWS, PLANES, STRIP},
+    simd::Simd,
+};
 
-/// The columns of a weight that are multiplied at a time, so that they stay in the first cache for every row.
-const CHUNK: usize = 256;
-
-pub(super) trait Element {
-    const BYTES: usize;
-
-    /// # Safety
-    /// `from` must point to `S::LANES` elements.
-    unsafe fn load<S: Simd>(simd: S, from: *const u8) -> S::Floats;
-}
-
-macro_rules! elements {
-    ($($name:ident: $bytes:literal, |$simd:ident, $from:ident| $load:expr;)+) => {$(
-        pub(super) struct $name;
-
-        impl Element for $name {
-            const BYTES: usize = $bytes;
-
-            #[inline(always)]
-            unsafe fn load<S: Simd>($simd: S, $from: *const u8) -> S::Floats {
-                // SAFETY: the caller vouches for the pointer.
-                unsafe { $load }
-            }
-        }
-    )+};
-}
-
-elements! {
-    F32: 4, |simd, from| simd.load_f32(from);
-    F16: 2, |simd, from| simd.load_f16(from);
-    Bf16: 2, |simd, from| simd.reinterpret(simd.shift_left(simd.load_u16(from), 16));
-}
-
-/// `result += left × right`. Strides count items.
-pub(super) struct Product<'a> {
-    pub rows: usize,
-    pub depth: usize,
-    /// A multiple of the number of lanes.
-    pub columns: usize,
-    pub left: &'a [f32],
-    pub left_stride: usize,
-    pub right: &'a [u8],
-    pub right_stride: usize,
-    pub result: &'a mut [f32],
-    pub result_stride: usize,
-    /// Memory to prefetch, as much as is read of `right`.
-    pub ahead: *const u8,
-}
-
-impl Product<'_> {
-    pub fn run<S: Simd, E: Element>(mut self, simd: S) {
-        let Self { rows, depth, columns, .. } = self;
-        assert!(
-            (1..=TILE_ROWS).contains(&rows)
-                && depth > 0
-                && columns.is_multiple_of(S::LANES)
-                && (rows - 1) * self.left_stride + depth <= self.left.len()
-                && ((depth - 1) * self.right_stride + columns) * E::BYTES <= self.right.len()
-                && (rows - 1) * self.result_stride + columns <= self.result.len()
-        );
-        let across = match rows {
-            1 => Self::across::<S, E, 1>,
-            2 => Self::across::<S, E, 2>,
-            3 => Self::across::<S, E, 3>,
-            4 => Self::across::<S, E, 4>,
-            5 => Self::across::<S, E, 5>,
-            _ => Self::across::<S, E, 6>,
-        };
-        // SAFETY: the assertion covers every item that a tile of `rows` rows touches.
-        unsafe { across(&mut self, simd) }
-    }
-
-    /// Covers the columns with the widest tiles that fit in the registers.
-    ///
-    /// # Safety
-    /// The three slices must hold a product of `M` rows.
-    unsafe fn across<S: Simd, E: Element, const M: usize>(&mut self, simd: S) {
-        let mut column = 0;
-        while column < self.columns {
-            // SAFETY: each tile is at most as wide as the columns that are left.
-            column += unsafe {
-                match (self.columns - column) / S::LANES {
-                    4.. if const { 4 * M + 5 <= S::REGISTERS } => self.tile::<S, E, M, 4>(simd, column),
-                    2.. => self.tile::<S, E, M, 2>(simd, column),
-                    _ => self.tile::<S, E, M, 1>(simd, column),
-                }
-            };
-        }
-    }
-
-    /// Returns the number of columns that it covered.
-    ///
-    /// # Safety
-    /// The three slices must hold a product of `M` rows and `N` vectors from `column` on.
-    unsafe fn tile<S: Simd, E: Element, const M: usize, const N: usize>(&mut self, simd: S, column: usize) -> usize {
-        let Self { depth, left_stride, right_stride, result_stride, .. } = *self;
-        let (left, right, result) = (self.left.as_ptr(), self.right.as_ptr(), self.result.as_mut_ptr());
-        let ahead = self.ahead.wrapping_add(column * depth * E::BYTES);
-        // SAFETY: every index is inside the product that the caller vouches for.
-        enabled!(simd, unsafe {
-            let width = N * S::LANES * E::BYTES;
-            let mut totals = [[simd.splat(0.0); N]; M];
-            for m in 0..M {
-                for n in 0..N {
-                    totals[m][n] = simd.load_f32(result.add(m * result_stride + column + n * S::LANES).cast());
+/// Copies whole tiles of rows into the order in which a product reads them, and pads them with zeros. A word takes one
+/// value as it is, or two that are rounded to BF16.
+///
+/// # Safety
+/// No other thread may be using the words of these rows.
+#[inline(always)]
+pub(super) unsafe fn interleave<const PER_WORD: usize>(
+    floats: &[f32],
+    layout: Layout,
+    rows: Range<usize>,
+    words: &Shared<f32>,
+) {
+    let layout = Layout { tile_rows: TILE_ROWS, ..layout };
+    for first in rows.step_by(TILE_ROWS) {
+        for chunk in (0..layout.blocks_per_row()).step_by(CHUNK) {
+            let (blocks, height) = (layout.tile(first, chunk), layout.height(first));
+            // SAFETY: tiles do not overlap, and this one is the caller's.
+            let tile = unsafe { words.part(blocks.start * 32 / PER_WORD..blocks.end * 32 / PER_WORD) };
+            let mut padded = [[0.0; 32 * CHUNK]; TILE_ROWS];
+            for (row, padded) in (first..first + height).zip(&mut padded) {
+                let values = &floats[row * layout.columns..][chunk * 32..layout.columns.min((chunk + CHUNK) * 32)];
+                match PER_WORD {
+                    1 => padded[..values.len()].copy_from_slice(values),
+                    _ => round_to_bf16(values, bytemuck::cast_slice_mut(padded)),
                 }
             }
-            for k in 0..depth {
-                for line in 0..width.div_ceil(64) {
-                    simd.prefetch(ahead.wrapping_add(k * width + 64 * line));
-                }
-                let mut factors = [simd.splat(0.0); N];
-                for n in 0..N {
-                    factors[n] = E::load(simd, right.add((k * right_stride + column + n * S::LANES) * E::BYTES));
-                }
-                for m in 0..M {
-                    let value = simd.splat(*left.add(m * left_stride + k));
-                    for n in 0..N {
-                        totals[m][n] = simd.mul_add(value, factors[n], totals[m][n]);
+            if height == TILE_ROWS {
+                for (k, words) in (0..32 * CHUNK).zip(tile.as_chunks_mut::<TILE_ROWS>().0) {
+                    for row in 0..TILE_ROWS {
+                        words[row] = padded[row][k];
                     }
                 }
-            }
-            for m in 0..M {
-                for n in 0..N {
-                    simd.store(result.add(m * result_stride + column + n * S::LANES).cast(), totals[m][n]);
+            } else {
+                for row in 0..height {
+                    tile[row..].iter_mut().step_by(height).zip(padded[row]).for_each(|(word, value)| *word = value);
                 }
             }
-        });
-        N * S::LANES
+        }
     }
 }
 
-pub(super) fn product<S: Simd, E: Element>(
-    simd: S,
-    strip: &[u8],
-    input: &Input,
-    first: usize,
-    outputs: &mut [Outputs],
-    _: &mut [f32],
-) {
-    let width = input.layout.columns;
-    let chunk = if outputs.len() <= 2 { CHUNK / 4 } else { CHUNK };
-    outputs.fill([0.0; STRIP]);
-    for (index, weights) in strip.chunks(chunk * STRIP * E::BYTES).enumerate() {
-        for (tile, outputs) in outputs.chunks_mut(TILE_ROWS).enumerate() {
+/// Rounds to nearest, with ties to even.
+#[inline(always)]
+fn round_to_bf16(values: &[f32], halves: &mut [u16]) {
+    for (half, value) in halves.iter_mut().zip(values) {
+        let bits = if value.is_nan() { f32::NAN } else { *value }.to_bits();
+        *half = ((bits + 0x7fff + (bits >> 16 & 1)) >> 16) as u16;
+    }
+}
+
+/// `PER_WORD` is the number of inputs in a word, as [`interleave`] left them.
+pub(super) fn product<S: Simd, E: Element, const PER_WORD: usize>(simd: S, job: Job) {
+    let Job { strip, input, first, outputs, finish, .. } = job;
+    let (layout, count) = (Layout { tile_rows: TILE_ROWS, ..input.layout }, outputs.len());
+    let words = if PER_WORD == 1 { input.floats } else { input.pairs };
+    let (tall, short) = (count / tallest_tile::<S>(), count % tallest_tile::<S>());
+    let tiles = tall + short.div_ceil(TILE_ROWS);
+    let chunk_len = PLANE_ROWS * 32 * CHUNK * E::BYTES / (PER_WORD * E::STEPS);
+    // Strips are consecutive, so what follows a chunk is nearly always wanted next. One pass needs less of a lead.
+    let lead = if tiles == 1 && (count <= 2 || S::LANES == 16) { SHORT_LEAD } else { chunk_len };
+
+    let chunks = strip.chunks(chunk_len);
+    let last = chunks.len() - 1;
+    for (index, weights) in chunks.enumerate() {
+        let runs =
+            std::array::from_fn::<_, PLANES, _>(|plane| weights.start().wrapping_add(plane * strip.stride() + lead));
+        let (mut ahead, mut row) = (Ahead::new(runs, tiles), 0);
+        for tile in 0..tiles {
+            let rows = if tile < tall { tallest_tile::<S>() } else { TILE_ROWS.min(count - row) };
+            let outputs = &mut outputs[row..row + rows];
             let product = Product {
-                rows: outputs.len(),
-                depth: weights.len() / (STRIP * E::BYTES),
+                rows,
+                rounds: weights.len() / (STRIP * E::BYTES),
                 columns: STRIP,
-                left: &input.floats[(first + tile * TILE_ROWS) * width + index * chunk..],
-                left_stride: width,
+                left: &words[layout.tile(first + row, index * CHUNK).start * 32 / PER_WORD..],
                 right: weights,
-                right_stride: STRIP,
+                right_stride: STRIP * E::BYTES,
                 result: outputs.as_flattened_mut(),
                 result_stride: STRIP,
-                ahead: if tile == 0 { weights.as_ptr_range().end } else { weights.as_ptr() },
+                accumulates: index > 0,
+                ahead: &mut ahead,
             };
-            product.run::<S, E>(simd);
+            product.run::<S, E, INTERLEAVED>(simd);
+            if index == last {
+                finish(row, outputs);
+            }
+            row += rows;
         }
     }
 }

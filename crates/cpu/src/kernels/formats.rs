@@ -6,58 +6,73 @@ use std::marker::PhantomData;
 
 use tokenmill_core::{DType, IQ4_VALUES, MXFP4_VALUES};
 
-use crate::{pack::STRIP, simd::Simd};
+use crate::{
+    pack::{PLANE_ROWS, STRIP, Strip},
+    simd::Simd,
+};
 
 /// One vector's worth of lanes in one packed unit: a block, or a K-quant's group of eight.
 #[derive(Clone, Copy)]
 pub(super) struct Unit<S> {
     simd: S,
+    /// The unit in the plane of the first lane, and that lane's place among the plane's rows.
     start: *const u8,
     lane: usize,
+    /// From there to the next plane, which has the second half of a vector of 16 lanes.
+    stride: usize,
 }
 
 impl<S: Simd> Unit<S> {
     /// # Safety
-    /// While the result is in use, `start` must point to a unit of the [`Format`] that reads it, which is `STRIP` times
-    /// [`Format::BYTES`] long. `lane + S::LANES` must not exceed `STRIP`.
+    /// The weights must hold unit `index` of `F`, which alone may read the result, and must outlive it.
+    /// `lane` must be a multiple of `S::LANES` below `STRIP`.
     #[inline(always)]
-    pub unsafe fn new(simd: S, start: *const u8, lane: usize) -> Self {
-        Self { simd, start, lane }
+    pub unsafe fn new<F: Format>(simd: S, weights: Strip, index: usize, lane: usize) -> Self {
+        let (start, stride) = (weights.start().wrapping_add(index * unit_len::<F>()), weights.stride());
+        match F::UNPACKED {
+            true => Self { simd, start, lane, stride },
+            false => {
+                Self { simd, start: start.wrapping_add(lane / PLANE_ROWS * stride), lane: lane % PLANE_ROWS, stride }
+            }
+        }
     }
 
-    /// The address of the field that each row has at offset `at`.
+    /// The addresses of the field that each row has at offset `at`.
     #[inline(always)]
-    fn field(self, at: usize, width: usize) -> *const u8 {
-        self.start.wrapping_add(at * STRIP + self.lane * width)
+    fn field(self, at: usize, width: usize) -> [*const u8; 2] {
+        let first = self.start.wrapping_add(at * PLANE_ROWS + self.lane * width);
+        [first, first.wrapping_add(self.stride)]
     }
 
+    /// A word of an [`Unpacked`] block, whose rows all lie side by side.
     #[inline(always)]
-    fn float(self, at: usize) -> S::Floats {
+    fn unpacked(self, at: usize) -> S::Floats {
         // SAFETY: formats name only fields inside their unit, for which `new` has the caller's word.
-        unsafe { self.simd.load_f32(self.field(at, 4)) }
+        unsafe { self.simd.load_f32(self.start.add(at * STRIP + 4 * self.lane)) }
     }
 
     #[inline(always)]
     fn half(self, at: usize) -> S::Floats {
-        // SAFETY: as in `float`.
-        unsafe { self.simd.load_f16(self.field(at, 2)) }
+        // SAFETY: as in `unpacked`.
+        unsafe { self.simd.gather_f16(self.field(at, 2)) }
     }
 
     #[inline(always)]
     fn short(self, at: usize) -> S::Ints {
-        // SAFETY: as in `float`.
-        unsafe { self.simd.load_u16(self.field(at, 2)) }
+        // SAFETY: as in `unpacked`.
+        unsafe { self.simd.gather_u16(self.field(at, 2)) }
     }
 
     #[inline(always)]
     fn byte(self, at: usize) -> S::Ints {
-        // SAFETY: as in `float`.
-        unsafe { self.simd.load_i8(self.field(at, 1)) }
+        // SAFETY: as in `unpacked`.
+        unsafe { self.simd.gather_i8(self.field(at, 1)) }
     }
 
     #[inline(always)]
     fn word(self, at: usize) -> S::Ints {
-        self.simd.bits(self.float(at))
+        // SAFETY: as in `unpacked`.
+        unsafe { self.simd.gather_words(self.field(at, 4)) }
     }
 
     #[inline(always)]
@@ -137,6 +152,11 @@ pub(super) trait Format {
     fn min<S: Simd>(unit: Unit<S>, _block: usize, _group: usize) -> S::Floats {
         unit.simd.splat(0.0)
     }
+}
+
+/// The bytes that a unit has in each plane. Unpacked blocks have only one.
+pub(super) const fn unit_len<F: Format>() -> usize {
+    F::BYTES * if F::UNPACKED { STRIP } else { PLANE_ROWS }
 }
 
 macro_rules! formats {
@@ -285,16 +305,16 @@ impl<F: Format> Format for Unpacked<F> {
 
     #[inline(always)]
     fn codes<S: Simd>(unit: Unit<S>, _: usize, quad: usize) -> S::Ints {
-        unit.word(4 * quad)
+        unit.simd.bits(unit.unpacked(4 * quad))
     }
 
     #[inline(always)]
     fn scale<S: Simd>(unit: Unit<S>, _: usize, group: usize) -> S::Floats {
-        unit.float(SCALES + 4 * group)
+        unit.unpacked(SCALES + 4 * group)
     }
 
     #[inline(always)]
     fn min<S: Simd>(unit: Unit<S>, _: usize, group: usize) -> S::Floats {
-        unit.float(MINS + 4 * group)
+        unit.unpacked(MINS + 4 * group)
     }
 }

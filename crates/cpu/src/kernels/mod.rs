@@ -10,27 +10,59 @@ mod formats;
 mod peak;
 mod pointwise;
 mod quantized;
+mod tiles;
 
 use std::ops::Range;
 
 use tokenmill_core::DType;
 
 pub(crate) use activations::{Block, Layout};
-pub(crate) use attention::{Queries, SEGMENT, SEGMENT_SCRATCH, Summary};
+pub(crate) use attention::{Queries, Role, SCORES_LEN, SEGMENT, Segment, Summary};
 pub(crate) use quantized::UNPACKED_FLOATS;
 
-use crate::{buffer::Shared, pack::STRIP, pages::Head, simd::Simd};
+use crate::{
+    buffer::Shared,
+    pack::{STRIP, Strip},
+    simd::{ByteProduct, Simd},
+};
+
+/// How far ahead each plane is prefetched when it is read straight through. Twice this loses a tenth of the bandwidth.
+const SHORT_LEAD: usize = 768;
 
 /// One row's results for one strip.
 pub(crate) type Outputs = [f32; STRIP];
 
-/// The input of a product.
+/// A form in which weights take their input.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Form {
+    Floats,
+    /// BF16, two to a word.
+    Pairs,
+    /// Blocks of 8 bits, perhaps with [`Layout::bounded_pairs`].
+    Blocks {
+        bounded_pairs: bool,
+    },
+}
+
+/// The input of an op in the order in which products read it, in each [`Form`] that one of its weights takes.
 #[derive(Clone, Copy)]
 pub(crate) struct Input<'a> {
     pub floats: &'a [f32],
-    /// The same values in 8 bits, if any of the op's weights is quantized.
+    pub pairs: &'a [f32],
     pub blocks: &'a [Block],
     pub layout: Layout,
+}
+
+/// The product of one strip and whole tiles of rows, from row `first` on.
+pub(crate) struct Job<'a> {
+    pub strip: Strip<'a>,
+    pub input: &'a Input<'a>,
+    pub first: usize,
+    pub outputs: &'a mut [Outputs],
+    /// It holds [`UNPACKED_FLOATS`].
+    pub scratch: &'a mut [f32],
+    /// Gets each run of outputs, after its index, as soon as it is complete. Its stores then overlap the next tile.
+    pub finish: &'a mut dyn FnMut(usize, &mut [Outputs]),
 }
 
 /// The kernels of one instruction set.
@@ -40,22 +72,24 @@ pub(crate) trait Kernels: Sync {
     /// The rows in a full tile of a quantized product.
     fn tile_rows(&self) -> usize;
 
+    fn form_for(&self, dtype: DType) -> Form;
+
+    /// Puts whole tiles of rows in the form of floats, or of pairs.
+    ///
+    /// # Safety
+    /// No other thread may be using the words of these rows.
+    unsafe fn interleave(&self, form: Form, floats: &[f32], layout: Layout, rows: Range<usize>, words: &Shared<f32>);
+
     /// Quantizes whole tiles of rows.
     ///
     /// # Safety
     /// No other thread may be using the blocks of these rows.
     unsafe fn quantize(&self, floats: &[f32], layout: Layout, rows: Range<usize>, blocks: &Shared<Block>);
 
-    /// Multiplies whole tiles of rows, from row `first` on, by a packed strip. `scratch` holds [`UNPACKED_FLOATS`].
-    fn product(
-        &self,
-        dtype: DType,
-        strip: &[u8],
-        input: &Input,
-        first: usize,
-        outputs: &mut [Outputs],
-        scratch: &mut [f32],
-    );
+    fn product(&self, dtype: DType, job: Job);
+
+    /// Hints that these values will soon be used.
+    fn prefetch(&self, values: *const Outputs);
 
     /// Replaces `up` by `silu(gate) × up`.
     fn gate(&self, gate: &[Outputs], up: &mut [Outputs]);
@@ -66,8 +100,12 @@ pub(crate) trait Kernels: Sync {
     /// Rotates each head of one row. `angles` holds a head's cosines, then its sines.
     fn rope(&self, input: &[f32], angles: &[f32], output: &mut [f32]);
 
-    /// Attends to one segment, and writes a [`Summary`] for each query. `scratch` holds [`SEGMENT_SCRATCH`].
-    fn attend(&self, queries: &Queries, head: &Head, segment: usize, summaries: &mut [f32], scratch: &mut [f32]);
+    /// Rounds a head's vector to 16-bit integers, pads it as pages do, and returns its scale.
+    fn round_head(&self, role: Role, values: &[f32], shorts: &mut [i16]) -> f32;
+
+    /// Attends to the first segment, and writes a [`Summary`] for each query. `scratch` holds [`SCORES_LEN`] for each.
+    /// The second segment is the one that is likely to be next.
+    fn attend(&self, queries: &Queries, segments: [Segment; 2], summaries: &mut [f32], scratch: &mut [f32]);
 
     /// Folds the [`Summary`] of the next segment into that of the segments before it.
     fn merge(&self, summary: &mut [f32], next: &[f32]);
@@ -78,11 +116,30 @@ pub(crate) trait Kernels: Sync {
 
 impl<S: Simd> Kernels for S {
     fn name(&self) -> &'static str {
-        S::NAME
+        Simd::name(*self)
     }
 
     fn tile_rows(&self) -> usize {
         quantized::tile_rows::<S>()
+    }
+
+    fn form_for(&self, dtype: DType) -> Form {
+        let has_wide_codes = matches!(dtype, DType::Q8_0 | DType::IQ4_NL | DType::IQ4_XS);
+        match dtype {
+            DType::BF16 if self.has_bf16() => Form::Pairs,
+            _ if dtype.is_float() => Form::Floats,
+            _ => Form::Blocks { bounded_pairs: has_wide_codes && S::BYTE_PRODUCT == ByteProduct::UnsignedPairs },
+        }
+    }
+
+    unsafe fn interleave(&self, form: Form, floats: &[f32], layout: Layout, rows: Range<usize>, words: &Shared<f32>) {
+        // SAFETY: the caller's promise is the one that is needed.
+        enabled!(*self, unsafe {
+            match form {
+                Form::Pairs => float::interleave::<2>(floats, layout, rows, words),
+                _ => float::interleave::<1>(floats, layout, rows, words),
+            }
+        })
     }
 
     unsafe fn quantize(&self, floats: &[f32], layout: Layout, rows: Range<usize>, blocks: &Shared<Block>) {
@@ -90,20 +147,13 @@ impl<S: Simd> Kernels for S {
         enabled!(*self, unsafe { activations::quantize(*self, floats, layout, rows, blocks) })
     }
 
-    fn product(
-        &self,
-        dtype: DType,
-        strip: &[u8],
-        input: &Input,
-        first: usize,
-        outputs: &mut [Outputs],
-        scratch: &mut [f32],
-    ) {
+    fn product(&self, dtype: DType, job: Job) {
         use formats::*;
         let product = match dtype {
-            DType::F32 => float::product::<S, float::F32>,
-            DType::F16 => float::product::<S, float::F16>,
-            DType::BF16 => float::product::<S, float::Bf16>,
+            DType::F32 => float::product::<S, tiles::F32, 1>,
+            DType::F16 => float::product::<S, tiles::F16, 1>,
+            DType::BF16 if self.has_bf16() => float::product::<S, tiles::Bf16Pairs, 2>,
+            DType::BF16 => float::product::<S, tiles::Bf16, 1>,
             DType::Q8_0 => quantized::product::<S, Q8_0>,
             DType::Q4_0 => quantized::product::<S, Q4_0>,
             DType::Q4_1 => quantized::product::<S, Q4_1>,
@@ -118,11 +168,21 @@ impl<S: Simd> Kernels for S {
             DType::IQ4_XS => quantized::product::<S, Iq4Xs>,
             DType::MXFP4 => quantized::product::<S, Mxfp4>,
         };
-        product(*self, strip, input, first, outputs, scratch);
+        product(*self, job);
+    }
+
+    fn prefetch(&self, values: *const Outputs) {
+        for line in 0..size_of::<Outputs>() / 64 {
+            Simd::prefetch(*self, values.cast::<u8>().wrapping_add(64 * line));
+        }
     }
 
     fn gate(&self, gate: &[Outputs], up: &mut [Outputs]) {
-        enabled!(*self, pointwise::gate(*self, gate.as_flattened(), up.as_flattened_mut()))
+        let (gate, up) = (gate.as_flattened(), up.as_flattened_mut());
+        match 4 * S::LANES <= STRIP {
+            true => enabled!(*self, pointwise::gate::<S, 4>(*self, gate, up)),
+            false => enabled!(*self, pointwise::gate::<S, 2>(*self, gate, up)),
+        }
     }
 
     fn norm(&self, input: &[f32], scale: &[f32], epsilon: f32, output: &mut [f32]) {
@@ -133,8 +193,12 @@ impl<S: Simd> Kernels for S {
         enabled!(*self, pointwise::rope(input, angles, output))
     }
 
-    fn attend(&self, queries: &Queries, head: &Head, segment: usize, summaries: &mut [f32], scratch: &mut [f32]) {
-        attention::attend(*self, queries, head, segment, summaries, scratch);
+    fn round_head(&self, role: Role, values: &[f32], shorts: &mut [i16]) -> f32 {
+        enabled!(*self, attention::round_head(*self, role, values, shorts))
+    }
+
+    fn attend(&self, queries: &Queries, segments: [Segment; 2], summaries: &mut [f32], scratch: &mut [f32]) {
+        attention::attend(*self, queries, segments, summaries, scratch);
     }
 
     fn merge(&self, summary: &mut [f32], next: &[f32]) {
@@ -157,21 +221,20 @@ macro_rules! enabled {
 }
 use enabled;
 
-/// Repeats a block with a counter from 0 to 7, which is a constant in each copy if the instruction set unrolls.
-macro_rules! unroll_8 {
-    ($simd:ty, $counter:ident, $body:block) => {
+/// Repeats a block with a counter, which is a constant in each copy if the instruction set unrolls.
+macro_rules! unroll {
+    ($simd:ty, $counter:ident in 0..4, $body:block) => { unroll!(@ $simd, $counter, $body, 4, 0 1 2 3) };
+    ($simd:ty, $counter:ident in 0..8, $body:block) => { unroll!(@ $simd, $counter, $body, 8, 0 1 2 3 4 5 6 7) };
+    (@ $simd:ty, $counter:ident, $body:block, $count:literal, $($value:literal)+) => {
         if const { <$simd>::UNROLLS } {
-            unroll_8!(@each $counter, $body, 0 1 2 3 4 5 6 7)
+            $({
+                let $counter: usize = $value;
+                $body
+            })+
         } else {
             // Hiding the bound keeps the compiler from unrolling it after all.
-            for $counter in 0..std::hint::black_box(8usize) $body
+            for $counter in 0..std::hint::black_box::<usize>($count) $body
         }
     };
-    (@each $counter:ident, $body:block, $($value:literal)+) => {{
-        $({
-            let $counter: usize = $value;
-            $body
-        })+
-    }};
 }
-use unroll_8;
+use unroll;

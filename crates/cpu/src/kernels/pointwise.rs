@@ -19,6 +19,14 @@ pub(super) fn store<S: Simd>(simd: S, values: &mut [f32], vector: S::Floats) {
     unsafe { simd.store(values[..S::LANES].as_mut_ptr().cast(), vector) }
 }
 
+/// The nearest integers, to numbers of less than 2²².
+#[inline(always)]
+pub(super) fn round<S: Simd>(simd: S, x: S::Floats) -> S::Ints {
+    // Adding 1.5 × 2²³ adds the nearest integer to the bits of that number.
+    const ROUNDER: f32 = 12_582_912.0;
+    simd.add_int(simd.bits(simd.add(x, simd.splat(ROUNDER))), simd.splat_int(-(ROUNDER.to_bits() as i32)))
+}
+
 /// Combines running values pairwise.
 #[inline(always)]
 pub(super) fn reduce(mut values: [f32; WAYS], combine: impl Fn(f32, f32) -> f32) -> f32 {
@@ -31,30 +39,48 @@ pub(super) fn reduce(mut values: [f32; WAYS], combine: impl Fn(f32, f32) -> f32)
 }
 
 /// `eˣ` to a few parts in ten million. It is exactly 0 from -88 down, stays finite, and passes NaN on.
+///
+/// It takes several vectors, and moves them on in step, because one alone is a chain too long for the CPU to see past.
 #[inline(always)]
-pub(super) fn exp<S: Simd>(simd: S, x: S::Floats) -> S::Floats {
+pub(super) fn exp<S: Simd, const N: usize>(simd: S, mut x: [S::Floats; N]) -> [S::Floats; N] {
     // Adding 1.5 × 2²³ + 127 leaves the exponent field of 2ⁿ in the low bits, for the n nearest to x / ln 2.
     const ROUNDER: f32 = 12_582_912.0 + 127.0;
-    let x = simd.min(simd.splat(88.0), simd.max(simd.splat(-88.0), x));
-    let rounded = simd.mul_add(x, simd.splat(LOG2_E), simd.splat(ROUNDER));
-    let n = simd.add(rounded, simd.splat(-ROUNDER));
-    // ln 2 comes in two parts, the first so short that n times it is exact.
-    let rest = simd.mul_add(n, simd.splat(-355.0 / 512.0), x);
-    let rest = simd.mul_add(n, simd.splat(2.121_944_4e-4), rest);
-    let mut series = simd.splat(1.0 / 720.0);
-    for coefficient in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
-        series = simd.mul_add(series, rest, simd.splat(coefficient));
+    let (mut rounded, mut series) = (x, [simd.splat(1.0 / 720.0); N]);
+    for i in 0..N {
+        x[i] = simd.min(simd.splat(88.0), simd.max(simd.splat(-88.0), x[i]));
+        rounded[i] = simd.mul_add(x[i], simd.splat(LOG2_E), simd.splat(ROUNDER));
     }
-    simd.mul(series, simd.reinterpret(simd.shift_left(simd.bits(rounded), 23)))
+    // ln 2 comes in two parts, the first so short that n times it is exact.
+    for part in [-355.0 / 512.0, 2.121_944_4e-4] {
+        for i in 0..N {
+            x[i] = simd.mul_add(simd.add(rounded[i], simd.splat(-ROUNDER)), simd.splat(part), x[i]);
+        }
+    }
+    for coefficient in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
+        for i in 0..N {
+            series[i] = simd.mul_add(series[i], x[i], simd.splat(coefficient));
+        }
+    }
+    for i in 0..N {
+        series[i] = simd.mul(series[i], simd.reinterpret(simd.shift_left(simd.bits(rounded[i]), 23)));
+    }
+    series
 }
 
-/// The slices are whole vectors.
+/// The slices are multiples of `N` vectors.
 #[inline(always)]
-pub(super) fn gate<S: Simd>(simd: S, gate: &[f32], up: &mut [f32]) {
-    for (gate, up) in gate.chunks_exact(S::LANES).zip(up.chunks_exact_mut(S::LANES)) {
-        let x = load(simd, gate);
-        let silu = simd.div(x, simd.add(simd.splat(1.0), exp(simd, simd.mul(x, simd.splat(-1.0)))));
-        store(simd, up, simd.mul(silu, load(simd, up)));
+pub(super) fn gate<S: Simd, const N: usize>(simd: S, gate: &[f32], up: &mut [f32]) {
+    for (gate, up) in gate.chunks_exact(N * S::LANES).zip(up.chunks_exact_mut(N * S::LANES)) {
+        let mut negated = [simd.splat(-1.0); N];
+        for i in 0..N {
+            negated[i] = simd.mul(load(simd, &gate[i * S::LANES..]), negated[i]);
+        }
+        let powers = exp(simd, negated);
+        for i in 0..N {
+            let silu = simd.div(load(simd, &gate[i * S::LANES..]), simd.add(simd.splat(1.0), powers[i]));
+            let up = &mut up[i * S::LANES..];
+            store(simd, up, simd.mul(silu, load(simd, up)));
+        }
     }
 }
 

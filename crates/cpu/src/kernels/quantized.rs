@@ -4,78 +4,127 @@
 //! a tile, and whether its weights were unpacked first, cannot change a bit of the result.
 
 use super::{
-    Block, Input, Outputs,
+    Block, Job, Outputs, SHORT_LEAD,
     activations::CHUNK,
     enabled,
-    formats::{Format, MINS, SCALES, UNPACKED_BYTES, Unit, Unpacked},
-    unroll_8,
+    formats::{Format, MINS, SCALES, UNPACKED_BYTES, Unit, Unpacked, unit_len},
+    unroll,
 };
 use crate::{
-    pack::STRIP,
+    pack::{PLANE_ROWS, PLANES, STRIP, Strip},
     simd::{ByteProduct, Simd},
 };
 
 /// The scratch memory that an unpacked chunk takes.
 pub(crate) const UNPACKED_FLOATS: usize = CHUNK * STRIP * UNPACKED_BYTES / 4;
 
-/// The bytes that a tile prefetches with each unpacked block: a line for each quad. The first few tiles cover a chunk.
-const UNPACKED_PREFETCH: usize = 8 * 64;
+const MOST_TILE_ROWS: usize = 6;
 
 /// As many rows as leave room for two vectors of integer sums, and two of totals where there are 32 registers.
 pub(super) const fn tile_rows<S: Simd>() -> usize {
     match S::REGISTERS {
-        32.. => 6,
+        32.. => MOST_TILE_ROWS,
         16.. => 4,
         _ => 1,
     }
 }
 
-/// The bytes of a strip that hold one block, on average.
-const fn block_bytes<F: Format>() -> usize {
-    STRIP * F::BYTES / F::BLOCKS
+/// The vectors in a tile of this many rows.
+const fn tile_vectors<S: Simd>(rows: usize) -> usize {
+    if rows == 1 && S::LANES < 16 && S::REGISTERS >= 16 { 4 } else { 2 }
 }
 
-pub(super) fn product<S: Simd, F: Format>(
-    simd: S,
-    strip: &[u8],
-    input: &Input,
-    first: usize,
-    outputs: &mut [Outputs],
-    scratch: &mut [f32],
-) {
-    let layout = input.layout;
-    let unpacked: &mut [u8] = bytemuck::cast_slice_mut(&mut scratch[..UNPACKED_FLOATS]);
-    outputs.fill([0.0; STRIP]);
-    for (index, weights) in strip.chunks(CHUNK * block_bytes::<F>()).enumerate() {
-        let inputs = |row: usize| &input.blocks[layout.tile(row, index * CHUNK)];
-        // Strips are consecutive, so what follows a chunk is nearly always wanted next.
-        let ahead = weights.as_ptr_range().end;
-        if outputs.len() <= layout.tile_rows {
-            any_tile::<S, F>(simd, weights, inputs(first), outputs, ahead);
-            continue;
+/// How often such a tile moves across a strip.
+const fn passes<S: Simd>(rows: usize) -> usize {
+    STRIP / (tile_vectors::<S>(rows) * S::LANES)
+}
+
+/// The bytes of each plane that hold one block, on average.
+const fn block_len<F: Format>() -> usize {
+    PLANE_ROWS * F::BYTES / F::BLOCKS
+}
+
+/// Prefetches all four planes at an even pace. Asking in bursts costs a third of the bandwidth.
+#[derive(Clone, Copy)]
+struct Ahead {
+    next: *const u8,
+    stride: usize,
+    /// How far it moves on with each block.
+    step: usize,
+}
+
+impl Ahead {
+    /// Asks for one quad's share of `lines` lines of each plane.
+    #[inline(always)]
+    fn fetch<S: Simd>(&self, simd: S, lines: usize, quad: usize) {
+        for line in quad * PLANES * lines / 8..(quad + 1) * PLANES * lines / 8 {
+            simd.prefetch(self.next.wrapping_add(line % PLANES * self.stride + line / PLANES * 64));
         }
-        let target = &mut *unpacked;
-        enabled!(simd, unpack::<S, F>(simd, weights, target));
+    }
+
+    #[inline(always)]
+    fn advance(&mut self, blocks: usize) {
+        self.next = self.next.wrapping_add(blocks * self.step);
+    }
+}
+
+pub(super) fn product<S: Simd, F: Format>(simd: S, job: Job) {
+    let Job { strip, input, first, outputs, scratch, finish } = job;
+    let layout = input.layout;
+    let (tiles, passes) = (outputs.len().div_ceil(layout.tile_rows), passes::<S>(outputs.len()));
+    // Codes that are bytes already gain little from being unpacked.
+    let unpacks = tiles > if F::BYTES > 32 * F::BLOCKS { 4 } else { 1 };
+    let unpacked: &mut [u8] = bytemuck::cast_slice_mut(&mut scratch[..UNPACKED_FLOATS]);
+    let chunk_len = CHUNK * block_len::<F>();
+    // Strips are consecutive, so what follows a chunk is nearly always wanted next. One pass needs less of a lead.
+    let lead = if tiles * passes == 1 { unit_len::<F>().max(SHORT_LEAD) } else { chunk_len };
+    let step = block_len::<F>().div_ceil(tiles * passes + usize::from(unpacks));
+
+    let chunks = strip.chunks(chunk_len);
+    let last = chunks.len() - 1;
+    for (index, weights) in chunks.enumerate() {
+        let blocks = weights.len() / block_len::<F>();
+        let mut ahead = Ahead { next: weights.start().wrapping_add(lead), stride: strip.stride(), step };
+        if unpacks {
+            let target = &mut *unpacked;
+            enabled!(simd, unpack::<S, F>(simd, weights, target, ahead));
+            ahead.advance(blocks);
+        }
         for (tile, outputs) in outputs.chunks_mut(layout.tile_rows).enumerate() {
-            let inputs = inputs(first + tile * layout.tile_rows);
-            let fetched = tile * CHUNK * UNPACKED_PREFETCH * STRIP / (2 * S::LANES);
-            let ahead = if fetched < weights.len() { ahead.wrapping_add(fetched) } else { unpacked.as_ptr() };
-            any_tile::<S, Unpacked<F>>(simd, unpacked, inputs, outputs, ahead);
+            let inputs = &input.blocks[layout.tile(first + tile * layout.tile_rows, index * CHUNK)];
+            match unpacks {
+                true => any_tile::<S, Unpacked<F>>(simd, Strip::new(unpacked, 0), inputs, outputs, index > 0, ahead),
+                false => any_tile::<S, F>(simd, weights, inputs, outputs, index > 0, ahead),
+            }
+            ahead.advance(passes * blocks);
+            if index == last {
+                finish(tile * layout.tile_rows, outputs);
+            }
         }
     }
 }
 
 #[inline(always)]
-fn unpack<S: Simd, F: Format>(simd: S, weights: &[u8], unpacked: &mut [u8]) {
+fn unpack<S: Simd, F: Format>(simd: S, weights: Strip, unpacked: &mut [u8], mut ahead: Ahead) {
     let mut targets = unpacked.chunks_exact_mut(STRIP * UNPACKED_BYTES);
-    for unit in weights.chunks_exact(STRIP * F::BYTES) {
+    for index in 0..weights.len() / unit_len::<F>() {
         for (block, target) in (0..F::BLOCKS).zip(&mut targets) {
+            for quad in 0..8 {
+                ahead.fetch(simd, 1, quad);
+            }
+            ahead.advance(1);
             for lane in (0..STRIP).step_by(S::LANES) {
-                // SAFETY: `unit` is a whole unit, and the fields that are written lie inside `target`.
+                // SAFETY: the weights hold that many units, and the fields that are written lie inside `target`.
                 unsafe {
-                    let (unit, target) = (Unit::new(simd, unit.as_ptr(), lane), target.as_mut_ptr().add(4 * lane));
-                    unroll_8!(S, quad, {
-                        let codes = operand::<S, F>(simd, F::codes(unit, block, quad));
+                    let (unit, target) =
+                        (Unit::new::<F>(simd, weights, index, lane), target.as_mut_ptr().add(4 * lane));
+                    unroll!(S, quad in 0..8, {
+                        let codes = match S::MATRIX_PRODUCT {
+                            true => {
+                                simd.zip([F::codes(unit, block, quad & 6), F::codes(unit, block, quad | 1)])[quad % 2]
+                            }
+                            false => operand::<S, F>(simd, F::codes(unit, block, quad)),
+                        };
                         simd.store(target.add(4 * quad * STRIP), simd.reinterpret(codes));
                     });
                     for group in 0..F::GROUPS {
@@ -92,7 +141,7 @@ fn unpack<S: Simd, F: Format>(simd: S, weights: &[u8], unpacked: &mut [u8]) {
 
 /// Whether signed codes are raised by 128, because the byte product takes only unsigned weights.
 const fn is_raised<S: Simd, F: Format>() -> bool {
-    F::BITS == 8 && matches!(S::BYTE_PRODUCT, ByteProduct::Unsigned)
+    F::BITS == 8 && !matches!(S::BYTE_PRODUCT, ByteProduct::Signed)
 }
 
 /// Codes as the byte product takes them.
@@ -104,7 +153,7 @@ fn operand<S: Simd, F: Format>(simd: S, codes: S::Ints) -> S::Ints {
 /// The quads that a partial sum can take before it must be widened.
 ///
 /// A 16-bit half takes two products of at most 127 times a code for each quad. It may wrap on the way, so only the
-/// magnitude of a code after its offset counts: 16 fits 8 quads, and 32 fits 4.
+/// magnitude of a code after its offset counts: 16 fits 8 quads, and 32 fits 4. Codes of 8 bits fill it at once.
 const fn quads_per_partial<S: Simd, F: Format>() -> usize {
     let (group, magnitude) = (8 / F::GROUPS, 1 << (F::BITS - (F::CENTERED || F::BITS == 8) as usize));
     match S::BYTE_PRODUCT {
@@ -113,61 +162,68 @@ const fn quads_per_partial<S: Simd, F: Format>() -> usize {
     }
 }
 
-/// Adds the product of one chunk to `outputs`. Meanwhile it prefetches what lies `ahead`.
-fn any_tile<S: Simd, F: Format>(simd: S, weights: &[u8], inputs: &[Block], outputs: &mut [Outputs], ahead: *const u8) {
+/// Writes or adds the product of one chunk to `outputs`. Meanwhile it prefetches what lies `ahead`.
+fn any_tile<S: Simd, F: Format>(
+    simd: S,
+    weights: Strip,
+    inputs: &[Block],
+    outputs: &mut [Outputs],
+    accumulates: bool,
+    ahead: Ahead,
+) {
     let tile = match outputs.len() {
         2 if const { tile_rows::<S>() >= 2 } => tile::<S, F, 2, 2>,
         3 if const { tile_rows::<S>() >= 3 } => tile::<S, F, 3, 2>,
         4 if const { tile_rows::<S>() >= 4 } => tile::<S, F, 4, 2>,
         5 if const { tile_rows::<S>() >= 5 } => tile::<S, F, 5, 2>,
         6 if const { tile_rows::<S>() >= 6 } => tile::<S, F, 6, 2>,
-        _ if const { S::LANES < 16 && S::REGISTERS >= 16 } => tile::<S, F, 1, 4>,
+        _ if const { tile_vectors::<S>(1) == 4 } => tile::<S, F, 1, 4>,
         _ => tile::<S, F, 1, 2>,
     };
-    tile(simd, weights, inputs, outputs, ahead);
+    tile(simd, weights, inputs, outputs, accumulates, ahead);
 }
 
 /// A tile of `M` rows by `N` vectors, moved across the strip.
 fn tile<S: Simd, F: Format, const M: usize, const N: usize>(
     simd: S,
-    weights: &[u8],
+    weights: Strip,
     inputs: &[Block],
     outputs: &mut [Outputs],
-    ahead: *const u8,
+    accumulates: bool,
+    ahead: Ahead,
 ) {
     enabled!(simd, {
-        assert!(outputs.len() == M && STRIP.is_multiple_of(N * S::LANES));
-        let (inputs, outputs) = (inputs.as_chunks::<M>().0, outputs.as_mut_ptr().cast::<f32>());
-        let passes = STRIP / (N * S::LANES);
-        for pass in 0..passes {
+        let (inputs, mut ahead) = (inputs.as_chunks::<M>().0, ahead);
+        assert!(outputs.len() == M && inputs.len() / F::BLOCKS * unit_len::<F>() <= weights.len());
+        let outputs = outputs.as_mut_ptr().cast::<f32>();
+        for pass in 0..STRIP / (N * S::LANES) {
             let lane = pass * N * S::LANES;
             let mut totals = [[simd.splat(0.0); N]; M];
-            for m in 0..M {
-                for n in 0..N {
-                    // SAFETY: there are `M` rows of `STRIP` outputs, as asserted.
-                    totals[m][n] = unsafe { simd.load_f32(outputs.add(m * STRIP + lane + n * S::LANES).cast()) };
+            if accumulates {
+                for m in 0..M {
+                    for n in 0..N {
+                        // SAFETY: there are `M` rows of `STRIP` outputs, as asserted.
+                        totals[m][n] = unsafe { simd.load_f32(outputs.add(m * STRIP + lane + n * S::LANES).cast()) };
+                    }
                 }
             }
-            // Each block of each pass asks for its share of the next chunk. Asking in bursts costs a third of the bandwidth.
-            let share = if F::UNPACKED { UNPACKED_PREFETCH } else { block_bytes::<F>() / passes };
-            let mut ahead = (ahead.wrapping_add(pass * inputs.len() * share), share);
-            for (unit, inputs) in weights.chunks_exact(STRIP * F::BYTES).zip(inputs.chunks_exact(F::BLOCKS)) {
-                // SAFETY: `unit` is a whole unit, and the tile's lanes are inside the strip, as asserted.
-                let mut units = [unsafe { Unit::new(simd, unit.as_ptr(), lane) }; N];
+            for (index, inputs) in inputs.chunks_exact(F::BLOCKS).enumerate() {
+                // SAFETY: the weights hold this unit, as asserted, and the tile's lanes are inside the strip.
+                let mut units = [unsafe { Unit::new::<F>(simd, weights, index, lane) }; N];
                 for n in 1..N {
                     // SAFETY: as above.
-                    units[n] = unsafe { Unit::new(simd, unit.as_ptr(), lane + n * S::LANES) };
+                    units[n] = unsafe { Unit::new::<F>(simd, weights, index, lane + n * S::LANES) };
                 }
                 if const { M == 1 && F::BLOCKS == 8 } {
                     // With one row, decoding is most of the work, and constant shifts make it much cheaper.
-                    unroll_8!(S, block, {
+                    unroll!(S, block in 0..8, {
                         add_block::<S, F, M, N>(simd, units, block, &inputs[block], &mut totals, ahead);
-                        ahead.0 = ahead.0.wrapping_add(share);
+                        ahead.advance(1);
                     });
                 } else {
                     for block in 0..F::BLOCKS {
                         add_block::<S, F, M, N>(simd, units, block, &inputs[block], &mut totals, ahead);
-                        ahead.0 = ahead.0.wrapping_add(share);
+                        ahead.advance(1);
                     }
                 }
             }
@@ -188,22 +244,30 @@ fn add_block<S: Simd, F: Format, const M: usize, const N: usize>(
     block: usize,
     inputs: &[Block; M],
     totals: &mut [[S::Floats; N]; M],
-    (ahead, share): (*const u8, usize),
+    ahead: Ahead,
 ) {
-    let lines = share.div_ceil(64);
+    if const { S::MATRIX_PRODUCT && F::UNPACKED } {
+        return add_zipped_block::<S, F, M, N>(simd, units, inputs, totals, ahead);
+    }
+    // An unpacked chunk has two tiles or more to share the prefetching.
+    let lines = if F::UNPACKED { 1 } else { block_len::<F>().div_ceil(64 * passes::<S>(M)) };
     let (per_group, per_partial) = (8 / F::GROUPS, const { quads_per_partial::<S, F>() });
     let zero = simd.splat_int(0);
     let (mut partials, mut sums) = ([[zero; N]; M], [[zero; N]; M]);
-    unroll_8!(S, quad, {
-        for line in quad * lines / 8..(quad + 1) * lines / 8 {
-            simd.prefetch(ahead.wrapping_add(64 * line));
-        }
+    unroll!(S, quad in 0..8, {
+        ahead.fetch(simd, lines, quad);
         let group = quad / per_group;
         let which_sum = if F::GROUPS == 2 { group } else { 2 };
         if quad == per_group {
             sums = [[zero; N]; M];
         }
-        if quad.is_multiple_of(per_group) && (F::CENTERED || is_raised::<S, F>()) {
+        if quad == 0 && is_raised::<S, F>() {
+            for m in 0..M {
+                let start = if per_partial == 8 { &mut partials[m] } else { &mut sums[m] };
+                *start = [simd.splat_int(inputs[m].lowering); N];
+            }
+        }
+        if quad.is_multiple_of(per_group) && F::CENTERED {
             // Starting from -offset × the sum of the inputs takes the offset out of every code.
             for m in 0..M {
                 partials[m] = [simd.shift_partial(simd.splat_int(inputs[m].negated_sums[which_sum]), F::BITS - 1); N];
@@ -220,10 +284,7 @@ fn add_block<S: Simd, F: Format, const M: usize, const N: usize>(
         for m in 0..M {
             let input = simd.splat_int(inputs[m].quads[quad]);
             for n in 0..N {
-                partials[m][n] = match F::BITS == 8 && !is_raised::<S, F>() {
-                    true => simd.dot_signed(partials[m][n], codes[n], input),
-                    false => simd.dot(partials[m][n], codes[n], input),
-                };
+                partials[m][n] = simd.dot(partials[m][n], codes[n], input);
                 if (quad + 1).is_multiple_of(per_partial) {
                     sums[m][n] = simd.settle(simd.add_int(sums[m][n], simd.widen(partials[m][n])));
                     partials[m][n] = zero;
@@ -237,6 +298,46 @@ fn add_block<S: Simd, F: Format, const M: usize, const N: usize>(
             add_group::<S, F, M, N>(simd, units, (block, group), inputs, &sums, totals);
         }
     });
+}
+
+/// As [`add_block`], two rows and two quads at a time, for codes that were zipped as they were unpacked.
+#[inline(always)]
+fn add_zipped_block<S: Simd, F: Format, const M: usize, const N: usize>(
+    simd: S,
+    units: [Unit<S>; N],
+    inputs: &[Block; M],
+    totals: &mut [[S::Floats; N]; M],
+    ahead: Ahead,
+) {
+    let (zero, per_group) = (simd.splat_int(0), 8 / F::GROUPS);
+    for group in 0..F::GROUPS {
+        // An odd row out is paired with itself.
+        let mut squares = [[[zero; 2]; N]; MOST_TILE_ROWS / 2];
+        for quad in (group * per_group..(group + 1) * per_group).step_by(2) {
+            ahead.fetch(simd, 1, quad + 1);
+            for pair in 0..M.div_ceil(2) {
+                let (upper, lower) = (&inputs[2 * pair].quads, &inputs[(2 * pair + 1).min(M - 1)].quads);
+                let rows = [[upper[quad], upper[quad + 1]], [lower[quad], lower[quad + 1]]];
+                for n in 0..N {
+                    for half in 0..2 {
+                        let codes = F::codes(units[n], 0, quad + half);
+                        squares[pair][n][half] = simd.dot_square(squares[pair][n][half], codes, rows);
+                    }
+                }
+            }
+        }
+        let mut sums = [[zero; N]; M];
+        for m in 0..M {
+            let negated_sum = inputs[m].negated_sums[if F::GROUPS == 2 { group } else { 2 }];
+            for n in 0..N {
+                sums[m][n] = simd.rows_of_squares(squares[m / 2][n])[m % 2];
+                if F::CENTERED {
+                    sums[m][n] = simd.add_int(sums[m][n], simd.splat_int(negated_sum << (F::BITS - 1)));
+                }
+            }
+        }
+        add_group::<S, F, M, N>(simd, units, (0, group), inputs, &sums, totals);
+    }
 }
 
 /// Scales the integer sums of one group, and adds them to the totals.

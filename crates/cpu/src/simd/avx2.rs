@@ -35,13 +35,16 @@ fn settle(mut value: __m256i) -> __m256i {
 }
 
 impl<const VNNI: bool> Simd for Avx2<VNNI> {
-    const NAME: &'static str = if VNNI { "avx-vnni" } else { "avx2" };
     const LANES: usize = 8;
     const REGISTERS: usize = 16;
     const BYTE_PRODUCT: ByteProduct = if VNNI { ByteProduct::Unsigned } else { ByteProduct::UnsignedPairs };
 
     type Floats = __m256;
     type Ints = __m256i;
+
+    fn name(self) -> &'static str {
+        if VNNI { "avx-vnni" } else { "avx2" }
+    }
 
     #[inline(always)]
     fn enable<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -65,11 +68,14 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn bits(value: __m256) -> __m256i { _mm256_castps_si256(value) }
 
         fn splat_int(value: i32) -> __m256i { _mm256_set1_epi32(value) }
-        unsafe fn load_u16(from: *const u8) -> __m256i { _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast())) }
-        unsafe fn load_i8(from: *const u8) -> __m256i { _mm256_cvtepi8_epi32(_mm_loadu_si64(from)) }
+        unsafe fn gather_u16(from: [*const u8; 2]) -> __m256i { _mm256_cvtepu16_epi32(_mm_loadu_si128(from[0].cast())) }
+        unsafe fn gather_i8(from: [*const u8; 2]) -> __m256i { _mm256_cvtepi8_epi32(_mm_loadu_si64(from[0])) }
         unsafe fn store_i8(to: *mut u8, value: __m256i) {
             let shorts = _mm_packs_epi32(_mm256_castsi256_si128(value), _mm256_extracti128_si256::<1>(value));
             _mm_storeu_si64(to, _mm_packs_epi16(shorts, shorts))
+        }
+        unsafe fn store_i16(to: *mut u8, value: __m256i) {
+            _mm_storeu_si128(to.cast(), _mm_packs_epi32(_mm256_castsi256_si128(value), _mm256_extracti128_si256::<1>(value)))
         }
         fn add_int(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi32(a, b) }
         fn and(a: __m256i, b: __m256i) -> __m256i { _mm256_and_si256(a, b) }
@@ -90,9 +96,12 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
                 _mm256_add_epi16(partial, _mm256_maddubs_epi16(weights, inputs))
             }
         }
-        // Moving the sign to the input, which is never -128, keeps a pair of products within 2 × 128 × 127.
-        fn dot_signed(partial: __m256i, weights: __m256i, inputs: __m256i) -> __m256i {
-            _mm256_add_epi16(partial, _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(inputs, weights)))
+        fn dot_shorts(sums: __m256i, matrix: __m256i, row: __m256i) -> __m256i {
+            if VNNI {
+                _mm256_dpwssd_avx_epi32(sums, matrix, row)
+            } else {
+                settle(_mm256_add_epi32(sums, _mm256_madd_epi16(matrix, row)))
+            }
         }
         fn shift_partial(partial: __m256i, count: usize) -> __m256i {
             let count = _mm_cvtsi32_si128(count as i32);

@@ -1,4 +1,4 @@
-//! AVX-512 with the VNNI byte product.
+//! AVX-512 with the VNNI byte product, with or without the BF16 product.
 
 use std::arch::{asm, x86_64::*};
 
@@ -6,16 +6,20 @@ use super::{ByteProduct, Simd, intrinsics};
 use crate::kernels::Kernels;
 
 #[derive(Clone, Copy)]
-pub(super) struct Avx512(());
+pub(super) struct Avx512 {
+    /// This is no type parameter because it changes one kernel, and the others take long to compile.
+    bf16: bool,
+}
 
 impl Avx512 {
-    pub fn detect() -> Option<&'static dyn Kernels> {
+    pub fn detect(bf16: bool) -> Option<&'static dyn Kernels> {
         let found = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
-            && is_x86_feature_detected!("avx512vnni");
-        found.then_some(&Self(()))
+            && is_x86_feature_detected!("avx512vnni")
+            && (!bf16 || is_x86_feature_detected!("avx512bf16"));
+        found.then_some(if bf16 { &Self { bf16: true } } else { &Self { bf16: false } })
     }
 }
 
@@ -32,14 +36,53 @@ fn settle(mut value: __m512i) -> __m512i {
     value
 }
 
+/// Unlike the intrinsic, this can be inlined into code for CPUs that may lack the instruction.
+///
+/// # Safety
+/// The CPU must have AVX-512 BF16.
+#[target_feature(enable = "avx512f")]
+#[inline]
+unsafe fn dpbf16(mut sums: __m512, a: __m512, b: __m512) -> __m512 {
+    // SAFETY: the caller vouches for the instruction, which touches only these registers.
+    unsafe {
+        asm!("vdpbf16ps {}, {}, {}", inout(zmm_reg) sums, in(zmm_reg) a, in(zmm_reg) b, options(pure, nomem, nostack, preserves_flags));
+    }
+    sums
+}
+
+/// The compiler would turn the intrinsic into two instructions, to shorten a chain that tiles hide anyway.
+#[target_feature(enable = "avx512f,avx512vnni")]
+#[inline]
+fn dpwssd(mut sums: __m512i, a: __m512i, b: __m512i) -> __m512i {
+    // SAFETY: the instruction is enabled, and touches only these registers.
+    unsafe {
+        asm!("vpdpwssd {}, {}, {}", inout(zmm_reg) sums, in(zmm_reg) a, in(zmm_reg) b, options(pure, nomem, nostack, preserves_flags));
+    }
+    sums
+}
+
 impl Simd for Avx512 {
-    const NAME: &'static str = "avx512-vnni";
     const LANES: usize = 16;
     const REGISTERS: usize = 32;
     const BYTE_PRODUCT: ByteProduct = ByteProduct::Unsigned;
 
     type Floats = __m512;
     type Ints = __m512i;
+
+    fn name(self) -> &'static str {
+        if self.bf16 { "avx512-bf16" } else { "avx512-vnni" }
+    }
+
+    fn has_bf16(self) -> bool {
+        self.bf16
+    }
+
+    #[inline(always)]
+    fn dot_bf16(self, sums: __m512, a: __m512, b: __m512) -> __m512 {
+        assert!(self.bf16);
+        // SAFETY: `detect` sets the field only where it found the instruction.
+        unsafe { dpbf16(sums, a, b) }
+    }
 
     #[inline(always)]
     fn enable<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -63,9 +106,17 @@ impl Simd for Avx512 {
         fn bits(value: __m512) -> __m512i { _mm512_castps_si512(value) }
 
         fn splat_int(value: i32) -> __m512i { _mm512_set1_epi32(value) }
-        unsafe fn load_u16(from: *const u8) -> __m512i { _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast())) }
-        unsafe fn load_i8(from: *const u8) -> __m512i { _mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast())) }
+        unsafe fn gather_words(from: [*const u8; 2]) -> __m512i {
+            let low = _mm512_castsi256_si512(_mm256_loadu_si256(from[0].cast()));
+            _mm512_inserti64x4::<1>(low, _mm256_loadu_si256(from[1].cast()))
+        }
+        unsafe fn gather_f16(from: [*const u8; 2]) -> __m512 { _mm512_cvtph_ps(_mm256_loadu2_m128i(from[1].cast(), from[0].cast())) }
+        unsafe fn gather_u16(from: [*const u8; 2]) -> __m512i { _mm512_cvtepu16_epi32(_mm256_loadu2_m128i(from[1].cast(), from[0].cast())) }
+        unsafe fn gather_i8(from: [*const u8; 2]) -> __m512i {
+            _mm512_cvtepi8_epi32(_mm_unpacklo_epi64(_mm_loadu_si64(from[0]), _mm_loadu_si64(from[1])))
+        }
         unsafe fn store_i8(to: *mut u8, value: __m512i) { _mm_storeu_si128(to.cast(), _mm512_cvtsepi32_epi8(value)) }
+        unsafe fn store_i16(to: *mut u8, value: __m512i) { _mm256_storeu_si256(to.cast(), _mm512_cvtsepi32_epi16(value)) }
         fn add_int(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
         fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
         fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
@@ -81,5 +132,6 @@ impl Simd for Avx512 {
         // Settling keeps the broadcast in the load, where it is free, and not after the shift.
         fn shift_partial(partial: __m512i, count: usize) -> __m512i { _mm512_sllv_epi32(settle(partial), _mm512_set1_epi32(count as i32)) }
         fn dot(partial: __m512i, weights: __m512i, inputs: __m512i) -> __m512i { _mm512_dpbusd_epi32(partial, weights, inputs) }
+        fn dot_shorts(sums: __m512i, matrix: __m512i, row: __m512i) -> __m512i { dpwssd(sums, matrix, row) }
     }
 }

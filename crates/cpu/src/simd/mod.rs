@@ -16,16 +16,20 @@ use crate::kernels::Kernels;
 pub(crate) fn supported() -> Vec<&'static dyn Kernels> {
     let paths = [
         #[cfg(target_arch = "x86_64")]
-        avx512::Avx512::detect(),
+        avx512::Avx512::detect(true),
+        #[cfg(target_arch = "x86_64")]
+        avx512::Avx512::detect(false),
         #[cfg(target_arch = "x86_64")]
         avx2::Avx2::<true>::detect(),
         #[cfg(target_arch = "x86_64")]
         avx2::Avx2::<false>::detect(),
         #[cfg(target_arch = "aarch64")]
-        neon::Neon::<true>::detect(),
+        neon::Neon::<{ neon::I8MM }>::detect(),
         #[cfg(target_arch = "aarch64")]
-        neon::Neon::<false>::detect(),
-        Some(&Portable::<8> as &dyn Kernels),
+        neon::Neon::<{ neon::DOTPROD }>::detect(),
+        #[cfg(target_arch = "aarch64")]
+        neon::Neon::<{ neon::BASELINE }>::detect(),
+        Some(&Portable::<8> { bf16: false } as &dyn Kernels),
     ];
     paths.into_iter().flatten().collect()
 }
@@ -45,18 +49,27 @@ pub(crate) enum ByteProduct {
 /// An instruction set. Holding a value proves that the CPU has it.
 ///
 /// The loads and stores are unsafe because they take pointers: each needs `LANES` items there, at any alignment.
+/// A gather takes up to eight lanes from its first pointer, and any others from its second.
 pub(crate) trait Simd: Copy + Send + Sync + 'static {
-    const NAME: &'static str;
     /// The number of 32-bit lanes in a vector: 4, 8 or 16.
     const LANES: usize;
     /// The number of vector registers, which decides the shape of tiles.
     const REGISTERS: usize;
     const BYTE_PRODUCT: ByteProduct;
+    /// Whether there is a [`Self::dot_square`].
+    const MATRIX_PRODUCT: bool = false;
     /// Whether kernels are unrolled. Where a vector operation is itself a loop, that would take minutes to compile.
     const UNROLLS: bool = true;
 
     type Floats: Copy;
     type Ints: Copy;
+
+    fn name(self) -> &'static str;
+
+    /// Whether there is a [`Self::dot_bf16`].
+    fn has_bf16(self) -> bool {
+        false
+    }
 
     /// Calls `kernel` with the instruction set enabled. The closure and all that it calls must be `inline(always)`.
     fn enable<R>(self, kernel: impl FnOnce() -> R) -> R;
@@ -80,10 +93,24 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn bits(self, value: Self::Floats) -> Self::Ints;
 
     fn splat_int(self, value: i32) -> Self::Ints;
-    unsafe fn load_u16(self, from: *const u8) -> Self::Ints;
-    unsafe fn load_i8(self, from: *const u8) -> Self::Ints;
+    #[inline(always)]
+    unsafe fn gather_words(self, from: [*const u8; 2]) -> Self::Ints {
+        const { assert!(Self::LANES <= 8) };
+        // SAFETY: the first pointer has every lane.
+        self.bits(unsafe { self.load_f32(from[0]) })
+    }
+    #[inline(always)]
+    unsafe fn gather_f16(self, from: [*const u8; 2]) -> Self::Floats {
+        const { assert!(Self::LANES <= 8) };
+        // SAFETY: the first pointer has every lane.
+        unsafe { self.load_f16(from[0]) }
+    }
+    unsafe fn gather_u16(self, from: [*const u8; 2]) -> Self::Ints;
+    unsafe fn gather_i8(self, from: [*const u8; 2]) -> Self::Ints;
     /// Stores lanes that are from -128 to 127 as bytes.
     unsafe fn store_i8(self, to: *mut u8, value: Self::Ints);
+    /// Stores lanes that are from -32,768 to 32,767 in two bytes each.
+    unsafe fn store_i16(self, to: *mut u8, value: Self::Ints);
     fn add_int(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn and(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn or(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
@@ -99,10 +126,28 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// Adds to each lane of `partial` the products of that lane's four bytes of `weights` and of `inputs`.
     fn dot(self, partial: Self::Ints, weights: Self::Ints, inputs: Self::Ints) -> Self::Ints;
 
-    /// As [`Self::dot`], for signed weights. Only [`ByteProduct::UnsignedPairs`] has a need of its own for it.
-    #[inline(always)]
-    fn dot_signed(self, partial: Self::Ints, weights: Self::Ints, inputs: Self::Ints) -> Self::Ints {
-        self.dot(partial, weights, inputs)
+    /// Adds to each lane of `sums` the products of that lane's two 16-bit integers of `matrix` and of `row`, whose lanes
+    /// are all the same.
+    fn dot_shorts(self, sums: Self::Ints, matrix: Self::Ints, row: Self::Ints) -> Self::Ints;
+
+    /// Adds to each lane of `sums` the products of that lane's two BF16 numbers of `a` and of `b`.
+    fn dot_bf16(self, _sums: Self::Floats, _a: Self::Floats, _b: Self::Floats) -> Self::Floats {
+        unreachable!("weights are paired only where there is a BF16 product")
+    }
+
+    /// Turns two quads of four outputs into the eight bytes of the first two outputs, and those of the last two.
+    fn zip(self, _quads: [Self::Ints; 2]) -> [Self::Ints; 2] {
+        unreachable!("only the matrix product needs it")
+    }
+
+    /// Adds to a square of two rows by two outputs the products of eight bytes of each.
+    fn dot_square(self, _square: Self::Ints, _outputs: Self::Ints, _rows: [[i32; 2]; 2]) -> Self::Ints {
+        unreachable!("there is no matrix product")
+    }
+
+    /// The two rows of two squares that lie side by side.
+    fn rows_of_squares(self, _squares: [Self::Ints; 2]) -> [Self::Ints; 2] {
+        unreachable!("only the matrix product needs it")
     }
 
     /// Multiplies a partial sum by two to the power of `count`.

@@ -8,7 +8,10 @@ use super::{ByteProduct, Simd};
 
 /// With 16 lanes it takes on the tile shapes and the byte product of AVX-512, so that any machine can test those.
 #[derive(Clone, Copy)]
-pub(crate) struct Portable<const LANES: usize>;
+pub(crate) struct Portable<const LANES: usize> {
+    /// Whether it imitates the BF16 product too.
+    pub bf16: bool,
+}
 
 /// Defines methods that work lane by lane. Tests have too many tiles of them to compile inline.
 macro_rules! lanewise {
@@ -29,8 +32,16 @@ unsafe fn read<T, const N: usize>(from: *const u8) -> [T; N] {
     unsafe { from.cast::<[T; N]>().read_unaligned() }
 }
 
+/// # Safety
+/// The pointers must have eight readable items each, or the first one all `N` if that is fewer.
+#[cfg_attr(test, inline(never))]
+#[cfg_attr(not(test), inline(always))]
+unsafe fn gather<T, const N: usize>(from: [*const u8; 2]) -> [T; N] {
+    // SAFETY: as in `read`.
+    from_fn(|lane| unsafe { from[lane / 8].cast::<T>().add(lane % 8).read_unaligned() })
+}
+
 impl<const L: usize> Simd for Portable<L> {
-    const NAME: &'static str = "portable";
     const LANES: usize = L;
     const REGISTERS: usize = if L == 16 { 32 } else { 8 };
     const UNROLLS: bool = false;
@@ -38,6 +49,14 @@ impl<const L: usize> Simd for Portable<L> {
 
     type Floats = [f32; L];
     type Ints = [i32; L];
+
+    fn name(self) -> &'static str {
+        "portable"
+    }
+
+    fn has_bf16(self) -> bool {
+        L == 16 && self.bf16
+    }
 
     #[inline(never)]
     fn enable<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -59,15 +78,27 @@ impl<const L: usize> Simd for Portable<L> {
     }
 
     #[inline(always)]
-    unsafe fn load_u16(self, from: *const u8) -> [i32; L] {
-        // SAFETY: the caller vouches for the pointer.
-        unsafe { read::<u16, L>(from) }.map(i32::from)
+    unsafe fn gather_words(self, from: [*const u8; 2]) -> [i32; L] {
+        // SAFETY: the caller vouches for the pointers.
+        unsafe { gather(from) }
+    }
+
+    #[inline]
+    unsafe fn gather_f16(self, from: [*const u8; 2]) -> [f32; L] {
+        // SAFETY: the caller vouches for the pointers.
+        unsafe { gather(from) }.map(|bits| f16::from_bits(bits).to_f32())
     }
 
     #[inline(always)]
-    unsafe fn load_i8(self, from: *const u8) -> [i32; L] {
-        // SAFETY: the caller vouches for the pointer.
-        unsafe { read::<i8, L>(from) }.map(i32::from)
+    unsafe fn gather_u16(self, from: [*const u8; 2]) -> [i32; L] {
+        // SAFETY: the caller vouches for the pointers.
+        unsafe { gather::<u16, L>(from) }.map(i32::from)
+    }
+
+    #[inline(always)]
+    unsafe fn gather_i8(self, from: [*const u8; 2]) -> [i32; L] {
+        // SAFETY: the caller vouches for the pointers.
+        unsafe { gather::<i8, L>(from) }.map(i32::from)
     }
 
     #[inline(always)]
@@ -80,6 +111,12 @@ impl<const L: usize> Simd for Portable<L> {
     unsafe fn store_i8(self, to: *mut u8, value: [i32; L]) {
         // SAFETY: the caller vouches for the pointer.
         unsafe { to.cast::<[u8; L]>().write(value.map(|lane| lane as u8)) }
+    }
+
+    #[inline(always)]
+    unsafe fn store_i16(self, to: *mut u8, value: [i32; L]) {
+        // SAFETY: the caller vouches for the pointer.
+        unsafe { to.cast::<[i16; L]>().write_unaligned(value.map(|lane| lane as i16)) }
     }
 
     lanewise! {
@@ -106,6 +143,15 @@ impl<const L: usize> Simd for Portable<L> {
         fn convert(value: [i32; L]) -> [f32; L] { |i| value[i] as f32 }
         fn reinterpret(value: [i32; L]) -> [f32; L] { |i| f32::from_bits(value[i] as u32) }
 
+        fn dot_shorts(sums: [i32; L], matrix: [i32; L], row: [i32; L]) -> [i32; L] {
+            |i| [16, 0].iter().fold(sums[i], |sum, shift| sum.wrapping_add((matrix[i] << shift >> 16) * (row[i] << shift >> 16)))
+        }
+        fn dot_bf16(sums: [f32; L], a: [f32; L], b: [f32; L]) -> [f32; L] {
+            |i| [0, 16].iter().fold(sums[i], |sum, shift| {
+                let half = |word: f32| f32::from_bits(word.to_bits() << shift & 0xffff_0000);
+                sum + half(a[i]) * half(b[i])
+            })
+        }
         fn dot(partial: [i32; L], weights: [i32; L], inputs: [i32; L]) -> [i32; L] {
             |i| [24, 16, 8, 0].iter().fold(partial[i], |sum, shift| {
                 let weight = weights[i] << shift >> 24;
