@@ -2,7 +2,9 @@
 //!
 //! Its randomness is a function of the seed and the position alone, so batching and caching cannot change it.
 
-use std::collections::BTreeSet;
+use std::{cmp::Ordering, collections::BTreeSet};
+
+use wide::f32x8;
 
 /// Scans keep this many running values, which lets the compiler use vectors.
 const WAYS: usize = 16;
@@ -23,21 +25,30 @@ pub(crate) struct Sampler {
     /// The tokens so far, if there is a penalty.
     seen: BTreeSet<u32>,
     penalized: Vec<f32>,
-    /// Each token that is still in the running, with its logit or its weight.
-    candidates: Vec<(f32, u32)>,
+    scratch: Scratch,
+}
+
+#[derive(Default)]
+struct Scratch {
+    /// The logits that top-k keeps, with their tokens.
+    kept: Vec<(f32, u32)>,
+    /// The weight of each of those, or of every token, padded with zeros to a multiple of eight.
+    weights: Vec<f32>,
+    /// The weights near the cut of top-p, with their indices.
+    border: Vec<(f32, u32)>,
 }
 
 impl Sampler {
     pub fn new(settings: Sampling, prompt: &[u32]) -> Self {
         let seen = prompt.iter().copied().filter(|_| settings.repeat_penalty != 1.0).collect();
-        Self { settings, seen, penalized: Vec::new(), candidates: Vec::new() }
+        Self { settings, seen, penalized: Vec::new(), scratch: Scratch::default() }
     }
 
     /// Picks the token for `position`. The logits are finite, and `largest` is their maximum.
     pub(super) fn sample(&mut self, logits: &[f32], largest: f32, position: usize) -> u32 {
         let penalty = self.settings.repeat_penalty;
         if penalty == 1.0 {
-            return choose(&self.settings, logits, largest, position, &mut self.candidates);
+            return choose(&self.settings, logits, largest, position, &mut self.scratch);
         }
         logits.clone_into(&mut self.penalized);
         for &id in &self.seen {
@@ -45,52 +56,107 @@ impl Sampler {
             *logit = if *logit > 0.0 { *logit / penalty } else { *logit * penalty }.clamp(-1e30, 1e30);
         }
         let largest = largest_finite(&self.penalized).unwrap_or(largest);
-        let id = choose(&self.settings, &self.penalized, largest, position, &mut self.candidates);
+        let id = choose(&self.settings, &self.penalized, largest, position, &mut self.scratch);
         self.seen.insert(id);
         id
     }
 }
 
-fn choose(settings: &Sampling, logits: &[f32], largest: f32, position: usize, candidates: &mut Vec<(f32, u32)>) -> u32 {
+fn choose(settings: &Sampling, logits: &[f32], largest: f32, position: usize, scratch: &mut Scratch) -> u32 {
     let &Sampling { temperature, top_k, top_p, min_p, seed, .. } = settings;
     if temperature == 0.0 || top_k == 1 {
         return above(logits, largest).next().map_or(0, |(_, id)| id);
     }
-    // A token further down than this has less than 10⁻¹³ of the best one's weight, and a million of them round to nothing.
-    let mut floor = largest - 30.0 * temperature;
-    if top_p >= 1.0 {
-        floor = floor.max(largest + min_p.ln() * temperature);
-    }
-    let likelier_first = |a: &(f32, u32), b: &(f32, u32)| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1));
-
-    candidates.clear();
+    let Scratch { kept, weights, border } = scratch;
+    kept.clear();
+    weights.clear();
     if (1..logits.len()).contains(&top_k) {
-        // Each time the list is cut back to k, its last member raises the bar for the rest.
-        for (first, run) in (0..).step_by(1024).zip(logits.chunks(1024)) {
-            candidates.extend(above(run, floor).map(|(logit, id)| (logit, first + id)));
-            if candidates.len() >= 2 * top_k {
-                floor = candidates.select_nth_unstable_by(top_k - 1, likelier_first).1.0;
-                candidates.truncate(top_k);
-            }
-        }
-        candidates.sort_unstable_by(likelier_first);
-        candidates.truncate(top_k);
+        keep_largest(logits, top_k, kept);
+        weights.extend(kept.iter().map(|&(logit, _)| logit));
     } else {
-        candidates.extend(above(logits, floor));
+        weights.extend_from_slice(logits);
     }
-    candidates.iter_mut().for_each(|(value, _)| *value = ((*value - largest) / temperature).exp());
-
+    weights.resize(weights.len().next_multiple_of(8), f32::NEG_INFINITY);
+    for eight in weights.as_chunks_mut().0 {
+        let exponents = (f32x8::from_array(*eight) - largest) / temperature;
+        // A token further down has less than 10⁻¹³ of the best one's weight, and a million of them round to nothing.
+        let floor = f32x8::splat(-30.0);
+        *eight = (exponents.fast_max(floor).exp().fast_min(f32x8::ONE) & exponents.simd_ge(floor)).to_array();
+    }
     if top_p < 1.0 {
-        let sum = total(candidates);
-        // Tokens this light cannot together make up what is left out, so they need not be sorted.
-        let negligible = (sum * (1.0 - f64::from(top_p)) / candidates.len() as f64) as f32;
-        candidates.retain(|&(weight, _)| weight >= negligible.min(1.0));
-        candidates.sort_unstable_by(likelier_first);
-        candidates.truncate(first_past(candidates, sum * f64::from(top_p), |sum, goal| sum >= goal) + 1);
-        candidates.retain(|&(weight, _)| weight >= min_p);
+        keep_share(weights, top_p, border);
     }
-    let drawn = first_past(candidates, total(candidates) * uniform(seed, position), |sum, goal| sum > goal);
-    candidates.get(drawn).map_or(0, |&(_, id)| id)
+    if min_p > 0.0 {
+        weights.iter_mut().for_each(|weight| *weight = if *weight >= min_p { *weight } else { 0.0 });
+    }
+    let drawn = draw(weights, uniform(seed, position));
+    kept.get(drawn).map_or(drawn as u32, |&(_, id)| id)
+}
+
+fn likelier_first(a: &(f32, u32), b: &(f32, u32)) -> Ordering {
+    b.0.total_cmp(&a.0).then(a.1.cmp(&b.1))
+}
+
+/// Finds the `count` largest logits, in order.
+fn keep_largest(logits: &[f32], count: usize, kept: &mut Vec<(f32, u32)>) {
+    // Each time the list is cut back, its last member raises the bar for the rest.
+    let mut floor = f32::MIN;
+    for (first, run) in (0..).step_by(1024).zip(logits.chunks(1024)) {
+        kept.extend(above(run, floor).map(|(logit, id)| (logit, first + id)));
+        if kept.len() >= 2 * count {
+            floor = kept.select_nth_unstable_by(count - 1, likelier_first).1.0;
+            kept.truncate(count);
+        }
+    }
+    kept.sort_unstable_by(likelier_first);
+    kept.truncate(count);
+}
+
+/// Zeroes all but the fewest weights that make up `share` of the sum. Weights are from 0 to 1.
+///
+/// Sorting a vocabulary takes as long as a small model's step, so weights are summed in narrow classes, and only the
+/// class that holds the cut is sorted.
+fn keep_share(weights: &mut [f32], share: f32, border: &mut Vec<(f32, u32)>) {
+    let mut sums = [0.0; 2048];
+    let class = |weight: f32| (weight.to_bits() >> 19) as usize % 2048;
+    weights.iter().for_each(|&weight| sums[class(weight)] += f64::from(weight));
+    let mut missing = sums.iter().sum::<f64>() * f64::from(share);
+    let mut cut = sums.len() - 1;
+    while cut > 0 && (sums[cut] == 0.0 || sums[cut] < missing) {
+        (missing, cut) = (missing - sums[cut], cut - 1);
+    }
+    border.clear();
+    border.extend(weights.iter().copied().zip(0..).filter(|&(weight, _)| class(weight) == cut));
+    border.sort_unstable_by(likelier_first);
+    weights.iter_mut().for_each(|weight| *weight = if class(*weight) > cut { *weight } else { 0.0 });
+    for &(weight, index) in &*border {
+        weights[index as usize] = weight;
+        missing -= f64::from(weight);
+        if missing <= 0.0 {
+            break;
+        }
+    }
+}
+
+/// The index at which the running sum of the weights passes this share of their total.
+fn draw(weights: &[f32], share: f64) -> usize {
+    let eights = weights.as_chunks::<8>().0;
+    let sum = |eight: &[f32; 8]| f64::from(f32x8::from_array(*eight).reduce_add());
+    let mut left = share * eights.iter().map(sum).sum::<f64>();
+    let eight = first_past(eights.iter().map(sum), &mut left);
+    8 * eight + first_past(eights[eight].into_iter().map(f64::from), &mut left)
+}
+
+/// Takes weights from `left` until one exceeds it, and returns the index of that one, or else of the last that is not 0.
+fn first_past(weights: impl Iterator<Item = f64>, left: &mut f64) -> usize {
+    let mut last = 0;
+    for (index, weight) in weights.enumerate().filter(|&(_, weight)| weight > 0.0) {
+        if weight > *left {
+            return index;
+        }
+        (*left, last) = (*left - weight, index);
+    }
+    last
 }
 
 /// The logits of at least `floor`, with their indices.
@@ -98,20 +164,6 @@ fn above(logits: &[f32], floor: f32) -> impl Iterator<Item = (f32, u32)> {
     let runs = (0..).step_by(2 * WAYS).zip(logits.chunks(2 * WAYS));
     let runs = runs.filter(move |(_, run)| run.iter().fold(false, |any, &logit| any | (logit >= floor)));
     runs.flat_map(|(first, run)| run.iter().copied().zip(first..)).filter(move |&(logit, _)| logit >= floor)
-}
-
-fn total(candidates: &[(f32, u32)]) -> f64 {
-    candidates.iter().map(|&(weight, _)| f64::from(weight)).sum()
-}
-
-/// The index at which the running sum of weights has passed `goal`, or else the last.
-fn first_past(candidates: &[(f32, u32)], goal: f64, passed: fn(f64, f64) -> bool) -> usize {
-    let mut sum = 0.0;
-    let found = candidates.iter().position(|&(weight, _)| {
-        sum += f64::from(weight);
-        passed(sum, goal)
-    });
-    found.unwrap_or(candidates.len().saturating_sub(1))
 }
 
 /// A number in [0, 1), from two rounds of the SplitMix64 mixer. Changing this changes what every seed gives.
@@ -177,6 +229,28 @@ mod tests {
         // Top-p sees the distribution after top-k, and before min-p.
         assert_shares(Sampling { top_k: 3, top_p: 0.75, ..PLAIN }, [4.0, 3.0, 0.0, 0.0]);
         assert_shares(Sampling { top_p: 0.5, min_p: 0.6, ..PLAIN }, [4.0, 3.0, 0.0, 0.0]);
+    }
+
+    #[test]
+    fn top_p_keeps_what_sorting_would() {
+        // Many weights share a class, and some are equal.
+        let weights: Vec<f32> = (0..3000).map(|i| (-8.0 * (uniform(3, i % 2900) as f32)).exp()).collect();
+        let mut sorted: Vec<_> = weights.iter().copied().zip(0..).collect();
+        sorted.sort_by(likelier_first);
+        let total: f64 = weights.iter().copied().map(f64::from).sum();
+        for share in [0.0, 0.01, 0.5, 0.9, 0.999] {
+            let (mut expected, mut sum) = (vec![0.0; weights.len()], 0.0);
+            for &(weight, index) in &sorted {
+                expected[index as usize] = weight;
+                sum += f64::from(weight);
+                if sum >= total * f64::from(share) {
+                    break;
+                }
+            }
+            let mut found = weights.clone();
+            keep_share(&mut found, share, &mut Vec::new());
+            assert!(found == expected, "{share}");
+        }
     }
 
     #[test]

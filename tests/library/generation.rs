@@ -28,11 +28,14 @@ fn tiny_models_match_transformers_on_every_kernel_path() {
         let prompt = Prompt::from(golden["messages"][0]["content"].as_str().unwrap());
         assert_eq!(model.tokenizer().render(&prompt).unwrap(), golden["prompt_text"]);
         let gap = largest_gap(&model.logits(prompt.clone()).unwrap(), &floats(&golden["last_logits"]));
-        assert!(gap < TOLERANCE, "{name} on {kernels}: {gap}");
+        // The path that trades accuracy for speed is never the default.
+        let tolerance =
+            if kernels.ends_with("bf16") && kernels != CpuDevice::kernel_names()[0] { 0.15 } else { TOLERANCE };
+        assert!(gap < tolerance, "{name} on {kernels}: {gap}");
 
         let reply = model.generate(prompt, &greedy(24)).unwrap().finish().unwrap();
         assert_eq!(reply.prompt_ids, ids(&golden["prompt_ids"]));
-        assert_greedy(&reply.output_ids, &golden["greedy_ids"], &golden["greedy_margins"], TOLERANCE);
+        assert_greedy(&reply.output_ids, &golden["greedy_ids"], &golden["greedy_margins"], tolerance);
         if reply.output_ids == ids(&golden["greedy_ids"]) {
             assert_eq!(reply.text, golden["greedy_text"], "{name}");
         }

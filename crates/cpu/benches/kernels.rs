@@ -65,6 +65,13 @@ fn plan(widths: &[usize], output_width: usize, count: usize, op: impl Fn(&mut Pl
     plan
 }
 
+fn linear(dtype: DType, rows: usize, columns: usize) -> impl Fn(&mut Plan, &[Value], Value) -> Op {
+    move |_, inputs, output| {
+        let map = Affine { weight: weight(dtype, rows, columns), bias: None };
+        Op::Linear { input: inputs[0], projections: vec![Projection { map, residual: None, output }] }
+    }
+}
+
 /// The seconds that a step of `rows` rows at position `start` takes.
 fn time(runner: &mut Chain, start: usize, rows: usize) -> f64 {
     let mut batch = Batch::default();
@@ -98,12 +105,7 @@ fn main() {
 
     for &dtype in DType::ALL.iter().filter(|dtype| wanted(&dtype.to_string())) {
         let size = OUTPUTS * dtype.bytes_for(WIDTH).unwrap();
-        let products = |count| {
-            compile(plan(&[WIDTH], OUTPUTS, count, |_, inputs, output| {
-                let map = Affine { weight: weight(dtype, OUTPUTS, WIDTH), bias: None };
-                Op::Linear { input: inputs[0], projections: vec![Projection { map, residual: None, output }] }
-            }))
-        };
+        let products = |count| compile(plan(&[WIDTH], OUTPUTS, count, linear(dtype, OUTPUTS, WIDTH)));
         let count = STREAM_BYTES / size;
         let mut streaming = products(count);
         let [one, four, eight] = [1, 4, 8].map(|rows| time(&mut streaming, 0, rows));
@@ -141,9 +143,34 @@ fn main() {
             runner.step(&batch).unwrap();
         }
         let decode = share(layers * DEPTH * shared * 4, time(&mut runner, DEPTH, 1), bytes, "GB/s");
-        let prefill =
-            share(layers * 48 * (DEPTH + 24) * shared * group * 4, time(&mut runner, DEPTH, 48), float, "Gop/s");
+        // A product of 16-bit integers does half as much as one of bytes.
+        let operations = layers * 256 * (DEPTH + 128) * shared * group * 4;
+        let prefill = share(operations, time(&mut runner, DEPTH, 256), int8 / 2.0, "Gop/s");
         println!("attention  decode {decode}   prefill {prefill}   {group} queries for each head of {head_size}");
+    }
+
+    // With a single strip of outputs, most of a product's time goes on putting its input in form.
+    for dtype in [DType::Q4_0, DType::Q8_0, DType::F16].into_iter().filter(|_| wanted("input")) {
+        let mut runner = compile(plan(&[WIDTH], 32, 50, linear(dtype, 32, WIDTH)));
+        let rate = share(50 * 48 * WIDTH * 4, time(&mut runner, 0, 48), bytes, "GB/s");
+        println!("input      {rate}   of values read for {dtype}, within the caches");
+    }
+
+    if wanted("gate") {
+        let mut runner = compile(plan(&[32], OUTPUTS, 20, |_, inputs, output| {
+            let [gate, up] = [(); 2].map(|()| Affine { weight: weight(DType::Q4_0, OUTPUTS, 32), bias: None });
+            Op::GatedLinear { input: inputs[0], gate, up, output }
+        }));
+        let rate = share(20 * 48 * OUTPUTS * 4, time(&mut runner, 0, 48), bytes, "GB/s");
+        println!("gate       {rate}   of values written, after the shortest product");
+    }
+
+    if wanted("hand-off") {
+        let mut runner = compile(plan(&[32], 32 * threads, 500, linear(DType::Q4_0, 32 * threads, 32)));
+        println!(
+            "hand-off   {:6.2} µs for the smallest op that uses every thread",
+            time(&mut runner, 0, 1) * 1e6 / 500.0
+        );
     }
 
     let scale: std::sync::Arc<[f32]> = vec![1.0; 64].into();

@@ -35,7 +35,7 @@ pub struct CpuDevice {
 }
 
 impl CpuDevice {
-    /// Uses the named kernels, or the fastest; and the given number of threads, or one per physical core that the
+    /// Uses the named kernels, or the default; and the given number of threads, or one per physical core that the
     /// process may use.
     pub fn new(kernels: Option<&str>, threads: Option<usize>) -> Result<Self> {
         let chosen = simd::supported().into_iter().find(|path| kernels.is_none_or(|name| path.name() == name));
@@ -54,7 +54,7 @@ impl CpuDevice {
         Ok(Self { kernels, threads })
     }
 
-    /// The kernels that this CPU can run, fastest first.
+    /// The kernels that this CPU can run. The first is the default.
     pub fn kernel_names() -> Vec<&'static str> {
         simd::supported().iter().map(|path| path.name()).collect()
     }

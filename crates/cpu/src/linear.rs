@@ -4,9 +4,10 @@ use std::{ops::Range, sync::Arc};
 
 use crate::{
     buffer::Shared,
-    kernels::{Input, Job, Kernels, Outputs, UNPACKED_FLOATS},
+    kernels::{Finish, Input, Job, Kernels, Outputs, UNPACKED_FLOATS},
     pack::{Matrix, STRIP},
     pool::Pool,
+    simd::prefetch,
 };
 
 /// The most rows in a task. It is a whole number of tiles for every instruction set.
@@ -68,7 +69,7 @@ impl Products<'_> {
     unsafe fn run_strip(&self, target: &Target, strip: usize, rows: Range<usize>, scratch: &mut [f32]) {
         let (unpacked, scratch) = scratch.split_at_mut(UNPACKED_FLOATS);
         let (outputs, gates) = scratch.as_chunks_mut().0[..2 * rows.len()].split_at_mut(rows.len());
-        let mut multiply = |map: &Map, outputs: &mut [Outputs], finish: &mut dyn FnMut(usize, &mut [Outputs])| {
+        let mut multiply = |map: &Map, outputs: &mut [Outputs], finish: &mut Finish| {
             let finish = &mut |index: usize, results: &mut [Outputs]| {
                 if let Some(bias) = &map.bias {
                     results.iter_mut().for_each(|results| add(results, &bias[strip * STRIP..]));
@@ -94,7 +95,9 @@ impl Products<'_> {
                 if row + height < rows.end {
                     // Rows are too far apart for the CPU to see the next tile's coming.
                     for values in [target.output.start()].into_iter().chain(target.residual.map(<[f32]>::as_ptr)) {
-                        self.kernels.prefetch(values.wrapping_add(start + height * width).cast());
+                        for line in (0..STRIP).step_by(16) {
+                            prefetch(values.wrapping_add(start + height * width + line));
+                        }
                     }
                 }
                 if let Some(residual) = target.residual {

@@ -6,8 +6,8 @@ use proptest::{
     test_runner::{Config, RngAlgorithm, RngSeed, TestRng},
 };
 use tokenmill_core::{
-    Affine, Batch, Cache, Chain, DType, Device, Limits, Op, Plan, Projection, ReferenceDevice, Rows, Runner, Stage,
-    StateEdit, Value, Weight,
+    Affine, Batch, Cache, Chain, DType, Device, Limits, Op, PAGE_SIZE, Plan, Projection, ReferenceDevice, Rows, Runner,
+    Stage, StateEdit, Value, Weight,
 };
 
 use crate::{
@@ -321,7 +321,7 @@ proptest! {
     #![proptest_config(Config { cases: 3, rng_seed: RngSeed::Fixed(7), failure_persistence: None, max_shrink_iters: 0, ..Config::default() })]
 
     #[test]
-    fn results_do_not_depend_on_chunks_neighbours_or_threads(seed: u8, threads in 2..6usize, len in 258..330usize) {
+    fn results_do_not_depend_on_chunks_neighbours_cache_hits_or_threads(seed: u8, threads in 2..9usize, len in 258..330usize) {
         let rng = &mut rng(seed);
         for &dtype in DType::ALL {
             let (plan, prompt) = (model(rng, dtype), tokens(rng, len));
@@ -330,16 +330,24 @@ proptest! {
                 prop_assert!(expected.iter().all(|value| value.is_finite()));
                 let mut runner = Chain::on(&crowded, &plan, LIMITS).unwrap();
                 let (mut found, mut done) = (Vec::new(), 0);
+                let mut pages = [3, 1, 4, 15, 9, 2];
                 while done < len {
-                    let chunk = [1, 1, 2, 3, 5, 7, 30, 90][rng.next_u32() as usize % 8].min(len - done);
+                    let chunk = [1, 1, 2, 3, 5, 7, 8, 13, 30, 90][rng.next_u32() as usize % 10].min(len - done);
                     let before = rng.next_u32() as usize % 4;
                     let mut batch = Batch::default();
                     if before > 0 {
                         batch.push(0, &tokens(rng, before), &[20], before);
                     }
-                    batch.push(done, &prompt[done..done + chunk], &[3, 1, 4, 15, 9, 2], chunk);
+                    batch.push(done, &prompt[done..done + chunk], &pages, chunk);
                     found.extend_from_slice(&runner.step(&batch).unwrap()[before * 96..]);
                     done += chunk;
+                    if rng.next_u32().is_multiple_of(4) {
+                        // Another sequence goes on from here, and this one then finds the prefix in the cache.
+                        step(&mut runner, done, &tokens(rng, 9), &pages);
+                        let page = &mut pages[done / PAGE_SIZE];
+                        runner.edit(StateEdit::CopyPage { from: *page, to: *page ^ 32 }).unwrap();
+                        *page ^= 32;
+                    }
                 }
                 prop_assert!(bits(&found) == bits(&expected), "{dtype} on {}", alone.kernels());
             }

@@ -77,36 +77,52 @@ pub(super) unsafe fn quantize<S: Simd>(
             // SAFETY: tiles do not overlap, and this one is the caller's.
             let tile = unsafe { blocks.part(layout.tile(first, chunk)) };
             for row in 0..height {
-                let values = floats[(first + row) * layout.columns + chunk * 32..].as_chunks().0;
-                for block in 0..layout.depth(chunk) {
-                    tile[block * height + row] = quantize_block(simd, &values[block], layout.bounded_pairs);
+                let values =
+                    &floats[(first + row) * layout.columns + chunk * 32..].as_chunks().0[..layout.depth(chunk)];
+                // Each stage does all the blocks, since one block's stages are a chain too long for the CPU to see past.
+                let mut largest = [0.0; CHUNK];
+                for (largest, values) in largest.iter_mut().zip(values) {
+                    *largest = magnitude(values, S::BYTE_PRODUCT == ByteProduct::UnsignedPairs && layout.bounded_pairs);
+                }
+                let (mut scales, mut inverses) = (largest, largest);
+                for i in 0..CHUNK {
+                    (scales[i], inverses[i]) = (largest[i] / 127.0, 127.0 / largest[i].max(1e-30));
+                }
+                let mut bytes = [[0u8; 32]; CHUNK];
+                for ((bytes, values), inverse) in bytes.iter_mut().zip(values).zip(inverses) {
+                    for i in (0..32).step_by(S::LANES) {
+                        let integers = round(simd, simd.mul(load(simd, &values[i..]), simd.splat(inverse)));
+                        // SAFETY: 32 is a multiple of the number of lanes.
+                        unsafe { simd.store_i8(bytes[i..].as_mut_ptr(), integers) };
+                    }
+                }
+                for block in 0..values.len() {
+                    tile[block * height + row] = with_sums::<S>(bytes[block], scales[block]);
                 }
             }
         }
     }
 }
 
+/// The largest magnitude of the values, and perhaps of the sums of their pairs.
 #[inline(always)]
-fn quantize_block<S: Simd>(simd: S, values: &[f32; 32], bounded_pairs: bool) -> Block {
+fn magnitude(values: &[f32; 32], of_pairs_too: bool) -> f32 {
     // Magnitudes order like their bits, and a NaN outranks them all, so it reaches the scale and is not lost.
     let mut largest = 0;
-    for value in values {
-        largest = largest.max(value.to_bits() & 0x7fff_ffff);
-    }
-    if S::BYTE_PRODUCT == ByteProduct::UnsignedPairs && bounded_pairs {
-        for [first, second] in values.as_chunks().0 {
-            largest = largest.max((first + second).to_bits() & 0x7fff_ffff);
+    if of_pairs_too {
+        for i in 0..32 {
+            largest = largest.max(values[i].abs().to_bits()).max((values[i] + values[i ^ 1]).abs().to_bits());
+        }
+    } else {
+        for value in values {
+            largest = largest.max(value.abs().to_bits());
         }
     }
-    let largest = f32::from_bits(largest);
-    let (scale, inverse) = (largest / 127.0, 127.0 / largest.max(1e-30));
-    let mut bytes = [0u8; 32];
-    for i in (0..32).step_by(S::LANES) {
-        let integers = round(simd, simd.mul(load(simd, &values[i..]), simd.splat(inverse)));
-        // SAFETY: 32 is a multiple of the number of lanes.
-        unsafe { simd.store_i8(bytes[i..].as_mut_ptr(), integers) };
-    }
+    f32::from_bits(largest)
+}
 
+#[inline(always)]
+fn with_sums<S: Simd>(bytes: [u8; 32], scale: f32) -> Block {
     // For each half, the sums of the first and of the second pair of bytes of its quads.
     let words: [u64; 4] = bytemuck::cast(bytes);
     let mut halves = [[0; 2]; 2];

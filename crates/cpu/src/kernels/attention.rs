@@ -18,7 +18,7 @@ use super::{
 use crate::{
     pack::{PLANES, Strip},
     pages::{Cells, Head},
-    simd::Simd,
+    simd::{Simd, prefetch},
 };
 
 /// As many as memory is best read in at once.
@@ -158,7 +158,7 @@ pub(super) fn attend<S: Simd>(
     for page in 0..pages {
         let mut ahead = ahead(page, cells.map(|cells| cells.values), pages == SEGMENT_PAGES);
         for scales in cells[page].scales.as_flattened().chunks(16) {
-            simd.prefetch(scales.as_ptr().cast());
+            prefetch(scales.as_ptr());
         }
         for tile in 0..tiles {
             let (first, rows, len) = tile_on(tile, page);

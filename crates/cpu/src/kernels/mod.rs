@@ -5,6 +5,7 @@
 
 mod activations;
 mod attention;
+mod blocks;
 mod float;
 mod formats;
 mod peak;
@@ -53,6 +54,9 @@ pub(crate) struct Input<'a> {
     pub layout: Layout,
 }
 
+/// Gets each run of outputs, after its index, as soon as it is complete. Its stores then overlap the next tile.
+pub(crate) type Finish<'a> = dyn FnMut(usize, &mut [Outputs]) + 'a;
+
 /// The product of one strip and whole tiles of rows, from row `first` on.
 pub(crate) struct Job<'a> {
     pub strip: Strip<'a>,
@@ -61,8 +65,7 @@ pub(crate) struct Job<'a> {
     pub outputs: &'a mut [Outputs],
     /// It holds [`UNPACKED_FLOATS`].
     pub scratch: &'a mut [f32],
-    /// Gets each run of outputs, after its index, as soon as it is complete. Its stores then overlap the next tile.
-    pub finish: &'a mut dyn FnMut(usize, &mut [Outputs]),
+    pub finish: &'a mut Finish<'a>,
 }
 
 /// The kernels of one instruction set.
@@ -87,9 +90,6 @@ pub(crate) trait Kernels: Sync {
     unsafe fn quantize(&self, floats: &[f32], layout: Layout, rows: Range<usize>, blocks: &Shared<Block>);
 
     fn product(&self, dtype: DType, job: Job);
-
-    /// Hints that these values will soon be used.
-    fn prefetch(&self, values: *const Outputs);
 
     /// Replaces `up` by `silu(gate) × up`.
     fn gate(&self, gate: &[Outputs], up: &mut [Outputs]);
@@ -169,12 +169,6 @@ impl<S: Simd> Kernels for S {
             DType::MXFP4 => quantized::product::<S, Mxfp4>,
         };
         product(*self, job);
-    }
-
-    fn prefetch(&self, values: *const Outputs) {
-        for line in 0..size_of::<Outputs>() / 64 {
-            Simd::prefetch(*self, values.cast::<u8>().wrapping_add(64 * line));
-        }
     }
 
     fn gate(&self, gate: &[Outputs], up: &mut [Outputs]) {

@@ -5,7 +5,7 @@
 use super::{enabled, unroll};
 use crate::{
     pack::{PLANES, Strip},
-    simd::Simd,
+    simd::{Simd, prefetch},
 };
 
 /// The rows in a tile that suits any instruction set.
@@ -197,7 +197,7 @@ impl Product<'_> {
             for round in 0..rounds {
                 unroll!(S, plane in 0..4, {
                     for line in 0..width.div_ceil(64) {
-                        simd.prefetch(runs[plane].wrapping_add(round * step + 64 * line));
+                        prefetch(runs[plane].wrapping_add(round * step + 64 * line));
                     }
                     let right = right.add(plane * plane_stride + round * right_stride);
                     for step in 0..E::STEPS {

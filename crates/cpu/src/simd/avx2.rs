@@ -53,8 +53,6 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     }
 
     intrinsics! {
-        fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
-
         fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }
         unsafe fn load_f32(from: *const u8) -> __m256 { _mm256_loadu_ps(from.cast()) }
         unsafe fn load_f16(from: *const u8) -> __m256 { _mm256_cvtph_ps(_mm_loadu_si128(from.cast())) }

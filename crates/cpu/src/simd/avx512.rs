@@ -70,7 +70,7 @@ impl Simd for Avx512 {
     type Ints = __m512i;
 
     fn name(self) -> &'static str {
-        if self.bf16 { "avx512-bf16" } else { "avx512-vnni" }
+        if self.bf16 { "avx512-vnni-bf16" } else { "avx512-vnni" }
     }
 
     fn has_bf16(self) -> bool {
@@ -91,8 +91,6 @@ impl Simd for Avx512 {
     }
 
     intrinsics! {
-        fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
-
         fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
         unsafe fn load_f32(from: *const u8) -> __m512 { _mm512_loadu_ps(from.cast()) }
         unsafe fn load_f16(from: *const u8) -> __m512 { _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())) }

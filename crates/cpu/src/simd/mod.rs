@@ -12,13 +12,14 @@ pub(crate) use portable::Portable;
 
 use crate::kernels::Kernels;
 
-/// The kernels that this CPU can run, fastest first.
+/// The kernels that this CPU can run. The first is the default.
 pub(crate) fn supported() -> Vec<&'static dyn Kernels> {
     let paths = [
         #[cfg(target_arch = "x86_64")]
-        avx512::Avx512::detect(true),
-        #[cfg(target_arch = "x86_64")]
         avx512::Avx512::detect(false),
+        // Its rounding of inputs moves logits fifty times as far as anything else on float weights, so it must be asked for.
+        #[cfg(target_arch = "x86_64")]
+        avx512::Avx512::detect(true),
         #[cfg(target_arch = "x86_64")]
         avx2::Avx2::<true>::detect(),
         #[cfg(target_arch = "x86_64")]
@@ -32,6 +33,22 @@ pub(crate) fn supported() -> Vec<&'static dyn Kernels> {
         Some(&Portable::<8> { bf16: false } as &dyn Kernels),
     ];
     paths.into_iter().flatten().collect()
+}
+
+/// Hints that the cache line at `address` will be used. Any address will do.
+#[inline(always)]
+pub(crate) fn prefetch<T>(address: *const T) {
+    // SAFETY: every such CPU has the instruction, and it never faults.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    // SAFETY: as above.
+    #[cfg(target_arch = "aarch64")]
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+    }
+    let _ = address;
 }
 
 /// How an instruction set multiplies bytes.
@@ -73,9 +90,6 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
 
     /// Calls `kernel` with the instruction set enabled. The closure and all that it calls must be `inline(always)`.
     fn enable<R>(self, kernel: impl FnOnce() -> R) -> R;
-
-    /// Hints that the cache line at `address` will be read. Any address will do.
-    fn prefetch(self, address: *const u8);
 
     fn splat(self, value: f32) -> Self::Floats;
     unsafe fn load_f32(self, from: *const u8) -> Self::Floats;

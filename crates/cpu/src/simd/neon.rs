@@ -87,8 +87,6 @@ impl<const LEVEL: u8> Simd for Neon<LEVEL> {
     }
 
     intrinsics! {
-        fn prefetch(address: *const u8) { asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags)) }
-
         fn splat(value: f32) -> float32x4_t { vdupq_n_f32(value) }
         unsafe fn load_f32(from: *const u8) -> float32x4_t { vreinterpretq_f32_u8(vld1q_u8(from)) }
         unsafe fn load_f16(from: *const u8) -> float32x4_t {

@@ -63,8 +63,6 @@ impl<const L: usize> Simd for Portable<L> {
         kernel()
     }
 
-    fn prefetch(self, _: *const u8) {}
-
     #[inline(always)]
     unsafe fn load_f32(self, from: *const u8) -> [f32; L] {
         // SAFETY: the caller vouches for the pointer.

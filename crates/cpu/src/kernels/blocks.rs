@@ -1,0 +1,194 @@
+//! Adds the product of one block of 32 columns to a tile of totals.
+//!
+//! Integer sums inside a block are exact, and each output then has one f32 chain over ascending blocks. So the shape of
+//! a tile, and whether its weights were unpacked first, cannot change a bit of the result.
+
+use super::{
+    Block,
+    formats::{Format, Unit},
+    unroll,
+};
+use crate::{
+    pack::PLANES,
+    simd::{ByteProduct, Simd, prefetch},
+};
+
+pub(super) const MOST_TILE_ROWS: usize = 6;
+
+/// Prefetches all four planes at an even pace. Asking in bursts costs a third of the bandwidth.
+#[derive(Clone, Copy)]
+pub(super) struct Ahead {
+    pub next: *const u8,
+    pub stride: usize,
+    /// How far it moves on with each block.
+    pub step: usize,
+}
+
+impl Ahead {
+    /// Asks for one quad's share of `lines` lines of each plane.
+    #[inline(always)]
+    pub fn fetch(&self, lines: usize, quad: usize) {
+        for line in quad * PLANES * lines / 8..(quad + 1) * PLANES * lines / 8 {
+            prefetch(self.next.wrapping_add(line % PLANES * self.stride + line / PLANES * 64));
+        }
+    }
+
+    #[inline(always)]
+    pub fn advance(&mut self) {
+        self.next = self.next.wrapping_add(self.step);
+    }
+}
+
+/// Whether signed codes are raised by 128, because the byte product takes only unsigned weights.
+const fn is_raised<S: Simd, F: Format>() -> bool {
+    F::BITS == 8 && !matches!(S::BYTE_PRODUCT, ByteProduct::Signed)
+}
+
+/// Codes as the byte product takes them.
+#[inline(always)]
+pub(super) fn operand<S: Simd, F: Format>(simd: S, codes: S::Ints) -> S::Ints {
+    if is_raised::<S, F>() { simd.xor(codes, simd.splat_int(0x8080_8080u32 as i32)) } else { codes }
+}
+
+/// The quads that a partial sum can take before it must be widened.
+///
+/// A 16-bit half takes two products of at most 127 times a code for each quad. It may wrap on the way, so only the
+/// magnitude of a code after its offset counts: 16 fits 8 quads, and 32 fits 4. Codes of 8 bits fill it at once.
+const fn quads_per_partial<S: Simd, F: Format>() -> usize {
+    let (group, magnitude) = (8 / F::GROUPS, 1 << (F::BITS - (F::CENTERED || F::BITS == 8) as usize));
+    match S::BYTE_PRODUCT {
+        ByteProduct::UnsignedPairs if 128 / magnitude < group => 128 / magnitude,
+        _ => group,
+    }
+}
+
+/// Meanwhile it prefetches `lines` lines of each plane.
+#[inline(always)]
+pub(super) fn add_block<S: Simd, F: Format, const M: usize, const N: usize>(
+    simd: S,
+    units: [Unit<S>; N],
+    block: usize,
+    inputs: &[Block; M],
+    totals: &mut [[S::Floats; N]; M],
+    (ahead, lines): (Ahead, usize),
+) {
+    if const { S::MATRIX_PRODUCT && F::UNPACKED } {
+        return add_zipped_block::<S, F, M, N>(simd, units, inputs, totals, ahead);
+    }
+    let (per_group, per_partial) = (8 / F::GROUPS, const { quads_per_partial::<S, F>() });
+    let zero = simd.splat_int(0);
+    let (mut partials, mut sums) = ([[zero; N]; M], [[zero; N]; M]);
+    unroll!(S, quad in 0..8, {
+        ahead.fetch(lines, quad);
+        let group = quad / per_group;
+        let which_sum = if F::GROUPS == 2 { group } else { 2 };
+        if quad == per_group {
+            sums = [[zero; N]; M];
+        }
+        if quad == 0 && is_raised::<S, F>() {
+            for m in 0..M {
+                let start = if per_partial == 8 { &mut partials[m] } else { &mut sums[m] };
+                *start = [simd.splat_int(inputs[m].lowering); N];
+            }
+        }
+        if quad.is_multiple_of(per_group) && F::CENTERED {
+            // Starting from -offset × the sum of the inputs takes the offset out of every code.
+            for m in 0..M {
+                partials[m] = [simd.shift_partial(simd.splat_int(inputs[m].negated_sums[which_sum]), F::BITS - 1); N];
+            }
+        }
+
+        let mut codes = [zero; N];
+        for n in 0..N {
+            codes[n] = F::codes(units[n], block, quad);
+            if !F::UNPACKED {
+                codes[n] = operand::<S, F>(simd, codes[n]);
+            }
+        }
+        for m in 0..M {
+            let input = simd.splat_int(inputs[m].quads[quad]);
+            for n in 0..N {
+                partials[m][n] = simd.dot(partials[m][n], codes[n], input);
+                if (quad + 1).is_multiple_of(per_partial) {
+                    sums[m][n] = simd.settle(simd.add_int(sums[m][n], simd.widen(partials[m][n])));
+                    partials[m][n] = zero;
+                } else {
+                    partials[m][n] = simd.settle(partials[m][n]);
+                }
+            }
+        }
+
+        if (quad + 1).is_multiple_of(per_group) {
+            add_group::<S, F, M, N>(simd, units, (block, group), inputs, &sums, totals);
+        }
+    });
+}
+
+/// As [`add_block`], two rows and two quads at a time, for codes that were zipped as they were unpacked.
+#[inline(always)]
+fn add_zipped_block<S: Simd, F: Format, const M: usize, const N: usize>(
+    simd: S,
+    units: [Unit<S>; N],
+    inputs: &[Block; M],
+    totals: &mut [[S::Floats; N]; M],
+    ahead: Ahead,
+) {
+    let (zero, per_group) = (simd.splat_int(0), 8 / F::GROUPS);
+    for group in 0..F::GROUPS {
+        // An odd row out is paired with itself.
+        let mut squares = [[[zero; 2]; N]; MOST_TILE_ROWS / 2];
+        for quad in (group * per_group..(group + 1) * per_group).step_by(2) {
+            ahead.fetch(1, quad + 1);
+            for pair in 0..M.div_ceil(2) {
+                let (upper, lower) = (&inputs[2 * pair].quads, &inputs[(2 * pair + 1).min(M - 1)].quads);
+                let rows = [[upper[quad], upper[quad + 1]], [lower[quad], lower[quad + 1]]];
+                for n in 0..N {
+                    for half in 0..2 {
+                        let codes = F::codes(units[n], 0, quad + half);
+                        squares[pair][n][half] = simd.dot_square(squares[pair][n][half], codes, rows);
+                    }
+                }
+            }
+        }
+        let mut sums = [[zero; N]; M];
+        for m in 0..M {
+            let negated_sum = inputs[m].negated_sums[if F::GROUPS == 2 { group } else { 2 }];
+            for n in 0..N {
+                sums[m][n] = simd.rows_of_squares(squares[m / 2][n])[m % 2];
+                if F::CENTERED {
+                    sums[m][n] = simd.add_int(sums[m][n], simd.splat_int(negated_sum << (F::BITS - 1)));
+                }
+            }
+        }
+        add_group::<S, F, M, N>(simd, units, (0, group), inputs, &sums, totals);
+    }
+}
+
+/// Scales the integer sums of one group, and adds them to the totals.
+#[inline(always)]
+fn add_group<S: Simd, F: Format, const M: usize, const N: usize>(
+    simd: S,
+    units: [Unit<S>; N],
+    (block, group): (usize, usize),
+    inputs: &[Block; M],
+    sums: &[[S::Ints; N]; M],
+    totals: &mut [[S::Floats; N]; M],
+) {
+    let (mut scales, mut mins) = ([simd.splat(0.0); N], [simd.splat(0.0); N]);
+    for n in 0..N {
+        (scales[n], mins[n]) = (F::scale(units[n], block, group), F::min(units[n], block, group));
+    }
+    for m in 0..M {
+        let scale = simd.splat(inputs[m].scale);
+        let negated_total = match F::GROUPS {
+            1 => simd.splat(inputs[m].negated_total),
+            _ => simd.mul(scale, simd.convert(simd.widen(simd.splat_int(inputs[m].negated_sums[group])))),
+        };
+        for n in 0..N {
+            totals[m][n] = simd.mul_add(simd.convert(sums[m][n]), simd.mul(scales[n], scale), totals[m][n]);
+            if F::HAS_MIN {
+                totals[m][n] = simd.mul_add(mins[n], negated_total, totals[m][n]);
+            }
+        }
+    }
+}
