@@ -63,7 +63,7 @@ pub struct LoadOptions {
     pub device: Device,
     /// The number of threads. The default is one per physical core, within any container limit.
     pub threads: Option<usize>,
-    /// The CPU kernels, by the name that [`crate::ModelInfo::kernels`] gives. The default is the fastest.
+    /// The CPU kernels, by the name that [`crate::ModelInfo::kernels`] gives. The default is the best that the CPU has.
     pub kernels: Option<String>,
     /// The most tokens in a prompt and its reply. The default, and the limit, is what the model was trained for.
     pub context: Option<usize>,

@@ -59,7 +59,7 @@ pub struct Loading {
     /// CPU threads [default: one per physical core]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
-    /// Force a set of CPU kernels, such as avx2 or portable [default: the fastest that this CPU has]
+    /// Force a set of CPU kernels, such as avx2 or portable [default: the best that this CPU has]
     #[arg(long, value_name = "NAME")]
     kernels: Option<String>,
 }

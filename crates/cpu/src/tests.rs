@@ -20,7 +20,13 @@ const VOCABULARY: usize = 40;
 const LIMITS: Limits =
     Limits { rows: 700, wanted_rows: 700, sequences: 4, context: 700, pages: 48, vocabulary: VOCABULARY };
 
-static WIDE: [simd::Portable<16>; 2] = [simd::Portable { bf16: false }, simd::Portable { bf16: true }];
+/// Stand-ins for AVX-512, which the machine may lack. Emulated Arm runs are slow enough without them.
+const WIDE: &[&dyn Kernels] = &[
+    #[cfg(target_arch = "x86_64")]
+    &simd::Portable::<16> { bf16: false },
+    #[cfg(target_arch = "x86_64")]
+    &simd::Portable::<16> { bf16: true },
+];
 
 /// The scalar device, rounding inputs as the documentation says that a path does.
 fn reference_for(device: &CpuDevice) -> ReferenceDevice {
@@ -48,7 +54,7 @@ fn reference_for(device: &CpuDevice) -> ReferenceDevice {
 }
 
 fn devices(threads: usize) -> Vec<CpuDevice> {
-    let paths = simd::supported().into_iter().chain(WIDE.iter().map(|path| path as &dyn Kernels));
+    let paths = simd::supported().into_iter().chain(WIDE.iter().copied());
     paths.map(|kernels| CpuDevice { kernels, threads }).collect()
 }
 
