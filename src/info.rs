@@ -41,7 +41,7 @@ pub struct ModelInfo {
     pub trained_context: usize,
     /// Each weight type, and the bytes of the matrices that have it once they are loaded, largest first.
     pub weight_types: Vec<(String, u64)>,
-    /// The memory that each token of context takes.
+    /// The memory that each token's keys and values take. Their scales add a few percent.
     pub cache_bytes_per_token: u64,
     /// The id and spelling of each token that ends a reply.
     pub stop_tokens: Vec<(u32, String)>,

@@ -20,8 +20,9 @@ const DECODING_QUERIES: usize = 12;
 /// The scratch memory that the scores of a task take.
 const SEGMENT_SCRATCH: usize = TASK_QUERIES * SCORES_LEN;
 
-/// The floats kept for summaries that different threads write. A step that needs more has work enough without them.
-const SHARED_SUMMARIES: usize = 1 << 20;
+/// The floats kept for summaries that different threads write, which become resident only as they are used. They serve
+/// one sequence of 900,000 positions and 32 heads of 128. A step that needs more is split by head and task alone.
+const SHARED_SUMMARIES: usize = 16 << 20;
 
 /// Some queries of one span, numbered within one key head.
 struct Task {
@@ -30,6 +31,8 @@ struct Task {
     segments: usize,
     /// The segments of all the tasks before it.
     segments_before: usize,
+    /// The summaries that those have for one head.
+    summaries_before: usize,
 }
 
 /// One attention op in one step.
@@ -77,14 +80,14 @@ impl Attention<'_> {
         pool.run(heads, |head, scratch| unsafe { self.store(head, scratch) });
 
         let Workspace { tasks, summaries } = workspace;
-        let segments = self.list_tasks(tasks);
+        let (segments, summary_count) = self.list_tasks(tasks);
         let (tasks, output) = (&tasks[..], Shared::new(output));
-        let room = self.summary_len() * tasks.iter().map(|task| task.queries.len()).max().unwrap_or(0);
         let too_few_tasks = pool.threads() > 1 && heads * tasks.len() < 8 * pool.threads();
         // With few queries, memory is the limit. Each page is then best read from end to end, one head after another.
-        let is_decoding = room <= DECODING_QUERIES * self.summary_len();
-        let split =
-            (too_few_tasks || is_decoding) && segments > tasks.len() && heads * segments * room <= summaries.len();
+        let is_decoding = tasks.iter().all(|task| task.queries.len() <= DECODING_QUERIES);
+        let split = (too_few_tasks || is_decoding)
+            && segments > tasks.len()
+            && heads * summary_count * self.summary_len() <= summaries.len();
 
         if split {
             let summaries = Shared::new(summaries);
@@ -96,9 +99,8 @@ impl Attention<'_> {
             pool.run(heads * segments, |index, scratch| {
                 let ((task, head, segment), (_, _, next)) = (piece(index), piece((index + 1) % (heads * segments)));
                 let (scores, scratch) = scratch.split_at_mut(SEGMENT_SCRATCH);
-                // SAFETY: each index has its own room.
-                let summaries =
-                    unsafe { summaries.part(index * room..index * room + task.queries.len() * self.summary_len()) };
+                // SAFETY: each segment of each head of each task has its own room.
+                let summaries = unsafe { summaries.part(self.room(task, head, segment.index)) };
                 self.kernels.attend(&self.queries(task, head, scratch), [segment, next], summaries, scores);
             });
         }
@@ -117,7 +119,7 @@ impl Attention<'_> {
             let queries = self.queries(task, head, scratch);
             for segment in 0..task.segments {
                 let next = if split {
-                    &summaries[((task.segments_before + segment) * heads + head) * room..][..len]
+                    &summaries[self.room(task, head, segment)]
                 } else {
                     let next = match segment + 1 < task.segments {
                         true => self.segment(task, head, segment + 1),
@@ -158,20 +160,28 @@ impl Attention<'_> {
         }
     }
 
-    /// Returns the number of segments in all the tasks.
-    fn list_tasks(&self, tasks: &mut Vec<Task>) -> usize {
+    /// Returns the number of segments in all the tasks, and of their summaries for one head.
+    fn list_tasks(&self, tasks: &mut Vec<Task>) -> (usize, usize) {
         tasks.clear();
-        let mut segments_before = 0;
+        let (mut segments_before, mut summaries_before) = (0, 0);
         for (index, span) in self.batch.spans().iter().enumerate() {
             let count = span.rows.len() * self.group();
             for first in (0..count).step_by(TASK_QUERIES) {
                 let queries = first..count.min(first + TASK_QUERIES);
                 let segments = (span.start + (queries.end - 1) / self.group()) / SEGMENT + 1;
-                tasks.push(Task { span: index, queries, segments, segments_before });
+                tasks.push(Task { span: index, queries: queries.clone(), segments, segments_before, summaries_before });
                 segments_before += segments;
+                summaries_before += segments * queries.len();
             }
         }
-        segments_before
+        (segments_before, summaries_before)
+    }
+
+    /// Where the shared summaries of one segment lie.
+    fn room(&self, task: &Task, head: usize, segment: usize) -> Range<usize> {
+        let (heads, count) = (self.placement.shape.heads, task.queries.len());
+        let first = heads * task.summaries_before + (segment * heads + head) * count;
+        first * self.summary_len()..(first + count) * self.summary_len()
     }
 
     fn span(&self, task: &Task) -> &Span {

@@ -342,7 +342,8 @@ proptest! {
                     let before = rng.next_u32() as usize % 4;
                     let mut batch = Batch::default();
                     if before > 0 {
-                        batch.push(0, &tokens(rng, before), &[20], before);
+                        // Most neighbours are in their second segment.
+                        batch.push(before % 2 * 300, &tokens(rng, before), &[20, 21, 22, 23, 24], before);
                     }
                     batch.push(done, &prompt[done..done + chunk], &pages, chunk);
                     found.extend_from_slice(&runner.step(&batch).unwrap()[before * 96..]);

@@ -119,7 +119,8 @@ pub(super) fn round_head<S: Simd>(simd: S, role: Role, values: &[f32], shorts: &
     }
     let (length, largest) = (sum_of(simd, squares).sqrt(), largest_of(simd, largest));
     let scale = match role {
-        Role::QueryOrKey => larger(largest / LARGEST_SHORT, length / LONGEST),
+        // The squares of a vector that is shorter still may have vanished.
+        Role::QueryOrKey => larger(largest / LARGEST_SHORT, larger(1e-17, length) / LONGEST),
         Role::Value => larger(largest / LARGEST_VALUE, 0.0 * length),
     };
     let inverse = simd.splat(scale.max(1e-30).recip());

@@ -41,6 +41,11 @@ const fn block_len<F: Format>() -> usize {
     PLANE_ROWS * F::BYTES / F::BLOCKS
 }
 
+/// The lines of each plane to prefetch with a block, where unpacking and two tiles or more share that work.
+const fn unpacked_lines<S: Simd, F: Format>() -> usize {
+    if F::BITS == 6 && S::LANES == 16 { 2 } else { 1 }
+}
+
 pub(super) fn product<S: Simd, F: Format>(simd: S, job: Job) {
     let Job { strip, input, first, outputs, scratch, finish } = job;
     let layout = input.layout;
@@ -84,7 +89,7 @@ fn unpack<S: Simd, F: Format>(simd: S, weights: Strip, unpacked: &mut [u8], mut 
     for index in 0..weights.len() / unit_len::<F>() {
         for (block, target) in (0..F::BLOCKS).zip(&mut targets) {
             for quad in 0..8 {
-                ahead.fetch(1, quad);
+                ahead.fetch(unpacked_lines::<S, F>(), quad);
             }
             ahead.advance();
             for lane in (0..STRIP).step_by(S::LANES) {
@@ -185,8 +190,7 @@ unsafe fn add_chunk<S: Simd, F: Format, const M: usize, const N: usize>(
     totals: &mut [[S::Floats; N]; M],
     ahead: &mut Ahead,
 ) {
-    // An unpacked chunk has two tiles or more to share the prefetching.
-    let lines = if F::UNPACKED { 1 } else { block_len::<F>().div_ceil(64 * passes::<S>(M)) };
+    let lines = if F::UNPACKED { unpacked_lines::<S, F>() } else { block_len::<F>().div_ceil(64 * passes::<S>(M)) };
     for (index, inputs) in inputs.chunks_exact(F::BLOCKS).enumerate() {
         // SAFETY: the caller vouches for the unit and the lanes.
         let mut units = [unsafe { Unit::new::<F>(simd, weights, index, lane) }; N];

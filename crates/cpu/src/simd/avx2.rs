@@ -34,6 +34,17 @@ fn settle(mut value: __m256i) -> __m256i {
     value
 }
 
+/// The compiler would turn the intrinsic into two instructions, to shorten a chain that tiles hide anyway.
+#[target_feature(enable = "avx2,avxvnni")]
+#[inline]
+fn dpwssd(mut sums: __m256i, a: __m256i, b: __m256i) -> __m256i {
+    // SAFETY: the instruction is enabled, and touches only these registers.
+    unsafe {
+        asm!("{{vex}} vpdpwssd {}, {}, {}", inout(ymm_reg) sums, in(ymm_reg) a, in(ymm_reg) b, options(pure, nomem, nostack, preserves_flags));
+    }
+    sums
+}
+
 impl<const VNNI: bool> Simd for Avx2<VNNI> {
     const LANES: usize = 8;
     const REGISTERS: usize = 16;
@@ -96,7 +107,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         }
         fn dot_shorts(sums: __m256i, matrix: __m256i, row: __m256i) -> __m256i {
             if VNNI {
-                _mm256_dpwssd_avx_epi32(sums, matrix, row)
+                dpwssd(sums, matrix, row)
             } else {
                 settle(_mm256_add_epi32(sums, _mm256_madd_epi16(matrix, row)))
             }
