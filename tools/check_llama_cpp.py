@@ -8,7 +8,6 @@ each file on the same text. Needs numpy and gguf; TOOLS holds llama-quantize, ll
 import argparse
 import json
 import re
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -17,13 +16,12 @@ from pathlib import Path
 import gguf
 import numpy as np
 import numpy.typing as npt
+from compare_speed import run
 from make_bench_model import add_tokenizer
 
 
 def output_of(*command: object) -> str:
-    done = subprocess.run([str(word) for word in command], capture_output=True, text=True, errors="replace", check=False)
-    if done.returncode:
-        sys.exit(f"{command[0]} failed: {done.stderr[-500:]}")
+    done = run(*command)
     return done.stdout + done.stderr
 
 

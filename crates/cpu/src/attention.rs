@@ -6,7 +6,7 @@ use tokenmill_core::{Batch, Limits, Result, Span};
 
 use crate::{
     buffer::{Buffer, Shared},
-    kernels::{Kernels, Queries, Role, SCORES_LEN, SEGMENT, Segment, Summary},
+    kernels::{Kernels, Queries, Reach, Role, SCORES_LEN, SEGMENT, Segment, Summary},
     pages::{Pages, Placement},
     pool::Pool,
 };
@@ -116,22 +116,22 @@ impl Attention<'_> {
             let (scores, scratch) = scratch.split_at_mut(SEGMENT_SCRATCH);
             let (totals, scratch) = scratch.split_at_mut(len);
             let (fresh, scratch) = scratch.split_at_mut(len);
-            let queries = self.queries(task, head, scratch);
+            let (queries, reach) = ((!split).then(|| self.queries(task, head, scratch)), self.reach(task));
             for segment in 0..task.segments {
-                let next = if split {
-                    &summaries[self.room(task, head, segment)]
-                } else {
+                let next = if let Some(queries) = &queries {
                     let next = match segment + 1 < task.segments {
                         true => self.segment(task, head, segment + 1),
                         false => self.segment(next_task, next_head, 0),
                     };
-                    self.kernels.attend(&queries, [self.segment(task, head, segment), next], fresh, scores);
+                    self.kernels.attend(queries, [self.segment(task, head, segment), next], fresh, scores);
                     &*fresh
+                } else {
+                    &summaries[self.room(task, head, segment)]
                 };
                 for (query, (total, next)) in totals.chunks_mut(stride).zip(next.chunks(stride)).enumerate() {
                     if segment == 0 {
                         total.copy_from_slice(next);
-                    } else if queries.visible(query, segment) > 0 {
+                    } else if reach.visible(query, segment) > 0 {
                         self.kernels.merge(total, next);
                     }
                 }
@@ -205,13 +205,15 @@ impl Attention<'_> {
             *scale = self.scale * self.kernels.round_head(Role::QueryOrKey, values, bytemuck::cast_slice_mut(own));
             Queries::interleave(index, count, own, words);
         }
-        Queries { words, scales, group: self.group(), first: self.span(task).start * self.group() + task.queries.start }
+        Queries { words, scales, reach: self.reach(task) }
+    }
+
+    fn reach(&self, task: &Task) -> Reach {
+        Reach { group: self.group(), first: self.span(task).start * self.group() + task.queries.start }
     }
 
     fn segment(&self, task: &Task, head: usize, index: usize) -> Segment<'_> {
-        let span = self.span(task);
-        let end = span.start + (task.queries.end - 1) / self.group() + 1;
-        let head = self.pages.head(self.placement, self.batch.pages(span), head);
-        Segment { head, index, len: SEGMENT.min(end - index * SEGMENT) }
+        let head = self.pages.head(self.placement, self.batch.pages(self.span(task)), head);
+        Segment { head, index, len: self.reach(task).visible(task.queries.len() - 1, index) }
     }
 }

@@ -197,7 +197,7 @@ fn fields(dtype: DType, row_bytes: usize) -> impl Iterator<Item = (Range<usize>,
         DType::MXFP4 => &[(1, 1), (16, 4)],
     };
     runs.iter().cycle().scan(0, move |at: &mut usize, &(len, width)| {
-        let start = std::mem::replace(at, at.saturating_add(len));
+        let start = std::mem::replace(at, *at + len);
         (start < row_bytes).then(|| (start..row_bytes.min(start + len), width))
     })
 }

@@ -179,7 +179,7 @@ fn assert_within(share: f32, plan: &Plan, tokens: &[u32], what: &str) {
 fn products_match_the_reference_for_every_type_and_tile() {
     let rng = &mut rng(1);
     for &dtype in DType::ALL {
-        let columns = 301usize.next_multiple_of(dtype.block_len());
+        let columns = if dtype.is_float() { 301 } else { 352usize.next_multiple_of(dtype.block_len()) };
         let mut sketch = Sketch::default();
         let input = sketch.embed(weight(rng, DType::F32, VOCABULARY, columns));
         let residual = sketch.embed(weight(rng, DType::F32, VOCABULARY, 275));
@@ -268,6 +268,7 @@ fn attention_is_as_close_to_the_reference_as_f16_would_be() {
     let rng = &mut rng(5);
     for (heads, group, size, len) in [(1, 1, 6, 600), (2, 3, 16, 300), (1, 7, 80, 70), (2, 2, 128, 65), (1, 5, 32, 1)] {
         let tables = [group, 1, 1].map(|n| floats(rng, VOCABULARY * heads * n * size));
+        // Queries are rounded too, as the kernels round all three.
         let [exact, halves] = [|x| x, |x| f16::from_f32(x).to_f32()].map(|round| {
             let mut sketch = Sketch::default();
             let inputs = tables.each_ref().map(|table| {

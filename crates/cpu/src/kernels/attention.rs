@@ -13,7 +13,7 @@ use tokenmill_core::PAGE_SIZE;
 use super::{
     enabled,
     pointwise::{WAYS, exp, load, reduce, round, store},
-    tiles::{Ahead, INTERLEAVED, Product, ShortPairs, TILE_ROWS},
+    tiles::{Ahead, INTERLEAVED, Product, ShortPairs, TILE_ROWS, interleave_row},
 };
 use crate::{
     pack::{PLANES, Strip},
@@ -46,20 +46,27 @@ pub(crate) struct Queries<'a> {
     /// Their integers, two to a word, padded as the head is, and interleaved in tiles.
     pub words: &'a [f32],
     pub scales: &'a [f32],
-    /// The query heads per key head.
-    pub group: usize,
-    /// The first query's position times `group`, plus its place in the group.
-    pub first: usize,
+    pub reach: Reach,
 }
 
 impl Queries<'_> {
     /// Puts the words of one of `count` queries in their places.
     pub fn interleave(query: usize, count: usize, own: &[f32], words: &mut [f32]) {
         let first = query / TILE_ROWS * TILE_ROWS;
-        let places = words[first * own.len()..].chunks_exact_mut(TILE_ROWS.min(count - first));
-        places.zip(own).for_each(|(words, word)| words[query - first] = *word);
+        interleave_row(&mut words[first * own.len()..], query - first, TILE_ROWS.min(count - first), own);
     }
+}
 
+/// How far each of some queries sees.
+#[derive(Clone, Copy)]
+pub(crate) struct Reach {
+    /// The query heads per key head.
+    pub group: usize,
+    /// The first query's position times `group`, plus its place in the group.
+    pub first: usize,
+}
+
+impl Reach {
     /// How many positions of a segment a query sees.
     pub fn visible(&self, query: usize, segment: usize) -> usize {
         ((self.first + query) / self.group + 1).saturating_sub(segment * SEGMENT).min(SEGMENT)
@@ -148,7 +155,11 @@ pub(super) fn attend<S: Simd>(
     // A tile reads as far as its last query sees. Cells past a query's own position get a weight of exactly zero.
     let tile_on = |tile: usize, page: usize| {
         let (first, rows) = (tile * TILE_ROWS, TILE_ROWS.min(count - tile * TILE_ROWS));
-        (first, rows, queries.visible(first + rows - 1, segment.index).saturating_sub(page * PAGE_SIZE).min(PAGE_SIZE))
+        (
+            first,
+            rows,
+            queries.reach.visible(first + rows - 1, segment.index).saturating_sub(page * PAGE_SIZE).min(PAGE_SIZE),
+        )
     };
     // While a page is read, a quarter of each of four wanted pages is prefetched, or else the whole of one.
     let ahead = |page: usize, wanted: [&[u8]; SEGMENT_PAGES], all_four: bool| {
@@ -179,7 +190,7 @@ pub(super) fn attend<S: Simd>(
         }
     }
     for (query, (scores, summary)) in scratch.chunks_mut(SCORES_LEN).zip(summaries.chunks_mut(stride)).enumerate() {
-        let (scale, visible) = (queries.scales[query], queries.visible(query, segment.index));
+        let (scale, visible) = (queries.scales[query], queries.reach.visible(query, segment.index));
         let (scores, cells) = (scores[..pages * PAGE_SIZE].as_chunks_mut().0, &cells);
         summary[stride - 3..].copy_from_slice(&enabled!(simd, softmax(simd, scores, visible, scale, cells)));
     }

@@ -2,10 +2,12 @@
 
 use std::ops::Range;
 
+use half::bf16;
+
 use super::{
     Job, Layout, SHORT_LEAD,
     activations::CHUNK,
-    tiles::{Ahead, Element, INTERLEAVED, Product, TILE_ROWS, tallest_tile},
+    tiles::{Ahead, Element, INTERLEAVED, Product, TILE_ROWS, interleave_row, tallest_tile},
 };
 use crate::{
     buffer::Shared,
@@ -47,7 +49,7 @@ pub(super) unsafe fn interleave<const PER_WORD: usize>(
                 }
             } else {
                 for row in 0..height {
-                    tile[row..].iter_mut().step_by(height).zip(padded[row]).for_each(|(word, value)| *word = value);
+                    interleave_row(tile, row, height, &padded[row]);
                 }
             }
         }
@@ -58,8 +60,7 @@ pub(super) unsafe fn interleave<const PER_WORD: usize>(
 #[inline(always)]
 fn round_to_bf16(values: &[f32], halves: &mut [u16]) {
     for (half, value) in halves.iter_mut().zip(values) {
-        let bits = if value.is_nan() { f32::NAN } else { *value }.to_bits();
-        *half = ((bits + 0x7fff + (bits >> 16 & 1)) >> 16) as u16;
+        *half = bf16::from_f32(*value).to_bits();
     }
 }
 

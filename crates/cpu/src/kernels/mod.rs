@@ -18,7 +18,7 @@ use std::ops::Range;
 use tokenmill_core::DType;
 
 pub(crate) use activations::{Block, Layout};
-pub(crate) use attention::{Queries, Role, SCORES_LEN, SEGMENT, Segment, Summary};
+pub(crate) use attention::{Queries, Reach, Role, SCORES_LEN, SEGMENT, Segment, Summary};
 pub(crate) use quantized::UNPACKED_FLOATS;
 
 use crate::{

@@ -89,6 +89,12 @@ impl Element for ShortPairs {
 /// A stride for rows that are interleaved word by word, in tiles of [`TILE_ROWS`] and a last one that may be shorter.
 pub(super) const INTERLEAVED: usize = 1;
 
+/// Puts one row's words in their places in an [`INTERLEAVED`] tile of `height` rows.
+#[inline(always)]
+pub(super) fn interleave_row(tile: &mut [f32], row: usize, height: usize, words: &[f32]) {
+    tile[row..].iter_mut().step_by(height).zip(words).for_each(|(place, word)| *place = *word);
+}
+
 /// Four runs of memory to prefetch, evenly, in the course of several products.
 #[derive(Clone, Copy)]
 pub(super) struct Ahead {

@@ -146,7 +146,7 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
 
     /// Adds to each lane of `sums` the products of that lane's two BF16 numbers of `a` and of `b`.
     fn dot_bf16(self, _sums: Self::Floats, _a: Self::Floats, _b: Self::Floats) -> Self::Floats {
-        unreachable!("weights are paired only where there is a BF16 product")
+        unreachable!("there is no BF16 product")
     }
 
     /// Turns two quads of four outputs into the eight bytes of the first two outputs, and those of the last two.
