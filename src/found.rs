@@ -7,7 +7,7 @@ use tokenmill_coreml::{Bundle, CoreMlPrefill, CoreMlUnits, Folder, HAS_NATIVE, S
 use tokenmill_cpu::CpuDevice;
 use tokenmill_models::{Architecture, Sizes, Source, TextConfig};
 
-use crate::{Device, Draft, Kv, LoadOptions, Tokenizer, drafts::Drafts, hub};
+use crate::{Device, Draft, Kv, LoadOptions, Tokenizer, drafts::Drafts, gpu::Offload, hub};
 
 /// The Core ML bundle of Qwen3-ASR has no tokenizer, so it takes this model's.
 const SPEECH_TOKENIZER: &str = "Qwen/Qwen3-ASR-0.6B";
@@ -117,7 +117,10 @@ pub(crate) struct Found {
     pub device: CpuDevice,
     /// The units, if Core ML itself is to run it.
     pub units: Option<CoreMlUnits>,
+    pub offload: Option<Offload>,
     pub context: usize,
+    /// What the user should know of the choice of device.
+    pub notices: Vec<String>,
 }
 
 impl Found {
@@ -174,7 +177,13 @@ impl Found {
             InvalidInput,
             "a context of {context} is more than the {most} tokens that this model was {made} for; ask for less"
         );
-        Ok(Self { files, network, drafts, device, units, context })
+        let mut found = Self { files, network, drafts, device, units, offload: None, context, notices: Vec::new() };
+        Offload::choose(&mut found, options)?;
+        // What drafts cost on a real GPU has not been measured.
+        if found.offload.is_some() && options.draft == Draft::Auto {
+            found.drafts = Drafts::None;
+        }
+        Ok(found)
     }
 
     pub fn tokenizer(&self, options: &LoadOptions) -> Result<Tokenizer> {
@@ -186,6 +195,7 @@ impl Found {
 /// Refuses what a bundle cannot honour, and gives the units if Core ML itself is to run it.
 fn choose_units(options: &LoadOptions) -> Result<Option<CoreMlUnits>> {
     for (is_asked, refusal) in [
+        (options.needs_gpu(), "a Core ML bundle reaches a GPU only through Core ML on a Mac; use --coreml-units gpu"),
         (options.quant.is_some(), "a Core ML bundle cannot be quantized while it loads; drop the quantization"),
         (options.cache_dir.is_some(), "the state of a Core ML bundle cannot be kept on disk; drop the cache folder"),
         (!matches!(options.draft, Draft::Auto | Draft::None), "a Core ML bundle cannot check drafts; drop --draft"),

@@ -10,7 +10,7 @@ use tokenmill_coreml::Summary;
 use tokenmill_models::{Architecture, Sizes};
 
 use crate::{
-    LoadOptions, Tokenizer,
+    Gpu, LoadOptions, Tokenizer,
     found::{Description, Found},
     memory::{Budget, Fit},
 };
@@ -73,10 +73,14 @@ pub struct ModelInfo {
     pub transcribes: bool,
     /// For an embedding model, how tokens are pooled, such as `mean`. Its vectors have `width` values, and it writes no text.
     pub pooling: Option<&'static str>,
-    /// The device: `cpu`, or `coreml` for Core ML itself.
+    /// The device: `cpu`, `gpu` if any layer runs there, or `coreml` for Core ML itself.
     pub device: &'static str,
-    /// The kernels, such as `avx2`, or Core ML's units, such as `ane`.
+    /// The kernels, such as `avx2`, the GPU's API, such as `vulkan`, or Core ML's units, such as `ane`.
     pub kernels: &'static str,
+    /// The GPU that it runs on.
+    pub gpu: Option<Gpu>,
+    /// How many of its layers run there.
+    pub gpu_layers: usize,
     /// The number of threads.
     pub threads: usize,
 }
@@ -129,6 +133,8 @@ impl ModelInfo {
             pooling: None,
             device: "cpu",
             kernels: found.device.kernels(),
+            gpu: None,
+            gpu_layers: 0,
             threads: found.device.threads(),
         };
         match found.network.description() {
@@ -163,6 +169,8 @@ impl ModelInfo {
         if let Some(units) = found.units {
             (info.device, info.kernels, info.threads) = ("coreml", units.name(), 1);
         }
+        found.offload.iter().for_each(|offload| offload.describe(&mut info));
+        info.warnings.extend_from_slice(&found.notices);
         info.weight_types.sort_by_key(|&(_, bytes)| std::cmp::Reverse(bytes));
         info
     }

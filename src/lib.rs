@@ -21,6 +21,7 @@ mod drafts;
 mod embedding;
 mod engine;
 mod found;
+mod gpu;
 mod grammar;
 mod hub;
 mod info;
@@ -38,6 +39,7 @@ mod tools;
 pub use conversation::{Conversation, Turn};
 #[doc(hidden)]
 pub use engine::Activity;
+pub use gpu::{Gpu, gpus};
 pub use hub::{CachedModel, cached_models, pull};
 pub use info::ModelInfo;
 pub use model::Model;

@@ -2,7 +2,7 @@
 
 use std::{panic::resume_unwind, thread};
 
-use tokenmill_core::{Chain, Result, Runner};
+use tokenmill_core::{Chain, Device, Result, Runner};
 use tokenmill_models::Architecture;
 
 use crate::{
@@ -10,7 +10,8 @@ use crate::{
     drafts::Drafts,
     engine::{DiskCache, Drafter, Drafting, Engine, Follower, Spare},
     found::{Found, Network},
-    memory::{Budget, Layout, Part},
+    gpu::Offload,
+    memory::{Budget, Layout, Part, beside_gpu},
 };
 
 const CACHE_DIR_BYTES: u64 = 10 << 30;
@@ -21,16 +22,19 @@ pub(crate) fn load(found: Found, options: &LoadOptions) -> Result<(ModelInfo, To
     let (tokenizer, engine) = match found.network {
         Network::Bundle(bundle) => together(read, || unpaged(bundle.load(found.context)?))?,
         Network::SpeechBundle(bundle) => together(read, || unpaged(bundle.load(found.context)?))?,
-        Network::Plan(ref model) => match Budget::of(&found, options) {
-            budget if budget.is_limited() => {
+        Network::Plan(ref model) => match (&found.offload, Budget::of(&found, options)) {
+            (Some(offload), _) => {
+                together(|| found.tokenizer(options), || start_on_gpu(model, &found, offload, options, &mut info))?
+            }
+            (None, budget) if budget.is_limited() => {
                 // What the tokenizer takes is known only once it has been read.
                 let (tokenizer, (layout, fit)) = (found.tokenizer(options)?, budget.fit(&found, options)?);
                 info.fit(layout.context, fit);
-                (tokenizer, start(model, &found.drafts, &layout.parts, options, true)?)
+                (tokenizer, start_on_cpu(model, &found.drafts, &layout.parts, options, true)?)
             }
             _ => {
                 let parts = Layout::unlimited(&found, options).parts;
-                together(|| found.tokenizer(options), || start(model, &found.drafts, &parts, options, false))?
+                together(|| found.tokenizer(options), || start_on_cpu(model, &found.drafts, &parts, options, false))?
             }
         },
     };
@@ -50,30 +54,80 @@ fn together(
     })
 }
 
-fn start(
+/// A model's own plan on its devices, and the device of each of its parts.
+struct Compiled<'a> {
+    chain: Chain,
+    parts: Vec<(&'a Part<'a>, &'a dyn Device)>,
+    /// What tells its pages from those of other devices.
+    kernels: String,
+}
+
+fn start_on_cpu(
     model: &Architecture,
     drafts: &Drafts,
     parts: &[Part],
     options: &LoadOptions,
     is_frugal: bool,
 ) -> Result<Engine> {
-    let chain = |part: &Part| Chain::on(&part.device, part.plan, part.limits);
-    let encoder = model.audio.as_ref().map(|audio| audio.compile([&parts[1].device, &parts[2].device])).transpose()?;
-    let mut runner: Box<dyn Runner> = Box::new(chain(&parts[0])?.with_encoder(encoder));
+    let Part { plan, limits, device, .. } = &parts[0];
+    let parts = parts.iter().map(|part| (part, &part.device as &dyn Device)).collect();
+    let compiled = Compiled { chain: Chain::on(device, plan, *limits)?, parts, kernels: device.kernels().to_owned() };
+    start(model, drafts, compiled, options, is_frugal)
+}
+
+fn start_on_gpu(
+    model: &Architecture,
+    found: &Found,
+    offload: &Offload,
+    options: &LoadOptions,
+    info: &mut ModelInfo,
+) -> Result<Engine> {
+    let (gpu, parts) =
+        (offload.open(options, info)?, Layout::for_gpu(found, options, offload.rows(), found.context).parts);
+    let Part { plan, limits, device, .. } = &parts[0];
+    let chain = match offload.split() {
+        None => Chain::on(&*gpu, plan, *limits)?,
+        Some([front, back]) => {
+            let back = gpu.compile(back, 1..2, limits)?;
+            Chain::new(vec![beside_gpu(&parts[0], front, info)?.compile(front, 0..1, limits)?, back], *limits)
+        }
+    };
+    let adapter = info.gpu.as_ref().map(|gpu| [gpu.api, &gpu.name, &gpu.kernels].join(" ")).unwrap_or_default();
+    let kernels = format!("{} and {} layers on {adapter}", device.kernels(), info.gpu_layers);
+    start(
+        model,
+        &found.drafts,
+        Compiled { chain, parts: parts.iter().map(|part| (part, &*gpu)).collect(), kernels },
+        options,
+        false,
+    )
+}
+
+fn start(
+    model: &Architecture,
+    drafts: &Drafts,
+    compiled: Compiled,
+    options: &LoadOptions,
+    is_frugal: bool,
+) -> Result<Engine> {
+    let Compiled { chain, parts, kernels } = compiled;
+    let encoder = model.audio.as_ref().map(|audio| audio.compile([parts[1].1, parts[2].1])).transpose()?;
+    let mut runner: Box<dyn Runner> = Box::new(chain.with_encoder(encoder));
     let drafter = match drafts {
         Drafts::None => None,
         Drafts::Ngrams => Some(Drafter::Ngrams),
         Drafts::Head => model.plan.draft_head.as_ref().map(|head| Drafter::Head { moves: head.moves }),
         Drafts::Model(_) => {
-            let follower = Follower::new(Box::new(chain(&parts[1])?), parts[1].spare, model.sizes.vocabulary);
+            let (&Part { plan, limits, spare, .. }, device) = parts[1];
+            let follower = Follower::new(Box::new(Chain::on(device, plan, limits)?), spare, model.sizes.vocabulary);
             Some(Drafter::Model(Box::new(follower)))
         }
     };
     // An encoder has no prefixes to keep, since each of its tokens depends on the whole text. Nor has audio.
     let disk = options.cache_dir.as_ref().filter(|_| model.writes_text()).map(|folder| {
         let size = options.cache_dir_size.unwrap_or(CACHE_DIR_BYTES);
-        DiskCache::open(folder, size, &model.plan, parts[0].device.kernels(), &mut *runner, is_frugal)
+        DiskCache::open(folder, size, &model.plan, &kernels, &mut *runner, is_frugal)
     });
     let drafting = drafter.map(|drafter| Drafting::new(drafter, options.draft_length));
-    Engine::start(runner, parts[0].spare, disk.transpose()?, drafting)
+    Engine::start(runner, parts[0].0.spare, disk.transpose()?, drafting)
 }

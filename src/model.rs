@@ -10,7 +10,7 @@ use tokenmill_core::{Error, OpTime, PAGE_SIZE, Result, ensure, error};
 use tokenmill_models::{Pooling, SamplingDefaults};
 
 use crate::{
-    Chat, Conversation, LoadOptions, ModelInfo, Prompt, Settings, Stream, Tokenizer, ToolChoice,
+    Chat, Conversation, Device, ErrorKind, LoadOptions, ModelInfo, Prompt, Settings, Stream, Tokenizer, ToolChoice,
     engine::{Activity, Engine, Generation, Request, Sampler, Task},
     found::{Found, Network},
     grammar::{Grammars, Shape},
@@ -46,6 +46,18 @@ impl Model {
     /// As [`Model::load`], with options.
     pub fn load_with(model: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
         let found = Found::open(model.as_ref(), options)?;
+        let is_gpu_optional = found.offload.is_some() && !options.needs_gpu();
+        match Self::start(found, options) {
+            Err(cause) if is_gpu_optional && cause.kind() == ErrorKind::Runtime => {
+                let mut found = Found::open(model.as_ref(), &LoadOptions { device: Device::Cpu, ..options.clone() })?;
+                found.notices.push(format!("this runs on the CPU, since {cause}"));
+                Self::start(found, options)
+            }
+            result => result,
+        }
+    }
+
+    fn start(found: Found, options: &LoadOptions) -> Result<Self> {
         let (is_bundle, audio) = (matches!(found.network, Network::Bundle(_)), found.network.audio());
         let pooling =
             if let Network::Plan(model) = &found.network { model.pooling.clone().map(Arc::new) } else { None };
@@ -149,7 +161,8 @@ impl Model {
         self.numbers(tokens, Task::Score(ids[first..].to_vec()))
     }
 
-    /// The time spent in each kind of op since the model was loaded.
+    /// The time spent in each kind of op since the model was loaded. A GPU gives the times of its ops only with
+    /// [`LoadOptions::times_gpu_ops`], and otherwise that of whole steps.
     pub fn profile(&self) -> Vec<OpTime> {
         self.engine.profile()
     }

@@ -16,11 +16,13 @@ const MAX_PARALLEL: usize = 256;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Device {
-    /// The fastest that is available.
+    /// A real GPU where that should be faster, with as many layers as fit. Otherwise it is the CPU.
     #[default]
     Auto,
     /// The CPU. On a Mac, this runs a Core ML bundle without Core ML.
     Cpu,
+    /// A GPU, even one that is only software. Loading fails if there is none, or if the layers do not fit.
+    Gpu,
 }
 
 /// What guesses the next tokens, so that the model can check several at once. It changes the speed, and never a token.
@@ -96,6 +98,16 @@ impl fmt::Debug for Progress {
 pub struct LoadOptions {
     /// The hardware to run on.
     pub device: Device,
+    /// How many of the last layers run on a GPU, with the head. The others run on the CPU, and 0 leaves all there. The
+    /// default is all for [`Device::Gpu`], and as many as fit for [`Device::Auto`].
+    pub gpu_layers: Option<usize>,
+    /// Which of the [GPUs](crate::gpus) to use, by its index. The default is the first.
+    pub gpu_adapter: Option<usize>,
+    /// The GPU's optional kernels: `plain`, or any of `subgroups`, `dot`, `f16` and `matrices` with commas between. The
+    /// default is those that should be fastest.
+    pub gpu_kernels: Option<String>,
+    /// Has a GPU time each op for [`Model::profile`](crate::Model::profile), which slows it down.
+    pub times_gpu_ops: bool,
     /// The number of threads. The default is one per physical core, within any container limit.
     pub threads: Option<usize>,
     /// The CPU kernels, by the name that [`crate::ModelInfo::kernels`] gives. The default is the best that the CPU has.
@@ -149,7 +161,22 @@ impl LoadOptions {
         self.parallel.unwrap_or(8)
     }
 
-    /// Checks all that can be checked without the model, and picks the device.
+    /// Whether the user asked for a GPU, so that nothing else will do.
+    pub(crate) fn needs_gpu(&self) -> bool {
+        self.gpu_layers.map_or(self.device == Device::Gpu || self.sets_up_gpu(), |layers| layers > 0)
+    }
+
+    fn sets_up_gpu(&self) -> bool {
+        self.gpu_adapter.is_some() || self.gpu_kernels.is_some()
+    }
+
+    /// Whether a GPU that was not asked for may be taken. A budget or named kernels are meant for the CPU.
+    #[cfg_attr(not(feature = "gpu"), allow(dead_code))]
+    pub(crate) fn allows_gpu(&self) -> bool {
+        self.device == Device::Auto && self.gpu_layers.is_none() && self.memory.is_none() && self.kernels.is_none()
+    }
+
+    /// Checks all that can be checked without the model, and sets up the CPU.
     pub(crate) fn choose_device(&self) -> Result<CpuDevice> {
         let parallel = self.parallel();
         ensure!(
@@ -158,8 +185,16 @@ impl LoadOptions {
             "parallel must be from 1 to {MAX_PARALLEL}, not {parallel}"
         );
         ensure!(self.context.is_none_or(|context| context >= 2), InvalidInput, "context must be at least 2 tokens");
-        match self.device {
-            Device::Auto | Device::Cpu => CpuDevice::new(self.kernels.as_deref(), self.threads),
-        }
+        ensure!(
+            if self.needs_gpu() { self.device != Device::Cpu } else { !self.sets_up_gpu() },
+            InvalidInput,
+            "some options ask for a GPU and others for the CPU alone; drop one or the other"
+        );
+        ensure!(
+            !self.needs_gpu() || self.memory.is_none(),
+            InvalidInput,
+            "a memory budget cannot hold a GPU's driver to it; drop --memory, or use --device cpu"
+        );
+        CpuDevice::new(self.kernels.as_deref(), self.threads)
     }
 }

@@ -61,6 +61,23 @@ def convert(folder: Path, output: Path) -> None:
     writer.close()
 
 
+def perplexity(args: argparse.Namespace, model: Path, text: Path, context: int, device: str) -> float:
+    report = run(args.tokenmill, "perplexity", text, "-m", model, "--context", context, "--device", device, "--json")
+    return float(json.loads(report.stdout)["perplexity"])
+
+
+def check_gpu(args: argparse.Namespace, model: Path) -> bool:
+    """It must answer a question, and score a short text as the CPU does."""
+    question = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
+    answer = run(args.tokenmill, "run", "--raw", question, "-m", model, "--device", "gpu", "--temperature", 0, "--max-tokens", 12).stdout
+    text = model.with_name("short.txt")
+    text.write_text(" ".join(args.text.read_text().split()[100:330]))
+    gpu, cpu = (perplexity(args, model, text, 128, device) for device in ("gpu", "cpu"))
+    passed = "Paris" in answer and abs(gpu / cpu - 1) <= 0.03
+    print(f"{'PASS' if passed else 'FAIL'} GPU: {answer.strip()!r}; perplexity {gpu:.4f}, on the CPU {cpu:.4f}", flush=True)
+    return passed
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("tokenmill", type=Path)
@@ -68,6 +85,7 @@ def main() -> int:
     parser.add_argument("text", type=Path)
     parser.add_argument("--types", nargs="+", default=["Q8_0", "Q4_0", "Q4_K_M"])
     parser.add_argument("--context", type=int, default=512)
+    parser.add_argument("--gpu", action="store_true", help="also run the last type on a GPU")
     args = parser.parse_args()
 
     failed = 0
@@ -79,14 +97,14 @@ def main() -> int:
             output_of(args.tools / "llama-quantize", source, quantized, kind)
             output_of(args.tools / "llama-gguf-split", "--split-max-tensors", 100, quantized, Path(scratch, kind))
             part = Path(scratch, f"{kind}-00002-of-00003.gguf")
-            report = output_of(args.tokenmill, "perplexity", args.text, "-m", part, "--context", args.context, "--json")
-            ours = json.loads(report)["perplexity"]
+            ours = perplexity(args, part, args.text, args.context, "cpu")
             report = output_of(args.tools / "llama-perplexity", "-m", quantized, "-f", args.text, "-c", args.context)
             theirs = float(re.findall(r"PPL = ([\d.]+)", report)[-1])
             passed = abs(ours / theirs - 1) <= 0.01
             failed += not passed
             print(f"{'PASS' if passed else 'FAIL'} {kind}: tokenmill {ours:.4f}, llama.cpp {theirs:.4f}", flush=True)
-    print(f"{len(args.types) - failed} passed, {failed} failed")
+        failed += args.gpu and not check_gpu(args, quantized)
+    print(f"{len(args.types) + args.gpu - failed} passed, {failed} failed")
     return 1 if failed else 0
 
 

@@ -80,7 +80,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
 
-    ours = [args.tokenmill, "serve", "-m", args.model, "--threads", args.threads, *(["--kernels", args.kernels] if args.kernels else [])]
+    ours = [args.tokenmill, "serve", "-m", args.model, "--device", "cpu", "--threads", args.threads]
+    ours += ["--kernels", args.kernels] if args.kernels else []
     commands = {("tokenmill", draft): [*ours, "--draft", draft] for draft in ["none", *args.draft]}
     for draft in LLAMA_DRAFTERS if args.llama_server else []:
         commands["llama.cpp", draft] = [args.llama_server, "-m", args.model, "-t", args.threads, "-np", 1, "--spec-type", draft]

@@ -75,7 +75,7 @@ def engines(args: argparse.Namespace) -> list[Engine]:
         command: tuple[object, ...]
         if args.tokenmill:
             quant = ("--quant", "q8") if precision == EIGHT_BIT else ()
-            command = (args.tokenmill, "transcribe", "-m", args.model, "--threads", args.threads, *quant, args.audio)
+            command = (args.tokenmill, "transcribe", "-m", args.model, "--device", "cpu", "--threads", args.threads, *quant, args.audio)
             chosen.append(Engine(OURS, precision, "q8" if quant else "float", (*command, "--no-fallback")))
         if args.whisper_cpp:
             program, *models = args.whisper_cpp

@@ -43,7 +43,7 @@ def main() -> None:
 
     prompt = " the" * args.words
     for model in args.models:
-        ours = ["run", "--raw", "--json", "--max-tokens", "1", "--context", args.context, "--threads", args.threads]
+        ours = ["run", "--device", "cpu", "--raw", "--json", "--max-tokens", "1", "--context", args.context, "--threads", args.threads]
         theirs = ["-no-cnv", "--no-warmup", "--no-display-prompt", "-n", "1", "-c", args.context, "-t", args.threads]
         commands = {
             "tokenmill": [args.tokenmill, *ours, "-m", str(model), prompt],

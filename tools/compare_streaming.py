@@ -49,7 +49,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
 
-    model, budget = ("-m", args.model, "--threads", args.threads), ("--memory", args.memory)
+    model, budget = ("-m", args.model, "--device", "cpu", "--threads", args.threads), ("--memory", args.memory)
     ids = ",".join(str(100 + 7 * index) for index in range(230))
     reply = (args.tokenmill, "run", *model, "--context", 256, "--prompt-ids", ids, "--max-tokens", 12, "--temperature", 0)
     streamed, peak = run(*reply, *budget)

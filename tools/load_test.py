@@ -142,7 +142,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=2, help="of the throughput test")
     args = parser.parse_args()
     for name in args.only:
-        tests[name]([args.tokenmill, "serve", "-m", args.model, "--threads", args.threads, "--draft", "none"], args)
+        tests[name]([args.tokenmill, "serve", "-m", args.model, "--device", "cpu", "--threads", args.threads, "--draft", "none"], args)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,13 @@
 //! Fits a model into an amount of memory: by its step, its context, its cache, and the weights that stay in their files.
 
-use tokenmill_core::{PAGE_SIZE, Result, Store, ensure};
-use tokenmill_cpu::Footprint;
+use tokenmill_core::{PAGE_SIZE, Plan, Result, Store, ensure};
+use tokenmill_cpu::{CpuDevice, Footprint};
 
 use super::{
-    layout::{Layout, Shape},
+    layout::{Layout, Part, Shape},
     system,
 };
-use crate::{LoadOptions, found::Found};
+use crate::{LoadOptions, ModelInfo, found::Found};
 
 const MIB: u64 = 1 << 20;
 
@@ -35,7 +35,7 @@ const LEAST_SPEECH_CONTEXT: usize = 2048;
 const ROWS: [usize; 4] = [64, 128, 256, 512];
 
 /// What is expected of a context that the user left open. No weight is streamed for the sake of more.
-const USUAL_CONTEXT: usize = 4096;
+pub(crate) const USUAL_CONTEXT: usize = 4096;
 
 /// A model is taken to fit if its weights and cache do, with this much more.
 const USUAL_BYTES: u64 = 256 * MIB;
@@ -73,7 +73,8 @@ impl Budget {
 
     /// The cap for a model that may not fit what is available.
     fn shortage(found: &Found, options: &LoadOptions) -> Option<u64> {
-        let needs = Layout::unlimited(found, options).parts.into_iter().map(|part| {
+        let parts = Layout::unlimited(found, options).parts.into_iter().filter(|_| found.offload.is_none());
+        let needs = parts.map(|part| {
             let weights = part.plan.weights().into_iter().map(|weight| weight.rows() * weight.row_bytes());
             let [pages, windows, slot] = Store::ALL.map(|store| part.plan.stored_bytes(store));
             let open = options.context.map_or(part.spare.pages.max(USUAL_CONTEXT / PAGE_SIZE), |_| usize::MAX);
@@ -151,8 +152,21 @@ impl Budget {
     }
 }
 
+/// The device for the layers that a GPU leaves to the CPU. It streams them if they do not fit what is available.
+pub(crate) fn beside_gpu(Part { limits, device, .. }: &Part, plan: &Plan, info: &mut ModelInfo) -> Result<CpuDevice> {
+    let room = (system::available().saturating_sub(2 * USUAL_BYTES) as f64 * AVAILABLE_SHARE) as u64;
+    info.streamed_bytes = (device.footprint(plan, limits)?.weights as u64).saturating_sub(room);
+    if info.streamed_bytes == 0 {
+        return Ok(*device);
+    }
+    let streamed = size(info.streamed_bytes);
+    info.warnings
+        .push(format!("the CPU's layers do not fit the memory, so {streamed} are streamed from disk, which is slower"));
+    Ok(device.keeping(room as usize))
+}
+
 /// The largest number in a range for which a condition still holds, or else the first.
-fn largest(mut low: usize, mut high: usize, holds: impl Fn(usize) -> bool) -> usize {
+pub(crate) fn largest(mut low: usize, mut high: usize, holds: impl Fn(usize) -> bool) -> usize {
     while low < high {
         let middle = high - (high - low) / 2;
         if holds(middle) { low = middle } else { high = middle - 1 }

@@ -49,6 +49,10 @@ impl<'a> Layout<'a> {
         Self::shaped(found, options, Shape { rows: STEP_ROWS, context: found.context, cache: 1.0 })
     }
 
+    pub fn for_gpu(found: &'a Found, options: &LoadOptions, rows: usize, context: usize) -> Self {
+        Self::shaped(found, options, Shape { rows, context, cache: 1.0 })
+    }
+
     pub(super) fn shaped(found: &'a Found, options: &LoadOptions, Shape { rows, context, cache }: Shape) -> Self {
         let (Network::Plan(model), device) = (&found.network, found.device) else {
             return Self { context, parts: Vec::new() };

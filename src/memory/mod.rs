@@ -4,5 +4,10 @@ mod budget;
 mod layout;
 mod system;
 
-pub(crate) use budget::{Budget, Fit};
+pub(crate) use budget::{Budget, Fit, beside_gpu};
 pub(crate) use layout::{Layout, Part};
+#[cfg(feature = "gpu")]
+pub(crate) use {
+    budget::{USUAL_CONTEXT, largest},
+    system::available,
+};

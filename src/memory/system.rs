@@ -18,7 +18,7 @@ pub(super) fn peak() -> Option<u64> {
 }
 
 /// How much more it can take without swapping or being killed.
-pub(super) fn available() -> u64 {
+pub(crate) fn available() -> u64 {
     let mut system = System::new();
     system.refresh_memory();
     let free = match system.available_memory() {

@@ -22,7 +22,7 @@ pub fn models() -> Vec<PathBuf> {
     models
 }
 
-fn golden(model: &Path) -> Value {
+pub fn golden(model: &Path) -> Value {
     let lost_window = model.with_file_name("golden_no_window.json");
     read_json(if model.is_dir() {
         model.join("golden.json")

@@ -9,6 +9,8 @@ mod families;
 mod files;
 mod generation;
 mod gguf;
+#[cfg(feature = "gpu")]
+mod gpu;
 mod history;
 mod outside;
 mod prompts;

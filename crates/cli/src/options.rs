@@ -10,12 +10,13 @@ use clap::{
     builder::{PathBufValueParser, TypedValueParser},
 };
 use tokenmill::{
-    Chat, CoreMlPrefill, CoreMlUnits, DEFAULT_MODEL, Device, Draft, Kv, LoadOptions, Message, Model, Quant, Settings,
+    Chat, CoreMlPrefill, CoreMlUnits, DEFAULT_MODEL, Device, Draft, Kv, LoadOptions, Message, Model, ModelInfo, Quant,
+    Settings,
 };
 use tokenmill_core::{ensure, error};
 use tokenmill_models::{parse_object, read_text};
 
-use crate::{Outcome, output};
+use crate::{Outcome, output, output::note};
 
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
@@ -61,6 +62,7 @@ pub fn size(text: &str) -> Result<u64, String> {
 enum DeviceName {
     Auto,
     Cpu,
+    Gpu,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -121,7 +123,7 @@ pub struct Running {
     #[arg(long, value_name = "N")]
     context: Option<usize>,
     /// What guesses tokens ahead, which speeds up a reply and never changes it: none, ngram (earlier text), mtp (the head of
-    /// Qwen3.5, or Gemma 4's drafter), or a smaller model with the same vocabulary [default: ngram, where it can be used]
+    /// Qwen3.5, or Gemma 4's drafter), or a smaller model with the same vocabulary [default: ngram on the CPU, where it can be used]
     #[arg(long, value_name = "KIND|MODEL", value_parser = PathBufValueParser::new().map(draft))]
     draft: Option<Draft>,
     /// The most resident memory, such as 500M; weights that do not fit are streamed from disk [default: what is available]
@@ -130,9 +132,18 @@ pub struct Running {
     /// How keys and values are kept: q8 takes half the memory, and is faster in long contexts
     #[arg(long, value_name = "TYPE", default_value = "f16", ignore_case = true)]
     kv: KvName,
-    /// Where to run
-    #[arg(long, default_value = "auto", ignore_case = true)]
-    device: DeviceName,
+    /// Where to run: auto takes a real GPU where that should be faster [default: auto, or gpu with any --gpu option]
+    #[arg(long, ignore_case = true)]
+    device: Option<DeviceName>,
+    /// Run the last N layers on the GPU, and the others on the CPU [default: all, or with auto as many as fit]
+    #[arg(long, value_name = "N")]
+    gpu_layers: Option<usize>,
+    /// Which GPU to use, by its number in `tokenmill inspect` [default: 0, the best]
+    #[arg(long, value_name = "N")]
+    gpu_adapter: Option<usize>,
+    /// Force the GPU's kernels: plain, or any of subgroups,dot,f16,matrices [default: the best that it has]
+    #[arg(long, value_name = "LIST")]
+    gpu_kernels: Option<String>,
     /// CPU threads [default: one per physical core]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
@@ -150,9 +161,13 @@ pub struct Running {
 impl Running {
     /// Completes options for one request at a time.
     pub fn options(&self, mut options: LoadOptions) -> LoadOptions {
-        options.device = match self.device {
+        (options.gpu_layers, options.gpu_adapter) = (self.gpu_layers, self.gpu_adapter);
+        options.gpu_kernels.clone_from(&self.gpu_kernels);
+        let names_gpu = self.gpu_layers > Some(0) || self.gpu_adapter.is_some() || self.gpu_kernels.is_some();
+        options.device = match self.device.unwrap_or(if names_gpu { DeviceName::Gpu } else { DeviceName::Auto }) {
             DeviceName::Auto => Device::Auto,
             DeviceName::Cpu => Device::Cpu,
+            DeviceName::Gpu => Device::Gpu,
         };
         options.quant = self.quant.map(|quant| match quant {
             QuantName::Q8 => Quant::Q8,
@@ -203,7 +218,19 @@ impl Loading {
         let started = Instant::now();
         let (model, time) = (Model::load_with(self.path(), options)?, started.elapsed());
         output::warn(&model.info().warnings);
+        if model.info().gpu.is_some() {
+            note!("Running on {}", hardware(model.info()));
+        }
         Ok((model, time))
+    }
+}
+
+/// The device, and what of it is used.
+pub fn hardware(info: &ModelInfo) -> String {
+    let ModelInfo { device, kernels, threads, gpu_layers, layers, .. } = info;
+    match &info.gpu {
+        None => format!("{device} ({kernels}, {threads} threads)"),
+        Some(gpu) => format!("{device} ({gpu_layers} of {layers} layers on {}; {kernels}, {})", gpu.name, gpu.kernels),
     }
 }
 

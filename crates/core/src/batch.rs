@@ -127,6 +127,11 @@ impl Span {
         self.start + row - self.rows.start
     }
 
+    /// The given row that stands in for the embedding of one of its rows.
+    pub fn stand_in(&self, row: usize) -> Option<usize> {
+        self.given.clone().nth(self.position(row).checked_sub(self.replaced?)?)
+    }
+
     /// Each row that it stores in a cache, after its position there.
     pub fn stored(&self, cache: Cache) -> impl Iterator<Item = (usize, usize)> + use<> {
         if cache.given.is_some() { (0..).zip(self.given.clone()) } else { (self.start..).zip(self.rows.clone()) }
@@ -216,9 +221,7 @@ impl Batch {
 
     /// The given row that stands in for the embedding of a token.
     pub fn replacement(&self, row: usize, width: usize) -> Option<&[f32]> {
-        let span = self.span_of(row);
-        let index = span.position(row).checked_sub(span.replaced?).filter(|&index| index < span.given.len())?;
-        self.given(span.given.start + index, width)
+        self.given(self.span_of(row).stand_in(row)?, width)
     }
 
     /// The token of each row.
@@ -248,6 +251,19 @@ impl Batch {
     /// The rows whose logits are wanted, ascending.
     pub fn wanted(&self) -> &[usize] {
         &self.wanted
+    }
+
+    /// The slot of each span, and where its tentative rows are among those of all.
+    pub fn tentative(&self) -> impl Iterator<Item = (u32, Range<usize>)> {
+        self.spans.iter().scan(0, |next, span| {
+            *next += span.tentative;
+            Some((span.slot, *next - span.tentative..*next))
+        })
+    }
+
+    /// The highest page or slot that any span has of a store.
+    pub fn highest(&self, store: Store) -> Option<u32> {
+        self.spans.iter().flat_map(|span| self.table(span, store)).copied().max()
     }
 
     /// The number of rows that a value has in this step.

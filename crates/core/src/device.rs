@@ -25,6 +25,9 @@ pub enum StateEdit {
     },
 }
 
+/// The entry of a profile that has a GPU's submissions, the bytes that were sent and read back, and the time that no op has.
+pub const TRANSFERS: &str = "to the GPU and back";
+
 /// The time spent in all the ops of one name.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -35,12 +38,16 @@ pub struct OpTime {
     pub calls: u64,
     /// Their total time.
     pub time: Duration,
+    /// How many of the calls were dispatches on a GPU.
+    pub dispatches: u64,
+    /// On a GPU, the bytes of weights and caches that they read, or that were sent to it and back. Elsewhere it is 0.
+    pub bytes: u64,
 }
 
 impl OpTime {
     #[doc(hidden)]
     pub fn new(name: &'static str) -> Self {
-        Self { name, calls: 0, time: Duration::ZERO }
+        Self { name, calls: 0, time: Duration::ZERO, dispatches: 0, bytes: 0 }
     }
 }
 
@@ -202,7 +209,10 @@ impl Runner for Chain {
         let mut sums: Vec<OpTime> = Vec::new();
         for op in all.flatten() {
             match sums.iter_mut().find(|sum| sum.name == op.name) {
-                Some(sum) => (sum.calls, sum.time) = (sum.calls + op.calls, sum.time + op.time),
+                Some(sum) => {
+                    (sum.calls, sum.time) = (sum.calls + op.calls, sum.time + op.time);
+                    (sum.dispatches, sum.bytes) = (sum.dispatches + op.dispatches, sum.bytes + op.bytes);
+                }
                 None => sums.push(op),
             }
         }

@@ -14,12 +14,13 @@ mod opened;
 mod plan;
 mod quantize;
 mod reference;
+mod split;
 mod weight;
 
 pub use audio::{AudioEncoder, AudioPlans, AudioShape};
 pub use batch::{Batch, Limits, PAGE_SIZE, Seat, Span, Store};
 pub use dequantize::{IQ4_VALUES, MXFP4_VALUES};
-pub use device::{Chain, Device, OpTime, Runner, Segment, StateEdit, cannot_draft};
+pub use device::{Chain, Device, OpTime, Runner, Segment, StateEdit, TRANSFERS, cannot_draft};
 pub use dtype::DType;
 pub use error::{Error, ErrorKind, Result};
 pub use mapping::Bytes;

@@ -206,7 +206,7 @@ pub enum Op {
     /// Stores a key and a value in the numbered cache, unless an earlier op does. Then it attends to what that holds.
     /// A cache of [given](crate::Cache::given) rows is stored in the step that has those, and is seen whole.
     Attention { query: Value, stored: Option<[Value; 2]>, cache: usize, scale: f32, sight: Sight, output: Value },
-    /// Stores a key and a value in the numbered cache, for a head that drafts.
+    /// Stores a key and a value in the numbered cache, for a head that drafts or for layers on another device.
     Store { stored: [Value; 2], cache: usize },
     /// Gives each position the row of the one before it, which is kept in the sequence's slot, or zeros.
     Delay { input: Value, output: Value },
@@ -279,6 +279,15 @@ impl Op {
             | Op::DeltaRule { output, .. }
             | Op::SelectRows { output, .. }
             | Op::SelectColumns { output, .. } => vec![*output],
+        }
+    }
+
+    /// The cache that it uses, and any key and value that it stores there.
+    pub fn cache(&self) -> Option<(usize, Option<[Value; 2]>)> {
+        match *self {
+            Op::Attention { cache, stored, .. } => Some((cache, stored)),
+            Op::Store { cache, stored } => Some((cache, Some(stored))),
+            _ => None,
         }
     }
 

@@ -169,14 +169,8 @@ impl Plan {
         ensure!(!stages.is_empty() && stages.end <= self.stages.len(), Runtime, "the plan has no stages {stages:?}");
         let (mut values, mut caches) = (HashSet::<_>::from_iter(self.input_of(stages.start)), HashSet::new());
         for (name, op) in self.ops(stages.clone()).chain(self.draft_ops(stages)) {
-            let has_cache = match op {
-                Op::Attention { stored: Some(_), cache, .. } | Op::Store { cache, .. } => {
-                    caches.insert(cache);
-                    true
-                }
-                Op::Attention { cache, .. } => caches.contains(cache),
-                _ => true,
-            };
+            caches.extend(op.cache().and_then(|(cache, stored)| stored.and(Some(cache))));
+            let has_cache = op.cache().is_none_or(|(cache, _)| caches.contains(&cache));
             let is_whole = has_cache && op.inputs().iter().all(|input| values.contains(input));
             ensure!(is_whole, Runtime, "op `{name}` needs more than stages {stages:?} have");
             values.extend(op.outputs());
@@ -201,7 +195,8 @@ impl Plan {
                 ensure!(ready && fresh && self.fits(op, limits), Runtime, "op `{name}` of stage {index} is malformed");
                 visible.extend(op.outputs());
             }
-            ensure!(visible.contains(&stage.output), Runtime, "stage {index} does not write its output");
+            let has_output = visible.contains(&stage.output) || index == 0 && stage.ops.is_empty();
+            ensure!(has_output, Runtime, "stage {index} does not write its output");
         }
         let is_state =
             |value: Value| written.get(value.0) == Some(&true) && self.shape(value).width == limits.given_width;
@@ -284,8 +279,7 @@ impl Plan {
                     && cache.window.is_none_or(|window| *sight != Sight::Whole && (1..=limits.window).contains(&window))
             }),
             Op::Store { stored, cache } => self.caches.get(*cache).is_some_and(|cache| {
-                cache.store() == Store::Pages
-                    && stored.map(|x| self.shape(x)) == [all(cache.heads * cache.head_size); 2]
+                cache.given.is_none() && stored.map(|x| self.shape(x)) == [all(cache.heads * cache.head_size); 2]
             }),
             Op::Delay { input, output } => self.shape(*input).rows == Rows::All && in_groups(input, output, 1),
             Op::Join { inputs: [left, right], output } => {

@@ -356,7 +356,8 @@ fn rotate(head: &[f32], frequencies: &[f32], gain: f32, position: usize) -> Vec<
 }
 
 fn attend(queries: &[f32], past: &[[&[f32]; 2]], head_size: usize, scale: f32) -> Vec<f32> {
-    let group = queries.len() / past[0][0].len();
+    let Some([keys, _]) = past.first() else { return vec![0.0; queries.len()] };
+    let group = queries.len() / keys.len();
     let mut result = Vec::new();
     for (head, query) in queries.chunks(head_size).enumerate() {
         let shared = head / group * head_size;

@@ -53,10 +53,7 @@ impl Journal {
 
     pub fn begin(&mut self, batch: &Batch) {
         self.spans.clear();
-        self.spans.extend(batch.spans().iter().scan(0, |next, span| {
-            *next += span.tentative;
-            Some((span.slot, *next - span.tentative..*next))
-        }));
+        self.spans.extend(batch.tentative());
     }
 
     /// `column` is the width of all the inputs that come before this one.

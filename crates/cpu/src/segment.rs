@@ -145,10 +145,10 @@ impl Machine {
     /// Checks a batch, and makes sure that its pages exist.
     fn admit(&mut self, batch: &Batch, limits: &Limits) -> Result<()> {
         batch.check(limits)?;
-        Store::ALL.into_iter().zip(&mut self.stores).try_for_each(|(store, pages)| {
-            let last = batch.spans().iter().flat_map(|span| batch.table(span, store)).max();
-            last.map_or(Ok(()), |&last| pages.reserve(last))
-        })
+        Store::ALL
+            .into_iter()
+            .zip(&mut self.stores)
+            .try_for_each(|(store, pages)| batch.highest(store).map_or(Ok(()), |last| pages.reserve(last)))
     }
 
     fn run_all(&mut self, steps: &[(Step, usize)], batch: &Batch, profile: &mut [OpTime]) -> Result<()> {

@@ -3,36 +3,18 @@
 use half::{bf16, f16};
 use proptest::{
     prelude::*,
-    test_runner::{Config, RngAlgorithm, RngSeed, TestRng},
+    test_runner::{Config, RngSeed},
 };
 use tokenmill_core::{
-    Activation, Affine, Batch, Cache, Chain, DType, Device, Expert, Limits, Mixture, Op, PAGE_SIZE, Plan, Projection,
-    Recurrence, ReferenceDevice, Rotation, Rows, Runner, Seat, Sight, Stage, StateEdit, Store, Value, Weight,
+    Activation, Affine, Batch, Chain, DType, Device, Op, PAGE_SIZE, Plan, ReferenceDevice, Runner, Seat, Sight,
+    StateEdit, Store, Weight,
 };
+use tokenmill_testing::*;
 
 use crate::{
     CpuDevice,
     kernels::{Form, Kernels},
     simd,
-};
-
-const VOCABULARY: usize = 40;
-const LIMITS: Limits = Limits {
-    rows: 700,
-    wanted_rows: 700,
-    tentative_rows: 40,
-    sequences: 4,
-    context: 700,
-    pages: 48,
-    vocabulary: VOCABULARY,
-    whole_sequences: false,
-    window: 700,
-    is_recurrent: true,
-    seats: 4,
-    short_context: None,
-    sole_state: None,
-    given_rows: 0,
-    given_width: 0,
 };
 
 /// Stand-ins for AVX-512, which the machine may lack. Emulated Arm runs are slow enough without them.
@@ -45,25 +27,18 @@ const WIDE: &[&dyn Kernels] = &[
 
 /// The scalar device, rounding inputs as the documentation says that a path does.
 fn reference_for(device: &CpuDevice) -> ReferenceDevice {
-    fn to_bytes(weight: &Weight, input: &mut [f32], bounded_pairs: bool) {
-        for block in input.chunks_mut(32).filter(|_| !weight.dtype().is_float()) {
-            let pairs = block.chunks(2).filter(|_| bounded_pairs).map(|pair| pair[0] + pair[1]);
-            let largest = pairs.chain(block.iter().copied()).fold(1e-30, |largest, x| x.abs().max(largest));
-            block.iter_mut().for_each(|x| *x = (*x * (127.0 / largest)).round_ties_even() * (largest / 127.0));
-        }
-    }
     let round = if device.kernels() == "avx2" {
         |op: &Op, weight: &Weight, input: &mut [f32]| {
             let is_wide = |map: &&Affine| [DType::Q8_0, DType::IQ4_NL, DType::IQ4_XS].contains(&map.weight.dtype());
-            to_bytes(weight, input, op.maps().iter().any(is_wide));
+            round_to_bytes(weight, input, op.maps().iter().any(is_wide));
         }
     } else if device.kernels.form_for(DType::BF16) == Form::Pairs {
         |_: &Op, weight: &Weight, input: &mut [f32]| match weight.dtype() {
             DType::BF16 => input.iter_mut().for_each(|x| *x = bf16::from_f32(*x).to_f32()),
-            _ => to_bytes(weight, input, false),
+            _ => round_to_bytes(weight, input, false),
         }
     } else {
-        |_: &Op, weight: &Weight, input: &mut [f32]| to_bytes(weight, input, false)
+        |_: &Op, weight: &Weight, input: &mut [f32]| round_to_bytes(weight, input, false)
     };
     ReferenceDevice { round_input: Some(round) }
 }
@@ -73,143 +48,6 @@ fn devices(threads: usize) -> Vec<CpuDevice> {
     paths.map(|kernels| CpuDevice { kernels, threads, room: None, has_ring: false }).collect()
 }
 
-fn rng(seed: u8) -> TestRng {
-    TestRng::from_seed(RngAlgorithm::ChaCha, &[seed; 32])
-}
-
-fn floats(rng: &mut TestRng, len: usize) -> Vec<f32> {
-    (0..len).map(|_| rng.next_u32() as i32 as f32 / i32::MAX as f32).collect()
-}
-
-/// Every code and every packed scale is random. Only the float scales are kept sane.
-fn weight(rng: &mut TestRng, dtype: DType, rows: usize, columns: usize) -> Weight {
-    let mut bytes = vec![0; rows * dtype.bytes_for(columns).unwrap()];
-    rng.fill_bytes(&mut bytes);
-    for block in bytes.chunks_mut(dtype.block_bytes()) {
-        let x = floats(rng, 1)[0];
-        let (halves, size): (&[usize], f32) = match dtype {
-            DType::F32 => (&[], 0.0),
-            DType::BF16 | DType::MXFP4 => (&[], 0.0),
-            DType::F16 => (&[0], 0.2),
-            DType::Q8_0 | DType::IQ4_NL => (&[0], 2e-3),
-            DType::Q4_0 | DType::Q5_0 => (&[0], 2e-2),
-            DType::Q4_1 | DType::Q5_1 => (&[0, 2], 1e-2),
-            DType::Q4_K | DType::Q5_K => (&[0, 2], 3e-4),
-            DType::Q2_K => (&[80, 82], 1e-2),
-            DType::Q3_K => (&[108], 2e-3),
-            DType::Q6_K => (&[208], 1e-4),
-            DType::IQ4_XS => (&[0], 1e-4),
-        };
-        match dtype {
-            DType::F32 => block.copy_from_slice(&(0.2 * x).to_le_bytes()),
-            DType::BF16 => block.copy_from_slice(&bf16::from_f32(0.2 * x).to_le_bytes()),
-            DType::MXFP4 => block[0] = 120 + block[0] % 4,
-            _ => {}
-        }
-        for (&at, x) in halves.iter().zip(floats(rng, 2)) {
-            block[at..at + 2].copy_from_slice(&f16::from_f32(size * x).to_le_bytes());
-        }
-    }
-    Weight::new(dtype, rows, columns, bytes.into()).unwrap()
-}
-
-fn f32_weight(values: &[f32], columns: usize) -> Weight {
-    Weight::new(DType::F32, values.len() / columns, columns, bytemuck::cast_slice(values).to_vec().into()).unwrap()
-}
-
-/// Builds a plan of one stage.
-#[derive(Default)]
-struct Sketch {
-    plan: Plan,
-    ops: Vec<(&'static str, Op)>,
-    sees_ahead: bool,
-    is_narrow: bool,
-    window: Option<usize>,
-}
-
-impl Sketch {
-    fn add(&mut self, width: usize, op: impl FnOnce(Value) -> Op) -> Value {
-        let output = self.plan.value(Rows::All, width);
-        self.ops.push(("op", op(output)));
-        output
-    }
-
-    fn embed(&mut self, table: Weight) -> Value {
-        self.add(table.columns(), |output| Op::Embed { table, output })
-    }
-
-    fn linear(&mut self, input: Value, map: Affine, residual: Option<Value>) -> Value {
-        self.add(map.weight.rows(), |output| Op::Linear {
-            input,
-            projections: vec![Projection { map, residual, output }],
-        })
-    }
-
-    fn attention(&mut self, [query, key, value]: [Value; 3], head_size: usize) -> Value {
-        let (cache, sight) = (self.plan.caches.len(), if self.sees_ahead { Sight::Whole } else { Sight::Causal });
-        let shape = Cache::new(self.plan.shape(key).width / head_size, head_size);
-        self.plan.caches.push(Cache { window: self.window, is_narrow: self.is_narrow, ..shape });
-        self.add(self.plan.shape(query).width, |output| Op::Attention {
-            query,
-            stored: Some([key, value]),
-            cache,
-            scale: 0.7,
-            sight,
-            output,
-        })
-    }
-
-    /// Each row takes 3 of 7 experts, which are as wide inside as `input` is.
-    fn experts(&mut self, rng: &mut TestRng, input: Value, dtypes: [DType; 2], renormalizes: bool) -> Value {
-        let (width, scores) = (self.plan.shape(input).width, self.embed(weight(rng, DType::F32, VOCABULARY, 7)));
-        let mut map = |dtype| Affine { weight: weight(rng, dtype, width, width), bias: None };
-        let experts =
-            (0..7).map(|_| Expert { gate: map(dtypes[0]), up: map(dtypes[0]), down: map(dtypes[1]) }).collect();
-        let mixture =
-            Mixture { experts, chosen: 3, renormalizes, scales: floats(rng, 7), activation: Activation::Silu }.into();
-        self.add(width, |output| Op::Experts { input, scores, mixture, residual: Some(input), output })
-    }
-
-    /// A convolution of `value`, then a delta rule with four heads and two keys.
-    fn recurrence(&mut self, rng: &mut TestRng, value: Value, key_size: usize) -> Value {
-        let width = self.plan.shape(value).width;
-        let value =
-            self.add(width, |output| Op::Convolve { input: value, taps: floats(rng, 4 * width).into(), output });
-        let [query, key, decay, strength] =
-            [2 * key_size, 2 * key_size, 4, 4].map(|len| self.embed(weight(rng, DType::F32, VOCABULARY, len)));
-        let (key_heads, rates, biases) = (vec![0, 1, 1, 0], vec![-0.01, -0.3, -2.0, -90.0], floats(rng, 4));
-        let recurrence = Recurrence { key_size, value_size: width / 4, key_heads, rates, biases }.into();
-        self.add(width, |output| Op::DeltaRule { inputs: [query, key, value, decay, strength], recurrence, output })
-    }
-
-    fn end_stage(&mut self, output: Value) -> Plan {
-        self.plan.stages.push(Stage { ops: std::mem::take(&mut self.ops), output });
-        self.plan.clone()
-    }
-}
-
-fn affine(rng: &mut TestRng, dtype: DType, rows: usize, columns: usize) -> Affine {
-    Affine { weight: weight(rng, dtype, rows, columns), bias: Some(floats(rng, rows).into()) }
-}
-
-fn rotation(rng: &mut TestRng, pairs: usize) -> std::sync::Arc<Rotation> {
-    Rotation { frequencies: floats(rng, pairs), long_frequencies: floats(rng, pairs), gain: 1.2 }.into()
-}
-
-fn tokens(rng: &mut TestRng, len: usize) -> Vec<u32> {
-    (0..len).map(|_| rng.next_u32() % VOCABULARY as u32).collect()
-}
-
-fn step(runner: &mut Chain, start: usize, tokens: &[u32], pages: &[u32]) -> Vec<f32> {
-    let mut batch = Batch::default();
-    batch.push_seated(start, tokens, pages, tokens.len(), Seat { windows: pages, ..Seat::default() });
-    runner.step(&batch).unwrap().to_vec()
-}
-
-fn run(device: &dyn Device, plan: &Plan, tokens: &[u32]) -> Vec<f32> {
-    step(&mut Chain::on(device, plan, LIMITS).unwrap(), 0, tokens, &[7, 2, 9, 0, 1, 3, 4, 12, 11, 5, 6])
-}
-
 fn assert_matches_reference(plan: &Plan, tokens: &[u32], what: &str) {
     assert_within(1e-5, plan, tokens, what);
 }
@@ -217,14 +55,7 @@ fn assert_matches_reference(plan: &Plan, tokens: &[u32], what: &str) {
 fn assert_within(share: f32, plan: &Plan, tokens: &[u32], what: &str) {
     for device in devices(2) {
         let expected = run(&reference_for(&device), plan, tokens);
-        let tolerance = share * expected.iter().fold(0.0, |largest, x| x.abs().max(largest));
-        assert!(tolerance > 0.0 && tolerance.is_finite(), "{what}");
-        let found = run(&device, plan, tokens);
-        assert_eq!(found.len(), expected.len());
-        for (index, (found, expected)) in found.iter().zip(&expected).enumerate() {
-            let name = device.kernels();
-            assert!((found - expected).abs() <= tolerance, "{what} on {name}, value {index}: {found} != {expected}");
-        }
+        assert_close(share, &run(&device, plan, tokens), &expected, &format!("{what} on {}", device.kernels()));
     }
 }
 
@@ -462,37 +293,6 @@ fn attention_sums_do_not_overflow_at_any_scale() {
             assert_within(5e-4, &plan, &[token; 270], &format!("keys of {key_size}"));
         }
     }
-}
-
-const WINDOW: usize = 70;
-
-/// A small decoder with every op that looks past its own row, in two stages.
-fn model(rng: &mut TestRng, dtype: DType) -> Plan {
-    let mut sketch = Sketch::default();
-    let x = sketch.embed(weight(rng, dtype, VOCABULARY, 256));
-    sketch.end_stage(x);
-    let input = sketch.add(256, |output| Op::Norm {
-        input: x,
-        scale: floats(rng, 256).into(),
-        epsilon: 1e-5,
-        residual: None,
-        output,
-    });
-    let [query, key, value] = [96, 32, 32].map(|rows| sketch.linear(input, affine(rng, dtype, rows, 256), None));
-    let query = sketch.add(96, |output| Op::Rope { input: query, head_size: 16, rotation: rotation(rng, 8), output });
-    let mixed = sketch.attention([query, key, value], 16);
-    (sketch.window, sketch.is_narrow) = (Some(WINDOW), true);
-    let mixed = sketch.attention([mixed, key, value], 16);
-    let mixed = sketch.recurrence(rng, mixed, 8);
-    let mixed = sketch.experts(rng, mixed, [if dtype.block_len() <= 32 { dtype } else { DType::Q4_0 }; 2], true);
-    let (gate, up) = (affine(rng, dtype, 96, 256), affine(rng, dtype, 96, 256));
-    let gated = sketch.add(96, |output| Op::GatedLinear { input, gate, up, activation: Activation::Silu, output });
-    let output = sketch.linear(mixed, affine(rng, DType::Q8_0, 96, 96), Some(gated));
-    sketch.end_stage(output)
-}
-
-fn bits(values: &[f32]) -> Vec<u32> {
-    values.iter().map(|value| value.to_bits()).collect()
 }
 
 proptest! {

@@ -2,11 +2,16 @@
 
 use std::{panic::resume_unwind, thread, time::Instant};
 
+use indicatif::HumanBytes;
 use serde_json::json;
-use tokenmill::{Model, ModelInfo, Prompt, Result, Settings, Stream};
-use tokenmill_core::{ensure, error};
+use tokenmill::{Model, ModelInfo, OpTime, Prompt, Result, Settings, Stream};
+use tokenmill_core::{TRANSFERS, ensure, error};
 
-use crate::{Outcome, options::Loading, output};
+use crate::{
+    Outcome,
+    options::{Loading, hardware},
+    output,
+};
 
 const RUNS: usize = 2;
 
@@ -40,8 +45,8 @@ pub fn run(args: &Args) -> Outcome {
     );
     let mut options = args.loading.without_drafts("this measures plain decoding, and `tokenmill run` times drafts")?;
     options.parallel = Some(args.parallel);
-    let mut unlimited = options.clone();
-    unlimited.memory = None;
+    let mut unlimited = args.loading.which.options();
+    unlimited.context = options.context;
     let ModelInfo { trained_context, format, transcribes, .. } = ModelInfo::read(args.loading.path(), &unlimited)?;
     let available = options.context.unwrap_or(trained_context);
     ensure!(
@@ -69,6 +74,7 @@ pub fn run(args: &Args) -> Outcome {
     let decode = bench.best_rate(new_tokens, new_tokens.min(4), |len| bench.generate(1, len, true))?;
 
     let info = model.info();
+    let traffic = (info.gpu.is_some() && new_tokens > 0).then(|| bench.traffic(new_tokens.min(8))).transpose()?;
     if args.json {
         return output::print_line(json!({
             "prefill_tokens_per_second": prefill,
@@ -82,16 +88,37 @@ pub fn run(args: &Args) -> Outcome {
             "device": info.device,
             "kernels": info.kernels,
             "threads": info.threads,
+            "gpu": info.gpu.as_ref().map(super::inspect::gpu_json),
+            "gpu_layers": info.gpu_layers,
+            "gpu_decode_step": traffic.map(|it| json!({"dispatches": it.dispatches, "bytes_read": it.read, "bytes_transferred": it.transferred})),
         }));
     }
-    output::print_table(&[
-        ["device".into(), format!("{} ({}, {} threads)", info.device, info.kernels, info.threads)],
+    let mut rows = vec![
+        ["device".into(), hardware(info)],
         [
             "prefill".into(),
             format!("{prefill:.1} tokens/s ({} × {prompt_tokens} tokens at depth {depth})", args.parallel),
         ],
         ["decode".into(), format!("{decode:.1} tokens/s ({} × {new_tokens} tokens at depth {depth})", args.parallel)],
-    ])
+    ];
+    rows.extend(traffic.map(|Traffic { dispatches, read, transferred }| {
+        let (rate, read, transferred) =
+            (read as f64 * decode / args.parallel as f64 / 1e9, HumanBytes(read), HumanBytes(transferred));
+        [
+            "each step".into(),
+            format!("{dispatches} dispatches read {read} ({rate:.1} GB/s), and {transferred} go to and fro"),
+        ]
+    }));
+    output::print_table(&rows)
+}
+
+/// What a GPU does in a step of decoding.
+#[derive(Clone, Copy, Default)]
+struct Traffic {
+    dispatches: u64,
+    /// The bytes of weights and caches.
+    read: u64,
+    transferred: u64,
 }
 
 /// Each sequence's first `depth` tokens are computed once and cached. No timed token ever is.
@@ -114,6 +141,24 @@ impl Bench<'_> {
             work(len)?;
             Ok(best.max((len * self.sequences) as f64 / started.elapsed().as_secs_f64()))
         })
+    }
+
+    /// The mean of some steps.
+    fn traffic(&self, len: usize) -> Result<Traffic> {
+        let totals = || {
+            let (transfers, ops): (Vec<_>, Vec<_>) =
+                self.model.profile().into_iter().partition(|op| op.name == TRANSFERS);
+            let sum = |ops: &[OpTime]| {
+                ops.iter().fold([0, 0], |[calls, bytes], op| [calls + op.dispatches, bytes + op.bytes])
+            };
+            [sum(&ops), sum(&transfers)]
+        };
+        self.reach_depth()?;
+        let before = totals();
+        self.generate(1, len, true)?;
+        let after = totals();
+        let mean = |kind: usize, field: usize| (after[kind][field] - before[kind][field]) / len as u64;
+        Ok(Traffic { dispatches: mean(0, 0), read: mean(0, 1), transferred: mean(1, 1) })
     }
 
     /// It costs one token if they are still cached. A Core ML state that cannot be rewound must read them all again.

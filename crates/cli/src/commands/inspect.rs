@@ -4,9 +4,13 @@ use std::path::PathBuf;
 
 use indicatif::{HumanBytes, HumanCount};
 use serde_json::{Map, json};
-use tokenmill::{Draft, Kv, LoadOptions, ModelInfo};
+use tokenmill::{Device, Draft, Gpu, Kv, LoadOptions, ModelInfo};
 
-use crate::{Outcome, options::Loading, output};
+use crate::{
+    Outcome,
+    options::{Loading, hardware},
+    output,
+};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -30,6 +34,10 @@ fn full_bytes(info: &ModelInfo, context: usize) -> u64 {
     (weight_bytes(info) + info.cache_bytes_per_sequence).saturating_add(cache)
 }
 
+pub fn gpu_json(gpu: &Gpu) -> serde_json::Value {
+    json!({"name": gpu.name, "api": gpu.api, "kind": gpu.kind, "free_bytes": gpu.free_memory, "kernels": gpu.kernels})
+}
+
 pub fn run(args: Args) -> Outcome {
     let (path, options) = (args.path.as_deref().unwrap_or(args.loading.path()), args.loading.options());
     let info = ModelInfo::read(path, &options)?;
@@ -38,12 +46,14 @@ pub fn run(args: Args) -> Outcome {
     // Each other choice, if the model allows it without a download.
     let with = |is_open: bool, change: fn(&mut LoadOptions)| {
         let mut options = options.clone();
-        (options.offline, options.memory) = (true, None);
+        (options.offline, options.memory, options.device) = (true, None, Device::Cpu);
+        (options.gpu_layers, options.gpu_adapter, options.gpu_kernels) = (None, None, None);
         change(&mut options);
         is_open.then(|| ModelInfo::read(path, &options).ok()).flatten().map(|other| full_bytes(&other, info.context))
     };
     let with_q8 = with(options.kv != Kv::Q8, |options| options.kv = Kv::Q8);
     let with_mtp = with(matches!(options.draft, Draft::Auto), |options| options.draft = Draft::Mtp);
+    let gpus = tokenmill::gpus();
     if args.json {
         return output::print_line(json!({
             "path": info.path.to_string_lossy(),
@@ -72,6 +82,9 @@ pub fn run(args: Args) -> Outcome {
             "device": info.device,
             "kernels": info.kernels,
             "threads": info.threads,
+            "gpu": info.gpu.as_ref().map(gpu_json),
+            "gpu_layers": info.gpu_layers,
+            "adapters": Vec::from_iter(gpus.iter().map(gpu_json)),
         }));
     }
     let types: Vec<_> =
@@ -112,11 +125,21 @@ pub fn run(args: Args) -> Outcome {
         },
         ("memory", format!("{weights} of weights{state} and {each} per token: {full} with a full context")),
     ];
-    let device = format!("{} ({}, {} threads)", info.device, info.kernels, info.threads);
+    let mut adapters = Vec::from_iter(gpus.iter().enumerate().map(|(number, gpu)| {
+        let free = gpu.free_memory.map_or(String::new(), |bytes| format!(", {} free", HumanBytes(bytes)));
+        ("gpu adapter", format!("{number}: {} ({}, {}{free}; {})", gpu.name, gpu.kind, gpu.api, gpu.kernels))
+    }));
+    if adapters.is_empty() {
+        adapters.push(("gpu adapter", "none".to_owned()));
+    }
     let choices = choices.into_iter().filter_map(|(name, value)| Some((name, value?)));
     // A Core ML bundle may not show these.
     let is_known = |(name, value): &(&str, String)| !(matches!(*name, "layers" | "heads") && value.starts_with("0 "));
-    let rows =
-        rows.into_iter().filter(is_known).chain(choices).chain([("drafts", info.draft.to_owned()), ("device", device)]);
+    let rows = rows
+        .into_iter()
+        .filter(is_known)
+        .chain(choices)
+        .chain([("drafts", info.draft.to_owned()), ("device", hardware(&info))])
+        .chain(adapters);
     output::print_table(&Vec::from_iter(rows.map(|(name, value)| [name.to_owned(), value])))
 }

@@ -74,6 +74,7 @@ pub fn run(args: &Args) -> Outcome {
     prompt.validate()?;
     let mut options = args.loading.options();
     options.chat_template.clone_from(&args.framing.chat_template);
+    options.times_gpu_ops = args.profile;
     args.caching.apply(&mut options);
 
     if args.print_prompt {

@@ -3,6 +3,7 @@
 mod commands;
 mod coreml;
 mod drafts;
+mod gpu;
 mod hub;
 mod serve;
 mod transcribe;

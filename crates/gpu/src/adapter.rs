@@ -1,0 +1,188 @@
+//! The GPUs of this machine, and which of the optional kernels each can run.
+
+use std::{cmp::Reverse, fmt, str::FromStr};
+
+use tokenmill_core::{Error, Result, ensure, error};
+use wgpu::{Backend, Backends, CooperativeScalarType, DeviceType, InstanceDescriptor, InstanceFlags};
+
+use crate::native;
+
+/// The shaders need these, which every desktop and laptop GPU of the last decade has.
+const WORKGROUP_BYTES: u32 = 32 << 10;
+const WORKGROUP_THREADS: u32 = 256;
+const BINDINGS: u32 = 12;
+
+/// The optional parts of the kernels. With none of them, the plain fallback runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Features {
+    /// Threads add up their sums without going through memory.
+    pub subgroups: bool,
+    /// Quantized weights are multiplied by 8-bit inputs, with integer dot products.
+    pub dot: bool,
+    /// Tiles hold 16-bit floats.
+    pub f16: bool,
+    /// Tiles run on the matrix units. That takes subgroups and f16.
+    pub matrices: bool,
+}
+
+impl Features {
+    const NAMES: [&str; 4] = ["subgroups", "dot", "f16", "matrices"];
+
+    fn flags(self) -> [bool; 4] {
+        [self.subgroups, self.dot, self.f16, self.matrices]
+    }
+}
+
+impl fmt::Display for Features {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let names: Vec<_> = Self::NAMES.into_iter().zip(self.flags()).filter(|it| it.1).map(|it| it.0).collect();
+        formatter.write_str(&if names.is_empty() { "plain".to_owned() } else { names.join(",") })
+    }
+}
+
+impl FromStr for Features {
+    type Err = Error;
+
+    fn from_str(list: &str) -> Result<Self> {
+        let names: Vec<_> = list.split(',').map(|name| name.trim().to_ascii_lowercase()).collect();
+        ensure!(
+            names == ["plain"] || names.iter().all(|name| Self::NAMES.contains(&name.as_str())),
+            InvalidInput,
+            "there are no GPU kernels named {list:?}; give plain, or any of {} with commas between",
+            Self::NAMES.join(", ")
+        );
+        let [subgroups, dot, f16, matrices] = Self::NAMES.map(|known| names.iter().any(|name| name == known));
+        Ok(Self { subgroups: subgroups || matrices, dot, f16: f16 || matrices, matrices })
+    }
+}
+
+/// What stands behind an adapter, from the most wanted to the least.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Kind {
+    /// A card with its own memory.
+    Discrete,
+    /// Apple silicon, whose GPU reads the shared memory faster than its CPU can.
+    Unified,
+    /// A GPU that shares the CPU's memory.
+    Integrated,
+    /// One that a hypervisor passes on, or that does not say.
+    Virtual,
+    /// The CPU, pretending.
+    Software,
+}
+
+impl Kind {
+    /// As users see it.
+    pub fn name(self) -> &'static str {
+        ["discrete", "unified", "integrated", "virtual", "software"][self as usize]
+    }
+
+    /// Whether it should beat the CPU beside it.
+    pub fn is_fast(self) -> bool {
+        self <= Self::Unified
+    }
+}
+
+/// A GPU as one driver offers it.
+#[derive(Clone, Debug)]
+pub struct Adapter {
+    pub(crate) raw: wgpu::Adapter,
+    /// What the driver calls it.
+    pub name: String,
+    /// `vulkan`, `metal` or `dx12`.
+    pub api: &'static str,
+    /// What stands behind it.
+    pub kind: Kind,
+    /// The bytes that this process may still take of its memory, if it says.
+    pub free_memory: Option<u64>,
+    /// The kernels that are fastest on it.
+    pub features: Features,
+}
+
+impl Adapter {
+    /// Whether there may be a real GPU. It loads no driver, which takes time and memory even for a software one.
+    pub fn may_be_real() -> bool {
+        native::may_have_gpu()
+    }
+
+    /// Every adapter, the best first.
+    pub fn all() -> Vec<Self> {
+        let instance = wgpu::Instance::new(InstanceDescriptor {
+            backends: Backends::PRIMARY,
+            flags: InstanceFlags::DISCARD_HAL_LABELS,
+            ..InstanceDescriptor::new_without_display_handle()
+        });
+        let mut all = Vec::from_iter(
+            pollster::block_on(instance.enumerate_adapters(Backends::PRIMARY)).into_iter().map(Self::new),
+        );
+        // Without a compiler that we would have to ship, DirectX has neither subgroups nor f16.
+        all.sort_by_key(|it| (it.check().is_err(), it.kind, it.api == "dx12", Reverse(it.free_memory)));
+        all
+    }
+
+    fn new(raw: wgpu::Adapter) -> Self {
+        let (info, facts) = (raw.get_info(), native::facts(&raw));
+        let kind = match info.device_type {
+            DeviceType::Cpu => Kind::Software,
+            DeviceType::DiscreteGpu => Kind::Discrete,
+            DeviceType::IntegratedGpu if info.name.starts_with("Apple M") => Kind::Unified,
+            DeviceType::IntegratedGpu => Kind::Integrated,
+            DeviceType::VirtualGpu | DeviceType::Other => Kind::Virtual,
+        };
+        let api = match info.backend {
+            Backend::Metal => "metal",
+            Backend::Dx12 => "dx12",
+            _ => "vulkan",
+        };
+        // A software adapter's heap is a made-up figure.
+        let free_memory = facts.free_memory.filter(|_| kind != Kind::Software);
+        let mut adapter = Self { raw, name: info.name, api, kind, free_memory, features: Features::default() };
+        adapter.features = Features { dot: facts.has_fast_dot, ..adapter.supported() };
+        adapter
+    }
+
+    /// All that it can run, however slowly.
+    pub fn supported(&self) -> Features {
+        let has = |feature| self.raw.features().contains(feature);
+        let (subgroups, f16) = (has(wgpu::Features::SUBGROUP), has(wgpu::Features::SHADER_F16));
+        Features { subgroups, dot: true, f16, matrices: subgroups && f16 && self.matrix_side().is_some() }
+    }
+
+    /// The side of the largest square matrices of f16 that it sums in f32.
+    pub(crate) fn matrix_side(&self) -> Option<usize> {
+        let usable = self.raw.cooperative_matrix_properties().into_iter().filter(|it| {
+            (it.ab_type, it.cr_type) == (CooperativeScalarType::F16, CooperativeScalarType::F32)
+                && [it.n_size, it.k_size] == [it.m_size; 2]
+                && [8, 16].contains(&it.m_size)
+                && !it.saturating_accumulation
+        });
+        let fits = 4 * self.raw.get_info().subgroup_max_size <= self.raw.limits().max_compute_invocations_per_workgroup;
+        let is_offered = fits && self.raw.features().contains(wgpu::Features::EXPERIMENTAL_COOPERATIVE_MATRIX);
+        usable.map(|it| it.m_size as usize).max().filter(|_| is_offered)
+    }
+
+    /// Refuses one that cannot run even the plain kernels.
+    pub fn check(&self) -> Result<()> {
+        let limits = self.raw.limits();
+        let needs = [
+            (limits.max_compute_workgroup_storage_size, WORKGROUP_BYTES, "bytes of workgroup memory"),
+            (limits.max_compute_invocations_per_workgroup, WORKGROUP_THREADS, "threads in a workgroup"),
+            (limits.max_storage_buffers_per_shader_stage, BINDINGS, "buffers in a shader"),
+        ];
+        needs.into_iter().find(|(has, needed, _)| has < needed).map_or(Ok(()), |(has, needed, what)| {
+            Err(error!(Runtime, "{} allows {has} {what}, and {needed} are needed; use --device cpu", self.name))
+        })
+    }
+
+    /// Refuses kernels that it cannot run.
+    pub fn check_features(&self, features: Features) -> Result<()> {
+        let supported = self.supported();
+        ensure!(
+            features.flags().into_iter().zip(supported.flags()).all(|(is_wanted, has)| has || !is_wanted),
+            InvalidInput,
+            "{} cannot run the GPU kernels {features}; choose among {supported}",
+            self.name
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,223 @@
+//! An open GPU: it makes buffers and pipelines, and turns whatever goes wrong into errors.
+#![allow(unsafe_code)]
+
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc, Mutex, OnceLock, PoisonError,
+        atomic::{AtomicUsize, Ordering},
+    },
+};
+
+use tokenmill_core::{Error, Result, error};
+use wgpu::{Buffer, BufferUsages, CommandEncoder, ComputePipeline, MapMode};
+
+use crate::{Adapter, Features, shader::Shader};
+
+pub(crate) struct Context {
+    pub device: wgpu::Device,
+    pub queue: wgpu::Queue,
+    name: String,
+    faults: Arc<Faults>,
+    pipelines: Mutex<HashMap<Shader, ComputePipeline>>,
+    /// The buffers, pipelines and bind groups that were made, and the submissions.
+    pub made: AtomicUsize,
+    pub submitted: AtomicUsize,
+}
+
+#[derive(Default)]
+struct Faults {
+    lost: OnceLock<String>,
+    /// The first since the last check. Those after it only follow from it.
+    first: Mutex<Option<wgpu::Error>>,
+}
+
+impl Context {
+    pub fn open(adapter: &Adapter, features: Features, is_timed: bool) -> Result<Self> {
+        let wanted = [
+            (features.subgroups, wgpu::Features::SUBGROUP),
+            (features.f16, wgpu::Features::SHADER_F16),
+            (features.matrices, wgpu::Features::EXPERIMENTAL_COOPERATIVE_MATRIX),
+            (is_timed, wgpu::Features::TIMESTAMP_QUERY),
+        ];
+        let descriptor = wgpu::DeviceDescriptor {
+            required_features: wanted.into_iter().filter(|it| it.0).fold(wgpu::Features::empty(), |all, it| all | it.1),
+            required_limits: adapter.raw.limits(),
+            // SAFETY: only the matrix tile is experimental, and it loads and stores inside arrays of its own workgroup.
+            experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
+            // Larger buffers get allocations of their own. Packed into large blocks, they would waste up to half of each.
+            memory_hints: wgpu::MemoryHints::Manual { suballocated_device_memory_block_size: 8 << 20..8 << 20 },
+            ..Default::default()
+        };
+        let (name, faults) = (adapter.name.clone(), Arc::<Faults>::default());
+        let (device, queue) = pollster::block_on(adapter.raw.request_device(&descriptor)).map_err(|cause| {
+            error!(Runtime, "cannot open {name} ({}); update its driver, or use --device cpu", one_line(cause))
+        })?;
+        let (on_error, on_loss) = (faults.clone(), faults.clone());
+        device.on_uncaptured_error(Arc::new(move |fault| {
+            on_error.first.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(fault);
+        }));
+        device.set_device_lost_callback(move |reason, message| drop(on_loss.lost.set(format!("{reason:?} {message}"))));
+        let (pipelines, made, submitted) = Default::default();
+        Ok(Self { device, queue, name, faults, pipelines, made, submitted })
+    }
+
+    /// Reports what went wrong since the last call. A lost device stays lost.
+    pub fn check(&self) -> Result<()> {
+        let (name, fault) = (&self.name, self.faults.first.lock().unwrap_or_else(PoisonError::into_inner).take());
+        match (self.faults.lost.get(), fault) {
+            (None, None) => Ok(()),
+            (Some(cause), _) => Err(self.lost(cause)),
+            (_, Some(wgpu::Error::OutOfMemory { .. })) => Err(error!(
+                Runtime,
+                "{name} ran out of memory; close what else uses it, or lower --gpu-layers, --context or --parallel"
+            )),
+            (_, Some(fault)) => Err(self.refused(fault)),
+        }
+    }
+
+    fn refused(&self, cause: impl ToString) -> Error {
+        let (name, cause) = (&self.name, one_line(cause));
+        error!(Runtime, "{name} refused some work ({cause}); try --gpu-kernels plain, or use --device cpu")
+    }
+
+    fn lost(&self, cause: impl ToString) -> Error {
+        error!(
+            Runtime,
+            "the GPU {} was lost ({}), as when its driver resets or its memory runs out; load the model again, with \
+             fewer --gpu-layers or with --device cpu if it recurs",
+            self.name,
+            one_line(cause)
+        )
+    }
+
+    /// Its bytes are zeros.
+    pub fn buffer(&self, bytes: usize, usage: BufferUsages) -> Result<Buffer> {
+        self.made.fetch_add(1, Ordering::Relaxed);
+        let size = bytes.max(1).next_multiple_of(16) as u64;
+        let buffer =
+            self.device.create_buffer(&wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false });
+        self.check().map(|()| buffer)
+    }
+
+    pub fn storage(&self, bytes: usize) -> Result<Buffer> {
+        self.buffer(bytes, BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST)
+    }
+
+    pub fn readable(&self, bytes: usize) -> Result<Buffer> {
+        self.buffer(bytes, BufferUsages::MAP_READ | BufferUsages::COPY_DST)
+    }
+
+    pub fn pipeline(&self, shader: &Shader) -> Result<ComputePipeline> {
+        let mut known = self.pipelines.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(pipeline) = known.get(shader) {
+            return Ok(pipeline.clone());
+        }
+        self.made.fetch_add(1, Ordering::Relaxed);
+        let source =
+            wgpu::ShaderModuleDescriptor { label: None, source: wgpu::ShaderSource::Wgsl(shader.source()?.into()) };
+        let checks = wgpu::ShaderRuntimeChecks {
+            force_loop_bounding: false,
+            int_div_checks: false,
+            ..wgpu::ShaderRuntimeChecks::checked()
+        };
+        // SAFETY: accesses are still checked. Every loop counts up to a size of the plan or of a checked batch, and every
+        // divisor is such a size, a subgroup's size or a count of splits, none of which is 0.
+        let module = unsafe { self.device.create_shader_module_trusted(source, checks) };
+        if let Err(fault) = self.check() {
+            let causes = pollster::block_on(module.get_compilation_info()).messages;
+            return Err(causes.first().map_or(fault, |cause| self.refused(&cause.message)));
+        }
+        let entry = |(binding, read_only)| wgpu::BindGroupLayoutEntry {
+            binding,
+            visibility: wgpu::ShaderStages::COMPUTE,
+            ty: wgpu::BindingType::Buffer {
+                ty: wgpu::BufferBindingType::Storage { read_only },
+                has_dynamic_offset: false,
+                min_binding_size: None,
+            },
+            count: None,
+        };
+        let entries = Vec::from_iter((0..).zip(shader.read_only()).map(entry));
+        let group =
+            self.device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label: None, entries: &entries });
+        let layout =
+            wgpu::PipelineLayoutDescriptor { label: None, bind_group_layouts: &[Some(&group)], immediate_size: 0 };
+        let pipeline = self.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+            label: None,
+            layout: Some(&self.device.create_pipeline_layout(&layout)),
+            module: &module,
+            entry_point: None,
+            compilation_options: wgpu::PipelineCompilationOptions {
+                zero_initialize_workgroup_memory: false,
+                ..Default::default()
+            },
+            cache: None,
+        });
+        self.check()?;
+        known.insert(shader.clone(), pipeline.clone());
+        Ok(pipeline)
+    }
+
+    pub fn bind<'a>(&self, pipeline: &ComputePipeline, buffers: impl Iterator<Item = &'a Buffer>) -> wgpu::BindGroup {
+        self.made.fetch_add(1, Ordering::Relaxed);
+        let entries = Vec::from_iter(
+            (0..)
+                .zip(buffers)
+                .map(|(binding, buffer)| wgpu::BindGroupEntry { binding, resource: buffer.as_entire_binding() }),
+        );
+        self.device.create_bind_group(&wgpu::BindGroupDescriptor {
+            label: None,
+            layout: &pipeline.get_bind_group_layout(0),
+            entries: &entries,
+        })
+    }
+
+    pub fn record(&self, fill: impl FnOnce(&mut CommandEncoder)) -> wgpu::CommandBuffer {
+        let mut encoder = self.device.create_command_encoder(&Default::default());
+        fill(&mut encoder);
+        encoder.finish()
+    }
+
+    pub fn submit(&self, commands: Option<wgpu::CommandBuffer>) {
+        self.submitted.fetch_add(1, Ordering::Relaxed);
+        self.queue.submit(commands);
+    }
+
+    /// Has a buffer mapped by the end of the next [wait](Self::wait). If that fails, so does the access.
+    pub fn map(&self, buffer: &Buffer, mode: MapMode) {
+        buffer.map_async(mode, .., drop);
+    }
+
+    /// Waits for all that was submitted.
+    pub fn wait(&self) -> Result<()> {
+        // The wrapper's own `poll` panics if the device is lost.
+        let polled = self.device.as_core().map(|device| device.poll(wgpu::wgt::PollType::wait_indefinitely()));
+        self.check()?;
+        polled.transpose().map(drop).map_err(|cause| self.lost(cause))
+    }
+
+    /// Waits for a buffer that is being [mapped](Self::map), lends its bytes, and unmaps it.
+    pub fn read<T>(&self, buffer: &Buffer, take: impl FnOnce(&[u8]) -> T) -> Result<T> {
+        let result = self
+            .wait()
+            .and_then(|()| buffer.get_mapped_range(..).map_err(|cause| self.lost(cause)))
+            .map(|bytes| take(&bytes));
+        buffer.unmap();
+        let unmapped = self.check();
+        result.and_then(|value| unmapped.map(|()| value))
+    }
+
+    /// Copies bytes into a buffer that is mapped for writing.
+    pub fn write(&self, buffer: &Buffer, at: usize, bytes: &[u8]) -> Result<()> {
+        if !bytes.is_empty() {
+            let view = buffer.get_mapped_range_mut(at as u64..(at + bytes.len()) as u64);
+            view.map_err(|cause| self.check().err().unwrap_or_else(|| self.lost(cause)))?.copy_from_slice(bytes);
+        }
+        Ok(())
+    }
+}
+
+fn one_line(text: impl ToString) -> String {
+    Vec::from_iter(text.to_string().split_whitespace().take(100)).join(" ")
+}

@@ -1,0 +1,80 @@
+//! What wgpu does not tell, asked of the driver or the system itself.
+#![allow(unsafe_code)]
+
+#[derive(Default)]
+pub(crate) struct Facts {
+    pub free_memory: Option<u64>,
+    /// Whether it multiplies four pairs of bytes in one instruction.
+    pub has_fast_dot: bool,
+}
+
+/// On Linux, every driver of a real GPU works through one of these: the kernel's own, NVIDIA's, or that of WSL.
+pub(crate) fn may_have_gpu() -> bool {
+    !cfg!(target_os = "linux")
+        || ["/dev/dri", "/dev/nvidiactl", "/dev/dxg"].iter().any(|node| std::path::Path::new(node).exists())
+}
+
+#[cfg(target_vendor = "apple")]
+pub(crate) fn facts(adapter: &wgpu::Adapter) -> Facts {
+    use objc2_metal::MTLDevice;
+
+    // SAFETY: the handle is only asked for figures, and is not destroyed.
+    let Some(metal) = (unsafe { adapter.as_hal::<wgpu::hal::api::Metal>() }) else { return Facts::default() };
+    let device = metal.raw_device();
+    let free = device.recommendedMaxWorkingSetSize().saturating_sub(device.currentAllocatedSize() as u64);
+    Facts { free_memory: Some(free), has_fast_dot: false }
+}
+
+#[cfg(not(target_vendor = "apple"))]
+pub(crate) fn facts(adapter: &wgpu::Adapter) -> Facts {
+    #[cfg(windows)]
+    // SAFETY: the handle is only asked for figures, and is not destroyed.
+    if let Some(dx12) = unsafe { adapter.as_hal::<wgpu::hal::api::Dx12>() } {
+        // The default group of segments is the adapter's local memory.
+        let memory = dx12.raw_adapter().query_video_memory_info(Default::default()).ok();
+        return Facts { free_memory: memory.map(|it| it.Budget.saturating_sub(it.CurrentUsage)), has_fast_dot: false };
+    }
+    // SAFETY: the handle is only asked for figures, and is not destroyed.
+    unsafe { adapter.as_hal::<wgpu::hal::api::Vulkan>() }.map(|vulkan| vulkan_facts(&vulkan)).unwrap_or_default()
+}
+
+#[cfg(not(target_vendor = "apple"))]
+fn vulkan_facts(adapter: &wgpu::hal::vulkan::Adapter) -> Facts {
+    use ash::{ext, khr, vk};
+
+    let (instance, device) = (adapter.shared_instance(), adapter.raw_physical_device());
+    let capabilities = adapter.physical_device_capabilities();
+    let version = instance.instance_api_version().min(capabilities.properties().api_version);
+    if version < vk::API_VERSION_1_1 {
+        return Facts::default();
+    }
+    let mut dot = vk::PhysicalDeviceShaderIntegerDotProductProperties::default();
+    if version >= vk::API_VERSION_1_3 || capabilities.supports_extension(khr::shader_integer_dot_product::NAME) {
+        let mut properties = vk::PhysicalDeviceProperties2::default().push_next(&mut dot);
+        // SAFETY: the adapter keeps both handles alive, and it has this call and the chained structure.
+        unsafe { instance.raw_instance().get_physical_device_properties2(device, &mut properties) };
+    }
+
+    let has_budget = capabilities.supports_extension(ext::memory_budget::NAME);
+    let (mut budget, mut memory) =
+        <(vk::PhysicalDeviceMemoryBudgetPropertiesEXT, vk::PhysicalDeviceMemoryProperties2)>::default();
+    if has_budget {
+        memory = memory.push_next(&mut budget);
+    }
+    // SAFETY: as above.
+    unsafe { instance.raw_instance().get_physical_device_memory_properties2(device, &mut memory) };
+    let heaps = memory.memory_properties;
+    let local = heaps
+        .memory_heaps_as_slice()
+        .iter()
+        .enumerate()
+        .filter(|(_, heap)| heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL));
+    let free = local.map(|(index, heap)| match has_budget {
+        true => budget.heap_budget[index].saturating_sub(budget.heap_usage[index]),
+        false => heap.size,
+    });
+    Facts {
+        free_memory: free.max(),
+        has_fast_dot: dot.integer_dot_product4x8_bit_packed_signed_accelerated == vk::TRUE,
+    }
+}

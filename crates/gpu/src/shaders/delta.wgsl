@@ -1,0 +1,48 @@
+// The gated delta rule. A thread keeps one column of a head's matrix, in registers if it is short enough, and takes it
+// through the rows of a span. The inputs are the query, key, value, decay and strength.
+#macro each(statement)
+    #if len <= 32
+    #for i in range(len)
+    { const i = {{ i }}u; {{ statement }} }
+    #endfor
+    #else
+    for (var i = 0u; i < {{ len }}; i++) { {{ statement }} }
+    #endif
+#endmacro
+
+fn softplus(x: f32) -> f32 {
+    // A logarithm near 1 has too few good digits.
+    let small = exp(-abs(x));
+    return max(x, 0.0) + select(log(1.0 + small), small * (1.0 - small * (0.5 - small / 3.0)), small < 0.02);
+}
+
+fn total(parts: {{ pool_type }}) -> f32 {
+    return {{ "parts" if pool_type == "f32" else "parts.x + parts.y + parts.z + parts.w" }};
+}
+
+@compute @workgroup_size({{ threads }})
+fn main(invocation: Invocation) {
+    let column = invocation.group.x * {{ threads }} + invocation.index;
+    let span = batch.spans[invocation.group.y];
+    if column >= {{ width }} { return; }
+    let head = column / {{ value_size }};
+    var state: array<{{ pool_type }}, {{ len }}>;
+    if span.start > 0 {
+        {{ each("state[i] = pooled(span.slot, i * " ~ width ~ " + column);") }}
+    }
+    for (var n = 0u; n <= span.rows; n++) {
+        if n == span.firm {
+            {{ each("keep(span.slot, i * " ~ width ~ " + column, state[i]);") }}
+        }
+        if n == span.rows { break; }
+        let row = span.first + n;
+        let keys = (row * {{ key_count }} + key_heads[head]) * {{ len }};
+        let kept = exp(rates[head] * softplus(input3[row * {{ heads }} + head] + biases[head]));
+        var sums = {{ pool_type }}();
+        {{ each("state[i] *= kept; sums += state[i] * input1[keys + i];") }}
+        let change = sigmoid(input4[row * {{ heads }} + head]) * (input2[row * {{ width }} + column] - total(sums));
+        sums = {{ pool_type }}();
+        {{ each("state[i] += input1[keys + i] * change; sums += state[i] * input0[keys + i];") }}
+        y[row * {{ width }} + column] = total(sums);
+    }
+}

@@ -1,0 +1,15 @@
+// Lists the choices that fell on each expert, after their count. Their order changes no result.
+
+var<workgroup> count: atomic<u32>;
+
+@compute @workgroup_size({{ threads }})
+fn main(invocation: Invocation) {
+    let expert = invocation.group.x;
+    if invocation.index == 0 { atomicStore(&count, 0u); }
+    workgroupBarrier();
+    for (var choice = invocation.index; choice < batch.counts[{{ counted }}] * {{ chosen }}; choice += {{ threads }}) {
+        if choices[choice].x == expert { lists[expert * {{ list_len }} + 1 + atomicAdd(&count, 1u)] = choice; }
+    }
+    workgroupBarrier();
+    if invocation.index == 0 { lists[expert * {{ list_len }}] = atomicLoad(&count); }
+}

@@ -1,0 +1,63 @@
+// Reads the input of a product 32 values at a time, with zeros past its end. A norm before the product is folded into it:
+// its scale is applied here, and its root divides the finished sums.
+
+struct Inputs { values: array<vec4<f32>, 8>, squares: f32 }
+
+#for name in ["x", "norm"] if name == "x" or norm
+fn four_of_{{ name }}(row: u32, column: u32) -> vec4<f32> {
+    #if columns % 32
+    if column >= {{ columns }} { return vec4(0.0); }
+    #endif
+    let at = row * {{ columns }} + column;
+    #if columns % 4
+    let next = at + min(vec4(0u, 1, 2, 3), vec4({{ columns - 1 }} - column));
+    let values = vec4({{ name }}[next.x], {{ name }}[next.y], {{ name }}[next.z], {{ name }}[next.w]);
+    return select(vec4(0.0), values, column + vec4(0u, 1, 2, 3) < vec4({{ columns }}u));
+    #else
+    return {{ name }}[at / 4];
+    #endif
+}
+#endfor
+
+fn inputs_of(row: u32, block: u32) -> Inputs {
+    #for n in range(8)
+    let x{{ n }} = four_of_x(row, block * 32 + {{ 4 * n }});
+    #endfor
+    #if norm
+    return Inputs(
+        array({% for n in range(8) %}x{{ n }} * four_of_norm(0, block * 32 + {{ 4 * n }}), {% endfor %}),
+        {% for n in range(8) %}dot(x{{ n }}, x{{ n }}) + {% endfor %}0.0,
+    );
+    #else
+    return Inputs(array(x0, x1, x2, x3, x4, x5, x6, x7), 0.0);
+    #endif
+}
+
+fn factor_for(squares: f32) -> f32 {
+    return {% if norm %}inverseSqrt(squares / {{ columns }} + {{ epsilon }}){% else %}1.0{% endif %};
+}
+
+// Magnitudes order like their bits, and a NaN outranks them all, so it is not lost.
+fn largest_of(inputs: Inputs) -> f32 {
+    var bits = vec4(0u);
+    #for n in range(8)
+    bits = max(bits, bitcast<vec4<u32>>(inputs.values[{{ n }}]) & vec4(0x7fffffffu));
+    #endfor
+    return bitcast<f32>(max(max(bits.x, bits.y), max(max(bits.z, bits.w), 0x0da24260u)));
+}
+
+// 32 signed bytes, then their scale, the sum of each half, and the squares.
+fn rounded(inputs: Inputs) -> array<vec4<u32>, 3> {
+    let largest = largest_of(inputs);
+    var words: array<vec4<u32>, 2>;
+    var sums = vec2(0.0);
+    #for n in range(8)
+    {
+        let codes = round(inputs.values[{{ n }}] * (127.0 / largest));
+        let bytes = (bitcast<vec4<u32>>(vec4<i32>(codes)) & vec4(255u)) << vec4(0u, 8, 16, 24);
+        words[{{ n // 4 }}][{{ n % 4 }}] = bytes.x | bytes.y | bytes.z | bytes.w;
+        sums[{{ n // 4 }}] += codes.x + codes.y + codes.z + codes.w;
+    }
+    #endfor
+    return array(words[0], words[1], bitcast<vec4<u32>>(vec4(vec3(1.0, sums) * (largest / 127.0), inputs.squares)));
+}

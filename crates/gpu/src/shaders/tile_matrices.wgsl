@@ -1,0 +1,65 @@
+// A tile on the matrix units: each of four subgroups sums 4 by 2 matrices of rows by tokens. The workgroup has four of the
+// largest subgroups, so if they turn out smaller, the others only bring weights and inputs.
+#set stride = 40
+#set matrix = "coop_mat" ~ side ~ "x" ~ side
+
+// Each row of weights and then each token, padded so that they start in different banks.
+var<workgroup> halves: array<f16, {{ (tile_rows + tile_tokens) * stride }}>;
+var<workgroup> results: array<f32, {{ 4 * side * side }}>;
+
+struct Sums {
+    #for n in range(8)
+    m{{ n }}: {{ matrix }}<f32, C>,
+    #endfor
+}
+
+fn row_for(place: u32) -> u32 {
+    return place;
+}
+
+fn stage_weights(place: u32, raw: Raw, b: u32) {
+    let values = widen(raw, b);
+    #for i in range(32)
+    halves[place * {{ stride }} + {{ i }}] = f16(values[{{ i // 4 }}][{{ i % 4 }}]);
+    #endfor
+}
+
+fn stage_inputs(place: u32, units: Units) {
+    #for i in range(32)
+    halves[({{ tile_rows }} + place) * {{ stride }} + {{ i }}] = f16(unpack2x16float(units[{{ i // 8 }}][{{ i // 2 % 4 }}])[{{ i % 2 }}]);
+    #endfor
+}
+
+fn accumulate(invocation: Invocation, sums: ptr<function, Sums>) {
+    if invocation.subgroup >= 4 { return; }
+    let rows = invocation.subgroup % 2 * {{ 4 * side * stride }};
+    let tokens = {{ tile_rows * stride }} + invocation.subgroup / 2 * {{ 2 * side * stride }};
+    for (var k = 0u; k < 32; k += {{ side }}) {
+        #for t in range(2)
+        let x{{ t }} = coopLoadT<{{ matrix }}<f16, A>>(&halves[tokens + {{ t * side * stride }} + k], {{ stride }}u);
+        #endfor
+        #for r in range(4)
+        let w{{ r }} = coopLoad<{{ matrix }}<f16, B>>(&halves[rows + {{ r * side * stride }} + k], {{ stride }}u);
+        (*sums).m{{ r }} = coopMultiplyAdd(x0, w{{ r }}, (*sums).m{{ r }});
+        (*sums).m{{ 4 + r }} = coopMultiplyAdd(x1, w{{ r }}, (*sums).m{{ 4 + r }});
+        #endfor
+    }
+}
+
+fn finish_all(invocation: Invocation, expert: u32, token: u32, row: u32, sums: ptr<function, Sums>) {
+    for (var n = 0u; n < 8; n++) {
+        #for n in range(8)
+        if invocation.subgroup < 4 && n == {{ n }} {
+            let finished = (*sums).m{{ n }};
+            coopStoreT(finished, &results[invocation.subgroup * {{ side * side }}], {{ side }}u);
+        }
+        #endfor
+        workgroupBarrier();
+        for (var at = 2 * invocation.index; at < {{ 4 * side * side }}; at += {{ 2 * threads }}) {
+            let owner = at / {{ side * side }};
+            let index = token + (owner / 2 * 2 + n / 4) * {{ side }} + at / {{ side }} % {{ side }};
+            finish_at(expert, index, row + (owner % 2 * 4 + n % 4) * {{ side }} + at % {{ side }}, vec2(results[at], results[at + 1]));
+        }
+        workgroupBarrier();
+    }
+}

@@ -1,0 +1,453 @@
+//! Runs each op's shaders against the scalar device. The tests that are ignored need an adapter, such as Mesa's lavapipe.
+
+use std::sync::{LazyLock, atomic::Ordering};
+
+use proptest::test_runner::TestRng;
+use tokenmill_core::{
+    Activation, Affine, Batch, Cache, Chain, DType, Device, Image, Limits, Op, PAGE_SIZE, Plan, Projection,
+    ReferenceDevice, Rows, Runner, Seat, Sight, StateEdit, Store, TRANSFERS, Value,
+};
+use tokenmill_testing::*;
+
+use crate::{Adapter, Features, GpuDevice};
+
+static ADAPTER: LazyLock<Adapter> =
+    LazyLock::new(|| Adapter::all().into_iter().next().expect("there is no GPU adapter"));
+
+fn open(features: &str) -> GpuDevice {
+    GpuDevice::open(&ADAPTER, features.parse().unwrap(), 2, false).unwrap()
+}
+
+/// The plain kernels, those for 8-bit inputs, and the best for f16. The second is not told the size of its subgroups, as
+/// on the cards where that varies.
+static DEVICES: LazyLock<[GpuDevice; 3]> = LazyLock::new(|| {
+    let mut unsure = open("subgroups,dot");
+    unsure.traits.subgroup_sizes = [4, 128];
+    [open("plain"), unsure, open(&Features { dot: false, ..ADAPTER.supported() }.to_string())]
+});
+
+/// The scalar device, rounding inputs as a device without matrices does.
+fn reference_for(device: &GpuDevice) -> ReferenceDevice {
+    ReferenceDevice {
+        round_input: device.features().dot.then_some(|_, weight, input| round_to_bytes(weight, input, false)),
+    }
+}
+
+/// `share` holds where nothing is rounded to 16 bits.
+fn assert_within(share: f32, devices: &[GpuDevice], plan: &Plan, prompts: &[Vec<u32>], what: &str) {
+    for device in devices {
+        let mut runners =
+            [device as &dyn Device, &reference_for(device)].map(|it| Chain::on(it, plan, LIMITS).unwrap());
+        for prompt in prompts {
+            let [found, expected] =
+                runners.each_mut().map(|it| step(it, 0, prompt, &[7, 2, 9, 0, 1, 3, 4, 12, 11, 5, 6]));
+            let share = if device.features().f16 && prompt.len() > 8 { share.max(2e-3) } else { share };
+            assert_close(share, &found, &expected, &format!("{what}, {} rows, {}", prompt.len(), device.features()));
+        }
+    }
+}
+
+fn prompts<const N: usize>(rng: &mut TestRng, lens: [usize; N]) -> [Vec<u32>; N] {
+    lens.map(|len| tokens(rng, len))
+}
+
+fn table(sketch: &mut Sketch, rng: &mut TestRng, width: usize) -> Value {
+    sketch.embed(weight(rng, DType::F32, VOCABULARY, width))
+}
+
+fn join(sketch: &mut Sketch, values: &[Value]) -> Value {
+    let join = |left, right| {
+        let width = sketch.plan.shape(left).width + sketch.plan.shape(right).width;
+        sketch.add(width, |output| Op::Join { inputs: [left, right], output })
+    };
+    values.iter().copied().reduce(join).unwrap()
+}
+
+fn norm(sketch: &mut Sketch, rng: &mut TestRng, input: Value, len: usize, residual: Option<Value>) -> Value {
+    let (width, scale) = (sketch.plan.shape(input).width, floats(rng, len).into());
+    sketch.add(width, |output| Op::Norm { input, scale, epsilon: 1e-3, residual, output })
+}
+
+fn product(rng: &mut TestRng, dtype: DType, columns: usize) -> Plan {
+    let mut sketch = Sketch::default();
+    let [input, residual] = [columns, 275].map(|width| table(&mut sketch, rng, width));
+    let output = sketch.linear(input, affine(rng, dtype, 275, columns), Some(residual));
+    sketch.end_stage(output)
+}
+
+#[test]
+fn kernels_are_named_as_people_write_them() {
+    let read = |list: &str| list.parse::<Features>().map(|features| features.to_string()).ok();
+    assert_eq!(
+        ["Plain", "dot, F16", "matrices"].map(read),
+        ["plain", "dot,f16", "subgroups,f16,matrices"].map(|it| Some(it.into()))
+    );
+    assert_eq!(["", "plain,dot", "cuda"].map(read), [None, None, None]);
+}
+
+#[test]
+#[ignore = "needs a GPU adapter"]
+fn every_type_is_read_exactly() {
+    let rng = &mut rng(1);
+    for &dtype in DType::ALL {
+        let (mut sketch, table) =
+            (Sketch::default(), weight(rng, dtype, VOCABULARY, 501usize.next_multiple_of(dtype.block_len())));
+        let embedded = sketch.embed(table.clone());
+        let found = run(&DEVICES[0], &sketch.end_stage(embedded), &Vec::from_iter(0..VOCABULARY as u32));
+        assert_close(2e-7, &found, &table.to_f32(), &dtype.to_string());
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU adapter"]
+fn products_match_the_reference_for_every_type_and_kernel() {
+    let rng = &mut rng(2);
+    for &dtype in DType::ALL {
+        let plan =
+            product(rng, dtype, if dtype.is_float() { 301 } else { 1120usize.next_multiple_of(dtype.block_len()) });
+        // Past the decoding of a block, types differ only in being float, and in having minimums or two scales.
+        if [DType::F32, DType::F16, DType::Q8_0, DType::Q4_K, DType::Q2_K].contains(&dtype) {
+            assert_within(2e-5, &*DEVICES, &plan, &prompts(rng, [1, 2, 7, 9, 70]), &dtype.to_string());
+        } else {
+            assert_within(2e-5, &DEVICES[1..2], &plan, &prompts(rng, [1, 70]), &dtype.to_string());
+        }
+    }
+    assert_within(2e-5, &[open("f16")], &product(rng, DType::Q5_1, 64), &prompts(rng, [70]), "f16 without matrices");
+}
+
+#[test]
+#[ignore = "needs a GPU adapter"]
+fn stacked_gated_and_sharded_products_match_the_reference() {
+    let rng = &mut rng(3);
+    let mut sketch = Sketch::default();
+    let input = table(&mut sketch, rng, 512);
+    let input = norm(&mut sketch, rng, input, 512, None);
+    let projections = [(DType::Q4_0, 8200), (DType::Q4_0, 3), (DType::BF16, 5)].map(|(dtype, rows)| Projection {
+        map: Affine { bias: (rows > 3).then(|| floats(rng, rows).into()), ..affine(rng, dtype, rows, 512) },
+        residual: None,
+        output: sketch.plan.value(Rows::All, rows),
+    });
+    let mut outputs = Vec::from(projections.each_ref().map(|it| it.output));
+    sketch.ops.push(("op", Op::Linear { input, projections: projections.into() }));
+    for (activation, dtype) in [(Activation::Silu, DType::Q4_K), (Activation::GeluTanh, DType::F16)] {
+        let (gate, up) = (affine(rng, dtype, 71, 512), affine(rng, DType::Q4_K, 71, 512));
+        outputs.push(sketch.add(71, |output| Op::GatedLinear { input, gate, up, activation, output }));
+    }
+    let output = join(&mut sketch, &outputs);
+    let (plan, limits) = (sketch.end_stage(output), Limits { rows: 12, wanted_rows: 12, ..LIMITS });
+    let mut sharded = DEVICES[2].clone();
+    sharded.traits.binding_bytes = 1_300_000;
+    for (device, len) in [(&DEVICES[0], 1), (&DEVICES[1], 3), (&DEVICES[1], 12), (&sharded, 1), (&sharded, 12)] {
+        let prompt = tokens(rng, len);
+        let found = step(&mut Chain::on(device, &plan, limits).unwrap(), 0, &prompt, &[0]);
+        assert_close(
+            2e-3,
+            &found,
+            &run(&reference_for(device), &plan, &prompt),
+            &format!("{len} rows, {}", device.features()),
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU adapter"]
+fn huge_inputs_do_not_overflow_and_a_nan_is_not_lost() {
+    let rng = &mut rng(4);
+    let mut values: Vec<_> = floats(rng, VOCABULARY * 64).iter().map(|x| 1e7 * x).collect();
+    values[37] = f32::NAN;
+    let mut sketch = Sketch::default();
+    let input = sketch.embed(f32_weight(&values, 64));
+    let output = sketch.linear(input, affine(rng, DType::Q8_0, 8, 64), None);
+    let plan = sketch.end_stage(output);
+    assert_within(2e-5, &*DEVICES, &plan, &[Vec::from_iter(1..20)], "huge inputs");
+    for (device, len) in DEVICES.iter().flat_map(|device| [(device, 2), (device, 20)]) {
+        let found = run(device, &plan, &Vec::from_iter(0..len));
+        assert!(found.iter().enumerate().all(|(index, value)| value.is_nan() == (index < 8)), "{}", device.features());
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU adapter"]
+fn the_ops_on_single_rows_match_the_reference() {
+    let rng = &mut rng(5);
+    let mut sketch = Sketch::default();
+    let x = table(&mut sketch, rng, 1200);
+    let heads = norm(&mut sketch, rng, x, 6, Some(x));
+    let turned =
+        sketch.add(1200, |output| Op::Rope { input: heads, head_size: 24, rotation: rotation(rng, 5), output });
+    let table = floats(rng, LIMITS.context * 1200).into();
+    let input = sketch.add(1200, |output| Op::AddPositions { input: turned, table, output });
+    // A large scale reaches both flat ends of the activations.
+    let (scale, shift) = (floats(rng, 1200).iter().map(|x| 9.0 * x).collect(), floats(rng, 1200).into());
+    let wide = sketch.add(1200, |output| Op::LayerNorm { input, scale, shift, epsilon: 1e-3, output });
+    let mut outputs = vec![turned, sketch.add(1200, |output| Op::Gelu { input: wide, output })];
+    let all = sketch.add(1200, |output| Op::Scale { input: wide, factor: 3.0, output });
+    for (gate_width, activation) in [(77, Activation::Sigmoid), (77, Activation::GeluTanh), (1, Activation::Silu)] {
+        let [input, gate] = [(3, 77), (99, gate_width)]
+            .map(|(start, len)| sketch.add(len, |output| Op::SelectColumns { input: all, start, output }));
+        let input = sketch.add(77, |output| Op::Gate { input, gate, activation, output });
+        outputs.push(sketch.add(77, |output| Op::SoftCap { input, cap: 9.0, output }));
+    }
+    let output = join(&mut sketch, &outputs);
+    assert_within(3e-5, &DEVICES[..2], &sketch.end_stage(output), &prompts(rng, [130]), "rows");
+}
+
+#[test]
+#[ignore = "needs a GPU adapter"]
+fn given_rows_patches_and_attention_to_audio_match_the_reference() {
+    let rng = &mut rng(6);
+    let limits = Limits { given_rows: 150, given_width: 30, context: 100, ..LIMITS };
+    let mut sketch = Sketch::default();
+    let (x, given) = (table(&mut sketch, rng, 30), sketch.add(30, |output| Op::Given { output }));
+    let image = Image { size: [5, 3], channels: 2, kernel: [3, 2], stride: [2, 1], padding: [1, 1] };
+    let input = sketch.add(12 * 12, |output| Op::Patches { input: given, image, output });
+    let map = affine(rng, DType::F32, 7, 12);
+    let convolved = sketch
+        .add(12 * 7, |output| Op::Linear { input, projections: vec![Projection { map, residual: None, output }] });
+    let audio = sketch.plan.value(Rows::Given, 30);
+    sketch.ops.push(("op", Op::Given { output: audio }));
+    sketch.plan.caches.push(Cache { given: Some(150), ..Cache::new(2, 15) });
+    let heard = sketch.add(30, |output| Op::Attention {
+        query: x,
+        stored: Some([audio; 2]),
+        cache: 0,
+        scale: 3.0,
+        sight: Sight::Whole,
+        output,
+    });
+    let (input, output) = (join(&mut sketch, &[x, convolved, heard]), sketch.plan.value(Rows::Wanted, 144));
+    sketch.ops.push(("op", Op::SelectRows { input, output }));
+    let (plan, prompt, rows) = (sketch.end_stage(output), tokens(rng, 20), floats(rng, 150 * 30));
+    let [found, expected] = [&DEVICES[1] as &dyn Device, &ReferenceDevice::default()].map(|device| {
+        let (mut runner, mut batch) = (Chain::on(device, &plan, limits).unwrap(), Batch::default());
+        let seat = Seat { windows: &[0], slot: 2, is_long: false };
+        batch.push_seated(0, &prompt, &[0], 17, seat);
+        batch.give(&rows, 30, Some(9));
+        let first = runner.step(&batch).unwrap().to_vec();
+        batch.clear();
+        batch.push_seated(20, &[5], &[0], 1, seat);
+        [&first, runner.step(&batch).unwrap()].concat()
+    });
+    assert_close(1e-3, &found, &expected, "audio");
+}
+
+#[test]
+#[ignore = "needs a GPU adapter"]
+fn experts_match_the_reference() {
+    let rng = &mut rng(7);
+    let mut sharded = DEVICES[2].clone();
+    sharded.traits.binding_bytes = 700_000;
+    for (device, dtype, width) in
+        [(&DEVICES[0], DType::F16, 40), (&DEVICES[1], DType::Q4_0, 64), (&sharded, DType::F32, 128)]
+    {
+        let mut sketch = Sketch::default();
+        let input = table(&mut sketch, rng, width);
+        let output =
+            sketch.experts(rng, input, [dtype, if width == 128 { DType::Q8_0 } else { DType::F32 }], width == 64);
+        let (plan, limits) = (sketch.end_stage(output), Limits { rows: 280, ..LIMITS });
+        let mut runner = Chain::on(device, &plan, limits).unwrap();
+        // With one token throughout, an expert gets more rows than a tile takes.
+        for prompt in [vec![3; 280], tokens(rng, 1), tokens(rng, 5), tokens(rng, 45)] {
+            let (found, what) =
+                (step(&mut runner, 0, &prompt, &[0, 1, 2, 3, 4]), format!("{} rows of {dtype}", prompt.len()));
+            assert_close(
+                if device.features().f16 { 2e-3 } else { 2e-5 },
+                &found,
+                &run(&reference_for(device), &plan, &prompt),
+                &what,
+            );
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU adapter"]
+fn recurrent_ops_match_the_reference() {
+    let rng = &mut rng(8);
+    for (key_size, value_size) in [(35, 7), (32, 72)] {
+        let mut sketch = Sketch::default();
+        let input = table(&mut sketch, rng, 4 * value_size);
+        let value = sketch.add(4 * value_size, |output| Op::Delay { input, output });
+        let output = sketch.recurrence(rng, value, key_size);
+        assert_within(5e-5, &DEVICES[..1], &sketch.end_stage(output), &prompts(rng, [100, 3]), "delta rule");
+    }
+}
+
+/// Runs a prompt in chunks, which take each of the kernels of attention. A neighbour shares the third.
+fn in_chunks(device: &dyn Device, plan: &Plan, prompt: &[u32]) -> Vec<f32> {
+    let limits = Limits { tentative_rows: 0, ..LIMITS };
+    let (mut runner, mut results, mut done) = (Chain::on(device, plan, limits).unwrap(), Vec::new(), 0);
+    let pages = [7, 45, 9, 0, 21, 3, 4, 12, 11, 5, 6];
+    for len in [prompt.len() - 140, 130, 6, 3, 1] {
+        let mut batch = Batch::default();
+        if len == 6 {
+            batch.push_seated(0, &[1, 2, 3, 4], &[30], 0, Seat { windows: &[30], slot: 1, is_long: true });
+        }
+        batch.push_seated(done, &prompt[done..done + len], &pages, len, Seat { windows: &pages, ..Seat::default() });
+        let all = runner.step(&batch).unwrap();
+        results.extend(&all[all.len() - all.len() / batch.tokens().len() * len..]);
+        done += len;
+    }
+    results
+}
+
+#[test]
+#[ignore = "needs a GPU adapter"]
+fn attention_matches_the_reference_in_every_shape() {
+    let rng = &mut rng(9);
+    let mut sharded = DEVICES[0].clone();
+    sharded.traits.binding_bytes = 1_400_000;
+    let shapes = [
+        (1, 1, 6, None, false),
+        (2, 3, 16, Some(70), false),
+        (1, 7, 80, Some(5), true),
+        (2, 2, 64, None, false),
+        (1, 2, 1040, None, false),
+    ];
+    for (heads, group, size, window, is_narrow) in shapes {
+        let mut sketch = Sketch { window, is_narrow, ..Sketch::default() };
+        let [query, key, value] = [group, 1, 1].map(|n| table(&mut sketch, rng, heads * n * size));
+        let [query, key] = [query, key].map(|input| {
+            let (width, rotation) = (sketch.plan.shape(input).width, rotation(rng, size / 3));
+            let input =
+                sketch.add(width, |output| Op::Scale { input, factor: 15.0 / (size as f32).sqrt().sqrt(), output });
+            sketch.add(width, |output| Op::Rope { input, head_size: size, rotation, output })
+        });
+        let output = sketch.attention([query, key, value], size);
+        let (plan, prompt) = (sketch.end_stage(output), tokens(rng, if size > 100 { 150 } else { 600 }));
+        let [found, expected] =
+            [if size == 64 { &sharded } else { &DEVICES[0] } as &dyn Device, &ReferenceDevice::default()]
+                .map(|device| in_chunks(device, &plan, &prompt));
+        assert_close(if is_narrow { 0.03 } else { 2e-3 }, &found, &expected, &format!("heads of {size}"));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU adapter"]
+fn attention_sees_what_each_sight_allows() {
+    let rng = &mut rng(10);
+    for (sight, window) in [(Sight::Whole, None), (Sight::SkipsFirst, None), (Sight::Earlier, Some(60))] {
+        let mut sketch = Sketch::default();
+        let [query, key, value] =
+            [32, 16, 16].map(|width| sketch.embed(f32_weight(&floats(rng, VOCABULARY * width), width)));
+        sketch.plan.caches.push(Cache { window, ..Cache::new(1, 16) });
+        sketch.ops.push(("op", Op::Store { stored: [key, value], cache: 0 }));
+        let output =
+            sketch.add(32, |output| Op::Attention { query, stored: None, cache: 0, scale: 0.7, sight, output });
+        let (plan, prompt) = (sketch.end_stage(output), tokens(rng, 201));
+        let [found, expected] = [&DEVICES[0] as &dyn Device, &ReferenceDevice::default()].map(|device| {
+            let mut runner = Chain::on(device, &plan, LIMITS).unwrap();
+            [step(&mut runner, 0, &prompt[..200], &[3, 2, 1, 0]), step(&mut runner, 200, &prompt[200..], &[3, 2, 1, 0])]
+                .concat()
+        });
+        // Position 0 may see nothing.
+        assert_close(1e-3, &found[32..], &expected[32..], &format!("{sight:?}"));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU adapter"]
+fn stale_cells_and_copied_or_saved_pages_change_nothing() {
+    let rng = &mut rng(11);
+    let mut values = floats(rng, VOCABULARY * 32);
+    values[..32].fill(f32::NAN);
+    let mut sketch = Sketch::default();
+    let x = sketch.embed(f32_weight(&values, 32));
+    let output = sketch.attention([x, x, x], 16);
+    let (plan, prompt, device) = (sketch.end_stage(output), Vec::from_iter(1..30), &DEVICES[0]);
+    let mut runner = Chain::on(device, &plan, LIMITS).unwrap();
+    assert!(step(&mut runner, 0, &[0; 64], &[0]).iter().all(|value| value.is_nan()));
+    let mut found = step(&mut runner, 0, &prompt[..20], &[0]);
+    runner.edit(StateEdit::Copy { store: Store::Pages, from: 0, to: 45 }).unwrap();
+    let (mut saved, mut other) = (Vec::new(), Chain::on(device, &plan, LIMITS).unwrap());
+    runner.save(Store::Pages, 45, &mut saved).unwrap();
+    assert!(other.load(Store::Pages, 3, &saved[1..]).is_err());
+    other.load(Store::Pages, 3, &saved).unwrap();
+    found.extend(step(&mut other, 20, &prompt[20..], &[3]));
+    assert_eq!(bits(&found), bits(&run(device, &plan, &prompt)));
+}
+
+#[test]
+#[ignore = "needs a GPU adapter"]
+fn drafts_change_no_bit_and_count_only_once_they_are_kept() {
+    let rng = &mut rng(12);
+    let (plan, prompt) = (model(rng, DType::Q8_0), tokens(rng, 2 * PAGE_SIZE + 20));
+    let (pages, start) = ([0, 1, 2], 2 * PAGE_SIZE - 10);
+    let [mut plain, mut drafted] = [(); 2].map(|()| Chain::on(&DEVICES[1], &plan, LIMITS).unwrap());
+    [&mut plain, &mut drafted].into_iter().for_each(|runner| drop(step(runner, 0, &prompt[..start], &pages)));
+    let expected: Vec<_> =
+        (start..prompt.len()).flat_map(|at| step(&mut plain, at, &prompt[at..=at], &pages)).collect();
+    let (mut found, mut done) = (Vec::new(), start);
+    for (kept, dropped) in [(0, 2), (2, 0), (1, 4), (18, 3), (0, 1), (3, 0)] {
+        let (mut batch, own) = (Batch::default(), [&prompt[done..=done + kept], &tokens(rng, dropped)].concat());
+        batch.push_seated(0, &[1, 2, 3], &[9], 0, Seat { windows: &[9], slot: 2, is_long: false });
+        batch.make_tentative(2);
+        batch.push_seated(done, &own, &pages, own.len(), Seat { windows: &pages, ..Seat::default() });
+        batch.make_tentative(kept + dropped);
+        found.extend_from_slice(&drafted.step(&batch).unwrap()[3 * 96..][..(1 + kept) * 96]);
+        if kept > 0 {
+            drafted.edit(StateEdit::Keep { slot: 0, rows: kept }).unwrap();
+        }
+        done += 1 + kept;
+    }
+    assert!(bits(&found) == bits(&expected));
+    assert_close(0.03, &found, &run(&ReferenceDevice::default(), &plan, &prompt)[start * 96..], "the whole model");
+}
+
+#[test]
+#[ignore = "needs a GPU adapter"]
+fn a_warm_step_makes_nothing_submits_once_and_reads_back_only_wanted_rows() {
+    let (rng, device, mut sketch) = (&mut rng(13), open("plain"), Sketch::default());
+    let x = table(&mut sketch, rng, 32);
+    let (input, wanted, output) =
+        (sketch.attention([x, x, x], 16), sketch.plan.value(Rows::Wanted, 32), sketch.plan.value(Rows::Wanted, 50_000));
+    let projections = vec![Projection { map: affine(rng, DType::Q8_0, 50_000, 32), residual: None, output }];
+    sketch
+        .ops
+        .extend([("op", Op::SelectRows { input, output: wanted }), ("op", Op::Linear { input: wanted, projections })]);
+    let mut runner = Chain::on(&device, &sketch.end_stage(output), Limits { wanted_rows: 8, ..LIMITS }).unwrap();
+    let mut step = |start: usize, len: usize, wanted: usize| {
+        let mut batch = Batch::default();
+        batch.push_seated(start, &vec![1; len], &[0, 1, 2], wanted, Seat { windows: &[0, 1, 2], ..Seat::default() });
+        assert_eq!(runner.step(&batch).unwrap().len(), 50_000 * wanted);
+        let moved = runner.profile().into_iter().find(|entry| entry.name == TRANSFERS).unwrap().bytes as usize;
+        [device.context.made.load(Ordering::Relaxed), device.context.submitted.load(Ordering::Relaxed), moved]
+    };
+    let mut before = step(0, 1, 1);
+    for (start, len, wanted) in [(1, 1, 1), (2, 1, 1), (3, 100, 0), (103, 40, 2), (143, 5, 5)] {
+        let after = step(start, len, wanted);
+        // A row of logits is 200,000 bytes, and all that is sent is less.
+        assert_eq!([after[0] - before[0], after[1] - before[1], (after[2] - before[2]) / 200_000], [0, 1, wanted]);
+        before = after;
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU adapter"]
+fn a_lost_device_and_buffers_past_the_limit_give_errors() {
+    let (plan, mut device) = (product(&mut rng(14), DType::Q8_0, 64), open("plain"));
+    let (mut runner, mut batch) = (Chain::on(&device, &plan, LIMITS).unwrap(), Batch::default());
+    batch.push_seated(0, &[1], &[0], 1, Seat { windows: &[0], ..Seat::default() });
+    runner.step(&batch).unwrap();
+    device.context.device.destroy();
+    let compiled = Chain::on(&device, &plan, LIMITS).map(drop);
+    for result in [runner.step(&batch).map(drop), runner.step(&batch).map(drop), compiled] {
+        let message = result.unwrap_err().to_string();
+        assert!(message.contains("was lost") && message.contains("load the model again"), "{message}");
+    }
+    assert!(!device.passes_trial());
+    device.traits.binding_bytes = 1000;
+    assert!(Chain::on(&device, &plan, LIMITS).is_err_and(|error| error.to_string().contains("lower --context")));
+}
+
+#[test]
+#[ignore = "needs a GPU adapter"]
+fn the_fastest_kernels_pass_their_trial_and_can_be_timed() {
+    let device = GpuDevice::open(&ADAPTER, ADAPTER.supported(), 1, true).unwrap();
+    assert!(device.passes_trial());
+    let mut runner = Chain::on(&device, &product(&mut rng(15), DType::Q8_0, 64), LIMITS).unwrap();
+    step(&mut runner, 0, &[1], &[0]);
+    let op = runner.profile().into_iter().find(|entry| entry.name == "op").unwrap();
+    // Two embeddings and the product, whose rows are each two planes of codes and one of scales.
+    assert_eq!((op.calls, op.bytes, op.time.is_zero()), (3, 275 * (32 + 32 + 16), false));
+}

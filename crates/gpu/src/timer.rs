@@ -1,0 +1,60 @@
+//! Times each dispatch by the GPU's own clock. Each then needs a pass of its own, so this is done only for a profile.
+
+use std::time::Duration;
+
+use tokenmill_core::Result;
+use wgpu::{Buffer, BufferUsages, CommandEncoder, ComputePassTimestampWrites, MapMode, QuerySet};
+
+use crate::context::Context;
+
+/// The dispatches that one set of queries times, with two of 8 bytes for each.
+const SET_LEN: usize = 1024;
+
+pub(crate) struct Timer {
+    sets: Vec<QuerySet>,
+    resolved: Buffer,
+    inbox: Buffer,
+}
+
+impl Timer {
+    pub fn new(context: &Context, dispatches: usize) -> Result<Self> {
+        let descriptor =
+            wgpu::QuerySetDescriptor { label: None, ty: wgpu::QueryType::Timestamp, count: 2 * SET_LEN as u32 };
+        Ok(Self {
+            sets: (0..dispatches.div_ceil(SET_LEN)).map(|_| context.device.create_query_set(&descriptor)).collect(),
+            resolved: context.buffer(16 * dispatches, BufferUsages::QUERY_RESOLVE | BufferUsages::COPY_SRC)?,
+            inbox: context.readable(16 * dispatches)?,
+        })
+    }
+
+    pub fn writes(&self, turn: usize) -> ComputePassTimestampWrites<'_> {
+        let first = 2 * (turn % SET_LEN) as u32;
+        ComputePassTimestampWrites {
+            query_set: &self.sets[turn / SET_LEN],
+            beginning_of_pass_write_index: Some(first),
+            end_of_pass_write_index: Some(first + 1),
+        }
+    }
+
+    pub fn resolve(&self, commands: &mut CommandEncoder, turns: usize) {
+        for (set, first) in self.sets.iter().zip((0..turns).step_by(SET_LEN)) {
+            commands.resolve_query_set(
+                set,
+                0..2 * SET_LEN.min(turns - first) as u32,
+                &self.resolved,
+                16 * first as u64,
+            );
+        }
+        commands.copy_buffer_to_buffer(&self.resolved, 0, &self.inbox, 0, 16 * turns as u64);
+    }
+
+    /// The time of each turn of the last run, and then nonsense.
+    pub fn read(&self, context: &Context) -> Result<Vec<Duration>> {
+        let tick = f64::from(context.queue.get_timestamp_period());
+        context.map(&self.inbox, MapMode::Read);
+        context.read(&self.inbox, |bytes| {
+            let stamps = bytes.chunks_exact(16).map(bytemuck::pod_read_unaligned::<[u64; 2]>);
+            stamps.map(|[start, end]| Duration::from_nanos((end.saturating_sub(start) as f64 * tick) as u64)).collect()
+        })
+    }
+}

@@ -1,0 +1,219 @@
+//! Random weights and small plans, with which the devices are tested against the scalar one.
+#![allow(missing_docs)]
+
+use half::{bf16, f16};
+use proptest::{
+    prelude::*,
+    test_runner::{RngAlgorithm, TestRng},
+};
+use tokenmill_core::{
+    Activation, Affine, Batch, Cache, Chain, DType, Device, Expert, Limits, Mixture, Op, Plan, Projection, Recurrence,
+    Rotation, Rows, Runner, Seat, Sight, Stage, Value, Weight,
+};
+
+pub const VOCABULARY: usize = 40;
+pub const LIMITS: Limits = Limits {
+    rows: 700,
+    wanted_rows: 700,
+    tentative_rows: 40,
+    sequences: 4,
+    context: 700,
+    pages: 48,
+    vocabulary: VOCABULARY,
+    whole_sequences: false,
+    window: 700,
+    is_recurrent: true,
+    seats: 4,
+    short_context: None,
+    sole_state: None,
+    given_rows: 0,
+    given_width: 0,
+};
+
+pub fn rng(seed: u8) -> TestRng {
+    TestRng::from_seed(RngAlgorithm::ChaCha, &[seed; 32])
+}
+
+pub fn floats(rng: &mut TestRng, len: usize) -> Vec<f32> {
+    (0..len).map(|_| rng.next_u32() as i32 as f32 / i32::MAX as f32).collect()
+}
+
+/// Every code and every packed scale is random. Only the float scales are kept sane.
+pub fn weight(rng: &mut TestRng, dtype: DType, rows: usize, columns: usize) -> Weight {
+    let mut bytes = vec![0; rows * dtype.bytes_for(columns).unwrap()];
+    rng.fill_bytes(&mut bytes);
+    for block in bytes.chunks_mut(dtype.block_bytes()) {
+        let x = floats(rng, 1)[0];
+        let (halves, size): (&[usize], f32) = match dtype {
+            DType::F32 => (&[], 0.0),
+            DType::BF16 | DType::MXFP4 => (&[], 0.0),
+            DType::F16 => (&[0], 0.2),
+            DType::Q8_0 | DType::IQ4_NL => (&[0], 2e-3),
+            DType::Q4_0 | DType::Q5_0 => (&[0], 2e-2),
+            DType::Q4_1 | DType::Q5_1 => (&[0, 2], 1e-2),
+            DType::Q4_K | DType::Q5_K => (&[0, 2], 3e-4),
+            DType::Q2_K => (&[80, 82], 1e-2),
+            DType::Q3_K => (&[108], 2e-3),
+            DType::Q6_K => (&[208], 1e-4),
+            DType::IQ4_XS => (&[0], 1e-4),
+        };
+        match dtype {
+            DType::F32 => block.copy_from_slice(&(0.2 * x).to_le_bytes()),
+            DType::BF16 => block.copy_from_slice(&bf16::from_f32(0.2 * x).to_le_bytes()),
+            DType::MXFP4 => block[0] = 120 + block[0] % 4,
+            _ => {}
+        }
+        for (&at, x) in halves.iter().zip(floats(rng, 2)) {
+            block[at..at + 2].copy_from_slice(&f16::from_f32(size * x).to_le_bytes());
+        }
+    }
+    Weight::new(dtype, rows, columns, bytes.into()).unwrap()
+}
+
+pub fn f32_weight(values: &[f32], columns: usize) -> Weight {
+    Weight::new(DType::F32, values.len() / columns, columns, bytemuck::cast_slice(values).to_vec().into()).unwrap()
+}
+
+/// Builds a plan of one stage.
+#[derive(Default)]
+pub struct Sketch {
+    pub plan: Plan,
+    pub ops: Vec<(&'static str, Op)>,
+    pub sees_ahead: bool,
+    pub is_narrow: bool,
+    pub window: Option<usize>,
+}
+
+impl Sketch {
+    pub fn add(&mut self, width: usize, op: impl FnOnce(Value) -> Op) -> Value {
+        let output = self.plan.value(Rows::All, width);
+        self.ops.push(("op", op(output)));
+        output
+    }
+
+    pub fn embed(&mut self, table: Weight) -> Value {
+        self.add(table.columns(), |output| Op::Embed { table, output })
+    }
+
+    pub fn linear(&mut self, input: Value, map: Affine, residual: Option<Value>) -> Value {
+        self.add(map.weight.rows(), |output| Op::Linear {
+            input,
+            projections: vec![Projection { map, residual, output }],
+        })
+    }
+
+    pub fn attention(&mut self, [query, key, value]: [Value; 3], head_size: usize) -> Value {
+        let (cache, sight) = (self.plan.caches.len(), if self.sees_ahead { Sight::Whole } else { Sight::Causal });
+        let shape = Cache::new(self.plan.shape(key).width / head_size, head_size);
+        self.plan.caches.push(Cache { window: self.window, is_narrow: self.is_narrow, ..shape });
+        self.add(self.plan.shape(query).width, |output| Op::Attention {
+            query,
+            stored: Some([key, value]),
+            cache,
+            scale: 0.7,
+            sight,
+            output,
+        })
+    }
+
+    /// Each row takes 3 of 7 experts, which are as wide inside as `input` is.
+    pub fn experts(&mut self, rng: &mut TestRng, input: Value, dtypes: [DType; 2], renormalizes: bool) -> Value {
+        let (width, scores) = (self.plan.shape(input).width, self.embed(weight(rng, DType::F32, VOCABULARY, 7)));
+        let mut map = |dtype| Affine { weight: weight(rng, dtype, width, width), bias: None };
+        let experts =
+            (0..7).map(|_| Expert { gate: map(dtypes[0]), up: map(dtypes[0]), down: map(dtypes[1]) }).collect();
+        let mixture =
+            Mixture { experts, chosen: 3, renormalizes, scales: floats(rng, 7), activation: Activation::Silu }.into();
+        self.add(width, |output| Op::Experts { input, scores, mixture, residual: Some(input), output })
+    }
+
+    /// A convolution of `value`, then a delta rule with four heads and two keys.
+    pub fn recurrence(&mut self, rng: &mut TestRng, value: Value, key_size: usize) -> Value {
+        let width = self.plan.shape(value).width;
+        let value =
+            self.add(width, |output| Op::Convolve { input: value, taps: floats(rng, 4 * width).into(), output });
+        let [query, key, decay, strength] =
+            [2 * key_size, 2 * key_size, 4, 4].map(|len| self.embed(weight(rng, DType::F32, VOCABULARY, len)));
+        let (key_heads, rates, biases) = (vec![0, 1, 1, 0], vec![-0.01, -0.3, -2.0, -90.0], floats(rng, 4));
+        let recurrence = Recurrence { key_size, value_size: width / 4, key_heads, rates, biases }.into();
+        self.add(width, |output| Op::DeltaRule { inputs: [query, key, value, decay, strength], recurrence, output })
+    }
+
+    pub fn end_stage(&mut self, output: Value) -> Plan {
+        self.plan.stages.push(Stage { ops: std::mem::take(&mut self.ops), output });
+        self.plan.clone()
+    }
+}
+
+pub fn affine(rng: &mut TestRng, dtype: DType, rows: usize, columns: usize) -> Affine {
+    Affine { weight: weight(rng, dtype, rows, columns), bias: Some(floats(rng, rows).into()) }
+}
+
+pub fn rotation(rng: &mut TestRng, pairs: usize) -> std::sync::Arc<Rotation> {
+    Rotation { frequencies: floats(rng, pairs), long_frequencies: floats(rng, pairs), gain: 1.2 }.into()
+}
+
+pub fn tokens(rng: &mut TestRng, len: usize) -> Vec<u32> {
+    (0..len).map(|_| rng.next_u32() % VOCABULARY as u32).collect()
+}
+
+pub fn step(runner: &mut Chain, start: usize, tokens: &[u32], pages: &[u32]) -> Vec<f32> {
+    let mut batch = Batch::default();
+    batch.push_seated(start, tokens, pages, tokens.len(), Seat { windows: pages, ..Seat::default() });
+    runner.step(&batch).unwrap().to_vec()
+}
+
+pub fn run(device: &dyn Device, plan: &Plan, tokens: &[u32]) -> Vec<f32> {
+    step(&mut Chain::on(device, plan, LIMITS).unwrap(), 0, tokens, &[7, 2, 9, 0, 1, 3, 4, 12, 11, 5, 6])
+}
+
+pub const WINDOW: usize = 70;
+
+/// A small decoder with every op that looks past its own row, in two stages.
+pub fn model(rng: &mut TestRng, dtype: DType) -> Plan {
+    let mut sketch = Sketch::default();
+    let x = sketch.embed(weight(rng, dtype, VOCABULARY, 256));
+    sketch.end_stage(x);
+    let input = sketch.add(256, |output| Op::Norm {
+        input: x,
+        scale: floats(rng, 256).into(),
+        epsilon: 1e-5,
+        residual: None,
+        output,
+    });
+    let [query, key, value] = [96, 32, 32].map(|rows| sketch.linear(input, affine(rng, dtype, rows, 256), None));
+    let query = sketch.add(96, |output| Op::Rope { input: query, head_size: 16, rotation: rotation(rng, 8), output });
+    let mixed = sketch.attention([query, key, value], 16);
+    (sketch.window, sketch.is_narrow) = (Some(WINDOW), true);
+    let mixed = sketch.attention([mixed, key, value], 16);
+    let mixed = sketch.recurrence(rng, mixed, 8);
+    let mixed = sketch.experts(rng, mixed, [if dtype.block_len() <= 32 { dtype } else { DType::Q4_0 }; 2], true);
+    let (gate, up) = (affine(rng, dtype, 96, 256), affine(rng, dtype, 96, 256));
+    let gated = sketch.add(96, |output| Op::GatedLinear { input, gate, up, activation: Activation::Silu, output });
+    let output = sketch.linear(mixed, affine(rng, DType::Q8_0, 96, 96), Some(gated));
+    sketch.end_stage(output)
+}
+
+pub fn bits(values: &[f32]) -> Vec<u32> {
+    values.iter().map(|value| value.to_bits()).collect()
+}
+
+/// Rounds the input of a quantized weight to 8 bits in blocks of 32. With `bounded_pairs`, no two of them sum past 128.
+pub fn round_to_bytes(weight: &Weight, input: &mut [f32], bounded_pairs: bool) {
+    for block in input.chunks_mut(32).filter(|_| !weight.dtype().is_float()) {
+        let pairs = block.chunks(2).filter(|_| bounded_pairs).map(|pair| pair[0] + pair[1]);
+        let largest = pairs.chain(block.iter().copied()).fold(1e-30, |largest, x| x.abs().max(largest));
+        block.iter_mut().for_each(|x| *x = (*x * (127.0 / largest)).round_ties_even() * (largest / 127.0));
+    }
+}
+
+/// No value may be further from the expected than this share of the largest.
+#[track_caller]
+pub fn assert_close(share: f32, found: &[f32], expected: &[f32], what: &str) {
+    let tolerance = share * expected.iter().fold(0.0, |largest, x| x.abs().max(largest));
+    assert!(tolerance > 0.0 && tolerance.is_finite(), "{what}");
+    assert_eq!(found.len(), expected.len(), "{what}");
+    for (index, (found, expected)) in found.iter().zip(expected).enumerate() {
+        assert!((found - expected).abs() <= tolerance, "{what}, value {index}: {found} != {expected}");
+    }
+}

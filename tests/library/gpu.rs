@@ -1,0 +1,166 @@
+//! Whole models on a GPU, and split between it and the CPU. The tests that are ignored need an adapter, such as lavapipe.
+
+use std::thread;
+
+use tokenmill::{Audio, Device, Draft, Kv, LoadOptions, Prompt, Quant, Reply, SpeechSettings};
+use tokenmill_core::{Batch, Chain, Device as _, Limits, Runner, Seat};
+use tokenmill_cpu::CpuDevice;
+use tokenmill_models::Source;
+
+use crate::*;
+
+const TOLERANCE: f32 = 0.15;
+
+fn load(path: impl AsRef<Path>, change: impl FnOnce(&mut LoadOptions)) -> Model {
+    let options = with(|options: &mut LoadOptions| {
+        options.device = Device::Gpu;
+        change(options);
+    });
+    let model = Model::load_with(path, &options).unwrap();
+    assert_eq!(model.info().device, "gpu");
+    model
+}
+
+#[test]
+fn a_plan_that_is_split_at_any_layer_gives_the_same_bits() {
+    let drafter = Source::open(&tiny("gemma4/drafter")).unwrap();
+    let cpu = CpuDevice::new(None, Some(1)).unwrap();
+    for (name, head) in [("gemma4", Some(&drafter)), ("qwen3_5", None)] {
+        let model = Source::open(&tiny(name)).unwrap().with_draft_head(None, head).unwrap();
+        let limits = Limits { rows: 64, wanted_rows: 1, sequences: 1, context: 128, pages: 2, ..Limits::default() };
+        let limits = Limits { vocabulary: 512, window: model.plan.window(), seats: 1, is_recurrent: true, ..limits };
+        let limits = Limits { given_rows: 1, given_width: model.sizes.width, ..limits };
+        let results = |mut runner: Chain| {
+            let span = |start: usize, len: u32| {
+                let (mut batch, windows) = (Batch::default(), &[0, 1][..2.min(limits.window)]);
+                batch.push_seated(start, &Vec::from_iter(7..7 + len), &[1, 0], 1, Seat { windows, ..Seat::default() });
+                batch
+            };
+            let mut all = [span(0, 60), span(60, 9)].map(|batch| runner.step(&batch).unwrap().to_vec()).concat();
+            let mut batch = span(69, 1);
+            batch.give(runner.hidden(0).unwrap(), model.sizes.width, None);
+            all.extend(runner.draft(&batch).unwrap().concat());
+            all
+        };
+        let expected = results(Chain::on(&cpu, &model.plan, limits).unwrap());
+        for at in 1..=model.sizes.layers {
+            let [front, back] = model.plan.split(at);
+            let segments =
+                vec![cpu.compile(&front, 0..1, &limits).unwrap(), cpu.compile(&back, 1..2, &limits).unwrap()];
+            assert!(results(Chain::new(segments, limits)) == expected, "{name} at {at}");
+        }
+    }
+}
+
+#[test]
+fn options_that_contradict_a_gpu_are_refused() {
+    let refused = |path: PathBuf, change: fn(&mut LoadOptions), words: &[&str]| {
+        assert_refused(Model::load_with(path, &with(change)), words);
+    };
+    refused(tiny("llama"), |o| (o.device, o.gpu_layers) = (Device::Cpu, Some(1)), &["drop one or the other"]);
+    refused(tiny("llama"), |o| (o.gpu_adapter, o.gpu_layers) = (Some(0), Some(0)), &["drop one or the other"]);
+    refused(tiny("llama"), |o| (o.device, o.memory) = (Device::Gpu, Some(1 << 30)), &["drop --memory"]);
+    refused(fixture("coreml/qwen3_asr"), |o| o.device = Device::Gpu, &["--coreml-units gpu"]);
+    let options = with(|o: &mut LoadOptions| (o.device, o.gpu_layers) = (Device::Gpu, Some(0)));
+    assert_eq!(Model::load_with(tiny("llama"), &options).unwrap().info().device, "cpu");
+}
+
+#[test]
+#[ignore = "needs a GPU adapter"]
+fn every_family_matches_transformers_whole_and_split() {
+    for path in families::models() {
+        let golden = families::golden(&path);
+        for layers in [None, Some(1)] {
+            let (model, prompt) = (load(&path, |o| o.gpu_layers = layers), Prompt::Ids(ids(&golden["prompt_ids"])));
+            assert_eq!(model.info().gpu_layers, layers.unwrap_or(model.info().layers));
+            let gap = largest_gap(&model.logits(prompt.clone()).unwrap(), &floats(&golden["last_logits"]));
+            assert!(gap < TOLERANCE, "{path:?} with {layers:?}: {gap}");
+            let reply = model.generate(prompt, &greedy(24)).unwrap().finish().unwrap();
+            assert_greedy(&reply.output_ids, &golden["greedy_ids"], &golden["greedy_margins"], TOLERANCE);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU adapter"]
+fn so_do_the_encoders_of_text_and_audio() {
+    let golden = read_json(tiny("bert/golden.json"));
+    let expected: Vec<Vec<f32>> = serde_json::from_value(golden["as_saved"].clone()).unwrap();
+    let texts: Vec<String> = serde_json::from_value(golden["texts"].clone()).unwrap();
+    for layers in [None, Some(1)] {
+        let found = load(tiny("bert"), |o| o.gpu_layers = layers).embed(&texts[..expected.len()]).unwrap();
+        assert!(largest_gap(&found.concat(), &expected.concat()) < 2e-3);
+        for (name, case) in [("qwen3_asr", ""), ("whisper", "/cases/0")] {
+            let settings = with(|s: &mut SpeechSettings| (s.max_tokens, s.no_fallback) = (Some(24), true));
+            let (model, audio) =
+                (load(tiny(name), |o| o.gpu_layers = layers), Audio::open(tiny("qwen3_asr/audio.wav")));
+            let expected = ids(&read_json(tiny(name).join("golden.json")).pointer(case).unwrap()["greedy_ids"]);
+            assert_eq!(model.transcribe(audio.unwrap(), &settings).unwrap().finish().unwrap().output_ids, expected);
+        }
+    }
+}
+
+fn reply(model: &Model, len: u32) -> Reply {
+    let mut settings = greedy(20);
+    (settings.ignore_eos, settings.log_probabilities, settings.logit_bias) =
+        (true, Some(1), [(5, 30.0), (6, 29.0)].into());
+    model.generate(Prompt::Ids((0..len).map(|i| 5 + i * i % 7 % 3).collect()), &settings).unwrap().finish().unwrap()
+}
+
+#[test]
+#[ignore = "needs a GPU adapter"]
+fn drafts_change_no_bit() {
+    for (name, draft, layers) in [
+        ("qwen3_5", Draft::Mtp, None),
+        ("qwen3_5", Draft::Ngram, Some(1)),
+        ("gemma4", Draft::Mtp, Some(1)),
+        ("qwen3", Draft::Model(tiny("qwen3")), None),
+    ] {
+        let plain = load(tiny(name), |o| o.gpu_layers = layers);
+        assert_eq!(plain.info().draft, "none");
+        let drafted = reply(
+            &load(tiny(name), |o| (o.draft, o.draft_length, o.gpu_layers) = (draft.clone(), Some(3), layers)),
+            60,
+        );
+        assert!(drafted.timings.drafted_tokens > 0 && (drafted.timings.accepted_tokens > 0 || draft != Draft::Ngram));
+        let expected = reply(&plain, 60);
+        assert_eq!(drafted.output_ids, expected.output_ids, "{name}");
+        assert_eq!(drafted.odds, expected.odds, "{name} with {draft:?}");
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU adapter"]
+fn crowds_prefixes_and_a_cache_folder_agree_with_the_cpu() {
+    let logits = |model: &Model, len: u32| model.logits(Prompt::Ids((0..len).map(|i| i * i % 490).collect())).unwrap();
+    for (name, kv, quant) in [("gemma4", Kv::F16, None), ("qwen3_5", Kv::F16, None), ("qwen3", Kv::Q8, Some(Quant::Q8))]
+    {
+        let (folder, cpu) =
+            (TempDir::new().unwrap(), with(|o: &mut LoadOptions| (o.device, o.quant) = (Device::Cpu, quant)));
+        let restart = || load(tiny(name), |o| (o.kv, o.quant, o.cache_dir) = (kv, quant, Some(folder.path().into())));
+        let (cpu, gpu) = (Model::load_with(tiny(name), &cpu).unwrap(), restart());
+        let tolerance = if quant.is_some() { 0.5 } else { TOLERANCE };
+        thread::scope(|scope| {
+            for len in [3, 70, 75, 200, 290] {
+                let (cpu, gpu) = (&cpu, &gpu);
+                scope.spawn(move || {
+                    assert!(largest_gap(&logits(gpu, len), &logits(cpu, len)) < tolerance, "{name}, {len}")
+                });
+            }
+        });
+        let (cold, warm) = (reply(&gpu, 300), reply(&gpu, 300));
+        drop(gpu);
+        let restored = reply(&restart(), 300);
+        assert!(
+            cold.timings.cached_tokens < 64
+                && warm.timings.cached_tokens >= 256
+                && restored.timings.cached_tokens == 256
+        );
+        for other in [warm, restored] {
+            assert!(
+                (other.odds[0].chosen.log_probability - cold.odds[0].chosen.log_probability).abs() < 0.05,
+                "{name}"
+            );
+        }
+    }
+}
