@@ -107,14 +107,13 @@ impl Adapter {
 
     /// Every adapter, the best first.
     pub fn all() -> Vec<Self> {
-        let instance = wgpu::Instance::new(InstanceDescriptor {
-            backends: Backends::PRIMARY,
+        let others = wgpu::Instance::new(InstanceDescriptor {
+            backends: Backends::METAL | Backends::DX12,
             flags: InstanceFlags::DISCARD_HAL_LABELS,
             ..InstanceDescriptor::new_without_display_handle()
         });
-        let mut all = Vec::from_iter(
-            pollster::block_on(instance.enumerate_adapters(Backends::PRIMARY)).into_iter().map(Self::new),
-        );
+        let offered = |instance: wgpu::Instance| pollster::block_on(instance.enumerate_adapters(Backends::PRIMARY));
+        let mut all = Vec::from_iter(native::vulkan().into_iter().chain([others]).flat_map(offered).map(Self::new));
         // Without a compiler that we would have to ship, DirectX has neither subgroups nor f16.
         all.sort_by_key(|it| (it.check().is_err(), it.kind, it.api == "dx12", Reverse(it.free_memory)));
         all

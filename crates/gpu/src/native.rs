@@ -15,6 +15,35 @@ pub(crate) fn may_have_gpu() -> bool {
 }
 
 #[cfg(target_vendor = "apple")]
+pub(crate) fn vulkan() -> Option<wgpu::Instance> {
+    None
+}
+
+/// It has no window system. Given one, drivers connect to the display, and complain on stderr if there is none.
+#[cfg(not(target_vendor = "apple"))]
+pub(crate) fn vulkan() -> Option<wgpu::Instance> {
+    use ash::khr;
+    use wgpu::hal::{InstanceDescriptor, api::Vulkan, vulkan};
+
+    let descriptor = InstanceDescriptor {
+        name: "tokenmill",
+        flags: wgpu::InstanceFlags::DISCARD_HAL_LABELS,
+        memory_budget_thresholds: Default::default(),
+        backend_options: Default::default(),
+        telemetry: None,
+        display: None,
+    };
+    let windowless = Box::new(|arguments: vulkan::CreateInstanceCallbackArgs| {
+        let windows = [khr::wayland_surface::NAME, khr::xcb_surface::NAME, khr::xlib_surface::NAME];
+        arguments.extensions.retain(|name| !windows.contains(name));
+    });
+    // SAFETY: this leaves wgpu as a driver without those extensions would. It looks for each before it makes a surface.
+    let instance = unsafe { vulkan::Instance::init_with_callback(&descriptor, Some(windowless)) }.ok()?;
+    // SAFETY: it was made just now, and nothing else has it.
+    Some(unsafe { wgpu::Instance::from_hal::<Vulkan>(instance) })
+}
+
+#[cfg(target_vendor = "apple")]
 pub(crate) fn facts(adapter: &wgpu::Adapter) -> Facts {
     use objc2_metal::MTLDevice;
 
