@@ -12,16 +12,23 @@ use std::{io, panic, process::ExitCode};
 
 use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand};
 use tokenmill::ErrorKind;
+use tokenmill_cpu::CpuDevice;
 
-use commands::{bench, chat, hub, inspect, perplexity, run, serve, tokenize, transcribe};
+use commands::{batch, bench, chat, completions, hub, inspect, perplexity, run, serve, tokenize, transcribe};
 use output::note;
 
 /// Runs language and speech models on your own hardware.
 #[derive(Parser)]
-#[command(name = "tokenmill", version, max_term_width = 100, after_help = EXAMPLES)]
+#[command(name = "tokenmill", version = version(), max_term_width = 100, after_help = EXAMPLES)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
+}
+
+/// It names the kernels that this CPU gets, since both speed and the last bits of results depend on them.
+fn version() -> &'static str {
+    let kernels = CpuDevice::kernel_names().first().copied().unwrap_or("no");
+    format!("{} ({kernels} kernels)", env!("CARGO_PKG_VERSION")).leak()
 }
 
 const EXAMPLES: &str = "\
@@ -42,6 +49,8 @@ enum Command {
     Chat(chat::Args),
     /// Serve models to OpenAI, Anthropic and Ollama clients, and to a chat page
     Serve(serve::Args),
+    /// Answer a file of OpenAI batch requests; a second run finishes what is missing
+    Batch(batch::Args),
     /// Write down what is said in audio files
     Transcribe(transcribe::Args),
     /// Measure how fast a model reads a prompt and writes a reply
@@ -56,6 +65,8 @@ enum Command {
     Pull(hub::PullArgs),
     /// List the downloaded models that can be run
     List(hub::ListArgs),
+    /// Print a script that completes commands and options in a shell
+    Completions(completions::Args),
 }
 
 /// Why a command did not succeed.
@@ -89,6 +100,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run::run(&args),
         Command::Chat(args) => chat::run(&args),
         Command::Serve(args) => serve::run(&args),
+        Command::Batch(args) => batch::run(&args),
         Command::Transcribe(args) => transcribe::run(&args),
         Command::Bench(args) => bench::run(&args),
         Command::Perplexity(args) => perplexity::run(&args),
@@ -96,6 +108,7 @@ fn main() -> ExitCode {
         Command::Inspect(args) => inspect::run(args),
         Command::Pull(args) => hub::pull(args),
         Command::List(args) => hub::list(&args),
+        Command::Completions(args) => completions::run(&args, Cli::command()),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -12,7 +12,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::{Refusal, Result, Server};
 
-const MAX_BYTES: usize = 16 << 20;
+pub const MAX_BYTES: usize = 16 << 20;
 
 /// For the bodies of all requests together.
 pub const ALL_BYTES: usize = 16 * MAX_BYTES;
@@ -83,23 +83,28 @@ impl Received {
 
     /// The content type is not looked at, since people who use curl seldom give one.
     pub fn parse(self) -> Result<Value> {
-        let text = self.bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&self.bytes);
-        if count_values(text) > MAX_VALUES {
-            return Err(Refusal::new(
-                StatusCode::PAYLOAD_TOO_LARGE,
-                format!("the body has over {MAX_VALUES} values; send less"),
-            ));
-        }
-        serde_json::from_slice(text).map_err(|cause| {
-            let message = match cause.to_string() {
-                cause if cause.starts_with("recursion limit") => {
-                    "the body is nested more than 127 deep; flatten it".to_owned()
-                }
-                cause => format!("the body is not valid JSON in UTF-8 ({cause})"),
-            };
-            Refusal::new(StatusCode::BAD_REQUEST, message)
-        })
+        parse_json(&self.bytes, "the body")
     }
+}
+
+/// `subject` is what a refusal calls the text.
+pub fn parse_json(bytes: &[u8], subject: &str) -> Result<Value> {
+    let text = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes);
+    if count_values(text) > MAX_VALUES {
+        return Err(Refusal::new(
+            StatusCode::PAYLOAD_TOO_LARGE,
+            format!("{subject} has over {MAX_VALUES} values; send less"),
+        ));
+    }
+    serde_json::from_slice(text).map_err(|cause| {
+        let message = match cause.to_string() {
+            cause if cause.starts_with("recursion limit") => {
+                format!("{subject} is nested more than 127 deep; flatten it")
+            }
+            cause => format!("{subject} is not valid JSON in UTF-8 ({cause})"),
+        };
+        Refusal::new(StatusCode::BAD_REQUEST, message)
+    })
 }
 
 /// Counts the commas and opening brackets outside strings.

@@ -2,6 +2,7 @@
 
 mod anthropic;
 mod body;
+pub mod direct;
 mod fields;
 mod guard;
 mod listen;
@@ -28,15 +29,16 @@ use axum::{
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 
+pub use body::{MAX_BYTES, parse_json};
+pub use fields::Field;
 pub use guard::Guard;
 pub use listen::serve;
-pub use models::Served;
+pub use models::{Need, Served, named};
+pub use refusal::{Protocol, Refusal};
 
-use fields::Field;
 use log::{Log, Record};
 use metrics::Metrics;
-use models::Need;
-use refusal::{Protocol, Refusal, Result};
+use refusal::Result;
 use work::Work;
 
 pub struct Server {
@@ -69,11 +71,9 @@ impl Server {
     }
 
     fn router(self: &Arc<Self>) -> Router {
-        Router::new()
-            .route("/v1/chat/completions", translated(Need::Text, openai::chat))
-            .route("/v1/completions", translated(Need::Text, openai::completions))
-            .route("/v1/responses", translated(Need::Text, openai::responses))
-            .route("/v1/embeddings", translated(Need::Embeddings, openai::embeddings))
+        openai::ROUTES
+            .iter()
+            .fold(Router::new(), |router, route| router.route(route.path, translated(route.need, route.translate)))
             .route("/v1/audio/transcriptions", openai::audio::route(false))
             .route("/v1/audio/translations", openai::audio::route(true))
             .route("/v1/models", get(async |server: Shared| json_response(&openai::models(&server.models))))
@@ -106,6 +106,13 @@ impl Server {
 }
 
 type Translate = fn(&Field, &Served) -> Result<Work>;
+
+/// A route that takes JSON and needs a model.
+pub struct Route {
+    pub path: &'static str,
+    pub need: Need,
+    translate: Translate,
+}
 
 fn translated(need: Need, translate: Translate) -> MethodRouter<Arc<Server>> {
     post(async move |State(server): Shared, Extension(record): Extension<Arc<Record>>, request: Request| {

@@ -103,10 +103,8 @@ pub fn choose<'a>(models: &'a [Arc<Served>], body: &Field, need: Need) -> Result
             Need::Speech => "a speech model",
             _ => "an embedding model",
         };
-        let remedy = models
-            .iter()
-            .find(suits)
-            .map_or("but the server has none".into(), |other| format!("such as {}", other.name));
+        let remedy =
+            models.iter().find(suits).map_or("but none is loaded".into(), |other| format!("such as {}", other.name));
         field.refuse(&format!("must be {kind} on this route, {remedy}"))
     })
 }

@@ -80,7 +80,7 @@ pub fn start(work: Work, served: &Arc<Served>, record: Arc<Record>) -> Result<St
     Ok(Started { account: Account { served: served.clone(), record, _places: places }, task })
 }
 
-fn submit(job: &Job, served: &Served) -> Result<Vec<Stream>> {
+pub fn submit(job: &Job, served: &Served) -> Result<Vec<Stream>> {
     let (mut streams, mut settings) = (Vec::new(), job.settings.clone());
     for (prompt, choice) in
         job.prompts.iter().flat_map(|prompt| (0..job.choices as u64).map(move |choice| (prompt, choice)))

@@ -97,6 +97,13 @@ pub fn new_id(prefix: &str) -> String {
     format!("{prefix}{high:016x}{low:016x}")
 }
 
+/// Puts `number` in place of the random part of what [`new_id`] made.
+pub fn renumber(id: &mut Value, number: u128) {
+    if let Some(prefix) = id.as_str().and_then(|id| id.get(..id.len().checked_sub(32)?)) {
+        *id = format!("{prefix}{number:032x}").into();
+    }
+}
+
 /// A float with the digits that it needs as an f32, and no more.
 pub fn short(number: f32) -> Value {
     number.to_string().parse::<f64>().map_or(Value::Null, Value::from)

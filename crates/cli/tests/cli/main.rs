@@ -1,10 +1,13 @@
 //! Runs the built program as a user would.
 
+mod batch;
+mod batch_resume;
 mod commands;
 mod coreml;
 mod drafts;
 mod gpu;
 mod hub;
+mod install;
 mod serve;
 mod transcribe;
 

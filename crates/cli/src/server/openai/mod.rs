@@ -12,14 +12,17 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
 use tokenmill::{Candidate, Chat, Odds, Reply, Settings, ToolChoice};
 
-pub use chat::chat;
-pub use completions::completions;
-pub use responses::responses;
-
 use super::{
-    Field, Result, Served,
+    Field, Need, Result, Route, Served,
     work::{self, Work, merged, new_id, short},
 };
+
+pub static ROUTES: [Route; 4] = [
+    Route { path: "/v1/chat/completions", need: Need::Text, translate: chat::chat },
+    Route { path: "/v1/completions", need: Need::Text, translate: completions::completions },
+    Route { path: "/v1/responses", need: Need::Text, translate: responses::responses },
+    Route { path: "/v1/embeddings", need: Need::Embeddings, translate: embeddings },
+];
 
 /// The most replies to one request. With log-probabilities, each alternative counts as another.
 const MAX_CHOICES: usize = 128;
@@ -64,7 +67,7 @@ pub fn model(served: &Served) -> Value {
     })
 }
 
-pub fn embeddings(body: &Field, served: &Served) -> Result<Work> {
+fn embeddings(body: &Field, served: &Served) -> Result<Work> {
     let is_packed = body.get("encoding_format").word(&["float", "base64"])? == Some("base64");
     body.unsupported(&["truncate_prompt_tokens"], "set `truncate` to true")?;
     let (texts, model) = (work::embedding_inputs(body, &body.get("input"), served)?, served.name.clone());

@@ -1,0 +1,89 @@
+//! The lines of the input. They are read twice, first to plan the work and then to do it, and never held together.
+
+use std::{
+    fs::File,
+    io::{self, BufRead, BufReader, IsTerminal, Read, Seek},
+    path::Path,
+};
+
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use tokenmill::{Error, Result};
+use tokenmill_core::{ensure, error};
+
+use crate::server::MAX_BYTES;
+
+pub const BOM: &[u8] = b"\xef\xbb\xbf";
+
+pub struct Input {
+    pub name: String,
+    file: File,
+}
+
+/// A line that is not blank.
+pub struct Line {
+    /// As an editor shows it: from 1, with the blank lines counted.
+    pub number: u64,
+    /// There is none if it is over the limit.
+    pub text: Option<Vec<u8>>,
+}
+
+impl Input {
+    pub fn open(path: &Path) -> Result<Self> {
+        if path.as_os_str() == "-" {
+            ensure!(
+                !io::stdin().is_terminal(),
+                InvalidInput,
+                "stdin is a terminal; pipe the requests in, or name a file"
+            );
+            return Self::copy_of(io::stdin().lock(), "stdin".into());
+        }
+        let name = path.display().to_string();
+        ensure!(!path.is_dir(), Io, "{name} is a folder; name a file with one request on each line");
+        let file = File::open(path).map_err(|cause| Error::io("read", path, &cause))?;
+        if file.metadata().is_ok_and(|about| about.is_file()) {
+            Ok(Self { name, file })
+        } else {
+            Self::copy_of(file, name)
+        }
+    }
+
+    /// A pipe can be read only once. The copy has no name, so even a killed process leaves nothing behind.
+    fn copy_of(mut pipe: impl Read, name: String) -> Result<Self> {
+        let file = tempfile::tempfile().and_then(|mut file| io::copy(&mut pipe, &mut file).map(|_| file));
+        let file = file.map_err(|cause| {
+            let folder = tempfile::env::temp_dir();
+            error!(Io, "cannot copy {name} to {}: {cause}; give the requests as a file", folder.display())
+        })?;
+        Ok(Self { name, file })
+    }
+
+    /// From the start. UTF-16 with a byte order mark becomes UTF-8.
+    pub fn lines(&self) -> Result<impl Iterator<Item = Result<Line>>> {
+        let failed = |cause| Error::io("read", self.name.as_ref(), &cause);
+        (&self.file).rewind().map_err(failed)?;
+        let mut reader = BufReader::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).build(&self.file));
+        let mut number = 0;
+        Ok(std::iter::from_fn(move || next_line(&mut reader, &mut number).map_err(failed).transpose()))
+    }
+}
+
+fn next_line(reader: &mut impl BufRead, number: &mut u64) -> io::Result<Option<Line>> {
+    // The mark and the line ending do not count towards the limit.
+    let most = MAX_BYTES + BOM.len() + b"\r\n".len();
+    loop {
+        let mut bytes = Vec::new();
+        if reader.take(most as u64).read_until(b'\n', &mut bytes)? == 0 {
+            return Ok(None);
+        }
+        *number += 1;
+        if bytes.len() == most && !bytes.ends_with(b"\n") {
+            reader.skip_until(b'\n')?;
+            return Ok(Some(Line { number: *number, text: None }));
+        }
+        // Files that were joined have marks in the middle too.
+        let text = bytes.strip_prefix(BOM).unwrap_or(&bytes).trim_ascii_end();
+        if !text.is_empty() {
+            return Ok(Some(Line { number: *number, text: (text.len() <= MAX_BYTES).then(|| text.to_vec()) }));
+        }
+    }
+}

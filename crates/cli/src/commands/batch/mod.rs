@@ -1,0 +1,72 @@
+//! `tokenmill batch`: answers a file of requests. The output is the only state, so a run may end at any moment.
+
+mod answering;
+mod input;
+mod ledger;
+mod lineup;
+mod progress;
+mod record;
+mod request;
+mod survey;
+
+use std::path::PathBuf;
+
+use tokenmill_core::ensure;
+
+use super::models::Models;
+use crate::{Outcome, options};
+use input::Input;
+use ledger::Ledger;
+use lineup::Lineup;
+use progress::Progress;
+use survey::{Shard, Survey};
+
+#[derive(clap::Args)]
+#[command(
+    after_help = r#"Each line of INPUT is a request to /v1/chat/completions, /v1/completions, /v1/responses or /v1/embeddings:
+  {"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": {"messages": [{"role": "user", "content": "Hi"}]}}
+
+Each gets one line of output, with an answer or an error, as soon as it is done."#
+)]
+pub struct Args {
+    /// A file with one request on each line, or - for stdin
+    input: PathBuf,
+    /// Where the answers go; if a run was cut short, the same command finishes this file [default: stdout]
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// Answer only part I of N, counted from 0; give each part an output of its own
+    #[arg(long, value_name = "I/N", default_value = "0/1")]
+    shard: Shard,
+    /// The most replies of one model that are generated at once
+    #[arg(long, value_name = "N", default_value_t = 16)]
+    parallel: usize,
+    #[command(flatten)]
+    models: Models,
+    /// Memory for each model's running requests and cached prefixes [default: for --parallel of the longest requests]
+    #[arg(long, value_name = "SIZE", value_parser = options::size, help_heading = "Cache")]
+    cache_memory: Option<u64>,
+}
+
+pub fn run(args: &Args) -> Outcome {
+    let names = args.models.names()?;
+    // The files are checked before a long load, and the output is not changed until all has been checked.
+    let input = Input::open(&args.input)?;
+    let output = args.output.as_deref().filter(|path| path.as_os_str() != "-");
+    let is_input =
+        output.is_some_and(|path| path.is_file() && same_file::is_same_file(path, &args.input).unwrap_or(false));
+    ensure!(!is_input, InvalidInput, "{} is the input; give another --output", input.name);
+    let (mut ledger, records) = Ledger::open(output)?;
+    let mut survey = Survey::take(&input, args.shard, records, &ledger.name)?;
+    let lineup = Lineup::load(args, names, &survey.demand)?;
+    survey.compare(&lineup, &ledger.name)?;
+    ledger.repair(&survey.stale)?;
+
+    let mut progress = Progress::start(&survey);
+    answering::answer(&input, &survey.tasks, &lineup, args.parallel, |record| {
+        ledger.append(&record.to_line())?;
+        progress.count(record);
+        Ok(())
+    })?;
+    ledger.sync()?;
+    progress.finish(&ledger.name)
+}

@@ -1,0 +1,105 @@
+//! Says on stderr how far a job has come, how long it has left, and which lines went wrong.
+
+use std::time::{Duration, Instant};
+
+use indicatif::{FormattedDuration, ProgressBar};
+use tokenmill_core::ensure;
+
+use super::{
+    record::{Kind, Record},
+    survey::Survey,
+};
+use crate::{
+    Outcome,
+    output::{self, note},
+};
+
+/// Without a terminal there are lines in place of a bar. The time between them doubles, from the first to the second.
+const PAUSES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(60)];
+
+/// So many errors of each code are shown. The others are only in the output.
+const SHOWN_ERRORS: usize = 5;
+
+pub struct Progress {
+    bar: ProgressBar,
+    started: Instant,
+    /// When the next line is due, from the start.
+    due: Duration,
+    /// The lines of this run, and those of them that are done.
+    tasks: u64,
+    done: u64,
+    /// Of all runs.
+    answered: u64,
+    refused: u64,
+    failed: u64,
+    shown: Vec<Option<&'static str>>,
+}
+
+impl Progress {
+    pub fn start(survey: &Survey) -> Self {
+        let (tasks, &Survey { answered, refused, .. }) = (survey.tasks.len() as u64, survey);
+        let earlier = answered + refused;
+        if !survey.stale.is_empty() {
+            note!(
+                "Removed {} that were repeated, or errors to try again.",
+                counted(survey.stale.len() as u64, "record")
+            );
+        }
+        if earlier > 0 {
+            note!("Found {earlier} of {} done, with {tasks} left.", counted(earlier + tasks, "line"));
+        }
+        let bar = output::bar(earlier + tasks, "[{wide_bar}] {pos}/{len} lines{msg}").with_position(earlier);
+        bar.tick();
+        let (started, due) = (Instant::now(), PAUSES[0]);
+        Self { bar, started, due, tasks, done: 0, answered, refused, failed: 0, shown: Vec::new() }
+    }
+
+    pub fn count(&mut self, record: &Record) {
+        self.done += 1;
+        *match record.kind() {
+            Kind::Answer => &mut self.answered,
+            Kind::Refusal => &mut self.refused,
+            Kind::Failure => &mut self.failed,
+        } += 1;
+        if let Some(refusal) = record.refusal()
+            && self.shown.iter().filter(|&&code| code == refusal.code).count() < SHOWN_ERRORS
+        {
+            self.shown.push(refusal.code);
+            let message: String = refusal.message.replace('\n', " ").chars().take(500).collect();
+            self.bar.suspend(|| note!("warning: line {}: {message}", record.label.line));
+        }
+
+        let elapsed = self.started.elapsed();
+        let rate = self.done as f64 / elapsed.as_secs_f64();
+        let left = Duration::try_from_secs_f64(((self.tasks - self.done) as f64 / rate).ceil()).unwrap_or_default();
+        let outlook = format!(", {rate:.1} a second, {} left", FormattedDuration(left));
+        self.bar.inc(1);
+        if !self.bar.is_hidden() {
+            self.bar.set_message(outlook);
+        } else if elapsed >= self.due {
+            note!("{}/{} lines{outlook}", self.bar.position(), self.bar.length().unwrap_or_default());
+            self.due = elapsed + elapsed.min(PAUSES[1]);
+        }
+    }
+
+    /// A line that is at fault does not fail the job, since running it again would not help.
+    pub fn finish(self, output: &str) -> Outcome {
+        self.bar.finish_and_clear();
+        let (answers, errors) = (counted(self.answered, "answer"), counted(self.refused + self.failed, "error"));
+        note!("Done in {:.1} s: {output} has {answers} and {errors}.", self.started.elapsed().as_secs_f64());
+        let failed = counted(self.failed, "line");
+        ensure!(self.failed == 0, Runtime, "the model failed on {failed}; the same command tries those again");
+        Ok(())
+    }
+}
+
+/// An error that ends the job must not be written over the bar.
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.bar.finish_and_clear();
+    }
+}
+
+fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}

@@ -1,0 +1,142 @@
+//! The models that `serve` and `batch` answer with: their options, their names, and their shares of the memory.
+
+use std::path::{Path, PathBuf};
+
+use clap::builder::NonEmptyStringValueParser;
+use tokenmill::{DEFAULT_MODEL, Draft, LoadOptions, Model, ModelInfo};
+use tokenmill_core::{ensure, error};
+
+use crate::{
+    Outcome,
+    options::{self, Caching, Running},
+    output::{self, note},
+    server::Served,
+};
+
+/// What finished requests may leave in memory, unless the user sizes that or the context.
+pub const CACHE_MEMORY: u64 = 512 << 20;
+
+/// How much the memory that models need may differ from run to run.
+const JITTER: u64 = 2 << 20;
+
+#[derive(clap::Args)]
+pub struct Models {
+    /// A file, a folder or a hub name; may be repeated, as for a language model and an embedding model
+    #[arg(short, long, default_value = DEFAULT_MODEL, help_heading = "Model")]
+    model: Vec<PathBuf>,
+    /// What requests call the model; give one for each [default: the hub name, or that of the file or folder]
+    #[arg(long, value_parser = NonEmptyStringValueParser::new(), help_heading = "Model")]
+    name: Vec<String>,
+    /// Never use the network; a hub name must already be downloaded
+    #[arg(long, help_heading = "Model")]
+    offline: bool,
+    /// A Jinja file to use in place of the models' chat templates
+    #[arg(long, value_name = "FILE", help_heading = "Model")]
+    chat_template: Option<PathBuf>,
+    #[command(flatten)]
+    running: Running,
+    #[command(flatten)]
+    caching: Caching,
+}
+
+impl Models {
+    /// What requests call each.
+    pub fn names(&self) -> Outcome<Vec<String>> {
+        let (models, given) = (self.model.len(), self.name.len());
+        ensure!(
+            given == 0 || given == models,
+            InvalidInput,
+            "there are {models} models and {given} of --name; give one for each"
+        );
+        let own = |path: &Path| {
+            let whole = std::path::absolute(path).ok().filter(|_| path.exists());
+            let name = whole.as_ref().and_then(|whole| whole.file_name()).unwrap_or(path.as_os_str()).to_string_lossy();
+            name.strip_suffix(".gguf").unwrap_or(&name).to_owned()
+        };
+        let short: Vec<String> = self.model.iter().map(|path| own(path)).collect();
+        let is_shared =
+            |names: &[String], name: &str| names.iter().filter(|other| other.eq_ignore_ascii_case(name)).count() > 1;
+        // Files of one name in different folders go by their paths.
+        let apart = short
+            .iter()
+            .zip(&self.model)
+            .map(|(name, path)| if is_shared(&short, name) { path.display().to_string() } else { name.clone() });
+        let names = if given > 0 { self.name.clone() } else { apart.collect() };
+        match names.iter().find(|name| is_shared(&names, name)) {
+            Some(name) => {
+                Err(error!(InvalidInput, "two models would both be called {name}; tell them apart with --name").into())
+            }
+            None => Ok(names),
+        }
+    }
+
+    pub fn are_named(&self) -> bool {
+        !self.name.is_empty()
+    }
+
+    pub fn options(&self, parallel: usize) -> LoadOptions {
+        let mut options = self.running.options(options::fetching(self.offline));
+        self.caching.apply(&mut options);
+        (options.parallel, options.chat_template) = (Some(parallel), self.chat_template.clone());
+        options
+    }
+
+    /// Each model admits `capacity` replies at once. `adjust` has the last word on its options.
+    pub fn load(
+        &self,
+        names: Vec<String>,
+        options: LoadOptions,
+        capacity: usize,
+        adjust: impl Fn(&Path, &mut LoadOptions) -> Outcome,
+    ) -> Outcome<Vec<Served>> {
+        let (mut models, mut promised) = (Vec::new(), 0);
+        for ((path, name), mut options) in self.model.iter().zip(names).zip(share(&self.model, options)?) {
+            options.memory = options.memory.map(|bytes| bytes.saturating_sub(promised));
+            adjust(path, &mut options)?;
+            let model = Model::load_with(path, &options)?;
+            let info = model.info();
+            promised += info.working_bytes;
+            output::warn(&info.warnings);
+            let kind = info.pooling.map_or(if info.transcribes { "speech, " } else { "" }.into(), |pooling| {
+                format!("embeddings by {pooling} pooling, ")
+            });
+            note!(
+                "Loaded {name}: {kind}a context of {} tokens, on {} ({}, {} threads)",
+                info.context,
+                info.device,
+                info.kernels,
+                info.threads
+            );
+            models.push(Served::new(name, &path.to_string_lossy(), model, capacity));
+        }
+        Ok(models)
+    }
+}
+
+/// The options of each model. Drafts are meant for those that write text, and each leaves the later ones the least memory
+/// that they need.
+fn share(models: &[PathBuf], options: LoadOptions) -> Outcome<Vec<LoadOptions>> {
+    let (mut each, mut later) = (vec![options.clone(); models.len()], 0);
+    if models.len() == 1 || (options.memory.is_none() && matches!(options.draft, Draft::Auto | Draft::None)) {
+        return Ok(each);
+    }
+    for (path, own) in models.iter().zip(&mut each).rev() {
+        (own.memory, own.draft) = (None, Draft::None);
+        let mut info = ModelInfo::read(path, own)?;
+        if info.pooling.is_none() && !info.transcribes {
+            own.draft = options.draft.clone();
+            info = ModelInfo::read(path, own)?;
+        }
+        own.memory = options.memory.map(|bytes| bytes.saturating_sub(later));
+        later += info.least_memory.unwrap_or(0);
+    }
+    let is_used = options.draft == Draft::Auto || each.iter().any(|own| own.draft == options.draft);
+    ensure!(is_used, InvalidInput, "none of these is a language model, so none takes drafts; drop --draft");
+    ensure!(
+        options.memory.is_none_or(|bytes| bytes >= later - later.min(JITTER)),
+        InvalidInput,
+        "the memory budget is too small for these models; the smallest that works is {}M",
+        later.div_ceil(1 << 20)
+    );
+    Ok(each)
+}

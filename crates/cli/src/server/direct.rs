@@ -1,0 +1,74 @@
+//! Answers OpenAI's requests without HTTP, for bulk jobs. But for its time stamp, an answer depends only on its request.
+
+use std::{future::poll_fn, sync::Arc, task::Poll};
+
+use futures_util::{
+    FutureExt,
+    future::{LocalBoxFuture, try_join_all},
+};
+use serde_json::Value;
+use tokenmill::{Reply, Stream};
+
+use super::{
+    Field, Refusal, Result, Route, Served, models, off_thread, openai, run,
+    work::{Work, Writer, renumber},
+};
+
+/// A request that has been accepted. Dropping it cancels the work.
+pub struct Begun<'a> {
+    pub served: &'a Arc<Served>,
+    /// Its replies, or its texts to embed.
+    pub sequences: usize,
+    pub answer: LocalBoxFuture<'static, Result<Value>>,
+}
+
+pub fn route(url: &Field) -> Result<&'static Route> {
+    let found = openai::ROUTES.iter().find(|route| *url.value == route.path);
+    found.ok_or_else(|| url.wrong(&format!("one of: {}", openai::ROUTES.each_ref().map(|route| route.path).join(", "))))
+}
+
+/// What the server would leave to chance comes from `key`: the seed, if there is none, and every id.
+pub fn begin<'a>(models: &'a [Arc<Served>], route: &Route, body: &Value, key: u128) -> Result<Begun<'a>> {
+    let body = Field::body(body)?;
+    body.unsupported(&["stream"], "a batch has whole answers, so leave it out")?;
+    let served = models::choose(models, &body, route.need)?;
+    let (sequences, answer) = match (route.translate)(&body, served)? {
+        Work::Generate(mut job) => {
+            job.settings.seed.get_or_insert(key as u64);
+            let streams = run::submit(&job, served)?;
+            (streams.len(), write(streams, job.writer, key).boxed_local())
+        }
+        Work::Embed(texts, write) => {
+            let (model, count, tokens) = (served.model.clone(), texts.len(), texts.iter().map(Vec::len).sum());
+            let embed = move || Ok(write(model.embed_ids(&texts).map_err(|error| Refusal::of_work(&error))?, tokens));
+            (count, off_thread(embed).boxed_local())
+        }
+        Work::Done(answer) => (0, async { Ok(answer) }.boxed_local()),
+    };
+    Ok(Begun { served, sequences, answer })
+}
+
+async fn write(streams: Vec<Stream>, mut writer: Box<dyn Writer>, key: u128) -> Result<Value> {
+    let mut replies = try_join_all(streams.into_iter().map(finish)).await?;
+    for (call, number) in replies.iter_mut().flat_map(|reply| &mut reply.tool_calls).zip(0..) {
+        // Some templates take only ids of nine letters and digits.
+        call.id = format!("{:09x}", key.wrapping_add(number) % (1 << 36));
+    }
+    // What was cached depends on the other requests.
+    replies.iter_mut().for_each(|reply| reply.timings.cached_tokens = 0);
+    let mut answer = writer.whole(&replies.iter().collect::<Vec<_>>());
+    renumber(&mut answer["id"], key);
+    for (item, number) in answer.get_mut("output").and_then(Value::as_array_mut).into_iter().flatten().zip(1..) {
+        renumber(&mut item["id"], key.wrapping_add(number));
+    }
+    Ok(answer)
+}
+
+async fn finish(mut stream: Stream) -> Result<Reply> {
+    poll_fn(|context| {
+        while std::task::ready!(stream.poll_next(context)).is_some() {}
+        Poll::Ready(())
+    })
+    .await;
+    stream.finish().map_err(|error| Refusal::of_work(&error))
+}

@@ -1,0 +1,209 @@
+//! What `tokenmill batch` does with an output that exists: its own, cut short in any way, or anybody else's.
+
+use std::{fs, process::Child, thread, time::Duration};
+
+use serde_json::json;
+
+use crate::{batch::*, *};
+
+impl Job {
+    /// Returns while it runs, once the output has grown.
+    fn start(&self, options: &[&str]) -> Child {
+        let len = || fs::metadata(self.path("out.jsonl")).map_or(0, |about| about.len());
+        let (before, mut child) = (len(), self.command(options).spawn().unwrap());
+        while len() <= before {
+            assert!(child.try_wait().unwrap().is_none() || len() > before, "it ended without writing");
+            thread::sleep(Duration::from_millis(1));
+        }
+        child
+    }
+
+    /// Asserts that the run fails with `cause`, and leaves the output as it was.
+    #[track_caller]
+    fn is_refused(&self, options: &[&str], cause: &str) {
+        let before = fs::read(self.path("out.jsonl")).unwrap();
+        let ran = self.run(options);
+        assert!(ran.code == Some(1) && ran.stderr.lines().last().unwrap().contains(cause), "{}", ran.stderr);
+        assert!(fs::read(self.path("out.jsonl")).unwrap() == before);
+    }
+}
+
+#[test]
+fn a_job_that_is_killed_again_and_again_ends_with_each_answer_once() {
+    let input = chats(0..60, 100) + "bad\n";
+    let job = Job::new(&input);
+    for _ in 0..4 {
+        let mut child = job.start(&["--parallel", "2"]);
+        child.kill().and_then(|()| child.wait()).unwrap();
+    }
+    let (before, expected) = (job.output(), Job::new(&input).finish(&[]));
+    assert!(before.lines().count() < 60);
+    assert_eq!(job.finish(&[]), expected);
+    assert!(job.output().starts_with(&before[..=before.rfind('\n').unwrap()]));
+
+    let finished = job.output();
+    assert!(job.run(&[]).stderr.contains("61 of 61") && job.output() == finished);
+}
+
+#[test]
+fn a_last_line_that_was_cut_is_repaired() {
+    let job = Job::new(chats(0..3, 4));
+    let (expected, whole) = (job.finish(&[]), job.output());
+    let first = whole.find('\n').unwrap();
+    let cuts = [1, 30, first - 1, first, first + 2, whole.len() - 1].map(|len| whole[..len].to_owned());
+    let tails = ["\0\0\0", "{\"id\":\"b\0\0", "{\"custom_id\": \"cha", "{\"id\":\"batch_req_tokenmill_1\n"];
+    for output in cuts.into_iter().chain(tails.map(|tail| whole[..=first].to_owned() + tail)) {
+        job.write("out.jsonl", &output);
+        assert_eq!(job.finish(&[]), expected, "{output}");
+        assert!(job.output().ends_with('\n'));
+    }
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_full_disk_stops_the_job_and_loses_nothing() {
+    let input = chats(0..20, 4);
+    let job = Job::new(&input);
+    // A limit on the size of files fails writes part of the way through, as a full disk does.
+    let (command, mut shell) = (job.command(&[]), Command::new("sh"));
+    shell
+        .args(["-c", "trap '' XFSZ; ulimit -f 8; exec \"$@\"", "sh"])
+        .arg(command.get_program())
+        .args(command.get_args());
+    let full = shell.current_dir(job.path("")).output().unwrap();
+    assert!(full.status.code() == Some(1) && String::from_utf8(full.stderr).unwrap().contains("make room"));
+    assert!((1..20).contains(&records(&job.output()).len()));
+    assert_eq!(job.finish(&[]), Job::new(&input).finish(&[]));
+
+    let ran = feed(tokenmill(&["batch", "-", "-m", &tiny("llama"), "--output", "/dev/full"]), input);
+    assert!(ran.code == Some(1) && ran.stderr.contains("cannot write to /dev/full: No space"), "{}", ran.stderr);
+}
+
+#[test]
+fn no_other_file_is_written_to() {
+    let job = Job::new(chats(0..2, 2));
+    let openai = r#"{"id":"batch_req_123","custom_id":"chat-0","response":{"status_code":200,"body":{}},"error":null}"#;
+    let foreign = ["notes", "notes\n", "{\"a\": ", "{\n", "\0\0", openai, &format!("{openai}\n"), &chats(0..2, 2)];
+    for text in foreign.into_iter().chain([&*"x".repeat(17 << 20)]) {
+        job.write("out.jsonl", text);
+        job.is_refused(&[], "is not the output of `tokenmill batch`");
+    }
+    job.write("out.jsonl", "");
+    job.finish(&[]);
+    let own = job.output();
+    for more in ["a note", "{\"a\": 1}", &format!("{{\"id\":\n{own}")] {
+        job.write("out.jsonl", own.clone() + more);
+        job.is_refused(&[], "line 3 of out.jsonl");
+    }
+    fs::remove_file(job.path("out.jsonl")).unwrap();
+    fs::hard_link(job.path("in.jsonl"), job.path("out.jsonl")).unwrap();
+    job.run(&[]).refused(2, "is the input");
+}
+
+#[test]
+fn answers_to_another_input_shard_or_model_are_never_mixed_in() {
+    let job = Job::new(chats(0..4, 2));
+    let expected = job.finish(&["--shard", "0/2"]);
+    // Even a line that would be repaired is left alone.
+    job.write("out.jsonl", job.output() + "{\"id");
+    job.is_refused(&["--shard", "1/2"], "another shard");
+    for options in [["--quant", "q8"], ["--kv", "q8"], ["-m", &tiny("qwen2")]] {
+        job.is_refused(&options, "another model");
+    }
+    for input in [chats(4..8, 2), chats(0..4, 3), chats(0..2, 2), String::new()] {
+        job.write("in.jsonl", input);
+        job.is_refused(&[], "not in in.jsonl");
+    }
+
+    // A copy is the same model, whatever it is called, until its weights change.
+    job.write("in.jsonl", chats(0..4, 2));
+    fs::create_dir(job.path("copy")).unwrap();
+    for file in ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"] {
+        job.write(&format!("copy/{file}"), fs::read(tiny(&format!("llama/{file}"))).unwrap());
+    }
+    assert_eq!(job.finish(&["--shard", "0/2", "-m", "copy", "--draft", "none"]), expected);
+    let mut weights = fs::read(job.path("copy/model.safetensors")).unwrap();
+    let len = weights.len();
+    weights[len * 9 / 10..].fill(1);
+    job.write("copy/model.safetensors", weights);
+    job.is_refused(&["-m", "copy"], "another model");
+}
+
+#[test]
+fn errors_give_way_when_their_lines_are_mended_or_the_options_change() {
+    let long = line("long", "/v1/completions", json!({"prompt": vec![7; 100], "max_tokens": 1}));
+    let job = Job::new(chats(0..2, 2) + "bad\n" + &long + "worse\n");
+    job.finish(&["--context", "64"]);
+    let before = job.output();
+    assert_eq!(before.matches("\"error\":null").count(), 2);
+
+    let mended = chats(2..4, 2) + &long + &chats(0..2, 2) + "worse\n";
+    job.write("in.jsonl", &mended);
+    assert_eq!(job.finish(&[]), Job::new(&mended).finish(&[]));
+    assert!(before.lines().filter(|line| line.contains("\"error\":null")).all(|line| job.output().contains(line)));
+    assert_eq!(fs::read_dir(job.path("")).unwrap().count(), 2);
+}
+
+#[test]
+fn the_joined_outputs_of_shards_can_be_finished_as_one() {
+    let input = chats(0..12, 2);
+    let parts = ["0/2", "0/3"].map(|shard| {
+        let job = Job::new(&input);
+        job.finish(&["--shard", shard]);
+        job.output()
+    });
+    let job = Job::new(&input);
+    job.write("out.jsonl", parts.concat());
+    assert_eq!(job.finish(&[]), Job::new(&input).finish(&[]));
+}
+
+#[test]
+fn one_process_writes_to_an_output_at_a_time() {
+    let job = Job::new("bad\n");
+    job.finish(&[]);
+    // The stale error makes the first process replace the file, which must not lose the lock.
+    job.write("in.jsonl", chats(0..2000, 400));
+    let mut first = job.start(&[]);
+    let second = job.run(&[]);
+    first.kill().and_then(|()| first.wait()).unwrap();
+    second.refused(1, "another process is writing to out.jsonl");
+}
+
+#[test]
+#[cfg(unix)]
+fn files_that_change_during_a_run_are_noticed() {
+    let input = chats(0..2000, 40);
+    let job = Job::new(&input);
+    let child = job.start(&[]);
+    job.write("in.jsonl", input.replace("mill", "mall"));
+    let ran = child.wait_with_output().unwrap();
+    assert!(
+        ran.status.code() == Some(1) && String::from_utf8(ran.stderr).unwrap().contains("was changed during the run")
+    );
+
+    let job = Job::new(chats(0..40, 100));
+    let child = job.start(&["--parallel", "1"]);
+    fs::remove_file(job.path("out.jsonl")).unwrap();
+    let ran = child.wait_with_output().unwrap();
+    assert!(ran.status.code() == Some(1) && String::from_utf8(ran.stderr).unwrap().contains("deleted during the run"));
+}
+
+#[test]
+fn lines_on_which_the_model_fails_are_tried_again() {
+    let job = Job::new(chats(0..2, 2));
+    fs::create_dir(job.path("nan")).unwrap();
+    for file in ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"] {
+        let mut bytes = fs::read(tiny(&format!("llama/{file}"))).unwrap();
+        let len = bytes.len();
+        bytes[if file == "model.safetensors" { len / 2 } else { len }..].fill(0xff);
+        job.write(&format!("nan/{file}"), bytes);
+    }
+    for _ in 0..2 {
+        let ran = job.run(&["-m", "nan"]);
+        assert!(ran.code == Some(1) && ran.stderr.contains("the model failed on 2 lines"), "{}", ran.stderr);
+        assert_eq!(
+            Vec::from_iter(records(&job.output()).iter().map(|record| &record["error"]["code"])),
+            ["server_error"; 2]
+        );
+    }
+}
