@@ -35,11 +35,15 @@ class Served:
             return json.load(response)
 
 
+def free_port() -> int:
+    with closing(socket.create_server(("127.0.0.1", 0))) as probe:
+        return int(probe.getsockname()[1])
+
+
 @contextmanager
 def serving(*command: object) -> Iterator[Served]:
     """Run `command --port N` until the block ends. It must have a /health route."""
-    with closing(socket.create_server(("127.0.0.1", 0))) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     with tempfile.TemporaryFile() as log, subprocess.Popen([*map(str, command), "--port", str(port)], stdout=log, stderr=log) as child:
         try:
             served = Served(port, child.pid)
@@ -47,9 +51,9 @@ def serving(*command: object) -> Iterator[Served]:
                 if child.poll() is not None:
                     log.seek(0)
                     raise OSError(f"{command[0]} ended with {child.returncode}: {log.read().decode()[-2000:]}")
-                with suppress(OSError):
-                    served.call("/health")
-                    break
+                with suppress(OSError), closing(served.send("/health")) as link:
+                    if link.getresponse().status == 200:
+                        break
                 time.sleep(0.05)
             yield served
         finally:

@@ -71,9 +71,15 @@ impl Server {
     }
 
     fn router(self: &Arc<Self>) -> Router {
-        openai::ROUTES
-            .iter()
-            .fold(Router::new(), |router, route| router.route(route.path, translated(route.need, route.translate)))
+        let mut router = Router::new();
+        for route in &openai::ROUTES {
+            router = router.route(route.path, translated(route.need, route.translate));
+            if route.need == Need::Text {
+                let render = translated(route.need, |body, served| openai::render(route, body, served));
+                router = router.route(&format!("{}/render", route.path), render);
+            }
+        }
+        router
             .route("/v1/audio/transcriptions", openai::audio::route(false))
             .route("/v1/audio/translations", openai::audio::route(true))
             .route("/v1/models", get(async |server: Shared| json_response(&openai::models(&server.models))))
@@ -105,16 +111,17 @@ impl Server {
     }
 }
 
-type Translate = fn(&Field, &Served) -> Result<Work>;
-
 /// A route that takes JSON and needs a model.
 pub struct Route {
     pub path: &'static str,
     pub need: Need,
-    translate: Translate,
+    translate: fn(&Field, &Served) -> Result<Work>,
 }
 
-fn translated(need: Need, translate: Translate) -> MethodRouter<Arc<Server>> {
+fn translated(
+    need: Need,
+    translate: impl Fn(&Field, &Served) -> Result<Work> + Copy + Send + Sync + 'static,
+) -> MethodRouter<Arc<Server>> {
     post(async move |State(server): Shared, Extension(record): Extension<Arc<Record>>, request: Request| {
         let protocol = Protocol::of(&request);
         let respond = async {

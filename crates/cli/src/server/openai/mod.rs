@@ -10,11 +10,11 @@ use std::sync::Arc;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
-use tokenmill::{Candidate, Chat, Odds, Reply, Settings, ToolChoice};
+use tokenmill::{Candidate, Chat, Odds, Prompt, Reply, Settings, ToolChoice};
 
 use super::{
     Field, Need, Result, Route, Served,
-    work::{self, Work, merged, new_id, short},
+    work::{self, Job, Work, merged, new_id, short},
 };
 
 pub static ROUTES: [Route; 4] = [
@@ -65,6 +65,20 @@ pub fn model(served: &Served) -> Value {
         "created_at": served.loaded.to_string(),
         "lifecycle": "active",
     })
+}
+
+/// The token ids that a request's prompts would have, in vLLM's shape. vllm-router asks for them to find the replica that
+/// holds a prefix, and without them goes by load alone.
+pub fn render(route: &Route, body: &Field, served: &Served) -> Result<Work> {
+    let Work::Generate(job) = (route.translate)(body, served)? else { return Err(body.refuse("has no prompt")) };
+    let Job { prompts, settings, prompt_field, .. } = *job;
+    let render = |prompt: Prompt| {
+        let ids = served.model.tokenizer().encode_prompt(&prompt.for_settings(&settings));
+        Ok(json!({"model": served.name, "token_ids": ids.map_err(|error| body.get(prompt_field).blame(error))?}))
+    };
+    let mut list = prompts.into_iter().map(render).collect::<Result<Value>>()?;
+    // Only `prompt` can hold several.
+    Ok(Work::Done(if prompt_field == "prompt" { list } else { list[0].take() }))
 }
 
 fn embeddings(body: &Field, served: &Served) -> Result<Work> {

@@ -1,0 +1,64 @@
+"""The manifests, against the Kubernetes schemas and against the program. test_router.py runs the router's options."""
+
+import copy
+import json
+import re
+import subprocess
+from urllib.request import urlopen
+
+import pytest
+from conftest import PROGRAM, ROOT, serving
+from kubernetes_validate import ValidationError, validate
+from manifests import RESOURCES, arguments, container, resource
+
+MODEL = ROOT / "tests/fixtures/tiny/llama"
+WORKLOADS = [each for each in RESOURCES if "template" in each.get("spec", {})]
+
+
+@pytest.mark.parametrize("version", ["1.33", "1.37"])
+def test_the_manifests_follow_the_schemas(version):
+    for each in RESOURCES:
+        validate(each, version, strict=True)
+    misspelled = copy.deepcopy(resource("Deployment", "tokenmill"))
+    misspelled["spec"]["template"]["spec"]["containers"][0]["readynessProbe"] = {}
+    with pytest.raises(ValidationError):
+        validate(misspelled, version, strict=True)
+
+
+def test_selectors_and_images_agree_with_what_they_name():
+    dockerfile = (ROOT / "deploy/Dockerfile").read_text()
+    (version,) = re.findall(r'^version = "(.*)"', (ROOT / "Cargo.toml").read_text(), re.MULTILINE)
+    assert re.findall(r"vllm-router==\S+", dockerfile) == re.findall(r"vllm-router==\S+", (ROOT / "tools/requirements.txt").read_text())
+    for workload in WORKLOADS:
+        pod = workload["spec"]["template"]["spec"]
+        assert pod["securityContext"]["runAsNonRoot"] and dockerfile.count(f"\nUSER {pod['securityContext']['runAsUser']}:") == 2
+        assert all(each["image"].endswith(f":{version}") and f"--tag {each['image']} " in dockerfile for each in pod["containers"])
+    for name in ["tokenmill", "tokenmill-router"]:
+        deployment = resource("Deployment", name)["spec"]
+        labels = deployment["template"]["metadata"]["labels"]
+        assert labels == deployment["selector"]["matchLabels"] == resource("PodDisruptionBudget", name)["spec"]["selector"]["matchLabels"]
+        assert labels == resource("Service", name)["spec"]["selector"]
+        assert f"--port={container('Deployment', name)['ports'][0]['containerPort']}" in container("Deployment", name)["args"]
+    ((key, value),) = resource("Service", "tokenmill")["spec"]["selector"].items()
+    port = container("Deployment", "tokenmill")["ports"][0]["containerPort"]
+    assert {f"--selector={key}={value}", f"--service-discovery-port={port}"} <= set(container("Deployment", "tokenmill-router")["args"])
+
+
+def test_a_replica_answers_its_probes_and_has_the_metrics_that_scale_it():
+    with serving(PROGRAM, *arguments("Deployment", "tokenmill", without=("--host", "--port", "--model")), "-m", MODEL) as server:
+        for probe in ["startupProbe", "readinessProbe", "livenessProbe"]:
+            assert server.call(container("Deployment", "tokenmill")[probe]["httpGet"]["path"]) == {"status": "ok"}
+        with urlopen(f"{server.url}/metrics") as response:
+            names = set(re.findall(r"^([\w:]+)\{", response.read().decode(), re.MULTILINE))
+    assert {metric["pods"]["metric"]["name"] for metric in resource("HorizontalPodAutoscaler", "tokenmill")["spec"]["metrics"]} < names
+
+
+def test_the_pods_of_the_job_answer_each_line_once(tmp_path):
+    ids = [f"line-{number:02}" for number in range(30)]
+    lines = ({"custom_id": each, "url": "/v1/completions", "body": {"prompt": each, "max_tokens": 2}} for each in ids)
+    (tmp_path / "input.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    for index in range(resource("Job", "tokenmill-batch")["spec"]["completions"]):
+        words = [word.replace("$(JOB_COMPLETION_INDEX)", str(index)) for word in arguments("Job", "tokenmill-batch", without="--model")]
+        subprocess.run([PROGRAM, *words, "-m", MODEL], cwd=tmp_path, check=True)
+    records = [json.loads(line) for path in tmp_path.glob("output-*.jsonl") for line in path.read_bytes().splitlines()]
+    assert sorted(record["custom_id"] for record in records if record["error"] is None) == ids
