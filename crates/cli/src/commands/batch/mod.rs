@@ -61,7 +61,7 @@ pub fn run(args: &Args) -> Outcome {
     survey.compare(&lineup, &ledger.name)?;
     ledger.repair(&survey.stale)?;
 
-    let mut progress = Progress::start(&survey);
+    let mut progress = Progress::start(&survey, args.parallel);
     answering::answer(&input, &survey.tasks, &lineup, args.parallel, |record| {
         ledger.append(&record.to_line())?;
         progress.count(record);

@@ -28,6 +28,8 @@ pub struct Progress {
     /// The lines of this run, and those of them that are done.
     tasks: u64,
     done: u64,
+    /// The lines of a batch end together, so the rate means little until this many are done.
+    first_batch: u64,
     /// Of all runs.
     answered: u64,
     refused: u64,
@@ -36,7 +38,7 @@ pub struct Progress {
 }
 
 impl Progress {
-    pub fn start(survey: &Survey) -> Self {
+    pub fn start(survey: &Survey, parallel: usize) -> Self {
         let (tasks, &Survey { answered, refused, .. }) = (survey.tasks.len() as u64, survey);
         let earlier = answered + refused;
         if !survey.stale.is_empty() {
@@ -50,8 +52,8 @@ impl Progress {
         }
         let bar = output::bar(earlier + tasks, "[{wide_bar}] {pos}/{len} lines{msg}").with_position(earlier);
         bar.tick();
-        let (started, due) = (Instant::now(), PAUSES[0]);
-        Self { bar, started, due, tasks, done: 0, answered, refused, failed: 0, shown: Vec::new() }
+        let (started, due, first_batch) = (Instant::now(), PAUSES[0], tasks.div_ceil(2).min(parallel as u64));
+        Self { bar, started, due, tasks, done: 0, first_batch, answered, refused, failed: 0, shown: Vec::new() }
     }
 
     pub fn count(&mut self, record: &Record) {
@@ -68,12 +70,15 @@ impl Progress {
             let message: String = refusal.message.replace('\n', " ").chars().take(500).collect();
             self.bar.suspend(|| note!("warning: line {}: {message}", record.label.line));
         }
-
-        let elapsed = self.started.elapsed();
-        let rate = self.done as f64 / elapsed.as_secs_f64();
-        let left = Duration::try_from_secs_f64(((self.tasks - self.done) as f64 / rate).ceil()).unwrap_or_default();
-        let outlook = format!(", {rate:.1} a second, {} left", FormattedDuration(left));
         self.bar.inc(1);
+        if self.done >= self.first_batch {
+            self.estimate();
+        }
+    }
+
+    fn estimate(&mut self) {
+        let elapsed = self.started.elapsed();
+        let outlook = outlook(self.done, self.tasks - self.done, elapsed);
         if !self.bar.is_hidden() {
             self.bar.set_message(outlook);
         } else if elapsed >= self.due {
@@ -102,4 +107,22 @@ impl Drop for Progress {
 
 fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+fn outlook(done: u64, rest: u64, elapsed: Duration) -> String {
+    let rate = done as f64 / elapsed.as_secs_f64();
+    let left = Duration::try_from_secs_f64((rest as f64 / rate).ceil()).unwrap_or_default();
+    let (rate, unit) = if rate < 1.0 { (60.0 * rate, "minute") } else { (rate, "second") };
+    format!(", {rate:.1} a {unit}, {} left", FormattedDuration(left))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_time_left_follows_the_rate() {
+        assert_eq!(outlook(50, 450, Duration::from_secs(10)), ", 5.0 a second, 00:01:30 left");
+        assert_eq!(outlook(2, 150, Duration::from_secs(64)), ", 1.9 a minute, 01:20:00 left");
+    }
 }
