@@ -1,0 +1,96 @@
+# A tag such as v0.1.0 drafts a release with a wheel and an archive for each system. A manual run only builds them.
+name: Release
+
+on:
+  push:
+    tags: ["v*"]
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+defaults:
+  run:
+    shell: bash
+
+jobs:
+  build:
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - {runner: ubuntu-24.04, target: x86_64-unknown-linux-gnu}
+          - {runner: ubuntu-24.04-arm, target: aarch64-unknown-linux-gnu}
+          - {runner: macos-15, target: aarch64-apple-darwin}
+          - {runner: macos-15-intel, target: x86_64-apple-darwin}
+          - {runner: windows-2025, target: x86_64-pc-windows-msvc}
+    runs-on: ${{ matrix.runner }}
+    env:
+      NAME: tokenmill-${{ matrix.target }}
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+
+      # On Linux this builds in a container with an old C library, so the program runs on old distributions too.
+      - name: Build the wheel
+        uses: PyO3/maturin-action@v1
+        with:
+          target: ${{ matrix.target }}
+          rust-toolchain: stable
+          manylinux: "2_28"
+          args: --release --out wheels
+
+      - name: Install it, and answer a prompt outside the checkout
+        run: |
+          python -m pip install --no-index --find-links wheels tokenmill
+          cp tests/fixtures/tiny/llama/model.gguf "$RUNNER_TEMP"
+          cd "$RUNNER_TEMP"
+          tokenmill run -m model.gguf --max-tokens 8 --json mill < /dev/null | jq --exit-status '.output_ids | length > 0'
+
+      - name: Check the tag against the version
+        if: github.ref_type == 'tag'
+        run: tokenmill --version | grep --fixed-strings "tokenmill ${GITHUB_REF_NAME#v} ("
+
+      - name: Pack the same program
+        run: |
+          python -m zipfile --extract wheels/*.whl unpacked
+          mkdir -p "$NAME/completions" dist
+          install -m 755 unpacked/*.data/scripts/tokenmill* "$NAME"
+          cp README.md LICENSE-* "$NAME"
+          for shell in bash zsh fish powershell elvish; do
+            tokenmill completions "$shell" > "$NAME/completions/tokenmill.$shell"
+          done
+          if [ "$RUNNER_OS" = Windows ]; then
+            python -m zipfile --create "dist/$NAME.zip" "$NAME"
+          else
+            tar -czf "dist/$NAME.tar.gz" "$NAME"
+          fi
+          cp wheels/*.whl dist
+
+      - uses: actions/upload-artifact@v4
+        with:
+          name: ${{ env.NAME }}
+          path: dist
+          if-no-files-found: error
+
+  publish:
+    if: github.ref_type == 'tag'
+    needs: build
+    runs-on: ubuntu-24.04
+    permissions:
+      contents: write
+    steps:
+      - uses: actions/download-artifact@v5
+        with:
+          merge-multiple: true
+      - name: Draft the release
+        env:
+          GH_TOKEN: ${{ github.token }}
+          GH_REPO: ${{ github.repository }}
+        run: |
+          sha256sum tokenmill-* > SHA256SUMS
+          gh release create "$GITHUB_REF_NAME" --draft --verify-tag --generate-notes tokenmill-* SHA256SUMS
