@@ -80,7 +80,7 @@ def main() -> None:
     tests = {test.__name__: test for test in (speed, growth)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("test", choices=tests)
-    parser.add_argument("tokenmill", type=Path)
+    parser.add_argument("tokenmill")
     parser.add_argument("model", type=Path)
     parser.add_argument("--lines", type=int, default=64)
     parser.add_argument("--prompt-tokens", type=int, default=128)

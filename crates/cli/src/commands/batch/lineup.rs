@@ -27,8 +27,8 @@ use crate::{
 };
 
 /// Guesses, for the size of the cache. If they fall short, some requests wait for others.
-const BYTES_PER_TOKEN: usize = 3;
-const REPLY_TOKENS: u64 = 1024;
+const BYTES_PER_TOKEN: usize = 4;
+const REPLY_TOKENS: u64 = 256;
 
 /// Weights are told apart by this many pieces of their file, of this many bytes.
 const SAMPLES: u64 = 64;
@@ -60,7 +60,12 @@ impl Demand {
     /// does not grow with the number of lines, and the prefixes that they share still stay.
     fn cache_memory(&self, model: &Path, options: &LoadOptions, parallel: usize) -> Result<u64> {
         let info = ModelInfo::read(model, options)?;
-        let pages = (self.tokens.min(info.context as u64) + 2 * PAGE_SIZE as u64) * info.cache_bytes_per_token;
+        let tokens = (self.tokens.min(info.context as u64) + 1).next_multiple_of(PAGE_SIZE as u64) + PAGE_SIZE as u64;
+        // Running requests always have the room of one context, and take only what they use of that.
+        if tokens.saturating_mul(parallel as u64) <= info.context as u64 {
+            return Ok(0);
+        }
+        let pages = tokens * info.cache_bytes_per_token;
         // A model with windows or recurrent layers gives those half of its cache.
         let each = if info.cache_bytes_per_sequence > 0 { 2 * pages.max(info.cache_bytes_per_sequence) } else { pages };
         Ok(each.saturating_mul(parallel as u64).min(if options.context.is_some() { u64::MAX } else { CACHE_MEMORY }))
