@@ -1,8 +1,10 @@
 #!/usr/bin/env python3
-"""Measure `tokenmill batch`. Its times are of the whole process, load included. Run it on an idle Linux machine.
+"""Measure `tokenmill batch`. Its times are of the whole process, load included. It needs Linux.
 
 speed    the same requests as a batch, and from 8 clients of a server that is already loaded, in turns
 growth   the time and the peak memory for --lines lines and for ten times as many, in turns
+
+On a busy machine, go by the CPU time with --threads 1. With more threads it includes their waiting.
 """
 
 import argparse
@@ -15,6 +17,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,6 +28,22 @@ CLIENTS = 8
 URL = "/v1/completions"
 
 
+@dataclass
+class Cost:
+    seconds: float
+    cpu_seconds: float
+    peak_mib: float = 0
+
+    def __str__(self) -> str:
+        return f"{self.seconds:.1f} s ({self.cpu_seconds:.1f} of CPU)"
+
+
+def summary(pairs: list[tuple[Cost, Cost]]) -> str:
+    clock = statistics.median(second.seconds / first.seconds for first, second in pairs)
+    cpu = statistics.median(second.cpu_seconds / first.cpu_seconds for first, second in pairs)
+    return f"{clock:.2f} times as long, and {cpu:.2f} times the CPU time, by the medians"
+
+
 def bodies(count: int, args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     """No two share a prefix, and every vocabulary has these ids."""
     for seed in range(count):
@@ -32,48 +51,53 @@ def bodies(count: int, args: argparse.Namespace) -> Iterator[dict[str, Any]]:
         yield {"prompt": prompt, "max_tokens": args.new_tokens, "ignore_eos": True, "temperature": 0}
 
 
-def as_batch(count: int, args: argparse.Namespace) -> tuple[float, float]:
-    """Seconds, and MiB at the peak."""
+def as_batch(count: int, args: argparse.Namespace) -> Cost:
     with tempfile.TemporaryDirectory() as folder:
         source, output = Path(folder, "in.jsonl"), Path(folder, "out.jsonl")
         with source.open("w") as file:
             for number, body in enumerate(bodies(count, args)):
                 print(json.dumps({"custom_id": str(number), "url": URL, "body": body}), file=file)
         started = time.monotonic()
-        child = subprocess.Popen([args.tokenmill, "batch", source, "--output", output, "-m", args.model], stderr=subprocess.DEVNULL)
+        command = [args.tokenmill, "batch", source, "--output", output, "-m", args.model, "--threads", str(args.threads)]
+        child = subprocess.Popen(command, stderr=subprocess.DEVNULL)
         _, status, usage = os.wait4(child.pid, 0)
         seconds = time.monotonic() - started
         assert status == 0, "the batch failed"
         with output.open() as file:
             assert sum(json.loads(line)["response"]["body"]["usage"]["completion_tokens"] for line in file) == count * args.new_tokens
-    return seconds, usage.ru_maxrss / 1024
+    return Cost(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
 
 
-def as_clients(count: int, args: argparse.Namespace) -> float:
+def cpu_seconds(pid: int) -> float:
+    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
+def as_clients(count: int, args: argparse.Namespace) -> Cost:
     requests = list(bodies(count, args))
-    with serving(args.tokenmill, "serve", "-m", args.model) as server, ThreadPoolExecutor(CLIENTS) as pool:
-        started = time.monotonic()
+    with serving(args.tokenmill, "serve", "-m", args.model, "--threads", args.threads) as server, ThreadPoolExecutor(CLIENTS) as pool:
+        started, loading = time.monotonic(), cpu_seconds(server.pid)
         tokens = sum(answer["usage"]["completion_tokens"] for answer in pool.map(partial(server.call, URL), requests))
         assert tokens == count * args.new_tokens
-        return time.monotonic() - started
+        return Cost(time.monotonic() - started, cpu_seconds(server.pid) - loading)
 
 
 def speed(args: argparse.Namespace) -> None:
-    ratios = []
+    pairs = []
     for _ in range(args.rounds):
-        (batch, _), server = as_batch(args.lines, args), as_clients(args.lines, args)
-        ratios.append(server / batch)
-        print(f"batch {batch:.1f} s, server {server:.1f} s", flush=True)
-    print(f"the batch is {statistics.median(ratios):.2f} times as fast, by the median")
+        batch, server = as_batch(args.lines, args), as_clients(args.lines, args)
+        pairs.append((batch, server))
+        print(f"batch {batch}, server {server}", flush=True)
+    print(f"the server takes {summary(pairs)}")
 
 
 def growth(args: argparse.Namespace) -> None:
-    ratios = []
+    pairs = []
     for _ in range(args.rounds):
-        (short, low), (long, high) = as_batch(args.lines, args), as_batch(10 * args.lines, args)
-        ratios.append(long / short)
-        print(f"{args.lines} lines: {short:.1f} s, {low:.1f} MiB; ten times as many: {long:.1f} s, {high:.1f} MiB", flush=True)
-    print(f"ten times the lines take {statistics.median(ratios):.1f} times as long, by the median")
+        few, many = as_batch(args.lines, args), as_batch(10 * args.lines, args)
+        pairs.append((few, many))
+        print(f"{args.lines} lines: {few}, {few.peak_mib:.1f} MiB; ten times as many: {many}, {many.peak_mib:.1f} MiB", flush=True)
+    print(f"ten times the lines take {summary(pairs)}")
 
 
 def main() -> None:
@@ -85,6 +109,7 @@ def main() -> None:
     parser.add_argument("--lines", type=int, default=64)
     parser.add_argument("--prompt-tokens", type=int, default=128)
     parser.add_argument("--new-tokens", type=int, default=64)
+    parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     tests[args.test](args)
