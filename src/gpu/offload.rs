@@ -89,6 +89,8 @@ impl Offload {
         let features = options.gpu_kernels.as_deref().map_or(Ok(adapter.features), str::parse)?;
         adapter.check_features(features)?;
         let free = adapter.free_memory.unwrap_or_else(memory::available);
+        // Apple's figure is a fixed share of the memory, whatever other programs hold.
+        let free = if adapter.kind == Kind::Unified { free.min(memory::available()) } else { free };
         let (room, all) =
             ((free.saturating_sub(DRIVER_BYTES) as f64 * FREE_SHARE) as u64, found.network.sizes().layers);
         let plan = Layout::unlimited(found, options).parts[0].plan;
@@ -146,18 +148,16 @@ impl Offload {
         if options.gpu_kernels.is_some() || adapter.kind == Kind::Software {
             return Ok(Box::new(open(*features)?));
         }
-        for tried in [*features, Features { matrices: false, ..*features }, Features::default()] {
-            let device = open(tried)?;
-            if device.passes_trial() {
-                if tried != *features {
-                    info.warnings
-                        .push(format!("the driver of {} fails the kernels {features}, so {tried} run", adapter.name));
-                }
-                info.gpu = Some(describe(adapter, tried));
-                return Ok(Box::new(device));
-            }
+        let attempt = |features| open(features).and_then(|device| device.try_out().map(|()| device));
+        let device = attempt(*features)
+            .or_else(|_| attempt(Features { matrices: false, ..*features }))
+            .or_else(|_| attempt(Features::default()))?;
+        if device.features() != *features {
+            let (name, others) = (&adapter.name, device.features());
+            info.warnings.push(format!("the driver of {name} fails the kernels {features}, so {others} run"));
+            info.gpu = Some(describe(adapter, others));
         }
-        Err(error!(Runtime, "{} gets a simple product wrong; update its driver, or use --device cpu", adapter.name))
+        Ok(Box::new(device))
     }
 }
 
@@ -223,7 +223,7 @@ mod tests {
     #[ignore = "needs a GPU adapter"]
     fn auto_takes_only_a_fast_gpu_and_says_what_did_not_fit() {
         let kinds = [Kind::Discrete, Kind::Unified, Kind::Integrated, Kind::Software];
-        let found = kinds.map(|kind| choose(kind, 1 << 34, |_| ()).unwrap());
+        let found = kinds.map(|kind| choose(kind, 1 << 30, |_| ()).unwrap());
         let all = found[0].network.sizes().layers;
         assert_eq!(found.each_ref().map(layers), [all, all, 0, 0]);
         assert!(found.iter().all(|found| found.notices.is_empty() && found.context == 100_000));

@@ -95,9 +95,9 @@ impl GpuDevice {
         self.traits.features
     }
 
-    /// Whether its driver gets a small product right.
-    pub fn passes_trial(&self) -> bool {
-        trial::passes(self)
+    /// Checks that its driver gets some small products right.
+    pub fn try_out(&self) -> Result<()> {
+        trial::run(self)
     }
 }
 

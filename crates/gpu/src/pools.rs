@@ -31,11 +31,15 @@ impl Pools {
         (id as usize) < self.counts[store as usize] || self.of(store).next().is_none()
     }
 
-    /// Makes room up to a page. That replaces buffers, even if it fails.
+    /// Makes room up to a page, and for more if the memory allows. That replaces buffers, even if it fails.
     pub fn grow(&mut self, context: &Context, buffers: &mut [Buffer], store: Store, id: u32) -> Result<()> {
         let (most, least) = (self.limits.count(store), if store == Store::Slots { 1 } else { FIRST_PAGES });
         ensure!((id as usize) < most, Runtime, "there is no page {id}");
-        let count = (id as usize + 1).next_power_of_two().max(least).min(most);
+        let (needed, mut resize) = (id as usize + 1, |count| self.resize(context, buffers, store, count));
+        resize(needed.next_power_of_two().max(least).min(most)).or_else(|_| resize(needed))
+    }
+
+    fn resize(&mut self, context: &Context, buffers: &mut [Buffer], store: Store, count: usize) -> Result<()> {
         for pool in self.of(store) {
             for (number, shard) in pool.shards.iter().enumerate() {
                 let bytes = count.saturating_sub(number * pool.shard_pages).min(pool.shard_pages) * pool.page_bytes;

@@ -435,7 +435,7 @@ fn a_lost_device_and_buffers_past_the_limit_give_errors() {
         let message = result.unwrap_err().to_string();
         assert!(message.contains("was lost") && message.contains("load the model again"), "{message}");
     }
-    assert!(!device.passes_trial());
+    assert!(device.try_out().is_err());
     device.traits.binding_bytes = 1000;
     assert!(Chain::on(&device, &plan, LIMITS).is_err_and(|error| error.to_string().contains("lower --context")));
 }
@@ -444,7 +444,7 @@ fn a_lost_device_and_buffers_past_the_limit_give_errors() {
 #[ignore = "needs a GPU adapter"]
 fn the_fastest_kernels_pass_their_trial_and_can_be_timed() {
     let device = GpuDevice::open(&ADAPTER, ADAPTER.supported(), 1, true).unwrap();
-    assert!(device.passes_trial());
+    device.try_out().unwrap();
     let mut runner = Chain::on(&device, &product(&mut rng(15), DType::Q8_0, 64), LIMITS).unwrap();
     step(&mut runner, 0, &[1], &[0]);
     let op = runner.profile().into_iter().find(|entry| entry.name == "op").unwrap();

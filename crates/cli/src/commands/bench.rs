@@ -4,7 +4,7 @@ use std::{panic::resume_unwind, thread, time::Instant};
 
 use indicatif::HumanBytes;
 use serde_json::json;
-use tokenmill::{Model, ModelInfo, OpTime, Prompt, Result, Settings, Stream};
+use tokenmill::{Device, Model, ModelInfo, OpTime, Prompt, Result, Settings, Stream};
 use tokenmill_core::{TRANSFERS, ensure, error};
 
 use crate::{
@@ -46,7 +46,7 @@ pub fn run(args: &Args) -> Outcome {
     let mut options = args.loading.without_drafts("this measures plain decoding, and `tokenmill run` times drafts")?;
     options.parallel = Some(args.parallel);
     let mut unlimited = args.loading.which.options();
-    unlimited.context = options.context;
+    (unlimited.context, unlimited.device) = (options.context, Device::Cpu);
     let ModelInfo { trained_context, format, transcribes, .. } = ModelInfo::read(args.loading.path(), &unlimited)?;
     let available = options.context.unwrap_or(trained_context);
     ensure!(

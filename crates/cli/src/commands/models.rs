@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use clap::builder::NonEmptyStringValueParser;
-use tokenmill::{DEFAULT_MODEL, Draft, LoadOptions, Model, ModelInfo};
+use tokenmill::{DEFAULT_MODEL, Device, Draft, LoadOptions, Model, ModelInfo};
 use tokenmill_core::{ensure, error};
 
 use crate::{
@@ -100,13 +100,7 @@ impl Models {
             let kind = info.pooling.map_or(if info.transcribes { "speech, " } else { "" }.into(), |pooling| {
                 format!("embeddings by {pooling} pooling, ")
             });
-            note!(
-                "Loaded {name}: {kind}a context of {} tokens, on {} ({}, {} threads)",
-                info.context,
-                info.device,
-                info.kernels,
-                info.threads
-            );
+            note!("Loaded {name}: {kind}a context of {} tokens, on {}", info.context, options::hardware(info));
             models.push(Served::new(name, &path.to_string_lossy(), model, capacity));
         }
         Ok(models)
@@ -122,6 +116,10 @@ fn share(models: &[PathBuf], options: LoadOptions) -> Outcome<Vec<LoadOptions>> 
     }
     for (path, own) in models.iter().zip(&mut each).rev() {
         (own.memory, own.draft) = (None, Draft::None);
+        // A budget keeps a model off the GPU, so no driver may be loaded while it is sized without one.
+        if options.memory.is_some() && own.device == Device::Auto {
+            own.device = Device::Cpu;
+        }
         let mut info = ModelInfo::read(path, own)?;
         if info.pooling.is_none() && !info.transcribes {
             own.draft = options.draft.clone();

@@ -94,6 +94,9 @@ impl Lineup {
         };
         let models = args.models.load(names, options.clone(), 0, size_cache)?;
         let models: Vec<_> = models.into_iter().map(Arc::new).collect();
+        if models.iter().any(|served| served.model.info().gpu.is_some()) {
+            note!("warning: on a GPU, answers can depend on how the work is split; --device cpu makes them the same");
+        }
         let fingerprints = models.iter().map(|served| fingerprint(served.model.info(), &options));
         let fingerprints = fingerprints.collect::<Result<Vec<_>>>()?;
         let adopted = if args.models.are_named() { Vec::new() } else { adopt(&models, demand) };
