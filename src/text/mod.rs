@@ -5,6 +5,7 @@ mod detokenizer;
 mod gguf;
 mod history;
 mod python;
+mod sandbox;
 mod template;
 mod thought;
 mod tokenizer;

@@ -1,31 +1,27 @@
 //! Renders Jinja chat templates as Transformers does.
 
-use std::sync::OnceLock;
+use std::time::Duration;
 
-use minijinja::{Environment, ErrorKind, syntax::SyntaxConfig, value::Serde};
+use minijinja::{ErrorKind, value::Serde};
 use serde_json::{Map, Value};
 use tokenmill_core::{Error, Result, error};
 
-use super::python;
+use super::{python, sandbox};
 
-const NAME: &str = "template";
-
-/// The instructions that one rendering may run. Published templates take a few hundred for each message.
-const FUEL: u64 = 20_000_000;
+/// How long one rendering may take. Published templates take milliseconds.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 pub(super) struct Template {
     source: String,
     /// What to call it in messages.
     origin: String,
-    /// Compiled at first use, so that a model with a template that we cannot read still takes raw prompts.
-    environment: OnceLock<Result<Environment<'static>>>,
 }
 
 impl Template {
     pub fn new(source: &str, origin: String) -> Self {
         // Jinja reads every kind of line ending as a line feed.
         let source = without_generation_tags(&source.replace("\r\n", "\n").replace('\r', "\n"));
-        Self { source, origin, environment: OnceLock::new() }
+        Self { source, origin }
     }
 
     /// Whether the template mentions a variable.
@@ -37,31 +33,23 @@ impl Template {
         self.source.contains(text)
     }
 
+    /// It is compiled each time, so a model with a template that we cannot read still takes raw prompts.
     pub fn render(&self, variables: &Map<String, Value>) -> Result<String> {
-        let environment = self.environment.get_or_init(|| self.compile().map_err(|cause| self.explain(&cause)));
-        let template = environment.as_ref().map_err(Error::clone)?.get_template(NAME);
-        template.and_then(|template| template.render(Serde(variables))).map_err(|cause| self.explain(&cause))
-    }
-
-    fn compile(&self) -> Result<Environment<'static>, minijinja::Error> {
-        let mut environment = Environment::new();
-        environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-        environment.set_fuel(Some(FUEL));
-        python::install(&mut environment);
-        environment.add_template_owned(NAME, python::with_percent_filters(&self.source))?;
-        Ok(environment)
+        sandbox::render(&python::with_percent_filters(&self.source), Serde(variables).into(), PATIENCE)
+            .map_err(|cause| self.explain(&cause))
     }
 
     fn explain(&self, cause: &minijinja::Error) -> Error {
         let (origin, detail) = (&self.origin, cause.detail().unwrap_or_default());
-        match (detail.strip_prefix(python::RAISED), cause.kind()) {
-            (Some(reason), _) => error!(InvalidInput, "{origin} refuses these messages: {reason}"),
-            (_, ErrorKind::OutOfFuel) => error!(Model, "{origin} runs for too long; give another (--chat-template)"),
-            (_, kind) => {
-                let line = cause.line().unwrap_or(1);
-                error!(Model, "{origin} fails at line {line} ({kind}: {detail}); give another (--chat-template)")
-            }
+        if let Some(reason) = detail.strip_prefix(python::RAISED) {
+            return error!(InvalidInput, "{origin} refuses these messages: {reason}");
         }
+        let problem = match (detail.strip_prefix(sandbox::EXCEEDED), cause.kind()) {
+            (Some(excess), _) => excess.to_owned(),
+            (_, ErrorKind::OutOfFuel) => "runs for too long".to_owned(),
+            (_, kind) => format!("fails at line {} ({kind}: {detail})", cause.line().unwrap_or(1)),
+        };
+        error!(Model, "{origin} {problem}; give another (--chat-template)")
     }
 }
 

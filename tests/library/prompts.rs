@@ -108,3 +108,14 @@ fn what_cannot_be_honoured_is_refused() {
     assert_refused(bare.generate("x", &greedy(1)), &["no chat template", "--raw"]);
     assert_eq!(bare.generate(Prompt::Raw("x".into()), &greedy(1)).unwrap().count(), 1);
 }
+
+#[test]
+fn a_models_own_template_is_stopped_by_name() {
+    for (template, cause) in [
+        ("{% set n = namespace() %}{% set n.x = n %}{{ n }}", "inside another value"),
+        ("{{ [[[[0] * 999] * 999] * 999] * 999 }}", "64 MiB"),
+    ] {
+        let model = Copy::of("llama").edit("chat_template.jinja", |text| *text = template.into()).load().unwrap();
+        assert_refused(model.generate("Hi", &greedy(1)).map(drop), &["chat template of", cause, "--chat-template"]);
+    }
+}

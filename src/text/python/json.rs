@@ -5,7 +5,7 @@ use minijinja::{
     value::{Kwargs, ValueKind},
 };
 
-use super::{MAX_DEPTH, MAX_INDENT, invalid};
+use super::{MAX_DEPTH, MAX_INDENT, invalid, sizes};
 use crate::text::SHIELD;
 
 /// Unlike Jinja's filter, it keeps the order of keys and does not escape HTML.
@@ -58,7 +58,7 @@ impl JsonWriter {
             }
             kind => return Err(invalid(format!("tojson cannot write this value of type {kind}"))),
         }
-        Ok(())
+        sizes::check(self.text.len())
     }
 
     fn container(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
@@ -70,7 +70,7 @@ impl JsonWriter {
         self.text.push(if is_map { '{' } else { '[' });
         for (index, item) in items.iter().enumerate() {
             self.text += if index > 0 { &self.comma } else { "" };
-            self.new_line(depth + 1);
+            self.new_line(depth + 1)?;
             if is_map {
                 self.string(&item.to_string());
                 self.text += &self.colon;
@@ -80,16 +80,18 @@ impl JsonWriter {
             }
         }
         if !items.is_empty() {
-            self.new_line(depth);
+            self.new_line(depth)?;
         }
         self.text.push(if is_map { '}' } else { ']' });
         Ok(())
     }
 
-    fn new_line(&mut self, depth: usize) {
+    fn new_line(&mut self, depth: usize) -> Result<(), Error> {
         if let Some(indent) = &self.indent {
+            sizes::check(self.text.len() + indent.len().saturating_mul(depth))?;
             self.text += &format!("\n{}", indent.repeat(depth));
         }
+        Ok(())
     }
 
     fn string(&mut self, string: &str) {

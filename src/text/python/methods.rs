@@ -5,7 +5,7 @@ use minijinja::{
     value::{Kwargs, ValueKind, from_args},
 };
 
-use super::{MAX_WIDTH, invalid};
+use super::{MAX_WIDTH, invalid, sizes};
 
 /// Returns nothing for a method that is not one of these.
 pub(super) fn call(value: &Value, method: &str, arguments: &[Value]) -> Result<Option<Value>, Error> {
@@ -93,6 +93,7 @@ fn split(text: &str, backwards: bool, arguments: &[Value]) -> Result<Value, Erro
             }
         };
         let Some((piece, after)) = cut.filter(|_| Some(pieces.len()) != limit) else { break };
+        sizes::check(pieces.len() * sizes::ITEM_BYTES)?;
         pieces.push(piece);
         rest = after;
     }

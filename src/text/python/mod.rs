@@ -7,10 +7,11 @@ mod percent;
 use std::{fmt, sync::Arc};
 
 use minijinja::{
-    Environment, Error, ErrorKind, State, Value, filters,
+    Environment, Error, ErrorKind, Output, State, Value, filters,
     value::{Kwargs, Object, ObjectRepr, Rest, ValueKind},
 };
 
+use super::sandbox::sizes;
 pub(super) use percent::with_percent_filters;
 
 /// Starts the detail of an error that a template raised on purpose.
@@ -22,6 +23,7 @@ const MAX_WIDTH: usize = 4096;
 
 pub(super) fn install(environment: &mut Environment) {
     environment.set_unknown_method_callback(|state, value, method, arguments| {
+        sizes::check_method(value, method, arguments)?;
         let ours = methods::call(value, method, arguments)?;
         ours.map_or_else(|| minijinja_contrib::pycompat::unknown_method_callback(state, value, method, arguments), Ok)
     });
@@ -66,15 +68,21 @@ pub(super) fn install(environment: &mut Environment) {
     environment.add_filter("string", |state: &State, value: &Value| {
         filters::string(state, with_python_floats(value, 0).as_ref().unwrap_or(value))
     });
-    environment.set_formatter(|output, state, value| {
-        minijinja::escape_formatter(output, state, with_python_floats(value, 0).as_ref().unwrap_or(value))
+    environment.add_function("cycler", |items: Rest<Value>| {
+        sizes::of(&items.0.clone().into()).and_then(|_| minijinja_contrib::globals::cycler(items.0))
     });
-    environment.add_function("cycler", |items: Rest<Value>| minijinja_contrib::globals::cycler(items.0));
     environment.add_function("joiner", minijinja_contrib::globals::joiner);
     environment.add_function("raise_exception", |reason: String| Err::<Value, _>(invalid(format!("{RAISED}{reason}"))));
     environment.add_function("strftime_now", |format: &str| {
+        // A directive of five bytes can be padded to 255.
+        sizes::check(format.len().saturating_mul(64))?;
         jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now()).map_err(|cause| invalid(cause.to_string()))
     });
+}
+
+/// Writes a value as Python prints it.
+pub(super) fn write(output: &mut Output, state: &mut State, value: &Value) -> Result<(), Error> {
+    minijinja::escape_formatter(output, state, with_python_floats(value, 0).as_ref().unwrap_or(value))
 }
 
 fn invalid(detail: impl Into<String>) -> Error {
@@ -135,9 +143,10 @@ fn indent(text: String, width: Option<Value>, first: Option<bool>, options: Kwar
     let first = options.get::<Option<bool>>("first")?.or(first).unwrap_or(false);
     let blank = options.get::<Option<bool>>("blank")?.unwrap_or(false);
     options.assert_all_used()?;
-    let lines = text.split('\n').enumerate().map(|(index, line)| {
+    sizes::check(text.matches('\n').count().saturating_mul(spaces.len()))?;
+    let lines = text.split('\n').enumerate().flat_map(|(index, line)| {
         let indented = if index == 0 { first } else { blank || !line.is_empty() };
-        format!("{}{line}", if indented { &spaces } else { "" })
+        [if index == 0 { "" } else { "\n" }, if indented { &spaces } else { "" }, line]
     });
-    Ok(lines.collect::<Vec<_>>().join("\n"))
+    Ok(lines.collect())
 }
