@@ -15,7 +15,7 @@ use tokenizers::{
     PreTokenizer, PreTokenizerWrapper, Tokenizer, TokenizerImpl, models::bpe::BPE,
 };
 use tokenmill_core::{Result, error};
-use tokenmill_models::{self as models, read_text};
+use tokenmill_models::{self as models, read_member};
 
 use super::{SHIELD, gguf, thought::THOUGHT_TAGS};
 
@@ -215,7 +215,9 @@ pub fn is_reading_tokenizer() -> bool {
 }
 
 fn from_json(path: &Path) -> Result<Tokenizer> {
-    let text = read_text(path)?;
+    let text = read_member(path)?;
+    models::check_json_size(text.as_bytes())
+        .map_err(|problem| error!(Model, "{} {problem}; download it again", path.display()))?;
     // Saying that the model is BPE, as it nearly always is, spares the crate several copies of the vocabulary.
     type BpeTokenizer =
         TokenizerImpl<BPE, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;

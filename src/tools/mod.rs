@@ -1,6 +1,8 @@
 //! Tools: how they are declared, how a model spells a call, and how calls are read out of a reply.
 
 mod builtin;
+#[cfg(fuzzing)]
+pub(crate) mod fuzzing;
 mod parser;
 mod probe;
 mod syntax;
@@ -11,7 +13,7 @@ use std::{path::Path, sync::Arc};
 
 use serde_json::{Value, json};
 use tokenmill_core::{Result, ensure, error};
-use tokenmill_models::read_text;
+use tokenmill_models::{check_json_size, read_text};
 
 pub(crate) use builtin::spell_out;
 pub(crate) use parser::Parser;
@@ -78,7 +80,10 @@ impl Tool {
     /// Reads a JSON file that holds a list of tools, an object with such a list in `tools`, or one tool.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Vec<Self>> {
         let path = path.as_ref();
-        let json = serde_json::from_str(&read_text(path)?).map_err(|cause| {
+        let text = read_text(path)?;
+        check_json_size(text.as_bytes())
+            .map_err(|problem| error!(InvalidInput, "{} {problem}; offer fewer tools", path.display()))?;
+        let json = serde_json::from_str(&text).map_err(|cause| {
             error!(InvalidInput, "{} is not valid JSON ({cause}); write it as a list of tools", path.display())
         })?;
         let list = match json {

@@ -251,3 +251,14 @@ fn aprenders_own_files_match_transformers_or_are_refused() {
         }
     }
 }
+
+#[test]
+fn tensors_cannot_claim_the_same_bytes_over_and_over() {
+    // Each of these would be decoded into memory of its own.
+    let tensors = (0..9).map(|at| (at.to_string(), 3, vec![4096], vec![1; 8 * 4096])).collect();
+    let mut bytes = File { flags: 0x400, metadata: json!({}), tensors }.bytes();
+    // The index has 29 bytes for each, of which the offset is at 13.
+    (0..9).for_each(|at| bytes[66 + 29 * at + 13..][..8].fill(0));
+    bytes.truncate(bytes.len() - 8 * 8 * 4096);
+    assert_refused(alone(&bytes), &["m.bin", "overlap"]);
+}

@@ -204,3 +204,25 @@ fn a_folder_ties_its_embedding_by_default_only_where_transformers_does() {
     }
     untold("mistral", Some("mistral3")).unwrap();
 }
+
+#[test]
+fn tensors_cannot_claim_the_same_bytes_over_and_over() {
+    let bytes = llama_gguf(|file| {
+        // They have no data of their own, so each starts where the file's first real tensor does.
+        let copy = file.tensor("token_embd.weight").clone();
+        let copies =
+            (0..9).map(|at| crate::gguf::Tensor { name: format!("copy{at}"), data: Vec::new(), ..copy.clone() });
+        file.tensors.splice(..0, copies);
+    });
+    assert_refused(load_bytes(&bytes), &["weights.bin", "overlap"]);
+}
+
+#[test]
+fn a_json_file_of_countless_values_is_refused_unparsed() {
+    let commas = "0,".repeat(1 << 22);
+    for file in ["config.json", "tokenizer.json"] {
+        let copy = Copy::of("llama").edit(file, |bytes| *bytes = format!("{{\"a\": [{commas}0]}}").into());
+        assert_refused(copy.load(), &[file, "4194304 JSON values"]);
+    }
+    Copy::of("llama").set("generation_config.json", "note", format!("\\\"{commas},").into()).load().unwrap();
+}

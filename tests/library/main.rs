@@ -12,6 +12,8 @@ mod gguf;
 #[cfg(feature = "gpu")]
 mod gpu;
 mod history;
+mod limits;
+mod links;
 mod outside;
 mod prompts;
 mod real;

@@ -55,6 +55,23 @@ pub(crate) fn check_tail(file: &Bytes, tensors: &Tensors, path: &Path) -> Result
     }
 }
 
+/// Counts the bytes of a file's tensors. If many shared theirs, a small file could take any amount of memory.
+pub(crate) struct Claims(usize);
+
+impl Claims {
+    /// A writer may list a tied matrix twice.
+    pub fn on(file: &Bytes) -> Self {
+        Self(file.len().saturating_mul(2))
+    }
+
+    pub fn add(&mut self, name: &str, bytes: &Bytes) -> Result<()> {
+        self.0 = self.0.checked_sub(bytes.len()).ok_or_else(|| {
+            error!(Model, "the file is damaged: its tensors overlap, up to `{name}`; download it again")
+        })?;
+        Ok(())
+    }
+}
+
 fn quantized(weight: Weight, quant: Option<Quant>) -> Result<Weight> {
     let dtype = weight.dtype();
     let Some(quant) = quant else { return Ok(weight) };

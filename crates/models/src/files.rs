@@ -5,8 +5,13 @@ use std::{fs::File, io::Read, path::Path};
 use serde_json::Value;
 use tokenmill_core::{Error, Result, ensure, error};
 
+use crate::members::check_file;
+
 /// The largest text file that is read. The largest published tokenizers are about 35 MiB.
 const MAX_TEXT_BYTES: u64 = 128 << 20;
+
+/// The most values in a JSON text. Each takes about 80 bytes once it is parsed, and published files have half as many.
+const MAX_JSON_VALUES: usize = 1 << 22;
 
 /// Decodes UTF-8, or UTF-16 with a byte order mark, and drops the mark.
 pub fn decode_text(mut bytes: Vec<u8>) -> Option<String> {
@@ -37,9 +42,14 @@ pub fn read_text(path: &Path) -> Result<String> {
     decode_text(bytes).ok_or_else(|| error!(Io, "{} is not UTF-8 text; save it as UTF-8", path.display()))
 }
 
-/// Reads a file that holds one JSON object.
+/// The same for a file of a model, which may be neither a pipe nor a link to something else.
+pub fn read_member(path: &Path) -> Result<String> {
+    check_file(path).and_then(|()| read_text(path))
+}
+
+/// Reads a model's file that holds one JSON object.
 pub fn read_json(path: &Path) -> Result<Value> {
-    let text = read_text(path)?;
+    let text = read_member(path)?;
     parse_object(&text).map_err(|problem| match recognize(text.as_bytes()) {
         Some(known) => error!(Model, "{} {known}", path.display()),
         None => error!(Model, "{} {problem}; repair it or download it again", path.display()),
@@ -48,8 +58,25 @@ pub fn read_json(path: &Path) -> Result<Value> {
 
 /// Parses one JSON object. An error completes the sentence "FILE ...".
 pub fn parse_object(text: &str) -> Result<Value, String> {
+    check_json_size(text.as_bytes())?;
     let value: Value = serde_json::from_str(text).map_err(|cause| format!("is not valid JSON ({cause})"))?;
     if value.is_object() { Ok(value) } else { Err("does not hold a JSON object".to_owned()) }
+}
+
+/// Refuses a JSON text that would take too much memory to parse. An error completes the sentence "FILE ...".
+pub fn check_json_size(json: &[u8]) -> Result<(), String> {
+    // Each value but the outermost follows one of these. Few texts have enough of them to need a closer look.
+    let is_lead = |byte: &u8| matches!(byte, b',' | b'[' | b'{');
+    let (mut in_string, mut is_escaped) = (false, false);
+    let is_outside = |&&byte: &&u8| {
+        in_string ^= byte == b'"' && !is_escaped;
+        is_escaped = byte == b'\\' && !is_escaped;
+        !in_string
+    };
+    let fits = json.len() <= MAX_JSON_VALUES
+        || json.iter().filter(|byte| is_lead(byte)).count() <= MAX_JSON_VALUES
+        || json.iter().filter(is_outside).filter(|byte| is_lead(byte)).count() <= MAX_JSON_VALUES;
+    if fits { Ok(()) } else { Err(format!("is over the limit of {MAX_JSON_VALUES} JSON values")) }
 }
 
 /// Reads a JSON file that a model may lack, in which case the result is null.

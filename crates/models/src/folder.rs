@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeSet,
-    path::{Component, Path, PathBuf},
+    path::{Path, PathBuf},
 };
 
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
@@ -13,6 +13,7 @@ use crate::{
     checkpoint::{Checkpoint, Tensor, Tensors, check_tail},
     config::{Config, Format, is_assistant},
     files::{read_json, recognize},
+    members::{is_plain_name, map_member, member},
 };
 
 /// The kinds of model that keep a text model's settings in `text_config`, and can run on text alone.
@@ -33,10 +34,8 @@ pub(crate) fn files_with_extension(folder: &Path, extension: &str) -> Result<Vec
 pub fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
     let json = read_json(index)?;
     let bad = || error!(Model, "{}: `weight_map` must name files beside it; download it again", index.display());
-    let inside =
-        |name: &&str| !name.is_empty() && Path::new(name).components().all(|c| matches!(c, Component::Normal(_)));
     let names = json["weight_map"].as_object().filter(|map| !map.is_empty()).ok_or_else(bad)?.values();
-    names.map(|name| name.as_str().filter(inside).map(str::to_owned).ok_or_else(bad)).collect()
+    names.map(|name| name.as_str().filter(|name| is_plain_name(name)).map(str::to_owned).ok_or_else(bad)).collect()
 }
 
 fn weight_files(folder: &Path) -> Result<Vec<PathBuf>> {
@@ -45,7 +44,7 @@ fn weight_files(folder: &Path) -> Result<Vec<PathBuf>> {
         return Ok(vec![single]);
     }
     if index.exists() {
-        let shards: Vec<_> = shard_names(&index)?.iter().map(|name| folder.join(name)).collect();
+        let shards: Vec<_> = shard_names(&index)?.iter().map(|name| member(folder, name)).collect::<Result<_>>()?;
         return match shards.iter().find(|shard| !shard.exists()) {
             Some(shard) => Err(error!(Io, "shard {} is missing; download it too", shard.display())),
             None => Ok(shards),
@@ -75,7 +74,9 @@ pub(crate) fn checkpoint(folder: &Path, weights: Option<&Path>) -> Result<Checkp
     }
     let mut tensors = Tensors::new();
     for path in files? {
-        for (name, tensor) in read_safetensors(&path)? {
+        let is_named = weights.is_some_and(|named| named.file_name() == path.file_name());
+        let file = if is_named { Bytes::map(&path) } else { map_member(&path) }?;
+        for (name, tensor) in read_safetensors(&path, file)? {
             ensure!(
                 !tensors.contains_key(&name),
                 Model,
@@ -145,8 +146,7 @@ fn merge_rope_settings(config: &mut Value) -> Result<()> {
     Ok(())
 }
 
-fn read_safetensors(path: &Path) -> Result<Tensors> {
-    let file = Bytes::map(path)?;
+fn read_safetensors(path: &Path, file: Bytes) -> Result<Tensors> {
     let (header_len, metadata) =
         SafeTensors::read_metadata(&file).map_err(|cause| match (recognize(&file), cause) {
             (Some(problem), _) => error!(Model, "{} {problem}", path.display()),

@@ -9,15 +9,19 @@ mod families;
 mod files;
 mod folder;
 mod gguf;
+mod members;
 mod merges;
 mod pooling;
 mod source;
 mod text;
 
 pub use families::{Architecture, Quant, Sizes};
-pub use files::{decode_text, parse_object, read_json, read_optional_json, read_text, recognize};
+pub use files::{
+    check_json_size, decode_text, parse_object, read_json, read_member, read_optional_json, read_text, recognize,
+};
 pub use folder::shard_names;
 pub use gguf::split_name;
+pub use members::{is_plain_name, map_member, member, stays_inside};
 pub use pooling::{Pool, Pooling};
 pub use source::Source;
 pub use text::{GgufVocabulary, SamplingDefaults, TextConfig, TokenKind, Vocabulary};

@@ -6,7 +6,7 @@ use tokenmill_core::{Result, error};
 
 use crate::{
     GgufVocabulary, TokenKind,
-    files::{read_json, read_optional_json, read_text},
+    files::{read_json, read_member, read_optional_json},
 };
 
 /// These files do not say how text is split, so only a folder that names Qwen's tokenizer is read.
@@ -38,7 +38,7 @@ pub(crate) fn qwen_vocabulary(folder: &Path) -> Result<Option<GgufVocabulary>> {
     let (mut tokens, mut kinds) =
         (Vec::from_iter((0..len).map(|id| format!("[PAD{id}]"))), vec![TokenKind::Unused; len]);
     entries.into_iter().for_each(|(id, token, kind)| (tokens[id], kinds[id]) = (token.to_owned(), kind));
-    let merges = read_text(&folder.join("merges.txt"))?;
+    let merges = read_member(&folder.join("merges.txt"))?;
     let merges = merges.lines().filter(|line| !line.trim().is_empty() && !line.starts_with("#version"));
     Ok(Some(GgufVocabulary {
         model: "gpt2".into(),

@@ -1,13 +1,14 @@
 //! What an embedding model says about turning a text's hidden states into one vector.
 
-use std::path::{Component, Path};
+use std::path::Path;
 
 use serde_json::Value;
 use tokenmill_core::{Result, ensure, error};
 
 use crate::{
     config::{Config, Format, name},
-    files::{read_json, read_optional_json, read_text},
+    files::{check_json_size, read_json, read_member, read_optional_json},
+    members::{member, stays_inside},
 };
 
 /// How the hidden states of a text's tokens are combined.
@@ -72,15 +73,20 @@ impl Pooling {
     pub(crate) fn read_modules(&mut self, folder: &Path, context: &mut usize) -> Result<()> {
         let (list, mut settings) = (folder.join("modules.json"), folder.join("1_Pooling/config.json"));
         if list.exists() {
-            let modules: Vec<Value> = serde_json::from_str(&read_text(&list)?)
+            let text = read_member(&list)?;
+            check_json_size(text.as_bytes())
+                .map_err(|problem| error!(Model, "{} {problem}; download it again", list.display()))?;
+            let modules: Vec<Value> = serde_json::from_str(&text)
                 .map_err(|cause| error!(Model, "{} is not a JSON list ({cause}); download it again", list.display()))?;
             for module in &modules {
-                let path = Path::new(module["path"].as_str().unwrap_or_default());
+                let path = module["path"].as_str().unwrap_or_default();
                 match module["type"].as_str().unwrap_or_default().rsplit('.').next().unwrap_or_default() {
                     "Transformer" => {}
                     "Normalize" => self.normalize = true,
-                    "Pooling" if path.components().all(|part| matches!(part, Component::Normal(_))) => {
-                        settings = folder.join(path).join("config.json");
+                    "Pooling" => {
+                        let leaves = || error!(Model, "the path {path:?} leaves the model's folder; download it again");
+                        let name = stays_inside(path).then(|| format!("./{path}/config.json"));
+                        settings = member(folder, &name.ok_or_else(|| leaves().in_file(&list))?)?;
                     }
                     other => {
                         let problem = error!(Model, "the module `{other}` is not supported; use a model without one");

@@ -12,6 +12,7 @@ use crate::{
     files::recognize,
     folder::{self, files_with_extension},
     gguf::{Gguf, split_name},
+    members::check_file,
 };
 
 enum Layout {
@@ -64,7 +65,7 @@ impl Source {
                 path.display(),
                 first.display()
             );
-            ensure!(first.is_file(), Io, "{} is not a regular file; give the path of a model file", first.display());
+            check_file(first)?;
             return Self::open(first);
         }
         // GGUF repositories often have a config.json. With a tokenizer too, it is a folder whose weights are missing.
@@ -74,6 +75,7 @@ impl Source {
         }
         let example = ggufs[0].display();
         ensure!(ggufs.len() == 1, Model, "{} holds several GGUF models; name one, such as {example}", path.display());
+        check_file(&ggufs[0])?;
         Ok(Self { layout: Layout::Gguf(Box::new(Gguf::open(&ggufs[0])?)), path: ggufs.remove(0) })
     }
 

@@ -7,7 +7,7 @@ use tokenmill_core::{Result, ensure, error};
 
 use crate::{
     families,
-    files::{read_optional_json, read_text},
+    files::{read_member, read_optional_json},
     gguf::Header,
     merges::qwen_vocabulary,
 };
@@ -290,7 +290,7 @@ fn folder_templates(folder: &Path, settings: &Value) -> Result<Vec<(String, Stri
     let mut templates = Vec::new();
     for (name, file) in [("default", "chat_template.jinja"), ("tool_use", "additional_chat_templates/tool_use.jinja")] {
         if folder.join(file).exists() {
-            templates.push((name.to_owned(), read_text(&folder.join(file))?));
+            templates.push((name.to_owned(), read_member(&folder.join(file))?));
         }
     }
     for values in [settings, &read_optional_json(&folder.join("chat_template.json"))?] {

@@ -4,9 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 use tokenmill_core::{Error, Result, ensure, error};
-use tokenmill_models::{SamplingDefaults, read_text};
-
-use crate::program::stays_inside;
+use tokenmill_models::{SamplingDefaults, read_member, stays_inside};
 
 /// The file that makes a folder a bundle.
 pub const META: &str = "meta.yaml";
@@ -36,7 +34,7 @@ pub(super) struct Names {
 impl Meta {
     /// Reads the file.
     pub fn read(path: &Path) -> Result<Self> {
-        let (text, shown) = (read_text(path)?, path.display());
+        let (text, shown) = (read_member(path)?, path.display());
         ensure!(text.len() <= MAX_BYTES, Model, "{shown} is over the limit of 1 MiB");
         let mut root: Value = serde_saphyr::from_str(&text).map_err(|cause| {
             let cause = cause.without_snippet().to_string();

@@ -9,6 +9,7 @@ mod wiring;
 use std::path::Path;
 
 use tokenmill_core::{Result, Runner, ensure, error};
+use tokenmill_models::member;
 
 use crate::{
     CoreMlPrefill, Target,
@@ -91,7 +92,7 @@ impl<'a> Layout<'a> {
         let mut layout =
             Self { meta: &folder.meta, parts: Vec::new(), embeddings: None, chunks: Default::default(), head: None };
         let mut open = |name: &String| {
-            layout.parts.push(Part::open(&folder.path.join(name))?);
+            layout.parts.push(Part::open(&member(&folder.path, name)?)?);
             Ok(layout.parts.len() - 1)
         };
         let embeddings = names.embeddings.as_ref().map(&mut open).transpose()?;

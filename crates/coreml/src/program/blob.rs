@@ -8,7 +8,7 @@ const VERSION: u32 = 2;
 const SENTINEL: u32 = 0xdead_beef;
 const RECORD_BYTES: usize = 64;
 
-pub(super) fn read(file: &Bytes, offset: u64, scalar: Scalar) -> Result<Bytes> {
+pub(crate) fn read(file: &Bytes, offset: u64, scalar: Scalar) -> Result<Bytes> {
     let part = |start: u64, len: u64| {
         let part = usize::try_from(start).ok().zip(usize::try_from(len).ok());
         part.and_then(|(start, len)| file.slice(start, len)).ok_or_else(|| {

@@ -1,16 +1,16 @@
 //! An ML Program as data, whether it came from a protobuf or from text.
 
-mod blob;
+pub(crate) mod blob;
 mod part;
-mod proto;
-mod text;
+pub(crate) mod proto;
+pub(crate) mod text;
 
 use std::fmt;
 
 use tokenmill_core::{Bytes, Result, ensure, error};
 
 use crate::view::checked_count;
-pub(crate) use part::{Part, stays_inside};
+pub(crate) use part::Part;
 
 /// The highest rank that is read. Core ML itself stops at 5, and palettes add two.
 const MAX_RANK: usize = 8;

@@ -3,11 +3,11 @@
 use std::{
     collections::HashMap,
     io::{Cursor, Read},
-    path::{Component, Path, PathBuf},
+    path::{Path, PathBuf},
 };
 
 use tokenmill_core::{Bytes, Error, ErrorKind, Result, ensure, error};
-use tokenmill_models::{decode_text, parse_object, recognize};
+use tokenmill_models::{decode_text, member, parse_object, recognize, stays_inside};
 use zip::ZipArchive;
 
 use super::{Function, Scalar, blob, proto, text};
@@ -34,12 +34,6 @@ pub(crate) struct Part {
     pub root: Option<String>,
 }
 
-/// Whether a name from a file leads only further down. Links are followed, since the hub's cache is made of them.
-pub(crate) fn stays_inside(name: &str) -> bool {
-    let goes_down = |part| matches!(part, Component::Normal(_) | Component::CurDir);
-    !name.contains('\\') && Path::new(name).components().all(goes_down)
-}
-
 struct Container<'a> {
     path: &'a Path,
     archive: Option<(ZipArchive<Cursor<Mapped>>, String)>,
@@ -61,11 +55,16 @@ impl<'a> Container<'a> {
         let (file, shown) = (Bytes::map(path)?, path.display());
         let foreign = "is neither the folder of a Core ML model nor a zip archive of one";
         ensure!(file.starts_with(b"PK"), Model, "{shown} {}", recognize(&file).unwrap_or(foreign));
-        let limit = u128::from(MAX_EXPANSION) * file.len() as u128;
-        let archive = ZipArchive::new(Cursor::new(Mapped(file)));
-        let archive = archive.map_err(|cause| error!(Model, "{shown} is truncated or damaged ({cause}); {REMEDY}"))?;
-        let fits = archive.decompressed_size().is_none_or(|size| size <= limit);
-        ensure!(fits, Model, "{shown} would expand to over {MAX_EXPANSION} times its size; unzip it yourself");
+        let (limit, mut size) = (MAX_EXPANSION.saturating_mul(file.len() as u64), 0u64);
+        let damaged = |cause| error!(Model, "{shown} is truncated or damaged ({cause}); {REMEDY}");
+        let mut archive = ZipArchive::new(Cursor::new(Mapped(file))).map_err(damaged)?;
+        for index in 0..archive.len() {
+            let entry = archive.by_index_raw(index).map_err(damaged)?;
+            // Core ML itself is given the archive unpacked, links included.
+            ensure!(!entry.is_symlink(), Model, "{shown} holds a link, which could leave the bundle; {REMEDY}");
+            size = size.saturating_add(entry.size());
+        }
+        ensure!(size <= limit, Model, "{shown} would expand to over {MAX_EXPANSION} times its size; unzip it yourself");
         let names = Vec::from_iter(archive.file_names().flatten().map(String::from));
         if let Some(name) = names.iter().find(|name| !stays_inside(name)) {
             return Err(error!(Model, "{shown} holds {name:?}, which leaves the bundle; {REMEDY}"));
@@ -91,13 +90,11 @@ impl<'a> Container<'a> {
         let damaged =
             |cause: &dyn std::fmt::Display| error!(Model, "{} cannot be unzipped ({cause}); {REMEDY}", path.display());
         let bytes = match &mut self.archive {
-            None => Bytes::map(&path)?,
+            None => Bytes::map(&member(self.path, name)?)?,
             Some((archive, root)) => {
-                let size = archive.by_name(&format!("{root}{name}")).map_err(|cause| damaged(&cause))?.size();
-                let limit = MAX_EXPANSION.saturating_mul(self.path.metadata().map_or(0, |metadata| metadata.len()));
-                ensure!(size <= limit, Model, "{} is too large for its archive; unzip it yourself", path.display());
                 let mut entry = archive.by_name(&format!("{root}{name}")).map_err(|cause| damaged(&cause))?;
-                let mut bytes = bytemuck::try_zeroed_vec(size as usize).map_err(|()| damaged(&"out of memory"))?;
+                let mut bytes =
+                    bytemuck::try_zeroed_vec(entry.size() as usize).map_err(|()| damaged(&"out of memory"))?;
                 // The checksum is compared when a read finds the end.
                 entry.read_exact(&mut bytes).and_then(|()| entry.read(&mut [0])).map_err(|cause| damaged(&cause))?;
                 bytes.into()
@@ -158,5 +155,40 @@ impl Part {
         // Looking at each record has mapped much of the file.
         files.values().flatten().for_each(Bytes::release);
         Ok(Self { path: path.to_owned(), functions, is_compiled, root: container.archive.map(|(_, root)| root) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{fs::File, io::Write};
+
+    use zip::{ZipWriter, write::SimpleFileOptions};
+
+    use super::*;
+
+    /// The refusal of an archive with an empty program, and with what `add` puts in.
+    fn refusal(add: impl FnOnce(&mut ZipWriter<File>, SimpleFileOptions)) -> String {
+        let (folder, options) = (tempfile::tempdir().unwrap(), SimpleFileOptions::default());
+        let path = folder.path().join("part.zip");
+        let mut archive = ZipWriter::new(File::create(&path).unwrap());
+        archive.start_file(TEXT, options).unwrap();
+        archive.write_all(b"program(1.3) {}").unwrap();
+        add(&mut archive, options);
+        archive.finish().unwrap();
+        Part::open(&path).err().map(|error| error.to_string()).unwrap_or_default()
+    }
+
+    #[test]
+    fn an_archive_stays_within_its_folder_and_its_size() {
+        assert_eq!(refusal(|archive, options| archive.start_file("notes", options).unwrap()), "");
+        assert!(
+            refusal(|archive, options| archive.start_file("../notes", options).unwrap()).contains("leaves the bundle")
+        );
+        assert!(refusal(|archive, options| archive.add_symlink("weights", "..", options).unwrap()).contains("a link"));
+        let bomb = refusal(|archive, options| {
+            archive.start_file("zeros", options).unwrap();
+            archive.write_all(&vec![0; 1 << 20]).unwrap();
+        });
+        assert!(bomb.contains("200 times"), "{bomb}");
     }
 }

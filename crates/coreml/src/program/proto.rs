@@ -179,7 +179,7 @@ struct Raw {
 }
 
 /// The functions, or `None` for a model that is no ML Program.
-pub(super) fn parse(bytes: &[u8], blobs: &mut Blobs) -> Result<Option<Vec<Function>>> {
+pub(crate) fn parse(bytes: &[u8], blobs: &mut Blobs) -> Result<Option<Vec<Function>>> {
     let model = Model::decode(bytes).map_err(|_| error!(Model, "it is truncated, or no Core ML model"))?;
     let function = |(name, mut definition): (String, Definition)| {
         let block = definition.blocks.remove(&definition.opset);

@@ -10,7 +10,7 @@ struct Parser<'a, 'b> {
     blobs: &'b mut Blobs<'b>,
 }
 
-pub(super) fn parse<'b>(text: &str, blobs: &'b mut Blobs<'b>) -> Result<Vec<Function>> {
+pub(crate) fn parse<'b>(text: &str, blobs: &'b mut Blobs<'b>) -> Result<Vec<Function>> {
     let mut parser = Parser { text, rest: text.trim_start_matches('\u{feff}'), blobs };
     parser.expect("program")?;
     parser.skip_group("(")?;

@@ -5,7 +5,7 @@ mod runner;
 use std::path::Path;
 
 use tokenmill_core::{AudioShape, Result, Runner, ensure, error};
-use tokenmill_models::{Sizes, read_optional_json};
+use tokenmill_models::{Sizes, member, read_optional_json};
 
 use crate::{
     Summary, Target,
@@ -66,7 +66,7 @@ impl SpeechBundle {
     /// Reads and checks every part. No weight is loaded.
     pub fn open(folder: &Path, target: Target) -> Result<Self> {
         let names = Self::parts(|name| folder.join(name).exists()).map_err(|error| error.in_file(folder))?;
-        let parts = names.iter().map(|name| Part::open(&folder.join(name))).collect::<Result<Vec<_>>>()?;
+        let parts = names.iter().map(|name| Part::open(&member(folder, name)?)).collect::<Result<Vec<_>>>()?;
         for (index, part) in parts.iter().enumerate() {
             let known = [
                 &["mel", "mel_length"][..],

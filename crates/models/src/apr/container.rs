@@ -4,7 +4,10 @@ use serde_json::Value;
 use tokenmill_core::{Bytes, Error, Result, ensure, error};
 
 use super::blocks;
-use crate::checkpoint::Tensors;
+use crate::{
+    checkpoint::{Claims, Tensors},
+    files::check_json_size,
+};
 
 const HEADER_BYTES: usize = 64;
 const MAX_METADATA_BYTES: usize = 64 << 20;
@@ -67,6 +70,7 @@ impl Container {
         ensure!(len <= MAX_METADATA_BYTES, Model, "its metadata takes {len} bytes, over the limit of 64 MiB");
         let text =
             file.slice(number(&header[12..20]), len).ok_or_else(|| damaged("it is truncated inside its metadata"))?;
+        check_json_size(&text).map_err(|problem| damaged(&format!("its metadata {problem}")))?;
         let padding = text.iter().rev().take_while(|&&byte| byte == 0).count();
         let metadata = serde_json::from_slice(&text[..len - padding]).ok().filter(Value::is_object);
         Ok(Self { metadata: metadata.ok_or_else(|| damaged("its metadata is not a JSON object"))?, file })
@@ -82,7 +86,7 @@ impl Container {
             "it keeps its tensors as JSON, which is not supported; import the model again with `apr import`"
         );
         let mut take = |len: usize| index.split_off(..len).ok_or_else(|| damaged("it is truncated inside its index"));
-        let mut tensors = Tensors::new();
+        let (mut tensors, mut claims) = (Tensors::new(), Claims::on(file));
         for _ in 0..count {
             let len = number(take(2)?);
             let (name, kind, rank) = (String::from_utf8_lossy(take(len)?).into_owned(), take(1)?[0], take(1)?[0]);
@@ -94,6 +98,7 @@ impl Container {
             if bytes.is_empty() && name == "lm_head.weight" {
                 continue;
             }
+            claims.add(&name, &bytes)?;
             let tensor = blocks::tensor(kind, shape, bytes);
             let tensor =
                 tensor.ok_or_else(|| damaged(&format!("the size of tensor `{name}` does not fit its shape")))?;

@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 use tokenmill_core::{Bytes, DType, Error, Result, ensure, error};
 
 use crate::{
-    checkpoint::{Tensor, Tensors},
+    checkpoint::{Claims, Tensor, Tensors},
     files::recognize,
 };
 
@@ -122,7 +122,7 @@ impl Header {
     }
 
     pub fn tensors(&self) -> Result<Tensors> {
-        let mut tensors = Tensors::new();
+        let (mut tensors, mut claims) = (Tensors::new(), Claims::on(&self.file));
         for entry in &self.entries {
             let type_name = TYPE_NAMES.get(entry.kind as usize).filter(|name| !name.is_empty());
             let type_name = type_name.map_or_else(|| format!("number {}", entry.kind), |name| name.to_string());
@@ -130,6 +130,7 @@ impl Header {
                 Some(&dtype) => Ok((dtype, self.bytes_of(entry, dtype)?)),
                 None => Err(type_name),
             };
+            data.iter().try_for_each(|(_, bytes)| claims.add(&entry.name, bytes))?;
             if tensors.insert(entry.name.clone(), Tensor { shape: entry.shape.clone(), data, recode: None }).is_some() {
                 return Err(damaged(&format!("tensor `{}` appears twice", entry.name)));
             }

@@ -12,6 +12,7 @@ pub(crate) use header::Header;
 use crate::{
     checkpoint::{Checkpoint, check_tail},
     config::{Config, Format},
+    members::check_file,
 };
 
 /// Parses a name such as `model-00002-of-00003.gguf` into what precedes the numbers, the numbers, and what follows.
@@ -79,6 +80,7 @@ impl Gguf {
 fn read_part(parts: &[PathBuf], index: usize) -> Result<Header> {
     let (path, number, count) = (parts[index].display(), index + 1, parts.len());
     ensure!(parts[index].exists(), Io, "part {number} of {count} is missing: download {path} too");
+    check_file(&parts[index])?;
     let header = Header::read(&parts[index])?;
     ensure!(
         header.values["split.no"] == index && header.values["split.count"] == count,
