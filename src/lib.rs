@@ -22,6 +22,8 @@ mod embedding;
 mod engine;
 mod found;
 mod gpu;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod grammar;
 mod hub;
 mod info;

@@ -25,6 +25,8 @@ use std::{
 use tokenmill_core::{Error, OpTime, PAGE_SIZE, Result, Runner, StateEdit, error};
 
 pub(crate) use disk::DiskCache;
+#[cfg(fuzzing)]
+pub use disk::fuzzing::disk_cache;
 pub(crate) use drafts::{Drafter, Drafting, Follower, MAX_DRAFT};
 pub(crate) use generation::Generation;
 pub use handle::Canceller;

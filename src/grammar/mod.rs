@@ -115,6 +115,7 @@ fn brief(cause: &impl std::fmt::Display) -> String {
 }
 
 /// Follows one reply through its grammar.
+#[cfg_attr(fuzzing, derive(Clone))]
 pub(crate) struct Guide {
     matcher: Matcher,
     allowed: SimpleVob,

@@ -127,3 +127,12 @@ fn the_size_is_kept_by_dropping_the_ends_of_old_prefixes() {
     (cache.options.cache_dir, cache.options.cache_dir_size) = (Some(stranger), None);
     assert_refused(Model::load_with(tiny("qwen3"), &cache.options), &["cannot keep a cache in", "notes.kv"]);
 }
+
+#[test]
+#[cfg(unix)]
+fn nothing_is_written_through_a_link() {
+    let (cache, notes) = (Cache::new(), Copy::of("llama").edit("notes", |text| *text = b"my own notes".into()));
+    std::os::unix::fs::symlink(notes.path("notes"), cache.folder.path().join("tokenmill.lock")).unwrap();
+    assert_refused(Model::load_with(tiny("llama"), &cache.options), &["tokenmill.lock", "not a regular file"]);
+    assert_eq!(fs::read(notes.path("notes")).unwrap(), b"my own notes");
+}

@@ -3,6 +3,8 @@
 //! This crate is internal. Programs should use `tokenmill`, whose API is the one that stays stable.
 
 mod bundle;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 #[cfg(target_os = "macos")]
 mod native;
 mod portable;

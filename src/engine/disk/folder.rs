@@ -19,8 +19,8 @@ const VERSION: u32 = 1;
 const HEADER_BYTES: usize = 56;
 
 /// Writers lock this file. It holds the size of all the entries as a u64, which saves listing them for each write.
-const LEDGER: &str = "tokenmill.lock";
-const PARTIAL: &str = "tokenmill.partial";
+pub(super) const LEDGER: &str = "tokenmill.lock";
+pub(super) const PARTIAL: &str = "tokenmill.partial";
 
 pub(super) struct Folder {
     path: PathBuf,
@@ -59,7 +59,7 @@ impl Folder {
         Ok(folder)
     }
 
-    fn entry(&self, key: &Key) -> PathBuf {
+    pub fn entry(&self, key: &Key) -> PathBuf {
         self.path.join(key.iter().map(|byte| format!("{byte:02x}")).collect::<String>() + ".kv")
     }
 
@@ -122,7 +122,12 @@ impl Folder {
         #[cfg(unix)]
         std::os::unix::fs::DirBuilderExt::mode(&mut folders, 0o700);
         folders.recursive(true).create(&self.path)?;
-        let ledger = private().create(true).open(self.path.join(LEDGER))?;
+        let path = self.path.join(LEDGER);
+        // Writing through a link would damage another file, and reading a pipe would block.
+        if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
+            return Err(io::Error::other(format!("its {LEDGER} is not a regular file; remove that")));
+        }
+        let ledger = private().create(true).open(path)?;
         ledger.lock().map(|()| ledger)
     }
 

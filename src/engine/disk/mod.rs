@@ -5,6 +5,8 @@
 //! the window layers too. A recurrent model can go on only where it has a slot, so that is an entry of its own.
 
 mod folder;
+#[cfg(fuzzing)]
+pub(super) mod fuzzing;
 
 use std::{
     path::Path,

@@ -1,0 +1,3 @@
+//! Entry points for the targets in `fuzz/`.
+
+pub use crate::{engine::disk_cache, tools::fuzzing::tool_calls};
