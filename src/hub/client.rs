@@ -5,14 +5,14 @@
 use std::{
     fs::{self, File},
     io::{self, Read, Seek, Write},
-    path::{Component, Path, PathBuf},
-    thread,
+    path::{Path, PathBuf},
     time::Duration,
 };
 
 use serde_json::Value;
 use sha2::{Digest, Sha256};
-use tokenmill_core::{Error, Result, ensure, error};
+use tokenmill_core::{Result, error};
+use tokenmill_models::is_plain_name;
 use ureq::{
     Agent, Body, RequestBuilder,
     config::RedirectAuthHeaders,
@@ -24,29 +24,18 @@ use ureq::{
 use super::{
     Environment, HubName,
     cache::{Repository, USUAL_FILES, within},
+    failure::{self, Failure, header, unwritten},
     select::{Need, select},
 };
 use crate::options::Progress;
 
-/// Attempts in a row that may fail without bringing a byte.
-const ATTEMPTS: u32 = 4;
-
 /// How long a server may stay silent. A mirror can take minutes to begin a file that it has yet to fetch itself.
 const PATIENCE: Duration = Duration::from_secs(300);
 
+/// About 100,000 names.
+const MAX_LISTING_BYTES: u64 = 10 << 20;
+
 const BUFFER_BYTES: usize = 1 << 18;
-
-enum Failure {
-    Final(Error),
-    /// Worth another attempt, perhaps after a wait that the server gave.
-    Passing(String, Option<Duration>),
-}
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        Self::Final(error)
-    }
-}
 
 /// What the hub says of a file.
 struct Remote {
@@ -118,38 +107,21 @@ impl<'a> Client<'a> {
             USUAL_FILES.iter().filter(|usual| selection.entry.is_empty() && !files.iter().any(|file| file == *usual))
         {
             let mark = self.repository.absence_mark(&snapshot, absent);
-            create_parent(&mark)
-                .and_then(|()| fs::write(&mark, ""))
-                .map_err(|cause| Error::io("write", &mark, &cause))?;
+            create_parent(&mark).and_then(|()| fs::write(&mark, "")).map_err(|cause| unwritten(&mark, &cause))?;
         }
         let main = self.repository.folder.join("refs/main");
-        let draft = main.with_extension(std::process::id().to_string());
-        let written =
-            create_parent(&main).and_then(|()| fs::write(&draft, &commit)).and_then(|()| fs::rename(&draft, &main));
-        written.map_err(|cause| Error::io("write", &main, &cause))?;
+        // Other clients take every file in `refs` for a branch, so the draft is kept elsewhere.
+        let (_locked, draft) = (self.lock("refs")?, self.repository.folder.join("blobs/refs.incomplete"));
+        let written = create_parent(&main)
+            .and(create_parent(&draft))
+            .and_then(|()| fs::write(&draft, &commit))
+            .and_then(|()| fs::rename(&draft, &main));
+        written.map_err(|cause| unwritten(&main, &cause))?;
         Ok(within(&snapshot, &selection.entry))
     }
 
-    /// Tries again after passing failures. An attempt that took `progress` further than ever starts the count anew.
-    fn retry<T>(&self, progress: impl Fn() -> u64, mut attempt: impl FnMut() -> Result<T, Failure>) -> Result<T> {
-        let (mut failures, mut furthest) = (0, progress());
-        loop {
-            let (cause, wait) = match attempt() {
-                Ok(value) => return Ok(value),
-                Err(Failure::Final(error)) => return Err(error),
-                Err(Failure::Passing(cause, wait)) => (cause, wait),
-            };
-            failures = if progress() > furthest { 0 } else { failures + 1 };
-            furthest = furthest.max(progress());
-            ensure!(
-                failures < ATTEMPTS,
-                Download,
-                "cannot download {} from {} ({cause}); check the connection and try again, which resumes",
-                self.name,
-                self.environment.endpoint
-            );
-            thread::sleep(wait.unwrap_or(Duration::from_millis(100 << failures)).min(Duration::from_secs(60)));
-        }
+    fn retry<T>(&self, progress: impl Fn() -> u64, attempt: impl FnMut() -> Result<T, Failure>) -> Result<T> {
+        failure::retry(&format!("{} from {}", self.name, self.environment.endpoint), progress, attempt)
     }
 
     fn send(&self, mut request: RequestBuilder<WithoutBody>, what: &str) -> Result<Response<Body>, Failure> {
@@ -157,22 +129,20 @@ impl<'a> Client<'a> {
             request = request.header("Authorization", format!("Bearer {token}"));
         }
         let response = request.call().map_err(|cause| Failure::Passing(cause.to_string(), None))?;
-        let status = response.status().as_u16();
-        let remedy = match status {
-            ..=399 => return Ok(response),
-            408 | 429 | 500.. => {
-                let wait = header(&response, "retry-after").and_then(|seconds| seconds.parse().ok());
-                return Err(Failure::Passing(format!("HTTP {status}"), wait.map(Duration::from_secs)));
-            }
-            404 => "there is no such local path either, so check the name",
-            401 | 403 if self.token.is_some() => {
-                "check the name, that HF_TOKEN is valid, and that you accepted the model's terms"
-            }
-            401 | 403 => "check the name or path; for a gated or private model, accept its terms and set HF_TOKEN",
-            _ => "check HF_ENDPOINT and any proxy",
-        };
-        let verdict = if status == 404 { "was not found on" } else { "was refused by" };
-        Err(error!(Download, "{what} {verdict} {} (HTTP {status}); {remedy}", self.environment.endpoint).into())
+        match response.status().as_u16() {
+            // The last is for a range that a server will not give, and the caller that asked for one starts afresh.
+            ..=399 | 416 => Ok(response),
+            _ => Err(Failure::of(&response, what, &self.environment.endpoint, self.name, self.token.is_some())),
+        }
+    }
+
+    /// This is the lock that the hub's other clients take for a blob. It ends with the process, however that ends.
+    fn lock(&self, name: &str) -> Result<File> {
+        let folder = self.repository.folder.file_name().unwrap_or_default();
+        let lock = self.environment.cache.join(".locks").join(folder).join(format!("{name}.lock"));
+        let locked =
+            create_parent(&lock).and_then(|()| File::create(&lock)).and_then(|file| file.lock().map(|()| file));
+        locked.map_err(|cause| unwritten(&lock, &cause))
     }
 
     fn malformed(&self, what: &str) -> Failure {
@@ -183,15 +153,15 @@ impl<'a> Client<'a> {
     /// The commit at the head of `main`, and its files.
     fn listing(&self) -> Result<(String, Vec<String>), Failure> {
         let url = format!("{}/api/models/{}/revision/main", self.environment.endpoint, self.name.repository);
-        let body = self.send(self.agent.get(url), &self.name.repository)?.into_body().read_to_vec();
+        let body = self.send(self.agent.get(url), &self.name.repository)?.into_body();
+        let body = body.into_with_config().limit(MAX_LISTING_BYTES).read_to_vec();
         let body = body.map_err(|cause| Failure::Passing(cause.to_string(), None))?;
         let json: Value = serde_json::from_slice(&body).unwrap_or_default();
         let (Some(commit), Some(files)) = (json["sha"].as_str().filter(|sha| is_id(sha)), json["siblings"].as_array())
         else {
             return Err(self.malformed("list of files"));
         };
-        let stays_inside = |name: &&str| Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
-        let names = files.iter().filter_map(|file| file["rfilename"].as_str()).filter(stays_inside);
+        let names = files.iter().filter_map(|file| file["rfilename"].as_str()).filter(|name| is_plain_name(name));
         Ok((commit.to_owned(), names.map(str::to_owned).collect()))
     }
 
@@ -226,12 +196,7 @@ impl<'a> Client<'a> {
                 || File::open(path).and_then(|mut file| digest_of(&mut file)).is_ok_and(|sum| remote.matches(sum));
             path.metadata().is_ok_and(|metadata| metadata.len() == remote.size) && (!self.verify || is_sound())
         };
-        // This is the lock that the hub's other clients take. It ends with the process, however that ends.
-        let folder = self.repository.folder.file_name().unwrap_or_default();
-        let lock = self.environment.cache.join(".locks").join(folder).join(format!("{}.lock", remote.etag));
-        let locked =
-            create_parent(&lock).and_then(|()| File::create(&lock)).and_then(|file| file.lock().map(|()| file));
-        let _locked = locked.map_err(|cause| Error::io("lock", &lock, &cause))?;
+        let _locked = self.lock(&remote.etag)?;
         if is_whole(&link) {
             return Ok(());
         }
@@ -239,17 +204,15 @@ impl<'a> Client<'a> {
             let partial = blob.with_extension("incomplete");
             let len = || partial.metadata().map_or(0, |metadata| metadata.len());
             self.retry(len, || self.transfer(file, &remote, &partial))?;
-            fs::rename(&partial, &blob).map_err(|cause| Error::io("write", &blob, &cause))?;
+            fs::rename(&partial, &blob).map_err(|cause| unwritten(&blob, &cause))?;
         }
         let relative = Path::new(&"../".repeat(2 + file.matches('/').count())).join("blobs").join(&remote.etag);
-        create_parent(&link)
-            .and_then(|()| place(&blob, &relative, &link))
-            .map_err(|cause| Error::io("write", &link, &cause))
+        create_parent(&link).and_then(|()| place(&blob, &relative, &link)).map_err(|cause| unwritten(&link, &cause))
     }
 
     /// Brings `partial` up to the whole file, and checks it.
     fn transfer(&self, file: &str, remote: &Remote, partial: &Path) -> Result<(), Failure> {
-        let disk = |cause: io::Error| Error::io("write", partial, &cause);
+        let disk = |cause: io::Error| unwritten(partial, &cause);
         let open = || File::options().read(true).write(true).create(true).truncate(false).open(partial);
         let mut output = create_parent(partial).and_then(|()| open()).map_err(disk)?;
         let mut done = Some(output.metadata().map_err(disk)?.len()).filter(|&len| len <= remote.size).unwrap_or(0);
@@ -258,6 +221,12 @@ impl<'a> Client<'a> {
             let request = self.agent.get(&remote.url);
             let request = if done > 0 { request.header("Range", format!("bytes={done}-")) } else { request };
             let response = self.send(request, &format!("{file} of {}", self.name.repository))?;
+            let start =
+                header(&response, "content-range").and_then(|range| range.split([' ', '-']).nth(1)?.parse().ok());
+            if response.status() == 416 || (response.status() == 206 && start.is_some_and(|start: u64| start != done)) {
+                output.set_len(0).map_err(disk)?;
+                return Err(Failure::Passing(format!("{file} was not sent from byte {done}"), None));
+            }
             // A server that ignores the range sends the whole file.
             done = if response.status() == 206 { done } else { 0 };
             body = Box::new(response.into_body().into_reader());
@@ -290,10 +259,6 @@ impl<'a> Client<'a> {
         }
         Ok(output.sync_all().map_err(disk)?)
     }
-}
-
-fn header<'r>(response: &'r Response<Body>, name: &str) -> Option<&'r str> {
-    response.headers().get(name)?.to_str().ok()
 }
 
 /// Whether a commit or ETag is safe to use as a file name.

@@ -4,6 +4,8 @@ mod cache;
 #[cfg(feature = "hub")]
 mod client;
 mod environment;
+#[cfg(feature = "hub")]
+mod failure;
 mod name;
 mod select;
 

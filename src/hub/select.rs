@@ -35,6 +35,9 @@ const TEXT_FILES: [&str; 12] = [
 /// What to take from a GGUF repository when the name does not say.
 const PREFERRED: [&str; 8] = ["Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16"];
 
+/// The most choices that a message lists. Naming each takes a look at all the others.
+const MAX_SUGGESTIONS: usize = 64;
+
 pub(super) struct Selection {
     /// In the order to fetch them: the last is the one whose presence shows that the others are there. It may [list
     /// more](Self::listed).
@@ -86,35 +89,41 @@ fn part_files(parts: Vec<String>, all: &[String]) -> Vec<String> {
     files
 }
 
-/// A repository's GGUF models by the name of their file, without its part numbers and extension, with their parts.
-pub(super) fn gguf_models(files: &[String]) -> BTreeMap<&str, Vec<String>> {
+/// A repository's GGUF models by the name of their file, without its part numbers and extension, each with one file.
+pub(super) fn gguf_models(files: &[String]) -> BTreeMap<&str, &str> {
     let mut models = BTreeMap::new();
     // Projectors and importance matrices are GGUF files too, but not models.
     let is_model = |file: &str| file.ends_with(".gguf") && !file.contains("mmproj") && !file.ends_with("imatrix.gguf");
     for file in files.iter().filter(|file| is_model(&file.to_lowercase())) {
-        let (stem, parts) = match split_name(file) {
-            Some((stem, _, count, _)) => (
-                stem.trim_end_matches('-'),
-                (1..=count).map(|part| format!("{stem}{part:05}{}", &file[stem.len() + 5..])).collect(),
-            ),
-            None => (&file[..file.len() - ".gguf".len()], vec![file.clone()]),
+        let stem = match split_name(file) {
+            Some((_, _, 0, _)) => continue,
+            Some((stem, ..)) => stem.trim_end_matches('-'),
+            None => &file[..file.len() - ".gguf".len()],
         };
-        if !parts.is_empty() {
-            models.entry(stem).or_insert(parts);
-        }
+        models.entry(stem).or_insert(file.as_str());
     }
     models
 }
 
+/// All the parts of the model that a GGUF file belongs to.
+fn parts_of(file: &str) -> Vec<String> {
+    match split_name(file) {
+        Some((stem, _, count, _)) => {
+            (1..=count).map(|part| format!("{stem}{part:05}{}", &file[stem.len() + 5..])).collect()
+        }
+        None => vec![file.to_owned()],
+    }
+}
+
 /// The shortest `QUANT` that picks this model among the others.
-pub(super) fn quant_of<'a>(stem: &'a str, models: &BTreeMap<&str, Vec<String>>) -> &'a str {
+pub(super) fn quant_of<'a>(stem: &'a str, models: &BTreeMap<&str, &str>) -> &'a str {
     let name = stem.rsplit('/').next().unwrap_or(stem);
     let mut ends = name.rmatch_indices(['-', '.']).map(|(at, _)| &name[at + 1..]);
     ends.find(|end| pick(models, end) == Some(stem)).unwrap_or(name)
 }
 
 /// The model whose name ends with the word `quant`. `Q4_K_M` prefers `x-Q4_K_M` to `x-UD-Q4_K_M`.
-fn pick<'a>(models: &BTreeMap<&'a str, Vec<String>>, quant: &str) -> Option<&'a str> {
+fn pick<'a>(models: &BTreeMap<&'a str, &str>, quant: &str) -> Option<&'a str> {
     let quant = quant.to_lowercase();
     let quant = quant.strip_suffix(".gguf").unwrap_or(&quant);
     let matches = |stem: &&str| {
@@ -125,15 +134,15 @@ fn pick<'a>(models: &BTreeMap<&'a str, Vec<String>>, quant: &str) -> Option<&'a 
     models.keys().copied().filter(matches).min_by_key(|stem| stem.len())
 }
 
-/// The parts of the model that a name asks for.
-fn choose<'a>(models: &'a BTreeMap<&str, Vec<String>>, name: &HubName) -> Result<&'a [String]> {
+/// A file of the model that a name asks for.
+fn choose<'a>(models: &BTreeMap<&str, &'a str>, name: &HubName) -> Result<&'a str> {
     let chosen = match &name.quant {
         Some(quant) => pick(models, quant),
         None if models.len() == 1 => models.keys().next().copied(),
         None => PREFERRED.iter().find_map(|quant| pick(models, quant)),
     };
-    chosen.map(|stem| &models[stem][..]).ok_or_else(|| {
-        let known: Vec<_> = models.keys().map(|stem| quant_of(stem, models)).collect();
+    chosen.map(|stem| models[stem]).ok_or_else(|| {
+        let known: Vec<_> = models.keys().take(MAX_SUGGESTIONS).map(|stem| quant_of(stem, models)).collect();
         error!(Download, "{name} picks no file; write {}:QUANT with one of: {}", name.repository, known.join(", "))
     })
 }
@@ -159,8 +168,8 @@ pub(super) fn select(files: &[String], name: &HubName, need: Need) -> Result<Sel
     }
     let aprs = Vec::from_iter(files.iter().filter(|file| file.to_lowercase().ends_with(".apr") && !file.contains('/')));
     if weights.is_none() && models.is_empty() && !aprs.is_empty() {
-        let models = aprs.iter().map(|file| (&file[..file.len() - ".apr".len()], vec![file.to_string()])).collect();
-        let entry = choose(&models, name)?[0].clone();
+        let models = aprs.iter().map(|file| (&file[..file.len() - ".apr".len()], file.as_str())).collect();
+        let entry = choose(&models, name)?.to_owned();
         let files = TEXT_FILES.into_iter().filter(has).map(str::to_owned).chain([entry.clone()]).collect();
         return Ok(Selection { files, entry });
     }
@@ -184,7 +193,7 @@ pub(super) fn select(files: &[String], name: &HubName, need: Need) -> Result<Sel
         "{} has no GGUF files; name it without `:`, and use --quant",
         name.repository
     );
-    let parts = choose(&models, name)?;
+    let parts = parts_of(choose(&models, name)?);
     let count = if need == Need::Text { 1 } else { parts.len() };
     Ok(Selection { files: parts[..count].to_vec(), entry: parts[0].clone() })
 }

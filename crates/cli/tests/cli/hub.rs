@@ -36,6 +36,10 @@ enum Fault {
     Status(u16),
     Corrupt,
     IgnoreRange,
+    /// It sends the whole file as if that were the range.
+    WrongRange,
+    /// A 429 with this header.
+    Limited(&'static str),
 }
 
 #[derive(Default)]
@@ -117,6 +121,8 @@ fn answer(mut stream: TcpStream, state: &mut State) {
     let (mut status, mut headers, mut limit) = (200, format!("etag: \"{}\"\r\n", &digest[..40]), usize::MAX);
     if path.contains("/gated/") && header("authorization: ") != Some("Bearer secret") {
         status = 401;
+    } else if path.contains("/terms/resolve/") {
+        (status, headers) = (403, "x-error-code: GatedRepo\r\n".into());
     } else if path.contains("/absent/") {
         status = 404;
     } else if path.starts_with("/api/") {
@@ -126,6 +132,9 @@ fn answer(mut stream: TcpStream, state: &mut State) {
         let parts = parts.map(|part| ["model.mil", "weights/weight.bin"].map(|file| format!("{part}.mlmodelc/{file}")));
         let speech = Vec::from_iter(parts.iter().flatten().map(String::as_str).chain(["config.json"]));
         let files = if path.contains("/asr/") { &speech } else { files };
+        let strays =
+            ["../../../../a-F16.gguf", "a/./././././b-F16.gguf", "a//c-F16.gguf", "..\\d-F16.gguf", "\x1b[2J-F16.gguf"];
+        let files = if path.contains("/stray/") { &strays } else { files };
         let siblings: Vec<_> = files.iter().chain(&["README.md"]).map(|file| json!({"rfilename": file})).collect();
         body = json!({"sha": "c0ffee", "siblings": siblings}).to_string().into();
     } else if path.starts_with("/store/") {
@@ -134,6 +143,8 @@ fn answer(mut stream: TcpStream, state: &mut State) {
             Some(Fault::Status(code)) => status = code,
             Some(Fault::Corrupt) => body[200_000] ^= 1,
             Some(Fault::IgnoreRange) => from = 0,
+            Some(Fault::WrongRange) => (status, headers) = (206, "content-range: bytes 0-9/10\r\n".into()),
+            Some(Fault::Limited(header)) => (status, headers) = (429, format!("{header}\r\n")),
             None => {}
         }
         if from > 0 && status == 200 {
@@ -201,6 +212,58 @@ fn a_failed_download_leaves_nothing_broken_and_the_next_resumes() {
 }
 
 #[test]
+fn a_range_that_is_refused_or_wrong_starts_the_file_afresh() {
+    for fault in [Fault::Status(416), Fault::WrongRange] {
+        let hub = Hub::new(&[Fault::DropAfter(1000), fault]);
+        hub.run(&["pull", "org/tiny"]).text();
+        assert_eq!((hub.ranges(), hub.weights()), (vec![0, 1000, 0], sound_weights()));
+    }
+}
+
+#[test]
+fn a_rate_limit_is_waited_out_or_explained() {
+    let headers = ["retry-after: 0", "retry-after: Thu, 01 Jan 2015 00:00:00 GMT", "ratelimit: \"api\";r=0;t=0"];
+    let hub = Hub::new(&headers.map(Fault::Limited).repeat(2));
+    hub.run(&["pull", "org/tiny"]).text();
+    assert_eq!((hub.ranges().len(), hub.weights()), (7, sound_weights()));
+    for (header, attempts, advice) in [
+        ("retry-after: 0", 7, "set HF_TOKEN"),
+        ("retry-after: 3600", 1, "wait 3600 s"),
+        ("retry-after: Fri, 01 Jan 2100 00:00:00 GMT", 1, "HTTP 429"),
+        ("ratelimit: \"api\";r=0;t=999", 1, "wait 999 s"),
+    ] {
+        let hub = Hub::new(&[Fault::Limited(header); 9]);
+        hub.run(&["pull", "org/tiny"]).refused(1, advice);
+        assert_eq!(hub.ranges().len(), attempts, "{header}");
+    }
+}
+
+#[test]
+#[cfg(unix)]
+fn a_full_disk_is_explained_and_the_download_resumes() {
+    let hub = Hub::new(&[]);
+    // A limit on the size of files stands for the disk. It counts blocks of 512 bytes.
+    let (pull, mut limited) = (hub.command(&["pull", "org/tiny"]), Command::new("/bin/sh"));
+    limited
+        .args(["-c", "trap '' XFSZ; ulimit -f 200; exec \"$@\"", "sh"])
+        .arg(pull.get_program())
+        .args(pull.get_args());
+    limited.env_clear().envs(pull.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    limited.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    feed(limited, "").refused(1, "free some disk space");
+    assert_eq!((hub.weights(), hub.run(&["list"]).text()), (None, ""));
+    hub.run(&["pull", "org/tiny"]).text();
+    assert_eq!((hub.ranges(), hub.weights()), (vec![0, 102_400], sound_weights()));
+}
+
+#[test]
+fn names_that_could_leave_the_cache_are_never_fetched() {
+    let hub = Hub::new(&[]);
+    hub.run(&["pull", "org/stray:F16"]).refused(1, "no GGUF files");
+    assert_eq!(hub.home.path().read_dir().unwrap().count(), 0);
+}
+
+#[test]
 fn a_corrupt_download_is_discarded() {
     let hub = Hub::new(&[Fault::Corrupt]);
     hub.run(&["pull", "org/tiny"]).refused(1, "checksum");
@@ -235,6 +298,7 @@ fn gated_and_missing_models_say_what_to_do() {
     hub.run(&["pull", "org/absent"]).refused(1, "check the name");
     hub.run(&["pull", "org/gated"]).refused(1, "HF_TOKEN");
     hub.run(&["pull", "../x"]).refused(2, "owner/name");
+    hub.run(&["pull", "org/terms"]).refused(1, &format!("gated, so accept its terms at {}/org/terms", hub.address));
     assert!(!hub.home.path().join("hub").exists());
     let mut command = hub.command(&["pull", "org/gated"]);
     command.env("HF_TOKEN", "secret");

@@ -1,0 +1,109 @@
+//! Judges what goes wrong in a download: whether to try again and when, and what to tell the user.
+
+use std::{io, path::Path, thread, time::Duration};
+
+use jiff::{Timestamp, fmt::rfc2822::DateTimeParser};
+use tokenmill_core::{Error, Result, error};
+use ureq::{Body, http::Response};
+
+use super::HubName;
+
+/// Attempts in a row that may fail without bringing a byte.
+const ATTEMPTS: u32 = 4;
+
+/// The same under a rate limit. With the longest waits, they outlast the hub's window of five minutes.
+const LIMITED_ATTEMPTS: u32 = 7;
+
+const LONGEST_WAIT: Duration = Duration::from_secs(60);
+
+pub(super) enum Failure {
+    Final(Error),
+    /// Worth another attempt, perhaps after a wait that the server gave.
+    Passing(String, Option<Duration>),
+    /// The same for a rate limit.
+    Limited(Option<Duration>),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Final(error)
+    }
+}
+
+impl Failure {
+    /// For a response with an error's status, to a request for `what`.
+    pub fn of(response: &Response<Body>, what: &str, endpoint: &str, name: &HubName, has_token: bool) -> Self {
+        let (status, page) = (response.status().as_u16(), format!("{endpoint}/{}", name.repository));
+        let remedy = match (status, header(response, "x-error-code") == Some("GatedRepo"), has_token) {
+            (429, ..) => return Self::Limited(wait_of(response)),
+            (408 | 500.., ..) => return Self::Passing(format!("HTTP {status}"), wait_of(response)),
+            (404, ..) => {
+                "there is no such local path either, so check the name, and set HF_TOKEN if it is private".into()
+            }
+            (_, true, true) => format!("it is gated, so accept its terms at {page} with the account of your HF_TOKEN"),
+            (_, true, false) => format!("it is gated, so accept its terms at {page}, and set HF_TOKEN to your token"),
+            // The hub answers in the same way for a model that is private and for one that there is not.
+            (401 | 403, _, true) => {
+                format!("check the name, that HF_TOKEN is valid, and that you accepted any terms at {page}")
+            }
+            (401 | 403, ..) => {
+                format!(
+                    "check the name or path; for a gated or private model, accept its terms at {page} and set HF_TOKEN"
+                )
+            }
+            _ => "check HF_ENDPOINT and any proxy".into(),
+        };
+        let verdict = if status == 404 { "was not found on" } else { "was refused by" };
+        error!(Download, "{what} {verdict} {endpoint} (HTTP {status}); {remedy}").into()
+    }
+}
+
+pub(super) fn header<'r>(response: &'r Response<Body>, name: &str) -> Option<&'r str> {
+    response.headers().get(name)?.to_str().ok()
+}
+
+/// `Retry-After` has seconds or a date. The hub's own `RateLimit` has the seconds as its `t`.
+fn wait_of(response: &Response<Body>) -> Option<Duration> {
+    let window = || header(response, "ratelimit")?.split(';').find_map(|part| part.trim().strip_prefix("t="));
+    let text = header(response, "retry-after").or_else(window)?;
+    let until = || Some(DateTimeParser::new().parse_timestamp(text).ok()?.as_second() - Timestamp::now().as_second());
+    text.parse().ok().or_else(|| until().map(|seconds| seconds.max(0) as u64)).map(Duration::from_secs)
+}
+
+/// Tries again after passing failures. An attempt that took `progress` further than ever starts the count anew.
+pub(super) fn retry<T>(
+    what: &str,
+    progress: impl Fn() -> u64,
+    mut attempt: impl FnMut() -> Result<T, Failure>,
+) -> Result<T> {
+    let (mut failures, mut furthest) = (0, progress());
+    loop {
+        let (cause, remedy, wait, attempts) = match attempt() {
+            Ok(value) => return Ok(value),
+            Err(Failure::Final(error)) => return Err(error),
+            Err(Failure::Passing(cause, wait)) => (cause, "check the connection".into(), wait, ATTEMPTS),
+            Err(Failure::Limited(wait)) => {
+                let pause = wait.map_or("a few minutes".into(), |wait| format!("{} s", wait.as_secs()));
+                let remedy = format!("wait {pause} or set HF_TOKEN for a higher limit,");
+                ("HTTP 429, too many requests".into(), remedy, wait, LIMITED_ATTEMPTS)
+            }
+        };
+        failures = if progress() > furthest { 0 } else { failures + 1 };
+        furthest = furthest.max(progress());
+        let wait = wait.unwrap_or(Duration::from_millis(100 << failures));
+        if failures >= attempts || wait > LONGEST_WAIT * (LIMITED_ATTEMPTS - 1) {
+            return Err(error!(Download, "cannot download {what} ({cause}); {remedy} and try again, which resumes"));
+        }
+        thread::sleep(wait.min(LONGEST_WAIT));
+    }
+}
+
+/// For a file of the cache that cannot be written.
+pub(super) fn unwritten(path: &Path, cause: &io::Error) -> Error {
+    use io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
+    let remedy = match cause.kind() {
+        StorageFull | QuotaExceeded | FileTooLarge => "free some disk space and try again, which resumes",
+        _ => "check the folder's permissions",
+    };
+    error!(Io, "cannot write {}: {cause}; {remedy}, or set HF_HOME to another folder", path.display())
+}
