@@ -3,10 +3,14 @@
 //! MiniJinja's fuel counts instructions and bytes, but one instruction may print or compare a list that holds itself, or
 //! that holds another twice, sixty deep. So checks are added to the compiled template, and no such value is ever used.
 
+mod namespace;
 pub(super) mod sizes;
 
 use std::{
-    sync::atomic::{AtomicUsize, Ordering},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
     thread,
     time::{Duration, Instant},
 };
@@ -44,6 +48,7 @@ const STACK_BYTES: usize = 32 << 20;
 const IN_TIME: &str = "(time)";
 const MADE: &str = "(made)";
 const STORED: &str = "(stored)";
+const ASSIGNED: &str = "(assigned)";
 
 fn exceeded(problem: &str) -> Error {
     Error::new(ErrorKind::InvalidOperation, format!("{EXCEEDED}{problem}"))
@@ -52,6 +57,7 @@ fn exceeded(problem: &str) -> Error {
 pub(super) fn render(source: &str, variables: Value, patience: Duration) -> Result<String, Error> {
     let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?;
     let tokens = count_tokens(source, &syntax)?;
+    let source = &without_constant_products(source, &syntax);
     let run = || {
         let mut generator = CodeGenerator::new(NAME, source);
         generator.compile_stmt(&machinery::parse(source, NAME, syntax.clone())?);
@@ -85,6 +91,20 @@ fn count_tokens(source: &str, syntax: &SyntaxConfig) -> Result<usize, Error> {
     Ok(all)
 }
 
+/// The compiler works out `[0] * 99999999` and all that is done with it, where no check can reach. So each product gets a
+/// factor of 1 that is no constant.
+fn without_constant_products(source: &str, syntax: &SyntaxConfig) -> String {
+    let (mut result, mut copied, mut starts_argument) = (String::new(), 0, false);
+    for (token, span) in machinery::tokenize(source, false, syntax.clone()).map_while(Result::ok) {
+        if matches!(token, Token::Mul) && !starts_argument {
+            result.extend([&source[copied..span.end_offset as usize], "(1|abs)*"]);
+            copied = span.end_offset as usize;
+        }
+        starts_argument = matches!(token, Token::ParenOpen | Token::Comma);
+    }
+    result + &source[copied..]
+}
+
 fn environment(deadline: Instant) -> Environment<'static> {
     let mut environment = Environment::new();
     environment.set_fuel(Some(FUEL));
@@ -97,7 +117,17 @@ fn environment(deadline: Instant) -> Environment<'static> {
     let in_time = move || if Instant::now() < deadline { Ok(true) } else { Err(Error::from(ErrorKind::OutOfFuel)) };
     environment.add_test(IN_TIME, move |_: &Value| in_time());
     environment.add_test(MADE, move |value: &Value| in_time().and(sizes::of(value)).map(|_| sizes::is_lazy(value)));
-    environment.add_test(STORED, |value: &Value| sizes::check_storable(value).map(|()| sizes::is_lazy(value)));
+    // An assignment tests its value and then its target.
+    let stored = Arc::new(AtomicUsize::new(0));
+    let size = stored.clone();
+    environment.add_test(STORED, move |value: &Value| {
+        stored.store(in_time().and(sizes::hold(value)).and_then(|()| sizes::of(value))?, Ordering::Relaxed);
+        Ok::<_, Error>(sizes::is_lazy(value))
+    });
+    environment.add_test(ASSIGNED, move |target: &Value, attribute: &str| {
+        namespace::check_assignment(target, attribute, size.load(Ordering::Relaxed)).map(|()| true)
+    });
+    environment.add_function("namespace", namespace::create);
     let written = AtomicUsize::new(0);
     environment.set_formatter(move |output, state, value| {
         // What a macro writes is written again by its caller.
@@ -116,7 +146,11 @@ fn checked<'a>(instruction: &Instruction<'a>, start: u32) -> Vec<Instruction<'a>
     let list = ApplyFilter("list", Some(1), !0);
     match *instruction {
         EmitRaw(text) => vec![LoadConst(text.into()), Emit],
-        SetAttr(_) => vec![Swap, DupTop, test(STORED), JumpIfFalse(start + 5), list, Swap, own],
+        SetAttr(name) => {
+            let value = [Swap, DupTop, test(STORED), JumpIfFalse(start + 5), list, Swap];
+            let target = [DupTop, LoadConst(name.into()), PerformTest(ASSIGNED, Some(2), !0), DiscardTop, own];
+            [&value[..], &target].concat()
+        }
         CallFunction("range", _) => vec![own],
         BuildMap(_) | BuildList(_) | BuildTuple(_) | Add | Mul | StringConcat | Slice | ApplyFilter(..)
         | CallFunction(..) | CallMethod(..) | CallObject(_) => {

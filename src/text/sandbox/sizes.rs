@@ -7,7 +7,7 @@ use minijinja::{
     value::{Rest, Tuple, ValueKind, ValueOrKwargs},
 };
 
-use super::exceeded;
+use super::{exceeded, namespace};
 
 /// The largest value, counted as if nothing in it were shared. It is four times the longest prompt.
 const MAX_BYTES: usize = 64 << 20;
@@ -18,8 +18,8 @@ const MAX_DEPTH: usize = 256;
 /// What a value counts for, apart from its text and its items.
 pub(in crate::text) const ITEM_BYTES: usize = 32;
 
-/// MiniJinja's types that can change after they were measured, or that hold more than they show. They are private.
-const OPAQUE: [&str; 5] = ["::Namespace", "::Loop", "::Module", "::Cycler", "::MergeDict"];
+/// MiniJinja's types that hold more than they show. They are private, so they are known by name.
+const OPAQUE: [&str; 4] = ["::Loop", "::Module", "::Cycler", "::MergeDict"];
 
 pub(in crate::text) fn check(bytes: usize) -> Result<(), Error> {
     if bytes <= MAX_BYTES { Ok(()) } else { Err(exceeded("builds a text or list over the limit of 64 MiB")) }
@@ -34,7 +34,7 @@ pub(in crate::text) fn of(value: &Value) -> Result<usize, Error> {
         if depth == MAX_DEPTH {
             return Err(exceeded(&format!("nests a value over the limit of {MAX_DEPTH} levels")));
         }
-        let mut inner = |item: Value| check_storable(&item).and_then(|()| add(&item, depth + 1, total));
+        let mut inner = |item: Value| hold(&item).and_then(|()| add(&item, depth + 1, total));
         match value.kind() {
             ValueKind::Map => {
                 object.try_iter_pairs().into_iter().flatten().flat_map(<[_; 2]>::from).try_for_each(inner)
@@ -46,12 +46,16 @@ pub(in crate::text) fn of(value: &Value) -> Result<usize, Error> {
     add(value, 0, &mut total).map(|()| total)
 }
 
-/// Refuses what may not be put inside another value.
-pub(super) fn check_storable(value: &Value) -> Result<(), Error> {
-    match value.as_object().is_some_and(|object| OPAQUE.iter().any(|name| object.type_name().ends_with(name))) {
-        true => Err(exceeded("keeps a namespace, a loop or a cycler inside another value, which is not supported")),
-        false => Ok(()),
+/// Notes that a value is put inside another, unless it may not be.
+pub(super) fn hold(value: &Value) -> Result<(), Error> {
+    match value.as_object().map(|object| object.type_name()) {
+        Some(name) if name.ends_with("::Namespace") => namespace::hold(value),
+        Some(name) if OPAQUE.iter().any(|opaque| name.ends_with(opaque)) => {
+            return Err(exceeded("keeps a loop, a cycler or a chain inside another value, which is not supported"));
+        }
+        _ => {}
     }
+    Ok(())
 }
 
 /// Whether a value works out its items from another, as a slice does.

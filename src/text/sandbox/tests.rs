@@ -25,6 +25,8 @@ fn no_operator_or_call_builds_a_huge_value() {
     for expression in [
         "s * 65",
         "[s] * 65",
+        "2 in 99999999 * ['a' * 999]",
+        "(['a' * 999] * 99999999) | tojson",
         "[[s] * 9] * 9 == [[s] * 9] * 9",
         "{'a': [s] * 40, 'b': [s] * 40}",
         "dict(a=[s] * 40, b=[s] * 40)",
@@ -49,6 +51,9 @@ fn no_operator_or_call_builds_a_huge_value() {
     ] {
         assert_stopped(&format!("{{% set s = 'a' * 1048576 %}}{{% set y = {expression} %}}"), "64 MiB");
     }
+    let twice = "{% set s = ['a' * 1048576] * 40 %}{% set n = namespace() %}{% set n.a = s %}{% set n.a = s %}";
+    assert_eq!(rendered(twice), "");
+    assert_stopped(&format!("{twice}{{% set n.b = s %}}"), "64 MiB");
     for step in ["n.x ~ n.x", "n.x + n.x", "[n.x, n.x]"] {
         assert_stopped(&grown("'a' * 999", step, 60), "64 MiB");
     }
@@ -71,9 +76,13 @@ fn output_is_bounded_wherever_it_goes() {
 fn no_value_is_too_deep_or_holds_itself() {
     assert_eq!(rendered(&(grown("1", "[n.x]", 256) + "{{ n.x }}")).len(), 513);
     assert_stopped(&grown("1", "[n.x]", 257), "256 levels");
-    for step in ["n", "[n]", "{'a': n}", "loop", "namespace(x=n.x)", "cycler(n.x)", "n.x | chain({})"] {
+    for step in ["n", "[n]", "{'a': n}", "loop", "cycler(n.x)", "n.x | chain({})"] {
         assert_stopped(&grown("{}", step, 9), "inside another value");
     }
+    assert_stopped(&grown("1", "namespace(x=n.x)", 300), "256 levels");
+    let nested = "{% set a = namespace(x=1) %}{% set a.x = 2 %}{% set b = [namespace(a=a)] %}{{ b[0].a.x }}";
+    assert_eq!(rendered(nested), "2");
+    assert_stopped(&format!("{nested}{{% set a.x = 3 %}}"), "changes a namespace");
     assert_eq!(rendered(&(grown("[1, 2]", "(n.x[:] + []) * 1", 9999) + "{{ n.x }}")), "[1, 2]");
 }
 
@@ -109,7 +118,7 @@ fn the_checks_leave_control_flow_as_it_was() {
     let source = "{% macro list(items, mark='-') %}{% for item in items if item != 3 recursive %}\
         {% if item is iterable %}({{ loop(item) }}){% elif item > 4 %}{% break %}{% else %}{{ mark ~ item }}{% endif %}\
         {% else %}none{% endfor %}{{ caller() if caller }}{% endmacro %}\
-        {% call list(*[[1, [2, 3, []], 4, 5, 1][:]], **{'mark': '+'}) %}{{ (0 or 1 + 1) and 1 < 2 < 3 }}{% endcall %}\
+        {% call list(*[[1, [2, 3, []], 4, 5, 1][:]], **{'mark': '+'}) %}{{ (0 or 1 + 1) and 1 < 9 // 2 * 0.5 ** 2 * 2 < 3 }}{% endcall %}\
         {% for key, group in [{'k': 1}] | groupby('k') %} {{ key }}{% endfor %}{{ ([{'k': 7}] | groupby('k') | first).grouper }}";
     let plain = Environment::new().render_str(source, context!()).unwrap();
     assert!(plain.starts_with("+1(+2") && plain.ends_with("+4True 17"), "{plain}");
