@@ -21,9 +21,9 @@ mod drafts;
 mod embedding;
 mod engine;
 mod found;
-mod gpu;
 #[cfg(fuzzing)]
 pub mod fuzzing;
+mod gpu;
 mod grammar;
 mod hub;
 mod info;

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 
 use tokenmill_core::{Result, ensure, error};
 
-use crate::{LoadOptions, found::Found};
+use crate::{Device, LoadOptions, found::Found};
 use cache::Repository;
 use environment::Environment;
 use name::HubName;
@@ -70,7 +70,9 @@ pub fn cached_models() -> Result<Vec<CachedModel>> {
     for repository in Repository::all(&Environment::read()?.cache)? {
         for name in repository.names() {
             let Some(found) = repository.find(&name, Need::Weights) else { continue };
-            if let Ok(Found { network, .. }) = Found::open(&found.path, &LoadOptions::default()) {
+            if let Ok(Found { network, .. }) =
+                Found::open(&found.path, &LoadOptions { device: Device::Cpu, ..Default::default() })
+            {
                 models.push(CachedModel {
                     name: name.to_string(),
                     path: found.path,

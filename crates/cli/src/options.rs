@@ -217,11 +217,16 @@ impl Loading {
     pub fn load(&self, options: &LoadOptions) -> Outcome<(Model, Duration)> {
         let started = Instant::now();
         let (model, time) = (Model::load_with(self.path(), options)?, started.elapsed());
-        output::warn(&model.info().warnings);
-        if model.info().gpu.is_some() {
-            note!("Running on {}", hardware(model.info()));
-        }
+        announce(model.info());
         Ok((model, time))
+    }
+}
+
+/// Shows the warnings of a model that has just loaded, and any GPU that it took.
+pub fn announce(info: &ModelInfo) {
+    output::warn(&info.warnings);
+    if info.gpu.is_some() {
+        note!("Running on {}", hardware(info));
     }
 }
 

@@ -79,14 +79,14 @@ pub fn run(args: &Args) -> Outcome {
     }
     let mut options = args.running.options(options::fetching(args.offline));
     // Pieces of one file share a batch.
-    options.parallel = None;
+    (options.parallel, options.times_gpu_ops) = (None, args.profile);
 
     // The model is loaded for the first file that opens, so that a wrong name costs no download.
     let (mut loaded, mut has_failed, mut is_first) = (None, false, true);
     for file in files {
         let audio = if *file == stdin[0] { Audio::from_reader(io::stdin(), "stdin") } else { Audio::open(file) };
         if audio.is_ok() && loaded.is_none() {
-            output::warn(&loaded.insert(Model::load_with(&args.model, &options)?).info().warnings);
+            options::announce(loaded.insert(Model::load_with(&args.model, &options)?).info());
         }
         let outcome = match (audio, &loaded) {
             (Ok(audio), Some(model)) => transcribe(args, model, audio, &settings, file, std::mem::take(&mut is_first)),
