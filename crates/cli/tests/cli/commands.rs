@@ -146,7 +146,7 @@ fn a_mistake_gets_one_line_and_the_right_code() {
         (&["x", "--threads", "0"], "threads"),
         (&["x", "--context", "-1"], "--context"),
         (&["x", "--kernels", "z80"], "portable"),
-        (&["x", "--device", "gpu"], "--device"),
+        (&["x", "--device", "tpu"], "--device"),
         (&["x", "--raw", "--system", "y"], "--system"),
         (&["x", "--prompt-ids", "1"], "--prompt-ids"),
         (&["--prompt-ids", "1,x"], "`x`"),
