@@ -211,6 +211,9 @@ mod tests {
         let mut found =
             Found::open(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/tiny/qwen3_5"), &options)?;
         (adapter.kind, adapter.free_memory, found.context) = (kind, Some(DRIVER_BYTES + room), 100_000);
+        if let Network::Plan(model) = &mut found.network {
+            model.sizes.context = found.context;
+        }
         change(&mut options);
         Offload::choose_among(vec![adapter], &mut found, &options).map(|()| found)
     }

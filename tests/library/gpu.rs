@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use tokenmill::{Audio, Device, Draft, Kv, LoadOptions, Prompt, Quant, Reply, SpeechSettings};
+use tokenmill::{Audio, Device, Draft, Kv, LoadOptions, Odds, Prompt, Quant, Reply, SpeechSettings};
 use tokenmill_core::{Batch, Chain, Device as _, Limits, Runner, Seat};
 use tokenmill_cpu::CpuDevice;
 use tokenmill_models::Source;
@@ -116,17 +116,23 @@ fn drafts_change_no_bit() {
         ("gemma4", Draft::Mtp, Some(1)),
         ("qwen3", Draft::Model(tiny("qwen3")), None),
     ] {
-        // Qwen3.5's own head has the last layer compute every row, so a longer prompt would end in other kernels.
-        let len = if (name, &draft) == ("qwen3_5", &Draft::Mtp) { 8 } else { 60 };
-        let plain = load(tiny(name), |o| o.gpu_layers = layers);
+        let with_length = |len| {
+            let change =
+                |o: &mut LoadOptions| (o.draft, o.draft_length, o.gpu_layers) = (draft.clone(), Some(len), layers);
+            reply(&load(tiny(name), change), 60)
+        };
+        let (plain, drafted) = (load(tiny(name), |o| o.gpu_layers = layers), with_length(3));
         assert_eq!(plain.info().draft, "none");
-        let drafted = reply(
-            &load(tiny(name), |o| (o.draft, o.draft_length, o.gpu_layers) = (draft.clone(), Some(3), layers)),
-            len,
-        );
         assert!(drafted.timings.drafted_tokens > 0 && (drafted.timings.accepted_tokens > 0 || draft != Draft::Ngram));
-        let expected = reply(&plain, len);
+        let mut expected = reply(&plain, 60);
         assert_eq!(drafted.output_ids, expected.output_ids, "{name}");
+        // A head needs the hidden state, so the last norm is not folded into the logits, whether or not it drafts.
+        if draft == Draft::Mtp {
+            let gap = |(a, b): (&Odds, &Odds)| (a.chosen.log_probability - b.chosen.log_probability).abs();
+            assert!(drafted.odds.iter().zip(&expected.odds).map(gap).all(|gap| gap < 0.01));
+            expected = with_length(0);
+            assert_eq!(expected.timings.drafted_tokens, 0);
+        }
         assert_eq!(drafted.odds, expected.odds, "{name} with {draft:?}");
     }
 }
