@@ -145,10 +145,13 @@ impl Offload {
     pub fn open(&self, options: &LoadOptions, info: &mut ModelInfo) -> Result<Box<dyn Device>> {
         let Self { adapter, features, .. } = self;
         let open = |features| GpuDevice::open(adapter, features, info.threads, options.times_gpu_ops);
-        if options.gpu_kernels.is_some() || adapter.kind == Kind::Software {
+        if options.gpu_kernels.is_some() {
             return Ok(Box::new(open(*features)?));
         }
-        let attempt = |features| open(features).and_then(|device| device.try_out().map(|()| device));
+        let attempt = |features| match open(features)? {
+            device if adapter.kind == Kind::Software => Ok(device),
+            device => device.try_out().map(|()| device),
+        };
         let device = attempt(*features)
             .or_else(|_| attempt(Features { matrices: false, ..*features }))
             .or_else(|_| attempt(Features::default()))?;

@@ -3,6 +3,7 @@
 
 use std::{
     collections::HashMap,
+    panic::{AssertUnwindSafe, catch_unwind},
     sync::{
         Arc, Mutex, OnceLock, PoisonError,
         atomic::{AtomicUsize, Ordering},
@@ -50,9 +51,12 @@ impl Context {
             ..Default::default()
         };
         let (name, faults) = (adapter.name.clone(), Arc::<Faults>::default());
-        let (device, queue) = pollster::block_on(adapter.raw.request_device(&descriptor)).map_err(|cause| {
-            error!(Runtime, "cannot open {name} ({}); update its driver, or use --device cpu", one_line(cause))
-        })?;
+        // wgpu panics if a driver turns down a feature that it has offered.
+        let request =
+            AssertUnwindSafe(|| pollster::block_on(adapter.raw.request_device(&descriptor)).map_err(one_line));
+        let opened = catch_unwind(request).unwrap_or_else(|_| Err(format!("it turned down the kernels {features}")));
+        let (device, queue) = opened
+            .map_err(|cause| error!(Runtime, "cannot open {name} ({cause}); update its driver, or use --device cpu"))?;
         let (on_error, on_loss) = (faults.clone(), faults.clone());
         device.on_uncaptured_error(Arc::new(move |fault| {
             on_error.first.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(fault);
