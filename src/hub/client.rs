@@ -11,7 +11,7 @@ use std::{
 
 use serde_json::Value;
 use sha2::{Digest, Sha256};
-use tokenmill_core::{Result, error};
+use tokenmill_core::{Result, error, os};
 use tokenmill_models::is_plain_name;
 use ureq::{
     Agent, Body, RequestBuilder,
@@ -273,9 +273,5 @@ fn create_parent(path: &Path) -> io::Result<()> {
 /// Puts a blob in a snapshot: as a link where the system has them, and otherwise as the file itself.
 fn place(blob: &Path, relative: &Path, link: &Path) -> io::Result<()> {
     let _ = fs::remove_file(link);
-    #[cfg(unix)]
-    let linked = std::os::unix::fs::symlink(relative, link);
-    #[cfg(windows)]
-    let linked = std::os::windows::fs::symlink_file(relative, link);
-    linked.or_else(|_| fs::rename(blob, link))
+    os::symlink(relative, link).or_else(|_| fs::rename(blob, link))
 }

@@ -1,6 +1,6 @@
 //! Fits a model into an amount of memory: by its step, its context, its cache, and the weights that stay in their files.
 
-use tokenmill_core::{PAGE_SIZE, Plan, Result, Store, ensure};
+use tokenmill_core::{PAGE_SIZE, Plan, Result, Store, ensure, os};
 use tokenmill_cpu::{CpuDevice, Footprint};
 
 use super::{
@@ -68,7 +68,7 @@ fn size(bytes: u64) -> String {
 impl Budget {
     /// The user's, or else what is available if that may be too little. It must be taken before the tokenizer is read.
     pub fn of(found: &Found, options: &LoadOptions) -> Self {
-        Self { cap: options.memory.or_else(|| Self::shortage(found, options)), peak_before: system::peak() }
+        Self { cap: options.memory.or_else(|| Self::shortage(found, options)), peak_before: os::peak_memory() }
     }
 
     /// The cap for a model that may not fit what is available.
@@ -101,7 +101,7 @@ impl Budget {
         let least_context = if found.network.audio().is_some() { LEAST_SPEECH_CONTEXT } else { LEAST_CONTEXT };
         let context = if options.context.is_some() { found.context } else { found.context.min(least_context) };
         let mut shape = Shape { rows: ROWS[0], context, cache: 0.0 };
-        let peak = system::peak().filter(|&peak| Some(peak) > self.peak_before).unwrap_or(0);
+        let peak = os::peak_memory().filter(|&peak| Some(peak) > self.peak_before).unwrap_or(0);
         // What the process holds differs a little from run to run, and the figure that is given must work in the next.
         let least = peak.max(held + sizer.working(shape));
         let mut fit = Fit { least: (least + 2 * MIB).next_multiple_of(MIB), ..Fit::default() };
@@ -123,7 +123,7 @@ impl Budget {
         // The system's cache gets what the process leaves. If that cannot hold what is streamed, it only slows the reading.
         let ring = sizer.footprints[0][0].ring as u64;
         let is_cached = weights.saturating_sub(spare) <= system::available().saturating_sub(room);
-        let has_ring = cfg!(target_os = "linux") && !is_cached && spare >= ring;
+        let has_ring = os::READS_UNCACHED && !is_cached && spare >= ring;
         spare -= if has_ring { ring } else { 0 };
         let (mut layout, mut left) = (Layout::shaped(found, options, shape), spare);
         if has_ring {

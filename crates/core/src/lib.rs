@@ -11,6 +11,7 @@ mod error;
 mod mapping;
 mod op;
 mod opened;
+pub mod os;
 mod plan;
 mod quantize;
 mod reference;

@@ -14,15 +14,8 @@ use memmap2::Mmap;
 use crate::{
     Error, Result, ensure,
     opened::{BLOCK, Opened},
+    os,
 };
-
-/// Reading one byte can map this much of a file, so releasing must reach as far.
-#[cfg(unix)]
-const LARGEST_PAGE: usize = 2 << 20;
-
-/// Linux reads no more than its read-ahead limit for one piece of advice, and this is the usual limit.
-#[cfg(unix)]
-const ADVICE_BYTES: usize = 128 << 10;
 
 enum Storage {
     Mapped(Mmap, Opened),
@@ -93,12 +86,8 @@ impl Bytes {
 
     /// Has the system bring these bytes into its own cache. That may wait for the disk's queue, but not for the bytes.
     pub fn advise(&self) {
-        #[cfg(unix)]
         if let Storage::Mapped(mapping, _) = &*self.storage {
-            for start in self.range.clone().step_by(ADVICE_BYTES) {
-                let _ =
-                    mapping.advise_range(memmap2::Advice::WillNeed, start, ADVICE_BYTES.min(self.range.end - start));
-            }
+            os::prefetch(mapping, self.range.clone());
         }
     }
 
@@ -118,6 +107,8 @@ impl Bytes {
     pub fn release(&self) {
         #[cfg(unix)]
         if let Storage::Mapped(mapping, _) = &*self.storage {
+            // Reading one byte can map this much of a file, so releasing must reach as far.
+            const LARGEST_PAGE: usize = 2 << 20;
             let start = self.range.start / LARGEST_PAGE * LARGEST_PAGE;
             let end = self.range.end.next_multiple_of(LARGEST_PAGE).min(mapping.len());
             // SAFETY: the mapping is a shared, read-only view of a file, so dropped pages come back with the same

@@ -7,7 +7,7 @@ use std::{
 
 use bytemuck::Pod;
 use memmap2::MmapMut;
-use tokenmill_core::{Result, error};
+use tokenmill_core::{Result, error, os};
 
 /// Zeroed, page-aligned memory that becomes resident as it is touched. Failing to get it is an error, not an abort.
 pub(crate) struct Buffer<T> {
@@ -26,13 +26,10 @@ impl<T: Pod> Buffer<T> {
         Ok(Self { mapping, items: PhantomData })
     }
 
-    /// For memory that will all be used: huge pages fault in faster, and spare the TLB.
+    /// For memory that will all be used.
     pub fn dense(len: usize) -> Result<Self> {
         let buffer = Self::new(len)?;
-        #[cfg(target_os = "linux")]
-        if let Some(mapping) = &buffer.mapping {
-            let _ = mapping.advise(memmap2::Advice::HugePage);
-        }
+        buffer.mapping.iter().for_each(os::prefer_huge_pages);
         Ok(buffer)
     }
 }

@@ -102,7 +102,7 @@ pub struct Adapter {
 impl Adapter {
     /// Whether there may be a real GPU. It loads no driver, which takes time and memory even for a software one.
     pub fn may_be_real() -> bool {
-        native::may_have_gpu()
+        tokenmill_core::os::may_have_gpu()
     }
 
     /// Every adapter, the best first.

@@ -8,12 +8,6 @@ pub(crate) struct Facts {
     pub has_fast_dot: bool,
 }
 
-/// On Linux, every driver of a real GPU works through one of these: the kernel's own, NVIDIA's, or that of WSL.
-pub(crate) fn may_have_gpu() -> bool {
-    !cfg!(target_os = "linux")
-        || ["/dev/dri", "/dev/nvidiactl", "/dev/dxg"].iter().any(|node| std::path::Path::new(node).exists())
-}
-
 #[cfg(target_vendor = "apple")]
 pub(crate) fn vulkan() -> Option<wgpu::Instance> {
     None

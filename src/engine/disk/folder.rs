@@ -2,15 +2,16 @@
 //!
 //! An entry is `TMKV`, the format's version (u32), the key (32 bytes), the XXH3-128 of the page, and the page. Numbers
 //! are little-endian. A file's modification time is when it was last used. Files with other names are left alone.
+//! Pages tell what was said, so only their owner may read them.
 
 use std::{
-    fs::{self, DirBuilder, File, OpenOptions},
+    fs::{self, File},
     io::{self, Read, Seek, Write},
     path::{Path, PathBuf},
     time::SystemTime,
 };
 
-use tokenmill_core::{Error, Result, ensure};
+use tokenmill_core::{Error, Result, ensure, os};
 use xxhash_rust::xxh3::xxh3_128;
 
 pub(super) type Key = [u8; 32];
@@ -33,15 +34,6 @@ fn entry_bytes(page_bytes: usize) -> u64 {
 
 fn header(key: &Key, page: &[u8]) -> Vec<u8> {
     [b"TMKV", &VERSION.to_le_bytes()[..], key, &xxh3_128(page).to_le_bytes()].concat()
-}
-
-/// Pages tell what was said, so only their owner may read them.
-fn private() -> OpenOptions {
-    let mut options = File::options();
-    #[cfg(unix)]
-    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-    options.read(true).write(true);
-    options
 }
 
 impl Folder {
@@ -67,7 +59,7 @@ impl Folder {
     pub fn open_entry(&self, key: &Key, len: usize) -> Option<File> {
         let path = self.entry(key);
         path.symlink_metadata().ok().filter(|found| found.is_file() && found.len() == entry_bytes(len))?;
-        private().open(path).ok()
+        os::private_file().open(path).ok()
     }
 
     /// Reads a page into `buffer`. An entry that is damaged, or is not what its name says, is removed.
@@ -108,7 +100,7 @@ impl Folder {
             // A crash from here on leaves the ledger too high, which only brings the next listing forward.
             record(&mut ledger, total + entry_bytes(page.len()))?;
             let _ = fs::remove_file(&partial);
-            let mut file = private().create_new(true).open(&partial)?;
+            let mut file = os::private_file().create_new(true).open(&partial)?;
             let written = file.write_all(&header(key, page)).and_then(|()| file.write_all(page));
             let written =
                 written.and_then(|()| file.set_modified(time)).and_then(|()| fs::rename(&partial, self.entry(key)));
@@ -118,16 +110,13 @@ impl Folder {
     }
 
     fn lock(&self) -> io::Result<File> {
-        let mut folders = DirBuilder::new();
-        #[cfg(unix)]
-        std::os::unix::fs::DirBuilderExt::mode(&mut folders, 0o700);
-        folders.recursive(true).create(&self.path)?;
+        os::private_folder(&self.path)?;
         let path = self.path.join(LEDGER);
         // Writing through a link would damage another file, and reading a pipe would block.
         if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
             return Err(io::Error::other(format!("its {LEDGER} is not a regular file; remove that")));
         }
-        let ledger = private().create(true).open(path)?;
+        let ledger = os::private_file().create(true).open(path)?;
         ledger.lock().map(|()| ledger)
     }
 

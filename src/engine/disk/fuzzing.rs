@@ -30,8 +30,7 @@ pub fn disk_cache(input: &[u8], scratch: &Path) {
             9 => drop(fs::remove_file(file)),
             10 => drop(fs::rename(&files[0], file)),
             11 => drop(fs::create_dir(file)),
-            #[cfg(unix)]
-            12 => drop(std::os::unix::fs::symlink(&stranger, file)),
+            12 => drop(tokenmill_core::os::symlink(&stranger, file)),
             kind => {
                 let mut bytes = fs::read(file).unwrap_or_default();
                 let patch = input.split_off(..input.len().min(id.into())).unwrap_or_default();
