@@ -1,9 +1,18 @@
 //! Samples several replies in one batch, and cancels one: `cargo run --release --example batch [MODEL]`.
 
+use std::{
+    error::Error,
+    io::{Write, stdout},
+};
+
 use tokenmill::{DEFAULT_MODEL, Model, Settings};
 
-fn main() -> tokenmill::Result<()> {
-    let model = Model::load(std::env::args().nth(1).as_deref().unwrap_or(DEFAULT_MODEL))?;
+fn main() -> Result<(), Box<dyn Error>> {
+    run(std::env::args().nth(1).as_deref().unwrap_or(DEFAULT_MODEL), &mut stdout())
+}
+
+fn run(model: &str, out: &mut impl Write) -> Result<(), Box<dyn Error>> {
+    let model = Model::load(model)?;
     let mut settings = Settings::default();
     (settings.temperature, settings.max_tokens) = (Some(0.8), Some(40));
 
@@ -16,7 +25,15 @@ fn main() -> tokenmill::Result<()> {
     streams[3].canceller().cancel();
     for stream in streams {
         let reply = stream.finish()?;
-        println!("[{}] {}", reply.stop_reason, reply.text);
+        writeln!(out, "[{}] {}", reply.stop_reason, reply.text)?;
     }
     Ok(())
+}
+
+#[test]
+fn three_replies_finish() {
+    let mut out = Vec::new();
+    run("tests/fixtures/tiny/llama", &mut out).unwrap();
+    let out = String::from_utf8(out).unwrap();
+    assert!(out.matches("[length] ").count() + out.matches("[stop] ").count() >= 3, "{out}");
 }

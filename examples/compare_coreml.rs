@@ -20,7 +20,12 @@ fn main() -> Result<ExitCode> {
         return Ok(ExitCode::from(2));
     }
     options.device = Device::Cpu;
-    let models = [native, Model::load_with(&bundle, &options)?];
+    let agrees = agree([native, Model::load_with(&bundle, &options)?])?;
+    println!("{}", if agrees { "they agree" } else { "THEY DISAGREE" });
+    Ok(if agrees { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn agree(models: [Model; 2]) -> Result<bool> {
     let mut settings = Settings::default();
     (settings.temperature, settings.repeat_penalty, settings.max_tokens) = (Some(0.0), Some(1.0), Some(32));
     let mut replies = Vec::new();
@@ -42,6 +47,12 @@ fn main() -> Result<ExitCode> {
         println!("the logits after that text have a cosine of {cosine:.5}");
         agrees = cosine >= LEAST_COSINE;
     }
-    println!("{}", if agrees { "they agree" } else { "THEY DISAGREE" });
-    Ok(if agrees { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(agrees)
+}
+
+#[test]
+fn a_bundle_agrees_with_its_source_and_not_with_another_model() {
+    let load = |name| Model::load(format!("tests/fixtures/{name}")).unwrap();
+    let verdicts = ["tiny/llama", "tiny/qwen3"].map(|name| agree([load(name), load("coreml/chunked")]).unwrap());
+    assert_eq!(verdicts, [true, false]);
 }
