@@ -131,7 +131,7 @@ impl Templates {
             let samples = if tools.is_empty() { Vec::new() } else { tools::samples().into() };
             let render = |messages| template.render(&self.variables(messages, &samples, false)).ok();
             history::fit_instructions(&mut messages, &render)?;
-            history::tidy_calls(&mut messages);
+            history::tidy_calls(&mut messages)?;
             match native {
                 Some(syntax) if has_calls => splices = history::fit_calls(&mut messages, syntax, &render),
                 None if uses_tools => messages = tools::spell_out(messages, described, self.has_system()),

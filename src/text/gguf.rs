@@ -18,6 +18,9 @@ use tokenizers::{
 use tokenmill_core::{Error, Result, error};
 use tokenmill_models::{GgufVocabulary, TokenKind};
 
+/// No SentencePiece merge builds a longer token, since finding its merges takes time by the square of its length.
+const MAX_MERGED_BYTES: usize = 1024;
+
 /// How a family of byte-level vocabularies splits text into words. GGUF stores only a name for it.
 struct Splitter {
     names: &'static [&'static str],
@@ -143,9 +146,9 @@ fn word_piece(source: &GgufVocabulary, vocabulary: Vocab, unknown: Option<String
 /// SentencePiece joins the pair whose result scores highest, which is BPE with the merges in that order.
 fn by_scores(source: &GgufVocabulary, vocabulary: Vocab) -> BpeBuilder {
     let mut ranked = Vec::new();
-    for (token, &id) in
-        vocabulary.iter().filter(|&(token, &id)| source.kinds[id as usize] == TokenKind::Text && token.len() <= 1024)
-    {
+    let is_merged =
+        |token: &str, id: u32| source.kinds[id as usize] == TokenKind::Text && token.len() <= MAX_MERGED_BYTES;
+    for (token, &id) in vocabulary.iter().filter(|&(token, &id)| is_merged(token, id)) {
         let halves = token.char_indices().skip(1).map(|(at, _)| token.split_at(at));
         let halves = halves.filter(|&(left, right)| vocabulary.contains_key(left) && vocabulary.contains_key(right));
         ranked.extend(halves.map(|(left, right)| (source.scores[id as usize], id, left, right)));
@@ -167,4 +170,19 @@ fn pieces(model: BpeBuilder, unknown: Option<String>, add_space_prefix: bool) ->
     let mut tokenizer = Tokenizer::new(model.build()?);
     tokenizer.with_normalizer(Some(normalizers::Sequence::new(steps)))?;
     Ok(tokenizer)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn merges_build_a_token_of_1024_bytes_and_no_longer() {
+        let mut tokens = Vec::from_iter((0..=10).map(|power| "a".repeat(1 << power)));
+        let longer = "a".repeat(1024) + "b";
+        tokens.extend(["b".to_owned(), longer.clone()]);
+        let (kinds, scores) = (vec![TokenKind::Text; 13], (0..13).map(|id| -f64::from(id)).collect());
+        let source = GgufVocabulary { model: "llama".into(), tokens, kinds, scores, ..GgufVocabulary::default() };
+        assert_eq!(build(source).unwrap().0.encode_fast(longer, false).unwrap().get_ids(), [10, 11]);
+    }
 }

@@ -6,10 +6,13 @@ use std::{
 };
 
 use serde_json::{Value, json};
-use tokenmill_core::{Result, error};
+use tokenmill_core::{Result, ensure, error};
 
 use super::ThoughtTags;
-use crate::tools::{CALL_ID, Syntax};
+use crate::tools::{CALL_ID, MAX_NAME_BYTES, Syntax, probes_in};
+
+/// The values in all the arguments that come as text. One of two bytes takes about 70 once it is parsed.
+const MAX_ARGUMENT_VALUES: usize = 1 << 20;
 
 /// The template's text for some messages, unless it refuses them.
 pub(super) type Render<'a> = &'a dyn Fn(Vec<Value>) -> Option<String>;
@@ -61,8 +64,7 @@ pub(super) fn fit_instructions(messages: &mut Vec<Value>, render: Render) -> Res
 fn hidden(messages: &[Value], render: Render) -> Option<Option<usize>> {
     let outline = messages.iter().enumerate().filter(|(_, one)| one["role"] != "tool" && one["tool_calls"].is_null());
     let outline = outline.map(|(index, one)| json!({"role": one["role"], "content": format!("probe_{index}_")}));
-    let text = render(outline.collect())?;
-    let shown: HashSet<usize> = text.split("probe_").filter_map(|rest| rest.split_once('_')?.0.parse().ok()).collect();
+    let shown = probes_in(&render(outline.collect())?);
     Some((0..messages.len()).find(|index| !is_turn(&messages[*index]) && !shown.contains(index)))
 }
 
@@ -189,7 +191,8 @@ fn shorten_ids(messages: &mut [Value]) {
 }
 
 /// Templates want arguments as objects, an id on each call, and the tool's name and that id on each result.
-pub(super) fn tidy_calls(messages: &mut [Value]) {
+pub(super) fn tidy_calls(messages: &mut [Value]) -> Result<()> {
+    check_calls(messages)?;
     let (mut names, mut unanswered) = (HashMap::new(), Vec::new());
     for message in messages {
         if let Some(calls) = message.get_mut("tool_calls").and_then(Value::as_array_mut) {
@@ -216,4 +219,26 @@ pub(super) fn tidy_calls(messages: &mut [Value]) {
             message["tool_call_id"] = id.into();
         }
     }
+    Ok(())
+}
+
+/// Refuses calls that tidying would make far larger. A name is copied into any number of results.
+fn check_calls(messages: &[Value]) -> Result<()> {
+    let mut values = 0;
+    for call in messages.iter().filter_map(|message| message["tool_calls"].as_array()).flatten() {
+        let [name, arguments] = ["name", "arguments"].map(|key| call["function"][key].as_str().unwrap_or_default());
+        ensure!(
+            name.len() <= MAX_NAME_BYTES,
+            InvalidInput,
+            "a name in `tool_calls` is over the limit of {MAX_NAME_BYTES} bytes; give that of the tool"
+        );
+        // Each value but the outermost follows one of these.
+        values += arguments.bytes().filter(|byte| matches!(byte, b',' | b'[' | b'{')).count();
+    }
+    ensure!(
+        values <= MAX_ARGUMENT_VALUES,
+        InvalidInput,
+        "the arguments in `tool_calls` have over {MAX_ARGUMENT_VALUES} commas and opening brackets; shorten the chat"
+    );
+    Ok(())
 }

@@ -3,6 +3,7 @@
 mod chat;
 mod detokenizer;
 mod gguf;
+mod growth;
 mod history;
 mod python;
 mod sandbox;

@@ -12,12 +12,12 @@ use std::{
 use aho_corasick::AhoCorasick;
 use tokenizers::{
     DecoderWrapper, Model, ModelWrapper, NormalizerWrapper, OffsetReferential, OffsetType, PostProcessorWrapper,
-    PreTokenizer, PreTokenizerWrapper, Tokenizer, TokenizerImpl, models::bpe::BPE,
+    PreTokenizer, PreTokenizerWrapper, Token, Tokenizer, TokenizerImpl, models::bpe::BPE,
 };
 use tokenmill_core::{Result, error};
 use tokenmill_models::{self as models, read_member};
 
-use super::{SHIELD, gguf, thought::THOUGHT_TAGS};
+use super::{SHIELD, gguf, growth, thought::THOUGHT_TAGS};
 
 /// Long texts are encoded in pieces of about this size, since encoding takes a hundred times the memory of its text.
 const PIECE_BYTES: usize = 16 << 10;
@@ -119,17 +119,19 @@ impl Vocabulary {
     /// Prepares text for [`Self::encode`] so that it stays text, by breaking up each spelling of a control token.
     pub fn shield<'a>(&self, text: &'a str) -> Cow<'a, str> {
         let text = Self::escape(text);
-        let mut starts: Vec<usize> = self.controls.find_overlapping_iter(&*text).map(|found| found.start()).collect();
-        if starts.is_empty() {
+        if !self.controls.is_match(&*text) {
             return text;
         }
-        starts.sort_unstable();
-        let mut shielded = String::new();
-        for (at, character) in text.char_indices() {
-            shielded.push(character);
-            shielded.extend(starts.binary_search(&at).ok().map(|_| SHIELD));
-        }
-        shielded.into()
+        self.cut_controls(&text).join(SHIELD.encode_utf8(&mut [0; 4])).into()
+    }
+
+    /// Cuts text after the first character of each spelling of a control token.
+    fn cut_controls<'a>(&self, text: &'a str) -> Vec<&'a str> {
+        let inside = self.controls.find_overlapping_iter(text).map(|found| text.ceil_char_boundary(found.start() + 1));
+        let mut cuts = Vec::from_iter(inside.chain([0, text.len()]));
+        cuts.sort_unstable();
+        cuts.dedup();
+        cuts.windows(2).map(|ends| &text[ends[0]..ends[1]]).collect()
     }
 
     pub fn unshield(text: &str) -> String {
@@ -167,10 +169,23 @@ impl Vocabulary {
         if let Some(pre_tokenizer) = tokenizer.get_pre_tokenizer() {
             pre_tokenizer.pre_tokenize(&mut parts)?;
         }
-        parts.tokenize(|word| tokenizer.get_model().tokenize(word.get()))?;
+        parts.tokenize(|word| self.tokenize(word.get()))?;
         let words = parts.get_splits(OffsetReferential::Normalized, OffsetType::None);
         ids.extend(words.iter().flat_map(|(_, _, tokens)| tokens.iter().flatten()).map(|token| token.id));
         Ok(())
+    }
+
+    /// A Unigram model has the control tokens among its own pieces, and would find them again in a word that is text.
+    fn tokenize(&self, word: &str) -> tokenizers::Result<Vec<Token>> {
+        let model = self.tokenizer.get_model();
+        let mut tokens = model.tokenize(word)?;
+        if self.controls.is_match(word) && tokens.iter().any(|token| self.is_control(token.id)) {
+            tokens.clear();
+            for piece in self.cut_controls(word) {
+                tokens.extend(model.tokenize(piece)?);
+            }
+        }
+        Ok(tokens)
     }
 
     /// The bytes that a token stands for, if the vocabulary has it.
@@ -221,8 +236,12 @@ fn from_json(path: &Path) -> Result<Tokenizer> {
     // Saying that the model is BPE, as it nearly always is, spares the crate several copies of the vocabulary.
     type BpeTokenizer =
         TokenizerImpl<BPE, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
-    let parsed =
-        guarded(|| BpeTokenizer::from_bytes(&text).map(Tokenizer::from).or_else(|_| Tokenizer::from_bytes(&text)));
+    let parsed = guarded(|| {
+        growth::check_file(&text)?;
+        let tokenizer =
+            BpeTokenizer::from_bytes(&text).map(Tokenizer::from).or_else(|_| Tokenizer::from_bytes(&text))?;
+        growth::check_tokenizer(&tokenizer).map(|()| tokenizer)
+    });
     let mut tokenizer = parsed.map_err(|cause| match models::read_json(path) {
         Err(not_json) => not_json,
         Ok(_) => error!(Model, "{} is not a valid tokenizer ({cause}); download it again", path.display()),

@@ -17,11 +17,11 @@ use tokenmill_models::{check_json_size, read_text};
 
 pub(crate) use builtin::spell_out;
 pub(crate) use parser::Parser;
-pub(crate) use probe::{CALL_ID, asks_for_built_in, find_syntax, samples, shows_parameters};
+pub(crate) use probe::{CALL_ID, asks_for_built_in, find_syntax, probes_in, samples, shows_parameters};
 pub(crate) use syntax::{Arguments, Forms, Keyed, Syntax};
 pub(crate) use text::{Text, pattern_of};
 
-const MAX_NAME_BYTES: usize = 128;
+pub(crate) const MAX_NAME_BYTES: usize = 128;
 
 /// A function that a model may call.
 #[derive(Clone, Debug, PartialEq)]

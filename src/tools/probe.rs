@@ -30,6 +30,11 @@ fn question() -> Value {
     json!({"role": "user", "content": "Go"})
 }
 
+/// The number of each `probe_NUMBER_` in a text.
+pub(crate) fn probes_in(text: &str) -> HashSet<usize> {
+    text.split("probe_").filter_map(|rest| rest.split_once('_')?.0.parse().ok()).collect()
+}
+
 /// Whether a template declares tools and asks for calls in the built-in syntax. SmolLM3's does, and cannot write them.
 pub(crate) fn asks_for_built_in(render: impl Fn(Vec<Value>, &[Value]) -> Option<String>) -> bool {
     let words = ["probe_purpose", "<tool_call>", "\"name\"", "\"arguments\""];
@@ -51,7 +56,7 @@ pub(crate) fn shows_parameters(tools: &[Tool], render: impl Fn(Vec<Value>, &[Val
         });
     }
     let Some(text) = (!names.is_empty()).then(|| render(vec![question()], &tools)).flatten() else { return true };
-    let shown: HashSet<usize> = text.split("probe_").filter_map(|rest| rest.split_once('_')?.0.parse().ok()).collect();
+    let shown = probes_in(&text);
     let has_descriptions = || render(vec![question()], &samples()).is_some_and(|text| text.contains("probe_meaning"));
     let words = || HashSet::<&str>::from_iter(text.split(|next| !is_name_character(next)));
     (0..names.len()).all(|index| shown.contains(&index))

@@ -60,6 +60,18 @@ fn only_templates_and_raw_prompts_make_control_tokens() {
 }
 
 #[test]
+fn a_unigram_model_finds_no_control_token_in_text() {
+    let end = json!({"id": 1, "content": "</s>", "special": true, "normalized": false, "single_word": false, "lstrip": false, "rstrip": false});
+    let pieces = json!([["<unk>", 0.0], ["</s>", 0.0], ["<", -1.0], ["/s>", -1.0], ["a", -1.0]]);
+    let json = json!({"added_tokens": [end], "model": {"type": "Unigram", "unk_id": 0, "vocab": pieces}});
+    let folder = TempDir::new().unwrap();
+    fs::write(folder.path().join("tokenizer.json"), json.to_string()).unwrap();
+    let tokenizer = Tokenizer::load(folder.path(), &LoadOptions::default()).unwrap();
+    assert_eq!(tokenizer.encode("a</s>a").unwrap(), [4, 2, 3, 4]);
+    assert_eq!(tokenizer.encode_raw("a</s>a").unwrap(), [4, 1, 4]);
+}
+
+#[test]
 fn a_long_text_has_the_tokens_of_its_parts() {
     let (tokenizer, part) = (tokenizer("llama", None), " the old mill's 1234 sacks,\n\n  café");
     assert_eq!(tokenizer.encode(&part.repeat(2000)).unwrap(), tokenizer.encode(part).unwrap().repeat(2000));

@@ -56,6 +56,9 @@ impl JsonWriter {
             ValueKind::Seq | ValueKind::Iterable | ValueKind::Map if depth < MAX_DEPTH => {
                 self.container(value, depth)?
             }
+            ValueKind::Seq | ValueKind::Iterable | ValueKind::Map => {
+                return Err(invalid(format!("tojson takes up to {MAX_DEPTH} levels")));
+            }
             kind => return Err(invalid(format!("tojson cannot write this value of type {kind}"))),
         }
         sizes::check(self.text.len())

@@ -87,6 +87,21 @@ fn no_value_is_too_deep_or_holds_itself() {
 }
 
 #[test]
+fn tojson_takes_128_levels() {
+    let written = |depth| grown("1", "[n.x]", depth) + "{{ n.x | tojson }}";
+    assert_eq!(rendered(&written(128)).len(), 257);
+    assert_stopped(&written(129), "128 levels");
+}
+
+#[test]
+fn an_indent_of_more_than_256_counts_as_that() {
+    for (filter, option) in [("'a\nb' | indent", "width"), ("[1] | tojson", "indent")] {
+        let spaces = |width| rendered(&format!("{{{{ {filter}({option}={width}) }}}}")).matches(' ').count();
+        assert_eq!([255, 256, 257].map(spaces), [255, 256, 256], "{filter}");
+    }
+}
+
+#[test]
 fn the_longest_chain_of_each_kind_compiles() {
     for (start, link, end, links) in [
         ("{{ ", "-", "a }}", MAX_TAG_TOKENS),
