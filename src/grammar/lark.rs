@@ -220,9 +220,10 @@ impl Writer<'_> {
     ) -> String {
         // The rest of the list, if nothing has come yet and if something has. They are built from the end.
         let [mut alone, mut later] = ends.map(|end| fixed(end) + "\"\"");
+        let required: HashSet<&str> = required.as_array().into_iter().flatten().filter_map(Value::as_str).collect();
         for (key, value) in fields.into_iter().rev() {
             let present = self.rule("", &format!("{}{value} {later}", fixed(key)));
-            let is_required = required.as_array().is_some_and(|keys| keys.iter().any(|known| known == key));
+            let is_required = required.contains(key.as_str());
             [alone, later] = [(leads[0], alone), (leads[1], later)].map(|(lead, absent)| {
                 let otherwise = if is_required { String::new() } else { format!(" | {absent}") };
                 self.rule("", &format!("{}{present}{otherwise}", fixed(lead)))

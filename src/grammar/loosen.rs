@@ -9,20 +9,33 @@ use super::schema::visit;
 /// A trial that fails may have run to llguidance's limits. After this many, schemas keep only their outline.
 const MAX_FAILURES: usize = 256;
 
+/// The same after trials of this size in all. Many repeat a part of their schema, so they can take the square of its size.
+const MAX_TRIED_BYTES: usize = 32 << 20;
+
 pub(super) struct Loosener<'a> {
     compiles: &'a dyn Fn(Value) -> bool,
     tried: HashMap<String, bool>,
     failures: usize,
+    tried_bytes: usize,
 }
 
 impl<'a> Loosener<'a> {
     pub fn new(compiles: &'a dyn Fn(Value) -> bool) -> Self {
-        Self { compiles, tried: HashMap::new(), failures: 0 }
+        Self { compiles, tried: HashMap::new(), failures: 0, tried_bytes: 0 }
+    }
+
+    fn is_spent(&self) -> bool {
+        self.failures >= MAX_FAILURES || self.tried_bytes >= MAX_TRIED_BYTES
     }
 
     fn passes(&mut self, schema: &Value) -> bool {
-        *self.tried.entry(schema.to_string()).or_insert_with(|| {
-            let passes = self.failures < MAX_FAILURES && (self.compiles)(schema.clone());
+        let (text, is_spent) = (schema.to_string(), self.is_spent());
+        self.tried_bytes += text.len();
+        if is_spent {
+            return self.tried.get(&text) == Some(&true);
+        }
+        *self.tried.entry(text).or_insert_with(|| {
+            let passes = (self.compiles)(schema.clone());
             self.failures += usize::from(!passes);
             passes
         })
@@ -34,10 +47,12 @@ impl<'a> Loosener<'a> {
         for step in [Self::drop_keywords, Self::drop_references, Self::free_properties] {
             if self.passes(&schema) {
                 return schema;
+            } else if self.is_spent() {
+                break;
             }
             step(self, &mut schema);
         }
-        if self.failures < MAX_FAILURES && self.passes(&schema) { schema } else { outline(whole) }
+        if !self.is_spent() && self.passes(&schema) { schema } else { outline(whole) }
     }
 
     /// Drops each keyword that fails beside the earlier ones, whatever the schemas inside it say.
@@ -53,6 +68,9 @@ impl<'a> Loosener<'a> {
             }
             let (mut kept, kind) = (json!({"x-guidance": options}), own.shift_remove_entry("type"));
             for (keyword, value) in kind.into_iter().chain(own) {
+                if self.is_spent() {
+                    return Err(String::new());
+                }
                 let mut more = kept.clone();
                 more[&keyword] = value;
                 if self.passes(&more) {
@@ -86,9 +104,12 @@ impl<'a> Loosener<'a> {
         for property in
             schema.get_mut("properties").and_then(Value::as_object_mut).into_iter().flat_map(Map::values_mut)
         {
+            if self.is_spent() {
+                return;
+            }
             let mut alone = Value::from(shared.clone());
             alone["allOf"] = json!([property]);
-            if self.failures >= MAX_FAILURES || !self.passes(&alone) {
+            if !self.passes(&alone) {
                 *property = true.into();
             }
         }
@@ -112,4 +133,35 @@ pub(super) fn outline(mut schema: Value) -> Value {
         fields.retain(|key, _| key == "type" || key == "x-guidance");
     }
     schema
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn compiles(schema: Value) -> bool {
+        schema.get("bad").is_none()
+    }
+
+    #[test]
+    fn after_256_failures_a_schema_keeps_only_its_outline() {
+        let schema = json!({"type": "object", "required": ["a"]});
+        let after = |failures: usize| {
+            let mut loosener = Loosener::new(&compiles);
+            assert!((0..failures).all(|number| !loosener.passes(&json!({"bad": number}))));
+            loosener.loosen(schema.clone())
+        };
+        assert_eq!([after(255), after(256)], [schema, json!({"type": "object"})]);
+    }
+
+    #[test]
+    fn many_keywords_are_not_tried_without_end() {
+        let loosened = |count: usize| {
+            let notes = (0..count).map(|number| (format!("x-{number}"), "a".repeat(1000)));
+            let mut schema = Value::from_iter(notes);
+            (schema["type"], schema["bad"]) = ("object".into(), true.into());
+            Loosener::new(&compiles).loosen(schema).as_object().unwrap().len()
+        };
+        assert_eq!([loosened(10), loosened(1000)], [11, 1]);
+    }
 }

@@ -12,6 +12,7 @@ use super::*;
 use crate::{
     Chat, LoadOptions, Message, Prompt, Settings, Tokenizer, Tool, ToolChoice,
     text::{Detokenizer, Prepared},
+    tools::Syntax,
 };
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures");
@@ -326,6 +327,49 @@ fn a_bare_string_has_the_length_that_is_asked_for() {
         let [short, long] = [599, 600].map(|len| Value::from("a".repeat(len)));
         assert_eq!([&short, &long].map(|text| script.argument(None, &text.to_string())), [None, Some(long)]);
     }
+}
+
+/// A list of lists, and so on, of integers. `kind` is the type of each list.
+fn lists(depth: u64, kind: &Value) -> Value {
+    (0..depth).fold(json!({"type": "integer"}), |items, _| json!({"type": kind, "items": items}))
+}
+
+#[test]
+fn a_schema_may_be_nested_128_deep() {
+    let [deepest, deeper] = [128, 129].map(|depth| schema::prepare(&lists(depth, &"array".into()), "it", false));
+    assert!(deepest.is_ok() && deeper.is_err_and(|error| error.to_string().contains("more than 128 deep")));
+}
+
+#[test]
+fn past_the_limits_of_its_own_syntax_a_model_gets_the_built_in_one() {
+    let check = |template, limit: u64, schema: &dyn Fn(u64) -> Value| {
+        let is_built_in = [limit, limit + 1].map(|number| {
+            let Script { tokenizer, chat, .. } = taking(Some(template), schema(number));
+            *tokenizer.prepare(&chat.into(), None).unwrap().calling.unwrap().syntax == Syntax::built_in()
+        });
+        assert_eq!(is_built_in, [false, true], "{template}: {}", schema(limit));
+    };
+    let text = |fewest: u64, most: u64| json!({"type": "string", "minLength": fewest, "maxLength": most});
+    for template in ["keyed", "terse"] {
+        check(template, 512, &|len| text(len, 999));
+        check(template, 512, &|len| json!({"anyOf": [text(300, 999), text(len - 300, 999)]}));
+        check(template, 100_000, &|len| text(0, len));
+    }
+    check("terse", 1000, &|len| json!({"type": "array", "minItems": len}));
+    check("terse", 1000, &|len| json!({"type": "array", "maxItems": len}));
+    check("terse", 16, &|levels| lists(levels - 1, &"array".into()));
+}
+
+#[test]
+fn a_type_that_is_listed_twice_counts_once() {
+    let grammar = |kind: Value| {
+        let Script { tokenizer, chat, .. } = taking(Some("terse"), lists(3, &kind));
+        let Prepared { opening, may_think, calling, .. } = tokenizer.prepare(&chat.into(), None).unwrap();
+        let shape =
+            Shape { opening, may_think, tags: tokenizer.thought_tags(), schema: None, calling: calling.as_ref() };
+        shape.write(&mut |schema| schema).unwrap().0
+    };
+    assert_eq!(grammar(json!(["array", "array"])), grammar("array".into()));
 }
 
 #[test]

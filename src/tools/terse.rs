@@ -16,7 +16,7 @@ const MAX_DEPTH: usize = 16;
 const MAX_ITEMS: u64 = 1000;
 
 /// Writes a value as the model would.
-pub(crate) fn write(value: &Value, quote: &str) -> String {
+pub(super) fn write(value: &Value, quote: &str) -> String {
     match value {
         Value::String(text) => format!("{quote}{text}{quote}"),
         Value::Array(items) => format!("[{}]", Vec::from_iter(items.iter().map(|item| write(item, quote))).join(",")),
@@ -90,13 +90,17 @@ pub(crate) fn choices(schema: &Value) -> Option<Vec<&Value>> {
     Some(all.iter().filter(fits).collect())
 }
 
-/// The types that a schema allows, unless it names one that there is not.
+/// The types that a schema allows, unless it names one that there is not. Each comes once, or a grammar would have the
+/// rules for what it holds twice, at every level.
 pub(crate) fn kinds(schema: &Value) -> Option<Vec<&'static str>> {
     const ALL: [&str; 7] = ["string", "number", "boolean", "null", "array", "object", "integer"];
     let known = |kind: &Value| ALL.into_iter().find(|known| kind == known);
     match &schema["type"] {
         Value::Null => Some(ALL[..6].to_vec()),
-        Value::Array(kinds) if !kinds.is_empty() => kinds.iter().map(known).collect(),
+        Value::Array(kinds) if !kinds.is_empty() => kinds.iter().try_fold(Vec::new(), |mut found, kind| {
+            found.extend(Some(known(kind)?).filter(|kind| !found.contains(kind)));
+            Some(found)
+        }),
         kind => known(kind).map(|kind| vec![kind]),
     }
 }
