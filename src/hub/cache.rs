@@ -23,7 +23,7 @@ pub(super) struct Repository {
 }
 
 /// A model that is wholly in the cache.
-pub(super) struct Found {
+pub(super) struct Cached {
     pub path: PathBuf,
     pub bytes: u64,
     /// Whether it lacks a file that models usually have, and that the hub has not been asked for. Another tool's
@@ -82,7 +82,7 @@ impl Repository {
         self.folder.join(".no_exist").join(snapshot.file_name().unwrap_or_default()).join(file)
     }
 
-    pub fn find(&self, name: &HubName, need: Need) -> Option<Found> {
+    pub fn find(&self, name: &HubName, need: Need) -> Option<Cached> {
         self.snapshots().into_iter().find_map(|snapshot| {
             let present = files_in(&snapshot, "");
             let mut selection = select(&present, name, need).ok()?;
@@ -90,7 +90,7 @@ impl Repository {
             let sizes = selection.files.iter().map(|file| Some(snapshot.join(file).metadata().ok()?.len()));
             let is_settled = |file: &&str| snapshot.join(file).exists() || self.absence_mark(&snapshot, file).exists();
             let doubtful = selection.entry.is_empty() && !USUAL_FILES.iter().all(is_settled);
-            Some(Found { doubtful, bytes: sizes.sum::<Option<u64>>()?, path: within(&snapshot, &selection.entry) })
+            Some(Cached { doubtful, bytes: sizes.sum::<Option<u64>>()?, path: within(&snapshot, &selection.entry) })
         })
     }
 }

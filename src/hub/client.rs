@@ -9,10 +9,8 @@ use std::{
     time::Duration,
 };
 
-use serde_json::Value;
 use sha2::{Digest, Sha256};
 use tokenmill_core::{Result, error, os};
-use tokenmill_models::is_plain_name;
 use ureq::{
     Agent, Body, RequestBuilder,
     config::RedirectAuthHeaders,
@@ -25,15 +23,13 @@ use super::{
     Environment, HubName,
     cache::{Repository, USUAL_FILES, within},
     failure::{self, Failure, header, unwritten},
+    listing,
     select::{Need, select},
 };
 use crate::options::Progress;
 
 /// How long a server may stay silent. A mirror can take minutes to begin a file that it has yet to fetch itself.
 const PATIENCE: Duration = Duration::from_secs(300);
-
-/// About 100,000 names.
-const MAX_LISTING_BYTES: u64 = 10 << 20;
 
 const BUFFER_BYTES: usize = 1 << 18;
 
@@ -154,15 +150,8 @@ impl<'a> Client<'a> {
     fn listing(&self) -> Result<(String, Vec<String>), Failure> {
         let url = format!("{}/api/models/{}/revision/main", self.environment.endpoint, self.name.repository);
         let body = self.send(self.agent.get(url), &self.name.repository)?.into_body();
-        let body = body.into_with_config().limit(MAX_LISTING_BYTES).read_to_vec();
-        let body = body.map_err(|cause| Failure::Passing(cause.to_string(), None))?;
-        let json: Value = serde_json::from_slice(&body).unwrap_or_default();
-        let (Some(commit), Some(files)) = (json["sha"].as_str().filter(|sha| is_id(sha)), json["siblings"].as_array())
-        else {
-            return Err(self.malformed("list of files"));
-        };
-        let names = files.iter().filter_map(|file| file["rfilename"].as_str()).filter(|name| is_plain_name(name));
-        Ok((commit.to_owned(), names.map(str::to_owned).collect()))
+        let listed = listing::read(body.into_reader(), &self.name.repository)?;
+        listed.filter(|(commit, _)| is_id(commit)).ok_or_else(|| self.malformed("list of files"))
     }
 
     fn describe(&self, commit: &str, file: &str) -> Result<Remote, Failure> {

@@ -6,6 +6,8 @@ mod client;
 mod environment;
 #[cfg(feature = "hub")]
 mod failure;
+#[cfg(feature = "hub")]
+mod listing;
 mod name;
 mod select;
 

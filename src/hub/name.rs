@@ -50,4 +50,12 @@ mod tests {
             assert_eq!(HubName::parse(path), None, "{path}");
         }
     }
+
+    #[test]
+    fn each_part_of_a_name_may_have_128_bytes() {
+        for form in ["?/b", "a/?", "a/b:?"] {
+            let is_name = [128, 129].map(|len| HubName::parse(&form.replace('?', &"x".repeat(len))).is_some());
+            assert_eq!(is_name, [true, false], "{form}");
+        }
+    }
 }
