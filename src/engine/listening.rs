@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use super::{Sampler, odds::log_total};
+use super::{Sampler, odds::log_probability};
 use crate::{StopReason, speech::Rules};
 
 /// Audio for one sequence. It is encoded once, however many attempts follow.
@@ -63,7 +63,7 @@ impl Listening {
             (logits, largest) = (&self.masked, self.masked.iter().fold(f32::MIN, |top, &logit| top.max(logit)));
         }
         let id = self.sampler.sample(logits, largest, position, None).unwrap_or(self.stop_ids[0]);
-        heard.log_probability += logits[id as usize] - largest - log_total(logits, largest);
+        heard.log_probability += log_probability(logits, largest, id);
         heard.ids.push(id);
         let reasons =
             [(self.stop_ids.contains(&id), StopReason::Stop), (heard.ids.len() >= self.max_tokens, StopReason::Length)];

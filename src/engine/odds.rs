@@ -13,7 +13,7 @@ pub(crate) fn log_total(logits: &[f32], largest: f32) -> f32 {
     sums.chain(tail.iter().map(|logit| (logit - largest).exp())).map(f64::from).sum::<f64>().ln() as f32
 }
 
-pub(super) fn log_probability(logits: &[f32], largest: f32, id: u32) -> f32 {
+pub(crate) fn log_probability(logits: &[f32], largest: f32, id: u32) -> f32 {
     logits[id as usize] - largest - log_total(logits, largest)
 }
 

@@ -6,21 +6,24 @@ use tokenmill_core::{Result, ensure, error};
 use tokenmill_models::read_optional_json;
 
 use super::languages::Language;
-use crate::{Tokenizer, engine::log_total};
+use crate::{
+    Tokenizer,
+    engine::{log_probability, log_total},
+};
 
 /// The samples from one timestamp to the next.
-pub(super) const STEP: usize = 320;
+const STEP: usize = 320;
 
 const BARRED: f32 = f32::MIN;
 
-pub(crate) struct Whisper {
+pub(super) struct Whisper {
     pub end: u32,
     start: u32,
     previous: u32,
     no_speech: Option<u32>,
     /// The tokens for transcribing and translating, which a model of English alone does not use.
     tasks: Option<[u32; 2]>,
-    pub(super) languages: Vec<(u32, Language)>,
+    pub languages: Vec<(u32, Language)>,
     first_timestamp: u32,
     latest_start: usize,
     barred: Vec<u32>,
@@ -29,7 +32,7 @@ pub(crate) struct Whisper {
 
 /// What may follow what, for one attempt at one clip.
 pub(crate) struct Rules {
-    pub model: Arc<Whisper>,
+    model: Arc<Whisper>,
     /// The token of the language, unless the model is to choose.
     language: Option<u32>,
     translates: bool,
@@ -43,7 +46,7 @@ pub(super) struct Stretch<'a> {
 }
 
 impl Whisper {
-    pub(super) fn new(folder: &Path, tokenizer: &Tokenizer, vocabulary: usize) -> Result<Self> {
+    pub fn new(folder: &Path, tokenizer: &Tokenizer, vocabulary: usize) -> Result<Self> {
         let [generation, config] =
             ["generation_config.json", "config.json"].map(|file| read_optional_json(&folder.join(file)));
         let (generation, config) = (generation?, config?);
@@ -80,28 +83,28 @@ impl Whisper {
         Ok(whisper)
     }
 
-    pub(super) fn is_multilingual(&self) -> bool {
+    pub fn is_multilingual(&self) -> bool {
         self.tasks.is_some()
     }
 
     /// The tokens up to the start of the transcript. Those for the language and the task are then generated, since the
     /// logits after the start tell the language, and whether there is speech at all.
-    pub(super) fn prompt(&self, context: &[u32]) -> Vec<u32> {
+    pub fn prompt(&self, context: &[u32]) -> Vec<u32> {
         let before = (!context.is_empty()).then_some(self.previous);
         before.into_iter().chain(context.iter().copied()).chain([self.start]).collect()
     }
 
-    pub(super) fn rules(self: &Arc<Self>, language: Option<Language>, translates: bool) -> Rules {
+    pub fn rules(self: &Arc<Self>, language: Option<Language>, translates: bool) -> Rules {
         let language = self.languages.iter().find(|(_, own)| Some(*own) == language).map(|&(id, _)| id);
         Rules { model: self.clone(), language, translates }
     }
 
-    pub(super) fn language_of(&self, preamble: &[u32]) -> Option<Language> {
+    pub fn language_of(&self, preamble: &[u32]) -> Option<Language> {
         let found = self.languages.iter().find(|(id, _)| preamble.first() == Some(id)).map(|&(_, language)| language);
         found.or(Language::find("en"))
     }
 
-    pub(super) fn stretches<'a>(&self, ids: &'a [u32]) -> Vec<Stretch<'a>> {
+    pub fn stretches<'a>(&self, ids: &'a [u32]) -> Vec<Stretch<'a>> {
         let time = |id: &u32| id.checked_sub(self.first_timestamp).map(|steps| steps as usize * STEP);
         let (mut stretches, mut start) = (Vec::new(), 0);
         for ids in ids.strip_suffix(&[self.end]).unwrap_or(ids).split_inclusive(|id| time(id).is_some()) {
@@ -114,7 +117,7 @@ impl Whisper {
     }
 
     /// Whether the last tokens open a stretch that never came, which is how the model says that there is more.
-    pub(super) fn promises_more(&self, ids: &[u32]) -> bool {
+    pub fn promises_more(&self, ids: &[u32]) -> bool {
         matches!(ids.strip_suffix(&[self.end]).unwrap_or(ids), [.., a, b] if *a.min(b) >= self.first_timestamp)
     }
 }
@@ -139,7 +142,7 @@ impl Rules {
 
     /// The probability that the clip has no speech, from the first logits.
     pub fn silence(&self, logits: &[f32], largest: f32) -> f32 {
-        self.model.no_speech.map_or(0.0, |id| (logits[id as usize] - largest - log_total(logits, largest)).exp())
+        self.model.no_speech.map_or(0.0, |id| log_probability(logits, largest, id).exp())
     }
 
     /// Timestamps open the text, come in pairs, and never go back. One is due when all together are likelier than any word.

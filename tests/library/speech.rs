@@ -91,14 +91,45 @@ fn a_transcript_does_not_depend_on_threads_or_company() {
     }
 }
 
+/// With an embedding of zeros all logits are equal, so that a greedy attempt loops on one token.
+fn looping(name: &str, embedding: &str) -> Copy {
+    Copy::of(name).edit("model.safetensors", |bytes| {
+        let (header, tensors) = safetensors::SafeTensors::read_metadata(bytes).unwrap();
+        let (start, end) = tensors.info(embedding).unwrap().data_offsets;
+        bytes[8 + header..][start..end].fill(0);
+    })
+}
+
+#[test]
+fn qwen3_asr_ends_a_piece_at_512_tokens() {
+    let mut text = read_json(tiny("qwen3_asr/config.json"))["text_config"].take();
+    text["max_position_embeddings"] = 1024.into();
+    let copy = looping("qwen3_asr", "model.language_model.embed_tokens.weight").set("config.json", "text_config", text);
+    let transcript = hear(&copy.load().unwrap(), clip(), &SpeechSettings::default());
+    assert_eq!(transcript.output_ids.len(), 512);
+    assert!(transcript.warnings[0].contains("cut off at 512 tokens"));
+}
+
+#[test]
+fn the_prompt_of_qwen3_asr_is_held_to_1_mib_and_leaves_room_for_a_second() {
+    let model = Model::load(tiny("qwen3_asr")).unwrap();
+    let start = |len: usize, translate| {
+        let settings = short(|settings| (settings.prompt, settings.translate) = (Some("~".repeat(len)), translate));
+        model.transcribe(clip(), &settings)
+    };
+    // The next check refuses the first, and spares tokenizing it.
+    assert_refused(start(1 << 20, true), &["cannot translate"]);
+    assert_refused(start((1 << 20) + 1, true), &["1 MiB"]);
+    // Each `~` is a token. Of 512 positions, a second of audio takes 13, and its text 14.
+    let frame = "<|im_start|>system\n<|im_end|>\n<|im_start|>user\n<|audio_start|><|audio_end|><|im_end|>\n<|im_start|>assistant\n";
+    let frame = model.tokenizer().encode_raw(frame).unwrap().len();
+    start(485 - frame, false).unwrap();
+    assert_refused(start(486 - frame, false), &["takes 486 of 512"]);
+}
+
 #[test]
 fn an_unlikely_attempt_is_tried_again_warmer() {
-    // With an embedding of zeros all logits are equal, so that a greedy attempt loops on one token.
-    let copy = Copy::of("whisper").edit("model.safetensors", |bytes| {
-        let (header, tensors) = safetensors::SafeTensors::read_metadata(bytes).unwrap();
-        let (start, end) = tensors.info("model.decoder.embed_tokens.weight").unwrap().data_offsets;
-        bytes[8 + header..][start..end].fill(0);
-    });
+    let copy = looping("whisper", "model.decoder.embed_tokens.weight");
     let model = copy.load().unwrap();
     let [first, kept, again] = [true, false, false].map(|no_fallback| {
         hear(&model, clip(), &with(|settings: &mut SpeechSettings| settings.no_fallback = no_fallback))
