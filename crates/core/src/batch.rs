@@ -275,6 +275,12 @@ impl Batch {
         }
     }
 
+    /// Checks that each span has a position before it, as a [draft](crate::Runner::draft) needs.
+    pub fn check_draft(&self) -> Result<()> {
+        ensure!(self.spans.iter().all(|span| span.start > 0), Runtime, "nothing can be drafted at position 0");
+        Ok(())
+    }
+
     /// Checks that the batch is within the limits, and that every position has a page.
     pub fn check(&self, limits: &Limits) -> Result<()> {
         let fits = |span: &Span| {

@@ -1,6 +1,6 @@
 //! The steps of a plan. Ops are coarse, so that a device needs no optimizer to fuse them.
 
-use std::{ops::Range, slice, sync::Arc};
+use std::{collections::HashMap, ops::Range, slice, sync::Arc};
 
 use crate::{Value, Weight};
 
@@ -280,6 +280,19 @@ impl Op {
             | Op::SelectRows { output, .. }
             | Op::SelectColumns { output, .. } => vec![*output],
         }
+    }
+
+    /// For each of a run of ops, the values whose buffers are free once it is done. The `results` never are.
+    pub fn spent_values(ops: &[&(&str, Self)], results: &[Value]) -> Vec<Vec<Value>> {
+        let numbered = || ops.iter().map(|(_, op)| op).enumerate();
+        let uses = numbered().flat_map(|(index, op)| op.inputs().into_iter().map(move |value| (value, index)));
+        let last_use: HashMap<Value, usize> = uses.collect();
+        let spent = |(index, op): (usize, &Self)| {
+            let mut values = [op.inputs(), op.outputs()].concat();
+            values.retain(|value| last_use.get(value).is_none_or(|&last| last == index) && !results.contains(value));
+            values
+        };
+        numbered().map(spent).collect()
     }
 
     /// The cache that it uses, and any key and value that it stores there.

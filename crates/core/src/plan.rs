@@ -120,9 +120,14 @@ impl Plan {
         self.stages[stages].iter().flat_map(|stage| &stage.ops)
     }
 
-    /// The ops of the head that drafts, if it goes with these stages.
+    /// The head that drafts, if it goes with these stages.
+    pub fn draft_head_of(&self, stages: &Range<usize>) -> Option<&DraftHead> {
+        self.draft_head.as_ref().filter(|_| stages.end == self.stages.len())
+    }
+
+    /// The ops of [that head](Self::draft_head_of), or none.
     pub fn draft_ops(&self, stages: &Range<usize>) -> &[(&'static str, Op)] {
-        self.draft_head.as_ref().filter(|_| stages.end == self.stages.len()).map_or(&[], |head| &head.stage.ops)
+        self.draft_head_of(stages).map_or(&[], |head| &head.stage.ops)
     }
 
     /// The value that enters a stage from the one before it.
@@ -164,8 +169,10 @@ impl Plan {
         widest.map_or(0, |window| window + 2 * usize::from(looks_further))
     }
 
-    /// Checks that some stages can be a segment: they take nothing from earlier ones but their input.
-    pub fn check_cut(&self, stages: &Range<usize>) -> Result<()> {
+    /// Checks that the plan is well formed, and that some stages can be a segment: they take nothing from earlier ones
+    /// but their input. Devices rely on both.
+    pub fn check_segment(&self, stages: &Range<usize>, limits: &Limits) -> Result<()> {
+        self.check(limits)?;
         ensure!(!stages.is_empty() && stages.end <= self.stages.len(), Runtime, "the plan has no stages {stages:?}");
         let (mut values, mut caches) = (HashSet::<_>::from_iter(self.input_of(stages.start)), HashSet::new());
         for (name, op) in self.ops(stages.clone()).chain(self.draft_ops(stages)) {
@@ -178,8 +185,8 @@ impl Plan {
         Ok(())
     }
 
-    /// Checks that shapes agree and that each value is written once, before it is read. Devices rely on both.
-    pub fn check(&self, limits: &Limits) -> Result<()> {
+    /// Checks that shapes agree and that each value is written once, before it is read.
+    fn check(&self, limits: &Limits) -> Result<()> {
         let mut written = vec![false; self.values.len()];
         let head = self.draft_head.as_ref();
         for (index, stage) in self.stages.iter().chain(head.map(|head| &head.stage)).enumerate() {

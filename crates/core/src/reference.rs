@@ -3,8 +3,8 @@
 use std::{collections::HashMap, ops::Range};
 
 use crate::{
-    Activation, Affine, Batch, Device, Limits, Mixture, Op, PAGE_SIZE, Plan, Recurrence, Result, Segment, Span,
-    StateEdit, Store, Value, Weight, cannot_draft,
+    Activation, Affine, Batch, Device, Limits, Mixture, Op, PAGE_SIZE, Plan, Projection, Recurrence, Result, Segment,
+    Span, StateEdit, Store, Value, Weight, cannot_draft,
 };
 
 type Rounding = fn(&Op, &Weight, &mut [f32]);
@@ -19,8 +19,7 @@ pub struct ReferenceDevice {
 
 impl Device for ReferenceDevice {
     fn compile(&self, plan: &Plan, stages: Range<usize>, limits: &Limits) -> Result<Box<dyn Segment>> {
-        plan.check(limits)?;
-        plan.check_cut(&stages)?;
+        plan.check_segment(&stages, limits)?;
         Ok(Box::new(Interpreter {
             device: *self,
             plan: plan.clone(),
@@ -78,6 +77,7 @@ impl Segment for Interpreter {
     }
 
     fn draft(&mut self, batch: &Batch) -> Result<[&[f32]; 2]> {
+        batch.check_draft()?;
         batch.check(&self.limits)?;
         let head = self.plan.draft_head.clone().ok_or_else(cannot_draft)?;
         head.stage.ops.iter().for_each(|(_, op)| self.execute(op, batch));
@@ -156,7 +156,7 @@ impl Interpreter {
                 self.add(&mut result, *residual);
             }
             Op::Linear { input, projections } => {
-                let project = |projection: &crate::Projection| {
+                let project = |projection: &Projection| {
                     let mut result = self.apply(op, &projection.map, &self.values[input.0]);
                     self.add(&mut result, projection.residual);
                     result

@@ -80,7 +80,7 @@ struct Compiler<'a> {
     residency: Residency,
     steps: Steps,
     profile: Vec<OpTime>,
-    slots: HashMap<usize, Slot>,
+    slots: HashMap<Value, Slot>,
     /// The length of each buffer, and those that hold no live value.
     sizes: Vec<usize>,
     spare: Vec<usize>,
@@ -104,8 +104,7 @@ struct Compiler<'a> {
 impl<'a> Compiler<'a> {
     fn new(device: CpuDevice, plan: &'a Plan, stages: &Range<usize>, limits: &'a Limits) -> Result<Self> {
         ensure!(cfg!(target_endian = "little"), Runtime, "big-endian CPUs are not supported");
-        plan.check(limits)?;
-        plan.check_cut(stages)?;
+        plan.check_segment(stages, limits)?;
         ensure!(limits.is_recurrent || plan.stored_bytes(Store::Slots) == 0, Runtime, "the limits allow for no slots");
         let ops = || plan.ops(stages.clone()).chain(plan.draft_ops(stages)).map(|(_, op)| op);
         let mut compiler = Self {
@@ -140,7 +139,7 @@ impl<'a> Compiler<'a> {
     /// Returns the input, the steps, the output, and any head that drafts.
     fn lower_stages(&mut self, stages: Range<usize>) -> (Option<Slot>, Steps, Slot, Option<Head>) {
         let (plan, result) = (self.plan, self.plan.stages[stages.end - 1].output);
-        let head = plan.draft_head.as_ref().filter(|_| stages.end == plan.stages.len());
+        let head = plan.draft_head_of(&stages);
         let input = plan.input_of(stages.start).map(|value| self.define(value));
         let steps = self.lower_ops(plan.ops(stages).collect(), &[result, head.map_or(result, |head| head.hidden)]);
         let output = self.slot(result);
@@ -155,15 +154,9 @@ impl<'a> Compiler<'a> {
 
     /// Each value but the `results` gives up its buffer after its last use.
     fn lower_ops(&mut self, ops: Vec<&'a (&'static str, Op)>, results: &[Value]) -> Steps {
-        let uses = ops.iter().enumerate().flat_map(|(index, (_, op))| op.inputs().into_iter().map(move |v| (v, index)));
-        let last_use: HashMap<Value, usize> = uses.collect();
-        for (index, (name, op)) in ops.into_iter().enumerate() {
+        for (spent, (name, op)) in Op::spent_values(&ops, results).into_iter().zip(ops) {
             self.lower(name, op);
-            for value in op.inputs().into_iter().chain(op.outputs()) {
-                if last_use.get(&value).is_none_or(|&last| last == index) && !results.contains(&value) {
-                    self.free(value);
-                }
-            }
+            spent.into_iter().for_each(|value| self.free(value));
         }
         self.spare.extend(self.angles.drain(..).map(|(_, slot)| slot.buffer));
         std::mem::take(&mut self.steps)
@@ -230,16 +223,16 @@ impl<'a> Compiler<'a> {
 
     fn define(&mut self, value: Value) -> Slot {
         let slot = self.allocate(self.plan.shape(value));
-        self.slots.insert(value.0, slot);
+        self.slots.insert(value, slot);
         slot
     }
 
     fn slot(&self, value: Value) -> Slot {
-        self.slots[&value.0]
+        self.slots[&value]
     }
 
     fn free(&mut self, value: Value) {
-        self.spare.extend(self.slots.remove(&value.0).map(|slot| slot.buffer));
+        self.spare.extend(self.slots.remove(&value).map(|slot| slot.buffer));
     }
 
     fn push(&mut self, name: &'static str, step: Step) {

@@ -113,7 +113,7 @@ impl Segment for CpuSegment {
 
     fn draft(&mut self, batch: &Batch) -> Result<[&[f32]; 2]> {
         let head = self.head.as_ref().ok_or_else(cannot_draft)?;
-        ensure!(batch.spans().iter().all(|span| span.start > 0), Runtime, "nothing can be drafted at position 0");
+        batch.check_draft()?;
         self.machine.admit(batch, &self.limits)?;
         self.machine.run_all(&head.steps, batch, &mut self.profile)?;
         Ok(head.outputs.map(|slot| slot.read(&self.machine.buffers, batch)))

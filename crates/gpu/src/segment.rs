@@ -105,7 +105,7 @@ impl Segment for GpuSegment {
     }
 
     fn draft(&mut self, batch: &Batch) -> Result<[&[f32]; 2]> {
-        ensure!(batch.spans().iter().all(|span| span.start > 0), Runtime, "nothing can be drafted at position 0");
+        batch.check_draft()?;
         self.admit(batch)?;
         let draft = self.draft.as_mut().ok_or_else(cannot_draft)?;
         self.machine.run(draft, batch, &[])?;

@@ -39,8 +39,7 @@ pub(crate) fn lower<'a>(
     stages: Range<usize>,
     limits: &'a Limits,
 ) -> Result<Blueprint<'a>> {
-    plan.check(limits)?;
-    plan.check_cut(&stages)?;
+    plan.check_segment(&stages, limits)?;
     let mut lowering = Lowering {
         traits,
         plan,
@@ -62,7 +61,7 @@ pub(crate) fn lower<'a>(
         let slot = lowering.define(input);
         lowering.program.sources.push((Source::Input(slot.shape), slot.buffer));
     }
-    let head = plan.draft_head.as_ref().filter(|_| stages.end == plan.stages.len());
+    let head = plan.draft_head_of(&stages);
     let results = Vec::from_iter([plan.stages[stages.end - 1].output].into_iter().chain(head.map(|head| head.hidden)));
     lowering.blueprint.step = lowering.program(plan.ops(stages).collect(), &results);
     lowering.blueprint.draft =
@@ -93,24 +92,18 @@ struct Lowering<'a> {
 impl<'a> Lowering<'a> {
     /// Each value gives up its buffer after its last use.
     fn program(&mut self, ops: Vec<&'a (&'static str, Op)>, results: &[Value]) -> Program {
-        let mut last_use = HashMap::new();
-        for (index, (_, op)) in ops.iter().enumerate() {
+        for (_, op) in &ops {
             for value in op.inputs().into_iter().filter(|value| !results.contains(value)) {
                 self.readers.entry(value).or_default().push(op);
-                last_use.insert(value, index);
             }
         }
         self.program.sources.push((Source::Batch, BATCH));
-        for (index, (name, op)) in ops.into_iter().enumerate() {
+        for (spent, (name, op)) in Op::spent_values(&ops, results).into_iter().zip(ops) {
             self.name = name;
             self.lower(op);
             self.prepared.clear();
             mem::take(&mut self.temporaries).into_iter().for_each(|buffer| self.release(buffer));
-            for value in op.inputs().into_iter().chain(op.outputs()) {
-                if last_use.get(&value).is_none_or(|&last| last == index) && !results.contains(&value) {
-                    self.free(value);
-                }
-            }
+            spent.into_iter().for_each(|value| self.free(value));
         }
         self.program.results =
             results.iter().map(|value| (self.slots[value].shape, self.slots[value].buffer)).collect();
