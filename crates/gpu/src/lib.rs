@@ -61,7 +61,6 @@ impl Adapter {
     pub fn footprint(&self, features: Features, plan: &Plan, stages: Range<usize>, limits: &Limits) -> Result<u64> {
         let traits = Traits::new(self, features);
         let blueprint = lower::lower(&traits, plan, stages, limits)?;
-        blueprint.check(&traits, limits)?;
         let pools = || blueprint.pools.iter().map(|pool| (pool.page_bytes * limits.count(pool.store)) as u64);
         // While a pool grows, one of its buffers is held twice.
         let growing = pools().max().unwrap_or(0).min(traits.binding_bytes as u64);
@@ -104,7 +103,6 @@ impl GpuDevice {
 impl Device for GpuDevice {
     fn compile(&self, plan: &Plan, stages: Range<usize>, limits: &Limits) -> Result<Box<dyn Segment>> {
         let blueprint = lower::lower(&self.traits, plan, stages, limits)?;
-        blueprint.check(&self.traits, limits)?;
         Ok(Box::new(segment::GpuSegment::new(self, blueprint, limits)?))
     }
 }

@@ -9,7 +9,7 @@ use tokenmill_core::{
 };
 use tokenmill_testing::*;
 
-use crate::{Adapter, Features, GpuDevice};
+use crate::{Adapter, Features, GpuDevice, MOST_SHARDS, Traits, lower::lower};
 
 static ADAPTER: LazyLock<Adapter> =
     LazyLock::new(|| Adapter::all().into_iter().next().expect("there is no GPU adapter"));
@@ -83,6 +83,36 @@ fn kernels_are_named_as_people_write_them() {
         ["plain", "dot,f16", "subgroups,f16,matrices"].map(|it| Some(it.into()))
     );
     assert_eq!(["", "plain,dot", "cuda"].map(read), [None, None, None]);
+}
+
+#[test]
+fn values_experts_and_caches_are_refused_just_past_what_can_be_bound() {
+    let fits = |plan: &Plan, limits: Limits, binding_bytes: usize| {
+        let (features, most_shards) = (Features::default(), MOST_SHARDS);
+        let traits = Traits { features, subgroup_sizes: [32; 2], matrix_side: None, binding_bytes, most_shards };
+        let lowered = lower(&traits, plan, 0..1, &limits);
+        lowered.inspect_err(|error| assert!(error.to_string().contains("the GPU can bind"), "{error}")).is_ok()
+    };
+    let (rng, one_row) = (&mut rng(16), Limits { rows: 1, wanted_rows: 1, tentative_rows: 0, ..LIMITS });
+
+    let mut sketch = Sketch::default();
+    let output = sketch.embed(weight(rng, DType::Q8_0, VOCABULARY, 1024));
+    let (plan, value) = (sketch.end_stage(output), 4 * LIMITS.rows * 1024);
+    assert!(fits(&plan, LIMITS, value) && !fits(&plan, LIMITS, value - 1));
+
+    // An expert's gate and up share a binding.
+    let mut sketch = Sketch::default();
+    let input = table(&mut sketch, rng, 256);
+    let output = sketch.experts(rng, input, [DType::F32; 2], true);
+    let (plan, expert) = (sketch.end_stage(output), 2 * 4 * 256 * 256);
+    assert!(fits(&plan, one_row, expert) && !fits(&plan, one_row, expert - 1));
+
+    let mut sketch = Sketch::default();
+    let x = table(&mut sketch, rng, 16);
+    let output = sketch.attention([x, x, x], 16);
+    let (plan, page) = (sketch.end_stage(output), 2 * 2 * PAGE_SIZE * 16);
+    let holds = |pages| fits(&plan, Limits { pages, ..one_row }, 3 * page);
+    assert!(holds(3 * MOST_SHARDS) && !holds(3 * MOST_SHARDS + 1));
 }
 
 #[test]

@@ -33,6 +33,7 @@ enum Pending {
     Rope { angles: BufferId, pairs: usize },
 }
 
+/// It fails if the adapter could not bind the result.
 pub(crate) fn lower<'a>(
     traits: &'a Traits,
     plan: &'a Plan,
@@ -66,6 +67,7 @@ pub(crate) fn lower<'a>(
     lowering.blueprint.step = lowering.program(plan.ops(stages).collect(), &results);
     lowering.blueprint.draft =
         head.map(|head| lowering.program(head.stage.ops.iter().collect(), &[head.stage.output, head.next_hidden]));
+    lowering.blueprint.check(traits, limits)?;
     Ok(lowering.blueprint)
 }
 
@@ -256,7 +258,7 @@ impl Pool {
 
 impl Blueprint<'_> {
     /// Refuses what the adapter cannot bind.
-    pub fn check(&self, traits: &Traits, limits: &Limits) -> Result<()> {
+    fn check(&self, traits: &Traits, limits: &Limits) -> Result<()> {
         let holds = |pool: &Pool| {
             pool.page_bytes <= traits.binding_bytes && limits.count(pool.store) <= pool.shard_pages * pool.shards.len()
         };
