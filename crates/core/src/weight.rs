@@ -203,7 +203,8 @@ impl Weight {
         self.mapped().row(row, scratch)
     }
 
-    /// The part of the file that these rows lie in. Once a device has its own copy, it releases that.
+    /// These rows' share of the tensor's bytes. Unlike what lies [around](Self::around) them, the shares of all its rows
+    /// make up the whole tensor, any header included. The disk cache's keys hash this, so it must stay as it is.
     pub fn stored(&self, rows: Range<usize>) -> Bytes {
         let (size, end) = (self.bytes.len() / self.stored_rows, self.position(rows.end - 1) + 1);
         let (start, end) =

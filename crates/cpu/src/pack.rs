@@ -194,7 +194,7 @@ impl Matrix {
         }
         scratch.fill(0);
         if row < self.rows {
-            // Only float rows are padded, and nothing is converted to those.
+            // A row that is converted is whole blocks, so it is never padded and this needs no scratch.
             scratch[..self.row_bytes].copy_from_slice(source.row(row, &mut []));
         }
         scratch
@@ -220,7 +220,7 @@ pub(crate) fn pack(threads: usize, matrices: &[(&Weight, Matrix)], len: usize) -
             let planes = unsafe { matrix.shared_planes(&shared, strip) };
             matrix.pack_strip(weight.mapped(), strip, planes, bytemuck::cast_slice_mut(scratch));
         }
-        weight.stored(matrix.rows_of(strips.clone())).release();
+        weight.around(matrix.rows_of(strips.clone())).release();
     });
     Ok(arena)
 }

@@ -61,7 +61,7 @@ impl Shelf {
             self.uses[expert] += rows as f32;
             let files = experts[expert].iter().filter_map(|map| map.file.as_ref());
             let absent = files.filter(|_| self.resident[expert].is_none());
-            absent.for_each(|file| streamer.read_ahead(&file.stored(0..file.rows())));
+            absent.for_each(|file| streamer.read_ahead(&file.around(0..file.rows())));
         }
         for (expert, _) in chosen {
             let worth = |place: &usize| self.places[*place].map_or(0.0, |owner| ADVANTAGE * self.uses[owner]);
