@@ -159,7 +159,7 @@ pub enum Sight {
 
 impl Sight {
     /// What the query at `position` sees of a cache that is filled up to `end`.
-    pub fn seen(self, position: usize, end: usize, window: Option<usize>) -> Range<usize> {
+    pub(crate) fn seen(self, position: usize, end: usize, window: Option<usize>) -> Range<usize> {
         let (first, end, extra) = match self {
             Self::Causal => (0, position + 1, 0),
             Self::Whole => (0, end, 0),

@@ -35,7 +35,7 @@ pub use algebra::{Algebra, Floats, Packed, Palettized, Strided};
 use kernels::Kernels;
 
 /// The most threads that a device may be given.
-pub const MAX_THREADS: usize = 1024;
+const MAX_THREADS: usize = 1024;
 
 /// This machine's CPU, with one set of kernels.
 #[derive(Clone, Copy)]

@@ -137,13 +137,13 @@ impl Pages {
         ensure!((page as usize) < self.pages.len(), Runtime, "page {page} was never written");
         let start = self.pages[page as usize].start;
         // SAFETY: the page holds `page_len` words. They are written only during a step, which borrows the segment mutably.
-        bytes.extend_from_slice(unsafe { std::slice::from_raw_parts(start.cast(), 4 * self.page_len) });
+        bytes.extend_from_slice(unsafe { std::slice::from_raw_parts(start.cast(), self.page_bytes()) });
         Ok(())
     }
 
     /// Fills a page from the start of `bytes`, and returns the rest.
     pub fn load<'a>(&mut self, page: u32, bytes: &'a [u8], limit: usize) -> Result<&'a [u8]> {
-        let len = 4 * self.page_len;
+        let len = self.page_bytes();
         ensure!((page as usize) < limit && bytes.len() >= len, Runtime, "stored bytes do not fit page {page}");
         self.reserve(page)?;
         // SAFETY: both hold `len` bytes, any of which are valid words, and `&mut self` keeps out any other access.

@@ -12,7 +12,7 @@ use tokenmill_core::{Bytes, Error, Excerpt, Result, Weight};
 
 use crate::{
     linear::{Map, Products, SCRATCH, TASK_ROWS, Target},
-    pack::{Matrix, PLANE_ROWS, STRIP, Strip},
+    pack::{Matrix, PLANE_ROWS, PLANES, STRIP, Strip},
     pool::Pool,
     reader::{Chunk, Load, Reader, buffer_len},
 };
@@ -165,7 +165,7 @@ impl Streamer {
         file: &Weight,
         matrix: &Matrix,
         strip: usize,
-        planes: [&mut [u8]; 4],
+        planes: [&mut [u8]; PLANES],
         scratch: &mut [u8],
     ) -> Option<()> {
         let (buffer, converted) = scratch.split_at_mut(scratch.len() - PLANE_ROWS * matrix.scratch_per_row());

@@ -141,7 +141,7 @@ impl Adapter {
     }
 
     /// All that it can run, however slowly.
-    pub fn supported(&self) -> Features {
+    pub(crate) fn supported(&self) -> Features {
         let has = |feature| self.raw.features().contains(feature);
         let (subgroups, f16) = (has(wgpu::Features::SUBGROUP), has(wgpu::Features::SHADER_F16));
         Features { subgroups, dot: true, f16, matrices: subgroups && f16 && self.matrix_side().is_some() }

@@ -64,7 +64,7 @@ impl Layout {
     }
 
     /// `packed` must be zeros.
-    pub fn pack(self, row: &[u8], mut packed: &mut [u8]) {
+    fn pack(self, row: &[u8], mut packed: &mut [u8]) {
         let (block_bytes, fields) = self.fields();
         for (field, len) in fields.iter().zip(self.plane_bytes()) {
             let plane;
@@ -115,7 +115,7 @@ pub(crate) struct Run<'a> {
 
 impl<'a> Run<'a> {
     /// The size of a row of each weight.
-    pub fn step_bytes(&self) -> usize {
+    fn step_bytes(&self) -> usize {
         self.weights.len() * Layout::of(self.weights[0]).row_bytes()
     }
 

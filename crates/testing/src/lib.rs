@@ -45,8 +45,7 @@ pub fn weight(rng: &mut TestRng, dtype: DType, rows: usize, columns: usize) -> W
     for block in bytes.chunks_mut(dtype.block_bytes()) {
         let x = floats(rng, 1)[0];
         let (halves, size): (&[usize], f32) = match dtype {
-            DType::F32 => (&[], 0.0),
-            DType::BF16 | DType::MXFP4 => (&[], 0.0),
+            DType::F32 | DType::BF16 | DType::MXFP4 => (&[], 0.0),
             DType::F16 => (&[0], 0.2),
             DType::Q8_0 | DType::IQ4_NL => (&[0], 2e-3),
             DType::Q4_0 | DType::Q5_0 => (&[0], 2e-2),
