@@ -36,6 +36,16 @@ impl Tensor {
 
 pub(crate) type Tensors = BTreeMap<String, Tensor>;
 
+/// Adds the tensors of the file at `path` to those of a model's other files.
+pub(crate) fn gather(tensors: &mut Tensors, more: Tensors, path: &Path) -> Result<()> {
+    if let Some(name) = more.keys().find(|name| tensors.contains_key(*name)) {
+        let remedy = "keep one set of weights in the folder";
+        return Err(error!(Model, "{} repeats tensor `{name}` of another file; {remedy}", path.display()));
+    }
+    tensors.extend(more);
+    Ok(())
+}
+
 /// Refuses a file whose end was never written, as a downloader that reserves the full size leaves it when interrupted.
 ///
 /// Zeros can be honest weights, so the sign is a run of them that reaches the end and swallows a whole norm.

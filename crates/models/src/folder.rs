@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 use tokenmill_core::{Bytes, DType, Error, Result, ensure, error};
 
 use crate::{
-    checkpoint::{Checkpoint, Tensor, Tensors, check_tail},
+    checkpoint::{Checkpoint, Tensor, Tensors, check_tail, gather},
     config::{Config, Format, is_assistant},
     files::{read_json, recognize},
     members::{is_plain_name, map_member, member},
@@ -76,15 +76,7 @@ pub(crate) fn checkpoint(folder: &Path, weights: Option<&Path>) -> Result<Checkp
     for path in files? {
         let is_named = weights.is_some_and(|named| named.file_name() == path.file_name());
         let file = if is_named { Bytes::map(&path) } else { map_member(&path) }?;
-        for (name, tensor) in read_safetensors(&path, file)? {
-            ensure!(
-                !tensors.contains_key(&name),
-                Model,
-                "{} repeats tensor `{name}` of another file; keep one set of weights in the folder",
-                path.display()
-            );
-            tensors.insert(name, tensor);
-        }
+        gather(&mut tensors, read_safetensors(&path, file)?, &path)?;
     }
     let mut checkpoint = Checkpoint::new(config, Format::Folder, tensors);
     if is_multimodal {

@@ -21,7 +21,7 @@ pub use files::{
 };
 pub use folder::shard_names;
 pub use gguf::split_name;
-pub use members::{is_plain_name, map_member, member, stays_inside};
+pub use members::{is_plain_name, member, stays_inside};
 pub use pooling::{Pool, Pooling};
 pub use source::Source;
 pub use text::{GgufVocabulary, SamplingDefaults, TextConfig, TokenKind, Vocabulary};

@@ -35,7 +35,7 @@ pub fn member(folder: &Path, name: &str) -> Result<PathBuf> {
 }
 
 /// Maps a file that was found beside another, and that the user did not name.
-pub fn map_member(path: &Path) -> Result<Bytes> {
+pub(crate) fn map_member(path: &Path) -> Result<Bytes> {
     check_link(path).and_then(|()| Bytes::map(path))
 }
 

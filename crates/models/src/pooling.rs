@@ -6,6 +6,7 @@ use serde_json::Value;
 use tokenmill_core::{Result, ensure, error};
 
 use crate::{
+    Sizes,
     config::{Config, Format, name},
     files::{check_json_size, read_json, read_member, read_optional_json},
     members::{member, stays_inside},
@@ -69,8 +70,8 @@ impl Pooling {
         Ok(Self { prefix: String::new(), lowercase: false, pool, normalize: config.format == Format::Gguf })
     }
 
-    /// Applies the files that sentence-transformers saves beside an encoder. They may shorten its `context`.
-    pub(crate) fn read_modules(&mut self, folder: &Path, context: &mut usize) -> Result<()> {
+    /// Applies the files that sentence-transformers saves beside an encoder. They may shorten its context.
+    pub(crate) fn read_modules(&mut self, folder: &Path, sizes: &mut Sizes) -> Result<()> {
         let (list, mut settings) = (folder.join("modules.json"), folder.join("1_Pooling/config.json"));
         if list.exists() {
             let text = read_member(&list)?;
@@ -103,10 +104,19 @@ impl Pooling {
         let encoder = read_optional_json(&folder.join("sentence_bert_config.json"))?;
         let tokenizer = read_optional_json(&folder.join("tokenizer_config.json"))?;
         let longest = encoder["max_seq_length"].as_u64().or(tokenizer["model_max_length"].as_u64());
-        *context = longest.filter(|&len| len >= 2).map_or(*context, |len| len.min(*context as u64) as usize);
+        sizes.context =
+            longest.filter(|&len| len >= 2).map_or(sizes.context, |len| len.min(sizes.context as u64) as usize);
         self.lowercase = encoder["do_lower_case"] == true;
 
-        let model = read_optional_json(&folder.join("config_sentence_transformers.json"))?;
+        let path = folder.join("config_sentence_transformers.json");
+        let model = read_optional_json(&path)?;
+        let kept = &model["truncate_dim"];
+        ensure!(
+            kept.is_null() || kept.as_u64().is_some_and(|len| len >= sizes.width as u64),
+            Model,
+            "{}: `truncate_dim` is {kept}, which is not supported; remove it, and shorten the vectors yourself",
+            path.display()
+        );
         let prefix = model["default_prompt_name"].as_str().and_then(|name| model["prompts"][name].as_str());
         self.prefix = prefix.unwrap_or_default().to_owned();
         ensure!(

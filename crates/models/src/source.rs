@@ -132,7 +132,7 @@ impl Source {
         let mut architecture =
             families::build(self.checkpoint()?, quant, head).map_err(|error| error.in_file(&self.path))?;
         if let (Layout::Folder { .. }, Some(pooling)) = (&self.layout, &mut architecture.pooling) {
-            pooling.read_modules(&self.path, &mut architecture.sizes.context)?;
+            pooling.read_modules(&self.path, &mut architecture.sizes)?;
         }
         Ok(architecture)
     }

@@ -29,7 +29,7 @@ const REFUSED: [(usize, &str); 5] = [
 ];
 
 pub(super) struct Container {
-    pub file: Bytes,
+    file: Bytes,
     pub metadata: Value,
 }
 

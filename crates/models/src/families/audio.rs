@@ -1,8 +1,8 @@
 //! What the speech families share: convolutions, and layers with a LayerNorm before each part.
 
-use tokenmill_core::{Affine, Cache, Image, Result, Sight, Value, ensure};
+use tokenmill_core::{Affine, Cache, Image, Result, Rows, Sight, Value};
 
-use super::{Quant, builder::Builder};
+use super::{Quant, builder::Builder, limits::head_share};
 use crate::{checkpoint::Checkpoint, config::name};
 
 const EPSILON: f32 = 1e-5;
@@ -14,6 +14,7 @@ pub(super) struct Stack<'a> {
     quant: Option<Quant>,
     width: usize,
     heads: usize,
+    head_size: usize,
     hidden: usize,
     /// What the ops are called in a profile: products, then attention.
     names: [&'static str; 2],
@@ -29,12 +30,8 @@ impl<'a> Stack<'a> {
         [width, heads, hidden]: [usize; 3],
         names: [&'static str; 2],
     ) -> Result<Self> {
-        ensure!(
-            width.is_multiple_of(heads) && width / heads <= 4096,
-            Model,
-            "a width of {width} cannot make {heads} heads"
-        );
-        Ok(Self { builder: Builder::default(), checkpoint, quant, width, heads, hidden, names })
+        let head_size = head_share(width, heads)?;
+        Ok(Self { builder: Builder::default(), checkpoint, quant, width, heads, head_size, hidden, names })
     }
 
     pub fn affine(&self, tensor: &str, rows: usize, columns: usize, needs_bias: bool) -> Result<Affine> {
@@ -80,7 +77,7 @@ impl<'a> Stack<'a> {
 
     /// A cache for attention. With `given`, it holds that many given rows.
     pub fn cache(&mut self, given: Option<usize>) -> usize {
-        self.builder.cache(Cache { given, ..Cache::new(self.heads, self.width / self.heads) })
+        self.builder.cache(Cache { given, ..Cache::new(self.heads, self.head_size) })
     }
 
     /// Adds to `x` its attention to itself, or to `source`. Whisper's keys have no bias.
@@ -95,7 +92,7 @@ impl<'a> Stack<'a> {
                 [self.builder.linear(self.names[0], normed, [query?], None)[0], key, value]
             }
         };
-        let scale = ((width / self.heads) as f32).sqrt().recip();
+        let scale = (self.head_size as f32).sqrt().recip();
         let mixed = self.builder.attention(query, Some([key, value]), cache, scale, sight);
         self.builder.rename_last(if source.is_some() { "attention to audio" } else { self.names[1] });
         self.linear(&format!("{part}.out_proj"), mixed, [width, width], Some(x))
@@ -110,7 +107,7 @@ impl<'a> Stack<'a> {
 
     /// The given rows with their positions, through so many layers. Those need their keys only once, so all share a cache.
     pub fn encode(&mut self, prefix: &str, layers: usize, positions: Vec<f32>) -> Result<Value> {
-        let (x, cache) = (self.builder.given(tokenmill_core::Rows::All, self.width), self.cache(None));
+        let (x, cache) = (self.builder.given(Rows::All, self.width), self.cache(None));
         let mut x = self.builder.add_positions(x, positions);
         for layer in (0..layers).map(|index| format!("{prefix}.layers.{index}")) {
             self.builder.end_stage(x);

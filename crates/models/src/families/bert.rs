@@ -1,8 +1,12 @@
 //! BERT: an encoder with learned positions and a norm after each residual, used for embeddings.
 
-use tokenmill_core::{Cache, Result, Sight, Value, ensure};
+use tokenmill_core::{Cache, Result, Sight, Value};
 
-use super::{Architecture, Family, Kind, Quant, Sizes, builder::Builder};
+use super::{
+    Architecture, Family, Kind, Quant, Sizes,
+    builder::Builder,
+    limits::{head_share, layer_count},
+};
 use crate::{
     Pooling,
     checkpoint::Checkpoint,
@@ -18,9 +22,8 @@ fn build(checkpoint: &Checkpoint, quant: Option<Quant>) -> Result<Architecture> 
     config.allow_only(&name("is_decoder", "attention.causal"), &[false.into()])?;
     let width = config.count(&name("hidden_size", "embedding_length"), None)?;
     let heads = config.count(&name("num_attention_heads", "attention.head_count"), None)?;
-    let head_size = width / heads;
-    ensure!(head_size * heads == width && head_size <= 4096, Model, "a width of {width} cannot make {heads} heads");
-    let layers = config.count(&name("num_hidden_layers", "block_count"), None)?;
+    let head_size = head_share(width, heads)?;
+    let layers = layer_count(config, &name("num_hidden_layers", "block_count"))?;
     let feed_forward = config.count(&name("intermediate_size", "feed_forward_length"), None)?;
     let context = config.count(&name("max_position_embeddings", "context_length"), None)?;
     let epsilon = config.number(&name("layer_norm_eps", "attention.layer_norm_epsilon"), Some(1e-12))? as f32;

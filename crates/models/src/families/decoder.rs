@@ -9,6 +9,7 @@ use super::{
     experts::Experts,
     heads::{Assistant, Head, OwnHead, Trunk},
     layer::Loader,
+    limits::{head_size, layer_count},
     rope,
 };
 use crate::{
@@ -16,11 +17,8 @@ use crate::{
     config::{Config, Name, name},
 };
 
-const MAX_LAYERS: usize = 4096;
-const MAX_HEAD_SIZE: usize = 4096;
-
-pub(super) const FULL: &str = "full_attention";
-pub(super) const SLIDING: &str = "sliding_attention";
+const FULL: &str = "full_attention";
+const SLIDING: &str = "sliding_attention";
 pub(super) const LINEAR: &str = "linear_attention";
 
 #[derive(Clone)]
@@ -80,12 +78,6 @@ pub(super) fn embedding() -> Name {
     name("model.embed_tokens.weight", "token_embd.weight")
 }
 
-pub(super) fn head_size(config: &Config, setting: &Name, default: Option<usize>) -> Result<usize> {
-    let size = config.count(setting, default)?;
-    ensure!(size <= MAX_HEAD_SIZE, Model, "the head size is {size}, over the limit of {MAX_HEAD_SIZE}");
-    Ok(size)
-}
-
 impl Decoder {
     /// Reads the settings that every family spells alike, for one whose layers are Llama's.
     pub fn read(checkpoint: &Checkpoint) -> Result<Self> {
@@ -108,8 +100,7 @@ impl Decoder {
         let context = config.count(&name("max_position_embeddings", "context_length"), None)?;
         let rope = rope::global(checkpoint, head_size, context, turns)?;
         // GGUF counts a head that drafts tokens among the layers.
-        let stored = config.count(&name("num_hidden_layers", "block_count"), None)?;
-        ensure!(stored <= MAX_LAYERS, Model, "there are {stored} layers, over the limit of {MAX_LAYERS}");
+        let stored = layer_count(config, &name("num_hidden_layers", "block_count"))?;
         let drafting = config.optional_count(&name("", "nextn_predict_layers"))?.filter(|_| !config.is_assistant());
         let count = stored - drafting.unwrap_or(0).min(stored - 1);
         (count..stored).for_each(|index| checkpoint.skip(&name("", format!("blk.{index}."))));

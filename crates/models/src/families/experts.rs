@@ -7,7 +7,7 @@ use crate::config::{Config, Name, name};
 
 #[derive(Clone)]
 pub(super) struct Experts {
-    pub count: usize,
+    count: usize,
     chosen: usize,
     hidden: usize,
     renormalizes: bool,

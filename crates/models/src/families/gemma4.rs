@@ -6,10 +6,11 @@ use tokenmill_core::{Activation, Result, Value, ensure, error};
 
 use super::{
     Decoder, Family, Kind,
-    decoder::{Layer, head_size},
+    decoder::Layer,
     experts::Experts,
     gemma3,
     layer::{Loader, part},
+    limits::head_size,
     rope::{self, Turns},
 };
 use crate::{
@@ -75,18 +76,19 @@ fn describe_layers(checkpoint: &Checkpoint, lent: Option<[Lender; 2]>) -> Result
         };
         layer.rotation = Some(rotations.entry((is_global, layer.head_size)).or_insert(rotation).clone());
         let (lender, shape) = (&mut lenders[usize::from(is_global)], (layer.kv_heads, layer.head_size));
+        if lent.is_none() && index < owners {
+            *lender = Some((index, shape));
+            continue;
+        }
+        layer.lender = lender.filter(|lender| lender.1 == shape).map(|(index, _)| index);
         if lent.is_some() {
-            layer.lender = lender.filter(|lender| lender.1 == shape).map(|(index, _)| index);
             let remedy = "use the drafter of this very model";
             ensure!(
                 layer.lender.is_some(),
                 InvalidInput,
                 "the model has no keys that layer {index} can read; {remedy}"
             );
-        } else if index < owners {
-            *lender = Some((index, shape));
         } else {
-            layer.lender = lender.filter(|lender| lender.1 == shape).map(|(index, _)| index);
             let remedy = "check `num_kv_shared_layers`";
             ensure!(layer.lender.is_some(), Model, "no earlier layer has keys that layer {index} can share; {remedy}");
             layer.widening += usize::from(config.flag(&name("use_double_wide_mlp", ""), false)?);

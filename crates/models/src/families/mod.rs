@@ -9,6 +9,7 @@ mod gemma3;
 mod gemma4;
 mod heads;
 mod layer;
+mod limits;
 mod llama;
 mod mistral;
 mod phi3;

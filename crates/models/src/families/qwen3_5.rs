@@ -4,9 +4,10 @@ use tokenmill_core::{Activation, MAX_TAPS, Recurrence, Result, Value, ensure};
 
 use super::{
     Decoder, Family, Kind,
-    decoder::{LINEAR, head_size},
+    decoder::LINEAR,
     experts::Experts,
     layer::{Loader, part, slice},
+    limits::head_size,
     qwen::QWEN2,
     rope::Turns,
 };

@@ -5,6 +5,7 @@ use tokenmill_core::{AudioPlans, AudioShape, Image, Result, Rows, ensure};
 use super::{
     Architecture, Family, Kind, Quant,
     audio::{ENCODER, Stack},
+    limits::layer_count,
     qwen::{QWEN2, qwen3},
 };
 use crate::{checkpoint::Checkpoint, config::name};
@@ -49,6 +50,8 @@ fn build(checkpoint: &Checkpoint, quant: Option<Quant>) -> Result<Architecture> 
     let [x] = stem.builder.linear("encoder convolutions", columns, [map], None);
     stem.builder.end_stage(x);
 
+    // The table of positions is computed, so a square matrix must first show that the file can afford the width.
+    checkpoint.matrix(&name(format!("{projector}1.weight"), ""), width, width, None)?;
     // The sinusoids start again in every chunk: all sines, then all cosines.
     let (block_rows, half) = (block_frames / chunk_frames * chunk_rows, width / 2);
     let angle = |row: usize, index: usize| (row % chunk_rows) as f64 * 1e4f64.powf(-(index as f64) / (half - 1) as f64);
@@ -58,7 +61,8 @@ fn build(checkpoint: &Checkpoint, quant: Option<Quant>) -> Result<Architecture> 
         )
     };
     let mut encoder = Stack::new(checkpoint, quant, sizes, ENCODER)?;
-    let x = encoder.encode(tower, count("encoder_layers", None)?, (0..block_rows).flat_map(waves).collect())?;
+    let layers = layer_count(config, &setting("encoder_layers"))?;
+    let x = encoder.encode(tower, layers, (0..block_rows).flat_map(waves).collect())?;
     let x = encoder.norm(&format!("{tower}.ln_post"), x)?;
     let x = encoder.linear(&format!("{projector}1"), x, [width, width], None)?;
     let x = encoder.builder.gelu(x);

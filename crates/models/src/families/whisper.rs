@@ -5,6 +5,7 @@ use tokenmill_core::{Affine, AudioPlans, AudioShape, Image, Result, Rows, Sight,
 use super::{
     Architecture, Family, Kind, Quant, Sizes,
     audio::{ENCODER, Stack},
+    limits::layer_count,
 };
 use crate::{checkpoint::Checkpoint, config::name};
 
@@ -49,17 +50,19 @@ fn build(checkpoint: &Checkpoint, quant: Option<Quant>) -> Result<Architecture> 
     stem.builder.end_stage(x);
 
     let mut encoder = Stack::new(checkpoint, quant, sizes("encoder")?, ENCODER)?;
-    let x = encoder.encode("model.encoder", count("encoder_layers")?, positions("encoder", rows)?)?;
+    let layers = layer_count(config, &name("encoder_layers", ""))?;
+    let x = encoder.encode("model.encoder", layers, positions("encoder", rows)?)?;
     let x = encoder.norm("model.encoder.layer_norm", x)?;
     encoder.builder.end_stage(x);
 
-    let (layers, embedding, head) =
-        (count("decoder_layers")?, name("model.decoder.embed_tokens.weight", ""), name("proj_out.weight", ""));
+    let layers = layer_count(config, &name("decoder_layers", ""))?;
+    let (embedding, head) = (name("model.decoder.embed_tokens.weight", ""), name("proj_out.weight", ""));
     let vocabulary = checkpoint.rows(&embedding)?;
     let table =
         |name| checkpoint.matrix(name, vocabulary, width, quant.and(Some(Quant::Q8))).map(|table| table.narrowed());
     let embedding = table(&embedding)?;
-    let head = if checkpoint.has(&head) { table(&head)? } else { embedding.clone() };
+    let is_tied = !checkpoint.has(&head) && config.flag(&name("tie_word_embeddings", ""), true)?;
+    let head = if is_tied { embedding.clone() } else { table(&head)? };
     let mut decoder = Stack::new(checkpoint, quant, sizes("decoder")?, ["decoder products", "attention"])?;
     let (x, audio) = (decoder.builder.embed(embedding), decoder.builder.given(Rows::Given, width));
     let mut x = decoder.builder.add_positions(x, positions("decoder", context)?);

@@ -25,7 +25,6 @@ const TYPE_NAMES: [&str; 43] = [
 ];
 
 /// A metadata array, left in the file until it is asked for.
-#[derive(Clone)]
 pub(crate) struct Array {
     kind: u32,
     len: usize,
@@ -39,11 +38,14 @@ impl Array {
         (self.kind == STRING).then(|| (0..self.len).map(|_| cursor.string().ok()).collect())?
     }
 
-    /// Its items, if there are few enough to be one for each layer.
-    pub fn values(&self) -> Option<Value> {
+    /// Whether it could be a setting with an item for each layer.
+    fn is_setting(&self) -> bool {
+        self.len <= 4096 && self.kind != STRING
+    }
+
+    fn values(&self) -> Result<Value> {
         let mut cursor = Cursor { bytes: &self.bytes, at: 0 };
-        (self.len <= 4096 && self.kind != STRING)
-            .then(|| (0..self.len).map(|_| cursor.scalar(self.kind).ok()).collect())?
+        (0..self.len).map(|_| cursor.scalar(self.kind)).collect()
     }
 
     /// Its items, if they are numbers.
@@ -119,6 +121,20 @@ impl Header {
         let alignment = alignment.ok_or_else(|| damaged("`general.alignment` is not a power of two"))?;
         let data_start = cursor.at.next_multiple_of(alignment as usize);
         Ok(Self { file: file.clone(), values: values.into(), arrays, entries, data_start })
+    }
+
+    /// The metadata, with the items of the arrays that could be settings. An item of one byte then takes dozens.
+    pub fn settings(&self) -> Result<Value> {
+        let arrays = || self.arrays.iter().filter(|(_, array)| array.is_setting());
+        let items: u64 = arrays().map(|(_, array)| array.len as u64).sum();
+        if items > MAX_ITEMS {
+            return Err(damaged(&format!("its short arrays have {items} items, over the limit of {MAX_ITEMS}")));
+        }
+        let mut values = self.values.clone();
+        for (key, array) in arrays() {
+            values[key] = array.values()?;
+        }
+        Ok(values)
     }
 
     pub fn tensors(&self) -> Result<Tensors> {
@@ -226,5 +242,28 @@ impl<'a> Cursor<'a> {
         }
         let bytes = file.slice(start, self.at - start).ok_or_else(|| damaged("an array is out of bounds"))?;
         Ok(Array { kind, len, bytes })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A header with so many bytes in arrays of up to 4,096.
+    fn with_items(count: usize) -> Header {
+        let array = |(number, items): (usize, &[u8])| {
+            let (key, len) = (format!("{number:04}"), (items.len() as u64).to_le_bytes());
+            [&4u64.to_le_bytes()[..], key.as_bytes(), &ARRAY.to_le_bytes(), &[0; 4], &len, items].concat()
+        };
+        let arrays = Vec::from_iter(vec![7; count].chunks(4096).enumerate().map(array));
+        let file = [&b"GGUF\x03\0\0\0"[..], &[0; 8], &(arrays.len() as u64).to_le_bytes(), &arrays.concat()].concat();
+        Header::parse(&file.into()).unwrap()
+    }
+
+    #[test]
+    fn short_arrays_are_limited_together() {
+        assert_eq!(with_items(1 << 22).settings().unwrap()["1023"][4095], 7);
+        let message = with_items((1 << 22) + 1).settings().unwrap_err().to_string();
+        assert!(message.contains("4194305 items, over the limit"), "{message}");
     }
 }

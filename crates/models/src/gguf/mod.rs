@@ -10,7 +10,7 @@ use tokenmill_core::{Result, ensure, error};
 pub(crate) use header::Header;
 
 use crate::{
-    checkpoint::{Checkpoint, check_tail},
+    checkpoint::{Checkpoint, check_tail, gather},
     config::{Config, Format},
     members::check_file,
 };
@@ -56,23 +56,12 @@ impl Gguf {
             let part = read_part(&self.parts, index)?;
             let more = part.tensors().map_err(|error| error.in_file(path))?;
             check_tail(&part.file, &more, path)?;
-            for (name, tensor) in more {
-                ensure!(
-                    !tensors.contains_key(&name),
-                    Model,
-                    "{} repeats tensor `{name}` of another part",
-                    path.display()
-                );
-                tensors.insert(name, tensor);
-            }
+            gather(&mut tensors, more, path)?;
         }
         let Value::String(architecture) = &self.first.values["general.architecture"] else {
             return Err(error!(Model, "`general.architecture` is missing; download the model again").in_file(path));
         };
-        let mut values = self.first.values.clone();
-        for (key, items) in self.first.arrays.iter().filter_map(|(key, array)| Some((key, array.values()?))) {
-            values[key] = items;
-        }
+        let values = self.first.settings().map_err(|error| error.in_file(path))?;
         Ok(Checkpoint::new(Config::new(Format::Gguf, architecture, values), Format::Gguf, tensors))
     }
 }
