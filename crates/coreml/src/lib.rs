@@ -44,12 +44,17 @@ pub enum CoreMlUnits {
 impl CoreMlUnits {
     #[doc(hidden)]
     pub fn name(self) -> &'static str {
-        match self {
-            Self::NeuralEngine => "ane",
-            Self::All => "all",
-            Self::Gpu => "gpu",
-            Self::Cpu => "cpu",
-        }
+        units_name(self)
+    }
+}
+
+/// What the command line calls them.
+pub fn units_name(units: CoreMlUnits) -> &'static str {
+    match units {
+        CoreMlUnits::NeuralEngine => "ane",
+        CoreMlUnits::All => "all",
+        CoreMlUnits::Gpu => "gpu",
+        CoreMlUnits::Cpu => "cpu",
     }
 }
 

@@ -310,3 +310,17 @@ pub(crate) fn common_shape(shapes: &[&[usize]]) -> Dims {
         |back: usize| shapes.iter().filter_map(|shape| shape.iter().rev().nth(back)).copied().find(|&len| len != 1);
     (0..rank).rev().map(|back| len(back).unwrap_or(1)).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_view_may_pass_the_limit_on_elements() {
+        // These elements take no memory.
+        assert_eq!(zeros::<()>(&[2, 1 << 30]).unwrap().len(), 1 << 31);
+        let view = Tensor::new(&[], vec![1.0f32]).broadcast(&[(1 << 31) + 1]).unwrap();
+        let message = view.copied().unwrap_err().to_string();
+        assert!(message.contains("over the limit of 2147483648 elements"), "{message}");
+    }
+}

@@ -51,6 +51,13 @@ impl Layout<'_> {
             let own = meta.count(key)?.unwrap_or(slices);
             ensure_agrees(own == slices, || meta.disagrees(key, own, path, &format!("has {slices} slices")))?;
         }
+        let check_width = |width: usize| -> Result<()> {
+            let path = path.display();
+            ensure!(width <= MAX_VOCABULARY, Model, "{path} has {width} tokens, over the limit of {MAX_VOCABULARY}");
+            Ok(())
+        };
+        // Each slice has a token, and gets an entry in a list.
+        check_width(slices)?;
         let (sizes, size) = (meta.counts("lm_head_chunk_sizes")?, meta.count("vocab_size")?);
         let rows = table_rows(self.function(self.embeddings.unwrap_or(place)));
         // The last products are the slices of a head that picks, if they add up to the vocabulary.
@@ -91,12 +98,7 @@ impl Layout<'_> {
             };
             ensure_agrees(fits, || meta.disagrees("vocab_size", size, path, &format!("is for {width} tokens")))?;
         }
-        ensure!(
-            width <= MAX_VOCABULARY,
-            Model,
-            "{} has {width} tokens, over the limit of {MAX_VOCABULARY}",
-            path.display()
-        );
+        check_width(width)?;
         Ok(Head { is_argmax, vocabulary: width.min(rows.unwrap_or(width)), names, widths })
     }
 }
@@ -153,5 +155,44 @@ impl Head {
             _ => logits[start] = f32::NAN,
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use crate::{Bundle, CoreMlPrefill, CoreMlUnits, Folder, Target};
+
+    /// The vocabulary of a bundle that declares `size` tokens, and whose outputs have `len` values each.
+    fn vocabulary(size: usize, outputs: &[&str], len: usize) -> Result<usize, String> {
+        let folder = tempfile::tempdir().unwrap();
+        let meta = format!("model_info:\n  parameters:\n    monolithic_model: tiny\n    vocab_size: {size}\n");
+        fs::write(folder.path().join("meta.yaml"), meta).unwrap();
+        let inputs = "tensor<int32, [1, 1]> input_ids, tensor<fp16, [1, 1, 1, 8]> causal_mask";
+        let op = |name: &&str| format!("tensor<fp16, [{len}]> {name} = identity(x = input_ids);");
+        let (ops, outputs) = (String::from_iter(outputs.iter().map(op)), outputs.join(", "));
+        let program = format!("program(1.3) {{ func infer<ios18>({inputs}) {{ {ops} }} -> ({outputs}); }}");
+        fs::create_dir(folder.path().join("tiny.mlmodelc")).unwrap();
+        fs::write(folder.path().join("tiny.mlmodelc/model.mil"), program).unwrap();
+        let found = Folder::find(folder.path()).unwrap().unwrap();
+        let bundle = Bundle::open(&found, Target::Native(CoreMlUnits::Cpu), CoreMlPrefill::Auto);
+        bundle.map(|bundle| bundle.summary().sizes.vocabulary).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn the_vocabulary_is_limited() {
+        let (most, winners) = (1 << 24, ["argmax_idx", "argmax_val"]);
+        assert_eq!(vocabulary(most, &["logits"], most), Ok(most));
+        assert_eq!(vocabulary(most, &winners, 4), Ok(most));
+        for refused in [
+            vocabulary(most + 1, &["logits"], most + 1),
+            vocabulary(most + 1, &winners, 4),
+            // A list of these slices would take 16 GiB.
+            vocabulary(i32::MAX as usize, &winners, i32::MAX as usize),
+        ] {
+            let message = refused.unwrap_err();
+            assert!(message.contains("over the limit of 16777216"), "{message}");
+        }
     }
 }

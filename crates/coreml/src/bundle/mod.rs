@@ -25,7 +25,7 @@ pub use summary::Summary;
 pub(crate) use wiring::Input;
 
 /// The functions of a chunk. A pass has the index of its function here.
-pub(crate) const FUNCTIONS: [&str; 4] = ["infer", "prefill", "infer_rotate", "prefill_rotate"];
+const FUNCTIONS: [&str; 4] = ["infer", "prefill", "infer_rotate", "prefill_rotate"];
 
 /// Gemma 3 bundles from before `sliding_window` have this one.
 const GEMMA3_WINDOW: usize = 512;
@@ -49,7 +49,7 @@ pub(crate) struct Stage {
 }
 
 /// What the graphs allow, and what was asked for.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub(crate) struct Feeding {
     pub context: usize,
     /// The tokens in a call of `prefill`, or 1 if that is not used.

@@ -7,8 +7,8 @@ use tokenmill_core::{Bytes, Result, ensure, error};
 
 use super::palette::{Palette, field};
 use crate::{
-    program::{Content, Literal, Scalar},
-    tensor::{Data, Tensor, zeros},
+    program::{Content, Literal, Scalar, clamped},
+    tensor::{Data, Number, Tensor, zeros},
     view::{Dims, checked_count},
 };
 
@@ -64,7 +64,7 @@ fn tensor_of(&Literal { scalar, ref shape, ref content }: &Literal) -> Result<Te
     if scalar == Scalar::F16 && bytes.len() >= MAPPED_BYTES && bytemuck::try_cast_slice::<_, f16>(bytes).is_ok() {
         return Ok(Tensor::stored(shape, Data::Mapped(bytes.clone())));
     }
-    fn decode<T: crate::tensor::Number, const N: usize>(
+    fn decode<T: Number, const N: usize>(
         shape: &[usize],
         bytes: &[u8],
         value: impl Fn([u8; N]) -> T,
@@ -73,7 +73,6 @@ fn tensor_of(&Literal { scalar, ref shape, ref content }: &Literal) -> Result<Te
         values.iter_mut().zip(bytes.as_chunks().0).for_each(|(place, &bytes)| *place = value(bytes));
         Ok(Tensor::new(shape, values))
     }
-    let clamped = |value: i128| value.clamp(i32::MIN.into(), i32::MAX.into()) as i32;
     match scalar {
         // Vectors are scales and biases, which would otherwise be widened at every use.
         Scalar::F16 if shape.iter().filter(|&&len| len > 1).count() <= 1 => {
@@ -87,9 +86,9 @@ fn tensor_of(&Literal { scalar, ref shape, ref content }: &Literal) -> Result<Te
         Scalar::I16 => decode(shape, bytes, |bytes| i32::from(i16::from_le_bytes(bytes))),
         Scalar::U16 => decode(shape, bytes, |bytes| i32::from(u16::from_le_bytes(bytes))),
         Scalar::I32 => decode(shape, bytes, i32::from_le_bytes),
-        Scalar::U32 => decode(shape, bytes, |bytes| clamped(u32::from_le_bytes(bytes).into())),
-        Scalar::I64 => decode(shape, bytes, |bytes| clamped(i64::from_le_bytes(bytes).into())),
-        Scalar::U64 => decode(shape, bytes, |bytes| clamped(u64::from_le_bytes(bytes).into())),
+        Scalar::U32 => decode(shape, bytes, |bytes| clamped(u32::from_le_bytes(bytes))),
+        Scalar::I64 => decode(shape, bytes, |bytes| clamped(i64::from_le_bytes(bytes))),
+        Scalar::U64 => decode(shape, bytes, |bytes| clamped(u64::from_le_bytes(bytes))),
         _ => {
             let (mut values, sign) = (zeros(shape)?, if scalar == Scalar::I4 { 8 } else { 0 });
             (0..)

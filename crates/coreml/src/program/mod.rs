@@ -125,6 +125,11 @@ pub(crate) enum Content {
     Other,
 }
 
+/// The nearest integer that a tensor can hold.
+pub(crate) fn clamped(value: impl Into<i128>) -> i32 {
+    value.into().clamp(i32::MIN.into(), i32::MAX.into()) as i32
+}
+
 /// A constant, whose content is known to fill its shape.
 #[derive(Clone, Debug)]
 pub(crate) struct Literal {

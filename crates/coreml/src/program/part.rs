@@ -18,6 +18,9 @@ const MANIFEST: &str = "Manifest.json";
 /// The largest graph, without its weight files. Those that are published have a few MiB.
 const MAX_GRAPH_BYTES: usize = 256 << 20;
 
+/// The largest manifest, as for any text file.
+const MAX_MANIFEST_BYTES: usize = 128 << 20;
+
 /// An archive may expand to this many times its size. Weights hardly shrink, and graphs to about a twentieth.
 const MAX_EXPANSION: u64 = 200;
 
@@ -105,8 +108,14 @@ impl<'a> Container<'a> {
 
     /// The name of a package's graph.
     fn root_model(&mut self) -> Result<String> {
-        let (text, path) = (decode_text(self.read(MANIFEST)?.to_vec()), self.path.join(MANIFEST));
-        let manifest = parse_object(&text.unwrap_or_default());
+        let (bytes, path) = (self.read(MANIFEST)?, self.path.join(MANIFEST));
+        ensure!(
+            bytes.len() <= MAX_MANIFEST_BYTES,
+            Model,
+            "{} is over the limit of 128 MiB for a text file",
+            path.display()
+        );
+        let manifest = parse_object(&decode_text(bytes.to_vec()).unwrap_or_default());
         let manifest = manifest.map_err(|problem| error!(Model, "{} {problem}; {REMEDY}", path.display()))?;
         let name =
             manifest["rootModelIdentifier"].as_str().and_then(|id| manifest["itemInfoEntries"][id]["path"].as_str());
@@ -190,5 +199,13 @@ mod tests {
             archive.write_all(&vec![0; 1 << 20]).unwrap();
         });
         assert!(bomb.contains("200 times"), "{bomb}");
+    }
+
+    #[test]
+    fn a_huge_manifest_is_not_copied() {
+        let folder = tempfile::tempdir().unwrap();
+        File::create(folder.path().join(MANIFEST)).unwrap().set_len((128 << 20) + 1).unwrap();
+        let message = Part::open(folder.path()).err().unwrap().to_string();
+        assert!(message.contains("over the limit of 128 MiB"), "{message}");
     }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use prost::Message;
 use tokenmill_core::{Result, error};
 
-use super::{Argument, Blobs, Content, Function, Literal, Op, Port, Scalar, Type};
+use super::{Argument, Blobs, Content, Function, Literal, Op, Port, Scalar, Type, clamped};
 
 #[derive(Message)]
 struct Model {
@@ -238,9 +238,7 @@ fn literal(Value { kind, immediate, blob }: Value, blobs: &mut Blobs) -> Result<
                 | Elements { bools: Some(ints), .. }
                 | Elements { longs: Some(ints), .. },
             ),
-        ) => Content::Ints(
-            ints.values.into_iter().map(|value| value.clamp(i32::MIN.into(), i32::MAX.into()) as i32).collect(),
-        ),
+        ) => Content::Ints(ints.values.into_iter().map(clamped).collect()),
         (_, Some(Elements { strings: Some(strings), .. })) => Content::Text(strings.values.concat()),
         (_, Some(Elements { bytes: Some(bytes), .. })) => Content::Bytes(bytes.values.into()),
         (_, Some(_)) => Content::Ints(Vec::new()),

@@ -2,7 +2,7 @@
 
 use tokenmill_core::{Error, Result, error};
 
-use super::{Argument, Blobs, Content, Function, Literal, Op, Port, Scalar, Type};
+use super::{Argument, Blobs, Content, Function, Literal, Op, Port, Scalar, Type, clamped};
 
 struct Parser<'a, 'b> {
     text: &'a str,
@@ -239,7 +239,7 @@ fn integer(token: &str) -> Option<i32> {
     match token {
         "true" => Some(1),
         "false" => Some(0),
-        _ => token.parse::<i128>().ok().map(|value| value.clamp(i32::MIN.into(), i32::MAX.into()) as i32),
+        _ => token.parse::<i128>().ok().map(clamped),
     }
 }
 

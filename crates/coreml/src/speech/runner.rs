@@ -132,7 +132,9 @@ impl SpeechRunner {
             row[slot.checked_sub(slots - len).map_or(0, |index| start + index + 1)..].fill(HIDDEN);
         }
         let (positions, mask) = (Tensor::new(&[slots], positions), Tensor::new(&[1, 1, slots, self.positions], mask));
-        let mut hidden = Tensor::new(&[1, slots, width], [vec![0.0; (slots - len) * width], rows].concat());
+        let mut embedded = zeros(&[slots, width])?;
+        embedded[(slots - len) * width..].copy_from_slice(&rows);
+        let mut hidden = Tensor::new(&[1, slots, width], embedded);
         for index in 2..self.calls.len() {
             let outputs = self.call(index, slots < self.slots, |name| match name {
                 "input_embeds" => hidden.clone(),
@@ -231,5 +233,14 @@ mod tests {
             [(0, 16), (16, 5), (21, 1), (22, 15)].map(|(start, len)| runner.decode(start, rows(len)).unwrap())
         });
         assert_eq!(narrow, whole);
+    }
+
+    #[test]
+    fn slots_that_no_memory_holds_are_an_error() {
+        let target = Target::Portable(CpuDevice::new(None, None).unwrap());
+        let mut runner = SpeechRunner::new(SpeechBundle::open(&fixture("qwen3_asr"), target).unwrap(), 100).unwrap();
+        (runner.skips_unused, runner.slots, runner.positions, runner.shape.width) = (false, 1024, 1025, 1 << 22);
+        let message = runner.decode(0, vec![0.0; 1 << 22]).unwrap_err().to_string();
+        assert!(message.contains("[1024, 4194304] is over the limit"), "{message}");
     }
 }
