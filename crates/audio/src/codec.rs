@@ -23,7 +23,6 @@ pub(crate) const AAC_RATES: [u32; 13] =
 const BAD_SETUP: Fault = Fault::Damaged("the codec's header is not valid");
 
 /// A codec and the header that sets it up.
-#[derive(Clone, PartialEq)]
 pub(crate) enum Setup {
     Pcm(Pcm),
     /// An `OpusHead`.

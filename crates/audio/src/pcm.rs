@@ -10,7 +10,7 @@ pub(crate) enum Encoding {
 }
 
 /// Interleaved samples of `width` bytes: 1 to 4, or 4 or 8 for floats.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 pub(crate) struct Pcm {
     pub(crate) encoding: Encoding,
     pub(crate) width: usize,

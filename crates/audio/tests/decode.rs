@@ -4,7 +4,7 @@ mod common;
 
 use std::f64::consts::TAU;
 
-use common::{decode, drain, error_db, fixture, sweep, wav};
+use common::{decode, drain, error_db, fixture, flac, mov, sweep, wav};
 use tokenmill_audio::{Decoder, RATE};
 use tokenmill_core::ErrorKind;
 
@@ -235,6 +235,35 @@ fn endless_garbage_is_reported() {
         let (_, message) = drain(Decoder::from_reader(Cursor::new(fixture(name)).chain(repeat(0x55)), "clip"));
         assert!(message.contains("damaged"), "{name}: {message}");
     }
+}
+
+#[test]
+fn stray_bytes_around_frames_are_limited() {
+    // A tag among the stray bytes would count as more of them.
+    for frames in [fixture("piped.mp3").split_off(20), fixture("adts.aac")] {
+        let between = |before: usize, after: usize| {
+            decode(&[&vec![b'U'; before][..], &[0; 100], &frames, &[0; 100], &vec![b'U'; after]].concat())
+        };
+        let (samples, message) = decode(&frames);
+        assert!(message.is_empty() && between(8 << 10, 64 << 10) == (samples.clone(), message));
+        assert!(between((8 << 10) + 1, 0).1.contains("not audio"));
+        let (kept, message) = between(0, (64 << 10) + 1);
+        assert!(kept == samples && message.contains("damaged"), "{message}");
+    }
+}
+
+#[test]
+fn bad_flac_frames_in_a_row_are_limited() {
+    let decoded = |bad: u8| decode(&flac(1 + bad + 1, 1..1 + bad));
+    assert!(decoded(100) == ([vec![0.5; 192], vec![0.0; 100 * 192], vec![0.5; 192]].concat(), String::new()));
+    let (samples, message) = decoded(101);
+    assert!(samples == [0.5; 192] && message.contains("damaged"), "{message}");
+}
+
+#[test]
+fn the_channels_of_pcm_in_mp4_are_limited() {
+    assert_eq!(decode(&mov(256)), (vec![0.5; 2], String::new()));
+    assert!(decode(&mov(257)).1.contains("257 channels"));
 }
 
 #[test]

@@ -9,8 +9,11 @@ use crate::{
 
 pub(super) const BAD_INDEX: Fault = Fault::Damaged("its index is not valid");
 
+/// So that the frames that are read at a time stay within a packet's limit.
+const MAX_CHANNELS: u64 = 256;
+
 /// The name and body of each box.
-pub(super) fn boxes(mut bytes: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
+fn boxes(mut bytes: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
     std::iter::from_fn(move || {
         let (size, header) = match be(bytes, 0, 4).ok()? {
             0 => (bytes.len() as u64, 8),
@@ -90,7 +93,10 @@ fn pcm(name: &[u8], entry: &[u8], inner: &[u8]) -> Outcome<Pcm> {
     };
     let widths: &[u64] = if encoding == Encoding::Float { &[32, 64] } else { &[8, 16, 24, 32] };
     let pcm = Pcm { encoding, width: bits as usize / 8, is_big_endian, channels: channels as usize, rate };
-    if widths.contains(&bits) && (1..=256).contains(&channels) { Ok(pcm) } else { Err(BAD_INDEX) }
+    if channels > MAX_CHANNELS {
+        return Err(Fault::Unsupported(format!("PCM of {channels} channels (the limit is {MAX_CHANNELS})")));
+    }
+    if widths.contains(&bits) && channels > 0 { Ok(pcm) } else { Err(BAD_INDEX) }
 }
 
 fn elementary_stream(esds: &[u8]) -> Outcome<Setup> {

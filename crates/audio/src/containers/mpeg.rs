@@ -7,8 +7,9 @@ use crate::{
     input::{Input, be, le},
 };
 
-/// The most bytes, other than zeros, that may come before the first frame or after the last.
-const MAX_MARGIN: usize = 64 << 10;
+/// The most bytes, other than zeros, that may come before the first frame, and after the last.
+const MAX_BEFORE: usize = 8 << 10;
+const MAX_AFTER: usize = 64 << 10;
 /// An ID3v1 tag between two joined files is no damage.
 const MAX_TAG: usize = 129;
 /// Samples by which every MP3 decoder lags.
@@ -96,7 +97,7 @@ impl Mpeg {
             }
             let &[byte] = this.input.peek(1)? else { break };
             margin += usize::from(byte != 0);
-            if margin > MAX_MARGIN / 8 {
+            if margin > MAX_BEFORE {
                 break;
             }
             this.input.consume(1);
@@ -135,7 +136,7 @@ impl Mpeg {
             }
             match first {
                 None if cut => return Err(Fault::Truncated),
-                None if margin > MAX_MARGIN => break,
+                None if margin > MAX_AFTER => break,
                 None => return Ok(None),
                 Some(0xFF) if junk == 0 && short => return Err(Fault::Truncated),
                 Some(byte) => margin += usize::from(byte != 0),
