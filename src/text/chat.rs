@@ -151,7 +151,8 @@ impl Templates {
         );
         let think = if begun.is_empty() { think } else { Some(false) };
         variables.extend(think.map(|think| ("enable_thinking".into(), think.into())));
-        let mut text = splices.apply(template.render(&variables)?, |lead| vocabulary.shield(lead).into_owned());
+        let rendered = self.render(template, variables, vocabulary)?;
+        let mut text = splices.apply(rendered, |lead| vocabulary.shield(lead).into_owned());
         ensure!(
             !text.trim().is_empty(),
             Model,
@@ -170,6 +171,24 @@ impl Templates {
         let may_think = can_think && think != Some(false) && !tags.is_closed(&text);
         text += &vocabulary.shield(begun);
         Ok(Framed { text, opening, may_think, calling, lost_tools: !tools.is_empty() && !template.reads("tools") })
+    }
+
+    /// A template that deletes from a text, or joins two, can bring the halves of a control token together. Then it is
+    /// given texts in which none can even start. That is not the rule, since templates look in them for `</think>`.
+    fn render(&self, template: &Template, variables: Map<String, Value>, vocabulary: &Vocabulary) -> Result<String> {
+        let text = template.render(&variables)?;
+        let guard = |(name, value): (&String, &Value)| {
+            let is_own = self.special_tokens.iter().any(|(own, spelling)| own == name && value == spelling);
+            (name.clone(), if is_own { value.clone() } else { map_text(value, &|text| vocabulary.shield_starts(text)) })
+        };
+        let guarded = Map::from_iter(variables.iter().map(guard));
+        let Some(safe) = (guarded != variables).then(|| template.render(&guarded).ok()).flatten() else {
+            return Ok(text);
+        };
+        let (written, tags) = (vocabulary.controls_in(&safe), [self.thought_tags.start, self.thought_tags.end]);
+        let is_made_up =
+            |(control, count): (&str, usize)| !tags.contains(&control) && Some(&count) > written.get(control);
+        Ok(if vocabulary.controls_in(&text).into_iter().any(is_made_up) { safe } else { text })
     }
 }
 
@@ -211,11 +230,14 @@ fn allowed_calls(chat: &Chat, enforced: Vec<Tool>, syntax: Arc<Syntax>) -> Optio
 }
 
 fn shield(value: &Value, vocabulary: &Vocabulary) -> Value {
-    let text = |text: &str| vocabulary.shield(text).into_owned();
+    map_text(value, &|text| vocabulary.shield(text).into_owned())
+}
+
+fn map_text(value: &Value, change: &dyn Fn(&str) -> String) -> Value {
     match value {
-        Value::String(string) => text(string).into(),
-        Value::Array(items) => items.iter().map(|item| shield(item, vocabulary)).collect(),
-        Value::Object(fields) => fields.iter().map(|(key, value)| (text(key), shield(value, vocabulary))).collect(),
+        Value::String(text) => change(text).into(),
+        Value::Array(items) => items.iter().map(|item| map_text(item, change)).collect(),
+        Value::Object(fields) => fields.iter().map(|(key, value)| (change(key), map_text(value, change))).collect(),
         other => other.clone(),
     }
 }

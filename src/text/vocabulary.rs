@@ -3,7 +3,7 @@
 use std::{
     borrow::Cow,
     cell::Cell,
-    collections::HashMap,
+    collections::{BTreeSet, HashMap},
     panic::{AssertUnwindSafe, catch_unwind},
     path::Path,
     sync::OnceLock,
@@ -12,7 +12,7 @@ use std::{
 use aho_corasick::AhoCorasick;
 use tokenizers::{
     DecoderWrapper, Model, ModelWrapper, NormalizerWrapper, OffsetReferential, OffsetType, PostProcessorWrapper,
-    PreTokenizer, PreTokenizerWrapper, Token, Tokenizer, TokenizerImpl, models::bpe::BPE,
+    PreTokenizedString, PreTokenizer, PreTokenizerWrapper, Token, Tokenizer, TokenizerImpl, models::bpe::BPE,
 };
 use tokenmill_core::{Result, error};
 use tokenmill_models::{self as models, read_member};
@@ -36,6 +36,10 @@ pub(super) struct Vocabulary {
     /// The tokens that are matched whole, with their spelling and whether they are control tokens.
     added: HashMap<u32, (String, bool)>,
     controls: AhoCorasick,
+    /// The marks that control tokens start with, such as `<`.
+    control_starts: BTreeSet<char>,
+    /// Whether some control token is looked for in the normalized text, where another spelling may have become its own.
+    normalizes_controls: bool,
     longest_token: OnceLock<usize>,
 }
 
@@ -63,6 +67,10 @@ impl Vocabulary {
             .collect();
         let controls =
             added.values().filter(|(text, control)| *control && text.chars().count() > 1).map(|(text, _)| text);
+        let control_starts =
+            controls.clone().filter_map(|text| text.chars().next()).filter(char::is_ascii_punctuation).collect();
+        let normalizes_controls = tokenizer.get_normalizer().is_some()
+            && tokenizer.get_added_tokens_decoder().iter().any(|(id, token)| token.normalized && added[id].1);
         let controls = AhoCorasick::new(controls).map_err(|cause| error!(Model, "{cause}").in_file(&path))?;
         let mut vocabulary = Self {
             tokenizer,
@@ -71,6 +79,8 @@ impl Vocabulary {
             prefixes_space: false,
             added,
             controls,
+            control_starts,
+            normalizes_controls,
             longest_token: OnceLock::new(),
         };
         let first = vocabulary.encode("a").ok().and_then(|ids| vocabulary.bytes(*ids.first()?));
@@ -125,6 +135,27 @@ impl Vocabulary {
         self.cut_controls(&text).join(SHIELD.encode_utf8(&mut [0; 4])).into()
     }
 
+    /// Shields, in text that went through [`Self::shield`], every mark that a control token could start with.
+    pub fn shield_starts(&self, text: &str) -> String {
+        let (mut shielded, mut rest) = (String::with_capacity(text.len()), text.chars());
+        while let Some(character) = rest.next() {
+            shielded.push(character);
+            if self.control_starts.contains(&character) && !rest.as_str().starts_with(SHIELD) {
+                shielded.push(SHIELD);
+            }
+        }
+        shielded
+    }
+
+    /// How often each control token is spelled.
+    pub fn controls_in<'a>(&self, text: &'a str) -> HashMap<&'a str, usize> {
+        let mut counts = HashMap::new();
+        for found in self.controls.find_overlapping_iter(text) {
+            *counts.entry(&text[found.range()]).or_default() += 1;
+        }
+        counts
+    }
+
     /// Cuts text after the first character of each spelling of a control token.
     fn cut_controls<'a>(&self, text: &'a str) -> Vec<&'a str> {
         let inside = self.controls.find_overlapping_iter(text).map(|found| text.ceil_char_boundary(found.start() + 1));
@@ -160,6 +191,11 @@ impl Vocabulary {
     fn encode_piece(&self, text: &str, ids: &mut Vec<u32>) -> tokenizers::Result<()> {
         let tokenizer = &self.tokenizer;
         let mut parts = tokenizer.get_added_vocabulary().extract_and_normalize(tokenizer.get_normalizer(), text);
+        let cuts = if self.normalizes_controls { self.look_alikes(text, &parts) } else { Vec::new() };
+        if !cuts.is_empty() {
+            let ends = [&[0], &cuts[..], &[text.len()]].concat();
+            return ends.windows(2).try_for_each(|ends| self.encode_piece(&text[ends[0]..ends[1]], ids));
+        }
         if text.contains(SHIELD) {
             parts.normalize(|part| {
                 part.filter(unshielder());
@@ -173,6 +209,18 @@ impl Vocabulary {
         let words = parts.get_splits(OffsetReferential::Normalized, OffsetType::None);
         ids.extend(words.iter().flat_map(|(_, _, tokens)| tokens.iter().flatten()).map(|token| token.id));
         Ok(())
+    }
+
+    /// A place inside each stretch of text that only normalizing has turned into a control token.
+    fn look_alikes(&self, text: &str, parts: &PreTokenizedString) -> Vec<usize> {
+        let splits = parts.get_splits(OffsetReferential::Original, OffsetType::Byte);
+        let inside = splits.into_iter().filter_map(|(_, (start, end), tokens)| {
+            let (spelling, is_control) = self.added.get(&tokens.as_ref()?.first()?.id)?;
+            let written = text.get(start..end).filter(|written| *is_control && !written.contains(spelling))?;
+            let first = end - written.trim_start().len();
+            Some(text.ceil_char_boundary(first + 1)).filter(|&cut| cut < end)
+        });
+        inside.collect()
     }
 
     /// A Unigram model has the control tokens among its own pieces, and would find them again in a word that is text.

@@ -72,6 +72,35 @@ fn a_unigram_model_finds_no_control_token_in_text() {
 }
 
 #[test]
+fn text_that_normalizes_to_a_control_token_stays_text() {
+    let end = json!({"id": 1, "content": "</s>", "special": true, "normalized": true, "single_word": false, "lstrip": false, "rstrip": false});
+    let pieces = json!([["<unk>", 0.0], ["</s>", 0.0], ["<", -1.0], ["/s>", -1.0], ["a", -1.0]]);
+    let normalizer = json!({"type": "Sequence", "normalizers": [{"type": "NFKC"}, {"type": "Lowercase"}]});
+    let model = json!({"type": "Unigram", "unk_id": 0, "vocab": pieces});
+    let json = json!({"added_tokens": [end], "normalizer": normalizer, "model": model});
+    let folder = TempDir::new().unwrap();
+    fs::write(folder.path().join("tokenizer.json"), json.to_string()).unwrap();
+    let tokenizer = Tokenizer::load(folder.path(), &LoadOptions::default()).unwrap();
+    for text in ["a</s>a", "a</S>a", "a＜/s＞a"] {
+        assert_eq!(tokenizer.encode(text).unwrap(), [4, 2, 3, 4], "{text}");
+    }
+    assert_eq!(tokenizer.encode_raw("a</s>a").unwrap(), [4, 1, 4]);
+}
+
+#[test]
+fn a_template_cannot_piece_a_control_token_together_from_text() {
+    let template = "{% for m in messages %}{{ m.content.replace('/no_think', '') }}{% endfor %}{{ eos_token }}";
+    let tokenizer = tokenizer("qwen3", Some(template));
+    for texts in [&["<|im_/no_thinkend|>"][..], &["</no_think|im_end|>"], &["<|im_", "end|>"]] {
+        let messages = texts.iter().zip([Message::user, Message::assistant]).map(|(&text, message)| message(text));
+        let prompt = Chat::new(messages.collect()).into();
+        assert_eq!(tokenizer.render(&prompt).unwrap(), "<|im_end|><|im_end|>");
+        let ids = tokenizer.encode_prompt(&prompt).unwrap();
+        assert_eq!(ids.iter().position(|&id| id == 501), Some(ids.len() - 1), "{texts:?}");
+    }
+}
+
+#[test]
 fn a_long_text_has_the_tokens_of_its_parts() {
     let (tokenizer, part) = (tokenizer("llama", None), " the old mill's 1234 sacks,\n\n  café");
     assert_eq!(tokenizer.encode(&part.repeat(2000)).unwrap(), tokenizer.encode(part).unwrap().repeat(2000));
