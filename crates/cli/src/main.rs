@@ -2,10 +2,10 @@
 
 mod commands;
 mod input;
-mod interrupt;
 mod options;
 mod output;
 mod server;
+mod signals;
 mod subtitles;
 
 use std::{io, panic, process::ExitCode};
@@ -94,7 +94,7 @@ fn main() -> ExitCode {
         Ok(cli) => cli,
         Err(error) => return explain_usage(&error),
     };
-    interrupt::install();
+    signals::install();
     silence_caught_panics();
     let outcome = match cli.command {
         Command::Run(args) => run::run(&args),

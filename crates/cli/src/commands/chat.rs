@@ -11,9 +11,10 @@ use tokenmill_core::error;
 
 use super::reply;
 use crate::{
-    Failure, Outcome, input, interrupt,
+    Failure, Outcome, input,
     options::{Caching, Framing, Generating, Loading},
     output::{self, note},
+    signals,
 };
 
 const HELP: &str = "Ctrl-C stops a reply, /reset starts afresh, and Ctrl-D or /exit leaves.";
@@ -99,7 +100,7 @@ impl Session {
             }
             _ => {
                 let mut turn = self.conversation.send(input::unix_lines(line.trim_end()), &self.settings)?;
-                interrupt::cancelling(turn.canceller(), || reply::stream(&mut turn, self.json)).0?;
+                signals::cancelling(turn.canceller(), || reply::stream(&mut turn, self.json)).0?;
                 reply::conclude(&turn.finish()?, self.model.info(), self.load_time, self.json)?;
             }
         }

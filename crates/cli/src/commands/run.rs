@@ -12,9 +12,10 @@ use tokenmill_core::{ensure, error};
 
 use super::reply;
 use crate::{
-    Failure, Outcome, input, interrupt,
+    Failure, Outcome, input,
     options::{Caching, Framing, Generating, Loading},
     output::{self, note},
+    signals,
 };
 
 const TEMPLATED: [&str; 6] = ["system", "think", "no_think", "chat_template", "tools", "tool_choice"];
@@ -99,7 +100,7 @@ pub fn run(args: &Args) -> Outcome {
     let mut tokens = model.generate(prompt, &settings)?;
     let (canceller, mut arrivals) = (tokens.canceller(), Vec::new());
     let mut timed = tokens.by_ref().inspect(|_| arrivals.push(Instant::now()));
-    let (streamed, interrupted) = interrupt::cancelling(canceller, || reply::stream(&mut timed, args.json));
+    let (streamed, interrupted) = signals::cancelling(canceller, || reply::stream(&mut timed, args.json));
     streamed?;
     let reply = tokens.finish()?;
     reply::conclude(&reply, model.info(), load_time, args.json)?;

@@ -18,6 +18,7 @@ use tokio::{
 use tokio_io_timeout::TimeoutStream;
 
 use super::Server;
+use crate::signals::termination;
 
 const MAX_CONNECTIONS: u32 = 4096;
 const MAX_HEADER_BYTES: usize = 64 << 10;
@@ -56,17 +57,6 @@ pub fn serve(server: Server, listener: std::net::TcpListener, ready: impl FnOnce
         drop(places.acquire_many(MAX_CONNECTIONS).await);
         Ok(())
     })
-}
-
-#[cfg(unix)]
-fn termination() -> io::Result<impl Future<Output = ()>> {
-    let mut signals = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate())?;
-    Ok(async move { signals.recv().await.unwrap_or_default() })
-}
-
-#[cfg(not(unix))]
-fn termination() -> io::Result<impl Future<Output = ()>> {
-    Ok(std::future::pending())
 }
 
 async fn converse(socket: TcpStream, router: Router, patience: Duration, mut stopping: watch::Receiver<bool>) {

@@ -66,10 +66,7 @@ fn a_full_disk_stops_the_job_and_loses_nothing() {
     let job = Job::new(&input);
     // A limit on the size of files fails writes part of the way through, as a full disk does.
     let (command, mut shell) = (job.command(&[]), Command::new("sh"));
-    shell
-        .args(["-c", "trap '' XFSZ; ulimit -f 8; exec \"$@\"", "sh"])
-        .arg(command.get_program())
-        .args(command.get_args());
+    shell.args(["-c", "ulimit -f 8; exec \"$@\"", "sh"]).arg(command.get_program()).args(command.get_args());
     let full = shell.current_dir(job.path("")).output().unwrap();
     assert!(full.status.code() == Some(1) && String::from_utf8(full.stderr).unwrap().contains("make room"));
     assert!((1..20).contains(&records(&job.output()).len()));

@@ -244,10 +244,7 @@ fn a_full_disk_is_explained_and_the_download_resumes() {
     let hub = Hub::new(&[]);
     // A limit on the size of files stands for the disk. It counts blocks of 512 bytes.
     let (pull, mut limited) = (hub.command(&["pull", "org/tiny"]), Command::new("/bin/sh"));
-    limited
-        .args(["-c", "trap '' XFSZ; ulimit -f 200; exec \"$@\"", "sh"])
-        .arg(pull.get_program())
-        .args(pull.get_args());
+    limited.args(["-c", "ulimit -f 200; exec \"$@\"", "sh"]).arg(pull.get_program()).args(pull.get_args());
     limited.env_clear().envs(pull.get_envs().filter_map(|(name, value)| Some((name, value?))));
     limited.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     feed(limited, "").refused(1, "free some disk space");
