@@ -1,6 +1,11 @@
 //! Answers OpenAI's requests without HTTP, for bulk jobs. But for its time stamp, an answer depends only on its request.
 
-use std::{future::poll_fn, sync::Arc, task::Poll};
+use std::{
+    future::poll_fn,
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
+    task::Poll,
+};
 
 use futures_util::{
     FutureExt,
@@ -29,6 +34,11 @@ pub fn route(url: &Field) -> Result<&'static Route> {
 
 /// What the server would leave to chance comes from `key`: the seed, if there is none, and every id.
 pub fn begin<'a>(models: &'a [Arc<Served>], route: &Route, body: &Value, key: u128) -> Result<Begun<'a>> {
+    // As in the server, a panic fails one request. Otherwise every run of the job would end at the same line.
+    catch_unwind(AssertUnwindSafe(|| accept(models, route, body, key))).unwrap_or_else(|_| Err(Refusal::fault()))
+}
+
+fn accept<'a>(models: &'a [Arc<Served>], route: &Route, body: &Value, key: u128) -> Result<Begun<'a>> {
     let body = Field::body(body)?;
     body.unsupported(&["stream"], "a batch has whole answers, so leave it out")?;
     let served = models::choose(models, &body, route.need)?;
@@ -71,4 +81,19 @@ async fn finish(mut stream: Stream) -> Result<Reply> {
     })
     .await;
     stream.finish().map_err(|error| Refusal::of_work(&error))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::server::Need;
+
+    #[test]
+    fn a_panic_fails_only_its_request() {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/tiny/llama");
+        let models = [Arc::new(Served::new("llama".into(), path, tokenmill::Model::load(path).unwrap(), 0))];
+        let route = Route { path: "/", need: Need::Text, translate: |_, _| panic!("on purpose") };
+        let refusal = begin(&models, &route, &serde_json::json!({}), 0).err().unwrap();
+        assert_eq!(refusal.status.as_u16(), 500);
+    }
 }

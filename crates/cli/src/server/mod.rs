@@ -141,8 +141,7 @@ fn translated(
 
 /// Parsing, templates and tokenizing can take a while, and the one network thread must keep the streams flowing.
 async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    let failed = |_| Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, "the request met a fault in the server");
-    tokio::task::spawn_blocking(work).await.map_err(failed)?
+    tokio::task::spawn_blocking(work).await.map_err(|_| Refusal::fault())?
 }
 
 fn json_response(value: &Value) -> Response {

@@ -50,6 +50,11 @@ impl Refusal {
         Self { status, message: message.into(), param: None, code: None }
     }
 
+    /// For work that panicked.
+    pub fn fault() -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "the request met a fault in the server")
+    }
+
     pub fn of_field(param: &str, message: String) -> Self {
         Self { param: Some(param.to_owned()), ..Self::new(StatusCode::BAD_REQUEST, message) }
     }

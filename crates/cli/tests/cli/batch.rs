@@ -214,3 +214,13 @@ fn a_missing_input_leaves_no_output() {
     job.run(&[]).refused(1, "cannot read in.jsonl");
     assert!(!job.path("out.jsonl").exists());
 }
+
+#[test]
+fn even_a_short_job_says_how_long_it_has_left() {
+    let ran = Job::new(chats(0..4, 1)).run(&[]);
+    assert!(
+        ran.stderr.lines().any(|line| line.starts_with("2/4 lines, ") && line.ends_with(" left")),
+        "{}",
+        ran.stderr
+    );
+}

@@ -204,3 +204,16 @@ fn lines_on_which_the_model_fails_are_tried_again() {
         );
     }
 }
+
+#[test]
+fn no_record_is_nested_too_deep_to_be_read_again() {
+    let ask = |id: &str, levels: usize| {
+        let metadata = (0..levels).fold(json!(1), |inner, _| Value::Array(vec![inner]));
+        line(id, "/v1/responses", json!({"input": "mill", "max_output_tokens": 1, "metadata": metadata}))
+    };
+    let job = Job::new(ask("a", 124) + &ask("b", 125));
+    let found = job.finish(&[]);
+    assert_eq!(Vec::from_iter(found.iter().map(|record| &record["response"]["status_code"])), [200, 400]);
+    assert!(found[1]["error"]["message"].as_str().unwrap().contains("more than 125 deep"));
+    assert_eq!(job.finish(&[]), found);
+}

@@ -7,7 +7,7 @@ use tokenmill_core::{ensure, error};
 use super::{
     input::{Input, Line},
     lineup::Lineup,
-    record::{Content, Kind, Record},
+    record::{Content, Kind, Record, readable},
     request::Entry,
     survey::Task,
 };
@@ -42,7 +42,7 @@ pub fn answer(
                     let queue = usize::from(begun.served.kind() == Need::Embeddings);
                     busy[queue] += begun.sequences;
                     running.push(async move {
-                        let record = match begun.answer.await {
+                        let record = match begun.answer.await.and_then(readable) {
                             Ok(body) => Record { label, content: Content::Answer(body), fingerprint },
                             Err(refusal) => refused(label, Content::Error(refusal)),
                         };

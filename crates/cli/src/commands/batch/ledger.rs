@@ -5,6 +5,7 @@ use std::{
     fs::{self, File, TryLockError},
     io::{self, BufRead, BufReader, BufWriter, Read, Seek, SeekFrom, Write},
     path::{Path, PathBuf},
+    thread,
     time::{Duration, Instant},
 };
 
@@ -25,6 +26,9 @@ use crate::{
 
 /// About as much work as a loss of power can undo.
 const SYNC_EVERY: Duration = Duration::from_secs(5);
+
+/// A process that was killed holds its lock until its memory has been freed, and not every killer waits for that.
+const LOCK_PATIENCE: Duration = Duration::from_secs(2);
 
 /// What earlier runs wrote.
 #[derive(Default)]
@@ -69,7 +73,12 @@ impl Ledger {
         }
         let file = File::options().read(true).write(true).create(true).truncate(false).open(path).map_err(failed)?;
         let mut kept = Kept { path: path.into(), file, len: 0, lacks_line_feed: false, synced: Instant::now() };
-        let is_free = match kept.file.try_lock() {
+        let started = Instant::now();
+        let pause = || {
+            thread::sleep(LOCK_PATIENCE / 100);
+            started.elapsed() < LOCK_PATIENCE
+        };
+        let is_free = match lock(&kept.file, pause) {
             // The process that held it may have put another file in its place since it was opened.
             Ok(()) => kept.is_in_place(),
             Err(TryLockError::WouldBlock) => false,
@@ -203,6 +212,16 @@ impl Kept {
     }
 }
 
+/// While another holds the file, `pause` waits and says whether to try again.
+fn lock(file: &File, mut pause: impl FnMut() -> bool) -> Result<(), TryLockError> {
+    loop {
+        match file.try_lock() {
+            Err(TryLockError::WouldBlock) if pause() => {}
+            outcome => return outcome,
+        }
+    }
+}
+
 /// A record can have any length, but a file that is something else must not be read into memory whole.
 fn next_line(reader: &mut impl BufRead, bytes: &mut Vec<u8>) -> io::Result<bool> {
     bytes.clear();
@@ -211,4 +230,18 @@ fn next_line(reader: &mut impl BufRead, bytes: &mut Vec<u8>) -> io::Result<bool>
         reader.read_until(b'\n', bytes)?;
     }
     Ok(!bytes.is_empty())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lock_is_taken_once_its_holder_has_gone() {
+        let named = tempfile::NamedTempFile::new().unwrap();
+        let [holder, file] = [(); 2].map(|()| named.reopen().unwrap());
+        holder.lock().unwrap();
+        assert!(matches!(lock(&file, || false), Err(TryLockError::WouldBlock)));
+        assert!(lock(&file, || holder.unlock().is_ok()).is_ok());
+    }
 }

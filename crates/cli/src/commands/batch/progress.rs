@@ -42,17 +42,14 @@ impl Progress {
         let (tasks, &Survey { answered, refused, .. }) = (survey.tasks.len() as u64, survey);
         let earlier = answered + refused;
         if !survey.stale.is_empty() {
-            note!(
-                "Removed {} that were repeated, or errors to try again.",
-                counted(survey.stale.len() as u64, "record")
-            );
+            note!("Removed {}: repeats, or errors to try again.", counted(survey.stale.len() as u64, "record"));
         }
         if earlier > 0 {
             note!("Found {earlier} of {} done, with {tasks} left.", counted(earlier + tasks, "line"));
         }
         let bar = output::bar(earlier + tasks, "[{wide_bar}] {pos}/{len} lines{msg}").with_position(earlier);
         bar.tick();
-        let (started, due, first_batch) = (Instant::now(), PAUSES[0], tasks.div_ceil(2).min(parallel as u64));
+        let (started, due, first_batch) = (Instant::now(), Duration::ZERO, tasks.div_ceil(2).min(parallel as u64));
         Self { bar, started, due, tasks, done: 0, first_batch, answered, refused, failed: 0, shown: Vec::new() }
     }
 
@@ -83,7 +80,7 @@ impl Progress {
             self.bar.set_message(outlook);
         } else if elapsed >= self.due {
             note!("{}/{} lines{outlook}", self.bar.position(), self.bar.length().unwrap_or_default());
-            self.due = elapsed + elapsed.min(PAUSES[1]);
+            self.due = elapsed + elapsed.clamp(PAUSES[0], PAUSES[1]);
         }
     }
 
@@ -95,13 +92,6 @@ impl Progress {
         let failed = counted(self.failed, "line");
         ensure!(self.failed == 0, Runtime, "the model failed on {failed}; the same command tries those again");
         Ok(())
-    }
-}
-
-/// An error that ends the job must not be written over the bar.
-impl Drop for Progress {
-    fn drop(&mut self) {
-        self.bar.finish_and_clear();
     }
 }
 

@@ -1,5 +1,6 @@
 //! A line of the output: how it is written, and how it is recognized.
 
+use axum::http::StatusCode;
 use serde_json::{Value, json};
 
 use super::request::{Key, Label};
@@ -7,6 +8,9 @@ use crate::server::{Protocol, Refusal};
 
 /// What tells these records from those of other programs.
 const ID_PREFIX: &str = "batch_req_tokenmill_";
+
+/// JSON is read to 127 levels, and a record puts two around its answer.
+const MAX_ANSWER_DEPTH: usize = 125;
 
 /// A digest of the models and options that a record depends on.
 pub type Fingerprint = u64;
@@ -76,6 +80,23 @@ impl Record {
             ("fingerprint", format!("{:016x}", self.fingerprint).into()),
         ]);
         escaped(&record.to_string()) + "\n"
+    }
+}
+
+/// Refuses an answer whose record the next run could not read. That of `/v1/responses` repeats parts of its request.
+pub fn readable(answer: Value) -> Result<Value, Refusal> {
+    if depth(&answer) <= MAX_ANSWER_DEPTH {
+        return Ok(answer);
+    }
+    let message = format!("the answer would be nested more than {MAX_ANSWER_DEPTH} deep; flatten the body");
+    Err(Refusal::new(StatusCode::BAD_REQUEST, message))
+}
+
+fn depth(json: &Value) -> usize {
+    match json {
+        Value::Array(items) => 1 + items.iter().map(depth).max().unwrap_or(0),
+        Value::Object(fields) => 1 + fields.values().map(depth).max().unwrap_or(0),
+        _ => 0,
     }
 }
 

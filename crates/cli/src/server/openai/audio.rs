@@ -173,7 +173,7 @@ async fn respond(server: Arc<Server>, record: Arc<Record>, request: Request, tra
             return Ok(whole(&outcome?, format, translates));
         }
     }
-    Err(Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, "the request met a fault in the server"))
+    Err(Refusal::fault())
 }
 
 async fn next_event(
