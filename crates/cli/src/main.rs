@@ -95,7 +95,7 @@ fn main() -> ExitCode {
         Err(error) => return explain_usage(&error),
     };
     signals::install();
-    silence_caught_panics();
+    filter_panics();
     let outcome = match cli.command {
         Command::Run(args) => run::run(&args),
         Command::Chat(args) => chat::run(&args),
@@ -135,12 +135,14 @@ fn parse() -> Result<Cli, clap::Error> {
     Cli::from_arg_matches(&Cli::command().mut_subcommands(|command| command.mut_args(lenient)).try_get_matches()?)
 }
 
-/// The library turns panics of the `tokenizers` crate into errors, which are reported like any other.
-fn silence_caught_panics() {
+/// The library turns panics of the `tokenizers` crate into errors, which are reported like any other. The message of
+/// another panic may quote a model's text, and the standard report would not escape that.
+fn filter_panics() {
     let report = panic::take_hook();
     panic::set_hook(Box::new(move |info| {
         if !tokenmill::is_reading_tokenizer() {
-            report(info);
+            let text = info.to_string();
+            if output::harmless(&text) == text { report(info) } else { note!("{text}") }
         }
     }));
 }

@@ -20,7 +20,7 @@ macro_rules! note {
 pub(crate) use note;
 
 /// Spells out the control characters that could move the cursor or begin an escape sequence.
-fn harmless(text: &str) -> String {
+pub fn harmless(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for character in text.chars().filter(|&character| character != '\r') {
         match character.is_control() && !matches!(character, '\n' | '\t') {
