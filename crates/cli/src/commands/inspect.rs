@@ -134,7 +134,7 @@ pub fn run(args: Args) -> Outcome {
     }
     let choices = choices.into_iter().filter_map(|(name, value)| Some((name, value?)));
     // A Core ML bundle may not show these.
-    let is_known = |(name, value): &(&str, String)| !(matches!(*name, "layers" | "heads") && value.starts_with("0 "));
+    let is_known = |(name, _): &(&str, String)| ![("layers", info.layers), ("heads", info.heads)].contains(&(*name, 0));
     let rows = rows
         .into_iter()
         .filter(is_known)

@@ -37,6 +37,9 @@ pub struct Models {
     running: Running,
     #[command(flatten)]
     caching: Caching,
+    /// Memory for each model's cached prefixes [default: 512M, or with --context, --parallel full contexts]
+    #[arg(long, value_name = "SIZE", value_parser = options::size, help_heading = "Cache")]
+    cache_memory: Option<u64>,
 }
 
 impl Models {
@@ -77,6 +80,7 @@ impl Models {
     pub fn options(&self, parallel: usize) -> LoadOptions {
         let mut options = self.running.options(options::fetching(self.offline));
         self.caching.apply(&mut options);
+        options.cache_memory = self.cache_memory;
         (options.parallel, options.chat_template) = (Some(parallel), self.chat_template.clone());
         options
     }
@@ -123,7 +127,9 @@ fn share(models: &[PathBuf], options: LoadOptions) -> Outcome<Vec<LoadOptions>> 
         let mut info = ModelInfo::read(path, own)?;
         if info.pooling.is_none() && !info.transcribes {
             own.draft = options.draft.clone();
-            info = ModelInfo::read(path, own)?;
+            if options.memory.is_some() {
+                info = ModelInfo::read(path, own)?;
+            }
         }
         own.memory = options.memory.map(|bytes| bytes.saturating_sub(later));
         later += info.least_memory.unwrap_or(0);

@@ -10,7 +10,7 @@ use tokenmill_core::error;
 
 use super::models::{CACHE_MEMORY, Models};
 use crate::{
-    Outcome, options,
+    Outcome,
     output::{self, note},
     server::{self, Guard, Server},
 };
@@ -47,9 +47,6 @@ pub struct Args {
     allow_host: Vec<String>,
     #[command(flatten)]
     models: Models,
-    /// Memory for each model's cached prefixes [default: 512M, or with --context, --parallel full contexts]
-    #[arg(long, value_name = "SIZE", value_parser = options::size, help_heading = "Cache")]
-    cache_memory: Option<u64>,
 }
 
 pub fn run(args: &Args) -> Outcome {
@@ -72,7 +69,7 @@ pub fn run(args: &Args) -> Outcome {
     }
 
     let mut options = args.models.options(args.parallel);
-    options.cache_memory = args.cache_memory.or(options.context.is_none().then_some(CACHE_MEMORY));
+    options.cache_memory = options.cache_memory.or(options.context.is_none().then_some(CACHE_MEMORY));
     let models = args.models.load(names, options, args.parallel + usize::from(args.queue), |_, _| Ok(()))?;
 
     let guard = Guard::new(args.api_key.as_deref(), &args.allow_origin, &args.allow_host, is_loopback);

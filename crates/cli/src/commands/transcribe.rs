@@ -68,15 +68,13 @@ pub fn run(args: &Args) -> Outcome {
     settings.validate()?;
     let stdin = [PathBuf::from("-")];
     let files = if args.files.is_empty() { &stdin } else { &args.files[..] };
-    match files.iter().filter(|file| **file == stdin[0]).count() {
-        0 => {}
-        1 => ensure!(
-            !io::stdin().is_terminal(),
-            InvalidInput,
-            "there is no audio; give a file, as in: tokenmill transcribe talk.mp3"
-        ),
-        _ => ensure!(false, InvalidInput, "stdin can be read only once; give - once"),
-    }
+    let pipes = files.iter().filter(|file| **file == stdin[0]).count();
+    ensure!(pipes <= 1, InvalidInput, "stdin can be read only once; give - once");
+    ensure!(
+        pipes == 0 || !io::stdin().is_terminal(),
+        InvalidInput,
+        "there is no audio; give a file, as in: tokenmill transcribe talk.mp3"
+    );
     let mut options = args.running.options(options::fetching(args.offline));
     // Pieces of one file share a batch.
     (options.parallel, options.times_gpu_ops) = (None, args.profile);

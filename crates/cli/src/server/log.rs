@@ -39,7 +39,9 @@ impl Log {
     }
 
     pub fn write(&self, line: String) {
-        self.lines.iter().for_each(|lines| drop(lines.try_send(line.clone())));
+        if let Some(lines) = &self.lines {
+            drop(lines.try_send(line));
+        }
     }
 }
 

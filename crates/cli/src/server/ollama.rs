@@ -30,15 +30,11 @@ pub fn chat(body: &Field, served: &Served) -> Result<Work> {
 
 fn message(message: &Field) -> Result<Value> {
     message.unsupported(&["images"], "send text only")?;
-    let call = |call: &Field| {
-        let function = call.object("function")?;
-        work::past_call(call.get("id").text()?, function.get("name").required_text()?, &function.get("arguments"))
-    };
     Ok(json!({
         "role": message.get("role").required_word(&["system", "user", "assistant", "tool"])?,
         "content": message.get("content").text()?.unwrap_or_default(),
         "reasoning_content": message.get("thinking").text()?,
-        "tool_calls": message.get("tool_calls").objects()?.iter().map(call).collect::<Result<Value>>()?,
+        "tool_calls": work::past_calls(&message.get("tool_calls"))?,
         "name": message.get("tool_name").text()?,
         "tool_call_id": message.get("tool_call_id").text()?,
     }))

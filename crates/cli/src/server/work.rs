@@ -157,6 +157,15 @@ pub fn past_call(id: Option<&str>, name: &str, arguments: &Field) -> Result<Valu
     Ok(json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments.value}}))
 }
 
+/// The `tool_calls` of a message, as OpenAI and Ollama both write them.
+pub fn past_calls(list: &Field) -> Result<Value> {
+    let call = |call: &Field| {
+        let function = call.object("function")?;
+        past_call(call.get("id").text()?, function.get("name").required_text()?, &function.get("arguments"))
+    };
+    list.objects()?.iter().map(call).collect()
+}
+
 /// Makes a chat of the messages that were read from `source`. Fields of theirs that are null are dropped.
 pub fn chat(source: &Field, messages: Vec<Value>) -> Result<Chat> {
     if messages.is_empty() {

@@ -59,6 +59,10 @@ impl Demand {
     /// Finished requests fill whatever the cache is given. With only the room that a full batch needs anyway, memory
     /// does not grow with the number of lines, and the prefixes that they share still stay.
     fn cache_memory(&self, model: &Path, options: &LoadOptions, parallel: usize) -> Result<u64> {
+        // Embeddings need no cache, and describing a model takes a good part of the time that loading it does.
+        if self.tokens == 0 {
+            return Ok(0);
+        }
         let info = ModelInfo::read(model, options)?;
         let tokens = (self.tokens.min(info.context as u64) + 1).next_multiple_of(PAGE_SIZE as u64) + PAGE_SIZE as u64;
         // Running requests always have the room of one context, and take only what they use of that.
@@ -84,8 +88,7 @@ pub struct Lineup {
 
 impl Lineup {
     pub fn load(args: &Args, names: Vec<String>, demand: &Demand) -> Outcome<Self> {
-        let mut options = args.models.options(args.parallel);
-        options.cache_memory = args.cache_memory;
+        let options = args.models.options(args.parallel);
         let size_cache = |model: &Path, options: &mut LoadOptions| {
             if options.cache_memory.is_none() {
                 options.cache_memory = Some(demand.cache_memory(model, options, args.parallel)?);

@@ -14,14 +14,18 @@ use std::path::PathBuf;
 use tokenmill_core::ensure;
 
 use super::models::Models;
-use crate::{Outcome, options};
+use crate::Outcome;
 use input::Input;
 use ledger::Ledger;
 use lineup::Lineup;
 use progress::Progress;
 use survey::{Shard, Survey};
 
+const CACHE_HELP: &str =
+    "Memory for each model's running requests and cached prefixes [default: for --parallel of the longest requests]";
+
 #[derive(clap::Args)]
+#[command(mut_arg("cache_memory", |arg| arg.help(CACHE_HELP)))]
 #[command(
     after_help = r#"Each line of INPUT is a request to /v1/chat/completions, /v1/completions, /v1/responses or /v1/embeddings:
   {"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": {"messages": [{"role": "user", "content": "Hi"}]}}
@@ -42,9 +46,6 @@ pub struct Args {
     parallel: usize,
     #[command(flatten)]
     models: Models,
-    /// Memory for each model's running requests and cached prefixes [default: for --parallel of the longest requests]
-    #[arg(long, value_name = "SIZE", value_parser = options::size, help_heading = "Cache")]
-    cache_memory: Option<u64>,
 }
 
 pub fn run(args: &Args) -> Outcome {

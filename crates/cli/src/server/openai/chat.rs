@@ -43,16 +43,12 @@ fn message(message: &Field) -> Result<Value> {
     if !content.is_set() && role != "assistant" {
         return Err(content.wrong("a string or a list of text parts"));
     }
-    let call = |call: &Field| {
-        let function = call.object("function")?;
-        work::past_call(call.get("id").text()?, function.get("name").required_text()?, &function.get("arguments"))
-    };
     Ok(json!({
         "role": if role == "developer" { "system" } else { role },
         "content": content.content(&["text"], "")?,
         "name": message.get("name").text()?,
         "reasoning_content": message.any(&["reasoning_content", "reasoning"]).text()?,
-        "tool_calls": message.get("tool_calls").objects()?.iter().map(call).collect::<Result<Value>>()?,
+        "tool_calls": work::past_calls(&message.get("tool_calls"))?,
         "tool_call_id": message.get("tool_call_id").text()?,
     }))
 }
