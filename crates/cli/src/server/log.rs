@@ -17,7 +17,6 @@ use axum::{
 };
 
 use super::{Server, Shared};
-use crate::output::note;
 
 /// Lines are dropped beyond this many, since a log that nobody reads must not stop the server.
 const BACKLOG: usize = 4096;
@@ -29,10 +28,11 @@ pub struct Log {
 }
 
 impl Log {
-    pub fn start() -> Self {
+    /// `print` runs on a thread of its own, and may block.
+    pub fn start(print: impl FnMut(String) + Send + 'static) -> Self {
         let ((lines, backlog), (done, written)) = (mpsc::sync_channel::<String>(BACKLOG), mpsc::channel());
         let _ = thread::Builder::new().name("tokenmill-log".into()).spawn(move || {
-            backlog.iter().for_each(|line| note!("{line}"));
+            backlog.iter().for_each(print);
             drop(done);
         });
         Self { lines: Some(lines), written: written.into() }
@@ -108,4 +108,23 @@ pub async fn observe(server: Shared, mut request: Request, next: Next) -> Respon
     let response = next.run(request).await;
     record.note(|facts| facts.status = Some(response.status().as_u16()));
     response
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lines_past_the_backlog_are_dropped() {
+        let ((printed, seen), (stall, stalled)) = (mpsc::channel(), mpsc::channel::<()>());
+        let log = Log::start(move |line| {
+            printed.send(line).unwrap();
+            stalled.recv().unwrap_err();
+        });
+        log.write("first".into());
+        assert_eq!(seen.recv().unwrap(), "first");
+        (1..=4097).for_each(|number| log.write(number.to_string()));
+        drop((stall, log));
+        assert!(seen.iter().eq((1..=4096).map(|number| number.to_string())));
+    }
 }

@@ -36,6 +36,7 @@ pub use listen::serve;
 pub use models::{Need, Served, named};
 pub use refusal::{Protocol, Refusal};
 
+use crate::output::note;
 use log::{Log, Record};
 use metrics::Metrics;
 use refusal::Result;
@@ -66,7 +67,7 @@ impl Server {
             body_room,
             upload_room: Arc::new(Semaphore::new(body::ALL_UPLOADS)),
             metrics,
-            log: Log::start(),
+            log: Log::start(|line| note!("{line}")),
         }
     }
 

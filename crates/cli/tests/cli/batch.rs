@@ -224,3 +224,13 @@ fn even_a_short_job_says_how_long_it_has_left() {
         ran.stderr
     );
 }
+
+#[test]
+fn a_batch_may_hold_256_replies() {
+    let request = json!({"prompt": [7], "n": 128, "max_tokens": 8, "temperature": 1, "ignore_eos": true});
+    let input = ["a", "b"].map(|id| line(id, "/v1/completions", request.clone())).concat();
+    let found = Job::new(&input).finish(&["--parallel", "256"]);
+    assert_eq!(Vec::from_iter(found.iter().map(|record| &body(record)["usage"]["completion_tokens"])), [1024; 2]);
+    assert_eq!(found, Job::new(&input).finish(&[]));
+    Job::new(&input).run(&["--parallel", "257"]).refused(2, "from 1 to 256");
+}

@@ -87,3 +87,21 @@ fn next_line(reader: &mut impl BufRead, number: &mut u64) -> io::Result<Option<L
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_line_may_have_16_mib_beside_its_mark_and_ending() {
+        for (mark, ending) in [(&b""[..], &b"\n"[..]), (BOM, &b"\r\n"[..])] {
+            for (len, kept) in [(16 << 20, Some(16 << 20)), ((16 << 20) + 1, None)] {
+                let bytes = [mark, &vec![b'x'; len], ending, b"next"].concat();
+                let (mut reader, mut number) = (&bytes[..], 0);
+                let lines = std::iter::from_fn(|| next_line(&mut reader, &mut number).unwrap());
+                let found = Vec::from_iter(lines.map(|line| (line.number, line.text.map(|text| text.len()))));
+                assert_eq!(found, [(1, kept), (2, Some(4))]);
+            }
+        }
+    }
+}
