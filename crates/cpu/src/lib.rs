@@ -29,10 +29,10 @@ mod streaming;
 
 use std::{num::NonZero, ops::Range};
 
-use tokenmill_core::{Device, Limits, Plan, Result, Segment, ensure, error};
+use tokenmill_core::{DType, Device, Limits, Plan, Result, Segment, ensure, error};
 
 pub use algebra::{Algebra, Floats, Packed, Palettized, Strided};
-use kernels::Kernels;
+use kernels::{Form, Kernels};
 
 /// The most threads that a device may be given.
 const MAX_THREADS: usize = 1024;
@@ -110,6 +110,19 @@ impl CpuDevice {
         self.threads
     }
 
+    /// Whether it rounds the inputs of BF16 weights to BF16.
+    pub fn rounds_to_bf16(&self) -> bool {
+        self.kernels.form_for(DType::BF16) == Form::Pairs
+    }
+
+    /// For tests on a machine without AVX-512: slow kernels with its lanes and tiles, without and with its BF16 product.
+    // Being inline, they are compiled only into a program that calls this.
+    #[inline]
+    pub fn wide_stand_ins(self) -> [Self; 2] {
+        let paths: [&dyn Kernels; 2] = [&simd::Portable::<16> { bf16: false }, &simd::Portable::<16> { bf16: true }];
+        paths.map(|kernels| Self { kernels, ..self })
+    }
+
     /// Multiplies bytes or floats in registers for a moment, and returns the number of operations. Benchmarks time this
     /// to find the machine's limit.
     pub fn spin(&self, bytes: bool) -> usize {
@@ -122,6 +135,3 @@ impl Device for CpuDevice {
         Ok(Box::new(compile::compile(*self, plan, stages, limits)?))
     }
 }
-
-#[cfg(test)]
-mod tests;

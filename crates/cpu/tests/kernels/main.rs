@@ -1,4 +1,8 @@
 //! Tests every kernel path that this CPU supports against the scalar device, and against itself in other batches.
+//!
+//! As unit tests, these would have all the kernels compiled a second time, which takes minutes.
+
+mod algebra;
 
 use half::{bf16, f16};
 use proptest::{
@@ -9,21 +13,8 @@ use tokenmill_core::{
     Activation, Affine, Batch, Chain, DType, Device, Op, PAGE_SIZE, Plan, ReferenceDevice, Runner, Seat, Sight,
     StateEdit, Store, Weight,
 };
+use tokenmill_cpu::CpuDevice;
 use tokenmill_testing::*;
-
-use crate::{
-    CpuDevice,
-    kernels::{Form, Kernels},
-    simd,
-};
-
-/// Stand-ins for AVX-512, which the machine may lack. Emulated Arm runs are slow enough without them.
-const WIDE: &[&dyn Kernels] = &[
-    #[cfg(target_arch = "x86_64")]
-    &simd::Portable::<16> { bf16: false },
-    #[cfg(target_arch = "x86_64")]
-    &simd::Portable::<16> { bf16: true },
-];
 
 /// The scalar device, rounding inputs as the documentation says that a path does.
 fn reference_for(device: &CpuDevice) -> ReferenceDevice {
@@ -32,7 +23,7 @@ fn reference_for(device: &CpuDevice) -> ReferenceDevice {
             let is_wide = |map: &&Affine| [DType::Q8_0, DType::IQ4_NL, DType::IQ4_XS].contains(&map.weight.dtype());
             round_to_bytes(weight, input, op.maps().iter().any(is_wide));
         }
-    } else if device.kernels.form_for(DType::BF16) == Form::Pairs {
+    } else if device.rounds_to_bf16() {
         |_: &Op, weight: &Weight, input: &mut [f32]| match weight.dtype() {
             DType::BF16 => input.iter_mut().for_each(|x| *x = bf16::from_f32(*x).to_f32()),
             _ => round_to_bytes(weight, input, false),
@@ -43,9 +34,14 @@ fn reference_for(device: &CpuDevice) -> ReferenceDevice {
     ReferenceDevice { round_input: Some(round) }
 }
 
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused_mut))]
 fn devices(threads: usize) -> Vec<CpuDevice> {
-    let paths = simd::supported().into_iter().chain(WIDE.iter().copied());
-    paths.map(|kernels| CpuDevice { kernels, threads, room: None, has_ring: false }).collect()
+    let named = |name| CpuDevice::new(Some(name), Some(threads)).unwrap();
+    let mut devices = Vec::from_iter(CpuDevice::kernel_names().into_iter().map(named));
+    // Emulated Arm runs are slow enough without them.
+    #[cfg(target_arch = "x86_64")]
+    devices.extend(devices[0].wide_stand_ins());
+    devices
 }
 
 fn assert_matches_reference(plan: &Plan, tokens: &[u32], what: &str) {

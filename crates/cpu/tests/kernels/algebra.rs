@@ -1,0 +1,55 @@
+//! The products that Core ML programs use, against plain sums.
+
+use half::f16;
+use tokenmill_cpu::{Algebra, CpuDevice, Floats, Palettized, Strided};
+
+fn noise(len: usize, seed: usize) -> Vec<f32> {
+    (0..len).map(|i| ((i * 7919 + seed * 104_729) % 257) as f32 / 128.0 - 1.0).collect()
+}
+
+/// Checks a product on every kernel path against plain sums, and each row alone against the batch, bit for bit.
+fn check(dense: &[f32], columns: usize, product: impl Fn(&mut Algebra, &[f32], &mut [f32])) {
+    let (input, width) = (noise(23 * columns, 1), dense.len() / columns);
+    for name in CpuDevice::kernel_names() {
+        let [mut one, mut three] = [1, 3].map(|n| Algebra::new(CpuDevice::new(Some(name), Some(n)).unwrap()).unwrap());
+        let (mut all, mut alone) = (vec![f32::NAN; 23 * width], vec![f32::NAN; width]);
+        product(&mut three, &input, &mut all);
+        for (row, results) in input.chunks(columns).zip(all.chunks(width)) {
+            product(&mut one, row, &mut alone);
+            assert_eq!(alone, results, "{name}");
+            for (weights, result) in dense.chunks(columns).zip(results) {
+                let expected: f32 = weights.iter().zip(row).map(|(a, b)| a * b).sum();
+                assert!((expected - result).abs() < 1e-4, "{name}: {result}, not {expected}");
+            }
+        }
+    }
+}
+
+#[test]
+fn palettized_products_match_plain_sums() {
+    for (bits, columns) in [(1, 37), (2, 16), (3, 51), (4, 5), (4, 64), (6, 49), (8, 33)] {
+        let (rows, group) = (70, 5);
+        let palettes = Vec::from_iter(noise((rows / group) << bits, 2).into_iter().map(f16::from_f32));
+        let indices = Vec::from_iter((0..(rows * columns * bits).div_ceil(8)).map(|i| (i * i * 31 + i / 3) as u8));
+        let bit = |at: usize| usize::from(indices[at / 8] >> (at % 8) & 1);
+        let index = |i: usize| (0..bits).map(|place| bit(i * bits + place) << place).sum::<usize>();
+        let value = |i: usize| palettes[((i / columns / group) << bits) + index(i)].to_f32();
+        let matrix = Palettized { indices: &indices, bits, rows, columns, palettes: Floats::F16(&palettes), group };
+        let dense = Vec::from_iter((0..rows * columns).map(value));
+        check(&dense, columns, |algebra, input, output| algebra.palettized_linear(&matrix, input, output));
+    }
+}
+
+#[test]
+fn strided_products_match_plain_sums() {
+    let (rows, len, stride) = (13, 85, 90);
+    let singles = noise(rows * stride, 3);
+    let halves = Vec::from_iter(singles.iter().map(|&x| f16::from_f32(x)));
+    for values in [Floats::F32(&singles), Floats::F16(&halves)] {
+        let right = Strided { values, rows, len, stride };
+        let dense = Vec::from_iter((0..rows * len).map(|i| singles[i / len * stride + i % len]));
+        check(&dense, len, |algebra, input, output| algebra.matmul(input, &[right], true, output));
+        let turned = Vec::from_iter((0..rows * len).map(|i| singles[i % rows * stride + i / rows]));
+        check(&turned, rows, |algebra, input, output| algebra.matmul(input, &[right], false, output));
+    }
+}
