@@ -16,60 +16,58 @@ impl Model {
     /// that does not fit its context is refused.
     pub fn embed(&self, texts: &[impl AsRef<str>]) -> Result<Vec<Vec<f32>>> {
         let ids = texts.iter().enumerate().map(|(index, text)| {
-            let ids = self.embedding_ids(text.as_ref(), false);
+            let ids = embedding_ids(self, text.as_ref(), false);
             ids.map_err(|cause| crate::Error::new(cause.kind(), format!("text {index}: {cause}")))
         });
-        self.embed_ids(&ids.collect::<Result<Vec<_>>>()?)
+        embed_ids(self, &ids.collect::<Result<Vec<_>>>()?)
     }
+}
 
-    /// The tokens of a text between the model's marks. With `truncate`, what does not fit is cut from its end.
-    #[doc(hidden)]
-    pub fn embedding_ids(&self, text: &str, truncate: bool) -> Result<Vec<u32>> {
-        let (Pooling { prefix, lowercase, .. }, context) = (self.pooling()?, self.info().context);
-        let text = format!("{prefix}{text}");
-        let (mut ids, [start, end]) =
-            self.tokenizer().encode_framed(&if *lowercase { text.to_lowercase() } else { text })?;
-        if truncate {
-            ids.truncate(context.saturating_sub(start.len() + end.len()));
+/// The tokens of a text between the model's marks. With `truncate`, what does not fit is cut from its end.
+pub fn embedding_ids(model: &Model, text: &str, truncate: bool) -> Result<Vec<u32>> {
+    let (Pooling { prefix, lowercase, .. }, context) = (pooling(model)?, model.info().context);
+    let text = format!("{prefix}{text}");
+    let (mut ids, [start, end]) =
+        model.tokenizer().encode_framed(&if *lowercase { text.to_lowercase() } else { text })?;
+    if truncate {
+        ids.truncate(context.saturating_sub(start.len() + end.len()));
+    }
+    let ids = [start, ids, end].concat();
+    check_embedding(model, &ids).map(|()| ids)
+}
+
+/// As [`Model::embed`], for ids that are fed exactly as given.
+pub fn embed_ids(model: &Model, texts: &[Vec<u32>]) -> Result<Vec<Vec<f32>>> {
+    let pooling = pooling(model)?;
+    texts.iter().try_for_each(|ids| check_embedding(model, ids))?;
+    let mut vectors = Vec::new();
+    for texts in texts.chunks(WINDOW) {
+        let task = || Task::Embed(pooling.pool, pooling.normalize);
+        let submit = |ids: &Vec<u32>| {
+            model.engine.submit(Request { tokens: ids.clone(), task: task(), keep: false, bookmarks: Vec::new() })
+        };
+        for handle in texts.iter().map(submit).collect::<Vec<_>>() {
+            vectors.push(handle.numbers()?);
         }
-        let ids = [start, ids, end].concat();
-        self.check_embedding(&ids).map(|()| ids)
     }
+    Ok(vectors)
+}
 
-    /// As [`Model::embed`], for ids that are fed exactly as given.
-    #[doc(hidden)]
-    pub fn embed_ids(&self, texts: &[Vec<u32>]) -> Result<Vec<Vec<f32>>> {
-        let pooling = self.pooling()?;
-        texts.iter().try_for_each(|ids| self.check_embedding(ids))?;
-        let mut vectors = Vec::new();
-        for texts in texts.chunks(WINDOW) {
-            let task = || Task::Embed(pooling.pool, pooling.normalize);
-            let submit = |ids: &Vec<u32>| {
-                self.engine.submit(Request { tokens: ids.clone(), task: task(), keep: false, bookmarks: Vec::new() })
-            };
-            for handle in texts.iter().map(submit).collect::<Vec<_>>() {
-                vectors.push(handle.numbers()?);
-            }
-        }
-        Ok(vectors)
-    }
+fn pooling(model: &Model) -> Result<&Pooling> {
+    model.pooling.as_deref().ok_or_else(|| {
+        error!(
+            InvalidInput,
+            "this model writes text and gives no embeddings; use one such as sentence-transformers/all-MiniLM-L6-v2"
+        )
+    })
+}
 
-    fn pooling(&self) -> Result<&Pooling> {
-        self.pooling.as_deref().ok_or_else(|| {
-            error!(
-                InvalidInput,
-                "this model writes text and gives no embeddings; use one such as sentence-transformers/all-MiniLM-L6-v2"
-            )
-        })
-    }
-
-    #[doc(hidden)]
-    pub fn check_embedding(&self, ids: &[u32]) -> Result<()> {
-        let (len, context) = (ids.len(), self.info().context);
-        ensure!(len > 0, InvalidInput, "the text has no tokens");
-        ensure!(len <= context, ContextOverflow, "the text has {len} tokens, and this model takes {context}; split it");
-        self.check_ids(ids, true)
-    }
+/// Checks that ids can be embedded.
+pub fn check_embedding(model: &Model, ids: &[u32]) -> Result<()> {
+    let (len, context) = (ids.len(), model.info().context);
+    ensure!(len > 0, InvalidInput, "the text has no tokens");
+    ensure!(len <= context, ContextOverflow, "the text has {len} tokens, and this model takes {context}; split it");
+    model.check_ids(ids, true)
 }
 
 /// Combines the hidden states of a text's tokens, of which there is at least one.

@@ -6,7 +6,7 @@ use std::{
 };
 
 use tokenmill_core::{Result, Store};
-use tokenmill_coreml::Summary;
+use tokenmill_coreml::{Summary, units_name};
 use tokenmill_models::{Architecture, Sizes};
 
 use crate::{
@@ -57,8 +57,7 @@ pub struct ModelInfo {
     /// The smallest [`LoadOptions::memory`] that works in this process. [`ModelInfo::read`] gives it, for all but Core ML.
     pub least_memory: Option<u64>,
     /// Under a budget, the memory that it may take beside its weights.
-    #[doc(hidden)]
-    pub working_bytes: u64,
+    pub(crate) working_bytes: u64,
     /// What was left out of the model or assumed about it, a sentence each. Show these to the user.
     pub warnings: Vec<String>,
     /// The id and spelling of each token that ends a reply.
@@ -167,7 +166,7 @@ impl ModelInfo {
             }
         }
         if let Some(units) = found.units {
-            (info.device, info.kernels, info.threads) = ("coreml", units.name(), 1);
+            (info.device, info.kernels, info.threads) = ("coreml", units_name(units), 1);
         }
         found.offload.iter().for_each(|offload| offload.describe(&mut info));
         info.warnings.extend_from_slice(&found.notices);

@@ -15,6 +15,8 @@
 //!
 //! The library never prints, and reads no environment variables but those that locate the Hugging Face cache, the hub and
 //! the home folder.
+//!
+//! What these pages show keeps working in later releases. Items that they hide, and the `tokenmill-*` crates, may not.
 
 mod conversation;
 mod drafts;
@@ -27,6 +29,8 @@ mod gpu;
 mod grammar;
 mod hub;
 mod info;
+#[doc(hidden)]
+pub mod internal;
 mod loading;
 mod memory;
 mod model;
@@ -39,8 +43,6 @@ mod text;
 mod tools;
 
 pub use conversation::{Conversation, Turn};
-#[doc(hidden)]
-pub use engine::Activity;
 pub use gpu::{Gpu, gpus};
 pub use hub::{CachedModel, cached_models, pull};
 pub use info::ModelInfo;
@@ -49,13 +51,9 @@ pub use options::{DEFAULT_MODEL, Device, DownloadProgress, Draft, Kv, LoadOption
 pub use prompt::{Chat, Message, Prompt};
 pub use reply::{Canceller, Candidate, Odds, Reply, StopReason, Stream, Timings, Token};
 pub use settings::Settings;
-#[doc(hidden)]
-pub use speech::language_name;
 pub use speech::{Audio, DEFAULT_SPEECH_MODEL, Segment, SpeechSettings, Transcript, Transcription};
 pub use text::Tokenizer;
-#[doc(hidden)]
-pub use text::is_reading_tokenizer;
-pub use tokenmill_core::{Error, ErrorKind, OpTime, Result};
+pub use tokenmill_core::{Error, ErrorKind, Result};
 pub use tokenmill_coreml::{CoreMlPrefill, CoreMlUnits};
 pub use tokenmill_models::Quant;
 pub use tools::{Tool, ToolCall, ToolChoice};

@@ -6,14 +6,15 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use tokenmill_core::{Error, OpTime, PAGE_SIZE, Result, ensure, error};
+use tokenmill_core::{Error, PAGE_SIZE, Result, ensure, error};
 use tokenmill_models::{Pooling, SamplingDefaults};
 
 use crate::{
     Chat, Conversation, Device, ErrorKind, LoadOptions, ModelInfo, Prompt, Settings, Stream, Tokenizer, ToolChoice,
-    engine::{Activity, Engine, Generation, Request, Sampler, Task},
+    engine::{Engine, Generation, Request, Sampler, Task},
     found::{Found, Network},
     grammar::{Grammars, Shape},
+    internal::for_settings,
     loading::load,
     speech::Speech,
     text::{Detokenizer, Opening, Prepared},
@@ -84,7 +85,7 @@ impl Model {
         let greedy = SamplingDefaults::default();
         let sampling =
             settings.sampling(if self.info.gives_logits { self.tokenizer.sampling_defaults() } else { &greedy })?;
-        let prompt = prompt.into().for_settings(settings);
+        let prompt = for_settings(prompt.into(), settings);
         let may_call =
             matches!(&prompt, Prompt::Chat(chat) if !chat.tools().is_empty() && chat.tool_choice != ToolChoice::None);
         let uses_of_logits = [
@@ -159,17 +160,6 @@ impl Model {
         self.require_logits("scoring a text")?;
         tokens.pop();
         self.numbers(tokens, Task::Score(ids[first..].to_vec()))
-    }
-
-    /// The time spent in each kind of op since the model was loaded. A GPU gives the times of its ops only with
-    /// [`LoadOptions::times_gpu_ops`], and otherwise that of whole steps.
-    pub fn profile(&self) -> Vec<OpTime> {
-        self.engine.profile()
-    }
-
-    #[doc(hidden)]
-    pub fn activity(&self) -> Activity {
-        self.engine.activity()
     }
 
     fn require_logits(&self, what: &str) -> Result<()> {

@@ -106,8 +106,6 @@ pub struct LoadOptions {
     /// The GPU's optional kernels: `plain`, or any of `subgroups`, `dot`, `f16` and `matrices` with commas between. The
     /// default is those that should be fastest.
     pub gpu_kernels: Option<String>,
-    /// Has a GPU time each op for [`Model::profile`](crate::Model::profile), which slows it down.
-    pub times_gpu_ops: bool,
     /// The number of threads. The default is one per physical core, within any container limit.
     pub threads: Option<usize>,
     /// The CPU kernels, by the name that [`crate::ModelInfo::kernels`] gives. The default is the best that the CPU has.
@@ -131,9 +129,6 @@ pub struct LoadOptions {
     pub quant: Option<Quant>,
     /// What drafts tokens.
     pub draft: Draft,
-    /// For tests: every draft is this long where it can be, whether or not that pays.
-    #[doc(hidden)]
-    pub draft_length: Option<usize>,
     /// How finely keys and values are kept.
     pub kv: Kv,
     /// The most resident memory, in bytes, for the whole process. Weights that do not fit are read from their files for
@@ -149,6 +144,9 @@ pub struct LoadOptions {
     /// Looks hub names up in the cache only. `HF_HUB_OFFLINE=1` does the same.
     pub offline: bool,
     pub(crate) progress: Progress,
+    #[cfg_attr(not(feature = "gpu"), allow(dead_code))]
+    pub(crate) times_gpu_ops: bool,
+    pub(crate) draft_length: Option<usize>,
 }
 
 impl LoadOptions {

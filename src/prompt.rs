@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 use tokenmill_core::{Result, ensure, error};
 use tokenmill_models::{parse_object, read_text};
 
-use crate::{Reply, Settings, Tool, ToolCall, ToolChoice, text::RESERVED_VARIABLES};
+use crate::{Reply, Tool, ToolCall, ToolChoice, text::RESERVED_VARIABLES};
 
 const MAX_TOOLS: usize = 512;
 
@@ -53,15 +53,6 @@ impl Prompt {
         };
         ensure!(!is_empty, InvalidInput, "the prompt is empty; give the model something to answer");
         Ok(())
-    }
-
-    /// The prompt as generating with these settings would use it: calls must not look like an answer in JSON.
-    #[doc(hidden)]
-    pub fn for_settings(mut self, settings: &Settings) -> Self {
-        if let Prompt::Chat(chat) = &mut self {
-            chat.answers_in_json = settings.json_schema.is_some();
-        }
-        self
     }
 }
 

@@ -55,7 +55,7 @@ impl Script {
 
     fn start(&self) -> Result<(Guide, Detokenizer)> {
         let settings = Settings { json_schema: self.schema.clone(), ..Settings::default() };
-        let prompt = Prompt::from(self.chat.clone()).for_settings(&settings);
+        let prompt = crate::internal::for_settings(Prompt::from(self.chat.clone()), &settings);
         let Prepared { opening, may_think, calling, .. } = self.tokenizer.prepare(&prompt, None)?;
         let shape = Shape {
             opening,

@@ -132,14 +132,11 @@ pub struct Transcript {
     pub warnings: Vec<String>,
 }
 
-impl Transcript {
-    /// What stands between a segment's text and that before it. Thai, Lao, Burmese, Chinese and Japanese have no spaces.
-    #[doc(hidden)]
-    pub fn gap_before(text: &str) -> &'static str {
-        let is_unspaced =
-            |first| matches!(first, '\u{e00}'..='\u{109f}' | '\u{3000}'..='\u{9fff}' | '\u{ff00}'..='\u{ffef}');
-        if text.starts_with(is_unspaced) { "" } else { " " }
-    }
+/// What stands between a segment's text and that before it. Thai, Lao, Burmese, Chinese and Japanese have no spaces.
+pub fn gap_before(text: &str) -> &'static str {
+    let is_unspaced =
+        |first| matches!(first, '\u{e00}'..='\u{109f}' | '\u{3000}'..='\u{9fff}' | '\u{ff00}'..='\u{ffef}');
+    if text.starts_with(is_unspaced) { "" } else { " " }
 }
 
 enum Dialect {

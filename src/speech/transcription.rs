@@ -336,7 +336,7 @@ impl Transcription {
         if text.is_empty() {
             return;
         }
-        whole.push_str(if whole.is_empty() { "" } else { Transcript::gap_before(text) });
+        whole.push_str(if whole.is_empty() { "" } else { super::gap_before(text) });
         whole.push_str(text);
         self.transcript.segments.push(Segment {
             start: piece.time(stretch.start),

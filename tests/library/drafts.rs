@@ -16,8 +16,15 @@ use crate::*;
 
 const TOLERANCE: f32 = 0.08;
 
+fn drafting(draft: Draft, length: Option<usize>) -> LoadOptions {
+    with(|options: &mut LoadOptions| {
+        options.draft = draft;
+        tokenmill::internal::fix_draft_length(options, length);
+    })
+}
+
 fn load(path: &Path, draft: Draft, length: Option<usize>) -> tokenmill::Result<Model> {
-    Model::load_with(path, &with(|options: &mut LoadOptions| (options.draft, options.draft_length) = (draft, length)))
+    Model::load_with(path, &drafting(draft, length))
 }
 
 fn likeliest(logits: &[f32]) -> u32 {
@@ -154,8 +161,8 @@ proptest! {
 #[test]
 fn a_model_that_drafts_for_itself_is_always_right() {
     for (name, kv) in [("llama", Kv::F16), ("qwen3_5", Kv::F16), ("gemma4", Kv::F16), ("qwen3_5_moe", Kv::Q8)] {
-        let options =
-            with(|it: &mut LoadOptions| (it.draft, it.draft_length, it.kv) = (Draft::Model(tiny(name)), Some(5), kv));
+        let mut options = drafting(Draft::Model(tiny(name)), Some(5));
+        options.kv = kv;
         let (model, mut settings) = (Model::load_with(tiny(name), &options).unwrap(), greedy(151));
         settings.ignore_eos = true;
         let timings = model.generate("mill", &settings).unwrap().finish().unwrap().timings;
@@ -166,8 +173,8 @@ fn a_model_that_drafts_for_itself_is_always_right() {
 #[test]
 fn schemas_tools_stop_strings_and_the_context_end_a_draft_where_they_would_a_reply() {
     let models = [Draft::None, Draft::Ngram, Draft::Model(tiny("qwen3_5")), Draft::Mtp].map(|draft| {
-        let options =
-            with(|it: &mut LoadOptions| (it.draft, it.draft_length, it.context) = (draft, Some(9), Some(500)));
+        let mut options = drafting(draft, Some(9));
+        options.context = Some(500);
         Model::load_with(tiny("qwen3_5"), &options).unwrap()
     });
     let free = with(|settings: &mut Settings| (settings.temperature, settings.ignore_eos) = (Some(0.0), true));

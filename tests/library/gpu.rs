@@ -117,8 +117,10 @@ fn drafts_change_no_bit() {
         ("qwen3", Draft::Model(tiny("qwen3")), None),
     ] {
         let with_length = |len| {
-            let change =
-                |o: &mut LoadOptions| (o.draft, o.draft_length, o.gpu_layers) = (draft.clone(), Some(len), layers);
+            let change = |o: &mut LoadOptions| {
+                (o.draft, o.gpu_layers) = (draft.clone(), layers);
+                tokenmill::internal::fix_draft_length(o, Some(len));
+            };
             reply(&load(tiny(name), change), 60)
         };
         let (plain, drafted) = (load(tiny(name), |o| o.gpu_layers = layers), with_length(3));

@@ -140,7 +140,7 @@ fn parse() -> Result<Cli, clap::Error> {
 fn filter_panics() {
     let report = panic::take_hook();
     panic::set_hook(Box::new(move |info| {
-        if !tokenmill::is_reading_tokenizer() {
+        if !tokenmill::internal::is_reading_tokenizer() {
             let text = info.to_string();
             if output::harmless(&text) == text { report(info) } else { note!("{text}") }
         }

@@ -45,7 +45,7 @@ pub struct OpTime {
 }
 
 impl OpTime {
-    #[doc(hidden)]
+    /// One that has not run yet.
     pub fn new(name: &'static str) -> Self {
         Self { name, calls: 0, time: Duration::ZERO, dispatches: 0, bytes: 0 }
     }

@@ -41,13 +41,6 @@ pub enum CoreMlUnits {
     Cpu,
 }
 
-impl CoreMlUnits {
-    #[doc(hidden)]
-    pub fn name(self) -> &'static str {
-        units_name(self)
-    }
-}
-
 /// What the command line calls them.
 pub fn units_name(units: CoreMlUnits) -> &'static str {
     match units {

@@ -65,6 +65,12 @@ pub fn parse_object(text: &str) -> Result<Value, String> {
 
 /// Refuses a JSON text that would take too much memory to parse. An error completes the sentence "FILE ...".
 pub fn check_json_size(json: &[u8]) -> Result<(), String> {
+    let fits = json_fits(json, MAX_JSON_VALUES);
+    if fits { Ok(()) } else { Err(format!("is over the limit of {MAX_JSON_VALUES} JSON values")) }
+}
+
+/// Whether a JSON text has at most so many commas and opening brackets outside its strings.
+pub fn json_fits(json: &[u8], most: usize) -> bool {
     // Each value but the outermost follows one of these. Few texts have enough of them to need a closer look.
     let is_lead = |byte: &u8| matches!(byte, b',' | b'[' | b'{');
     let (mut in_string, mut is_escaped) = (false, false);
@@ -73,10 +79,9 @@ pub fn check_json_size(json: &[u8]) -> Result<(), String> {
         is_escaped = byte == b'\\' && !is_escaped;
         !in_string
     };
-    let fits = json.len() <= MAX_JSON_VALUES
-        || json.iter().filter(|byte| is_lead(byte)).count() <= MAX_JSON_VALUES
-        || json.iter().filter(is_outside).filter(|byte| is_lead(byte)).count() <= MAX_JSON_VALUES;
-    if fits { Ok(()) } else { Err(format!("is over the limit of {MAX_JSON_VALUES} JSON values")) }
+    json.len() <= most
+        || json.iter().filter(|byte| is_lead(byte)).count() <= most
+        || json.iter().filter(is_outside).filter(|byte| is_lead(byte)).count() <= most
 }
 
 /// Reads a JSON file that a model may lack, in which case the result is null.

@@ -17,7 +17,8 @@ mod text;
 
 pub use families::{Architecture, Quant, Sizes};
 pub use files::{
-    check_json_size, decode_text, parse_object, read_json, read_member, read_optional_json, read_text, recognize,
+    check_json_size, decode_text, json_fits, parse_object, read_json, read_member, read_optional_json, read_text,
+    recognize,
 };
 pub use folder::shard_names;
 pub use gguf::split_name;

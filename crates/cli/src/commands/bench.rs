@@ -4,7 +4,7 @@ use std::{panic::resume_unwind, thread, time::Instant};
 
 use indicatif::HumanBytes;
 use serde_json::json;
-use tokenmill::{Device, Model, ModelInfo, OpTime, Prompt, Result, Settings, Stream};
+use tokenmill::{Device, Model, ModelInfo, Prompt, Result, Settings, Stream, internal};
 use tokenmill_core::{TRANSFERS, ensure, error};
 
 use crate::{
@@ -47,7 +47,7 @@ pub fn run(args: &Args) -> Outcome {
     options.parallel = Some(args.parallel);
     let mut unlimited = args.loading.which.options();
     (unlimited.context, unlimited.device) = (options.context, Device::Cpu);
-    let ModelInfo { trained_context, format, transcribes, .. } = ModelInfo::read(args.loading.path(), &unlimited)?;
+    let ModelInfo { trained_context, format, transcribes, .. } = internal::outline(args.loading.path(), &unlimited)?;
     let available = options.context.unwrap_or(trained_context);
     ensure!(
         !transcribes,
@@ -147,8 +147,8 @@ impl Bench<'_> {
     fn traffic(&self, len: usize) -> Result<Traffic> {
         let totals = || {
             let (transfers, ops): (Vec<_>, Vec<_>) =
-                self.model.profile().into_iter().partition(|op| op.name == TRANSFERS);
-            let sum = |ops: &[OpTime]| {
+                internal::profile(self.model).into_iter().partition(|op| op.name == TRANSFERS);
+            let sum = |ops: &[internal::OpTime]| {
                 ops.iter().fold([0, 0], |[calls, bytes], op| [calls + op.dispatches, bytes + op.bytes])
             };
             [sum(&ops), sum(&transfers)]

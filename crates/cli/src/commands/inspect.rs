@@ -49,7 +49,10 @@ pub fn run(args: Args) -> Outcome {
         (options.offline, options.memory, options.device) = (true, None, Device::Cpu);
         (options.gpu_layers, options.gpu_adapter, options.gpu_kernels) = (None, None, None);
         change(&mut options);
-        is_open.then(|| ModelInfo::read(path, &options).ok()).flatten().map(|other| full_bytes(&other, info.context))
+        is_open
+            .then(|| tokenmill::internal::outline(path, &options).ok())
+            .flatten()
+            .map(|other| full_bytes(&other, info.context))
     };
     let with_q8 = with(options.kv != Kv::Q8, |options| options.kv = Kv::Q8);
     let with_mtp = with(matches!(options.draft, Draft::Auto), |options| options.draft = Draft::Mtp);

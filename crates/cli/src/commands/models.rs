@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use clap::builder::NonEmptyStringValueParser;
-use tokenmill::{DEFAULT_MODEL, Device, Draft, LoadOptions, Model, ModelInfo};
+use tokenmill::{DEFAULT_MODEL, Device, Draft, LoadOptions, Model, ModelInfo, internal};
 use tokenmill_core::{ensure, error};
 
 use crate::{
@@ -99,7 +99,7 @@ impl Models {
             adjust(path, &mut options)?;
             let model = Model::load_with(path, &options)?;
             let info = model.info();
-            promised += info.working_bytes;
+            promised += internal::working_bytes(info);
             output::warn(&info.warnings);
             let kind = info.pooling.map_or(if info.transcribes { "speech, " } else { "" }.into(), |pooling| {
                 format!("embeddings by {pooling} pooling, ")

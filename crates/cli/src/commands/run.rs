@@ -7,7 +7,7 @@ use std::{
 };
 
 use serde_json::json;
-use tokenmill::{Chat, Error, Message, Model, Prompt, Tokenizer, Tool, ToolChoice};
+use tokenmill::{Chat, Error, Message, Model, Prompt, Tokenizer, Tool, ToolChoice, internal};
 use tokenmill_core::{ensure, error};
 
 use super::reply;
@@ -71,11 +71,11 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Outcome {
     let (settings, prompt) = (args.generating.settings()?, prompt(args)?);
-    let prompt = prompt.for_settings(&settings);
+    let prompt = internal::for_settings(prompt, &settings);
     prompt.validate()?;
     let mut options = args.loading.options();
     options.chat_template.clone_from(&args.framing.chat_template);
-    options.times_gpu_ops = args.profile;
+    internal::time_gpu_ops(&mut options, args.profile);
     args.caching.apply(&mut options);
 
     if args.print_prompt {
@@ -197,7 +197,7 @@ fn dump_logits(args: &Args, model: &Model, prompt: Prompt, path: &Path) -> Outco
 
 /// `tokens` were computed in all, if that is known, and those of the reply came at `arrivals`.
 pub fn show_profile(model: &Model, tokens: Option<usize>, arrivals: &[Instant]) {
-    let mut ops = model.profile();
+    let mut ops = internal::profile(model);
     ops.sort_by_key(|op| std::cmp::Reverse(op.time));
     let total: f64 = ops.iter().map(|op| op.time.as_secs_f64()).sum();
     note!("{:<22}{:>8}{:>12}{:>15}{:>8}", "op", "calls", "total ms", tokens.map_or("", |_| "ms per token"), "share");

@@ -7,7 +7,7 @@ use std::{
 };
 
 use serde_json::json;
-use tokenmill::{Audio, DEFAULT_SPEECH_MODEL, ErrorKind, Model, SpeechSettings};
+use tokenmill::{Audio, DEFAULT_SPEECH_MODEL, ErrorKind, Model, SpeechSettings, internal};
 use tokenmill_core::ensure;
 
 use crate::{
@@ -77,7 +77,8 @@ pub fn run(args: &Args) -> Outcome {
     );
     let mut options = args.running.options(options::fetching(args.offline));
     // Pieces of one file share a batch.
-    (options.parallel, options.times_gpu_ops) = (None, args.profile);
+    options.parallel = None;
+    internal::time_gpu_ops(&mut options, args.profile);
 
     // The model is loaded for the first file that opens, so that a wrong name costs no download.
     let (mut loaded, mut has_failed, mut is_first) = (None, false, true);

@@ -1,7 +1,7 @@
 //! Anthropic's `/v1/messages`, and its count of tokens.
 
 use serde_json::{Value, json};
-use tokenmill::{Chat, Prompt, Reply, Settings, StopReason, Token, ToolChoice};
+use tokenmill::{Chat, Reply, Settings, StopReason, Token, ToolChoice, internal};
 
 use super::{
     Field, Result, Served,
@@ -22,7 +22,7 @@ pub fn messages(body: &Field, served: &Served) -> Result<Work> {
 
 pub fn count_tokens(body: &Field, served: &Served) -> Result<Work> {
     let mut settings = Settings::default();
-    let prompt = Prompt::from(chat(body, &mut settings, served)?).for_settings(&settings);
+    let prompt = internal::for_settings(chat(body, &mut settings, served)?.into(), &settings);
     let ids = served.model.tokenizer().encode_prompt(&prompt).map_err(|error| body.get("messages").blame(error))?;
     Ok(Work::Done(json!({"input_tokens": ids.len()})))
 }

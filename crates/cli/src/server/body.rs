@@ -90,7 +90,7 @@ impl Received {
 /// `subject` is what a refusal calls the text.
 pub fn parse_json(bytes: &[u8], subject: &str) -> Result<Value> {
     let text = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes);
-    if count_values(text) > MAX_VALUES {
+    if !tokenmill_models::json_fits(text, MAX_VALUES) {
         return Err(Refusal::new(
             StatusCode::PAYLOAD_TOO_LARGE,
             format!("{subject} has over {MAX_VALUES} values; send less"),
@@ -105,19 +105,4 @@ pub fn parse_json(bytes: &[u8], subject: &str) -> Result<Value> {
         };
         Refusal::new(StatusCode::BAD_REQUEST, message)
     })
-}
-
-/// Counts the commas and opening brackets outside strings.
-fn count_values(json: &[u8]) -> usize {
-    let (mut count, mut in_string, mut escaped) = (0, false, false);
-    for byte in json {
-        match byte {
-            _ if std::mem::take(&mut escaped) => {}
-            b'\\' => escaped = true,
-            b'"' => in_string = !in_string,
-            b',' | b'[' | b'{' if !in_string => count += 1,
-            _ => {}
-        }
-    }
-    count
 }

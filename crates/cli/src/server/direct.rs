@@ -12,7 +12,7 @@ use futures_util::{
     future::{LocalBoxFuture, try_join_all},
 };
 use serde_json::Value;
-use tokenmill::{Reply, Stream};
+use tokenmill::{Reply, Stream, internal};
 
 use super::{
     Field, Refusal, Result, Route, Served, models, off_thread, openai, run,
@@ -50,7 +50,9 @@ fn accept<'a>(models: &'a [Arc<Served>], route: &Route, body: &Value, key: u128)
         }
         Work::Embed(texts, write) => {
             let (model, count, tokens) = (served.model.clone(), texts.len(), texts.iter().map(Vec::len).sum());
-            let embed = move || Ok(write(model.embed_ids(&texts).map_err(|error| Refusal::of_work(&error))?, tokens));
+            let embed = move || {
+                Ok(write(internal::embed_ids(&model, &texts).map_err(|error| Refusal::of_work(&error))?, tokens))
+            };
             (count, off_thread(embed).boxed_local())
         }
         Work::Done(answer) => (0, async { Ok(answer) }.boxed_local()),

@@ -16,7 +16,7 @@ use prometheus_client::{
     },
     registry::Registry,
 };
-use tokenmill::Timings;
+use tokenmill::{Timings, internal};
 use tokenmill_core::PAGE_SIZE;
 
 use super::{Served, Shared};
@@ -131,7 +131,7 @@ impl Metrics {
 pub async fn scrape(server: Shared) -> Response {
     let Metrics { registry, gauges: [gauges @ .., config], .. } = &server.metrics;
     for served in &server.models {
-        let now = served.model.activity();
+        let now = internal::activity(&served.model);
         let failing = u8::from(now.disk_failure.is_some()).into();
         let values = [now.running as f64, now.waiting as f64, now.used_pages as f64 / now.pages as f64, failing];
         for (gauges, value) in gauges.iter().zip(values) {

@@ -27,6 +27,7 @@ use axum::{
     routing::{MethodRouter, get, post},
 };
 use serde_json::{Value, json};
+use tokenmill::internal;
 use tokio::sync::Semaphore;
 
 pub use body::{MAX_BYTES, parse_json};
@@ -157,7 +158,7 @@ async fn one_model(server: Shared, name: Result<Path<String>, axum::extract::rej
 }
 
 async fn health(server: Shared) -> Response {
-    match server.models.iter().find(|served| served.model.activity().has_stopped) {
+    match server.models.iter().find(|served| internal::activity(&served.model).has_stopped) {
         None => json_response(&json!({"status": "ok"})),
         Some(_) => Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "an engine has stopped; restart the server")
             .response(Protocol::OpenAi),

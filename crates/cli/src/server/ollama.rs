@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Instant};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
-use tokenmill::{Chat, Odds, Prompt, Reply, Token};
+use tokenmill::{Chat, Odds, Prompt, Reply, Token, internal};
 
 use super::{
     Field, Result, Served, openai,
@@ -94,7 +94,7 @@ fn job(body: &Field, prompt: Prompt, is_chat: bool, served: &Served) -> Result<W
     if let Some(context) =
         window.count(0..=i64::MAX)?.filter(|context| (1..served.model.info().context).contains(context))
     {
-        let ids = served.model.tokenizer().encode_prompt(&prompt.clone().for_settings(&settings));
+        let ids = served.model.tokenizer().encode_prompt(&internal::for_settings(prompt.clone(), &settings));
         let len = ids.map_err(|error| body.get(prompt_field).blame(error))?.len();
         if len >= context {
             return Err(window

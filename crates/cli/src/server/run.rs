@@ -17,7 +17,7 @@ use axum::{
 };
 use futures_util::{StreamExt, stream};
 use serde_json::Value;
-use tokenmill::{Reply, Stream, Token};
+use tokenmill::{Reply, Stream, Token, internal};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::{
@@ -134,7 +134,9 @@ async fn embed(account: &Account, texts: Vec<Vec<u32>>) -> Result<(Vec<Vec<f32>>
             tokens += ids.len();
             run.push(ids);
         }
-        vectors.extend(off_thread(move || model.embed_ids(&run).map_err(|error| Refusal::of_work(&error))).await?);
+        vectors.extend(
+            off_thread(move || internal::embed_ids(&model, &run).map_err(|error| Refusal::of_work(&error))).await?,
+        );
         account.count_tokens([tokens, 0, 0]);
         total += tokens;
     }
@@ -205,7 +207,7 @@ impl Drop for Run {
             record.server.metrics.count_ending(served, if self.has_failed { "error" } else { "abort" });
             record.note(|facts| facts.ending = Some(if self.has_failed { "error" } else { "cancelled" }.into()));
         }
-        let failure = served.model.activity().disk_failure;
+        let failure = internal::activity(&served.model).disk_failure;
         if let (false, Some(failure)) = (served.was_disk_failing.swap(failure.is_some(), Ordering::Relaxed), failure) {
             record.server.log.write(format!("warning: {failure}; replies are not affected"));
         }

@@ -3,7 +3,7 @@
 use std::hash::{BuildHasher, RandomState};
 
 use serde_json::{Value, json};
-use tokenmill::{Chat, Message, Prompt, Reply, Settings, StopReason, Token, Tool, ToolCall};
+use tokenmill::{Chat, Message, Prompt, Reply, Settings, StopReason, Token, Tool, ToolCall, internal};
 
 use super::{Field, Refusal, Result, Served};
 
@@ -211,8 +211,8 @@ pub fn embedding_inputs(body: &Field, input: &Field, served: &Served) -> Result<
     let read = |text: Field| {
         let ids = match text.value.as_str() {
             Some("") => return Err(text.refuse("is empty; give some text")),
-            Some(string) => served.model.embedding_ids(string, truncates),
-            None => token_ids(&text, served).map(|ids| served.model.check_embedding(&ids).map(|()| ids))?,
+            Some(string) => internal::embedding_ids(&served.model, string, truncates),
+            None => token_ids(&text, served).map(|ids| internal::check_embedding(&served.model, &ids).map(|()| ids))?,
         };
         ids.map_err(|error| {
             let mut refusal = text.blame(error);

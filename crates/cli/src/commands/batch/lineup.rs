@@ -7,7 +7,7 @@ use std::{
     sync::Arc,
 };
 
-use tokenmill::{Error, LoadOptions, ModelInfo, Result};
+use tokenmill::{Error, LoadOptions, ModelInfo, Result, internal};
 use tokenmill_core::PAGE_SIZE;
 
 use super::{
@@ -59,11 +59,11 @@ impl Demand {
     /// Finished requests fill whatever the cache is given. With only the room that a full batch needs anyway, memory
     /// does not grow with the number of lines, and the prefixes that they share still stay.
     fn cache_memory(&self, model: &Path, options: &LoadOptions, parallel: usize) -> Result<u64> {
-        // Embeddings need no cache, and describing a model takes a good part of the time that loading it does.
+        // Embeddings need no cache.
         if self.tokens == 0 {
             return Ok(0);
         }
-        let info = ModelInfo::read(model, options)?;
+        let info = internal::outline(model, options)?;
         let tokens = (self.tokens.min(info.context as u64) + 1).next_multiple_of(PAGE_SIZE as u64) + PAGE_SIZE as u64;
         // Running requests always have the room of one context, and take only what they use of that.
         if tokens.saturating_mul(parallel as u64) <= info.context as u64 {
@@ -119,7 +119,7 @@ impl Lineup {
     }
 
     pub fn has_stopped(&self) -> bool {
-        self.models.iter().any(|served| served.model.activity().has_stopped)
+        self.models.iter().any(|served| internal::activity(&served.model).has_stopped)
     }
 
     /// Also returns the fingerprint of the model that took it.

@@ -12,7 +12,7 @@ use axum::{
 };
 use futures_util::stream;
 use serde_json::{Value, json};
-use tokenmill::{Audio, ErrorKind, Segment, SpeechSettings, Transcript, language_name};
+use tokenmill::{Audio, ErrorKind, Segment, SpeechSettings, Transcript, internal};
 use tokio::sync::mpsc;
 
 use crate::{
@@ -142,7 +142,7 @@ async fn respond(server: Arc<Server>, record: Arc<Record>, request: Request, tra
             match transcription.next() {
                 _ if sender.is_closed() => break "abort",
                 Some(Ok(Segment { text, .. })) => {
-                    let gap = if std::mem::replace(&mut has_text, true) { Transcript::gap_before(&text) } else { "" };
+                    let gap = if std::mem::replace(&mut has_text, true) { internal::gap_before(&text) } else { "" };
                     record
                         .note(|facts| facts.first_token = facts.first_token.or_else(|| Some(record.arrived.elapsed())));
                     let _ = sender.send(Progress::Text(format!("{gap}{text}")));
@@ -212,7 +212,7 @@ fn whole(transcript: &Transcript, format: &str, translates: bool) -> Response {
                     "seek": (segment.start * 100.0) as u64,
                     "start": segment.start,
                     "end": segment.end,
-                    "text": format!("{}{}", Transcript::gap_before(&segment.text), segment.text),
+                    "text": format!("{}{}", internal::gap_before(&segment.text), segment.text),
                     "tokens": segment.ids,
                     "temperature": segment.temperature,
                     "avg_logprob": segment.log_probability,
@@ -220,7 +220,8 @@ fn whole(transcript: &Transcript, format: &str, translates: bool) -> Response {
                     "no_speech_prob": segment.no_speech_probability,
                 })
             };
-            let language = if translates { Some("English") } else { transcript.language.and_then(language_name) };
+            let language =
+                if translates { Some("English") } else { transcript.language.and_then(internal::language_name) };
             json!({
                 "task": if translates { "translate" } else { "transcribe" },
                 "language": language.unwrap_or("unknown").to_lowercase(),

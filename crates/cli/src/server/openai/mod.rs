@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
-use tokenmill::{Candidate, Chat, Odds, Prompt, Reply, Settings, ToolChoice};
+use tokenmill::{Candidate, Chat, Odds, Prompt, Reply, Settings, ToolChoice, internal};
 
 use super::{
     Field, Need, Result, Route, Served,
@@ -73,7 +73,7 @@ pub fn render(route: &Route, body: &Field, served: &Served) -> Result<Work> {
     let Work::Generate(job) = (route.translate)(body, served)? else { return Err(body.refuse("has no prompt")) };
     let Job { prompts, settings, prompt_field, .. } = *job;
     let render = |prompt: Prompt| {
-        let ids = served.model.tokenizer().encode_prompt(&prompt.for_settings(&settings));
+        let ids = served.model.tokenizer().encode_prompt(&internal::for_settings(prompt, &settings));
         Ok(json!({"model": served.name, "token_ids": ids.map_err(|error| body.get(prompt_field).blame(error))?}))
     };
     let mut list = prompts.into_iter().map(render).collect::<Result<Value>>()?;

@@ -1,0 +1,52 @@
+//! What the command line and the tests need beyond the public API. None of it is promised, and any release may change it.
+
+use std::path::Path;
+
+pub use tokenmill_core::OpTime;
+
+use crate::{LoadOptions, Model, ModelInfo, Prompt, Result, Settings, found::Found};
+pub use crate::{
+    embedding::{check_embedding, embed_ids, embedding_ids},
+    engine::Activity,
+    speech::{gap_before, language_name},
+    text::is_reading_tokenizer,
+};
+
+/// What a model's engine is doing now.
+pub fn activity(model: &Model) -> Activity {
+    model.engine.activity()
+}
+
+/// The time spent in each kind of op since the model was loaded. A GPU gives that of whole steps, unless it was told to
+/// [time its ops](time_gpu_ops).
+pub fn profile(model: &Model) -> Vec<OpTime> {
+    model.engine.profile()
+}
+
+/// Sets whether a GPU times each op, which slows it down.
+pub fn time_gpu_ops(options: &mut LoadOptions, is_on: bool) {
+    options.times_gpu_ops = is_on;
+}
+
+/// Makes every draft this long where it can be, whether or not that pays.
+pub fn fix_draft_length(options: &mut LoadOptions, length: Option<usize>) {
+    options.draft_length = length;
+}
+
+/// As [`ModelInfo::read`], and far quicker, but without what the tokenizer or a memory budget would add.
+pub fn outline(model: &Path, options: &LoadOptions) -> Result<ModelInfo> {
+    Ok(ModelInfo::of_network(&Found::open(model, options)?))
+}
+
+/// Under a budget, the memory that a model may take beside its weights.
+pub fn working_bytes(info: &ModelInfo) -> u64 {
+    info.working_bytes
+}
+
+/// The prompt as generating with these settings would use it: calls must not look like an answer in JSON.
+pub fn for_settings(mut prompt: Prompt, settings: &Settings) -> Prompt {
+    if let Prompt::Chat(chat) = &mut prompt {
+        chat.answers_in_json = settings.json_schema.is_some();
+    }
+    prompt
+}
