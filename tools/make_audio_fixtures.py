@@ -1,13 +1,11 @@
 #!/usr/bin/env python3
 """Encodes a known signal in each format that tokenmill-audio reads. Needs ffmpeg with libopus, LAME and libvpx.
 
-Usage: python tools/make_audio_fixtures.py [FOLDER [RECORDING]]
-
-The signal is `sweep` in crates/audio/tests/common/mod.rs. With RECORDING, that is encoded instead.
+The signal is `sweep` in crates/audio/tests/common/mod.rs.
 """
 
+import argparse
 import subprocess
-import sys
 from pathlib import Path
 
 SWEEP = "0.5*sin(2*PI*(200*t+300*t*t))"
@@ -53,13 +51,17 @@ FILES = {
 
 
 def main() -> None:
-    folder = Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).parent.parent / "crates/audio/tests/fixtures"
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path, nargs="?", default=Path(__file__).parent.parent / "crates/audio/tests/fixtures")
+    parser.add_argument("recording", nargs="?", help="encode this in place of the signal")
+    args = parser.parse_args()
+    folder = args.folder
     folder.mkdir(parents=True, exist_ok=True)
     # Tests build WAV files of the signal themselves.
-    files = FILES | {"plain.wav": "-ar 16000 -ac 1", "deep.wav": "-ar 96000 -c:a pcm_s24le"} if len(sys.argv) > 2 else FILES
+    files = FILES | {"plain.wav": "-ar 16000 -ac 1", "deep.wav": "-ar 96000 -c:a pcm_s24le"} if args.recording else FILES
     for name, options in files.items():
         signal = f"{SWEEP}|{SWEEP}" if "-ac 2" in options else SWEEP
-        source = ["-i", sys.argv[2]] if len(sys.argv) > 2 else ["-f", "lavfi", "-i", f"aevalsrc={signal}:s=48000:d=1"]
+        source = ["-i", args.recording] if args.recording else ["-f", "lavfi", "-i", f"aevalsrc={signal}:s=48000:d=1"]
         command = ["ffmpeg", "-v", "error", "-y", *source, *options.split(), "-fflags", "+bitexact"]
         if name.startswith("piped"):
             (folder / name).write_bytes(subprocess.check_output([*command, "-"]))

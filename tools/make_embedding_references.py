@@ -4,9 +4,9 @@
 Usage: make_embedding_references.py tests/fixtures, then make_tiny_gguf.py for the folder `bert`.
 """
 
+import argparse
 import json
 import string
-import sys
 from pathlib import Path
 
 import torch
@@ -65,7 +65,9 @@ def tiny(folder: Path) -> None:
 
 
 def main() -> None:
-    fixtures, texts = Path(sys.argv[1]), [*TEXTS, LONG * 19]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("fixtures", type=Path)
+    fixtures, texts = parser.parse_args().fixtures, [*TEXTS, LONG * 19]
     tiny(fixtures / "tiny/bert")
     real = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2")
     write_json(fixtures / "all-minilm-l6-v2.json", {"texts": texts, "vectors": vectors(real, texts)})

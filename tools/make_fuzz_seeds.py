@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Write the first inputs of each fuzz target, from the test fixtures.
 
 Usage: make_fuzz_seeds.py fuzz/corpus

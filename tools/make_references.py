@@ -4,6 +4,7 @@
 Needs transformers, jinja2, gguf and numpy.
 """
 
+import argparse
 import json
 from pathlib import Path
 
@@ -75,6 +76,7 @@ def blocks() -> dict[str, object]:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     rendered = [[source, _compile_jinja_template(source).render(x=VALUE)] for source in TEMPLATES]
     (FIXTURES / "jinja.json").write_text(json.dumps(rendered, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
     (FIXTURES / "blocks.json").write_text(json.dumps(blocks(), separators=(",", ":")) + "\n", encoding="utf-8")

@@ -1,16 +1,15 @@
 #!/usr/bin/env python3
 """Write Transformers' logits for the tiny models with other settings and long prompts, and for APR files.
 
-Usage: make_variant_references.py TINY_DIR APR_DIR OUT_DIR
 Needs: torch, transformers 5.27, numpy, gguf.
 
 The APR files are decoded here, with NumPy and the gguf package, and their weights put in the model that they came from.
 """
 
+import argparse
 import json
 import shutil
 import struct
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -97,7 +96,11 @@ def apr_logits(path: Path, tiny: Path) -> Json:
 
 
 def main() -> None:
-    tiny, apr, out = map(Path, sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    for folder in ("tiny_dir", "apr_dir", "out_dir"):
+        parser.add_argument(folder, type=Path)
+    args = parser.parse_args()
+    tiny, apr, out = args.tiny_dir, args.apr_dir, args.out_dir
     torch.set_grad_enabled(False)
     variants = []
     for name, changes, length in VARIANTS:

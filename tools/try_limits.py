@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Try the limits of docs/limits.md, each at its value and just past it, under caps on memory and time.
 
 Usage: try_limits.py PROGRAM [WORDS...]
