@@ -16,13 +16,8 @@ from pathlib import Path
 import gguf
 import numpy as np
 import numpy.typing as npt
-from compare_speed import run
 from make_bench_model import add_tokenizer
-
-
-def output_of(*command: object) -> str:
-    done = run(*command)
-    return done.stdout + done.stderr
+from measuring import run
 
 
 def bf16_tensors(path: Path) -> Iterator[tuple[str, npt.NDArray[np.float32]]]:
@@ -91,15 +86,15 @@ def main() -> int:
     failed = 0
     with tempfile.TemporaryDirectory() as scratch:
         source, quantized = Path(scratch, "f16.gguf"), Path(scratch, "quantized.gguf")
-        folder = output_of(args.tokenmill, "pull", "HuggingFaceTB/SmolLM2-135M-Instruct").splitlines()[0]
+        folder = run(args.tokenmill, "pull", "HuggingFaceTB/SmolLM2-135M-Instruct").stdout.strip()
         convert(Path(folder), source)
         for kind in args.types:
-            output_of(args.tools / "llama-quantize", source, quantized, kind)
-            output_of(args.tools / "llama-gguf-split", "--split-max-tensors", 100, quantized, Path(scratch, kind))
+            run(args.tools / "llama-quantize", source, quantized, kind)
+            run(args.tools / "llama-gguf-split", "--split-max-tensors", 100, quantized, Path(scratch, kind))
             part = Path(scratch, f"{kind}-00002-of-00003.gguf")
             ours = perplexity(args, part, args.text, args.context, "cpu")
-            report = output_of(args.tools / "llama-perplexity", "-m", quantized, "-f", args.text, "-c", args.context)
-            theirs = float(re.findall(r"PPL = ([\d.]+)", report)[-1])
+            report = run(args.tools / "llama-perplexity", "-m", quantized, "-f", args.text, "-c", args.context)
+            theirs = float(re.findall(r"PPL = ([\d.]+)", report.stdout + report.stderr)[-1])
             passed = abs(ours / theirs - 1) <= 0.01
             failed += not passed
             print(f"{'PASS' if passed else 'FAIL'} {kind}: tokenmill {ours:.4f}, llama.cpp {theirs:.4f}", flush=True)

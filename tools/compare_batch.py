@@ -10,9 +10,7 @@ On a busy machine, go by the CPU time with --threads 1. With more threads it inc
 import argparse
 import json
 import os
-import random
 import statistics
-import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
@@ -22,10 +20,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from measuring import CLIENTS, COMPLETIONS, completion, measure
 from served import serving
-
-CLIENTS = 8
-URL = "/v1/completions"
 
 
 @dataclass
@@ -45,10 +41,8 @@ def summary(pairs: list[tuple[Cost, Cost]]) -> str:
 
 
 def bodies(count: int, args: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    """No two share a prefix, and every vocabulary has these ids."""
-    for seed in range(count):
-        prompt = random.Random(seed).choices(range(10, 500), k=args.prompt_tokens)
-        yield {"prompt": prompt, "max_tokens": args.new_tokens, "ignore_eos": True, "temperature": 0}
+    """Every vocabulary has these ids."""
+    return (completion(seed, range(10, 500), args.prompt_tokens, args.new_tokens) for seed in range(count))
 
 
 def as_batch(count: int, args: argparse.Namespace) -> Cost:
@@ -56,16 +50,11 @@ def as_batch(count: int, args: argparse.Namespace) -> Cost:
         source, output = Path(folder, "in.jsonl"), Path(folder, "out.jsonl")
         with source.open("w") as file:
             for number, body in enumerate(bodies(count, args)):
-                print(json.dumps({"custom_id": str(number), "url": URL, "body": body}), file=file)
-        started = time.monotonic()
-        command = [args.tokenmill, "batch", source, "--output", output, "-m", args.model, "--threads", str(args.threads)]
-        child = subprocess.Popen(command, stderr=subprocess.DEVNULL)
-        _, status, usage = os.wait4(child.pid, 0)
-        seconds = time.monotonic() - started
-        assert status == 0, "the batch failed"
+                print(json.dumps({"custom_id": str(number), "url": COMPLETIONS, "body": body}), file=file)
+        batch = measure(args.tokenmill, "batch", source, "--output", output, "-m", args.model, "--threads", args.threads)
         with output.open() as file:
             assert sum(json.loads(line)["response"]["body"]["usage"]["completion_tokens"] for line in file) == count * args.new_tokens
-    return Cost(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
+    return Cost(batch.seconds, batch.cpu_seconds, batch.peak_mib)
 
 
 def cpu_seconds(pid: int) -> float:
@@ -77,7 +66,7 @@ def as_clients(count: int, args: argparse.Namespace) -> Cost:
     requests = list(bodies(count, args))
     with serving(args.tokenmill, "serve", "-m", args.model, "--threads", args.threads) as server, ThreadPoolExecutor(CLIENTS) as pool:
         started, loading = time.monotonic(), cpu_seconds(server.pid)
-        tokens = sum(answer["usage"]["completion_tokens"] for answer in pool.map(partial(server.call, URL), requests))
+        tokens = sum(answer["usage"]["completion_tokens"] for answer in pool.map(partial(server.call, COMPLETIONS), requests))
         assert tokens == count * args.new_tokens
         return Cost(time.monotonic() - started, cpu_seconds(server.pid) - loading)
 

@@ -1,41 +1,33 @@
 #!/usr/bin/env python3
 """Time one reply, load included, from an ANEMLL bundle and from the same model in another format.
 
-Usage: compare_bundle.py TOKENMILL BUNDLE OTHER_MODEL [NEW_TOKENS]
-
 The runs alternate, and the best of five counts. Peak memory is the largest resident size of any run.
 """
 
-import os
-import subprocess
-import sys
-import time
+import argparse
 from pathlib import Path
 
+from measuring import measure
+
 PROMPT = "Write a long story about a lighthouse keeper."
-
-
-def measure(program: str, model: str, tokens: str) -> tuple[float, float]:
-    """Return the seconds and the peak MiB of one run."""
-    plain = ["--device", "cpu", "--draft", "none", "--temperature", "0", "--ignore-eos"]
-    command = [program, "run", "-m", model, *plain, "--max-tokens", tokens, PROMPT]
-    started = time.perf_counter()
-    child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(child.pid, 0)
-    if status:
-        sys.exit(f"this failed: {subprocess.list2cmdline(command)}")
-    return time.perf_counter() - started, usage.ru_maxrss / (1 << 20 if sys.platform == "darwin" else 1 << 10)
+PLAIN = ["--device", "cpu", "--draft", "none", "--temperature", "0", "--ignore-eos"]
 
 
 def main() -> None:
-    if len(sys.argv) not in (4, 5):
-        sys.exit(__doc__)
-    program, bundle, other, tokens = [*sys.argv[1:], "200"][:4]
-    rounds = [[measure(program, model, tokens) for model in (bundle, other)] for _ in range(5)]
-    seconds = [min(runs[index][0] for runs in rounds) for index in range(2)]
-    for index, model in enumerate((bundle, other)):
-        size = sum(path.stat().st_size for path in [Path(model), *Path(model).rglob("*")] if path.is_file()) / (1 << 20)
-        print(f"{model}: {seconds[index]:.2f} s, a peak of {max(runs[index][1] for runs in rounds):.0f} MiB, {size:.0f} MiB on disk")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("tokenmill")
+    parser.add_argument("bundle", type=Path)
+    parser.add_argument("other_model", type=Path)
+    parser.add_argument("new_tokens", type=int, nargs="?", default=200)
+    args = parser.parse_args()
+
+    models, seconds = (args.bundle, args.other_model), []
+    reply = [args.tokenmill, "run", *PLAIN, "--max-tokens", args.new_tokens, PROMPT]
+    rounds = [[measure(*reply, "-m", model) for model in models] for _ in range(5)]
+    for model, runs in zip(models, zip(*rounds, strict=True), strict=True):
+        seconds.append(min(run.seconds for run in runs))
+        size = sum(path.stat().st_size for path in [model, *model.rglob("*")] if path.is_file()) / (1 << 20)
+        print(f"{model}: {seconds[-1]:.2f} s, a peak of {max(run.peak_mib for run in runs):.0f} MiB, {size:.0f} MiB on disk")
     print(f"the bundle takes {seconds[0] / seconds[1]:.2f} times as long")
 
 

@@ -16,6 +16,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from statistics import median
 
+from measuring import COMPLETIONS
 from served import Served, serving
 
 CODE = '''def load_orders(path, minimum=0):
@@ -62,9 +63,9 @@ def reply(server: Served, task: Task, tokens: int, seed: int) -> tuple[float, st
     """The rate and the text."""
     prompt = f"<|im_start|>user\n{task.request}<|im_end|>\n<|im_start|>assistant\n{task.opening}"
     body = {"prompt": prompt, "temperature": task.temperature, "top_k": 40, "top_p": 1, "min_p": 0, "seed": seed}
-    server.call("/v1/completions", body | {"max_tokens": 1})
+    server.call(COMPLETIONS, body | {"max_tokens": 1})
     start = time.perf_counter()
-    answer = server.call("/v1/completions", body | {"max_tokens": tokens})
+    answer = server.call(COMPLETIONS, body | {"max_tokens": tokens})
     return answer["usage"]["completion_tokens"] / (time.perf_counter() - start), answer["choices"][0]["text"]
 
 

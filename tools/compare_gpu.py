@@ -9,14 +9,12 @@ attention, and decoding reads memory at 70% of the card's rated bandwidth.
 """
 
 import argparse
-import json
 import os
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
-from compare_speed import PHASES, Rates, measure_peer, run
+from measuring import PHASES, add_bench_options, bench, bench_peer, best_of, run
 
 LEAST_BANDWIDTH_SHARE = 0.7
 
@@ -30,39 +28,28 @@ def make_model(args: argparse.Namespace) -> None:
         quantized.rename(args.model)
 
 
-def measure_tokenmill(args: argparse.Namespace) -> Any:
-    sizes = ["--prompt-tokens", args.prompt_tokens, "--new-tokens", args.new_tokens, "--depth", args.depth]
-    kernels = ["--gpu-kernels", args.gpu_kernels] if args.gpu_kernels else []
-    return json.loads(run(args.tokenmill, "bench", "-m", args.model, "--device", "gpu", *sizes, *kernels, "--json").stdout)
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("tokenmill", type=Path)
     parser.add_argument("llama", type=Path, metavar="FOLDER")
     parser.add_argument("--bandwidth", type=float, metavar="GB/S", help="the card's rated one; without it that target is not judged")
     parser.add_argument("--model", type=Path, default=Path(tempfile.gettempdir(), "llama-3.2-1b-Q8_0.gguf"))
-    parser.add_argument("--prompt-tokens", type=int, default=512)
-    parser.add_argument("--new-tokens", type=int, default=64)
-    parser.add_argument("--depth", type=int, default=0)
     parser.add_argument("--gpu-kernels", help="the kernels that tokenmill must use")
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=3)
+    add_bench_options(parser)
     args = parser.parse_args()
     if not args.model.exists():
         make_model(args)
 
-    best: dict[str, Rates] = {}
+    rounds, kernels = [], ["--gpu-kernels", args.gpu_kernels] if args.gpu_kernels else []
     for _ in range(args.rounds):
-        report = measure_tokenmill(args)
+        rates, report = bench(args.model, args, "--device", "gpu", *kernels)
         if report["gpu"]["kind"] == "software":
             # llama.cpp passes over a software adapter unless it is named.
             os.environ.setdefault("GGML_VK_VISIBLE_DEVICES", "0")
-        rates = {"tokenmill": {phase: report[f"{phase}_tokens_per_second"] for phase in PHASES}}
-        for flash in (0, 1):
-            rates[f"llama.cpp -fa {flash}"] = measure_peer(f"{args.llama / 'llama-bench'} -dev Vulkan0 -ngl 999 -fa {flash}", args.model, args)
-        for name, rate in rates.items():
-            best[name] = {phase: max(rate[phase], best.get(name, rate)[phase]) for phase in PHASES}
+        command = f"{args.llama / 'llama-bench'} -dev Vulkan0 -ngl 999 -fa"
+        theirs = {f"llama.cpp -fa {flash}": bench_peer(f"{command} {flash}", args.model, args) for flash in (0, 1)}
+        rounds.append({"tokenmill": rates} | theirs)
+    best = best_of(rounds)
 
     print(f"{report['gpu']['name']}, with the kernels {report['gpu']['kernels']}")
     ours, passed = best.pop("tokenmill"), True

@@ -12,14 +12,13 @@ Run it on an idle machine.
 """
 
 import argparse
-import os
 import re
-import shlex
-import subprocess
 import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
+
+from measuring import run
 
 FLOAT, EIGHT_BIT, OURS = "float", "8-bit", "tokenmill"
 RUNNER = Path(__file__).with_name("speech_peers.py")
@@ -59,13 +58,11 @@ def word_error_rate(reference: str, transcript: str) -> float:
 
 
 def transcribe(command: tuple[object, ...], threads: int) -> Result:
-    arguments = [str(word) for word in command]
-    environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
     start = time.perf_counter()
-    done = subprocess.run(arguments, capture_output=True, text=True, errors="replace", env=environment, check=False)
+    done = run(*command, environment={"OMP_NUM_THREADS": str(threads)})
     seconds = time.perf_counter() - start
-    if done.returncode or not done.stdout.strip():
-        sys.exit(f"{shlex.join(arguments)} gave no transcript: {done.stderr[-600:]}")
+    if not done.stdout.strip():
+        sys.exit(f"{command[0]} gave no transcript: {done.stderr[-600:]}")
     return Result(seconds, SEGMENT_TIMES.sub("", done.stdout))
 
 

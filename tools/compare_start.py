@@ -8,26 +8,18 @@ and each keeps its best round, so the file is in the page cache. Run it on an id
 """
 
 import argparse
-import os
-import shlex
-import subprocess
 import sys
-import time
 from pathlib import Path
 
+from measuring import measure
 
-def measure(command: list[str]) -> tuple[float, float]:
+
+def start(command: list[str]) -> tuple[float, float]:
     """The seconds until the first output, and the peak resident size in MiB."""
-    started = time.perf_counter()
-    process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
-    assert process.stdout
-    first = process.stdout.read(1)
-    seconds = time.perf_counter() - started
-    process.stdout.read()
-    _, status, usage = os.wait4(process.pid, 0)
-    if status or not first:
-        sys.exit(f"{shlex.join(command)[:300]} failed, or printed nothing")
-    return seconds, usage.ru_maxrss / 1024
+    process = measure(*command)
+    if not process.stdout:
+        sys.exit(f"{command[0]} printed nothing")
+    return process.first_output_seconds, process.peak_mib
 
 
 def main() -> None:
@@ -49,7 +41,7 @@ def main() -> None:
             "tokenmill": [args.tokenmill, *ours, "-m", str(model), prompt],
             "llama.cpp": [args.peer, *theirs, "-fa", "1", "-m", str(model), "-p", prompt],
         }
-        rounds = [{name: measure(command) for name, command in commands.items()} for _ in range(args.rounds)]
+        rounds = [{name: start(command) for name, command in commands.items()} for _ in range(args.rounds)]
         best = {name: [min(figures) for figures in zip(*(row[name] for row in rounds), strict=True)] for name in commands}
         print(f"{model.stem}:", ", ".join(f"{name} {s:.3f} s {mib:.0f} MiB" for name, (s, mib) in best.items()), flush=True)
 

@@ -10,23 +10,19 @@ more than the budget, with --no-resident. Linux only.
 
 import argparse
 import json
-import os
-import subprocess
 import sys
 import time
 from typing import Any
+
+from measuring import measure
 
 TOKENS = 8
 
 
 def run(*command: object) -> tuple[dict[str, Any], float]:
     """The JSON that it prints, and its peak memory in MiB."""
-    with subprocess.Popen([*map(str, command), "--json"], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as child:
-        output = child.stdout.read() if child.stdout else b""
-        _, status, usage = os.wait4(child.pid, 0)
-    if status:
-        sys.exit(f"{command} failed")
-    return json.loads(output), usage.ru_maxrss / 1024
+    process = measure(*command, "--json")
+    return json.loads(process.stdout), process.peak_mib
 
 
 def reading_rate(path: str, count: int) -> float:

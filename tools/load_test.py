@@ -20,16 +20,12 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from measuring import CLIENTS, COMPLETIONS, completion
 from served import Served, serving
-
-CLIENTS = 8
-COMPLETIONS = "/v1/completions"
 
 
 def request(seed: int, prompt_tokens: int, new_tokens: int) -> dict[str, Any]:
-    """No two seeds share a prefix, so nothing timed comes from a cache by accident."""
-    prompt = random.Random(seed).choices(range(1000, 30000), k=prompt_tokens)
-    return {"prompt": prompt, "max_tokens": new_tokens, "ignore_eos": True, "temperature": 0}
+    return completion(seed, range(1000, 30000), prompt_tokens, new_tokens)
 
 
 def arrivals(server: Served, body: dict[str, Any]) -> Iterator[float]:

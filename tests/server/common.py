@@ -1,5 +1,10 @@
+"""What the tests of the server share."""
+
 import json
 from pathlib import Path
+from urllib.request import urlopen
+
+from prometheus_client.parser import text_string_to_metric_families
 
 FOX = [{"role": "user", "content": "Repeat exactly: The quick brown fox jumps over the lazy dog."}]
 SAID = "The quick brown fox jumps over the lazy dog."
@@ -10,6 +15,15 @@ MINILM = json.loads((Path(__file__).parents[1] / "fixtures/all-minilm-l6-v2.json
 
 # In the tiny model. With this bias it calls tools until its tokens run out.
 THOUGHT_END, CALL_START = "508", "509"
+
+
+def metric(server, name):
+    """The sum over all labels of a metric, which the server must have."""
+    with urlopen(f"{server.url}/metrics") as response:
+        families = text_string_to_metric_families(response.read().decode())
+    values = [sample.value for family in families for sample in family.samples if sample.name == name]
+    assert values, f"there is no metric {name}"
+    return sum(values)
 
 
 def assert_embeddings(vectors):

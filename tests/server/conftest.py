@@ -12,6 +12,7 @@ sys.path.insert(0, str(ROOT / "tools"))
 from served import serving
 
 PROGRAM = os.environ.get("TOKENMILL_PROGRAM", ROOT / "target/debug/tokenmill")
+TINY = ROOT / "tests/fixtures/tiny"
 
 
 @pytest.fixture(scope="session")
@@ -20,7 +21,7 @@ def server():
         "smol": "HuggingFaceTB/SmolLM2-135M-Instruct",
         "minilm": "sentence-transformers/all-MiniLM-L6-v2",
         # It has random weights, and tokens for thinking and for calls.
-        "thinker": ROOT / "tests/fixtures/tiny/qwen3",
+        "thinker": TINY / "qwen3",
     }
     options = [word for name, model in models.items() for word in ("-m", model, "--name", name)]
     with serving(PROGRAM, "serve", "--quant", "q8", *options) as served:
@@ -29,12 +30,12 @@ def server():
 
 @pytest.fixture(scope="session")
 def speech_server():
-    models = ["-m", ROOT / "tests/fixtures/tiny/llama", "-m", "openai/whisper-tiny", "-m", ROOT / "tests/fixtures/tiny/qwen3_asr"]
+    models = ["-m", TINY / "llama", "-m", "openai/whisper-tiny", "-m", TINY / "qwen3_asr"]
     with serving(PROGRAM, "serve", *models) as served:
         yield served
 
 
 @pytest.fixture
 def locked_server():
-    with serving(PROGRAM, "serve", "-m", ROOT / "tests/fixtures/tiny/llama", "--api-key", "sesame") as served:
+    with serving(PROGRAM, "serve", "-m", TINY / "llama", "--api-key", "sesame") as served:
         yield served

@@ -4,14 +4,14 @@ import copy
 import json
 import re
 import subprocess
-from urllib.request import urlopen
 
 import pytest
-from conftest import PROGRAM, ROOT, serving
+from common import metric
+from conftest import PROGRAM, ROOT, TINY, serving
 from kubernetes_validate import ValidationError, validate
 from manifests import RESOURCES, arguments, container, resource
 
-MODEL = ROOT / "tests/fixtures/tiny/llama"
+MODEL = TINY / "llama"
 WORKLOADS = [each for each in RESOURCES if "template" in each.get("spec", {})]
 
 
@@ -48,9 +48,8 @@ def test_a_replica_answers_its_probes_and_has_the_metrics_that_scale_it():
     with serving(PROGRAM, *arguments("Deployment", "tokenmill", without=("--host", "--port", "--model")), "-m", MODEL) as server:
         for probe in ["startupProbe", "readinessProbe", "livenessProbe"]:
             assert server.call(container("Deployment", "tokenmill")[probe]["httpGet"]["path"]) == {"status": "ok"}
-        with urlopen(f"{server.url}/metrics") as response:
-            names = set(re.findall(r"^([\w:]+)\{", response.read().decode(), re.MULTILINE))
-    assert {metric["pods"]["metric"]["name"] for metric in resource("HorizontalPodAutoscaler", "tokenmill")["spec"]["metrics"]} < names
+        for wanted in resource("HorizontalPodAutoscaler", "tokenmill")["spec"]["metrics"]:
+            assert metric(server, wanted["pods"]["metric"]["name"]) == 0
 
 
 def test_the_pods_of_the_job_answer_each_line_once(tmp_path):

@@ -3,11 +3,9 @@
 import os
 import re
 import shutil
-import urllib.request
 
 import pytest
-from common import FOX, SAID
-from prometheus_client.parser import text_string_to_metric_families
+from common import FOX, SAID, metric
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 from selenium.webdriver.common.keys import Keys
@@ -67,12 +65,6 @@ class Page:
         self.until(lambda: self.texts("option"))
         self.one("#text").send_keys(text, Keys.ENTER)
         self.until(lambda: not wait or self.one("#send").is_displayed())
-
-
-def metric(server, name):
-    with urllib.request.urlopen(f"{server.url}/metrics") as response:
-        families = text_string_to_metric_families(response.read().decode())
-    return sum(sample.value for family in families for sample in family.samples if sample.name == name)
 
 
 def test_a_conversation_streams_and_can_be_stopped(browser, server):

@@ -5,7 +5,6 @@ import itertools
 import json
 import os
 import random
-import re
 import shutil
 import signal
 import sys
@@ -18,7 +17,8 @@ from pathlib import Path
 from urllib.request import urlopen
 
 import pytest
-from conftest import PROGRAM, ROOT
+from common import metric
+from conftest import PROGRAM, TINY
 from manifests import arguments, container
 from served import Served, free_port, serving
 
@@ -35,7 +35,7 @@ class Cluster:
 @pytest.fixture
 def cluster(tmp_path):
     # With this context, a reply without a limit goes on until it is stopped.
-    model = Path(shutil.copytree(ROOT / "tests/fixtures/tiny/llama", tmp_path / "mill"))
+    model = Path(shutil.copytree(TINY / "llama", tmp_path / "mill"))
     config = json.loads((model / "config.json").read_text())
     (model / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 1_000_000}))
     replica = arguments("Deployment", "tokenmill", without=("--host", "--port", "--model", "--threads"))
@@ -56,11 +56,6 @@ def chat(seed, tokens, streams):
     return {"messages": [{"role": "user", "content": text(seed)}], "max_tokens": tokens, "ignore_eos": True, "stream": streams}
 
 
-def metric(server, name):
-    with urlopen(f"{server.url}/metrics") as response:
-        return sum(map(float, re.findall(rf"^vllm:{name}\{{.*\}} (\S+)$", response.read().decode(), re.MULTILINE)))
-
-
 def wait_until(condition):
     deadline = time.monotonic() + 120
     while not condition():
@@ -71,10 +66,10 @@ def wait_until(condition):
 @contextmanager
 def held_stream(cluster, seed, tokens=None):
     """Gives a response that has begun, and the replica that is writing it."""
-    before = [metric(each, "prompt_tokens_total") for each in cluster.replicas]
+    before = [metric(each, "vllm:prompt_tokens_total") for each in cluster.replicas]
 
     def grown():
-        return [each for each, count in zip(cluster.replicas, before) if metric(each, "prompt_tokens_total") > count]
+        return [each for each, count in zip(cluster.replicas, before) if metric(each, "vllm:prompt_tokens_total") > count]
 
     with closing(cluster.router.send(CHAT, chat(seed, tokens, streams=True))) as link, link.getresponse() as response:
         assert response.status == 200
@@ -141,13 +136,13 @@ def test_later_turns_go_to_the_replica_that_holds_their_prefix(cluster):
     conversations = [begin(seed) for seed in range(3)]
     with held_stream(cluster, 99):
         conversations += [begin(seed) for seed in range(3, 6)]
-    wait_until(lambda: all(metric(each, "num_requests_running") == 0 for each in cluster.replicas))
-    before = [metric(each, "prefix_cache_hits_total") for each in cluster.replicas]
+    wait_until(lambda: all(metric(each, "vllm:num_requests_running") == 0 for each in cluster.replicas))
+    before = [metric(each, "vllm:prefix_cache_hits_total") for each in cluster.replicas]
     for messages, usage in conversations:
         for _ in range(3):
             known, usage = usage["prompt_tokens"], turn(messages)
             assert usage["prompt_tokens_details"]["cached_tokens"] >= known - 1
-    assert all(metric(each, "prefix_cache_hits_total") > hits for each, hits in zip(cluster.replicas, before))
+    assert all(metric(each, "vllm:prefix_cache_hits_total") > hits for each, hits in zip(cluster.replicas, before))
 
 
 def test_draining_a_replica_fails_no_request(cluster):
@@ -182,9 +177,9 @@ def test_a_lone_request_finds_the_replica_that_is_left(cluster):
 
 def test_rendered_ids_are_those_that_the_model_is_given():
     messages = [{"role": "user", "content": text(0)}]
-    with serving(PROGRAM, "serve", "-m", ROOT / "tests/fixtures/tiny/llama") as server:
+    with serving(PROGRAM, "serve", "-m", TINY / "llama") as server:
         ids = server.call(f"{CHAT}/render", {"messages": messages, "stream": True})["token_ids"]
-        assert metric(server, "prompt_tokens_total") == 0
+        assert metric(server, "vllm:prompt_tokens_total") == 0
         assert server.call("/v1/responses/render", {"input": messages})["token_ids"] == ids
         assert server.call(CHAT, {"messages": messages, "max_tokens": 1})["usage"]["prompt_tokens"] == len(ids)
         again = server.call("/v1/completions", {"prompt": ids, "max_tokens": 1})
