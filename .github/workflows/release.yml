@@ -60,9 +60,10 @@ jobs:
           python -m zipfile --extract wheels/*.whl unpacked
           mkdir -p "$NAME/completions" dist
           install -m 755 unpacked/*.data/scripts/tokenmill* "$NAME"
-          cp README.md LICENSE-* "$NAME"
-          for shell in bash zsh fish powershell elvish; do
-            tokenmill completions "$shell" > "$NAME/completions/tokenmill.$shell"
+          cp -R README.md LICENSE-* docs "$NAME"
+          # Each file has the name by which its shell loads it.
+          for pair in bash:tokenmill.bash zsh:_tokenmill fish:tokenmill.fish powershell:tokenmill.ps1 elvish:tokenmill.elv; do
+            tokenmill completions "${pair%:*}" > "$NAME/completions/${pair#*:}"
           done
           if [ "$RUNNER_OS" = Windows ]; then
             python -m zipfile --create "dist/$NAME.zip" "$NAME"
