@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Installs Tokenmill in each way that users can, and has it answer a prompt outside the checkout.
 
 The git URL gives the last commit, and the packages need a clean tree. The wheel needs maturin on the PATH. Each way

@@ -127,6 +127,40 @@ fn answers_to_another_input_shard_or_model_are_never_mixed_in() {
 }
 
 #[test]
+fn a_core_ml_bundle_is_known_by_its_weights() {
+    let job = Job::new(chats(0..1, 2));
+    let (from, mut pending) = (PathBuf::from(tiny("../coreml/chunked")), vec![PathBuf::new()]);
+    while let Some(inner) = pending.pop() {
+        let (source, copy) = (from.join(&inner), job.path("copy").join(&inner));
+        match source.read_dir() {
+            Ok(entries) => {
+                fs::create_dir_all(copy).unwrap();
+                pending.extend(entries.map(|entry| inner.join(entry.unwrap().file_name())));
+            }
+            Err(_) => drop(fs::copy(source, copy).unwrap()),
+        }
+    }
+    let expected = job.finish(&["-m", from.to_str().unwrap(), "--device", "cpu"]);
+    assert_eq!(job.finish(&["-m", "copy", "--device", "cpu"]), expected);
+    let file = "copy/llama_lm_head.mlpackage/Data/com.apple.CoreML/weights/weight.bin";
+    let mut weights = fs::read(job.path(file)).unwrap();
+    let len = weights.len();
+    weights[len - 2000..].fill(1);
+    job.write(file, weights);
+    job.is_refused(&["-m", "copy", "--device", "cpu"], "another model");
+}
+
+/// These files stand for what users have stored, and must never be made again.
+#[test]
+fn an_output_of_the_first_format_is_finished() {
+    let job = Job::new(include_str!("../fixtures/batch-1-input.jsonl").to_owned() + &chats(0..1, 2));
+    let stored = include_str!("../fixtures/batch-1-output.jsonl");
+    job.write("out.jsonl", stored);
+    assert_eq!(job.finish(&["--quant", "q8"]).len(), 2);
+    assert!(job.output().starts_with(stored));
+}
+
+#[test]
 fn errors_give_way_when_their_lines_are_mended_or_the_options_change() {
     let long = line("long", "/v1/completions", json!({"prompt": vec![7; 100], "max_tokens": 1}));
     let job = Job::new(chats(0..2, 2) + "bad\n" + &long + "worse\n");

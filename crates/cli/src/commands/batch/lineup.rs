@@ -1,19 +1,14 @@
 //! The models of a job: the cache that they get, the names that lines call them by, and their fingerprints.
 
-use std::{
-    fs::{self, File},
-    io::{self, Read, Seek, SeekFrom},
-    path::Path,
-    sync::Arc,
-};
+use std::{path::Path, sync::Arc};
 
-use tokenmill::{Error, LoadOptions, ModelInfo, Result, internal};
+use tokenmill::{LoadOptions, Result, internal};
 use tokenmill_core::PAGE_SIZE;
 
 use super::{
-    Args,
+    Args, fingerprint,
     record::Fingerprint,
-    request::{Key, Request, digest},
+    request::{Key, Request},
 };
 use crate::{
     Outcome,
@@ -29,10 +24,6 @@ use crate::{
 /// Guesses, for the size of the cache. If they fall short, some requests wait for others.
 const BYTES_PER_TOKEN: usize = 4;
 const REPLY_TOKENS: u64 = 256;
-
-/// Weights are told apart by this many pieces of their file, of this many bytes.
-const SAMPLES: u64 = 64;
-const SAMPLE_BYTES: u64 = 1024;
 
 /// What the whole input asks of the models.
 #[derive(Default)]
@@ -100,7 +91,7 @@ impl Lineup {
         if models.iter().any(|served| served.model.info().gpu.is_some()) {
             note!("warning: on a GPU, answers can depend on how the work is split; --device cpu makes them the same");
         }
-        let fingerprints = models.iter().map(|served| fingerprint(served.model.info(), &options));
+        let fingerprints = models.iter().map(|served| fingerprint::of_model(served.model.info(), &options));
         let fingerprints = fingerprints.collect::<Result<Vec<_>>>()?;
         let adopted = if args.models.are_named() { Vec::new() } else { adopt(&models, demand) };
 
@@ -110,7 +101,7 @@ impl Lineup {
             .chain(adopted.iter().map(|(_, name)| name.clone()))
             .chain([env!("CARGO_PKG_VERSION").into()])
             .collect();
-        let fingerprint = shorten(digest(&facts.iter().map(String::as_bytes).collect::<Vec<_>>()));
+        let fingerprint = fingerprint::of_facts(&facts.iter().map(String::as_bytes).collect::<Vec<_>>());
         Ok(Self { models, fingerprints, fingerprint, adopted })
     }
 
@@ -145,35 +136,4 @@ fn adopt(models: &[Arc<Served>], demand: &Demand) -> Vec<(Need, String)> {
         Some((*need, name.clone()))
     };
     demand.names.iter().filter_map(adopt).collect()
-}
-
-/// It does not depend on the model's name or place, or on the machine, so a job can move.
-fn fingerprint(info: &ModelInfo, options: &LoadOptions) -> Result<Fingerprint> {
-    let weights = sample(&info.path).map_err(|cause| Error::io("read", &info.path, &cause))?;
-    let template = options.chat_template.as_deref().map(tokenmill_models::read_text).transpose()?;
-    let facts = format!("{} {} {:?} {:?}", info.family, info.parameters, options.quant, options.kv);
-    Ok(shorten(digest(&[facts.as_bytes(), &weights, template.unwrap_or_default().as_bytes()])))
-}
-
-fn shorten(key: Key) -> Fingerprint {
-    u128::from_be_bytes(key) as Fingerprint
-}
-
-/// Pieces from all over a file, or over the files of weights in a folder.
-fn sample(path: &Path) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    if path.is_dir() {
-        let mut files = fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
-        files.retain(|file| file.extension().is_some_and(|kind| kind == "safetensors") && file.is_file());
-        files.sort();
-        files.iter().try_for_each(|file| sample(file).map(|more| bytes.extend(more)))?;
-        return Ok(bytes);
-    }
-    let mut file = File::open(path)?;
-    let step = file.metadata()?.len() / SAMPLES;
-    for piece in 0..SAMPLES {
-        file.seek(SeekFrom::Start(piece * step))?;
-        (&file).take(SAMPLE_BYTES).read_to_end(&mut bytes)?;
-    }
-    Ok(bytes)
 }

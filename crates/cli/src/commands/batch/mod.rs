@@ -1,6 +1,7 @@
 //! `tokenmill batch`: answers a file of requests. The output is the only state, so a run may end at any moment.
 
 mod answering;
+mod fingerprint;
 mod input;
 mod ledger;
 mod lineup;
