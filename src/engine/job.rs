@@ -3,12 +3,10 @@
 use std::time::Instant;
 
 use tokenmill_core::{Error, Result, error};
+use tokenmill_cpu::logits::{largest_finite, log_probability};
 use tokenmill_models::Pool;
 
-use super::{
-    Event, Generation, Listening, drafts::Guessing, handle::Outbox, odds::log_probability, sampler::largest_finite,
-    scheduler::Sequence,
-};
+use super::{Event, Generation, Listening, drafts::Guessing, handle::Outbox, scheduler::Sequence};
 use crate::{StopReason, Timings, embedding::pool};
 
 /// Tokens that are known to fit the context and the vocabulary, and what to do with them.

@@ -5,7 +5,9 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use super::{Sampler, odds::log_probability};
+use tokenmill_cpu::logits::{self, log_probability};
+
+use super::Sampler;
 use crate::{StopReason, speech::Rules};
 
 /// Audio for one sequence. It is encoded once, however many attempts follow.
@@ -60,7 +62,7 @@ impl Listening {
             }
             logits.clone_into(&mut self.masked);
             rules.mask(&heard.ids, &mut self.masked);
-            (logits, largest) = (&self.masked, self.masked.iter().fold(f32::MIN, |top, &logit| top.max(logit)));
+            (logits, largest) = (&self.masked, logits::largest(&self.masked));
         }
         let id = self.sampler.sample(logits, largest, position, None).unwrap_or(self.stop_ids[0]);
         heard.log_probability += log_probability(logits, largest, id);

@@ -33,7 +33,6 @@ pub use handle::Canceller;
 pub(crate) use handle::{Event, Handle};
 pub(crate) use job::{Request, Task};
 pub(crate) use listening::{Clip, Heard, Listening};
-pub(crate) use odds::{log_probability, log_total};
 pub(crate) use sampler::{Sampler, Sampling};
 pub(crate) use scheduler::Spare;
 pub(crate) use seats::seats_for;

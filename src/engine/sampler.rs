@@ -2,17 +2,11 @@
 //!
 //! Its randomness is a function of the seed and the position alone, so batching and caching cannot change it.
 
-use std::{
-    cmp::Ordering,
-    collections::{BTreeMap, VecDeque},
-};
+use std::collections::{BTreeMap, VecDeque};
 
-use wide::f32x8;
+use tokenmill_cpu::logits::{self, Scratch, Truncation, choose};
 
 use crate::grammar::Guide;
-
-/// Scans keep this many running values, which lets the compiler use vectors.
-const WAYS: usize = 16;
 
 /// Sampling settings with nothing left open. A `top_k` of 0 is no limit.
 #[derive(Clone, Copy, Debug)]
@@ -58,16 +52,6 @@ pub(crate) struct Sampler {
     scratch: Scratch,
 }
 
-#[derive(Default)]
-struct Scratch {
-    /// The logits that top-k keeps, with their tokens.
-    kept: Vec<(f32, u32)>,
-    /// The weight of each of those, or of every token, padded with zeros to a multiple of eight.
-    weights: Vec<f32>,
-    /// The weights near the cut of top-p, with their indices.
-    border: Vec<(f32, u32)>,
-}
-
 impl Sampler {
     /// The ids in `bias` and `prompt` are within the vocabulary.
     pub fn new(settings: Sampling, bias: Vec<(u32, f32)>, prompt: &[u32]) -> Self {
@@ -90,9 +74,11 @@ impl Sampler {
         guide: Option<&Guide>,
     ) -> Option<u32> {
         let Sampling { repeat_penalty, presence_penalty, frequency_penalty, .. } = self.settings;
+        let Sampling { temperature, top_k, top_p, min_p, seed, .. } = self.settings;
+        let (cut, share) = (Truncation { temperature, top_k, top_p, min_p }, uniform(seed, position));
         let is_plain = self.bias.is_empty() && self.repeated.is_empty() && self.generated.is_empty();
         let id = if is_plain && guide.is_none() && logits.len() <= self.limit {
-            choose(&self.settings, logits, largest, position, &mut self.scratch)
+            choose(cut, logits, largest, share, &mut self.scratch)
         } else {
             let adjusted = &mut self.adjusted;
             logits.clone_into(adjusted);
@@ -109,8 +95,8 @@ impl Sampler {
                 guide.mask(adjusted);
             }
             adjusted.truncate(self.limit);
-            let largest = Some(scan(adjusted).0).filter(|&largest| largest > f32::MIN)?;
-            choose(&self.settings, adjusted, largest, position, &mut self.scratch)
+            let largest = Some(logits::largest(adjusted)).filter(|&largest| largest > f32::MIN)?;
+            choose(cut, adjusted, largest, share, &mut self.scratch)
         };
         self.remember(id);
         if presence_penalty != 0.0 || frequency_penalty != 0.0 {
@@ -134,119 +120,6 @@ impl Sampler {
     }
 }
 
-fn choose(settings: &Sampling, logits: &[f32], largest: f32, position: usize, scratch: &mut Scratch) -> u32 {
-    let &Sampling { temperature, top_k, top_p, min_p, seed, .. } = settings;
-    if temperature == 0.0 || top_k == 1 {
-        return first_at(logits, largest);
-    }
-    let Scratch { kept, weights, border } = scratch;
-    kept.clear();
-    weights.clear();
-    if (1..logits.len()).contains(&top_k) {
-        keep_largest(logits, top_k, kept);
-        weights.extend(kept.iter().map(|&(logit, _)| logit));
-    } else {
-        weights.extend_from_slice(logits);
-    }
-    weights.resize(weights.len().next_multiple_of(8), f32::NEG_INFINITY);
-    for eight in weights.as_chunks_mut().0 {
-        let exponents = (f32x8::from_array(*eight) - largest) / temperature;
-        // A token further down has less than 10⁻¹³ of the best one's weight, and a million of them round to nothing.
-        let floor = f32x8::splat(-30.0);
-        *eight = (exponents.fast_max(floor).exp().fast_min(f32x8::ONE) & exponents.simd_ge(floor)).to_array();
-    }
-    if top_p < 1.0 {
-        keep_share(weights, top_p, border);
-    }
-    if min_p > 0.0 {
-        weights.iter_mut().for_each(|weight| *weight = if *weight >= min_p { *weight } else { 0.0 });
-    }
-    let drawn = draw(weights, uniform(seed, position));
-    kept.get(drawn).map_or(drawn as u32, |&(_, id)| id)
-}
-
-/// The token that greedy decoding would pick. Broken logits give any.
-pub(super) fn likeliest(logits: &[f32]) -> u32 {
-    first_at(logits, scan(logits).0)
-}
-
-fn first_at(logits: &[f32], largest: f32) -> u32 {
-    above(logits, largest).next().map_or(0, |(_, id)| id)
-}
-
-fn likelier_first(a: &(f32, u32), b: &(f32, u32)) -> Ordering {
-    b.0.total_cmp(&a.0).then(a.1.cmp(&b.1))
-}
-
-/// Finds the `count` largest logits, in order.
-pub(super) fn keep_largest(logits: &[f32], count: usize, kept: &mut Vec<(f32, u32)>) {
-    // Each time the list is cut back, its last member raises the bar for the rest.
-    let mut floor = f32::MIN;
-    for (first, run) in (0..).step_by(1024).zip(logits.chunks(1024)) {
-        kept.extend(above(run, floor).map(|(logit, id)| (logit, first + id)));
-        if kept.len() >= 2 * count {
-            floor = kept.select_nth_unstable_by(count - 1, likelier_first).1.0;
-            kept.truncate(count);
-        }
-    }
-    kept.sort_unstable_by(likelier_first);
-    kept.truncate(count);
-}
-
-/// Zeroes all but the fewest weights that make up `share` of the sum. Weights are from 0 to 1.
-///
-/// Sorting a vocabulary takes as long as a small model's step, so weights are summed in narrow classes, and only the
-/// class that holds the cut is sorted.
-fn keep_share(weights: &mut [f32], share: f32, border: &mut Vec<(f32, u32)>) {
-    let mut sums = [0.0; 2048];
-    let class = |weight: f32| (weight.to_bits() >> 19) as usize % 2048;
-    weights.iter().for_each(|&weight| sums[class(weight)] += f64::from(weight));
-    let mut missing = sums.iter().sum::<f64>() * f64::from(share);
-    let mut cut = sums.len() - 1;
-    while cut > 0 && (sums[cut] == 0.0 || sums[cut] < missing) {
-        (missing, cut) = (missing - sums[cut], cut - 1);
-    }
-    border.clear();
-    border.extend(weights.iter().copied().zip(0..).filter(|&(weight, _)| class(weight) == cut));
-    border.sort_unstable_by(likelier_first);
-    weights.iter_mut().for_each(|weight| *weight = if class(*weight) > cut { *weight } else { 0.0 });
-    for &(weight, index) in &*border {
-        weights[index as usize] = weight;
-        missing -= f64::from(weight);
-        if missing <= 0.0 {
-            break;
-        }
-    }
-}
-
-/// The index at which the running sum of the weights passes this share of their total.
-fn draw(weights: &[f32], share: f64) -> usize {
-    let eights = weights.as_chunks::<8>().0;
-    let sum = |eight: &[f32; 8]| f64::from(f32x8::from_array(*eight).reduce_add());
-    let mut left = share * eights.iter().map(sum).sum::<f64>();
-    let eight = first_past(eights.iter().map(sum), &mut left);
-    8 * eight + first_past(eights[eight].into_iter().map(f64::from), &mut left)
-}
-
-/// Takes weights from `left` until one exceeds it, and returns the index of that one, or else of the last that is not 0.
-fn first_past(weights: impl Iterator<Item = f64>, left: &mut f64) -> usize {
-    let mut last = 0;
-    for (index, weight) in weights.enumerate().filter(|&(_, weight)| weight > 0.0) {
-        if weight > *left {
-            return index;
-        }
-        (*left, last) = (*left - weight, index);
-    }
-    last
-}
-
-/// The logits of at least `floor`, with their indices.
-fn above(logits: &[f32], floor: f32) -> impl Iterator<Item = (f32, u32)> {
-    let runs = (0..).step_by(2 * WAYS).zip(logits.chunks(2 * WAYS));
-    let runs = runs.filter(move |(_, run)| run.iter().fold(false, |any, &logit| any | (logit >= floor)));
-    runs.flat_map(|(first, run)| run.iter().copied().zip(first..)).filter(move |&(logit, _)| logit >= floor)
-}
-
 /// A number in [0, 1), from two rounds of the SplitMix64 mixer. Changing this changes what every seed gives.
 fn uniform(seed: u64, position: usize) -> f64 {
     let mix = |x: u64| {
@@ -256,28 +129,6 @@ fn uniform(seed: u64, position: usize) -> f64 {
         x ^ x >> 31
     };
     (mix(mix(seed) ^ position as u64) >> 11) as f64 / (1u64 << 53) as f64
-}
-
-/// The largest logit, unless any is NaN or infinite.
-pub(super) fn largest_finite(logits: &[f32]) -> Option<f32> {
-    let (largest, is_finite) = scan(logits);
-    is_finite.then_some(largest)
-}
-
-/// The largest logit, or else `f32::MIN`, and whether all are finite.
-fn scan(logits: &[f32]) -> (f32, bool) {
-    let (mut largest, mut poison) = ([f32::MIN; WAYS], [0.0; WAYS]);
-    let mut visit = |run: &[f32]| {
-        for ((largest, poison), &logit) in largest.iter_mut().zip(&mut poison).zip(run) {
-            *largest = if logit > *largest { logit } else { *largest };
-            // Zero times a number is zero, and times anything else is NaN.
-            *poison += 0.0 * logit;
-        }
-    };
-    let (runs, tail) = logits.as_chunks::<WAYS>();
-    runs.iter().for_each(|run| visit(run));
-    visit(tail);
-    (largest.into_iter().fold(f32::MIN, f32::max), poison == [0.0; WAYS])
 }
 
 #[cfg(test)]
@@ -314,28 +165,6 @@ mod tests {
     }
 
     #[test]
-    fn top_p_keeps_what_sorting_would() {
-        // Many weights share a class, and some are equal.
-        let weights: Vec<f32> = (0..3000).map(|i| (-8.0 * (uniform(3, i % 2900) as f32)).exp()).collect();
-        let mut sorted: Vec<_> = weights.iter().copied().zip(0..).collect();
-        sorted.sort_by(likelier_first);
-        let total: f64 = weights.iter().copied().map(f64::from).sum();
-        for share in [0.0, 0.01, 0.5, 0.9, 0.999] {
-            let (mut expected, mut sum) = (vec![0.0; weights.len()], 0.0);
-            for &(weight, index) in &sorted {
-                expected[index as usize] = weight;
-                sum += f64::from(weight);
-                if sum >= total * f64::from(share) {
-                    break;
-                }
-            }
-            let mut found = weights.clone();
-            keep_share(&mut found, share, &mut Vec::new());
-            assert!(found == expected, "{share}");
-        }
-    }
-
-    #[test]
     fn extreme_settings_are_greedy() {
         for settings in [
             Sampling { temperature: 0.0, ..PLAIN },
@@ -367,15 +196,5 @@ mod tests {
         assert_eq!(greedy(Sampling { frequency_penalty: 1.0, ..PLAIN }, &[]), [0, 1, 0, 2, 1]);
         assert_eq!(greedy(Sampling { repeat_penalty: 2.0, repeat_window: 1, ..PLAIN }, &[]), [1, 0, 1, 0, 1]);
         assert_eq!(greedy(Sampling { repeat_penalty: 2.0, repeat_window: 0, ..PLAIN }, &[]), [0; 5]);
-    }
-
-    #[test]
-    fn logits_that_are_not_finite_are_found_anywhere() {
-        for (place, bad) in [(0, f32::NAN), (17, f32::INFINITY), (39, f32::NEG_INFINITY)] {
-            let mut logits = [-2.0; 40];
-            assert_eq!(largest_finite(&logits), Some(-2.0));
-            logits[place] = bad;
-            assert_eq!(largest_finite(&logits), None);
-        }
     }
 }

@@ -3,13 +3,11 @@
 use std::{path::Path, sync::Arc};
 
 use tokenmill_core::{Result, ensure, error};
+use tokenmill_cpu::logits::{self, log_probability, log_total};
 use tokenmill_models::read_optional_json;
 
 use super::languages::Language;
-use crate::{
-    Tokenizer,
-    engine::{log_probability, log_total},
-};
+use crate::Tokenizer;
 
 /// The samples from one timestamp to the next.
 const STEP: usize = 320;
@@ -165,9 +163,8 @@ impl Rules {
         if let Some(last) = ids.iter().rev().find_map(|id| id.checked_sub(first_timestamp)) {
             times[..last as usize + usize::from(!has_just_closed)].fill(BARRED);
         }
-        let largest = |logits: &[f32]| logits.iter().fold(BARRED, |top, &logit| top.max(logit));
-        let top = largest(times);
-        if top > BARRED && top + log_total(times, top) > largest(text) {
+        let top = logits::largest(times);
+        if top > BARRED && top + log_total(times, top) > logits::largest(text) {
             text.fill(BARRED);
         }
     }

@@ -15,6 +15,7 @@ mod inputs;
 mod journal;
 mod kernels;
 mod linear;
+pub mod logits;
 mod pack;
 mod pages;
 mod pool;

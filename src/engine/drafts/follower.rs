@@ -4,11 +4,11 @@
 use std::time::Instant;
 
 use tokenmill_core::{Limits, OpTime, Result, Runner};
+use tokenmill_cpu::logits::likeliest;
 
 use super::Costs;
 use crate::engine::{
     job::Job,
-    sampler::likeliest,
     scheduler::{LONG, Member, Scheduler, Sequence, Spare, Step},
 };
 

@@ -11,10 +11,10 @@ mod tally;
 use std::time::{Duration, Instant};
 
 use tokenmill_core::{Batch, Limits, Result, Runner};
+use tokenmill_cpu::logits::likeliest;
 
 use super::{
     job::Job,
-    sampler::likeliest,
     scheduler::{Member, Scheduler, Step},
 };
 use costs::Costs;

@@ -1,0 +1,221 @@
+//! The passes over a row of logits, which is as long as a vocabulary. An argument `largest` is the largest of them.
+
+use std::cmp::Ordering;
+
+use wide::f32x8;
+
+/// Scans keep this many running values, which lets the compiler use vectors.
+const WAYS: usize = 16;
+
+/// How a distribution is sharpened and cut, in this order. A temperature of 0 is greedy, and a `top_k` of 0 is no limit.
+#[derive(Clone, Copy)]
+#[allow(missing_docs)]
+pub struct Truncation {
+    pub temperature: f32,
+    pub top_k: usize,
+    pub top_p: f32,
+    pub min_p: f32,
+}
+
+/// What [`choose`] reuses from call to call.
+#[derive(Default)]
+pub struct Scratch {
+    /// The logits that top-k keeps, with their tokens.
+    kept: Vec<(f32, u32)>,
+    /// The weight of each of those, or of every token, padded with zeros to a multiple of eight.
+    weights: Vec<f32>,
+    /// The weights near the cut of top-p, with their indices.
+    border: Vec<(f32, u32)>,
+}
+
+/// The token at which the probabilities that are left add up to `share`, from 0 to 1.
+pub fn choose(cut: Truncation, logits: &[f32], largest: f32, share: f64, scratch: &mut Scratch) -> u32 {
+    let Truncation { temperature, top_k, top_p, min_p } = cut;
+    if temperature == 0.0 || top_k == 1 {
+        return first_at(logits, largest);
+    }
+    let Scratch { kept, weights, border } = scratch;
+    kept.clear();
+    weights.clear();
+    if (1..logits.len()).contains(&top_k) {
+        keep_largest(logits, top_k, kept);
+        weights.extend(kept.iter().map(|&(logit, _)| logit));
+    } else {
+        weights.extend_from_slice(logits);
+    }
+    weights.resize(weights.len().next_multiple_of(8), f32::NEG_INFINITY);
+    for eight in weights.as_chunks_mut().0 {
+        let exponents = (f32x8::from_array(*eight) - largest) / temperature;
+        // A token further down has less than 10⁻¹³ of the best one's weight, and a million of them round to nothing.
+        let floor = f32x8::splat(-30.0);
+        *eight = (exponents.fast_max(floor).exp().fast_min(f32x8::ONE) & exponents.simd_ge(floor)).to_array();
+    }
+    if top_p < 1.0 {
+        keep_share(weights, top_p, border);
+    }
+    if min_p > 0.0 {
+        weights.iter_mut().for_each(|weight| *weight = if *weight >= min_p { *weight } else { 0.0 });
+    }
+    let drawn = draw(weights, share);
+    kept.get(drawn).map_or(drawn as u32, |&(_, id)| id)
+}
+
+/// The token that greedy decoding would pick. Broken logits give any.
+pub fn likeliest(logits: &[f32]) -> u32 {
+    first_at(logits, largest(logits))
+}
+
+fn first_at(logits: &[f32], largest: f32) -> u32 {
+    above(logits, largest).next().map_or(0, |(_, id)| id)
+}
+
+fn likelier_first(a: &(f32, u32), b: &(f32, u32)) -> Ordering {
+    b.0.total_cmp(&a.0).then(a.1.cmp(&b.1))
+}
+
+/// Finds the `count` largest logits, in order.
+pub fn keep_largest(logits: &[f32], count: usize, kept: &mut Vec<(f32, u32)>) {
+    // Each time the list is cut back, its last member raises the bar for the rest.
+    let mut floor = f32::MIN;
+    for (first, run) in (0..).step_by(1024).zip(logits.chunks(1024)) {
+        kept.extend(above(run, floor).map(|(logit, id)| (logit, first + id)));
+        if kept.len() >= 2 * count {
+            floor = kept.select_nth_unstable_by(count - 1, likelier_first).1.0;
+            kept.truncate(count);
+        }
+    }
+    kept.sort_unstable_by(likelier_first);
+    kept.truncate(count);
+}
+
+/// Zeroes all but the fewest weights that make up `share` of the sum. Weights are from 0 to 1.
+///
+/// Sorting a vocabulary takes as long as a small model's step, so weights are summed in narrow classes, and only the
+/// class that holds the cut is sorted.
+fn keep_share(weights: &mut [f32], share: f32, border: &mut Vec<(f32, u32)>) {
+    let mut sums = [0.0; 2048];
+    let class = |weight: f32| (weight.to_bits() >> 19) as usize % 2048;
+    weights.iter().for_each(|&weight| sums[class(weight)] += f64::from(weight));
+    let mut missing = sums.iter().sum::<f64>() * f64::from(share);
+    let mut cut = sums.len() - 1;
+    while cut > 0 && (sums[cut] == 0.0 || sums[cut] < missing) {
+        (missing, cut) = (missing - sums[cut], cut - 1);
+    }
+    border.clear();
+    border.extend(weights.iter().copied().zip(0..).filter(|&(weight, _)| class(weight) == cut));
+    border.sort_unstable_by(likelier_first);
+    weights.iter_mut().for_each(|weight| *weight = if class(*weight) > cut { *weight } else { 0.0 });
+    for &(weight, index) in &*border {
+        weights[index as usize] = weight;
+        missing -= f64::from(weight);
+        if missing <= 0.0 {
+            break;
+        }
+    }
+}
+
+/// The index at which the running sum of the weights passes this share of their total.
+fn draw(weights: &[f32], share: f64) -> usize {
+    let eights = weights.as_chunks::<8>().0;
+    let sum = |eight: &[f32; 8]| f64::from(f32x8::from_array(*eight).reduce_add());
+    let mut left = share * eights.iter().map(sum).sum::<f64>();
+    let eight = first_past(eights.iter().map(sum), &mut left);
+    8 * eight + first_past(eights[eight].into_iter().map(f64::from), &mut left)
+}
+
+/// Takes weights from `left` until one exceeds it, and returns the index of that one, or else of the last that is not 0.
+fn first_past(weights: impl Iterator<Item = f64>, left: &mut f64) -> usize {
+    let mut last = 0;
+    for (index, weight) in weights.enumerate().filter(|&(_, weight)| weight > 0.0) {
+        if weight > *left {
+            return index;
+        }
+        (*left, last) = (*left - weight, index);
+    }
+    last
+}
+
+/// The logits of at least `floor`, with their indices.
+fn above(logits: &[f32], floor: f32) -> impl Iterator<Item = (f32, u32)> {
+    let runs = (0..).step_by(2 * WAYS).zip(logits.chunks(2 * WAYS));
+    let runs = runs.filter(move |(_, run)| run.iter().fold(false, |any, &logit| any | (logit >= floor)));
+    runs.flat_map(|(first, run)| run.iter().copied().zip(first..)).filter(move |&(logit, _)| logit >= floor)
+}
+
+/// The largest logit, or else `f32::MIN`.
+pub fn largest(logits: &[f32]) -> f32 {
+    scan(logits).0
+}
+
+/// The largest logit, unless any is NaN or infinite.
+pub fn largest_finite(logits: &[f32]) -> Option<f32> {
+    let (largest, is_finite) = scan(logits);
+    is_finite.then_some(largest)
+}
+
+/// The largest logit, or else `f32::MIN`, and whether all are finite.
+fn scan(logits: &[f32]) -> (f32, bool) {
+    let (mut largest, mut poison) = ([f32::MIN; WAYS], [0.0; WAYS]);
+    let mut visit = |run: &[f32]| {
+        for ((largest, poison), &logit) in largest.iter_mut().zip(&mut poison).zip(run) {
+            *largest = if logit > *largest { logit } else { *largest };
+            // Zero times a number is zero, and times anything else is NaN.
+            *poison += 0.0 * logit;
+        }
+    };
+    let (runs, tail) = logits.as_chunks::<WAYS>();
+    runs.iter().for_each(|run| visit(run));
+    visit(tail);
+    (largest.into_iter().fold(f32::MIN, f32::max), poison == [0.0; WAYS])
+}
+
+/// The logarithm of the sum of `exp(logit - largest)`.
+pub fn log_total(logits: &[f32], largest: f32) -> f32 {
+    let (whole, tail) = logits.as_chunks::<8>();
+    let power = |&logits: &[f32; 8]| (f32x8::from(logits) - largest).max(f32x8::splat(-80.0)).exp();
+    let sums = whole.chunks(32).map(|run| run.iter().map(power).fold(f32x8::ZERO, |a, b| a + b).reduce_add());
+    sums.chain(tail.iter().map(|logit| (logit - largest).exp())).map(f64::from).sum::<f64>().ln() as f32
+}
+
+/// The logarithm of the probability of token `id`.
+pub fn log_probability(logits: &[f32], largest: f32, id: u32) -> f32 {
+    logits[id as usize] - largest - log_total(logits, largest)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn top_p_keeps_what_sorting_would() {
+        // Many weights share a class, and some are equal.
+        let weights: Vec<f32> =
+            (0..3000).map(|i| (-8.0 * (f64::from(i % 2900) * 0.618_034).fract() as f32).exp()).collect();
+        let mut sorted: Vec<_> = weights.iter().copied().zip(0..).collect();
+        sorted.sort_by(likelier_first);
+        let total: f64 = weights.iter().copied().map(f64::from).sum();
+        for share in [0.0, 0.01, 0.5, 0.9, 0.999] {
+            let (mut expected, mut sum) = (vec![0.0; weights.len()], 0.0);
+            for &(weight, index) in &sorted {
+                expected[index as usize] = weight;
+                sum += f64::from(weight);
+                if sum >= total * f64::from(share) {
+                    break;
+                }
+            }
+            let mut found = weights.clone();
+            keep_share(&mut found, share, &mut Vec::new());
+            assert!(found == expected, "{share}");
+        }
+    }
+
+    #[test]
+    fn logits_that_are_not_finite_are_found_anywhere() {
+        for (place, bad) in [(0, f32::NAN), (17, f32::INFINITY), (39, f32::NEG_INFINITY)] {
+            let mut logits = [-2.0; 40];
+            assert_eq!(largest_finite(&logits), Some(-2.0));
+            logits[place] = bad;
+            assert_eq!(largest_finite(&logits), None);
+        }
+    }
+}
