@@ -4,6 +4,8 @@
 
 mod algebra;
 
+use std::collections::HashMap;
+
 use half::{bf16, f16};
 use proptest::{
     prelude::*,
@@ -17,13 +19,13 @@ use tokenmill_cpu::CpuDevice;
 use tokenmill_testing::*;
 
 /// The scalar device, rounding inputs as the documentation says that a path does.
-fn reference_for(device: &CpuDevice) -> ReferenceDevice {
-    let round = if device.kernels() == "avx2" {
+fn reference_for((is_avx2, rounds_to_bf16): (bool, bool)) -> ReferenceDevice {
+    let round = if is_avx2 {
         |op: &Op, weight: &Weight, input: &mut [f32]| {
             let is_wide = |map: &&Affine| [DType::Q8_0, DType::IQ4_NL, DType::IQ4_XS].contains(&map.weight.dtype());
             round_to_bytes(weight, input, op.maps().iter().any(is_wide));
         }
-    } else if device.rounds_to_bf16() {
+    } else if rounds_to_bf16 {
         |_: &Op, weight: &Weight, input: &mut [f32]| match weight.dtype() {
             DType::BF16 => input.iter_mut().for_each(|x| *x = bf16::from_f32(*x).to_f32()),
             _ => round_to_bytes(weight, input, false),
@@ -49,9 +51,12 @@ fn assert_matches_reference(plan: &Plan, tokens: &[u32], what: &str) {
 }
 
 fn assert_within(share: f32, plan: &Plan, tokens: &[u32], what: &str) {
+    // The scalar device is slow, and most paths round alike.
+    let mut by_rounding = HashMap::new();
     for device in devices(2) {
-        let expected = run(&reference_for(&device), plan, tokens);
-        assert_close(share, &run(&device, plan, tokens), &expected, &format!("{what} on {}", device.kernels()));
+        let rounding = (device.kernels() == "avx2", device.rounds_to_bf16());
+        let expected = by_rounding.entry(rounding).or_insert_with(|| run(&reference_for(rounding), plan, tokens));
+        assert_close(share, &run(&device, plan, tokens), expected, &format!("{what} on {}", device.kernels()));
     }
 }
 
