@@ -33,6 +33,11 @@ pub fn fix_draft_length(options: &mut LoadOptions, length: Option<usize>) {
     options.draft_length = length;
 }
 
+/// Fills every step, and no longer keeps the gaps between a reply's tokens short.
+pub fn favour_throughput(options: &mut LoadOptions) {
+    options.is_unwatched = true;
+}
+
 /// As [`ModelInfo::read`], and far quicker, but without what the tokenizer or a memory budget would add.
 pub fn outline(model: &Path, options: &LoadOptions) -> Result<ModelInfo> {
     Ok(ModelInfo::of_network(&Found::open(model, options)?))

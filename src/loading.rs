@@ -18,7 +18,7 @@ const CACHE_DIR_BYTES: u64 = 10 << 30;
 
 pub(crate) fn load(found: Found, options: &LoadOptions) -> Result<(ModelInfo, Tokenizer, Engine)> {
     let (mut info, read) = (ModelInfo::of_network(&found), || Tokenizer::from_files(&found.files, options));
-    let unpaged = |runner| Engine::start(runner, Spare { pages: usize::MAX, seats: 0 }, None, None);
+    let unpaged = |runner| Engine::start(runner, Spare { pages: usize::MAX, seats: 0 }, options.pace(), None, None);
     let (tokenizer, engine) = match found.network {
         Network::Bundle(bundle) => together(read, || unpaged(bundle.load(found.context)?))?,
         Network::SpeechBundle(bundle) => together(read, || unpaged(bundle.load(found.context)?))?,
@@ -129,5 +129,5 @@ fn start(
         DiskCache::open(folder, size, &model.plan, &kernels, &mut *runner, is_frugal)
     });
     let drafting = drafter.map(|drafter| Drafting::new(drafter, options.draft_length));
-    Engine::start(runner, parts[0].0.spare, disk.transpose()?, drafting)
+    Engine::start(runner, parts[0].0.spare, options.pace(), disk.transpose()?, drafting)
 }

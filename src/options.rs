@@ -5,7 +5,7 @@ use std::{fmt, path::PathBuf, sync::Arc};
 use tokenmill_core::{Plan, Result, ensure};
 use tokenmill_cpu::CpuDevice;
 
-use crate::{CoreMlPrefill, CoreMlUnits, Quant};
+use crate::{CoreMlPrefill, CoreMlUnits, Quant, engine::Pace};
 
 /// The hub name of a small model that answers well enough to try things with.
 pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
@@ -147,12 +147,17 @@ pub struct LoadOptions {
     #[cfg_attr(not(feature = "gpu"), allow(dead_code))]
     pub(crate) times_gpu_ops: bool,
     pub(crate) draft_length: Option<usize>,
+    pub(crate) is_unwatched: bool,
 }
 
 impl LoadOptions {
     /// Sets a function to call, often, while files download.
     pub fn on_download(&mut self, callback: impl Fn(DownloadProgress<'_>) + Send + Sync + 'static) {
         self.progress = Progress(Some(Arc::new(callback)));
+    }
+
+    pub(crate) fn pace(&self) -> Pace {
+        if self.is_unwatched { Pace::UNLIMITED } else { Pace::CAUTIOUS }
     }
 
     pub(crate) fn parallel(&self) -> usize {

@@ -33,6 +33,7 @@ pub use handle::Canceller;
 pub(crate) use handle::{Event, Handle};
 pub(crate) use job::{Request, Task};
 pub(crate) use listening::{Clip, Heard, Listening};
+pub(crate) use pace::Pace;
 pub(crate) use sampler::{Sampler, Sampling};
 pub(crate) use scheduler::Spare;
 pub(crate) use seats::seats_for;
@@ -81,11 +82,12 @@ impl Engine {
     pub fn start(
         runner: Box<dyn Runner>,
         spare: Spare,
+        pace: Pace,
         disk: Option<DiskCache>,
         drafting: Option<Drafting>,
     ) -> Result<Self> {
         let (commands, inbox) = mpsc::channel();
-        let mut scheduler = Scheduler::new(*runner.limits(), spare);
+        let mut scheduler = Scheduler::new(*runner.limits(), spare, pace);
         scheduler.pause_every = disk.as_ref().map(|_| disk::SLOT_PAGES * PAGE_SIZE);
         let (activity, disk_failure) =
             (Arc::new(Mutex::new(scheduler.activity())), disk.as_ref().map(DiskCache::failure));

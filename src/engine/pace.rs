@@ -17,7 +17,7 @@ const DOUBLING_DEPTH: f64 = 2048.0;
 
 /// The work that fits the target, in rows at position 0.
 #[derive(Clone, Copy)]
-pub(super) struct Pace(f64);
+pub(crate) struct Pace(f64);
 
 fn cost(position: usize) -> f64 {
     1.0 + position as f64 / DOUBLING_DEPTH
@@ -31,12 +31,12 @@ impl Pace {
     /// Before anything has been timed.
     pub const CAUTIOUS: Self = Self(2.0 * FEWEST_ROWS as f64);
 
-    #[cfg(test)]
+    /// For work that nobody watches, since full steps read the weights fewer times. It learns nothing.
     pub const UNLIMITED: Self = Self(f64::INFINITY);
 
     /// Learns from a step that read some of a prompt.
     pub fn observe(&mut self, batch: &Batch, time: Duration) {
-        if batch.tokens().len() >= batch.spans().len() + FEWEST_ROWS / 2 {
+        if self.0.is_finite() && batch.tokens().len() >= batch.spans().len() + FEWEST_ROWS / 2 {
             self.0 = work(batch) * TARGET.div_duration_f64(time.max(Duration::from_micros(1)));
         }
     }

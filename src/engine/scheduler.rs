@@ -168,9 +168,9 @@ pub(super) struct Scheduler<J> {
 }
 
 impl<J> Scheduler<J> {
-    pub fn new(limits: Limits, spare: Spare) -> Self {
+    pub fn new(limits: Limits, spare: Spare, pace: Pace) -> Self {
         let (pool, seats) = (PagePool::new(limits.pages, spare.pages), Seats::new(limits, spare.seats));
-        Self { limits, pool, seats, pace: Pace::CAUTIOUS, pause_every: None, sequences: Vec::new() }
+        Self { limits, pool, seats, pace, pause_every: None, sequences: Vec::new() }
     }
 
     pub fn add(&mut self, sequence: Sequence<J>) {

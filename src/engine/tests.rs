@@ -179,8 +179,7 @@ struct Rig {
 
 impl Rig {
     fn new(limits: Limits, idle_pages: usize) -> Self {
-        let mut scheduler = Scheduler::new(limits, Spare { pages: idle_pages, seats: 0 });
-        scheduler.pace = pace::Pace::UNLIMITED;
+        let scheduler = Scheduler::new(limits, Spare { pages: idle_pages, seats: 0 }, Pace::UNLIMITED);
         Self { scheduler, runner: Scripted::new(limits), outputs: Vec::new() }
     }
 
@@ -256,6 +255,7 @@ fn a_short_prompt_shares_steps_with_a_long_one() {
 #[test]
 fn prompts_are_read_in_smaller_chunks_while_others_decode() {
     let mut rig = Rig::new(Limits { rows: 256, ..LIMITS }, 0);
+    rig.scheduler.pace = Pace::CAUTIOUS;
     rig.add(&prompt(0, 100), 3, true);
     let mut timed = Batch::default();
     timed.push(0, &[0; 200], &[], 0);
@@ -265,6 +265,18 @@ fn prompts_are_read_in_smaller_chunks_while_others_decode() {
     assert_eq!(rig.step(), [(100, 1), (0, 48)]);
     rig.scheduler.pace.observe(&timed, 999 * pace::TARGET);
     assert_eq!([rig.step(), rig.step()], [vec![(101, 1), (48, 16)], vec![(64, 256)]]);
+}
+
+#[test]
+fn work_that_nobody_watches_fills_its_steps_however_long_they_take() {
+    let mut rig = Rig::new(Limits { rows: 256, ..LIMITS }, 0);
+    rig.add(&prompt(0, 100), 3, true);
+    assert_eq!(rig.step(), [(0, 100)]);
+    let mut timed = Batch::default();
+    timed.push(0, &[0; 200], &[], 0);
+    rig.scheduler.pace.observe(&timed, 999 * pace::TARGET);
+    rig.add(&prompt(1, 400), 1, true);
+    assert_eq!(rig.step(), [(100, 1), (0, 255)]);
 }
 
 #[test]
@@ -433,7 +445,9 @@ impl Fixture {
         let tokenizer = Tokenizer::load(folder, &LoadOptions::default()).unwrap();
         Self {
             log: runner.log.clone(),
-            engine: Arc::new(Engine::start(Box::new(runner), Spare::default(), None, drafting).unwrap()),
+            engine: Arc::new(
+                Engine::start(Box::new(runner), Spare::default(), Pace::CAUTIOUS, None, drafting).unwrap(),
+            ),
             tokenizer,
         }
     }

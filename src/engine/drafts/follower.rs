@@ -8,6 +8,7 @@ use tokenmill_cpu::logits::likeliest;
 
 use super::Costs;
 use crate::engine::{
+    Pace,
     job::Job,
     scheduler::{LONG, Member, Scheduler, Sequence, Spare, Step},
 };
@@ -25,7 +26,8 @@ impl Follower {
     /// `vocabulary` is the larger model's.
     pub fn new(runner: Box<dyn Runner>, spare: Spare, vocabulary: usize) -> Self {
         let limits = *runner.limits();
-        let (scheduler, shared_ids) = (Scheduler::new(limits, spare), vocabulary.min(limits.vocabulary));
+        let (scheduler, shared_ids) =
+            (Scheduler::new(limits, spare, Pace::CAUTIOUS), vocabulary.min(limits.vocabulary));
         Self { runner, scheduler, step: Step::default(), shared_ids }
     }
 

@@ -79,7 +79,8 @@ pub struct Lineup {
 
 impl Lineup {
     pub fn load(args: &Args, names: Vec<String>, demand: &Demand) -> Outcome<Self> {
-        let options = args.models.options(args.parallel);
+        let mut options = args.models.options(args.parallel);
+        internal::favour_throughput(&mut options);
         let size_cache = |model: &Path, options: &mut LoadOptions| {
             if options.cache_memory.is_none() {
                 options.cache_memory = Some(demand.cache_memory(model, options, args.parallel)?);
