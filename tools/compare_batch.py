@@ -2,9 +2,8 @@
 """Measure `tokenmill batch`. Its times are of the whole process, load included. It needs Linux.
 
 speed    the same requests as a batch, and from 8 clients of a server that is already loaded, in turns
+cost     the CPU time of the same two, at once and on one core, where a machine whose speed varies slows both alike
 growth   the time and the peak memory for --lines lines and for ten times as many, in turns
-
-On a busy machine, go by the CPU time with --threads 1. With more threads it includes their waiting.
 """
 
 import argparse
@@ -80,6 +79,18 @@ def speed(args: argparse.Namespace) -> None:
     print(f"the server takes {summary(pairs)}")
 
 
+def cost(args: argparse.Namespace) -> None:
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    args.threads = 1
+    ratios = []
+    for _ in range(args.rounds):
+        with ThreadPoolExecutor() as pool:
+            batch, server = (spent.cpu_seconds for spent in pool.map(lambda way: way(args.lines, args), (as_batch, as_clients)))
+        ratios.append(server / batch)
+        print(f"batch {batch:.1f} s of CPU, server {server:.1f}", flush=True)
+    print(f"the server takes {statistics.median(ratios):.2f} times the CPU time, by the median")
+
+
 def growth(args: argparse.Namespace) -> None:
     pairs = []
     for _ in range(args.rounds):
@@ -90,7 +101,7 @@ def growth(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    tests = {test.__name__: test for test in (speed, growth)}
+    tests = {test.__name__: test for test in (speed, cost, growth)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("test", choices=tests)
     parser.add_argument("tokenmill")
