@@ -304,7 +304,8 @@ fn meta_that_disagrees_with_the_graph_is_refused_with_both_values() {
 fn damaged_and_foreign_parts_are_refused_with_the_file() {
     let halve = |bytes: &mut Vec<u8>| bytes.truncate(bytes.len() / 2);
     let chunked = || Copy::of_bundle("chunked");
-    let (weights, graph) = (format!("{CHUNK}/{WEIGHTS}"), format!("{CHUNK}/Data/com.apple.CoreML/model.mlmodel"));
+    let in_chunk = |file: &str| format!("{CHUNK}{}{file}", std::path::MAIN_SEPARATOR);
+    let (weights, graph) = (in_chunk(WEIGHTS), in_chunk("Data/com.apple.CoreML/model.mlmodel"));
     assert_refused(chunked().edit(&weights, halve).load_bundle(), &[&weights, "truncated"]);
     assert_refused(chunked().edit(&weights, |bytes| bytes[64] ^= 1).load_bundle(), &[&weights, "no record"]);
     assert_refused(
@@ -317,7 +318,7 @@ fn damaged_and_foreign_parts_are_refused_with_the_file() {
         chunked().edit(&graph, |bytes| *bytes = vec![8, 4, 0xa2, 0x1f, 0]).load_bundle(),
         &[CHUNK, "not an ML Program"],
     );
-    let manifest = format!("{CHUNK}/Manifest.json");
+    let manifest = in_chunk("Manifest.json");
     assert_refused(
         chunked().replace(&manifest, "com.apple.CoreML/model", "../../model").load_bundle(),
         &[&manifest, "leaves the bundle"],

@@ -61,7 +61,12 @@ pub fn symlink(target: &Path, link: &Path) -> io::Result<()> {
     #[cfg(unix)]
     return std::os::unix::fs::symlink(target, link);
     #[cfg(windows)]
-    return std::os::windows::fs::symlink_file(target, link);
+    {
+        // A link keeps its target as it was given, and only backslashes separate names there.
+        std::os::windows::fs::symlink_file(target.components().collect::<std::path::PathBuf>(), link)?;
+        // Wine reports success and makes nothing.
+        link.metadata().map(drop)
+    }
 }
 
 /// Options to read and write a file that, if they create it, is only its owner's. On Windows its folder decides that.

@@ -4,6 +4,7 @@ use std::{
     collections::{HashMap, hash_map},
     fs::{self, File, TryLockError},
     io::{self, BufRead, BufReader, BufWriter, Read, Seek, SeekFrom, Write},
+    mem,
     path::{Path, PathBuf},
     thread,
     time::{Duration, Instant},
@@ -198,8 +199,13 @@ impl Kept {
         writer.into_inner()?.sync_data()?;
         // If files cannot be locked here, that has been said.
         let _ = copy.as_file().try_lock();
-        fs::rename(copy.path(), &target)?;
-        self.file = copy.into_file();
+        let (copy, place) = copy.into_parts();
+        let old = mem::replace(&mut self.file, copy);
+        // The old file stays locked until it is gone, except where an open file cannot be replaced, as on FAT under Windows.
+        fs::rename(&place, &target).or_else(|_| {
+            drop(old);
+            fs::rename(&place, &target)
+        })?;
         self.len = self.file.stream_position()?;
         Ok(())
     }
