@@ -4,11 +4,14 @@ import argparse
 import json
 import os
 import random
+import re
 import shlex
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -41,13 +44,26 @@ class Measured:
     peak_mib: float
 
 
+def follow_peak(pid: int | str, *, once: bool = False) -> int:
+    """The last peak in KiB that Linux shows for a process before it ends. Elsewhere it is 0."""
+    peak = 0
+    with suppress(OSError):
+        while found := re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text()):
+            peak = int(found[0])
+            if once:
+                break
+            time.sleep(0.05)
+    return peak
+
+
 def measure(*words: object) -> Measured:
     """As `run`, with what the process took. It needs a Unix."""
     command = [str(word) for word in words]
-    with tempfile.TemporaryFile() as log:
+    with tempfile.TemporaryFile() as log, ThreadPoolExecutor(1) as pool:
         started = time.perf_counter()
         with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log) as child:
             assert child.stdout
+            followed = pool.submit(follow_peak, child.pid)
             first, first_output_seconds = child.stdout.read(1), time.perf_counter() - started
             stdout = first + child.stdout.read()
             _, status, usage = os.wait4(child.pid, 0)
@@ -55,8 +71,9 @@ def measure(*words: object) -> Measured:
         if status:
             log.seek(0)
             sys.exit(f"{shlex.join(command)[:600]} failed: {log.read()[-600:].decode(errors='replace')}")
-    # macOS counts bytes, and Linux KiB.
-    peak_mib = usage.ru_maxrss / (1 << 20 if sys.platform == "darwin" else 1 << 10)
+    # A child starts with its parent's peak, which hides a smaller one. macOS counts bytes, and Linux KiB.
+    peak = usage.ru_maxrss if usage.ru_maxrss > follow_peak("self", once=True) else followed.result()
+    peak_mib = peak / (1 << 20 if sys.platform == "darwin" else 1 << 10)
     return Measured(stdout, first_output_seconds, seconds, usage.ru_utime + usage.ru_stime, peak_mib)
 
 
