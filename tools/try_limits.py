@@ -192,7 +192,24 @@ def audio() -> Iterator[Limit]:
         return hear(file(sound[:at] + n.to_bytes(4) + sound[at + 4 :]))
 
     def mp4_index(n: int) -> str:
-        return hear(file(b"\0\0\0\x10ftypM4A \0\0\0\0" + (n + 8).to_bytes(4) + b"moov", size=MIB))
+        """Nearly all of it is a hole, which lists chunks of one sample each. Their size is too large, which ends the reading."""
+
+        def box(name: bytes, body: bytes, hole: int = 0) -> bytes:
+            return (8 + len(body) + hole).to_bytes(4) + name + body
+
+        def words(name: bytes, *values: int, hole: int = 0) -> bytes:
+            return box(name, struct.pack(f">{len(values)}I", *values), hole)
+
+        def index(hole: int) -> bytes:
+            sound = box(b"stsd", (1).to_bytes(8) + words(b"sowt", 0, 0, 0, 0, 1 << 16 | 16, 0, 16_000 << 16))
+            sound += words(b"stts", 0, 0) + words(b"stsz", 0, 1 << 30, hole // 4) + words(b"stsc", 0, 1, 1, 1, 1)
+            tables = box(b"minf", box(b"stbl", sound + words(b"stco", 0, hole // 4, hole=hole), hole), hole)
+            media = words(b"hdlr", 0, 0, int.from_bytes(b"soun")) + words(b"mdhd", 0, 0, 0, 16_000) + tables
+            return box(b"trak", words(b"tkhd", 0, 0, 0, 1) + box(b"mdia", media, hole), hole)
+
+        hole = n - len(index(0))
+        start = box(b"ftyp", b"M4A \0\0\0\0") + box(b"moov", index(hole), hole)
+        return hear(file(start, size=len(start) + hole))
 
     def junk(n: int) -> str:
         sound = (samples / "vorbis.ogg").read_bytes()
@@ -203,7 +220,7 @@ def audio() -> Iterator[Limit]:
     yield Limit("audio rate, highest", 768_000, "error", lambda n: hear(wav(n)))
     yield Limit("audio rate, lowest", 1000, "error", lambda n: hear(wav(n)), -1)
     yield Limit("audio packet", 16 * MIB, "index", mp4_packet)
-    yield Limit("audio index", 256 * MIB, "damaged", mp4_index)
+    yield Limit("audio index", 256 * MIB, "over 256 MiB", mp4_index)
     yield Limit("audio damage", 4 * MIB, "error", junk)
     yield Limit("audio bad packets", 100, "too many", lambda n: webm([(0, quiet)] + [(20 * at + 20, b"\xfb\0") for at in range(n)]))
     yield Limit("audio gap", 600, "[0.0 s", lambda n: webm([(0, quiet), (1000 * n, quiet)]))

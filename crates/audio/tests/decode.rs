@@ -267,6 +267,19 @@ fn the_channels_of_pcm_in_mp4_are_limited() {
 }
 
 #[test]
+fn an_mp4_index_must_be_within_its_limit_and_place_every_packet() {
+    let index_of = |size: u32| decode(&[b"\0\0\0\x08mdat", &(8 + size).to_be_bytes()[..], b"moov"].concat()).1;
+    assert!(index_of(256 << 20).contains("truncated"));
+    assert!(index_of((256 << 20) + 1).contains("an index of over 256 MiB"));
+    // The last row says how many packets each chunk has.
+    let mut file = mov(1);
+    let at = file.len() - 5;
+    file[at] = 1;
+    let (samples, message) = decode(&file);
+    assert!(samples.is_empty() && message.contains("index is not valid"), "{message}");
+}
+
+#[test]
 fn what_is_not_audio_is_named() {
     for (bytes, expected) in [
         (vec![], "is empty"),

@@ -6,6 +6,7 @@ mod flac;
 mod matroska;
 mod mp4;
 mod mp4_boxes;
+mod mp4_chunks;
 mod mpeg;
 mod ogg;
 mod wav;

@@ -4,12 +4,13 @@ use std::collections::VecDeque;
 
 use super::{
     Container, Item, LOST, MAX_PACKET, Queue,
-    mp4_boxes::{BAD_INDEX, after_dates, all, find, setup},
+    mp4_boxes::{BAD_INDEX, after_dates, all, find, rows, setup},
+    mp4_chunks::{Chunks, Run},
 };
 use crate::{
     codec::Setup,
     fault::{Fault, Outcome},
-    input::{Input, be, field},
+    input::{Input, be},
 };
 
 const MAX_INDEX: u64 = 256 << 20;
@@ -29,6 +30,8 @@ pub(super) struct Mp4 {
     track: u64,
     /// Each track's number and default packet size, if there are fragments.
     defaults: Vec<(u64, u64)>,
+    chunks: Chunks,
+    /// The current chunk, or what is left of the current fragment.
     runs: VecDeque<Run>,
     /// The sizes of the packets in those runs that list them.
     sizes: VecDeque<u32>,
@@ -36,18 +39,6 @@ pub(super) struct Mp4 {
     spent: u64,
     end: Option<f64>,
     seconds: Option<f64>,
-}
-
-/// Packets that lie end to end.
-struct Run {
-    position: u64,
-    count: u64,
-    size: Option<u64>,
-}
-
-/// The rows of a table whose count is at `at`.
-fn rows(table: &[u8], at: usize, width: usize) -> Outcome<std::slice::ChunksExact<'_, u8>> {
-    Ok(field(table, at + 4, (be(table, at, 4)? as usize).saturating_mul(width))?.chunks_exact(width))
 }
 
 impl Mp4 {
@@ -60,6 +51,7 @@ impl Mp4 {
             frame: None,
             track: 0,
             defaults: Vec::new(),
+            chunks: Chunks::default(),
             runs: VecDeque::new(),
             sizes: VecDeque::new(),
             spent: 0,
@@ -111,7 +103,7 @@ impl Mp4 {
             self.cursor = start.saturating_add(size);
             if header[4..] == *name {
                 return if body > MAX_INDEX {
-                    Err(BAD_INDEX)
+                    Err(Fault::Unsupported(format!("an index of over {} MiB", MAX_INDEX >> 20)))
                 } else {
                     Ok(Some((start, self.input.take(body as usize)?)))
                 };
@@ -177,23 +169,13 @@ impl Mp4 {
 
     fn index(&mut self, stbl: &[u8]) -> Outcome<()> {
         let stsz = find(stbl, "stsz")?;
-        let (size, mut left) = (Some(be(stsz, 4, 4)?).filter(|&size| size > 0), be(stsz, 8, 4)?);
+        let size = Some(be(stsz, 4, 4)?).filter(|&size| size > 0);
         if size.is_none() {
             self.sizes = rows(stsz, 8, 4)?.map(|row| Ok(be(row, 0, 4)? as u32)).collect::<Outcome<_>>()?;
         }
-        let chunks = find(stbl, "stco").map_or_else(|_| rows(find(stbl, "co64")?, 4, 8), |stco| rows(stco, 4, 4))?;
-        let (mut changes, mut per_chunk) = (rows(find(stbl, "stsc")?, 4, 12)?.peekable(), 0);
-        for (number, chunk) in (1..).zip(chunks) {
-            while let Some(change) = changes.next_if(|row| be(row, 0, 4).is_ok_and(|first| first <= number)) {
-                per_chunk = be(change, 4, 4)?;
-            }
-            let count = per_chunk.min(left);
-            left -= count;
-            if count > 0 {
-                self.runs.push_back(Run { position: be(chunk, 0, chunk.len())?, count, size });
-            }
-        }
-        if left > 0 { Err(BAD_INDEX) } else { Ok(()) }
+        self.chunks = Chunks::new(stbl, be(stsz, 8, 4)?, size)?;
+        self.runs.extend(self.chunks.next());
+        Ok(())
     }
 
     fn fragment(&mut self, start: u64, moof: &[u8]) -> Outcome<()> {
@@ -268,6 +250,7 @@ impl Container for Mp4 {
         (run.position, run.count) = (run.position + size, run.count - count);
         if run.count == 0 {
             self.runs.pop_front();
+            self.runs.extend(self.chunks.next());
         }
         if self.runs.is_empty() && self.end.is_some() {
             queue.push_back(Item::End(self.end));

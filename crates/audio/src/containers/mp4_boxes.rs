@@ -34,6 +34,15 @@ pub(super) fn find<'a>(bytes: &'a [u8], path: &str) -> Outcome<&'a [u8]> {
     path.split('/').try_fold(bytes, |bytes, name| all(bytes, name).next()).ok_or(BAD_INDEX)
 }
 
+/// All the rows of a table whose count is at `at`.
+pub(super) fn table(body: &[u8], at: usize, width: usize) -> Outcome<&[u8]> {
+    field(body, at + 4, (be(body, at, 4)? as usize).saturating_mul(width))
+}
+
+pub(super) fn rows(body: &[u8], at: usize, width: usize) -> Outcome<std::slice::ChunksExact<'_, u8>> {
+    Ok(table(body, at, width)?.chunks_exact(width))
+}
+
 /// The field after the two dates in `mvhd`, `mdhd` or `tkhd`: a time scale, or the track's number.
 pub(super) fn after_dates(header: &[u8]) -> Outcome<u64> {
     be(header, if be(header, 0, 1)? == 1 { 20 } else { 12 }, 4)
