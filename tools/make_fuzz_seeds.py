@@ -14,7 +14,8 @@ from pathlib import Path
 
 from gguf import GGUFReader
 
-FIXTURES = Path(__file__).resolve().parent.parent / "tests/fixtures"
+ROOT = Path(__file__).resolve().parent.parent
+FIXTURES = ROOT / "tests/fixtures"
 OPS = FIXTURES / "coreml/ops"
 
 # The bytes that each of APR's tensor types takes for so many rows and columns.
@@ -118,10 +119,14 @@ def tool_calls() -> Iterator[bytes]:
         yield bytes([2 * index + 1, 40]) + reply.strip().encode()
 
 
+def audio() -> Iterator[bytes]:
+    yield from (path.read_bytes() for path in sorted((ROOT / "crates/audio/tests/fixtures").iterdir()))
+
+
 if __name__ == "__main__":
     if len(sys.argv) != 2 or sys.argv[1].startswith("-"):
         sys.exit(__doc__)
-    for seeds in [gguf, apr, mil_text, mil_proto, blob, disk_cache, tool_calls]:
+    for seeds in [gguf, apr, mil_text, mil_proto, blob, disk_cache, tool_calls, audio]:
         corpus = Path(sys.argv[1]) / seeds.__name__
         corpus.mkdir(parents=True, exist_ok=True)
         for count, seed in enumerate(seeds()):
