@@ -340,13 +340,14 @@ fn damaged_and_foreign_parts_are_refused_with_the_file() {
     assert_refused(copy.load_bundle(), &["02of02_rot", "missing"]);
 
     let monolithic = |old, new| Copy::of_bundle("monolithic").replace(GRAPH, old, new);
-    assert_refused(monolithic("@model_path/", "@model_path/../../").load_bundle(), &[GRAPH, "leaves the bundle"]);
+    let graph = GRAPH.replace('/', std::path::MAIN_SEPARATOR_STR);
+    assert_refused(monolithic("@model_path/", "@model_path/../../").load_bundle(), &[&graph, "leaves the bundle"]);
     assert_refused(
         monolithic("= silu(", "= swish(").replace(GRAPH, "= tile(", "= lstm(").load_bundle(),
         &["lstm, swish", "qwen_monolithic"],
     );
     assert_refused(monolithic("position_ids", "ages").load_bundle(), &["`ages`", "no earlier part"]);
-    assert_refused(Copy::of_bundle("monolithic").edit(GRAPH, halve).load_bundle(), &[GRAPH, "line"]);
+    assert_refused(Copy::of_bundle("monolithic").edit(GRAPH, halve).load_bundle(), &[&graph, "line"]);
 }
 
 #[test]
