@@ -10,7 +10,6 @@ memory      resident memory over 2,000 mixed requests, a third of them abandoned
 import argparse
 import itertools
 import random
-import re
 import tempfile
 import threading
 import time
@@ -20,7 +19,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from measuring import CLIENTS, COMPLETIONS, completion
+from measuring import CLIENTS, COMPLETIONS, completion, status_kib
 from served import Served, serving
 
 
@@ -123,7 +122,7 @@ def memory(ours: list[object], _: argparse.Namespace) -> None:
     with serving(*ours) as server, ThreadPoolExecutor(CLIENTS) as pool:
         for first in range(0, 2000, 200):
             list(pool.map(lambda number: mixed_request(server, number), range(first, first + 200)))
-            resident = int(re.findall(r"VmRSS:\s*(\d+)", Path(f"/proc/{server.pid}/status").read_text())[0])
+            resident = status_kib(server.pid, "VmRSS")
             print(f"after {first + 200} requests: {resident / 1024:.0f} MiB", flush=True)
 
 

@@ -44,14 +44,17 @@ class Measured:
     peak_mib: float
 
 
-def follow_peak(pid: int | str, *, once: bool = False) -> int:
+def status_kib(pid: int, name: str) -> int:
+    """A size that Linux shows for a running process, such as VmRSS."""
+    return int(re.findall(rf"{name}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0])
+
+
+def follow_peak(pid: int) -> int:
     """The last peak in KiB that Linux shows for a process before it ends. Elsewhere it is 0."""
     peak = 0
-    with suppress(OSError):
-        while found := re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text()):
-            peak = int(found[0])
-            if once:
-                break
+    with suppress(OSError, IndexError):
+        while True:
+            peak = status_kib(pid, "VmHWM")
             time.sleep(0.05)
     return peak
 
@@ -72,7 +75,8 @@ def measure(*words: object) -> Measured:
             log.seek(0)
             sys.exit(f"{shlex.join(command)[:600]} failed: {log.read()[-600:].decode(errors='replace')}")
     # A child starts with its parent's peak, which hides a smaller one. macOS counts bytes, and Linux KiB.
-    peak = usage.ru_maxrss if usage.ru_maxrss > follow_peak("self", once=True) else followed.result()
+    is_hidden = sys.platform == "linux" and usage.ru_maxrss <= status_kib(os.getpid(), "VmHWM")
+    peak = followed.result() if is_hidden else usage.ru_maxrss
     peak_mib = peak / (1 << 20 if sys.platform == "darwin" else 1 << 10)
     return Measured(stdout, first_output_seconds, seconds, usage.ru_utime + usage.ru_stime, peak_mib)
 
