@@ -1,5 +1,7 @@
-//! Random weights and small plans, with which the devices are tested against the scalar one.
+//! Random weights and small plans, with which the devices are tested against the scalar one, and a scripted model.
 #![allow(missing_docs)]
+
+mod scripted;
 
 use half::{bf16, f16};
 use proptest::{
@@ -10,6 +12,8 @@ use tokenmill_core::{
     Activation, Affine, Batch, Cache, Chain, DType, Device, Expert, Limits, Mixture, Op, Plan, Projection, Recurrence,
     Rotation, Rows, Runner, Seat, Sight, Stage, Value, Weight,
 };
+
+pub use scripted::ScriptedModel;
 
 pub const VOCABULARY: usize = 40;
 pub const LIMITS: Limits = Limits {
