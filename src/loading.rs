@@ -2,13 +2,13 @@
 
 use std::{panic::resume_unwind, thread};
 
-use tokenmill_core::{Chain, Device, Result, Runner};
+use tokenmill_core::{Chain, Device, MappedFile, Result, Weight};
 use tokenmill_models::Architecture;
 
 use crate::{
     LoadOptions, ModelInfo, Tokenizer,
     drafts::Drafts,
-    engine::{DiskCache, Drafter, Drafting, Engine, Follower, Spare},
+    engine::{DiskCache, Drafter, Drafting, Engine, Follower, Spare, WatchedRunner},
     found::{Found, Network},
     gpu::Offload,
     memory::{Budget, Layout, Part, beside_gpu},
@@ -18,10 +18,19 @@ const CACHE_DIR_BYTES: u64 = 10 << 30;
 
 pub(crate) fn load(found: Found, options: &LoadOptions) -> Result<(ModelInfo, Tokenizer, Engine)> {
     let (mut info, read) = (ModelInfo::of_network(&found), || Tokenizer::from_files(&found.files, options));
-    let unpaged = |runner| Engine::start(runner, Spare { pages: usize::MAX, seats: 0 }, options.pace(), None, None);
+    let unpaged = |runner, files| {
+        let spare = Spare { pages: usize::MAX, seats: 0 };
+        Engine::start(WatchedRunner::around(runner, files), spare, options.pace(), None, None)
+    };
     let (tokenizer, engine) = match found.network {
-        Network::Bundle(bundle) => together(read, || unpaged(bundle.load(found.context)?))?,
-        Network::SpeechBundle(bundle) => together(read, || unpaged(bundle.load(found.context)?))?,
+        Network::Bundle(bundle) => {
+            let files = bundle.files();
+            together(read, || unpaged(bundle.load(found.context)?, files))?
+        }
+        Network::SpeechBundle(bundle) => {
+            let files = bundle.files();
+            together(read, || unpaged(bundle.load(found.context)?, files))?
+        }
         Network::Plan(ref model) => match (&found.offload, Budget::of(&found, options)) {
             (Some(offload), _) => {
                 together(|| found.tokenizer(options), || start_on_gpu(model, &found, offload, options, &mut info))?
@@ -112,14 +121,16 @@ fn start(
 ) -> Result<Engine> {
     let Compiled { chain, parts, kernels } = compiled;
     let encoder = model.audio.as_ref().map(|audio| audio.compile([parts[1].1, parts[2].1])).transpose()?;
-    let mut runner: Box<dyn Runner> = Box::new(chain.with_encoder(encoder));
+    let mut runner = WatchedRunner::around(Box::new(chain.with_encoder(encoder)), files_of(model));
     let drafter = match drafts {
         Drafts::None => None,
         Drafts::Ngrams => Some(Drafter::Ngrams),
         Drafts::Head => model.plan.draft_head.as_ref().map(|head| Drafter::Head { moves: head.moves }),
         Drafts::Model(_) => {
             let (&Part { plan, limits, spare, .. }, device) = parts[1];
-            let follower = Follower::new(Box::new(Chain::on(device, plan, limits)?), spare, model.sizes.vocabulary);
+            let files = drafts.architecture().into_iter().flat_map(files_of);
+            let runner = WatchedRunner::around(Box::new(Chain::on(device, plan, limits)?), files);
+            let follower = Follower::new(runner, spare, model.sizes.vocabulary);
             Some(Drafter::Model(Box::new(follower)))
         }
     };
@@ -130,4 +141,10 @@ fn start(
     });
     let drafting = drafter.map(|drafter| Drafting::new(drafter, options.draft_length));
     Engine::start(runner, parts[0].0.spare, options.pace(), disk.transpose()?, drafting)
+}
+
+/// The file of each of a model's weights.
+fn files_of(model: &Architecture) -> impl Iterator<Item = MappedFile> {
+    let encoder = model.audio.iter().flat_map(|audio| [&audio.stem, &audio.layers]);
+    encoder.chain([&model.plan]).flat_map(|plan| plan.weights()).filter_map(Weight::file)
 }

@@ -11,7 +11,7 @@ use tokenmill_models::{Pooling, SamplingDefaults};
 
 use crate::{
     Chat, Conversation, Device, ErrorKind, LoadOptions, ModelInfo, Prompt, Settings, Stream, Tokenizer, ToolChoice,
-    engine::{Engine, Generation, Request, Sampler, Task},
+    engine::{CacheScope, Engine, Generation, Request, Sampler, Task},
     found::{Found, Network},
     grammar::{Grammars, Shape},
     internal::for_settings,
@@ -19,9 +19,6 @@ use crate::{
     speech::Speech,
     text::{Detokenizer, Opening, Prepared},
 };
-
-/// An empty thought at the end of a prompt has no more tokens than this.
-const THOUGHT_TOKENS: usize = 16;
 
 /// A model that is ready to run. Clones are cheap, and share the weights, the cache and one batch.
 #[derive(Clone)]
@@ -31,6 +28,7 @@ pub struct Model {
     info: Arc<ModelInfo>,
     /// Only the ids below this are sampled. A bundle's head may be padded past its tokenizer.
     sampled_ids: usize,
+    has_private_prompts: bool,
     pub(crate) pooling: Option<Arc<Pooling>>,
     pub(crate) speech: Option<Arc<Speech>>,
     grammars: Arc<OnceLock<Result<Grammars>>>,
@@ -39,7 +37,8 @@ pub struct Model {
 impl Model {
     /// Loads a GGUF or APR file, a Hugging Face folder, an ANEMLL bundle, or a hub name of the form `owner/name[:QUANT]`.
     ///
-    /// A hub name is downloaded if it is not in the cache. The files must not be changed while the model is in use.
+    /// A hub name is downloaded if it is not in the cache. If a file of weights is overwritten while the model is in
+    /// use, every request from then on fails. Renaming a new file over it is safe.
     pub fn load(model: impl AsRef<Path>) -> Result<Self> {
         Self::load_with(model, &LoadOptions::default())
     }
@@ -67,7 +66,17 @@ impl Model {
         let (info, engine) = (Arc::new(info), Arc::new(engine));
         let sampled_ids =
             if is_bundle && info.gives_logits { tokenizer.used_ids(info.vocabulary) } else { info.vocabulary };
-        Ok(Self { engine, tokenizer, info, sampled_ids, pooling, speech, grammars: Arc::default() })
+        let has_private_prompts = options.has_private_prompts;
+        Ok(Self {
+            engine,
+            tokenizer,
+            info,
+            sampled_ids,
+            has_private_prompts,
+            pooling,
+            speech,
+            grammars: Arc::default(),
+        })
     }
 
     /// Describes the model.
@@ -132,9 +141,15 @@ impl Model {
             thought_limit: thought_limit.transpose()?,
             alternatives: settings.log_probabilities,
         };
-        let (task, bookmarks) = (Task::Generate(Box::new(generation)), self.bookmarks(&tokens));
-        let request = Request { tokens: tokens.clone(), task, keep: !settings.forget, bookmarks };
-        Ok(Stream::new(self.engine.submit(request), tokens))
+        let said = &tokens[..self.tokenizer.len_before_empty_thought(&tokens)];
+        let scope = CacheScope::new(settings.cache_salt.as_deref(), if self.has_private_prompts { said } else { &[] });
+        let request = Request {
+            tokens: tokens.clone(),
+            task: Task::Generate(Box::new(generation)),
+            keep: !settings.forget,
+            bookmarks: self.bookmarks(&tokens),
+        };
+        Ok(Stream::new(self.engine.submit_in(request, scope), tokens))
     }
 
     /// Starts a conversation that opens with these messages, such as a system prompt, or with none.
@@ -180,8 +195,9 @@ impl Model {
     /// at its end. A thought that it opens there will be missing from the history of the next turn.
     fn bookmarks(&self, tokens: &[u32]) -> Vec<usize> {
         let first_turn = tokens.iter().position(|id| self.info.stop_tokens.iter().any(|(stop, _)| stop == id));
-        let (last, thought) = (tokens.len() - 1, self.tokenizer.thought_start());
-        let end = (last.saturating_sub(THOUGHT_TOKENS)..last).find(|&at| Some(tokens[at]) == thought).unwrap_or(last);
+        // Other conversations may reuse only whole pages of a private prompt.
+        let first_turn = first_turn.map(|at| if self.has_private_prompts { at / PAGE_SIZE * PAGE_SIZE } else { at });
+        let end = self.tokenizer.len_before_empty_thought(tokens).min(tokens.len() - 1);
         first_turn.filter(|&at| (PAGE_SIZE..end).contains(&at)).into_iter().chain([end]).collect()
     }
 

@@ -143,6 +143,10 @@ pub struct LoadOptions {
     pub chat_template: Option<PathBuf>,
     /// Looks hub names up in the cache only. `HF_HUB_OFFLINE=1` does the same.
     pub offline: bool,
+    /// For the server, whose clients must not read each other's prompts: part of a cached page is reused only for a request
+    /// that holds the whole of the earlier prompt.
+    #[doc(hidden)]
+    pub has_private_prompts: bool,
     pub(crate) progress: Progress,
     #[cfg_attr(not(feature = "gpu"), allow(dead_code))]
     pub(crate) times_gpu_ops: bool,

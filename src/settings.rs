@@ -53,6 +53,8 @@ pub struct Settings {
     pub ignore_eos: bool,
     /// Leaves nothing of this request in the prefix cache, which saves memory when no later one will continue it.
     pub forget: bool,
+    /// Shares the prefix cache, in memory and on disk, only with requests that have the same salt.
+    pub cache_salt: Option<String>,
 }
 
 impl Settings {

@@ -11,7 +11,9 @@ mod pace;
 mod pages;
 mod sampler;
 mod scheduler;
+mod scope;
 mod seats;
+mod watched;
 
 use std::{
     sync::{
@@ -36,7 +38,9 @@ pub(crate) use listening::{Clip, Heard, Listening};
 pub(crate) use pace::Pace;
 pub(crate) use sampler::{Sampler, Sampling};
 pub(crate) use scheduler::Spare;
+pub(crate) use scope::CacheScope;
 pub(crate) use seats::seats_for;
+pub(crate) use watched::WatchedRunner;
 
 use handle::Outbox;
 use job::Job;
@@ -49,7 +53,7 @@ const MAX_REQUESTS: usize = 4096;
 const STACK_BYTES: usize = 16 << 20;
 
 enum Command {
-    Submit(Request, Outbox),
+    Submit(Request, CacheScope, Outbox),
     /// A request was cancelled, or its reader has caught up.
     Wake,
     Profile(Sender<Vec<OpTime>>),
@@ -108,8 +112,13 @@ impl Engine {
 
     /// If the loop has stopped, the handle says so when it is read.
     pub fn submit(self: &Arc<Self>, request: Request) -> Handle {
+        self.submit_in(request, CacheScope::default())
+    }
+
+    /// The same for a request that shares the prefix cache only within a scope.
+    pub fn submit_in(self: &Arc<Self>, request: Request, scope: CacheScope) -> Handle {
         let (handle, outbox) = Handle::new(self.clone());
-        let _ = self.commands.send(Command::Submit(request, outbox));
+        let _ = self.commands.send(Command::Submit(request, scope, outbox));
         handle
     }
 
@@ -147,7 +156,7 @@ impl Loop {
             let first = (!is_busy).then(|| inbox.recv().unwrap_or(Command::Stop));
             for command in first.into_iter().chain(inbox.try_iter()) {
                 match command {
-                    Command::Submit(request, outbox) => self.admit(request, outbox),
+                    Command::Submit(request, scope, outbox) => self.admit(request, scope, outbox),
                     Command::Wake => {}
                     Command::Profile(reply) => {
                         let drafts = self.drafting.as_mut().and_then(Drafting::follower).map(|it| it.profile());
@@ -230,7 +239,7 @@ impl Loop {
         wants_more
     }
 
-    fn admit(&mut self, request: Request, outbox: Outbox) {
+    fn admit(&mut self, request: Request, scope: CacheScope, outbox: Outbox) {
         if self.scheduler.sequences_mut().len() >= MAX_REQUESTS {
             return outbox.send(Err(error!(Runtime, "{MAX_REQUESTS} requests are already waiting; try again later")));
         }
@@ -240,6 +249,7 @@ impl Loop {
         (job.guessing.id, self.admitted) = (self.admitted, self.admitted + 1);
         let mut sequence = Sequence::new(request.tokens, first_wanted, request.keep, job);
         sequence.bookmarks.extend(request.bookmarks);
+        sequence.scope = scope;
         sequence.unheard = clip;
         self.scheduler.add(sequence);
     }

@@ -5,13 +5,18 @@
 
 use tokenmill_core::{PAGE_SIZE, StateEdit, Store};
 
-use super::seats::shared_len;
+use super::{
+    scope::{CacheScope, Lookup},
+    seats::shared_len,
+};
 
 #[derive(Default)]
 struct Page {
     users: usize,
     /// Empty unless the page is in the tree. Only a leaf has fewer than a full page of them.
     tokens: Vec<u32>,
+    /// That of the request that computed it.
+    scope: CacheScope,
     parent: Option<u32>,
     children: Vec<u32>,
     last_used: u64,
@@ -47,11 +52,12 @@ impl PagePool {
         self.in_use
     }
 
-    /// The full pages that hold the start of these tokens, and a page with some more, with their number.
-    fn find(&self, tokens: &[u32]) -> (Vec<u32>, Option<(u32, usize)>) {
+    /// The full pages that hold the start of a request's first `most` tokens, and a page with some more, with their number.
+    fn find(&self, request: Lookup, most: usize) -> (Vec<u32>, Option<(u32, usize)>) {
         let mut pages = Vec::new();
-        for tokens in tokens.chunks(PAGE_SIZE) {
-            match self.best_child(pages.last().copied(), tokens) {
+        for (start, tokens) in (0..most).step_by(PAGE_SIZE).zip(request.tokens.chunks(PAGE_SIZE)) {
+            let found = self.best_child(pages.last().copied(), tokens, request);
+            match found.map(|(page, shared)| (page, shared.min(most - start))) {
                 Some((page, PAGE_SIZE)) => pages.push(page),
                 partial => return (pages, partial),
             }
@@ -59,17 +65,17 @@ impl PagePool {
         (pages, None)
     }
 
-    /// How many of these tokens are in the cache.
-    pub fn cached(&self, tokens: &[u32]) -> usize {
-        let (pages, partial) = self.find(tokens);
+    /// How many of a request's first `most` tokens it can take from the cache.
+    pub fn cached(&self, request: Lookup, most: usize) -> usize {
+        let (pages, partial) = self.find(request, most);
         pages.len() * PAGE_SIZE + partial.map_or(0, |(_, shared)| shared)
     }
 
-    /// Finds pages for `len` positions that start with `reusable`, or takes nothing if there are too few.
+    /// Finds pages for all of a request's tokens, with up to `most` of them cached, or takes nothing if there are too few.
     /// `will_keep` says that the sequence will return what it computes to the cache.
-    pub fn lease(&mut self, reusable: &[u32], len: usize, will_keep: bool) -> Option<Lease> {
-        let (mut pages, partial) = self.find(reusable);
-        let needed = len.div_ceil(PAGE_SIZE);
+    pub fn lease(&mut self, request: Lookup, most: usize, will_keep: bool) -> Option<Lease> {
+        let (mut pages, partial) = self.find(request, most);
+        let needed = request.tokens.len().div_ceil(PAGE_SIZE);
         let idle_hits = pages.iter().filter(|&&page| self.page(page).users == 0).count();
         if self.in_use + idle_hits + needed - pages.len() > self.capacity {
             return None;
@@ -79,7 +85,8 @@ impl PagePool {
         let (mut cached, mut edit) = (pages.len() * PAGE_SIZE, None);
         if let Some((from, shared)) = partial {
             self.hold(from);
-            if will_keep && shared == self.page(from).tokens.len() {
+            // A private page stays, or its owner could tell that someone's prompt starts with its own.
+            if will_keep && shared == self.page(from).tokens.len() && !self.page(from).scope.is_private() {
                 // The sequence continues all that the page holds, so it can write on in place.
                 self.unlink(from);
                 pages.push(from);
@@ -117,10 +124,10 @@ impl PagePool {
 
     /// Makes known what the last page of `table` holds. If another page holds that already, the table switches to it,
     /// since both have the same bits.
-    pub fn publish(&mut self, table: &mut [u32], tokens: &[u32]) {
+    pub fn publish(&mut self, table: &mut [u32], tokens: &[u32], scope: &CacheScope) {
         let Some((page, before)) = table.split_last_mut() else { return };
         let parent = before.last().copied();
-        match self.best_child(parent, tokens) {
+        match self.best_child(parent, tokens, scope.shortest_lookup()) {
             Some((twin, shared)) if shared == tokens.len() => {
                 self.hold(twin);
                 self.let_go(std::mem::replace(page, twin));
@@ -128,16 +135,18 @@ impl PagePool {
             _ => {
                 self.siblings_mut(parent).push(*page);
                 let page = &mut self.pages[*page as usize];
-                (page.tokens, page.parent) = (tokens.to_vec(), parent);
+                page.tokens = tokens.to_vec();
+                page.scope = scope.clone();
+                page.parent = parent;
             }
         }
     }
 
     /// Takes back a sequence's pages. `known` is the tokens that they hold, if the last, partial page is to be kept too.
-    pub fn release(&mut self, mut table: Vec<u32>, known: &[u32]) {
+    pub fn release(&mut self, mut table: Vec<u32>, known: &[u32], scope: &CacheScope) {
         let (full, rest) = known.as_chunks::<PAGE_SIZE>();
         if !rest.is_empty() {
-            self.publish(&mut table[..=full.len()], rest);
+            self.publish(&mut table[..=full.len()], rest, scope);
         }
         table.into_iter().rev().for_each(|page| self.let_go(page));
     }
@@ -150,10 +159,13 @@ impl PagePool {
         parent.map_or(&mut self.roots, |parent| &mut self.pages[parent as usize].children)
     }
 
-    /// The page under `parent` that starts with the most of these tokens, and how many that is.
-    fn best_child(&self, parent: Option<u32>, tokens: &[u32]) -> Option<(u32, usize)> {
+    /// The page under `parent` from which a request can reuse the most of these tokens, and how many that is.
+    fn best_child(&self, parent: Option<u32>, tokens: &[u32], request: Lookup) -> Option<(u32, usize)> {
         let children = parent.map_or(&self.roots, |parent| &self.page(parent).children);
-        let shared = |page: u32| shared_len(&self.page(page).tokens, tokens);
+        let shared = |id: u32| {
+            let page = self.page(id);
+            page.scope.reusable(request, shared_len(&page.tokens, tokens))
+        };
         children
             .iter()
             .map(|&page| (page, shared(page)))
@@ -164,6 +176,7 @@ impl PagePool {
     fn unlink(&mut self, page: u32) {
         self.siblings_mut(self.page(page).parent).retain(|&sibling| sibling != page);
         self.pages[page as usize].tokens.clear();
+        self.pages[page as usize].scope = CacheScope::default();
     }
 
     fn hold(&mut self, page: u32) {

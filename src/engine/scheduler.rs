@@ -3,7 +3,7 @@
 //! The row budget goes to decoding first, then to chunks of prompts, mostly in order of arrival. When pages run out, cached
 //! prefixes go first, then paused sequences, then the newest; a sequence that lost its pages is computed again later.
 
-use std::{borrow::Cow, collections::BTreeSet, ops::Range, sync::Arc};
+use std::{collections::BTreeSet, ops::Range, sync::Arc};
 
 use tokenmill_core::{Batch, Limits, PAGE_SIZE, Result, Rows, Seat, StateEdit, ensure};
 
@@ -12,11 +12,9 @@ use super::{
     disk::Trail,
     pace::Pace,
     pages::PagePool,
+    scope::{CacheScope, Lookup},
     seats::{Holding, Seats, shared_len},
 };
-
-/// Set in the first token of a sequence that is [long](Seat::is_long), which keeps it apart from short ones in every cache.
-pub(super) const LONG: u32 = 1 << 31;
 
 /// What finished requests may always leave behind.
 #[derive(Clone, Copy, Default)]
@@ -38,6 +36,7 @@ pub(super) struct Sequence<J> {
     pub bookmarks: BTreeSet<usize>,
     /// Whether its pages join the prefix cache.
     pub keep: bool,
+    pub scope: CacheScope,
     /// Whether it sits out steps because its reader is behind.
     pub paused: bool,
     /// Whether it sits out a step because more of its pages may be on disk.
@@ -59,6 +58,7 @@ impl<J> Sequence<J> {
             holding: Holding::default(),
             bookmarks: BTreeSet::new(),
             keep,
+            scope: CacheScope::default(),
             paused: false,
             restoring: false,
             trail: Trail::new(),
@@ -101,12 +101,9 @@ impl<J> Sequence<J> {
 
     /// Adds to a batch some tokens at positions that it has pages for.
     pub fn push(&self, batch: &mut Batch, start: usize, tokens: &[u32], wanted: usize) {
-        let (is_long, mut tokens) = (self.tokens[0] & LONG != 0, Cow::from(tokens));
-        if is_long && start == 0 {
-            tokens.to_mut()[0] &= !LONG;
-        }
+        let is_long = self.scope.is_long;
         let seat = Seat { windows: &self.holding.windows, slot: self.holding.slot.unwrap_or(0), is_long };
-        batch.push_seated(start, &tokens, &self.pages[..(start + tokens.len()).div_ceil(PAGE_SIZE)], wanted, seat);
+        batch.push_seated(start, tokens, &self.pages[..(start + tokens.len()).div_ceil(PAGE_SIZE)], wanted, seat);
     }
 
     fn left(&self) -> usize {
@@ -120,9 +117,9 @@ impl<J> Sequence<J> {
     fn release(&mut self, pool: &mut PagePool, seats: &mut Seats) {
         let known = if self.keep { &self.tokens[..self.computed] } else { &[] };
         if self.is_running() {
-            seats.leave(std::mem::take(&mut self.holding), &self.tokens[..self.computed], self.keep);
+            seats.leave(std::mem::take(&mut self.holding), &self.tokens[..self.computed], &self.scope, self.keep);
         }
-        pool.release(std::mem::take(&mut self.pages), known);
+        pool.release(std::mem::take(&mut self.pages), known, &self.scope);
         self.computed = 0;
     }
 }
@@ -197,9 +194,10 @@ impl<J> Scheduler<J> {
     pub fn start(&mut self, mut apply: impl FnMut(&mut Sequence<J>, StateEdit)) {
         // A sequence that has grown long is computed again from its start.
         let short = self.limits.short_context.unwrap_or(usize::MAX);
-        for sequence in self.sequences.iter_mut().filter(|it| it.tokens.len() > short && it.tokens[0] & LONG == 0) {
+        for sequence in self.sequences.iter_mut().filter(|it| it.tokens.len() > short && !it.scope.is_long) {
             sequence.release(&mut self.pool, &mut self.seats);
-            (sequence.tokens[0], sequence.trail) = (sequence.tokens[0] | LONG, Trail::new());
+            sequence.scope.is_long = true;
+            sequence.trail = Trail::new();
         }
         let mut active = self.sequences.iter().filter(|sequence| sequence.is_running() && !sequence.paused).count();
         for index in 0..self.sequences.len() {
@@ -217,8 +215,11 @@ impl<J> Scheduler<J> {
 
     /// Whether another sequence is about to compute a page that this one could then share.
     fn awaits_prefix(&mut self, index: usize) -> bool {
-        let reusable = &self.sequences[index].tokens[..self.sequences[index].first_wanted];
-        let others = (0..).zip(&self.sequences).filter(|(_, other)| other.is_running() && other.keep && !other.paused);
+        let Sequence { tokens, first_wanted, scope, .. } = &self.sequences[index];
+        let reusable = &tokens[..*first_wanted];
+        let others = (0..)
+            .zip(&self.sequences)
+            .filter(|(_, other)| other.is_running() && other.keep && !other.paused && other.scope.shares_with(scope));
         let shared =
             others.map(|(number, other)| (number, shared_len(reusable, &other.tokens) / PAGE_SIZE * PAGE_SIZE));
         let best = shared
@@ -256,8 +257,7 @@ impl<J> Scheduler<J> {
     /// Gets a running sequence room for up to `count` tokens after its own, at no other's cost. Returns for how many.
     pub fn reserve(&mut self, index: usize, count: usize) -> usize {
         let (pause, sequence) = (self.next_pause(index), &mut self.sequences[index]);
-        let (len, short) =
-            (sequence.tokens.len(), self.limits.short_context.filter(|_| sequence.tokens[0] & LONG == 0));
+        let (len, short) = (sequence.tokens.len(), self.limits.short_context.filter(|_| !sequence.scope.is_long));
         let end = (len + count).min(self.limits.context).min(short.unwrap_or(usize::MAX)).min(pause);
         let missing = end.div_ceil(PAGE_SIZE).saturating_sub(sequence.pages.len());
         sequence.pages.extend((0..missing).map_while(|_| self.pool.allocate()));
@@ -296,7 +296,8 @@ impl<J> Scheduler<J> {
         sequence.first_wanted += member.wanted;
         if sequence.keep {
             for page in was_full..sequence.computed / PAGE_SIZE {
-                self.pool.publish(&mut sequence.pages[..=page], &sequence.tokens[page * PAGE_SIZE..][..PAGE_SIZE]);
+                let tokens = &sequence.tokens[page * PAGE_SIZE..][..PAGE_SIZE];
+                self.pool.publish(&mut sequence.pages[..=page], tokens, &sequence.scope);
             }
         }
         sequence
@@ -305,10 +306,10 @@ impl<J> Scheduler<J> {
     /// Follows [`Self::commit`] and any use of the pages just filled: sets the bookmarks that are due, and slides the
     /// windows. `apply` must make each edit at once, and say whether it could.
     pub fn settle(&mut self, index: usize, mut apply: impl FnMut(StateEdit) -> bool) {
-        let Sequence { tokens, computed, holding, bookmarks, keep, .. } = &mut self.sequences[index];
+        let Sequence { tokens, computed, holding, bookmarks, keep, scope, .. } = &mut self.sequences[index];
         for position in bookmarks.extract_if(..=*computed, |_| true) {
             if *keep && self.seats.matter() && (position == *computed || !self.limits.is_recurrent) {
-                self.seats.bookmark(&tokens[..position], holding, &mut apply);
+                self.seats.bookmark(&tokens[..position], scope, holding, &mut apply);
             }
         }
         self.seats.slide(holding, *computed, tokens.len().min(*computed + self.limits.rows));
@@ -350,18 +351,20 @@ impl<J> Scheduler<J> {
     fn lease(&mut self, index: usize, apply: &mut impl FnMut(&mut Sequence<J>, StateEdit)) -> bool {
         let mut most = self.sequences[index].first_wanted;
         loop {
-            let Sequence { tokens, keep, .. } = &self.sequences[index];
-            let cached = self.pool.cached(&tokens[..most]);
-            let reused = &tokens[..self.seats.resumable(&tokens[..cached])];
-            match (!self.seats.are_full()).then(|| self.pool.lease(reused, tokens.len(), *keep)).flatten() {
+            let Sequence { tokens, keep, scope, .. } = &self.sequences[index];
+            let request = Lookup { scope, tokens };
+            let cached = self.pool.cached(request, most);
+            let reused = self.seats.resumable(request, cached);
+            match (!self.seats.are_full()).then(|| self.pool.lease(request, reused, *keep)).flatten() {
                 // There was no page for a copy of the last.
-                Some(lease) if lease.cached < reused.len() => {
+                Some(lease) if lease.cached < reused => {
                     most = lease.cached;
-                    self.pool.release(lease.pages, &[]);
+                    self.pool.release(lease.pages, &[], scope);
                 }
                 Some(lease) => {
                     let mut edits = Vec::from_iter(lease.edit);
-                    let (holding, sequence) = (self.seats.take(reused, &mut edits), &mut self.sequences[index]);
+                    let holding = self.seats.take(request, reused, &mut edits);
+                    let sequence = &mut self.sequences[index];
                     (sequence.pages, sequence.computed, sequence.holding) = (lease.pages, lease.cached, holding);
                     // Where two prompts have parted, a third may.
                     sequence.bookmarks.insert(cached / PAGE_SIZE * PAGE_SIZE);

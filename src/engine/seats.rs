@@ -6,6 +6,8 @@
 
 use tokenmill_core::{Limits, PAGE_SIZE, StateEdit, Store};
 
+use super::scope::{CacheScope, Lookup};
+
 /// Every new sequence is compared with every bookmark.
 const MAX_BOOKMARKS: usize = 256;
 
@@ -20,6 +22,7 @@ pub(super) struct Holding {
 
 struct Bookmark {
     tokens: Vec<u32>,
+    scope: CacheScope,
     holding: Holding,
 }
 
@@ -47,6 +50,7 @@ pub(super) struct Seats {
     bookmarks: Vec<Bookmark>,
     /// What a sole state is known to hold. While it is taken, that is the prefix from which its sequence went on.
     held: Vec<u32>,
+    held_scope: CacheScope,
     taken: usize,
     most_taken: usize,
 }
@@ -62,8 +66,8 @@ pub(super) fn shared_len(a: &[u32], b: &[u32]) -> usize {
 
 impl Seats {
     pub fn new(limits: Limits, spare: usize) -> Self {
-        let (windows, slots, bookmarks, held) = Default::default();
-        Self { limits, spare, windows, slots, bookmarks, held, taken: 0, most_taken: 0 }
+        let (windows, slots, bookmarks, held, held_scope) = Default::default();
+        Self { limits, spare, windows, slots, bookmarks, held, held_scope, taken: 0, most_taken: 0 }
     }
 
     /// Whether the model has windows or recurrent layers. If not, nothing here holds or limits anything.
@@ -75,10 +79,10 @@ impl Seats {
         (self.matter() || self.limits.sole_state.is_some()) && self.taken >= self.limits.sequences
     }
 
-    /// The bookmark from which the most of these tokens need not be computed, and how many that is.
-    fn best(&self, tokens: &[u32]) -> Option<(usize, usize)> {
-        let reach = |(index, Bookmark { tokens: own, holding }): (usize, &Bookmark)| {
-            let shared = shared_len(own, tokens);
+    /// The bookmark from which the most of a request's first `most` tokens need not be computed, and how many that is.
+    fn best(&self, request: Lookup, most: usize) -> Option<(usize, usize)> {
+        let reach = |(index, Bookmark { tokens: own, scope, holding }): (usize, &Bookmark)| {
+            let shared = scope.reusable(request, shared_len(own, request.tokens)).min(most);
             let has_state = !self.limits.is_recurrent || shared == own.len();
             let has_windows = self.limits.window == 0 || self.limits.first_window_page(shared) >= holding.first;
             (shared > 0 && has_state && has_windows).then_some((index, shared))
@@ -86,30 +90,30 @@ impl Seats {
         self.bookmarks.iter().enumerate().filter_map(reach).max_by_key(|&(_, shared)| shared)
     }
 
-    /// How many of these tokens a sequence can go on after, given that their pages are cached.
-    pub fn resumable(&self, tokens: &[u32]) -> usize {
+    /// How many of its tokens a request can go on after, given that the pages of the first `cached` are cached.
+    pub fn resumable(&self, request: Lookup, cached: usize) -> usize {
         match self.limits.sole_state {
             Some(rewinds_within) => {
-                let shared = shared_len(&self.held, tokens);
+                let shared = self.held_scope.reusable(request, shared_len(&self.held, request.tokens)).min(cached);
                 if shared == self.held.len() || self.held.len() <= rewinds_within { shared } else { 0 }
             }
-            None if self.matter() => self.best(tokens).map_or(0, |(_, shared)| shared),
-            None => tokens.len(),
+            None if self.matter() => self.best(request, cached).map_or(0, |(_, shared)| shared),
+            None => cached,
         }
     }
 
-    /// Seats a sequence that goes on after tokens that are [resumable](Self::resumable). The edits must be made at once.
-    pub fn take(&mut self, tokens: &[u32], edits: &mut Vec<StateEdit>) -> Holding {
+    /// Seats a request that goes on from a position that is [resumable](Self::resumable). The edits must be made at once.
+    pub fn take(&mut self, request: Lookup, position: usize, edits: &mut Vec<StateEdit>) -> Holding {
         self.taken += 1;
-        self.held.truncate(tokens.len());
+        self.held.truncate(position);
         self.most_taken = self.most_taken.max(self.taken);
-        let mut holding = self.best(tokens).map_or_else(Holding::default, |(index, _)| {
+        let mut holding = self.best(request, position).map_or_else(Holding::default, |(index, _)| {
             self.bookmarks[index..].rotate_left(1);
-            self.share(&self.bookmarks[self.bookmarks.len() - 1].holding.clone(), tokens.len())
+            self.share(&self.bookmarks[self.bookmarks.len() - 1].holding.clone(), position)
         });
         let slot = self.limits.is_recurrent.then(|| self.replace(Store::Slots, holding.slot, edits));
         // Full pages are shared. It will write on the last.
-        if let Some(last) = holding.windows.last_mut().filter(|_| !tokens.len().is_multiple_of(PAGE_SIZE)) {
+        if let Some(last) = holding.windows.last_mut().filter(|_| !position.is_multiple_of(PAGE_SIZE)) {
             *last = self.replace(Store::Windows, Some(*last), edits);
         }
         Holding { slot, ..holding }
@@ -128,41 +132,52 @@ impl Seats {
     }
 
     /// Bookmarks a prefix of a running sequence, whose slot must be at its end. `apply` says whether an edit was made.
-    pub fn bookmark(&mut self, tokens: &[u32], holding: &Holding, apply: impl FnMut(StateEdit) -> bool) {
-        if self.refresh(tokens) {
+    pub fn bookmark(
+        &mut self,
+        tokens: &[u32],
+        scope: &CacheScope,
+        holding: &Holding,
+        apply: impl FnMut(StateEdit) -> bool,
+    ) {
+        if self.refresh(tokens, scope) {
             return;
         }
         let (mut kept, mut edits) = (self.share(holding, tokens.len()), Vec::new());
         kept.slot = kept.slot.map(|slot| self.replace(Store::Slots, Some(slot), &mut edits));
-        if edits.into_iter().all(apply) { self.add(tokens, kept) } else { self.let_go(kept) }
+        if edits.into_iter().all(apply) { self.add(tokens, scope, kept) } else { self.let_go(kept) }
     }
 
     /// Takes back a sequence's seat. What it holds becomes a bookmark for the tokens that it computed, if it is to `keep` them.
-    pub fn leave(&mut self, holding: Holding, known: &[u32], keep: bool) {
+    pub fn leave(&mut self, holding: Holding, known: &[u32], scope: &CacheScope, keep: bool) {
         self.taken -= 1;
         match self.limits.sole_state {
-            Some(_) if keep => known.clone_into(&mut self.held),
+            Some(_) if keep => {
+                known.clone_into(&mut self.held);
+                self.held_scope = scope.clone();
+            }
             Some(rewinds_within) if known.len() > rewinds_within => self.held.clear(),
             _ => {}
         }
-        if self.matter() && keep && !known.is_empty() && !self.refresh(known) {
+        if self.matter() && keep && !known.is_empty() && !self.refresh(known, scope) {
             let kept = self.share(&holding, known.len());
-            self.add(known, kept);
+            self.add(known, scope, kept);
         }
         self.let_go(holding);
     }
 
     /// Counts the bookmark for these tokens as just used, and returns whether there is one.
-    fn refresh(&mut self, tokens: &[u32]) -> bool {
-        let found = self.bookmarks.iter().position(|bookmark| bookmark.tokens == tokens);
+    fn refresh(&mut self, tokens: &[u32], scope: &CacheScope) -> bool {
+        let found = self.bookmarks.iter().position(|bookmark| {
+            bookmark.tokens == tokens && bookmark.scope.reusable(scope.shortest_lookup(), tokens.len()) == tokens.len()
+        });
         found.map(|index| self.bookmarks[index..].rotate_left(1)).is_some()
     }
 
-    fn add(&mut self, tokens: &[u32], holding: Holding) {
+    fn add(&mut self, tokens: &[u32], scope: &CacheScope, holding: Holding) {
         if self.bookmarks.len() >= MAX_BOOKMARKS {
             self.evict();
         }
-        self.bookmarks.push(Bookmark { tokens: tokens.to_vec(), holding });
+        self.bookmarks.push(Bookmark { tokens: tokens.to_vec(), scope: scope.clone(), holding });
     }
 
     fn evict(&mut self) {

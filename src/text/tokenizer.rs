@@ -19,6 +19,9 @@ const MAX_PROMPT_BYTES: usize = 16 << 20;
 /// A longer text is not tokenized only to say by how much it is too long.
 const COUNTED_BYTES: usize = 256 << 10;
 
+/// An empty thought at the end of a prompt has no more tokens than this.
+const THOUGHT_TOKENS: usize = 16;
+
 /// The tokens of a prompt, and what its reply starts from.
 pub(crate) struct Prepared {
     pub tokens: Vec<u32>,
@@ -222,8 +225,17 @@ impl Tokenizer {
         self.0.templates.thought_tags
     }
 
-    pub(crate) fn thought_start(&self) -> Option<u32> {
-        self.0.vocabulary.id(self.thought_tags().start)
+    /// The length of a prompt without any empty thought that its template put at the end, open or closed.
+    pub(crate) fn len_before_empty_thought(&self, prompt: &[u32]) -> usize {
+        let tags = self.thought_tags();
+        let start = self.0.vocabulary.id(tags.start);
+        let is_empty_thought = |at: &usize| {
+            let rest: String = prompt[at + 1..].iter().filter_map(|&id| self.spelling(id)).collect();
+            let rest = rest.strip_prefix(tags.label).unwrap_or(&rest).trim();
+            rest.is_empty() || rest == tags.end
+        };
+        let last_tokens = prompt.len().saturating_sub(THOUGHT_TOKENS).max(1)..prompt.len();
+        last_tokens.filter(|&at| Some(prompt[at]) == start).find(is_empty_thought).unwrap_or(prompt.len())
     }
 
     pub(crate) fn thought_end(&self) -> Option<u32> {

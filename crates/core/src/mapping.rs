@@ -29,6 +29,26 @@ pub struct Bytes {
     range: Range<usize>,
 }
 
+/// A file that is mapped. Two are equal if they are the same mapping.
+#[derive(Clone)]
+pub struct MappedFile(Arc<Storage>);
+
+impl MappedFile {
+    /// Fails if the file's size or modification time has ever been seen to differ from those that it was mapped with.
+    pub fn check_unchanged(&self) -> Result<()> {
+        match &*self.0 {
+            Storage::Mapped(_, file) => file.check_unchanged(),
+            Storage::Owned(_) => Ok(()),
+        }
+    }
+}
+
+impl PartialEq for MappedFile {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
 impl Bytes {
     /// Maps a whole file.
     pub fn map(path: &Path) -> Result<Self> {
@@ -43,7 +63,13 @@ impl Bytes {
         // SAFETY: the mapping is read-only, and is sound while no other process rewrites or shortens the file. That
         // cannot be enforced; it is a documented condition of loading a model, and downloads replace files by renaming.
         let mapping = unsafe { Mmap::map(&file) }.map_err(fail)?;
-        Ok(Self { range: 0..mapping.len(), storage: Arc::new(Storage::Mapped(mapping, Opened::new(file, path))) })
+        let opened = Opened::new(file, path).map_err(fail)?;
+        Ok(Self { range: 0..mapping.len(), storage: Arc::new(Storage::Mapped(mapping, opened)) })
+    }
+
+    /// The file that these bytes are mapped from, unless they are a buffer.
+    pub fn file(&self) -> Option<MappedFile> {
+        matches!(*self.storage, Storage::Mapped(..)).then(|| MappedFile(self.storage.clone()))
     }
 
     /// The `len` bytes from `start`, if they are all there.

@@ -1,13 +1,17 @@
-//! Reads parts of a file without mapping them.
+//! Reads parts of a file without mapping them, and notices when the file is overwritten.
 
 use std::{
     fs::File,
     io,
     path::{Path, PathBuf},
-    sync::OnceLock,
+    sync::{
+        OnceLock,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::SystemTime,
 };
 
-use crate::{Result, error, os};
+use crate::{Error, Result, ensure, error, os};
 
 /// A read past the system's cache starts and ends at multiples of this.
 pub(crate) const BLOCK: usize = 4096;
@@ -17,11 +21,44 @@ pub(crate) struct Opened {
     path: PathBuf,
     /// The same file, opened at first use for reads past the cache.
     direct: OnceLock<Option<File>>,
+    /// The file as it was when it was opened.
+    stamp: Stamp,
+    has_changed: AtomicBool,
+}
+
+/// What every write to a file changes. Renaming or deleting the file changes neither, and does no harm.
+#[derive(PartialEq, Eq)]
+struct Stamp {
+    len: u64,
+    modified: Option<SystemTime>,
+}
+
+impl Stamp {
+    fn of(file: &File) -> io::Result<Self> {
+        let metadata = file.metadata()?;
+        Ok(Self { len: metadata.len(), modified: metadata.modified().ok() })
+    }
 }
 
 impl Opened {
-    pub fn new(file: File, path: &Path) -> Self {
-        Self { file, path: path.to_owned(), direct: OnceLock::new() }
+    pub fn new(file: File, path: &Path) -> io::Result<Self> {
+        let stamp = Stamp::of(&file)?;
+        Ok(Self { file, path: path.to_owned(), direct: OnceLock::new(), stamp, has_changed: AtomicBool::new(false) })
+    }
+
+    pub fn check_unchanged(&self) -> Result<()> {
+        let stamp = Stamp::of(&self.file).map_err(|cause| Error::io("read", &self.path, &cause))?;
+        if stamp != self.stamp {
+            self.has_changed.store(true, Ordering::Relaxed);
+        }
+        let change = if stamp.len < self.stamp.len { "cut short" } else { "changed" };
+        ensure!(
+            !self.has_changed.load(Ordering::Relaxed),
+            Io,
+            "{} was {change} while in use; load the model again, and in future replace it by renaming a new file over it",
+            self.path.display()
+        );
+        Ok(())
     }
 
     pub fn read(&self, offset: usize, buffer: &mut [u8]) -> Result<()> {

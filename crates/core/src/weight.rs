@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use half::{f16, slice::HalfFloatSliceExt};
 
-use crate::{Bytes, DType, Result, ensure, quantize::quantize_block};
+use crate::{Bytes, DType, MappedFile, Result, ensure, quantize::quantize_block};
 
 /// How a tensor's own blocks become those of a [`DType`].
 #[derive(Clone, Copy, Debug)]
@@ -133,6 +133,11 @@ impl Weight {
     /// The size of a row as it is read.
     pub fn row_bytes(&self) -> usize {
         self.columns / self.dtype.block_len() * self.dtype.block_bytes()
+    }
+
+    /// The file that it is read from.
+    pub fn file(&self) -> Option<MappedFile> {
+        self.bytes.file()
     }
 
     /// What tells it from other weights.

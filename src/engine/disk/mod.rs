@@ -1,8 +1,9 @@
 //! Keeps full pages on disk, so that prefixes outlive the process and the memory cache.
 //!
-//! A page's key is the SHA-256 of the key before it and its tokens. The first key stands for the model and its
-//! arithmetic, so an entry is found only by an engine that would have computed the same bits. An entry holds the page of
-//! the window layers too. A recurrent model can go on only where it has a slot, so that is an entry of its own.
+//! A page's key is the SHA-256 of the key before it and its tokens. The first key stands for the model, its
+//! arithmetic and any cache salt, so an entry is found only by an engine that would have computed the same bits, and only
+//! for a request with the same salt. An entry holds the page of the window layers too.
+//! A recurrent model can go on only where it has a slot, so that is an entry of its own.
 
 mod folder;
 #[cfg(fuzzing)]
@@ -22,11 +23,14 @@ use sha2::{Digest, Sha256};
 use tokenmill_core::{Batch, Error, PAGE_SIZE, Plan, Result, Runner, Seat, Store, error};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::scheduler::Sequence;
+use super::{scheduler::Sequence, scope::CacheScope};
 use folder::{Folder, Key};
 
 /// Raise this with any change to the bits of keys and values that a few tokens at the start of a text would not show.
 const ARITHMETIC: u32 = 1;
+
+/// This bit is set in the first token that is hashed, for a sequence that uses LongRoPE's long factors.
+const LONG_ROPE_FLAG: u32 = 1 << 31;
 
 /// Pages that wait to be written take up to this much memory. Beyond it they are offered again after a later step.
 const QUEUE_BYTES: usize = 128 << 20;
@@ -147,12 +151,22 @@ impl DiskCache {
         self.sizes[0] + self.sizes[1]
     }
 
-    fn key(&self, trail: &mut Trail, tokens: &[u32], page: usize) -> Key {
+    /// The key that comes before that of a sequence's first page.
+    fn first_key(&self, scope: &CacheScope) -> Key {
+        match scope.salt {
+            Some(salt) => Sha256::new_with_prefix(self.root).chain_update("salt").chain_update(salt).finalize().into(),
+            None => self.root,
+        }
+    }
+
+    fn key(&self, trail: &mut Trail, scope: &CacheScope, tokens: &[u32], page: usize) -> Key {
         while trail.keys.len() <= page {
-            let mut hash = Sha256::new_with_prefix(trail.keys.last().unwrap_or(&self.root));
-            tokens[trail.keys.len() * PAGE_SIZE..][..PAGE_SIZE]
-                .iter()
-                .for_each(|token| hash.update(token.to_le_bytes()));
+            let previous = trail.keys.last().copied().unwrap_or_else(|| self.first_key(scope));
+            let mut hash = Sha256::new_with_prefix(previous);
+            for (position, &token) in tokens.iter().enumerate().skip(trail.keys.len() * PAGE_SIZE).take(PAGE_SIZE) {
+                let flag = if position == 0 && scope.is_long { LONG_ROPE_FLAG } else { 0 };
+                hash.update((token | flag).to_le_bytes());
+            }
             trail.keys.push(hash.finalize().into());
         }
         trail.keys[page]
@@ -173,17 +187,17 @@ impl DiskCache {
     /// Returns the index of the page after those that it filled.
     fn load<J>(&mut self, sequence: &mut Sequence<J>, runner: &mut dyn Runner) -> Option<usize> {
         let (wanted, page_bytes, slot_bytes) = (sequence.reusable_pages(), self.page_bytes(), self.sizes[2]);
-        let Sequence { tokens, trail, pages, holding, .. } = sequence;
+        let Sequence { tokens, trail, pages, holding, scope, .. } = sequence;
         let last = match holding.slot {
             None => wanted.start,
             Some(_) => {
-                let keys = wanted.clone().take(LEAP_PAGES).map(|index| (index, self.key(trail, tokens, index)));
+                let keys = wanted.clone().take(LEAP_PAGES).map(|index| (index, self.key(trail, scope, tokens, index)));
                 let present = keys.take_while(|(_, key)| self.folder.open_entry(key, page_bytes).is_some());
                 present.filter(|(_, key)| self.folder.open_entry(&slot_key(key), slot_bytes).is_some()).last()?.0
             }
         };
         for (index, &id) in (wanted.start..).zip(&pages[wanted.start..=last]) {
-            let key = self.key(trail, tokens, index);
+            let key = self.key(trail, scope, tokens, index);
             let (page, window) = self.folder.read(&key, page_bytes, &mut self.buffer)?.split_at(self.sizes[0]);
             runner.load(Store::Pages, id, page).ok()?;
             if !window.is_empty() {
@@ -201,9 +215,9 @@ impl DiskCache {
     pub(super) fn save<J>(&self, sequence: &mut Sequence<J>, runner: &dyn Runner) {
         let Some((sender, _)) = self.writer.as_ref().filter(|_| sequence.keep) else { return };
         let computed = sequence.computed();
-        let Sequence { tokens, trail, pages, holding, .. } = sequence;
+        let Sequence { tokens, trail, pages, holding, scope, .. } = sequence;
         for (index, &id) in pages[..computed / PAGE_SIZE].iter().enumerate().skip(trail.saved) {
-            let (key, age) = (self.key(trail, tokens, index), trail.age(index));
+            let (key, age) = (self.key(trail, scope, tokens, index), trail.age(index));
             let send = |key: Key, parts: &[Option<(Store, u32)>]| {
                 let mut bytes =
                     Vec::with_capacity(parts.iter().flatten().map(|&(store, _)| self.sizes[store as usize]).sum());

@@ -10,7 +10,7 @@ use super::Costs;
 use crate::engine::{
     Pace,
     job::Job,
-    scheduler::{LONG, Member, Scheduler, Sequence, Spare, Step},
+    scheduler::{Member, Scheduler, Sequence, Spare, Step},
 };
 
 pub(crate) struct Follower {
@@ -70,11 +70,15 @@ impl Follower {
             return None;
         }
         // Only padding can be past the vocabulary.
-        let tokens = |from: usize| leader.tokens[from..].iter().map(|id| (id & !LONG).min(vocabulary as u32 - 1));
+        let tokens = |from: usize| leader.tokens[from..].iter().map(|&id| id.min(vocabulary as u32 - 1));
         let doubles = self.scheduler.sequences_mut();
         let Some(index) = doubles.iter().position(|double| double.job == id) else {
             let index = doubles.len();
-            self.scheduler.add(Sequence::new(tokens(0).collect(), leader.tokens.len() - 1, leader.keep, id));
+            let mut double = Sequence::new(tokens(0).collect(), leader.tokens.len() - 1, leader.keep, id);
+            double.scope = leader.scope.clone();
+            // The draft model switches to its long RoPE factors at a length of its own.
+            double.scope.is_long = false;
+            self.scheduler.add(double);
             return Some(index);
         };
         let known = doubles[index].tokens.len();

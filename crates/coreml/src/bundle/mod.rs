@@ -8,7 +8,7 @@ mod wiring;
 
 use std::path::Path;
 
-use tokenmill_core::{Result, Runner, ensure, error};
+use tokenmill_core::{MappedFile, Result, Runner, ensure, error};
 use tokenmill_models::member;
 
 use crate::{
@@ -268,6 +268,11 @@ impl Bundle {
     /// What the model is.
     pub fn summary(&self) -> &Summary {
         &self.summary
+    }
+
+    /// The weight files that it reads from.
+    pub fn files(&self) -> Vec<MappedFile> {
+        self.parts.iter().flat_map(|part| part.files.clone()).collect()
     }
 
     /// Loads the weights, for sequences of up to `context` tokens.

@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use tokenmill_core::{Bytes, Error, ErrorKind, Result, ensure, error};
+use tokenmill_core::{Bytes, Error, ErrorKind, MappedFile, Result, ensure, error};
 use tokenmill_models::{decode_text, member, parse_object, recognize, stays_inside};
 use zip::ZipArchive;
 
@@ -29,6 +29,8 @@ const REMEDY: &str = "download or convert it again";
 pub(crate) struct Part {
     pub path: PathBuf,
     pub functions: Vec<Function>,
+    /// The weight files that the functions read from.
+    pub files: Vec<MappedFile>,
     /// Whether Core ML can load it as it is, or must compile it first.
     #[cfg_attr(not(target_os = "macos"), allow(dead_code))]
     pub is_compiled: bool,
@@ -163,7 +165,8 @@ impl Part {
         let functions = functions.map_err(|cause| fault.unwrap_or_else(|| in_graph(cause)))?.ok_or_else(other_kind)?;
         // Looking at each record has mapped much of the file.
         files.values().flatten().for_each(Bytes::release);
-        Ok(Self { path: path.to_owned(), functions, is_compiled, root: container.archive.map(|(_, root)| root) })
+        let files = files.values().flatten().filter_map(Bytes::file).collect();
+        Ok(Self { path: path.to_owned(), functions, files, is_compiled, root: container.archive.map(|(_, root)| root) })
     }
 }
 

@@ -4,7 +4,7 @@ mod runner;
 
 use std::path::Path;
 
-use tokenmill_core::{AudioShape, Result, Runner, ensure, error};
+use tokenmill_core::{AudioShape, MappedFile, Result, Runner, ensure, error};
 use tokenmill_models::{Sizes, member, read_optional_json};
 
 use crate::{
@@ -163,6 +163,11 @@ impl SpeechBundle {
     /// What the model is.
     pub fn summary(&self) -> &Summary {
         &self.summary
+    }
+
+    /// The weight files that it reads from.
+    pub fn files(&self) -> Vec<MappedFile> {
+        self.parts.iter().flat_map(|part| part.files.clone()).collect()
     }
 
     /// What its encoder takes and gives.

@@ -1,0 +1,73 @@
+//! Stops a runner when one of its model's files is overwritten.
+//!
+//! Weights are read from their files for as long as a model runs. After an overwrite, a step would mix two models, and
+//! its pages would be cached under the first one's key.
+
+use tokenmill_core::{Batch, Limits, MappedFile, OpTime, Result, Runner, StateEdit, Store};
+
+/// A runner that checks its files before and after all work that reads weights.
+///
+/// The check before keeps it from reading past the end of a shortened file. The check after catches a write during the
+/// work, before any result is used.
+pub(crate) struct WatchedRunner {
+    inner: Box<dyn Runner>,
+    files: Vec<MappedFile>,
+}
+
+impl WatchedRunner {
+    pub fn around(inner: Box<dyn Runner>, files: impl IntoIterator<Item = MappedFile>) -> Box<dyn Runner> {
+        let mut distinct = Vec::new();
+        for file in files {
+            if !distinct.contains(&file) {
+                distinct.push(file);
+            }
+        }
+        Box::new(Self { inner, files: distinct })
+    }
+}
+
+fn while_unchanged<T>(files: &[MappedFile], work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let check = || files.iter().try_for_each(MappedFile::check_unchanged);
+    check()?;
+    let result = work();
+    check()?;
+    result
+}
+
+impl Runner for WatchedRunner {
+    fn limits(&self) -> &Limits {
+        self.inner.limits()
+    }
+
+    fn step(&mut self, batch: &Batch) -> Result<&[f32]> {
+        while_unchanged(&self.files, || self.inner.step(batch))
+    }
+
+    fn edit(&mut self, edit: StateEdit) -> Result<()> {
+        self.inner.edit(edit)
+    }
+
+    fn save(&self, store: Store, id: u32, bytes: &mut Vec<u8>) -> Result<()> {
+        self.inner.save(store, id, bytes)
+    }
+
+    fn load(&mut self, store: Store, id: u32, bytes: &[u8]) -> Result<()> {
+        self.inner.load(store, id, bytes)
+    }
+
+    fn hidden(&self, row: usize) -> Option<&[f32]> {
+        self.inner.hidden(row)
+    }
+
+    fn draft(&mut self, batch: &Batch) -> Result<[&[f32]; 2]> {
+        while_unchanged(&self.files, || self.inner.draft(batch))
+    }
+
+    fn encode(&mut self, mel: &[f32]) -> Result<Vec<f32>> {
+        while_unchanged(&self.files, || self.inner.encode(mel))
+    }
+
+    fn profile(&self) -> Vec<OpTime> {
+        self.inner.profile()
+    }
+}
