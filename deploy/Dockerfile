@@ -3,7 +3,10 @@
 #   docker build --file deploy/Dockerfile --tag tokenmill-router:0.1.0 --target router .
 
 FROM python:3.11-slim-bookworm AS router
-RUN pip install --no-cache-dir vllm-router==0.1.17
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends nginx-light \
+    && rm -rf /var/lib/apt/lists/* \
+    && pip install --no-cache-dir vllm-router==0.1.17
 USER 10001:10001
 EXPOSE 8080
 ENTRYPOINT ["vllm-router"]
@@ -25,4 +28,5 @@ USER 10001:10001
 EXPOSE 8080
 # Process 1 ignores signals that it has no handler for, so without tini, SIGTERM would not end a download or a batch.
 ENTRYPOINT ["tini", "--", "tokenmill"]
+# The server does not start on this address without a key: docker run --env TOKENMILL_API_KEY ...
 CMD ["serve", "--host=0.0.0.0"]

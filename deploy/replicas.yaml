@@ -43,9 +43,13 @@ spec:
             # A short queue drains soon, and its 429 has the router try again.
             - --queue=32
             - --cache-memory=2G
-          envFrom:
-            # For HF_TOKEN and TOKENMILL_API_KEY.
-            - secretRef: {name: tokenmill, optional: true}
+          env:
+            - name: TOKENMILL_API_KEY
+              valueFrom:
+                secretKeyRef: {name: tokenmill, key: TOKENMILL_API_KEY}
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef: {name: tokenmill, key: HF_TOKEN, optional: true}
           ports:
             - {name: http, containerPort: 8080}
           resources:

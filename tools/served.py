@@ -16,6 +16,7 @@ from typing import Any
 class Served:
     port: int
     pid: int
+    key: str | None = None
 
     @property
     def url(self) -> str:
@@ -24,7 +25,8 @@ class Served:
     def send(self, path: str, body: dict[str, Any] | None = None) -> http.client.HTTPConnection:
         """Send a request, and leave its answer unread."""
         link = http.client.HTTPConnection("127.0.0.1", self.port, timeout=900)
-        link.request("POST" if body else "GET", path, json.dumps(body) if body else None, {"Content-Type": "application/json"})
+        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self.key}"} if self.key else {})
+        link.request("POST" if body else "GET", path, json.dumps(body) if body else None, headers)
         return link
 
     def call(self, path: str, body: dict[str, Any] | None = None) -> Any:

@@ -1,8 +1,8 @@
 """What the tests of the server share."""
 
 import json
+from contextlib import closing
 from pathlib import Path
-from urllib.request import urlopen
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -19,8 +19,8 @@ THOUGHT_END, CALL_START = "508", "509"
 
 def metric(server, name):
     """The sum over all labels of a metric, which the server must have."""
-    with urlopen(f"{server.url}/metrics") as response:
-        families = text_string_to_metric_families(response.read().decode())
+    with closing(server.send("/metrics")) as link:
+        families = text_string_to_metric_families(link.getresponse().read().decode())
     values = [sample.value for family in families for sample in family.samples if sample.name == name]
     assert values, f"there is no metric {name}"
     return sum(values)

@@ -32,16 +32,30 @@ def test_selectors_and_images_agree_with_what_they_name():
     for workload in WORKLOADS:
         pod = workload["spec"]["template"]["spec"]
         assert pod["securityContext"]["runAsNonRoot"] and dockerfile.count(f"\nUSER {pod['securityContext']['runAsUser']}:") == 2
-        assert all(each["image"].endswith(f":{version}") and f"--tag {each['image']} " in dockerfile for each in pod["containers"])
+        containers = pod["containers"] + pod.get("initContainers", [])
+        assert all(each["image"].endswith(f":{version}") and f"--tag {each['image']} " in dockerfile for each in containers)
     for name in ["tokenmill", "tokenmill-router"]:
         deployment = resource("Deployment", name)["spec"]
         labels = deployment["template"]["metadata"]["labels"]
         assert labels == deployment["selector"]["matchLabels"] == resource("PodDisruptionBudget", name)["spec"]["selector"]["matchLabels"]
         assert labels == resource("Service", name)["spec"]["selector"]
-        assert f"--port={container('Deployment', name)['ports'][0]['containerPort']}" in container("Deployment", name)["args"]
     ((key, value),) = resource("Service", "tokenmill")["spec"]["selector"].items()
     port = container("Deployment", "tokenmill")["ports"][0]["containerPort"]
+    assert f"--port={port}" in container("Deployment", "tokenmill")["args"]
     assert {f"--selector={key}={value}", f"--service-discovery-port={port}"} <= set(container("Deployment", "tokenmill-router")["args"])
+
+
+def test_replicas_need_a_key_and_only_nginx_faces_the_network_in_a_router():
+    (key,) = (each for each in container("Deployment", "tokenmill")["env"] if each["name"] == "TOKENMILL_API_KEY")
+    assert not key["valueFrom"]["secretKeyRef"].get("optional")
+    assert not any("--no-key" in path.read_text() for path in (ROOT / "deploy").iterdir())
+    router = container("Deployment", "tokenmill-router")
+    config = resource("ConfigMap", "tokenmill-router")["data"]["nginx.conf"]
+    (upstream,) = re.findall(r"proxy_pass http://127.0.0.1:(\d+)", config)
+    assert {"--host=127.0.0.1", f"--port={upstream}"} <= set(router["args"])
+    ports = {router[probe]["httpGet"]["port"] for probe in ["readinessProbe", "livenessProbe"]}
+    (port,) = ports | {resource("Service", "tokenmill-router")["spec"]["ports"][0]["targetPort"]}
+    assert f"listen {port};" in config
 
 
 def test_a_replica_answers_its_probes_and_has_the_metrics_that_scale_it():

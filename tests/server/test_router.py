@@ -1,4 +1,4 @@
-"""vllm-router before two servers, all on loopback, with the options of deploy/ apart from service discovery."""
+"""nginx and vllm-router before two servers, all on loopback, with the options of deploy/ apart from service discovery."""
 
 import http.client
 import itertools
@@ -7,29 +7,52 @@ import os
 import random
 import shutil
 import signal
+import subprocess
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.request import urlopen
 
 import pytest
 from common import metric
 from conftest import PROGRAM, TINY
-from manifests import arguments, container
+from manifests import arguments, container, resource
 from served import Served, free_port, serving
 
 CHAT = "/v1/chat/completions"
 CLIENTS = 6
+KEY = "sesame"
 
 
 @dataclass
 class Cluster:
     router: Served
     replicas: list[Served]
+
+
+@contextmanager
+def behind_nginx(router, folder):
+    port = free_port()
+    config = resource("ConfigMap", "tokenmill-router")["data"]["nginx.conf"]
+    config = config.replace("/tmp/", f"{folder}/").replace("listen 8080", f"listen 127.0.0.1:{port}").replace(":8081", f":{router.port}")
+    (folder / "nginx.conf").write_text(config)
+    with subprocess.Popen(["nginx", "-e", "stderr", "-c", folder / "nginx.conf", "-g", "master_process off;"]) as child:
+        front = Served(port, child.pid, KEY)
+
+        def answers():
+            assert child.poll() is None
+            with suppress(OSError), closing(front.send("/liveness")) as link:
+                return link.getresponse().status == 200
+
+        try:
+            wait_until(answers)
+            yield front
+        finally:
+            child.terminate()
 
 
 @pytest.fixture
@@ -41,10 +64,11 @@ def cluster(tmp_path):
     replica = arguments("Deployment", "tokenmill", without=("--host", "--port", "--model", "--threads"))
     router = arguments("Deployment", "tokenmill-router", without=("--host", "--port", "--prometheus", "--service-discovery", "--selector"))
     with ExitStack() as stack:
-        replicas = [stack.enter_context(serving(PROGRAM, *replica, "-m", model, "--threads", 1)) for _ in range(2)]
+        replicas = [stack.enter_context(serving(PROGRAM, *replica, "-m", model, "--threads", 1, "--api-key", KEY)) for _ in range(2)]
         router += ["--host=127.0.0.1", "--prometheus-host=127.0.0.1", f"--prometheus-port={free_port()}"]
         command = [Path(sys.executable).with_name("vllm-router"), *router, "--worker-urls", *(each.url for each in replicas)]
-        yield Cluster(stack.enter_context(serving(*command)), replicas)
+        front = stack.enter_context(behind_nginx(stack.enter_context(serving(*command)), tmp_path))
+        yield Cluster(front, [replace(each, key=KEY) for each in replicas])
 
 
 def text(seed):
@@ -143,6 +167,26 @@ def test_later_turns_go_to_the_replica_that_holds_their_prefix(cluster):
             known, usage = usage["prompt_tokens"], turn(messages)
             assert usage["prompt_tokens_details"]["cached_tokens"] >= known - 1
     assert all(metric(each, "vllm:prefix_cache_hits_total") > hits for each, hits in zip(cluster.replicas, before))
+
+
+def test_the_admin_routes_are_out_of_reach_and_keys_and_salts_get_through(cluster):
+    def status(served, path, body=None):
+        with closing(served.send(path, body)) as link:
+            return link.getresponse().status
+
+    worker = cluster.replicas[0].url
+    for path in ["/list_workers", "/workers", "/get_loads", "/v1/models/../../list_workers", "/v1/models/%2e%2e/%2e%2e/workers"]:
+        assert status(cluster.router, path) == 404
+    for path in [f"/remove_worker?url={worker}", f"/add_worker?url={worker}", "/flush_cache"]:
+        assert status(cluster.router, path, {"url": worker}) == 404
+    assert status(replace(cluster.router, key=None), CHAT, chat(0, 1, streams=False)) == 401
+    assert cluster.router.call("/v1/models")["data"][0]["id"] == "mill"
+
+    def cached(salt):
+        usage = cluster.router.call(CHAT, chat(0, 1, streams=False) | {"cache_salt": salt})["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"] > 0
+
+    assert [cached(salt) for salt in "aab"] == [False, True, False]
 
 
 def test_draining_a_replica_fails_no_request(cluster):
