@@ -67,7 +67,15 @@ pub fn check_embedding(model: &Model, ids: &[u32]) -> Result<()> {
     let (len, context) = (ids.len(), model.info().context);
     ensure!(len > 0, InvalidInput, "the text has no tokens");
     ensure!(len <= context, ContextOverflow, "the text has {len} tokens, and this model takes {context}; split it");
-    model.check_ids(ids, true)
+    model.check_ids(ids, true)?;
+    // Nothing else tells the model's own ids from those of another tokenizer.
+    let [start, end] = model.tokenizer().frame();
+    ensure!(
+        ids.starts_with(&start) && ids.ends_with(&end),
+        InvalidInput,
+        "these are not this model's token ids, which start with {start:?} and end with {end:?}; send the text"
+    );
+    Ok(())
 }
 
 /// Combines the hidden states of a text's tokens, of which there is at least one.

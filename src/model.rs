@@ -7,15 +7,16 @@ use std::{
 };
 
 use tokenmill_core::{Error, PAGE_SIZE, Result, ensure, error};
-use tokenmill_models::{Pooling, SamplingDefaults};
+use tokenmill_models::{Pooling, SamplingDefaults, TokenRules};
 
 use crate::{
     Chat, Conversation, Device, ErrorKind, LoadOptions, ModelInfo, Prompt, Settings, Stream, Tokenizer, ToolChoice,
-    engine::{CacheScope, Engine, Generation, Request, Sampler, Task},
+    engine::{CacheScope, Engine, Generation, ReplyRules, Request, Sampler, Task},
     found::{Found, Network},
     grammar::{Grammars, Shape},
     internal::for_settings,
     loading::load,
+    settings::check_samplers,
     speech::Speech,
     text::{Detokenizer, Opening, Prepared},
 };
@@ -62,6 +63,12 @@ impl Model {
         let pooling =
             if let Network::Plan(model) = &found.network { model.pooling.clone().map(Arc::new) } else { None };
         let (info, tokenizer, engine) = load(found, options)?;
+        if let Some(setting) = &tokenizer.generation_config().unsupported
+            && pooling.is_none()
+            && audio.is_none()
+        {
+            return Err(error!(Model, "{setting}, which is not supported; remove that key").in_file(&info.path));
+        }
         let speech = audio.map(|shape| Speech::new(&info, shape, &tokenizer).map(Arc::new)).transpose()?;
         let (info, engine) = (Arc::new(info), Arc::new(engine));
         let sampled_ids =
@@ -91,9 +98,11 @@ impl Model {
 
     /// Starts a reply. Read the stream token by token, or call [`Stream::finish`] for all of it.
     pub fn generate(&self, prompt: impl Into<Prompt>, settings: &Settings) -> Result<Stream> {
+        let config = self.tokenizer.generation_config();
         let greedy = SamplingDefaults::default();
-        let sampling =
-            settings.sampling(if self.info.gives_logits { self.tokenizer.sampling_defaults() } else { &greedy })?;
+        let sampling = settings.sampling(if self.info.gives_logits { &config.sampling } else { &greedy })?;
+        check_samplers(&sampling, config)?;
+        let stop_strings = settings.stop_strings(config)?;
         let prompt = for_settings(prompt.into(), settings);
         let may_call =
             matches!(&prompt, Prompt::Chat(chat) if !chat.tools().is_empty() && chat.tool_choice != ToolChoice::None);
@@ -107,18 +116,19 @@ impl Model {
             (settings.log_probabilities.is_some(), "log-probabilities"),
             (settings.json_schema.is_some(), "a JSON schema"),
             (may_call, "tools"),
+            (config.rules != TokenRules::default(), "the bans and biases in its generation_config.json"),
         ];
         uses_of_logits.iter().filter(|(is_asked, _)| *is_asked).try_for_each(|(_, what)| self.require_logits(what))?;
         let Prepared { tokens, opening, may_think, calling } = self.prepare(&prompt, 1)?;
         let biased: Vec<u32> = settings.logit_bias.iter().map(|&(id, _)| id).collect();
         self.check_ids(&biased, true).map_err(|cause| error!(InvalidInput, "logit-bias: {cause}"))?;
         let model_stops = self.info.stop_tokens.iter().map(|&(id, _)| id).filter(|_| !settings.ignore_eos);
-        // Control tokens have no text, so a stop string that spells one can only mean the token.
-        let spelled_stops = settings.stop.iter().filter_map(|stop| self.tokenizer.control_id(stop));
+        // Special tokens have no text, so a stop string that spells one can only mean the token.
+        let spelled_stops = stop_strings.iter().filter_map(|stop| self.tokenizer.control_id(stop));
+        let spelled_stops = spelled_stops.filter(|&id| self.tokenizer.is_special(id));
         let stop_ids: Vec<u32> = model_stops.chain(spelled_stops).collect();
 
-        let (mut detokenizer, mut guide) =
-            (Detokenizer::new(self.tokenizer.clone(), settings.stop.clone(), opening), None);
+        let (mut detokenizer, mut guide) = (Detokenizer::new(self.tokenizer.clone(), stop_strings, opening), None);
         if settings.json_schema.is_some() || calling.is_some() {
             let (tags, schema) = (self.tokenizer.thought_tags(), settings.json_schema.as_ref());
             let shape = Shape { opening, may_think, tags, schema, calling: calling.as_ref() };
@@ -132,12 +142,14 @@ impl Model {
                     error!(InvalidInput, "this model has no token that ends a thought; drop the limit on thinking")
                 })
             });
+        let rules = ReplyRules::new(&config.rules, &tokens, &stop_ids);
+        let sampler = Sampler::new(sampling, settings.logit_bias.clone(), &tokens);
         let generation = Generation {
-            sampler: Sampler::new(sampling, settings.logit_bias.clone(), &tokens).below(self.sampled_ids),
+            sampler: sampler.with_rules(rules).below(self.sampled_ids),
             detokenizer,
             guide,
             stop_ids,
-            max_tokens: settings.max_tokens.unwrap_or(usize::MAX),
+            max_tokens: settings.max_tokens.or(config.max_new_tokens).unwrap_or(usize::MAX),
             thought_limit: thought_limit.transpose()?,
             alternatives: settings.log_probabilities,
         };
@@ -150,6 +162,12 @@ impl Model {
             bookmarks: self.bookmarks(&tokens),
         };
         Ok(Stream::new(self.engine.submit_in(request, scope), tokens))
+    }
+
+    /// For the server: the window of the repeat penalty, if the model gives one.
+    #[doc(hidden)]
+    pub fn repeat_window(&self) -> Option<usize> {
+        self.tokenizer.generation_config().sampling.repeat_window
     }
 
     /// Starts a conversation that opens with these messages, such as a system prompt, or with none.
@@ -204,7 +222,9 @@ impl Model {
     /// They are built at first use, since that takes longer than loading a small model.
     fn grammars(&self) -> Result<&Grammars> {
         let is_stop = |id: u32| self.info.stop_tokens.iter().any(|&(stop, _)| stop == id);
-        let bytes = |id: u32| if is_stop(id) { Vec::new() } else { self.tokenizer.reply_bytes(id, true) };
+        let is_unknown = |id: u32| self.tokenizer.token_bytes(id).is_none();
+        let bytes =
+            |id: u32| if is_stop(id) || is_unknown(id) { Vec::new() } else { self.tokenizer.reply_bytes(id, true) };
         let build = || Grammars::new((0..self.info.vocabulary as u32).map(bytes).collect());
         self.grammars.get_or_init(build).as_ref().map_err(Error::clone)
     }

@@ -4,9 +4,12 @@ use std::{collections::HashSet, path::Path};
 
 use serde_json::{Map, Value, json};
 use tokenmill_core::{Result, ensure, error};
-use tokenmill_models::{parse_object, read_text};
+use tokenmill_models::{keep_digits_of_calls, parse_object, read_text};
 
-use crate::{Reply, Tool, ToolCall, ToolChoice, text::RESERVED_VARIABLES};
+use crate::{
+    Reply, Tool, ToolCall, ToolChoice,
+    text::{RESERVED_VARIABLES, content_parts},
+};
 
 const MAX_TOOLS: usize = 512;
 
@@ -86,9 +89,11 @@ impl Chat {
     /// Reads a JSON object with `messages` and optional `tools`, as Transformers' chat templates take them.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let json = parse_object(&read_text(path)?).map_err(|problem| {
+        let text = read_text(path)?;
+        let mut json = parse_object(&text).map_err(|problem| {
             error!(InvalidInput, "{} {problem}; write it as {{\"messages\": [...]}}", path.display())
         })?;
+        keep_digits_of_calls(&mut json, &text);
         Self::from_json(json).map_err(|error| error.in_file(path))
     }
 
@@ -192,6 +197,8 @@ impl Message {
     }
 
     /// Reads an object with `role` and `content`, as chat templates take it. Its other fields go to the template too.
+    ///
+    /// `content` may be a list of text parts. A template that does not take such a list gets a line feed between them.
     pub fn from_json(json: Value) -> Result<Self> {
         Self::read(json, "")
     }
@@ -220,16 +227,22 @@ impl Message {
             "`{place}role` must be a word such as system, user, assistant or tool"
         );
         json["role"] = json["role"].as_str().map(str::to_ascii_lowercase).into();
-        let content = match &json["content"] {
-            Value::String(text) => Some(text.clone()),
-            Value::Null if json["tool_calls"].is_array() => Some(String::new()),
+        let parts: Option<Vec<String>> = match &json["content"] {
+            Value::String(text) => Some(vec![text.clone()]),
+            Value::Null if json["tool_calls"].is_array() => Some(Vec::new()),
             Value::Array(parts) => {
-                parts.iter().map(|part| part["text"].as_str().filter(|_| part["type"] == "text")).collect()
+                let text = |part: &Value| part["text"].as_str().filter(|_| part["type"] == "text").map(str::to_owned);
+                parts.iter().map(text).collect()
             }
             _ => None,
         };
         let wrong = || error!(InvalidInput, "`{place}content` must be text, or a list of parts of type text");
-        json["content"] = content.ok_or_else(wrong)?.into();
+        let mut parts = parts.ok_or_else(wrong)?;
+        parts.retain(|part| !part.is_empty());
+        json["content"] = content_parts::join(&parts).into();
+        if parts.len() > 1 {
+            json[content_parts::PARTS] = parts.into();
+        }
         let is_call = |call: &Value| call["function"]["name"].is_string();
         match json["tool_calls"]
             .as_array()

@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 
 use serde_json::Value;
 use tokenmill_core::{Result, ensure, error};
-use tokenmill_models::SamplingDefaults;
+use tokenmill_models::{GenerationConfig, SamplingDefaults};
 
 use crate::engine::Sampling;
 
@@ -29,7 +29,7 @@ pub struct Settings {
     pub min_p: Option<f32>,
     /// Above 1, lowers the logits of tokens that are already in the prompt or the reply.
     pub repeat_penalty: Option<f32>,
-    /// How many of the latest tokens `repeat_penalty` looks at. The default is all.
+    /// How many of the latest tokens `repeat_penalty` looks at. The default is the model's own number, or else all.
     pub repeat_window: Option<usize>,
     /// Taken off the logit of each token that is already in the reply, from -2 to 2.
     pub presence_penalty: Option<f32>,
@@ -39,7 +39,7 @@ pub struct Settings {
     pub logit_bias: Vec<(u32, f32)>,
     /// The same seed gives the same tokens. The default is a new seed for each reply.
     pub seed: Option<u64>,
-    /// The most tokens in the reply. The default is as many as the context has room for.
+    /// The most tokens in the reply. The default is the model's own limit, or else as many as the context has room for.
     pub max_tokens: Option<usize>,
     /// The most tokens in a thought. The thought is then closed for the model, and the answer follows.
     pub max_thinking_tokens: Option<usize>,
@@ -47,10 +47,13 @@ pub struct Settings {
     pub json_schema: Option<Value>,
     /// Gives each token its [`Odds`](crate::Odds), with this many of the likeliest tokens, up to 20.
     pub log_probabilities: Option<usize>,
-    /// The reply ends just before the first of these. There may be 64, of up to 1,024 bytes.
+    /// The reply ends just before the first of these. There may be 64, of up to 1,024 bytes. Without any, the model's
+    /// own stop strings apply.
     pub stop: Vec<String>,
     /// Carries on past the model's stop tokens.
     pub ignore_eos: bool,
+    /// Puts special tokens in the reply's text, like Transformers' `skip_special_tokens=False`. A stop token is never shown.
+    pub keep_special_tokens: bool,
     /// Leaves nothing of this request in the prefix cache, which saves memory when no later one will continue it.
     pub forget: bool,
     /// Shares the prefix cache, in memory and on disk, only with requests that have the same salt.
@@ -107,6 +110,8 @@ impl Settings {
             top_p: self.top_p.or(defaults.top_p),
             min_p: self.min_p.or(defaults.min_p),
             repeat_penalty: self.repeat_penalty.or(defaults.repeat_penalty),
+            presence_penalty: self.presence_penalty.or(defaults.presence_penalty),
+            frequency_penalty: self.frequency_penalty.or(defaults.frequency_penalty),
             ..Self::default()
         };
         filled.validate().map_err(|cause| error!(Model, "the model's default {cause}; set a value of your own"))?;
@@ -116,12 +121,52 @@ impl Settings {
             top_p: filled.top_p.unwrap_or(1.0),
             min_p: filled.min_p.unwrap_or(0.0),
             repeat_penalty: filled.repeat_penalty.unwrap_or(1.0),
-            repeat_window: self.repeat_window.unwrap_or(usize::MAX),
-            presence_penalty: self.presence_penalty.unwrap_or(0.0),
-            frequency_penalty: self.frequency_penalty.unwrap_or(0.0),
+            repeat_window: self.repeat_window.or(defaults.repeat_window).unwrap_or(usize::MAX),
+            presence_penalty: filled.presence_penalty.unwrap_or(0.0),
+            frequency_penalty: filled.frequency_penalty.unwrap_or(0.0),
             seed: self.seed.unwrap_or_else(|| RandomState::new().hash_one(())),
         })
     }
+
+    /// The stop strings of a reply.
+    pub(crate) fn stop_strings(&self, config: &GenerationConfig) -> Result<Vec<String>> {
+        let stop = if self.stop.is_empty() && !self.ignore_eos { &config.stop_strings } else { &self.stop };
+        let filled = Self { stop: stop.clone(), ..Self::default() };
+        filled.validate().map_err(|cause| error!(Model, "in the model's `stop_strings`, {cause}; set your own"))?;
+        Ok(filled.stop)
+    }
+}
+
+/// Refuses to sample in another way than the model's files ask for.
+pub(crate) fn check_samplers(sampling: &Sampling, config: &GenerationConfig) -> Result<()> {
+    let samples = sampling.temperature > 0.0 && sampling.top_k != 1;
+    let remedy = "set the temperature to 0, or remove that key";
+    if let Some(setting) = config.unsupported_sampler.as_ref().filter(|_| samples) {
+        return Err(error!(Model, "{setting}, and that sampler is not supported; {remedy}"));
+    }
+    let Some(order) = config.sampler_order.as_ref().filter(|_| samples) else { return Ok(()) };
+    let has_penalties =
+        sampling.repeat_penalty != 1.0 || sampling.presence_penalty != 0.0 || sampling.frequency_penalty != 0.0;
+    let ours = [
+        ("penalties", has_penalties),
+        ("temperature", sampling.temperature != 1.0),
+        ("top_k", sampling.top_k > 0),
+        ("top_p", sampling.top_p < 1.0),
+        ("min_p", sampling.min_p > 0.0),
+    ];
+    let active = Vec::from_iter(ours.into_iter().filter_map(|(name, is_active)| is_active.then_some(name)));
+    let place = |name: &str| order.iter().position(|listed| listed == name);
+    for (index, &first) in active.iter().enumerate() {
+        // The temperature changes no token's rank, so top-k may come on either side of it.
+        let is_in_order = |&later: &&str| place(first) < place(later) || (first, later) == ("temperature", "top_k");
+        ensure!(
+            place(first).is_some() && active[index + 1..].iter().all(is_in_order),
+            Model,
+            "`general.sampling.sequence` in the GGUF file differs from the supported order, which is {}; {remedy}",
+            active.join(";")
+        );
+    }
+    Ok(())
 }
 
 #[cfg(test)]

@@ -13,6 +13,7 @@ mod sampler;
 mod scheduler;
 mod scope;
 mod seats;
+mod token_rules;
 mod watched;
 
 use std::{
@@ -40,6 +41,7 @@ pub(crate) use sampler::{Sampler, Sampling};
 pub(crate) use scheduler::Spare;
 pub(crate) use scope::CacheScope;
 pub(crate) use seats::seats_for;
+pub(crate) use token_rules::ReplyRules;
 pub(crate) use watched::WatchedRunner;
 
 use handle::Outbox;

@@ -1,4 +1,4 @@
-//! Picks a token from a row of logits: bias, penalties, mask, temperature, top-k, top-p, min-p, in that order.
+//! Picks a token from a row of logits: bias, penalties, bans, mask, temperature, top-k, top-p, min-p, in that order.
 //!
 //! Its randomness is a function of the seed and the position alone, so batching and caching cannot change it.
 
@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use tokenmill_cpu::logits::{self, Scratch, Truncation, choose};
 
+use super::ReplyRules;
 use crate::grammar::Guide;
 
 /// Sampling settings with nothing left open. A `top_k` of 0 is no limit.
@@ -41,6 +42,7 @@ impl Sampling {
 pub(crate) struct Sampler {
     settings: Sampling,
     bias: Vec<(u32, f32)>,
+    rules: Option<ReplyRules>,
     /// Ids from this on are never picked.
     limit: usize,
     /// The tokens that the repeat penalty covers, in order and by count. They are empty if there is none.
@@ -56,13 +58,18 @@ impl Sampler {
     /// The ids in `bias` and `prompt` are within the vocabulary.
     pub fn new(settings: Sampling, bias: Vec<(u32, f32)>, prompt: &[u32]) -> Self {
         let (window, repeated, generated, adjusted, scratch) = Default::default();
-        let mut sampler = Self { settings, bias, limit: usize::MAX, window, repeated, generated, adjusted, scratch };
+        let mut sampler =
+            Self { settings, bias, rules: None, limit: usize::MAX, window, repeated, generated, adjusted, scratch };
         prompt.iter().for_each(|&id| sampler.remember(id));
         sampler
     }
 
     pub fn below(self, limit: usize) -> Self {
         Self { limit, ..self }
+    }
+
+    pub fn with_rules(self, rules: Option<ReplyRules>) -> Self {
+        Self { rules, ..self }
     }
 
     /// Picks the token for `position`, unless the guide allows none. The logits are finite, up to `largest`.
@@ -77,12 +84,15 @@ impl Sampler {
         let Sampling { temperature, top_k, top_p, min_p, seed, .. } = self.settings;
         let (cut, share) = (Truncation { temperature, top_k, top_p, min_p }, uniform(seed, position));
         let is_plain = self.bias.is_empty() && self.repeated.is_empty() && self.generated.is_empty();
-        let id = if is_plain && guide.is_none() && logits.len() <= self.limit {
+        let id = if is_plain && self.rules.is_none() && guide.is_none() && logits.len() <= self.limit {
             choose(cut, logits, largest, share, &mut self.scratch)
         } else {
             let adjusted = &mut self.adjusted;
             logits.clone_into(adjusted);
             self.bias.iter().for_each(|&(id, bias)| adjusted[id as usize] += bias);
+            if let Some(rules) = &self.rules {
+                rules.add_bias(adjusted);
+            }
             for &id in self.repeated.keys() {
                 let logit = &mut adjusted[id as usize];
                 *logit =
@@ -90,6 +100,9 @@ impl Sampler {
             }
             for (&id, &count) in &self.generated {
                 adjusted[id as usize] -= presence_penalty + frequency_penalty * count as f32;
+            }
+            if let Some(rules) = &self.rules {
+                rules.ban(adjusted);
             }
             if let Some(guide) = guide {
                 guide.mask(adjusted);
@@ -99,6 +112,9 @@ impl Sampler {
             choose(cut, adjusted, largest, share, &mut self.scratch)
         };
         self.remember(id);
+        if let Some(rules) = &mut self.rules {
+            rules.push(id);
+        }
         if presence_penalty != 0.0 || frequency_penalty != 0.0 {
             *self.generated.entry(id).or_default() += 1;
         }

@@ -184,7 +184,20 @@ impl Rig {
     }
 
     fn add(&mut self, prompt: &[u32], count: usize, keep: bool) {
+        self.add_in(CacheScope::default(), prompt, count, keep);
+    }
+
+    /// Runs a private prompt alone, and returns how many of its tokens were cached.
+    fn cached(&mut self, salt: Option<&str>, prompt: &[u32], count: usize) -> usize {
+        self.add_in(CacheScope::new(salt, prompt), prompt, count, true);
+        let rows = self.finish();
+        assert_eq!(self.outputs.last().unwrap(), &expected(prompt, count));
+        prompt.len() + count - 1 - rows
+    }
+
+    fn add_in(&mut self, scope: CacheScope, prompt: &[u32], count: usize, keep: bool) {
         let mut sequence = Sequence::new(prompt.to_vec(), prompt.len() - 1, keep, (self.outputs.len(), count));
+        sequence.scope = scope;
         sequence.bookmarks.insert(prompt.len() - 1);
         self.scheduler.add(sequence);
         self.outputs.push(Vec::new());
@@ -307,6 +320,30 @@ fn a_cached_prefix_is_reused_to_the_token() {
 }
 
 #[test]
+fn a_private_prompt_is_reused_to_the_token_only_by_a_request_that_holds_it() {
+    for kind in 0..3 {
+        let mut rig = Rig::new(Limits { pages: 30, ..of_kind(kind, 20, 10) }, 30);
+        let first = prompt(0, 150);
+        assert_eq!([rig.cached(None, &first, 5), rig.cached(None, &first, 5)], [0, 149]);
+        let next_turn = [&first[..], &rig.outputs[0], &[1, 2, 3]].concat();
+        assert_eq!(rig.cached(None, &next_turn, 1), 154);
+        assert_eq!(rig.cached(Some("other"), &next_turn, 1), 0);
+        assert_eq!(rig.cached(Some("other"), &next_turn, 1), next_turn.len() - 1);
+    }
+    let mut rig = Rig::new(LIMITS, 10);
+    rig.cached(None, &prompt(0, 150), 1);
+    assert_eq!(rig.cached(None, &[&prompt(0, 149)[..], &[9, 9]].concat(), 1), 128);
+}
+
+#[test]
+fn requests_with_different_salts_do_not_wait_for_each_others_pages() {
+    let mut rig = Rig::new(LIMITS, 10);
+    rig.add_in(CacheScope::new(Some("a"), &[]), &prompt(0, 70), 1, true);
+    rig.add_in(CacheScope::new(Some("b"), &[]), &prompt(0, 70), 1, true);
+    assert_eq!([rig.step(), rig.step()], [vec![(0, 40)], vec![(40, 30), (0, 10)]]);
+}
+
+#[test]
 fn a_request_can_leave_nothing_behind() {
     let mut rig = Rig::new(LIMITS, 10);
     for _ in 0..2 {
@@ -384,7 +421,8 @@ proptest! {
         let mut wanted = Vec::new();
         for (kind, shared, own, count, keep, steps) in requests {
             let tokens = [prompt(kind, shared), prompt(own as u32 % 3, own)].concat();
-            rig.add(&tokens, count, keep);
+            let scope = CacheScope::new((count % 4 == 0).then_some("salt"), if steps % 2 == 0 { &tokens } else { &[] });
+            rig.add_in(scope, &tokens, count, keep);
             wanted.push(expected(&tokens, count));
             for step in 0..steps {
                 let sequences = rig.scheduler.sequences_mut().iter_mut();
@@ -395,6 +433,34 @@ proptest! {
         rig.scheduler.sequences_mut().iter_mut().for_each(|sequence| sequence.paused = false);
         rig.finish();
         prop_assert_eq!(rig.outputs, wanted);
+    }
+
+    /// Two secrets differ from some token of a page on. A guesser sees the same whichever of them was sent.
+    #[test]
+    fn the_cache_tells_nothing_of_part_of_a_private_page(
+        guesses in prop::collection::vec((100..125usize, 0..2usize, prop::sample::select(&[0, 1, 150][..]), 1..3usize), 2..8),
+        secret_at in 0..4usize,
+        kind in 0..3usize,
+        window in 2..100usize,
+    ) {
+        // A request that holds a whole guess goes on from its bookmark, and so sets none before that.
+        let secret_at = if kind == 0 { secret_at } else { 0 };
+        let secrets = [1, 2].map(|kind| [prompt(0, 100), prompt(kind, 25)].concat());
+        let seen = secrets.each_ref().map(|secret| {
+            let mut rig = Rig::new(Limits { pages: 99, ..of_kind(kind, window, 99) }, 99);
+            rig.scheduler = Scheduler::new(rig.runner.limits, Spare { pages: 99, seats: 90 }, Pace::UNLIMITED);
+            let mut seen = Vec::new();
+            // Each guess is made twice, since the fate of a guesser's own entries could tell as much.
+            for (index, &(len, which, tail, count)) in guesses.iter().chain(&guesses).enumerate() {
+                if index == secret_at {
+                    rig.cached(None, secret, 2);
+                }
+                let guess = [&secrets[which][..len], &prompt(3, tail)].concat();
+                seen.push(rig.cached(None, &guess, count));
+            }
+            seen
+        });
+        prop_assert_eq!(&seen[0], &seen[1]);
     }
 
     #[test]

@@ -4,11 +4,13 @@ use std::sync::{Arc, OnceLock};
 
 use serde_json::{Map, Value, json};
 use tokenmill_core::{Result, ensure, error};
+use tokenmill_models::Placeholders;
 
 use super::{
-    Opening, ThoughtTags,
+    Opening, ThoughtTags, content_parts,
     history::{self, Splices},
     template::Template,
+    tool_results::order_results,
     vocabulary::Vocabulary,
 };
 use crate::{
@@ -19,12 +21,17 @@ use crate::{
 /// The variables that are made from a chat's other fields.
 pub(crate) const RESERVED_VARIABLES: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
 
+/// How much of what follows an answer is tokenized to find the token that ends a turn.
+const MAX_TURN_END_BYTES: usize = 256;
+
 pub(super) struct Templates {
     named: Vec<(String, Template)>,
     special_tokens: Vec<(String, String)>,
     /// Whether the user gave the template, in place of the model's.
     is_replaced: bool,
     syntax: OnceLock<Option<Arc<Syntax>>>,
+    /// Whether the template takes a message's text only as a list of parts.
+    needs_lists: OnceLock<bool>,
     pub thought_tags: &'static ThoughtTags,
 }
 
@@ -48,7 +55,7 @@ impl Templates {
     ) -> Self {
         let is_written = |tag: &str| named.iter().any(|(_, template)| template.contains(tag));
         let thought_tags = ThoughtTags::choose(is_written, |tag| vocabulary.id(tag).is_some());
-        Self { named, special_tokens, is_replaced, syntax: OnceLock::new(), thought_tags }
+        Self { named, special_tokens, is_replaced, syntax: OnceLock::new(), needs_lists: OnceLock::new(), thought_tags }
     }
 
     pub fn pick(&self, for_tools: bool) -> Result<&Template> {
@@ -74,7 +81,39 @@ impl Templates {
         self.pick(true).ok()?.render(&self.variables(messages, tools, false)).ok()
     }
 
-    fn variables(&self, messages: Vec<Value>, tools: &[Value], opens_reply: bool) -> Map<String, Value> {
+    /// The token with which the template ends the assistant's turn, or else opens the user's next one.
+    pub fn end_of_turn(&self, vocabulary: &Vocabulary) -> Option<u32> {
+        let template = self.pick(false).ok()?;
+        let messages = [
+            json!({"role": "user", "content": "Go"}),
+            json!({"role": "assistant", "content": "probe_answer"}),
+            json!({"role": "user", "content": "probe_next"}),
+        ];
+        for len in [2, 3] {
+            let text = template.render(&self.variables(messages[..len].to_vec(), &[], false)).ok()?;
+            let after = text.split_once("probe_answer")?.1.trim_start();
+            let after = &after[..after.floor_char_boundary(MAX_TURN_END_BYTES)];
+            let ids = vocabulary.encode(&Vocabulary::escape(after)).ok()?;
+            let is_visible = |id: &u32| vocabulary.bytes(*id).is_some_and(|bytes| !bytes.trim_ascii().is_empty());
+            if let Some(id) = ids.into_iter().find(is_visible) {
+                return vocabulary.is_added(id).then_some(id);
+            }
+        }
+        None
+    }
+
+    fn variables(&self, mut messages: Vec<Value>, tools: &[Value], opens_reply: bool) -> Map<String, Value> {
+        let needs_lists = || {
+            let Some(template) = self.pick(false).ok().filter(|template| template.reads("text")) else { return false };
+            content_parts::needs_lists(&|messages| template.render(&self.plain_variables(messages, &[], true)).ok())
+        };
+        if *self.needs_lists.get_or_init(needs_lists) {
+            content_parts::wrap_in_lists(&mut messages);
+        }
+        self.plain_variables(messages, tools, opens_reply)
+    }
+
+    fn plain_variables(&self, messages: Vec<Value>, tools: &[Value], opens_reply: bool) -> Map<String, Value> {
         let mut variables: Map<_, _> =
             self.special_tokens.iter().map(|(name, spelling)| (name.clone(), spelling.as_str().into())).collect();
         let tools = if tools.is_empty() { Value::Null } else { tools.into() };
@@ -102,9 +141,11 @@ impl Templates {
     fn frame_with(&self, chat: &Chat, vocabulary: &Vocabulary, may_be_native: bool) -> Result<Framed> {
         let mut messages: Vec<Value> = chat.messages.iter().map(|message| message.0.clone()).collect();
         let begun = if chat.continues { messages.pop() } else { None };
+        order_results(&mut messages)?;
         let mut declared: &[Tool] = if chat.tool_choice == ToolChoice::None { &[] } else { &chat.tools };
         let has_calls = messages.iter().any(|message| message["role"] == "tool" || message.get("tool_calls").is_some());
-        // Someone who supplies both the template and its input gets exactly what Transformers would render.
+        // Someone who supplies both the template and its input gets what Transformers would render, but for the order
+        // of results.
         let is_verbatim = chat.is_from_file && self.is_replaced;
 
         let (mut calling, mut native, mut is_native) = (None, None, is_verbatim && !declared.is_empty());
@@ -127,11 +168,14 @@ impl Templates {
         let template = self.pick(!declared.is_empty())?;
         let tools: Vec<_> = declared.iter().map(|tool| shield(&tool.0, vocabulary)).collect();
         let mut splices = Splices::default();
-        if !is_verbatim {
-            let samples = if tools.is_empty() { Vec::new() } else { tools::samples().into() };
-            let render = |messages| template.render(&self.variables(messages, &samples, false)).ok();
+        let mut long_numbers = Placeholders::default();
+        let samples = if tools.is_empty() { Vec::new() } else { tools::samples().into() };
+        let render = |messages| template.render(&self.variables(messages, &samples, false)).ok();
+        if is_verbatim {
+            history::parse_exact_arguments(&mut messages, &mut long_numbers);
+        } else {
             history::fit_instructions(&mut messages, &render)?;
-            history::tidy_calls(&mut messages)?;
+            history::tidy_calls(&mut messages, &mut long_numbers)?;
             match native {
                 Some(syntax) if has_calls => splices = history::fit_calls(&mut messages, syntax, &render),
                 None if uses_tools => messages = tools::spell_out(messages, described, self.has_system()),
@@ -139,6 +183,7 @@ impl Templates {
             }
             history::fit_thoughts(&mut messages, self.thought_tags, &render);
         }
+        content_parts::fit_parts(&mut messages, &render);
         let mut variables =
             self.variables(messages.iter().map(|message| shield(message, vocabulary)).collect(), &tools, true);
         variables.extend(chat.variables.iter().map(|(name, value)| (name.clone(), shield(value, vocabulary))));
@@ -151,7 +196,7 @@ impl Templates {
         );
         let think = if begun.is_empty() { think } else { Some(false) };
         variables.extend(think.map(|think| ("enable_thinking".into(), think.into())));
-        let rendered = self.render(template, variables, vocabulary)?;
+        let rendered = long_numbers.restore(self.render(template, variables, vocabulary)?);
         let mut text = splices.apply(rendered, |lead| vocabulary.shield(lead).into_owned());
         ensure!(
             !text.trim().is_empty(),

@@ -7,6 +7,7 @@ use std::{
 
 use serde_json::{Value, json};
 use tokenmill_core::{Result, ensure, error};
+use tokenmill_models::Placeholders;
 
 use super::ThoughtTags;
 use crate::tools::{CALL_ID, MAX_NAME_BYTES, Syntax, probes_in};
@@ -191,7 +192,9 @@ fn shorten_ids(messages: &mut [Value]) {
 }
 
 /// Templates want arguments as objects, an id on each call, and the tool's name and that id on each result.
-pub(super) fn tidy_calls(messages: &mut [Value]) -> Result<()> {
+///
+/// Numbers in the arguments that would lose digits are replaced by placeholders.
+pub(super) fn tidy_calls(messages: &mut [Value], long_numbers: &mut Placeholders) -> Result<()> {
     check_calls(messages)?;
     let (mut names, mut unanswered) = (HashMap::new(), Vec::new());
     for message in messages {
@@ -200,11 +203,11 @@ pub(super) fn tidy_calls(messages: &mut [Value]) -> Result<()> {
             for call in calls {
                 let arguments = &mut call["function"]["arguments"];
                 match arguments.as_str().map(str::trim) {
-                    Some(text) if !text.is_empty() => *arguments = serde_json::from_str(text).unwrap_or(text.into()),
+                    Some(text) if !text.is_empty() => *arguments = long_numbers.parse(text).unwrap_or(text.into()),
                     None if !arguments.is_null() => {}
                     _ => *arguments = json!({}),
                 }
-                let id = call["id"].as_str().map_or_else(|| format!("call{:05}", names.len() + 1), str::to_owned);
+                let id = given_id(&call["id"]).unwrap_or_else(|| format!("call{:05}", names.len() + 1));
                 (call["id"], call["type"]) = (id.as_str().into(), "function".into());
                 names.insert(id.clone(), call["function"]["name"].clone());
                 unanswered.push(id);
@@ -212,14 +215,31 @@ pub(super) fn tidy_calls(messages: &mut [Value]) -> Result<()> {
             unanswered.reverse();
         } else if message["role"] == "tool" {
             let next = unanswered.pop();
-            let Some(id) = message["tool_call_id"].as_str().map(str::to_owned).or(next) else { continue };
-            if let (Value::Null, Some(name)) = (&message["name"], names.get(&id)) {
+            let Some(id) = given_id(&message["tool_call_id"]).or(next) else { continue };
+            if let Some(name) = names.get(&id).filter(|_| message["name"].as_str().is_none_or(str::is_empty)) {
                 message["name"] = name.clone();
             }
             message["tool_call_id"] = id.into();
         }
     }
     Ok(())
+}
+
+/// An empty id counts as none.
+fn given_id(id: &Value) -> Option<String> {
+    id.as_str().filter(|id| !id.is_empty()).map(str::to_owned)
+}
+
+/// For messages that are not tidied: turns back into objects the arguments that are text only to keep their digits.
+pub(super) fn parse_exact_arguments(messages: &mut [Value], long_numbers: &mut Placeholders) {
+    let calls = messages.iter_mut().filter_map(|message| message.get_mut("tool_calls")?.as_array_mut()).flatten();
+    for arguments in calls.filter_map(|call| call["function"].get_mut("arguments")) {
+        if let Some(text) = arguments.as_str().filter(|text| tokenmill_models::has_long_numbers(text))
+            && let Ok(parsed) = long_numbers.parse(text)
+        {
+            *arguments = parsed;
+        }
+    }
 }
 
 /// Refuses calls that tidying would make far larger. A name is copied into any number of results.

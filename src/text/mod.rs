@@ -1,6 +1,7 @@
 //! Between text and tokens: vocabularies, chat templates, and the streaming of a reply.
 
 mod chat;
+pub(crate) mod content_parts;
 mod detokenizer;
 mod gguf;
 mod growth;
@@ -10,6 +11,7 @@ mod sandbox;
 mod template;
 mod thought;
 mod tokenizer;
+mod tool_results;
 mod vocabulary;
 
 pub(crate) use chat::RESERVED_VARIABLES;

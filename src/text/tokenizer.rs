@@ -3,7 +3,7 @@
 use std::{borrow::Cow, fmt, path::Path, sync::Arc};
 
 use tokenmill_core::{Result, ensure, error};
-use tokenmill_models::{SamplingDefaults, TextConfig, read_text};
+use tokenmill_models::{GenerationConfig, TextConfig, read_text};
 
 use super::{
     Opening, ThoughtTags,
@@ -41,7 +41,7 @@ struct Parts {
     bos: Option<u32>,
     stop_ids: Vec<(u64, String)>,
     stop_names: Vec<String>,
-    sampling: SamplingDefaults,
+    generation: GenerationConfig,
     warnings: Vec<String>,
 }
 
@@ -56,17 +56,18 @@ impl Tokenizer {
     pub(crate) fn from_files(source: &Files, options: &LoadOptions) -> Result<Self> {
         let TextConfig {
             vocabulary,
+            added_tokens,
             templates,
             special_tokens,
             add_bos,
             stop_ids,
             stop_names,
-            sampling,
+            generation,
             samples,
             mut warnings,
             template_warning,
         } = source.text(options)?;
-        let vocabulary = Vocabulary::new(vocabulary, source.path())?;
+        let vocabulary = Vocabulary::new(vocabulary, &added_tokens, source.path())?;
         if let Some((id, token)) = samples.iter().find(|(id, token)| vocabulary.id(token) != Some(*id)) {
             let problem = error!(
                 Model,
@@ -86,7 +87,7 @@ impl Tokenizer {
             special_tokens.iter().find(|(name, _)| name == "bos_token").and_then(|(_, bos)| vocabulary.id(bos));
         let bos = vocabulary.bos(named_bos, add_bos);
         let templates = Templates::new(templates, special_tokens, options.chat_template.is_some(), &vocabulary);
-        Ok(Self(Arc::new(Parts { vocabulary, templates, bos, stop_ids, stop_names, sampling, warnings })))
+        Ok(Self(Arc::new(Parts { vocabulary, templates, bos, stop_ids, stop_names, generation, warnings })))
     }
 
     /// What had to be assumed about the vocabulary or the template, a sentence each.
@@ -175,7 +176,7 @@ impl Tokenizer {
     /// The ids of plain text for an encoder, and the ids that go before and after them.
     pub(crate) fn encode_framed(&self, text: &str) -> Result<(Vec<u32>, [Vec<u32>; 2])> {
         ensure!(text.len() <= COUNTED_BYTES, ContextOverflow, "the text is over the limit of 256 KiB; split it");
-        Ok((self.encode(text)?, self.0.vocabulary.frame()))
+        Ok((self.encode(text)?, self.frame()))
     }
 
     /// The bytes that a token adds to a reply. Under a grammar, the control tokens of the call syntax have theirs too.
@@ -191,6 +192,8 @@ impl Tokenizer {
     /// The ids that end a reply of a model with this many, ascending.
     pub(crate) fn stop_ids(&self, vocabulary: usize) -> Result<Vec<u32>> {
         let mut ids: Vec<u32> = self.0.stop_names.iter().filter_map(|name| self.0.vocabulary.id(name)).collect();
+        ids.extend(self.0.templates.end_of_turn(&self.0.vocabulary));
+        ids.retain(|&id| (id as usize) < vocabulary);
         for (id, place) in &self.0.stop_ids {
             ensure!(
                 *id < vocabulary as u64,
@@ -211,6 +214,15 @@ impl Tokenizer {
 
     pub(crate) fn control_id(&self, spelling: &str) -> Option<u32> {
         self.0.vocabulary.id(spelling).filter(|&id| self.0.vocabulary.is_control(id))
+    }
+
+    pub(crate) fn is_special(&self, id: u32) -> bool {
+        self.0.vocabulary.is_special(id)
+    }
+
+    /// The ids that an encoder's tokenizer puts before and after every text.
+    pub(crate) fn frame(&self) -> [Vec<u32>; 2] {
+        self.0.vocabulary.frame()
     }
 
     pub(crate) fn has_chat_template(&self) -> bool {
@@ -242,8 +254,8 @@ impl Tokenizer {
         self.0.vocabulary.id(self.thought_tags().end)
     }
 
-    pub(crate) fn sampling_defaults(&self) -> &SamplingDefaults {
-        &self.0.sampling
+    pub(crate) fn generation_config(&self) -> &GenerationConfig {
+        &self.0.generation
     }
 
     pub(super) fn vocabulary(&self) -> &Vocabulary {

@@ -11,8 +11,9 @@ use std::{
 
 use aho_corasick::AhoCorasick;
 use tokenizers::{
-    DecoderWrapper, Model, ModelWrapper, NormalizerWrapper, OffsetReferential, OffsetType, PostProcessorWrapper,
-    PreTokenizedString, PreTokenizer, PreTokenizerWrapper, Token, Tokenizer, TokenizerImpl, models::bpe::BPE,
+    AddedToken, DecoderWrapper, Model, ModelWrapper, NormalizerWrapper, OffsetReferential, OffsetType,
+    PostProcessorWrapper, PreTokenizedString, PreTokenizer, PreTokenizerWrapper, Token, Tokenizer, TokenizerImpl,
+    models::bpe::BPE,
 };
 use tokenmill_core::{Result, error};
 use tokenmill_models::{self as models, read_member};
@@ -25,6 +26,15 @@ const PIECE_BYTES: usize = 16 << 10;
 /// Tags that are part of a reply's text even if a model marks them special, as those of thoughts are.
 const VISIBLE_TAGS: [&str; 2] = ["<tool_call>", "</tool_call>"];
 
+/// A token that is matched whole.
+struct Added {
+    spelling: String,
+    /// Whether the model marks it special, which keeps it out of a reply's text.
+    is_special: bool,
+    /// Whether only a template may write it. That is so for special tokens, and for others that look like them.
+    is_control: bool,
+}
+
 pub(super) struct Vocabulary {
     tokenizer: Tokenizer,
     /// Whether tokens spell each byte as one printable character, as GPT-2's do. Otherwise they are SentencePiece's.
@@ -33,8 +43,7 @@ pub(super) struct Vocabulary {
     adds_bos: Option<bool>,
     /// Whether a space is put before text, which the start of a reply then repeats.
     pub prefixes_space: bool,
-    /// The tokens that are matched whole, with their spelling and whether they are control tokens.
-    added: HashMap<u32, (String, bool)>,
+    added: HashMap<u32, Added>,
     controls: AhoCorasick,
     /// The marks that control tokens start with, such as `<`.
     control_starts: BTreeSet<char>,
@@ -44,9 +53,15 @@ pub(super) struct Vocabulary {
 }
 
 impl Vocabulary {
-    pub fn new(source: models::Vocabulary, model: &Path) -> Result<Self> {
+    pub fn new(source: models::Vocabulary, more: &[models::AddedToken], model: &Path) -> Result<Self> {
         let (tokenizer, adds_bos, path) = match source {
-            models::Vocabulary::Json(path) => (from_json(&path)?, None, path),
+            models::Vocabulary::Json(path) => {
+                let mut tokenizer = from_json(&path)?;
+                guarded(|| add_tokens(&mut tokenizer, more)).map_err(|cause| {
+                    error!(Model, "the added tokens beside it are faulty ({cause}); download them again").in_file(&path)
+                })?;
+                (tokenizer, None, path)
+            }
             models::Vocabulary::Gguf(vocabulary) => {
                 let (tokenizer, adds_bos) = gguf::build(vocabulary).map_err(|error| error.in_file(model))?;
                 (tokenizer, Some(adds_bos), model.to_owned())
@@ -62,15 +77,19 @@ impl Vocabulary {
             let inside = text.strip_prefix('<').and_then(|text| text.strip_suffix('>')).unwrap_or_default();
             inside.len() > 2 && (inside.starts_with(['|', '｜']) || inside.ends_with('|'))
         };
-        let added: HashMap<_, _> = (tokenizer.get_added_tokens_decoder().into_iter())
-            .map(|(id, token)| (id, (token.content.clone(), token.special || is_marker(&token.content))))
-            .collect();
-        let controls =
-            added.values().filter(|(text, control)| *control && text.chars().count() > 1).map(|(text, _)| text);
+        let describe = |token: AddedToken| Added {
+            is_special: token.special,
+            is_control: token.special || is_marker(&token.content),
+            spelling: token.content,
+        };
+        let added: HashMap<_, _> =
+            tokenizer.get_added_tokens_decoder().into_iter().map(|(id, token)| (id, describe(token))).collect();
+        let controls = added.values().filter(|token| token.is_control && token.spelling.chars().count() > 1);
+        let controls = controls.map(|token| &token.spelling);
         let control_starts =
             controls.clone().filter_map(|text| text.chars().next()).filter(char::is_ascii_punctuation).collect();
         let normalizes_controls = tokenizer.get_normalizer().is_some()
-            && tokenizer.get_added_tokens_decoder().iter().any(|(id, token)| token.normalized && added[id].1);
+            && tokenizer.get_added_tokens_decoder().iter().any(|(id, token)| token.normalized && added[id].is_control);
         let controls = AhoCorasick::new(controls).map_err(|cause| error!(Model, "{cause}").in_file(&path))?;
         let mut vocabulary = Self {
             tokenizer,
@@ -93,7 +112,15 @@ impl Vocabulary {
     }
 
     pub fn is_control(&self, id: u32) -> bool {
-        self.added.get(&id).is_some_and(|(_, control)| *control)
+        self.added.get(&id).is_some_and(|token| token.is_control)
+    }
+
+    pub fn is_special(&self, id: u32) -> bool {
+        self.added.get(&id).is_some_and(|token| token.is_special)
+    }
+
+    pub fn is_added(&self, id: u32) -> bool {
+        self.added.contains_key(&id)
     }
 
     /// The id that starts every text, given the model's BOS token and what its settings say about adding it.
@@ -215,7 +242,7 @@ impl Vocabulary {
     fn look_alikes(&self, text: &str, parts: &PreTokenizedString) -> Vec<usize> {
         let splits = parts.get_splits(OffsetReferential::Original, OffsetType::Byte);
         let inside = splits.into_iter().filter_map(|(_, (start, end), tokens)| {
-            let (spelling, is_control) = self.added.get(&tokens.as_ref()?.first()?.id)?;
+            let Added { spelling, is_control, .. } = self.added.get(&tokens.as_ref()?.first()?.id)?;
             let written = text.get(start..end).filter(|written| *is_control && !written.contains(spelling))?;
             let first = end - written.trim_start().len();
             Some(text.ceil_char_boundary(first + 1)).filter(|&cut| cut < end)
@@ -238,9 +265,9 @@ impl Vocabulary {
 
     /// The bytes that a token stands for, if the vocabulary has it.
     pub fn bytes(&self, id: u32) -> Option<Vec<u8>> {
-        if let Some((spelling, control)) = self.added.get(&id) {
+        if let Some(Added { spelling, is_control, .. }) = self.added.get(&id) {
             return Some(
-                if self.byte_level || *control { spelling.clone() } else { spelling.replace('▁', " ") }.into_bytes(),
+                if self.byte_level || *is_control { spelling.clone() } else { spelling.replace('▁', " ") }.into_bytes(),
             );
         }
         let spelling = self.tokenizer.get_model().id_to_token(id)?;
@@ -252,11 +279,11 @@ impl Vocabulary {
         Some(byte.map_or_else(|| spelling.replace('▁', " ").into_bytes(), |byte| vec![byte]))
     }
 
-    /// The bytes that a token adds to a reply.
+    /// The bytes that a token adds to a reply. An id that the vocabulary lacks adds U+FFFD.
     pub fn visible_bytes(&self, id: u32) -> Vec<u8> {
-        let bytes = self.bytes(id).unwrap_or_default();
+        let bytes = self.bytes(id).unwrap_or_else(|| char::REPLACEMENT_CHARACTER.to_string().into_bytes());
         let mut tags = THOUGHT_TAGS.iter().flat_map(|tags| [tags.start, tags.end]).chain(VISIBLE_TAGS);
-        if self.is_control(id) && !tags.any(|tag| tag.as_bytes() == bytes) { Vec::new() } else { bytes }
+        if self.is_special(id) && !tags.any(|tag| tag.as_bytes() == bytes) { Vec::new() } else { bytes }
     }
 }
 
@@ -304,6 +331,32 @@ fn from_json(path: &Path) -> Result<Tokenizer> {
         tokenizer.with_model(model);
     }
     Ok(tokenizer)
+}
+
+/// Adds the tokens that a model lists outside its `tokenizer.json`. A token that either place marks special is special.
+fn add_tokens(tokenizer: &mut Tokenizer, listed: &[models::AddedToken]) -> tokenizers::Result<()> {
+    let known = tokenizer.get_added_tokens_decoder().into_values();
+    let mut known: HashMap<String, AddedToken> = known.map(|token| (token.content.clone(), token)).collect();
+    let mut changed = Vec::new();
+    for token in listed {
+        let earlier = known.get(&token.content);
+        let wanted = AddedToken {
+            content: token.content.clone(),
+            single_word: token.single_word,
+            lstrip: token.lstrip,
+            rstrip: token.rstrip,
+            normalized: token.normalized,
+            special: token.special || earlier.is_some_and(|earlier| earlier.special),
+        };
+        if earlier.is_none_or(|earlier| token.overrides && *earlier != wanted) {
+            known.insert(wanted.content.clone(), wanted.clone());
+            changed.push(wanted);
+        }
+    }
+    if !changed.is_empty() {
+        tokenizer.add_tokens(changed)?;
+    }
+    Ok(())
 }
 
 /// A filter that drops each shield, and keeps one of each pair.

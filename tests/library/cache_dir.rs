@@ -65,6 +65,18 @@ fn windows_and_recurrent_states_survive_too() {
 }
 
 #[test]
+fn a_salt_keeps_prefixes_apart() {
+    let cache = Cache::new();
+    let cached = |salt: Option<&str>| {
+        let mut settings = greedy(1);
+        settings.cache_salt = salt.map(str::to_owned);
+        let model = Model::load_with(tiny("qwen3"), &cache.options).unwrap();
+        model.generate(Prompt::Ids(vec![7; 100]), &settings).unwrap().finish().unwrap().timings.cached_tokens
+    };
+    assert_eq!([Some("a"), Some("b"), None, Some("a"), None].map(cached), [0, 0, 0, 64, 64]);
+}
+
+#[test]
 fn a_memory_budget_loses_no_entry() {
     let mut cache = Cache::new();
     cache.options.memory = Some(1 << 40);

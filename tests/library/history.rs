@@ -88,6 +88,90 @@ fn calls_keep_their_syntax_and_text_under_a_strict_template() {
     assert!(!tokenizer.encode_prompt(&chat(&parts.concat(), None).into()).unwrap().contains(&501));
 }
 
+/// The assistant's message with calls of these ids and names.
+fn calling(calls: &[(&str, &str)]) -> Value {
+    let calls = calls.iter().map(|(id, name)| json!({"id": id, "function": {"name": name, "arguments": {}}}));
+    json!({"role": "assistant", "content": "", "tool_calls": calls.collect::<Value>()})
+}
+
+fn result(id: &str, name: &str, content: &str) -> Value {
+    json!({"role": "tool", "tool_call_id": id, "name": name, "content": content})
+}
+
+fn parts(texts: &[&str]) -> Value {
+    texts.iter().map(|text| json!({"type": "text", "text": text})).collect()
+}
+
+#[test]
+fn results_reach_the_model_in_the_order_of_their_calls() {
+    let native = tokenizer(fixture("templates/tagged.jinja"));
+    let built_in = Tokenizer::load(tiny("qwen3"), &LoadOptions::default()).unwrap();
+    let by_id = calling(&[("a", "f"), ("b", "f"), ("c", "f")]);
+    let by_name = calling(&[("", "f"), ("", "g"), ("", "f")]);
+    let cases = [
+        vec![by_id.clone(), result("c", "", "R3"), result("a", "", "R1"), result("b", "", "R2")],
+        vec![by_id.clone(), result("b", "", "R2"), said("user", "More"), result("", "", "R3"), result("a", "", "R1")],
+        vec![by_id.clone(), result("b", "", "R3"), result("a", "", "R1"), result("a", "", "R2")],
+        vec![by_name, result("", "g", "R2"), result("", "f", "R1"), result("", "f", "R3")],
+        // Some clients use the same ids in every turn.
+        [round("b", "R1"), vec![by_id.clone(), result("b", "", "R3"), result("a", "", "R2")]].concat(),
+        vec![calling(&[("a", "f")]), calling(&[("b", "f")]), result("b", "", "R2 R3"), result("a", "", "R1")],
+    ];
+    for tokenizer in [&native, &built_in] {
+        for case in &cases {
+            let prompt = after_question(tokenizer, std::slice::from_ref(case));
+            assert!(["R1", "R2", "R3"].map(|word| prompt.find(word).unwrap()).is_sorted(), "{prompt}");
+        }
+        let render = |last: Value| tokenizer.render(&chat(&[said("user", "Go"), by_id.clone(), last], None).into());
+        assert_refused(render(result("b", "", "R2")), &["\"a\" has no result"]);
+        assert_refused(render(result("z", "", "R2")), &["`tool_call_id` \"z\""]);
+    }
+}
+
+#[test]
+fn parts_are_joined_by_line_feeds_unless_the_template_takes_them() {
+    let messages = [
+        json!({"role": "system", "content": parts(&["A", "B"])}),
+        json!({"role": "user", "content": parts(&["Which is larger?", "12", "", "30"])}),
+        said("user", "C"),
+    ];
+    let each = "{% for part in m.content %}[{{ part.text }}]{% endfor %}";
+    let joined = "A\nB;Which is larger?\n12\n30;C;";
+    for (body, prompt) in [
+        ("{{ m.content }}", joined),
+        ("{{ m.content + '' }}", joined),
+        ("{{ m.content if m.content is string else m.content | tojson }}", joined),
+        ("{{ m.content if m.content is string else m.content[0].text }}", joined),
+        (
+            "{% if m.content is string %}{{ m.content }}{% else %}EACH{% endif %}",
+            "[A][B];[Which is larger?][12][30];C;",
+        ),
+        (
+            "{% if m.content is string or m.role == 'system' %}{{ m.content }}{% else %}EACH{% endif %}",
+            "A\nB;[Which is larger?][12][30];C;",
+        ),
+        ("EACH", "[A][B];[Which is larger?][12][30];[C];"),
+    ] {
+        let template = format!("{{% for m in messages %}}{};{{% endfor %}}", body.replace("EACH", each));
+        assert_eq!(written(&template).render(&chat(&messages, None).into()).unwrap(), prompt, "{body}");
+    }
+}
+
+#[test]
+fn a_long_number_in_a_past_call_keeps_its_digits() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let call = r#"{"id": "a", "function": {"name": "f", "arguments": {"a": 123456789012345678901}}}"#;
+    let messages = format!(r#"{}, {{"role": "assistant", "tool_calls": [{call}]}}"#, said("user", "Go"));
+    fs::write(&file, format!(r#"{{"messages": [{messages}, {}]}}"#, result("a", "f", "Done"))).unwrap();
+    let from_file = Chat::from_file(file.path()).unwrap();
+    for name in ["tagged", "keyed", "terse"] {
+        for chat in [from_file.clone(), Chat::new(from_file.messages.clone())] {
+            let prompt = tokenizer(fixture(&format!("templates/{name}.jinja"))).render(&chat.into()).unwrap();
+            assert!(prompt.contains("123456789012345678901") && !prompt.contains("\\\""), "{name}: {prompt}");
+        }
+    }
+}
+
 #[test]
 #[ignore = "needs outside files"]
 fn gemma_4_goes_on_in_its_turn_after_a_result() {
@@ -150,5 +234,20 @@ fn no_published_template_loses_a_message() {
         };
         let words = ["Rule1", "Rule2", "Rule3", "Sky?", "Grey", "Now?", "Wait", "Hail", "So?"];
         assert!(words.iter().all(|word| prompt.contains(word)), "{name}: {prompt}");
+    }
+}
+
+#[test]
+#[ignore = "needs outside files"]
+fn every_published_template_gets_results_in_order_and_every_part() {
+    let question = json!({"role": "user", "content": parts(&["Sky?", "Sea?"])});
+    let messages = [question, calling(&[("a", "f"), ("b", "f")]), result("b", "", "Sun"), result("a", "", "Hail")];
+    for name in read_json(outside("templates/expected.json"))["prompts"].as_object().unwrap().keys() {
+        let prompt = match published(name).render(&chat(&messages, Some(json!({}))).into()) {
+            Err(error) if name.contains("Miro") && error.to_string().contains("can only assign") => continue,
+            prompt => prompt.expect(name),
+        };
+        let places = ["Sky?", "Sea?", "Hail", "Sun"].map(|word| prompt.find(word).expect(name));
+        assert!(places.is_sorted() && !prompt.contains("'Sky?'"), "{name}: {prompt}");
     }
 }

@@ -2,7 +2,9 @@
 
 mod apr;
 mod cache_dir;
+mod changed_files;
 mod coreml;
+mod decoding;
 mod drafts;
 mod embeddings;
 mod families;

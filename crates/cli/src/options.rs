@@ -302,7 +302,7 @@ pub struct Generating {
     /// The same seed gives the same reply [default: random]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
-    /// End the reply after N tokens [default: when the context is full]
+    /// End the reply after N tokens [default: the model's own limit, or when the context is full]
     #[arg(long, value_name = "N", help_heading = "Ending")]
     max_tokens: Option<usize>,
     /// End the reply just before this text; may be repeated
@@ -311,6 +311,9 @@ pub struct Generating {
     /// Carry on when the model wants to stop
     #[arg(long, help_heading = "Ending")]
     ignore_eos: bool,
+    /// Show the special tokens in the reply, such as <|im_start|>; the one that ends it is never shown
+    #[arg(long, visible_alias = "special", help_heading = "Ending")]
+    keep_special_tokens: bool,
     /// Answer with JSON that follows the JSON Schema in this file; {"type": "object"} allows any object
     #[arg(long, value_name = "FILE", help_heading = "Ending")]
     json_schema: Option<PathBuf>,
@@ -323,6 +326,7 @@ impl Generating {
         (settings.min_p, settings.repeat_penalty, settings.seed) = (self.min_p, self.repeat_penalty, self.seed);
         (settings.max_tokens, settings.stop, settings.ignore_eos) =
             (self.max_tokens, self.stop.clone(), self.ignore_eos);
+        settings.keep_special_tokens = self.keep_special_tokens;
         if let Some(path) = &self.json_schema {
             let schema = parse_object(&read_text(path)?);
             settings.json_schema =

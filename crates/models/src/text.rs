@@ -6,6 +6,8 @@ use serde_json::Value;
 use tokenmill_core::{Result, ensure, error};
 
 use crate::{
+    AddedToken, GenerationConfig,
+    added_tokens::added_tokens,
     families,
     files::{read_member, read_optional_json},
     gguf::Header,
@@ -71,44 +73,12 @@ pub enum Vocabulary {
     Gguf(GgufVocabulary),
 }
 
-/// The sampling settings that the model's publisher gives.
-#[derive(Clone, Copy, Debug, Default)]
-#[allow(missing_docs)]
-pub struct SamplingDefaults {
-    pub do_sample: Option<bool>,
-    pub temperature: Option<f32>,
-    pub top_k: Option<usize>,
-    pub top_p: Option<f32>,
-    pub min_p: Option<f32>,
-    pub repeat_penalty: Option<f32>,
-}
-
-impl SamplingDefaults {
-    /// Reads the keys for temperature, top-k, top-p, min-p and repeat penalty, in that order.
-    fn read(values: &Value, keys: [&str; 5]) -> Result<Self> {
-        let number = |index: usize| match &values[keys[index]] {
-            Value::Null => Ok(None),
-            value => {
-                value.as_f64().map(Some).ok_or_else(|| error!(Model, "`{}` is {value}, not a number", keys[index]))
-            }
-        };
-        let float = |index| number(index).map(|number| number.map(|x| x as f32));
-        Ok(Self {
-            do_sample: values["do_sample"].as_bool(),
-            temperature: float(0)?,
-            // Some publishers write -1 for no limit, which becomes 0.
-            top_k: number(1)?.map(|k| k as usize),
-            top_p: float(2)?,
-            min_p: float(3)?,
-            repeat_penalty: float(4)?,
-        })
-    }
-}
-
 /// The text side of a model.
 pub struct TextConfig {
     /// The vocabulary.
     pub vocabulary: Vocabulary,
+    /// More tokens for a `tokenizer.json`, from the files beside it.
+    pub added_tokens: Vec<AddedToken>,
     /// Jinja chat templates by name. The usual one is `default`.
     pub templates: Vec<(String, String)>,
     /// The spellings of special tokens, under the names that templates use, such as `bos_token`.
@@ -119,8 +89,8 @@ pub struct TextConfig {
     pub stop_ids: Vec<(u64, String)>,
     /// The tokens that end a reply, given by spelling. The vocabulary may lack them.
     pub stop_names: Vec<String>,
-    /// The sampling defaults.
-    pub sampling: SamplingDefaults,
+    /// How the model wants to be decoded.
+    pub generation: GenerationConfig,
     /// Tokens that the vocabulary must have at these ids, if it comes from a file that may be another model's.
     pub samples: Vec<(u32, String)>,
     /// What was assumed, a sentence each.
@@ -134,19 +104,18 @@ const SPECIAL_NAMES: [&str; 7] =
 
 impl TextConfig {
     pub(crate) fn new(vocabulary: Vocabulary) -> Self {
-        let (templates, special_tokens, add_bos, stop_ids, stop_names, sampling, samples, warnings, template_warning) =
-            Default::default();
         Self {
             vocabulary,
-            templates,
-            special_tokens,
-            add_bos,
-            stop_ids,
-            stop_names,
-            sampling,
-            samples,
-            warnings,
-            template_warning,
+            added_tokens: Vec::new(),
+            templates: Vec::new(),
+            special_tokens: Vec::new(),
+            add_bos: None,
+            stop_ids: Vec::new(),
+            stop_names: Vec::new(),
+            generation: GenerationConfig::default(),
+            samples: Vec::new(),
+            warnings: Vec::new(),
+            template_warning: None,
         }
     }
 
@@ -194,9 +163,12 @@ impl TextConfig {
         let spelling = |value: &Value| value.as_str().or(value["content"].as_str()).map(str::to_owned);
         let special = |name: &str| spelling(&settings[name]).or_else(|| spelling(&special_map[name]));
         let stops = [&settings, &special_map].into_iter().flat_map(|values| one_or_many(&values["eos_token"]));
-        let sampling =
-            SamplingDefaults::read(&generation, ["temperature", "top_k", "top_p", "min_p", "repetition_penalty"]);
-        self.sampling = sampling.map_err(|error| error.in_file(&folder.join("generation_config.json")))?;
+        // As in Transformers, an older model may keep these settings in its config.
+        let (file, values) =
+            if generation.is_null() { ("config.json", &config) } else { ("generation_config.json", &generation) };
+        self.generation =
+            GenerationConfig::from_json(values, file).map_err(|error| error.in_file(&folder.join(file)))?;
+        self.added_tokens = added_tokens(folder, &settings, &special_map)?;
         self.templates = folder_templates(folder, &settings)?;
         self.special_tokens =
             SPECIAL_NAMES.iter().filter_map(|&name| Some((name.to_owned(), special(name)?))).collect();
@@ -231,15 +203,18 @@ impl TextConfig {
             let name = key.strip_prefix("tokenizer.chat_template")?.strip_prefix('.').unwrap_or("default");
             Some((name.to_owned(), value.as_str()?.to_owned()))
         });
-        let keys = ["temp", "top_k", "top_p", "min_p", "penalty_repeat"].map(|key| format!("general.sampling.{key}"));
         let architecture = values["general.architecture"].as_str().unwrap_or_default();
         Ok(Self {
             templates: templates.collect(),
             special_tokens,
             add_bos: values["tokenizer.ggml.add_bos_token"].as_bool(),
-            stop_ids: [id("eos")?, id("eot")?, id("eom")?].into_iter().flatten().collect(),
+            stop_ids: [id("eos")?, id("eot")?, id("eom")?]
+                .into_iter()
+                .flatten()
+                .chain(ollama_stop_ids(header))
+                .collect(),
             stop_names: families::stop_tokens(architecture).iter().map(|&name| name.to_owned()).collect(),
-            sampling: SamplingDefaults::read(values, keys.each_ref().map(String::as_str))?,
+            generation: GenerationConfig::from_gguf(header)?,
             ..Self::new(Vocabulary::Gguf(vocabulary))
         })
     }
@@ -270,6 +245,13 @@ impl GgufVocabulary {
             tokens,
         })
     }
+}
+
+/// Ollama's converter keeps the whole list of a model's stop tokens.
+fn ollama_stop_ids(header: &Header) -> impl Iterator<Item = (u64, String)> {
+    const KEY: &str = "tokenizer.ggml.eos_token_ids";
+    let ids = header.arrays.get(KEY).and_then(|array| array.numbers()).unwrap_or_default();
+    ids.into_iter().filter(|&id| id >= 0.0).map(|id| (id as u64, format!("an id in `{KEY}`")))
 }
 
 /// GGUF has no flag for Phi-3's greedy control tokens, so llama.cpp goes by the model's name, as this does.

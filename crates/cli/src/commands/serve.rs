@@ -6,7 +6,7 @@ use std::{
 };
 
 use clap::{builder::NonEmptyStringValueParser, value_parser};
-use tokenmill_core::error;
+use tokenmill_core::{ensure, error};
 
 use super::models::{CACHE_MEMORY, Models};
 use crate::{
@@ -21,7 +21,7 @@ use crate::{
     That address also has a chat page. It is printed on stdout when the server is ready."
 )]
 pub struct Args {
-    /// The address to listen on; 0.0.0.0 opens the server to the network
+    /// The address to listen on; 0.0.0.0 opens the server to the network, and needs --api-key or --no-key
     #[arg(long, default_value = "127.0.0.1")]
     host: String,
     /// The port to listen on; 0 takes a free one
@@ -36,9 +36,12 @@ pub struct Args {
     /// How long a client may take to send a request, or leave a reply unread
     #[arg(long, value_name = "SECONDS", default_value_t = 30, value_parser = value_parser!(u32).range(1..))]
     client_timeout: u32,
-    /// A key that every request must bring
+    /// A key that a request must bring; may be repeated, and different keys share no cached prompts
     #[arg(long, value_name = "KEY", env = "TOKENMILL_API_KEY", hide_env_values = true, value_parser = NonEmptyStringValueParser::new(), help_heading = "Access")]
-    api_key: Option<String>,
+    api_key: Vec<String>,
+    /// Let anyone on the network use the server without a key
+    #[arg(long, conflicts_with = "api_key", help_heading = "Access")]
+    no_key: bool,
     /// Let web pages from this origin, such as http://localhost:3000, or * for any, use the server; may be repeated
     #[arg(long, value_name = "ORIGIN", help_heading = "Access")]
     allow_origin: Vec<String>,
@@ -64,15 +67,18 @@ pub fn run(args: &Args) -> Outcome {
     let (address, listener) =
         bound.map_err(|cause| error!(Io, "cannot listen on {host}, port {port}: {cause}; change --host or --port"))?;
     let is_loopback = address.ip().to_canonical().is_loopback();
-    if !is_loopback && args.api_key.is_none() {
-        note!("warning: {address} is open to the network, and without --api-key anyone who reaches it can use it");
-    }
+    ensure!(
+        is_loopback || !args.api_key.is_empty() || args.no_key,
+        InvalidInput,
+        "--host {host} opens the server to the network; give --api-key or TOKENMILL_API_KEY, or --no-key to let anyone use it"
+    );
 
     let mut options = args.models.options(args.parallel);
     options.cache_memory = options.cache_memory.or(options.context.is_none().then_some(CACHE_MEMORY));
+    options.has_private_prompts = true;
     let models = args.models.load(names, options, args.parallel + usize::from(args.queue), |_, _| Ok(()))?;
 
-    let guard = Guard::new(args.api_key.as_deref(), &args.allow_origin, &args.allow_host, is_loopback);
+    let guard = Guard::new(&args.api_key, &args.allow_origin, &args.allow_host, is_loopback);
     let server = Server::new(models, guard, Duration::from_secs(args.client_timeout.into()));
     let local = if address.ip().is_unspecified() {
         SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), address.port())

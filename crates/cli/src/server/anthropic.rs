@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 use tokenmill::{Chat, Reply, Settings, StopReason, Token, ToolChoice, internal};
+use tokenmill_models::{Placeholders, has_long_numbers};
 
 use super::{
     Field, Result, Served,
@@ -11,11 +12,13 @@ use super::{
 pub fn messages(body: &Field, served: &Served) -> Result<Work> {
     let (mut settings, limit) = (work::sampling(body, &body.get("stop_sequences"))?, body.get("max_tokens"));
     settings.max_tokens = Some(limit.count(1..=i64::MAX)?.ok_or_else(|| limit.wrong("a whole number, 1 or more"))?);
+    work::read_extensions(body, &mut settings)?;
     let prompts = vec![chat(body, &mut settings, served)?.into()];
     let hides_thought = body.get("thinking").get("display").word(&["summarized", "omitted"])? == Some("omitted");
     let message = json!({"id": new_id("msg_"), "type": "message", "role": "assistant", "model": served.name});
-    let (writer, streams) =
-        (Box::new(MessageWriter { message, hides_thought, open: None, blocks: 0 }), body.get("stream").is_on()?);
+    let arguments = Placeholders::default();
+    let writer = Box::new(MessageWriter { message, hides_thought, open: None, blocks: 0, arguments });
+    let streams = body.get("stream").is_on()?;
     let (prompt_field, schema_field) = ("messages", "output_config.format");
     Ok(Work::Generate(Box::new(Job { prompts, settings, choices: 1, streams, writer, prompt_field, schema_field })))
 }
@@ -32,9 +35,9 @@ fn chat(body: &Field, settings: &mut Settings, served: &Served) -> Result<Chat> 
     body.unsupported(&["container", "mcp_servers"], "offer functions in `tools`")?;
     let (list, mut messages) = (body.get("messages"), Vec::new());
     list.objects()?.iter().try_for_each(|message| add_message(message, &mut messages))?;
-    let system = body.get("system").content(&["text"], "\n")?;
-    if !system.is_empty() && !messages.is_empty() {
-        messages.insert(0, json!({"role": "system", "content": system}));
+    let system = body.get("system").parts(&["text"])?;
+    if system.iter().any(|part| !part.is_empty()) && !messages.is_empty() {
+        messages.insert(0, json!({"role": "system", "content": work::content(system)}));
     }
     let mut chat = work::chat(&list, messages)?;
     chat.continues = chat.messages.last().is_some_and(|last| last.role() == "assistant");
@@ -84,30 +87,36 @@ fn chat(body: &Field, settings: &mut Settings, served: &Served) -> Result<Chat> 
 fn add_message(message: &Field, messages: &mut Vec<Value>) -> Result<()> {
     let (role, content) =
         (message.get("role").required_word(&["user", "assistant", "system"])?, message.get("content"));
-    let (mut text, mut thought, mut calls, mut has_results) = (String::new(), None::<String>, Vec::new(), false);
+    let mut texts = Vec::new();
+    let mut thoughts = Vec::new();
+    let mut calls = Vec::new();
+    let mut has_results = false;
     let blocks = match content.value {
         Value::Array(_) => content.objects()?,
         Value::String(plain) => {
-            text += plain;
+            texts.push(plain.clone());
             Vec::new()
         }
         _ => return Err(content.wrong("a string or a list of blocks")),
     };
     for block in blocks {
         match (block.get("type").required_text()?, role) {
-            ("text", _) => text += block.get("text").required_text()?,
-            ("thinking", "assistant") => *thought.get_or_insert_default() += block.get("thinking").required_text()?,
+            ("text", _) => texts.push(block.get("text").required_text()?.to_owned()),
+            ("thinking", "assistant") => thoughts.push(block.get("thinking").required_text()?),
             // Only the service that sealed it could read it.
             ("redacted_thinking", "assistant") => {}
             ("tool_use", "assistant") => calls.push(work::past_call(
                 block.get("id").text()?,
                 block.get("name").required_text()?,
-                &block.object("input")?,
+                &input(&block)?,
             )?),
             ("tool_result", "user") => {
-                let label = if block.get("is_error").is_on()? { "Error: " } else { "" };
-                let result = label.to_owned() + &block.get("content").content(&["text"], "\n")?;
-                messages.push(json!({"role": "tool", "content": result, "tool_call_id": block.get("tool_use_id").required_text()?}));
+                let mut result = block.get("content").parts(&["text"])?;
+                if block.get("is_error").is_on()? {
+                    result = vec![format!("Error: {}", result.join("\n"))];
+                }
+                let id = block.get("tool_use_id").required_text()?;
+                messages.push(json!({"role": "tool", "content": work::content(result), "tool_call_id": id}));
                 has_results = true;
             }
             ("thinking" | "tool_use" | "tool_result", _) => {
@@ -116,10 +125,18 @@ fn add_message(message: &Field, messages: &mut Vec<Value>) -> Result<()> {
             _ => return Err(block.not_text()),
         }
     }
-    if !has_results || !text.is_empty() {
-        messages.push(json!({"role": role, "content": text, "reasoning_content": thought, "tool_calls": calls}));
+    if !has_results || texts.iter().any(|text| !text.is_empty()) {
+        let thought = (!thoughts.is_empty()).then(|| thoughts.join("\n"));
+        let content = work::content(texts);
+        messages.push(json!({"role": role, "content": content, "reasoning_content": thought, "tool_calls": calls}));
     }
     Ok(())
+}
+
+/// The arguments of a past call. They are an object, unless parsing the body has kept them as text for their digits.
+fn input<'a>(call: &Field<'a>) -> Result<Field<'a>> {
+    let input = call.get("input");
+    if input.value.as_str().is_some_and(has_long_numbers) { Ok(input) } else { call.object("input") }
 }
 
 struct MessageWriter {
@@ -128,6 +145,7 @@ struct MessageWriter {
     /// The block that is being streamed, as it began, and how many have begun.
     open: Option<Value>,
     blocks: usize,
+    arguments: Placeholders,
 }
 
 fn ending(reply: &Reply) -> Value {
@@ -205,12 +223,18 @@ impl Writer for MessageWriter {
         self.close().into_iter().chain(last).collect()
     }
 
+    fn serialize(&self, value: &Value) -> String {
+        self.arguments.restore(value.to_string())
+    }
+
     fn whole(&mut self, replies: &[&Reply]) -> Value {
         let mut content: Vec<Value> = Vec::new();
         for part in Part::of_reply(replies[0]) {
             match (part, content.last_mut()) {
                 // A call that was cut short keeps its empty input.
-                (Part::Arguments(text), Some(call)) => call["input"] = serde_json::from_str(text).unwrap_or(json!({})),
+                (Part::Arguments(text), Some(call)) => {
+                    call["input"] = work::arguments_object(text, &mut self.arguments).unwrap_or(json!({}))
+                }
                 _ => content.extend(self.block(part)),
             }
         }

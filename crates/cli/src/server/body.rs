@@ -96,7 +96,7 @@ pub fn parse_json(bytes: &[u8], subject: &str) -> Result<Value> {
             format!("{subject} has over {MAX_VALUES} values; send less"),
         ));
     }
-    serde_json::from_slice(text).map_err(|cause| {
+    let mut json = serde_json::from_slice(text).map_err(|cause| {
         let message = match cause.to_string() {
             cause if cause.starts_with("recursion limit") => {
                 format!("{subject} is nested more than 127 deep; flatten it")
@@ -104,5 +104,7 @@ pub fn parse_json(bytes: &[u8], subject: &str) -> Result<Value> {
             cause => format!("{subject} is not valid JSON in UTF-8 ({cause})"),
         };
         Refusal::new(StatusCode::BAD_REQUEST, message)
-    })
+    })?;
+    tokenmill_models::keep_digits_of_calls(&mut json, &String::from_utf8_lossy(text));
+    Ok(json)
 }

@@ -26,9 +26,10 @@ impl<'a> Field<'a> {
         }
     }
 
-    /// The first of these that is set, or else the first.
+    /// The first of these that is set and is no empty string, or else the first that is set, or else the first.
     pub fn any(&self, keys: &[&str]) -> Self {
-        keys.iter().map(|key| self.get(key)).find(Self::is_set).unwrap_or_else(|| self.get(keys[0]))
+        let set = keys.iter().map(|key| self.get(key)).filter(Self::is_set);
+        set.min_by_key(|field| *field.value == "").unwrap_or_else(|| self.get(keys[0]))
     }
 
     pub fn is_set(&self) -> bool {
@@ -150,17 +151,18 @@ impl<'a> Field<'a> {
         }
     }
 
-    /// Text given as a string, or as a list of parts of these kinds, which are joined with `gap`.
-    pub fn content(&self, kinds: &[&str], gap: &str) -> Result<String> {
+    /// The texts of a string, or of a list of parts of these kinds.
+    pub fn parts(&self, kinds: &[&str]) -> Result<Vec<String>> {
         if !self.value.is_array() {
-            return Ok(self.read("a string or a list of text parts", Value::as_str)?.unwrap_or_default().to_owned());
+            let text = self.read("a string or a list of text parts", Value::as_str)?;
+            return Ok(Vec::from_iter(text.map(str::to_owned)));
         }
         let texts = self.objects()?.into_iter().map(|part| match part.get("type").required_text()? {
             "refusal" => part.get("refusal").required_text(),
             kind if kinds.contains(&kind) => part.get("text").required_text(),
             _ => Err(part.not_text()),
         });
-        Ok(texts.collect::<Result<Vec<_>>>()?.join(gap))
+        texts.map(|text| text.map(str::to_owned)).collect()
     }
 
     pub fn not_text(&self) -> Refusal {

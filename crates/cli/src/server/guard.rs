@@ -13,9 +13,23 @@ use subtle::ConstantTimeEq;
 
 use super::{Protocol, Refusal, Result, Shared, page};
 
+/// Tells apart the clients that brought different keys. It is the key's SHA-256, and every key has a prefix cache of its own.
+#[derive(Clone, Copy)]
+pub struct KeyDigest([u8; 32]);
+
+impl KeyDigest {
+    fn of(key: impl AsRef<[u8]>) -> Self {
+        Self(Sha256::digest(key).into())
+    }
+
+    pub fn hex(&self) -> String {
+        self.0.iter().map(|byte| format!("{byte:02x}")).collect()
+    }
+}
+
 pub struct Guard {
-    /// Digests are compared, so that not even the key's length shows in the time taken.
-    key: Option<[u8; 32]>,
+    /// Digests are compared, so that not even a key's length shows in the time taken.
+    keys: Vec<KeyDigest>,
     origins: Vec<String>,
     /// The names that are allowed beside those of the loopback interface. If there is no list, all are.
     hosts: Option<Vec<String>>,
@@ -23,9 +37,9 @@ pub struct Guard {
 
 impl Guard {
     /// A server on the loopback interface checks the `Host`, because a web page can point its own name at 127.0.0.1.
-    pub fn new(key: Option<&str>, origins: &[String], hosts: &[String], is_loopback: bool) -> Self {
+    pub fn new(keys: &[String], origins: &[String], hosts: &[String], is_loopback: bool) -> Self {
         Self {
-            key: key.map(|key| Sha256::digest(key).into()),
+            keys: keys.iter().map(KeyDigest::of).collect(),
             origins: origins.iter().map(|origin| origin.trim_end_matches('/').to_owned()).collect(),
             hosts: (is_loopback || !hosts.is_empty())
                 .then(|| hosts.iter().map(|host| name_of(host).to_owned()).collect()),
@@ -67,16 +81,20 @@ impl Guard {
         }
     }
 
-    fn check_key(&self, request: &Request) -> Result<()> {
+    /// Returns the request's key, if it needs one.
+    fn check_key(&self, request: &Request) -> Result<Option<KeyDigest>> {
         let path = request.uri().path();
-        let Some(key) = self.key.filter(|_| path != "/health" && !page::has(path)) else { return Ok(()) };
+        if self.keys.is_empty() || path == "/health" || page::has(path) {
+            return Ok(None);
+        }
         let headers = request.headers();
         let bearer = headers.get(header::AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked(7));
         let bearer =
             bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer ")).map(|(_, key)| key.trim_ascii());
-        let mut given = bearer.into_iter().chain(headers.get("x-api-key").map(HeaderValue::as_bytes));
-        if given.any(|given| Sha256::digest(given)[..].ct_eq(&key).into()) {
-            return Ok(());
+        let given = bearer.into_iter().chain(headers.get("x-api-key").map(HeaderValue::as_bytes));
+        let is_known = |given: &KeyDigest| self.keys.iter().any(|key| key.0.ct_eq(&given.0).into());
+        if let Some(key) = given.map(KeyDigest::of).find(is_known) {
+            return Ok(Some(key));
         }
         let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`";
         Err(Refusal { code: Some("invalid_api_key"), ..Refusal::new(StatusCode::UNAUTHORIZED, message) })
@@ -92,7 +110,7 @@ fn name_of(host: &str) -> &str {
     name.strip_prefix('[').and_then(|name| name.strip_suffix(']')).unwrap_or(name)
 }
 
-pub async fn check(server: Shared, request: Request, next: Next) -> Response {
+pub async fn check(server: Shared, mut request: Request, next: Next) -> Response {
     let (guard, protocol) = (&server.guard, Protocol::of(&request));
     let origin = match guard.check_host(&request).and_then(|()| guard.check_origin(request.headers())) {
         Ok(origin) => origin,
@@ -106,7 +124,10 @@ pub async fn check(server: Shared, request: Request, next: Next) -> Response {
         (StatusCode::NO_CONTENT, terms, wanted, ()).into_response()
     } else {
         match guard.check_key(&request) {
-            Ok(()) => next.run(request).await,
+            Ok(key) => {
+                request.extensions_mut().insert(key);
+                next.run(request).await
+            }
             Err(refusal) => refusal.response(protocol),
         }
     };

@@ -38,6 +38,7 @@ pub use models::{Need, Served, named};
 pub use refusal::{Protocol, Refusal};
 
 use crate::output::note;
+use guard::KeyDigest;
 use log::{Log, Record};
 use metrics::Metrics;
 use refusal::Result;
@@ -126,6 +127,7 @@ fn translated(
 ) -> MethodRouter<Arc<Server>> {
     post(async move |State(server): Shared, Extension(record): Extension<Arc<Record>>, request: Request| {
         let protocol = Protocol::of(&request);
+        let key = request.extensions().get::<Option<KeyDigest>>().copied().flatten();
         let respond = async {
             let received = body::receive(request.into_body(), &server).await?;
             let started = off_thread(move || {
@@ -133,12 +135,24 @@ fn translated(
                 let body = Field::body(&json)?;
                 let served = models::choose(&server.models, &body, need)?;
                 record.note(|facts| facts.model = Some(served.name.clone()));
-                run::start(translate(&body, served)?, served, record)
+                let mut work = translate(&body, served)?;
+                if let Work::Generate(job) = &mut work {
+                    job.settings.cache_salt = cache_salt(key, job.settings.cache_salt.take());
+                }
+                run::start(work, served, record)
             });
             started.await?.respond(protocol).await
         };
         respond.await.unwrap_or_else(|refusal| refusal.response(protocol))
     })
+}
+
+/// Joins a request's key and its own salt, so that no salt reaches the cache of another key. The disk cache stores its hash.
+fn cache_salt(key: Option<KeyDigest>, salt: Option<String>) -> Option<String> {
+    if key.is_none() && salt.is_none() {
+        return None;
+    }
+    Some(format!("key={};salt={}", key.map(|key| key.hex()).unwrap_or_default(), salt.unwrap_or_default()))
 }
 
 /// Parsing, templates and tokenizing can take a while, and the one network thread must keep the streams flowing.
@@ -147,7 +161,11 @@ async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send +
 }
 
 fn json_response(value: &Value) -> Response {
-    ([(CONTENT_TYPE, "application/json")], value.to_string()).into_response()
+    json_text_response(value.to_string())
+}
+
+fn json_text_response(json: String) -> Response {
+    ([(CONTENT_TYPE, "application/json")], json).into_response()
 }
 
 async fn one_model(server: Shared, name: Result<Path<String>, axum::extract::rejection::PathRejection>) -> Response {

@@ -6,14 +6,15 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tokenmill::{Chat, Odds, Prompt, Reply, Token, internal};
+use tokenmill_models::Placeholders;
 
 use super::{
     Field, Result, Served, openai,
     work::{self, Job, Work, Writer, merged, short, was_cut_short},
 };
 
-/// How far back Ollama's repeat penalty looks, unless it is told.
-const REPEAT_WINDOW: i64 = 64;
+/// How far back Ollama's repeat penalty looks, unless the request or the model says.
+const REPEAT_WINDOW: usize = 64;
 
 pub fn chat(body: &Field, served: &Served) -> Result<Work> {
     let list = body.get("messages");
@@ -33,7 +34,7 @@ fn message(message: &Field) -> Result<Value> {
     Ok(json!({
         "role": message.get("role").required_word(&["system", "user", "assistant", "tool"])?,
         "content": message.get("content").text()?.unwrap_or_default(),
-        "reasoning_content": message.get("thinking").text()?,
+        "reasoning_content": message.get("thinking").text()?.filter(|thought| !thought.is_empty()),
         "tool_calls": work::past_calls(&message.get("tool_calls"))?,
         "name": message.get("tool_name").text()?,
         "tool_call_id": message.get("tool_call_id").text()?,
@@ -78,8 +79,9 @@ fn job(body: &Field, prompt: Prompt, is_chat: bool, served: &Served) -> Result<W
     let limit = options.get("num_predict");
     settings.max_tokens = limit.whole(-2..=i64::MAX)?.and_then(|count| count.try_into().ok());
     settings.validate().map_err(|_| limit.wrong("1 or more, or -1 for no limit"))?;
-    settings.repeat_window =
-        options.get("repeat_last_n").whole(-1..=i64::MAX)?.unwrap_or(REPEAT_WINDOW).try_into().ok();
+    let asked = options.get("repeat_last_n").whole(-1..=i64::MAX)?.map(|count| count.try_into().unwrap_or(usize::MAX));
+    settings.repeat_window = asked.or(served.model.repeat_window()).or(Some(REPEAT_WINDOW));
+    work::read_extensions(body, &mut settings)?;
     settings.log_probabilities = work::odds_wanted(body)?;
     settings.json_schema = body
         .get("format")
@@ -118,11 +120,12 @@ struct LineWriter {
     is_chat: bool,
     model: String,
     started: Instant,
+    arguments: Placeholders,
 }
 
 impl LineWriter {
     fn new(is_chat: bool, served: &Served) -> Self {
-        Self { is_chat, model: served.name.clone(), started: Instant::now() }
+        Self { is_chat, model: served.name.clone(), started: Instant::now(), arguments: Placeholders::default() }
     }
 
     /// Clients send an empty request to have a model loaded.
@@ -164,9 +167,9 @@ impl LineWriter {
 }
 
 /// Arguments are objects in this protocol, so calls are sent whole, and one that was cut short is not sent.
-fn calls(reply: &Reply) -> Vec<Value> {
+fn calls(reply: &Reply, placeholders: &mut Placeholders) -> Vec<Value> {
     let calls = reply.tool_calls.iter().enumerate().filter_map(|(index, call)| {
-        let arguments: Value = serde_json::from_str(&call.arguments).ok()?;
+        let arguments = work::arguments_object(&call.arguments, placeholders)?;
         Some(json!({"id": call.id, "function": {"index": index, "name": call.name, "arguments": arguments}}))
     });
     calls.collect()
@@ -182,16 +185,19 @@ impl Writer for LineWriter {
     }
 
     fn finish(&mut self, _choice: usize, reply: &Reply) -> Vec<Value> {
-        let calls = Some(calls(reply)).filter(|calls| !calls.is_empty()).map(|calls| self.line("", "", &[], calls));
+        let calls = calls(reply, &mut self.arguments);
+        let calls = Some(calls).filter(|calls| !calls.is_empty()).map(|calls| self.line("", "", &[], calls));
         calls.into_iter().chain([self.last(self.line("", "", &[], Vec::new()), reply)]).collect()
     }
 
     fn whole(&mut self, replies: &[&Reply]) -> Value {
         let reply = replies[0];
-        self.last(
-            self.line(&reply.text, reply.reasoning.as_deref().unwrap_or_default(), &reply.odds, calls(reply)),
-            reply,
-        )
+        let calls = calls(reply, &mut self.arguments);
+        self.last(self.line(&reply.text, reply.reasoning.as_deref().unwrap_or_default(), &reply.odds, calls), reply)
+    }
+
+    fn serialize(&self, value: &Value) -> String {
+        self.arguments.restore(value.to_string())
     }
 }
 
@@ -199,6 +205,12 @@ fn numbers(vector: Vec<f32>) -> Value {
     vector.into_iter().map(short).collect()
 }
 
+fn normalized(vector: Vec<f32>) -> Vec<f32> {
+    let length = vector.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>().sqrt().max(1e-12);
+    vector.into_iter().map(|x| (f64::from(x) / length) as f32).collect()
+}
+
+/// As in Ollama, the vectors have a length of 1 whatever the model says.
 pub fn embed(body: &Field, served: &Served) -> Result<Work> {
     let (input, model, started) = (body.get("input"), served.name.clone(), Instant::now());
     let is_empty = !input.is_set() || *input.value == "" || *input.value == json!([]);
@@ -207,13 +219,13 @@ pub fn embed(body: &Field, served: &Served) -> Result<Work> {
         let total = started.elapsed().as_nanos() as u64;
         let mut answer =
             json!({"model": model, "total_duration": total, "load_duration": 0, "prompt_eval_count": tokens});
-        answer["embeddings"] = vectors.into_iter().map(numbers).collect();
+        answer["embeddings"] = vectors.into_iter().map(normalized).map(numbers).collect();
         answer
     };
     Ok(Work::Embed(texts, Box::new(write)))
 }
 
-/// The older route, for one text.
+/// The older route, for one text. It gives the model's own vector.
 pub fn embed_one(body: &Field, served: &Served) -> Result<Work> {
     body.get("prompt").required_text()?;
     let write = |vectors: Vec<Vec<f32>>, _| json!({"embedding": numbers(vectors.concat())});

@@ -21,7 +21,7 @@ use tokenmill::{Reply, Stream, Token, internal};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::{
-    Protocol, Record, Refusal, Result, Served, json_response,
+    Protocol, Record, Refusal, Result, Served, json_response, json_text_response,
     metrics::Time,
     off_thread,
     work::{Job, Work, WriteVectors, Writer, was_cut_short},
@@ -114,7 +114,11 @@ impl Started {
             Task::Generate { streams, mut writer, .. } => {
                 let mut run = Run::new(account, streams);
                 while run.next().await?.is_some() {}
-                off_thread(move || Ok(json_response(&writer.whole(&run.replies())))).await?
+                let write = move || {
+                    let answer = writer.whole(&run.replies());
+                    Ok(json_text_response(writer.serialize(&answer)))
+                };
+                off_thread(write).await?
             }
             Task::Embed(texts, write) => {
                 let (vectors, tokens) = embed(&account, texts).await?;
@@ -215,27 +219,31 @@ impl Drop for Run {
 }
 
 fn stream_events(run: Run, mut writer: Box<dyn Writer>, protocol: Protocol) -> Response {
-    let frame = move |events: Vec<Value>| -> String {
-        let frame = |event: Value| match (protocol, event["type"].as_str()) {
-            (Protocol::Ollama, _) => format!("{event}\n"),
-            (_, Some(name)) => format!("event: {name}\ndata: {event}\n\n"),
-            (_, None) => format!("data: {event}\n\n"),
+    let frame = move |events: Vec<Value>, writer: &dyn Writer| -> String {
+        let frame = |event: Value| {
+            let json = writer.serialize(&event);
+            match (protocol, event["type"].as_str()) {
+                (Protocol::Ollama, _) => format!("{json}\n"),
+                (_, Some(name)) => format!("event: {name}\ndata: {json}\n\n"),
+                (_, None) => format!("data: {json}\n\n"),
+            }
         };
         events.into_iter().map(frame).collect()
     };
-    let opening = frame(writer.begin(&run.replies()));
+    let opening = frame(writer.begin(&run.replies()), &*writer);
     let rest = stream::unfold(Some((run, writer)), move |state| async move {
         let (mut run, mut writer) = state?;
         let text = match tokio::time::timeout(HEARTBEAT, run.next()).await {
             Err(_) => (if protocol == Protocol::Ollama { "" } else { ":\n\n" }).to_owned(),
-            Ok(Ok(Some((choice, Some(token))))) => frame(writer.token(choice, &token)),
-            Ok(Ok(Some((choice, None)))) => frame(writer.finish(choice, run.streams[choice].so_far())),
+            Ok(Ok(Some((choice, Some(token))))) => frame(writer.token(choice, &token), &*writer),
+            Ok(Ok(Some((choice, None)))) => frame(writer.finish(choice, run.streams[choice].so_far()), &*writer),
             Ok(Ok(None)) => {
                 let done = if protocol == Protocol::OpenAi { "data: [DONE]\n\n" } else { "" };
-                return Some((frame(writer.end(&run.replies())) + done, None));
+                return Some((frame(writer.end(&run.replies()), &*writer) + done, None));
             }
             Ok(Err(refusal)) => {
-                return Some((frame(vec![writer.failure(&refusal).unwrap_or_else(|| refusal.json(protocol))]), None));
+                let event = writer.failure(&refusal).unwrap_or_else(|| refusal.json(protocol));
+                return Some((frame(vec![event], &*writer), None));
             }
         };
         Some((text, Some((run, writer))))

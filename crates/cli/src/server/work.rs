@@ -2,12 +2,18 @@
 
 use std::hash::{BuildHasher, RandomState};
 
+use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use tokenmill::{Chat, Message, Prompt, Reply, Settings, StopReason, Token, Tool, ToolCall, internal};
+use tokenmill_models::Placeholders;
 
 use super::{Field, Refusal, Result, Served};
 
 const MAX_INPUTS: usize = 2048;
+
+/// Ends every refusal of token ids to embed, since LangChain sends those of OpenAI's tokenizer unless it is told not to.
+const LANGCHAIN_REMEDY: &str =
+    ". LangChain's OpenAIEmbeddings sends text if it is given check_embedding_ctx_length=False";
 
 pub enum Work {
     Generate(Box<Job>),
@@ -53,6 +59,19 @@ pub trait Writer: Send {
     fn failure(&mut self, _refusal: &Refusal) -> Option<Value> {
         None
     }
+
+    /// The text of an event or an answer that this writer made.
+    fn serialize(&self, value: &Value) -> String {
+        value.to_string()
+    }
+}
+
+/// A placeholder for a call's arguments as the model wrote them, for the protocols in which they are an object. There is none
+/// for a call that was cut short.
+pub fn arguments_object(arguments: &str, placeholders: &mut Placeholders) -> Option<Value> {
+    serde_json::from_str::<IgnoredAny>(arguments).ok()?;
+    // A line break can only be between values, and would end an event.
+    Some(placeholders.hold(arguments.replace(['\n', '\r'], " ")))
 }
 
 /// A run of one kind of output, for the protocols that list output in blocks.
@@ -136,6 +155,25 @@ pub fn sampling(source: &Field, stop: &Field) -> Result<Settings> {
     Ok(settings)
 }
 
+/// Reads the fields of vLLM that every route takes at the top of its body.
+pub fn read_extensions(body: &Field, settings: &mut Settings) -> Result<()> {
+    settings.keep_special_tokens = body.get("skip_special_tokens").flag()? == Some(false);
+    let salt = body
+        .get("cache_salt")
+        .read("a string that is not empty", |salt| salt.as_str().filter(|salt| !salt.is_empty()))?;
+    settings.cache_salt = salt.map(str::to_owned);
+    Ok(())
+}
+
+/// A message's content as templates take it: one text, or a list of several.
+pub fn content(parts: Vec<String>) -> Value {
+    match &parts[..] {
+        [] => "".into(),
+        [text] => text.as_str().into(),
+        _ => parts.into_iter().map(|text| json!({"type": "text", "text": text})).collect(),
+    }
+}
+
 /// Reads `logprobs` and `top_logprobs`, as chat routes have them.
 pub fn odds_wanted(body: &Field) -> Result<Option<usize>> {
     let (is_on, top) = (body.get("logprobs").is_on()?, body.get("top_logprobs"));
@@ -208,21 +246,25 @@ pub fn texts<'a>(field: &Field<'a>, most: usize) -> Result<Vec<Field<'a>>> {
 pub fn embedding_inputs(body: &Field, input: &Field, served: &Served) -> Result<Vec<Vec<u32>>> {
     body.get("dimensions").only(served.model.info().width.into())?;
     let truncates = body.get("truncate").is_on()?;
-    let read = |text: Field| {
-        let ids = match text.value.as_str() {
-            Some("") => return Err(text.refuse("is empty; give some text")),
-            Some(string) => internal::embedding_ids(&served.model, string, truncates),
-            None => token_ids(&text, served).map(|ids| internal::check_embedding(&served.model, &ids).map(|()| ids))?,
-        };
-        ids.map_err(|error| {
-            let mut refusal = text.blame(error);
-            refusal.message += if refusal.code.is_some() && text.value.is_string() && !truncates {
-                ", or set `truncate` to true"
-            } else {
-                ""
-            };
+    let read_text = |field: &Field, text: &str| {
+        internal::embedding_ids(&served.model, text, truncates).map_err(|error| {
+            let mut refusal = field.blame(error);
+            if refusal.code.is_some() && !truncates {
+                refusal.message += ", or set `truncate` to true";
+            }
             refusal
         })
+    };
+    let read_ids = |field: &Field| {
+        let ids = token_ids(field, served)?;
+        internal::check_embedding(&served.model, &ids).map_err(|error| field.blame(error))?;
+        Ok(ids)
+    };
+    let read = |field: Field| match field.value.as_str() {
+        Some("") => Err(field.refuse("is empty; give some text")),
+        Some(text) => read_text(&field, text),
+        None => read_ids(&field)
+            .map_err(|refusal: Refusal| Refusal { message: refusal.message + LANGCHAIN_REMEDY, ..refusal }),
     };
     texts(input, MAX_INPUTS)?.into_iter().map(read).collect()
 }

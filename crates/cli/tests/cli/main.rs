@@ -9,6 +9,8 @@ mod gpu;
 mod hub;
 mod install;
 mod serve;
+mod serve_cache;
+mod serve_text;
 mod transcribe;
 
 use std::{

@@ -14,30 +14,30 @@ use tempfile::TempDir;
 
 use crate::*;
 
-const CHAT: &str = "/v1/chat/completions";
+pub const CHAT: &str = "/v1/chat/completions";
 
-struct Server {
+pub struct Server {
     child: Child,
     address: String,
     /// It holds the log, and a tiny model whose context is so long that a reply never ends by itself.
     folder: TempDir,
 }
 
-struct Answer {
-    status: u16,
+pub struct Answer {
+    pub status: u16,
     headers: String,
-    body: String,
+    pub body: String,
 }
 
 impl Answer {
-    fn read(mut socket: TcpStream) -> Self {
+    pub fn read(mut socket: TcpStream) -> Self {
         let mut text = String::new();
         socket.read_to_string(&mut text).unwrap();
         let (headers, body) = text.split_once("\r\n\r\n").unwrap();
         Self { status: headers[9..12].parse().unwrap(), headers: headers.to_lowercase(), body: body.into() }
     }
 
-    fn json(&self) -> Value {
+    pub fn json(&self) -> Value {
         serde_json::from_str(&self.body).expect(&self.body)
     }
 }
@@ -53,7 +53,7 @@ fn endless(streams: bool) -> Value {
 }
 
 impl Server {
-    fn start(options: &[&str]) -> Self {
+    pub fn start(options: &[&str]) -> Self {
         let folder = TempDir::new().unwrap();
         let model = folder.path().join("mill");
         fs::create_dir(&model).unwrap();
@@ -78,7 +78,7 @@ impl Server {
     }
 
     /// HTTP/1.0 has the body sent as it is, and the connection closed after it.
-    fn send(&self, line: &str, headers: &[&str], body: &[u8]) -> TcpStream {
+    pub fn send(&self, line: &str, headers: &[&str], body: &[u8]) -> TcpStream {
         let headers: String = headers.iter().map(|header| format!("{header}\r\n")).collect();
         self.open(
             &[format!("{line} HTTP/1.0\r\n{headers}Content-Length: {}\r\n\r\n", body.len()).as_bytes(), body].concat(),
@@ -89,7 +89,7 @@ impl Server {
         self.send(&format!("POST {path}"), &[], body.to_string().as_bytes())
     }
 
-    fn post(&self, path: &str, body: &Value) -> Answer {
+    pub fn post(&self, path: &str, body: &Value) -> Answer {
         Answer::read(self.begin(path, body))
     }
 
@@ -97,7 +97,7 @@ impl Server {
         Answer::read(self.send(&format!("GET {path}"), headers, b""))
     }
 
-    fn metric(&self, name: &str) -> f64 {
+    pub fn metric(&self, name: &str) -> f64 {
         let text = self.get("/metrics", &[]).body;
         text.lines()
             .filter(|line| line.starts_with(name))
@@ -118,6 +118,16 @@ impl Server {
     #[cfg(unix)]
     fn terminate(&self) {
         assert!(Command::new("sh").args(["-c", &format!("kill {}", self.child.id())]).status().unwrap().success());
+    }
+
+    /// The log is written by a thread of its own.
+    #[track_caller]
+    pub fn wait_for_log(&self, words: &str) {
+        let started = Instant::now();
+        while !self.log().contains(words) {
+            assert!(started.elapsed() < Duration::from_secs(120), "{}", self.log());
+            thread::sleep(Duration::from_millis(5));
+        }
     }
 
     fn log(&self) -> String {
@@ -290,8 +300,11 @@ fn hosts_origins_and_keys_are_checked() {
     assert!(asked.status == 204 && asked.headers.contains("allow-headers: x-api-key"));
     assert!(server.address.starts_with("127.0.0.1:") && !server.log().contains("warning"));
 
-    let open = Server::start(&["--host", "0.0.0.0"]);
-    assert!(open.log().contains("without --api-key") && open.get("/v1/models", &["Host: any.invalid"]).status == 200);
+    for host in ["0.0.0.0", "0"] {
+        feed(tokenmill(&["serve", "--host", host, "--port", "0", "-m", &tiny("llama")]), "").refused(2, "--no-key");
+    }
+    let open = Server::start(&["--host", "0.0.0.0", "--no-key"]);
+    assert_eq!(open.get("/v1/models", &["Host: any.invalid"]).status, 200);
     let port = open.address.rsplit(':').next().unwrap();
     feed(tokenmill(&["serve", "--port", port, "-m", &tiny("llama")]), "").refused(1, "--port");
 }

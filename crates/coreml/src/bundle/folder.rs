@@ -65,7 +65,7 @@ impl Folder {
             text.add_stops_of(&self.path)?;
         }
         text.stop_names.extend(STOP_TOKENS.map(str::to_owned));
-        text.sampling = self.meta.sampling()?.unwrap_or(text.sampling);
+        text.generation.sampling = self.meta.sampling()?.unwrap_or(text.generation.sampling);
         Ok(text)
     }
 }

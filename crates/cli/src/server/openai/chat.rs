@@ -45,7 +45,7 @@ fn message(message: &Field) -> Result<Value> {
     }
     Ok(json!({
         "role": if role == "developer" { "system" } else { role },
-        "content": content.content(&["text"], "")?,
+        "content": work::content(content.parts(&["text"])?),
         "name": message.get("name").text()?,
         "reasoning_content": message.any(&["reasoning_content", "reasoning"]).text()?,
         "tool_calls": work::past_calls(&message.get("tool_calls"))?,

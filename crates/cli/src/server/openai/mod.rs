@@ -106,6 +106,7 @@ fn settings(body: &Field, limit: &[&str], served: &Served) -> Result<Settings> {
     body.unsupported(&["store", "background"], "this server keeps no requests, so set it to false")?;
     body.unsupported(&["moderation"], "leave it out")?;
     let mut settings = work::sampling(body, &body.get("stop"))?;
+    work::read_extensions(body, &mut settings)?;
     settings.max_tokens = body.any(limit).count(1..=i64::MAX)?;
     let (bias, vocabulary) = (body.get("logit_bias"), served.model.info().vocabulary);
     for key in bias.map()?.into_iter().flat_map(|map| map.keys()) {

@@ -77,8 +77,13 @@ fn add_item(item: &Field, messages: &mut Vec<Value>) -> Result<()> {
         messages.pop_if(|_| joins).unwrap_or_else(|| json!({"role": role, "content": "", "tool_calls": []}));
     match kind {
         "reasoning" => {
-            message["reasoning_content"] =
-                item.any(&["content", "summary"]).content(&["reasoning_text", "summary_text"], "\n")?.into()
+            let parts = |key: &str| item.get(key).parts(&["reasoning_text", "summary_text"]);
+            let mut thought = parts("content")?;
+            if thought.is_empty() {
+                thought = parts("summary")?;
+            }
+            thought.splice(..0, message["reasoning_content"].as_str().map(str::to_owned));
+            message["reasoning_content"] = thought.join("\n").into();
         }
         "function_call" => {
             let call = work::past_call(
@@ -90,13 +95,15 @@ fn add_item(item: &Field, messages: &mut Vec<Value>) -> Result<()> {
         }
         "function_call_output" => {
             message["tool_call_id"] = item.get("call_id").required_text()?.into();
-            message["content"] = item.get("output").content(&TEXT_PARTS, "")?.into();
+            message["content"] = work::content(item.get("output").parts(&TEXT_PARTS)?);
         }
         _ => {
-            if let Value::String(content) = &mut message["content"] {
-                *content += if content.is_empty() { "" } else { "\n\n" };
-                *content += &item.get("content").content(&TEXT_PARTS, "")?;
+            let mut parts = item.get("content").parts(&TEXT_PARTS)?;
+            let earlier = Field { value: &message["content"], path: item.path.clone() }.parts(&["text"])?.join("\n");
+            if !earlier.is_empty() {
+                parts = vec![format!("{earlier}\n\n{}", parts.join("\n"))];
             }
+            message["content"] = work::content(parts);
         }
     }
     messages.push(message);

@@ -1,0 +1,68 @@
+//! Applies a model's own bans and biases to the logits of one reply, as Transformers' logits processors do.
+
+use tokenmill_models::TokenRules;
+
+/// The logit of a token that cannot be picked.
+const BANNED: f32 = f32::NEG_INFINITY;
+
+pub(crate) struct ReplyRules {
+    rules: TokenRules,
+    stop_ids: Vec<u32>,
+    prompt_len: usize,
+    /// The prompt and the reply so far.
+    tokens: Vec<u32>,
+}
+
+impl ReplyRules {
+    /// There are none for a model without rules, which keeps its sampling on the fast path.
+    pub fn new(rules: &TokenRules, prompt: &[u32], stop_ids: &[u32]) -> Option<Self> {
+        (*rules != TokenRules::default()).then(|| Self {
+            rules: rules.clone(),
+            stop_ids: stop_ids.to_vec(),
+            prompt_len: prompt.len(),
+            tokens: prompt.to_vec(),
+        })
+    }
+
+    pub(super) fn push(&mut self, id: u32) {
+        self.tokens.push(id);
+    }
+
+    /// The last token of a sequence, if the others are the latest ones.
+    fn completing(&self, sequence: &[u32]) -> Option<u32> {
+        let (&last, before) = sequence.split_last()?;
+        self.tokens.ends_with(before).then_some(last)
+    }
+
+    pub(super) fn add_bias(&self, logits: &mut [f32]) {
+        for (sequence, bias) in &self.rules.sequence_bias {
+            if let Some(logit) = self.completing(sequence).and_then(|id| logits.get_mut(id as usize)) {
+                *logit = (*logit + bias).min(f32::MAX);
+            }
+        }
+    }
+
+    pub(super) fn ban(&self, logits: &mut [f32]) {
+        let rules = &self.rules;
+        let generated = self.tokens.len() - self.prompt_len;
+        let mut banned = rules.suppress_tokens.clone();
+        if generated == 0 {
+            banned.extend(&rules.begin_suppress_tokens);
+        }
+        if generated < rules.min_new_tokens || self.tokens.len() < rules.min_length {
+            banned.extend(&self.stop_ids);
+        }
+        // As in Transformers, a stop token on its own is no bad word.
+        let is_stop = |word: &[u32]| matches!(word, [id] if self.stop_ids.contains(id));
+        banned
+            .extend(rules.bad_words_ids.iter().filter(|word| !is_stop(word)).filter_map(|word| self.completing(word)));
+        if rules.no_repeat_ngram_size > 0 {
+            banned.extend(self.tokens.windows(rules.no_repeat_ngram_size).filter_map(|ngram| self.completing(ngram)));
+        }
+        for id in banned {
+            if let Some(logit) = logits.get_mut(id as usize) {
+                *logit = BANNED;
+            }
+        }
+    }
+}
