@@ -141,7 +141,7 @@ pub struct LoadOptions {
     pub coreml_prefill: CoreMlPrefill,
     /// A Jinja file to use in place of the model's chat template.
     pub chat_template: Option<PathBuf>,
-    /// Looks hub names up in the cache only. `HF_HUB_OFFLINE=1` does the same.
+    /// Looks hub names up in the cache only. `HF_HUB_OFFLINE=1` or `TRANSFORMERS_OFFLINE=1` does the same.
     pub offline: bool,
     /// For the server, whose clients must not read each other's prompts: part of a cached page is reused only for a request
     /// that holds the whole of the earlier prompt.

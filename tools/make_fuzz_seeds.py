@@ -39,7 +39,9 @@ def apr() -> Iterator[bytes]:
         config, tokenizer = (json.loads((folder / name).read_text()) for name in ["config.json", "tokenizer.json"])
         # A few tokens are enough, and leave the settings a larger share of the mutations.
         tokens = [*"abc", "ab", "<0x00>" if family == "mistral" else "abc", *(token["content"] for token in tokenizer["added_tokens"])]
-        settings = {key: config.get(key) for key in ["hidden_size", "intermediate_size", "max_position_embeddings", "rope_theta"]}
+        settings = {
+            key: config.get(key) for key in ["hidden_size", "intermediate_size", "max_position_embeddings", "rope_theta", "rms_norm_eps"]
+        }
         settings |= {"architecture": family, "num_layers": config["num_hidden_layers"], "num_heads": config["num_attention_heads"]}
         settings |= {"num_kv_heads": config["num_key_value_heads"], "tokenizer.model_type": "BPE", "tokenizer.eos_token_id": 5}
         metadata = json.dumps(settings | {"tokenizer.vocabulary": tokens, "tokenizer.merges": ["a b"]}).encode()

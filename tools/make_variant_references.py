@@ -37,6 +37,7 @@ VARIANTS: list[tuple[str, Json, int]] = [
     ("qwen3_5", {}, 400),
     ("gemma3", {"query_pre_attn_scalar": 56, "sliding_window_pattern": 2, "final_logit_softcapping": 5.0}, 330),
     ("gemma4", {}, 330),
+    ("qwen3", {"rope_scaling": YARN | {"attention_factor": 1.0}}, 300),
 ]
 
 
@@ -78,21 +79,18 @@ def read_apr(path: Path) -> dict[str, npt.NDArray[np.float32]]:
     return tensors
 
 
-def apr_logits(path: Path, tiny: Path) -> Json:
-    """With the model's own config, and with the RoPE scaling that a file without `rope_freqs` has lost."""
+def apr_logits(path: Path, tiny: Path) -> list[float]:
+    """The logits of the file's weights under the config of the model that they came from."""
     family, tensors = path.name.split(".")[0], read_apr(path)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2)
-    prompt, result = json.loads((tiny / family / "golden.json").read_text())["prompt_ids"], {}
-    for case, changes in [("beside", {}), ("alone", {} if "rope_freqs.weight" in tensors else {"rope_scaling": None})]:
-        model = load(tiny / family, changes)
-        for name, parameter in model.named_parameters():
-            values = tensors.get(str(names.get_name(name, try_suffixes=[".weight"])), tensors.get(name))
-            assert values is not None, name
-            if family == "llama" and "gguf" in path.name and ("q_proj" in name or "k_proj" in name):
-                values = values.reshape(-1, model.config.head_dim // 2, 2, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
-            parameter.copy_(torch.tensor(values))
-        result[case] = last_logits(model, prompt)
-    return result if result["alone"] != result["beside"] else {"beside": result["beside"]}
+    model = load(tiny / family, {})
+    for name, parameter in model.named_parameters():
+        values = tensors.get(str(names.get_name(name, try_suffixes=[".weight"])), tensors.get(name))
+        assert values is not None, name
+        if family == "llama" and "gguf" in path.name and ("q_proj" in name or "k_proj" in name):
+            values = values.reshape(-1, model.config.head_dim // 2, 2, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
+        parameter.copy_(torch.tensor(values))
+    return last_logits(model, json.loads((tiny / family / "golden.json").read_text())["prompt_ids"])
 
 
 def main() -> None:

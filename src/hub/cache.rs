@@ -1,6 +1,7 @@
 //! The layout of the Hugging Face cache.
 //!
 //! A repository's folder has `blobs/ETAG` for contents, `snapshots/COMMIT/NAME` as links to them, and `refs/main`.
+//! `.no_exist/COMMIT/NAME` and `trees/COMMIT.json` tell which files a commit has, where a client has recorded that.
 
 use std::{
     fs, io,
@@ -9,26 +10,24 @@ use std::{
 
 use tokenmill_core::{Error, Result};
 use tokenmill_coreml::META;
+use tokenmill_models::{read_optional_json, sidecars};
 
 use super::{
     HubName,
     select::{Need, gguf_models, quant_of, select},
 };
 
-pub(super) const USUAL_FILES: [&str; 2] = ["generation_config.json", "tokenizer_config.json"];
-
 pub(super) struct Repository {
-    name: String,
+    pub name: String,
     pub folder: PathBuf,
 }
 
-/// A model that is wholly in the cache.
+/// A model whose weights and vocabulary are in the cache.
 pub(super) struct Cached {
     pub path: PathBuf,
     pub bytes: u64,
-    /// Whether it lacks a file that models usually have, and that the hub has not been asked for. Another tool's
-    /// filtered download leaves a folder like that, which would run with the wrong stop tokens or no template.
-    pub doubtful: bool,
+    /// A [file that it lacks](Repository::missing_sidecar), without which it must not run.
+    pub missing: Option<String>,
 }
 
 impl Repository {
@@ -36,13 +35,18 @@ impl Repository {
         Self { name: name.to_owned(), folder: cache.join(format!("models--{}", name.replace('/', "--"))) }
     }
 
+    /// The repository that a folder is a snapshot of, if it is one.
+    pub fn of_snapshot(snapshot: &Path) -> Option<Self> {
+        let folder = snapshot.parent().filter(|parent| parent.ends_with("snapshots"))?.parent()?;
+        Some(Self { name: name_of(folder)?, folder: folder.to_owned() })
+    }
+
     pub fn all(cache: &Path) -> Result<Vec<Self>> {
         let entries = match cache.read_dir() {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
             other => other.map_err(|cause| Error::io("list", cache, &cause))?,
         };
-        let name = |entry: fs::DirEntry| Some(entry.file_name().to_str()?.strip_prefix("models--")?.replace("--", "/"));
-        Ok(entries.flatten().filter_map(name).map(|name| Self::new(cache, &name)).collect())
+        Ok(entries.flatten().filter_map(|entry| name_of(&entry.path())).map(|name| Self::new(cache, &name)).collect())
     }
 
     /// The snapshot of `main`, then the others, newest first. A file that was fetched earlier may be only in an old one.
@@ -82,17 +86,50 @@ impl Repository {
         self.folder.join(".no_exist").join(snapshot.file_name().unwrap_or_default()).join(file)
     }
 
+    /// A file that changes the model's results, that a snapshot lacks, and that its commit has or probably has.
+    ///
+    /// Other tools fetch only what they read. Transformers' `AutoModel`, for one, leaves an encoder without its pooling.
+    pub fn missing_sidecar(&self, snapshot: &Path, need: Need) -> Option<String> {
+        let commit = snapshot.file_name().unwrap_or_default().to_string_lossy();
+        let tree = read_optional_json(&self.folder.join(format!("trees/{commit}.json"))).unwrap_or_default();
+        let listed = tree["files"].as_object().filter(|_| tree["format_version"] == 1);
+        let missing = sidecars(snapshot, need == Need::Weights).into_iter().find(|sidecar| {
+            let is_expected = listed.map_or(sidecar.is_usual, |listed| listed.contains_key(&sidecar.name));
+            is_expected
+                && !snapshot.join(&sidecar.name).exists()
+                && !self.absence_mark(snapshot, &sidecar.name).exists()
+        });
+        missing.map(|sidecar| sidecar.name)
+    }
+
+    /// The model in the first snapshot that has all of it, or else in the first that lacks only sidecars.
     pub fn find(&self, name: &HubName, need: Need) -> Option<Cached> {
-        self.snapshots().into_iter().find_map(|snapshot| {
-            let present = files_in(&snapshot, "");
-            let mut selection = select(&present, name, need).ok()?;
-            selection.files.extend(selection.listed(&snapshot, &present, need).ok()?);
-            let sizes = selection.files.iter().map(|file| Some(snapshot.join(file).metadata().ok()?.len()));
-            let is_settled = |file: &&str| snapshot.join(file).exists() || self.absence_mark(&snapshot, file).exists();
-            let doubtful = selection.entry.is_empty() && !USUAL_FILES.iter().all(is_settled);
-            Some(Cached { doubtful, bytes: sizes.sum::<Option<u64>>()?, path: within(&snapshot, &selection.entry) })
+        let mut incomplete = None;
+        for cached in self.snapshots().iter().filter_map(|snapshot| self.find_in(snapshot, name, need)) {
+            if cached.missing.is_none() {
+                return Some(cached);
+            }
+            incomplete.get_or_insert(cached);
+        }
+        incomplete
+    }
+
+    fn find_in(&self, snapshot: &Path, name: &HubName, need: Need) -> Option<Cached> {
+        let present = files_in(snapshot, "");
+        let mut selection = select(&present, name, need).ok()?;
+        selection.files.extend(selection.listed(snapshot, &present, need).ok()?);
+        let sizes = selection.files.iter().map(|file| Some(snapshot.join(file).metadata().ok()?.len()));
+        Some(Cached {
+            path: within(snapshot, &selection.entry),
+            bytes: sizes.sum::<Option<u64>>()?,
+            missing: selection.has_sidecars().then(|| self.missing_sidecar(snapshot, need)).flatten(),
         })
     }
+}
+
+/// The `owner/name` of a repository's folder.
+fn name_of(folder: &Path) -> Option<String> {
+    Some(folder.file_name()?.to_str()?.strip_prefix("models--")?.replace("--", "/"))
 }
 
 /// The path of a selection's entry.

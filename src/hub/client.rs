@@ -11,6 +11,7 @@ use std::{
 
 use sha2::{Digest, Sha256};
 use tokenmill_core::{Result, error, os};
+use tokenmill_models::sidecars;
 use ureq::{
     Agent, Body, RequestBuilder,
     config::RedirectAuthHeaders,
@@ -21,7 +22,7 @@ use ureq::{
 
 use super::{
     Environment, HubName,
-    cache::{Repository, USUAL_FILES, within},
+    cache::{Repository, within},
     failure::{self, Failure, header, unwritten},
     listing,
     select::{Need, select},
@@ -99,11 +100,14 @@ impl<'a> Client<'a> {
         let fetch = |files: &[String]| files.iter().try_for_each(|file| self.fetch(&commit, file, &snapshot));
         fetch(&selection.files)?;
         fetch(&selection.listed(&snapshot, &files, need)?)?;
-        for absent in
-            USUAL_FILES.iter().filter(|usual| selection.entry.is_empty() && !files.iter().any(|file| file == *usual))
-        {
-            let mark = self.repository.absence_mark(&snapshot, absent);
-            create_parent(&mark).and_then(|()| fs::write(&mark, "")).map_err(|cause| unwritten(&mark, &cause))?;
+        if selection.has_sidecars() {
+            for sidecar in sidecars(&snapshot, true) {
+                if !files.contains(&sidecar.name) {
+                    self.mark_absent(&snapshot, &sidecar.name)?;
+                } else if !selection.files.contains(&sidecar.name) {
+                    self.fetch(&commit, &sidecar.name, &snapshot)?;
+                }
+            }
         }
         let main = self.repository.folder.join("refs/main");
         // Other clients take every file in `refs` for a branch, so the draft is kept elsewhere.
@@ -114,6 +118,11 @@ impl<'a> Client<'a> {
             .and_then(|()| fs::rename(&draft, &main));
         written.map_err(|cause| unwritten(&main, &cause))?;
         Ok(within(&snapshot, &selection.entry))
+    }
+
+    fn mark_absent(&self, snapshot: &Path, file: &str) -> Result<()> {
+        let mark = self.repository.absence_mark(snapshot, file);
+        create_parent(&mark).and_then(|()| fs::write(&mark, "")).map_err(|cause| unwritten(&mark, &cause))
     }
 
     fn retry<T>(&self, progress: impl Fn() -> u64, attempt: impl FnMut() -> Result<T, Failure>) -> Result<T> {
@@ -128,7 +137,7 @@ impl<'a> Client<'a> {
         match response.status().as_u16() {
             // The last is for a range that a server will not give, and the caller that asked for one starts afresh.
             ..=399 | 416 => Ok(response),
-            _ => Err(Failure::of(&response, what, &self.environment.endpoint, self.name, self.token.is_some())),
+            _ => Err(Failure::of(&response, what, self.environment, self.name, self.token.is_some())),
         }
     }
 

@@ -9,11 +9,19 @@ pub(super) struct Environment {
     pub cache: PathBuf,
     pub offline: bool,
     pub endpoint: String,
+    /// Whether the user has forbidden sending a token that was found in the environment or saved by a login.
+    pub withholds_token: bool,
     token_file: Option<PathBuf>,
 }
 
 fn text(name: &str) -> Option<String> {
     env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+/// Whether the first of these that is set has one of the values that huggingface_hub takes for true.
+fn flag(names: &[&str]) -> bool {
+    let value = names.iter().find_map(|name| text(name));
+    value.is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()))
 }
 
 fn path(name: &str) -> Option<PathBuf> {
@@ -29,8 +37,8 @@ impl Environment {
             path("HF_HUB_CACHE").or_else(|| path("HUGGINGFACE_HUB_CACHE")).or_else(|| Some(home.as_ref()?.join("hub")));
         Ok(Self {
             cache: cache.ok_or_else(|| error!(Io, "there is no home folder to keep models in; set HF_HOME"))?,
-            offline: text("HF_HUB_OFFLINE")
-                .is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase())),
+            offline: flag(&["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]),
+            withholds_token: flag(&["HF_HUB_DISABLE_IMPLICIT_TOKEN"]),
             endpoint: text("HF_ENDPOINT")
                 .as_deref()
                 .unwrap_or("https://huggingface.co")
@@ -40,9 +48,12 @@ impl Environment {
         })
     }
 
-    /// `HF_TOKEN`, or the token that `hf auth login` saved.
+    /// `HF_TOKEN` or its older name, or the token that `hf auth login` saved. To huggingface_hub all three are implicit.
     pub fn token(&self) -> Option<String> {
+        if self.withholds_token {
+            return None;
+        }
         let saved = || Some(tokenmill_models::read_text(self.token_file.as_ref()?).ok()?.trim().to_owned());
-        text("HF_TOKEN").or_else(saved).filter(|token| !token.is_empty())
+        text("HF_TOKEN").or_else(|| text("HUGGING_FACE_HUB_TOKEN")).or_else(saved).filter(|token| !token.is_empty())
     }
 }

@@ -6,7 +6,7 @@ use jiff::{Timestamp, fmt::rfc2822::DateTimeParser};
 use tokenmill_core::{Error, Result, error};
 use ureq::{Body, http::Response};
 
-use super::HubName;
+use super::{Environment, HubName};
 
 /// Attempts in a row that may fail without bringing a byte.
 const ATTEMPTS: u32 = 4;
@@ -32,11 +32,22 @@ impl From<Error> for Failure {
 
 impl Failure {
     /// For a response with an error's status, to a request for `what`.
-    pub fn of(response: &Response<Body>, what: &str, endpoint: &str, name: &HubName, has_token: bool) -> Self {
+    pub fn of(
+        response: &Response<Body>,
+        what: &str,
+        environment: &Environment,
+        name: &HubName,
+        has_token: bool,
+    ) -> Self {
+        let endpoint = &environment.endpoint;
         let (status, page) = (response.status().as_u16(), format!("{endpoint}/{}", name.repository));
         let remedy = match (status, header(response, "x-error-code") == Some("GatedRepo"), has_token) {
             (429, ..) => return Self::Limited(wait_of(response)),
             (408 | 500.., ..) => return Self::Passing(format!("HTTP {status}"), wait_of(response)),
+            (401 | 403 | 404, ..) if environment.withholds_token => {
+                "no token was sent, so check the name, and unset HF_HUB_DISABLE_IMPLICIT_TOKEN if it is gated or private"
+                    .into()
+            }
             (404, ..) => {
                 "there is no such local path either, so check the name, and set HF_TOKEN if it is private".into()
             }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, path::Path};
 
 use tokenmill_core::{Result, ensure, error};
 use tokenmill_coreml::{META, Meta, SpeechBundle};
-use tokenmill_models::{shard_names, split_name};
+use tokenmill_models::{ADAPTER_CONFIG, shard_names, split_name};
 
 use super::HubName;
 
@@ -15,9 +15,12 @@ pub(crate) enum Need {
     Weights,
 }
 
+pub(super) const WEIGHT_FILES: [&str; 2] = ["model.safetensors", INDEX];
+
 const INDEX: &str = "model.safetensors.index.json";
 
-const TEXT_FILES: [&str; 12] = [
+const TEXT_FILES: [&str; 13] = [
+    ADAPTER_CONFIG,
     "config.json",
     "modules.json",
     "1_Pooling/config.json",
@@ -47,6 +50,11 @@ pub(super) struct Selection {
 }
 
 impl Selection {
+    /// Whether the model reads settings from the files beside it. A GGUF file holds all of its own.
+    pub fn has_sidecars(&self) -> bool {
+        !self.entry.to_lowercase().ends_with(".gguf")
+    }
+
     /// The files that the last of [`Self::files`] leads to, once that is in the snapshot. `all` are those that there are.
     pub fn listed(&self, snapshot: &Path, all: &[String], need: Need) -> Result<Vec<String>> {
         match self.files.last().map(String::as_str) {
@@ -149,7 +157,7 @@ fn choose<'a>(models: &BTreeMap<&str, &'a str>, name: &HubName) -> Result<&'a st
 
 pub(super) fn select(files: &[String], name: &HubName, need: Need) -> Result<Selection> {
     let has = |wanted: &&str| files.iter().any(|file| file == wanted);
-    let (weights, models) = (["model.safetensors", INDEX].into_iter().find(has), gguf_models(files));
+    let (weights, models) = (WEIGHT_FILES.into_iter().find(has), gguf_models(files));
     if has(&META) && weights.is_none() && models.is_empty() {
         ensure!(name.quant.is_none(), Download, "{} is a Core ML bundle; name it without `:`", name.repository);
         let files = TEXT_FILES.into_iter().filter(has).chain([META]).map(str::to_owned).collect();
@@ -174,6 +182,10 @@ pub(super) fn select(files: &[String], name: &HubName, need: Need) -> Result<Sel
         return Ok(Selection { files, entry });
     }
     if name.quant.is_none() && (weights.is_some() || models.is_empty()) {
+        // An adapter is refused when it is opened, so no weights are fetched for it.
+        if need == Need::Weights && has(&ADAPTER_CONFIG) {
+            return Ok(Selection { files: texts.map(str::to_owned).collect(), entry: String::new() });
+        }
         ensure!(
             need == Need::Text || (weights.is_some() && has(&"config.json")),
             Download,

@@ -14,11 +14,15 @@ struct File {
 }
 
 impl File {
-    /// What `apr import` makes of a folder.
+    /// What `apr import` makes of a tiny model.
     fn import(name: &str) -> Self {
-        let (config, tokenizer) =
-            (read_json(tiny(name).join("config.json")), read_json(tiny(name).join("tokenizer.json")));
-        let mut tokens = vec![json!("<unk>"); 512];
+        Self::import_folder(&tiny(name), name)
+    }
+
+    fn import_folder(folder: &Path, architecture: &str) -> Self {
+        let config = read_json(folder.join("config.json"));
+        let tokenizer = read_json(folder.join("tokenizer.json"));
+        let mut tokens = vec![json!("<unk>"); config["vocab_size"].as_u64().unwrap() as usize];
         for (token, id) in tokenizer["model"]["vocab"].as_object().unwrap() {
             tokens[id.as_u64().unwrap() as usize] = json!(token);
         }
@@ -26,10 +30,13 @@ impl File {
             tokens[token["id"].as_u64().unwrap() as usize] = token["content"].clone();
         }
         let merges = tokenizer["model"]["merges"].as_array().unwrap().iter();
-        let merges: Value =
-            merges.map(|pair| format!("{} {}", pair[0].as_str().unwrap(), pair[1].as_str().unwrap())).collect();
+        let spell = |pair: &Value| match pair.as_str() {
+            Some(merge) => merge.to_owned(),
+            None => format!("{} {}", pair[0].as_str().unwrap(), pair[1].as_str().unwrap()),
+        };
+        let merges: Value = merges.map(spell).collect();
         let mut metadata = json!({
-            "model_type": "Auto", "architecture": name, "rope_type": 0, "num_layers": config["num_hidden_layers"],
+            "model_type": "Auto", "architecture": architecture, "rope_type": 0, "num_layers": config["num_hidden_layers"],
             "num_heads": config["num_attention_heads"], "num_kv_heads": config["num_key_value_heads"],
             "tokenizer.model_type": "BPE", "tokenizer.vocabulary": tokens, "tokenizer.merges": merges,
             "tokenizer.bos_token_id": config["bos_token_id"], "tokenizer.eos_token_id": config["eos_token_id"],
@@ -37,7 +44,7 @@ impl File {
         for key in ["hidden_size", "intermediate_size", "max_position_embeddings", "rope_theta", "rms_norm_eps"] {
             metadata[key] = config[key].clone();
         }
-        let bytes = fs::read(tiny(name).join("model.safetensors")).unwrap();
+        let bytes = fs::read(folder.join("model.safetensors")).unwrap();
         let tensors = SafeTensors::deserialize(&bytes).unwrap().tensors().into_iter();
         Self {
             flags: 0x400,
@@ -97,17 +104,46 @@ fn the_files_beside_it_make_it_exact() {
 }
 
 #[test]
-fn alone_it_says_what_it_assumed() {
-    for (name, words) in [
-        ("llama", &["no RoPE scaling", "`llama-bpe`", "Llama 3's format", "<|end_of_text|> as another stop token"][..]),
-        ("qwen3", &["`qwen2`", "ChatML", "control tokens by their spelling"]),
-        ("mistral", &["no sliding window", "<s> at the start", "Mistral's format"]),
-        (
-            "gemma3",
-            &["`sliding_window` = 512", "`query_pre_attn_scalar` = 32", "no space before text", "Gemma's format"],
-        ),
+fn alone_it_runs_only_if_no_setting_was_lost() {
+    let model = alone(&File::import("qwen3").bytes()).unwrap();
+    assert_eq!(model.logits(TEXT).unwrap(), Model::load(tiny("qwen3")).unwrap().logits(TEXT).unwrap());
+
+    for name in ["llama", "mistral", "gemma3", "phi3", "smollm3"] {
+        assert_refused(alone(&File::import(name).bytes()), &["m.bin", "does not keep", "config.json"]);
+    }
+    for (key, value, cause) in [
+        ("rope_theta", Value::Null, "lacks `rope_theta`"),
+        ("rms_norm_eps", Value::Null, "lacks `rms_norm_eps`"),
+        ("rope_theta", json!(10_000.0), "importer's default"),
+        ("max_position_embeddings", json!(131_072), "YaRN"),
     ] {
-        let (model, folder) = (alone(&File::import(name).bytes()).unwrap(), Model::load(tiny(name)).unwrap());
+        let mut file = File::import("qwen3");
+        file.metadata[key] = value;
+        assert_refused(alone(&file.bytes()), &[cause, "config.json"]);
+    }
+}
+
+#[test]
+#[ignore = "downloads a model"]
+fn a_published_release_runs_alone() {
+    let folder = tokenmill::pull("HuggingFaceTB/SmolLM2-135M-Instruct", &Default::default()).unwrap();
+    let model = alone(&File::import_folder(&folder, "llama").bytes()).unwrap();
+    let expected = Model::load(folder).unwrap();
+    let prompt = expected.tokenizer().encode(TEXT).unwrap();
+    assert_eq!(model.tokenizer().encode(TEXT).unwrap(), prompt);
+    assert_eq!(model.logits(Prompt::Ids(prompt.clone())).unwrap(), expected.logits(Prompt::Ids(prompt)).unwrap());
+}
+
+#[test]
+fn without_its_tokenizer_it_says_what_it_assumed() {
+    for (name, words) in [
+        ("llama", &["`llama-bpe`", "Llama 3's format", "<|end_of_text|> as another stop token"][..]),
+        ("qwen3", &["`qwen2`", "ChatML", "control tokens by their spelling"]),
+        ("mistral", &["<s> at the start", "Mistral's format"]),
+        ("gemma3", &["no space before text", "Gemma's format"]),
+    ] {
+        let model = Model::load(beside(&File::import(name).bytes(), name, &["config.json"]).path("m.bin")).unwrap();
+        let folder = Model::load(tiny(name)).unwrap();
         let warnings = model.info().warnings.join("\n");
         assert!(words.iter().all(|word| warnings.contains(word)), "{warnings}");
         assert_eq!(model.tokenizer().encode(TEXT).unwrap(), folder.tokenizer().encode(TEXT).unwrap(), "{name}");
@@ -118,17 +154,43 @@ fn alone_it_says_what_it_assumed() {
             assert_eq!(found, expected, "{name}");
         }
     }
+    // This is a Llama whose vocabulary is neither Llama 3's nor SmolLM's.
+    let mut file = File::import("llama");
+    file.metadata["tokenizer.vocabulary"][507] = json!("<|other|>");
+    assert_refused(Model::load(beside(&file.bytes(), "llama", &["config.json"]).path("m.bin")), &["tokenizer.json"]);
 }
 
 #[test]
-fn another_models_files_are_not_trusted() {
-    let (bytes, expected) = (File::import("qwen3").bytes(), Model::load(tiny("qwen3")).unwrap().logits(TEXT).unwrap());
-    let model = Model::load(beside(&bytes, "llama", &CONFIGS).path("m.bin")).unwrap();
-    assert!(model.info().warnings[0].contains("another model's") && model.logits(TEXT).unwrap() == expected);
-    assert_refused(
-        Model::load(beside(&bytes, "mistral", &["tokenizer.json"]).path("m.bin")),
-        &["tokenizer.json", "another model's"],
-    );
+fn a_config_that_contradicts_the_header_is_an_error() {
+    let bytes = File::import("qwen3").bytes();
+    let load_with = |key: &str, value: Value| {
+        Model::load(beside(&bytes, "qwen3", &CONFIGS).set("config.json", key, value).path("m.bin"))
+    };
+    for (key, value) in [
+        ("model_type", json!("llama")),
+        ("rope_theta", json!(1e4)),
+        ("rms_norm_eps", json!(1e-5)),
+        ("max_position_embeddings", json!(256)),
+        ("num_hidden_layers", json!(1)),
+        ("num_attention_heads", json!(2)),
+    ] {
+        assert_refused(load_with(key, value), &["m.bin", "config.json", key]);
+    }
+    assert_refused(load_with("rope_parameters", json!({"rope_theta": 1e4})), &["m.bin", "rope_theta"]);
+
+    // A setting may be spelled in another way, or left to the header.
+    let expected = Model::load(tiny("qwen3")).unwrap().logits(TEXT).unwrap();
+    assert_eq!(load_with("rope_theta", json!(1_000_000)).unwrap().logits(TEXT).unwrap(), expected);
+    assert_eq!(load_with("rope_theta", Value::Null).unwrap().logits(TEXT).unwrap(), expected);
+}
+
+#[test]
+fn another_models_tokenizer_and_an_adapter_are_refused() {
+    let bytes = File::import("qwen3").bytes();
+    let copy = beside(&bytes, "mistral", &["tokenizer.json"]);
+    assert_refused(Model::load(copy.path("m.bin")), &["tokenizer.json", "another model's"]);
+    let copy = beside(&bytes, "qwen3", &CONFIGS).edit("adapter_config.json", |bytes| *bytes = b"{}".into());
+    assert_refused(Model::load(copy.path("m.bin")), &["adapter_config.json"]);
 }
 
 #[test]
@@ -234,12 +296,13 @@ fn aprenders_own_files_match_transformers_or_are_refused() {
             let tokenizer = Tokenizer::load(copy.path("m.bin"), &Default::default()).unwrap();
             let prompt = Prompt::from(golden["messages"][0]["content"].as_str().unwrap());
             assert_eq!(tokenizer.encode_prompt(&prompt).unwrap(), ids(&golden["prompt_ids"]), "{file}");
-            if (&**file, case) == ("llama.convert-q4k.apr", "alone") {
-                assert_refused(Model::load(copy.path("m.bin")), &["0 KV heads", "config.json"]);
+            // A Llama that did not come from GGUF has lost its RoPE scaling.
+            if case == "alone" && name == "llama" && !file.contains("gguf") {
+                assert_refused(Model::load(copy.path("m.bin")), &["config.json"]);
                 continue;
             }
             let model = Model::load(copy.path("m.bin")).unwrap();
-            let expected = floats(expected.get(case).unwrap_or(&expected["beside"]));
+            let expected = floats(expected);
             let exact = families::scalar_logits(&copy.path("m.bin"), &ids(&golden["prompt_ids"])).pop().unwrap();
             // Padded Q4_K has its scales rounded to f16, which moves Transformers' own logits by 0.037.
             let tolerance = if file.ends_with("q4k.apr") { 0.05 } else { 0.02 };

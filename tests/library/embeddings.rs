@@ -55,6 +55,14 @@ fn pooling_and_normalizing_are_read_from_the_model() {
 }
 
 #[test]
+fn a_gguf_file_from_ollama_says_whether_to_normalize() {
+    let golden = read_json(tiny("bert/golden.json"));
+    let mut file = gguf::File::read(&tiny("bert/model.gguf"));
+    file.set_flag("bert.normalize_embeddings", false);
+    assert_close(&file.load().unwrap(), &texts(&golden), &golden["mean"], 2e-3);
+}
+
+#[test]
 fn an_embedding_has_the_same_bits_alone_and_in_a_crowd() {
     let model = Model::load(tiny("bert")).unwrap();
     let crowd: Vec<String> = (0..150).map(|count| "the mill ".repeat(count * 37 % 149)).collect();

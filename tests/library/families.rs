@@ -104,21 +104,110 @@ fn other_settings_and_long_prompts_match_transformers() {
     }
 }
 
-#[test]
-fn yarn_in_gguf_agrees_with_the_folder_and_stretches_the_context() {
+/// Compares a model with the entry of `variants.json` that has this name and these changes to its config.
+#[track_caller]
+fn assert_matches_variant(model: tokenmill::Result<Model>, name: &str, changes: &Value) {
+    let variants = read_json(fixture("variants.json"));
+    let is_wanted = |variant: &&Value| variant["model"] == name && variant["config"] == *changes;
+    let variant = variants.as_array().unwrap().iter().find(is_wanted).unwrap();
+    let logits = model.unwrap().logits(Prompt::Ids(ids(&variant["prompt_ids"]))).unwrap();
+    let gap = largest_gap(&logits, &floats(&variant["last_logits"]));
+    assert!(gap < TOLERANCE, "{name} with {changes}: {gap}");
+}
+
+/// The changes to a config that give it YaRN, with some more settings.
+fn yarn(more: Value) -> Value {
+    let mut scaling = json!({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128});
+    scaling.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+    json!({"rope_scaling": scaling})
+}
+
+fn gguf_with_yarn() -> gguf::File {
     let mut file = gguf::File::read(&tiny("qwen3/model.gguf"));
     file.set_text("qwen3.rope.scaling.type", "yarn");
     file.set_number("qwen3.rope.scaling.factor", 4);
     file.set_number("qwen3.rope.scaling.original_context_length", 128);
     file.set_number("qwen3.context_length", 128);
-    let (copy, variant) =
-        (Copy::of("qwen3").edit("m.gguf", |bytes| *bytes = file.bytes()), &read_json(fixture("variants.json"))[0]);
-    let model = Model::load(copy.path("m.gguf")).unwrap();
-    assert_eq!(model.info().context, 512);
-    assert!(
-        largest_gap(&model.logits(Prompt::Ids(ids(&variant["prompt_ids"]))).unwrap(), &floats(&variant["last_logits"]))
-            < TOLERANCE
-    );
+    file
+}
+
+#[test]
+fn yarn_in_gguf_agrees_with_the_folder_and_stretches_the_context() {
+    assert_eq!(gguf_with_yarn().load().unwrap().info().context, 512);
+    assert_matches_variant(gguf_with_yarn().load(), "qwen3", &yarn(json!({})));
+
+    // The first are llama.cpp's names, and the second Ollama's.
+    let expected = yarn(json!({"attention_factor": 1.4, "beta_fast": 8, "beta_slow": 2, "truncate": false}));
+    for prefix in ["qwen3.rope.scaling.yarn_", "qwen3.rope.scaling."] {
+        let mut file = gguf_with_yarn();
+        file.set_float("qwen3.rope.scaling.yarn_attn_factor", 1.4);
+        file.set_flag("qwen3.rope.scaling.yarn_truncate", false);
+        file.set_float(&format!("{prefix}beta_fast"), 8.0);
+        file.set_float(&format!("{prefix}beta_slow"), 2.0);
+        assert_matches_variant(file.load(), "qwen3", &expected);
+    }
+}
+
+#[test]
+fn attn_factor_multiplies_the_attention_factor_of_yarn_in_both_formats() {
+    let cancelling = 1.0 / (1.0 + 0.1 * 4f32.ln());
+    for (multiplier, expected) in [(1.0, json!({})), (cancelling, json!({"attention_factor": 1.0}))] {
+        let scaling = yarn(json!({"attn_factor": multiplier}))["rope_scaling"].take();
+        let folder = Copy::of("qwen3").set("config.json", "rope_scaling", scaling);
+        let mut file = gguf_with_yarn();
+        file.set_float("qwen3.rope.scaling.yarn_attn_factor", multiplier);
+        for model in [folder.load(), file.load()] {
+            assert_matches_variant(model, "qwen3", &yarn(expected.clone()));
+        }
+    }
+}
+
+#[test]
+fn gguf_keys_for_windows_and_for_layers_without_rope_are_honoured() {
+    let mut file = gguf::File::read(&tiny("smollm3/model.gguf"));
+    file.set_flags("smollm3.attention.rope_pattern", &[false, true, false, true]);
+    assert_matches_variant(file.load(), "smollm3", &json!({"no_rope_layers": [0, 1, 0, 1]}));
+
+    // Mistral is Llama with a window.
+    let mut file = gguf::File::read(&tiny("llama/model.gguf"));
+    file.set_number("llama.attention.sliding_window", 16);
+    let folder = Copy::of("llama").set("config.json", "model_type", json!("mistral"));
+    let folder = folder.set("config.json", "sliding_window", json!(16));
+    let [found, expected] =
+        [file.load(), folder.load()].map(|model| model.unwrap().logits(Prompt::Ids((10..70).collect())).unwrap());
+    assert!(largest_gap(&found, &expected) < TOLERANCE);
+}
+
+#[test]
+fn gguf_keys_that_a_family_does_not_implement_are_refused_unless_they_change_nothing() {
+    let plain = gguf::File::read(&tiny("qwen3/model.gguf"));
+    for (key, harmless, harmful) in [
+        ("qwen3.logit_scale", 1.0, 0.5),
+        ("qwen3.residual_scale", 0.0, 0.2),
+        ("qwen3.embedding_scale", 1.0, 12.0),
+        ("qwen3.attention.scale", 32f32.sqrt().recip(), 1.0),
+        ("qwen3.attention.clamp_kqv", 0.0, 8.0),
+        ("qwen3.attention.max_alibi_bias", 0.0, 8.0),
+    ] {
+        let mut file = plain.clone();
+        file.set_float(key, harmless);
+        file.load().unwrap();
+        file.set_float(key, harmful);
+        assert_refused(file.load(), &[key]);
+    }
+    let mut file = plain.clone();
+    file.set_number("qwen3.attention.sliding_window", 512);
+    file.load().unwrap();
+    file.set_number("qwen3.attention.sliding_window", 511);
+    assert_refused(file.load(), &["qwen3.attention.sliding_window"]);
+
+    let mut file = plain.clone();
+    file.set_flags("qwen3.attention.rope_pattern", &[true, false]);
+    assert_refused(file.load(), &["qwen3.attention.rope_pattern"]);
+
+    let mut file = plain;
+    file.set_number("prism.hadamard.version", 1);
+    assert_refused(file.load(), &["prism.hadamard.version"]);
 }
 
 #[test]

@@ -43,6 +43,30 @@ fn any_part_of_a_split_file_loads_all_and_a_missing_one_is_named() {
 }
 
 #[test]
+fn an_adapter_is_refused_and_its_base_does_not_run_in_its_place() {
+    let copy = Copy::of("llama").edit("adapter_config.json", |bytes| *bytes = br#"{"peft_type": "LORA"}"#.into());
+    let words = ["adapter_config.json", "merge"];
+    assert_refused(copy.load(), &words);
+    assert_refused(Model::load(copy.path("model.safetensors")), &words);
+
+    // This leaves what PEFT saves.
+    fs::rename(copy.path("model.safetensors"), copy.path("adapter_model.safetensors")).unwrap();
+    fs::remove_file(copy.path("config.json")).unwrap();
+    assert_refused(copy.load(), &words);
+
+    // A GGUF file is whole by itself, so it runs if it is named.
+    fs::remove_file(copy.path("adapter_model.safetensors")).unwrap();
+    let copy = copy.edit("m.gguf", |bytes| *bytes = llama_gguf(|_| {}));
+    assert_refused(copy.load(), &words);
+    assert_eq!(logits(Model::load(copy.path("m.gguf"))), logits(Model::load(tiny("llama/model.gguf"))));
+
+    assert_refused(
+        load_bytes(&llama_gguf(|file| file.set_text("general.type", "adapter"))),
+        &["LoRA adapter", "merge"],
+    );
+}
+
+#[test]
 fn a_sharded_folder_loads_and_a_missing_shard_is_named() {
     let (copy, bytes) = (Copy::of("qwen2"), fs::read(tiny("qwen2/model.safetensors")).unwrap());
     fs::remove_file(copy.path("model.safetensors")).unwrap();

@@ -75,6 +75,28 @@ impl File {
         self.set(key, 4, &value.to_le_bytes());
     }
 
+    pub fn set_float(&mut self, key: &str, value: f32) {
+        self.set(key, 6, &value.to_le_bytes());
+    }
+
+    pub fn set_flag(&mut self, key: &str, value: bool) {
+        self.set(key, 7, &[value.into()]);
+    }
+
+    pub fn set_flags(&mut self, key: &str, values: &[bool]) {
+        let mut array = 7u32.to_le_bytes().to_vec();
+        array.extend((values.len() as u64).to_le_bytes());
+        array.extend(values.iter().map(|&value| u8::from(value)));
+        self.set(key, 9, &array);
+    }
+
+    /// Writes the file into a folder of its own, and loads it.
+    pub fn load(&self) -> tokenmill::Result<tokenmill::Model> {
+        let folder = tempfile::TempDir::new().unwrap();
+        fs::write(folder.path().join("m.gguf"), self.bytes()).unwrap();
+        tokenmill::Model::load(folder.path().join("m.gguf"))
+    }
+
     pub fn set_text(&mut self, key: &str, value: &str) {
         self.set(key, 8, &encode(value));
     }

@@ -1,6 +1,6 @@
 //! Published templates and vocabularies, and models that are too large to include. `TOKENMILL_FIXTURES` names their folder.
 
-use tokenmill::{LoadOptions, Tokenizer};
+use tokenmill::{LoadOptions, Prompt, Tokenizer};
 
 use crate::*;
 
@@ -10,6 +10,22 @@ fn every_family_matches_transformers_as_gguf() {
     for name in ["qwen2", "mistral", "qwen3_moe", "qwen3_5", "gemma3", "gemma4", "gemma4_moe"] {
         families::assert_matches_transformers(&outside("tiny").join(name).join("model.gguf"));
     }
+}
+
+#[test]
+#[ignore = "needs outside files"]
+fn gemma_3_as_ollama_writes_it_matches_transformers() {
+    let mut file = gguf::File::read(&outside("tiny/gemma3/model.gguf"));
+    file.metadata.retain(|(key, _)| !key.starts_with("gemma3.rope."));
+    file.set_float("gemma3.rope.global.freq_base", 1e6);
+    file.set_float("gemma3.rope.local.freq_base", 1e4);
+    file.set_float("gemma3.final_logit_softcapping", 30.0);
+    // The tiny model scales RoPE as the releases with this context do.
+    file.set_number("gemma3.context_length", 131_072);
+    let golden = read_json(outside("tiny/gemma3/golden.json"));
+    let logits = file.load().unwrap().logits(Prompt::Ids(ids(&golden["prompt_ids"]))).unwrap();
+    let gap = largest_gap(&logits, &floats(&golden["last_logits"]));
+    assert!(gap < 0.08, "{gap}");
 }
 
 #[test]

@@ -13,7 +13,11 @@ use std::{
 use tokenmill_core::{Error, Result, error};
 use wgpu::{Buffer, BufferUsages, CommandEncoder, ComputePipeline, MapMode};
 
-use crate::{Adapter, Features, shader::Shader};
+use crate::{
+    Adapter, Features,
+    receipt::{Transfers, increment_pipeline},
+    shader::Shader,
+};
 
 pub(crate) struct Context {
     pub device: wgpu::Device,
@@ -21,9 +25,16 @@ pub(crate) struct Context {
     name: String,
     faults: Arc<Faults>,
     pipelines: Mutex<HashMap<Shader, ComputePipeline>>,
+    /// It raises the counter by which a compute pass proves that it ran.
+    pub increment: ComputePipeline,
+    /// It is made at the first transfer.
+    transfers: Mutex<Option<Transfers>>,
     /// The buffers, pipelines and bind groups that were made, and the submissions.
     pub made: AtomicUsize,
     pub submitted: AtomicUsize,
+    /// Has commands discarded with no error, as Metal does when it fails them.
+    #[cfg(test)]
+    pub discards_commands: std::sync::atomic::AtomicBool,
 }
 
 #[derive(Default)]
@@ -62,8 +73,25 @@ impl Context {
             on_error.first.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(fault);
         }));
         device.set_device_lost_callback(move |reason, message| drop(on_loss.lost.set(format!("{reason:?} {message}"))));
-        let (pipelines, made, submitted) = Default::default();
-        Ok(Self { device, queue, name, faults, pipelines, made, submitted })
+        let context = Self {
+            increment: increment_pipeline(&device),
+            device,
+            queue,
+            name,
+            faults,
+            pipelines: Mutex::default(),
+            transfers: Mutex::default(),
+            made: AtomicUsize::default(),
+            submitted: AtomicUsize::default(),
+            #[cfg(test)]
+            discards_commands: false.into(),
+        };
+        context.check().map(|()| context)
+    }
+
+    /// Makes every later check fail, as a loss that the driver reports does.
+    pub fn lose(&self, cause: &str) {
+        self.faults.lost.get_or_init(|| cause.to_owned());
     }
 
     /// Reports what went wrong since the last call. A lost device stays lost.
@@ -183,9 +211,27 @@ impl Context {
         encoder.finish()
     }
 
-    pub fn submit(&self, commands: Option<wgpu::CommandBuffer>) {
+    /// The commands must carry a [counter](crate::receipt), since a failure may go unreported.
+    pub fn submit(&self, commands: wgpu::CommandBuffer) {
         self.submitted.fetch_add(1, Ordering::Relaxed);
-        self.queue.submit(commands);
+        #[cfg(test)]
+        let commands = if self.discards_commands.load(Ordering::Relaxed) { self.record(|_| {}) } else { commands };
+        self.queue.submit([commands]);
+    }
+
+    /// Runs the queue's pending writes and some copies, and fails unless the GPU proves that it did.
+    pub fn transfer(&self, copies: impl FnOnce(&mut CommandEncoder)) -> Result<()> {
+        let mut slot = self.transfers.lock().unwrap_or_else(PoisonError::into_inner);
+        let transfers = match &mut *slot {
+            Some(transfers) => transfers,
+            empty => empty.insert(Transfers::new(self)?),
+        };
+        transfers.submit(self, copies)
+    }
+
+    /// The same for the pending writes alone.
+    pub fn flush(&self) -> Result<()> {
+        self.transfer(|_| {})
     }
 
     /// Has a buffer mapped by the end of the next [wait](Self::wait). If that fails, so does the access.

@@ -10,6 +10,7 @@ mod lower;
 mod native;
 mod pack;
 mod pools;
+mod receipt;
 mod routine;
 mod segment;
 mod shader;

@@ -160,8 +160,7 @@ pub(crate) fn upload(context: &Context, threads: usize, matrices: &[(&Buffer, &[
             piece.pack(&mut packed, &mut scratch)?;
             context.queue.write_buffer(buffer, at as u64, &packed);
             if number.is_multiple_of(PIECES_IN_FLIGHT) {
-                context.submit(None);
-                context.wait()?;
+                context.flush()?;
             }
         }
         Ok(())
@@ -172,6 +171,5 @@ pub(crate) fn upload(context: &Context, threads: usize, matrices: &[(&Buffer, &[
         let stopped = |_| Err(error!(Runtime, "a thread that packs weights has stopped"));
         helpers.into_iter().fold(work(), |result, helper| result.and(helper.join().unwrap_or_else(stopped)))
     })?;
-    context.submit(None);
-    context.wait()
+    context.flush()
 }

@@ -45,11 +45,8 @@ impl Pools {
                 let bytes = count.saturating_sub(number * pool.shard_pages).min(pool.shard_pages) * pool.page_bytes;
                 if bytes as u64 > buffers[shard.0].size() {
                     let (old, new) = (&buffers[shard.0], context.storage(bytes)?);
-                    context.submit(Some(
-                        context.record(|commands| commands.copy_buffer_to_buffer(old, 0, &new, 0, old.size())),
-                    ));
-                    // Only one is ever held twice.
-                    context.wait()?;
+                    // This waits for the copy, so only one buffer is ever held twice.
+                    context.transfer(|commands| commands.copy_buffer_to_buffer(old, 0, &new, 0, old.size()))?;
                     std::mem::replace(&mut buffers[shard.0], new).destroy();
                 }
             }
@@ -77,15 +74,14 @@ impl Pools {
 
     /// Both must exist.
     pub fn copy(&self, context: &Context, buffers: &[Buffer], store: Store, [from, to]: [u32; 2]) -> Result<()> {
-        context.submit(Some(context.record(|commands| {
+        context.transfer(|commands| {
             for ((source, at, len), (target, to, _)) in
                 self.parts(buffers, store, from).zip(self.parts(buffers, store, to))
             {
                 commands.copy_buffer_to_buffer(source, at, &self.spare, 0, len);
                 commands.copy_buffer_to_buffer(&self.spare, 0, target, to, len);
             }
-        })));
-        context.check()
+        })
     }
 
     pub fn save(
@@ -98,12 +94,12 @@ impl Pools {
     ) -> Result<()> {
         ensure!(self.has(store, id), Runtime, "page {id} was never used");
         let (page, mut len) = (context.readable(self.page_bytes(store))?, 0);
-        context.submit(Some(context.record(|commands| {
+        context.transfer(|commands| {
             for (source, at, part) in self.parts(buffers, store, id) {
                 commands.copy_buffer_to_buffer(source, at, &page, len, part);
                 len += part;
             }
-        })));
+        })?;
         context.map(&page, MapMode::Read);
         context.read(&page, |saved| bytes.extend_from_slice(&saved[..len as usize]))
     }
@@ -122,7 +118,6 @@ impl Pools {
             context.queue.write_buffer(target, at, &bytes[..len as usize]);
             bytes = &bytes[len as usize..];
         }
-        context.submit(None);
-        context.check().map(|()| bytes)
+        context.flush().map(|()| bytes)
     }
 }

@@ -9,8 +9,12 @@ use crate::{
     blueprint::{Launch, Program, Source},
     context::Context,
     feed::Shape,
+    receipt::{COUNTER_BYTES, Counter},
     timer::Timer,
 };
+
+/// The start of the outbox and of the inbox is kept for the counter. This much keeps what follows aligned.
+const COUNTER_ROOM: usize = 16;
 
 pub(crate) struct Routine {
     program: Program,
@@ -20,6 +24,7 @@ pub(crate) struct Routine {
     /// It stays mapped between runs. The queue's own way to write makes a buffer each time.
     outbox: Buffer,
     inbox: Buffer,
+    counter: Counter,
     /// The commands for another run of the last shape, which were recorded while the GPU worked.
     next: Option<(Shape, CommandBuffer)>,
     timer: Option<Timer>,
@@ -32,7 +37,7 @@ pub(crate) struct Routine {
 impl Routine {
     pub fn new(context: &Context, program: Program, limits: &Limits, is_timed: bool) -> Result<Self> {
         let [sent, read] = program.transit_bytes(limits);
-        let outbox = context.buffer(sent, BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC)?;
+        let outbox = context.buffer(COUNTER_ROOM + sent, BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC)?;
         context.map(&outbox, MapMode::Write);
         context.wait()?;
         let mut profile = vec![OpTime::new(TRANSFERS)];
@@ -50,7 +55,8 @@ impl Routine {
                 .collect::<Result<_>>()?,
             timer: is_timed.then(|| Timer::new(context, program.dispatches.len())).transpose()?,
             results: vec![Vec::new(); program.results.len()],
-            inbox: context.readable(read)?,
+            inbox: context.readable(COUNTER_ROOM + read)?,
+            counter: Counter::new(context)?,
             groups: Vec::new(),
             next: None,
             limits: *limits,
@@ -86,26 +92,30 @@ impl Routine {
         for (source, _, at, _) in self.sources(&shape) {
             send(source, &|bytes| context.write(&self.outbox, at, bytes))?;
         }
+        let passes = if self.timer.is_some() { Self::launches(&self.program, &shape).count() } else { 1 };
+        context.write(&self.outbox, 0, &self.counter.start(passes))?;
         self.outbox.unmap();
         let ready = self.next.take().filter(|(known, _)| *known == shape).map(|(_, commands)| commands);
-        context.submit(Some(ready.unwrap_or_else(|| self.record(context, buffers, &shape))));
+        context.submit(ready.unwrap_or_else(|| self.record(context, buffers, &shape)));
         context.map(&self.outbox, MapMode::Write);
         context.map(&self.inbox, MapMode::Read);
         let next = shape.is_few(Rows::All).then(|| (shape, self.record(context, buffers, &shape)));
-        context.read(&self.inbox, |mut bytes| {
+        context.read(&self.inbox, |bytes| {
+            let (counter, mut bytes) = bytes.split_at(COUNTER_ROOM);
             for (result, (value, _)) in self.results.iter_mut().zip(&self.program.results) {
                 result.resize(shape.bytes(*value) / 4, 0.0);
                 bytemuck::cast_slice_mut(result).copy_from_slice(&bytes[..shape.bytes(*value)]);
                 bytes = &bytes[shape.bytes(*value)..];
             }
-        })?;
+            self.counter.verify(context, counter)
+        })??;
         self.next = next;
         self.account(context, &shape, started.elapsed())
     }
 
     /// Each source, the number of its buffer, and its place and size in the outbox.
     fn sources(&self, shape: &Shape) -> impl Iterator<Item = (&Source, usize, usize, usize)> {
-        self.program.sources.iter().scan(0, move |next, (source, buffer)| {
+        self.program.sources.iter().scan(COUNTER_ROOM, move |next, (source, buffer)| {
             let (at, len) = (*next, source.bytes(shape, &self.limits));
             *next += len.next_multiple_of(16);
             Some((source, buffer.0, at, len))
@@ -124,30 +134,43 @@ impl Routine {
 
     fn record(&self, context: &Context, buffers: &[Buffer], shape: &Shape) -> CommandBuffer {
         context.record(|commands| {
-            for (_, buffer, at, len) in self.sources(shape).filter(|source| source.3 > 0) {
-                commands.copy_buffer_to_buffer(&self.outbox, at as u64, &buffers[buffer], 0, len as u64);
-            }
-            match &self.timer {
-                None => self.dispatch(commands, None, Self::launches(&self.program, shape)),
-                Some(timer) => {
-                    let launches = Self::launches(&self.program, shape).enumerate();
-                    let timed = launches
-                        .map(|(turn, launch)| self.dispatch(commands, Some(timer.writes(turn)), [launch]))
-                        .count();
-                    timer.resolve(commands, timed);
-                }
-            }
-            let mut at = 0;
-            for (len, buffer) in self.program.results.iter().map(|(value, buffer)| (shape.bytes(*value) as u64, buffer))
-            {
-                commands.copy_buffer_to_buffer(&buffers[buffer.0], 0, &self.inbox, at, len);
-                at += len;
-            }
+            self.record_upload(commands, buffers, shape);
+            self.record_passes(context, commands, shape);
+            self.record_readback(commands, buffers, shape);
         })
+    }
+
+    fn record_upload(&self, commands: &mut CommandEncoder, buffers: &[Buffer], shape: &Shape) {
+        for (_, buffer, at, len) in self.sources(shape).filter(|source| source.3 > 0) {
+            commands.copy_buffer_to_buffer(&self.outbox, at as u64, &buffers[buffer], 0, len as u64);
+        }
+        commands.copy_buffer_to_buffer(&self.outbox, 0, &self.counter.buffer, 0, COUNTER_BYTES as u64);
+    }
+
+    fn record_passes(&self, context: &Context, commands: &mut CommandEncoder, shape: &Shape) {
+        let launches = Self::launches(&self.program, shape);
+        let Some(timer) = &self.timer else { return self.dispatch(context, commands, None, launches) };
+        let mut turns = 0;
+        for launch in launches {
+            self.dispatch(context, commands, Some(timer.writes(turns)), [launch]);
+            turns += 1;
+        }
+        timer.resolve(commands, turns);
+    }
+
+    fn record_readback(&self, commands: &mut CommandEncoder, buffers: &[Buffer], shape: &Shape) {
+        let mut at = COUNTER_ROOM as u64;
+        for (value, buffer) in &self.program.results {
+            let len = shape.bytes(*value) as u64;
+            commands.copy_buffer_to_buffer(&buffers[buffer.0], 0, &self.inbox, at, len);
+            at += len;
+        }
+        self.counter.copy_to(commands, &self.inbox, 0);
     }
 
     fn dispatch(
         &self,
+        context: &Context,
         commands: &mut CommandEncoder,
         timestamp_writes: Option<wgpu::ComputePassTimestampWrites>,
         launches: impl IntoIterator<Item = (usize, Launch)>,
@@ -159,6 +182,7 @@ impl Routine {
             pass.set_bind_group(0, &self.groups[number], &[]);
             pass.dispatch_workgroups(x, y, z);
         }
+        self.counter.increment(context, &mut pass);
     }
 
     fn account(&mut self, context: &Context, shape: &Shape, mut time: Duration) -> Result<()> {
@@ -175,5 +199,38 @@ impl Routine {
             (sent + self.results.iter().map(|result| 4 * result.len()).sum::<usize>(), &mut self.profile[0]);
         (entry.calls, entry.time, entry.bytes) = (entry.calls + 1, entry.time + time, entry.bytes + moved as u64);
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tests::open;
+
+    #[test]
+    #[ignore = "needs a GPU adapter"]
+    fn a_run_fails_if_any_one_of_its_command_buffers_did_not_run() {
+        for skipped in ["nothing", "upload", "passes", "readback"] {
+            let context = open("plain").context;
+            let shape = Shape::default();
+            let mut routine = Routine::new(&context, Program::default(), &Limits::default(), false).unwrap();
+            routine.run(&context, &[], shape, |_, _| Ok(())).unwrap();
+
+            let commands = context.record(|commands| {
+                if skipped != "upload" {
+                    routine.record_upload(commands, &[], &shape);
+                }
+                if skipped != "passes" {
+                    routine.record_passes(&context, commands, &shape);
+                }
+                if skipped != "readback" {
+                    routine.record_readback(commands, &[], &shape);
+                }
+            });
+            routine.next = Some((shape, commands));
+            let error = routine.run(&context, &[], shape, |_, _| Ok(())).err();
+            let is_caught = error.map(|error| error.to_string().contains("did not run"));
+            assert_eq!(is_caught, (skipped != "nothing").then_some(true), "{skipped}");
+        }
     }
 }

@@ -14,7 +14,7 @@ use crate::{Adapter, Features, GpuDevice, MOST_SHARDS, Traits, lower::lower};
 static ADAPTER: LazyLock<Adapter> =
     LazyLock::new(|| Adapter::all().into_iter().next().expect("there is no GPU adapter"));
 
-fn open(features: &str) -> GpuDevice {
+pub(crate) fn open(features: &str) -> GpuDevice {
     GpuDevice::open(&ADAPTER, features.parse().unwrap(), 2, false).unwrap()
 }
 
@@ -468,6 +468,40 @@ fn a_lost_device_and_buffers_past_the_limit_give_errors() {
     assert!(device.try_out().is_err());
     device.traits.binding_bytes = 1000;
     assert!(Chain::on(&device, &plan, LIMITS).is_err_and(|error| error.to_string().contains("lower --context")));
+}
+
+#[test]
+#[ignore = "needs a GPU adapter"]
+fn work_that_is_discarded_with_no_error_fails_and_loses_the_device() {
+    let mut sketch = Sketch::default();
+    let x = table(&mut sketch, &mut rng(17), 32);
+    let output = sketch.attention([x, x, x], 16);
+    let plan = sketch.end_stage(output);
+    let mut batch = Batch::default();
+    batch.push_seated(0, &[1], &[0], 1, Seat { windows: &[0], ..Seat::default() });
+
+    for work in ["step", "copy", "grow", "save", "load", "upload"] {
+        let device = open("plain");
+        let mut runner = Chain::on(&device, &plan, LIMITS).unwrap();
+        let mut page = Vec::new();
+        runner.step(&batch).unwrap();
+        runner.save(Store::Pages, 0, &mut page).unwrap();
+
+        device.context.discards_commands.store(true, Ordering::Relaxed);
+        let result = match work {
+            "step" => runner.step(&batch).map(drop),
+            "copy" => runner.edit(StateEdit::Copy { store: Store::Pages, from: 0, to: 1 }),
+            "grow" => runner.edit(StateEdit::Copy { store: Store::Pages, from: 0, to: 45 }),
+            "save" => runner.save(Store::Pages, 0, &mut page),
+            "load" => runner.load(Store::Pages, 1, &page).map(drop),
+            _ => Chain::on(&device, &plan, LIMITS).map(drop),
+        };
+        device.context.discards_commands.store(false, Ordering::Relaxed);
+        for result in [result, runner.step(&batch).map(drop)] {
+            let message = result.unwrap_err().to_string();
+            assert!(message.contains("did not run") && message.contains("load the model again"), "{work}: {message}");
+        }
+    }
 }
 
 #[test]

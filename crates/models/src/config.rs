@@ -76,6 +76,11 @@ impl Config {
         }
     }
 
+    /// Sets a key at the top level of a folder's settings.
+    pub fn set(&mut self, key: &str, value: Value) {
+        self.values[key] = value;
+    }
+
     /// The name as a message should give it.
     pub fn describe(&self, name: &Name) -> String {
         match self.format {

@@ -14,6 +14,7 @@ use crate::{
     config::{Config, Format, is_assistant},
     files::{read_json, recognize},
     members::{is_plain_name, map_member, member},
+    sidecars::refuse_adapter,
 };
 
 /// The kinds of model that keep a text model's settings in `text_config`, and can run on text alone.
@@ -62,6 +63,7 @@ fn weight_files(folder: &Path) -> Result<Vec<PathBuf>> {
 
 /// Reads a folder's settings and tensors. `weights` is the one weight file to use, if the user named one.
 pub(crate) fn checkpoint(folder: &Path, weights: Option<&Path>) -> Result<Checkpoint> {
+    refuse_adapter(folder)?;
     let path = folder.join("config.json");
     ensure!(path.exists(), Model, "{} has no config.json; copy it from the model's repository", folder.display());
     let (config, is_multimodal) = read_config(&path)?;

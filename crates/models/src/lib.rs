@@ -15,6 +15,7 @@ mod gguf;
 mod members;
 mod merges;
 mod pooling;
+mod sidecars;
 mod source;
 mod text;
 
@@ -30,5 +31,6 @@ pub use generation::{GenerationConfig, SamplingDefaults, TokenRules};
 pub use gguf::split_name;
 pub use members::{is_plain_name, member, stays_inside};
 pub use pooling::{Pool, Pooling};
+pub use sidecars::{ADAPTER_CONFIG, Sidecar, refuse_adapter, sidecars};
 pub use source::Source;
 pub use text::{GgufVocabulary, TextConfig, TokenKind, Vocabulary};

@@ -57,8 +57,8 @@ pub struct Pooling {
 }
 
 impl Pooling {
-    /// GGUF has no setting for normalizing, so that follows llama.cpp, which does it. A folder starts from what
-    /// sentence-transformers does with a bare encoder.
+    /// Only Ollama's GGUF files say whether to normalize. The others follow llama.cpp, which does it. A folder starts
+    /// from what sentence-transformers does with a bare encoder.
     pub(crate) fn from_config(config: &Config) -> Result<Self> {
         let kind = name("", "pooling_type");
         config.allow_only(&kind, &[1.into(), 2.into(), 3.into()])?;
@@ -67,21 +67,17 @@ impl Pooling {
             Some(3) => Pool::Last,
             _ => Pool::Mean,
         };
-        Ok(Self { prefix: String::new(), lowercase: false, pool, normalize: config.format == Format::Gguf })
+        let normalize = config.flag(&name("", "normalize_embeddings"), config.format == Format::Gguf)?;
+        Ok(Self { prefix: String::new(), lowercase: false, pool, normalize })
     }
 
     /// Applies the files that sentence-transformers saves beside an encoder. They may shorten its context.
     pub(crate) fn read_modules(&mut self, folder: &Path, sizes: &mut Sizes) -> Result<()> {
         let (list, mut settings) = (folder.join("modules.json"), folder.join("1_Pooling/config.json"));
         if list.exists() {
-            let text = read_member(&list)?;
-            check_json_size(text.as_bytes())
-                .map_err(|problem| error!(Model, "{} {problem}; download it again", list.display()))?;
-            let modules: Vec<Value> = serde_json::from_str(&text)
-                .map_err(|cause| error!(Model, "{} is not a JSON list ({cause}); download it again", list.display()))?;
-            for module in &modules {
+            for module in &read_module_list(&list)? {
                 let path = module["path"].as_str().unwrap_or_default();
-                match module["type"].as_str().unwrap_or_default().rsplit('.').next().unwrap_or_default() {
+                match class_of(module) {
                     "Transformer" => {}
                     "Normalize" => self.normalize = true,
                     "Pooling" => {
@@ -127,6 +123,27 @@ impl Pooling {
         );
         Ok(())
     }
+}
+
+fn read_module_list(path: &Path) -> Result<Vec<Value>> {
+    let text = read_member(path)?;
+    check_json_size(text.as_bytes())
+        .map_err(|problem| error!(Model, "{} {problem}; download it again", path.display()))?;
+    serde_json::from_str(&text)
+        .map_err(|cause| error!(Model, "{} is not a JSON list ({cause}); download it again", path.display()))
+}
+
+/// The name of a module's Python class, without its package.
+fn class_of(module: &Value) -> &str {
+    module["type"].as_str().unwrap_or_default().rsplit('.').next().unwrap_or_default()
+}
+
+/// The name of the pooling's settings file, if the folder has a `modules.json` that gives a valid one.
+pub(crate) fn pooling_file(folder: &Path) -> Option<String> {
+    let modules = read_module_list(&folder.join("modules.json")).ok()?;
+    let path = modules.iter().rfind(|module| class_of(module) == "Pooling")?["path"].as_str()?;
+    let parts = path.split('/').filter(|part| !matches!(*part, "" | "."));
+    stays_inside(path).then(|| Vec::from_iter(parts.chain(["config.json"])).join("/"))
 }
 
 fn chosen_pool(settings: &Value) -> Result<Pool> {

@@ -13,6 +13,7 @@ use crate::{
     folder::{self, files_with_extension},
     gguf::{Gguf, split_name},
     members::check_file,
+    sidecars::refuse_adapter,
 };
 
 enum Layout {
@@ -73,6 +74,7 @@ impl Source {
         if ggufs.is_empty() || is_folder_model || has_safetensors {
             return Ok(Self { path: path.to_owned(), layout: Layout::Folder { weights: None } });
         }
+        refuse_adapter(path)?;
         let example = ggufs[0].display();
         ensure!(ggufs.len() == 1, Model, "{} holds several GGUF models; name one, such as {example}", path.display());
         check_file(&ggufs[0])?;

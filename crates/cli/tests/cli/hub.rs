@@ -29,6 +29,17 @@ const BUNDLE: [&str; 8] = [
     "tokenizer_config.json",
 ];
 
+/// Its pooling is not in the usual folder, so only `modules.json` leads there.
+const ENCODER: [&str; 7] = [
+    "config.json",
+    "modules.json",
+    "pool/config.json",
+    "sentence_bert_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "model.safetensors",
+];
+
 /// What goes wrong with one request for the weights.
 #[derive(Clone, Copy)]
 enum Fault {
@@ -47,6 +58,8 @@ struct State {
     faults: VecDeque<Fault>,
     /// The path and range of each GET.
     gets: Vec<(String, usize)>,
+    /// The `Authorization` header of each request that had one.
+    credentials: Vec<String>,
 }
 
 struct Hub {
@@ -108,6 +121,7 @@ fn answer(mut stream: TcpStream, state: &mut State) {
     let [method, path, _] = lines[0].split(' ').collect::<Vec<_>>()[..] else { panic!("{lines:?}") };
     let mut from = header("range: bytes=").map_or(0, |range| range.trim_end_matches('-').parse().unwrap());
     state.gets.extend((method == "GET").then(|| (path.to_owned(), from)));
+    state.credentials.extend(header("authorization: ").map(str::to_owned));
 
     let name = path.rsplit('/').next().unwrap();
     let file = match path.split_once("/bundle/resolve/c0ffee/") {
@@ -116,7 +130,12 @@ fn answer(mut stream: TcpStream, state: &mut State) {
     };
     let file = path.split_once("/asr/resolve/c0ffee/").map_or(file, |(_, file)| format!("../coreml/qwen3_asr/{file}"));
     let file = if path.contains("/Qwen3-ASR-0.6B/") { format!("qwen3_asr/{name}") } else { file };
+    let encoder_file = path.split_once("/encoder/resolve/c0ffee/").map(|(_, file)| file);
+    let file = encoder_file.map_or(file, |file| format!("bert/{}", file.replace("pool/", "1_Pooling/")));
     let mut body = fs::read(tiny(&file)).unwrap_or_default();
+    if name == "modules.json" {
+        body = String::from_utf8(body).unwrap().replace("1_Pooling", "pool").into();
+    }
     let digest: String = Sha256::digest(&body).iter().map(|byte| format!("{byte:02x}")).collect();
     let (mut status, mut headers, mut limit) = (200, format!("etag: \"{}\"\r\n", &digest[..40]), usize::MAX);
     if path.contains("/gated/") && header("authorization: ") != Some("Bearer secret") {
@@ -135,6 +154,9 @@ fn answer(mut stream: TcpStream, state: &mut State) {
         let strays =
             ["../../../../a-F16.gguf", "a/./././././b-F16.gguf", "a//c-F16.gguf", "..\\d-F16.gguf", "\x1b[2J-F16.gguf"];
         let files = if path.contains("/stray/") { &strays } else { files };
+        let files = if path.contains("/encoder/") { &ENCODER } else { files };
+        let adapted = [&FOLDER[..], &["adapter_config.json"]].concat();
+        let files = if path.contains("/adapted/") { &adapted } else { files };
         let siblings: Vec<_> = files.iter().chain(&["README.md"]).map(|file| json!({"rfilename": file})).collect();
         body = json!({"sha": "c0ffee", "siblings": siblings}).to_string().into();
     } else if path.starts_with("/store/") {
@@ -151,7 +173,11 @@ fn answer(mut stream: TcpStream, state: &mut State) {
             (status, headers) = (206, format!("content-range: bytes {from}-{}/{}\r\n", body.len() - 1, body.len()));
             body.drain(..from);
         }
-    } else if !name.ends_with(".json") && !path.contains("/bundle/") && !path.contains("/asr/") {
+    } else if !name.ends_with(".json")
+        && !path.contains("/bundle/")
+        && !path.contains("/asr/")
+        && encoder_file.is_none()
+    {
         headers =
             format!("location: /store/{name}\r\nx-linked-etag: \"{digest}\"\r\nx-linked-size: {}\r\n", body.len());
         (status, body) = (302, Vec::new());
@@ -276,9 +302,96 @@ fn a_damaged_or_partial_cache_is_repaired() {
     assert_eq!(hub.weights(), sound_weights());
 
     fs::remove_file(snapshot.join("generation_config.json")).unwrap();
-    let stops =
-        |args: &[&str]| hub.run(&[&["inspect", "--json", "org/tiny"], args].concat()).json()["stop_tokens"].clone();
-    assert_eq!([stops(&["--offline"]), stops(&[])].map(|stops| stops.as_array().unwrap().len()), [1, 2]);
+    hub.run(&["inspect", "org/tiny", "--offline"]).refused(1, "lacks generation_config.json");
+    hub.run(&["tokenize", "!", "-m", "org/tiny", "--offline"]).text();
+    assert_eq!(hub.run(&["inspect", "--json", "org/tiny"]).json()["stop_tokens"].as_array().unwrap().len(), 2);
+}
+
+#[test]
+fn an_encoder_that_another_tool_left_incomplete_is_completed_or_refused() {
+    let hub = Hub::new(&[]);
+    let snapshot = PathBuf::from(hub.run(&["pull", "org/encoder"]).text().trim_end());
+    let inspect = |args: &[&str]| hub.run(&[&["inspect", "--json", "--device", "cpu"], args].concat());
+    for file in ["modules.json", "pool/config.json", "sentence_bert_config.json"] {
+        fs::remove_file(snapshot.join(file)).unwrap();
+        for cause in [file, "tokenmill pull org/encoder"] {
+            hub.run(&["run", "x", "-m", "org/encoder", "--offline"]).refused(1, cause);
+        }
+        inspect(&[snapshot.to_str().unwrap()]).refused(1, "tokenmill pull org/encoder");
+        hub.run(&["pull", "org/encoder", "--offline"]).refused(1, file);
+        assert_eq!(hub.run(&["list", "--json"]).json(), json!([]));
+
+        // This is a hub that fails.
+        let mut command = hub.command(&["run", "x", "-m", "org/encoder"]);
+        command.env("HF_ENDPOINT", format!("{}/absent", hub.address));
+        feed(command, "").refused(1, "tokenmill pull org/encoder");
+
+        assert_eq!(inspect(&["org/encoder"]).json()["context"], 300);
+        assert!(snapshot.join(file).exists());
+    }
+}
+
+#[test]
+fn the_cache_tells_which_files_a_model_never_had() {
+    let hub = Hub::new(&[]);
+    let snapshot = PathBuf::from(hub.run(&["pull", "org/tiny"]).text().trim_end());
+    let run = || hub.run(&["run", "x", "--raw", "--max-tokens", "1", "-m", "org/tiny", "--offline"]);
+    let marks = hub.repository().join(".no_exist");
+
+    // A cache that another tool filled may have no marks.
+    fs::remove_dir_all(&marks).unwrap();
+    run().text();
+    fs::write(snapshot.join("tokenizer_config.json"), "{}").unwrap();
+    run().refused(1, "lacks chat_template.jinja");
+    fs::create_dir_all(marks.join("c0ffee")).unwrap();
+    fs::write(marks.join("c0ffee/chat_template.jinja"), "").unwrap();
+    run().text();
+
+    // huggingface_hub's list of a commit's files settles it either way.
+    fs::remove_dir_all(&marks).unwrap();
+    fs::create_dir(hub.repository().join("trees")).unwrap();
+    let list = |files: Value| {
+        let tree = json!({"format_version": 1, "files": files});
+        fs::write(hub.repository().join("trees/c0ffee.json"), tree.to_string()).unwrap();
+    };
+    list(json!({"config.json": {}}));
+    run().text();
+    list(json!({"config.json": {}, "adapter_config.json": {}}));
+    run().refused(1, "lacks adapter_config.json");
+}
+
+#[test]
+fn an_adapter_is_refused_before_any_weights_are_fetched() {
+    let hub = Hub::new(&[]);
+    hub.run(&["pull", "org/adapted"]).refused(1, "adapters are not supported");
+    hub.run(&["run", "x", "-m", "org/adapted"]).refused(1, "adapters are not supported");
+    hub.run(&["run", "x", "-m", "org/adapted", "--offline"]).refused(1, "adapters are not supported");
+    assert!(hub.ranges().is_empty());
+}
+
+#[test]
+fn the_variables_of_huggingface_hub_keep_requests_and_tokens_back() {
+    let hub = Hub::new(&[]);
+    let pull = |variables: &[(&str, &str)]| {
+        let mut command = hub.command(&["pull", "org/gated"]);
+        command.envs(variables.iter().copied());
+        feed(command, "")
+    };
+    fs::write(hub.home.path().join("token"), "secret\n").unwrap();
+    for value in ["1", "true", "YES", "On"] {
+        pull(&[("TRANSFORMERS_OFFLINE", value)]).refused(1, "TRANSFORMERS_OFFLINE");
+    }
+    assert!(hub.state.lock().unwrap().gets.is_empty());
+
+    for token in ["", "secret"] {
+        let ran = pull(&[("HF_HUB_DISABLE_IMPLICIT_TOKEN", "True"), ("HF_TOKEN", token)]);
+        ran.refused(1, "unset HF_HUB_DISABLE_IMPLICIT_TOKEN");
+    }
+    assert!(hub.state.lock().unwrap().credentials.is_empty());
+
+    pull(&[("HUGGING_FACE_HUB_TOKEN", "other")]).refused(1, "HTTP 401");
+    assert_eq!(hub.state.lock().unwrap().credentials, ["Bearer other"]);
+    pull(&[("HF_HUB_DISABLE_IMPLICIT_TOKEN", "0"), ("TRANSFORMERS_OFFLINE", "no")]).text();
 }
 
 #[test]

@@ -12,8 +12,9 @@ use tokenmill_core::{Bytes, Result};
 
 use crate::{
     checkpoint::Checkpoint,
-    config::{Config, Format, name},
-    families, folder,
+    config::{Config, Format},
+    folder,
+    sidecars::refuse_adapter,
 };
 use container::Container;
 
@@ -22,21 +23,18 @@ const HEAD: &str = "lm_head.weight";
 pub(crate) struct Apr {
     path: PathBuf,
     container: Container,
-    /// The `config.json` beside it, if there is one and it is this model's.
+    /// The `config.json` beside it, if there is one.
     config: Option<Config>,
-    /// Whether there is one that is another model's. No file beside it is used then.
-    is_among_strangers: bool,
 }
 
 impl Apr {
     pub fn open(path: &Path, file: Bytes) -> Result<Self> {
         let container = Container::read(file).map_err(|error| error.in_file(path))?;
-        let mut apr = Self { path: path.to_owned(), container, config: None, is_among_strangers: false };
+        let mut apr = Self { path: path.to_owned(), container, config: None };
         let beside = path.with_file_name("config.json");
-        if beside.exists() {
-            apr.config =
-                folder::read_config(&beside).map(|(config, _)| Some(config).filter(|config| apr.fits(config)))?;
-            apr.is_among_strangers = apr.config.is_none();
+        if beside.symlink_metadata().is_ok() {
+            let (config, _) = folder::read_config(&beside)?;
+            apr.config = Some(apr.reconcile(config).map_err(|error| error.in_file(path))?);
         }
         Ok(apr)
     }
@@ -60,18 +58,13 @@ impl Apr {
         self.value("quantization")["quant_type"] == "q4_k" && self.value("original_format") == "safetensors"
     }
 
-    fn fits(&self, config: &Config) -> bool {
-        // GGUF calls Mistral `llama`.
-        let family = |name| families::name_of(name).map(|family| if family == "mistral" { "llama" } else { family });
-        let agrees = |(own, setting): (&str, &str)| {
-            self.value(own).is_null() || config.get(&name(setting, "")).is_none_or(|value| value == self.value(own))
-        };
-        let own = family(self.architecture());
-        [("hidden_size", "hidden_size"), ("num_layers", "num_hidden_layers")].into_iter().all(agrees)
-            && (self.is_guessed() || own.is_none() || own == family(&config.architecture))
+    /// `rope_type` and `original_format` are often wrong. The kind of tokenizer tells where the tensors came from.
+    fn came_from_gguf(&self) -> bool {
+        self.value("source_metadata").is_null() && self.tokenizer_kind().is_some_and(|kind| kind != "BPE")
     }
 
     pub fn checkpoint(&self) -> Result<Checkpoint> {
+        refuse_adapter(self.path.parent().unwrap_or(&self.path))?;
         let mut tensors = self.container.tensors().map_err(|error| error.in_file(&self.path))?;
         let naming = if tensors.contains_key("token_embd.weight") { Format::Gguf } else { Format::Folder };
         // Beside GGUF's names, this is a copy of the embedding, even in a model that has a real output matrix.
@@ -82,18 +75,15 @@ impl Apr {
         let real = if naming == Format::Folder { tensors.remove("output.weight") } else { None };
         tensors.extend(real.or(copied).or(head).map(|head| (HEAD.to_owned(), head)));
 
-        let mut warnings = Vec::new();
+        let is_converted = naming == Format::Gguf || self.came_from_gguf();
         let config = match &self.config {
             Some(config) => config.clone(),
-            None => self.settings(&tensors, &mut warnings).map_err(|error| error.in_file(&self.path))?,
+            None => self.settings(&tensors, is_converted).map_err(|error| error.in_file(&self.path))?,
         };
         let is_multimodal =
             tensors.keys().any(|name| ["visual.", "vision_tower."].iter().any(|part| name.contains(part)));
         let mut checkpoint = Checkpoint::new(config, naming, tensors);
-        // `rope_type` and `original_format` are often wrong. The kind of tokenizer tells where the tensors came from.
-        checkpoint.is_converted |=
-            self.value("source_metadata").is_null() && self.tokenizer_kind().is_some_and(|kind| kind != "BPE");
-        checkpoint.warnings = warnings;
+        checkpoint.is_converted = is_converted;
         if is_multimodal {
             checkpoint.skip_other_media();
         }

@@ -19,6 +19,9 @@ const FORMATS: [(&str, &str, [&str; 3]); 4] = [
     ("Phi-3's", "<|assistant|>", ["<|", "|>\\n", "<|end|>\\n"]),
 ];
 
+/// SmolLM's vocabulary is the one with both ChatML's tokens and StarCoder's.
+const SMOLLM_TOKENS: [&str; 2] = ["<|im_start|>", "<jupyter_script>"];
+
 const MISTRAL: &str = "{% for m in messages %}{{ ' ' + m.content + eos_token if m.role == 'assistant' \
     else '[INST] ' + m.content + '[/INST]' }}{% endfor %}";
 
@@ -29,12 +32,9 @@ impl Apr {
 
     pub fn text(&self) -> Result<TextConfig> {
         let (json, path) = (self.path.with_file_name("tokenizer.json"), self.path.display());
-        let (tokens, uses_json) =
-            (self.strings("tokenizer.vocabulary").unwrap_or_default(), json.exists() && !self.is_among_strangers);
+        let (tokens, uses_json) = (self.strings("tokenizer.vocabulary").unwrap_or_default(), json.exists());
         let mut text = TextConfig::new(Vocabulary::Json(json.clone()));
-        if !self.is_among_strangers {
-            text.read_configs(json.parent().unwrap_or(&json))?;
-        }
+        text.read_configs(json.parent().unwrap_or(&json))?;
         let id = |name: &str| {
             self.value(&format!("tokenizer.{name}_token_id")).as_u64().filter(|&id| id < tokens.len() as u64)
         };
@@ -56,7 +56,8 @@ impl Apr {
             });
             text.templates.extend(template.map(|template| ("default".to_owned(), template)));
         }
-        if text.stop_ids.is_empty() {
+        // A config.json often lists only one of the stop tokens.
+        if text.stop_ids.is_empty() || !self.path.with_file_name("generation_config.json").exists() {
             let stops = families::stop_tokens(self.architecture()).iter().chain(&["<|im_end|>"]);
             let own = id("eos").map(|id| &*tokens[id as usize]);
             let mut stops: Vec<&str> =
@@ -86,7 +87,7 @@ impl Apr {
                     Some(bos.is_some())
                 });
             }
-            text.vocabulary = Vocabulary::Gguf(self.vocabulary(&tokens, &known, &mut assumed));
+            text.vocabulary = Vocabulary::Gguf(self.vocabulary(&tokens, &known, &mut assumed)?);
         }
         if !assumed.is_empty() {
             text.warnings.push(format!(
@@ -98,7 +99,12 @@ impl Apr {
         Ok(text)
     }
 
-    fn vocabulary(&self, tokens: &[String], known: &HashSet<&str>, assumed: &mut Vec<String>) -> GgufVocabulary {
+    fn vocabulary(
+        &self,
+        tokens: &[String],
+        known: &HashSet<&str>,
+        assumed: &mut Vec<String>,
+    ) -> Result<GgufVocabulary> {
         let merges = self.strings("tokenizer.merges").unwrap_or_default();
         let numbers = |key: &str| {
             let list = self.value(key).as_array().filter(|list| list.len() == tokens.len())?;
@@ -141,8 +147,14 @@ impl Apr {
                         "dbrx"
                     }
                 }
-                _ if known.contains("<|im_start|>") => "smollm",
-                _ => "gpt-2",
+                _ if SMOLLM_TOKENS.iter().all(|token| known.contains(token)) => "smollm",
+                _ => {
+                    return Err(error!(
+                        Model,
+                        "{} has lost the pattern that splits text into words; put the model's tokenizer.json beside it",
+                        self.path.display()
+                    ));
+                }
             };
             assumed.push(format!("the split pattern `{usual}` with no normalizer"));
             pre_tokenizer = Some(usual.into());
@@ -160,7 +172,7 @@ impl Apr {
         });
         let unknown = tokens.iter().position(|token| token == "<unk>").map(|id| id as u32);
         let (model, tokens) = (model.into(), tokens.to_vec());
-        GgufVocabulary {
+        Ok(GgufVocabulary {
             model,
             pre_tokenizer,
             tokens,
@@ -170,7 +182,7 @@ impl Apr {
             add_space_prefix,
             unknown,
             ..Default::default()
-        }
+        })
     }
 }
 

@@ -10,7 +10,7 @@ use super::{
     heads::{Assistant, Head, OwnHead, Trunk},
     layer::Loader,
     limits::{head_size, layer_count},
-    rope,
+    rope, unsupported,
 };
 use crate::{
     checkpoint::Checkpoint,
@@ -55,6 +55,8 @@ pub(super) struct Decoder {
     pub interleaved_heads: bool,
     /// One matrix holds the query, key and value, and another the gate and up.
     pub fused: bool,
+    /// Whether the family has sliding windows, and has taken them from the settings.
+    pub reads_window: bool,
 }
 
 /// What may differ from layer to layer.
@@ -145,6 +147,7 @@ impl Decoder {
             gated_heads: false,
             interleaved_heads: false,
             fused: false,
+            reads_window: false,
         })
     }
 
@@ -163,11 +166,13 @@ impl Decoder {
         let window = config.optional_count(&name("sliding_window", "attention.sliding_window"))?;
         let slides = self.pattern(config, SLIDING, &name("", "attention.sliding_window_pattern"), period);
         self.layers.iter_mut().zip(slides).for_each(|(layer, slides)| layer.window = window.filter(|_| slides));
+        self.reads_window = true;
         Ok(self)
     }
 
     /// Refuses what the settings ask for and the family did not take up.
     fn check(&self, config: &Config) -> Result<()> {
+        unsupported::check_gguf_decoder(config, self)?;
         if self.experts.is_none() {
             config.allow_only(&name("", "expert_count"), &[0.into()])?;
         }

@@ -1,4 +1,4 @@
-//! Mistral: Llama's layers with a sliding window. GGUF calls it `llama`, and has lost the window.
+//! Mistral: Llama's layers with a sliding window. GGUF calls it `llama`.
 
 use super::{Decoder, Family, Kind};
 

@@ -16,8 +16,10 @@ mod phi3;
 mod qwen;
 mod qwen3_5;
 mod qwen3_asr;
+pub(crate) mod releases;
 mod rope;
 mod smollm3;
+mod unsupported;
 mod whisper;
 
 use tokenmill_core::{AudioPlans, DType, Plan, Result, ensure, error};
@@ -147,6 +149,7 @@ pub(crate) fn build(mut checkpoint: Checkpoint, quant: Option<Quant>, mut head: 
         Model,
         "`{name}` models load only from safetensors; use the model's Hugging Face folder"
     );
+    unsupported::check_gguf(&checkpoint.config)?;
     checkpoint.config.add_defaults(family.defaults);
     match (&mut head, family.names[0]) {
         (None, _) | (Some(Head::Own), "qwen3_5" | "qwen3_5_moe") => {}

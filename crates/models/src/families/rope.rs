@@ -161,7 +161,7 @@ impl Settings<'_> {
         let pair_with = |turns: f64| pairs * (original / (turns * TAU)).ln() / theta.ln();
         let mut low = pair_with(self.number("beta_fast", "scaling.yarn_beta_fast", Some(32.0))?);
         let mut high = pair_with(self.number("beta_slow", "scaling.yarn_beta_slow", Some(1.0))?);
-        if self.config.flag(&self.name("truncate", ""), true)? {
+        if self.config.flag(&self.name("truncate", "scaling.yarn_truncate"), true)? {
             (low, high) = (low.floor(), high.ceil());
         }
         let (low, high) = (low.max(0.0), high.min(2.0 * pairs - 1.0));
@@ -173,9 +173,25 @@ impl Settings<'_> {
         let weight = |key| self.config.get(&self.name(key, "")).and_then(Value::as_f64).filter(|&weight| weight != 0.0);
         let gain =
             weight("mscale").zip(weight("mscale_all_dim")).map_or(growth(1.0), |(own, all)| growth(own) / growth(all));
-        let gain = gain * self.number("attn_factor", "", Some(1.0))?;
         let context = self.context.max(((original * factor) as usize).min(1 << 24));
-        Ok((self.number("attention_factor", "scaling.yarn_attn_factor", Some(gain))?, context))
+        Ok((self.yarn_attention_factor(gain)?, context))
+    }
+
+    /// A folder may replace YaRN's usual factor with Transformers' `attention_factor`, or multiply it by vLLM's
+    /// `attn_factor`.
+    ///
+    /// llama.cpp's converter stores either under one key. YaRN's factor is above 1, and the multiplier is there to keep
+    /// it or to cancel it, so a value of at most 1 is the multiplier. So is any value beside vLLM's other setting,
+    /// `extrapolation_factor`.
+    fn yarn_attention_factor(&self, usual: f64) -> Result<f64> {
+        let stored = self.name("", "scaling.yarn_attn_factor");
+        if self.config.get(&stored).is_some() {
+            let value = self.config.number(&stored, None)?;
+            let is_multiplier = value <= 1.0 || self.config.get(&self.name("", "scaling.yarn_ext_factor")).is_some();
+            return Ok(if is_multiplier { usual * value } else { value });
+        }
+        let multiplied = usual * self.number("attn_factor", "", Some(1.0))?;
+        self.number("attention_factor", "", Some(multiplied))
     }
 
     /// Divides each pair by a factor of its own, in short sequences and in long ones. Returns the gain.

@@ -1,6 +1,7 @@
 //! GGUF models, whole or split over several files.
 
 mod header;
+mod ollama;
 
 use std::path::{Path, PathBuf};
 
@@ -34,6 +35,13 @@ impl Gguf {
     /// Opens the model that `path` is any part of.
     pub fn open(path: &Path) -> Result<Self> {
         let given = Header::read(path)?;
+        ensure!(
+            given.values["general.type"] != "adapter" && given.values["adapter.type"].is_null(),
+            Model,
+            "{} is a LoRA adapter, and adapters are not supported; merge it into its base model (llama-export-lora) \
+             and give that",
+            path.display()
+        );
         let count = given.values["split.count"].as_u64().unwrap_or(1) as usize;
         if count <= 1 {
             return Ok(Self { first: given, parts: vec![path.to_owned()] });
@@ -61,7 +69,15 @@ impl Gguf {
         let Value::String(architecture) = &self.first.values["general.architecture"] else {
             return Err(error!(Model, "`general.architecture` is missing; download the model again").in_file(path));
         };
-        let values = self.first.settings().map_err(|error| error.in_file(path))?;
+        // Such a file's weights were rotated before they were quantized, and its activations would have to be too.
+        ensure!(
+            self.first.values["prism.hadamard.version"].is_null(),
+            Model,
+            "{} has `prism.hadamard.version`, which is not supported; use a release of the model without that setting",
+            path.display()
+        );
+        let mut values = self.first.settings().map_err(|error| error.in_file(path))?;
+        ollama::translate(architecture, &mut values);
         Ok(Checkpoint::new(Config::new(Format::Gguf, architecture, values), Format::Gguf, tensors))
     }
 }
