@@ -37,12 +37,10 @@ impl Drafts {
                 Some(head)
             }
             Draft::Mtp => None,
-            Draft::Model(path) => {
-                match Files::open(&hub::locate(path, hub::Need::Weights, options).map_err(as_draft)?)? {
-                    Files::Weights(drafter) if drafter.is_draft_head()? => Some(drafter),
-                    files => return Self::model(files, options),
-                }
-            }
+            Draft::Model(path) => match open(path, options)? {
+                Files::Weights(drafter) if drafter.is_draft_head()? => Some(drafter),
+                files => return Self::model(files, options),
+            },
         };
         *architecture = source.with_draft_head(options.quant, head.as_ref())?;
         Ok(Self::Head)
@@ -94,6 +92,21 @@ impl Drafts {
             model.0.path().display()
         ))
     }
+}
+
+/// The draft model or head that [`Drafts::find`] would open, if that has files of its own.
+pub(crate) fn files(name: &Path, source: &Source, options: &LoadOptions) -> Result<Option<Files>> {
+    match &options.draft {
+        Draft::Model(path) => open(path, options).map(Some),
+        Draft::Mtp if source.architecture(None)?.family == "gemma4" => {
+            Files::open(&gemma_drafter(name, source, options)?).map(Some)
+        }
+        _ => Ok(None),
+    }
+}
+
+fn open(draft_model: &Path, options: &LoadOptions) -> Result<Files> {
+    Files::open(&hub::locate(draft_model, hub::Need::Weights, options).map_err(as_draft)?)
 }
 
 fn as_draft(cause: Error) -> Error {

@@ -4,10 +4,11 @@ use std::path::Path;
 
 pub use tokenmill_core::OpTime;
 
-use crate::{LoadOptions, Model, ModelInfo, Prompt, Result, Settings, found::Found};
+use crate::{LoadOptions, Model, ModelInfo, Prompt, Reply, Result, Settings, found::Found};
 pub use crate::{
     embedding::{check_embedding, embed_ids, embedding_ids},
     engine::Activity,
+    model_files::{ModelFiles, SettingsFile, files_under},
     speech::{gap_before, language_name},
     text::is_reading_tokenizer,
 };
@@ -46,6 +47,16 @@ pub fn outline(model: &Path, options: &LoadOptions) -> Result<ModelInfo> {
 /// Under a budget, the memory that a model may take beside its weights.
 pub fn working_bytes(info: &ModelInfo) -> u64 {
     info.working_bytes
+}
+
+/// The source of the chat template that a model was loaded with.
+pub fn chat_template(model: &Model) -> Option<&str> {
+    model.tokenizer().chat_template()
+}
+
+/// Whether a reply ended in the name or the arguments of a call. One that ended in the name does not list that call.
+pub fn ends_inside_call(reply: &Reply) -> bool {
+    reply.ends_inside_call
 }
 
 /// The prompt as generating with these settings would use it: calls must not look like an answer in JSON.

@@ -34,6 +34,7 @@ pub mod internal;
 mod loading;
 mod memory;
 mod model;
+mod model_files;
 mod options;
 mod prompt;
 mod reply;

@@ -32,6 +32,7 @@ pub struct Token {
     /// How likely it was, if [`Settings::log_probabilities`](crate::Settings::log_probabilities) is set and this is not
     /// a stop token.
     pub odds: Option<Odds>,
+    pub(crate) ends_inside_call: bool,
 }
 
 /// The model's own probabilities at one position, from before any bias, penalty, schema or temperature.
@@ -141,6 +142,7 @@ pub struct Reply {
     pub stop_string: Option<String>,
     /// How long it took.
     pub timings: Timings,
+    pub(crate) ends_inside_call: bool,
 }
 
 /// The tokens of a reply as they are generated. Dropping it cancels the request.
@@ -156,8 +158,18 @@ impl Stream {
     pub(crate) fn new(handle: Handle, prompt_ids: Vec<u32>) -> Self {
         let (text, reasoning, tool_calls, odds, output_ids, stop_string, timings) = Default::default();
         let stop_reason = StopReason::Cancelled;
-        let reply =
-            Reply { text, reasoning, tool_calls, odds, prompt_ids, output_ids, stop_reason, stop_string, timings };
+        let reply = Reply {
+            text,
+            reasoning,
+            tool_calls,
+            odds,
+            prompt_ids,
+            output_ids,
+            stop_reason,
+            stop_string,
+            timings,
+            ends_inside_call: false,
+        };
         Self { handle, reply, outcome: None }
     }
 
@@ -186,6 +198,7 @@ impl Stream {
             Ok(Event::Token(token)) => {
                 reply.output_ids.push(token.id);
                 reply.text += &token.text;
+                reply.ends_inside_call = token.ends_inside_call;
                 if !token.reasoning.is_empty() {
                     *reply.reasoning.get_or_insert_default() += &token.reasoning;
                 }

@@ -49,6 +49,7 @@ impl Detokenizer {
         let (mut token, stopped) = self.filter.push(&bytes[skip..], is_last);
         if let Some(calls) = &mut self.calls {
             calls.push(&mut token, is_last || stopped);
+            token.ends_inside_call = calls.is_inside_call();
         }
         Token { id, ..token }
     }

@@ -8,7 +8,7 @@ use tokenmill_core::{Error, Result, error};
 
 use super::{python, sandbox};
 
-/// How long one rendering may take. Published templates take milliseconds.
+/// The CPU time that one rendering may take. Published templates take milliseconds.
 const PATIENCE: Duration = Duration::from_secs(5);
 
 pub(super) struct Template {
@@ -22,6 +22,10 @@ impl Template {
         // Jinja reads every kind of line ending as a line feed.
         let source = without_generation_tags(&source.replace("\r\n", "\n").replace('\r', "\n"));
         Self { source, origin }
+    }
+
+    pub fn source(&self) -> &str {
+        &self.source
     }
 
     /// Whether the template mentions a variable.

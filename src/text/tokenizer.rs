@@ -229,6 +229,10 @@ impl Tokenizer {
         self.0.templates.pick(false).is_ok()
     }
 
+    pub(crate) fn chat_template(&self) -> Option<&str> {
+        self.0.templates.pick(false).ok().map(Template::source)
+    }
+
     pub(crate) fn can_think(&self) -> bool {
         self.0.templates.can_think(&self.0.vocabulary)
     }

@@ -65,6 +65,11 @@ impl Parser {
         }
     }
 
+    /// Whether a call has begun, and its name or arguments have not ended.
+    pub fn is_inside_call(&self) -> bool {
+        !matches!(self.state, State::Text | State::Plain | State::Between)
+    }
+
     /// Returns whether to go on, as opposed to waiting for more text.
     fn advance(&mut self, token: &mut Token, is_last: bool) -> bool {
         let syntax = self.calling.syntax.clone();

@@ -4,8 +4,11 @@ mod commands;
 mod input;
 mod options;
 mod output;
+mod overwrite;
+mod permissions;
 mod server;
 mod signals;
+mod structured;
 mod subtitles;
 
 use std::{io, panic, process::ExitCode};

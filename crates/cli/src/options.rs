@@ -316,7 +316,7 @@ pub struct Generating {
     keep_special_tokens: bool,
     /// Answer with JSON that follows the JSON Schema in this file; {"type": "object"} allows any object
     #[arg(long, value_name = "FILE", help_heading = "Ending")]
-    json_schema: Option<PathBuf>,
+    pub json_schema: Option<PathBuf>,
 }
 
 impl Generating {

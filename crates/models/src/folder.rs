@@ -61,6 +61,17 @@ fn weight_files(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(found)
 }
 
+/// The folder's own weights, unless the user named a file that is not among them.
+pub(crate) fn chosen_weights(folder: &Path, weights: Option<&Path>) -> Result<Vec<PathBuf>> {
+    let files = weight_files(folder);
+    if let Some(named) = weights
+        && !files.as_ref().is_ok_and(|files| files.iter().any(|file| file.file_name() == named.file_name()))
+    {
+        return Ok(vec![named.to_owned()]);
+    }
+    files
+}
+
 /// Reads a folder's settings and tensors. `weights` is the one weight file to use, if the user named one.
 pub(crate) fn checkpoint(folder: &Path, weights: Option<&Path>) -> Result<Checkpoint> {
     refuse_adapter(folder)?;
@@ -68,14 +79,8 @@ pub(crate) fn checkpoint(folder: &Path, weights: Option<&Path>) -> Result<Checkp
     ensure!(path.exists(), Model, "{} has no config.json; copy it from the model's repository", folder.display());
     let (config, is_multimodal) = read_config(&path)?;
 
-    let mut files = weight_files(folder);
-    if let Some(named) = weights
-        && !files.as_ref().is_ok_and(|files| files.iter().any(|file| file.file_name() == named.file_name()))
-    {
-        files = Ok(vec![named.to_owned()]);
-    }
     let mut tensors = Tensors::new();
-    for path in files? {
+    for path in chosen_weights(folder, weights)? {
         let is_named = weights.is_some_and(|named| named.file_name() == path.file_name());
         let file = if is_named { Bytes::map(&path) } else { map_member(&path) }?;
         gather(&mut tensors, read_safetensors(&path, file)?, &path)?;

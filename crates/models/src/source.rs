@@ -86,6 +86,15 @@ impl Source {
         &self.path
     }
 
+    /// The files that hold its weights, in the order in which they are read.
+    pub fn weight_files(&self) -> Result<Vec<PathBuf>> {
+        match &self.layout {
+            Layout::Gguf(gguf) => Ok(gguf.parts.clone()),
+            Layout::Apr(_) => Ok(vec![self.path.clone()]),
+            Layout::Folder { weights } => folder::chosen_weights(&self.path, weights.as_deref()),
+        }
+    }
+
     /// The name of the format.
     pub fn format(&self) -> &'static str {
         match self.layout {

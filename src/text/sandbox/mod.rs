@@ -3,6 +3,7 @@
 //! MiniJinja's fuel counts instructions and bytes, but one instruction may print or compare a list that holds itself, or
 //! that holds another twice, sixty deep. So checks are added to the compiled template, and no such value is ever used.
 
+mod deadline;
 mod namespace;
 pub(super) mod sizes;
 
@@ -12,7 +13,7 @@ use std::{
         atomic::{AtomicUsize, Ordering},
     },
     thread,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use minijinja::{
@@ -22,6 +23,7 @@ use minijinja::{
 };
 
 use super::python;
+use deadline::Deadline;
 
 /// Starts the detail of an error for a limit. The rest completes the sentence "TEMPLATE ...".
 pub(super) const EXCEEDED: &str = "exceeded: ";
@@ -54,6 +56,7 @@ fn exceeded(problem: &str) -> Error {
     Error::new(ErrorKind::InvalidOperation, format!("{EXCEEDED}{problem}"))
 }
 
+/// `patience` is the CPU time that it may take.
 pub(super) fn render(source: &str, variables: Value, patience: Duration) -> Result<String, Error> {
     let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?;
     let tokens = count_tokens(source, &syntax)?;
@@ -61,7 +64,7 @@ pub(super) fn render(source: &str, variables: Value, patience: Duration) -> Resu
     let run = || {
         let mut generator = CodeGenerator::new(NAME, source);
         generator.compile_stmt(&machinery::parse(source, NAME, syntax.clone())?);
-        let ((main, blocks), environment) = (generator.finish(), environment(Instant::now() + patience));
+        let ((main, blocks), environment) = (generator.finish(), environment(Deadline::after(patience)));
         let (main, blocks) = (with_checks(&main), blocks.iter().map(|(&name, it)| (name, with_checks(it))).collect());
         let mut text = String::new();
         let output = &mut machinery::make_string_output(&mut text);
@@ -105,7 +108,7 @@ fn without_constant_products(source: &str, syntax: &SyntaxConfig) -> String {
     result + &source[copied..]
 }
 
-fn environment(deadline: Instant) -> Environment<'static> {
+fn environment(deadline: Deadline) -> Environment<'static> {
     let mut environment = Environment::new();
     environment.set_fuel(Some(FUEL));
     // These print every variable.
@@ -114,12 +117,19 @@ fn environment(deadline: Instant) -> Environment<'static> {
     python::install(&mut environment);
     sizes::guard_filters(&mut environment);
 
-    let in_time = move || if Instant::now() < deadline { Ok(true) } else { Err(Error::from(ErrorKind::OutOfFuel)) };
+    let deadline = Arc::new(deadline);
+    let timer = || {
+        let deadline = deadline.clone();
+        move || if deadline.has_passed() { Err(Error::from(ErrorKind::OutOfFuel)) } else { Ok(true) }
+    };
+    let in_time = timer();
     environment.add_test(IN_TIME, move |_: &Value| in_time());
+    let in_time = timer();
     environment.add_test(MADE, move |value: &Value| in_time().and(sizes::of(value)).map(|_| sizes::is_lazy(value)));
     // An assignment tests its value and then its target.
     let stored = Arc::new(AtomicUsize::new(0));
     let size = stored.clone();
+    let in_time = timer();
     environment.add_test(STORED, move |value: &Value| {
         stored.store(in_time().and(sizes::hold(value)).and_then(|()| sizes::of(value))?, Ordering::Relaxed);
         Ok::<_, Error>(sizes::is_lazy(value))
@@ -129,6 +139,7 @@ fn environment(deadline: Instant) -> Environment<'static> {
     });
     environment.add_function("namespace", namespace::create);
     let written = AtomicUsize::new(0);
+    let in_time = timer();
     environment.set_formatter(move |output, state, value| {
         // What a macro writes is written again by its caller.
         let len = sizes::of(value)?;

@@ -2,7 +2,7 @@ use minijinja::context;
 
 use super::*;
 
-/// No test here waits for the clock.
+/// For the tests of every limit but time.
 const NEVER: Duration = Duration::from_secs(3600);
 
 fn rendered(source: &str) -> String {
@@ -126,6 +126,26 @@ fn the_clock_stops_what_fuel_does_not_see() {
         let found = render(work, context!(a => "a", b => "b"), Duration::ZERO);
         assert_eq!(found.unwrap_err().kind(), ErrorKind::OutOfFuel, "{work}");
     }
+}
+
+/// A thread that sleeps is off the CPU, like one that is suspended or starved.
+#[test]
+fn time_off_the_cpu_does_not_count() {
+    let limit = Duration::from_millis(200);
+    let suspend = Value::from_function(move || thread::sleep(2 * limit));
+    assert_eq!(render("{% set y = suspend() %}{{ 'a' }}", context!(suspend), limit).unwrap(), "a");
+}
+
+#[test]
+fn time_on_the_cpu_still_counts_after_a_pause() {
+    let limit = Duration::from_millis(20);
+    let suspend = Value::from_function(move || thread::sleep(2 * limit));
+    let spin = Value::from_function(move || {
+        let started = cpu_time::ThreadTime::now();
+        while started.elapsed() < limit / 2 {}
+    });
+    let source = "{% set y = suspend() %}{% for i in range(3) %}{% set y = spin() %}{% endfor %}";
+    assert_eq!(render(source, context!(suspend, spin), limit).unwrap_err().kind(), ErrorKind::OutOfFuel);
 }
 
 #[test]

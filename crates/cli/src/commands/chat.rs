@@ -15,6 +15,7 @@ use crate::{
     options::{Caching, Framing, Generating, Loading},
     output::{self, note},
     signals,
+    structured::Required,
 };
 
 const HELP: &str = "Ctrl-C stops a reply, /reset starts afresh, and Ctrl-D or /exit leaves.";
@@ -74,7 +75,7 @@ impl Session {
                 Ok(line) => match self.take(&line) {
                     Ok(true) => {}
                     Ok(false) => return Ok(()),
-                    // The conversation is as it was, and the user can try something else.
+                    // The user can try something else.
                     Err(Failure::Error(error)) => {
                         output::error(&error);
                         note!("{HELP}");
@@ -101,7 +102,9 @@ impl Session {
             _ => {
                 let mut turn = self.conversation.send(input::unix_lines(line.trim_end()), &self.settings)?;
                 signals::cancelling(turn.canceller(), || reply::stream(&mut turn, self.json)).0?;
-                reply::conclude(&turn.finish()?, self.model.info(), self.load_time, self.json)?;
+                let reply = turn.finish()?;
+                reply::conclude(&reply, self.model.info(), self.load_time, self.json)?;
+                reply::check_ending(&reply, Required::by_settings(&self.settings), self.model.info(), self.json)?;
             }
         }
         Ok(true)

@@ -3,14 +3,17 @@
 use std::path::{Path, PathBuf};
 
 use clap::builder::NonEmptyStringValueParser;
-use tokenmill::{DEFAULT_MODEL, Device, Draft, LoadOptions, Model, ModelInfo, internal};
+use tokenmill::{
+    DEFAULT_MODEL, Device, Draft, LoadOptions, Model, ModelInfo,
+    internal::{self, ModelFiles},
+};
 use tokenmill_core::{ensure, error};
 
 use crate::{
     Outcome,
     options::{self, Caching, Running},
     output::{self, note},
-    server::Served,
+    server::{self, Served},
 };
 
 /// What finished requests may leave in memory, unless the user sizes that or the context.
@@ -73,8 +76,14 @@ impl Models {
         }
     }
 
-    pub fn are_named(&self) -> bool {
-        !self.name.is_empty()
+    /// The other names by which requests may call them.
+    pub fn aliases(&self) -> Vec<String> {
+        self.model.iter().flat_map(|path| server::aliases(&path.to_string_lossy())).collect()
+    }
+
+    /// The files of each. A hub name is downloaded if it is not in the cache.
+    pub fn files(&self, options: &LoadOptions) -> Outcome<Vec<ModelFiles>> {
+        Ok(self.model.iter().map(|path| ModelFiles::find(path, options)).collect::<Result<_, _>>()?)
     }
 
     pub fn options(&self, parallel: usize) -> LoadOptions {

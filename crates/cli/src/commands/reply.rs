@@ -3,11 +3,13 @@
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use tokenmill::{ModelInfo, Reply, Result, StopReason, Token, ToolCall};
+use tokenmill::{ModelInfo, Reply, Result, StopReason, Token, ToolCall, internal};
+use tokenmill_core::error;
 
 use crate::{
     Outcome,
     output::{self, note},
+    structured::{Cause, Cutoff, Required},
 };
 
 /// Streams thoughts to stderr and the answer to stdout, and ends the line. If `quiet`, it only waits.
@@ -38,7 +40,10 @@ pub fn conclude(reply: &Reply, info: &ModelInfo, load: Duration, as_json: bool) 
     if as_json {
         return output::print_line(to_json(reply, info, load));
     }
-    reply.tool_calls.iter().map(call_json).try_for_each(output::print_line)?;
+    // A program may run each line that it reads, so calls are printed only if none is unfinished.
+    if !internal::ends_inside_call(reply) {
+        reply.tool_calls.iter().map(call_json).try_for_each(output::print_line)?;
+    }
     let timings = &reply.timings;
     let cached = if timings.cached_tokens > 0 { format!(" ({} cached)", timings.cached_tokens) } else { String::new() };
     let drafts = match timings.drafted_tokens {
@@ -55,10 +60,27 @@ pub fn conclude(reply: &Reply, info: &ModelInfo, load: Duration, as_json: bool) 
         info.kernels,
         reply.stop_reason,
     ));
-    if reply.stop_reason == StopReason::Context {
-        note!("warning: the reply was cut short, because the context of {} tokens is full", info.context);
-    }
     Ok(())
+}
+
+/// Fails if JSON or a tool call was cut off. Plain text that filled the context is still of use, and gets a warning.
+pub fn check_ending(reply: &Reply, required: Required, info: &ModelInfo, as_json: bool) -> Outcome {
+    let context = info.context;
+    let Some(Cutoff { part, cause }) = required.cutoff(reply) else {
+        if reply.stop_reason == StopReason::Context && !as_json {
+            note!("warning: the reply was cut short, because the context of {context} tokens is full");
+        }
+        return Ok(());
+    };
+    let (cause, remedy) = match cause {
+        Cause::MaxTokens => (format!("the limit of {} tokens", reply.output_ids.len()), "raise --max-tokens"),
+        Cause::Context if context < info.trained_context => {
+            (format!("the context of {context} tokens"), "raise --context, or shorten the prompt")
+        }
+        Cause::Context => (format!("the context of {context} tokens"), "shorten the prompt, or ask for less"),
+        Cause::StopString(text) => (format!("the stop string {text:?}"), "drop that --stop"),
+    };
+    Err(error!(Runtime, "the reply's {part} was cut short by {cause}; {remedy}").into())
 }
 
 /// A call as OpenAI writes it, whole or in parts. Only the first part has an id and a name.

@@ -1,13 +1,17 @@
 //! `tokenmill run`: one answer, or a look at how it would be computed.
 
 use std::{
-    fs,
+    io::{self, Write},
     path::{Path, PathBuf},
     time::Instant,
 };
 
+use same_file::Handle;
 use serde_json::json;
-use tokenmill::{Chat, Error, Message, Model, Prompt, Tokenizer, Tool, ToolChoice, internal};
+use tokenmill::{
+    Chat, Error, LoadOptions, Message, Model, Prompt, Tokenizer, Tool, ToolChoice,
+    internal::{self, ModelFiles},
+};
 use tokenmill_core::{ensure, error};
 
 use super::reply;
@@ -15,7 +19,10 @@ use crate::{
     Failure, Outcome, input,
     options::{Caching, Framing, Generating, Loading},
     output::{self, note},
+    overwrite::{self, Inputs},
+    permissions::Readers,
     signals,
+    structured::Required,
 };
 
 const TEMPLATED: [&str; 6] = ["system", "think", "no_think", "chat_template", "tools", "tool_choice"];
@@ -90,6 +97,9 @@ pub fn run(args: &Args) -> Outcome {
         return if args.json { output::print_line(json!({"prompt": text})) } else { output::print(&text) };
     }
     let (model, load_time) = args.loading.load(&options)?;
+    if let Some(path) = &args.dump_logits {
+        check_dump_path(args, &options, &model, path)?;
+    }
     if args.show_tokens {
         show_tokens("prompt", &model.tokenizer().encode_prompt(&prompt)?, model.tokenizer());
     }
@@ -97,6 +107,7 @@ pub fn run(args: &Args) -> Outcome {
         return dump_logits(args, &model, prompt, path);
     }
 
+    let required = Required::by(&prompt, &settings);
     let mut tokens = model.generate(prompt, &settings)?;
     let (canceller, mut arrivals) = (tokens.canceller(), Vec::new());
     let mut timed = tokens.by_ref().inspect(|_| arrivals.push(Instant::now()));
@@ -110,7 +121,7 @@ pub fn run(args: &Args) -> Outcome {
     if args.profile {
         show_profile(&model, Some(reply.timings.prefill_tokens + reply.timings.decode_tokens), &arrivals);
     }
-    if interrupted { Err(Failure::Interrupted) } else { Ok(()) }
+    if interrupted { Err(Failure::Interrupted) } else { reply::check_ending(&reply, required, model.info(), args.json) }
 }
 
 fn prompt(args: &Args) -> Outcome<Prompt> {
@@ -172,11 +183,49 @@ fn show_tokens(title: &str, ids: &[u32], tokenizer: &Tokenizer) {
     ids.iter().for_each(|&id| note!("{id:>8}  {:?}", tokenizer.spelling(id).unwrap_or_default()));
 }
 
+fn check_dump_path(args: &Args, options: &LoadOptions, model: &Model, path: &Path) -> Outcome {
+    const OPTION: &str = "--dump-logits";
+    let files = ModelFiles::find(args.loading.path(), options)?;
+    let mut inputs = Inputs::default();
+    inputs.add_model(&files);
+    inputs.add_stdin();
+    inputs.add(args.messages.as_deref(), "the input of --messages");
+    inputs.add(args.tools.as_deref(), "the input of --tools");
+    inputs.add(args.framing.chat_template.as_deref(), "the input of --chat-template");
+    inputs.add(args.generating.json_schema.as_deref(), "the input of --json-schema");
+    inputs.check(path, OPTION)?;
+
+    // An earlier dump may be replaced, even in the model's folder.
+    let dump_bytes = (model.info().vocabulary * size_of::<f32>()) as u64;
+    if path.metadata().is_ok_and(|metadata| ![0, dump_bytes].contains(&metadata.len())) {
+        overwrite::check_other_model_files(path, &files, OPTION)?;
+    }
+    Ok(())
+}
+
+/// Who may read all the files that the prompt came from. Its logits tell much of what it says.
+fn prompt_readers(args: &Args) -> Readers {
+    let named = [&args.messages, &args.tools].into_iter().flatten().map(|path| path.metadata());
+    let reads_stdin = args.messages.is_none() && args.prompt_ids.is_none();
+    let stdin = Handle::stdin().ok().filter(|_| reads_stdin).map(|stdin| stdin.as_file().metadata());
+    let files = named.chain(stdin).flatten().filter(|metadata| metadata.is_file());
+    files.map(|metadata| Readers::of(&metadata)).fold(Readers::Anyone, Readers::and)
+}
+
+fn write_dump(path: &Path, bytes: &[u8], readers: Readers) -> io::Result<()> {
+    let mut file = readers.file_options().write(true).create(true).truncate(false).open(path)?;
+    if file.metadata()?.is_file() {
+        readers.restrict(&file)?;
+        file.set_len(0)?;
+    }
+    file.write_all(bytes)
+}
+
 fn dump_logits(args: &Args, model: &Model, prompt: Prompt, path: &Path) -> Outcome {
     let ids = model.tokenizer().encode_prompt(&prompt)?;
     let logits = model.logits(prompt)?;
     let bytes: Vec<u8> = logits.iter().flat_map(|logit| logit.to_le_bytes()).collect();
-    fs::write(path, bytes).map_err(|cause| Error::io("write", path, &cause))?;
+    write_dump(path, &bytes, prompt_readers(args)).map_err(|cause| Error::io("write", path, &cause))?;
 
     let mut top: Vec<(u32, f32)> = (0..).zip(logits).collect();
     top.sort_by(|a, b| b.1.total_cmp(&a.1));

@@ -7,17 +7,19 @@ use std::{
     task::Poll,
 };
 
+use axum::http::StatusCode;
 use futures_util::{
     FutureExt,
     future::{LocalBoxFuture, try_join_all},
 };
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokenmill::{Reply, Stream, internal};
 
 use super::{
-    Field, Refusal, Result, Route, Served, models, off_thread, openai, run,
+    Field, Need, Refusal, Result, Route, Served, models, off_thread, openai, run,
     work::{Work, Writer, renumber},
 };
+use crate::structured::{Cause, Cutoff, Required};
 
 /// A request that has been accepted. Dropping it cancels the work.
 pub struct Begun<'a> {
@@ -30,6 +32,11 @@ pub struct Begun<'a> {
 pub fn route(url: &Field) -> Result<&'static Route> {
     let found = openai::ROUTES.iter().find(|route| *url.value == route.path);
     found.ok_or_else(|| url.wrong(&format!("one of: {}", openai::ROUTES.each_ref().map(|route| route.path).join(", "))))
+}
+
+/// The model that would take a request whose `model` is `name`.
+pub fn choose<'a>(models: &'a [Arc<Served>], name: Option<&str>, need: Need) -> Result<&'a Arc<Served>> {
+    models::choose(models, &Field::body(&json!({"model": name}))?, need)
 }
 
 /// What the server would leave to chance comes from `key`: the seed, if there is none, and every id.
@@ -46,7 +53,9 @@ fn accept<'a>(models: &'a [Arc<Served>], route: &Route, body: &Value, key: u128)
         Work::Generate(mut job) => {
             job.settings.seed.get_or_insert(key as u64);
             let streams = run::submit(&job, served)?;
-            (streams.len(), write(streams, job.writer, key).boxed_local())
+            // Only `/v1/completions` has several prompts, and it has no tools.
+            let required = job.prompts.first().map(|prompt| Required::by(prompt, &job.settings));
+            (streams.len(), write(streams, job.writer, required, key).boxed_local())
         }
         Work::Embed(texts, write) => {
             let (model, count, tokens) = (served.model.clone(), texts.len(), texts.iter().map(Vec::len).sum());
@@ -60,8 +69,16 @@ fn accept<'a>(models: &'a [Arc<Served>], route: &Route, body: &Value, key: u128)
     Ok(Begun { served, sequences, answer })
 }
 
-async fn write(streams: Vec<Stream>, mut writer: Box<dyn Writer>, key: u128) -> Result<Value> {
+async fn write(
+    streams: Vec<Stream>,
+    mut writer: Box<dyn Writer>,
+    required: Option<Required>,
+    key: u128,
+) -> Result<Value> {
     let mut replies = try_join_all(streams.into_iter().map(finish)).await?;
+    if let Some(cutoff) = replies.iter().find_map(|reply| required?.cutoff(reply)) {
+        return Err(incomplete(cutoff));
+    }
     for (call, number) in replies.iter_mut().flat_map(|reply| &mut reply.tool_calls).zip(0..) {
         // Some templates take only ids of nine letters and digits.
         call.id = format!("{:09x}", key.wrapping_add(number) % (1 << 36));
@@ -76,6 +93,17 @@ async fn write(streams: Vec<Stream>, mut writer: Box<dyn Writer>, key: u128) -> 
     Ok(answer)
 }
 
+/// The server leaves it to its client to read `finish_reason`. In a batch, whatever has no error is taken for an answer.
+fn incomplete(Cutoff { part, cause }: Cutoff) -> Refusal {
+    let (cause, remedy) = match cause {
+        Cause::MaxTokens => ("its limit on tokens", "raise that in the body"),
+        Cause::Context => ("the context", "raise --context, or shorten the prompt"),
+        Cause::StopString(_) => ("a stop string", "take that out of `stop`"),
+    };
+    let message = format!("the reply's {part} was cut short by {cause}; {remedy}");
+    Refusal { code: Some("incomplete_reply"), ..Refusal::new(StatusCode::BAD_REQUEST, message) }
+}
+
 async fn finish(mut stream: Stream) -> Result<Reply> {
     poll_fn(|context| {
         while std::task::ready!(stream.poll_next(context)).is_some() {}
@@ -88,7 +116,6 @@ async fn finish(mut stream: Stream) -> Result<Reply> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::server::Need;
 
     #[test]
     fn a_panic_fails_only_its_request() {

@@ -34,7 +34,7 @@ pub use body::{MAX_BYTES, parse_json};
 pub use fields::Field;
 pub use guard::Guard;
 pub use listen::serve;
-pub use models::{Need, Served, named};
+pub use models::{Need, Served, aliases, is_called};
 pub use refusal::{Protocol, Refusal};
 
 use crate::output::note;

@@ -23,8 +23,7 @@ pub struct Served {
 
 impl Served {
     pub fn new(name: String, given: &str, model: Model, capacity: usize) -> Self {
-        let aliases =
-            vec![given.to_owned(), given.trim_end_matches('/').rsplit('/').next().unwrap_or_default().to_owned()];
+        let aliases = aliases(given);
         let (places, loaded) = (Arc::new(Semaphore::new(capacity)), Timestamp::now());
         Self { name, aliases, model, loaded, places, capacity, was_disk_failing: false.into() }
     }
@@ -75,11 +74,19 @@ pub enum Need {
     Any,
 }
 
-pub fn named<'a>(models: &'a [Arc<Served>], name: &str) -> Result<&'a Arc<Served>> {
+/// The other names of the model for which `given` followed `--model`.
+pub fn aliases(given: &str) -> Vec<String> {
+    vec![given.to_owned(), given.trim_end_matches('/').rsplit('/').next().unwrap_or_default().to_owned()]
+}
+
+/// Whether a request's `name` means the model that is `known` by this name or alias.
+pub fn is_called(known: &str, name: &str) -> bool {
     // Ollama's clients add a tag.
-    let is_it = |known: &String| {
-        [name, name.strip_suffix(":latest").unwrap_or(name)].iter().any(|name| known.eq_ignore_ascii_case(name))
-    };
+    [name, name.strip_suffix(":latest").unwrap_or(name)].iter().any(|name| known.eq_ignore_ascii_case(name))
+}
+
+pub fn named<'a>(models: &'a [Arc<Served>], name: &str) -> Result<&'a Arc<Served>> {
+    let is_it = |known: &String| is_called(known, name);
     let found = models.iter().find(|served| is_it(&served.name));
     found.or_else(|| models.iter().find(|served| served.aliases.iter().any(is_it))).ok_or_else(|| {
         let known: Vec<_> = models.iter().map(|served| &*served.name).collect();

@@ -27,6 +27,20 @@ impl Job {
         fs::write(self.path(file), bytes).unwrap();
     }
 
+    /// Copies one of the tiny models, with its subfolders.
+    pub fn copy_model(&self, model: &str, folder: &str) {
+        fs::create_dir_all(self.path(folder)).unwrap();
+        for entry in fs::read_dir(tiny(model)).unwrap() {
+            let entry = entry.unwrap();
+            let name = entry.file_name().into_string().unwrap();
+            if entry.path().is_dir() {
+                self.copy_model(&format!("{model}/{name}"), &format!("{folder}/{name}"));
+            } else {
+                self.write(&format!("{folder}/{name}"), fs::read(entry.path()).unwrap());
+            }
+        }
+    }
+
     pub fn output(&self) -> String {
         fs::read_to_string(self.path("out.jsonl")).unwrap()
     }
@@ -106,7 +120,7 @@ fn each_route_answers_as_run_does() {
 fn records_do_not_depend_on_how_the_work_is_split() {
     let tool =
         json!({"type": "function", "function": {"name": "grind", "parameters": {"type": "object", "properties": {}}}});
-    let call = json!({"messages": [{"role": "user", "content": "mill"}], "tools": [tool], "tool_choice": "required", "n": 2, "max_tokens": 60});
+    let call = json!({"messages": [{"role": "user", "content": "mill"}], "tools": [tool], "tool_choice": "required", "parallel_tool_calls": false, "n": 2, "max_tokens": 60});
     let input = [chats(0..9, 12), line("call", CHAT, call), "{\n".into(), chats(2..3, 1)].concat()
         + &line("response", "/v1/responses", json!({"input": "mill", "max_output_tokens": 5}));
     let model = tiny("qwen3");
@@ -164,7 +178,7 @@ fn a_bad_line_gets_an_error_with_its_number() {
         (prompt("chat-0", "").into(), "\"chat-0\" repeats that of line 1"),
         (prompt("d", r#", "temperature": "hot""#).into(), "`temperature`"),
         (prompt("e", r#", "stream": true"#).into(), "`stream`"),
-        (prompt("f", r#", "model": "\u001b[2J""#).into(), "use one of: llama"),
+        (prompt("f", r#", "model": 7"#).into(), "`model`"),
         (line("g", "/v1/completions", json!({"prompt": vec![7; 600]})).into(), "600 tokens"),
         (line("h", "/v1/embeddings", json!({"input": "a"})).into(), "embedding model"),
     ];
@@ -190,21 +204,32 @@ fn a_bad_line_gets_an_error_with_its_number() {
 }
 
 #[test]
-fn a_file_for_another_model_is_answered_with_a_warning_unless_names_are_given() {
-    let ask =
-        |id: &str, model: &str| line(id, "/v1/completions", json!({"model": model, "prompt": "a", "max_tokens": 1}));
-    let input = ask("a", "gpt-4o") + &ask("b", "gpt-4o") + &ask("c", "other");
-    let statuses = |options: &[&str]| {
-        Job::new(&input)
-            .finish(options)
-            .iter()
-            .map(|record| record["response"]["status_code"].clone())
-            .collect::<Vec<_>>()
-    };
-    assert_eq!(statuses(&[]), [200, 200, 404]);
-    assert_eq!(statuses(&["--name", "other"]), [404, 404, 200]);
-    assert_eq!(statuses(&["-m", &tiny("llama"), "-m", &tiny("qwen2")]), [404; 3]);
-    assert!(Job::new(&input).run(&[]).stderr.contains("\"gpt-4o\", and llama answers"));
+fn a_line_for_another_model_is_refused_at_the_start() {
+    let ask = |model: &str| line("a", "/v1/completions", json!({"model": model, "prompt": "a", "max_tokens": 1}));
+    for (before, number) in [(String::new(), 1), (chats(0..2, 1), 3)] {
+        let job = Job::new(before + &ask("Qwen/Qwen3-8B"));
+        for options in [&[][..], &["--name", "other"], &["-m", &tiny("llama"), "-m", &tiny("qwen2")]] {
+            let ran = job.run(options);
+            ran.refused(2, &format!("line {number} of in.jsonl"));
+            ran.refused(2, "--name \"Qwen/Qwen3-8B\"");
+            assert!(!job.path("out.jsonl").exists());
+        }
+        assert_eq!(body(&job.finish(&["--name", "Qwen/Qwen3-8B"])[0])["model"], "Qwen/Qwen3-8B");
+    }
+    for name in ["LLaMA:latest", &tiny("llama"), ""] {
+        assert_eq!(body(&Job::new(ask(name)).finish(&[])[0])["model"], "llama");
+    }
+    assert!(!Job::new(ask("\x1b[2J")).run(&[]).stderr.contains('\x1b'));
+}
+
+#[test]
+fn a_job_with_only_errors_fails_each_time() {
+    let job = Job::new("id,prompt\n1,mill\n");
+    for _ in 0..2 {
+        let ran = job.run(&[]);
+        assert!(ran.code == Some(1) && ran.stderr.contains("error: no line was answered"), "{}", ran.stderr);
+        assert_eq!(records(&job.output()).len(), 2);
+    }
 }
 
 #[test]

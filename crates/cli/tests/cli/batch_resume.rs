@@ -20,7 +20,7 @@ impl Job {
 
     /// Asserts that the run fails with `cause`, and leaves the output as it was.
     #[track_caller]
-    fn is_refused(&self, options: &[&str], cause: &str) {
+    pub fn is_refused(&self, options: &[&str], cause: &str) {
         let before = fs::read(self.path("out.jsonl")).unwrap();
         let ran = self.run(options);
         assert!(ran.code == Some(1) && ran.stderr.lines().last().unwrap().contains(cause), "{}", ran.stderr);
@@ -100,7 +100,7 @@ fn no_other_file_is_written_to() {
 #[test]
 fn answers_to_another_input_shard_or_model_are_never_mixed_in() {
     let job = Job::new(chats(0..4, 2));
-    let expected = job.finish(&["--shard", "0/2"]);
+    job.finish(&["--shard", "0/2"]);
     // Even a line that would be repaired is left alone.
     job.write("out.jsonl", job.output() + "{\"id");
     job.is_refused(&["--shard", "1/2"], "another shard");
@@ -111,53 +111,6 @@ fn answers_to_another_input_shard_or_model_are_never_mixed_in() {
         job.write("in.jsonl", input);
         job.is_refused(&[], "not in in.jsonl");
     }
-
-    // A copy is the same model, whatever it is called, until its weights change.
-    job.write("in.jsonl", chats(0..4, 2));
-    fs::create_dir(job.path("copy")).unwrap();
-    for file in ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"] {
-        job.write(&format!("copy/{file}"), fs::read(tiny(&format!("llama/{file}"))).unwrap());
-    }
-    assert_eq!(job.finish(&["--shard", "0/2", "-m", "copy", "--draft", "none"]), expected);
-    let mut weights = fs::read(job.path("copy/model.safetensors")).unwrap();
-    let len = weights.len();
-    weights[len * 9 / 10..].fill(1);
-    job.write("copy/model.safetensors", weights);
-    job.is_refused(&["-m", "copy"], "another model");
-}
-
-#[test]
-fn a_core_ml_bundle_is_known_by_its_weights() {
-    let job = Job::new(chats(0..1, 2));
-    let (from, mut pending) = (PathBuf::from(tiny("../coreml/chunked")), vec![PathBuf::new()]);
-    while let Some(inner) = pending.pop() {
-        let (source, copy) = (from.join(&inner), job.path("copy").join(&inner));
-        match source.read_dir() {
-            Ok(entries) => {
-                fs::create_dir_all(copy).unwrap();
-                pending.extend(entries.map(|entry| inner.join(entry.unwrap().file_name())));
-            }
-            Err(_) => drop(fs::copy(source, copy).unwrap()),
-        }
-    }
-    let expected = job.finish(&["-m", from.to_str().unwrap(), "--device", "cpu"]);
-    assert_eq!(job.finish(&["-m", "copy", "--device", "cpu"]), expected);
-    let file = "copy/llama_lm_head.mlpackage/Data/com.apple.CoreML/weights/weight.bin";
-    let mut weights = fs::read(job.path(file)).unwrap();
-    let len = weights.len();
-    weights[len - 2000..].fill(1);
-    job.write(file, weights);
-    job.is_refused(&["-m", "copy", "--device", "cpu"], "another model");
-}
-
-/// These files stand for what users have stored, and must never be made again.
-#[test]
-fn an_output_of_the_first_format_is_finished() {
-    let job = Job::new(include_str!("../fixtures/batch-1-input.jsonl").to_owned() + &chats(0..1, 2));
-    let stored = include_str!("../fixtures/batch-1-output.jsonl");
-    job.write("out.jsonl", stored);
-    assert_eq!(job.finish(&["--quant", "q8"]).len(), 2);
-    assert!(job.output().starts_with(stored));
 }
 
 #[test]
@@ -191,7 +144,7 @@ fn the_joined_outputs_of_shards_can_be_finished_as_one() {
 #[test]
 fn one_process_writes_to_an_output_at_a_time() {
     let job = Job::new("bad\n");
-    job.finish(&[]);
+    assert_eq!(job.run(&[]).code, Some(1));
     // The stale error makes the first process replace the file, which must not lose the lock.
     job.write("in.jsonl", chats(0..2000, 400));
     let mut first = job.start(&[]);
@@ -217,6 +170,31 @@ fn files_that_change_during_a_run_are_noticed() {
     fs::remove_file(job.path("out.jsonl")).unwrap();
     let ran = child.wait_with_output().unwrap();
     assert!(ran.status.code() == Some(1) && String::from_utf8(ran.stderr).unwrap().contains("deleted during the run"));
+}
+
+#[test]
+#[cfg(unix)]
+fn an_output_that_is_truncated_under_a_job_fails_it_and_can_be_finished() {
+    let input = chats(0..20, 100);
+    let expected = Job::new(&input).finish(&[]);
+    for len in [0, 50] {
+        let job = Job::new(&input);
+        let child = job.start(&["--parallel", "1"]);
+        fs::File::options().write(true).open(job.path("out.jsonl")).unwrap().set_len(len).unwrap();
+        let ran = child.wait_with_output().unwrap();
+        assert!(ran.status.code() == Some(1) && String::from_utf8(ran.stderr).unwrap().contains("was truncated"));
+        assert_eq!(job.finish(&[]), expected);
+    }
+}
+
+#[test]
+#[cfg(unix)]
+fn a_record_that_is_overwritten_under_a_job_fails_it() {
+    let job = Job::new(chats(0..20, 100));
+    let child = job.start(&["--parallel", "1"]);
+    fs::File::options().write(true).open(job.path("out.jsonl")).unwrap().write_all(b"note").unwrap();
+    let ran = child.wait_with_output().unwrap();
+    assert!(ran.status.code() == Some(1) && String::from_utf8(ran.stderr).unwrap().contains("was changed"));
 }
 
 #[test]

@@ -1,13 +1,16 @@
 //! Runs the built program as a user would.
 
 mod batch;
+mod batch_fingerprint;
 mod batch_resume;
 mod commands;
 mod coreml;
+mod cutoffs;
 mod drafts;
 mod gpu;
 mod hub;
 mod install;
+mod outputs;
 mod serve;
 mod serve_cache;
 mod serve_text;

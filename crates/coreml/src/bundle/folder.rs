@@ -56,6 +56,11 @@ impl Folder {
         &self.path
     }
 
+    /// Its `meta.yaml`.
+    pub fn meta(&self) -> &Meta {
+        &self.meta
+    }
+
     /// Reads the vocabulary, chat template, stop tokens and sampling defaults.
     pub fn text(&self) -> Result<TextConfig> {
         let inner = self.meta.tokenizer_folder()?;

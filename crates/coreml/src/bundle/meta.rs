@@ -47,7 +47,8 @@ impl Meta {
         Ok(Self { path: path.to_owned(), info })
     }
 
-    pub(super) fn path(&self) -> &Path {
+    /// The file.
+    pub fn path(&self) -> &Path {
         &self.path
     }
 

@@ -28,7 +28,7 @@ pub fn split_name(name: &str) -> Option<(&str, usize, usize, &str)> {
 /// A GGUF model. The first part holds the metadata; the others are opened only when the weights are needed.
 pub(crate) struct Gguf {
     pub first: Header,
-    parts: Vec<PathBuf>,
+    pub parts: Vec<PathBuf>,
 }
 
 impl Gguf {

@@ -7,15 +7,18 @@ use std::{
 };
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
+use same_file::Handle;
 use tokenmill::{Error, Result};
 use tokenmill_core::{ensure, error};
 
-use crate::server::MAX_BYTES;
+use crate::{overwrite, permissions::Readers, server::MAX_BYTES};
 
 pub const BOM: &[u8] = b"\xef\xbb\xbf";
 
 pub struct Input {
     pub name: String,
+    /// Who may read it. That is not known of what comes through a pipe.
+    pub readers: Option<Readers>,
     file: File,
 }
 
@@ -35,15 +38,16 @@ impl Input {
                 InvalidInput,
                 "stdin is a terminal; pipe the requests in, or name a file"
             );
-            return Self::copy_of(io::stdin().lock(), "stdin".into());
+            let redirected = overwrite::regular(Handle::stdin().ok()).and_then(|stdin| stdin.as_file().metadata().ok());
+            let readers = redirected.as_ref().map(Readers::of);
+            return Ok(Self { readers, ..Self::copy_of(io::stdin().lock(), "stdin".into())? });
         }
         let name = path.display().to_string();
         ensure!(!path.is_dir(), Io, "{name} is a folder; name a file with one request on each line");
         let file = File::open(path).map_err(|cause| Error::io("read", path, &cause))?;
-        if file.metadata().is_ok_and(|about| about.is_file()) {
-            Ok(Self { name, file })
-        } else {
-            Self::copy_of(file, name)
+        match file.metadata() {
+            Ok(metadata) if metadata.is_file() => Ok(Self { name, readers: Some(Readers::of(&metadata)), file }),
+            _ => Self::copy_of(file, name),
         }
     }
 
@@ -54,7 +58,7 @@ impl Input {
             let folder = tempfile::env::temp_dir();
             error!(Io, "cannot copy {name} to {}: {cause}; give the requests as a file", folder.display())
         })?;
-        Ok(Self { name, file })
+        Ok(Self { name, readers: None, file })
     }
 
     /// From the start. UTF-16 with a byte order mark becomes UTF-8.

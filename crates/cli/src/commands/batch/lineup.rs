@@ -1,14 +1,15 @@
 //! The models of a job: the cache that they get, the names that lines call them by, and their fingerprints.
 
-use std::{path::Path, sync::Arc};
+use std::{cell::OnceCell, path::Path, sync::Arc};
 
 use tokenmill::{LoadOptions, Result, internal};
-use tokenmill_core::PAGE_SIZE;
+use tokenmill_core::{PAGE_SIZE, ensure};
 
 use super::{
-    Args, fingerprint,
+    Args,
+    fingerprint::{self, Snapshot},
     record::Fingerprint,
-    request::{Key, Request},
+    request::{Key, Request, Target},
 };
 use crate::{
     Outcome,
@@ -17,7 +18,7 @@ use crate::{
     server::{
         Need, Refusal, Served,
         direct::{self, Begun},
-        named,
+        is_called,
     },
 };
 
@@ -28,17 +29,12 @@ const REPLY_TOKENS: u64 = 256;
 /// What the whole input asks of the models.
 #[derive(Default)]
 pub struct Demand {
-    /// The `model` of the first request for each kind of model.
-    names: Vec<(Need, Option<String>)>,
     /// A guess at the most tokens in a prompt and its reply.
     tokens: u64,
 }
 
 impl Demand {
     pub fn add(&mut self, Request { route, body }: &Request, bytes: usize) {
-        if self.names.iter().all(|(need, _)| *need != route.need) {
-            self.names.push((route.need, body["model"].as_str().filter(|name| !name.is_empty()).map(str::to_owned)));
-        }
         if route.need == Need::Text {
             let limit =
                 ["max_completion_tokens", "max_tokens", "max_output_tokens"].iter().find_map(|key| body[key].as_u64());
@@ -67,19 +63,49 @@ impl Demand {
     }
 }
 
+/// What lines may call the models. This is known before they are loaded.
+pub struct KnownNames<'a> {
+    pub names: &'a [String],
+    pub aliases: Vec<String>,
+}
+
+impl KnownNames<'_> {
+    /// Refuses the job if a line is meant for another model.
+    pub fn check(&self, request: &Request, line: u64, input: &str) -> Result<()> {
+        let Some(name) = request.model() else { return Ok(()) };
+        let is_known = self.names.iter().chain(&self.aliases).any(|known| is_called(known, name));
+        let shown: String = name.chars().take(100).collect();
+        ensure!(
+            is_known,
+            InvalidInput,
+            "line {line} of {input} asks for the model {shown:?}, but this job has {}; load that model with -m, or let \
+             another answer for it with --name {shown:?}",
+            self.names.join(" and ")
+        );
+        Ok(())
+    }
+}
+
 pub struct Lineup {
     models: Vec<Arc<Served>>,
     /// Of each model: what decides its answers.
     fingerprints: Vec<Fingerprint>,
+    /// The same as version 1 had them. They are worked out only for an output that needs them.
+    old_fingerprints: OnceCell<Result<Vec<Fingerprint>>>,
+    options: LoadOptions,
     /// Of them all: what decides which lines are refused.
     pub fingerprint: Fingerprint,
-    /// Names that the input has for the one model of a kind.
-    adopted: Vec<(Need, String)>,
 }
 
 impl Lineup {
-    pub fn load(args: &Args, names: Vec<String>, demand: &Demand) -> Outcome<Self> {
-        let mut options = args.models.options(args.parallel);
+    /// There is a name and a snapshot for each model.
+    pub fn load(
+        args: &Args,
+        names: Vec<String>,
+        mut options: LoadOptions,
+        snapshots: &[Snapshot],
+        demand: &Demand,
+    ) -> Outcome<Self> {
         internal::favour_throughput(&mut options);
         let size_cache = |model: &Path, options: &mut LoadOptions| {
             if options.cache_memory.is_none() {
@@ -92,22 +118,45 @@ impl Lineup {
         if models.iter().any(|served| served.model.info().gpu.is_some()) {
             note!("warning: on a GPU, answers can depend on how the work is split; --device cpu makes them the same");
         }
-        let fingerprints = models.iter().map(|served| fingerprint::of_model(served.model.info(), &options));
-        let fingerprints = fingerprints.collect::<Result<Vec<_>>>()?;
-        let adopted = if args.models.are_named() { Vec::new() } else { adopt(&models, demand) };
-
-        let each = models.iter().zip(&fingerprints);
-        let each = each.map(|(served, own)| format!("{own} {} {}", served.model.info().context, served.name));
-        let facts: Vec<_> = each
-            .chain(adopted.iter().map(|(_, name)| name.clone()))
-            .chain([env!("CARGO_PKG_VERSION").into()])
-            .collect();
-        let fingerprint = fingerprint::of_facts(&facts.iter().map(String::as_bytes).collect::<Vec<_>>());
-        Ok(Self { models, fingerprints, fingerprint, adopted })
+        let mut fingerprints = Vec::new();
+        let mut facts = vec![env!("CARGO_PKG_VERSION").to_owned()];
+        for (served, snapshot) in models.iter().zip(snapshots) {
+            let own = snapshot.fingerprint(&served.model, &options)?;
+            fingerprints.push(own);
+            facts.push(format!("{own} {} {}", served.model.info().context, served.name));
+        }
+        let fingerprint = fingerprint::of_facts(&facts);
+        Ok(Self { models, fingerprints, old_fingerprints: OnceCell::new(), options, fingerprint })
     }
 
-    pub fn has(&self, fingerprint: Fingerprint) -> bool {
-        self.fingerprints.contains(&fingerprint)
+    /// Whether an answer with this fingerprint came from the model that would take its request now. If the request names
+    /// none of the models, one of them may have been renamed since, so any will do.
+    pub fn would_answer(&self, target: &Target, fingerprint: Fingerprint) -> Result<bool> {
+        let need = if target.is_embedding { Need::Embeddings } else { Need::Text };
+        let chosen = direct::choose(&self.models, target.name.as_deref(), need);
+        let mut candidates = match chosen.ok().and_then(|served| self.index_of(served)) {
+            Some(index) => index..index + 1,
+            None => 0..self.models.len(),
+        };
+        if candidates.clone().any(|index| self.fingerprint_of(index, target) == fingerprint) {
+            return Ok(true);
+        }
+        let old = self.old_fingerprints.get_or_init(|| {
+            self.models.iter().map(|served| fingerprint::of_version_1(served.model.info(), &self.options)).collect()
+        });
+        let old = old.as_ref().map_err(Clone::clone)?;
+        Ok(candidates.any(|index| old[index] == fingerprint))
+    }
+
+    /// The fingerprint of a model's answer to such a request.
+    fn fingerprint_of(&self, index: usize, target: &Target) -> Fingerprint {
+        let own = self.fingerprints[index];
+        let context = self.models[index].model.info().context;
+        if target.truncates { fingerprint::of_facts(&[format!("{own} truncated to {context}")]) } else { own }
+    }
+
+    fn index_of(&self, served: &Arc<Served>) -> Option<usize> {
+        self.models.iter().position(|other| Arc::ptr_eq(other, served))
     }
 
     pub fn has_stopped(&self) -> bool {
@@ -115,26 +164,10 @@ impl Lineup {
     }
 
     /// Also returns the fingerprint of the model that took it.
-    pub fn begin(&self, Request { route, mut body }: Request, key: Key) -> Result<(Begun<'_>, Fingerprint), Refusal> {
-        if self.adopted.iter().any(|(need, name)| *need == route.need && body["model"] == **name) {
-            body["model"].take();
-        }
-        let begun = direct::begin(&self.models, route, &body, u128::from_be_bytes(key))?;
-        let place = self.models.iter().position(|served| Arc::ptr_eq(served, begun.served));
-        Ok((begun, place.map_or(self.fingerprint, |place| self.fingerprints[place])))
+    pub fn begin(&self, request: Request, key: Key) -> Result<(Begun<'_>, Fingerprint), Refusal> {
+        let begun = direct::begin(&self.models, request.route, &request.body, u128::from_be_bytes(key))?;
+        let index = self.index_of(begun.served);
+        let fingerprint = index.map_or(self.fingerprint, |index| self.fingerprint_of(index, &request.target()));
+        Ok((begun, fingerprint))
     }
-}
-
-/// A file for OpenAI names one of their models throughout. Where only one of ours could be meant, that one answers.
-fn adopt(models: &[Arc<Served>], demand: &Demand) -> Vec<(Need, String)> {
-    let adopt = |(need, name): &(Need, Option<String>)| {
-        let name = name.as_ref().filter(|name| named(models, name).is_err())?;
-        let [served] = models.iter().filter(|served| served.kind() == *need).collect::<Vec<_>>()[..] else {
-            return None;
-        };
-        let shown: String = name.chars().take(100).collect();
-        note!("warning: the input asks for the model {shown:?}, and {} answers in its place", served.name);
-        Some((*need, name.clone()))
-    };
-    demand.names.iter().filter_map(adopt).collect()
 }

@@ -5,20 +5,22 @@ mod fingerprint;
 mod input;
 mod ledger;
 mod lineup;
+mod output_file;
 mod progress;
 mod record;
 mod request;
 mod survey;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use tokenmill_core::ensure;
+use tokenmill::{LoadOptions, Result};
 
 use super::models::Models;
-use crate::Outcome;
+use crate::{Outcome, overwrite::Inputs};
+use fingerprint::Snapshot;
 use input::Input;
 use ledger::Ledger;
-use lineup::Lineup;
+use lineup::{KnownNames, Lineup};
 use progress::Progress;
 use survey::{Shard, Survey};
 
@@ -51,15 +53,16 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Outcome {
     let names = args.models.names()?;
+    let options = args.models.options(args.parallel);
     // The files are checked before a long load, and the output is not changed until all has been checked.
     let input = Input::open(&args.input)?;
+    let snapshots: Vec<_> = args.models.files(&options)?.into_iter().map(Snapshot::take).collect();
     let output = args.output.as_deref().filter(|path| path.as_os_str() != "-");
-    let is_input =
-        output.is_some_and(|path| path.is_file() && same_file::is_same_file(path, &args.input).unwrap_or(false));
-    ensure!(!is_input, InvalidInput, "{} is the input; give another --output", input.name);
-    let (mut ledger, records) = Ledger::open(output)?;
-    let mut survey = Survey::take(&input, args.shard, records, &ledger.name)?;
-    let lineup = Lineup::load(args, names, &survey.demand)?;
+    check_output(output, &args.input, &options, &snapshots)?;
+    let (mut ledger, records) = Ledger::open(output, input.readers)?;
+    let known = KnownNames { names: &names, aliases: args.models.aliases() };
+    let mut survey = Survey::take(&input, args.shard, &known, records, &ledger.name)?;
+    let lineup = Lineup::load(args, names, options, &snapshots, &survey.demand)?;
     survey.compare(&lineup, &ledger.name)?;
     ledger.repair(&survey.stale)?;
 
@@ -69,6 +72,24 @@ pub fn run(args: &Args) -> Outcome {
         progress.count(record);
         Ok(())
     })?;
-    ledger.sync()?;
+    ledger.finish()?;
     progress.finish(&ledger.name)
+}
+
+/// Refuses an output that the job reads. The ledger refuses any other file that is not the output of a job.
+fn check_output(output: Option<&Path>, input: &Path, options: &LoadOptions, snapshots: &[Snapshot]) -> Result<()> {
+    let mut inputs = Inputs::default();
+    if input.as_os_str() == "-" {
+        inputs.add_stdin();
+    } else {
+        inputs.add(Some(input), "the input");
+    }
+    inputs.add(options.chat_template.as_deref(), "the input of --chat-template");
+    for snapshot in snapshots {
+        inputs.add_model(&snapshot.files);
+    }
+    match output {
+        Some(path) => inputs.check(path, "--output"),
+        None => inputs.check_stdout(),
+    }
 }

@@ -84,13 +84,16 @@ impl Progress {
         }
     }
 
-    /// A line that is at fault does not fail the job, since running it again would not help.
+    /// A line that is at fault does not fail the job, since running it again would not help. A job with no answer at all
+    /// has failed, though.
     pub fn finish(self, output: &str) -> Outcome {
         self.bar.finish_and_clear();
         let (answers, errors) = (counted(self.answered, "answer"), counted(self.refused + self.failed, "error"));
         note!("Done in {:.1} s: {output} has {answers} and {errors}.", self.started.elapsed().as_secs_f64());
         let failed = counted(self.failed, "line");
         ensure!(self.failed == 0, Runtime, "the model failed on {failed}; the same command tries those again");
+        let has_only_errors = self.answered == 0 && self.refused > 0;
+        ensure!(!has_only_errors, Runtime, "no line was answered; the errors in {output} say what to mend");
         Ok(())
     }
 }

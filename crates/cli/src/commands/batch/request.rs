@@ -5,7 +5,7 @@ use serde_json::Value;
 use sha2::{Digest, Sha256};
 
 use super::input::Line;
-use crate::server::{Field, MAX_BYTES, Refusal, Route, direct, parse_json};
+use crate::server::{Field, MAX_BYTES, Need, Refusal, Route, direct, parse_json};
 
 /// The first half of a SHA-256. It is bytes because a `u128` would pad each table that holds it.
 pub type Key = [u8; 16];
@@ -19,6 +19,28 @@ pub fn digest(parts: &[&[u8]]) -> Key {
 pub struct Request {
     pub route: &'static Route,
     pub body: Value,
+}
+
+impl Request {
+    /// The model that it names, if any.
+    pub fn model(&self) -> Option<&str> {
+        self.body["model"].as_str().filter(|name| !name.is_empty())
+    }
+
+    pub fn target(&self) -> Target {
+        let is_embedding = self.route.need == Need::Embeddings;
+        let truncates = is_embedding && self.body["truncate"] == true;
+        Target { name: self.model().map(str::to_owned), is_embedding, truncates }
+    }
+}
+
+/// What of a request decides the fingerprint of its answer.
+#[derive(Default, PartialEq, Eq, Hash)]
+pub struct Target {
+    pub name: Option<String>,
+    pub is_embedding: bool,
+    /// Whether its texts are cut to the context, of which their vectors show nothing.
+    pub truncates: bool,
 }
 
 pub struct Entry {

@@ -7,10 +7,10 @@ use tokenmill_core::{ensure, error};
 
 use super::{
     input::Input,
-    ledger::Records,
-    lineup::{Demand, Lineup},
+    lineup::{Demand, KnownNames, Lineup},
+    output_file::Records,
     record::{Fingerprint, Held, Kind},
-    request::{Entry, Key, digest},
+    request::{Entry, Key, Request, Target, digest},
 };
 
 /// Lines that are not blank are dealt to the shards in turn.
@@ -58,13 +58,20 @@ pub struct Survey {
     pub stale: Vec<u64>,
     /// The errors of tasks, by their lines in the input.
     errors: HashMap<u64, Held>,
-    /// Each that an answer has, with a line of the output where it does.
-    fingerprints: HashMap<Fingerprint, u64>,
+    /// Each that the answers have, with the first line of the output that has it.
+    origins: HashMap<Origin, u64>,
+}
+
+/// The model that a request asked for, and the one that answered it.
+#[derive(PartialEq, Eq, Hash)]
+struct Origin {
+    target: Target,
+    fingerprint: Fingerprint,
 }
 
 impl Survey {
     /// Every shard reads every line, since a `custom_id` can repeat one of another shard.
-    pub fn take(input: &Input, shard: Shard, records: Records, output: &str) -> Result<Self> {
+    pub fn take(input: &Input, shard: Shard, known: &KnownNames, records: Records, output: &str) -> Result<Self> {
         let (mut held, mut ids) = (records.by_key, HashMap::<Key, u64>::new());
         let mut survey = Self { stale: records.repeated, ..Self::default() };
         for (place, line) in input.lines()?.enumerate() {
@@ -86,10 +93,17 @@ impl Survey {
                 _ if !is_ours => {}
                 (Some(answer), error) => {
                     survey.answered += 1;
-                    survey.fingerprints.entry(answer.fingerprint).or_insert(answer.line);
+                    let target = request.as_ref().map(Request::target).unwrap_or_default();
+                    let origin = Origin { target, fingerprint: answer.fingerprint };
+                    let first = survey.origins.entry(origin).or_insert(answer.line);
+                    *first = answer.line.min(*first);
                     survey.stale.extend(error.map(|error| error.line));
                 }
                 (None, error) => {
+                    // A line that already has an error does not hold up the rest of a job that has begun.
+                    if let (Ok(request), None) = (&request, error) {
+                        known.check(request, label.line, &input.name)?;
+                    }
                     survey.tasks.push(Task { line: label.line, key: label.key, repeats: label.repeats });
                     survey.errors.extend(error.map(|error| (label.line, error)));
                 }
@@ -111,15 +125,17 @@ impl Survey {
 
     /// Checks that these are the models that began the job, and keeps the errors that they would give again.
     pub fn compare(&mut self, lineup: &Lineup, output: &str) -> Result<()> {
-        let foreign = self.fingerprints.iter().filter(|(fingerprint, _)| !lineup.has(**fingerprint));
-        let first = foreign.map(|(_, &line)| line).min();
-        ensure!(
-            first.is_none(),
-            Io,
-            "line {} of {output} was answered with another model, --quant, --kv or --chat-template; use the same ones, or \
-             give another --output",
-            first.unwrap_or_default()
-        );
+        let mut origins = Vec::from_iter(&self.origins);
+        origins.sort_by_key(|&(_, line)| line);
+        for (origin, line) in origins {
+            ensure!(
+                lineup.would_answer(&origin.target, origin.fingerprint)?,
+                Io,
+                "line {line} of {output} was answered with another model, or another config, tokenizer, chat template, \
+                 --quant or --kv{}; use the same ones, or give another --output",
+                if origin.target.truncates { ", or was truncated to another --context" } else { "" }
+            );
+        }
         let errors = std::mem::take(&mut self.errors);
         self.tasks.retain(|task| {
             let Some(error) = errors.get(&task.line) else { return true };

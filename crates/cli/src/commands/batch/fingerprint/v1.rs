@@ -1,4 +1,4 @@
-//! Tells models apart, so that one never finishes the output of another. Outputs store the results, which must not change.
+//! The fingerprint in outputs of version 1. It is only compared with stored records, and must not change.
 
 use std::{
     fs::{self, File},
@@ -8,22 +8,20 @@ use std::{
 
 use tokenmill::{Error, LoadOptions, ModelInfo, Result};
 
-use super::{record::Fingerprint, request::digest};
+use super::{Fingerprint, of_facts, spell_options};
 
 /// Weights are told apart by this many pieces of their file, of this many bytes.
 const SAMPLES: u64 = 64;
 const SAMPLE_BYTES: u64 = 1024;
 
-/// It does not depend on the model's name or place, or on the machine, so a job can move.
+/// It covers samples of all the weights in a model's folder, and none of its other files.
 pub fn of_model(info: &ModelInfo, options: &LoadOptions) -> Result<Fingerprint> {
     let weights = sample(&info.path).map_err(|cause| Error::io("read", &info.path, &cause))?;
-    let template = options.chat_template.as_deref().map(tokenmill_models::read_text).transpose()?;
-    let facts = format!("{} {} {:?} {:?}", info.family, info.parameters, options.quant, options.kv);
+    // A pipe has been emptied by loading the model, so version 1 found nothing in it.
+    let template_file = options.chat_template.as_deref().filter(|path| path.is_file());
+    let template = template_file.map(tokenmill_models::read_text).transpose()?;
+    let facts = format!("{} {} {}", info.family, info.parameters, spell_options(options)?);
     Ok(of_facts(&[facts.as_bytes(), &weights, template.unwrap_or_default().as_bytes()]))
-}
-
-pub fn of_facts(facts: &[&[u8]]) -> Fingerprint {
-    u128::from_be_bytes(digest(facts)) as Fingerprint
 }
 
 /// Pieces from all over a file, or over the weights in a folder.

@@ -1,0 +1,108 @@
+//! Keeps an output from replacing a file that the command reads. Files are compared by identity, so links change nothing.
+
+use std::path::{Path, PathBuf};
+
+use same_file::Handle;
+use tokenmill::{
+    Result,
+    internal::{self, ModelFiles},
+};
+use tokenmill_core::{ensure, error};
+use tokenmill_models::Source;
+
+/// What a command reads.
+#[derive(Default)]
+pub struct Inputs {
+    /// Each path, with what messages call it.
+    files: Vec<(PathBuf, &'static str)>,
+    has_stdin: bool,
+}
+
+impl Inputs {
+    /// `role` completes the sentence "FILE is ...".
+    pub fn add(&mut self, path: Option<&Path>, role: &'static str) {
+        self.files.extend(path.map(|path| (path.to_owned(), role)));
+    }
+
+    /// The shell may have redirected it from a file.
+    pub fn add_stdin(&mut self) {
+        self.has_stdin = true;
+    }
+
+    pub fn add_model(&mut self, files: &ModelFiles) {
+        for (model, role) in files.with_draft().zip(["a file of the model", "a file of the draft model"]) {
+            for path in model.loaded().chain(&model.entry_points) {
+                self.add(Some(path), role);
+            }
+        }
+    }
+
+    /// Refuses an output that is one of the inputs, or that would be read as one once it exists. `option` gave its path.
+    pub fn check(&self, output: &Path, option: &str) -> Result<()> {
+        let role = match open_regular(output) {
+            Some(handle) => self.role_of(&handle),
+            None => self.role_of_absent(output),
+        };
+        match role {
+            Some(role) => Err(error!(InvalidInput, "{} is {role}; give another {option}", output.display())),
+            None => Ok(()),
+        }
+    }
+
+    /// The same for a file that the shell has opened as stdout.
+    pub fn check_stdout(&self) -> Result<()> {
+        match regular(Handle::stdout().ok()).and_then(|stdout| self.role_of(&stdout)) {
+            Some(role) => Err(error!(InvalidInput, "stdout is {role}; redirect it to another file")),
+            None => Ok(()),
+        }
+    }
+
+    fn role_of(&self, output: &Handle) -> Option<&'static str> {
+        if self.has_stdin && Handle::stdin().is_ok_and(|stdin| stdin == *output) {
+            return Some("the input");
+        }
+        self.files.iter().find(|(path, _)| open_regular(path).as_ref() == Some(output)).map(|&(_, role)| role)
+    }
+
+    fn role_of_absent(&self, output: &Path) -> Option<&'static str> {
+        if output.exists() {
+            return None;
+        }
+        let place = place_of(output)?;
+        self.files.iter().find(|(path, _)| place_of(path).as_ref() == Some(&place)).map(|&(_, role)| role)
+    }
+}
+
+/// Refuses an output that belongs to a model though it was not loaded: another file in this model's folder, or the
+/// weights of any model.
+pub fn check_other_model_files(output: &Path, files: &ModelFiles, option: &str) -> Result<()> {
+    let Some(handle) = open_regular(output) else { return Ok(()) };
+    let shown = output.display();
+    for folder in files.with_draft().filter_map(|model| model.folder.as_deref()) {
+        let is_inside = internal::files_under(folder)?.iter().any(|path| open_regular(path).as_ref() == Some(&handle));
+        ensure!(
+            !is_inside,
+            InvalidInput,
+            "{shown} is a file of the model in {}; give another {option}",
+            folder.display()
+        );
+    }
+    ensure!(Source::open(output).is_err(), InvalidInput, "{shown} is a model; give another {option}");
+    Ok(())
+}
+
+/// Opening a pipe could block, and writing to a device replaces nothing.
+fn open_regular(path: &Path) -> Option<Handle> {
+    if path.is_file() { Handle::from_path(path).ok() } else { None }
+}
+
+/// Keeps a standard stream only if it was redirected to or from a file.
+pub fn regular(stream: Option<Handle>) -> Option<Handle> {
+    stream.filter(|handle| handle.as_file().metadata().is_ok_and(|metadata| metadata.is_file()))
+}
+
+/// Where a file would be created, with the links among its folders resolved.
+fn place_of(path: &Path) -> Option<PathBuf> {
+    let path = std::path::absolute(path).ok()?;
+    Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?))
+}
