@@ -9,12 +9,13 @@ use tokenmill_models::Source;
 use crate::{LoadOptions, drafts, found::Files, hub};
 
 /// The files beside the weights that are read if they exist. Batch outputs store a digest of them with these names.
-const SETTINGS: [&str; 12] = [
+const SETTINGS: [&str; 13] = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",

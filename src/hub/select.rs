@@ -19,7 +19,7 @@ pub(super) const WEIGHT_FILES: [&str; 2] = ["model.safetensors", INDEX];
 
 const INDEX: &str = "model.safetensors.index.json";
 
-const TEXT_FILES: [&str; 13] = [
+const TEXT_FILES: [&str; 14] = [
     ADAPTER_CONFIG,
     "config.json",
     "modules.json",
@@ -29,6 +29,7 @@ const TEXT_FILES: [&str; 13] = [
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",

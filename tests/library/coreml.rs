@@ -365,6 +365,25 @@ fn a_window_that_cannot_rotate_shortens_the_context() {
 }
 
 #[test]
+fn an_older_gemma_bundle_refuses_batches() {
+    let copy = Copy::of_bundle("rotating").edit("meta.yaml", |meta| {
+        let lines = str::from_utf8(meta).unwrap().lines().filter(|line| !line.contains("prefill_dynamic_slice"));
+        *meta = Vec::from_iter(lines.filter(|line| !line.contains("update_mask_prefill"))).join("\n").into();
+    });
+    assert_refused(Model::load_with(copy.path(""), &options(CoreMlPrefill::Batch)), &["position 0"]);
+    assert!(copy.load_bundle().is_ok());
+}
+
+#[test]
+fn a_changed_weight_file_fails_requests() {
+    let copy = Copy::of_bundle("chunked");
+    let model = copy.load_bundle().unwrap();
+    let weights = fs::File::options().write(true).open(copy.path(CHUNK).join(WEIGHTS)).unwrap();
+    weights.set_modified(std::time::SystemTime::UNIX_EPOCH).unwrap();
+    assert_refused(model.logits(Prompt::Ids(vec![1, 2])), &["weight.bin was changed while in use"]);
+}
+
+#[test]
 fn options_that_a_model_cannot_honour_are_refused() {
     let load = |path: PathBuf, change: fn(&mut LoadOptions)| {
         let mut options = options(CoreMlPrefill::Auto);

@@ -40,7 +40,7 @@ def behind_nginx(router, folder):
     config = resource("ConfigMap", "tokenmill-router")["data"]["nginx.conf"]
     config = config.replace("/tmp/", f"{folder}/").replace("listen 8080", f"listen 127.0.0.1:{port}").replace(":8081", f":{router.port}")
     (folder / "nginx.conf").write_text(config)
-    with subprocess.Popen(["nginx", "-e", "stderr", "-c", folder / "nginx.conf", "-g", "master_process off;"]) as child:
+    with subprocess.Popen(["nginx", "-e", "stderr", "-c", folder / "nginx.conf", "-g", "master_process off; user root;"]) as child:
         front = Served(port, child.pid, KEY)
 
         def answers():

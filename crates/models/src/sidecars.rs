@@ -52,7 +52,13 @@ pub fn sidecars(folder: &Path, with_weights: bool) -> Vec<Sidecar> {
     if !is_drafter {
         usual.push("tokenizer_config.json");
         occasional.push("tokenizer.json");
-        occasional.extend(tokenizer["eos_token"].is_null().then_some("special_tokens_map.json"));
+        let lists_added_tokens = tokenizer["added_tokens_decoder"].is_object();
+        if tokenizer["eos_token"].is_null() || !lists_added_tokens {
+            occasional.push("special_tokens_map.json");
+        }
+        if !lists_added_tokens {
+            occasional.push("added_tokens.json");
+        }
     }
     let writes_text = !is_encoder && !is_speech && !is_drafter;
     if is_speech || (writes_text && with_weights) {

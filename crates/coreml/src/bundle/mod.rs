@@ -211,6 +211,12 @@ impl<'a> Layout<'a> {
                     "{} has no `prefill` function for batches; set the Core ML prefill to single",
                     self.path(first).display()
                 );
+                ensure!(
+                    is_safe || !meta.prefix()?.starts_with("gemma"),
+                    InvalidInput,
+                    "this Gemma bundle has neither `prefill_dynamic_slice` nor `update_mask_prefill` in meta.yaml, and such \
+                     bundles write every batch at position 0; set the Core ML prefill to auto"
+                );
                 if !is_safe {
                     warnings.push("this bundle does not declare prefill in batches safe (no `prefill_dynamic_slice` or `update_mask_prefill` in meta.yaml), and some older ones then give wrong text".into());
                 }
