@@ -80,6 +80,10 @@ def prompts() -> Iterator[Limit]:
     def tools(names: list[str]) -> str:
         return ask("--tools", file([{"name": name} for name in names]), "--print-prompt", "x")
 
+    def calls(n: int) -> str:
+        made = {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}] * n}
+        return ask("--print-prompt", "--messages", file({"messages": [{"role": "user", "content": "x"}, made, {"role": "tool", "content": "y"}]}))
+
     def chain(n: int) -> str:
         return schema({"$ref": "#/$defs/0", "$defs": {str(at): {"items": {"$ref": f"#/$defs/{(at + 1) % (n - 1)}"}} for at in range(n - 1)}})
 
@@ -95,6 +99,7 @@ def prompts() -> Iterator[Limit]:
     yield Limit("stop length", 1024, "1024", lambda n: ask("--stop", "s" * n, "x"))
     yield Limit("tools", 512, "at most 512", lambda n: tools([f"f{at}" for at in range(n)]))
     yield Limit("tool name", 128, "128 letters", lambda n: tools(["f" * n]))
+    yield Limit("calls in a turn", 1024, "1024 calls", calls)
     yield Limit("schema size", MIB, "1 MiB", lambda n: schema({"title": "a" * (n - 12)}))
     yield Limit("schema references", 1024, "of `$ref`", chain)
     yield Limit("schema minItems", 10_000, "`minItems` is over", lambda n: schema({"type": "array", "minItems": n}))
