@@ -123,17 +123,17 @@ impl Model {
         let biased: Vec<u32> = settings.logit_bias.iter().map(|&(id, _)| id).collect();
         self.check_ids(&biased, true).map_err(|cause| error!(InvalidInput, "logit-bias: {cause}"))?;
         let model_stops = self.info.stop_tokens.iter().map(|&(id, _)| id).filter(|_| !settings.ignore_eos);
-        // Special tokens have no text, so a stop string that spells one can only mean the token.
-        let spelled_stops = stop_strings.iter().filter_map(|stop| self.tokenizer.control_id(stop));
-        let spelled_stops = spelled_stops.filter(|&id| self.tokenizer.is_special(id));
-        let stop_ids: Vec<u32> = model_stops.chain(spelled_stops).collect();
+        let stop_ids: Vec<u32> = model_stops.collect();
 
-        let (mut detokenizer, mut guide) = (Detokenizer::new(self.tokenizer.clone(), stop_strings, opening), None);
+        let mut detokenizer = Detokenizer::new(self.tokenizer.clone(), stop_strings, opening)
+            .keeping_special_tokens(settings.keep_special_tokens);
+        let mut guide = None;
         if settings.json_schema.is_some() || calling.is_some() {
             let (tags, schema) = (self.tokenizer.thought_tags(), settings.json_schema.as_ref());
             let shape = Shape { opening, may_think, tags, schema, calling: calling.as_ref() };
-            guide = Some(self.grammars()?.guide(&shape, &stop_ids)?);
-            detokenizer = detokenizer.guided(calling);
+            detokenizer = detokenizer.guided(calling.clone());
+            let endings = Vec::from_iter(stop_ids.iter().copied().chain(detokenizer.stop_tokens()));
+            guide = Some(self.grammars()?.guide(&shape, &endings)?);
         }
         let thought_limit =
             settings.max_thinking_tokens.filter(|_| may_think || opening == Opening::Thought).map(|limit| {

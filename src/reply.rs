@@ -29,10 +29,12 @@ pub struct Token {
     pub reasoning: String,
     /// More of some calls, each with its index in the reply. Only the first part of a call has its id and name.
     pub tool_calls: Vec<(usize, ToolCall)>,
-    /// How likely it was, if [`Settings::log_probabilities`](crate::Settings::log_probabilities) is set and this is not
-    /// a stop token.
+    /// How likely it was, if [`Settings::log_probabilities`](crate::Settings::log_probabilities) is set and it is part of
+    /// the answer: not of a thought, a call or a stop string, and not a stop token.
     pub odds: Option<Odds>,
     pub(crate) ends_inside_call: bool,
+    /// Whether the tokenizer lacks its id.
+    pub(crate) is_unknown: bool,
 }
 
 /// The model's own probabilities at one position, from before any bias, penalty, schema or temperature.
@@ -61,7 +63,7 @@ pub struct Candidate {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum StopReason {
-    /// The model gave a stop token, a stop string appeared, or a schema or a call was completed.
+    /// The model gave a stop token, a stop string appeared in the answer, or a schema or a call was completed.
     Stop,
     /// It reached `max_tokens`.
     Length,
@@ -130,7 +132,7 @@ pub struct Reply {
     pub reasoning: Option<String>,
     /// The calls that it made.
     pub tool_calls: Vec<ToolCall>,
-    /// The odds of its tokens, if they were asked for.
+    /// The odds of the answer's tokens, if they were asked for.
     pub odds: Vec<Odds>,
     /// The tokens of the prompt.
     pub prompt_ids: Vec<u32>,
@@ -142,6 +144,8 @@ pub struct Reply {
     pub stop_string: Option<String>,
     /// How long it took.
     pub timings: Timings,
+    /// What is suspect in it, a sentence each. Show these to the user.
+    pub warnings: Vec<String>,
     pub(crate) ends_inside_call: bool,
 }
 
@@ -168,6 +172,7 @@ impl Stream {
             stop_reason,
             stop_string,
             timings,
+            warnings: Vec::new(),
             ends_inside_call: false,
         };
         Self { handle, reply, outcome: None }
@@ -199,6 +204,13 @@ impl Stream {
                 reply.output_ids.push(token.id);
                 reply.text += &token.text;
                 reply.ends_inside_call = token.ends_inside_call;
+                if token.is_unknown && reply.warnings.is_empty() {
+                    reply.warnings.push(format!(
+                        "the model gave the id {}, which its tokenizer lacks, so U+FFFD stands in its place; the \
+                         tokenizer may be another model's",
+                        token.id
+                    ));
+                }
                 if !token.reasoning.is_empty() {
                     *reply.reasoning.get_or_insert_default() += &token.reasoning;
                 }

@@ -19,12 +19,13 @@ pub(crate) struct Generation {
 
 impl Generation {
     /// Picks the token for `position`, which makes the reply `count` long. The logits are finite, up to `largest`.
+    /// Returns its id, and why the reply ends there if it does. The token itself comes from [`Generation::release`].
     pub(super) fn next(
         &mut self,
         logits: &[f32],
         largest: f32,
         [position, count, context]: [usize; 3],
-    ) -> Result<(Token, Option<StopReason>)> {
+    ) -> Result<(u32, Option<StopReason>)> {
         let closing = self.thought_limit.filter(|&(limit, id)| {
             self.detokenizer.is_thinking()
                 && self.detokenizer.thinking_tokens() >= limit
@@ -35,7 +36,7 @@ impl Generation {
         let id = id.ok_or_else(|| {
             error!(InvalidInput, "this model has no token for what the schema needs next; change the schema")
         })?;
-        let is_stop = self.stop_ids.contains(&id);
+        let is_stop = self.stop_ids.contains(&id) || self.detokenizer.stops_at(id);
         let is_complete = is_stop || self.guide.as_mut().map_or(Ok(false), |guide| guide.accept(id))?;
         let reason = [
             (is_complete, StopReason::Stop),
@@ -45,7 +46,14 @@ impl Generation {
         let reason = reason.into_iter().find_map(|(holds, reason)| holds.then_some(reason));
         let mut token = self.detokenizer.push(id, !is_stop, reason.is_some());
         let spell = |id| self.detokenizer.bytes(id);
-        token.odds = self.alternatives.filter(|_| !is_stop).map(|count| odds::of(logits, largest, id, count, spell));
-        Ok((token, self.detokenizer.stop_string().map(|_| StopReason::Stop).or(reason)))
+        let alternatives = self.alternatives.filter(|_| !is_stop && !self.detokenizer.is_thinking());
+        token.odds = alternatives.map(|count| odds::of(logits, largest, id, count, spell));
+        self.detokenizer.hold(token);
+        Ok((id, self.detokenizer.stop_string().map(|_| StopReason::Stop).or(reason)))
+    }
+
+    /// The next token for the caller. All are released once the reply has ended.
+    pub(super) fn release(&mut self) -> Option<Token> {
+        self.detokenizer.release()
     }
 }

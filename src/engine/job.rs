@@ -161,11 +161,17 @@ impl Job {
                 (Event::Heard(std::mem::take(&mut listening.heard), reason), Some(reason))
             }
             Task::Generate(generation) => {
-                let (token, reason) = generation.next(logits, largest, [position, job.used, context])?;
+                let (id, reason) = generation.next(logits, largest, [position, job.used, context])?;
                 (job.timings.decode_tokens, job.timings.thinking_tokens) =
                     (job.used - 1, generation.detokenizer.thinking_tokens());
-                sequence.tokens.push(token.id);
-                (Event::Token(token), reason)
+                sequence.tokens.push(id);
+                while let Some(token) = generation.release() {
+                    job.outbox.send(Ok(Event::Token(token)));
+                }
+                if let Some(reason) = reason {
+                    job.end(reason);
+                }
+                return Ok(());
             }
         };
         job.outbox.send(Ok(event));

@@ -1,46 +1,37 @@
-//! Writes the grammar of a whole reply in llguidance's Lark: a free thought, then text, a JSON value or calls.
+//! Collects the rules and terminals of a grammar in llguidance's Lark.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use serde_json::Value;
-use tokenmill_core::Result;
 
-use super::schema::prepare;
-use crate::{
-    Tool,
-    text::{Opening, ThoughtTags},
-    tools::{Arguments, CALL_ID, Calling, Forms, Keyed, Text},
-};
+use super::{escapes::Span, string::Escapes};
+use crate::tools::Text;
 
-/// What a reply must look like.
-pub(crate) struct Shape<'a> {
-    pub opening: Opening,
-    /// Whether a reply may open a thought of its own.
-    pub may_think: bool,
-    pub tags: &'a ThoughtTags,
-    pub schema: Option<&'a Value>,
-    pub calling: Option<&'a Calling>,
-}
+/// The terminals that every grammar has.
+///
+/// `WS` is the white space between JSON's tokens: a space, or a line break and an indent. Models that favour white space
+/// would otherwise never end a value.
+const PRELUDE: &str = r"ANY: /(?s:.*)/
+NEVER: /a/ & /b/
+WS: /\x20|\n[\x20\t]{0,24}/
+";
 
-/// Takes out of a lenient schema what cannot be enforced.
-pub(super) type Loosen<'a> = &'a mut dyn FnMut(Value) -> Value;
-
-pub(super) struct Writer<'a> {
-    pub rules: String,
-    /// Whether there is a rule for any value in Gemma 4's notation.
-    pub has_anything: bool,
+#[derive(Default)]
+pub(super) struct Writer {
+    rules: String,
     count: usize,
-    /// The limits on a string's length that have their terminals.
+    /// The name of each terminal, by its body.
+    terminals: HashMap<String, String>,
+    /// The limits on a bare string's length that have their terminals.
     counted: HashSet<(u64, Option<u64>)>,
-    /// Each schema that was used, with what messages call it.
-    schemas: Vec<(String, Value)>,
-    /// Whether the schema that is being written is lenient.
-    is_lenient: bool,
-    loosen: Loosen<'a>,
+    /// The rules that differ between grammars, each with its bodies.
+    variants: Vec<(String, Vec<String>)>,
+    /// The terminal for each class of characters in a JSON string.
+    pub classes: HashMap<(Vec<Span>, Escapes), String>,
 }
 
-fn quoted(text: &str) -> String {
-    Value::from(text).to_string()
+pub(super) fn quoted(text: &str) -> String {
+    Value::from(text).to_string().replace('\x7f', r"\u007f")
 }
 
 /// Fixed text, a character at a time. The lexer never backs up, so longer pieces would hide the ones that they start with.
@@ -48,73 +39,71 @@ pub(super) fn fixed(text: &str) -> String {
     text.chars().map(|character| quoted(character.encode_utf8(&mut [0; 4])) + " ").collect()
 }
 
-/// Fixed text of a syntax, in which the model may write an id of its own.
-fn mark(text: &str) -> String {
-    Vec::from_iter(text.split(CALL_ID).map(fixed)).join(&"/[A-Za-z0-9]/ ".repeat(CALL_ID.len()))
-}
-
-impl Shape<'_> {
-    /// Returns the grammar, and the schemas in it by name.
-    pub(super) fn write(&self, loosen: Loosen) -> Result<(String, Vec<(String, Value)>)> {
-        let mut writer = Writer {
-            rules: String::new(),
-            has_anything: false,
-            count: 0,
-            counted: HashSet::new(),
-            schemas: Vec::new(),
-            is_lenient: false,
-            loosen,
-        };
-        let (start, end) = (quoted(self.tags.start), quoted(self.tags.end));
-        let mut answers = Vec::new();
-        let has_free_text = self.schema.is_none() && self.calling.is_some_and(|calling| !calling.forced);
-        if let Some(schema) = self.schema {
-            let value = writer.json(schema, "the JSON schema")?;
-            answers.extend(self.calling.is_none_or(|calling| !calling.forced).then(|| format!("GAP? {value}")));
-        }
-        if let Some(calling) = self.calling {
-            let (open, trigger) = (&calling.syntax.open, calling.syntax.trigger());
-            let calls = if calling.tools.is_empty() { None } else { Some(writer.calls(calling)?) };
-            if !has_free_text {
-                answers.extend(calls.map(|calls| format!("GAP? {}{calls}", fixed(open))));
-            } else {
-                let before = if calling.follows_text { "ANY" } else { r"/\s*/" };
-                writer.rules += &format!(
-                    "THINKING: /\\s*/ {start} ANY\nTRIGGERED: {before} {}\n\
-                     TEXT: /(?s:.+)/ & ~THINKING & ~(TRIGGERED ANY)\nLEAD: TRIGGERED & ~THINKING\nlead[lazy]: LEAD\n",
-                    quoted(trigger)
-                );
-                answers.push("TEXT?".into());
-                answers.extend(calls.map(|calls| format!("lead {}{calls}", fixed(&open[trigger.len()..]))));
-            }
-        }
-        let thought = match self.opening {
-            Opening::Thought => writer.lazy(&format!("ANY {end}")),
-            // The lexer never backs up, so the tag must be cut up as finely as what could come in its place.
-            Opening::Reply if self.may_think && has_free_text => writer.lazy(&format!("GAP? {start} ANY {end}")) + "?",
-            Opening::Reply if self.may_think => {
-                format!("(GAP? {}{})?", fixed(self.tags.start), writer.lazy(&format!("ANY {end}")))
-            }
-            _ => String::new(),
-        };
-        let head = format!("start: {thought} ({})\nANY: /(?s:.*)/\nGAP: /[ \\n]{{1,2}}/\n", answers.join(" | "));
-        Ok((head + &writer.rules, writer.schemas))
+/// `body`, from `fewest` to `most` times.
+pub(super) fn repeated(body: &str, fewest: u64, most: Option<u64>) -> String {
+    match most {
+        Some(0) => "\"\"".into(),
+        Some(most) => format!("({body}){{{fewest},{most}}}"),
+        None => format!("({body}){{{fewest},}}"),
     }
 }
 
-impl Writer<'_> {
-    /// Adds a rule, and returns its name.
-    pub fn rule(&mut self, attributes: &str, body: &str) -> String {
+impl Writer {
+    /// The grammars for which `start` is the whole text. A reply must follow all of them; there is usually one.
+    pub fn finish(self, start: &str) -> Vec<String> {
+        let count = self.variants.iter().map(|(_, bodies)| bodies.len()).max().unwrap_or(1);
+        let grammar = |index: usize| {
+            let mut grammar = format!("start: {start}\n{PRELUDE}{}", self.rules);
+            for (name, bodies) in &self.variants {
+                grammar += &format!("{name}: {}\n", bodies[index % bodies.len()]);
+            }
+            grammar
+        };
+        (0..count).map(grammar).collect()
+    }
+
+    /// A name for a rule that is defined later.
+    pub fn name(&mut self) -> String {
         self.count += 1;
-        self.rules += &format!("rule{}{attributes}: {body}\n", self.count);
         format!("rule{}", self.count)
     }
 
+    /// `head` is a rule's name, with any parameter or attributes.
+    pub fn define(&mut self, head: &str, body: &str) {
+        self.rules += &format!("{head}: {body}\n");
+    }
+
+    /// Adds a rule, and returns its name.
+    pub fn rule(&mut self, body: &str) -> String {
+        let name = self.name();
+        self.define(&name, body);
+        name
+    }
+
+    /// Adds a rule for text that matches each of `bodies`. No grammar can say that, so each body goes into another one.
+    pub fn intersection(&mut self, bodies: Vec<String>) -> String {
+        let name = self.name();
+        self.variants.push((name.clone(), bodies));
+        name
+    }
+
+    /// Adds a terminal unless there is one with this body, and returns its name.
+    pub fn terminal(&mut self, body: &str) -> String {
+        if let Some(name) = self.terminals.get(body) {
+            return name.clone();
+        }
+        let name = format!("PATTERN{}", self.terminals.len());
+        self.define(&name, body);
+        self.terminals.insert(body.to_owned(), name.clone());
+        name
+    }
+
     /// A rule for the shortest text that matches.
-    fn lazy(&mut self, pattern: &str) -> String {
-        let name = format!("PATTERN{}", self.count);
-        self.rules += &format!("{name}: {pattern}\n");
-        self.rule("[lazy]", &name)
+    pub fn lazy(&mut self, pattern: &str) -> String {
+        let terminal = self.terminal(pattern);
+        let name = self.name();
+        self.define(&format!("{name}[lazy]"), &terminal);
+        name
     }
 
     /// A rule for a string as it is and the mark that ends it. It is one of `texts`, or else one of `exact`, which have
@@ -159,76 +148,5 @@ impl Writer<'_> {
             }
         }
         rest(0, 0).unwrap_or_default()
-    }
-
-    pub fn json(&mut self, schema: &Value, place: &str) -> Result<String> {
-        let schema = prepare(schema, place, self.is_lenient)?;
-        let schema = if self.is_lenient { (self.loosen)(schema) } else { schema };
-        let name = self.rule("", &format!("%json {schema}"));
-        self.schemas.push((place.to_owned(), schema));
-        Ok(name)
-    }
-
-    /// All that follows the syntax's `open`.
-    fn calls(&mut self, calling: &Calling) -> Result<String> {
-        let syntax = &calling.syntax;
-        let mut calls = Vec::new();
-        for (index, tool) in &calling.tools {
-            self.is_lenient = tool.is_lenient(calling.forced);
-            let place = format!("the schema of `tools[{index}]` ({})", tool.name());
-            let arguments = match &syntax.arguments {
-                Arguments::Json(lead) => mark(lead) + &self.json(&tool.schema(), &place)?,
-                Arguments::Terse(quote) => self.terse(&tool.schema(), quote, &place)?,
-                Arguments::Keyed(keyed) => self.keyed(keyed, tool, &place)?,
-            };
-            calls.push(fixed(tool.name()) + &arguments);
-        }
-        let call = self.rule("", &calls.join(" | "));
-        let more = syntax.separator.as_ref().filter(|_| !calling.single).map(|text| format!("({}{call})*", mark(text)));
-        Ok(format!("{call} {} {}", more.unwrap_or_default(), mark(&syntax.close)))
-    }
-
-    /// Arguments come in the order of the schema, as they do in JSON.
-    fn keyed(&mut self, keyed: &Keyed, tool: &Tool, place: &str) -> Result<String> {
-        let (parameters, mut fields) = (tool.parameters(), Vec::new());
-        for (key, schema) in parameters["properties"].as_object().into_iter().flatten() {
-            let (forms, [start, end]) = (Forms::of(schema).unwrap_or_default(), &keyed.text);
-            let nulls = keyed.nulls.iter().filter(|_| forms.has_null);
-            let (value, apart): (_, Vec<_>) = if forms.is_text() {
-                let choices = forms.choices.iter().map(|choice| format!("{choice}{end}"));
-                let alike = nulls.clone().filter_map(|null| null.strip_prefix(start).map(str::to_owned));
-                let text = self.bare_text(&forms.texts, choices.chain(alike), end);
-                (fixed(start) + &text, nulls.filter(|null| !null.starts_with(start)).collect())
-            } else {
-                let json = self.json(schema, place)?;
-                (format!("{}{json} {}", fixed(&keyed.json[0]), fixed(&keyed.json[1])), nulls.skip(1).collect())
-            };
-            let apart = String::from_iter(apart.into_iter().map(|null| format!(" | {}", fixed(null))));
-            fields.push((key, format!("({value}{apart})")));
-        }
-        Ok(self.fields(fields, &parameters["required"], [&keyed.first, &keyed.next], [&keyed.empty, &keyed.last]))
-    }
-
-    /// Keys in order, each followed by its rule, of which only the `required` must come. `leads` go before the first and
-    /// before a later one. `ends` follow none and some.
-    pub fn fields(
-        &mut self,
-        fields: Vec<(&String, String)>,
-        required: &Value,
-        leads: [&str; 2],
-        ends: [&str; 2],
-    ) -> String {
-        // The rest of the list, if nothing has come yet and if something has. They are built from the end.
-        let [mut alone, mut later] = ends.map(|end| fixed(end) + "\"\"");
-        let required: HashSet<&str> = required.as_array().into_iter().flatten().filter_map(Value::as_str).collect();
-        for (key, value) in fields.into_iter().rev() {
-            let present = self.rule("", &format!("{}{value} {later}", fixed(key)));
-            let is_required = required.contains(key.as_str());
-            [alone, later] = [(leads[0], alone), (leads[1], later)].map(|(lead, absent)| {
-                let otherwise = if is_required { String::new() } else { format!(" | {absent}") };
-                self.rule("", &format!("{}{present}{otherwise}", fixed(lead)))
-            });
-        }
-        alone
     }
 }

@@ -1,9 +1,16 @@
 //! Holds a reply to a JSON Schema or to a call syntax, by masking the tokens that llguidance rules out.
 
+mod calls;
+mod escapes;
 mod lark;
 mod loosen;
+mod members;
+mod normal;
+mod number;
 mod schema;
-mod terse;
+mod shape;
+mod string;
+mod value;
 
 use std::{
     panic::{AssertUnwindSafe, resume_unwind},
@@ -17,11 +24,15 @@ use llguidance::{
     panic_utils::catch_unwind,
     toktrie::{SimpleVob, TokEnv, TokRxInfo, TokTrie, TokenizerEnv},
 };
+use serde_json::Value;
 use tokenmill_core::{Result, error};
 
-pub(crate) use lark::Shape;
+use lark::Writer;
 use loosen::Loosener;
-pub(crate) use schema::{tidy, visit};
+use schema::{Loosen, Schemas};
+pub(crate) use schema::{read_wrapped, tidy, visit};
+pub(crate) use shape::Shape;
+use value::Notation;
 
 /// llguidance follows references by recursion. This much stack takes the longest chain that a schema may have.
 const STACK_BYTES: usize = 256 << 20;
@@ -63,48 +74,79 @@ impl Grammars {
         });
         let mut factory =
             factory.map_err(|cause| error!(Model, "this vocabulary cannot follow a grammar: {}", brief(&cause)))?;
+        let limits = factory.quiet().limits_mut();
         // Otherwise errors would quote the reply.
-        factory.quiet().limits_mut().verbose_errors = false;
+        limits.verbose_errors = false;
+        // The defaults are for keys that come in one order and one spelling.
+        limits.max_items_in_row *= 8;
+        limits.step_max_items *= 8;
+        limits.initial_lexer_fuel *= 8;
+        limits.step_lexer_fuel *= 8;
         Ok(Self { factory, end })
     }
 
     /// Refuses a shape that cannot be enforced, naming the schema at fault and its keyword.
     pub fn guide(&self, shape: &Shape, stop_ids: &[u32]) -> Result<Guide> {
-        let compile = || {
-            let guide = |grammar: TopLevelGrammar| {
-                let parser = catch_unwind(AssertUnwindSafe(|| self.factory.create_parser(grammar)));
-                let mut matcher = Matcher::new(parser);
-                let allowed = matcher.compute_mask_or_eos().map_err(|cause| brief(&cause))?;
-                Ok::<_, String>(Guide { matcher, allowed, end: self.end, stop_ids: stop_ids.to_vec() })
-            };
-            let compiles = |schema| guide(TopLevelGrammar::from_json_schema(schema)).is_ok();
-            let mut loosener = Loosener::new(&compiles);
-            // Lenient schemas are tried as they are, then without the parts that fail, and then in outline.
-            let attempts: [lark::Loosen; 3] =
-                [&mut |schema| schema, &mut |schema| loosener.loosen(schema), &mut loosen::outline];
-            let (mut tried, mut whole) = (String::new(), String::new());
-            for loosen in attempts {
-                let (grammar, schemas) = shape.write(loosen)?;
-                if grammar == tried {
-                    continue;
-                }
-                match guide(TopLevelGrammar::from_lark(grammar.clone())) {
-                    Ok(guide) => return Ok(guide),
-                    Err(cause) => (tried, whole) = (grammar, cause),
-                }
-                let strict = schemas.into_iter().filter(|(_, schema)| schema["x-guidance"]["lenient"] == false);
-                for (place, schema) in strict {
-                    guide(TopLevelGrammar::from_json_schema(schema))
-                        .map_err(|cause| schema::refusal(&place, &cause))?;
-                }
-            }
-            Err(schema::refusal(if shape.schema.is_some() { "the schema" } else { "the list of `tools`" }, &whole))
-        };
+        let compile = || self.compile(shape, stop_ids);
         thread::scope(|scope| match thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, compile) {
             Ok(thread) => thread.join().unwrap_or_else(|panic| resume_unwind(panic)),
             Err(cause) => Err(error!(Runtime, "cannot start a thread to compile the schema: {cause}")),
         })
     }
+
+    fn compile(&self, shape: &Shape, stop_ids: &[u32]) -> Result<Guide> {
+        let compiles = |schema| self.try_alone(schema, Notation::Arguments).is_ok();
+        let mut loosener = Loosener::new(&compiles);
+        // Lenient schemas are tried as they are, then without the parts that fail, and then in outline.
+        let attempts: [Loosen; 3] = [&mut |schema| schema, &mut |schema| loosener.loosen(schema), &mut loosen::outline];
+        let mut tried = Vec::new();
+        let mut failure = String::new();
+        for loosen in attempts {
+            let mut schemas = Schemas::new(loosen);
+            let grammars = match shape.write(&mut schemas) {
+                Err(_) if schemas.has_lenient_failure => continue,
+                Ok(grammars) if grammars == tried => continue,
+                grammars => grammars?,
+            };
+            match self.start(&grammars, stop_ids) {
+                Ok(guide) => return Ok(guide),
+                Err(cause) => failure = cause,
+            }
+            tried = grammars;
+            for strict in schemas.strict {
+                let notation = if strict.is_answer { Notation::Answer } else { Notation::Arguments };
+                self.try_alone(strict.schema, notation).map_err(|cause| schema::refusal(&strict.place, &cause))?;
+            }
+        }
+        Err(schema::refusal(if shape.schema.is_some() { "the schema" } else { "the list of `tools`" }, &failure))
+    }
+
+    /// Compiles a prepared schema, to see whether it can be.
+    fn try_alone(&self, schema: Value, notation: Notation) -> Result<(), String> {
+        schema::check(&schema)?;
+        let mut writer = Writer::default();
+        let rule = value::write(&mut writer, schema, notation)?;
+        self.start(&writer.finish(&rule), &[]).map(drop)
+    }
+
+    fn start(&self, grammars: &[String], stop_ids: &[u32]) -> Result<Guide, String> {
+        let matcher = |grammar: &String| {
+            let grammar = TopLevelGrammar::from_lark(grammar.clone());
+            Matcher::new(catch_unwind(AssertUnwindSafe(|| self.factory.create_parser(grammar))))
+        };
+        let mut matchers = Vec::from_iter(grammars.iter().map(matcher));
+        let allowed = allowed_by_all(&mut matchers)?;
+        Ok(Guide { matchers, allowed, end: self.end, stop_ids: stop_ids.to_vec() })
+    }
+}
+
+fn allowed_by_all(matchers: &mut [Matcher]) -> Result<SimpleVob, String> {
+    let mut masks = matchers.iter_mut().map(|matcher| matcher.compute_mask_or_eos().map_err(|cause| brief(&cause)));
+    let mut allowed = masks.next().transpose()?.unwrap_or_default();
+    for mask in masks {
+        allowed.and(&mask?);
+    }
+    Ok(allowed)
 }
 
 /// The start of a message, on one line.
@@ -115,9 +157,10 @@ fn brief(cause: &impl std::fmt::Display) -> String {
 }
 
 /// Follows one reply through its grammar.
-#[cfg_attr(fuzzing, derive(Clone))]
+#[cfg_attr(any(test, fuzzing), derive(Clone))]
 pub(crate) struct Guide {
-    matcher: Matcher,
+    /// There are several if an object has more keys than one grammar can keep track of.
+    matchers: Vec<Matcher>,
     allowed: SimpleVob,
     end: u32,
     stop_ids: Vec<u32>,
@@ -142,10 +185,15 @@ impl Guide {
         }
     }
 
-    /// Takes a token that was allowed and is not a stop token. Returns whether the reply is now complete.
+    /// Takes a token that was allowed. Returns whether the reply is now complete.
     pub fn accept(&mut self, id: u32) -> Result<bool> {
-        let next = self.matcher.consume_token(id).and_then(|()| self.matcher.compute_mask_or_eos());
-        self.allowed = next.map_err(|cause| schema::refusal("the schema", &brief(&cause)))?;
+        // A stop token has no text. One that a stop string spells does not end a thought, and so may come here.
+        if self.stop_ids.contains(&id) {
+            return Ok(false);
+        }
+        let consumed = self.matchers.iter_mut().try_for_each(|matcher| matcher.consume_token(id));
+        let allowed = consumed.map_err(|cause| brief(&cause)).and_then(|()| allowed_by_all(&mut self.matchers));
+        self.allowed = allowed.map_err(|cause| schema::refusal("the schema", &cause))?;
         Ok(self.allowed.first_bit_set() == Some(self.end as usize))
     }
 }

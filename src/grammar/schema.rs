@@ -1,22 +1,75 @@
-//! Readies a JSON Schema for llguidance, and refuses what that would pass over in silence.
+//! Readies a JSON Schema for its grammar, and refuses what that would pass over in silence.
 
+use std::panic::AssertUnwindSafe;
+
+use llguidance::{GrammarBuilder, JsonCompileOptions, api::ParserLimits, panic_utils::catch_unwind};
 use serde_json::{Map, Value, json};
 use tokenmill_core::{Error, Result, ensure, error};
 
+use super::{
+    brief,
+    lark::Writer,
+    value::{self, Notation},
+};
 use crate::tools::{pattern_of, terse::kinds};
 
 const MAX_SCHEMA_BYTES: usize = 1 << 20;
 const MAX_DEPTH: usize = 128;
 const MAX_REFERENCES: usize = 1024;
 
-/// llguidance writes a rule for each item that a list must or may have.
+/// The most items that a list may be required to have.
 const MAX_ITEMS: u64 = 10_000;
 
 /// llguidance reads the bounds of a number as floats, and then as 64-bit integers. This is the largest that is both.
-const MAX_BOUND: i64 = i64::MAX - 1023;
+pub(super) const MAX_BOUND: i64 = i64::MAX - 1023;
 
-/// A space, or a line break and an indent. Models that favour white space would otherwise never end a value.
-const WHITE_SPACE: &str = r"\x20|\n[\x20\t]{0,24}";
+/// Keywords that say what other schemas or constants a value must fit.
+pub(super) const APPLICATORS: [&str; 6] = ["$ref", "allOf", "anyOf", "oneOf", "enum", "const"];
+
+/// The other keywords that are enforced.
+pub(super) const ASSERTIONS: [&str; 21] = [
+    "type",
+    "items",
+    "additionalItems",
+    "prefixItems",
+    "minItems",
+    "maxItems",
+    "properties",
+    "additionalProperties",
+    "patternProperties",
+    "required",
+    "minProperties",
+    "maxProperties",
+    "minLength",
+    "maxLength",
+    "pattern",
+    "format",
+    "minimum",
+    "maximum",
+    "exclusiveMinimum",
+    "exclusiveMaximum",
+    "multipleOf",
+];
+
+/// Keywords of JSON Schema and of OpenAPI that constrain nothing, apart from those that start with `$` or `x-`.
+const ANNOTATIONS: [&str; 13] = [
+    "title",
+    "description",
+    "default",
+    "example",
+    "examples",
+    "deprecated",
+    "nullable",
+    "readOnly",
+    "writeOnly",
+    "definitions",
+    "contentEncoding",
+    "contentMediaType",
+    "contentSchema",
+];
+
+/// The keys under which requests to OpenAI and Anthropic hold a schema, from the outside in.
+const WRAPPERS: [&str; 4] = ["response_format", "format", "json_schema", "schema"];
 
 /// Keywords that llguidance refuses or ignores, depending on the draft that a schema names.
 const UNENFORCED: [&str; 16] = [
@@ -38,8 +91,116 @@ const UNENFORCED: [&str; 16] = [
     "$recursiveRef",
 ];
 
+/// Takes out of a lenient schema what cannot be enforced.
+pub(super) type Loosen<'a> = &'a mut dyn FnMut(Value) -> Value;
+
+/// A prepared schema that must be enforced in full.
+pub(super) struct Strict {
+    /// What messages call it.
+    pub place: String,
+    pub schema: Value,
+    pub is_answer: bool,
+}
+
+/// The schemas of one attempt at a grammar.
+pub(super) struct Schemas<'a> {
+    loosen: Loosen<'a>,
+    pub strict: Vec<Strict>,
+    /// Whether the attempt failed on a schema that may be loosened further.
+    pub has_lenient_failure: bool,
+}
+
+impl<'a> Schemas<'a> {
+    pub fn new(loosen: Loosen<'a>) -> Self {
+        Self { loosen, strict: Vec::new(), has_lenient_failure: false }
+    }
+
+    /// Writes the rules for a schema, and returns the name of the first. `place` is what messages call the schema.
+    pub fn write(
+        &mut self,
+        writer: &mut Writer,
+        schema: &Value,
+        notation: Notation,
+        place: &str,
+        is_lenient: bool,
+    ) -> Result<String> {
+        let mut schema = prepare(schema, place, is_lenient)?;
+        if is_lenient {
+            schema = (self.loosen)(schema);
+        } else {
+            self.strict.push(Strict {
+                place: place.into(),
+                schema: schema.clone(),
+                is_answer: notation == Notation::Answer,
+            });
+        }
+        let rule = check(&schema).and_then(|()| value::write(writer, schema, notation));
+        self.has_lenient_failure = is_lenient && rule.is_err();
+        rule.map_err(|cause| refusal(place, &cause))
+    }
+}
+
+/// Has llguidance read a prepared schema. It finds what is malformed, and the overlaps that no grammar can tell apart.
+pub(super) fn check(schema: &Value) -> Result<(), String> {
+    let mut schema = schema.clone();
+    visit(&mut schema, 0, &mut |fields| {
+        // It fails on bounds near the ends of a 64-bit integer, and they are enforced without it.
+        fields.retain(|key, bound| side_of(key).is_none() || bound.as_f64().is_none_or(|bound| bound.abs() < 1e18));
+        Ok(())
+    })?;
+    let builder = GrammarBuilder::new(None, ParserLimits::default());
+    let read = || JsonCompileOptions::default().json_to_llg_with_overrides(builder, schema).map(drop);
+    catch_unwind(AssertUnwindSafe(read)).map_err(|cause| brief(&cause))
+}
+
+/// The schema that a user meant. It is taken out of a request's wrappers, such as `{"name": ..., "schema": ...}`, and
+/// refused if it looks like an example of the value, which as a schema would allow anything.
+pub(crate) fn read_wrapped(mut schema: &Value, place: &str) -> Result<Value> {
+    while let Some(inner) = unwrap(schema) {
+        schema = inner;
+    }
+    if *schema == json!({"type": "json_object"}) {
+        return Ok(json!({"type": "object"}));
+    }
+    let fields = schema.as_object().filter(|fields| !fields.keys().any(|key| is_constraint(key)));
+    if let Some((key, _)) = fields.into_iter().flatten().find(|(key, value)| !is_annotation(key, value)) {
+        return Err(error!(InvalidInput, "{place} constrains nothing, since {}", no_keyword(key)));
+    }
+    Ok(schema.clone())
+}
+
+fn unwrap(wrapper: &Value) -> Option<&Value> {
+    let is_schema = |key: &&str| wrapper[key].is_object() || wrapper[key] == true;
+    let inner = WRAPPERS.into_iter().find(is_schema)?;
+    let belongs = |(key, value): (&String, &Value)| match key.as_str() {
+        "type" => value == "json_schema" || value == "json_object" || (value == "object" && inner != "format"),
+        "name" | "title" | "description" | "strict" => !value.is_object(),
+        key => key == inner,
+    };
+    wrapper.as_object()?.iter().all(belongs).then(|| &wrapper[inner])
+}
+
+fn is_constraint(key: &str) -> bool {
+    [&APPLICATORS[..], &ASSERTIONS, &UNENFORCED].iter().any(|keywords| keywords.contains(&key))
+}
+
+fn is_annotation(key: &str, value: &Value) -> bool {
+    match key {
+        "title" | "description" => !value.is_object(),
+        _ => key.starts_with('$') || key.starts_with("x-") || ANNOTATIONS.contains(&key),
+    }
+}
+
+fn no_keyword(key: &str) -> String {
+    let key = Value::from(brief(&key));
+    format!(
+        r#"{key} is no keyword of JSON Schema; write {{"type": "object", "properties": {{{key}: {{"type": ...}}}}}}"#
+    )
+}
+
 pub(super) fn refusal(place: &str, cause: &str) -> Error {
     let cause = match cause {
+        _ if cause.starts_with('`') => cause.to_owned(),
         _ if cause.starts_with("oneOf") => "the forms of a `oneOf` overlap, so use `anyOf`".to_owned(),
         _ if cause.starts_with("patternProperty") => format!("`patternProperties`: {cause}"),
         _ if cause.contains("regex for") && cause.contains(" range") => format!("`minimum` or `maximum`: {cause}"),
@@ -105,6 +266,10 @@ pub(super) fn prepare(schema: &Value, place: &str, lenient: bool) -> Result<Valu
     ensure!(schema.is_object(), InvalidInput, "{place} must be a JSON object");
     let (mut references, mut composes) = (0, false);
     visit(&mut schema, 0, &mut |fields| {
+        let has_keyword = fields.iter().any(|(key, value)| is_constraint(key) || is_annotation(key, value));
+        if let Some(key) = fields.keys().next().filter(|_| !has_keyword && !lenient) {
+            return Err(format!("a schema in it has {} but no keyword", Value::from(brief(key))));
+        }
         fields.retain(|key, value| !is_idle(key, value));
         if let Some(keyword) = UNENFORCED.iter().find(|&&keyword| fields.contains_key(keyword)) {
             return Err(format!("the keyword `{keyword}` is not supported"));
@@ -112,16 +277,8 @@ pub(super) fn prepare(schema: &Value, place: &str, lenient: bool) -> Result<Valu
         if fields.get("minItems").and_then(Value::as_f64).is_some_and(|count| count > MAX_ITEMS as f64) {
             return Err(format!("`minItems` is over the limit of {MAX_ITEMS}"));
         }
-        if let Some(most) = fields.get_mut("maxItems").filter(|most| most.as_f64() > Some(MAX_ITEMS as f64)) {
-            *most = MAX_ITEMS.into();
-        }
-        for (key, bound) in fields.iter_mut() {
-            let (Some(side), Some(number)) = (side_of(key), bound.as_f64()) else { continue };
-            if is_out_of_reach(key, bound) {
-                return Err(format!("`{key}` is beyond the range of a 64-bit integer"));
-            } else if number.abs() > MAX_BOUND as f64 {
-                *bound = (side * MAX_BOUND).into();
-            }
+        if let Some((key, _)) = fields.iter().find(|(key, bound)| is_out_of_reach(key, bound)) {
+            return Err(format!("`{key}` is beyond the range of a 64-bit integer"));
         }
         let has = |keys: [&str; 2]| keys.iter().any(|&key| fields.contains_key(key));
         composes |= has(["allOf", "oneOf"]) || (has(["anyOf", "$ref"]) && has(["properties", "required"]));
@@ -131,7 +288,7 @@ pub(super) fn prepare(schema: &Value, place: &str, lenient: bool) -> Result<Valu
     .and_then(|()| if composes { Ok(()) } else { visit(&mut schema, 0, &mut close_object) })
     .map_err(|cause| refusal(place, &cause))?;
     ensure!(schema.to_string().len() <= MAX_SCHEMA_BYTES, InvalidInput, "{place} is over the limit of 1 MiB");
-    schema["x-guidance"] = json!({"whitespace_pattern": WHITE_SPACE, "lenient": lenient, "coerce_one_of": lenient});
+    schema["x-guidance"] = json!({"lenient": lenient, "coerce_one_of": lenient});
     Ok(schema)
 }
 

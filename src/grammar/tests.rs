@@ -1,5 +1,8 @@
 //! Feeds scripted replies through a grammar and the detokenizer, as if a model had written them.
 
+mod spellings;
+mod triggers;
+
 use std::path::PathBuf;
 
 use proptest::{
@@ -11,8 +14,8 @@ use serde_json::{Value, json};
 use super::*;
 use crate::{
     Chat, LoadOptions, Message, Prompt, Settings, Tokenizer, Tool, ToolChoice,
-    text::{Detokenizer, Prepared},
-    tools::Syntax,
+    text::{Detokenizer, Opening, Prepared},
+    tools::{Calling, Syntax},
 };
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures");
@@ -53,7 +56,7 @@ impl Script {
         script
     }
 
-    fn start(&self) -> Result<(Guide, Detokenizer)> {
+    fn start(&self) -> Result<Started> {
         let settings = Settings { json_schema: self.schema.clone(), ..Settings::default() };
         let prompt = crate::internal::for_settings(Prompt::from(self.chat.clone()), &settings);
         let Prepared { opening, may_think, calling, .. } = self.tokenizer.prepare(&prompt, None)?;
@@ -65,43 +68,72 @@ impl Script {
             calling: calling.as_ref(),
         };
         let guide = self.grammars.guide(&shape, &[STOP])?;
-        Ok((guide, Detokenizer::new(self.tokenizer.clone(), Vec::new(), opening).guided(calling)))
+        Ok(Started { tokenizer: self.tokenizer.clone(), guide, opening, calling })
     }
 
+    fn say(&self, reply: &str) -> Option<Heard> {
+        self.start().unwrap().say(reply)
+    }
+}
+
+/// A request with its grammar compiled.
+struct Started {
+    tokenizer: Tokenizer,
+    guide: Guide,
+    opening: Opening,
+    calling: Option<Calling>,
+}
+
+#[derive(Debug, Default, PartialEq)]
+struct Streamed {
+    thought: String,
+    text: String,
+    /// Each call's name and arguments.
+    calls: Vec<(String, String)>,
+}
+
+impl Started {
     /// `next` picks each token, until it gives the stop token. There is no result if one is not allowed.
-    fn follow(&self, mut next: impl FnMut(&Guide) -> u32) -> Option<Heard> {
-        let ((mut guide, mut detokenizer), mut tokens) = (self.start().unwrap(), Vec::new());
-        while tokens.last().is_none_or(|token: &crate::Token| token.id != STOP) {
+    fn follow(&self, mut next: impl FnMut(&Guide) -> u32) -> Option<Streamed> {
+        let mut guide = self.guide.clone();
+        let mut detokenizer =
+            Detokenizer::new(self.tokenizer.clone(), Vec::new(), self.opening).guided(self.calling.clone());
+        let mut reply = Streamed::default();
+        loop {
             let id = Some(next(&guide)).filter(|&id| guide.allows(id))?;
-            if id != STOP {
-                guide.accept(id).unwrap();
+            let token = detokenizer.push(id, id != STOP, id == STOP);
+            reply.thought += &token.reasoning;
+            reply.text += &token.text;
+            for (index, part) in token.tool_calls {
+                let is_new = index == reply.calls.len();
+                assert_eq!((is_new, is_new), (part.id.len() == 9, !part.name.is_empty()));
+                reply.calls.extend(is_new.then(|| (part.name, String::new())));
+                reply.calls[index].1 += &part.arguments;
             }
-            tokens.push(detokenizer.push(id, id != STOP, id == STOP));
+            if id == STOP {
+                return Some(reply);
+            }
+            guide.accept(id).unwrap_or_else(|error| panic!("{error} after {reply:?}"));
         }
-        let mut calls: Vec<(String, String)> = Vec::new();
-        for (index, part) in tokens.iter().flat_map(|token| &token.tool_calls) {
-            assert_eq!((*index == calls.len(), part.id.len() == 9), (!part.name.is_empty(), !part.name.is_empty()));
-            calls.extend((*index == calls.len()).then(|| (part.name.clone(), String::new())));
-            calls[*index].1 += &part.arguments;
-        }
-        let calls = calls.into_iter().map(|(name, text)| (name, serde_json::from_str(&text).expect(&text))).collect();
-        Some((
-            tokens.iter().map(|token| &*token.reasoning).collect(),
-            tokens.iter().map(|token| &*token.text).collect(),
-            calls,
-        ))
+    }
+
+    fn read(&self, ids: Vec<u32>) -> Option<Streamed> {
+        let mut ids = ids.into_iter();
+        self.follow(|_| ids.next().unwrap_or(STOP))
+    }
+
+    fn passes(&self, reply: &str) -> bool {
+        self.read(self.tokenizer.encode_raw(reply).unwrap()).is_some()
     }
 
     /// The reply is tried in its usual tokens and a character at a time, which must agree.
     fn say(&self, reply: &str) -> Option<Heard> {
         let encode = |text: &str| self.tokenizer.encode_raw(text).unwrap();
-        let [usual, split] = [encode(reply), reply.chars().flat_map(|letter| encode(&letter.to_string())).collect()]
-            .map(|ids| {
-                let mut ids = ids.into_iter();
-                self.follow(|_| ids.next().unwrap_or(STOP))
-            });
-        assert_eq!(usual, split, "{reply}");
-        usual
+        let usual = self.read(encode(reply));
+        assert_eq!(usual, self.read(reply.chars().flat_map(|letter| encode(&letter.to_string())).collect()), "{reply}");
+        let Streamed { thought, text, calls } = usual?;
+        let calls = calls.into_iter().map(|(name, text)| (name, serde_json::from_str(&text).expect(&text)));
+        Some((thought, text, calls.collect()))
     }
 }
 
@@ -124,10 +156,7 @@ fn two_calls_are_read_in_every_syntax() {
     {
         let mut script = Script::with_tools(template);
         assert_eq!(script.say(reply), heard("", "", &calls), "{template:?}");
-        assert_eq!(
-            script.say(&format!("<think>Use {reply}</think>\n\nI < 2.\n\n{reply}")),
-            heard(&format!("Use {reply}"), "I < 2.", &calls)
-        );
+        assert_eq!(script.say(&format!("<think>Hmm.</think>\n\nI < 2.\n\n{reply}")), heard("Hmm.", "I < 2.", &calls));
         assert_eq!(script.say("No <tool needed \n"), heard("", "No <tool needed \n", &[]));
         assert_eq!(script.say(&reply.replace("tides", "tidy")), None);
         assert_eq!(script.say(&reply.replace("-20", "2.5")), None);
@@ -271,6 +300,39 @@ fn what_cannot_be_enforced_is_refused_by_keyword() {
 }
 
 #[test]
+fn a_wrapped_schema_is_unwrapped_and_an_example_is_refused() {
+    let schema = json!({"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]});
+    let named = json!({"name": "t", "description": "", "strict": true, "schema": schema});
+    let format = json!({"type": "json_schema", "json_schema": named});
+    let flat = json!({"type": "json_schema", "name": "t", "schema": schema});
+    let mut script = Script::new(None);
+    for wrapped in [json!({"response_format": format}), json!({"format": flat}), format, flat, named.clone()] {
+        assert_eq!(Tool::new("f", "", wrapped.clone()).unwrap().parameters(), &schema);
+        script.schema = Some(wrapped);
+        let started = script.start().unwrap();
+        assert_eq!([r#"{"a": 1}"#, "{}"].map(|reply| started.passes(reply)), [true, false]);
+    }
+    assert_eq!(Tool::from_json(named).unwrap().parameters(), &schema);
+
+    for example in [
+        json!({"category": "string"}),
+        json!({"title": "string", "category": null}),
+        json!({"category": {"type": "string"}}),
+        json!({"name": "t", "schema": {"category": "string"}}),
+    ] {
+        assert!(Tool::new("f", "", example.clone()).is_err_and(|error| error.to_string().contains("\"category\"")));
+        script.schema = Some(example);
+        assert!(script.start().is_err_and(|error| error.to_string().contains("\"category\" is no keyword")));
+    }
+    script.schema = Some(json!({"properties": {"a": {"category": "string"}}}));
+    assert!(script.start().is_err_and(|error| error.to_string().contains("\"category\" but no keyword")));
+    for any in [json!({}), json!({"description": "Any"}), json!({"properties": {"schema": {"nullable": true}}})] {
+        script.schema = Some(any);
+        assert!(script.start().unwrap().passes(r#"{"schema": 1}"#));
+    }
+}
+
+#[test]
 fn a_tool_is_held_to_all_of_its_schema_if_it_is_strict_or_must_be_called() {
     let refused = |strict: Value, choice: ToolChoice| {
         let mut script = Script::new(None);
@@ -294,7 +356,7 @@ fn taking(template: Option<&str>, schema: Value) -> Script {
     script
 }
 
-impl Script {
+impl Started {
     /// The `a` of a call in the syntax of `template`, in which it is spelled as `value`.
     fn argument(&self, template: Option<&str>, value: &str) -> Option<Value> {
         let reply = match template {
@@ -314,7 +376,8 @@ fn a_bare_string_has_the_length_that_is_asked_for() {
         for (fewest, most) in
             [(0, Some(3)), (0, Some(100_000)), (1, None), (1, Some(5000)), (3, Some(4)), (1, Some(1)), (150, Some(200))]
         {
-            let script = taking(template, json!({"type": "string", "minLength": fewest, "maxLength": most}));
+            let script =
+                taking(template, json!({"type": "string", "minLength": fewest, "maxLength": most})).start().unwrap();
             for len in [0, 1, 2, 3, 4, 5, 6, 7, 149, 150, 151, 200, 201] {
                 let text = String::from_iter("<é\n</".chars().cycle().take(len));
                 let fits = (fewest..=most.unwrap_or(len)).contains(&len);
@@ -323,7 +386,7 @@ fn a_bare_string_has_the_length_that_is_asked_for() {
             // A string cannot reach its length by holding the mark.
             assert_eq!(script.argument(template, &format!("{}{end}b", "a".repeat(fewest.max(1) - 1))), None);
         }
-        let script = taking(template, json!({"type": "string", "minLength": 600}));
+        let script = taking(template, json!({"type": "string", "minLength": 600})).start().unwrap();
         let [short, long] = [599, 600].map(|len| Value::from("a".repeat(len)));
         assert_eq!([&short, &long].map(|text| script.argument(None, &text.to_string())), [None, Some(long)]);
     }
@@ -367,7 +430,7 @@ fn a_type_that_is_listed_twice_counts_once() {
         let Prepared { opening, may_think, calling, .. } = tokenizer.prepare(&chat.into(), None).unwrap();
         let shape =
             Shape { opening, may_think, tags: tokenizer.thought_tags(), schema: None, calling: calling.as_ref() };
-        shape.write(&mut |schema| schema).unwrap().0
+        shape.write(&mut Schemas::new(&mut |schema| schema)).unwrap()
     };
     assert_eq!(grammar(json!(["array", "array"])), grammar("array".into()));
 }
@@ -378,9 +441,12 @@ fn many_lengths_can_be_asked_for_at_once() {
         [("keyed", 1, 512), ("keyed", 512, 1), ("terse", 16, 32), ("keyed", 99, 32), ("keyed", 99, 0)]
     {
         let text = |at| json!({"type": "string", "minLength": fewest, "maxLength": 3000 + at});
-        let properties = Value::from_iter((0..count).map(|at| (format!("a{at}"), text(at))));
+        let properties = Vec::from_iter((0..count).map(|at| (format!("a{at}"), text(at))));
+        let tool = |(index, some): (usize, &[(String, Value)])| {
+            Tool::new(&format!("f{index}"), "", json!({"properties": Value::from_iter(some.to_vec())})).unwrap()
+        };
         let mut script = Script::new(Some(template));
-        script.chat.set_tools(vec![Tool::new("f", "", json!({"properties": properties})).unwrap()]);
+        script.chat.set_tools(properties.chunks(32).enumerate().map(tool).collect());
         script.chat.tool_choice = ToolChoice::Required;
         script.start().unwrap();
     }
@@ -401,7 +467,7 @@ fn a_bare_string_has_the_format_that_is_asked_for() {
         ("uri", "https://me@mill.example:8/a%20b/?c=/d#e", "mill.example/a b"),
     ] {
         for template in [Some("keyed"), Some("terse")] {
-            let script = taking(template, json!({"type": "string", "format": format}));
+            let script = taking(template, json!({"type": "string", "format": format})).start().unwrap();
             assert_eq!(
                 [right, wrong].map(|text| script.argument(template, text)),
                 [Some(right.into()), None],
@@ -425,13 +491,13 @@ fn a_keyed_argument_can_be_each_of_its_types() {
         (json!({"anyOf": [{"type": "integer"}, none], "default": null}), json!({"null": [null], "7": [7], "x": []})),
         (json!({"type": ["array", "boolean"]}), json!({"[1]": [[1]], "true": [true], "null": []})),
     ] {
-        let script = taking(keyed, schema);
+        let script = taking(keyed, schema).start().unwrap();
         for (text, value) in cases.as_object().unwrap() {
             assert_eq!(script.argument(keyed, text).as_ref(), value.get(0), "{text}");
         }
     }
     // Only JSON tells these apart.
-    let script = taking(keyed, json!({"type": "string, integer"}));
+    let script = taking(keyed, json!({"type": "string, integer"})).start().unwrap();
     assert_eq!(
         ["7", "\"7\"", "true"].map(|text| script.argument(None, text)),
         [Some(7.into()), Some("7".into()), None]
@@ -446,7 +512,7 @@ fn null_is_read_as_qwen_3_5_writes_it() {
         let mut script = Script::of("qwen3", Some(template.clone()));
         (script.chat, script.chat.think) = (taking(None, json!({"type": [kind, "null"]})).chat, Some(false));
         assert_eq!(
-            ["None", "null"].map(|text| script.argument(Some("keyed"), text)),
+            ["None", "null"].map(|text| script.start().unwrap().argument(Some("keyed"), text)),
             [Some(Value::Null), Some(Value::Null)]
         );
     }
@@ -488,14 +554,15 @@ fn a_lenient_tool_loses_only_what_cannot_be_enforced() {
         (json!({"allOf": [{"type": "integer"}, {"type": "string"}]}), "1", "x"),
     ] {
         let mut script = taking(None, schema.clone());
-        assert_eq!([right, wrong].map(|text| script.argument(None, text)), [right.parse().ok(), None], "{schema}");
+        let started = script.start().unwrap();
+        assert_eq!([right, wrong].map(|text| started.argument(None, text)), [right.parse().ok(), None], "{schema}");
         for template in ["keyed", "terse"] {
             taking(Some(template), schema.clone()).start().unwrap();
         }
         script.chat.tool_choice = ToolChoice::Required;
         assert!(script.start().is_err_and(|error| error.to_string().contains("`tools[0]`")), "{schema}");
     }
-    let script = taking(Some("keyed"), json!({"type": "STRING", "format": "path", "enum": []}));
+    let script = taking(Some("keyed"), json!({"type": "STRING", "format": "path", "enum": []})).start().unwrap();
     assert_eq!(script.argument(Some("keyed"), "x"), Some("x".into()));
     Tool::new("f", "", json!({"type": "OBJECT"})).unwrap();
 }
@@ -531,7 +598,7 @@ proptest! {
             let properties = json!({"a": {"type": "integer", "minimum": -9, "maximum": 99}, "ab": {"type": "string", "enum": ["x", "xy"]}, "b": {"type": "boolean"}});
             script.chat.set_tools(vec![Tool::new("f", "", json!({"properties": properties, "required": ["ab"]})).unwrap(), Tool::new("fg", "", json!({})).unwrap()]);
             (script.chat.tool_choice, script.chat.think) = (ToolChoice::Required, Some(false));
-            let (_, text, calls) = script.follow(|guide| {
+            let Streamed { text, calls, .. } = script.start().unwrap().follow(|guide| {
                 let allowed: Vec<u32> = (0..=STOP).filter(|&id| guide.allows(id)).collect();
                 picks.rotate_left(1);
                 picks[0] += 1;
@@ -539,8 +606,9 @@ proptest! {
             }).unwrap();
             prop_assert!(text.is_empty() && !calls.is_empty());
             for (name, arguments) in calls {
+                let arguments: Value = serde_json::from_str(&arguments).unwrap();
                 let is_valid = |(key, value): (&String, &Value)| match &**key {
-                    "a" => value.as_i64().is_some_and(|number| (-9..100).contains(&number)),
+                    "a" => value.as_f64().is_some_and(|number| number.fract() == 0.0 && (-9.0..100.0).contains(&number)),
                     "ab" => value == "x" || value == "xy",
                     other => other == "b" && value.is_boolean(),
                 };

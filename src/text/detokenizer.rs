@@ -1,10 +1,12 @@
-//! Turns a reply's tokens into text that is safe to stream: whole characters, no part of a stop string, and thinking
-//! and calls apart from the answer.
+//! Turns a reply's tokens into text that is safe to stream: whole characters, thinking and calls apart from the answer,
+//! and no part of a stop string.
+
+use std::{collections::VecDeque, ops::Range};
 
 use super::{ThoughtTags, Tokenizer};
 use crate::{
     Token,
-    tools::{Calling, Parser},
+    tools::{Calling, Mark, Parser},
 };
 
 /// What kind of text the first token continues.
@@ -24,34 +26,91 @@ pub(crate) struct Detokenizer {
     drops_space: bool,
     /// Whether the reply follows a grammar, which sees the control tokens of the call syntax as text.
     is_guided: bool,
+    keeps_special_tokens: bool,
     filter: Filter,
-    calls: Option<Parser>,
+    /// The control tokens that stop strings spell, each with the index of its stop string.
+    spelled_stops: Vec<(u32, usize)>,
     thinking_tokens: usize,
+    /// Tokens that are not yet released, each with its place in the reply's whole text.
+    queue: VecDeque<(Token, Range<usize>)>,
 }
 
 impl Detokenizer {
     pub fn new(tokenizer: Tokenizer, stops: Vec<String>, opening: Opening) -> Self {
         let drops_space = opening != Opening::Plain && tokenizer.vocabulary().prefixes_space;
+        let spelled = stops.iter().enumerate().filter_map(|(index, stop)| Some((tokenizer.control_id(stop)?, index)));
+        let spelled_stops = spelled.collect();
         let filter = Filter::new(stops, opening, tokenizer.thought_tags());
-        Self { tokenizer, drops_space, is_guided: false, filter, calls: None, thinking_tokens: 0 }
+        Self {
+            tokenizer,
+            drops_space,
+            is_guided: false,
+            keeps_special_tokens: false,
+            filter,
+            spelled_stops,
+            thinking_tokens: 0,
+            queue: VecDeque::new(),
+        }
+    }
+
+    pub fn keeping_special_tokens(self, keeps_special_tokens: bool) -> Self {
+        Self { keeps_special_tokens, ..self }
     }
 
     /// For a reply that follows a grammar.
-    pub fn guided(self, calling: Option<Calling>) -> Self {
-        Self { is_guided: true, calls: calling.map(Parser::new), ..self }
+    pub fn guided(mut self, calling: Option<Calling>) -> Self {
+        self.is_guided = true;
+        if let Some(calling) = calling.filter(|calling| !calling.tools.is_empty()) {
+            self.filter.thought_triggers = calling.thought_triggers().into_iter().map(|trigger| trigger.mark).collect();
+            self.filter.calls = Some(Parser::new(calling));
+        }
+        self
+    }
+
+    /// The tokens that have no text and that a stop string spells, which can only mean the token.
+    pub fn stop_tokens(&self) -> impl Iterator<Item = u32> {
+        let ids = self.spelled_stops.iter().map(|&(id, _)| id);
+        ids.filter(|&id| self.tokenizer.reply_bytes(id, self.is_guided).is_empty())
+    }
+
+    /// Whether this token, if it comes next, is a stop string.
+    pub fn stops_at(&self, id: u32) -> bool {
+        !self.is_thinking() && self.stop_tokens().any(|stop| stop == id)
     }
 
     /// Adds a token, whose text counts only if it is `shown`.
     pub fn push(&mut self, id: u32, shown: bool, is_last: bool) -> Token {
-        let bytes = if shown { self.tokenizer.reply_bytes(id, self.is_guided) } else { Vec::new() };
+        let bytes = if shown { self.text_of(id) } else { Vec::new() };
         let skip = usize::from(!bytes.is_empty() && std::mem::take(&mut self.drops_space) && bytes[0] == b' ');
         self.thinking_tokens += usize::from(self.is_thinking());
-        let (mut token, stopped) = self.filter.push(&bytes[skip..], is_last);
-        if let Some(calls) = &mut self.calls {
-            calls.push(&mut token, is_last || stopped);
-            token.ends_inside_call = calls.is_inside_call();
+        let is_stop_string = !shown && self.stops_at(id) && !self.filter.has_calls();
+        let mut token = self.filter.push(&bytes[skip..], is_last);
+        token.ends_inside_call = self.filter.calls.as_ref().is_some_and(Parser::is_inside_call);
+        token.is_unknown = shown && self.tokenizer.token_bytes(id).is_none();
+        if is_stop_string && self.filter.found_stop.is_none() {
+            self.filter.found_stop = self.spelled_stops.iter().find(|(stop, _)| *stop == id).map(|&(_, index)| index);
         }
         Token { id, ..token }
+    }
+
+    fn text_of(&self, id: u32) -> Vec<u8> {
+        let text = self.tokenizer.reply_bytes(id, self.is_guided);
+        if text.is_empty() && self.keeps_special_tokens { self.bytes(id) } else { text }
+    }
+
+    /// Queues the token that was just pushed, for [`Detokenizer::release`].
+    pub fn hold(&mut self, token: Token) {
+        self.queue.push_back((token, self.filter.latest.clone()));
+    }
+
+    /// The next token of the queue. Only the answer's tokens keep their log-probabilities, so a token that has them waits
+    /// while its text may still turn out to start a thought, a call or a stop string.
+    pub fn release(&mut self) -> Option<Token> {
+        let (token, place) = self.queue.front_mut()?;
+        if token.odds.is_some() && !self.filter.is_answer(place)? {
+            token.odds = None;
+        }
+        self.queue.pop_front().map(|(token, _)| token)
     }
 
     /// What a token spells, even if it is a control token.
@@ -65,7 +124,7 @@ impl Detokenizer {
     }
 
     pub fn is_thinking(&self) -> bool {
-        matches!(self.filter.phase, Phase::Label | Phase::ThoughtStart | Phase::Thought)
+        self.filter.is_thinking()
     }
 
     pub fn thinking_tokens(&self) -> usize {
@@ -85,15 +144,26 @@ enum Phase {
     Answer,
 }
 
-/// Three stages, each of which holds back what the next bytes may still change.
+/// Four stages, each of which holds back what the next bytes may still change: characters, the thought, calls, and then
+/// stop strings, which thus see only the answer.
 struct Filter {
     partial_character: Vec<u8>,
+    tags: &'static ThoughtTags,
+    /// The starts of calls, which end a thought as its tag does.
+    thought_triggers: Vec<Mark>,
+    phase: Phase,
+    partial_tag: String,
+    calls: Option<Parser>,
     stops: Vec<String>,
     partial_stop: String,
     found_stop: Option<usize>,
-    tags: &'static ThoughtTags,
-    phase: Phase,
-    partial_tag: String,
+    /// The length of the reply's whole text, tags and all. The ranges below are in that text.
+    len: usize,
+    /// The bytes that were pushed last.
+    latest: Range<usize>,
+    /// The answer, as far as it has been given out.
+    answer: Range<usize>,
+    is_answer_complete: bool,
 }
 
 impl Filter {
@@ -105,19 +175,65 @@ impl Filter {
         };
         Self {
             partial_character: Vec::new(),
+            tags,
+            thought_triggers: Vec::new(),
+            phase,
+            partial_tag: String::new(),
+            calls: None,
             stops,
             partial_stop: String::new(),
             found_stop: None,
-            tags,
-            phase,
-            partial_tag: String::new(),
+            len: 0,
+            latest: 0..0,
+            answer: 0..0,
+            is_answer_complete: false,
         }
     }
 
-    fn push(&mut self, bytes: &[u8], is_last: bool) -> (Token, bool) {
+    fn push(&mut self, bytes: &[u8], is_last: bool) -> Token {
         let text = self.whole_characters(bytes, is_last);
-        let (text, stopped) = self.before_stop(&text, is_last);
-        (self.split_thought(&text, is_last || stopped), stopped)
+        // Part of a character counts as the first byte of it.
+        self.latest = self.len..self.len + text.len() + usize::from(!self.partial_character.is_empty());
+        self.len += text.len();
+        let was_answering = self.phase == Phase::Answer;
+        let mut token = self.split_thought(&text, is_last);
+        if !was_answering {
+            let start = self.len - token.text.len();
+            self.answer = start..start;
+        }
+        if let Some(calls) = &mut self.calls {
+            calls.push(&mut token, is_last);
+        }
+        let has_ended = is_last || self.has_calls();
+        token.text = self.before_stop(&token.text, has_ended);
+        if self.found_stop.is_some() {
+            token.tool_calls.clear();
+        }
+        self.answer.end += token.text.len();
+        self.is_answer_complete = has_ended || self.found_stop.is_some();
+        token
+    }
+
+    fn is_thinking(&self) -> bool {
+        matches!(self.phase, Phase::Label | Phase::ThoughtStart | Phase::Thought)
+    }
+
+    fn has_calls(&self) -> bool {
+        self.calls.as_ref().is_some_and(Parser::has_begun)
+    }
+
+    /// Whether a part of the reply's whole text is in the answer, or none if that is not yet known.
+    fn is_answer(&self, part: &Range<usize>) -> Option<bool> {
+        if self.phase != Phase::Answer {
+            return (self.is_thinking() || self.is_answer_complete).then_some(false);
+        }
+        // A token without text belongs to the answer that it adjoins.
+        let is_inside = match part.is_empty() {
+            true => (self.answer.start..=self.answer.end).contains(&part.start),
+            false => part.start.max(self.answer.start) < part.end.min(self.answer.end),
+        };
+        let is_before = part.end <= self.answer.start;
+        (is_inside || is_before || self.is_answer_complete).then_some(is_inside)
     }
 
     fn whole_characters(&mut self, bytes: &[u8], is_last: bool) -> String {
@@ -128,7 +244,7 @@ impl Filter {
         String::from_utf8_lossy(self.partial_character.drain(..end).as_slice()).into_owned()
     }
 
-    fn before_stop(&mut self, text: &str, is_last: bool) -> (String, bool) {
+    fn before_stop(&mut self, text: &str, is_last: bool) -> String {
         self.partial_stop += text;
         let pending = &self.partial_stop;
         // The stop that is completed first wins, so the result does not depend on where tokens end.
@@ -139,7 +255,7 @@ impl Filter {
         self.found_stop = found.map(|(.., index)| index);
         let held = self.stops.iter().filter(|_| !is_last).map(|stop| start_of_partial(pending, stop)).min();
         let end = found.map(|(_, start, _)| start).or(held).unwrap_or(pending.len());
-        (self.partial_stop.drain(..end).collect(), found.is_some())
+        self.partial_stop.drain(..end).collect()
     }
 
     fn split_thought(&mut self, text: &str, is_last: bool) -> Token {
@@ -165,14 +281,21 @@ impl Filter {
                 Phase::ThoughtStart => (Phase::Thought, trimmed),
                 Phase::AnswerStart => (Phase::Answer, trimmed),
                 Phase::Thought => {
-                    let closed = rest.split_once(end);
-                    let open = &rest[..if is_last { rest.len() } else { start_of_partial(rest, end) }];
-                    token.reasoning += closed.map_or(open, |(thought, _)| thought).trim_end();
-                    let Some((_, answer)) = closed else {
+                    let tag = rest.find(end);
+                    let open = &rest[..tag.unwrap_or(rest.len())];
+                    let call = Mark::find(&self.thought_triggers, open);
+                    if let Some(call) = call.filter(|call| call.end.is_some()) {
+                        token.reasoning += open[..call.start].trim_end();
+                        (Phase::Answer, &rest[call.start..])
+                    } else if let Some(tag) = tag {
+                        token.reasoning += open.trim_end();
+                        (Phase::AnswerStart, &rest[tag + end.len()..])
+                    } else {
+                        let held = start_of_partial(rest, end).min(call.map_or(rest.len(), |call| call.start));
+                        token.reasoning += rest[..if is_last { rest.len() } else { held }].trim_end();
                         rest = &rest[token.reasoning.len()..];
                         break;
-                    };
-                    (Phase::AnswerStart, answer)
+                    }
                 }
                 Phase::Answer => {
                     token.text += std::mem::take(&mut rest);
@@ -211,9 +334,9 @@ mod tests {
             let mut filter = Filter::new(stops.iter().map(|&stop| stop.to_owned()).collect(), opening, tags);
             let (mut text, mut reasoning) = (String::new(), String::new());
             for (index, piece) in bytes.chunks(size).enumerate() {
-                let (token, stopped) = filter.push(piece, (index + 1) * size >= bytes.len());
+                let token = filter.push(piece, (index + 1) * size >= bytes.len());
                 (text, reasoning) = (text + &token.text, reasoning + &token.reasoning);
-                if stopped {
+                if filter.found_stop.is_some() {
                     return (text, reasoning, true);
                 }
             }

@@ -216,10 +216,6 @@ impl Tokenizer {
         self.0.vocabulary.id(spelling).filter(|&id| self.0.vocabulary.is_control(id))
     }
 
-    pub(crate) fn is_special(&self, id: u32) -> bool {
-        self.0.vocabulary.is_special(id)
-    }
-
     /// The ids that an encoder's tokenizer puts before and after every text.
     pub(crate) fn frame(&self) -> [Vec<u32>; 2] {
         self.0.vocabulary.frame()

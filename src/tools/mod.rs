@@ -3,11 +3,13 @@
 mod builtin;
 #[cfg(fuzzing)]
 pub(crate) mod fuzzing;
+mod mark;
 mod parser;
 mod probe;
 mod syntax;
 pub(crate) mod terse;
 mod text;
+mod trigger;
 
 use std::{path::Path, sync::Arc};
 
@@ -16,12 +18,19 @@ use tokenmill_core::{Result, ensure, error};
 use tokenmill_models::{check_json_size, read_text};
 
 pub(crate) use builtin::spell_out;
+pub(crate) use mark::{Found, Mark, Piece};
 pub(crate) use parser::Parser;
 pub(crate) use probe::{CALL_ID, asks_for_built_in, find_syntax, probes_in, samples, shows_parameters};
 pub(crate) use syntax::{Arguments, Forms, Keyed, Syntax};
 pub(crate) use text::{Text, pattern_of};
+pub(crate) use trigger::{Next, Trigger};
+
+use crate::grammar::read_wrapped;
 
 pub(crate) const MAX_NAME_BYTES: usize = 128;
+
+/// What Anthropic, MCP and OpenAI's response formats call a tool's `parameters`.
+const OTHER_SCHEMA_KEYS: [&str; 3] = ["input_schema", "inputSchema", "schema"];
 
 /// A function that a model may call.
 #[derive(Clone, Debug, PartialEq)]
@@ -34,7 +43,7 @@ impl Tool {
     }
 
     /// Reads `{"type": "function", "function": {"name": ..., "description": ..., "parameters": ..., "strict": ...}}`,
-    /// or the inner object alone.
+    /// or the inner object alone. `parameters` with keys but no keyword, such as `{"path": "string"}`, are refused.
     pub fn from_json(mut json: Value) -> Result<Self> {
         ensure!(json.is_object(), InvalidInput, "a tool must be an object with `name` and `parameters`");
         let kind = &json["type"];
@@ -45,10 +54,17 @@ impl Tool {
         );
         if let Some(fields) = json.as_object_mut().filter(|fields| !fields.contains_key("function")) {
             fields.shift_remove("type");
-            let renamed = std::mem::take(fields).into_iter();
-            let renamed =
-                renamed.map(|(key, value)| (if key == "input_schema" { "parameters".into() } else { key }, value));
-            json = json!({"type": "function", "function": renamed.collect::<Value>()});
+            json = json!({"type": "function", "function": fields});
+        }
+        if let Some(function) = json["function"].as_object_mut() {
+            let other = OTHER_SCHEMA_KEYS.into_iter().find(|&key| function.contains_key(key));
+            if let Some(other) = other.filter(|_| !function.contains_key("parameters")) {
+                let rename = |(key, value)| (if key == other { "parameters".into() } else { key }, value);
+                *function = std::mem::take(function).into_iter().map(rename).collect();
+            }
+            if let Some(parameters) = function.get_mut("parameters") {
+                *parameters = read_wrapped(parameters, "`parameters`")?;
+            }
         }
         let function = &json["function"];
         let is_name = |name: &str| (1..=MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(is_name_character);
@@ -164,7 +180,8 @@ pub struct ToolCall {
     pub id: String,
     /// The tool's name.
     pub name: String,
-    /// A JSON object. It is incomplete if a limit or a stop string ended the reply inside it.
+    /// A JSON object. Its numbers have the digits that the model wrote. It is incomplete if a limit ended the reply
+    /// inside it.
     pub arguments: String,
 }
 

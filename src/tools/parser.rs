@@ -7,15 +7,19 @@ use std::{
 
 use serde_json::Value;
 
-use super::{Arguments, CALL_ID, Calling, Forms, Keyed, ToolCall, is_name_character, terse};
+use super::{Arguments, Calling, Forms, Found, Keyed, Mark, ToolCall, is_name_character, terse};
 use crate::{Token, text::start_of_partial};
 
 enum State {
-    /// Text, which the trigger would end.
+    /// Text, which a trigger would end.
     Text,
     /// Text in which no call can start.
     Plain,
+    /// At the mark that opens the first call.
+    Open,
     Name,
+    /// Between a name and its JSON arguments, whichever comes first.
+    Lead(Mark),
     /// A whole JSON object, or one keyed value.
     Json(Scanner),
     /// A whole object, and the mark around its strings.
@@ -29,6 +33,11 @@ enum State {
 
 pub(crate) struct Parser {
     calling: Calling,
+    triggers: Vec<Mark>,
+    /// What opens the first call and what opens a later one. The second mark of each is for a call whose arguments come
+    /// before its name.
+    openings: Vec<Mark>,
+    separators: Vec<Mark>,
     state: State,
     pending: String,
     /// The bytes of fixed text to pass over before `state` applies.
@@ -37,11 +46,23 @@ pub(crate) struct Parser {
     /// The name of the current call, and how many keyed arguments it has had.
     name: String,
     arguments: usize,
+    /// Arguments that wait for their call's name.
+    early_arguments: Option<String>,
 }
 
 impl Parser {
     pub fn new(calling: Calling) -> Self {
+        let syntax = &calling.syntax;
+        let mut openings = vec![syntax.opening(&syntax.open)];
+        let mut separators = Vec::from_iter(syntax.separator.as_deref().map(Mark::new));
+        if let Some(reversed) = syntax.reversed() {
+            openings.push(syntax.opening(&reversed.open));
+            separators.extend(reversed.separator.as_deref().map(Mark::new));
+        }
         Self {
+            triggers: calling.answer_triggers().into_iter().map(|trigger| trigger.mark).collect(),
+            openings,
+            separators,
             calling,
             state: State::Text,
             pending: String::new(),
@@ -49,7 +70,13 @@ impl Parser {
             calls: 0,
             name: String::new(),
             arguments: 0,
+            early_arguments: None,
         }
+    }
+
+    /// Whether a call has begun, which ends the answer's text.
+    pub fn has_begun(&self) -> bool {
+        !matches!(self.state, State::Text | State::Plain)
     }
 
     /// Takes the token's text, and leaves it what is answer and what is calls.
@@ -80,17 +107,13 @@ impl Parser {
                 token.text += &mem::take(&mut self.pending);
                 return false;
             }
-            (State::Name, _) => {
-                let Some(end) = self.pending.find(|next| !is_name_character(next)) else { return false };
-                let name: String = self.pending.drain(..end).collect();
-                (self.name, self.arguments) = (name.clone(), 0);
-                token.tool_calls.push((self.calls, ToolCall { id: new_id(), name, arguments: String::new() }));
-                self.calls += 1;
-                (self.skip, self.state) = match &syntax.arguments {
-                    Arguments::Json(lead) => (lead.len(), State::Json(Scanner::default())),
-                    Arguments::Keyed(_) => (0, State::Key),
-                    Arguments::Terse(quote) => (0, State::Terse(terse::Reader::default(), quote.clone())),
+            (State::Name, _) => return self.read_name(token),
+            (State::Lead(mark), _) => {
+                let Some(Found { end: Some(end), .. }) = Mark::find(std::slice::from_ref(mark), &self.pending) else {
+                    return false;
                 };
+                self.skip = end;
+                self.state = if self.early_arguments.is_some() { State::Name } else { State::Json(Scanner::default()) };
             }
             (State::Terse(reader, quote), _) => {
                 let (json, has_ended) = reader.read(&mut self.pending, quote);
@@ -101,11 +124,22 @@ impl Parser {
                 self.state = State::Between;
             }
             (State::Json(scanner), _) => {
+                if scanner.is_at_start() {
+                    self.pending = self.pending.trim_start().to_owned();
+                }
                 let end = scanner.find_end(&self.pending);
                 let text: String = self.pending.drain(..end.unwrap_or(self.pending.len())).collect();
-                self.emit(token, &text);
+                match &mut self.early_arguments {
+                    Some(arguments) => *arguments += &text,
+                    None => self.emit(token, &text),
+                }
                 let Some(_) = end else { return false };
-                (self.skip, self.state) = keyed.map_or((0, State::Between), |keyed| (keyed.json[1].len(), State::Key));
+                self.skip = keyed.map_or(0, |keyed| keyed.json[1].len());
+                self.state = match syntax.reversed().filter(|_| self.early_arguments.is_some()) {
+                    Some(reversed) => State::Lead(Mark::new(&reversed.name_lead)),
+                    None if keyed.is_some() => State::Key,
+                    None => State::Between,
+                };
             }
             (State::Key, Some(keyed)) => return self.read_key(keyed, token),
             (State::BareString, Some(Keyed { text: [_, mark], .. })) => {
@@ -116,35 +150,52 @@ impl Parser {
                 let Some(_) = end else { return false };
                 (self.skip, self.state) = (mark.len(), State::Key);
             }
-            _ => {
-                // What comes before an id, and the id, need not be looked for.
-                let mark = syntax.separator.as_ref().and_then(|mark| mark.rsplit(CALL_ID).next());
-                let found = mark.and_then(|mark| Some(self.pending.find(mark)? + mark.len()));
-                let Some(end) = found else { return false };
-                (self.skip, self.state) = (end, State::Name);
+            (state, _) => {
+                let marks = if matches!(state, State::Open) { &self.openings } else { &self.separators };
+                let Some(Found { index, end: Some(end), .. }) = Mark::find(marks, &self.pending) else { return false };
+                self.skip = end;
+                self.early_arguments = (index > 0).then(String::new);
+                self.state = if index > 0 { State::Json(Scanner::default()) } else { State::Name };
             }
         }
         true
     }
 
-    /// White space before a call is dropped, so it is held back along with what may be the start of the trigger.
+    /// White space before a call is dropped, so it is held back along with what may be the start of a trigger.
     fn read_text(&mut self, token: &mut Token, is_last: bool) -> bool {
-        let (syntax, trimmed) = (&self.calling.syntax, self.pending.trim_start());
-        let trigger = syntax.trigger();
-        if !self.calling.follows_text && !trimmed.starts_with(trigger) && !trigger.starts_with(trimmed) {
+        if !self.calling.follows_text && Mark::at_start(&self.triggers, self.pending.trim_start()).is_none() {
             self.state = State::Plain;
             return true;
         }
-        if let Some(start) = self.pending.find(trigger) {
-            token.text += self.pending[..start].trim_end();
-            (self.skip, self.state) = (start + syntax.open.len(), State::Name);
-            return true;
+        let found = Mark::find(&self.triggers, &self.pending);
+        let has_begun = found.is_some_and(|found| found.end.is_some());
+        let sure = match found {
+            _ if is_last && !has_begun && !self.calling.forced => self.pending.len(),
+            Some(found) => self.pending[..found.start].trim_end().len(),
+            None => self.pending.trim_end().len(),
+        };
+        token.text.extend(self.pending.drain(..sure));
+        if has_begun {
+            self.state = State::Open;
         }
-        let sure = self.pending[..start_of_partial(&self.pending, trigger)].trim_end().len();
-        token
-            .text
-            .extend(self.pending.drain(..if is_last && !self.calling.forced { self.pending.len() } else { sure }));
-        false
+        has_begun
+    }
+
+    fn read_name(&mut self, token: &mut Token) -> bool {
+        self.pending = self.pending.trim_start().to_owned();
+        let Some(end) = self.pending.find(|next| !is_name_character(next)) else { return false };
+        self.name = self.pending.drain(..end).collect();
+        self.arguments = 0;
+        self.state = match &self.calling.syntax.arguments {
+            _ if self.early_arguments.is_some() => State::Between,
+            Arguments::Json(lead) => State::Lead(Mark::new(lead)),
+            Arguments::Keyed(_) => State::Key,
+            Arguments::Terse(quote) => State::Terse(terse::Reader::default(), quote.clone()),
+        };
+        let arguments = self.early_arguments.take().unwrap_or_default();
+        token.tool_calls.push((self.calls, ToolCall { id: new_id(), name: self.name.clone(), arguments }));
+        self.calls += 1;
+        true
     }
 
     fn read_key(&mut self, keyed: &Keyed, token: &mut Token) -> bool {
@@ -161,13 +212,15 @@ impl Parser {
                 continue;
             };
             let forms = Forms::of(schema).unwrap_or_default();
-            let (is_text, nulls) = (forms.is_text(), if forms.has_null { &keyed.nulls[..] } else { &[] });
-            if let Some(null) = nulls.iter().find(|&null| rest.starts_with(null)) {
-                self.emit(token, &format!("{comma}{}: null", Value::from(key.as_str())));
-                (self.skip, self.arguments) = (named.len() + null.len(), self.arguments + 1);
+            let is_text = forms.is_text();
+            let words = keyed.words(&forms);
+            if let Some(word) = words.iter().find(|word| rest.starts_with(&word.written)) {
+                self.emit(token, &format!("{comma}{}: {}", Value::from(key.as_str()), word.json));
+                self.skip = named.len() + word.written.len();
+                self.arguments += 1;
                 return true;
             }
-            if nulls.iter().any(|null| null.starts_with(rest)) {
+            if words.iter().any(|word| word.written.starts_with(rest)) {
                 may_match = true;
                 continue;
             }
@@ -209,6 +262,10 @@ struct Scanner {
 }
 
 impl Scanner {
+    fn is_at_start(&self) -> bool {
+        self.depth == 0 && !self.in_string && !self.in_word
+    }
+
     /// Takes the next part of the value, and returns how much of it that is, if the value ends there.
     fn find_end(&mut self, text: &str) -> Option<usize> {
         for (at, byte) in text.bytes().enumerate() {

@@ -146,6 +146,7 @@ fn keyed_arguments(texts: &str, spell: impl Fn(Value) -> Option<String>) -> Opti
         empty: bare.strip_suffix(close)?.to_owned(),
         nests: false,
         nulls: Vec::new(),
+        has_python_booleans: false,
     };
     let agrees = |keyed: &Keyed, value: Value| {
         let arguments = [(KEYS[0], value), (KEYS[1], TEXTS[1].into())];
@@ -155,5 +156,7 @@ fn keyed_arguments(texts: &str, spell: impl Fn(Value) -> Option<String>) -> Opti
     let nulls = ["null", "None"].map(|word| format!("{}{word}{}", keyed.json[0], keyed.json[1]));
     let written = spell(json!({KEYS[0]: null})).unwrap_or_default();
     keyed.nulls = nulls[..1 + usize::from(written.contains(&nulls[1]))].to_vec();
+    let python_true = format!("{}True{}", keyed.json[0], keyed.json[1]);
+    keyed.has_python_booleans = spell(json!({KEYS[0]: true})).is_some_and(|written| written.contains(&python_true));
     agrees(&keyed, numbers[0].clone()).then(|| (keyed, close.to_owned()))
 }

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use serde_json::Value;
 
 use super::{
-    Text, Tool, is_name_character, terse,
+    Mark, Piece, Text, Tool, is_name_character, terse,
     text::{MAX_FEWEST, TEXT_KEYWORDS},
 };
 use crate::grammar::visit;
@@ -56,6 +56,23 @@ pub(crate) struct Keyed {
     pub nests: bool,
     /// The ways to write null, with their marks: that of JSON, and Python's if the template has it.
     pub nulls: Vec<String>,
+    /// Whether the template writes `True` and `False`, as Python does.
+    pub has_python_booleans: bool,
+}
+
+/// A keyed argument that is null, true or false.
+pub(crate) struct Word {
+    /// As the model writes it, with its marks.
+    pub written: String,
+    pub json: &'static str,
+}
+
+/// The marks of a call that is a JSON object, when its arguments come before its name.
+pub(crate) struct Reversed {
+    pub open: String,
+    pub separator: Option<String>,
+    /// What comes between the arguments and the name. A quote follows the name.
+    pub name_lead: String,
 }
 
 /// What a keyed argument may be.
@@ -65,6 +82,7 @@ pub(crate) struct Forms<'a> {
     pub choices: Vec<&'a str>,
     pub texts: Vec<Text>,
     pub has_null: bool,
+    booleans: Vec<bool>,
     /// Whether it may be neither a string nor null, and whether it may be a list or an object.
     has_others: bool,
     nests: bool,
@@ -82,6 +100,7 @@ impl<'a> Forms<'a> {
                 let is_json = !choices.iter().any(|choice| choice.is_string() || choice.is_null());
                 (!choices.is_empty() && (is_exact || is_json)).then_some(())?;
                 forms.choices.extend(choices.iter().filter_map(|&choice| choice.as_str()));
+                forms.booleans.extend(choices.iter().filter_map(|choice| choice.as_bool()).filter(|_| is_plain));
                 forms.has_null |= choices.iter().any(|choice| choice.is_null());
                 forms.has_others |= choices.iter().any(|choice| !choice.is_string() && !choice.is_null());
                 forms.nests |= choices.iter().any(|choice| choice.is_array() || choice.is_object());
@@ -95,6 +114,9 @@ impl<'a> Forms<'a> {
                     "string" => return None,
                     "null" if is_plain => forms.has_null = true,
                     _ => forms.has_others = true,
+                }
+                if kind == "boolean" && is_plain {
+                    forms.booleans.extend([true, false]);
                 }
                 forms.nests |= matches!(kind, "array" | "object");
             }
@@ -116,7 +138,7 @@ impl Syntax {
         Self { open: open.into(), arguments, separator, close: close.into() }
     }
 
-    /// The tag with which `open` starts. Without one, only a reply that starts with all of `open` is a call.
+    /// The tag with which `open` starts. Without one, no text can come before a call.
     pub fn tag(&self) -> Option<&str> {
         let end = match self.open.chars().next()? {
             '<' => self.open.find('>'),
@@ -126,7 +148,30 @@ impl Syntax {
         Some(&self.open[..=end?])
     }
 
-    /// The text that turns a reply into a call.
+    /// `open`, or its [reversed](Self::reversed) form, as models write it. White space may follow the tag.
+    pub fn opening(&self, open: &str) -> Mark {
+        match self.tag().and_then(|tag| Some((tag, open.strip_prefix(tag)?))) {
+            Some((tag, rest)) if !rest.trim().is_empty() => {
+                Mark::new(tag).then(&[Piece::Gap(String::new())]).then(Mark::new(rest).pieces())
+            }
+            _ => Mark::new(open),
+        }
+    }
+
+    /// The other order of a call's two keys, if it is a JSON object after a tag.
+    pub fn reversed(&self) -> Option<Reversed> {
+        let (Arguments::Json(lead), Some(_)) = (&self.arguments, self.tag()) else { return None };
+        let arguments_key = lead.strip_prefix("\",")?.trim_start();
+        let name_key = &self.open[self.open.rfind("\"name\"")?..];
+        let swap = |mark: &str| Some(format!("{}{arguments_key}", mark.strip_suffix(name_key)?));
+        Some(Reversed {
+            open: swap(&self.open)?,
+            separator: self.separator.as_deref().and_then(swap),
+            name_lead: format!(", {name_key}"),
+        })
+    }
+
+    /// The text with which the template starts its calls.
     pub fn trigger(&self) -> &str {
         self.tag().unwrap_or(&self.open)
     }
@@ -165,6 +210,17 @@ impl Syntax {
 }
 
 impl Keyed {
+    /// The words that an argument of these forms may be.
+    pub fn words(&self, forms: &Forms) -> Vec<Word> {
+        let nulls = self.nulls.iter().filter(|_| forms.has_null);
+        let mut words = Vec::from_iter(nulls.map(|null| Word { written: null.clone(), json: "null" }));
+        for &boolean in forms.booleans.iter().filter(|_| self.has_python_booleans) {
+            let (python, json) = if boolean { ("True", "true") } else { ("False", "false") };
+            words.push(Word { written: format!("{}{python}{}", self.json[0], self.json[1]), json });
+        }
+        words
+    }
+
     fn can_spell(&self, parameters: &Value) -> bool {
         let can_spell = |forms: Forms| {
             let is_clear = |choice: &&str| {

@@ -28,8 +28,8 @@ pub(super) fn write(value: &Value, quote: &str) -> String {
     }
 }
 
-/// The template sorts keys, so that is the order that the model knows.
-pub(crate) fn in_order(fields: &serde_json::Map<String, Value>) -> Vec<(&String, &Value)> {
+/// The template sorts keys.
+fn in_order(fields: &serde_json::Map<String, Value>) -> Vec<(&String, &Value)> {
     let mut fields = Vec::from_iter(fields);
     fields.sort_by_cached_key(|(key, _)| key.to_lowercase());
     fields
@@ -72,7 +72,7 @@ pub(super) fn can_spell(schema: &Value, quote: &str, depth: usize) -> bool {
 }
 
 /// The values of an `enum` or a `const` that are of the schema's type.
-pub(crate) fn choices(schema: &Value) -> Option<Vec<&Value>> {
+pub(super) fn choices(schema: &Value) -> Option<Vec<&Value>> {
     let listed = schema.get("enum").map(|list| list.as_array().map_or(&[][..], Vec::as_slice));
     let all = listed.or(schema.get("const").map(std::slice::from_ref))?;
     let has_kind = |value: &Value, kind: &str| match kind {
@@ -121,7 +121,9 @@ impl Reader {
         while let Some(next) = rest.chars().next().filter(|_| !has_ended) {
             if let Some(after) = rest.strip_prefix(quote) {
                 json.push('"');
-                (self.in_string, rest) = (!self.in_string, after);
+                self.in_string = !self.in_string;
+                self.awaits_key = false;
+                rest = after;
             } else if quote.starts_with(rest) {
                 break;
             } else if self.in_string {
@@ -129,12 +131,15 @@ impl Reader {
                 (text, rest) = rest.split_at(rest.find(quote).unwrap_or_else(|| start_of_partial(rest, quote)));
                 let quoted = Value::from(text).to_string();
                 json += &quoted[1..quoted.len() - 1];
+            } else if self.awaits_key && next != '}' {
+                let Some(len) = rest.find(':') else { break };
+                json += &Value::from(&rest[..len]).to_string();
+                self.awaits_key = false;
+                rest = &rest[len..];
             } else {
-                json += if std::mem::take(&mut self.awaits_key) && next != '}' { "\"" } else { "" };
                 match next {
                     '{' | '[' => self.open.push(next == '{'),
                     '}' | ']' => has_ended = self.open.pop().is_none() || self.open.is_empty(),
-                    ':' => json.push('"'),
                     _ => {}
                 }
                 json.extend([next].into_iter().chain(matches!(next, ':' | ',').then_some(' ')));

@@ -29,7 +29,7 @@ impl Text {
     }
 }
 
-/// The regular expression of a `format`. These are the ones that llguidance enforces in JSON.
+/// The regular expression of a `format`. No other format is enforced.
 pub(crate) fn pattern_of(format: &Value) -> Option<String> {
     let date = "[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)";
     let minute = "([01][0-9]|2[0-3]):[0-5][0-9]";
@@ -42,7 +42,11 @@ pub(crate) fn pattern_of(format: &Value) -> Option<String> {
         _ => format!("({hex}{{1,4}}(:{hex}{{1,4}}){{0,{}}})?", most - 1),
     };
     let short = Vec::from_iter((0..8).map(|before| format!("{}::{}", groups(before), groups(7 - before))));
-    let ipv6 = format!("({hex}{{1,4}}(:{hex}{{1,4}}){{7}}|{})", short.join("|"));
+    // An IPv4 address may stand for the last two groups.
+    let ipv4 = format!(r"{byte}(\.{byte}){{3}}");
+    let mixed = Vec::from_iter((0..6).map(|before| format!("{}::({hex}{{1,4}}:){{0,{}}}", groups(before), 5 - before)));
+    let mixed = format!("(({hex}{{1,4}}:){{6}}|{}){ipv4}", mixed.join("|"));
+    let ipv6 = format!("({hex}{{1,4}}(:{hex}{{1,4}}){{7}}|{}|{mixed})", short.join("|"));
     Some(match format.as_str()? {
         "date" => date.into(),
         "time" => time,
@@ -53,10 +57,10 @@ pub(crate) fn pattern_of(format: &Value) -> Option<String> {
         }
         "email" => {
             let word = r"[a-zA-Z0-9!#$%&'*+\x2f=?^_`{|}~-]+";
-            format!(r"{word}(\.{word})*@{host}")
+            format!(r"{word}(\.{word})*@({host}|\[{ipv4}\])")
         }
         "hostname" => host,
-        "ipv4" => format!(r"{byte}(\.{byte}){{3}}"),
+        "ipv4" => ipv4,
         "ipv6" => ipv6,
         "uuid" => format!("{hex}{{8}}(-{hex}{{4}}){{3}}-{hex}{{12}}"),
         "uri" => {

@@ -126,7 +126,7 @@ fn an_id_that_the_tokenizer_lacks_is_shown_as_a_replacement_character() {
     fs::copy(tiny("qwen3/tokenizer.json"), copy.path("tokenizer.json")).unwrap();
     let reply = answer(&copy, &Settings::default());
     assert_eq!(reply.text, "\u{fffd}");
-    //LATER assert!(reply.warnings.concat().contains("512, which its tokenizer lacks"), "{:?}", reply.warnings);
+    assert!(reply.warnings.concat().contains("512, which its tokenizer lacks"), "{:?}", reply.warnings);
 }
 
 #[test]

@@ -1,7 +1,8 @@
 //! Tools, schemas and log-probabilities, from prompt to reply. `src/grammar/tests.rs` has the grammars themselves.
 
 use serde_json::json;
-use tokenmill::{Chat, LoadOptions, Message, Prompt, StopReason, Tool, ToolChoice};
+use tokenmill::{Chat, LoadOptions, Message, Prompt, Reply, StopReason, Tool, ToolChoice};
+use tokenmill_testing::ScriptedModel;
 
 use crate::*;
 
@@ -84,6 +85,74 @@ fn an_answer_can_be_continued_and_variables_reach_the_template() {
     assert!(model.tokenizer().encode_prompt(&prompt).unwrap().iter().all(|id| ![501, 503].contains(id)));
     chat.variables.insert("messages".into(), 1.into());
     assert_refused(model.generate(chat, &greedy(1)), &["`messages`"]);
+}
+
+/// The reply of a model that says these pieces, with log-probabilities. Its stream must add up to it.
+fn scripted(pieces: &[&str], has_tools: bool, stop: &[&str]) -> Reply {
+    let folder = TempDir::new().unwrap();
+    ScriptedModel { pieces, special: &["<|mark|>"], template: None }.write(folder.path());
+    let mut chat = Chat::new(vec![Message::user("Go")]);
+    if has_tools {
+        let properties =
+            json!({"path": {"type": "string"}, "offset": {"type": "integer"}, "limit": {"type": "integer"}});
+        chat.set_tools(vec![Tool::new("read", "", json!({"properties": properties, "required": ["path"]})).unwrap()]);
+    }
+    let mut settings = greedy(20);
+    settings.stop = stop.iter().map(|stop| stop.to_string()).collect();
+    settings.log_probabilities = Some(0);
+    let mut stream = Model::load(folder.path()).unwrap().generate(chat, &settings).unwrap();
+    let tokens = Vec::from_iter(stream.by_ref().map(Result::unwrap));
+    let reply = stream.finish().unwrap();
+    assert_eq!(tokens.len(), reply.timings.decode_tokens + 1);
+    assert_eq!(reply.stop_reason, StopReason::Stop);
+    reply
+}
+
+fn scored_pieces(reply: &Reply) -> Vec<&str> {
+    reply.odds.iter().map(|odds| str::from_utf8(&odds.chosen.bytes).unwrap()).collect()
+}
+
+#[test]
+fn stop_strings_and_log_probabilities_concern_the_answer() {
+    let pieces =
+        [" \n ", "<thi", "nk>", "The Question: asks.", "</think>", "\n \n", "It is", " 12. ", "Quest", "ion: next"];
+    for has_tools in [false, true] {
+        let reply = scripted(&pieces, has_tools, &["Question:", "\n"]);
+        assert_eq!(reply.reasoning.as_deref(), Some("The Question: asks."));
+        assert_eq!((&*reply.text, reply.stop_string.as_deref()), ("It is 12. ", Some("Question:")));
+        assert_eq!(scored_pieces(&reply), ["It is", " 12. "]);
+    }
+    // What only looked like the start of a thought, a call or a stop string is in the answer.
+    let pieces = [" \n ", "<thi", "s> is no ", "<tool_call>", " or Quest", "ing."];
+    let reply = scripted(&pieces, true, &["Question:"]);
+    assert_eq!((&*reply.text, scored_pieces(&reply)), (&*pieces.concat(), pieces.to_vec()));
+}
+
+#[test]
+fn a_stop_string_that_spells_a_control_token_concerns_the_answer_too() {
+    for has_tools in [false, true] {
+        let reply =
+            scripted(&["<think>", "Hmm.", "<|mark|>", "</think>", "It is 12."], has_tools, &["<|mark|>", "</think>"]);
+        assert_eq!((&*reply.text, reply.stop_string), ("It is 12.", None));
+        let reply = scripted(&["It is 12.", "<|mark|>", " Or not."], has_tools, &["<|mark|>"]);
+        assert_eq!((&*reply.text, reply.stop_string.as_deref()), ("It is 12.", Some("<|mark|>")));
+    }
+}
+
+#[test]
+fn a_call_is_read_whole_whatever_the_stop_strings() {
+    let arguments = r#"{"limit": 123456789012345678901, "path": "Malm\u00f6 STOP", "offset": 40}"#;
+    let call = ["<tool_call>", "\n{\"name\": \"read\", \"arguments\": ", arguments, "}\n", "</tool_call>"];
+    for (before, thought, text) in
+        [(&["<think>", "Hmm. "][..], Some("Hmm."), ""), (&["I will ST", " \n "], None, "I will ST")]
+    {
+        let reply = scripted(&[before, &call].concat(), true, &["STOP", "</tool_call>"]);
+        assert_eq!((reply.reasoning.as_deref(), &*reply.text, reply.stop_string.as_deref()), (thought, text, None));
+        assert_eq!(Vec::from_iter(reply.tool_calls.iter().map(|call| &call.arguments)), [arguments]);
+        assert_eq!(scored_pieces(&reply).concat(), text);
+    }
+    let reply = scripted(&[&["STOP here. "][..], &call].concat(), true, &["STOP"]);
+    assert_eq!((&*reply.text, reply.tool_calls.len()), ("", 0));
 }
 
 #[test]

@@ -49,7 +49,7 @@ def test_a_named_call_and_its_result(client):
 
 
 def test_parallel_calls_stream_with_their_own_indexes_and_ids(client):
-    request = {"model": "thinker", "messages": WEATHER, "tools": TOOLS[:1], "max_tokens": 150, "logit_bias": {CALL_START: 100, "501": -100}}
+    request = {"model": "thinker", "messages": WEATHER, "tools": TOOLS[:1], "tool_choice": "required", "max_tokens": 150, "logit_bias": {CALL_START: 100, "501": -100}}
     parts = [part for chunk in client.chat.completions.create(**request, stream=True) for part in chunk.choices[0].delta.tool_calls or []]
     starts = [part for part in parts if part.id]
     assert [part.index for part in starts] == list(range(len(starts))) and len({part.id for part in starts}) == len(starts) > 1

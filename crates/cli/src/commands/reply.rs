@@ -37,6 +37,7 @@ pub fn stream(tokens: &mut dyn Iterator<Item = Result<Token>>, quiet: bool) -> O
 
 /// Prints the reply as JSON on stdout, or else its calls there and its timings and stop reason on stderr.
 pub fn conclude(reply: &Reply, info: &ModelInfo, load: Duration, as_json: bool) -> Outcome {
+    output::warn(&reply.warnings);
     if as_json {
         return output::print_line(to_json(reply, info, load));
     }

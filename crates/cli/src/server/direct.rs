@@ -3,7 +3,7 @@
 use std::{
     future::poll_fn,
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::Arc,
+    sync::{Arc, Once},
     task::Poll,
 };
 
@@ -19,7 +19,10 @@ use super::{
     Field, Need, Refusal, Result, Route, Served, models, off_thread, openai, run,
     work::{Work, Writer, renumber},
 };
-use crate::structured::{Cause, Cutoff, Required};
+use crate::{
+    output,
+    structured::{Cause, Cutoff, Required},
+};
 
 /// A request that has been accepted. Dropping it cancels the work.
 pub struct Begun<'a> {
@@ -76,6 +79,11 @@ async fn write(
     key: u128,
 ) -> Result<Value> {
     let mut replies = try_join_all(streams.into_iter().map(finish)).await?;
+    // A wrong tokenizer would have the same said of every line.
+    static WARNED: Once = Once::new();
+    if let Some(reply) = replies.iter().find(|reply| !reply.warnings.is_empty()) {
+        WARNED.call_once(|| output::warn(&reply.warnings));
+    }
     if let Some(cutoff) = replies.iter().find_map(|reply| required?.cutoff(reply)) {
         return Err(incomplete(cutoff));
     }

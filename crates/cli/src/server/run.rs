@@ -191,6 +191,9 @@ impl Run {
             self.open.push_back((choice, Some(Instant::now())));
         } else {
             account.time(Time::Whole, arrived);
+            for warning in &reply.warnings {
+                account.record.server.log.write(format!("warning: {}: {warning}", account.served.name));
+            }
             account.count_tokens([0, reply.timings.cached_tokens, 0]);
             account.record.server.metrics.count_drafts(&account.served, &reply.timings);
             account

@@ -67,8 +67,11 @@ fn a_call_that_is_cut_short_fails_and_is_not_printed() {
     let job = scripted(&CALL);
     for choice in ["auto", "required"] {
         let args = ["run", "--tools", "tools.json", "--tool-choice", choice];
-        assert_eq!(ask(&job, &args, &["--stop", "</tool_call>"]).json()["function"]["name"], "read");
-        for ending in [["--max-tokens", "2"], ["--max-tokens", "3"], ["--stop", ".txt"]] {
+        // A stop string concerns the answer, and cuts no call.
+        for stop in ["</tool_call>", ".txt"] {
+            assert_eq!(ask(&job, &args, &["--stop", stop]).json()["function"]["arguments"], r#"{"path": "a.txt"}"#);
+        }
+        for ending in [["--max-tokens", "2"], ["--max-tokens", "3"]] {
             let ran = ask(&job, &args, &ending);
             assert_cut(&ran, "tool call");
             assert_eq!(ran.stdout, "");
