@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Encodes a known signal in each format that tokenmill-audio reads. Needs ffmpeg with libopus, LAME and libvpx.
 
-The signal is `sweep` in crates/audio/tests/common/mod.rs.
+The signal is `sweep` in crates/audio/tests/common/mod.rs. espeak-ng speaks one clip of Spanish.
 """
 
 import argparse
@@ -49,6 +49,28 @@ FILES = {
     "mute.webm": f"{VIDEO} -an -c:v libvpx",
 }
 
+# Each has the signal as its second sound track. The first is given here.
+TONE = "0.25*sin(2*PI*2000*t)"
+SECOND_IS_DEFAULT = "-disposition:a:0 0 -disposition:a:1 default"
+TWO_TRACKS = {
+    "second.mp4": (TONE, SECOND_IS_DEFAULT),
+    "second.webm": (TONE, SECOND_IS_DEFAULT),
+    "both.webm": (TONE, "-disposition:a:0 default -disposition:a:1 default"),
+    "both.opus": (TONE, ""),
+    "silent-first.mp4": ("0", "-disposition:a:0 default -disposition:a:1 0"),
+}
+GREETING = "Hola, buenos días a todos. Bienvenidos a la reunión de hoy."
+
+
+def write_extras(folder: Path) -> None:
+    for name, (first, options) in TWO_TRACKS.items():
+        sources = [word for signal in (first, SWEEP) for word in ("-f", "lavfi", "-i", f"aevalsrc={signal}:s=48000:d=0.5")]
+        encoding = f"-map 0 -map 1 {OPUS} -b:a 16k {options} -fflags +bitexact".split()
+        subprocess.check_call(["ffmpeg", "-v", "error", "-y", *sources, *encoding, str(folder / name)])
+    spoken = subprocess.check_output(["espeak-ng", "-v", "es", "-s", "150", "--stdout", GREETING])
+    encoding = f"{OPUS} -b:a 14k -fflags +bitexact".split()
+    subprocess.run(["ffmpeg", "-v", "error", "-y", "-i", "-", *encoding, str(folder / "spanish.opus")], input=spoken, check=True)
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
@@ -67,6 +89,8 @@ def main() -> None:
             (folder / name).write_bytes(subprocess.check_output([*command, "-"]))
         else:
             subprocess.check_call([*command, str(folder / name)])
+    if not args.recording:
+        write_extras(folder)
     # The speech modes do not keep the waveform, so they are also checked against what libopus decodes.
     for mode in ("silk", "hybrid"):
         decode = ["ffmpeg", "-v", "error", "-y", "-c:a", "libopus", "-i", str(folder / f"{mode}.opus")]

@@ -1,29 +1,29 @@
-//! Cuts a stream of audio into pieces at quiet points, and leaves long pauses out.
+//! Cuts a stream of audio into pieces at quiet points, and leaves silence out.
 //!
-//! Speech models invent text for silence, and Whisper tends to stop at a long pause. So neither ever reaches them.
+//! Whisper tends to stop at a long pause, and invents text for one. So a long pause is never part of a piece with speech.
+//! If it is silent, it is left out. If it is not, it becomes a piece of its own, and the model judges it.
 
-use tokenmill_audio::{Decoder, RATE};
+use std::ops::Range;
+
+use tokenmill_audio::{Decoder, RATE, SILENCE};
 use tokenmill_core::{Error, Result};
 
-use super::mel::HOP;
+use super::{
+    mel::HOP,
+    vad::{CLICK, SMOOTHING, Vad, smoothed},
+};
 
-/// Times here are in frames, of 10 ms. Loudness is the mean power over this many.
-const SMOOTHING: usize = 10;
-
-/// Quiet that lasts this long is left out at the start of a piece.
+/// Times here are in frames, of 10 ms. A pause this long is cut off the start of a piece.
 const LEAD: usize = 100;
 
-/// Quiet that lasts this long ends a piece.
+/// A pause this long ends a piece.
 const PAUSE: usize = 300;
 
 /// What is kept of a pause on either side.
 const MARGIN: usize = 30;
 
-/// Less sound than this is a click.
-const CLICK: usize = SMOOTHING + 5;
-
-/// The power of silence, 80 dB below full scale.
-const SILENCE: f32 = 1e-8;
+/// The shortest piece that is split in two.
+const MIN_SPLIT: usize = 200;
 
 /// Some consecutive samples.
 pub(super) struct Piece {
@@ -45,22 +45,58 @@ impl Piece {
         self.sounds.iter().skip(sample / HOP).filter(|&&is_sound| is_sound).count() as f32 / 100.0
     }
 
-    /// What follows a sample, if that has so many seconds of sound.
-    pub fn rest(&self, sample: usize, least: f32) -> Option<Self> {
-        let sounds = self.sounds.get(sample / HOP..)?;
-        let skipped = sample / HOP + sounds.iter().position(|&is_sound| is_sound)?.saturating_sub(MARGIN);
-        let has_enough = self.sound_after(sample) >= least;
-        let (start, samples) = (self.start + skipped * HOP, self.samples.get(skipped * HOP..)?.to_vec());
-        has_enough.then(|| Self { start, samples, sounds: self.sounds[skipped..].to_vec() })
+    /// Whether nothing in it stands out, as in a tone or an even noise.
+    pub fn is_steady(&self) -> bool {
+        !self.sounds.contains(&true)
     }
+
+    /// What follows the sample at which the model stopped, if speech may be left there. It `has_more` if the model said so.
+    pub fn rest(&self, sample: usize, has_more: bool) -> Option<Self> {
+        let frame = sample / HOP;
+        let from = if self.sound_after(sample) >= if has_more { 0.4 } else { 1.5 } {
+            frame
+        } else {
+            // Timestamps are not exact, so a little sound right after one is the last word. Sound after a pause is not.
+            frame + first_pause(self.sounds.get(frame..)?, LEAD)?
+        };
+        let onset = self.sounds.get(from..)?.iter().position(|&is_sound| is_sound)?;
+        Some(self.part(from + onset.saturating_sub(MARGIN)..self.sounds.len()))
+    }
+
+    /// Splits it at the quietest point of its middle third, unless it is too short.
+    pub fn halves(&self) -> Option<[Self; 2]> {
+        let len = Some(self.sounds.len()).filter(|&len| len >= MIN_SPLIT)?;
+        let middle = quietest(&loudness(&self.samples), len / 3..len * 2 / 3);
+        Some([self.part(0..middle), self.part(middle..len)])
+    }
+
+    /// Splits it at its longest pause between sounds, if that has at least so many frames.
+    pub fn turns(&self, shortest: usize) -> Option<[Self; 2]> {
+        let sounds = Vec::from_iter((0..self.sounds.len()).filter(|&frame| self.sounds[frame]));
+        let pause = sounds.windows(2).map(|pair| pair[0] + 1..pair[1]).max_by_key(Range::len)?;
+        // The pause goes to the first part, since Whisper's first timestamp cannot be late.
+        let cut = pause.end - MARGIN.min(pause.len() / 2);
+        (pause.len() >= shortest).then(|| [self.part(0..cut), self.part(cut..self.sounds.len())])
+    }
+
+    fn part(&self, frames: Range<usize>) -> Self {
+        let samples = self.samples[frames.start * HOP..self.samples.len().min(frames.end * HOP)].to_vec();
+        Self { start: self.start + frames.start * HOP, samples, sounds: self.sounds[frames].to_vec() }
+    }
+}
+
+/// What was cut off the front of the audio.
+pub(super) enum Cut {
+    Piece(Piece),
+    Silence,
+    End,
 }
 
 pub(super) struct Cutter {
     decoder: Decoder,
+    vad: Vad,
     /// The most frames in a piece.
     most: usize,
-    /// Whether a steady hum or hiss counts as quiet even if nothing louder is near.
-    ignores_steady: bool,
     samples: Vec<f32>,
     /// The number of the first of those.
     start: usize,
@@ -70,8 +106,8 @@ pub(super) struct Cutter {
 }
 
 impl Cutter {
-    pub fn new(decoder: Decoder, most: usize, ignores_steady: bool) -> Self {
-        Self { decoder, most, ignores_steady, samples: Vec::new(), start: 0, has_ended: false, failure: None }
+    pub fn new(decoder: Decoder, most: usize) -> Self {
+        Self { decoder, vad: Vad::new(), most, samples: Vec::new(), start: 0, has_ended: false, failure: None }
     }
 
     /// The seconds that have been cut off.
@@ -83,53 +119,52 @@ impl Cutter {
         &self.decoder
     }
 
-    pub fn next(&mut self) -> Result<Option<Piece>> {
-        loop {
-            while !self.has_ended && self.samples.len() <= self.most * HOP {
-                let more = self.decoder.read(&mut self.samples);
-                (self.has_ended, self.failure) = (!matches!(more, Ok(true)), more.err());
-            }
-            if self.samples.is_empty() {
-                return self.failure.take().map_or(Ok(None), Err);
-            }
-            let is_last = self.samples.len() <= self.most * HOP;
-            let loudness = loudness(&self.samples[..self.samples.len().min(self.most * HOP)]);
-            let mut sounds = self.sounds(&loudness);
-            let lead = sounds.iter().take_while(|&&is_sound| !is_sound).count();
-            let pause = || sounds.windows(PAUSE).position(|frames| !frames.contains(&true));
-            let end = match lead {
-                _ if lead == sounds.len() && (is_last || lead <= LEAD) => lead,
-                LEAD.. => lead - MARGIN,
-                _ => pause()
-                    .map_or_else(|| if is_last { sounds.len() } else { quietest(&loudness) }, |start| start + MARGIN),
-            };
-            sounds.truncate(end);
-            let (start, taken) = (self.start, self.samples.drain(..self.samples.len().min(end * HOP)));
-            self.start += taken.len();
-            let levels =
-                Vec::from_iter(loudness.iter().zip(&sounds).filter(|(_, is_sound)| **is_sound).map(|(&it, _)| it));
-            if levels.len() >= CLICK.min(sounds.len()) && !(self.ignores_steady && is_steady(levels, sounds.len())) {
-                return Ok(Some(Piece { start, samples: taken.collect(), sounds }));
-            }
+    pub fn next(&mut self) -> Result<Cut> {
+        while !self.has_ended && self.samples.len() <= self.most * HOP {
+            let more = self.decoder.read(&mut self.samples);
+            self.has_ended = !matches!(more, Ok(true));
+            self.failure = more.err();
         }
-    }
-
-    /// A frame is sound if it is 3 dB above the background, which is the level that a twentieth of the frames stay under.
-    fn sounds(&self, loudness: &[f32]) -> Vec<bool> {
-        let mut levels = Vec::from_iter(loudness.iter().copied().filter(|&power| power > SILENCE));
-        levels.sort_by(f32::total_cmp);
-        let (background, peak) = (levels.get(levels.len() / 20).unwrap_or(&0.0), levels.last().unwrap_or(&0.0));
-        // A short clip may be a single word from end to end.
-        let ceiling = if self.ignores_steady && loudness.len() >= LEAD { f32::MAX } else { peak / 30.0 };
-        loudness.iter().map(|&power| power > (2.0 * background).min(ceiling).max(SILENCE)).collect()
+        if self.samples.is_empty() {
+            return self.failure.take().map_or(Ok(Cut::End), Err);
+        }
+        let is_last = self.samples.len() <= self.most * HOP;
+        let loudness = loudness(&self.samples[..self.samples.len().min(self.most * HOP)]);
+        let len = loudness.len();
+        let mut sounds = self.vad.sounds(&self.samples, len);
+        let audible =
+            Vec::from_iter(loudness.iter().zip(&sounds).map(|(&power, &is_sound)| is_sound || power > SILENCE));
+        let end =
+            lead(&audible, is_last).or(lead(&sounds, is_last)).unwrap_or_else(|| match first_pause(&sounds, PAUSE) {
+                Some(start) => start + MARGIN,
+                None if is_last => len,
+                // Whisper takes a sentence that runs to the very end of its window for one that is cut off.
+                None => quietest(&loudness, len * 2 / 3..len - len / 30),
+            });
+        sounds.truncate(end);
+        self.vad.advance(end);
+        let start = self.start;
+        let taken = self.samples.drain(..self.samples.len().min(end * HOP));
+        self.start += taken.len();
+        if audible[..end].iter().filter(|&&is_audible| is_audible).count() < CLICK.min(end) {
+            return Ok(Cut::Silence);
+        }
+        Ok(Cut::Piece(Piece { start, samples: taken.collect(), sounds }))
     }
 }
 
-/// Whether the sound in a piece of so many frames is one even noise, which stood out only from something quieter nearby.
-fn is_steady(mut levels: Vec<f32>, frames: usize) -> bool {
-    levels.sort_by(f32::total_cmp);
-    let len = levels.len();
-    len >= LEAD.max(frames / 2) && levels[len - CLICK] < 2.0 * levels[len / 10]
+/// How many frames to cut off the front, if that is a long pause.
+fn lead(is_active: &[bool], is_last: bool) -> Option<usize> {
+    let pause = is_active.iter().take_while(|&&is_active| !is_active).count();
+    if pause == is_active.len() && (is_last || pause <= LEAD) {
+        return Some(pause);
+    }
+    (pause >= LEAD).then(|| pause - MARGIN)
+}
+
+/// The start of the first run of `len` frames without sound.
+fn first_pause(sounds: &[bool], len: usize) -> Option<usize> {
+    sounds.windows(len).position(|frames| !frames.contains(&true))
 }
 
 /// The power around each frame, above 300 Hz. Below that, hum would hide speech, and rumble would pass for it.
@@ -149,68 +184,110 @@ fn loudness(samples: &[f32]) -> Vec<f32> {
     smoothed(&Vec::from_iter(samples.chunks(HOP).map(power)), SMOOTHING)
 }
 
-fn smoothed(powers: &[f32], len: usize) -> Vec<f32> {
-    let around = |frame: usize| &powers[frame.saturating_sub(len / 2)..powers.len().min(frame + len / 2)];
-    (0..powers.len()).map(around).map(|powers| powers.iter().sum::<f32>() / powers.len() as f32).collect()
-}
-
-/// The middle of the best pause in the last third. It stays a little short of the end, since Whisper takes a sentence that
-/// runs to the end of its window for one that is cut off.
-fn quietest(loudness: &[f32]) -> usize {
-    let (powers, len) = (smoothed(loudness, MARGIN), loudness.len());
+/// The middle of the best pause among these frames.
+fn quietest(loudness: &[f32], frames: Range<usize>) -> usize {
+    let powers = smoothed(loudness, MARGIN);
     let floor = powers.iter().fold(SILENCE, |floor, &power| floor.max(power * 1e-5));
     // In decibels. Of two equal pauses, the later makes fewer pieces.
     let cost = |frame: &usize| 10.0 * (powers[*frame] + floor).log10() - *frame as f32 / 200.0;
-    (len * 2 / 3..len - len / 30).min_by(|a, b| cost(a).total_cmp(&cost(b))).unwrap_or(len).max(1)
+    frames.min_by(|a, b| cost(a).total_cmp(&cost(b))).unwrap_or(loudness.len()).max(1)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    /// Each stretch has its seconds and the level of its syllables. A hiss, a hum and a rumble lie under all.
-    fn cuts(stretches: &[(f32, f32)], [hiss, hum, rumble]: [f32; 3]) -> Vec<[f64; 2]> {
-        let levels =
-            stretches.iter().flat_map(|&(seconds, level)| std::iter::repeat_n(level, (seconds * RATE as f32) as usize));
-        let noise = |at: usize| ((at as u64).wrapping_mul(at as u64 * 2_654_435_761) >> 13 & 1023) as f32 / 512.0 - 1.0;
-        let mut drift = 0.0;
-        let sample = |(at, level): (usize, f32)| {
-            drift = 0.999 * drift + rumble * noise(at);
-            let under = hiss * noise(at) + hum * (at as f64 * 0.0236).sin() as f32 + drift;
-            level * (at as f32 * 0.1).sin() * (1.1 + (at as f32 * 1e-3).sin()) + under
-        };
-        let mut cutter = Cutter::new(
-            Decoder::from_samples(levels.enumerate().map(sample).collect(), RATE as u32).unwrap(),
-            3000,
-            true,
-        );
-        std::iter::from_fn(|| cutter.next().unwrap()).map(|piece| [piece.time(0), piece.time(usize::MAX)]).collect()
+    /// The levels of what lies under the speech.
+    #[derive(Clone, Copy)]
+    struct Background {
+        hiss: f32,
+        hum: f32,
+        rumble: f32,
+        whistle: f32,
     }
 
+    const NOTHING: Background = Background { hiss: 0.0, hum: 0.0, rumble: 0.0, whistle: 0.0 };
+
+    fn noise(at: usize) -> f32 {
+        let mixed = (at as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        ((mixed ^ mixed >> 31).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 54) as f32 / 512.0 - 1.0
+    }
+
+    fn pieces(samples: Vec<f32>) -> Vec<Piece> {
+        let mut cutter = Cutter::new(Decoder::from_samples(samples, RATE as u32).unwrap(), 3000);
+        let mut pieces = Vec::new();
+        loop {
+            match cutter.next().unwrap() {
+                Cut::Piece(piece) => pieces.push(piece),
+                Cut::Silence => {}
+                Cut::End => return pieces,
+            }
+        }
+    }
+
+    /// Each stretch has its seconds and the level of its syllables.
+    fn recording(stretches: &[(f32, f32)], background: Background) -> Vec<f32> {
+        let levels =
+            stretches.iter().flat_map(|&(seconds, level)| std::iter::repeat_n(level, (seconds * RATE as f32) as usize));
+        let mut drift = 0.0;
+        let sample = |(at, level): (usize, f32)| {
+            let wave = |step: f64| (at as f64 * step).sin() as f32;
+            drift = 0.999 * drift + background.rumble * noise(at);
+            let tones = background.hum * wave(0.0236) + background.whistle * wave(1.2);
+            level * wave(0.2) * (1.1 + wave(1e-3)) + background.hiss * noise(at) + tones + drift
+        };
+        levels.enumerate().map(sample).collect()
+    }
+
+    /// Checks the times of the pieces in which something stands out.
     #[track_caller]
-    fn assert_near(found: &[[f64; 2]], expected: &[[f64; 2]]) {
+    fn assert_speech(pieces: &[Piece], expected: &[[f64; 2]]) {
+        let speech = pieces.iter().filter(|piece| !piece.is_steady());
+        let found = Vec::from_iter(speech.map(|piece| [piece.time(0), piece.time(usize::MAX)]));
         let is_near = found.as_flattened().iter().zip(expected.as_flattened()).all(|(a, b)| (a - b).abs() < 0.35);
         assert!(found.len() == expected.len() && is_near, "{found:?}");
     }
 
     #[test]
-    fn an_even_noise_is_no_speech_even_beside_a_quieter_one() {
-        let hiss = |at: u64| (at.wrapping_mul(at * 2_654_435_761) >> 13 & 1023) as f32 / 512.0 - 1.0;
-        let samples = (0..12 * RATE as u64).map(|at| hiss(at) * if at < 8 * RATE as u64 { 0.05 } else { 0.001 });
-        let mut cutter = Cutter::new(Decoder::from_samples(samples.collect(), RATE as u32).unwrap(), 3000, true);
-        assert!(cutter.next().unwrap().is_none());
+    fn an_even_noise_is_steady_even_beside_a_quieter_one() {
+        let pieces = pieces((0..12 * RATE).map(|at| noise(at) * if at < 8 * RATE { 0.05 } else { 0.001 }).collect());
+        assert!(pieces.len() == 1 && pieces[0].is_steady());
+    }
+
+    #[test]
+    fn only_silence_is_left_out() {
+        let stretches = [(4.0, 0.0), (2.0, 0.3), (4.0, 0.0), (2.0, 0.01), (4.0, 0.0)];
+        for background in [Background { hiss: 0.02, ..NOTHING }, Background { whistle: 0.3, ..NOTHING }] {
+            let samples = recording(&stretches, background);
+            let pieces = pieces(samples.clone());
+            assert_speech(&pieces, &[[3.7, 6.3], [9.7, 12.3]]);
+            assert!(Vec::from_iter(pieces.into_iter().flat_map(|piece| piece.samples)) == samples);
+        }
+        let dither = Background { hiss: 1.0 / 32768.0, ..NOTHING };
+        assert!(pieces(recording(&[(4.0, 0.0), (0.01, 0.5), (4.0, 0.0)], dither)).is_empty());
+        // This voice is under the level of silence, and still stands out from the dither.
+        assert_speech(&pieces(recording(&[(2.0, 0.0), (2.0, 6e-5)], dither)), &[[1.7, 4.0]]);
+    }
+
+    #[test]
+    fn a_word_after_a_pause_is_left_for_another_piece_and_the_end_of_one_is_not() {
+        let piece = pieces(recording(&[(2.0, 0.3), (1.5, 0.0), (0.5, 0.3)], NOTHING)).remove(0);
+        assert_speech(&[piece.rest(RATE * 3 / 2, false).unwrap()], &[[3.2, 4.0]]);
+        assert!(piece.rest(RATE * 7 / 2, false).is_none());
     }
 
     #[test]
     fn pieces_end_in_pauses_and_leave_long_ones_out() {
-        for hiss in [[0.0; 3], [0.003, 0.0, 0.0], [0.0, 0.1, 0.0], [0.0, 0.0, 0.001]] {
-            assert_near(&cuts(&[(0.5, 0.0), (12.0, 0.3), (1.0, 0.0), (9.0, 0.3)], hiss), &[[0.0, 22.5]]);
-            assert_near(&cuts(&[(24.0, 0.3), (0.6, 0.0), (20.0, 0.3)], hiss), &[[0.0, 24.3], [24.3, 44.6]]);
-            assert_near(
-                &cuts(&[(4.0, 0.0), (5.0, 0.3), (70.0, 0.0), (2.0, 0.02), (9.0, 0.0)], hiss),
-                &[[3.7, 9.3], [78.7, 81.3]],
-            );
-            assert_near(&cuts(&[(40.0, 0.0), (0.01, 0.5), (30.0, 0.0)], hiss), &[]);
+        let hiss = Background { hiss: 0.003, ..NOTHING };
+        let hum = Background { hum: 0.1, ..NOTHING };
+        let rumble = Background { rumble: 0.001, ..NOTHING };
+        for background in [NOTHING, hiss, hum, rumble] {
+            let cuts = |stretches: &[(f32, f32)]| pieces(recording(stretches, background));
+            assert_speech(&cuts(&[(0.5, 0.0), (12.0, 0.3), (1.0, 0.0), (9.0, 0.3)]), &[[0.0, 22.5]]);
+            assert_speech(&cuts(&[(24.0, 0.3), (0.6, 0.0), (8.0, 0.3)]), &[[0.0, 24.3], [24.3, 32.6]]);
+            let far_apart = [(4.0, 0.0), (5.0, 0.3), (35.0, 0.0), (2.0, 0.02), (4.0, 0.0)];
+            assert_speech(&cuts(&far_apart), &[[3.7, 9.3], [43.7, 46.3]]);
+            assert_speech(&cuts(&[(4.0, 0.0), (0.01, 0.5), (4.0, 0.0)]), &[]);
         }
     }
 }

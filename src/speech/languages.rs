@@ -1,5 +1,7 @@
 //! The languages that speech models know, by code and by English name.
 
+use tokenmill_core::{Result, error};
+
 /// Whisper's, in the order of its tokens, and Qwen3-ASR's name for Tagalog.
 const LANGUAGES: &str = "en English,zh Chinese,de German,es Spanish,ru Russian,ko Korean,fr French,ja Japanese,\
     pt Portuguese,tr Turkish,pl Polish,ca Catalan,nl Dutch,ar Arabic,sv Swedish,it Italian,id Indonesian,hi Hindi,\
@@ -13,6 +15,10 @@ const LANGUAGES: &str = "en English,zh Chinese,de German,es Spanish,ru Russian,k
     tl Tagalog,mg Malagasy,as Assamese,tt Tatar,haw Hawaiian,ln Lingala,ha Hausa,ba Bashkir,jw Javanese,su Sundanese,\
     yue Cantonese,fil Filipino";
 
+/// Other names that Transformers takes.
+const ALIASES: &str = "my Burmese,ca Valencian,nl Flemish,ht Haitian,lb Letzeburgesch,ps Pushto,pa Panjabi,ro Moldavian,\
+    ro Moldovan,si Sinhalese,es Castilian,zh Mandarin";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Language {
     pub code: &'static str,
@@ -21,13 +27,31 @@ pub(super) struct Language {
 
 impl Language {
     pub fn all() -> impl Iterator<Item = Self> {
-        LANGUAGES.split(',').filter_map(|entry| entry.split_once(' ')).map(|(code, name)| Self { code, name })
+        Self::listed(LANGUAGES)
+    }
+
+    fn listed(list: &'static str) -> impl Iterator<Item = Self> {
+        list.split(',').filter_map(|entry| entry.split_once(' ')).map(|(code, name)| Self { code, name })
     }
 
     /// It takes a code, a locale such as `en-US`, or a name, in any letter case.
     pub fn find(text: &str) -> Option<Self> {
         let word = text.trim().split(['-', '_']).next()?;
+        let word = Self::listed(ALIASES).find(|alias| alias.name.eq_ignore_ascii_case(word)).map_or(word, |it| it.code);
         Self::all().find(|language| [language.code, language.name].iter().any(|own| own.eq_ignore_ascii_case(word)))
+    }
+
+    /// The same language as a model knows it.
+    pub fn among(self, known: &[Self]) -> Result<Self> {
+        let is_tagalog = |language: &Self| matches!(language.code, "tl" | "fil");
+        let found = known.iter().find(|&own| *own == self || (is_tagalog(own) && is_tagalog(&self)));
+        found.copied().ok_or_else(|| {
+            let codes = Vec::from_iter(known.iter().map(|language| language.code)).join(", ");
+            error!(
+                InvalidInput,
+                "this model does not know the language {}; use another model, or one of: {codes}", self.name
+            )
+        })
     }
 }
 

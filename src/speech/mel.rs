@@ -44,31 +44,43 @@ impl Spectrograph {
 
     /// One frame after another, for samples that are padded with silence to `least`, which is more than a window.
     pub fn of(&self, samples: &[f32], least: usize) -> Vec<f32> {
-        let (len, gain) =
-            (samples.len().max(least), samples.iter().fold(1.0, |peak: f32, sample| peak.max(sample.abs())).recip());
-        let (mut frame, mut spectrum) = (self.transform.make_input_vec(), self.transform.make_output_vec());
-        let (mut scratch, mut mel) =
-            (self.transform.make_scratch_vec(), Vec::with_capacity(len / HOP * self.filters.len()));
-        for centre in (0..len / HOP).map(|index| index * HOP) {
-            for (index, (value, weight)) in frame.iter_mut().zip(&self.window).enumerate() {
-                // The ends are mirrors.
-                let at = (len - 1) - (centre + index).abs_diff(WINDOW / 2).abs_diff(len - 1);
-                *value = samples.get(at).map_or(0.0, |sample| sample * gain * weight);
-            }
-            // It fails only for buffers of other lengths than its own.
-            let _ = self.transform.process_with_scratch(&mut frame, &mut spectrum, &mut scratch);
-            mel.extend(self.filters.iter().map(|(first, weights)| {
-                weights
-                    .iter()
-                    .zip(&spectrum[*first..])
-                    .map(|(weight, value)| weight * value.norm_sqr())
-                    .sum::<f32>()
-                    .max(1e-10)
-                    .log10()
-            }));
-        }
+        let len = samples.len().max(least);
+        let gain = samples.iter().fold(1.0, |peak: f32, sample| peak.max(sample.abs())).recip();
+        let mut mel = self.filtered(len / HOP, |at| {
+            // Frames are centred on their time, and the ends are mirrors.
+            let at = (len - 1) - at.abs_diff(WINDOW / 2).abs_diff(len - 1);
+            samples.get(at).map_or(0.0, |sample| sample * gain)
+        });
+        mel.iter_mut().for_each(|value| *value = value.max(1e-10).log10());
         let floor = mel.iter().fold(f32::MIN, |top, &value| top.max(value)) - 8.0;
         mel.iter_mut().for_each(|value| *value = (value.max(floor) + 4.0) / 4.0);
         mel
+    }
+
+    /// The power in each bin, for each frame that lies wholly within the samples.
+    pub fn powers(&self, samples: &[f32]) -> Vec<f32> {
+        let frames = samples.len().checked_sub(WINDOW).map_or(0, |spare| spare / HOP + 1);
+        if samples.iter().all(|&sample| sample == 0.0) {
+            return vec![0.0; frames * self.filters.len()];
+        }
+        self.filtered(frames, |at| samples[at])
+    }
+
+    fn filtered(&self, frames: usize, sample: impl Fn(usize) -> f32) -> Vec<f32> {
+        let mut frame = self.transform.make_input_vec();
+        let mut spectrum = self.transform.make_output_vec();
+        let mut scratch = self.transform.make_scratch_vec();
+        let mut powers = Vec::with_capacity(frames * self.filters.len());
+        for start in (0..frames).map(|index| index * HOP) {
+            for (index, (value, weight)) in frame.iter_mut().zip(&self.window).enumerate() {
+                *value = sample(start + index) * weight;
+            }
+            // It fails only for buffers of other lengths than its own.
+            let _ = self.transform.process_with_scratch(&mut frame, &mut spectrum, &mut scratch);
+            powers.extend(self.filters.iter().map(|(first, weights)| {
+                weights.iter().zip(&spectrum[*first..]).map(|(weight, value)| weight * value.norm_sqr()).sum::<f32>()
+            }));
+        }
+        powers
     }
 }

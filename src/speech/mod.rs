@@ -1,10 +1,14 @@
 //! Speech to text. Audio is cut into pieces, and each is a request to the engine, with its spectrogram beside it.
 
+mod attempt;
 mod cutter;
+mod detection;
+mod generation_config;
 mod languages;
 mod mel;
 mod qwen;
 mod transcription;
+mod vad;
 mod whisper;
 
 use std::{fmt, io::Read, path::Path, sync::Arc};
@@ -13,6 +17,8 @@ use tokenmill_audio::Decoder;
 use tokenmill_core::{AudioShape, Result, ensure, error};
 
 use crate::{Model, ModelInfo, Tokenizer};
+pub(crate) use generation_config::GenerationConfig;
+use generation_config::Keys;
 pub use languages::language_name;
 use mel::Spectrograph;
 use qwen::Qwen;
@@ -58,11 +64,13 @@ impl fmt::Debug for Audio {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct SpeechSettings {
-    /// The language that is spoken, as a code such as `de` or a name such as `German`. The default is to detect it.
+    /// The language that is spoken, as a code such as `de` or a name such as `German`. `auto` detects it for each piece.
+    ///
+    /// The default is the language in the model's `generation_config.json`, and otherwise `auto`.
     pub language: Option<String>,
     /// Text that the model sees before each piece, such as names or jargon that it should spell right.
     pub prompt: Option<String>,
-    /// Writes English, whatever is spoken. Only a multilingual Whisper can.
+    /// Writes English, whatever is spoken. Only a multilingual Whisper can. One whose config says so always does.
     pub translate: bool,
     /// The temperature of the first attempt at each piece, from 0 to 1. 0 is greedy.
     pub temperature: f32,
@@ -70,6 +78,10 @@ pub struct SpeechSettings {
     pub no_fallback: bool,
     /// The most tokens for each piece of up to 30 seconds. The rest of a piece that needs more is lost, with a warning.
     pub max_tokens: Option<usize>,
+    /// The sound track to take from a file that has several, counted from 0.
+    ///
+    /// The default is the track that the file flags as default. If there is none, or it is silent, the others are mixed.
+    pub track: Option<usize>,
 }
 
 impl SpeechSettings {
@@ -81,9 +93,12 @@ impl SpeechSettings {
         self.spoken().map(drop)
     }
 
+    fn asks_for_detection(&self) -> bool {
+        self.language.as_deref().is_some_and(|text| text.eq_ignore_ascii_case("auto"))
+    }
+
     fn spoken(&self) -> Result<Option<languages::Language>> {
-        let given =
-            self.language.as_deref().filter(|text| !text.trim().is_empty() && !text.eq_ignore_ascii_case("auto"));
+        let given = self.language.as_deref().filter(|text| !text.trim().is_empty() && !self.asks_for_detection());
         let unknown = |text: &str| {
             let text = String::from_iter(text.chars().take(40));
             error!(InvalidInput, "language {text:?} is unknown; give a code such as de, or a name such as German")
@@ -102,7 +117,9 @@ pub struct Segment {
     pub end: f64,
     /// What was said, without white space around it.
     pub text: String,
-    /// The tokens of that.
+    /// The code of the language that the model took the speech to be in, if it named one.
+    pub language: Option<&'static str>,
+    /// The tokens of the text.
     pub ids: Vec<u32>,
     /// That of the attempt at its piece that was kept.
     pub temperature: f32,
@@ -120,8 +137,10 @@ pub struct Segment {
 pub struct Transcript {
     /// The text of all the segments.
     pub text: String,
-    /// The code of the language that was given or first detected, such as `en`.
+    /// The code of the language that was given, or of the one that is spoken longest, such as `en`.
     pub language: Option<&'static str>,
+    /// Whether the text is a translation into English.
+    pub is_translation: bool,
     /// The segments in order.
     pub segments: Vec<Segment>,
     /// Every token that was kept, with timestamps and stop tokens.
@@ -148,16 +167,20 @@ enum Dialect {
 pub(crate) struct Speech {
     shape: AudioShape,
     spectrograph: Spectrograph,
+    generation: Arc<GenerationConfig>,
     dialect: Dialect,
 }
 
 impl Speech {
     pub fn new(info: &ModelInfo, shape: AudioShape, tokenizer: &Tokenizer) -> Result<Self> {
+        let folder = &info.path;
+        let keys = Keys::for_generation(folder, info.vocabulary)?;
+        let generation = Arc::new(GenerationConfig::new(&keys)?);
         let dialect = match info.family {
-            "whisper" => Dialect::Whisper(Arc::new(Whisper::new(&info.path, tokenizer, info.vocabulary)?)),
-            _ => Dialect::Qwen(Qwen::new(&info.path, tokenizer)?),
+            "whisper" => Dialect::Whisper(Arc::new(Whisper::new(folder, &keys, tokenizer, info.vocabulary)?)),
+            _ => Dialect::Qwen(Qwen::new(folder, &keys, tokenizer)?),
         };
-        Ok(Self { shape, spectrograph: Spectrograph::new(shape.bins), dialect })
+        Ok(Self { shape, spectrograph: Spectrograph::new(shape.bins), generation, dialect })
     }
 }
 

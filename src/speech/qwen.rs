@@ -4,7 +4,7 @@ use std::path::Path;
 
 use tokenmill_core::{Result, error};
 
-use super::languages::Language;
+use super::{generation_config::Keys, languages::Language};
 use crate::Tokenizer;
 
 const LANGUAGES: &str = "ar cs da de el en es fa fi fil fr hi hu id it ja ko mk ms nl pl pt ro ru sv th tr vi yue zh";
@@ -14,16 +14,18 @@ const REPEATS: usize = 20;
 
 pub(super) struct Qwen {
     pub ends: Vec<u32>,
-    pad: u32,
+    pub pad: u32,
     text_mark: u32,
 }
 
-/// The tokens before the audio and after it.
-pub(super) struct Frame(pub Vec<u32>, pub Vec<u32>);
-
 impl Qwen {
     /// Tokens are found by their spelling, since the ids in the released configs are stale.
-    pub fn new(folder: &Path, tokenizer: &Tokenizer) -> Result<Self> {
+    pub fn new(folder: &Path, keys: &Keys, tokenizer: &Tokenizer) -> Result<Self> {
+        // A transcript has its own temperature, which is 0 by default. A model that asks to be sampled would not be.
+        let is_nearly_greedy = keys.number("temperature")?.is_some_and(|temperature| temperature <= 0.01);
+        if keys.flag("do_sample")? == Some(true) && !is_nearly_greedy && keys.number("top_k")? != Some(1.0) {
+            return Err(keys.refuse("do_sample", "is not supported for speech models, where --temperature does that"));
+        }
         let token = |name: &str| match tokenizer.encode_raw(name)?[..] {
             [id] => Ok(id),
             _ => Err(error!(Model, "its tokenizer has no {name}; use that of Qwen3-ASR").in_file(folder)),
@@ -40,27 +42,29 @@ impl Qwen {
         LANGUAGES.split(' ').filter_map(Language::find).collect()
     }
 
-    pub fn frame(&self, tokenizer: &Tokenizer, context: &str, language: Option<Language>) -> Result<Frame> {
-        let before = [
+    pub fn before_audio(tokenizer: &Tokenizer, context: &str) -> Result<Vec<u32>> {
+        let parts = [
             tokenizer.encode_raw("<|im_start|>")?,
             tokenizer.encode(&format!("system\n{context}"))?,
             tokenizer.encode_raw("<|im_end|>\n<|im_start|>user\n<|audio_start|>")?,
         ];
-        let forced = language.map_or(String::new(), |language| format!("language {}<asr_text>", language.name));
-        Ok(Frame(
-            before.concat(),
-            tokenizer.encode_raw(&format!("<|audio_end|><|im_end|>\n<|im_start|>assistant\n{forced}"))?,
-        ))
+        Ok(parts.concat())
     }
 
-    pub fn prompt(&self, Frame(before, after): &Frame, rows: usize) -> Vec<u32> {
-        [before, &vec![self.pad; rows], after].into_iter().flatten().copied().collect()
+    /// With a language, the reply is begun for the model.
+    pub fn after_audio(tokenizer: &Tokenizer, language: Option<Language>) -> Result<Vec<u32>> {
+        let forced = language.map_or(String::new(), |language| format!("language {}<asr_text>", language.name));
+        tokenizer.encode_raw(&format!("<|audio_end|><|im_end|>\n<|im_start|>assistant\n{forced}"))
     }
 
     /// The tokens before the mark, and those of the transcript. Without a mark, all are.
     pub fn split<'a>(&self, ids: &'a [u32]) -> (&'a [u32], &'a [u32]) {
-        let ids = ids.split_last().filter(|(last, _)| self.ends.contains(last)).map_or(ids, |(_, text)| text);
         ids.iter().position(|&id| id == self.text_mark).map_or((&[], ids), |mark| (&ids[..mark], &ids[mark + 1..]))
+    }
+
+    /// The name in the text before the mark. It is `None` if the model heard no speech.
+    pub fn language_name(head: &str) -> &str {
+        head.trim().strip_prefix("language").unwrap_or_default().trim()
     }
 }
 

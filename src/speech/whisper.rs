@@ -2,17 +2,20 @@
 
 use std::{path::Path, sync::Arc};
 
+use serde_json::Value;
 use tokenmill_core::{Result, ensure, error};
 use tokenmill_cpu::logits::{self, log_probability, log_total};
-use tokenmill_models::read_optional_json;
 
-use super::languages::Language;
+use super::{
+    generation_config::{BARRED, Keys},
+    languages::Language,
+};
 use crate::Tokenizer;
+
+const FORCED_IDS: &str = "forced_decoder_ids";
 
 /// The samples from one timestamp to the next.
 const STEP: usize = 320;
-
-const BARRED: f32 = f32::MIN;
 
 pub(super) struct Whisper {
     pub end: u32,
@@ -21,11 +24,37 @@ pub(super) struct Whisper {
     no_speech: Option<u32>,
     /// The tokens for transcribing and translating, which a model of English alone does not use.
     tasks: Option<[u32; 2]>,
-    pub languages: Vec<(u32, Language)>,
+    languages: Vec<(u32, Language)>,
     first_timestamp: u32,
     latest_start: usize,
-    barred: Vec<u32>,
-    barred_at_start: Vec<u32>,
+    /// What the config's `language` and `task` say.
+    configured: Preamble,
+    /// What its `forced_decoder_ids` say, if it has neither of those.
+    forced: Option<Preamble>,
+    pub thresholds: Thresholds,
+}
+
+/// The language and the task that a transcript starts with.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Preamble {
+    pub language: Option<Language>,
+    pub translates: bool,
+}
+
+/// When an attempt has failed, and when a piece has no speech.
+#[derive(Clone, Copy)]
+pub(super) struct Thresholds {
+    pub log_probability: f32,
+    pub no_speech: f32,
+    /// The most that the token ids may compress, in place of the limit for the text.
+    pub token_compression: Option<f32>,
+}
+
+/// Those of OpenAI's implementation.
+impl Default for Thresholds {
+    fn default() -> Self {
+        Self { log_probability: -1.0, no_speech: 0.6, token_compression: None }
+    }
 }
 
 /// What may follow what, for one attempt at one clip.
@@ -34,6 +63,8 @@ pub(crate) struct Rules {
     /// The token of the language, unless the model is to choose.
     language: Option<u32>,
     translates: bool,
+    /// Above this probability of no speech, the text would be dropped, so none is generated.
+    pub no_speech_limit: f32,
 }
 
 /// Text between two timestamps, which are samples of the clip. The second is missing if the model broke off.
@@ -44,41 +75,107 @@ pub(super) struct Stretch<'a> {
 }
 
 impl Whisper {
-    pub fn new(folder: &Path, tokenizer: &Tokenizer, vocabulary: usize) -> Result<Self> {
-        let [generation, config] =
-            ["generation_config.json", "config.json"].map(|file| read_optional_json(&folder.join(file)));
-        let (generation, config) = (generation?, config?);
-        let setting = |key: &str| if generation[key].is_null() { &config[key] } else { &generation[key] };
-        let ids = |key: &str| {
-            let listed = setting(key).as_array().into_iter().flatten().filter_map(|id| id.as_u64());
-            listed.filter(|&id| id < vocabulary as u64).map(|id| id as u32).collect::<Vec<_>>()
-        };
+    /// As in Transformers, the ids in the config come before those in the tokenizer.
+    pub fn new(folder: &Path, keys: &Keys, tokenizer: &Tokenizer, vocabulary: usize) -> Result<Self> {
         let optional =
             |name: &str| tokenizer.control_id(&format!("<|{name}|>")).filter(|&id| (id as usize) < vocabulary - 1);
-        let token = |name: &str| {
-            optional(name)
+        let token = |name: &str, configured: Option<u32>| {
+            configured
+                .or_else(|| optional(name))
                 .ok_or_else(|| error!(Model, "its tokenizer has no <|{name}|>; use Whisper's own").in_file(folder))
         };
+        let task_ids = keys.id_map("task_to_id")?.unwrap_or_default();
+        let task = |name: &str| token(name, task_ids.iter().find(|(own, _)| *own == name).map(|&(_, id)| id));
         // The releases for English alone have one token fewer, though they have those of the languages too.
-        let is_multilingual = setting("is_multilingual").as_bool().unwrap_or(vocabulary != 51864);
-        let languages = Language::all().filter_map(|language| Some((optional(language.code)?, language)));
-        let whisper = Self {
-            end: token("endoftext")?,
-            start: token("startoftranscript")?,
-            previous: token("startofprev")?,
-            no_speech: optional("nospeech").or(optional("nocaptions")),
-            tasks: if is_multilingual { Some([token("transcribe")?, token("translate")?]) } else { None },
-            languages: languages.filter(|(_, language)| is_multilingual || language.code == "en").collect(),
-            first_timestamp: token("notimestamps")? + 1,
-            latest_start: setting("max_initial_timestamp_index")
-                .as_u64()
-                .map_or(50, |index| index.min(1 << 20) as usize),
-            barred: ids("suppress_tokens"),
-            barred_at_start: ids("begin_suppress_tokens"),
+        let is_multilingual = keys.flag("is_multilingual")?.unwrap_or(vocabulary != 51864);
+        let mut languages = match keys.id_map("lang_to_id")?.filter(|_| is_multilingual) {
+            Some(listed) => (listed.iter().map(|&(name, id)| Some((id, named_language(name)?))).collect::<Option<_>>())
+                .ok_or_else(|| keys.refuse("lang_to_id", "has a language that is not one of Whisper's"))?,
+            None => Vec::from_iter(Language::all().filter_map(|language| Some((optional(language.code)?, language)))),
         };
-        let is_whole = whisper.end < whisper.first_timestamp && !(is_multilingual && whisper.languages.is_empty());
+        languages.sort_by_key(|&(id, _)| id);
+        let usual = Thresholds::default();
+        let mut whisper = Self {
+            end: token("endoftext", None)?,
+            start: token("startoftranscript", keys.id("decoder_start_token_id")?)?,
+            previous: token("startofprev", keys.id("prev_sot_token_id")?)?,
+            no_speech: optional("nospeech").or(optional("nocaptions")),
+            tasks: if is_multilingual { Some([task("transcribe")?, task("translate")?]) } else { None },
+            languages,
+            first_timestamp: token("notimestamps", keys.id("no_timestamps_token_id")?)? + 1,
+            latest_start: keys.count("max_initial_timestamp_index")?.unwrap_or(vocabulary).min(vocabulary),
+            configured: Preamble::default(),
+            forced: None,
+            thresholds: Thresholds {
+                log_probability: keys.number("logprob_threshold")?.unwrap_or(usual.log_probability),
+                no_speech: keys.number("no_speech_threshold")?.unwrap_or(usual.no_speech),
+                token_compression: keys.number("compression_ratio_threshold")?,
+            },
+        };
+        let has_timestamps = (whisper.end + 1..vocabulary as u32).contains(&whisper.first_timestamp);
+        let is_whole = has_timestamps && !(is_multilingual && whisper.languages.is_empty());
         ensure!(is_whole, Model, "the tokenizer of {} is not Whisper's; download the model again", folder.display());
+        if keys.has("language") || keys.has("task") {
+            whisper.configured = whisper.read_language_and_task(keys)?;
+        } else if keys.has(FORCED_IDS) {
+            whisper.forced = whisper.read_forced_ids(keys)?;
+        } else {
+            whisper.forced = whisper.read_forced_ids(&Keys::read(folder.join("config.json"), vocabulary)?)?;
+        }
         Ok(whisper)
+    }
+
+    fn read_language_and_task(&self, keys: &Keys) -> Result<Preamble> {
+        let language = keys.get("language", "one language that this model knows", |value| {
+            let value = if let Some([only]) = value.as_array().map(Vec::as_slice) { only } else { value };
+            named_language(value.as_str()?)?.among(&self.known_languages()).ok()
+        })?;
+        let translates = keys.get("task", "a task of this model", |value| match value.as_str()? {
+            "transcribe" => Some(false),
+            "translate" if self.is_multilingual() => Some(true),
+            _ => None,
+        })?;
+        Ok(Preamble { language, translates: translates.unwrap_or(false) })
+    }
+
+    /// They are pairs of a position and an id, and a null id leaves the language to detection.
+    fn read_forced_ids(&self, keys: &Keys) -> Result<Option<Preamble>> {
+        keys.get(FORCED_IDS, "a language, a task and <|notimestamps|>, at the positions from 1", |value| {
+            let mut preamble = Preamble::default();
+            for (position, pair) in (1..).zip(value.as_array()?) {
+                let [Value::Number(own), id] = &pair.as_array()?[..] else { return None };
+                if own.as_u64() != Some(position) {
+                    return None;
+                }
+                if id.is_null() {
+                    continue;
+                }
+                let id = keys.as_id(id)?;
+                let language = self.languages.iter().find(|&&(own, _)| own == id && position == 1);
+                match (language, self.tasks) {
+                    (Some(&(_, language)), Some(_)) => preamble.language = Some(language),
+                    (_, Some([transcribe, translate])) if id == transcribe || id == translate => {
+                        preamble.translates = id == translate;
+                    }
+                    // Segments need timestamps, and Transformers also drops this token when it is asked for them.
+                    _ if id == self.first_timestamp - 1 => {}
+                    _ => return None,
+                }
+            }
+            Some(preamble)
+        })
+    }
+
+    /// The model's own language and task. As in Transformers, a caller who sets either turns `forced_decoder_ids` off.
+    pub fn defaults(&self, is_either_set: bool) -> Preamble {
+        self.forced.filter(|_| !is_either_set).unwrap_or(self.configured)
+    }
+
+    pub fn known_languages(&self) -> Vec<Language> {
+        if !self.is_multilingual() {
+            return Vec::from_iter(Language::find("en"));
+        }
+        self.languages.iter().map(|&(_, language)| language).collect()
     }
 
     pub fn is_multilingual(&self) -> bool {
@@ -92,20 +189,15 @@ impl Whisper {
         before.into_iter().chain(context.iter().copied()).chain([self.start]).collect()
     }
 
-    pub fn rules(self: &Arc<Self>, language: Option<Language>, translates: bool) -> Rules {
+    pub fn rules(self: &Arc<Self>, language: Option<Language>, translates: bool, no_speech_limit: f32) -> Rules {
         let language = self.languages.iter().find(|(_, own)| Some(*own) == language).map(|&(id, _)| id);
-        Rules { model: self.clone(), language, translates }
-    }
-
-    pub fn language_of(&self, preamble: &[u32]) -> Option<Language> {
-        let found = self.languages.iter().find(|(id, _)| preamble.first() == Some(id)).map(|&(_, language)| language);
-        found.or(Language::find("en"))
+        Rules { model: self.clone(), language, translates, no_speech_limit }
     }
 
     pub fn stretches<'a>(&self, ids: &'a [u32]) -> Vec<Stretch<'a>> {
         let time = |id: &u32| id.checked_sub(self.first_timestamp).map(|steps| steps as usize * STEP);
         let (mut stretches, mut start) = (Vec::new(), 0);
-        for ids in ids.strip_suffix(&[self.end]).unwrap_or(ids).split_inclusive(|id| time(id).is_some()) {
+        for ids in ids.split_inclusive(|id| time(id).is_some()) {
             let end = ids.last().and_then(time);
             let ids = &ids[..ids.len() - usize::from(end.is_some())];
             stretches.extend((!ids.is_empty()).then_some(Stretch { start, end, ids }));
@@ -116,11 +208,27 @@ impl Whisper {
 
     /// Whether the last tokens open a stretch that never came, which is how the model says that there is more.
     pub fn promises_more(&self, ids: &[u32]) -> bool {
-        matches!(ids.strip_suffix(&[self.end]).unwrap_or(ids), [.., a, b] if *a.min(b) >= self.first_timestamp)
+        matches!(ids, [.., a, b] if *a.min(b) >= self.first_timestamp)
     }
 }
 
+/// A language as a config spells it: a code, a name, or a token such as `<|de|>`.
+fn named_language(name: &str) -> Option<Language> {
+    Language::find(name.strip_prefix("<|").and_then(|name| name.strip_suffix("|>")).unwrap_or(name))
+}
+
 impl Rules {
+    /// The probability of each of the model's languages, from the first logits.
+    pub fn languages(&self, logits: &[f32]) -> Vec<f32> {
+        if !self.model.is_multilingual() {
+            return Vec::new();
+        }
+        let own = Vec::from_iter(self.model.languages.iter().map(|&(id, _)| logits[id as usize]));
+        let largest = logits::largest(&own);
+        let total = log_total(&own, largest);
+        own.iter().map(|logit| (logit - largest - total).exp()).collect()
+    }
+
     /// The next token of the preamble, until that is complete.
     pub fn preamble(&self, logits: &[f32], len: usize) -> Option<u32> {
         let tasks = self.model.tasks?;
@@ -145,9 +253,8 @@ impl Rules {
 
     /// Timestamps open the text, come in pairs, and never go back. One is due when all together are likelier than any word.
     pub fn mask(&self, ids: &[u32], logits: &mut [f32]) {
-        let Whisper { end, first_timestamp, latest_start, ref barred, ref barred_at_start, .. } = *self.model;
-        let barred = barred.iter().chain(barred_at_start.iter().filter(|_| ids.is_empty())).copied();
-        barred.chain([first_timestamp - 1]).for_each(|id| logits[id as usize] = BARRED);
+        let Whisper { end, first_timestamp, latest_start, .. } = *self.model;
+        logits[first_timestamp as usize - 1] = BARRED;
         let (text, times) = logits.split_at_mut(first_timestamp as usize);
         let is_time = |back: usize| ids.iter().nth_back(back).is_none_or(|&id| id >= first_timestamp);
         let has_just_closed = is_time(0) && !is_time(1);

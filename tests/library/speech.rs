@@ -1,5 +1,6 @@
 //! Transcripts against Transformers', and what becomes of awkward audio.
 
+use serde_json::json;
 use tokenmill::{Audio, ErrorKind, LoadOptions, Quant, SpeechSettings, Transcript};
 
 use crate::*;
@@ -68,6 +69,87 @@ fn whisper_gives_the_ids_of_transformers() {
         let transcript = hear(&model, clip(), &settings);
         assert_eq!((transcript.output_ids, transcript.language), (ids(&case["greedy_ids"]), case["language"].as_str()));
         assert!(transcript.warnings[0].contains("cut off at 24 tokens"));
+    }
+}
+
+/// A copy of a tiny model with these keys added to its `generation_config.json`.
+fn configured(name: &str, keys: &Value) -> Copy {
+    let set = |copy: Copy, (key, value): (&String, &Value)| copy.set("generation_config.json", key, value.clone());
+    keys.as_object().unwrap().iter().fold(Copy::of(name), set)
+}
+
+fn eight_tokens(copy: &Copy, change: impl FnOnce(&mut SpeechSettings)) -> Transcript {
+    let settings = short(|settings| {
+        settings.max_tokens = Some(8);
+        change(settings);
+    });
+    hear(&copy.load().unwrap(), clip(), &settings)
+}
+
+/// What Transformers 5.27 generates for the clip with the tiny Whisper, for each task.
+const TRANSCRIBED: [u32; 8] = [340, 274, 1291, 1363, 274, 149, 48, 21];
+const TRANSLATED: [u32; 8] = [340, 274, 950, 1282, 274, 149, 48, 21];
+
+#[test]
+fn whisper_takes_its_language_and_task_from_its_config() {
+    let forced = json!({"forced_decoder_ids": [[1, 323], [2, 326], [3, 331]]});
+    let named = json!({"language": "<|es|>", "task": "translate"});
+    for (keys, asked, language, expected) in [
+        (&json!({"language": "german"}), None, "de", TRANSCRIBED),
+        (&json!({"language": "german"}), Some("auto"), "fr", TRANSCRIBED),
+        (&json!({"lang_to_id": {"<|de|>": 323, "<|en|>": 322}}), None, "en", TRANSCRIBED),
+        (&named, None, "es", TRANSLATED),
+        (&named, Some("de"), "de", TRANSLATED),
+        (&forced, None, "de", TRANSLATED),
+        (&forced, Some("de"), "de", TRANSCRIBED),
+    ] {
+        let transcript =
+            eight_tokens(&configured("whisper", keys), |settings| settings.language = asked.map(Into::into));
+        assert_eq!((transcript.language, &*transcript.output_ids), (Some(language), &expected[..]), "{keys}");
+        assert_eq!(transcript.is_translation, expected == TRANSLATED);
+    }
+}
+
+/// The ids are those of Transformers 5.27 with the same keys.
+#[test]
+fn whisper_honours_the_logits_processors_in_its_config() {
+    for (keys, expected) in [
+        (json!({"repetition_penalty": 1.5}), &[340, 274, 1291, 1363, 282, 307, 48, 1744][..]),
+        (json!({"no_repeat_ngram_size": 1}), &[340, 274, 1291, 1363, 282, 307, 48, 1744]),
+        (json!({"bad_words_ids": [[274, 1291]]}), &[340, 274, 950, 1282, 274, 149, 48, 21]),
+        (json!({"suppress_tokens": [274]}), &[340, 80, 950, 1282, 59, 149, 48, 21]),
+        (json!({"begin_suppress_tokens": [340]}), &[343, 274, 1291, 1363, 274, 149, 48, 21]),
+        (json!({"max_initial_timestamp_index": 2}), &[333, 274, 1291, 1363, 274, 149, 48, 21]),
+        (json!({"eos_token_id": [320, 1291]}), &[340, 274, 1291]),
+    ] {
+        assert_eq!(eight_tokens(&configured("whisper", &keys), |_| ()).output_ids, expected, "{keys}");
+    }
+}
+
+#[test]
+fn qwen3_asr_honours_its_config() {
+    let golden = ids(&read_json(tiny("qwen3_asr/golden.json"))["greedy_ids"]);
+    let generate = |keys: Value| eight_tokens(&configured("qwen3_asr", &keys), |it| it.max_tokens = None).output_ids;
+    assert_eq!(generate(json!({"max_new_tokens": 3, "num_beams": 1, "use_cache": false})), golden[..3]);
+    assert_eq!(generate(json!({"eos_token_id": golden[0]})), golden[..1]);
+    assert!(!generate(json!({"max_new_tokens": 3, "suppress_tokens": [golden[0]]})).contains(&golden[0]));
+}
+
+#[test]
+fn a_config_that_cannot_be_honoured_is_refused() {
+    for (name, key, value) in [
+        ("whisper", "num_beams", json!(5)),
+        ("whisper", "condition_on_prev_tokens", json!(true)),
+        ("whisper", "language", json!("japanese")),
+        ("whisper", "task", json!("summarize")),
+        ("whisper", "forced_decoder_ids", json!([[1, 322], [2, 327], [3, 100]])),
+        ("whisper", "forced_decoder_ids", json!([[2, 327]])),
+        ("whisper", "decoder_start_token_id", json!(5000)),
+        ("whisper", "suppress_tokens", json!("none")),
+        ("qwen3_asr", "sequence_bias", json!([[[5], 2.0]])),
+        ("qwen3_asr", "do_sample", json!(true)),
+    ] {
+        assert_refused(configured(name, &json!({key: value})).load(), &["generation_config.json", key]);
     }
 }
 
@@ -143,6 +225,30 @@ fn silence_gives_no_text() {
         let silence = Audio::from_samples(vec![0.0; 70 * 8000], 8000).unwrap();
         let transcript = hear(&Model::load(tiny(name)).unwrap(), silence, &SpeechSettings::default());
         assert_eq!((&*transcript.text, transcript.output_ids.len(), transcript.seconds), ("", 0, 70.0));
+    }
+}
+
+fn whistle(at: usize) -> f32 {
+    0.125 * (at as f64 * 3000.0 / 16000.0 * std::f64::consts::TAU).sin() as f32
+}
+
+fn hiss(at: usize) -> f32 {
+    let mixed = (at as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    ((mixed ^ mixed >> 31).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 54) as f32 / 512.0 - 1.0
+}
+
+/// Scales the speech by `gain`, and adds the noise.
+fn under(noise: impl Fn(usize) -> f32, gain: f32, speech: &[f32]) -> Audio {
+    Audio::from_samples(speech.iter().enumerate().map(|(at, sample)| gain * sample + noise(at)).collect(), 16000)
+        .unwrap()
+}
+
+#[test]
+fn a_quiet_voice_under_a_loud_tone_reaches_the_model() {
+    let speech = samples(tiny("qwen3_asr/audio.wav"));
+    for name in ["whisper", "qwen3_asr"] {
+        let transcript = hear(&Model::load(tiny(name)).unwrap(), under(whistle, 0.05, &speech), &short(|_| ()));
+        assert_eq!(transcript.output_ids.len(), 24, "{name}");
     }
 }
 
@@ -225,4 +331,54 @@ fn a_long_pause_adds_nothing_and_loses_nothing() {
         assert_eq!(words(&transcript.text), format!("{JFK} {JFK}"));
         assert!(transcript.segments.iter().all(|segment| segment.end < 12.0 || segment.start > 85.0));
     }
+}
+
+#[test]
+#[ignore = "needs the hub and outside files"]
+fn quiet_speech_is_heard_and_noise_is_not() {
+    let model = Model::load("openai/whisper-tiny").unwrap();
+    let speech = samples(outside("jfk/plain.wav"));
+    let text = |audio| words(&hear(&model, audio, &SpeechSettings::default()).text);
+    assert_eq!(text(under(whistle, 0.15, &speech)), JFK);
+    assert_eq!(text(under(|_| 0.0, 0.0005, &speech)), JFK);
+
+    let quieter = speech.iter().map(|sample| 0.1 * sample);
+    let two_speakers = Vec::from_iter(speech.iter().copied().chain(vec![0.0; 4 * 16000]).chain(quieter));
+    let heard = text(under(|at| 0.012 * hiss(at), 1.0, &two_speakers));
+    assert_eq!(heard.matches("what you can do for your country").count(), 2, "{heard}");
+
+    let beeps = |at| if at % 16000 < 5000 { whistle(at) } else { 0.0 };
+    let surf = |at| 0.08 * hiss(at) * (1.0 + 0.8 * (at as f32 * 6e-4).sin());
+    for noise in [&whistle as &dyn Fn(usize) -> f32, &|at| 0.08 * hiss(at), &beeps, &surf] {
+        assert_eq!(text(under(noise, 0.0, &speech)), "");
+    }
+}
+
+#[test]
+#[ignore = "needs the hub and outside files"]
+fn each_piece_gets_its_language_and_a_short_one_its_neighbours() {
+    let model = Model::load("openai/whisper-base").unwrap();
+    let english = samples(outside("jfk/plain.wav"));
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("crates/audio/tests/fixtures/spanish.opus");
+    let mut decoder = tokenmill_audio::Decoder::open(&path).unwrap();
+    let mut spanish = Vec::new();
+    while decoder.read(&mut spanish).unwrap() {}
+    // The last has only the first word of the greeting.
+    for (greeting, pause, language) in [(&spanish[..], 4, "es"), (&spanish, 1, "es"), (&spanish[..10_000], 4, "en")] {
+        let audio = Audio::from_samples([greeting, &vec![0.0; pause * 16000], &english].concat(), 16000).unwrap();
+        let transcript = hear(&model, audio, &SpeechSettings::default());
+        let text = words(&transcript.text);
+        assert!(text.ends_with(JFK) && text.contains("bienvenidos") == (language == "es"), "{text}");
+        assert_eq!((transcript.segments[0].language, transcript.language), (Some(language), Some("en")));
+    }
+}
+
+#[test]
+#[ignore = "needs the hub and outside files"]
+fn speech_that_overflows_the_context_is_split_and_not_cut_off() {
+    let options = with(|options: &mut LoadOptions| options.context = Some(20));
+    let model = Model::load_with("openai/whisper-tiny", &options).unwrap();
+    let transcript = hear(&model, Audio::open(outside("jfk/plain.wav")).unwrap(), &SpeechSettings::default());
+    assert!(transcript.warnings.is_empty(), "{transcript:?}");
+    assert!(words(&transcript.text).ends_with("what you can do for your country"), "{transcript:?}");
 }

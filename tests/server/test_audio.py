@@ -55,6 +55,7 @@ def test_translations(client):
         ({"temperature": 2}, "temperature", "from 0 to 1"),
         ({"timestamp_granularities": ["word", "segment"]}, "timestamp_granularities", "segment"),
         ({"include": ["logprobs"]}, "include", "leave it out"),
+        ({"extra_body": {"track": 1}}, "track", "no sound track 1"),
         ({"response_format": "diarized_json"}, "response_format", "verbose_json"),
     ],
 )
@@ -69,6 +70,19 @@ def test_a_truncated_upload_streams_its_text_before_the_error(client):
     with pytest.raises(openai.APIError, match="truncated"):
         deltas.extend(event.delta for event in client.audio.transcriptions.create(model="whisper-1", file=file, stream=True))
     assert "fellow Americans" in "".join(deltas)
+
+
+def test_every_format_tells_of_damage(client: openai.OpenAI) -> None:
+    damaged = bytearray(recording("cover.mp3")[1])
+    middle = len(damaged) // 2
+    damaged[middle : middle + 2000] = bytes(2000)
+    request = {"model": "whisper-1", "file": ("damaged.mp3", bytes(damaged))}
+    for response_format in ("json", "verbose_json", "text", "srt", "vtt"):
+        response = client.audio.transcriptions.with_raw_response.create(**request, response_format=response_format)
+        assert "damaged" in response.headers["x-tokenmill-warning"]
+        assert ("damaged" in response.text) == (response_format not in ("text", "srt"))
+    *_, done = client.audio.transcriptions.create(**request, stream=True)
+    assert "damaged" in done.warnings[0]
 
 
 def test_chat_streams_while_the_server_transcribes(client):

@@ -20,6 +20,8 @@ pub(crate) const OPUS_RATE: u32 = 48_000;
 const OPUS_FRAMES: usize = 5760;
 pub(crate) const AAC_RATES: [u32; 13] =
     [96000, 88200, 64000, 48000, 44100, 32000, 24000, 22050, 16000, 12000, 11025, 8000, 7350];
+/// Lossy codecs overshoot full scale a little. A damaged packet may do so by far, which would drown the speech around it.
+const MAX_PEAK: f32 = 2.0;
 const BAD_SETUP: Fault = Fault::Damaged("the codec's header is not valid");
 
 /// A codec and the header that sets it up.
@@ -108,6 +110,7 @@ impl Codec {
                 let audio = decoder.decode(&Packet::new(0, Timestamp::ZERO, Duration::ZERO, packet)).ok()?;
                 let mut samples = Vec::<f32>::new();
                 audio.copy_to_vec_interleaved(&mut samples);
+                samples.iter_mut().for_each(|sample| *sample = sample.clamp(-MAX_PEAK, MAX_PEAK));
                 Some((mix(&samples, audio.spec().channels().count().max(1)), audio.spec().rate()))
             }
         };

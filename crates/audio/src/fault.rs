@@ -18,6 +18,8 @@ pub(crate) enum Fault {
     NotAudio(&'static str),
     /// Names the format or codec.
     Unsupported(String),
+    /// Says what keeps the sound tracks from being chosen or mixed automatically.
+    NeedsChoice(String),
     /// Says what is wrong.
     Damaged(&'static str),
 }
@@ -50,6 +52,10 @@ impl Fault {
             Self::Unsupported(what) => error!(
                 Io,
                 "{name} uses {what}, which is not supported; convert it, as with `ffmpeg -i INPUT output.wav`"
+            ),
+            Self::NeedsChoice(what) => error!(
+                Io,
+                "{name} has {what}; choose a track with --track, or convert it, as with `ffmpeg -i INPUT output.wav`"
             ),
             Self::Damaged(what) => error!(Io, "{name} is damaged at {seconds:.2} s ({what}); {AGAIN}"),
         }

@@ -1,6 +1,9 @@
 //! Buffered bytes with look-ahead, the same whether they come from a file or a pipe.
 
-use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::{
+    io::{self, Cursor, Read, Seek, SeekFrom, Write},
+    sync::{Arc, Mutex, PoisonError},
+};
 
 use crate::fault::{Fault, Outcome};
 
@@ -11,7 +14,14 @@ impl<T: Read + Seek + Send> Seekable for T {}
 
 pub(crate) enum Source {
     Stream(Box<dyn Read + Send>),
-    Seekable(Box<dyn Seekable>),
+    /// Several inputs may share it, so each seeks before it reads.
+    Seekable(Arc<Mutex<dyn Seekable>>),
+}
+
+impl Source {
+    pub(crate) fn seekable(reader: impl Seekable + 'static) -> Self {
+        Self::Seekable(Arc::new(Mutex::new(reader)))
+    }
 }
 
 pub(crate) struct Input {
@@ -42,7 +52,11 @@ impl Input {
             let mut chunk = [0; CHUNK];
             let result = match &mut self.source {
                 Source::Stream(reader) => reader.read(&mut chunk),
-                Source::Seekable(reader) => reader.read(&mut chunk),
+                Source::Seekable(reader) => {
+                    let mut reader = reader.lock().unwrap_or_else(PoisonError::into_inner);
+                    let unread = self.position + (self.buffer.len() - self.used) as u64;
+                    reader.seek(SeekFrom::Start(unread)).and_then(|_| reader.read(&mut chunk))
+                }
             };
             match result {
                 Ok(0) => self.ended = true,
@@ -53,6 +67,11 @@ impl Input {
         }
         let rest = &self.buffer[self.used..];
         Ok(&rest[..count.min(rest.len())])
+    }
+
+    /// Up to `count` bytes that start `offset` bytes ahead.
+    pub(crate) fn peek_at(&mut self, offset: usize, count: usize) -> Outcome<&[u8]> {
+        Ok(self.peek(offset + count)?.get(offset..).unwrap_or_default())
     }
 
     /// Moves past bytes that were peeked.
@@ -82,7 +101,7 @@ impl Input {
     /// Prepares for [`Self::seek`], copying a stream to a temporary file, and returns the length.
     pub(crate) fn make_seekable(&mut self) -> Outcome<u64> {
         let length = match &mut self.source {
-            Source::Seekable(reader) => reader.seek(SeekFrom::End(0))?,
+            Source::Seekable(reader) => reader.lock().unwrap_or_else(PoisonError::into_inner).seek(SeekFrom::End(0))?,
             Source::Stream(reader) => {
                 let mut spool = || {
                     let mut file = tempfile::tempfile()?;
@@ -95,12 +114,27 @@ impl Input {
                 };
                 let (length, file) =
                     spool().map_err(|cause| io::Error::other(format!("copying it to a temporary file: {cause}")))?;
-                self.source = Source::Seekable(Box::new(file));
+                self.source = Source::seekable(file);
                 length
             }
         };
         self.jump(self.position)?;
         Ok(length)
+    }
+
+    /// A second input at the same position, which moves independently. A stream is first copied to a temporary file.
+    pub(crate) fn fork(&mut self) -> Outcome<Self> {
+        self.make_seekable()?;
+        let Source::Seekable(reader) = &self.source else { return Err(Fault::Io(io::ErrorKind::NotSeekable.into())) };
+        Ok(Self { position: self.position, ..Self::new(Source::Seekable(reader.clone())) })
+    }
+
+    /// A second input that has at least the next `count` bytes. Of a stream, it holds those in memory.
+    pub(crate) fn preview(&mut self, count: usize) -> Outcome<Self> {
+        if self.can_seek() {
+            return self.fork();
+        }
+        Ok(Self::new(Source::seekable(Cursor::new(self.peek(count)?.to_vec()))))
     }
 
     pub(crate) fn can_seek(&self) -> bool {
@@ -116,8 +150,9 @@ impl Input {
     }
 
     fn jump(&mut self, position: u64) -> io::Result<()> {
-        let Source::Seekable(reader) = &mut self.source else { return Err(io::ErrorKind::NotSeekable.into()) };
-        reader.seek(SeekFrom::Start(position))?;
+        if !self.can_seek() {
+            return Err(io::ErrorKind::NotSeekable.into());
+        }
         self.buffer.clear();
         (self.used, self.position, self.ended) = (0, position, false);
         Ok(())

@@ -9,8 +9,12 @@ mod fault;
 mod input;
 mod pcm;
 mod resample;
+mod track;
 
 pub use decoder::Decoder;
 
 /// Samples a second in what a [`Decoder`] yields.
 pub const RATE: usize = 16_000;
+
+/// The power below which sound counts as silence: 80 dB under full scale, which leaves room for dither.
+pub const SILENCE: f32 = 1e-8;

@@ -103,6 +103,37 @@ fn a_placeholder_size_is_not_a_length() {
 }
 
 #[test]
+fn samples_past_the_declared_length_are_kept() {
+    // The second and third start with what could be the name of a chunk.
+    for start in [&b"\0\x40\0\xC0\0\0\0\0"[..], b"LIST\0\0\0\x01", b"abcd\x02\0\0\0"] {
+        let data = [&[0, 64].repeat(50), start, &[0, 192].repeat(200)].concat();
+        let whole = decode(&wav(1, 16, 1, 16000, data.len() as u32, &data));
+        assert_eq!(whole.0.len(), 254);
+        for (declared, riff) in [(100, 0), (100, 146), (99, 145), (2, 48), (0, 46), (0, 80)] {
+            let mut file = wav(1, 16, 1, 16000, declared, &data);
+            file[4..8].copy_from_slice(&u32::to_le_bytes(riff));
+            assert_eq!(decode(&file), whole, "{declared} {riff}");
+            // The recorder was killed in the middle of a sample.
+            file.push(7);
+            assert!(declared == 0 || decode(&file) == whole);
+        }
+    }
+    let mut flac = fixture("stereo.flac");
+    flac[22..26].copy_from_slice(&4000u32.to_be_bytes());
+    assert!(decode(&flac) == decode(&fixture("stereo.flac")));
+}
+
+#[test]
+fn metadata_past_the_samples_is_not_sound() {
+    let id3v1 = [&b"TAG"[..], &[b' '; 125]].concat();
+    let chunks = b"LIST\x03\0\0\0abc\0cue \x04\0\0\0\0\0\0\0";
+    for trailer in [&id3v1[..], b"ID3\x04\0\0\0\0\0\x02ab", chunks] {
+        assert_eq!(decode(&[&wav(1, 16, 1, 16000, 2, &[0, 64]), trailer].concat()), (vec![0.5], String::new()));
+        assert_eq!(decode(&[&wav(1, 8, 1, 16000, 1, &[192, 0]), trailer].concat()), (vec![0.5], String::new()));
+    }
+}
+
+#[test]
 fn resampling_keeps_the_band_and_removes_the_rest() {
     for rate in [1000, 8000, 11025, 15999, 16001, 22050, 44100, 44101, 48000, 96000, 767_999, 768_000] {
         let tone = |hertz: f64| move |time: f64| 0.5 * (TAU * hertz * time).sin();
@@ -124,7 +155,15 @@ fn resampling_keeps_the_band_and_removes_the_rest() {
 
 #[test]
 fn joined_files_play_in_turn() {
-    for names in [["celt.opus", "vorbis.ogg"], ["celt.opus", "celt.opus"], ["cover.mp3", "cover.mp3"]] {
+    for names in [
+        ["celt.opus", "vorbis.ogg"],
+        ["celt.opus", "celt.opus"],
+        ["cover.mp3", "cover.mp3"],
+        ["rf64.wav", "mulaw.wav"],
+        ["stereo.flac", "piped.flac"],
+        ["piped.flac", "stereo.flac"],
+        ["aac.m4a", "faststart.m4a"],
+    ] {
         let (samples, message) = decode(&names.map(fixture).concat());
         assert_eq!((samples.len(), &*message), (2 * RATE, ""), "{names:?}");
         assert!(error_db(&samples[RATE..], sweep) < -25.0, "{names:?}");
@@ -179,6 +218,86 @@ fn damage_in_the_middle_is_passed() {
         assert!(message.is_empty() && samples.len() > RATE * 6 / 10, "{name}: {message}");
         assert!(name != "stereo.flac" || samples.len() == RATE);
     }
+}
+
+/// How many samples early the end of a damaged copy of a file comes. The damage must be told.
+fn drift(name: &str, damage: impl FnOnce(&mut Vec<u8>)) -> isize {
+    let whole = decode(&fixture(name)).0;
+    let mut file = fixture(name);
+    damage(&mut file);
+    let (samples, message) = decode(&file);
+    assert_eq!(message, "", "{name}");
+    let mut decoder = Decoder::from_bytes(file, "clip").unwrap();
+    while decoder.read(&mut Vec::new()).unwrap() {}
+    assert!(decoder.first_damage().is_some(), "{name}");
+    // Finds where 0.1 s from near the end fits best.
+    let tail = &whole[14_000..15_600];
+    let score = |&at: &usize| tail.iter().zip(&samples[at..]).map(|(a, b)| (a - b).powi(2)).sum::<f32>();
+    14_000 - (8000..=samples.len() - tail.len()).min_by(|a, b| score(a).total_cmp(&score(b))).unwrap() as isize
+}
+
+#[test]
+fn times_stay_right_after_damage() {
+    for fill in [0, 0x55] {
+        let overwrite = |file: &mut Vec<u8>| {
+            let len = file.len();
+            file[len * 5 / 10..len * 6 / 10].fill(fill);
+        };
+        for name in ["cover.mp3", "aac.m4a", "celt.opus", "piped.webm"] {
+            let drift = drift(name, overwrite);
+            // Times in WebM are rounded to milliseconds. This allows five.
+            assert!(drift.abs() <= 80, "{name}: {drift}");
+        }
+        for name in ["safari.mp4", "piped.mp4"] {
+            let overwrite = |file: &mut Vec<u8>| {
+                let second = (0..file.len()).filter(|&at| file[at..].starts_with(b"moof")).nth(1).unwrap();
+                file[second - 500..second + 500].fill(fill);
+            };
+            assert_eq!(drift(name, overwrite), 0, "{name}");
+        }
+        // The first half of this file is its headers.
+        assert_eq!(drift("vorbis.ogg", |file| file[4800..4900].fill(fill)), 0);
+        // These have no count of their frames, so it is estimated, here to within one.
+        for (name, frame) in [("piped.mp3", 576), ("adts.aac", 512)] {
+            let mut file = fixture(name);
+            let len = file.len();
+            file[len * 4 / 10..len * 5 / 10].fill(fill);
+            let samples = decode(&file).0;
+            assert!(samples.len().abs_diff(decode(&fixture(name)).0.len()) <= frame, "{name}: {}", samples.len());
+            assert!(samples.iter().all(|sample| sample.abs() < 4.0), "{name}");
+        }
+    }
+    let mut headless = fixture("vorbis.ogg");
+    headless[3900..4100].fill(0);
+    assert!(decode(&headless).1.contains("no packet can be decoded"));
+    // The Xing header tells how many frames are gone, whatever became of their bytes.
+    assert_eq!(drift("cover.mp3", |file| drop(file.drain(file.len() / 2..file.len() * 7 / 10))), 0);
+    assert_eq!(drift("cover.mp3", |file| drop(file.splice(file.len() / 2..file.len() / 2, [0x55; 3000]))), 0);
+}
+
+#[test]
+fn a_broadcast_that_was_joined_late_starts_at_once() {
+    let mut file = fixture("celt.opus");
+    let pages = Vec::from_iter((0..file.len()).filter(|&at| file[at..].starts_with(b"OggS")));
+    file.drain(pages[2]..pages[4]);
+    let mut decoder = Decoder::from_bytes(file, "clip").unwrap();
+    let mut samples = Vec::new();
+    while decoder.read(&mut samples).unwrap() {}
+    assert!(decoder.first_damage().is_none() && samples.len() < RATE * 7 / 10);
+}
+
+#[test]
+fn times_stay_right_after_a_lost_fragment() {
+    let file = fixture("safari.mp4");
+    let starts = Vec::from_iter((4..file.len()).filter(|&at| file[at..].starts_with(b"moof")).map(|at| at - 4));
+    for fragment in 0..2 {
+        let start = starts[fragment];
+        // Its header, its size, and the box of its track.
+        for range in [start..start + 200, start..start + 2, start + 32..start + 40] {
+            assert_eq!(drift("safari.mp4", |file| file[range].fill(0x55)), 0, "{fragment}");
+        }
+    }
+    assert_eq!(drift("safari.mp4", |file| drop(file.drain(starts[1]..starts[2]))), 0);
 }
 
 #[test]
@@ -307,7 +426,7 @@ fn random_damage_never_panics() {
         state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
         (state >> 33) as usize % below
     };
-    for (name, ..) in FILES {
+    for name in FILES.map(|(name, ..)| name).into_iter().chain(["second.mp4", "both.webm", "both.opus"]) {
         for round in 0..30 {
             let mut file = fixture(name);
             let length = file.len();

@@ -1,8 +1,10 @@
-//! The signals that the program acts on. Ctrl-C cancels the reply that is being written, and otherwise ends the program.
+//! The signals that the program acts on. Ctrl-C cancels the reply that is being written, or has unfinished
+//! work reported, and otherwise ends the program.
 
 use std::{
     io,
     sync::{Mutex, MutexGuard, PoisonError},
+    thread,
     time::{Duration, Instant},
 };
 
@@ -13,9 +15,12 @@ use tokio::signal::unix::{SignalKind, signal};
 /// Wrappers such as `timeout` signal both the program and its group. A repeat this soon is not a second Ctrl-C.
 const ECHO: Duration = Duration::from_millis(100);
 
-static CURRENT: Mutex<Option<Canceller>> = Mutex::new(None);
+/// What the first Ctrl-C does, in place of ending the program.
+type Action = Box<dyn FnOnce() + Send>;
 
-fn current() -> MutexGuard<'static, Option<Canceller>> {
+static CURRENT: Mutex<Option<Action>> = Mutex::new(None);
+
+fn current() -> MutexGuard<'static, Option<Action>> {
     CURRENT.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -25,13 +30,17 @@ pub fn install() {
     let mut cancelled_at: Option<Instant> = None;
     // Without a handler the signal still ends the program, so a failure here needs no report.
     let _ = ctrlc::set_handler(move || match current().take() {
-        Some(canceller) => {
-            canceller.cancel();
+        Some(action) => {
+            action();
             cancelled_at = Some(Instant::now());
         }
         None if cancelled_at.is_some_and(|time| time.elapsed() < ECHO) => {}
-        None => std::process::exit(crate::INTERRUPTED.into()),
+        None => exit_interrupted(),
     });
+}
+
+fn exit_interrupted() -> ! {
+    std::process::exit(crate::INTERRUPTED.into())
 }
 
 /// A write past `ulimit -f` then fails as it does on a full disk, and does not kill the process.
@@ -59,6 +68,30 @@ pub fn termination() -> io::Result<impl Future<Output = ()>> {
 
 /// Does `work`, during which the first Ctrl-C cancels. Also returns whether that happened.
 pub fn cancelling<T>(canceller: Canceller, work: impl FnOnce() -> T) -> (T, bool) {
-    *current() = Some(canceller);
+    *current() = Some(Box::new(move || canceller.cancel()));
     (work(), current().take().is_none())
+}
+
+/// Does `work`, during which the first Ctrl-C runs `report` and then ends the program.
+///
+/// `work` need not notice, so it may be blocked on a read. If it ends after that Ctrl-C, this does not return.
+pub fn reporting<T>(report: impl FnOnce() + Send + 'static, work: impl FnOnce() -> T) -> T {
+    let action = move || {
+        // It has a thread of its own, so that a second Ctrl-C still ends a program whose output is blocked.
+        let spawned = thread::Builder::new().spawn(move || {
+            report();
+            exit_interrupted()
+        });
+        if spawned.is_err() {
+            exit_interrupted();
+        }
+    };
+    *current() = Some(Box::new(action));
+    let result = work();
+    if current().take().is_none() {
+        loop {
+            thread::park();
+        }
+    }
+    result
 }

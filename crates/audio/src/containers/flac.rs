@@ -25,6 +25,8 @@ pub(super) struct Flac {
     total: Option<u64>,
     /// The sample after the last good frame.
     next: u64,
+    /// The number of the first sample, which is not 0 in a file that was cut out of a longer one.
+    origin: u64,
 }
 
 struct Header {
@@ -33,7 +35,14 @@ struct Header {
 }
 
 impl Flac {
-    pub(super) fn new(mut input: Input) -> Outcome<Self> {
+    pub(super) fn new(input: Input) -> Outcome<Self> {
+        let mut this = Self { input, info: None, rate: 0, block: 0, frame_bytes: 0, total: None, next: 0, origin: 0 };
+        this.read_metadata().map(|()| this)
+    }
+
+    /// Reads from the magic to the first frame.
+    fn read_metadata(&mut self) -> Outcome<()> {
+        let input = &mut self.input;
         let mut header = input.take(8)?.split_off(4);
         if header[0] & 127 != 0 || be(&header, 1, 3)? != 34 {
             return Err(Fault::Damaged("there is no STREAMINFO"));
@@ -46,10 +55,15 @@ impl Flac {
             }
             input.skip(be(&header, 1, 3)?)?;
         }
-        let (block, bits) = (be(&info, 2, 2)?, be(&info, 10, 8)?);
-        let (rate, total) = ((bits >> 44) as u32, Some(bits & ((1 << 36) - 1)).filter(|&total| total > 0));
-        let frame_bytes = (block * ((bits >> 41 & 7) + 1) * 5 + 1024) as usize;
-        Ok(Self { input, info: Some(info), rate, block, frame_bytes, total, next: 0 })
+        let bits = be(&info, 10, 8)?;
+        self.block = be(&info, 2, 2)?;
+        self.rate = (bits >> 44) as u32;
+        self.total = Some(bits & ((1 << 36) - 1)).filter(|&total| total > 0);
+        self.frame_bytes = (self.block * ((bits >> 41 & 7) + 1) * 5 + 1024) as usize;
+        self.info = Some(info);
+        self.next = 0;
+        self.origin = 0;
+        Ok(())
     }
 
     /// The size of the frame that is next, if it is whole.
@@ -68,6 +82,8 @@ impl Flac {
                     && (rest.is_empty()
                         || rest.len() < MAX_HEADER && rest[0] == 0xFF
                         || rest.starts_with(b"TAG")
+                        || rest.starts_with(b"ID3")
+                        || starts_file(rest)
                         || header(rest, self.block).is_some())
                 {
                     return Ok(Some(size));
@@ -85,6 +101,11 @@ impl Flac {
             crc.crc() == 0
         }))
     }
+}
+
+/// Whether the magic and `STREAMINFO` of another file are next, as where two were joined.
+fn starts_file(bytes: &[u8]) -> bool {
+    matches!(bytes, [b'f', b'L', b'a', b'C', 0 | 128, 0, 0, 34, ..])
 }
 
 fn header(bytes: &[u8], block: u64) -> Option<Header> {
@@ -128,15 +149,22 @@ impl Container for Flac {
             let bytes = self.input.peek(MAX_HEADER)?;
             cut |= junk == 0 && bytes.first() == Some(&0xFF);
             let frame = header(bytes, self.block);
-            if bytes.is_empty() || complete && frame.is_none() {
-                return if !complete && (cut || self.total.is_some()) { Err(Fault::Truncated) } else { Ok(false) };
+            let is_short = !complete && (cut || self.total.is_some());
+            if bytes.is_empty() {
+                return if is_short { Err(Fault::Truncated) } else { Ok(false) };
+            }
+            if starts_file(bytes) {
+                queue.extend(is_short.then_some(Item::Damage));
+                return self.read_metadata().map(|()| true);
             }
             if let Some(Header { first, samples }) = frame {
                 if let Some(size) = self.measure(self.total == Some(first + samples))? {
-                    let missing = first.saturating_sub(self.next);
-                    queue.extend((junk > 0 && missing > 0).then_some(Item::Damage));
-                    if junk > 0 && missing <= MAX_BAD * self.block.min(4608) {
-                        queue.push_back(Item::Samples(vec![0.0; missing as usize], self.rate));
+                    if junk == 0 && self.next == 0 {
+                        self.origin = first;
+                    }
+                    if junk > 0 && first > self.next {
+                        let time = first.saturating_sub(self.origin) as f64 / f64::from(self.rate);
+                        queue.extend([Item::Damage, Item::Time(time)]);
                     }
                     queue.push_back(Item::packet(self.input.take(size)?));
                     self.next = first + samples;
@@ -149,10 +177,10 @@ impl Container for Flac {
             }
             self.input.consume(1);
         }
-        Err(LOST)
+        if complete { Ok(false) } else { Err(LOST) }
     }
 
     fn seconds(&self) -> Option<f64> {
-        Some(self.total? as f64 / f64::from(self.rate))
+        Some(self.total.filter(|&total| self.next <= self.origin + total)? as f64 / f64::from(self.rate))
     }
 }

@@ -1,6 +1,6 @@
 //! WebM and Matroska, read from front to back with no need of sizes, cues or a duration.
 
-use super::{Container, Item, LOST, MAX_JUNK, MAX_PACKET, Queue};
+use super::{Choice, Container, Item, LOST, MAX_JUNK, MAX_PACKET, Queue};
 use crate::{
     codec::Setup,
     fault::{Fault, Outcome},
@@ -16,6 +16,8 @@ const DURATION: u64 = 0x4489;
 const TRACKS: u64 = 0x1654_AE6B;
 const TRACK_NUMBER: u64 = 0xD7;
 const TRACK_TYPE: u64 = 0x83;
+const FLAG_ENABLED: u64 = 0xB9;
+const FLAG_DEFAULT: u64 = 0x88;
 const CODEC_ID: u64 = 0x86;
 const CODEC_PRIVATE: u64 = 0x63A2;
 const CODEC_DELAY: u64 = 0x56AA;
@@ -36,7 +38,10 @@ const OTHERS: [u64; 12] =
 
 pub(super) struct Matroska {
     input: Input,
+    choice: Choice,
     track: Option<u64>,
+    /// What was read while opening.
+    opening: Queue,
     /// The furthest position that a segment or cluster says it reaches.
     end: u64,
     /// Where the segment ends, if it says.
@@ -137,25 +142,60 @@ fn track(entry: &[u8]) -> Outcome<Item> {
     Ok(Item::Track { setup, delay })
 }
 
+fn sound_tracks(tracks: &[u8]) -> impl Iterator<Item = &[u8]> {
+    children(tracks).map(|(_, entry)| entry).filter(|entry| integer(entry, TRACK_TYPE) == Some(2))
+}
+
+/// Whether each sound track is flagged as default, which it is unless it says otherwise. This consumes nothing.
+pub(super) fn default_flags(input: &mut Input) -> Outcome<Vec<bool>> {
+    let mut offset = 0;
+    while offset < MAX_PACKET {
+        let mut bytes = input.peek_at(offset, 12)?;
+        let available = bytes.len();
+        let parsed = header(&mut bytes);
+        offset += available - bytes.len();
+        match parsed {
+            Some((SEGMENT, _)) => {}
+            Some((TRACKS, Some(size))) if size <= MAX_PACKET as u64 => {
+                let is_default = |entry| [FLAG_ENABLED, FLAG_DEFAULT].iter().all(|&id| integer(entry, id) != Some(0));
+                return Ok(sound_tracks(input.peek_at(offset, size as usize)?).map(is_default).collect());
+            }
+            Some((id, Some(size))) if id != CLUSTER && size <= MAX_PACKET as u64 => offset += size as usize,
+            _ => break,
+        }
+    }
+    Ok(Vec::new())
+}
+
 impl Matroska {
-    pub(super) fn new(input: Input) -> Self {
-        Self { input, track: None, end: 0, segment_end: None, seconds: None, tick: 1e-3, clusters: None }
+    /// Reads up to the list of tracks, so that a codec that is not supported fails here.
+    pub(super) fn new(input: Input, choice: Choice) -> Outcome<Self> {
+        let mut this = Self {
+            input,
+            choice,
+            track: None,
+            opening: Queue::new(),
+            end: 0,
+            segment_end: None,
+            seconds: None,
+            tick: 1e-3,
+            clusters: None,
+        };
+        let mut opening = Queue::new();
+        while this.track.is_none() {
+            opening.clear();
+            this.advance(&mut opening)?;
+        }
+        Ok(Self { opening, ..this })
     }
 
     fn choose_track(&mut self, tracks: &[u8]) -> Outcome<Item> {
-        let mut refusal = Fault::NoSound;
-        for (_, entry) in children(tracks).filter(|(_, entry)| integer(entry, TRACK_TYPE) == Some(2)) {
-            match track(entry) {
-                Ok(item) => {
-                    self.track = integer(entry, TRACK_NUMBER);
-                    return Ok(item);
-                }
-                Err(fault) => refusal = fault,
-            }
-        }
-        Err(refusal)
+        let entry = self.choice.pick(sound_tracks(tracks))?;
+        self.track = integer(entry, TRACK_NUMBER);
+        track(entry)
     }
 
+    /// Returns `None` if the block is damaged.
     fn block(&self, mut block: &[u8], padding: f64, queue: &mut Queue) -> Option<()> {
         if Some(number(&mut block)?.0) == self.track {
             let &[high, low, flags] = block.split_off(..3)? else { return None };
@@ -185,6 +225,10 @@ impl Matroska {
 
 impl Container for Matroska {
     fn advance(&mut self, queue: &mut Queue) -> Outcome<bool> {
+        if !self.opening.is_empty() {
+            queue.append(&mut self.opening);
+            return Ok(true);
+        }
         let position = self.input.position();
         let mut bytes = self.input.peek(12)?;
         let available = bytes.len();
@@ -215,11 +259,12 @@ impl Container for Matroska {
                         self.clusters = Some([self.clusters.map_or(ticks, |[first, _]| first), ticks]);
                     }
                     TRACKS => queue.push_back(self.choose_track(&body)?),
-                    SIMPLE_BLOCK => _ = self.block(&body, 0.0, queue),
+                    SIMPLE_BLOCK => self.block(&body, 0.0, queue).unwrap_or_else(|| queue.push_back(Item::Damage)),
                     _ => {
                         let negative = child(&body, DISCARD_PADDING).and_then(<[u8]>::first) >= Some(&128);
                         let padding = integer(&body, DISCARD_PADDING).filter(|_| !negative).unwrap_or(0) as f64 / 1e9;
-                        self.block(child(&body, BLOCK).unwrap_or_default(), padding, queue);
+                        let block = child(&body, BLOCK).unwrap_or_default();
+                        self.block(block, padding, queue).unwrap_or_else(|| queue.push_back(Item::Damage));
                     }
                 }
             }

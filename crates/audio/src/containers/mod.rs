@@ -7,7 +7,9 @@ mod matroska;
 mod mp4;
 mod mp4_boxes;
 mod mp4_chunks;
+mod mp4_fragments;
 mod mpeg;
+mod mpeg_frame;
 mod ogg;
 mod wav;
 
@@ -38,6 +40,12 @@ pub(crate) enum Item {
     Packet { data: Vec<u8>, padding: f64 },
     /// Bytes that could not be read were passed over.
     Damage,
+    /// Packets may be missing here. It is damage if the next time shows a gap.
+    Discontinuity,
+    /// This many packets are missing.
+    Lost(u64),
+    /// The first packets after some that are missing. They end `seconds` after the last good packet did.
+    AfterLoss { packets: Vec<Vec<u8>>, seconds: f64 },
     /// Mono samples and their rate.
     Samples(Vec<f32>, u32),
 }
@@ -58,25 +66,83 @@ pub(crate) trait Container: Send {
     fn seconds(&self) -> Option<f64>;
 }
 
-pub(crate) fn open(mut input: Input) -> Outcome<Box<dyn Container>> {
+/// Which sound track to read, of the `count` that the start of the file lists.
+#[derive(Clone, Copy)]
+struct Choice {
+    index: usize,
+    count: usize,
+}
+
+impl Choice {
+    /// A file that was joined from several lists its tracks again for each part. A further track there would go unheard.
+    fn pick<T>(self, tracks: impl Iterator<Item = T>) -> Outcome<T> {
+        let tracks = Vec::from_iter(tracks);
+        if tracks.is_empty() {
+            return Err(Fault::NoSound);
+        }
+        let is_covered = tracks.len() <= self.count;
+        tracks.into_iter().nth(self.index).filter(|_| is_covered).ok_or_else(Self::mismatch)
+    }
+
+    fn mismatch() -> Fault {
+        Fault::Unsupported("parts with different numbers of sound tracks".into())
+    }
+}
+
+type OpenTrack = fn(Input, Choice) -> Outcome<Box<dyn Container>>;
+
+/// A recognized file and its sound tracks, none of which has been read.
+pub(crate) struct TrackList {
+    /// Whether each is flagged as default. It may be empty, and then opening the first track says what is wrong.
+    pub is_default: Vec<bool>,
+    input: Input,
+    open: OpenTrack,
+}
+
+impl TrackList {
+    fn choice(&self, index: usize) -> Choice {
+        Choice { index, count: self.is_default.len().max(1) }
+    }
+
+    pub(crate) fn into_track(self, index: usize) -> Outcome<Box<dyn Container>> {
+        let choice = self.choice(index);
+        (self.open)(self.input, choice)
+    }
+
+    /// Opens a track so that others can be opened too.
+    pub(crate) fn fork_track(&mut self, index: usize) -> Outcome<Box<dyn Container>> {
+        (self.open)(self.input.fork()?, self.choice(index))
+    }
+}
+
+pub(crate) fn open(mut input: Input) -> Outcome<TrackList> {
     while skip_id3(&mut input)? {}
     let tagged = input.position() > 0;
     let head = input.peek(64)?.to_vec();
     let has = |at: usize, magic: &[u8]| head.get(at..).is_some_and(|rest| rest.starts_with(magic));
     let unsupported = |what: &str| Err(Fault::Unsupported(what.into()));
     let any = |at, magics: &[&[u8]]| magics.iter().any(|magic| has(at, magic));
+    let list = |is_default, input, open: OpenTrack| Ok(TrackList { is_default, input, open });
     match () {
         () if head.is_empty() => Err(if tagged { Fault::NoSamples } else { Fault::Empty }),
-        () if any(0, &[b"RIFF", b"RF64", b"BW64"]) && has(8, b"WAVE") => Ok(Box::new(wav::Wav::new(input)?)),
-        () if has(0, b"fLaC") => Ok(Box::new(flac::Flac::new(input)?)),
-        () if has(0, b"OggS") => Ok(Box::new(ogg::Ogg::new(input)?)),
-        () if has(0, b"\x1A\x45\xDF\xA3") => Ok(Box::new(matroska::Matroska::new(input))),
+        () if any(0, &[b"RIFF", b"RF64", b"BW64"]) && has(8, b"WAVE") => {
+            list(vec![true], input, |input, _| Ok(Box::new(wav::Wav::new(input)?)))
+        }
+        () if has(0, b"fLaC") => list(vec![true], input, |input, _| Ok(Box::new(flac::Flac::new(input)?))),
+        () if has(0, b"OggS") => {
+            list(ogg::default_flags(&mut input)?, input, |input, choice| Ok(Box::new(ogg::Ogg::new(input, choice)?)))
+        }
+        () if has(0, b"\x1A\x45\xDF\xA3") => list(matroska::default_flags(&mut input)?, input, |input, choice| {
+            Ok(Box::new(matroska::Matroska::new(input, choice)?))
+        }),
         () if any(0, &[b"\x89PNG", b"\xFF\xD8\xFF", b"GIF8", b"II*\0", b"MM\0*"])
             || any(8, &[b"WEBP", b"heic", b"mif1", b"avif"]) =>
         {
             Err(Fault::NotAudio("an image, not audio"))
         }
-        () if has(0, b"\0") && any(4, &[b"ftyp", b"moov", b"mdat", b"wide"]) => Ok(Box::new(mp4::Mp4::new(input)?)),
+        () if has(0, b"\0") && any(4, &[b"ftyp", b"moov", b"mdat", b"wide"]) => {
+            list(mp4::default_flags(&mut input)?, input, |input, choice| Ok(Box::new(mp4::Mp4::new(input, choice, 0)?)))
+        }
         () if has(0, b"%PDF") => Err(Fault::NotAudio("a PDF, not audio")),
         () if any(0, &[b"PK\x03\x04", b"\x1F\x8B"]) => Err(Fault::NotAudio("an archive, not audio")),
         () if has(0, b"#!AMR") => unsupported("the codec AMR"),
@@ -88,15 +154,15 @@ pub(crate) fn open(mut input: Input) -> Outcome<Box<dyn Container>> {
         () if has(0, b"\x30\x26\xB2\x75") => unsupported("the WMA format"),
         () if has(0, b"\0\0\x01\xBA") => unsupported("an MPEG program stream"),
         () if is_transport_stream(&mut input)? => unsupported("an MPEG transport stream"),
-        () => match mpeg::Mpeg::find(input)? {
-            Some(mpeg) => Ok(Box::new(mpeg)),
-            None if tagged => Err(LOST),
-            None if head.iter().any(|byte| byte.is_ascii_control() && !byte.is_ascii_whitespace()) => {
-                Err(Fault::NotAudio("not in a known audio format"))
-            }
-            None if head.trim_ascii().starts_with(b"<") => Err(Fault::NotAudio("HTML or XML text, not audio")),
-            None => Err(Fault::NotAudio("text, not audio")),
-        },
+        () if mpeg::find_first_frame(&mut input)? => {
+            list(vec![true], input, |input, _| Ok(Box::new(mpeg::Mpeg::new(input))))
+        }
+        () if tagged => Err(LOST),
+        () if head.iter().any(|byte| byte.is_ascii_control() && !byte.is_ascii_whitespace()) => {
+            Err(Fault::NotAudio("not in a known audio format"))
+        }
+        () if head.trim_ascii().starts_with(b"<") => Err(Fault::NotAudio("HTML or XML text, not audio")),
+        () => Err(Fault::NotAudio("text, not audio")),
     }
 }
 

@@ -3,14 +3,16 @@
 use std::collections::VecDeque;
 
 use super::{
-    Container, Item, LOST, MAX_PACKET, Queue,
+    Choice, Container, Item, LOST, MAX_PACKET, Queue,
     mp4_boxes::{BAD_INDEX, after_dates, all, find, rows, setup},
     mp4_chunks::{Chunks, Run},
+    mp4_fragments::{DefaultSize, Fragment},
 };
 use crate::{
     codec::Setup,
     fault::{Fault, Outcome},
     input::{Input, be},
+    track::MIN_GAP,
 };
 
 const MAX_INDEX: u64 = 256 << 20;
@@ -20,7 +22,10 @@ const PCM_FRAMES: u64 = 4096;
 
 pub(super) struct Mp4 {
     input: Input,
+    choice: Choice,
     length: u64,
+    /// Where this file starts, if several were joined. Its offsets count from there.
+    origin: u64,
     /// Where to look for the next fragment.
     cursor: u64,
     /// What comes before the next packet.
@@ -28,8 +33,8 @@ pub(super) struct Mp4 {
     /// The size of a frame, if the samples are plain.
     frame: Option<u64>,
     track: u64,
-    /// Each track's number and default packet size, if there are fragments.
-    defaults: Vec<(u64, u64)>,
+    /// One for each track, if there are fragments.
+    defaults: Vec<DefaultSize>,
     chunks: Chunks,
     /// The current chunk, or what is left of the current fragment.
     runs: VecDeque<Run>,
@@ -37,16 +42,73 @@ pub(super) struct Mp4 {
     sizes: VecDeque<u32>,
     /// Bytes in the packets so far. An index that reuses bytes could otherwise go on almost forever.
     spent: u64,
+    /// The packets so far.
+    packets: u64,
+    /// The packets of the index that follow a pause, by their number, each with its time.
+    after_pauses: VecDeque<(u64, f64)>,
+    clock: FragmentClock,
     end: Option<f64>,
     seconds: Option<f64>,
 }
 
+/// What is needed to tell when a fragment starts.
+#[derive(Default)]
+struct FragmentClock {
+    ticks_per_second: f64,
+    /// The seconds before the first packet.
+    wait: f64,
+    /// The decode time of the first packet.
+    first_ticks: Option<u64>,
+    /// The number of the last fragment.
+    sequence: Option<u64>,
+    /// The bytes of damage since the track's last fragment.
+    skipped: u64,
+}
+
+/// A top-level box, whose body is next in the input.
+struct TopBox {
+    name: [u8; 4],
+    start: u64,
+    body_size: u64,
+}
+
+fn sound_tracks(moov: &[u8]) -> impl Iterator<Item = &[u8]> {
+    all(moov, "trak").filter(|trak| find(trak, "mdia/hdlr").is_ok_and(|hdlr| hdlr.get(8..12) == Some(b"soun")))
+}
+
+/// Whether each sound track is enabled, which is how MP4 flags a default. This consumes nothing.
+pub(super) fn default_flags(input: &mut Input) -> Outcome<Vec<bool>> {
+    let moov = Mp4::unopened(input.fork()?, Choice { index: 0, count: 1 }, 0)?.moov()?;
+    let is_enabled = |trak| find(trak, "tkhd").and_then(|tkhd| be(tkhd, 1, 3)).is_ok_and(|flags| flags & 1 != 0);
+    Ok(sound_tracks(&moov).map(is_enabled).collect())
+}
+
 impl Mp4 {
-    pub(super) fn new(mut input: Input) -> Outcome<Self> {
-        let mut this = Self {
+    pub(super) fn new(input: Input, choice: Choice, origin: u64) -> Outcome<Self> {
+        let mut this = Self::unopened(input, choice, origin)?;
+        let moov = this.moov()?;
+        let trak = choice.pick(sound_tracks(&moov))?;
+        let setup = setup(find(trak, "mdia/minf/stbl/stsd")?)?;
+        for trex in all(find(&moov, "mvex").unwrap_or_default(), "trex").take(256) {
+            this.defaults.push(DefaultSize { track: be(trex, 4, 4)?, size: be(trex, 16, 4)? });
+        }
+        this.track = after_dates(find(trak, "tkhd")?)?;
+        this.index(find(trak, "mdia/minf/stbl")?)?;
+        let (wait, delay, end) = this.time(&moov, trak, setup.delay()?)?;
+        this.clock.wait = wait;
+        this.clock.first_ticks = (!this.runs.is_empty()).then_some(0);
+        this.frame = if let Setup::Pcm(pcm) = setup { Some((pcm.width * pcm.channels) as u64) } else { None };
+        this.start = vec![Item::Track { setup, delay }, Item::End(end), Item::Time(wait)];
+        Ok(this)
+    }
+
+    fn unopened(mut input: Input, choice: Choice, origin: u64) -> Outcome<Self> {
+        Ok(Self {
             length: input.make_seekable()?,
             cursor: input.position(),
             input,
+            choice,
+            origin,
             start: Vec::new(),
             frame: None,
             track: 0,
@@ -55,71 +117,69 @@ impl Mp4 {
             runs: VecDeque::new(),
             sizes: VecDeque::new(),
             spent: 0,
+            packets: 0,
+            after_pauses: VecDeque::new(),
+            clock: FragmentClock::default(),
             end: None,
             seconds: None,
-        };
-        let moov = match this.next_box(b"moov") {
-            Ok(None) | Err(Fault::Truncated) => return Err(Fault::NoIndex),
-            found => found?.unwrap_or_default().1,
-        };
-        let is_sound = |trak: &&[u8]| find(trak, "mdia/hdlr").is_ok_and(|hdlr| hdlr.get(8..12) == Some(b"soun"));
-        let mut refusal = Fault::NoSound;
-        for trak in all(&moov, "trak").filter(is_sound) {
-            match find(trak, "mdia/minf/stbl/stsd").and_then(setup) {
-                Ok(setup) => {
-                    for trex in all(find(&moov, "mvex").unwrap_or_default(), "trex").take(256) {
-                        this.defaults.push((be(trex, 4, 4)?, be(trex, 16, 4)?));
-                    }
-                    this.track = after_dates(find(trak, "tkhd")?)?;
-                    this.index(find(trak, "mdia/minf/stbl")?)?;
-                    let (wait, delay, end) = this.time(&moov, trak, setup.delay()?)?;
-                    this.frame =
-                        if let Setup::Pcm(pcm) = setup { Some((pcm.width * pcm.channels) as u64) } else { None };
-                    this.start = vec![Item::Track { setup, delay }, Item::End(end), Item::Time(wait)];
-                    return Ok(this);
-                }
-                Err(fault) => refusal = fault,
-            }
-        }
-        Err(refusal)
+        })
     }
 
-    /// The position and body of the next top-level box with this name.
-    fn next_box(&mut self, name: &[u8; 4]) -> Outcome<Option<(u64, Vec<u8>)>> {
+    fn moov(&mut self) -> Outcome<Vec<u8>> {
+        let body = self.next_box(&[b"moov"]).and_then(|found| self.body(&found.ok_or(Fault::NoIndex)?));
+        body.map_err(|fault| if matches!(fault, Fault::Truncated) { Fault::NoIndex } else { fault })
+    }
+
+    /// The next top-level box with one of these names.
+    fn next_box(&mut self, names: &[&[u8; 4]]) -> Outcome<Option<TopBox>> {
         while self.cursor < self.length {
             let start = self.cursor;
             self.input.seek(start)?;
             let header = self.input.take(8)?;
-            if !self.defaults.is_empty() && !header[4..].iter().all(|byte| (b' '..=b'~').contains(byte)) {
-                self.recover(start)?;
-                continue;
-            }
+            let name = [header[4], header[5], header[6], header[7]];
             let size = match be(&header, 0, 4)? {
                 0 => self.length - start,
                 1 => be(&self.input.take(8)?, 0, 8)?,
                 size => size,
             };
-            let body = size.checked_sub(self.input.position() - start).ok_or(BAD_INDEX)?;
+            let body_size = size.checked_sub(self.input.position() - start);
+            if !self.defaults.is_empty() {
+                if body_size.is_none() || !name.iter().all(|byte| (b' '..=b'~').contains(byte)) {
+                    self.recover(start)?;
+                    continue;
+                }
+                // A box that runs past the end is cut off, unless its size is damaged and fragments follow.
+                if size > self.length - start {
+                    self.recover(start).map_err(|_| Fault::Truncated)?;
+                    continue;
+                }
+            }
+            let body_size = body_size.ok_or(BAD_INDEX)?;
             self.cursor = start.saturating_add(size);
-            if header[4..] == *name {
-                return if body > MAX_INDEX {
-                    Err(Fault::Unsupported(format!("an index of over {} MiB", MAX_INDEX >> 20)))
-                } else {
-                    Ok(Some((start, self.input.take(body as usize)?)))
-                };
+            if names.contains(&&name) {
+                return Ok(Some(TopBox { name, start, body_size }));
             }
         }
         if self.cursor > self.length { Err(Fault::Truncated) } else { Ok(None) }
     }
 
-    /// Moves the cursor from damage to the next fragment, or past zeros that pad the file.
+    fn body(&mut self, found: &TopBox) -> Outcome<Vec<u8>> {
+        if found.body_size > MAX_INDEX {
+            return Err(Fault::Unsupported(format!("an index of over {} MiB", MAX_INDEX >> 20)));
+        }
+        self.input.take(found.body_size as usize)
+    }
+
+    /// Moves the cursor from a damaged box at `start` to the next fragment, or past zeros that pad the file.
     fn recover(&mut self, start: u64) -> Outcome<()> {
         self.input.seek(start)?;
         let mut is_padding = true;
         loop {
+            let has_moved = self.input.position() > start;
             match self.input.peek(16)? {
-                [_, _, _, _, b'm', b'o', b'o', b'f', _, _, _, _, b'm', b'f', b'h', b'd'] => {
-                    self.start.push(Item::Damage)
+                [_, _, _, _, b'm', b'o', b'o', b'f', _, _, _, _, b'm', b'f', b'h', b'd'] if has_moved => {
+                    self.start.push(Item::Damage);
+                    self.clock.skipped += self.input.position() - start;
                 }
                 [] if is_padding => {}
                 [] => return Err(LOST),
@@ -137,9 +197,18 @@ impl Mp4 {
     /// Works out the length. Returns how long the edit list waits before the sound, and the part of that which it keeps.
     fn time(&mut self, moov: &[u8], trak: &[u8], codec_delay: f64) -> Outcome<(f64, f64, Option<f64>)> {
         let scale = after_dates(find(trak, "mdia/mdhd")?)?.max(1) as f64;
+        self.clock.ticks_per_second = scale;
         let mut total = 0.0;
+        let mut packets = 0;
         for row in rows(find(trak, "mdia/minf/stbl/stts")?, 4, 8)? {
-            total += (be(row, 0, 4)? * be(row, 4, 4)?) as f64 / scale;
+            let count = be(row, 0, 4)?;
+            let ticks = be(row, 4, 4)?;
+            total += (count * ticks) as f64 / scale;
+            packets += count;
+            // A pause in the recording is stored as a long duration of the packet before it.
+            if ticks as f64 / scale >= MIN_GAP {
+                self.after_pauses.push_back((packets, total));
+            }
         }
         let (mut edits, mut wait) = (Vec::new(), 0.0);
         if let Ok(elst) = find(trak, "edts/elst") {
@@ -174,47 +243,59 @@ impl Mp4 {
             self.sizes = rows(stsz, 8, 4)?.map(|row| Ok(be(row, 0, 4)? as u32)).collect::<Outcome<_>>()?;
         }
         self.chunks = Chunks::new(stbl, be(stsz, 8, 4)?, size)?;
-        self.runs.extend(self.chunks.next());
+        self.next_chunk();
         Ok(())
     }
 
-    fn fragment(&mut self, start: u64, moof: &[u8]) -> Outcome<()> {
-        let mut position = start;
-        for traf in all(moof, "traf") {
-            let tfhd = find(traf, "tfhd")?;
-            let (flags, track) = (be(tfhd, 1, 3)?, be(tfhd, 4, 4)?);
-            let base = match flags {
-                _ if flags & 1 != 0 => be(tfhd, 8, 8)?,
-                _ if flags & 0x2_0000 != 0 => start,
-                _ => position,
-            };
-            let default = match flags & 0x10 {
-                0 => self.defaults.iter().find(|default| default.0 == track).map_or(0, |default| default.1),
-                _ => be(tfhd, 8 + 8 * (flags & 1) as usize + 4 * (flags & 0xA).count_ones() as usize, 4)?,
-            };
-            position = base;
-            for trun in all(traf, "trun") {
-                let (flags, count) = (be(trun, 1, 3)?, be(trun, 4, 4)?);
-                if flags & 1 != 0 {
-                    position = base.saturating_add_signed((be(trun, 8, 4)? as i32).into());
-                }
-                let words = |mask: u64| 4 * (flags & mask).count_ones() as usize;
-                let size = (flags & 0x200 == 0).then_some(default);
-                if track == self.track && count > 0 {
-                    self.runs.push_back(Run { position, count, size });
-                }
-                if size.is_some() {
-                    position = position.saturating_add(count * default);
-                    continue;
-                }
-                for row in 0..count as usize {
-                    let size = be(trun, 8 + words(5) + row * words(0xF00) + words(0x100), 4)?;
-                    position = position.saturating_add(size);
-                    self.sizes.extend((track == self.track).then_some(size as u32));
-                }
-            }
+    fn next_chunk(&mut self) {
+        let origin = self.origin;
+        self.runs.extend(self.chunks.next().map(|run| Run { position: run.position.saturating_add(origin), ..run }));
+    }
+
+    /// Moves to the next fragment, or to the next of several files that were joined. Returns false at the end.
+    fn next_part(&mut self) -> Outcome<bool> {
+        let found = if self.defaults.is_empty() {
+            // The index is complete, so what follows its packets need not be valid.
+            self.next_box(&[b"ftyp"]).unwrap_or(None)
+        } else {
+            self.next_box(&[b"ftyp", b"moof"])?
+        };
+        let Some(found) = found else { return Ok(false) };
+        if found.name == *b"ftyp" {
+            self.input.seek(found.start)?;
+            let next = Self::new(self.input.fork()?, self.choice, found.start)?;
+            *self = Self { spent: self.spent, ..next };
+            return Ok(true);
         }
-        Ok(())
+        let moof = self.body(&found)?;
+        match Fragment::parse(&moof, found.start, self.origin, self.track, &self.defaults) {
+            Ok(fragment) => self.begin_fragment(fragment, found.start),
+            Err(_) => self.recover(found.start)?,
+        }
+        Ok(true)
+    }
+
+    fn begin_fragment(&mut self, fragment: Fragment, position: u64) {
+        let clock = &mut self.clock;
+        let previous = clock.sequence.replace(fragment.sequence);
+        // A fragment may have been left out whole, or damage may have hidden the track's part of one.
+        if fragment.runs.is_empty() || previous.is_some_and(|previous| fragment.sequence > previous + 1) {
+            self.start.push(Item::Discontinuity);
+        }
+        if fragment.runs.is_empty() {
+            return;
+        }
+        let skipped = std::mem::take(&mut clock.skipped);
+        if let Some(ticks) = fragment.ticks {
+            let first = *clock.first_ticks.get_or_insert(if skipped > 0 { 0 } else { ticks });
+            self.start.push(Item::Time(clock.wait + ticks.saturating_sub(first) as f64 / clock.ticks_per_second));
+        } else if skipped > 0 {
+            // With no times to go by, the damaged bytes are assumed to have held packets as densely as those before.
+            let packets_per_byte = self.packets as f64 / (position - self.origin).saturating_sub(skipped).max(1) as f64;
+            self.start.push(Item::Lost((skipped as f64 * packets_per_byte).round() as u64));
+        }
+        self.runs.extend(fragment.runs);
+        self.sizes.extend(fragment.sizes);
     }
 }
 
@@ -224,13 +305,11 @@ impl Container for Mp4 {
             queue.extend(self.start.drain(..));
             return Ok(true);
         }
-        let Some(run) = self.runs.front_mut() else {
-            if self.defaults.is_empty() {
-                return Ok(false);
-            }
-            let Some((start, moof)) = self.next_box(b"moof")? else { return Ok(false) };
-            return self.fragment(start, &moof).map(|()| true);
-        };
+        let Some(run) = self.runs.front_mut() else { return self.next_part() };
+        while let Some(&(_, time)) = self.after_pauses.front().filter(|(packet, _)| *packet <= self.packets) {
+            queue.push_back(Item::Time(self.clock.wait + time));
+            self.after_pauses.pop_front();
+        }
         let (size, count) = match (run.size, self.frame) {
             // Old QuickTime files give a size of 1.
             (Some(size), Some(frame)) if size <= frame => {
@@ -239,7 +318,14 @@ impl Container for Mp4 {
             (size, _) => (size.or_else(|| self.sizes.pop_front().map(u64::from)).ok_or(BAD_INDEX)?, 1),
         };
         if size <= MAX_PACKET as u64 && run.position.saturating_add(size) > self.length {
-            return Err(Fault::Truncated);
+            if self.defaults.is_empty() {
+                return Err(Fault::Truncated);
+            }
+            // The fragment is cut off, unless its offsets are damaged and others follow.
+            self.runs.clear();
+            self.sizes.clear();
+            let has_more = self.recover(self.cursor).is_ok() && self.cursor < self.length;
+            return if has_more { Ok(true) } else { Err(Fault::Truncated) };
         }
         self.spent += size.max(1);
         if size > MAX_PACKET as u64 || self.spent > self.length {
@@ -248,9 +334,10 @@ impl Container for Mp4 {
         self.input.seek(run.position)?;
         let packet = self.input.take(size as usize)?;
         (run.position, run.count) = (run.position + size, run.count - count);
+        self.packets += count;
         if run.count == 0 {
             self.runs.pop_front();
-            self.runs.extend(self.chunks.next());
+            self.next_chunk();
         }
         if self.runs.is_empty() && self.end.is_some() {
             queue.push_back(Item::End(self.end));

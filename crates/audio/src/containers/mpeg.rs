@@ -1,193 +1,265 @@
 //! Bare runs of frames: MP3, MP2, and AAC in ADTS.
+//!
+//! Frames carry no times. So that times stay right after damage, the frames that it took are counted or estimated.
 
-use super::{Container, Item, LOST, MAX_JUNK, Queue, skip_id3};
+use std::collections::VecDeque;
+
+use super::{
+    Container, Item, LOST, MAX_JUNK, Queue,
+    mpeg_frame::{Frame, Summary, summary},
+    skip_id3,
+};
 use crate::{
-    codec::{AAC_RATES, Setup},
+    codec::Setup,
     fault::{Fault, Outcome},
-    input::{Input, be, le},
+    input::{Input, le},
 };
 
 /// The most bytes, other than zeros, that may come before the first frame, and after the last.
 const MAX_BEFORE: usize = 8 << 10;
 const MAX_AFTER: usize = 64 << 10;
-/// An ID3v1 tag between two joined files is no damage.
-const MAX_TAG: usize = 129;
+/// The bytes of an ID3v1 tag.
+const TAG: usize = 128;
+/// The bytes that are needed to parse a frame's header.
+const HEADER: usize = 6;
+/// The bytes in the smallest frame of MP3.
+const MIN_FRAME: u64 = 24;
 /// Samples by which every MP3 decoder lags.
 const DECODER_DELAY: u64 = 529;
+/// The frames on either side of damage from which its bit rate is estimated.
+const NEIGHBOURS: usize = 64;
+/// The most bytes that are read ahead to count the frames that survived damage.
+const MAX_CENSUS: u64 = 256 << 20;
 
 pub(super) struct Mpeg {
     input: Input,
     /// The last frame.
     current: Option<Frame>,
+    /// The sizes of the last frames.
+    recent_sizes: VecDeque<usize>,
     declared: Option<Declared>,
+    /// The frames since the summary, lost ones included.
     frames: u64,
     seconds: Option<f64>,
-    has_skipped: bool,
-}
-
-#[derive(Clone, Copy)]
-struct Frame {
-    /// 0 for AAC.
-    layer: u8,
-    rate: u32,
-    channels: u8,
-    /// The first two bytes of AAC's configuration.
-    config: u16,
-    samples: u64,
-    size: usize,
-    /// Where AAC's payload or MP3's Xing header starts.
-    body: usize,
-}
-
-/// A Xing or VBRI header. A count that it leaves out is zero.
-struct Summary {
-    frames: u64,
-    bytes: u64,
-    /// The encoder's delay and padding, in samples.
-    gaps: Option<(u64, u64)>,
 }
 
 /// Where a summary says that the stream ends.
 struct Declared {
     frames: u64,
     end: Option<u64>,
+    census: Census,
 }
 
-impl Frame {
-    fn parse(bytes: &[u8]) -> Option<Self> {
-        let &[0xFF, b @ 0xE0..=0xFF, c, d, ..] = bytes else { return None };
-        if b & 0xF6 == 0xF0 {
-            let (index, channels) = (c >> 2 & 15, (c & 1) << 2 | d >> 6);
-            let (size, body) = ((be(bytes, 3, 3).ok()? >> 5 & 0x1FFF) as usize, if b & 1 == 1 { 7 } else { 9 });
-            let config = u16::from((c >> 6) + 1) << 11 | u16::from(index) << 7 | u16::from(channels) << 3;
-            let rate = *AAC_RATES.get(usize::from(index))?;
-            return (size > body).then_some(Self { layer: 0, rate, channels, config, samples: 1024, size, body });
-        }
-        let (version, layer, channels) = (b >> 3 & 3, 4 - (b >> 1 & 3), if d >> 6 == 3 { 1 } else { 2 });
-        let rate = [44100, 48000, 32000].get(usize::from(c >> 2 & 3))? / [4, 1, 2, 1][usize::from(version)];
-        let kilobits: [u32; 14] = match (version, layer) {
-            (3, 3) => [32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320],
-            (3, 2) => [32, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384],
-            (0 | 2, 2 | 3) => [8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160],
-            _ => return None,
-        };
-        let samples = if layer == 3 && version != 3 { 576 } else { 1152 };
-        let size = samples * 125 * kilobits.get(usize::from(c >> 4).checked_sub(1)?)? / rate + u32::from(c >> 1 & 1);
-        let body = match (version, channels) {
-            (3, 2) => 36,
-            (3, _) | (_, 2) => 21,
-            _ => 13,
-        };
-        Some(Self { layer, rate, channels, config: 0, samples: samples.into(), size: size as usize, body })
-    }
+/// The result of counting the frames that are left, which is done at the first damage.
+#[derive(Clone, Copy)]
+enum Census {
+    NotTaken,
+    /// The count does not explain the damage, as when the file is also truncated.
+    Inconclusive,
+    /// The frames that were lost for each byte that is passed over.
+    FramesPerByte(f64),
+}
 
-    fn is_like(&self, other: &Self) -> bool {
-        (self.layer, self.rate, self.channels, self.config) == (other.layer, other.rate, other.channels, other.config)
+/// The next frame, if there is one, and what was passed over to reach it.
+struct Found {
+    frame: Option<Frame>,
+    junk: usize,
+    /// How many bytes of the junk are not zero.
+    non_zero: usize,
+}
+
+/// Moves to the first frame, if there is one near the start.
+pub(super) fn find_first_frame(input: &mut Input) -> Outcome<bool> {
+    let mut non_zero = 0;
+    for junk in 0..MAX_JUNK {
+        if confirmed(input, 0, junk == 0)?.is_some() {
+            return Ok(true);
+        }
+        let &[byte] = input.peek(1)? else { break };
+        non_zero += usize::from(byte != 0);
+        if non_zero > MAX_BEFORE {
+            break;
+        }
+        input.consume(1);
     }
+    Ok(false)
+}
+
+/// The frame that is `offset` bytes ahead, if enough like it follow to rule out chance. Where one is `expected`, less will do.
+fn confirmed(input: &mut Input, offset: usize, expected: bool) -> Outcome<Option<Frame>> {
+    let Some(first) = Frame::parse(input.peek_at(offset, HEADER)?) else { return Ok(None) };
+    let mut at = offset + first.size;
+    for seen in 1..4 {
+        let bytes = input.peek(at + HEADER)?;
+        match bytes.get(at..).and_then(Frame::parse) {
+            Some(next) if next.is_like(&first) => at += next.size,
+            _ if expected && (seen > 1 || bytes.len() < at + HEADER) || seen > 1 && bytes.len() == at => break,
+            _ => return Ok(None),
+        }
+    }
+    Ok(Some(first))
 }
 
 impl Mpeg {
-    /// Looks for frames near the start.
-    pub(super) fn find(input: Input) -> Outcome<Option<Self>> {
-        let mut this = Self { input, current: None, declared: None, frames: 0, seconds: None, has_skipped: false };
-        let mut margin = 0;
-        for junk in 0..MAX_JUNK {
-            if this.confirmed(junk == 0)?.is_some() {
-                return Ok(Some(this));
-            }
-            let &[byte] = this.input.peek(1)? else { break };
-            margin += usize::from(byte != 0);
-            if margin > MAX_BEFORE {
-                break;
-            }
-            this.input.consume(1);
-        }
-        Ok(None)
+    pub(super) fn new(input: Input) -> Self {
+        Self { input, current: None, recent_sizes: VecDeque::new(), declared: None, frames: 0, seconds: None }
     }
 
-    /// The frame that is next, if enough like it follow to rule out chance. Where one is `expected`, less will do.
-    fn confirmed(&mut self, expected: bool) -> Outcome<Option<Frame>> {
-        let Some(first) = Frame::parse(self.input.peek(6)?) else { return Ok(None) };
-        let mut at = first.size;
-        for seen in 1..4 {
-            let bytes = self.input.peek(at + 6)?;
-            match bytes.get(at..).and_then(Frame::parse) {
-                Some(next) if next.is_like(&first) => at += next.size,
-                _ if expected && (seen > 1 || bytes.len() < at + 6) || seen > 1 && bytes.len() == at => break,
-                _ => return Ok(None),
-            }
-        }
-        Ok(Some(first))
-    }
-
-    fn next_frame(&mut self) -> Outcome<Option<Frame>> {
-        let (mut margin, mut cut) = (0, false);
+    fn next_frame(&mut self) -> Outcome<Found> {
+        let mut non_zero = 0;
+        let mut cut = false;
         for junk in 0..MAX_JUNK {
             while self.skip_tag()? {}
-            let bytes = self.input.peek(6)?;
-            let (first, short) = (bytes.first().copied(), bytes.len() < 6);
+            let bytes = self.input.peek(HEADER)?;
+            let first = bytes.first().copied();
+            let short = bytes.len() < HEADER;
             let frame = Frame::parse(bytes).filter(|frame| self.current.is_none_or(|last| last.is_like(frame)));
             if let Some(frame) = frame.filter(|_| junk == 0) {
                 // A frame that runs past the end is cut off, unless its size is damaged and others follow.
                 cut = self.input.peek(frame.size)?.len() < frame.size;
-                if !cut {
-                    return Ok(Some(frame));
+                if !cut && !self.overlaps_next(&frame)? {
+                    return Ok(Found { frame: Some(frame), junk, non_zero });
                 }
             }
             match first {
                 None if cut => return Err(Fault::Truncated),
-                None if margin > MAX_AFTER => break,
-                None => return Ok(None),
+                None if non_zero > MAX_AFTER => break,
+                None => return Ok(Found { frame: None, junk, non_zero }),
                 Some(0xFF) if junk == 0 && short => return Err(Fault::Truncated),
-                Some(byte) => margin += usize::from(byte != 0),
+                Some(_) => {}
             }
-            if let Some(frame) = self.confirmed(junk == 0)?.filter(|_| junk > 0 || !cut) {
-                self.has_skipped = cut || margin > MAX_TAG || (self.current.is_some() && junk > MAX_TAG + frame.size);
-                return Ok(Some(frame));
+            if let Some(frame) = confirmed(&mut self.input, 0, junk == 0)?.filter(|_| junk > 0 || !cut) {
+                return Ok(Found { frame: Some(frame), junk, non_zero });
             }
+            non_zero += usize::from(first != Some(0));
             self.input.consume(1);
         }
         Err(LOST)
     }
 
-    fn skip_tag(&mut self) -> Outcome<bool> {
-        match self.input.peek(32)? {
-            tag if tag.len() == 32 && tag.starts_with(b"APETAGEX") => {
-                let size = if tag[23] & 0x20 == 0 { 0 } else { le(tag, 12, 4)? };
-                self.input.skip(32 + size).map(|()| true)
-            }
-            _ => skip_id3(&mut self.input),
+    /// Whether good frames start inside this one, as they do if its size is damaged or bytes of it are missing.
+    fn overlaps_next(&mut self, frame: &Frame) -> Outcome<bool> {
+        let after = self.input.peek_at(frame.size, HEADER)?;
+        if after.len() < HEADER || Frame::parse(after).is_some_and(|next| next.is_like(frame)) {
+            return Ok(false);
         }
+        for offset in 1..frame.size {
+            if confirmed(&mut self.input, offset, false)?.is_some_and(|inner| inner.is_like(frame)) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
-}
 
-/// Reads a frame that is a header and not sound.
-fn summary(frame: &Frame, data: &[u8]) -> Option<Summary> {
-    if data.get(36..40) == Some(b"VBRI") {
-        return Some(Summary { frames: be(data, 50, 4).ok()?, bytes: be(data, 46, 4).ok()?, gaps: None });
+    fn skip_tag(&mut self) -> Outcome<bool> {
+        let size = match self.input.peek(32)? {
+            tag if tag.len() == 32 && tag.starts_with(b"APETAGEX") => {
+                32 + if tag[23] & 0x20 == 0 { 0 } else { le(tag, 12, 4)? }
+            }
+            tag if tag.starts_with(b"TAG") => self.input.peek(TAG)?.len() as u64,
+            tag if tag.starts_with(b"LYRICSBEGIN") => {
+                let is_end = |mark: &[u8]| matches!(mark, b"LYRICS200" | b"LYRICSEND");
+                let Some(end) = self.input.peek(MAX_AFTER)?.windows(9).position(is_end) else { return Ok(false) };
+                end as u64 + 9
+            }
+            _ => return skip_id3(&mut self.input),
+        };
+        self.input.skip(size).map(|()| true)
     }
-    let (b"Xing" | b"Info", mut rest) = data.get(frame.body..)?.split_at_checked(4)? else { return None };
-    let flags = be(rest.split_off(..4)?, 0, 4).ok()?;
-    let mut values = [0; 4];
-    for (index, size) in [4, 4, 100, 4].into_iter().enumerate().filter(|(index, _)| flags >> index & 1 == 1) {
-        values[index] = be(rest.split_off(..size)?, 0, 4).ok()?;
+
+    /// How many frames stood in the `junk` bytes that were just passed over.
+    fn lost_frames(&mut self, junk: usize) -> Outcome<u64> {
+        let census = match self.declared {
+            Some(Declared { census: Census::NotTaken, frames, end: Some(end) }) => self.census(frames, end, junk)?,
+            Some(Declared { census, .. }) => census,
+            None => Census::Inconclusive,
+        };
+        if let Some(declared) = &mut self.declared {
+            declared.census = census;
+        }
+        let frames_per_byte = match census {
+            Census::FramesPerByte(ratio) => ratio,
+            Census::NotTaken | Census::Inconclusive => self.usual_frame_size()?.recip(),
+        };
+        Ok((junk as f64 * frames_per_byte).round() as u64)
     }
-    let gaps = be(rest, 21, 3).ok().filter(|_| rest.starts_with(b"LAME") || rest.starts_with(b"Lav"));
-    Some(Summary { frames: values[0], bytes: values[1], gaps: gaps.map(|gaps| (gaps >> 12, gaps & 0xFFF)) })
+
+    /// Compares the frames that are left with the declared number. That is exact at any bit rate, and if bytes are missing.
+    fn census(&mut self, declared_frames: u64, end: u64, mut junk: usize) -> Outcome<Census> {
+        let bytes_left = end.saturating_sub(self.input.position()) + junk as u64;
+        if bytes_left > MAX_CENSUS {
+            return Ok(Census::Inconclusive);
+        }
+        let input = self.input.preview(bytes_left as usize + MAX_AFTER)?;
+        let mut ahead = Self { current: self.current, ..Self::new(input) };
+        let mut counted = self.frames;
+        while counted <= declared_frames {
+            let Ok(found) = ahead.next_frame() else { break };
+            junk += found.junk;
+            match found.frame {
+                Some(frame) if summary(&frame, &ahead.input.take(frame.size)?).is_none() => counted += 1,
+                _ if (declared_frames - counted) * MIN_FRAME > bytes_left => break,
+                _ => return Ok(Census::FramesPerByte((declared_frames - counted) as f64 / junk as f64)),
+            }
+        }
+        Ok(Census::Inconclusive)
+    }
+
+    /// The usual size of the frames before and after the current position, where a frame starts.
+    ///
+    /// It is the mean of the middle half, since a few frames at an onset or in silence are far larger or smaller.
+    fn usual_frame_size(&mut self) -> Outcome<f64> {
+        let mut sizes = Vec::from_iter(self.recent_sizes.iter().copied());
+        let mut offset = 0;
+        for _ in 0..NEIGHBOURS {
+            let Some(frame) = Frame::parse(self.input.peek_at(offset, HEADER)?) else { break };
+            offset += frame.size;
+            sizes.push(frame.size);
+        }
+        sizes.sort_unstable();
+        let middle = &sizes[sizes.len() / 4..sizes.len() - sizes.len() / 4];
+        Ok(middle.iter().sum::<usize>() as f64 / middle.len() as f64)
+    }
+
+    /// Queues the damage that the junk before a frame stands for.
+    fn account_for(&mut self, found: &Found, frame: &Frame, queue: &mut Queue) -> Outcome<()> {
+        let starts_file = summary(frame, self.input.peek(frame.size)?).is_some();
+        let lost = match &self.declared {
+            Some(declared) if starts_file => declared.frames.saturating_sub(self.frames + 1),
+            None if starts_file => 0,
+            _ => self.lost_frames(found.junk)?,
+        };
+        if lost > 0 || found.non_zero > 0 {
+            queue.extend([Item::Damage, Item::Lost(lost)]);
+            self.frames += lost;
+        }
+        Ok(())
+    }
+
+    /// Checks the frames against their declared number. Returns whether it queued damage.
+    fn finish(&mut self, found: &Found, queue: &mut Queue) -> Outcome<bool> {
+        let mut is_damaged = found.non_zero > TAG;
+        if let Some(Declared { frames, end, .. }) = self.declared.take() {
+            // Some encoders count the header as a frame, and damage loses frames but not bytes.
+            let lacks_frames = self.frames + 1 < frames;
+            let lacks_bytes = end.map(|end| self.input.position() < end);
+            if lacks_bytes.map_or(lacks_frames, |lacks_bytes| lacks_bytes && self.frames < frames) {
+                return Err(Fault::Truncated);
+            }
+            is_damaged = lacks_frames && found.junk > 0;
+        }
+        queue.extend(is_damaged.then_some(Item::Damage));
+        Ok(is_damaged)
+    }
 }
 
 impl Container for Mpeg {
     fn advance(&mut self, queue: &mut Queue) -> Outcome<bool> {
-        let Some(frame) = self.next_frame()? else {
-            // Some encoders count the header as a frame, and damage loses frames but not bytes.
-            let position = self.input.position();
-            let short = |it: &Declared| {
-                self.frames + 1 < it.frames && it.end.is_none_or(|end| position < end)
-                    || self.frames < it.frames && it.end.is_some_and(|end| position < end)
-            };
-            return if self.declared.as_ref().is_some_and(short) { Err(Fault::Truncated) } else { Ok(false) };
-        };
-        queue.extend(std::mem::take(&mut self.has_skipped).then_some(Item::Damage));
+        let found = self.next_frame()?;
+        let Some(frame) = found.frame else { return self.finish(&found, queue) };
+        if found.junk > 0 {
+            self.account_for(&found, &frame, queue)?;
+        }
         let start = self.input.position();
         let mut data = self.input.take(frame.size)?;
         let setup = match frame.layer {
@@ -196,12 +268,13 @@ impl Container for Mpeg {
             _ => Setup::Mp3,
         };
         let last = self.current.replace(frame);
-        if let Some(Summary { frames, bytes, gaps }) = summary(&frame, &data).filter(|_| frame.layer == 3) {
+        if let Some(Summary { frames, bytes, gaps }) = summary(&frame, &data) {
             let seconds = |samples: u64| samples as f64 / f64::from(frame.rate);
             let delay = gaps.map_or(0, |(delay, _)| delay + DECODER_DELAY);
             let end = (frames * frame.samples).saturating_sub(gaps.map_or(0, |it| it.1.saturating_sub(DECODER_DELAY)));
             queue.extend([Item::Track { setup, delay: seconds(delay) }, Item::End(Some(seconds(end)))]);
-            self.declared = (frames > 0).then_some(Declared { frames, end: (bytes > 0).then_some(start + bytes) });
+            let declared = Declared { frames, end: (bytes > 0).then_some(start + bytes), census: Census::NotTaken };
+            self.declared = (frames > 0).then_some(declared);
             self.seconds = self.seconds.or(Some(seconds(end.saturating_sub(delay))));
             self.frames = 0;
             return Ok(true);
@@ -210,6 +283,10 @@ impl Container for Mpeg {
             queue.push_back(Item::Track { setup, delay: 0.0 });
         }
         self.frames += 1;
+        if self.recent_sizes.len() == NEIGHBOURS {
+            self.recent_sizes.pop_front();
+        }
+        self.recent_sizes.push_back(frame.size);
         if self.declared.take_if(|declared| self.frames > declared.frames).is_some() {
             queue.push_back(Item::End(None));
         }

@@ -4,7 +4,7 @@ use std::mem;
 
 use symphonia::core::{checksum::Crc32, io::Monitor};
 
-use super::{Container, Item, LOST, MAX_JUNK, MAX_PACKET, Queue};
+use super::{Choice, Container, Item, LOST, MAX_JUNK, MAX_PACKET, Queue};
 use crate::{
     codec::{OPUS_RATE, Setup},
     fault::{Fault, Outcome},
@@ -16,12 +16,21 @@ const FIRST: u8 = 2;
 const LAST: u8 = 4;
 const HEADER: usize = 27;
 const MAX_PAGE: u64 = 65_307;
+/// The granule position of a page on which no packet ends.
+const NO_GRANULE: u64 = u64::MAX;
+/// The bytes of an ID3v1 tag, which is no damage at the end of a file.
+const MAX_TAG: u64 = 128;
+/// The most streams that may play together.
+const MAX_STREAMS: usize = 256;
 
 pub(super) struct Ogg {
     input: Input,
+    choice: Choice,
     stream: Option<Stream>,
-    /// What to report if no stream can be decoded.
-    refusal: Option<Fault>,
+    /// The serial numbers of the streams that play together. A chained file has several such groups in turn.
+    serials: Vec<u64>,
+    /// The first pages of the sound streams of a group, while its first pages are being read.
+    heads: Option<Vec<Page>>,
     /// The serial number and granule position of the file's last page.
     last: Option<(u64, u64)>,
     seconds: Option<f64>,
@@ -36,7 +45,11 @@ struct Stream {
     packets: u64,
     /// A packet that continues on the next page.
     partial: Vec<u8>,
-    ended: bool,
+    /// The granule position of the last page that had one.
+    granule: u64,
+    /// Whether pages were lost since then.
+    has_lost_pages: bool,
+    has_ended: bool,
 }
 
 struct Page {
@@ -46,6 +59,35 @@ struct Page {
     sequence: u64,
     lacing: Vec<u8>,
     body: Vec<u8>,
+    /// Whether bytes were passed over to reach it.
+    follows_junk: bool,
+}
+
+/// The sizes of the header and of the whole of a page that starts `offset` bytes ahead.
+fn page_sizes(input: &mut Input, offset: usize) -> Outcome<(usize, usize)> {
+    let header = HEADER + input.peek_at(offset, HEADER)?.get(26).map_or(0, |&count| usize::from(count));
+    let body = input.peek_at(offset, header)?.iter().skip(HEADER).map(|&size| usize::from(size)).sum::<usize>();
+    Ok((header, header + body))
+}
+
+/// Whether a stream that starts with this packet is sound.
+fn is_sound(head: &[u8]) -> bool {
+    [&b"OpusHead"[..], b"\x01vorbis", b"\x7FFLAC", b"Speex"].iter().any(|magic| head.starts_with(magic))
+}
+
+/// Ogg flags no stream as default, so this is `false` for each sound stream. It consumes nothing.
+pub(super) fn default_flags(input: &mut Input) -> Outcome<Vec<bool>> {
+    let mut flags = Vec::new();
+    let mut offset = 0;
+    for _ in 0..MAX_STREAMS {
+        if !matches!(input.peek_at(offset, 6)?, [b'O', b'g', b'g', b'S', 0, kind] if kind & FIRST != 0) {
+            break;
+        }
+        let (header, size) = page_sizes(input, offset)?;
+        flags.extend(is_sound(input.peek_at(offset + header, 8)?).then_some(false));
+        offset += size;
+    }
+    Ok(flags)
 }
 
 /// The next page with a good checksum.
@@ -57,8 +99,7 @@ fn page(input: &mut Input) -> Outcome<Option<Page>> {
             return if cut { Err(Fault::Truncated) } else { Ok(None) };
         }
         if b"OggS\0".starts_with(start) && (junk == 0 || start.len() == 5) {
-            let body = HEADER + input.peek(HEADER)?.get(26).map_or(0, |&count| usize::from(count));
-            let size = body + input.peek(body)?.iter().skip(HEADER).map(|&size| usize::from(size)).sum::<usize>();
+            let (body, size) = page_sizes(input, 0)?;
             let bytes = input.peek(size)?;
             cut |= bytes.len() < size;
             if bytes.len() == size {
@@ -68,7 +109,7 @@ fn page(input: &mut Input) -> Outcome<Option<Page>> {
                     let (granule, serial, sequence) = (le(bytes, 6, 8)?, le(bytes, 14, 4)?, le(bytes, 18, 4)?);
                     let (flags, lacing, body) = (bytes[5], bytes[HEADER..body].to_vec(), bytes[body..].to_vec());
                     input.consume(size);
-                    return Ok(Some(Page { flags, granule, serial, sequence, lacing, body }));
+                    return Ok(Some(Page { flags, granule, serial, sequence, lacing, body, follows_junk: junk > 0 }));
                 }
             }
         }
@@ -78,39 +119,62 @@ fn page(input: &mut Input) -> Outcome<Option<Page>> {
 }
 
 impl Ogg {
-    pub(super) fn new(mut input: Input) -> Outcome<Self> {
+    pub(super) fn new(mut input: Input, choice: Choice) -> Outcome<Self> {
         let mut last = None;
         if input.can_seek() {
             let (start, length) = (input.position(), input.make_seekable()?);
             input.seek(length.saturating_sub(MAX_PAGE))?;
             while let Ok(Some(page)) = page(&mut input) {
-                last = Some((page.serial, page.granule)).filter(|_| page.granule != u64::MAX);
+                last = Some((page.serial, page.granule)).filter(|_| page.granule != NO_GRANULE);
             }
             input.seek(start)?;
         }
-        Ok(Self { input, stream: None, refusal: None, last, seconds: None })
+        Ok(Self { input, choice, stream: None, serials: Vec::new(), heads: None, last, seconds: None })
     }
 
-    fn begin(&mut self, page: &Page) -> Outcome<()> {
+    /// Notes the first page of a stream. Streams that play together all start before any has a second page.
+    fn announce(&mut self, page: Page) -> Outcome<()> {
+        if self.heads.is_none() {
+            self.serials.clear();
+        }
+        if self.serials.len() == MAX_STREAMS {
+            return Err(Fault::Unsupported(format!("over {MAX_STREAMS} streams")));
+        }
+        self.serials.push(page.serial);
+        self.heads.get_or_insert_default().extend(is_sound(&page.body).then_some(page));
+        Ok(())
+    }
+
+    /// Starts the chosen stream of the group that was announced, if one was.
+    fn begin(&mut self, queue: &mut Queue) -> Outcome<()> {
+        let Some(heads) = self.heads.take() else { return Ok(()) };
+        if heads.is_empty() && self.stream.is_some() {
+            return Ok(());
+        }
+        let page = self.choice.pick(heads.into_iter())?;
         let head = &page.body;
         let (rate, delay) = match () {
             () if head.starts_with(b"OpusHead") => (OPUS_RATE.into(), le(head, 10, 2)?),
             () if head.starts_with(b"\x01vorbis") => (le(head, 12, 4)?, 0),
             () if head.starts_with(b"\x7FFLAC") => (be(head, 27, 3)? >> 4, 0),
-            () => {
-                if head.starts_with(b"Speex") {
-                    self.refusal = Some(Fault::codec(b"Speex"));
-                }
-                self.refusal.get_or_insert(Fault::NoSound);
-                return Ok(());
-            }
+            () => return Err(Fault::codec(b"Speex")),
         };
         let (serial, sequence, rate) = (page.serial, page.sequence, rate as f64);
         if let Some((_, granule)) = self.last.take().filter(|last| last.0 == serial) {
             self.seconds = Some(granule.saturating_sub(delay) as f64 / rate);
         }
-        self.stream = Some(Stream { serial, sequence, rate, head: vec![], packets: 0, partial: vec![], ended: false });
-        Ok(())
+        let stream = Stream {
+            serial,
+            sequence,
+            rate,
+            head: Vec::new(),
+            packets: 0,
+            partial: Vec::new(),
+            granule: 0,
+            has_lost_pages: false,
+            has_ended: false,
+        };
+        self.stream.insert(stream).page(page, queue)
     }
 }
 
@@ -134,46 +198,80 @@ impl Stream {
         }
         Ok(())
     }
+
+    fn page(&mut self, page: Page, queue: &mut Queue) -> Outcome<()> {
+        if page.sequence != self.sequence || page.flags & CONTINUED == 0 {
+            self.partial.clear();
+        }
+        // A recording of a broadcast goes from the headers straight to a late page, and has lost nothing.
+        self.has_lost_pages |= page.sequence > self.sequence && (self.granule > 0 || page.follows_junk);
+        self.sequence = page.sequence + 1;
+        self.has_ended = page.flags & LAST != 0;
+        queue.push_back(Item::End(self.has_ended.then_some(page.granule as f64 / self.rate)));
+        let mut items = Queue::new();
+        let mut headless = page.flags & CONTINUED != 0 && self.partial.is_empty();
+        let mut at = 0;
+        for size in page.lacing.into_iter().map(usize::from) {
+            // Only a packet of tags and pictures can be too long, and its end is not needed.
+            if !headless && self.partial.len() < MAX_PACKET {
+                self.partial.extend_from_slice(&page.body[at..at + size]);
+            }
+            at += size;
+            if size < 255 && !mem::take(&mut headless) {
+                let packet = mem::take(&mut self.partial);
+                self.packet(packet, &mut items)?;
+            }
+        }
+        if page.granule == NO_GRANULE {
+            queue.extend(items);
+            return Ok(());
+        }
+        let seconds = page.granule.saturating_sub(mem::replace(&mut self.granule, page.granule)) as f64 / self.rate;
+        // Pages of headers take no time, so the loss of one costs no sound.
+        if !mem::take(&mut self.has_lost_pages) || seconds == 0.0 {
+            queue.extend(items);
+            return Ok(());
+        }
+        let mut packets = Vec::new();
+        for item in items {
+            match item {
+                Item::Packet { data, .. } => packets.push(data),
+                other => queue.push_back(other),
+            }
+        }
+        queue.push_back(Item::AfterLoss { packets, seconds });
+        Ok(())
+    }
 }
 
 impl Container for Ogg {
     fn advance(&mut self, queue: &mut Queue) -> Outcome<bool> {
+        let start = self.input.position();
         let Some(page) = page(&mut self.input)? else {
+            if self.heads.is_some() {
+                return self.begin(queue).map(|()| true);
+            }
             // Live recorders often stop after a whole page without marking it as the last, so that proves nothing.
             return match &self.stream {
-                None => Err(self.refusal.take().unwrap_or(Fault::Damaged("its first page is not valid"))),
+                None => Err(Fault::Damaged("its first page is not valid")),
                 Some(stream) if !stream.partial.is_empty() => Err(Fault::Truncated),
+                Some(stream) if !stream.has_ended && self.input.position() > start + MAX_TAG => {
+                    queue.push_back(Item::Damage);
+                    Ok(true)
+                }
                 Some(_) => Ok(false),
             };
         };
-        // Streams that play together all start before any has a second packet.
-        if page.flags & FIRST != 0 && self.stream.as_ref().is_none_or(|stream| stream.ended || stream.packets > 1) {
-            self.begin(&page)?;
+        if page.flags & FIRST != 0 {
+            return self.announce(page).map(|()| true);
         }
-        let Some(stream) = self.stream.as_mut().filter(|stream| stream.serial == page.serial) else { return Ok(true) };
-        if page.sequence != stream.sequence || page.flags & CONTINUED == 0 {
-            stream.partial.clear();
+        self.begin(queue)?;
+        match &mut self.stream {
+            Some(stream) if stream.serial == page.serial => stream.page(page, queue)?,
+            // The first page of this stream was lost, and without it none can be decoded.
+            Some(_) if !self.serials.contains(&page.serial) => queue.push_back(Item::Damage),
+            _ => {}
         }
-        let follows_loss = page.sequence > stream.sequence && stream.packets > 3;
-        queue.extend(follows_loss.then_some(Item::Damage));
-        stream.sequence = page.sequence + 1;
-        stream.ended = page.flags & LAST != 0;
-        queue.push_back(Item::End(stream.ended.then_some(page.granule as f64 / stream.rate)));
-        let mut headless = page.flags & CONTINUED != 0 && stream.partial.is_empty();
-        let mut at = 0;
-        for size in page.lacing.into_iter().map(usize::from) {
-            // Only a packet of tags and pictures can be too long, and its end is not needed.
-            if !headless && stream.partial.len() < MAX_PACKET {
-                stream.partial.extend_from_slice(&page.body[at..at + size]);
-            }
-            at += size;
-            if size < 255 && !mem::take(&mut headless) {
-                let packet = mem::take(&mut stream.partial);
-                stream.packet(packet, queue)?;
-            }
-        }
-        // A page tells only when it ends.
-        queue.extend(follows_loss.then_some(Item::Time(page.granule as f64 / stream.rate)));
         Ok(true)
     }
 

@@ -1,6 +1,9 @@
 //! WAV and RF64.
+//!
+//! A recorder that is killed leaves a header that declares too little. So what follows the declared data is taken for
+//! samples too, unless it is a chunk, a tag or another WAV file.
 
-use super::{Container, Item, Queue};
+use super::{Container, Item, MAX_PACKET, Queue, skip_id3};
 use crate::{
     codec::Setup,
     fault::{Fault, Outcome},
@@ -8,17 +11,45 @@ use crate::{
     pcm::{Encoding, Pcm},
 };
 
+/// The bytes of an ID3v1 tag.
+const TAG: usize = 128;
+
 pub(super) struct Wav {
     input: Input,
-    pcm: Pcm,
-    size: Option<u64>,
+    header: Header,
+    extent: Extent,
+    /// The bytes of samples since the header.
     done: u64,
+    seconds: Option<f64>,
 }
 
-impl Wav {
-    pub(super) fn new(mut input: Input) -> Outcome<Self> {
+struct Header {
+    pcm: Pcm,
+    /// The bytes of samples, unless a placeholder stands there.
+    size: Option<u64>,
+    /// The position at which the file says that it ends, or 0.
+    end: u64,
+}
+
+/// How far the samples go.
+#[derive(Clone, Copy, PartialEq)]
+enum Extent {
+    /// Up to this position.
+    Declared(u64),
+    /// To the end of the input, since the header gives no size.
+    Unknown,
+    /// To the end of the input, past the size that the header gives.
+    Overrun,
+}
+
+impl Header {
+    /// Reads up to the first sample.
+    fn read(input: &mut Input) -> Outcome<Self> {
+        let start = input.position();
         let riff = le(&input.take(12)?, 4, 4)?;
-        let (mut pcm, mut long_size) = (None, None);
+        let mut end = if is_placeholder(riff) { 0 } else { start + 8 + riff };
+        let mut pcm = None;
+        let mut long_size = None;
         loop {
             let header = input.take(8)?;
             let size = le(&header, 4, 4)?;
@@ -26,19 +57,23 @@ impl Wav {
                 b"data" => {
                     let size = match size {
                         0xFFFF_FFFF => long_size,
-                        // The data is really empty if the file declares other chunks after it.
-                        0 if riff > input.position() && !is_placeholder(riff) => Some(0),
+                        // The data may really be empty if the file declares other chunks after it.
+                        0 if end > input.position() => Some(0),
                         _ => Some(size).filter(|&size| !is_placeholder(size)),
                     };
                     let pcm = pcm.ok_or(Fault::Damaged("there is no fmt chunk before the data"))?;
-                    return Ok(Self { input, pcm, size, done: 0 });
+                    return Ok(Self { pcm, size, end });
                 }
                 b"fmt " | b"ds64" => {
                     let wanted = size.min(40) as usize;
                     let body = input.peek(wanted)?.get(..wanted).ok_or(Fault::Truncated)?;
-                    match header[0] {
-                        b'f' => pcm = Some(format(body)?),
-                        _ => long_size = Some(le(body, 8, 8)?).filter(|&size| size > 0 && size < i64::MAX as u64),
+                    if header[0] == b'f' {
+                        pcm = Some(format(body)?);
+                    } else {
+                        let long =
+                            |at| le(body, at, 8).map(|size| (1..i64::MAX as u64).contains(&size).then_some(size));
+                        end = long(0)?.map_or(0, |riff| start + 8 + riff);
+                        long_size = long(8)?;
                     }
                 }
                 [0, 0, 0, 0] => return Err(Fault::Damaged("a chunk has no name")),
@@ -51,6 +86,115 @@ impl Wav {
             }
         }
     }
+
+    fn frame_bytes(&self) -> usize {
+        self.pcm.width * self.pcm.channels
+    }
+
+    fn extent(&self, first_sample: u64) -> Extent {
+        self.size.map_or(Extent::Unknown, |size| Extent::Declared(first_sample + size))
+    }
+}
+
+/// What may follow the declared data, other than more samples.
+enum Trailer {
+    End,
+    Wav,
+    Id3,
+    /// A further `data` chunk of this size.
+    Data(u64),
+    /// Metadata of this many bytes in all.
+    Metadata(u64),
+}
+
+impl Wav {
+    pub(super) fn new(mut input: Input) -> Outcome<Self> {
+        let header = Header::read(&mut input)?;
+        let seconds = header.size.map(|size| (size / header.frame_bytes() as u64) as f64 / f64::from(header.pcm.rate));
+        Ok(Self { extent: header.extent(input.position()), input, header, done: 0, seconds })
+    }
+
+    /// What starts `offset` bytes ahead, or `None` for samples.
+    fn trailer(&mut self, offset: usize) -> Outcome<Option<Trailer>> {
+        let bytes = self.input.peek_at(offset, TAG + 4)?.to_vec();
+        let after_tag = bytes.get(TAG..);
+        Ok(match bytes[..] {
+            [] => Some(Trailer::End),
+            [b'R', b'I' | b'F', _, _, _, _, _, _, b'W', b'A', b'V', b'E', ..] => Some(Trailer::Wav),
+            [b'I', b'D', b'3', 2..=4, 0, _, ..128, ..128, ..128, ..128, ..] => Some(Trailer::Id3),
+            [b'T', b'A', b'G', ..] if matches!(after_tag, Some(b"" | b"RIFF")) => Some(Trailer::Metadata(TAG as u64)),
+            _ if bytes.starts_with(b"APETAGEX") && bytes.len() >= 32 => {
+                Some(Trailer::Metadata(32 + le(&bytes, 12, 4)?))
+            }
+            [b'd', b'a', b't', b'a', _, _, _, _, ..] => Some(Trailer::Data(le(&bytes, 4, 4)?)),
+            _ if bytes.len() >= 8 && is_chunk_name(&bytes[..4]) => {
+                let size = 8 + le(&bytes, 4, 4)?;
+                self.is_chunk(offset, size)?.then_some(Trailer::Metadata(size))
+            }
+            _ => None,
+        })
+    }
+
+    /// Samples may spell a name by chance. A real chunk also ends within the file's declared size, or where another begins.
+    fn is_chunk(&mut self, offset: usize, size: u64) -> Outcome<bool> {
+        if self.input.position() + offset as u64 + size <= self.header.end {
+            return Ok(true);
+        }
+        if size > MAX_PACKET as u64 {
+            return Ok(false);
+        }
+        let Some((_, after)) = self.input.peek_at(offset + size as usize - 1, 6)?.split_first() else {
+            return Ok(false);
+        };
+        let after = after.strip_prefix(&[0]).unwrap_or(after);
+        Ok(after.is_empty() || after.get(..3).is_some_and(is_chunk_name))
+    }
+
+    /// Deals with what follows the declared data, of which `left` bytes are less than a frame. Returns false at the end.
+    fn pass_trailer(&mut self, left: usize) -> Outcome<bool> {
+        // A chunk of odd size is followed by a byte of padding, which some writers leave out.
+        let has_padding = self.input.peek_at(left, 1)? == [0];
+        let offset = left + usize::from(has_padding);
+        let may_pad =
+            (self.input.position() + left as u64) % 2 == 1 || self.header.size.is_some_and(|size| size % 2 == 1);
+        let trailer = if has_padding && !may_pad { None } else { self.trailer(offset)? };
+        let Some(trailer) = trailer else {
+            self.extent = Extent::Overrun;
+            self.seconds = None;
+            return Ok(true);
+        };
+        let size = match trailer {
+            Trailer::End => return Ok(false),
+            Trailer::Wav => {
+                self.input.skip(offset as u64)?;
+                self.header = Header::read(&mut self.input)?;
+                self.extent = self.header.extent(self.input.position());
+                self.done = 0;
+                self.seconds = None;
+                return Ok(true);
+            }
+            Trailer::Id3 => {
+                self.input.skip(offset as u64)?;
+                skip_id3(&mut self.input)?;
+                0
+            }
+            Trailer::Data(size) => {
+                self.input.skip(offset as u64 + 8)?;
+                size
+            }
+            // All the samples are there, even if the metadata is cut off.
+            Trailer::Metadata(size) => match self.input.skip(offset as u64 + size) {
+                Err(Fault::Truncated) => return Ok(false),
+                other => other.map(|()| 0)?,
+            },
+        };
+        self.extent = Extent::Declared(self.input.position() + size);
+        Ok(true)
+    }
+}
+
+fn is_chunk_name(name: &[u8]) -> bool {
+    name.iter().all(|&byte| byte.is_ascii_alphanumeric() || matches!(byte, b' ' | b'_' | b'-'))
 }
 
 /// Whether this is a size that programs write when they cannot know the real one.
@@ -85,19 +229,23 @@ fn format(body: &[u8]) -> Outcome<Pcm> {
 
 impl Container for Wav {
     fn advance(&mut self, queue: &mut Queue) -> Outcome<bool> {
-        let frame = self.pcm.width * self.pcm.channels;
-        let left = self.size.map_or(u64::MAX, |size| size - self.done);
+        let frame = self.header.frame_bytes();
+        let left = match self.extent {
+            Extent::Declared(end) => end - self.input.position(),
+            Extent::Unknown | Extent::Overrun => u64::MAX,
+        };
         if left < frame as u64 {
-            return Ok(false);
+            return self.pass_trailer(left as usize);
         }
         let bytes = self.input.peek(left.min(8192usize.next_multiple_of(frame) as u64) as usize)?;
         let whole = bytes.len() / frame * frame;
         if whole == 0 {
             let only_padding = bytes.len() as u64 <= self.done % 2;
-            return if self.size.is_none() && only_padding { Ok(false) } else { Err(Fault::Truncated) };
+            let is_whole = self.extent == Extent::Overrun || (self.extent == Extent::Unknown && only_padding);
+            return if is_whole { Ok(false) } else { Err(Fault::Truncated) };
         }
         if self.done == 0 {
-            queue.push_back(Item::Track { setup: Setup::Pcm(self.pcm), delay: 0.0 });
+            queue.push_back(Item::Track { setup: Setup::Pcm(self.header.pcm), delay: 0.0 });
         }
         queue.push_back(Item::packet(self.input.take(whole)?));
         self.done += whole as u64;
@@ -105,6 +253,6 @@ impl Container for Wav {
     }
 
     fn seconds(&self) -> Option<f64> {
-        Some((self.size? / (self.pcm.width * self.pcm.channels) as u64) as f64 / f64::from(self.pcm.rate))
+        self.seconds
     }
 }

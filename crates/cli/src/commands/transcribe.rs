@@ -3,17 +3,20 @@
 use std::{
     io::{self, IsTerminal},
     path::{Path, PathBuf},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Instant,
 };
 
+use indicatif::ProgressBar;
 use serde_json::json;
-use tokenmill::{Audio, DEFAULT_SPEECH_MODEL, ErrorKind, Model, SpeechSettings, internal};
+use tokenmill::{Audio, DEFAULT_SPEECH_MODEL, ErrorKind, Model, Segment, SpeechSettings, Transcript, internal};
 use tokenmill_core::ensure;
 
 use crate::{
     Failure, Outcome,
     options::{self, Running},
     output::{self, note},
+    signals,
     subtitles::Format,
 };
 
@@ -28,9 +31,12 @@ pub struct Args {
     /// The same as --format json
     #[arg(long, conflicts_with = "format")]
     json: bool,
-    /// The language that is spoken, such as de or German [default: detected]
+    /// The language that is spoken, such as de or German; auto detects it for each piece [default: the model's own, or auto]
     #[arg(long)]
     language: Option<String>,
+    /// The sound track to take, counted from 0 [default: the one flagged as default, or else all, mixed]
+    #[arg(long, value_name = "N")]
+    track: Option<usize>,
     /// Names, jargon or earlier text, to help the model with its spelling
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
@@ -65,6 +71,7 @@ pub fn run(args: &Args) -> Outcome {
         (args.language.clone(), args.prompt.clone(), args.translate);
     (settings.temperature, settings.no_fallback, settings.max_tokens) =
         (args.temperature, args.no_fallback, args.max_tokens);
+    settings.track = args.track;
     settings.validate()?;
     let stdin = [PathBuf::from("-")];
     let files = if args.files.is_empty() { &stdin } else { &args.files[..] };
@@ -128,41 +135,39 @@ fn transcribe(
         None => output::bar(u64::MAX, "Transcribing: {pos} s"),
     };
     bar.tick();
-    let (mut count, mut failure) = (0, None);
-    while let Some(segment) = transcription.next() {
-        match segment {
-            Ok(segment) => {
-                count += 1;
-                bar.suspend(|| output::print(&format.entry(count, &segment)))?;
+    let printer = Arc::new(Mutex::new(Printer {
+        format,
+        file: file.to_owned(),
+        model: model.clone(),
+        bar,
+        transcript: transcription.so_far().clone(),
+        count: 0,
+        is_closed: false,
+    }));
+    let shared = printer.clone();
+    let report = move || drop(lock(&shared).close(Some("interrupted")));
+    let failure = signals::reporting(report, || -> Outcome<_> {
+        let mut failure = None;
+        while let Some(segment) = transcription.next() {
+            match segment {
+                Ok(segment) => lock(&printer).segment(&segment, transcription.so_far())?,
+                Err(error) => failure = Some(error),
             }
-            Err(error) => failure = Some(error),
         }
-        bar.set_position(transcription.so_far().seconds as u64);
-    }
-    bar.finish_and_clear();
+        let mut printer = lock(&printer);
+        printer.transcript.clone_from(transcription.so_far());
+        // A file that failed before it gave any text has only its error.
+        if failure.is_some() && printer.count == 0 {
+            printer.format = Format::Text;
+        }
+        printer.close(failure.as_ref().map(ToString::to_string).as_deref())?;
+        Ok(failure)
+    })?;
 
-    let (transcript, info) = (transcription.so_far(), model.info());
-    if format == Format::Json && (failure.is_none() || count > 0) {
-        let segments = transcript
-            .segments
-            .iter()
-            .map(|segment| json!({"start": segment.start, "end": segment.end, "text": segment.text}));
-        output::print_line(json!({
-            "file": file.to_string_lossy(),
-            "text": transcript.text,
-            "language": transcript.language,
-            "segments": Vec::from_iter(segments),
-            "output_ids": transcript.output_ids,
-            "seconds": transcript.seconds,
-            "warnings": transcript.warnings,
-            "error": failure.as_ref().map(ToString::to_string),
-            "device": info.device,
-            "kernels": info.kernels,
-        }))?;
-    }
-    output::warn(&transcript.warnings);
+    let transcript = transcription.so_far();
+    let info = model.info();
     if failure.is_none() && format != Format::Json {
-        let heard = match count {
+        let heard = match transcript.segments.len() {
             0 if transcript.warnings.is_empty() => "no speech",
             0 => "no text",
             _ => transcript.language.unwrap_or("speech"),
@@ -176,4 +181,63 @@ fn transcribe(
         );
     }
     failure.map_or(Ok(()), |error| Err(error.into()))
+}
+
+/// Prints the transcript of one file. The handler of Ctrl-C shares it, to print what has been done.
+struct Printer {
+    format: Format,
+    file: PathBuf,
+    model: Model,
+    bar: ProgressBar,
+    /// The transcript as of the last piece that gave text.
+    transcript: Transcript,
+    /// The segments so far.
+    count: usize,
+    is_closed: bool,
+}
+
+fn lock(printer: &Mutex<Printer>) -> MutexGuard<'_, Printer> {
+    printer.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Printer {
+    fn segment(&mut self, segment: &Segment, so_far: &Transcript) -> Outcome {
+        if self.is_closed {
+            return Ok(());
+        }
+        if so_far.segments.len() > self.transcript.segments.len() {
+            self.transcript.clone_from(so_far);
+        }
+        self.count += 1;
+        self.bar.set_position(so_far.seconds as u64);
+        self.bar.suspend(|| output::print(&self.format.entry(self.count, segment)))
+    }
+
+    /// Prints what comes after the last segment, unless that has been done.
+    fn close(&mut self, error: Option<&str>) -> Outcome {
+        if std::mem::replace(&mut self.is_closed, true) {
+            return Ok(());
+        }
+        self.bar.finish_and_clear();
+        let transcript = &self.transcript;
+        if self.format == Format::Json {
+            let segments = transcript.segments.iter().map(|segment| {
+                json!({"start": segment.start, "end": segment.end, "text": segment.text, "language": segment.language})
+            });
+            output::print_line(json!({
+                "file": self.file.to_string_lossy(),
+                "text": transcript.text,
+                "language": transcript.language,
+                "segments": Vec::from_iter(segments),
+                "output_ids": transcript.output_ids,
+                "seconds": transcript.seconds,
+                "warnings": transcript.warnings,
+                "error": error,
+                "device": self.model.info().device,
+                "kernels": self.model.info().kernels,
+            }))?;
+        }
+        output::warn(&transcript.warnings);
+        Ok(())
+    }
 }

@@ -44,6 +44,34 @@ fn a_truncated_file_keeps_its_text_and_fails() {
 }
 
 #[test]
+fn the_default_track_is_taken_unless_another_is_named() {
+    let path = format!("{}/../audio/tests/fixtures/silent-first.mp4", env!("CARGO_MANIFEST_DIR"));
+    let ids = |args: &[&str]| transcribe(&[&[&path, "--json"], args].concat(), b"").json()["output_ids"].take();
+    assert_eq!(ids(&["--track", "0"]), Value::Array(Vec::new()));
+    assert!(ids(&[]) == ids(&["--track", "1"]) && ids(&[]) != ids(&["--track", "0"]));
+    transcribe(&[&path, "--track", "2"], b"").refused(2, "no sound track 2");
+}
+
+#[cfg(unix)]
+#[test]
+fn ctrl_c_prints_what_was_done_even_while_the_pipe_is_idle() {
+    let mut child =
+        tokenmill(&["transcribe", "-m", &tiny("qwen3_asr"), "--max-tokens", "24", "--json"]).spawn().unwrap();
+    let mut wav = fs::read(tiny("qwen3_asr/audio.wav")).unwrap();
+    wav[40..44].fill(255);
+    // The program reads 30 seconds ahead, and a pipe holds two more. So this write ends after the clip is transcribed.
+    wav.resize(44 + 36 * 32_000, 0);
+    let mut stdin = child.stdin.take().unwrap();
+    stdin.write_all(&wav).unwrap();
+    assert!(Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]).status().unwrap().success());
+    let output = child.wait_with_output().unwrap();
+    let printed: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!((output.status.code(), printed["error"].as_str()), (Some(130), Some("interrupted")));
+    assert_eq!(printed["output_ids"].as_array().unwrap().len(), 24);
+    assert_eq!(printed["segments"][0]["text"], printed["text"]);
+}
+
+#[test]
 fn a_wrong_call_is_refused() {
     let path = tiny("qwen3_asr/audio.wav");
     transcribe(&[&path, "--language", "Elvish"], b"").refused(2, "Elvish");

@@ -6,7 +6,10 @@ use axum::{
     Extension,
     body::Bytes,
     extract::{Request, State},
-    http::{StatusCode, header::CONTENT_TYPE},
+    http::{
+        HeaderValue, StatusCode,
+        header::{ACCESS_CONTROL_EXPOSE_HEADERS, CONTENT_TYPE},
+    },
     response::{IntoResponse, Response},
     routing::{MethodRouter, post},
 };
@@ -27,6 +30,12 @@ use crate::{
 
 /// The name that OpenAI's examples use. It means the first speech model.
 const USUAL_MODEL: &str = "whisper-1";
+
+/// The header that carries the warnings, since text and subtitles have no field for them.
+const WARNING_HEADER: &str = "x-tokenmill-warning";
+
+/// The most warnings in it. Proxies limit the size of headers.
+const MAX_HEADER_WARNINGS: usize = 8;
 
 /// The text fields of a form.
 const MAX_FIELDS: usize = 64;
@@ -72,7 +81,7 @@ async fn read_form(bytes: Vec<u8>, boundary: String) -> Result<(Option<Bytes>, V
                 fields["temperature"] =
                     text.trim().parse::<f64>().ok().filter(|it| it.is_finite()).map_or_else(|| text.into(), Into::into)
             }
-            name @ "stream" => {
+            name @ ("stream" | "track") => {
                 fields[name] = serde_json::from_str(&text.to_lowercase()).unwrap_or_else(|_| text.into())
             }
             name @ "timestamp_granularities" if fields[name].is_null() || text != "segment" => {
@@ -115,12 +124,13 @@ async fn respond(server: Arc<Server>, record: Arc<Record>, request: Request, tra
     let mut settings = SpeechSettings::default();
     settings.language = form.get("language").text()?.map(str::to_owned);
     settings.prompt = form.get("prompt").text()?.map(str::to_owned);
-    (settings.temperature, settings.translate) =
-        (form.get("temperature").number(0.0..=1.0)?.unwrap_or(0.0), translates);
+    settings.temperature = form.get("temperature").number(0.0..=1.0)?.unwrap_or(0.0);
+    settings.translate = translates;
+    settings.track = form.get("track").count(0..=i64::MAX)?;
 
     let (place, model) = (served.admit(1)?, served.model.clone());
     let blame = |error: tokenmill::Error| {
-        let named = [("language", "language"), ("prompt", "prompt"), ("translate", "model")];
+        let named = [("sound track", "track"), ("language", "language"), ("prompt", "prompt"), ("translate", "model")];
         let named =
             named.into_iter().find(|(word, _)| error.kind() != ErrorKind::Io && error.to_string().contains(word));
         if matches!(error.kind(), ErrorKind::Io | ErrorKind::InvalidInput) {
@@ -170,7 +180,8 @@ async fn respond(server: Arc<Server>, record: Arc<Record>, request: Request, tra
     }
     while let Some(progress) = progress.recv().await {
         if let Progress::Done(outcome) = progress {
-            return Ok(whole(&outcome?, format, translates));
+            let transcript = outcome?;
+            return Ok(with_warnings(whole(&transcript, format), &transcript.warnings));
         }
     }
     Err(Refusal::fault())
@@ -184,23 +195,43 @@ async fn next_event(
     };
     let event = match next? {
         Progress::Text(delta) => json!({"type": "transcript.text.delta", "delta": delta}),
-        Progress::Done(Ok(transcript)) => json!({"type": "transcript.text.done", "text": transcript.text}),
+        Progress::Done(Ok(transcript)) => {
+            let mut event = json!({"type": "transcript.text.done", "text": transcript.text});
+            if !transcript.warnings.is_empty() {
+                event["warnings"] = json!(transcript.warnings);
+            }
+            event
+        }
         Progress::Done(Err(refusal)) => refusal.json(Protocol::OpenAi),
     };
     Some((format!("data: {event}\n\n"), progress))
 }
 
-fn whole(transcript: &Transcript, format: &str, translates: bool) -> Response {
+fn with_warnings(mut response: Response, warnings: &[String]) -> Response {
+    let mut text = warnings[..warnings.len().min(MAX_HEADER_WARNINGS)].join("; ");
+    if warnings.len() > MAX_HEADER_WARNINGS {
+        text += &format!("; and {} more", warnings.len() - MAX_HEADER_WARNINGS);
+    }
+    if let Some(value) = HeaderValue::from_str(&text).ok().filter(|value| !value.is_empty()) {
+        response.headers_mut().insert(WARNING_HEADER, value);
+        response.headers_mut().insert(ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static(WARNING_HEADER));
+    }
+    response
+}
+
+fn whole(transcript: &Transcript, format: &str) -> Response {
     let Transcript { text, segments, seconds, warnings, .. } = transcript;
+    let translates = transcript.is_translation;
     let cues =
         |format: Format| String::from_iter((1..).zip(segments).map(|(number, segment)| format.entry(number, segment)));
     let mut answer = match format {
         "text" => return format!("{text}\n").into_response(),
         "srt" => return cues(Format::Srt).into_response(),
         "vtt" => {
+            let notes = String::from_iter(warnings.iter().map(|warning| format!("NOTE {warning}\n\n")));
             return (
                 [(CONTENT_TYPE, "text/vtt; charset=utf-8")],
-                Format::Vtt.opening().to_owned() + &cues(Format::Vtt),
+                Format::Vtt.opening().to_owned() + &cues(Format::Vtt) + &notes,
             )
                 .into_response();
         }
