@@ -290,8 +290,7 @@ fn a_broadcast_that_was_joined_late_starts_at_once() {
 fn times_stay_right_after_a_lost_fragment() {
     let file = fixture("safari.mp4");
     let starts = Vec::from_iter((4..file.len()).filter(|&at| file[at..].starts_with(b"moof")).map(|at| at - 4));
-    for fragment in 0..2 {
-        let start = starts[fragment];
+    for (fragment, &start) in starts[..2].iter().enumerate() {
         // Its header, its size, and the box of its track.
         for range in [start..start + 200, start..start + 2, start + 32..start + 40] {
             assert_eq!(drift("safari.mp4", |file| file[range].fill(0x55)), 0, "{fragment}");
