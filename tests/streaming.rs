@@ -69,5 +69,8 @@ fn a_budget_is_kept_or_refused_and_changes_no_logit() {
     let failure = reply(&model).unwrap_err();
     assert!(failure.kind() == ErrorKind::Io && failure.to_string().contains("model.safetensors"), "{failure}");
     fs::write(&file, bytes).unwrap();
-    assert_eq!(reply(&model).unwrap(), expected);
+    // Nothing shows that the new bytes are the old ones, so only a new load may use them.
+    assert!(reply(&model).is_err());
+    drop(model);
+    assert_eq!(reply(&load(None).unwrap()).unwrap(), expected);
 }
