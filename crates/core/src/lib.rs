@@ -24,7 +24,7 @@ pub use dequantize::{IQ4_VALUES, MXFP4_VALUES};
 pub use device::{Chain, Device, OpTime, Runner, Segment, StateEdit, TRANSFERS, cannot_draft};
 pub use dtype::DType;
 pub use error::{Error, ErrorKind, Result};
-pub use mapping::{Bytes, MappedFile};
+pub use mapping::{Bytes, MappedFile, handle_sigbus};
 pub use op::{Activation, Affine, Expert, Image, MAX_TAPS, Mixture, Op, Projection, Recurrence, Rotation, Sight};
 pub use plan::{Cache, DraftHead, Plan, Rows, Stage, Value, ValueShape};
 pub use reference::ReferenceDevice;

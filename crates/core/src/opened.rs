@@ -46,7 +46,8 @@ impl Opened {
         Ok(Self { file, path: path.to_owned(), direct: OnceLock::new(), stamp, has_changed: AtomicBool::new(false) })
     }
 
-    pub fn check_unchanged(&self) -> Result<()> {
+    /// `is_lost` tells that a read through its mapping has failed.
+    pub fn check_unchanged(&self, is_lost: bool) -> Result<()> {
         let stamp = Stamp::of(&self.file).map_err(|cause| Error::io("read", &self.path, &cause))?;
         if stamp != self.stamp {
             self.has_changed.store(true, Ordering::Relaxed);
@@ -56,6 +57,12 @@ impl Opened {
             !self.has_changed.load(Ordering::Relaxed),
             Io,
             "{} was {change} while in use; load the model again, and in future replace it by renaming a new file over it",
+            self.path.display()
+        );
+        ensure!(
+            !is_lost,
+            Io,
+            "{} could not be read while in use; check its disk, and load the model again",
             self.path.display()
         );
         Ok(())

@@ -14,6 +14,7 @@ mod experts;
 mod inputs;
 mod journal;
 mod kernels;
+mod lending;
 mod linear;
 pub mod logits;
 mod pack;

@@ -13,6 +13,7 @@ use crate::{
     inputs::Inputs,
     journal::Journal,
     kernels::Kernels,
+    lending::lend,
     linear::{MAX_TARGETS, Map, Products, Target},
     pages::{Pages, Placement},
     pool::Pool,
@@ -229,9 +230,7 @@ impl Machine {
     /// Lends out the buffer of a value, unless it has no rows.
     fn write(&mut self, slot: &Slot, batch: &Batch, fill: impl FnOnce(&mut Self, &mut [f32])) {
         if slot.len(batch) > 0 {
-            let mut buffer = mem::take(&mut self.buffers[slot.buffer]);
-            fill(self, &mut buffer[..slot.len(batch)]);
-            self.buffers[slot.buffer] = buffer;
+            lend(self, [Some(slot.buffer)], |machine, [buffer]| fill(machine, &mut buffer[..slot.len(batch)]));
         }
     }
 
@@ -239,15 +238,25 @@ impl Machine {
         if input.len(batch) == 0 {
             return;
         }
-        let take = |index: usize| outputs.get(index).map(|output| mem::take(&mut self.buffers[output.slot.buffer]));
-        let mut taken: [_; MAX_TARGETS] = array::from_fn(take);
+        let indices = array::from_fn(|index| outputs.get(index).map(|output| output.slot.buffer));
+        lend(self, indices, |machine, buffers| machine.multiply(input, columns, outputs, batch, buffers));
+    }
 
+    /// `buffers` are those of the outputs.
+    fn multiply(
+        &mut self,
+        input: &Slot,
+        columns: usize,
+        outputs: &[Output],
+        batch: &Batch,
+        buffers: &mut [Buffer<f32>; MAX_TARGETS],
+    ) {
         let maps = outputs.iter().flat_map(|output| output.gate.iter().map(|(gate, _)| gate).chain([&output.map]));
         let dtypes = maps.map(|map| map.matrix.dtype);
         let floats = input.read(&self.buffers, batch);
         let input = self.inputs.prepare(self.kernels, &mut self.pool, floats, columns, dtypes);
         let products = Products { kernels: self.kernels, arena: &self.arena, input };
-        let mut pairs = outputs.iter().zip(taken.iter_mut().flatten());
+        let mut pairs = outputs.iter().zip(buffers);
         let targets: [_; MAX_TARGETS] = array::from_fn(|_| {
             let (output, buffer) = pairs.next()?;
             let target = Target {
@@ -261,9 +270,11 @@ impl Machine {
             None
         });
         products.run(&mut self.pool, &targets);
+    }
+}
 
-        for (output, buffer) in outputs.iter().zip(taken.into_iter().flatten()) {
-            self.buffers[output.slot.buffer] = buffer;
-        }
+impl AsMut<[Buffer<f32>]> for Machine {
+    fn as_mut(&mut self) -> &mut [Buffer<f32>] {
+        &mut self.buffers
     }
 }

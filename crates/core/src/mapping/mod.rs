@@ -1,6 +1,8 @@
 //! Read-only bytes that are shared without copying, usually a mapped file.
 #![allow(unsafe_code)]
 
+mod sigbus;
+
 use std::{
     fmt,
     fs::File,
@@ -16,9 +18,12 @@ use crate::{
     opened::{BLOCK, Opened},
     os,
 };
+use sigbus::Registration;
+pub use sigbus::handle_sigbus;
 
 enum Storage {
-    Mapped(Mmap, Opened),
+    /// The registration comes first, so that it is dropped before the mapping.
+    Mapped(Registration, Mmap, Opened),
     Owned(Vec<u8>),
 }
 
@@ -34,10 +39,11 @@ pub struct Bytes {
 pub struct MappedFile(Arc<Storage>);
 
 impl MappedFile {
-    /// Fails if the file's size or modification time has ever been seen to differ from those that it was mapped with.
+    /// Fails if the file's size or modification time has ever been seen to differ from those that it was mapped with,
+    /// or if a read through the mapping has failed.
     pub fn check_unchanged(&self) -> Result<()> {
         match &*self.0 {
-            Storage::Mapped(_, file) => file.check_unchanged(),
+            Storage::Mapped(registration, _, file) => file.check_unchanged(registration.is_lost()),
             Storage::Owned(_) => Ok(()),
         }
     }
@@ -64,7 +70,10 @@ impl Bytes {
         // cannot be enforced; it is a documented condition of loading a model, and downloads replace files by renaming.
         let mapping = unsafe { Mmap::map(&file) }.map_err(fail)?;
         let opened = Opened::new(file, path).map_err(fail)?;
-        Ok(Self { range: 0..mapping.len(), storage: Arc::new(Storage::Mapped(mapping, opened)) })
+        Ok(Self {
+            range: 0..mapping.len(),
+            storage: Arc::new(Storage::Mapped(Registration::new(&mapping), mapping, opened)),
+        })
     }
 
     /// The file that these bytes are mapped from, unless they are a buffer.
@@ -82,7 +91,7 @@ impl Bytes {
     /// none of the file resident, and reports a failing disk or a shortened file as an error.
     pub fn read(&self, start: usize, buffer: &mut [u8]) -> Result<()> {
         match &*self.storage {
-            Storage::Mapped(_, file) => file.read(self.range.start + start, buffer),
+            Storage::Mapped(.., file) => file.read(self.range.start + start, buffer),
             Storage::Owned(_) => {
                 buffer.copy_from_slice(&self[start..start + buffer.len()]);
                 Ok(())
@@ -98,21 +107,21 @@ impl Bytes {
     /// Reads them all straight from the disk, into a buffer that starts at a page, and returns where in that they start.
     /// It gives nothing if that fails, or if the system cannot do it.
     pub fn read_uncached(&self, buffer: &mut [u8]) -> Option<usize> {
-        let (Storage::Mapped(_, file), offset) = (&*self.storage, self.range.start % BLOCK) else { return None };
+        let (Storage::Mapped(.., file), offset) = (&*self.storage, self.range.start % BLOCK) else { return None };
         (file.read_uncached(self.range.start - offset, buffer)? >= offset + self.len()).then_some(offset)
     }
 
     /// Whether the system has these bytes in its own cache, to judge by the last. Only Linux can tell.
     pub fn seems_cached(&self) -> bool {
         match &*self.storage {
-            Storage::Mapped(_, file) => file.is_cached(self.range.end.saturating_sub(1)),
+            Storage::Mapped(.., file) => file.is_cached(self.range.end.saturating_sub(1)),
             Storage::Owned(_) => true,
         }
     }
 
     /// Has the system bring these bytes into its own cache. That may wait for the disk's queue, but not for the bytes.
     pub fn advise(&self) {
-        if let Storage::Mapped(mapping, _) = &*self.storage {
+        if let Storage::Mapped(_, mapping, _) = &*self.storage {
             os::prefetch(mapping, self.range.clone());
         }
     }
@@ -132,7 +141,7 @@ impl Bytes {
     /// Takes these bytes and their neighbours out of resident memory. They stay readable, and return when next read.
     pub fn release(&self) {
         #[cfg(unix)]
-        if let Storage::Mapped(mapping, _) = &*self.storage {
+        if let Storage::Mapped(_, mapping, _) = &*self.storage {
             // Reading one byte can map this much of a file, so releasing must reach as far.
             const LARGEST_PAGE: usize = 2 << 20;
             let start = self.range.start / LARGEST_PAGE * LARGEST_PAGE;
@@ -155,7 +164,7 @@ impl Deref for Bytes {
 
     fn deref(&self) -> &[u8] {
         match &*self.storage {
-            Storage::Mapped(mapping, _) => &mapping[self.range.clone()],
+            Storage::Mapped(_, mapping, _) => &mapping[self.range.clone()],
             Storage::Owned(bytes) => &bytes[self.range.clone()],
         }
     }
