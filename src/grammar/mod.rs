@@ -157,13 +157,24 @@ fn brief(cause: &impl std::fmt::Display) -> String {
 }
 
 /// Follows one reply through its grammar.
-#[cfg_attr(any(test, fuzzing), derive(Clone))]
 pub(crate) struct Guide {
     /// There are several if an object has more keys than one grammar can keep track of.
     matchers: Vec<Matcher>,
     allowed: SimpleVob,
     end: u32,
     stop_ids: Vec<u32>,
+}
+
+/// A clone has a lexer of its own. One that was shared would count the states of every reply against its limit.
+impl Clone for Guide {
+    fn clone(&self) -> Self {
+        Self {
+            matchers: self.matchers.iter().map(Matcher::deep_clone).collect(),
+            allowed: self.allowed.clone(),
+            end: self.end,
+            stop_ids: self.stop_ids.clone(),
+        }
+    }
 }
 
 impl Guide {
