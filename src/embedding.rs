@@ -1,11 +1,13 @@
 //! Embeddings: frames a text for an encoder, and pools its hidden states.
 
+use std::future::poll_fn;
+
 use tokenmill_core::{Result, ensure, error};
 use tokenmill_models::{Pool, Pooling};
 
 use crate::{
     Model,
-    engine::{Request, Task},
+    engine::{Event, Handle, Request, Task},
 };
 
 /// How many texts of one call are with the engine at once. That fills its steps, and leaves room for other callers.
@@ -19,7 +21,14 @@ impl Model {
             let ids = embedding_ids(self, text.as_ref(), false);
             ids.map_err(|cause| crate::Error::new(cause.kind(), format!("text {index}: {cause}")))
         });
-        embed_ids(self, &ids.collect::<Result<Vec<_>>>()?)
+        let mut vectors = Vec::new();
+        for texts in ids.collect::<Result<Vec<_>>>()?.chunks(WINDOW) {
+            let handles = texts.iter().map(|ids| submit(self, ids.clone())).collect::<Result<Vec<_>>>()?;
+            for handle in handles {
+                vectors.push(handle.numbers()?);
+            }
+        }
+        Ok(vectors)
     }
 }
 
@@ -36,21 +45,20 @@ pub fn embedding_ids(model: &Model, text: &str, truncate: bool) -> Result<Vec<u3
     check_embedding(model, &ids).map(|()| ids)
 }
 
-/// As [`Model::embed`], for ids that are fed exactly as given.
-pub fn embed_ids(model: &Model, texts: &[Vec<u32>]) -> Result<Vec<Vec<f32>>> {
-    let pooling = pooling(model)?;
-    texts.iter().try_for_each(|ids| check_embedding(model, ids))?;
-    let mut vectors = Vec::new();
-    for texts in texts.chunks(WINDOW) {
-        let task = || Task::Embed(pooling.pool, pooling.normalize);
-        let submit = |ids: &Vec<u32>| {
-            model.engine.submit(Request { tokens: ids.clone(), task: task(), keep: false, bookmarks: Vec::new() })
-        };
-        for handle in texts.iter().map(submit).collect::<Vec<_>>() {
-            vectors.push(handle.numbers()?);
-        }
-    }
-    Ok(vectors)
+/// Submits one text, as ids that [`check_embedding`] has accepted. Dropping the future cancels the work.
+pub fn start_embedding(model: &Model, ids: Vec<u32>) -> Result<impl Future<Output = Result<Vec<f32>>> + Send + use<>> {
+    let handle = submit(model, ids)?;
+    Ok(poll_fn(move |context| {
+        handle.poll(context.waker()).map(|event| match event? {
+            Event::Numbers(vector) => Ok(vector),
+            _ => Err(error!(Runtime, "the engine gave no embedding; load the model again")),
+        })
+    }))
+}
+
+fn submit(model: &Model, tokens: Vec<u32>) -> Result<Handle> {
+    let &Pooling { pool, normalize, .. } = pooling(model)?;
+    Ok(model.engine.submit(Request { tokens, task: Task::Embed(pool, normalize), keep: false, bookmarks: Vec::new() }))
 }
 
 fn pooling(model: &Model) -> Result<&Pooling> {

@@ -6,16 +6,22 @@ pub use tokenmill_core::OpTime;
 
 use crate::{LoadOptions, Model, ModelInfo, Prompt, Reply, Result, Settings, found::Found};
 pub use crate::{
-    embedding::{check_embedding, embed_ids, embedding_ids},
+    choices::generate_choices,
+    embedding::{check_embedding, embedding_ids, start_embedding},
     engine::Activity,
     model_files::{ModelFiles, SettingsFile, files_under},
-    speech::{gap_before, language_name},
+    speech::{cancel_audio_with, gap_before, language_name},
     text::is_reading_tokenizer,
 };
 
 /// What a model's engine is doing now.
 pub fn activity(model: &Model) -> Activity {
     model.engine.activity()
+}
+
+/// Fails if a model could answer no request now, as after one of its files was overwritten.
+pub fn check_health(model: &Model) -> Result<()> {
+    model.engine.check_health()
 }
 
 /// The time spent in each kind of op since the model was loaded. A GPU gives that of whole steps, unless it was told to

@@ -18,6 +18,7 @@
 //!
 //! What these pages show keeps working in later releases. Items that they hide, and the `tokenmill-*` crates, may not.
 
+mod choices;
 mod conversation;
 mod drafts;
 mod embedding;

@@ -18,9 +18,10 @@ const CACHE_DIR_BYTES: u64 = 10 << 30;
 
 pub(crate) fn load(found: Found, options: &LoadOptions) -> Result<(ModelInfo, Tokenizer, Engine)> {
     let (mut info, read) = (ModelInfo::of_network(&found), || Tokenizer::from_files(&found.files, options));
-    let unpaged = |runner, files| {
+    let unpaged = |runner, files: Vec<MappedFile>| {
         let spare = Spare { pages: usize::MAX, seats: 0 };
-        Engine::start(WatchedRunner::around(runner, files), spare, options.pace(), None, None)
+        let runner = WatchedRunner::around(runner, files.clone());
+        Engine::start(runner, spare, options.pace(), None, None).map(|engine| engine.reading(files))
     };
     let (tokenizer, engine) = match found.network {
         Network::Bundle(bundle) => {
@@ -140,7 +141,8 @@ fn start(
         DiskCache::open(folder, size, &model.plan, &kernels, &mut *runner, is_frugal)
     });
     let drafting = drafter.map(|drafter| Drafting::new(drafter, options.draft_length));
-    Engine::start(runner, parts[0].0.spare, options.pace(), disk.transpose()?, drafting)
+    let files = [model].into_iter().chain(drafts.architecture()).flat_map(files_of);
+    Ok(Engine::start(runner, parts[0].0.spare, options.pace(), disk.transpose()?, drafting)?.reading(files))
 }
 
 /// The file of each of a model's weights.

@@ -1,4 +1,4 @@
-//! A loaded model: turns prompts into requests for its engine.
+//! A loaded model, and what can be asked of it.
 
 use std::{
     fmt,
@@ -6,19 +6,18 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use tokenmill_core::{Error, PAGE_SIZE, Result, ensure, error};
-use tokenmill_models::{Pooling, SamplingDefaults, TokenRules};
+use tokenmill_core::{Error, Result, ensure, error};
+use tokenmill_models::Pooling;
 
 use crate::{
-    Chat, Conversation, Device, ErrorKind, LoadOptions, ModelInfo, Prompt, Settings, Stream, Tokenizer, ToolChoice,
-    engine::{CacheScope, Engine, Generation, ReplyRules, Request, Sampler, Task},
+    Chat, Conversation, Device, ErrorKind, LoadOptions, ModelInfo, Prompt, Settings, Stream, Tokenizer,
+    choices::CheckedPrompt,
+    engine::{Engine, Request, Task},
     found::{Found, Network},
-    grammar::{Grammars, Shape},
-    internal::for_settings,
+    grammar::Grammars,
     loading::load,
-    settings::check_samplers,
     speech::Speech,
-    text::{Detokenizer, Opening, Prepared},
+    text::Prepared,
 };
 
 /// A model that is ready to run. Clones are cheap, and share the weights, the cache and one batch.
@@ -28,8 +27,8 @@ pub struct Model {
     tokenizer: Tokenizer,
     info: Arc<ModelInfo>,
     /// Only the ids below this are sampled. A bundle's head may be padded past its tokenizer.
-    sampled_ids: usize,
-    has_private_prompts: bool,
+    pub(crate) sampled_ids: usize,
+    pub(crate) has_private_prompts: bool,
     pub(crate) pooling: Option<Arc<Pooling>>,
     pub(crate) speech: Option<Arc<Speech>>,
     grammars: Arc<OnceLock<Result<Grammars>>>,
@@ -98,70 +97,9 @@ impl Model {
 
     /// Starts a reply. Read the stream token by token, or call [`Stream::finish`] for all of it.
     pub fn generate(&self, prompt: impl Into<Prompt>, settings: &Settings) -> Result<Stream> {
-        let config = self.tokenizer.generation_config();
-        let greedy = SamplingDefaults::default();
-        let sampling = settings.sampling(if self.info.gives_logits { &config.sampling } else { &greedy })?;
-        check_samplers(&sampling, config)?;
-        let stop_strings = settings.stop_strings(config)?;
-        let prompt = for_settings(prompt.into(), settings);
-        let may_call =
-            matches!(&prompt, Prompt::Chat(chat) if !chat.tools().is_empty() && chat.tool_choice != ToolChoice::None);
-        let uses_of_logits = [
-            (sampling.temperature > 0.0 && sampling.top_k != 1, "sampling (temperature, top-k, top-p or min-p)"),
-            (
-                sampling.repeat_penalty != 1.0 || sampling.presence_penalty != 0.0 || sampling.frequency_penalty != 0.0,
-                "a penalty",
-            ),
-            (!settings.logit_bias.is_empty(), "a logit bias"),
-            (settings.log_probabilities.is_some(), "log-probabilities"),
-            (settings.json_schema.is_some(), "a JSON schema"),
-            (may_call, "tools"),
-            (config.rules != TokenRules::default(), "the bans and biases in its generation_config.json"),
-        ];
-        uses_of_logits.iter().filter(|(is_asked, _)| *is_asked).try_for_each(|(_, what)| self.require_logits(what))?;
-        let Prepared { tokens, opening, may_think, calling } = self.prepare(&prompt, 1)?;
-        let biased: Vec<u32> = settings.logit_bias.iter().map(|&(id, _)| id).collect();
-        self.check_ids(&biased, true).map_err(|cause| error!(InvalidInput, "logit-bias: {cause}"))?;
-        let model_stops = self.info.stop_tokens.iter().map(|&(id, _)| id).filter(|_| !settings.ignore_eos);
-        let stop_ids: Vec<u32> = model_stops.collect();
-
-        let mut detokenizer = Detokenizer::new(self.tokenizer.clone(), stop_strings, opening)
-            .keeping_special_tokens(settings.keep_special_tokens);
-        let mut guide = None;
-        if settings.json_schema.is_some() || calling.is_some() {
-            let (tags, schema) = (self.tokenizer.thought_tags(), settings.json_schema.as_ref());
-            let shape = Shape { opening, may_think, tags, schema, calling: calling.as_ref() };
-            detokenizer = detokenizer.guided(calling.clone());
-            let endings = Vec::from_iter(stop_ids.iter().copied().chain(detokenizer.stop_tokens()));
-            guide = Some(self.grammars()?.guide(&shape, &endings)?);
-        }
-        let thought_limit =
-            settings.max_thinking_tokens.filter(|_| may_think || opening == Opening::Thought).map(|limit| {
-                let end = self.tokenizer.thought_end().filter(|&id| (id as usize) < self.info.vocabulary);
-                end.map(|end| (limit, end)).ok_or_else(|| {
-                    error!(InvalidInput, "this model has no token that ends a thought; drop the limit on thinking")
-                })
-            });
-        let rules = ReplyRules::new(&config.rules, &tokens, &stop_ids);
-        let sampler = Sampler::new(sampling, settings.logit_bias.clone(), &tokens);
-        let generation = Generation {
-            sampler: sampler.with_rules(rules).below(self.sampled_ids),
-            detokenizer,
-            guide,
-            stop_ids,
-            max_tokens: settings.max_tokens.or(config.max_new_tokens).unwrap_or(usize::MAX),
-            thought_limit: thought_limit.transpose()?,
-            alternatives: settings.log_probabilities,
-        };
-        let said = &tokens[..self.tokenizer.len_before_empty_thought(&tokens)];
-        let scope = CacheScope::new(settings.cache_salt.as_deref(), if self.has_private_prompts { said } else { &[] });
-        let request = Request {
-            tokens: tokens.clone(),
-            task: Task::Generate(Box::new(generation)),
-            keep: !settings.forget,
-            bookmarks: self.bookmarks(&tokens),
-        };
-        Ok(Stream::new(self.engine.submit_in(request, scope), tokens))
+        let mut prompt = CheckedPrompt::new(self, prompt.into(), settings)?;
+        prompt.compile_grammar()?;
+        Ok(prompt.start(0))
     }
 
     /// For the server: the window of the repeat penalty, if the model gives one.
@@ -195,7 +133,7 @@ impl Model {
         self.numbers(tokens, Task::Score(ids[first..].to_vec()))
     }
 
-    fn require_logits(&self, what: &str) -> Result<()> {
+    pub(crate) fn require_logits(&self, what: &str) -> Result<()> {
         let reason = "this bundle picks the likeliest token itself (`argmax_in_model`) and gives no logits";
         ensure!(
             self.info.gives_logits,
@@ -209,18 +147,8 @@ impl Model {
         self.engine.submit(Request { tokens, task, keep: false, bookmarks: Vec::new() }).numbers()
     }
 
-    /// Where later prompts are likely to part from this one: after a long first turn, which is usually the system's, and
-    /// at its end. A thought that it opens there will be missing from the history of the next turn.
-    fn bookmarks(&self, tokens: &[u32]) -> Vec<usize> {
-        let first_turn = tokens.iter().position(|id| self.info.stop_tokens.iter().any(|(stop, _)| stop == id));
-        // Other conversations may reuse only whole pages of a private prompt.
-        let first_turn = first_turn.map(|at| if self.has_private_prompts { at / PAGE_SIZE * PAGE_SIZE } else { at });
-        let end = self.tokenizer.len_before_empty_thought(tokens).min(tokens.len() - 1);
-        first_turn.filter(|&at| (PAGE_SIZE..end).contains(&at)).into_iter().chain([end]).collect()
-    }
-
     /// They are built at first use, since that takes longer than loading a small model.
-    fn grammars(&self) -> Result<&Grammars> {
+    pub(crate) fn grammars(&self) -> Result<&Grammars> {
         let is_stop = |id: u32| self.info.stop_tokens.iter().any(|&(stop, _)| stop == id);
         let is_unknown = |id: u32| self.tokenizer.token_bytes(id).is_none();
         let bytes =
@@ -245,7 +173,7 @@ impl Model {
     }
 
     /// Tokenizes a prompt, and checks that the context holds it and `room` more tokens.
-    fn prepare(&self, prompt: &Prompt, room: usize) -> Result<Prepared> {
+    pub(crate) fn prepare(&self, prompt: &Prompt, room: usize) -> Result<Prepared> {
         ensure!(
             self.pooling.is_none(),
             InvalidInput,

@@ -156,6 +156,7 @@ pub struct Stream {
     handle: Handle,
     reply: Reply,
     outcome: Option<Result<()>>,
+    keeps_logprobs: bool,
 }
 
 impl Stream {
@@ -175,7 +176,12 @@ impl Stream {
             warnings: Vec::new(),
             ends_inside_call: false,
         };
-        Self { handle, reply, outcome: None }
+        Self { handle, reply, outcome: None, keeps_logprobs: true }
+    }
+
+    /// Leaves the logprobs out of the reply, for a reader that takes them from the tokens.
+    pub(crate) fn without_logprobs(self) -> Self {
+        Self { keeps_logprobs: false, ..self }
     }
 
     /// Something that cancels this request from any thread. The stream then ends with [`StopReason::Cancelled`].
@@ -220,7 +226,9 @@ impl Stream {
                         None => reply.tool_calls.push(part.clone()),
                     }
                 }
-                reply.odds.extend(token.odds.clone());
+                if self.keeps_logprobs {
+                    reply.odds.extend(token.odds.clone());
+                }
                 Some(Ok(token))
             }
             Ok(last) => {

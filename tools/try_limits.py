@@ -103,6 +103,7 @@ def prompts() -> Iterator[Limit]:
     yield Limit("schema size", MIB, "1 MiB", lambda n: schema({"title": "a" * (n - 12)}))
     yield Limit("schema references", 1024, "of `$ref`", chain)
     yield Limit("schema minItems", 10_000, "`minItems` is over", lambda n: schema({"type": "array", "minItems": n}))
+    yield Limit("key name", 64, "bad name", lambda n: run("serve", "--port", 0, "-m", WORK / "absent", "--api-key-file", file("a" * n + " key")))
     yield Limit("threads", 1024, "1024", lambda n: run("inspect", TINY / "llama", "--threads", n).split("path")[0])
     yield Limit("template length", 32_768, "32768 words", lambda n: render("{{a}}b" * (n // 4)), 4)
     yield Limit("template tag", 2048, "2048 in a tag", lambda n: render("{{" + "not " * (n - 3) + "a}}"))
@@ -267,6 +268,20 @@ def server(served: Served) -> Iterator[Limit]:
         head = f"POST /v1/{path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: multipart/form-data; boundary=b\r\nContent-Length: {size}\r\n\r\n"
         return head.encode() + bytes(size - 1)
 
+    def echoed(n: int) -> str:
+        """The size is checked before the prompt is found to be too long."""
+        return complete(prompt="a" * (n // 64), n=64, echo=True)
+
+    def unread(n: int) -> str:
+        """Each answer repeats 15 MiB of its request, and only its start is read."""
+        body = json.dumps({"model": "qwen3", "input": "x", "max_output_tokens": 1, "metadata": {"a": "a" * 15 * MIB}}).encode()
+        with ExitStack() as stack:
+            for _ in range(n):
+                link = stack.enter_context(socket.create_connection(("127.0.0.1", served.port), SECONDS))
+                link.sendall(b"POST /v1/responses HTTP/1.0\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
+                status = link.recv(12).decode()
+            return status
+
     health = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
     yield Limit("server body", 16 * MIB, "HTTP 413", lambda n: post("completions", b"{}".ljust(n)))
     yield Limit("server values", MIB, "HTTP 413", lambda n: post("completions", {"a": [0] * (n - 4)}), 4)
@@ -277,6 +292,8 @@ def server(served: Served) -> Iterator[Limit]:
     yield Limit("server form text", MIB, "HTTP 413", lambda n: form(("prompt", b"a" * n)))
     yield Limit("server choices", 128, "1 to 128", lambda n: complete(n=n))
     yield Limit("server alternatives", 20, "HTTP 400", lambda n: complete(logprobs=n))
+    yield Limit("server answer", 128 * MIB, "128 MiB", echoed, 64)
+    yield Limit("server all answers", 34, "429", unread)
     yield Limit("server queue", 8 + 100, "HTTP 4", lambda n: complete(n=n))
     yield Limit("server texts", 2048, "HTTP 400", lambda n: post("embeddings", {"model": "bert", "input": ["a"] * n}))
     yield Limit("server text", 256 << 10, "256 KiB", lambda n: post("embeddings", {"model": "bert", "input": "a" * n}))

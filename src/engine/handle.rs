@@ -98,7 +98,7 @@ impl Handle {
     }
 }
 
-fn stopped() -> Error {
+pub(super) fn stopped() -> Error {
     error!(Runtime, "the engine has stopped; load the model again")
 }
 

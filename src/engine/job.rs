@@ -1,6 +1,6 @@
 //! What a request does with its logits, and when it is over.
 
-use std::time::Instant;
+use std::{sync::atomic::Ordering, time::Instant};
 
 use tokenmill_core::{Error, Result, error};
 use tokenmill_cpu::logits::{largest_finite, log_probability};
@@ -77,7 +77,9 @@ impl Job {
     /// Takes note of what the reader has done.
     pub fn poll(sequence: &mut Sequence<Self>) {
         sequence.paused = sequence.job.outbox.is_full();
-        if !sequence.job.over && sequence.job.outbox.is_cancelled() {
+        let is_cancelled = sequence.job.outbox.is_cancelled()
+            || matches!(&sequence.job.task, Task::Listen(listening) if listening.is_cancelled.load(Ordering::Relaxed));
+        if !sequence.job.over && is_cancelled {
             sequence.job.end(StopReason::Cancelled);
         }
     }

@@ -2,7 +2,7 @@
 
 use std::{
     ops::Range,
-    sync::{Arc, OnceLock},
+    sync::{Arc, OnceLock, atomic::AtomicBool},
 };
 
 use tokenmill_cpu::logits::{self, log_probability};
@@ -47,6 +47,8 @@ pub(crate) struct Listening {
     pub max_tokens: usize,
     pub heard: Heard,
     pub masked: Vec<f32>,
+    /// It cancels all the attempts of one transcript.
+    pub is_cancelled: Arc<AtomicBool>,
 }
 
 impl Listening {

@@ -9,6 +9,7 @@ mod listening;
 mod odds;
 mod pace;
 mod pages;
+mod restart;
 mod sampler;
 mod scheduler;
 mod scope;
@@ -17,6 +18,7 @@ mod token_rules;
 mod watched;
 
 use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
     sync::{
         Arc, Mutex, PoisonError,
         mpsc::{self, Receiver, Sender},
@@ -25,7 +27,7 @@ use std::{
     time::Instant,
 };
 
-use tokenmill_core::{Error, OpTime, PAGE_SIZE, Result, Runner, StateEdit, error};
+use tokenmill_core::{Error, MappedFile, OpTime, PAGE_SIZE, Result, Runner, StateEdit, error};
 
 pub(crate) use disk::DiskCache;
 #[cfg(fuzzing)]
@@ -68,6 +70,10 @@ pub(crate) struct Engine {
     thread: Option<JoinHandle<()>>,
     activity: Arc<Mutex<Activity>>,
     disk_failure: Option<Arc<Mutex<Option<Error>>>>,
+    /// It is set while every step panics.
+    failure: Arc<Mutex<Option<Error>>>,
+    /// The files that its steps read.
+    files: Vec<MappedFile>,
 }
 
 /// What an engine is doing.
@@ -81,7 +87,6 @@ pub struct Activity {
     pub used_pages: usize,
     /// Why the latest write to the cache folder failed, if it did.
     pub disk_failure: Option<Error>,
-    pub has_stopped: bool,
 }
 
 impl Engine {
@@ -97,17 +102,42 @@ impl Engine {
         scheduler.pause_every = disk.as_ref().map(|_| disk::SLOT_PAGES * PAGE_SIZE);
         let (activity, disk_failure) =
             (Arc::new(Mutex::new(scheduler.activity())), disk.as_ref().map(DiskCache::failure));
-        let state = Loop { runner, scheduler, disk, drafting, admitted: 0, activity: activity.clone() };
+        let failure = Arc::new(Mutex::new(None));
+        let state = Loop {
+            runner,
+            scheduler,
+            disk,
+            drafting,
+            admitted: 0,
+            at_work: Vec::new(),
+            panics: 0,
+            activity: activity.clone(),
+            failure: failure.clone(),
+        };
         let thread =
             thread::Builder::new().name("tokenmill".into()).stack_size(STACK_BYTES).spawn(move || state.run(&inbox));
         let thread = thread.map_err(|cause| error!(Runtime, "cannot start the engine's thread: {cause}"))?;
-        Ok(Self { commands, thread: Some(thread), activity, disk_failure })
+        Ok(Self { commands, thread: Some(thread), activity, disk_failure, failure, files: Vec::new() })
+    }
+
+    /// Names the files that its [runners](WatchedRunner) watch.
+    pub fn reading(mut self, files: impl IntoIterator<Item = MappedFile>) -> Self {
+        self.files = watched::distinct(files);
+        self
+    }
+
+    /// Fails if no request could be answered now.
+    pub fn check_health(&self) -> Result<()> {
+        self.files.iter().try_for_each(MappedFile::check_unchanged)?;
+        if self.thread.as_ref().is_none_or(JoinHandle::is_finished) {
+            return Err(handle::stopped());
+        }
+        self.failure.lock().unwrap_or_else(PoisonError::into_inner).clone().map_or(Ok(()), Err)
     }
 
     pub fn activity(&self) -> Activity {
         Activity {
             disk_failure: self.disk_failure.as_ref().and_then(|failure| failure.lock().ok()?.clone()),
-            has_stopped: self.thread.as_ref().is_none_or(JoinHandle::is_finished),
             ..self.activity.lock().unwrap_or_else(PoisonError::into_inner).clone()
         }
     }
@@ -147,7 +177,12 @@ struct Loop {
     drafting: Option<Drafting>,
     /// The requests so far.
     admitted: u64,
+    /// The indices of the sequences that a panic now would fail. If there are none, it would fail all.
+    at_work: Vec<usize>,
+    /// The panics since the runner last finished a step.
+    panics: usize,
     activity: Arc<Mutex<Activity>>,
+    failure: Arc<Mutex<Option<Error>>>,
 }
 
 impl Loop {
@@ -167,47 +202,59 @@ impl Loop {
                     Command::Stop => return,
                 }
             }
-            for sequence in self.scheduler.sequences_mut() {
-                Job::poll(sequence);
-            }
-            let has_heard = self.hear();
-            if let Some(follower) = self.drafting.as_mut().and_then(Drafting::follower) {
-                let ended = self.scheduler.sequences_mut().iter().filter(|sequence| sequence.job.is_over());
-                ended.for_each(|sequence| follower.forget(sequence.job.guessing.id));
-            }
-            self.scheduler.remove(|sequence| sequence.job.is_over());
-            let mut has_failed = false;
-            self.scheduler.start(|sequence, edit| {
-                if let Err(error) = self.runner.edit(edit) {
-                    Job::fail(sequence, error);
-                    has_failed = true;
-                }
+            is_busy = catch_unwind(AssertUnwindSafe(|| self.turn(&mut step))).unwrap_or_else(|panic| {
+                self.restart(&*panic);
+                true
             });
-            // Nothing may be scheduled on pages that an edit left wrong.
-            is_busy = has_failed || self.restore() || has_heard;
-            if has_failed {
-                continue;
+        }
+    }
+
+    /// Schedules one step and runs it. Returns whether there may be more to do.
+    fn turn(&mut self, step: &mut Step) -> bool {
+        self.at_work.clear();
+        for sequence in self.scheduler.sequences_mut() {
+            Job::poll(sequence);
+        }
+        let has_heard = self.hear();
+        self.at_work.clear();
+        if let Some(follower) = self.drafting.as_mut().and_then(Drafting::follower) {
+            let ended = self.scheduler.sequences_mut().iter().filter(|sequence| sequence.job.is_over());
+            ended.for_each(|sequence| follower.forget(sequence.job.guessing.id));
+        }
+        self.scheduler.remove(|sequence| sequence.job.is_over());
+        let mut has_failed = false;
+        self.scheduler.start(|sequence, edit| {
+            if let Err(error) = self.runner.edit(edit) {
+                Job::fail(sequence, error);
+                has_failed = true;
             }
-            self.scheduler.schedule(&mut step);
-            *self.activity.lock().unwrap_or_else(PoisonError::into_inner) = self.scheduler.activity();
-            is_busy |= !step.members.is_empty();
-            if let Err(error) = self.execute(&mut step) {
-                for member in &step.members {
-                    Job::fail(&mut self.scheduler.sequences_mut()[member.index], error.clone());
-                }
+        });
+        // Nothing may be scheduled on pages that an edit left wrong.
+        if has_failed {
+            return true;
+        }
+        let is_restoring = self.restore();
+        self.scheduler.schedule(step);
+        *self.activity.lock().unwrap_or_else(PoisonError::into_inner) = self.scheduler.activity();
+        if let Err(error) = self.execute(step) {
+            for member in &step.members {
+                Job::fail(&mut self.scheduler.sequences_mut()[member.index], error.clone());
             }
         }
+        has_heard || is_restoring || !step.members.is_empty()
     }
 
     /// Encodes the oldest clip that waits for that, if its sequence is about to get a place. Returns whether it did.
     fn hear(&mut self) -> bool {
         let limits = *self.runner.limits();
-        let mut first =
-            self.scheduler.sequences_mut().iter_mut().filter(|sequence| !sequence.job.is_over()).take(limits.sequences);
-        let Some((sequence, clip)) = first.find_map(|sequence| sequence.unheard.take().map(|clip| (sequence, clip)))
+        let sequences = self.scheduler.sequences_mut().iter_mut().enumerate();
+        let mut first = sequences.filter(|(_, sequence)| !sequence.job.is_over()).take(limits.sequences);
+        let Some((clip, index, sequence)) =
+            first.find_map(|(index, sequence)| Some((sequence.unheard.take()?, index, sequence)))
         else {
             return false;
         };
+        self.at_work.push(index);
         let encoded = clip
             .rows
             .get()
@@ -260,6 +307,7 @@ impl Loop {
         if step.members.is_empty() {
             return Ok(());
         }
+        self.at_work.extend(step.members.iter().map(|member| member.index));
         step.members.iter().for_each(|member| Job::begin(&mut self.scheduler.sequences_mut()[member.index]));
         if let Some(drafting) = &mut self.drafting {
             drafting.extend(step, &mut self.scheduler, &mut *self.runner)?;
@@ -267,17 +315,23 @@ impl Loop {
         let (started, limits) = (Instant::now(), *self.runner.limits());
         let outputs = self.runner.step(&step.batch)?;
         let mut time = started.elapsed();
+        if std::mem::take(&mut self.panics) > 0 {
+            *self.failure.lock().unwrap_or_else(PoisonError::into_inner) = None;
+        }
         if !step.is_decoding() {
             self.scheduler.pace.observe(&step.batch, time);
         }
         let mut rows = outputs.chunks_exact((outputs.len() / step.batch.wanted().len().max(1)).max(1));
         for member in &mut step.members {
+            // A panic in one request's sampler or grammar is no reason to fail the others.
+            self.at_work.splice(.., [member.index]);
             let sequence = self.scheduler.commit(member);
             sequence.job.timings.drafted_tokens += member.drafts.len();
             Job::advance(sequence, member.rows, rows.by_ref().take(member.wanted), limits.context);
             let after_drafts: Vec<_> = rows.by_ref().take(member.drafts.len()).collect();
             member.accepted = check_drafts(&mut self.scheduler, member, &after_drafts, limits.context);
         }
+        self.at_work.splice(.., step.members.iter().map(|member| member.index));
         let started = Instant::now();
         for (member, span) in step.members.iter().zip(step.batch.spans()) {
             if limits.is_recurrent && member.accepted > 0 {

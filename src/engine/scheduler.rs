@@ -155,6 +155,7 @@ impl Step {
 
 pub(super) struct Scheduler<J> {
     limits: Limits,
+    spare: Spare,
     pool: PagePool,
     seats: Seats,
     pub pace: Pace,
@@ -167,7 +168,19 @@ pub(super) struct Scheduler<J> {
 impl<J> Scheduler<J> {
     pub fn new(limits: Limits, spare: Spare, pace: Pace) -> Self {
         let (pool, seats) = (PagePool::new(limits.pages, spare.pages), Seats::new(limits, spare.seats));
-        Self { limits, pool, seats, pace, pause_every: None, sequences: Vec::new() }
+        Self { limits, spare, pool, seats, pace, pause_every: None, sequences: Vec::new() }
+    }
+
+    /// Forgets what every page and seat holds. All sequences wait again.
+    pub fn reset(&mut self) {
+        self.pool = PagePool::new(self.limits.pages, self.spare.pages);
+        self.seats = Seats::new(self.limits, self.spare.seats);
+        for sequence in &mut self.sequences {
+            sequence.pages.clear();
+            sequence.holding = Holding::default();
+            sequence.computed = 0;
+            sequence.trail = Trail::new();
+        }
     }
 
     pub fn add(&mut self, sequence: Sequence<J>) {

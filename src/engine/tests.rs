@@ -71,13 +71,15 @@ struct Scripted {
     hidden: Vec<f32>,
     is_drafter: bool,
     moves: bool,
+    /// A prompt that starts with this token makes a step lose all that is cached, and panic.
+    poison: Option<u32>,
     log: Log,
 }
 
 impl Scripted {
     fn new(limits: Limits) -> Self {
         let (pages, seated, tentative, logits, hidden, log) = Default::default();
-        Self { limits, pages, seated, tentative, logits, hidden, is_drafter: false, moves: false, log }
+        Self { limits, pages, seated, tentative, logits, hidden, is_drafter: false, moves: false, poison: None, log }
     }
 
     /// Checks that a window and a slot hold this sequence's own past, and adds the position to them.
@@ -115,6 +117,11 @@ impl Runner for Scripted {
 
     fn step(&mut self, batch: &Batch) -> Result<&[f32]> {
         batch.check(&self.limits)?;
+        if batch.spans().iter().any(|span| span.start == 0 && Some(batch.tokens()[span.rows.start]) == self.poison) {
+            self.pages.clear();
+            self.seated.clear();
+            panic!("on purpose");
+        }
         self.log.lock().unwrap().push(batch.spans().iter().map(|span| (span.start, span.rows.len())).collect());
         self.logits.clear();
         self.hidden.clear();
@@ -608,4 +615,30 @@ fn nan_logits_fail_only_their_own_request() {
     let (good, bad) = (fixture.generate(&[1], 200, &[]), fixture.generate(&[199], 200, &[]));
     assert!(bad.finish().unwrap_err().to_string().contains("NaN"));
     assert_eq!(good.finish().unwrap().output_ids, expected(&[1], 200));
+}
+
+#[test]
+fn a_panic_fails_only_the_requests_of_its_step() {
+    for kind in 0..3 {
+        let limits = Limits { sequences: 1, pages: 30, ..of_kind(kind, 20, 4) };
+        let fixture = Fixture::of(Scripted { poison: Some(5), ..Scripted::new(limits) }, None);
+        let cached = prompt(2, 150);
+        fixture.generate(&cached, 1, &[]).finish().unwrap();
+        // This one is paused halfway when the panic comes.
+        let survivor = fixture.generate(&[1], 400, &[]);
+        assert!(fixture.generate(&[5], 9, &[]).finish().unwrap_err().to_string().contains("restarted"));
+        assert_eq!(survivor.finish().unwrap().output_ids, expected(&[1], 400));
+        assert_eq!(fixture.generate(&cached, 9, &[]).finish().unwrap().output_ids, expected(&cached, 9));
+    }
+}
+
+#[test]
+fn an_engine_that_keeps_panicking_is_unhealthy_until_a_step_succeeds() {
+    let fixture = Fixture::of(Scripted { poison: Some(5), ..Scripted::new(LIMITS) }, None);
+    for (first, is_healthy) in [(5, true), (5, true), (5, false), (1, true), (5, true)] {
+        assert_eq!(fixture.generate(&[first], 1, &[]).finish().is_ok(), first == 1);
+        // The loop answers this only once it has restarted.
+        fixture.engine.profile();
+        assert_eq!(fixture.engine.check_health().is_ok(), is_healthy);
+    }
 }

@@ -16,14 +16,18 @@ pub(crate) struct WatchedRunner {
 
 impl WatchedRunner {
     pub fn around(inner: Box<dyn Runner>, files: impl IntoIterator<Item = MappedFile>) -> Box<dyn Runner> {
-        let mut distinct = Vec::new();
-        for file in files {
-            if !distinct.contains(&file) {
-                distinct.push(file);
-            }
-        }
-        Box::new(Self { inner, files: distinct })
+        Box::new(Self { inner, files: distinct(files) })
     }
+}
+
+pub(super) fn distinct(files: impl IntoIterator<Item = MappedFile>) -> Vec<MappedFile> {
+    let mut distinct = Vec::new();
+    for file in files {
+        if !distinct.contains(&file) {
+            distinct.push(file);
+        }
+    }
+    distinct
 }
 
 fn while_unchanged<T>(files: &[MappedFile], work: impl FnOnce() -> Result<T>) -> Result<T> {

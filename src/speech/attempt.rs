@@ -1,6 +1,6 @@
 //! Attempts at a piece: builds their requests to the engine, and judges what comes back.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::AtomicBool};
 
 use flate2::{Compress, Compression, FlushCompress};
 use tokenmill_audio::RATE;
@@ -96,10 +96,16 @@ pub(super) struct Recognizer {
     thresholds: Thresholds,
     /// One serves all pieces. Making each its own scatters the heap, by 30 MiB an hour.
     compressor: Compress,
+    is_cancelled: Arc<AtomicBool>,
 }
 
 impl Recognizer {
-    pub fn new(model: Model, speech: Arc<Speech>, settings: &SpeechSettings) -> Result<Self> {
+    pub fn new(
+        model: Model,
+        speech: Arc<Speech>,
+        settings: &SpeechSettings,
+        is_cancelled: Arc<AtomicBool>,
+    ) -> Result<Self> {
         let prompt = settings.prompt.as_deref().unwrap_or_default().trim();
         ensure!(prompt.len() <= 1 << 20, InvalidInput, "the prompt is over the limit of 1 MiB; shorten it");
         let (known, can_translate) = match &speech.dialect {
@@ -122,6 +128,7 @@ impl Recognizer {
             settings: settings.clone(),
             speech: speech.clone(),
             model,
+            is_cancelled,
         };
         let tokenizer = this.model.tokenizer();
         match &speech.dialect {
@@ -227,6 +234,7 @@ impl Recognizer {
             tokens: tokens.clone(),
             heard: Heard::default(),
             masked: Vec::new(),
+            is_cancelled: self.is_cancelled.clone(),
             sampler,
             config,
             rules,

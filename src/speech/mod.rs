@@ -11,7 +11,12 @@ mod transcription;
 mod vad;
 mod whisper;
 
-use std::{fmt, io::Read, path::Path, sync::Arc};
+use std::{
+    fmt,
+    io::Read,
+    path::Path,
+    sync::{Arc, atomic::AtomicBool},
+};
 
 use tokenmill_audio::Decoder;
 use tokenmill_core::{AudioShape, Result, ensure, error};
@@ -52,6 +57,11 @@ impl Audio {
     pub fn from_samples(samples: Vec<f32>, rate: u32) -> Result<Self> {
         Decoder::from_samples(samples, rate).map(Self)
     }
+}
+
+/// Makes the transcription of this audio fail within a step once `is_cancelled` is set, from any thread.
+pub fn cancel_audio_with(audio: &mut Audio, is_cancelled: Arc<AtomicBool>) {
+    audio.0.is_cancelled = is_cancelled;
 }
 
 impl fmt::Debug for Audio {

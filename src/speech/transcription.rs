@@ -68,7 +68,7 @@ impl Transcription {
         mut decoder: Decoder,
         settings: &SpeechSettings,
     ) -> Result<Self> {
-        let recognizer = Recognizer::new(model, speech, settings)?;
+        let recognizer = Recognizer::new(model, speech, settings, decoder.is_cancelled.clone())?;
         decoder.select(settings.track)?;
         Ok(Self {
             cutter: Cutter::new(decoder, recognizer.most_frames),

@@ -5,6 +5,10 @@ use std::{
     fs::File,
     io::{Cursor, Read},
     path::Path,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
 };
 
 use tokenmill_core::{Result, ensure, error};
@@ -30,6 +34,8 @@ pub struct Decoder {
     unselected: Option<TrackList>,
     /// The tracks that are mixed.
     tracks: Vec<Track>,
+    /// Reading fails once this is set.
+    pub is_cancelled: Arc<AtomicBool>,
 }
 
 impl Decoder {
@@ -61,13 +67,20 @@ impl Decoder {
         ensure!(!samples.is_empty(), InvalidInput, "the audio holds no samples; give at least one");
         let name = "the audio";
         let track = Track::new(Box::new(Samples::new(samples, rate)), name).non_empty()?;
-        Ok(Self { name: name.into(), is_stream: false, unselected: None, tracks: vec![track] })
+        Ok(Self {
+            name: name.into(),
+            is_stream: false,
+            unselected: None,
+            tracks: vec![track],
+            is_cancelled: Arc::default(),
+        })
     }
 
     fn from_source(source: Source, name: &str) -> Result<Self> {
         let is_stream = matches!(source, Source::Stream(_));
         let list = containers::open(Input::new(source)).map_err(|fault| fault.explain(name, 0.0))?;
-        let mut this = Self { name: name.into(), is_stream, unselected: None, tracks: Vec::new() };
+        let mut this =
+            Self { name: name.into(), is_stream, unselected: None, tracks: Vec::new(), is_cancelled: Arc::default() };
         if list.is_default.len() > 1 {
             this.unselected = Some(list);
         } else {
@@ -102,7 +115,8 @@ impl Decoder {
     fn open_defaults(&mut self, mut list: TrackList) -> Result<()> {
         let (defaults, others): (Vec<_>, Vec<_>) =
             (0..list.is_default.len()).partition(|&index| list.is_default[index]);
-        let takes_defaults = others.is_empty() || self.open_all(&mut list, &defaults)?.into_iter().any(has_sound);
+        let takes_defaults = others.is_empty()
+            || self.open_all(&mut list, &defaults)?.into_iter().any(|track| has_sound(track, &self.is_cancelled));
         let mut tracks = self.open_all(&mut list, if takes_defaults { &defaults } else { &others })?;
         // A track that was declared and never written is no reason to fail while another has samples.
         if tracks.iter().any(|track| !track.is_blank()) {
@@ -147,6 +161,7 @@ impl Decoder {
     /// A truncated or damaged file yields all that can be decoded before this fails, as it then does on every call.
     pub fn read(&mut self, samples: &mut Vec<f32>) -> Result<bool> {
         self.select(None)?;
+        ensure!(!self.is_cancelled.load(Ordering::Relaxed), Runtime, "the transcription was cancelled");
         let lengths = self.tracks.iter_mut().map(|track| track.peek().len());
         let Some(length) = lengths.filter(|&length| length > 0).min() else {
             return self.tracks.iter().try_for_each(Track::verdict).map(|()| false);
@@ -165,8 +180,8 @@ impl Decoder {
 }
 
 /// Reads a track up to its first sound. One that cannot be decoded counts as sound, so that its error is reported.
-fn has_sound(mut track: Track) -> bool {
-    loop {
+fn has_sound(mut track: Track, is_cancelled: &AtomicBool) -> bool {
+    while !is_cancelled.load(Ordering::Relaxed) {
         let samples = track.peek();
         let length = samples.len();
         if length == 0 {
@@ -178,6 +193,7 @@ fn has_sound(mut track: Track) -> bool {
         }
         track.consume(length);
     }
+    true
 }
 
 impl fmt::Debug for Decoder {

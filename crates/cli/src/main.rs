@@ -1,7 +1,9 @@
 //! The `tokenmill` command. Results go to stdout, and everything else to stderr.
 
 mod commands;
+mod environment;
 mod input;
+mod log;
 mod options;
 mod output;
 mod overwrite;
@@ -113,7 +115,7 @@ fn main() -> ExitCode {
         Command::List(args) => hub::list(&args),
         Command::Completions(args) => completions::run(&args, Cli::command()),
     };
-    match outcome {
+    let code = match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(Failure::Reported) => ExitCode::FAILURE,
         Err(Failure::Interrupted) => INTERRUPTED.into(),
@@ -126,7 +128,9 @@ fn main() -> ExitCode {
             output::error(&error);
             if error.kind() == ErrorKind::InvalidInput { WRONG_CALL.into() } else { ExitCode::FAILURE }
         }
-    }
+    };
+    log::flush();
+    code
 }
 
 /// A negative number is taken as an option's value, so that the complaint about it names the option.
@@ -135,17 +139,18 @@ fn parse() -> Result<Cli, clap::Error> {
         let takes_value = arg.get_action().takes_values();
         arg.allow_negative_numbers(takes_value)
     };
-    Cli::from_arg_matches(&Cli::command().mut_subcommands(|command| command.mut_args(lenient)).try_get_matches()?)
+    Cli::from_arg_matches(&environment::matches(Cli::command().mut_subcommands(|command| command.mut_args(lenient)))?)
 }
 
 /// The library turns panics of the `tokenizers` crate into errors, which are reported like any other. The message of
-/// another panic may quote a model's text, and the standard report would not escape that.
+/// another panic may quote a model's text, and the standard report would not escape that, nor suit
+/// the server's log.
 fn filter_panics() {
     let report = panic::take_hook();
     panic::set_hook(Box::new(move |info| {
         if !tokenmill::internal::is_reading_tokenizer() {
             let text = info.to_string();
-            if output::harmless(&text) == text { report(info) } else { note!("{text}") }
+            if output::harmless(&text) == text && !log::is_started() { report(info) } else { output::error(&text) }
         }
     }));
 }
@@ -160,8 +165,9 @@ fn explain_usage(error: &clap::Error) -> ExitCode {
     let is_boilerplate =
         |paragraph: &&str| paragraph.starts_with("Usage:") || paragraph.starts_with("For more information");
     let paragraphs = mistake.split("\n\n").filter(|paragraph| !is_boilerplate(paragraph));
-    let paragraphs: Vec<_> =
+    let mut paragraphs: Vec<_> =
         paragraphs.map(|paragraph| paragraph.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
+    paragraphs.extend(environment::variable_at_fault(error).map(|name| format!("it was set by {name}")));
     note!("error: {}; see --help", paragraphs.join("; "));
     WRONG_CALL.into()
 }

@@ -9,12 +9,15 @@ use std::{
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use tokenmill::DownloadProgress;
 
-use crate::{Failure, Outcome};
+use crate::{
+    Failure, Outcome,
+    log::{self, Level},
+};
 
 /// Prints a line on stderr.
 macro_rules! note {
     ($($text:tt)+) => {
-        $crate::output::aside(&(format!($($text)+) + "\n"))
+        $crate::log::message($crate::log::Level::Info, &format!($($text)+))
     };
 }
 pub(crate) use note;
@@ -61,11 +64,11 @@ pub fn faint(text: &str) {
 }
 
 pub fn warn(warnings: &[String]) {
-    warnings.iter().for_each(|warning| note!("warning: {warning}"));
+    warnings.iter().for_each(|warning| log::message(Level::Warn, warning));
 }
 
 pub fn error(message: &dyn Display) {
-    note!("error: {}", message.to_string().replace('\n', " "));
+    log::message(Level::Error, &message.to_string().replace('\n', " "));
 }
 
 /// Prints rows with their columns aligned.

@@ -8,6 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures_util::{Stream, stream};
 use tokenmill::Canceller;
 #[cfg(unix)]
 use tokio::signal::unix::{SignalKind, signal};
@@ -54,16 +55,29 @@ fn survive_file_size_limit() {
     }
 }
 
-/// Waits for SIGTERM, which no longer ends the program. It must be called within a runtime.
+/// What a signal asks of the server.
+#[cfg_attr(not(unix), expect(dead_code))]
+pub enum Order {
+    /// SIGTERM.
+    Stop,
+    /// SIGHUP.
+    Reload,
+}
+
+/// The signals for the server, which no longer end the program. It must be called within a runtime.
 #[cfg(unix)]
-pub fn termination() -> io::Result<impl Future<Output = ()>> {
-    let mut signals = signal(SignalKind::terminate())?;
-    Ok(async move { signals.recv().await.unwrap_or_default() })
+pub fn orders() -> io::Result<impl Stream<Item = Order> + Send + Unpin> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut hangup = signal(SignalKind::hangup())?;
+    Ok(stream::poll_fn(move |context| match terminate.poll_recv(context).is_ready() {
+        true => Some(Order::Stop).into(),
+        false => hangup.poll_recv(context).map(|_| Some(Order::Reload)),
+    }))
 }
 
 #[cfg(not(unix))]
-pub fn termination() -> io::Result<impl Future<Output = ()>> {
-    Ok(std::future::pending())
+pub fn orders() -> io::Result<impl Stream<Item = Order> + Send + Unpin> {
+    Ok(stream::pending())
 }
 
 /// Does `work`, during which the first Ctrl-C cancels. Also returns whether that happened.

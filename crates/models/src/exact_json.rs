@@ -4,7 +4,10 @@
 //! `arbitrary_precision` feature of `serde_json` would keep it, but that feature reaches every program that uses the
 //! library, and breaks their untagged enums.
 
-use std::hash::{BuildHasher, RandomState};
+use std::{
+    hash::{BuildHasher, RandomState},
+    ops::Range,
+};
 
 use serde_json::Value;
 
@@ -15,25 +18,54 @@ const FLOAT_DIGITS: usize = 15;
 const PLACEHOLDER_DIGITS: usize = 18;
 
 /// Puts a random number in the place of a piece of JSON, and later puts the piece back into any text made from the value.
-pub struct Placeholders {
+pub struct Placeholders<Text = String> {
     first: u64,
-    texts: Vec<String>,
+    texts: Vec<Text>,
 }
 
-impl Default for Placeholders {
+impl<Text> Default for Placeholders<Text> {
     fn default() -> Self {
         let least = 10u64.pow(PLACEHOLDER_DIGITS as u32 - 1);
         Self { first: least + RandomState::new().hash_one(()) % (8 * least), texts: Vec::new() }
     }
 }
 
-impl Placeholders {
+impl<Text> Placeholders<Text> {
     /// The number that stands for this text.
-    pub fn hold(&mut self, text: String) -> Value {
+    pub fn hold(&mut self, text: Text) -> Value {
         self.texts.push(text);
         (self.first + self.texts.len() as u64 - 1).into()
     }
 
+    /// Whether nothing is held.
+    pub fn is_empty(&self) -> bool {
+        self.texts.is_empty()
+    }
+
+    /// Where each placeholder is in a text, and what it stands for.
+    pub fn find(&self, text: &str) -> Vec<(Range<usize>, &Text)> {
+        let mut found = Vec::new();
+        let mut digits = 0;
+        for (at, byte) in text.bytes().enumerate() {
+            digits = if byte.is_ascii_digit() { digits + 1 } else { 0 };
+            if digits >= PLACEHOLDER_DIGITS
+                && let range = (at + 1 - PLACEHOLDER_DIGITS..at + 1)
+                && let Some(original) = self.original(&text[range.clone()])
+            {
+                found.push((range, original));
+                digits = 0;
+            }
+        }
+        found
+    }
+
+    fn original(&self, digits: &str) -> Option<&Text> {
+        let index = digits.parse::<u64>().ok()?.checked_sub(self.first)?;
+        self.texts.get(usize::try_from(index).ok()?)
+    }
+}
+
+impl Placeholders {
     /// Parses JSON, with a placeholder for each number that would lose digits.
     pub fn parse(&mut self, json: &str) -> serde_json::Result<Value> {
         let mut replaced = String::new();
@@ -53,24 +85,12 @@ impl Placeholders {
         }
         let mut restored = String::new();
         let mut copied = 0;
-        let mut digits = 0;
-        for (at, byte) in text.bytes().enumerate() {
-            digits = if byte.is_ascii_digit() { digits + 1 } else { 0 };
-            if digits >= PLACEHOLDER_DIGITS
-                && let Some(original) = self.original(&text[at + 1 - PLACEHOLDER_DIGITS..=at])
-            {
-                restored += &text[copied..at + 1 - PLACEHOLDER_DIGITS];
-                restored += original;
-                copied = at + 1;
-                digits = 0;
-            }
+        for (range, original) in self.find(&text) {
+            restored += &text[copied..range.start];
+            restored += original;
+            copied = range.end;
         }
         restored + &text[copied..]
-    }
-
-    fn original(&self, digits: &str) -> Option<&String> {
-        let index = digits.parse::<u64>().ok()?.checked_sub(self.first)?;
-        self.texts.get(usize::try_from(index).ok()?)
     }
 }
 

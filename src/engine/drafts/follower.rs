@@ -35,6 +35,11 @@ impl Follower {
         self.scheduler.remove(|sequence| sequence.job == id);
     }
 
+    pub(in crate::engine) fn reset(&mut self) {
+        self.scheduler.reset();
+        self.scheduler.remove(|_| true);
+    }
+
     pub(in crate::engine) fn profile(&self) -> OpTime {
         let (ops, mut all) = (self.runner.profile(), OpTime::new("drafts"));
         ops.iter().for_each(|op| (all.calls, all.time) = (all.calls + op.calls, all.time + op.time));

@@ -114,7 +114,7 @@ impl Models {
                 format!("embeddings by {pooling} pooling, ")
             });
             note!("Loaded {name}: {kind}a context of {} tokens, on {}", info.context, options::hardware(info));
-            models.push(Served::new(name, &path.to_string_lossy(), model, capacity));
+            models.push(Served::new(name, &path.to_string_lossy(), model, capacity, options.parallel.unwrap_or(1)));
         }
         Ok(models)
     }

@@ -2,6 +2,8 @@
 
 use std::{
     net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener},
+    path::PathBuf,
+    sync::Arc,
     time::Duration,
 };
 
@@ -11,17 +13,19 @@ use tokenmill_core::{ensure, error};
 use super::models::{CACHE_MEMORY, Models};
 use crate::{
     Outcome,
+    log::{self, Format, Level},
     output::{self, note},
-    server::{self, Guard, Server},
+    server::{self, Guard, Keys, Server},
 };
 
 #[derive(clap::Args)]
 #[command(
     after_help = "Point OpenAI clients at http://HOST:PORT/v1, and Anthropic and Ollama clients at http://HOST:PORT.\n\
-    That address also has a chat page. It is printed on stdout when the server is ready."
+    That address also has a chat page. It is printed on stdout when the server is ready.\n\
+    In an environment variable, commas part the items of a list, and a switch is 1 or 0."
 )]
 pub struct Args {
-    /// The address to listen on; 0.0.0.0 opens the server to the network, and needs --api-key or --no-key
+    /// The address to listen on; 0.0.0.0 opens the server to the network, and needs a key or --no-key
     #[arg(long, default_value = "127.0.0.1")]
     host: String,
     /// The port to listen on; 0 takes a free one
@@ -37,10 +41,13 @@ pub struct Args {
     #[arg(long, value_name = "SECONDS", default_value_t = 30, value_parser = value_parser!(u32).range(1..))]
     client_timeout: u32,
     /// A key that a request must bring; may be repeated, and different keys share no cached prompts
-    #[arg(long, value_name = "KEY", env = "TOKENMILL_API_KEY", hide_env_values = true, value_parser = NonEmptyStringValueParser::new(), help_heading = "Access")]
+    #[arg(long, value_name = "KEY", value_parser = NonEmptyStringValueParser::new(), help_heading = "Access")]
     api_key: Vec<String>,
+    /// A file with NAME KEY on each line; logs and metrics carry the names, and SIGHUP reads it again
+    #[arg(long, value_name = "FILE", help_heading = "Access")]
+    api_key_file: Option<PathBuf>,
     /// Let anyone on the network use the server without a key
-    #[arg(long, conflicts_with = "api_key", help_heading = "Access")]
+    #[arg(long, help_heading = "Access")]
     no_key: bool,
     /// Let web pages from this origin, such as http://localhost:3000, or * for any, use the server; may be repeated
     #[arg(long, value_name = "ORIGIN", help_heading = "Access")]
@@ -48,12 +55,25 @@ pub struct Args {
     /// Answer to this host name too, as behind a proxy; may be repeated
     #[arg(long, value_name = "NAME", help_heading = "Access")]
     allow_host: Vec<String>,
+    /// The form of the lines on stderr
+    #[arg(long, value_name = "FORMAT", default_value = "text", ignore_case = true, help_heading = "Log")]
+    log_format: Format,
+    /// What is logged: warn adds refused requests to errors, info all requests, and debug their arrivals too
+    #[arg(long, value_name = "LEVEL", default_value = "info", ignore_case = true, help_heading = "Log")]
+    log_level: Level,
     #[command(flatten)]
     models: Models,
 }
 
 pub fn run(args: &Args) -> Outcome {
+    log::start(args.log_format, args.log_level);
     let names = args.models.names()?;
+    let keys = Keys::new(&args.api_key, args.api_key_file.as_deref())?;
+    ensure!(
+        !(args.no_key && keys.are_required()),
+        InvalidInput,
+        "--no-key contradicts --api-key and --api-key-file; drop one, or unset its TOKENMILL_ variable"
+    );
     if let Some(origin) = args.allow_origin.iter().find(|origin| *origin != "*" && !origin.contains("://")) {
         return Err(error!(
             InvalidInput,
@@ -68,27 +88,31 @@ pub fn run(args: &Args) -> Outcome {
         bound.map_err(|cause| error!(Io, "cannot listen on {host}, port {port}: {cause}; change --host or --port"))?;
     let is_loopback = address.ip().to_canonical().is_loopback();
     ensure!(
-        is_loopback || !args.api_key.is_empty() || args.no_key,
+        is_loopback || keys.are_required() || args.no_key,
         InvalidInput,
-        "--host {host} opens the server to the network; give --api-key or TOKENMILL_API_KEY, or --no-key to let anyone use it"
+        "--host {host} opens the server to the network; give --api-key, TOKENMILL_API_KEY or --api-key-file, or --no-key to let anyone use it"
     );
+
+    // The port answers while the models load, so that a probe can tell a slow start from a hang.
+    let guard = Guard::new(keys, &args.allow_origin, &args.allow_host, is_loopback);
+    let server = Arc::new(Server::new(guard, Duration::from_secs(args.client_timeout.into())));
+    let serving = server::listen(server.clone(), listener).map_err(|cause| error!(Runtime, "cannot serve: {cause}"))?;
 
     let mut options = args.models.options(args.parallel);
     options.cache_memory = options.cache_memory.or(options.context.is_none().then_some(CACHE_MEMORY));
     options.has_private_prompts = true;
     let models = args.models.load(names, options, args.parallel + usize::from(args.queue), |_, _| Ok(()))?;
+    tokenmill_core::handle_sigbus();
+    server.open(models);
 
-    let guard = Guard::new(&args.api_key, &args.allow_origin, &args.allow_host, is_loopback);
-    let server = Server::new(models, guard, Duration::from_secs(args.client_timeout.into()));
     let local = if address.ip().is_unspecified() {
         SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), address.port())
     } else {
         address
     };
-    let ready = || {
-        note!("Ready. Chat at http://{local}/ or point an OpenAI client at http://{local}/v1");
-        // Whoever started the server may have closed its stdout.
-        let _ = output::print_line(format!("http://{address}"));
-    };
-    Ok(server::serve(server, listener, ready).map_err(|cause| error!(Runtime, "cannot serve: {cause}"))?)
+    note!("Ready. Chat at http://{local}/ or point an OpenAI client at http://{local}/v1");
+    log::flush();
+    // Whoever started the server may have closed its stdout.
+    let _ = output::print_line(format!("http://{address}"));
+    Ok(serving.join().map_err(|_| error!(Runtime, "the server met a fault, and has stopped"))?)
 }

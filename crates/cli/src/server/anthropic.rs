@@ -2,10 +2,11 @@
 
 use serde_json::{Value, json};
 use tokenmill::{Chat, Reply, Settings, StopReason, Token, ToolChoice, internal};
-use tokenmill_models::{Placeholders, has_long_numbers};
+use tokenmill_models::has_long_numbers;
 
 use super::{
-    Field, Result, Served,
+    Field, JsonText, Result, Served,
+    json_text::RawJson,
     work::{self, Job, Part, Work, Writer, awaits_results, merged, new_id},
 };
 
@@ -16,7 +17,7 @@ pub fn messages(body: &Field, served: &Served) -> Result<Work> {
     let prompts = vec![chat(body, &mut settings, served)?.into()];
     let hides_thought = body.get("thinking").get("display").word(&["summarized", "omitted"])? == Some("omitted");
     let message = json!({"id": new_id("msg_"), "type": "message", "role": "assistant", "model": served.name});
-    let arguments = Placeholders::default();
+    let arguments = RawJson::default();
     let writer = Box::new(MessageWriter { message, hides_thought, open: None, blocks: 0, arguments });
     let streams = body.get("stream").is_on()?;
     let (prompt_field, schema_field) = ("messages", "output_config.format");
@@ -27,7 +28,7 @@ pub fn count_tokens(body: &Field, served: &Served) -> Result<Work> {
     let mut settings = Settings::default();
     let prompt = internal::for_settings(chat(body, &mut settings, served)?.into(), &settings);
     let ids = served.model.tokenizer().encode_prompt(&prompt).map_err(|error| body.get("messages").blame(error))?;
-    Ok(Work::Done(json!({"input_tokens": ids.len()})))
+    Ok(Work::done(&json!({"input_tokens": ids.len()})))
 }
 
 /// Also fills the settings that bear on the prompt.
@@ -145,7 +146,7 @@ struct MessageWriter {
     /// The block that is being streamed, as it began, and how many have begun.
     open: Option<Value>,
     blocks: usize,
-    arguments: Placeholders,
+    arguments: RawJson,
 }
 
 fn ending(reply: &Reply) -> Value {
@@ -223,8 +224,8 @@ impl Writer for MessageWriter {
         self.close().into_iter().chain(last).collect()
     }
 
-    fn serialize(&self, value: &Value) -> String {
-        self.arguments.restore(value.to_string())
+    fn serialize(&self, value: &Value) -> JsonText {
+        self.arguments.serialize(value)
     }
 
     fn whole(&mut self, replies: &[&Reply]) -> Value {

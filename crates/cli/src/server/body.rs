@@ -17,7 +17,11 @@ pub const MAX_BYTES: usize = 16 << 20;
 /// For the bodies of all requests together.
 pub const ALL_BYTES: usize = 16 * MAX_BYTES;
 
-/// The same two for audio.
+/// When that is used up, bodies of up to this size have a reserve, so that large ones cannot crowd them out.
+const SMALL_BYTES: usize = 256 << 10;
+pub const RESERVE_BYTES: usize = 64 << 20;
+
+/// The limits for one upload of audio, and for all.
 const MAX_UPLOAD: usize = 128 << 20;
 pub const ALL_UPLOADS: usize = 4 * MAX_UPLOAD;
 
@@ -27,8 +31,11 @@ const MAX_VALUES: usize = 1 << 20;
 /// A body, and its share of the room for all of them.
 pub struct Received {
     bytes: Vec<u8>,
-    room: Option<OwnedSemaphorePermit>,
+    room: Room,
 }
+
+/// A share of the common room, and one of the reserve.
+pub type Room = [Option<OwnedSemaphorePermit>; 2];
 
 pub async fn receive(body: Body, server: &Server) -> Result<Received> {
     receive_within(body, MAX_BYTES, &server.body_room, server).await
@@ -50,20 +57,30 @@ async fn receive_within(body: Body, limit: usize, all_room: &Arc<Semaphore>, ser
     if body.size_hint().lower() > limit as u64 {
         return Err(too_large());
     }
+    let declared = body.size_hint().exact().map_or(limit, |len| len as usize);
     let read = async {
-        let (mut chunks, mut received) = (body.into_data_stream(), Received { bytes: Vec::new(), room: None });
+        let (mut chunks, mut received) =
+            (body.into_data_stream(), Received { bytes: Vec::new(), room: Room::default() });
         while let Some(chunk) = chunks.next().await {
             let chunk =
                 chunk.map_err(|_| Refusal::new(StatusCode::BAD_REQUEST, "the body broke off; send it again"))?;
-            if received.bytes.len() + chunk.len() > limit {
+            let len = received.bytes.len() + chunk.len();
+            if len > limit {
                 return Err(too_large());
             }
-            let room = all_room.clone().try_acquire_many_owned(chunk.len() as u32);
-            let mut room = room.map_err(|_| {
+            let rooms = [Some(all_room), (len <= SMALL_BYTES).then_some(&server.reserve_room)];
+            let taken = rooms.into_iter().zip(&mut received.room).find_map(|(room, share)| {
+                Some((room?.clone().try_acquire_many_owned(chunk.len() as u32).ok()?, share))
+            });
+            let (mut more, share) = taken.ok_or_else(|| {
                 Refusal::new(StatusCode::TOO_MANY_REQUESTS, "too many large requests are arriving; try again")
             })?;
-            received.room.take().into_iter().for_each(|earlier| room.merge(earlier));
-            received.room = Some(room);
+            share.take().into_iter().for_each(|earlier| more.merge(earlier));
+            *share = Some(more);
+            // It doubles, but not past the length that the client has declared.
+            if len > received.bytes.capacity() {
+                received.bytes.reserve_exact((2 * len).min(declared).max(len) - received.bytes.len());
+            }
             received.bytes.extend_from_slice(&chunk);
         }
         Ok(received)
@@ -77,7 +94,11 @@ async fn receive_within(body: Body, limit: usize, all_room: &Arc<Semaphore>, ser
 }
 
 impl Received {
-    pub fn into_parts(self) -> (Vec<u8>, Option<OwnedSemaphorePermit>) {
+    pub fn len(&self) -> usize {
+        self.bytes.len()
+    }
+
+    pub fn into_parts(self) -> (Vec<u8>, Room) {
         (self.bytes, self.room)
     }
 

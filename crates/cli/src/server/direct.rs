@@ -3,20 +3,19 @@
 use std::{
     future::poll_fn,
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::{Arc, Once},
-    task::Poll,
+    sync::{Arc, Once, atomic::AtomicBool},
+    task::{Context, Poll, ready},
 };
 
 use axum::http::StatusCode;
-use futures_util::{
-    FutureExt,
-    future::{LocalBoxFuture, try_join_all},
-};
+use futures_util::{FutureExt, future::LocalBoxFuture};
 use serde_json::{Value, json};
-use tokenmill::{Reply, Stream, internal};
+use tokenmill::{Reply, Stream};
 
 use super::{
-    Field, Need, Refusal, Result, Route, Served, models, off_thread, openai, run,
+    Field, Need, Refusal, Result, Route, Served,
+    answer::AnswerRoom,
+    embed, models, openai, run,
     work::{Work, Writer, renumber},
 };
 use crate::{
@@ -29,7 +28,8 @@ pub struct Begun<'a> {
     pub served: &'a Arc<Served>,
     /// Its replies, or its texts to embed.
     pub sequences: usize,
-    pub answer: LocalBoxFuture<'static, Result<Value>>,
+    /// The text of its JSON.
+    pub answer: LocalBoxFuture<'static, Result<String>>,
 }
 
 pub fn route(url: &Field) -> Result<&'static Route> {
@@ -55,19 +55,25 @@ fn accept<'a>(models: &'a [Arc<Served>], route: &Route, body: &Value, key: u128)
     let (sequences, answer) = match (route.translate)(&body, served)? {
         Work::Generate(mut job) => {
             job.settings.seed.get_or_insert(key as u64);
-            let streams = run::submit(&job, served)?;
             // Only `/v1/completions` has several prompts, and it has no tools.
             let required = job.prompts.first().map(|prompt| Required::by(prompt, &job.settings));
+            let streams = run::submit(&mut job, served, &AtomicBool::new(false))?;
             (streams.len(), write(streams, job.writer, required, key).boxed_local())
         }
         Work::Embed(texts, write) => {
             let (model, count, tokens) = (served.model.clone(), texts.len(), texts.iter().map(Vec::len).sum());
-            let embed = move || {
-                Ok(write(internal::embed_ids(&model, &texts).map_err(|error| Refusal::of_work(&error))?, tokens))
+            let embed = async move {
+                let mut vectors = Vec::new();
+                for some in texts.chunks(embed::TEXTS_PER_TURN) {
+                    vectors.extend(
+                        embed::together(&model, some.to_vec()).await.map_err(|error| Refusal::of_work(&error))?,
+                    );
+                }
+                Ok(write(vectors, tokens).into_string())
             };
-            (count, off_thread(embed).boxed_local())
+            (count, embed.boxed_local())
         }
-        Work::Done(answer) => (0, async { Ok(answer) }.boxed_local()),
+        Work::Done(answer) => (0, async { Ok(answer.into_string()) }.boxed_local()),
     };
     Ok(Begun { served, sequences, answer })
 }
@@ -77,8 +83,8 @@ async fn write(
     mut writer: Box<dyn Writer>,
     required: Option<Required>,
     key: u128,
-) -> Result<Value> {
-    let mut replies = try_join_all(streams.into_iter().map(finish)).await?;
+) -> Result<String> {
+    let mut replies = finish(streams, &mut *writer).await?;
     // A wrong tokenizer would have the same said of every line.
     static WARNED: Once = Once::new();
     if let Some(reply) = replies.iter().find(|reply| !reply.warnings.is_empty()) {
@@ -98,7 +104,7 @@ async fn write(
     for (item, number) in answer.get_mut("output").and_then(Value::as_array_mut).into_iter().flatten().zip(1..) {
         renumber(&mut item["id"], key.wrapping_add(number));
     }
-    Ok(answer)
+    Ok(writer.serialize(&answer).into_string())
 }
 
 /// The server leaves it to its client to read `finish_reason`. In a batch, whatever has no error is taken for an answer.
@@ -112,13 +118,24 @@ fn incomplete(Cutoff { part, cause }: Cutoff) -> Refusal {
     Refusal { code: Some("incomplete_reply"), ..Refusal::new(StatusCode::BAD_REQUEST, message) }
 }
 
-async fn finish(mut stream: Stream) -> Result<Reply> {
+/// Reads all the streams side by side, since one that is left unread would pause.
+async fn finish(mut streams: Vec<Stream>, writer: &mut dyn Writer) -> Result<Vec<Reply>> {
+    let mut room = AnswerRoom::default();
+    let mut read = |choice: usize, stream: &mut Stream, context: &mut Context| {
+        while let Some(token) = ready!(stream.poll_next(context)) {
+            room.keep(writer, choice, &token.map_err(|error| Refusal::of_work(&error))?)?;
+        }
+        Poll::Ready(Result::<()>::Ok(()))
+    };
     poll_fn(|context| {
-        while std::task::ready!(stream.poll_next(context)).is_some() {}
-        Poll::Ready(())
+        let mut has_more = false;
+        for (choice, stream) in streams.iter_mut().enumerate() {
+            has_more |= read(choice, stream, context)?.is_pending();
+        }
+        if has_more { Poll::Pending } else { Poll::Ready(Result::<()>::Ok(())) }
     })
-    .await;
-    stream.finish().map_err(|error| Refusal::of_work(&error))
+    .await?;
+    streams.into_iter().map(|stream| stream.finish().map_err(|error| Refusal::of_work(&error))).collect()
 }
 
 #[cfg(test)]
@@ -128,7 +145,7 @@ mod tests {
     #[test]
     fn a_panic_fails_only_its_request() {
         let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/tiny/llama");
-        let models = [Arc::new(Served::new("llama".into(), path, tokenmill::Model::load(path).unwrap(), 0))];
+        let models = [Arc::new(Served::new("llama".into(), path, tokenmill::Model::load(path).unwrap(), 0, 1))];
         let route = Route { path: "/", need: Need::Text, translate: |_, _| panic!("on purpose") };
         let refusal = begin(&models, &route, &serde_json::json!({}), 0).err().unwrap();
         assert_eq!(refusal.status.as_u16(), 500);

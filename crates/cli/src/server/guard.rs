@@ -1,35 +1,24 @@
 //! Decides who may use the server: by the name that they reach it under, the web page that they come from, and their key.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, sync::Arc};
 
 use axum::{
+    Extension,
     extract::Request,
     http::{HeaderMap, HeaderValue, Method, StatusCode, header},
     middleware::Next,
     response::{IntoResponse, Response},
 };
-use sha2::{Digest, Sha256};
-use subtle::ConstantTimeEq;
 
-use super::{Protocol, Refusal, Result, Shared, page};
-
-/// Tells apart the clients that brought different keys. It is the key's SHA-256, and every key has a prefix cache of its own.
-#[derive(Clone, Copy)]
-pub struct KeyDigest([u8; 32]);
-
-impl KeyDigest {
-    fn of(key: impl AsRef<[u8]>) -> Self {
-        Self(Sha256::digest(key).into())
-    }
-
-    pub fn hex(&self) -> String {
-        self.0.iter().map(|byte| format!("{byte:02x}")).collect()
-    }
-}
+use super::{
+    Protocol, Record, Refusal, Result, Shared,
+    keys::{Key, Keys},
+    log::REQUEST_ID,
+    page,
+};
 
 pub struct Guard {
-    /// Digests are compared, so that not even a key's length shows in the time taken.
-    keys: Vec<KeyDigest>,
+    pub keys: Keys,
     origins: Vec<String>,
     /// The names that are allowed beside those of the loopback interface. If there is no list, all are.
     hosts: Option<Vec<String>>,
@@ -37,9 +26,9 @@ pub struct Guard {
 
 impl Guard {
     /// A server on the loopback interface checks the `Host`, because a web page can point its own name at 127.0.0.1.
-    pub fn new(keys: &[String], origins: &[String], hosts: &[String], is_loopback: bool) -> Self {
+    pub fn new(keys: Keys, origins: &[String], hosts: &[String], is_loopback: bool) -> Self {
         Self {
-            keys: keys.iter().map(KeyDigest::of).collect(),
+            keys,
             origins: origins.iter().map(|origin| origin.trim_end_matches('/').to_owned()).collect(),
             hosts: (is_loopback || !hosts.is_empty())
                 .then(|| hosts.iter().map(|host| name_of(host).to_owned()).collect()),
@@ -82,18 +71,16 @@ impl Guard {
     }
 
     /// Returns the request's key, if it needs one.
-    fn check_key(&self, request: &Request) -> Result<Option<KeyDigest>> {
+    fn check_key(&self, request: &Request) -> Result<Option<Key>> {
         let path = request.uri().path();
-        if self.keys.is_empty() || path == "/health" || page::has(path) {
+        if !self.keys.are_required() || path == "/health" || page::has(path) {
             return Ok(None);
         }
         let headers = request.headers();
         let bearer = headers.get(header::AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked(7));
-        let bearer =
-            bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer ")).map(|(_, key)| key.trim_ascii());
-        let given = bearer.into_iter().chain(headers.get("x-api-key").map(HeaderValue::as_bytes));
-        let is_known = |given: &KeyDigest| self.keys.iter().any(|key| key.0.ct_eq(&given.0).into());
-        if let Some(key) = given.map(KeyDigest::of).find(is_known) {
+        let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer ")).map(|(_, key)| key);
+        let mut given = bearer.into_iter().chain(headers.get("x-api-key").map(HeaderValue::as_bytes));
+        if let Some(key) = given.find_map(|key| self.keys.find(key)) {
             return Ok(Some(key));
         }
         let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`";
@@ -110,7 +97,12 @@ fn name_of(host: &str) -> &str {
     name.strip_prefix('[').and_then(|name| name.strip_suffix(']')).unwrap_or(name)
 }
 
-pub async fn check(server: Shared, mut request: Request, next: Next) -> Response {
+pub async fn check(
+    server: Shared,
+    Extension(record): Extension<Arc<Record>>,
+    mut request: Request,
+    next: Next,
+) -> Response {
     let (guard, protocol) = (&server.guard, Protocol::of(&request));
     let origin = match guard.check_host(&request).and_then(|()| guard.check_origin(request.headers())) {
         Ok(origin) => origin,
@@ -125,6 +117,7 @@ pub async fn check(server: Shared, mut request: Request, next: Next) -> Response
     } else {
         match guard.check_key(&request) {
             Ok(key) => {
+                record.note(|facts| facts.key = key.as_ref().map(|key| key.name.clone()));
                 request.extensions_mut().insert(key);
                 next.run(request).await
             }
@@ -132,7 +125,10 @@ pub async fn check(server: Shared, mut request: Request, next: Next) -> Response
         }
     };
     let headers = response.headers_mut();
-    headers.extend(origin.map(|origin| (header::ACCESS_CONTROL_ALLOW_ORIGIN, origin)));
+    if let Some(origin) = origin {
+        headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
+        headers.append(header::ACCESS_CONTROL_EXPOSE_HEADERS, REQUEST_ID.into());
+    }
     headers.insert(header::VARY, HeaderValue::from_static("origin"));
     headers.insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     response

@@ -32,6 +32,8 @@ pub struct Metrics {
     endings: Counters,
     /// Prompt tokens, those of them that were cached, and generated tokens.
     tokens: [Counters; 3],
+    /// Prompt tokens and generated tokens, for each API key.
+    tokens_of_keys: [Counters; 2],
     /// Drafted tokens, and those of them that were accepted.
     drafts: [Counters; 2],
     times: [Histograms; 3],
@@ -47,17 +49,19 @@ pub enum Time {
 }
 
 fn labels(served: &Served) -> Labels {
-    vec![("model_name", served.name.replace('\\', r"\\").replace('"', "\\\""))]
+    vec![("model_name", served.name.clone())]
 }
 
 impl Metrics {
-    pub fn new(models: &[Served]) -> Self {
+    pub fn new() -> Self {
         let mut registry = Registry::default();
-        let [requests, endings, drafted, accepted, tokens @ ..] = [
-            ("tokenmill:http_requests", "Requests that have ended, by route and status"),
+        let [requests, endings, drafted, accepted, key_prompts, key_replies, tokens @ ..] = [
+            ("tokenmill:http_requests", "Requests that have ended, by route, status and API key"),
             ("vllm:request_success", "Replies that have ended, by reason"),
             ("vllm:spec_decode_num_draft_tokens", "Tokens that were drafted"),
             ("vllm:spec_decode_num_accepted_tokens", "Drafted tokens that saved a step"),
+            ("tokenmill:key_prompt_tokens", "Tokens of prompts, by API key"),
+            ("tokenmill:key_generation_tokens", "Tokens of replies, by API key"),
             ("vllm:prompt_tokens", "Tokens of prompts"),
             ("vllm:prefix_cache_hits", "Tokens of prompts that came from the cache"),
             ("vllm:generation_tokens", "Tokens of replies"),
@@ -94,26 +98,35 @@ impl Metrics {
             registry.register(name, help, gauges.clone());
             gauges
         });
-        let drafts = [drafted, accepted];
-        // A series that is there from the start can be alerted on.
-        for labels in models.iter().map(labels) {
-            tokens.iter().chain(&drafts).for_each(|counters| drop(counters.get_or_create(&labels)));
-            times.iter().for_each(|histograms| drop(histograms.get_or_create(&labels)));
-        }
-        Self { registry, requests, endings, tokens, drafts, times, gauges }
+        let (tokens_of_keys, drafts) = ([key_prompts, key_replies], [drafted, accepted]);
+        Self { registry, requests, endings, tokens, tokens_of_keys, drafts, times, gauges }
     }
 
-    pub fn count_request(&self, route: &str, status: u16) {
-        self.requests.get_or_create(&vec![("route", route.to_owned()), ("status", status.to_string())]).inc();
+    /// A series that is there from the start can be alerted on.
+    pub fn add_model(&self, served: &Served) {
+        let labels = labels(served);
+        self.tokens.iter().chain(&self.drafts).for_each(|counters| drop(counters.get_or_create(&labels)));
+        self.times.iter().for_each(|histograms| drop(histograms.get_or_create(&labels)));
+    }
+
+    pub fn count_request(&self, route: &str, status: u16, key: Option<&str>) {
+        let mut labels = vec![("route", route.to_owned()), ("status", status.to_string())];
+        labels.extend(key.map(|key| ("key", key.to_owned())));
+        self.requests.get_or_create(&labels).inc();
     }
 
     pub fn count_ending(&self, served: &Served, reason: &str) {
         self.endings.get_or_create(&[labels(served), vec![("finished_reason", reason.to_owned())]].concat()).inc();
     }
 
-    pub fn count_tokens(&self, served: &Served, counts: [usize; 3]) {
+    pub fn count_tokens(&self, served: &Served, counts: [usize; 3], key: Option<&str>) {
         for (counters, count) in self.tokens.iter().zip(counts).filter(|&(_, count)| count > 0) {
             counters.get_or_create(&labels(served)).inc_by(count as u64);
+        }
+        let (Some(key), [prompt, _, reply]) = (key, counts) else { return };
+        let labels = [labels(served), vec![("key", key.to_owned())]].concat();
+        for (counters, count) in self.tokens_of_keys.iter().zip([prompt, reply]) {
+            counters.get_or_create(&labels).inc_by(count as u64);
         }
     }
 
@@ -130,10 +143,11 @@ impl Metrics {
 
 pub async fn scrape(server: Shared) -> Response {
     let Metrics { registry, gauges: [gauges @ .., config], .. } = &server.metrics;
-    for served in &server.models {
+    for served in server.models() {
         let now = internal::activity(&served.model);
         let failing = u8::from(now.disk_failure.is_some()).into();
-        let values = [now.running as f64, now.waiting as f64, now.used_pages as f64 / now.pages as f64, failing];
+        let waiting = now.waiting + served.waiting_for_turns();
+        let values = [now.running as f64, waiting as f64, now.used_pages as f64 / now.pages as f64, failing];
         for (gauges, value) in gauges.iter().zip(values) {
             gauges.get_or_create(&labels(served)).set(value);
         }

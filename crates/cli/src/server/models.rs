@@ -1,13 +1,23 @@
 //! The models that the server was started with. A request picks among them by name, and can load nothing.
 
-use std::sync::{Arc, atomic::AtomicBool};
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering},
+};
 
 use axum::http::StatusCode;
 use jiff::Timestamp;
-use tokenmill::Model;
+use tokenmill::{Model, internal};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::{Field, Refusal, Result};
+use super::{
+    Field, Refusal, Result,
+    answer::{self, AnswerRoom},
+};
+use crate::log::{self, Level};
+
+/// The requests whose texts are with an embedding model at once. That fills its steps, even with one short text each.
+const EMBEDDING_TURNS: usize = 32;
 
 pub struct Served {
     pub name: String,
@@ -18,14 +28,68 @@ pub struct Served {
     /// For the replies that are running or waiting.
     places: Arc<Semaphore>,
     capacity: usize,
-    pub was_disk_failing: AtomicBool,
+    /// For the requests whose audio or texts to embed may be with the engine.
+    turns: Arc<Semaphore>,
+    /// Each request that waits for a turn holds a clone.
+    waiting: Arc<()>,
+    answer_room: Arc<Semaphore>,
+    was_failing: AtomicBool,
+    was_disk_failing: AtomicBool,
 }
 
 impl Served {
-    pub fn new(name: String, given: &str, model: Model, capacity: usize) -> Self {
-        let aliases = aliases(given);
-        let (places, loaded) = (Arc::new(Semaphore::new(capacity)), Timestamp::now());
-        Self { name, aliases, model, loaded, places, capacity, was_disk_failing: false.into() }
+    /// It takes `capacity` replies at once, and works on `parallel` of them.
+    pub fn new(name: String, given: &str, model: Model, capacity: usize, parallel: usize) -> Self {
+        let turns = if model.info().pooling.is_some() { EMBEDDING_TURNS } else { parallel };
+        Self {
+            name,
+            aliases: aliases(given),
+            model,
+            loaded: Timestamp::now(),
+            places: Arc::new(Semaphore::new(capacity)),
+            capacity,
+            turns: Arc::new(Semaphore::new(turns)),
+            waiting: Arc::default(),
+            answer_room: Arc::new(Semaphore::new(answer::ALL_BYTES)),
+            was_failing: false.into(),
+            was_disk_failing: false.into(),
+        }
+    }
+
+    /// Refuses if the model cannot run. The cause is logged the first time, and clients are not told it.
+    pub fn check_health(&self) -> Result<()> {
+        let health = internal::check_health(&self.model);
+        let was_failing = self.was_failing.swap(health.is_err(), Ordering::Relaxed);
+        health.map_err(|cause| {
+            if !was_failing {
+                log::message(Level::Error, &format!("{} cannot run: {cause}", self.name));
+            }
+            let message = "a model cannot run until the server is restarted; the server's log has the cause";
+            Refusal { code: Some("model_unavailable"), ..Refusal::new(StatusCode::SERVICE_UNAVAILABLE, message) }
+        })
+    }
+
+    /// Logs a failure of the disk cache, once each time that it starts to fail.
+    pub fn report_disk_failure(&self) {
+        let failure = internal::activity(&self.model).disk_failure;
+        let was_failing = self.was_disk_failing.swap(failure.is_some(), Ordering::Relaxed);
+        if let Some(failure) = failure.filter(|_| !was_failing) {
+            log::message(Level::Warn, &format!("{failure}; replies are not affected"));
+        }
+    }
+
+    /// Waits, in order of arrival, until the engine has room for a request's audio or texts.
+    pub async fn turn(&self) -> Option<OwnedSemaphorePermit> {
+        let _waiting = self.waiting.clone();
+        self.turns.clone().acquire_owned().await.ok()
+    }
+
+    pub fn waiting_for_turns(&self) -> usize {
+        Arc::strong_count(&self.waiting) - 1
+    }
+
+    pub fn answer_room(&self) -> AnswerRoom {
+        AnswerRoom::within(self.answer_room.clone())
     }
 
     /// The routes that it suits.

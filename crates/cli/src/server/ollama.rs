@@ -6,10 +6,11 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tokenmill::{Chat, Odds, Prompt, Reply, Token, internal};
-use tokenmill_models::Placeholders;
 
 use super::{
-    Field, Result, Served, openai,
+    Field, JsonText, Result, Served,
+    json_text::{JsonList, RawJson},
+    openai,
     work::{self, Job, Work, Writer, merged, short, was_cut_short},
 };
 
@@ -120,17 +121,24 @@ struct LineWriter {
     is_chat: bool,
     model: String,
     started: Instant,
-    arguments: Placeholders,
+    logprobs: JsonList,
+    raw: RawJson,
 }
 
 impl LineWriter {
     fn new(is_chat: bool, served: &Served) -> Self {
-        Self { is_chat, model: served.name.clone(), started: Instant::now(), arguments: Placeholders::default() }
+        Self {
+            is_chat,
+            model: served.name.clone(),
+            started: Instant::now(),
+            logprobs: JsonList::default(),
+            raw: RawJson::default(),
+        }
     }
 
     /// Clients send an empty request to have a model loaded.
     fn loaded(&self) -> Work {
-        Work::Done(merged(self.line("", "", &[], Vec::new()), json!({"done": true, "done_reason": "load"})))
+        Work::done(&merged(self.line("", "", &[], Vec::new()), json!({"done": true, "done_reason": "load"})))
     }
 
     fn line(&self, text: &str, thought: &str, odds: &[Odds], calls: Vec<Value>) -> Value {
@@ -167,9 +175,9 @@ impl LineWriter {
 }
 
 /// Arguments are objects in this protocol, so calls are sent whole, and one that was cut short is not sent.
-fn calls(reply: &Reply, placeholders: &mut Placeholders) -> Vec<Value> {
+fn calls(reply: &Reply, raw: &mut RawJson) -> Vec<Value> {
     let calls = reply.tool_calls.iter().enumerate().filter_map(|(index, call)| {
-        let arguments = work::arguments_object(&call.arguments, placeholders)?;
+        let arguments = work::arguments_object(&call.arguments, raw)?;
         Some(json!({"id": call.id, "function": {"index": index, "name": call.name, "arguments": arguments}}))
     });
     calls.collect()
@@ -185,19 +193,31 @@ impl Writer for LineWriter {
     }
 
     fn finish(&mut self, _choice: usize, reply: &Reply) -> Vec<Value> {
-        let calls = calls(reply, &mut self.arguments);
+        let calls = calls(reply, &mut self.raw);
         let calls = Some(calls).filter(|calls| !calls.is_empty()).map(|calls| self.line("", "", &[], calls));
         calls.into_iter().chain([self.last(self.line("", "", &[], Vec::new()), reply)]).collect()
     }
 
     fn whole(&mut self, replies: &[&Reply]) -> Value {
         let reply = replies[0];
-        let calls = calls(reply, &mut self.arguments);
-        self.last(self.line(&reply.text, reply.reasoning.as_deref().unwrap_or_default(), &reply.odds, calls), reply)
+        let calls = calls(reply, &mut self.raw);
+        let mut line = self.line(&reply.text, reply.reasoning.as_deref().unwrap_or_default(), &[], calls);
+        if self.logprobs.bytes() > 0 {
+            line["logprobs"] = self.raw.hold(self.logprobs.text());
+        }
+        self.last(line, reply)
     }
 
-    fn serialize(&self, value: &Value) -> String {
-        self.arguments.restore(value.to_string())
+    fn keep_logprobs(&mut self, _choice: usize, odds: &Odds) {
+        self.logprobs.push(&openai::odds(odds));
+    }
+
+    fn kept_bytes(&self) -> usize {
+        self.logprobs.bytes()
+    }
+
+    fn serialize(&self, value: &Value) -> JsonText {
+        self.raw.serialize(value)
     }
 }
 
@@ -217,10 +237,8 @@ pub fn embed(body: &Field, served: &Served) -> Result<Work> {
     let texts = if is_empty { Vec::new() } else { work::embedding_inputs(body, &input, served)? };
     let write = move |vectors: Vec<Vec<f32>>, tokens: usize| {
         let total = started.elapsed().as_nanos() as u64;
-        let mut answer =
-            json!({"model": model, "total_duration": total, "load_duration": 0, "prompt_eval_count": tokens});
-        answer["embeddings"] = vectors.into_iter().map(normalized).map(numbers).collect();
-        answer
+        let answer = json!({"model": model, "total_duration": total, "load_duration": 0, "prompt_eval_count": tokens});
+        work::with_list(answer, "embeddings", &vectors.into_iter().map(normalized).map(numbers).collect())
     };
     Ok(Work::Embed(texts, Box::new(write)))
 }
@@ -228,7 +246,7 @@ pub fn embed(body: &Field, served: &Served) -> Result<Work> {
 /// The older route, for one text. It gives the model's own vector.
 pub fn embed_one(body: &Field, served: &Served) -> Result<Work> {
     body.get("prompt").required_text()?;
-    let write = |vectors: Vec<Vec<f32>>, _| json!({"embedding": numbers(vectors.concat())});
+    let write = |vectors: Vec<Vec<f32>>, _| JsonText::of(&json!({"embedding": numbers(vectors.concat())}));
     Ok(Work::Embed(work::embedding_inputs(body, &body.get("prompt"), served)?, Box::new(write)))
 }
 
@@ -268,7 +286,7 @@ pub fn show(_body: &Field, served: &Served) -> Result<Work> {
         ("vocab_size", info.vocabulary),
     ];
     let sizes = sizes.into_iter().map(|(key, size)| (format!("{}.{key}", info.family), size)).collect();
-    Ok(Work::Done(json!({
+    Ok(Work::done(&json!({
         "modelfile": "",
         "parameters": "",
         "template": "",

@@ -12,6 +12,9 @@ use super::json_response;
 
 pub type Result<T, E = Refusal> = std::result::Result<T, E>;
 
+/// The code of a refusal while the models load.
+pub const LOADING: &str = "model_loading";
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Protocol {
     OpenAi,
@@ -43,6 +46,15 @@ pub struct Refusal {
     pub param: Option<String>,
     /// OpenAI's name for the cause, where clients act on it.
     pub code: Option<&'static str>,
+}
+
+/// What the log says of a refusal. The message is left out, since it may quote the request.
+#[derive(Clone)]
+pub struct Cause {
+    pub status: StatusCode,
+    /// The refusal's code, or else its type.
+    pub code: &'static str,
+    pub param: Option<String>,
 }
 
 impl Refusal {
@@ -89,9 +101,14 @@ impl Refusal {
         Self::new(if is_ours { StatusCode::INTERNAL_SERVER_ERROR } else { StatusCode::BAD_REQUEST }, error.to_string())
     }
 
-    pub fn json(&self, protocol: Protocol) -> Value {
-        let Self { status, message, param, code } = self;
-        let kind = match (status.as_u16(), protocol == Protocol::Anthropic) {
+    pub fn cause(&self) -> Cause {
+        // Anthropic's types tell more statuses apart.
+        let code = self.code.unwrap_or(self.kind(Protocol::Anthropic));
+        Cause { status: self.status, code, param: self.param.clone() }
+    }
+
+    fn kind(&self, protocol: Protocol) -> &'static str {
+        match (self.status.as_u16(), protocol == Protocol::Anthropic) {
             (401, _) => "authentication_error",
             (403, _) => "permission_error",
             (404, true) => "not_found_error",
@@ -100,7 +117,12 @@ impl Refusal {
             (500.., true) => "api_error",
             (500.., false) => "server_error",
             _ => "invalid_request_error",
-        };
+        }
+    }
+
+    pub fn json(&self, protocol: Protocol) -> Value {
+        let Self { message, param, code, .. } = self;
+        let kind = self.kind(protocol);
         match protocol {
             Protocol::OpenAi | Protocol::Responses => {
                 json!({"error": {"message": message, "type": kind, "param": param, "code": code}})
@@ -113,8 +135,9 @@ impl Refusal {
     pub fn response(&self, protocol: Protocol) -> Response {
         let mut response = json_response(&self.json(protocol));
         *response.status_mut() = self.status;
+        response.extensions_mut().insert(self.cause());
         let advice = match self.status {
-            StatusCode::TOO_MANY_REQUESTS => Some((header::RETRY_AFTER, "1")),
+            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => Some((header::RETRY_AFTER, "1")),
             StatusCode::UNAUTHORIZED => Some((header::WWW_AUTHENTICATE, "Bearer")),
             _ => None,
         };

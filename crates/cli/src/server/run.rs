@@ -5,147 +5,126 @@ use std::{
     collections::VecDeque,
     convert::Infallible,
     future::poll_fn,
-    sync::{Arc, atomic::Ordering},
+    sync::{Arc, atomic::AtomicBool},
     task::Poll,
     time::{Duration, Instant},
 };
 
 use axum::{
-    body::Body,
+    body::{Body, Bytes},
     http::header,
     response::{IntoResponse, Response},
 };
 use futures_util::{StreamExt, stream};
 use serde_json::Value;
 use tokenmill::{Reply, Stream, Token, internal};
-use tokio::sync::OwnedSemaphorePermit;
 
 use super::{
-    Protocol, Record, Refusal, Result, Served, json_response, json_text_response,
+    JsonText, Protocol, Record, Refusal, Result, Served,
+    account::Account,
+    answer::AnswerRoom,
+    embed,
     metrics::Time,
-    off_thread,
     work::{Job, Work, WriteVectors, Writer, was_cut_short},
 };
+use crate::log::{self, Level};
 
 /// How long a stream of events may be silent before it gets a comment, which keeps proxies from closing it.
 pub const HEARTBEAT: Duration = Duration::from_secs(15);
 
-/// Texts are embedded in runs of about this many tokens, between which a client that has left is noticed.
-const EMBEDDED_TOKENS: usize = 512;
-
 pub struct Started {
-    account: Account,
+    room: AnswerRoom,
     task: Task,
 }
 
 enum Task {
-    Generate { streams: Vec<Stream>, writer: Box<dyn Writer>, is_streamed: bool },
-    Embed(Vec<Vec<u32>>, WriteVectors),
-    Done(Value),
-}
-
-/// A request's place in its model's queue, and its part in the log and the metrics.
-struct Account {
-    served: Arc<Served>,
-    record: Arc<Record>,
-    _places: Option<OwnedSemaphorePermit>,
-}
-
-impl Account {
-    fn count_tokens(&self, counts: [usize; 3]) {
-        self.record.server.metrics.count_tokens(&self.served, counts);
-        self.record.note(|facts| {
-            facts.tokens.get_or_insert_default().iter_mut().zip(counts).for_each(|(sum, count)| *sum += count)
-        });
-    }
-
-    fn time(&self, kind: Time, since: Instant) {
-        self.record.server.metrics.time(&self.served, kind, since.elapsed());
-    }
+    /// The text is that of the first events.
+    Stream(Run, Box<dyn Writer>, JsonText),
+    Whole(Run, Box<dyn Writer>),
+    Embed(Account, Vec<Vec<u32>>, WriteVectors),
+    Done(JsonText),
 }
 
 /// Tokenizes and compiles what is left to, so it must not run on the network's thread.
-pub fn start(work: Work, served: &Arc<Served>, record: Arc<Record>) -> Result<Started> {
-    let (places, task) = match work {
-        Work::Generate(job) => {
-            let places = served.admit(job.prompts.len() * job.choices)?;
-            (
-                Some(places),
-                Task::Generate { streams: submit(&job, served)?, writer: job.writer, is_streamed: job.streams },
-            )
+pub fn start(
+    work: Work,
+    served: &Arc<Served>,
+    record: Arc<Record>,
+    protocol: Protocol,
+    is_cancelled: &AtomicBool,
+) -> Result<Started> {
+    let mut room = served.answer_room();
+    let task = match work {
+        Work::Generate(mut job) => {
+            let account = Account::open(served, record, job.prompts.len() * job.choices)?;
+            room.grow_for(&*job.writer)?;
+            let run = Run::new(account, submit(&mut job, served, is_cancelled)?);
+            if job.streams {
+                let opening = frame(job.writer.begin(&run.replies()), &*job.writer, protocol);
+                Task::Stream(run, job.writer, opening)
+            } else {
+                Task::Whole(run, job.writer)
+            }
         }
-        Work::Embed(texts, write) => (Some(served.admit(1)?), Task::Embed(texts, write)),
-        Work::Done(answer) => (None, Task::Done(answer)),
+        Work::Embed(texts, write) => {
+            let account = Account::open(served, record, 1)?;
+            room.grow_to(texts.len() * served.model.info().width * embed::BYTES_PER_NUMBER)?;
+            Task::Embed(account, texts, write)
+        }
+        Work::Done(answer) => {
+            room.grow_to(answer.len())?;
+            Task::Done(answer)
+        }
     };
-    Ok(Started { account: Account { served: served.clone(), record, _places: places }, task })
+    Ok(Started { room, task })
 }
 
-pub fn submit(job: &Job, served: &Served) -> Result<Vec<Stream>> {
-    let (mut streams, mut settings) = (Vec::new(), job.settings.clone());
-    for (prompt, choice) in
-        job.prompts.iter().flat_map(|prompt| (0..job.choices as u64).map(move |choice| (prompt, choice)))
-    {
-        // The first choice is the reply that the seed gives alone. The step keeps the others apart from nearby seeds.
-        settings.seed = job.settings.seed.map(|seed| seed.wrapping_add(choice.wrapping_mul(0x9e37_79b9_7f4a_7c15)));
-        streams.push(served.model.generate(prompt.clone(), &settings).map_err(|error| {
-            let named = [
-                ("`tool_choice`", "tool_choice"),
-                ("`tools", "tools"),
-                ("schema", job.schema_field),
-                ("variable", "chat_template_kwargs"),
-            ];
-            let (message, is_input) = (error.to_string(), error.kind() == tokenmill::ErrorKind::InvalidInput);
-            let field = named
-                .into_iter()
-                .find(|(word, _)| is_input && message.contains(word) && !message.contains("refuses these"));
-            Refusal::of_request(&error, field.map_or(job.prompt_field, |(_, field)| field))
-        })?);
-    }
-    Ok(streams)
+/// Takes the prompts out of a job, and starts their replies.
+pub fn submit(job: &mut Job, served: &Served, is_cancelled: &AtomicBool) -> Result<Vec<Stream>> {
+    let prompts = std::mem::take(&mut job.prompts);
+    internal::generate_choices(&served.model, prompts, &job.settings, job.choices, is_cancelled).map_err(|error| {
+        let named = [
+            ("`tool_choice`", "tool_choice"),
+            ("`tools", "tools"),
+            ("schema", job.schema_field),
+            ("variable", "chat_template_kwargs"),
+        ];
+        let (message, is_input) = (error.to_string(), error.kind() == tokenmill::ErrorKind::InvalidInput);
+        let field = named
+            .into_iter()
+            .find(|(word, _)| is_input && message.contains(word) && !message.contains("refuses these"));
+        Refusal::of_request(&error, field.map_or(job.prompt_field, |(_, field)| field))
+    })
 }
 
 impl Started {
     pub async fn respond(self, protocol: Protocol) -> Result<Response> {
-        let Self { account, task } = self;
+        let Self { mut room, task } = self;
         let answer = match task {
-            Task::Generate { streams, writer, is_streamed: true } => {
-                return Ok(stream_events(Run::new(account, streams), writer, protocol));
+            Task::Stream(run, writer, opening) => {
+                return Ok(stream_events(Events { run, writer, room, protocol }, opening));
             }
-            Task::Generate { streams, mut writer, .. } => {
-                let mut run = Run::new(account, streams);
-                while run.next().await?.is_some() {}
+            Task::Whole(mut run, mut writer) => {
+                while let Some((choice, token)) = run.next().await? {
+                    if let Some(token) = token {
+                        room.keep(&mut *writer, choice, &token).inspect_err(|refusal| run.fail(refusal))?;
+                    }
+                }
+                let server = run.account.record.server.clone();
                 let write = move || {
                     let answer = writer.whole(&run.replies());
-                    Ok(json_text_response(writer.serialize(&answer)))
+                    Ok(writer.serialize(&answer))
                 };
-                off_thread(write).await?
+                server.writing.run(room.bytes(), write).await?
             }
-            Task::Embed(texts, write) => {
-                let (vectors, tokens) = embed(&account, texts).await?;
-                off_thread(move || Ok(json_response(&write(vectors, tokens)))).await?
+            Task::Embed(account, texts, write) => {
+                let (vectors, tokens) = embed::in_turns(&account, texts).await?;
+                account.record.server.writing.run(room.bytes(), move || Ok(write(vectors, tokens))).await?
             }
-            Task::Done(answer) => json_response(&answer),
+            Task::Done(answer) => answer,
         };
-        Ok(answer)
+        Ok(room.send(answer))
     }
-}
-
-async fn embed(account: &Account, texts: Vec<Vec<u32>>) -> Result<(Vec<Vec<f32>>, usize)> {
-    let (mut texts, mut vectors, mut total) = (texts.into_iter().peekable(), Vec::new(), 0);
-    while texts.peek().is_some() {
-        let (mut run, mut tokens, model) = (Vec::new(), 0, account.served.model.clone());
-        while let Some(ids) = texts.next_if(|_| tokens < EMBEDDED_TOKENS) {
-            tokens += ids.len();
-            run.push(ids);
-        }
-        vectors.extend(
-            off_thread(move || internal::embed_ids(&model, &run).map_err(|error| Refusal::of_work(&error))).await?,
-        );
-        account.count_tokens([tokens, 0, 0]);
-        total += tokens;
-    }
-    account.time(Time::Whole, account.record.arrived);
-    Ok((vectors, total))
 }
 
 /// The replies of one request, while they are generated.
@@ -166,8 +145,15 @@ impl Run {
         self.streams.iter().map(Stream::so_far).collect()
     }
 
+    fn fail(&mut self, refusal: &Refusal) {
+        self.has_failed = true;
+        self.account.record.note(|facts| facts.cause = Some(refusal.cause()));
+    }
+
     /// The next token of any reply, or its end, with the reply's number. Nothing is lost if this is dropped unfinished.
     async fn next(&mut self) -> Result<Option<(usize, Option<Token>)>> {
+        // An engine may be faster than this thread, which must still get to the other connections.
+        tokio::task::consume_budget().await;
         let ready = poll_fn(|context| {
             let mut polls = self
                 .open
@@ -179,20 +165,21 @@ impl Run {
                 .map_or(if self.open.is_empty() { Poll::Ready(None) } else { Poll::Pending }, |ready| ready.map(Some))
         });
         let Some((place, item)) = ready.await else { return Ok(None) };
-        let (Some((choice, latest)), account) = (self.open.remove(place), &self.account) else { return Ok(None) };
+        let Some((choice, latest)) = self.open.remove(place) else { return Ok(None) };
+        let token = item.transpose().map_err(|error| self.account.refusal(&error));
+        let token = token.inspect_err(|refusal| self.fail(refusal))?;
+        let account = &self.account;
         let (reply, arrived) = (self.streams[choice].so_far(), account.record.arrived);
-        let token =
-            item.transpose().map_err(|error| Refusal::of_work(&error)).inspect_err(|_| self.has_failed = true)?;
         if token.is_some() {
             account
                 .time(if latest.is_some() { Time::BetweenTokens } else { Time::FirstToken }, latest.unwrap_or(arrived));
             account.count_tokens([if latest.is_some() { 0 } else { reply.prompt_ids.len() }, 0, 1]);
-            account.record.note(|facts| facts.first_token = facts.first_token.or_else(|| Some(arrived.elapsed())));
+            account.note_first_token();
             self.open.push_back((choice, Some(Instant::now())));
         } else {
             account.time(Time::Whole, arrived);
             for warning in &reply.warnings {
-                account.record.server.log.write(format!("warning: {}: {warning}", account.served.name));
+                log::message(Level::Warn, &format!("{}: {warning}", account.served.name));
             }
             account.count_tokens([0, reply.timings.cached_tokens, 0]);
             account.record.server.metrics.count_drafts(&account.served, &reply.timings);
@@ -214,48 +201,76 @@ impl Drop for Run {
             record.server.metrics.count_ending(served, if self.has_failed { "error" } else { "abort" });
             record.note(|facts| facts.ending = Some(if self.has_failed { "error" } else { "cancelled" }.into()));
         }
-        let failure = internal::activity(&served.model).disk_failure;
-        if let (false, Some(failure)) = (served.was_disk_failing.swap(failure.is_some(), Ordering::Relaxed), failure) {
-            record.server.log.write(format!("warning: {failure}; replies are not affected"));
+        served.report_disk_failure();
+    }
+}
+
+/// The text of some events of a stream.
+fn frame(events: Vec<Value>, writer: &dyn Writer, protocol: Protocol) -> JsonText {
+    let mut text = JsonText::default();
+    for event in events {
+        match (protocol, event["type"].as_str()) {
+            (Protocol::Ollama, _) => {}
+            (_, Some(name)) => text.push_str(&format!("event: {name}\ndata: ")),
+            (_, None) => text.push_str("data: "),
+        }
+        text.append(&writer.serialize(&event));
+        text.push_str(if protocol == Protocol::Ollama { "\n" } else { "\n\n" });
+    }
+    text
+}
+
+/// A request that is being streamed.
+struct Events {
+    run: Run,
+    writer: Box<dyn Writer>,
+    room: AnswerRoom,
+    protocol: Protocol,
+}
+
+impl Events {
+    /// The events of the next token, or of the end of a reply. There are none once all replies have ended.
+    async fn next(&mut self) -> Result<Option<Vec<Value>>> {
+        Ok(match self.run.next().await? {
+            Some((choice, Some(token))) => {
+                self.room.grow_for(&*self.writer).inspect_err(|refusal| self.run.fail(refusal))?;
+                Some(self.writer.token(choice, &token))
+            }
+            Some((choice, None)) => Some(self.writer.finish(choice, self.run.streams[choice].so_far())),
+            None => None,
+        })
+    }
+
+    /// The next text to send, and whether more follows.
+    async fn next_text(&mut self) -> (JsonText, bool) {
+        let protocol = self.protocol;
+        match tokio::time::timeout(HEARTBEAT, self.next()).await {
+            Err(_) => ((if protocol == Protocol::Ollama { "" } else { ":\n\n" }).into(), true),
+            Ok(Ok(Some(events))) => (frame(events, &*self.writer, protocol), true),
+            Ok(Ok(None)) => {
+                let mut text = frame(self.writer.end(&self.run.replies()), &*self.writer, protocol);
+                text.push_str(if protocol == Protocol::OpenAi { "data: [DONE]\n\n" } else { "" });
+                (text, false)
+            }
+            Ok(Err(refusal)) => {
+                let event = self.writer.failure(&refusal).unwrap_or_else(|| refusal.json(protocol));
+                (frame(vec![event], &*self.writer, protocol), false)
+            }
         }
     }
 }
 
-fn stream_events(run: Run, mut writer: Box<dyn Writer>, protocol: Protocol) -> Response {
-    let frame = move |events: Vec<Value>, writer: &dyn Writer| -> String {
-        let frame = |event: Value| {
-            let json = writer.serialize(&event);
-            match (protocol, event["type"].as_str()) {
-                (Protocol::Ollama, _) => format!("{json}\n"),
-                (_, Some(name)) => format!("event: {name}\ndata: {json}\n\n"),
-                (_, None) => format!("data: {json}\n\n"),
-            }
-        };
-        events.into_iter().map(frame).collect()
-    };
-    let opening = frame(writer.begin(&run.replies()), &*writer);
-    let rest = stream::unfold(Some((run, writer)), move |state| async move {
-        let (mut run, mut writer) = state?;
-        let text = match tokio::time::timeout(HEARTBEAT, run.next()).await {
-            Err(_) => (if protocol == Protocol::Ollama { "" } else { ":\n\n" }).to_owned(),
-            Ok(Ok(Some((choice, Some(token))))) => frame(writer.token(choice, &token), &*writer),
-            Ok(Ok(Some((choice, None)))) => frame(writer.finish(choice, run.streams[choice].so_far()), &*writer),
-            Ok(Ok(None)) => {
-                let done = if protocol == Protocol::OpenAi { "data: [DONE]\n\n" } else { "" };
-                return Some((frame(writer.end(&run.replies()), &*writer) + done, None));
-            }
-            Ok(Err(refusal)) => {
-                let event = writer.failure(&refusal).unwrap_or_else(|| refusal.json(protocol));
-                return Some((frame(vec![event], &*writer), None));
-            }
-        };
-        Some((text, Some((run, writer))))
+fn stream_events(events: Events, opening: JsonText) -> Response {
+    let kind = if events.protocol == Protocol::Ollama { "application/x-ndjson" } else { "text/event-stream" };
+    let rest = stream::unfold(Some(events), async |events| {
+        let mut events = events?;
+        let (text, has_more) = events.next_text().await;
+        Some((text, has_more.then_some(events)))
     });
-    let kind = if protocol == Protocol::Ollama { "application/x-ndjson" } else { "text/event-stream" };
-    streaming(stream::iter([opening]).chain(rest), kind)
+    streaming(stream::iter([opening]).chain(rest).flat_map(|text| stream::iter(text.into_chunks())), kind)
 }
 
-pub fn streaming(pieces: impl futures_util::Stream<Item = String> + Send + 'static, kind: &'static str) -> Response {
+pub fn streaming(pieces: impl futures_util::Stream<Item = Bytes> + Send + 'static, kind: &'static str) -> Response {
     let body = Body::from_stream(pieces.map(Ok::<_, Infallible>));
     // The last header asks nginx not to gather the stream up.
     let headers = [

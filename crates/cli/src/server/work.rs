@@ -4,10 +4,12 @@ use std::hash::{BuildHasher, RandomState};
 
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
-use tokenmill::{Chat, Message, Prompt, Reply, Settings, StopReason, Token, Tool, ToolCall, internal};
-use tokenmill_models::Placeholders;
+use tokenmill::{Chat, Message, Odds, Prompt, Reply, Settings, StopReason, Token, Tool, ToolCall, internal};
 
-use super::{Field, Refusal, Result, Served};
+use super::{
+    Field, JsonText, Refusal, Result, Served,
+    json_text::{JsonList, RawJson},
+};
 
 const MAX_INPUTS: usize = 2048;
 
@@ -20,11 +22,17 @@ pub enum Work {
     /// The ids of each text.
     Embed(Vec<Vec<u32>>, WriteVectors),
     /// The answer needs no engine.
-    Done(Value),
+    Done(JsonText),
+}
+
+impl Work {
+    pub fn done(answer: &Value) -> Self {
+        Self::Done(JsonText::of(answer))
+    }
 }
 
 /// Makes an answer from the vectors of some texts and their number of tokens.
-pub type WriteVectors = Box<dyn FnOnce(Vec<Vec<f32>>, usize) -> Value + Send>;
+pub type WriteVectors = Box<dyn FnOnce(Vec<Vec<f32>>, usize) -> JsonText + Send>;
 
 pub struct Job {
     pub prompts: Vec<Prompt>,
@@ -52,6 +60,14 @@ pub trait Writer: Send {
         Vec::new()
     }
 
+    /// Takes the logprobs of a token of an answer that is not streamed.
+    fn keep_logprobs(&mut self, _choice: usize, _odds: &Odds) {}
+
+    /// The size of the text that it holds for the answer, or for events that are still to come.
+    fn kept_bytes(&self) -> usize {
+        0
+    }
+
     /// The answer to a request that is not streamed.
     fn whole(&mut self, replies: &[&Reply]) -> Value;
 
@@ -61,17 +77,15 @@ pub trait Writer: Send {
     }
 
     /// The text of an event or an answer that this writer made.
-    fn serialize(&self, value: &Value) -> String {
-        value.to_string()
-    }
+    fn serialize(&self, value: &Value) -> JsonText;
 }
 
 /// A placeholder for a call's arguments as the model wrote them, for the protocols in which they are an object. There is none
 /// for a call that was cut short.
-pub fn arguments_object(arguments: &str, placeholders: &mut Placeholders) -> Option<Value> {
+pub fn arguments_object(arguments: &str, raw: &mut RawJson) -> Option<Value> {
     serde_json::from_str::<IgnoredAny>(arguments).ok()?;
     // A line break can only be between values, and would end an event.
-    Some(placeholders.hold(arguments.replace(['\n', '\r'], " ")))
+    Some(raw.hold(arguments.replace(['\n', '\r'], " ").as_str().into()))
 }
 
 /// A run of one kind of output, for the protocols that list output in blocks.
@@ -121,6 +135,13 @@ pub fn renumber(id: &mut Value, number: u128) {
     if let Some(prefix) = id.as_str().and_then(|id| id.get(..id.len().checked_sub(32)?)) {
         *id = format!("{prefix}{number:032x}").into();
     }
+}
+
+/// The text of an answer that has one long list.
+pub fn with_list(mut answer: Value, key: &str, list: &JsonList) -> JsonText {
+    let mut raw = RawJson::default();
+    answer[key] = raw.hold(list.text());
+    raw.serialize(&answer)
 }
 
 /// A float with the digits that it needs as an f32, and no more.

@@ -13,6 +13,8 @@ mod install;
 mod outputs;
 mod serve;
 mod serve_cache;
+mod serve_load;
+mod serve_operations;
 mod serve_text;
 mod transcribe;
 

@@ -17,15 +17,15 @@ use crate::*;
 pub const CHAT: &str = "/v1/chat/completions";
 
 pub struct Server {
-    child: Child,
+    pub child: Child,
     address: String,
     /// It holds the log, and a tiny model whose context is so long that a reply never ends by itself.
-    folder: TempDir,
+    pub folder: TempDir,
 }
 
 pub struct Answer {
     pub status: u16,
-    headers: String,
+    pub headers: String,
     pub body: String,
 }
 
@@ -42,7 +42,7 @@ impl Answer {
     }
 }
 
-fn hello(more: Value) -> Value {
+pub fn hello(more: Value) -> Value {
     let mut body = json!({"messages": [{"role": "user", "content": "secret words"}], "max_tokens": 3});
     body.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
     body
@@ -64,13 +64,25 @@ impl Server {
         config["max_position_embeddings"] = 1_000_000.into();
         fs::write(model.join("config.json"), config.to_string()).unwrap();
         let mut command = tokenmill(&["serve", "--port", "0", "--threads", "1", "-m", model.to_str().unwrap()]);
-        let mut child =
-            command.args(options).stderr(fs::File::create(folder.path().join("log")).unwrap()).spawn().unwrap();
-        let line = BufReader::new(child.stdout.take().unwrap()).lines().next().unwrap().unwrap();
-        Self { child, address: line.strip_prefix("http://").unwrap().replace("0.0.0.0", "127.0.0.1"), folder }
+        command.args(options);
+        Self::of(command, folder)
     }
 
-    fn open(&self, bytes: &[u8]) -> TcpStream {
+    /// Waits until it is ready.
+    pub fn of(command: Command, folder: TempDir) -> Self {
+        let mut server = Self::spawn(command, folder, String::new());
+        let line = BufReader::new(server.child.stdout.take().unwrap()).lines().next();
+        let line = line.unwrap_or_else(|| panic!("{}", server.log())).unwrap();
+        server.address = line.strip_prefix("http://").unwrap().replace("0.0.0.0", "127.0.0.1");
+        server
+    }
+
+    pub fn spawn(mut command: Command, folder: TempDir, address: String) -> Self {
+        let child = command.stderr(fs::File::create(folder.path().join("log")).unwrap()).spawn().unwrap();
+        Self { child, address, folder }
+    }
+
+    pub fn open(&self, bytes: &[u8]) -> TcpStream {
         let mut socket = TcpStream::connect(&self.address).unwrap();
         socket.set_read_timeout(Some(Duration::from_secs(120))).unwrap();
         socket.write_all(bytes).unwrap();
@@ -85,7 +97,7 @@ impl Server {
         )
     }
 
-    fn begin(&self, path: &str, body: &Value) -> TcpStream {
+    pub fn begin(&self, path: &str, body: &Value) -> TcpStream {
         self.send(&format!("POST {path}"), &[], body.to_string().as_bytes())
     }
 
@@ -93,7 +105,7 @@ impl Server {
         Answer::read(self.begin(path, body))
     }
 
-    fn get(&self, path: &str, headers: &[&str]) -> Answer {
+    pub fn get(&self, path: &str, headers: &[&str]) -> Answer {
         Answer::read(self.send(&format!("GET {path}"), headers, b""))
     }
 
@@ -106,31 +118,41 @@ impl Server {
     }
 
     #[track_caller]
-    fn wait_for(&self, running: f64, waiting: f64) {
+    pub fn wait_until(&self, condition: impl Fn(&Self) -> bool) {
         let started = Instant::now();
-        while [self.metric("vllm:num_requests_running"), self.metric("vllm:num_requests_waiting")] != [running, waiting]
-        {
-            assert!(started.elapsed() < Duration::from_secs(120));
-            thread::sleep(Duration::from_millis(5));
-        }
-    }
-
-    #[cfg(unix)]
-    fn terminate(&self) {
-        assert!(Command::new("sh").args(["-c", &format!("kill {}", self.child.id())]).status().unwrap().success());
-    }
-
-    /// The log is written by a thread of its own.
-    #[track_caller]
-    pub fn wait_for_log(&self, words: &str) {
-        let started = Instant::now();
-        while !self.log().contains(words) {
+        while !condition(self) {
             assert!(started.elapsed() < Duration::from_secs(120), "{}", self.log());
             thread::sleep(Duration::from_millis(5));
         }
     }
 
-    fn log(&self) -> String {
+    #[track_caller]
+    pub fn wait_for(&self, running: f64, waiting: f64) {
+        let now = || [self.metric("vllm:num_requests_running"), self.metric("vllm:num_requests_waiting")];
+        self.wait_until(|_| now() == [running, waiting]);
+    }
+
+    #[cfg(unix)]
+    pub fn signal(&self, name: &str) {
+        assert!(
+            Command::new("sh").args(["-c", &format!("kill -{name} {}", self.child.id())]).status().unwrap().success()
+        );
+    }
+
+    /// A number from the system's account of the process.
+    #[cfg(target_os = "linux")]
+    pub fn status(&self, name: &str) -> usize {
+        let text = fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
+        text.lines().find(|line| line.starts_with(name)).unwrap().split_whitespace().nth(1).unwrap().parse().unwrap()
+    }
+
+    /// The log is written by a thread of its own.
+    #[track_caller]
+    pub fn wait_for_log(&self, words: &str) {
+        self.wait_until(|server| server.log().contains(words));
+    }
+
+    pub fn log(&self) -> String {
         fs::read_to_string(self.folder.path().join("log")).unwrap()
     }
 }
@@ -313,12 +335,12 @@ fn hosts_origins_and_keys_are_checked() {
 #[cfg(unix)]
 fn sigterm_finishes_what_has_arrived_and_the_log_holds_no_text() {
     let mut server = Server::start(&["--parallel", "1"]);
-    server.get("/secret?secret", &[]);
+    server.get("/missing?secret", &[]);
     let (_idle, blocker) = (server.open(b""), server.begin(CHAT, &endless(false)));
     server.wait_for(1.0, 0.0);
     let queued = server.begin(CHAT, &hello(json!({"stream": true})));
     server.wait_for(1.0, 1.0);
-    server.terminate();
+    server.signal("TERM");
     while TcpStream::connect(&server.address).is_ok() {
         thread::yield_now();
     }

@@ -2,7 +2,7 @@
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use tokenmill::Result;
-use tokenmill_core::{ensure, error};
+use tokenmill_core::error;
 
 use super::{
     input::{Input, Line},
@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{Outcome, server::Need};
 
-/// An encoder's steps are full with this many texts. A thread waits for each line of them.
+/// An encoder's steps are full with this many texts.
 const TEXTS: usize = 32;
 
 pub fn answer(
@@ -23,7 +23,7 @@ pub fn answer(
     parallel: usize,
     mut deliver: impl FnMut(&Record) -> Outcome,
 ) -> Outcome {
-    let runtime = tokio::runtime::Builder::new_current_thread().max_blocking_threads(TEXTS).build();
+    let runtime = tokio::runtime::Builder::new_current_thread().build();
     let runtime = runtime.map_err(|cause| error!(Runtime, "cannot start the job: {cause}"))?;
     let mut lines = input.lines()?;
     let mut entries = tasks.iter().map(|task| find(task, &mut lines, &input.name));
@@ -56,8 +56,9 @@ pub fn answer(
             busy[queue] -= sequences;
             record
         };
-        let is_over = record.kind() == Kind::Failure && lineup.has_stopped();
-        ensure!(!is_over, Runtime, "an engine has stopped; run the same command again to go on");
+        if record.kind() == Kind::Failure {
+            lineup.check_health()?;
+        }
         deliver(&record)?;
     }
 }

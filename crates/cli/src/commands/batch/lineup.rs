@@ -159,8 +159,10 @@ impl Lineup {
         self.models.iter().position(|other| Arc::ptr_eq(other, served))
     }
 
-    pub fn has_stopped(&self) -> bool {
-        self.models.iter().any(|served| internal::activity(&served.model).has_stopped)
+    /// Fails if a model could answer no more lines.
+    pub fn check_health(&self) -> Result<()> {
+        let checked = self.models.iter().try_for_each(|served| internal::check_health(&served.model));
+        checked.map_err(|cause| tokenmill_core::error!(Runtime, "{cause}; run the same command again to go on"))
     }
 
     /// Also returns the fingerprint of the model that took it.

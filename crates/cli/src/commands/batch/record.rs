@@ -2,6 +2,7 @@
 
 use axum::http::StatusCode;
 use serde_json::{Value, json};
+use tokenmill_models::Placeholders;
 
 use super::request::{Key, Label};
 use crate::server::{Protocol, Refusal};
@@ -25,7 +26,8 @@ pub enum Kind {
 }
 
 pub enum Content {
-    Answer(Value),
+    /// The text of its JSON.
+    Answer(String),
     /// As the server would give it.
     Error(Refusal),
     /// The line was no request, so there is no response.
@@ -63,8 +65,9 @@ impl Record {
         let Label { line, custom_id, key, .. } = &self.label;
         let key = format!("{:032x}", u128::from_be_bytes(self.refusal().map_or(*key, |_| self.label.error_key())));
         let response = |status: u16, body: &Value| json!({"status_code": status, "request_id": format!("req_{key}"), "body": body});
+        let mut raw = Placeholders::default();
         let response = match &self.content {
-            Content::Answer(body) => response(200, body),
+            Content::Answer(body) => response(200, &raw.hold(body.clone())),
             Content::Error(refusal) => response(refusal.status.as_u16(), &refusal.json(Protocol::OpenAi)),
             Content::BadLine(_) => Value::Null,
         };
@@ -79,12 +82,12 @@ impl Record {
             ("error", error.into()),
             ("fingerprint", format!("{:016x}", self.fingerprint).into()),
         ]);
-        escaped(&record.to_string()) + "\n"
+        escaped(&raw.restore(record.to_string())) + "\n"
     }
 }
 
 /// Refuses an answer whose record the next run could not read. That of `/v1/responses` repeats parts of its request.
-pub fn readable(answer: Value) -> Result<Value, Refusal> {
+pub fn readable(answer: String) -> Result<String, Refusal> {
     if depth(&answer) <= MAX_ANSWER_DEPTH {
         return Ok(answer);
     }
@@ -92,12 +95,21 @@ pub fn readable(answer: Value) -> Result<Value, Refusal> {
     Err(Refusal::new(StatusCode::BAD_REQUEST, message))
 }
 
-fn depth(json: &Value) -> usize {
-    match json {
-        Value::Array(items) => 1 + items.iter().map(depth).max().unwrap_or(0),
-        Value::Object(fields) => 1 + fields.values().map(depth).max().unwrap_or(0),
-        _ => 0,
+fn depth(json: &str) -> usize {
+    let mut bytes = json.bytes();
+    let mut in_string = false;
+    let (mut level, mut deepest) = (0, 0);
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'\\' => _ = bytes.next(),
+            b'"' => in_string = !in_string,
+            b'[' | b'{' if !in_string => level += 1,
+            b']' | b'}' if !in_string => level -= 1,
+            _ => {}
+        }
+        deepest = deepest.max(level);
     }
+    deepest
 }
 
 fn kind_of_error(status: u64) -> Kind {
@@ -151,7 +163,7 @@ mod tests {
     fn a_record_cut_anywhere_is_torn_and_holds_no_control_character() {
         let label =
             Label { line: 3, custom_id: Some("é\u{1b}\u{9b}\u{85}\u{2028}🙂".into()), key: [7; 16], repeats: None };
-        let content = Content::Answer(json!({"numbers": [-1.5e-30, 10], "flags": [true, false, null]}));
+        let content = Content::Answer(json!({"numbers": [-1.5e-30, 10], "flags": [true, false, null]}).to_string());
         let line = Record { label, content, fingerprint: 9 }.to_line();
         assert!(line.contains(r#""é\u001b\u009b\u0085\u2028🙂""#), "{line}");
         let text = line.trim_end().as_bytes();

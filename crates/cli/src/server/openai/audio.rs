@@ -1,6 +1,10 @@
 //! `/v1/audio/transcriptions` and `/v1/audio/translations`, which take a form and not JSON.
 
-use std::{convert::Infallible, sync::Arc, thread};
+use std::{
+    convert::Infallible,
+    sync::{Arc, atomic::AtomicBool},
+    thread,
+};
 
 use axum::{
     Extension,
@@ -15,14 +19,17 @@ use axum::{
 };
 use futures_util::stream;
 use serde_json::{Value, json};
-use tokenmill::{Audio, ErrorKind, Segment, SpeechSettings, Transcript, internal};
+use tokenmill::{Audio, ErrorKind, Segment, SpeechSettings, Transcript, Transcription, internal};
 use tokio::sync::mpsc;
 
 use crate::{
     server::{
-        Field, Need, Protocol, Record, Refusal, Result, Server, Shared, body, json_response,
+        Field, Need, Protocol, Record, Refusal, Result, Server, Shared,
+        account::{Account, CancelOnDrop},
+        body, json_response,
+        lanes::Lanes,
         metrics::Time,
-        models, off_thread,
+        models,
         run::{HEARTBEAT, streaming},
     },
     subtitles::Format,
@@ -42,14 +49,19 @@ const MAX_FIELDS: usize = 64;
 const MAX_FIELD_BYTES: usize = 1 << 20;
 
 enum Progress {
+    /// The audio has been opened, and the settings suit the model.
+    Started,
     /// What a segment added to the text.
     Text(String),
     Done(Result<Transcript>),
 }
 
-pub fn route(translates: bool) -> MethodRouter<Arc<Server>> {
+pub fn route(lanes: &Lanes, translates: bool) -> MethodRouter<Arc<Server>> {
+    let lanes = lanes.sibling();
     post(async move |State(server): Shared, Extension(record): Extension<Arc<Record>>, request: Request| {
-        respond(server, record, request, translates).await.unwrap_or_else(|refusal| refusal.response(Protocol::OpenAi))
+        respond(server, &lanes, record, request, translates)
+            .await
+            .unwrap_or_else(|refusal| refusal.response(Protocol::OpenAi))
     })
 }
 
@@ -94,19 +106,28 @@ async fn read_form(bytes: Vec<u8>, boundary: String) -> Result<(Option<Bytes>, V
     Ok((file, fields))
 }
 
-async fn respond(server: Arc<Server>, record: Arc<Record>, request: Request, translates: bool) -> Result<Response> {
+async fn respond(
+    server: Arc<Server>,
+    lanes: &Lanes,
+    record: Arc<Record>,
+    request: Request,
+    translates: bool,
+) -> Result<Response> {
     let kind = request.headers().get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok());
     let boundary = kind.and_then(|kind| multer::parse_boundary(kind).ok()).ok_or_else(|| {
         Refusal::new(StatusCode::BAD_REQUEST, "the body must be multipart/form-data, with the audio as `file`")
     })?;
-    let (bytes, room) = body::receive_upload(request.into_body(), &server).await?.into_parts();
-    let (file, mut fields) =
-        off_thread(|| tokio::runtime::Handle::current().block_on(read_form(bytes, boundary))).await?;
-    if fields["model"] == USUAL_MODEL && models::named(&server.models, USUAL_MODEL).is_err() {
+    let received = body::receive_upload(request.into_body(), &server).await?;
+    let reading = lanes.run(received.len(), || {
+        let (bytes, room) = received.into_parts();
+        Ok((tokio::runtime::Handle::current().block_on(read_form(bytes, boundary))?, room))
+    });
+    let ((file, mut fields), room) = reading.await?;
+    if fields["model"] == USUAL_MODEL && models::named(server.models(), USUAL_MODEL).is_err() {
         fields["model"].take();
     }
     let form = Field::body(&fields)?;
-    let served = models::choose(&server.models, &form, Need::Speech)?.clone();
+    let served = models::choose(server.models(), &form, Need::Speech)?.clone();
     record.note(|facts| facts.model = Some(served.name.clone()));
 
     let file = file.ok_or_else(|| form.get("file").wrong("an audio file"))?;
@@ -128,83 +149,115 @@ async fn respond(server: Arc<Server>, record: Arc<Record>, request: Request, tra
     settings.translate = translates;
     settings.track = form.get("track").count(0..=i64::MAX)?;
 
-    let (place, model) = (served.admit(1)?, served.model.clone());
-    let blame = |error: tokenmill::Error| {
-        let named = [("sound track", "track"), ("language", "language"), ("prompt", "prompt"), ("translate", "model")];
-        let named =
-            named.into_iter().find(|(word, _)| error.kind() != ErrorKind::Io && error.to_string().contains(word));
-        if matches!(error.kind(), ErrorKind::Io | ErrorKind::InvalidInput) {
-            Refusal::of_request(&error, named.map_or("file", |(_, field)| field))
-        } else {
-            Refusal::of_work(&error)
-        }
-    };
-    let mut transcription = off_thread(move || {
-        model.transcribe(Audio::from_bytes(file, "the upload").map_err(blame)?, &settings).map_err(blame)
-    })
-    .await?;
+    let account = Account::open(&served, record, 1)?;
+    settings.validate().map_err(|error| blame(&account, &error))?;
+    // Until its turn, a request holds nothing but its upload.
+    let turn = served.turn().await;
 
-    // It has a thread of its own, since it may take minutes. A client that leaves is noticed at the next segment.
-    let (sender, mut progress) = mpsc::unbounded_channel();
+    // It has a thread of its own, since it may take minutes.
+    let (sender, progress) = mpsc::unbounded_channel();
+    let mut listener = Listener { progress, cancel: CancelOnDrop::default() };
+    let is_cancelled = listener.cancel.0.clone();
     let work = move || {
-        let (_held, mut has_text) = ((place, room), false);
-        let ending = loop {
-            match transcription.next() {
-                _ if sender.is_closed() => break "abort",
-                Some(Ok(Segment { text, .. })) => {
-                    let gap = if std::mem::replace(&mut has_text, true) { internal::gap_before(&text) } else { "" };
-                    record
-                        .note(|facts| facts.first_token = facts.first_token.or_else(|| Some(record.arrived.elapsed())));
-                    let _ = sender.send(Progress::Text(format!("{gap}{text}")));
-                }
-                last => {
-                    let outcome = last.transpose().map(|_| transcription.so_far().clone()).map_err(blame);
-                    let ending = outcome
-                        .as_ref()
-                        .map_or("error", |whole| if whole.warnings.is_empty() { "stop" } else { "length" });
-                    let _ = sender.send(Progress::Done(outcome));
-                    break ending;
-                }
-            }
-        };
-        let tokens = [0, 0, transcription.so_far().output_ids.len()];
-        record.server.metrics.count_tokens(&served, tokens);
-        record.server.metrics.count_ending(&served, ending);
-        record.server.metrics.time(&served, Time::Whole, record.arrived.elapsed());
-        record.note(|facts| (facts.tokens, facts.ending) = (Some(tokens), Some(ending.into())));
+        match open(&account, file, &settings, is_cancelled) {
+            Ok(transcription) => transcribe(&account, transcription, &sender),
+            Err(error) => drop(sender.send(Progress::Done(Err(blame(&account, &error))))),
+        }
+        drop((turn, room));
     };
     let busy = |_| Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "the server cannot start a thread; try again soon");
     thread::Builder::new().name("tokenmill-audio".into()).spawn(work).map_err(busy)?;
-    if streams {
-        return Ok(streaming(stream::unfold(progress, next_event), "text/event-stream"));
-    }
-    while let Some(progress) = progress.recv().await {
-        if let Progress::Done(outcome) = progress {
-            let transcript = outcome?;
-            return Ok(with_warnings(whole(&transcript, format), &transcript.warnings));
+    while let Some(progress) = listener.progress.recv().await {
+        match progress {
+            Progress::Started if streams => {
+                return Ok(streaming(stream::unfold(listener, next_event), "text/event-stream"));
+            }
+            Progress::Done(outcome) => {
+                let transcript = outcome?;
+                return Ok(with_warnings(whole(&transcript, format), &transcript.warnings));
+            }
+            _ => {}
         }
     }
     Err(Refusal::fault())
 }
 
-async fn next_event(
-    mut progress: mpsc::UnboundedReceiver<Progress>,
-) -> Option<(String, mpsc::UnboundedReceiver<Progress>)> {
-    let Ok(next) = tokio::time::timeout(HEARTBEAT, progress.recv()).await else {
-        return Some((":\n\n".into(), progress));
+/// The client's end of a transcription. Dropping it cancels the work.
+struct Listener {
+    progress: mpsc::UnboundedReceiver<Progress>,
+    cancel: CancelOnDrop,
+}
+
+/// Names the field at fault, unless the server is.
+fn blame(account: &Account, error: &tokenmill::Error) -> Refusal {
+    let named = [("sound track", "track"), ("language", "language"), ("prompt", "prompt"), ("translate", "model")];
+    let named = named.into_iter().find(|(word, _)| error.kind() != ErrorKind::Io && error.to_string().contains(word));
+    if matches!(error.kind(), ErrorKind::Io | ErrorKind::InvalidInput) && account.served.check_health().is_ok() {
+        Refusal::of_request(error, named.map_or("file", |(_, field)| field))
+    } else {
+        account.refusal(error)
+    }
+}
+
+fn open(
+    account: &Account,
+    file: Bytes,
+    settings: &SpeechSettings,
+    is_cancelled: Arc<AtomicBool>,
+) -> tokenmill::Result<Transcription> {
+    let mut audio = Audio::from_bytes(file, "the upload")?;
+    internal::cancel_audio_with(&mut audio, is_cancelled);
+    account.served.model.transcribe(audio, settings)
+}
+
+fn transcribe(account: &Account, mut transcription: Transcription, sender: &mpsc::UnboundedSender<Progress>) {
+    let _ = sender.send(Progress::Started);
+    let mut has_text = false;
+    let outcome = loop {
+        match transcription.next() {
+            _ if sender.is_closed() => break None,
+            Some(Ok(Segment { text, .. })) => {
+                let gap = if std::mem::replace(&mut has_text, true) { internal::gap_before(&text) } else { "" };
+                account.note_first_token();
+                let _ = sender.send(Progress::Text(format!("{gap}{text}")));
+            }
+            Some(Err(error)) => break Some(Err(blame(account, &error))),
+            None => break Some(Ok(transcription.so_far().clone())),
+        }
     };
-    let event = match next? {
-        Progress::Text(delta) => json!({"type": "transcript.text.delta", "delta": delta}),
-        Progress::Done(Ok(transcript)) => {
+    let ending = match &outcome {
+        None => "abort",
+        Some(Ok(transcript)) if transcript.warnings.is_empty() => "stop",
+        Some(Ok(_)) => "length",
+        Some(Err(refusal)) => {
+            account.record.note(|facts| facts.cause = Some(refusal.cause()));
+            "error"
+        }
+    };
+    account.count_tokens([0, 0, transcription.so_far().output_ids.len()]);
+    account.record.server.metrics.count_ending(&account.served, ending);
+    account.time(Time::Whole, account.record.arrived);
+    account.record.note(|facts| facts.ending = Some(ending.into()));
+    if let Some(outcome) = outcome {
+        let _ = sender.send(Progress::Done(outcome));
+    }
+}
+
+async fn next_event(mut listener: Listener) -> Option<(Bytes, Listener)> {
+    let event = match tokio::time::timeout(HEARTBEAT, listener.progress.recv()).await {
+        Err(_) | Ok(Some(Progress::Started)) => return Some((":\n\n".into(), listener)),
+        Ok(None) => return None,
+        Ok(Some(Progress::Text(delta))) => json!({"type": "transcript.text.delta", "delta": delta}),
+        Ok(Some(Progress::Done(Ok(transcript)))) => {
             let mut event = json!({"type": "transcript.text.done", "text": transcript.text});
             if !transcript.warnings.is_empty() {
                 event["warnings"] = json!(transcript.warnings);
             }
             event
         }
-        Progress::Done(Err(refusal)) => refusal.json(Protocol::OpenAi),
+        Ok(Some(Progress::Done(Err(refusal)))) => refusal.json(Protocol::OpenAi),
     };
-    Some((format!("data: {event}\n\n"), progress))
+    Some((format!("data: {event}\n\n").into(), listener))
 }
 
 fn with_warnings(mut response: Response, warnings: &[String]) -> Response {

@@ -1,12 +1,13 @@
 //! `/v1/chat/completions`.
 
 use serde_json::{Value, json};
-use tokenmill::{Odds, Reply, Token};
+use tokenmill::{Odds, Reply, Settings, Token};
 
 use super::{Envelope, choices, frame, odds, schema, settings};
 use crate::commands::reply::call_json;
 use crate::server::{
-    Field, Result, Served,
+    Field, JsonText, Result, Served, answer,
+    json_text::{JsonList, RawJson},
     work::{self, Job, Work, Writer, awaits_results, was_cut_short},
 };
 
@@ -31,9 +32,21 @@ pub fn chat(body: &Field, served: &Served) -> Result<Work> {
     settings.log_probabilities = work::odds_wanted(body)?;
     let (choices, streams) = (choices(body, 1, &settings)?, body.get("stream").is_on()?);
     let envelope = Envelope::new(body, "chatcmpl-", choices, served)?;
-    let writer = Box::new(ChatWriter { envelope, has_odds: settings.log_probabilities.is_some() });
+    if !streams && least_bytes(&settings, served).saturating_mul(choices) > answer::MAX_BYTES {
+        return Err(answer::too_large());
+    }
+    let logprobs = vec![JsonList::default(); if settings.log_probabilities.is_some() { choices } else { 0 }];
+    let writer = Box::new(ChatWriter { envelope, logprobs, raw: RawJson::default() });
     let (prompts, prompt_field, schema_field) = (vec![chat.into()], "messages", "response_format");
     Ok(Work::Generate(Box::new(Job { prompts, settings, choices, streams, writer, prompt_field, schema_field })))
+}
+
+/// The least that the logprobs of one reply will take, if its length is known in advance.
+fn least_bytes(settings: &Settings, served: &Served) -> usize {
+    const SHORTEST_ENTRY: &str = r#"{"token":"a","logprob":-1.0,"bytes":[97]}"#;
+    let has_fixed_length = settings.ignore_eos && settings.stop.is_empty() && settings.json_schema.is_none();
+    let tokens = settings.max_tokens.filter(|_| has_fixed_length).unwrap_or(0).min(served.model.info().context);
+    settings.log_probabilities.map_or(0, |top| tokens * (top + 1) * SHORTEST_ENTRY.len())
 }
 
 fn message(message: &Field) -> Result<Value> {
@@ -55,33 +68,36 @@ fn message(message: &Field) -> Result<Value> {
 
 struct ChatWriter {
     envelope: Envelope,
-    has_odds: bool,
+    /// Those of each choice, if they were asked for.
+    logprobs: Vec<JsonList>,
+    raw: RawJson,
+}
+
+/// `logprobs` is a list.
+fn choice(index: usize, (key, content): (&str, Value), logprobs: Option<Value>, ended: Option<&Reply>) -> Value {
+    let reason = ended.map(|reply| match (awaits_results(reply), was_cut_short(reply)) {
+        (true, _) => "tool_calls",
+        (_, true) => "length",
+        _ => "stop",
+    });
+    let mut choice = json!({"index": index, key: content, "logprobs": null, "finish_reason": reason});
+    if let Some(list) = logprobs {
+        choice["logprobs"] = Value::from_iter([("content", list), ("refusal", Value::Null)]);
+    }
+    choice
 }
 
 impl ChatWriter {
-    fn choice(&self, index: usize, (key, content): (&str, Value), entries: &[Odds], ended: Option<&Reply>) -> Value {
-        let reason = ended.map(|reply| match (awaits_results(reply), was_cut_short(reply)) {
-            (true, _) => "tool_calls",
-            (_, true) => "length",
-            _ => "stop",
-        });
-        let mut choice = json!({"index": index, key: content, "logprobs": null, "finish_reason": reason});
-        if self.has_odds && (key == "message" || !entries.is_empty()) {
-            choice["logprobs"] =
-                Value::from_iter([("content", entries.iter().map(odds).collect()), ("refusal", Value::Null)]);
-        }
-        choice
-    }
-
-    fn chunk(&self, index: usize, delta: Value, entries: &[Odds], ended: Option<&Reply>) -> Value {
-        self.envelope.wrap(CHUNK, vec![self.choice(index, ("delta", delta), entries, ended)])
+    fn chunk(&self, index: usize, delta: Value, entry: Option<&Odds>, ended: Option<&Reply>) -> Value {
+        let logprobs = entry.map(|entry| Value::Array(vec![odds(entry)]));
+        self.envelope.wrap(CHUNK, vec![choice(index, ("delta", delta), logprobs, ended)])
     }
 }
 
 impl Writer for ChatWriter {
     fn begin(&mut self, replies: &[&Reply]) -> Vec<Value> {
         (0..replies.len())
-            .map(|index| self.chunk(index, json!({"role": "assistant", "content": ""}), &[], None))
+            .map(|index| self.chunk(index, json!({"role": "assistant", "content": ""}), None, None))
             .collect()
     }
 
@@ -94,11 +110,11 @@ impl Writer for ChatWriter {
         ];
         let delta: Value = fields.into_iter().filter(|(_, value)| *value != "" && *value != json!([])).collect();
         let has_news = delta != json!({}) || token.odds.is_some();
-        has_news.then(|| self.chunk(choice, delta, token.odds.as_slice(), None)).into_iter().collect()
+        has_news.then(|| self.chunk(choice, delta, token.odds.as_ref(), None)).into_iter().collect()
     }
 
     fn finish(&mut self, choice: usize, reply: &Reply) -> Vec<Value> {
-        vec![self.chunk(choice, json!({}), &[], Some(reply))]
+        vec![self.chunk(choice, json!({}), None, Some(reply))]
     }
 
     fn end(&mut self, replies: &[&Reply]) -> Vec<Value> {
@@ -115,8 +131,21 @@ impl Writer for ChatWriter {
             if !reply.tool_calls.is_empty() {
                 message["tool_calls"] = reply.tool_calls.iter().map(call_json).collect();
             }
-            self.choice(index, ("message", message), &reply.odds, Some(reply))
+            let logprobs = self.logprobs.get(index).map(|list| self.raw.hold(list.text()));
+            choice(index, ("message", message), logprobs, Some(reply))
         });
         self.envelope.with_usage("chat.completion", choices.collect(), replies)
+    }
+
+    fn keep_logprobs(&mut self, choice: usize, entry: &Odds) {
+        self.logprobs[choice].push(&odds(entry));
+    }
+
+    fn kept_bytes(&self) -> usize {
+        self.logprobs.iter().map(JsonList::bytes).sum()
+    }
+
+    fn serialize(&self, value: &Value) -> JsonText {
+        self.raw.serialize(value)
     }
 }

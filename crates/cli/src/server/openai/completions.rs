@@ -5,11 +5,15 @@ use tokenmill::{Odds, Prompt, Reply, Token};
 
 use super::{Envelope, MAX_CHOICES, choices, schema, settings};
 use crate::server::{
-    Field, Result, Served,
+    Field, JsonText, Result, Served,
+    json_text::{JsonList, RawJson},
     work::{self, Job, Work, Writer, short, was_cut_short},
 };
 
 const OBJECT: &str = "text_completion";
+
+/// The lists that make up the logprobs of a choice.
+const LISTS: [&str; 4] = ["tokens", "token_logprobs", "top_logprobs", "text_offset"];
 
 /// What OpenAI's reference gives for this route alone.
 const DEFAULT_MAX_TOKENS: usize = 16;
@@ -38,7 +42,8 @@ pub fn completions(body: &Field, served: &Served) -> Result<Work> {
         false => Ok(vec![String::new(); prompts.len()]),
     };
     let (envelope, offsets) = (Envelope::new(body, "cmpl-", choices, served)?, vec![0; prompts.len() * choices]);
-    let writer = Box::new(TextWriter { envelope, echoes: echoes?, has_odds, offsets });
+    let logprobs = vec![Default::default(); if has_odds { offsets.len() } else { 0 }];
+    let writer = Box::new(TextWriter { envelope, echoes: echoes?, offsets, logprobs, raw: RawJson::default() });
     let (prompt_field, schema_field) = ("prompt", "response_format");
     Ok(Work::Generate(Box::new(Job { prompts, settings, choices, streams, writer, prompt_field, schema_field })))
 }
@@ -47,44 +52,47 @@ struct TextWriter {
     envelope: Envelope,
     /// What comes before the replies to each prompt.
     echoes: Vec<String>,
-    has_odds: bool,
     /// The characters that each reply's tokens have begun so far.
     offsets: Vec<usize>,
+    /// Those of each choice, if they were asked for.
+    logprobs: Vec<[JsonList; LISTS.len()]>,
+    raw: RawJson,
+}
+
+fn choice(index: usize, text: String, logprobs: Option<[Value; LISTS.len()]>, ended: Option<&Reply>) -> Value {
+    let reason = ended.map(|reply| if was_cut_short(reply) { "length" } else { "stop" });
+    let logprobs = logprobs.map_or(Value::Null, |lists| LISTS.into_iter().zip(lists).collect());
+    Value::from_iter([
+        ("index", index.into()),
+        ("text", text.into()),
+        ("logprobs", logprobs),
+        ("finish_reason", reason.into()),
+    ])
 }
 
 impl TextWriter {
-    fn choice(&mut self, index: usize, text: &str, odds: &[Odds], ended: Option<&Reply>) -> Value {
-        let reason = ended.map(|reply| if was_cut_short(reply) { "length" } else { "stop" });
-        let mut choice = json!({"index": index, "text": text, "logprobs": null, "finish_reason": reason});
-        if self.has_odds {
-            let spell = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-            let top = |odds: &Odds| {
-                // Parts of characters all look alike, and the likeliest of them keeps the key.
-                let mut top = Map::new();
-                for candidate in odds.likeliest.iter().chain([&odds.chosen]) {
-                    top.entry(spell(&candidate.bytes)).or_insert(short(candidate.log_probability));
-                }
-                Value::from(top)
-            };
-            let mut advance = |odds: &Odds| {
-                let start = self.offsets[index];
-                self.offsets[index] += odds.chosen.bytes.iter().filter(|&&byte| byte & 0xc0 != 0x80).count();
-                start
-            };
-            choice["logprobs"] = json!({
-                "tokens": odds.iter().map(|odds| spell(&odds.chosen.bytes)).collect::<Value>(),
-                "token_logprobs": odds.iter().map(|odds| short(odds.chosen.log_probability)).collect::<Value>(),
-                "top_logprobs": odds.iter().map(top).collect::<Value>(),
-                "text_offset": odds.iter().map(&mut advance).collect::<Value>(),
-            });
+    /// What the next token of a choice adds to each of the [`LISTS`].
+    fn items(&mut self, index: usize, odds: &Odds) -> [Value; LISTS.len()] {
+        let spell = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        // Parts of characters all look alike, and the likeliest of them keeps the key.
+        let mut top = Map::new();
+        for candidate in odds.likeliest.iter().chain([&odds.chosen]) {
+            top.entry(spell(&candidate.bytes)).or_insert(short(candidate.log_probability));
         }
-        choice
+        let offset = self.offsets[index];
+        self.offsets[index] += odds.chosen.bytes.iter().filter(|&&byte| byte & 0xc0 != 0x80).count();
+        [spell(&odds.chosen.bytes).into(), short(odds.chosen.log_probability), top.into(), offset.into()]
     }
 
-    fn chunks(&mut self, index: usize, text: &str, odds: &[Odds], ended: Option<&Reply>) -> Vec<Value> {
-        let choice =
-            (!text.is_empty() || !odds.is_empty() || ended.is_some()).then(|| self.choice(index, text, odds, ended));
-        choice.map(|choice| self.envelope.wrap(OBJECT, vec![choice])).into_iter().collect()
+    fn chunks(&mut self, index: usize, text: String, odds: Option<&Odds>, ended: Option<&Reply>) -> Vec<Value> {
+        if text.is_empty() && odds.is_none() && ended.is_none() {
+            return Vec::new();
+        }
+        let logprobs = match odds {
+            Some(odds) => Some(self.items(index, odds).map(|item| Value::Array(vec![item]))),
+            None => (!self.logprobs.is_empty()).then(|| LISTS.map(|_| json!([]))),
+        };
+        vec![self.envelope.wrap(OBJECT, vec![choice(index, text, logprobs, ended)])]
     }
 
     fn echo(&self, index: usize) -> String {
@@ -94,15 +102,15 @@ impl TextWriter {
 
 impl Writer for TextWriter {
     fn begin(&mut self, replies: &[&Reply]) -> Vec<Value> {
-        (0..replies.len()).flat_map(|index| self.chunks(index, &self.echo(index), &[], None)).collect()
+        (0..replies.len()).flat_map(|index| self.chunks(index, self.echo(index), None, None)).collect()
     }
 
     fn token(&mut self, choice: usize, token: &Token) -> Vec<Value> {
-        self.chunks(choice, &token.text, token.odds.as_slice(), None)
+        self.chunks(choice, token.text.clone(), token.odds.as_ref(), None)
     }
 
     fn finish(&mut self, choice: usize, reply: &Reply) -> Vec<Value> {
-        self.chunks(choice, "", &[], Some(reply))
+        self.chunks(choice, String::new(), None, Some(reply))
     }
 
     fn end(&mut self, replies: &[&Reply]) -> Vec<Value> {
@@ -110,10 +118,26 @@ impl Writer for TextWriter {
     }
 
     fn whole(&mut self, replies: &[&Reply]) -> Value {
-        let choices = replies.iter().enumerate();
-        let choices = choices
-            .map(|(index, reply)| self.choice(index, &(self.echo(index) + &reply.text), &reply.odds, Some(reply)))
-            .collect();
+        let choices = replies.iter().enumerate().map(|(index, reply)| {
+            let logprobs =
+                self.logprobs.get(index).map(|lists| lists.each_ref().map(|list| self.raw.hold(list.text())));
+            choice(index, self.echo(index) + &reply.text, logprobs, Some(reply))
+        });
+        let choices = choices.collect();
         self.envelope.with_usage(OBJECT, choices, replies)
+    }
+
+    fn keep_logprobs(&mut self, choice: usize, odds: &Odds) {
+        let items = self.items(choice, odds);
+        self.logprobs[choice].iter_mut().zip(&items).for_each(|(list, item)| list.push(item));
+    }
+
+    fn kept_bytes(&self) -> usize {
+        let echoes: usize = self.echoes.iter().map(String::len).sum();
+        echoes * self.envelope.choices + self.logprobs.iter().flatten().map(JsonList::bytes).sum::<usize>()
+    }
+
+    fn serialize(&self, value: &Value) -> JsonText {
+        self.raw.serialize(value)
     }
 }

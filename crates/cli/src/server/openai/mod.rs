@@ -13,7 +13,8 @@ use serde_json::{Value, json};
 use tokenmill::{Candidate, Chat, Odds, Prompt, Reply, Settings, ToolChoice, internal};
 
 use super::{
-    Field, Need, Result, Route, Served,
+    Field, JsonText, Need, Result, Route, Served,
+    json_text::RawJson,
     work::{self, Job, Work, merged, new_id, short},
 };
 
@@ -72,13 +73,15 @@ pub fn model(served: &Served) -> Value {
 pub fn render(route: &Route, body: &Field, served: &Served) -> Result<Work> {
     let Work::Generate(job) = (route.translate)(body, served)? else { return Err(body.refuse("has no prompt")) };
     let Job { prompts, settings, prompt_field, .. } = *job;
+    let mut raw = RawJson::default();
     let render = |prompt: Prompt| {
         let ids = served.model.tokenizer().encode_prompt(&internal::for_settings(prompt, &settings));
-        Ok(json!({"model": served.name, "token_ids": ids.map_err(|error| body.get(prompt_field).blame(error))?}))
+        let ids = ids.map_err(|error| body.get(prompt_field).blame(error))?;
+        Ok(json!({"model": served.name, "token_ids": raw.hold(JsonText::of(&ids))}))
     };
-    let mut list = prompts.into_iter().map(render).collect::<Result<Value>>()?;
+    let list = prompts.into_iter().map(render).collect::<Result<Value>>()?;
     // Only `prompt` can hold several.
-    Ok(Work::Done(if prompt_field == "prompt" { list } else { list[0].take() }))
+    Ok(Work::Done(raw.serialize(if prompt_field == "prompt" { &list } else { &list[0] })))
 }
 
 fn embeddings(body: &Field, served: &Served) -> Result<Work> {
@@ -95,7 +98,7 @@ fn embeddings(body: &Field, served: &Served) -> Result<Work> {
         });
         let answer =
             json!({"object": "list", "model": model, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}});
-        merged(answer, Value::from_iter([("data", data.collect::<Value>())]))
+        work::with_list(answer, "data", &data.collect())
     };
     Ok(Work::Embed(texts, Box::new(write)))
 }

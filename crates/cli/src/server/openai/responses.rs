@@ -35,9 +35,7 @@ pub fn responses(body: &Field, served: &Served) -> Result<Work> {
     let wants_odds = body.get("include").items()?.any(|item| *item.value == ODDS) || top > Some(0);
     settings.log_probabilities = wants_odds.then(|| top.unwrap_or(0));
 
-    let or =
-        |key: &str, default: Value| Some(body.value[key].clone()).filter(|value| !value.is_null()).unwrap_or(default);
-    let mut response = json!({
+    let response = json!({
         "id": new_id("resp_"),
         "object": "response",
         "created_at": jiff::Timestamp::now().as_second(),
@@ -46,15 +44,21 @@ pub fn responses(body: &Field, served: &Served) -> Result<Work> {
         "incomplete_details": null,
         "store": false,
         "parallel_tool_calls": !chat.single_tool_call,
-        "tool_choice": or("tool_choice", "auto".into()),
-        "tools": or("tools", json!([])),
-        "text": or("text", json!({"format": {"type": "text"}})),
-        "metadata": or("metadata", json!({})),
     });
-    for key in ["instructions", "max_output_tokens", "temperature", "top_p", "reasoning"] {
-        response[key] = body.value[key].clone();
+    // The answer repeats these fields of the request.
+    let defaults = [
+        ("tool_choice", json!("auto")),
+        ("tools", json!([])),
+        ("text", json!({"format": {"type": "text"}})),
+        ("metadata", json!({})),
+    ];
+    let others =
+        ["instructions", "max_output_tokens", "temperature", "top_p", "reasoning"].map(|key| (key, Value::Null));
+    let mut writer = Box::new(ResponseWriter::new(response));
+    for (key, default) in defaults.iter().chain(&others) {
+        writer.repeat(key, Some(&body.value[key]).filter(|value| !value.is_null()).unwrap_or(default));
     }
-    let (writer, streams) = (Box::new(ResponseWriter::new(response)), body.get("stream").is_on()?);
+    let streams = body.get("stream").is_on()?;
     let (prompts, prompt_field, schema_field) = (vec![chat.into()], "input", "text.format");
     Ok(Work::Generate(Box::new(Job { prompts, settings, choices: 1, streams, writer, prompt_field, schema_field })))
 }

@@ -1,11 +1,12 @@
 //! Writes a reply as the output items of `/v1/responses`, and as the events that build them.
 
 use serde_json::{Value, json};
-use tokenmill::{Reply, Token};
+use tokenmill::{Odds, Reply, Token};
 
 use super::odds;
 use crate::server::{
-    Refusal,
+    JsonText, Refusal,
+    json_text::{JsonList, RawJson},
     work::{Part, Writer, merged, new_id, was_cut_short},
 };
 
@@ -17,12 +18,18 @@ struct Open {
     text: String,
 }
 
+#[derive(Default)]
 pub(super) struct ResponseWriter {
     response: Value,
     items: Vec<Value>,
     open: Option<Open>,
-    /// The log-probabilities of the answer, and how many of them have been streamed.
-    odds: (Vec<Value>, usize),
+    /// The logprobs of the answer, which the last events repeat.
+    logprobs: JsonList,
+    /// Those that wait for the next text to be streamed.
+    unsent: Vec<Value>,
+    raw: RawJson,
+    /// The size of what is repeated from the request.
+    repeated_bytes: usize,
     events: Vec<Value>,
     sequence: usize,
 }
@@ -33,7 +40,14 @@ const ARGUMENTS: &str = "function_call_arguments";
 
 impl ResponseWriter {
     pub fn new(response: Value) -> Self {
-        Self { response, items: Vec::new(), open: None, odds: Default::default(), events: Vec::new(), sequence: 0 }
+        Self { response, ..Self::default() }
+    }
+
+    /// Adds a field of the request to the response.
+    pub fn repeat(&mut self, key: &str, value: &Value) {
+        let text = JsonText::of(value);
+        self.repeated_bytes += text.len();
+        self.response[key] = self.raw.hold(text);
     }
 
     fn emit(&mut self, name: &str, fields: Value) {
@@ -49,10 +63,10 @@ impl ResponseWriter {
         self.emit(name, merged(place, fields));
     }
 
-    fn content(kind: &str, text: &str, odds: &[Value]) -> Value {
+    fn content(kind: &str, text: &str, logprobs: &Value) -> Value {
         merged(
             json!({"type": kind, "text": text}),
-            if kind == TEXT { json!({"annotations": [], "logprobs": odds}) } else { Value::Null },
+            if kind == TEXT { json!({"annotations": [], "logprobs": logprobs}) } else { Value::Null },
         )
     }
 
@@ -69,7 +83,7 @@ impl ResponseWriter {
             open.text += text;
             let mut delta = json!({"delta": text});
             if kind == TEXT {
-                delta["logprobs"] = self.odds.0[std::mem::replace(&mut self.odds.1, self.odds.0.len())..].into();
+                delta["logprobs"] = std::mem::take(&mut self.unsent).into();
             }
             self.emit_within(&open, &format!("{kind}.delta"), delta);
         }
@@ -88,7 +102,7 @@ impl ResponseWriter {
         let open = Open { item: merged(item, json!({"status": "in_progress"})), kind, text: String::new() };
         self.emit("output_item.added", json!({"output_index": self.items.len(), "item": open.item}));
         if kind != ARGUMENTS {
-            self.emit_within(&open, "content_part.added", json!({"part": Self::content(kind, "", &[])}));
+            self.emit_within(&open, "content_part.added", json!({"part": Self::content(kind, "", &json!([]))}));
         }
         open
     }
@@ -100,8 +114,9 @@ impl ResponseWriter {
             self.emit_within(&open, &done, json!({"name": open.item["name"], "arguments": open.text}));
             open.item["arguments"] = open.text.into();
         } else {
-            let part = Self::content(open.kind, &open.text, &self.odds.0);
-            self.emit_within(&open, &done, json!({"text": open.text, "logprobs": self.odds.0}));
+            let logprobs = self.raw.hold(self.logprobs.text());
+            let part = Self::content(open.kind, &open.text, &logprobs);
+            self.emit_within(&open, &done, json!({"text": open.text, "logprobs": logprobs}));
             self.emit_within(&open, "content_part.done", json!({"part": part}));
             open.item["content"] = json!([part]);
         }
@@ -143,7 +158,10 @@ impl Writer for ResponseWriter {
     }
 
     fn token(&mut self, _choice: usize, token: &Token) -> Vec<Value> {
-        self.odds.0.extend(token.odds.as_ref().map(odds));
+        if let Some(entry) = token.odds.as_ref().map(odds) {
+            self.logprobs.push(&entry);
+            self.unsent.push(entry);
+        }
         Part::of_token(token).for_each(|part| self.add(part));
         std::mem::take(&mut self.events)
     }
@@ -155,9 +173,20 @@ impl Writer for ResponseWriter {
     }
 
     fn whole(&mut self, replies: &[&Reply]) -> Value {
-        self.odds.0 = replies[0].odds.iter().map(odds).collect();
         Part::of_reply(replies[0]).for_each(|part| self.add(part));
         self.conclude(replies[0])
+    }
+
+    fn keep_logprobs(&mut self, _choice: usize, entry: &Odds) {
+        self.logprobs.push(&odds(entry));
+    }
+
+    fn kept_bytes(&self) -> usize {
+        self.repeated_bytes + self.logprobs.bytes()
+    }
+
+    fn serialize(&self, value: &Value) -> JsonText {
+        self.raw.serialize(value)
     }
 
     fn failure(&mut self, refusal: &Refusal) -> Option<Value> {
