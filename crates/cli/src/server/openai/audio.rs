@@ -32,7 +32,7 @@ use crate::{
         models,
         run::{HEARTBEAT, streaming},
     },
-    subtitles::Format,
+    subtitles::{Format, vtt_note},
 };
 
 /// The name that OpenAI's examples use. It means the first speech model.
@@ -281,7 +281,7 @@ fn whole(transcript: &Transcript, format: &str) -> Response {
         "text" => return format!("{text}\n").into_response(),
         "srt" => return cues(Format::Srt).into_response(),
         "vtt" => {
-            let notes = String::from_iter(warnings.iter().map(|warning| format!("NOTE {warning}\n\n")));
+            let notes = String::from_iter(warnings.iter().map(|warning| vtt_note(warning)));
             return (
                 [(CONTENT_TYPE, "text/vtt; charset=utf-8")],
                 Format::Vtt.opening().to_owned() + &cues(Format::Vtt) + &notes,
