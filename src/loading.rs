@@ -48,6 +48,7 @@ pub(crate) fn load(found: Found, options: &LoadOptions) -> Result<(ModelInfo, To
             }
         },
     };
+    info.warnings.extend(engine.activity().disk_failure.as_ref().map(DiskCache::warning));
     Ok((info.with_text(&tokenizer)?, tokenizer, engine))
 }
 
@@ -138,7 +139,7 @@ fn start(
     // An encoder has no prefixes to keep, since each of its tokens depends on the whole text. Nor has audio.
     let disk = options.cache_dir.as_ref().filter(|_| model.writes_text()).map(|folder| {
         let size = options.cache_dir_size.unwrap_or(CACHE_DIR_BYTES);
-        DiskCache::open(folder, size, &model.plan, &kernels, &mut *runner, is_frugal)
+        DiskCache::open(folder, size, &model.plan, &kernels, &mut *runner, is_frugal, options.warnings.clone())
     });
     let drafting = drafter.map(|drafter| Drafting::new(drafter, options.draft_length));
     let files = [model].into_iter().chain(drafts.architecture()).flat_map(files_of);

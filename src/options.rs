@@ -92,6 +92,30 @@ impl fmt::Debug for Progress {
     }
 }
 
+type WarningCallback = dyn Fn(&str) + Send + Sync;
+
+/// Takes the warnings that no result can carry: those of a long wait, and of work in the background.
+#[derive(Clone, Default)]
+pub(crate) struct Warnings(Option<Arc<WarningCallback>>);
+
+impl Warnings {
+    pub fn to(callback: impl Fn(&str) + Send + Sync + 'static) -> Self {
+        Self(Some(Arc::new(callback)))
+    }
+
+    pub fn report(&self, warning: &str) {
+        if let Some(callback) = &self.0 {
+            callback(warning);
+        }
+    }
+}
+
+impl fmt::Debug for Warnings {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(if self.0.is_some() { "Some(..)" } else { "None" })
+    }
+}
+
 /// Options for loading a model. Start from [`LoadOptions::default`] and set the fields that you need.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -122,6 +146,9 @@ pub struct LoadOptions {
     /// always have one full context. The default is `parallel` full contexts if `context` is set, and otherwise 64 MiB.
     pub cache_memory: Option<u64>,
     /// A folder in which prefixes are kept between runs. Several models and processes may share one.
+    ///
+    /// If its disk is full or another process keeps it locked, the model still loads, with a
+    /// [warning](crate::ModelInfo::warnings).
     pub cache_dir: Option<PathBuf>,
     /// The most bytes in `cache_dir`. The default is 10 GiB.
     pub cache_dir_size: Option<u64>,
@@ -148,6 +175,7 @@ pub struct LoadOptions {
     #[doc(hidden)]
     pub has_private_prompts: bool,
     pub(crate) progress: Progress,
+    pub(crate) warnings: Warnings,
     #[cfg_attr(not(feature = "gpu"), allow(dead_code))]
     pub(crate) times_gpu_ops: bool,
     pub(crate) draft_length: Option<usize>,

@@ -7,6 +7,7 @@ At its value an input may fail for another reason, but only past it for the limi
 With WORDS, only the limits whose names hold one of them are tried. It needs Linux and 400 MB of temporary space.
 """
 
+import fcntl
 import http.client
 import json
 import resource
@@ -16,10 +17,12 @@ import struct
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, suppress
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -235,6 +238,40 @@ def audio() -> Iterator[Limit]:
     yield Limit("audio prompt", 31, "takes 31", lambda n: hear(wav(16_000), "--prompt", "~" * (n - 1)))
 
 
+class OneFileHub(BaseHTTPRequestHandler):
+    """Gives every repository one small file, whose ETag is `abc`."""
+
+    def do_GET(self) -> None:
+        body = json.dumps({"sha": "c0ffee", "siblings": [{"rfilename": "m.gguf"}]}).encode()
+        self.wfile.write(b"HTTP/1.0 200 OK\r\nETag: abc\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body * (self.command == "GET")))
+
+    do_HEAD = do_GET
+
+
+def locks() -> Iterator[Limit]:
+    def hold(path: Path, seconds: int) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock = path.open("w")
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        threading.Timer(seconds, lock.close).start()
+
+    def cache(seconds: int) -> str:
+        hold(WORK / "prefixes/tokenmill.lock", seconds)
+        return ask("--cache-dir", WORK / "prefixes", "x")
+
+    def pull(seconds: int) -> str:
+        hold(WORK / f"hub/.locks/models--org--m{seconds}/abc.lock", seconds)
+        with HTTPServer(("127.0.0.1", 0), OneFileHub) as hub:
+            threading.Thread(target=hub.serve_forever, daemon=True).start()
+            variables = {"HF_HOME": str(WORK), "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}"}
+            done = subprocess.run([sys.argv[1], "pull", f"org/m{seconds}"], env=variables, capture_output=True, text=True, timeout=SECONDS, check=False)
+            hub.shutdown()
+        return done.stderr
+
+    yield Limit("cache lock", 1, "has held", cache, 4)
+    yield Limit("download lock", 28, "written nothing", pull, 6)
+
+
 def server(served: Served) -> Iterator[Limit]:
     def post(path: str, body: Any, headers: dict[str, str] | None = None) -> str:
         with closing(http.client.HTTPConnection("127.0.0.1", served.port, timeout=SECONDS)) as link:
@@ -323,7 +360,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as work, serving(*CAPPED, sys.argv[1], "serve", *names, "--queue", 100) as served:
         WORK = Path(work)
         words = sys.argv[2:] or [""]
-        limits = [limit for limit in [*prompts(), *models(), *audio(), *server(served)] if any(word in limit.name for word in words)]
+        limits = [limit for limit in [*prompts(), *models(), *audio(), *locks(), *server(served)] if any(word in limit.name for word in words)]
         results = [holds(limit) for limit in limits]
         served.call("/health")
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss >> 10

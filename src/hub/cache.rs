@@ -42,26 +42,25 @@ impl Repository {
     }
 
     pub fn all(cache: &Path) -> Result<Vec<Self>> {
-        let entries = match cache.read_dir() {
-            Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
-            other => other.map_err(|cause| Error::io("list", cache, &cause))?,
-        };
-        Ok(entries.flatten().filter_map(|entry| name_of(&entry.path())).map(|name| Self::new(cache, &name)).collect())
+        Ok(list(cache)?.iter().filter_map(|path| name_of(path)).map(|name| Self::new(cache, &name)).collect())
     }
 
     /// The snapshot of `main`, then the others, newest first. A file that was fetched earlier may be only in an old one.
-    fn snapshots(&self) -> Vec<PathBuf> {
+    fn snapshots(&self) -> Result<Vec<PathBuf>> {
         let main = fs::read_to_string(self.folder.join("refs/main")).unwrap_or_default();
-        let mut entries: Vec<_> = self.folder.join("snapshots").read_dir().into_iter().flatten().flatten().collect();
-        entries
-            .sort_by_key(|entry| (entry.file_name() == main.trim(), entry.metadata().and_then(|m| m.modified()).ok()));
-        entries.iter().rev().map(fs::DirEntry::path).collect()
+        let mut paths = list(&self.folder.join("snapshots"))?;
+        paths.sort_by_cached_key(|path| {
+            (path.file_name().is_some_and(|name| name == main.trim()), path.metadata().and_then(|m| m.modified()).ok())
+        });
+        paths.reverse();
+        Ok(paths)
     }
 
     /// The names under which its files might load.
-    pub fn names(&self) -> Vec<HubName> {
+    pub fn names(&self) -> Result<Vec<HubName>> {
         let mut quants = Vec::new();
-        for files in self.snapshots().iter().map(|snapshot| files_in(snapshot, "")) {
+        for snapshot in self.snapshots()? {
+            let files = files_in(&snapshot, "")?;
             let models = gguf_models(&files);
             quants.extend(models.keys().map(|stem| Some(quant_of(stem, &models).to_owned())));
             quants.extend(
@@ -78,7 +77,7 @@ impl Repository {
         }
         quants.sort();
         quants.dedup();
-        quants.into_iter().map(|quant| HubName { repository: self.name.clone(), quant }).collect()
+        Ok(quants.into_iter().map(|quant| HubName { repository: self.name.clone(), quant }).collect())
     }
 
     /// The empty file that records that a snapshot's commit has no such file.
@@ -103,21 +102,21 @@ impl Repository {
     }
 
     /// The model in the first snapshot that has all of it, or else in the first that lacks only sidecars.
-    pub fn find(&self, name: &HubName, need: Need) -> Option<Cached> {
-        let mut incomplete = None;
-        for cached in self.snapshots().iter().filter_map(|snapshot| self.find_in(snapshot, name, need)) {
-            if cached.missing.is_none() {
-                return Some(cached);
+    pub fn find(&self, name: &HubName, need: Need) -> Result<Option<Cached>> {
+        let (mut incomplete, mut unreadable) = (None, None);
+        for snapshot in self.snapshots()? {
+            match files_in(&snapshot, "").map(|present| self.find_in(&snapshot, &present, name, need)) {
+                Ok(Some(cached)) if cached.missing.is_none() => return Ok(Some(cached)),
+                Ok(cached) => incomplete = incomplete.or(cached),
+                Err(error) => unreadable = unreadable.or(Some(error)),
             }
-            incomplete.get_or_insert(cached);
         }
-        incomplete
+        unreadable.filter(|_| incomplete.is_none()).map_or(Ok(incomplete), Err)
     }
 
-    fn find_in(&self, snapshot: &Path, name: &HubName, need: Need) -> Option<Cached> {
-        let present = files_in(snapshot, "");
-        let mut selection = select(&present, name, need).ok()?;
-        selection.files.extend(selection.listed(snapshot, &present, need).ok()?);
+    fn find_in(&self, snapshot: &Path, present: &[String], name: &HubName, need: Need) -> Option<Cached> {
+        let mut selection = select(present, name, need).ok()?;
+        selection.files.extend(selection.listed(snapshot, present, need).ok()?);
         let sizes = selection.files.iter().map(|file| Some(snapshot.join(file).metadata().ok()?.len()));
         Some(Cached {
             path: within(snapshot, &selection.entry),
@@ -138,15 +137,24 @@ pub(super) fn within(snapshot: &Path, entry: &str) -> PathBuf {
 }
 
 /// The files under a folder whose contents exist, by their names in the repository.
-fn files_in(folder: &Path, prefix: &str) -> Vec<String> {
+fn files_in(folder: &Path, prefix: &str) -> Result<Vec<String>> {
     let mut files = Vec::new();
-    for entry in folder.read_dir().into_iter().flatten().flatten() {
-        let name = format!("{prefix}{}", entry.file_name().to_string_lossy());
-        if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
-            files.extend(files_in(&entry.path(), &format!("{name}/")));
-        } else if entry.path().is_file() {
+    for path in list(folder)? {
+        let name = format!("{prefix}{}", path.file_name().unwrap_or_default().to_string_lossy());
+        if path.is_file() {
             files.push(name);
+        } else if path.is_dir() && !path.is_symlink() {
+            files.extend(files_in(&path, &format!("{name}/"))?);
         }
     }
-    files
+    Ok(files)
+}
+
+/// What a folder holds. One that is absent holds nothing, but one that cannot be read is an error.
+fn list(folder: &Path) -> Result<Vec<PathBuf>> {
+    match folder.read_dir() {
+        Ok(entries) => Ok(entries.flatten().map(|entry| entry.path()).collect()),
+        Err(cause) if matches!(cause.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => Ok(Vec::new()),
+        Err(cause) => Err(Error::io("list", folder, &cause)),
+    }
 }

@@ -14,7 +14,6 @@ use tokenmill_core::{Result, error, os};
 use tokenmill_models::sidecars;
 use ureq::{
     Agent, Body, RequestBuilder,
-    config::RedirectAuthHeaders,
     http::Response,
     tls::{RootCerts, TlsConfig},
     typestate::WithoutBody,
@@ -25,14 +24,19 @@ use super::{
     cache::{Repository, within},
     failure::{self, Failure, header, unwritten},
     listing,
+    lock::{self, Locks},
+    redirect::{self, MAX_REDIRECTS},
     select::{Need, select},
 };
-use crate::options::Progress;
+use crate::{LoadOptions, options::Progress};
 
 /// How long a server may stay silent. A mirror can take minutes to begin a file that it has yet to fetch itself.
 const PATIENCE: Duration = Duration::from_secs(300);
 
 const BUFFER_BYTES: usize = 1 << 18;
+
+/// The checksum and size of the file that a response leads to.
+const LINKED_HEADERS: [&str; 2] = ["x-linked-etag", "x-linked-size"];
 
 /// What the hub says of a file.
 struct Remote {
@@ -65,30 +69,38 @@ pub(super) struct Client<'a> {
     token: Option<String>,
     name: &'a HubName,
     repository: Repository,
+    locks: Locks<'a>,
     /// Whether files that are already in the cache are checked by more than their size.
     verify: bool,
     progress: &'a Progress,
 }
 
 impl<'a> Client<'a> {
-    pub fn new(environment: &'a Environment, name: &'a HubName, verify: bool, progress: &'a Progress) -> Self {
+    pub fn new(environment: &'a Environment, name: &'a HubName, verify: bool, options: &'a LoadOptions) -> Self {
         let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
         let config = Agent::config_builder()
             .tls_config(tls.build())
             .http_status_as_error(false)
-            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
+            .max_redirects(0)
             .user_agent(concat!("tokenmill/", env!("CARGO_PKG_VERSION")))
             .timeout_connect(Some(Duration::from_secs(15)))
             .timeout_per_read(Some(PATIENCE));
         let repository = Repository::new(&environment.cache, &name.repository);
+        let locks = Locks {
+            folder: environment.cache.join(".locks").join(repository.folder.file_name().unwrap_or_default()),
+            blobs: repository.folder.join("blobs"),
+            stall: lock::STALL,
+            warnings: &options.warnings,
+        };
         Self {
             agent: config.build().into(),
             environment,
             token: environment.token(),
             name,
             repository,
+            locks,
             verify,
-            progress,
+            progress: &options.progress,
         }
     }
 
@@ -111,11 +123,11 @@ impl<'a> Client<'a> {
         }
         let main = self.repository.folder.join("refs/main");
         // Other clients take every file in `refs` for a branch, so the draft is kept elsewhere.
-        let (_locked, draft) = (self.lock("refs")?, self.repository.folder.join("blobs/refs.incomplete"));
+        let lock = self.locks.take("refs", &self.name.repository)?;
         let written = create_parent(&main)
-            .and(create_parent(&draft))
-            .and_then(|()| fs::write(&draft, &commit))
-            .and_then(|()| fs::rename(&draft, &main));
+            .and(create_parent(&lock.partial))
+            .and_then(|()| fs::write(&lock.partial, &commit))
+            .and_then(|()| fs::rename(&lock.partial, &main));
         written.map_err(|cause| unwritten(&main, &cause))?;
         Ok(within(&snapshot, &selection.entry))
     }
@@ -129,11 +141,13 @@ impl<'a> Client<'a> {
         failure::retry(&format!("{} from {}", self.name, self.environment.endpoint), progress, attempt)
     }
 
-    fn send(&self, mut request: RequestBuilder<WithoutBody>, what: &str) -> Result<Response<Body>, Failure> {
-        if let Some(token) = &self.token {
+    /// Makes one request, and follows no redirect. Only the endpoint gets the token.
+    fn send(&self, mut request: RequestBuilder<WithoutBody>, url: &str, what: &str) -> Result<Response<Body>, Failure> {
+        let endpoint = &self.environment.endpoint;
+        if let Some(token) = self.token.as_ref().filter(|_| redirect::is_on_endpoint(url, endpoint)) {
             request = request.header("Authorization", format!("Bearer {token}"));
         }
-        let response = request.call().map_err(|cause| Failure::Passing(cause.to_string(), None))?;
+        let response = request.call().map_err(|cause| Failure::unsent(&cause, endpoint))?;
         match response.status().as_u16() {
             // The last is for a range that a server will not give, and the caller that asked for one starts afresh.
             ..=399 | 416 => Ok(response),
@@ -141,13 +155,34 @@ impl<'a> Client<'a> {
         }
     }
 
-    /// This is the lock that the hub's other clients take for a blob. It ends with the process, however that ends.
-    fn lock(&self, name: &str) -> Result<File> {
-        let folder = self.repository.folder.file_name().unwrap_or_default();
-        let lock = self.environment.cache.join(".locks").join(folder).join(format!("{name}.lock"));
-        let locked =
-            create_parent(&lock).and_then(|()| File::create(&lock)).and_then(|file| file.lock().map(|()| file));
-        locked.map_err(|cause| unwritten(&lock, &cause))
+    /// Follows redirects, up to one for which `is_enough` holds.
+    fn follow(
+        &self,
+        url: &str,
+        what: &str,
+        request: impl Fn(&str) -> RequestBuilder<WithoutBody>,
+        mut is_enough: impl FnMut(&Response<Body>) -> bool,
+    ) -> Result<Response<Body>, Failure> {
+        let mut url = url.to_owned();
+        for _ in 0..=MAX_REDIRECTS {
+            let response = self.send(request(&url), &url, what)?;
+            if !response.status().is_redirection() || is_enough(&response) {
+                return Ok(response);
+            }
+            url = redirect::target(&url, &response).ok_or_else(|| self.malformed("redirect"))?;
+            // A connection is used again only if its response was read to the end.
+            let _ = io::copy(&mut response.into_body().into_reader().take(BUFFER_BYTES as u64), &mut io::sink());
+        }
+        Err(error!(Download, "{what} is redirected over {MAX_REDIRECTS} times; check HF_ENDPOINT and any proxy").into())
+    }
+
+    /// Asks for the bytes from `start` on.
+    fn get(&self, url: &str, start: u64, what: &str) -> Result<Response<Body>, Failure> {
+        let request = |url: &str| match start {
+            0 => self.agent.get(url),
+            _ => self.agent.get(url).header("Range", format!("bytes={start}-")),
+        };
+        self.follow(url, what, request, |_| false)
     }
 
     fn malformed(&self, what: &str) -> Failure {
@@ -158,7 +193,7 @@ impl<'a> Client<'a> {
     /// The commit at the head of `main`, and its files.
     fn listing(&self) -> Result<(String, Vec<String>), Failure> {
         let url = format!("{}/api/models/{}/revision/main", self.environment.endpoint, self.name.repository);
-        let body = self.send(self.agent.get(url), &self.name.repository)?.into_body();
+        let body = self.get(&url, 0, &self.name.repository)?.into_body();
         let listed = listing::read(body.into_reader(), &self.name.repository)?;
         listed.filter(|(commit, _)| is_id(commit)).ok_or_else(|| self.malformed("list of files"))
     }
@@ -170,17 +205,19 @@ impl<'a> Client<'a> {
         let (endpoint, path) = (&self.environment.endpoint, file.bytes().map(encode).collect::<String>());
         let url = format!("{endpoint}/{}/resolve/{commit}/{path}", self.name.repository);
         let what = format!("{file} of {}", self.name.repository);
-        // A large file is described by the redirect to its store, and a small one at the end of any redirects.
-        let mut response = self.send(self.agent.head(&url).config().max_redirects(0).build(), &what)?;
-        if response.status().is_redirection() && header(&response, "x-linked-size").is_none() {
-            response = self.send(self.agent.head(&url), &what)?;
-        }
-        let either = |linked, plain| header(&response, linked).or_else(|| header(&response, plain));
-        let etag = either("x-linked-etag", "etag").map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
-        match (
-            etag.filter(|etag| is_id(etag)),
-            either("x-linked-size", "content-length").and_then(|size| size.parse().ok()),
-        ) {
+        // The hub describes a large file on its redirect to a store, and the store's own ETag is no checksum.
+        // Other redirects may come first, as for a repository that was renamed.
+        let (mut etag, mut size) = (None::<String>, None::<u64>);
+        let mut read = |response: &Response<Body>, [etag_header, size_header]: [&str; 2]| {
+            etag = etag.take().or_else(|| header(response, etag_header).map(str::to_owned));
+            size = size.or_else(|| header(response, size_header)?.parse().ok());
+            etag.is_some() && size.is_some()
+        };
+        let last = self.follow(&url, &what, |url| self.agent.head(url), |redirect| read(redirect, LINKED_HEADERS))?;
+        read(&last, LINKED_HEADERS);
+        read(&last, ["etag", "content-length"]);
+        let etag = etag.as_deref().map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
+        match (etag.filter(|etag| is_id(etag)), size) {
             (Some(etag), Some(size)) => Ok(Remote { url, etag: etag.to_owned(), size }),
             _ => Err(self.malformed(&format!("ETag and size of {file}"))),
         }
@@ -194,15 +231,18 @@ impl<'a> Client<'a> {
                 || File::open(path).and_then(|mut file| digest_of(&mut file)).is_ok_and(|sum| remote.matches(sum));
             path.metadata().is_ok_and(|metadata| metadata.len() == remote.size) && (!self.verify || is_sound())
         };
-        let _locked = self.lock(&remote.etag)?;
+        if is_whole(&link) {
+            return Ok(());
+        }
+        let lock = self.locks.take(&remote.etag, &format!("{file} of {}", self.name.repository))?;
+        // Another process may have fetched it meanwhile.
         if is_whole(&link) {
             return Ok(());
         }
         if !is_whole(&blob) {
-            let partial = blob.with_extension("incomplete");
-            let len = || partial.metadata().map_or(0, |metadata| metadata.len());
-            self.retry(len, || self.transfer(file, &remote, &partial))?;
-            fs::rename(&partial, &blob).map_err(|cause| unwritten(&blob, &cause))?;
+            let len = || lock.partial.metadata().map_or(0, |metadata| metadata.len());
+            self.retry(len, || self.transfer(file, &remote, &lock.partial))?;
+            fs::rename(&lock.partial, &blob).map_err(|cause| unwritten(&blob, &cause))?;
         }
         let relative = Path::new(&"../".repeat(2 + file.matches('/').count())).join("blobs").join(&remote.etag);
         create_parent(&link).and_then(|()| place(&blob, &relative, &link)).map_err(|cause| unwritten(&link, &cause))
@@ -216,9 +256,7 @@ impl<'a> Client<'a> {
         let mut done = Some(output.metadata().map_err(disk)?.len()).filter(|&len| len <= remote.size).unwrap_or(0);
         let mut body: Box<dyn Read> = Box::new(io::empty());
         if done < remote.size {
-            let request = self.agent.get(&remote.url);
-            let request = if done > 0 { request.header("Range", format!("bytes={done}-")) } else { request };
-            let response = self.send(request, &format!("{file} of {}", self.name.repository))?;
+            let response = self.get(&remote.url, done, &format!("{file} of {}", self.name.repository))?;
             let start =
                 header(&response, "content-range").and_then(|range| range.split([' ', '-']).nth(1)?.parse().ok());
             if response.status() == 416 || (response.status() == 206 && start.is_some_and(|start: u64| start != done)) {

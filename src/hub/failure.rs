@@ -7,6 +7,7 @@ use tokenmill_core::{Error, Result, error};
 use ureq::{Body, http::Response};
 
 use super::{Environment, HubName};
+use crate::internal::remedy_for_open_files;
 
 /// Attempts in a row that may fail without bringing a byte.
 const ATTEMPTS: u32 = 4;
@@ -31,6 +32,21 @@ impl From<Error> for Failure {
 }
 
 impl Failure {
+    /// For a request that got no response.
+    pub fn unsent(cause: &ureq::Error, endpoint: &str) -> Self {
+        if let ureq::Error::Io(cause) = cause
+            && let Some(remedy) = remedy_for_open_files(cause)
+        {
+            return error!(Io, "cannot connect to {endpoint}: {cause}; {remedy}").into();
+        }
+        // rustls has no one kind of error for these.
+        if cause.to_string().contains("certificate") {
+            let remedy = "check the system's CA certificates, or set SSL_CERT_FILE";
+            return error!(Download, "cannot connect to {endpoint}: {cause}; {remedy}").into();
+        }
+        Self::Passing(cause.to_string(), None)
+    }
+
     /// For a response with an error's status, to a request for `what`.
     pub fn of(
         response: &Response<Body>,
@@ -111,10 +127,30 @@ pub(super) fn retry<T>(
 
 /// For a file of the cache that cannot be written.
 pub(super) fn unwritten(path: &Path, cause: &io::Error) -> Error {
-    use io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
+    use io::ErrorKind::{FileTooLarge, PermissionDenied, QuotaExceeded, StorageFull};
     let remedy = match cause.kind() {
-        StorageFull | QuotaExceeded | FileTooLarge => "free some disk space and try again, which resumes",
-        _ => "check the folder's permissions",
+        StorageFull | QuotaExceeded | FileTooLarge => {
+            "free some disk space and try again, which resumes, or set HF_HOME to another folder"
+        }
+        PermissionDenied => "check the folder's permissions, or set HF_HOME to another folder",
+        _ => remedy_for_open_files(cause).unwrap_or("set HF_HOME to another folder"),
     };
-    error!(Io, "cannot write {}: {cause}; {remedy}, or set HF_HOME to another folder", path.display())
+    error!(Io, "cannot write {}: {cause}; {remedy}", path.display())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[cfg(unix)]
+    fn a_local_failure_is_not_blamed_on_the_connection() {
+        let advice = |cause: io::Error| match Failure::unsent(&cause.into(), "hub") {
+            Failure::Final(error) => error.to_string(),
+            _ => "again".into(),
+        };
+        assert!(advice(io::Error::from_raw_os_error(24)).contains("ulimit -n"));
+        assert!(advice(io::Error::other("invalid peer certificate: UnknownIssuer")).contains("CA certificates"));
+        assert_eq!(advice(io::ErrorKind::ConnectionReset.into()), "again");
+    }
 }

@@ -8,10 +8,17 @@ mod environment;
 mod failure;
 #[cfg(feature = "hub")]
 mod listing;
+#[cfg(feature = "hub")]
+mod lock;
 mod name;
+#[cfg(feature = "hub")]
+mod redirect;
 mod select;
 
-use std::path::{Path, PathBuf};
+use std::{
+    io,
+    path::{Path, PathBuf},
+};
 
 use tokenmill_core::{Error, Result, ensure, error};
 use tokenmill_models::refuse_adapter;
@@ -41,18 +48,22 @@ pub struct CachedModel {
 
 /// Finds the file or folder that a user means. A path that exists comes before a hub name, and the cache before the hub.
 pub(crate) fn locate(model: &Path, need: Need, options: &LoadOptions) -> Result<PathBuf> {
-    if model.symlink_metadata().is_ok() {
+    let Err(cause) = model.symlink_metadata() else {
         check_snapshot(model, need)?;
         return Ok(model.to_owned());
-    }
-    let name = model.to_str().and_then(HubName::parse).ok_or_else(|| {
-        error!(Io, "{} does not exist; give a model's file or folder, or a hub name like owner/name", model.display())
+    };
+    let remedy = "give a model's file or folder, or a hub name like owner/name";
+    let name = model.to_str().and_then(HubName::parse).ok_or_else(|| match cause.kind() {
+        io::ErrorKind::NotFound | io::ErrorKind::NotADirectory | io::ErrorKind::InvalidFilename => {
+            error!(Io, "{} does not exist; {remedy}", model.display())
+        }
+        _ => Error::io("read", model, &cause),
     })?;
     find_or_download(&Environment::read()?, &name, need, options)
 }
 
 fn find_or_download(environment: &Environment, name: &HubName, need: Need, options: &LoadOptions) -> Result<PathBuf> {
-    let Some(cached) = Repository::new(&environment.cache, &name.repository).find(name, need) else {
+    let Some(cached) = Repository::new(&environment.cache, &name.repository).find(name, need)? else {
         return download(environment, name, need, false, options);
     };
     let Some(missing) = cached.missing else { return Ok(cached.path) };
@@ -104,10 +115,9 @@ pub fn pull(name: &str, options: &LoadOptions) -> Result<PathBuf> {
 pub fn cached_models() -> Result<Vec<CachedModel>> {
     let mut models = Vec::new();
     for repository in Repository::all(&Environment::read()?.cache)? {
-        for name in repository.names() {
-            let Some(found) = repository.find(&name, Need::Weights).filter(|found| found.missing.is_none()) else {
-                continue;
-            };
+        for name in repository.names().unwrap_or_default() {
+            let found = repository.find(&name, Need::Weights).ok().flatten();
+            let Some(found) = found.filter(|found| found.missing.is_none()) else { continue };
             if let Ok(Found { network, .. }) =
                 Found::open(&found.path, &LoadOptions { device: Device::Cpu, ..Default::default() })
             {
@@ -138,7 +148,7 @@ fn download(
         environment.cache.display()
     );
     #[cfg(feature = "hub")]
-    return client::Client::new(environment, name, verify, &options.progress).download(need);
+    return client::Client::new(environment, name, verify, options).download(need);
     #[cfg(not(feature = "hub"))]
     {
         let _ = (need, verify);

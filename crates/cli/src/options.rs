@@ -40,6 +40,7 @@ pub fn fetching(offline: bool) -> LoadOptions {
     let mut options = LoadOptions::default();
     options.offline = offline;
     options.on_download(output::download_progress());
+    tokenmill::internal::on_warning(&mut options, |warning| output::warn(&[warning.into()]));
     options
 }
 

@@ -5,10 +5,12 @@
 //! Pages tell what was said, so only their owner may read them.
 
 use std::{
-    fs::{self, File},
-    io::{self, Read, Seek, Write},
+    fs::{self, File, TryLockError},
+    io::{self, ErrorKind, Read, Seek, Write},
     path::{Path, PathBuf},
-    time::SystemTime,
+    sync::atomic::{AtomicBool, Ordering},
+    thread,
+    time::{Duration, Instant, SystemTime},
 };
 
 use tokenmill_core::{Error, Result, ensure, os};
@@ -23,9 +25,15 @@ const HEADER_BYTES: usize = 56;
 pub(super) const LEDGER: &str = "tokenmill.lock";
 pub(super) const PARTIAL: &str = "tokenmill.partial";
 
+/// How long to wait for the lock. A writer holds it for one entry, which takes milliseconds.
+const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+const LOCK_POLL: Duration = Duration::from_millis(1);
+
 pub(super) struct Folder {
     path: PathBuf,
     limit: u64,
+    /// Whether the last wait for the lock was in vain. If so, the lock is only tried until it is found free.
+    is_locked_out: AtomicBool,
 }
 
 fn entry_bytes(page_bytes: usize) -> u64 {
@@ -38,8 +46,10 @@ fn header(key: &Key, page: &[u8]) -> Vec<u8> {
 
 impl Folder {
     /// `largest` is the size of the largest page that will be written.
-    pub fn open(path: &Path, limit: u64, largest: usize) -> Result<Self> {
-        let folder = Self { path: path.to_owned(), limit };
+    ///
+    /// A path that cannot be a cache is an error. A failure that may pass, such as a full disk, comes with the folder.
+    pub fn open(path: &Path, limit: u64, largest: usize) -> Result<(Self, Option<Error>)> {
+        let folder = Self { path: path.to_owned(), limit, is_locked_out: false.into() };
         ensure!(
             entry_bytes(largest) <= limit,
             InvalidInput,
@@ -47,8 +57,9 @@ impl Folder {
             entry_bytes(largest)
         );
         let count = folder.lock().and_then(|mut ledger| record(&mut ledger, folder.evict(limit, None)?));
-        count.map_err(|cause| Error::io("keep a cache in", path, &cause))?;
-        Ok(folder)
+        let Err(cause) = count else { return Ok((folder, None)) };
+        let failure = Error::io("keep a cache in", path, &cause);
+        if is_wrong_path(&cause) { Err(failure) } else { Ok((folder, Some(failure))) }
     }
 
     pub fn entry(&self, key: &Key) -> PathBuf {
@@ -114,10 +125,27 @@ impl Folder {
         let path = self.path.join(LEDGER);
         // Writing through a link would damage another file, and reading a pipe would block.
         if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
-            return Err(io::Error::other(format!("its {LEDGER} is not a regular file; remove that")));
+            let problem = format!("its {LEDGER} is not a regular file; remove that");
+            return Err(io::Error::new(ErrorKind::AlreadyExists, problem));
         }
         let ledger = os::private_file().create(true).open(path)?;
-        ledger.lock().map(|()| ledger)
+        self.wait_for_lock(&ledger, || thread::sleep(LOCK_POLL)).map(|()| ledger)
+    }
+
+    fn wait_for_lock(&self, ledger: &File, mut pause: impl FnMut()) -> io::Result<()> {
+        let (started, may_wait) = (Instant::now(), !self.is_locked_out.load(Ordering::Relaxed));
+        let mut outcome = ledger.try_lock();
+        while matches!(outcome, Err(TryLockError::WouldBlock)) && may_wait && started.elapsed() < LOCK_PATIENCE {
+            pause();
+            outcome = ledger.try_lock();
+        }
+        self.is_locked_out.store(outcome.is_err(), Ordering::Relaxed);
+        outcome.map_err(|cause| match cause {
+            TryLockError::WouldBlock => {
+                io::Error::other(format!("another process has held its {LEDGER} for over {LOCK_PATIENCE:?}"))
+            }
+            TryLockError::Error(cause) => io::Error::other(format!("its {LEDGER} cannot be locked: {cause}")),
+        })
     }
 
     /// Removes the longest unused entries, but none used since `spare`, until the rest fit. Returns their size.
@@ -144,7 +172,42 @@ impl Folder {
     }
 }
 
+/// Whether the user must name another folder, or change this one.
+fn is_wrong_path(cause: &io::Error) -> bool {
+    matches!(
+        cause.kind(),
+        ErrorKind::AlreadyExists
+            | ErrorKind::InvalidFilename
+            | ErrorKind::InvalidInput
+            | ErrorKind::NotADirectory
+            | ErrorKind::NotFound
+            | ErrorKind::PermissionDenied
+            | ErrorKind::ReadOnlyFilesystem
+    )
+}
+
 fn record(ledger: &mut File, total: u64) -> io::Result<()> {
     ledger.rewind()?;
     ledger.write_all(&total.to_le_bytes())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_held_lock_is_waited_for_once_and_again_only_after_it_was_free() {
+        let scratch = tempfile::tempdir().unwrap();
+        let (folder, _) = Folder::open(scratch.path(), 1000, 10).unwrap();
+        let [holder, ledger] = [(); 2].map(|()| File::open(scratch.path().join(LEDGER)).unwrap());
+        holder.lock().unwrap();
+        let failure = folder.write(&[1; 32], SystemTime::now(), b"page").unwrap_err();
+        assert!(failure.to_string().contains("another process has held its tokenmill.lock"));
+        assert!(folder.wait_for_lock(&ledger, || panic!("it waited again")).is_err());
+
+        holder.unlock().unwrap();
+        folder.write(&[1; 32], SystemTime::now(), b"page").unwrap();
+        holder.lock().unwrap();
+        folder.wait_for_lock(&ledger, || holder.unlock().unwrap()).unwrap();
+    }
 }

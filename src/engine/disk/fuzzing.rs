@@ -14,7 +14,7 @@ pub fn disk_cache(input: &[u8], scratch: &Path) {
     let _ = fs::remove_dir_all(&path);
     let Some((&limit, mut input)) = input.split_first() else { return };
     let limit = 4 * u64::from(limit);
-    let Ok(mut folder) = Folder::open(&path, limit, page(7).len()) else { return };
+    let Ok((mut folder, _)) = Folder::open(&path, limit, page(7).len()) else { return };
     let (stranger, mut buffer) = (path.join("notes.kv"), Vec::new());
     fs::write(&stranger, "kept").unwrap();
     while let Some(&[action, id, number]) = input.split_off(..3) {
@@ -26,7 +26,7 @@ pub fn disk_cache(input: &[u8], scratch: &Path) {
             0..4 => drop(folder.write(&key, time, &page(id))),
             4..7 => assert!(folder.read(&key, len, &mut buffer).is_none_or(|found| found == page(id))),
             7 => _ = folder.refresh(&key, len, time),
-            8 => folder = Folder::open(&path, limit, page(7).len()).unwrap_or(folder),
+            8 => folder = Folder::open(&path, limit, page(7).len()).map_or(folder, |(reopened, _)| reopened),
             9 => drop(fs::remove_file(file)),
             10 => drop(fs::rename(&files[0], file)),
             11 => drop(fs::create_dir(file)),

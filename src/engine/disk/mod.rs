@@ -10,6 +10,7 @@ mod folder;
 pub(super) mod fuzzing;
 
 use std::{
+    mem,
     path::Path,
     sync::{
         Arc, Mutex, PoisonError,
@@ -24,6 +25,7 @@ use tokenmill_core::{Batch, Error, PAGE_SIZE, Plan, Result, Runner, Seat, Store,
 use xxhash_rust::xxh3::Xxh3;
 
 use super::{scheduler::Sequence, scope::CacheScope};
+use crate::options::Warnings;
 use folder::{Folder, Key};
 
 /// Raise this with any change to the bits of keys and values that a few tokens at the start of a text would not show.
@@ -83,6 +85,9 @@ pub(crate) struct DiskCache {
 impl DiskCache {
     /// The runner must not have run yet, and its first page and slot are overwritten. A frugal cache queues few pages,
     /// and waits for room.
+    ///
+    /// A folder that cannot be written for now is no error, but the first [failure](Self::failure). Later failures go to
+    /// `warnings`, once each time that writes begin to fail.
     pub fn open(
         path: &Path,
         limit: u64,
@@ -90,6 +95,7 @@ impl DiskCache {
         kernels: &str,
         runner: &mut dyn Runner,
         is_frugal: bool,
+        warnings: Warnings,
     ) -> Result<Self> {
         // The results for a few tokens stand for the page layout and the kernels' arithmetic.
         let (mut batch, mut buffer, mut model) = (Batch::default(), Vec::new(), Xxh3::new());
@@ -124,14 +130,18 @@ impl DiskCache {
         let root = Sha256::new().chain_update(ARITHMETIC.to_le_bytes()).chain_update(model.digest128().to_le_bytes());
         let (root, page_bytes) = (root.chain_update(kernels).finalize().into(), sizes[0] + sizes[1]);
 
-        let (folder, failure) =
-            (Arc::new(Folder::open(path, limit, page_bytes.max(sizes[2]))?), Arc::<Mutex<_>>::default());
+        let (folder, failure) = Folder::open(path, limit, page_bytes.max(sizes[2]))?;
+        let (folder, failure) = (Arc::new(folder), Arc::new(Mutex::new(failure)));
         let queued = if is_frugal { 0 } else { QUEUE_BYTES / (page_bytes + sizes[2] / SLOT_PAGES).max(1) };
         let (sender, entries) = mpsc::sync_channel::<Entry>(queued.clamp(4, 4096));
         let (target, report) = (folder.clone(), Arc::clone(&failure));
         let thread = thread::Builder::new().name("tokenmill-disk".into()).spawn(move || {
             for (key, age, page) in entries {
-                *report.lock().unwrap_or_else(PoisonError::into_inner) = target.write(&key, age, &page).err();
+                let failure = target.write(&key, age, &page).err();
+                let before = mem::replace(&mut *report.lock().unwrap_or_else(PoisonError::into_inner), failure.clone());
+                if let (None, Some(failure)) = (before, failure) {
+                    warnings.report(&Self::warning(&failure));
+                }
             }
         });
         let thread = thread.map_err(|cause| error!(Runtime, "cannot start the cache's thread: {cause}"))?;
@@ -141,6 +151,11 @@ impl DiskCache {
     /// Why the latest write failed, if it did.
     pub(super) fn failure(&self) -> Arc<Mutex<Option<Error>>> {
         self.failure.clone()
+    }
+
+    /// What the user is told of a failure.
+    pub fn warning(failure: &Error) -> String {
+        format!("{failure}; replies are not affected, but no prefix is saved while that lasts")
     }
 
     pub(super) fn pages_per_step(&self) -> usize {

@@ -65,15 +65,25 @@ fn a_full_disk_stops_the_job_and_loses_nothing() {
     let input = chats(0..20, 4);
     let job = Job::new(&input);
     // A limit on the size of files fails writes part of the way through, as a full disk does.
-    let (command, mut shell) = (job.command(&[]), Command::new("sh"));
-    shell.args(["-c", "ulimit -f 8; exec \"$@\"", "sh"]).arg(command.get_program()).args(command.get_args());
-    let full = shell.current_dir(job.path("")).output().unwrap();
-    assert!(full.status.code() == Some(1) && String::from_utf8(full.stderr).unwrap().contains("make room"));
+    let full = feed(under_ulimit("-f 8", &job.command(&[])), "");
+    assert!(full.code == Some(1) && full.stderr.contains("make room"));
     assert!((1..20).contains(&records(&job.output()).len()));
     assert_eq!(job.finish(&[]), Job::new(&input).finish(&[]));
 
     let ran = feed(tokenmill(&["batch", "-", "-m", &tiny("llama"), "--output", "/dev/full"]), input);
     assert!(ran.code == Some(1) && ran.stderr.contains("cannot write to /dev/full: No space"), "{}", ran.stderr);
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_job_that_runs_out_of_file_descriptors_says_so() {
+    let job = Job::new(chats(0..2, 2));
+    let attempts = (4..64).map(|limit| feed(under_ulimit(&format!("-n {limit}"), &job.command(&[])), ""));
+    let failures = Vec::from_iter(attempts.take_while(|ran| ran.code != Some(0)));
+    assert!(!failures.is_empty() && records(&job.output()).len() == 2);
+    for ran in failures {
+        assert!(ran.code == Some(1) && ran.stderr.contains("Too many open files"), "{}", ran.stderr);
+    }
 }
 
 #[test]

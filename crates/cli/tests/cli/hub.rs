@@ -60,6 +60,8 @@ struct State {
     gets: Vec<(String, usize)>,
     /// The `Authorization` header of each request that had one.
     credentials: Vec<String>,
+    /// The address of the store, if it is another server.
+    store: String,
 }
 
 struct Hub {
@@ -138,7 +140,11 @@ fn answer(mut stream: TcpStream, state: &mut State) {
     }
     let digest: String = Sha256::digest(&body).iter().map(|byte| format!("{byte:02x}")).collect();
     let (mut status, mut headers, mut limit) = (200, format!("etag: \"{}\"\r\n", &digest[..40]), usize::MAX);
-    if path.contains("/gated/") && header("authorization: ") != Some("Bearer secret") {
+    if let Some((before, after)) = path.split_once("/org/renamed/") {
+        (status, headers) = (307, format!("location: {before}/org/gated/{after}\r\n"));
+    } else if path.contains("/circle/") {
+        (status, headers) = (307, format!("location: {path}\r\n"));
+    } else if path.contains("/gated/") && header("authorization: ") != Some("Bearer secret") {
         status = 401;
     } else if path.contains("/terms/resolve/") {
         (status, headers) = (403, "x-error-code: GatedRepo\r\n".into());
@@ -160,6 +166,8 @@ fn answer(mut stream: TcpStream, state: &mut State) {
         let siblings: Vec<_> = files.iter().chain(&["README.md"]).map(|file| json!({"rfilename": file})).collect();
         body = json!({"sha": "c0ffee", "siblings": siblings}).to_string().into();
     } else if path.starts_with("/store/") {
+        // As on the hub, this looks like a SHA-256, but is not that of the file.
+        headers = format!("etag: \"{}\"\r\n", "e".repeat(64));
         match state.faults.pop_front() {
             Some(Fault::DropAfter(len)) => limit = len,
             Some(Fault::Status(code)) => status = code,
@@ -178,8 +186,10 @@ fn answer(mut stream: TcpStream, state: &mut State) {
         && !path.contains("/asr/")
         && encoder_file.is_none()
     {
-        headers =
-            format!("location: /store/{name}\r\nx-linked-etag: \"{digest}\"\r\nx-linked-size: {}\r\n", body.len());
+        headers = format!("location: {}/store/{name}\r\nx-linked-etag: \"{digest}\"\r\n", state.store);
+        if !path.contains("/unsized/") {
+            headers += &format!("x-linked-size: {}\r\n", body.len());
+        }
         (status, body) = (302, Vec::new());
     }
     let head = format!("HTTP/1.1 {status} X\r\nconnection: close\r\ncontent-length: {}\r\n{headers}\r\n", body.len());
@@ -269,11 +279,7 @@ fn a_rate_limit_is_waited_out_or_explained() {
 fn a_full_disk_is_explained_and_the_download_resumes() {
     let hub = Hub::new(&[]);
     // A limit on the size of files stands for the disk. It counts blocks of 512 bytes.
-    let (pull, mut limited) = (hub.command(&["pull", "org/tiny"]), Command::new("/bin/sh"));
-    limited.args(["-c", "ulimit -f 200; exec \"$@\"", "sh"]).arg(pull.get_program()).args(pull.get_args());
-    limited.env_clear().envs(pull.get_envs().filter_map(|(name, value)| Some((name, value?))));
-    limited.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-    feed(limited, "").refused(1, "free some disk space");
+    feed(under_ulimit("-f 200", &hub.command(&["pull", "org/tiny"])), "").refused(1, "free some disk space");
     assert_eq!((hub.weights(), hub.run(&["list"]).text()), (None, ""));
     hub.run(&["pull", "org/tiny"]).text();
     assert_eq!((hub.ranges(), hub.weights()), (vec![0, 102_400], sound_weights()));
@@ -400,6 +406,62 @@ fn two_processes_share_one_download() {
     let children = [(); 2].map(|()| hub.command(&["pull", "org/tiny"]).spawn().unwrap());
     assert!(children.map(|child| child.wait_with_output().unwrap().status.success()) == [true; 2]);
     assert_eq!((hub.ranges(), hub.weights()), (vec![0, 1000], sound_weights()));
+}
+
+#[test]
+fn a_wait_for_another_process_is_reported() {
+    let hub = Hub::new(&[]);
+    let digest: String = Sha256::digest(sound_weights().unwrap()).iter().map(|byte| format!("{byte:02x}")).collect();
+    let locks = hub.home.path().join("hub/.locks/models--org--tiny");
+    fs::create_dir_all(&locks).unwrap();
+    let lock = fs::File::create(locks.join(format!("{digest}.lock"))).unwrap();
+    lock.lock().unwrap();
+    let mut child = hub.command(&["pull", "org/tiny"]).spawn().unwrap();
+    let warning = BufReader::new(child.stderr.take().unwrap()).lines().next().unwrap().unwrap();
+    assert_eq!(warning, "warning: waiting for another process that is downloading model.safetensors of org/tiny");
+    assert!(hub.ranges().is_empty());
+    lock.unlock().unwrap();
+    assert!(child.wait().unwrap().success() && hub.weights() == sound_weights());
+
+    // A file that is whole needs no lock.
+    lock.lock().unwrap();
+    assert_eq!(hub.run(&["pull", "org/tiny"]).stderr, "");
+}
+
+#[test]
+fn a_renamed_repository_is_checked_by_the_hubs_checksum_and_the_store_gets_no_token() {
+    let (hub, store) = (Hub::new(&[]), Hub::new(&[Fault::Corrupt, Fault::DropAfter(1000)]));
+    hub.state.lock().unwrap().store.clone_from(&store.address);
+    fs::write(hub.home.path().join("token"), "secret").unwrap();
+    hub.run(&["pull", "org/renamed"]).refused(1, "checksum");
+    let snapshot = PathBuf::from(hub.run(&["pull", "org/renamed"]).text().trim_end());
+    assert_eq!(
+        (store.ranges(), fs::read(snapshot.join("model.safetensors")).ok()),
+        (vec![0, 0, 1000], sound_weights())
+    );
+
+    // Without the hub's word on the size, the store is asked for that alone.
+    hub.run(&["pull", "org/unsized"]).text();
+    assert!(store.state.lock().unwrap().credentials.is_empty());
+}
+
+#[test]
+fn redirects_in_a_circle_end() {
+    let hub = Hub::new(&[]);
+    hub.run(&["pull", "org/circle"]).refused(1, "redirected over 10 times");
+    assert_eq!(hub.state.lock().unwrap().gets.len(), 11);
+}
+
+#[test]
+#[cfg(unix)]
+fn what_cannot_be_read_is_not_called_absent() {
+    let hub = Hub::new(&[]);
+    // A link to itself fails for any user, where permissions would not stop root.
+    fs::create_dir(hub.home.path().join("hub")).unwrap();
+    std::os::unix::fs::symlink(hub.repository(), hub.repository()).unwrap();
+    for model in ["org/tiny", hub.repository().join("model.gguf").to_str().unwrap()] {
+        hub.run(&["run", "x", "--offline", "-m", model]).refused(1, "symbolic links");
+    }
 }
 
 #[test]

@@ -3,6 +3,7 @@
 mod batch;
 mod batch_fingerprint;
 mod batch_resume;
+mod cache_dir;
 mod commands;
 mod coreml;
 mod cutoffs;
@@ -40,6 +41,20 @@ fn tokenmill(args: &[&str]) -> Command {
         .env("HF_HOME", PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join("no-cache"));
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
+}
+
+/// The same command under a limit of the shell's, such as `-n 8`.
+#[cfg(unix)]
+fn under_ulimit(limit: &str, command: &Command) -> Command {
+    let mut shell = Command::new("/bin/sh");
+    shell.args(["-c", &format!("ulimit {limit}; exec \"$@\""), "sh"]);
+    shell.arg(command.get_program()).args(command.get_args());
+    shell.env_clear().envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    if let Some(folder) = command.get_current_dir() {
+        shell.current_dir(folder);
+    }
+    shell.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    shell
 }
 
 struct Ran {

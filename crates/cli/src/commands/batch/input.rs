@@ -8,7 +8,7 @@ use std::{
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use same_file::Handle;
-use tokenmill::{Error, Result};
+use tokenmill::{Error, Result, internal::remedy_for_open_files};
 use tokenmill_core::{ensure, error};
 
 use crate::{overwrite, permissions::Readers, server::MAX_BYTES};
@@ -56,7 +56,8 @@ impl Input {
         let file = tempfile::tempfile().and_then(|mut file| io::copy(&mut pipe, &mut file).map(|_| file));
         let file = file.map_err(|cause| {
             let folder = tempfile::env::temp_dir();
-            error!(Io, "cannot copy {name} to {}: {cause}; give the requests as a file", folder.display())
+            let remedy = remedy_for_open_files(&cause).unwrap_or("give the requests as a file");
+            error!(Io, "cannot copy {name} to {}: {cause}; {remedy}", folder.display())
         })?;
         Ok(Self { name, readers: None, file })
     }

@@ -12,7 +12,7 @@ use std::{
 };
 
 use same_file::Handle;
-use tokenmill::Error;
+use tokenmill::{Error, internal::remedy_for_open_files};
 use tokenmill_core::{ensure, error};
 use xxhash_rust::xxh3::Xxh3;
 
@@ -90,7 +90,10 @@ impl Kept {
         };
         let is_free = match lock(&kept.file, pause) {
             // The process that held it may have put another file in its place since it was opened.
-            Ok(()) => kept.is_in_place(),
+            Ok(()) => {
+                kept.is_unused = was_absent;
+                kept.is_in_place().map_err(|cause| cannot_open(path, &cause))?
+            }
             Err(TryLockError::WouldBlock) => false,
             // Where files cannot be locked, a second writer is noticed by what it appends.
             Err(TryLockError::Error(_)) => true,
@@ -134,7 +137,8 @@ impl Kept {
         self.file.sync_data().map_err(|cause| self.failure(&cause))?;
         self.synced = Instant::now();
         let name = self.path.display();
-        ensure!(self.is_in_place(), Io, "{name} was moved, replaced or deleted during the run; run it again");
+        let is_in_place = self.is_in_place().map_err(|cause| self.failure(&cause))?;
+        ensure!(is_in_place, Io, "{name} was moved, replaced or deleted during the run; run it again");
         Ok(())
     }
 
@@ -159,15 +163,21 @@ impl Kept {
             .into()
     }
 
-    fn is_in_place(&self) -> bool {
-        let own = self.file.try_clone().and_then(Handle::from_file);
-        matches!((own, Handle::from_path(&self.path)), (Ok(own), Ok(named)) if own == named)
+    /// Whether the path still leads to the file that is open.
+    fn is_in_place(&self) -> io::Result<bool> {
+        let own = self.file.try_clone().and_then(Handle::from_file)?;
+        match Handle::from_path(&self.path) {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(false),
+            named => Ok(named? == own),
+        }
     }
 
     fn failure(&self, cause: &io::Error) -> Failure {
         use io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
-        let remedy =
-            if matches!(cause.kind(), StorageFull | QuotaExceeded | FileTooLarge) { "make room" } else { "mend that" };
+        let remedy = match cause.kind() {
+            StorageFull | QuotaExceeded | FileTooLarge => "make room",
+            _ => remedy_for_open_files(cause).unwrap_or("mend that"),
+        };
         let name = self.path.display();
         error!(Io, "cannot write to {name}: {cause}; its records are safe, so {remedy} and run the same command again")
             .into()
@@ -267,14 +277,18 @@ impl Kept {
 /// A job that is refused at the start leaves no empty output behind.
 impl Drop for Kept {
     fn drop(&mut self) {
-        if self.is_unused && self.is_in_place() && self.file.metadata().is_ok_and(|metadata| metadata.len() == 0) {
+        let is_empty = |metadata: io::Result<fs::Metadata>| metadata.is_ok_and(|metadata| metadata.len() == 0);
+        // If the files cannot be compared, as with too many open, it is enough that the one at the path is empty too.
+        let is_ours = || self.is_in_place().unwrap_or_else(|_| is_empty(self.path.metadata()));
+        if self.is_unused && is_empty(self.file.metadata()) && is_ours() {
             let _ = fs::remove_file(&self.path);
         }
     }
 }
 
 pub fn cannot_open(path: &Path, cause: &io::Error) -> Error {
-    error!(Io, "cannot open {}: {cause}; give another --output", path.display())
+    let remedy = remedy_for_open_files(cause).unwrap_or("give another --output");
+    error!(Io, "cannot open {}: {cause}; {remedy}", path.display())
 }
 
 /// While another holds the file, `pause` waits and says whether to try again.

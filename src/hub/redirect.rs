@@ -1,0 +1,82 @@
+//! Works out where a redirect leads, and whether the token may go there.
+//!
+//! ureq can follow redirects itself. But it hides their headers, which hold a file's checksum, and it would send the
+//! token to another port of the same host.
+
+use ureq::{
+    Body,
+    http::{Response, Uri},
+};
+
+use super::failure::header;
+
+pub(super) const MAX_REDIRECTS: usize = 10;
+
+/// Where a response to a request for `url` redirects to, if it does.
+pub(super) fn target(url: &str, response: &Response<Body>) -> Option<String> {
+    join(url, header(response, "location").filter(|_| response.status().is_redirection())?)
+}
+
+fn join(base: &str, location: &str) -> Option<String> {
+    if location.parse::<Uri>().is_ok_and(|uri| uri.scheme().is_some()) {
+        return Some(location.to_owned());
+    }
+    let base: Uri = base.parse().ok()?;
+    let (scheme, authority) = (base.scheme()?, base.authority()?);
+    if location.starts_with("//") {
+        return Some(format!("{scheme}:{location}"));
+    }
+    if location.starts_with('/') {
+        return Some(format!("{scheme}://{authority}{location}"));
+    }
+    let (mut folder, mut rest) = (base.path().rsplit_once('/')?.0, location);
+    while let Some((dots @ ("." | ".."), after)) = rest.split_once('/') {
+        if dots == ".." {
+            folder = folder.rsplit_once('/').map_or("", |(parent, _)| parent);
+        }
+        rest = after;
+    }
+    Some(format!("{scheme}://{authority}{folder}/{rest}"))
+}
+
+/// Whether `url` has the scheme, host and port of the endpoint. A move from HTTP to HTTPS on the usual ports counts too.
+pub(super) fn is_on_endpoint(url: &str, endpoint: &str) -> bool {
+    let (Some((host, service)), Some((own_host, own_service))) = (origin(url), origin(endpoint)) else { return false };
+    host == own_host && (service == own_service || (own_service, service) == ((false, 80), (true, 443)))
+}
+
+/// The host, whether TLS is used, and the port.
+fn origin(url: &str) -> Option<(String, (bool, u16))> {
+    let uri: Uri = url.parse().ok()?;
+    let has_tls = uri.scheme_str()? == "https";
+    Some((uri.host()?.to_ascii_lowercase(), (has_tls, uri.port_u16().unwrap_or(if has_tls { 443 } else { 80 }))))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_location_is_read_against_the_address_that_gave_it() {
+        for (location, expected) in [
+            ("http://store.test/x?a=%22b%22", "http://store.test/x?a=%22b%22"),
+            ("//store.test/x", "https://store.test/x"),
+            ("/x?next=http://a/b", "https://hub.test:8/x?next=http://a/b"),
+            ("x", "https://hub.test:8/a/b/x"),
+            ("./../x", "https://hub.test:8/a/x"),
+            ("../../../x", "https://hub.test:8/x"),
+        ] {
+            assert_eq!(join("https://hub.test:8/a/b/c?d=/e", location).unwrap(), expected);
+        }
+    }
+
+    #[test]
+    fn the_token_stays_with_the_endpoint() {
+        for url in ["https://hub.test/a", "https://HUB.test:443/a"] {
+            assert!(is_on_endpoint(url, "https://hub.test") && is_on_endpoint(url, "http://hub.test/mirror"), "{url}");
+        }
+        for url in ["http://hub.test/", "https://hub.test:8/", "https://cdn.hub.test/", "https://hub.test@cdn.test/"] {
+            assert!(!is_on_endpoint(url, "https://hub.test"), "{url}");
+        }
+    }
+}
