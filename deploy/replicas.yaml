@@ -15,6 +15,7 @@ spec:
       annotations: {prometheus.io/scrape: "true", prometheus.io/port: "8080"}
     spec:
       automountServiceAccountToken: false
+      # For the Service below, Kubernetes would set TOKENMILL_PORT=tcp://..., which `serve` reads as --port.
       enableServiceLinks: false
       # SIGTERM finishes the running and queued replies. This is how long they get, with the pause before it.
       terminationGracePeriodSeconds: 300
@@ -55,7 +56,7 @@ spec:
           resources:
             requests: {cpu: "2", memory: 4Gi}
             limits: {cpu: "2", memory: 4Gi}
-          # Nothing is answered until the model is downloaded and loaded, which may take 15 minutes.
+          # /health is 503 until the model is downloaded and loaded, which may take 15 minutes. The other probes wait for that.
           startupProbe:
             httpGet: {path: /health, port: http}
             periodSeconds: 5
@@ -65,6 +66,7 @@ spec:
             httpGet: {path: /health, port: http}
             periodSeconds: 5
             timeoutSeconds: 3
+          # /health is also 503 once a model's file has changed, which only a restart mends.
           livenessProbe:
             httpGet: {path: /health, port: http}
             periodSeconds: 10
@@ -82,7 +84,7 @@ spec:
       volumes:
         - {name: models, emptyDir: {}}
 ---
-# For what the router does not carry, such as audio.
+# The routers send here what vllm-router would not carry intact.
 apiVersion: v1
 kind: Service
 metadata:

@@ -2,8 +2,11 @@
 
 import copy
 import json
+import os
 import re
+import shlex
 import subprocess
+from dataclasses import replace
 
 import pytest
 from common import metric
@@ -32,6 +35,7 @@ def test_selectors_and_images_agree_with_what_they_name():
     for workload in WORKLOADS:
         pod = workload["spec"]["template"]["spec"]
         assert pod["securityContext"]["runAsNonRoot"] and dockerfile.count(f"\nUSER {pod['securityContext']['runAsUser']}:") == 2
+        assert pod["enableServiceLinks"] is False
         containers = pod["containers"] + pod.get("initContainers", [])
         assert all(each["image"].endswith(f":{version}") and f"--tag {each['image']} " in dockerfile for each in containers)
     for name in ["tokenmill", "tokenmill-router"]:
@@ -51,7 +55,8 @@ def test_replicas_need_a_key_and_only_nginx_faces_the_network_in_a_router():
     assert not any("--no-key" in path.read_text() for path in (ROOT / "deploy").iterdir())
     router = container("Deployment", "tokenmill-router")
     config = resource("ConfigMap", "tokenmill-router")["data"]["nginx.conf"]
-    (upstream,) = re.findall(r"proxy_pass http://127.0.0.1:(\d+)", config)
+    (upstream,) = re.findall(r"server 127.0.0.1:(\d+)", config)
+    assert f"server tokenmill:{resource('Service', 'tokenmill')['spec']['ports'][0]['port']} " in config
     assert {"--host=127.0.0.1", f"--port={upstream}"} <= set(router["args"])
     ports = {router[probe]["httpGet"]["port"] for probe in ["readinessProbe", "livenessProbe"]}
     (port,) = ports | {resource("Service", "tokenmill-router")["spec"]["ports"][0]["targetPort"]}
@@ -64,6 +69,23 @@ def test_a_replica_answers_its_probes_and_has_the_metrics_that_scale_it():
             assert server.call(container("Deployment", "tokenmill")[probe]["httpGet"]["path"]) == {"status": "ok"}
         for wanted in resource("HorizontalPodAutoscaler", "tokenmill")["spec"]["metrics"]:
             assert metric(server, wanted["pods"]["metric"]["name"]) == 0
+
+
+def test_systemd_accepts_the_unit_and_the_server_starts_with_its_settings(tmp_path):
+    unit = (ROOT / "deploy/tokenmill.service").read_text().replace("/usr/local/bin/tokenmill", os.path.abspath(PROGRAM))
+    (tmp_path / "tokenmill.service").write_text(unit)
+    # A setting that systemd does not know is only a warning, so there must be no output.
+    verified = subprocess.run(["systemd-analyze", "verify", tmp_path / "tokenmill.service"], capture_output=True, text=True, check=False)
+    assert (verified.returncode, verified.stdout + verified.stderr) == (0, "")
+
+    (tmp_path / "keys").write_text("alice sesame\n")
+    unit = unit.replace("/etc/tokenmill", str(tmp_path)).replace("%C", str(tmp_path))
+    variables = re.findall(r"^Environment=(.*)", unit, re.MULTILINE)
+    (command,) = re.findall(r"^ExecStart=(.*)", unit, re.MULTILINE)
+    with serving("env", *variables, f"TOKENMILL_MODEL={MODEL}", *shlex.split(command)) as server:
+        with pytest.raises(OSError, match="401"):
+            server.call("/v1/models")
+        assert replace(server, key="sesame").call("/v1/models")["data"][0]["id"] == "llama"
 
 
 def test_the_pods_of_the_job_answer_each_line_once(tmp_path):

@@ -7,12 +7,9 @@ import os
 import random
 import shutil
 import signal
-import subprocess
-import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.request import urlopen
@@ -20,8 +17,9 @@ from urllib.request import urlopen
 import pytest
 from common import metric
 from conftest import PROGRAM, TINY
-from manifests import arguments, container, resource
-from served import Served, free_port, serving
+from manifests import arguments, container
+from routing import routing, wait_until
+from served import Served, serving
 
 CHAT = "/v1/chat/completions"
 CLIENTS = 6
@@ -34,27 +32,6 @@ class Cluster:
     replicas: list[Served]
 
 
-@contextmanager
-def behind_nginx(router, folder):
-    port = free_port()
-    config = resource("ConfigMap", "tokenmill-router")["data"]["nginx.conf"]
-    config = config.replace("/tmp/", f"{folder}/").replace("listen 8080", f"listen 127.0.0.1:{port}").replace(":8081", f":{router.port}")
-    (folder / "nginx.conf").write_text(config)
-    with subprocess.Popen(["nginx", "-e", "stderr", "-c", folder / "nginx.conf", "-g", "master_process off; user root;"]) as child:
-        front = Served(port, child.pid, KEY)
-
-        def answers():
-            assert child.poll() is None
-            with suppress(OSError), closing(front.send("/liveness")) as link:
-                return link.getresponse().status == 200
-
-        try:
-            wait_until(answers)
-            yield front
-        finally:
-            child.terminate()
-
-
 @pytest.fixture
 def cluster(tmp_path):
     # With this context, a reply without a limit goes on until it is stopped.
@@ -62,12 +39,9 @@ def cluster(tmp_path):
     config = json.loads((model / "config.json").read_text())
     (model / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 1_000_000}))
     replica = arguments("Deployment", "tokenmill", without=("--host", "--port", "--model", "--threads"))
-    router = arguments("Deployment", "tokenmill-router", without=("--host", "--port", "--prometheus", "--service-discovery", "--selector"))
     with ExitStack() as stack:
         replicas = [stack.enter_context(serving(PROGRAM, *replica, "-m", model, "--threads", 1, "--api-key", KEY)) for _ in range(2)]
-        router += ["--host=127.0.0.1", "--prometheus-host=127.0.0.1", f"--prometheus-port={free_port()}"]
-        command = [Path(sys.executable).with_name("vllm-router"), *router, "--worker-urls", *(each.url for each in replicas)]
-        front = stack.enter_context(behind_nginx(stack.enter_context(serving(*command)), tmp_path))
+        front = replace(stack.enter_context(routing([each.port for each in replicas], tmp_path)), key=KEY)
         yield Cluster(front, [replace(each, key=KEY) for each in replicas])
 
 
@@ -78,13 +52,6 @@ def text(seed):
 
 def chat(seed, tokens, streams):
     return {"messages": [{"role": "user", "content": text(seed)}], "max_tokens": tokens, "ignore_eos": True, "stream": streams}
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 @contextmanager
@@ -102,9 +69,9 @@ def held_stream(cluster, seed, tokens=None):
 
 
 def outcome(router, seed):
-    """What became of one request. Every other one is streamed."""
-    streams = seed % 2 == 0
-    with closing(router.send(CHAT, chat(seed, 20, streams))) as link:
+    """What became of one request. Every other one is streamed, and every third has a field that takes it past vllm-router."""
+    streams, more = seed % 2 == 0, {"skip_special_tokens": False} if seed % 3 == 0 else {}
+    with closing(router.send(CHAT, chat(seed, 20, streams) | more)) as link:
         response = link.getresponse()
         if response.status != 200:
             return f"{response.status} {response.read()}"
