@@ -15,7 +15,7 @@ spec:
       annotations: {prometheus.io/scrape: "true", prometheus.io/port: "8080"}
     spec:
       automountServiceAccountToken: false
-      # For the Service below, Kubernetes would set TOKENMILL_PORT=tcp://..., which `serve` reads as --port.
+      # Kubernetes would set TOKENMILL_ variables for the Services, and `serve` reads its options from such names.
       enableServiceLinks: false
       # SIGTERM finishes the running and queued replies. This is how long they get, with the pause before it.
       terminationGracePeriodSeconds: 300

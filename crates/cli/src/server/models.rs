@@ -34,7 +34,6 @@ pub struct Served {
     waiting: Arc<()>,
     answer_room: Arc<Semaphore>,
     was_failing: AtomicBool,
-    was_disk_failing: AtomicBool,
 }
 
 impl Served {
@@ -52,7 +51,6 @@ impl Served {
             waiting: Arc::default(),
             answer_room: Arc::new(Semaphore::new(answer::ALL_BYTES)),
             was_failing: false.into(),
-            was_disk_failing: false.into(),
         }
     }
 
@@ -67,15 +65,6 @@ impl Served {
             let message = "a model cannot run until the server is restarted; the server's log has the cause";
             Refusal { code: Some("model_unavailable"), ..Refusal::new(StatusCode::SERVICE_UNAVAILABLE, message) }
         })
-    }
-
-    /// Logs a failure of the disk cache, once each time that it starts to fail.
-    pub fn report_disk_failure(&self) {
-        let failure = internal::activity(&self.model).disk_failure;
-        let was_failing = self.was_disk_failing.swap(failure.is_some(), Ordering::Relaxed);
-        if let Some(failure) = failure.filter(|_| !was_failing) {
-            log::message(Level::Warn, &format!("{failure}; replies are not affected"));
-        }
     }
 
     /// Waits, in order of arrival, until the engine has room for a request's audio or texts.

@@ -201,7 +201,6 @@ impl Drop for Run {
             record.server.metrics.count_ending(served, if self.has_failed { "error" } else { "abort" });
             record.note(|facts| facts.ending = Some(if self.has_failed { "error" } else { "cancelled" }.into()));
         }
-        served.report_disk_failure();
     }
 }
 
