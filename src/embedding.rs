@@ -36,8 +36,9 @@ impl Model {
 pub fn embedding_ids(model: &Model, text: &str, truncate: bool) -> Result<Vec<u32>> {
     let (Pooling { prefix, lowercase, .. }, context) = (pooling(model)?, model.info().context);
     let text = format!("{prefix}{text}");
-    let (mut ids, [start, end]) =
-        model.tokenizer().encode_framed(&if *lowercase { text.to_lowercase() } else { text })?;
+    let text = if *lowercase { text.to_lowercase() } else { text };
+    let mut ids = model.tokenizer().encode_to_embed(&text, if truncate { context } else { usize::MAX })?;
+    let [start, end] = model.tokenizer().frame();
     if truncate {
         ids.truncate(context.saturating_sub(start.len() + end.len()));
     }

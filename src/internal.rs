@@ -3,10 +3,13 @@
 use std::{io, path::Path};
 
 pub use tokenmill_core::OpTime;
+use tokenmill_core::ensure;
 
 use crate::{LoadOptions, Model, ModelInfo, Prompt, Reply, Result, Settings, found::Found, options::Warnings};
 pub use crate::{
+    chat_size::ChatSize,
     choices::generate_choices,
+    disclosure::public_message,
     embedding::{check_embedding, embedding_ids, start_embedding},
     engine::Activity,
     model_files::{ModelFiles, SettingsFile, files_under},
@@ -69,6 +72,19 @@ pub fn working_bytes(info: &ModelInfo) -> u64 {
 /// The source of the chat template that a model was loaded with.
 pub fn chat_template(model: &Model) -> Option<&str> {
     model.tokenizer().chat_template()
+}
+
+/// The ids of a prompt, unless the model's context cannot hold them. A long one is then not tokenized to its end.
+pub fn prompt_ids(model: &Model, prompt: &Prompt) -> Result<Vec<u32>> {
+    let context = model.info().context;
+    let ids = model.tokenizer().prepare(prompt, Some(context))?.tokens;
+    let len = ids.len();
+    ensure!(
+        len <= context,
+        ContextOverflow,
+        "the prompt has {len} tokens, and the context holds {context}; shorten the prompt"
+    );
+    Ok(ids)
 }
 
 /// Whether a reply ended in the name or the arguments of a call. One that ended in the name does not list that call.

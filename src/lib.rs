@@ -18,8 +18,10 @@
 //!
 //! What these pages show keeps working in later releases. Items that they hide, and the `tokenmill-*` crates, may not.
 
+mod chat_size;
 mod choices;
 mod conversation;
+mod disclosure;
 mod drafts;
 mod embedding;
 mod engine;

@@ -8,6 +8,8 @@ use tokenmill_models::{keep_digits_of_calls, parse_object, read_text};
 
 use crate::{
     Reply, Tool, ToolCall, ToolChoice,
+    chat_size::ChatSize,
+    disclosure::quoted,
     text::{RESERVED_VARIABLES, content_parts},
 };
 
@@ -101,7 +103,11 @@ impl Chat {
         if let Some(key) =
             json.as_object().and_then(|json| json.keys().find(|&key| key != "messages" && key != "tools"))
         {
-            return Err(error!(InvalidInput, "`{key}` is not read from this file; keep only `messages` and `tools`"));
+            return Err(error!(
+                InvalidInput,
+                "`{}` is not read from this file; keep only `messages` and `tools`",
+                quoted(key)
+            ));
         }
         let Value::Array(messages) = json["messages"].take() else {
             return Err(error!(InvalidInput, "`messages` must be a list of objects with `role` and `content`"));
@@ -127,6 +133,10 @@ impl Chat {
 
     fn validate(&self) -> Result<()> {
         ensure!(self.tools.len() <= MAX_TOOLS, InvalidInput, "there may be at most {MAX_TOOLS} `tools`");
+        ChatSize::check_messages(self.messages.len())?;
+        let (messages, tools) = (self.messages.iter().map(|it| &it.0), self.tools.iter().map(|it| &it.0));
+        let mut size = ChatSize::default();
+        messages.chain(tools).chain(self.variables.values()).try_for_each(|value| size.add(value))?;
         let mut names = HashSet::new();
         if let Some(twin) = self.tools.iter().map(Tool::name).find(|&name| !names.insert(name)) {
             return Err(error!(InvalidInput, "two `tools` are named `{twin}`; rename one"));
@@ -136,7 +146,8 @@ impl Chat {
                 ensure!(
                     names.contains(&**name),
                     InvalidInput,
-                    "`tool_choice` names `{name}`, which is not among the `tools`"
+                    "`tool_choice` names `{}`, which is not among the `tools`",
+                    quoted(name)
                 );
                 true
             }

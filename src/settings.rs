@@ -142,7 +142,7 @@ pub(crate) fn check_samplers(sampling: &Sampling, config: &GenerationConfig) -> 
     let samples = sampling.temperature > 0.0 && sampling.top_k != 1;
     let remedy = "set the temperature to 0, or remove that key";
     if let Some(setting) = config.unsupported_sampler.as_ref().filter(|_| samples) {
-        return Err(error!(Model, "{setting}, and that sampler is not supported; {remedy}"));
+        return Err(error!(Model, "the model's sampling is not supported, since {setting}; {remedy}"));
     }
     let Some(order) = config.sampler_order.as_ref().filter(|_| samples) else { return Ok(()) };
     let has_penalties =
@@ -162,7 +162,7 @@ pub(crate) fn check_samplers(sampling: &Sampling, config: &GenerationConfig) -> 
         ensure!(
             place(first).is_some() && active[index + 1..].iter().all(is_in_order),
             Model,
-            "`general.sampling.sequence` in the GGUF file differs from the supported order, which is {}; {remedy}",
+            "the model's sampling order, `general.sampling.sequence` in the GGUF file, differs from the supported order, which is {}; {remedy}",
             active.join(";")
         );
     }

@@ -83,6 +83,9 @@ def prompts() -> Iterator[Limit]:
     def tools(names: list[str]) -> str:
         return ask("--tools", file([{"name": name} for name in names]), "--print-prompt", "x")
 
+    def chat(messages: list[Any]) -> str:
+        return ask("--messages", file({"messages": messages}))
+
     def calls(n: int) -> str:
         made = {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}] * n}
         return ask("--print-prompt", "--messages", file({"messages": [{"role": "user", "content": "x"}, made, {"role": "tool", "content": "y"}]}))
@@ -96,6 +99,10 @@ def prompts() -> Iterator[Limit]:
     yield Limit("context", 511, "context", lambda n: ask("--json", "--prompt-ids", ",".join("1" * n)).split("{")[0])
     yield Limit("stdin", 16 * MIB, "stdin is over", lambda n: ask("--raw", stdin=b"a" * n))
     yield Limit("prompt", 16 * MIB, "16 MiB", lambda n: ask("--chat-template", file(f"{{{{ 'a' * {n} }}}}"), "x"))
+    yield Limit("word", 512 << 10, "512 KiB", lambda n: run("tokenize", "-m", TINY / "qwen3", stdin=b"a" * n))
+    yield Limit("white space", 512 << 10, "512 KiB", lambda n: run("tokenize", "-m", TINY / "gemma3", stdin=b" " * n))
+    yield Limit("chat messages", 32_768, "limit of 32768", lambda n: chat([{"role": "user", "content": "x"}] * n))
+    yield Limit("chat values", 1 << 18, "262144 JSON", lambda n: chat([{"role": "user", "content": "x", "more": [0] * (n - 4)}]))
     yield Limit("text file", 128 * MIB, "128 MiB", lambda n: ask("--messages", file("{}", size=n)))
     yield Limit("JSON nesting", 127, "recursion", lambda n: ask("--messages", file('{"a":' * n + "1" + "}" * n)))
     yield Limit("stop strings", 64, "64", lambda n: ask("--json", *[f"--stop=s{at}" for at in range(n)], "x").split("{")[0])

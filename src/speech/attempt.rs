@@ -133,7 +133,8 @@ impl Recognizer {
         let tokenizer = this.model.tokenizer();
         match &speech.dialect {
             Dialect::Whisper(whisper) => {
-                let ids = if prompt.is_empty() { Vec::new() } else { tokenizer.encode(&format!(" {prompt}"))? };
+                let text = if prompt.is_empty() { String::new() } else { format!(" {prompt}") };
+                let ids = tokenizer.encode_for_context(&text, this.model.info().context)?;
                 let len = ids.len();
                 let most = (this.model.info().context / 2).saturating_sub(1);
                 ensure!(
@@ -148,7 +149,7 @@ impl Recognizer {
                 this.thresholds = whisper.thresholds;
             }
             Dialect::Qwen(_) => {
-                this.prefix = Qwen::before_audio(tokenizer, prompt)?;
+                this.prefix = Qwen::before_audio(tokenizer, prompt, this.model.info().context)?;
                 let after = Qwen::after_audio(tokenizer, this.language)?;
                 this.most_frames = this.frames_beside(this.prefix.len() + after.len())?;
                 this.model.check_ids(&after, false)?;

@@ -42,10 +42,10 @@ impl Qwen {
         LANGUAGES.split(' ').filter_map(Language::find).collect()
     }
 
-    pub fn before_audio(tokenizer: &Tokenizer, context: &str) -> Result<Vec<u32>> {
+    pub fn before_audio(tokenizer: &Tokenizer, prompt: &str, context: usize) -> Result<Vec<u32>> {
         let parts = [
             tokenizer.encode_raw("<|im_start|>")?,
-            tokenizer.encode(&format!("system\n{context}"))?,
+            tokenizer.encode_for_context(&format!("system\n{prompt}"), context)?,
             tokenizer.encode_raw("<|im_end|>\n<|im_start|>user\n<|audio_start|>")?,
         ];
         Ok(parts.concat())

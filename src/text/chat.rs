@@ -185,7 +185,7 @@ impl Templates {
         }
         content_parts::fit_parts(&mut messages, &render);
         let mut variables =
-            self.variables(messages.iter().map(|message| shield(message, vocabulary)).collect(), &tools, true);
+            self.variables(messages.into_iter().map(|message| shield(&message, vocabulary)).collect(), &tools, true);
         variables.extend(chat.variables.iter().map(|(name, value)| (name.clone(), shield(value, vocabulary))));
         let begun = begun.as_ref().and_then(|message| message["content"].as_str()).unwrap_or_default();
         let think = chat.think.or(variables.get("enable_thinking").and_then(Value::as_bool));
@@ -222,14 +222,17 @@ impl Templates {
     /// given texts in which none can even start. That is not the rule, since templates look in them for `</think>`.
     fn render(&self, template: &Template, variables: Map<String, Value>, vocabulary: &Vocabulary) -> Result<String> {
         let text = template.render(&variables)?;
-        let guard = |(name, value): (&String, &Value)| {
-            let is_own = self.special_tokens.iter().any(|(own, spelling)| own == name && value == spelling);
-            (name.clone(), if is_own { value.clone() } else { map_text(value, &|text| vocabulary.shield_starts(text)) })
+        let mut is_guarded = false;
+        let guard = |(name, value): (String, Value)| {
+            if self.special_tokens.iter().any(|(own, spelling)| *own == name && value == *spelling) {
+                return (name, value);
+            }
+            let guarded = map_text(&value, &|text| vocabulary.shield_starts(text));
+            is_guarded |= guarded != value;
+            (name, guarded)
         };
-        let guarded = Map::from_iter(variables.iter().map(guard));
-        let Some(safe) = (guarded != variables).then(|| template.render(&guarded).ok()).flatten() else {
-            return Ok(text);
-        };
+        let guarded = Map::from_iter(variables.into_iter().map(guard));
+        let Some(safe) = is_guarded.then(|| template.render(&guarded).ok()).flatten() else { return Ok(text) };
         let (written, tags) = (vocabulary.controls_in(&safe), [self.thought_tags.start, self.thought_tags.end]);
         let is_made_up =
             |(control, count): (&str, usize)| !tags.contains(&control) && Some(&count) > written.get(control);

@@ -96,7 +96,12 @@ fn with_merges(vocabulary: Vocab, merges: Vec<String>) -> Result<BpeBuilder> {
         Some((left, right)) if left.len() + right.len() <= longest => Ok((left.to_owned(), right.to_owned())),
         _ => Err(malformed(format!("merge `{merge}` makes no token"))),
     });
-    Ok(BPE::builder().vocab_and_merges(vocabulary, merges.collect::<Result<_>>()?))
+    Ok(bpe(vocabulary, merges.collect::<Result<_>>()?))
+}
+
+/// It has no cache of words, which would take up to 80 MiB in each thread.
+fn bpe(vocabulary: Vocab, merges: Merges) -> BpeBuilder {
+    BPE::builder().vocab_and_merges(vocabulary, merges).cache_capacity(0)
 }
 
 fn byte_level(source: GgufVocabulary, vocabulary: Vocab) -> Result<(Tokenizer, bool)> {
@@ -156,7 +161,7 @@ fn by_scores(source: &GgufVocabulary, vocabulary: Vocab) -> BpeBuilder {
     // Among equal scores, SentencePiece takes the leftmost pair, which is the one that grows the longest piece.
     ranked.sort_by(|a, b| b.0.total_cmp(&a.0).then(b.2.len().cmp(&a.2.len())).then(a.1.cmp(&b.1)));
     let merges: Merges = ranked.into_iter().map(|(_, _, left, right)| (left.to_owned(), right.to_owned())).collect();
-    BPE::builder().vocab_and_merges(vocabulary, merges)
+    bpe(vocabulary, merges)
 }
 
 /// A tokenizer whose pieces spell a space as `▁`, and that falls back on bytes.

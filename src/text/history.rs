@@ -10,10 +10,10 @@ use tokenmill_core::{Result, ensure, error};
 use tokenmill_models::Placeholders;
 
 use super::ThoughtTags;
-use crate::tools::{CALL_ID, MAX_NAME_BYTES, Syntax, probes_in};
-
-/// The values in all the arguments that come as text. One of two bytes takes about 70 once it is parsed.
-const MAX_ARGUMENT_VALUES: usize = 1 << 20;
+use crate::{
+    disclosure::quoted,
+    tools::{CALL_ID, MAX_NAME_BYTES, Syntax, probes_in},
+};
 
 /// The template's text for some messages, unless it refuses them.
 pub(super) type Render<'a> = &'a dyn Fn(Vec<Value>) -> Option<String>;
@@ -56,8 +56,11 @@ pub(super) fn fit_instructions(messages: &mut Vec<Value>, render: Render) -> Res
         }
     }
     hidden(messages, render).flatten().map_or(Ok(()), |index| {
-        let role = &messages[index]["role"];
-        Err(error!(InvalidInput, "the chat template has no place for a message with the role {role}; use another role"))
+        let role = quoted(messages[index]["role"].as_str().unwrap_or_default());
+        Err(error!(
+            InvalidInput,
+            "the chat template has no place for a message with the role {role:?}; use another role"
+        ))
     })
 }
 
@@ -244,21 +247,13 @@ pub(super) fn parse_exact_arguments(messages: &mut [Value], long_numbers: &mut P
 
 /// Refuses calls that tidying would make far larger. A name is copied into any number of results.
 fn check_calls(messages: &[Value]) -> Result<()> {
-    let mut values = 0;
     for call in messages.iter().filter_map(|message| message["tool_calls"].as_array()).flatten() {
-        let [name, arguments] = ["name", "arguments"].map(|key| call["function"][key].as_str().unwrap_or_default());
+        let name = call["function"]["name"].as_str().unwrap_or_default();
         ensure!(
             name.len() <= MAX_NAME_BYTES,
             InvalidInput,
             "a name in `tool_calls` is over the limit of {MAX_NAME_BYTES} bytes; give that of the tool"
         );
-        // Each value but the outermost follows one of these.
-        values += arguments.bytes().filter(|byte| matches!(byte, b',' | b'[' | b'{')).count();
     }
-    ensure!(
-        values <= MAX_ARGUMENT_VALUES,
-        InvalidInput,
-        "the arguments in `tool_calls` have over {MAX_ARGUMENT_VALUES} commas and opening brackets; shorten the chat"
-    );
     Ok(())
 }

@@ -12,7 +12,9 @@ mod template;
 mod thought;
 mod tokenizer;
 mod tool_results;
+mod uncached;
 mod vocabulary;
+mod windows;
 
 pub(crate) use chat::RESERVED_VARIABLES;
 pub(crate) use detokenizer::{Detokenizer, Opening, start_of_partial};

@@ -7,6 +7,7 @@ use serde_json::{Map, Value};
 use tokenmill_core::{Error, Result, error};
 
 use super::{python, sandbox};
+use crate::disclosure::relayed;
 
 /// The CPU time that one rendering may take. Published templates take milliseconds.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -44,16 +45,17 @@ impl Template {
     }
 
     fn explain(&self, cause: &minijinja::Error) -> Error {
-        let (origin, detail) = (&self.origin, cause.detail().unwrap_or_default());
+        let detail = cause.detail().unwrap_or_default();
         if let Some(reason) = detail.strip_prefix(python::RAISED) {
-            return error!(InvalidInput, "{origin} refuses these messages: {reason}");
+            return error!(InvalidInput, "the chat template refuses these messages: {}", relayed(reason));
         }
         let problem = match (detail.strip_prefix(sandbox::EXCEEDED), cause.kind()) {
-            (Some(excess), _) => excess.to_owned(),
+            (Some(excess), _) => relayed(excess).into_owned(),
             (_, ErrorKind::OutOfFuel) => "runs for too long".to_owned(),
-            (_, kind) => format!("fails at line {} ({kind}: {detail})", cause.line().unwrap_or(1)),
+            (_, kind) => format!("fails at line {} ({kind}: {})", cause.line().unwrap_or(1), relayed(detail)),
         };
-        error!(Model, "{origin} {problem}; give another (--chat-template)")
+        // The server's clients are told nothing from the flag onwards, so the path comes after it.
+        error!(Model, "the chat template {problem}; give another (--chat-template) in place of {}", self.origin)
     }
 }
 
@@ -100,7 +102,8 @@ mod tests {
     #[test]
     fn faults_are_explained() {
         let message = |source| render(source).unwrap_err().to_string();
-        assert_eq!(message("{{ raise_exception('No system role') }}"), "t refuses these messages: No system role");
+        assert_eq!(message("{{ raise_exception('No role') }}"), "the chat template refuses these messages: No role");
+        assert!(message("{{ raise_exception('a' * 9999) }}").len() < 600);
         assert!(message("\n{% if %}").contains("line 2"));
         assert!(
             message("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}")

@@ -2,7 +2,7 @@
 
 use std::{borrow::Cow, fmt, path::Path, sync::Arc};
 
-use tokenmill_core::{Result, ensure, error};
+use tokenmill_core::{ErrorKind, Result, ensure, error};
 use tokenmill_models::{GenerationConfig, TextConfig, read_text};
 
 use super::{
@@ -96,6 +96,8 @@ impl Tokenizer {
     }
 
     /// The ids of plain text, with no BOS. Nothing in it becomes a control token.
+    ///
+    /// The text may be of any length, but is refused if over 512 KiB of it is only white space or a few long words.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         self.0.vocabulary.encode(&self.0.vocabulary.shield(text))
     }
@@ -157,15 +159,7 @@ impl Tokenizer {
             }
         };
         ensure!(text.len() <= MAX_PROMPT_BYTES, ContextOverflow, "the prompt is over the limit of 16 MiB; shorten it");
-        if let Some(context) = context.filter(|_| text.len() > COUNTED_BYTES) {
-            let fewest = text.len() / self.0.vocabulary.longest_token();
-            ensure!(
-                fewest <= context,
-                ContextOverflow,
-                "the prompt has at least {fewest} tokens, and the context holds {context}; shorten the prompt"
-            );
-        }
-        prepared.tokens = self.0.vocabulary.encode(&text)?;
+        prepared.tokens = self.encode_within(&text, context)?;
         ensure!(!prepared.tokens.is_empty(), InvalidInput, "the prompt has no tokens; check it and the chat template");
         if let Some(bos) = self.0.bos.filter(|bos| prepared.tokens.first() != Some(bos)) {
             prepared.tokens.insert(0, bos);
@@ -173,10 +167,35 @@ impl Tokenizer {
         Ok(prepared)
     }
 
-    /// The ids of plain text for an encoder, and the ids that go before and after them.
-    pub(crate) fn encode_framed(&self, text: &str) -> Result<(Vec<u32>, [Vec<u32>; 2])> {
+    /// Encodes a prompt's text. A long one is refused as soon as it is known that the context cannot hold it.
+    fn encode_within(&self, text: &str, context: Option<usize>) -> Result<Vec<u32>> {
+        let vocabulary = &self.0.vocabulary;
+        let Some(context) = context.filter(|_| text.len() > COUNTED_BYTES) else { return vocabulary.encode(text) };
+        let check = |fewest: usize| {
+            ensure!(
+                fewest <= context,
+                ContextOverflow,
+                "the prompt has at least {fewest} tokens, and the context holds {context}; shorten the prompt"
+            );
+            Ok(())
+        };
+        check(text.len() / vocabulary.longest_token())?;
+        let ids = vocabulary.encode_start(text, context)?;
+        check(ids.len()).map(|()| ids)
+    }
+
+    /// As [`Self::encode`], for the prompt of a transcript. The caller must still check that the ids fit.
+    pub(crate) fn encode_for_context(&self, text: &str, context: usize) -> Result<Vec<u32>> {
+        self.encode_within(&self.0.vocabulary.shield(text), Some(context)).map_err(|cause| match cause.kind() {
+            ErrorKind::ContextOverflow => error!(InvalidInput, "{cause}"),
+            _ => cause,
+        })
+    }
+
+    /// The ids of plain text for an encoder. If there are more than `most`, the rest may be missing.
+    pub(crate) fn encode_to_embed(&self, text: &str, most: usize) -> Result<Vec<u32>> {
         ensure!(text.len() <= COUNTED_BYTES, ContextOverflow, "the text is over the limit of 256 KiB; split it");
-        Ok((self.encode(text)?, self.frame()))
+        self.0.vocabulary.encode_start(&self.0.vocabulary.shield(text), most)
     }
 
     /// The bytes that a token adds to a reply. Under a grammar, the control tokens of the call syntax have theirs too.

@@ -6,6 +6,8 @@
 use serde_json::Value;
 use tokenmill_core::{Result, ensure, error};
 
+use crate::disclosure::quoted;
+
 /// The most calls in one turn, and the most results after it. Each result is compared with each call.
 const MAX_CALLS: usize = 1024;
 
@@ -78,7 +80,7 @@ fn match_results(messages: &[Value], calling: usize, places: &[usize]) -> Result
     for &place in places {
         let id = text(&messages[place], "tool_call_id");
         if let Some(unknown) = id.filter(|id| have_ids && !is_known(id)) {
-            let unknown: String = unknown.chars().take(100).collect();
+            let unknown = quoted(unknown);
             return Err(error!(
                 InvalidInput,
                 "a result has the `tool_call_id` {unknown:?}, which none of the calls before it has; give it the id of its call"
@@ -97,7 +99,7 @@ fn match_results(messages: &[Value], calling: usize, places: &[usize]) -> Result
     }
     let answered = calls.iter().rposition(|call| !call.results.is_empty()).map_or(0, |last| last + 1);
     if let Some(skipped) = calls[..answered].iter().find(|call| call.results.is_empty()) {
-        let call: String = skipped.id.unwrap_or(skipped.name).chars().take(100).collect();
+        let call = quoted(skipped.id.unwrap_or(skipped.name));
         return Err(error!(
             InvalidInput,
             "the call {call:?} has no result, so the model would take a later call's for it; add one, or drop the call"

@@ -4,6 +4,7 @@ use std::{
     borrow::Cow,
     cell::Cell,
     collections::{BTreeSet, HashMap},
+    ops::Range,
     panic::{AssertUnwindSafe, catch_unwind},
     path::Path,
     sync::OnceLock,
@@ -11,17 +12,18 @@ use std::{
 
 use aho_corasick::AhoCorasick;
 use tokenizers::{
-    AddedToken, DecoderWrapper, Model, ModelWrapper, NormalizerWrapper, OffsetReferential, OffsetType,
-    PostProcessorWrapper, PreTokenizedString, PreTokenizer, PreTokenizerWrapper, Token, Tokenizer, TokenizerImpl,
-    models::bpe::BPE,
+    AddedToken, DecoderWrapper, Model, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, Token,
+    Tokenizer, normalizer,
 };
 use tokenmill_core::{Result, error};
 use tokenmill_models::{self as models, read_member};
 
-use super::{SHIELD, gguf, growth, thought::THOUGHT_TAGS};
-
-/// Long texts are encoded in pieces of about this size, since encoding takes a hundred times the memory of its text.
-const PIECE_BYTES: usize = 16 << 10;
+use super::{
+    SHIELD, gguf, growth,
+    thought::THOUGHT_TAGS,
+    uncached,
+    windows::{Span, Windows},
+};
 
 /// Tags that are part of a reply's text even if a model marks them special, as those of thoughts are.
 const VISIBLE_TAGS: [&str; 2] = ["<tool_call>", "</tool_call>"];
@@ -37,6 +39,7 @@ struct Added {
 
 pub(super) struct Vocabulary {
     tokenizer: Tokenizer,
+    pub windows: Windows,
     /// Whether tokens spell each byte as one printable character, as GPT-2's do. Otherwise they are SentencePiece's.
     byte_level: bool,
     /// Whether the model's format expects BOS when it does not say.
@@ -92,6 +95,7 @@ impl Vocabulary {
             && tokenizer.get_added_tokens_decoder().iter().any(|(id, token)| token.normalized && added[id].is_control);
         let controls = AhoCorasick::new(controls).map_err(|cause| error!(Model, "{cause}").in_file(&path))?;
         let mut vocabulary = Self {
+            windows: Windows::of(&tokenizer),
             tokenizer,
             byte_level,
             adds_bos,
@@ -159,7 +163,10 @@ impl Vocabulary {
         if !self.controls.is_match(&*text) {
             return text;
         }
-        self.cut_controls(&text).join(SHIELD.encode_utf8(&mut [0; 4])).into()
+        let mut shielded = String::with_capacity(text.len());
+        self.cut_controls(&text).for_each(|piece| shielded.extend([piece, SHIELD.encode_utf8(&mut [0; 4])]));
+        shielded.pop();
+        shielded.into()
     }
 
     /// Shields, in text that went through [`Self::shield`], every mark that a control token could start with.
@@ -184,12 +191,14 @@ impl Vocabulary {
     }
 
     /// Cuts text after the first character of each spelling of a control token.
-    fn cut_controls<'a>(&self, text: &'a str) -> Vec<&'a str> {
-        let inside = self.controls.find_overlapping_iter(text).map(|found| text.ceil_char_boundary(found.start() + 1));
-        let mut cuts = Vec::from_iter(inside.chain([0, text.len()]));
-        cuts.sort_unstable();
-        cuts.dedup();
-        cuts.windows(2).map(|ends| &text[ends[0]..ends[1]]).collect()
+    fn cut_controls<'a>(&self, text: &'a str) -> impl Iterator<Item = &'a str> {
+        // Spellings are found in the order of their ends. A list of their starts could take 8 times the text's memory.
+        let mut is_cut = vec![false; text.len() + 1];
+        for found in self.controls.find_overlapping_iter(text) {
+            is_cut[text.ceil_char_boundary(found.start() + 1)] = true;
+        }
+        let (ends, mut start) = ((1..=text.len()).filter(move |&end| is_cut[end] || end == text.len()), 0);
+        ends.map(move |end| &text[std::mem::replace(&mut start, end)..end])
     }
 
     pub fn unshield(text: &str) -> String {
@@ -198,30 +207,33 @@ impl Vocabulary {
     }
 
     /// Encodes text that went through [`Self::escape`] or [`Self::shield`].
-    pub fn encode(&self, mut text: &str) -> Result<Vec<u32>> {
-        let mut ids = Vec::new();
-        while !text.is_empty() {
-            // Every byte-level split pattern starts a word at a space between two letters, so a cut there changes nothing.
-            let is_gap =
-                |bytes: &[u8]| bytes[0].is_ascii_alphabetic() && bytes[1] == b' ' && bytes[2].is_ascii_alphabetic();
-            let later = text.as_bytes().get(PIECE_BYTES..).filter(|_| self.byte_level).unwrap_or_default();
-            let (piece, rest) =
-                text.split_at(later.windows(3).position(is_gap).map_or(text.len(), |at| PIECE_BYTES + at + 1));
-            guarded(|| self.encode_piece(piece, &mut ids))
-                .map_err(|cause| error!(Model, "the model's tokenizer is faulty ({cause}); download it again"))?;
-            text = rest;
-        }
-        Ok(ids)
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        self.encode_start(text, usize::MAX)
+    }
+
+    /// As [`Self::encode`], but it may stop once it has more than `most` ids.
+    pub fn encode_start(&self, text: &str, most: usize) -> Result<Vec<u32>> {
+        self.windows.encode(text, most, &|bytes| self.spans(text, bytes))
+    }
+
+    /// The tokens of some bytes of a text, taken alone.
+    pub fn spans(&self, text: &str, bytes: Range<usize>) -> Result<Vec<Span>> {
+        let mut spans = Vec::new();
+        guarded(|| self.encode_piece(&text[bytes.clone()], bytes.start, &mut spans))
+            .map_err(|cause| error!(Model, "the model's tokenizer is faulty ({cause}); download it again"))?;
+        Ok(spans)
     }
 
     /// The crate's own pipeline, with the shields taken out once control tokens have been matched.
-    fn encode_piece(&self, text: &str, ids: &mut Vec<u32>) -> tokenizers::Result<()> {
+    fn encode_piece(&self, text: &str, offset: usize, spans: &mut Vec<Span>) -> tokenizers::Result<()> {
         let tokenizer = &self.tokenizer;
         let mut parts = tokenizer.get_added_vocabulary().extract_and_normalize(tokenizer.get_normalizer(), text);
         let cuts = if self.normalizes_controls { self.look_alikes(text, &parts) } else { Vec::new() };
         if !cuts.is_empty() {
             let ends = [&[0], &cuts[..], &[text.len()]].concat();
-            return ends.windows(2).try_for_each(|ends| self.encode_piece(&text[ends[0]..ends[1]], ids));
+            return ends
+                .windows(2)
+                .try_for_each(|ends| self.encode_piece(&text[ends[0]..ends[1]], offset + ends[0], spans));
         }
         if text.contains(SHIELD) {
             parts.normalize(|part| {
@@ -232,9 +244,25 @@ impl Vocabulary {
         if let Some(pre_tokenizer) = tokenizer.get_pre_tokenizer() {
             pre_tokenizer.pre_tokenize(&mut parts)?;
         }
-        parts.tokenize(|word| self.tokenize(word.get()))?;
-        let words = parts.get_splits(OffsetReferential::Normalized, OffsetType::None);
-        ids.extend(words.iter().flat_map(|(_, _, tokens)| tokens.iter().flatten()).map(|token| token.id));
+        parts.tokenize(|word| {
+            let mut tokens = self.tokenize(word.get())?;
+            // BPE may drop an unknown character, and then it is not known where its tokens came from.
+            let are_placed = tokens.last().is_some_and(|last| last.offsets.1 == word.len());
+            for token in &mut tokens {
+                let bytes = word.convert_offsets(normalizer::Range::Normalized(token.offsets.0..token.offsets.1));
+                token.offsets = bytes.filter(|_| are_placed).map_or((0, word.len_original()), |it| (it.start, it.end));
+            }
+            Ok(tokens)
+        })?;
+        for (_, (start, end), tokens) in parts.get_splits(OffsetReferential::Original, OffsetType::Byte) {
+            let (tokens, start, end) = (tokens.as_deref().unwrap_or_default(), offset + start, offset + end);
+            spans.extend(tokens.iter().enumerate().map(|(index, token)| Span {
+                id: token.id,
+                // The offsets of an added token are those of its normalized text.
+                bytes: if tokens.len() == 1 { start..end } else { start + token.offsets.0..start + token.offsets.1 },
+                starts_word: index == 0,
+            }));
+        }
         Ok(())
     }
 
@@ -256,8 +284,12 @@ impl Vocabulary {
         let mut tokens = model.tokenize(word)?;
         if self.controls.is_match(word) && tokens.iter().any(|token| self.is_control(token.id)) {
             tokens.clear();
+            let mut start = 0;
             for piece in self.cut_controls(word) {
-                tokens.extend(model.tokenize(piece)?);
+                let placed =
+                    |token: Token| Token { offsets: (start + token.offsets.0, start + token.offsets.1), ..token };
+                tokens.extend(model.tokenize(piece)?.into_iter().map(placed));
+                start += piece.len();
             }
         }
         Ok(tokens)
@@ -308,28 +340,17 @@ fn from_json(path: &Path) -> Result<Tokenizer> {
     let text = read_member(path)?;
     models::check_json_size(text.as_bytes())
         .map_err(|problem| error!(Model, "{} {problem}; download it again", path.display()))?;
-    // Saying that the model is BPE, as it nearly always is, spares the crate several copies of the vocabulary.
-    type BpeTokenizer =
-        TokenizerImpl<BPE, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
     let parsed = guarded(|| {
         growth::check_file(&text)?;
-        let tokenizer =
-            BpeTokenizer::from_bytes(&text).map(Tokenizer::from).or_else(|_| Tokenizer::from_bytes(&text))?;
+        let tokenizer = uncached::parse(&text)?;
         growth::check_tokenizer(&tokenizer).map(|()| tokenizer)
     });
     let mut tokenizer = parsed.map_err(|cause| match models::read_json(path) {
         Err(not_json) => not_json,
         Ok(_) => error!(Model, "{} is not a valid tokenizer ({cause}); download it again", path.display()),
     })?;
-    // These are left over from training, and would make tokens random or add to them.
+    // This is left over from training, and would add tokens.
     tokenizer.with_padding(None);
-    if let ModelWrapper::BPE(model) = tokenizer.get_model()
-        && model.dropout.is_some()
-    {
-        let mut model = model.clone();
-        model.dropout = None;
-        tokenizer.with_model(model);
-    }
     Ok(tokenizer)
 }
 

@@ -51,7 +51,22 @@ fn earlier_calls_cannot_outgrow_their_messages() {
     };
     render(&"f".repeat(128), &["{}".into()]).unwrap();
     assert_refused(render(&"f".repeat(129), &["{}".into()]), &["`tool_calls`", "128 bytes"]);
-    let half = ",".repeat(1 << 19);
-    render("f", &[half.clone(), half.clone()]).unwrap();
-    assert_refused(render("f", &[half.clone(), half + ","]), &["`tool_calls`", "1048576"]);
+    let list = format!("[0{}]", ",0".repeat(130_000));
+    render("f", &[list.clone(), list.clone(), format!("{list:?}")]).unwrap();
+    assert_refused(render("f", &[list.clone(), list.clone(), list]), &["calls", "262144"]);
+}
+
+#[test]
+fn a_chat_has_at_most_32768_messages() {
+    let validate = |count| Prompt::from(Chat::new(vec![Message::user("Hi"); count])).validate();
+    validate(32_768).unwrap();
+    assert_refused(validate(32_769), &["32769 messages", "32768"]);
+}
+
+#[test]
+fn a_long_prompt_is_not_tokenized_to_its_end() {
+    let model = Copy::of("qwen3").set("config.json", "max_position_embeddings", 40_000.into()).load().unwrap();
+    let message = model.generate(Prompt::Raw("7".repeat(300_000)), &greedy(1)).unwrap_err().to_string();
+    let counted = message.strip_prefix("the prompt has at least ").and_then(|rest| rest.split(' ').next());
+    assert!((40_001..60_000).contains(&counted.expect(&message).parse().unwrap()), "{message}");
 }

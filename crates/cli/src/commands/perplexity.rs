@@ -34,8 +34,8 @@ pub fn run(args: &Args) -> Outcome {
     let window = options.context.unwrap_or(DEFAULT_WINDOW.min(model.info().context));
 
     let bos = model.tokenizer().bos();
-    let mut tokens = Vec::from_iter(bos);
-    tokens.extend(model.tokenizer().encode(text.strip_suffix('\n').unwrap_or(&text))?);
+    let mut tokens = model.tokenizer().encode(text.strip_suffix('\n').unwrap_or(&text))?;
+    tokens.splice(..0, bos);
     let (len, windows) = (tokens.len(), tokens.len() / window);
     ensure!(
         windows > 0,

@@ -1,6 +1,5 @@
 //! `tokenmill tokenize`: text to ids.
 
-use serde_json::json;
 use tokenmill::Tokenizer;
 use tokenmill_core::error;
 
@@ -25,5 +24,7 @@ pub fn run(args: &Args) -> Outcome {
     };
     let tokenizer = Tokenizer::load(&args.which.model, &args.which.options())?;
     output::warn(tokenizer.warnings());
-    output::print_line(json!(if args.raw { tokenizer.encode_raw(&text) } else { tokenizer.encode(&text) }?))
+    let ids = if args.raw { tokenizer.encode_raw(&text) } else { tokenizer.encode(&text) }?;
+    // As a JSON value, the list would take 72 bytes for each id.
+    output::print_line(format!("{ids:?}").replace(' ', ""))
 }

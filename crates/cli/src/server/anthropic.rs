@@ -35,6 +35,7 @@ pub fn count_tokens(body: &Field, served: &Served) -> Result<Work> {
 fn chat(body: &Field, settings: &mut Settings, served: &Served) -> Result<Chat> {
     body.unsupported(&["container", "mcp_servers"], "offer functions in `tools`")?;
     let (list, mut messages) = (body.get("messages"), Vec::new());
+    work::check_chat_size(body, &list)?;
     list.objects()?.iter().try_for_each(|message| add_message(message, &mut messages))?;
     let system = body.get("system").parts(&["text"])?;
     if system.iter().any(|part| !part.is_empty()) && !messages.is_empty() {

@@ -19,6 +19,7 @@ const REPEAT_WINDOW: usize = 64;
 
 pub fn chat(body: &Field, served: &Served) -> Result<Work> {
     let list = body.get("messages");
+    work::check_chat_size(body, &list)?;
     let messages = list.objects()?.iter().map(message).collect::<Result<Vec<_>>>()?;
     if messages.is_empty() {
         return Ok(LineWriter::new(true, served).loaded());
@@ -97,7 +98,7 @@ fn job(body: &Field, prompt: Prompt, is_chat: bool, served: &Served) -> Result<W
     if let Some(context) =
         window.count(0..=i64::MAX)?.filter(|context| (1..served.model.info().context).contains(context))
     {
-        let ids = served.model.tokenizer().encode_prompt(&internal::for_settings(prompt.clone(), &settings));
+        let ids = internal::prompt_ids(&served.model, &internal::for_settings(prompt.clone(), &settings));
         let len = ids.map_err(|error| body.get(prompt_field).blame(error))?.len();
         if len >= context {
             return Err(window

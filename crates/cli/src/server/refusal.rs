@@ -6,7 +6,7 @@ use axum::{
     response::Response,
 };
 use serde_json::{Value, json};
-use tokenmill::{Error, ErrorKind};
+use tokenmill::{Error, ErrorKind, internal};
 
 use super::json_response;
 
@@ -73,18 +73,12 @@ impl Refusal {
 
     /// For an error from before any work, where `field` held the prompt. A template that fails then fails on this input.
     pub fn of_request(error: &Error, field: &str) -> Self {
-        let message = error.to_string();
-        // The server's paths and flags are no business of its clients.
-        let message = message.split(" (--").next().unwrap_or_default();
-        let message = match message.strip_prefix("the chat template of ") {
-            Some(rest) => {
-                let verbs = [" refuses these", " runs for too", " fails at line"];
-                format!(
-                    "the chat template{}",
-                    verbs.iter().filter_map(|verb| rest.find(verb)).min().map_or("", |at| &rest[at..])
-                )
+        let message = match error.to_string() {
+            // The audio reader takes the client's upload for a file, and for it `--track` is a field.
+            message if error.kind() == ErrorKind::Io && message.starts_with("the upload ") => {
+                message.replace("--track", "`track`")
             }
-            None => message.to_owned(),
+            _ => internal::public_message(error),
         };
         match error.kind() {
             ErrorKind::Runtime => Self::new(StatusCode::SERVICE_UNAVAILABLE, message),

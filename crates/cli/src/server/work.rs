@@ -225,6 +225,15 @@ pub fn past_calls(list: &Field) -> Result<Value> {
     list.objects()?.iter().map(call).collect()
 }
 
+/// Refuses a chat that is too large, before any of it is copied. `list` is the field with its messages.
+pub fn check_chat_size(body: &Field, list: &Field) -> Result<()> {
+    let count = list.value.as_array().map_or(0, Vec::len);
+    internal::ChatSize::check_messages(count).map_err(|error| list.blame(error))?;
+    let (mut size, others) = (internal::ChatSize::default(), ["system", "tools", "chat_template_kwargs"]);
+    let mut fields = [list.clone()].into_iter().chain(others.map(|key| body.get(key))).filter(Field::is_set);
+    fields.try_for_each(|field| size.add(field.value).map_err(|error| field.blame(error)))
+}
+
 /// Makes a chat of the messages that were read from `source`. Fields of theirs that are null are dropped.
 pub fn chat(source: &Field, messages: Vec<Value>) -> Result<Chat> {
     if messages.is_empty() {

@@ -11,6 +11,7 @@ mod drafts;
 mod gpu;
 mod hub;
 mod install;
+mod large_prompts;
 mod outputs;
 mod serve;
 mod serve_cache;

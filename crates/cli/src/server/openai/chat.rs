@@ -20,6 +20,7 @@ pub fn chat(body: &Field, served: &Served) -> Result<Work> {
     body.get("verbosity").only("medium".into())?;
     body.get("echo").only(false.into())?;
     let list = body.get("messages");
+    work::check_chat_size(body, &list)?;
     let mut chat = work::chat(&list, list.objects()?.iter().map(message).collect::<Result<_>>()?)?;
     frame(&mut chat, body, &body.get("reasoning_effort"), served)?;
     chat.continues = body.get("continue_final_message").is_on()?;

@@ -6,7 +6,7 @@ mod completions;
 mod responses;
 mod responses_output;
 
-use std::sync::Arc;
+use std::{collections::HashSet, sync::Arc};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
@@ -27,6 +27,9 @@ pub static ROUTES: [Route; 4] = [
 
 /// The most replies to one request. With log-probabilities, each alternative counts as another.
 const MAX_CHOICES: usize = 128;
+
+/// The most ids in an answer of `/render`, unless one context holds more. Each takes 72 bytes until the answer is written.
+const MAX_RENDERED_IDS: usize = 1 << 20;
 
 /// Extensions of other servers, whose users would be misled if they were passed over.
 const FOREIGN: [&str; 14] = [
@@ -73,10 +76,17 @@ pub fn model(served: &Served) -> Value {
 pub fn render(route: &Route, body: &Field, served: &Served) -> Result<Work> {
     let Work::Generate(job) = (route.translate)(body, served)? else { return Err(body.refuse("has no prompt")) };
     let Job { prompts, settings, prompt_field, .. } = *job;
+    let field = body.get(prompt_field);
+    let most = MAX_RENDERED_IDS.max(served.model.info().context);
+    let mut total = 0;
     let mut raw = RawJson::default();
     let render = |prompt: Prompt| {
-        let ids = served.model.tokenizer().encode_prompt(&internal::for_settings(prompt, &settings));
-        let ids = ids.map_err(|error| body.get(prompt_field).blame(error))?;
+        let ids = internal::prompt_ids(&served.model, &internal::for_settings(prompt, &settings));
+        let ids = ids.map_err(|error| field.blame(error))?;
+        total += ids.len();
+        if total > most {
+            return Err(field.refuse(&format!("has over {most} tokens in all; send fewer prompts at once")));
+        }
         Ok(json!({"model": served.name, "token_ids": raw.hold(JsonText::of(&ids))}))
     };
     let list = prompts.into_iter().map(render).collect::<Result<Value>>()?;
@@ -174,8 +184,8 @@ fn frame(chat: &mut Chat, body: &Field, effort: &Field, served: &Served) -> Resu
         Some("function") => ToolChoice::Named(name_of(&field)?),
         Some(_) => {
             let allowed = Some(field.get("allowed_tools")).filter(Field::is_set).unwrap_or(field);
-            let names = allowed.get("tools").objects()?.iter().map(name_of).collect::<Result<Vec<_>>>()?;
-            tools.retain(|tool| names.iter().any(|name| name == tool.name()));
+            let names = allowed.get("tools").objects()?.iter().map(name_of).collect::<Result<HashSet<_>>>()?;
+            tools.retain(|tool| names.contains(tool.name()));
             mode(&allowed.get("mode"))?
         }
     };

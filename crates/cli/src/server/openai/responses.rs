@@ -17,6 +17,7 @@ pub fn responses(body: &Field, served: &Served) -> Result<Work> {
     let (input, text, instructions) = (body.get("input"), body.object("text")?, body.get("instructions").text()?);
     text.get("verbosity").only("medium".into())?;
     body.get("truncation").only("disabled".into())?;
+    work::check_chat_size(body, &input)?;
 
     let mut messages = Vec::from_iter(instructions.map(|content| json!({"role": "system", "content": content})));
     match input.value {
@@ -86,8 +87,10 @@ fn add_item(item: &Field, messages: &mut Vec<Value>) -> Result<()> {
             if thought.is_empty() {
                 thought = parts("summary")?;
             }
-            thought.splice(..0, message["reasoning_content"].as_str().map(str::to_owned));
-            message["reasoning_content"] = thought.join("\n").into();
+            match &mut message["reasoning_content"] {
+                Value::String(earlier) => thought.iter().for_each(|part| earlier.extend(["\n", part])),
+                absent => *absent = thought.join("\n").into(),
+            }
         }
         "function_call" => {
             let call = work::past_call(
@@ -102,12 +105,18 @@ fn add_item(item: &Field, messages: &mut Vec<Value>) -> Result<()> {
             message["content"] = work::content(item.get("output").parts(&TEXT_PARTS)?);
         }
         _ => {
-            let mut parts = item.get("content").parts(&TEXT_PARTS)?;
-            let earlier = Field { value: &message["content"], path: item.path.clone() }.parts(&["text"])?.join("\n");
-            if !earlier.is_empty() {
-                parts = vec![format!("{earlier}\n\n{}", parts.join("\n"))];
-            }
-            message["content"] = work::content(parts);
+            let parts = item.get("content").parts(&TEXT_PARTS)?;
+            // The earlier text is not copied, since thousands of items may be added to it.
+            let mut earlier = match message["content"].take() {
+                Value::String(text) => text,
+                list => Field { value: &list, path: item.path.clone() }.parts(&["text"])?.join("\n"),
+            };
+            message["content"] = if earlier.is_empty() {
+                work::content(parts)
+            } else {
+                earlier.extend(["\n\n", &parts.join("\n")]);
+                earlier.into()
+            };
         }
     }
     messages.push(message);
