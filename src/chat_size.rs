@@ -8,10 +8,14 @@ const MAX_MESSAGES: usize = 1 << 15;
 /// For the messages, the tools and the template's variables together.
 const MAX_VALUES: usize = 1 << 18;
 
+/// For the depths of those values, added up. Some templates indent each by its depth, which makes 2 bytes into 900.
+const MAX_DEPTHS: usize = 1 << 21;
+
 /// Counts the parts of one chat.
 #[derive(Default)]
 pub struct ChatSize {
     values: usize,
+    depths: usize,
 }
 
 impl ChatSize {
@@ -25,38 +29,58 @@ impl ChatSize {
         Ok(())
     }
 
-    /// Counts a value and all that it holds. It stops at the limit.
+    /// Counts a value and all that it holds. It stops at a limit.
     pub fn add(&mut self, value: &Value) -> Result<()> {
-        self.count(1)?;
+        self.add_at(value, 0)
+    }
+
+    fn add_at(&mut self, value: &Value, depth: usize) -> Result<()> {
+        self.count(depth)?;
         match value {
-            Value::Array(items) => items.iter().try_for_each(|item| self.add(item)),
+            Value::Array(items) => items.iter().try_for_each(|item| self.add_at(item, depth + 1)),
             Value::Object(fields) => fields.iter().try_for_each(|(key, value)| match value {
-                // The arguments of a call are parsed for the template.
-                Value::String(json) if key == "arguments" => self.count(1 + inner_values(json)),
-                _ => self.add(value),
+                Value::String(json) if key == "arguments" => self.add_arguments(json, depth + 1),
+                _ => self.add_at(value, depth + 1),
             }),
             _ => Ok(()),
         }
     }
 
-    fn count(&mut self, values: usize) -> Result<()> {
-        self.values += values;
+    /// Counts the arguments of a call that are given as text, which will be parsed for the template.
+    fn add_arguments(&mut self, json: &str, mut depth: usize) -> Result<()> {
+        self.count(depth)?;
+        let (mut in_string, mut is_escaped) = (false, false);
+        for byte in json.bytes() {
+            in_string ^= byte == b'"' && !is_escaped;
+            is_escaped = byte == b'\\' && !is_escaped;
+            // Each value but the outermost follows a comma or an opening bracket.
+            match byte {
+                _ if in_string => {}
+                b',' => self.count(depth)?,
+                b'[' | b'{' => {
+                    depth += 1;
+                    self.count(depth)?;
+                }
+                b']' | b'}' => depth = depth.saturating_sub(1),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn count(&mut self, depth: usize) -> Result<()> {
+        self.values += 1;
+        self.depths += depth;
         ensure!(
             self.values <= MAX_VALUES,
             ContextOverflow,
             "the chat's messages, parts, calls and tools are over the limit of {MAX_VALUES} JSON values; shorten it"
         );
+        ensure!(
+            self.depths <= MAX_DEPTHS,
+            ContextOverflow,
+            "the depths of the chat's JSON values add up to over {MAX_DEPTHS}; flatten its tools and calls"
+        );
         Ok(())
     }
-}
-
-/// Each value but the outermost follows a comma or an opening bracket that is outside the strings.
-fn inner_values(json: &str) -> usize {
-    let (mut in_string, mut is_escaped) = (false, false);
-    let leads_value = |&byte: &u8| {
-        in_string ^= byte == b'"' && !is_escaped;
-        is_escaped = byte == b'\\' && !is_escaped;
-        !in_string && matches!(byte, b',' | b'[' | b'{')
-    };
-    json.bytes().filter(leads_value).count()
 }

@@ -135,7 +135,11 @@ impl Templates {
 
     /// A template may have a syntax and still refuse these tools or calls, as Llama's does two calls in one turn.
     pub fn frame(&self, chat: &Chat, vocabulary: &Vocabulary) -> Result<Framed> {
-        self.frame_with(chat, vocabulary, true).or_else(|error| self.frame_with(chat, vocabulary, false).or(Err(error)))
+        let uses_tools = !chat.tools.is_empty() || chat.messages.iter().any(|message| is_call_or_result(&message.0));
+        match self.frame_with(chat, vocabulary, true) {
+            Err(error) if uses_tools => self.frame_with(chat, vocabulary, false).or(Err(error)),
+            framed => framed,
+        }
     }
 
     fn frame_with(&self, chat: &Chat, vocabulary: &Vocabulary, may_be_native: bool) -> Result<Framed> {
@@ -143,7 +147,7 @@ impl Templates {
         let begun = if chat.continues { messages.pop() } else { None };
         order_results(&mut messages)?;
         let mut declared: &[Tool] = if chat.tool_choice == ToolChoice::None { &[] } else { &chat.tools };
-        let has_calls = messages.iter().any(|message| message["role"] == "tool" || message.get("tool_calls").is_some());
+        let has_calls = messages.iter().any(is_call_or_result);
         // Someone who supplies both the template and its input gets what Transformers would render, but for the order
         // of results.
         let is_verbatim = chat.is_from_file && self.is_replaced;
@@ -238,6 +242,10 @@ impl Templates {
             |(control, count): (&str, usize)| !tags.contains(&control) && Some(&count) > written.get(control);
         Ok(if vocabulary.controls_in(&text).into_iter().any(is_made_up) { safe } else { text })
     }
+}
+
+fn is_call_or_result(message: &Value) -> bool {
+    message["role"] == "tool" || message.get("tool_calls").is_some()
 }
 
 /// A template without the switch is steered by writing the start of the reply for it.

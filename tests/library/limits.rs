@@ -54,6 +54,9 @@ fn earlier_calls_cannot_outgrow_their_messages() {
     let list = format!("[0{}]", ",0".repeat(130_000));
     render("f", &[list.clone(), list.clone(), format!("{list:?}")]).unwrap();
     assert_refused(render("f", &[list.clone(), list.clone(), list]), &["calls", "262144"]);
+    let nested = |depth: usize| ["[".repeat(depth) + &"0,".repeat(30_000) + &"]".repeat(depth)];
+    render("f", &nested(60)).unwrap();
+    assert_refused(render("f", &nested(70)), &["depths", "2097152"]);
 }
 
 #[test]

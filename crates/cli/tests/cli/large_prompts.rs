@@ -55,6 +55,14 @@ fn only_a_count_goes_past_the_context() {
 }
 
 #[test]
+fn the_ids_of_all_rendered_prompts_are_limited() {
+    // A control token is the quickest to find.
+    let prompts = vec!["<|eot_id|>".repeat(524_289); 2];
+    let answer = Server::start(&[]).post("/v1/completions/render", &json!({"prompt": prompts}));
+    assert_refused(&answer, &["`prompt`", "1048576 tokens in all"]);
+}
+
+#[test]
 fn a_refusal_has_no_path_no_flag_and_no_long_quotation() {
     let folder = TempDir::new().unwrap();
     let template = folder.path().join("secret; template.jinja");
