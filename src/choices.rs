@@ -1,12 +1,10 @@
 //! Turns prompts into requests for the engine. The choices for one prompt share its tokens and its compiled grammar.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-
-use tokenmill_core::{PAGE_SIZE, Result, ensure, error};
+use tokenmill_core::{PAGE_SIZE, Result, error};
 use tokenmill_models::{SamplingDefaults, TokenRules};
 
 use crate::{
-    Model, Prompt, Settings, Stream, ToolChoice,
+    Model, Prompt, Settings, Stream, ToolChoice, cancellation,
     engine::{CacheScope, Generation, ReplyRules, Request, Sampler, Sampling, Task},
     grammar::{Guide, Shape},
     internal::for_settings,
@@ -19,31 +17,24 @@ const SEED_STEP: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// Starts `choices` replies to each prompt, numbered prompt by prompt. The first is the reply that the seed gives alone.
 ///
-/// Nothing is started unless all can be. Once `is_cancelled` is set, this fails before its next costly step. The streams
-/// hand out logprobs with their tokens, and keep none in their replies.
+/// Nothing is started unless all can be. The streams hand out logprobs with their tokens, and keep none in their replies.
 pub fn generate_choices(
     model: &Model,
     prompts: Vec<Prompt>,
     settings: &Settings,
     choices: usize,
-    is_cancelled: &AtomicBool,
 ) -> Result<Vec<Stream>> {
-    let go_on = || {
-        ensure!(!is_cancelled.load(Ordering::Relaxed), Runtime, "the request was cancelled");
-        Ok(())
-    };
     let mut checked: Vec<CheckedPrompt> = Vec::new();
     for prompt in prompts {
-        go_on()?;
         let mut prompt = CheckedPrompt::new(model, prompt, settings)?;
-        go_on()?;
+        cancellation::check()?;
         match checked.last().filter(|last| last.has_grammar_of(&prompt)) {
             Some(last) => prompt.guide.clone_from(&last.guide),
             None => prompt.compile_grammar()?,
         }
         checked.push(prompt);
     }
-    go_on()?;
+    cancellation::check()?;
     let all = checked.iter().flat_map(|prompt| (0..choices as u64).map(|choice| prompt.start(choice)));
     Ok(all.map(Stream::without_logprobs).collect())
 }

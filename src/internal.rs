@@ -7,6 +7,7 @@ use tokenmill_core::ensure;
 
 use crate::{LoadOptions, Model, ModelInfo, Prompt, Reply, Result, Settings, found::Found, options::Warnings};
 pub use crate::{
+    cancellation::cancellable,
     chat_size::ChatSize,
     choices::generate_choices,
     disclosure::public_message,

@@ -18,6 +18,7 @@
 //!
 //! What these pages show keeps working in later releases. Items that they hide, and the `tokenmill-*` crates, may not.
 
+mod cancellation;
 mod chat_size;
 mod choices;
 mod conversation;

@@ -9,6 +9,8 @@ use std::ops::Range;
 use tokenizers::{ModelWrapper, PreTokenizerWrapper, Tokenizer, pre_tokenizers::split::SplitPattern};
 use tokenmill_core::{Result, error};
 
+use crate::cancellation;
+
 /// A window with no cut in it grows up to this. It also keeps the regex engine under its limit on backtracking, past which
 /// it stops splitting in silence.
 const MAX_WINDOW_BYTES: usize = 512 << 10;
@@ -68,6 +70,7 @@ impl Windows {
 
     /// The ids of the text. If it has more than `most`, they may be only the first of them, but still more than `most`.
     pub fn encode(self, text: &str, most: usize, tokenize: Tokenize) -> Result<Vec<u32>> {
+        let tokenize = &|bytes| cancellation::check().and_then(|()| tokenize(bytes));
         let step = self.step.min(most.saturating_mul(8).max(LEAST_STEP_BYTES));
         let walk = Walk { windows: Self { step, ..self }, text, tokenize };
         let bytes = 0..text.ceil_char_boundary(step);

@@ -43,16 +43,9 @@ impl Account {
         self.record.note(|facts| facts.first_token = facts.first_token.or_else(|| Some(self.record.arrived.elapsed())));
     }
 
-    /// What the client is told of an error in the middle of the work. If the server is at fault, the log gets the cause.
+    /// What the client is told of an error in the middle of the work.
     pub fn refusal(&self, error: &Error) -> Refusal {
-        if let Err(unavailable) = self.served.check_health() {
-            return unavailable;
-        }
-        let refusal = Refusal::of_work(error);
-        if refusal.status.is_server_error() {
-            self.record.note(|facts| facts.error = Some(error.to_string()));
-        }
-        refusal
+        self.served.check_health().err().unwrap_or_else(|| Refusal::of_work(error))
     }
 }
 

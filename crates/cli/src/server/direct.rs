@@ -3,7 +3,7 @@
 use std::{
     future::poll_fn,
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::{Arc, Once, atomic::AtomicBool},
+    sync::{Arc, Once},
     task::{Context, Poll, ready},
 };
 
@@ -45,7 +45,17 @@ pub fn choose<'a>(models: &'a [Arc<Served>], name: Option<&str>, need: Need) -> 
 /// What the server would leave to chance comes from `key`: the seed, if there is none, and every id.
 pub fn begin<'a>(models: &'a [Arc<Served>], route: &Route, body: &Value, key: u128) -> Result<Begun<'a>> {
     // As in the server, a panic fails one request. Otherwise every run of the job would end at the same line.
-    catch_unwind(AssertUnwindSafe(|| accept(models, route, body, key))).unwrap_or_else(|_| Err(Refusal::fault()))
+    let begun = catch_unwind(AssertUnwindSafe(|| accept(models, route, body, key)));
+    let begun = begun.unwrap_or_else(|_| Err(Refusal::fault())).map_err(in_full)?;
+    Ok(Begun { answer: begun.answer.map(|answer| answer.map_err(in_full)).boxed_local(), ..begun })
+}
+
+/// Whoever reads the output of a job also runs it, so no cause is hidden.
+fn in_full(mut refusal: Refusal) -> Refusal {
+    if let Some(cause) = refusal.hidden_cause.take() {
+        refusal.message = cause.into();
+    }
+    refusal
 }
 
 fn accept<'a>(models: &'a [Arc<Served>], route: &Route, body: &Value, key: u128) -> Result<Begun<'a>> {
@@ -57,7 +67,7 @@ fn accept<'a>(models: &'a [Arc<Served>], route: &Route, body: &Value, key: u128)
             job.settings.seed.get_or_insert(key as u64);
             // Only `/v1/completions` has several prompts, and it has no tools.
             let required = job.prompts.first().map(|prompt| Required::by(prompt, &job.settings));
-            let streams = run::submit(&mut job, served, &AtomicBool::new(false))?;
+            let streams = run::submit(&mut job, served)?;
             (streams.len(), write(streams, job.writer, required, key).boxed_local())
         }
         Work::Embed(texts, write) => {

@@ -42,8 +42,6 @@ pub struct Facts {
     pub tokens: Option<[usize; 3]>,
     pub first_token: Option<Duration>,
     pub cause: Option<Cause>,
-    /// What went wrong in the server, in more detail than the client is given.
-    pub error: Option<String>,
     pub ending: Option<String>,
 }
 
@@ -134,7 +132,7 @@ impl Details {
         }
         details.word("code", facts.cause.as_ref().map(|cause| cause.code));
         details.quoted("param", facts.cause.as_ref().and_then(|cause| cause.param.as_deref()));
-        details.quoted("error", facts.error.as_deref());
+        details.quoted("error", facts.cause.as_ref().and_then(|cause| cause.error.as_deref()));
         details.word("ended", facts.ending.as_deref());
         details
     }

@@ -36,6 +36,7 @@ use axum::{
     routing::{MethodRouter, get, post},
 };
 use serde_json::{Value, json};
+use tokenmill::internal;
 use tokio::sync::Semaphore;
 
 pub use body::{MAX_BYTES, parse_json};
@@ -162,9 +163,8 @@ fn translated(
         let key = request.extensions().get::<Option<Key>>().cloned().flatten();
         let respond = async {
             let received = body::receive(request.into_body(), &server).await?;
-            let cancel = CancelOnDrop::default();
-            let is_cancelled = cancel.0.clone();
-            let started = lanes.run(received.len(), move || {
+            let size = received.len();
+            let start = move || {
                 let json = received.parse()?;
                 let body = Field::body(&json)?;
                 let served = models::choose(server.models(), &body, need)?;
@@ -174,8 +174,11 @@ fn translated(
                 if let Work::Generate(job) = &mut work {
                     job.settings.cache_salt = cache_salt(key, job.settings.cache_salt.take());
                 }
-                run::start(work, served, record, protocol, &is_cancelled)
-            });
+                run::start(work, served, record, protocol)
+            };
+            let cancel = CancelOnDrop::default();
+            let is_cancelled = cancel.0.clone();
+            let started = lanes.run(size, || internal::cancellable(is_cancelled, start));
             started.await?.respond(protocol).await
         };
         respond.await.unwrap_or_else(|refusal| refusal.response(protocol))

@@ -46,6 +46,8 @@ pub struct Refusal {
     pub param: Option<String>,
     /// OpenAI's name for the cause, where clients act on it.
     pub code: Option<&'static str>,
+    /// What went wrong in the server, if the message does not say. It is for the log, and may name files.
+    pub hidden_cause: Option<Box<str>>,
 }
 
 /// What the log says of a refusal. The message is left out, since it may quote the request.
@@ -55,11 +57,13 @@ pub struct Cause {
     /// The refusal's code, or else its type.
     pub code: &'static str,
     pub param: Option<String>,
+    /// What went wrong, if that was in the server.
+    pub error: Option<String>,
 }
 
 impl Refusal {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, message: message.into(), param: None, code: None }
+        Self { status, message: message.into(), param: None, code: None, hidden_cause: None }
     }
 
     /// For work that panicked.
@@ -73,32 +77,32 @@ impl Refusal {
 
     /// For an error from before any work, where `field` held the prompt. A template that fails then fails on this input.
     pub fn of_request(error: &Error, field: &str) -> Self {
-        let message = match error.to_string() {
-            // The audio reader takes the client's upload for a file, and for it `--track` is a field.
-            message if error.kind() == ErrorKind::Io && message.starts_with("the upload ") => {
-                message.replace("--track", "`track`")
-            }
-            _ => internal::public_message(error),
-        };
-        match error.kind() {
+        let (message, hidden_cause) = disclose(error);
+        let refusal = match error.kind() {
             ErrorKind::Runtime => Self::new(StatusCode::SERVICE_UNAVAILABLE, message),
             kind => {
                 let code = (kind == ErrorKind::ContextOverflow).then_some("context_length_exceeded");
                 Self { code, ..Self::of_field(field, format!("`{field}`: {message}")) }
             }
-        }
+        };
+        Self { hidden_cause, ..refusal }
     }
 
     /// For an error from the middle of the work.
     pub fn of_work(error: &Error) -> Self {
         let is_ours = error.kind() != ErrorKind::InvalidInput;
-        Self::new(if is_ours { StatusCode::INTERNAL_SERVER_ERROR } else { StatusCode::BAD_REQUEST }, error.to_string())
+        let status = if is_ours { StatusCode::INTERNAL_SERVER_ERROR } else { StatusCode::BAD_REQUEST };
+        let (message, hidden_cause) = disclose(error);
+        Self { hidden_cause, ..Self::new(status, message) }
     }
 
     pub fn cause(&self) -> Cause {
         // Anthropic's types tell more statuses apart.
         let code = self.code.unwrap_or(self.kind(Protocol::Anthropic));
-        Cause { status: self.status, code, param: self.param.clone() }
+        // The message of a 500 is about the server, and so may be logged.
+        let message = (self.status == StatusCode::INTERNAL_SERVER_ERROR).then_some(&*self.message);
+        let error = self.hidden_cause.as_deref().or(message).map(str::to_owned);
+        Cause { status: self.status, code, param: self.param.clone(), error }
     }
 
     fn kind(&self, protocol: Protocol) -> &'static str {
@@ -138,4 +142,17 @@ impl Refusal {
         response.headers_mut().extend(advice.map(|(name, value)| (name, HeaderValue::from_static(value))));
         response
     }
+}
+
+/// What a client is told of an error, and the whole of it if that keeps back something about the server.
+fn disclose(error: &Error) -> (String, Option<Box<str>>) {
+    let whole = error.to_string();
+    // The audio reader takes the client's upload for a file, and for it `--track` is a field.
+    if error.kind() == ErrorKind::Io && whole.starts_with("the upload ") {
+        return (whole.replace("--track", "`track`"), None);
+    }
+    let public = internal::public_message(error);
+    let is_about_request = matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::ContextOverflow);
+    let hidden = (!is_about_request && !whole.starts_with(&public)).then(|| whole.into());
+    (public, hidden)
 }

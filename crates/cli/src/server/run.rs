@@ -5,7 +5,7 @@ use std::{
     collections::VecDeque,
     convert::Infallible,
     future::poll_fn,
-    sync::{Arc, atomic::AtomicBool},
+    sync::Arc,
     task::Poll,
     time::{Duration, Instant},
 };
@@ -46,19 +46,13 @@ enum Task {
 }
 
 /// Tokenizes and compiles what is left to, so it must not run on the network's thread.
-pub fn start(
-    work: Work,
-    served: &Arc<Served>,
-    record: Arc<Record>,
-    protocol: Protocol,
-    is_cancelled: &AtomicBool,
-) -> Result<Started> {
+pub fn start(work: Work, served: &Arc<Served>, record: Arc<Record>, protocol: Protocol) -> Result<Started> {
     let mut room = served.answer_room();
     let task = match work {
         Work::Generate(mut job) => {
             let account = Account::open(served, record, job.prompts.len() * job.choices)?;
             room.grow_for(&*job.writer)?;
-            let run = Run::new(account, submit(&mut job, served, is_cancelled)?);
+            let run = Run::new(account, submit(&mut job, served)?);
             if job.streams {
                 let opening = frame(job.writer.begin(&run.replies()), &*job.writer, protocol);
                 Task::Stream(run, job.writer, opening)
@@ -80,9 +74,9 @@ pub fn start(
 }
 
 /// Takes the prompts out of a job, and starts their replies.
-pub fn submit(job: &mut Job, served: &Served, is_cancelled: &AtomicBool) -> Result<Vec<Stream>> {
+pub fn submit(job: &mut Job, served: &Served) -> Result<Vec<Stream>> {
     let prompts = std::mem::take(&mut job.prompts);
-    internal::generate_choices(&served.model, prompts, &job.settings, job.choices, is_cancelled).map_err(|error| {
+    internal::generate_choices(&served.model, prompts, &job.settings, job.choices).map_err(|error| {
         let named = [
             ("`tool_choice`", "tool_choice"),
             ("`tools", "tools"),

@@ -28,7 +28,7 @@ pub static ROUTES: [Route; 4] = [
 /// The most replies to one request. With log-probabilities, each alternative counts as another.
 const MAX_CHOICES: usize = 128;
 
-/// The most ids in an answer of `/render`, unless one context holds more. Each takes 72 bytes until the answer is written.
+/// The most ids in an answer of `/render`, unless one context holds more.
 const MAX_RENDERED_IDS: usize = 1 << 20;
 
 /// Extensions of other servers, whose users would be misled if they were passed over.
@@ -125,7 +125,9 @@ fn settings(body: &Field, limit: &[&str], served: &Served) -> Result<Settings> {
     for key in bias.map()?.into_iter().flat_map(|map| map.keys()) {
         let id = key.parse().ok().filter(|&id: &u32| (id as usize) < vocabulary);
         let id = id.ok_or_else(|| bias.refuse(&format!("must have token ids below {vocabulary} as its keys")))?;
-        settings.logit_bias.extend(bias.get(key).number(-100.0..=100.0)?.map(|bias| (id, bias)));
+        // A key may have any number of leading zeros, so a refusal spells the id anew.
+        let field = Field { value: &bias.value[key], path: format!("logit_bias.{id}") };
+        settings.logit_bias.extend(field.number(-100.0..=100.0)?.map(|bias| (id, bias)));
     }
     Ok(settings)
 }
