@@ -86,12 +86,23 @@ def prompts() -> Iterator[Limit]:
     def chat(messages: list[Any]) -> str:
         return ask("--messages", file({"messages": messages}))
 
+    def must_call(parameters: Any) -> str:
+        return ask("--tools", file([{"name": "f", "parameters": parameters}]), "--tool-choice", "required", "x")
+
     def calls(n: int) -> str:
         made = {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}] * n}
         return ask("--print-prompt", "--messages", file({"messages": [{"role": "user", "content": "x"}, made, {"role": "tool", "content": "y"}]}))
 
     def chain(n: int) -> str:
         return schema({"$ref": "#/$defs/0", "$defs": {str(at): {"items": {"$ref": f"#/$defs/{(at + 1) % (n - 1)}"}} for at in range(n - 1)}})
+
+    def deep_chain(n: int) -> str:
+        count = n // 64
+        lists = [f'"{at}":' + '{"type":"array","items":' * 62 + f'{{"$ref":"#/$defs/{(at + 1) % count}"}}' + "}" * 62 for at in range(count)]
+        return schema('{"$ref":"#/$defs/0","$defs":{' + ",".join(lists) + "}}")
+
+    def wide(n: int) -> str:
+        return schema({"properties": {str(at): True for at in range(128)}, "anyOf": [{"type": "object"}] * (n // 128)})
 
     def grown(step: str, n: int) -> str:
         return render(f"{{% set n = namespace(x=1) %}}{{% for i in range({n}) %}}{{% set n.x = {step} %}}{{% endfor %}}x")
@@ -114,6 +125,13 @@ def prompts() -> Iterator[Limit]:
     yield Limit("schema size", MIB, "1 MiB", lambda n: schema({"title": "a" * (n - 12)}))
     yield Limit("schema references", 1024, "of `$ref`", chain)
     yield Limit("schema minItems", 10_000, "`minItems` is over", lambda n: schema({"type": "array", "minItems": n}))
+    yield Limit("schema width", 16_384, "at one place", wide, 128)
+    yield Limit("schema chain", 9990, "too long a chain", lambda n: schema({"type": "array", "prefixItems": [True] * n}), 11)
+    yield Limit("schema reference depths", 8192, "depths of its", deep_chain, 64)
+    yield Limit("schema parts", 65_536, "alternatives in all", lambda n: schema({"const": [True] * n}))
+    yield Limit("counted arguments", 1024, "`maxProperties` counts", lambda n: must_call({"required": ["a"], "maxProperties": n + 1}))
+    yield Limit("pattern repetition", 1024, "several places", lambda n: schema({"type": "string", "pattern": f"a.{{{n}}}$"}))
+    yield Limit("multipleOf", 100_000, "`multipleOf` is over", lambda n: schema({"type": "integer", "multipleOf": n}))
     yield Limit("key name", 64, "bad name", lambda n: run("serve", "--port", 0, "-m", WORK / "absent", "--api-key-file", file("a" * n + " key")))
     yield Limit("threads", 1024, "1024", lambda n: run("inspect", TINY / "llama", "--threads", n).split("path")[0])
     yield Limit("template length", 32_768, "32768 words", lambda n: render("{{a}}b" * (n // 4)), 4)

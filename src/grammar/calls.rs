@@ -76,13 +76,8 @@ impl<'a> Calls<'a> {
                     let members = keyed_members(writer, keyed, tool, |writer, schema| {
                         value(writer, schema, Notation::Arguments)
                     })?;
-                    let punctuation = Punctuation {
-                        first: fixed(&keyed.first),
-                        next: fixed(&keyed.next),
-                        last: fixed(&keyed.last),
-                        empty: fixed(&keyed.empty),
-                    };
-                    members.in_any_order(writer, &punctuation).map_err(|cause| refusal(&place, &cause))?
+                    let rule = writer.count_parts(members.listed.len()).and_then(|()| members.in_any_order(writer));
+                    rule.map_err(|cause| refusal(&place, &cause))?
                 }
             };
             tools.push((tool.name(), arguments));
@@ -96,7 +91,8 @@ impl<'a> Calls<'a> {
         let mut arguments_first = String::from("NEVER");
         if let Some(reversed) = syntax.reversed() {
             let lead = writer.rule(&flexible(&Mark::new(&reversed.name_lead)));
-            let named = tools.iter().map(|(name, arguments)| format!(r#"{arguments} {lead} {}"\"""#, fixed(name)));
+            let named =
+                tools.iter().map(|(name, arguments)| format!("{arguments} {lead} {}", fixed(&format!("{name}\""))));
             arguments_first = writer.rule(&Vec::from_iter(named).join(" | "));
         }
         let rest = rest(writer, calling, &name_first, &arguments_first);
@@ -161,7 +157,9 @@ fn keyed_members(
     let parameters = tool.parameters();
     let required: HashSet<&str> =
         parameters["required"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
-    let mut members = Members::default();
+    let [first, next, last, empty] =
+        [&keyed.first, &keyed.next, &keyed.last, &keyed.empty].map(|mark| writer.mark(mark));
+    let mut members = Members { punctuation: Punctuation { first, next, last, empty }, ..Members::default() };
     for (key, schema) in parameters["properties"].as_object().into_iter().flatten() {
         let forms = Forms::of(schema).unwrap_or_default();
         let words = keyed.words(&forms);
@@ -182,8 +180,8 @@ fn keyed_members(
             let not_json = words.iter().filter(|word| word.written != format!("{start}{}{end}", word.json));
             values.extend(not_json.map(|word| fixed(&word.written)));
         }
-        let rule = writer.rule(&format!("{}({})", fixed(key), values.join(" | ")));
-        members.listed.push(Member { rule, is_required: required.contains(key.as_str()) });
+        let value = writer.rule(&values.join(" | "));
+        members.listed.push(Member { key: vec![fixed(key)], value, is_required: required.contains(key.as_str()) });
     }
     Ok(members)
 }

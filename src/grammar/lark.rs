@@ -4,18 +4,30 @@ use std::collections::{HashMap, HashSet};
 
 use serde_json::Value;
 
-use super::{escapes::Span, string::Escapes};
+use super::{
+    cost::Trials,
+    escapes::Span,
+    members::Members,
+    string::{Escapes, Strings},
+};
 use crate::tools::Text;
 
-/// The terminals that every grammar has.
+/// The terminals and rules that every grammar has.
 ///
 /// `WS` is the white space between JSON's tokens: a space, or a line break and an indent. Models that favour white space
 /// would otherwise never end a value.
 const PRELUDE: &str = r"ANY: /(?s:.*)/
 NEVER: /a/ & /b/
 WS: /\x20|\n[\x20\t]{0,24}/
+space: WS?
+never: NEVER
 ";
 
+/// The most properties, items and alternatives that the schemas of one grammar may list together.
+const MAX_PARTS: usize = 65_536;
+
+/// llguidance makes a symbol for each mention of a terminal in a rule, and has room for 65,535. So what is mentioned
+/// often gets a rule, and no rule is written twice.
 #[derive(Default)]
 pub(super) struct Writer {
     rules: String,
@@ -24,10 +36,21 @@ pub(super) struct Writer {
     terminals: HashMap<String, String>,
     /// The limits on a bare string's length that have their terminals.
     counted: HashSet<(u64, Option<u64>)>,
-    /// The rules that differ between grammars, each with its bodies.
-    variants: Vec<(String, Vec<String>)>,
+    /// The name of each rule that has no parameter, by its body.
+    names: HashMap<String, String>,
+    /// The same for the lazy rules.
+    lazy_names: HashMap<String, String>,
+    /// The rule for each object whose members come in any order.
+    pub objects: HashMap<Members, String>,
+    parts: usize,
+    /// How deep the rules under each rule nest, by its name.
+    depths: HashMap<String, usize>,
+    deepest: usize,
+    pub trials: Trials,
     /// The terminal for each class of characters in a JSON string.
     pub classes: HashMap<(Vec<Span>, Escapes), String>,
+    /// The terminal for each kind of JSON string.
+    pub described: HashMap<(Strings, Escapes), String>,
 }
 
 pub(super) fn quoted(text: &str) -> String {
@@ -36,7 +59,11 @@ pub(super) fn quoted(text: &str) -> String {
 
 /// Fixed text, a character at a time. The lexer never backs up, so longer pieces would hide the ones that they start with.
 pub(super) fn fixed(text: &str) -> String {
-    text.chars().map(|character| quoted(character.encode_utf8(&mut [0; 4])) + " ").collect()
+    let spell = |character: char| match character.is_ascii() {
+        true => format!("char{} ", character as u8),
+        false => quoted(character.encode_utf8(&mut [0; 4])) + " ",
+    };
+    text.chars().map(spell).collect()
 }
 
 /// `body`, from `fewest` to `most` times.
@@ -49,17 +76,28 @@ pub(super) fn repeated(body: &str, fewest: u64, most: Option<u64>) -> String {
 }
 
 impl Writer {
-    /// The grammars for which `start` is the whole text. A reply must follow all of them; there is usually one.
-    pub fn finish(self, start: &str) -> Vec<String> {
-        let count = self.variants.iter().map(|(_, bodies)| bodies.len()).max().unwrap_or(1);
-        let grammar = |index: usize| {
-            let mut grammar = format!("start: {start}\n{PRELUDE}{}", self.rules);
-            for (name, bodies) in &self.variants {
-                grammar += &format!("{name}: {}\n", bodies[index % bodies.len()]);
-            }
-            grammar
-        };
-        (0..count).map(grammar).collect()
+    /// The grammar for which `start` is the whole text.
+    pub fn finish(self, start: &str) -> String {
+        let character = |code: u8| format!("char{code}: {}\n", quoted(&char::from(code).to_string()));
+        format!("start: {start}\n{PRELUDE}{}{}", String::from_iter((0..128).map(character)), self.rules)
+    }
+
+    /// Counts properties, items or alternatives that are about to be written.
+    pub fn count_parts(&mut self, count: usize) -> Result<(), String> {
+        self.parts += count;
+        if self.parts > MAX_PARTS {
+            return Err(format!("the request's schemas have over {MAX_PARTS} properties and alternatives in all"));
+        }
+        Ok(())
+    }
+
+    pub fn parts(&self) -> usize {
+        self.parts
+    }
+
+    /// The length of the longest chain of rules that lead to each other.
+    pub fn deepest(&self) -> usize {
+        self.deepest
     }
 
     /// A name for a rule that is defined later.
@@ -70,21 +108,35 @@ impl Writer {
 
     /// `head` is a rule's name, with any parameter or attributes.
     pub fn define(&mut self, head: &str, body: &str) {
+        if head.starts_with("rule") {
+            let words = |text| str::split(text, |next: char| !next.is_ascii_alphanumeric());
+            let depth = 1 + words(body).filter_map(|word| self.depths.get(word)).max().unwrap_or(&0);
+            self.depths.extend(words(head).next().map(|name| (name.to_owned(), depth)));
+            self.deepest = self.deepest.max(depth);
+        }
         self.rules += &format!("{head}: {body}\n");
     }
 
-    /// Adds a rule, and returns its name.
+    /// Adds a rule unless there is one with this body, and returns its name.
     pub fn rule(&mut self, body: &str) -> String {
+        if let Some(name) = self.names.get(body) {
+            return name.clone();
+        }
         let name = self.name();
         self.define(&name, body);
+        self.names.insert(body.to_owned(), name.clone());
         name
     }
 
-    /// Adds a rule for text that matches each of `bodies`. No grammar can say that, so each body goes into another one.
-    pub fn intersection(&mut self, bodies: Vec<String>) -> String {
-        let name = self.name();
-        self.variants.push((name.clone(), bodies));
-        name
+    /// The rule for one lexeme, which matches the body of a terminal.
+    pub fn lexeme(&mut self, body: &str) -> String {
+        let terminal = self.terminal(body);
+        self.rule(&terminal)
+    }
+
+    /// The rule for fixed text, which may be empty.
+    pub fn mark(&mut self, text: &str) -> String {
+        self.rule(&(fixed(text) + "\"\""))
     }
 
     /// Adds a terminal unless there is one with this body, and returns its name.
@@ -101,8 +153,12 @@ impl Writer {
     /// A rule for the shortest text that matches.
     pub fn lazy(&mut self, pattern: &str) -> String {
         let terminal = self.terminal(pattern);
+        if let Some(name) = self.lazy_names.get(&terminal) {
+            return name.clone();
+        }
         let name = self.name();
         self.define(&format!("{name}[lazy]"), &terminal);
+        self.lazy_names.insert(terminal, name.clone());
         name
     }
 

@@ -1,7 +1,13 @@
 //! Holds a reply to a JSON Schema or to a call syntax, by masking the tokens that llguidance rules out.
 
+mod any_order;
 mod calls;
+mod check;
+mod cost;
 mod escapes;
+mod guide;
+mod in_order;
+mod keys;
 mod lark;
 mod loosen;
 mod members;
@@ -19,14 +25,15 @@ use std::{
 };
 
 use llguidance::{
-    Matcher, ParserFactory,
-    api::TopLevelGrammar,
+    ParserFactory,
+    api::{GrammarInit, TopLevelGrammar},
     panic_utils::catch_unwind,
-    toktrie::{SimpleVob, TokEnv, TokRxInfo, TokTrie, TokenizerEnv},
+    toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv},
 };
 use serde_json::Value;
 use tokenmill_core::{Result, error};
 
+pub(crate) use guide::Guide;
 use lark::Writer;
 use loosen::Loosener;
 use schema::{Loosen, Schemas};
@@ -36,6 +43,20 @@ use value::Notation;
 
 /// llguidance follows references by recursion. This much stack takes the longest chain that a schema may have.
 const STACK_BYTES: usize = 256 << 20;
+
+/// llguidance numbers the symbols of a grammar in 16 bits, and adds a few of its own.
+const MAX_SYMBOLS: usize = 65_500;
+
+/// The work that may go into the regular expressions of a grammar, in llguidance's units.
+const INITIAL_FUEL: u64 = 16_000_000;
+
+/// The same for one mask. It keeps a pattern that has passed the checks in [`cost`] from holding up the engine for ever.
+const MASK_FUEL: u64 = 64_000_000;
+
+const TOO_LARGE: &str = "its grammar is too large: it has too many different properties, values and patterns";
+
+/// The most characters of a request that a message quotes.
+const MAX_QUOTED: usize = 300;
 
 struct Tokens(TokTrie);
 
@@ -72,16 +93,19 @@ impl Grammars {
             let tokens: TokEnv = Arc::new(Tokens(TokTrie::from(&TokRxInfo::new(end + 1, end), &words)));
             ParserFactory::new_simple(&tokens)
         });
-        let mut factory =
-            factory.map_err(|cause| error!(Model, "this vocabulary cannot follow a grammar: {}", brief(&cause)))?;
+        let mut factory = factory
+            .map_err(|_| error!(Model, "this vocabulary cannot follow a grammar; drop the schema and the tools"))?;
         let limits = factory.quiet().limits_mut();
         // Otherwise errors would quote the reply.
         limits.verbose_errors = false;
-        // The defaults are for keys that come in one order and one spelling.
-        limits.max_items_in_row *= 8;
-        limits.step_max_items *= 8;
-        limits.initial_lexer_fuel *= 8;
-        limits.step_lexer_fuel *= 8;
+        limits.initial_lexer_fuel = INITIAL_FUEL;
+        limits.step_lexer_fuel = MASK_FUEL;
+        // These would end a reply in its middle. The rules are limited as they are written, and a guide renews its lexer.
+        limits.max_items_in_row = usize::MAX;
+        limits.step_max_items = usize::MAX / 2;
+        limits.max_lexer_states = usize::MAX;
+        // This would go through the vocabulary for each large lexeme, though a reply meets few of them.
+        limits.precompute_large_lexemes = false;
         Ok(Self { factory, end })
     }
 
@@ -99,20 +123,20 @@ impl Grammars {
         let mut loosener = Loosener::new(&compiles);
         // Lenient schemas are tried as they are, then without the parts that fail, and then in outline.
         let attempts: [Loosen; 3] = [&mut |schema| schema, &mut |schema| loosener.loosen(schema), &mut loosen::outline];
-        let mut tried = Vec::new();
+        let mut tried = String::new();
         let mut failure = String::new();
         for loosen in attempts {
             let mut schemas = Schemas::new(loosen);
-            let grammars = match shape.write(&mut schemas) {
+            let grammar = match shape.write(&mut schemas) {
                 Err(_) if schemas.has_lenient_failure => continue,
-                Ok(grammars) if grammars == tried => continue,
-                grammars => grammars?,
+                Ok(grammar) if grammar == tried => continue,
+                grammar => grammar?,
             };
-            match self.start(&grammars, stop_ids) {
+            match self.start(&grammar, stop_ids) {
                 Ok(guide) => return Ok(guide),
                 Err(cause) => failure = cause,
             }
-            tried = grammars;
+            tried = grammar;
             for strict in schemas.strict {
                 let notation = if strict.is_answer { Notation::Answer } else { Notation::Arguments };
                 self.try_alone(strict.schema, notation).map_err(|cause| schema::refusal(&strict.place, &cause))?;
@@ -123,89 +147,42 @@ impl Grammars {
 
     /// Compiles a prepared schema, to see whether it can be.
     fn try_alone(&self, schema: Value, notation: Notation) -> Result<(), String> {
-        schema::check(&schema)?;
+        check::check(&schema)?;
         let mut writer = Writer::default();
         let rule = value::write(&mut writer, schema, notation)?;
         self.start(&writer.finish(&rule), &[]).map(drop)
     }
 
-    fn start(&self, grammars: &[String], stop_ids: &[u32]) -> Result<Guide, String> {
-        let matcher = |grammar: &String| {
-            let grammar = TopLevelGrammar::from_lark(grammar.clone());
-            Matcher::new(catch_unwind(AssertUnwindSafe(|| self.factory.create_parser(grammar))))
-        };
-        let mut matchers = Vec::from_iter(grammars.iter().map(matcher));
-        let allowed = allowed_by_all(&mut matchers)?;
-        Ok(Guide { matchers, allowed, end: self.end, stop_ids: stop_ids.to_vec() })
-    }
-}
-
-fn allowed_by_all(matchers: &mut [Matcher]) -> Result<SimpleVob, String> {
-    let mut masks = matchers.iter_mut().map(|matcher| matcher.compute_mask_or_eos().map_err(|cause| brief(&cause)));
-    let mut allowed = masks.next().transpose()?.unwrap_or_default();
-    for mask in masks {
-        allowed.and(&mask?);
-    }
-    Ok(allowed)
-}
-
-/// The start of a message, on one line.
-fn brief(cause: &impl std::fmt::Display) -> String {
-    let text = cause.to_string();
-    let text = text.split("<backtrace>").next().unwrap_or_default();
-    text.split_whitespace().collect::<Vec<_>>().join(" ").chars().take(300).collect()
-}
-
-/// Follows one reply through its grammar.
-pub(crate) struct Guide {
-    /// There are several if an object has more keys than one grammar can keep track of.
-    matchers: Vec<Matcher>,
-    allowed: SimpleVob,
-    end: u32,
-    stop_ids: Vec<u32>,
-}
-
-/// A clone has a lexer of its own. One that was shared would count the states of every reply against its limit.
-impl Clone for Guide {
-    fn clone(&self) -> Self {
-        Self {
-            matchers: self.matchers.iter().map(Matcher::deep_clone).collect(),
-            allowed: self.allowed.clone(),
-            end: self.end,
-            stop_ids: self.stop_ids.clone(),
-        }
-    }
-}
-
-impl Guide {
-    pub fn allows(&self, id: u32) -> bool {
-        self.allowed.is_allowed(if self.stop_ids.contains(&id) { self.end } else { id })
-    }
-
-    /// Sets the logits of the tokens that may not come next to minus infinity.
-    pub fn mask(&self, logits: &mut [f32]) {
-        let stops: Vec<_> = self.stop_ids.iter().filter_map(|&id| Some((id, *logits.get(id as usize)?))).collect();
-        for (logits, word) in logits.chunks_mut(32).zip(self.allowed.as_slice()).filter(|(_, word)| **word != u32::MAX)
-        {
-            for (bit, logit) in logits.iter_mut().enumerate() {
-                *logit = if word >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
+    fn start(&self, grammar: &str, stop_ids: &[u32]) -> Result<Guide, String> {
+        let create = || {
+            let text = GrammarInit::Serialized(TopLevelGrammar::from_lark(grammar.into()));
+            let (mut rules, lexer) = text.to_internal(None, self.factory.limits().clone())?;
+            if rules.num_symbols() > MAX_SYMBOLS {
+                rules = rules.optimize();
             }
-        }
-        for (id, logit) in stops {
-            logits[id as usize] = if self.allows(id) { logit } else { f32::NEG_INFINITY };
-        }
+            let fits = rules.num_symbols() <= MAX_SYMBOLS;
+            fits.then(|| self.factory.create_parser_from_init_default(GrammarInit::Internal(rules, lexer))).transpose()
+        };
+        let parser = catch_unwind(AssertUnwindSafe(create)).map_err(|cause| describe(&cause))?;
+        Guide::new(parser.ok_or(TOO_LARGE)?, self.end, stop_ids)
     }
+}
 
-    /// Takes a token that was allowed. Returns whether the reply is now complete.
-    pub fn accept(&mut self, id: u32) -> Result<bool> {
-        // A stop token has no text. One that a stop string spells does not end a thought, and so may come here.
-        if self.stop_ids.contains(&id) {
-            return Ok(false);
-        }
-        let consumed = self.matchers.iter_mut().try_for_each(|matcher| matcher.consume_token(id));
-        let allowed = consumed.map_err(|cause| brief(&cause)).and_then(|()| allowed_by_all(&mut self.matchers));
-        self.allowed = allowed.map_err(|cause| schema::refusal("the schema", &cause))?;
-        Ok(self.allowed.first_bit_set() == Some(self.end as usize))
+/// The start of a text, on one line.
+pub(crate) fn brief(text: &impl std::fmt::Display) -> String {
+    let text = text.to_string();
+    let mut characters = text.split_whitespace().flat_map(|word| [' '].into_iter().chain(word.chars())).skip(1);
+    let start = String::from_iter(characters.by_ref().take(MAX_QUOTED));
+    if characters.next().is_some() { start + "..." } else { start }
+}
+
+/// An error of llguidance's, as a user can be told it.
+fn describe(cause: &impl std::fmt::Display) -> String {
+    match cause.to_string() {
+        text if text.starts_with("panic: ") => "a keyword in it has a value that cannot be read".into(),
+        text if text.contains("too big (limit") || text.starts_with("fuel exhausted") => TOO_LARGE.into(),
+        text if text.starts_with("lexer error") => "`pattern`: it takes too much work for one token".into(),
+        text => brief(&text),
     }
 }
 

@@ -74,6 +74,12 @@ fn are_equal(one: &Value, other: &Value) -> bool {
     one == other || ((one.is_f64() || other.is_f64()) && one.as_f64() == other.as_f64())
 }
 
+/// How many of a schema's keywords constrain a value.
+fn count_demands(schema: &Value) -> usize {
+    let keywords = schema.as_object().into_iter().flat_map(|fields| fields.keys()).map(String::as_str);
+    keywords.filter(|keyword| ASSERTIONS.contains(keyword) || APPLICATORS.contains(keyword)).count()
+}
+
 /// A schema with the index that its references are looked up in.
 pub(super) struct Document {
     registry: Registry,
@@ -128,6 +134,31 @@ pub(super) struct Expander<'a> {
 }
 
 impl<'a> Expander<'a> {
+    /// Follows each `$ref` that stands alone, so that all the uses of a definition are one term.
+    /// There is none if it allows any value.
+    pub fn resolve(&self, term: Term<'a>) -> Option<Term<'a>> {
+        let Term::Schema(mut schema) = term else { return Some(term) };
+        // A longer chain is a cycle.
+        for _ in 0..=self.targets.len() {
+            let demands = count_demands(schema);
+            match self.targets.get(&(schema as *const Value)) {
+                Some(target) if demands == 1 => schema = target,
+                _ if demands == 0 && *schema != false => return None,
+                _ => break,
+            }
+        }
+        Some(Term::Schema(schema))
+    }
+
+    /// The two sides of an `anyOf` that stands alone, if one is a `$ref` to an `enum`. Pydantic writes an optional enum so.
+    pub fn beside_shared_enum(&self, terms: &[Term<'a>]) -> Option<[&'a Value; 2]> {
+        let &[Term::Schema(schema)] = terms else { return None };
+        let [one, other] = &schema["anyOf"].as_array()?[..] else { return None };
+        let is_shared =
+            |side: &Value| self.targets.get(&(side as *const Value)).is_some_and(|target| target["enum"].is_array());
+        (count_demands(schema) == 1 && (is_shared(one) || is_shared(other))).then_some([one, other])
+    }
+
     /// The forms of a value for which all these terms hold.
     pub fn all_of(&mut self, terms: impl IntoIterator<Item = Term<'a>>) -> Result<Vec<Form<'a>>, String> {
         let mut forms = vec![Form::default()];

@@ -22,6 +22,10 @@ const REST: &str = "[0-9.eE+-]*";
 /// The [orders](Decimal::order) that a mantissa may have where a bound applies.
 const MANTISSA_ORDERS: std::ops::RangeInclusive<i32> = -3..=9;
 
+/// The highest `multipleOf`, without its point. To see whether a number can still become a multiple, the lexer may try
+/// every remainder.
+const MAX_DIVISOR: f64 = 100_000.0;
+
 /// The number 0.`digits` × 10^`order`, exactly.
 #[derive(Clone, Default, PartialEq, Eq)]
 struct Decimal {
@@ -178,6 +182,22 @@ impl Numbers {
         })
     }
 
+    /// The zeros that they end with, if they are the multiples of a power of ten that is over [`MAX_DIVISOR`].
+    fn zeros(&self) -> Option<i32> {
+        let [step] = self.multiples_of[..] else { return None };
+        let exact = Decimal::new(&Number::from_f64(step)?);
+        (step > MAX_DIVISOR && exact.digits == "1").then_some(exact.order - 1)
+    }
+
+    /// How many remainders a number can have, at most.
+    fn remainders(&self) -> f64 {
+        let without_point = |&step: &f64| {
+            let exact = Number::from_f64(step).as_ref().map(Decimal::new).unwrap_or_default();
+            (step * 10f64.powi((exact.digits.len() as i32 - exact.order).max(0))).round()
+        };
+        self.multiples_of.iter().map(without_point).product()
+    }
+
     /// The same numbers as a schema for llguidance, which alone can test for a multiple. It takes 64-bit bounds only.
     fn as_schema(&self, kind: &str) -> Value {
         let mut parts = vec![json!({"type": kind, "minimum": -MAX_BOUND, "maximum": MAX_BOUND})];
@@ -197,20 +217,24 @@ impl Numbers {
 
 impl Writer {
     /// The bodies of rules that together match all these numbers.
-    pub(super) fn numbers(&mut self, all: &[Numbers]) -> Vec<String> {
+    pub(super) fn numbers(&mut self, all: &[Numbers]) -> Result<Vec<String>, String> {
         let mut bodies = Vec::new();
         let mut patterns = Vec::new();
         for numbers in all {
-            match &numbers.constant {
-                Some(constant) => patterns.push(constant_pattern(constant, numbers.is_digits_only)),
-                None if numbers.multiples_of.is_empty() => patterns.push(self.range(numbers)),
-                None => bodies.push(self.multiples(numbers)),
+            match (&numbers.constant, numbers.zeros()) {
+                (Some(constant), _) => patterns.push(constant_pattern(constant, numbers.is_digits_only)),
+                (None, Some(zeros)) => {
+                    patterns.push(format!(r"{} & /0|-?[0-9]+0{{{zeros}}}/ /\.0+/?", self.range(numbers)));
+                }
+                _ if numbers.multiples_of.is_empty() => patterns.push(self.range(numbers)),
+                _ if numbers.remainders() <= MAX_DIVISOR => bodies.push(self.multiples(numbers)),
+                _ => return Err(format!("`multipleOf` is over {MAX_DIVISOR} without its point, and no power of ten")),
             }
         }
         if !patterns.is_empty() {
             bodies.push(self.terminal(&format!("({}) & {AT_MOST_32_DIGITS}", patterns.join(" | "))));
         }
-        bodies
+        Ok(bodies)
     }
 
     fn multiples(&mut self, numbers: &Numbers) -> String {

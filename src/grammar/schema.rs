@@ -1,13 +1,13 @@
 //! Readies a JSON Schema for its grammar, and refuses what that would pass over in silence.
 
-use std::panic::AssertUnwindSafe;
+use std::collections::HashMap;
 
-use llguidance::{GrammarBuilder, JsonCompileOptions, api::ParserLimits, panic_utils::catch_unwind};
 use serde_json::{Map, Value, json};
 use tokenmill_core::{Error, Result, ensure, error};
 
 use super::{
     brief,
+    check::check,
     lark::Writer,
     value::{self, Notation},
 };
@@ -108,11 +108,13 @@ pub(super) struct Schemas<'a> {
     pub strict: Vec<Strict>,
     /// Whether the attempt failed on a schema that may be loosened further.
     pub has_lenient_failure: bool,
+    /// The rule for each schema that has been written, by its text and by whether it is an answer's.
+    rules: HashMap<(String, bool), String>,
 }
 
 impl<'a> Schemas<'a> {
     pub fn new(loosen: Loosen<'a>) -> Self {
-        Self { loosen, strict: Vec::new(), has_lenient_failure: false }
+        Self { loosen, strict: Vec::new(), has_lenient_failure: false, rules: HashMap::new() }
     }
 
     /// Writes the rules for a schema, and returns the name of the first. `place` is what messages call the schema.
@@ -125,32 +127,22 @@ impl<'a> Schemas<'a> {
         is_lenient: bool,
     ) -> Result<String> {
         let mut schema = prepare(schema, place, is_lenient)?;
+        let is_answer = notation == Notation::Answer;
+        let key = (schema.to_string(), is_answer);
+        if let Some(rule) = self.rules.get(&key) {
+            return Ok(rule.clone());
+        }
         if is_lenient {
             schema = (self.loosen)(schema);
         } else {
-            self.strict.push(Strict {
-                place: place.into(),
-                schema: schema.clone(),
-                is_answer: notation == Notation::Answer,
-            });
+            self.strict.push(Strict { place: place.into(), schema: schema.clone(), is_answer });
         }
         let rule = check(&schema).and_then(|()| value::write(writer, schema, notation));
         self.has_lenient_failure = is_lenient && rule.is_err();
-        rule.map_err(|cause| refusal(place, &cause))
+        let rule = rule.map_err(|cause| refusal(place, &cause))?;
+        self.rules.insert(key, rule.clone());
+        Ok(rule)
     }
-}
-
-/// Has llguidance read a prepared schema. It finds what is malformed, and the overlaps that no grammar can tell apart.
-pub(super) fn check(schema: &Value) -> Result<(), String> {
-    let mut schema = schema.clone();
-    visit(&mut schema, 0, &mut |fields| {
-        // It fails on bounds near the ends of a 64-bit integer, and they are enforced without it.
-        fields.retain(|key, bound| side_of(key).is_none() || bound.as_f64().is_none_or(|bound| bound.abs() < 1e18));
-        Ok(())
-    })?;
-    let builder = GrammarBuilder::new(None, ParserLimits::default());
-    let read = || JsonCompileOptions::default().json_to_llg_with_overrides(builder, schema).map(drop);
-    catch_unwind(AssertUnwindSafe(read)).map_err(|cause| brief(&cause))
 }
 
 /// The schema that a user meant. It is taken out of a request's wrappers, such as `{"name": ..., "schema": ...}`, and
@@ -199,6 +191,7 @@ fn no_keyword(key: &str) -> String {
 }
 
 pub(super) fn refusal(place: &str, cause: &str) -> Error {
+    let cause = &*brief(&cause);
     let cause = match cause {
         _ if cause.starts_with('`') => cause.to_owned(),
         _ if cause.starts_with("oneOf") => "the forms of a `oneOf` overlap, so use `anyOf`".to_owned(),
@@ -219,7 +212,7 @@ fn is_idle(key: &str, value: &Value) -> bool {
 }
 
 /// The sign of the numbers that a bound keeps out.
-fn side_of(key: &str) -> Option<i64> {
+pub(super) fn side_of(key: &str) -> Option<i64> {
     match key {
         "minimum" | "exclusiveMinimum" => Some(-1),
         "maximum" | "exclusiveMaximum" => Some(1),
@@ -288,6 +281,11 @@ pub(super) fn prepare(schema: &Value, place: &str, lenient: bool) -> Result<Valu
     .and_then(|()| if composes { Ok(()) } else { visit(&mut schema, 0, &mut close_object) })
     .map_err(|cause| refusal(place, &cause))?;
     ensure!(schema.to_string().len() <= MAX_SCHEMA_BYTES, InvalidInput, "{place} is over the limit of 1 MiB");
+    // Without their prose, many arguments have the same schema, which is then compiled once.
+    _ = visit(&mut schema, 0, &mut |fields| {
+        fields.retain(|key, value| !(matches!(&**key, "title" | "description") && value.is_string()));
+        Ok(())
+    });
     schema["x-guidance"] = json!({"lenient": lenient, "coerce_one_of": lenient});
     Ok(schema)
 }
@@ -325,4 +323,19 @@ pub(crate) fn visit(schema: &mut Value, depth: usize, visitor: &mut Visitor) -> 
         }
         _ => Ok(()),
     })
+}
+
+/// A JSON value and all that is inside it, each with its depth. Unlike [`visit`], it finds all that a `$ref` can lead to.
+pub(super) fn with_depths(value: &Value) -> impl Iterator<Item = (&Value, usize)> {
+    let mut pending = vec![(value, 0)];
+    std::iter::from_fn(move || {
+        let (value, depth) = pending.pop()?;
+        let fields = value.as_object().into_iter().flat_map(Map::values);
+        pending.extend(fields.chain(value.as_array().into_iter().flatten()).map(|inner| (inner, depth + 1)));
+        Some((value, depth))
+    })
+}
+
+pub(super) fn all_within(value: &Value) -> impl Iterator<Item = &Value> {
+    with_depths(value).map(|(value, _)| value)
 }

@@ -28,8 +28,8 @@ pub(crate) struct Shape<'a> {
 }
 
 impl Shape<'_> {
-    /// Returns the grammars that a reply must follow, all at once.
-    pub(super) fn write(&self, schemas: &mut Schemas) -> Result<Vec<String>> {
+    /// Returns the grammar that a reply must follow.
+    pub(super) fn write(&self, schemas: &mut Schemas) -> Result<String> {
         let mut writer = Writer::default();
         let mut value = None;
         if let Some(schema) = self.schema {

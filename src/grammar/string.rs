@@ -6,7 +6,7 @@ use llguidance::{
     derivre::{Regex, RegexAst, RegexBuilder},
     regex_to_lark,
 };
-use regex_syntax::hir::{Class, ClassUnicode, ClassUnicodeRange, Hir, HirKind, Look};
+use regex_syntax::hir::{Class, ClassUnicode, ClassUnicodeRange, Hir, HirKind, Look, Repetition};
 use serde_json::Value;
 
 use super::{
@@ -34,7 +34,7 @@ fn is_never_escaped(character: char) -> bool {
 }
 
 /// The strings that a form describes.
-#[derive(Default)]
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub(super) struct Strings {
     fewest: u64,
     most: Option<u64>,
@@ -79,12 +79,14 @@ impl Strings {
         if self.most.is_some_and(|most| most < self.fewest) {
             return true;
         }
-        let mut demands = Vec::from_iter(self.patterns.iter().map(|pattern| search(pattern)));
-        if self.has_length() {
-            let most = self.most.map_or(String::new(), |most| most.to_string());
-            demands.push(RegexAst::Regex(format!("(?s:.{{{},{most}}})", self.fewest)));
-        }
+        let demands = Vec::from_iter(self.patterns.iter().map(|pattern| search(pattern)).chain(self.length()));
         demands.len() > 1 && compile(&RegexAst::And(demands)).is_ok_and(|mut regex| regex.always_empty())
+    }
+
+    /// A regular expression for the limits on the length, if there are any.
+    fn length(&self) -> Option<RegexAst> {
+        let most = self.most.map_or(String::new(), |most| most.to_string());
+        self.has_length().then(|| RegexAst::Regex(format!("(?s:.{{{},{most}}})", self.fewest)))
     }
 
     fn has_length(&self) -> bool {
@@ -99,6 +101,22 @@ fn in_rust_syntax(pattern: &str) -> String {
 
 fn search(pattern: &str) -> RegexAst {
     RegexAst::SearchRegex(in_rust_syntax(pattern))
+}
+
+/// Any text may come before and after a pattern, so at its ends a repetition needs only its lowest count.
+fn shortened(part: &Hir, edges: Edges) -> Hir {
+    match part.kind() {
+        HirKind::Capture(group) => shortened(&group.sub, edges),
+        HirKind::Alternation(parts) => Hir::alternation(parts.iter().map(|part| shortened(part, edges)).collect()),
+        HirKind::Concat(parts) => {
+            let each = parts.iter().enumerate().map(|(index, part)| shortened(part, edges.of_part(index, parts.len())));
+            Hir::concat(each.collect())
+        }
+        HirKind::Repetition(repetition) if edges.start || edges.end => {
+            Hir::repetition(Repetition { max: Some(repetition.min), ..repetition.clone() })
+        }
+        _ => part.clone(),
+    }
 }
 
 fn compile(regex: &RegexAst) -> Result<Regex, String> {
@@ -128,29 +146,46 @@ struct Edges {
     end: bool,
 }
 
+impl Edges {
+    const BOTH: Self = Self { start: true, end: true };
+
+    /// The edges of one of `count` parts in a row.
+    fn of_part(self, index: usize, count: usize) -> Self {
+        Self { start: self.start && index == 0, end: self.end && index + 1 == count }
+    }
+}
+
 impl Writer {
-    /// The terminal for the described strings, with their quotes.
+    /// The terminal for the described strings, from after their opening quote.
     pub(super) fn strings(&mut self, strings: &Strings, escapes: Escapes) -> Result<String, String> {
+        let key = (strings.clone(), escapes);
+        if let Some(name) = self.described.get(&key) {
+            return Ok(name.clone());
+        }
         let mut contents = Vec::new();
         if strings.has_length() || strings.patterns.is_empty() {
             contents.push(repeated(&self.any_character(), strings.fewest, strings.most));
         }
+        let mut patterns = Vec::new();
         for pattern in &strings.patterns {
             let parsed =
                 regex_syntax::parse(&in_rust_syntax(pattern)).map_err(|cause| format!("`pattern`: {cause}"))?;
-            contents.push(self.pattern(&parsed, Edges { start: true, end: true }, escapes)?);
+            let parsed = shortened(&parsed, Edges::BOTH);
+            contents.push(self.pattern(&parsed, Edges::BOTH, escapes)?);
+            self.trials.check_repetitions(&parsed)?;
+            patterns.push(RegexAst::SearchRegex(parsed.to_string()));
         }
-        Ok(self.terminal(&format!(r#""\"" ({}) "\"""#, contents.join(" & "))))
+        if contents.len() > 1 {
+            self.trials.check_intersection(patterns, strings.length())?;
+        }
+        let name = self.terminal(&format!(r#"({}) "\"""#, contents.join(" & ")));
+        self.described.insert(key, name.clone());
+        Ok(name)
     }
 
-    /// The terminal for any of these strings, with their quotes. There must be one.
-    pub(super) fn string_among(&mut self, texts: Vec<&str>, escapes: Escapes) -> String {
-        let rest = self.prefix_tree(texts, escapes);
-        self.terminal(&format!(r#""\"" {rest}"#))
-    }
-
-    /// Any of these texts and a closing quote. They share their prefixes, or the lexer would follow each one apart.
-    fn prefix_tree(&mut self, mut texts: Vec<&str>, escapes: Escapes) -> String {
+    /// Part of a terminal for any of these texts and a closing quote. There must be one.
+    /// They share their prefixes, or the lexer would follow each one apart.
+    pub(super) fn prefix_tree(&mut self, mut texts: Vec<&str>, escapes: Escapes) -> String {
         let mut shared = String::new();
         loop {
             let mut branches = BTreeMap::<Option<char>, Vec<&str>>::new();
@@ -170,6 +205,11 @@ impl Writer {
             let branches = Vec::from_iter(branches.into_iter().map(branch));
             return shared + &self.terminal(&branches.join(" | "));
         }
+    }
+
+    /// Part of a terminal for the spellings of a text.
+    pub(super) fn characters(&mut self, text: &str, escapes: Escapes) -> String {
+        text.chars().map(|character| self.character(character, escapes) + " ").collect()
     }
 
     fn character(&mut self, character: char, escapes: Escapes) -> String {
@@ -207,8 +247,7 @@ impl Writer {
             HirKind::Concat(parts) => {
                 let mut body = String::new();
                 for (index, part) in parts.iter().enumerate() {
-                    let edges = Edges { start: edges.start && index == 0, end: edges.end && index + 1 == parts.len() };
-                    body += &(self.pattern(part, edges, escapes)? + " ");
+                    body += &(self.pattern(part, edges.of_part(index, parts.len()), escapes)? + " ");
                 }
                 return Ok(self.terminal(&body));
             }
@@ -223,9 +262,7 @@ impl Writer {
             }
             HirKind::Look(_) => return Err("`pattern`: it looks around".into()),
             HirKind::Empty => quoted(""),
-            HirKind::Literal(literal) => {
-                String::from_utf8_lossy(&literal.0).chars().map(|next| self.character(next, escapes) + " ").collect()
-            }
+            HirKind::Literal(literal) => self.characters(&String::from_utf8_lossy(&literal.0), escapes),
             HirKind::Class(Class::Unicode(class)) => self.class(class, escapes),
             HirKind::Class(Class::Bytes(class)) => {
                 self.class(&class.to_unicode_class().unwrap_or_else(ClassUnicode::empty), escapes)

@@ -1,5 +1,6 @@
 //! Feeds scripted replies through a grammar and the detokenizer, as if a model had written them.
 
+mod sizes;
 mod spellings;
 mod triggers;
 

@@ -3,11 +3,15 @@
 //! llguidance's own rules for JSON have one order of keys and one spelling of most strings and numbers. A model that wants
 //! another is steered into a different value.
 
-use std::collections::{HashMap, HashSet};
+use std::{
+    collections::{HashMap, HashSet},
+    mem,
+};
 
 use serde_json::Value;
 
 use super::{
+    keys::Prefixes,
     lark::{Writer, fixed, quoted, repeated},
     members::{Member, Members, Punctuation},
     normal::{Document, Expander, Form, Term},
@@ -21,6 +25,13 @@ pub(super) const MAX_REPEATS: u64 = 1 << 30;
 
 /// The most values that may have a rule of their own in one schema.
 const MAX_RULES: usize = 100_000;
+
+/// The most keys and alternatives that may be open at one place in a value. The parser's work there is their square.
+const MAX_WIDTH: usize = 16_384;
+
+/// The longest chain of rules. They are written and compiled by recursion.
+const MAX_CHAIN: usize = 10_000;
+const TOO_DEEP: &str = "its values, optional items and optional properties lead to each other in too long a chain";
 
 /// A key of Gemma 4's that the schema does not list, with its colon.
 const BARE_KEY: &str = r#"/[^\s:,{}<"][^:,{}<\n]*:/"#;
@@ -38,19 +49,47 @@ pub(super) enum Notation<'a> {
 
 /// Returns the rule for a schema that has been prepared and checked.
 pub(super) fn write(writer: &mut Writer, schema: Value, notation: Notation) -> Result<String, String> {
+    let prefixes = if notation == Notation::Answer { Prefixes::of(&schema) } else { Prefixes::default() };
     let document = Document::new(schema)?;
     let (root, expander) = document.open()?;
-    let mut compiler = Compiler { writer, notation, expander, rules: HashMap::new(), patterns: Patterns::default() };
-    compiler.value(vec![Term::Schema(root)])?.ok_or_else(|| "no value fits it".into())
+    let mut compiler = Compiler {
+        parts_before: writer.parts(),
+        writer,
+        notation,
+        expander,
+        prefixes,
+        rules: HashMap::new(),
+        patterns: Patterns::default(),
+        width: 0,
+        depth: 0,
+    };
+    let rule = compiler.value(vec![Term::Schema(root)])?.ok_or("no value fits it")?;
+    if writer.deepest() > MAX_CHAIN { Err(TOO_DEEP.into()) } else { Ok(rule) }
 }
 
 struct Compiler<'a> {
     writer: &'a mut Writer,
     notation: Notation<'a>,
     expander: Expander<'a>,
-    /// The rule for each list of forms, or none if no value fits them.
-    rules: HashMap<Vec<Vec<*const Value>>, Option<String>>,
+    prefixes: Prefixes,
+    rules: HashMap<Key, Written>,
     patterns: Patterns,
+    /// The most keys and alternatives that are open at once, in what has been written of the current rule.
+    width: usize,
+    /// How many properties and alternatives the writer had counted before this schema.
+    parts_before: usize,
+    /// How many rules are being written, each inside the last.
+    depth: usize,
+}
+
+/// The terms that a rule is for, and the type that it is limited to, if any.
+type Key = (Vec<*const Value>, Option<&'static str>);
+
+enum Written {
+    /// The rule is being written. It has a name if it has turned out to refer to itself.
+    Begun(Option<String>),
+    /// There is no rule if no value fits.
+    Done { rule: Option<String>, width: usize },
 }
 
 /// Whether a form allows a type. `number` stands for integers too.
@@ -81,33 +120,76 @@ fn item_schemas(schema: &Value) -> (&[Value], Option<&Value>) {
 impl<'a> Compiler<'a> {
     /// The rule for a value for which all the terms hold, unless there is no such value.
     fn value(&mut self, terms: Vec<Term<'a>>) -> Result<Option<String>, String> {
-        let forms = self.expander.all_of(terms)?;
-        let key = Vec::from_iter(forms.iter().map(|form| form.0.iter().map(Term::address).collect()));
-        if let Some(rule) = self.rules.get(&key) {
-            return Ok(rule.clone());
+        let terms = Vec::from_iter(terms.into_iter().filter_map(|term| self.expander.resolve(term)));
+        self.once((terms.iter().map(Term::address).collect(), None), |compiler| compiler.alternatives(terms))
+    }
+
+    /// The rule whose body `write` returns. It is written the first time that `key` comes.
+    fn once(
+        &mut self,
+        key: Key,
+        write: impl FnOnce(&mut Self) -> Result<Option<String>, String>,
+    ) -> Result<Option<String>, String> {
+        match self.rules.get_mut(&key) {
+            Some(Written::Begun(name)) => return Ok(Some(name.get_or_insert_with(|| self.writer.name()).clone())),
+            Some(Written::Done { rule, width }) => {
+                self.width = self.width.max(*width);
+                return Ok(rule.clone());
+            }
+            None => {}
         }
         if self.rules.len() >= MAX_RULES {
             return Err("it describes too many values".into());
         }
-        // The name comes first, since a schema may refer to itself.
-        let name = self.writer.name();
-        self.rules.insert(key.clone(), Some(name.clone()));
-        let mut bodies = self.scalars(&forms)?;
+        if self.depth >= MAX_CHAIN {
+            return Err(TOO_DEEP.into());
+        }
+        self.rules.insert(key.clone(), Written::Begun(None));
+        let outer_width = mem::replace(&mut self.width, 1);
+        self.depth += 1;
+        let body = write(self)?;
+        self.depth -= 1;
+        let width = self.width;
+        self.width = width.max(outer_width);
+
+        let rule = match self.rules.remove(&key) {
+            Some(Written::Begun(Some(name))) => {
+                self.writer.define(&name, body.as_deref().unwrap_or("never"));
+                body.map(|_| name)
+            }
+            _ => body.map(|body| self.writer.rule(&body)),
+        };
+        self.rules.insert(key, Written::Done { rule: rule.clone(), width });
+        Ok(rule)
+    }
+
+    /// The body of the rule for a value.
+    fn alternatives(&mut self, terms: Vec<Term<'a>>) -> Result<Option<String>, String> {
+        // Merged with the other side, the enum would be written again for each use.
+        if let Some([one, other]) = self.expander.beside_shared_enum(&terms) {
+            let rules = [self.value(vec![Term::Schema(one)])?, self.value(vec![Term::Schema(other)])?];
+            return Ok(rules.into_iter().flatten().reduce(|one, other| format!("{one} | {other}")));
+        }
+        let forms = self.expander.all_of(terms)?;
+        let scalars = self.scalars(&forms)?;
+        let mut rules = Vec::from_iter(scalars.iter().map(|body| self.writer.rule(body)));
+        let mut width = rules.len();
         for form in &forms {
-            if allows(form, "array") {
-                bodies.extend(self.array(form)?);
-            }
-            if allows(form, "object") {
-                bodies.extend(self.object(form)?);
+            for kind in ["array", "object"].into_iter().filter(|kind| allows(form, kind)) {
+                let write = if kind == "array" { Self::array } else { Self::object };
+                let key = (form.0.iter().map(Term::address).collect(), Some(kind));
+                self.width = 0;
+                rules.extend(self.once(key, |compiler| write(compiler, form))?);
+                width += self.width;
             }
         }
-        if bodies.is_empty() {
-            self.writer.define(&name, "NEVER");
-            self.rules.insert(key, None);
-            return Ok(None);
+        self.writer.count_parts(rules.len().saturating_sub(1))?;
+        // Alternatives may lead to the same rules, which are then open only once.
+        self.width = width.min(self.writer.parts() - self.parts_before);
+        if self.width > MAX_WIDTH {
+            return Err(format!("over {MAX_WIDTH} properties and alternatives can come at one place in it"));
         }
-        self.writer.define(&name, &bodies.join(" | "));
-        Ok(Some(name))
+        Ok((!rules.is_empty()).then(|| rules.join(" | ")))
     }
 
     /// The bodies of rules for all the forms' values that are neither arrays nor objects.
@@ -121,7 +203,7 @@ impl<'a> Compiler<'a> {
         }
         let numbers = forms.iter().filter(|form| allows(form, "number"));
         let numbers = Vec::from_iter(numbers.filter_map(|form| Numbers::of(form, self.notation == Notation::Answer)));
-        bodies.extend(self.writer.numbers(&numbers));
+        bodies.extend(self.writer.numbers(&numbers)?);
 
         let mut constants = Vec::new();
         let mut described = Vec::new();
@@ -141,12 +223,14 @@ impl<'a> Compiler<'a> {
             }
             return Ok(bodies);
         }
+        let mut rests = Vec::new();
         if !constants.is_empty() {
-            bodies.push(self.writer.string_among(constants, self.escapes()));
+            rests.push(self.writer.prefix_tree(constants, self.escapes()));
         }
         for strings in &described {
-            bodies.push(self.writer.strings(strings, self.escapes())?);
+            rests.push(self.writer.strings(strings, self.escapes())?);
         }
+        bodies.extend(rests.iter().map(|rest| self.writer.terminal(&format!(r#""\"" {rest}"#))));
         Ok(bodies)
     }
 
@@ -154,9 +238,10 @@ impl<'a> Compiler<'a> {
         if self.notation == Notation::Answer { Escapes::Usual } else { Escapes::All }
     }
 
-    /// What may stand between two tokens.
-    fn space(&self) -> &'static str {
-        if matches!(self.notation, Notation::Terse(_)) { "" } else { "WS?" }
+    /// The rule for a pattern of JSON's signs, in which `_` stands for any white space that the notation has.
+    fn signs(&mut self, pattern: &str) -> String {
+        let space = if matches!(self.notation, Notation::Terse(_)) { "" } else { "space " };
+        self.writer.rule(&Vec::from_iter(pattern.split('_').map(fixed)).join(space))
     }
 
     fn array(&mut self, form: &Form<'a>) -> Result<Option<String>, String> {
@@ -168,6 +253,7 @@ impl<'a> Compiler<'a> {
         // Each of the first items has a rule, and the last of those rules also serves for all later items.
         let prefixes = form.schemas().map(|schema| item_schemas(schema).0.len());
         let distinct = prefixes.chain(constant.map(Vec::len)).max().unwrap_or(0) + 1;
+        self.writer.count_parts(distinct - 1)?;
         let mut items = Vec::new();
         for index in (0..distinct).take(most.map_or(usize::MAX, |most| most as usize)) {
             let schemas = form.schemas().map(item_schemas).filter_map(|(first, rest)| first.get(index).or(rest));
@@ -184,18 +270,16 @@ impl<'a> Compiler<'a> {
             return Ok(None);
         }
 
-        let space = self.space();
-        let comma = format!(r#"{space} "," {space}"#);
-        let empty = format!(r#""[" {space} "]""#);
+        let [open, comma, close, empty] = ["[_", "_,_", "_]", "[_]"].map(|pattern| self.signs(pattern));
         let Some(last) = items.last() else { return Ok(Some(empty)) };
         let written = items.len() as u64;
         let mut rest =
             repeated(&format!("{comma} {last}"), fewest.saturating_sub(written), most.map(|most| most - written));
-        for (index, item) in items.iter().enumerate().skip(1).rev() {
-            let optional = if index as u64 >= fewest { "?" } else { "" };
-            rest = self.writer.rule(&format!("{comma} {item} {rest}")) + optional;
+        let (required, optional) = items.split_at(fewest.clamp(1, written) as usize);
+        for item in optional.iter().rev() {
+            rest = self.writer.rule(&format!(r#""" | {comma} {item} {rest}"#));
         }
-        let filled = format!(r#""[" {space} {} {rest} {space} "]""#, items[0]);
+        let filled = format!("{open} {} {rest} {close}", required.join(&format!(" {comma} ")));
         Ok(Some(if fewest == 0 { format!("{empty} | {filled}") } else { filled }))
     }
 
@@ -210,39 +294,44 @@ impl<'a> Compiler<'a> {
         let keys = Vec::from_iter(keys.filter(|&key| seen.insert(key)));
         let required = HashSet::<&str>::from_iter(required);
 
-        let mut members =
-            Members { fewest: form.fewest("minProperties"), most: form.most("maxProperties"), ..Members::default() };
+        self.writer.count_parts(keys.len())?;
+
+        // A key's opening quote is a lexeme by itself, so that the parser does not open every key after each white space.
+        let [first, next] = match self.notation {
+            Notation::Terse(_) => ["{", ","],
+            _ => ["{_\"", "_,_\""],
+        };
+        let [first, next, last, empty] = [first, next, "_}", "{_}"].map(|pattern| self.signs(pattern));
+        let mut members = Members {
+            fewest: form.fewest("minProperties"),
+            most: form.most("maxProperties").filter(|&most| most < MAX_REPEATS),
+            punctuation: Punctuation { first, next, last, empty },
+            ..Members::default()
+        };
         for &key in &keys {
             let is_required = required.contains(key);
             match self.property(form, key)? {
-                Some(value) => {
-                    let key = self.listed_key(key);
-                    members.listed.push(Member { rule: self.writer.rule(&format!("{key} {value}")), is_required });
-                }
+                Some(value) => members.listed.push(self.listed_member(key, value, is_required)),
                 None if is_required => return Ok(None),
                 None => {}
             }
         }
         if constant.is_none() {
-            members.unlisted = self.unlisted_member(form, keys)?;
+            members.unlisted = self.unlisted_member(form, &keys)?;
         }
         if !members.is_satisfiable() {
             return Ok(None);
         }
 
-        let space = self.space();
-        let close = format!(r#"{space} "}}""#);
-        let punctuation = Punctuation {
-            first: space.into(),
-            next: format!(r#"{space} "," {space}"#),
-            last: close.clone(),
-            empty: close,
-        };
-        let members = match self.notation {
-            Notation::Answer => members.in_order(self.writer, &punctuation),
-            _ => members.in_any_order(self.writer, &punctuation)?,
-        };
-        Ok(Some(format!(r#""{{" {members}"#)))
+        if self.notation != Notation::Answer {
+            self.width = self.width.max(members.listed.len());
+            return members.in_any_order(self.writer).map(Some);
+        }
+        let runs = members.listed.split(|member| member.is_required).map(<[Member]>::len);
+        // Keys that are cut into pieces open a few rules for every block of them.
+        let keys_to_a_rule = if self.prefixes.is_empty() { 1 } else { 4 };
+        self.width = self.width.max(runs.max().unwrap_or(0) / keys_to_a_rule);
+        Ok(Some(members.in_order(self.writer)))
     }
 
     /// The rule for the value of a key that the form names.
@@ -267,16 +356,18 @@ impl<'a> Compiler<'a> {
         self.value(terms)
     }
 
-    /// A key with its colon.
-    fn listed_key(&mut self, key: &str) -> String {
-        match self.notation {
-            Notation::Terse(_) => quoted(&format!("{key}:")),
-            _ => format!(r#"{} WS? ":" WS?"#, self.writer.string_among(vec![key], self.escapes())),
+    /// The member with this key and the rule `value`.
+    fn listed_member(&mut self, key: &str, value: String, is_required: bool) -> Member {
+        if let Notation::Terse(_) = self.notation {
+            return Member { key: vec![self.writer.lexeme(&quoted(&format!("{key}:")))], value, is_required };
         }
+        let escapes = self.escapes();
+        let key = self.prefixes.listed(self.writer, key, escapes);
+        Member { key, value: format!("{} {value}", self.signs("_:_")), is_required }
     }
 
     /// The rule for a member whose key is none of `listed`, if there can be one.
-    fn unlisted_member(&mut self, form: &Form<'a>, listed: Vec<&str>) -> Result<Option<String>, String> {
+    fn unlisted_member(&mut self, form: &Form<'a>, listed: &[&str]) -> Result<Option<String>, String> {
         let patterns = form.values("patternProperties").filter_map(Value::as_object).flat_map(|named| named.keys());
         let mut patterns = Vec::from_iter(patterns.map(String::as_str));
         patterns.sort_unstable();
@@ -294,26 +385,23 @@ impl<'a> Compiler<'a> {
                 // This notation is not used for an object that has both listed keys and others.
                 Notation::Terse(quote) => {
                     let text = self.writer.bare_text(&[Text::Counted(0, None)], std::iter::empty(), quote);
-                    format!(r#"({BARE_KEY} | {}{text} ":")"#, fixed(quote))
+                    self.writer.rule(&format!(r#"{BARE_KEY} | {}{text} ":""#, fixed(quote)))
                 }
-                _ => format!(r#"{} WS? ":" WS?"#, self.unlisted_key(pattern, &patterns, &listed)?),
+                _ => format!("{} {}", self.unlisted_key(pattern, &patterns, listed)?, self.signs("_:_")),
             };
             bodies.push(format!("{key} {value}"));
         }
         Ok((!bodies.is_empty()).then(|| self.writer.rule(&bodies.join(" | "))))
     }
 
-    /// The terminal for a key that is not `listed`, and matches `pattern` or else none of the `patterns`.
+    /// The rule for a key that is not `listed`, and matches `pattern` or else none of the `patterns`.
     fn unlisted_key(&mut self, pattern: Option<&str>, patterns: &[&str], listed: &[&str]) -> Result<String, String> {
         let mut key = self.writer.strings(&Strings::matching(pattern), self.escapes())?;
-        if !listed.is_empty() {
-            key += &format!(" & ~{}", self.writer.string_among(listed.to_vec(), Escapes::All));
-        }
         if pattern.is_none() {
             for &other in patterns {
                 key += &format!(" & ~{}", self.writer.strings(&Strings::matching(Some(other)), Escapes::All)?);
             }
         }
-        Ok(self.writer.terminal(&key))
+        Ok(self.prefixes.unlisted(self.writer, &key, listed))
     }
 }

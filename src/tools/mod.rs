@@ -25,7 +25,7 @@ pub(crate) use syntax::{Arguments, Forms, Keyed, Syntax};
 pub(crate) use text::{Text, pattern_of};
 pub(crate) use trigger::{Next, Trigger};
 
-use crate::grammar::read_wrapped;
+use crate::grammar::{brief, read_wrapped};
 
 pub(crate) const MAX_NAME_BYTES: usize = 128;
 
@@ -50,7 +50,8 @@ impl Tool {
         ensure!(
             kind.is_null() || kind == "function",
             InvalidInput,
-            "`type` is {kind}, but only functions can be tools"
+            "`type` is {}, but only functions can be tools",
+            brief(kind)
         );
         if let Some(fields) = json.as_object_mut().filter(|fields| !fields.contains_key("function")) {
             fields.shift_remove("type");

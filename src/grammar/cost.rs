@@ -1,0 +1,134 @@
+//! Refuses the patterns that the lexer could start on, but not follow to the end of a string.
+
+use std::collections::{BTreeMap, HashSet, VecDeque};
+
+use llguidance::derivre::{
+    AlphabetInfo, ExprRef, RegexAst, RegexBuilder,
+    raw::{DerivCache, ExprSet, RelevanceCache},
+};
+use regex_syntax::hir::{Class, ClassUnicode, ClassUnicodeRange, Hir, HirKind, Repetition};
+
+use super::{TOO_LARGE, describe};
+
+/// The highest count of a repetition that can start at several places in one string. The lexer follows each apart.
+const MAX_OVERLAPPING: u64 = 1024;
+
+/// The work, in llguidance's units, for looking through the states of one pattern.
+const PATTERN_FUEL: u64 = 500_000;
+
+/// The same for one search for a way to end a string, and for all the patterns of a grammar.
+const SEARCH_FUEL: u64 = 4_000_000;
+const TOTAL_FUEL: u64 = 32_000_000;
+
+/// Tries the patterns of one grammar.
+#[derive(Default)]
+pub(super) struct Trials {
+    fuel_spent: u64,
+}
+
+impl Trials {
+    /// Refuses a pattern whose states grow with a high count, such as `a.{5000}$`.
+    pub fn check_repetitions(&mut self, pattern: &Hir) -> Result<(), String> {
+        if highest_count(pattern) <= MAX_OVERLAPPING {
+            return Ok(());
+        }
+        let mut largest = [0; 2];
+        let mut is_whole = true;
+        for (largest, count) in largest.iter_mut().zip([12, 16]) {
+            let regex = RegexAst::SearchRegex(with_counts_of(pattern, count, 1).to_string());
+            is_whole &= self.explore(&[regex], SEARCH_FUEL, |exprs, states| {
+                *largest = exprs.get_weight(states[0]).max(*largest);
+                Ok(true)
+            })?;
+        }
+        if is_whole && largest[1] <= largest[0] {
+            return Ok(());
+        }
+        Err(format!(
+            "`pattern`: a repetition that can start at several places counts past {MAX_OVERLAPPING}; \
+             anchor it with `^`, or use `maxLength`"
+        ))
+    }
+
+    /// Refuses demands on one string that take too long to reconcile. After each character, the lexer searches for a way
+    /// to meet all of them. That is tried from the states of the patterns, also as if a `maxLength` were nearly reached.
+    pub fn check_intersection(&mut self, patterns: Vec<RegexAst>, length: Option<RegexAst>) -> Result<(), String> {
+        let nearly_full = RegexAst::Regex(if length.is_some() { "(?s:.{0,24})" } else { "" }.into());
+        let all = RegexAst::And(patterns.iter().cloned().chain(length).collect());
+        let mut relevance = RelevanceCache::new();
+        let mut last_characters = None;
+        let search = |exprs: &mut ExprSet, states: &[ExprRef]| {
+            let ending = exprs.mk_and(&mut vec![states[0], *last_characters.get_or_insert(states[2])]);
+            let mut can_end = |state| relevance.is_non_empty_limited(exprs, state, SEARCH_FUEL);
+            can_end(ending)
+                .and_then(|_| can_end(states[1]))
+                .map_err(|_| "`pattern`: it is too complex to hold beside a length or another pattern".to_owned())
+        };
+        self.explore(&[RegexAst::And(patterns), all, nearly_full], PATTERN_FUEL, search).map(drop)
+    }
+
+    /// Calls `visit` for the states of the first regular expression, nearest first, each with the states that the others
+    /// have after the same text. It says whether to go on from there. Returns whether the fuel lasted for all the states.
+    fn explore(
+        &mut self,
+        regexes: &[RegexAst],
+        fuel: u64,
+        mut visit: impl FnMut(&mut ExprSet, &[ExprRef]) -> Result<bool, String>,
+    ) -> Result<bool, String> {
+        let mut builder = RegexBuilder::new();
+        let starts: Result<Vec<_>, _> = regexes.iter().map(|regex| builder.mk(regex)).collect();
+        let starts = starts.map_err(|cause| describe(&cause))?;
+        let (alphabet, mut exprs, starts) = AlphabetInfo::from_exprset(builder.into_exprset(), &starts);
+        // One byte stands for all those that the expressions treat alike.
+        let bytes = BTreeMap::from_iter((0..=u8::MAX).map(|byte| (alphabet.map(byte), byte)));
+        let mut derivatives = DerivCache::new();
+        let mut seen = HashSet::from([ExprRef::NO_MATCH, starts[0]]);
+        let mut pending = VecDeque::from([starts]);
+        while let Some(states) = pending.pop_front().filter(|_| exprs.cost() <= fuel) {
+            if !visit(&mut exprs, &states)? {
+                continue;
+            }
+            for &byte in bytes.values() {
+                let mut after = |state| derivatives.derivative(&mut exprs, state, byte);
+                if seen.insert(after(states[0])) {
+                    pending.push_back(states.iter().copied().map(after).collect());
+                }
+            }
+        }
+        self.fuel_spent += exprs.cost();
+        if self.fuel_spent > TOTAL_FUEL { Err(TOO_LARGE.into()) } else { Ok(exprs.cost() <= fuel) }
+    }
+}
+
+fn count_of(repetition: &Repetition) -> u64 {
+    repetition.max.unwrap_or(repetition.min).max(1).into()
+}
+
+/// The counts of nested repetitions multiply.
+fn highest_count(part: &Hir) -> u64 {
+    let inner = part.kind().subs().iter().map(highest_count).max().unwrap_or(1);
+    if let HirKind::Repetition(repetition) = part.kind() { inner.saturating_mul(count_of(repetition)) } else { inner }
+}
+
+/// A small model of a pattern: its high counts are lowered to `count`, and the others to 2. It is repeated `outer` times.
+fn with_counts_of(part: &Hir, count: u32, outer: u64) -> Hir {
+    let each = |parts: &[Hir]| parts.iter().map(|part| with_counts_of(part, count, outer)).collect();
+    match part.kind() {
+        HirKind::Capture(group) => with_counts_of(&group.sub, count, outer),
+        HirKind::Concat(parts) => Hir::concat(each(parts)),
+        HirKind::Alternation(parts) => Hir::alternation(each(parts)),
+        HirKind::Repetition(repetition) => {
+            let limit = if outer.saturating_mul(highest_count(part)) > MAX_OVERLAPPING { count } else { 2 };
+            let min = repetition.min.min(limit);
+            let spare = |max: u32| (max - repetition.min).min(limit);
+            let sub = with_counts_of(&repetition.sub, count, outer.saturating_mul(count_of(repetition))).into();
+            Hir::repetition(Repetition { min, max: repetition.max.map(|max| min + spare(max)), greedy: true, sub })
+        }
+        // A class such as `\p{L}` has hundreds of states for each character, which say nothing of its repetitions.
+        HirKind::Class(Class::Unicode(class)) if class.ranges().len() > 64 => {
+            let beyond_ascii = ClassUnicodeRange::new('\u{80}', char::MAX);
+            Hir::class(Class::Unicode(ClassUnicode::new(class.iter().copied().chain([beyond_ascii]))))
+        }
+        _ => part.clone(),
+    }
+}
