@@ -18,6 +18,7 @@ use axum::{
     routing::{MethodRouter, post},
 };
 use futures_util::stream;
+use memchr::memmem;
 use serde_json::{Value, json};
 use tokenmill::{Audio, ErrorKind, Segment, SpeechSettings, Transcript, Transcription, internal};
 use tokio::sync::mpsc;
@@ -66,9 +67,9 @@ pub fn route(lanes: &Lanes, translates: bool) -> MethodRouter<Arc<Server>> {
 }
 
 /// Returns the file, and the other fields as JSON would have them.
-async fn read_form(bytes: Vec<u8>, boundary: String) -> Result<(Option<Bytes>, Value)> {
+async fn read_form(body: Bytes, boundary: String) -> Result<(Option<Bytes>, Value)> {
     let malformed = |_| Refusal::new(StatusCode::BAD_REQUEST, "the body is not a whole multipart form; send it again");
-    let mut form = multer::Multipart::new(stream::iter([Ok::<_, Infallible>(bytes)]), boundary);
+    let mut form = multer::Multipart::new(stream::iter([Ok::<_, Infallible>(body.clone())]), boundary);
     let (mut file, mut fields, mut count) = (None, json!({}), 0);
     while let Some(field) = form.next_field().await.map_err(malformed)? {
         let name = String::from_iter(field.name().unwrap_or_default().chars().take(64));
@@ -103,7 +104,9 @@ async fn read_form(bytes: Vec<u8>, boundary: String) -> Result<(Option<Bytes>, V
             name => fields[name] = text.into(),
         }
     }
-    Ok((file, fields))
+    // The parser has made a copy. Keeping that and freeing the body would leave as much again in holes of the heap.
+    let in_body = |copy: Bytes| memmem::find(&body, &copy).map_or(copy.clone(), |at| body.slice(at..at + copy.len()));
+    Ok((file.map(in_body), fields))
 }
 
 async fn respond(
@@ -120,7 +123,7 @@ async fn respond(
     let received = body::receive_upload(request.into_body(), &server).await?;
     let reading = lanes.run(received.len(), || {
         let (bytes, room) = received.into_parts();
-        Ok((tokio::runtime::Handle::current().block_on(read_form(bytes, boundary))?, room))
+        Ok((tokio::runtime::Handle::current().block_on(read_form(bytes.into(), boundary))?, room))
     });
     let ((file, mut fields), room) = reading.await?;
     if fields["model"] == USUAL_MODEL && models::named(server.models(), USUAL_MODEL).is_err() {
