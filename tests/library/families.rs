@@ -10,7 +10,8 @@ use tokenmill_models::Source;
 
 use crate::*;
 
-const TOLERANCE: f32 = 0.08;
+/// The largest error that has been measured is 0.0045, of which the 16 bits of the stored logits make up to 0.004.
+const TOLERANCE: f32 = 0.01;
 
 /// Those that are small enough are here in both formats.
 pub fn models() -> Vec<PathBuf> {
@@ -49,15 +50,21 @@ pub fn assert_matches_transformers(path: &Path) {
         if kernels.ends_with("bf16") && path.to_string_lossy().contains("moe") {
             continue;
         }
-        let gap = largest_gap(&model.logits(prompt.clone()).unwrap(), &floats(&golden["last_logits"]));
-        let tolerance = if kernels.ends_with("bf16") { 0.15 } else { TOLERANCE };
-        assert!(gap < tolerance, "{path:?} on {kernels}: {gap}");
+        let gap = steps::largest_error(&model, path);
+        if kernels.ends_with("bf16") {
+            let first = largest_gap(&model.logits(prompt).unwrap(), &floats(&golden["last_logits"]));
+            assert!(first < 0.15 && gap < 0.25, "{path:?} on {kernels}: {first} and {gap}");
+            continue;
+        }
+        assert!(gap < TOLERANCE, "{path:?} on {kernels}: {gap}");
 
-        let reply = model.generate(prompt, &greedy(24)).unwrap().finish().unwrap();
-        assert_greedy(&reply.output_ids, &golden["greedy_ids"], &golden["greedy_margins"], tolerance);
+        // The fixtures were drawn to have no near ties.
+        let expected = ids(&golden["greedy_ids"]);
+        let reply = model.generate(prompt, &greedy(expected.len())).unwrap().finish().unwrap();
+        assert_eq!(reply.output_ids, expected, "{path:?} on {kernels}");
         // Where bytes are tokens of their own, Transformers replaces a whole run of them if any is not UTF-8.
         let falls_back = ["gemma", "mistral"].iter().any(|name| model.info().path.to_string_lossy().contains(name));
-        if reply.output_ids == ids(&golden["greedy_ids"]) && !falls_back {
+        if !falls_back {
             assert_eq!(reply.text, golden["greedy_text"], "{path:?}");
         }
     }

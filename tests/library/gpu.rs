@@ -9,7 +9,8 @@ use tokenmill_models::Source;
 
 use crate::*;
 
-const TOLERANCE: f32 = 0.15;
+/// The largest error that has been measured is 0.023, on a software driver.
+const TOLERANCE: f32 = 0.06;
 
 fn load(path: impl AsRef<Path>, change: impl FnOnce(&mut LoadOptions)) -> Model {
     let options = with(|options: &mut LoadOptions| {
@@ -69,14 +70,11 @@ fn options_that_contradict_a_gpu_are_refused() {
 #[ignore = "needs a GPU adapter"]
 fn every_family_matches_transformers_whole_and_split() {
     for path in families::models() {
-        let golden = families::golden(&path);
         for layers in [None, Some(1)] {
-            let (model, prompt) = (load(&path, |o| o.gpu_layers = layers), Prompt::Ids(ids(&golden["prompt_ids"])));
+            let model = load(&path, |o| o.gpu_layers = layers);
             assert_eq!(model.info().gpu_layers, layers.unwrap_or(model.info().layers));
-            let gap = largest_gap(&model.logits(prompt.clone()).unwrap(), &floats(&golden["last_logits"]));
+            let gap = steps::largest_error(&model, &path);
             assert!(gap < TOLERANCE, "{path:?} with {layers:?}: {gap}");
-            let reply = model.generate(prompt, &greedy(24)).unwrap().finish().unwrap();
-            assert_greedy(&reply.output_ids, &golden["greedy_ids"], &golden["greedy_margins"], TOLERANCE);
         }
     }
 }

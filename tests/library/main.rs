@@ -20,6 +20,7 @@ mod outside;
 mod prompts;
 mod real;
 mod speech;
+mod steps;
 mod streamed;
 mod tools;
 
@@ -70,12 +71,6 @@ fn greedy(max_tokens: usize) -> Settings {
 fn largest_gap(a: &[f32], b: &[f32]) -> f32 {
     assert_eq!(a.len(), b.len());
     a.iter().zip(b).map(|(a, b)| (a - b).abs()).max_by(f32::total_cmp).unwrap()
-}
-
-/// Compares greedy tokens up to the first step whose margin rounding could overturn.
-fn assert_greedy(found: &[u32], expected: &Value, margins: &Value, tolerance: f32) {
-    let sure = floats(margins).iter().take_while(|&&margin| margin >= tolerance).count();
-    assert_eq!(found[..sure], ids(expected)[..sure]);
 }
 
 /// A copy of a tiny model's folder to tamper with.

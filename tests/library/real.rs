@@ -6,7 +6,8 @@ use tokenmill::{Chat, Message, Prompt, Reply, StopReason};
 
 use crate::*;
 
-const TOLERANCE: f32 = 0.2;
+/// The largest error that has been measured is 0.004.
+const TOLERANCE: f32 = 0.01;
 
 static MODEL: LazyLock<Model> = LazyLock::new(|| Model::load("HuggingFaceTB/SmolLM2-135M-Instruct").unwrap());
 
@@ -24,16 +25,23 @@ fn streamed(prompt: impl Into<Prompt>, max_tokens: usize, stop: &[&str]) -> Repl
 #[test]
 #[ignore = "downloads a model"]
 fn smollm2_matches_transformers() {
-    for case in read_json(fixture("smollm2-135m.json"))["cases"].as_array().unwrap() {
+    for (index, case) in read_json(fixture("smollm2-135m.json"))["cases"].as_array().unwrap().iter().enumerate() {
         let text = case["prompt"].as_str().unwrap();
         let messages = case["system"].as_str().map(Message::system).into_iter().chain([Message::user(text)]);
         let prompt = if case["raw"] == true { Prompt::Raw(text.into()) } else { Chat::new(messages.collect()).into() };
-        let logits = MODEL.logits(prompt.clone()).unwrap();
-        let top: Vec<_> = ids(&case["top_ids"]).iter().map(|&id| logits[id as usize]).collect();
-        assert!(largest_gap(&top, &floats(&case["top_logits"])) < TOLERANCE, "{text}");
-        let reply = streamed(prompt, ids(&case["greedy_ids"]).len(), &[]);
+        let expected_ids = ids(&case["greedy_ids"]);
+        let found = steps::logits(&MODEL, &ids(&case["prompt_ids"]), &expected_ids);
+        let [top_ids, top_logits] = ["ids", "logits"].map(|part| steps::reference(&format!("smollm2.{index}.{part}")));
+        let top = found.iter().zip(top_ids).flat_map(|(logits, ids)| ids.into_iter().map(|id| logits[id as usize]));
+        let gap = largest_gap(&Vec::from_iter(top), &top_logits.concat());
+        assert!(gap < TOLERANCE, "{text}: {gap}");
+        let reply = streamed(prompt, expected_ids.len(), &[]);
         assert_eq!(reply.prompt_ids, ids(&case["prompt_ids"]));
-        assert_greedy(&reply.output_ids, &case["greedy_ids"], &case["margins"], TOLERANCE);
+        // A free reply may part from the reference only at a near tie.
+        match reply.output_ids.iter().zip(&expected_ids).position(|(found, expected)| found != expected) {
+            Some(step) => assert!(floats(&case["margins"])[step] < TOLERANCE, "{text}: step {step}"),
+            None => assert_eq!(reply.output_ids, expected_ids),
+        }
     }
 }
 
