@@ -42,7 +42,7 @@ pub fn weights(input: &[u8]) {
 }
 
 fn run(functions: Vec<Function>) {
-    let part = Part { path: "input".into(), functions, is_compiled: true, root: None };
+    let part = Part { path: "input".into(), functions, is_compiled: true, root: None, files: Vec::new() };
     let is_small =
         |port: &Port| port.kind.shape.iter().flatten().map(|&len| len.max(1)).product::<usize>() <= MAX_ELEMENTS;
     let input = |port: &Port| {

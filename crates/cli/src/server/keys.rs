@@ -84,7 +84,7 @@ fn parse(text: &str) -> Result<Vec<Key>> {
     let mut keys = Vec::new();
     let mut lines_of_keys = std::collections::HashMap::new();
     let mut has_names = None;
-    for (line, number) in text.lines().map(str::trim).zip(1..) {
+    for (line, number) in text.lines().flat_map(|line| line.split('\r')).map(str::trim).zip(1..) {
         let (name, key) = match Vec::from_iter(line.split_whitespace().take(3))[..] {
             [] => continue,
             [first, ..] if first.starts_with('#') => continue,
@@ -122,6 +122,7 @@ mod tests {
         let names = |text: &str| Vec::from_iter(parse(text).unwrap().into_iter().map(|key| key.name.to_string()));
         assert_eq!(names("# The team\r\n\r\n  app\tone \r\napp two\nbücher@2 a=b,c\n"), ["app", "app", "bücher@2"]);
         assert_eq!(names("\none\ntwo"), ["line-2", "line-3"]);
+        assert_eq!(names("# Old line ends\rone\rtwo"), ["line-2", "line-3"]);
         for (text, cause) in [
             ("app secret\nother\n", "line 2 differs"),
             ("app secret # old", "line 1 is not"),
