@@ -1,7 +1,5 @@
 //! No request takes the server's memory, or the time of other requests.
 
-use std::fs;
-
 use serde_json::json;
 
 use crate::{
@@ -128,8 +126,8 @@ fn uploads_wait_without_a_thread_and_are_cancelled_with_their_clients() {
     let send =
         |_| server.send("POST /v1/audio/transcriptions", &["Content-Type: multipart/form-data; boundary=b"], &form);
     let audio_threads = |server: &Server| {
-        let threads = fs::read_dir(format!("/proc/{}/task", server.child.id())).unwrap();
-        let names = threads.filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("comm")).ok());
+        let threads = std::fs::read_dir(format!("/proc/{}/task", server.child.id())).unwrap();
+        let names = threads.filter_map(|thread| std::fs::read_to_string(thread.ok()?.path().join("comm")).ok());
         names.filter(|name| name.starts_with("tokenmill-audio")).count()
     };
     let crowd = Vec::from_iter((0..6).map(send));
