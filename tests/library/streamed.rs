@@ -36,6 +36,9 @@ fn every_family_can_be_streamed() {
 #[ignore = "needs the outside files"]
 fn so_can_the_blocks_of_apr() {
     for kind in ["int4", "int8", "q4k"] {
-        assert_same_bits(&outside(&format!("apr/llama.import-{kind}.apr")), None);
+        // The file has lost its RoPE scaling, so it needs its config beside it.
+        let apr = fs::read(outside(&format!("apr/llama.import-{kind}.apr"))).unwrap();
+        let copy = Copy::of("llama").edit("m.apr", |bytes| *bytes = apr);
+        assert_same_bits(&copy.path("m.apr"), None);
     }
 }
