@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use tokenmill_core::{Result, Store};
+use tokenmill_core::{CacheKind, Result};
 use tokenmill_coreml::{Summary, units_name};
 use tokenmill_models::{Architecture, Sizes};
 
@@ -150,7 +150,7 @@ impl ModelInfo {
                     (*parameters, Vec::from_iter(sizes), warnings.clone());
                 for plan in decoders {
                     let [token_bytes, window_bytes, slot_bytes] =
-                        Store::ALL.map(|store| plan.stored_bytes(store) as u64);
+                        CacheKind::ALL.map(|store| plan.stored_bytes(store) as u64);
                     info.cache_bytes_per_token += token_bytes;
                     info.cache_bytes_per_sequence +=
                         window_bytes * plan.window().min(found.context) as u64 + slot_bytes;

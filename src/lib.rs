@@ -54,7 +54,7 @@ pub use info::ModelInfo;
 pub use model::Model;
 pub use options::{DEFAULT_MODEL, Device, DownloadProgress, Draft, Kv, LoadOptions};
 pub use prompt::{Chat, Message, Prompt};
-pub use reply::{Canceller, Candidate, Odds, Reply, StopReason, Stream, Timings, Token};
+pub use reply::{Canceller, Logprobs, Reply, StopReason, Stream, Timings, Token, TokenLogprob};
 pub use settings::Settings;
 pub use speech::{Audio, DEFAULT_SPEECH_MODEL, Segment, SpeechSettings, Transcript, Transcription};
 pub use text::Tokenizer;

@@ -19,7 +19,7 @@ const CACHE_DIR_BYTES: u64 = 10 << 30;
 pub(crate) fn load(found: Found, options: &LoadOptions) -> Result<(ModelInfo, Tokenizer, Engine)> {
     let (mut info, read) = (ModelInfo::of_network(&found), || Tokenizer::from_files(&found.files, options));
     let unpaged = |runner, files: Vec<MappedFile>| {
-        let spare = Spare { pages: usize::MAX, seats: 0 };
+        let spare = Spare { pages: usize::MAX, seq_states: 0 };
         let runner = WatchedRunner::around(runner, files.clone());
         Engine::start(runner, spare, options.pace(), None, None).map(|engine| engine.reading(files))
     };
@@ -127,7 +127,7 @@ fn start(
     let drafter = match drafts {
         Drafts::None => None,
         Drafts::Ngrams => Some(Drafter::Ngrams),
-        Drafts::Head => model.plan.draft_head.as_ref().map(|head| Drafter::Head { moves: head.moves }),
+        Drafts::Head => model.plan.draft_head.as_ref().map(|head| Drafter::Head { moves: head.advances_position }),
         Drafts::Model(_) => {
             let (&Part { plan, limits, spare, .. }, device) = parts[1];
             let files = drafts.architecture().into_iter().flat_map(files_of);

@@ -56,7 +56,7 @@ pub enum Kv {
 
 impl Kv {
     pub(crate) fn apply(self, plan: &mut Plan) {
-        plan.caches.iter_mut().for_each(|cache| cache.is_narrow = self == Self::Q8);
+        plan.caches.iter_mut().for_each(|cache| cache.is_q8 = self == Self::Q8);
     }
 }
 

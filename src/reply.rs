@@ -31,7 +31,7 @@ pub struct Token {
     pub tool_calls: Vec<(usize, ToolCall)>,
     /// How likely it was, if [`Settings::log_probabilities`](crate::Settings::log_probabilities) is set and it is part of
     /// the answer: not of a thought, a call or a stop string, and not a stop token.
-    pub odds: Option<Odds>,
+    pub logprobs: Option<Logprobs>,
     pub(crate) ends_inside_call: bool,
     /// Whether the tokenizer lacks its id.
     pub(crate) is_unknown: bool,
@@ -40,17 +40,17 @@ pub struct Token {
 /// The model's own probabilities at one position, from before any bias, penalty, schema or temperature.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
-pub struct Odds {
+pub struct Logprobs {
     /// The token that was picked.
-    pub chosen: Candidate,
+    pub chosen: TokenLogprob,
     /// The likeliest tokens, in order.
-    pub likeliest: Vec<Candidate>,
+    pub top_logprobs: Vec<TokenLogprob>,
 }
 
 /// A token that could have come at some position.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
-pub struct Candidate {
+pub struct TokenLogprob {
     /// Its id.
     pub id: u32,
     /// Its text, which may be part of a character.
@@ -132,8 +132,8 @@ pub struct Reply {
     pub reasoning: Option<String>,
     /// The calls that it made.
     pub tool_calls: Vec<ToolCall>,
-    /// The odds of the answer's tokens, if they were asked for.
-    pub odds: Vec<Odds>,
+    /// The logprobs of the answer's tokens, if they were asked for.
+    pub logprobs: Vec<Logprobs>,
     /// The tokens of the prompt.
     pub prompt_ids: Vec<u32>,
     /// The generated tokens, with any final stop token.
@@ -161,13 +161,13 @@ pub struct Stream {
 
 impl Stream {
     pub(crate) fn new(handle: Handle, prompt_ids: Vec<u32>) -> Self {
-        let (text, reasoning, tool_calls, odds, output_ids, stop_string, timings) = Default::default();
+        let (text, reasoning, tool_calls, logprobs, output_ids, stop_string, timings) = Default::default();
         let stop_reason = StopReason::Cancelled;
         let reply = Reply {
             text,
             reasoning,
             tool_calls,
-            odds,
+            logprobs,
             prompt_ids,
             output_ids,
             stop_reason,
@@ -227,7 +227,7 @@ impl Stream {
                     }
                 }
                 if self.keeps_logprobs {
-                    reply.odds.extend(token.odds.clone());
+                    reply.logprobs.extend(token.logprobs.clone());
                 }
                 Some(Ok(token))
             }

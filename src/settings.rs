@@ -45,7 +45,7 @@ pub struct Settings {
     pub max_thinking_tokens: Option<usize>,
     /// A JSON Schema that the answer must follow; `{"type": "object"}` asks for any JSON object. A thought stays free.
     pub json_schema: Option<Value>,
-    /// Gives each token of the answer its [`Odds`](crate::Odds), with this many of the likeliest tokens, up to 20.
+    /// Gives each token of the answer its [`Logprobs`](crate::Logprobs), with this many of the likeliest tokens, up to 20.
     pub log_probabilities: Option<usize>,
     /// The reply ends just before the first of these in its answer; a thought or a call may hold them.
     /// There may be 64, of up to 1,024 bytes. Without any, the model's own stop strings apply.

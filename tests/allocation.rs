@@ -3,7 +3,7 @@
 use std::{alloc::System, path::Path};
 
 use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
-use tokenmill_core::{Batch, Chain, Limits, Runner, Seat};
+use tokenmill_core::{Batch, Chain, Limits, Runner, SeqState};
 use tokenmill_cpu::CpuDevice;
 use tokenmill_models::{Quant, Source};
 
@@ -20,7 +20,7 @@ fn a_warm_step_allocates_nothing() {
         let (plan, device) = (source.architecture(quant).unwrap().plan, CpuDevice::new(None, Some(3)).unwrap());
         let limits = Limits {
             rows: 300,
-            wanted_rows: 4,
+            output_rows: 4,
             sequences: 2,
             context: 512,
             pages: 6,
@@ -28,13 +28,13 @@ fn a_warm_step_allocates_nothing() {
             ..Limits::default()
         };
         let mut runner =
-            Chain::on(&device, &plan, Limits { window: 16, is_recurrent: true, seats: 2, ..limits }).unwrap();
+            Chain::on(&device, &plan, Limits { window: 16, is_recurrent: true, seq_states: 2, ..limits }).unwrap();
         let (mut prefill, mut decode) = (Batch::default(), Batch::default());
         let [long, short] =
-            [(&[0, 1, 2, 3, 4][..], 0), (&[5], 1)].map(|(windows, slot)| Seat { windows, slot, is_long: false });
-        prefill.push_seated(0, &[3; 290], long.windows, 2, long);
-        prefill.push_seated(0, &[4; 9], short.windows, 1, short);
-        decode.push_seated(290, &[5], long.windows, 1, long);
+            [(&[0, 1, 2, 3, 4][..], 0), (&[5], 1)].map(|(windows, slot)| SeqState { windows, slot, longrope: false });
+        prefill.push_with_state(0, &[3; 290], long.windows, 2, long);
+        prefill.push_with_state(0, &[4; 9], short.windows, 1, short);
+        decode.push_with_state(290, &[5], long.windows, 1, long);
         // Threads allocate as they start, which may be some steps after they were asked to.
         let mut allocations = || {
             let region = Region::new(ALLOCATOR);

@@ -44,7 +44,7 @@ fn a_budget_is_kept_or_refused_and_changes_no_logit() {
     };
     let (prompt, mut settings) = (Prompt::Ids(vec![1, 2, 3, 1, 2]), Settings::default());
     (settings.max_tokens, settings.log_probabilities, settings.seed) = (Some(3), Some(2), Some(1));
-    let reply = |model: &Model| model.generate(prompt.clone(), &settings)?.finish().map(|reply| reply.odds);
+    let reply = |model: &Model| model.generate(prompt.clone(), &settings)?.finish().map(|reply| reply.logprobs);
     let expected = reply(&load(None).unwrap()).unwrap();
 
     let refusal = load(Some(MIB)).unwrap_err().to_string();

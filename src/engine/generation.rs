@@ -2,7 +2,7 @@
 
 use tokenmill_core::{Result, error};
 
-use super::{Sampler, odds};
+use super::{Sampler, logprobs};
 use crate::{StopReason, Token, grammar::Guide, text::Detokenizer};
 
 pub(crate) struct Generation {
@@ -47,7 +47,7 @@ impl Generation {
         let mut token = self.detokenizer.push(id, !is_stop, reason.is_some());
         let spell = |id| self.detokenizer.bytes(id);
         let alternatives = self.alternatives.filter(|_| !is_stop && !self.detokenizer.is_thinking());
-        token.odds = alternatives.map(|count| odds::of(logits, largest, id, count, spell));
+        token.logprobs = alternatives.map(|count| logprobs::of(logits, largest, id, count, spell));
         self.detokenizer.hold(token);
         Ok((id, self.detokenizer.stop_string().map(|_| StopReason::Stop).or(reason)))
     }

@@ -6,7 +6,7 @@ mod generation;
 mod handle;
 mod job;
 mod listening;
-mod odds;
+mod logprobs;
 mod pace;
 mod pages;
 mod restart;
@@ -321,7 +321,7 @@ impl Loop {
         if !step.is_decoding() {
             self.scheduler.pace.observe(&step.batch, time);
         }
-        let mut rows = outputs.chunks_exact((outputs.len() / step.batch.wanted().len().max(1)).max(1));
+        let mut rows = outputs.chunks_exact((outputs.len() / step.batch.output_rows().len().max(1)).max(1));
         for member in &mut step.members {
             // A panic in one request's sampler or grammar is no reason to fail the others.
             self.at_work.splice(.., [member.index]);

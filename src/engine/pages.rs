@@ -3,7 +3,7 @@
 //! Known pages form a tree: a page's parent holds the tokens before its own. Tokens are compared whole, not by hash.
 //! Whoever uses a page uses all its ancestors, so an idle page has only idle descendants, and leaves are evicted first.
 
-use tokenmill_core::{PAGE_SIZE, StateEdit, Store};
+use tokenmill_core::{CacheKind, PAGE_SIZE, StateEdit};
 
 use super::{
     scope::{CacheScope, Lookup},
@@ -94,7 +94,7 @@ impl PagePool {
             } else {
                 if let Some(to) = self.allocate() {
                     pages.push(to);
-                    (cached, edit) = (cached + shared, Some(StateEdit::Copy { store: Store::Pages, from, to }));
+                    (cached, edit) = (cached + shared, Some(StateEdit::Copy { kind: CacheKind::Pages, from, to }));
                 }
                 self.let_go(from);
             }

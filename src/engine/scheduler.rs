@@ -5,7 +5,7 @@
 
 use std::{collections::BTreeSet, ops::Range, sync::Arc};
 
-use tokenmill_core::{Batch, Limits, PAGE_SIZE, Result, Rows, Seat, StateEdit, ensure};
+use tokenmill_core::{Batch, Limits, PAGE_SIZE, Result, Rows, SeqState, StateEdit, ensure};
 
 use super::{
     Activity, Clip,
@@ -20,7 +20,7 @@ use super::{
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Spare {
     pub pages: usize,
-    pub seats: usize,
+    pub seq_states: usize,
 }
 
 pub(super) struct Sequence<J> {
@@ -72,7 +72,7 @@ impl<J> Sequence<J> {
     pub fn take_audio(&mut self, clip: Arc<Clip>, limits: &Limits) -> Result<()> {
         if let (Some(tokens), Some(rows)) = (clip.replaces.clone(), clip.rows.get()) {
             let pad = self.tokens[tokens.start];
-            self.tokens.splice(tokens, std::iter::repeat_n(pad, rows.len() / limits.given_width));
+            self.tokens.splice(tokens, std::iter::repeat_n(pad, rows.len() / limits.input_embed_width));
             self.first_wanted = self.tokens.len() - 1;
         }
         self.audio = Some(clip);
@@ -81,7 +81,7 @@ impl<J> Sequence<J> {
     }
 
     /// The rows of audio that go with some positions, and the position from which they stand in for tokens, if they do.
-    fn given(&self, positions: Range<usize>, width: usize) -> Option<(&[f32], Option<usize>)> {
+    fn input_embeds(&self, positions: Range<usize>, width: usize) -> Option<(&[f32], Option<usize>)> {
         let clip = self.audio.as_ref()?;
         let (rows, Some(Range { start: first, .. })) = (clip.rows.get()?, clip.replaces.clone()) else {
             return clip.rows.get().filter(|_| positions.start == 0).map(|rows| (&rows[..], None));
@@ -101,9 +101,9 @@ impl<J> Sequence<J> {
 
     /// Adds to a batch some tokens at positions that it has pages for.
     pub fn push(&self, batch: &mut Batch, start: usize, tokens: &[u32], wanted: usize) {
-        let is_long = self.scope.is_long;
-        let seat = Seat { windows: &self.holding.windows, slot: self.holding.slot.unwrap_or(0), is_long };
-        batch.push_seated(start, tokens, &self.pages[..(start + tokens.len()).div_ceil(PAGE_SIZE)], wanted, seat);
+        let longrope = self.scope.longrope;
+        let seat = SeqState { windows: &self.holding.windows, slot: self.holding.slot.unwrap_or(0), longrope };
+        batch.push_with_state(start, tokens, &self.pages[..(start + tokens.len()).div_ceil(PAGE_SIZE)], wanted, seat);
     }
 
     fn left(&self) -> usize {
@@ -167,14 +167,14 @@ pub(super) struct Scheduler<J> {
 
 impl<J> Scheduler<J> {
     pub fn new(limits: Limits, spare: Spare, pace: Pace) -> Self {
-        let (pool, seats) = (PagePool::new(limits.pages, spare.pages), Seats::new(limits, spare.seats));
+        let (pool, seats) = (PagePool::new(limits.pages, spare.pages), Seats::new(limits, spare.seq_states));
         Self { limits, spare, pool, seats, pace, pause_every: None, sequences: Vec::new() }
     }
 
     /// Forgets what every page and seat holds. All sequences wait again.
     pub fn reset(&mut self) {
         self.pool = PagePool::new(self.limits.pages, self.spare.pages);
-        self.seats = Seats::new(self.limits, self.spare.seats);
+        self.seats = Seats::new(self.limits, self.spare.seq_states);
         for sequence in &mut self.sequences {
             sequence.pages.clear();
             sequence.holding = Holding::default();
@@ -207,9 +207,9 @@ impl<J> Scheduler<J> {
     pub fn start(&mut self, mut apply: impl FnMut(&mut Sequence<J>, StateEdit)) {
         // A sequence that has grown long is computed again from its start.
         let short = self.limits.short_context.unwrap_or(usize::MAX);
-        for sequence in self.sequences.iter_mut().filter(|it| it.tokens.len() > short && !it.scope.is_long) {
+        for sequence in self.sequences.iter_mut().filter(|it| it.tokens.len() > short && !it.scope.longrope) {
             sequence.release(&mut self.pool, &mut self.seats);
-            sequence.scope.is_long = true;
+            sequence.scope.longrope = true;
             sequence.trail = Trail::new();
         }
         let mut active = self.sequences.iter().filter(|sequence| sequence.is_running() && !sequence.paused).count();
@@ -252,11 +252,11 @@ impl<J> Scheduler<J> {
                 self.enlist(index, 1, step);
             }
         }
-        let is_paced = !step.members.is_empty() && !self.limits.whole_sequences;
+        let is_paced = !step.members.is_empty() && !self.limits.non_causal;
         let prompts = || (0..).zip(&self.sequences).filter(|(_, sequence)| is_ready(sequence) && sequence.left() > 1);
         // A short prompt need not wait for a long one to end, but it leaves half of each step to that.
         let shortest = prompts().min_by_key(|(_, sequence)| sequence.left()).filter(|&(index, sequence)| {
-            !self.limits.whole_sequences
+            !self.limits.non_causal
                 && prompts().next().is_some_and(|(oldest, first)| oldest != index && first.left() > 2 * sequence.left())
         });
         if let Some((index, _)) = shortest {
@@ -270,7 +270,7 @@ impl<J> Scheduler<J> {
     /// Gets a running sequence room for up to `count` tokens after its own, at no other's cost. Returns for how many.
     pub fn reserve(&mut self, index: usize, count: usize) -> usize {
         let (pause, sequence) = (self.next_pause(index), &mut self.sequences[index]);
-        let (len, short) = (sequence.tokens.len(), self.limits.short_context.filter(|_| !sequence.scope.is_long));
+        let (len, short) = (sequence.tokens.len(), self.limits.short_context.filter(|_| !sequence.scope.longrope));
         let end = (len + count).min(self.limits.context).min(short.unwrap_or(usize::MAX)).min(pause);
         let missing = end.div_ceil(PAGE_SIZE).saturating_sub(sequence.pages.len());
         sequence.pages.extend((0..missing).map_while(|_| self.pool.allocate()));
@@ -286,7 +286,7 @@ impl<J> Scheduler<J> {
             let sequence = &self.sequences[*index];
             let tokens = [&sequence.tokens[sequence.computed..], drafts].concat();
             sequence.push(&mut step.batch, sequence.computed, &tokens, tokens.len());
-            step.batch.make_tentative(drafts.len());
+            step.batch.mark_speculative(drafts.len());
         }
     }
 
@@ -333,8 +333,9 @@ impl<J> Scheduler<J> {
         let (sequence, batch) = (&self.sequences[index], &step.batch);
         let rows = self.limits.rows - batch.tokens().len();
         let rows = if is_paced { rows.min(self.pace.rows(batch, sequence.computed)) } else { rows };
-        let is_cut = self.limits.whole_sequences && rows < sequence.left();
-        let is_full = step.members.len() >= self.limits.sequences || batch.wanted().len() >= self.limits.wanted_rows;
+        let is_cut = self.limits.non_causal && rows < sequence.left();
+        let is_full =
+            step.members.len() >= self.limits.sequences || batch.output_rows().len() >= self.limits.output_rows;
         if is_cut || is_full { 0 } else { rows }
     }
 
@@ -347,15 +348,18 @@ impl<J> Scheduler<J> {
 
     fn enlist(&self, index: usize, room: usize, step: &mut Step) {
         let sequence @ Sequence { tokens, computed, first_wanted, .. } = &self.sequences[index];
-        let end =
-            tokens.len().min(computed + room).min(first_wanted + self.limits.wanted_rows - step.batch.wanted().len());
-        let (end, width) = (end.min(self.next_pause(index)), self.limits.given_width);
-        let (wanted, given) = (end.saturating_sub(*first_wanted), sequence.given(*computed..end, width));
-        let fits =
-            |(rows, _): (&[f32], _)| step.batch.count(Rows::Given) + rows.len() / width <= self.limits.given_rows;
-        if room > 0 && given.is_none_or(fits) {
+        let end = tokens
+            .len()
+            .min(computed + room)
+            .min(first_wanted + self.limits.output_rows - step.batch.output_rows().len());
+        let (end, width) = (end.min(self.next_pause(index)), self.limits.input_embed_width);
+        let (wanted, input_embeds) = (end.saturating_sub(*first_wanted), sequence.input_embeds(*computed..end, width));
+        let fits = |(rows, _): (&[f32], _)| {
+            step.batch.count(Rows::InputEmbeds) + rows.len() / width <= self.limits.input_embed_rows
+        };
+        if room > 0 && input_embeds.is_none_or(fits) {
             sequence.push(&mut step.batch, *computed, &tokens[*computed..end], wanted);
-            given.into_iter().for_each(|(rows, replaced)| step.batch.give(rows, width, replaced));
+            input_embeds.into_iter().for_each(|(rows, replaced)| step.batch.add_input_embeds(rows, width, replaced));
             step.members.push(Member::new(index, end - computed, wanted));
         }
     }

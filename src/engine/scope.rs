@@ -15,7 +15,7 @@ pub(crate) struct CacheScope {
     /// The SHA-256 of the request's cache salt. Requests with different salts share nothing.
     pub(super) salt: Option<[u8; 32]>,
     /// Whether the keys were computed with LongRoPE's long factors.
-    pub(super) is_long: bool,
+    pub(super) longrope: bool,
     /// What a request must start with to reuse part of a page. It is empty if any request may.
     private_prompt: Arc<[u32]>,
 }
@@ -31,7 +31,7 @@ pub(super) struct Lookup<'a> {
 impl CacheScope {
     pub fn new(salt: Option<&str>, private_prompt: &[u32]) -> Self {
         let salt = salt.map(|salt| Sha256::digest(salt).into());
-        Self { salt, is_long: false, private_prompt: private_prompt.into() }
+        Self { salt, longrope: false, private_prompt: private_prompt.into() }
     }
 
     pub(super) fn is_private(&self) -> bool {
@@ -39,7 +39,7 @@ impl CacheScope {
     }
 
     pub(super) fn shares_with(&self, other: &Self) -> bool {
-        self.salt == other.salt && self.is_long == other.is_long
+        self.salt == other.salt && self.longrope == other.longrope
     }
 
     /// How many tokens a request may reuse from an entry of this scope, when the first `matching` are the same as its own.

@@ -2,9 +2,9 @@
 //!
 //! Cached pages are not enough for that. A window layer needs its latest pages, which a sequence gives up as it moves on,
 //! and a recurrent layer needs its state as it was at that very token. A bookmark keeps both for one prefix.
-//! A runner with a [sole state](Limits::sole_state) has one seat and no bookmarks, and can go on only from what it holds.
+//! A runner with a [sole state](Limits::unpaged) has one seat and no bookmarks, and can go on only from what it holds.
 
-use tokenmill_core::{Limits, PAGE_SIZE, StateEdit, Store};
+use tokenmill_core::{CacheKind, Limits, PAGE_SIZE, StateEdit};
 
 use super::scope::{CacheScope, Lookup};
 
@@ -72,11 +72,11 @@ impl Seats {
 
     /// Whether the model has windows or recurrent layers. If not, nothing here holds or limits anything.
     pub fn matter(&self) -> bool {
-        self.limits.seats > 0
+        self.limits.seq_states > 0
     }
 
     pub fn are_full(&self) -> bool {
-        (self.matter() || self.limits.sole_state.is_some()) && self.taken >= self.limits.sequences
+        (self.matter() || self.limits.unpaged.is_some()) && self.taken >= self.limits.sequences
     }
 
     /// The bookmark from which the most of a request's first `most` tokens need not be computed, and how many that is.
@@ -92,7 +92,7 @@ impl Seats {
 
     /// How many of its tokens a request can go on after, given that the pages of the first `cached` are cached.
     pub fn resumable(&self, request: Lookup, cached: usize) -> usize {
-        match self.limits.sole_state {
+        match self.limits.unpaged {
             Some(rewinds_within) => {
                 let shared = self.held_scope.reusable(request, shared_len(&self.held, request.tokens)).min(cached);
                 if shared == self.held.len() || self.held.len() <= rewinds_within { shared } else { 0 }
@@ -111,10 +111,10 @@ impl Seats {
             self.bookmarks[index..].rotate_left(1);
             self.share(&self.bookmarks[self.bookmarks.len() - 1].holding.clone(), position)
         });
-        let slot = self.limits.is_recurrent.then(|| self.replace(Store::Slots, holding.slot, edits));
+        let slot = self.limits.is_recurrent.then(|| self.replace(CacheKind::Slots, holding.slot, edits));
         // Full pages are shared. It will write on the last.
         if let Some(last) = holding.windows.last_mut().filter(|_| !position.is_multiple_of(PAGE_SIZE)) {
-            *last = self.replace(Store::Windows, Some(*last), edits);
+            *last = self.replace(CacheKind::Windows, Some(*last), edits);
         }
         Holding { slot, ..holding }
     }
@@ -126,7 +126,7 @@ impl Seats {
             holding.windows[holding.first..first].iter().for_each(|&page| self.windows.let_go(page));
             holding.first = first;
             while holding.windows.len() * PAGE_SIZE < end {
-                holding.windows.push(self.allocate(Store::Windows));
+                holding.windows.push(self.allocate(CacheKind::Windows));
             }
         }
     }
@@ -143,14 +143,14 @@ impl Seats {
             return;
         }
         let (mut kept, mut edits) = (self.share(holding, tokens.len()), Vec::new());
-        kept.slot = kept.slot.map(|slot| self.replace(Store::Slots, Some(slot), &mut edits));
+        kept.slot = kept.slot.map(|slot| self.replace(CacheKind::Slots, Some(slot), &mut edits));
         if edits.into_iter().all(apply) { self.add(tokens, scope, kept) } else { self.let_go(kept) }
     }
 
     /// Takes back a sequence's seat. What it holds becomes a bookmark for the tokens that it computed, if it is to `keep` them.
     pub fn leave(&mut self, holding: Holding, known: &[u32], scope: &CacheScope, keep: bool) {
         self.taken -= 1;
-        match self.limits.sole_state {
+        match self.limits.unpaged {
             Some(_) if keep => {
                 known.clone_into(&mut self.held);
                 self.held_scope = scope.clone();
@@ -199,24 +199,24 @@ impl Seats {
         holding.slot.iter().for_each(|&slot| self.slots.let_go(slot));
     }
 
-    fn numbers(&mut self, store: Store) -> &mut Numbers {
-        if store == Store::Slots { &mut self.slots } else { &mut self.windows }
+    fn numbers(&mut self, store: CacheKind) -> &mut Numbers {
+        if store == CacheKind::Slots { &mut self.slots } else { &mut self.windows }
     }
 
     /// Trades a hold on a page or slot for a copy of the caller's own.
-    fn replace(&mut self, store: Store, from: Option<u32>, edits: &mut Vec<StateEdit>) -> u32 {
+    fn replace(&mut self, store: CacheKind, from: Option<u32>, edits: &mut Vec<StateEdit>) -> u32 {
         let to = self.allocate(store);
         if let Some(from) = from {
-            edits.push(StateEdit::Copy { store, from, to });
+            edits.push(StateEdit::Copy { kind: store, from, to });
             self.numbers(store).let_go(from);
         }
         to
     }
 
     /// There is always one to be had, since there are more seats than running sequences.
-    fn allocate(&mut self, store: Store) -> u32 {
-        let each = if store == Store::Slots { 1 } else { self.limits.seat_pages() };
-        let limit = each * seats_for(self.most_taken, self.spare).min(self.limits.seats);
+    fn allocate(&mut self, store: CacheKind) -> u32 {
+        let each = if store == CacheKind::Slots { 1 } else { self.limits.window_pages_per_sequence() };
+        let limit = each * seats_for(self.most_taken, self.spare).min(self.limits.seq_states);
         while self.numbers(store).free.is_empty()
             && self.numbers(store).users.len() >= limit
             && !self.bookmarks.is_empty()

@@ -6,7 +6,7 @@ use proptest::{
     prelude::*,
     test_runner::{Config, RngSeed},
 };
-use tokenmill_core::{Batch, Limits, PAGE_SIZE, StateEdit, Store};
+use tokenmill_core::{Batch, CacheKind, Limits, PAGE_SIZE, StateEdit};
 
 use super::{handle::BACKLOG, *};
 use crate::{
@@ -17,20 +17,20 @@ use crate::{
 const VOCABULARY: usize = 200;
 const LIMITS: Limits = Limits {
     rows: 40,
-    wanted_rows: 4,
-    tentative_rows: 9,
+    output_rows: 4,
+    speculative_rows: 9,
     sequences: 3,
     context: 640,
     pages: 10,
     vocabulary: VOCABULARY,
-    whole_sequences: false,
+    non_causal: false,
     window: 0,
     is_recurrent: false,
-    seats: 0,
+    seq_states: 0,
     short_context: None,
-    sole_state: None,
-    given_rows: 0,
-    given_width: 0,
+    unpaged: None,
+    input_embed_rows: 0,
+    input_embed_width: 0,
 };
 
 /// The token that follows a history. It makes the logits NaN after token 199.
@@ -63,9 +63,9 @@ type Past = (u32, usize, bool);
 struct Scripted {
     limits: Limits,
     pages: HashMap<u32, [u32; PAGE_SIZE]>,
-    seated: HashMap<(Store, u32), HashMap<usize, Past>>,
+    seated: HashMap<(CacheKind, u32), HashMap<usize, Past>>,
     /// What each slot would hold after each tentative row of the latest step.
-    tentative: HashMap<u32, Vec<Past>>,
+    speculative: HashMap<u32, Vec<Past>>,
     logits: Vec<f32>,
     /// For each row of logits, the hash of the history and the position at which a head must go on.
     hidden: Vec<f32>,
@@ -78,32 +78,37 @@ struct Scripted {
 
 impl Scripted {
     fn new(limits: Limits) -> Self {
-        let (pages, seated, tentative, logits, hidden, log) = Default::default();
-        Self { limits, pages, seated, tentative, logits, hidden, is_drafter: false, moves: false, poison: None, log }
+        let (pages, seated, speculative, logits, hidden, log) = Default::default();
+        Self { limits, pages, seated, speculative, logits, hidden, is_drafter: false, moves: false, poison: None, log }
     }
 
     /// Checks that a window and a slot hold this sequence's own past, and adds the position to them.
     fn check_seat(&mut self, batch: &Batch, span: &tokenmill_core::Span, position: usize) {
-        let history: Vec<u32> =
-            batch.table(span, Store::Pages).iter().flat_map(|page| self.pages.get(page)).flatten().copied().collect();
-        let state = |at: usize| (follower(history[..=at].iter().copied()), at, span.is_long);
+        let history: Vec<u32> = batch
+            .table(span, CacheKind::Pages)
+            .iter()
+            .flat_map(|page| self.pages.get(page))
+            .flatten()
+            .copied()
+            .collect();
+        let state = |at: usize| (follower(history[..=at].iter().copied()), at, span.longrope);
         if self.limits.window > 0 {
-            let page = |at: usize| (Store::Windows, batch.table(span, Store::Windows)[at / PAGE_SIZE]);
+            let page = |at: usize| (CacheKind::Windows, batch.table(span, CacheKind::Windows)[at / PAGE_SIZE]);
             self.seated.entry(page(position)).or_default().insert(position % PAGE_SIZE, state(position));
             for at in [(position + 1).saturating_sub(self.limits.window), position.saturating_sub(1)] {
                 assert_eq!(self.seated[&page(at)][&(at % PAGE_SIZE)], state(at));
             }
         }
         if self.limits.is_recurrent {
-            let (slot, tentative) = (
-                self.seated.entry((Store::Slots, span.slot)).or_default(),
-                self.tentative.entry(span.slot).or_default(),
+            let (slot, speculative) = (
+                self.seated.entry((CacheKind::Slots, span.slot)).or_default(),
+                self.speculative.entry(span.slot).or_default(),
             );
-            let before = tentative.last().or(slot.get(&0)).copied();
-            if position < span.end() - span.tentative {
+            let before = speculative.last().or(slot.get(&0)).copied();
+            if position < span.end() - span.speculative {
                 slot.insert(0, state(position));
             } else {
-                tentative.push(state(position));
+                speculative.push(state(position));
             }
             assert!(position == 0 || before == Some(state(position - 1)));
         }
@@ -125,16 +130,17 @@ impl Runner for Scripted {
         self.log.lock().unwrap().push(batch.spans().iter().map(|span| (span.start, span.rows.len())).collect());
         self.logits.clear();
         self.hidden.clear();
-        self.tentative.clear();
+        self.speculative.clear();
         for (span, row) in batch.spans().iter().flat_map(|span| span.rows.clone().map(move |row| (span, row))) {
-            let (table, position, token) = (batch.table(span, Store::Pages), span.position(row), batch.tokens()[row]);
+            let (table, position, token) =
+                (batch.table(span, CacheKind::Pages), span.position(row), batch.tokens()[row]);
             self.pages.entry(table[position / PAGE_SIZE]).or_insert([u32::MAX; PAGE_SIZE])[position % PAGE_SIZE] =
                 token;
-            if self.limits.seats > 0 {
+            if self.limits.seq_states > 0 {
                 self.check_seat(batch, span, position);
             }
-            if batch.wanted().contains(&row) {
-                assert_eq!(span.is_long, self.limits.short_context.is_some_and(|short| position >= short));
+            if batch.output_rows().contains(&row) {
+                assert_eq!(span.longrope, self.limits.short_context.is_some_and(|short| position >= short));
                 let history = table.iter().flat_map(|page| self.pages.get(page)).flatten().copied().take(position + 1);
                 let hash = history.fold(7, mix);
                 let next = if self.is_drafter { blur(hash % 199) } else { hash % 199 };
@@ -148,12 +154,12 @@ impl Runner for Scripted {
 
     fn edit(&mut self, edit: StateEdit) -> Result<()> {
         match edit {
-            StateEdit::Copy { store: Store::Pages, from, to } => drop(self.pages.insert(to, self.pages[&from])),
-            StateEdit::Copy { store, from, to } => {
+            StateEdit::Copy { kind: CacheKind::Pages, from, to } => drop(self.pages.insert(to, self.pages[&from])),
+            StateEdit::Copy { kind: store, from, to } => {
                 drop(self.seated.insert((store, to), self.seated[&(store, from)].clone()))
             }
             StateEdit::Keep { slot, rows } => {
-                self.seated.insert((Store::Slots, slot), [(0, self.tentative[&slot][rows - 1])].into());
+                self.seated.insert((CacheKind::Slots, slot), [(0, self.speculative[&slot][rows - 1])].into());
             }
         }
         Ok(())
@@ -167,7 +173,7 @@ impl Runner for Scripted {
         batch.check(&self.limits)?;
         (self.logits, self.hidden) = Default::default();
         for (row, span) in batch.spans().iter().enumerate() {
-            let &[hash, position] = batch.given(row, 2).unwrap() else { unreachable!() };
+            let &[hash, position] = batch.input_embeds(row, 2).unwrap() else { unreachable!() };
             assert_eq!(span.start, position as usize);
             let hash = mix(hash as u32, batch.tokens()[row]);
             self.logits.extend((0..VOCABULARY as u32).map(|id| f32::from(id == blur(hash % 199))));
@@ -186,7 +192,7 @@ struct Rig {
 
 impl Rig {
     fn new(limits: Limits, idle_pages: usize) -> Self {
-        let scheduler = Scheduler::new(limits, Spare { pages: idle_pages, seats: 0 }, Pace::UNLIMITED);
+        let scheduler = Scheduler::new(limits, Spare { pages: idle_pages, seq_states: 0 }, Pace::UNLIMITED);
         Self { scheduler, runner: Scripted::new(limits), outputs: Vec::new() }
     }
 
@@ -379,7 +385,7 @@ fn when_pages_run_out_the_newest_is_computed_again() {
 
 #[test]
 fn a_window_gives_up_its_old_pages() {
-    let mut rig = Rig::new(Limits { window: 70, seats: 99, context: 3000, pages: 48, ..LIMITS }, 0);
+    let mut rig = Rig::new(Limits { window: 70, seq_states: 99, context: 3000, pages: 48, ..LIMITS }, 0);
     rig.add(&prompt(0, 2000), 900, true);
     rig.finish();
     // Some are the bookmark's at the end of the prompt.
@@ -388,7 +394,9 @@ fn a_window_gives_up_its_old_pages() {
 
 #[test]
 fn bookmarks_are_set_where_prompts_part() {
-    for limits in [Limits { window: 20, seats: 10, ..LIMITS }, Limits { is_recurrent: true, seats: 10, ..LIMITS }] {
+    for limits in
+        [Limits { window: 20, seq_states: 10, ..LIMITS }, Limits { is_recurrent: true, seq_states: 10, ..LIMITS }]
+    {
         let limits = Limits { pages: 30, ..limits };
         let prompts = [1, 2, 3].map(|kind| [prompt(0, 140), prompt(kind, 130)].concat());
         let (mut in_turn, mut together) = (Rig::new(limits, 30), Rig::new(limits, 30));
@@ -406,9 +414,9 @@ fn bookmarks_are_set_where_prompts_part() {
 fn of_kind(kind: usize, window: usize, seats: usize) -> Limits {
     match kind {
         0 => LIMITS,
-        1 => Limits { window, seats, ..LIMITS },
-        2 => Limits { is_recurrent: true, seats, ..LIMITS },
-        _ => Limits { window, seats, short_context: Some(120), ..LIMITS },
+        1 => Limits { window, seq_states: seats, ..LIMITS },
+        2 => Limits { is_recurrent: true, seq_states: seats, ..LIMITS },
+        _ => Limits { window, seq_states: seats, short_context: Some(120), ..LIMITS },
     }
 }
 
@@ -455,7 +463,7 @@ proptest! {
         let secrets = [1, 2].map(|kind| [prompt(0, 100), prompt(kind, 25)].concat());
         let seen = secrets.each_ref().map(|secret| {
             let mut rig = Rig::new(Limits { pages: 99, ..of_kind(kind, window, 99) }, 99);
-            rig.scheduler = Scheduler::new(rig.runner.limits, Spare { pages: 99, seats: 90 }, Pace::UNLIMITED);
+            rig.scheduler = Scheduler::new(rig.runner.limits, Spare { pages: 99, seq_states: 90 }, Pace::UNLIMITED);
             let mut seen = Vec::new();
             // Each guess is made twice, since the fate of a guesser's own entries could tell as much.
             for (index, &(len, which, tail, count)) in guesses.iter().chain(&guesses).enumerate() {
@@ -481,7 +489,7 @@ proptest! {
     ) {
         let limits = [0, 1].map(|which| {
             let limits = Limits { context: 300 - 90 * which, pages: pages[which], ..of_kind(kinds[which], window, 4) };
-            Limits { wanted_rows: 12, given_rows: 3, given_width: 2, ..limits }
+            Limits { output_rows: 12, input_embed_rows: 3, input_embed_width: 2, ..limits }
         });
         let fixture = Fixture::drafting(limits, drafter, length);
         let streams = Vec::from_iter(requests.iter().map(|&(kind, len, count)| fixture.generate(&prompt(kind, len), count, &[])));
@@ -577,8 +585,11 @@ fn every_right_guess_saves_a_step() {
         steps += 1;
     }
     for (kind, drafter) in (0..3).flat_map(|kind| (1..4).map(move |drafter| (kind, drafter))) {
-        let fixture =
-            Fixture::drafting([Limits { given_rows: 1, given_width: 2, ..of_kind(kind, 20, 4) }; 2], drafter, 3);
+        let fixture = Fixture::drafting(
+            [Limits { input_embed_rows: 1, input_embed_width: 2, ..of_kind(kind, 20, 4) }; 2],
+            drafter,
+            3,
+        );
         let reply = fixture.generate(&prompt(0, 30), 250, &[]).finish().unwrap();
         assert_eq!((&reply.output_ids, fixture.steps(), reply.timings.accepted_tokens), (&tokens, steps, 250 - steps));
     }

@@ -3,7 +3,7 @@
 //! Weights are read from their files for as long as a model runs. After an overwrite, a step would mix two models, and
 //! its pages would be cached under the first one's key.
 
-use tokenmill_core::{Batch, Limits, MappedFile, OpTime, Result, Runner, StateEdit, Store};
+use tokenmill_core::{Batch, CacheKind, Limits, MappedFile, OpTime, Result, Runner, StateEdit};
 
 /// A runner that checks its files before and after all work that reads weights.
 ///
@@ -51,11 +51,11 @@ impl Runner for WatchedRunner {
         self.inner.edit(edit)
     }
 
-    fn save(&self, store: Store, id: u32, bytes: &mut Vec<u8>) -> Result<()> {
+    fn save(&self, store: CacheKind, id: u32, bytes: &mut Vec<u8>) -> Result<()> {
         self.inner.save(store, id, bytes)
     }
 
-    fn load(&mut self, store: Store, id: u32, bytes: &[u8]) -> Result<()> {
+    fn load(&mut self, store: CacheKind, id: u32, bytes: &[u8]) -> Result<()> {
         self.inner.load(store, id, bytes)
     }
 

@@ -171,8 +171,8 @@ fn weight_bytes(model: &Architecture) -> usize {
 
 fn step_rows(plan: &Plan, kind: Kind) -> usize {
     let products = plan.ops(0..plan.stages.len() - 1).map(|(_, op)| {
-        let all: usize = op.maps().iter().map(|map| map.weight.rows() * map.weight.columns()).sum();
-        if let Op::Experts { mixture, .. } = op { all / mixture.experts.len() * mixture.chosen } else { all }
+        let all: usize = op.linear_weights().iter().map(|map| map.weight.rows() * map.weight.columns()).sum();
+        if let Op::Experts { moe, .. } = op { all / moe.experts.len() * moe.top_k } else { all }
     });
     let most = STEP_PRODUCTS[usize::from(!kind.is_fast())] / products.sum::<usize>().max(1);
     STEP_ROWS.into_iter().find(|&rows| rows <= most).unwrap_or(STEP_ROWS[3])

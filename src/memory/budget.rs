@@ -1,6 +1,6 @@
 //! Fits a model into an amount of memory: by its step, its context, its cache, and the weights that stay in their files.
 
-use tokenmill_core::{PAGE_SIZE, Plan, Result, Store, ensure, os};
+use tokenmill_core::{CacheKind, PAGE_SIZE, Plan, Result, ensure, os};
 use tokenmill_cpu::{CpuDevice, Footprint};
 
 use super::{
@@ -76,10 +76,11 @@ impl Budget {
         let parts = Layout::unlimited(found, options).parts.into_iter().filter(|_| found.offload.is_none());
         let needs = parts.map(|part| {
             let weights = part.plan.weights().into_iter().map(|weight| weight.rows() * weight.row_bytes());
-            let [pages, windows, slot] = Store::ALL.map(|store| part.plan.stored_bytes(store));
+            let [pages, windows, slot] = CacheKind::ALL.map(|store| part.plan.stored_bytes(store));
             let open = options.context.map_or(part.spare.pages.max(USUAL_CONTEXT / PAGE_SIZE), |_| usize::MAX);
             let paged = (pages * PAGE_SIZE).saturating_mul(part.limits.pages.min(open));
-            let seated = (windows * part.limits.seat_pages() * PAGE_SIZE + slot).saturating_mul(part.limits.seats);
+            let seated = (windows * part.limits.window_pages_per_sequence() * PAGE_SIZE + slot)
+                .saturating_mul(part.limits.seq_states);
             (weights.sum::<usize>() as u64).saturating_add(paged as u64).saturating_add(seated as u64)
         });
         let (needed, available) = (needs.reduce(u64::saturating_add)?, system::available());
@@ -225,9 +226,10 @@ impl<'a> Sizer<'a> {
         let (parts, options) = (Layout::shaped(self.found, self.options, shape).parts, self.options);
         let footprints = &self.footprints[ROWS.partition_point(|&rows| rows < shape.rows)];
         let devices = parts.iter().zip(footprints).map(|(part, footprint)| {
-            let store =
-                |store: Store| (part.limits.count(store) as u64).saturating_mul(footprint.pages[store as usize] as u64);
-            let stores = Store::ALL.map(store).map(|bytes| bytes.min(1 << 56).next_multiple_of(HUGE_PAGE));
+            let store = |store: CacheKind| {
+                (part.limits.count(store) as u64).saturating_mul(footprint.pages[store as usize] as u64)
+            };
+            let stores = CacheKind::ALL.map(store).map(|bytes| bytes.min(1 << 56).next_multiple_of(HUGE_PAGE));
             footprint.buffers as u64 + stores.iter().sum::<u64>()
         });
         let entry = if options.cache_dir.is_some() { footprints[0].pages.iter().sum::<usize>() as u64 } else { 0 };

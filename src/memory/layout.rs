@@ -1,6 +1,6 @@
 //! The plans that make up a model, and what each must be ready for.
 
-use tokenmill_core::{Limits, PAGE_SIZE, Plan, Store};
+use tokenmill_core::{CacheKind, Limits, PAGE_SIZE, Plan};
 use tokenmill_cpu::CpuDevice;
 use tokenmill_models::Architecture;
 
@@ -59,10 +59,10 @@ impl<'a> Layout<'a> {
         };
         let decoders = [&**model].into_iter().chain(found.drafts.architecture()).map(|architecture| {
             let (mut limits, spare) = limits(architecture, rows, context.min(architecture.sizes.context), options);
-            if !limits.whole_sequences {
+            if !limits.non_causal {
                 let cut = |all: usize, least: usize| all - (all.saturating_sub(least) as f64 * (1.0 - cache)) as usize;
                 limits.pages = cut(limits.pages, limits.context.div_ceil(PAGE_SIZE) + 1);
-                limits.seats = cut(limits.seats, limits.sequences + 1);
+                limits.seq_states = cut(limits.seq_states, limits.sequences + 1);
             }
             Part { plan: &architecture.plan, limits, spare, device }
         });
@@ -79,46 +79,43 @@ fn limits(architecture: &Architecture, rows: usize, context: usize, options: &Lo
     if pooling.is_some() {
         let (rows, sequences) = (STEP_ROWS.max(context), ENCODED_TEXTS);
         let pages = sequences + 2 * rows.div_ceil(PAGE_SIZE);
-        return (
-            Limits { rows, wanted_rows: rows, sequences, pages, whole_sequences: true, ..limits },
-            Spare::default(),
-        );
+        return (Limits { rows, output_rows: rows, sequences, pages, non_causal: true, ..limits }, Spare::default());
     }
-    let [token_bytes, window_bytes, slot_bytes] = Store::ALL.map(|store| plan.stored_bytes(store));
-    (limits.rows, limits.wanted_rows, limits.sequences) = (rows.max(parallel), SCORED_ROWS.max(parallel), parallel);
+    let [token_bytes, window_bytes, slot_bytes] = CacheKind::ALL.map(|store| plan.stored_bytes(store));
+    (limits.rows, limits.output_rows, limits.sequences) = (rows.max(parallel), SCORED_ROWS.max(parallel), parallel);
     (limits.window, limits.is_recurrent, limits.short_context) = (plan.window(), slot_bytes > 0, plan.short_context);
 
     if let Some(audio) = audio {
         // A decoder that attends to its audio is given all of it at once. Nothing is ever cached.
-        limits.given_rows = plan.caches.iter().find_map(|cache| cache.given).unwrap_or(limits.rows);
-        (limits.given_width, limits.pages) = (audio.shape.width, parallel * context.div_ceil(PAGE_SIZE));
-        limits.seats = if slot_bytes > 0 { seats_for(parallel, 0) } else { 0 };
+        limits.input_embed_rows = plan.caches.iter().find_map(|cache| cache.encoder_rows).unwrap_or(limits.rows);
+        (limits.input_embed_width, limits.pages) = (audio.shape.width, parallel * context.div_ceil(PAGE_SIZE));
+        limits.seq_states = if slot_bytes > 0 { seats_for(parallel, 0) } else { 0 };
         return (limits, Spare::default());
     }
 
-    limits.tentative_rows = if options.draft == Draft::None { 0 } else { 2 * MAX_DRAFT };
+    limits.speculative_rows = if options.draft == Draft::None { 0 } else { 2 * MAX_DRAFT };
     if plan.draft_head.is_some() {
-        (limits.given_rows, limits.given_width) = (parallel, sizes.width);
+        (limits.input_embed_rows, limits.input_embed_width) = (parallel, sizes.width);
     }
 
     // Pages and seats get half of the memory each, in a model that has both.
-    let seat_bytes = limits.seat_pages() * PAGE_SIZE * window_bytes + slot_bytes;
+    let seat_bytes = limits.window_pages_per_sequence() * PAGE_SIZE * window_bytes + slot_bytes;
     let page_bytes = PAGE_SIZE * if token_bytes > 0 { token_bytes } else { window_bytes.max(1) };
     let spare_in = |bytes: u64| {
         let count =
             |each: usize| (bytes / if seat_bytes > 0 { 2 } else { 1 } / each.max(1) as u64).min(1 << 24) as usize;
-        Spare { pages: count(page_bytes), seats: count(seat_bytes) }
+        Spare { pages: count(page_bytes), seq_states: count(seat_bytes) }
     };
     // The extra page takes the copy of a cached page that a prompt shares only in part.
     let one_context = context.div_ceil(PAGE_SIZE) + 1;
     // A context that the user chose sizes the cache. The model's own can be far more than they would want filled.
     let spare = match (options.cache_memory, options.context) {
         (Some(bytes), _) => spare_in(bytes),
-        (None, Some(_)) => Spare { pages: parallel * one_context, seats: 2 * parallel + 1 },
+        (None, Some(_)) => Spare { pages: parallel * one_context, seq_states: 2 * parallel + 1 },
         (None, None) => spare_in(IDLE_CACHE_BYTES),
     };
     let is_sized = options.cache_memory.is_some() || options.context.is_some();
     limits.pages = if is_sized { spare.pages.max(one_context) } else { one_context };
-    limits.seats = if seat_bytes > 0 { seats_for(parallel, spare.seats) } else { 0 };
+    limits.seq_states = if seat_bytes > 0 { seats_for(parallel, spare.seq_states) } else { 0 };
     (limits, spare)
 }

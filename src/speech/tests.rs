@@ -57,9 +57,9 @@ fn planned(model: &str, device: &dyn Device) -> Box<dyn Runner> {
     let architecture = Source::open(&fixture(model)).unwrap().architecture(None).unwrap();
     let (audio, vocabulary) = (architecture.audio.as_ref().unwrap(), architecture.sizes.vocabulary);
     let context = architecture.sizes.context.min(192);
-    let limits = Limits { rows: 16, wanted_rows: 1, sequences: 1, context, pages: 3, vocabulary, ..Limits::default() };
-    let limits = Limits { given_rows: audio.shape.rows(3000), given_width: audio.shape.width, ..limits };
-    let limits = Limits { is_recurrent: model.ends_with("whisper"), seats: 1, ..limits };
+    let limits = Limits { rows: 16, output_rows: 1, sequences: 1, context, pages: 3, vocabulary, ..Limits::default() };
+    let limits = Limits { input_embed_rows: audio.shape.rows(3000), input_embed_width: audio.shape.width, ..limits };
+    let limits = Limits { is_recurrent: model.ends_with("whisper"), seq_states: 1, ..limits };
     let chain = Chain::on(device, &architecture.plan, limits).unwrap();
     Box::new(chain.with_encoder(Some(audio.compile([device; 2]).unwrap())))
 }
@@ -84,7 +84,7 @@ fn qwen3_asr_matches_transformers_in_every_form() {
             batch.push(start, tokens, &[0, 1, 2][..(start + tokens.len()).div_ceil(64)], 1);
             let [first, end] = [start, start + tokens.len()].map(|at| pads.partition_point(|&pad| pad < at));
             if first < end {
-                batch.give(&rows[first * 64..end * 64], 64, Some(pads[first]));
+                batch.add_input_embeds(&rows[first * 64..end * 64], 64, Some(pads[first]));
             }
             logits = runner.step(&batch).unwrap().to_vec();
         }
@@ -99,7 +99,7 @@ fn whisper_on_the_cpu_matches_the_scalar_device() {
     let [found, expected] = [&cpu as &dyn Device, &scalar].map(|device| {
         let (mut runner, mut batch) = (planned("tiny/whisper", device), Batch::default());
         batch.push(0, &[321, 325], &[0], 1);
-        batch.give(&rows, 32, None);
+        batch.add_input_embeds(&rows, 32, None);
         runner.step(&batch).unwrap();
         batch.clear();
         batch.push(2, &[327], &[0], 1);

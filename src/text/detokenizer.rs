@@ -107,8 +107,8 @@ impl Detokenizer {
     /// while its text may still turn out to start a thought, a call or a stop string.
     pub fn release(&mut self) -> Option<Token> {
         let (token, place) = self.queue.front_mut()?;
-        if token.odds.is_some() && !self.filter.is_answer(place)? {
-            token.odds = None;
+        if token.logprobs.is_some() && !self.filter.is_answer(place)? {
+            token.logprobs = None;
         }
         self.queue.pop_front().map(|(token, _)| token)
     }

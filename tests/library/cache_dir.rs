@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use tokenmill::{LoadOptions, Odds, Prompt};
+use tokenmill::{LoadOptions, Logprobs, Prompt};
 
 use crate::*;
 
@@ -18,14 +18,14 @@ impl Cache {
     }
 
     /// Returns the cached tokens, and the odds of the reply.
-    fn run(&self, model: impl AsRef<Path>, kind: u32) -> (usize, Vec<Odds>) {
+    fn run(&self, model: impl AsRef<Path>, kind: u32) -> (usize, Vec<Logprobs>) {
         let mut settings = greedy(8);
         (settings.temperature, settings.seed, settings.log_probabilities, settings.ignore_eos) =
             (Some(1.0), Some(1), Some(3), true);
         let prompt = Prompt::Ids((0..300).map(|at| (at * 7 + kind) % 400).collect());
         let reply =
             Model::load_with(model, &self.options).unwrap().generate(prompt, &settings).unwrap().finish().unwrap();
-        (reply.timings.cached_tokens, reply.odds)
+        (reply.timings.cached_tokens, reply.logprobs)
     }
 
     /// The latest used first, which for one prompt is the order of its pages.

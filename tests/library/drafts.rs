@@ -8,7 +8,7 @@ use proptest::{
 };
 use serde_json::json;
 use tokenmill::{Chat, Draft, Kv, LoadOptions, Message, Prompt, Reply, Tool, ToolChoice};
-use tokenmill_core::{Batch, Chain, Device, Limits, ReferenceDevice, Runner, Seat};
+use tokenmill_core::{Batch, Chain, Device, Limits, ReferenceDevice, Runner, SeqState};
 use tokenmill_cpu::CpuDevice;
 use tokenmill_models::Source;
 
@@ -35,22 +35,22 @@ fn likeliest(logits: &[f32]) -> u32 {
 fn runners(model: &Path, head: Option<&Path>) -> [Chain; 2] {
     let head = head.map(|path| Source::open(path).unwrap());
     let model = Source::open(model).unwrap().with_draft_head(None, head.as_ref()).unwrap();
-    let limits = Limits { rows: 128, wanted_rows: 1, sequences: 1, context: 192, pages: 3, ..Limits::default() };
-    let limits = Limits { vocabulary: 512, window: model.plan.window(), seats: 1, is_recurrent: true, ..limits };
-    let limits = Limits { given_rows: 1, given_width: model.sizes.width, ..limits };
+    let limits = Limits { rows: 128, output_rows: 1, sequences: 1, context: 192, pages: 3, ..Limits::default() };
+    let limits = Limits { vocabulary: 512, window: model.plan.window(), seq_states: 1, is_recurrent: true, ..limits };
+    let limits = Limits { input_embed_rows: 1, input_embed_width: model.sizes.width, ..limits };
     let devices: [&dyn Device; 2] = [&ReferenceDevice::default(), &CpuDevice::new(None, Some(2)).unwrap()];
     devices.map(|device| Chain::on(device, &model.plan, limits).unwrap())
 }
 
 fn span(runner: &Chain, start: usize, tokens: &[u32]) -> Batch {
     let (mut batch, windows) = (Batch::default(), &[0, 1][..2.min(runner.limits().window)]);
-    batch.push_seated(start, tokens, &[2, 0], 1, Seat { windows, ..Seat::default() });
+    batch.push_with_state(start, tokens, &[2, 0], 1, SeqState { windows, ..SeqState::default() });
     batch
 }
 
 fn draft(runner: &mut Chain, position: usize, token: u32, hidden: &[f32]) -> [Vec<f32>; 2] {
     let mut batch = span(runner, position, &[token]);
-    batch.give(hidden, hidden.len(), None);
+    batch.add_input_embeds(hidden, hidden.len(), None);
     runner.draft(&batch).unwrap().map(<[f32]>::to_vec)
 }
 
@@ -148,7 +148,7 @@ proptest! {
             for draft in [Draft::Ngram, Draft::Model(tiny(name))].into_iter().chain(others) {
                 let drafted = replies(&load(&tiny(name), draft.clone(), length).unwrap(), seed, temperature);
                 for (plain, drafted) in plain.iter().zip(&drafted) {
-                    prop_assert_eq!((&plain.output_ids, &plain.odds), (&drafted.output_ids, &drafted.odds), "{} {:?}", name, draft);
+                    prop_assert_eq!((&plain.output_ids, &plain.logprobs), (&drafted.output_ids, &drafted.logprobs), "{} {:?}", name, draft);
                 }
                 let sum = |count: fn(&Reply) -> usize| drafted.iter().map(count).sum::<usize>();
                 let (accepted, all) = (sum(|it| it.timings.accepted_tokens), sum(|it| it.timings.drafted_tokens));

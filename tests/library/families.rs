@@ -3,8 +3,8 @@
 use std::thread;
 
 use serde_json::json;
-use tokenmill::{Chat, LoadOptions, Message, Odds, Prompt, Quant};
-use tokenmill_core::{Batch, Chain, Limits, ReferenceDevice, Runner, Seat};
+use tokenmill::{Chat, LoadOptions, Logprobs, Message, Prompt, Quant};
+use tokenmill_core::{Batch, Chain, Limits, ReferenceDevice, Runner, SeqState};
 use tokenmill_cpu::CpuDevice;
 use tokenmill_models::Source;
 
@@ -79,10 +79,11 @@ fn tiny_models_match_transformers_on_every_kernel_path() {
 pub fn scalar_logits(path: &Path, prompt: &[u32]) -> Vec<Vec<f32>> {
     let model = Source::open(path).unwrap().architecture(None).unwrap();
     let (vocabulary, window) = (model.sizes.vocabulary, model.plan.window());
-    let limits = Limits { rows: 128, wanted_rows: 128, sequences: 1, context: 128, pages: 2, ..Limits::default() };
-    let limits = Limits { vocabulary, window, seats: 1, ..limits };
-    let (mut batch, seat) = (Batch::default(), Seat { windows: &[0, 1][..2.min(window)], ..Seat::default() });
-    batch.push_seated(0, prompt, &[1, 0], prompt.len(), seat);
+    let limits = Limits { rows: 128, output_rows: 128, sequences: 1, context: 128, pages: 2, ..Limits::default() };
+    let limits = Limits { vocabulary, window, seq_states: 1, ..limits };
+    let (mut batch, seq_state) =
+        (Batch::default(), SeqState { windows: &[0, 1][..2.min(window)], ..SeqState::default() });
+    batch.push_with_state(0, prompt, &[1, 0], prompt.len(), seq_state);
     let mut runner = Chain::on(&ReferenceDevice::default(), &model.plan, limits).unwrap();
     runner.step(&batch).unwrap().chunks(vocabulary).map(<[f32]>::to_vec).collect()
 }
@@ -221,12 +222,12 @@ fn gguf_keys_that_a_family_does_not_implement_are_refused_unless_they_change_not
 fn a_seed_gives_the_same_bits_cold_cached_and_in_a_crowd() {
     // Some prompts continue others, and some part from them.
     let prompt = |seed: u32| Prompt::Ids((0..30 + seed * 55).map(|i| (i * i + seed % 2 * (i / 150)) % 490).collect());
-    let reply = |model: &Model, seed: u32| -> Vec<Odds> {
+    let reply = |model: &Model, seed: u32| -> Vec<Logprobs> {
         let settings = with(|s: &mut Settings| {
             (s.temperature, s.seed, s.max_tokens) = (Some(1.0), Some(seed.into()), Some(25));
             (s.ignore_eos, s.log_probabilities) = (true, Some(2));
         });
-        model.generate(prompt(seed), &settings).unwrap().finish().unwrap().odds
+        model.generate(prompt(seed), &settings).unwrap().finish().unwrap().logprobs
     };
     for name in ["qwen3", "mistral", "phi3", "qwen3_5_moe", "gemma4", "gemma4_moe"] {
         let load = |threads| {

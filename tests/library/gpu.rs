@@ -2,8 +2,8 @@
 
 use std::thread;
 
-use tokenmill::{Audio, Device, Draft, Kv, LoadOptions, Odds, Prompt, Quant, Reply, SpeechSettings};
-use tokenmill_core::{Batch, Chain, Device as _, Limits, Runner, Seat};
+use tokenmill::{Audio, Device, Draft, Kv, LoadOptions, Logprobs, Prompt, Quant, Reply, SpeechSettings};
+use tokenmill_core::{Batch, Chain, Device as _, Limits, Runner, SeqState};
 use tokenmill_cpu::CpuDevice;
 use tokenmill_models::Source;
 
@@ -28,18 +28,25 @@ fn a_plan_that_is_split_at_any_layer_gives_the_same_bits() {
     let cpu = CpuDevice::new(None, Some(1)).unwrap();
     for (name, head) in [("gemma4", Some(&drafter)), ("qwen3_5", None)] {
         let model = Source::open(&tiny(name)).unwrap().with_draft_head(None, head).unwrap();
-        let limits = Limits { rows: 64, wanted_rows: 1, sequences: 1, context: 128, pages: 2, ..Limits::default() };
-        let limits = Limits { vocabulary: 512, window: model.plan.window(), seats: 1, is_recurrent: true, ..limits };
-        let limits = Limits { given_rows: 1, given_width: model.sizes.width, ..limits };
+        let limits = Limits { rows: 64, output_rows: 1, sequences: 1, context: 128, pages: 2, ..Limits::default() };
+        let limits =
+            Limits { vocabulary: 512, window: model.plan.window(), seq_states: 1, is_recurrent: true, ..limits };
+        let limits = Limits { input_embed_rows: 1, input_embed_width: model.sizes.width, ..limits };
         let results = |mut runner: Chain| {
             let span = |start: usize, len: u32| {
                 let (mut batch, windows) = (Batch::default(), &[0, 1][..2.min(limits.window)]);
-                batch.push_seated(start, &Vec::from_iter(7..7 + len), &[1, 0], 1, Seat { windows, ..Seat::default() });
+                batch.push_with_state(
+                    start,
+                    &Vec::from_iter(7..7 + len),
+                    &[1, 0],
+                    1,
+                    SeqState { windows, ..SeqState::default() },
+                );
                 batch
             };
             let mut all = [span(0, 60), span(60, 9)].map(|batch| runner.step(&batch).unwrap().to_vec()).concat();
             let mut batch = span(69, 1);
-            batch.give(runner.hidden(0).unwrap(), model.sizes.width, None);
+            batch.add_input_embeds(runner.hidden(0).unwrap(), model.sizes.width, None);
             all.extend(runner.draft(&batch).unwrap().concat());
             all
         };
@@ -128,12 +135,12 @@ fn drafts_change_no_bit() {
         assert_eq!(drafted.output_ids, expected.output_ids, "{name}");
         // A head needs the hidden state, so the last norm is not folded into the logits, whether or not it drafts.
         if draft == Draft::Mtp {
-            let gap = |(a, b): (&Odds, &Odds)| (a.chosen.log_probability - b.chosen.log_probability).abs();
-            assert!(drafted.odds.iter().zip(&expected.odds).map(gap).all(|gap| gap < 0.01));
+            let gap = |(a, b): (&Logprobs, &Logprobs)| (a.chosen.log_probability - b.chosen.log_probability).abs();
+            assert!(drafted.logprobs.iter().zip(&expected.logprobs).map(gap).all(|gap| gap < 0.01));
             expected = with_length(0);
             assert_eq!(expected.timings.drafted_tokens, 0);
         }
-        assert_eq!(drafted.odds, expected.odds, "{name} with {draft:?}");
+        assert_eq!(drafted.logprobs, expected.logprobs, "{name} with {draft:?}");
     }
 }
 
@@ -166,7 +173,7 @@ fn crowds_prefixes_and_a_cache_folder_agree_with_the_cpu() {
         );
         for other in [warm, restored] {
             assert!(
-                (other.odds[0].chosen.log_probability - cold.odds[0].chosen.log_probability).abs() < 0.05,
+                (other.logprobs[0].chosen.log_probability - cold.logprobs[0].chosen.log_probability).abs() < 0.05,
                 "{name}"
             );
         }

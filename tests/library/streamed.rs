@@ -1,7 +1,7 @@
 //! Weights that are read from their files for each step give the bits that resident ones do.
 
 use tokenmill::Quant;
-use tokenmill_core::{Batch, Chain, Limits, Runner, Seat};
+use tokenmill_core::{Batch, Chain, Limits, Runner, SeqState};
 use tokenmill_cpu::CpuDevice;
 use tokenmill_models::Source;
 
@@ -9,16 +9,23 @@ use crate::*;
 
 fn assert_same_bits(path: &Path, quant: Option<Quant>) {
     let model = Source::open(path).unwrap().architecture(quant).unwrap();
-    let limits = Limits { rows: 16, wanted_rows: 1, sequences: 1, context: 64, pages: 1, ..Limits::default() };
+    let limits = Limits { rows: 16, output_rows: 1, sequences: 1, context: 64, pages: 1, ..Limits::default() };
     let (vocabulary, window) = (model.sizes.vocabulary, model.plan.window());
-    let limits = Limits { vocabulary, window, seats: 1, is_recurrent: true, ..limits };
+    let limits = Limits { vocabulary, window, seq_states: 1, is_recurrent: true, ..limits };
     let cpu = CpuDevice::new(None, Some(2)).unwrap();
     let half = cpu.keeping(cpu.footprint(&model.plan, &limits).unwrap().weights / 2);
     let logits = [cpu, cpu.keeping(0), cpu.keeping(0).past_the_cache(), half, half.past_the_cache()].map(|device| {
         let mut runner = Chain::on(&device, &model.plan, limits).unwrap();
         let steps = [(0, 9, 0), (9, 3, 1), (12, 1, 1), (13, 2, 0), (15, 1, 1)].map(|(start, len, wanted)| {
-            let (mut batch, seat) = (Batch::default(), Seat { windows: &[0][..window.min(1)], ..Seat::default() });
-            batch.push_seated(start, &Vec::from_iter((start as u32..).take(len).map(|at| 31 * at)), &[0], wanted, seat);
+            let (mut batch, seq_state) =
+                (Batch::default(), SeqState { windows: &[0][..window.min(1)], ..SeqState::default() });
+            batch.push_with_state(
+                start,
+                &Vec::from_iter((start as u32..).take(len).map(|at| 31 * at)),
+                &[0],
+                wanted,
+                seq_state,
+            );
             runner.step(&batch).unwrap().to_vec()
         });
         steps.concat()

@@ -109,7 +109,7 @@ fn scripted(pieces: &[&str], has_tools: bool, stop: &[&str]) -> Reply {
 }
 
 fn scored_pieces(reply: &Reply) -> Vec<&str> {
-    reply.odds.iter().map(|odds| str::from_utf8(&odds.chosen.bytes).unwrap()).collect()
+    reply.logprobs.iter().map(|logprobs| str::from_utf8(&logprobs.chosen.bytes).unwrap()).collect()
 }
 
 #[test]
@@ -162,8 +162,8 @@ fn odds_are_those_of_the_model_whatever_the_settings() {
     let logits: Vec<f64> = model.logits(prompt.clone()).unwrap().into_iter().map(f64::from).collect();
     let (total, mut order) = (logits.iter().map(|logit| logit.exp()).sum::<f64>().ln(), Vec::from_iter(0..512u32));
     order.sort_by(|&a, &b| logits[b as usize].total_cmp(&logits[a as usize]));
-    let odds = model.generate(prompt.clone(), &settings).unwrap().finish().unwrap().odds.remove(0);
-    let candidates: Vec<_> = [odds.chosen].into_iter().chain(odds.likeliest).collect();
+    let logprobs = model.generate(prompt.clone(), &settings).unwrap().finish().unwrap().logprobs.remove(0);
+    let candidates: Vec<_> = [logprobs.chosen].into_iter().chain(logprobs.top_logprobs).collect();
     assert_eq!(candidates.iter().map(|candidate| candidate.id).collect::<Vec<_>>(), [9, order[0], order[1]]);
     assert!(
         candidates.iter().all(|one| (f64::from(one.log_probability) - logits[one.id as usize] + total).abs() < 1e-5)

@@ -52,12 +52,20 @@ impl AudioPlans {
     /// The stem and the layers, each with what it must be ready for.
     pub fn parts(&self) -> [(&Plan, Limits); 2] {
         let Self { shape, block_rows, ref stem, ref layers } = *self;
-        let limits = |rows: usize, context: usize, given_width: usize| {
+        let limits = |rows: usize, context: usize, input_embed_width: usize| {
             let sequences = rows.div_ceil(context);
-            let (wanted_rows, given_rows, pages) = (rows, rows, sequences * context.div_ceil(PAGE_SIZE));
-            let sizes =
-                Limits { rows, wanted_rows, given_rows, given_width, sequences, context, pages, ..Limits::default() };
-            Limits { vocabulary: 1, whole_sequences: true, ..sizes }
+            let (output_rows, input_embed_rows, pages) = (rows, rows, sequences * context.div_ceil(PAGE_SIZE));
+            let sizes = Limits {
+                rows,
+                output_rows,
+                input_embed_rows,
+                input_embed_width,
+                sequences,
+                context,
+                pages,
+                ..Limits::default()
+            };
+            Limits { vocabulary: 1, non_causal: true, ..sizes }
         };
         let chunk_width = stem.stages.last().map_or(0, |stage| stem.shape(stage.output).width);
         let inner_width = chunk_width / shape.rows(shape.chunk_frames);
@@ -76,7 +84,7 @@ impl AudioPlans {
             block_rows: self.block_rows,
             stem: compile(0)?,
             layers: compile(1)?,
-            inner_width: parts[1].1.given_width,
+            inner_width: parts[1].1.input_embed_width,
             batch: Batch::default(),
         })
     }
@@ -93,7 +101,7 @@ impl AudioEncoder {
             chunk.resize(chunk_frames * bins, 0.0);
             self.batch.clear();
             self.batch.push(0, &[0], &[0], 1);
-            self.batch.give(&chunk, chunk.len(), None);
+            self.batch.add_input_embeds(&chunk, chunk.len(), None);
             rows.extend_from_slice(self.stem.run(&self.batch, &[])?);
         }
         rows.truncate(self.shape.rows(mel.len() / bins) * width);
@@ -102,7 +110,7 @@ impl AudioEncoder {
         for (index, block) in (0..).zip(rows.chunks(self.block_rows * width)) {
             let (len, pages) = (block.len() / width, Vec::from_iter(index * pages..(index + 1) * pages));
             self.batch.push(0, &tokens[..len], &pages, len);
-            self.batch.give(block, width, None);
+            self.batch.add_input_embeds(block, width, None);
         }
         Ok(self.layers.run(&self.batch, &[])?.to_vec())
     }

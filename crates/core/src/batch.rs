@@ -9,7 +9,7 @@ pub const PAGE_SIZE: usize = 64;
 
 /// A kind of numbered memory for the state of sequences.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Store {
+pub enum CacheKind {
     /// Pages of the caches that see every position.
     Pages,
     /// Pages of the caches that have a window. A sequence needs only its latest.
@@ -18,7 +18,7 @@ pub enum Store {
     Slots,
 }
 
-impl Store {
+impl CacheKind {
     /// Every kind, in the order of their numbers.
     pub const ALL: [Self; 3] = [Self::Pages, Self::Windows, Self::Slots];
 }
@@ -29,13 +29,13 @@ pub struct Limits {
     /// Tokens in a step.
     pub rows: usize,
     /// Tokens in a step whose logits are wanted.
-    pub wanted_rows: usize,
-    /// Tokens in a step that are [tentative](Batch::make_tentative).
-    pub tentative_rows: usize,
-    /// Rows of numbers that a step may be [given](Batch::give).
-    pub given_rows: usize,
+    pub output_rows: usize,
+    /// Tokens in a step that are [tentative](Batch::mark_speculative).
+    pub speculative_rows: usize,
+    /// Rows of numbers that a step may be [given](Batch::add_input_embeds).
+    pub input_embed_rows: usize,
     /// The length of those.
-    pub given_width: usize,
+    pub input_embed_width: usize,
     /// Sequences in a step.
     pub sequences: usize,
     /// Positions in a sequence.
@@ -45,23 +45,23 @@ pub struct Limits {
     /// Token ids.
     pub vocabulary: usize,
     /// Whether each sequence must go through in one step, because its tokens see those that follow them.
-    pub whole_sequences: bool,
+    pub non_causal: bool,
     /// The widest window of any cache, or 0.
     pub window: usize,
     /// Whether sequences have slots, as they do with recurrent layers.
     pub is_recurrent: bool,
     /// How many sequences, running or remembered, can have their windows and their slot at once.
-    pub seats: usize,
-    /// The length past which a sequence is [long](Seat::is_long), if that changes anything.
+    pub seq_states: usize,
+    /// The length past which a sequence is [long](SeqState::longrope), if that changes anything.
     pub short_context: Option<usize>,
     /// It is set if the runner has no pages, and holds only the sequence that it ran last. While that is no longer than
     /// this, it can go on from any of its positions, and after that only from its end.
-    pub sole_state: Option<usize>,
+    pub unpaged: Option<usize>,
 }
 
 impl Limits {
     /// The most window pages that a sequence needs in a step.
-    pub fn seat_pages(&self) -> usize {
+    pub fn window_pages_per_sequence(&self) -> usize {
         if self.window == 0 { 0 } else { (self.window + self.rows).min(self.context).div_ceil(PAGE_SIZE) + 1 }
     }
 
@@ -71,11 +71,11 @@ impl Limits {
     }
 
     /// How many pages or slots a store has.
-    pub fn count(&self, store: Store) -> usize {
-        match store {
-            Store::Pages => self.pages,
-            Store::Windows => self.seats * self.seat_pages(),
-            Store::Slots => self.seats.max(1),
+    pub fn count(&self, kind: CacheKind) -> usize {
+        match kind {
+            CacheKind::Pages => self.pages,
+            CacheKind::Windows => self.seq_states * self.window_pages_per_sequence(),
+            CacheKind::Slots => self.seq_states.max(1),
         }
     }
 
@@ -83,21 +83,21 @@ impl Limits {
     pub fn capacity(&self, rows: Rows) -> usize {
         match rows {
             Rows::All => self.rows,
-            Rows::Wanted => self.wanted_rows,
-            Rows::Given => self.given_rows,
+            Rows::Output => self.output_rows,
+            Rows::InputEmbeds => self.input_embed_rows,
         }
     }
 }
 
 /// What a sequence has beside its pages, in the models that need it.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Seat<'a> {
+pub struct SeqState<'a> {
     /// The table of its window pages. Entries before [`Limits::first_window_page`] are never followed.
     pub windows: &'a [u32],
     /// Its slot, which counts as zeros at position 0.
     pub slot: u32,
     /// Whether the whole sequence is longer than [`Limits::short_context`]. It must be so for all its spans or none.
-    pub is_long: bool,
+    pub longrope: bool,
 }
 
 /// Consecutive tokens of one sequence.
@@ -107,14 +107,14 @@ pub struct Span {
     pub start: usize,
     /// Its rows of the batch.
     pub rows: Range<usize>,
-    /// See [`Seat::slot`].
+    /// See [`SeqState::slot`].
     pub slot: u32,
-    /// See [`Seat::is_long`].
-    pub is_long: bool,
-    /// How many of its last rows are [tentative](Batch::make_tentative).
-    pub tentative: usize,
+    /// See [`SeqState::longrope`].
+    pub longrope: bool,
+    /// How many of its last rows are [tentative](Batch::mark_speculative).
+    pub speculative: usize,
     /// Its share of the batch's given rows.
-    pub given: Range<usize>,
+    pub input_embeds: Range<usize>,
     /// The position from which those stand in for its tokens, if they do.
     replaced: Option<usize>,
     pages: Range<usize>,
@@ -128,18 +128,22 @@ impl Span {
     }
 
     /// The given row that stands in for the embedding of one of its rows.
-    pub fn stand_in(&self, row: usize) -> Option<usize> {
-        self.given.clone().nth(self.position(row).checked_sub(self.replaced?)?)
+    pub fn input_embed_row(&self, row: usize) -> Option<usize> {
+        self.input_embeds.clone().nth(self.position(row).checked_sub(self.replaced?)?)
     }
 
     /// Each row that it stores in a cache, after its position there.
     pub fn stored(&self, cache: Cache) -> impl Iterator<Item = (usize, usize)> + use<> {
-        if cache.given.is_some() { (0..).zip(self.given.clone()) } else { (self.start..).zip(self.rows.clone()) }
+        if cache.encoder_rows.is_some() {
+            (0..).zip(self.input_embeds.clone())
+        } else {
+            (self.start..).zip(self.rows.clone())
+        }
     }
 
     /// Its rows that move its slot on, and those that are tentative.
-    pub fn firm_and_tentative(&self) -> [Range<usize>; 2] {
-        let border = self.rows.end - self.tentative;
+    pub fn committed_and_speculative(&self) -> [Range<usize>; 2] {
+        let border = self.rows.end - self.speculative;
         [self.rows.start..border, border..self.rows.end]
     }
 
@@ -155,8 +159,8 @@ pub struct Batch {
     tokens: Vec<u32>,
     spans: Vec<Span>,
     pages: Vec<u32>,
-    wanted: Vec<usize>,
-    given: Vec<f32>,
+    output_rows: Vec<usize>,
+    input_embeds: Vec<f32>,
 }
 
 impl Batch {
@@ -165,32 +169,39 @@ impl Batch {
         self.tokens.clear();
         self.spans.clear();
         self.pages.clear();
-        self.wanted.clear();
-        self.given.clear();
+        self.output_rows.clear();
+        self.input_embeds.clear();
     }
 
-    /// Adds `tokens` at position `start` of the sequence that lives in `pages`, wanting logits for the last `wanted`.
-    pub fn push(&mut self, start: usize, tokens: &[u32], pages: &[u32], wanted: usize) {
-        self.push_seated(start, tokens, pages, wanted, Seat::default());
+    /// Adds `tokens` at position `start` of the sequence that lives in `pages`, wanting logits for the last `output_rows`.
+    pub fn push(&mut self, start: usize, tokens: &[u32], pages: &[u32], output_rows: usize) {
+        self.push_with_state(start, tokens, pages, output_rows, SeqState::default());
     }
 
     /// As [`Self::push`], for any model.
-    pub fn push_seated(&mut self, start: usize, tokens: &[u32], pages: &[u32], wanted: usize, seat: Seat) {
+    pub fn push_with_state(
+        &mut self,
+        start: usize,
+        tokens: &[u32],
+        pages: &[u32],
+        output_rows: usize,
+        seq_state: SeqState,
+    ) {
         let rows = self.tokens.len()..self.tokens.len() + tokens.len();
-        self.wanted.extend(rows.end - wanted.min(tokens.len())..rows.end);
+        self.output_rows.extend(rows.end - output_rows.min(tokens.len())..rows.end);
         self.tokens.extend_from_slice(tokens);
-        let [pages, windows] = [pages, seat.windows].map(|table| {
+        let [pages, windows] = [pages, seq_state.windows].map(|table| {
             self.pages.extend_from_slice(table);
             self.pages.len() - table.len()..self.pages.len()
         });
-        let given = self.count(Rows::Given)..self.count(Rows::Given);
+        let input_embeds = self.count(Rows::InputEmbeds)..self.count(Rows::InputEmbeds);
         self.spans.push(Span {
             start,
             rows,
-            slot: seat.slot,
-            is_long: seat.is_long,
-            tentative: 0,
-            given,
+            slot: seq_state.slot,
+            longrope: seq_state.longrope,
+            speculative: 0,
+            input_embeds,
             replaced: None,
             pages,
             windows,
@@ -199,29 +210,29 @@ impl Batch {
 
     /// Keeps the last `rows` of the last span out of its slot, until some are [kept](crate::StateEdit::Keep). Pages need
     /// no such care, since what lies past a sequence's end is never seen.
-    pub fn make_tentative(&mut self, rows: usize) {
+    pub fn mark_speculative(&mut self, rows: usize) {
         if let Some(span) = self.spans.last_mut() {
-            span.tentative = rows.min(span.rows.len());
+            span.speculative = rows.min(span.rows.len());
         }
     }
 
     /// Gives the last span rows of `width` numbers, once. From the position `replaced` on, they stand in for the
     /// embeddings of its tokens.
-    pub fn give(&mut self, rows: &[f32], width: usize, replaced: Option<usize>) {
+    pub fn add_input_embeds(&mut self, rows: &[f32], width: usize, replaced: Option<usize>) {
         if let Some(span) = self.spans.last_mut() {
-            (span.given.end, span.replaced) = (span.given.start + rows.len() / width, replaced);
-            self.given.extend_from_slice(rows);
+            (span.input_embeds.end, span.replaced) = (span.input_embeds.start + rows.len() / width, replaced);
+            self.input_embeds.extend_from_slice(rows);
         }
     }
 
     /// One of the given rows, if there is such a row of this width.
-    pub fn given(&self, row: usize, width: usize) -> Option<&[f32]> {
-        self.given.get(row * width..(row + 1) * width)
+    pub fn input_embeds(&self, row: usize, width: usize) -> Option<&[f32]> {
+        self.input_embeds.get(row * width..(row + 1) * width)
     }
 
     /// The given row that stands in for the embedding of a token.
     pub fn replacement(&self, row: usize, width: usize) -> Option<&[f32]> {
-        self.given(self.span_of(row).stand_in(row)?, width)
+        self.input_embeds(self.span_of(row).input_embed_row(row)?, width)
     }
 
     /// The token of each row.
@@ -240,38 +251,38 @@ impl Batch {
     }
 
     /// What a span has of a store. Position `p` is in the page at index `p / PAGE_SIZE`.
-    pub fn table<'a>(&'a self, span: &'a Span, store: Store) -> &'a [u32] {
-        match store {
-            Store::Pages => &self.pages[span.pages.clone()],
-            Store::Windows => &self.pages[span.windows.clone()],
-            Store::Slots => std::slice::from_ref(&span.slot),
+    pub fn table<'a>(&'a self, span: &'a Span, kind: CacheKind) -> &'a [u32] {
+        match kind {
+            CacheKind::Pages => &self.pages[span.pages.clone()],
+            CacheKind::Windows => &self.pages[span.windows.clone()],
+            CacheKind::Slots => std::slice::from_ref(&span.slot),
         }
     }
 
     /// The rows whose logits are wanted, ascending.
-    pub fn wanted(&self) -> &[usize] {
-        &self.wanted
+    pub fn output_rows(&self) -> &[usize] {
+        &self.output_rows
     }
 
     /// The slot of each span, and where its tentative rows are among those of all.
-    pub fn tentative(&self) -> impl Iterator<Item = (u32, Range<usize>)> {
+    pub fn speculative(&self) -> impl Iterator<Item = (u32, Range<usize>)> {
         self.spans.iter().scan(0, |next, span| {
-            *next += span.tentative;
-            Some((span.slot, *next - span.tentative..*next))
+            *next += span.speculative;
+            Some((span.slot, *next - span.speculative..*next))
         })
     }
 
     /// The highest page or slot that any span has of a store.
-    pub fn highest(&self, store: Store) -> Option<u32> {
-        self.spans.iter().flat_map(|span| self.table(span, store)).copied().max()
+    pub fn highest(&self, kind: CacheKind) -> Option<u32> {
+        self.spans.iter().flat_map(|span| self.table(span, kind)).copied().max()
     }
 
     /// The number of rows that a value has in this step.
     pub fn count(&self, rows: Rows) -> usize {
         match rows {
             Rows::All => self.tokens.len(),
-            Rows::Wanted => self.wanted.len(),
-            Rows::Given => self.spans.last().map_or(0, |span| span.given.end),
+            Rows::Output => self.output_rows.len(),
+            Rows::InputEmbeds => self.spans.last().map_or(0, |span| span.input_embeds.end),
         }
     }
 
@@ -285,20 +296,20 @@ impl Batch {
     pub fn check(&self, limits: &Limits) -> Result<()> {
         let fits = |span: &Span| {
             !span.rows.is_empty()
-                && span.start < if limits.whole_sequences { 1 } else { limits.context }
+                && span.start < if limits.non_causal { 1 } else { limits.context }
                 && span.end() <= limits.context.min(span.pages.len() * PAGE_SIZE)
                 && (limits.window == 0 || span.end() <= span.windows.len() * PAGE_SIZE)
-                && Store::ALL
+                && CacheKind::ALL
                     .iter()
-                    .all(|&store| self.table(span, store).iter().all(|&id| (id as usize) < limits.count(store)))
+                    .all(|&kind| self.table(span, kind).iter().all(|&id| (id as usize) < limits.count(kind)))
                 && !(limits.is_recurrent && self.spans.iter().filter(|other| other.slot == span.slot).count() > 1)
         };
         ensure!(
             self.tokens.len() <= limits.rows
-                && self.wanted.len() <= limits.wanted_rows
-                && self.spans.iter().map(|span| span.tentative).sum::<usize>() <= limits.tentative_rows
-                && self.count(Rows::Given) <= limits.given_rows
-                && self.count(Rows::Given) * limits.given_width == self.given.len()
+                && self.output_rows.len() <= limits.output_rows
+                && self.spans.iter().map(|span| span.speculative).sum::<usize>() <= limits.speculative_rows
+                && self.count(Rows::InputEmbeds) <= limits.input_embed_rows
+                && self.count(Rows::InputEmbeds) * limits.input_embed_width == self.input_embeds.len()
                 && self.spans.len() <= limits.sequences
                 && self.spans.iter().all(fits)
                 && self.tokens.iter().all(|&token| (token as usize) < limits.vocabulary),

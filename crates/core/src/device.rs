@@ -2,7 +2,7 @@
 
 use std::{ops::Range, time::Duration};
 
-use crate::{AudioEncoder, Batch, Limits, Plan, Result, Store, error};
+use crate::{AudioEncoder, Batch, CacheKind, Limits, Plan, Result, error};
 
 /// A change to the stored state, made between steps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -10,13 +10,13 @@ pub enum StateEdit {
     /// Makes one page or slot a copy of another, so that a second sequence can continue from it.
     Copy {
         /// Where both are.
-        store: Store,
+        kind: CacheKind,
         /// The one to read.
         from: u32,
         /// The one to overwrite.
         to: u32,
     },
-    /// Moves a slot on by the first of the rows that were [tentative](Batch::make_tentative) in the latest step.
+    /// Moves a slot on by the first of the rows that were [tentative](Batch::mark_speculative) in the latest step.
     Keep {
         /// That of a span in the step.
         slot: u32,
@@ -72,12 +72,12 @@ pub trait Segment: Send {
     fn draft(&mut self, batch: &Batch) -> Result<[&[f32]; 2]>;
 
     /// Appends the bytes of a page or slot, in the device's own layout.
-    fn save(&self, _store: Store, _id: u32, _bytes: &mut Vec<u8>) -> Result<()> {
+    fn save(&self, _store: CacheKind, _id: u32, _bytes: &mut Vec<u8>) -> Result<()> {
         Err(cannot_store())
     }
 
     /// Fills a page or slot from the start of `bytes`, which [`Self::save`] gave on such a device. Returns the rest.
-    fn load<'a>(&mut self, _store: Store, _id: u32, _bytes: &'a [u8]) -> Result<&'a [u8]> {
+    fn load<'a>(&mut self, _store: CacheKind, _id: u32, _bytes: &'a [u8]) -> Result<&'a [u8]> {
         Err(cannot_store())
     }
 
@@ -112,12 +112,12 @@ pub trait Runner: Send {
     fn edit(&mut self, edit: StateEdit) -> Result<()>;
 
     /// Appends the bytes of a page or slot, which are equally many for all in a store.
-    fn save(&self, _store: Store, _id: u32, _bytes: &mut Vec<u8>) -> Result<()> {
+    fn save(&self, _store: CacheKind, _id: u32, _bytes: &mut Vec<u8>) -> Result<()> {
         Err(cannot_store())
     }
 
     /// Fills a page or slot with what [`Self::save`] gave for the same model and device.
-    fn load(&mut self, _store: Store, _id: u32, _bytes: &[u8]) -> Result<()> {
+    fn load(&mut self, _store: CacheKind, _id: u32, _bytes: &[u8]) -> Result<()> {
         Err(cannot_store())
     }
 
@@ -132,7 +132,7 @@ pub trait Runner: Send {
         Err(cannot_draft())
     }
 
-    /// Turns a spectrogram, one frame after another, into the rows that a speech model is [given](Batch::give).
+    /// Turns a spectrogram, one frame after another, into the rows that a speech model is [given](Batch::add_input_embeds).
     fn encode(&mut self, _mel: &[f32]) -> Result<Vec<f32>> {
         Err(cannot_hear())
     }
@@ -180,12 +180,12 @@ impl Runner for Chain {
         self.segments.iter_mut().try_for_each(|segment| segment.edit(edit))
     }
 
-    fn save(&self, store: Store, id: u32, bytes: &mut Vec<u8>) -> Result<()> {
-        self.segments.iter().try_for_each(|segment| segment.save(store, id, bytes))
+    fn save(&self, kind: CacheKind, id: u32, bytes: &mut Vec<u8>) -> Result<()> {
+        self.segments.iter().try_for_each(|segment| segment.save(kind, id, bytes))
     }
 
-    fn load(&mut self, store: Store, id: u32, bytes: &[u8]) -> Result<()> {
-        self.segments.iter_mut().try_fold(bytes, |rest, segment| segment.load(store, id, rest)).map(drop)
+    fn load(&mut self, kind: CacheKind, id: u32, bytes: &[u8]) -> Result<()> {
+        self.segments.iter_mut().try_fold(bytes, |rest, segment| segment.load(kind, id, rest)).map(drop)
     }
 
     fn hidden(&self, row: usize) -> Option<&[f32]> {

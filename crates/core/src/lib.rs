@@ -19,13 +19,16 @@ mod split;
 mod weight;
 
 pub use audio::{AudioEncoder, AudioPlans, AudioShape};
-pub use batch::{Batch, Limits, PAGE_SIZE, Seat, Span, Store};
+pub use batch::{Batch, CacheKind, Limits, PAGE_SIZE, SeqState, Span};
 pub use dequantize::{IQ4_VALUES, MXFP4_VALUES};
 pub use device::{Chain, Device, OpTime, Runner, Segment, StateEdit, TRANSFERS, cannot_draft};
 pub use dtype::DType;
 pub use error::{Error, ErrorKind, Result};
 pub use mapping::{Bytes, MappedFile, handle_sigbus};
-pub use op::{Activation, Affine, Expert, Image, MAX_TAPS, Mixture, Op, Projection, Recurrence, Rotation, Sight};
+pub use op::{
+    Activation, AttentionMask, Conv2dShape, Expert, GatedDeltaNet, LinearWeights, MAX_TAPS, Moe, Op, Projection,
+    RopeConfig,
+};
 pub use plan::{Cache, DraftHead, Plan, Rows, Stage, Value, ValueShape};
 pub use reference::ReferenceDevice;
-pub use weight::{Excerpt, Identity, Recode, Weight};
+pub use weight::{Identity, RowSlice, Transcode, Weight};

@@ -9,7 +9,7 @@ pub const MAX_TAPS: usize = 16;
 
 /// The map `x ↦ weight · x + bias`.
 #[derive(Clone, Debug)]
-pub struct Affine {
+pub struct LinearWeights {
     /// One row per output.
     pub weight: Weight,
     /// One value per output.
@@ -20,7 +20,7 @@ pub struct Affine {
 #[derive(Clone, Debug)]
 pub struct Projection {
     /// The map to apply.
-    pub map: Affine,
+    pub map: LinearWeights,
     /// A value to add to the result.
     pub residual: Option<Value>,
     /// The result.
@@ -40,19 +40,19 @@ pub enum Activation {
 
 /// How RoPE turns a head: elements `i` and `i + n` by `position × frequencies[i]`, for the `n` frequencies.
 #[derive(Clone, Debug)]
-pub struct Rotation {
+pub struct RopeConfig {
     /// The angle per position of each pair.
     pub frequencies: Vec<f32>,
-    /// Those for every position of a [long](crate::Seat::is_long) sequence.
+    /// Those for every position of a [long](crate::SeqState::longrope) sequence.
     pub long_frequencies: Vec<f32>,
     /// What the turned elements are multiplied by.
     pub gain: f32,
 }
 
-impl Rotation {
+impl RopeConfig {
     /// The frequencies for a sequence.
-    pub fn frequencies(&self, is_long: bool) -> &[f32] {
-        if is_long { &self.long_frequencies } else { &self.frequencies }
+    pub fn frequencies(&self, longrope: bool) -> &[f32] {
+        if longrope { &self.long_frequencies } else { &self.frequencies }
     }
 }
 
@@ -60,20 +60,20 @@ impl Rotation {
 #[derive(Clone, Debug)]
 #[allow(missing_docs)]
 pub struct Expert {
-    pub gate: Affine,
-    pub up: Affine,
-    pub down: Affine,
+    pub gate: LinearWeights,
+    pub up: LinearWeights,
+    pub down: LinearWeights,
 }
 
 /// Experts, of which each row takes those with its highest scores. Of equal scores, the first is the higher.
 #[derive(Clone, Debug)]
-pub struct Mixture {
+pub struct Moe {
     /// They are all of one shape.
     pub experts: Vec<Expert>,
     /// How many a row takes.
-    pub chosen: usize,
+    pub top_k: usize,
     /// Whether their weights are the softmax of the chosen scores alone, and not of all.
-    pub renormalizes: bool,
+    pub norm_topk_prob: bool,
     /// What each expert's weight is then multiplied by.
     pub scales: Vec<f32>,
     /// That of their gates.
@@ -83,7 +83,7 @@ pub struct Mixture {
 /// The heads of a gated delta rule. Each keeps a matrix `S` of `key_size` by `value_size`, and for each token does
 /// `S ← eᵍ S`, then `S ← S + k (β (v − Sᵀk))ᵀ`, and gives `Sᵀq`.
 #[derive(Clone, Debug)]
-pub struct Recurrence {
+pub struct GatedDeltaNet {
     /// The length of a query or a key.
     pub key_size: usize,
     /// The length of a value.
@@ -100,7 +100,7 @@ pub struct Recurrence {
 /// channels of each frequency of each time.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
-pub struct Image {
+pub struct Conv2dShape {
     pub size: [usize; 2],
     pub channels: usize,
     pub kernel: [usize; 2],
@@ -109,7 +109,7 @@ pub struct Image {
     pub padding: [usize; 2],
 }
 
-impl Image {
+impl Conv2dShape {
     /// How many places the kernel takes.
     pub fn places(&self) -> [usize; 2] {
         [0, 1].map(|axis| {
@@ -124,7 +124,7 @@ impl Image {
     }
 
     /// Writes what the kernel sees at each place: by channel, then frequency, then time, as PyTorch's filters are.
-    pub fn cut(&self, row: &[f32], patches: &mut [f32]) {
+    pub fn im2col(&self, row: &[f32], patches: &mut [f32]) {
         let (taps, heights) = (self.kernel[0] * self.kernel[1], self.places()[1]);
         for (number, patch) in patches.chunks_exact_mut(self.patch_len()).enumerate() {
             for tap in 0..taps {
@@ -146,23 +146,23 @@ impl Image {
 
 /// The positions of a cache that a query sees, as far as they are in its window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Sight {
+pub enum AttentionMask {
     /// Those up to its own.
     Causal,
     /// All, up to the end of its span, or of the given rows.
-    Whole,
+    Bidirectional,
     /// Those up to its own, but for position 0.
     SkipsFirst,
     /// Those before its own. The window is one wider for it, as Transformers has it for Gemma 4's drafter.
     Earlier,
 }
 
-impl Sight {
+impl AttentionMask {
     /// What the query at `position` sees of a cache that is filled up to `end`.
     pub(crate) fn seen(self, position: usize, end: usize, window: Option<usize>) -> Range<usize> {
         let (first, end, extra) = match self {
             Self::Causal => (0, position + 1, 0),
-            Self::Whole => (0, end, 0),
+            Self::Bidirectional => (0, end, 0),
             Self::SkipsFirst => (1, position + 1, 0),
             Self::Earlier => (0, position, 1),
         };
@@ -177,9 +177,9 @@ pub enum Op {
     /// Looks up each token's row of `table`, unless a given row [stands in](crate::Batch::replacement) for it.
     Embed { table: Weight, output: Value },
     /// Takes the rows that the batch was given, or zeros past their end.
-    Given { output: Value },
-    /// [Cuts](Image::cut) each row into patches, which a [`Op::Linear`] turns into a convolution.
-    Patches { input: Value, image: Image, output: Value },
+    InputEmbeds { output: Value },
+    /// [Cuts](Conv2dShape::im2col) each row into patches, which a [`Op::Linear`] turns into a convolution.
+    Im2Col { input: Value, conv_shape: Conv2dShape, output: Value },
     /// Adds to each row the row of `table` that its position picks. The table covers the context.
     AddPositions { input: Value, table: Arc<[f32]>, output: Value },
     /// RMS-normalizes each run of `scale.len()` values, be that a row or a head, multiplies it by `scale`, and adds
@@ -198,25 +198,32 @@ pub enum Op {
     /// Applies several maps to each row of one input, or to each run of a row if that is several inputs long.
     Linear { input: Value, projections: Vec<Projection> },
     /// Computes `activation(gate(input)) × up(input)`.
-    GatedLinear { input: Value, gate: Affine, up: Affine, activation: Activation, output: Value },
+    GatedLinear { input: Value, gate: LinearWeights, up: LinearWeights, activation: Activation, output: Value },
     /// Adds to `residual` the weighted results of the experts that `scores` choose, from the highest score down.
-    Experts { input: Value, scores: Value, mixture: Arc<Mixture>, residual: Option<Value>, output: Value },
+    Experts { input: Value, scores: Value, moe: Arc<Moe>, residual: Option<Value>, output: Value },
     /// Turns the start of each head, and leaves the rest as it is.
-    Rope { input: Value, head_size: usize, rotation: Arc<Rotation>, output: Value },
+    Rope { input: Value, head_size: usize, rope_config: Arc<RopeConfig>, output: Value },
     /// Stores a key and a value in the numbered cache, unless an earlier op does. Then it attends to what that holds.
-    /// A cache of [given](crate::Cache::given) rows is stored in the step that has those, and is seen whole.
-    Attention { query: Value, stored: Option<[Value; 2]>, cache: usize, scale: f32, sight: Sight, output: Value },
+    /// A cache of [given](crate::Cache::encoder_rows) rows is stored in the step that has those, and is seen whole.
+    Attention {
+        query: Value,
+        stored: Option<[Value; 2]>,
+        cache: usize,
+        scale: f32,
+        attention_mask: AttentionMask,
+        output: Value,
+    },
     /// Stores a key and a value in the numbered cache, for a head that drafts or for layers on another device.
-    Store { stored: [Value; 2], cache: usize },
+    KvWrite { stored: [Value; 2], cache: usize },
     /// Gives each position the row of the one before it, which is kept in the sequence's slot, or zeros.
-    Delay { input: Value, output: Value },
+    TokenShift { input: Value, output: Value },
     /// Puts the rows of two values side by side.
     Join { inputs: [Value; 2], output: Value },
     /// Takes the SiLU of a weighted sum, column by column, of a position and those just before it. `taps` has a row of
     /// weights for each, the oldest first. The earlier positions are kept in the sequence's slot.
-    Convolve { input: Value, taps: Arc<[f32]>, output: Value },
+    CausalConv1d { input: Value, taps: Arc<[f32]>, output: Value },
     /// Runs a recurrence on the query, key, value, decay and strength. Its matrices are kept in the sequence's slot.
-    DeltaRule { inputs: [Value; 5], recurrence: Arc<Recurrence>, output: Value },
+    DeltaRule { inputs: [Value; 5], delta_net: Arc<GatedDeltaNet>, output: Value },
     /// Keeps the wanted rows.
     SelectRows { input: Value, output: Value },
     /// Keeps as many columns as the output has, from `start` on.
@@ -227,7 +234,7 @@ impl Op {
     /// The values that it reads.
     pub fn inputs(&self) -> Vec<Value> {
         match self {
-            Op::Embed { .. } | Op::Given { .. } => Vec::new(),
+            Op::Embed { .. } | Op::InputEmbeds { .. } => Vec::new(),
             Op::Linear { input, projections } => {
                 projections.iter().filter_map(|p| p.residual).chain([*input]).collect()
             }
@@ -238,17 +245,17 @@ impl Op {
             Op::Experts { input, scores, residual, .. } => [*input, *scores].into_iter().chain(*residual).collect(),
             Op::Gate { input, gate, .. } => vec![*input, *gate],
             Op::DeltaRule { inputs, .. } => inputs.to_vec(),
-            Op::Join { inputs, .. } | Op::Store { stored: inputs, .. } => inputs.to_vec(),
+            Op::Join { inputs, .. } | Op::KvWrite { stored: inputs, .. } => inputs.to_vec(),
             Op::AddPositions { input, .. }
-            | Op::Patches { input, .. }
+            | Op::Im2Col { input, .. }
             | Op::LayerNorm { input, .. }
             | Op::Gelu { input, .. }
             | Op::Scale { input, .. }
             | Op::SoftCap { input, .. }
             | Op::GatedLinear { input, .. }
             | Op::Rope { input, .. }
-            | Op::Convolve { input, .. }
-            | Op::Delay { input, .. }
+            | Op::CausalConv1d { input, .. }
+            | Op::TokenShift { input, .. }
             | Op::SelectRows { input, .. }
             | Op::SelectColumns { input, .. } => vec![*input],
         }
@@ -258,10 +265,10 @@ impl Op {
     pub fn outputs(&self) -> Vec<Value> {
         match self {
             Op::Linear { projections, .. } => projections.iter().map(|p| p.output).collect(),
-            Op::Store { .. } => Vec::new(),
+            Op::KvWrite { .. } => Vec::new(),
             Op::Embed { output, .. }
-            | Op::Given { output }
-            | Op::Patches { output, .. }
+            | Op::InputEmbeds { output }
+            | Op::Im2Col { output, .. }
             | Op::AddPositions { output, .. }
             | Op::Norm { output, .. }
             | Op::LayerNorm { output, .. }
@@ -273,8 +280,8 @@ impl Op {
             | Op::Experts { output, .. }
             | Op::Rope { output, .. }
             | Op::Attention { output, .. }
-            | Op::Convolve { output, .. }
-            | Op::Delay { output, .. }
+            | Op::CausalConv1d { output, .. }
+            | Op::TokenShift { output, .. }
             | Op::Join { output, .. }
             | Op::DeltaRule { output, .. }
             | Op::SelectRows { output, .. }
@@ -299,17 +306,17 @@ impl Op {
     pub fn cache(&self) -> Option<(usize, Option<[Value; 2]>)> {
         match *self {
             Op::Attention { cache, stored, .. } => Some((cache, stored)),
-            Op::Store { cache, stored } => Some((cache, Some(stored))),
+            Op::KvWrite { cache, stored } => Some((cache, Some(stored))),
             _ => None,
         }
     }
 
     /// The maps that it multiplies by.
-    pub fn maps(&self) -> Vec<&Affine> {
+    pub fn linear_weights(&self) -> Vec<&LinearWeights> {
         match self {
             Op::Linear { projections, .. } => projections.iter().map(|p| &p.map).collect(),
             Op::GatedLinear { gate, up, .. } => vec![gate, up],
-            Op::Experts { mixture, .. } => mixture.experts.iter().flat_map(|e| [&e.gate, &e.up, &e.down]).collect(),
+            Op::Experts { moe, .. } => moe.experts.iter().flat_map(|e| [&e.gate, &e.up, &e.down]).collect(),
             _ => Vec::new(),
         }
     }
@@ -318,21 +325,21 @@ impl Op {
     pub fn constants(&self) -> Vec<&[f32]> {
         let mut constants: Vec<&[f32]> = match self {
             Op::Embed { .. } | Op::Gelu { .. } | Op::Gate { .. } | Op::Linear { .. } | Op::GatedLinear { .. } => vec![],
-            Op::SelectRows { .. } | Op::SelectColumns { .. } | Op::Given { .. } | Op::Patches { .. } => vec![],
-            Op::Store { .. } | Op::Delay { .. } | Op::Join { .. } => vec![],
-            Op::AddPositions { table, .. } | Op::Convolve { taps: table, .. } => vec![table],
+            Op::SelectRows { .. } | Op::SelectColumns { .. } | Op::InputEmbeds { .. } | Op::Im2Col { .. } => vec![],
+            Op::KvWrite { .. } | Op::TokenShift { .. } | Op::Join { .. } => vec![],
+            Op::AddPositions { table, .. } | Op::CausalConv1d { taps: table, .. } => vec![table],
             Op::Norm { scale, epsilon, .. } => vec![scale, slice::from_ref(epsilon)],
             Op::LayerNorm { scale, shift, epsilon, .. } => vec![scale, shift, slice::from_ref(epsilon)],
-            Op::Experts { mixture, .. } => vec![&mixture.scales],
-            Op::Rope { rotation, .. } => {
-                vec![&rotation.frequencies, &rotation.long_frequencies, slice::from_ref(&rotation.gain)]
+            Op::Experts { moe, .. } => vec![&moe.scales],
+            Op::Rope { rope_config, .. } => {
+                vec![&rope_config.frequencies, &rope_config.long_frequencies, slice::from_ref(&rope_config.gain)]
             }
             Op::Scale { factor: x, .. } | Op::SoftCap { cap: x, .. } | Op::Attention { scale: x, .. } => {
                 vec![slice::from_ref(x)]
             }
-            Op::DeltaRule { recurrence, .. } => vec![&recurrence.rates, &recurrence.biases],
+            Op::DeltaRule { delta_net, .. } => vec![&delta_net.rates, &delta_net.biases],
         };
-        constants.extend(self.maps().into_iter().filter_map(|map| map.bias.as_deref()));
+        constants.extend(self.linear_weights().into_iter().filter_map(|map| map.bias.as_deref()));
         constants
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, ops::Range};
 
-use crate::{Affine, Limits, MAX_TAPS, Op, Result, Sight, Store, Weight, ensure};
+use crate::{AttentionMask, CacheKind, Limits, LinearWeights, MAX_TAPS, Op, Result, Weight, ensure};
 
 /// A value that one op writes and later ops read. It indexes [`Plan::values`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -14,9 +14,9 @@ pub enum Rows {
     /// One per token.
     All,
     /// One per token whose logits are wanted.
-    Wanted,
-    /// One per row that the batch was [given](crate::Batch::give).
-    Given,
+    Output,
+    /// One per row that the batch was [given](crate::Batch::add_input_embeds).
+    InputEmbeds,
 }
 
 /// The shape of a [`Value`]. Values are f32, row after row.
@@ -38,28 +38,28 @@ pub struct Cache {
     /// How many positions a query sees, its own included, if not all.
     pub window: Option<usize>,
     /// It is set for a cache that holds this many given rows, such as an encoder's, and no positions of the sequence.
-    pub given: Option<usize>,
+    pub encoder_rows: Option<usize>,
     /// Whether a device may round its elements to 8 bits. Otherwise they take 16.
-    pub is_narrow: bool,
+    pub is_q8: bool,
 }
 
 impl Cache {
     /// One that keeps every position of the sequence in 16 bits.
     pub fn new(heads: usize, head_size: usize) -> Self {
-        Self { heads, head_size, window: None, given: None, is_narrow: false }
+        Self { heads, head_size, window: None, encoder_rows: None, is_q8: false }
     }
 
     /// The size of an element.
     pub fn element_bytes(&self) -> usize {
-        if self.is_narrow { 1 } else { 2 }
+        if self.is_q8 { 1 } else { 2 }
     }
 
     /// Where its pages are.
-    pub fn store(&self) -> Store {
+    pub fn kind(&self) -> CacheKind {
         match self {
-            Self { given: Some(_), .. } => Store::Slots,
-            Self { window: Some(_), .. } => Store::Windows,
-            _ => Store::Pages,
+            Self { encoder_rows: Some(_), .. } => CacheKind::Slots,
+            Self { window: Some(_), .. } => CacheKind::Windows,
+            _ => CacheKind::Pages,
         }
     }
 }
@@ -85,7 +85,7 @@ pub struct DraftHead {
     /// What it is given for each later guess.
     pub next_hidden: Value,
     /// Whether each guess is at the next position. Otherwise all are at that of the first.
-    pub moves: bool,
+    pub advances_position: bool,
 }
 
 /// Everything that a device needs to run a model.
@@ -99,7 +99,7 @@ pub struct Plan {
     pub stages: Vec<Stage>,
     /// It belongs to the segment that has the last stage.
     pub draft_head: Option<DraftHead>,
-    /// The length past which a sequence is [long](crate::Seat::is_long), if that changes anything.
+    /// The length past which a sequence is [long](crate::SeqState::longrope), if that changes anything.
     pub short_context: Option<usize>,
 }
 
@@ -141,22 +141,22 @@ impl Plan {
         let stages = 0..self.stages.len();
         let all = self.ops(stages.clone()).chain(self.draft_ops(&stages)).flat_map(|(_, op)| {
             let table = if let Op::Embed { table, .. } = op { Some(table) } else { None };
-            op.maps().into_iter().map(|map| &map.weight).chain(table)
+            op.linear_weights().into_iter().map(|map| &map.weight).chain(table)
         });
         all.filter(|weight| seen.insert(weight.identity())).collect()
     }
 
     /// The size of what a store keeps: for each position in a page, or for each slot.
-    pub fn stored_bytes(&self, store: Store) -> usize {
-        let caches = self.caches.iter().filter(|cache| cache.store() == store);
-        let states = self.ops(0..self.stages.len()).filter(|_| store == Store::Slots).map(|(_, op)| match op {
-            Op::Convolve { input, taps, .. } => taps.len().saturating_sub(self.shape(*input).width),
-            Op::Delay { input, .. } => self.shape(*input).width,
-            Op::DeltaRule { recurrence, output, .. } => recurrence.key_size * self.shape(*output).width,
+    pub fn stored_bytes(&self, kind: CacheKind) -> usize {
+        let caches = self.caches.iter().filter(|cache| cache.kind() == kind);
+        let states = self.ops(0..self.stages.len()).filter(|_| kind == CacheKind::Slots).map(|(_, op)| match op {
+            Op::CausalConv1d { input, taps, .. } => taps.len().saturating_sub(self.shape(*input).width),
+            Op::TokenShift { input, .. } => self.shape(*input).width,
+            Op::DeltaRule { delta_net, output, .. } => delta_net.key_size * self.shape(*output).width,
             _ => 0,
         });
         caches
-            .map(|cache| 2 * cache.given.unwrap_or(1) * cache.heads * cache.head_size * cache.element_bytes())
+            .map(|cache| 2 * cache.encoder_rows.unwrap_or(1) * cache.heads * cache.head_size * cache.element_bytes())
             .sum::<usize>()
             + states.sum::<usize>() * size_of::<f32>()
     }
@@ -164,7 +164,8 @@ impl Plan {
     /// How many positions, its own included, any query reaches back over in a cache that has a window. It may be 0.
     pub fn window(&self) -> usize {
         let mut ops = self.draft_ops(&(0..self.stages.len())).iter();
-        let looks_further = ops.any(|(_, op)| matches!(op, Op::Attention { sight: Sight::Earlier, .. }));
+        let looks_further =
+            ops.any(|(_, op)| matches!(op, Op::Attention { attention_mask: AttentionMask::Earlier, .. }));
         let widest = self.caches.iter().filter_map(|cache| cache.window).max();
         widest.map_or(0, |window| window + 2 * usize::from(looks_further))
     }
@@ -206,7 +207,7 @@ impl Plan {
             ensure!(has_output, Runtime, "stage {index} does not write its output");
         }
         let is_state =
-            |value: Value| written.get(value.0) == Some(&true) && self.shape(value).width == limits.given_width;
+            |value: Value| written.get(value.0) == Some(&true) && self.shape(value).width == limits.input_embed_width;
         let has_states = head.is_none_or(|head| is_state(head.hidden) && is_state(head.next_hidden));
         ensure!(has_states, Runtime, "the head that drafts is malformed");
         Ok(())
@@ -214,12 +215,12 @@ impl Plan {
 
     fn fits(&self, op: &Op, limits: &Limits) -> bool {
         let all = |width| ValueShape { rows: Rows::All, width };
-        let maps = |map: &Affine, input: &Value, output: &Value| {
+        let linear_weights = |map: &LinearWeights, input: &Value, output: &Value| {
             let (input, rows) = (self.shape(*input), map.weight.rows());
             let runs = if matches!(op, Op::Linear { .. }) { input.width / map.weight.columns() } else { 1 };
             input.width == runs * map.weight.columns()
                 && self.shape(*output) == ValueShape { width: runs * rows, ..input }
-                && op.maps()[0].weight.columns() == map.weight.columns()
+                && op.linear_weights()[0].weight.columns() == map.weight.columns()
                 && map.bias.as_ref().is_none_or(|bias| bias.len() == rows)
         };
         let in_groups = |input: &Value, output: &Value, group: usize| {
@@ -228,12 +229,12 @@ impl Plan {
         let beside = |value: &Value, width| ValueShape { width, ..self.shape(*value) };
         let shapes_agree = match op {
             Op::Embed { table, output } => self.shape(*output) == all(table.columns()),
-            Op::Given { output } => self.shape(*output).width == limits.given_width,
-            Op::Patches { input, image, output } => {
-                !image.stride.contains(&0)
-                    && self.shape(*input).width == image.size[0] * image.size[1] * image.channels
+            Op::InputEmbeds { output } => self.shape(*output).width == limits.input_embed_width,
+            Op::Im2Col { input, conv_shape, output } => {
+                !conv_shape.stride.contains(&0)
+                    && self.shape(*input).width == conv_shape.size[0] * conv_shape.size[1] * conv_shape.channels
                     && self.shape(*output)
-                        == beside(input, image.places().iter().product::<usize>() * image.patch_len())
+                        == beside(input, conv_shape.places().iter().product::<usize>() * conv_shape.patch_len())
             }
             Op::AddPositions { input, table, output } => {
                 let width = self.shape(*output).width;
@@ -253,65 +254,74 @@ impl Plan {
                 in_groups(input, output, 1) && [self.shape(*input), beside(input, 1)].contains(&self.shape(*gate))
             }
             Op::Linear { input, projections } => projections.iter().all(|p| {
-                maps(&p.map, input, &p.output) && p.residual.is_none_or(|r| self.shape(r) == self.shape(p.output))
+                linear_weights(&p.map, input, &p.output)
+                    && p.residual.is_none_or(|r| self.shape(r) == self.shape(p.output))
             }),
-            Op::GatedLinear { input, gate, up, output, .. } => maps(gate, input, output) && maps(up, input, output),
-            Op::Experts { input, scores, mixture, residual, output } => {
-                let (count, width) = (mixture.experts.len(), self.shape(*input).width);
-                let hidden = mixture.experts.first().map_or(0, |expert| expert.up.weight.rows());
+            Op::GatedLinear { input, gate, up, output, .. } => {
+                linear_weights(gate, input, output) && linear_weights(up, input, output)
+            }
+            Op::Experts { input, scores, moe, residual, output } => {
+                let (count, width) = (moe.experts.len(), self.shape(*input).width);
+                let hidden = moe.experts.first().map_or(0, |expert| expert.up.weight.rows());
                 let shapes = [[hidden, width], [hidden, width], [width, hidden]].into_iter().cycle();
-                let has_shape = |(map, shape): (&&Affine, [usize; 2])| {
+                let has_shape = |(map, shape): (&&LinearWeights, [usize; 2])| {
                     [map.weight.rows(), map.weight.columns()] == shape && map.bias.is_none()
                 };
-                op.maps().iter().zip(shapes).all(has_shape)
-                    && (1..=count).contains(&mixture.chosen)
-                    && (self.shape(*scores), mixture.scales.len()) == (beside(input, count), count)
+                op.linear_weights().iter().zip(shapes).all(has_shape)
+                    && (1..=count).contains(&moe.top_k)
+                    && (self.shape(*scores), moe.scales.len()) == (beside(input, count), count)
                     && residual.iter().chain([input]).all(|value| in_groups(value, output, 1))
             }
-            Op::Rope { input, head_size, rotation, output } => {
+            Op::Rope { input, head_size, rope_config, output } => {
                 self.shape(*input).rows == Rows::All
                     && in_groups(input, output, *head_size)
-                    && (1..=head_size / 2).contains(&rotation.frequencies.len())
-                    && rotation.long_frequencies.len() == rotation.frequencies.len()
+                    && (1..=head_size / 2).contains(&rope_config.frequencies.len())
+                    && rope_config.long_frequencies.len() == rope_config.frequencies.len()
             }
-            Op::Attention { query, stored, cache, sight, output, .. } => self.caches.get(*cache).is_some_and(|cache| {
-                let rows = if cache.given.is_some() { Rows::Given } else { Rows::All };
-                let shared = ValueShape { rows, width: cache.heads * cache.head_size };
-                stored.iter().flatten().all(|&value| self.shape(value) == shared)
-                    && self.shape(*query).rows == Rows::All
-                    && in_groups(query, output, shared.width)
-                    && cache
-                        .given
-                        .is_none_or(|len| *sight == Sight::Whole && len == limits.given_rows && len >= limits.context)
-                    && cache.window.is_none_or(|window| *sight != Sight::Whole && (1..=limits.window).contains(&window))
+            Op::Attention { query, stored, cache, attention_mask, output, .. } => {
+                self.caches.get(*cache).is_some_and(|cache| {
+                    let rows = if cache.encoder_rows.is_some() { Rows::InputEmbeds } else { Rows::All };
+                    let shared = ValueShape { rows, width: cache.heads * cache.head_size };
+                    stored.iter().flatten().all(|&value| self.shape(value) == shared)
+                        && self.shape(*query).rows == Rows::All
+                        && in_groups(query, output, shared.width)
+                        && cache.encoder_rows.is_none_or(|len| {
+                            *attention_mask == AttentionMask::Bidirectional
+                                && len == limits.input_embed_rows
+                                && len >= limits.context
+                        })
+                        && cache.window.is_none_or(|window| {
+                            *attention_mask != AttentionMask::Bidirectional && (1..=limits.window).contains(&window)
+                        })
+                })
+            }
+            Op::KvWrite { stored, cache } => self.caches.get(*cache).is_some_and(|cache| {
+                cache.encoder_rows.is_none() && stored.map(|x| self.shape(x)) == [all(cache.heads * cache.head_size); 2]
             }),
-            Op::Store { stored, cache } => self.caches.get(*cache).is_some_and(|cache| {
-                cache.given.is_none() && stored.map(|x| self.shape(x)) == [all(cache.heads * cache.head_size); 2]
-            }),
-            Op::Delay { input, output } => self.shape(*input).rows == Rows::All && in_groups(input, output, 1),
+            Op::TokenShift { input, output } => self.shape(*input).rows == Rows::All && in_groups(input, output, 1),
             Op::Join { inputs: [left, right], output } => {
                 self.shape(*left).rows == self.shape(*right).rows
                     && self.shape(*output) == beside(left, self.shape(*left).width + self.shape(*right).width)
             }
-            Op::Convolve { input, taps, output } => {
+            Op::CausalConv1d { input, taps, output } => {
                 let width = self.shape(*output).width;
                 [*input, *output].map(|value| self.shape(value)) == [all(width); 2]
                     && (1..=MAX_TAPS).any(|count| taps.len() == count * width)
             }
-            Op::DeltaRule { inputs, recurrence, output } => {
-                let (heads, keys) = (recurrence.key_heads.len(), self.shape(inputs[0]).width);
+            Op::DeltaRule { inputs, delta_net, output } => {
+                let (heads, keys) = (delta_net.key_heads.len(), self.shape(inputs[0]).width);
                 inputs.map(|value| self.shape(value))
-                    == [keys, keys, heads * recurrence.value_size, heads, heads].map(all)
-                    && in_groups(&inputs[2], output, recurrence.value_size)
-                    && [recurrence.rates.len(), recurrence.biases.len()] == [heads; 2]
-                    && recurrence.key_heads.iter().all(|head| (1..=keys).contains(&((head + 1) * recurrence.key_size)))
+                    == [keys, keys, heads * delta_net.value_size, heads, heads].map(all)
+                    && in_groups(&inputs[2], output, delta_net.value_size)
+                    && [delta_net.rates.len(), delta_net.biases.len()] == [heads; 2]
+                    && delta_net.key_heads.iter().all(|head| (1..=keys).contains(&((head + 1) * delta_net.key_size)))
             }
             Op::SelectColumns { input, start, output } => {
                 let ValueShape { rows, width } = self.shape(*output);
                 self.shape(*input).rows == rows && start + width <= self.shape(*input).width
             }
             Op::SelectRows { input, output } => {
-                self.shape(*output).rows == Rows::Wanted && self.shape(*input) == all(self.shape(*output).width)
+                self.shape(*output).rows == Rows::Output && self.shape(*input) == all(self.shape(*output).width)
             }
         };
         shapes_agree && op.outputs().iter().all(|&output| self.shape(output).width > 0)

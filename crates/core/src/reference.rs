@@ -3,8 +3,8 @@
 use std::{collections::HashMap, ops::Range};
 
 use crate::{
-    Activation, Affine, Batch, Device, Limits, Mixture, Op, PAGE_SIZE, Plan, Projection, Recurrence, Result, Segment,
-    Span, StateEdit, Store, Value, Weight, cannot_draft,
+    Activation, Batch, CacheKind, Device, GatedDeltaNet, Limits, LinearWeights, Moe, Op, PAGE_SIZE, Plan, Projection,
+    Result, Segment, Span, StateEdit, Value, Weight, cannot_draft,
 };
 
 type Rounding = fn(&Op, &Weight, &mut [f32]);
@@ -27,13 +27,13 @@ impl Device for ReferenceDevice {
             limits: *limits,
             values: vec![Vec::new(); plan.values.len()],
             cells: HashMap::new(),
-            tentative: Vec::new(),
+            speculative: Vec::new(),
         }))
     }
 }
 
 /// A page or slot, then a cache and a position in the page, or the output of a recurrent op and 0.
-type Cell = ((Store, u32), usize, usize);
+type Cell = ((CacheKind, u32), usize, usize);
 
 struct Interpreter {
     device: ReferenceDevice,
@@ -43,7 +43,7 @@ struct Interpreter {
     values: Vec<Vec<f32>>,
     cells: HashMap<Cell, Vec<f32>>,
     /// What a recurrent op's cell would hold after so many of the latest step's tentative rows.
-    tentative: Vec<(Cell, usize, Vec<f32>)>,
+    speculative: Vec<(Cell, usize, Vec<f32>)>,
 }
 
 impl Segment for Interpreter {
@@ -52,19 +52,19 @@ impl Segment for Interpreter {
         if let Some(value) = self.plan.input_of(self.stages.start) {
             self.values[value.0] = input.to_vec();
         }
-        self.tentative.clear();
+        self.speculative.clear();
         self.plan.clone().ops(self.stages.clone()).for_each(|(_, op)| self.execute(op, batch));
         Ok(&self.values[self.plan.stages[self.stages.end - 1].output.0])
     }
 
     fn edit(&mut self, edit: StateEdit) -> Result<()> {
         let cells: Vec<_> = match edit {
-            StateEdit::Copy { store, from, to } => {
-                let copies = self.cells.iter().filter(|((place, ..), _)| *place == (store, from));
-                copies.map(|(&(_, owner, offset), cell)| (((store, to), owner, offset), cell.clone())).collect()
+            StateEdit::Copy { kind, from, to } => {
+                let copies = self.cells.iter().filter(|((place, ..), _)| *place == (kind, from));
+                copies.map(|(&(_, owner, offset), cell)| (((kind, to), owner, offset), cell.clone())).collect()
             }
             StateEdit::Keep { slot, rows } => {
-                let kept = self.tentative.iter().filter(|(cell, count, _)| (cell.0.1, *count) == (slot, rows));
+                let kept = self.speculative.iter().filter(|(cell, count, _)| (cell.0.1, *count) == (slot, rows));
                 kept.map(|(cell, _, state)| (*cell, state.clone())).collect()
             }
         };
@@ -105,22 +105,25 @@ impl Interpreter {
                 for (index, (&token, row)) in batch.tokens().iter().zip(result.chunks_mut(table.columns())).enumerate()
                 {
                     table.dtype().dequantize(table.row(token as usize, &mut vec![0; table.row_bytes()]), row);
-                    batch.replacement(index, row.len()).into_iter().for_each(|given| row.copy_from_slice(given));
+                    batch
+                        .replacement(index, row.len())
+                        .into_iter()
+                        .for_each(|input_embeds| row.copy_from_slice(input_embeds));
                 }
             }
-            Op::Given { output } => {
+            Op::InputEmbeds { output } => {
                 let (shape, zeros) = (self.plan.shape(*output), vec![0.0; self.plan.shape(*output).width]);
                 result.extend(
-                    (0..batch.count(shape.rows)).flat_map(|row| batch.given(row, shape.width).unwrap_or(&zeros)),
+                    (0..batch.count(shape.rows)).flat_map(|row| batch.input_embeds(row, shape.width).unwrap_or(&zeros)),
                 );
             }
-            Op::Patches { input, image, output } => {
+            Op::Im2Col { input, conv_shape, output } => {
                 let [from, to] = [input, output].map(|value| self.plan.shape(*value).width);
                 result.resize(self.values[input.0].len() / from * to, 0.0);
                 self.values[input.0]
                     .chunks(from)
                     .zip(result.chunks_mut(to))
-                    .for_each(|(row, patches)| image.cut(row, patches));
+                    .for_each(|(row, patches)| conv_shape.im2col(row, patches));
             }
             Op::AddPositions { input, table, .. } => {
                 for (span, row) in batch.spans().iter().flat_map(|span| span.rows.clone().map(move |row| (span, row))) {
@@ -166,30 +169,34 @@ impl Interpreter {
             Op::GatedLinear { input, gate, up, activation, .. } => {
                 result = self.gated(op, [gate, up], *activation, &self.values[input.0]);
             }
-            Op::Experts { input, scores, mixture, residual, .. } => {
+            Op::Experts { input, scores, moe, residual, .. } => {
                 for row in 0..batch.count(self.plan.shape(*input).rows) {
-                    result.extend(self.mix(op, mixture, self.row(*input, row), self.row(*scores, row)));
+                    result.extend(self.mix(op, moe, self.row(*input, row), self.row(*scores, row)));
                 }
                 self.add(&mut result, *residual);
             }
-            Op::Rope { input, head_size, rotation, .. } => {
+            Op::Rope { input, head_size, rope_config, .. } => {
                 for (span, row) in batch.spans().iter().flat_map(|span| span.rows.clone().map(move |row| (span, row))) {
                     for head in self.row(*input, row).chunks(*head_size) {
                         result.extend(rotate(
                             head,
-                            rotation.frequencies(span.is_long),
-                            rotation.gain,
+                            rope_config.frequencies(span.longrope),
+                            rope_config.gain,
                             span.position(row),
                         ));
                     }
                 }
             }
-            Op::Attention { query, stored, cache, scale, sight, .. } => {
+            Op::Attention { query, stored, cache, scale, attention_mask, .. } => {
                 let shape = self.plan.caches[*cache];
-                stored.iter().for_each(|&stored| self.store(batch, stored, *cache));
+                stored.iter().for_each(|&stored| self.kind(batch, stored, *cache));
                 for span in batch.spans() {
                     for row in span.rows.clone() {
-                        let seen = sight.seen(span.position(row), shape.given.unwrap_or(span.end()), shape.window);
+                        let seen = attention_mask.seen(
+                            span.position(row),
+                            shape.encoder_rows.unwrap_or(span.end()),
+                            shape.window,
+                        );
                         let cells = seen.map(|at| &self.cells[&self.cell(batch, span, *cache, at)]);
                         let past = cells.map(|cell| cell.split_at(shape.heads * shape.head_size).into());
                         result.extend(attend(
@@ -201,13 +208,13 @@ impl Interpreter {
                     }
                 }
             }
-            Op::Store { stored, cache } => self.store(batch, *stored, *cache),
-            Op::Delay { input, output } => {
+            Op::KvWrite { stored, cache } => self.kind(batch, *stored, *cache),
+            Op::TokenShift { input, output } => {
                 result = self.scan(batch, *output, self.plan.shape(*input).width, |this, row, past| {
                     std::mem::replace(past, this.row(*input, row).to_vec())
                 });
             }
-            Op::Convolve { input, taps, output } => {
+            Op::CausalConv1d { input, taps, output } => {
                 let width = self.plan.shape(*input).width;
                 result = self.scan(batch, *output, taps.len() - width, |this, row, past| {
                     past.extend(this.row(*input, row));
@@ -217,10 +224,10 @@ impl Interpreter {
                     sums
                 });
             }
-            Op::DeltaRule { inputs, recurrence, output } => {
-                let len = recurrence.key_size * self.plan.shape(*output).width;
+            Op::DeltaRule { inputs, delta_net, output } => {
+                let len = delta_net.key_size * self.plan.shape(*output).width;
                 result = self.scan(batch, *output, len, |this, row, state| {
-                    recur(recurrence, state, inputs.map(|value| this.row(value, row)))
+                    recur(delta_net, state, inputs.map(|value| this.row(value, row)))
                 });
             }
             Op::Join { inputs, output } => {
@@ -231,7 +238,9 @@ impl Interpreter {
                 let rows = self.values[input.0].chunks(self.plan.shape(*input).width);
                 result.extend(rows.flat_map(|row| &row[*start..][..self.plan.shape(*output).width]));
             }
-            Op::SelectRows { input, .. } => result.extend(batch.wanted().iter().flat_map(|&row| self.row(*input, row))),
+            Op::SelectRows { input, .. } => {
+                result.extend(batch.output_rows().iter().flat_map(|&row| self.row(*input, row)))
+            }
         }
         vec![result]
     }
@@ -242,11 +251,11 @@ impl Interpreter {
 
     fn cell(&self, batch: &Batch, span: &Span, cache: usize, position: usize) -> Cell {
         let shape = self.plan.caches[cache];
-        let page_size = shape.given.unwrap_or(PAGE_SIZE);
-        ((shape.store(), batch.table(span, shape.store())[position / page_size]), cache, position % page_size)
+        let page_size = shape.encoder_rows.unwrap_or(PAGE_SIZE);
+        ((shape.kind(), batch.table(span, shape.kind())[position / page_size]), cache, position % page_size)
     }
 
-    fn store(&mut self, batch: &Batch, pair: [Value; 2], cache: usize) {
+    fn kind(&mut self, batch: &Batch, pair: [Value; 2], cache: usize) {
         for span in batch.spans() {
             for (position, row) in span.stored(self.plan.caches[cache]) {
                 self.cells.insert(self.cell(batch, span, cache, position), pair.map(|x| self.row(x, row)).concat());
@@ -264,39 +273,39 @@ impl Interpreter {
     ) -> Vec<f32> {
         let mut result = Vec::new();
         for span in batch.spans() {
-            let (cell, [firm, tentative]) = (((Store::Slots, span.slot), output.0, 0), span.firm_and_tentative());
+            let (cell, [committed, speculative]) =
+                (((CacheKind::Slots, span.slot), output.0, 0), span.committed_and_speculative());
             let mut state = self.cells.remove(&cell).filter(|_| span.start > 0).unwrap_or_else(|| vec![0.0; len]);
-            firm.for_each(|row| result.extend(step(self, row, &mut state)));
+            committed.for_each(|row| result.extend(step(self, row, &mut state)));
             self.cells.insert(cell, state.clone());
-            for (count, row) in (1..).zip(tentative) {
+            for (count, row) in (1..).zip(speculative) {
                 result.extend(step(self, row, &mut state));
-                self.tentative.push((cell, count, state.clone()));
+                self.speculative.push((cell, count, state.clone()));
             }
         }
         result
     }
 
-    fn gated(&self, op: &Op, [gate, up]: [&Affine; 2], activation: Activation, input: &[f32]) -> Vec<f32> {
+    fn gated(&self, op: &Op, [gate, up]: [&LinearWeights; 2], activation: Activation, input: &[f32]) -> Vec<f32> {
         let pairs = self.apply(op, gate, input).into_iter().zip(self.apply(op, up, input));
         pairs.map(|(gate, up)| activate(activation, gate) * up).collect()
     }
 
-    fn mix(&self, op: &Op, mixture: &Mixture, input: &[f32], scores: &[f32]) -> Vec<f32> {
+    fn mix(&self, op: &Op, moe: &Moe, input: &[f32], scores: &[f32]) -> Vec<f32> {
         let mut ranked: Vec<usize> = (0..scores.len()).collect();
         ranked.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
         let share = |&expert: &usize| (scores[expert] - scores[ranked[0]]).exp();
-        let total: f32 =
-            ranked[..if mixture.renormalizes { mixture.chosen } else { scores.len() }].iter().map(share).sum();
+        let total: f32 = ranked[..if moe.norm_topk_prob { moe.top_k } else { scores.len() }].iter().map(share).sum();
         let mut sums = vec![0.0; input.len()];
-        for index in &ranked[..mixture.chosen] {
-            let (expert, weight) = (&mixture.experts[*index], share(index) / total * mixture.scales[*index]);
-            let hidden = self.gated(op, [&expert.gate, &expert.up], mixture.activation, input);
+        for index in &ranked[..moe.top_k] {
+            let (expert, weight) = (&moe.experts[*index], share(index) / total * moe.scales[*index]);
+            let hidden = self.gated(op, [&expert.gate, &expert.up], moe.activation, input);
             sums.iter_mut().zip(self.apply(op, &expert.down, &hidden)).for_each(|(sum, y)| *sum += weight * y);
         }
         sums
     }
 
-    fn apply(&self, op: &Op, map: &Affine, input: &[f32]) -> Vec<f32> {
+    fn apply(&self, op: &Op, map: &LinearWeights, input: &[f32]) -> Vec<f32> {
         let mut input = input.to_vec();
         if let Some(round) = self.device.round_input {
             round(op, &map.weight, &mut input);
@@ -332,8 +341,8 @@ fn activate(activation: Activation, x: f32) -> f32 {
 }
 
 /// Moves a recurrence on by one token. `state` holds each column of each head's matrix in turn.
-fn recur(recurrence: &Recurrence, state: &mut [f32], [query, key, value, decay, strength]: [&[f32]; 5]) -> Vec<f32> {
-    let Recurrence { key_size, value_size, key_heads, rates, biases } = recurrence;
+fn recur(delta_net: &GatedDeltaNet, state: &mut [f32], [query, key, value, decay, strength]: [&[f32]; 5]) -> Vec<f32> {
+    let GatedDeltaNet { key_size, value_size, key_heads, rates, biases } = delta_net;
     let step = |(index, column): (usize, &mut [f32])| {
         let head = index / value_size;
         let [query, key] = [query, key].map(|heads| &heads[key_heads[head] * key_size..][..*key_size]);

@@ -20,7 +20,7 @@ impl Plan {
         let (mut unpacking, mut carried) = (Vec::new(), Vec::new());
         for (name, op) in &front {
             match op {
-                Op::Given { output } if read.contains(output) => unpacking.push((*name, op.clone())),
+                Op::InputEmbeds { output } if read.contains(output) => unpacking.push((*name, op.clone())),
                 _ => carried.extend(op.outputs().into_iter().filter(|value| read.contains(value))),
             }
         }
@@ -51,7 +51,7 @@ impl Plan {
         let borrow = |(_, op): &(&str, Op)| {
             let (cache, stored) = op.cache().filter(|(cache, _)| filled.insert(*cache))?;
             let lent = self.ops(0..at).filter_map(|(_, op)| op.cache().filter(|lent| lent.0 == cache)?.1).last();
-            lent.filter(|_| stored.is_none()).map(|stored| (NAME, Op::Store { stored, cache }))
+            lent.filter(|_| stored.is_none()).map(|stored| (NAME, Op::KvWrite { stored, cache }))
         };
         self.ops(later.clone()).chain(self.draft_ops(&later)).filter_map(borrow).collect()
     }

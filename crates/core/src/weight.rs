@@ -8,7 +8,7 @@ use crate::{Bytes, DType, MappedFile, Result, ensure, quantize::quantize_block};
 
 /// How a tensor's own blocks become those of a [`DType`].
 #[derive(Clone, Copy, Debug)]
-pub struct Recode {
+pub struct Transcode {
     /// The bytes before its first row.
     pub header: usize,
     /// Writes one row. It gets the header with rows after it, the row's number among those, and its length.
@@ -17,7 +17,7 @@ pub struct Recode {
 
 /// Some rows of a weight, as its file has them.
 #[derive(Clone, Copy)]
-pub struct Excerpt<'a> {
+pub struct RowSlice<'a> {
     weight: &'a Weight,
     /// Any header, then the tensor's rows from `first` on.
     bytes: &'a [u8],
@@ -31,7 +31,7 @@ pub struct Weight {
     bytes: Bytes,
     stored_rows: usize,
     stored: DType,
-    recode: Option<Recode>,
+    transcode: Option<Transcode>,
     dtype: DType,
     columns: usize,
     view: View,
@@ -64,16 +64,16 @@ impl Weight {
         Ok(Self::of(dtype, [rows, columns], bytes, None))
     }
 
-    /// For a file whose own blocks can be rewritten as those of `dtype`. `recode` must be able to read every row.
-    pub fn recoded(dtype: DType, rows: usize, columns: usize, bytes: Bytes, recode: Recode) -> Result<Self> {
+    /// For a file whose own blocks can be rewritten as those of `dtype`. `transcode` must be able to read every row.
+    pub fn transcoded(dtype: DType, rows: usize, columns: usize, bytes: Bytes, transcode: Transcode) -> Result<Self> {
         let fits = rows > 0 && !dtype.is_float() && dtype.bytes_for(columns) > Some(0);
         ensure!(fits, Model, "{rows} rows of {columns} values are not whole blocks of {dtype}");
-        Ok(Self::of(dtype, [rows, columns], bytes, Some(recode)))
+        Ok(Self::of(dtype, [rows, columns], bytes, Some(transcode)))
     }
 
-    fn of(dtype: DType, [rows, columns]: [usize; 2], bytes: Bytes, recode: Option<Recode>) -> Self {
+    fn of(dtype: DType, [rows, columns]: [usize; 2], bytes: Bytes, transcode: Option<Transcode>) -> Self {
         let view = View { rows, first: 0, run: rows, stride: rows, interleaved_head: None };
-        Self { bytes, stored_rows: rows, stored: dtype, recode, dtype, columns, view }
+        Self { bytes, stored_rows: rows, stored: dtype, transcode, dtype, columns, view }
     }
 
     /// Some consecutive rows of a whole tensor.
@@ -160,7 +160,7 @@ impl Weight {
 
     /// The bytes of the tensor's header, and of each of its rows.
     fn stored_sizes(&self) -> [usize; 2] {
-        let header = self.recode.map_or(0, |recode| recode.header);
+        let header = self.transcode.map_or(0, |transcode| transcode.header);
         [header, (self.bytes.len() - header) / self.stored_rows]
     }
 
@@ -174,22 +174,22 @@ impl Weight {
     }
 
     /// All its rows, through the mapping.
-    pub fn mapped(&self) -> Excerpt<'_> {
-        Excerpt { weight: self, bytes: &self.bytes, first: 0 }
+    pub fn mapped(&self) -> RowSlice<'_> {
+        RowSlice { weight: self, bytes: &self.bytes, first: 0 }
     }
 
     /// The buffer that it takes to [read](Self::read) these rows.
-    pub fn excerpt_len(&self, rows: Range<usize>) -> usize {
+    pub fn row_slice_len(&self, rows: Range<usize>) -> usize {
         let [header, size] = self.stored_sizes();
         header + self.cover(rows).len() * size
     }
 
     /// Copies some rows from the file, as [`Bytes::read`] does.
-    pub fn read<'a>(&'a self, rows: Range<usize>, buffer: &'a mut [u8]) -> Result<Excerpt<'a>> {
+    pub fn read<'a>(&'a self, rows: Range<usize>, buffer: &'a mut [u8]) -> Result<RowSlice<'a>> {
         let (cover, [header, size]) = (self.cover(rows), self.stored_sizes());
         self.bytes.read(0, &mut buffer[..header])?;
         self.bytes.read(header + cover.start * size, &mut buffer[header..][..cover.len() * size])?;
-        Ok(Excerpt { weight: self, bytes: buffer, first: cover.start })
+        Ok(RowSlice { weight: self, bytes: buffer, first: cover.start })
     }
 
     /// The part of the file that has these rows, and perhaps others between them.
@@ -199,11 +199,11 @@ impl Weight {
     }
 
     /// Takes a copy of what lies [around](Self::around) some rows, unless they also need the tensor's header.
-    pub fn excerpt<'a>(&'a self, rows: Range<usize>, bytes: &'a [u8]) -> Option<Excerpt<'a>> {
-        (self.stored_sizes()[0] == 0).then(|| Excerpt { weight: self, bytes, first: self.cover(rows).start })
+    pub fn row_slice<'a>(&'a self, rows: Range<usize>, bytes: &'a [u8]) -> Option<RowSlice<'a>> {
+        (self.stored_sizes()[0] == 0).then(|| RowSlice { weight: self, bytes, first: self.cover(rows).start })
     }
 
-    /// The bytes of one row. See [`Excerpt::row`].
+    /// The bytes of one row. See [`RowSlice::row`].
     pub fn row<'a>(&'a self, row: usize, scratch: &'a mut [u8]) -> &'a [u8] {
         self.mapped().row(row, scratch)
     }
@@ -228,13 +228,13 @@ impl Weight {
     }
 }
 
-impl<'a> Excerpt<'a> {
+impl<'a> RowSlice<'a> {
     /// The bytes of one of its rows, by the weight's numbers. `scratch` holds [`Weight::row_bytes`] or more, and is used
     /// only if the row is converted.
     pub fn row(self, row: usize, scratch: &'a mut [u8]) -> &'a [u8] {
         let (weight, position) = (self.weight, self.weight.stored_row(row) - self.first);
-        if let Some(recode) = weight.recode {
-            (recode.row)(self.bytes, [position, weight.columns], &mut scratch[..weight.row_bytes()]);
+        if let Some(transcode) = weight.transcode {
+            (transcode.row)(self.bytes, [position, weight.columns], &mut scratch[..weight.row_bytes()]);
             return &scratch[..weight.row_bytes()];
         }
         let [_, size] = weight.stored_sizes();

@@ -1,11 +1,11 @@
 //! Checks which of a file's bytes a weight says are its own.
 
-use tokenmill_core::{DType, Recode, Weight};
+use tokenmill_core::{DType, Transcode, Weight};
 
 #[test]
 fn stored_bytes_share_out_the_header_and_those_around_rows_skip_it() {
-    let (bytes, recode) = (Vec::from_iter(0..4 + 6 * 32u8), Recode { header: 4, row: |_, _, _| () });
-    let whole = Weight::recoded(DType::Q8_0, 6, 32, bytes.clone().into(), recode).unwrap();
+    let (bytes, transcode) = (Vec::from_iter(0..4 + 6 * 32u8), Transcode { header: 4, row: |_, _, _| () });
+    let whole = Weight::transcoded(DType::Q8_0, 6, 32, bytes.clone().into(), transcode).unwrap();
     assert_eq!(*whole.stored(0..6), bytes[..]);
     for (rows, stored, around) in [(0..2, 0..64, 4..68), (2..4, 64..128, 68..132), (4..6, 128..196, 132..196)] {
         let part = whole.slice(rows);

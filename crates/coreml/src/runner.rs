@@ -121,13 +121,13 @@ impl BundleRunner {
         let rows = if feeding.batch > 1 { feeding.batch } else { SINGLE_ROWS };
         let limits = Limits {
             rows,
-            wanted_rows: rows.min(SINGLE_ROWS),
+            output_rows: rows.min(SINGLE_ROWS),
             sequences: 1,
             context,
             // The pages hold nothing. The extra one is for the engine's copy of a partial page.
             pages: context.div_ceil(PAGE_SIZE) + 1,
             vocabulary: head.vocabulary,
-            sole_state: Some(feeding.rewinds_within),
+            unpaged: Some(feeding.rewinds_within),
             ..Limits::default()
         };
         let (owners, tokens, logits) =
@@ -246,7 +246,7 @@ impl Runner for BundleRunner {
             self.tokens.truncate(span.start);
             self.tokens.extend_from_slice(batch.tokens());
             self.is_sound = false;
-            self.feed(if can_go_on { span.start } else { 0 }, span.end() - batch.wanted().len())?;
+            self.feed(if can_go_on { span.start } else { 0 }, span.end() - batch.output_rows().len())?;
             self.is_sound = true;
         }
         Ok(&self.logits)

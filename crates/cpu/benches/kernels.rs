@@ -6,8 +6,8 @@
 use std::{hint::black_box, thread, time::Instant};
 
 use tokenmill_core::{
-    Activation, Affine, Batch, Cache, Chain, DType, Limits, Op, PAGE_SIZE, Plan, Projection, Rotation, Rows, Runner,
-    Sight, Stage, Value, Weight,
+    Activation, AttentionMask, Batch, Cache, Chain, DType, Limits, LinearWeights, Op, PAGE_SIZE, Plan, Projection,
+    RopeConfig, Rows, Runner, Stage, Value, Weight,
 };
 use tokenmill_cpu::CpuDevice;
 
@@ -18,20 +18,20 @@ const STREAM_BYTES: usize = 400 << 20;
 const DEPTH: usize = 4096;
 const LIMITS: Limits = Limits {
     rows: 256,
-    wanted_rows: 1,
-    tentative_rows: 0,
+    output_rows: 1,
+    speculative_rows: 0,
     sequences: 1,
     context: 2 * DEPTH,
     pages: 128,
     vocabulary: 1,
-    whole_sequences: false,
+    non_causal: false,
     window: 0,
     is_recurrent: false,
-    seats: 0,
+    seq_states: 0,
     short_context: None,
-    sole_state: None,
-    given_rows: 0,
-    given_width: 0,
+    unpaged: None,
+    input_embed_rows: 0,
+    input_embed_width: 0,
 };
 
 fn best_seconds(mut work: impl FnMut()) -> f64 {
@@ -83,7 +83,7 @@ fn plan(widths: &[usize], output_width: usize, count: usize, op: impl Fn(&mut Pl
 
 fn linear(dtype: DType, rows: usize, columns: usize) -> impl Fn(&mut Plan, &[Value], Value) -> Op {
     move |_, inputs, output| {
-        let map = Affine { weight: weight(dtype, rows, columns), bias: None };
+        let map = LinearWeights { weight: weight(dtype, rows, columns), bias: None };
         Op::Linear { input: inputs[0], projections: vec![Projection { map, residual: None, output }] }
     }
 }
@@ -144,7 +144,7 @@ fn main() {
         let mut runner = compile(plan(&[shared * group, shared], shared * group, layers, |plan, inputs, output| {
             plan.caches.push(Cache::new(heads, head_size));
             Op::Attention {
-                sight: Sight::Causal,
+                attention_mask: AttentionMask::Causal,
                 query: inputs[0],
                 stored: Some([inputs[1]; 2]),
                 cache: plan.caches.len() - 1,
@@ -174,7 +174,7 @@ fn main() {
 
     if wanted("gate") {
         let mut runner = compile(plan(&[32], OUTPUTS, 20, |_, inputs, output| {
-            let [gate, up] = [(); 2].map(|()| Affine { weight: weight(DType::Q4_0, OUTPUTS, 32), bias: None });
+            let [gate, up] = [(); 2].map(|()| LinearWeights { weight: weight(DType::Q4_0, OUTPUTS, 32), bias: None });
             Op::GatedLinear { input: inputs[0], gate, up, activation: Activation::Silu, output }
         }));
         let rate = share(20 * 48 * OUTPUTS * 4, time(&mut runner, 0, 48), bytes, "GB/s");
@@ -190,12 +190,12 @@ fn main() {
     }
 
     let scale: std::sync::Arc<[f32]> = vec![1.0; 64].into();
-    let rotation =
-        std::sync::Arc::new(Rotation { frequencies: scale.to_vec(), long_frequencies: scale.to_vec(), gain: 1.0 });
+    let rope_config =
+        std::sync::Arc::new(RopeConfig { frequencies: scale.to_vec(), long_frequencies: scale.to_vec(), gain: 1.0 });
     for name in ["norm", "rope"].into_iter().filter(|name| wanted(name)) {
         let mut runner = compile(plan(&[WIDTH], WIDTH, 200, |_, inputs, output| match name {
             "norm" => Op::Norm { input: inputs[0], scale: scale.clone(), epsilon: 1e-6, residual: None, output },
-            _ => Op::Rope { input: inputs[0], head_size: 128, rotation: rotation.clone(), output },
+            _ => Op::Rope { input: inputs[0], head_size: 128, rope_config: rope_config.clone(), output },
         }));
         println!(
             "{name:10} {}   of values read and written, within the caches",

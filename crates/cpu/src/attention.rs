@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use tokenmill_core::{Batch, Limits, PAGE_SIZE, Result, Sight, Span};
+use tokenmill_core::{AttentionMask, Batch, Limits, PAGE_SIZE, Result, Span};
 
 use crate::{
     buffer::{Buffer, Shared},
@@ -47,7 +47,7 @@ pub(crate) struct Attention<'a> {
     pub placement: &'a Placement,
     pub query: &'a [f32],
     pub scale: f32,
-    pub sight: Sight,
+    pub attention_mask: AttentionMask,
 }
 
 /// Puts the keys and values of a step in a cache.
@@ -87,8 +87,8 @@ fn round(
     spare: &mut [f32],
 ) -> f32 {
     let spread = &mut spare[..placement.padded_size()];
-    if !placement.shape.is_narrow || role == Role::Value {
-        return kernels.round_head(role, placement.shape.is_narrow, head, shorts);
+    if !placement.shape.is_q8 || role == Role::Value {
+        return kernels.round_head(role, placement.shape.is_q8, head, shorts);
     }
     kernels.spread(head, spread);
     kernels.round_head(role, role == Role::Key, spread, shorts)
@@ -109,7 +109,7 @@ impl Storing<'_> {
                     let value_scale = round(kernels, placement, Role::Value, &values[own], value, spare);
                     let pair = [(&*key, key_scale), (&*value, value_scale)];
                     // SAFETY: each task has a different head, and nothing else has the pages meanwhile.
-                    unsafe { pages.store(placement, batch.table(span, shape.store()), head, position, pair) };
+                    unsafe { pages.store(placement, batch.table(span, shape.kind()), head, position, pair) };
                 }
             }
         });
@@ -220,11 +220,11 @@ impl Attention<'_> {
 
     /// How much of the cache there is for a span.
     fn end(&self, span: &Span) -> usize {
-        self.placement.shape.given.unwrap_or(span.end())
+        self.placement.shape.encoder_rows.unwrap_or(span.end())
     }
 
     fn table<'s>(&'s self, span: &'s Span) -> &'s [u32] {
-        self.batch.table(span, self.placement.shape.store())
+        self.batch.table(span, self.placement.shape.kind())
     }
 
     fn span(&self, task: &Task) -> &Span {
@@ -255,13 +255,13 @@ impl Attention<'_> {
 
     fn reach(&self, task: &Task) -> Reach {
         let (span, group) = (self.span(task), self.group());
-        let lag = usize::from(self.sight == Sight::Earlier);
+        let lag = usize::from(self.attention_mask == AttentionMask::Earlier);
         Reach {
             group,
             first: (span.start - lag) * group + task.queries.start,
-            least: if self.sight == Sight::Whole { self.end(span) } else { 0 },
+            least: if self.attention_mask == AttentionMask::Bidirectional { self.end(span) } else { 0 },
             window: self.placement.shape.window.map_or(usize::MAX, |window| window + lag),
-            skipped: usize::from(self.sight == Sight::SkipsFirst),
+            skipped: usize::from(self.attention_mask == AttentionMask::SkipsFirst),
         }
     }
 

@@ -7,14 +7,14 @@ use std::{
 };
 
 use tokenmill_core::{
-    Activation, Affine, Identity, Limits, Mixture, Op, OpTime, Plan, Result, Rotation, Rows, Store, Value, ValueShape,
-    Weight, ensure,
+    Activation, CacheKind, Identity, Limits, LinearWeights, Moe, Op, OpTime, Plan, Result, RopeConfig, Rows, Value,
+    ValueShape, Weight, ensure,
 };
 
 use crate::{
     CpuDevice, Footprint, attention,
     buffer::Buffer,
-    experts::{self, Needs, PackedMixture},
+    experts::{self, Needs, PackedMoe},
     inputs::Inputs,
     journal::{self, Journal},
     linear::{MAX_TARGETS, Map},
@@ -35,7 +35,7 @@ pub(crate) fn compile(device: CpuDevice, plan: &Plan, stages: Range<usize>, limi
     let (input, steps, output, head) = compiler.lower_stages(stages);
     let mut shelves = Vec::new();
     for (step, _) in steps.iter().chain(head.iter().flat_map(|head| &head.steps)) {
-        if let Step::Experts { mixture: PackedMixture { experts, shelf: Some(_), .. }, .. } = step {
+        if let Step::Experts { moe: PackedMoe { experts, shelf: Some(_), .. }, .. } = step {
             let bytes = experts.iter().flatten().map(|map| map.matrix.end()).sum();
             shelves.push(Shelf::new(experts, compiler.residency.room_for_experts(bytes) / shelf::place_len(experts))?);
         }
@@ -84,7 +84,7 @@ struct Compiler<'a> {
     /// The length of each buffer, and those that hold no live value.
     sizes: Vec<usize>,
     spare: Vec<usize>,
-    angles: Vec<(Arc<Rotation>, Slot)>,
+    angles: Vec<(Arc<RopeConfig>, Slot)>,
     /// Those that go into the arena, and all.
     matrices: Vec<(&'a Weight, Matrix)>,
     placed: HashMap<Identity, Matrix>,
@@ -105,7 +105,11 @@ impl<'a> Compiler<'a> {
     fn new(device: CpuDevice, plan: &'a Plan, stages: &Range<usize>, limits: &'a Limits) -> Result<Self> {
         ensure!(cfg!(target_endian = "little"), Runtime, "big-endian CPUs are not supported");
         plan.check_segment(stages, limits)?;
-        ensure!(limits.is_recurrent || plan.stored_bytes(Store::Slots) == 0, Runtime, "the limits allow for no slots");
+        ensure!(
+            limits.is_recurrent || plan.stored_bytes(CacheKind::Slots) == 0,
+            Runtime,
+            "the limits allow for no slots"
+        );
         let ops = || plan.ops(stages.clone()).chain(plan.draft_ops(stages)).map(|(_, op)| op);
         let mut compiler = Self {
             plan,
@@ -132,7 +136,7 @@ impl<'a> Compiler<'a> {
             route: Route::default(),
             shelves: 0,
         };
-        ops().flat_map(Op::maps).for_each(|map| compiler.place(&map.weight));
+        ops().flat_map(Op::linear_weights).for_each(|map| compiler.place(&map.weight));
         Ok(compiler)
     }
 
@@ -183,15 +187,15 @@ impl<'a> Compiler<'a> {
         });
     }
 
-    fn map(&self, Affine { weight, bias }: &Affine) -> Map {
+    fn map(&self, LinearWeights { weight, bias }: &LinearWeights) -> Map {
         let file = self.residency.is_streamed(weight).then(|| weight.clone());
         Map { matrix: self.placed[&weight.identity()], bias: bias.clone(), file }
     }
 
     fn output(
         &mut self,
-        map: &Affine,
-        gate: Option<(&Affine, Activation)>,
+        map: &LinearWeights,
+        gate: Option<(&LinearWeights, Activation)>,
         residual: Option<Value>,
         value: Value,
     ) -> Output {
@@ -203,7 +207,7 @@ impl<'a> Compiler<'a> {
     fn placement(&mut self, cache: usize) -> Placement {
         let shape = self.plan.caches[cache];
         let placement =
-            *self.placements.entry(cache).or_insert_with(|| self.stores[shape.store() as usize].place(shape));
+            *self.placements.entry(cache).or_insert_with(|| self.stores[shape.kind() as usize].place(shape));
         self.scratch = self.scratch.max(attention::scratch_len(&placement));
         placement
     }
@@ -247,7 +251,7 @@ impl<'a> Compiler<'a> {
         let (simple, output) = match op {
             Op::Embed { table, output } => {
                 self.scratch =
-                    self.scratch.max((Matrix::new(table, 0).scratch_per_row() + table.excerpt_len(0..1)).div_ceil(4));
+                    self.scratch.max((Matrix::new(table, 0).scratch_per_row() + table.row_slice_len(0..1)).div_ceil(4));
                 (Simple::Embed(self.packed(table).map_or_else(|| Table::File(table.clone()), Table::Packed)), output)
             }
             Op::Norm { input, scale, epsilon, residual, output } => {
@@ -261,16 +265,16 @@ impl<'a> Compiler<'a> {
             Op::AddPositions { input, table, output } => {
                 (Simple::AddPositions { input: self.slot(*input), table: table.clone() }, output)
             }
-            Op::Given { output } => (Simple::Given, output),
-            Op::Patches { input, image, output } => (Simple::Patches(self.slot(*input), *image), output),
+            Op::InputEmbeds { output } => (Simple::InputEmbeds, output),
+            Op::Im2Col { input, conv_shape, output } => (Simple::Im2Col(self.slot(*input), *conv_shape), output),
             Op::Gelu { input, output } => (Simple::Gelu(self.slot(*input)), output),
             Op::Scale { input, factor, output } => (Simple::Scale(self.slot(*input), *factor), output),
             Op::SoftCap { input, cap, output } => (Simple::SoftCap(self.slot(*input), *cap), output),
             &Op::Gate { input, gate, activation, ref output } => {
                 (Simple::Gate { input: self.slot(input), gate: self.slot(gate), activation }, output)
             }
-            &Op::Rope { input, head_size, ref rotation, ref output } => {
-                (Simple::Rope { input: self.slot(input), head_size, angles: self.angles(name, rotation) }, output)
+            &Op::Rope { input, head_size, ref rope_config, ref output } => {
+                (Simple::Rope { input: self.slot(input), head_size, angles: self.angles(name, rope_config) }, output)
             }
             Op::SelectColumns { input, start, output } => (Simple::SelectColumns(self.slot(*input), *start), output),
             Op::Join { inputs, output } => (Simple::Join(inputs.map(|value| self.slot(value))), output),
@@ -287,25 +291,25 @@ impl<'a> Compiler<'a> {
                 let output = self.output(up, Some((gate, *activation)), None, *output);
                 return self.push_linear(name, *input, up.weight.columns(), vec![output]);
             }
-            Op::Experts { input, scores, mixture, residual, output } => {
+            Op::Experts { input, scores, moe, residual, output } => {
                 let (input, scores, residual) = (self.slot(*input), self.slot(*scores), residual.map(|r| self.slot(r)));
-                let (mixture, output) = (self.mixture(mixture, input.shape), self.define(*output));
-                return self.push(name, Step::Experts { input, scores, mixture, residual, output });
+                let (moe, output) = (self.moe(moe, input.shape), self.define(*output));
+                return self.push(name, Step::Experts { input, scores, moe, residual, output });
             }
-            &Op::Attention { query, stored, cache, scale, sight, output } => {
+            &Op::Attention { query, stored, cache, scale, attention_mask, output } => {
                 stored.into_iter().for_each(|stored| self.push_store("store keys and values", stored, cache));
                 let (placement, query, output) = (self.placement(cache), self.slot(query), self.define(output));
                 let keys = placement.shape.heads * placement.shape.head_size;
                 self.largest_group = self.largest_group.max(query.shape.width / keys);
-                return self.push(name, Step::Attention { query, placement, scale, sight, output });
+                return self.push(name, Step::Attention { query, placement, scale, attention_mask, output });
             }
-            &Op::Store { stored, cache } => return self.push_store(name, stored, cache),
-            &Op::Delay { input, output } => return self.push_recurrent(name, Rule::Delay, &[input], output),
-            Op::Convolve { input, taps, output } => {
-                return self.push_recurrent(name, Rule::Convolve(taps.clone()), &[*input], *output);
+            &Op::KvWrite { stored, cache } => return self.push_store(name, stored, cache),
+            &Op::TokenShift { input, output } => return self.push_recurrent(name, Rule::TokenShift, &[input], output),
+            Op::CausalConv1d { input, taps, output } => {
+                return self.push_recurrent(name, Rule::CausalConv1d(taps.clone()), &[*input], *output);
             }
-            Op::DeltaRule { inputs, recurrence, output } => {
-                return self.push_recurrent(name, Rule::Delta(recurrence.clone()), inputs, *output);
+            Op::DeltaRule { inputs, delta_net, output } => {
+                return self.push_recurrent(name, Rule::Delta(delta_net.clone()), inputs, *output);
             }
         };
         let output = self.define(*output);
@@ -314,7 +318,7 @@ impl<'a> Compiler<'a> {
 
     fn push_store(&mut self, name: &'static str, stored: [Value; 2], cache: usize) {
         let (stored, placement) = (stored.map(|value| self.slot(value)), self.placement(cache));
-        self.push(name, Step::Store { stored, placement });
+        self.push(name, Step::KvWrite { stored, placement });
     }
 
     fn push_recurrent(&mut self, name: &'static str, rule: Rule, inputs: &[Value], output: Value) {
@@ -324,7 +328,7 @@ impl<'a> Compiler<'a> {
             (slot, column)
         };
         let (inputs, output) = (inputs.iter().map(note).collect(), self.define(output));
-        let place = self.stores[Store::Slots as usize].place_floats(rule.state_len(output.shape.width));
+        let place = self.stores[CacheKind::Slots as usize].place_floats(rule.state_len(output.shape.width));
         self.noted.output = self.noted.output.max(output.shape.width);
         self.scratch = self.scratch.max(rule.scratch_len());
         self.push(name, Step::Recurrent { rule, inputs, place, output });
@@ -337,8 +341,8 @@ impl<'a> Compiler<'a> {
         self.push(name, Step::Linear { input, columns, outputs });
     }
 
-    fn mixture(&mut self, mixture: &'a Mixture, input: ValueShape) -> PackedMixture {
-        let &Mixture { ref experts, chosen, renormalizes, ref scales, activation } = mixture;
+    fn moe(&mut self, moe: &'a Moe, input: ValueShape) -> PackedMoe {
+        let &Moe { ref experts, top_k: chosen, norm_topk_prob, ref scales, activation } = moe;
         let (choices, hidden) = (self.limits.capacity(input.rows) * chosen, experts[0].up.weight.rows());
         let Needs { choices: most, experts: count, width, hidden: widest } = &mut self.needs;
         (*most, *count) = (choices.max(*most), experts.len().max(*count));
@@ -351,17 +355,17 @@ impl<'a> Compiler<'a> {
         });
         let shelf = experts.iter().flatten().any(|map| map.file.is_some()).then_some(self.shelves);
         self.shelves += usize::from(shelf.is_some());
-        PackedMixture { experts, dtypes, shelf, chosen, renormalizes, scales: scales[..].into(), activation }
+        PackedMoe { experts, dtypes, shelf, chosen, norm_topk_prob, scales: scales[..].into(), activation }
     }
 
     /// The angles of a rotation, which are worked out once in a step, before their first use.
-    fn angles(&mut self, name: &'static str, rotation: &Arc<Rotation>) -> Slot {
-        if let Some((_, slot)) = self.angles.iter().find(|(known, _)| Arc::ptr_eq(known, rotation)) {
+    fn angles(&mut self, name: &'static str, rope_config: &Arc<RopeConfig>) -> Slot {
+        if let Some((_, slot)) = self.angles.iter().find(|(known, _)| Arc::ptr_eq(known, rope_config)) {
             return *slot;
         }
-        let slot = self.allocate(ValueShape { rows: Rows::All, width: 2 * rotation.frequencies.len() });
-        self.angles.push((rotation.clone(), slot));
-        self.push(name, Step::Simple(Simple::Angles(rotation.clone()), slot));
+        let slot = self.allocate(ValueShape { rows: Rows::All, width: 2 * rope_config.frequencies.len() });
+        self.angles.push((rope_config.clone(), slot));
+        self.push(name, Step::Simple(Simple::Angles(rope_config.clone()), slot));
         slot
     }
 }

@@ -15,8 +15,8 @@ use crate::{
     streaming::Streamer,
 };
 
-/// A [`tokenmill_core::Mixture`] whose weights are packed.
-pub(crate) struct PackedMixture {
+/// A [`tokenmill_core::Moe`] whose weights are packed.
+pub(crate) struct PackedMoe {
     /// The gate, up and down of each expert.
     pub experts: Vec<[Map; 3]>,
     /// The types of the gates and ups, and those of the downs.
@@ -24,7 +24,7 @@ pub(crate) struct PackedMixture {
     /// The number of its shelf, if its experts are streamed.
     pub shelf: Option<usize>,
     pub chosen: usize,
-    pub renormalizes: bool,
+    pub norm_topk_prob: bool,
     pub scales: Arc<[f32]>,
     pub activation: Activation,
 }
@@ -84,10 +84,10 @@ impl Workspace {
     }
 
     /// Sorts the first `count` choices by expert.
-    fn sort(&mut self, mixture: &PackedMixture, count: usize) {
+    fn sort(&mut self, moe: &PackedMoe, count: usize) {
         let Self { choices, sources, ends, groups, owners, .. } = self;
         ends.clear();
-        ends.resize(mixture.experts.len(), 0);
+        ends.resize(moe.experts.len(), 0);
         choices[..count].iter().for_each(|choice| ends[choice.expert] += 1);
         groups.clear();
         owners.clear();
@@ -99,7 +99,7 @@ impl Workspace {
         }
         for (index, choice) in choices[..count].iter_mut().enumerate() {
             choice.place = ends[choice.expert];
-            sources[choice.place] = index / mixture.chosen;
+            sources[choice.place] = index / moe.chosen;
             ends[choice.expert] += 1;
         }
     }
@@ -111,7 +111,7 @@ pub(crate) struct Mixing<'a> {
     pub arena: &'a [u8],
     pub streamer: &'a Streamer,
     pub shelf: Option<&'a mut Shelf>,
-    pub mixture: &'a PackedMixture,
+    pub moe: &'a PackedMoe,
     pub input: &'a [f32],
     pub scores: &'a [f32],
     pub residual: Option<&'a [f32]>,
@@ -119,26 +119,26 @@ pub(crate) struct Mixing<'a> {
 
 impl Mixing<'_> {
     pub fn run(self, pool: &mut Pool, inputs: &mut Inputs, workspace: &mut Workspace, output: &mut [f32]) {
-        let Self { kernels, arena, streamer, shelf, mixture, input, scores, residual } = self;
-        let (experts, chosen, [_, up, down]) = (mixture.experts.len(), mixture.chosen, &mixture.experts[0]);
+        let Self { kernels, arena, streamer, shelf, moe, input, scores, residual } = self;
+        let (experts, chosen, [_, up, down]) = (moe.experts.len(), moe.chosen, &moe.experts[0]);
         let (count, widths) = (scores.len() / experts * chosen, [down.matrix.rows, up.matrix.rows]);
         pool.run_pieces(&mut workspace.choices[..count], 16 * chosen, |start, choices, _| {
             for (choices, scores) in choices.chunks_mut(chosen).zip(scores.chunks(experts).skip(start / chosen)) {
-                mixture.choose(scores, choices);
+                moe.choose(scores, choices);
             }
         });
-        workspace.sort(mixture, count);
+        workspace.sort(moe, count);
 
         let Workspace { choices, sources, groups, owners, outer, hidden, .. } = workspace;
         let shelf = shelf.map(|shelf| {
-            shelf.stock(pool, streamer, &mixture.experts, owners.iter().copied().zip(groups.iter().map(Range::len)));
+            shelf.stock(pool, streamer, &moe.experts, owners.iter().copied().zip(groups.iter().map(Range::len)));
             &*shelf
         });
         let sorted = [Shared::new(outer), Shared::new(hidden)];
         // The first half goes from the outer rows to the hidden ones, and the second comes back.
         for half in 0..2 {
             let (columns, width) = (widths[half], widths[1 - half]);
-            let grouped = inputs.prepare_groups(kernels, pool, groups, columns, &mixture.dtypes[half], |rows| {
+            let grouped = inputs.prepare_groups(kernels, pool, groups, columns, &moe.dtypes[half], |rows| {
                 // SAFETY: each group has different rows, and is asked for once, while nothing else uses them.
                 let values = unsafe { sorted[half].part(rows.start * columns..rows.end * columns) };
                 for (values, row) in values.chunks_mut(columns).zip(&sources[rows]).filter(|_| half == 0) {
@@ -150,8 +150,8 @@ impl Mixing<'_> {
             pool.run(groups.len() * strips, |task, scratch| {
                 let (rows, expert) = (&groups[task / strips], owners[task / strips]);
                 let shelved = shelf.and_then(|shelf| Some((&shelf.arena[..], shelf.resident[expert].as_ref()?)));
-                let (arena, [gate, up, down]) = shelved.unwrap_or((arena, &mixture.experts[expert]));
-                let (map, gate) = if half == 0 { (up, Some((gate, mixture.activation))) } else { (down, None) };
+                let (arena, [gate, up, down]) = shelved.unwrap_or((arena, &moe.experts[expert]));
+                let (map, gate) = if half == 0 { (up, Some((gate, moe.activation))) } else { (down, None) };
                 let target = Target { map, gate, residual: None, output: sorted[1 - half].after(rows.start * width) };
                 let products = Products { kernels, arena, input: grouped.of(rows) };
                 // SAFETY: each task has a different strip or different rows.
@@ -172,7 +172,7 @@ impl Mixing<'_> {
     }
 }
 
-impl PackedMixture {
+impl PackedMoe {
     fn choose(&self, scores: &[f32], choices: &mut [Choice]) {
         for (expert, &score) in scores.iter().enumerate() {
             // The weights are scores until all have been seen.
@@ -187,7 +187,7 @@ impl PackedMixture {
         }
         let largest = choices[0].weight;
         choices.iter_mut().for_each(|choice| choice.weight = (choice.weight - largest).exp());
-        let total: f32 = match self.renormalizes {
+        let total: f32 = match self.norm_topk_prob {
             // A score that is NaN must spoil the result, even if it was not chosen.
             true => choices.iter().map(|choice| choice.weight).sum::<f32>() + 0.0 * scores.iter().sum::<f32>(),
             false => scores.iter().map(|score| (score - largest).exp()).sum(),

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use tokenmill_core::{Batch, Limits, Result, Seat, error};
+use tokenmill_core::{Batch, Limits, Result, SeqState, error};
 
 use crate::buffer::Buffer;
 
@@ -42,24 +42,24 @@ impl Noted<'_> {
 
 impl Journal {
     pub fn bytes(widths: &Widths, limits: &Limits) -> usize {
-        4 * limits.tentative_rows * (widths.inputs + widths.output)
+        4 * limits.speculative_rows * (widths.inputs + widths.output)
     }
 
     pub fn new(widths: &Widths, limits: &Limits) -> Result<Self> {
-        let (capacity, spans) = (limits.tentative_rows, Vec::with_capacity(limits.sequences));
+        let (capacity, spans) = (limits.speculative_rows, Vec::with_capacity(limits.sequences));
         let (notes, discard) = (Buffer::new(capacity * widths.inputs)?, Buffer::new(capacity * widths.output)?);
         Ok(Self { notes, capacity, spans, replay: Batch::default(), tokens: vec![0; capacity], discard })
     }
 
     pub fn begin(&mut self, batch: &Batch) {
         self.spans.clear();
-        self.spans.extend(batch.tentative());
+        self.spans.extend(batch.speculative());
     }
 
     /// `column` is the width of all the inputs that come before this one.
     pub fn note(&mut self, batch: &Batch, column: usize, width: usize, input: &[f32]) {
         for (span, (_, noted)) in batch.spans().iter().zip(&self.spans) {
-            let ([_, rows], notes) = (span.firm_and_tentative(), &mut self.notes[column * self.capacity..]);
+            let ([_, rows], notes) = (span.committed_and_speculative(), &mut self.notes[column * self.capacity..]);
             notes[noted.start * width..noted.end * width].copy_from_slice(&input[rows.start * width..rows.end * width]);
         }
     }
@@ -71,7 +71,7 @@ impl Journal {
         let (first, capacity, notes) = (self.spans.swap_remove(noted).1.start, self.capacity, &self.notes);
         self.replay.clear();
         // Any start but 0 leaves the slot as it is.
-        self.replay.push_seated(1, &self.tokens[..rows], &[], 0, Seat { slot, ..Seat::default() });
+        self.replay.push_with_state(1, &self.tokens[..rows], &[], 0, SeqState { slot, ..SeqState::default() });
         Ok((&self.replay, Noted { notes, capacity, rows: first..first + rows }, &mut self.discard))
     }
 }

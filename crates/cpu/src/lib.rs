@@ -58,7 +58,7 @@ pub struct Footprint {
     pub buffers: usize,
     /// What it takes to stream [past the cache](CpuDevice::past_the_cache).
     pub ring: usize,
-    /// One page or slot of each [`Store`](tokenmill_core::Store).
+    /// One page or slot of each [`CacheKind`](tokenmill_core::CacheKind).
     pub pages: [usize; 3],
 }
 

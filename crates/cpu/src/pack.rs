@@ -8,7 +8,7 @@
 
 use std::ops::Range;
 
-use tokenmill_core::{DType, Excerpt, Result, Weight};
+use tokenmill_core::{DType, Result, RowSlice, Weight};
 use wide::{u16x8, u32x4};
 
 use crate::{
@@ -161,7 +161,7 @@ impl Matrix {
     }
 
     /// Fills the planes of a strip from its rows. `scratch` is for [`PLANE_ROWS`] rows.
-    pub fn pack_strip(&self, source: Excerpt, strip: usize, mut planes: [&mut [u8]; PLANES], scratch: &mut [u8]) {
+    pub fn pack_strip(&self, source: RowSlice, strip: usize, mut planes: [&mut [u8]; PLANES], scratch: &mut [u8]) {
         for lane in (0..STRIP).step_by(PLANE_ROWS) {
             let mut rows: [&[u8]; PLANE_ROWS] = [&[]; PLANE_ROWS];
             for (index, scratch) in scratch.chunks_mut(self.padded_bytes).take(PLANE_ROWS).enumerate() {
@@ -188,7 +188,7 @@ impl Matrix {
         }
     }
 
-    fn padded_row<'a>(&self, source: Excerpt<'a>, row: usize, scratch: &'a mut [u8]) -> &'a [u8] {
+    fn padded_row<'a>(&self, source: RowSlice<'a>, row: usize, scratch: &'a mut [u8]) -> &'a [u8] {
         if row < self.rows && self.padded_bytes == self.row_bytes {
             return source.row(row, scratch);
         }

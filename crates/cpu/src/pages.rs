@@ -40,7 +40,7 @@ impl Placement {
 
     /// A cache of given rows has all its pages in one slot, head after head.
     fn pages_per_head(&self) -> usize {
-        self.shape.given.map_or(1, |len| len.div_ceil(PAGE_SIZE))
+        self.shape.encoder_rows.map_or(1, |len| len.div_ceil(PAGE_SIZE))
     }
 
     fn head_start(&self, head: usize) -> usize {
@@ -152,7 +152,7 @@ impl Pages {
     }
 
     fn address(&self, placement: &Placement, table: &[u32], page: usize, head: usize) -> *mut u32 {
-        let (page, within) = if placement.shape.given.is_some() { (table[0], page) } else { (table[page], 0) };
+        let (page, within) = if placement.shape.encoder_rows.is_some() { (table[0], page) } else { (table[page], 0) };
         assert!(placement.head_start(head + 1) <= self.page_len && within < placement.pages_per_head());
         self.pages[page as usize].start.wrapping_add(placement.head_start(head) + within * placement.head_len())
     }
@@ -173,7 +173,7 @@ impl Pages {
         // SAFETY: the head lies inside the page, as `address` checks, and the caller has it to itself.
         let words = unsafe { std::slice::from_raw_parts_mut(start, placement.head_len()) };
         let (offset, (pairs, scales)) = (position % PAGE_SIZE, words.split_at_mut(placement.half_bytes() / 2));
-        match placement.shape.is_narrow {
+        match placement.shape.is_q8 {
             true => store_pairs(pairs, offset, [key, value], |element| element as i8),
             false => store_pairs(pairs, offset, [key, value], |element| element),
         }
@@ -222,8 +222,8 @@ impl<'a> Head<'a> {
         self.placement.padded_size()
     }
 
-    pub fn is_narrow(&self) -> bool {
-        self.placement.shape.is_narrow
+    pub fn is_q8(&self) -> bool {
+        self.placement.shape.is_q8
     }
 
     pub fn cells(&self, page: usize) -> Cells<'a> {

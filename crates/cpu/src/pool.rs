@@ -40,7 +40,7 @@ struct Job {
 struct Padded<T>(T);
 
 #[derive(Default)]
-struct Seat {
+struct WorkerQueue {
     /// The tasks of this thread's run that nobody has claimed. Failed claims take it below zero.
     unclaimed: AtomicIsize,
     parked: AtomicBool,
@@ -48,7 +48,7 @@ struct Seat {
 
 struct State {
     job: UnsafeCell<Option<Job>>,
-    seats: Box<[Padded<Seat>]>,
+    queues: Box<[Padded<WorkerQueue>]>,
     unfinished: Padded<AtomicUsize>,
     panicked: AtomicBool,
     closed: AtomicBool,
@@ -71,16 +71,16 @@ impl Pool {
     pub fn new(threads: usize, scratch: usize) -> Result<Self> {
         let state = Arc::new(State {
             job: UnsafeCell::new(None),
-            seats: (0..threads).map(|_| Padded::default()).collect(),
+            queues: (0..threads).map(|_| Padded::default()).collect(),
             unfinished: Padded::default(),
             panicked: AtomicBool::new(false),
             closed: AtomicBool::new(false),
         });
         let mut pool = Self { state, workers: Vec::new(), scratch: Buffer::new(scratch)? };
-        for seat in 1..threads {
+        for queue in 1..threads {
             let (state, mut scratch) = (pool.state.clone(), Buffer::new(scratch)?);
-            let builder = thread::Builder::new().name(format!("tokenmill-{seat}"));
-            let worker = builder.spawn(move || state.serve(seat, &mut scratch));
+            let builder = thread::Builder::new().name(format!("tokenmill-{queue}"));
+            let worker = builder.spawn(move || state.serve(queue, &mut scratch));
             pool.workers
                 .push(worker.map_err(|cause| error!(Runtime, "cannot start {threads} threads ({cause}); use fewer"))?);
         }
@@ -88,7 +88,7 @@ impl Pool {
     }
 
     pub fn threads(&self) -> usize {
-        self.state.seats.len()
+        self.state.queues.len()
     }
 
     /// Calls `task` once for each number below `count`, and returns when all are done.
@@ -102,14 +102,14 @@ impl Pool {
         // SAFETY: the last region has finished, and `&mut self` keeps out any other, so nobody reads the job.
         unsafe { *state.job.get() = Some(Job { task, count }) };
         state.unfinished.0.store(count, Ordering::Relaxed);
-        for (index, seat) in state.seats.iter().enumerate() {
+        for (index, queue) in state.queues.iter().enumerate() {
             let len = state.run_start(index + 1, count) - state.run_start(index, count);
-            seat.0.unclaimed.store(len as isize, Ordering::Release);
+            queue.0.unclaimed.store(len as isize, Ordering::Release);
         }
         // With the fence in `serve`: a worker sees its tasks, or we see that it has parked.
         fence(Ordering::SeqCst);
-        for (seat, worker) in state.seats[1..].iter().zip(&self.workers) {
-            if seat.0.parked.load(Ordering::Relaxed) && seat.0.parked.swap(false, Ordering::Relaxed) {
+        for (queue, worker) in state.queues[1..].iter().zip(&self.workers) {
+            if queue.0.parked.load(Ordering::Relaxed) && queue.0.parked.swap(false, Ordering::Relaxed) {
                 worker.thread().unpark();
             }
         }
@@ -144,24 +144,24 @@ impl Drop for Pool {
 }
 
 impl State {
-    fn run_start(&self, seat: usize, count: usize) -> usize {
-        (seat * count).div_ceil(self.seats.len())
+    fn run_start(&self, queue: usize, count: usize) -> usize {
+        (queue * count).div_ceil(self.queues.len())
     }
 
     fn serve(&self, index: usize, scratch: &mut [f32]) {
-        let seat = &self.seats[index].0;
-        let called = || seat.unclaimed.load(Ordering::Relaxed) > 0 || self.closed.load(Ordering::Acquire);
+        let queue = &self.queues[index].0;
+        let called = || queue.unclaimed.load(Ordering::Relaxed) > 0 || self.closed.load(Ordering::Acquire);
         while !self.closed.load(Ordering::Acquire) {
             self.work(index, scratch);
             let mut idle_since = None;
             while !spin_until(called) {
                 if idle_since.get_or_insert_with(Instant::now).elapsed() > AWAKE_FOR {
-                    seat.parked.store(true, Ordering::Relaxed);
+                    queue.parked.store(true, Ordering::Relaxed);
                     fence(Ordering::SeqCst);
                     if !called() {
                         thread::park();
                     }
-                    seat.parked.store(false, Ordering::Relaxed);
+                    queue.parked.store(false, Ordering::Relaxed);
                     break;
                 }
             }
@@ -171,8 +171,8 @@ impl State {
     /// Runs this thread's tasks, then any that others have left.
     fn work(&self, home: usize, scratch: &mut [f32]) {
         let mut done = 0;
-        for index in (home..self.seats.len()).chain(0..home) {
-            let unclaimed = &self.seats[index].0.unclaimed;
+        for index in (home..self.queues.len()).chain(0..home) {
+            let unclaimed = &self.queues[index].0.unclaimed;
             while unclaimed.load(Ordering::Relaxed) > 0 {
                 let Ok(left @ 1..) = usize::try_from(unclaimed.fetch_sub(1, Ordering::Acquire)) else { break };
                 // SAFETY: the claim makes us the holder of an unfinished task, so the job stays as `run` wrote it
@@ -224,7 +224,7 @@ mod tests {
     #[test]
     fn idle_workers_park_and_are_woken() {
         let mut pool = Pool::new(3, 0).unwrap();
-        while !pool.state.seats[1..].iter().all(|seat| seat.0.parked.load(Ordering::Relaxed)) {
+        while !pool.state.queues[1..].iter().all(|queue| queue.0.parked.load(Ordering::Relaxed)) {
             thread::sleep(AWAKE_FOR);
         }
         // The barrier opens only if three threads hold a task at once.

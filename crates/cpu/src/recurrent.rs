@@ -2,7 +2,7 @@
 
 use std::{array, ops::Range, sync::Arc};
 
-use tokenmill_core::{Batch, MAX_TAPS, Recurrence};
+use tokenmill_core::{Batch, GatedDeltaNet, MAX_TAPS};
 
 use crate::{buffer::Shared, kernels::Kernels, pack::STRIP, pages::Pages, pool::Pool, rowwise::PIECE, simd::prefetch};
 
@@ -11,29 +11,29 @@ const RUN: usize = 16;
 
 /// What such an op computes.
 pub(crate) enum Rule {
-    Delay,
-    Convolve(Arc<[f32]>),
-    Delta(Arc<Recurrence>),
+    TokenShift,
+    CausalConv1d(Arc<[f32]>),
+    Delta(Arc<GatedDeltaNet>),
 }
 
 /// Each head's matrix lies strip by strip, and the last strip is padded.
-fn matrix_len(recurrence: &Recurrence) -> usize {
-    recurrence.key_size * recurrence.value_size.next_multiple_of(STRIP)
+fn matrix_len(delta_net: &GatedDeltaNet) -> usize {
+    delta_net.key_size * delta_net.value_size.next_multiple_of(STRIP)
 }
 
 impl Rule {
     /// The length of its state, given that of its output.
     pub fn state_len(&self, width: usize) -> usize {
         match self {
-            Self::Delay => width,
-            Self::Convolve(taps) => taps.len() - width,
-            Self::Delta(recurrence) => recurrence.key_heads.len() * matrix_len(recurrence),
+            Self::TokenShift => width,
+            Self::CausalConv1d(taps) => taps.len() - width,
+            Self::Delta(delta_net) => delta_net.key_heads.len() * matrix_len(delta_net),
         }
     }
 
     /// The scratch memory that a thread needs.
     pub fn scratch_len(&self) -> usize {
-        if let Self::Delta(recurrence) = self { 2 * RUN * recurrence.key_size + matrix_len(recurrence) } else { 0 }
+        if let Self::Delta(delta_net) = self { 2 * RUN * delta_net.key_size + matrix_len(delta_net) } else { 0 }
     }
 }
 
@@ -50,9 +50,9 @@ impl Recurrent<'_> {
     /// Only a delta rule has more than one input.
     pub fn run(self, pool: &mut Pool, rule: &Rule, inputs: [&[f32]; 5], output: &mut [f32]) {
         match rule {
-            Rule::Delay => self.look_back(pool, inputs[0], None, output),
-            Rule::Convolve(taps) => self.look_back(pool, inputs[0], Some(taps), output),
-            Rule::Delta(recurrence) => self.delta_rule(pool, inputs, recurrence, output),
+            Rule::TokenShift => self.look_back(pool, inputs[0], None, output),
+            Rule::CausalConv1d(taps) => self.look_back(pool, inputs[0], Some(taps), output),
+            Rule::Delta(delta_net) => self.delta_rule(pool, inputs, delta_net, output),
         }
     }
 
@@ -79,16 +79,16 @@ impl Recurrent<'_> {
             }
         });
         for span in batch.spans() {
-            let [firm, _] = span.firm_and_tentative();
+            let [firm, _] = span.committed_and_speculative();
             let (past, fresh) = (slots.floats_mut(span.slot, place.clone()), firm.len().min(earlier) * width);
             past.copy_within(fresh.., 0);
             past[place.len() - fresh..].copy_from_slice(&input[firm.end * width - fresh..][..fresh]);
         }
     }
 
-    fn delta_rule(self, pool: &mut Pool, inputs: [&[f32]; 5], recurrence: &Recurrence, output: &mut [f32]) {
+    fn delta_rule(self, pool: &mut Pool, inputs: [&[f32]; 5], delta_net: &GatedDeltaNet, output: &mut [f32]) {
         let ([queries, keys, values, decays, strengths], Self { kernels, batch, slots, place }) = (inputs, self);
-        let &Recurrence { key_size, value_size, ref key_heads, ref rates, ref biases } = recurrence;
+        let &GatedDeltaNet { key_size, value_size, ref key_heads, ref rates, ref biases } = delta_net;
         let (heads, key_width, output) = (key_heads.len(), keys.len() / batch.tokens().len(), Shared::new(output));
         let head_len = place.len() / heads;
         // Heads come first, so that each thread's run of tasks has its share of a long span.
@@ -100,15 +100,15 @@ impl Recurrent<'_> {
             if span.start == 0 {
                 matrix.fill(0.0);
             }
-            let ((vectors, copy), [firm, tentative]) =
-                (scratch.split_at_mut(2 * RUN * key_size), span.firm_and_tentative());
+            let ((vectors, copy), [firm, speculative]) =
+                (scratch.split_at_mut(2 * RUN * key_size), span.committed_and_speculative());
             let runs =
                 |rows: Range<usize>| rows.clone().step_by(RUN).map(move |first| first..rows.end.min(first + RUN));
-            for rows in runs(firm).chain(runs(tentative.clone())) {
-                if rows.start == tentative.start {
+            for rows in runs(firm).chain(runs(speculative.clone())) {
+                if rows.start == speculative.start {
                     copy[..head_len].copy_from_slice(matrix);
                 }
-                let matrix = if rows.start < tentative.start { &mut *matrix } else { &mut copy[..head_len] };
+                let matrix = if rows.start < speculative.start { &mut *matrix } else { &mut copy[..head_len] };
                 let mut factors = [[0.0; 2]; RUN];
                 for ((row, pair), factors) in rows.clone().zip(vectors.chunks_mut(2 * key_size)).zip(&mut factors) {
                     for (own, all) in pair.chunks_mut(key_size).zip([queries, keys]) {

@@ -22,7 +22,8 @@ impl Residency {
         let (mut dense, mut experts, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
         for op in ops {
             let list = if matches!(op, Op::Experts { .. }) { &mut experts } else { &mut dense };
-            let weights = op.maps().into_iter().map(|map| &map.weight).filter(|weight| seen.insert(weight.identity()));
+            let weights =
+                op.linear_weights().into_iter().map(|map| &map.weight).filter(|weight| seen.insert(weight.identity()));
             list.extend(weights.map(|weight| (weight.identity(), Matrix::new(weight, 0).end())));
         }
         let total = |list: &[(Identity, usize)]| list.iter().map(|&(_, size)| size).sum::<usize>();

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tokenmill_core::{Activation, Batch, Image, Rotation, Weight};
+use tokenmill_core::{Activation, Batch, Conv2dShape, RopeConfig, Weight};
 
 use crate::{
     pack::Matrix,
@@ -22,8 +22,8 @@ pub(crate) enum Table {
 /// `Angles` are the cosines and sines of each row's position, which the layers share.
 pub(crate) enum Simple {
     Embed(Table),
-    Given,
-    Patches(Slot, Image),
+    InputEmbeds,
+    Im2Col(Slot, Conv2dShape),
     Norm { input: Slot, scale: Arc<[f32]>, epsilon: f32, residual: Option<Slot> },
     LayerNorm { input: Slot, scale: Arc<[f32]>, shift: Arc<[f32]>, epsilon: f32 },
     AddPositions { input: Slot, table: Arc<[f32]> },
@@ -31,7 +31,7 @@ pub(crate) enum Simple {
     Scale(Slot, f32),
     SoftCap(Slot, f32),
     Gate { input: Slot, gate: Slot, activation: Activation },
-    Angles(Arc<Rotation>),
+    Angles(Arc<RopeConfig>),
     Rope { input: Slot, head_size: usize, angles: Slot },
     SelectRows(Slot),
     SelectColumns(Slot, usize),
@@ -48,11 +48,11 @@ impl Machine {
         self.pool.run_pieces(output, piece.next_multiple_of(width), |start, output, scratch| {
             for (row, output) in (start / width..).zip(output.chunks_mut(width)) {
                 match op {
-                    Simple::Given => match batch.given(row, width) {
+                    Simple::InputEmbeds => match batch.input_embeds(row, width) {
                         Some(given) => output.copy_from_slice(given),
                         None => output.fill(0.0),
                     },
-                    Simple::Patches(input, image) => image.cut(row_of(input, row), output),
+                    Simple::Im2Col(input, conv_shape) => conv_shape.im2col(row_of(input, row), output),
                     Simple::Embed(table) => {
                         if let Some(given) = batch.replacement(row, width) {
                             output.copy_from_slice(given);
@@ -63,8 +63,8 @@ impl Machine {
                         match table {
                             Table::File(weight) => {
                                 let (converted, buffer) = scratch.split_at_mut(weight.row_bytes());
-                                if let Some(excerpt) = failure.note(weight.read(token..token + 1, buffer)) {
-                                    weight.dtype().dequantize(excerpt.row(token, converted), output);
+                                if let Some(row_slice) = failure.note(weight.read(token..token + 1, buffer)) {
+                                    weight.dtype().dequantize(row_slice.row(token, converted), output);
                                 }
                             }
                             Table::Packed(matrix) => {
@@ -95,11 +95,11 @@ impl Machine {
                         output.copy_from_slice(row_of(input, row));
                         kernels.gate(*activation, row_of(gate, row), output);
                     }
-                    Simple::Angles(rotation) => {
+                    Simple::Angles(rope_config) => {
                         let span = batch.span_of(row);
-                        for (i, frequency) in rotation.frequencies(span.is_long).iter().enumerate() {
+                        for (i, frequency) in rope_config.frequencies(span.longrope).iter().enumerate() {
                             let (sine, cosine) = (span.position(row) as f32 * frequency).sin_cos();
-                            (output[i], output[width / 2 + i]) = (rotation.gain * cosine, rotation.gain * sine);
+                            (output[i], output[width / 2 + i]) = (rope_config.gain * cosine, rope_config.gain * sine);
                         }
                     }
                     Simple::Rope { input, head_size, angles } => {
@@ -109,7 +109,7 @@ impl Machine {
                         output[..left.shape.width].copy_from_slice(row_of(left, row));
                         output[left.shape.width..].copy_from_slice(row_of(right, row));
                     }
-                    Simple::SelectRows(input) => output.copy_from_slice(row_of(input, batch.wanted()[row])),
+                    Simple::SelectRows(input) => output.copy_from_slice(row_of(input, batch.output_rows()[row])),
                     Simple::SelectColumns(input, start) => {
                         output.copy_from_slice(&row_of(input, row)[*start..][..width])
                     }

@@ -3,13 +3,14 @@
 use std::{array, mem, ops::Range, time::Instant};
 
 use tokenmill_core::{
-    Activation, Batch, Limits, OpTime, Result, Segment, Sight, StateEdit, Store, ValueShape, cannot_draft, ensure,
+    Activation, AttentionMask, Batch, CacheKind, Limits, OpTime, Result, Segment, StateEdit, ValueShape, cannot_draft,
+    ensure,
 };
 
 use crate::{
     attention::{self, Attention, Storing},
     buffer::{Buffer, Shared},
-    experts::{self, Mixing, PackedMixture},
+    experts::{self, Mixing, PackedMoe},
     inputs::Inputs,
     journal::Journal,
     kernels::Kernels,
@@ -53,9 +54,9 @@ pub(crate) struct Output {
 pub(crate) enum Step {
     Simple(Simple, Slot),
     Linear { input: Slot, columns: usize, outputs: Vec<Output> },
-    Experts { input: Slot, scores: Slot, mixture: PackedMixture, residual: Option<Slot>, output: Slot },
-    Attention { query: Slot, placement: Placement, scale: f32, sight: Sight, output: Slot },
-    Store { stored: [Slot; 2], placement: Placement },
+    Experts { input: Slot, scores: Slot, moe: PackedMoe, residual: Option<Slot>, output: Slot },
+    Attention { query: Slot, placement: Placement, scale: f32, attention_mask: AttentionMask, output: Slot },
+    KvWrite { stored: [Slot; 2], placement: Placement },
     Recurrent { rule: Rule, inputs: Vec<(Slot, usize)>, place: Range<usize>, output: Slot },
 }
 
@@ -86,7 +87,7 @@ pub(crate) struct Machine {
     pub arena: Buffer<u8>,
     pub buffers: Vec<Buffer<f32>>,
     pub inputs: Inputs,
-    /// By the number of their [`Store`].
+    /// By the number of their [`CacheKind`].
     pub stores: [Pages; 3],
     pub attention: attention::Workspace,
     pub experts: experts::Workspace,
@@ -122,18 +123,18 @@ impl Segment for CpuSegment {
 
     fn edit(&mut self, edit: StateEdit) -> Result<()> {
         match edit {
-            StateEdit::Copy { store, from, to } => {
+            StateEdit::Copy { kind: store, from, to } => {
                 self.machine.stores[store as usize].copy(from, to, self.limits.count(store))
             }
             StateEdit::Keep { slot, rows } => self.machine.replay(&self.steps, slot, rows),
         }
     }
 
-    fn save(&self, store: Store, id: u32, bytes: &mut Vec<u8>) -> Result<()> {
+    fn save(&self, store: CacheKind, id: u32, bytes: &mut Vec<u8>) -> Result<()> {
         self.machine.stores[store as usize].save(id, bytes)
     }
 
-    fn load<'a>(&mut self, store: Store, id: u32, bytes: &'a [u8]) -> Result<&'a [u8]> {
+    fn load<'a>(&mut self, store: CacheKind, id: u32, bytes: &'a [u8]) -> Result<&'a [u8]> {
         self.machine.stores[store as usize].load(id, bytes, self.limits.count(store))
     }
 
@@ -146,7 +147,7 @@ impl Machine {
     /// Checks a batch, and makes sure that its pages exist.
     fn admit(&mut self, batch: &Batch, limits: &Limits) -> Result<()> {
         batch.check(limits)?;
-        Store::ALL
+        CacheKind::ALL
             .into_iter()
             .zip(&mut self.stores)
             .try_for_each(|(store, pages)| batch.highest(store).map_or(Ok(()), |last| pages.reserve(last)))
@@ -171,7 +172,7 @@ impl Machine {
             if let Step::Recurrent { rule, inputs, place, output } = step {
                 let input =
                     |index: usize| inputs.get(index).map_or(&[][..], |&(slot, at)| noted.input(at, slot.shape.width));
-                let slots = &mut self.stores[Store::Slots as usize];
+                let slots = &mut self.stores[CacheKind::Slots as usize];
                 let op = Recurrent { kernels: self.kernels, batch, slots, place: place.clone() };
                 op.run(&mut self.pool, rule, array::from_fn(input), &mut discard[..output.len(batch)]);
             }
@@ -185,41 +186,31 @@ impl Machine {
                 machine.run_simple(op, batch, values, output.shape.width);
             }),
             Step::Linear { input, columns, outputs } => self.run_linear(input, *columns, outputs, batch),
-            Step::Experts { input, scores, mixture, residual, output } => {
+            Step::Experts { input, scores, moe, residual, output } => self.write(output, batch, |machine, values| {
+                let read = |slot: &Slot| slot.read(&machine.buffers, batch);
+                let (kernels, arena, residual) = (machine.kernels, &machine.arena, residual.as_ref().map(read));
+                let (streamer, shelf) = (&machine.streamer, moe.shelf.map(|shelf| &mut machine.shelves[shelf]));
+                let mixing =
+                    Mixing { kernels, arena, streamer, shelf, moe, input: read(input), scores: read(scores), residual };
+                mixing.run(&mut machine.pool, &mut machine.inputs, &mut machine.experts, values);
+            }),
+            &Step::Attention { query, ref placement, scale, attention_mask, ref output } => {
                 self.write(output, batch, |machine, values| {
-                    let read = |slot: &Slot| slot.read(&machine.buffers, batch);
-                    let (kernels, arena, residual) = (machine.kernels, &machine.arena, residual.as_ref().map(read));
-                    let (streamer, shelf) = (&machine.streamer, mixture.shelf.map(|shelf| &mut machine.shelves[shelf]));
-                    let mixing = Mixing {
-                        kernels,
-                        arena,
-                        streamer,
-                        shelf,
-                        mixture,
-                        input: read(input),
-                        scores: read(scores),
-                        residual,
-                    };
-                    mixing.run(&mut machine.pool, &mut machine.inputs, &mut machine.experts, values);
-                })
-            }
-            &Step::Attention { query, ref placement, scale, sight, ref output } => {
-                self.write(output, batch, |machine, values| {
-                    let (kernels, pages) = (machine.kernels, &machine.stores[placement.shape.store() as usize]);
+                    let (kernels, pages) = (machine.kernels, &machine.stores[placement.shape.kind() as usize]);
                     let query = query.read(&machine.buffers, batch);
-                    let attention = Attention { kernels, batch, pages, placement, query, scale, sight };
+                    let attention = Attention { kernels, batch, pages, placement, query, scale, attention_mask };
                     attention.run(&mut machine.pool, &mut machine.attention, values);
                 })
             }
-            Step::Store { stored, placement } => {
-                let pages = &mut self.stores[placement.shape.store() as usize];
+            Step::KvWrite { stored, placement } => {
+                let pages = &mut self.stores[placement.shape.kind() as usize];
                 let storing = Storing { kernels: self.kernels, batch, pages, placement };
                 storing.run(&mut self.pool, stored.map(|slot| slot.read(&self.buffers, batch)));
             }
             Step::Recurrent { rule, inputs, place, output } => self.write(output, batch, |machine, values| {
                 let read = |slot: &Slot| slot.read(&machine.buffers, batch);
                 inputs.iter().for_each(|(slot, at)| machine.journal.note(batch, *at, slot.shape.width, read(slot)));
-                let slots = &mut machine.stores[Store::Slots as usize];
+                let slots = &mut machine.stores[CacheKind::Slots as usize];
                 let op = Recurrent { kernels: machine.kernels, batch, slots, place: place.clone() };
                 let input = |index: usize| inputs.get(index).map_or(&[][..], |(slot, _)| read(slot));
                 op.run(&mut machine.pool, rule, array::from_fn(input), values);

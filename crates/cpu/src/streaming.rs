@@ -8,7 +8,7 @@ use std::{
     sync::{Mutex, PoisonError},
 };
 
-use tokenmill_core::{Bytes, Error, Excerpt, Result, Weight};
+use tokenmill_core::{Bytes, Error, Result, RowSlice, Weight};
 
 use crate::{
     linear::{Map, Products, SCRATCH, TASK_ROWS, Target},
@@ -30,9 +30,9 @@ pub(crate) struct Room {
 impl Room {
     pub fn include(&mut self, weight: &Weight) {
         let matrix = Matrix::new(weight, 0);
-        let excerpts = (0..matrix.strips()).map(|strip| weight.excerpt_len(matrix.rows_of(strip..strip + 1)));
+        let row_slices = (0..matrix.strips()).map(|strip| weight.row_slice_len(matrix.rows_of(strip..strip + 1)));
         self.packed = self.packed.max(matrix.single_strip().end());
-        self.reading = self.reading.max(PLANE_ROWS * matrix.scratch_per_row() + excerpts.max().unwrap_or(0));
+        self.reading = self.reading.max(PLANE_ROWS * matrix.scratch_per_row() + row_slices.max().unwrap_or(0));
     }
 
     /// The floats of a thread's scratch memory, for a product and for the strips of a map and its gate.
@@ -106,7 +106,7 @@ impl Streamer {
             let load = self.reader.as_mut().and_then(|reader| reader.reach(&self.route.0, chunk));
             let (parts, rows) =
                 (load.as_ref().map_or([None; 2], Load::parts), target.map.matrix.rows_of(strips.clone()));
-            let loaded = [0, 1].map(|part| maps[part]?.file.as_ref()?.excerpt(rows.clone(), parts[part]?));
+            let loaded = [0, 1].map(|part| maps[part]?.file.as_ref()?.row_slice(rows.clone(), parts[part]?));
             // SAFETY: each task has a different strip.
             pool.run(strips.len(), |task, scratch| unsafe {
                 self.run_strip(products, target, strips.start + task, loaded, scratch);
@@ -124,7 +124,7 @@ impl Streamer {
         products: &Products,
         target: &Target,
         strip: usize,
-        loaded: [Option<Excerpt>; 2],
+        loaded: [Option<RowSlice>; 2],
         scratch: &mut [f32],
     ) {
         let (scratch, bytes) = scratch.split_at_mut(SCRATCH);
@@ -146,14 +146,14 @@ impl Streamer {
         arena: &'a [u8],
         map: &Map,
         strip: usize,
-        loaded: Option<Excerpt>,
+        loaded: Option<RowSlice>,
         packed: &'a mut [u8],
         reading: &mut [u8],
     ) -> Option<Strip<'a>> {
         let Some(file) = &map.file else { return Some(map.matrix.strip(arena, strip)) };
         let single = map.matrix.single_strip();
         match loaded {
-            Some(excerpt) => map.matrix.pack_strip(excerpt, strip, single.planes(packed), reading),
+            Some(row_slice) => map.matrix.pack_strip(row_slice, strip, single.planes(packed), reading),
             None => self.read(file, &map.matrix, strip, single.planes(packed), reading)?,
         }
         Some(single.strip(packed, 0))
@@ -169,8 +169,8 @@ impl Streamer {
         scratch: &mut [u8],
     ) -> Option<()> {
         let (buffer, converted) = scratch.split_at_mut(scratch.len() - PLANE_ROWS * matrix.scratch_per_row());
-        let excerpt = self.failure.note(file.read(matrix.rows_of(strip..strip + 1), buffer))?;
-        matrix.pack_strip(excerpt, strip, planes, converted);
+        let row_slice = self.failure.note(file.read(matrix.rows_of(strip..strip + 1), buffer))?;
+        matrix.pack_strip(row_slice, strip, planes, converted);
         Some(())
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tokenmill_core::{Limits, Rotation, Rows, Store, ValueShape, Weight};
+use tokenmill_core::{CacheKind, Limits, RopeConfig, Rows, ValueShape, Weight};
 
 use crate::{feed::Shape, pack::Run, shader::Kernel};
 
@@ -33,7 +33,7 @@ impl Contents<'_> {
 /// The pages of one cache, or the slots of one recurrent op. Its buffers start out empty.
 #[derive(Clone)]
 pub(crate) struct Pool {
-    pub store: Store,
+    pub store: CacheKind,
     pub page_bytes: usize,
     pub shard_pages: usize,
     pub shards: Vec<BufferId>,
@@ -59,11 +59,11 @@ pub(crate) enum Source {
     Batch,
     /// The output of the segment before.
     Input(ValueShape),
-    Given,
+    InputEmbeds,
     /// The packed row of each token. Tables stay in their files, since a step needs so little of them.
     Embeddings(Weight),
     /// The cosine and sine of each row's angles. A GPU's are too coarse at large ones.
-    Angles(Arc<Rotation>),
+    Angles(Arc<RopeConfig>),
 }
 
 /// What one submission does.
@@ -98,7 +98,7 @@ pub(crate) struct Blueprint<'a> {
 pub(crate) fn counted(rows: Rows) -> usize {
     match rows {
         Rows::All => 0,
-        Rows::Wanted => 1,
-        Rows::Given => 2,
+        Rows::Output => 1,
+        Rows::InputEmbeds => 2,
     }
 }

@@ -1,6 +1,6 @@
 //! What is sent to the GPU for a step: the batch as `common.wgsl` declares it, and the other sources.
 
-use tokenmill_core::{Batch, Limits, PAGE_SIZE, Result, Rows, Span, Store, ValueShape};
+use tokenmill_core::{Batch, CacheKind, Limits, PAGE_SIZE, Result, Rows, Span, ValueShape};
 
 use crate::{
     blueprint::{Source, counted},
@@ -20,7 +20,7 @@ const ROW_WORDS: usize = 4;
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct Shape {
     counts: [usize; 3],
-    pub tentative: usize,
+    pub speculative: usize,
     pub spans: usize,
     /// The most rows in a span, and the most pages.
     pub longest: usize,
@@ -31,8 +31,8 @@ impl Shape {
     pub fn of(batch: &Batch) -> Self {
         let spans = || batch.spans().iter();
         Self {
-            counts: [Rows::All, Rows::Wanted, Rows::Given].map(|rows| batch.count(rows)),
-            tentative: spans().map(|span| span.tentative).sum(),
+            counts: [Rows::All, Rows::Output, Rows::InputEmbeds].map(|rows| batch.count(rows)),
+            speculative: spans().map(|span| span.speculative).sum(),
             spans: spans().len(),
             longest: spans().map(|span| span.rows.len()).max().unwrap_or(0),
             pages: spans().map(|span| span.end().div_ceil(PAGE_SIZE)).max().unwrap_or(0),
@@ -46,8 +46,8 @@ impl Shape {
 
     pub fn largest(limits: &Limits) -> Self {
         Self {
-            counts: [Rows::All, Rows::Wanted, Rows::Given].map(|rows| limits.capacity(rows)),
-            tentative: limits.tentative_rows,
+            counts: [Rows::All, Rows::Output, Rows::InputEmbeds].map(|rows| limits.capacity(rows)),
+            speculative: limits.speculative_rows,
             spans: limits.sequences,
             longest: limits.rows,
             pages: limits.context.div_ceil(PAGE_SIZE),
@@ -63,13 +63,14 @@ impl Shape {
     }
 
     pub fn is_few(&self, rows: Rows) -> bool {
-        self.count(rows).saturating_sub(self.tentative) <= FEW_ROWS
+        self.count(rows).saturating_sub(self.speculative) <= FEW_ROWS
     }
 }
 
 /// The length of each of the batch's arrays: spans, rows, given rows, wanted rows and tentative rows.
 fn lengths(limits: &Limits) -> [usize; 5] {
-    [limits.sequences, limits.rows, limits.given_rows, limits.wanted_rows, limits.tentative_rows].map(|len| len.max(1))
+    [limits.sequences, limits.rows, limits.input_embed_rows, limits.output_rows, limits.speculative_rows]
+        .map(|len| len.max(1))
 }
 
 /// Where each of those starts, and then the page tables.
@@ -91,9 +92,9 @@ impl Source {
         match self {
             Self::Batch => 4 * (starts(limits)[5] + 1 + 2 * shape.spans * shape.pages),
             Self::Input(value) => shape.bytes(*value),
-            Self::Given => 4 * shape.count(Rows::Given) * limits.given_width,
+            Self::InputEmbeds => 4 * shape.count(Rows::InputEmbeds) * limits.input_embed_width,
             Self::Embeddings(table) => shape.count(Rows::All) * Layout::of(table).row_bytes(),
-            Self::Angles(rotation) => 8 * shape.count(Rows::All) * rotation.frequencies.len(),
+            Self::Angles(rope_config) => 8 * shape.count(Rows::All) * rope_config.frequencies.len(),
         }
     }
 }
@@ -118,8 +119,8 @@ impl Feed {
         match source {
             Source::Batch => self.describe(batch, limits),
             Source::Input(_) => return Ok(bytemuck::cast_slice(input)),
-            Source::Given => {
-                let all = batch.given(0, batch.count(Rows::Given) * limits.given_width);
+            Source::InputEmbeds => {
+                let all = batch.input_embeds(0, batch.count(Rows::InputEmbeds) * limits.input_embed_width);
                 return Ok(bytemuck::cast_slice(all.unwrap_or_default()));
             }
             Source::Embeddings(table) => {
@@ -131,15 +132,16 @@ impl Feed {
                 }
                 return Ok(&self.packed);
             }
-            Source::Angles(rotation) => {
+            Source::Angles(rope_config) => {
                 for (span, position) in
                     batch.spans().iter().flat_map(|span| (span.start..span.end()).map(move |at| (span, at)))
                 {
-                    let turns = rotation
-                        .frequencies(span.is_long)
+                    let turns = rope_config
+                        .frequencies(span.longrope)
                         .iter()
                         .map(|frequency| (position as f32 * frequency).sin_cos());
-                    self.words.extend(turns.flat_map(|(sin, cos)| [cos, sin].map(|x| (rotation.gain * x).to_bits())));
+                    self.words
+                        .extend(turns.flat_map(|(sin, cos)| [cos, sin].map(|x| (rope_config.gain * x).to_bits())));
                 }
             }
         }
@@ -161,30 +163,33 @@ impl Feed {
     }
 
     fn describe(&mut self, batch: &Batch, limits: &Limits) {
-        let ([spans, rows, given, wanted, tentative, tables], shape) = (starts(limits), Shape::of(batch));
+        let ([spans, rows, given, wanted, speculative, tables], shape) = (starts(limits), Shape::of(batch));
         self.put(
             0,
-            shape.counts.into_iter().chain([shape.tentative, if shape.is_few(Rows::All) { shape.pages } else { 0 }]),
+            shape.counts.into_iter().chain([shape.speculative, if shape.is_few(Rows::All) { shape.pages } else { 0 }]),
         );
-        self.put(wanted, batch.wanted().iter().copied());
-        self.put(tentative, batch.spans().iter().flat_map(|span| span.firm_and_tentative()[1].clone()));
+        self.put(wanted, batch.output_rows().iter().copied());
+        self.put(speculative, batch.spans().iter().flat_map(|span| span.committed_and_speculative()[1].clone()));
         for (index, span) in batch.spans().iter().enumerate() {
             let &Span { start, slot, .. } = span;
             let places = [2 * index, 2 * index + 1].map(|table| table * shape.pages);
             let len = span.rows.len();
             self.put(
                 spans + index * SPAN_WORDS,
-                [start, span.rows.start, len, len - span.tentative, slot as usize, places[0], places[1]],
+                [start, span.rows.start, len, len - span.speculative, slot as usize, places[0], places[1]],
             );
-            let own = [Store::Pages, Store::Windows].map(|store| batch.table(span, store));
+            let own = [CacheKind::Pages, CacheKind::Windows].map(|store| batch.table(span, store));
             for (place, table) in places.into_iter().zip(own) {
                 self.put(tables + place, table.iter().take(shape.pages).map(|&page| page as usize));
             }
             for (position, row) in (start..).zip(span.rows.clone()) {
                 let [page, window] = own.map(|table| table.get(position / PAGE_SIZE).map_or(0, |&page| page as usize));
-                self.put(rows + row * ROW_WORDS, [position, page, window, span.stand_in(row).unwrap_or(usize::MAX)]);
+                self.put(
+                    rows + row * ROW_WORDS,
+                    [position, page, window, span.input_embed_row(row).unwrap_or(usize::MAX)],
+                );
             }
-            for (position, row) in span.given.clone().enumerate() {
+            for (position, row) in span.input_embeds.clone().enumerate() {
                 self.put(given + row * ROW_WORDS, [position, slot as usize]);
             }
         }

@@ -135,11 +135,11 @@ impl<'a> Run<'a> {
         let (layout, start) = (Layout::of(self.weights[0]), packed.len());
         packed.resize(start + self.bytes(), 0);
         for (turn, weight) in self.weights.iter().enumerate() {
-            scratch.resize(weight.row_bytes() + weight.excerpt_len(self.rows.clone()), 0);
+            scratch.resize(weight.row_bytes() + weight.row_slice_len(self.rows.clone()), 0);
             let (converted, stored) = scratch.split_at_mut(weight.row_bytes());
-            let excerpt = weight.read(self.rows.clone(), stored)?;
+            let row_slice = weight.read(self.rows.clone(), stored)?;
             let places = packed[start..].chunks_mut(layout.row_bytes()).skip(turn).step_by(self.weights.len());
-            self.rows.clone().zip(places).for_each(|(row, place)| layout.pack(excerpt.row(row, converted), place));
+            self.rows.clone().zip(places).for_each(|(row, place)| layout.pack(row_slice.row(row, converted), place));
         }
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! The memory of caches and slots. It doubles as higher pages are first used, so a long context costs nothing until it fills.
 
-use tokenmill_core::{Limits, Result, Store, ensure};
+use tokenmill_core::{CacheKind, Limits, Result, ensure};
 use wgpu::{Buffer, MapMode};
 
 use crate::{blueprint::Pool, context::Context};
@@ -23,23 +23,23 @@ impl Pools {
         Ok(Self { pools, limits: *limits, counts: [0; 3], spare })
     }
 
-    fn of(&self, store: Store) -> impl Iterator<Item = &Pool> {
+    fn of(&self, store: CacheKind) -> impl Iterator<Item = &Pool> {
         self.pools.iter().filter(move |pool| pool.store == store)
     }
 
-    pub fn has(&self, store: Store, id: u32) -> bool {
+    pub fn has(&self, store: CacheKind, id: u32) -> bool {
         (id as usize) < self.counts[store as usize] || self.of(store).next().is_none()
     }
 
     /// Makes room up to a page, and for more if the memory allows. That replaces buffers, even if it fails.
-    pub fn grow(&mut self, context: &Context, buffers: &mut [Buffer], store: Store, id: u32) -> Result<()> {
-        let (most, least) = (self.limits.count(store), if store == Store::Slots { 1 } else { FIRST_PAGES });
+    pub fn grow(&mut self, context: &Context, buffers: &mut [Buffer], store: CacheKind, id: u32) -> Result<()> {
+        let (most, least) = (self.limits.count(store), if store == CacheKind::Slots { 1 } else { FIRST_PAGES });
         ensure!((id as usize) < most, Runtime, "there is no page {id}");
         let (needed, mut resize) = (id as usize + 1, |count| self.resize(context, buffers, store, count));
         resize(needed.next_power_of_two().max(least).min(most)).or_else(|_| resize(needed))
     }
 
-    fn resize(&mut self, context: &Context, buffers: &mut [Buffer], store: Store, count: usize) -> Result<()> {
+    fn resize(&mut self, context: &Context, buffers: &mut [Buffer], store: CacheKind, count: usize) -> Result<()> {
         for pool in self.of(store) {
             for (number, shard) in pool.shards.iter().enumerate() {
                 let bytes = count.saturating_sub(number * pool.shard_pages).min(pool.shard_pages) * pool.page_bytes;
@@ -59,7 +59,7 @@ impl Pools {
     fn parts<'a>(
         &'a self,
         buffers: &'a [Buffer],
-        store: Store,
+        store: CacheKind,
         id: u32,
     ) -> impl Iterator<Item = (&'a Buffer, u64, u64)> {
         self.of(store).map(move |pool| {
@@ -68,12 +68,12 @@ impl Pools {
         })
     }
 
-    fn page_bytes(&self, store: Store) -> usize {
+    fn page_bytes(&self, store: CacheKind) -> usize {
         self.of(store).map(|pool| pool.page_bytes).sum()
     }
 
     /// Both must exist.
-    pub fn copy(&self, context: &Context, buffers: &[Buffer], store: Store, [from, to]: [u32; 2]) -> Result<()> {
+    pub fn copy(&self, context: &Context, buffers: &[Buffer], store: CacheKind, [from, to]: [u32; 2]) -> Result<()> {
         context.transfer(|commands| {
             for ((source, at, len), (target, to, _)) in
                 self.parts(buffers, store, from).zip(self.parts(buffers, store, to))
@@ -88,7 +88,7 @@ impl Pools {
         &self,
         context: &Context,
         buffers: &[Buffer],
-        store: Store,
+        store: CacheKind,
         id: u32,
         bytes: &mut Vec<u8>,
     ) -> Result<()> {
@@ -109,7 +109,7 @@ impl Pools {
         &self,
         context: &Context,
         buffers: &[Buffer],
-        store: Store,
+        store: CacheKind,
         id: u32,
         mut bytes: &'a [u8],
     ) -> Result<&'a [u8]> {

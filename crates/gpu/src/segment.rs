@@ -2,7 +2,7 @@
 
 use std::{ops::Range, sync::Arc};
 
-use tokenmill_core::{Batch, Limits, OpTime, Result, Segment, StateEdit, Store, cannot_draft, ensure, error};
+use tokenmill_core::{Batch, CacheKind, Limits, OpTime, Result, Segment, StateEdit, cannot_draft, ensure, error};
 use wgpu::Buffer;
 
 use crate::{
@@ -66,7 +66,7 @@ impl GpuSegment {
         Ok(Self { machine, step, draft, replay, pools, noted: Vec::new() })
     }
 
-    fn reserve(&mut self, store: Store, id: u32) -> Result<()> {
+    fn reserve(&mut self, store: CacheKind, id: u32) -> Result<()> {
         if self.pools.has(store, id) {
             return Ok(());
         }
@@ -77,7 +77,7 @@ impl GpuSegment {
     /// Checks a batch, and makes sure that its pages exist.
     fn admit(&mut self, batch: &Batch) -> Result<()> {
         batch.check(&self.machine.limits)?;
-        Store::ALL
+        CacheKind::ALL
             .into_iter()
             .try_for_each(|store| batch.highest(store).map_or(Ok(()), |last| self.reserve(store, last)))
     }
@@ -95,13 +95,13 @@ impl Segment for GpuSegment {
     fn run(&mut self, batch: &Batch, input: &[f32]) -> Result<&[f32]> {
         self.admit(batch)?;
         self.noted.clear();
-        self.noted.extend(batch.tentative());
+        self.noted.extend(batch.speculative());
         self.machine.run(&mut self.step, batch, input)?;
         Ok(&self.step.results[0])
     }
 
     fn hidden(&self, row: usize) -> Option<&[f32]> {
-        self.step.results.get(1)?.chunks(self.machine.limits.given_width).nth(row)
+        self.step.results.get(1)?.chunks(self.machine.limits.input_embed_width).nth(row)
     }
 
     fn draft(&mut self, batch: &Batch) -> Result<[&[f32]; 2]> {
@@ -114,7 +114,7 @@ impl Segment for GpuSegment {
 
     fn edit(&mut self, edit: StateEdit) -> Result<()> {
         match edit {
-            StateEdit::Copy { store, from, to } => {
+            StateEdit::Copy { kind: store, from, to } => {
                 self.reserve(store, from.max(to))?;
                 self.pools.copy(&self.machine.context, &self.machine.buffers, store, [from, to])
             }
@@ -122,11 +122,11 @@ impl Segment for GpuSegment {
         }
     }
 
-    fn save(&self, store: Store, id: u32, bytes: &mut Vec<u8>) -> Result<()> {
+    fn save(&self, store: CacheKind, id: u32, bytes: &mut Vec<u8>) -> Result<()> {
         self.pools.save(&self.machine.context, &self.machine.buffers, store, id, bytes)
     }
 
-    fn load<'a>(&mut self, store: Store, id: u32, bytes: &'a [u8]) -> Result<&'a [u8]> {
+    fn load<'a>(&mut self, store: CacheKind, id: u32, bytes: &'a [u8]) -> Result<&'a [u8]> {
         self.reserve(store, id)?;
         self.pools.load(&self.machine.context, &self.machine.buffers, store, id, bytes)
     }

@@ -4,8 +4,8 @@ use std::sync::{LazyLock, atomic::Ordering};
 
 use proptest::test_runner::TestRng;
 use tokenmill_core::{
-    Activation, Affine, Batch, Cache, Chain, DType, Device, Image, Limits, Op, PAGE_SIZE, Plan, Projection,
-    ReferenceDevice, Rows, Runner, Seat, Sight, StateEdit, Store, TRANSFERS, Value,
+    Activation, AttentionMask, Batch, Cache, CacheKind, Chain, Conv2dShape, DType, Device, Limits, LinearWeights, Op,
+    PAGE_SIZE, Plan, Projection, ReferenceDevice, Rows, Runner, SeqState, StateEdit, TRANSFERS, Value,
 };
 use tokenmill_testing::*;
 
@@ -93,7 +93,7 @@ fn values_experts_and_caches_are_refused_just_past_what_can_be_bound() {
         let lowered = lower(&traits, plan, 0..1, &limits);
         lowered.inspect_err(|error| assert!(error.to_string().contains("the GPU can bind"), "{error}")).is_ok()
     };
-    let (rng, one_row) = (&mut rng(16), Limits { rows: 1, wanted_rows: 1, tentative_rows: 0, ..LIMITS });
+    let (rng, one_row) = (&mut rng(16), Limits { rows: 1, output_rows: 1, speculative_rows: 0, ..LIMITS });
 
     let mut sketch = Sketch::default();
     let output = sketch.embed(weight(rng, DType::Q8_0, VOCABULARY, 1024));
@@ -153,7 +153,7 @@ fn stacked_gated_and_sharded_products_match_the_reference() {
     let input = table(&mut sketch, rng, 512);
     let input = norm(&mut sketch, rng, input, 512, None);
     let projections = [(DType::Q4_0, 8200), (DType::Q4_0, 3), (DType::BF16, 5)].map(|(dtype, rows)| Projection {
-        map: Affine { bias: (rows > 3).then(|| floats(rng, rows).into()), ..affine(rng, dtype, rows, 512) },
+        map: LinearWeights { bias: (rows > 3).then(|| floats(rng, rows).into()), ..affine(rng, dtype, rows, 512) },
         residual: None,
         output: sketch.plan.value(Rows::All, rows),
     });
@@ -164,7 +164,7 @@ fn stacked_gated_and_sharded_products_match_the_reference() {
         outputs.push(sketch.add(71, |output| Op::GatedLinear { input, gate, up, activation, output }));
     }
     let output = join(&mut sketch, &outputs);
-    let (plan, limits) = (sketch.end_stage(output), Limits { rows: 12, wanted_rows: 12, ..LIMITS });
+    let (plan, limits) = (sketch.end_stage(output), Limits { rows: 12, output_rows: 12, ..LIMITS });
     let mut sharded = DEVICES[2].clone();
     sharded.traits.binding_bytes = 1_300_000;
     for (device, len) in [(&DEVICES[0], 1), (&DEVICES[1], 3), (&DEVICES[1], 12), (&sharded, 1), (&sharded, 12)] {
@@ -204,7 +204,7 @@ fn the_ops_on_single_rows_match_the_reference() {
     let x = table(&mut sketch, rng, 1200);
     let heads = norm(&mut sketch, rng, x, 6, Some(x));
     let turned =
-        sketch.add(1200, |output| Op::Rope { input: heads, head_size: 24, rotation: rotation(rng, 5), output });
+        sketch.add(1200, |output| Op::Rope { input: heads, head_size: 24, rope_config: rope_config(rng, 5), output });
     let table = floats(rng, LIMITS.context * 1200).into();
     let input = sketch.add(1200, |output| Op::AddPositions { input: turned, table, output });
     // A large scale reaches both flat ends of the activations.
@@ -226,36 +226,36 @@ fn the_ops_on_single_rows_match_the_reference() {
 #[ignore = "needs a GPU adapter"]
 fn given_rows_patches_and_attention_to_audio_match_the_reference() {
     let rng = &mut rng(6);
-    let limits = Limits { given_rows: 150, given_width: 30, context: 100, ..LIMITS };
+    let limits = Limits { input_embed_rows: 150, input_embed_width: 30, context: 100, ..LIMITS };
     let mut sketch = Sketch::default();
-    let (x, given) = (table(&mut sketch, rng, 30), sketch.add(30, |output| Op::Given { output }));
-    let image = Image { size: [5, 3], channels: 2, kernel: [3, 2], stride: [2, 1], padding: [1, 1] };
-    let input = sketch.add(12 * 12, |output| Op::Patches { input: given, image, output });
+    let (x, given) = (table(&mut sketch, rng, 30), sketch.add(30, |output| Op::InputEmbeds { output }));
+    let conv_shape = Conv2dShape { size: [5, 3], channels: 2, kernel: [3, 2], stride: [2, 1], padding: [1, 1] };
+    let input = sketch.add(12 * 12, |output| Op::Im2Col { input: given, conv_shape, output });
     let map = affine(rng, DType::F32, 7, 12);
     let convolved = sketch
         .add(12 * 7, |output| Op::Linear { input, projections: vec![Projection { map, residual: None, output }] });
-    let audio = sketch.plan.value(Rows::Given, 30);
-    sketch.ops.push(("op", Op::Given { output: audio }));
-    sketch.plan.caches.push(Cache { given: Some(150), ..Cache::new(2, 15) });
+    let audio = sketch.plan.value(Rows::InputEmbeds, 30);
+    sketch.ops.push(("op", Op::InputEmbeds { output: audio }));
+    sketch.plan.caches.push(Cache { encoder_rows: Some(150), ..Cache::new(2, 15) });
     let heard = sketch.add(30, |output| Op::Attention {
         query: x,
         stored: Some([audio; 2]),
         cache: 0,
         scale: 3.0,
-        sight: Sight::Whole,
+        attention_mask: AttentionMask::Bidirectional,
         output,
     });
-    let (input, output) = (join(&mut sketch, &[x, convolved, heard]), sketch.plan.value(Rows::Wanted, 144));
+    let (input, output) = (join(&mut sketch, &[x, convolved, heard]), sketch.plan.value(Rows::Output, 144));
     sketch.ops.push(("op", Op::SelectRows { input, output }));
     let (plan, prompt, rows) = (sketch.end_stage(output), tokens(rng, 20), floats(rng, 150 * 30));
     let [found, expected] = [&DEVICES[1] as &dyn Device, &ReferenceDevice::default()].map(|device| {
         let (mut runner, mut batch) = (Chain::on(device, &plan, limits).unwrap(), Batch::default());
-        let seat = Seat { windows: &[0], slot: 2, is_long: false };
-        batch.push_seated(0, &prompt, &[0], 17, seat);
-        batch.give(&rows, 30, Some(9));
+        let seq_state = SeqState { windows: &[0], slot: 2, longrope: false };
+        batch.push_with_state(0, &prompt, &[0], 17, seq_state);
+        batch.add_input_embeds(&rows, 30, Some(9));
         let first = runner.step(&batch).unwrap().to_vec();
         batch.clear();
-        batch.push_seated(20, &[5], &[0], 1, seat);
+        batch.push_with_state(20, &[5], &[0], 1, seq_state);
         [&first, runner.step(&batch).unwrap()].concat()
     });
     assert_close(1e-3, &found, &expected, "audio");
@@ -297,23 +297,29 @@ fn recurrent_ops_match_the_reference() {
     for (key_size, value_size) in [(35, 7), (32, 72)] {
         let mut sketch = Sketch::default();
         let input = table(&mut sketch, rng, 4 * value_size);
-        let value = sketch.add(4 * value_size, |output| Op::Delay { input, output });
-        let output = sketch.recurrence(rng, value, key_size);
+        let value = sketch.add(4 * value_size, |output| Op::TokenShift { input, output });
+        let output = sketch.delta_net(rng, value, key_size);
         assert_within(5e-5, &DEVICES[..1], &sketch.end_stage(output), &prompts(rng, [100, 3]), "delta rule");
     }
 }
 
 /// Runs a prompt in chunks, which take each of the kernels of attention. A neighbour shares the third.
 fn in_chunks(device: &dyn Device, plan: &Plan, prompt: &[u32]) -> Vec<f32> {
-    let limits = Limits { tentative_rows: 0, ..LIMITS };
+    let limits = Limits { speculative_rows: 0, ..LIMITS };
     let (mut runner, mut results, mut done) = (Chain::on(device, plan, limits).unwrap(), Vec::new(), 0);
     let pages = [7, 45, 9, 0, 21, 3, 4, 12, 11, 5, 6];
     for len in [prompt.len() - 140, 130, 6, 3, 1] {
         let mut batch = Batch::default();
         if len == 6 {
-            batch.push_seated(0, &[1, 2, 3, 4], &[30], 0, Seat { windows: &[30], slot: 1, is_long: true });
+            batch.push_with_state(0, &[1, 2, 3, 4], &[30], 0, SeqState { windows: &[30], slot: 1, longrope: true });
         }
-        batch.push_seated(done, &prompt[done..done + len], &pages, len, Seat { windows: &pages, ..Seat::default() });
+        batch.push_with_state(
+            done,
+            &prompt[done..done + len],
+            &pages,
+            len,
+            SeqState { windows: &pages, ..SeqState::default() },
+        );
         let all = runner.step(&batch).unwrap();
         results.extend(&all[all.len() - all.len() / batch.tokens().len() * len..]);
         done += len;
@@ -334,21 +340,21 @@ fn attention_matches_the_reference_in_every_shape() {
         (2, 2, 64, None, false),
         (1, 2, 1040, None, false),
     ];
-    for (heads, group, size, window, is_narrow) in shapes {
-        let mut sketch = Sketch { window, is_narrow, ..Sketch::default() };
+    for (heads, group, size, window, is_q8) in shapes {
+        let mut sketch = Sketch { window, is_q8, ..Sketch::default() };
         let [query, key, value] = [group, 1, 1].map(|n| table(&mut sketch, rng, heads * n * size));
         let [query, key] = [query, key].map(|input| {
-            let (width, rotation) = (sketch.plan.shape(input).width, rotation(rng, size / 3));
+            let (width, rope_config) = (sketch.plan.shape(input).width, rope_config(rng, size / 3));
             let input =
                 sketch.add(width, |output| Op::Scale { input, factor: 15.0 / (size as f32).sqrt().sqrt(), output });
-            sketch.add(width, |output| Op::Rope { input, head_size: size, rotation, output })
+            sketch.add(width, |output| Op::Rope { input, head_size: size, rope_config, output })
         });
         let output = sketch.attention([query, key, value], size);
         let (plan, prompt) = (sketch.end_stage(output), tokens(rng, if size > 100 { 150 } else { 600 }));
         let [found, expected] =
             [if size == 64 { &sharded } else { &DEVICES[0] } as &dyn Device, &ReferenceDevice::default()]
                 .map(|device| in_chunks(device, &plan, &prompt));
-        assert_close(if is_narrow { 0.03 } else { 2e-3 }, &found, &expected, &format!("heads of {size}"));
+        assert_close(if is_q8 { 0.03 } else { 2e-3 }, &found, &expected, &format!("heads of {size}"));
     }
 }
 
@@ -356,14 +362,22 @@ fn attention_matches_the_reference_in_every_shape() {
 #[ignore = "needs a GPU adapter"]
 fn attention_sees_what_each_sight_allows() {
     let rng = &mut rng(10);
-    for (sight, window) in [(Sight::Whole, None), (Sight::SkipsFirst, None), (Sight::Earlier, Some(60))] {
+    for (attention_mask, window) in
+        [(AttentionMask::Bidirectional, None), (AttentionMask::SkipsFirst, None), (AttentionMask::Earlier, Some(60))]
+    {
         let mut sketch = Sketch::default();
         let [query, key, value] =
             [32, 16, 16].map(|width| sketch.embed(f32_weight(&floats(rng, VOCABULARY * width), width)));
         sketch.plan.caches.push(Cache { window, ..Cache::new(1, 16) });
-        sketch.ops.push(("op", Op::Store { stored: [key, value], cache: 0 }));
-        let output =
-            sketch.add(32, |output| Op::Attention { query, stored: None, cache: 0, scale: 0.7, sight, output });
+        sketch.ops.push(("op", Op::KvWrite { stored: [key, value], cache: 0 }));
+        let output = sketch.add(32, |output| Op::Attention {
+            query,
+            stored: None,
+            cache: 0,
+            scale: 0.7,
+            attention_mask,
+            output,
+        });
         let (plan, prompt) = (sketch.end_stage(output), tokens(rng, 201));
         let [found, expected] = [&DEVICES[0] as &dyn Device, &ReferenceDevice::default()].map(|device| {
             let mut runner = Chain::on(device, &plan, LIMITS).unwrap();
@@ -371,7 +385,7 @@ fn attention_sees_what_each_sight_allows() {
                 .concat()
         });
         // Position 0 may see nothing.
-        assert_close(1e-3, &found[32..], &expected[32..], &format!("{sight:?}"));
+        assert_close(1e-3, &found[32..], &expected[32..], &format!("{attention_mask:?}"));
     }
 }
 
@@ -388,11 +402,11 @@ fn stale_cells_and_copied_or_saved_pages_change_nothing() {
     let mut runner = Chain::on(device, &plan, LIMITS).unwrap();
     assert!(step(&mut runner, 0, &[0; 64], &[0]).iter().all(|value| value.is_nan()));
     let mut found = step(&mut runner, 0, &prompt[..20], &[0]);
-    runner.edit(StateEdit::Copy { store: Store::Pages, from: 0, to: 45 }).unwrap();
+    runner.edit(StateEdit::Copy { kind: CacheKind::Pages, from: 0, to: 45 }).unwrap();
     let (mut saved, mut other) = (Vec::new(), Chain::on(device, &plan, LIMITS).unwrap());
-    runner.save(Store::Pages, 45, &mut saved).unwrap();
-    assert!(other.load(Store::Pages, 3, &saved[1..]).is_err());
-    other.load(Store::Pages, 3, &saved).unwrap();
+    runner.save(CacheKind::Pages, 45, &mut saved).unwrap();
+    assert!(other.load(CacheKind::Pages, 3, &saved[1..]).is_err());
+    other.load(CacheKind::Pages, 3, &saved).unwrap();
     found.extend(step(&mut other, 20, &prompt[20..], &[3]));
     assert_eq!(bits(&found), bits(&run(device, &plan, &prompt)));
 }
@@ -410,10 +424,10 @@ fn drafts_change_no_bit_and_count_only_once_they_are_kept() {
     let (mut found, mut done) = (Vec::new(), start);
     for (kept, dropped) in [(0, 2), (2, 0), (1, 4), (18, 3), (0, 1), (3, 0)] {
         let (mut batch, own) = (Batch::default(), [&prompt[done..=done + kept], &tokens(rng, dropped)].concat());
-        batch.push_seated(0, &[1, 2, 3], &[9], 0, Seat { windows: &[9], slot: 2, is_long: false });
-        batch.make_tentative(2);
-        batch.push_seated(done, &own, &pages, own.len(), Seat { windows: &pages, ..Seat::default() });
-        batch.make_tentative(kept + dropped);
+        batch.push_with_state(0, &[1, 2, 3], &[9], 0, SeqState { windows: &[9], slot: 2, longrope: false });
+        batch.mark_speculative(2);
+        batch.push_with_state(done, &own, &pages, own.len(), SeqState { windows: &pages, ..SeqState::default() });
+        batch.mark_speculative(kept + dropped);
         found.extend_from_slice(&drafted.step(&batch).unwrap()[3 * 96..][..(1 + kept) * 96]);
         if kept > 0 {
             drafted.edit(StateEdit::Keep { slot: 0, rows: kept }).unwrap();
@@ -430,15 +444,21 @@ fn a_warm_step_makes_nothing_submits_once_and_reads_back_only_wanted_rows() {
     let (rng, device, mut sketch) = (&mut rng(13), open("plain"), Sketch::default());
     let x = table(&mut sketch, rng, 32);
     let (input, wanted, output) =
-        (sketch.attention([x, x, x], 16), sketch.plan.value(Rows::Wanted, 32), sketch.plan.value(Rows::Wanted, 50_000));
+        (sketch.attention([x, x, x], 16), sketch.plan.value(Rows::Output, 32), sketch.plan.value(Rows::Output, 50_000));
     let projections = vec![Projection { map: affine(rng, DType::Q8_0, 50_000, 32), residual: None, output }];
     sketch
         .ops
         .extend([("op", Op::SelectRows { input, output: wanted }), ("op", Op::Linear { input: wanted, projections })]);
-    let mut runner = Chain::on(&device, &sketch.end_stage(output), Limits { wanted_rows: 8, ..LIMITS }).unwrap();
+    let mut runner = Chain::on(&device, &sketch.end_stage(output), Limits { output_rows: 8, ..LIMITS }).unwrap();
     let mut step = |start: usize, len: usize, wanted: usize| {
         let mut batch = Batch::default();
-        batch.push_seated(start, &vec![1; len], &[0, 1, 2], wanted, Seat { windows: &[0, 1, 2], ..Seat::default() });
+        batch.push_with_state(
+            start,
+            &vec![1; len],
+            &[0, 1, 2],
+            wanted,
+            SeqState { windows: &[0, 1, 2], ..SeqState::default() },
+        );
         assert_eq!(runner.step(&batch).unwrap().len(), 50_000 * wanted);
         let moved = runner.profile().into_iter().find(|entry| entry.name == TRANSFERS).unwrap().bytes as usize;
         [device.context.made.load(Ordering::Relaxed), device.context.submitted.load(Ordering::Relaxed), moved]
@@ -457,7 +477,7 @@ fn a_warm_step_makes_nothing_submits_once_and_reads_back_only_wanted_rows() {
 fn a_lost_device_and_buffers_past_the_limit_give_errors() {
     let (plan, mut device) = (product(&mut rng(14), DType::Q8_0, 64), open("plain"));
     let (mut runner, mut batch) = (Chain::on(&device, &plan, LIMITS).unwrap(), Batch::default());
-    batch.push_seated(0, &[1], &[0], 1, Seat { windows: &[0], ..Seat::default() });
+    batch.push_with_state(0, &[1], &[0], 1, SeqState { windows: &[0], ..SeqState::default() });
     runner.step(&batch).unwrap();
     device.context.device.destroy();
     let compiled = Chain::on(&device, &plan, LIMITS).map(drop);
@@ -478,22 +498,22 @@ fn work_that_is_discarded_with_no_error_fails_and_loses_the_device() {
     let output = sketch.attention([x, x, x], 16);
     let plan = sketch.end_stage(output);
     let mut batch = Batch::default();
-    batch.push_seated(0, &[1], &[0], 1, Seat { windows: &[0], ..Seat::default() });
+    batch.push_with_state(0, &[1], &[0], 1, SeqState { windows: &[0], ..SeqState::default() });
 
     for work in ["step", "copy", "grow", "save", "load", "upload"] {
         let device = open("plain");
         let mut runner = Chain::on(&device, &plan, LIMITS).unwrap();
         let mut page = Vec::new();
         runner.step(&batch).unwrap();
-        runner.save(Store::Pages, 0, &mut page).unwrap();
+        runner.save(CacheKind::Pages, 0, &mut page).unwrap();
 
         device.context.discards_commands.store(true, Ordering::Relaxed);
         let result = match work {
             "step" => runner.step(&batch).map(drop),
-            "copy" => runner.edit(StateEdit::Copy { store: Store::Pages, from: 0, to: 1 }),
-            "grow" => runner.edit(StateEdit::Copy { store: Store::Pages, from: 0, to: 45 }),
-            "save" => runner.save(Store::Pages, 0, &mut page),
-            "load" => runner.load(Store::Pages, 1, &page).map(drop),
+            "copy" => runner.edit(StateEdit::Copy { kind: CacheKind::Pages, from: 0, to: 1 }),
+            "grow" => runner.edit(StateEdit::Copy { kind: CacheKind::Pages, from: 0, to: 45 }),
+            "save" => runner.save(CacheKind::Pages, 0, &mut page),
+            "load" => runner.load(CacheKind::Pages, 1, &page).map(drop),
             _ => Chain::on(&device, &plan, LIMITS).map(drop),
         };
         device.context.discards_commands.store(false, Ordering::Relaxed);

@@ -1,8 +1,8 @@
 //! Tries a driver's kernels against the scalar device, because a wrong product would give wrong text in silence.
 
 use tokenmill_core::{
-    Affine, Batch, Chain, DType, Device, Limits, Op, Plan, Projection, ReferenceDevice, Result, Rows, Runner, Stage,
-    Weight, ensure,
+    Batch, Chain, DType, Device, Limits, LinearWeights, Op, Plan, Projection, ReferenceDevice, Result, Rows, Runner,
+    Stage, Weight, ensure,
 };
 
 const TOKENS: usize = 70;
@@ -17,7 +17,7 @@ pub(crate) fn run(device: &dyn Device) -> Result<()> {
     let plan = plan()?;
     let results = |device: &dyn Device| -> Result<Vec<f32>> {
         let sizes =
-            Limits { rows: TOKENS, wanted_rows: TOKENS, context: TOKENS, vocabulary: TOKENS, ..Limits::default() };
+            Limits { rows: TOKENS, output_rows: TOKENS, context: TOKENS, vocabulary: TOKENS, ..Limits::default() };
         let (mut runner, mut all) = (Chain::on(device, &plan, Limits { sequences: 1, pages: 2, ..sizes })?, Vec::new());
         for len in [1, 3, TOKENS] {
             let mut batch = Batch::default();
@@ -52,7 +52,7 @@ fn plan() -> Result<Plan> {
         [WIDTH, WIDTH, ROWS, ROWS, ROWS].map(|width| plan.value(Rows::All, width));
     let product = |weight, residual, output| Op::Linear {
         input,
-        projections: vec![Projection { map: Affine { weight, bias: None }, residual, output }],
+        projections: vec![Projection { map: LinearWeights { weight, bias: None }, residual, output }],
     };
     let ops = [
         Op::Embed { table: weight(TOKENS, 0.3, 1.0)?, output: embedded },

@@ -7,7 +7,7 @@ use std::{
     sync::Arc,
 };
 
-use tokenmill_core::{Affine, Bytes, DType, Recode, Result, Weight, ensure, error};
+use tokenmill_core::{Bytes, DType, LinearWeights, Result, Transcode, Weight, ensure, error};
 
 use crate::{
     Quant,
@@ -22,7 +22,7 @@ pub(crate) struct Tensor {
     /// Its type and bytes, or the name of its type if that is not supported.
     pub data: Result<(DType, Bytes), String>,
     /// What turns the bytes into that type, if they are not in it already.
-    pub recode: Option<Recode>,
+    pub transcode: Option<Transcode>,
 }
 
 impl Tensor {
@@ -179,11 +179,11 @@ impl Checkpoint {
         columns: usize,
         needs_bias: bool,
         quant: Option<Quant>,
-    ) -> Result<Affine> {
+    ) -> Result<LinearWeights> {
         let weight = self.matrix(&name.join("weight", "weight"), rows, columns, quant)?;
         let bias = name.join("bias", "bias");
         let bias = (needs_bias || self.has(&bias)).then(|| self.vector(&bias, rows));
-        Ok(Affine { weight, bias: bias.transpose()?.map(Arc::from) })
+        Ok(LinearWeights { weight, bias: bias.transpose()?.map(Arc::from) })
     }
 
     /// Declares that the tensors whose names start like this play no part in the model.
@@ -239,8 +239,8 @@ impl Checkpoint {
         );
         self.taken.borrow_mut().insert(name);
         let (&columns, outer) = shape.split_last().unwrap_or((&1, &[]));
-        match tensor.recode {
-            Some(recode) => Weight::recoded(dtype, outer.iter().product(), columns, bytes, recode),
+        match tensor.transcode {
+            Some(transcode) => Weight::transcoded(dtype, outer.iter().product(), columns, bytes, transcode),
             None => Weight::new(dtype, outer.iter().product(), columns, bytes),
         }
     }

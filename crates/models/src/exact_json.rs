@@ -125,8 +125,8 @@ pub fn has_long_numbers(json: &str) -> bool {
 }
 
 fn loses_digits(number: &str) -> bool {
-    let is_long = number.bytes().filter(u8::is_ascii_digit).count() > FLOAT_DIGITS;
-    is_long && number.parse::<u64>().is_err() && number.parse::<i64>().is_err() && number.parse::<f64>().is_ok()
+    let longrope = number.bytes().filter(u8::is_ascii_digit).count() > FLOAT_DIGITS;
+    longrope && number.parse::<u64>().is_err() && number.parse::<i64>().is_err() && number.parse::<f64>().is_ok()
 }
 
 /// Turns the arguments of each past call in a request into a string of JSON, if they would otherwise lose digits.

@@ -171,7 +171,7 @@ fn read_safetensors(path: &Path, file: Bytes) -> Result<Tensors> {
             Dtype::BF16 => Ok((DType::BF16, bytes)),
             other => Err(other.to_string()),
         };
-        tensors.insert(name, Tensor { shape: info.shape.clone(), data, recode: None });
+        tensors.insert(name, Tensor { shape: info.shape.clone(), data, transcode: None });
     }
     check_tail(&file, &tensors, path)?;
     Ok(tensors)

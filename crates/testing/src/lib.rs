@@ -9,8 +9,8 @@ use proptest::{
     test_runner::{RngAlgorithm, TestRng},
 };
 use tokenmill_core::{
-    Activation, Affine, Batch, Cache, Chain, DType, Device, Expert, Limits, Mixture, Op, Plan, Projection, Recurrence,
-    Rotation, Rows, Runner, Seat, Sight, Stage, Value, Weight,
+    Activation, AttentionMask, Batch, Cache, Chain, DType, Device, Expert, GatedDeltaNet, Limits, LinearWeights, Moe,
+    Op, Plan, Projection, RopeConfig, Rows, Runner, SeqState, Stage, Value, Weight,
 };
 
 pub use scripted::ScriptedModel;
@@ -18,20 +18,20 @@ pub use scripted::ScriptedModel;
 pub const VOCABULARY: usize = 40;
 pub const LIMITS: Limits = Limits {
     rows: 700,
-    wanted_rows: 700,
-    tentative_rows: 40,
+    output_rows: 700,
+    speculative_rows: 40,
     sequences: 4,
     context: 700,
     pages: 48,
     vocabulary: VOCABULARY,
-    whole_sequences: false,
+    non_causal: false,
     window: 700,
     is_recurrent: true,
-    seats: 4,
+    seq_states: 4,
     short_context: None,
-    sole_state: None,
-    given_rows: 0,
-    given_width: 0,
+    unpaged: None,
+    input_embed_rows: 0,
+    input_embed_width: 0,
 };
 
 pub fn rng(seed: u8) -> TestRng {
@@ -83,7 +83,7 @@ pub struct Sketch {
     pub plan: Plan,
     pub ops: Vec<(&'static str, Op)>,
     pub sees_ahead: bool,
-    pub is_narrow: bool,
+    pub is_q8: bool,
     pub window: Option<usize>,
 }
 
@@ -98,7 +98,7 @@ impl Sketch {
         self.add(table.columns(), |output| Op::Embed { table, output })
     }
 
-    pub fn linear(&mut self, input: Value, map: Affine, residual: Option<Value>) -> Value {
+    pub fn linear(&mut self, input: Value, map: LinearWeights, residual: Option<Value>) -> Value {
         self.add(map.weight.rows(), |output| Op::Linear {
             input,
             projections: vec![Projection { map, residual, output }],
@@ -106,40 +106,43 @@ impl Sketch {
     }
 
     pub fn attention(&mut self, [query, key, value]: [Value; 3], head_size: usize) -> Value {
-        let (cache, sight) = (self.plan.caches.len(), if self.sees_ahead { Sight::Whole } else { Sight::Causal });
+        let (cache, attention_mask) = (
+            self.plan.caches.len(),
+            if self.sees_ahead { AttentionMask::Bidirectional } else { AttentionMask::Causal },
+        );
         let shape = Cache::new(self.plan.shape(key).width / head_size, head_size);
-        self.plan.caches.push(Cache { window: self.window, is_narrow: self.is_narrow, ..shape });
+        self.plan.caches.push(Cache { window: self.window, is_q8: self.is_q8, ..shape });
         self.add(self.plan.shape(query).width, |output| Op::Attention {
             query,
             stored: Some([key, value]),
             cache,
             scale: 0.7,
-            sight,
+            attention_mask,
             output,
         })
     }
 
     /// Each row takes 3 of 7 experts, which are as wide inside as `input` is.
-    pub fn experts(&mut self, rng: &mut TestRng, input: Value, dtypes: [DType; 2], renormalizes: bool) -> Value {
+    pub fn experts(&mut self, rng: &mut TestRng, input: Value, dtypes: [DType; 2], norm_topk_prob: bool) -> Value {
         let (width, scores) = (self.plan.shape(input).width, self.embed(weight(rng, DType::F32, VOCABULARY, 7)));
-        let mut map = |dtype| Affine { weight: weight(rng, dtype, width, width), bias: None };
+        let mut map = |dtype| LinearWeights { weight: weight(rng, dtype, width, width), bias: None };
         let experts =
             (0..7).map(|_| Expert { gate: map(dtypes[0]), up: map(dtypes[0]), down: map(dtypes[1]) }).collect();
-        let mixture =
-            Mixture { experts, chosen: 3, renormalizes, scales: floats(rng, 7), activation: Activation::Silu }.into();
-        self.add(width, |output| Op::Experts { input, scores, mixture, residual: Some(input), output })
+        let moe =
+            Moe { experts, top_k: 3, norm_topk_prob, scales: floats(rng, 7), activation: Activation::Silu }.into();
+        self.add(width, |output| Op::Experts { input, scores, moe, residual: Some(input), output })
     }
 
     /// A convolution of `value`, then a delta rule with four heads and two keys.
-    pub fn recurrence(&mut self, rng: &mut TestRng, value: Value, key_size: usize) -> Value {
+    pub fn delta_net(&mut self, rng: &mut TestRng, value: Value, key_size: usize) -> Value {
         let width = self.plan.shape(value).width;
         let value =
-            self.add(width, |output| Op::Convolve { input: value, taps: floats(rng, 4 * width).into(), output });
+            self.add(width, |output| Op::CausalConv1d { input: value, taps: floats(rng, 4 * width).into(), output });
         let [query, key, decay, strength] =
             [2 * key_size, 2 * key_size, 4, 4].map(|len| self.embed(weight(rng, DType::F32, VOCABULARY, len)));
         let (key_heads, rates, biases) = (vec![0, 1, 1, 0], vec![-0.01, -0.3, -2.0, -90.0], floats(rng, 4));
-        let recurrence = Recurrence { key_size, value_size: width / 4, key_heads, rates, biases }.into();
-        self.add(width, |output| Op::DeltaRule { inputs: [query, key, value, decay, strength], recurrence, output })
+        let delta_net = GatedDeltaNet { key_size, value_size: width / 4, key_heads, rates, biases }.into();
+        self.add(width, |output| Op::DeltaRule { inputs: [query, key, value, decay, strength], delta_net, output })
     }
 
     pub fn end_stage(&mut self, output: Value) -> Plan {
@@ -148,12 +151,12 @@ impl Sketch {
     }
 }
 
-pub fn affine(rng: &mut TestRng, dtype: DType, rows: usize, columns: usize) -> Affine {
-    Affine { weight: weight(rng, dtype, rows, columns), bias: Some(floats(rng, rows).into()) }
+pub fn affine(rng: &mut TestRng, dtype: DType, rows: usize, columns: usize) -> LinearWeights {
+    LinearWeights { weight: weight(rng, dtype, rows, columns), bias: Some(floats(rng, rows).into()) }
 }
 
-pub fn rotation(rng: &mut TestRng, pairs: usize) -> std::sync::Arc<Rotation> {
-    Rotation { frequencies: floats(rng, pairs), long_frequencies: floats(rng, pairs), gain: 1.2 }.into()
+pub fn rope_config(rng: &mut TestRng, pairs: usize) -> std::sync::Arc<RopeConfig> {
+    RopeConfig { frequencies: floats(rng, pairs), long_frequencies: floats(rng, pairs), gain: 1.2 }.into()
 }
 
 pub fn tokens(rng: &mut TestRng, len: usize) -> Vec<u32> {
@@ -162,7 +165,7 @@ pub fn tokens(rng: &mut TestRng, len: usize) -> Vec<u32> {
 
 pub fn step(runner: &mut Chain, start: usize, tokens: &[u32], pages: &[u32]) -> Vec<f32> {
     let mut batch = Batch::default();
-    batch.push_seated(start, tokens, pages, tokens.len(), Seat { windows: pages, ..Seat::default() });
+    batch.push_with_state(start, tokens, pages, tokens.len(), SeqState { windows: pages, ..SeqState::default() });
     runner.step(&batch).unwrap().to_vec()
 }
 
@@ -185,11 +188,12 @@ pub fn model(rng: &mut TestRng, dtype: DType) -> Plan {
         output,
     });
     let [query, key, value] = [96, 32, 32].map(|rows| sketch.linear(input, affine(rng, dtype, rows, 256), None));
-    let query = sketch.add(96, |output| Op::Rope { input: query, head_size: 16, rotation: rotation(rng, 8), output });
+    let query =
+        sketch.add(96, |output| Op::Rope { input: query, head_size: 16, rope_config: rope_config(rng, 8), output });
     let mixed = sketch.attention([query, key, value], 16);
-    (sketch.window, sketch.is_narrow) = (Some(WINDOW), true);
+    (sketch.window, sketch.is_q8) = (Some(WINDOW), true);
     let mixed = sketch.attention([mixed, key, value], 16);
-    let mixed = sketch.recurrence(rng, mixed, 8);
+    let mixed = sketch.delta_net(rng, mixed, 8);
     let mixed = sketch.experts(rng, mixed, [if dtype.block_len() <= 32 { dtype } else { DType::Q4_0 }; 2], true);
     let (gate, up) = (affine(rng, dtype, 96, 256), affine(rng, dtype, 96, 256));
     let gated = sketch.add(96, |output| Op::GatedLinear { input, gate, up, activation: Activation::Silu, output });

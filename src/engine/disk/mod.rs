@@ -21,7 +21,7 @@ use std::{
 };
 
 use sha2::{Digest, Sha256};
-use tokenmill_core::{Batch, Error, PAGE_SIZE, Plan, Result, Runner, Seat, Store, error};
+use tokenmill_core::{Batch, CacheKind, Error, PAGE_SIZE, Plan, Result, Runner, SeqState, error};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::{scheduler::Sequence, scope::CacheScope};
@@ -101,19 +101,21 @@ impl DiskCache {
         let (mut batch, mut buffer, mut model) = (Batch::default(), Vec::new(), Xxh3::new());
         let tokens = [1, 2, 3, 4].map(|id| id % runner.limits().vocabulary as u32);
         let windows: &[u32] = if runner.limits().window > 0 { &[0] } else { &[] };
-        batch.push_seated(
+        batch.push_with_state(
             0,
             &tokens[..tokens.len().min(runner.limits().context)],
             &[0],
             1,
-            Seat { windows, ..Seat::default() },
+            SeqState { windows, ..SeqState::default() },
         );
         let mut absorb = |numbers: &[f32]| numbers.iter().for_each(|number| model.update(&number.to_le_bytes()));
         absorb(runner.step(&batch)?);
         plan.ops(0..plan.stages.len()).flat_map(|(_, op)| op.constants()).for_each(absorb);
         let (limits, mut sizes) = (*runner.limits(), [0; 3]);
-        for (store, _) in
-            Store::ALL.into_iter().zip([true, limits.window > 0, limits.is_recurrent]).filter(|&(_, is_used)| is_used)
+        for (store, _) in CacheKind::ALL
+            .into_iter()
+            .zip([true, limits.window > 0, limits.is_recurrent])
+            .filter(|&(_, is_used)| is_used)
         {
             buffer.clear();
             runner.save(store, 0, &mut buffer)?;
@@ -179,7 +181,7 @@ impl DiskCache {
             let previous = trail.keys.last().copied().unwrap_or_else(|| self.first_key(scope));
             let mut hash = Sha256::new_with_prefix(previous);
             for (position, &token) in tokens.iter().enumerate().skip(trail.keys.len() * PAGE_SIZE).take(PAGE_SIZE) {
-                let flag = if position == 0 && scope.is_long { LONG_ROPE_FLAG } else { 0 };
+                let flag = if position == 0 && scope.longrope { LONG_ROPE_FLAG } else { 0 };
                 hash.update((token | flag).to_le_bytes());
             }
             trail.keys.push(hash.finalize().into());
@@ -214,14 +216,14 @@ impl DiskCache {
         for (index, &id) in (wanted.start..).zip(&pages[wanted.start..=last]) {
             let key = self.key(trail, scope, tokens, index);
             let (page, window) = self.folder.read(&key, page_bytes, &mut self.buffer)?.split_at(self.sizes[0]);
-            runner.load(Store::Pages, id, page).ok()?;
+            runner.load(CacheKind::Pages, id, page).ok()?;
             if !window.is_empty() {
-                runner.load(Store::Windows, *holding.windows.get(index)?, window).ok()?;
+                runner.load(CacheKind::Windows, *holding.windows.get(index)?, window).ok()?;
             }
         }
         if let Some(slot) = holding.slot {
             let key = slot_key(&trail.keys[last]);
-            runner.load(Store::Slots, slot, self.folder.read(&key, slot_bytes, &mut self.buffer)?).ok()?;
+            runner.load(CacheKind::Slots, slot, self.folder.read(&key, slot_bytes, &mut self.buffer)?).ok()?;
         }
         Some(last + 1)
     }
@@ -233,7 +235,7 @@ impl DiskCache {
         let Sequence { tokens, trail, pages, holding, scope, .. } = sequence;
         for (index, &id) in pages[..computed / PAGE_SIZE].iter().enumerate().skip(trail.saved) {
             let (key, age) = (self.key(trail, scope, tokens, index), trail.age(index));
-            let send = |key: Key, parts: &[Option<(Store, u32)>]| {
+            let send = |key: Key, parts: &[Option<(CacheKind, u32)>]| {
                 let mut bytes =
                     Vec::with_capacity(parts.iter().flatten().map(|&(store, _)| self.sizes[store as usize]).sum());
                 parts.iter().flatten().all(|&(store, id)| runner.save(store, id, &mut bytes).is_ok())
@@ -244,7 +246,8 @@ impl DiskCache {
                     }
             };
             // A window page that was given up before its turn came is lost to the disk.
-            let parts = [Some((Store::Pages, id)), holding.windows.get(index).map(|&page| (Store::Windows, page))];
+            let parts =
+                [Some((CacheKind::Pages, id)), holding.windows.get(index).map(|&page| (CacheKind::Windows, page))];
             if !(self.folder.refresh(&key, self.page_bytes(), age) || index < holding.first || send(key, &parts)) {
                 return;
             }
@@ -252,7 +255,7 @@ impl DiskCache {
                 && !self.folder.refresh(&slot_key(&key), self.sizes[2], age)
                 && (index + 1) * PAGE_SIZE == computed
             {
-                send(slot_key(&key), &[Some((Store::Slots, slot))]);
+                send(slot_key(&key), &[Some((CacheKind::Slots, slot))]);
             }
             trail.saved = index + 1;
         }

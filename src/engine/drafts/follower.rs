@@ -82,7 +82,7 @@ impl Follower {
             let mut double = Sequence::new(tokens(0).collect(), leader.tokens.len() - 1, leader.keep, id);
             double.scope = leader.scope.clone();
             // The draft model switches to its long RoPE factors at a length of its own.
-            double.scope.is_long = false;
+            double.scope.longrope = false;
             self.scheduler.add(double);
             return Some(index);
         };
@@ -133,7 +133,7 @@ impl Follower {
                 let (double, stored) =
                     (&scheduler.sequences_mut()[*index], if is_recurrent { 0 } else { drafts.len() - 1 });
                 double.push(&mut step.batch, double.computed() + stored, &drafts[stored..], 1);
-                step.batch.make_tentative(drafts.len() - stored);
+                step.batch.mark_speculative(drafts.len() - stored);
             }
             for ((_, _, member), logits) in going.iter_mut().zip(runner.step(&step.batch)?.chunks(vocabulary)) {
                 member.drafts.push(likeliest(&logits[..*shared_ids]));

@@ -77,8 +77,8 @@ impl Drafting {
         if !step.is_decoding() {
             return Ok(());
         }
-        let (Limits { rows, wanted_rows, tentative_rows, .. }, count) = (*runner.limits(), step.members.len());
-        let room = (rows.min(wanted_rows) - count).min(tentative_rows);
+        let (Limits { rows, output_rows, speculative_rows, .. }, count) = (*runner.limits(), step.members.len());
+        let room = (rows.min(output_rows) - count).min(speculative_rows);
         let chances: Vec<_> = step.members.iter_mut().map(|member| self.chances(member, scheduler)).collect();
         let lengths = match self.length {
             Some(len) => chances.iter().map(|own| own.len().min(len).min(room / count)).collect(),
@@ -129,7 +129,8 @@ impl Drafting {
         scheduler: &mut Scheduler<Job>,
         runner: &mut dyn Runner,
     ) -> Result<()> {
-        let (Limits { vocabulary, given_width: width, .. }, sequences) = (*runner.limits(), scheduler.sequences_mut());
+        let (Limits { vocabulary, input_embed_width: width, .. }, sequences) =
+            (*runner.limits(), scheduler.sequences_mut());
         for depth in 0..lengths.iter().copied().max().unwrap_or(0) {
             let started = Instant::now();
             let mut going: Vec<_> = members.iter_mut().zip(lengths).filter(|&(_, &len)| len > depth).collect();
@@ -139,7 +140,7 @@ impl Drafting {
                 let start = sequence.computed() + if moves { depth } else { 0 };
                 let token = drafts.last().unwrap_or(&sequence.tokens[sequence.computed()]);
                 sequence.push(&mut self.batch, start, &[*token], 1);
-                self.batch.give(&sequence.job.guessing.hidden, width, None);
+                self.batch.add_input_embeds(&sequence.job.guessing.hidden, width, None);
             }
             let [logits, hidden] = runner.draft(&self.batch)?;
             for ((member, _), (logits, hidden)) in

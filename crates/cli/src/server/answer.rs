@@ -46,8 +46,8 @@ impl AnswerRoom {
 
     /// Adds a token to an answer that is not streamed.
     pub fn keep(&mut self, writer: &mut dyn Writer, choice: usize, token: &Token) -> Result<()> {
-        if let Some(odds) = &token.odds {
-            writer.keep_logprobs(choice, odds);
+        if let Some(logprobs) = &token.logprobs {
+            writer.keep_logprobs(choice, logprobs);
         }
         let arguments: usize = token.tool_calls.iter().map(|(_, call)| call.arguments.len()).sum();
         self.text_bytes += token.text.len() + token.reasoning.len() + arguments;

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Instant};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
-use tokenmill::{Chat, Odds, Prompt, Reply, Token, internal};
+use tokenmill::{Chat, Logprobs, Prompt, Reply, Token, internal};
 
 use super::{
     Field, JsonText, Result, Served,
@@ -84,7 +84,7 @@ fn job(body: &Field, prompt: Prompt, is_chat: bool, served: &Served) -> Result<W
     let asked = options.get("repeat_last_n").whole(-1..=i64::MAX)?.map(|count| count.try_into().unwrap_or(usize::MAX));
     settings.repeat_window = asked.or(served.model.repeat_window()).or(Some(REPEAT_WINDOW));
     work::read_extensions(body, &mut settings)?;
-    settings.log_probabilities = work::odds_wanted(body)?;
+    settings.log_probabilities = work::top_logprobs_wanted(body)?;
     settings.json_schema = body
         .get("format")
         .read("\"json\" or a JSON Schema", |format| match format {
@@ -142,7 +142,7 @@ impl LineWriter {
         Work::done(&merged(self.line("", "", &[], Vec::new()), json!({"done": true, "done_reason": "load"})))
     }
 
-    fn line(&self, text: &str, thought: &str, odds: &[Odds], calls: Vec<Value>) -> Value {
+    fn line(&self, text: &str, thought: &str, logprobs: &[Logprobs], calls: Vec<Value>) -> Value {
         let mut output =
             if self.is_chat { json!({"role": "assistant", "content": text}) } else { json!({"response": text}) };
         if !thought.is_empty() {
@@ -153,8 +153,8 @@ impl LineWriter {
         }
         let head = json!({"model": self.model, "created_at": Timestamp::now().to_string(), "done": false});
         let mut line = merged(head, if self.is_chat { json!({"message": output}) } else { output });
-        if !odds.is_empty() {
-            line["logprobs"] = odds.iter().map(openai::odds).collect();
+        if !logprobs.is_empty() {
+            line["logprobs"] = logprobs.iter().map(openai::logprobs).collect();
         }
         line
     }
@@ -186,9 +186,9 @@ fn calls(reply: &Reply, raw: &mut RawJson) -> Vec<Value> {
 
 impl Writer for LineWriter {
     fn token(&mut self, _choice: usize, token: &Token) -> Vec<Value> {
-        let has_news = !token.text.is_empty() || !token.reasoning.is_empty() || token.odds.is_some();
+        let has_news = !token.text.is_empty() || !token.reasoning.is_empty() || token.logprobs.is_some();
         has_news
-            .then(|| self.line(&token.text, &token.reasoning, token.odds.as_slice(), Vec::new()))
+            .then(|| self.line(&token.text, &token.reasoning, token.logprobs.as_slice(), Vec::new()))
             .into_iter()
             .collect()
     }
@@ -209,8 +209,8 @@ impl Writer for LineWriter {
         self.last(line, reply)
     }
 
-    fn keep_logprobs(&mut self, _choice: usize, odds: &Odds) {
-        self.logprobs.push(&openai::odds(odds));
+    fn keep_logprobs(&mut self, _choice: usize, logprobs: &Logprobs) {
+        self.logprobs.push(&openai::logprobs(logprobs));
     }
 
     fn kept_bytes(&self) -> usize {

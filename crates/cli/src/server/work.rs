@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
-use tokenmill::{Chat, Message, Odds, Prompt, Reply, Settings, StopReason, Token, Tool, ToolCall, internal};
+use tokenmill::{Chat, Logprobs, Message, Prompt, Reply, Settings, StopReason, Token, Tool, ToolCall, internal};
 
 use super::{
     Field, JsonText, Refusal, Result, Served,
@@ -61,7 +61,7 @@ pub trait Writer: Send {
     }
 
     /// Takes the logprobs of a token of an answer that is not streamed.
-    fn keep_logprobs(&mut self, _choice: usize, _odds: &Odds) {}
+    fn keep_logprobs(&mut self, _choice: usize, _logprobs: &Logprobs) {}
 
     /// The size of the text that it holds for the answer, or for events that are still to come.
     fn kept_bytes(&self) -> usize {
@@ -196,7 +196,7 @@ pub fn content(parts: Vec<String>) -> Value {
 }
 
 /// Reads `logprobs` and `top_logprobs`, as chat routes have them.
-pub fn odds_wanted(body: &Field) -> Result<Option<usize>> {
+pub fn top_logprobs_wanted(body: &Field) -> Result<Option<usize>> {
     let (is_on, top) = (body.get("logprobs").is_on()?, body.get("top_logprobs"));
     match top.count(0..=20)? {
         Some(1..) if !is_on => Err(top.refuse("needs `logprobs` to be true")),

@@ -60,10 +60,15 @@ impl Meta {
         [&self.info["parameters"][key], &self.info[key]].into_iter().find(is_given)
     }
 
-    fn read_as<'a, T>(&'a self, key: &str, wanted: &str, read: impl Fn(&'a Value) -> Option<T>) -> Result<Option<T>> {
+    fn read_as<'a, T>(
+        &'a self,
+        key: &str,
+        output_rows: &str,
+        read: impl Fn(&'a Value) -> Option<T>,
+    ) -> Result<Option<T>> {
         let wrong = |value: &Value| {
             let shown = String::from_iter(value.to_string().chars().take(60));
-            error!(Model, "`{key}` is {shown}, not {wanted}; repair it").in_file(&self.path)
+            error!(Model, "`{key}` is {shown}, not {output_rows}; repair it").in_file(&self.path)
         };
         self.get(key).map(|value| read(value).ok_or_else(|| wrong(value))).transpose()
     }
@@ -145,7 +150,7 @@ impl Meta {
                 error!(Model, "{lacks}; download or convert the whole bundle").in_file(&self.path)
             })
         };
-        let given = |key: &str| {
+        let input_embeds = |key: &str| {
             let stem = |name: &str| EXTENSIONS.iter().find_map(|end| name.strip_suffix(end)).unwrap_or(name).to_owned();
             self.name(key).map(|name| name.map(|name| stem(name.trim_start_matches("./").trim_end_matches('/'))))
         };
@@ -156,7 +161,8 @@ impl Meta {
             self.prefix()
                 .map(|prefix| format!("{prefix}_{middle}{}", bits.map_or(String::new(), |bits| format!("_lut{bits}"))))
         };
-        let stems = |key: &str, middle: &str, bits: &str| Ok::<_, Error>(given(key)?.unwrap_or(built(middle, bits)?));
+        let stems =
+            |key: &str, middle: &str, bits: &str| Ok::<_, Error>(input_embeds(key)?.unwrap_or(built(middle, bits)?));
 
         let is_monolithic = self.text("model_type")? == Some("monolithic") || self.get("monolithic_model").is_some();
         let count = if is_monolithic { 1 } else { self.count("num_chunks")?.unwrap_or(1) };
@@ -184,7 +190,7 @@ impl Meta {
             let (first, apart) = (numbered("ffn", &main, chunk)?, numbered("ffn", &built("FFN", "lut_ffn")?, chunk)?);
             let mut firsts = vec![first.clone(), format!("{first}_combined"), format!("{apart}_combined")];
             firsts.extend((count == 1).then(|| main.clone()));
-            let seconds = match given("pf")? {
+            let seconds = match input_embeds("pf")? {
                 Some(stem) => vec![numbered("pf", &stem, chunk)?],
                 None => vec![format!("{first}_rot"), numbered("pf", &built("PF", "lut_ffn")?, chunk)?],
             };

@@ -83,12 +83,13 @@ impl Layout<'_> {
         let own = &port.kind.shape;
         let fits =
             own.len() == shape.len() && own.iter().zip(&shape).all(|(a, b)| a.is_none() || b.is_none() || a == b);
-        let (function, given) = (&self.function(place).name, crate::program::Type { shape, ..port.kind.clone() });
+        let (function, input_embeds) =
+            (&self.function(place).name, crate::program::Type { shape, ..port.kind.clone() });
         let path = self.path(place).display();
         ensure!(
             fits,
             Model,
-            "{path}: `{function}` takes `{}` as {}, but would get {given}; use parts of one conversion",
+            "{path}: `{function}` takes `{}` as {}, but would get {input_embeds}; use parts of one conversion",
             port.name,
             port.kind
         );

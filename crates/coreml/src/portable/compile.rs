@@ -171,8 +171,8 @@ impl<'a> Compiler<'a> {
         };
         let has_state = matches!(action, Action::Read(_) | Action::Write(_));
         let mut arguments = SmallVec::new();
-        for (name, given) in op.arguments.iter().filter(|(name, _)| !(has_state && name == "input")) {
-            for argument in given {
+        for (name, input_embeds) in op.arguments.iter().filter(|(name, _)| !(has_state && name == "input")) {
+            for argument in input_embeds {
                 arguments.push((Key::of(name), self.operand(op, name, scope.value(argument)?, scope)?));
             }
         }

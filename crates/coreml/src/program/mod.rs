@@ -144,13 +144,18 @@ impl Literal {
     fn new(kind: &Type, content: Content) -> Result<Self> {
         let Some(shape) = kind.fixed().filter(|_| kind.scalar != Scalar::Other) else { return Ok(Self::OTHER) };
         let (scalar, count) = (kind.scalar, shape.iter().product::<usize>());
-        let (found, wanted, unit) = match &content {
+        let (found, output_rows, unit) = match &content {
             Content::Floats(values) => (values.len(), count, "values"),
             Content::Ints(values) => (values.len(), count, "values"),
             Content::Bytes(bytes) => (bytes.len(), (count * scalar.bits()).div_ceil(8), "bytes"),
             Content::Text(_) | Content::Other => (0, 0, ""),
         };
-        ensure!(found == wanted, Model, "a constant of {} {kind} has {found} {unit}, not {wanted}", scalar.name());
+        ensure!(
+            found == output_rows,
+            Model,
+            "a constant of {} {kind} has {found} {unit}, not {output_rows}",
+            scalar.name()
+        );
         Ok(Self { scalar, shape, content })
     }
 }

@@ -60,17 +60,21 @@ impl<'a> Parser<'a, '_> {
         self.peek(0) == token && self.next() == token
     }
 
-    fn unexpected(&self, found: &str, wanted: &str) -> Error {
+    fn unexpected(&self, found: &str, output_rows: &str) -> Error {
         let line = self.text[..self.text.len() - self.rest.len()].matches('\n').count() + 1;
         match found {
             "" => error!(Model, "it is truncated at line {line}"),
-            _ => error!(Model, "line {line} has {:?} in place of {wanted}", String::from_iter(found.chars().take(40))),
+            _ => error!(
+                Model,
+                "line {line} has {:?} in place of {output_rows}",
+                String::from_iter(found.chars().take(40))
+            ),
         }
     }
 
-    fn expect(&mut self, wanted: &str) -> Result<()> {
+    fn expect(&mut self, output_rows: &str) -> Result<()> {
         let found = self.next();
-        if found == wanted { Ok(()) } else { Err(self.unexpected(found, &format!("`{wanted}`"))) }
+        if found == output_rows { Ok(()) } else { Err(self.unexpected(found, &format!("`{output_rows}`"))) }
     }
 
     fn name(&mut self) -> Result<String> {

@@ -107,14 +107,14 @@ impl SpeechBundle {
             size("max_seq_length", &parts[2], "attention_mask", 0)?,
         );
         for part in &parts[2..] {
-            for (name, from_end, wanted) in
+            for (name, from_end, output_rows) in
                 [("input_embeds", 0, width), ("input_embeds", 1, slots), ("attention_mask", 0, positions)]
             {
-                let len = len_of(part, name, from_end)?.unwrap_or(wanted);
+                let len = len_of(part, name, from_end)?.unwrap_or(output_rows);
                 ensure!(
-                    len == wanted,
+                    len == output_rows,
                     Model,
-                    "{}: `{name}` has a length of {len}, not {wanted}; use the files of one release",
+                    "{}: `{name}` has a length of {len}, not {output_rows}; use the files of one release",
                     part.path.display()
                 );
             }

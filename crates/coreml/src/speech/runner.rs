@@ -56,14 +56,14 @@ impl SpeechRunner {
         }
         let limits = Limits {
             rows: slots,
-            wanted_rows: 1,
-            given_rows: slots,
-            given_width: shape.width,
+            output_rows: 1,
+            input_embed_rows: slots,
+            input_embed_width: shape.width,
             sequences: 1,
             context,
             pages: context.div_ceil(PAGE_SIZE) + 1,
             vocabulary: summary.sizes.vocabulary,
-            sole_state: Some(0),
+            unpaged: Some(0),
             ..Limits::default()
         };
         let mut runner =
@@ -173,7 +173,7 @@ impl Runner for SpeechRunner {
                 rows.extend(
                     batch
                         .replacement(row, self.shape.width)
-                        .map_or_else(|| self.embed(token), |given| Ok(given.to_vec()))?,
+                        .map_or_else(|| self.embed(token), |input_embeds| Ok(input_embeds.to_vec()))?,
                 );
             }
             let mut logits = self.decode(span.start, rows)?;
@@ -181,7 +181,7 @@ impl Runner for SpeechRunner {
             if logits.iter().any(|logit| logit.is_finite()) {
                 logits.iter_mut().filter(|logit| logit.is_nan()).for_each(|logit| *logit = HIDDEN);
             }
-            self.logits.extend(logits.iter().filter(|_| !batch.wanted().is_empty()));
+            self.logits.extend(logits.iter().filter(|_| !batch.output_rows().is_empty()));
         }
         Ok(&self.logits)
     }

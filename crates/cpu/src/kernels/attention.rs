@@ -157,7 +157,7 @@ pub(super) fn spread(values: &[f32], spread: &mut [f32]) {
 
 /// Rounds a vector to integers, of 8 bits if they are narrow, pads it with zeros, and returns its scale. That is NaN if any element is.
 #[inline(always)]
-pub(super) fn round_head<S: Simd>(simd: S, role: Role, is_narrow: bool, values: &[f32], shorts: &mut [i16]) -> f32 {
+pub(super) fn round_head<S: Simd>(simd: S, role: Role, is_q8: bool, values: &[f32], shorts: &mut [i16]) -> f32 {
     let (whole, rest) = values.as_chunks::<WAYS>();
     let mut tail = [0.0; WAYS];
     tail[..rest.len()].copy_from_slice(rest);
@@ -172,7 +172,7 @@ pub(super) fn round_head<S: Simd>(simd: S, role: Role, is_narrow: bool, values: 
     }
     let (length, largest) = (sum_of(simd, squares).sqrt(), largest_of(simd, largest));
     let scale = match role {
-        _ if is_narrow => larger(largest / f32::from(i8::MAX), 0.0 * length),
+        _ if is_q8 => larger(largest / f32::from(i8::MAX), 0.0 * length),
         // The squares of a vector that is shorter still may have vanished.
         Role::Query | Role::Key => larger(largest / LARGEST_SHORT, larger(1e-17, length) / LONGEST),
         Role::Value => larger(largest / LARGEST_VALUE, 0.0 * length),

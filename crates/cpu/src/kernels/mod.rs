@@ -121,7 +121,7 @@ pub(crate) trait Kernels: Sync {
     fn rope(&self, input: &[f32], head_size: usize, angles: &[f32], output: &mut [f32]);
 
     /// Rounds a head's vector to integers, pads it as pages do, and returns its scale.
-    fn round_head(&self, role: Role, is_narrow: bool, values: &[f32], shorts: &mut [i16]) -> f32;
+    fn round_head(&self, role: Role, is_q8: bool, values: &[f32], shorts: &mut [i16]) -> f32;
 
     /// See [`attention::spread`].
     fn spread(&self, values: &[f32], spread: &mut [f32]);
@@ -241,8 +241,8 @@ impl<S: Simd> Kernels for S {
         enabled!(*self, pointwise::rope(input, head_size, angles, output))
     }
 
-    fn round_head(&self, role: Role, is_narrow: bool, values: &[f32], shorts: &mut [i16]) -> f32 {
-        enabled!(*self, attention::round_head(*self, role, is_narrow, values, shorts))
+    fn round_head(&self, role: Role, is_q8: bool, values: &[f32], shorts: &mut [i16]) -> f32 {
+        enabled!(*self, attention::round_head(*self, role, is_q8, values, shorts))
     }
 
     fn spread(&self, values: &[f32], spread: &mut [f32]) {
@@ -250,7 +250,7 @@ impl<S: Simd> Kernels for S {
     }
 
     fn attend(&self, queries: &Queries, segments: [Segment; 2], summaries: &mut [f32], scratch: &mut [f32]) {
-        match segments[0].head.is_narrow() {
+        match segments[0].head.is_q8() {
             true => attention::attend::<S, tiles::BytePairs>(*self, queries, segments, summaries, scratch),
             false => attention::attend::<S, tiles::ShortPairs>(*self, queries, segments, summaries, scratch),
         }

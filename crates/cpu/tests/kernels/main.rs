@@ -12,8 +12,8 @@ use proptest::{
     test_runner::{Config, RngSeed},
 };
 use tokenmill_core::{
-    Activation, Affine, Batch, Chain, DType, Device, Op, PAGE_SIZE, Plan, ReferenceDevice, Runner, Seat, Sight,
-    StateEdit, Store, Weight,
+    Activation, AttentionMask, Batch, CacheKind, Chain, DType, Device, LinearWeights, Op, PAGE_SIZE, Plan,
+    ReferenceDevice, Runner, SeqState, StateEdit, Weight,
 };
 use tokenmill_cpu::CpuDevice;
 use tokenmill_testing::*;
@@ -22,8 +22,9 @@ use tokenmill_testing::*;
 fn reference_for((is_avx2, rounds_to_bf16): (bool, bool)) -> ReferenceDevice {
     let round = if is_avx2 {
         |op: &Op, weight: &Weight, input: &mut [f32]| {
-            let is_wide = |map: &&Affine| [DType::Q8_0, DType::IQ4_NL, DType::IQ4_XS].contains(&map.weight.dtype());
-            round_to_bytes(weight, input, op.maps().iter().any(is_wide));
+            let is_wide =
+                |map: &&LinearWeights| [DType::Q8_0, DType::IQ4_NL, DType::IQ4_XS].contains(&map.weight.dtype());
+            round_to_bytes(weight, input, op.linear_weights().iter().any(is_wide));
         }
     } else if rounds_to_bf16 {
         |_: &Op, weight: &Weight, input: &mut [f32]| match weight.dtype() {
@@ -100,7 +101,7 @@ fn the_largest_codes_and_inputs_do_not_saturate() {
         });
         let mut sketch = Sketch::default();
         let input = sketch.embed(table.clone());
-        let map = Affine { weight: Weight::new(dtype, 5, 256, rows.concat().into()).unwrap(), bias: None };
+        let map = LinearWeights { weight: Weight::new(dtype, 5, 256, rows.concat().into()).unwrap(), bias: None };
         let output = sketch.linear(input, map, None);
         let plan = sketch.end_stage(output);
         for tokens in [&[0, 1][..], &[0, 1, 2, 3, 4, 5, 6, 7]] {
@@ -130,7 +131,7 @@ fn a_tied_embedding_is_read_back_from_its_packed_copy() {
         let table = weight(rng, dtype, VOCABULARY, 501usize.next_multiple_of(dtype.block_len()));
         let mut sketch = Sketch::default();
         let embedded = sketch.embed(table.clone());
-        sketch.linear(embedded, Affine { weight: table.clone(), bias: None }, None);
+        sketch.linear(embedded, LinearWeights { weight: table.clone(), bias: None }, None);
         let all: Vec<u32> = (0..VOCABULARY as u32).collect();
         assert_eq!(run(&devices(2)[0], &sketch.end_stage(embedded), &all), table.to_f32(), "{dtype}");
     }
@@ -152,7 +153,7 @@ fn norms_and_rope_match_the_reference() {
         let output = sketch.add(3 * head, |output| Op::Rope {
             input,
             head_size: head,
-            rotation: rotation(rng, (head / 2).min(20)),
+            rope_config: rope_config(rng, (head / 2).min(20)),
             output,
         });
         assert_matches_reference(&sketch.end_stage(output), &tokens(rng, 130), "norm and rope");
@@ -212,7 +213,7 @@ fn recurrent_ops_match_the_reference() {
     for (key_size, value_size) in [(5, 7), (32, 72)] {
         let mut sketch = Sketch::default();
         let value = sketch.embed(weight(rng, DType::F32, VOCABULARY, 4 * value_size));
-        let output = sketch.recurrence(rng, value, key_size);
+        let output = sketch.delta_net(rng, value, key_size);
         assert_matches_reference(&sketch.end_stage(output), &tokens(rng, 100), "delta rule");
     }
 }
@@ -229,7 +230,7 @@ fn windows_and_shared_caches_match_the_reference() {
             stored: None,
             cache: 0,
             scale: 0.5,
-            sight: Sight::Causal,
+            attention_mask: AttentionMask::Causal,
             output,
         });
         assert_within(5e-4, &sketch.end_stage(output), &tokens(rng, 600), &format!("a window of {window}"));
@@ -272,7 +273,7 @@ fn a_narrow_cache_is_close_to_the_reference_even_if_keys_have_outliers() {
         // Every key has one element of 20, which would leave the others 13 steps in all.
         tables[1].iter_mut().step_by(size).for_each(|element| *element = 20.0);
         tables[0].iter_mut().for_each(|element| *element *= 2.0 / (size as f32).sqrt());
-        let mut sketch = Sketch { is_narrow: true, ..Sketch::default() };
+        let mut sketch = Sketch { is_q8: true, ..Sketch::default() };
         let inputs = tables.map(|table| sketch.embed(f32_weight(&table, table.len() / VOCABULARY)));
         let output = sketch.attention(inputs, size);
         assert_within(0.015, &sketch.end_stage(output), &tokens(rng, 300), &format!("heads of {size}"));
@@ -316,23 +317,23 @@ proptest! {
                     let mut batch = Batch::default();
                     if before > 0 {
                         // Most neighbours are in their second segment.
-                        let seat = Seat { windows: &[20, 21, 22, 23, 24], slot: 3, is_long: true };
-                        batch.push_seated(before % 2 * 300, &tokens(rng, before), seat.windows, before, seat);
+                        let seq_state = SeqState { windows: &[20, 21, 22, 23, 24], slot: 3, longrope: true };
+                        batch.push_with_state(before % 2 * 300, &tokens(rng, before), seq_state.windows, before, seq_state);
                     }
                     // The pages that the window has left are the neighbour's by now.
                     let mut windows = pages;
                     windows[..(done + 1).saturating_sub(WINDOW) / PAGE_SIZE].fill(20);
-                    batch.push_seated(done, &prompt[done..done + chunk], &pages, chunk, Seat { windows: &windows, ..Seat::default() });
+                    batch.push_with_state(done, &prompt[done..done + chunk], &pages, chunk, SeqState { windows: &windows, ..SeqState::default() });
                     found.extend_from_slice(&runner.step(&batch).unwrap()[before * 96..]);
                     done += chunk;
                     if rng.next_u32().is_multiple_of(4) {
                         // Another sequence goes on from here, and this one then finds the prefix in the cache.
-                        runner.edit(StateEdit::Copy { store: Store::Slots, from: 0, to: 1 }).unwrap();
+                        runner.edit(StateEdit::Copy { kind: CacheKind::Slots, from: 0, to: 1 }).unwrap();
                         step(&mut runner, done, &tokens(rng, 9), &pages);
-                        runner.edit(StateEdit::Copy { store: Store::Slots, from: 1, to: 0 }).unwrap();
+                        runner.edit(StateEdit::Copy { kind: CacheKind::Slots, from: 1, to: 0 }).unwrap();
                         let page = &mut pages[done / PAGE_SIZE];
-                        for store in [Store::Pages, Store::Windows] {
-                            runner.edit(StateEdit::Copy { store, from: *page, to: *page ^ 32 }).unwrap();
+                        for store in [CacheKind::Pages, CacheKind::Windows] {
+                            runner.edit(StateEdit::Copy { kind: store, from: *page, to: *page ^ 32 }).unwrap();
                         }
                         *page ^= 32;
                     }
@@ -353,10 +354,10 @@ fn tentative_rows_count_only_once_they_are_kept() {
         for (firm, kept, dropped) in [(3, 0, 2), (1, 2, 0), (0, 1, 4), (20, 18, 3), (1, 0, 1), (34, 0, 0)] {
             let (mut batch, own) =
                 (Batch::default(), [&prompt[done..done + firm + kept], &tokens(rng, dropped)].concat());
-            batch.push_seated(0, &[1, 2, 3], &[9], 0, Seat { windows: &[9], slot: 2, is_long: false });
-            batch.make_tentative(2);
-            batch.push_seated(done, &own, &[0, 1], own.len(), Seat { windows: &[0, 1], ..Seat::default() });
-            batch.make_tentative(kept + dropped);
+            batch.push_with_state(0, &[1, 2, 3], &[9], 0, SeqState { windows: &[9], slot: 2, longrope: false });
+            batch.mark_speculative(2);
+            batch.push_with_state(done, &own, &[0, 1], own.len(), SeqState { windows: &[0, 1], ..SeqState::default() });
+            batch.mark_speculative(kept + dropped);
             found.extend_from_slice(&runner.step(&batch).unwrap()[3 * 96..][..(firm + kept) * 96]);
             if kept > 0 {
                 runner.edit(StateEdit::Keep { slot: 0, rows: kept }).unwrap();
@@ -398,11 +399,11 @@ fn stale_cells_and_copied_or_saved_pages_change_nothing() {
         let mut runner = Chain::on(&device, &plan, LIMITS).unwrap();
         assert!(step(&mut runner, 0, &[0; 64], &[0]).iter().all(|value| value.is_nan()));
         let mut found = step(&mut runner, 0, &prompt[..20], &[0]);
-        runner.edit(StateEdit::Copy { store: Store::Pages, from: 0, to: 5 }).unwrap();
+        runner.edit(StateEdit::Copy { kind: CacheKind::Pages, from: 0, to: 5 }).unwrap();
         let (mut saved, mut other) = (Vec::new(), Chain::on(&device, &plan, LIMITS).unwrap());
-        runner.save(Store::Pages, 5, &mut saved).unwrap();
-        assert!(other.load(Store::Pages, 3, &saved[1..]).is_err());
-        other.load(Store::Pages, 3, &saved).unwrap();
+        runner.save(CacheKind::Pages, 5, &mut saved).unwrap();
+        assert!(other.load(CacheKind::Pages, 3, &saved[1..]).is_err());
+        other.load(CacheKind::Pages, 3, &saved).unwrap();
         found.extend(step(&mut other, 20, &prompt[20..], &[3]));
         assert_eq!(bits(&found), bits(&run(&device, &plan, &prompt)));
     }
@@ -439,7 +440,7 @@ fn a_batch_past_the_limits_is_refused() {
     let mut runner = Chain::on(&devices(1)[0], &model(&mut rng(9), DType::F16), LIMITS).unwrap();
     for (start, token, page) in [(0, VOCABULARY as u32, 0), (64, 0, 0), (0, 0, LIMITS.pages as u32)] {
         let mut batch = Batch::default();
-        batch.push_seated(start, &[token], &[page], 1, Seat { windows: &[0, 1], ..Seat::default() });
+        batch.push_with_state(start, &[token], &[page], 1, SeqState { windows: &[0, 1], ..SeqState::default() });
         assert!(runner.step(&batch).is_err());
     }
 }

@@ -1,6 +1,6 @@
 //! Caches, and attention over them.
 
-use tokenmill_core::{Cache, PAGE_SIZE, Rows, Sight, Store, Value};
+use tokenmill_core::{AttentionMask, Cache, CacheKind, PAGE_SIZE, Rows, Value};
 
 use super::Lowering;
 use crate::{
@@ -24,7 +24,7 @@ const SPLIT_GROUPS: usize = 256;
 /// The element of a cache's pool, with its size, and how many of them a head has in a page.
 fn cells(cache: &Cache) -> ((&'static str, usize), usize) {
     let units = cache.head_size.div_ceil(UNIT);
-    match cache.is_narrow {
+    match cache.is_q8 {
         true => (("vec2<u32>", 8), PAGE_SIZE * (2 * units + units.div_ceil(4))),
         false => (("vec4<u32>", 16), PAGE_SIZE * 2 * units),
     }
@@ -41,15 +41,15 @@ impl Lowering<'_> {
     fn on_cache(&mut self, template: &'static str, number: usize, is_written: bool) -> Kernel {
         let cache = self.plan.caches[number];
         if !self.caches.contains_key(&number) {
-            let pool =
-                self.pool(cache.store(), cache.given.map_or(1, |len| len.div_ceil(PAGE_SIZE)) * page_bytes(&cache));
+            let pool = self
+                .pool(cache.kind(), cache.encoder_rows.map_or(1, |len| len.div_ceil(PAGE_SIZE)) * page_bytes(&cache));
             self.caches.insert(number, pool);
         }
         let (element, head_len) = cells(&cache);
-        let store = match cache.store() {
-            Store::Pages => "pages",
-            Store::Windows => "windows",
-            Store::Slots => "slots",
+        let store = match cache.kind() {
+            CacheKind::Pages => "pages",
+            CacheKind::Windows => "windows",
+            CacheKind::Slots => "slots",
         };
         self.caches[&number]
             .bind(self.kernel(template), element, is_written)
@@ -59,7 +59,7 @@ impl Lowering<'_> {
                 ("head_len", head_len),
                 ("threads", THREADS),
             ])
-            .set("is_narrow", cache.is_narrow)
+            .set("is_narrow", cache.is_q8)
             .set("store", store)
     }
 
@@ -75,19 +75,26 @@ impl Lowering<'_> {
     }
 
     /// A step of few rows is split by pages, one of short spans has a workgroup for each row, and any other is tiled.
-    pub(super) fn attention(&mut self, query: Value, number: usize, scale: f32, sight: Sight, output: Value) {
+    pub(super) fn attention(
+        &mut self,
+        query: Value,
+        number: usize,
+        scale: f32,
+        attention_mask: AttentionMask,
+        output: Value,
+    ) {
         let (cache, query, output) = (self.plan.caches[number], self.slots[&query], self.define(output));
-        let Cache { heads, head_size, window, given, .. } = cache;
+        let Cache { heads, head_size, window, encoder_rows: given, .. } = cache;
         let (width, units) = (query.shape.width, head_size.div_ceil(UNIT));
         let (group, splits) = (width / (heads * head_size), (SPLIT_GROUPS / heads).clamp(8, 64));
         let most_queries = 1 << (QUERY_ELEMENTS / (units * UNIT)).clamp(1, MOST_QUERIES).ilog2();
-        let split_rows = self.limits.rows.min(FEW_ROWS + self.limits.tentative_rows);
+        let split_rows = self.limits.rows.min(FEW_ROWS + self.limits.speculative_rows);
         let partials = self.temporary(4 * split_rows * heads * group * splits * (head_size + 2));
         let kernel = query
             .as_heads(self.on_cache("attend", number, false), head_size)
             .sizes([("group", group), ("splits", splits), ("unit_lanes", units.next_power_of_two().min(THREADS))])
             .float("scale", scale)
-            .set("sight", format!("{sight:?}"))
+            .set("sight", format!("{attention_mask:?}"))
             .set("window", window)
             .set("given_len", given)
             .writes("y", "f32", output.buffer);

@@ -7,7 +7,7 @@ mod rowwise;
 
 use std::{collections::HashMap, mem, ops::Range};
 
-use tokenmill_core::{Identity, Limits, Op, Plan, Result, Store, Value, ValueShape, ensure};
+use tokenmill_core::{CacheKind, Identity, Limits, Op, Plan, Result, Value, ValueShape, ensure};
 
 use crate::{
     Traits,
@@ -119,17 +119,17 @@ impl<'a> Lowering<'a> {
             Op::GatedLinear { input, gate, up, activation, output } => {
                 self.gated_linear(*input, [gate, up], *activation, *output)
             }
-            Op::Experts { input, scores, mixture, residual, output } => {
-                self.experts([*input, *scores], mixture, *residual, *output)
+            Op::Experts { input, scores, moe, residual, output } => {
+                self.experts([*input, *scores], moe, *residual, *output)
             }
-            &Op::Attention { query, stored, cache, scale, sight, output } => {
+            &Op::Attention { query, stored, cache, scale, attention_mask, output } => {
                 stored.into_iter().for_each(|stored| self.store("store keys and values", stored, cache));
-                self.attention(query, cache, scale, sight, output);
+                self.attention(query, cache, scale, attention_mask, output);
             }
-            &Op::Store { stored, cache } => self.store(self.name, stored, cache),
-            Op::Delay { input, output } => self.convolve(*input, None, *output),
-            Op::Convolve { input, taps, output } => self.convolve(*input, Some(taps), *output),
-            Op::DeltaRule { inputs, recurrence, output } => self.delta_rule(inputs, recurrence, *output),
+            &Op::KvWrite { stored, cache } => self.store(self.name, stored, cache),
+            Op::TokenShift { input, output } => self.convolve(*input, None, *output),
+            Op::CausalConv1d { input, taps, output } => self.convolve(*input, Some(taps), *output),
+            Op::DeltaRule { inputs, delta_net, output } => self.delta_rule(inputs, delta_net, *output),
             Op::Embed { table, output } => self.embed(table, *output),
             Op::Norm { input, scale, epsilon, residual, output } => {
                 self.norm(*input, scale, None, *epsilon, *residual, *output)
@@ -137,9 +137,9 @@ impl<'a> Lowering<'a> {
             Op::LayerNorm { input, scale, shift, epsilon, output } => {
                 self.norm(*input, scale, Some(shift), *epsilon, None, *output)
             }
-            Op::Rope { input, head_size, rotation, output } => self.rope(*input, *head_size, rotation, *output),
-            Op::Given { output } => self.given(*output),
-            Op::Patches { input, image, output } => self.patches(*input, image, *output),
+            Op::Rope { input, head_size, rope_config, output } => self.rope(*input, *head_size, rope_config, *output),
+            Op::InputEmbeds { output } => self.given(*output),
+            Op::Im2Col { input, conv_shape, output } => self.patches(*input, conv_shape, *output),
             Op::AddPositions { input, table, output } => self.with_numbers("positions", *input, table, *output),
             Op::Scale { input, factor, output } => self.with_numbers("scale", *input, &[*factor], *output),
             Op::SoftCap { input, cap, output } => self.with_numbers("cap", *input, &[*cap], *output),
@@ -211,7 +211,7 @@ impl<'a> Lowering<'a> {
         self.slots.remove(&value).into_iter().for_each(|slot| self.release(slot.buffer));
     }
 
-    fn pool(&mut self, store: Store, page_bytes: usize) -> Pool {
+    fn pool(&mut self, store: CacheKind, page_bytes: usize) -> Pool {
         let page_bytes = page_bytes.max(1).next_multiple_of(16);
         let shard_pages = (self.traits.binding_bytes / page_bytes).max(1);
         let count = self.limits.count(store).div_ceil(shard_pages).clamp(1, self.traits.most_shards);

@@ -1,6 +1,6 @@
 //! Products with matrices. Each gets a kernel for one token, one for a few, and a tile, and a step runs the one that suits it.
 
-use tokenmill_core::{Activation, Affine, DType, Mixture, Projection, Value, Weight};
+use tokenmill_core::{Activation, DType, LinearWeights, Moe, Projection, Value, Weight};
 
 use super::{Lowering, Pending, Slot};
 use crate::{
@@ -109,7 +109,7 @@ struct Ending {
 }
 
 impl<'a> Lowering<'a> {
-    fn tokens(&self, input: Value, map: &Affine) -> Tokens {
+    fn tokens(&self, input: Value, map: &LinearWeights) -> Tokens {
         let input = self.slots[&input];
         Tokens { input, per_row: input.shape.width / map.weight.columns(), sharing: 1, routing: None }
     }
@@ -134,12 +134,18 @@ impl<'a> Lowering<'a> {
         }
     }
 
-    pub(super) fn gated_linear(&mut self, input: Value, maps: [&'a Affine; 2], activation: Activation, output: Value) {
+    pub(super) fn gated_linear(
+        &mut self,
+        input: Value,
+        linear_weights: [&'a LinearWeights; 2],
+        activation: Activation,
+        output: Value,
+    ) {
         let output = self.define(output).buffer;
-        self.gated(self.tokens(input, maps[0]), &[maps], activation, output);
+        self.gated(self.tokens(input, linear_weights[0]), &[linear_weights], activation, output);
     }
 
-    fn gated(&mut self, tokens: Tokens, pairs: &[[&'a Affine; 2]], activation: Activation, output: BufferId) {
+    fn gated(&mut self, tokens: Tokens, pairs: &[[&'a LinearWeights; 2]], activation: Activation, output: BufferId) {
         let width = pairs[0][0].weight.rows();
         if pairs.iter().all(|[gate, up]| gate.weight.dtype() == up.weight.dtype()) {
             let ending = Ending { activation: Some(activation), residual: None, outputs: vec![(output, width)] };
@@ -154,30 +160,29 @@ impl<'a> Lowering<'a> {
     }
 
     /// Multiplies by one map, or by one of each expert, into a buffer of its own.
-    fn product_apart(&mut self, tokens: Tokens, maps: impl Iterator<Item = &'a Affine>) -> BufferId {
-        let maps = Vec::from_iter(maps.map(|map| vec![map]));
-        let width = maps[0][0].weight.rows();
+    fn product_apart(&mut self, tokens: Tokens, linear_weights: impl Iterator<Item = &'a LinearWeights>) -> BufferId {
+        let linear_weights = Vec::from_iter(linear_weights.map(|map| vec![map]));
+        let width = linear_weights[0][0].weight.rows();
         let output = self.room_for(tokens, width);
-        self.product(tokens, &maps, Ending { outputs: vec![(output, width)], ..Ending::default() });
+        self.product(tokens, &linear_weights, Ending { outputs: vec![(output, width)], ..Ending::default() });
         output
     }
 
     pub(super) fn experts(
         &mut self,
         [input, scores]: [Value; 2],
-        mixture: &'a Mixture,
+        moe: &'a Moe,
         residual: Option<Value>,
         output: Value,
     ) {
-        let (input, chosen, experts) = (self.slots[&input], mixture.chosen, mixture.experts.len());
+        let (input, chosen, experts) = (self.slots[&input], moe.top_k, moe.experts.len());
         let (rows, capacity) = (input.shape.rows, self.limits.capacity(input.shape.rows));
         let routing = Routing {
             choices: self.temporary(8 * capacity * chosen),
             lists: self.temporary(4 * experts * (capacity + 1)),
         };
-        let (scales, sizes) =
-            (self.numbers(&mixture.scales), [("chosen", chosen), ("experts", experts), ("threads", 256)]);
-        let route = self.kernel("route").sizes(sizes).set("renormalizes", mixture.renormalizes);
+        let (scales, sizes) = (self.numbers(&moe.scales), [("chosen", chosen), ("experts", experts), ("threads", 256)]);
+        let route = self.kernel("route").sizes(sizes).set("renormalizes", moe.norm_topk_prob);
         let route = route.reads("scores", "f32", self.slots[&scores].buffer).reads("scales", "f32", scales);
         self.push_light(route.writes("choices", "vec2<u32>", routing.choices), move |step| [step.count(rows), 1, 1]);
         let gather = self.kernel("gather").sizes(sizes).sizes([("counted", counted(rows)), ("list_len", capacity + 1)]);
@@ -185,25 +190,20 @@ impl<'a> Lowering<'a> {
         self.push_light(gather, move |step| [if step.is_few(rows) { 0 } else { experts }, 1, 1]);
 
         let tokens = Tokens { input, per_row: chosen, sharing: chosen, routing: Some(routing) };
-        let hidden = self.room_for(tokens, mixture.experts[0].up.weight.rows());
-        self.gated(
-            tokens,
-            &Vec::from_iter(mixture.experts.iter().map(|it| [&it.gate, &it.up])),
-            mixture.activation,
-            hidden,
-        );
+        let hidden = self.room_for(tokens, moe.experts[0].up.weight.rows());
+        self.gated(tokens, &Vec::from_iter(moe.experts.iter().map(|it| [&it.gate, &it.up])), moe.activation, hidden);
         let tokens = Tokens { input: Slot { buffer: hidden, pending: Pending::None, ..input }, sharing: 1, ..tokens };
-        let results = self.product_apart(tokens, mixture.experts.iter().map(|it| &it.down));
+        let results = self.product_apart(tokens, moe.experts.iter().map(|it| &it.down));
         let mix =
             self.mapping_from("mix", results).set("chosen", chosen).reads("choices", "vec2<u32>", routing.choices);
         self.map(mix.reads("residual", "f32", residual.map(|value| self.slots[&value].buffer)), output);
     }
 
-    /// `maps` has each expert, or each map of a stack. Those are single, or a gate with its map.
-    fn product(&mut self, tokens: Tokens, maps: &[Vec<&'a Affine>], ending: Ending) {
-        let bias = maps.iter().flatten().any(|map| map.bias.is_some()).then(|| {
-            let of = |map: &Affine, row: usize| map.bias.as_ref().map_or(0.0, |bias| bias[row]);
-            let rows = maps.iter().flat_map(|turns| (0..turns[0].weight.rows()).map(move |row| (turns, row)));
+    /// `linear_weights` has each expert, or each map of a stack. Those are single, or a gate with its map.
+    fn product(&mut self, tokens: Tokens, linear_weights: &[Vec<&'a LinearWeights>], ending: Ending) {
+        let bias = linear_weights.iter().flatten().any(|map| map.bias.is_some()).then(|| {
+            let of = |map: &LinearWeights, row: usize| map.bias.as_ref().map_or(0.0, |bias| bias[row]);
+            let rows = linear_weights.iter().flat_map(|turns| (0..turns[0].weight.rows()).map(move |row| (turns, row)));
             self.numbers(&Vec::from_iter(rows.flat_map(|(turns, row)| turns.iter().map(move |map| of(map, row)))))
         });
         let kernel = self
@@ -220,7 +220,7 @@ impl<'a> Lowering<'a> {
         let kernel = (0..)
             .zip(&ending.outputs)
             .fold(kernel, |kernel, (n, output)| kernel.writes(&format!("y{n}"), "f32", output.0));
-        for bank in self.banks(maps, tokens.routing.is_some()) {
+        for bank in self.banks(linear_weights, tokens.routing.is_some()) {
             let kernel = bank
                 .layout
                 .describe(kernel.clone().reads("weights", "vec4<u32>", bank.buffer))
@@ -239,14 +239,15 @@ impl<'a> Lowering<'a> {
         }
     }
 
-    fn banks(&mut self, maps: &[Vec<&'a Affine>], are_experts: bool) -> Vec<Bank> {
-        let key =
-            Vec::from_iter(maps.iter().map(|turns| Vec::from_iter(turns.iter().map(|map| map.weight.identity()))));
+    fn banks(&mut self, linear_weights: &[Vec<&'a LinearWeights>], are_experts: bool) -> Vec<Bank> {
+        let key = Vec::from_iter(
+            linear_weights.iter().map(|turns| Vec::from_iter(turns.iter().map(|map| map.weight.identity()))),
+        );
         if let Some(banks) = self.banks.get(&key) {
             return banks.clone();
         }
         let (room, mut shards) = (self.traits.binding_bytes, Vec::<(usize, Vec<Run>)>::new());
-        for turns in maps {
+        for turns in linear_weights {
             let weights: Vec<&Weight> = turns.iter().map(|map| &map.weight).collect();
             let whole = Run { rows: 0..weights[0].rows(), weights };
             for run in whole.pieces(if are_experts { usize::MAX >> 1 } else { room }) {

@@ -1,6 +1,6 @@
 //! The ops that keep a state in each sequence's slot.
 
-use tokenmill_core::{Recurrence, Store, Value};
+use tokenmill_core::{CacheKind, GatedDeltaNet, Value};
 
 use super::Lowering;
 use crate::{
@@ -20,8 +20,8 @@ impl Lowering<'_> {
         self.scan(kernel, ("f32", 4), earlier, &[(input, "f32")], output);
     }
 
-    pub(super) fn delta_rule(&mut self, inputs: &[Value; 5], recurrence: &Recurrence, output: Value) {
-        let &Recurrence { key_size, value_size, ref key_heads, ref rates, ref biases } = recurrence;
+    pub(super) fn delta_rule(&mut self, inputs: &[Value; 5], delta_net: &GatedDeltaNet, output: Value) {
+        let &GatedDeltaNet { key_size, value_size, ref key_heads, ref rates, ref biases } = delta_net;
         let element = if key_size.is_multiple_of(4) { ("vec4<f32>", 16) } else { ("f32", 4) };
         let sizes = [
             ("len", 4 * key_size / element.1),
@@ -46,7 +46,7 @@ impl Lowering<'_> {
     /// plays those that are kept again.
     fn scan(&mut self, kernel: Kernel, element: (&str, usize), depth: usize, inputs: &[(Value, &str)], output: Value) {
         let output = self.define(output);
-        let (width, pool) = (output.shape.width, self.pool(Store::Slots, 4 * depth * output.shape.width));
+        let (width, pool) = (output.shape.width, self.pool(CacheKind::Slots, 4 * depth * output.shape.width));
         let kernel = pool.bind(kernel, element, true).sizes([("width", width), ("threads", THREADS)]).writes(
             "y",
             "f32",
@@ -63,7 +63,7 @@ impl Lowering<'_> {
             bytes: step.spans * pool.page_bytes,
         };
         self.push(reading(inputs.iter().map(|(value, _)| self.slots[value].buffer).collect()), launch);
-        if self.limits.tentative_rows > 0 {
+        if self.limits.speculative_rows > 0 {
             let kernel = reading(inputs.iter().map(|&(value, _)| self.note(value)).collect());
             self.blueprint.replay.dispatches.push(Dispatch { name: self.name, kernel, launch: Box::new(launch) });
         }
@@ -71,8 +71,8 @@ impl Lowering<'_> {
 
     fn note(&mut self, value: Value) -> BufferId {
         let width = self.plan.shape(value).width;
-        let notes = self.buffer(Contents::Zeros(4 * self.limits.tentative_rows * width));
-        self.map_into(self.mapping("tentative", value), notes, width, |step| step.tentative);
+        let notes = self.buffer(Contents::Zeros(4 * self.limits.speculative_rows * width));
+        self.map_into(self.mapping("tentative", value), notes, width, |step| step.speculative);
         notes
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tokenmill_core::{Activation, Image, Op, Rotation, Rows, Value, Weight};
+use tokenmill_core::{Activation, Conv2dShape, Op, RopeConfig, Rows, Value, Weight};
 
 use super::{Lowering, Pending, Slot};
 use crate::{
@@ -71,13 +71,17 @@ impl Lowering<'_> {
         self.map(kernel.set("is_shared", self.plan.shape(gate).width == 1), output);
     }
 
-    pub(super) fn patches(&mut self, input: Value, image: &Image, output: Value) {
-        let pairs =
-            [("size", image.size), ("kernel", image.kernel), ("stride", image.stride), ("padding", image.padding)];
+    pub(super) fn patches(&mut self, input: Value, conv_shape: &Conv2dShape, output: Value) {
+        let pairs = [
+            ("size", conv_shape.size),
+            ("kernel", conv_shape.kernel),
+            ("stride", conv_shape.stride),
+            ("padding", conv_shape.padding),
+        ];
         let kernel = pairs
             .into_iter()
             .fold(self.mapping("patches", input), |kernel, (name, pair)| kernel.set(name, pair.to_vec()));
-        self.map(kernel.sizes([("channels", image.channels), ("heights", image.places()[1])]), output);
+        self.map(kernel.sizes([("channels", conv_shape.channels), ("heights", conv_shape.places()[1])]), output);
     }
 
     /// The buffer of a source that several ops may need.
@@ -86,18 +90,18 @@ impl Lowering<'_> {
         known.unwrap_or_else(|| self.source(source))
     }
 
-    fn given_rows(&mut self) -> BufferId {
-        self.shared_source(Source::Given, |known| matches!(known, Source::Given))
+    fn input_embed_rows(&mut self) -> BufferId {
+        self.shared_source(Source::InputEmbeds, |known| matches!(known, Source::InputEmbeds))
     }
 
     pub(super) fn given(&mut self, output: Value) {
-        let given = self.given_rows();
+        let given = self.input_embed_rows();
         self.map(self.mapping_from("given", given), output);
     }
 
     pub(super) fn embed(&mut self, table: &Weight, output: Value) {
-        let given =
-            (self.limits.given_rows > 0 && self.limits.given_width == table.columns()).then(|| self.given_rows());
+        let given = (self.limits.input_embed_rows > 0 && self.limits.input_embed_width == table.columns())
+            .then(|| self.input_embed_rows());
         let (rows, output) = (self.source(Source::Embeddings(table.clone())), self.define(output));
         let kernel = Layout::of(table).describe(self.kernel("embed")).set("threads", 64usize);
         let kernel =
@@ -122,7 +126,7 @@ impl Lowering<'_> {
             };
             *input == output
                 && op.inputs().iter().filter(|&&value| value == output).count() == 1
-                && op.maps()[0].weight.columns() == len
+                && op.linear_weights()[0].weight.columns() == len
         };
         let is_plain = len == shape.width && shift.is_none() && residual.is_none();
         if is_plain && self.defer(input, output, Pending::Norm { scale, epsilon }, multiplies_it) {
@@ -141,10 +145,10 @@ impl Lowering<'_> {
         self.push_light(kernel, move |step| [shape.width / len, step.count(shape.rows), 1]);
     }
 
-    pub(super) fn rope(&mut self, input: Value, head_size: usize, rotation: &Arc<Rotation>, output: Value) {
-        let is_same = |known: &Source| matches!(known, Source::Angles(known) if Arc::ptr_eq(known, rotation));
-        let angles = self.shared_source(Source::Angles(rotation.clone()), is_same);
-        let (plan, pending) = (self.plan, Pending::Rope { angles, pairs: rotation.frequencies.len() });
+    pub(super) fn rope(&mut self, input: Value, head_size: usize, rope_config: &Arc<RopeConfig>, output: Value) {
+        let is_same = |known: &Source| matches!(known, Source::Angles(known) if Arc::ptr_eq(known, rope_config));
+        let angles = self.shared_source(Source::Angles(rope_config.clone()), is_same);
+        let (plan, pending) = (self.plan, Pending::Rope { angles, pairs: rope_config.frequencies.len() });
         let is_query_or_key = |op: &Op| {
             op.cache().is_some_and(|(cache, stored)| {
                 plan.caches[cache].head_size == head_size && stored.is_none_or(|[_, value]| value != output)

@@ -1,7 +1,7 @@
 //! APR's tensor types. Those that are not GGUF's become the nearest that is, with every code as it was.
 
 use half::f16;
-use tokenmill_core::{Bytes, DType, Recode};
+use tokenmill_core::{Bytes, DType, Transcode};
 
 use crate::checkpoint::Tensor;
 
@@ -10,7 +10,7 @@ pub(super) fn tensor(kind: u8, shape: Vec<usize>, bytes: Bytes) -> Option<Tensor
     let values = shape.iter().try_fold(1usize, |count, &len| count.checked_mul(len)).filter(|&count| count > 0)?;
     let columns = shape.last().copied().unwrap_or(1);
     let plain = |dtype: DType| Some((dtype, dtype.bytes_for(columns)?.checked_mul(values / columns)?, None));
-    let (dtype, len, recode): (_, _, Option<Recode>) = match kind {
+    let (dtype, len, transcode): (_, _, Option<Transcode>) = match kind {
         0 => plain(DType::F32)?,
         1 => plain(DType::F16)?,
         30 => plain(DType::BF16)?,
@@ -19,10 +19,10 @@ pub(super) fn tensor(kind: u8, shape: Vec<usize>, bytes: Bytes) -> Option<Tensor
         12 => (
             DType::Q4_1,
             columns.div_ceil(256).checked_mul(144)?.checked_mul(values / columns)?,
-            Some(Recode { header: 0, row: from_padded_q4_k }),
+            Some(Transcode { header: 0, row: from_padded_q4_k }),
         ),
-        8 | 128 => (DType::Q4_0, values.div_ceil(32) * 18, Some(Recode { header: 0, row: from_q4 })),
-        9 | 129 => (DType::Q8_0, values.checked_add(4)?, Some(Recode { header: 4, row: from_q8 })),
+        8 | 128 => (DType::Q4_0, values.div_ceil(32) * 18, Some(Transcode { header: 0, row: from_q4 })),
+        9 | 129 => (DType::Q8_0, values.checked_add(4)?, Some(Transcode { header: 4, row: from_q8 })),
         3 if values.checked_mul(8) == Some(bytes.len()) => {
             return Some(floats(shape, bytes.as_chunks().0.iter().map(|&bytes| f64::from_le_bytes(bytes) as f32)));
         }
@@ -32,20 +32,20 @@ pub(super) fn tensor(kind: u8, shape: Vec<usize>, bytes: Bytes) -> Option<Tensor
             return Some(Tensor {
                 shape,
                 data: Err(name.map_or(format!("number {kind}"), |&name| name.into())),
-                recode: None,
+                transcode: None,
             });
         }
     };
     (len == bytes.len()).then_some(())?;
-    let Some(recode) = recode.filter(|_| !columns.is_multiple_of(32)) else {
-        return Some(Tensor { shape, data: Ok((dtype, bytes)), recode });
+    let Some(transcode) = transcode.filter(|_| !columns.is_multiple_of(32)) else {
+        return Some(Tensor { shape, data: Ok((dtype, bytes)), transcode });
     };
     // Rows that are not whole blocks can only be floats. Two of the types run on from row to row.
     let run = if dtype == DType::Q4_1 { columns } else { values };
     let decode = |row: usize| {
         let mut values = vec![0.0; run.next_multiple_of(32)];
         let mut blocks = vec![0; values.len() / 32 * dtype.block_bytes()];
-        (recode.row)(&bytes, [row, run], &mut blocks);
+        (transcode.row)(&bytes, [row, run], &mut blocks);
         dtype.dequantize(&blocks, &mut values);
         values.into_iter().take(run)
     };
@@ -53,7 +53,11 @@ pub(super) fn tensor(kind: u8, shape: Vec<usize>, bytes: Bytes) -> Option<Tensor
 }
 
 fn floats(shape: Vec<usize>, values: impl Iterator<Item = f32>) -> Tensor {
-    Tensor { shape, data: Ok((DType::F32, values.flat_map(f32::to_le_bytes).collect::<Vec<_>>().into())), recode: None }
+    Tensor {
+        shape,
+        data: Ok((DType::F32, values.flat_map(f32::to_le_bytes).collect::<Vec<_>>().into())),
+        transcode: None,
+    }
 }
 
 /// Byte `i` has values `2i` and `2i + 1`, where Q4_0 has `i` and `i + 16`.

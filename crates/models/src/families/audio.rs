@@ -1,6 +1,6 @@
 //! What the speech families share: convolutions, and layers with a LayerNorm before each part.
 
-use tokenmill_core::{Affine, Cache, Image, Result, Rows, Sight, Value};
+use tokenmill_core::{AttentionMask, Cache, Conv2dShape, LinearWeights, Result, Rows, Value};
 
 use super::{Quant, builder::Builder, limits::head_share};
 use crate::{checkpoint::Checkpoint, config::name};
@@ -34,10 +34,10 @@ impl<'a> Stack<'a> {
         Ok(Self { builder: Builder::default(), checkpoint, quant, width, heads, head_size, hidden, names })
     }
 
-    pub fn affine(&self, tensor: &str, rows: usize, columns: usize, needs_bias: bool) -> Result<Affine> {
-        let Affine { weight, bias } =
+    pub fn affine(&self, tensor: &str, rows: usize, columns: usize, needs_bias: bool) -> Result<LinearWeights> {
+        let LinearWeights { weight, bias } =
             self.checkpoint.affine(&name(tensor, ""), rows, columns, needs_bias, self.quant)?;
-        Ok(Affine { weight: weight.narrowed(), bias })
+        Ok(LinearWeights { weight: weight.narrowed(), bias })
     }
 
     pub fn linear(
@@ -62,26 +62,33 @@ impl<'a> Stack<'a> {
         &mut self,
         tensor: &str,
         input: Value,
-        image: Image,
+        conv_shape: Conv2dShape,
         outputs: usize,
         is_first: bool,
     ) -> Result<Value> {
-        let shape = [outputs, image.channels, image.kernel[1], image.kernel[0]];
+        let shape = [outputs, conv_shape.channels, conv_shape.kernel[1], conv_shape.kernel[0]];
         let weight =
             self.checkpoint.filters(&name(format!("{tensor}.weight"), ""), &shape, self.quant.filter(|_| !is_first))?;
         let bias = Some(self.checkpoint.vector(&name(format!("{tensor}.bias"), ""), outputs)?.into());
-        let patches = self.builder.patches(input, image);
-        let [result] = self.builder.linear("encoder convolutions", patches, [Affine { weight, bias }], None);
+        let patches = self.builder.patches(input, conv_shape);
+        let [result] = self.builder.linear("encoder convolutions", patches, [LinearWeights { weight, bias }], None);
         Ok(self.builder.gelu(result))
     }
 
     /// A cache for attention. With `given`, it holds that many given rows.
     pub fn cache(&mut self, given: Option<usize>) -> usize {
-        self.builder.cache(Cache { given, ..Cache::new(self.heads, self.head_size) })
+        self.builder.cache(Cache { encoder_rows: given, ..Cache::new(self.heads, self.head_size) })
     }
 
     /// Adds to `x` its attention to itself, or to `source`. Whisper's keys have no bias.
-    pub fn attend(&mut self, part: &str, x: Value, source: Option<Value>, cache: usize, sight: Sight) -> Result<Value> {
+    pub fn attend(
+        &mut self,
+        part: &str,
+        x: Value,
+        source: Option<Value>,
+        cache: usize,
+        attention_mask: AttentionMask,
+    ) -> Result<Value> {
         let (normed, width) = (self.norm(&format!("{part}_layer_norm"), x)?, self.width);
         let [query, key, value] =
             ["q", "k", "v"].map(|kind| self.affine(&format!("{part}.{kind}_proj"), width, width, kind != "k"));
@@ -93,7 +100,7 @@ impl<'a> Stack<'a> {
             }
         };
         let scale = (self.head_size as f32).sqrt().recip();
-        let mixed = self.builder.attention(query, Some([key, value]), cache, scale, sight);
+        let mixed = self.builder.attention(query, Some([key, value]), cache, scale, attention_mask);
         self.builder.rename_last(if source.is_some() { "attention to audio" } else { self.names[1] });
         self.linear(&format!("{part}.out_proj"), mixed, [width, width], Some(x))
     }
@@ -111,7 +118,7 @@ impl<'a> Stack<'a> {
         let mut x = self.builder.add_positions(x, positions);
         for layer in (0..layers).map(|index| format!("{prefix}.layers.{index}")) {
             self.builder.end_stage(x);
-            x = self.attend(&format!("{layer}.self_attn"), x, None, cache, Sight::Whole)?;
+            x = self.attend(&format!("{layer}.self_attn"), x, None, cache, AttentionMask::Bidirectional)?;
             x = self.feed_forward(&layer, x)?;
         }
         Ok(x)

@@ -1,6 +1,6 @@
 //! BERT: an encoder with learned positions and a norm after each residual, used for embeddings.
 
-use tokenmill_core::{Cache, Result, Sight, Value};
+use tokenmill_core::{AttentionMask, Cache, Result, Value};
 
 use super::{
     Architecture, Family, Kind, Quant, Sizes,
@@ -63,15 +63,20 @@ fn build(checkpoint: &Checkpoint, quant: Option<Quant>) -> Result<Architecture> 
     builder.end_stage(x);
     for index in 0..layers {
         let layer = name(format!("{prefix}encoder.layer.{index}"), format!("blk.{index}"));
-        let maps = [
+        let linear_weights = [
             affine(layer.join("attention.self.query", "attn_q"), width, width)?,
             affine(layer.join("attention.self.key", "attn_k"), width, width)?,
             affine(layer.join("attention.self.value", "attn_v"), width, width)?,
         ];
-        let [query, key, value] = builder.linear("query, key and value", x, maps, None);
+        let [query, key, value] = builder.linear("query, key and value", x, linear_weights, None);
         let cache = builder.cache(Cache::new(heads, head_size));
-        let mixed =
-            builder.attention(query, Some([key, value]), cache, (head_size as f32).sqrt().recip(), Sight::Whole);
+        let mixed = builder.attention(
+            query,
+            Some([key, value]),
+            cache,
+            (head_size as f32).sqrt().recip(),
+            AttentionMask::Bidirectional,
+        );
         let output = affine(layer.join("attention.output.dense", "attn_output"), width, width)?;
         let [sum] = builder.linear("attention output", mixed, [output], Some(x));
         x = norm(&mut builder, layer.join("attention.output.LayerNorm", "attn_output_norm"), sum)?;

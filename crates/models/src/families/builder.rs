@@ -3,8 +3,8 @@
 use std::{ops::Range, sync::Arc};
 
 use tokenmill_core::{
-    Activation, Affine, Cache, Image, Mixture, Op, Plan, Projection, Recurrence, Rotation, Rows, Sight, Stage, Value,
-    ValueShape, Weight,
+    Activation, AttentionMask, Cache, Conv2dShape, GatedDeltaNet, LinearWeights, Moe, Op, Plan, Projection, RopeConfig,
+    Rows, Stage, Value, ValueShape, Weight,
 };
 
 #[derive(Default)]
@@ -30,12 +30,13 @@ impl Builder {
     }
 
     pub fn given(&mut self, rows: Rows, width: usize) -> Value {
-        self.add("embed", rows, width, |output| Op::Given { output })
+        self.add("embed", rows, width, |output| Op::InputEmbeds { output })
     }
 
-    pub fn patches(&mut self, input: Value, image: Image) -> Value {
-        let (rows, width) = (self.plan.shape(input).rows, image.places().iter().product::<usize>() * image.patch_len());
-        self.add("patches", rows, width, |output| Op::Patches { input, image, output })
+    pub fn patches(&mut self, input: Value, conv_shape: Conv2dShape) -> Value {
+        let (rows, width) =
+            (self.plan.shape(input).rows, conv_shape.places().iter().product::<usize>() * conv_shape.patch_len());
+        self.add("patches", rows, width, |output| Op::Im2Col { input, conv_shape, output })
     }
 
     /// Changes what a profile calls the latest op.
@@ -82,10 +83,10 @@ impl Builder {
         &mut self,
         name: &'static str,
         input: Value,
-        maps: [Affine; N],
+        linear_weights: [LinearWeights; N],
         residual: Option<Value>,
     ) -> [Value; N] {
-        self.some_linear(name, input, maps.map(Some), residual).map(|output| output.unwrap_or(input))
+        self.some_linear(name, input, linear_weights.map(Some), residual).map(|output| output.unwrap_or(input))
     }
 
     /// As [`Self::linear`], for those of the maps that are there.
@@ -93,22 +94,28 @@ impl Builder {
         &mut self,
         name: &'static str,
         input: Value,
-        maps: [Option<Affine>; N],
+        linear_weights: [Option<LinearWeights>; N],
         residual: Option<Value>,
     ) -> [Option<Value>; N] {
         let ValueShape { rows, width } = self.plan.shape(input);
-        let mut project = |map: Affine| Projection {
+        let mut project = |map: LinearWeights| Projection {
             output: self.plan.value(rows, width / map.weight.columns() * map.weight.rows()),
             map,
             residual,
         };
-        let projections = maps.map(|map| map.map(&mut project));
+        let projections = linear_weights.map(|map| map.map(&mut project));
         let outputs = projections.each_ref().map(|projection| Some(projection.as_ref()?.output));
         self.ops.push((name, Op::Linear { input, projections: projections.into_iter().flatten().collect() }));
         outputs
     }
 
-    pub fn gated_linear(&mut self, input: Value, gate: Affine, up: Affine, activation: Activation) -> Value {
+    pub fn gated_linear(
+        &mut self,
+        input: Value,
+        gate: LinearWeights,
+        up: LinearWeights,
+        activation: Activation,
+    ) -> Value {
         let rows = self.plan.shape(input).rows;
         self.add("gate and up", rows, up.weight.rows(), |output| Op::GatedLinear {
             input,
@@ -119,12 +126,12 @@ impl Builder {
         })
     }
 
-    pub fn experts(&mut self, input: Value, scores: Value, mixture: Mixture, residual: Option<Value>) -> Value {
-        self.like("experts", input, |output| Op::Experts { input, scores, mixture: mixture.into(), residual, output })
+    pub fn experts(&mut self, input: Value, scores: Value, moe: Moe, residual: Option<Value>) -> Value {
+        self.like("experts", input, |output| Op::Experts { input, scores, moe: moe.into(), residual, output })
     }
 
-    pub fn rope(&mut self, input: Value, head_size: usize, rotation: &Arc<Rotation>) -> Value {
-        self.like("rope", input, |output| Op::Rope { input, head_size, rotation: rotation.clone(), output })
+    pub fn rope(&mut self, input: Value, head_size: usize, rope_config: &Arc<RopeConfig>) -> Value {
+        self.like("rope", input, |output| Op::Rope { input, head_size, rope_config: rope_config.clone(), output })
     }
 
     /// Adds a cache, and returns its number.
@@ -139,17 +146,17 @@ impl Builder {
         stored: Option<[Value; 2]>,
         cache: usize,
         scale: f32,
-        sight: Sight,
+        attention_mask: AttentionMask,
     ) -> Value {
-        self.like("attention", query, |output| Op::Attention { query, stored, cache, scale, sight, output })
+        self.like("attention", query, |output| Op::Attention { query, stored, cache, scale, attention_mask, output })
     }
 
     pub fn store(&mut self, stored: [Value; 2], cache: usize) {
-        self.ops.push(("store keys and values", Op::Store { stored, cache }));
+        self.ops.push(("store keys and values", Op::KvWrite { stored, cache }));
     }
 
     pub fn delay(&mut self, input: Value) -> Value {
-        self.like("draft input", input, |output| Op::Delay { input, output })
+        self.like("draft input", input, |output| Op::TokenShift { input, output })
     }
 
     pub fn join(&mut self, inputs: [Value; 2]) -> Value {
@@ -158,15 +165,15 @@ impl Builder {
     }
 
     pub fn convolve(&mut self, input: Value, taps: Vec<f32>) -> Value {
-        self.like("convolution", input, |output| Op::Convolve { input, taps: taps.into(), output })
+        self.like("convolution", input, |output| Op::CausalConv1d { input, taps: taps.into(), output })
     }
 
-    pub fn delta_rule(&mut self, inputs: [Value; 5], recurrence: Recurrence) -> Value {
-        self.like("delta rule", inputs[2], |output| Op::DeltaRule { inputs, recurrence: recurrence.into(), output })
+    pub fn delta_rule(&mut self, inputs: [Value; 5], delta_net: GatedDeltaNet) -> Value {
+        self.like("delta rule", inputs[2], |output| Op::DeltaRule { inputs, delta_net: delta_net.into(), output })
     }
 
     pub fn select_rows(&mut self, input: Value) -> Value {
-        self.add("select rows", Rows::Wanted, self.plan.shape(input).width, |output| Op::SelectRows { input, output })
+        self.add("select rows", Rows::Output, self.plan.shape(input).width, |output| Op::SelectRows { input, output })
     }
 
     pub fn select_columns(&mut self, input: Value, columns: Range<usize>) -> Value {

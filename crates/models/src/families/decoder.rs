@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tokenmill_core::{Activation, Affine, Error, Result, Rotation, Value, ensure, error};
+use tokenmill_core::{Activation, Error, LinearWeights, Result, RopeConfig, Value, ensure, error};
 
 use super::{
     Architecture, Quant,
@@ -64,7 +64,7 @@ pub(super) struct Decoder {
 pub(super) struct Layer {
     pub kv_heads: usize,
     pub head_size: usize,
-    pub rotation: Option<Arc<Rotation>>,
+    pub rope_config: Option<Arc<RopeConfig>>,
     pub window: Option<usize>,
     /// The earlier layer whose keys and values it reads, if it has none of its own.
     pub lender: Option<usize>,
@@ -114,7 +114,7 @@ impl Decoder {
                     Some(heads),
                 )?,
                 head_size,
-                rotation: Some(rope.rotation.clone()),
+                rope_config: Some(rope.rope_config.clone()),
                 window: None,
                 lender: None,
                 key_is_value: false,
@@ -223,7 +223,7 @@ impl Decoder {
             loader = own_head.follow(loader, &trunk)?;
             x = loader.builder.select_rows(x);
         }
-        let [logits] = loader.builder.linear("logits", x, [Affine { weight: head, bias: None }], None);
+        let [logits] = loader.builder.linear("logits", x, [LinearWeights { weight: head, bias: None }], None);
         let logits = self.logit_cap.map_or(logits, |cap| loader.builder.soft_cap(logits, cap));
         loader.builder.end_stage(logits);
 

@@ -1,6 +1,6 @@
 //! Mixtures of experts, which files store singly, stacked, or stacked with the gate and up in one tensor.
 
-use tokenmill_core::{Affine, Expert, Mixture, Result, Value, Weight, ensure};
+use tokenmill_core::{Expert, LinearWeights, Moe, Result, Value, Weight, ensure};
 
 use super::layer::{Loader, part};
 use crate::config::{Config, Name, name};
@@ -10,11 +10,11 @@ pub(super) struct Experts {
     count: usize,
     chosen: usize,
     hidden: usize,
-    renormalizes: bool,
+    norm_topk_prob: bool,
 }
 
 impl Experts {
-    pub fn read(config: &Config, renormalizes: bool) -> Result<Self> {
+    pub fn read(config: &Config, norm_topk_prob: bool) -> Result<Self> {
         // Other architectures take the sigmoid of the scores, or scale the weights.
         config.allow_only(&name("", "expert_gating_func"), &[0.into(), 1.into()])?;
         config.allow_only(&name("", "expert_weights_scale"), &[0.into(), 1.into()])?;
@@ -23,7 +23,7 @@ impl Experts {
             count: count(["num_experts", "num_local_experts"], "expert_count")?,
             chosen: count(["num_experts_per_tok", "top_k_experts"], "expert_used_count")?,
             hidden: count(["moe_intermediate_size", "expert_intermediate_size"], "expert_feed_forward_length")?,
-            renormalizes,
+            norm_topk_prob,
         };
         let Self { count, chosen, .. } = experts;
         ensure!(chosen <= count, Model, "a token cannot take {chosen} of {count} experts; download the model again");
@@ -57,7 +57,7 @@ impl Loader<'_> {
         scales: Option<&Name>,
         residual: Option<Value>,
     ) -> Result<Value> {
-        let (&Experts { count, chosen, hidden, renormalizes }, width) = (self.settings()?, self.decoder.width);
+        let (&Experts { count, chosen, hidden, norm_topk_prob }, width) = (self.settings()?, self.decoder.width);
         let stacked = |kind: &str| part(index, &format!("{folder}.{kind}_proj"), &format!("ffn_{kind}_exps.weight"));
         let each = |kind: &str, rows: usize, columns: usize| -> Result<Vec<Weight>> {
             let single = |expert: usize| part(index, &format!("{folder}.{expert}.{kind}_proj.weight"), "");
@@ -75,12 +75,17 @@ impl Loader<'_> {
             (each("gate", hidden, width)?, each("up", hidden, width)?)
         };
         let experts = gates.into_iter().zip(ups).zip(each("down", width, hidden)?).map(|((gate, up), down)| {
-            let [gate, up, down] = [gate, up, down].map(|weight| Affine { weight, bias: None });
+            let [gate, up, down] = [gate, up, down].map(|weight| LinearWeights { weight, bias: None });
             Expert { gate, up, down }
         });
         let scales = scales.map_or_else(|| Ok(vec![1.0; count]), |name| self.checkpoint.vector(name, count))?;
-        let mixture =
-            Mixture { experts: experts.collect(), chosen, renormalizes, scales, activation: self.decoder.activation };
-        Ok(self.builder.experts(input, scores, mixture, residual))
+        let moe = Moe {
+            experts: experts.collect(),
+            top_k: chosen,
+            norm_topk_prob,
+            scales,
+            activation: self.decoder.activation,
+        };
+        Ok(self.builder.experts(input, scores, moe, residual))
     }
 }

@@ -26,7 +26,7 @@ fn describe(checkpoint: &Checkpoint) -> Result<Decoder> {
         .layers
         .iter_mut()
         .filter(|layer| layer.window.is_some())
-        .for_each(|layer| layer.rotation = Some(local.clone()));
+        .for_each(|layer| layer.rope_config = Some(local.clone()));
     // GGUF lacks this setting. It is the head size in every release but the largest.
     let usual = if decoder.layers.len() == 62 { decoder.width / decoder.heads } else { head_size };
     let scalar = config.number(&name("query_pre_attn_scalar", ""), Some(usual as f64))?;

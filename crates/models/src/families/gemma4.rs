@@ -70,11 +70,11 @@ fn describe_layers(checkpoint: &Checkpoint, lent: Option<[Lender; 2]>) -> Result
     for (index, layer) in decoder.layers.iter_mut().enumerate() {
         let is_global = layer.window.is_none();
         read_heads(checkpoint, index, layer)?;
-        let rotation = match is_global {
-            true => rope::global(checkpoint, layer.head_size, context, Turns::Part)?.rotation,
+        let rope_config = match is_global {
+            true => rope::global(checkpoint, layer.head_size, context, Turns::Part)?.rope_config,
             false => rope::local(checkpoint, layer.head_size, context)?,
         };
-        layer.rotation = Some(rotations.entry((is_global, layer.head_size)).or_insert(rotation).clone());
+        layer.rope_config = Some(rotations.entry((is_global, layer.head_size)).or_insert(rope_config).clone());
         let (lender, shape) = (&mut lenders[usize::from(is_global)], (layer.kv_heads, layer.head_size));
         if lent.is_none() && index < owners {
             *lender = Some((index, shape));

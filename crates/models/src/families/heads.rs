@@ -1,6 +1,6 @@
 //! The heads that draft tokens from a model's hidden state: the one inside Qwen3.5, and Gemma 4's separate drafter.
 
-use tokenmill_core::{Affine, DraftHead, Result, Rows, Sight, Value, Weight, ensure, error};
+use tokenmill_core::{AttentionMask, DraftHead, LinearWeights, Result, Rows, Value, Weight, ensure, error};
 
 use super::{
     Decoder,
@@ -66,7 +66,7 @@ impl OwnHead {
 
     /// Appends to the model's last stage what fills the head's cache. Returns the loader that can go on to the head.
     pub fn follow<'a>(&'a self, model: Loader<'a>, trunk: &Trunk) -> Result<Loader<'a>> {
-        let mut loader = model.hand_over(&self.decoder, None, Sight::SkipsFirst);
+        let mut loader = model.hand_over(&self.decoder, None, AttentionMask::SkipsFirst);
         let before = loader.builder.delay(trunk.hidden);
         let x = self.input(&mut loader, trunk, before)?;
         let normed = loader.norm(&part(self.index, "input_layernorm", "attn_norm"), x, None)?;
@@ -80,9 +80,9 @@ impl OwnHead {
         let x = self.input(loader, trunk, given)?;
         let x = (self.decoder.layer)(loader, self.index, x)?;
         let next_hidden = loader.norm(&self.part("norm", "shared_head_norm"), x, None)?;
-        let output = Affine { weight: trunk.output.clone(), bias: None };
+        let output = LinearWeights { weight: trunk.output.clone(), bias: None };
         let [logits] = loader.builder.linear("logits", next_hidden, [output], None);
-        Ok(DraftHead { stage: loader.builder.take_draft(logits), hidden, next_hidden, moves: true })
+        Ok(DraftHead { stage: loader.builder.take_draft(logits), hidden, next_hidden, advances_position: true })
     }
 }
 
@@ -106,7 +106,7 @@ impl<'a> Assistant<'a> {
         if (tokens, checkpoint.rows(&back.join("weight", "weight"))?) != (trunk.output.rows(), outer) {
             return Err(error!(InvalidInput, "it has another vocabulary or width; use the drafter of this very model"));
         }
-        let mut loader = model.hand_over(&self.decoder, Some(checkpoint), Sight::Earlier);
+        let mut loader = model.hand_over(&self.decoder, Some(checkpoint), AttentionMask::Earlier);
         // One that is quantized already stays as it is.
         loader.quant = loader.quant.filter(|_| loader.table(&embedding(), width).is_ok());
         let (embedded, given) = (loader.builder.embed(trunk.embedding.clone()), loader.builder.given(Rows::All, outer));
@@ -120,12 +120,12 @@ impl<'a> Assistant<'a> {
         let x = loader.norm(&name("model.norm", "output_norm"), x, None)?;
         let names = [name("lm_head.weight", "output.weight"), embedding()];
         let output =
-            Affine { weight: loader.table(&names[usize::from(!checkpoint.has(&names[0]))], width)?, bias: None };
+            LinearWeights { weight: loader.table(&names[usize::from(!checkpoint.has(&names[0]))], width)?, bias: None };
         checkpoint.skip(&embedding());
-        let maps = [output, loader.affine(&back, outer, width, false)?];
-        let [logits, next_hidden] = loader.builder.linear("logits", x, maps, None);
+        let linear_weights = [output, loader.affine(&back, outer, width, false)?];
+        let [logits, next_hidden] = loader.builder.linear("logits", x, linear_weights, None);
         checkpoint.check_all_taken()?;
         let stage = loader.builder.take_draft(logits);
-        Ok((loader, DraftHead { stage, hidden: trunk.hidden, next_hidden, moves: false }))
+        Ok((loader, DraftHead { stage, hidden: trunk.hidden, next_hidden, advances_position: false }))
     }
 }

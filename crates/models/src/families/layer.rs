@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, ops::Range, sync::Arc};
 
-use tokenmill_core::{Activation, Affine, Cache, Result, Sight, Value, Weight, ensure};
+use tokenmill_core::{Activation, AttentionMask, Cache, LinearWeights, Result, Value, Weight, ensure};
 
 use super::{
     Quant,
@@ -23,7 +23,7 @@ pub(super) struct Loader<'a> {
     pub prelude: Option<Value>,
     /// Whether the last layer must give every row.
     pub keeps_rows: bool,
-    sight: Sight,
+    attention_mask: AttentionMask,
     /// The cache of each layer that has one of its own.
     caches: HashMap<usize, usize>,
 }
@@ -34,14 +34,14 @@ pub(super) fn part(index: usize, folder: &str, gguf: &str) -> Name {
 }
 
 /// Some outputs of a whole map.
-pub(super) fn slice(map: &Affine, rows: Range<usize>) -> Affine {
+pub(super) fn slice(map: &LinearWeights, rows: Range<usize>) -> LinearWeights {
     runs(map, rows, map.weight.rows())
 }
 
 /// Those outputs of every `stride`.
-fn runs(map: &Affine, rows: Range<usize>, stride: usize) -> Affine {
+fn runs(map: &LinearWeights, rows: Range<usize>, stride: usize) -> LinearWeights {
     let bias = map.bias.as_ref().map(|bias| bias.chunks(stride).flat_map(|run| &run[rows.clone()]).copied().collect());
-    Affine { weight: map.weight.runs(rows, stride), bias }
+    LinearWeights { weight: map.weight.runs(rows, stride), bias }
 }
 
 impl<'a> Loader<'a> {
@@ -53,19 +53,24 @@ impl<'a> Loader<'a> {
             builder: Builder::default(),
             prelude: None,
             keeps_rows: false,
-            sight: Sight::Causal,
+            attention_mask: AttentionMask::Causal,
             caches: HashMap::new(),
         }
     }
 
     /// Goes on with the layers of a head that drafts, which may have a checkpoint of its own.
-    pub fn hand_over(self, decoder: &'a Decoder, checkpoint: Option<&'a Checkpoint>, sight: Sight) -> Self {
+    pub fn hand_over(
+        self,
+        decoder: &'a Decoder,
+        checkpoint: Option<&'a Checkpoint>,
+        attention_mask: AttentionMask,
+    ) -> Self {
         Self {
             decoder,
             checkpoint: checkpoint.unwrap_or(self.checkpoint),
             prelude: None,
             keeps_rows: false,
-            sight,
+            attention_mask,
             ..self
         }
     }
@@ -95,8 +100,13 @@ impl<'a> Loader<'a> {
         ensure!(heads.is_multiple_of(kv_heads), Model, "{heads} query heads cannot share {kv_heads} key heads evenly");
         let [query, gate, key, value] = self.project(index, input, self.attention_maps(index)?)?;
         let (scale, cache) = (decoder.attention_scale.unwrap_or((head_size as f32).sqrt().recip()), self.cache(index));
-        let mixed =
-            self.builder.attention(query.unwrap_or(input), key.zip(value).map(Into::into), cache, scale, self.sight);
+        let mixed = self.builder.attention(
+            query.unwrap_or(input),
+            key.zip(value).map(Into::into),
+            cache,
+            scale,
+            self.attention_mask,
+        );
         let mixed = gate.map_or(mixed, |gate| self.builder.gate(mixed, gate, Activation::Sigmoid));
         let output = self.affine(
             &part("self_attn.o_proj", "attn_output"),
@@ -123,17 +133,22 @@ impl<'a> Loader<'a> {
     }
 
     /// Applies those of the [maps](Self::attention_maps) that are there, and then the norms and RoPE.
-    fn project(&mut self, index: usize, input: Value, maps: [Option<Affine>; 4]) -> Result<[Option<Value>; 4]> {
+    fn project(
+        &mut self,
+        index: usize,
+        input: Value,
+        linear_weights: [Option<LinearWeights>; 4],
+    ) -> Result<[Option<Value>; 4]> {
         let (decoder, part) = (self.decoder, |folder: &str, gguf: &str| part(index, folder, gguf));
-        let Layer { head_size, ref rotation, .. } = decoder.layers[index];
-        let [query, gate, key, value] = self.builder.some_linear("query, key and value", input, maps, None);
+        let Layer { head_size, ref rope_config, .. } = decoder.layers[index];
+        let [query, gate, key, value] = self.builder.some_linear("query, key and value", input, linear_weights, None);
         let mut turn = |heads: Option<Value>, norm: Name| -> Result<Option<Value>> {
             let Some(mut heads) = heads else { return Ok(None) };
             if decoder.head_norms {
                 let scale = self.scale(&norm, head_size)?;
                 heads = self.builder.norm(heads, scale, decoder.epsilon, None);
             }
-            Ok(Some(rotation.as_ref().map_or(heads, |rotation| self.builder.rope(heads, head_size, rotation))))
+            Ok(Some(rope_config.as_ref().map_or(heads, |rope_config| self.builder.rope(heads, head_size, rope_config))))
         };
         let query = turn(query, part("self_attn.q_norm", "attn_q_norm"))?;
         let (mut value, key) = (value.or(key), turn(key, part("self_attn.k_norm", "attn_k_norm"))?);
@@ -144,7 +159,7 @@ impl<'a> Loader<'a> {
     }
 
     /// The maps for the query, and those that the layer has for the gate, the key and the value.
-    fn attention_maps(&self, index: usize) -> Result<[Option<Affine>; 4]> {
+    fn attention_maps(&self, index: usize) -> Result<[Option<LinearWeights>; 4]> {
         let (decoder, Layer { kv_heads, head_size, lender, key_is_value, .. }) =
             (self.decoder, &self.decoder.layers[index]);
         let (queries, keys) = (decoder.heads * head_size, kv_heads * head_size);
@@ -170,7 +185,7 @@ impl<'a> Loader<'a> {
         Ok([query, gate, Some(key), (!key_is_value).then(|| map("self_attn.v_proj", "attn_v", keys)).transpose()?])
     }
 
-    fn in_head_order(&self, map: Affine, head_size: usize) -> Affine {
+    fn in_head_order(&self, map: LinearWeights, head_size: usize) -> LinearWeights {
         if !(self.decoder.interleaved_heads && self.checkpoint.is_converted) {
             return map;
         }
@@ -178,7 +193,7 @@ impl<'a> Loader<'a> {
             let heads = bias.chunks(head_size);
             heads.flat_map(|head| head.iter().step_by(2).chain(head.iter().skip(1).step_by(2))).copied().collect()
         };
-        Affine { weight: map.weight.with_interleaved_heads(head_size), bias: map.bias.map(reorder) }
+        LinearWeights { weight: map.weight.with_interleaved_heads(head_size), bias: map.bias.map(reorder) }
     }
 
     pub fn feed_forward(&mut self, index: usize, input: Value, residual: Option<Value>) -> Result<Value> {
@@ -213,7 +228,7 @@ impl<'a> Loader<'a> {
         Ok(scale)
     }
 
-    pub fn affine(&self, name: &Name, rows: usize, columns: usize, needs_bias: bool) -> Result<Affine> {
+    pub fn affine(&self, name: &Name, rows: usize, columns: usize, needs_bias: bool) -> Result<LinearWeights> {
         self.checkpoint.affine(name, rows, columns, needs_bias, self.quant)
     }
 

@@ -41,6 +41,6 @@ fn qwen3_moe(checkpoint: &Checkpoint) -> Result<Decoder> {
             dense.is_some_and(|list| list.contains(&index.into())) || checkpoint.has(&part(index, "", "ffn_up.weight"));
         layer.has_experts = (index + 1) % step == 0 && !is_dense;
     }
-    let renormalizes = config.flag(&name("norm_topk_prob", "expert_weights_norm"), true)?;
-    Ok(Decoder { experts: Some(Experts::read(config, renormalizes)?), ..decoder })
+    let norm_topk_prob = config.flag(&name("norm_topk_prob", "expert_weights_norm"), true)?;
+    Ok(Decoder { experts: Some(Experts::read(config, norm_topk_prob)?), ..decoder })
 }

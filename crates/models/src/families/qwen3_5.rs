@@ -1,6 +1,6 @@
 //! Qwen3.5, dense or with experts: gated DeltaNet layers, and a few of gated attention.
 
-use tokenmill_core::{Activation, MAX_TAPS, Recurrence, Result, Value, ensure};
+use tokenmill_core::{Activation, GatedDeltaNet, MAX_TAPS, Result, Value, ensure};
 
 use super::{
     Decoder, Family, Kind,
@@ -79,8 +79,8 @@ fn delta_net(loader: &mut Loader, index: usize, input: Value, residual: Value) -
     // These two are tiny, and their errors build up in the state, so they are not quantized.
     let [decay, strength] = [("in_proj_a", "ssm_alpha"), ("in_proj_b", "ssm_beta")]
         .map(|(folder, gguf)| checkpoint.affine(&part(folder, gguf), heads, width, false, None));
-    let maps = [query, key, value, gate, decay?, strength?];
-    let [query, key, value, gate, decay, strength] = loader.builder.linear("delta inputs", input, maps, None);
+    let linear_weights = [query, key, value, gate, decay?, strength?];
+    let [query, key, value, gate, decay, strength] = loader.builder.linear("delta inputs", input, linear_weights, None);
 
     let taps = checkpoint.matrix(&part("conv1d.weight", "ssm_conv1d.weight"), ranges[2].end, tap_count, None)?.to_f32();
     let [query, key, value] = [(query, 0), (key, 1), (value, 2)].map(|(input, number)| {
@@ -98,8 +98,8 @@ fn delta_net(loader: &mut Loader, index: usize, input: Value, residual: Value) -
     let key_of = |head: usize| if checkpoint.is_converted { head % key_heads } else { head / (heads / key_heads) };
     let (key_heads, biases) =
         ((0..heads).map(key_of).collect(), checkpoint.vector(&part("dt_bias", "ssm_dt.bias"), heads)?);
-    let recurrence = Recurrence { key_size, value_size, key_heads, rates, biases };
-    let mixed = loader.builder.delta_rule([query, key, value, decay, strength], recurrence);
+    let delta_net = GatedDeltaNet { key_size, value_size, key_heads, rates, biases };
+    let mixed = loader.builder.delta_rule([query, key, value, decay, strength], delta_net);
 
     // This is the one norm that multiplies by its weight as it is.
     let scale = checkpoint.vector(&part("norm.weight", "ssm_norm.weight"), value_size)?;

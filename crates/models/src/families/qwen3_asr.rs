@@ -1,6 +1,6 @@
 //! Qwen3-ASR: an audio encoder whose rows stand in for tokens of a Qwen3.
 
-use tokenmill_core::{AudioPlans, AudioShape, Image, Result, Rows, ensure};
+use tokenmill_core::{AudioPlans, AudioShape, Conv2dShape, Result, Rows, ensure};
 
 use super::{
     Architecture, Family, Kind, Quant,
@@ -38,14 +38,16 @@ fn build(checkpoint: &Checkpoint, quant: Option<Quant>) -> Result<Architecture> 
     };
 
     let mut stem = Stack::new(checkpoint, quant, sizes, ENCODER)?;
-    let mut image = Image { size: [chunk_frames, bins], channels: 1, kernel: [3, 3], stride: [2, 2], padding: [1, 1] };
+    let mut conv_shape =
+        Conv2dShape { size: [chunk_frames, bins], channels: 1, kernel: [3, 3], stride: [2, 2], padding: [1, 1] };
     let mut x = stem.builder.given(Rows::All, chunk_frames * bins);
     for number in 1..=3 {
-        x = stem.convolve(&format!("{tower}.conv2d{number}"), x, image, channels, number == 1)?;
-        image = Image { size: image.places(), channels, ..image };
+        x = stem.convolve(&format!("{tower}.conv2d{number}"), x, conv_shape, channels, number == 1)?;
+        conv_shape = Conv2dShape { size: conv_shape.places(), channels, ..conv_shape };
     }
-    let [chunk_rows, heights] = image.size;
-    let columns = stem.builder.patches(x, Image { kernel: [1, heights], stride: [1, 1], padding: [0, 0], ..image });
+    let [chunk_rows, heights] = conv_shape.size;
+    let columns =
+        stem.builder.patches(x, Conv2dShape { kernel: [1, heights], stride: [1, 1], padding: [0, 0], ..conv_shape });
     let map = stem.affine(&format!("{tower}.conv_out"), width, channels * heights, false)?;
     let [x] = stem.builder.linear("encoder convolutions", columns, [map], None);
     stem.builder.end_stage(x);

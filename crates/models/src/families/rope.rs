@@ -3,7 +3,7 @@
 use std::{f64::consts::TAU, sync::Arc};
 
 use serde_json::Value;
-use tokenmill_core::{Result, Rotation, ensure, error};
+use tokenmill_core::{Result, RopeConfig, ensure, error};
 
 use crate::{
     checkpoint::Checkpoint,
@@ -18,7 +18,7 @@ pub(super) enum Turns {
 }
 
 pub(super) struct Rope {
-    pub rotation: Arc<Rotation>,
+    pub rope_config: Arc<RopeConfig>,
     /// The model's context, or more if YaRN stretches it further.
     pub context: usize,
     pub short_context: Option<usize>,
@@ -30,11 +30,11 @@ pub(super) fn global(checkpoint: &Checkpoint, head_size: usize, context: usize, 
 }
 
 /// For Gemma's window layers, which have settings of their own.
-pub(super) fn local(checkpoint: &Checkpoint, head_size: usize, context: usize) -> Result<Arc<Rotation>> {
+pub(super) fn local(checkpoint: &Checkpoint, head_size: usize, context: usize) -> Result<Arc<RopeConfig>> {
     let rope =
         Settings { checkpoint, config: &checkpoint.config, is_local: true, context }.read(head_size, Turns::Whole)?;
     ensure!(rope.short_context.is_none(), Model, "`longrope` is not supported in window layers; use another model");
-    Ok(rope.rotation)
+    Ok(rope.rope_config)
 }
 
 struct Settings<'a> {
@@ -126,13 +126,13 @@ impl Settings<'_> {
         }
         let narrow = |frequencies: &Vec<f64>| frequencies.iter().map(|&frequency| frequency as f32).collect();
         let gain = (gain * config.number(&self.name("", "scaling.attn_factor"), Some(1.0))?) as f32;
-        let rotation = Rotation {
+        let rope_config = RopeConfig {
             frequencies: narrow(&frequencies),
             long_frequencies: narrow(long.as_ref().unwrap_or(&frequencies)),
             gain,
         };
         Ok(Rope {
-            rotation: rotation.into(),
+            rope_config: rope_config.into(),
             context,
             short_context: long.map(|_| self.original_context()).transpose()?,
         })

@@ -23,7 +23,7 @@ fn describe(checkpoint: &Checkpoint) -> Result<Decoder> {
     for (index, layer) in decoder.layers.iter_mut().enumerate() {
         let flag = config.get(&setting).map_or(Some((index + 1) % period != 0), |list| read_flag(&list[index]));
         ensure!(flag.is_some(), Model, "{} must have a 0 or 1 for each layer; repair it", config.describe(&setting));
-        layer.rotation.take_if(|_| flag == Some(false));
+        layer.rope_config.take_if(|_| flag == Some(false));
     }
     Ok(Decoder { interleaved_heads: true, ..decoder })
 }

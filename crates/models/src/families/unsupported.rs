@@ -69,8 +69,8 @@ pub(super) fn check_gguf_decoder(config: &Config, decoder: &Decoder) -> Result<(
 
     // A window that covers the whole context changes nothing.
     let window = name("", "attention.sliding_window");
-    let is_narrow = config.optional_count(&window)?.is_some_and(|window| window < decoder.context);
-    if is_narrow && !decoder.reads_window {
+    let is_q8 = config.optional_count(&window)?.is_some_and(|window| window < decoder.context);
+    if is_q8 && !decoder.reads_window {
         config.allow_only(&window, &[])?;
     }
 
@@ -78,7 +78,7 @@ pub(super) fn check_gguf_decoder(config: &Config, decoder: &Decoder) -> Result<(
     let flags = config.get(&pattern).and_then(Value::as_array);
     for (layer, flag) in decoder.layers.iter().zip(flags.into_iter().flatten()) {
         ensure!(
-            layer.rotation.is_some() == (flag == true || flag == 1),
+            layer.rope_config.is_some() == (flag == true || flag == 1),
             Model,
             "{} leaves RoPE out of some layers, which is not supported in this model; use a release without that setting",
             config.describe(&pattern)

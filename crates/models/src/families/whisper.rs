@@ -1,6 +1,6 @@
 //! Whisper: an encoder of 30 seconds of audio, and a decoder that attends to its rows.
 
-use tokenmill_core::{Affine, AudioPlans, AudioShape, Image, Result, Rows, Sight, ensure};
+use tokenmill_core::{AttentionMask, AudioPlans, AudioShape, Conv2dShape, LinearWeights, Result, Rows, ensure};
 
 use super::{
     Architecture, Family, Kind, Quant, Sizes,
@@ -42,11 +42,17 @@ fn build(checkpoint: &Checkpoint, quant: Option<Quant>) -> Result<Architecture> 
     };
 
     let mut stem = Stack::new(checkpoint, quant, sizes("encoder")?, ENCODER)?;
-    let image = Image { size: [2 * rows, 1], channels: bins, kernel: [3, 1], stride: [1, 1], padding: [1, 0] };
+    let conv_shape =
+        Conv2dShape { size: [2 * rows, 1], channels: bins, kernel: [3, 1], stride: [1, 1], padding: [1, 0] };
     let x = stem.builder.given(Rows::All, 2 * rows * bins);
-    let x = stem.convolve("model.encoder.conv1", x, image, width, true)?;
-    let x =
-        stem.convolve("model.encoder.conv2", x, Image { channels: width, stride: [2, 1], ..image }, width, false)?;
+    let x = stem.convolve("model.encoder.conv1", x, conv_shape, width, true)?;
+    let x = stem.convolve(
+        "model.encoder.conv2",
+        x,
+        Conv2dShape { channels: width, stride: [2, 1], ..conv_shape },
+        width,
+        false,
+    )?;
     stem.builder.end_stage(x);
 
     let mut encoder = Stack::new(checkpoint, quant, sizes("encoder")?, ENCODER)?;
@@ -64,19 +70,25 @@ fn build(checkpoint: &Checkpoint, quant: Option<Quant>) -> Result<Architecture> 
     let is_tied = !checkpoint.has(&head) && config.flag(&name("tie_word_embeddings", ""), true)?;
     let head = if is_tied { embedding.clone() } else { table(&head)? };
     let mut decoder = Stack::new(checkpoint, quant, sizes("decoder")?, ["decoder products", "attention"])?;
-    let (x, audio) = (decoder.builder.embed(embedding), decoder.builder.given(Rows::Given, width));
+    let (x, audio) = (decoder.builder.embed(embedding), decoder.builder.given(Rows::InputEmbeds, width));
     let mut x = decoder.builder.add_positions(x, positions("decoder", context)?);
     for layer in (0..layers).map(|index| format!("model.decoder.layers.{index}")) {
         decoder.builder.end_stage(x);
         let caches = [None, Some(rows)].map(|given| decoder.cache(given));
-        x = decoder.attend(&format!("{layer}.self_attn"), x, None, caches[0], Sight::Causal)?;
-        x = decoder.attend(&format!("{layer}.encoder_attn"), x, Some(audio), caches[1], Sight::Whole)?;
+        x = decoder.attend(&format!("{layer}.self_attn"), x, None, caches[0], AttentionMask::Causal)?;
+        x = decoder.attend(
+            &format!("{layer}.encoder_attn"),
+            x,
+            Some(audio),
+            caches[1],
+            AttentionMask::Bidirectional,
+        )?;
         x = decoder.feed_forward(&layer, x)?;
     }
     decoder.builder.end_stage(x);
     let x = decoder.builder.select_rows(x);
     let x = decoder.norm("model.decoder.layer_norm", x)?;
-    let [logits] = decoder.builder.linear("logits", x, [Affine { weight: head, bias: None }], None);
+    let [logits] = decoder.builder.linear("logits", x, [LinearWeights { weight: head, bias: None }], None);
     decoder.builder.end_stage(logits);
 
     let heads = sizes("decoder")?[1];

@@ -147,7 +147,10 @@ impl Header {
                 None => Err(type_name),
             };
             data.iter().try_for_each(|(_, bytes)| claims.add(&entry.name, bytes))?;
-            if tensors.insert(entry.name.clone(), Tensor { shape: entry.shape.clone(), data, recode: None }).is_some() {
+            if tensors
+                .insert(entry.name.clone(), Tensor { shape: entry.shape.clone(), data, transcode: None })
+                .is_some()
+            {
                 return Err(damaged(&format!("tensor `{}` appears twice", entry.name)));
             }
         }

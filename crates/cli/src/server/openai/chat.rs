@@ -1,9 +1,9 @@
 //! `/v1/chat/completions`.
 
 use serde_json::{Value, json};
-use tokenmill::{Odds, Reply, Settings, Token};
+use tokenmill::{Logprobs, Reply, Settings, Token};
 
-use super::{Envelope, choices, frame, odds, schema, settings};
+use super::{Envelope, choices, frame, logprobs, schema, settings};
 use crate::commands::reply::call_json;
 use crate::server::{
     Field, JsonText, Result, Served, answer,
@@ -30,7 +30,7 @@ pub fn chat(body: &Field, served: &Served) -> Result<Work> {
 
     let mut settings = settings(body, &["max_completion_tokens", "max_tokens"], served)?;
     settings.json_schema = schema(&body.get("response_format"), Some("json_schema"))?;
-    settings.log_probabilities = work::odds_wanted(body)?;
+    settings.log_probabilities = work::top_logprobs_wanted(body)?;
     let (choices, streams) = (choices(body, 1, &settings)?, body.get("stream").is_on()?);
     let envelope = Envelope::new(body, "chatcmpl-", choices, served)?;
     if !streams && least_bytes(&settings, served).saturating_mul(choices) > answer::MAX_BYTES {
@@ -89,8 +89,8 @@ fn choice(index: usize, (key, content): (&str, Value), logprobs: Option<Value>, 
 }
 
 impl ChatWriter {
-    fn chunk(&self, index: usize, delta: Value, entry: Option<&Odds>, ended: Option<&Reply>) -> Value {
-        let logprobs = entry.map(|entry| Value::Array(vec![odds(entry)]));
+    fn chunk(&self, index: usize, delta: Value, entry: Option<&Logprobs>, ended: Option<&Reply>) -> Value {
+        let logprobs = entry.map(|entry| Value::Array(vec![logprobs(entry)]));
         self.envelope.wrap(CHUNK, vec![choice(index, ("delta", delta), logprobs, ended)])
     }
 }
@@ -110,8 +110,8 @@ impl Writer for ChatWriter {
             ("tool_calls", calls.collect()),
         ];
         let delta: Value = fields.into_iter().filter(|(_, value)| *value != "" && *value != json!([])).collect();
-        let has_news = delta != json!({}) || token.odds.is_some();
-        has_news.then(|| self.chunk(choice, delta, token.odds.as_ref(), None)).into_iter().collect()
+        let has_news = delta != json!({}) || token.logprobs.is_some();
+        has_news.then(|| self.chunk(choice, delta, token.logprobs.as_ref(), None)).into_iter().collect()
     }
 
     fn finish(&mut self, choice: usize, reply: &Reply) -> Vec<Value> {
@@ -138,8 +138,8 @@ impl Writer for ChatWriter {
         self.envelope.with_usage("chat.completion", choices.collect(), replies)
     }
 
-    fn keep_logprobs(&mut self, choice: usize, entry: &Odds) {
-        self.logprobs[choice].push(&odds(entry));
+    fn keep_logprobs(&mut self, choice: usize, entry: &Logprobs) {
+        self.logprobs[choice].push(&logprobs(entry));
     }
 
     fn kept_bytes(&self) -> usize {

@@ -1,7 +1,7 @@
 //! `/v1/completions`: text to continue as it is, with no template.
 
 use serde_json::{Map, Value, json};
-use tokenmill::{Odds, Prompt, Reply, Token};
+use tokenmill::{Logprobs, Prompt, Reply, Token};
 
 use super::{Envelope, MAX_CHOICES, choices, schema, settings};
 use crate::server::{
@@ -32,9 +32,9 @@ pub fn completions(body: &Field, served: &Served) -> Result<Work> {
     settings.log_probabilities = body.get("logprobs").count(0..=20)?;
     let (choices, streams) = (choices(body, prompts.len(), &settings)?, body.get("stream").is_on()?);
 
-    let (echo, has_odds) = (body.get("echo"), settings.log_probabilities.is_some());
+    let (echo, has_logprobs) = (body.get("echo"), settings.log_probabilities.is_some());
     let echoes = match echo.is_on()? {
-        true if has_odds => return Err(echo.refuse("is not supported together with `logprobs`; drop one")),
+        true if has_logprobs => return Err(echo.refuse("is not supported together with `logprobs`; drop one")),
         true => prompts
             .iter()
             .map(|prompt| served.model.tokenizer().render(prompt).map_err(|error| body.get("prompt").blame(error)))
@@ -42,7 +42,7 @@ pub fn completions(body: &Field, served: &Served) -> Result<Work> {
         false => Ok(vec![String::new(); prompts.len()]),
     };
     let (envelope, offsets) = (Envelope::new(body, "cmpl-", choices, served)?, vec![0; prompts.len() * choices]);
-    let logprobs = vec![Default::default(); if has_odds { offsets.len() } else { 0 }];
+    let logprobs = vec![Default::default(); if has_logprobs { offsets.len() } else { 0 }];
     let writer = Box::new(TextWriter { envelope, echoes: echoes?, offsets, logprobs, raw: RawJson::default() });
     let (prompt_field, schema_field) = ("prompt", "response_format");
     Ok(Work::Generate(Box::new(Job { prompts, settings, choices, streams, writer, prompt_field, schema_field })))
@@ -72,24 +72,24 @@ fn choice(index: usize, text: String, logprobs: Option<[Value; LISTS.len()]>, en
 
 impl TextWriter {
     /// What the next token of a choice adds to each of the [`LISTS`].
-    fn items(&mut self, index: usize, odds: &Odds) -> [Value; LISTS.len()] {
+    fn items(&mut self, index: usize, logprobs: &Logprobs) -> [Value; LISTS.len()] {
         let spell = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
         // Parts of characters all look alike, and the likeliest of them keeps the key.
         let mut top = Map::new();
-        for candidate in odds.likeliest.iter().chain([&odds.chosen]) {
+        for candidate in logprobs.top_logprobs.iter().chain([&logprobs.chosen]) {
             top.entry(spell(&candidate.bytes)).or_insert(short(candidate.log_probability));
         }
         let offset = self.offsets[index];
-        self.offsets[index] += odds.chosen.bytes.iter().filter(|&&byte| byte & 0xc0 != 0x80).count();
-        [spell(&odds.chosen.bytes).into(), short(odds.chosen.log_probability), top.into(), offset.into()]
+        self.offsets[index] += logprobs.chosen.bytes.iter().filter(|&&byte| byte & 0xc0 != 0x80).count();
+        [spell(&logprobs.chosen.bytes).into(), short(logprobs.chosen.log_probability), top.into(), offset.into()]
     }
 
-    fn chunks(&mut self, index: usize, text: String, odds: Option<&Odds>, ended: Option<&Reply>) -> Vec<Value> {
-        if text.is_empty() && odds.is_none() && ended.is_none() {
+    fn chunks(&mut self, index: usize, text: String, logprobs: Option<&Logprobs>, ended: Option<&Reply>) -> Vec<Value> {
+        if text.is_empty() && logprobs.is_none() && ended.is_none() {
             return Vec::new();
         }
-        let logprobs = match odds {
-            Some(odds) => Some(self.items(index, odds).map(|item| Value::Array(vec![item]))),
+        let logprobs = match logprobs {
+            Some(logprobs) => Some(self.items(index, logprobs).map(|item| Value::Array(vec![item]))),
             None => (!self.logprobs.is_empty()).then(|| LISTS.map(|_| json!([]))),
         };
         vec![self.envelope.wrap(OBJECT, vec![choice(index, text, logprobs, ended)])]
@@ -106,7 +106,7 @@ impl Writer for TextWriter {
     }
 
     fn token(&mut self, choice: usize, token: &Token) -> Vec<Value> {
-        self.chunks(choice, token.text.clone(), token.odds.as_ref(), None)
+        self.chunks(choice, token.text.clone(), token.logprobs.as_ref(), None)
     }
 
     fn finish(&mut self, choice: usize, reply: &Reply) -> Vec<Value> {
@@ -127,8 +127,8 @@ impl Writer for TextWriter {
         self.envelope.with_usage(OBJECT, choices, replies)
     }
 
-    fn keep_logprobs(&mut self, choice: usize, odds: &Odds) {
-        let items = self.items(choice, odds);
+    fn keep_logprobs(&mut self, choice: usize, logprobs: &Logprobs) {
+        let items = self.items(choice, logprobs);
         self.logprobs[choice].iter_mut().zip(&items).for_each(|(list, item)| list.push(item));
     }
 

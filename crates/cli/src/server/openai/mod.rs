@@ -10,7 +10,7 @@ use std::{collections::HashSet, sync::Arc};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
-use tokenmill::{Candidate, Chat, Odds, Prompt, Reply, Settings, ToolChoice, internal};
+use tokenmill::{Chat, Logprobs, Prompt, Reply, Settings, TokenLogprob, ToolChoice, internal};
 
 use super::{
     Field, JsonText, Need, Result, Route, Served,
@@ -207,9 +207,9 @@ fn frame(chat: &mut Chat, body: &Field, effort: &Field, served: &Served) -> Resu
     }
 }
 
-pub(super) fn odds(odds: &Odds) -> Value {
-    let entry = |Candidate { bytes, log_probability, .. }: &Candidate| json!({"token": String::from_utf8_lossy(bytes), "logprob": short(*log_probability), "bytes": bytes});
-    merged(entry(&odds.chosen), json!({"top_logprobs": odds.likeliest.iter().map(entry).collect::<Value>()}))
+pub(super) fn logprobs(logprobs: &Logprobs) -> Value {
+    let entry = |TokenLogprob { bytes, log_probability, .. }: &TokenLogprob| json!({"token": String::from_utf8_lossy(bytes), "logprob": short(*log_probability), "bytes": bytes});
+    merged(entry(&logprobs.chosen), json!({"top_logprobs": logprobs.top_logprobs.iter().map(entry).collect::<Value>()}))
 }
 
 /// What surrounds the choices of a completion, whole or in chunks.

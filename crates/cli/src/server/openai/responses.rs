@@ -33,8 +33,8 @@ pub fn responses(body: &Field, served: &Served) -> Result<Work> {
     let mut settings = settings(body, &["max_output_tokens"], served)?;
     settings.json_schema = schema(&text.get("format"), None)?;
     let top = body.get("top_logprobs").count(0..=20)?;
-    let wants_odds = body.get("include").items()?.any(|item| *item.value == ODDS) || top > Some(0);
-    settings.log_probabilities = wants_odds.then(|| top.unwrap_or(0));
+    let wants_logprobs = body.get("include").items()?.any(|item| *item.value == ODDS) || top > Some(0);
+    settings.log_probabilities = wants_logprobs.then(|| top.unwrap_or(0));
 
     let response = json!({
         "id": new_id("resp_"),

@@ -1,9 +1,9 @@
 //! Writes a reply as the output items of `/v1/responses`, and as the events that build them.
 
 use serde_json::{Value, json};
-use tokenmill::{Odds, Reply, Token};
+use tokenmill::{Logprobs, Reply, Token};
 
-use super::odds;
+use super::logprobs;
 use crate::server::{
     JsonText, Refusal,
     json_text::{JsonList, RawJson},
@@ -158,7 +158,7 @@ impl Writer for ResponseWriter {
     }
 
     fn token(&mut self, _choice: usize, token: &Token) -> Vec<Value> {
-        if let Some(entry) = token.odds.as_ref().map(odds) {
+        if let Some(entry) = token.logprobs.as_ref().map(logprobs) {
             self.logprobs.push(&entry);
             self.unsent.push(entry);
         }
@@ -177,8 +177,8 @@ impl Writer for ResponseWriter {
         self.conclude(replies[0])
     }
 
-    fn keep_logprobs(&mut self, _choice: usize, entry: &Odds) {
-        self.logprobs.push(&odds(entry));
+    fn keep_logprobs(&mut self, _choice: usize, entry: &Logprobs) {
+        self.logprobs.push(&logprobs(entry));
     }
 
     fn kept_bytes(&self) -> usize {

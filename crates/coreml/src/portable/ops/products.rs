@@ -161,8 +161,8 @@ fn convolve(call: &Call) -> Result<Tensor> {
     );
     let (axes, settings) = (x.rank() - 2, [call.dims("strides")?, call.dims("dilations")?]);
     let (mut padded_shape, mut places, mut starts) = (Dims::from(x.shape()), Dims::new(), Dims::new());
-    let [strides, dilations] =
-        settings.map(|given| Dims::from_iter((0..axes).map(|axis| given.get(axis).map_or(1, |&n| n.max(1)))));
+    let [strides, dilations] = settings
+        .map(|input_embeds| Dims::from_iter((0..axes).map(|axis| input_embeds.get(axis).map_or(1, |&n| n.max(1)))));
     let custom = call.dims("pad")?;
     for axis in 0..axes {
         let (len, stride, reach) =

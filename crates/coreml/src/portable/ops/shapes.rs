@@ -119,13 +119,13 @@ fn slice_by_size(call: &Call) -> Result<Tensor> {
 
 /// A length of -1 takes what is left, and 0 keeps that of the axis as far from the end.
 fn reshape(call: &Call) -> Result<Tensor> {
-    let (x, wanted) = (call.tensor("x")?, call.ints("shape")?);
+    let (x, output_rows) = (call.tensor("x")?, call.ints("shape")?);
     let len = |(axis, &len): (usize, &i32)| match len {
-        0 if x.count() > 0 => x.shape().iter().rev().nth(wanted.len() - 1 - axis).copied().unwrap_or(1),
+        0 if x.count() > 0 => x.shape().iter().rev().nth(output_rows.len() - 1 - axis).copied().unwrap_or(1),
         _ => len.unsigned_abs() as usize,
     };
-    let mut shape = Dims::from_iter(wanted.iter().enumerate().map(len));
-    if let Some(axis) = wanted.iter().position(|&len| len == -1) {
+    let mut shape = Dims::from_iter(output_rows.iter().enumerate().map(len));
+    if let Some(axis) = output_rows.iter().position(|&len| len == -1) {
         shape[axis] = x.count() / checked_count(&shape)?.max(1);
     }
     x.reshaped(&shape)
