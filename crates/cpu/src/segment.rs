@@ -3,139 +3,125 @@
 use std::{array, mem, ops::Range, time::Instant};
 
 use tokenmill_core::{
-    Activation, AttentionMask, Batch, CacheKind, Limits, OpTime, Result, Segment, StateEdit, ValueShape, cannot_draft,
-    ensure,
+    Activation, AttentionMask, Batch, CacheKind, Limits, OpTime, Result, Segment, StateEdit, cannot_draft, ensure,
 };
 
 use crate::{
-    attention::{self, Attention, Storing},
-    buffer::{Buffer, Shared},
-    experts::{self, Mixing, PackedMoe},
-    inputs::Inputs,
-    journal::Journal,
-    kernels::Kernels,
-    lending::lend,
-    linear::{MAX_TARGETS, Map, Products, Target},
-    pages::{Pages, Placement},
-    pool::Pool,
-    recurrent::{Recurrent, Rule},
-    rowwise::Simple,
-    shelf::Shelf,
-    streaming::Streamer,
+    kernels::SharedSlice,
+    ops::{
+        attention::{AttentionStep, KvWriteStep},
+        context::{CpuContext, ValueBuffer},
+        matmul::{MAX_TARGETS, MatMul, MatMulTarget},
+        moe::{MoeStep, PackedMoe},
+        recurrent::{RecurrentOp, RecurrentStep},
+        rowwise::RowwiseOp,
+    },
+    runtime::{buffer::Buffer, kv_cache::KvPlacement, lending::lend},
+    weights::pack::PackedLinear,
 };
 
-/// A value and the buffer that holds it. An op's outputs never share a buffer with its inputs.
-#[derive(Clone, Copy)]
-pub(crate) struct Slot {
-    pub buffer: usize,
-    pub shape: ValueShape,
-}
-
-impl Slot {
-    fn len(&self, batch: &Batch) -> usize {
-        batch.count(self.shape.rows) * self.shape.width
-    }
-
-    fn read<'a>(&self, buffers: &'a [Buffer<f32>], batch: &Batch) -> &'a [f32] {
-        &buffers[self.buffer][..self.len(batch)]
-    }
-}
-
-pub(crate) struct Output {
-    pub map: Map,
-    pub gate: Option<(Map, Activation)>,
-    pub residual: Option<Slot>,
-    pub slot: Slot,
+pub(crate) struct LinearOutput {
+    pub linear: PackedLinear,
+    pub gate: Option<(PackedLinear, Activation)>,
+    pub residual: Option<ValueBuffer>,
+    pub slot: ValueBuffer,
     /// Its first chunk in the streamer's route, if it has any.
     pub chunk: Option<usize>,
 }
 
 /// The `place` of a recurrent op is where its state lies in every slot, and each of its inputs has a column in the journal.
 pub(crate) enum Step {
-    Simple(Simple, Slot),
-    Linear { input: Slot, columns: usize, outputs: Vec<Output> },
-    Experts { input: Slot, scores: Slot, moe: PackedMoe, residual: Option<Slot>, output: Slot },
-    Attention { query: Slot, placement: Placement, scale: f32, attention_mask: AttentionMask, output: Slot },
-    KvWrite { stored: [Slot; 2], placement: Placement },
-    Recurrent { rule: Rule, inputs: Vec<(Slot, usize)>, place: Range<usize>, output: Slot },
+    RowwiseOp(RowwiseOp, ValueBuffer),
+    Linear {
+        input: ValueBuffer,
+        columns: usize,
+        outputs: Vec<LinearOutput>,
+    },
+    Experts {
+        input: ValueBuffer,
+        scores: ValueBuffer,
+        moe: PackedMoe,
+        residual: Option<ValueBuffer>,
+        output: ValueBuffer,
+    },
+    Attention {
+        query: ValueBuffer,
+        placement: KvPlacement,
+        scale: f32,
+        attention_mask: AttentionMask,
+        output: ValueBuffer,
+    },
+    KvWrite {
+        stored: [ValueBuffer; 2],
+        placement: KvPlacement,
+    },
+    Recurrent {
+        rule: RecurrentOp,
+        inputs: Vec<(ValueBuffer, usize)>,
+        place: Range<usize>,
+        output: ValueBuffer,
+    },
 }
 
 /// A [head that drafts](tokenmill_core::DraftHead).
-pub(crate) struct Head {
+pub(crate) struct CompiledDraftHead {
     pub steps: Vec<(Step, usize)>,
-    pub hidden: Slot,
+    pub hidden: ValueBuffer,
     /// The logits and the next hidden state.
-    pub outputs: [Slot; 2],
+    pub outputs: [ValueBuffer; 2],
 }
 
 pub(crate) struct CpuSegment {
     /// Each step, with its index in `profile`.
     pub steps: Vec<(Step, usize)>,
     pub profile: Vec<OpTime>,
-    pub input: Option<Slot>,
-    pub output: Slot,
-    pub head: Option<Head>,
+    pub input: Option<ValueBuffer>,
+    pub output: ValueBuffer,
+    pub head: Option<CompiledDraftHead>,
     pub limits: Limits,
-    pub machine: Machine,
-}
-
-/// What steps run on.
-pub(crate) struct Machine {
-    pub kernels: &'static dyn Kernels,
-    pub pool: Pool,
-    /// The packed weights.
-    pub arena: Buffer<u8>,
-    pub buffers: Vec<Buffer<f32>>,
-    pub inputs: Inputs,
-    /// By the number of their [`CacheKind`].
-    pub stores: [Pages; 3],
-    pub attention: attention::Workspace,
-    pub experts: experts::Workspace,
-    pub journal: Journal,
-    pub streamer: Streamer,
-    pub shelves: Vec<Shelf>,
+    pub context: CpuContext,
 }
 
 impl Segment for CpuSegment {
     fn run(&mut self, batch: &Batch, input: &[f32]) -> Result<&[f32]> {
-        self.machine.admit(batch, &self.limits)?;
+        self.context.admit(batch, &self.limits)?;
         if let Some(slot) = self.input {
             ensure!(input.len() == slot.len(batch), Runtime, "a segment's input does not match its batch");
-            self.machine.buffers[slot.buffer][..input.len()].copy_from_slice(input);
+            self.context.buffers[slot.buffer][..input.len()].copy_from_slice(input);
         }
-        self.machine.journal.begin(batch);
-        self.machine.run_all(&self.steps, batch, &mut self.profile)?;
-        Ok(self.output.read(&self.machine.buffers, batch))
+        self.context.replay_log.begin(batch);
+        self.context.run_all(&self.steps, batch, &mut self.profile)?;
+        Ok(self.output.read(&self.context.buffers, batch))
     }
 
     fn hidden(&self, row: usize) -> Option<&[f32]> {
-        let Slot { buffer, shape } = self.head.as_ref()?.hidden;
-        self.machine.buffers[buffer].chunks(shape.width).nth(row)
+        let ValueBuffer { buffer, shape } = self.head.as_ref()?.hidden;
+        self.context.buffers[buffer].chunks(shape.width).nth(row)
     }
 
     fn draft(&mut self, batch: &Batch) -> Result<[&[f32]; 2]> {
         let head = self.head.as_ref().ok_or_else(cannot_draft)?;
         batch.check_draft()?;
-        self.machine.admit(batch, &self.limits)?;
-        self.machine.run_all(&head.steps, batch, &mut self.profile)?;
-        Ok(head.outputs.map(|slot| slot.read(&self.machine.buffers, batch)))
+        self.context.admit(batch, &self.limits)?;
+        self.context.run_all(&head.steps, batch, &mut self.profile)?;
+        Ok(head.outputs.map(|slot| slot.read(&self.context.buffers, batch)))
     }
 
     fn edit(&mut self, edit: StateEdit) -> Result<()> {
         match edit {
             StateEdit::Copy { kind: store, from, to } => {
-                self.machine.stores[store as usize].copy(from, to, self.limits.count(store))
+                self.context.caches[store as usize].copy(from, to, self.limits.count(store))
             }
-            StateEdit::Keep { slot, rows } => self.machine.replay(&self.steps, slot, rows),
+            StateEdit::Keep { slot, rows } => self.context.replay(&self.steps, slot, rows),
         }
     }
 
     fn save(&self, store: CacheKind, id: u32, bytes: &mut Vec<u8>) -> Result<()> {
-        self.machine.stores[store as usize].save(id, bytes)
+        self.context.caches[store as usize].save(id, bytes)
     }
 
     fn load<'a>(&mut self, store: CacheKind, id: u32, bytes: &'a [u8]) -> Result<&'a [u8]> {
-        self.machine.stores[store as usize].load(id, bytes, self.limits.count(store))
+        self.context.caches[store as usize].load(id, bytes, self.limits.count(store))
     }
 
     fn profile(&self) -> Vec<OpTime> {
@@ -143,13 +129,13 @@ impl Segment for CpuSegment {
     }
 }
 
-impl Machine {
+impl CpuContext {
     /// Checks a batch, and makes sure that its pages exist.
     fn admit(&mut self, batch: &Batch, limits: &Limits) -> Result<()> {
         batch.check(limits)?;
         CacheKind::ALL
             .into_iter()
-            .zip(&mut self.stores)
+            .zip(&mut self.caches)
             .try_for_each(|(store, pages)| batch.highest(store).map_or(Ok(()), |last| pages.reserve(last)))
     }
 
@@ -157,7 +143,7 @@ impl Machine {
         let mut clock = Instant::now();
         for (step, entry) in steps {
             self.run(step, batch);
-            self.streamer.failure.take()?;
+            self.streamer.first_error.take()?;
             let (entry, started) = (&mut profile[*entry], mem::replace(&mut clock, Instant::now()));
             entry.calls += 1;
             entry.time += clock - started;
@@ -167,13 +153,13 @@ impl Machine {
 
     /// Runs the recurrent ops again, on rows that were tentative.
     fn replay(&mut self, steps: &[(Step, usize)], slot: u32, rows: usize) -> Result<()> {
-        let (batch, noted, discard) = self.journal.replay(slot, rows)?;
+        let (batch, noted, discard) = self.replay_log.replay(slot, rows)?;
         for (step, _) in steps {
             if let Step::Recurrent { rule, inputs, place, output } = step {
                 let input =
                     |index: usize| inputs.get(index).map_or(&[][..], |&(slot, at)| noted.input(at, slot.shape.width));
-                let slots = &mut self.stores[CacheKind::Slots as usize];
-                let op = Recurrent { kernels: self.kernels, batch, slots, place: place.clone() };
+                let slots = &mut self.caches[CacheKind::Slots as usize];
+                let op = RecurrentStep { kernels: self.kernels, batch, slots, place: place.clone() };
                 op.run(&mut self.pool, rule, array::from_fn(input), &mut discard[..output.len(batch)]);
             }
         }
@@ -182,90 +168,93 @@ impl Machine {
 
     fn run(&mut self, step: &Step, batch: &Batch) {
         match step {
-            Step::Simple(op, output) => self.write(output, batch, |machine, values| {
-                machine.run_simple(op, batch, values, output.shape.width);
+            Step::RowwiseOp(op, output) => self.write(output, batch, |context, values| {
+                context.run_rowwise(op, batch, values, output.shape.width);
             }),
             Step::Linear { input, columns, outputs } => self.run_linear(input, *columns, outputs, batch),
-            Step::Experts { input, scores, moe, residual, output } => self.write(output, batch, |machine, values| {
-                let read = |slot: &Slot| slot.read(&machine.buffers, batch);
-                let (kernels, arena, residual) = (machine.kernels, &machine.arena, residual.as_ref().map(read));
-                let (streamer, shelf) = (&machine.streamer, moe.shelf.map(|shelf| &mut machine.shelves[shelf]));
-                let mixing =
-                    Mixing { kernels, arena, streamer, shelf, moe, input: read(input), scores: read(scores), residual };
-                mixing.run(&mut machine.pool, &mut machine.inputs, &mut machine.experts, values);
+            Step::Experts { input, scores, moe, residual, output } => self.write(output, batch, |context, values| {
+                let read = |slot: &ValueBuffer| slot.read(&context.buffers, batch);
+                let (kernels, arena, residual) = (context.kernels, &context.arena, residual.as_ref().map(read));
+                let (streamer, expert_cache) =
+                    (&context.streamer, moe.expert_cache.map(|expert_cache| &mut context.expert_caches[expert_cache]));
+                let mixing = MoeStep {
+                    kernels,
+                    arena,
+                    streamer,
+                    expert_cache,
+                    moe,
+                    input: read(input),
+                    scores: read(scores),
+                    residual,
+                };
+                mixing.run(&mut context.pool, &mut context.inputs, &mut context.moe, values);
             }),
             &Step::Attention { query, ref placement, scale, attention_mask, ref output } => {
-                self.write(output, batch, |machine, values| {
-                    let (kernels, pages) = (machine.kernels, &machine.stores[placement.shape.kind() as usize]);
-                    let query = query.read(&machine.buffers, batch);
-                    let attention = Attention { kernels, batch, pages, placement, query, scale, attention_mask };
-                    attention.run(&mut machine.pool, &mut machine.attention, values);
+                self.write(output, batch, |context, values| {
+                    let (kernels, pages) = (context.kernels, &context.caches[placement.shape.kind() as usize]);
+                    let query = query.read(&context.buffers, batch);
+                    let attention = AttentionStep { kernels, batch, pages, placement, query, scale, attention_mask };
+                    attention.run(&mut context.pool, &mut context.attention, values);
                 })
             }
             Step::KvWrite { stored, placement } => {
-                let pages = &mut self.stores[placement.shape.kind() as usize];
-                let storing = Storing { kernels: self.kernels, batch, pages, placement };
+                let pages = &mut self.caches[placement.shape.kind() as usize];
+                let storing = KvWriteStep { kernels: self.kernels, batch, pages, placement };
                 storing.run(&mut self.pool, stored.map(|slot| slot.read(&self.buffers, batch)));
             }
-            Step::Recurrent { rule, inputs, place, output } => self.write(output, batch, |machine, values| {
-                let read = |slot: &Slot| slot.read(&machine.buffers, batch);
-                inputs.iter().for_each(|(slot, at)| machine.journal.note(batch, *at, slot.shape.width, read(slot)));
-                let slots = &mut machine.stores[CacheKind::Slots as usize];
-                let op = Recurrent { kernels: machine.kernels, batch, slots, place: place.clone() };
+            Step::Recurrent { rule, inputs, place, output } => self.write(output, batch, |context, values| {
+                let read = |slot: &ValueBuffer| slot.read(&context.buffers, batch);
+                inputs.iter().for_each(|(slot, at)| context.replay_log.note(batch, *at, slot.shape.width, read(slot)));
+                let slots = &mut context.caches[CacheKind::Slots as usize];
+                let op = RecurrentStep { kernels: context.kernels, batch, slots, place: place.clone() };
                 let input = |index: usize| inputs.get(index).map_or(&[][..], |(slot, _)| read(slot));
-                op.run(&mut machine.pool, rule, array::from_fn(input), values);
+                op.run(&mut context.pool, rule, array::from_fn(input), values);
             }),
         }
     }
 
     /// Lends out the buffer of a value, unless it has no rows.
-    fn write(&mut self, slot: &Slot, batch: &Batch, fill: impl FnOnce(&mut Self, &mut [f32])) {
+    fn write(&mut self, slot: &ValueBuffer, batch: &Batch, fill: impl FnOnce(&mut Self, &mut [f32])) {
         if slot.len(batch) > 0 {
-            lend(self, [Some(slot.buffer)], |machine, [buffer]| fill(machine, &mut buffer[..slot.len(batch)]));
+            lend(self, [Some(slot.buffer)], |context, [buffer]| fill(context, &mut buffer[..slot.len(batch)]));
         }
     }
 
-    fn run_linear(&mut self, input: &Slot, columns: usize, outputs: &[Output], batch: &Batch) {
+    fn run_linear(&mut self, input: &ValueBuffer, columns: usize, outputs: &[LinearOutput], batch: &Batch) {
         if input.len(batch) == 0 {
             return;
         }
         let indices = array::from_fn(|index| outputs.get(index).map(|output| output.slot.buffer));
-        lend(self, indices, |machine, buffers| machine.multiply(input, columns, outputs, batch, buffers));
+        lend(self, indices, |context, buffers| context.multiply(input, columns, outputs, batch, buffers));
     }
 
     /// `buffers` are those of the outputs.
     fn multiply(
         &mut self,
-        input: &Slot,
+        input: &ValueBuffer,
         columns: usize,
-        outputs: &[Output],
+        outputs: &[LinearOutput],
         batch: &Batch,
         buffers: &mut [Buffer<f32>; MAX_TARGETS],
     ) {
-        let maps = outputs.iter().flat_map(|output| output.gate.iter().map(|(gate, _)| gate).chain([&output.map]));
+        let maps = outputs.iter().flat_map(|output| output.gate.iter().map(|(gate, _)| gate).chain([&output.linear]));
         let dtypes = maps.map(|map| map.matrix.dtype);
         let floats = input.read(&self.buffers, batch);
         let input = self.inputs.prepare(self.kernels, &mut self.pool, floats, columns, dtypes);
-        let products = Products { kernels: self.kernels, arena: &self.arena, input };
+        let matmul = MatMul { kernels: self.kernels, arena: &self.arena, input };
         let mut pairs = outputs.iter().zip(buffers);
         let targets: [_; MAX_TARGETS] = array::from_fn(|_| {
             let (output, buffer) = pairs.next()?;
-            let target = Target {
-                map: &output.map,
+            let target = MatMulTarget {
+                linear: &output.linear,
                 gate: output.gate.as_ref().map(|(gate, activation)| (gate, *activation)),
                 residual: output.residual.map(|slot| &self.buffers[slot.buffer][..]),
-                output: Shared::new(buffer),
+                output: SharedSlice::new(buffer),
             };
             let Some(chunk) = output.chunk else { return Some(target) };
-            self.streamer.run(&mut self.pool, &products, &target, chunk);
+            matmul.run_streamed(&mut self.pool, &mut self.streamer, &target, chunk);
             None
         });
-        products.run(&mut self.pool, &targets);
-    }
-}
-
-impl AsMut<[Buffer<f32>]> for Machine {
-    fn as_mut(&mut self) -> &mut [Buffer<f32>] {
-        &mut self.buffers
+        matmul.run(&mut self.pool, &targets);
     }
 }

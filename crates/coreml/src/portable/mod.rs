@@ -17,7 +17,7 @@ use std::{
 
 use half::f16;
 use tokenmill_core::{Error, Result, ensure, error};
-use tokenmill_cpu::{Algebra, CpuDevice, Packed};
+use tokenmill_cpu::{CpuDevice, Packed, TensorOps};
 
 use crate::{
     Executor,
@@ -31,7 +31,7 @@ use ops::{Call, Kernel, Outputs};
 type States = HashMap<String, Tensor>;
 
 pub(crate) struct Portable {
-    algebra: RefCell<Algebra>,
+    algebra: RefCell<TensorOps>,
     routines: Vec<(Routine, Arc<Packed>)>,
     states: HashMap<usize, States>,
     is_narrowed: bool,
@@ -61,7 +61,7 @@ pub(crate) fn check_ops<'a>(parts: impl Iterator<Item = (&'a Part, Vec<&'a Funct
 impl Portable {
     pub fn new(device: CpuDevice) -> Result<Self> {
         Ok(Self {
-            algebra: Algebra::new(device)?.into(),
+            algebra: TensorOps::new(device)?.into(),
             routines: Vec::new(),
             states: HashMap::new(),
             is_narrowed: false,
@@ -128,7 +128,7 @@ fn rounded(tensor: &Tensor, scalar: Scalar) -> Result<Tensor> {
 
 /// One call of a function.
 struct Frame<'a> {
-    algebra: &'a RefCell<Algebra>,
+    algebra: &'a RefCell<TensorOps>,
     packed: &'a Packed,
     registers: Vec<Option<Tensor>>,
     states: &'a mut States,

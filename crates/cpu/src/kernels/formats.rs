@@ -1,4 +1,4 @@
-//! Reads the codes and scales of each quantized type out of a packed strip, one output to a lane.
+//! Reads the codes and scales of each quantized type out of a packed panel, one output to a lane.
 //!
 //! Every type comes down to `weight = scale × (code − offset) − min`, in blocks of 32 weights.
 
@@ -6,10 +6,8 @@ use std::marker::PhantomData;
 
 use tokenmill_core::{DType, IQ4_VALUES, MXFP4_VALUES};
 
-use crate::{
-    pack::{PLANE_ROWS, STRIP, Strip},
-    simd::Simd,
-};
+use super::{PANEL_ROWS, PLANE_ROWS, Panel};
+use crate::simd::Simd;
 
 /// One vector's worth of lanes in one packed unit: a block, or a K-quant's group of eight.
 #[derive(Clone, Copy)]
@@ -25,9 +23,9 @@ pub(super) struct Unit<S> {
 impl<S: Simd> Unit<S> {
     /// # Safety
     /// The weights must hold unit `index` of `F`, which alone may read the result, and must outlive it.
-    /// `lane` must be a multiple of `S::LANES` below `STRIP`.
+    /// `lane` must be a multiple of `S::LANES` below `PANEL_ROWS`.
     #[inline(always)]
-    pub unsafe fn new<F: Format>(simd: S, weights: Strip, index: usize, lane: usize) -> Self {
+    pub unsafe fn new<F: Format>(simd: S, weights: Panel, index: usize, lane: usize) -> Self {
         let (start, stride) = (weights.start().wrapping_add(index * unit_len::<F>()), weights.stride());
         match F::UNPACKED {
             true => Self { simd, start, lane, stride },
@@ -48,7 +46,7 @@ impl<S: Simd> Unit<S> {
     #[inline(always)]
     fn unpacked(self, at: usize) -> S::Floats {
         // SAFETY: formats name only fields inside their unit, for which `new` has the caller's word.
-        unsafe { self.simd.load_f32(self.start.add(at * STRIP + 4 * self.lane)) }
+        unsafe { self.simd.load_f32(self.start.add(at * PANEL_ROWS + 4 * self.lane)) }
     }
 
     #[inline(always)]
@@ -156,7 +154,7 @@ pub(super) trait Format {
 
 /// The bytes that a unit has in each plane. Unpacked blocks have only one.
 pub(super) const fn unit_len<F: Format>() -> usize {
-    F::BYTES * if F::UNPACKED { STRIP } else { PLANE_ROWS }
+    F::BYTES * if F::UNPACKED { PANEL_ROWS } else { PLANE_ROWS }
 }
 
 macro_rules! formats {

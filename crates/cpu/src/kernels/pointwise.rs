@@ -4,8 +4,8 @@ use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
 
 use tokenmill_core::Activation;
 
-use super::Outputs;
-use crate::{pack::STRIP, simd::Simd};
+use super::{PANEL_ROWS, PanelOutputs};
+use crate::simd::Simd;
 
 /// Reductions keep this many running values, and combine them in a fixed order.
 pub(super) const WAYS: usize = 16;
@@ -75,27 +75,32 @@ pub(super) fn exp<S: Simd, const N: usize>(simd: S, mut x: [S::Floats; N]) -> [S
 pub(super) fn gate<S: Simd>(simd: S, activation: Activation, gates: &[f32], values: &mut [f32]) {
     let ((gates, last_gates), (values, last_values)) = (gates[..values.len()].as_chunks(), values.as_chunks_mut());
     for (gates, values) in gates.iter().zip(values) {
-        gate_strip(simd, activation, gates, values);
+        gate_panel(simd, activation, gates, values);
     }
     if !last_values.is_empty() {
-        let [mut gates, mut values] = [[0.0; STRIP]; 2];
+        let [mut gates, mut values] = [[0.0; PANEL_ROWS]; 2];
         gates[..last_gates.len()].copy_from_slice(last_gates);
         values[..last_values.len()].copy_from_slice(last_values);
-        gate_strip(simd, activation, &gates, &mut values);
+        gate_panel(simd, activation, &gates, &mut values);
         last_values.copy_from_slice(&values[..last_gates.len()]);
     }
 }
 
 #[inline(always)]
-fn gate_strip<S: Simd>(simd: S, activation: Activation, gates: &Outputs, values: &mut Outputs) {
-    match 4 * S::LANES <= STRIP {
+fn gate_panel<S: Simd>(simd: S, activation: Activation, gates: &PanelOutputs, values: &mut PanelOutputs) {
+    match 4 * S::LANES <= PANEL_ROWS {
         true => gate_vectors::<S, 4>(simd, activation, gates, values),
         false => gate_vectors::<S, 2>(simd, activation, gates, values),
     }
 }
 
 #[inline(always)]
-fn gate_vectors<S: Simd, const N: usize>(simd: S, activation: Activation, gates: &Outputs, values: &mut Outputs) {
+fn gate_vectors<S: Simd, const N: usize>(
+    simd: S,
+    activation: Activation,
+    gates: &PanelOutputs,
+    values: &mut PanelOutputs,
+) {
     /// Minus √(8/π).
     const SLOPE: f32 = -1.595_769;
     let one = simd.splat(1.0);
@@ -120,10 +125,10 @@ fn gate_vectors<S: Simd, const N: usize>(simd: S, activation: Activation, gates:
 /// `cap × tanh(x / cap)`, written as `2 cap × sigmoid(2x / cap) − cap`.
 #[inline(always)]
 pub(super) fn soft_cap<S: Simd>(simd: S, input: &[f32], cap: f32, output: &mut [f32]) {
-    for (input, output) in input.chunks(STRIP).zip(output.chunks_mut(STRIP)) {
-        let (mut gates, mut values) = ([0.0; STRIP], [2.0 * cap; STRIP]);
+    for (input, output) in input.chunks(PANEL_ROWS).zip(output.chunks_mut(PANEL_ROWS)) {
+        let (mut gates, mut values) = ([0.0; PANEL_ROWS], [2.0 * cap; PANEL_ROWS]);
         gates.iter_mut().zip(input).for_each(|(gate, x)| *gate = x * (2.0 / cap));
-        gate_strip(simd, Activation::Sigmoid, &gates, &mut values);
+        gate_panel(simd, Activation::Sigmoid, &gates, &mut values);
         output.iter_mut().zip(values).for_each(|(output, value)| *output = value - cap);
     }
 }
@@ -181,7 +186,7 @@ pub(super) fn layer_norm(input: &[f32], [scale, shift]: [&[f32]; 2], epsilon: f3
 }
 
 #[inline(always)]
-pub(super) fn norm(input: &[f32], scale: &[f32], epsilon: f32, output: &mut [f32]) {
+pub(super) fn rms_norm(input: &[f32], scale: &[f32], epsilon: f32, output: &mut [f32]) {
     for (input, output) in input.chunks_exact(scale.len()).zip(output.chunks_exact_mut(scale.len())) {
         let factor = (mean_of(input, |x| x * x) + epsilon).sqrt().recip();
         for ((output, x), scale) in output.iter_mut().zip(input).zip(scale) {

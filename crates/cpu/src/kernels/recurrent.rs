@@ -3,15 +3,15 @@
 use tokenmill_core::Activation;
 
 use super::{
-    Outputs,
+    PANEL_ROWS, PanelOutputs,
     pointwise::{gate, load, store},
 };
-use crate::{pack::STRIP, simd::Simd};
+use crate::simd::Simd;
 
 /// `taps` has a row of weights for each of `rows`.
 #[inline(always)]
-pub(super) fn convolve<S: Simd>(simd: S, rows: &[&[f32]], taps: &[f32], output: &mut [f32]) {
-    const RUN: usize = 8 * STRIP;
+pub(super) fn causal_conv1d<S: Simd>(simd: S, rows: &[&[f32]], taps: &[f32], output: &mut [f32]) {
+    const RUN: usize = 8 * PANEL_ROWS;
     let width = output.len();
     for (start, output) in (0..).step_by(RUN).zip(output.chunks_mut(RUN)) {
         let sums = &mut [0.0; RUN][..output.len()];
@@ -25,20 +25,20 @@ pub(super) fn convolve<S: Simd>(simd: S, rows: &[&[f32]], taps: &[f32], output: 
     }
 }
 
-/// Moves a strip of columns of one head's matrix on by some tokens, and replaces their values by their results.
+/// Moves a panel of columns of one head's matrix on by some tokens, and replaces their values by their results.
 ///
 /// `vectors` has each token's query and then its key, and `factors` its `eᵍ` and `β`.
 #[inline(always)]
-pub(super) fn recur<S: Simd>(
+pub(super) fn delta_rule<S: Simd>(
     simd: S,
     vectors: &[f32],
     factors: &[[f32; 2]],
-    matrix: &mut [Outputs],
-    values: &mut [Outputs],
+    matrix: &mut [PanelOutputs],
+    values: &mut [PanelOutputs],
 ) {
     let (size, last) = (matrix.len(), values.len() - 1);
     let vector = |index: usize| &vectors[index * size..][..size];
-    for pass in 0..STRIP / (2 * S::LANES) {
+    for pass in 0..PANEL_ROWS / (2 * S::LANES) {
         let lanes = [2 * pass * S::LANES, (2 * pass + 1) * S::LANES];
         // This is `Sᵀk`. For later tokens, the pass that updates the matrix gathers it too, in the same order.
         let mut recalled = [simd.splat(0.0); 2];
@@ -47,18 +47,18 @@ pub(super) fn recur<S: Simd>(
                 recalled[n] = simd.mul_add(simd.splat(key), load(simd, &row[lanes[n]..]), recalled[n]);
             }
         }
-        for (token, (value, &[kept, strength])) in values.iter_mut().zip(factors).enumerate() {
+        for (token, (value, &[decay, beta])) in values.iter_mut().zip(factors).enumerate() {
             let (mut change, mut result) = (recalled, [simd.splat(0.0); 2]);
             for n in 0..2 {
-                let error = simd.mul_add(simd.splat(-kept), recalled[n], load(simd, &value[lanes[n]..]));
-                (change[n], recalled[n]) = (simd.mul(simd.splat(strength), error), simd.splat(0.0));
+                let error = simd.mul_add(simd.splat(-decay), recalled[n], load(simd, &value[lanes[n]..]));
+                (change[n], recalled[n]) = (simd.mul(simd.splat(beta), error), simd.splat(0.0));
             }
             let (query, key, next) = (vector(2 * token), vector(2 * token + 1), vector(2 * last.min(token + 1) + 1));
             for i in 0..size {
                 for n in 0..2 {
                     let cells = &mut matrix[i][lanes[n]..];
                     let new =
-                        simd.mul_add(simd.splat(key[i]), change[n], simd.mul(simd.splat(kept), load(simd, cells)));
+                        simd.mul_add(simd.splat(key[i]), change[n], simd.mul(simd.splat(decay), load(simd, cells)));
                     store(simd, cells, new);
                     result[n] = simd.mul_add(simd.splat(query[i]), new, result[n]);
                     recalled[n] = simd.mul_add(simd.splat(next[i]), new, recalled[n]);

@@ -3,13 +3,12 @@
 use std::arch::{asm, x86_64::*};
 
 use super::{ByteProduct, Simd, intrinsics};
-use crate::kernels::Kernels;
 
 #[derive(Clone, Copy)]
-pub(super) struct Avx2<const VNNI: bool>(());
+pub(crate) struct Avx2<const VNNI: bool>(());
 
 impl<const VNNI: bool> Avx2<VNNI> {
-    pub fn detect() -> Option<&'static dyn Kernels> {
+    pub fn detect() -> Option<&'static Self> {
         let base =
             is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
         (base && (!VNNI || is_x86_feature_detected!("avxvnni"))).then_some(&Self(()))
@@ -28,7 +27,7 @@ fn with_vnni<R>(kernel: impl FnOnce() -> R) -> R {
 
 #[target_feature(enable = "avx2")]
 #[inline]
-fn settle(mut value: __m256i) -> __m256i {
+fn pin(mut value: __m256i) -> __m256i {
     // SAFETY: there is no instruction.
     unsafe { asm!("/* {0} */", inout(ymm_reg) value, options(nomem, nostack, preserves_flags)) };
     value
@@ -124,14 +123,14 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             if VNNI {
                 dpwssd(sums, matrix, row)
             } else {
-                settle(_mm256_add_epi32(sums, _mm256_madd_epi16(matrix, row)))
+                pin(_mm256_add_epi32(sums, _mm256_madd_epi16(matrix, row)))
             }
         }
         fn shift_partial(partial: __m256i, count: usize) -> __m256i {
             let count = _mm_cvtsi32_si128(count as i32);
             if VNNI { _mm256_sll_epi32(partial, count) } else { _mm256_sll_epi16(partial, count) }
         }
-        fn settle(value: __m256i) -> __m256i { settle(value) }
+        fn pin(value: __m256i) -> __m256i { pin(value) }
         fn widen(partial: __m256i) -> __m256i {
             if VNNI { partial } else { _mm256_madd_epi16(partial, _mm256_set1_epi16(1)) }
         }

@@ -3,16 +3,15 @@
 use std::arch::{asm, x86_64::*};
 
 use super::{ByteProduct, Simd, intrinsics};
-use crate::kernels::Kernels;
 
 #[derive(Clone, Copy)]
-pub(super) struct Avx512 {
+pub(crate) struct Avx512 {
     /// This is no type parameter because it changes one kernel, and the others take long to compile.
     bf16: bool,
 }
 
 impl Avx512 {
-    pub fn detect(bf16: bool) -> Option<&'static dyn Kernels> {
+    pub fn detect(bf16: bool) -> Option<&'static Self> {
         let found = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
@@ -30,7 +29,7 @@ fn with_avx512<R>(kernel: impl FnOnce() -> R) -> R {
 
 #[target_feature(enable = "avx512f")]
 #[inline]
-fn settle(mut value: __m512i) -> __m512i {
+fn pin(mut value: __m512i) -> __m512i {
     // SAFETY: there is no instruction.
     unsafe { asm!("/* {0} */", inout(zmm_reg) value, options(pure, nomem, nostack, preserves_flags)) };
     value
@@ -147,7 +146,7 @@ impl Simd for Avx512 {
         fn reinterpret(value: __m512i) -> __m512 { _mm512_castsi512_ps(value) }
 
         // Settling keeps the broadcast in the load, where it is free, and not after the shift.
-        fn shift_partial(partial: __m512i, count: usize) -> __m512i { _mm512_sllv_epi32(settle(partial), _mm512_set1_epi32(count as i32)) }
+        fn shift_partial(partial: __m512i, count: usize) -> __m512i { _mm512_sllv_epi32(pin(partial), _mm512_set1_epi32(count as i32)) }
         fn dot(partial: __m512i, weights: __m512i, inputs: __m512i) -> __m512i { _mm512_dpbusd_epi32(partial, weights, inputs) }
         fn dot_shorts(sums: __m512i, matrix: __m512i, row: __m512i) -> __m512i { dpwssd(sums, matrix, row) }
     }

@@ -8,32 +8,13 @@ mod avx512;
 mod neon;
 mod portable;
 
+#[cfg(target_arch = "x86_64")]
+pub(crate) use avx2::Avx2;
+#[cfg(target_arch = "x86_64")]
+pub(crate) use avx512::Avx512;
+#[cfg(target_arch = "aarch64")]
+pub(crate) use neon::{BASELINE, DOTPROD, I8MM, Neon};
 pub(crate) use portable::Portable;
-
-use crate::kernels::Kernels;
-
-/// The kernels that this CPU can run. The first is the default.
-pub(crate) fn supported() -> Vec<&'static dyn Kernels> {
-    let paths = [
-        #[cfg(target_arch = "x86_64")]
-        avx512::Avx512::detect(false),
-        // Its rounding of inputs moves logits fifty times as far as anything else on float weights, so it must be asked for.
-        #[cfg(target_arch = "x86_64")]
-        avx512::Avx512::detect(true),
-        #[cfg(target_arch = "x86_64")]
-        avx2::Avx2::<true>::detect(),
-        #[cfg(target_arch = "x86_64")]
-        avx2::Avx2::<false>::detect(),
-        #[cfg(target_arch = "aarch64")]
-        neon::Neon::<{ neon::I8MM }>::detect(),
-        #[cfg(target_arch = "aarch64")]
-        neon::Neon::<{ neon::DOTPROD }>::detect(),
-        #[cfg(target_arch = "aarch64")]
-        neon::Neon::<{ neon::BASELINE }>::detect(),
-        Some(&Portable::<8> { bf16: false } as &dyn Kernels),
-    ];
-    paths.into_iter().flatten().collect()
-}
 
 /// Hints that the cache line at `address` will be used. Any address will do.
 #[inline(always)]
@@ -190,7 +171,7 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// Returns a value as it is, but makes the compiler finish it here. Left alone, the compiler reorders the sums of a
     /// tile until they no longer fit in the registers.
     #[inline(always)]
-    fn settle(self, value: Self::Ints) -> Self::Ints {
+    fn pin(self, value: Self::Ints) -> Self::Ints {
         value
     }
 

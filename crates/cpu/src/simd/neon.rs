@@ -3,17 +3,16 @@
 use std::arch::{aarch64::*, asm, is_aarch64_feature_detected};
 
 use super::{ByteProduct, Simd, intrinsics};
-use crate::kernels::Kernels;
 
-pub(super) const BASELINE: u8 = 0;
-pub(super) const DOTPROD: u8 = 1;
-pub(super) const I8MM: u8 = 2;
+pub(crate) const BASELINE: u8 = 0;
+pub(crate) const DOTPROD: u8 = 1;
+pub(crate) const I8MM: u8 = 2;
 
 #[derive(Clone, Copy)]
-pub(super) struct Neon<const LEVEL: u8>(());
+pub(crate) struct Neon<const LEVEL: u8>(());
 
 impl<const LEVEL: u8> Neon<LEVEL> {
-    pub fn detect() -> Option<&'static dyn Kernels> {
+    pub fn detect() -> Option<&'static Self> {
         let found = is_aarch64_feature_detected!("neon")
             && (LEVEL < DOTPROD || is_aarch64_feature_detected!("dotprod"))
             && (LEVEL < I8MM || is_aarch64_feature_detected!("i8mm"));

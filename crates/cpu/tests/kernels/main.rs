@@ -2,7 +2,7 @@
 //!
 //! As unit tests, these would have all the kernels compiled a second time, which takes minutes.
 
-mod algebra;
+mod tensor_ops;
 
 use std::collections::HashMap;
 

@@ -10,7 +10,7 @@ use std::{borrow::Cow, cell::RefCell, sync::Arc};
 
 use smallvec::SmallVec;
 use tokenmill_core::{Result, error};
-use tokenmill_cpu::{Algebra, Packed};
+use tokenmill_cpu::{Packed, TensorOps};
 
 use super::palette::Palette;
 use crate::{
@@ -77,7 +77,7 @@ impl Operand {
 }
 
 pub(super) struct Call<'a> {
-    pub algebra: &'a RefCell<Algebra>,
+    pub algebra: &'a RefCell<TensorOps>,
     pub packed: &'a Packed,
     pub registers: &'a [Option<Tensor>],
     pub arguments: &'a [(Key, Operand)],

@@ -4,17 +4,17 @@
 
 use std::ops::Range;
 
-use half::f16;
 use tokenmill_core::{Activation, Result, Weight};
 
 use crate::{
-    CpuDevice,
-    buffer::{Buffer, Shared},
-    inputs::Inputs,
-    kernels::{Kernels, RUN, TILE_WIDTH},
-    linear::{Map, Products, SCRATCH, Target},
-    pack::{Matrix, pack},
-    pool::Pool,
+    device::CpuDevice,
+    kernels::{Floats, Kernels, PALETTE_RUN, Palettized, SharedSlice, Strided, TILE_WIDTH},
+    ops::{
+        inputs::InputBuffers,
+        matmul::{MATMUL_SCRATCH, MatMul, MatMulTarget},
+    },
+    runtime::{buffer::Buffer, pool::ThreadPool},
+    weights::pack::{PackedLinear, PackedMatrix, pack},
 };
 
 /// The rows of a palettized matrix in one task.
@@ -23,95 +23,24 @@ const PALETTIZED_ROWS: usize = 64;
 /// The rows of a left matrix in one task.
 const LEFT_ROWS: usize = 16;
 
-/// Numbers of either width.
-#[derive(Clone, Copy)]
-#[allow(missing_docs)]
-pub enum Floats<'a> {
-    F32(&'a [f32]),
-    F16(&'a [f16]),
-}
-
-impl<'a> Floats<'a> {
-    /// One of them.
-    #[inline(always)]
-    pub fn get(self, index: usize) -> f32 {
-        match self {
-            Self::F32(values) => values[index],
-            Self::F16(values) => values[index].to_f32(),
-        }
-    }
-
-    /// Those from `start` on.
-    pub fn from(self, start: usize) -> Self {
-        match self {
-            Self::F32(values) => Self::F32(&values[start..]),
-            Self::F16(values) => Self::F16(&values[start..]),
-        }
-    }
-
-    pub(crate) fn bytes(self) -> &'a [u8] {
-        match self {
-            Self::F32(values) => bytemuck::cast_slice(values),
-            Self::F16(values) => bytemuck::cast_slice(values),
-        }
-    }
-}
-
-/// A matrix whose rows need not touch.
-#[derive(Clone, Copy)]
-pub struct Strided<'a> {
-    /// From its first value on.
-    pub values: Floats<'a>,
-    /// At least 1.
-    pub rows: usize,
-    /// The values in a row, at least 1.
-    pub len: usize,
-    /// The distance between rows.
-    pub stride: usize,
-}
-
-impl Strided<'_> {
-    /// The index after its last value.
-    pub(crate) fn end(&self) -> usize {
-        (self.rows - 1).strict_mul(self.stride).strict_add(self.len)
-    }
-}
-
-/// A matrix of indices into palettes.
-#[derive(Clone, Copy)]
-pub struct Palettized<'a> {
-    /// One stream of bits, row after row, least significant first.
-    pub indices: &'a [u8],
-    /// The width of an index, from 1 to 8.
-    pub bits: usize,
-    /// The number of rows.
-    pub rows: usize,
-    /// The values in a row.
-    pub columns: usize,
-    /// The palettes, with an entry for every index.
-    pub palettes: Floats<'a>,
-    /// How many consecutive rows share one.
-    pub group: usize,
-}
-
 /// Float matrices in the order that the kernels read.
 pub struct Packed {
     arena: Buffer<u8>,
-    matrices: Vec<(Map, usize)>,
+    matrices: Vec<(PackedLinear, usize)>,
 }
 
 /// The kernels with their threads. Outputs are overwritten, and no size may be 0.
-pub struct Algebra {
+pub struct TensorOps {
     kernels: &'static dyn Kernels,
-    pool: Pool,
-    inputs: Inputs,
+    pool: ThreadPool,
+    inputs: InputBuffers,
     capacity: usize,
 }
 
-impl Algebra {
+impl TensorOps {
     /// Starts the device's threads.
     pub fn new(device: CpuDevice) -> Result<Self> {
-        let (pool, inputs) = (Pool::new(device.threads, SCRATCH)?, Inputs::new(0)?);
+        let (pool, inputs) = (ThreadPool::new(device.threads, MATMUL_SCRATCH)?, InputBuffers::new(0)?);
         Ok(Self { kernels: device.kernels, pool, inputs, capacity: 0 })
     }
 
@@ -119,12 +48,12 @@ impl Algebra {
     pub fn pack(&self, weights: &[Weight]) -> Result<Packed> {
         let (mut placed, mut len) = (Vec::new(), 0);
         for weight in weights {
-            let matrix = Matrix::new(weight, len);
+            let matrix = PackedMatrix::new(weight, len);
             len = matrix.end();
             placed.push((weight, matrix));
         }
         let matrices =
-            placed.iter().map(|&(weight, matrix)| (Map { matrix, bias: None, file: None }, weight.columns()));
+            placed.iter().map(|&(weight, matrix)| (PackedLinear { matrix, bias: None, file: None }, weight.columns()));
         Ok(Packed { matrices: matrices.collect(), arena: pack(self.pool.threads(), &placed, len)? })
     }
 
@@ -133,18 +62,18 @@ impl Algebra {
         let (map, columns) = &packed.matrices[index];
         let padded = input.len() / columns * columns.next_multiple_of(32);
         if padded > self.capacity {
-            (self.inputs, self.capacity) = (Inputs::new(padded)?, padded);
+            (self.inputs, self.capacity) = (InputBuffers::new(padded)?, padded);
         }
         let input = self.inputs.prepare(self.kernels, &mut self.pool, input, *columns, [map.matrix.dtype].into_iter());
-        let target = Target { map, gate: None, residual: None, output: Shared::new(output) };
-        Products { kernels: self.kernels, arena: &packed.arena, input }.run(&mut self.pool, &[Some(target)]);
+        let target = MatMulTarget { linear: map, gate: None, residual: None, output: SharedSlice::new(output) };
+        MatMul { kernels: self.kernels, arena: &packed.arena, input }.run(&mut self.pool, &[Some(target)]);
         Ok(())
     }
 
     /// The same for a palettized matrix, which is expanded a few rows at a time.
     pub fn palettized_linear(&mut self, matrix: &Palettized, input: &[f32], output: &mut [f32]) {
-        let (kernels, output) = (self.kernels, Shared::new(output));
-        let (len, stride) = (matrix.columns, matrix.columns.next_multiple_of(RUN));
+        let (kernels, output) = (self.kernels, SharedSlice::new(output));
+        let (len, stride) = (matrix.columns, matrix.columns.next_multiple_of(PALETTE_RUN));
         self.pool.run(matrix.rows.div_ceil(PALETTIZED_ROWS), |task, _| {
             let Range { start, end } = task * PALETTIZED_ROWS..matrix.rows.min((task + 1) * PALETTIZED_ROWS);
             let mut expanded = vec![0.0; TILE_WIDTH * stride];
@@ -153,7 +82,7 @@ impl Algebra {
                 let rows = TILE_WIDTH.min(end - first);
                 kernels.expand(matrix, first..first + rows, &mut expanded);
                 let right = Strided { values: Floats::F32(&expanded), rows, len, stride };
-                kernels.dots(input, right, &mut results[first - start..], end - start);
+                kernels.gemm_nt(input, right, &mut results[first - start..], end - start);
             }
             for (row, results) in results.chunks_exact(end - start).enumerate() {
                 // SAFETY: each task has different columns.
@@ -166,7 +95,7 @@ impl Algebra {
     /// by the transpose of that. The matrices have one shape.
     pub fn matmul(&mut self, left: &[f32], rights: &[Strided], transposed: bool, output: &mut [f32]) {
         let (depth, width) = if transposed { (rights[0].len, rights[0].rows) } else { (rights[0].rows, rights[0].len) };
-        let (kernels, output, rows) = (self.kernels, Shared::new(output), left.len() / depth / rights.len());
+        let (kernels, output, rows) = (self.kernels, SharedSlice::new(output), left.len() / depth / rights.len());
         let tasks = rows.div_ceil(LEFT_ROWS);
         self.pool.run(rights.len() * tasks, |task, _| {
             let (group, first) = (task / tasks, task % tasks * LEFT_ROWS);
@@ -175,8 +104,8 @@ impl Algebra {
             let (left, output) =
                 (&left[start * depth..end * depth], unsafe { output.part(start * width..end * width) });
             match transposed {
-                true => kernels.dots(left, rights[group], output, width),
-                false => kernels.blend(left, rights[group], output),
+                true => kernels.gemm_nt(left, rights[group], output, width),
+                false => kernels.gemm_nn(left, rights[group], output),
             }
         });
     }

@@ -9,7 +9,8 @@ use std::ops::Range;
 use bytemuck::Pod;
 use tokenmill_core::{Cache, PAGE_SIZE, Result, ensure};
 
-use crate::buffer::Buffer;
+use super::buffer::Buffer;
+use crate::kernels::KvPage;
 
 /// Heads are padded to the widest vector.
 const PADDING: usize = 16;
@@ -19,12 +20,12 @@ const SLAB_WORDS: usize = 16 << 20;
 
 /// Where one cache lies in every page.
 #[derive(Clone, Copy)]
-pub(crate) struct Placement {
+pub(crate) struct KvPlacement {
     pub shape: Cache,
     start: usize,
 }
 
-impl Placement {
+impl KvPlacement {
     pub fn padded_size(&self) -> usize {
         self.shape.head_size.next_multiple_of(PADDING)
     }
@@ -53,24 +54,24 @@ struct Page {
     start: *mut u32,
 }
 
-// SAFETY: the pointer is into a slab of the `Pages` that owns it, which is written only through `&mut Pages`,
-// `Pages::store` or `Pages::floats_shared`.
+// SAFETY: the pointer is into a slab of the `PagedCache` that owns it, which is written only through `&mut PagedCache`,
+// `PagedCache::store` or `PagedCache::floats_shared`.
 unsafe impl Send for Page {}
 // SAFETY: as above, and those two make their callers keep other threads away from what they write.
 unsafe impl Sync for Page {}
 
 #[derive(Default)]
-pub(crate) struct Pages {
+pub(crate) struct PagedCache {
     pages: Vec<Page>,
     slabs: Vec<Buffer<u32>>,
     page_len: usize,
 }
 
-impl Pages {
+impl PagedCache {
     /// Makes room in each page for another cache.
-    pub fn place(&mut self, shape: Cache) -> Placement {
+    pub fn place(&mut self, shape: Cache) -> KvPlacement {
         assert!(self.pages.is_empty());
-        let placement = Placement { shape, start: self.page_len };
+        let placement = KvPlacement { shape, start: self.page_len };
         self.page_len = placement.head_start(shape.heads);
         placement
     }
@@ -151,25 +152,26 @@ impl Pages {
         Ok(&bytes[len..])
     }
 
-    fn address(&self, placement: &Placement, table: &[u32], page: usize, head: usize) -> *mut u32 {
-        let (page, within) = if placement.shape.encoder_rows.is_some() { (table[0], page) } else { (table[page], 0) };
+    fn address(&self, placement: &KvPlacement, block_table: &[u32], page: usize, head: usize) -> *mut u32 {
+        let (page, within) =
+            if placement.shape.encoder_rows.is_some() { (block_table[0], page) } else { (block_table[page], 0) };
         assert!(placement.head_start(head + 1) <= self.page_len && within < placement.pages_per_head());
         self.pages[page as usize].start.wrapping_add(placement.head_start(head) + within * placement.head_len())
     }
 
-    /// Writes one head's padded key and value at a position of the sequence that lives in `table`.
+    /// Writes one head's padded key and value at a position of the sequence that lives in `block_table`.
     ///
     /// # Safety
     /// No other thread may be reading or writing this head of this cache.
     pub unsafe fn store(
         &self,
-        placement: &Placement,
-        table: &[u32],
+        placement: &KvPlacement,
+        block_table: &[u32],
         head: usize,
         position: usize,
         [(key, key_scale), (value, value_scale)]: [(&[i16], f32); 2],
     ) {
-        let start = self.address(placement, table, position / PAGE_SIZE, head);
+        let start = self.address(placement, block_table, position / PAGE_SIZE, head);
         // SAFETY: the head lies inside the page, as `address` checks, and the caller has it to itself.
         let words = unsafe { std::slice::from_raw_parts_mut(start, placement.head_len()) };
         let (offset, (pairs, scales)) = (position % PAGE_SIZE, words.split_at_mut(placement.half_bytes() / 2));
@@ -182,8 +184,14 @@ impl Pages {
         [scales[offset], scales[PAGE_SIZE + offset]] = pair.map(f32::to_bits);
     }
 
-    pub fn head<'a>(&'a self, placement: &'a Placement, table: &'a [u32], head: usize) -> Head<'a> {
-        Head { pages: self, placement, table, head }
+    /// Looks up one head's part of a page. `page` counts from the start of the sequence that owns `block_table`.
+    pub fn kv_page(&self, placement: &KvPlacement, block_table: &[u32], page: usize, head: usize) -> KvPage<'_> {
+        let start = self.address(placement, block_table, page, head);
+        // SAFETY: the head lies inside the page, as `address` checks, and `store` may not run on it while it is read.
+        let bytes = unsafe { std::slice::from_raw_parts(start.cast(), 4 * placement.head_len()) };
+        let (keys, rest) = bytes.split_at(placement.half_bytes());
+        let (values, scales) = rest.split_at(keys.len());
+        KvPage { keys, values, scales: bytemuck::from_bytes(scales) }
     }
 }
 
@@ -196,42 +204,5 @@ fn store_pairs<T: Pod>(words: &mut [u32], offset: usize, [key, value]: [&[i16]; 
     }
     for (pair, &element) in values[offset / 2 * size..].iter_mut().zip(value) {
         pair[offset % 2] = convert(element);
-    }
-}
-
-/// One head of one cache, for one sequence. Pages are counted from the start of the sequence.
-#[derive(Clone, Copy)]
-pub(crate) struct Head<'a> {
-    pages: &'a Pages,
-    placement: &'a Placement,
-    table: &'a [u32],
-    head: usize,
-}
-
-/// What one page holds of a head.
-#[derive(Clone, Copy)]
-pub(crate) struct Cells<'a> {
-    pub keys: &'a [u8],
-    pub values: &'a [u8],
-    /// Those of the keys, then those of the values.
-    pub scales: &'a [[f32; PAGE_SIZE]; 2],
-}
-
-impl<'a> Head<'a> {
-    pub fn padded_size(&self) -> usize {
-        self.placement.padded_size()
-    }
-
-    pub fn is_q8(&self) -> bool {
-        self.placement.shape.is_q8
-    }
-
-    pub fn cells(&self, page: usize) -> Cells<'a> {
-        let start = self.pages.address(self.placement, self.table, page, self.head);
-        // SAFETY: the head lies inside the page, as `address` checks, and `store` may not run on it while it is read.
-        let bytes = unsafe { std::slice::from_raw_parts(start.cast(), 4 * self.placement.head_len()) };
-        let (keys, rest) = bytes.split_at(self.placement.half_bytes());
-        let (values, scales) = rest.split_at(keys.len());
-        Cells { keys, values, scales: bytemuck::from_bytes(scales) }
     }
 }

@@ -5,15 +5,11 @@ use std::ops::Range;
 use half::bf16;
 
 use super::{
-    Job, Layout, SHORT_LEAD,
-    activations::CHUNK,
-    tiles::{Ahead, Element, INTERLEAVED, Product, TILE_ROWS, interleave_row, tallest_tile},
+    GemmArgs, InputLayout, PANEL_ROWS, PLANE_ROWS, PLANES, SHORT_PREFETCH_DISTANCE, SharedSlice,
+    microkernel::{Element, INTERLEAVED, TILE_ROWS, TileGemm, TilePrefetch, interleave_row, tallest_tile},
+    quantize::CHUNK,
 };
-use crate::{
-    buffer::Shared,
-    pack::{PLANE_ROWS, PLANES, STRIP},
-    simd::Simd,
-};
+use crate::simd::Simd;
 
 /// Copies whole tiles of rows into the order in which a product reads them, and pads them with zeros. A word takes one
 /// value as it is, or two that are rounded to BF16.
@@ -23,11 +19,11 @@ use crate::{
 #[inline(always)]
 pub(super) unsafe fn interleave<const PER_WORD: usize>(
     floats: &[f32],
-    layout: Layout,
+    layout: InputLayout,
     rows: Range<usize>,
-    words: &Shared<f32>,
+    words: &SharedSlice<f32>,
 ) {
-    let layout = Layout { tile_rows: TILE_ROWS, ..layout };
+    let layout = InputLayout { tile_rows: TILE_ROWS, ..layout };
     for first in rows.step_by(TILE_ROWS) {
         for chunk in (0..layout.blocks_per_row()).step_by(CHUNK) {
             let (blocks, height) = (layout.tile(first, chunk), layout.height(first));
@@ -65,40 +61,41 @@ fn round_to_bf16(values: &[f32], halves: &mut [u16]) {
 }
 
 /// `PER_WORD` is the number of inputs in a word, as [`interleave`] left them.
-pub(super) fn product<S: Simd, E: Element, const PER_WORD: usize>(simd: S, job: Job) {
-    let Job { strip, input, first, outputs, finish, .. } = job;
-    let (layout, count) = (Layout { tile_rows: TILE_ROWS, ..input.layout }, outputs.len());
+pub(super) fn gemm<S: Simd, E: Element, const PER_WORD: usize>(simd: S, args: GemmArgs) {
+    let GemmArgs { panel, input, first, outputs, epilogue, .. } = args;
+    let (layout, count) = (InputLayout { tile_rows: TILE_ROWS, ..input.layout }, outputs.len());
     let words = if PER_WORD == 1 { input.floats } else { input.pairs };
     let (tall, short) = (count / tallest_tile::<S>(), count % tallest_tile::<S>());
     let tiles = tall + short.div_ceil(TILE_ROWS);
     let chunk_len = PLANE_ROWS * 32 * CHUNK * E::BYTES / (PER_WORD * E::STEPS);
-    // Strips are consecutive, so what follows a chunk is nearly always wanted next. One pass needs less of a lead.
-    let lead = if tiles == 1 && (count <= 2 || S::LANES == 16) { SHORT_LEAD } else { chunk_len };
+    // Panels are consecutive, so what follows a chunk is nearly always wanted next. One pass needs less of a lead.
+    let distance = if tiles == 1 && (count <= 2 || S::LANES == 16) { SHORT_PREFETCH_DISTANCE } else { chunk_len };
 
-    let chunks = strip.chunks(chunk_len);
+    let chunks = panel.chunks(chunk_len);
     let last = chunks.len() - 1;
     for (index, weights) in chunks.enumerate() {
-        let runs =
-            std::array::from_fn::<_, PLANES, _>(|plane| weights.start().wrapping_add(plane * strip.stride() + lead));
-        let (mut ahead, mut row) = (Ahead::new(runs, tiles), 0);
+        let runs = std::array::from_fn::<_, PLANES, _>(|plane| {
+            weights.start().wrapping_add(plane * panel.stride() + distance)
+        });
+        let (mut ahead, mut row) = (TilePrefetch::new(runs, tiles), 0);
         for tile in 0..tiles {
             let rows = if tile < tall { tallest_tile::<S>() } else { TILE_ROWS.min(count - row) };
             let outputs = &mut outputs[row..row + rows];
-            let product = Product {
+            let gemm = TileGemm {
                 rows,
-                rounds: weights.len() / (STRIP * E::BYTES),
-                columns: STRIP,
+                rounds: weights.len() / (PANEL_ROWS * E::BYTES),
+                columns: PANEL_ROWS,
                 left: &words[layout.tile(first + row, index * CHUNK).start * 32 / PER_WORD..],
                 right: weights,
-                right_stride: STRIP * E::BYTES,
+                right_stride: PANEL_ROWS * E::BYTES,
                 result: outputs.as_flattened_mut(),
-                result_stride: STRIP,
+                result_stride: PANEL_ROWS,
                 accumulates: index > 0,
                 ahead: &mut ahead,
             };
-            product.run::<S, E, INTERLEAVED>(simd);
+            gemm.run::<S, E, INTERLEAVED>(simd);
             if index == last {
-                finish(row, outputs);
+                epilogue(row, outputs);
             }
             row += rows;
         }

@@ -5,45 +5,42 @@
 use std::ops::Range;
 
 use super::{
-    enabled,
+    Floats, Palettized, Strided, enabled,
+    microkernel::{Element, F16, F32},
     pointwise::{WAYS, exp, load, reduce, store},
-    tiles::{Element, F16, F32},
 };
-use crate::{
-    algebra::{Floats, Palettized, Strided},
-    simd::Simd,
-};
+use crate::simd::Simd;
 
 /// The rows of the right matrix in a tile.
 pub(crate) const TILE_WIDTH: usize = 4;
 
 /// The indices of a palettized row that are expanded at a time. They take a whole number of bytes.
-pub(crate) const RUN: usize = 16;
+pub(crate) const PALETTE_RUN: usize = 16;
 
 /// Sets `output[m × stride + n]` to the dot product of row `m` of `left` and row `n` of `right`.
-pub(super) fn dots<S: Simd>(simd: S, left: &[f32], right: Strided, output: &mut [f32], stride: usize) {
+pub(super) fn gemm_nt<S: Simd>(simd: S, left: &[f32], right: Strided, output: &mut [f32], stride: usize) {
     match right.values {
-        Floats::F32(_) => enabled!(simd, dots_of::<S, F32>(simd, left, right, output, stride)),
-        Floats::F16(_) => enabled!(simd, dots_of::<S, F16>(simd, left, right, output, stride)),
+        Floats::F32(_) => enabled!(simd, gemm_nt_of::<S, F32>(simd, left, right, output, stride)),
+        Floats::F16(_) => enabled!(simd, gemm_nt_of::<S, F16>(simd, left, right, output, stride)),
     }
 }
 
 #[inline(always)]
-fn dots_of<S: Simd, E: Element>(simd: S, left: &[f32], right: Strided, output: &mut [f32], stride: usize) {
+fn gemm_nt_of<S: Simd, E: Element>(simd: S, left: &[f32], right: Strided, output: &mut [f32], stride: usize) {
     let (rows, mut row) = (left.len() / right.len, 0);
     while row < rows {
         let (left, output) = (&left[row * right.len..], &mut output[row * stride..]);
         row += match rows - row {
-            4.. if const { S::REGISTERS >= 32 } => dot_tiles::<S, E, 4>(simd, left, right, output, stride),
-            2.. => dot_tiles::<S, E, 2>(simd, left, right, output, stride),
-            _ => dot_tiles::<S, E, 1>(simd, left, right, output, stride),
+            4.. if const { S::REGISTERS >= 32 } => gemm_nt_tiles::<S, E, 4>(simd, left, right, output, stride),
+            2.. => gemm_nt_tiles::<S, E, 2>(simd, left, right, output, stride),
+            _ => gemm_nt_tiles::<S, E, 1>(simd, left, right, output, stride),
         };
     }
 }
 
 /// Returns the number of rows that it covered.
 #[inline(always)]
-fn dot_tiles<S: Simd, E: Element, const M: usize>(
+fn gemm_nt_tiles<S: Simd, E: Element, const M: usize>(
     simd: S,
     left: &[f32],
     right: Strided,
@@ -92,23 +89,23 @@ fn dot_tiles<S: Simd, E: Element, const M: usize>(
 }
 
 /// Sets each row of `output` to the sum of the rows of `right`, weighted by that row of `left`.
-pub(super) fn blend<S: Simd>(simd: S, left: &[f32], right: Strided, output: &mut [f32]) {
+pub(super) fn gemm_nn<S: Simd>(simd: S, left: &[f32], right: Strided, output: &mut [f32]) {
     match right.values {
-        Floats::F32(_) => enabled!(simd, blend_of::<S, F32>(simd, left, right, output)),
-        Floats::F16(_) => enabled!(simd, blend_of::<S, F16>(simd, left, right, output)),
+        Floats::F32(_) => enabled!(simd, gemm_nn_of::<S, F32>(simd, left, right, output)),
+        Floats::F16(_) => enabled!(simd, gemm_nn_of::<S, F16>(simd, left, right, output)),
     }
 }
 
 #[inline(always)]
-fn blend_of<S: Simd, E: Element>(simd: S, left: &[f32], right: Strided, output: &mut [f32]) {
+fn gemm_nn_of<S: Simd, E: Element>(simd: S, left: &[f32], right: Strided, output: &mut [f32]) {
     for (weights, output) in left.chunks_exact(right.rows).zip(output.chunks_exact_mut(right.len)) {
         // A causal mask leaves zeros from some position on. What they would multiply may be stale.
         let weights = &weights[..weights.iter().rposition(|&weight| weight != 0.0).map_or(0, |last| last + 1)];
         let mut column = 0;
         while column < right.len {
             column += match (right.len - column) / S::LANES {
-                4.. => blend_vectors::<S, E, 4>(simd, weights, right, column, output),
-                1.. => blend_vectors::<S, E, 1>(simd, weights, right, column, output),
+                4.. => gemm_nn_vectors::<S, E, 4>(simd, weights, right, column, output),
+                1.. => gemm_nn_vectors::<S, E, 1>(simd, weights, right, column, output),
                 0 => {
                     let terms =
                         (0..).zip(weights).map(|(k, weight)| weight * right.values.get(k * right.stride + column));
@@ -122,7 +119,7 @@ fn blend_of<S: Simd, E: Element>(simd: S, left: &[f32], right: Strided, output: 
 
 /// Returns the number of columns that it covered.
 #[inline(always)]
-fn blend_vectors<S: Simd, E: Element, const N: usize>(
+fn gemm_nn_vectors<S: Simd, E: Element, const N: usize>(
     simd: S,
     weights: &[f32],
     right: Strided,
@@ -149,7 +146,7 @@ fn blend_vectors<S: Simd, E: Element, const N: usize>(
     N * S::LANES
 }
 
-/// Writes the values of some rows, each padded with junk to a multiple of [`RUN`].
+/// Writes the values of some rows, each padded with junk to a multiple of [`PALETTE_RUN`].
 pub(super) fn expand<S: Simd>(simd: S, matrix: &Palettized, rows: Range<usize>, output: &mut [f32]) {
     match matrix.bits {
         ..=4 => enabled!(simd, expand_with::<S, 16>(simd, matrix, rows, output)),
@@ -164,27 +161,27 @@ fn expand_with<S: Simd, const N: usize>(simd: S, matrix: &Palettized, rows: Rang
     let (mut palette, mut loaded, mask) = ([0.0; N], None, simd.splat_int((1 << bits) - 1));
     // For each vector of a run: the two bytes that hold each lane's index, and where in them it starts.
     let (mut sources, mut shifts, mut aligned) = ([mask; 4], [mask; 4], None);
-    for (row, output) in rows.zip(output.chunks_exact_mut(columns.next_multiple_of(RUN))) {
+    for (row, output) in rows.zip(output.chunks_exact_mut(columns.next_multiple_of(PALETTE_RUN))) {
         if loaded.replace(row / group) != Some(row / group) {
             widen(simd, matrix.palettes.from((row / group) << bits), &mut palette[..1 << bits]);
         }
         let (bytes, phase) = (&matrix.indices[row * columns * bits / 8..], row * columns * bits % 8);
         if aligned.replace(phase) != Some(phase) {
-            let [mut pairs, mut offsets] = [[0.0; RUN]; 2];
-            for lane in 0..RUN {
+            let [mut pairs, mut offsets] = [[0.0; PALETTE_RUN]; 2];
+            for lane in 0..PALETTE_RUN {
                 let bit = (phase + lane * bits) as u32;
                 pairs[lane] = f32::from_bits(bit / 8 + (((bit / 8 + 1) % 16) << 8));
                 offsets[lane] = f32::from_bits(bit % 8);
             }
-            for vector in 0..RUN / S::LANES {
+            for vector in 0..PALETTE_RUN / S::LANES {
                 sources[vector] = simd.bits(load(simd, &pairs[vector * S::LANES..]));
                 shifts[vector] = simd.bits(load(simd, &offsets[vector * S::LANES..]));
             }
         }
-        for (run, output) in output.as_chunks_mut::<RUN>().0.iter_mut().enumerate() {
+        for (run, output) in output.as_chunks_mut::<PALETTE_RUN>().0.iter_mut().enumerate() {
             let rest = &bytes[2 * bits * run..];
             let window = rest.first_chunk().copied().unwrap_or_else(|| padded(rest));
-            for vector in 0..RUN / S::LANES {
+            for vector in 0..PALETTE_RUN / S::LANES {
                 let words = simd.look_up(bytemuck::cast::<[u8; 16], _>(window), sources[vector]);
                 let indices = simd.and(simd.shift_each_right(words, shifts[vector]), mask);
                 // SAFETY: the mask keeps indices within the part of the palette that was just filled.

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use tokenmill_core::{Identity, Op, Weight};
 
-use crate::pack::Matrix;
+use super::pack::PackedMatrix;
 
 /// A matrix with over one part in this many of the dense weights, such as the output's, is too large to take its turn.
 const LARGE_SHARE: usize = 8;
@@ -24,7 +24,7 @@ impl Residency {
             let list = if matches!(op, Op::Experts { .. }) { &mut experts } else { &mut dense };
             let weights =
                 op.linear_weights().into_iter().map(|map| &map.weight).filter(|weight| seen.insert(weight.identity()));
-            list.extend(weights.map(|weight| (weight.identity(), Matrix::new(weight, 0).end())));
+            list.extend(weights.map(|weight| (weight.identity(), PackedMatrix::new(weight, 0).end())));
         }
         let total = |list: &[(Identity, usize)]| list.iter().map(|&(_, size)| size).sum::<usize>();
         let (dense_bytes, expert_bytes) = (total(&dense), total(&experts));

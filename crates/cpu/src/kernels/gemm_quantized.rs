@@ -1,26 +1,23 @@
 //! The product of 8-bit inputs and quantized weights, in chunks of columns and tiles of rows.
 
 use super::{
-    Block, Finish, Job, Outputs, SHORT_LEAD,
-    activations::CHUNK,
-    blocks::{Ahead, MOST_TILE_ROWS, add_block, operand},
+    Epilogue, GemmArgs, PANEL_ROWS, PLANE_ROWS, Panel, PanelOutputs, Q8Block, SHORT_PREFETCH_DISTANCE,
+    block_dot::{BlockPrefetch, MAX_TILE_ROWS, add_block, operand},
     enabled,
     formats::{Format, MINS, SCALES, UNPACKED_BYTES, Unit, Unpacked, unit_len},
     pointwise::{load, store},
+    quantize::CHUNK,
     unroll,
 };
-use crate::{
-    pack::{PLANE_ROWS, STRIP, Strip},
-    simd::Simd,
-};
+use crate::simd::Simd;
 
 /// The scratch memory that an unpacked chunk takes.
-pub(crate) const UNPACKED_FLOATS: usize = CHUNK * STRIP * UNPACKED_BYTES / 4;
+pub(crate) const UNPACKED_FLOATS: usize = CHUNK * PANEL_ROWS * UNPACKED_BYTES / 4;
 
 /// As many rows as leave room for two vectors of integer sums, and two of totals where there are 32 registers.
 pub(super) const fn tile_rows<S: Simd>() -> usize {
     match S::REGISTERS {
-        32.. => MOST_TILE_ROWS,
+        32.. => MAX_TILE_ROWS,
         16.. => 4,
         _ => 1,
     }
@@ -31,9 +28,9 @@ const fn tile_vectors<S: Simd>(rows: usize) -> usize {
     if rows == 1 && S::LANES < 16 && S::REGISTERS >= 16 { 4 } else { 2 }
 }
 
-/// How often such a tile moves across a strip.
+/// How often such a tile moves across a panel.
 const fn passes<S: Simd>(rows: usize) -> usize {
-    STRIP / (tile_vectors::<S>(rows) * S::LANES)
+    PANEL_ROWS / (tile_vectors::<S>(rows) * S::LANES)
 }
 
 /// The bytes of each plane that hold one block, on average.
@@ -46,22 +43,22 @@ const fn unpacked_lines<S: Simd, F: Format>() -> usize {
     if F::BITS == 6 && S::LANES == 16 { 2 } else { 1 }
 }
 
-pub(super) fn product<S: Simd, F: Format>(simd: S, job: Job) {
-    let Job { strip, input, first, outputs, scratch, finish } = job;
+pub(super) fn gemm<S: Simd, F: Format>(simd: S, args: GemmArgs) {
+    let GemmArgs { panel, input, first, outputs, scratch, epilogue } = args;
     let layout = input.layout;
     let (tiles, passes) = (outputs.len().div_ceil(layout.tile_rows), passes::<S>(outputs.len()));
     // Codes that are bytes already gain little from being unpacked.
     let unpacks = tiles > if F::BYTES > 32 * F::BLOCKS { 4 } else { 1 };
     let unpacked: &mut [u8] = bytemuck::cast_slice_mut(&mut scratch[..UNPACKED_FLOATS]);
     let chunk_len = CHUNK * block_len::<F>();
-    // Strips are consecutive, so what follows a chunk is nearly always wanted next. One pass needs less of a lead.
-    let lead = if tiles * passes == 1 { unit_len::<F>().max(SHORT_LEAD) } else { chunk_len };
+    // Panels are consecutive, so what follows a chunk is nearly always wanted next. One pass needs less of a lead.
+    let distance = if tiles * passes == 1 { unit_len::<F>().max(SHORT_PREFETCH_DISTANCE) } else { chunk_len };
     let step = block_len::<F>().div_ceil(tiles * passes + usize::from(unpacks));
 
-    let chunks = strip.chunks(chunk_len);
+    let chunks = panel.chunks(chunk_len);
     let last = chunks.len() - 1;
     for (index, weights) in chunks.enumerate() {
-        let mut ahead = Ahead { next: weights.start().wrapping_add(lead), stride: strip.stride(), step };
+        let mut ahead = BlockPrefetch { next: weights.start().wrapping_add(distance), stride: panel.stride(), step };
         if unpacks {
             let target = &mut *unpacked;
             ahead = enabled!(simd, unpack::<S, F>(simd, weights, target, ahead));
@@ -69,12 +66,12 @@ pub(super) fn product<S: Simd, F: Format>(simd: S, job: Job) {
         let (depth, whole) = (layout.depth(index * CHUNK), outputs.len() / layout.tile_rows * layout.tile_rows);
         for rows in [0..whole, whole..outputs.len()].into_iter().filter(|rows| !rows.is_empty()) {
             let tiles = Tiles {
-                weights: if unpacks { Strip::new(unpacked, 0) } else { weights },
+                weights: if unpacks { Panel::new(unpacked, 0) } else { weights },
                 inputs: &input.blocks[layout.tile(first + rows.start, index * CHUNK).start..][..rows.len() * depth],
                 outputs: &mut outputs[rows.clone()],
                 first: rows.start,
                 accumulates: index > 0,
-                finish: if index == last { Some(&mut *finish) } else { None },
+                epilogue: if index == last { Some(&mut *epilogue) } else { None },
                 ahead,
             };
             let height = layout.tile_rows.min(rows.len());
@@ -84,15 +81,15 @@ pub(super) fn product<S: Simd, F: Format>(simd: S, job: Job) {
 }
 
 #[inline(always)]
-fn unpack<S: Simd, F: Format>(simd: S, weights: Strip, unpacked: &mut [u8], mut ahead: Ahead) -> Ahead {
-    let mut targets = unpacked.chunks_exact_mut(STRIP * UNPACKED_BYTES);
+fn unpack<S: Simd, F: Format>(simd: S, weights: Panel, unpacked: &mut [u8], mut ahead: BlockPrefetch) -> BlockPrefetch {
+    let mut targets = unpacked.chunks_exact_mut(PANEL_ROWS * UNPACKED_BYTES);
     for index in 0..weights.len() / unit_len::<F>() {
         for (block, target) in (0..F::BLOCKS).zip(&mut targets) {
             for quad in 0..8 {
                 ahead.fetch(unpacked_lines::<S, F>(), quad);
             }
             ahead.advance();
-            for lane in (0..STRIP).step_by(S::LANES) {
+            for lane in (0..PANEL_ROWS).step_by(S::LANES) {
                 // SAFETY: the weights hold that many units, and the fields that are written lie inside `target`.
                 unsafe {
                     let (unit, target) =
@@ -104,12 +101,12 @@ fn unpack<S: Simd, F: Format>(simd: S, weights: Strip, unpacked: &mut [u8], mut 
                             }
                             false => operand::<S, F>(simd, F::codes(unit, block, quad)),
                         };
-                        simd.store(target.add(4 * quad * STRIP), simd.reinterpret(codes));
+                        simd.store(target.add(4 * quad * PANEL_ROWS), simd.reinterpret(codes));
                     });
                     for group in 0..F::GROUPS {
-                        simd.store(target.add((SCALES + 4 * group) * STRIP), F::scale(unit, block, group));
+                        simd.store(target.add((SCALES + 4 * group) * PANEL_ROWS), F::scale(unit, block, group));
                         if F::HAS_MIN {
-                            simd.store(target.add((MINS + 4 * group) * STRIP), F::min(unit, block, group));
+                            simd.store(target.add((MINS + 4 * group) * PANEL_ROWS), F::min(unit, block, group));
                         }
                     }
                 }
@@ -121,20 +118,20 @@ fn unpack<S: Simd, F: Format>(simd: S, weights: Strip, unpacked: &mut [u8], mut 
 
 /// Tiles of equal height on one chunk.
 struct Tiles<'a, 'b> {
-    weights: Strip<'a>,
-    inputs: &'a [Block],
-    outputs: &'a mut [Outputs],
+    weights: Panel<'a>,
+    inputs: &'a [Q8Block],
+    outputs: &'a mut [PanelOutputs],
     /// The index of the first of those in the job.
     first: usize,
     accumulates: bool,
-    finish: Option<&'a mut Finish<'b>>,
-    ahead: Ahead,
+    epilogue: Option<&'a mut Epilogue<'b>>,
+    ahead: BlockPrefetch,
 }
 
 impl Tiles<'_, '_> {
     /// Returns how far the prefetching got.
     #[inline(always)]
-    fn run<S: Simd, F: Format>(self, simd: S, height: usize) -> Ahead {
+    fn run<S: Simd, F: Format>(self, simd: S, height: usize) -> BlockPrefetch {
         match height {
             2 if const { tile_rows::<S>() >= 2 } => enabled!(simd, self.of_shape::<S, F, 2, 2>(simd)),
             3 if const { tile_rows::<S>() >= 3 } => enabled!(simd, self.of_shape::<S, F, 3, 2>(simd)),
@@ -147,13 +144,13 @@ impl Tiles<'_, '_> {
     }
 
     #[inline(always)]
-    fn of_shape<S: Simd, F: Format, const M: usize, const N: usize>(self, simd: S) -> Ahead {
-        let Self { weights, inputs, outputs, first, accumulates, mut finish, mut ahead } = self;
+    fn of_shape<S: Simd, F: Format, const M: usize, const N: usize>(self, simd: S) -> BlockPrefetch {
+        let Self { weights, inputs, outputs, first, accumulates, mut epilogue, mut ahead } = self;
         let depth = inputs.len() / outputs.len();
         assert!(depth / F::BLOCKS * unit_len::<F>() <= weights.len());
         let tiles = outputs.as_chunks_mut::<M>().0.iter_mut().zip(inputs.as_chunks::<M>().0.chunks(depth));
         for (tile, (outputs, inputs)) in tiles.enumerate() {
-            for pass in 0..STRIP / (N * S::LANES) {
+            for pass in 0..PANEL_ROWS / (N * S::LANES) {
                 let lane = pass * N * S::LANES;
                 let mut totals = [[simd.splat(0.0); N]; M];
                 if accumulates {
@@ -163,7 +160,7 @@ impl Tiles<'_, '_> {
                         }
                     }
                 }
-                // SAFETY: the weights hold that many blocks, as asserted, and the tile's lanes are inside the strip.
+                // SAFETY: the weights hold that many blocks, as asserted, and the tile's lanes are inside the panel.
                 unsafe { add_chunk::<S, F, M, N>(simd, weights, lane, inputs, &mut totals, &mut ahead) };
                 for m in 0..M {
                     for n in 0..N {
@@ -171,8 +168,8 @@ impl Tiles<'_, '_> {
                     }
                 }
             }
-            if let Some(finish) = &mut finish {
-                finish(first + tile * M, outputs);
+            if let Some(epilogue) = &mut epilogue {
+                epilogue(first + tile * M, outputs);
             }
         }
         ahead
@@ -180,15 +177,15 @@ impl Tiles<'_, '_> {
 }
 
 /// # Safety
-/// The weights must have a block for each of `inputs`, and `N` vectors from `lane` on must be inside the strip.
+/// The weights must have a block for each of `inputs`, and `N` vectors from `lane` on must be inside the panel.
 #[inline(always)]
 unsafe fn add_chunk<S: Simd, F: Format, const M: usize, const N: usize>(
     simd: S,
-    weights: Strip,
+    weights: Panel,
     lane: usize,
-    inputs: &[[Block; M]],
+    inputs: &[[Q8Block; M]],
     totals: &mut [[S::Floats; N]; M],
-    ahead: &mut Ahead,
+    ahead: &mut BlockPrefetch,
 ) {
     let lines = if F::UNPACKED { unpacked_lines::<S, F>() } else { block_len::<F>().div_ceil(64 * passes::<S>(M)) };
     for (index, inputs) in inputs.chunks_exact(F::BLOCKS).enumerate() {

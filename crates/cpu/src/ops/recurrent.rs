@@ -4,24 +4,31 @@ use std::{array, ops::Range, sync::Arc};
 
 use tokenmill_core::{Batch, GatedDeltaNet, MAX_TAPS};
 
-use crate::{buffer::Shared, kernels::Kernels, pack::STRIP, pages::Pages, pool::Pool, rowwise::PIECE, simd::prefetch};
+use crate::{
+    kernels::{Kernels, PANEL_ROWS, SharedSlice},
+    runtime::{
+        kv_cache::PagedCache,
+        pool::{MIN_TASK_FLOATS, ThreadPool},
+    },
+    simd::prefetch,
+};
 
-/// The tokens that go through a strip of a matrix at a time. Their queries and keys stay in the first cache beside it.
+/// The tokens that go through a panel of a matrix at a time. Their queries and keys stay in the L1 cache beside it.
 const RUN: usize = 16;
 
 /// What such an op computes.
-pub(crate) enum Rule {
+pub(crate) enum RecurrentOp {
     TokenShift,
     CausalConv1d(Arc<[f32]>),
     Delta(Arc<GatedDeltaNet>),
 }
 
-/// Each head's matrix lies strip by strip, and the last strip is padded.
+/// Each head's matrix lies panel by panel, and the last panel is padded.
 fn matrix_len(delta_net: &GatedDeltaNet) -> usize {
-    delta_net.key_size * delta_net.value_size.next_multiple_of(STRIP)
+    delta_net.key_size * delta_net.value_size.next_multiple_of(PANEL_ROWS)
 }
 
-impl Rule {
+impl RecurrentOp {
     /// The length of its state, given that of its output.
     pub fn state_len(&self, width: usize) -> usize {
         match self {
@@ -38,33 +45,33 @@ impl Rule {
 }
 
 /// One such op in one step. No two spans of a batch have the same slot.
-pub(crate) struct Recurrent<'a> {
+pub(crate) struct RecurrentStep<'a> {
     pub kernels: &'static dyn Kernels,
     pub batch: &'a Batch,
-    pub slots: &'a mut Pages,
+    pub slots: &'a mut PagedCache,
     /// Where its state lies in every slot.
     pub place: Range<usize>,
 }
 
-impl Recurrent<'_> {
+impl RecurrentStep<'_> {
     /// Only a delta rule has more than one input.
-    pub fn run(self, pool: &mut Pool, rule: &Rule, inputs: [&[f32]; 5], output: &mut [f32]) {
+    pub fn run(self, pool: &mut ThreadPool, rule: &RecurrentOp, inputs: [&[f32]; 5], output: &mut [f32]) {
         match rule {
-            Rule::TokenShift => self.look_back(pool, inputs[0], None, output),
-            Rule::CausalConv1d(taps) => self.look_back(pool, inputs[0], Some(taps), output),
-            Rule::Delta(delta_net) => self.delta_rule(pool, inputs, delta_net, output),
+            RecurrentOp::TokenShift => self.look_back(pool, inputs[0], None, output),
+            RecurrentOp::CausalConv1d(taps) => self.look_back(pool, inputs[0], Some(taps), output),
+            RecurrentOp::Delta(delta_net) => self.delta_rule(pool, inputs, delta_net, output),
         }
     }
 
     /// A convolution, or without taps a delay. The state is the rows before the span, the oldest first.
-    fn look_back(self, pool: &mut Pool, input: &[f32], taps: Option<&[f32]>, output: &mut [f32]) {
+    fn look_back(self, pool: &mut ThreadPool, input: &[f32], taps: Option<&[f32]>, output: &mut [f32]) {
         let Self { kernels, batch, slots, place } = self;
         let width = input.len() / batch.tokens().len();
         let earlier = place.len() / width;
         for span in batch.spans().iter().filter(|span| span.start == 0) {
             slots.floats_mut(span.slot, place.clone()).fill(0.0);
         }
-        pool.run_pieces(output, PIECE.next_multiple_of(width), |start, output, _| {
+        pool.run_pieces(output, MIN_TASK_FLOATS.next_multiple_of(width), |start, output, _| {
             for (row, output) in (start / width..).zip(output.chunks_mut(width)) {
                 let span = batch.span_of(row);
                 let (past, own) = (slots.floats(span.slot, place.clone()), row - span.rows.start);
@@ -73,23 +80,23 @@ impl Recurrent<'_> {
                     at => &input[(span.rows.start + at - earlier) * width..],
                 });
                 match taps {
-                    Some(taps) => kernels.convolve(&rows[..=earlier], taps, output),
+                    Some(taps) => kernels.causal_conv1d(&rows[..=earlier], taps, output),
                     None => output.copy_from_slice(&rows[0][..width]),
                 }
             }
         });
         for span in batch.spans() {
-            let [firm, _] = span.committed_and_speculative();
-            let (past, fresh) = (slots.floats_mut(span.slot, place.clone()), firm.len().min(earlier) * width);
+            let [committed, _] = span.committed_and_speculative();
+            let (past, fresh) = (slots.floats_mut(span.slot, place.clone()), committed.len().min(earlier) * width);
             past.copy_within(fresh.., 0);
-            past[place.len() - fresh..].copy_from_slice(&input[firm.end * width - fresh..][..fresh]);
+            past[place.len() - fresh..].copy_from_slice(&input[committed.end * width - fresh..][..fresh]);
         }
     }
 
-    fn delta_rule(self, pool: &mut Pool, inputs: [&[f32]; 5], delta_net: &GatedDeltaNet, output: &mut [f32]) {
-        let ([queries, keys, values, decays, strengths], Self { kernels, batch, slots, place }) = (inputs, self);
+    fn delta_rule(self, pool: &mut ThreadPool, inputs: [&[f32]; 5], delta_net: &GatedDeltaNet, output: &mut [f32]) {
+        let ([queries, keys, values, decays, betas], Self { kernels, batch, slots, place }) = (inputs, self);
         let &GatedDeltaNet { key_size, value_size, ref key_heads, ref rates, ref biases } = delta_net;
-        let (heads, key_width, output) = (key_heads.len(), keys.len() / batch.tokens().len(), Shared::new(output));
+        let (heads, key_width, output) = (key_heads.len(), keys.len() / batch.tokens().len(), SharedSlice::new(output));
         let head_len = place.len() / heads;
         // Heads come first, so that each thread's run of tasks has its share of a long span.
         pool.run(heads * batch.spans().len(), |task, scratch| {
@@ -100,11 +107,11 @@ impl Recurrent<'_> {
             if span.start == 0 {
                 matrix.fill(0.0);
             }
-            let ((vectors, copy), [firm, speculative]) =
+            let ((vectors, copy), [committed, speculative]) =
                 (scratch.split_at_mut(2 * RUN * key_size), span.committed_and_speculative());
             let runs =
                 |rows: Range<usize>| rows.clone().step_by(RUN).map(move |first| first..rows.end.min(first + RUN));
-            for rows in runs(firm).chain(runs(speculative.clone())) {
+            for rows in runs(committed).chain(runs(speculative.clone())) {
                 if rows.start == speculative.start {
                     copy[..head_len].copy_from_slice(matrix);
                 }
@@ -115,20 +122,20 @@ impl Recurrent<'_> {
                         own.copy_from_slice(&all[row * key_width + key_heads[head] * key_size..][..key_size]);
                     }
                     let at = row * heads + head;
-                    *factors = [kept(rates[head], decays[at] + biases[head]), 1.0 / (1.0 + (-strengths[at]).exp())];
+                    *factors = [decay_factor(rates[head], decays[at] + biases[head]), 1.0 / (1.0 + (-betas[at]).exp())];
                 }
-                for (strip, columns) in matrix.as_chunks_mut().0.chunks_mut(key_size).enumerate() {
-                    let len = STRIP.min(value_size - strip * STRIP);
-                    let part = |row: usize| (row * heads + head) * value_size + strip * STRIP;
-                    let results = &mut [[0.0; STRIP]; RUN][..rows.len()];
+                for (panel, columns) in matrix.as_chunks_mut().0.chunks_mut(key_size).enumerate() {
+                    let len = PANEL_ROWS.min(value_size - panel * PANEL_ROWS);
+                    let part = |row: usize| (row * heads + head) * value_size + panel * PANEL_ROWS;
+                    let results = &mut [[0.0; PANEL_ROWS]; RUN][..rows.len()];
                     for (row, result) in rows.clone().zip(&mut *results) {
                         result[..len].copy_from_slice(&values[part(row)..][..len]);
-                        for line in [0, STRIP / 2] {
+                        for line in [0, PANEL_ROWS / 2] {
                             prefetch(values.as_ptr().wrapping_add(part(row + RUN) + line));
                             prefetch(output.start().wrapping_add(part(row) + line));
                         }
                     }
-                    kernels.recur(vectors, &factors, columns, results);
+                    kernels.delta_rule(vectors, &factors, columns, results);
                     for (row, result) in rows.clone().zip(results) {
                         // SAFETY: each task has a different head or different rows.
                         unsafe { output.part(part(row)..part(row) + len) }.copy_from_slice(&result[..len]);
@@ -140,7 +147,7 @@ impl Recurrent<'_> {
 }
 
 /// `exp(rate × softplus(decay))`. Where next to nothing is kept, nothing is, since subnormal products are slow.
-fn kept(rate: f32, decay: f32) -> f32 {
+fn decay_factor(rate: f32, decay: f32) -> f32 {
     let exponent = rate * if decay > 20.0 { decay } else { decay.exp().ln_1p() };
     if exponent < -50.0 { 0.0 } else { exponent.exp() }
 }

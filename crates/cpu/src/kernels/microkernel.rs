@@ -2,11 +2,8 @@
 //!
 //! Each output is one chain of products over ascending depth, whatever the shape of its tile.
 
-use super::{enabled, unroll};
-use crate::{
-    pack::{PLANES, Strip},
-    simd::{Simd, prefetch},
-};
+use super::{PLANES, Panel, enabled, unroll};
+use crate::simd::{Simd, prefetch};
 
 /// The rows in a tile that suits any instruction set.
 pub(super) const TILE_ROWS: usize = 6;
@@ -115,13 +112,13 @@ pub(super) fn interleave_row(tile: &mut [f32], row: usize, height: usize, words:
 
 /// Four runs of memory to prefetch, evenly, in the course of several products.
 #[derive(Clone, Copy)]
-pub(super) struct Ahead {
+pub(super) struct TilePrefetch {
     runs: [*const u8; PLANES],
     /// How far each run moves on for 64 bytes of each plane that are read.
     pace: usize,
 }
 
-impl Ahead {
+impl TilePrefetch {
     /// Covers as much memory as one of `tiles` equal products reads. Asking for it all in the first would stall that
     /// one, and leave memory idle during the others.
     pub fn new(runs: [*const u8; PLANES], tiles: usize) -> Self {
@@ -130,7 +127,7 @@ impl Ahead {
 }
 
 /// `result = left × right`, or `result += left × right`.
-pub(super) struct Product<'a> {
+pub(super) struct TileGemm<'a> {
     /// From 1 to [`TILE_ROWS`], or [`tallest_tile`].
     pub rows: usize,
     /// A quarter of the depth.
@@ -139,15 +136,15 @@ pub(super) struct Product<'a> {
     pub columns: usize,
     pub left: &'a [f32],
     /// Depth `k` is in plane `k % 4`, at `k / 4` times the stride.
-    pub right: Strip<'a>,
+    pub right: Panel<'a>,
     pub right_stride: usize,
     pub result: &'a mut [f32],
     pub result_stride: usize,
     pub accumulates: bool,
-    pub ahead: &'a mut Ahead,
+    pub ahead: &'a mut TilePrefetch,
 }
 
-impl Product<'_> {
+impl TileGemm<'_> {
     /// The rows of `left` start `STRIDE` words apart.
     pub fn run<S: Simd, E: Element, const STRIDE: usize>(mut self, simd: S) {
         let Self { rows, rounds, columns, .. } = self;

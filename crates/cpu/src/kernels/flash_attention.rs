@@ -12,42 +12,38 @@ use std::{array::from_fn, ops::Range};
 use tokenmill_core::PAGE_SIZE;
 
 use super::{
-    enabled,
+    PLANES, Panel, enabled,
+    microkernel::{Element, INTERLEAVED, TILE_ROWS, TileGemm, TilePrefetch, interleave_row},
     pointwise::{WAYS, exp, load, reduce, round, store},
-    tiles::{Ahead, Element, INTERLEAVED, Product, TILE_ROWS, interleave_row},
 };
-use crate::{
-    pack::{PLANES, Strip},
-    pages::{Cells, Head},
-    simd::{Simd, prefetch},
-};
+use crate::simd::{Simd, prefetch};
 
 /// As many as memory is best read in at once.
-const SEGMENT_PAGES: usize = PLANES;
+pub(crate) const SPLIT_PAGES: usize = PLANES;
 
 /// The positions in a segment.
-pub(crate) const SEGMENT: usize = SEGMENT_PAGES * PAGE_SIZE;
+pub(crate) const SPLIT_LEN: usize = SPLIT_PAGES * PAGE_SIZE;
 
 /// The scratch memory that each query's scores take. The padding keeps rows off each other's cache sets.
-pub(crate) const SCORES_LEN: usize = SEGMENT + WAYS;
+pub(crate) const SCORES_LEN: usize = SPLIT_LEN + WAYS;
 
 const LARGEST_SHORT: f32 = i16::MAX as f32;
 
 /// The greatest length of a query or a key. A sum of products is at most the product of two lengths. The square root
 /// of 2³¹ is 46,340, and rounding adds at most 32 to the length of the largest head.
-const LONGEST: f32 = 46_000.0;
+const MAX_NORM: f32 = 46_000.0;
 
 /// The largest element of a value, and the largest sum of a row of weights. Their product is below 2³¹, even if every
 /// weight is rounded up.
 const LARGEST_VALUE: f32 = 8191.0;
-const HEAVIEST: f32 = 262_000.0;
+const MAX_WEIGHT_SUM: f32 = 262_000.0;
 
 /// Queries that share a key head: those of a row, then those of the next row.
 pub(crate) struct Queries<'a> {
     /// Their integers, two to a word, padded as the head is, and interleaved in tiles.
     pub words: &'a [f32],
     pub scales: &'a [f32],
-    pub reach: Reach,
+    pub mask: MaskBounds,
 }
 
 impl Queries<'_> {
@@ -60,20 +56,20 @@ impl Queries<'_> {
 
 /// How far each of some queries sees.
 #[derive(Clone, Copy)]
-pub(crate) struct Reach {
+pub(crate) struct MaskBounds {
     /// The query heads per key head.
     pub group: usize,
     /// The first query's position times `group`, plus its place in the group.
     pub first: usize,
     /// The positions that every query sees, even past its own.
-    pub least: usize,
+    pub min_end: usize,
     /// The most positions that a query sees.
     pub window: usize,
     /// The positions at the start that none sees.
     pub skipped: usize,
 }
 
-impl Reach {
+impl MaskBounds {
     /// The first position that a query sees.
     pub fn oldest(&self, query: usize) -> usize {
         ((self.first + query) / self.group + 1).saturating_sub(self.window).max(self.skipped)
@@ -81,55 +77,64 @@ impl Reach {
 
     /// The position after the last that it sees.
     pub fn end(&self, query: usize) -> usize {
-        ((self.first + query) / self.group + 1).max(self.least)
+        ((self.first + query) / self.group + 1).max(self.min_end)
     }
 
     /// How many positions of a segment come before the first that it sees.
-    pub fn hidden(&self, query: usize, segment: usize) -> usize {
-        self.oldest(query).saturating_sub(segment * SEGMENT).min(SEGMENT)
+    pub fn hidden(&self, query: usize, split: usize) -> usize {
+        self.oldest(query).saturating_sub(split * SPLIT_LEN).min(SPLIT_LEN)
     }
 
     /// How many positions of a segment come no later than the last that a query sees.
-    pub fn visible(&self, query: usize, segment: usize) -> usize {
-        self.end(query).saturating_sub(segment * SEGMENT).min(SEGMENT)
+    pub fn visible(&self, query: usize, split: usize) -> usize {
+        self.end(query).saturating_sub(split * SPLIT_LEN).min(SPLIT_LEN)
     }
 }
 
-/// One segment of one head, and how much of it is wanted: from the start of a page, up to a position.
+/// The keys and values that one page of the KV cache holds for one head.
+///
+/// Keys are laid out as `[pair of elements][position]` and values as `[pair of positions][element]`, so that in both
+/// attention products the lanes are different outputs. A pair is two 16-bit integers, or two bytes in a Q8 cache.
 #[derive(Clone, Copy)]
-pub(crate) struct Segment<'a> {
-    pub head: Head<'a>,
+pub(crate) struct KvPage<'a> {
+    pub keys: &'a [u8],
+    pub values: &'a [u8],
+    /// The scale of each key, then the scale of each value.
+    pub scales: &'a [[f32; PAGE_SIZE]; 2],
+}
+
+/// [`SPLIT_LEN`] consecutive positions of one KV head, and the part of them that is needed.
+pub(crate) struct KvSplit<'a> {
+    /// A page that is not needed is replaced by the nearest one that is.
+    pub pages: [KvPage<'a>; SPLIT_PAGES],
+    /// The head size, padded to a multiple of the widest vector.
+    pub padded_size: usize,
+    pub is_q8: bool,
+    /// The split starts at position `index × SPLIT_LEN`.
     pub index: usize,
+    /// The first page that is needed.
     pub first_page: usize,
+    /// The end of the needed positions, counted from the start of the split.
     pub len: usize,
 }
 
-impl Segment<'_> {
-    /// Its pages. In place of one that is not wanted, the nearest that is wanted is repeated.
-    fn cells(&self) -> [Cells<'_>; SEGMENT_PAGES] {
-        from_fn(|page| {
-            self.head.cells(self.index * SEGMENT_PAGES + page.clamp(self.first_page, (self.len - 1) / PAGE_SIZE))
-        })
-    }
-}
-
 /// What one query has gathered: the weighted sum of values, padding, then the largest score and the sum of weights.
-pub(crate) struct Summary;
+pub(crate) struct SoftmaxState;
 
-impl Summary {
+impl SoftmaxState {
     pub fn len(padded_head_size: usize) -> usize {
         padded_head_size + WAYS
     }
 
-    pub fn finish(summary: &[f32], output: &mut [f32]) {
-        let factor = summary[summary.len() - 1].recip();
-        output.iter_mut().zip(summary).for_each(|(output, sum)| *output = sum * factor);
+    pub fn normalize(state: &[f32], output: &mut [f32]) {
+        let factor = state[state.len() - 1].recip();
+        output.iter_mut().zip(state).for_each(|(output, sum)| *output = sum * factor);
     }
 }
 
 /// The part that a head's vector plays, which decides its scale.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Role {
+pub(crate) enum HeadRole {
     Query,
     Key,
     Value,
@@ -138,14 +143,14 @@ pub(crate) enum Role {
 /// Pads a vector, and turns it by Hadamard matrices. That keeps dot products, and shares out the few huge elements that
 /// keys tend to have, which would leave the others only a few of 8 bits.
 #[inline(always)]
-pub(super) fn spread(values: &[f32], spread: &mut [f32]) {
-    spread[..values.len()].copy_from_slice(values);
-    spread[values.len()..].fill(0.0);
-    let len = 1 << spread.len().trailing_zeros();
-    let (groups, factor) = (spread.as_chunks_mut::<WAYS>().0, (len as f32).sqrt().recip());
+pub(super) fn hadamard(values: &[f32], rotated: &mut [f32]) {
+    rotated[..values.len()].copy_from_slice(values);
+    rotated[values.len()..].fill(0.0);
+    let len = 1 << rotated.len().trailing_zeros();
+    let (groups, factor) = (rotated.as_chunks_mut::<WAYS>().0, (len as f32).sqrt().recip());
     for group in &mut *groups {
-        let turn = |x: [f32; WAYS], gap: usize| from_fn(|i| x[i ^ gap] + if i & gap == 0 { x[i] } else { -x[i] });
-        *group = turn(turn(turn(turn(group.map(|x| x * factor), 1), 2), 4), 8);
+        let butterfly = |x: [f32; WAYS], gap: usize| from_fn(|i| x[i ^ gap] + if i & gap == 0 { x[i] } else { -x[i] });
+        *group = butterfly(butterfly(butterfly(butterfly(group.map(|x| x * factor), 1), 2), 4), 8);
     }
     for gap in (0..(len / WAYS).ilog2()).map(|power| 1 << power) {
         for low in (0..groups.len()).filter(|low| low & gap == 0) {
@@ -157,7 +162,7 @@ pub(super) fn spread(values: &[f32], spread: &mut [f32]) {
 
 /// Rounds a vector to integers, of 8 bits if they are narrow, pads it with zeros, and returns its scale. That is NaN if any element is.
 #[inline(always)]
-pub(super) fn round_head<S: Simd>(simd: S, role: Role, is_q8: bool, values: &[f32], shorts: &mut [i16]) -> f32 {
+pub(super) fn quantize_head<S: Simd>(simd: S, role: HeadRole, is_q8: bool, values: &[f32], shorts: &mut [i16]) -> f32 {
     let (whole, rest) = values.as_chunks::<WAYS>();
     let mut tail = [0.0; WAYS];
     tail[..rest.len()].copy_from_slice(rest);
@@ -174,8 +179,8 @@ pub(super) fn round_head<S: Simd>(simd: S, role: Role, is_q8: bool, values: &[f3
     let scale = match role {
         _ if is_q8 => larger(largest / f32::from(i8::MAX), 0.0 * length),
         // The squares of a vector that is shorter still may have vanished.
-        Role::Query | Role::Key => larger(largest / LARGEST_SHORT, larger(1e-17, length) / LONGEST),
-        Role::Value => larger(largest / LARGEST_VALUE, 0.0 * length),
+        HeadRole::Query | HeadRole::Key => larger(largest / LARGEST_SHORT, larger(1e-17, length) / MAX_NORM),
+        HeadRole::Value => larger(largest / LARGEST_VALUE, 0.0 * length),
     };
     let inverse = simd.splat(scale.max(1e-30).recip());
     let mut targets = shorts.chunks_exact_mut(S::LANES);
@@ -191,82 +196,84 @@ pub(super) fn round_head<S: Simd>(simd: S, role: Role, is_q8: bool, values: &[f3
 pub(super) fn attend<S: Simd, E: Element>(
     simd: S,
     queries: &Queries,
-    [segment, next]: [Segment; 2],
-    summaries: &mut [f32],
+    split: &KvSplit,
+    next: &KvSplit,
+    states: &mut [f32],
     scratch: &mut [f32],
 ) {
-    let size = segment.head.padded_size();
-    let (stride, count) = (Summary::len(size), queries.scales.len());
-    let (tiles, pages) = (count.div_ceil(TILE_ROWS), segment.len.div_ceil(PAGE_SIZE));
-    let (cells, next_cells) = (segment.cells(), next.cells());
+    let size = split.padded_size;
+    let (stride, count) = (SoftmaxState::len(size), queries.scales.len());
+    let (tiles, pages) = (count.div_ceil(TILE_ROWS), split.len.div_ceil(PAGE_SIZE));
+    let kv = &split.pages;
+    let next_kv = &next.pages;
     // A tile reads as far as its last query sees. Cells that a query does not see get a weight of exactly zero.
     let tile_on = |tile: usize, page: usize| {
         let (first, rows) = (tile * TILE_ROWS, TILE_ROWS.min(count - tile * TILE_ROWS));
         (
             first,
             rows,
-            queries.reach.visible(first + rows - 1, segment.index).saturating_sub(page * PAGE_SIZE).min(PAGE_SIZE),
+            queries.mask.visible(first + rows - 1, split.index).saturating_sub(page * PAGE_SIZE).min(PAGE_SIZE),
         )
     };
     // While a page is read, a quarter of each of four wanted pages is prefetched, or else the whole of one.
-    let ahead = |page: usize, wanted: [&[u8]; SEGMENT_PAGES], all_four: bool| {
+    let ahead = |page: usize, wanted: [&[u8]; SPLIT_PAGES], all_four: bool| {
         let quarter = |(page, part): (usize, usize)| wanted[page][part * wanted[page].len() / PLANES..].as_ptr();
-        Ahead::new(from_fn(|run| quarter(if all_four { (run, page) } else { (page, run) })), tiles)
+        TilePrefetch::new(from_fn(|run| quarter(if all_four { (run, page) } else { (page, run) })), tiles)
     };
 
-    let (wanted, is_whole) = (segment.first_page..pages, pages - segment.first_page == SEGMENT_PAGES);
+    let (wanted, is_whole) = (split.first_page..pages, pages - split.first_page == SPLIT_PAGES);
     for page in wanted.clone() {
-        let mut ahead = ahead(page, cells.map(|cells| cells.values), is_whole);
-        for scales in cells[page].scales.as_flattened().chunks(16) {
+        let mut ahead = ahead(page, kv.map(|kv| kv.values), is_whole);
+        for scales in kv[page].scales.as_flattened().chunks(16) {
             prefetch(scales.as_ptr());
         }
         for tile in 0..tiles {
             let (first, rows, len) = tile_on(tile, page);
-            let product = Product {
+            let gemm = TileGemm {
                 rows,
                 rounds: size / 2 / PLANES,
                 columns: len.next_multiple_of(WAYS),
                 left: &queries.words[first * size / 2..],
-                right: Strip::new(cells[page].keys, E::BYTES * PAGE_SIZE),
+                right: Panel::new(kv[page].keys, E::BYTES * PAGE_SIZE),
                 right_stride: PLANES * E::BYTES * PAGE_SIZE,
                 result: &mut scratch[first * SCORES_LEN + (page - wanted.start) * PAGE_SIZE..],
                 result_stride: SCORES_LEN,
                 accumulates: false,
                 ahead: &mut ahead,
             };
-            product.run::<S, E, INTERLEAVED>(simd);
+            gemm.run::<S, E, INTERLEAVED>(simd);
         }
     }
-    for (query, (scores, summary)) in scratch.chunks_mut(SCORES_LEN).zip(summaries.chunks_mut(stride)).enumerate() {
+    for (query, (scores, state)) in scratch.chunks_mut(SCORES_LEN).zip(states.chunks_mut(stride)).enumerate() {
         let (scale, skipped) = (queries.scales[query], wanted.start * PAGE_SIZE);
         let seen =
-            queries.reach.hidden(query, segment.index) - skipped..queries.reach.visible(query, segment.index) - skipped;
-        let (scores, cells) = (scores[..wanted.len() * PAGE_SIZE].as_chunks_mut().0, &cells[wanted.clone()]);
-        summary[stride - 3..].copy_from_slice(&enabled!(simd, softmax(simd, scores, seen, scale, cells)));
+            queries.mask.hidden(query, split.index) - skipped..queries.mask.visible(query, split.index) - skipped;
+        let (scores, kv) = (scores[..wanted.len() * PAGE_SIZE].as_chunks_mut().0, &kv[wanted.clone()]);
+        state[stride - 3..].copy_from_slice(&enabled!(simd, softmax(simd, scores, seen, scale, kv)));
     }
     for page in wanted.clone() {
-        let all_four = is_whole && next.first_page == 0 && next.len > SEGMENT - PAGE_SIZE;
-        let mut ahead = ahead(page, next_cells.map(|cells| cells.keys), all_four);
+        let all_four = is_whole && next.first_page == 0 && next.len > SPLIT_LEN - PAGE_SIZE;
+        let mut ahead = ahead(page, next_kv.map(|kv| kv.keys), all_four);
         for (first, rows, len) in (0..tiles).map(|tile| tile_on(tile, page)).filter(|&(_, _, len)| len > 0) {
-            let product = Product {
+            let gemm = TileGemm {
                 rows,
                 rounds: len.div_ceil(2 * PLANES),
                 columns: size,
                 left: &scratch[first * SCORES_LEN + (page - wanted.start) * PAGE_SIZE / 2..],
-                right: Strip::new(cells[page].values, E::BYTES * size),
+                right: Panel::new(kv[page].values, E::BYTES * size),
                 right_stride: PLANES * E::BYTES * size,
-                result: &mut summaries[first * stride..],
+                result: &mut states[first * stride..],
                 result_stride: stride,
                 accumulates: page > wanted.start,
                 ahead: &mut ahead,
             };
-            product.run::<S, E, SCORES_LEN>(simd);
+            gemm.run::<S, E, SCORES_LEN>(simd);
         }
     }
     enabled!(simd, {
-        for summary in summaries.chunks_exact_mut(stride) {
-            let scale = simd.splat(summary[stride - 3]);
-            for sums in summary[..size].chunks_exact_mut(S::LANES) {
+        for state in states.chunks_exact_mut(stride) {
+            let scale = simd.splat(state[stride - 3]);
+            for sums in state[..size].chunks_exact_mut(S::LANES) {
                 store(simd, sums, simd.mul(simd.convert(simd.bits(load(simd, sums))), scale));
             }
         }
@@ -281,12 +288,12 @@ fn softmax<S: Simd>(
     pages: &mut [[f32; PAGE_SIZE]],
     Range { start: hidden, end: visible }: Range<usize>,
     query_scale: f32,
-    cells: &[Cells],
+    kv: &[KvPage],
 ) -> [f32; 3] {
     let (seen, query_scale) = (visible.div_ceil(PAGE_SIZE), simd.splat(query_scale));
     let mut largest = [simd.splat(f32::MIN); 4];
-    for (page, (scores, cells)) in pages[..seen].iter_mut().zip(cells).enumerate() {
-        for (scores, scales) in scores.chunks_exact_mut(S::LANES).zip(cells.scales[0].chunks_exact(S::LANES)) {
+    for (page, (scores, kv)) in pages[..seen].iter_mut().zip(kv).enumerate() {
+        for (scores, scales) in scores.chunks_exact_mut(S::LANES).zip(kv.scales[0].chunks_exact(S::LANES)) {
             let scale = simd.mul(load(simd, scales), query_scale);
             store(simd, scores, simd.mul(simd.convert(simd.bits(load(simd, scores))), scale));
         }
@@ -303,8 +310,8 @@ fn softmax<S: Simd>(
     // A weight takes on the scale of its value. That is finite even in a stale cell.
     let zero = simd.splat(0.0);
     let (mut total, mut scaled_total, mut heaviest) = (zero, zero, zero);
-    for (scores, cells) in pages[..seen].iter_mut().zip(cells) {
-        for (scores, scales) in scores.chunks_exact_mut(4 * S::LANES).zip(cells.scales[1].chunks_exact(4 * S::LANES)) {
+    for (scores, kv) in pages[..seen].iter_mut().zip(kv) {
+        for (scores, scales) in scores.chunks_exact_mut(4 * S::LANES).zip(kv.scales[1].chunks_exact(4 * S::LANES)) {
             let mut weights = [simd.splat(-largest); 4];
             for i in 0..4 {
                 weights[i] = simd.add(load(simd, &scores[i * S::LANES..]), weights[i]);
@@ -319,7 +326,7 @@ fn softmax<S: Simd>(
         }
     }
 
-    let scale = larger(largest_of(simd, heaviest) / LARGEST_SHORT, sum_of(simd, scaled_total) / HEAVIEST);
+    let scale = larger(largest_of(simd, heaviest) / LARGEST_SHORT, sum_of(simd, scaled_total) / MAX_WEIGHT_SUM);
     let (inverse, words) = (simd.splat(scale.max(1e-30).recip()), pages[..seen].as_mut_ptr().cast::<f32>());
     for page in 0..seen {
         for vector in 0..PAGE_SIZE / S::LANES {
@@ -357,13 +364,13 @@ fn sum_of<S: Simd>(simd: S, vector: S::Floats) -> f32 {
 }
 
 #[inline(always)]
-pub(super) fn merge(summary: &mut [f32], next: &[f32]) {
-    let at = summary.len() - 2;
-    let (old, new) = (summary[at], next[at]);
+pub(super) fn merge(state: &mut [f32], next: &[f32]) {
+    let at = state.len() - 2;
+    let (old, new) = (state[at], next[at]);
     let shrunk = (-(old - new).abs()).exp();
     let (keep, take, largest) = if old >= new { (1.0, shrunk, old) } else { (shrunk, 1.0, new) };
-    (summary[at], summary[at + 1]) = (largest, summary[at + 1] * keep + next[at + 1] * take);
-    for (sum, next) in summary[..at + 2 - WAYS].iter_mut().zip(next) {
+    (state[at], state[at + 1]) = (largest, state[at + 1] * keep + next[at + 1] * take);
+    for (sum, next) in state[..at + 2 - WAYS].iter_mut().zip(next) {
         *sum = *sum * keep + next * take;
     }
 }

@@ -4,19 +4,19 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::pointwise::{load, round};
-use crate::{
-    buffer::Shared,
-    simd::{ByteProduct, Simd},
+use super::{
+    SharedSlice,
+    pointwise::{load, round},
 };
+use crate::simd::{ByteProduct, Simd};
 
-/// The blocks in a chunk: the columns that are multiplied at a time, so that their weights stay in the first cache.
+/// The blocks in a chunk: the columns that are multiplied at a time, so that their weights stay in the L1 cache.
 pub(super) const CHUNK: usize = 8;
 
 /// 32 inputs of one row.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct Block {
+pub(crate) struct Q8Block {
     /// Signed bytes from -127 to 127, four to a word.
     pub(super) quads: [i32; 8],
     pub(super) scale: f32,
@@ -30,7 +30,7 @@ pub(crate) struct Block {
 
 /// The order of blocks: by chunk, then tile, then block, then row, which is the order in which a product reads them.
 #[derive(Clone, Copy)]
-pub(crate) struct Layout {
+pub(crate) struct InputLayout {
     pub rows: usize,
     pub columns: usize,
     pub tile_rows: usize,
@@ -39,7 +39,7 @@ pub(crate) struct Layout {
     pub bounded_pairs: bool,
 }
 
-impl Layout {
+impl InputLayout {
     pub(super) fn blocks_per_row(&self) -> usize {
         self.columns.div_ceil(32)
     }
@@ -67,9 +67,9 @@ impl Layout {
 pub(super) unsafe fn quantize<S: Simd>(
     simd: S,
     floats: &[f32],
-    layout: Layout,
+    layout: InputLayout,
     rows: Range<usize>,
-    blocks: &Shared<Block>,
+    blocks: &SharedSlice<Q8Block>,
 ) {
     for first in rows.step_by(layout.tile_rows) {
         let height = layout.height(first);
@@ -122,7 +122,7 @@ fn magnitude(values: &[f32; 32], of_pairs_too: bool) -> f32 {
 }
 
 #[inline(always)]
-fn with_sums<S: Simd>(bytes: [u8; 32], scale: f32) -> Block {
+fn with_sums<S: Simd>(bytes: [u8; 32], scale: f32) -> Q8Block {
     // For each half, the sums of the first and of the second pair of bytes of its quads.
     let words: [u64; 4] = bytemuck::cast(bytes);
     let mut halves = [[0; 2]; 2];
@@ -140,7 +140,7 @@ fn with_sums<S: Simd>(bytes: [u8; 32], scale: f32) -> Block {
         ByteProduct::UnsignedPairs => -first & 0xffff | -second << 16,
         _ => -first - second,
     };
-    Block {
+    Q8Block {
         quads: bytemuck::cast(bytes),
         scale,
         negated_total: -scale * (whole[0] + whole[1]) as f32,

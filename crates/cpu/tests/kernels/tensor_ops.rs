@@ -1,17 +1,18 @@
 //! The products that Core ML programs use, against plain sums.
 
 use half::f16;
-use tokenmill_cpu::{Algebra, CpuDevice, Floats, Palettized, Strided};
+use tokenmill_cpu::{CpuDevice, Floats, Palettized, Strided, TensorOps};
 
 fn noise(len: usize, seed: usize) -> Vec<f32> {
     (0..len).map(|i| ((i * 7919 + seed * 104_729) % 257) as f32 / 128.0 - 1.0).collect()
 }
 
 /// Checks a product on every kernel path against plain sums, and each row alone against the batch, bit for bit.
-fn check(dense: &[f32], columns: usize, product: impl Fn(&mut Algebra, &[f32], &mut [f32])) {
+fn check(dense: &[f32], columns: usize, product: impl Fn(&mut TensorOps, &[f32], &mut [f32])) {
     let (input, width) = (noise(23 * columns, 1), dense.len() / columns);
     for name in CpuDevice::kernel_names() {
-        let [mut one, mut three] = [1, 3].map(|n| Algebra::new(CpuDevice::new(Some(name), Some(n)).unwrap()).unwrap());
+        let [mut one, mut three] =
+            [1, 3].map(|n| TensorOps::new(CpuDevice::new(Some(name), Some(n)).unwrap()).unwrap());
         let (mut all, mut alone) = (vec![f32::NAN; 23 * width], vec![f32::NAN; width]);
         product(&mut three, &input, &mut all);
         for (row, results) in input.chunks(columns).zip(all.chunks(width)) {
@@ -36,7 +37,7 @@ fn palettized_products_match_plain_sums() {
         let value = |i: usize| palettes[((i / columns / group) << bits) + index(i)].to_f32();
         let matrix = Palettized { indices: &indices, bits, rows, columns, palettes: Floats::F16(&palettes), group };
         let dense = Vec::from_iter((0..rows * columns).map(value));
-        check(&dense, columns, |algebra, input, output| algebra.palettized_linear(&matrix, input, output));
+        check(&dense, columns, |ops, input, output| ops.palettized_linear(&matrix, input, output));
     }
 }
 
@@ -48,8 +49,8 @@ fn strided_products_match_plain_sums() {
     for values in [Floats::F32(&singles), Floats::F16(&halves)] {
         let right = Strided { values, rows, len, stride };
         let dense = Vec::from_iter((0..rows * len).map(|i| singles[i / len * stride + i % len]));
-        check(&dense, len, |algebra, input, output| algebra.matmul(input, &[right], true, output));
+        check(&dense, len, |ops, input, output| ops.matmul(input, &[right], true, output));
         let turned = Vec::from_iter((0..rows * len).map(|i| singles[i % rows * stride + i / rows]));
-        check(&turned, rows, |algebra, input, output| algebra.matmul(input, &[right], false, output));
+        check(&turned, rows, |ops, input, output| ops.matmul(input, &[right], false, output));
     }
 }

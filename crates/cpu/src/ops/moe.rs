@@ -4,26 +4,28 @@ use std::{ops::Range, sync::Arc};
 
 use tokenmill_core::{Activation, DType, Result};
 
+use super::{
+    inputs::InputBuffers,
+    matmul::{MatMul, MatMulTarget, TASK_ROWS},
+};
 use crate::{
-    buffer::{Buffer, Shared},
-    inputs::Inputs,
-    kernels::Kernels,
-    linear::{Map, Products, TASK_ROWS, Target},
-    pool::Pool,
-    rowwise::PIECE,
-    shelf::Shelf,
-    streaming::Streamer,
+    kernels::{Kernels, SharedSlice},
+    runtime::{
+        buffer::Buffer,
+        pool::{MIN_TASK_FLOATS, ThreadPool},
+    },
+    weights::{expert_cache::ExpertCache, pack::PackedLinear, streaming::Streamer},
 };
 
 /// A [`tokenmill_core::Moe`] whose weights are packed.
 pub(crate) struct PackedMoe {
     /// The gate, up and down of each expert.
-    pub experts: Vec<[Map; 3]>,
+    pub experts: Vec<[PackedLinear; 3]>,
     /// The types of the gates and ups, and those of the downs.
     pub dtypes: [Vec<DType>; 2],
     /// The number of its shelf, if its experts are streamed.
-    pub shelf: Option<usize>,
-    pub chosen: usize,
+    pub expert_cache: Option<usize>,
+    pub top_k: usize,
     pub norm_topk_prob: bool,
     pub scales: Arc<[f32]>,
     pub activation: Activation,
@@ -40,21 +42,21 @@ struct Choice {
 
 /// The most that any mixture in a segment needs.
 #[derive(Default)]
-pub(crate) struct Needs {
+pub(crate) struct MoeSizes {
     pub choices: usize,
     pub experts: usize,
     pub width: usize,
     pub hidden: usize,
 }
 
-impl Needs {
+impl MoeSizes {
     pub fn bytes(&self) -> usize {
         self.choices * (4 * (self.width + self.hidden) + size_of::<(Choice, usize)>())
     }
 }
 
 /// The memory that mixtures share.
-pub(crate) struct Workspace {
+pub(crate) struct MoeWorkspace {
     /// Row by row, from the highest score down.
     choices: Vec<Choice>,
     /// The row of the batch that each sorted row stands for.
@@ -68,8 +70,8 @@ pub(crate) struct Workspace {
     hidden: Buffer<f32>,
 }
 
-impl Workspace {
-    pub fn new(&Needs { choices, experts, width, hidden }: &Needs) -> Result<Self> {
+impl MoeWorkspace {
+    pub fn new(&MoeSizes { choices, experts, width, hidden }: &MoeSizes) -> Result<Self> {
         let groups = experts + choices / TASK_ROWS;
         let (outer, hidden) = (Buffer::new(choices * width)?, Buffer::new(choices * hidden)?);
         Ok(Self {
@@ -99,42 +101,53 @@ impl Workspace {
         }
         for (index, choice) in choices[..count].iter_mut().enumerate() {
             choice.place = ends[choice.expert];
-            sources[choice.place] = index / moe.chosen;
+            sources[choice.place] = index / moe.top_k;
             ends[choice.expert] += 1;
         }
     }
 }
 
 /// One mixture in one step.
-pub(crate) struct Mixing<'a> {
+pub(crate) struct MoeStep<'a> {
     pub kernels: &'static dyn Kernels,
     pub arena: &'a [u8],
     pub streamer: &'a Streamer,
-    pub shelf: Option<&'a mut Shelf>,
+    pub expert_cache: Option<&'a mut ExpertCache>,
     pub moe: &'a PackedMoe,
     pub input: &'a [f32],
     pub scores: &'a [f32],
     pub residual: Option<&'a [f32]>,
 }
 
-impl Mixing<'_> {
-    pub fn run(self, pool: &mut Pool, inputs: &mut Inputs, workspace: &mut Workspace, output: &mut [f32]) {
-        let Self { kernels, arena, streamer, shelf, moe, input, scores, residual } = self;
-        let (experts, chosen, [_, up, down]) = (moe.experts.len(), moe.chosen, &moe.experts[0]);
-        let (count, widths) = (scores.len() / experts * chosen, [down.matrix.rows, up.matrix.rows]);
-        pool.run_pieces(&mut workspace.choices[..count], 16 * chosen, |start, choices, _| {
-            for (choices, scores) in choices.chunks_mut(chosen).zip(scores.chunks(experts).skip(start / chosen)) {
+impl MoeStep<'_> {
+    pub fn run(
+        self,
+        pool: &mut ThreadPool,
+        inputs: &mut InputBuffers,
+        workspace: &mut MoeWorkspace,
+        output: &mut [f32],
+    ) {
+        let Self { kernels, arena, streamer, expert_cache, moe, input, scores, residual } = self;
+        let (experts, top_k, [_, up, down]) = (moe.experts.len(), moe.top_k, &moe.experts[0]);
+        let (count, widths) = (scores.len() / experts * top_k, [down.matrix.rows, up.matrix.rows]);
+        pool.run_pieces(&mut workspace.choices[..count], 16 * top_k, |start, choices, _| {
+            for (choices, scores) in choices.chunks_mut(top_k).zip(scores.chunks(experts).skip(start / top_k)) {
                 moe.choose(scores, choices);
             }
         });
         workspace.sort(moe, count);
 
-        let Workspace { choices, sources, groups, owners, outer, hidden, .. } = workspace;
-        let shelf = shelf.map(|shelf| {
-            shelf.stock(pool, streamer, &moe.experts, owners.iter().copied().zip(groups.iter().map(Range::len)));
-            &*shelf
+        let MoeWorkspace { choices, sources, groups, owners, outer, hidden, .. } = workspace;
+        let expert_cache = expert_cache.map(|expert_cache| {
+            expert_cache.update(
+                pool,
+                streamer,
+                &moe.experts,
+                owners.iter().copied().zip(groups.iter().map(Range::len)),
+            );
+            &*expert_cache
         });
-        let sorted = [Shared::new(outer), Shared::new(hidden)];
+        let sorted = [SharedSlice::new(outer), SharedSlice::new(hidden)];
         // The first half goes from the outer rows to the hidden ones, and the second comes back.
         for half in 0..2 {
             let (columns, width) = (widths[half], widths[1 - half]);
@@ -146,24 +159,30 @@ impl Mixing<'_> {
                 }
                 values
             });
-            let strips = [up, down][half].matrix.strips();
-            pool.run(groups.len() * strips, |task, scratch| {
-                let (rows, expert) = (&groups[task / strips], owners[task / strips]);
-                let shelved = shelf.and_then(|shelf| Some((&shelf.arena[..], shelf.resident[expert].as_ref()?)));
+            let panels = [up, down][half].matrix.panels();
+            pool.run(groups.len() * panels, |task, scratch| {
+                let (rows, expert) = (&groups[task / panels], owners[task / panels]);
+                let shelved = expert_cache
+                    .and_then(|expert_cache| Some((&expert_cache.arena[..], expert_cache.resident[expert].as_ref()?)));
                 let (arena, [gate, up, down]) = shelved.unwrap_or((arena, &moe.experts[expert]));
                 let (map, gate) = if half == 0 { (up, Some((gate, moe.activation))) } else { (down, None) };
-                let target = Target { map, gate, residual: None, output: sorted[1 - half].after(rows.start * width) };
-                let products = Products { kernels, arena, input: grouped.of(rows) };
-                // SAFETY: each task has a different strip or different rows.
-                unsafe { streamer.run_strip(&products, &target, task % strips, [None; 2], scratch) };
+                let target = MatMulTarget {
+                    linear: map,
+                    gate,
+                    residual: None,
+                    output: sorted[1 - half].after(rows.start * width),
+                };
+                let matmul = MatMul { kernels, arena, input: grouped.of(rows) };
+                // SAFETY: each task has a different panel or different rows.
+                unsafe { matmul.run_panel(streamer, &target, task % panels, [None; 2], scratch) };
             });
         }
 
         let width = widths[0];
-        pool.run_pieces(output, (PIECE / chosen).max(1).next_multiple_of(width), |start, output, _| {
+        pool.run_pieces(output, (MIN_TASK_FLOATS / top_k).max(1).next_multiple_of(width), |start, output, _| {
             for (row, sums) in (start / width..).zip(output.chunks_mut(width)) {
                 sums.fill(0.0);
-                for choice in &choices[row * chosen..][..chosen] {
+                for choice in &choices[row * top_k..][..top_k] {
                     kernels.accumulate(&outer[choice.place * width..], choice.weight, sums);
                 }
                 residual.into_iter().for_each(|residual| kernels.accumulate(&residual[row * width..], 1.0, sums));

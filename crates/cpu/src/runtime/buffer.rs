@@ -2,7 +2,7 @@
 
 use std::{
     marker::PhantomData,
-    ops::{Deref, DerefMut, Range},
+    ops::{Deref, DerefMut},
 };
 
 use bytemuck::Pod;
@@ -60,41 +60,5 @@ impl<T: Pod> Deref for Buffer<T> {
 impl<T: Pod> DerefMut for Buffer<T> {
     fn deref_mut(&mut self) -> &mut [T] {
         self.mapping.as_deref_mut().map_or(&mut [], bytemuck::cast_slice_mut)
-    }
-}
-
-/// A mutable slice that several threads write at once, each in its own part.
-pub(crate) struct Shared<'a, T> {
-    start: *mut T,
-    len: usize,
-    borrow: PhantomData<&'a mut [T]>,
-}
-
-// SAFETY: it stands for a `&mut [T]`, and `part` makes its callers keep their parts apart.
-unsafe impl<T: Send> Sync for Shared<'_, T> {}
-
-impl<'a, T> Shared<'a, T> {
-    pub fn new(slice: &'a mut [T]) -> Self {
-        Self { start: slice.as_mut_ptr(), len: slice.len(), borrow: PhantomData }
-    }
-
-    pub fn start(&self) -> *const T {
-        self.start
-    }
-
-    /// The items from `start` on. Parts of it are parts of this one too.
-    pub fn after(&self, start: usize) -> Self {
-        assert!(start <= self.len);
-        Self { start: self.start.wrapping_add(start), len: self.len - start, borrow: PhantomData }
-    }
-
-    /// # Safety
-    /// No other part that overlaps `range` may be in use while the result is.
-    #[allow(clippy::mut_from_ref)]
-    #[inline(always)]
-    pub unsafe fn part(&self, range: Range<usize>) -> &mut [T] {
-        assert!(range.start <= range.end && range.end <= self.len);
-        // SAFETY: the range is inside the borrowed slice, and the caller has it to itself.
-        unsafe { std::slice::from_raw_parts_mut(self.start.add(range.start), range.len()) }
     }
 }

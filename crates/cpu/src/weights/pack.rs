@@ -1,28 +1,20 @@
 //! Rearranges weights so that one load gives the same field of many outputs.
 //!
-//! A strip holds [`STRIP`] rows, and nothing is widened or rounded. A matrix is four planes, each with a quarter of
-//! every strip, because a core reads four distant runs of memory a third faster than it reads one.
+//! A panel holds [`PANEL_ROWS`] rows, and nothing is widened or rounded. A matrix is four planes, each with a quarter of
+//! every panel, because a core reads four distant runs of memory a third faster than it reads one.
 //!
-//! - Of a quantized strip, each plane has eight rows. A field of `w` bytes at offset `o` of row `r` is at `8o + rw`.
-//! - Of a float strip, each plane has every fourth field of all the rows.
+//! - Of a quantized panel, each plane has eight rows. A field of `w` bytes at offset `o` of row `r` is at `8o + rw`.
+//! - Of a float panel, each plane has every fourth field of all the rows.
 
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
 use tokenmill_core::{DType, Result, RowSlice, Weight};
 use wide::{u16x8, u32x4};
 
 use crate::{
-    buffer::{Buffer, Shared},
-    pool::Pool,
+    kernels::{PANEL_ROWS, PLANE_ROWS, PLANES, Panel, SharedSlice},
+    runtime::{buffer::Buffer, pool::ThreadPool},
 };
-
-/// The rows, and so outputs, in a strip. The last strip of a matrix is padded with zeros.
-pub(crate) const STRIP: usize = 32;
-
-pub(crate) const PLANES: usize = 4;
-
-/// The rows that a quantized strip has in each plane.
-pub(crate) const PLANE_ROWS: usize = STRIP / PLANES;
 
 /// Keeps the same place in different planes off the same cache set.
 const PLANE_GAP: usize = 17 * 64;
@@ -35,7 +27,7 @@ const PACKING_THREADS: usize = 8;
 
 /// Where a packed weight lies in the segment's arena.
 #[derive(Clone, Copy)]
-pub(crate) struct Matrix {
+pub(crate) struct PackedMatrix {
     pub dtype: DType,
     pub rows: usize,
     row_bytes: usize,
@@ -45,44 +37,15 @@ pub(crate) struct Matrix {
     plane_stride: usize,
 }
 
-/// The same part of each of four planes.
-#[derive(Clone, Copy)]
-pub(crate) struct Strip<'a> {
-    /// From the start of the first part to the end of the last.
-    bytes: &'a [u8],
-    stride: usize,
+/// The weights of a linear layer: a packed matrix and an optional bias.
+pub(crate) struct PackedLinear {
+    pub matrix: PackedMatrix,
+    pub bias: Option<Arc<[f32]>>,
+    /// Set if the matrix is in no arena, and must be streamed from this file.
+    pub file: Option<Weight>,
 }
 
-impl<'a> Strip<'a> {
-    /// The parts start `stride` bytes apart, and the last one ends with `bytes`.
-    pub fn new(bytes: &'a [u8], stride: usize) -> Self {
-        assert!((PLANES - 1) * stride <= bytes.len());
-        Self { bytes, stride }
-    }
-
-    pub fn start(&self) -> *const u8 {
-        self.bytes.as_ptr()
-    }
-
-    pub fn stride(&self) -> usize {
-        self.stride
-    }
-
-    /// The length of each part.
-    pub fn len(&self) -> usize {
-        self.bytes.len() - (PLANES - 1) * self.stride
-    }
-
-    /// Cuts each part into pieces of `len` bytes. The last may be shorter.
-    pub fn chunks(self, len: usize) -> impl ExactSizeIterator<Item = Self> {
-        (0..self.len().div_ceil(len)).map(move |index| {
-            let end = self.len().min((index + 1) * len) + (PLANES - 1) * self.stride;
-            Self { bytes: &self.bytes[index * len..end], stride: self.stride }
-        })
-    }
-}
-
-impl Matrix {
+impl PackedMatrix {
     pub fn new(weight: &Weight, start: usize) -> Self {
         let (dtype, rows, row_bytes) = (weight.dtype(), weight.rows(), weight.row_bytes());
         let padded_bytes = row_bytes.next_multiple_of(if dtype.is_float() { 32 * dtype.block_bytes() } else { 1 });
@@ -94,17 +57,17 @@ impl Matrix {
         Self { start, ..*self }
     }
 
-    /// A matrix of one of its strips, at the start of an arena.
-    pub fn single_strip(&self) -> Self {
-        Self { rows: STRIP, start: 0, plane_stride: plane_stride(STRIP, self.padded_bytes), ..*self }
+    /// A matrix of one of its panels, at the start of an arena.
+    pub fn single_panel(&self) -> Self {
+        Self { rows: PANEL_ROWS, start: 0, plane_stride: plane_stride(PANEL_ROWS, self.padded_bytes), ..*self }
     }
 
-    pub fn rows_of(&self, strips: Range<usize>) -> Range<usize> {
-        strips.start * STRIP..self.rows.min(strips.end * STRIP)
+    pub fn rows_of(&self, panels: Range<usize>) -> Range<usize> {
+        panels.start * PANEL_ROWS..self.rows.min(panels.end * PANEL_ROWS)
     }
 
-    pub fn strips(&self) -> usize {
-        self.rows.div_ceil(STRIP)
+    pub fn panels(&self) -> usize {
+        self.rows.div_ceil(PANEL_ROWS)
     }
 
     /// Where the next matrix may start.
@@ -112,23 +75,23 @@ impl Matrix {
         self.start + PLANES * self.plane_stride
     }
 
-    /// The part of the arena that holds one plane of a strip.
-    fn part(&self, strip: usize, plane: usize) -> Range<usize> {
-        let start = self.start + plane * self.plane_stride + strip * PLANE_ROWS * self.padded_bytes;
+    /// The part of the arena that holds one plane of a panel.
+    fn part(&self, panel: usize, plane: usize) -> Range<usize> {
+        let start = self.start + plane * self.plane_stride + panel * PLANE_ROWS * self.padded_bytes;
         start..start + PLANE_ROWS * self.padded_bytes
     }
 
-    pub fn strip<'a>(&self, arena: &'a [u8], strip: usize) -> Strip<'a> {
-        Strip::new(&arena[self.part(strip, 0).start..self.part(strip, PLANES - 1).end], self.plane_stride)
+    pub fn panel<'a>(&self, arena: &'a [u8], panel: usize) -> Panel<'a> {
+        Panel::new(&arena[self.part(panel, 0).start..self.part(panel, PLANES - 1).end], self.plane_stride)
     }
 
     /// Restores one row as the file had it, so that a tied embedding needs no second copy of the table. `bytes` holds
     /// [`Self::scratch_per_row`].
     pub fn unpack_row<'a>(&self, arena: &[u8], row: usize, bytes: &'a mut [u8]) -> &'a [u8] {
-        let planes: [_; PLANES] = std::array::from_fn(|plane| &arena[self.part(row / STRIP, plane)]);
+        let planes: [_; PLANES] = std::array::from_fn(|plane| &arena[self.part(row / PANEL_ROWS, plane)]);
         for (range, width) in fields(self.dtype, self.padded_bytes) {
             for at in range.step_by(width) {
-                let (plane, offset) = place(self.dtype.is_float(), row % STRIP, at, width);
+                let (plane, offset) = place(self.dtype.is_float(), row % PANEL_ROWS, at, width);
                 bytes[at..at + width].copy_from_slice(&planes[plane][offset..offset + width]);
             }
         }
@@ -146,26 +109,26 @@ impl Matrix {
         self.padded_bytes
     }
 
-    /// The planes of a [single strip](Self::single_strip).
+    /// The planes of a [single panel](Self::single_panel).
     pub fn planes<'a>(&self, arena: &'a mut [u8]) -> [&'a mut [u8]; PLANES] {
         let mut planes = arena.chunks_mut(self.plane_stride).map(|plane| &mut plane[self.part(0, 0)]);
         std::array::from_fn(|_| planes.next().unwrap_or_default())
     }
 
     /// # Safety
-    /// No other thread may be using this strip of the arena while the result is in use.
+    /// No other thread may be using this panel of the arena while the result is in use.
     #[allow(clippy::mut_from_ref)]
-    pub unsafe fn shared_planes<'a>(&self, arena: &'a Shared<u8>, strip: usize) -> [&'a mut [u8]; PLANES] {
-        // SAFETY: planes do not overlap, and the caller has the strip to itself.
-        std::array::from_fn(|plane| unsafe { arena.part(self.part(strip, plane)) })
+    pub unsafe fn shared_planes<'a>(&self, arena: &'a SharedSlice<u8>, panel: usize) -> [&'a mut [u8]; PLANES] {
+        // SAFETY: planes do not overlap, and the caller has the panel to itself.
+        std::array::from_fn(|plane| unsafe { arena.part(self.part(panel, plane)) })
     }
 
-    /// Fills the planes of a strip from its rows. `scratch` is for [`PLANE_ROWS`] rows.
-    pub fn pack_strip(&self, source: RowSlice, strip: usize, mut planes: [&mut [u8]; PLANES], scratch: &mut [u8]) {
-        for lane in (0..STRIP).step_by(PLANE_ROWS) {
+    /// Fills the planes of a panel from its rows. `scratch` is for [`PLANE_ROWS`] rows.
+    pub fn pack_panel(&self, source: RowSlice, panel: usize, mut planes: [&mut [u8]; PLANES], scratch: &mut [u8]) {
+        for lane in (0..PANEL_ROWS).step_by(PLANE_ROWS) {
             let mut rows: [&[u8]; PLANE_ROWS] = [&[]; PLANE_ROWS];
             for (index, scratch) in scratch.chunks_mut(self.padded_bytes).take(PLANE_ROWS).enumerate() {
-                rows[index] = self.padded_row(source, strip * STRIP + lane + index, scratch);
+                rows[index] = self.padded_row(source, panel * PANEL_ROWS + lane + index, scratch);
             }
             macro_rules! by_type {
                 ($($name:ident)+) => {
@@ -202,38 +165,38 @@ impl Matrix {
 }
 
 /// Packs whole matrices into an arena of `len` bytes.
-pub(crate) fn pack(threads: usize, matrices: &[(&Weight, Matrix)], len: usize) -> Result<Buffer<u8>> {
+pub(crate) fn pack(threads: usize, matrices: &[(&Weight, PackedMatrix)], len: usize) -> Result<Buffer<u8>> {
     let mut tasks = Vec::new();
     for (weight, matrix) in matrices {
-        let step = PACKING_BYTES.div_ceil(STRIP * weight.row_bytes());
-        let runs = (0..matrix.strips()).step_by(step).map(|first| first..matrix.strips().min(first + step));
-        tasks.extend(runs.map(|strips| (weight, matrix, strips)));
+        let step = PACKING_BYTES.div_ceil(PANEL_ROWS * weight.row_bytes());
+        let runs = (0..matrix.panels()).step_by(step).map(|first| first..matrix.panels().min(first + step));
+        tasks.extend(runs.map(|panels| (weight, matrix, panels)));
     }
     let scratch = matrices.iter().map(|(_, matrix)| PLANE_ROWS * matrix.scratch_per_row() / 4).max().unwrap_or(0);
     let mut arena = Buffer::dense(len)?;
-    let shared = Shared::new(&mut arena);
+    let shared = SharedSlice::new(&mut arena);
     // The pool is not the segment's, so that its large scratch memory is given back.
-    Pool::new(threads.min(PACKING_THREADS), scratch)?.run(tasks.len(), |task, scratch| {
-        let (weight, matrix, strips) = &tasks[task];
-        for strip in strips.clone() {
-            // SAFETY: each strip of each matrix has its own part of the arena, and belongs to one task.
-            let planes = unsafe { matrix.shared_planes(&shared, strip) };
-            matrix.pack_strip(weight.mapped(), strip, planes, bytemuck::cast_slice_mut(scratch));
+    ThreadPool::new(threads.min(PACKING_THREADS), scratch)?.run(tasks.len(), |task, scratch| {
+        let (weight, matrix, panels) = &tasks[task];
+        for panel in panels.clone() {
+            // SAFETY: each panel of each matrix has its own part of the arena, and belongs to one task.
+            let planes = unsafe { matrix.shared_planes(&shared, panel) };
+            matrix.pack_panel(weight.mapped(), panel, planes, bytemuck::cast_slice_mut(scratch));
         }
-        weight.around(matrix.rows_of(strips.clone())).release();
+        weight.around(matrix.rows_of(panels.clone())).release();
     });
     Ok(arena)
 }
 
 fn plane_stride(rows: usize, padded_bytes: usize) -> usize {
-    (rows.div_ceil(STRIP) * PLANE_ROWS * padded_bytes).next_multiple_of(4096) + PLANE_GAP
+    (rows.div_ceil(PANEL_ROWS) * PLANE_ROWS * padded_bytes).next_multiple_of(4096) + PLANE_GAP
 }
 
-/// The plane, and the offset in that part of a strip, of a row's field at `at`.
+/// The plane, and the offset in that part of a panel, of a row's field at `at`.
 #[inline(always)]
 fn place(is_float: bool, lane: usize, at: usize, width: usize) -> (usize, usize) {
     match is_float {
-        true => (at / width % PLANES, (at / width / PLANES * STRIP + lane) * width),
+        true => (at / width % PLANES, (at / width / PLANES * PANEL_ROWS + lane) * width),
         false => (lane / PLANE_ROWS, at * PLANE_ROWS + lane % PLANE_ROWS * width),
     }
 }
@@ -326,7 +289,7 @@ fn pack_run<const TYPE: usize, const RUN: usize>(
 fn pack_floats<const WIDTH: usize>(rows: &[&[u8]; PLANE_ROWS], lane: usize, planes: &mut [&mut [u8]; PLANES]) {
     /// The bytes of a row that move at a time. Rows are padded to a multiple of it.
     const LEN: usize = 64;
-    let (count, lane) = (rows[0].len() / LEN, lane % STRIP / PLANE_ROWS * PLANE_ROWS);
+    let (count, lane) = (rows[0].len() / LEN, lane % PANEL_ROWS / PLANE_ROWS * PLANE_ROWS);
     let rows = rows.map(|row| &row.as_chunks::<LEN>().0[..count]);
     let mut planes = planes.each_mut().map(|plane| &mut plane.as_chunks_mut::<{ LEN * PLANE_ROWS }>().0[..count]);
     for index in 0..count {

@@ -4,27 +4,24 @@
 //! a tile, and whether its weights were unpacked first, cannot change a bit of the result.
 
 use super::{
-    Block,
+    PLANES, Q8Block,
     formats::{Format, Unit},
     unroll,
 };
-use crate::{
-    pack::PLANES,
-    simd::{ByteProduct, Simd, prefetch},
-};
+use crate::simd::{ByteProduct, Simd, prefetch};
 
-pub(super) const MOST_TILE_ROWS: usize = 6;
+pub(super) const MAX_TILE_ROWS: usize = 6;
 
 /// Prefetches all four planes at an even pace. Asking in bursts costs a third of the bandwidth.
 #[derive(Clone, Copy)]
-pub(super) struct Ahead {
+pub(super) struct BlockPrefetch {
     pub next: *const u8,
     pub stride: usize,
     /// How far it moves on with each block.
     pub step: usize,
 }
 
-impl Ahead {
+impl BlockPrefetch {
     /// Asks for one quad's share of `lines` lines of each plane.
     #[inline(always)]
     pub fn fetch(&self, lines: usize, quad: usize) {
@@ -68,9 +65,9 @@ pub(super) fn add_block<S: Simd, F: Format, const M: usize, const N: usize>(
     simd: S,
     units: [Unit<S>; N],
     block: usize,
-    inputs: &[Block; M],
+    inputs: &[Q8Block; M],
     totals: &mut [[S::Floats; N]; M],
-    (ahead, lines): (Ahead, usize),
+    (ahead, lines): (BlockPrefetch, usize),
 ) {
     if const { S::MATRIX_PRODUCT && F::UNPACKED } {
         return add_zipped_block::<S, F, M, N>(simd, units, inputs, totals, ahead);
@@ -110,10 +107,10 @@ pub(super) fn add_block<S: Simd, F: Format, const M: usize, const N: usize>(
             for n in 0..N {
                 partials[m][n] = simd.dot(partials[m][n], codes[n], input);
                 if (quad + 1).is_multiple_of(per_partial) {
-                    sums[m][n] = simd.settle(simd.add_int(sums[m][n], simd.widen(partials[m][n])));
+                    sums[m][n] = simd.pin(simd.add_int(sums[m][n], simd.widen(partials[m][n])));
                     partials[m][n] = zero;
                 } else {
-                    partials[m][n] = simd.settle(partials[m][n]);
+                    partials[m][n] = simd.pin(partials[m][n]);
                 }
             }
         }
@@ -129,14 +126,14 @@ pub(super) fn add_block<S: Simd, F: Format, const M: usize, const N: usize>(
 fn add_zipped_block<S: Simd, F: Format, const M: usize, const N: usize>(
     simd: S,
     units: [Unit<S>; N],
-    inputs: &[Block; M],
+    inputs: &[Q8Block; M],
     totals: &mut [[S::Floats; N]; M],
-    ahead: Ahead,
+    ahead: BlockPrefetch,
 ) {
     let (zero, per_group) = (simd.splat_int(0), 8 / F::GROUPS);
     for group in 0..F::GROUPS {
         // An odd row out is paired with itself.
-        let mut squares = [[[zero; 2]; N]; MOST_TILE_ROWS / 2];
+        let mut squares = [[[zero; 2]; N]; MAX_TILE_ROWS / 2];
         for quad in (group * per_group..(group + 1) * per_group).step_by(2) {
             ahead.fetch(1, quad + 1);
             for pair in 0..M.div_ceil(2) {
@@ -170,7 +167,7 @@ fn add_group<S: Simd, F: Format, const M: usize, const N: usize>(
     simd: S,
     units: [Unit<S>; N],
     (block, group): (usize, usize),
-    inputs: &[Block; M],
+    inputs: &[Q8Block; M],
     sums: &[[S::Ints; N]; M],
     totals: &mut [[S::Floats; N]; M],
 ) {

@@ -17,7 +17,11 @@ use std::{
 
 use tokenmill_core::{Result, error};
 
-use crate::buffer::{Buffer, Shared};
+use super::buffer::Buffer;
+use crate::kernels::SharedSlice;
+
+/// Elementwise ops give each task at least this many floats, since less is not worth handing to another thread.
+pub(crate) const MIN_TASK_FLOATS: usize = 8192;
 
 /// How long a worker stays awake without work. It spans the sampling between two steps.
 const AWAKE_FOR: Duration = Duration::from_millis(2);
@@ -26,11 +30,11 @@ const AWAKE_FOR: Duration = Duration::from_millis(2);
 const SPINS: u32 = 64;
 
 /// Runs one task, given its number and the thread's scratch memory.
-type Task<'a> = dyn Fn(usize, &mut [f32]) + Sync + 'a;
+type TaskFn<'a> = dyn Fn(usize, &mut [f32]) + Sync + 'a;
 
 #[derive(Clone, Copy)]
-struct Job {
-    task: *const Task<'static>,
+struct Region {
+    task: *const TaskFn<'static>,
     count: usize,
 }
 
@@ -46,31 +50,31 @@ struct WorkerQueue {
     parked: AtomicBool,
 }
 
-struct State {
-    job: UnsafeCell<Option<Job>>,
+struct PoolState {
+    region: UnsafeCell<Option<Region>>,
     queues: Box<[Padded<WorkerQueue>]>,
     unfinished: Padded<AtomicUsize>,
     panicked: AtomicBool,
     closed: AtomicBool,
 }
 
-// SAFETY: `job` is written only while no task is unfinished, and read only by a thread that holds an unfinished task.
+// SAFETY: `region` is written only while no task is unfinished, and read only by a thread that holds an unfinished task.
 // The closure that it points to is `Sync`.
-unsafe impl Sync for State {}
+unsafe impl Sync for PoolState {}
 // SAFETY: as above; nothing in the state belongs to one thread.
-unsafe impl Send for State {}
+unsafe impl Send for PoolState {}
 
-pub(crate) struct Pool {
-    state: Arc<State>,
+pub(crate) struct ThreadPool {
+    state: Arc<PoolState>,
     workers: Vec<JoinHandle<()>>,
     scratch: Buffer<f32>,
 }
 
-impl Pool {
+impl ThreadPool {
     /// `threads` counts the caller. Each thread gets `scratch` floats.
     pub fn new(threads: usize, scratch: usize) -> Result<Self> {
-        let state = Arc::new(State {
-            job: UnsafeCell::new(None),
+        let state = Arc::new(PoolState {
+            region: UnsafeCell::new(None),
             queues: (0..threads).map(|_| Padded::default()).collect(),
             unfinished: Padded::default(),
             panicked: AtomicBool::new(false),
@@ -98,9 +102,9 @@ impl Pool {
         }
         let state = &*self.state;
         // SAFETY: only the lifetime changes. This function does not return or unwind before every task has finished.
-        let task = unsafe { std::mem::transmute::<*const Task<'_>, *const Task<'static>>(&task) };
+        let task = unsafe { std::mem::transmute::<*const TaskFn<'_>, *const TaskFn<'static>>(&task) };
         // SAFETY: the last region has finished, and `&mut self` keeps out any other, so nobody reads the job.
-        unsafe { *state.job.get() = Some(Job { task, count }) };
+        unsafe { *state.region.get() = Some(Region { task, count }) };
         state.unfinished.0.store(count, Ordering::Relaxed);
         for (index, queue) in state.queues.iter().enumerate() {
             let len = state.run_start(index + 1, count) - state.run_start(index, count);
@@ -125,7 +129,7 @@ impl Pool {
         len: usize,
         task: impl Fn(usize, &mut [T], &mut [f32]) + Sync,
     ) {
-        let (total, output) = (output.len(), Shared::new(output));
+        let (total, output) = (output.len(), SharedSlice::new(output));
         self.run(total.div_ceil(len), |piece, scratch| {
             // SAFETY: each task has a different piece.
             task(piece * len, unsafe { output.part(piece * len..total.min((piece + 1) * len)) }, scratch);
@@ -133,7 +137,7 @@ impl Pool {
     }
 }
 
-impl Drop for Pool {
+impl Drop for ThreadPool {
     fn drop(&mut self) {
         self.state.closed.store(true, Ordering::Release);
         for worker in self.workers.drain(..) {
@@ -143,7 +147,7 @@ impl Drop for Pool {
     }
 }
 
-impl State {
+impl PoolState {
     fn run_start(&self, queue: usize, count: usize) -> usize {
         (queue * count).div_ceil(self.queues.len())
     }
@@ -177,8 +181,8 @@ impl State {
                 let Ok(left @ 1..) = usize::try_from(unclaimed.fetch_sub(1, Ordering::Acquire)) else { break };
                 // SAFETY: the claim makes us the holder of an unfinished task, so the job stays as `run` wrote it
                 // before dealing that task, and its closure stays alive, until we report below.
-                let job = unsafe { (*self.job.get()).map(|job| (&*job.task, job.count)) };
-                if let Some((task, count)) = job
+                let region = unsafe { (*self.region.get()).map(|region| (&*region.task, region.count)) };
+                if let Some((task, count)) = region
                     && catch_unwind(AssertUnwindSafe(|| task(self.run_start(index + 1, count) - left, scratch)))
                         .is_err()
                 {
@@ -212,7 +216,7 @@ mod tests {
     #[test]
     fn every_task_runs_exactly_once() {
         for threads in [1, 2, 3, 8] {
-            let mut pool = Pool::new(threads, 0).unwrap();
+            let mut pool = ThreadPool::new(threads, 0).unwrap();
             for round in 0..2000 {
                 let counts: Vec<_> = (0..round % 37).map(|_| AtomicUsize::new(0)).collect();
                 pool.run(counts.len(), |task, _| _ = counts[task].fetch_add(1, Ordering::Relaxed));
@@ -223,7 +227,7 @@ mod tests {
 
     #[test]
     fn idle_workers_park_and_are_woken() {
-        let mut pool = Pool::new(3, 0).unwrap();
+        let mut pool = ThreadPool::new(3, 0).unwrap();
         while !pool.state.queues[1..].iter().all(|queue| queue.0.parked.load(Ordering::Relaxed)) {
             thread::sleep(AWAKE_FOR);
         }
@@ -234,7 +238,7 @@ mod tests {
 
     #[test]
     fn a_panic_reaches_the_caller_and_spares_the_pool() {
-        let mut pool = Pool::new(2, 0).unwrap();
+        let mut pool = ThreadPool::new(2, 0).unwrap();
         assert!(catch_unwind(AssertUnwindSafe(|| pool.run(8, |task, _| assert_ne!(task, 7)))).is_err());
         let mut values = [0; 9];
         pool.run_pieces(&mut values, 4, |start, piece, _| piece.fill(start));

@@ -1,0 +1,186 @@
+//! Run-time dispatch: finds the instruction sets of this CPU, and implements [`Kernels`] for each.
+
+use std::ops::Range;
+
+use tokenmill_core::{Activation, DType};
+
+use super::{
+    GemmArgs, HeadRole, InputFormat, InputLayout, Kernels, KvSplit, Palettized, PanelOutputs, Q8Block, Queries,
+    SharedSlice, Strided, enabled, flash_attention, formats, gemm_float, gemm_quantized, gemm_strided, microkernel,
+    peak, pointwise, quantize, recurrent,
+};
+use crate::simd::{self, ByteProduct, Simd};
+
+/// The kernels that this CPU can run. The first is the default.
+pub(crate) fn supported() -> Vec<&'static dyn Kernels> {
+    fn erase<S: Simd>(simd: &'static S) -> &'static dyn Kernels {
+        simd
+    }
+    let paths = [
+        #[cfg(target_arch = "x86_64")]
+        simd::Avx512::detect(false).map(erase),
+        // The BF16 path rounds its inputs, which moves logits fifty times as far as any other path does on float
+        // weights. It comes second so that it is used only when asked for.
+        #[cfg(target_arch = "x86_64")]
+        simd::Avx512::detect(true).map(erase),
+        #[cfg(target_arch = "x86_64")]
+        simd::Avx2::<true>::detect().map(erase),
+        #[cfg(target_arch = "x86_64")]
+        simd::Avx2::<false>::detect().map(erase),
+        #[cfg(target_arch = "aarch64")]
+        simd::Neon::<{ simd::I8MM }>::detect().map(erase),
+        #[cfg(target_arch = "aarch64")]
+        simd::Neon::<{ simd::DOTPROD }>::detect().map(erase),
+        #[cfg(target_arch = "aarch64")]
+        simd::Neon::<{ simd::BASELINE }>::detect().map(erase),
+        Some(erase(&simd::Portable::<8> { bf16: false })),
+    ];
+    paths.into_iter().flatten().collect()
+}
+
+impl<S: Simd> Kernels for S {
+    fn name(&self) -> &'static str {
+        Simd::name(*self)
+    }
+
+    fn tile_rows(&self) -> usize {
+        gemm_quantized::tile_rows::<S>()
+    }
+
+    fn input_format(&self, dtype: DType) -> InputFormat {
+        let has_wide_codes = matches!(dtype, DType::Q8_0 | DType::IQ4_NL | DType::IQ4_XS);
+        match dtype {
+            DType::BF16 if self.has_bf16() => InputFormat::Pairs,
+            _ if dtype.is_float() => InputFormat::Floats,
+            _ => InputFormat::Blocks { bounded_pairs: has_wide_codes && S::BYTE_PRODUCT == ByteProduct::UnsignedPairs },
+        }
+    }
+
+    unsafe fn interleave(
+        &self,
+        format: InputFormat,
+        floats: &[f32],
+        layout: InputLayout,
+        rows: Range<usize>,
+        words: &SharedSlice<f32>,
+    ) {
+        // SAFETY: the caller's promise is the one that is needed.
+        enabled!(*self, unsafe {
+            match format {
+                InputFormat::Pairs => gemm_float::interleave::<2>(floats, layout, rows, words),
+                _ => gemm_float::interleave::<1>(floats, layout, rows, words),
+            }
+        })
+    }
+
+    unsafe fn quantize(&self, floats: &[f32], layout: InputLayout, rows: Range<usize>, blocks: &SharedSlice<Q8Block>) {
+        // SAFETY: the caller's promise is the one that is needed.
+        enabled!(*self, unsafe { quantize::quantize(*self, floats, layout, rows, blocks) })
+    }
+
+    fn gemm(&self, dtype: DType, args: GemmArgs) {
+        use formats::*;
+        let gemm = match dtype {
+            DType::F32 => gemm_float::gemm::<S, microkernel::F32, 1>,
+            DType::F16 => gemm_float::gemm::<S, microkernel::F16, 1>,
+            DType::BF16 if self.has_bf16() => gemm_float::gemm::<S, microkernel::Bf16Pairs, 2>,
+            DType::BF16 => gemm_float::gemm::<S, microkernel::Bf16, 1>,
+            DType::Q8_0 => gemm_quantized::gemm::<S, Q8_0>,
+            DType::Q4_0 => gemm_quantized::gemm::<S, Q4_0>,
+            DType::Q4_1 => gemm_quantized::gemm::<S, Q4_1>,
+            DType::Q5_0 => gemm_quantized::gemm::<S, Q5_0>,
+            DType::Q5_1 => gemm_quantized::gemm::<S, Q5_1>,
+            DType::Q2_K => gemm_quantized::gemm::<S, Q2K>,
+            DType::Q3_K => gemm_quantized::gemm::<S, Q3K>,
+            DType::Q4_K => gemm_quantized::gemm::<S, Q4K>,
+            DType::Q5_K => gemm_quantized::gemm::<S, Q5K>,
+            DType::Q6_K => gemm_quantized::gemm::<S, Q6K>,
+            DType::IQ4_NL => gemm_quantized::gemm::<S, Iq4Nl>,
+            DType::IQ4_XS => gemm_quantized::gemm::<S, Iq4Xs>,
+            DType::MXFP4 => gemm_quantized::gemm::<S, Mxfp4>,
+        };
+        gemm(*self, args);
+    }
+
+    fn gate(&self, activation: Activation, gates: &[f32], values: &mut [f32]) {
+        enabled!(*self, pointwise::gate(*self, activation, gates, values))
+    }
+
+    fn soft_cap(&self, input: &[f32], cap: f32, output: &mut [f32]) {
+        enabled!(*self, pointwise::soft_cap(*self, input, cap, output))
+    }
+
+    fn accumulate(&self, input: &[f32], factor: f32, sums: &mut [f32]) {
+        enabled!(*self, pointwise::accumulate(input, factor, sums))
+    }
+
+    fn causal_conv1d(&self, rows: &[&[f32]], taps: &[f32], output: &mut [f32]) {
+        enabled!(*self, recurrent::causal_conv1d(*self, rows, taps, output))
+    }
+
+    fn delta_rule(
+        &self,
+        vectors: &[f32],
+        factors: &[[f32; 2]],
+        matrix: &mut [PanelOutputs],
+        values: &mut [PanelOutputs],
+    ) {
+        enabled!(*self, recurrent::delta_rule(*self, vectors, factors, matrix, values))
+    }
+
+    fn rms_norm(&self, input: &[f32], scale: &[f32], epsilon: f32, output: &mut [f32]) {
+        enabled!(*self, pointwise::rms_norm(input, scale, epsilon, output))
+    }
+
+    fn layer_norm(&self, input: &[f32], scale_and_shift: [&[f32]; 2], epsilon: f32, output: &mut [f32]) {
+        enabled!(*self, pointwise::layer_norm(input, scale_and_shift, epsilon, output))
+    }
+
+    fn gelu(&self, input: &[f32], output: &mut [f32]) {
+        enabled!(*self, pointwise::gelu(*self, input, output))
+    }
+
+    fn rope(&self, input: &[f32], head_size: usize, angles: &[f32], output: &mut [f32]) {
+        enabled!(*self, pointwise::rope(input, head_size, angles, output))
+    }
+
+    fn quantize_head(&self, role: HeadRole, is_q8: bool, values: &[f32], shorts: &mut [i16]) -> f32 {
+        enabled!(*self, flash_attention::quantize_head(*self, role, is_q8, values, shorts))
+    }
+
+    fn hadamard(&self, values: &[f32], rotated: &mut [f32]) {
+        enabled!(*self, flash_attention::hadamard(values, rotated))
+    }
+
+    fn attend(&self, queries: &Queries, split: &KvSplit, next: &KvSplit, states: &mut [f32], scratch: &mut [f32]) {
+        if split.is_q8 {
+            flash_attention::attend::<S, microkernel::BytePairs>(*self, queries, split, next, states, scratch);
+        } else {
+            flash_attention::attend::<S, microkernel::ShortPairs>(*self, queries, split, next, states, scratch);
+        }
+    }
+
+    fn merge(&self, state: &mut [f32], next: &[f32]) {
+        enabled!(*self, flash_attention::merge(state, next))
+    }
+
+    fn gemm_nt(&self, left: &[f32], right: Strided, output: &mut [f32], stride: usize) {
+        gemm_strided::gemm_nt(*self, left, right, output, stride);
+    }
+
+    fn gemm_nn(&self, left: &[f32], right: Strided, output: &mut [f32]) {
+        gemm_strided::gemm_nn(*self, left, right, output);
+    }
+
+    fn expand(&self, matrix: &Palettized, rows: Range<usize>, output: &mut [f32]) {
+        gemm_strided::expand(*self, matrix, rows, output);
+    }
+
+    fn exponentiate(&self, values: &mut [f32]) {
+        enabled!(*self, gemm_strided::exponentiate(*self, values))
+    }
+
+    fn spin(&self, bytes: bool) -> usize {
+        enabled!(*self, peak::spin(*self, bytes))
+    }
+}

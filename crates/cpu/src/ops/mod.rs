@@ -1,0 +1,9 @@
+//! The ops of a plan. Each splits its work into tasks for the thread pool, and calls the kernels on them.
+
+pub(crate) mod attention;
+pub(crate) mod context;
+pub(crate) mod inputs;
+pub(crate) mod matmul;
+pub(crate) mod moe;
+pub(crate) mod recurrent;
+pub(crate) mod rowwise;

@@ -1,0 +1,7 @@
+//! The threads and memory that ops run on.
+
+pub(crate) mod buffer;
+pub(crate) mod kv_cache;
+pub(crate) mod lending;
+pub(crate) mod pool;
+pub(crate) mod replay_log;
