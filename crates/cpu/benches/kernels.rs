@@ -35,7 +35,8 @@ const LIMITS: Limits = Limits {
 };
 
 fn best_seconds(mut work: impl FnMut()) -> f64 {
-    let (start, mut best) = (Instant::now(), f64::MAX);
+    let start = Instant::now();
+    let mut best = f64::MAX;
     for round in 0.. {
         let begun = Instant::now();
         work();
@@ -106,7 +107,9 @@ fn main() {
     let peak = |bytes| (threads * device.spin(bytes)) as f64 / on_every_thread(threads, |_| _ = device.spin(bytes));
     // A neighbour on the same core can halve one measurement.
     let best = |measure: &dyn Fn() -> f64| (0..4).map(|_| measure()).fold(0.0, f64::max);
-    let (bytes, int8, float) = (best(&|| bandwidth(threads)), best(&|| peak(true)), best(&|| peak(false)));
+    let bytes = best(&|| bandwidth(threads));
+    let int8 = best(&|| peak(true));
+    let float = best(&|| peak(false));
     let kernels = device.kernels();
     println!(
         "{kernels}, {threads} threads: {:.1} GB/s, int8 {:.0} Gop/s, f32 {:.0} Gop/s",
@@ -131,7 +134,8 @@ fn main() {
             if dtype.is_float() { float } else { int8 },
             "Gop/s",
         );
-        let (name, decode) = (dtype.to_string(), share(count * size, one, bytes, "GB/s"));
+        let name = dtype.to_string();
+        let decode = share(count * size, one, bytes, "GB/s");
         println!(
             "{name:10} decode {decode}   prefill {prefill}   4 rows {:.2}x, 8 rows {:.2}x",
             four / one,
@@ -140,32 +144,34 @@ fn main() {
     }
 
     for (heads, group, head_size) in [(8, 2, 128), (8, 4, 64)].into_iter().filter(|_| wanted("attention")) {
-        let (shared, layers) = (heads * head_size, 12);
-        let mut runner = compile(plan(&[shared * group, shared], shared * group, layers, |plan, inputs, output| {
-            plan.caches.push(Cache::new(heads, head_size));
-            Op::Attention {
-                attention_mask: AttentionMask::Causal,
-                query: inputs[0],
-                stored: Some([inputs[1]; 2]),
-                cache: plan.caches.len() - 1,
-                scale: 1.0,
-                output,
-            }
-        }));
+        let kv_width = heads * head_size;
+        let layers = 12;
+        let mut runner =
+            compile(plan(&[kv_width * group, kv_width], kv_width * group, layers, |plan, inputs, output| {
+                plan.caches.push(Cache::new(heads, head_size));
+                Op::Attention {
+                    attention_mask: AttentionMask::Causal,
+                    query: inputs[0],
+                    stored: Some([inputs[1]; 2]),
+                    cache: plan.caches.len() - 1,
+                    scale: 1.0,
+                    output,
+                }
+            }));
         // Writing a position of each page gives it memory of its own.
         for start in (0..DEPTH).step_by(PAGE_SIZE) {
             let mut batch = Batch::default();
             batch.push(0, &[0], &[(start / PAGE_SIZE) as u32], 0);
             runner.step(&batch).unwrap();
         }
-        let decode = share(layers * DEPTH * shared * 4, time(&mut runner, DEPTH, 1), bytes, "GB/s");
+        let decode = share(layers * DEPTH * kv_width * 4, time(&mut runner, DEPTH, 1), bytes, "GB/s");
         // A product of 16-bit integers does half as much as one of bytes.
-        let operations = layers * 256 * (DEPTH + 128) * shared * group * 4;
+        let operations = layers * 256 * (DEPTH + 128) * kv_width * group * 4;
         let prefill = share(operations, time(&mut runner, DEPTH, 256), int8 / 2.0, "Gop/s");
         println!("attention  decode {decode}   prefill {prefill}   {group} queries for each head of {head_size}");
     }
 
-    // With a single strip of outputs, most of a product's time goes on putting its input in form.
+    // With a single panel of outputs, most of a matmul's time goes on preparing its input.
     for dtype in [DType::Q4_0, DType::Q8_0, DType::F16].into_iter().filter(|_| wanted("input")) {
         let mut runner = compile(plan(&[WIDTH], 32, 50, linear(dtype, 32, WIDTH)));
         let rate = share(50 * 48 * WIDTH * 4, time(&mut runner, 0, 48), bytes, "GB/s");

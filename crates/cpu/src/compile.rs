@@ -1,4 +1,5 @@
-//! Turns stages of a plan into steps: gives each value a buffer, and packs the weights.
+//! Compiles stages of a plan into a [`CpuSegment`]: assigns each value a buffer, lays out the KV cache, and packs the
+//! weights.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -28,10 +29,10 @@ use crate::{
         pool::ThreadPool,
         replay_log::{ReplayWidths, StateReplayLog},
     },
-    segment::{CompiledDraftHead, CpuSegment, LinearOutput, Step},
+    segment::{CompiledDraftHead, CpuSegment, LinearOutput, ProfiledStep, Program, RecurrentInput, Step},
     weights::{
         expert_cache::{self, ExpertCache},
-        pack::{PackedLinear, PackedMatrix, pack},
+        pack::{PackedExpert, PackedLinear, PackedMatrix, pack},
         reader::RING_BUFFERS,
         residency::Residency,
         streaming::{ReadSchedule, ScratchSize, Streamer},
@@ -66,77 +67,94 @@ impl CpuDevice {
 
 fn compile(device: CpuDevice, plan: &Plan, stages: Range<usize>, limits: &Limits) -> Result<CpuSegment> {
     let mut compiler = Compiler::new(device, plan, &stages, limits)?;
-    let (input, steps, output, head) = compiler.lower_stages(stages);
-    let mut expert_caches = Vec::new();
-    for (step, _) in steps.iter().chain(head.iter().flat_map(|head| &head.steps)) {
-        if let Step::Experts { moe: PackedMoe { experts, expert_cache: Some(_), .. }, .. } = step {
-            let bytes = experts.iter().flatten().map(|map| map.matrix.end()).sum();
-            expert_caches.push(ExpertCache::new(
-                experts,
-                compiler.residency.room_for_experts(bytes) / expert_cache::place_len(experts),
-            )?);
-        }
-    }
+    let program = compiler.lower_stages(stages);
+    let expert_caches = new_expert_caches(&program, &compiler.residency)?;
+    let low_memory = device.weight_budget.is_some();
     let context = CpuContext {
         kernels: device.kernels,
-        arena: pack(device.threads, &compiler.matrices, compiler.arena_len)?,
+        arena: pack(device.threads, &compiler.resident, compiler.arena_len)?,
         pool: ThreadPool::new(device.threads, compiler.scratch_len())?,
-        buffers: compiler.sizes.into_iter().map(Buffer::new).collect::<Result<_>>()?,
+        buffers: compiler.buffer_lens.into_iter().map(Buffer::new).collect::<Result<_>>()?,
         inputs: InputBuffers::new(compiler.largest_input)?,
         caches: compiler.caches,
-        attention: AttentionWorkspace::new(limits, compiler.largest_group, device.weight_budget.is_some())?,
-        moe: MoeWorkspace::new(&compiler.needs)?,
-        replay_log: StateReplayLog::new(&compiler.noted, limits)?,
-        streamer: Streamer::new(compiler.room, compiler.schedule, device.has_ring)?,
+        attention: AttentionWorkspace::new(limits, compiler.largest_gqa_group, low_memory)?,
+        moe: MoeWorkspace::new(&compiler.moe_sizes)?,
+        replay_log: StateReplayLog::new(&compiler.replay_widths, limits)?,
+        streamer: Streamer::new(compiler.streaming_scratch, compiler.read_schedule, device.has_ring)?,
         expert_caches,
     };
-    Ok(CpuSegment { steps, profile: compiler.profile, input, output, head, limits: *limits, context })
+    Ok(CpuSegment { program, profile: compiler.profile, limits: *limits, context })
+}
+
+/// Makes a cache for each MoE layer whose experts are streamed, in the order of [`PackedMoe::expert_cache`].
+fn new_expert_caches(program: &Program, residency: &Residency) -> Result<Vec<ExpertCache>> {
+    let mut caches = Vec::new();
+    let draft_steps = program.draft_head.iter().flat_map(|head| &head.steps);
+    for ProfiledStep { step, .. } in program.steps.iter().chain(draft_steps) {
+        if let Step::Moe { moe: PackedMoe { experts, expert_cache: Some(_), .. }, .. } = step {
+            let bytes = experts.iter().flat_map(PackedExpert::linears).map(|linear| linear.matrix.end()).sum();
+            let capacity = residency.budget_for_experts(bytes) / expert_cache::entry_len(experts);
+            caches.push(ExpertCache::new(experts, capacity)?);
+        }
+    }
+    Ok(caches)
 }
 
 fn footprint(device: CpuDevice, plan: &Plan, limits: &Limits) -> Result<Footprint> {
     let stages = 0..plan.stages.len();
     let mut compiler = Compiler::new(device, plan, &stages, limits)?;
     compiler.lower_stages(stages);
-    let floats =
-        compiler.sizes.iter().sum::<usize>() + device.threads * compiler.scratch_len() + attention::LOW_MEMORY_STATES;
-    let inputs =
-        InputBuffers::bytes(device.kernels, compiler.largest_input, compiler.placed.values().map(|it| it.dtype));
+    let activations: usize = compiler.buffer_lens.iter().sum();
+    let floats = activations + device.threads * compiler.scratch_len() + attention::LOW_MEMORY_STATE_FLOATS;
+    let dtypes = compiler.matrices.values().map(|matrix| matrix.dtype);
+    let inputs = InputBuffers::bytes(device.kernels, compiler.largest_input, dtypes);
+    let replay_log = StateReplayLog::bytes(&compiler.replay_widths, limits);
     Ok(Footprint {
-        weights: compiler.placed.values().map(|matrix| matrix.at(0).end()).sum(),
-        buffers: 4 * floats + inputs + compiler.needs.bytes() + StateReplayLog::bytes(&compiler.noted, limits),
-        ring: RING_BUFFERS * compiler.schedule.buffer_len(),
+        weights: compiler.matrices.values().map(|matrix| matrix.at(0).end()).sum(),
+        buffers: 4 * floats + inputs + compiler.moe_sizes.bytes() + replay_log,
+        ring: RING_BUFFERS * compiler.read_schedule.buffer_len(),
         pages: compiler.caches.each_ref().map(PagedCache::page_bytes),
     })
 }
 
-type Steps = Vec<(Step, usize)>;
-
+/// Lowers ops to steps, and adds up the memory that they will need. It allocates none of that memory.
 struct Compiler<'a> {
     plan: &'a Plan,
     limits: &'a Limits,
     threads: usize,
-    residency: Residency,
-    steps: Steps,
+    steps: Vec<ProfiledStep>,
     profile: Vec<OpTime>,
-    slots: HashMap<Value, ValueBuffer>,
-    /// The length of each buffer, and those that hold no live value.
-    sizes: Vec<usize>,
-    spare: Vec<usize>,
-    angles: Vec<(Arc<RopeConfig>, ValueBuffer)>,
-    /// Those that go into the arena, and all.
-    matrices: Vec<(&'a Weight, PackedMatrix)>,
-    placed: HashMap<Identity, PackedMatrix>,
+
+    /// The buffer of each live value.
+    live: HashMap<Value, ValueBuffer>,
+    buffer_lens: Vec<usize>,
+    /// The buffers that hold no live value, in the order in which they were freed.
+    free_buffers: Vec<usize>,
+    /// The cosines and sines that have been computed for each RoPE configuration.
+    rope_angles: Vec<(Arc<RopeConfig>, ValueBuffer)>,
+
+    residency: Residency,
+    /// The layout of every weight, resident or streamed.
+    matrices: HashMap<Identity, PackedMatrix>,
+    /// The weights to pack into the arena.
+    resident: Vec<(&'a Weight, PackedMatrix)>,
     arena_len: usize,
+    streaming_scratch: ScratchSize,
+    read_schedule: ReadSchedule,
+    expert_cache_count: usize,
+
     caches: [PagedCache; 3],
+    /// Where each of the plan's KV caches lies in a page, by its index in the plan.
     placements: HashMap<usize, KvPlacement>,
-    scratch: usize,
+    replay_widths: ReplayWidths,
+
+    /// The most scratch floats that a thread needs for any op other than a matmul.
+    op_scratch: usize,
+    /// The most values in the padded input of any matmul.
     largest_input: usize,
-    largest_group: usize,
-    needs: MoeSizes,
-    noted: ReplayWidths,
-    room: ScratchSize,
-    schedule: ReadSchedule,
-    expert_caches: usize,
+    /// The most query heads that share a KV head.
+    largest_gqa_group: usize,
+    moe_sizes: MoeSizes,
 }
 
 impl<'a> Compiler<'a> {
@@ -153,274 +171,333 @@ impl<'a> Compiler<'a> {
             plan,
             limits,
             threads: device.threads,
-            residency: Residency::choose(ops(), device.weight_budget.unwrap_or(usize::MAX)),
             steps: Vec::new(),
             profile: Vec::new(),
-            slots: HashMap::new(),
-            sizes: Vec::new(),
-            spare: Vec::new(),
-            angles: Vec::new(),
-            matrices: Vec::new(),
-            placed: HashMap::new(),
+            live: HashMap::new(),
+            buffer_lens: Vec::new(),
+            free_buffers: Vec::new(),
+            rope_angles: Vec::new(),
+            residency: Residency::choose(ops(), device.weight_budget.unwrap_or(usize::MAX)),
+            matrices: HashMap::new(),
+            resident: Vec::new(),
             arena_len: 0,
+            streaming_scratch: ScratchSize::default(),
+            read_schedule: ReadSchedule::default(),
+            expert_cache_count: 0,
             caches: Default::default(),
             placements: HashMap::new(),
-            scratch: 0,
+            replay_widths: ReplayWidths::default(),
+            op_scratch: 0,
             largest_input: 0,
-            largest_group: 0,
-            needs: MoeSizes::default(),
-            noted: ReplayWidths::default(),
-            room: ScratchSize::default(),
-            schedule: ReadSchedule::default(),
-            expert_caches: 0,
+            largest_gqa_group: 0,
+            moe_sizes: MoeSizes::default(),
         };
-        ops().flat_map(Op::linear_weights).for_each(|map| compiler.place(&map.weight));
+        for linear in ops().flat_map(Op::linear_weights) {
+            compiler.place_weight(&linear.weight);
+        }
         Ok(compiler)
     }
 
-    /// Returns the input, the steps, the output, and any head that drafts.
-    fn lower_stages(
-        &mut self,
-        stages: Range<usize>,
-    ) -> (Option<ValueBuffer>, Steps, ValueBuffer, Option<CompiledDraftHead>) {
-        let (plan, result) = (self.plan, self.plan.stages[stages.end - 1].output);
+    fn lower_stages(&mut self, stages: Range<usize>) -> Program {
+        let plan = self.plan;
+        let result = plan.stages[stages.end - 1].output;
         let head = plan.draft_head_of(&stages);
         let input = plan.input_of(stages.start).map(|value| self.define(value));
         let steps = self.lower_ops(plan.ops(stages).collect(), &[result, head.map_or(result, |head| head.hidden)]);
-        let output = self.slot(result);
-        let head = head.map(|head| {
+        let output = self.buffer_of(result);
+        let draft_head = head.map(|head| {
             self.free(result);
-            let outputs = [head.stage.output, head.next_hidden];
-            let steps = self.lower_ops(head.stage.ops.iter().collect(), &outputs);
-            CompiledDraftHead { steps, hidden: self.slot(head.hidden), outputs: outputs.map(|value| self.slot(value)) }
+            let steps = self.lower_ops(head.stage.ops.iter().collect(), &[head.stage.output, head.next_hidden]);
+            CompiledDraftHead {
+                steps,
+                hidden: self.buffer_of(head.hidden),
+                logits: self.buffer_of(head.stage.output),
+                next_hidden: self.buffer_of(head.next_hidden),
+            }
         });
-        (input, steps, output, head)
+        Program { input, steps, output, draft_head }
     }
 
-    /// Each value but the `results` gives up its buffer after its last use.
-    fn lower_ops(&mut self, ops: Vec<&'a (&'static str, Op)>, results: &[Value]) -> Steps {
-        for (spent, (name, op)) in Op::spent_values(&ops, results).into_iter().zip(ops) {
+    /// Lowers ops in order. Every value except the `results` frees its buffer after its last use.
+    fn lower_ops(&mut self, ops: Vec<&'a (&'static str, Op)>, results: &[Value]) -> Vec<ProfiledStep> {
+        for (last_used, (name, op)) in Op::spent_values(&ops, results).into_iter().zip(ops) {
             self.lower(name, op);
-            spent.into_iter().for_each(|value| self.free(value));
+            for value in last_used {
+                self.free(value);
+            }
         }
-        self.spare.extend(self.angles.drain(..).map(|(_, slot)| slot.buffer));
+        self.free_buffers.extend(self.rope_angles.drain(..).map(|(_, angles)| angles.buffer));
         std::mem::take(&mut self.steps)
     }
 
+    /// The scratch floats that each thread needs.
     fn scratch_len(&self) -> usize {
-        self.scratch.max(MATMUL_SCRATCH + self.room.floats())
+        self.op_scratch.max(MATMUL_SCRATCH + self.streaming_scratch.floats())
     }
 
-    fn packed(&self, weight: &Weight) -> Option<PackedMatrix> {
-        self.placed.get(&weight.identity()).copied().filter(|_| !self.residency.is_streamed(weight))
+    fn reserve_scratch(&mut self, floats: usize) {
+        self.op_scratch = self.op_scratch.max(floats);
     }
 
-    fn place(&mut self, weight: &'a Weight) {
-        self.placed.entry(weight.identity()).or_insert_with(|| {
+    /// Gives a weight its place in the arena, unless it is streamed or already has one.
+    fn place_weight(&mut self, weight: &'a Weight) {
+        self.matrices.entry(weight.identity()).or_insert_with(|| {
             if self.residency.is_streamed(weight) {
-                self.room.include(weight);
+                self.streaming_scratch.include(weight);
                 return PackedMatrix::new(weight, 0);
             }
             let matrix = PackedMatrix::new(weight, self.arena_len);
             self.arena_len = matrix.end();
-            self.matrices.push((weight, matrix));
+            self.resident.push((weight, matrix));
             matrix
         });
     }
 
-    fn map(&self, LinearWeights { weight, bias }: &LinearWeights) -> PackedLinear {
+    fn packed_linear(&self, LinearWeights { weight, bias }: &LinearWeights) -> PackedLinear {
         let file = self.residency.is_streamed(weight).then(|| weight.clone());
-        PackedLinear { matrix: self.placed[&weight.identity()], bias: bias.clone(), file }
+        PackedLinear { matrix: self.matrices[&weight.identity()], bias: bias.clone(), file }
     }
 
-    fn output(
-        &mut self,
-        map: &LinearWeights,
-        gate: Option<(&LinearWeights, Activation)>,
-        residual: Option<Value>,
-        value: Value,
-    ) -> LinearOutput {
-        let (map, gate) = (self.map(map), gate.map(|(gate, activation)| (self.map(gate), activation)));
-        let chunk = self.schedule.add(&map, gate.as_ref().map(|(gate, _)| gate), self.threads);
-        LinearOutput {
-            linear: map,
-            gate,
-            residual: residual.map(|value| self.slot(value)),
-            slot: self.define(value),
-            chunk,
+    /// A tied embedding is read from the packed output matrix, if that is resident.
+    fn embedding_table(&mut self, table: &Weight) -> EmbeddingTable {
+        let scratch_bytes = PackedMatrix::new(table, 0).scratch_per_row() + table.row_slice_len(0..1);
+        self.reserve_scratch(scratch_bytes.div_ceil(4));
+        match self.matrices.get(&table.identity()) {
+            Some(&matrix) if !self.residency.is_streamed(table) => EmbeddingTable::Packed(matrix),
+            _ => EmbeddingTable::File(table.clone()),
         }
     }
 
+    fn linear_output(
+        &mut self,
+        weights: &LinearWeights,
+        gate: Option<(&LinearWeights, Activation)>,
+        residual: Option<Value>,
+        output: Value,
+    ) -> LinearOutput {
+        let linear = self.packed_linear(weights);
+        let gate = gate.map(|(gate, activation)| (self.packed_linear(gate), activation));
+        let first_chunk = self.read_schedule.add(&linear, gate.as_ref().map(|(gate, _)| gate), self.threads);
+        let residual = residual.map(|value| self.buffer_of(value));
+        LinearOutput { linear, gate, residual, buffer: self.define(output), first_chunk }
+    }
+
+    /// Where one of the plan's KV caches lies in a page. The first call for a cache makes room for it.
     fn placement(&mut self, cache: usize) -> KvPlacement {
         let shape = self.plan.caches[cache];
-        let placement =
-            *self.placements.entry(cache).or_insert_with(|| self.caches[shape.kind() as usize].place(shape));
-        self.scratch = self.scratch.max(attention::scratch_len(&placement));
+        let paged = &mut self.caches[shape.kind() as usize];
+        let placement = *self.placements.entry(cache).or_insert_with(|| paged.place(shape));
+        self.reserve_scratch(attention::scratch_len(&placement));
         placement
     }
 
-    /// Takes the spare buffer of the same size that was used last, which is the likeliest to be in the cache.
+    /// Reuses the most recently freed buffer of the same size, which is the likeliest to be in the CPU's cache.
     fn allocate(&mut self, shape: ValueShape) -> ValueBuffer {
-        let size = self.limits.capacity(shape.rows) * shape.width;
-        let buffer = match self.spare.iter().rposition(|&buffer| self.sizes[buffer] == size) {
-            Some(index) => self.spare.remove(index),
+        let len = self.limits.capacity(shape.rows) * shape.width;
+        let buffer = match self.free_buffers.iter().rposition(|&buffer| self.buffer_lens[buffer] == len) {
+            Some(index) => self.free_buffers.remove(index),
             None => {
-                self.sizes.push(size);
-                self.sizes.len() - 1
+                self.buffer_lens.push(len);
+                self.buffer_lens.len() - 1
             }
         };
         ValueBuffer { buffer, shape }
     }
 
+    /// Gives a value its buffer.
     fn define(&mut self, value: Value) -> ValueBuffer {
-        let slot = self.allocate(self.plan.shape(value));
-        self.slots.insert(value, slot);
-        slot
+        let buffer = self.allocate(self.plan.shape(value));
+        self.live.insert(value, buffer);
+        buffer
     }
 
-    fn slot(&self, value: Value) -> ValueBuffer {
-        self.slots[&value]
+    fn buffer_of(&self, value: Value) -> ValueBuffer {
+        self.live[&value]
     }
 
     fn free(&mut self, value: Value) {
-        self.spare.extend(self.slots.remove(&value).map(|slot| slot.buffer));
+        if let Some(freed) = self.live.remove(&value) {
+            self.free_buffers.push(freed.buffer);
+        }
     }
 
+    /// Appends a step. Steps of the same name share an entry in the profile.
     fn push(&mut self, name: &'static str, step: Step) {
-        let entry = self.profile.iter().position(|entry| entry.name == name).unwrap_or(self.profile.len());
-        if entry == self.profile.len() {
+        let known = self.profile.iter().position(|entry| entry.name == name);
+        let profile_entry = known.unwrap_or_else(|| {
             self.profile.push(OpTime::new(name));
-        }
-        self.steps.push((step, entry));
+            self.profile.len() - 1
+        });
+        self.steps.push(ProfiledStep { step, profile_entry });
     }
 
     fn lower(&mut self, name: &'static str, op: &'a Op) {
-        let (simple, output) = match op {
-            Op::Embed { table, output } => {
-                self.scratch = self
-                    .scratch
-                    .max((PackedMatrix::new(table, 0).scratch_per_row() + table.row_slice_len(0..1)).div_ceil(4));
-                (
-                    RowwiseOp::Embed(
-                        self.packed(table).map_or_else(|| EmbeddingTable::File(table.clone()), EmbeddingTable::Packed),
-                    ),
-                    output,
-                )
+        match *op {
+            Op::Embed { ref table, output } => {
+                let table = self.embedding_table(table);
+                self.push_rowwise(name, RowwiseOp::Embed(table), output);
             }
-            Op::Norm { input, scale, epsilon, residual, output } => {
-                let (input, residual) = (self.slot(*input), residual.map(|value| self.slot(value)));
-                (RowwiseOp::Norm { input, scale: scale.clone(), epsilon: *epsilon, residual }, output)
+            Op::InputEmbeds { output } => self.push_rowwise(name, RowwiseOp::InputEmbeds, output),
+            Op::Norm { input, ref scale, epsilon, residual, output } => {
+                let input = self.buffer_of(input);
+                let residual = residual.map(|value| self.buffer_of(value));
+                self.push_rowwise(name, RowwiseOp::RmsNorm { input, scale: scale.clone(), epsilon, residual }, output);
             }
-            Op::LayerNorm { input, scale, shift, epsilon, output } => {
-                let (scale, shift) = (scale.clone(), shift.clone());
-                (RowwiseOp::LayerNorm { input: self.slot(*input), scale, shift, epsilon: *epsilon }, output)
+            Op::LayerNorm { input, ref scale, ref shift, epsilon, output } => {
+                let input = self.buffer_of(input);
+                let op = RowwiseOp::LayerNorm { input, scale: scale.clone(), shift: shift.clone(), epsilon };
+                self.push_rowwise(name, op, output);
             }
-            Op::AddPositions { input, table, output } => {
-                (RowwiseOp::AddPositions { input: self.slot(*input), table: table.clone() }, output)
+            Op::AddPositions { input, ref table, output } => {
+                let op = RowwiseOp::AddPositions { input: self.buffer_of(input), table: table.clone() };
+                self.push_rowwise(name, op, output);
             }
-            Op::InputEmbeds { output } => (RowwiseOp::InputEmbeds, output),
-            Op::Im2Col { input, conv_shape, output } => (RowwiseOp::Im2Col(self.slot(*input), *conv_shape), output),
-            Op::Gelu { input, output } => (RowwiseOp::Gelu(self.slot(*input)), output),
-            Op::Scale { input, factor, output } => (RowwiseOp::Scale(self.slot(*input), *factor), output),
-            Op::SoftCap { input, cap, output } => (RowwiseOp::SoftCap(self.slot(*input), *cap), output),
-            &Op::Gate { input, gate, activation, ref output } => {
-                (RowwiseOp::Gate { input: self.slot(input), gate: self.slot(gate), activation }, output)
+            Op::Im2Col { input, conv_shape, output } => {
+                self.push_rowwise(name, RowwiseOp::Im2Col(self.buffer_of(input), conv_shape), output)
             }
-            &Op::Rope { input, head_size, ref rope_config, ref output } => {
-                (RowwiseOp::Rope { input: self.slot(input), head_size, angles: self.angles(name, rope_config) }, output)
+            Op::Gelu { input, output } => self.push_rowwise(name, RowwiseOp::Gelu(self.buffer_of(input)), output),
+            Op::Scale { input, factor, output } => {
+                self.push_rowwise(name, RowwiseOp::Scale(self.buffer_of(input), factor), output)
             }
-            Op::SelectColumns { input, start, output } => (RowwiseOp::SelectColumns(self.slot(*input), *start), output),
-            Op::Join { inputs, output } => (RowwiseOp::Join(inputs.map(|value| self.slot(value))), output),
-            Op::SelectRows { input, output } => (RowwiseOp::SelectRows(self.slot(*input)), output),
-            Op::Linear { input, projections } => {
+            Op::SoftCap { input, cap, output } => {
+                self.push_rowwise(name, RowwiseOp::SoftCap(self.buffer_of(input), cap), output)
+            }
+            Op::Gate { input, gate, activation, output } => {
+                let op = RowwiseOp::Gate { input: self.buffer_of(input), gate: self.buffer_of(gate), activation };
+                self.push_rowwise(name, op, output);
+            }
+            Op::Rope { input, head_size, ref rope_config, output } => {
+                let input = self.buffer_of(input);
+                let angles = self.rope_angles(name, rope_config);
+                self.push_rowwise(name, RowwiseOp::Rope { input, head_size, angles }, output);
+            }
+            Op::SelectColumns { input, start, output } => {
+                self.push_rowwise(name, RowwiseOp::SelectColumns(self.buffer_of(input), start), output)
+            }
+            Op::SelectRows { input, output } => {
+                self.push_rowwise(name, RowwiseOp::SelectRows(self.buffer_of(input)), output)
+            }
+            Op::Join { inputs, output } => {
+                self.push_rowwise(name, RowwiseOp::Join(inputs.map(|value| self.buffer_of(value))), output)
+            }
+            Op::Linear { input, ref projections } => {
                 for projections in projections.chunks(MAX_TARGETS) {
-                    let outputs =
-                        projections.iter().map(|it| self.output(&it.map, None, it.residual, it.output)).collect();
-                    self.push_linear(name, *input, projections[0].map.weight.columns(), outputs);
+                    let outputs = projections
+                        .iter()
+                        .map(|projection| {
+                            self.linear_output(&projection.map, None, projection.residual, projection.output)
+                        })
+                        .collect();
+                    self.push_linear(name, input, projections[0].map.weight.columns(), outputs);
                 }
-                return;
             }
-            Op::GatedLinear { input, gate, up, activation, output } => {
-                let output = self.output(up, Some((gate, *activation)), None, *output);
-                return self.push_linear(name, *input, up.weight.columns(), vec![output]);
+            Op::GatedLinear { input, ref gate, ref up, activation, output } => {
+                let output = self.linear_output(up, Some((gate, activation)), None, output);
+                self.push_linear(name, input, up.weight.columns(), vec![output]);
             }
-            Op::Experts { input, scores, moe, residual, output } => {
-                let (input, scores, residual) = (self.slot(*input), self.slot(*scores), residual.map(|r| self.slot(r)));
-                let (moe, output) = (self.moe(moe, input.shape), self.define(*output));
-                return self.push(name, Step::Experts { input, scores, moe, residual, output });
+            Op::Experts { input, scores, ref moe, residual, output } => {
+                let input = self.buffer_of(input);
+                let scores = self.buffer_of(scores);
+                let residual = residual.map(|value| self.buffer_of(value));
+                let moe = self.packed_moe(moe, input.shape);
+                let output = self.define(output);
+                self.push(name, Step::Moe { input, scores, moe, residual, output });
             }
-            &Op::Attention { query, stored, cache, scale, attention_mask, output } => {
-                stored.into_iter().for_each(|stored| self.push_store("store keys and values", stored, cache));
-                let (placement, query, output) = (self.placement(cache), self.slot(query), self.define(output));
-                let keys = placement.shape.heads * placement.shape.head_size;
-                self.largest_group = self.largest_group.max(query.shape.width / keys);
-                return self.push(name, Step::Attention { query, placement, scale, attention_mask, output });
+            Op::Attention { query, stored, cache, scale, attention_mask, output } => {
+                if let Some(stored) = stored {
+                    self.push_kv_write("store keys and values", stored, cache);
+                }
+                let placement = self.placement(cache);
+                let query = self.buffer_of(query);
+                let output = self.define(output);
+                let key_width = placement.shape.heads * placement.shape.head_size;
+                self.largest_gqa_group = self.largest_gqa_group.max(query.shape.width / key_width);
+                self.push(name, Step::Attention { query, placement, scale, attention_mask, output });
             }
-            &Op::KvWrite { stored, cache } => return self.push_store(name, stored, cache),
-            &Op::TokenShift { input, output } => {
-                return self.push_recurrent(name, RecurrentOp::TokenShift, &[input], output);
+            Op::KvWrite { stored, cache } => self.push_kv_write(name, stored, cache),
+            Op::TokenShift { input, output } => self.push_recurrent(name, RecurrentOp::TokenShift, &[input], output),
+            Op::CausalConv1d { input, ref taps, output } => {
+                self.push_recurrent(name, RecurrentOp::CausalConv1d(taps.clone()), &[input], output)
             }
-            Op::CausalConv1d { input, taps, output } => {
-                return self.push_recurrent(name, RecurrentOp::CausalConv1d(taps.clone()), &[*input], *output);
+            Op::DeltaRule { ref inputs, ref delta_net, output } => {
+                self.push_recurrent(name, RecurrentOp::DeltaRule(delta_net.clone()), inputs, output)
             }
-            Op::DeltaRule { inputs, delta_net, output } => {
-                return self.push_recurrent(name, RecurrentOp::Delta(delta_net.clone()), inputs, *output);
-            }
-        };
-        let output = self.define(*output);
-        self.push(name, Step::RowwiseOp(simple, output));
+        }
     }
 
-    fn push_store(&mut self, name: &'static str, stored: [Value; 2], cache: usize) {
-        let (stored, placement) = (stored.map(|value| self.slot(value)), self.placement(cache));
-        self.push(name, Step::KvWrite { stored, placement });
+    fn push_rowwise(&mut self, name: &'static str, op: RowwiseOp, output: Value) {
+        let output = self.define(output);
+        self.push(name, Step::Rowwise { op, output });
     }
 
-    fn push_recurrent(&mut self, name: &'static str, rule: RecurrentOp, inputs: &[Value], output: Value) {
-        let note = |&value: &Value| {
-            let (slot, column) = (self.slot(value), self.noted.inputs);
-            self.noted.inputs += slot.shape.width;
-            (slot, column)
-        };
-        let (inputs, output) = (inputs.iter().map(note).collect(), self.define(output));
-        let place = self.caches[CacheKind::Slots as usize].place_floats(rule.state_len(output.shape.width));
-        self.noted.output = self.noted.output.max(output.shape.width);
-        self.scratch = self.scratch.max(rule.scratch_len());
-        self.push(name, Step::Recurrent { rule, inputs, place, output });
+    fn push_kv_write(&mut self, name: &'static str, stored: [Value; 2], cache: usize) {
+        let [keys, values] = stored.map(|value| self.buffer_of(value));
+        let placement = self.placement(cache);
+        self.push(name, Step::KvWrite { keys, values, placement });
+    }
+
+    fn push_recurrent(&mut self, name: &'static str, op: RecurrentOp, values: &[Value], output: Value) {
+        let mut inputs = Vec::new();
+        for &value in values {
+            let buffer = self.buffer_of(value);
+            inputs.push(RecurrentInput { buffer, log_column: self.replay_widths.inputs });
+            self.replay_widths.inputs += buffer.shape.width;
+        }
+        let output = self.define(output);
+        let state = self.caches[CacheKind::Slots as usize].place_floats(op.state_len(output.shape.width));
+        self.replay_widths.output = self.replay_widths.output.max(output.shape.width);
+        self.reserve_scratch(op.scratch_len());
+        self.push(name, Step::Recurrent { op, inputs, state, output });
     }
 
     fn push_linear(&mut self, name: &'static str, input: Value, columns: usize, outputs: Vec<LinearOutput>) {
-        let input = self.slot(input);
-        let len = self.limits.capacity(input.shape.rows) * (input.shape.width / columns) * columns.next_multiple_of(32);
-        self.largest_input = self.largest_input.max(len);
+        let input = self.buffer_of(input);
+        let rows = self.limits.capacity(input.shape.rows) * (input.shape.width / columns);
+        self.largest_input = self.largest_input.max(rows * columns.next_multiple_of(32));
         self.push(name, Step::Linear { input, columns, outputs });
     }
 
-    fn moe(&mut self, moe: &'a Moe, input: ValueShape) -> PackedMoe {
+    fn packed_moe(&mut self, moe: &Moe, input: ValueShape) -> PackedMoe {
         let &Moe { ref experts, top_k, norm_topk_prob, ref scales, activation } = moe;
-        let (choices, hidden) = (self.limits.capacity(input.rows) * top_k, experts[0].up.weight.rows());
-        let MoeSizes { choices: most, experts: count, width, hidden: widest } = &mut self.needs;
-        (*most, *count) = (choices.max(*most), experts.len().max(*count));
-        (*width, *widest) = (input.width.max(*width), hidden.max(*widest));
+        let choices = self.limits.capacity(input.rows) * top_k;
+        let hidden = experts[0].up.weight.rows();
+        self.moe_sizes.include(MoeSizes { choices, experts: experts.len(), width: input.width, hidden });
         self.largest_input = self.largest_input.max(choices * input.width.max(hidden).next_multiple_of(32));
-        let experts: Vec<_> = experts.iter().map(|e| [&e.gate, &e.up, &e.down].map(|map| self.map(map))).collect();
-        let dtypes = [0..2, 2..3].map(|maps| {
-            let all = experts.iter().flat_map(|expert| &expert[maps.clone()]).map(|map| map.matrix.dtype);
-            Vec::from_iter(BTreeSet::from_iter(all))
-        });
-        let expert_cache = experts.iter().flatten().any(|map| map.file.is_some()).then_some(self.expert_caches);
-        self.expert_caches += usize::from(expert_cache.is_some());
-        PackedMoe { experts, dtypes, expert_cache, top_k, norm_topk_prob, scales: scales[..].into(), activation }
+
+        let experts = Vec::from_iter(experts.iter().map(|expert| PackedExpert {
+            gate: self.packed_linear(&expert.gate),
+            up: self.packed_linear(&expert.up),
+            down: self.packed_linear(&expert.down),
+        }));
+        let up_dtypes =
+            BTreeSet::from_iter(experts.iter().flat_map(|expert| [expert.gate.matrix.dtype, expert.up.matrix.dtype]));
+        let down_dtypes = BTreeSet::from_iter(experts.iter().map(|expert| expert.down.matrix.dtype));
+
+        let mut expert_cache = None;
+        if experts.iter().flat_map(PackedExpert::linears).any(|linear| linear.file.is_some()) {
+            expert_cache = Some(self.expert_cache_count);
+            self.expert_cache_count += 1;
+        }
+        PackedMoe {
+            experts,
+            up_dtypes: Vec::from_iter(up_dtypes),
+            down_dtypes: Vec::from_iter(down_dtypes),
+            expert_cache,
+            top_k,
+            norm_topk_prob,
+            scales: scales[..].into(),
+            activation,
+        }
     }
 
-    /// The angles of a rotation, which are worked out once in a step, before their first use.
-    fn angles(&mut self, name: &'static str, rope_config: &Arc<RopeConfig>) -> ValueBuffer {
-        if let Some((_, slot)) = self.angles.iter().find(|(known, _)| Arc::ptr_eq(known, rope_config)) {
-            return *slot;
+    /// The cosines and sines for a RoPE configuration. They are computed once per forward pass, before their first use.
+    fn rope_angles(&mut self, name: &'static str, rope_config: &Arc<RopeConfig>) -> ValueBuffer {
+        if let Some((_, angles)) = self.rope_angles.iter().find(|(known, _)| Arc::ptr_eq(known, rope_config)) {
+            return *angles;
         }
-        let slot = self.allocate(ValueShape { rows: Rows::All, width: 2 * rope_config.frequencies.len() });
-        self.angles.push((rope_config.clone(), slot));
-        self.push(name, Step::RowwiseOp(RowwiseOp::Angles(rope_config.clone()), slot));
-        slot
+        let output = self.allocate(ValueShape { rows: Rows::All, width: 2 * rope_config.frequencies.len() });
+        self.rope_angles.push((rope_config.clone(), output));
+        self.push(name, Step::Rowwise { op: RowwiseOp::RopeAngles(rope_config.clone()), output });
+        output
     }
 }

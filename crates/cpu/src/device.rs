@@ -74,7 +74,8 @@ impl CpuDevice {
         self.kernels.input_format(DType::BF16) == InputFormat::Pairs
     }
 
-    /// For tests on a machine without AVX-512: slow kernels with its lanes and tiles, without and with its BF16 product.
+    /// For tests on a machine without AVX-512: slow kernels with its lanes and tiles, without and with its BF16
+    /// product.
     // Being inline, they are compiled only into a program that calls this.
     #[inline]
     pub fn wide_stand_ins(self) -> [Self; 2] {

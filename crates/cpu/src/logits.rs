@@ -1,4 +1,6 @@
-//! The passes over a row of logits, which is as long as a vocabulary. An argument `largest` is the largest of them.
+//! Vectorized passes over a row of logits: argmax, top-k, top-p and min-p sampling, and logprobs.
+//!
+//! An argument named `largest` must be the largest of the logits.
 
 use std::cmp::Ordering;
 
@@ -7,7 +9,7 @@ use wide::f32x8;
 /// Scans keep this many running values, which lets the compiler use vectors.
 const WAYS: usize = 16;
 
-/// How a distribution is sharpened and cut, in this order. A temperature of 0 is greedy, and a `top_k` of 0 is no limit.
+/// The sampling settings, which apply in this order. A temperature of 0 is greedy, and a `top_k` of 0 is no limit.
 #[derive(Clone, Copy)]
 #[allow(missing_docs)]
 pub struct Truncation {
@@ -22,15 +24,16 @@ pub struct Truncation {
 pub struct Scratch {
     /// The logits that top-k keeps, with their tokens.
     kept: Vec<(f32, u32)>,
-    /// The weight of each of those, or of every token, padded with zeros to a multiple of eight.
+    /// The unnormalized probability of each of those, or of every token, padded with zeros to a multiple of eight.
     weights: Vec<f32>,
-    /// The weights near the cut of top-p, with their indices.
+    /// The weights near the top-p cutoff, with their indices.
     border: Vec<(f32, u32)>,
 }
 
-/// The token at which the probabilities that are left add up to `share`, from 0 to 1.
-pub fn choose(cut: Truncation, logits: &[f32], largest: f32, share: f64, scratch: &mut Scratch) -> u32 {
-    let Truncation { temperature, top_k, top_p, min_p } = cut;
+/// Samples a token, given a uniform random number `share` from 0 to 1. It is the token at which the cumulative
+/// probability, after truncation, passes `share`.
+pub fn choose(truncation: Truncation, logits: &[f32], largest: f32, share: f64, scratch: &mut Scratch) -> u32 {
+    let Truncation { temperature, top_k, top_p, min_p } = truncation;
     if temperature == 0.0 || top_k == 1 {
         return first_at(logits, largest);
     }
@@ -51,16 +54,18 @@ pub fn choose(cut: Truncation, logits: &[f32], largest: f32, share: f64, scratch
         *eight = (exponents.fast_max(floor).exp().fast_min(f32x8::ONE) & exponents.simd_ge(floor)).to_array();
     }
     if top_p < 1.0 {
-        keep_share(weights, top_p, border);
+        keep_top_p(weights, top_p, border);
     }
     if min_p > 0.0 {
-        weights.iter_mut().for_each(|weight| *weight = if *weight >= min_p { *weight } else { 0.0 });
+        for weight in &mut *weights {
+            *weight = if *weight >= min_p { *weight } else { 0.0 };
+        }
     }
     let drawn = draw(weights, share);
     kept.get(drawn).map_or(drawn as u32, |&(_, id)| id)
 }
 
-/// The token that greedy decoding would pick. Broken logits give any.
+/// The argmax, which greedy decoding picks. If the logits are not finite, it may be any token.
 pub fn likeliest(logits: &[f32]) -> u32 {
     first_at(logits, largest(logits))
 }
@@ -73,9 +78,9 @@ fn likelier_first(a: &(f32, u32), b: &(f32, u32)) -> Ordering {
     b.0.total_cmp(&a.0).then(a.1.cmp(&b.1))
 }
 
-/// Finds the `count` largest logits, in order.
+/// Top-k: finds the `count` largest logits, from the largest down.
 pub fn keep_largest(logits: &[f32], count: usize, kept: &mut Vec<(f32, u32)>) {
-    // Each time the list is cut back, its last member raises the bar for the rest.
+    // Each time the list is cut back to `count`, its smallest logit becomes the threshold for the rest.
     let mut floor = f32::MIN;
     for (first, run) in (0..).step_by(1024).zip(logits.chunks(1024)) {
         kept.extend(above(run, floor).map(|(logit, id)| (logit, first + id)));
@@ -88,23 +93,28 @@ pub fn keep_largest(logits: &[f32], count: usize, kept: &mut Vec<(f32, u32)>) {
     kept.truncate(count);
 }
 
-/// Zeroes all but the fewest weights that make up `share` of the sum. Weights are from 0 to 1.
+/// Top-p: zeroes all but the fewest weights that make up `top_p` of the sum. Weights are from 0 to 1.
 ///
-/// Sorting a vocabulary takes as long as a small model's step, so weights are summed in narrow classes, and only the
-/// class that holds the cut is sorted.
-fn keep_share(weights: &mut [f32], share: f32, border: &mut Vec<(f32, u32)>) {
+/// Sorting a vocabulary takes as long as a small model's step. So the weights are summed into a histogram of narrow
+/// buckets, and only the bucket that holds the cutoff is sorted.
+fn keep_top_p(weights: &mut [f32], top_p: f32, border: &mut Vec<(f32, u32)>) {
     let mut sums = [0.0; 2048];
-    let class = |weight: f32| (weight.to_bits() >> 19) as usize % 2048;
-    weights.iter().for_each(|&weight| sums[class(weight)] += f64::from(weight));
-    let mut missing = sums.iter().sum::<f64>() * f64::from(share);
-    let mut cut = sums.len() - 1;
-    while cut > 0 && (sums[cut] == 0.0 || sums[cut] < missing) {
-        (missing, cut) = (missing - sums[cut], cut - 1);
+    let bucket = |weight: f32| (weight.to_bits() >> 19) as usize % 2048;
+    for &weight in &*weights {
+        sums[bucket(weight)] += f64::from(weight);
+    }
+    let mut missing = sums.iter().sum::<f64>() * f64::from(top_p);
+    let mut cutoff = sums.len() - 1;
+    while cutoff > 0 && (sums[cutoff] == 0.0 || sums[cutoff] < missing) {
+        missing -= sums[cutoff];
+        cutoff -= 1;
     }
     border.clear();
-    border.extend(weights.iter().copied().zip(0..).filter(|&(weight, _)| class(weight) == cut));
+    border.extend(weights.iter().copied().zip(0..).filter(|&(weight, _)| bucket(weight) == cutoff));
     border.sort_unstable_by(likelier_first);
-    weights.iter_mut().for_each(|weight| *weight = if class(*weight) > cut { *weight } else { 0.0 });
+    for weight in &mut *weights {
+        *weight = if bucket(*weight) > cutoff { *weight } else { 0.0 };
+    }
     for &(weight, index) in &*border {
         weights[index as usize] = weight;
         missing -= f64::from(weight);
@@ -123,14 +133,16 @@ fn draw(weights: &[f32], share: f64) -> usize {
     8 * eight + first_past(eights[eight].into_iter().map(f64::from), &mut left)
 }
 
-/// Takes weights from `left` until one exceeds it, and returns the index of that one, or else of the last that is not 0.
+/// Subtracts weights from `left` until one exceeds it, and returns that one's index. If none does, it returns the index
+/// of the last weight that is not 0.
 fn first_past(weights: impl Iterator<Item = f64>, left: &mut f64) -> usize {
     let mut last = 0;
     for (index, weight) in weights.enumerate().filter(|&(_, weight)| weight > 0.0) {
         if weight > *left {
             return index;
         }
-        (*left, last) = (*left - weight, index);
+        *left -= weight;
+        last = index;
     }
     last
 }
@@ -155,21 +167,24 @@ pub fn largest_finite(logits: &[f32]) -> Option<f32> {
 
 /// The largest logit, or else `f32::MIN`, and whether all are finite.
 fn scan(logits: &[f32]) -> (f32, bool) {
-    let (mut largest, mut poison) = ([f32::MIN; WAYS], [0.0; WAYS]);
+    let mut largest = [f32::MIN; WAYS];
+    let mut poison = [0.0; WAYS];
     let mut visit = |run: &[f32]| {
         for ((largest, poison), &logit) in largest.iter_mut().zip(&mut poison).zip(run) {
             *largest = if logit > *largest { logit } else { *largest };
-            // Zero times a number is zero, and times anything else is NaN.
+            // This adds zero for a finite logit, and NaN for any other.
             *poison += 0.0 * logit;
         }
     };
     let (runs, tail) = logits.as_chunks::<WAYS>();
-    runs.iter().for_each(|run| visit(run));
+    for run in runs {
+        visit(run);
+    }
     visit(tail);
     (largest.into_iter().fold(f32::MIN, f32::max), poison == [0.0; WAYS])
 }
 
-/// The logarithm of the sum of `exp(logit - largest)`.
+/// The log-sum-exp of `logit - largest`.
 pub fn log_total(logits: &[f32], largest: f32) -> f32 {
     let (whole, tail) = logits.as_chunks::<8>();
     let power = |&logits: &[f32; 8]| (f32x8::from(logits) - largest).max(f32x8::splat(-80.0)).exp();
@@ -177,7 +192,7 @@ pub fn log_total(logits: &[f32], largest: f32) -> f32 {
     sums.chain(tail.iter().map(|logit| (logit - largest).exp())).map(f64::from).sum::<f64>().ln() as f32
 }
 
-/// The logarithm of the probability of token `id`.
+/// The logprob of token `id`.
 pub fn log_probability(logits: &[f32], largest: f32, id: u32) -> f32 {
     logits[id as usize] - largest - log_total(logits, largest)
 }
@@ -188,14 +203,15 @@ mod tests {
 
     #[test]
     fn top_p_keeps_what_sorting_would() {
-        // Many weights share a class, and some are equal.
+        // Many weights share a bucket, and some are equal.
         let weights: Vec<f32> =
             (0..3000).map(|i| (-8.0 * (f64::from(i % 2900) * 0.618_034).fract() as f32).exp()).collect();
         let mut sorted: Vec<_> = weights.iter().copied().zip(0..).collect();
         sorted.sort_by(likelier_first);
         let total: f64 = weights.iter().copied().map(f64::from).sum();
         for share in [0.0, 0.01, 0.5, 0.9, 0.999] {
-            let (mut expected, mut sum) = (vec![0.0; weights.len()], 0.0);
+            let mut expected = vec![0.0; weights.len()];
+            let mut sum = 0.0;
             for &(weight, index) in &sorted {
                 expected[index as usize] = weight;
                 sum += f64::from(weight);
@@ -204,7 +220,7 @@ mod tests {
                 }
             }
             let mut found = weights.clone();
-            keep_share(&mut found, share, &mut Vec::new());
+            keep_top_p(&mut found, share, &mut Vec::new());
             assert!(found == expected, "{share}");
         }
     }

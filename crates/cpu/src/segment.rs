@@ -1,6 +1,8 @@
-//! Runs compiled steps on a batch. Once its pages exist, a step allocates nothing.
+//! [`CpuSegment`]: runs the compiled steps of a forward pass on a batch.
+//!
+//! Once the batch's KV pages exist, a forward pass allocates nothing.
 
-use std::{array, mem, ops::Range, time::Instant};
+use std::{array, ops::Range, time::Instant};
 
 use tokenmill_core::{
     Activation, AttentionMask, Batch, CacheKind, Limits, OpTime, Result, Segment, StateEdit, cannot_draft, ensure,
@@ -9,35 +11,47 @@ use tokenmill_core::{
 use crate::{
     kernels::SharedSlice,
     ops::{
-        attention::{AttentionStep, KvWriteStep},
+        attention::AttentionStep,
         context::{CpuContext, ValueBuffer},
+        kv_write::KvWriteStep,
         matmul::{MAX_TARGETS, MatMul, MatMulTarget},
         moe::{MoeStep, PackedMoe},
         recurrent::{RecurrentOp, RecurrentStep},
         rowwise::RowwiseOp,
     },
-    runtime::{buffer::Buffer, kv_cache::KvPlacement, lending::lend},
+    runtime::{buffer::Buffer, kv_cache::KvPlacement, lending::lend, replay_log::Replay},
     weights::pack::PackedLinear,
 };
 
+/// One output of a [`Step::Linear`].
 pub(crate) struct LinearOutput {
     pub linear: PackedLinear,
     pub gate: Option<(PackedLinear, Activation)>,
     pub residual: Option<ValueBuffer>,
-    pub slot: ValueBuffer,
-    /// Its first chunk in the streamer's route, if it has any.
-    pub chunk: Option<usize>,
+    pub buffer: ValueBuffer,
+    /// Its first chunk in the read schedule, if its weights are streamed.
+    pub first_chunk: Option<usize>,
 }
 
-/// The `place` of a recurrent op is where its state lies in every slot, and each of its inputs has a column in the journal.
+/// An input of a [`Step::Recurrent`].
+pub(crate) struct RecurrentInput {
+    pub buffer: ValueBuffer,
+    /// Where the replay log keeps it.
+    pub log_column: usize,
+}
+
+/// An op of the plan, with buffers for its values and its weights packed.
 pub(crate) enum Step {
-    RowwiseOp(RowwiseOp, ValueBuffer),
+    Rowwise {
+        op: RowwiseOp,
+        output: ValueBuffer,
+    },
     Linear {
         input: ValueBuffer,
         columns: usize,
         outputs: Vec<LinearOutput>,
     },
-    Experts {
+    Moe {
         input: ValueBuffer,
         scores: ValueBuffer,
         moe: PackedMoe,
@@ -52,76 +66,91 @@ pub(crate) enum Step {
         output: ValueBuffer,
     },
     KvWrite {
-        stored: [ValueBuffer; 2],
+        keys: ValueBuffer,
+        values: ValueBuffer,
         placement: KvPlacement,
     },
     Recurrent {
-        rule: RecurrentOp,
-        inputs: Vec<(ValueBuffer, usize)>,
-        place: Range<usize>,
+        op: RecurrentOp,
+        inputs: Vec<RecurrentInput>,
+        /// Where its state lies in every slot.
+        state: Range<usize>,
         output: ValueBuffer,
     },
 }
 
-/// A [head that drafts](tokenmill_core::DraftHead).
-pub(crate) struct CompiledDraftHead {
-    pub steps: Vec<(Step, usize)>,
-    pub hidden: ValueBuffer,
-    /// The logits and the next hidden state.
-    pub outputs: [ValueBuffer; 2],
+pub(crate) struct ProfiledStep {
+    pub step: Step,
+    /// The index in [`CpuSegment::profile`] to which its time is added.
+    pub profile_entry: usize,
 }
 
-pub(crate) struct CpuSegment {
-    /// Each step, with its index in `profile`.
-    pub steps: Vec<(Step, usize)>,
-    pub profile: Vec<OpTime>,
+/// The steps of a [`DraftHead`](tokenmill_core::DraftHead), which proposes tokens for speculative decoding.
+pub(crate) struct CompiledDraftHead {
+    pub steps: Vec<ProfiledStep>,
+    /// The main model's hidden states.
+    pub hidden: ValueBuffer,
+    pub logits: ValueBuffer,
+    pub next_hidden: ValueBuffer,
+}
+
+/// The steps of some stages, with the buffers through which data enters and leaves them.
+pub(crate) struct Program {
+    /// Absent if the stages start from tokens.
     pub input: Option<ValueBuffer>,
+    pub steps: Vec<ProfiledStep>,
     pub output: ValueBuffer,
-    pub head: Option<CompiledDraftHead>,
+    pub draft_head: Option<CompiledDraftHead>,
+}
+
+/// Some stages of a plan, compiled for the CPU.
+pub(crate) struct CpuSegment {
+    pub program: Program,
+    pub profile: Vec<OpTime>,
     pub limits: Limits,
     pub context: CpuContext,
 }
 
 impl Segment for CpuSegment {
     fn run(&mut self, batch: &Batch, input: &[f32]) -> Result<&[f32]> {
-        self.context.admit(batch, &self.limits)?;
-        if let Some(slot) = self.input {
-            ensure!(input.len() == slot.len(batch), Runtime, "a segment's input does not match its batch");
-            self.context.buffers[slot.buffer][..input.len()].copy_from_slice(input);
+        self.context.prepare(batch, &self.limits)?;
+        if let Some(target) = self.program.input {
+            ensure!(input.len() == target.len(batch), Runtime, "a segment's input does not match its batch");
+            self.context.buffers[target.buffer][..input.len()].copy_from_slice(input);
         }
         self.context.replay_log.begin(batch);
-        self.context.run_all(&self.steps, batch, &mut self.profile)?;
-        Ok(self.output.read(&self.context.buffers, batch))
+        self.context.run_steps(&self.program.steps, batch, &mut self.profile)?;
+        Ok(self.program.output.read(&self.context.buffers, batch))
     }
 
     fn hidden(&self, row: usize) -> Option<&[f32]> {
-        let ValueBuffer { buffer, shape } = self.head.as_ref()?.hidden;
+        let ValueBuffer { buffer, shape } = self.program.draft_head.as_ref()?.hidden;
         self.context.buffers[buffer].chunks(shape.width).nth(row)
     }
 
     fn draft(&mut self, batch: &Batch) -> Result<[&[f32]; 2]> {
-        let head = self.head.as_ref().ok_or_else(cannot_draft)?;
+        let head = self.program.draft_head.as_ref().ok_or_else(cannot_draft)?;
         batch.check_draft()?;
-        self.context.admit(batch, &self.limits)?;
-        self.context.run_all(&head.steps, batch, &mut self.profile)?;
-        Ok(head.outputs.map(|slot| slot.read(&self.context.buffers, batch)))
+        self.context.prepare(batch, &self.limits)?;
+        self.context.run_steps(&head.steps, batch, &mut self.profile)?;
+        Ok([head.logits, head.next_hidden].map(|value| value.read(&self.context.buffers, batch)))
     }
 
     fn edit(&mut self, edit: StateEdit) -> Result<()> {
         match edit {
-            StateEdit::Copy { kind: store, from, to } => {
-                self.context.caches[store as usize].copy(from, to, self.limits.count(store))
+            StateEdit::Copy { kind, from, to } => {
+                self.context.caches[kind as usize].copy(from, to, self.limits.count(kind))
             }
-            StateEdit::Keep { slot, rows } => self.context.replay(&self.steps, slot, rows),
+            StateEdit::Keep { slot, rows } => self.context.replay(&self.program.steps, slot, rows),
         }
     }
 
-    fn save(&self, store: CacheKind, id: u32, bytes: &mut Vec<u8>) -> Result<()> {
-        self.context.caches[store as usize].save(id, bytes)
+    fn save(&self, kind: CacheKind, id: u32, bytes: &mut Vec<u8>) -> Result<()> {
+        self.context.caches[kind as usize].save(id, bytes)
     }
 
-    fn load<'a>(&mut self, store: CacheKind, id: u32, bytes: &'a [u8]) -> Result<&'a [u8]> {
-        self.context.caches[store as usize].load(id, bytes, self.limits.count(store))
+    fn load<'a>(&mut self, kind: CacheKind, id: u32, bytes: &'a [u8]) -> Result<&'a [u8]> {
+        self.context.caches[kind as usize].load(id, bytes, self.limits.count(kind))
     }
 
     fn profile(&self) -> Vec<OpTime> {
@@ -130,93 +159,104 @@ impl Segment for CpuSegment {
 }
 
 impl CpuContext {
-    /// Checks a batch, and makes sure that its pages exist.
-    fn admit(&mut self, batch: &Batch, limits: &Limits) -> Result<()> {
+    /// Checks a batch against the limits, and allocates any pages that it is the first to use.
+    fn prepare(&mut self, batch: &Batch, limits: &Limits) -> Result<()> {
         batch.check(limits)?;
-        CacheKind::ALL
-            .into_iter()
-            .zip(&mut self.caches)
-            .try_for_each(|(store, pages)| batch.highest(store).map_or(Ok(()), |last| pages.reserve(last)))
-    }
-
-    fn run_all(&mut self, steps: &[(Step, usize)], batch: &Batch, profile: &mut [OpTime]) -> Result<()> {
-        let mut clock = Instant::now();
-        for (step, entry) in steps {
-            self.run(step, batch);
-            self.streamer.first_error.take()?;
-            let (entry, started) = (&mut profile[*entry], mem::replace(&mut clock, Instant::now()));
-            entry.calls += 1;
-            entry.time += clock - started;
-        }
-        Ok(())
-    }
-
-    /// Runs the recurrent ops again, on rows that were tentative.
-    fn replay(&mut self, steps: &[(Step, usize)], slot: u32, rows: usize) -> Result<()> {
-        let (batch, noted, discard) = self.replay_log.replay(slot, rows)?;
-        for (step, _) in steps {
-            if let Step::Recurrent { rule, inputs, place, output } = step {
-                let input =
-                    |index: usize| inputs.get(index).map_or(&[][..], |&(slot, at)| noted.input(at, slot.shape.width));
-                let slots = &mut self.caches[CacheKind::Slots as usize];
-                let op = RecurrentStep { kernels: self.kernels, batch, slots, place: place.clone() };
-                op.run(&mut self.pool, rule, array::from_fn(input), &mut discard[..output.len(batch)]);
+        for (kind, cache) in CacheKind::ALL.into_iter().zip(&mut self.caches) {
+            if let Some(last) = batch.highest(kind) {
+                cache.reserve(last)?;
             }
         }
         Ok(())
     }
 
-    fn run(&mut self, step: &Step, batch: &Batch) {
+    fn run_steps(&mut self, steps: &[ProfiledStep], batch: &Batch, profile: &mut [OpTime]) -> Result<()> {
+        let mut started = Instant::now();
+        for ProfiledStep { step, profile_entry } in steps {
+            self.run_step(step, batch);
+            self.streamer.first_error.take()?;
+            let finished = Instant::now();
+            let entry = &mut profile[*profile_entry];
+            entry.calls += 1;
+            entry.time += finished - started;
+            started = finished;
+        }
+        Ok(())
+    }
+
+    /// Commits accepted speculative rows to a slot's state, by running the recurrent ops on their logged inputs.
+    fn replay(&mut self, steps: &[ProfiledStep], slot: u32, rows: usize) -> Result<()> {
+        let Replay { batch, logged, discard } = self.replay_log.replay(slot, rows)?;
+        for ProfiledStep { step, .. } in steps {
+            let Step::Recurrent { op, inputs, state, output } = step else { continue };
+            let inputs = array::from_fn(|index| match inputs.get(index) {
+                Some(input) => logged.input(input.log_column, input.buffer.shape.width),
+                None => &[],
+            });
+            let slots = &mut self.caches[CacheKind::Slots as usize];
+            let step = RecurrentStep { kernels: self.kernels, batch, slots, state: state.clone() };
+            step.run(&mut self.pool, op, inputs, &mut discard[..output.len(batch)]);
+        }
+        Ok(())
+    }
+
+    fn run_step(&mut self, step: &Step, batch: &Batch) {
         match step {
-            Step::RowwiseOp(op, output) => self.write(output, batch, |context, values| {
-                context.run_rowwise(op, batch, values, output.shape.width);
+            Step::Rowwise { op, output } => self.write(output, batch, |context, results| {
+                context.run_rowwise(op, batch, results, output.shape.width);
             }),
             Step::Linear { input, columns, outputs } => self.run_linear(input, *columns, outputs, batch),
-            Step::Experts { input, scores, moe, residual, output } => self.write(output, batch, |context, values| {
-                let read = |slot: &ValueBuffer| slot.read(&context.buffers, batch);
-                let (kernels, arena, residual) = (context.kernels, &context.arena, residual.as_ref().map(read));
-                let (streamer, expert_cache) =
-                    (&context.streamer, moe.expert_cache.map(|expert_cache| &mut context.expert_caches[expert_cache]));
-                let mixing = MoeStep {
-                    kernels,
-                    arena,
-                    streamer,
-                    expert_cache,
+            Step::Moe { input, scores, moe, residual, output } => self.write(output, batch, |context, results| {
+                let read = |value: &ValueBuffer| value.read(&context.buffers, batch);
+                let step = MoeStep {
+                    kernels: context.kernels,
+                    arena: &context.arena,
+                    streamer: &context.streamer,
+                    expert_cache: moe.expert_cache.map(|index| &mut context.expert_caches[index]),
                     moe,
                     input: read(input),
                     scores: read(scores),
-                    residual,
+                    residual: residual.as_ref().map(read),
                 };
-                mixing.run(&mut context.pool, &mut context.inputs, &mut context.moe, values);
+                step.run(&mut context.pool, &mut context.inputs, &mut context.moe, results);
             }),
-            &Step::Attention { query, ref placement, scale, attention_mask, ref output } => {
-                self.write(output, batch, |context, values| {
-                    let (kernels, pages) = (context.kernels, &context.caches[placement.shape.kind() as usize]);
-                    let query = query.read(&context.buffers, batch);
-                    let attention = AttentionStep { kernels, batch, pages, placement, query, scale, attention_mask };
-                    attention.run(&mut context.pool, &mut context.attention, values);
+            Step::Attention { query, placement, scale, attention_mask, output } => {
+                self.write(output, batch, |context, results| {
+                    let step = AttentionStep {
+                        kernels: context.kernels,
+                        batch,
+                        cache: &context.caches[placement.shape.kind() as usize],
+                        placement,
+                        query: query.read(&context.buffers, batch),
+                        scale: *scale,
+                        attention_mask: *attention_mask,
+                    };
+                    step.run(&mut context.pool, &mut context.attention, results);
                 })
             }
-            Step::KvWrite { stored, placement } => {
-                let pages = &mut self.caches[placement.shape.kind() as usize];
-                let storing = KvWriteStep { kernels: self.kernels, batch, pages, placement };
-                storing.run(&mut self.pool, stored.map(|slot| slot.read(&self.buffers, batch)));
+            Step::KvWrite { keys, values, placement } => {
+                let cache = &mut self.caches[placement.shape.kind() as usize];
+                let step = KvWriteStep { kernels: self.kernels, batch, cache, placement };
+                step.run(&mut self.pool, keys.read(&self.buffers, batch), values.read(&self.buffers, batch));
             }
-            Step::Recurrent { rule, inputs, place, output } => self.write(output, batch, |context, values| {
-                let read = |slot: &ValueBuffer| slot.read(&context.buffers, batch);
-                inputs.iter().for_each(|(slot, at)| context.replay_log.note(batch, *at, slot.shape.width, read(slot)));
+            Step::Recurrent { op, inputs, state, output } => self.write(output, batch, |context, results| {
+                let read = |input: &RecurrentInput| input.buffer.read(&context.buffers, batch);
+                for input in inputs {
+                    context.replay_log.record(batch, input.log_column, input.buffer.shape.width, read(input));
+                }
+                let inputs = array::from_fn(|index| inputs.get(index).map_or(&[][..], read));
                 let slots = &mut context.caches[CacheKind::Slots as usize];
-                let op = RecurrentStep { kernels: context.kernels, batch, slots, place: place.clone() };
-                let input = |index: usize| inputs.get(index).map_or(&[][..], |(slot, _)| read(slot));
-                op.run(&mut context.pool, rule, array::from_fn(input), values);
+                let step = RecurrentStep { kernels: context.kernels, batch, slots, state: state.clone() };
+                step.run(&mut context.pool, op, inputs, results);
             }),
         }
     }
 
-    /// Lends out the buffer of a value, unless it has no rows.
-    fn write(&mut self, slot: &ValueBuffer, batch: &Batch, fill: impl FnOnce(&mut Self, &mut [f32])) {
-        if slot.len(batch) > 0 {
-            lend(self, [Some(slot.buffer)], |context, [buffer]| fill(context, &mut buffer[..slot.len(batch)]));
+    /// Calls `fill` with the buffer of `output`, unless that has no rows in this batch.
+    fn write(&mut self, output: &ValueBuffer, batch: &Batch, fill: impl FnOnce(&mut Self, &mut [f32])) {
+        let len = output.len(batch);
+        if len > 0 {
+            lend(self, [Some(output.buffer)], |context, [buffer]| fill(context, &mut buffer[..len]));
         }
     }
 
@@ -224,11 +264,11 @@ impl CpuContext {
         if input.len(batch) == 0 {
             return;
         }
-        let indices = array::from_fn(|index| outputs.get(index).map(|output| output.slot.buffer));
+        let indices = array::from_fn(|index| outputs.get(index).map(|output| output.buffer.buffer));
         lend(self, indices, |context, buffers| context.multiply(input, columns, outputs, batch, buffers));
     }
 
-    /// `buffers` are those of the outputs.
+    /// Multiplies one input by the weights of each output. `buffers` are those of the outputs.
     fn multiply(
         &mut self,
         input: &ValueBuffer,
@@ -237,24 +277,27 @@ impl CpuContext {
         batch: &Batch,
         buffers: &mut [Buffer<f32>; MAX_TARGETS],
     ) {
-        let maps = outputs.iter().flat_map(|output| output.gate.iter().map(|(gate, _)| gate).chain([&output.linear]));
-        let dtypes = maps.map(|map| map.matrix.dtype);
+        let linears =
+            outputs.iter().flat_map(|output| output.gate.iter().map(|(gate, _)| gate).chain([&output.linear]));
+        let dtypes = linears.map(|linear| linear.matrix.dtype);
         let floats = input.read(&self.buffers, batch);
         let input = self.inputs.prepare(self.kernels, &mut self.pool, floats, columns, dtypes);
         let matmul = MatMul { kernels: self.kernels, arena: &self.arena, input };
-        let mut pairs = outputs.iter().zip(buffers);
-        let targets: [_; MAX_TARGETS] = array::from_fn(|_| {
-            let (output, buffer) = pairs.next()?;
+
+        // Streamed targets run one by one, in the order of the read schedule. Resident ones share a parallel region.
+        let mut resident = [const { None }; MAX_TARGETS];
+        for (index, (output, buffer)) in outputs.iter().zip(buffers).enumerate() {
             let target = MatMulTarget {
                 linear: &output.linear,
                 gate: output.gate.as_ref().map(|(gate, activation)| (gate, *activation)),
-                residual: output.residual.map(|slot| &self.buffers[slot.buffer][..]),
+                residual: output.residual.map(|residual| &self.buffers[residual.buffer][..]),
                 output: SharedSlice::new(buffer),
             };
-            let Some(chunk) = output.chunk else { return Some(target) };
-            matmul.run_streamed(&mut self.pool, &mut self.streamer, &target, chunk);
-            None
-        });
-        matmul.run(&mut self.pool, &targets);
+            match output.first_chunk {
+                Some(chunk) => matmul.run_streamed(&mut self.pool, &mut self.streamer, &target, chunk),
+                None => resident[index] = Some(target),
+            }
+        }
+        matmul.run(&mut self.pool, &resident);
     }
 }

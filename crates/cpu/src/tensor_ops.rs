@@ -1,8 +1,7 @@
-//! The threaded kernels for callers that have no plan, such as an executor of tensor programs.
+//! [`TensorOps`]: the threaded kernels for callers that have no plan, such as the portable executor of Core ML
+//! programs.
 //!
 //! As on the device, a row's results do not depend on the other rows or on the number of threads.
-
-use std::ops::Range;
 
 use tokenmill_core::{Activation, Result, Weight};
 
@@ -26,6 +25,7 @@ const LEFT_ROWS: usize = 16;
 /// Float matrices in the order that the kernels read.
 pub struct Packed {
     arena: Buffer<u8>,
+    /// Each with its number of columns.
     matrices: Vec<(PackedLinear, usize)>,
 }
 
@@ -34,19 +34,22 @@ pub struct TensorOps {
     kernels: &'static dyn Kernels,
     pool: ThreadPool,
     inputs: InputBuffers,
+    /// The most values that `inputs` holds.
     capacity: usize,
 }
 
 impl TensorOps {
     /// Starts the device's threads.
     pub fn new(device: CpuDevice) -> Result<Self> {
-        let (pool, inputs) = (ThreadPool::new(device.threads, MATMUL_SCRATCH)?, InputBuffers::new(0)?);
+        let pool = ThreadPool::new(device.threads, MATMUL_SCRATCH)?;
+        let inputs = InputBuffers::new(0)?;
         Ok(Self { kernels: device.kernels, pool, inputs, capacity: 0 })
     }
 
     /// Packs matrices, and releases the pages that they came from.
     pub fn pack(&self, weights: &[Weight]) -> Result<Packed> {
-        let (mut placed, mut len) = (Vec::new(), 0);
+        let mut placed = Vec::new();
+        let mut len = 0;
         for weight in weights {
             let matrix = PackedMatrix::new(weight, len);
             len = matrix.end();
@@ -59,23 +62,28 @@ impl TensorOps {
 
     /// Multiplies each row of `input` by each row of one of the packed matrices.
     pub fn linear(&mut self, packed: &Packed, index: usize, input: &[f32], output: &mut [f32]) -> Result<()> {
-        let (map, columns) = &packed.matrices[index];
+        let (linear, columns) = &packed.matrices[index];
         let padded = input.len() / columns * columns.next_multiple_of(32);
         if padded > self.capacity {
-            (self.inputs, self.capacity) = (InputBuffers::new(padded)?, padded);
+            self.inputs = InputBuffers::new(padded)?;
+            self.capacity = padded;
         }
-        let input = self.inputs.prepare(self.kernels, &mut self.pool, input, *columns, [map.matrix.dtype].into_iter());
-        let target = MatMulTarget { linear: map, gate: None, residual: None, output: SharedSlice::new(output) };
+        let input =
+            self.inputs.prepare(self.kernels, &mut self.pool, input, *columns, [linear.matrix.dtype].into_iter());
+        let target = MatMulTarget { linear, gate: None, residual: None, output: SharedSlice::new(output) };
         MatMul { kernels: self.kernels, arena: &packed.arena, input }.run(&mut self.pool, &[Some(target)]);
         Ok(())
     }
 
-    /// The same for a palettized matrix, which is expanded a few rows at a time.
+    /// As [`Self::linear`], for a palettized matrix, which is expanded a few rows at a time.
     pub fn palettized_linear(&mut self, matrix: &Palettized, input: &[f32], output: &mut [f32]) {
-        let (kernels, output) = (self.kernels, SharedSlice::new(output));
-        let (len, stride) = (matrix.columns, matrix.columns.next_multiple_of(PALETTE_RUN));
+        let kernels = self.kernels;
+        let output = SharedSlice::new(output);
+        let len = matrix.columns;
+        let stride = len.next_multiple_of(PALETTE_RUN);
         self.pool.run(matrix.rows.div_ceil(PALETTIZED_ROWS), |task, _| {
-            let Range { start, end } = task * PALETTIZED_ROWS..matrix.rows.min((task + 1) * PALETTIZED_ROWS);
+            let start = task * PALETTIZED_ROWS;
+            let end = matrix.rows.min(start + PALETTIZED_ROWS);
             let mut expanded = vec![0.0; TILE_WIDTH * stride];
             let mut results = vec![0.0; input.len() / len * (end - start)];
             for first in (start..end).step_by(TILE_WIDTH) {
@@ -91,21 +99,26 @@ impl TensorOps {
         });
     }
 
-    /// Cuts `left` into as many equal groups of rows as there are `rights`, and multiplies each group by its matrix, or
-    /// by the transpose of that. The matrices have one shape.
+    /// A batched matmul. It cuts `left` into one equal group of rows for each of `rights`, and multiplies each group by
+    /// its matrix, or by that matrix transposed. The matrices must all have the same shape.
     pub fn matmul(&mut self, left: &[f32], rights: &[Strided], transposed: bool, output: &mut [f32]) {
         let (depth, width) = if transposed { (rights[0].len, rights[0].rows) } else { (rights[0].rows, rights[0].len) };
-        let (kernels, output, rows) = (self.kernels, SharedSlice::new(output), left.len() / depth / rights.len());
-        let tasks = rows.div_ceil(LEFT_ROWS);
-        self.pool.run(rights.len() * tasks, |task, _| {
-            let (group, first) = (task / tasks, task % tasks * LEFT_ROWS);
-            let (start, end) = (group * rows + first, group * rows + rows.min(first + LEFT_ROWS));
+        let kernels = self.kernels;
+        let output = SharedSlice::new(output);
+        let rows = left.len() / depth / rights.len();
+        let tasks_per_group = rows.div_ceil(LEFT_ROWS);
+        self.pool.run(rights.len() * tasks_per_group, |task, _| {
+            let group = task / tasks_per_group;
+            let first = task % tasks_per_group * LEFT_ROWS;
+            let start = group * rows + first;
+            let end = group * rows + rows.min(first + LEFT_ROWS);
+            let left = &left[start * depth..end * depth];
             // SAFETY: each task has different rows.
-            let (left, output) =
-                (&left[start * depth..end * depth], unsafe { output.part(start * width..end * width) });
-            match transposed {
-                true => kernels.gemm_nt(left, rights[group], output, width),
-                false => kernels.gemm_nn(left, rights[group], output),
+            let output = unsafe { output.part(start * width..end * width) };
+            if transposed {
+                kernels.gemm_nt(left, rights[group], output, width);
+            } else {
+                kernels.gemm_nn(left, rights[group], output);
             }
         });
     }

@@ -1,4 +1,4 @@
-//! Adds the product of one block of 32 columns to a tile of totals.
+//! The inner loop of the quantized GEMM: adds the dot products of one block of 32 columns to a tile of accumulators.
 //!
 //! Integer sums inside a block are exact, and each output then has one f32 chain over ascending blocks. So the shape of
 //! a tile, and whether its weights were unpacked first, cannot change a bit of the result.
@@ -12,7 +12,7 @@ use crate::simd::{ByteProduct, Simd, prefetch};
 
 pub(super) const MAX_TILE_ROWS: usize = 6;
 
-/// Prefetches all four planes at an even pace. Asking in bursts costs a third of the bandwidth.
+/// Prefetches all four planes at an even pace. Prefetching in bursts costs a third of the bandwidth.
 #[derive(Clone, Copy)]
 pub(super) struct BlockPrefetch {
     pub next: *const u8,
@@ -22,7 +22,7 @@ pub(super) struct BlockPrefetch {
 }
 
 impl BlockPrefetch {
-    /// Asks for one quad's share of `lines` lines of each plane.
+    /// Prefetches one quad's share of `lines` cache lines of each plane.
     #[inline(always)]
     pub fn fetch(&self, lines: usize, quad: usize) {
         for line in quad * PLANES * lines / 8..(quad + 1) * PLANES * lines / 8 {
@@ -36,15 +36,15 @@ impl BlockPrefetch {
     }
 }
 
-/// Whether signed codes are raised by 128, because the byte product takes only unsigned weights.
-const fn is_raised<S: Simd, F: Format>() -> bool {
+/// Whether 128 is added to signed codes, because the 8-bit dot product takes only unsigned weights.
+const fn is_made_unsigned<S: Simd, F: Format>() -> bool {
     F::BITS == 8 && !matches!(S::BYTE_PRODUCT, ByteProduct::Signed)
 }
 
-/// Codes as the byte product takes them.
+/// Codes as the 8-bit dot product takes them.
 #[inline(always)]
 pub(super) fn operand<S: Simd, F: Format>(simd: S, codes: S::Ints) -> S::Ints {
-    if is_raised::<S, F>() { simd.xor(codes, simd.splat_int(0x8080_8080u32 as i32)) } else { codes }
+    if is_made_unsigned::<S, F>() { simd.xor(codes, simd.splat_int(0x8080_8080u32 as i32)) } else { codes }
 }
 
 /// The quads that a partial sum can take before it must be widened.
@@ -52,14 +52,15 @@ pub(super) fn operand<S: Simd, F: Format>(simd: S, codes: S::Ints) -> S::Ints {
 /// A 16-bit half takes two products of at most 127 times a code for each quad. It may wrap on the way, so only the
 /// magnitude of a code after its offset counts: 16 fits 8 quads, and 32 fits 4. Codes of 8 bits fill it at once.
 const fn quads_per_partial<S: Simd, F: Format>() -> usize {
-    let (group, magnitude) = (8 / F::GROUPS, 1 << (F::BITS - (F::CENTERED || F::BITS == 8) as usize));
+    let group = 8 / F::GROUPS;
+    let magnitude = 1 << (F::BITS - (F::CENTERED || F::BITS == 8) as usize);
     match S::BYTE_PRODUCT {
         ByteProduct::UnsignedPairs if 128 / magnitude < group => 128 / magnitude,
         _ => group,
     }
 }
 
-/// Meanwhile it prefetches `lines` lines of each plane.
+/// Adds one block to `M` rows by `N` vectors of totals, while it prefetches `lines` cache lines of each plane.
 #[inline(always)]
 pub(super) fn add_block<S: Simd, F: Format, const M: usize, const N: usize>(
     simd: S,
@@ -67,14 +68,17 @@ pub(super) fn add_block<S: Simd, F: Format, const M: usize, const N: usize>(
     block: usize,
     inputs: &[Q8Block; M],
     totals: &mut [[S::Floats; N]; M],
-    (ahead, lines): (BlockPrefetch, usize),
+    ahead: BlockPrefetch,
+    lines: usize,
 ) {
     if const { S::MATRIX_PRODUCT && F::UNPACKED } {
         return add_zipped_block::<S, F, M, N>(simd, units, inputs, totals, ahead);
     }
-    let (per_group, per_partial) = (8 / F::GROUPS, const { quads_per_partial::<S, F>() });
+    let per_group = 8 / F::GROUPS;
+    let per_partial = const { quads_per_partial::<S, F>() };
     let zero = simd.splat_int(0);
-    let (mut partials, mut sums) = ([[zero; N]; M], [[zero; N]; M]);
+    let mut partials = [[zero; N]; M];
+    let mut sums = [[zero; N]; M];
     unroll!(S, quad in 0..8, {
         ahead.fetch(lines, quad);
         let group = quad / per_group;
@@ -82,10 +86,10 @@ pub(super) fn add_block<S: Simd, F: Format, const M: usize, const N: usize>(
         if quad == per_group {
             sums = [[zero; N]; M];
         }
-        if quad == 0 && is_raised::<S, F>() {
+        if quad == 0 && is_made_unsigned::<S, F>() {
             for m in 0..M {
                 let start = if per_partial == 8 { &mut partials[m] } else { &mut sums[m] };
-                *start = [simd.splat_int(inputs[m].lowering); N];
+                *start = [simd.splat_int(inputs[m].sign_correction); N];
             }
         }
         if quad.is_multiple_of(per_group) && F::CENTERED {
@@ -116,12 +120,13 @@ pub(super) fn add_block<S: Simd, F: Format, const M: usize, const N: usize>(
         }
 
         if (quad + 1).is_multiple_of(per_group) {
-            add_group::<S, F, M, N>(simd, units, (block, group), inputs, &sums, totals);
+            add_group::<S, F, M, N>(simd, units, block, group, inputs, &sums, totals);
         }
     });
 }
 
-/// As [`add_block`], two rows and two quads at a time, for codes that were zipped as they were unpacked.
+/// As [`add_block`], with Arm's i8mm: two rows and two quads at a time, on codes that were zipped as they were
+/// unpacked.
 #[inline(always)]
 fn add_zipped_block<S: Simd, F: Format, const M: usize, const N: usize>(
     simd: S,
@@ -130,14 +135,16 @@ fn add_zipped_block<S: Simd, F: Format, const M: usize, const N: usize>(
     totals: &mut [[S::Floats; N]; M],
     ahead: BlockPrefetch,
 ) {
-    let (zero, per_group) = (simd.splat_int(0), 8 / F::GROUPS);
+    let zero = simd.splat_int(0);
+    let per_group = 8 / F::GROUPS;
     for group in 0..F::GROUPS {
-        // An odd row out is paired with itself.
+        // With an odd number of rows, the last is paired with itself.
         let mut squares = [[[zero; 2]; N]; MAX_TILE_ROWS / 2];
         for quad in (group * per_group..(group + 1) * per_group).step_by(2) {
             ahead.fetch(1, quad + 1);
             for pair in 0..M.div_ceil(2) {
-                let (upper, lower) = (&inputs[2 * pair].quads, &inputs[(2 * pair + 1).min(M - 1)].quads);
+                let upper = &inputs[2 * pair].quads;
+                let lower = &inputs[(2 * pair + 1).min(M - 1)].quads;
                 let rows = [[upper[quad], upper[quad + 1]], [lower[quad], lower[quad + 1]]];
                 for n in 0..N {
                     for half in 0..2 {
@@ -157,7 +164,7 @@ fn add_zipped_block<S: Simd, F: Format, const M: usize, const N: usize>(
                 }
             }
         }
-        add_group::<S, F, M, N>(simd, units, (0, group), inputs, &sums, totals);
+        add_group::<S, F, M, N>(simd, units, 0, group, inputs, &sums, totals);
     }
 }
 
@@ -166,14 +173,17 @@ fn add_zipped_block<S: Simd, F: Format, const M: usize, const N: usize>(
 fn add_group<S: Simd, F: Format, const M: usize, const N: usize>(
     simd: S,
     units: [Unit<S>; N],
-    (block, group): (usize, usize),
+    block: usize,
+    group: usize,
     inputs: &[Q8Block; M],
     sums: &[[S::Ints; N]; M],
     totals: &mut [[S::Floats; N]; M],
 ) {
-    let (mut scales, mut mins) = ([simd.splat(0.0); N], [simd.splat(0.0); N]);
+    let mut scales = [simd.splat(0.0); N];
+    let mut mins = [simd.splat(0.0); N];
     for n in 0..N {
-        (scales[n], mins[n]) = (F::scale(units[n], block, group), F::min(units[n], block, group));
+        scales[n] = F::scale(units[n], block, group);
+        mins[n] = F::min(units[n], block, group);
     }
     for m in 0..M {
         let scale = simd.splat(inputs[m].scale);

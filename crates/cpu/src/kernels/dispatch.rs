@@ -5,9 +5,9 @@ use std::ops::Range;
 use tokenmill_core::{Activation, DType};
 
 use super::{
-    GemmArgs, HeadRole, InputFormat, InputLayout, Kernels, KvSplit, Palettized, PanelOutputs, Q8Block, Queries,
-    SharedSlice, Strided, enabled, flash_attention, formats, gemm_float, gemm_quantized, gemm_strided, microkernel,
-    peak, pointwise, quantize, recurrent,
+    DeltaGates, GemmArgs, HeadRole, InputFormat, InputLayout, Kernels, KvSplit, Palettized, PanelOutputs, Q8Block,
+    Queries, SharedSlice, Strided, enabled, flash_attention, formats, gemm_float, gemm_quantized, gemm_strided,
+    microkernel, peak, pointwise, quantize, recurrent,
 };
 use crate::simd::{self, ByteProduct, Simd};
 
@@ -64,7 +64,7 @@ impl<S: Simd> Kernels for S {
         rows: Range<usize>,
         words: &SharedSlice<f32>,
     ) {
-        // SAFETY: the caller's promise is the one that is needed.
+        // SAFETY: the caller has these rows to itself.
         enabled!(*self, unsafe {
             match format {
                 InputFormat::Pairs => gemm_float::interleave::<2>(floats, layout, rows, words),
@@ -74,7 +74,7 @@ impl<S: Simd> Kernels for S {
     }
 
     unsafe fn quantize(&self, floats: &[f32], layout: InputLayout, rows: Range<usize>, blocks: &SharedSlice<Q8Block>) {
-        // SAFETY: the caller's promise is the one that is needed.
+        // SAFETY: the caller has these rows to itself.
         enabled!(*self, unsafe { quantize::quantize(*self, floats, layout, rows, blocks) })
     }
 
@@ -121,19 +121,19 @@ impl<S: Simd> Kernels for S {
     fn delta_rule(
         &self,
         vectors: &[f32],
-        factors: &[[f32; 2]],
+        gates: &[DeltaGates],
         matrix: &mut [PanelOutputs],
         values: &mut [PanelOutputs],
     ) {
-        enabled!(*self, recurrent::delta_rule(*self, vectors, factors, matrix, values))
+        enabled!(*self, recurrent::delta_rule(*self, vectors, gates, matrix, values))
     }
 
     fn rms_norm(&self, input: &[f32], scale: &[f32], epsilon: f32, output: &mut [f32]) {
         enabled!(*self, pointwise::rms_norm(input, scale, epsilon, output))
     }
 
-    fn layer_norm(&self, input: &[f32], scale_and_shift: [&[f32]; 2], epsilon: f32, output: &mut [f32]) {
-        enabled!(*self, pointwise::layer_norm(input, scale_and_shift, epsilon, output))
+    fn layer_norm(&self, input: &[f32], scale: &[f32], shift: &[f32], epsilon: f32, output: &mut [f32]) {
+        enabled!(*self, pointwise::layer_norm(input, scale, shift, epsilon, output))
     }
 
     fn gelu(&self, input: &[f32], output: &mut [f32]) {

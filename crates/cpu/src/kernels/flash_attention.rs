@@ -1,11 +1,12 @@
-//! Attention over one segment of one head's keys and values.
+//! Flash attention over one split of one KV head.
 //!
-//! Segments are fixed by absolute position, and each has a softmax of its own. Merging them in ascending order gives
-//! the same bits however the queries were grouped and whichever threads did the work.
+//! Splits are fixed by absolute position, and each has a softmax of its own, as in flash-decoding. Merging them in
+//! ascending order (online softmax) gives the same bits however the queries were grouped and whichever threads did
+//! the work.
 //!
-//! Both products are of 16-bit integers, which x86 multiplies twice as fast as floats. Each query, key, value and row
-//! of weights has a scale of its own, which is as fine as it can be without any sum leaving 32 bits. A narrow cache
-//! holds 8 bits, which are widened as they are loaded.
+//! Both `Q Kᵀ` and `P V` multiply 16-bit integers, which x86 does twice as fast as floats. Each query, key, value and
+//! row of attention weights has its own scale, as fine as it can be without any sum overflowing 32 bits. A Q8 cache
+//! holds 8-bit integers, which are widened as they are loaded.
 
 use std::{array::from_fn, ops::Range};
 
@@ -18,10 +19,10 @@ use super::{
 };
 use crate::simd::{Simd, prefetch};
 
-/// As many as memory is best read in at once.
+/// The pages in a split. Memory is read fastest in this many runs at once.
 pub(crate) const SPLIT_PAGES: usize = PLANES;
 
-/// The positions in a segment.
+/// The positions in a split.
 pub(crate) const SPLIT_LEN: usize = SPLIT_PAGES * PAGE_SIZE;
 
 /// The scratch memory that each query's scores take. The padding keeps rows off each other's cache sets.
@@ -29,8 +30,8 @@ pub(crate) const SCORES_LEN: usize = SPLIT_LEN + WAYS;
 
 const LARGEST_SHORT: f32 = i16::MAX as f32;
 
-/// The greatest length of a query or a key. A sum of products is at most the product of two lengths. The square root
-/// of 2³¹ is 46,340, and rounding adds at most 32 to the length of the largest head.
+/// The largest Euclidean norm of a quantized query or key. A dot product is at most the product of two norms. The
+/// square root of 2³¹ is 46,340, and rounding adds at most 32 to the norm of the largest head.
 const MAX_NORM: f32 = 46_000.0;
 
 /// The largest element of a value, and the largest sum of a row of weights. Their product is below 2³¹, even if every
@@ -38,7 +39,7 @@ const MAX_NORM: f32 = 46_000.0;
 const LARGEST_VALUE: f32 = 8191.0;
 const MAX_WEIGHT_SUM: f32 = 262_000.0;
 
-/// Queries that share a key head: those of a row, then those of the next row.
+/// Quantized queries that share a KV head: the GQA group of one row, then that of the next row.
 pub(crate) struct Queries<'a> {
     /// Their integers, two to a word, padded as the head is, and interleaved in tiles.
     pub words: &'a [f32],
@@ -54,18 +55,18 @@ impl Queries<'_> {
     }
 }
 
-/// How far each of some queries sees.
+/// The attention mask of consecutive queries, as the range of positions that each one sees.
 #[derive(Clone, Copy)]
 pub(crate) struct MaskBounds {
-    /// The query heads per key head.
+    /// The query heads per KV head (the GQA group).
     pub group: usize,
     /// The first query's position times `group`, plus its place in the group.
     pub first: usize,
-    /// The positions that every query sees, even past its own.
+    /// Every query sees up to here, even past its own position. It is 0 for a causal mask.
     pub min_end: usize,
-    /// The most positions that a query sees.
+    /// The sliding window: the most positions that a query sees.
     pub window: usize,
-    /// The positions at the start that none sees.
+    /// The positions at the start that no query sees.
     pub skipped: usize,
 }
 
@@ -75,17 +76,17 @@ impl MaskBounds {
         ((self.first + query) / self.group + 1).saturating_sub(self.window).max(self.skipped)
     }
 
-    /// The position after the last that it sees.
+    /// The position after the last that a query sees.
     pub fn end(&self, query: usize) -> usize {
         ((self.first + query) / self.group + 1).max(self.min_end)
     }
 
-    /// How many positions of a segment come before the first that it sees.
+    /// How many positions of a split come before the first that a query sees.
     pub fn hidden(&self, query: usize, split: usize) -> usize {
         self.oldest(query).saturating_sub(split * SPLIT_LEN).min(SPLIT_LEN)
     }
 
-    /// How many positions of a segment come no later than the last that a query sees.
+    /// How many positions of a split come no later than the last that a query sees.
     pub fn visible(&self, query: usize, split: usize) -> usize {
         self.end(query).saturating_sub(split * SPLIT_LEN).min(SPLIT_LEN)
     }
@@ -118,7 +119,10 @@ pub(crate) struct KvSplit<'a> {
     pub len: usize,
 }
 
-/// What one query has gathered: the weighted sum of values, padding, then the largest score and the sum of weights.
+/// The partial result of one query in an online softmax. This type only describes the layout of a slice of floats.
+///
+/// The slice starts with the weighted sum of values. After padding, it ends with the scale of that sum while it is
+/// still in integers, the largest score, and the sum of the weights.
 pub(crate) struct SoftmaxState;
 
 impl SoftmaxState {
@@ -126,13 +130,16 @@ impl SoftmaxState {
         padded_head_size + WAYS
     }
 
+    /// Divides the weighted sum of values by the sum of the weights.
     pub fn normalize(state: &[f32], output: &mut [f32]) {
         let factor = state[state.len() - 1].recip();
-        output.iter_mut().zip(state).for_each(|(output, sum)| *output = sum * factor);
+        for (output, sum) in output.iter_mut().zip(state) {
+            *output = sum * factor;
+        }
     }
 }
 
-/// The part that a head's vector plays, which decides its scale.
+/// What a head's vector is used as, which decides how it is scaled.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum HeadRole {
     Query,
@@ -140,14 +147,17 @@ pub(crate) enum HeadRole {
     Value,
 }
 
-/// Pads a vector, and turns it by Hadamard matrices. That keeps dot products, and shares out the few huge elements that
-/// keys tend to have, which would leave the others only a few of 8 bits.
+/// Pads a vector, and applies a normalized Walsh-Hadamard transform to each power-of-two block of it.
+///
+/// That preserves dot products, and spreads out the few outliers that keys tend to have. With 8 bits, those would
+/// leave the other elements only a few quantization steps.
 #[inline(always)]
 pub(super) fn hadamard(values: &[f32], rotated: &mut [f32]) {
     rotated[..values.len()].copy_from_slice(values);
     rotated[values.len()..].fill(0.0);
     let len = 1 << rotated.len().trailing_zeros();
-    let (groups, factor) = (rotated.as_chunks_mut::<WAYS>().0, (len as f32).sqrt().recip());
+    let groups = rotated.as_chunks_mut::<WAYS>().0;
+    let factor = (len as f32).sqrt().recip();
     for group in &mut *groups {
         let butterfly = |x: [f32; WAYS], gap: usize| from_fn(|i| x[i ^ gap] + if i & gap == 0 { x[i] } else { -x[i] });
         *group = butterfly(butterfly(butterfly(butterfly(group.map(|x| x * factor), 1), 2), 4), 8);
@@ -155,19 +165,22 @@ pub(super) fn hadamard(values: &[f32], rotated: &mut [f32]) {
     for gap in (0..(len / WAYS).ilog2()).map(|power| 1 << power) {
         for low in (0..groups.len()).filter(|low| low & gap == 0) {
             let (a, b) = (groups[low], groups[low + gap]);
-            (groups[low], groups[low + gap]) = (from_fn(|i| a[i] + b[i]), from_fn(|i| a[i] - b[i]));
+            groups[low] = from_fn(|i| a[i] + b[i]);
+            groups[low + gap] = from_fn(|i| a[i] - b[i]);
         }
     }
 }
 
-/// Rounds a vector to integers, of 8 bits if they are narrow, pads it with zeros, and returns its scale. That is NaN if any element is.
+/// Quantizes a vector to 16 bits, or to 8 if `is_q8`, and pads it with zeros. Returns its scale, which is NaN if any
+/// element is.
 #[inline(always)]
 pub(super) fn quantize_head<S: Simd>(simd: S, role: HeadRole, is_q8: bool, values: &[f32], shorts: &mut [i16]) -> f32 {
     let (whole, rest) = values.as_chunks::<WAYS>();
     let mut tail = [0.0; WAYS];
     tail[..rest.len()].copy_from_slice(rest);
     let tail = if rest.is_empty() { &[][..] } else { &[tail] };
-    let (mut squares, mut largest) = (simd.splat(0.0), simd.splat(0.0));
+    let mut squares = simd.splat(0.0);
+    let mut largest = simd.splat(0.0);
     for part in [whole, tail] {
         for values in part.as_flattened().chunks_exact(S::LANES) {
             let x = load(simd, values);
@@ -175,10 +188,12 @@ pub(super) fn quantize_head<S: Simd>(simd: S, role: HeadRole, is_q8: bool, value
             largest = simd.max(largest, simd.reinterpret(simd.and(simd.bits(x), simd.splat_int(i32::MAX))));
         }
     }
-    let (length, largest) = (sum_of(simd, squares).sqrt(), largest_of(simd, largest));
+    let length = sum_of(simd, squares).sqrt();
+    let largest = largest_of(simd, largest);
+    // `0.0 * length` is there only to pass on a NaN.
     let scale = match role {
         _ if is_q8 => larger(largest / f32::from(i8::MAX), 0.0 * length),
-        // The squares of a vector that is shorter still may have vanished.
+        // The floor is for vectors so short that their squares may have underflowed.
         HeadRole::Query | HeadRole::Key => larger(largest / LARGEST_SHORT, larger(1e-17, length) / MAX_NORM),
         HeadRole::Value => larger(largest / LARGEST_VALUE, 0.0 * length),
     };
@@ -193,6 +208,14 @@ pub(super) fn quantize_head<S: Simd>(simd: S, role: HeadRole, is_q8: bool, value
     scale
 }
 
+/// The queries of a tile, and how many positions of one page it reads.
+struct QueryTile {
+    first: usize,
+    rows: usize,
+    len: usize,
+}
+
+/// Writes the [`SoftmaxState`] of each query for `split`, and prefetches the keys of `next`.
 pub(super) fn attend<S: Simd, E: Element>(
     simd: S,
     queries: &Queries,
@@ -202,33 +225,36 @@ pub(super) fn attend<S: Simd, E: Element>(
     scratch: &mut [f32],
 ) {
     let size = split.padded_size;
-    let (stride, count) = (SoftmaxState::len(size), queries.scales.len());
-    let (tiles, pages) = (count.div_ceil(TILE_ROWS), split.len.div_ceil(PAGE_SIZE));
+    let stride = SoftmaxState::len(size);
+    let count = queries.scales.len();
+    let tiles = count.div_ceil(TILE_ROWS);
+    let pages = split.len.div_ceil(PAGE_SIZE);
     let kv = &split.pages;
     let next_kv = &next.pages;
-    // A tile reads as far as its last query sees. Cells that a query does not see get a weight of exactly zero.
+    // A tile reads as far as its last query sees. Positions that a query does not see get a weight of exactly zero.
     let tile_on = |tile: usize, page: usize| {
-        let (first, rows) = (tile * TILE_ROWS, TILE_ROWS.min(count - tile * TILE_ROWS));
-        (
-            first,
-            rows,
-            queries.mask.visible(first + rows - 1, split.index).saturating_sub(page * PAGE_SIZE).min(PAGE_SIZE),
-        )
+        let first = tile * TILE_ROWS;
+        let rows = TILE_ROWS.min(count - first);
+        let visible = queries.mask.visible(first + rows - 1, split.index);
+        QueryTile { first, rows, len: visible.saturating_sub(page * PAGE_SIZE).min(PAGE_SIZE) }
     };
-    // While a page is read, a quarter of each of four wanted pages is prefetched, or else the whole of one.
-    let ahead = |page: usize, wanted: [&[u8]; SPLIT_PAGES], all_four: bool| {
-        let quarter = |(page, part): (usize, usize)| wanted[page][part * wanted[page].len() / PLANES..].as_ptr();
-        TilePrefetch::new(from_fn(|run| quarter(if all_four { (run, page) } else { (page, run) })), tiles)
+    // While one page is read, prefetch a quarter of each upcoming page if all four are needed, or else the whole of
+    // one.
+    let ahead = |page: usize, upcoming: [&[u8]; SPLIT_PAGES], all_four: bool| {
+        let quarter = |page: usize, part: usize| upcoming[page][part * upcoming[page].len() / PLANES..].as_ptr();
+        TilePrefetch::new(from_fn(|run| if all_four { quarter(run, page) } else { quarter(page, run) }), tiles)
     };
+    let wanted = split.first_page..pages;
+    let is_whole = pages - split.first_page == SPLIT_PAGES;
 
-    let (wanted, is_whole) = (split.first_page..pages, pages - split.first_page == SPLIT_PAGES);
+    // The scores, `Q Kᵀ`.
     for page in wanted.clone() {
-        let mut ahead = ahead(page, kv.map(|kv| kv.values), is_whole);
+        let mut ahead = ahead(page, kv.map(|page| page.values), is_whole);
         for scales in kv[page].scales.as_flattened().chunks(16) {
             prefetch(scales.as_ptr());
         }
         for tile in 0..tiles {
-            let (first, rows, len) = tile_on(tile, page);
+            let QueryTile { first, rows, len } = tile_on(tile, page);
             let gemm = TileGemm {
                 rows,
                 rounds: size / 2 / PLANES,
@@ -244,17 +270,23 @@ pub(super) fn attend<S: Simd, E: Element>(
             gemm.run::<S, E, INTERLEAVED>(simd);
         }
     }
+
+    // The attention weights `P`, which replace the scores.
     for (query, (scores, state)) in scratch.chunks_mut(SCORES_LEN).zip(states.chunks_mut(stride)).enumerate() {
-        let (scale, skipped) = (queries.scales[query], wanted.start * PAGE_SIZE);
+        let scale = queries.scales[query];
+        let skipped = wanted.start * PAGE_SIZE;
         let seen =
             queries.mask.hidden(query, split.index) - skipped..queries.mask.visible(query, split.index) - skipped;
-        let (scores, kv) = (scores[..wanted.len() * PAGE_SIZE].as_chunks_mut().0, &kv[wanted.clone()]);
+        let scores = scores[..wanted.len() * PAGE_SIZE].as_chunks_mut().0;
+        let kv = &kv[wanted.clone()];
         state[stride - 3..].copy_from_slice(&enabled!(simd, softmax(simd, scores, seen, scale, kv)));
     }
+
+    // The weighted sums of values, `P V`.
     for page in wanted.clone() {
         let all_four = is_whole && next.first_page == 0 && next.len > SPLIT_LEN - PAGE_SIZE;
-        let mut ahead = ahead(page, next_kv.map(|kv| kv.keys), all_four);
-        for (first, rows, len) in (0..tiles).map(|tile| tile_on(tile, page)).filter(|&(_, _, len)| len > 0) {
+        let mut ahead = ahead(page, next_kv.map(|page| page.keys), all_four);
+        for QueryTile { first, rows, len } in (0..tiles).map(|tile| tile_on(tile, page)).filter(|tile| tile.len > 0) {
             let gemm = TileGemm {
                 rows,
                 rounds: len.div_ceil(2 * PLANES),
@@ -270,6 +302,8 @@ pub(super) fn attend<S: Simd, E: Element>(
             gemm.run::<S, E, SCORES_LEN>(simd);
         }
     }
+
+    // Convert the integer sums to floats.
     enabled!(simd, {
         for state in states.chunks_exact_mut(stride) {
             let scale = simd.splat(state[stride - 3]);
@@ -280,8 +314,10 @@ pub(super) fn attend<S: Simd, E: Element>(
     });
 }
 
-/// Turns a query's integer scores into integer weights, two to a word, which are zero where it does not see.
-/// Returns the scale of the weighted sums, the largest score and the sum of the weights.
+/// Turns a query's integer scores into integer weights, two to a word, which are zero at masked positions.
+///
+/// Returns the last three floats of its [`SoftmaxState`]: the scale of the weighted sums, the largest score and the sum
+/// of the weights.
 #[inline(always)]
 fn softmax<S: Simd>(
     simd: S,
@@ -290,7 +326,8 @@ fn softmax<S: Simd>(
     query_scale: f32,
     kv: &[KvPage],
 ) -> [f32; 3] {
-    let (seen, query_scale) = (visible.div_ceil(PAGE_SIZE), simd.splat(query_scale));
+    let seen = visible.div_ceil(PAGE_SIZE);
+    let query_scale = simd.splat(query_scale);
     let mut largest = [simd.splat(f32::MIN); 4];
     for (page, (scores, kv)) in pages[..seen].iter_mut().zip(kv).enumerate() {
         for (scores, scales) in scores.chunks_exact_mut(S::LANES).zip(kv.scales[0].chunks_exact(S::LANES)) {
@@ -307,9 +344,11 @@ fn softmax<S: Simd>(
     }
     let largest = largest_of(simd, simd.max(simd.max(largest[0], largest[1]), simd.max(largest[2], largest[3])));
 
-    // A weight takes on the scale of its value. That is finite even in a stale cell.
+    // Each weight is multiplied by the scale of its value, which is finite even at a stale position.
     let zero = simd.splat(0.0);
-    let (mut total, mut scaled_total, mut heaviest) = (zero, zero, zero);
+    let mut total = zero;
+    let mut scaled_total = zero;
+    let mut heaviest = zero;
     for (scores, kv) in pages[..seen].iter_mut().zip(kv) {
         for (scores, scales) in scores.chunks_exact_mut(4 * S::LANES).zip(kv.scales[1].chunks_exact(4 * S::LANES)) {
             let mut weights = [simd.splat(-largest); 4];
@@ -320,14 +359,16 @@ fn softmax<S: Simd>(
             for i in 0..4 {
                 let scaled = simd.mul(weights[i], load(simd, &scales[i * S::LANES..]));
                 store(simd, &mut scores[i * S::LANES..], scaled);
-                (total, scaled_total) = (simd.add(total, weights[i]), simd.add(scaled_total, scaled));
+                total = simd.add(total, weights[i]);
+                scaled_total = simd.add(scaled_total, scaled);
                 heaviest = simd.max(scaled, heaviest);
             }
         }
     }
 
     let scale = larger(largest_of(simd, heaviest) / LARGEST_SHORT, sum_of(simd, scaled_total) / MAX_WEIGHT_SUM);
-    let (inverse, words) = (simd.splat(scale.max(1e-30).recip()), pages[..seen].as_mut_ptr().cast::<f32>());
+    let inverse = simd.splat(scale.max(1e-30).recip());
+    let words = pages[..seen].as_mut_ptr().cast::<f32>();
     for page in 0..seen {
         for vector in 0..PAGE_SIZE / S::LANES {
             let at = page * PAGE_SIZE + vector * S::LANES;
@@ -363,13 +404,16 @@ fn sum_of<S: Simd>(simd: S, vector: S::Floats) -> f32 {
     reduce(lanes, |a, b| a + b)
 }
 
+/// One step of an online softmax: rescales two states to the larger of their maxima, and adds them.
 #[inline(always)]
 pub(super) fn merge(state: &mut [f32], next: &[f32]) {
     let at = state.len() - 2;
-    let (old, new) = (state[at], next[at]);
+    let old = state[at];
+    let new = next[at];
     let shrunk = (-(old - new).abs()).exp();
     let (keep, take, largest) = if old >= new { (1.0, shrunk, old) } else { (shrunk, 1.0, new) };
-    (state[at], state[at + 1]) = (largest, state[at + 1] * keep + next[at + 1] * take);
+    state[at] = largest;
+    state[at + 1] = state[at + 1] * keep + next[at + 1] * take;
     for (sum, next) in state[..at + 2 - WAYS].iter_mut().zip(next) {
         *sum = *sum * keep + next * take;
     }

@@ -1,4 +1,4 @@
-//! Reads the codes and scales of each quantized type out of a packed panel, one output to a lane.
+//! Decodes ggml's quantized types: reads their codes and scales out of a packed panel, one output to a lane.
 //!
 //! Every type comes down to `weight = scale × (code − offset) − min`, in blocks of 32 weights.
 
@@ -9,29 +9,30 @@ use tokenmill_core::{DType, IQ4_VALUES, MXFP4_VALUES};
 use super::{PANEL_ROWS, PLANE_ROWS, Panel};
 use crate::simd::Simd;
 
-/// One vector's worth of lanes in one packed unit: a block, or a K-quant's group of eight.
+/// One vector's worth of lanes in one packed unit: a block, or a K-quant's super-block of eight.
 #[derive(Clone, Copy)]
 pub(super) struct Unit<S> {
     simd: S,
-    /// The unit in the plane of the first lane, and that lane's place among the plane's rows.
+    /// The start of the unit, in the plane that has the first lane.
     start: *const u8,
+    /// The first lane's index among that plane's rows.
     lane: usize,
-    /// From there to the next plane, which has the second half of a vector of 16 lanes.
+    /// The distance to the next plane, which has the second half of a vector of 16 lanes.
     stride: usize,
 }
 
 impl<S: Simd> Unit<S> {
     /// # Safety
-    /// The weights must hold unit `index` of `F`, which alone may read the result, and must outlive it.
+    /// The weights must hold unit `index` of `F`, and must outlive the result. Only `F` may read it.
     /// `lane` must be a multiple of `S::LANES` below `PANEL_ROWS`.
     #[inline(always)]
     pub unsafe fn new<F: Format>(simd: S, weights: Panel, index: usize, lane: usize) -> Self {
-        let (start, stride) = (weights.start().wrapping_add(index * unit_len::<F>()), weights.stride());
-        match F::UNPACKED {
-            true => Self { simd, start, lane, stride },
-            false => {
-                Self { simd, start: start.wrapping_add(lane / PLANE_ROWS * stride), lane: lane % PLANE_ROWS, stride }
-            }
+        let start = weights.start().wrapping_add(index * unit_len::<F>());
+        let stride = weights.stride();
+        if F::UNPACKED {
+            Self { simd, start, lane, stride }
+        } else {
+            Self { simd, start: start.wrapping_add(lane / PLANE_ROWS * stride), lane: lane % PLANE_ROWS, stride }
         }
     }
 
@@ -45,7 +46,7 @@ impl<S: Simd> Unit<S> {
     /// A word of an [`Unpacked`] block, whose rows all lie side by side.
     #[inline(always)]
     fn unpacked(self, at: usize) -> S::Floats {
-        // SAFETY: formats name only fields inside their unit, for which `new` has the caller's word.
+        // SAFETY: formats name only fields inside their unit, which the caller of `new` promised is valid.
         unsafe { self.simd.load_f32(self.start.add(at * PANEL_ROWS + 4 * self.lane)) }
     }
 
@@ -80,20 +81,20 @@ impl<S: Simd> Unit<S> {
 
     /// `bits` bits of each byte of a word, from bit `shift` up.
     #[inline(always)]
-    fn plane(self, at: usize, shift: usize, bits: usize) -> S::Ints {
+    fn bit_field(self, at: usize, shift: usize, bits: usize) -> S::Ints {
         self.extract(self.word(at), shift, ((1 << bits) - 1) * 0x0101_0101)
     }
 
     /// `bits` bits of byte `at`, which was packed as part of a word, from bit `shift` up.
     #[inline(always)]
-    fn small(self, at: usize, shift: usize, bits: usize) -> S::Ints {
+    fn byte_field(self, at: usize, shift: usize, bits: usize) -> S::Ints {
         self.extract(self.word(at / 4 * 4), at % 4 * 8 + shift, (1 << bits) - 1)
     }
 
     /// A quad of the 32 nibbles from `at`: the low ones of 16 bytes, then the high ones.
     #[inline(always)]
     fn nibbles(self, at: usize, quad: usize) -> S::Ints {
-        self.plane(at + quad % 4 * 4, quad / 4 * 4, 4)
+        self.bit_field(at + quad % 4 * 4, quad / 4 * 4, 4)
     }
 
     /// Puts `high` above the `bits` bits of `low`.
@@ -119,8 +120,8 @@ impl<S: Simd> Unit<S> {
         // Whole words are decoded, so that four blocks share the work.
         let first = 4 + 4 * which;
         let four = match block {
-            0..4 => self.plane(first, 0, 6),
-            _ => self.join(self.plane(12, 4 * which, 4), 4, self.plane(first, 6, 2)),
+            0..4 => self.bit_field(first, 0, 6),
+            _ => self.join(self.bit_field(12, 4 * which, 4), 4, self.bit_field(first, 6, 2)),
         };
         self.extract(four, block % 4 * 8, 255)
     }
@@ -139,7 +140,7 @@ pub(super) trait Format {
     /// The parts of a block that have their own scale: 1 or 2.
     const GROUPS: usize = 1;
     const HAS_MIN: bool = false;
-    /// Whether the codes are already as the byte product takes them.
+    /// Whether the codes are already as the 8-bit dot product takes them.
     const UNPACKED: bool = false;
 
     fn codes<S: Simd>(unit: Unit<S>, block: usize, quad: usize) -> S::Ints;
@@ -197,13 +198,13 @@ formats! {
     Q5_0 for Q5_0 {
         const BITS: usize = 5;
         const CENTERED: bool = true;
-        fn codes(u, _, quad) -> Ints { u.join(u.nibbles(6, quad), 4, u.plane(2, quad, 1)) }
+        fn codes(u, _, quad) -> Ints { u.join(u.nibbles(6, quad), 4, u.bit_field(2, quad, 1)) }
         fn scale(u, _, _) -> Floats { u.half(0) }
     }
     Q5_1 for Q5_1 {
         const BITS: usize = 5;
         const HAS_MIN: bool = true;
-        fn codes(u, _, quad) -> Ints { u.join(u.nibbles(8, quad), 4, u.plane(4, quad, 1)) }
+        fn codes(u, _, quad) -> Ints { u.join(u.nibbles(8, quad), 4, u.bit_field(4, quad, 1)) }
         fn scale(u, _, _) -> Floats { u.half(0) }
         fn min(u, _, _) -> Floats { u.simd.mul(u.half(2), u.simd.splat(-1.0)) }
     }
@@ -211,26 +212,26 @@ formats! {
         const BITS: usize = 2;
         const GROUPS: usize = 2;
         const HAS_MIN: bool = true;
-        fn codes(u, block, quad) -> Ints { u.plane(16 + block / 4 * 32 + 4 * quad, block % 4 * 2, 2) }
-        fn scale(u, block, group) -> Floats { u.times(80, u.small(2 * block + group, 0, 4)) }
-        fn min(u, block, group) -> Floats { u.times(82, u.small(2 * block + group, 4, 4)) }
+        fn codes(u, block, quad) -> Ints { u.bit_field(16 + block / 4 * 32 + 4 * quad, block % 4 * 2, 2) }
+        fn scale(u, block, group) -> Floats { u.times(80, u.byte_field(2 * block + group, 0, 4)) }
+        fn min(u, block, group) -> Floats { u.times(82, u.byte_field(2 * block + group, 4, 4)) }
     }
     Q3K for Q3_K {
         const BITS: usize = 3;
         const CENTERED: bool = true;
         const GROUPS: usize = 2;
         fn codes(u, block, quad) -> Ints {
-            u.join(u.plane(32 + block / 4 * 32 + 4 * quad, block % 4 * 2, 2), 2, u.plane(4 * quad, block, 1))
+            u.join(u.bit_field(32 + block / 4 * 32 + 4 * quad, block % 4 * 2, 2), 2, u.bit_field(4 * quad, block, 1))
         }
         fn scale(u, block, group) -> Floats {
             let i = 2 * block + group;
-            u.times(108, u.minus_32(u.join(u.small(96 + i % 8, i / 8 * 4, 4), 4, u.small(104 + i % 4, i / 4 * 2, 2))))
+            u.times(108, u.minus_32(u.join(u.byte_field(96 + i % 8, i / 8 * 4, 4), 4, u.byte_field(104 + i % 4, i / 4 * 2, 2))))
         }
     }
     Q4K for Q4_K {
         const BITS: usize = 4;
         const HAS_MIN: bool = true;
-        fn codes(u, block, quad) -> Ints { u.plane(16 + block / 2 * 32 + 4 * quad, block % 2 * 4, 4) }
+        fn codes(u, block, quad) -> Ints { u.bit_field(16 + block / 2 * 32 + 4 * quad, block % 2 * 4, 4) }
         fn scale(u, block, _) -> Floats { u.times(0, u.six_bits(block, 0)) }
         fn min(u, block, _) -> Floats { u.times(2, u.six_bits(block, 1)) }
     }
@@ -238,7 +239,7 @@ formats! {
         const BITS: usize = 5;
         const HAS_MIN: bool = true;
         fn codes(u, block, quad) -> Ints {
-            u.join(u.plane(48 + block / 2 * 32 + 4 * quad, block % 2 * 4, 4), 4, u.plane(16 + 4 * quad, block, 1))
+            u.join(u.bit_field(48 + block / 2 * 32 + 4 * quad, block % 2 * 4, 4), 4, u.bit_field(16 + 4 * quad, block, 1))
         }
         fn scale(u, block, _) -> Floats { u.times(0, u.six_bits(block, 0)) }
         fn min(u, block, _) -> Floats { u.times(2, u.six_bits(block, 1)) }
@@ -248,8 +249,8 @@ formats! {
         const CENTERED: bool = true;
         const GROUPS: usize = 2;
         fn codes(u, block, quad) -> Ints {
-            let low = u.plane(block / 4 * 64 + block % 2 * 32 + 4 * quad, block % 4 / 2 * 4, 4);
-            u.join(low, 4, u.plane(128 + block / 4 * 32 + 4 * quad, block % 4 * 2, 2))
+            let low = u.bit_field(block / 4 * 64 + block % 2 * 32 + 4 * quad, block % 4 / 2 * 4, 4);
+            u.join(low, 4, u.bit_field(128 + block / 4 * 32 + 4 * quad, block % 4 * 2, 2))
         }
         fn scale(u, block, group) -> Floats { u.times(208, u.byte(192 + 2 * block + group)) }
     }
@@ -276,7 +277,8 @@ formats! {
 }
 
 const MXFP4_CENTERED: [i8; 16] = {
-    let (mut table, mut i) = (MXFP4_VALUES, 0);
+    let mut table = MXFP4_VALUES;
+    let mut i = 0;
     while i < 16 {
         table[i] += 16;
         i += 1;

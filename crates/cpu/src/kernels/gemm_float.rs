@@ -1,4 +1,4 @@
-//! The product of rows and float weights.
+//! The GEMM of float inputs and F32, F16 or BF16 weights.
 
 use std::ops::Range;
 
@@ -11,8 +11,8 @@ use super::{
 };
 use crate::simd::Simd;
 
-/// Copies whole tiles of rows into the order in which a product reads them, and pads them with zeros. A word takes one
-/// value as it is, or two that are rounded to BF16.
+/// Copies whole tiles of rows into the order in which the GEMM reads them, and pads them with zeros. A 32-bit word
+/// holds `PER_WORD` values: one as it is, or two that are rounded to BF16.
 ///
 /// # Safety
 /// No other thread may be using the words of these rows.
@@ -26,7 +26,8 @@ pub(super) unsafe fn interleave<const PER_WORD: usize>(
     let layout = InputLayout { tile_rows: TILE_ROWS, ..layout };
     for first in rows.step_by(TILE_ROWS) {
         for chunk in (0..layout.blocks_per_row()).step_by(CHUNK) {
-            let (blocks, height) = (layout.tile(first, chunk), layout.height(first));
+            let blocks = layout.tile(first, chunk);
+            let height = layout.height(first);
             // SAFETY: tiles do not overlap, and this one is the caller's.
             let tile = unsafe { words.part(blocks.start * 32 / PER_WORD..blocks.end * 32 / PER_WORD) };
             let mut padded = [[0.0; 32 * CHUNK]; TILE_ROWS];
@@ -63,12 +64,14 @@ fn round_to_bf16(values: &[f32], halves: &mut [u16]) {
 /// `PER_WORD` is the number of inputs in a word, as [`interleave`] left them.
 pub(super) fn gemm<S: Simd, E: Element, const PER_WORD: usize>(simd: S, args: GemmArgs) {
     let GemmArgs { panel, input, first, outputs, epilogue, .. } = args;
-    let (layout, count) = (InputLayout { tile_rows: TILE_ROWS, ..input.layout }, outputs.len());
+    let layout = InputLayout { tile_rows: TILE_ROWS, ..input.layout };
+    let count = outputs.len();
     let words = if PER_WORD == 1 { input.floats } else { input.pairs };
-    let (tall, short) = (count / tallest_tile::<S>(), count % tallest_tile::<S>());
-    let tiles = tall + short.div_ceil(TILE_ROWS);
+    let tall_tiles = count / tallest_tile::<S>();
+    let leftover_rows = count % tallest_tile::<S>();
+    let tiles = tall_tiles + leftover_rows.div_ceil(TILE_ROWS);
     let chunk_len = PLANE_ROWS * 32 * CHUNK * E::BYTES / (PER_WORD * E::STEPS);
-    // Panels are consecutive, so what follows a chunk is nearly always wanted next. One pass needs less of a lead.
+    // Panels are consecutive, so what follows a chunk is nearly always needed next. A single pass can prefetch closer.
     let distance = if tiles == 1 && (count <= 2 || S::LANES == 16) { SHORT_PREFETCH_DISTANCE } else { chunk_len };
 
     let chunks = panel.chunks(chunk_len);
@@ -77,9 +80,10 @@ pub(super) fn gemm<S: Simd, E: Element, const PER_WORD: usize>(simd: S, args: Ge
         let runs = std::array::from_fn::<_, PLANES, _>(|plane| {
             weights.start().wrapping_add(plane * panel.stride() + distance)
         });
-        let (mut ahead, mut row) = (TilePrefetch::new(runs, tiles), 0);
+        let mut ahead = TilePrefetch::new(runs, tiles);
+        let mut row = 0;
         for tile in 0..tiles {
-            let rows = if tile < tall { tallest_tile::<S>() } else { TILE_ROWS.min(count - row) };
+            let rows = if tile < tall_tiles { tallest_tile::<S>() } else { TILE_ROWS.min(count - row) };
             let outputs = &mut outputs[row..row + rows];
             let gemm = TileGemm {
                 rows,

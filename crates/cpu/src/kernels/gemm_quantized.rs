@@ -1,4 +1,7 @@
-//! The product of 8-bit inputs and quantized weights, in chunks of columns and tiles of rows.
+//! The GEMM of 8-bit inputs and quantized weights, blocked into chunks of columns and tiles of rows.
+//!
+//! With few rows, as in decoding, tiles decode the packed weights as they go. With many, each chunk is first unpacked
+//! to one byte per weight, so that all its tiles share that work. Both ways give the same bits.
 
 use super::{
     Epilogue, GemmArgs, PANEL_ROWS, PLANE_ROWS, Panel, PanelOutputs, Q8Block, SHORT_PREFETCH_DISTANCE,
@@ -14,7 +17,7 @@ use crate::simd::Simd;
 /// The scratch memory that an unpacked chunk takes.
 pub(crate) const UNPACKED_FLOATS: usize = CHUNK * PANEL_ROWS * UNPACKED_BYTES / 4;
 
-/// As many rows as leave room for two vectors of integer sums, and two of totals where there are 32 registers.
+/// The rows in a full tile. Each needs two registers for integer sums, and with 32 registers gets two more for totals.
 pub(super) const fn tile_rows<S: Simd>() -> usize {
     match S::REGISTERS {
         32.. => MAX_TILE_ROWS,
@@ -28,7 +31,7 @@ const fn tile_vectors<S: Simd>(rows: usize) -> usize {
     if rows == 1 && S::LANES < 16 && S::REGISTERS >= 16 { 4 } else { 2 }
 }
 
-/// How often such a tile moves across a panel.
+/// How many passes such a tile needs to cover a panel's outputs.
 const fn passes<S: Simd>(rows: usize) -> usize {
     PANEL_ROWS / (tile_vectors::<S>(rows) * S::LANES)
 }
@@ -38,7 +41,8 @@ const fn block_len<F: Format>() -> usize {
     PLANE_ROWS * F::BYTES / F::BLOCKS
 }
 
-/// The lines of each plane to prefetch with a block, where unpacking and two tiles or more share that work.
+/// The cache lines of each plane to prefetch per block, when the unpacking and at least two tiles share the
+/// prefetching.
 const fn unpacked_lines<S: Simd, F: Format>() -> usize {
     if F::BITS == 6 && S::LANES == 16 { 2 } else { 1 }
 }
@@ -46,12 +50,13 @@ const fn unpacked_lines<S: Simd, F: Format>() -> usize {
 pub(super) fn gemm<S: Simd, F: Format>(simd: S, args: GemmArgs) {
     let GemmArgs { panel, input, first, outputs, scratch, epilogue } = args;
     let layout = input.layout;
-    let (tiles, passes) = (outputs.len().div_ceil(layout.tile_rows), passes::<S>(outputs.len()));
+    let tiles = outputs.len().div_ceil(layout.tile_rows);
+    let passes = passes::<S>(outputs.len());
     // Codes that are bytes already gain little from being unpacked.
     let unpacks = tiles > if F::BYTES > 32 * F::BLOCKS { 4 } else { 1 };
     let unpacked: &mut [u8] = bytemuck::cast_slice_mut(&mut scratch[..UNPACKED_FLOATS]);
     let chunk_len = CHUNK * block_len::<F>();
-    // Panels are consecutive, so what follows a chunk is nearly always wanted next. One pass needs less of a lead.
+    // Panels are consecutive, so what follows a chunk is nearly always needed next. A single pass can prefetch closer.
     let distance = if tiles * passes == 1 { unit_len::<F>().max(SHORT_PREFETCH_DISTANCE) } else { chunk_len };
     let step = block_len::<F>().div_ceil(tiles * passes + usize::from(unpacks));
 
@@ -63,7 +68,8 @@ pub(super) fn gemm<S: Simd, F: Format>(simd: S, args: GemmArgs) {
             let target = &mut *unpacked;
             ahead = enabled!(simd, unpack::<S, F>(simd, weights, target, ahead));
         }
-        let (depth, whole) = (layout.depth(index * CHUNK), outputs.len() / layout.tile_rows * layout.tile_rows);
+        let depth = layout.depth(index * CHUNK);
+        let whole = outputs.len() / layout.tile_rows * layout.tile_rows;
         for rows in [0..whole, whole..outputs.len()].into_iter().filter(|rows| !rows.is_empty()) {
             let tiles = Tiles {
                 weights: if unpacks { Panel::new(unpacked, 0) } else { weights },
@@ -80,6 +86,7 @@ pub(super) fn gemm<S: Simd, F: Format>(simd: S, args: GemmArgs) {
     }
 }
 
+/// Decodes a chunk of weights into [`Unpacked`] blocks. Returns how far the prefetching got.
 #[inline(always)]
 fn unpack<S: Simd, F: Format>(simd: S, weights: Panel, unpacked: &mut [u8], mut ahead: BlockPrefetch) -> BlockPrefetch {
     let mut targets = unpacked.chunks_exact_mut(PANEL_ROWS * UNPACKED_BYTES);
@@ -92,14 +99,13 @@ fn unpack<S: Simd, F: Format>(simd: S, weights: Panel, unpacked: &mut [u8], mut 
             for lane in (0..PANEL_ROWS).step_by(S::LANES) {
                 // SAFETY: the weights hold that many units, and the fields that are written lie inside `target`.
                 unsafe {
-                    let (unit, target) =
-                        (Unit::new::<F>(simd, weights, index, lane), target.as_mut_ptr().add(4 * lane));
+                    let unit = Unit::new::<F>(simd, weights, index, lane);
+                    let target = target.as_mut_ptr().add(4 * lane);
                     unroll!(S, quad in 0..8, {
-                        let codes = match S::MATRIX_PRODUCT {
-                            true => {
-                                simd.zip([F::codes(unit, block, quad & 6), F::codes(unit, block, quad | 1)])[quad % 2]
-                            }
-                            false => operand::<S, F>(simd, F::codes(unit, block, quad)),
+                        let codes = if S::MATRIX_PRODUCT {
+                            simd.zip([F::codes(unit, block, quad & 6), F::codes(unit, block, quad | 1)])[quad % 2]
+                        } else {
+                            operand::<S, F>(simd, F::codes(unit, block, quad))
                         };
                         simd.store(target.add(4 * quad * PANEL_ROWS), simd.reinterpret(codes));
                     });
@@ -121,7 +127,7 @@ struct Tiles<'a, 'b> {
     weights: Panel<'a>,
     inputs: &'a [Q8Block],
     outputs: &'a mut [PanelOutputs],
-    /// The index of the first of those in the job.
+    /// The index of the first of `outputs` among all those of the GEMM.
     first: usize,
     accumulates: bool,
     epilogue: Option<&'a mut Epilogue<'b>>,
@@ -198,12 +204,12 @@ unsafe fn add_chunk<S: Simd, F: Format, const M: usize, const N: usize>(
         if const { M == 1 && F::BLOCKS == 8 } {
             // With one row, decoding is most of the work, and constant shifts make it much cheaper.
             unroll!(S, block in 0..8, {
-                add_block::<S, F, M, N>(simd, units, block, &inputs[block], totals, (*ahead, lines));
+                add_block::<S, F, M, N>(simd, units, block, &inputs[block], totals, *ahead, lines);
                 ahead.advance();
             });
         } else {
             for block in 0..F::BLOCKS {
-                add_block::<S, F, M, N>(simd, units, block, &inputs[block], totals, (*ahead, lines));
+                add_block::<S, F, M, N>(simd, units, block, &inputs[block], totals, *ahead, lines);
                 ahead.advance();
             }
         }

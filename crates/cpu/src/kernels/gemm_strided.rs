@@ -1,4 +1,4 @@
-//! Products with matrices that stay as they lie in memory: the states and palettized weights of tensor programs.
+//! GEMM on matrices that are not packed: the states and palettized weights of Core ML programs.
 //!
 //! An output's chain of operations depends on its depth alone, never on the tile that it falls in.
 
@@ -17,7 +17,7 @@ pub(crate) const TILE_WIDTH: usize = 4;
 /// The indices of a palettized row that are expanded at a time. They take a whole number of bytes.
 pub(crate) const PALETTE_RUN: usize = 16;
 
-/// Sets `output[m × stride + n]` to the dot product of row `m` of `left` and row `n` of `right`.
+/// `left × rightᵀ`: sets `output[m × stride + n]` to the dot product of row `m` of `left` and row `n` of `right`.
 pub(super) fn gemm_nt<S: Simd>(simd: S, left: &[f32], right: Strided, output: &mut [f32], stride: usize) {
     match right.values {
         Floats::F32(_) => enabled!(simd, gemm_nt_of::<S, F32>(simd, left, right, output, stride)),
@@ -27,9 +27,11 @@ pub(super) fn gemm_nt<S: Simd>(simd: S, left: &[f32], right: Strided, output: &m
 
 #[inline(always)]
 fn gemm_nt_of<S: Simd, E: Element>(simd: S, left: &[f32], right: Strided, output: &mut [f32], stride: usize) {
-    let (rows, mut row) = (left.len() / right.len, 0);
+    let rows = left.len() / right.len;
+    let mut row = 0;
     while row < rows {
-        let (left, output) = (&left[row * right.len..], &mut output[row * stride..]);
+        let left = &left[row * right.len..];
+        let output = &mut output[row * stride..];
         row += match rows - row {
             4.. if const { S::REGISTERS >= 32 } => gemm_nt_tiles::<S, E, 4>(simd, left, right, output, stride),
             2.. => gemm_nt_tiles::<S, E, 2>(simd, left, right, output, stride),
@@ -47,7 +49,8 @@ fn gemm_nt_tiles<S: Simd, E: Element, const M: usize>(
     output: &mut [f32],
     stride: usize,
 ) -> usize {
-    let (len, bytes) = (right.len, right.values.bytes());
+    let len = right.len;
+    let bytes = right.values.bytes();
     assert!(M * len <= left.len() && right.end() * E::BYTES <= bytes.len());
     let whole = len / S::LANES * S::LANES;
     for first in (0..right.rows).step_by(TILE_WIDTH) {
@@ -88,7 +91,7 @@ fn gemm_nt_tiles<S: Simd, E: Element, const M: usize>(
     M
 }
 
-/// Sets each row of `output` to the sum of the rows of `right`, weighted by that row of `left`.
+/// `left × right`: sets each row of `output` to the sum of the rows of `right`, weighted by that row of `left`.
 pub(super) fn gemm_nn<S: Simd>(simd: S, left: &[f32], right: Strided, output: &mut [f32]) {
     match right.values {
         Floats::F32(_) => enabled!(simd, gemm_nn_of::<S, F32>(simd, left, right, output)),
@@ -99,7 +102,7 @@ pub(super) fn gemm_nn<S: Simd>(simd: S, left: &[f32], right: Strided, output: &m
 #[inline(always)]
 fn gemm_nn_of<S: Simd, E: Element>(simd: S, left: &[f32], right: Strided, output: &mut [f32]) {
     for (weights, output) in left.chunks_exact(right.rows).zip(output.chunks_exact_mut(right.len)) {
-        // A causal mask leaves zeros from some position on. What they would multiply may be stale.
+        // A causal mask leaves zeros from some position on. They are skipped, since the rows there may be stale.
         let weights = &weights[..weights.iter().rposition(|&weight| weight != 0.0).map_or(0, |last| last + 1)];
         let mut column = 0;
         while column < right.len {
@@ -146,7 +149,7 @@ fn gemm_nn_vectors<S: Simd, E: Element, const N: usize>(
     N * S::LANES
 }
 
-/// Writes the values of some rows, each padded with junk to a multiple of [`PALETTE_RUN`].
+/// Looks up some rows in their palettes. Each row is padded with arbitrary values to a multiple of [`PALETTE_RUN`].
 pub(super) fn expand<S: Simd>(simd: S, matrix: &Palettized, rows: Range<usize>, output: &mut [f32]) {
     match matrix.bits {
         ..=4 => enabled!(simd, expand_with::<S, 16>(simd, matrix, rows, output)),
@@ -158,15 +161,21 @@ pub(super) fn expand<S: Simd>(simd: S, matrix: &Palettized, rows: Range<usize>, 
 #[inline(always)]
 fn expand_with<S: Simd, const N: usize>(simd: S, matrix: &Palettized, rows: Range<usize>, output: &mut [f32]) {
     let &Palettized { bits, columns, group, .. } = matrix;
-    let (mut palette, mut loaded, mask) = ([0.0; N], None, simd.splat_int((1 << bits) - 1));
+    let mut palette = [0.0; N];
+    let mut loaded_group = None;
+    let mask = simd.splat_int((1 << bits) - 1);
     // For each vector of a run: the two bytes that hold each lane's index, and where in them it starts.
-    let (mut sources, mut shifts, mut aligned) = ([mask; 4], [mask; 4], None);
+    let mut sources = [mask; 4];
+    let mut shifts = [mask; 4];
+    // The bit offset of a row's first index for which those were computed.
+    let mut known_phase = None;
     for (row, output) in rows.zip(output.chunks_exact_mut(columns.next_multiple_of(PALETTE_RUN))) {
-        if loaded.replace(row / group) != Some(row / group) {
+        if loaded_group.replace(row / group) != Some(row / group) {
             widen(simd, matrix.palettes.from((row / group) << bits), &mut palette[..1 << bits]);
         }
-        let (bytes, phase) = (&matrix.indices[row * columns * bits / 8..], row * columns * bits % 8);
-        if aligned.replace(phase) != Some(phase) {
+        let bytes = &matrix.indices[row * columns * bits / 8..];
+        let phase = row * columns * bits % 8;
+        if known_phase.replace(phase) != Some(phase) {
             let [mut pairs, mut offsets] = [[0.0; PALETTE_RUN]; 2];
             for lane in 0..PALETTE_RUN {
                 let bit = (phase + lane * bits) as u32;
@@ -207,7 +216,11 @@ fn widen<S: Simd>(simd: S, values: Floats, output: &mut [f32]) {
                 store(simd, output, unsafe { simd.load_f16(halves.as_ptr().cast()) });
             }
         }
-        _ => output.iter_mut().enumerate().for_each(|(index, value)| *value = values.get(index)),
+        _ => {
+            for (index, value) in output.iter_mut().enumerate() {
+                *value = values.get(index);
+            }
+        }
     }
 }
 

@@ -1,6 +1,7 @@
-//! The product of rows and a matrix whose outputs lie side by side. Float weights, keys and values all use it.
+//! The register-tiled GEMM microkernel that float weights and both attention products use.
 //!
-//! Each output is one chain of products over ascending depth, whatever the shape of its tile.
+//! The right-hand matrix has its outputs side by side, one to a lane. Each output is one chain of multiply-adds over
+//! ascending depth, whatever the shape of its tile.
 
 use super::{PLANES, Panel, enabled, unroll};
 use crate::simd::{Simd, prefetch};
@@ -13,7 +14,8 @@ pub(super) const fn tallest_tile<S: Simd>() -> usize {
     if S::LANES == 16 { 2 * TILE_ROWS } else { TILE_ROWS }
 }
 
-/// What a lane of the matrix holds at one depth. Rows and results are 32-bit words, which travel as floats.
+/// The element type of the right-hand matrix. Left-hand rows and results are 32-bit words, typed as floats even when
+/// they hold integers.
 pub(super) trait Element {
     const BYTES: usize = 4;
     /// How many words of a row it is multiplied by, in turn.
@@ -110,7 +112,7 @@ pub(super) fn interleave_row(tile: &mut [f32], row: usize, height: usize, words:
     tile[row..].iter_mut().step_by(height).zip(words).for_each(|(place, word)| *place = *word);
 }
 
-/// Four runs of memory to prefetch, evenly, in the course of several products.
+/// Four runs of memory to prefetch, evenly, in the course of several tiles.
 #[derive(Clone, Copy)]
 pub(super) struct TilePrefetch {
     runs: [*const u8; PLANES],
@@ -119,14 +121,14 @@ pub(super) struct TilePrefetch {
 }
 
 impl TilePrefetch {
-    /// Covers as much memory as one of `tiles` equal products reads. Asking for it all in the first would stall that
-    /// one, and leave memory idle during the others.
+    /// Spreads the prefetching of as much memory as one tile reads over `tiles` equal tiles. Prefetching it all in the
+    /// first would stall that one, and leave memory idle during the others.
     pub fn new(runs: [*const u8; PLANES], tiles: usize) -> Self {
         Self { runs, pace: 64usize.div_ceil(tiles) }
     }
 }
 
-/// `result = left × right`, or `result += left × right`.
+/// One row of tiles: `result = left × right`, or `result += left × right` if it accumulates.
 pub(super) struct TileGemm<'a> {
     /// From 1 to [`TILE_ROWS`], or [`tallest_tile`].
     pub rows: usize,
@@ -201,10 +203,13 @@ impl TileGemm<'_> {
         column: usize,
     ) -> usize {
         let Self { rounds, right_stride, result_stride, .. } = *self;
-        let (left, result) = (self.left.as_ptr(), self.result.as_mut_ptr());
-        let (right, plane_stride) = (self.right.start().wrapping_add(column * E::BYTES), self.right.stride());
+        let left = self.left.as_ptr();
+        let result = self.result.as_mut_ptr();
+        let right = self.right.start().wrapping_add(column * E::BYTES);
+        let plane_stride = self.right.stride();
         let width = N * S::LANES * E::BYTES;
-        let (runs, step) = (self.ahead.runs, (width * self.ahead.pace).div_ceil(64));
+        let runs = self.ahead.runs;
+        let step = (width * self.ahead.pace).div_ceil(64);
         let mut totals = [[simd.splat(0.0); N]; M];
         // SAFETY: every index is inside the product that the caller vouches for.
         unsafe {

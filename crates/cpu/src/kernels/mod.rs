@@ -35,6 +35,7 @@ pub(crate) use operands::{
 };
 pub use operands::{Floats, Palettized, Strided};
 pub(crate) use quantize::{InputLayout, Q8Block};
+pub(crate) use recurrent::DeltaGates;
 pub(crate) use shared_slice::SharedSlice;
 
 /// The prefetch distance, in bytes, for a plane that is read once from end to end. Twice this loses a tenth of the
@@ -45,12 +46,13 @@ const SHORT_PREFETCH_DISTANCE: usize = 768;
 pub(crate) trait Kernels: Sync {
     fn name(&self) -> &'static str;
 
-    /// The rows in a full tile of a quantized product.
+    /// The rows in a full tile of a quantized GEMM.
     fn tile_rows(&self) -> usize;
 
+    /// The format in which weights of this type take their input.
     fn input_format(&self, dtype: DType) -> InputFormat;
 
-    /// Puts whole tiles of rows in the form of floats, or of pairs.
+    /// Interleaves whole tiles of input rows, as floats or as BF16 pairs.
     ///
     /// # Safety
     /// No other thread may be using the words of these rows.
@@ -63,20 +65,22 @@ pub(crate) trait Kernels: Sync {
         words: &SharedSlice<f32>,
     );
 
-    /// Quantizes whole tiles of rows.
+    /// Quantizes whole tiles of input rows to 8 bits.
     ///
     /// # Safety
     /// No other thread may be using the blocks of these rows.
     unsafe fn quantize(&self, floats: &[f32], layout: InputLayout, rows: Range<usize>, blocks: &SharedSlice<Q8Block>);
 
+    /// The matrix multiplication (GEMM) of input rows by one panel of weights of this type. With one row, it is a GEMV.
     fn gemm(&self, dtype: DType, args: GemmArgs);
 
     /// Multiplies each value by the activation of its gate.
     fn gate(&self, activation: Activation, gates: &[f32], values: &mut [f32]);
 
+    /// Logit soft-capping: `cap × tanh(x / cap)`.
     fn soft_cap(&self, input: &[f32], cap: f32, output: &mut [f32]);
 
-    /// Adds a multiple of the start of `input` to `sums`.
+    /// `sums += factor × input`. `input` may be longer than `sums`.
     fn accumulate(&self, input: &[f32], factor: f32, sums: &mut [f32]);
 
     /// See [`recurrent::causal_conv1d`].
@@ -86,7 +90,7 @@ pub(crate) trait Kernels: Sync {
     fn delta_rule(
         &self,
         vectors: &[f32],
-        factors: &[[f32; 2]],
+        gates: &[DeltaGates],
         matrix: &mut [PanelOutputs],
         values: &mut [PanelOutputs],
     );
@@ -94,15 +98,15 @@ pub(crate) trait Kernels: Sync {
     /// RMS-normalizes each run of `scale.len()` values.
     fn rms_norm(&self, input: &[f32], scale: &[f32], epsilon: f32, output: &mut [f32]);
 
-    /// Standardizes one row, then applies a scale and a shift.
-    fn layer_norm(&self, input: &[f32], scale_and_shift: [&[f32]; 2], epsilon: f32, output: &mut [f32]);
+    /// Normalizes one row to mean 0 and variance 1, then applies a scale and a shift.
+    fn layer_norm(&self, input: &[f32], scale: &[f32], shift: &[f32], epsilon: f32, output: &mut [f32]);
 
     fn gelu(&self, input: &[f32], output: &mut [f32]);
 
-    /// Rotates each head of one row. `angles` holds a head's cosines, then its sines.
+    /// Applies RoPE to each head of one row. `angles` holds a head's cosines, then its sines.
     fn rope(&self, input: &[f32], head_size: usize, angles: &[f32], output: &mut [f32]);
 
-    /// Rounds a head's vector to integers, pads it as pages do, and returns its scale.
+    /// Quantizes one head's vector, pads it as the KV cache does, and returns its scale.
     fn quantize_head(&self, role: HeadRole, is_q8: bool, values: &[f32], shorts: &mut [i16]) -> f32;
 
     /// See [`flash_attention::hadamard`].
@@ -112,7 +116,7 @@ pub(crate) trait Kernels: Sync {
     /// [`SCORES_LEN`] floats for each query. `next` is the split that is likely to follow, and is only prefetched.
     fn attend(&self, queries: &Queries, split: &KvSplit, next: &KvSplit, states: &mut [f32], scratch: &mut [f32]);
 
-    /// Folds the [`SoftmaxState`] of the next segment into that of the segments before it.
+    /// Folds the [`SoftmaxState`] of the next split into that of the splits before it.
     fn merge(&self, state: &mut [f32], next: &[f32]);
 
     /// See [`gemm_strided::gemm_nt`].
@@ -126,7 +130,7 @@ pub(crate) trait Kernels: Sync {
 
     fn exponentiate(&self, values: &mut [f32]);
 
-    /// Does nothing but multiply bytes or floats, and returns the number of operations.
+    /// Multiplies bytes or floats at the CPU's peak rate, and returns the number of operations.
     fn spin(&self, bytes: bool) -> usize;
 }
 

@@ -22,7 +22,7 @@ pub(super) fn store<S: Simd>(simd: S, values: &mut [f32], vector: S::Floats) {
     unsafe { simd.store(values[..S::LANES].as_mut_ptr().cast(), vector) }
 }
 
-/// The nearest integers, to numbers of less than 2²².
+/// Rounds to the nearest integers. Magnitudes must be below 2²².
 #[inline(always)]
 pub(super) fn round<S: Simd>(simd: S, x: S::Floats) -> S::Ints {
     // Adding 1.5 × 2²³ adds the nearest integer to the bits of that number.
@@ -43,12 +43,14 @@ pub(super) fn reduce(mut values: [f32; WAYS], combine: impl Fn(f32, f32) -> f32)
 
 /// `eˣ` to a few parts in ten million. It is exactly 0 from -88 down, stays finite, and passes NaN on.
 ///
-/// It takes several vectors, and moves them on in step, because one alone is a chain too long for the CPU to see past.
+/// It interleaves several vectors, because one vector's dependency chain is too long for the CPU to overlap with the
+/// next.
 #[inline(always)]
 pub(super) fn exp<S: Simd, const N: usize>(simd: S, mut x: [S::Floats; N]) -> [S::Floats; N] {
     // Adding 1.5 × 2²³ + 127 leaves the exponent field of 2ⁿ in the low bits, for the n nearest to x / ln 2.
     const ROUNDER: f32 = 12_582_912.0 + 127.0;
-    let (mut rounded, mut series) = (x, [simd.splat(1.0 / 720.0); N]);
+    let mut rounded = x;
+    let mut series = [simd.splat(1.0 / 720.0); N];
     for i in 0..N {
         x[i] = simd.min(simd.splat(88.0), simd.max(simd.splat(-88.0), x[i]));
         rounded[i] = simd.mul_add(x[i], simd.splat(LOG2_E), simd.splat(ROUNDER));
@@ -70,10 +72,11 @@ pub(super) fn exp<S: Simd, const N: usize>(simd: S, mut x: [S::Floats; N]) -> [S
     series
 }
 
-/// Multiplies each of `values` by the activation of its gate.
+/// Multiplies each of `values` by the activation of its gate, as in SwiGLU and GeGLU.
 #[inline(always)]
 pub(super) fn gate<S: Simd>(simd: S, activation: Activation, gates: &[f32], values: &mut [f32]) {
-    let ((gates, last_gates), (values, last_values)) = (gates[..values.len()].as_chunks(), values.as_chunks_mut());
+    let (gates, last_gates) = gates[..values.len()].as_chunks();
+    let (values, last_values) = values.as_chunks_mut();
     for (gates, values) in gates.iter().zip(values) {
         gate_panel(simd, activation, gates, values);
     }
@@ -88,9 +91,10 @@ pub(super) fn gate<S: Simd>(simd: S, activation: Activation, gates: &[f32], valu
 
 #[inline(always)]
 fn gate_panel<S: Simd>(simd: S, activation: Activation, gates: &PanelOutputs, values: &mut PanelOutputs) {
-    match 4 * S::LANES <= PANEL_ROWS {
-        true => gate_vectors::<S, 4>(simd, activation, gates, values),
-        false => gate_vectors::<S, 2>(simd, activation, gates, values),
+    if 4 * S::LANES <= PANEL_ROWS {
+        gate_vectors::<S, 4>(simd, activation, gates, values);
+    } else {
+        gate_vectors::<S, 2>(simd, activation, gates, values);
     }
 }
 
@@ -126,10 +130,15 @@ fn gate_vectors<S: Simd, const N: usize>(
 #[inline(always)]
 pub(super) fn soft_cap<S: Simd>(simd: S, input: &[f32], cap: f32, output: &mut [f32]) {
     for (input, output) in input.chunks(PANEL_ROWS).zip(output.chunks_mut(PANEL_ROWS)) {
-        let (mut gates, mut values) = ([0.0; PANEL_ROWS], [2.0 * cap; PANEL_ROWS]);
-        gates.iter_mut().zip(input).for_each(|(gate, x)| *gate = x * (2.0 / cap));
+        let mut gates = [0.0; PANEL_ROWS];
+        let mut values = [2.0 * cap; PANEL_ROWS];
+        for (gate, x) in gates.iter_mut().zip(input) {
+            *gate = x * (2.0 / cap);
+        }
         gate_panel(simd, Activation::Sigmoid, &gates, &mut values);
-        output.iter_mut().zip(values).for_each(|(output, value)| *output = value - cap);
+        for (output, value) in output.iter_mut().zip(values) {
+            *output = value - cap;
+        }
     }
 }
 
@@ -140,10 +149,12 @@ pub(super) fn accumulate(input: &[f32], factor: f32, sums: &mut [f32]) {
     }
 }
 
-/// `x Φ(x)`, written as `max(x, 0) − |x| Q(|x|)`. The tail `Q` is formula 7.1.26 of Abramowitz and Stegun, good to 10⁻⁷.
+/// `x Φ(x)`, written as `max(x, 0) − |x| Q(|x|)`. The tail `Q` is formula 7.1.26 of Abramowitz and Stegun, good to
+/// 10⁻⁷.
 #[inline(always)]
 pub(super) fn gelu<S: Simd>(simd: S, input: &[f32], output: &mut [f32]) {
-    let (zero, one) = (simd.splat(0.0), simd.splat(1.0));
+    let zero = simd.splat(0.0);
+    let one = simd.splat(1.0);
     for (input, output) in input.chunks(2 * S::LANES).zip(output.chunks_mut(2 * S::LANES)) {
         let mut run = [0.0; 2 * WAYS];
         run[..input.len()].copy_from_slice(input);
@@ -177,7 +188,7 @@ fn mean_of(values: &[f32], term: impl Fn(f32) -> f32) -> f32 {
 }
 
 #[inline(always)]
-pub(super) fn layer_norm(input: &[f32], [scale, shift]: [&[f32]; 2], epsilon: f32, output: &mut [f32]) {
+pub(super) fn layer_norm(input: &[f32], scale: &[f32], shift: &[f32], epsilon: f32, output: &mut [f32]) {
     let mean = mean_of(input, |x| x);
     let factor = (mean_of(input, |x| (x - mean) * (x - mean)) + epsilon).sqrt().recip();
     for (((output, x), scale), shift) in output.iter_mut().zip(input).zip(scale).zip(shift) {
@@ -195,16 +206,20 @@ pub(super) fn rms_norm(input: &[f32], scale: &[f32], epsilon: f32, output: &mut 
     }
 }
 
+/// Rotates elements `i` and `i + pairs` of each head (NeoX style). Elements past the rotary dimension are copied.
 #[inline(always)]
 pub(super) fn rope(input: &[f32], head_size: usize, angles: &[f32], output: &mut [f32]) {
     let pairs = angles.len() / 2;
-    let (cosines, sines) = (&angles[..pairs], &angles[pairs..][..pairs]);
+    let cosines = &angles[..pairs];
+    let sines = &angles[pairs..][..pairs];
     for (input, output) in input.chunks_exact(head_size).zip(output.chunks_exact_mut(head_size)) {
         if head_size > 2 * pairs {
             output[2 * pairs..].copy_from_slice(&input[2 * pairs..]);
         }
-        let ((low, high), (new_low, new_high)) = (input.split_at(pairs), output.split_at_mut(pairs));
-        let (high, new_high) = (&high[..pairs], &mut new_high[..pairs]);
+        let (low, high) = input.split_at(pairs);
+        let (new_low, new_high) = output.split_at_mut(pairs);
+        let high = &high[..pairs];
+        let new_high = &mut new_high[..pairs];
         for i in 0..pairs {
             new_low[i] = low[i] * cosines[i] - high[i] * sines[i];
             new_high[i] = high[i] * cosines[i] + low[i] * sines[i];

@@ -1,4 +1,4 @@
-//! Rounds the inputs of quantized products to 8 bits. Each block of 32 values in a row depends on those values alone.
+//! Quantizes the input of a quantized GEMM to 8 bits, in blocks of 32 values that each have their own scale.
 
 use std::ops::Range;
 
@@ -10,25 +10,27 @@ use super::{
 };
 use crate::simd::{ByteProduct, Simd};
 
-/// The blocks in a chunk: the columns that are multiplied at a time, so that their weights stay in the L1 cache.
+/// The blocks in a chunk. A GEMM works through the columns one chunk at a time, so that those weights stay in the L1
+/// cache.
 pub(super) const CHUNK: usize = 8;
 
-/// 32 inputs of one row.
+/// 32 quantized inputs of one row. Like ggml's `block_q8_1`, it carries the sums that offset weights need.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Q8Block {
     /// Signed bytes from -127 to 127, four to a word.
     pub(super) quads: [i32; 8],
     pub(super) scale: f32,
-    /// Minus the sum of the inputs as they were rounded.
+    /// Minus the sum of the inputs after quantization.
     pub(super) negated_total: f32,
     /// Minus the sum of the bytes, as a partial sum of the instruction set: for each half, then for the whole.
     pub(super) negated_sums: [i32; 3],
-    /// Minus 128 times the sum of the bytes, which undoes the raising of signed codes.
-    pub(super) lowering: i32,
+    /// Minus 128 times the sum of the bytes, which cancels the 128 added to signed codes to make them unsigned.
+    pub(super) sign_correction: i32,
 }
 
-/// The order of blocks: by chunk, then tile, then block, then row, which is the order in which a product reads them.
+/// The shape of a prepared input. Its blocks are ordered as a GEMM reads them: by chunk, then tile, then block, then
+/// row.
 #[derive(Clone, Copy)]
 pub(crate) struct InputLayout {
     pub rows: usize,
@@ -54,7 +56,7 @@ impl InputLayout {
         CHUNK.min(self.blocks_per_row() - block)
     }
 
-    /// Where the tile that starts at `row` has the chunk that starts at `block`.
+    /// The indices of the blocks in one tile of one chunk, given the tile's first row and the chunk's first block.
     pub(super) fn tile(&self, row: usize, block: usize) -> Range<usize> {
         let start = block * self.rows + row * self.depth(block);
         start..start + self.height(row) * self.depth(block)
@@ -79,14 +81,17 @@ pub(super) unsafe fn quantize<S: Simd>(
             for row in 0..height {
                 let values =
                     &floats[(first + row) * layout.columns + chunk * 32..].as_chunks().0[..layout.depth(chunk)];
-                // Each stage does all the blocks, since one block's stages are a chain too long for the CPU to see past.
+                // Each stage covers all the blocks, since one block's dependency chain is too long for the CPU to
+                // overlap with the next.
                 let mut largest = [0.0; CHUNK];
                 for (largest, values) in largest.iter_mut().zip(values) {
                     *largest = magnitude(values, S::BYTE_PRODUCT == ByteProduct::UnsignedPairs && layout.bounded_pairs);
                 }
-                let (mut scales, mut inverses) = (largest, largest);
+                let mut scales = largest;
+                let mut inverses = largest;
                 for i in 0..CHUNK {
-                    (scales[i], inverses[i]) = (largest[i] / 127.0, 127.0 / largest[i].max(1e-30));
+                    scales[i] = largest[i] / 127.0;
+                    inverses[i] = 127.0 / largest[i].max(1e-30);
                 }
                 let mut bytes = [[0u8; 32]; CHUNK];
                 for ((bytes, values), inverse) in bytes.iter_mut().zip(values).zip(inverses) {
@@ -121,6 +126,7 @@ fn magnitude(values: &[f32; 32], of_pairs_too: bool) -> f32 {
     f32::from_bits(largest)
 }
 
+/// Makes a block from its bytes and scale, adding the bytes several at a time within 64-bit words.
 #[inline(always)]
 fn with_sums<S: Simd>(bytes: [u8; 32], scale: f32) -> Q8Block {
     // For each half, the sums of the first and of the second pair of bytes of its quads.
@@ -145,6 +151,6 @@ fn with_sums<S: Simd>(bytes: [u8; 32], scale: f32) -> Q8Block {
         scale,
         negated_total: -scale * (whole[0] + whole[1]) as f32,
         negated_sums: [negated(halves[0]), negated(halves[1]), negated(whole)],
-        lowering: -128 * (whole[0] + whole[1]),
+        sign_correction: -128 * (whole[0] + whole[1]),
     }
 }

@@ -1,4 +1,6 @@
-//! The kernels of recurrent layers. Both go token by token, since the chunked form of the delta rule rounds differently.
+//! The kernels of recurrent layers: causal convolution and the gated delta rule.
+//!
+//! Both go token by token. The chunked form of the delta rule rounds differently, so results would depend on the batch.
 
 use tokenmill_core::Activation;
 
@@ -8,7 +10,16 @@ use super::{
 };
 use crate::simd::Simd;
 
-/// `taps` has a row of weights for each of `rows`.
+/// The gates of one token and head in the gated delta rule.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct DeltaGates {
+    /// `eᵍ`, by which the state is multiplied.
+    pub decay: f32,
+    /// `β`, the strength of the update.
+    pub beta: f32,
+}
+
+/// One output row of a depthwise convolution, followed by SiLU. `taps` has a row of weights for each of `rows`.
 #[inline(always)]
 pub(super) fn causal_conv1d<S: Simd>(simd: S, rows: &[&[f32]], taps: &[f32], output: &mut [f32]) {
     const RUN: usize = 8 * PANEL_ROWS;
@@ -25,35 +36,41 @@ pub(super) fn causal_conv1d<S: Simd>(simd: S, rows: &[&[f32]], taps: &[f32], out
     }
 }
 
-/// Moves a panel of columns of one head's matrix on by some tokens, and replaces their values by their results.
+/// Advances one panel of columns of a head's state matrix `S` by some tokens, and replaces their values by their
+/// outputs.
 ///
-/// `vectors` has each token's query and then its key, and `factors` its `eᵍ` and `β`.
+/// `vectors` has each token's query and then its key.
 #[inline(always)]
 pub(super) fn delta_rule<S: Simd>(
     simd: S,
     vectors: &[f32],
-    factors: &[[f32; 2]],
+    gates: &[DeltaGates],
     matrix: &mut [PanelOutputs],
     values: &mut [PanelOutputs],
 ) {
-    let (size, last) = (matrix.len(), values.len() - 1);
+    let size = matrix.len();
+    let last = values.len() - 1;
     let vector = |index: usize| &vectors[index * size..][..size];
     for pass in 0..PANEL_ROWS / (2 * S::LANES) {
         let lanes = [2 * pass * S::LANES, (2 * pass + 1) * S::LANES];
-        // This is `Sᵀk`. For later tokens, the pass that updates the matrix gathers it too, in the same order.
+        // This is `Sᵀk`. For later tokens, the pass that updates the matrix accumulates it too, in the same order.
         let mut recalled = [simd.splat(0.0); 2];
         for (row, &key) in matrix.iter().zip(vector(1)) {
             for n in 0..2 {
                 recalled[n] = simd.mul_add(simd.splat(key), load(simd, &row[lanes[n]..]), recalled[n]);
             }
         }
-        for (token, (value, &[decay, beta])) in values.iter_mut().zip(factors).enumerate() {
-            let (mut change, mut result) = (recalled, [simd.splat(0.0); 2]);
+        for (token, (value, &DeltaGates { decay, beta })) in values.iter_mut().zip(gates).enumerate() {
+            let mut change = recalled;
+            let mut result = [simd.splat(0.0); 2];
             for n in 0..2 {
                 let error = simd.mul_add(simd.splat(-decay), recalled[n], load(simd, &value[lanes[n]..]));
-                (change[n], recalled[n]) = (simd.mul(simd.splat(beta), error), simd.splat(0.0));
+                change[n] = simd.mul(simd.splat(beta), error);
+                recalled[n] = simd.splat(0.0);
             }
-            let (query, key, next) = (vector(2 * token), vector(2 * token + 1), vector(2 * last.min(token + 1) + 1));
+            let query = vector(2 * token);
+            let key = vector(2 * token + 1);
+            let next_key = vector(2 * last.min(token + 1) + 1);
             for i in 0..size {
                 for n in 0..2 {
                     let cells = &mut matrix[i][lanes[n]..];
@@ -61,7 +78,7 @@ pub(super) fn delta_rule<S: Simd>(
                         simd.mul_add(simd.splat(key[i]), change[n], simd.mul(simd.splat(decay), load(simd, cells)));
                     store(simd, cells, new);
                     result[n] = simd.mul_add(simd.splat(query[i]), new, result[n]);
-                    recalled[n] = simd.mul_add(simd.splat(next[i]), new, recalled[n]);
+                    recalled[n] = simd.mul_add(simd.splat(next_key[i]), new, recalled[n]);
                 }
             }
             for n in 0..2 {

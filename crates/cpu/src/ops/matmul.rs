@@ -1,4 +1,4 @@
-//! Spreads matrix products over the threads, and applies their biases, gates and residuals.
+//! The matmul op: splits a GEMM into tasks by panel and by rows, and fuses bias, gate and residual into its epilogue.
 
 use std::ops::Range;
 
@@ -20,13 +20,13 @@ pub(crate) const TASK_ROWS: usize = 264;
 /// Tasks split rows in multiples of this, which is also a whole number of tiles.
 pub(crate) const ROW_STEP: usize = 12;
 
-/// The scratch memory that a thread needs.
+/// The scratch floats that a thread needs: unpacked weights, then a task's outputs and those of its gate.
 pub(crate) const MATMUL_SCRATCH: usize = UNPACKED_FLOATS + 2 * TASK_ROWS * PANEL_ROWS;
 
 /// The most projections that share one parallel region.
 pub(crate) const MAX_TARGETS: usize = 6;
 
-/// One result of an op: `map(x)`, times `activation(gate(x))` if there is a gate, plus the residual if there is one.
+/// One output of a matmul: `linear(x)`, times `activation(gate(x))` if there is a gate, plus any residual.
 pub(crate) struct MatMulTarget<'a> {
     pub linear: &'a PackedLinear,
     pub gate: Option<(&'a PackedLinear, Activation)>,
@@ -34,7 +34,7 @@ pub(crate) struct MatMulTarget<'a> {
     pub output: SharedSlice<'a, f32>,
 }
 
-/// The products of one input.
+/// One prepared input, to be multiplied by one or more weight matrices.
 pub(crate) struct MatMul<'a> {
     pub kernels: &'static dyn Kernels,
     pub arena: &'a [u8],
@@ -42,7 +42,7 @@ pub(crate) struct MatMul<'a> {
 }
 
 impl MatMul<'_> {
-    /// The maps must be resident.
+    /// Computes targets whose weights are all resident, in one parallel region.
     pub fn run(&self, pool: &mut ThreadPool, targets: &[Option<MatMulTarget>]) {
         let rows = self.input.layout.rows;
         let panels: usize = targets.iter().flatten().map(|target| target.linear.matrix.panels()).sum();
@@ -50,17 +50,19 @@ impl MatMul<'_> {
         let parts = (4 * pool.threads()).div_ceil(panels.max(1));
         let task_rows = rows.div_ceil(parts).next_multiple_of(ROW_STEP).clamp(ROW_STEP, TASK_ROWS);
         pool.run(panels * rows.div_ceil(task_rows), |task, scratch| {
-            let (mut panel, first) = (task % panels, task / panels * task_rows);
+            let first = task / panels * task_rows;
+            // Panels are numbered through all the targets.
+            let mut panel = task % panels;
             for target in targets.iter().flatten() {
-                match panel.checked_sub(target.linear.matrix.panels()) {
-                    Some(later) => panel = later,
-                    None => {
-                        let maps = [target.linear, target.gate.map_or(target.linear, |(gate, _)| gate)];
-                        let (weights, end) = (maps.map(|map| map.matrix.panel(self.arena, panel)), first + task_rows);
-                        // SAFETY: each task has a different panel or different rows.
-                        return unsafe { self.multiply(target, panel, weights, first..rows.min(end), scratch) };
-                    }
+                if panel >= target.linear.matrix.panels() {
+                    panel -= target.linear.matrix.panels();
+                    continue;
                 }
+                let gate = target.gate.map_or(target.linear, |(gate, _)| gate);
+                let weights = [target.linear, gate].map(|linear| linear.matrix.panel(self.arena, panel));
+                // SAFETY: each task has a different panel or different rows.
+                unsafe { self.multiply(target, panel, weights, first..rows.min(first + task_rows), scratch) };
+                return;
             }
         });
     }
@@ -115,29 +117,31 @@ impl MatMul<'_> {
         }
     }
 
-    /// Computes up to [`TASK_ROWS`] rows of a panel, given its weights and those of any gate.
+    /// Computes up to [`TASK_ROWS`] rows of one panel. `gate_weights` is ignored if the target has no gate.
     ///
     /// # Safety
     /// No other thread may be writing these rows of this panel of the output.
-    pub unsafe fn multiply(
+    unsafe fn multiply(
         &self,
         target: &MatMulTarget,
         panel: usize,
-        weights: [Panel; 2],
+        [weights, gate_weights]: [Panel; 2],
         rows: Range<usize>,
         scratch: &mut [f32],
     ) {
         let (unpacked, scratch) = scratch.split_at_mut(UNPACKED_FLOATS);
         let (outputs, gates) = scratch.as_chunks_mut().0[..2 * rows.len()].split_at_mut(rows.len());
-        let mut multiply =
-            |map: &PackedLinear, weights: Panel, outputs: &mut [PanelOutputs], epilogue: &mut Epilogue| {
+        let mut gemm =
+            |linear: &PackedLinear, weights: Panel, outputs: &mut [PanelOutputs], after_bias: &mut Epilogue| {
                 let epilogue = &mut |index: usize, results: &mut [PanelOutputs]| {
-                    if let Some(bias) = &map.bias {
-                        results.iter_mut().for_each(|results| add(results, &bias[panel * PANEL_ROWS..]));
+                    if let Some(bias) = &linear.bias {
+                        for results in &mut *results {
+                            add(results, &bias[panel * PANEL_ROWS..]);
+                        }
                     }
-                    epilogue(index, results);
+                    after_bias(index, results);
                 };
-                let job = GemmArgs {
+                let args = GemmArgs {
                     panel: weights,
                     input: &self.input,
                     first: rows.start,
@@ -145,22 +149,23 @@ impl MatMul<'_> {
                     scratch: unpacked,
                     epilogue,
                 };
-                self.kernels.gemm(map.matrix.dtype, job);
+                self.kernels.gemm(linear.matrix.dtype, args);
             };
         if let Some((gate, _)) = target.gate {
-            multiply(gate, weights[1], gates, &mut |_, _| ());
+            gemm(gate, gate_weights, gates, &mut |_, _| ());
         }
         let width = target.linear.matrix.rows;
         let len = PANEL_ROWS.min(width - panel * PANEL_ROWS);
-        multiply(target.linear, weights[0], outputs, &mut |index, results| {
+        gemm(target.linear, weights, outputs, &mut |index, results| {
             if let Some((_, activation)) = target.gate {
                 self.kernels.gate(activation, gates[index..].as_flattened(), results.as_flattened_mut());
             }
-            let (first, height) = (rows.start + index, results.len());
+            let first = rows.start + index;
+            let height = results.len();
             for (row, results) in (first..).zip(results) {
                 let start = row * width + panel * PANEL_ROWS;
                 if row + height < rows.end {
-                    // Rows are too far apart for the CPU to see the next tile's coming.
+                    // Prefetch the next tile's rows. They are too far apart for the hardware prefetcher.
                     for values in [target.output.start()].into_iter().chain(target.residual.map(<[f32]>::as_ptr)) {
                         for line in (0..PANEL_ROWS).step_by(16) {
                             prefetch(values.wrapping_add(start + height * width + line));
@@ -182,5 +187,7 @@ impl MatMul<'_> {
 }
 
 fn add(results: &mut PanelOutputs, addends: &[f32]) {
-    results.iter_mut().zip(addends).for_each(|(result, addend)| *result += addend);
+    for (result, addend) in results.iter_mut().zip(addends) {
+        *result += addend;
+    }
 }

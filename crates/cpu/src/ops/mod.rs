@@ -3,6 +3,7 @@
 pub(crate) mod attention;
 pub(crate) mod context;
 pub(crate) mod inputs;
+pub(crate) mod kv_write;
 pub(crate) mod matmul;
 pub(crate) mod moe;
 pub(crate) mod recurrent;

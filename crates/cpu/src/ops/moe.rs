@@ -1,11 +1,13 @@
-//! Runs a mixture of experts. Rows are grouped by expert, so each chosen expert is read once and no other is read.
+//! The mixture-of-experts (MoE) op: top-k routing, then a grouped GEMM.
+//!
+//! Rows are sorted by expert, so each chosen expert's weights are read once and no other expert's are read.
 
 use std::{ops::Range, sync::Arc};
 
 use tokenmill_core::{Activation, DType, Result};
 
 use super::{
-    inputs::InputBuffers,
+    inputs::{GroupedInputs, InputBuffers},
     matmul::{MatMul, MatMulTarget, TASK_ROWS},
 };
 use crate::{
@@ -14,16 +16,17 @@ use crate::{
         buffer::Buffer,
         pool::{MIN_TASK_FLOATS, ThreadPool},
     },
-    weights::{expert_cache::ExpertCache, pack::PackedLinear, streaming::Streamer},
+    weights::{expert_cache::ExpertCache, pack::PackedExpert, streaming::Streamer},
 };
 
 /// A [`tokenmill_core::Moe`] whose weights are packed.
 pub(crate) struct PackedMoe {
-    /// The gate, up and down of each expert.
-    pub experts: Vec<[PackedLinear; 3]>,
-    /// The types of the gates and ups, and those of the downs.
-    pub dtypes: [Vec<DType>; 2],
-    /// The number of its shelf, if its experts are streamed.
+    pub experts: Vec<PackedExpert>,
+    /// The distinct types of the gate and up projections.
+    pub up_dtypes: Vec<DType>,
+    /// The distinct types of the down projections.
+    pub down_dtypes: Vec<DType>,
+    /// The index of its [`ExpertCache`], if its experts are streamed.
     pub expert_cache: Option<usize>,
     pub top_k: usize,
     pub norm_topk_prob: bool,
@@ -31,83 +34,120 @@ pub(crate) struct PackedMoe {
     pub activation: Activation,
 }
 
-/// One of the experts of one row.
+/// One of the experts that a row is routed to.
 #[derive(Clone, Copy, Default)]
 struct Choice {
     expert: usize,
     weight: f32,
-    /// Its row among those that are sorted by expert.
-    place: usize,
+    /// Its row once all choices are sorted by expert.
+    sorted_row: usize,
 }
 
-/// The most that any mixture in a segment needs.
-#[derive(Default)]
+/// The largest sizes of any MoE layer in a segment.
+#[derive(Clone, Copy, Default)]
 pub(crate) struct MoeSizes {
+    /// Rows times `top_k`.
     pub choices: usize,
     pub experts: usize,
+    /// The width of the layer's input and output.
     pub width: usize,
+    /// The width of an expert's hidden layer.
     pub hidden: usize,
 }
 
 impl MoeSizes {
+    /// Grows to cover another layer.
+    pub fn include(&mut self, other: Self) {
+        self.choices = self.choices.max(other.choices);
+        self.experts = self.experts.max(other.experts);
+        self.width = self.width.max(other.width);
+        self.hidden = self.hidden.max(other.hidden);
+    }
+
+    /// The memory that a workspace of these sizes takes.
     pub fn bytes(&self) -> usize {
         self.choices * (4 * (self.width + self.hidden) + size_of::<(Choice, usize)>())
     }
 }
 
-/// The memory that mixtures share.
-pub(crate) struct MoeWorkspace {
-    /// Row by row, from the highest score down.
+/// The rows of a batch, grouped by the experts that they are routed to.
+struct Routing {
+    /// `top_k` for each row, from the highest score down.
     choices: Vec<Choice>,
-    /// The row of the batch that each sorted row stands for.
-    sources: Vec<usize>,
-    ends: Vec<usize>,
-    /// Runs of sorted rows, and the expert of each.
+    /// The row of the batch that each sorted row comes from.
+    source_rows: Vec<usize>,
+    /// The counting sort's next sorted row for each expert.
+    cursors: Vec<usize>,
+    /// Runs of at most [`TASK_ROWS`] sorted rows that share an expert.
     groups: Vec<Range<usize>>,
-    owners: Vec<usize>,
-    /// The sorted inputs, and later the sorted results.
-    outer: Buffer<f32>,
+    /// The expert of each group.
+    group_experts: Vec<usize>,
+}
+
+impl Routing {
+    /// Sorts the first `count` choices by expert.
+    fn sort(&mut self, moe: &PackedMoe, count: usize) {
+        let Self { choices, source_rows, cursors, groups, group_experts } = self;
+        let choices = &mut choices[..count];
+        cursors.clear();
+        cursors.resize(moe.experts.len(), 0);
+        for choice in &*choices {
+            cursors[choice.expert] += 1;
+        }
+
+        // Turn each expert's count into its first sorted row.
+        groups.clear();
+        group_experts.clear();
+        let mut start = 0;
+        for (expert, cursor) in cursors.iter_mut().enumerate() {
+            let end = start + *cursor;
+            *cursor = start;
+            groups.extend((start..end).step_by(TASK_ROWS).map(|first| first..end.min(first + TASK_ROWS)));
+            group_experts.resize(groups.len(), expert);
+            start = end;
+        }
+
+        for (index, choice) in choices.iter_mut().enumerate() {
+            choice.sorted_row = cursors[choice.expert];
+            source_rows[choice.sorted_row] = index / moe.top_k;
+            cursors[choice.expert] += 1;
+        }
+    }
+}
+
+/// The memory that all MoE layers share.
+pub(crate) struct MoeWorkspace {
+    routing: Routing,
+    /// The sorted inputs of the experts, and later their sorted outputs.
+    sorted: Buffer<f32>,
+    /// The experts' hidden activations, in the same order.
     hidden: Buffer<f32>,
 }
 
 impl MoeWorkspace {
     pub fn new(&MoeSizes { choices, experts, width, hidden }: &MoeSizes) -> Result<Self> {
+        let sorted = Buffer::new(choices * width)?;
+        let hidden = Buffer::new(choices * hidden)?;
         let groups = experts + choices / TASK_ROWS;
-        let (outer, hidden) = (Buffer::new(choices * width)?, Buffer::new(choices * hidden)?);
-        Ok(Self {
+        let routing = Routing {
             choices: vec![Choice::default(); choices],
-            sources: vec![0; choices],
-            ends: Vec::with_capacity(experts),
+            source_rows: vec![0; choices],
+            cursors: Vec::with_capacity(experts),
             groups: Vec::with_capacity(groups),
-            owners: Vec::with_capacity(groups),
-            outer,
-            hidden,
-        })
-    }
-
-    /// Sorts the first `count` choices by expert.
-    fn sort(&mut self, moe: &PackedMoe, count: usize) {
-        let Self { choices, sources, ends, groups, owners, .. } = self;
-        ends.clear();
-        ends.resize(moe.experts.len(), 0);
-        choices[..count].iter().for_each(|choice| ends[choice.expert] += 1);
-        groups.clear();
-        owners.clear();
-        let mut next = 0;
-        for (expert, end) in ends.iter_mut().enumerate() {
-            (*end, next) = (next, next + *end);
-            groups.extend((*end..next).step_by(TASK_ROWS).map(|first| first..next.min(first + TASK_ROWS)));
-            owners.resize(groups.len(), expert);
-        }
-        for (index, choice) in choices[..count].iter_mut().enumerate() {
-            choice.place = ends[choice.expert];
-            sources[choice.place] = index / moe.top_k;
-            ends[choice.expert] += 1;
-        }
+            group_experts: Vec::with_capacity(groups),
+        };
+        Ok(Self { routing, sorted, hidden })
     }
 }
 
-/// One mixture in one step.
+/// The two matmuls of an expert.
+#[derive(Clone, Copy)]
+enum Phase {
+    GateAndUp,
+    Down,
+}
+
+/// One MoE layer, for one batch.
 pub(crate) struct MoeStep<'a> {
     pub kernels: &'static dyn Kernels,
     pub arena: &'a [u8],
@@ -115,102 +155,142 @@ pub(crate) struct MoeStep<'a> {
     pub expert_cache: Option<&'a mut ExpertCache>,
     pub moe: &'a PackedMoe,
     pub input: &'a [f32],
+    /// The router's logits.
     pub scores: &'a [f32],
     pub residual: Option<&'a [f32]>,
 }
 
 impl MoeStep<'_> {
     pub fn run(
-        self,
+        mut self,
         pool: &mut ThreadPool,
         inputs: &mut InputBuffers,
         workspace: &mut MoeWorkspace,
         output: &mut [f32],
     ) {
-        let Self { kernels, arena, streamer, expert_cache, moe, input, scores, residual } = self;
-        let (experts, top_k, [_, up, down]) = (moe.experts.len(), moe.top_k, &moe.experts[0]);
-        let (count, widths) = (scores.len() / experts * top_k, [down.matrix.rows, up.matrix.rows]);
-        pool.run_pieces(&mut workspace.choices[..count], 16 * top_k, |start, choices, _| {
-            for (choices, scores) in choices.chunks_mut(top_k).zip(scores.chunks(experts).skip(start / top_k)) {
+        let Self { kernels, moe, input, .. } = self;
+        let MoeWorkspace { routing, sorted, hidden } = workspace;
+        let width = moe.experts[0].down.matrix.rows;
+        let hidden_width = moe.experts[0].up.matrix.rows;
+
+        self.route(pool, routing);
+        if let Some(cache) = &mut self.expert_cache {
+            let uses = routing.group_experts.iter().copied().zip(routing.groups.iter().map(Range::len));
+            cache.update(pool, self.streamer, &moe.experts, uses);
+        }
+
+        let shared_sorted = SharedSlice::new(sorted);
+        let shared_hidden = SharedSlice::new(hidden);
+        let grouped = inputs.prepare_groups(kernels, pool, &routing.groups, width, &moe.up_dtypes, |rows| {
+            // SAFETY: each group has different rows, and is asked for once, while nothing else uses them.
+            let gathered = unsafe { shared_sorted.part(rows.start * width..rows.end * width) };
+            for (target, row) in gathered.chunks_mut(width).zip(&routing.source_rows[rows]) {
+                target.copy_from_slice(&input[row * width..][..width]);
+            }
+            gathered
+        });
+        self.grouped_gemm(pool, Phase::GateAndUp, routing, &grouped, &shared_hidden);
+
+        let grouped = inputs.prepare_groups(kernels, pool, &routing.groups, hidden_width, &moe.down_dtypes, |rows| {
+            // SAFETY: as above.
+            unsafe { shared_hidden.part(rows.start * hidden_width..rows.end * hidden_width) }
+        });
+        self.grouped_gemm(pool, Phase::Down, routing, &grouped, &shared_sorted);
+
+        self.combine(pool, routing, sorted, width, output);
+    }
+
+    /// Chooses the experts of each row, and groups the rows by expert.
+    fn route(&self, pool: &mut ThreadPool, routing: &mut Routing) {
+        let &Self { moe, scores, .. } = self;
+        let experts = moe.experts.len();
+        let count = scores.len() / experts * moe.top_k;
+        pool.run_pieces(&mut routing.choices[..count], 16 * moe.top_k, |start, choices, _| {
+            let rows = scores.chunks(experts).skip(start / moe.top_k);
+            for (choices, scores) in choices.chunks_mut(moe.top_k).zip(rows) {
                 moe.choose(scores, choices);
             }
         });
-        workspace.sort(moe, count);
+        routing.sort(moe, count);
+    }
 
-        let MoeWorkspace { choices, sources, groups, owners, outer, hidden, .. } = workspace;
-        let expert_cache = expert_cache.map(|expert_cache| {
-            expert_cache.update(
-                pool,
-                streamer,
-                &moe.experts,
-                owners.iter().copied().zip(groups.iter().map(Range::len)),
-            );
-            &*expert_cache
+    /// Multiplies each group of rows by the weights of its expert.
+    fn grouped_gemm(
+        &self,
+        pool: &mut ThreadPool,
+        phase: Phase,
+        routing: &Routing,
+        inputs: &GroupedInputs,
+        output: &SharedSlice<f32>,
+    ) {
+        let &Self { kernels, streamer, moe, .. } = self;
+        let shape = match phase {
+            Phase::GateAndUp => &moe.experts[0].up.matrix,
+            Phase::Down => &moe.experts[0].down.matrix,
+        };
+        let panels = shape.panels();
+        pool.run(routing.groups.len() * panels, |task, scratch| {
+            let (group, panel) = (task / panels, task % panels);
+            let rows = &routing.groups[group];
+            let index = routing.group_experts[group];
+            let cached = self.expert_cache.as_ref().and_then(|cache| cache.get(index));
+            let (arena, expert) = cached.unwrap_or((self.arena, &moe.experts[index]));
+            let (linear, gate) = match phase {
+                Phase::GateAndUp => (&expert.up, Some((&expert.gate, moe.activation))),
+                Phase::Down => (&expert.down, None),
+            };
+            let target = MatMulTarget { linear, gate, residual: None, output: output.after(rows.start * shape.rows) };
+            let matmul = MatMul { kernels, arena, input: inputs.of(rows) };
+            // SAFETY: each task has a different panel or different rows.
+            unsafe { matmul.run_panel(streamer, &target, panel, [None; 2], scratch) };
         });
-        let sorted = [SharedSlice::new(outer), SharedSlice::new(hidden)];
-        // The first half goes from the outer rows to the hidden ones, and the second comes back.
-        for half in 0..2 {
-            let (columns, width) = (widths[half], widths[1 - half]);
-            let grouped = inputs.prepare_groups(kernels, pool, groups, columns, &moe.dtypes[half], |rows| {
-                // SAFETY: each group has different rows, and is asked for once, while nothing else uses them.
-                let values = unsafe { sorted[half].part(rows.start * columns..rows.end * columns) };
-                for (values, row) in values.chunks_mut(columns).zip(&sources[rows]).filter(|_| half == 0) {
-                    values.copy_from_slice(&input[row * columns..][..columns]);
-                }
-                values
-            });
-            let panels = [up, down][half].matrix.panels();
-            pool.run(groups.len() * panels, |task, scratch| {
-                let (rows, expert) = (&groups[task / panels], owners[task / panels]);
-                let shelved = expert_cache
-                    .and_then(|expert_cache| Some((&expert_cache.arena[..], expert_cache.resident[expert].as_ref()?)));
-                let (arena, [gate, up, down]) = shelved.unwrap_or((arena, &moe.experts[expert]));
-                let (map, gate) = if half == 0 { (up, Some((gate, moe.activation))) } else { (down, None) };
-                let target = MatMulTarget {
-                    linear: map,
-                    gate,
-                    residual: None,
-                    output: sorted[1 - half].after(rows.start * width),
-                };
-                let matmul = MatMul { kernels, arena, input: grouped.of(rows) };
-                // SAFETY: each task has a different panel or different rows.
-                unsafe { matmul.run_panel(streamer, &target, task % panels, [None; 2], scratch) };
-            });
-        }
+    }
 
-        let width = widths[0];
-        pool.run_pieces(output, (MIN_TASK_FLOATS / top_k).max(1).next_multiple_of(width), |start, output, _| {
+    /// Sets each output row to the weighted sum of its experts' results, plus the residual.
+    fn combine(&self, pool: &mut ThreadPool, routing: &Routing, results: &[f32], width: usize, output: &mut [f32]) {
+        let &Self { kernels, residual, .. } = self;
+        let top_k = self.moe.top_k;
+        let piece_len = (MIN_TASK_FLOATS / top_k).max(1).next_multiple_of(width);
+        pool.run_pieces(output, piece_len, |start, output, _| {
             for (row, sums) in (start / width..).zip(output.chunks_mut(width)) {
                 sums.fill(0.0);
-                for choice in &choices[row * top_k..][..top_k] {
-                    kernels.accumulate(&outer[choice.place * width..], choice.weight, sums);
+                for choice in &routing.choices[row * top_k..][..top_k] {
+                    kernels.accumulate(&results[choice.sorted_row * width..], choice.weight, sums);
                 }
-                residual.into_iter().for_each(|residual| kernels.accumulate(&residual[row * width..], 1.0, sums));
+                if let Some(residual) = residual {
+                    kernels.accumulate(&residual[row * width..], 1.0, sums);
+                }
             }
         });
     }
 }
 
 impl PackedMoe {
+    /// Fills `choices` with the experts that have the highest scores, weighted by their softmax.
     fn choose(&self, scores: &[f32], choices: &mut [Choice]) {
+        // An insertion sort, during which `weight` holds the raw score.
         for (expert, &score) in scores.iter().enumerate() {
-            // The weights are scores until all have been seen.
             let mut rank = expert.min(choices.len());
             while rank > 0 && score.total_cmp(&choices[rank - 1].weight).is_gt() {
                 rank -= 1;
             }
-            if let Some(lower) = choices.get_mut(rank..).filter(|lower| !lower.is_empty()) {
-                lower.rotate_right(1);
-                lower[0] = Choice { expert, weight: score, place: 0 };
+            if rank < choices.len() {
+                choices[rank..].rotate_right(1);
+                choices[rank] = Choice { expert, weight: score, sorted_row: 0 };
             }
         }
         let largest = choices[0].weight;
-        choices.iter_mut().for_each(|choice| choice.weight = (choice.weight - largest).exp());
-        let total: f32 = match self.norm_topk_prob {
-            // A score that is NaN must spoil the result, even if it was not chosen.
-            true => choices.iter().map(|choice| choice.weight).sum::<f32>() + 0.0 * scores.iter().sum::<f32>(),
-            false => scores.iter().map(|score| (score - largest).exp()).sum(),
+        for choice in &mut *choices {
+            choice.weight = (choice.weight - largest).exp();
+        }
+        let total: f32 = if self.norm_topk_prob {
+            // The second term makes the result NaN if any score is, even one that was not chosen.
+            choices.iter().map(|choice| choice.weight).sum::<f32>() + 0.0 * scores.iter().sum::<f32>()
+        } else {
+            scores.iter().map(|score| (score - largest).exp()).sum()
         };
-        choices.iter_mut().for_each(|choice| choice.weight *= self.scales[choice.expert] / total);
+        for choice in choices {
+            choice.weight *= self.scales[choice.expert] / total;
+        }
     }
 }

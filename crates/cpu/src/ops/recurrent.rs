@@ -1,11 +1,13 @@
-//! Spreads the ops that keep their state in slots over the threads.
+//! The recurrent ops of linear attention: token shift, causal convolution and the gated delta rule.
+//!
+//! Each keeps its state in the sequence's slot. Speculative rows produce outputs but leave that state unchanged.
 
 use std::{array, ops::Range, sync::Arc};
 
 use tokenmill_core::{Batch, GatedDeltaNet, MAX_TAPS};
 
 use crate::{
-    kernels::{Kernels, PANEL_ROWS, SharedSlice},
+    kernels::{DeltaGates, Kernels, PANEL_ROWS, SharedSlice},
     runtime::{
         kv_cache::PagedCache,
         pool::{MIN_TASK_FLOATS, ThreadPool},
@@ -13,140 +15,168 @@ use crate::{
     simd::prefetch,
 };
 
-/// The tokens that go through a panel of a matrix at a time. Their queries and keys stay in the L1 cache beside it.
+/// The tokens that go through a panel of a state matrix at a time. Their queries and keys stay in the L1 cache with it.
 const RUN: usize = 16;
 
-/// What such an op computes.
+/// What a recurrent op computes.
 pub(crate) enum RecurrentOp {
     TokenShift,
     CausalConv1d(Arc<[f32]>),
-    Delta(Arc<GatedDeltaNet>),
+    DeltaRule(Arc<GatedDeltaNet>),
 }
 
-/// Each head's matrix lies panel by panel, and the last panel is padded.
+/// The floats in one head's state matrix. It is stored in panels of columns, and the last panel is padded.
 fn matrix_len(delta_net: &GatedDeltaNet) -> usize {
     delta_net.key_size * delta_net.value_size.next_multiple_of(PANEL_ROWS)
 }
 
 impl RecurrentOp {
-    /// The length of its state, given that of its output.
+    /// The floats in its state, given the width of its output.
     pub fn state_len(&self, width: usize) -> usize {
         match self {
             Self::TokenShift => width,
             Self::CausalConv1d(taps) => taps.len() - width,
-            Self::Delta(delta_net) => delta_net.key_heads.len() * matrix_len(delta_net),
+            Self::DeltaRule(delta_net) => delta_net.key_heads.len() * matrix_len(delta_net),
         }
     }
 
     /// The scratch memory that a thread needs.
     pub fn scratch_len(&self) -> usize {
-        if let Self::Delta(delta_net) = self { 2 * RUN * delta_net.key_size + matrix_len(delta_net) } else { 0 }
+        if let Self::DeltaRule(delta_net) = self { 2 * RUN * delta_net.key_size + matrix_len(delta_net) } else { 0 }
     }
 }
 
-/// One such op in one step. No two spans of a batch have the same slot.
+/// One recurrent op, for one batch. No two spans of a batch have the same slot.
 pub(crate) struct RecurrentStep<'a> {
     pub kernels: &'static dyn Kernels,
     pub batch: &'a Batch,
     pub slots: &'a mut PagedCache,
     /// Where its state lies in every slot.
-    pub place: Range<usize>,
+    pub state: Range<usize>,
 }
 
 impl RecurrentStep<'_> {
-    /// Only a delta rule has more than one input.
-    pub fn run(self, pool: &mut ThreadPool, rule: &RecurrentOp, inputs: [&[f32]; 5], output: &mut [f32]) {
-        match rule {
-            RecurrentOp::TokenShift => self.look_back(pool, inputs[0], None, output),
-            RecurrentOp::CausalConv1d(taps) => self.look_back(pool, inputs[0], Some(taps), output),
-            RecurrentOp::Delta(delta_net) => self.delta_rule(pool, inputs, delta_net, output),
+    /// The inputs of a delta rule are its queries, keys, values, decays and betas. The other ops use only the first.
+    pub fn run(self, pool: &mut ThreadPool, op: &RecurrentOp, inputs: [&[f32]; 5], output: &mut [f32]) {
+        match op {
+            RecurrentOp::TokenShift => self.convolve_or_shift(pool, inputs[0], None, output),
+            RecurrentOp::CausalConv1d(taps) => self.convolve_or_shift(pool, inputs[0], Some(taps), output),
+            RecurrentOp::DeltaRule(delta_net) => self.delta_rule(pool, inputs, delta_net, output),
         }
     }
 
-    /// A convolution, or without taps a delay. The state is the rows before the span, the oldest first.
-    fn look_back(self, pool: &mut ThreadPool, input: &[f32], taps: Option<&[f32]>, output: &mut [f32]) {
-        let Self { kernels, batch, slots, place } = self;
+    /// A causal convolution, or a token shift if there are no taps. The state is the rows before the span, oldest
+    /// first.
+    fn convolve_or_shift(self, pool: &mut ThreadPool, input: &[f32], taps: Option<&[f32]>, output: &mut [f32]) {
+        let Self { kernels, batch, slots, state } = self;
         let width = input.len() / batch.tokens().len();
-        let earlier = place.len() / width;
+        let past_rows = state.len() / width;
         for span in batch.spans().iter().filter(|span| span.start == 0) {
-            slots.floats_mut(span.slot, place.clone()).fill(0.0);
+            slots.floats_mut(span.slot, state.clone()).fill(0.0);
         }
         pool.run_pieces(output, MIN_TASK_FLOATS.next_multiple_of(width), |start, output, _| {
             for (row, output) in (start / width..).zip(output.chunks_mut(width)) {
                 let span = batch.span_of(row);
-                let (past, own) = (slots.floats(span.slot, place.clone()), row - span.rows.start);
-                let rows: [_; MAX_TAPS] = array::from_fn(|tap| match own + tap.min(earlier) {
-                    at if at < earlier => &past[at * width..],
-                    at => &input[(span.rows.start + at - earlier) * width..],
+                let past = slots.floats(span.slot, state.clone());
+                let window: [_; MAX_TAPS] = array::from_fn(|tap| {
+                    // This counts through the past rows, and on into the span.
+                    let at = row - span.rows.start + tap.min(past_rows);
+                    if at < past_rows {
+                        &past[at * width..]
+                    } else {
+                        &input[(span.rows.start + at - past_rows) * width..]
+                    }
                 });
                 match taps {
-                    Some(taps) => kernels.causal_conv1d(&rows[..=earlier], taps, output),
-                    None => output.copy_from_slice(&rows[0][..width]),
+                    Some(taps) => kernels.causal_conv1d(&window[..=past_rows], taps, output),
+                    None => output.copy_from_slice(&window[0][..width]),
                 }
             }
         });
+        // Shift the last committed rows into the state.
         for span in batch.spans() {
             let [committed, _] = span.committed_and_speculative();
-            let (past, fresh) = (slots.floats_mut(span.slot, place.clone()), committed.len().min(earlier) * width);
+            let past = slots.floats_mut(span.slot, state.clone());
+            let fresh = committed.len().min(past_rows) * width;
             past.copy_within(fresh.., 0);
-            past[place.len() - fresh..].copy_from_slice(&input[committed.end * width - fresh..][..fresh]);
+            past[state.len() - fresh..].copy_from_slice(&input[committed.end * width - fresh..][..fresh]);
         }
     }
 
     fn delta_rule(self, pool: &mut ThreadPool, inputs: [&[f32]; 5], delta_net: &GatedDeltaNet, output: &mut [f32]) {
-        let ([queries, keys, values, decays, betas], Self { kernels, batch, slots, place }) = (inputs, self);
+        let Self { kernels, batch, slots, state } = self;
+        let [queries, keys, values, decays, betas] = inputs;
         let &GatedDeltaNet { key_size, value_size, ref key_heads, ref rates, ref biases } = delta_net;
-        let (heads, key_width, output) = (key_heads.len(), keys.len() / batch.tokens().len(), SharedSlice::new(output));
-        let head_len = place.len() / heads;
-        // Heads come first, so that each thread's run of tasks has its share of a long span.
-        pool.run(heads * batch.spans().len(), |task, scratch| {
-            let (head, span) = (task / batch.spans().len(), &batch.spans()[task % batch.spans().len()]);
-            let start = place.start + head * head_len;
+        let heads = key_heads.len();
+        let head_len = state.len() / heads;
+        let key_width = keys.len() / batch.tokens().len();
+        let spans = batch.spans();
+        let output = SharedSlice::new(output);
+
+        // Takes up to `RUN` rows through the state matrix of one head.
+        let advance = |head: usize, rows: Range<usize>, matrix: &mut [f32], vectors: &mut [f32]| {
+            let mut gates = [DeltaGates::default(); RUN];
+            for ((row, pair), gates) in rows.clone().zip(vectors.chunks_mut(2 * key_size)).zip(&mut gates) {
+                let start = row * key_width + key_heads[head] * key_size;
+                let (query, key) = pair.split_at_mut(key_size);
+                query.copy_from_slice(&queries[start..][..key_size]);
+                key.copy_from_slice(&keys[start..][..key_size]);
+                let at = row * heads + head;
+                gates.decay = decay_factor(rates[head], decays[at] + biases[head]);
+                gates.beta = 1.0 / (1.0 + (-betas[at]).exp());
+            }
+            for (panel, columns) in matrix.as_chunks_mut().0.chunks_mut(key_size).enumerate() {
+                let len = PANEL_ROWS.min(value_size - panel * PANEL_ROWS);
+                let start_of = |row: usize| (row * heads + head) * value_size + panel * PANEL_ROWS;
+                let results = &mut [[0.0; PANEL_ROWS]; RUN][..rows.len()];
+                for (row, result) in rows.clone().zip(&mut *results) {
+                    result[..len].copy_from_slice(&values[start_of(row)..][..len]);
+                    for line in [0, PANEL_ROWS / 2] {
+                        prefetch(values.as_ptr().wrapping_add(start_of(row + RUN) + line));
+                        prefetch(output.start().wrapping_add(start_of(row) + line));
+                    }
+                }
+                kernels.delta_rule(vectors, &gates, columns, results);
+                for (row, result) in rows.clone().zip(results) {
+                    // SAFETY: each task has a different head or different rows.
+                    unsafe { output.part(start_of(row)..start_of(row) + len) }.copy_from_slice(&result[..len]);
+                }
+            }
+        };
+
+        // Tasks are ordered by head, so that each thread's consecutive tasks include its share of a long span.
+        pool.run(heads * spans.len(), |task, scratch| {
+            let head = task / spans.len();
+            let span = &spans[task % spans.len()];
+            let start = state.start + head * head_len;
             // SAFETY: each task has a different head or a different slot, and nothing else is using the slots.
             let matrix = unsafe { slots.floats_shared(span.slot, start..start + head_len) };
             if span.start == 0 {
                 matrix.fill(0.0);
             }
-            let ((vectors, copy), [committed, speculative]) =
-                (scratch.split_at_mut(2 * RUN * key_size), span.committed_and_speculative());
-            let runs =
-                |rows: Range<usize>| rows.clone().step_by(RUN).map(move |first| first..rows.end.min(first + RUN));
-            for rows in runs(committed).chain(runs(speculative.clone())) {
-                if rows.start == speculative.start {
-                    copy[..head_len].copy_from_slice(matrix);
-                }
-                let matrix = if rows.start < speculative.start { &mut *matrix } else { &mut copy[..head_len] };
-                let mut factors = [[0.0; 2]; RUN];
-                for ((row, pair), factors) in rows.clone().zip(vectors.chunks_mut(2 * key_size)).zip(&mut factors) {
-                    for (own, all) in pair.chunks_mut(key_size).zip([queries, keys]) {
-                        own.copy_from_slice(&all[row * key_width + key_heads[head] * key_size..][..key_size]);
-                    }
-                    let at = row * heads + head;
-                    *factors = [decay_factor(rates[head], decays[at] + biases[head]), 1.0 / (1.0 + (-betas[at]).exp())];
-                }
-                for (panel, columns) in matrix.as_chunks_mut().0.chunks_mut(key_size).enumerate() {
-                    let len = PANEL_ROWS.min(value_size - panel * PANEL_ROWS);
-                    let part = |row: usize| (row * heads + head) * value_size + panel * PANEL_ROWS;
-                    let results = &mut [[0.0; PANEL_ROWS]; RUN][..rows.len()];
-                    for (row, result) in rows.clone().zip(&mut *results) {
-                        result[..len].copy_from_slice(&values[part(row)..][..len]);
-                        for line in [0, PANEL_ROWS / 2] {
-                            prefetch(values.as_ptr().wrapping_add(part(row + RUN) + line));
-                            prefetch(output.start().wrapping_add(part(row) + line));
-                        }
-                    }
-                    kernels.delta_rule(vectors, &factors, columns, results);
-                    for (row, result) in rows.clone().zip(results) {
-                        // SAFETY: each task has a different head or different rows.
-                        unsafe { output.part(part(row)..part(row) + len) }.copy_from_slice(&result[..len]);
-                    }
+            let (vectors, copy) = scratch.split_at_mut(2 * RUN * key_size);
+            let [committed, speculative] = span.committed_and_speculative();
+            for rows in runs(committed) {
+                advance(head, rows, matrix, vectors);
+            }
+            if !speculative.is_empty() {
+                // These rows may be rejected, so they advance a copy of the state.
+                let copy = &mut copy[..head_len];
+                copy.copy_from_slice(matrix);
+                for rows in runs(speculative) {
+                    advance(head, rows, copy, vectors);
                 }
             }
         });
     }
 }
 
-/// `exp(rate × softplus(decay))`. Where next to nothing is kept, nothing is, since subnormal products are slow.
+/// Cuts rows into runs of at most [`RUN`].
+fn runs(rows: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    rows.clone().step_by(RUN).map(move |first| first..rows.end.min(first + RUN))
+}
+
+/// `exp(rate × softplus(decay))`. A tiny result is flushed to zero, since multiplying subnormal numbers is slow.
 fn decay_factor(rate: f32, decay: f32) -> f32 {
     let exponent = rate * if decay > 20.0 { decay } else { decay.exp().ln_1p() };
     if exponent < -50.0 { 0.0 } else { exponent.exp() }

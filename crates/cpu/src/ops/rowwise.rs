@@ -1,33 +1,72 @@
-//! The ops that write one value, each row of which depends on one row of their inputs.
+//! Row-wise ops, in which each output row depends on one row of each input: embeddings, norms, RoPE and activations.
 
 use std::sync::Arc;
 
 use tokenmill_core::{Activation, Batch, Conv2dShape, RopeConfig, Weight};
 
 use super::context::{CpuContext, ValueBuffer};
-use crate::{runtime::pool::MIN_TASK_FLOATS, weights::pack::PackedMatrix};
+use crate::{
+    runtime::pool::MIN_TASK_FLOATS,
+    weights::{pack::PackedMatrix, streaming::FirstError},
+};
 
 pub(crate) enum EmbeddingTable {
     /// Read from the file as rows are needed.
     File(Weight),
-    /// Shared with the output matrix.
+    /// Tied to the output matrix, and read back from its packed copy.
     Packed(PackedMatrix),
 }
 
-/// `Angles` are the cosines and sines of each row's position, which the layers share.
+impl EmbeddingTable {
+    /// Writes the embedding of a token. A failed read is recorded in `first_error`.
+    fn look_up(&self, token: usize, arena: &[u8], first_error: &FirstError, scratch: &mut [u8], output: &mut [f32]) {
+        match self {
+            Self::File(weight) => {
+                let (converted, buffer) = scratch.split_at_mut(weight.row_bytes());
+                if let Some(row_slice) = first_error.record(weight.read(token..token + 1, buffer)) {
+                    weight.dtype().dequantize(row_slice.row(token, converted), output);
+                }
+            }
+            Self::Packed(matrix) => matrix.dtype.dequantize(matrix.unpack_row(arena, token, scratch), output),
+        }
+    }
+}
+
 pub(crate) enum RowwiseOp {
     Embed(EmbeddingTable),
     InputEmbeds,
     Im2Col(ValueBuffer, Conv2dShape),
-    Norm { input: ValueBuffer, scale: Arc<[f32]>, epsilon: f32, residual: Option<ValueBuffer> },
-    LayerNorm { input: ValueBuffer, scale: Arc<[f32]>, shift: Arc<[f32]>, epsilon: f32 },
-    AddPositions { input: ValueBuffer, table: Arc<[f32]> },
+    RmsNorm {
+        input: ValueBuffer,
+        scale: Arc<[f32]>,
+        epsilon: f32,
+        residual: Option<ValueBuffer>,
+    },
+    LayerNorm {
+        input: ValueBuffer,
+        scale: Arc<[f32]>,
+        shift: Arc<[f32]>,
+        epsilon: f32,
+    },
+    AddPositions {
+        input: ValueBuffer,
+        table: Arc<[f32]>,
+    },
     Gelu(ValueBuffer),
     Scale(ValueBuffer, f32),
     SoftCap(ValueBuffer, f32),
-    Gate { input: ValueBuffer, gate: ValueBuffer, activation: Activation },
-    Angles(Arc<RopeConfig>),
-    Rope { input: ValueBuffer, head_size: usize, angles: ValueBuffer },
+    Gate {
+        input: ValueBuffer,
+        gate: ValueBuffer,
+        activation: Activation,
+    },
+    /// The cosines and sines of each row's position, which all layers with this configuration share.
+    RopeAngles(Arc<RopeConfig>),
+    Rope {
+        input: ValueBuffer,
+        head_size: usize,
+        angles: ValueBuffer,
+    },
     SelectRows(ValueBuffer),
     SelectColumns(ValueBuffer, usize),
     Join([ValueBuffer; 2]),
@@ -35,45 +74,38 @@ pub(crate) enum RowwiseOp {
 
 impl CpuContext {
     pub fn run_rowwise(&mut self, op: &RowwiseOp, batch: &Batch, output: &mut [f32], width: usize) {
-        let (kernels, arena, buffers) = (self.kernels, &self.arena, &self.buffers);
+        let kernels = self.kernels;
+        let arena = &self.arena;
+        let buffers = &self.buffers;
         let first_error = &self.streamer.first_error;
         let row_of =
-            |slot: &ValueBuffer, row: usize| &buffers[slot.buffer][row * slot.shape.width..][..slot.shape.width];
+            |value: &ValueBuffer, row: usize| &buffers[value.buffer][row * value.shape.width..][..value.shape.width];
         // A row of angles costs far more than its length suggests.
-        let piece = if matches!(op, RowwiseOp::Angles(_)) { MIN_TASK_FLOATS / 32 } else { MIN_TASK_FLOATS };
+        let piece = if matches!(op, RowwiseOp::RopeAngles(_)) { MIN_TASK_FLOATS / 32 } else { MIN_TASK_FLOATS };
         self.pool.run_pieces(output, piece.next_multiple_of(width), |start, output, scratch| {
             for (row, output) in (start / width..).zip(output.chunks_mut(width)) {
                 match op {
                     RowwiseOp::InputEmbeds => match batch.input_embeds(row, width) {
-                        Some(given) => output.copy_from_slice(given),
+                        Some(embeds) => output.copy_from_slice(embeds),
                         None => output.fill(0.0),
                     },
                     RowwiseOp::Im2Col(input, conv_shape) => conv_shape.im2col(row_of(input, row), output),
                     RowwiseOp::Embed(table) => {
-                        if let Some(given) = batch.replacement(row, width) {
-                            output.copy_from_slice(given);
+                        if let Some(embeds) = batch.replacement(row, width) {
+                            output.copy_from_slice(embeds);
                             continue;
                         }
-                        let (token, scratch) =
-                            (batch.tokens()[row] as usize, bytemuck::cast_slice_mut::<_, u8>(scratch));
-                        match table {
-                            EmbeddingTable::File(weight) => {
-                                let (converted, buffer) = scratch.split_at_mut(weight.row_bytes());
-                                if let Some(row_slice) = first_error.note(weight.read(token..token + 1, buffer)) {
-                                    weight.dtype().dequantize(row_slice.row(token, converted), output);
-                                }
-                            }
-                            EmbeddingTable::Packed(matrix) => {
-                                matrix.dtype.dequantize(matrix.unpack_row(arena, token, scratch), output)
-                            }
+                        let token = batch.tokens()[row] as usize;
+                        table.look_up(token, arena, first_error, bytemuck::cast_slice_mut(scratch), output);
+                    }
+                    RowwiseOp::RmsNorm { input, scale, epsilon, residual } => {
+                        kernels.rms_norm(row_of(input, row), scale, *epsilon, output);
+                        if let Some(residual) = residual {
+                            kernels.accumulate(row_of(residual, row), 1.0, output);
                         }
                     }
-                    RowwiseOp::Norm { input, scale, epsilon, residual } => {
-                        kernels.rms_norm(row_of(input, row), scale, *epsilon, output);
-                        residual.iter().for_each(|residual| kernels.accumulate(row_of(residual, row), 1.0, output));
-                    }
                     RowwiseOp::LayerNorm { input, scale, shift, epsilon } => {
-                        kernels.layer_norm(row_of(input, row), [scale, shift], *epsilon, output)
+                        kernels.layer_norm(row_of(input, row), scale, shift, *epsilon, output)
                     }
                     RowwiseOp::AddPositions { input, table } => {
                         output.copy_from_slice(row_of(input, row));
@@ -91,11 +123,12 @@ impl CpuContext {
                         output.copy_from_slice(row_of(input, row));
                         kernels.gate(*activation, row_of(gate, row), output);
                     }
-                    RowwiseOp::Angles(rope_config) => {
+                    RowwiseOp::RopeAngles(rope_config) => {
                         let span = batch.span_of(row);
                         for (i, frequency) in rope_config.frequencies(span.longrope).iter().enumerate() {
                             let (sine, cosine) = (span.position(row) as f32 * frequency).sin_cos();
-                            (output[i], output[width / 2 + i]) = (rope_config.gain * cosine, rope_config.gain * sine);
+                            output[i] = rope_config.gain * cosine;
+                            output[width / 2 + i] = rope_config.gain * sine;
                         }
                     }
                     RowwiseOp::Rope { input, head_size, angles } => {
@@ -116,5 +149,7 @@ impl CpuContext {
 }
 
 fn scale(input: &[f32], factor: f32, output: &mut [f32]) {
-    output.iter_mut().zip(input).for_each(|(output, x)| *output = x * factor);
+    for (output, x) in output.iter_mut().zip(input) {
+        *output = x * factor;
+    }
 }

@@ -1,4 +1,4 @@
-//! Memory for weights, values and pages, and a way for threads to write different parts of it.
+//! [`Buffer`]: the memory for weights, activations and the KV cache.
 
 use std::{
     marker::PhantomData,
@@ -11,7 +11,7 @@ use tokenmill_core::{Result, error, os};
 
 /// Zeroed, page-aligned memory that becomes resident as it is touched. Failing to get it is an error, not an abort.
 pub(crate) struct Buffer<T> {
-    /// Absent when the buffer is empty, since nothing cannot be mapped.
+    /// Absent when the buffer is empty, since a mapping cannot have length 0.
     mapping: Option<MmapMut>,
     items: PhantomData<T>,
 }
@@ -26,19 +26,24 @@ impl<T: Pod> Buffer<T> {
         Ok(Self { mapping, items: PhantomData })
     }
 
-    /// For memory that will all be used.
+    /// A buffer that will all be used, and so asks for huge pages.
     pub fn dense(len: usize) -> Result<Self> {
         let buffer = Self::new(len)?;
-        buffer.mapping.iter().for_each(os::prefer_huge_pages);
+        if let Some(mapping) = &buffer.mapping {
+            os::prefer_huge_pages(mapping);
+        }
         Ok(buffer)
     }
 }
 
 impl Buffer<u8> {
-    /// For memory that fills slowly. A model that is loaded meanwhile must not count it as free.
+    /// A buffer that is resident from the start. It is for memory that fills slowly, which a model that is loaded in
+    /// the meantime must not count as free.
     pub fn resident(len: usize) -> Result<Self> {
         let mut buffer = Self::dense(len)?;
-        buffer.iter_mut().step_by(4096).for_each(|byte| *byte = 0);
+        for byte in buffer.iter_mut().step_by(4096) {
+            *byte = 0;
+        }
         Ok(buffer)
     }
 }

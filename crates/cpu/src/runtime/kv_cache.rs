@@ -1,8 +1,10 @@
-//! The bytes of one store: paged keys and values, or slots, which are pages of floats. A page gets its memory when it is first used.
+//! The memory of the paged KV cache, and of the slots that hold recurrent state.
 //!
-//! For each cache and head, a page holds keys as `[pair of elements][position]` and values as
-//! `[pair of positions][element]`, so that the lanes of both attention products are different outputs. Each pair is
-//! two integers of 16 bits, or of 8 in a narrow cache. The scale of each key follows, then that of each value.
+//! A page is what vLLM calls a KV block: [`PAGE_SIZE`] positions of every layer and KV head. The engine decides which
+//! pages a sequence has, and lists them in its block table. A page gets its memory when it is first used.
+//!
+//! Within a page, each head has its keys, its values, and then their scales, laid out as [`KvPage`] describes. A slot
+//! is a page too, which holds floats, or all the encoder's keys and values for cross-attention.
 
 use std::ops::Range;
 
@@ -18,10 +20,11 @@ const PADDING: usize = 16;
 /// Pages are mapped in slabs of up to 64 MiB, because the ends of a mapping do not get huge pages.
 const SLAB_WORDS: usize = 16 << 20;
 
-/// Where one cache lies in every page.
+/// Where one layer's KV cache lies in every page.
 #[derive(Clone, Copy)]
 pub(crate) struct KvPlacement {
     pub shape: Cache,
+    /// In 32-bit words.
     start: usize,
 }
 
@@ -35,11 +38,12 @@ impl KvPlacement {
         PAGE_SIZE * self.padded_size() * self.shape.element_bytes()
     }
 
+    /// The 32-bit words of one head in a page: keys, values and scales.
     fn head_len(&self) -> usize {
         self.half_bytes() / 2 + 2 * PAGE_SIZE
     }
 
-    /// A cache of given rows has all its pages in one slot, head after head.
+    /// A cross-attention cache has all its pages in one slot, head after head.
     fn pages_per_head(&self) -> usize {
         self.shape.encoder_rows.map_or(1, |len| len.div_ceil(PAGE_SIZE))
     }
@@ -47,6 +51,12 @@ impl KvPlacement {
     fn head_start(&self, head: usize) -> usize {
         self.start + head * self.pages_per_head() * self.head_len()
     }
+}
+
+/// One head's key or value as integers, padded as the cache pads it.
+pub(crate) struct QuantizedHead<'a> {
+    pub elements: &'a [i16],
+    pub scale: f32,
 }
 
 /// The address of a page, through which threads write different heads at once.
@@ -57,18 +67,20 @@ struct Page {
 // SAFETY: the pointer is into a slab of the `PagedCache` that owns it, which is written only through `&mut PagedCache`,
 // `PagedCache::store` or `PagedCache::floats_shared`.
 unsafe impl Send for Page {}
-// SAFETY: as above, and those two make their callers keep other threads away from what they write.
+// SAFETY: as above, and callers of the last two promise that no other thread uses what they write.
 unsafe impl Sync for Page {}
 
+/// All the pages of one [`CacheKind`](tokenmill_core::CacheKind).
 #[derive(Default)]
 pub(crate) struct PagedCache {
     pages: Vec<Page>,
     slabs: Vec<Buffer<u32>>,
+    /// In 32-bit words.
     page_len: usize,
 }
 
 impl PagedCache {
-    /// Makes room in each page for another cache.
+    /// Makes room in each page for another layer's KV cache.
     pub fn place(&mut self, shape: Cache) -> KvPlacement {
         assert!(self.pages.is_empty());
         let placement = KvPlacement { shape, start: self.page_len };
@@ -76,7 +88,7 @@ impl PagedCache {
         placement
     }
 
-    /// Makes room in each page for some floats, from the start of a cache line.
+    /// Makes room in each page for `len` floats of recurrent state, aligned to a cache line.
     pub fn place_floats(&mut self, len: usize) -> Range<usize> {
         assert!(self.pages.is_empty());
         let start = self.page_len;
@@ -97,7 +109,8 @@ impl PagedCache {
     }
 
     pub fn floats(&self, page: u32, place: Range<usize>) -> &[f32] {
-        // SAFETY: they lie inside the page, any bits are a float, and `floats_shared` may not be used on them meanwhile.
+        // SAFETY: they lie inside the page, any bits are a float, and `floats_shared` may not be used on them
+        // meanwhile.
         unsafe { &*self.floats_at(page, place) }
     }
 
@@ -137,7 +150,8 @@ impl PagedCache {
     pub fn save(&self, page: u32, bytes: &mut Vec<u8>) -> Result<()> {
         ensure!((page as usize) < self.pages.len(), Runtime, "page {page} was never written");
         let start = self.pages[page as usize].start;
-        // SAFETY: the page holds `page_len` words. They are written only during a step, which borrows the segment mutably.
+        // SAFETY: the page holds `page_len` words. They are written only during a step, which borrows the segment
+        // mutably.
         bytes.extend_from_slice(unsafe { std::slice::from_raw_parts(start.cast(), self.page_bytes()) });
         Ok(())
     }
@@ -152,6 +166,7 @@ impl PagedCache {
         Ok(&bytes[len..])
     }
 
+    /// Translates a sequence's page number through its block table, and returns the address of one head in that page.
     fn address(&self, placement: &KvPlacement, block_table: &[u32], page: usize, head: usize) -> *mut u32 {
         let (page, within) =
             if placement.shape.encoder_rows.is_some() { (block_table[0], page) } else { (block_table[page], 0) };
@@ -159,7 +174,7 @@ impl PagedCache {
         self.pages[page as usize].start.wrapping_add(placement.head_start(head) + within * placement.head_len())
     }
 
-    /// Writes one head's padded key and value at a position of the sequence that lives in `block_table`.
+    /// Writes one head's padded key and value at a position of the sequence that owns `block_table`.
     ///
     /// # Safety
     /// No other thread may be reading or writing this head of this cache.
@@ -169,19 +184,24 @@ impl PagedCache {
         block_table: &[u32],
         head: usize,
         position: usize,
-        [(key, key_scale), (value, value_scale)]: [(&[i16], f32); 2],
+        key: QuantizedHead,
+        value: QuantizedHead,
     ) {
         let start = self.address(placement, block_table, position / PAGE_SIZE, head);
         // SAFETY: the head lies inside the page, as `address` checks, and the caller has it to itself.
         let words = unsafe { std::slice::from_raw_parts_mut(start, placement.head_len()) };
-        let (offset, (pairs, scales)) = (position % PAGE_SIZE, words.split_at_mut(placement.half_bytes() / 2));
-        match placement.shape.is_q8 {
-            true => store_pairs(pairs, offset, [key, value], |element| element as i8),
-            false => store_pairs(pairs, offset, [key, value], |element| element),
+        let (pairs, scales) = words.split_at_mut(placement.half_bytes() / 2);
+        let offset = position % PAGE_SIZE;
+        if placement.shape.is_q8 {
+            store_pairs(pairs, offset, key.elements, value.elements, |element| element as i8);
+        } else {
+            store_pairs(pairs, offset, key.elements, value.elements, |element| element);
         }
-        // A broken value spoils its key instead, whose score is masked where the cell is not visible.
-        let pair = if value_scale.is_finite() { [key_scale, value_scale] } else { [f32::NAN, 0.0] };
-        [scales[offset], scales[PAGE_SIZE + offset]] = pair.map(f32::to_bits);
+        // A value's scale must stay finite, because it is multiplied by zero at masked positions. So a value that is
+        // not finite makes its key NaN instead, whose score the mask does remove.
+        let (key_scale, value_scale) = if value.scale.is_finite() { (key.scale, value.scale) } else { (f32::NAN, 0.0) };
+        scales[offset] = key_scale.to_bits();
+        scales[PAGE_SIZE + offset] = value_scale.to_bits();
     }
 
     /// Looks up one head's part of a page. `page` counts from the start of the sequence that owns `block_table`.
@@ -195,7 +215,8 @@ impl PagedCache {
     }
 }
 
-fn store_pairs<T: Pod>(words: &mut [u32], offset: usize, [key, value]: [&[i16]; 2], convert: impl Fn(i16) -> T) {
+/// Writes a key and a value at position `offset` of a page, in the layout of [`KvPage`].
+fn store_pairs<T: Pod>(words: &mut [u32], offset: usize, key: &[i16], value: &[i16], convert: impl Fn(i16) -> T) {
     let pairs = bytemuck::cast_slice_mut::<_, T>(words).as_chunks_mut::<2>().0;
     let (keys, values) = pairs.split_at_mut(pairs.len() / 2);
     let size = values.len() / (PAGE_SIZE / 2);

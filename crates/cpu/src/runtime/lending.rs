@@ -1,13 +1,13 @@
-//! Lets an op write some of a machine's buffers while it reads the others.
+//! Lets an op write some of a segment's buffers while it reads the others.
 
 use std::{
     mem,
     panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
 };
 
-/// Takes the items at these indices out of their owner for the time of `work`. Where there is no index, it gets a default.
+/// Moves the items at these indices out of their owner while `work` runs. An index of `None` gives a default item.
 ///
-/// They are put back after a panic too, since the engine then goes on with the same machine.
+/// They are put back after a panic too, since the engine goes on using the same segment.
 pub(crate) fn lend<Item: Default, Owner: AsMut<[Item]>, const N: usize>(
     owner: &mut Owner,
     indices: [Option<usize>; N],

@@ -1,7 +1,7 @@
-//! A thread pool for the hundreds of short parallel regions in one token.
+//! A work-stealing thread pool for the hundreds of short parallel regions in one forward pass.
 //!
-//! Each thread is dealt a run of consecutive tasks, so that it streams through consecutive memory, and takes tasks from
-//! the others when its own are done. A region waits only for tasks that were begun, so a sleeping or descheduled worker
+//! Each thread gets a run of consecutive tasks, so that it streams through consecutive memory, and steals from the
+//! others when its own are done. A region waits only for tasks that were begun, so a sleeping or descheduled worker
 //! delays nothing that it has not claimed. Idle workers spin briefly, then park.
 
 use std::{
@@ -23,15 +23,16 @@ use crate::kernels::SharedSlice;
 /// Elementwise ops give each task at least this many floats, since less is not worth handing to another thread.
 pub(crate) const MIN_TASK_FLOATS: usize = 8192;
 
-/// How long a worker stays awake without work. It spans the sampling between two steps.
+/// How long a worker stays awake without work. It is long enough to cover the sampling between two steps.
 const AWAKE_FOR: Duration = Duration::from_millis(2);
 
-/// Spins between offers of the core to another thread, which matter when threads outnumber cores.
+/// Spins between calls to `yield_now`. Yielding matters when threads outnumber cores.
 const SPINS: u32 = 64;
 
 /// Runs one task, given its number and the thread's scratch memory.
 type TaskFn<'a> = dyn Fn(usize, &mut [f32]) + Sync + 'a;
 
+/// One parallel region: a function, and the number of tasks to call it for.
 #[derive(Clone, Copy)]
 struct Region {
     task: *const TaskFn<'static>,
@@ -41,7 +42,7 @@ struct Region {
 /// Keeps a value off its neighbours' cache lines.
 #[derive(Default)]
 #[repr(align(128))]
-struct Padded<T>(T);
+struct CachePadded<T>(T);
 
 #[derive(Default)]
 struct WorkerQueue {
@@ -52,14 +53,14 @@ struct WorkerQueue {
 
 struct PoolState {
     region: UnsafeCell<Option<Region>>,
-    queues: Box<[Padded<WorkerQueue>]>,
-    unfinished: Padded<AtomicUsize>,
+    queues: Box<[CachePadded<WorkerQueue>]>,
+    unfinished: CachePadded<AtomicUsize>,
     panicked: AtomicBool,
     closed: AtomicBool,
 }
 
-// SAFETY: `region` is written only while no task is unfinished, and read only by a thread that holds an unfinished task.
-// The closure that it points to is `Sync`.
+// SAFETY: `region` is written only while no task is unfinished, and read only by a thread that holds an unfinished
+// task. The closure that it points to is `Sync`.
 unsafe impl Sync for PoolState {}
 // SAFETY: as above; nothing in the state belongs to one thread.
 unsafe impl Send for PoolState {}
@@ -75,18 +76,20 @@ impl ThreadPool {
     pub fn new(threads: usize, scratch: usize) -> Result<Self> {
         let state = Arc::new(PoolState {
             region: UnsafeCell::new(None),
-            queues: (0..threads).map(|_| Padded::default()).collect(),
-            unfinished: Padded::default(),
+            queues: (0..threads).map(|_| CachePadded::default()).collect(),
+            unfinished: CachePadded::default(),
             panicked: AtomicBool::new(false),
             closed: AtomicBool::new(false),
         });
         let mut pool = Self { state, workers: Vec::new(), scratch: Buffer::new(scratch)? };
         for queue in 1..threads {
-            let (state, mut scratch) = (pool.state.clone(), Buffer::new(scratch)?);
-            let builder = thread::Builder::new().name(format!("tokenmill-{queue}"));
-            let worker = builder.spawn(move || state.serve(queue, &mut scratch));
-            pool.workers
-                .push(worker.map_err(|cause| error!(Runtime, "cannot start {threads} threads ({cause}); use fewer"))?);
+            let state = pool.state.clone();
+            let mut scratch = Buffer::new(scratch)?;
+            let worker = thread::Builder::new()
+                .name(format!("tokenmill-{queue}"))
+                .spawn(move || state.serve(queue, &mut scratch))
+                .map_err(|cause| error!(Runtime, "cannot start {threads} threads ({cause}); use fewer"))?;
+            pool.workers.push(worker);
         }
         Ok(pool)
     }
@@ -98,19 +101,22 @@ impl ThreadPool {
     /// Calls `task` once for each number below `count`, and returns when all are done.
     pub fn run(&mut self, count: usize, task: impl Fn(usize, &mut [f32]) + Sync) {
         if count <= 1 || self.workers.is_empty() {
-            return (0..count).for_each(|index| task(index, &mut self.scratch));
+            for index in 0..count {
+                task(index, &mut self.scratch);
+            }
+            return;
         }
         let state = &*self.state;
         // SAFETY: only the lifetime changes. This function does not return or unwind before every task has finished.
         let task = unsafe { std::mem::transmute::<*const TaskFn<'_>, *const TaskFn<'static>>(&task) };
-        // SAFETY: the last region has finished, and `&mut self` keeps out any other, so nobody reads the job.
+        // SAFETY: the last region has finished, and `&mut self` keeps out any other, so nobody reads `region`.
         unsafe { *state.region.get() = Some(Region { task, count }) };
         state.unfinished.0.store(count, Ordering::Relaxed);
         for (index, queue) in state.queues.iter().enumerate() {
             let len = state.run_start(index + 1, count) - state.run_start(index, count);
             queue.0.unclaimed.store(len as isize, Ordering::Release);
         }
-        // With the fence in `serve`: a worker sees its tasks, or we see that it has parked.
+        // Pairs with the fence in `serve`: either a worker sees its tasks, or we see that it has parked.
         fence(Ordering::SeqCst);
         for (queue, worker) in state.queues[1..].iter().zip(&self.workers) {
             if queue.0.parked.load(Ordering::Relaxed) && queue.0.parked.swap(false, Ordering::Relaxed) {
@@ -122,14 +128,16 @@ impl ThreadPool {
         assert!(!state.panicked.swap(false, Ordering::Relaxed), "a kernel panicked");
     }
 
-    /// Calls `task` with each piece of `len` items of `output`, after the index at which that piece starts.
+    /// Cuts `output` into pieces of `len` items, and calls `task` with each piece's start, the piece, and scratch
+    /// memory.
     pub fn run_pieces<T: Send>(
         &mut self,
         output: &mut [T],
         len: usize,
         task: impl Fn(usize, &mut [T], &mut [f32]) + Sync,
     ) {
-        let (total, output) = (output.len(), SharedSlice::new(output));
+        let total = output.len();
+        let output = SharedSlice::new(output);
         self.run(total.div_ceil(len), |piece, scratch| {
             // SAFETY: each task has a different piece.
             task(piece * len, unsafe { output.part(piece * len..total.min((piece + 1) * len)) }, scratch);
@@ -148,21 +156,23 @@ impl Drop for ThreadPool {
 }
 
 impl PoolState {
+    /// The first of the `count` tasks that goes to a queue.
     fn run_start(&self, queue: usize, count: usize) -> usize {
         (queue * count).div_ceil(self.queues.len())
     }
 
+    /// The loop of a worker thread.
     fn serve(&self, index: usize, scratch: &mut [f32]) {
         let queue = &self.queues[index].0;
-        let called = || queue.unclaimed.load(Ordering::Relaxed) > 0 || self.closed.load(Ordering::Acquire);
+        let is_needed = || queue.unclaimed.load(Ordering::Relaxed) > 0 || self.closed.load(Ordering::Acquire);
         while !self.closed.load(Ordering::Acquire) {
             self.work(index, scratch);
             let mut idle_since = None;
-            while !spin_until(called) {
+            while !spin_until(is_needed) {
                 if idle_since.get_or_insert_with(Instant::now).elapsed() > AWAKE_FOR {
                     queue.parked.store(true, Ordering::Relaxed);
                     fence(Ordering::SeqCst);
-                    if !called() {
+                    if !is_needed() {
                         thread::park();
                     }
                     queue.parked.store(false, Ordering::Relaxed);
@@ -172,21 +182,21 @@ impl PoolState {
         }
     }
 
-    /// Runs this thread's tasks, then any that others have left.
+    /// Runs this thread's tasks, then steals any that others have not claimed.
     fn work(&self, home: usize, scratch: &mut [f32]) {
         let mut done = 0;
         for index in (home..self.queues.len()).chain(0..home) {
             let unclaimed = &self.queues[index].0.unclaimed;
             while unclaimed.load(Ordering::Relaxed) > 0 {
                 let Ok(left @ 1..) = usize::try_from(unclaimed.fetch_sub(1, Ordering::Acquire)) else { break };
-                // SAFETY: the claim makes us the holder of an unfinished task, so the job stays as `run` wrote it
-                // before dealing that task, and its closure stays alive, until we report below.
+                // SAFETY: the claim makes us the holder of an unfinished task, so the region stays as `run` wrote it
+                // before queueing that task, and its closure stays alive, until we report below.
                 let region = unsafe { (*self.region.get()).map(|region| (&*region.task, region.count)) };
-                if let Some((task, count)) = region
-                    && catch_unwind(AssertUnwindSafe(|| task(self.run_start(index + 1, count) - left, scratch)))
-                        .is_err()
-                {
-                    self.panicked.store(true, Ordering::Relaxed);
+                if let Some((task, count)) = region {
+                    let number = self.run_start(index + 1, count) - left;
+                    if catch_unwind(AssertUnwindSafe(|| task(number, scratch))).is_err() {
+                        self.panicked.store(true, Ordering::Relaxed);
+                    }
                 }
                 done += 1;
             }
@@ -197,7 +207,7 @@ impl PoolState {
     }
 }
 
-/// Spins for a moment. If the condition still fails, offers the core to another thread and returns false.
+/// Spins for a moment. If the condition still fails, yields to another thread and returns false.
 fn spin_until(condition: impl Fn() -> bool) -> bool {
     for _ in 0..SPINS {
         if condition() {

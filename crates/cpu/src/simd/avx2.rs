@@ -1,4 +1,4 @@
-//! AVX2 with FMA and F16C, with or without the 256-bit VNNI byte product.
+//! AVX2 with FMA and F16C, with or without the 256-bit VNNI 8-bit dot product.
 
 use std::arch::{asm, x86_64::*};
 

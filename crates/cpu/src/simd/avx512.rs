@@ -1,4 +1,4 @@
-//! AVX-512 with the VNNI byte product, with or without the BF16 product.
+//! AVX-512 with the VNNI 8-bit dot product, with or without the BF16 dot product.
 
 use std::arch::{asm, x86_64::*};
 
@@ -6,7 +6,7 @@ use super::{ByteProduct, Simd, intrinsics};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx512 {
-    /// This is no type parameter because it changes one kernel, and the others take long to compile.
+    /// A field and not a type parameter, because it changes only one kernel and the others are slow to compile twice.
     bf16: bool,
 }
 
@@ -145,7 +145,7 @@ impl Simd for Avx512 {
         fn convert(value: __m512i) -> __m512 { _mm512_cvtepi32_ps(value) }
         fn reinterpret(value: __m512i) -> __m512 { _mm512_castsi512_ps(value) }
 
-        // Settling keeps the broadcast in the load, where it is free, and not after the shift.
+        // Pinning keeps the broadcast in the load, where it is free, and not after the shift.
         fn shift_partial(partial: __m512i, count: usize) -> __m512i { _mm512_sllv_epi32(pin(partial), _mm512_set1_epi32(count as i32)) }
         fn dot(partial: __m512i, weights: __m512i, inputs: __m512i) -> __m512i { _mm512_dpbusd_epi32(partial, weights, inputs) }
         fn dot_shorts(sums: __m512i, matrix: __m512i, row: __m512i) -> __m512i { dpwssd(sums, matrix, row) }

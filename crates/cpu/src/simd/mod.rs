@@ -32,15 +32,15 @@ pub(crate) fn prefetch<T>(address: *const T) {
     let _ = address;
 }
 
-/// How an instruction set multiplies bytes.
+/// The 8-bit dot product of an instruction set.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 pub(crate) enum ByteProduct {
-    /// Signed by signed, summed in 32 bits.
+    /// Signed by signed, summed in 32 bits, as by Arm's `sdot`.
     Signed,
-    /// Unsigned weights by signed activations, summed in 32 bits.
+    /// Unsigned weights by signed activations, summed in 32 bits, as by VNNI's `vpdpbusd`.
     Unsigned,
-    /// Unsigned weights by signed activations, summed in two 16-bit halves of each lane.
+    /// Unsigned weights by signed activations, summed in two 16-bit halves of each lane, as by AVX2's `vpmaddubsw`.
     UnsignedPairs,
 }
 
@@ -54,7 +54,7 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// The number of vector registers, which decides the shape of tiles.
     const REGISTERS: usize;
     const BYTE_PRODUCT: ByteProduct;
-    /// Whether there is a [`Self::dot_square`].
+    /// Whether there is a [`Self::dot_square`], which is Arm's i8mm.
     const MATRIX_PRODUCT: bool = false;
     /// Whether kernels are unrolled. Where a vector operation is itself a loop, that would take minutes to compile.
     const UNROLLS: bool = true;
@@ -115,7 +115,7 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn shift_left(self, value: Self::Ints, count: usize) -> Self::Ints;
     /// Shifts zeros in.
     fn shift_right(self, value: Self::Ints, count: usize) -> Self::Ints;
-    /// The same with a count, below 32, for each lane.
+    /// As [`Self::shift_right`], with a count below 32 for each lane.
     fn shift_each_right(self, value: Self::Ints, counts: Self::Ints) -> Self::Ints;
     /// Replaces each lane by that entry of the table.
     ///
@@ -126,7 +126,9 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
         let mut lanes = [0u32; 16];
         // SAFETY: the array holds any vector.
         unsafe { self.store(lanes.as_mut_ptr().cast(), self.reinterpret(indices)) };
-        lanes[..Self::LANES].iter_mut().for_each(|lane| *lane = table[*lane as usize % N].to_bits());
+        for lane in &mut lanes[..Self::LANES] {
+            *lane = table[*lane as usize % N].to_bits();
+        }
         // SAFETY: as above.
         unsafe { self.load_f32(lanes.as_ptr().cast()) }
     }
@@ -138,8 +140,8 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// Adds to each lane of `partial` the products of that lane's four bytes of `weights` and of `inputs`.
     fn dot(self, partial: Self::Ints, weights: Self::Ints, inputs: Self::Ints) -> Self::Ints;
 
-    /// Adds to each lane of `sums` the products of that lane's two 16-bit integers of `matrix` and of `row`, whose lanes
-    /// are all the same.
+    /// Adds to each lane of `sums` the products of that lane's two 16-bit integers of `matrix` and of `row`, whose
+    /// lanes are all the same.
     fn dot_shorts(self, sums: Self::Ints, matrix: Self::Ints, row: Self::Ints) -> Self::Ints;
 
     /// Adds to each lane of `sums` the products of that lane's two BF16 numbers of `a` and of `b`.
@@ -152,12 +154,12 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
         unreachable!("only the matrix product needs it")
     }
 
-    /// Adds to a square of two rows by two outputs the products of eight bytes of each.
+    /// Adds to a 2×2 tile, of two rows by two outputs, the dot products of eight bytes of each.
     fn dot_square(self, _square: Self::Ints, _outputs: Self::Ints, _rows: [[i32; 2]; 2]) -> Self::Ints {
         unreachable!("there is no matrix product")
     }
 
-    /// The two rows of two squares that lie side by side.
+    /// The two rows of two 2×2 tiles that lie side by side.
     fn rows_of_squares(self, _squares: [Self::Ints; 2]) -> [Self::Ints; 2] {
         unreachable!("only the matrix product needs it")
     }
@@ -168,8 +170,8 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
         self.shift_left(partial, count)
     }
 
-    /// Returns a value as it is, but makes the compiler finish it here. Left alone, the compiler reorders the sums of a
-    /// tile until they no longer fit in the registers.
+    /// An optimization barrier: returns the value unchanged, but makes the compiler compute it here. Without it, the
+    /// compiler reorders the sums of a tile until they no longer fit in the registers.
     #[inline(always)]
     fn pin(self, value: Self::Ints) -> Self::Ints {
         value
@@ -188,7 +190,8 @@ macro_rules! intrinsics {
     ($($($keyword:ident)+ ($($argument:ident: $type:ty),*) $(-> $result:ty)? $body:block)+) => {$(
         #[inline(always)]
         $($keyword)+ (self, $($argument: $type),*) $(-> $result)? {
-            // SAFETY: `self` proves that the CPU has the instruction. Where there is a pointer, the caller vouches for it.
+            // SAFETY: `self` proves that the CPU has the instruction. Where there is a pointer, the caller vouches for
+            // it.
             unsafe { $body }
         }
     )+};

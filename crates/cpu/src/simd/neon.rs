@@ -1,4 +1,4 @@
-//! NEON: the baseline, with the dot product, and with the matrix product too.
+//! NEON at three levels: the baseline, with `sdot` (dotprod), and with `smmla` (i8mm) too.
 
 use std::arch::{aarch64::*, asm, is_aarch64_feature_detected};
 
@@ -49,7 +49,7 @@ fn smmla(mut sums: int32x4_t, rows: int32x4_t, columns: int32x4_t) -> int32x4_t 
     sums
 }
 
-/// Nor is the one for this.
+/// The intrinsic for this is not stable either.
 #[target_feature(enable = "neon,dotprod")]
 #[inline]
 fn sdot(mut sums: int32x4_t, a: int8x16_t, b: int8x16_t) -> int32x4_t {

@@ -6,7 +6,7 @@ use half::f16;
 
 use super::{ByteProduct, Simd};
 
-/// With 16 lanes it takes on the tile shapes and the byte product of AVX-512, so that any machine can test those.
+/// With 16 lanes it takes on the tile shapes and the 8-bit dot product of AVX-512, so that any machine can test those.
 #[derive(Clone, Copy)]
 pub(crate) struct Portable<const LANES: usize> {
     /// Whether it imitates the BF16 product too.

@@ -1,90 +1,127 @@
-//! Keeps the most used experts of a mixture in memory, when there is no room for them all.
+//! [`ExpertCache`]: keeps the most used experts of a MoE layer in memory, when they do not all fit.
+//!
+//! Eviction is by frequency of use, with exponential decay.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use tokenmill_core::Result;
 
-use super::{pack::PackedLinear, streaming::Streamer};
+use super::{
+    pack::{PackedExpert, PackedLinear},
+    streaming::Streamer,
+};
 use crate::{
     kernels::SharedSlice,
     runtime::{buffer::Buffer, pool::ThreadPool},
 };
 
-/// What is left of an expert's count of uses after each step.
+/// Each step multiplies every expert's use count by this.
 const USE_DECAY: f32 = 0.998;
 
-/// An expert takes another's place only if it was used this much more, or near equals would keep changing places.
+/// An expert evicts another only if it was used this many times as much, so that near equals do not keep swapping.
 const EVICTION_MARGIN: f32 = 1.25;
 
 pub(crate) struct ExpertCache {
-    pub arena: Buffer<u8>,
-    place_len: usize,
-    /// The expert in each place.
-    places: Vec<Option<usize>>,
-    /// For each expert, its maps in the arena, if it is there.
-    pub resident: Vec<Option<[PackedLinear; 3]>>,
+    arena: Buffer<u8>,
+    /// The bytes of the arena that each entry has.
+    entry_len: usize,
+    /// The expert in each entry.
+    entries: Vec<Option<usize>>,
+    /// For each expert, its weights in the arena, if it is cached.
+    resident: Vec<Option<PackedExpert>>,
+    /// For each expert, the decayed count of the rows that were routed to it.
     uses: Vec<f32>,
 }
 
-/// An expert's maps, one after another from `start`.
-fn placed(expert: &[PackedLinear; 3], mut start: usize) -> [PackedLinear; 3] {
-    expert.each_ref().map(|map| {
-        let matrix = map.matrix.at(start);
+/// Lays out an expert's matrices one after another from `start`.
+fn placed(expert: &PackedExpert, mut start: usize) -> PackedExpert {
+    let [gate, up, down] = expert.linears().map(|linear| {
+        let matrix = linear.matrix.at(start);
         start = matrix.end();
         PackedLinear { matrix, bias: None, file: None }
-    })
+    });
+    PackedExpert { gate, up, down }
 }
 
-/// The memory that the largest of some experts takes.
-pub(crate) fn place_len(experts: &[[PackedLinear; 3]]) -> usize {
-    experts.iter().map(|expert| placed(expert, 0)[2].matrix.end()).max().unwrap_or(1)
+/// The bytes of a cache entry that can hold any of these experts.
+pub(crate) fn entry_len(experts: &[PackedExpert]) -> usize {
+    experts.iter().map(|expert| placed(expert, 0).down.matrix.end()).max().unwrap_or(1)
 }
 
 impl ExpertCache {
-    pub fn new(experts: &[[PackedLinear; 3]], places: usize) -> Result<Self> {
-        let (place_len, resident) = (place_len(experts), experts.iter().map(|_| None).collect());
-        let (arena, uses) = (Buffer::resident(places * place_len)?, vec![0.0; experts.len()]);
-        Ok(Self { arena, place_len, places: vec![None; places], resident, uses })
+    /// An empty cache with room for `capacity` of the experts.
+    pub fn new(experts: &[PackedExpert], capacity: usize) -> Result<Self> {
+        let entry_len = entry_len(experts);
+        Ok(Self {
+            arena: Buffer::resident(capacity * entry_len)?,
+            entry_len,
+            entries: vec![None; capacity],
+            resident: experts.iter().map(|_| None).collect(),
+            uses: vec![0.0; experts.len()],
+        })
     }
 
-    /// Follows the choices of a step: has the absent experts read ahead, and takes in those that have earned a place.
+    /// A cached expert, with the arena that its matrices refer to.
+    pub fn get(&self, expert: usize) -> Option<(&[u8], &PackedExpert)> {
+        Some((&self.arena, self.resident[expert].as_ref()?))
+    }
+
+    /// Counts a step's routing, given as pairs of an expert and a number of rows. It starts reading the chosen experts
+    /// that are not cached, and caches those that are now used more than the least used entry.
     pub fn update(
         &mut self,
         pool: &mut ThreadPool,
         streamer: &Streamer,
-        experts: &[[PackedLinear; 3]],
+        experts: &[PackedExpert],
         chosen: impl Iterator<Item = (usize, usize)> + Clone,
     ) {
-        self.uses.iter_mut().for_each(|uses| *uses = (*uses * USE_DECAY).max(1e-6));
+        for uses in &mut self.uses {
+            *uses = (*uses * USE_DECAY).max(1e-6);
+        }
         for (expert, rows) in chosen.clone() {
             self.uses[expert] += rows as f32;
-            let files = experts[expert].iter().filter_map(|map| map.file.as_ref());
-            let absent = files.filter(|_| self.resident[expert].is_none());
-            absent.for_each(|file| streamer.read_ahead(&file.around(0..file.rows())));
+            if self.resident[expert].is_none() {
+                for file in experts[expert].linears().into_iter().filter_map(|linear| linear.file.as_ref()) {
+                    streamer.read_ahead(&file.around(0..file.rows()));
+                }
+            }
         }
         for (expert, _) in chosen {
-            let worth = |place: &usize| self.places[*place].map_or(0.0, |owner| EVICTION_MARGIN * self.uses[owner]);
-            let places = (0..self.places.len()).filter(|_| self.resident[expert].is_none());
-            let weakest = places.min_by(|a, b| worth(a).total_cmp(&worth(b)));
-            if let Some(place) = weakest.filter(|place| worth(place) < self.uses[expert]) {
-                self.places[place].take().into_iter().for_each(|owner| self.resident[owner] = None);
-                self.resident[expert] = self.load(pool, streamer, &experts[expert], place);
-                self.places[place] = self.resident[expert].as_ref().map(|_| expert);
+            if self.resident[expert].is_some() {
+                continue;
+            }
+            let Some(entry) = self.victim_for(expert) else { continue };
+            if let Some(evicted) = self.entries[entry].take() {
+                self.resident[evicted] = None;
+            }
+            if let Some(loaded) = self.load(pool, streamer, &experts[expert], entry) {
+                self.resident[expert] = Some(loaded);
+                self.entries[entry] = Some(expert);
             }
         }
     }
 
+    /// The least used entry, if `expert` is used enough to replace it.
+    fn victim_for(&self, expert: usize) -> Option<usize> {
+        let threshold = |entry: usize| self.entries[entry].map_or(0.0, |owner| EVICTION_MARGIN * self.uses[owner]);
+        let victim = (0..self.entries.len()).min_by(|&a, &b| threshold(a).total_cmp(&threshold(b)))?;
+        (threshold(victim) < self.uses[expert]).then_some(victim)
+    }
+
+    /// Reads an expert from its file, and packs it into an entry. Returns `None` if a read fails.
     fn load(
         &mut self,
         pool: &mut ThreadPool,
         streamer: &Streamer,
-        expert: &[PackedLinear; 3],
-        place: usize,
-    ) -> Option<[PackedLinear; 3]> {
-        let (maps, arena) = (placed(expert, place * self.place_len), SharedSlice::new(&mut self.arena));
+        expert: &PackedExpert,
+        entry: usize,
+    ) -> Option<PackedExpert> {
+        let loaded = placed(expert, entry * self.entry_len);
+        let arena = SharedSlice::new(&mut self.arena);
         let has_failed = AtomicBool::new(false);
-        for (PackedLinear { matrix, .. }, PackedLinear { file, .. }) in maps.iter().zip(expert) {
-            let file = file.as_ref()?;
+        for (target, source) in loaded.linears().into_iter().zip(expert.linears()) {
+            let matrix = &target.matrix;
+            let file = source.file.as_ref()?;
             pool.run(matrix.panels(), |panel, scratch| {
                 // SAFETY: each task has a different panel.
                 let planes = unsafe { matrix.shared_planes(&arena, panel) };
@@ -93,6 +130,6 @@ impl ExpertCache {
                 }
             });
         }
-        (!has_failed.into_inner()).then_some(maps)
+        (!has_failed.into_inner()).then_some(loaded)
     }
 }

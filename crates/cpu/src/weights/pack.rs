@@ -1,10 +1,11 @@
-//! Rearranges weights so that one load gives the same field of many outputs.
+//! Weight packing: reorders a matrix so that one vector load gives the same field of many outputs.
 //!
-//! A panel holds [`PANEL_ROWS`] rows, and nothing is widened or rounded. A matrix is four planes, each with a quarter of
-//! every panel, because a core reads four distant runs of memory a third faster than it reads one.
+//! A matrix is cut into panels of [`PANEL_ROWS`] rows, and stored as [`PLANES`] planes that each hold a quarter of
+//! every panel. Nothing is widened or rounded.
 //!
-//! - Of a quantized panel, each plane has eight rows. A field of `w` bytes at offset `o` of row `r` is at `8o + rw`.
-//! - Of a float panel, each plane has every fourth field of all the rows.
+//! - For a quantized type, each plane has eight rows of a panel. A field of `w` bytes at offset `o` of row `r` is
+//!   at `8o + rw`.
+//! - For a float type, each plane has every fourth field of all the rows.
 
 use std::{ops::Range, sync::Arc};
 
@@ -19,10 +20,10 @@ use crate::{
 /// Keeps the same place in different planes off the same cache set.
 const PLANE_GAP: usize = 17 * 64;
 
-/// About how much of the file a thread packs before it lets that part go, so that two copies are never resident.
+/// A thread releases the file's pages after packing about this many bytes, so that two copies are never resident.
 const PACKING_BYTES: usize = 2 << 20;
 
-/// Each holds a few MiB of the file at a time, and more of them would only wait for memory.
+/// The most threads that pack. Each holds a few MiB of the file at a time, and more would only wait for memory.
 const PACKING_THREADS: usize = 8;
 
 /// Where a packed weight lies in the segment's arena.
@@ -45,9 +46,24 @@ pub(crate) struct PackedLinear {
     pub file: Option<Weight>,
 }
 
+/// The weights of one expert of a MoE layer.
+pub(crate) struct PackedExpert {
+    pub gate: PackedLinear,
+    pub up: PackedLinear,
+    pub down: PackedLinear,
+}
+
+impl PackedExpert {
+    pub fn linears(&self) -> [&PackedLinear; 3] {
+        [&self.gate, &self.up, &self.down]
+    }
+}
+
 impl PackedMatrix {
     pub fn new(weight: &Weight, start: usize) -> Self {
-        let (dtype, rows, row_bytes) = (weight.dtype(), weight.rows(), weight.row_bytes());
+        let dtype = weight.dtype();
+        let rows = weight.rows();
+        let row_bytes = weight.row_bytes();
         let padded_bytes = row_bytes.next_multiple_of(if dtype.is_float() { 32 * dtype.block_bytes() } else { 1 });
         Self { dtype, rows, row_bytes, padded_bytes, start, plane_stride: plane_stride(rows, padded_bytes) }
     }
@@ -57,7 +73,7 @@ impl PackedMatrix {
         Self { start, ..*self }
     }
 
-    /// A matrix of one of its panels, at the start of an arena.
+    /// The layout of one of its panels alone, at the start of an arena.
     pub fn single_panel(&self) -> Self {
         Self { rows: PANEL_ROWS, start: 0, plane_stride: plane_stride(PANEL_ROWS, self.padded_bytes), ..*self }
     }
@@ -85,8 +101,8 @@ impl PackedMatrix {
         Panel::new(&arena[self.part(panel, 0).start..self.part(panel, PLANES - 1).end], self.plane_stride)
     }
 
-    /// Restores one row as the file had it, so that a tied embedding needs no second copy of the table. `bytes` holds
-    /// [`Self::scratch_per_row`].
+    /// Restores one row to the file's layout, so that a tied embedding needs no second copy of the table. `bytes` must
+    /// be at least [`Self::scratch_per_row`] long.
     pub fn unpack_row<'a>(&self, arena: &[u8], row: usize, bytes: &'a mut [u8]) -> &'a [u8] {
         let planes: [_; PLANES] = std::array::from_fn(|plane| &arena[self.part(row / PANEL_ROWS, plane)]);
         for (range, width) in fields(self.dtype, self.padded_bytes) {
@@ -123,7 +139,7 @@ impl PackedMatrix {
         std::array::from_fn(|plane| unsafe { arena.part(self.part(panel, plane)) })
     }
 
-    /// Fills the planes of a panel from its rows. `scratch` is for [`PLANE_ROWS`] rows.
+    /// Fills the planes of a panel from its rows. `scratch` must hold [`PLANE_ROWS`] rows.
     pub fn pack_panel(&self, source: RowSlice, panel: usize, mut planes: [&mut [u8]; PLANES], scratch: &mut [u8]) {
         for lane in (0..PANEL_ROWS).step_by(PLANE_ROWS) {
             let mut rows: [&[u8]; PLANE_ROWS] = [&[]; PLANE_ROWS];
@@ -146,7 +162,9 @@ impl PackedMatrix {
         }
         for at in fifth_bits(self.dtype, self.row_bytes) {
             for plane in &mut planes {
-                plane[at * PLANE_ROWS..(at + 4) * PLANE_ROWS].as_chunks_mut().0.iter_mut().for_each(spread_fifth_bits);
+                for word in plane[at * PLANE_ROWS..(at + 4) * PLANE_ROWS].as_chunks_mut().0 {
+                    spread_fifth_bits(word);
+                }
             }
         }
     }
@@ -175,7 +193,7 @@ pub(crate) fn pack(threads: usize, matrices: &[(&Weight, PackedMatrix)], len: us
     let scratch = matrices.iter().map(|(_, matrix)| PLANE_ROWS * matrix.scratch_per_row() / 4).max().unwrap_or(0);
     let mut arena = Buffer::dense(len)?;
     let shared = SharedSlice::new(&mut arena);
-    // The pool is not the segment's, so that its large scratch memory is given back.
+    // This uses a temporary pool, so that its large scratch memory is freed afterwards.
     ThreadPool::new(threads.min(PACKING_THREADS), scratch)?.run(tasks.len(), |task, scratch| {
         let (weight, matrix, panels) = &tasks[task];
         for panel in panels.clone() {
@@ -192,17 +210,21 @@ fn plane_stride(rows: usize, padded_bytes: usize) -> usize {
     (rows.div_ceil(PANEL_ROWS) * PLANE_ROWS * padded_bytes).next_multiple_of(4096) + PLANE_GAP
 }
 
-/// The plane, and the offset in that part of a panel, of a row's field at `at`.
+/// Where packing puts the field at byte `at` of row `lane`: its plane, and its offset in that plane's part of the
+/// panel.
 #[inline(always)]
 fn place(is_float: bool, lane: usize, at: usize, width: usize) -> (usize, usize) {
-    match is_float {
-        true => (at / width % PLANES, (at / width / PLANES * PANEL_ROWS + lane) * width),
-        false => (lane / PLANE_ROWS, at * PLANE_ROWS + lane % PLANE_ROWS * width),
+    if is_float {
+        (at / width % PLANES, (at / width / PLANES * PANEL_ROWS + lane) * width)
+    } else {
+        (lane / PLANE_ROWS, at * PLANE_ROWS + lane % PLANE_ROWS * width)
     }
 }
 
-/// The length of each run of equally wide fields in a block, and that width. Codes move four bytes at a time, as a byte
-/// product takes them; scales move one at a time. BF16 moves in pairs, which some CPUs multiply.
+/// Describes a block as runs of equally wide fields, each given as its length and the width of its fields, in bytes.
+///
+/// Codes move four bytes at a time, as the 8-bit dot product takes them. Scales move one at a time. BF16 moves in
+/// pairs, which some CPUs multiply directly.
 const fn runs(dtype: DType) -> &'static [(usize, usize)] {
     const WHOLE_ROW: usize = usize::MAX / 2;
     match dtype {
@@ -252,21 +274,23 @@ fn spread_fifth_bits(word: &mut [u8; 4]) {
     });
 }
 
-/// Moves eight rows of blocks into their plane. Streaming does this for every token, so each type gets code of its own, in
-/// which all offsets are constants. `TYPE` is its place in [`DType::ALL`], and `LEN` the size of its blocks.
+/// Moves eight rows of blocks into their plane. `TYPE` is the index in [`DType::ALL`], and `LEN` the bytes in a block.
+///
+/// Streaming does this for every token, so each type gets code of its own, in which all offsets are constants.
 fn pack_blocks<const TYPE: usize, const LEN: usize>(rows: &[&[u8]; PLANE_ROWS], plane: &mut [u8]) {
     const { assert!(runs(DType::ALL[TYPE]).len() <= 3) };
     let targets = plane.as_chunks_mut::<LEN>().0.as_chunks_mut::<PLANE_ROWS>().0;
     let rows = rows.map(|row| &row.as_chunks::<LEN>().0[..targets.len()]);
     for (index, target) in targets.iter_mut().enumerate() {
-        let (blocks, target) = (std::array::from_fn(|row| &rows[row][index][..]), target.as_flattened_mut());
+        let blocks = std::array::from_fn(|row| &rows[row][index][..]);
+        let target = target.as_flattened_mut();
         let start = pack_run::<TYPE, 0>(&blocks, 0, target);
         let start = pack_run::<TYPE, 1>(&blocks, start, target);
         pack_run::<TYPE, 2>(&blocks, start, target);
     }
 }
 
-/// Moves one of the [`runs`] of eight blocks, if their type has so many. Returns where the next starts.
+/// Moves one of the [`runs`] of eight blocks, if their type has that many. Returns where the next starts.
 #[inline(always)]
 fn pack_run<const TYPE: usize, const RUN: usize>(
     blocks: &[&[u8]; PLANE_ROWS],
@@ -289,7 +313,8 @@ fn pack_run<const TYPE: usize, const RUN: usize>(
 fn pack_floats<const WIDTH: usize>(rows: &[&[u8]; PLANE_ROWS], lane: usize, planes: &mut [&mut [u8]; PLANES]) {
     /// The bytes of a row that move at a time. Rows are padded to a multiple of it.
     const LEN: usize = 64;
-    let (count, lane) = (rows[0].len() / LEN, lane % PANEL_ROWS / PLANE_ROWS * PLANE_ROWS);
+    let count = rows[0].len() / LEN;
+    let lane = lane % PANEL_ROWS / PLANE_ROWS * PLANE_ROWS;
     let rows = rows.map(|row| &row.as_chunks::<LEN>().0[..count]);
     let mut planes = planes.each_mut().map(|plane| &mut plane.as_chunks_mut::<{ LEN * PLANE_ROWS }>().0[..count]);
     for index in 0..count {
@@ -301,8 +326,9 @@ fn pack_floats<const WIDTH: usize>(rows: &[&[u8]; PLANE_ROWS], lane: usize, plan
     }
 }
 
-/// Moves a run of fields of eight rows, 16 bytes of each at a time where it can. `put` gets a row, the place of a field in
-/// it, and that field of this row and of some that follow.
+/// Transposes a run of fields of eight rows, 16 bytes of each at a time where it can.
+///
+/// `put(row, at, bytes)` receives the field at offset `at` of `row`, followed by the same field of the next few rows.
 #[inline(always)]
 fn transpose<const WIDTH: usize>(
     rows: &[&[u8]; PLANE_ROWS],

@@ -1,7 +1,7 @@
-//! Multiplies by weights that stay in their file.
+//! Weight streaming: fetches the weights that stay in their files, one panel at a time.
 //!
-//! The thread that needs a panel copies it from the system's cache, or finds it in the [`Reader`]'s ring. It then packs it and
-//! multiplies by it while it is in its own second-level cache.
+//! The thread that needs a panel copies it from the OS page cache, or finds it in the [`Reader`]'s ring. It packs the
+//! panel into its own scratch memory, and multiplies by it while it is still in that core's L2 cache.
 
 use std::{
     ops::Range,
@@ -16,17 +16,20 @@ use super::{
 };
 use crate::kernels::{PANEL_ROWS, PLANE_ROWS, PLANES, Panel};
 
-/// About how much of a matrix is multiplied between two words to the reader.
+/// The approximate bytes of weights per read-ahead request.
 const CHUNK_BYTES: usize = 2 << 20;
 
 /// The scratch bytes that a thread needs for any panel that is streamed.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct ScratchSize {
+    /// For one packed panel.
     packed: usize,
+    /// For the rows as they are read from the file, and for converting them.
     reading: usize,
 }
 
 impl ScratchSize {
+    /// Grows to cover another streamed weight.
     pub fn include(&mut self, weight: &Weight) {
         let matrix = PackedMatrix::new(weight, 0);
         let row_slices = (0..matrix.panels()).map(|panel| weight.row_slice_len(matrix.rows_of(panel..panel + 1)));
@@ -40,27 +43,33 @@ impl ScratchSize {
     }
 }
 
-/// The parts of the files that a step reads, in order.
+/// The chunks of dense weights that a forward pass streams, in order.
 #[derive(Default)]
 pub(crate) struct ReadSchedule(Vec<ReadChunk>);
 
 impl ReadSchedule {
-    /// Adds a map and any gate, and returns the number of their first chunk, unless both are resident.
-    pub fn add(&mut self, map: &PackedLinear, gate: Option<&PackedLinear>, threads: usize) -> Option<usize> {
-        let (first, files) = (self.0.len(), [Some(map), gate].map(|map| map?.file.as_ref()));
-        files.iter().flatten().next()?;
-        let chunk = |panels: Range<usize>| files.map(|file| Some(file?.around(map.matrix.rows_of(panels.clone()))));
-        self.0.extend(chunks(&map.matrix, threads).map(chunk));
+    /// Appends the chunks of a linear layer and its gate. Returns the index of the first, or `None` if both are
+    /// resident.
+    pub fn add(&mut self, linear: &PackedLinear, gate: Option<&PackedLinear>, threads: usize) -> Option<usize> {
+        let files = [linear.file.as_ref(), gate.and_then(|gate| gate.file.as_ref())];
+        if files.iter().all(Option::is_none) {
+            return None;
+        }
+        let first = self.0.len();
+        for panels in chunks(&linear.matrix, threads) {
+            let rows = linear.matrix.rows_of(panels);
+            self.0.push(files.map(|file| Some(file?.around(rows.clone()))));
+        }
         Some(first)
     }
 
-    /// The length of each buffer in a ring for it.
+    /// The length of a ring buffer that can hold any chunk.
     pub fn buffer_len(&self) -> usize {
         self.0.iter().map(buffer_len).max().unwrap_or(0)
     }
 }
 
-/// The runs of panels in which a matrix is streamed.
+/// Cuts a matrix's panels into the chunks in which it is streamed. Where possible, a chunk has eight for each thread.
 pub(crate) fn chunks(matrix: &PackedMatrix, threads: usize) -> impl Iterator<Item = Range<usize>> {
     let panels = matrix.panels();
     let count = (panels * PANEL_ROWS * matrix.scratch_per_row() / CHUNK_BYTES).min(panels / (8 * threads)).max(1);
@@ -72,8 +81,15 @@ pub(crate) fn chunks(matrix: &PackedMatrix, threads: usize) -> impl Iterator<Ite
 pub(crate) struct FirstError(Mutex<Option<Error>>);
 
 impl FirstError {
-    pub fn note<T>(&self, result: Result<T>) -> Option<T> {
-        result.map_err(|error| _ = self.0.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(error)).ok()
+    /// Returns the value of a result, or else records its error.
+    pub fn record<T>(&self, result: Result<T>) -> Option<T> {
+        match result {
+            Ok(value) => Some(value),
+            Err(error) => {
+                self.0.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(error);
+                None
+            }
+        }
     }
 
     pub fn take(&mut self) -> Result<()> {
@@ -81,22 +97,26 @@ impl FirstError {
     }
 }
 
+/// The source of a segment's streamed weights.
 pub(crate) struct Streamer {
     pub first_error: FirstError,
     scratch_size: ScratchSize,
     schedule: ReadSchedule,
+    /// Absent if no weight is streamed.
     reader: Option<Reader>,
 }
 
 impl Streamer {
     pub fn new(scratch_size: ScratchSize, schedule: ReadSchedule, has_ring: bool) -> Result<Self> {
-        let reader =
-            (scratch_size.packed > 0).then(|| Reader::start(has_ring.then(|| schedule.buffer_len()))).transpose()?;
+        let ring_buffer_len = has_ring.then(|| schedule.buffer_len());
+        let reader = if scratch_size.packed > 0 { Some(Reader::start(ring_buffer_len)?) } else { None };
         Ok(Self { first_error: FirstError::default(), scratch_size, schedule, reader })
     }
 
     pub fn read_ahead(&self, bytes: &Bytes) {
-        self.reader.as_ref().inspect(|reader| reader.advise(bytes));
+        if let Some(reader) = &self.reader {
+            reader.advise(bytes);
+        }
     }
 
     /// Moves the read-ahead on to a chunk of the schedule. With a ring, this returns the chunk's buffer, which must be
@@ -137,22 +157,23 @@ impl Streamer {
     fn fetch<'a>(
         &self,
         arena: &'a [u8],
-        map: &PackedLinear,
+        linear: &PackedLinear,
         panel: usize,
         loaded: Option<RowSlice>,
         packed: &'a mut [u8],
         reading: &mut [u8],
     ) -> Option<Panel<'a>> {
-        let Some(file) = &map.file else { return Some(map.matrix.panel(arena, panel)) };
-        let single = map.matrix.single_panel();
+        let Some(file) = &linear.file else { return Some(linear.matrix.panel(arena, panel)) };
+        let single = linear.matrix.single_panel();
         match loaded {
-            Some(row_slice) => map.matrix.pack_panel(row_slice, panel, single.planes(packed), reading),
-            None => self.read(file, &map.matrix, panel, single.planes(packed), reading)?,
+            Some(row_slice) => linear.matrix.pack_panel(row_slice, panel, single.planes(packed), reading),
+            None => self.read(file, &linear.matrix, panel, single.planes(packed), reading)?,
         }
         Some(single.panel(packed, 0))
     }
 
-    /// Reads a panel of a weight, and packs it. `scratch` is any thread's, or the reading part of that.
+    /// Reads one panel of a weight from its file, and packs it into `planes`. Returns `None` after recording a failed
+    /// read. `scratch` must hold [`ScratchSize::reading`] bytes, as every thread's scratch memory does.
     pub fn read(
         &self,
         file: &Weight,
@@ -162,7 +183,7 @@ impl Streamer {
         scratch: &mut [u8],
     ) -> Option<()> {
         let (buffer, converted) = scratch.split_at_mut(scratch.len() - PLANE_ROWS * matrix.scratch_per_row());
-        let row_slice = self.first_error.note(file.read(matrix.rows_of(panel..panel + 1), buffer))?;
+        let row_slice = self.first_error.record(file.read(matrix.rows_of(panel..panel + 1), buffer))?;
         matrix.pack_panel(row_slice, panel, planes, converted);
         Some(())
     }

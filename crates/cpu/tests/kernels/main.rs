@@ -19,7 +19,7 @@ use tokenmill_cpu::CpuDevice;
 use tokenmill_testing::*;
 
 /// The scalar device, rounding inputs as the documentation says that a path does.
-fn reference_for((is_avx2, rounds_to_bf16): (bool, bool)) -> ReferenceDevice {
+fn reference_for(is_avx2: bool, rounds_to_bf16: bool) -> ReferenceDevice {
     let round = if is_avx2 {
         |op: &Op, weight: &Weight, input: &mut [f32]| {
             let is_wide =
@@ -55,14 +55,17 @@ fn assert_within(share: f32, plan: &Plan, tokens: &[u32], what: &str) {
     // The scalar device is slow, and most paths round alike.
     let mut by_rounding = HashMap::new();
     for device in devices(2) {
-        let rounding = (device.kernels() == "avx2", device.rounds_to_bf16());
-        let expected = by_rounding.entry(rounding).or_insert_with(|| run(&reference_for(rounding), plan, tokens));
+        let is_avx2 = device.kernels() == "avx2";
+        let rounds_to_bf16 = device.rounds_to_bf16();
+        let expected = by_rounding
+            .entry((is_avx2, rounds_to_bf16))
+            .or_insert_with(|| run(&reference_for(is_avx2, rounds_to_bf16), plan, tokens));
         assert_close(share, &run(&device, plan, tokens), expected, &format!("{what} on {}", device.kernels()));
     }
 }
 
 #[test]
-fn products_match_the_reference_for_every_type_and_tile() {
+fn matmuls_match_the_reference_for_every_type_and_tile() {
     let rng = &mut rng(1);
     for &dtype in DType::ALL {
         let columns = if dtype.is_float() { 301 } else { 352usize.next_multiple_of(dtype.block_len()) };
@@ -111,14 +114,15 @@ fn the_largest_codes_and_inputs_do_not_saturate() {
 }
 
 #[test]
-fn gated_products_match_the_reference_with_mixed_types() {
+fn gated_matmuls_match_the_reference_with_mixed_types() {
     let rng = &mut rng(2);
     let mut sketch = Sketch::default();
     // Large inputs reach both flat ends of the activation.
     let input =
         sketch.embed(f32_weight(&floats(rng, VOCABULARY * 256).iter().map(|x| 60.0 * x).collect::<Vec<_>>(), 256));
     for activation in [Activation::Silu, Activation::GeluTanh] {
-        let (gate, up) = (affine(rng, DType::BF16, 70, 256), affine(rng, DType::Q4_K, 70, 256));
+        let gate = affine(rng, DType::BF16, 70, 256);
+        let up = affine(rng, DType::Q4_K, 70, 256);
         let output = sketch.add(70, |output| Op::GatedLinear { input, gate, up, activation, output });
         assert_matches_reference(&sketch.end_stage(output), &tokens(rng, 300), "gate");
     }
@@ -169,7 +173,8 @@ fn the_ops_of_encoders_match_the_reference() {
         let table = floats(rng, LIMITS.context * width).into();
         let input = sketch.add(width, |output| Op::AddPositions { input, table, output });
         // A large scale reaches both flat ends of the activation.
-        let (scale, shift) = (floats(rng, width).iter().map(|x| 9.0 * x).collect(), floats(rng, width).into());
+        let scale = floats(rng, width).iter().map(|x| 9.0 * x).collect();
+        let shift = floats(rng, width).into();
         let input = sketch.add(width, |output| Op::LayerNorm { input, scale, shift, epsilon: 1e-3, output });
         let output = sketch.add(width, |output| Op::Gelu { input, output });
         assert_within(1e-6, &sketch.end_stage(output), &tokens(rng, 130), "positions, layer norm and GELU");
@@ -266,7 +271,7 @@ fn attention_is_as_close_to_the_reference_as_f16_would_be() {
 }
 
 #[test]
-fn a_narrow_cache_is_close_to_the_reference_even_if_keys_have_outliers() {
+fn a_q8_kv_cache_is_close_to_the_reference_even_if_keys_have_outliers() {
     let rng = &mut rng(15);
     for size in [6, 64, 80, 128] {
         let mut tables = [2, 1, 1].map(|heads| floats(rng, VOCABULARY * heads * size));
@@ -287,7 +292,8 @@ fn attention_sums_do_not_overflow_at_any_scale() {
     for (key_size, value_size) in [(0.3, 1.0), (0.0, -1e6), (1e5, 1e-12)] {
         let table = |size| f32_weight(&(0..VOCABULARY).flat_map(|token| row(token, size)).collect::<Vec<_>>(), 128);
         let mut sketch = Sketch::default();
-        let (key, value) = (sketch.embed(table(key_size)), sketch.embed(table(value_size)));
+        let key = sketch.embed(table(key_size));
+        let value = sketch.embed(table(value_size));
         let output = sketch.attention([key, key, value], 128);
         let plan = sketch.end_stage(output);
         for token in [0, 1] {
@@ -304,19 +310,21 @@ proptest! {
     fn results_do_not_depend_on_chunks_neighbours_cache_hits_or_threads(seed: u8, threads in 2..9usize, len in 258..330usize) {
         let rng = &mut rng(seed);
         for &dtype in DType::ALL {
-            let (plan, prompt) = (model(rng, dtype), tokens(rng, len));
+            let plan = model(rng, dtype);
+            let prompt = tokens(rng, len);
             for (alone, crowded) in devices(1).iter().zip(devices(threads)) {
                 let expected = run(alone, &plan, &prompt);
                 prop_assert!(expected.iter().all(|value| value.is_finite()));
                 let mut runner = Chain::on(&crowded, &plan, LIMITS).unwrap();
-                let (mut found, mut done) = (Vec::new(), 0);
+                let mut found = Vec::new();
+                let mut done = 0;
                 let mut pages = [3, 1, 4, 15, 9, 2];
                 while done < len {
                     let chunk = [1, 1, 2, 3, 5, 7, 8, 13, 30, 90][rng.next_u32() as usize % 10].min(len - done);
                     let before = rng.next_u32() as usize % 4;
                     let mut batch = Batch::default();
                     if before > 0 {
-                        // Most neighbours are in their second segment.
+                        // Most neighbours are in their second KV split.
                         let seq_state = SeqState { windows: &[20, 21, 22, 23, 24], slot: 3, longrope: true };
                         batch.push_with_state(before % 2 * 300, &tokens(rng, before), seq_state.windows, before, seq_state);
                     }
@@ -332,8 +340,8 @@ proptest! {
                         step(&mut runner, done, &tokens(rng, 9), &pages);
                         runner.edit(StateEdit::Copy { kind: CacheKind::Slots, from: 1, to: 0 }).unwrap();
                         let page = &mut pages[done / PAGE_SIZE];
-                        for store in [CacheKind::Pages, CacheKind::Windows] {
-                            runner.edit(StateEdit::Copy { kind: store, from: *page, to: *page ^ 32 }).unwrap();
+                        for kind in [CacheKind::Pages, CacheKind::Windows] {
+                            runner.edit(StateEdit::Copy { kind, from: *page, to: *page ^ 32 }).unwrap();
                         }
                         *page ^= 32;
                     }
@@ -345,24 +353,28 @@ proptest! {
 }
 
 #[test]
-fn tentative_rows_count_only_once_they_are_kept() {
+fn speculative_rows_change_the_state_only_once_they_are_kept() {
     let rng = &mut rng(16);
-    let (plan, prompt, reference) = (model(rng, DType::Q8_0), tokens(rng, 80), ReferenceDevice::default());
+    let plan = model(rng, DType::Q8_0);
+    let prompt = tokens(rng, 80);
+    let reference = ReferenceDevice::default();
     let cpus = devices(3);
     for device in cpus.iter().map(|device| device as &dyn Device).chain([&reference as &dyn Device]) {
-        let (mut runner, mut found, mut done) = (Chain::on(device, &plan, LIMITS).unwrap(), Vec::new(), 0);
-        for (firm, kept, dropped) in [(3, 0, 2), (1, 2, 0), (0, 1, 4), (20, 18, 3), (1, 0, 1), (34, 0, 0)] {
-            let (mut batch, own) =
-                (Batch::default(), [&prompt[done..done + firm + kept], &tokens(rng, dropped)].concat());
+        let mut runner = Chain::on(device, &plan, LIMITS).unwrap();
+        let mut found = Vec::new();
+        let mut done = 0;
+        for (committed, kept, dropped) in [(3, 0, 2), (1, 2, 0), (0, 1, 4), (20, 18, 3), (1, 0, 1), (34, 0, 0)] {
+            let own = [&prompt[done..done + committed + kept], &tokens(rng, dropped)].concat();
+            let mut batch = Batch::default();
             batch.push_with_state(0, &[1, 2, 3], &[9], 0, SeqState { windows: &[9], slot: 2, longrope: false });
             batch.mark_speculative(2);
             batch.push_with_state(done, &own, &[0, 1], own.len(), SeqState { windows: &[0, 1], ..SeqState::default() });
             batch.mark_speculative(kept + dropped);
-            found.extend_from_slice(&runner.step(&batch).unwrap()[3 * 96..][..(firm + kept) * 96]);
+            found.extend_from_slice(&runner.step(&batch).unwrap()[3 * 96..][..(committed + kept) * 96]);
             if kept > 0 {
                 runner.edit(StateEdit::Keep { slot: 0, rows: kept }).unwrap();
             }
-            done += firm + kept;
+            done += committed + kept;
         }
         assert!(bits(&found) == bits(&run(device, &plan, &prompt)));
     }
@@ -372,35 +384,40 @@ fn tentative_rows_count_only_once_they_are_kept() {
 fn streaming_changes_no_bit() {
     let rng = &mut rng(17);
     for &dtype in DType::ALL {
-        let (plan, prompt, device) = (model(rng, dtype), tokens(rng, 290), devices(3)[0]);
-        let (expected, all) = (run(&device, &plan, &prompt), device.footprint(&plan, &LIMITS).unwrap().weights);
-        for (room, device) in
+        let plan = model(rng, dtype);
+        let prompt = tokens(rng, 290);
+        let device = devices(3)[0];
+        let expected = run(&device, &plan, &prompt);
+        let all = device.footprint(&plan, &LIMITS).unwrap().weights;
+        for (budget, device) in
             [(0, device), (all / 8, device), (all / 8, device.past_the_cache()), (all * 3 / 4, device)]
         {
-            let mut runner = Chain::on(&device.keeping(room), &plan, LIMITS).unwrap();
-            // Single tokens make the experts change places.
+            let mut runner = Chain::on(&device.keeping(budget), &plan, LIMITS).unwrap();
+            // Single tokens make the expert cache evict.
             let chunks = (0..20).map(|row| row..row + 1).chain(std::iter::once(20..290));
             let found = chunks.flat_map(|rows| step(&mut runner, rows.start, &prompt[rows], &[0, 1, 2, 3, 4]));
-            assert!(bits(&Vec::from_iter(found)) == bits(&expected), "{dtype} in {room} bytes");
+            assert!(bits(&Vec::from_iter(found)) == bits(&expected), "{dtype} in {budget} bytes");
         }
     }
 }
 
 #[test]
-fn stale_cells_and_copied_or_saved_pages_change_nothing() {
+fn stale_positions_and_copied_or_saved_pages_change_nothing() {
     let rng = &mut rng(6);
     let mut values = floats(rng, VOCABULARY * 32);
     values[..32].fill(f32::NAN);
     let mut sketch = Sketch::default();
     let x = sketch.embed(f32_weight(&values, 32));
     let output = sketch.attention([x, x, x], 16);
-    let (plan, prompt) = (sketch.end_stage(output), (1..30).collect::<Vec<_>>());
+    let plan = sketch.end_stage(output);
+    let prompt: Vec<_> = (1..30).collect();
     for device in devices(2) {
         let mut runner = Chain::on(&device, &plan, LIMITS).unwrap();
         assert!(step(&mut runner, 0, &[0; 64], &[0]).iter().all(|value| value.is_nan()));
         let mut found = step(&mut runner, 0, &prompt[..20], &[0]);
         runner.edit(StateEdit::Copy { kind: CacheKind::Pages, from: 0, to: 5 }).unwrap();
-        let (mut saved, mut other) = (Vec::new(), Chain::on(&device, &plan, LIMITS).unwrap());
+        let mut saved = Vec::new();
+        let mut other = Chain::on(&device, &plan, LIMITS).unwrap();
         runner.save(CacheKind::Pages, 5, &mut saved).unwrap();
         assert!(other.load(CacheKind::Pages, 3, &saved[1..]).is_err());
         other.load(CacheKind::Pages, 3, &saved).unwrap();
@@ -427,7 +444,9 @@ fn a_nan_input_survives_quantization() {
 #[test]
 fn a_plan_can_be_cut_between_devices() {
     let rng = &mut rng(8);
-    let (plan, prompt, cpu) = (model(rng, DType::Q4_0), tokens(rng, 9), devices(2)[0]);
+    let plan = model(rng, DType::Q4_0);
+    let prompt = tokens(rng, 9);
+    let cpu = devices(2)[0];
     let segments = vec![
         ReferenceDevice::default().compile(&plan, 0..1, &LIMITS).unwrap(),
         cpu.compile(&plan, 1..2, &LIMITS).unwrap(),

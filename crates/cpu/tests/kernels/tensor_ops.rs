@@ -1,4 +1,4 @@
-//! The products that Core ML programs use, against plain sums.
+//! Tests the matmuls that Core ML programs use against plain sums.
 
 use half::f16;
 use tokenmill_cpu::{CpuDevice, Floats, Palettized, Strided, TensorOps};
@@ -9,11 +9,13 @@ fn noise(len: usize, seed: usize) -> Vec<f32> {
 
 /// Checks a product on every kernel path against plain sums, and each row alone against the batch, bit for bit.
 fn check(dense: &[f32], columns: usize, product: impl Fn(&mut TensorOps, &[f32], &mut [f32])) {
-    let (input, width) = (noise(23 * columns, 1), dense.len() / columns);
+    let input = noise(23 * columns, 1);
+    let width = dense.len() / columns;
     for name in CpuDevice::kernel_names() {
         let [mut one, mut three] =
             [1, 3].map(|n| TensorOps::new(CpuDevice::new(Some(name), Some(n)).unwrap()).unwrap());
-        let (mut all, mut alone) = (vec![f32::NAN; 23 * width], vec![f32::NAN; width]);
+        let mut all = vec![f32::NAN; 23 * width];
+        let mut alone = vec![f32::NAN; width];
         product(&mut three, &input, &mut all);
         for (row, results) in input.chunks(columns).zip(all.chunks(width)) {
             product(&mut one, row, &mut alone);
@@ -50,7 +52,7 @@ fn strided_products_match_plain_sums() {
         let right = Strided { values, rows, len, stride };
         let dense = Vec::from_iter((0..rows * len).map(|i| singles[i / len * stride + i % len]));
         check(&dense, len, |ops, input, output| ops.matmul(input, &[right], true, output));
-        let turned = Vec::from_iter((0..rows * len).map(|i| singles[i % rows * stride + i / rows]));
-        check(&turned, rows, |ops, input, output| ops.matmul(input, &[right], false, output));
+        let transposed = Vec::from_iter((0..rows * len).map(|i| singles[i % rows * stride + i / rows]));
+        check(&transposed, rows, |ops, input, output| ops.matmul(input, &[right], false, output));
     }
 }
