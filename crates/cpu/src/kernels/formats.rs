@@ -2,8 +2,6 @@
 //!
 //! Every type comes down to `weight = scale × (code − offset) − min`, in blocks of 32 weights.
 
-use std::marker::PhantomData;
-
 use tokenmill_core::{DType, IQ4_VALUES, MXFP4_VALUES};
 
 use super::{PANEL_ROWS, PLANE_ROWS, Panel};
@@ -143,6 +141,9 @@ pub(super) trait Format {
     /// Whether the codes are already as the 8-bit dot product takes them.
     const UNPACKED: bool = false;
 
+    /// The format of its blocks once they are [`Unpacked`].
+    type Unpacked: Format;
+
     fn codes<S: Simd>(unit: Unit<S>, block: usize, quad: usize) -> S::Ints;
 
     fn scale<S: Simd>(unit: Unit<S>, block: usize, group: usize) -> S::Floats;
@@ -169,6 +170,8 @@ macro_rules! formats {
             const BYTES: usize = DType::$dtype.block_bytes();
             const BLOCKS: usize = DType::$dtype.block_len() / 32;
             $(const $constant: $type = $value;)+
+
+            type Unpacked = Unpacked<{ $name::BITS }, { $name::CENTERED }, { $name::GROUPS }, { $name::HAS_MIN }>;
 
             $(#[inline(always)]
             fn $method<S: Simd>($unit: Unit<S>, $block: usize, $index: usize) -> S::$result $body)+
@@ -286,22 +289,29 @@ const MXFP4_CENTERED: [i8; 16] = {
     table
 };
 
-/// A block of `F` with a byte for each code and f32 scales, so that many rows share the work of decoding it.
-pub(super) struct Unpacked<F>(PhantomData<F>);
+/// A block with a byte for each code and f32 scales, so that many rows share the work of decoding it.
+///
+/// Its parameters are the constants of the source [`Format`], and not that type itself. Formats that agree on them,
+/// such as Q4_1 and Q4_K, then share one copy of the unrolled tiles, which are slow to compile.
+pub(super) struct Unpacked<const BITS: usize, const CENTERED: bool, const GROUPS: usize, const HAS_MIN: bool>;
 
 /// Where an [`Unpacked`] row has its scales and its minimums, after its 32 codes, and where it ends.
 pub(super) const SCALES: usize = 32;
 pub(super) const MINS: usize = 40;
 pub(super) const UNPACKED_BYTES: usize = 48;
 
-impl<F: Format> Format for Unpacked<F> {
+impl<const BITS: usize, const CENTERED: bool, const GROUPS: usize, const HAS_MIN: bool> Format
+    for Unpacked<BITS, CENTERED, GROUPS, HAS_MIN>
+{
     const BYTES: usize = UNPACKED_BYTES;
     const BLOCKS: usize = 1;
-    const BITS: usize = F::BITS;
-    const CENTERED: bool = F::CENTERED;
-    const GROUPS: usize = F::GROUPS;
-    const HAS_MIN: bool = F::HAS_MIN;
+    const BITS: usize = BITS;
+    const CENTERED: bool = CENTERED;
+    const GROUPS: usize = GROUPS;
+    const HAS_MIN: bool = HAS_MIN;
     const UNPACKED: bool = true;
+
+    type Unpacked = Self;
 
     #[inline(always)]
     fn codes<S: Simd>(unit: Unit<S>, _: usize, quad: usize) -> S::Ints {

@@ -7,7 +7,7 @@ use super::{
     Epilogue, GemmArgs, PANEL_ROWS, PLANE_ROWS, Panel, PanelOutputs, Q8Block, SHORT_PREFETCH_DISTANCE,
     block_dot::{BlockPrefetch, MAX_TILE_ROWS, add_block, operand},
     enabled,
-    formats::{Format, MINS, SCALES, UNPACKED_BYTES, Unit, Unpacked, unit_len},
+    formats::{Format, MINS, SCALES, UNPACKED_BYTES, Unit, unit_len},
     pointwise::{load, store},
     quantize::CHUNK,
     unroll,
@@ -81,12 +81,12 @@ pub(super) fn gemm<S: Simd, F: Format>(simd: S, args: GemmArgs) {
                 ahead,
             };
             let height = layout.tile_rows.min(rows.len());
-            ahead = if unpacks { tiles.run::<S, Unpacked<F>>(simd, height) } else { tiles.run::<S, F>(simd, height) };
+            ahead = if unpacks { tiles.run::<S, F::Unpacked>(simd, height) } else { tiles.run::<S, F>(simd, height) };
         }
     }
 }
 
-/// Decodes a chunk of weights into [`Unpacked`] blocks. Returns how far the prefetching got.
+/// Decodes a chunk of weights into [`Format::Unpacked`] blocks. Returns how far the prefetching got.
 #[inline(always)]
 fn unpack<S: Simd, F: Format>(simd: S, weights: Panel, unpacked: &mut [u8], mut ahead: BlockPrefetch) -> BlockPrefetch {
     let mut targets = unpacked.chunks_exact_mut(PANEL_ROWS * UNPACKED_BYTES);
