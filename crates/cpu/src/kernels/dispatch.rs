@@ -83,7 +83,9 @@ impl<S: Simd> Kernels for S {
         let gemm = match dtype {
             DType::F32 => gemm_float::gemm::<S, microkernel::F32, 1>,
             DType::F16 => gemm_float::gemm::<S, microkernel::F16, 1>,
-            DType::BF16 if self.has_bf16() => gemm_float::gemm::<S, microkernel::Bf16Pairs, 2>,
+            DType::BF16 if const { S::MAY_HAVE_BF16 } && self.has_bf16() => {
+                gemm_float::gemm::<S, microkernel::Bf16Pairs, 2>
+            }
             DType::BF16 => gemm_float::gemm::<S, microkernel::Bf16, 1>,
             DType::Q8_0 => gemm_quantized::gemm::<S, Q8_0>,
             DType::Q4_0 => gemm_quantized::gemm::<S, Q4_0>,

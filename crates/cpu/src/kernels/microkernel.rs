@@ -3,7 +3,7 @@
 //! The right-hand matrix has its outputs side by side, one to a lane. Each output is one chain of multiply-adds over
 //! ascending depth, whatever the shape of its tile.
 
-use super::{PLANES, Panel, enabled, unroll};
+use super::{PANEL_ROWS, PLANES, Panel, enabled, unroll};
 use crate::simd::{Simd, prefetch};
 
 /// The rows in a tile that suits any instruction set.
@@ -20,6 +20,8 @@ pub(super) trait Element {
     const BYTES: usize = 4;
     /// How many words of a row it is multiplied by, in turn.
     const STEPS: usize = 1;
+    /// Whether it is an element of the KV cache, and not of weights. This decides which shapes of tile are compiled.
+    const IS_KV: bool = false;
 
     /// # Safety
     /// `from` must point to `S::LANES` elements.
@@ -79,6 +81,8 @@ impl Element for Bf16Pairs {
 pub(super) struct ShortPairs;
 
 impl Element for ShortPairs {
+    const IS_KV: bool = true;
+
     #[inline(always)]
     fn mul_add<S: Simd>(simd: S, left: S::Floats, right: S::Floats, total: S::Floats) -> S::Floats {
         simd.reinterpret(simd.dot_shorts(simd.bits(total), simd.bits(right), simd.bits(left)))
@@ -90,6 +94,7 @@ pub(super) struct BytePairs;
 
 impl Element for BytePairs {
     const BYTES: usize = 2;
+    const IS_KV: bool = true;
 
     #[inline(always)]
     unsafe fn load<S: Simd>(simd: S, from: *const u8, _: usize) -> S::Floats {
@@ -130,11 +135,11 @@ impl TilePrefetch {
 
 /// One row of tiles: `result = left × right`, or `result += left × right` if it accumulates.
 pub(super) struct TileGemm<'a> {
-    /// From 1 to [`TILE_ROWS`], or [`tallest_tile`].
+    /// From 1 to [`TILE_ROWS`], or for weights [`tallest_tile`].
     pub rows: usize,
     /// A quarter of the depth.
     pub rounds: usize,
-    /// A multiple of the number of lanes.
+    /// [`PANEL_ROWS`] for weights, and a multiple of 16 for the KV cache.
     pub columns: usize,
     pub left: &'a [f32],
     /// Depth `k` is in plane `k % 4`, at `k / 4` times the stride.
@@ -152,7 +157,7 @@ impl TileGemm<'_> {
         let Self { rows, rounds, columns, .. } = self;
         let depth = PLANES * rounds * E::STEPS;
         assert!(
-            ((1..=TILE_ROWS).contains(&rows) || rows == tallest_tile::<S>())
+            ((1..=TILE_ROWS).contains(&rows) || (!E::IS_KV && rows == tallest_tile::<S>()))
                 && rounds > 0
                 && columns.is_multiple_of(S::LANES)
                 && if STRIDE == INTERLEAVED { rows * depth } else { (rows - 1) * STRIDE + depth } <= self.left.len()
@@ -165,14 +170,15 @@ impl TileGemm<'_> {
             3 => Self::across::<S, E, STRIDE, 3>,
             4 => Self::across::<S, E, STRIDE, 4>,
             5 => Self::across::<S, E, STRIDE, 5>,
-            12 if const { tallest_tile::<S>() == 12 } => Self::across::<S, E, STRIDE, 12>,
+            12 if const { !E::IS_KV && tallest_tile::<S>() == 12 } => Self::across::<S, E, STRIDE, 12>,
             _ => Self::across::<S, E, STRIDE, 6>,
         };
         // SAFETY: the assertion covers every item that a tile of `rows` rows touches.
         unsafe { across(&mut self, simd) }
     }
 
-    /// Covers the columns with the widest tiles that fit in the registers.
+    /// Covers the columns with the widest tiles that fit in the registers. Widths that no caller needs are not
+    /// compiled.
     ///
     /// # Safety
     /// The three slices must hold a product of `M` rows.
@@ -183,9 +189,12 @@ impl TileGemm<'_> {
                 // SAFETY: each tile is at most as wide as the columns that are left.
                 column += unsafe {
                     match (self.columns - column) / S::LANES {
-                        4.. if const { 4 * M + 5 <= S::REGISTERS } => self.tile::<S, E, STRIDE, M, 4>(simd, column),
+                        4.. if const { 4 * M + 5 <= S::REGISTERS && (E::IS_KV || 4 * S::LANES <= PANEL_ROWS) } => {
+                            self.tile::<S, E, STRIDE, M, 4>(simd, column)
+                        }
                         2.. => self.tile::<S, E, STRIDE, M, 2>(simd, column),
-                        _ => self.tile::<S, E, STRIDE, M, 1>(simd, column),
+                        _ if const { E::IS_KV && S::LANES == 16 } => self.tile::<S, E, STRIDE, M, 1>(simd, column),
+                        _ => unreachable!("the columns are an even number of vectors"),
                     }
                 };
             }

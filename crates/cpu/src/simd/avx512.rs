@@ -64,6 +64,7 @@ impl Simd for Avx512 {
     const LANES: usize = 16;
     const REGISTERS: usize = 32;
     const BYTE_PRODUCT: ByteProduct = ByteProduct::Unsigned;
+    const MAY_HAVE_BF16: bool = true;
 
     type Floats = __m512;
     type Ints = __m512i;

@@ -56,6 +56,8 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     const BYTE_PRODUCT: ByteProduct;
     /// Whether there is a [`Self::dot_square`], which is Arm's i8mm.
     const MATRIX_PRODUCT: bool = false;
+    /// Whether [`Self::has_bf16`] can be true. Otherwise, the kernel that needs it is not compiled.
+    const MAY_HAVE_BF16: bool = false;
     /// Whether kernels are unrolled. Where a vector operation is itself a loop, that would take minutes to compile.
     const UNROLLS: bool = true;
 

@@ -45,6 +45,7 @@ impl<const L: usize> Simd for Portable<L> {
     const LANES: usize = L;
     const REGISTERS: usize = if L == 16 { 32 } else { 8 };
     const UNROLLS: bool = false;
+    const MAY_HAVE_BF16: bool = L == 16;
     const BYTE_PRODUCT: ByteProduct = if L == 16 { ByteProduct::Unsigned } else { ByteProduct::Signed };
 
     type Floats = [f32; L];
@@ -55,7 +56,7 @@ impl<const L: usize> Simd for Portable<L> {
     }
 
     fn has_bf16(self) -> bool {
-        L == 16 && self.bf16
+        Self::MAY_HAVE_BF16 && self.bf16
     }
 
     #[inline(never)]
