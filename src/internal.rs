@@ -1,9 +1,9 @@
 //! What the command line and the tests need beyond the public API. None of it is promised, and any release may change it.
 
-use std::{io, path::Path};
+use std::path::Path;
 
-pub use tokenmill_core::OpTime;
 use tokenmill_core::ensure;
+pub use tokenmill_core::{OpTime, os::remedy_for_open_files};
 
 use crate::{LoadOptions, Model, ModelInfo, Prompt, Reply, Result, Settings, found::Found, options::Warnings};
 pub use crate::{
@@ -42,12 +42,6 @@ pub fn time_gpu_ops(options: &mut LoadOptions, is_on: bool) {
 /// Sets a function to call when a download waits for another process, and when writes to the cache folder begin to fail.
 pub fn on_warning(options: &mut LoadOptions, callback: impl Fn(&str) + Send + Sync + 'static) {
     options.warnings = Warnings::to(callback);
-}
-
-/// What to do about a failure, if its cause is that the process or the system has too many open files.
-pub fn remedy_for_open_files(cause: &io::Error) -> Option<&'static str> {
-    // ENFILE and EMFILE have these numbers on every Unix, and no `io::ErrorKind`.
-    (cfg!(unix) && matches!(cause.raw_os_error(), Some(23 | 24))).then_some("raise the limit on open files (ulimit -n)")
 }
 
 /// Makes every draft this long where it can be, whether or not that pays.

@@ -13,3 +13,9 @@ pub fn may_have_gpu() -> bool {
     !cfg!(target_os = "linux")
         || ["/dev/dri", "/dev/nvidiactl", "/dev/dxg"].iter().any(|node| std::path::Path::new(node).exists())
 }
+
+/// What to do about a failure, if its cause is that the process or the system has too many open files.
+pub fn remedy_for_open_files(cause: &std::io::Error) -> Option<&'static str> {
+    // ENFILE and EMFILE have these numbers on every Unix, and no `io::ErrorKind`.
+    (cfg!(unix) && matches!(cause.raw_os_error(), Some(23 | 24))).then_some("raise the limit on open files (ulimit -n)")
+}

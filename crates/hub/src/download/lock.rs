@@ -10,7 +10,6 @@ use std::{
 use tokenmill_core::{Result, error};
 
 use super::failure::unwritten;
-use crate::options::Warnings;
 
 /// How long another process may hold a lock without writing anything.
 pub(super) const STALL: Duration = Duration::from_secs(30);
@@ -25,7 +24,7 @@ pub(super) struct Locks<'a> {
     pub folder: PathBuf,
     pub blobs: PathBuf,
     pub stall: Duration,
-    pub warnings: &'a Warnings,
+    pub on_warning: &'a dyn Fn(&str),
 }
 
 /// A lock that is held. It ends with the process, however that ends.
@@ -49,7 +48,7 @@ impl Locks<'_> {
             if self.wait(&file, &path, name, what)? {
                 return Ok(Lock { _file: file, partial: self.blobs.join(format!("{stem}.incomplete")) });
             }
-            self.warnings.report(&format!(
+            (self.on_warning)(&format!(
                 "the process that holds {} has written nothing for {} s; no longer waiting for it",
                 path.display(),
                 self.stall.as_secs()
@@ -79,7 +78,7 @@ impl Locks<'_> {
                 return Ok(false);
             }
             if !has_warned && started.elapsed() >= QUIET_WAIT {
-                self.warnings.report(&format!("waiting for another process that is downloading {what}"));
+                (self.on_warning)(&format!("waiting for another process that is downloading {what}"));
                 has_warned = true;
             }
             thread::sleep(POLL);
@@ -103,9 +102,9 @@ mod tests {
     #[test]
     fn a_stalled_holder_is_passed_with_a_warning_and_keeps_its_own_partial_file() {
         let (folder, (sender, said)) = (tempfile::tempdir().unwrap(), mpsc::channel());
-        let warnings = Warnings::to(move |warning| sender.send(warning.to_owned()).unwrap());
+        let on_warning = move |warning: &str| sender.send(warning.to_owned()).unwrap();
         let path = folder.path();
-        let locks = Locks { folder: path.join("locks"), blobs: path.into(), stall: POLL, warnings: &warnings };
+        let locks = Locks { folder: path.join("locks"), blobs: path.into(), stall: POLL, on_warning: &on_warning };
         let take = || locks.take("abc", "weights").unwrap();
 
         let (frozen, second) = (take(), take());

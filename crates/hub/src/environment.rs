@@ -1,5 +1,5 @@
 //! The only place where the library reads environment variables: those of the Hugging Face tools.
-#![cfg_attr(not(feature = "hub"), allow(dead_code))]
+#![cfg_attr(not(feature = "download"), allow(dead_code))]
 
 use std::{env, path::PathBuf};
 

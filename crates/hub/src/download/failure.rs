@@ -3,11 +3,10 @@
 use std::{io, path::Path, thread, time::Duration};
 
 use jiff::{Timestamp, fmt::rfc2822::DateTimeParser};
-use tokenmill_core::{Error, Result, error};
+use tokenmill_core::{Error, Result, error, os::remedy_for_open_files};
 use ureq::{Body, http::Response};
 
-use super::{Environment, HubName};
-use crate::internal::remedy_for_open_files;
+use crate::{environment::Environment, name::HubName};
 
 /// Attempts in a row that may fail without bringing a byte.
 const ATTEMPTS: u32 = 4;

@@ -8,10 +8,12 @@ use tokenmill_models::{ADAPTER_CONFIG, shard_names, split_name};
 
 use super::HubName;
 
-/// How much of a model a job needs.
+/// Which of a model's files the caller needs.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Need {
+pub enum Need {
+    /// The tokenizer and the configs.
     Text,
+    /// The weights as well.
     Weights,
 }
 

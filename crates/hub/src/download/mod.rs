@@ -2,6 +2,11 @@
 //!
 //! The hub's own Rust client starts an interrupted file again from its first byte, so this speaks HTTP itself.
 
+mod failure;
+mod listing;
+mod lock;
+mod redirect;
+
 use std::{
     fs::{self, File},
     io::{self, Read, Seek, Write},
@@ -19,16 +24,16 @@ use ureq::{
     typestate::WithoutBody,
 };
 
-use super::{
-    Environment, HubName,
+use crate::{
+    Options,
     cache::{Repository, within},
-    failure::{self, Failure, header, unwritten},
-    listing,
-    lock::{self, Locks},
-    redirect::{self, MAX_REDIRECTS},
+    environment::Environment,
+    name::HubName,
     select::{Need, select},
 };
-use crate::{LoadOptions, options::Progress};
+use failure::{Failure, header, unwritten};
+use lock::Locks;
+use redirect::MAX_REDIRECTS;
 
 /// How long a server may stay silent. A mirror can take minutes to begin a file that it has yet to fetch itself.
 const PATIENCE: Duration = Duration::from_secs(300);
@@ -72,11 +77,11 @@ pub(super) struct Client<'a> {
     locks: Locks<'a>,
     /// Whether files that are already in the cache are checked by more than their size.
     verify: bool,
-    progress: &'a Progress,
+    on_progress: &'a dyn Fn(&str, u64, u64),
 }
 
 impl<'a> Client<'a> {
-    pub fn new(environment: &'a Environment, name: &'a HubName, verify: bool, options: &'a LoadOptions) -> Self {
+    pub fn new(environment: &'a Environment, name: &'a HubName, verify: bool, options: &Options<'a>) -> Self {
         let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
         let config = Agent::config_builder()
             .tls_config(tls.build())
@@ -90,7 +95,7 @@ impl<'a> Client<'a> {
             folder: environment.cache.join(".locks").join(repository.folder.file_name().unwrap_or_default()),
             blobs: repository.folder.join("blobs"),
             stall: lock::STALL,
-            warnings: &options.warnings,
+            on_warning: options.on_warning,
         };
         Self {
             agent: config.build().into(),
@@ -100,7 +105,7 @@ impl<'a> Client<'a> {
             repository,
             locks,
             verify,
-            progress: &options.progress,
+            on_progress: options.on_progress,
         }
     }
 
@@ -269,7 +274,7 @@ impl<'a> Client<'a> {
         }
         output.set_len(done).and_then(|()| output.rewind()).map_err(disk)?;
 
-        self.progress.report(file, done, remote.size);
+        (self.on_progress)(file, done, remote.size);
         let (mut digest, mut buffer, kept) = (digest_of(&mut output).map_err(disk)?, vec![0; BUFFER_BYTES], done);
         while done <= remote.size
             && let len @ 1.. =
@@ -278,7 +283,7 @@ impl<'a> Client<'a> {
             output.write_all(&buffer[..len]).map_err(disk)?;
             digest.update(&buffer[..len]);
             done += len as u64;
-            self.progress.report(file, done.min(remote.size), remote.size);
+            (self.on_progress)(file, done.min(remote.size), remote.size);
         }
         if done < remote.size {
             return Err(Failure::Passing(format!("{file} ended at byte {done} of {}", remote.size), None));

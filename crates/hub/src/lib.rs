@@ -1,0 +1,153 @@
+//! Resolves Hugging Face hub names: finds them in the standard cache on disk, and downloads what is missing.
+//!
+//! This crate is internal. Programs should use `tokenmill`, whose API is the one that stays stable.
+
+mod cache;
+#[cfg(feature = "download")]
+mod download;
+mod environment;
+mod name;
+mod select;
+
+use std::{
+    io,
+    path::{Path, PathBuf},
+};
+
+use tokenmill_core::{Error, Result, ensure, error};
+use tokenmill_models::refuse_adapter;
+
+use cache::Repository;
+use environment::Environment;
+use name::HubName;
+pub use select::Need;
+use select::WEIGHT_FILES;
+
+const DOWNLOADS_ARE_OFF: &str = "downloads are off (--offline, HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE)";
+
+/// Whether to download, and where to report on it.
+pub struct Options<'a> {
+    /// Looks in the cache only. The environment can ask for that too.
+    pub offline: bool,
+    /// Gets a file's name, its bytes on disk so far, and its size.
+    pub on_progress: &'a dyn Fn(&str, u64, u64),
+    /// Gets warnings about long waits for another process.
+    pub on_warning: &'a dyn Fn(&str),
+}
+
+impl Options<'_> {
+    fn may_download(&self, environment: &Environment) -> bool {
+        !self.offline && !environment.offline
+    }
+}
+
+/// A model that has all its files in the cache. It may be of an architecture that cannot be loaded.
+pub struct CacheEntry {
+    /// Its hub name.
+    pub name: String,
+    /// Its file or folder.
+    pub path: PathBuf,
+    /// The size of its files.
+    pub bytes: u64,
+}
+
+/// Finds the file or folder that a user means: a path that exists, or else a hub name in the cache, or else a download.
+pub fn locate(model: &Path, need: Need, options: &Options) -> Result<PathBuf> {
+    let Err(cause) = model.symlink_metadata() else {
+        check_snapshot(model, need)?;
+        return Ok(model.to_owned());
+    };
+    let remedy = "give a model's file or folder, or a hub name like owner/name";
+    let name = model.to_str().and_then(HubName::parse).ok_or_else(|| match cause.kind() {
+        io::ErrorKind::NotFound | io::ErrorKind::NotADirectory | io::ErrorKind::InvalidFilename => {
+            error!(Io, "{} does not exist; {remedy}", model.display())
+        }
+        _ => Error::io("read", model, &cause),
+    })?;
+    find_or_download(&Environment::read()?, &name, need, options)
+}
+
+/// Downloads the current version of `owner/name[:QUANT]` into the cache, and returns its path.
+///
+/// Files that are already there are kept if they pass their checksum, and an interrupted download resumes.
+pub fn pull(name: &str, options: &Options) -> Result<PathBuf> {
+    let Some(parsed) = HubName::parse(name) else {
+        return Err(error!(InvalidInput, "`{name}` is not a hub name; write owner/name or owner/name:QUANT"));
+    };
+    let environment = Environment::read()?;
+    let path = if options.may_download(&environment) {
+        download(&environment, &parsed, Need::Weights, true, options)?
+    } else {
+        find_or_download(&environment, &parsed, Need::Weights, options)?
+    };
+    refuse_adapter(&path)?;
+    Ok(path)
+}
+
+/// The complete models in the cache, in order of name.
+pub fn cache_entries() -> Result<Vec<CacheEntry>> {
+    let mut entries = Vec::new();
+    for repository in Repository::all(&Environment::read()?.cache)? {
+        for name in repository.names().unwrap_or_default() {
+            if let Ok(Some(cached)) = repository.find(&name, Need::Weights)
+                && cached.missing.is_none()
+            {
+                entries.push(CacheEntry { name: name.to_string(), path: cached.path, bytes: cached.bytes });
+            }
+        }
+    }
+    entries.sort_by(|a, b| a.name.cmp(&b.name));
+    Ok(entries)
+}
+
+fn find_or_download(environment: &Environment, name: &HubName, need: Need, options: &Options) -> Result<PathBuf> {
+    let Some(cached) = Repository::new(&environment.cache, &name.repository).find(name, need)? else {
+        return download(environment, name, need, false, options);
+    };
+    let Some(missing) = cached.missing else { return Ok(cached.path) };
+    let problem = format!("the cached copy of {name} lacks {missing}, which can change its results");
+    let remedy = format!("run `tokenmill pull {name}` while online");
+    ensure!(options.may_download(environment), Download, "{problem}, and {DOWNLOADS_ARE_OFF}; {remedy}");
+    download(environment, name, need, false, options)
+        .map_err(|cause| Error::new(cause.kind(), format!("{problem} ({cause}); {remedy}")))
+}
+
+/// Refuses a safetensors model that is given by its path in a cache, if it would be incomplete under its hub name.
+fn check_snapshot(model: &Path, need: Need) -> Result<()> {
+    let is_weight_file = model.extension().is_some_and(|extension| extension == "safetensors");
+    let folder = if is_weight_file { model.with_file_name(".") } else { model.to_owned() };
+    let Ok(snapshot) = folder.canonicalize() else { return Ok(()) };
+    if WEIGHT_FILES.iter().any(|file| snapshot.join(file).exists())
+        && let Some(repository) = Repository::of_snapshot(&snapshot)
+        && let Some(missing) = repository.missing_sidecar(&snapshot, need)
+    {
+        return Err(error!(
+            Model,
+            "the snapshot {} lacks {missing}, which can change its results; run `tokenmill pull {}` and give the path \
+             that it prints, or copy the folder out of the cache if the model has no such file",
+            snapshot.display(),
+            repository.name
+        ));
+    }
+    Ok(())
+}
+
+/// With `verify`, files that are already in the cache must pass their checksum, and not only have the right size.
+fn download(environment: &Environment, name: &HubName, need: Need, verify: bool, options: &Options) -> Result<PathBuf> {
+    ensure!(
+        options.may_download(environment),
+        Download,
+        "{name} is not in the cache at {}, and {DOWNLOADS_ARE_OFF}; pull it while online",
+        environment.cache.display()
+    );
+    #[cfg(feature = "download")]
+    return download::Client::new(environment, name, verify, options).download(need);
+    #[cfg(not(feature = "download"))]
+    {
+        let _ = (need, verify);
+        Err(error!(
+            Download,
+            "{name} is not in the cache, and this build lacks the `hub` feature that downloads models"
+        ))
+    }
+}
