@@ -1,36 +1,46 @@
 //! Reads published models and turns them into plans. It knows nothing of any device.
 //!
+//! Each part uses only those listed before it:
+//!
+//! | Part | Owns |
+//! | --- | --- |
+//! | `files` | Reading text and JSON within limits, and which paths a model may lead to |
+//! | `checkpoint` | A model's config and named tensors, in one form for every file format |
+//! | `metadata` | Tokenizer, chat template, generation and pooling settings |
+//! | `architecture` | What a family builds: the plan and the model's sizes |
+//! | `layers` | Shared building blocks: the decoder, attention, RoPE, MoE and draft heads |
+//! | `families` | One file for each architecture, like Transformers' modeling files |
+//! | `formats` | The GGUF, safetensors and APR readers |
+//! | `source` | The entry point, which detects the format of a path |
+//!
 //! This crate is internal. Programs should use `tokenmill`, whose API is the one that stays stable.
 
-mod added_tokens;
-mod apr;
+mod architecture;
 mod checkpoint;
-mod config;
-mod exact_json;
 mod families;
 mod files;
-mod folder;
-mod generation;
-mod gguf;
-mod members;
-mod merges;
-mod pooling;
-mod sidecars;
+mod formats;
+mod layers;
+mod metadata;
 mod source;
-mod text;
 
-pub use added_tokens::AddedToken;
-pub use exact_json::{Placeholders, has_long_numbers, keep_digits_of_calls};
-pub use families::{Architecture, Quant, Sizes};
+pub use architecture::{Architecture, Sizes};
+pub use checkpoint::Quant;
 pub use files::{
-    check_json_size, decode_text, json_fits, parse_object, read_json, read_member, read_optional_json, read_text,
-    recognize,
+    exact_json::{Placeholders, has_long_numbers, keep_digits_of_calls},
+    read::{
+        check_json_size, decode_text, json_fits, parse_object, read_json, read_member, read_optional_json, read_text,
+        recognize,
+    },
+    safe_paths::{is_plain_name, member, stays_inside},
 };
-pub use folder::shard_names;
-pub use generation::{GenerationConfig, SamplingDefaults, TokenRules};
-pub use gguf::split_name;
-pub use members::{is_plain_name, member, stays_inside};
-pub use pooling::{Pool, Pooling};
-pub use sidecars::{ADAPTER_CONFIG, Sidecar, refuse_adapter, sidecars};
+pub use formats::{gguf::split_name, safetensors::shard_names};
+pub use metadata::{
+    added_tokens::AddedToken,
+    generation::{GenerationConfig, SamplingDefaults, TokenRules},
+    pooling::{Pool, Pooling},
+    sidecars::{ADAPTER_CONFIG, Sidecar, refuse_adapter, sidecars},
+    text::{TextConfig, Vocabulary},
+    vocabulary::{GgufVocabulary, TokenKind},
+};
 pub use source::Source;
-pub use text::{GgufVocabulary, TextConfig, TokenKind, Vocabulary};

@@ -5,15 +5,17 @@ use std::path::{Path, PathBuf};
 use tokenmill_core::{Bytes, Result, ensure};
 
 use crate::{
-    Architecture, Quant, TextConfig,
-    apr::Apr,
-    checkpoint::Checkpoint,
-    families::{self, Head},
-    files::recognize,
-    folder::{self, files_with_extension},
-    gguf::{Gguf, split_name},
-    members::check_file,
-    sidecars::refuse_adapter,
+    architecture::Architecture,
+    checkpoint::{Checkpoint, Quant},
+    families,
+    files::{read::recognize, safe_paths::check_file},
+    formats::{
+        apr::Apr,
+        gguf::{Gguf, split_name},
+        safetensors::{self, files_with_extension},
+    },
+    layers::heads::Head,
+    metadata::{sidecars::refuse_adapter, text::TextConfig},
 };
 
 enum Layout {
@@ -91,7 +93,7 @@ impl Source {
         match &self.layout {
             Layout::Gguf(gguf) => Ok(gguf.parts.clone()),
             Layout::Apr(_) => Ok(vec![self.path.clone()]),
-            Layout::Folder { weights } => folder::chosen_weights(&self.path, weights.as_deref()),
+            Layout::Folder { weights } => safetensors::chosen_weights(&self.path, weights.as_deref()),
         }
     }
 
@@ -120,10 +122,7 @@ impl Source {
 
     /// The same with a head that drafts: the model's own, or one that [is a head](Self::is_draft_head) and nothing else.
     pub fn with_draft_head(&self, quant: Option<Quant>, head: Option<&Self>) -> Result<Architecture> {
-        self.build(
-            quant,
-            Some(head.map(Self::checkpoint).transpose()?.map_or(Head::Own, |head| Head::Apart(head.into()))),
-        )
+        self.build(quant, Some(head.map(Self::checkpoint).transpose()?.map_or(Head::Own, families::assistant_head)))
     }
 
     /// Whether it is a drafter for Gemma 4, which cannot run by itself.
@@ -135,7 +134,7 @@ impl Source {
         match &self.layout {
             Layout::Gguf(gguf) => gguf.checkpoint(),
             Layout::Apr(apr) => apr.checkpoint(),
-            Layout::Folder { weights } => folder::checkpoint(&self.path, weights.as_deref()),
+            Layout::Folder { weights } => safetensors::checkpoint(&self.path, weights.as_deref()),
         }
     }
 
@@ -143,7 +142,7 @@ impl Source {
         let mut architecture =
             families::build(self.checkpoint()?, quant, head).map_err(|error| error.in_file(&self.path))?;
         if let (Layout::Folder { .. }, Some(pooling)) = (&self.layout, &mut architecture.pooling) {
-            pooling.read_modules(&self.path, &mut architecture.sizes)?;
+            pooling.read_modules(&self.path, architecture.sizes.width, &mut architecture.sizes.context)?;
         }
         Ok(architecture)
     }

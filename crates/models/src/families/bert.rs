@@ -2,15 +2,18 @@
 
 use tokenmill_core::{AttentionMask, Cache, Result, Value};
 
-use super::{
-    Architecture, Family, Kind, Quant, Sizes,
-    builder::Builder,
-    limits::{head_share, layer_count},
-};
+use super::{Family, Kind};
 use crate::{
-    Pooling,
-    checkpoint::Checkpoint,
-    config::{Name, name},
+    architecture::{Architecture, Sizes},
+    checkpoint::{
+        Checkpoint, Quant,
+        config::{Name, name},
+    },
+    layers::{
+        builder::Builder,
+        limits::{head_share, layer_count},
+    },
+    metadata::pooling::Pooling,
 };
 
 pub(super) const BERT: Family = Family { names: &["bert"], defaults: "{}", kind: Kind::Whole(build), stop_tokens: &[] };

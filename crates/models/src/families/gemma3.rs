@@ -2,12 +2,15 @@
 
 use tokenmill_core::{Activation, Result, Value};
 
-use super::{
-    Decoder, Family, Kind,
-    layer::{Loader, part},
-    rope::{self, Turns},
+use super::{Family, Kind};
+use crate::{
+    checkpoint::{Checkpoint, config::name},
+    layers::{
+        decoder::Decoder,
+        decoder_layer::{Loader, part},
+        rope::{self, Turns},
+    },
 };
-use crate::{checkpoint::Checkpoint, config::name};
 
 pub(super) const GEMMA3: Family = Family {
     names: &["gemma3", "gemma3_text"],

@@ -4,18 +4,19 @@ use std::{collections::HashMap, f32::consts::FRAC_1_SQRT_2};
 
 use tokenmill_core::{Activation, Result, Value, ensure, error};
 
-use super::{
-    Decoder, Family, Kind,
-    decoder::Layer,
-    experts::Experts,
-    gemma3,
-    layer::{Loader, part},
-    limits::head_size,
-    rope::{self, Turns},
-};
+use super::{Family, Kind, gemma3};
 use crate::{
-    checkpoint::Checkpoint,
-    config::{Config, Format, Name, name},
+    checkpoint::{
+        Checkpoint,
+        config::{Config, Format, Name, name},
+    },
+    layers::{
+        decoder::{Decoder, Layer},
+        decoder_layer::{Loader, part},
+        experts::Experts,
+        limits::head_size,
+        rope::{self, Turns},
+    },
 };
 
 pub(super) const GEMMA4: Family = Family {

@@ -2,10 +2,13 @@
 
 use tokenmill_core::Result;
 
-use super::{Decoder, Family, Kind, releases};
+use super::{Family, Kind, releases};
 use crate::{
-    checkpoint::Checkpoint,
-    config::{Format, name},
+    checkpoint::{
+        Checkpoint,
+        config::{Format, name},
+    },
+    layers::decoder::Decoder,
 };
 
 pub(super) const LLAMA: Family = Family {

@@ -1,6 +1,7 @@
 //! Mistral: Llama's layers with a sliding window. GGUF calls it `llama`.
 
-use super::{Decoder, Family, Kind};
+use super::{Family, Kind};
+use crate::layers::decoder::Decoder;
 
 pub(super) const MISTRAL: Family = Family {
     names: &["mistral", "ministral"],

@@ -1,15 +1,8 @@
 //! The model families. Each describes its computation once, for every format and device, and never runs it.
 
-mod audio;
 mod bert;
-mod builder;
-mod decoder;
-mod experts;
 mod gemma3;
 mod gemma4;
-mod heads;
-mod layer;
-mod limits;
 mod llama;
 mod mistral;
 mod phi3;
@@ -17,16 +10,16 @@ mod qwen;
 mod qwen3_5;
 mod qwen3_asr;
 pub(crate) mod releases;
-mod rope;
 mod smollm3;
-mod unsupported;
 mod whisper;
 
-use tokenmill_core::{AudioPlans, DType, Plan, Result, ensure, error};
+use tokenmill_core::{Result, ensure, error};
 
-use crate::{Pooling, checkpoint::Checkpoint, config::Format};
-use decoder::Decoder;
-pub(crate) use heads::Head;
+use crate::{
+    architecture::Architecture,
+    checkpoint::{Checkpoint, Quant, config::Format},
+    layers::{decoder::Decoder, heads::Head, unsupported},
+};
 
 struct Family {
     /// Its own name, then whatever else `model_type` in a folder and `general.architecture` in GGUF call it.
@@ -63,64 +56,9 @@ const FAMILIES: &[Family] = &[
     qwen3_asr::QWEN3_ASR,
 ];
 
-/// How to quantize float weights while they load.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Quant {
-    /// Q8_0: about half the size of 16-bit weights, with little loss.
-    Q8,
-    /// Q4_0, with the output matrix in Q8_0: about a third of the size, with a loss that small models feel.
-    Q4,
-}
-
-impl Quant {
-    pub(crate) fn dtype(self) -> DType {
-        match self {
-            Quant::Q8 => DType::Q8_0,
-            Quant::Q4 => DType::Q4_0,
-        }
-    }
-}
-
-/// The sizes of a model. Where layers differ, the heads are those of the first that attends.
-#[derive(Clone, Copy)]
-#[allow(missing_docs)]
-pub struct Sizes {
-    pub layers: usize,
-    pub width: usize,
-    pub heads: usize,
-    pub kv_heads: usize,
-    pub head_size: usize,
-    /// The rows of the embedding table, which may outnumber the tokenizer's tokens.
-    pub vocabulary: usize,
-    /// The number of positions that the model was trained for.
-    pub context: usize,
-}
-
-/// A model's plan, and what else its weights and settings say.
-#[allow(missing_docs)]
-pub struct Architecture {
-    pub plan: Plan,
-    pub family: &'static str,
-    pub parameters: u64,
-    pub sizes: Sizes,
-    /// How an encoder's hidden states become an embedding. A decoder has none, and gives logits.
-    pub pooling: Option<Pooling>,
-    /// A speech model's encoder.
-    pub audio: Option<AudioPlans>,
-    /// What was left out or assumed, a sentence each.
-    pub warnings: Vec<String>,
-}
-
-impl Architecture {
-    /// Whether it is a language model, and neither an encoder nor a speech model.
-    pub fn writes_text(&self) -> bool {
-        self.pooling.is_none() && self.audio.is_none()
-    }
-
-    fn new(plan: Plan, family: &'static str, sizes: Sizes) -> Self {
-        Self { plan, family, parameters: 0, sizes, pooling: None, audio: None, warnings: Vec::new() }
-    }
+/// A draft head in a checkpoint of its own. Only Gemma 4 has one.
+pub(crate) fn assistant_head(checkpoint: Checkpoint) -> Head {
+    Head::Apart(checkpoint.into(), gemma4::describe_assistant)
 }
 
 fn find(architecture: &str) -> Option<&'static Family> {
@@ -153,7 +91,7 @@ pub(crate) fn build(mut checkpoint: Checkpoint, quant: Option<Quant>, mut head: 
     checkpoint.config.add_defaults(family.defaults);
     match (&mut head, family.names[0]) {
         (None, _) | (Some(Head::Own), "qwen3_5" | "qwen3_5_moe") => {}
-        (Some(Head::Apart(drafter)), "gemma4") => drafter.config.add_defaults(gemma4::GEMMA4_UNIFIED.defaults),
+        (Some(Head::Apart(drafter, _)), "gemma4") => drafter.config.add_defaults(gemma4::GEMMA4_UNIFIED.defaults),
         (Some(head), name) => {
             let kind = if matches!(head, Head::Own) { "multi-token head" } else { "use for Gemma 4's drafter" };
             return Err(error!(InvalidInput, "a {name} model has no {kind}; draft with ngram or a smaller model"));

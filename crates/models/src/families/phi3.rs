@@ -2,8 +2,11 @@
 
 use tokenmill_core::Result;
 
-use super::{Decoder, Family, Kind, rope::Turns};
-use crate::{checkpoint::Checkpoint, config::name};
+use super::{Family, Kind};
+use crate::{
+    checkpoint::{Checkpoint, config::name},
+    layers::{decoder::Decoder, rope::Turns},
+};
 
 pub(super) const PHI3: Family = Family {
     names: &["phi3"],

@@ -2,8 +2,11 @@
 
 use tokenmill_core::Result;
 
-use super::{Decoder, Family, Kind, experts::Experts, layer::part};
-use crate::{checkpoint::Checkpoint, config::name};
+use super::{Family, Kind};
+use crate::{
+    checkpoint::{Checkpoint, config::name},
+    layers::{decoder::Decoder, decoder_layer::part, experts::Experts},
+};
 
 pub(super) const QWEN2: Family = Family {
     names: &["qwen2"],

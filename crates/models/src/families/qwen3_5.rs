@@ -2,16 +2,17 @@
 
 use tokenmill_core::{Activation, GatedDeltaNet, MAX_TAPS, Result, Value, ensure};
 
-use super::{
-    Decoder, Family, Kind,
-    decoder::LINEAR,
-    experts::Experts,
-    layer::{Loader, part, slice},
-    limits::head_size,
-    qwen::QWEN2,
-    rope::Turns,
+use super::{Family, Kind, qwen::QWEN2};
+use crate::{
+    checkpoint::{Checkpoint, config::name},
+    layers::{
+        decoder::{Decoder, LINEAR},
+        decoder_layer::{Loader, part, slice},
+        experts::Experts,
+        limits::head_size,
+        rope::Turns,
+    },
 };
-use crate::{checkpoint::Checkpoint, config::name};
 
 pub(super) const QWEN3_5: Family = Family {
     names: &["qwen3_5", "qwen3_5_text", "qwen35"],

@@ -3,12 +3,17 @@
 use tokenmill_core::{AudioPlans, AudioShape, Conv2dShape, Result, Rows, ensure};
 
 use super::{
-    Architecture, Family, Kind, Quant,
-    audio::{ENCODER, Stack},
-    limits::layer_count,
+    Family, Kind,
     qwen::{QWEN2, qwen3},
 };
-use crate::{checkpoint::Checkpoint, config::name};
+use crate::{
+    architecture::Architecture,
+    checkpoint::{Checkpoint, Quant, config::name},
+    layers::{
+        limits::layer_count,
+        speech::{ENCODER, Stack},
+    },
+};
 
 pub(super) const QWEN3_ASR: Family =
     Family { names: &["qwen3_asr"], defaults: r#"{"tie_word_embeddings": true}"#, kind: Kind::Whole(build), ..QWEN2 };

@@ -1,6 +1,6 @@
 //! Published releases, with the settings of theirs that APR and GGUF files lose. A file is matched by its header.
 
-use crate::config::{Config, name};
+use crate::checkpoint::config::{Config, name};
 
 #[derive(PartialEq)]
 struct Shape {
@@ -162,7 +162,7 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::config::Format;
+    use crate::checkpoint::config::Format;
 
     #[test]
     fn only_the_whole_header_of_a_release_brings_its_settings() {

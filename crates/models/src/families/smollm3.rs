@@ -3,8 +3,11 @@
 use serde_json::Value;
 use tokenmill_core::{Result, ensure};
 
-use super::{Decoder, Family, Kind};
-use crate::{checkpoint::Checkpoint, config::name};
+use super::{Family, Kind};
+use crate::{
+    checkpoint::{Checkpoint, config::name},
+    layers::decoder::Decoder,
+};
 
 pub(super) const SMOLLM3: Family = Family {
     names: &["smollm3"],

@@ -2,12 +2,15 @@
 
 use tokenmill_core::{AttentionMask, AudioPlans, AudioShape, Conv2dShape, LinearWeights, Result, Rows, ensure};
 
-use super::{
-    Architecture, Family, Kind, Quant, Sizes,
-    audio::{ENCODER, Stack},
-    limits::layer_count,
+use super::{Family, Kind};
+use crate::{
+    architecture::{Architecture, Sizes},
+    checkpoint::{Checkpoint, Quant, config::name},
+    layers::{
+        limits::layer_count,
+        speech::{ENCODER, Stack},
+    },
 };
-use crate::{checkpoint::Checkpoint, config::name};
 
 pub(super) const WHISPER: Family = Family {
     names: &["whisper"],

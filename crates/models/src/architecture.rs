@@ -1,0 +1,46 @@
+//! What a family builds from a checkpoint: the plan, and the facts about the model that go with it.
+
+use tokenmill_core::{AudioPlans, Plan};
+
+use crate::metadata::pooling::Pooling;
+
+/// The sizes of a model. Where layers differ, the heads are those of the first attention layer.
+#[derive(Clone, Copy)]
+#[allow(missing_docs)]
+pub struct Sizes {
+    pub layers: usize,
+    pub width: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_size: usize,
+    /// The rows of the embedding table, which may outnumber the tokenizer's tokens.
+    pub vocabulary: usize,
+    /// The number of positions that the model was trained for.
+    pub context: usize,
+}
+
+/// A model's plan, and what else its weights and settings say.
+#[allow(missing_docs)]
+pub struct Architecture {
+    pub plan: Plan,
+    pub family: &'static str,
+    pub parameters: u64,
+    pub sizes: Sizes,
+    /// How an encoder's hidden states become an embedding. A decoder has none, and gives logits.
+    pub pooling: Option<Pooling>,
+    /// A speech model's encoder.
+    pub audio: Option<AudioPlans>,
+    /// One sentence for each thing that was left out or assumed.
+    pub warnings: Vec<String>,
+}
+
+impl Architecture {
+    /// Whether it is a language model, and neither an encoder nor a speech model.
+    pub fn writes_text(&self) -> bool {
+        self.pooling.is_none() && self.audio.is_none()
+    }
+
+    pub(crate) fn new(plan: Plan, family: &'static str, sizes: Sizes) -> Self {
+        Self { plan, family, parameters: 0, sizes, pooling: None, audio: None, warnings: Vec::new() }
+    }
+}

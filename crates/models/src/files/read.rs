@@ -1,0 +1,110 @@
+//! Reads the text files of a model as people really save them, and explains files that are not what they should be.
+
+use std::{fs::File, io::Read, path::Path};
+
+use serde_json::Value;
+use tokenmill_core::{Error, Result, ensure, error};
+
+use super::safe_paths::check_file;
+
+/// The largest text file that is read. The largest published tokenizers are about 35 MiB.
+const MAX_TEXT_BYTES: u64 = 128 << 20;
+
+/// The most values in a JSON text. Each takes about 80 bytes once it is parsed, and published files have half as many.
+const MAX_JSON_VALUES: usize = 1 << 22;
+
+/// Decodes UTF-8, or UTF-16 with a byte order mark, and drops the mark.
+pub fn decode_text(mut bytes: Vec<u8>) -> Option<String> {
+    let utf16 = |unit: fn([u8; 2]) -> u16| match bytes[2..].as_chunks() {
+        (pairs, []) => String::from_utf16(&pairs.iter().map(|&pair| unit(pair)).collect::<Vec<_>>()).ok(),
+        _ => None,
+    };
+    match bytes[..] {
+        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
+        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, ..] => String::from_utf8(bytes.split_off(3)).ok(),
+        _ => String::from_utf8(bytes).ok(),
+    }
+}
+
+/// Reads a text file of up to 128 MiB, as [`decode_text`] decodes it.
+pub fn read_text(path: &Path) -> Result<String> {
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes))
+        .map_err(|cause| Error::io("read", path, &cause))?;
+    ensure!(
+        bytes.len() as u64 <= MAX_TEXT_BYTES,
+        Io,
+        "{} is over the limit of 128 MiB for a text file",
+        path.display()
+    );
+    decode_text(bytes).ok_or_else(|| error!(Io, "{} is not UTF-8 text; save it as UTF-8", path.display()))
+}
+
+/// The same for a file of a model, which may be neither a pipe nor a link to something else.
+pub fn read_member(path: &Path) -> Result<String> {
+    check_file(path).and_then(|()| read_text(path))
+}
+
+/// Reads a model's file that holds one JSON object.
+pub fn read_json(path: &Path) -> Result<Value> {
+    let text = read_member(path)?;
+    parse_object(&text).map_err(|problem| match recognize(text.as_bytes()) {
+        Some(known) => error!(Model, "{} {known}", path.display()),
+        None => error!(Model, "{} {problem}; repair it or download it again", path.display()),
+    })
+}
+
+/// Parses one JSON object. An error completes the sentence "FILE ...".
+pub fn parse_object(text: &str) -> Result<Value, String> {
+    check_json_size(text.as_bytes())?;
+    let value: Value = serde_json::from_str(text).map_err(|cause| format!("is not valid JSON ({cause})"))?;
+    if value.is_object() { Ok(value) } else { Err("does not hold a JSON object".to_owned()) }
+}
+
+/// Refuses a JSON text that would take too much memory to parse. An error completes the sentence "FILE ...".
+pub fn check_json_size(json: &[u8]) -> Result<(), String> {
+    let fits = json_fits(json, MAX_JSON_VALUES);
+    if fits { Ok(()) } else { Err(format!("is over the limit of {MAX_JSON_VALUES} JSON values")) }
+}
+
+/// Whether a JSON text has at most so many commas and opening brackets outside its strings.
+pub fn json_fits(json: &[u8], most: usize) -> bool {
+    // Each value but the outermost follows one of these. Few texts have enough of them to need a closer look.
+    let is_lead = |byte: &u8| matches!(byte, b',' | b'[' | b'{');
+    let (mut in_string, mut is_escaped) = (false, false);
+    let is_outside = |&&byte: &&u8| {
+        in_string ^= byte == b'"' && !is_escaped;
+        is_escaped = byte == b'\\' && !is_escaped;
+        !in_string
+    };
+    json.len() <= most
+        || json.iter().filter(|byte| is_lead(byte)).count() <= most
+        || json.iter().filter(is_outside).filter(|byte| is_lead(byte)).count() <= most
+}
+
+/// Reads a JSON file that a model may lack, in which case the result is null.
+pub fn read_optional_json(path: &Path) -> Result<Value> {
+    if path.symlink_metadata().is_ok() { read_json(path) } else { Ok(Value::Null) }
+}
+
+/// Completes the sentence "FILE ..." for what people often have in place of a model file.
+pub fn recognize(bytes: &[u8]) -> Option<&'static str> {
+    let start = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes);
+    let start = start[..start.len().min(256)].trim_ascii_start().to_ascii_lowercase();
+    let begins = |prefixes: &[&[u8]]| prefixes.iter().any(|prefix| start.starts_with(prefix));
+    if bytes.is_empty() {
+        Some("is empty; download it again")
+    } else if begins(&[b"version https://git-lfs"]) {
+        Some("is a Git LFS pointer, not the file itself; run `git lfs pull` in its repository")
+    } else if begins(&[b"<!doctype", b"<html"]) {
+        Some("is a web page, probably an error page saved by a download; download it again")
+    } else if begins(&[b"pk\x03\x04"]) {
+        Some("is a zip archive or a PyTorch checkpoint; use the model's safetensors or GGUF release")
+    } else if begins(&[b"lmgg", b"fmgg", b"tjgg"]) {
+        Some("is in the old GGML format; use the model's GGUF release")
+    } else {
+        None
+    }
+}

@@ -1,0 +1,272 @@
+//! Parses the metadata and tensor table of one GGUF file. Every count is checked against the file's size before use.
+
+use std::{collections::HashMap, path::Path};
+
+use serde_json::{Map, Value};
+use tokenmill_core::{Bytes, DType, Error, Result, ensure, error};
+
+use crate::{
+    checkpoint::tensors::{Claims, Tensor, Tensors},
+    files::read::recognize,
+};
+
+const MAX_ENTRIES: u64 = 1 << 16;
+const MAX_ITEMS: u64 = 1 << 22;
+const MAX_STRING: u64 = 1 << 26;
+const STRING: u32 = 8;
+const ARRAY: u32 = 9;
+
+/// GGUF's weight types by number. A gap is a type that was withdrawn.
+#[rustfmt::skip]
+const TYPE_NAMES: [&str; 43] = [
+    "F32", "F16", "Q4_0", "Q4_1", "", "", "Q5_0", "Q5_1", "Q8_0", "Q8_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q8_K",
+    "IQ2_XXS", "IQ2_XS", "IQ3_XXS", "IQ1_S", "IQ4_NL", "IQ3_S", "IQ2_S", "IQ4_XS", "I8", "I16", "I32", "I64", "F64",
+    "IQ1_M", "BF16", "Q4_0_4_4", "Q4_0_4_8", "Q4_0_8_8", "TQ1_0", "TQ2_0", "", "", "", "MXFP4", "NVFP4", "Q1_0", "Q2_0",
+];
+
+/// A metadata array, left in the file until it is asked for.
+pub(crate) struct Array {
+    kind: u32,
+    len: usize,
+    bytes: Bytes,
+}
+
+impl Array {
+    /// Its items, if they are strings.
+    pub fn strings(&self) -> Option<Vec<String>> {
+        let mut cursor = Cursor { bytes: &self.bytes, at: 0 };
+        (self.kind == STRING).then(|| (0..self.len).map(|_| cursor.string().ok()).collect())?
+    }
+
+    /// Whether it could be a setting with an item for each layer.
+    fn is_setting(&self) -> bool {
+        self.len <= 4096 && self.kind != STRING
+    }
+
+    fn values(&self) -> Result<Value> {
+        let mut cursor = Cursor { bytes: &self.bytes, at: 0 };
+        (0..self.len).map(|_| cursor.scalar(self.kind)).collect()
+    }
+
+    /// Its items, if they are numbers.
+    pub fn numbers(&self) -> Option<Vec<f64>> {
+        let mut cursor = Cursor { bytes: &self.bytes, at: 0 };
+        (0..self.len).map(|_| cursor.scalar(self.kind).ok()?.as_f64()).collect()
+    }
+}
+
+struct Entry {
+    name: String,
+    shape: Vec<usize>,
+    kind: u32,
+    offset: usize,
+}
+
+pub(crate) struct Header {
+    pub file: Bytes,
+    /// An object of the metadata. An array appears here only as a description.
+    pub values: Value,
+    pub arrays: HashMap<String, Array>,
+    entries: Vec<Entry>,
+    data_start: usize,
+}
+
+impl Header {
+    pub fn read(path: &Path) -> Result<Self> {
+        let file = Bytes::map(path)?;
+        let foreign = || recognize(&file).unwrap_or("is not a GGUF file; download it again");
+        ensure!(file.starts_with(b"GGUF"), Model, "{} {}", path.display(), foreign());
+        Self::parse(&file).map_err(|error| error.in_file(path))
+    }
+
+    fn parse(file: &Bytes) -> Result<Self> {
+        let mut cursor = Cursor { bytes: file, at: 4 };
+        let version = cursor.u32()?;
+        ensure!(!matches!(version.swap_bytes(), 2 | 3), Model, "it is big-endian; use the little-endian release");
+        ensure!(
+            matches!(version, 2 | 3),
+            Model,
+            "GGUF version {version} is not supported; use a file of version 2 or 3"
+        );
+        let tensor_count = cursor.count("the tensor count", MAX_ENTRIES)?;
+        let value_count = cursor.count("the metadata count", MAX_ENTRIES)?;
+
+        let (mut values, mut arrays) = (Map::new(), HashMap::new());
+        for _ in 0..value_count {
+            let (key, kind) = (cursor.string()?, cursor.u32()?);
+            let value = if kind == ARRAY {
+                let array = cursor.array(file)?;
+                let description = format!("an array of {} items", array.len);
+                arrays.insert(key.clone(), array);
+                Value::Array(vec![description.into()])
+            } else {
+                cursor.scalar(kind)?
+            };
+            values.insert(key, value);
+        }
+
+        let mut entries = Vec::new();
+        for _ in 0..tensor_count {
+            let (name, rank) = (cursor.string()?, cursor.u32()?);
+            if rank > 4 {
+                return Err(damaged(&format!("a tensor has {rank} dimensions")));
+            }
+            let dimension = format!("a dimension of tensor `{name}`");
+            let mut shape = (0..rank).map(|_| cursor.count(&dimension, u32::MAX.into())).collect::<Result<Vec<_>>>()?;
+            shape.reverse();
+            entries.push(Entry { name, shape, kind: cursor.u32()?, offset: cursor.count("an offset", 1 << 62)? });
+        }
+        let alignment = values.get("general.alignment").map_or(Some(32), Value::as_u64);
+        let alignment = alignment.filter(|&n| n.is_power_of_two() && n <= 1 << 30);
+        let alignment = alignment.ok_or_else(|| damaged("`general.alignment` is not a power of two"))?;
+        let data_start = cursor.at.next_multiple_of(alignment as usize);
+        Ok(Self { file: file.clone(), values: values.into(), arrays, entries, data_start })
+    }
+
+    /// The metadata, with the items of the arrays that could be settings. An item of one byte then takes dozens.
+    pub fn settings(&self) -> Result<Value> {
+        let arrays = || self.arrays.iter().filter(|(_, array)| array.is_setting());
+        let items: u64 = arrays().map(|(_, array)| array.len as u64).sum();
+        if items > MAX_ITEMS {
+            return Err(damaged(&format!("its short arrays have {items} items, over the limit of {MAX_ITEMS}")));
+        }
+        let mut values = self.values.clone();
+        for (key, array) in arrays() {
+            values[key] = array.values()?;
+        }
+        Ok(values)
+    }
+
+    pub fn tensors(&self) -> Result<Tensors> {
+        let (mut tensors, mut claims) = (Tensors::new(), Claims::on(&self.file));
+        for entry in &self.entries {
+            let type_name = TYPE_NAMES.get(entry.kind as usize).filter(|name| !name.is_empty());
+            let type_name = type_name.map_or_else(|| format!("number {}", entry.kind), |name| name.to_string());
+            let data = match DType::ALL.iter().find(|dtype| dtype.to_string() == type_name) {
+                Some(&dtype) => Ok((dtype, self.bytes_of(entry, dtype)?)),
+                None => Err(type_name),
+            };
+            data.iter().try_for_each(|(_, bytes)| claims.add(&entry.name, bytes))?;
+            if tensors
+                .insert(entry.name.clone(), Tensor { shape: entry.shape.clone(), data, transcode: None })
+                .is_some()
+            {
+                return Err(damaged(&format!("tensor `{}` appears twice", entry.name)));
+            }
+        }
+        Ok(tensors)
+    }
+
+    fn bytes_of(&self, Entry { name, shape, offset, .. }: &Entry, dtype: DType) -> Result<Bytes> {
+        let (columns, outer) = shape.split_last().unwrap_or((&1, &[]));
+        let size = dtype.bytes_for(*columns).and_then(|row| outer.iter().try_fold(row, |size, &n| size.checked_mul(n)));
+        let size = size.ok_or_else(|| damaged(&format!("tensor `{name}` cannot have shape {shape:?} in {dtype}")))?;
+        self.file.slice(self.data_start.saturating_add(*offset), size).ok_or_else(|| {
+            let len = self.file.len();
+            error!(
+                Model,
+                "the file is truncated: it ends at byte {len}, before tensor `{name}` does; download it again"
+            )
+        })
+    }
+}
+
+fn damaged(problem: &str) -> Error {
+    error!(Model, "the file is damaged: {problem}; download it again")
+}
+
+struct Cursor<'a> {
+    bytes: &'a [u8],
+    at: usize,
+}
+
+impl<'a> Cursor<'a> {
+    fn take(&mut self, len: usize) -> Result<&'a [u8]> {
+        let taken = self.bytes[self.at..].get(..len);
+        let taken = taken.ok_or_else(|| error!(Model, "the file is truncated inside its header; download it again"))?;
+        self.at += len;
+        Ok(taken)
+    }
+
+    fn fixed<const N: usize>(&mut self) -> Result<[u8; N]> {
+        let mut bytes = [0; N];
+        bytes.copy_from_slice(self.take(N)?);
+        Ok(bytes)
+    }
+
+    fn u32(&mut self) -> Result<u32> {
+        self.fixed().map(u32::from_le_bytes)
+    }
+
+    fn count(&mut self, what: &str, limit: u64) -> Result<usize> {
+        let count = u64::from_le_bytes(self.fixed()?);
+        let fitting = usize::try_from(count).ok().filter(|_| count <= limit);
+        fitting.ok_or_else(|| damaged(&format!("{what} is {count}, over the limit of {limit}")))
+    }
+
+    fn string_bytes(&mut self) -> Result<&'a [u8]> {
+        let len = self.count("the length of a string", MAX_STRING)?;
+        self.take(len)
+    }
+
+    fn string(&mut self) -> Result<String> {
+        Ok(String::from_utf8_lossy(self.string_bytes()?).into_owned())
+    }
+
+    fn scalar(&mut self, kind: u32) -> Result<Value> {
+        // JSON has no NaN or infinity. As text they are refused by whatever wants a number, where null would be absent.
+        let float = |x: f64| if x.is_finite() { x.into() } else { x.to_string().into() };
+        Ok(match kind {
+            0 => u8::from_le_bytes(self.fixed()?).into(),
+            1 => i8::from_le_bytes(self.fixed()?).into(),
+            2 => u16::from_le_bytes(self.fixed()?).into(),
+            3 => i16::from_le_bytes(self.fixed()?).into(),
+            4 => self.u32()?.into(),
+            5 => i32::from_le_bytes(self.fixed()?).into(),
+            6 => float(f32::from_le_bytes(self.fixed()?).into()),
+            7 => (self.fixed()? != [0]).into(),
+            STRING => self.string()?.into(),
+            10 => u64::from_le_bytes(self.fixed()?).into(),
+            11 => i64::from_le_bytes(self.fixed()?).into(),
+            12 => float(f64::from_le_bytes(self.fixed()?)),
+            _ => return Err(damaged(&format!("a metadata value has type {kind}"))),
+        })
+    }
+
+    fn array(&mut self, file: &Bytes) -> Result<Array> {
+        let (kind, len) = (self.u32()?, self.count("the length of an array", MAX_ITEMS)?);
+        let start = self.at;
+        for _ in 0..len {
+            if kind == STRING {
+                self.string_bytes()?;
+            } else {
+                self.scalar(kind)?;
+            }
+        }
+        let bytes = file.slice(start, self.at - start).ok_or_else(|| damaged("an array is out of bounds"))?;
+        Ok(Array { kind, len, bytes })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A header with so many bytes in arrays of up to 4,096.
+    fn with_items(count: usize) -> Header {
+        let array = |(number, items): (usize, &[u8])| {
+            let (key, len) = (format!("{number:04}"), (items.len() as u64).to_le_bytes());
+            [&4u64.to_le_bytes()[..], key.as_bytes(), &ARRAY.to_le_bytes(), &[0; 4], &len, items].concat()
+        };
+        let arrays = Vec::from_iter(vec![7; count].chunks(4096).enumerate().map(array));
+        let file = [&b"GGUF\x03\0\0\0"[..], &[0; 8], &(arrays.len() as u64).to_le_bytes(), &arrays.concat()].concat();
+        Header::parse(&file.into()).unwrap()
+    }
+
+    #[test]
+    fn short_arrays_are_limited_together() {
+        assert_eq!(with_items(1 << 22).settings().unwrap()["1023"][4095], 7);
+        let message = with_items((1 << 22) + 1).settings().unwrap_err().to_string();
+        assert!(message.contains("4194305 items, over the limit"), "{message}");
+    }
+}

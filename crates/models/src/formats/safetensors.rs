@@ -1,0 +1,183 @@
+//! Hugging Face folders: `config.json` beside one safetensors file or an index of shards.
+
+use std::{
+    collections::BTreeSet,
+    path::{Path, PathBuf},
+};
+
+use safetensors::{Dtype, SafeTensorError, SafeTensors};
+use serde_json::{Map, Value};
+use tokenmill_core::{Bytes, DType, Error, Result, ensure, error};
+
+use crate::{
+    checkpoint::{
+        Checkpoint,
+        config::{Config, Format, is_assistant},
+        tensors::{Tensor, Tensors, check_tail, gather},
+    },
+    files::{
+        read::{read_json, recognize},
+        safe_paths::{is_plain_name, map_member, member},
+    },
+    metadata::sidecars::refuse_adapter,
+};
+
+/// The kinds of model that keep a text model's settings in `text_config`, and can run on text alone.
+const MULTIMODAL: [&str; 6] = ["gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe"];
+
+/// The files in a folder that have this extension in any letter case, in order of name.
+pub(crate) fn files_with_extension(folder: &Path, extension: &str) -> Result<Vec<PathBuf>> {
+    let entries = folder.read_dir().map_err(|cause| Error::io("list", folder, &cause))?;
+    // macOS leaves `._name` files beside copies on foreign disks.
+    let visible = entries.flatten().filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
+    let mut paths: Vec<_> = visible.map(|entry| entry.path()).collect();
+    paths.retain(|path| path.extension().is_some_and(|found| found.eq_ignore_ascii_case(extension)));
+    paths.sort();
+    Ok(paths)
+}
+
+/// The names of the shards that a `model.safetensors.index.json` lists. They cannot lead outside its folder.
+pub fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
+    let json = read_json(index)?;
+    let bad = || error!(Model, "{}: `weight_map` must name files beside it; download it again", index.display());
+    let names = json["weight_map"].as_object().filter(|map| !map.is_empty()).ok_or_else(bad)?.values();
+    names.map(|name| name.as_str().filter(|name| is_plain_name(name)).map(str::to_owned).ok_or_else(bad)).collect()
+}
+
+fn weight_files(folder: &Path) -> Result<Vec<PathBuf>> {
+    let (single, index) = (folder.join("model.safetensors"), folder.join("model.safetensors.index.json"));
+    if single.exists() {
+        return Ok(vec![single]);
+    }
+    if index.exists() {
+        let shards: Vec<_> = shard_names(&index)?.iter().map(|name| member(folder, name)).collect::<Result<_>>()?;
+        return match shards.iter().find(|shard| !shard.exists()) {
+            Some(shard) => Err(error!(Io, "shard {} is missing; download it too", shard.display())),
+            None => Ok(shards),
+        };
+    }
+    let found = files_with_extension(folder, "safetensors")?;
+    ensure!(
+        !found.is_empty(),
+        Model,
+        "{} has no model.safetensors; download the weights as safetensors, not PyTorch .bin, or name a GGUF file",
+        folder.display()
+    );
+    Ok(found)
+}
+
+/// The folder's own weights, unless the user named a file that is not among them.
+pub(crate) fn chosen_weights(folder: &Path, weights: Option<&Path>) -> Result<Vec<PathBuf>> {
+    let files = weight_files(folder);
+    if let Some(named) = weights
+        && !files.as_ref().is_ok_and(|files| files.iter().any(|file| file.file_name() == named.file_name()))
+    {
+        return Ok(vec![named.to_owned()]);
+    }
+    files
+}
+
+/// Reads a folder's settings and tensors. `weights` is the one weight file to use, if the user named one.
+pub(crate) fn checkpoint(folder: &Path, weights: Option<&Path>) -> Result<Checkpoint> {
+    refuse_adapter(folder)?;
+    let path = folder.join("config.json");
+    ensure!(path.exists(), Model, "{} has no config.json; copy it from the model's repository", folder.display());
+    let (config, is_multimodal) = read_config(&path)?;
+
+    let mut tensors = Tensors::new();
+    for path in chosen_weights(folder, weights)? {
+        let is_named = weights.is_some_and(|named| named.file_name() == path.file_name());
+        let file = if is_named { Bytes::map(&path) } else { map_member(&path) }?;
+        gather(&mut tensors, read_safetensors(&path, file)?, &path)?;
+    }
+    let mut checkpoint = Checkpoint::new(config, Format::Folder, tensors);
+    if is_multimodal {
+        checkpoint.skip_other_media();
+    }
+    Ok(checkpoint)
+}
+
+/// The settings of the text model in a `config.json`, and whether that is part of a multimodal one.
+pub(crate) fn read_config(path: &Path) -> Result<(Config, bool)> {
+    let mut values = read_json(path)?;
+    if values["model_type"] == "qwen3_asr" {
+        // The original release has all its settings one level down.
+        let mut whole = if values["thinker_config"].is_object() { values["thinker_config"].take() } else { values };
+        values = Value::Object(whole["text_config"].as_object().cloned().unwrap_or_default());
+        (values["audio_config"], values["model_type"]) = (whole["audio_config"].take(), "qwen3_asr".into());
+    }
+    let is_multimodal =
+        values["text_config"].is_object() && MULTIMODAL.iter().any(|kind| values["model_type"] == *kind);
+    let is_drafter = values["model_type"].as_str().is_some_and(is_assistant);
+    if let (true, Value::Object(mut text), Some(values)) =
+        (is_multimodal || is_drafter, values["text_config"].take(), values.as_object_mut())
+    {
+        // It is the whole model that ties its embedding or not.
+        text.retain(|key, _| key != "tie_word_embeddings" || !values.contains_key(key));
+        text.retain(|key, _| key != "model_type" || !is_drafter);
+        // Mistral's ties it by default, though its text model alone does not.
+        if values["model_type"] == "mistral3" && !values.contains_key("tie_word_embeddings") {
+            text.entry("tie_word_embeddings").or_insert(true.into());
+        }
+        values.extend(text);
+    }
+    let Some(architecture) = values["model_type"].as_str().map(str::to_owned) else {
+        return Err(error!(Model, "`model_type` is missing; download the file again").in_file(path));
+    };
+    merge_rope_settings(&mut values).map_err(|error| error.in_file(path))?;
+    Ok((Config::new(Format::Folder, &architecture, values), is_multimodal))
+}
+
+/// Gathers the RoPE settings under their newest names. Where there are both, `rope_scaling` was added by hand, and wins.
+fn merge_rope_settings(config: &mut Value) -> Result<()> {
+    let rename_type = |settings: &mut Map<String, Value>| {
+        if let Some(kind) = settings.remove("type") {
+            settings.entry("rope_type").or_insert(kind);
+        }
+    };
+    let mut merged = Map::new();
+    for key in ["rope_parameters", "rope_scaling"] {
+        let settings = config.as_object_mut().and_then(|values| values.remove(key)).unwrap_or_default();
+        ensure!(settings.is_null() || settings.is_object(), Model, "`{key}` is {settings}, but must be an object");
+        let mut settings = settings.as_object().cloned().unwrap_or_default();
+        rename_type(&mut settings);
+        settings.values_mut().filter_map(Value::as_object_mut).for_each(rename_type);
+        merged.extend(settings);
+    }
+    if !merged.is_empty() {
+        config["rope_parameters"] = merged.into();
+    }
+    Ok(())
+}
+
+fn read_safetensors(path: &Path, file: Bytes) -> Result<Tensors> {
+    let (header_len, metadata) =
+        SafeTensors::read_metadata(&file).map_err(|cause| match (recognize(&file), cause) {
+            (Some(problem), _) => error!(Model, "{} {problem}", path.display()),
+            (_, SafeTensorError::MetadataIncompleteBuffer | SafeTensorError::InvalidHeaderLength) => {
+                error!(
+                    Model,
+                    "{} is truncated, or not the size that its header gives; download it again",
+                    path.display()
+                )
+            }
+            (_, cause) => {
+                error!(Model, "{} is not a valid safetensors file ({cause}); download it again", path.display())
+            }
+        })?;
+    let mut tensors = Tensors::new();
+    for (name, info) in metadata.tensors() {
+        let (start, end) = info.data_offsets;
+        let bytes = file.slice(8 + header_len + start, end - start);
+        let bytes = bytes.ok_or_else(|| error!(Model, "tensor `{name}` lies outside the file").in_file(path))?;
+        let data = match info.dtype {
+            Dtype::F32 => Ok((DType::F32, bytes)),
+            Dtype::F16 => Ok((DType::F16, bytes)),
+            Dtype::BF16 => Ok((DType::BF16, bytes)),
+            other => Err(other.to_string()),
+        };
+        tensors.insert(name, Tensor { shape: info.shape.clone(), data, transcode: None });
+    }
+    check_tail(&file, &tensors, path)?;
+    Ok(tensors)
+}

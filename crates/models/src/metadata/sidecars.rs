@@ -1,0 +1,90 @@
+//! The small files beside a model's weights that change its results.
+
+use std::path::Path;
+
+use tokenmill_core::{Result, ensure};
+
+use super::pooling::pooling_file;
+use crate::{checkpoint::config::is_assistant, files::read::read_optional_json};
+
+/// The file by which PEFT marks a folder as holding an adapter.
+pub const ADAPTER_CONFIG: &str = "adapter_config.json";
+
+/// A file that a model is loaded with if it is there.
+pub struct Sidecar {
+    /// Its name in the model's folder.
+    pub name: String,
+    /// Whether models of this kind have it as a rule, so that a copy without it is probably a partial download.
+    pub is_usual: bool,
+}
+
+/// Refuses a folder with an adapter. Transformers would apply it, so the weights beside it are not the model.
+pub fn refuse_adapter(folder: &Path) -> Result<()> {
+    let path = folder.join(ADAPTER_CONFIG);
+    ensure!(
+        path.symlink_metadata().is_err(),
+        Model,
+        "{} describes an adapter, and adapters are not supported; merge it into its base model (PEFT's \
+         merge_and_unload) and give that, or move the file away to run weights that are already merged",
+        path.display()
+    );
+    Ok(())
+}
+
+/// The sidecars of the model in a folder, as far as the files that are there can tell.
+///
+/// Without `with_weights`, they are only those that change how text is tokenized. A file that cannot be read counts as
+/// empty here, and is reported when the model is loaded.
+pub fn sidecars(folder: &Path, with_weights: bool) -> Vec<Sidecar> {
+    let read = |name: &str| read_optional_json(&folder.join(name)).unwrap_or_default();
+    let config = read("config.json");
+    let model_type = config["model_type"].as_str().unwrap_or_default();
+    let is_encoder = model_type == "bert";
+    let is_speech = matches!(model_type, "whisper" | "qwen3_asr");
+
+    let mut usual = vec!["config.json"];
+    let mut occasional = Vec::new();
+    if with_weights {
+        occasional.push(ADAPTER_CONFIG);
+    }
+    // A drafter uses the tokenizer and the sampling settings of the model that it drafts for.
+    let is_drafter = is_assistant(model_type);
+    let tokenizer = read("tokenizer_config.json");
+    if !is_drafter {
+        usual.push("tokenizer_config.json");
+        occasional.push("tokenizer.json");
+        let lists_added_tokens = tokenizer["added_tokens_decoder"].is_object();
+        if tokenizer["eos_token"].is_null() || !lists_added_tokens {
+            occasional.push("special_tokens_map.json");
+        }
+        if !lists_added_tokens {
+            occasional.push("added_tokens.json");
+        }
+    }
+    let writes_text = !is_encoder && !is_speech && !is_drafter;
+    if is_speech || (writes_text && with_weights) {
+        usual.push("generation_config.json");
+    }
+    if writes_text {
+        occasional.extend(["chat_template.jinja", "additional_chat_templates/tool_use.jinja"]);
+        let has_template = !tokenizer["chat_template"].is_null()
+            || folder.join("chat_template.jinja").exists()
+            || folder.join("chat_template.json").exists();
+        if tokenizer.is_object() && !has_template {
+            usual.push("chat_template.jinja");
+            occasional.push("chat_template.json");
+        }
+    }
+    let pooling = pooling_file(folder);
+    if is_encoder && with_weights {
+        usual.push("modules.json");
+        occasional.push("config_sentence_transformers.json");
+        if folder.join("modules.json").exists() {
+            usual.push("sentence_bert_config.json");
+            usual.extend(pooling.as_deref());
+        }
+    }
+
+    let usual = usual.into_iter().map(|name| Sidecar { name: name.to_owned(), is_usual: true });
+    usual.chain(occasional.into_iter().map(|name| Sidecar { name: name.to_owned(), is_usual: false })).collect()
+}

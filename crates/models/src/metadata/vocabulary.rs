@@ -1,0 +1,52 @@
+//! A vocabulary in GGUF's terms, which is also how APR files and `vocab.json` are read.
+
+/// What a GGUF vocabulary says a token is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TokenKind {
+    /// A piece of text that merges can build, or a single byte.
+    Text,
+    /// A marker that only a template may write.
+    Control,
+    /// A word that is matched whole in any text, such as `<think>`.
+    Added,
+    /// Padding.
+    Unused,
+}
+
+impl TokenKind {
+    pub(crate) fn numbered(number: f64) -> Self {
+        match number as u8 {
+            2 | 3 => Self::Control,
+            4 => Self::Added,
+            5 => Self::Unused,
+            _ => Self::Text,
+        }
+    }
+}
+
+/// The vocabulary of a GGUF file, or that of an APR file in the same terms.
+#[derive(Default)]
+pub struct GgufVocabulary {
+    /// The algorithm: `gpt2` for byte-level BPE, `llama` for SentencePiece, `gemma4` for that with merges, `bert` for WordPiece.
+    pub model: String,
+    /// The name of the pattern that splits text into words.
+    pub pre_tokenizer: Option<String>,
+    /// The spelling of each token.
+    pub tokens: Vec<String>,
+    /// The kind of each token.
+    pub kinds: Vec<TokenKind>,
+    /// For SentencePiece, the score of each token; higher merges first.
+    pub scores: Vec<f64>,
+    /// For BPE, the merges in order, as two tokens with a space between them.
+    pub merges: Vec<String>,
+    /// For SentencePiece, whether a space is put before text.
+    pub add_space_prefix: bool,
+    /// Whether most control tokens swallow the white space that follows them.
+    pub strips_after_controls: bool,
+    /// The token for text that nothing else can spell.
+    pub unknown: Option<u32>,
+    /// For WordPiece, whether text is put in lower case.
+    pub lowercase: bool,
+    /// For WordPiece, whether accents are dropped. The default follows `lowercase`.
+    pub strip_accents: Option<bool>,
+}
