@@ -45,35 +45,35 @@ impl Repository {
         Ok(list(cache)?.iter().filter_map(|path| name_of(path)).map(|name| Self::new(cache, &name)).collect())
     }
 
-    /// The snapshot of `main`, then the others, newest first. A file that was fetched earlier may be only in an old one.
+    /// The snapshot of `main`, then the others, newest first. A file fetched earlier may be only in an old snapshot.
     fn snapshots(&self) -> Result<Vec<PathBuf>> {
         let main = fs::read_to_string(self.folder.join("refs/main")).unwrap_or_default();
         let mut paths = list(&self.folder.join("snapshots"))?;
         paths.sort_by_cached_key(|path| {
-            (path.file_name().is_some_and(|name| name == main.trim()), path.metadata().and_then(|m| m.modified()).ok())
+            let is_main = path.file_name().is_some_and(|name| name == main.trim());
+            let modified = path.metadata().and_then(|metadata| metadata.modified()).ok();
+            (is_main, modified)
         });
         paths.reverse();
         Ok(paths)
     }
 
-    /// The names under which its files might load.
+    /// The hub names, with and without `:QUANT`, that its cached files might satisfy.
     pub fn names(&self) -> Result<Vec<HubName>> {
         let mut quants = Vec::new();
         for snapshot in self.snapshots()? {
             let files = files_in(&snapshot, "")?;
             let models = gguf_models(&files);
             quants.extend(models.keys().map(|stem| Some(quant_of(stem, &models).to_owned())));
-            quants.extend(
-                files
-                    .iter()
-                    .any(|file| {
-                        file.ends_with(".safetensors")
-                            || file.ends_with(".apr")
-                            || file == META
-                            || file.starts_with("encoder.ml")
-                    })
-                    .then_some(None),
-            );
+            let is_other_model = |file: &String| {
+                file.ends_with(".safetensors")
+                    || file.ends_with(".apr")
+                    || file == META
+                    || file.starts_with("encoder.ml")
+            };
+            if files.iter().any(is_other_model) {
+                quants.push(None);
+            }
         }
         quants.sort();
         quants.dedup();
@@ -81,13 +81,14 @@ impl Repository {
     }
 
     /// The empty file that records that a snapshot's commit has no such file.
-    pub fn absence_mark(&self, snapshot: &Path, file: &str) -> PathBuf {
+    pub fn no_exist_marker(&self, snapshot: &Path, file: &str) -> PathBuf {
         self.folder.join(".no_exist").join(snapshot.file_name().unwrap_or_default()).join(file)
     }
 
     /// A file that changes the model's results, that a snapshot lacks, and that its commit has or probably has.
     ///
-    /// Other tools fetch only what they read. Transformers' `AutoModel`, for one, leaves an encoder without its pooling.
+    /// Other tools fetch only what they read. Transformers' `AutoModel`, for one, leaves an encoder without its
+    /// pooling.
     pub fn missing_sidecar(&self, snapshot: &Path, need: Need) -> Option<String> {
         let commit = snapshot.file_name().unwrap_or_default().to_string_lossy();
         let tree = read_optional_json(&self.folder.join(format!("trees/{commit}.json"))).unwrap_or_default();
@@ -96,14 +97,15 @@ impl Repository {
             let is_expected = listed.map_or(sidecar.is_usual, |listed| listed.contains_key(&sidecar.name));
             is_expected
                 && !snapshot.join(&sidecar.name).exists()
-                && !self.absence_mark(snapshot, &sidecar.name).exists()
+                && !self.no_exist_marker(snapshot, &sidecar.name).exists()
         });
         missing.map(|sidecar| sidecar.name)
     }
 
     /// The model in the first snapshot that has all of it, or else in the first that lacks only sidecars.
     pub fn find(&self, name: &HubName, need: Need) -> Result<Option<Cached>> {
-        let (mut incomplete, mut unreadable) = (None, None);
+        let mut incomplete = None;
+        let mut unreadable = None;
         for snapshot in self.snapshots()? {
             match files_in(&snapshot, "").map(|present| self.find_in(&snapshot, &present, name, need)) {
                 Ok(Some(cached)) if cached.missing.is_none() => return Ok(Some(cached)),
@@ -111,17 +113,20 @@ impl Repository {
                 Err(error) => unreadable = unreadable.or(Some(error)),
             }
         }
-        unreadable.filter(|_| incomplete.is_none()).map_or(Ok(incomplete), Err)
+        match (incomplete, unreadable) {
+            (None, Some(error)) => Err(error),
+            (incomplete, _) => Ok(incomplete),
+        }
     }
 
     fn find_in(&self, snapshot: &Path, present: &[String], name: &HubName, need: Need) -> Option<Cached> {
         let mut selection = select(present, name, need).ok()?;
-        selection.files.extend(selection.listed(snapshot, present, need).ok()?);
+        selection.files.extend(selection.referenced_files(snapshot, present, need).ok()?);
         let sizes = selection.files.iter().map(|file| Some(snapshot.join(file).metadata().ok()?.len()));
         Some(Cached {
-            path: within(snapshot, &selection.entry),
+            path: entry_path(snapshot, &selection.entry),
             bytes: sizes.sum::<Option<u64>>()?,
-            missing: selection.has_sidecars().then(|| self.missing_sidecar(snapshot, need)).flatten(),
+            missing: if selection.has_sidecars() { self.missing_sidecar(snapshot, need) } else { None },
         })
     }
 }
@@ -132,11 +137,11 @@ fn name_of(folder: &Path) -> Option<String> {
 }
 
 /// The path of a selection's entry.
-pub(super) fn within(snapshot: &Path, entry: &str) -> PathBuf {
+pub(super) fn entry_path(snapshot: &Path, entry: &str) -> PathBuf {
     if entry.is_empty() { snapshot.to_owned() } else { snapshot.join(entry) }
 }
 
-/// The files under a folder whose contents exist, by their names in the repository.
+/// The files under a folder, by their names in the repository. Broken symlinks are left out.
 fn files_in(folder: &Path, prefix: &str) -> Result<Vec<String>> {
     let mut files = Vec::new();
     for path in list(folder)? {

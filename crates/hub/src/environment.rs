@@ -10,7 +10,7 @@ pub(super) struct Environment {
     pub offline: bool,
     pub endpoint: String,
     /// Whether the user has forbidden sending a token that was found in the environment or saved by a login.
-    pub withholds_token: bool,
+    pub disable_implicit_token: bool,
     token_file: Option<PathBuf>,
 }
 
@@ -38,7 +38,7 @@ impl Environment {
         Ok(Self {
             cache: cache.ok_or_else(|| error!(Io, "there is no home folder to keep models in; set HF_HOME"))?,
             offline: flag(&["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]),
-            withholds_token: flag(&["HF_HUB_DISABLE_IMPLICIT_TOKEN"]),
+            disable_implicit_token: flag(&["HF_HUB_DISABLE_IMPLICIT_TOKEN"]),
             endpoint: text("HF_ENDPOINT")
                 .as_deref()
                 .unwrap_or("https://huggingface.co")
@@ -48,9 +48,10 @@ impl Environment {
         })
     }
 
-    /// `HF_TOKEN` or its older name, or the token that `hf auth login` saved. To huggingface_hub all three are implicit.
+    /// `HF_TOKEN` or its older name, or the token that `hf auth login` saved. To huggingface_hub all three are
+    /// implicit.
     pub fn token(&self) -> Option<String> {
-        if self.withholds_token {
+        if self.disable_implicit_token {
             return None;
         }
         let saved = || Some(tokenmill_models::read_text(self.token_file.as_ref()?).ok()?.trim().to_owned());

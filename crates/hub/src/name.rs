@@ -13,8 +13,10 @@ pub(super) struct HubName {
 impl HubName {
     /// Accepts only what the hub allows in a name, so that none can lead out of the cache.
     pub fn parse(text: &str) -> Option<Self> {
-        let (repository, quant) =
-            text.split_once(':').map_or((text, None), |(repository, quant)| (repository, Some(quant)));
+        let (repository, quant) = match text.split_once(':') {
+            Some((repository, quant)) => (repository, Some(quant)),
+            None => (text, None),
+        };
         let (owner, name) = repository.split_once('/')?;
         let is_word = |word: &str| {
             (1..=128).contains(&word.len())
@@ -31,7 +33,10 @@ impl HubName {
 impl fmt::Display for HubName {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(&self.repository)?;
-        self.quant.iter().try_for_each(|quant| write!(formatter, ":{quant}"))
+        if let Some(quant) = &self.quant {
+            write!(formatter, ":{quant}")?;
+        }
+        Ok(())
     }
 }
 

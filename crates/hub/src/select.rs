@@ -1,4 +1,6 @@
-//! Chooses the files of a repository that make up a model. It works on names and index files, for the hub and the cache alike.
+//! Chooses the files of a repository that make up a model.
+//!
+//! It needs only file names and index files, so it serves for both the hub's listing and the cache.
 
 use std::{collections::BTreeMap, path::Path};
 
@@ -39,14 +41,14 @@ const TEXT_FILES: [&str; 14] = [
 ];
 
 /// What to take from a GGUF repository when the name does not say.
-const PREFERRED: [&str; 8] = ["Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16"];
+const PREFERRED_QUANTS: [&str; 8] = ["Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16"];
 
-/// The most choices that a message lists. Naming each takes a look at all the others.
+/// The most choices that a message lists. Naming each one compares it with all the others.
 const MAX_SUGGESTIONS: usize = 64;
 
 pub(super) struct Selection {
-    /// In the order to fetch them: the last is the one whose presence shows that the others are there. It may [list
-    /// more](Self::listed).
+    /// In download order. The last one's presence shows that the others are complete, and it may
+    /// [refer to more](Self::referenced_files).
     pub files: Vec<String>,
     /// What to open, within the snapshot.
     pub entry: String,
@@ -58,8 +60,10 @@ impl Selection {
         !self.entry.to_lowercase().ends_with(".gguf")
     }
 
-    /// The files that the last of [`Self::files`] leads to, once that is in the snapshot. `all` are those that there are.
-    pub fn listed(&self, snapshot: &Path, all: &[String], need: Need) -> Result<Vec<String>> {
+    /// The shards or Core ML parts that the last of [`Self::files`] names. That file must be in the snapshot already.
+    ///
+    /// `all` is every file that is available.
+    pub fn referenced_files(&self, snapshot: &Path, all: &[String], need: Need) -> Result<Vec<String>> {
         match self.files.last().map(String::as_str) {
             Some(INDEX) => shard_names(&snapshot.join(INDEX)).map(Vec::from_iter),
             Some(META) => bundle_files(&Meta::read(&snapshot.join(META))?, all, need),
@@ -80,27 +84,29 @@ fn bundle_files(meta: &Meta, all: &[String], need: Need) -> Result<Vec<String>> 
     Ok(files)
 }
 
-/// The files of which one is a Core ML part's graph or its archive.
-fn marks(part: &str) -> [String; 3] {
+/// The files that show that a Core ML part is present: its archive, or its graph in either form.
+fn part_markers(part: &str) -> [String; 3] {
     [part.to_owned(), format!("{part}/model.mil"), format!("{part}/Manifest.json")]
 }
 
 fn has_part(all: &[String], part: &str) -> bool {
-    marks(part).iter().any(|mark| all.contains(mark))
+    part_markers(part).iter().any(|marker| all.contains(marker))
 }
 
-/// Each part's mark comes last, and so shows that the part is whole.
+/// The files of some Core ML parts. Each part's marker comes last, so that its presence shows that the part is
+/// complete.
 fn part_files(parts: Vec<String>, all: &[String]) -> Vec<String> {
     let mut files = Vec::new();
     for part in parts {
-        let (marks, inside) = (marks(&part), format!("{part}/"));
-        files.extend(all.iter().filter(|file| file.starts_with(&inside) && !marks.contains(file)).cloned());
-        files.extend(marks.into_iter().filter(|mark| all.contains(mark)));
+        let markers = part_markers(&part);
+        let inside = format!("{part}/");
+        files.extend(all.iter().filter(|file| file.starts_with(&inside) && !markers.contains(file)).cloned());
+        files.extend(markers.into_iter().filter(|marker| all.contains(marker)));
     }
     files
 }
 
-/// A repository's GGUF models by the name of their file, without its part numbers and extension, each with one file.
+/// Maps the stem of each GGUF model, which lacks the part numbers and the extension, to one of its files.
 pub(super) fn gguf_models(files: &[String]) -> BTreeMap<&str, &str> {
     let mut models = BTreeMap::new();
     // Projectors and importance matrices are GGUF files too, but not models.
@@ -150,7 +156,7 @@ fn choose<'a>(models: &BTreeMap<&str, &'a str>, name: &HubName) -> Result<&'a st
     let chosen = match &name.quant {
         Some(quant) => pick(models, quant),
         None if models.len() == 1 => models.keys().next().copied(),
-        None => PREFERRED.iter().find_map(|quant| pick(models, quant)),
+        None => PREFERRED_QUANTS.iter().find_map(|quant| pick(models, quant)),
     };
     chosen.map(|stem| models[stem]).ok_or_else(|| {
         let known: Vec<_> = models.keys().take(MAX_SUGGESTIONS).map(|stem| quant_of(stem, models)).collect();
@@ -158,14 +164,18 @@ fn choose<'a>(models: &BTreeMap<&str, &'a str>, name: &HubName) -> Result<&'a st
     })
 }
 
+/// Selects among a repository's `files`. The formats are tried in turn: Core ML, APR, safetensors and GGUF.
 pub(super) fn select(files: &[String], name: &HubName, need: Need) -> Result<Selection> {
     let has = |wanted: &&str| files.iter().any(|file| file == wanted);
-    let (weights, models) = (WEIGHT_FILES.into_iter().find(has), gguf_models(files));
+    let weights = WEIGHT_FILES.into_iter().find(has);
+    let models = gguf_models(files);
+
     if has(&META) && weights.is_none() && models.is_empty() {
         ensure!(name.quant.is_none(), Download, "{} is a Core ML bundle; name it without `:`", name.repository);
         let files = TEXT_FILES.into_iter().filter(has).chain([META]).map(str::to_owned).collect();
         return Ok(Selection { files, entry: String::new() });
     }
+
     // Qwen3-ASR has these in place of a tokenizer.json.
     let older = ["vocab.json", "merges.txt"].into_iter().filter(|_| !has(&"tokenizer.json"));
     let texts = TEXT_FILES.into_iter().chain(older).filter(has);
@@ -177,6 +187,7 @@ pub(super) fn select(files: &[String], name: &HubName, need: Need) -> Result<Sel
             entry: String::new(),
         });
     }
+
     let aprs = Vec::from_iter(files.iter().filter(|file| file.to_lowercase().ends_with(".apr") && !file.contains('/')));
     if weights.is_none() && models.is_empty() && !aprs.is_empty() {
         let models = aprs.iter().map(|file| (&file[..file.len() - ".apr".len()], file.as_str())).collect();
@@ -184,6 +195,7 @@ pub(super) fn select(files: &[String], name: &HubName, need: Need) -> Result<Sel
         let files = TEXT_FILES.into_iter().filter(has).map(str::to_owned).chain([entry.clone()]).collect();
         return Ok(Selection { files, entry });
     }
+
     if name.quant.is_none() && (weights.is_some() || models.is_empty()) {
         // An adapter is refused when it is opened, so no weights are fetched for it.
         if need == Need::Weights && has(&ADAPTER_CONFIG) {
@@ -202,6 +214,7 @@ pub(super) fn select(files: &[String], name: &HubName, need: Need) -> Result<Sel
         let files = texts.chain(weights.filter(|_| need == Need::Weights));
         return Ok(Selection { files: files.map(str::to_owned).collect(), entry: String::new() });
     }
+
     ensure!(
         !models.is_empty(),
         Download,

@@ -1,4 +1,4 @@
-//! Judges what goes wrong in a download: whether to try again and when, and what to tell the user.
+//! Classifies download errors, retries the transient ones with backoff, and words the rest for the user.
 
 use std::{io, path::Path, thread, time::Duration};
 
@@ -11,28 +11,28 @@ use crate::{environment::Environment, name::HubName};
 /// Attempts in a row that may fail without bringing a byte.
 const ATTEMPTS: u32 = 4;
 
-/// The same under a rate limit. With the longest waits, they outlast the hub's window of five minutes.
-const LIMITED_ATTEMPTS: u32 = 7;
+/// Attempts in a row under a rate limit. With the longest waits, they outlast the hub's window of five minutes.
+const RATE_LIMITED_ATTEMPTS: u32 = 7;
 
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
 
 pub(super) enum Failure {
-    Final(Error),
+    Fatal(Error),
     /// Worth another attempt, perhaps after a wait that the server gave.
-    Passing(String, Option<Duration>),
-    /// The same for a rate limit.
-    Limited(Option<Duration>),
+    Transient(String, Option<Duration>),
+    /// HTTP 429, perhaps with the wait that the server gave.
+    RateLimited(Option<Duration>),
 }
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        Self::Final(error)
+        Self::Fatal(error)
     }
 }
 
 impl Failure {
     /// For a request that got no response.
-    pub fn unsent(cause: &ureq::Error, endpoint: &str) -> Self {
+    pub fn from_transport(cause: &ureq::Error, endpoint: &str) -> Self {
         if let ureq::Error::Io(cause) = cause
             && let Some(remedy) = remedy_for_open_files(cause)
         {
@@ -43,11 +43,11 @@ impl Failure {
             let remedy = "check the system's CA certificates, or set SSL_CERT_FILE";
             return error!(Download, "cannot connect to {endpoint}: {cause}; {remedy}").into();
         }
-        Self::Passing(cause.to_string(), None)
+        Self::Transient(cause.to_string(), None)
     }
 
     /// For a response with an error's status, to a request for `what`.
-    pub fn of(
+    pub fn from_status(
         response: &Response<Body>,
         what: &str,
         environment: &Environment,
@@ -55,11 +55,13 @@ impl Failure {
         has_token: bool,
     ) -> Self {
         let endpoint = &environment.endpoint;
-        let (status, page) = (response.status().as_u16(), format!("{endpoint}/{}", name.repository));
-        let remedy = match (status, header(response, "x-error-code") == Some("GatedRepo"), has_token) {
-            (429, ..) => return Self::Limited(wait_of(response)),
-            (408 | 500.., ..) => return Self::Passing(format!("HTTP {status}"), wait_of(response)),
-            (401 | 403 | 404, ..) if environment.withholds_token => {
+        let status = response.status().as_u16();
+        let page = format!("{endpoint}/{}", name.repository);
+        let is_gated = header(response, "x-error-code") == Some("GatedRepo");
+        let remedy = match (status, is_gated, has_token) {
+            (429, ..) => return Self::RateLimited(retry_after(response)),
+            (408 | 500.., ..) => return Self::Transient(format!("HTTP {status}"), retry_after(response)),
+            (401 | 403 | 404, ..) if environment.disable_implicit_token => {
                 "no token was sent, so check the name, and unset HF_HUB_DISABLE_IMPLICIT_TOKEN if it is gated or private"
                     .into()
             }
@@ -68,7 +70,7 @@ impl Failure {
             }
             (_, true, true) => format!("it is gated, so accept its terms at {page} with the account of your HF_TOKEN"),
             (_, true, false) => format!("it is gated, so accept its terms at {page}, and set HF_TOKEN to your token"),
-            // The hub answers in the same way for a model that is private and for one that there is not.
+            // The hub answers in the same way for a model that is private and for one that does not exist.
             (401 | 403, _, true) => {
                 format!("check the name, that HF_TOKEN is valid, and that you accepted any terms at {page}")
             }
@@ -89,35 +91,36 @@ pub(super) fn header<'r>(response: &'r Response<Body>, name: &str) -> Option<&'r
 }
 
 /// `Retry-After` has seconds or a date. The hub's own `RateLimit` has the seconds as its `t`.
-fn wait_of(response: &Response<Body>) -> Option<Duration> {
+fn retry_after(response: &Response<Body>) -> Option<Duration> {
     let window = || header(response, "ratelimit")?.split(';').find_map(|part| part.trim().strip_prefix("t="));
     let text = header(response, "retry-after").or_else(window)?;
     let until = || Some(DateTimeParser::new().parse_timestamp(text).ok()?.as_second() - Timestamp::now().as_second());
     text.parse().ok().or_else(|| until().map(|seconds| seconds.max(0) as u64)).map(Duration::from_secs)
 }
 
-/// Tries again after passing failures. An attempt that took `progress` further than ever starts the count anew.
+/// Retries after transient failures. An attempt that takes `progress` further than before resets the count of failures.
 pub(super) fn retry<T>(
     what: &str,
     progress: impl Fn() -> u64,
     mut attempt: impl FnMut() -> Result<T, Failure>,
 ) -> Result<T> {
-    let (mut failures, mut furthest) = (0, progress());
+    let mut failures = 0;
+    let mut furthest = progress();
     loop {
         let (cause, remedy, wait, attempts) = match attempt() {
             Ok(value) => return Ok(value),
-            Err(Failure::Final(error)) => return Err(error),
-            Err(Failure::Passing(cause, wait)) => (cause, "check the connection".into(), wait, ATTEMPTS),
-            Err(Failure::Limited(wait)) => {
+            Err(Failure::Fatal(error)) => return Err(error),
+            Err(Failure::Transient(cause, wait)) => (cause, "check the connection".into(), wait, ATTEMPTS),
+            Err(Failure::RateLimited(wait)) => {
                 let pause = wait.map_or("a few minutes".into(), |wait| format!("{} s", wait.as_secs()));
                 let remedy = format!("wait {pause} or set HF_TOKEN for a higher limit,");
-                ("HTTP 429, too many requests".into(), remedy, wait, LIMITED_ATTEMPTS)
+                ("HTTP 429, too many requests".into(), remedy, wait, RATE_LIMITED_ATTEMPTS)
             }
         };
         failures = if progress() > furthest { 0 } else { failures + 1 };
         furthest = furthest.max(progress());
         let wait = wait.unwrap_or(Duration::from_millis(100 << failures));
-        if failures >= attempts || wait > LONGEST_WAIT * (LIMITED_ATTEMPTS - 1) {
+        if failures >= attempts || wait > LONGEST_WAIT * (RATE_LIMITED_ATTEMPTS - 1) {
             return Err(error!(Download, "cannot download {what} ({cause}); {remedy} and try again, which resumes"));
         }
         thread::sleep(wait.min(LONGEST_WAIT));
@@ -125,7 +128,7 @@ pub(super) fn retry<T>(
 }
 
 /// For a file of the cache that cannot be written.
-pub(super) fn unwritten(path: &Path, cause: &io::Error) -> Error {
+pub(super) fn write_error(path: &Path, cause: &io::Error) -> Error {
     use io::ErrorKind::{FileTooLarge, PermissionDenied, QuotaExceeded, StorageFull};
     let remedy = match cause.kind() {
         StorageFull | QuotaExceeded | FileTooLarge => {
@@ -144,8 +147,8 @@ mod tests {
     #[test]
     #[cfg(unix)]
     fn a_local_failure_is_not_blamed_on_the_connection() {
-        let advice = |cause: io::Error| match Failure::unsent(&cause.into(), "hub") {
-            Failure::Final(error) => error.to_string(),
+        let advice = |cause: io::Error| match Failure::from_transport(&cause.into(), "hub") {
+            Failure::Fatal(error) => error.to_string(),
             _ => "again".into(),
         };
         assert!(advice(io::Error::from_raw_os_error(24)).contains("ulimit -n"));

@@ -16,7 +16,7 @@ pub(super) fn read(body: impl Read, repository: &str) -> Result<Option<(String, 
     let mut bytes = Vec::new();
     body.take(MAX_BYTES as u64 + 1)
         .read_to_end(&mut bytes)
-        .map_err(|cause| Failure::Passing(cause.to_string(), None))?;
+        .map_err(|cause| Failure::Transient(cause.to_string(), None))?;
     if bytes.len() > MAX_BYTES {
         let remedy = "download the model with another tool, and give its path";
         return Err(
@@ -38,6 +38,6 @@ mod tests {
         let list = r#"{"sha": "c0ffee", "siblings": [{"rfilename": "a"}]}"#;
         let padded = |len: usize| read((list.to_owned() + &" ".repeat(len - list.len())).as_bytes(), "a/b");
         assert_eq!(padded(10 << 20).ok().flatten(), Some(("c0ffee".into(), vec!["a".into()])));
-        assert!(matches!(padded((10 << 20) + 1), Err(Failure::Final(error)) if error.to_string().contains("10 MiB")));
+        assert!(matches!(padded((10 << 20) + 1), Err(Failure::Fatal(error)) if error.to_string().contains("10 MiB")));
     }
 }

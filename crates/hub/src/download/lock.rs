@@ -1,4 +1,4 @@
-//! Lets processes take turns at writing a file of the cache, without waiting for ever on one that is frozen.
+//! File locks, so that only one process downloads a blob, and none waits forever on a process that is frozen.
 
 use std::{
     fs::{self, File, TryLockError},
@@ -9,21 +9,21 @@ use std::{
 
 use tokenmill_core::{Result, error};
 
-use super::failure::unwritten;
+use super::failure::write_error;
 
 /// How long another process may hold a lock without writing anything.
-pub(super) const STALL: Duration = Duration::from_secs(30);
+pub(super) const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A shorter wait gets no warning.
 const QUIET_WAIT: Duration = Duration::from_secs(1);
 
-const POLL: Duration = Duration::from_millis(50);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// The locks of one repository. They are the ones that the hub's other clients take.
 pub(super) struct Locks<'a> {
     pub folder: PathBuf,
     pub blobs: PathBuf,
-    pub stall: Duration,
+    pub stall_timeout: Duration,
     pub on_warning: &'a dyn Fn(&str),
 }
 
@@ -40,18 +40,19 @@ impl Locks<'_> {
     /// If the holder has stalled, this takes `NAME.1` instead, and so on. Each has its own partial file, so the holder
     /// damages nothing if it goes on later.
     pub fn take(&self, name: &str, what: &str) -> Result<Lock> {
-        let (mut stem, mut stalled) = (name.to_owned(), 0);
+        let mut stem = name.to_owned();
+        let mut stalled = 0;
         loop {
             let path = self.folder.join(format!("{stem}.lock"));
             let file = fs::create_dir_all(&self.folder).and_then(|()| File::create(&path));
-            let file = file.map_err(|cause| unwritten(&path, &cause))?;
+            let file = file.map_err(|cause| write_error(&path, &cause))?;
             if self.wait(&file, &path, name, what)? {
                 return Ok(Lock { _file: file, partial: self.blobs.join(format!("{stem}.incomplete")) });
             }
             (self.on_warning)(&format!(
                 "the process that holds {} has written nothing for {} s; no longer waiting for it",
                 path.display(),
-                self.stall.as_secs()
+                self.stall_timeout.as_secs()
             ));
             stalled += 1;
             stem = format!("{name}.{stalled}");
@@ -61,7 +62,9 @@ impl Locks<'_> {
     /// Waits for as long as the download goes on. Returns whether it got the lock.
     fn wait(&self, file: &File, path: &Path, name: &str, what: &str) -> Result<bool> {
         let started = Instant::now();
-        let (mut written, mut changed, mut has_warned) = (0, started, false);
+        let mut written = 0;
+        let mut changed = started;
+        let mut has_warned = false;
         loop {
             match file.try_lock() {
                 Ok(()) => return Ok(true),
@@ -73,15 +76,16 @@ impl Locks<'_> {
             }
             let now_written = self.written(name);
             if now_written != written {
-                (written, changed) = (now_written, Instant::now());
-            } else if changed.elapsed() >= self.stall {
+                written = now_written;
+                changed = Instant::now();
+            } else if changed.elapsed() >= self.stall_timeout {
                 return Ok(false);
             }
             if !has_warned && started.elapsed() >= QUIET_WAIT {
                 (self.on_warning)(&format!("waiting for another process that is downloading {what}"));
                 has_warned = true;
             }
-            thread::sleep(POLL);
+            thread::sleep(POLL_INTERVAL);
         }
     }
 
@@ -101,13 +105,20 @@ mod tests {
 
     #[test]
     fn a_stalled_holder_is_passed_with_a_warning_and_keeps_its_own_partial_file() {
-        let (folder, (sender, said)) = (tempfile::tempdir().unwrap(), mpsc::channel());
+        let folder = tempfile::tempdir().unwrap();
+        let (sender, said) = mpsc::channel();
         let on_warning = move |warning: &str| sender.send(warning.to_owned()).unwrap();
         let path = folder.path();
-        let locks = Locks { folder: path.join("locks"), blobs: path.into(), stall: POLL, on_warning: &on_warning };
+        let locks = Locks {
+            folder: path.join("locks"),
+            blobs: path.into(),
+            stall_timeout: POLL_INTERVAL,
+            on_warning: &on_warning,
+        };
         let take = || locks.take("abc", "weights").unwrap();
 
-        let (frozen, second) = (take(), take());
+        let frozen = take();
+        let second = take();
         assert_eq!([&frozen.partial, &second.partial], [&path.join("abc.incomplete"), &path.join("abc.1.incomplete")]);
         assert!(said.try_iter().any(|warning| warning.contains("abc.lock has written nothing")));
         drop(frozen);

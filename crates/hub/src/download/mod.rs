@@ -26,17 +26,17 @@ use ureq::{
 
 use crate::{
     Options,
-    cache::{Repository, within},
+    cache::{Repository, entry_path},
     environment::Environment,
     name::HubName,
     select::{Need, select},
 };
-use failure::{Failure, header, unwritten};
+use failure::{Failure, header, write_error};
 use lock::Locks;
 use redirect::MAX_REDIRECTS;
 
 /// How long a server may stay silent. A mirror can take minutes to begin a file that it has yet to fetch itself.
-const PATIENCE: Duration = Duration::from_secs(300);
+const READ_TIMEOUT: Duration = Duration::from_secs(300);
 
 const BUFFER_BYTES: usize = 1 << 18;
 
@@ -44,24 +44,25 @@ const BUFFER_BYTES: usize = 1 << 18;
 const LINKED_HEADERS: [&str; 2] = ["x-linked-etag", "x-linked-size"];
 
 /// What the hub says of a file.
-struct Remote {
+struct RemoteFile {
     url: String,
     /// The SHA-256 of a large file, or the Git object id of a small one.
     etag: String,
     size: u64,
 }
 
-impl Remote {
-    /// Whether the digest is right, as far as the ETag can tell.
+impl RemoteFile {
+    /// Whether the digest matches the ETag. An ETag that is not a SHA-256 cannot be checked, and passes.
     fn matches(&self, digest: Sha256) -> bool {
         let sum: String = digest.finalize().iter().map(|byte| format!("{byte:02x}")).collect();
         self.etag.len() != sum.len() || self.etag.eq_ignore_ascii_case(&sum)
     }
 }
 
-/// Reads a file to its end.
+/// Hashes a file from its current position to its end.
 fn digest_of(file: &mut File) -> io::Result<Sha256> {
-    let (mut digest, mut buffer) = (Sha256::new(), vec![0; BUFFER_BYTES]);
+    let mut digest = Sha256::new();
+    let mut buffer = vec![0; BUFFER_BYTES];
     while let len @ 1.. = file.read(&mut buffer)? {
         digest.update(&buffer[..len]);
     }
@@ -89,12 +90,12 @@ impl<'a> Client<'a> {
             .max_redirects(0)
             .user_agent(concat!("tokenmill/", env!("CARGO_PKG_VERSION")))
             .timeout_connect(Some(Duration::from_secs(15)))
-            .timeout_per_read(Some(PATIENCE));
+            .timeout_per_read(Some(READ_TIMEOUT));
         let repository = Repository::new(&environment.cache, &name.repository);
         let locks = Locks {
             folder: environment.cache.join(".locks").join(repository.folder.file_name().unwrap_or_default()),
             blobs: repository.folder.join("blobs"),
-            stall: lock::STALL,
+            stall_timeout: lock::STALL_TIMEOUT,
             on_warning: options.on_warning,
         };
         Self {
@@ -116,7 +117,7 @@ impl<'a> Client<'a> {
         let snapshot = self.repository.folder.join("snapshots").join(&commit);
         let fetch = |files: &[String]| files.iter().try_for_each(|file| self.fetch(&commit, file, &snapshot));
         fetch(&selection.files)?;
-        fetch(&selection.listed(&snapshot, &files, need)?)?;
+        fetch(&selection.referenced_files(&snapshot, &files, need)?)?;
         if selection.has_sidecars() {
             for sidecar in sidecars(&snapshot, true) {
                 if !files.contains(&sidecar.name) {
@@ -126,20 +127,24 @@ impl<'a> Client<'a> {
                 }
             }
         }
+        self.write_main_ref(&commit)?;
+        Ok(entry_path(&snapshot, &selection.entry))
+    }
+
+    fn write_main_ref(&self, commit: &str) -> Result<()> {
         let main = self.repository.folder.join("refs/main");
-        // Other clients take every file in `refs` for a branch, so the draft is kept elsewhere.
+        // Other clients take every file in `refs` for a branch, so the temporary file is kept elsewhere.
         let lock = self.locks.take("refs", &self.name.repository)?;
         let written = create_parent(&main)
             .and(create_parent(&lock.partial))
-            .and_then(|()| fs::write(&lock.partial, &commit))
+            .and_then(|()| fs::write(&lock.partial, commit))
             .and_then(|()| fs::rename(&lock.partial, &main));
-        written.map_err(|cause| unwritten(&main, &cause))?;
-        Ok(within(&snapshot, &selection.entry))
+        written.map_err(|cause| write_error(&main, &cause))
     }
 
     fn mark_absent(&self, snapshot: &Path, file: &str) -> Result<()> {
-        let mark = self.repository.absence_mark(snapshot, file);
-        create_parent(&mark).and_then(|()| fs::write(&mark, "")).map_err(|cause| unwritten(&mark, &cause))
+        let marker = self.repository.no_exist_marker(snapshot, file);
+        create_parent(&marker).and_then(|()| fs::write(&marker, "")).map_err(|cause| write_error(&marker, &cause))
     }
 
     fn retry<T>(&self, progress: impl Fn() -> u64, attempt: impl FnMut() -> Result<T, Failure>) -> Result<T> {
@@ -152,11 +157,11 @@ impl<'a> Client<'a> {
         if let Some(token) = self.token.as_ref().filter(|_| redirect::is_on_endpoint(url, endpoint)) {
             request = request.header("Authorization", format!("Bearer {token}"));
         }
-        let response = request.call().map_err(|cause| Failure::unsent(&cause, endpoint))?;
+        let response = request.call().map_err(|cause| Failure::from_transport(&cause, endpoint))?;
         match response.status().as_u16() {
-            // The last is for a range that a server will not give, and the caller that asked for one starts afresh.
+            // 416 means that the server refuses the range. The caller that asked for one then starts from byte 0.
             ..=399 | 416 => Ok(response),
-            _ => Err(Failure::of(&response, what, self.environment, self.name, self.token.is_some())),
+            _ => Err(Failure::from_status(&response, what, self.environment, self.name, self.token.is_some())),
         }
     }
 
@@ -191,7 +196,8 @@ impl<'a> Client<'a> {
     }
 
     fn malformed(&self, what: &str) -> Failure {
-        let (endpoint, name) = (&self.environment.endpoint, self.name);
+        let endpoint = &self.environment.endpoint;
+        let name = self.name;
         error!(Download, "{endpoint} gave no valid {what} for {name}; check HF_ENDPOINT and any proxy").into()
     }
 
@@ -203,16 +209,19 @@ impl<'a> Client<'a> {
         listed.filter(|(commit, _)| is_id(commit)).ok_or_else(|| self.malformed("list of files"))
     }
 
-    fn describe(&self, commit: &str, file: &str) -> Result<Remote, Failure> {
+    /// Gets a file's ETag and size with a HEAD request.
+    fn describe(&self, commit: &str, file: &str) -> Result<RemoteFile, Failure> {
         let encode = |b: u8| {
             if b.is_ascii_alphanumeric() || b"-_./".contains(&b) { char::from(b).into() } else { format!("%{b:02X}") }
         };
-        let (endpoint, path) = (&self.environment.endpoint, file.bytes().map(encode).collect::<String>());
+        let endpoint = &self.environment.endpoint;
+        let path: String = file.bytes().map(encode).collect();
         let url = format!("{endpoint}/{}/resolve/{commit}/{path}", self.name.repository);
         let what = format!("{file} of {}", self.name.repository);
-        // The hub describes a large file on its redirect to a store, and the store's own ETag is no checksum.
+        // The hub describes a large file on its redirect to a CDN, and the CDN's own ETag is no checksum.
         // Other redirects may come first, as for a repository that was renamed.
-        let (mut etag, mut size) = (None::<String>, None::<u64>);
+        let mut etag: Option<String> = None;
+        let mut size: Option<u64> = None;
         let mut read = |response: &Response<Body>, [etag_header, size_header]: [&str; 2]| {
             etag = etag.take().or_else(|| header(response, etag_header).map(str::to_owned));
             size = size.or_else(|| header(response, size_header)?.parse().ok());
@@ -223,42 +232,47 @@ impl<'a> Client<'a> {
         read(&last, ["etag", "content-length"]);
         let etag = etag.as_deref().map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
         match (etag.filter(|etag| is_id(etag)), size) {
-            (Some(etag), Some(size)) => Ok(Remote { url, etag: etag.to_owned(), size }),
+            (Some(etag), Some(size)) => Ok(RemoteFile { url, etag: etag.to_owned(), size }),
             _ => Err(self.malformed(&format!("ETag and size of {file}"))),
         }
     }
 
+    /// Makes sure that a snapshot has a file, and downloads its blob if that is missing.
     fn fetch(&self, commit: &str, file: &str, snapshot: &Path) -> Result<()> {
         let remote = self.retry(|| 0, || self.describe(commit, file))?;
-        let (link, blob) = (snapshot.join(file), self.repository.folder.join("blobs").join(&remote.etag));
-        let is_whole = |path: &Path| {
-            let is_sound =
+        let link = snapshot.join(file);
+        let blob = self.repository.folder.join("blobs").join(&remote.etag);
+        let is_complete = |path: &Path| {
+            let passes_checksum =
                 || File::open(path).and_then(|mut file| digest_of(&mut file)).is_ok_and(|sum| remote.matches(sum));
-            path.metadata().is_ok_and(|metadata| metadata.len() == remote.size) && (!self.verify || is_sound())
+            path.metadata().is_ok_and(|metadata| metadata.len() == remote.size) && (!self.verify || passes_checksum())
         };
-        if is_whole(&link) {
+        if is_complete(&link) {
             return Ok(());
         }
         let lock = self.locks.take(&remote.etag, &format!("{file} of {}", self.name.repository))?;
         // Another process may have fetched it meanwhile.
-        if is_whole(&link) {
+        if is_complete(&link) {
             return Ok(());
         }
-        if !is_whole(&blob) {
+        if !is_complete(&blob) {
             let len = || lock.partial.metadata().map_or(0, |metadata| metadata.len());
             self.retry(len, || self.transfer(file, &remote, &lock.partial))?;
-            fs::rename(&lock.partial, &blob).map_err(|cause| unwritten(&blob, &cause))?;
+            fs::rename(&lock.partial, &blob).map_err(|cause| write_error(&blob, &cause))?;
         }
         let relative = Path::new(&"../".repeat(2 + file.matches('/').count())).join("blobs").join(&remote.etag);
-        create_parent(&link).and_then(|()| place(&blob, &relative, &link)).map_err(|cause| unwritten(&link, &cause))
+        create_parent(&link)
+            .and_then(|()| link_blob(&blob, &relative, &link))
+            .map_err(|cause| write_error(&link, &cause))
     }
 
-    /// Brings `partial` up to the whole file, and checks it.
-    fn transfer(&self, file: &str, remote: &Remote, partial: &Path) -> Result<(), Failure> {
-        let disk = |cause: io::Error| unwritten(partial, &cause);
+    /// Downloads the rest of a file into `partial`, and verifies its checksum.
+    fn transfer(&self, file: &str, remote: &RemoteFile, partial: &Path) -> Result<(), Failure> {
+        let disk = |cause: io::Error| write_error(partial, &cause);
         let open = || File::options().read(true).write(true).create(true).truncate(false).open(partial);
         let mut output = create_parent(partial).and_then(|()| open()).map_err(disk)?;
-        let mut done = Some(output.metadata().map_err(disk)?.len()).filter(|&len| len <= remote.size).unwrap_or(0);
+        let on_disk = output.metadata().map_err(disk)?.len();
+        let mut done = if on_disk <= remote.size { on_disk } else { 0 };
         let mut body: Box<dyn Read> = Box::new(io::empty());
         if done < remote.size {
             let response = self.get(&remote.url, done, &format!("{file} of {}", self.name.repository))?;
@@ -266,19 +280,23 @@ impl<'a> Client<'a> {
                 header(&response, "content-range").and_then(|range| range.split([' ', '-']).nth(1)?.parse().ok());
             if response.status() == 416 || (response.status() == 206 && start.is_some_and(|start: u64| start != done)) {
                 output.set_len(0).map_err(disk)?;
-                return Err(Failure::Passing(format!("{file} was not sent from byte {done}"), None));
+                return Err(Failure::Transient(format!("{file} was not sent from byte {done}"), None));
             }
             // A server that ignores the range sends the whole file.
-            done = if response.status() == 206 { done } else { 0 };
+            if response.status() != 206 {
+                done = 0;
+            }
             body = Box::new(response.into_body().into_reader());
         }
         output.set_len(done).and_then(|()| output.rewind()).map_err(disk)?;
 
         (self.on_progress)(file, done, remote.size);
-        let (mut digest, mut buffer, kept) = (digest_of(&mut output).map_err(disk)?, vec![0; BUFFER_BYTES], done);
+        let resumed_from = done;
+        let mut digest = digest_of(&mut output).map_err(disk)?;
+        let mut buffer = vec![0; BUFFER_BYTES];
         while done <= remote.size
             && let len @ 1.. =
-                body.read(&mut buffer).map_err(|cause| Failure::Passing(format!("{file}: {cause}"), None))?
+                body.read(&mut buffer).map_err(|cause| Failure::Transient(format!("{file}: {cause}"), None))?
         {
             output.write_all(&buffer[..len]).map_err(disk)?;
             digest.update(&buffer[..len]);
@@ -286,16 +304,16 @@ impl<'a> Client<'a> {
             (self.on_progress)(file, done.min(remote.size), remote.size);
         }
         if done < remote.size {
-            return Err(Failure::Passing(format!("{file} ended at byte {done} of {}", remote.size), None));
+            return Err(Failure::Transient(format!("{file} ended at byte {done} of {}", remote.size), None));
         }
         if done > remote.size || !remote.matches(digest) {
             drop(output);
             fs::remove_file(partial).map_err(disk)?;
             let problem = format!("{file} of {} does not match its checksum", self.name.repository);
             // If some of it came from an earlier attempt, that part may be the bad one.
-            return Err(match kept {
+            return Err(match resumed_from {
                 0 => error!(Download, "{problem}, and was discarded; try again, and check any proxy or mirror").into(),
-                _ => Failure::Passing(problem, None),
+                _ => Failure::Transient(problem, None),
             });
         }
         Ok(output.sync_all().map_err(disk)?)
@@ -312,7 +330,7 @@ fn create_parent(path: &Path) -> io::Result<()> {
 }
 
 /// Puts a blob in a snapshot: as a link where the system has them, and otherwise as the file itself.
-fn place(blob: &Path, relative: &Path, link: &Path) -> io::Result<()> {
+fn link_blob(blob: &Path, relative: &Path, link: &Path) -> io::Result<()> {
     let _ = fs::remove_file(link);
     os::symlink(relative, link).or_else(|_| fs::rename(blob, link))
 }

@@ -22,14 +22,16 @@ fn join(base: &str, location: &str) -> Option<String> {
         return Some(location.to_owned());
     }
     let base: Uri = base.parse().ok()?;
-    let (scheme, authority) = (base.scheme()?, base.authority()?);
+    let scheme = base.scheme()?;
+    let authority = base.authority()?;
     if location.starts_with("//") {
         return Some(format!("{scheme}:{location}"));
     }
     if location.starts_with('/') {
         return Some(format!("{scheme}://{authority}{location}"));
     }
-    let (mut folder, mut rest) = (base.path().rsplit_once('/')?.0, location);
+    let (mut folder, _) = base.path().rsplit_once('/')?;
+    let mut rest = location;
     while let Some((dots @ ("." | ".."), after)) = rest.split_once('/') {
         if dots == ".." {
             folder = folder.rsplit_once('/').map_or("", |(parent, _)| parent);
@@ -39,17 +41,28 @@ fn join(base: &str, location: &str) -> Option<String> {
     Some(format!("{scheme}://{authority}{folder}/{rest}"))
 }
 
-/// Whether `url` has the scheme, host and port of the endpoint. A move from HTTP to HTTPS on the usual ports counts too.
+/// Whether `url` has the scheme, host and port of the endpoint. A move from HTTP to HTTPS on the usual ports counts
+/// too.
 pub(super) fn is_on_endpoint(url: &str, endpoint: &str) -> bool {
-    let (Some((host, service)), Some((own_host, own_service))) = (origin(url), origin(endpoint)) else { return false };
-    host == own_host && (service == own_service || (own_service, service) == ((false, 80), (true, 443)))
+    let (Some(target), Some(endpoint)) = (Origin::of(url), Origin::of(endpoint)) else { return false };
+    let is_upgrade = !endpoint.has_tls && endpoint.port == 80 && target.has_tls && target.port == 443;
+    target == endpoint || (target.host == endpoint.host && is_upgrade)
 }
 
-/// The host, whether TLS is used, and the port.
-fn origin(url: &str) -> Option<(String, (bool, u16))> {
-    let uri: Uri = url.parse().ok()?;
-    let has_tls = uri.scheme_str()? == "https";
-    Some((uri.host()?.to_ascii_lowercase(), (has_tls, uri.port_u16().unwrap_or(if has_tls { 443 } else { 80 }))))
+#[derive(PartialEq)]
+struct Origin {
+    host: String,
+    has_tls: bool,
+    port: u16,
+}
+
+impl Origin {
+    fn of(url: &str) -> Option<Self> {
+        let uri: Uri = url.parse().ok()?;
+        let has_tls = uri.scheme_str()? == "https";
+        let port = uri.port_u16().unwrap_or(if has_tls { 443 } else { 80 });
+        Some(Self { host: uri.host()?.to_ascii_lowercase(), has_tls, port })
+    }
 }
 
 #[cfg(test)]
