@@ -1,4 +1,4 @@
-//! Finds out what a path holds. Content decides the format, not the extension.
+//! Opens a model from a path. The content decides the format, and not the extension.
 
 use std::path::{Path, PathBuf};
 
@@ -14,52 +14,59 @@ use crate::{
         gguf::{Gguf, split_name},
         safetensors::{self, files_with_extension},
     },
-    layers::heads::Head,
+    layers::heads::DraftHeadKind,
     metadata::{sidecars::refuse_adapter, text::TextConfig},
 };
 
-enum Layout {
+enum Reader {
     Gguf(Box<Gguf>),
     Apr(Box<Apr>),
-    Folder { weights: Option<PathBuf> },
+    /// A Hugging Face folder. `weights` is the file in it that the user named, if any.
+    Safetensors {
+        weights: Option<PathBuf>,
+    },
 }
 
-/// A model on disk. Its text side and its weights are read separately, since some jobs need only the first.
+/// A model on disk. Its tokenizer and its weights are read separately, since some jobs need only the tokenizer.
 pub struct Source {
     path: PathBuf,
-    layout: Layout,
+    reader: Reader,
 }
 
 impl Source {
-    /// Opens a GGUF file, any part of a split one, an APR file, a Hugging Face folder, or a safetensors file in such a folder.
+    /// Opens a GGUF file, any part of a split one, an APR file, a Hugging Face folder, or a safetensors file in such a
+    /// folder.
     pub fn open(path: &Path) -> Result<Self> {
         if path.is_dir() {
             return Self::open_folder(path);
         }
         let file = Bytes::map(path)?;
         if file.starts_with(b"GGUF") {
-            return Ok(Self { path: path.to_owned(), layout: Layout::Gguf(Box::new(Gguf::open(path)?)) });
+            return Ok(Self { path: path.to_owned(), reader: Reader::Gguf(Box::new(Gguf::open(path)?)) });
         }
         if file.starts_with(b"APR\0") || file.starts_with(b"APRN") {
-            return Ok(Self { path: path.to_owned(), layout: Layout::Apr(Box::new(Apr::open(path, file)?)) });
+            return Ok(Self { path: path.to_owned(), reader: Reader::Apr(Box::new(Apr::open(path, file)?)) });
         }
         // Safetensors has no magic number: it opens with a length of 8 bytes, then JSON.
         let is_safetensors = file.get(4..9) == Some(b"\0\0\0\0{");
         let foreign = "is neither GGUF nor safetensors nor APR; give such a file or a Hugging Face model folder";
         ensure!(is_safetensors, Model, "{} {}", path.display(), recognize(&file).unwrap_or(foreign));
         let folder = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        Ok(Self { path: folder.to_owned(), layout: Layout::Folder { weights: Some(path.to_owned()) } })
+        Ok(Self { path: folder.to_owned(), reader: Reader::Safetensors { weights: Some(path.to_owned()) } })
     }
 
     fn open_folder(path: &Path) -> Result<Self> {
         let mut ggufs = files_with_extension(path, "gguf")?;
+        // The parts of a split GGUF file count as one model.
         ggufs.dedup_by_key(|file| {
             let name = file.file_name().unwrap_or_default().to_string_lossy();
             split_name(&name).map_or(&*name, |(stem, ..)| stem).to_owned()
         });
         let has_safetensors = !files_with_extension(path, "safetensors")?.is_empty();
-        if let ([first, rest @ ..], true) =
-            (&files_with_extension(path, "apr")?[..], ggufs.is_empty() && !has_safetensors)
+        let aprs = files_with_extension(path, "apr")?;
+        if ggufs.is_empty()
+            && !has_safetensors
+            && let [first, rest @ ..] = &aprs[..]
         {
             ensure!(
                 rest.is_empty(),
@@ -74,13 +81,13 @@ impl Source {
         // GGUF repositories often have a config.json. With a tokenizer too, it is a folder whose weights are missing.
         let is_folder_model = ["config.json", "tokenizer.json"].iter().all(|file| path.join(file).exists());
         if ggufs.is_empty() || is_folder_model || has_safetensors {
-            return Ok(Self { path: path.to_owned(), layout: Layout::Folder { weights: None } });
+            return Ok(Self { path: path.to_owned(), reader: Reader::Safetensors { weights: None } });
         }
         refuse_adapter(path)?;
         let example = ggufs[0].display();
         ensure!(ggufs.len() == 1, Model, "{} holds several GGUF models; name one, such as {example}", path.display());
         check_file(&ggufs[0])?;
-        Ok(Self { layout: Layout::Gguf(Box::new(Gguf::open(&ggufs[0])?)), path: ggufs.remove(0) })
+        Ok(Self { reader: Reader::Gguf(Box::new(Gguf::open(&ggufs[0])?)), path: ggufs.remove(0) })
     }
 
     /// The file or the folder.
@@ -90,28 +97,28 @@ impl Source {
 
     /// The files that hold its weights, in the order in which they are read.
     pub fn weight_files(&self) -> Result<Vec<PathBuf>> {
-        match &self.layout {
-            Layout::Gguf(gguf) => Ok(gguf.parts.clone()),
-            Layout::Apr(_) => Ok(vec![self.path.clone()]),
-            Layout::Folder { weights } => safetensors::chosen_weights(&self.path, weights.as_deref()),
+        match &self.reader {
+            Reader::Gguf(gguf) => Ok(gguf.parts.clone()),
+            Reader::Apr(_) => Ok(vec![self.path.clone()]),
+            Reader::Safetensors { weights } => safetensors::chosen_weights(&self.path, weights.as_deref()),
         }
     }
 
     /// The name of the format.
     pub fn format(&self) -> &'static str {
-        match self.layout {
-            Layout::Gguf(_) => "gguf",
-            Layout::Apr(_) => "apr",
-            Layout::Folder { .. } => "safetensors",
+        match self.reader {
+            Reader::Gguf(_) => "gguf",
+            Reader::Apr(_) => "apr",
+            Reader::Safetensors { .. } => "safetensors",
         }
     }
 
     /// Reads the vocabulary, chat template, stop tokens and sampling defaults.
     pub fn text(&self) -> Result<TextConfig> {
-        match &self.layout {
-            Layout::Gguf(gguf) => TextConfig::from_gguf(&gguf.first).map_err(|error| error.in_file(&self.path)),
-            Layout::Apr(apr) => apr.text(),
-            Layout::Folder { .. } => TextConfig::from_folder(&self.path),
+        match &self.reader {
+            Reader::Gguf(gguf) => TextConfig::from_gguf(&gguf.first).map_err(|error| error.in_file(&self.path)),
+            Reader::Apr(apr) => apr.text(),
+            Reader::Safetensors { .. } => TextConfig::from_folder(&self.path),
         }
     }
 
@@ -120,28 +127,35 @@ impl Source {
         self.build(quant, None)
     }
 
-    /// The same with a head that drafts: the model's own, or one that [is a head](Self::is_draft_head) and nothing else.
+    /// Builds the plan with a draft head: the [assistant](Self::is_draft_head) that is given, or else the model's MTP
+    /// head.
     pub fn with_draft_head(&self, quant: Option<Quant>, head: Option<&Self>) -> Result<Architecture> {
-        self.build(quant, Some(head.map(Self::checkpoint).transpose()?.map_or(Head::Own, families::assistant_head)))
+        let kind = match head {
+            Some(assistant) => families::assistant_head(assistant.checkpoint()?),
+            None => DraftHeadKind::Mtp,
+        };
+        self.build(quant, Some(kind))
     }
 
-    /// Whether it is a drafter for Gemma 4, which cannot run by itself.
+    /// Whether it is Gemma 4's assistant, a draft head that cannot run by itself.
     pub fn is_draft_head(&self) -> Result<bool> {
         Ok(self.checkpoint()?.config.is_assistant())
     }
 
     fn checkpoint(&self) -> Result<Checkpoint> {
-        match &self.layout {
-            Layout::Gguf(gguf) => gguf.checkpoint(),
-            Layout::Apr(apr) => apr.checkpoint(),
-            Layout::Folder { weights } => safetensors::checkpoint(&self.path, weights.as_deref()),
+        match &self.reader {
+            Reader::Gguf(gguf) => gguf.checkpoint(),
+            Reader::Apr(apr) => apr.checkpoint(),
+            Reader::Safetensors { weights } => safetensors::checkpoint(&self.path, weights.as_deref()),
         }
     }
 
-    fn build(&self, quant: Option<Quant>, head: Option<Head>) -> Result<Architecture> {
+    fn build(&self, quant: Option<Quant>, head: Option<DraftHeadKind>) -> Result<Architecture> {
         let mut architecture =
             families::build(self.checkpoint()?, quant, head).map_err(|error| error.in_file(&self.path))?;
-        if let (Layout::Folder { .. }, Some(pooling)) = (&self.layout, &mut architecture.pooling) {
+        if let Reader::Safetensors { .. } = self.reader
+            && let Some(pooling) = &mut architecture.pooling
+        {
             pooling.read_modules(&self.path, architecture.sizes.width, &mut architecture.sizes.context)?;
         }
         Ok(architecture)

@@ -1,4 +1,4 @@
-//! Typed access to a model's settings, under the names that either format gives them.
+//! Typed access to a model's hyperparameters, in `config.json` or in GGUF metadata.
 
 use serde_json::Value;
 use tokenmill_core::{Result, error};
@@ -12,48 +12,50 @@ fn count(value: &Value) -> Option<usize> {
     value.as_u64().filter(|n| (1..=MAX_COUNT).contains(n)).map(|n| n as usize)
 }
 
+/// Whose naming convention settings or tensors follow. An APR file may follow either.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Format {
     Gguf,
-    Folder,
+    HuggingFace,
 }
 
+/// Whether this `model_type` is Gemma 4's assistant, which is a draft head and cannot run by itself.
 pub(crate) fn is_assistant(architecture: &str) -> bool {
     architecture.starts_with("gemma4") && architecture.ends_with("assistant")
 }
 
-/// What a setting or tensor is called in a Hugging Face folder and in GGUF.
+/// What a setting or tensor is called in a Hugging Face model and in GGUF. It is empty in a format that lacks it.
 #[derive(Clone)]
 pub(crate) struct Name {
-    folder: String,
+    hf: String,
     gguf: String,
 }
 
-pub(crate) fn name(folder: impl Into<String>, gguf: impl Into<String>) -> Name {
-    Name { folder: folder.into(), gguf: gguf.into() }
+pub(crate) fn name(hf: impl Into<String>, gguf: impl Into<String>) -> Name {
+    Name { hf: hf.into(), gguf: gguf.into() }
 }
 
 impl Name {
-    pub fn spelled(&self, format: Format) -> &str {
+    pub fn in_format(&self, format: Format) -> &str {
         match format {
             Format::Gguf => &self.gguf,
-            Format::Folder => &self.folder,
+            Format::HuggingFace => &self.hf,
         }
     }
 
     /// Appends a dot and a part to both spellings.
-    pub fn join(&self, folder: &str, gguf: &str) -> Name {
-        name(format!("{}.{folder}", self.folder), format!("{}.{gguf}", self.gguf))
+    pub fn join(&self, hf: &str, gguf: &str) -> Name {
+        name(format!("{}.{hf}", self.hf), format!("{}.{gguf}", self.gguf))
     }
 }
 
-/// `config.json`, or the GGUF metadata under the architecture's prefix. An empty name is absent from that format.
+/// `config.json`, or the GGUF metadata under the architecture's prefix.
 #[derive(Clone)]
 pub(crate) struct Config {
     pub format: Format,
     pub architecture: String,
     values: Value,
-    /// Where a folder's kind of settings came from, as messages put it.
+    /// What messages call the source of settings that have Hugging Face names.
     pub origin: &'static str,
 }
 
@@ -62,21 +64,23 @@ impl Config {
         Self { format, architecture: architecture.to_owned(), values, origin: "config.json" }
     }
 
-    /// Whether it is that of a drafter for Gemma 4.
     pub fn is_assistant(&self) -> bool {
         is_assistant(&self.architecture)
     }
 
-    /// Gives a folder's settings those of a JSON object that they lack. A setting that is null stays so.
+    /// Fills in the keys that a `config.json` lacks from a JSON object. A key that is null stays null.
     pub fn add_defaults(&mut self, defaults: &str) {
-        if let (Format::Folder, Some(values), Ok(Value::Object(defaults))) =
-            (self.format, self.values.as_object_mut(), serde_json::from_str(defaults))
+        if self.format == Format::HuggingFace
+            && let Some(values) = self.values.as_object_mut()
+            && let Ok(Value::Object(defaults)) = serde_json::from_str(defaults)
         {
-            defaults.into_iter().for_each(|(key, value)| _ = values.entry(key).or_insert(value));
+            for (key, value) in defaults {
+                values.entry(key).or_insert(value);
+            }
         }
     }
 
-    /// Sets a key at the top level of a folder's settings.
+    /// Sets a key at the top level of a `config.json`.
     pub fn set(&mut self, key: &str, value: Value) {
         self.values[key] = value;
     }
@@ -85,30 +89,36 @@ impl Config {
     pub fn describe(&self, name: &Name) -> String {
         match self.format {
             Format::Gguf => format!("`{}.{}`", self.architecture, name.gguf),
-            Format::Folder => format!("`{}` in {}", name.folder, self.origin),
+            Format::HuggingFace => format!("`{}` in {}", name.hf, self.origin),
         }
     }
 
-    /// The value, unless it is absent or null. In a folder, dots lead into nested objects.
+    /// The value, unless it is absent or null. In `config.json`, dots lead into nested objects.
     pub fn get(&self, name: &Name) -> Option<&Value> {
         let value = match self.format {
             Format::Gguf => &self.values[format!("{}.{}", self.architecture, name.gguf)],
-            Format::Folder => name.folder.split('.').fold(&self.values, |object, key| &object[key]),
+            Format::HuggingFace => name.hf.split('.').fold(&self.values, |object, key| &object[key]),
         };
         Some(value).filter(|value| !value.is_null())
     }
 
-    /// The first of some names that has a value, or else the first of all.
-    pub fn first<'a>(&self, names: &'a [Name]) -> &'a Name {
+    /// The first of these names that has a value. If none has, it is the first name, for use in a message.
+    pub fn first_present<'a>(&self, names: &'a [Name]) -> &'a Name {
         names.iter().find(|name| self.get(name).is_some()).unwrap_or(&names[0])
     }
 
-    fn read<T>(&self, name: &Name, default: Option<T>, wanted: &str, parse: impl Fn(&Value) -> Option<T>) -> Result<T> {
+    fn read<T>(
+        &self,
+        name: &Name,
+        default: Option<T>,
+        expected: &str,
+        parse: impl Fn(&Value) -> Option<T>,
+    ) -> Result<T> {
         let remedy = "repair the model or download it again";
         match self.get(name) {
             None => default.ok_or_else(|| error!(Model, "{} is missing; {remedy}", self.describe(name))),
             Some(value) => parse(value)
-                .ok_or_else(|| error!(Model, "{} is {value}, but must be {wanted}; {remedy}", self.describe(name))),
+                .ok_or_else(|| error!(Model, "{} is {value}, but must be {expected}; {remedy}", self.describe(name))),
         }
     }
 
@@ -117,12 +127,12 @@ impl Config {
         self.read(name, default, COUNT, count)
     }
 
-    /// A count that may be given for each layer.
+    /// A count that may be one number, or a list with a number for each layer.
     pub fn count_at(&self, name: &Name, layer: usize, default: Option<usize>) -> Result<usize> {
         self.read(name, default, COUNT, |value| count(value.get(layer).unwrap_or(value)))
     }
 
-    /// A count that is absent or 0 where there is no such thing.
+    /// A count for an optional feature. It is `None` if the setting is absent or 0.
     pub fn optional_count(&self, name: &Name) -> Result<Option<usize>> {
         self.read(name, Some(None), COUNT, |value| if value == 0 { Some(None) } else { count(value).map(Some) })
     }

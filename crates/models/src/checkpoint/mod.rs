@@ -1,4 +1,4 @@
-//! A model's settings and named tensors, in the same shape for every format. No tensor is copied.
+//! A model's config and named tensors, in the same form for every file format. No tensor is copied.
 
 pub(crate) mod config;
 pub(crate) mod tensors;
@@ -40,19 +40,42 @@ fn quantized(weight: Weight, quant: Option<Quant>) -> Result<Weight> {
     Ok(weight.quantized(quant.dtype()))
 }
 
-/// What a family builds its plan from. It remembers which tensors were taken, so that none is silently left out.
+/// Where the tensors of the text model are. A multimodal release nests them.
+#[derive(Clone, Copy)]
+struct Prefixes {
+    /// What stands in place of `model.`.
+    model: &'static str,
+    /// What comes before `lm_head.`.
+    lm_head: &'static str,
+}
+
+impl Prefixes {
+    const PLAIN: Self = Self { model: "model.", lm_head: "" };
+    const NESTED: [Self; 3] = [
+        Self { model: "model.language_model.", lm_head: "" },
+        Self { model: "language_model.model.", lm_head: "language_model." },
+        Self { model: "thinker.model.", lm_head: "thinker." },
+    ];
+
+    fn detect(tensors: &Tensors) -> Self {
+        let is_used = |prefixes: &Self| tensors.keys().any(|name| name.starts_with(prefixes.model));
+        Self::NESTED.into_iter().find(is_used).unwrap_or(Self::PLAIN)
+    }
+}
+
+/// What a family builds its plan from. It records which tensors were used, so that none is silently left out.
 pub(crate) struct Checkpoint {
     pub config: Config,
-    /// Whether a GGUF converter has had the tensors. It reorders and offsets some, depending on the family.
+    /// Whether the tensors went through a GGUF converter, which permutes and offsets some, depending on the family.
     pub is_converted: bool,
-    /// What was left out or assumed, a sentence each.
+    /// One sentence for each thing that was left out or assumed.
     pub warnings: Vec<String>,
-    /// Whose names the tensors have.
+    /// The naming convention of the tensors. In an APR file it may differ from that of the config.
     naming: Format,
-    /// What a multimodal release has in place of `model.`, and before `lm_head.`.
-    prefixes: [&'static str; 2],
+    prefixes: Prefixes,
     tensors: Tensors,
-    taken: RefCell<BTreeSet<String>>,
+    used: RefCell<BTreeSet<String>>,
+    /// Prefixes of the tensors that may stay unused.
     skipped: RefCell<Vec<String>>,
     /// A prefix that a family asks for, and what the files have in its place.
     alias: RefCell<Option<(String, &'static str)>>,
@@ -60,47 +83,52 @@ pub(crate) struct Checkpoint {
 
 impl Checkpoint {
     pub fn new(config: Config, naming: Format, tensors: Tensors) -> Self {
-        let nests = [
-            ["model.language_model.", ""],
-            ["language_model.model.", "language_model."],
-            ["thinker.model.", "thinker."],
-        ];
-        let prefixes = nests.into_iter().find(|[body, _]| tensors.keys().any(|name| name.starts_with(body)));
-        let (is_converted, prefixes) = (naming == Format::Gguf, prefixes.unwrap_or(["model.", ""]));
-        let (taken, skipped, alias, warnings) = Default::default();
-        Self { config, is_converted, warnings, naming, prefixes, tensors, taken, skipped, alias }
+        Self {
+            config,
+            is_converted: naming == Format::Gguf,
+            warnings: Vec::new(),
+            naming,
+            prefixes: Prefixes::detect(&tensors),
+            tensors,
+            used: RefCell::default(),
+            skipped: RefCell::default(),
+            alias: RefCell::default(),
+        }
     }
 
     pub fn has_gguf_names(&self) -> bool {
         self.naming == Format::Gguf
     }
 
-    fn spell(&self, name: &Name) -> String {
-        let (name, [body, head]) = (name.spelled(self.naming), self.prefixes);
+    /// The name under which the files have a tensor.
+    fn stored_name(&self, name: &Name) -> String {
+        let name = name.in_format(self.naming);
         if let Some((asked, stored)) = &*self.alias.borrow()
             && let Some(rest) = name.strip_prefix(asked)
         {
             return format!("{stored}{rest}");
         }
-        let is_beside_text =
+        let is_outside_text_model =
             |rest: &&str| rest.starts_with("audio_tower.") || rest.starts_with("multi_modal_projector.");
-        match name.strip_prefix("model.").filter(|rest| !is_beside_text(rest)) {
-            Some(rest) => format!("{body}{rest}"),
-            None => format!("{}{name}", if name.starts_with("lm_head.") { head } else { "" }),
+        match name.strip_prefix("model.").filter(|rest| !is_outside_text_model(rest)) {
+            Some(rest) => format!("{}{rest}", self.prefixes.model),
+            None if name.starts_with("lm_head.") => format!("{}{name}", self.prefixes.lm_head),
+            None => name.to_owned(),
         }
     }
 
+    /// From now on, names that start with `asked` are looked up with `stored` in its place.
     pub fn alias(&self, asked: String, stored: &'static str) {
         self.alias.replace(Some((asked, stored)));
     }
 
     pub fn has(&self, name: &Name) -> bool {
-        !name.spelled(self.naming).is_empty() && self.tensors.contains_key(&self.spell(name))
+        !name.in_format(self.naming).is_empty() && self.tensors.contains_key(&self.stored_name(name))
     }
 
     /// The outermost dimension of a tensor.
     pub fn rows(&self, name: &Name) -> Result<usize> {
-        Ok(self.find(&self.spell(name))?.shape.first().copied().unwrap_or(1))
+        Ok(self.find(&self.stored_name(name))?.shape.first().copied().unwrap_or(1))
     }
 
     pub fn matrix(&self, name: &Name, rows: usize, columns: usize, quant: Option<Quant>) -> Result<Weight> {
@@ -112,14 +140,15 @@ impl Checkpoint {
         quantized(self.take(name, shape)?, quant)
     }
 
-    /// The filters of a convolution, as a matrix with a row for each.
-    pub fn filters(&self, name: &Name, shape: &[usize], quant: Option<Quant>) -> Result<Weight> {
+    /// The weight of a convolution, as a matrix with a row for each output channel.
+    pub fn conv_weight(&self, name: &Name, shape: &[usize], quant: Option<Quant>) -> Result<Weight> {
         let all = self.take(name, shape)?;
-        quantized(Weight::new(all.dtype(), shape[0], shape[1..].iter().product(), all.stored(0..all.rows()))?, quant)
+        let columns = shape[1..].iter().product();
+        quantized(Weight::new(all.dtype(), shape[0], columns, all.stored(0..all.rows()))?, quant)
     }
 
-    /// The `weight` under a name, with the `bias` beside it if there is one.
-    pub fn affine(
+    /// A linear layer's `weight`, and its `bias` if it must have one or the file has one.
+    pub fn linear_weights(
         &self,
         name: &Name,
         rows: usize,
@@ -129,16 +158,19 @@ impl Checkpoint {
     ) -> Result<LinearWeights> {
         let weight = self.matrix(&name.join("weight", "weight"), rows, columns, quant)?;
         let bias = name.join("bias", "bias");
-        let bias = (needs_bias || self.has(&bias)).then(|| self.vector(&bias, rows));
-        Ok(LinearWeights { weight, bias: bias.transpose()?.map(Arc::from) })
+        let bias = if needs_bias || self.has(&bias) { Some(Arc::from(self.vector(&bias, rows)?)) } else { None };
+        Ok(LinearWeights { weight, bias })
     }
 
     /// Declares that the tensors whose names start like this play no part in the model.
     pub fn skip(&self, prefix: &Name) {
-        self.skipped.borrow_mut().extend(Some(self.spell(prefix)).filter(|prefix| !prefix.is_empty()));
+        let prefix = self.stored_name(prefix);
+        if !prefix.is_empty() {
+            self.skipped.borrow_mut().push(prefix);
+        }
     }
 
-    /// Leaves out the parts of a multimodal release that see and hear.
+    /// Leaves out the vision and audio towers of a multimodal release.
     pub fn skip_other_media(&mut self) {
         let parts = [
             "vision_tower",
@@ -154,6 +186,7 @@ impl Checkpoint {
             .push("only the text model of this release is loaded; images, video and audio are not supported".into());
     }
 
+    /// Copies a small tensor as f32, and releases its pages of the file.
     pub fn vector(&self, name: &Name, len: usize) -> Result<Vec<f32>> {
         let weight = self.take(name, &[len])?;
         let values = weight.to_f32();
@@ -167,9 +200,9 @@ impl Checkpoint {
         })
     }
 
-    /// Formats differ on dimensions of 1, so those are not compared.
+    /// Checks a tensor's type and shape, and marks it as used. Formats differ on dimensions of 1, so those are ignored.
     fn take(&self, name: &Name, shape: &[usize]) -> Result<Weight> {
-        let name = self.spell(name);
+        let name = self.stored_name(name);
         let tensor = self.find(&name)?;
         let (dtype, bytes) = tensor.data.clone().map_err(|dtype| {
             error!(
@@ -184,7 +217,7 @@ impl Checkpoint {
             "tensor `{name}` has shape {:?}, but the model's settings call for {shape:?}; download the model again",
             tensor.shape
         );
-        self.taken.borrow_mut().insert(name);
+        self.used.borrow_mut().insert(name);
         let (&columns, outer) = shape.split_last().unwrap_or((&1, &[]));
         match tensor.transcode {
             Some(transcode) => Weight::transcoded(dtype, outer.iter().product(), columns, bytes, transcode),
@@ -192,14 +225,14 @@ impl Checkpoint {
         }
     }
 
-    /// Refuses a checkpoint with a tensor that its family did not take, since running without it would be wrong.
-    pub fn check_all_taken(&self) -> Result<()> {
-        let taken = self.taken.borrow();
+    /// Refuses a checkpoint with a tensor that its family did not use, since running without it would be wrong.
+    pub fn check_all_used(&self) -> Result<()> {
+        let used = self.used.borrow();
         // Old Transformers releases saved the RoPE frequencies, which follow from the settings.
-        let is_idle = |name: &str| {
+        let is_ignored = |name: &str| {
             name.ends_with("rotary_emb.inv_freq") || self.skipped.borrow().iter().any(|prefix| name.starts_with(prefix))
         };
-        match self.tensors.keys().find(|name| !taken.contains(*name) && !is_idle(name)) {
+        match self.tensors.keys().find(|name| !used.contains(*name) && !is_ignored(name)) {
             Some(name) => Err(error!(
                 Model,
                 "tensor `{name}` has no place in the model that the settings describe; check the layer count, or \
@@ -209,8 +242,9 @@ impl Checkpoint {
         }
     }
 
+    /// The number of values in the tensors that were used.
     pub fn parameters(&self) -> u64 {
-        let taken = self.taken.borrow();
-        taken.iter().map(|name| self.tensors[name].shape.iter().map(|&n| n as u64).product::<u64>()).sum()
+        let used = self.used.borrow();
+        used.iter().map(|name| self.tensors[name].shape.iter().map(|&n| n as u64).product::<u64>()).sum()
     }
 }

@@ -11,15 +11,16 @@ pub(crate) struct Tensor {
     pub shape: Vec<usize>,
     /// Its type and bytes, or the name of its type if that is not supported.
     pub data: Result<(DType, Bytes), String>,
-    /// What turns the bytes into that type, if they are not in it already.
+    /// How to convert the bytes to that type, if the file stores them in another layout.
     pub transcode: Option<Transcode>,
 }
 
 impl Tensor {
     pub fn has_same_contents(&self, other: &Self) -> bool {
         let (Ok((dtype, bytes)), Ok((other_dtype, other_bytes))) = (&self.data, &other.data) else { return false };
-        let is_same = (&self.shape, dtype) == (&other.shape, other_dtype) && bytes.pieces().eq(other_bytes.pieces());
-        [bytes, other_bytes].into_iter().for_each(Bytes::release);
+        let is_same = self.shape == other.shape && dtype == other_dtype && bytes.pieces().eq(other_bytes.pieces());
+        bytes.release();
+        other_bytes.release();
         is_same
     }
 }
@@ -27,7 +28,7 @@ impl Tensor {
 pub(crate) type Tensors = BTreeMap<String, Tensor>;
 
 /// Adds the tensors of the file at `path` to those of a model's other files.
-pub(crate) fn gather(tensors: &mut Tensors, more: Tensors, path: &Path) -> Result<()> {
+pub(crate) fn merge_shard(tensors: &mut Tensors, more: Tensors, path: &Path) -> Result<()> {
     if let Some(name) = more.keys().find(|name| tensors.contains_key(*name)) {
         let remedy = "keep one set of weights in the folder";
         return Err(error!(Model, "{} repeats tensor `{name}` of another file; {remedy}", path.display()));
@@ -36,9 +37,9 @@ pub(crate) fn gather(tensors: &mut Tensors, more: Tensors, path: &Path) -> Resul
     Ok(())
 }
 
-/// Refuses a file whose end was never written, as a downloader that reserves the full size leaves it when interrupted.
+/// Refuses a file whose end was never written. A downloader that preallocates leaves such a file when interrupted.
 ///
-/// Zeros can be honest weights, so the sign is a run of them that reaches the end and swallows a whole norm.
+/// Real weights can be zero, so the test is for a run of zeros at the end that covers a whole norm's weight.
 pub(crate) fn check_tail(file: &Bytes, tensors: &Tensors, path: &Path) -> Result<()> {
     let written = file.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1);
     let tail = file[written..].as_ptr_range();
@@ -55,12 +56,12 @@ pub(crate) fn check_tail(file: &Bytes, tensors: &Tensors, path: &Path) -> Result
     }
 }
 
-/// Counts the bytes of a file's tensors. If many shared theirs, a small file could take any amount of memory.
-pub(crate) struct Claims(usize);
+/// Limits the total bytes of a file's tensors. If many could overlap, a small file could take any amount of memory.
+pub(crate) struct OverlapGuard(usize);
 
-impl Claims {
-    /// A writer may list a tied matrix twice.
-    pub fn on(file: &Bytes) -> Self {
+impl OverlapGuard {
+    /// Allows twice the file's size, since a writer may list a tied matrix twice.
+    pub fn new(file: &Bytes) -> Self {
         Self(file.len().saturating_mul(2))
     }
 

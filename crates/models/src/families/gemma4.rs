@@ -1,21 +1,21 @@
-//! Gemma 4: Gemma 3's layers with two head sizes, shared keys and values, an input for each layer, and perhaps experts.
+//! Gemma 4: Gemma 3's layers with two head sizes, shared KV, per-layer embeddings, and perhaps an MoE block.
 
 use std::{collections::HashMap, f32::consts::FRAC_1_SQRT_2};
 
 use tokenmill_core::{Activation, Result, Value, ensure, error};
 
-use super::{Family, Kind, gemma3};
+use super::{Definition, Family, gemma3};
 use crate::{
     checkpoint::{
         Checkpoint,
-        config::{Config, Format, Name, name},
+        config::{Config, Format, name},
     },
     layers::{
-        decoder::{Decoder, Layer},
-        decoder_layer::{Loader, part},
-        experts::Experts,
-        limits::head_size,
-        rope::{self, Turns},
+        decoder_config::{DecoderConfig, LayerConfig},
+        experts::MoeConfig,
+        limits::read_head_dim,
+        loader::{DecoderLoader, in_layer},
+        rope::{self, Rotary},
     },
 };
 
@@ -25,11 +25,11 @@ pub(super) const GEMMA4: Family = Family {
         "num_key_value_heads": 4, "head_dim": 256, "global_head_dim": 512, "max_position_embeddings": 131072,
         "sliding_window": 512, "hidden_size_per_layer_input": 256, "tie_word_embeddings": true, "rope_parameters":
         {"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}}}"#,
-    kind: Kind::Decoder(describe),
+    definition: Definition::Decoder(|checkpoint| read_config(checkpoint, None)),
     stop_tokens: &["<eos>", "<turn|>", "<|tool_response>"],
 };
 
-/// The releases with no towers for other media. Their text model has no input for each layer, and other defaults.
+/// The releases with no vision or audio tower. Their text model has no per-layer embeddings, and other defaults.
 pub(super) const GEMMA4_UNIFIED: Family = Family {
     names: &["gemma4", "gemma4_unified", "gemma4_unified_text"],
     defaults: r#"{"hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 30, "num_attention_heads": 8,
@@ -39,152 +39,182 @@ pub(super) const GEMMA4_UNIFIED: Family = Family {
     ..GEMMA4
 };
 
-/// A layer whose keys and values others may read, with their heads and head size.
-type Lender = Option<(usize, (usize, usize))>;
-
-fn describe(checkpoint: &Checkpoint) -> Result<Decoder> {
-    describe_layers(checkpoint, None)
+pub(super) fn read_assistant_config(checkpoint: &Checkpoint, target: &DecoderConfig) -> Result<DecoderConfig> {
+    read_config(checkpoint, Some(target))
 }
 
-/// All the layers of a drafter read the model's last keys and values of their kind.
-pub(super) fn describe_assistant(checkpoint: &Checkpoint, model: &Decoder) -> Result<Decoder> {
-    let last = |is_global: bool| {
-        let index =
-            model.layers.iter().rposition(|layer| layer.lender.is_none() && layer.window.is_none() == is_global)?;
-        Some((index, (model.layers[index].kv_heads, model.layers[index].head_size)))
-    };
-    describe_layers(checkpoint, Some([false, true].map(last)))
-}
-
-fn describe_layers(checkpoint: &Checkpoint, lent: Option<[Lender; 2]>) -> Result<Decoder> {
-    let (config, mut decoder) = (&checkpoint.config, gemma3::shared(checkpoint, Turns::Part)?);
-    let (context, count) = (decoder.context, decoder.layers.len());
-    if let (None, Format::Folder, Some(last)) =
-        (config.get(&name("layer_types", "")), config.format, decoder.layers.last_mut())
+/// An assistant has a `target`, and all its layers read that model's KV caches.
+fn read_config(checkpoint: &Checkpoint, target: Option<&DecoderConfig>) -> Result<DecoderConfig> {
+    let config = &checkpoint.config;
+    let mut decoder = gemma3::read_common_config(checkpoint, Rotary::Partial)?;
+    // Without `layer_types`, the last layer is always full attention.
+    if config.format == Format::HuggingFace
+        && config.get(&name("layer_types", "")).is_none()
+        && let Some(last) = decoder.layers.last_mut()
     {
-        last.window = None;
+        last.sliding_window = None;
     }
-    let owners = count.saturating_sub(
-        config.optional_count(&name("num_kv_shared_layers", "attention.shared_kv_layers"))?.unwrap_or(0),
-    );
-    let (mut rotations, mut lenders) = (HashMap::new(), lent.unwrap_or_default());
-    for (index, layer) in decoder.layers.iter_mut().enumerate() {
-        let is_global = layer.window.is_none();
+    let num_kv_shared_layers = config.optional_count(&name("num_kv_shared_layers", "attention.shared_kv_layers"))?;
+    let first_kv_shared_layer = decoder.layers.len().saturating_sub(num_kv_shared_layers.unwrap_or(0));
+
+    // Layers of the same type and head size share one table of frequencies.
+    let mut ropes = HashMap::new();
+    for index in 0..decoder.layers.len() {
+        let (earlier_layers, rest) = decoder.layers.split_at_mut(index);
+        let layer = &mut rest[0];
         read_heads(checkpoint, index, layer)?;
-        let rope_config = match is_global {
-            true => rope::global(checkpoint, layer.head_size, context, Turns::Part)?.rope_config,
-            false => rope::local(checkpoint, layer.head_size, context)?,
-        };
-        layer.rope_config = Some(rotations.entry((is_global, layer.head_size)).or_insert(rope_config).clone());
-        let (lender, shape) = (&mut lenders[usize::from(is_global)], (layer.kv_heads, layer.head_size));
-        if lent.is_none() && index < owners {
-            *lender = Some((index, shape));
-            continue;
-        }
-        layer.lender = lender.filter(|lender| lender.1 == shape).map(|(index, _)| index);
-        if lent.is_some() {
-            let remedy = "use the drafter of this very model";
-            ensure!(
-                layer.lender.is_some(),
-                InvalidInput,
-                "the model has no keys that layer {index} can read; {remedy}"
-            );
+
+        let is_global = layer.sliding_window.is_none();
+        let rope = if is_global {
+            rope::global(checkpoint, layer.head_dim, decoder.context, Rotary::Partial)?.config
         } else {
-            let remedy = "check `num_kv_shared_layers`";
-            ensure!(layer.lender.is_some(), Model, "no earlier layer has keys that layer {index} can share; {remedy}");
-            layer.widening += usize::from(config.flag(&name("use_double_wide_mlp", ""), false)?);
+            rope::local(checkpoint, layer.head_dim, decoder.context)?
+        };
+        layer.rope = Some(ropes.entry((is_global, layer.head_dim)).or_insert(rope).clone());
+
+        if let Some(target) = target {
+            layer.kv_shared_from = shared_kv_source(&target.layers, layer);
+            ensure!(
+                layer.kv_shared_from.is_some(),
+                InvalidInput,
+                "the model has no keys that layer {index} can read; use the drafter of this very model"
+            );
+        } else if index >= first_kv_shared_layer {
+            layer.kv_shared_from = shared_kv_source(earlier_layers, layer);
+            ensure!(
+                layer.kv_shared_from.is_some(),
+                Model,
+                "no earlier layer has keys that layer {index} can share; check `num_kv_shared_layers`"
+            );
+            if config.flag(&name("use_double_wide_mlp", ""), false)? {
+                layer.ffn_multiplier = 2;
+            }
         }
     }
-    let has_experts =
-        config.flag(&name("enable_moe_block", ""), config.optional_count(&name("", "expert_count"))?.is_some())?;
-    let experts = has_experts.then(|| Experts::read(config, true)).transpose()?;
-    Ok(Decoder { layer, prelude: layer_inputs, experts, attention_scale: Some(1.0), value_norms: true, ..decoder })
+
+    let gguf_has_experts = config.optional_count(&name("", "expert_count"))?.is_some();
+    if config.flag(&name("enable_moe_block", ""), gguf_has_experts)? {
+        decoder.moe = Some(MoeConfig::read(config, true)?);
+    }
+    Ok(DecoderConfig { decoder_layer, per_layer_inputs, attention_scale: Some(1.0), v_norm: true, ..decoder })
+}
+
+/// The last of the `candidates` that owns a KV cache and has the layer's type, provided that their heads agree.
+fn shared_kv_source(candidates: &[LayerConfig], layer: &LayerConfig) -> Option<usize> {
+    let index = candidates.iter().rposition(|candidate| {
+        candidate.kv_shared_from.is_none() && candidate.sliding_window.is_some() == layer.sliding_window.is_some()
+    })?;
+    let source = &candidates[index];
+    (source.num_key_value_heads == layer.num_key_value_heads && source.head_dim == layer.head_dim).then_some(index)
 }
 
 /// Newer configs give the heads of global layers in `per_layer_config`, and older ones in settings of their own.
-fn read_heads(checkpoint: &Checkpoint, index: usize, layer: &mut Layer) -> Result<()> {
-    let (config, is_global) = (&checkpoint.config, layer.window.is_none());
-    // GGUF has no such setting, and only lacks the tensor.
-    let lacks_values =
-        checkpoint.is_converted && !checkpoint.has(&part(index, "self_attn.v_proj.weight", "attn_v.weight"));
-    layer.key_is_value = is_global && config.flag(&name("attention_k_eq_v", ""), lacks_values)?;
-    let mut sizes = match is_global {
-        true => name("global_head_dim", "attention.key_length"),
-        false => name("head_dim", "attention.key_length_swa"),
+fn read_heads(checkpoint: &Checkpoint, index: usize, layer: &mut LayerConfig) -> Result<()> {
+    let config = &checkpoint.config;
+    let is_global = layer.sliding_window.is_none();
+    // GGUF has no `attention_k_eq_v`. Such a layer only lacks the tensor.
+    let lacks_v_proj =
+        checkpoint.is_converted && !checkpoint.has(&in_layer(index, "self_attn.v_proj.weight", "attn_v.weight"));
+    layer.attention_k_eq_v = is_global && config.flag(&name("attention_k_eq_v", ""), lacks_v_proj)?;
+
+    let mut head_dim = if is_global {
+        name("global_head_dim", "attention.key_length")
+    } else {
+        name("head_dim", "attention.key_length_swa")
     };
-    let mut heads = name(if layer.key_is_value { "num_global_key_value_heads" } else { "" }, "");
+    let mut kv_heads = name(if layer.attention_k_eq_v { "num_global_key_value_heads" } else { "" }, "");
     if let Some(layers) = config.get(&name("per_layer_config", "")) {
         let layers =
             layers.as_object().ok_or_else(|| error!(Model, "`per_layer_config` must be an object; repair it"))?;
-        let (key, own) = layers.iter().find(|(key, _)| key.parse() == Ok(index)).unzip();
-        let setting = |setting: &str| name(format!("per_layer_config.{}.{setting}", key.map_or("", |key| key)), "");
-        for other in own.and_then(|own| own.as_object()).into_iter().flat_map(|own| own.keys()) {
-            if !matches!(&**other, "head_dim" | "num_key_value_heads") {
-                config.allow_only(&setting(other), &[])?;
+        let (key, overrides) = layers.iter().find(|(key, _)| key.parse() == Ok(index)).unzip();
+        let key = key.map_or("", String::as_str);
+        let setting = |field: &str| name(format!("per_layer_config.{key}.{field}"), "");
+        if let Some(overrides) = overrides.and_then(|overrides| overrides.as_object()) {
+            for field in overrides.keys() {
+                if !matches!(field.as_str(), "head_dim" | "num_key_value_heads") {
+                    config.allow_only(&setting(field), &[])?;
+                }
             }
         }
-        (sizes, heads) = (setting("head_dim"), setting("num_key_value_heads"));
+        head_dim = setting("head_dim");
+        kv_heads = setting("num_key_value_heads");
     }
-    layer.head_size = head_size(config, &sizes, Some(layer.head_size))?;
-    layer.kv_heads = config.count(&heads, Some(layer.kv_heads))?;
+    layer.head_dim = read_head_dim(config, &head_dim, Some(layer.head_dim))?;
+    layer.num_key_value_heads = config.count(&kv_heads, Some(layer.num_key_value_heads))?;
     Ok(())
 }
 
-fn input_size(config: &Config) -> Result<Option<usize>> {
+fn hidden_size_per_layer_input(config: &Config) -> Result<Option<usize>> {
     config.optional_count(&name("hidden_size_per_layer_input", "embedding_length_per_layer_input"))
 }
 
-/// The inputs of all the layers, side by side: the sum, over √2, of a projection of the embedding and a second one.
-fn layer_inputs(loader: &mut Loader, embedded: Value) -> Result<Option<Value>> {
-    let Some(size) = input_size(&loader.checkpoint.config)? else { return Ok(None) };
-    let (&Decoder { width, epsilon, .. }, all) = (loader.decoder, size * loader.decoder.layers.len());
-    let table = loader.table(&name("model.embed_tokens_per_layer.weight", "per_layer_token_embd.weight"), all)?;
-    let map = loader.affine(&name("model.per_layer_model_projection", "per_layer_model_proj"), all, width, false)?;
-    let scale = loader.scale(&name("model.per_layer_projection_norm", "per_layer_proj_norm"), size)?;
+/// The inputs of all the layers, concatenated: `(norm(projection(embeds)) + embed_tokens_per_layer(ids)) / √2`.
+fn per_layer_inputs(loader: &mut DecoderLoader, embeds: Value) -> Result<Option<Value>> {
+    let Some(size) = hidden_size_per_layer_input(&loader.checkpoint.config)? else { return Ok(None) };
+    let &DecoderConfig { hidden_size, rms_norm_eps, .. } = loader.decoder;
+    let total_size = size * loader.decoder.layers.len();
+
+    let table = name("model.embed_tokens_per_layer.weight", "per_layer_token_embd.weight");
+    let table = loader.vocab_matrix(&table, total_size)?;
+    let projection = name("model.per_layer_model_projection", "per_layer_model_proj");
+    let projection = loader.linear_weights(&projection, total_size, hidden_size, false)?;
+    let norm_weight = loader.norm_weight(&name("model.per_layer_projection_norm", "per_layer_proj_norm"), size)?;
+    let norm_weight = norm_weight.iter().map(|weight| weight * FRAC_1_SQRT_2).collect();
+
     let looked_up = loader.builder.embed(table);
     let looked_up = loader.builder.scale(looked_up, (size as f32).sqrt() * FRAC_1_SQRT_2);
-    let [projected] = loader.builder.linear("layer inputs", embedded, [map], None);
-    // The projection is divided by the root of the width, which a norm feels only through its epsilon.
-    let scale = scale.iter().map(|weight| weight * FRAC_1_SQRT_2).collect();
-    Ok(Some(loader.builder.norm(projected, scale, epsilon * width as f32, Some(looked_up))))
+    let projected = loader.builder.linear("layer inputs", embeds, projection, None);
+    // Transformers divides the projection by `√hidden_size`. Before an RMSNorm, that is the same as scaling epsilon.
+    let epsilon = rms_norm_eps * hidden_size as f32;
+    Ok(Some(loader.builder.rms_norm(projected, norm_weight, epsilon, Some(looked_up))))
 }
 
-fn layer(loader: &mut Loader, index: usize, x: Value) -> Result<Value> {
-    let part = |folder: &str, gguf: &str| part(index, folder, gguf);
-    let (x, mut result) = gemma3::first_parts(loader, index, x)?;
-    if loader.decoder.experts.is_some() {
-        let dense = loader.norm(&part("post_feedforward_layernorm_1", "post_ffw_norm_1"), result, None)?;
-        let mixed = experts(loader, index, x, part)?;
-        result = loader.norm(&part("post_feedforward_layernorm_2", "post_ffw_norm_2"), mixed, Some(dense))?;
+fn decoder_layer(loader: &mut DecoderLoader, index: usize, x: Value) -> Result<Value> {
+    let name = |hf: &str, gguf: &str| in_layer(index, hf, gguf);
+    let x = gemma3::attention_block(loader, index, x)?;
+
+    let normed = loader.norm(&name("pre_feedforward_layernorm", "ffn_norm"), x, None)?;
+    let mut hidden = loader.mlp(index, normed, None)?;
+    if loader.decoder.moe.is_some() {
+        let dense = loader.norm(&name("post_feedforward_layernorm_1", "post_ffw_norm_1"), hidden, None)?;
+        let sparse = moe_block(loader, index, x)?;
+        hidden = loader.norm(&name("post_feedforward_layernorm_2", "post_ffw_norm_2"), sparse, Some(dense))?;
     }
-    let mut x = loader.norm(&part("post_feedforward_layernorm", "post_ffw_norm"), result, Some(x))?;
-    if let Some((inputs, size)) = loader.prelude.zip(input_size(&loader.checkpoint.config)?) {
-        let width = loader.decoder.width;
-        let gate = loader.affine(&part("per_layer_input_gate", "inp_gate"), size, width, false)?;
-        let output = loader.affine(&part("per_layer_projection", "proj"), width, size, false)?;
-        let own = loader.builder.select_columns(inputs, index * size..(index + 1) * size);
-        let (own, [gate]) = (loader.wanted(index, own), loader.builder.linear("layer inputs", x, [gate], None));
-        let own = loader.builder.gate(own, gate, Activation::GeluTanh);
-        let [own] = loader.builder.linear("layer inputs", own, [output], None);
-        x = loader.norm(&part("post_per_layer_input_norm", "post_norm"), own, Some(x))?;
-    }
-    let factor = loader.checkpoint.vector(&part("layer_scalar", "layer_output_scale.weight"), 1)?[0];
-    Ok(loader.builder.scale(x, factor))
+    let x = loader.norm(&name("post_feedforward_layernorm", "post_ffw_norm"), hidden, Some(x))?;
+
+    let x = add_per_layer_input(loader, index, x)?;
+    let layer_scalar = loader.checkpoint.vector(&name("layer_scalar", "layer_output_scale.weight"), 1)?[0];
+    Ok(loader.builder.scale(x, layer_scalar))
 }
 
-/// They run beside the dense part, and their router sees the stream through a norm of its own.
-fn experts(loader: &mut Loader, index: usize, x: Value, part: impl Fn(&str, &str) -> Name) -> Result<Value> {
-    let &Decoder { width, epsilon, .. } = loader.decoder;
-    let scale = loader.checkpoint.vector(&part("router.scale", "ffn_gate_inp.scale"), width)?;
-    let seen =
-        loader.builder.norm(x, scale.iter().map(|weight| weight / (width as f32).sqrt()).collect(), epsilon, None);
-    let scores = loader.route(&part("router.proj", "ffn_gate_inp"), seen)?;
-    let input = loader.norm(&part("pre_feedforward_layernorm_2", "pre_ffw_norm_2"), x, None)?;
-    loader.experts(
-        index,
-        "experts",
-        [input, scores],
-        Some(&part("router.per_expert_scale", "ffn_down_exps.scale")),
-        None,
-    )
+/// The experts run in parallel with the dense MLP, and their router has a norm of its own.
+fn moe_block(loader: &mut DecoderLoader, index: usize, x: Value) -> Result<Value> {
+    let name = |hf: &str, gguf: &str| in_layer(index, hf, gguf);
+    let &DecoderConfig { hidden_size, rms_norm_eps, .. } = loader.decoder;
+
+    let router_scale = loader.checkpoint.vector(&name("router.scale", "ffn_gate_inp.scale"), hidden_size)?;
+    let router_scale = router_scale.iter().map(|weight| weight / (hidden_size as f32).sqrt()).collect();
+    let router_input = loader.builder.rms_norm(x, router_scale, rms_norm_eps, None);
+    let router_logits = loader.router(&name("router.proj", "ffn_gate_inp"), router_input)?;
+
+    let normed = loader.norm(&name("pre_feedforward_layernorm_2", "pre_ffw_norm_2"), x, None)?;
+    let per_expert_scale = name("router.per_expert_scale", "ffn_down_exps.scale");
+    loader.experts(index, "experts", normed, router_logits, Some(&per_expert_scale), None)
+}
+
+/// `x + norm(projection(gelu(gate(x)) × per_layer_input))`, if the model has per-layer inputs.
+fn add_per_layer_input(loader: &mut DecoderLoader, index: usize, x: Value) -> Result<Value> {
+    let size = hidden_size_per_layer_input(&loader.checkpoint.config)?;
+    let (Some(all_inputs), Some(size)) = (loader.per_layer_inputs, size) else { return Ok(x) };
+    let name = |hf: &str, gguf: &str| in_layer(index, hf, gguf);
+    let hidden_size = loader.decoder.hidden_size;
+    let input_gate = loader.linear_weights(&name("per_layer_input_gate", "inp_gate"), size, hidden_size, false)?;
+    let projection = loader.linear_weights(&name("per_layer_projection", "proj"), hidden_size, size, false)?;
+
+    let input = loader.builder.select_columns(all_inputs, index * size..(index + 1) * size);
+    let input = loader.output_rows(index, input);
+    let gate = loader.builder.linear("layer inputs", x, input_gate, None);
+    let hidden = loader.builder.gate(input, gate, Activation::GeluTanh);
+    let hidden = loader.builder.linear("layer inputs", hidden, projection, None);
+    loader.norm(&name("post_per_layer_input_norm", "post_norm"), hidden, Some(x))
 }

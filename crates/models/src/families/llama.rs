@@ -1,36 +1,37 @@
-//! Llama, and the models that share its layout, such as SmolLM2.
+//! Llama, and the models that share its architecture, such as SmolLM2.
 
 use tokenmill_core::Result;
 
-use super::{Family, Kind, releases};
+use super::{Definition, Family, releases};
 use crate::{
     checkpoint::{
         Checkpoint,
         config::{Format, name},
     },
-    layers::decoder::Decoder,
+    layers::decoder_config::{DecoderConfig, EVERY_LAYER},
 };
 
 pub(super) const LLAMA: Family = Family {
     names: &["llama"],
     defaults: "{}",
-    kind: Kind::Decoder(describe),
+    definition: Definition::Decoder(read_config),
     stop_tokens: &["<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"],
 };
 
-fn describe(checkpoint: &Checkpoint) -> Result<Decoder> {
+fn read_config(checkpoint: &Checkpoint) -> Result<DecoderConfig> {
     let config = &checkpoint.config;
-    let mut decoder = Decoder { interleaved_heads: true, ..Decoder::read(checkpoint)? };
-    if config.format == Format::Folder {
+    let mut decoder = DecoderConfig { gguf_permutes_qk: true, ..DecoderConfig::read(checkpoint)? };
+    if config.format == Format::HuggingFace {
         return Ok(decoder);
     }
-    // In GGUF this family includes Mistral, whose sliding window llama.cpp's converter drops.
+    // In GGUF this family includes Mistral, so the file may have a sliding window.
     if config.get(&name("", "attention.sliding_window")).is_some() {
-        return decoder.with_window(config, usize::MAX);
+        return decoder.with_sliding_window(config, EVERY_LAYER);
     }
-    let window = releases::find(config, true).and_then(|release| release.window);
+    // llama.cpp's converter drops that setting, so it is restored for the releases that are known to have it.
+    let sliding_window = releases::find(config, true).and_then(|release| release.sliding_window);
     for layer in &mut decoder.layers {
-        layer.window = window;
+        layer.sliding_window = sliding_window;
     }
     Ok(decoder)
 }

@@ -1,13 +1,21 @@
-//! Mistral: Llama's layers with a sliding window. GGUF calls it `llama`.
+//! Mistral: Llama's layers with sliding-window attention. GGUF calls it `llama`.
 
-use super::{Family, Kind};
-use crate::layers::decoder::Decoder;
+use tokenmill_core::Result;
+
+use super::{Definition, Family};
+use crate::{
+    checkpoint::Checkpoint,
+    layers::decoder_config::{DecoderConfig, EVERY_LAYER},
+};
 
 pub(super) const MISTRAL: Family = Family {
     names: &["mistral", "ministral"],
     defaults: r#"{"sliding_window": 4096, "num_key_value_heads": 8, "max_position_embeddings": 131072}"#,
-    kind: Kind::Decoder(|checkpoint| {
-        Decoder { interleaved_heads: true, ..Decoder::read(checkpoint)? }.with_window(&checkpoint.config, usize::MAX)
-    }),
+    definition: Definition::Decoder(read_config),
     stop_tokens: &["</s>"],
 };
+
+fn read_config(checkpoint: &Checkpoint) -> Result<DecoderConfig> {
+    let decoder = DecoderConfig { gguf_permutes_qk: true, ..DecoderConfig::read(checkpoint)? };
+    decoder.with_sliding_window(&checkpoint.config, EVERY_LAYER)
+}

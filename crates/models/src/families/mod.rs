@@ -1,4 +1,6 @@
-//! The model families. Each describes its computation once, for every format and device, and never runs it.
+//! The model families, one file each, and their registry.
+//!
+//! A family describes its forward pass once, for every file format and device, and never runs it.
 
 mod bert;
 mod gemma3;
@@ -6,9 +8,11 @@ mod gemma4;
 mod llama;
 mod mistral;
 mod phi3;
-mod qwen;
+mod qwen2;
+mod qwen3;
 mod qwen3_5;
 mod qwen3_asr;
+mod qwen3_moe;
 pub(crate) mod releases;
 mod smollm3;
 mod whisper;
@@ -18,32 +22,32 @@ use tokenmill_core::{Result, ensure, error};
 use crate::{
     architecture::Architecture,
     checkpoint::{Checkpoint, Quant, config::Format},
-    layers::{decoder::Decoder, heads::Head, unsupported},
+    layers::{decoder, decoder_config::DecoderConfig, heads::DraftHeadKind, unsupported},
 };
 
 struct Family {
-    /// Its own name, then whatever else `model_type` in a folder and `general.architecture` in GGUF call it.
+    /// Its own name, then the other values that `model_type` or GGUF's `general.architecture` may have for it.
     names: &'static [&'static str],
-    /// A JSON object of what Transformers takes for the settings that a `config.json` leaves out.
+    /// A JSON object of Transformers' defaults for the settings that a `config.json` leaves out.
     defaults: &'static str,
-    kind: Kind,
+    definition: Definition,
     /// Tokens that end its replies. GGUF has no room for the list in `generation_config.json`.
     stop_tokens: &'static [&'static str],
 }
 
-enum Kind {
-    /// Sets the switches of the shared decoder.
-    Decoder(fn(&Checkpoint) -> Result<Decoder>),
-    /// Builds all of its plans itself.
-    Whole(fn(&Checkpoint, Option<Quant>) -> Result<Architecture>),
+enum Definition {
+    /// The family configures the shared decoder.
+    Decoder(fn(&Checkpoint) -> Result<DecoderConfig>),
+    /// The family builds its plans itself.
+    Custom(fn(&Checkpoint, Option<Quant>) -> Result<Architecture>),
 }
 
 const FAMILIES: &[Family] = &[
     llama::LLAMA,
     mistral::MISTRAL,
-    qwen::QWEN2,
-    qwen::QWEN3,
-    qwen::QWEN3_MOE,
+    qwen2::QWEN2,
+    qwen3::QWEN3,
+    qwen3_moe::QWEN3_MOE,
     qwen3_5::QWEN3_5,
     qwen3_5::QWEN3_5_MOE,
     gemma3::GEMMA3,
@@ -56,21 +60,36 @@ const FAMILIES: &[Family] = &[
     qwen3_asr::QWEN3_ASR,
 ];
 
-/// A draft head in a checkpoint of its own. Only Gemma 4 has one.
-pub(crate) fn assistant_head(checkpoint: Checkpoint) -> Head {
-    Head::Apart(checkpoint.into(), gemma4::describe_assistant)
+impl Family {
+    fn name(&self) -> &'static str {
+        self.names[0]
+    }
 }
 
 fn find(architecture: &str) -> Option<&'static Family> {
     FAMILIES.iter().find(|family| family.names.contains(&architecture))
 }
 
-/// The name of the family that goes by this one.
+/// The name of the family that a `model_type` or `general.architecture` belongs to.
 pub(crate) fn name_of(architecture: &str) -> Option<&'static str> {
-    find(architecture).map(|family| family.names[0])
+    find(architecture).map(Family::name)
 }
 
-pub(crate) fn build(mut checkpoint: Checkpoint, quant: Option<Quant>, mut head: Option<Head>) -> Result<Architecture> {
+pub(crate) fn stop_tokens(architecture: &str) -> &'static [&'static str] {
+    find(architecture).map_or(&[], |family| family.stop_tokens)
+}
+
+/// A draft head in a checkpoint of its own. Only Gemma 4 has one.
+pub(crate) fn assistant_head(checkpoint: Checkpoint) -> DraftHeadKind {
+    DraftHeadKind::Assistant { checkpoint: checkpoint.into(), read_config: gemma4::read_assistant_config }
+}
+
+/// Finds the checkpoint's family and builds its plan.
+pub(crate) fn build(
+    mut checkpoint: Checkpoint,
+    quant: Option<Quant>,
+    mut draft_head: Option<DraftHeadKind>,
+) -> Result<Architecture> {
     let name = &checkpoint.config.architecture;
     ensure!(
         !checkpoint.config.is_assistant(),
@@ -78,31 +97,31 @@ pub(crate) fn build(mut checkpoint: Checkpoint, quant: Option<Quant>, mut head: 
         "it only drafts for a Gemma 4 model; give it as that one's draft"
     );
     let family = find(name).ok_or_else(|| {
-        let mut known: Vec<_> = FAMILIES.iter().map(|family| family.names[0]).collect();
+        let mut known: Vec<_> = FAMILIES.iter().map(Family::name).collect();
         known.dedup();
         error!(Model, "architecture `{name}` is not supported; use a model of one of these: {}", known.join(", "))
     })?;
     ensure!(
-        checkpoint.config.format == Format::Folder || !matches!(family.names[0], "whisper" | "qwen3_asr"),
+        checkpoint.config.format == Format::HuggingFace || !matches!(family.name(), "whisper" | "qwen3_asr"),
         Model,
         "`{name}` models load only from safetensors; use the model's Hugging Face folder"
     );
     unsupported::check_gguf(&checkpoint.config)?;
     checkpoint.config.add_defaults(family.defaults);
-    match (&mut head, family.names[0]) {
-        (None, _) | (Some(Head::Own), "qwen3_5" | "qwen3_5_moe") => {}
-        (Some(Head::Apart(drafter, _)), "gemma4") => drafter.config.add_defaults(gemma4::GEMMA4_UNIFIED.defaults),
-        (Some(head), name) => {
-            let kind = if matches!(head, Head::Own) { "multi-token head" } else { "use for Gemma 4's drafter" };
-            return Err(error!(InvalidInput, "a {name} model has no {kind}; draft with ngram or a smaller model"));
-        }
+    if let Some(draft_head) = &mut draft_head {
+        prepare_draft_head(family, draft_head)?;
     }
-    let mut architecture = match family.kind {
-        Kind::Decoder(describe) => describe(&checkpoint)?.build(family.names[0], &checkpoint, quant, head.as_ref())?,
-        Kind::Whole(build) => build(&checkpoint, quant)?,
+
+    let mut architecture = match family.definition {
+        Definition::Decoder(read_config) => {
+            decoder::build(&read_config(&checkpoint)?, family.name(), &checkpoint, quant, draft_head.as_ref())?
+        }
+        Definition::Custom(build) => build(&checkpoint, quant)?,
     };
-    (architecture.parameters, architecture.warnings) = (checkpoint.parameters(), checkpoint.warnings.clone());
-    checkpoint.check_all_taken()?;
+    architecture.parameters = checkpoint.parameters();
+    architecture.warnings = checkpoint.warnings.clone();
+
+    checkpoint.check_all_used()?;
     if let Some(quant) = quant {
         ensure!(
             architecture.plan.weights().iter().any(|weight| weight.dtype() == quant.dtype()),
@@ -113,6 +132,17 @@ pub(crate) fn build(mut checkpoint: Checkpoint, quant: Option<Quant>, mut head: 
     Ok(architecture)
 }
 
-pub(crate) fn stop_tokens(architecture: &str) -> &'static [&'static str] {
-    find(architecture).map_or(&[], |family| family.stop_tokens)
+/// Refuses a draft head that the family cannot use, and fills in an assistant's default settings.
+fn prepare_draft_head(family: &Family, draft_head: &mut DraftHeadKind) -> Result<()> {
+    let name = family.name();
+    let lacking = match (draft_head, name) {
+        (DraftHeadKind::Mtp, "qwen3_5" | "qwen3_5_moe") => return Ok(()),
+        (DraftHeadKind::Assistant { checkpoint, .. }, "gemma4") => {
+            checkpoint.config.add_defaults(gemma4::GEMMA4_UNIFIED.defaults);
+            return Ok(());
+        }
+        (DraftHeadKind::Mtp, _) => "multi-token head",
+        (DraftHeadKind::Assistant { .. }, _) => "use for Gemma 4's drafter",
+    };
+    Err(error!(InvalidInput, "a {name} model has no {lacking}; draft with ngram or a smaller model"))
 }

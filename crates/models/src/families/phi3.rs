@@ -1,21 +1,25 @@
-//! Phi-3, which includes Phi-3.5 and Phi-4: Llama's layers with fused matrices, and perhaps a window.
+//! Phi-3, which includes Phi-3.5 and Phi-4: Llama's layers with fused projections, and perhaps a sliding window.
 
 use tokenmill_core::Result;
 
-use super::{Family, Kind};
+use super::{Definition, Family};
 use crate::{
     checkpoint::{Checkpoint, config::name},
-    layers::{decoder::Decoder, rope::Turns},
+    layers::{
+        decoder_config::{DecoderConfig, EVERY_LAYER},
+        rope::Rotary,
+    },
 };
 
 pub(super) const PHI3: Family = Family {
     names: &["phi3"],
     defaults: r#"{"rms_norm_eps": 1e-5, "original_max_position_embeddings": 4096}"#,
-    kind: Kind::Decoder(describe),
+    definition: Definition::Decoder(read_config),
     stop_tokens: &["<|end|>", "<|endoftext|>", "<|im_end|>"],
 };
 
-fn describe(checkpoint: &Checkpoint) -> Result<Decoder> {
+fn read_config(checkpoint: &Checkpoint) -> Result<DecoderConfig> {
     checkpoint.config.allow_only(&name("hidden_act", ""), &["silu".into(), "swish".into()])?;
-    Decoder { fused: true, ..Decoder::read_any(checkpoint, Turns::Part)? }.with_window(&checkpoint.config, usize::MAX)
+    let decoder = DecoderConfig { fused_projections: true, ..DecoderConfig::read_common(checkpoint, Rotary::Partial)? };
+    decoder.with_sliding_window(&checkpoint.config, EVERY_LAYER)
 }

@@ -3,57 +3,59 @@
 use crate::checkpoint::config::{Config, name};
 
 #[derive(PartialEq)]
-struct Shape {
+struct ReleaseShape {
     layers: usize,
-    width: usize,
-    feed_forward: usize,
+    hidden_size: usize,
+    intermediate_size: usize,
     heads: usize,
     kv_heads: usize,
 }
 
 pub(crate) struct Release {
     family: &'static str,
-    shape: Shape,
+    shape: ReleaseShape,
     context: usize,
     rope_theta: f64,
-    pub(super) window: Option<usize>,
+    pub(super) sliding_window: Option<usize>,
     /// A JSON object of its other settings that differ from the family's defaults, as `config.json` has them.
     settings: &'static str,
 }
 
 const SMOLLM2_135M: Release = Release {
     family: "llama",
-    shape: Shape { layers: 30, width: 576, feed_forward: 1536, heads: 9, kv_heads: 3 },
+    shape: ReleaseShape { layers: 30, hidden_size: 576, intermediate_size: 1536, heads: 9, kv_heads: 3 },
     context: 8192,
     rope_theta: 1e5,
-    window: None,
+    sliding_window: None,
     settings: "{}",
 };
 
-const SMOLLM2_360M: Release =
-    Release { shape: Shape { layers: 32, width: 960, feed_forward: 2560, heads: 15, kv_heads: 5 }, ..SMOLLM2_135M };
+const SMOLLM2_360M: Release = Release {
+    shape: ReleaseShape { layers: 32, hidden_size: 960, intermediate_size: 2560, heads: 15, kv_heads: 5 },
+    ..SMOLLM2_135M
+};
 
 const SMOLLM2_1_7B: Release = Release {
-    shape: Shape { layers: 24, width: 2048, feed_forward: 8192, heads: 32, kv_heads: 32 },
+    shape: ReleaseShape { layers: 24, hidden_size: 2048, intermediate_size: 8192, heads: 32, kv_heads: 32 },
     rope_theta: 1.3e5,
     ..SMOLLM2_135M
 };
 
 const SMOLLM3_3B: Release = Release {
     family: "smollm3",
-    shape: Shape { layers: 36, width: 2048, feed_forward: 11_008, heads: 16, kv_heads: 4 },
+    shape: ReleaseShape { layers: 36, hidden_size: 2048, intermediate_size: 11_008, heads: 16, kv_heads: 4 },
     context: 65_536,
     rope_theta: 5e6,
-    window: None,
+    sliding_window: None,
     settings: "{}",
 };
 
 const LLAMA_3_1_8B: Release = Release {
     family: "llama",
-    shape: Shape { layers: 32, width: 4096, feed_forward: 14_336, heads: 32, kv_heads: 8 },
+    shape: ReleaseShape { layers: 32, hidden_size: 4096, intermediate_size: 14_336, heads: 32, kv_heads: 8 },
     context: 131_072,
     rope_theta: 5e5,
-    window: None,
+    sliding_window: None,
     settings: r#"{"rope_parameters": {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4,
         "original_max_position_embeddings": 8192}}"#,
 };
@@ -61,51 +63,57 @@ const LLAMA_3_1_8B: Release = Release {
 const LLAMA_3_8B: Release = Release { context: 8192, settings: "{}", ..LLAMA_3_1_8B };
 
 const LLAMA_3_2_1B: Release = Release {
-    shape: Shape { layers: 16, width: 2048, feed_forward: 8192, heads: 32, kv_heads: 8 },
+    shape: ReleaseShape { layers: 16, hidden_size: 2048, intermediate_size: 8192, heads: 32, kv_heads: 8 },
     settings: r#"{"rope_parameters": {"rope_type": "llama3", "factor": 32, "low_freq_factor": 1, "high_freq_factor": 4,
         "original_max_position_embeddings": 8192}}"#,
     ..LLAMA_3_1_8B
 };
 
-const LLAMA_3_2_3B: Release =
-    Release { shape: Shape { layers: 28, width: 3072, feed_forward: 8192, heads: 24, kv_heads: 8 }, ..LLAMA_3_2_1B };
+const LLAMA_3_2_3B: Release = Release {
+    shape: ReleaseShape { layers: 28, hidden_size: 3072, intermediate_size: 8192, heads: 24, kv_heads: 8 },
+    ..LLAMA_3_2_1B
+};
 
 const MISTRAL_7B_V0_1: Release = Release {
     family: "mistral",
-    shape: Shape { layers: 32, width: 4096, feed_forward: 14_336, heads: 32, kv_heads: 8 },
+    shape: ReleaseShape { layers: 32, hidden_size: 4096, intermediate_size: 14_336, heads: 32, kv_heads: 8 },
     context: 32_768,
     rope_theta: 1e4,
-    window: Some(4096),
+    sliding_window: Some(4096),
     settings: "{}",
 };
 
-const MISTRAL_7B_V0_2: Release = Release { rope_theta: 1e6, window: None, ..MISTRAL_7B_V0_1 };
+const MISTRAL_7B_V0_2: Release = Release { rope_theta: 1e6, sliding_window: None, ..MISTRAL_7B_V0_1 };
 
 const GEMMA_3_270M: Release = Release {
     family: "gemma3",
-    shape: Shape { layers: 18, width: 640, feed_forward: 2048, heads: 4, kv_heads: 1 },
+    shape: ReleaseShape { layers: 18, hidden_size: 640, intermediate_size: 2048, heads: 4, kv_heads: 1 },
     context: 32_768,
     rope_theta: 1e6,
-    window: Some(512),
+    sliding_window: Some(512),
     settings: "{}",
 };
 
-const GEMMA_3_1B: Release =
-    Release { shape: Shape { layers: 26, width: 1152, feed_forward: 6912, heads: 4, kv_heads: 1 }, ..GEMMA_3_270M };
+const GEMMA_3_1B: Release = Release {
+    shape: ReleaseShape { layers: 26, hidden_size: 1152, intermediate_size: 6912, heads: 4, kv_heads: 1 },
+    ..GEMMA_3_270M
+};
 
 const GEMMA_3_4B: Release = Release {
-    shape: Shape { layers: 34, width: 2560, feed_forward: 10_240, heads: 8, kv_heads: 4 },
+    shape: ReleaseShape { layers: 34, hidden_size: 2560, intermediate_size: 10_240, heads: 8, kv_heads: 4 },
     context: 131_072,
-    window: Some(1024),
+    sliding_window: Some(1024),
     settings: r#"{"rope_parameters": {"rope_type": "linear", "factor": 8}}"#,
     ..GEMMA_3_270M
 };
 
-const GEMMA_3_12B: Release =
-    Release { shape: Shape { layers: 48, width: 3840, feed_forward: 15_360, heads: 16, kv_heads: 8 }, ..GEMMA_3_4B };
+const GEMMA_3_12B: Release = Release {
+    shape: ReleaseShape { layers: 48, hidden_size: 3840, intermediate_size: 15_360, heads: 16, kv_heads: 8 },
+    ..GEMMA_3_4B
+};
 
 const GEMMA_3_27B: Release = Release {
-    shape: Shape { layers: 62, width: 5376, feed_forward: 21_504, heads: 32, kv_heads: 16 },
+    shape: ReleaseShape { layers: 62, hidden_size: 5376, intermediate_size: 21_504, heads: 32, kv_heads: 16 },
     settings: r#"{"rope_parameters": {"rope_type": "linear", "factor": 8}, "query_pre_attn_scalar": 168}"#,
     ..GEMMA_3_4B
 };
@@ -128,14 +136,14 @@ const RELEASES: &[Release] = &[
     GEMMA_3_27B,
 ];
 
-/// The release with this family, shape, context and RoPE base. What a GGUF converter has had calls Mistral `llama`.
+/// The release with this family, shape, context and RoPE base. A GGUF converter renames Mistral to `llama`.
 pub(crate) fn find(config: &Config, is_converted: bool) -> Option<&'static Release> {
-    let count = |folder: &str, gguf: &str| config.count(&name(folder, gguf), None).ok();
+    let count = |hf: &str, gguf: &str| config.count(&name(hf, gguf), None).ok();
     let family = super::name_of(&config.architecture)?;
-    let shape = Shape {
+    let shape = ReleaseShape {
         layers: count("num_hidden_layers", "block_count")?,
-        width: count("hidden_size", "embedding_length")?,
-        feed_forward: count("intermediate_size", "feed_forward_length")?,
+        hidden_size: count("hidden_size", "embedding_length")?,
+        intermediate_size: count("intermediate_size", "feed_forward_length")?,
         heads: count("num_attention_heads", "attention.head_count")?,
         kv_heads: count("num_key_value_heads", "attention.head_count_kv")?,
     };
@@ -152,7 +160,7 @@ impl Release {
     /// Adds what a header lacks to the settings that were rebuilt from it.
     pub fn complete(&self, config: &mut Config) {
         self.family.clone_into(&mut config.architecture);
-        config.set("sliding_window", self.window.into());
+        config.set("sliding_window", self.sliding_window.into());
         config.add_defaults(self.settings);
     }
 }
@@ -170,28 +178,28 @@ mod tests {
             "num_hidden_layers": 16, "hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32,
             "num_key_value_heads": 8, "max_position_embeddings": 131_072, "rope_theta": 500_000,
         });
-        let mut config = Config::new(Format::Folder, "llama", llama_3_2.clone());
+        let mut config = Config::new(Format::HuggingFace, "llama", llama_3_2.clone());
         find(&config, false).unwrap().complete(&mut config);
         assert_eq!(config.get(&name("rope_parameters.factor", "")), Some(&json!(32)));
 
-        assert!(find(&Config::new(Format::Folder, "qwen2", llama_3_2.clone()), false).is_none());
+        assert!(find(&Config::new(Format::HuggingFace, "qwen2", llama_3_2.clone()), false).is_none());
         for key in llama_3_2.as_object().unwrap().keys() {
             let mut other = llama_3_2.clone();
             other[key] = json!(4);
-            assert!(find(&Config::new(Format::Folder, "llama", other), false).is_none(), "{key}");
+            assert!(find(&Config::new(Format::HuggingFace, "llama", other), false).is_none(), "{key}");
         }
         assert!(RELEASES.iter().all(|release| serde_json::from_str::<Value>(release.settings).is_ok()));
     }
 
     #[test]
     fn only_the_first_mistral_has_a_window_in_gguf() {
-        for (rope_theta, window) in [(1e4, Some(4096)), (1e6, None)] {
+        for (rope_theta, sliding_window) in [(1e4, Some(4096)), (1e6, None)] {
             let values = json!({
                 "llama.block_count": 32, "llama.embedding_length": 4096, "llama.feed_forward_length": 14_336,
                 "llama.attention.head_count": 32, "llama.attention.head_count_kv": 8, "llama.context_length": 32_768,
                 "llama.rope.freq_base": rope_theta,
             });
-            assert_eq!(find(&Config::new(Format::Gguf, "llama", values), true).unwrap().window, window);
+            assert_eq!(find(&Config::new(Format::Gguf, "llama", values), true).unwrap().sliding_window, sliding_window);
         }
     }
 }

@@ -1,32 +1,37 @@
-//! SmolLM3: Llama's layers, some of which have no RoPE.
+//! SmolLM3: Llama's layers, some of which have no RoPE (NoPE).
 
-use serde_json::Value;
-use tokenmill_core::{Result, ensure};
+use tokenmill_core::{Result, error};
 
-use super::{Family, Kind};
+use super::{Definition, Family};
 use crate::{
     checkpoint::{Checkpoint, config::name},
-    layers::decoder::Decoder,
+    layers::decoder_config::DecoderConfig,
 };
 
 pub(super) const SMOLLM3: Family = Family {
     names: &["smollm3"],
     defaults: r#"{"rope_theta": 2e6, "num_key_value_heads": 4, "tie_word_embeddings": true}"#,
-    kind: Kind::Decoder(describe),
+    definition: Definition::Decoder(read_config),
     stop_tokens: &["<|im_end|>", "<|end_of_text|>"],
 };
 
-fn describe(checkpoint: &Checkpoint) -> Result<Decoder> {
-    let (config, mut decoder) = (&checkpoint.config, Decoder::read(checkpoint)?);
+fn read_config(checkpoint: &Checkpoint) -> Result<DecoderConfig> {
+    let config = &checkpoint.config;
+    let mut decoder = DecoderConfig::read(checkpoint)?;
     config.allow_only(&name("use_sliding_window", ""), &[false.into()])?;
     // In spite of its name, this list has a 1 for each layer that does have RoPE. Older GGUF files lack it.
-    let setting = name("no_rope_layers", "attention.rope_pattern");
-    let period = config.count(&name("no_rope_layer_interval", ""), Some(4))?;
-    let read_flag = |flag: &Value| flag.as_bool().or(flag.as_u64().map(|flag| flag != 0));
+    let no_rope_layers = name("no_rope_layers", "attention.rope_pattern");
+    let interval = config.count(&name("no_rope_layer_interval", ""), Some(4))?;
+    let malformed =
+        || error!(Model, "{} must have a 0 or 1 for each layer; repair it", config.describe(&no_rope_layers));
     for (index, layer) in decoder.layers.iter_mut().enumerate() {
-        let flag = config.get(&setting).map_or(Some((index + 1) % period != 0), |list| read_flag(&list[index]));
-        ensure!(flag.is_some(), Model, "{} must have a 0 or 1 for each layer; repair it", config.describe(&setting));
-        layer.rope_config.take_if(|_| flag == Some(false));
+        let use_rope = match config.get(&no_rope_layers).map(|list| &list[index]) {
+            Some(flag) => flag.as_bool().or(flag.as_u64().map(|flag| flag != 0)).ok_or_else(malformed)?,
+            None => (index + 1) % interval != 0,
+        };
+        if !use_rope {
+            layer.rope = None;
+        }
     }
-    Ok(Decoder { interleaved_heads: true, ..decoder })
+    Ok(DecoderConfig { gguf_permutes_qk: true, ..decoder })
 }

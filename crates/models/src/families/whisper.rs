@@ -1,102 +1,164 @@
-//! Whisper: an encoder of 30 seconds of audio, and a decoder that attends to its rows.
+//! Whisper: an encoder for 30 seconds of audio, and a decoder with cross-attention to its output.
 
-use tokenmill_core::{AttentionMask, AudioPlans, AudioShape, Conv2dShape, LinearWeights, Result, Rows, ensure};
+use tokenmill_core::{AttentionMask, AudioPlans, AudioShape, Conv2dShape, LinearWeights, Plan, Result, Rows, ensure};
 
-use super::{Family, Kind};
+use super::{Definition, Family};
 use crate::{
     architecture::{Architecture, Sizes},
     checkpoint::{Checkpoint, Quant, config::name},
     layers::{
         limits::layer_count,
-        speech::{ENCODER, Stack},
+        speech::{DECODER, ENCODER, SpeechConfig, SpeechLoader},
     },
 };
 
 pub(super) const WHISPER: Family = Family {
     names: &["whisper"],
     defaults: r#"{"num_mel_bins": 80, "max_source_positions": 1500, "max_target_positions": 448}"#,
-    kind: Kind::Whole(build),
+    definition: Definition::Custom(build),
     stop_tokens: &[],
 };
 
 fn build(checkpoint: &Checkpoint, quant: Option<Quant>) -> Result<Architecture> {
-    let config = &checkpoint.config;
-    config.allow_only(&name("activation_function", ""), &["gelu".into()])?;
-    config.allow_only(&name("scale_embedding", ""), &[false.into()])?;
-    let count = |key: &str| config.count(&name(key, ""), None);
-    let (width, bins, rows, context) =
-        (count("d_model")?, count("num_mel_bins")?, count("max_source_positions")?, count("max_target_positions")?);
-    ensure!(
-        (8..=rows).contains(&context) && rows <= 1 << 16,
-        Model,
-        "{context} positions of text do not suit {rows} of audio; check config.json"
-    );
-    let sizes = |side: &str| {
-        Ok::<_, tokenmill_core::Error>([
-            width,
-            count(&format!("{side}_attention_heads"))?,
-            count(&format!("{side}_ffn_dim"))?,
-        ])
+    let whisper = Whisper::read(checkpoint, quant)?;
+    let shape = AudioShape {
+        bins: whisper.num_mel_bins,
+        chunk_frames: whisper.frames(),
+        stride: 2,
+        most_frames: whisper.frames(),
+        width: whisper.d_model,
     };
-    let positions = |side: &str, rows| {
-        checkpoint
-            .matrix(&name(format!("model.{side}.embed_positions.weight"), ""), rows, width, None)
-            .map(|table| table.to_f32())
+    let audio = AudioPlans {
+        shape,
+        stem: whisper.conv_stem()?,
+        layers: whisper.encoder()?,
+        block_rows: whisper.max_source_positions,
     };
+    Ok(Architecture { audio: Some(audio), ..whisper.decoder()? })
+}
 
-    let mut stem = Stack::new(checkpoint, quant, sizes("encoder")?, ENCODER)?;
-    let conv_shape =
-        Conv2dShape { size: [2 * rows, 1], channels: bins, kernel: [3, 1], stride: [1, 1], padding: [1, 0] };
-    let x = stem.builder.given(Rows::All, 2 * rows * bins);
-    let x = stem.convolve("model.encoder.conv1", x, conv_shape, width, true)?;
-    let x = stem.convolve(
-        "model.encoder.conv2",
-        x,
-        Conv2dShape { channels: width, stride: [2, 1], ..conv_shape },
-        width,
-        false,
-    )?;
-    stem.builder.end_stage(x);
+struct Whisper<'a> {
+    checkpoint: &'a Checkpoint,
+    quant: Option<Quant>,
+    d_model: usize,
+    num_mel_bins: usize,
+    max_source_positions: usize,
+    max_target_positions: usize,
+}
 
-    let mut encoder = Stack::new(checkpoint, quant, sizes("encoder")?, ENCODER)?;
-    let layers = layer_count(config, &name("encoder_layers", ""))?;
-    let x = encoder.encode("model.encoder", layers, positions("encoder", rows)?)?;
-    let x = encoder.norm("model.encoder.layer_norm", x)?;
-    encoder.builder.end_stage(x);
-
-    let layers = layer_count(config, &name("decoder_layers", ""))?;
-    let (embedding, head) = (name("model.decoder.embed_tokens.weight", ""), name("proj_out.weight", ""));
-    let vocabulary = checkpoint.rows(&embedding)?;
-    let table =
-        |name| checkpoint.matrix(name, vocabulary, width, quant.and(Some(Quant::Q8))).map(|table| table.narrowed());
-    let embedding = table(&embedding)?;
-    let is_tied = !checkpoint.has(&head) && config.flag(&name("tie_word_embeddings", ""), true)?;
-    let head = if is_tied { embedding.clone() } else { table(&head)? };
-    let mut decoder = Stack::new(checkpoint, quant, sizes("decoder")?, ["decoder products", "attention"])?;
-    let (x, audio) = (decoder.builder.embed(embedding), decoder.builder.given(Rows::InputEmbeds, width));
-    let mut x = decoder.builder.add_positions(x, positions("decoder", context)?);
-    for layer in (0..layers).map(|index| format!("model.decoder.layers.{index}")) {
-        decoder.builder.end_stage(x);
-        let caches = [None, Some(rows)].map(|given| decoder.cache(given));
-        x = decoder.attend(&format!("{layer}.self_attn"), x, None, caches[0], AttentionMask::Causal)?;
-        x = decoder.attend(
-            &format!("{layer}.encoder_attn"),
-            x,
-            Some(audio),
-            caches[1],
-            AttentionMask::Bidirectional,
-        )?;
-        x = decoder.feed_forward(&layer, x)?;
+impl<'a> Whisper<'a> {
+    fn read(checkpoint: &'a Checkpoint, quant: Option<Quant>) -> Result<Self> {
+        let config = &checkpoint.config;
+        config.allow_only(&name("activation_function", ""), &["gelu".into()])?;
+        config.allow_only(&name("scale_embedding", ""), &[false.into()])?;
+        let count = |key: &str| config.count(&name(key, ""), None);
+        let d_model = count("d_model")?;
+        let num_mel_bins = count("num_mel_bins")?;
+        let max_source_positions = count("max_source_positions")?;
+        let max_target_positions = count("max_target_positions")?;
+        ensure!(
+            (8..=max_source_positions).contains(&max_target_positions) && max_source_positions <= 1 << 16,
+            Model,
+            "{max_target_positions} positions of text do not suit {max_source_positions} of audio; check config.json"
+        );
+        Ok(Self { checkpoint, quant, d_model, num_mel_bins, max_source_positions, max_target_positions })
     }
-    decoder.builder.end_stage(x);
-    let x = decoder.builder.select_rows(x);
-    let x = decoder.norm("model.decoder.layer_norm", x)?;
-    let [logits] = decoder.builder.linear("logits", x, [LinearWeights { weight: head, bias: None }], None);
-    decoder.builder.end_stage(logits);
 
-    let heads = sizes("decoder")?[1];
-    let sizes = Sizes { layers, width, heads, kv_heads: heads, head_size: width / heads, vocabulary, context };
-    let shape = AudioShape { bins, chunk_frames: 2 * rows, stride: 2, most_frames: 2 * rows, width };
-    let audio = AudioPlans { shape, stem: stem.builder.finish(), layers: encoder.builder.finish(), block_rows: rows };
-    Ok(Architecture { audio: Some(audio), ..Architecture::new(decoder.builder.finish(), "whisper", sizes) })
+    /// The mel frames in a clip. The second convolution halves them.
+    fn frames(&self) -> usize {
+        2 * self.max_source_positions
+    }
+
+    /// `side` is "encoder" or "decoder".
+    fn config_of(&self, side: &str) -> Result<SpeechConfig> {
+        let count = |key: &str| self.checkpoint.config.count(&name(format!("{side}_{key}"), ""), None);
+        Ok(SpeechConfig {
+            d_model: self.d_model,
+            attention_heads: count("attention_heads")?,
+            ffn_dim: count("ffn_dim")?,
+        })
+    }
+
+    fn embed_positions(&self, side: &str, count: usize) -> Result<Vec<f32>> {
+        let table = name(format!("model.{side}.embed_positions.weight"), "");
+        Ok(self.checkpoint.matrix(&table, count, self.d_model, None)?.to_f32())
+    }
+
+    /// The encoder's two convolutions over time.
+    fn conv_stem(&self) -> Result<Plan> {
+        let mut stem = SpeechLoader::new(self.checkpoint, self.quant, self.config_of("encoder")?, ENCODER)?;
+        let conv1 = Conv2dShape {
+            size: [self.frames(), 1],
+            channels: self.num_mel_bins,
+            kernel: [3, 1],
+            stride: [1, 1],
+            padding: [1, 0],
+        };
+        let conv2 = Conv2dShape { channels: self.d_model, stride: [2, 1], ..conv1 };
+
+        let x = stem.builder.input_embeds(Rows::All, self.frames() * self.num_mel_bins);
+        let x = stem.conv_gelu("model.encoder.conv1", x, conv1, self.d_model, true)?;
+        let x = stem.conv_gelu("model.encoder.conv2", x, conv2, self.d_model, false)?;
+        stem.builder.end_stage(x);
+        Ok(stem.builder.finish())
+    }
+
+    fn encoder(&self) -> Result<Plan> {
+        let mut encoder = SpeechLoader::new(self.checkpoint, self.quant, self.config_of("encoder")?, ENCODER)?;
+        let layers = layer_count(&self.checkpoint.config, &name("encoder_layers", ""))?;
+        let positions = self.embed_positions("encoder", self.max_source_positions)?;
+
+        let x = encoder.encoder_layers("model.encoder", layers, positions)?;
+        let x = encoder.layer_norm("model.encoder.layer_norm", x)?;
+        encoder.builder.end_stage(x);
+        Ok(encoder.builder.finish())
+    }
+
+    fn decoder(&self) -> Result<Architecture> {
+        let &Self { checkpoint, quant, d_model, .. } = self;
+        let layers = layer_count(&checkpoint.config, &name("decoder_layers", ""))?;
+        let embed_tokens_name = name("model.decoder.embed_tokens.weight", "");
+        let proj_out_name = name("proj_out.weight", "");
+        let vocab_size = checkpoint.rows(&embed_tokens_name)?;
+        let vocab_matrix = |name| {
+            checkpoint.matrix(name, vocab_size, d_model, quant.and(Some(Quant::Q8))).map(|table| table.narrowed())
+        };
+        let embed_tokens = vocab_matrix(&embed_tokens_name)?;
+        let is_tied =
+            !checkpoint.has(&proj_out_name) && checkpoint.config.flag(&name("tie_word_embeddings", ""), true)?;
+        let proj_out = if is_tied { embed_tokens.clone() } else { vocab_matrix(&proj_out_name)? };
+
+        let config = self.config_of("decoder")?;
+        let mut decoder = SpeechLoader::new(checkpoint, quant, config, DECODER)?;
+        let mut x = decoder.builder.embed(embed_tokens);
+        let encoder_output = decoder.builder.input_embeds(Rows::InputEmbeds, d_model);
+        x = decoder.builder.add_positions(x, self.embed_positions("decoder", self.max_target_positions)?);
+        decoder.builder.end_stage(x);
+
+        for index in 0..layers {
+            let layer = format!("model.decoder.layers.{index}");
+            let self_attention_cache = decoder.kv_cache(None);
+            let cross_attention_cache = decoder.kv_cache(Some(self.max_source_positions));
+            x = decoder.self_attention(&layer, x, self_attention_cache, AttentionMask::Causal)?;
+            x = decoder.cross_attention(&layer, x, encoder_output, cross_attention_cache)?;
+            x = decoder.mlp(&layer, x)?;
+            decoder.builder.end_stage(x);
+        }
+
+        let x = decoder.builder.select_rows(x);
+        let x = decoder.layer_norm("model.decoder.layer_norm", x)?;
+        let logits = decoder.builder.linear("logits", x, LinearWeights { weight: proj_out, bias: None }, None);
+        decoder.builder.end_stage(logits);
+
+        let sizes = Sizes {
+            layers,
+            width: d_model,
+            heads: config.attention_heads,
+            kv_heads: config.attention_heads,
+            head_size: d_model / config.attention_heads,
+            vocabulary: vocab_size,
+            context: self.max_target_positions,
+        };
+        Ok(Architecture::new(decoder.builder.finish(), "whisper", sizes))
+    }
 }

@@ -17,7 +17,8 @@ const FLOAT_DIGITS: usize = 15;
 /// Every placeholder has this many digits.
 const PLACEHOLDER_DIGITS: usize = 18;
 
-/// Puts a random number in the place of a piece of JSON, and later puts the piece back into any text made from the value.
+/// Puts a random number in the place of a piece of JSON, and later puts the piece back into any text made from the
+/// value.
 pub struct Placeholders<Text = String> {
     first: u64,
     texts: Vec<Text>,
@@ -125,8 +126,8 @@ pub fn has_long_numbers(json: &str) -> bool {
 }
 
 fn loses_digits(number: &str) -> bool {
-    let longrope = number.bytes().filter(u8::is_ascii_digit).count() > FLOAT_DIGITS;
-    longrope && number.parse::<u64>().is_err() && number.parse::<i64>().is_err() && number.parse::<f64>().is_ok()
+    let has_many_digits = number.bytes().filter(u8::is_ascii_digit).count() > FLOAT_DIGITS;
+    has_many_digits && number.parse::<u64>().is_err() && number.parse::<i64>().is_err() && number.parse::<f64>().is_ok()
 }
 
 /// Turns the arguments of each past call in a request into a string of JSON, if they would otherwise lose digits.
@@ -138,15 +139,15 @@ pub fn keep_digits_of_calls(request: &mut Value, json: &str) {
     }
     let mut placeholders = Placeholders::default();
     if let Ok(exact) = placeholders.parse(json) {
-        spell_arguments(request, &exact, &placeholders);
+        stringify_arguments(request, &exact, &placeholders);
     }
 }
 
-fn spell_arguments(value: &mut Value, exact: &Value, placeholders: &Placeholders) {
+fn stringify_arguments(value: &mut Value, exact: &Value, placeholders: &Placeholders) {
     match value {
         Value::Array(items) => {
             for (index, item) in items.iter_mut().enumerate() {
-                spell_arguments(item, &exact[index], placeholders);
+                stringify_arguments(item, &exact[index], placeholders);
             }
         }
         Value::Object(fields) => {
@@ -158,7 +159,7 @@ fn spell_arguments(value: &mut Value, exact: &Value, placeholders: &Placeholders
                         *field = placeholders.restore(exact.to_string()).into();
                     }
                     "body" | "messages" | "input" | "content" | "tool_calls" | "function" => {
-                        spell_arguments(field, exact, placeholders);
+                        stringify_arguments(field, exact, placeholders);
                     }
                     _ => {}
                 }

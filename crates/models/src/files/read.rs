@@ -1,4 +1,4 @@
-//! Reads the text files of a model as people really save them, and explains files that are not what they should be.
+//! Reads text and JSON files within size limits, and diagnoses files that are not what their name says.
 
 use std::{fs::File, io::Read, path::Path};
 
@@ -42,9 +42,10 @@ pub fn read_text(path: &Path) -> Result<String> {
     decode_text(bytes).ok_or_else(|| error!(Io, "{} is not UTF-8 text; save it as UTF-8", path.display()))
 }
 
-/// The same for a file of a model, which may be neither a pipe nor a link to something else.
+/// As [`read_text`], for a model's file. Pipes and symlinks that leave the model's folder are refused.
 pub fn read_member(path: &Path) -> Result<String> {
-    check_file(path).and_then(|()| read_text(path))
+    check_file(path)?;
+    read_text(path)
 }
 
 /// Reads a model's file that holds one JSON object.
@@ -69,19 +70,20 @@ pub fn check_json_size(json: &[u8]) -> Result<(), String> {
     if fits { Ok(()) } else { Err(format!("is over the limit of {MAX_JSON_VALUES} JSON values")) }
 }
 
-/// Whether a JSON text has at most so many commas and opening brackets outside its strings.
-pub fn json_fits(json: &[u8], most: usize) -> bool {
+/// Whether a JSON text has at most `limit` commas and opening brackets outside its strings.
+pub fn json_fits(json: &[u8], limit: usize) -> bool {
     // Each value but the outermost follows one of these. Few texts have enough of them to need a closer look.
-    let is_lead = |byte: &u8| matches!(byte, b',' | b'[' | b'{');
-    let (mut in_string, mut is_escaped) = (false, false);
+    let starts_value = |byte: &u8| matches!(byte, b',' | b'[' | b'{');
+    let mut in_string = false;
+    let mut is_escaped = false;
     let is_outside = |&&byte: &&u8| {
         in_string ^= byte == b'"' && !is_escaped;
         is_escaped = byte == b'\\' && !is_escaped;
         !in_string
     };
-    json.len() <= most
-        || json.iter().filter(|byte| is_lead(byte)).count() <= most
-        || json.iter().filter(is_outside).filter(|byte| is_lead(byte)).count() <= most
+    json.len() <= limit
+        || json.iter().filter(|byte| starts_value(byte)).count() <= limit
+        || json.iter().filter(is_outside).filter(|byte| starts_value(byte)).count() <= limit
 }
 
 /// Reads a JSON file that a model may lack, in which case the result is null.
@@ -89,7 +91,7 @@ pub fn read_optional_json(path: &Path) -> Result<Value> {
     if path.symlink_metadata().is_ok() { read_json(path) } else { Ok(Value::Null) }
 }
 
-/// Completes the sentence "FILE ..." for what people often have in place of a model file.
+/// Diagnoses what people often have in place of a model file. The result completes the sentence "FILE ...".
 pub fn recognize(bytes: &[u8]) -> Option<&'static str> {
     let start = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes);
     let start = start[..start.len().min(256)].trim_ascii_start().to_ascii_lowercase();

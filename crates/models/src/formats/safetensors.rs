@@ -13,7 +13,7 @@ use crate::{
     checkpoint::{
         Checkpoint,
         config::{Config, Format, is_assistant},
-        tensors::{Tensor, Tensors, check_tail, gather},
+        tensors::{Tensor, Tensors, check_tail, merge_shard},
     },
     files::{
         read::{read_json, recognize},
@@ -45,7 +45,8 @@ pub fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
 }
 
 fn weight_files(folder: &Path) -> Result<Vec<PathBuf>> {
-    let (single, index) = (folder.join("model.safetensors"), folder.join("model.safetensors.index.json"));
+    let single = folder.join("model.safetensors");
+    let index = folder.join("model.safetensors.index.json");
     if single.exists() {
         return Ok(vec![single]);
     }
@@ -88,9 +89,9 @@ pub(crate) fn checkpoint(folder: &Path, weights: Option<&Path>) -> Result<Checkp
     for path in chosen_weights(folder, weights)? {
         let is_named = weights.is_some_and(|named| named.file_name() == path.file_name());
         let file = if is_named { Bytes::map(&path) } else { map_member(&path) }?;
-        gather(&mut tensors, read_safetensors(&path, file)?, &path)?;
+        merge_shard(&mut tensors, read_safetensors(&path, file)?, &path)?;
     }
-    let mut checkpoint = Checkpoint::new(config, Format::Folder, tensors);
+    let mut checkpoint = Checkpoint::new(config, Format::HuggingFace, tensors);
     if is_multimodal {
         checkpoint.skip_other_media();
     }
@@ -104,18 +105,21 @@ pub(crate) fn read_config(path: &Path) -> Result<(Config, bool)> {
         // The original release has all its settings one level down.
         let mut whole = if values["thinker_config"].is_object() { values["thinker_config"].take() } else { values };
         values = Value::Object(whole["text_config"].as_object().cloned().unwrap_or_default());
-        (values["audio_config"], values["model_type"]) = (whole["audio_config"].take(), "qwen3_asr".into());
+        values["audio_config"] = whole["audio_config"].take();
+        values["model_type"] = "qwen3_asr".into();
     }
     let is_multimodal =
         values["text_config"].is_object() && MULTIMODAL.iter().any(|kind| values["model_type"] == *kind);
-    let is_drafter = values["model_type"].as_str().is_some_and(is_assistant);
-    if let (true, Value::Object(mut text), Some(values)) =
-        (is_multimodal || is_drafter, values["text_config"].take(), values.as_object_mut())
+    let is_draft_head = values["model_type"].as_str().is_some_and(is_assistant);
+    let text_config = values["text_config"].take();
+    if (is_multimodal || is_draft_head)
+        && let Value::Object(mut text) = text_config
+        && let Some(values) = values.as_object_mut()
     {
-        // It is the whole model that ties its embedding or not.
+        // The settings of `text_config` move to the top level. For tied embeddings, the outer setting wins.
         text.retain(|key, _| key != "tie_word_embeddings" || !values.contains_key(key));
-        text.retain(|key, _| key != "model_type" || !is_drafter);
-        // Mistral's ties it by default, though its text model alone does not.
+        text.retain(|key, _| key != "model_type" || !is_draft_head);
+        // Mistral 3 ties them by default, though its text model alone does not.
         if values["model_type"] == "mistral3" && !values.contains_key("tie_word_embeddings") {
             text.entry("tie_word_embeddings").or_insert(true.into());
         }
@@ -125,10 +129,11 @@ pub(crate) fn read_config(path: &Path) -> Result<(Config, bool)> {
         return Err(error!(Model, "`model_type` is missing; download the file again").in_file(path));
     };
     merge_rope_settings(&mut values).map_err(|error| error.in_file(path))?;
-    Ok((Config::new(Format::Folder, &architecture, values), is_multimodal))
+    Ok((Config::new(Format::HuggingFace, &architecture, values), is_multimodal))
 }
 
-/// Gathers the RoPE settings under their newest names. Where there are both, `rope_scaling` was added by hand, and wins.
+/// Gathers the RoPE settings under their newest names. Where there are both, `rope_scaling` was added by hand, and
+/// wins.
 fn merge_rope_settings(config: &mut Value) -> Result<()> {
     let rename_type = |settings: &mut Map<String, Value>| {
         if let Some(kind) = settings.remove("type") {
@@ -141,7 +146,9 @@ fn merge_rope_settings(config: &mut Value) -> Result<()> {
         ensure!(settings.is_null() || settings.is_object(), Model, "`{key}` is {settings}, but must be an object");
         let mut settings = settings.as_object().cloned().unwrap_or_default();
         rename_type(&mut settings);
-        settings.values_mut().filter_map(Value::as_object_mut).for_each(rename_type);
+        for per_layer_type in settings.values_mut().filter_map(Value::as_object_mut) {
+            rename_type(per_layer_type);
+        }
         merged.extend(settings);
     }
     if !merged.is_empty() {
@@ -151,20 +158,7 @@ fn merge_rope_settings(config: &mut Value) -> Result<()> {
 }
 
 fn read_safetensors(path: &Path, file: Bytes) -> Result<Tensors> {
-    let (header_len, metadata) =
-        SafeTensors::read_metadata(&file).map_err(|cause| match (recognize(&file), cause) {
-            (Some(problem), _) => error!(Model, "{} {problem}", path.display()),
-            (_, SafeTensorError::MetadataIncompleteBuffer | SafeTensorError::InvalidHeaderLength) => {
-                error!(
-                    Model,
-                    "{} is truncated, or not the size that its header gives; download it again",
-                    path.display()
-                )
-            }
-            (_, cause) => {
-                error!(Model, "{} is not a valid safetensors file ({cause}); download it again", path.display())
-            }
-        })?;
+    let (header_len, metadata) = SafeTensors::read_metadata(&file).map_err(|cause| header_error(path, &file, cause))?;
     let mut tensors = Tensors::new();
     for (name, info) in metadata.tensors() {
         let (start, end) = info.data_offsets;
@@ -180,4 +174,17 @@ fn read_safetensors(path: &Path, file: Bytes) -> Result<Tensors> {
     }
     check_tail(&file, &tensors, path)?;
     Ok(tensors)
+}
+
+fn header_error(path: &Path, file: &[u8], cause: SafeTensorError) -> Error {
+    let path = path.display();
+    if let Some(problem) = recognize(file) {
+        return error!(Model, "{path} {problem}");
+    }
+    match cause {
+        SafeTensorError::MetadataIncompleteBuffer | SafeTensorError::InvalidHeaderLength => {
+            error!(Model, "{path} is truncated, or not the size that its header gives; download it again")
+        }
+        _ => error!(Model, "{path} is not a valid safetensors file ({cause}); download it again"),
+    }
 }

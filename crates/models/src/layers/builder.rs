@@ -1,4 +1,6 @@
-//! Appends ops to a plan and works out their shapes, so that a family reads like its forward pass.
+//! Appends ops to a plan and infers their output shapes, so that a family reads like its forward pass.
+//!
+//! Each op has a name for profiles. Those names and the order of the ops are part of the disk cache's keys.
 
 use std::{ops::Range, sync::Arc};
 
@@ -8,12 +10,13 @@ use tokenmill_core::{
 };
 
 #[derive(Default)]
-pub(crate) struct Builder {
+pub(crate) struct PlanBuilder {
     plan: Plan,
+    /// The ops of the stage that is being built.
     ops: Vec<(&'static str, Op)>,
 }
 
-impl Builder {
+impl PlanBuilder {
     fn add(&mut self, name: &'static str, rows: Rows, width: usize, op: impl FnOnce(Value) -> Op) -> Value {
         let output = self.plan.value(rows, width);
         self.ops.push((name, op(output)));
@@ -21,94 +24,117 @@ impl Builder {
     }
 
     /// Adds an op whose output has the shape of `input`.
-    fn like(&mut self, name: &'static str, input: Value, op: impl FnOnce(Value) -> Op) -> Value {
-        self.add(name, self.plan.shape(input).rows, self.plan.shape(input).width, op)
+    fn add_like(&mut self, name: &'static str, input: Value, op: impl FnOnce(Value) -> Op) -> Value {
+        let ValueShape { rows, width } = self.plan.shape(input);
+        self.add(name, rows, width, op)
     }
 
     pub fn embed(&mut self, table: Weight) -> Value {
         self.add("embed", Rows::All, table.columns(), |output| Op::Embed { table, output })
     }
 
-    pub fn given(&mut self, rows: Rows, width: usize) -> Value {
+    /// The rows that a batch brings in place of token ids, such as a spectrogram or an encoder's output.
+    pub fn input_embeds(&mut self, rows: Rows, width: usize) -> Value {
         self.add("embed", rows, width, |output| Op::InputEmbeds { output })
     }
 
-    pub fn patches(&mut self, input: Value, conv_shape: Conv2dShape) -> Value {
-        let (rows, width) =
-            (self.plan.shape(input).rows, conv_shape.places().iter().product::<usize>() * conv_shape.patch_len());
+    pub fn im2col(&mut self, input: Value, conv_shape: Conv2dShape) -> Value {
+        let rows = self.plan.shape(input).rows;
+        let width = conv_shape.places().iter().product::<usize>() * conv_shape.patch_len();
         self.add("patches", rows, width, |output| Op::Im2Col { input, conv_shape, output })
     }
 
-    /// Changes what a profile calls the latest op.
+    /// Changes the profile name of the latest op.
     pub fn rename_last(&mut self, name: &'static str) {
-        self.ops.last_mut().into_iter().for_each(|op| op.0 = name);
+        if let Some((last, _)) = self.ops.last_mut() {
+            *last = name;
+        }
     }
 
-    pub fn norm(&mut self, input: Value, scale: Vec<f32>, epsilon: f32, residual: Option<Value>) -> Value {
-        self.like("norm", input, |output| Op::Norm { input, scale: scale.into(), epsilon, residual, output })
+    /// Normalizes each run of `weight.len()` values, be that a row or a head, and then adds `residual`.
+    pub fn rms_norm(&mut self, input: Value, weight: Vec<f32>, epsilon: f32, residual: Option<Value>) -> Value {
+        self.add_like("norm", input, |output| Op::Norm { input, scale: weight.into(), epsilon, residual, output })
     }
 
-    pub fn layer_norm(&mut self, input: Value, [scale, shift]: [Vec<f32>; 2], epsilon: f32) -> Value {
-        self.like("norm", input, |output| Op::LayerNorm {
-            input,
-            scale: scale.into(),
-            shift: shift.into(),
-            epsilon,
-            output,
-        })
+    pub fn layer_norm(&mut self, input: Value, weight: Vec<f32>, bias: Vec<f32>, epsilon: f32) -> Value {
+        let op = |output| Op::LayerNorm { input, scale: weight.into(), shift: bias.into(), epsilon, output };
+        self.add_like("norm", input, op)
     }
 
+    /// Adds absolute position embeddings.
     pub fn add_positions(&mut self, input: Value, table: Vec<f32>) -> Value {
-        self.like("embed", input, |output| Op::AddPositions { input, table: table.into(), output })
+        self.add_like("embed", input, |output| Op::AddPositions { input, table: table.into(), output })
     }
 
     pub fn gelu(&mut self, input: Value) -> Value {
-        self.like("gelu", input, |output| Op::Gelu { input, output })
+        self.add_like("gelu", input, |output| Op::Gelu { input, output })
     }
 
     pub fn scale(&mut self, input: Value, factor: f32) -> Value {
-        if factor == 1.0 { input } else { self.like("scale", input, |output| Op::Scale { input, factor, output }) }
+        if factor == 1.0 {
+            return input;
+        }
+        self.add_like("scale", input, |output| Op::Scale { input, factor, output })
     }
 
     pub fn soft_cap(&mut self, input: Value, cap: f32) -> Value {
-        self.like("scale", input, |output| Op::SoftCap { input, cap, output })
+        self.add_like("scale", input, |output| Op::SoftCap { input, cap, output })
     }
 
+    /// `activation(gate) × input`.
     pub fn gate(&mut self, input: Value, gate: Value, activation: Activation) -> Value {
-        self.like("gate", input, |output| Op::Gate { input, gate, activation, output })
+        self.add_like("gate", input, |output| Op::Gate { input, gate, activation, output })
     }
 
-    /// Applies each map to `input`, and adds `residual` to each result.
-    pub fn linear<const N: usize>(
+    /// Applies a linear layer, and adds `residual` to the result.
+    pub fn linear(
         &mut self,
         name: &'static str,
         input: Value,
-        linear_weights: [LinearWeights; N],
+        weights: LinearWeights,
         residual: Option<Value>,
+    ) -> Value {
+        let projection = self.projection(input, weights, residual);
+        let output = projection.output;
+        self.ops.push((name, Op::Linear { input, projections: vec![projection] }));
+        output
+    }
+
+    /// Applies several linear layers to one input, in one op.
+    pub fn linears<const N: usize>(
+        &mut self,
+        name: &'static str,
+        input: Value,
+        weights: [LinearWeights; N],
     ) -> [Value; N] {
-        self.some_linear(name, input, linear_weights.map(Some), residual).map(|output| output.unwrap_or(input))
+        let projections = weights.map(|weights| self.projection(input, weights, None));
+        let outputs = projections.each_ref().map(|projection| projection.output);
+        self.ops.push((name, Op::Linear { input, projections: projections.into() }));
+        outputs
     }
 
-    /// As [`Self::linear`], for those of the maps that are there.
-    pub fn some_linear<const N: usize>(
+    /// As [`Self::linears`], where some of the layers may be absent.
+    pub fn optional_linears<const N: usize>(
         &mut self,
         name: &'static str,
         input: Value,
-        linear_weights: [Option<LinearWeights>; N],
-        residual: Option<Value>,
+        weights: [Option<LinearWeights>; N],
     ) -> [Option<Value>; N] {
-        let ValueShape { rows, width } = self.plan.shape(input);
-        let mut project = |map: LinearWeights| Projection {
-            output: self.plan.value(rows, width / map.weight.columns() * map.weight.rows()),
-            map,
-            residual,
-        };
-        let projections = linear_weights.map(|map| map.map(&mut project));
+        let projections = weights.map(|weights| Some(self.projection(input, weights?, None)));
         let outputs = projections.each_ref().map(|projection| Some(projection.as_ref()?.output));
         self.ops.push((name, Op::Linear { input, projections: projections.into_iter().flatten().collect() }));
         outputs
     }
 
+    fn projection(&mut self, input: Value, weights: LinearWeights, residual: Option<Value>) -> Projection {
+        let ValueShape { rows, width } = self.plan.shape(input);
+        // After im2col, one row holds the inputs for many positions.
+        let inputs_per_row = width / weights.weight.columns();
+        let output = self.plan.value(rows, inputs_per_row * weights.weight.rows());
+        Projection { map: weights, residual, output }
+    }
+
+    /// `activation(gate(input)) × up(input)`, as in SwiGLU and GeGLU.
     pub fn gated_linear(
         &mut self,
         input: Value,
@@ -117,67 +143,72 @@ impl Builder {
         activation: Activation,
     ) -> Value {
         let rows = self.plan.shape(input).rows;
-        self.add("gate and up", rows, up.weight.rows(), |output| Op::GatedLinear {
-            input,
-            gate,
-            up,
-            activation,
-            output,
-        })
+        let width = up.weight.rows();
+        self.add("gate and up", rows, width, |output| Op::GatedLinear { input, gate, up, activation, output })
     }
 
     pub fn experts(&mut self, input: Value, scores: Value, moe: Moe, residual: Option<Value>) -> Value {
-        self.like("experts", input, |output| Op::Experts { input, scores, moe: moe.into(), residual, output })
+        self.add_like("experts", input, |output| Op::Experts { input, scores, moe: moe.into(), residual, output })
     }
 
     pub fn rope(&mut self, input: Value, head_size: usize, rope_config: &Arc<RopeConfig>) -> Value {
-        self.like("rope", input, |output| Op::Rope { input, head_size, rope_config: rope_config.clone(), output })
+        self.add_like("rope", input, |output| Op::Rope { input, head_size, rope_config: rope_config.clone(), output })
     }
 
-    /// Adds a cache, and returns its number.
-    pub fn cache(&mut self, shape: Cache) -> usize {
+    /// Adds a KV cache, and returns its index.
+    pub fn kv_cache(&mut self, shape: Cache) -> usize {
         self.plan.caches.push(shape);
         self.plan.caches.len() - 1
     }
 
+    /// Writes the key and value to a KV cache, if there are any, and attends to what that holds.
     pub fn attention(
         &mut self,
         query: Value,
-        stored: Option<[Value; 2]>,
+        key_value: Option<[Value; 2]>,
         cache: usize,
         scale: f32,
         attention_mask: AttentionMask,
     ) -> Value {
-        self.like("attention", query, |output| Op::Attention { query, stored, cache, scale, attention_mask, output })
+        let op = |output| Op::Attention { query, stored: key_value, cache, scale, attention_mask, output };
+        self.add_like("attention", query, op)
     }
 
-    pub fn store(&mut self, stored: [Value; 2], cache: usize) {
-        self.ops.push(("store keys and values", Op::KvWrite { stored, cache }));
+    pub fn kv_write(&mut self, key: Value, value: Value, cache: usize) {
+        self.ops.push(("store keys and values", Op::KvWrite { stored: [key, value], cache }));
     }
 
-    pub fn delay(&mut self, input: Value) -> Value {
-        self.like("draft input", input, |output| Op::TokenShift { input, output })
+    /// Gives each position the row of the position before it.
+    pub fn token_shift(&mut self, input: Value) -> Value {
+        self.add_like("draft input", input, |output| Op::TokenShift { input, output })
     }
 
-    pub fn join(&mut self, inputs: [Value; 2]) -> Value {
-        let [left, right] = inputs.map(|value| self.plan.shape(value));
-        self.add("draft input", left.rows, left.width + right.width, |output| Op::Join { inputs, output })
+    /// Concatenates along the feature dimension.
+    pub fn concat(&mut self, left: Value, right: Value) -> Value {
+        let rows = self.plan.shape(left).rows;
+        let width = self.plan.shape(left).width + self.plan.shape(right).width;
+        self.add("draft input", rows, width, |output| Op::Join { inputs: [left, right], output })
     }
 
-    pub fn convolve(&mut self, input: Value, taps: Vec<f32>) -> Value {
-        self.like("convolution", input, |output| Op::CausalConv1d { input, taps: taps.into(), output })
+    /// A depthwise causal convolution, followed by SiLU.
+    pub fn causal_conv1d(&mut self, input: Value, taps: Vec<f32>) -> Value {
+        self.add_like("convolution", input, |output| Op::CausalConv1d { input, taps: taps.into(), output })
     }
 
-    pub fn delta_rule(&mut self, inputs: [Value; 5], delta_net: GatedDeltaNet) -> Value {
-        self.like("delta rule", inputs[2], |output| Op::DeltaRule { inputs, delta_net: delta_net.into(), output })
+    /// The inputs are the query, key, value, decay and beta.
+    pub fn gated_delta_rule(&mut self, inputs: [Value; 5], delta_net: GatedDeltaNet) -> Value {
+        let [_, _, value, ..] = inputs;
+        self.add_like("delta rule", value, |output| Op::DeltaRule { inputs, delta_net: delta_net.into(), output })
     }
 
+    /// Keeps only the rows whose output the batch asks for.
     pub fn select_rows(&mut self, input: Value) -> Value {
         self.add("select rows", Rows::Output, self.plan.shape(input).width, |output| Op::SelectRows { input, output })
     }
 
     pub fn select_columns(&mut self, input: Value, columns: Range<usize>) -> Value {
-        let (rows, start) = (self.plan.shape(input).rows, columns.start);
+        let rows = self.plan.shape(input).rows;
+        let start = columns.start;
         self.add("select columns", rows, columns.len(), |output| Op::SelectColumns { input, start, output })
     }
 
@@ -185,8 +216,8 @@ impl Builder {
         self.plan.stages.push(Stage { ops: std::mem::take(&mut self.ops), output });
     }
 
-    /// Ends a stage that is no part of the model's step. A profile shows all its ops as one.
-    pub fn take_draft(&mut self, output: Value) -> Stage {
+    /// Ends a draft head's stage, which is not part of the model's forward pass. A profile shows all its ops as one.
+    pub fn end_draft_stage(&mut self, output: Value) -> Stage {
         Stage { ops: self.ops.drain(..).map(|(_, op)| ("drafts", op)).collect(), output }
     }
 

@@ -1,10 +1,12 @@
-//! The heads that draft tokens from a model's hidden state: the one inside Qwen3.5, and Gemma 4's separate drafter.
+//! Draft heads for speculative decoding, which predict tokens from the target model's hidden state: Qwen3.5's
+//! multi-token prediction (MTP) head, and Gemma 4's assistant.
 
-use tokenmill_core::{AttentionMask, DraftHead, LinearWeights, Result, Rows, Value, Weight, ensure, error};
+use tokenmill_core::{AttentionMask, DraftHead, LinearWeights, Result, Rows, Value, Weight, ensure};
 
 use super::{
-    decoder::{Decoder, Layer, embedding},
-    decoder_layer::{Loader, part},
+    builder::PlanBuilder,
+    decoder_config::{DecoderConfig, LayerConfig},
+    loader::{DecoderLoader, embed_tokens_name, in_layer, lm_head_name},
 };
 use crate::checkpoint::{
     Checkpoint,
@@ -12,39 +14,44 @@ use crate::checkpoint::{
 };
 
 /// Reads an assistant's config, given the target model's.
-pub(crate) type DescribeAssistant = fn(&Checkpoint, &Decoder) -> Result<Decoder>;
+pub(crate) type ReadAssistantConfig = fn(&Checkpoint, &DecoderConfig) -> Result<DecoderConfig>;
 
-/// Which head a plan is to have.
-pub(crate) enum Head {
-    /// That in the model's own files.
-    Own,
-    Apart(Box<Checkpoint>, DescribeAssistant),
+/// Which draft head to add to a plan.
+pub(crate) enum DraftHeadKind {
+    /// The MTP head in the model's own checkpoint.
+    Mtp,
+    /// An assistant, which has a checkpoint of its own.
+    Assistant { checkpoint: Box<Checkpoint>, read_config: ReadAssistantConfig },
 }
 
-/// What a head takes from the model.
-pub(crate) struct Trunk {
-    pub embedding: Weight,
-    pub output: Weight,
-    /// The hidden state after the last norm. For a head of the model's own, it has every row.
-    pub hidden: Value,
+/// What a draft head uses of the model that it drafts for.
+pub(super) struct TargetModel {
+    pub embed_tokens: Weight,
+    pub lm_head: Weight,
+    /// The output of the final norm. For an MTP head it has every row, and not only those that need logits.
+    pub hidden_states: Value,
 }
 
-/// Qwen3.5's head: one more attention layer, whose keys and values the model stores as it goes.
+/// Qwen3.5's MTP head: one more attention layer, whose KV cache the target model fills in its own forward pass.
 ///
-/// Its row for a token and the hidden state before it is put at that token's position, one later than in training. RoPE
-/// does not feel that, and a page then depends on no token after its own. Position 0 has no such row.
-pub(crate) struct OwnHead {
-    decoder: Decoder,
+/// The entry for a token and the hidden state before it is stored at that token's position, one later than in training.
+/// RoPE is relative, so the shift changes nothing, and a KV block then depends on no later token. Position 0 has no
+/// entry.
+pub(super) struct MtpHead {
+    /// The target's config, with the head as one more layer.
+    decoder: DecoderConfig,
+    /// The index of that layer.
     index: usize,
 }
 
-impl OwnHead {
-    pub fn read(model: &Decoder, checkpoint: &Checkpoint) -> Result<Self> {
-        let (mut decoder, index) = (model.clone(), model.layers.len());
-        decoder.layers.push(Layer { is_recurrent: false, ..model.layers[index - 1].clone() });
+impl MtpHead {
+    pub fn read(target: &DecoderConfig, checkpoint: &Checkpoint) -> Result<Self> {
+        let index = target.layers.len();
+        let mut decoder = target.clone();
+        decoder.layers.push(LayerConfig { is_linear_attention: false, ..target.layers[index - 1].clone() });
         let head = Self { decoder, index };
         ensure!(
-            checkpoint.has(&head.part("fc.weight", "eh_proj.weight")),
+            checkpoint.has(&head.name("fc.weight", "eh_proj.weight")),
             InvalidInput,
             "it has no multi-token head; use a release that keeps that, or draft with ngram or a smaller model"
         );
@@ -52,81 +59,98 @@ impl OwnHead {
         Ok(head)
     }
 
-    fn part(&self, folder: &str, gguf: &str) -> Name {
-        name(format!("mtp.{folder}"), format!("blk.{}.nextn.{gguf}", self.index))
+    fn name(&self, hf: &str, gguf: &str) -> Name {
+        name(format!("mtp.{hf}"), format!("blk.{}.nextn.{gguf}", self.index))
     }
 
-    fn input(&self, loader: &mut Loader, trunk: &Trunk, hidden: Value) -> Result<Value> {
-        let (embedded, width) = (loader.builder.embed(trunk.embedding.clone()), self.decoder.width);
-        let embedded = loader.norm(&self.part("pre_fc_norm_embedding", "enorm"), embedded, None)?;
-        let hidden = loader.norm(&self.part("pre_fc_norm_hidden", "hnorm"), hidden, None)?;
-        let (both, map) = (loader.builder.join([embedded, hidden]), self.part("fc", "eh_proj"));
-        let map = loader.affine(&map, width, 2 * width, false)?;
-        Ok(loader.builder.linear("draft input", both, [map], None)[0])
+    /// The layer's input: `fc(concat(norm(embedding), norm(hidden)))`.
+    fn input(&self, loader: &mut DecoderLoader, target: &TargetModel, hidden: Value) -> Result<Value> {
+        let hidden_size = self.decoder.hidden_size;
+        let embeds = loader.builder.embed(target.embed_tokens.clone());
+        let embeds = loader.norm(&self.name("pre_fc_norm_embedding", "enorm"), embeds, None)?;
+        let hidden = loader.norm(&self.name("pre_fc_norm_hidden", "hnorm"), hidden, None)?;
+        let x = loader.builder.concat(embeds, hidden);
+        let fc = loader.linear_weights(&self.name("fc", "eh_proj"), hidden_size, 2 * hidden_size, false)?;
+        Ok(loader.builder.linear("draft input", x, fc, None))
     }
 
-    /// Appends to the model's last stage what fills the head's cache. Returns the loader that can go on to the head.
-    pub fn follow<'a>(&'a self, model: Loader<'a>, trunk: &Trunk) -> Result<Loader<'a>> {
-        let mut loader = model.hand_over(&self.decoder, None, AttentionMask::SkipsFirst);
-        let before = loader.builder.delay(trunk.hidden);
-        let x = self.input(&mut loader, trunk, before)?;
-        let normed = loader.norm(&part(self.index, "input_layernorm", "attn_norm"), x, None)?;
-        loader.store(self.index, normed)?;
+    /// Appends the ops that fill the head's KV cache to the target's last stage. Returns the loader for
+    /// [`Self::build`].
+    pub fn fill_kv_cache<'a>(&'a self, loader: DecoderLoader<'a>, target: &TargetModel) -> Result<DecoderLoader<'a>> {
+        let checkpoint = loader.checkpoint;
+        let mut loader = loader.for_draft_head(&self.decoder, checkpoint, AttentionMask::SkipsFirst);
+        let previous_hidden = loader.builder.token_shift(target.hidden_states);
+        let x = self.input(&mut loader, target, previous_hidden)?;
+        let normed = loader.norm(&in_layer(self.index, "input_layernorm", "attn_norm"), x, None)?;
+        loader.write_kv(self.index, normed)?;
         Ok(loader)
     }
 
-    /// `hidden` is the wanted rows of the trunk's.
-    pub fn build(&self, loader: &mut Loader, trunk: &Trunk, hidden: Value) -> Result<DraftHead> {
-        let given = loader.builder.given(Rows::All, self.decoder.width);
-        let x = self.input(loader, trunk, given)?;
-        let x = (self.decoder.layer)(loader, self.index, x)?;
-        let next_hidden = loader.norm(&self.part("norm", "shared_head_norm"), x, None)?;
-        let output = LinearWeights { weight: trunk.output.clone(), bias: None };
-        let [logits] = loader.builder.linear("logits", next_hidden, [output], None);
-        Ok(DraftHead { stage: loader.builder.take_draft(logits), hidden, next_hidden, advances_position: true })
+    /// The forward pass for one draft token. `hidden` is the target's hidden states in the rows that have logits.
+    pub fn build(&self, loader: &mut DecoderLoader, target: &TargetModel, hidden: Value) -> Result<DraftHead> {
+        let previous_hidden = loader.builder.input_embeds(Rows::All, self.decoder.hidden_size);
+        let x = self.input(loader, target, previous_hidden)?;
+        let x = (self.decoder.decoder_layer)(loader, self.index, x)?;
+        let next_hidden = loader.norm(&self.name("norm", "shared_head_norm"), x, None)?;
+        let lm_head = LinearWeights { weight: target.lm_head.clone(), bias: None };
+        let logits = loader.builder.linear("logits", next_hidden, lm_head, None);
+        Ok(DraftHead { stage: loader.builder.end_draft_stage(logits), hidden, next_hidden, advances_position: true })
     }
 }
 
-/// Gemma 4's drafter: narrow layers with no keys or values of their own, which read the model's.
-pub(crate) struct Assistant<'a> {
-    decoder: Decoder,
+/// Gemma 4's assistant: a few narrow layers that read the target's KV cache, and have none of their own.
+pub(super) struct Assistant<'a> {
+    decoder: DecoderConfig,
     checkpoint: &'a Checkpoint,
 }
 
 impl<'a> Assistant<'a> {
-    pub fn read(model: &Decoder, checkpoint: &'a Checkpoint, describe: DescribeAssistant) -> Result<Self> {
-        // This shortlist only saves time. Without it, the draft is the likeliest of all tokens.
+    pub fn read(target: &DecoderConfig, checkpoint: &'a Checkpoint, read_config: ReadAssistantConfig) -> Result<Self> {
+        // This shortlist of tokens only saves time. Without it, the draft is the argmax over the whole vocabulary.
         checkpoint.skip(&name("masked_embedding.", "masked_embd"));
-        Ok(Self { decoder: describe(checkpoint, model)?, checkpoint })
+        Ok(Self { decoder: read_config(checkpoint, target)?, checkpoint })
     }
 
-    pub fn build<'b>(&'b self, model: Loader<'b>, trunk: &Trunk) -> Result<(Loader<'b>, DraftHead)> {
-        let (&Decoder { width: outer, embedding_scale, .. }, checkpoint) = (model.decoder, self.checkpoint);
-        let (width, tokens) = (self.decoder.width, checkpoint.rows(&embedding())?);
-        let back = name("post_projection", "nextn.post_projection");
-        if (tokens, checkpoint.rows(&back.join("weight", "weight"))?) != (trunk.output.rows(), outer) {
-            return Err(error!(InvalidInput, "it has another vocabulary or width; use the drafter of this very model"));
+    /// The forward pass for one draft token. It takes over the target's loader, and hands back its builder.
+    pub fn build(&self, loader: DecoderLoader, target: &TargetModel) -> Result<(PlanBuilder, DraftHead)> {
+        let &DecoderConfig { hidden_size: target_size, embedding_scale, .. } = loader.decoder;
+        let checkpoint = self.checkpoint;
+        let hidden_size = self.decoder.hidden_size;
+        let post_projection = name("post_projection", "nextn.post_projection");
+        let vocab_size = checkpoint.rows(&embed_tokens_name())?;
+        let output_size = checkpoint.rows(&post_projection.join("weight", "weight"))?;
+        ensure!(
+            vocab_size == target.lm_head.rows() && output_size == target_size,
+            InvalidInput,
+            "it has another vocabulary or width; use the drafter of this very model"
+        );
+        let mut loader = loader.for_draft_head(&self.decoder, checkpoint, AttentionMask::Earlier);
+        // An assistant that is quantized already stays as it is.
+        if loader.quant.is_some() && loader.vocab_matrix(&embed_tokens_name(), hidden_size).is_err() {
+            loader.quant = None;
         }
-        let mut loader = model.hand_over(&self.decoder, Some(checkpoint), AttentionMask::Earlier);
-        // One that is quantized already stays as it is.
-        loader.quant = loader.quant.filter(|_| loader.table(&embedding(), width).is_ok());
-        let (embedded, given) = (loader.builder.embed(trunk.embedding.clone()), loader.builder.given(Rows::All, outer));
-        let embedded = loader.builder.scale(embedded, embedding_scale);
-        let both = loader.builder.join([embedded, given]);
-        let into = loader.affine(&name("pre_projection", "nextn.pre_projection"), width, 2 * outer, false)?;
-        let [mut x] = loader.builder.linear("draft input", both, [into], None);
+
+        let embeds = loader.builder.embed(target.embed_tokens.clone());
+        let previous_hidden = loader.builder.input_embeds(Rows::All, target_size);
+        let embeds = loader.builder.scale(embeds, embedding_scale);
+        let mut x = loader.builder.concat(embeds, previous_hidden);
+        let pre_projection = name("pre_projection", "nextn.pre_projection");
+        let pre_projection = loader.linear_weights(&pre_projection, hidden_size, 2 * target_size, false)?;
+        x = loader.builder.linear("draft input", x, pre_projection, None);
+
         for index in 0..self.decoder.layers.len() {
-            x = (self.decoder.layer)(&mut loader, index, x)?;
+            x = (self.decoder.decoder_layer)(&mut loader, index, x)?;
         }
-        let x = loader.norm(&name("model.norm", "output_norm"), x, None)?;
-        let names = [name("lm_head.weight", "output.weight"), embedding()];
-        let output =
-            LinearWeights { weight: loader.table(&names[usize::from(!checkpoint.has(&names[0]))], width)?, bias: None };
-        checkpoint.skip(&embedding());
-        let linear_weights = [output, loader.affine(&back, outer, width, false)?];
-        let [logits, next_hidden] = loader.builder.linear("logits", x, linear_weights, None);
-        checkpoint.check_all_taken()?;
-        let stage = loader.builder.take_draft(logits);
-        Ok((loader, DraftHead { stage, hidden: trunk.hidden, next_hidden, advances_position: false }))
+
+        x = loader.norm(&name("model.norm", "output_norm"), x, None)?;
+        let lm_head = if checkpoint.has(&lm_head_name()) { lm_head_name() } else { embed_tokens_name() };
+        let lm_head = LinearWeights { weight: loader.vocab_matrix(&lm_head, hidden_size)?, bias: None };
+        checkpoint.skip(&embed_tokens_name());
+        let post_projection = loader.linear_weights(&post_projection, target_size, hidden_size, false)?;
+        let [logits, next_hidden] = loader.builder.linears("logits", x, [lm_head, post_projection]);
+        checkpoint.check_all_used()?;
+
+        let stage = loader.builder.end_draft_stage(logits);
+        Ok((loader.builder, DraftHead { stage, hidden: target.hidden_states, next_hidden, advances_position: false }))
     }
 }

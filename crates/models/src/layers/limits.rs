@@ -1,4 +1,4 @@
-//! Reads the sizes that have a lower limit than other settings, in every family.
+//! Reads the layer count and the head size, which have tighter limits than other settings.
 
 use tokenmill_core::{Result, ensure};
 
@@ -13,17 +13,17 @@ pub(crate) fn layer_count(config: &Config, setting: &Name) -> Result<usize> {
     Ok(count)
 }
 
-pub(crate) fn head_size(config: &Config, setting: &Name, default: Option<usize>) -> Result<usize> {
-    config.count(setting, default).and_then(checked_head)
+pub(crate) fn read_head_dim(config: &Config, setting: &Name, default: Option<usize>) -> Result<usize> {
+    config.count(setting, default).and_then(checked_head_dim)
 }
 
-/// The size of heads that share out a width.
-pub(crate) fn head_share(width: usize, heads: usize) -> Result<usize> {
-    ensure!(width.is_multiple_of(heads), Model, "a width of {width} cannot make {heads} heads");
-    checked_head(width / heads)
+/// The head size of a model that splits its hidden size evenly among the heads.
+pub(crate) fn split_into_heads(hidden_size: usize, heads: usize) -> Result<usize> {
+    ensure!(hidden_size.is_multiple_of(heads), Model, "a width of {hidden_size} cannot make {heads} heads");
+    checked_head_dim(hidden_size / heads)
 }
 
-fn checked_head(size: usize) -> Result<usize> {
+fn checked_head_dim(size: usize) -> Result<usize> {
     ensure!(size <= MAX_HEAD_SIZE, Model, "the head size is {size}, over the limit of {MAX_HEAD_SIZE}");
     Ok(size)
 }

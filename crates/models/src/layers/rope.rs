@@ -1,4 +1,4 @@
-//! Works out the RoPE frequencies, with whatever scaling the model asks for.
+//! Computes RoPE's inverse frequencies, with the scaling that the model asks for: linear, Llama 3, YaRN or LongRoPE.
 
 use std::{f64::consts::TAU, sync::Arc};
 
@@ -10,54 +10,64 @@ use crate::checkpoint::{
     config::{Config, Name, name},
 };
 
-/// How much of a head a family can turn.
+const ROPE_TYPES: [&str; 8] = ["default", "none", "linear", "llama3", "yarn", "longrope", "su", "proportional"];
+
+/// Whether a family allows a `rotary_dim` below the head size (`partial_rotary_factor`).
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Turns {
-    Whole,
-    Part,
+pub(crate) enum Rotary {
+    Full,
+    Partial,
 }
 
 pub(crate) struct Rope {
-    pub rope_config: Arc<RopeConfig>,
-    /// The model's context, or more if YaRN stretches it further.
+    pub config: Arc<RopeConfig>,
+    /// The model's context, or more if YaRN extends it.
     pub context: usize,
+    /// With LongRoPE, the length past which a sequence uses the long factors.
     pub short_context: Option<usize>,
 }
 
-/// For layers that see every position, and for all layers in most families.
-pub(crate) fn global(checkpoint: &Checkpoint, head_size: usize, context: usize, turns: Turns) -> Result<Rope> {
-    Settings { checkpoint, config: &checkpoint.config, is_local: false, context }.read(head_size, turns)
+/// For full-attention layers, and for all layers in most families.
+pub(crate) fn global(checkpoint: &Checkpoint, head_dim: usize, context: usize, rotary: Rotary) -> Result<Rope> {
+    RopeParameters { checkpoint, config: &checkpoint.config, is_local: false, context }.read(head_dim, rotary)
 }
 
-/// For Gemma's window layers, which have settings of their own.
-pub(crate) fn local(checkpoint: &Checkpoint, head_size: usize, context: usize) -> Result<Arc<RopeConfig>> {
-    let rope =
-        Settings { checkpoint, config: &checkpoint.config, is_local: true, context }.read(head_size, Turns::Whole)?;
+/// For Gemma's sliding-window layers, which have settings of their own.
+pub(crate) fn local(checkpoint: &Checkpoint, head_dim: usize, context: usize) -> Result<Arc<RopeConfig>> {
+    let parameters = RopeParameters { checkpoint, config: &checkpoint.config, is_local: true, context };
+    let rope = parameters.read(head_dim, Rotary::Full)?;
     ensure!(rope.short_context.is_none(), Model, "`longrope` is not supported in window layers; use another model");
-    Ok(rope.rope_config)
+    Ok(rope.config)
 }
 
-struct Settings<'a> {
+/// The `rope_parameters` of either the global or the local layers.
+struct RopeParameters<'a> {
     checkpoint: &'a Checkpoint,
     config: &'a Config,
     is_local: bool,
     context: usize,
 }
 
-impl Settings<'_> {
-    /// The name under which the model gives a setting, of the several places that releases have had for it.
+impl RopeParameters<'_> {
+    /// Where this model has a setting. Releases of Transformers have kept it in several places.
     fn name(&self, key: &str, gguf: &str) -> Name {
-        let (own, gguf) = (|kind: &str| format!("rope_parameters.{kind}{key}"), format!("rope.{gguf}"));
+        let shared = format!("rope_parameters.{key}");
+        let full = format!("rope_parameters.full_attention.{key}");
+        let sliding = format!("rope_parameters.sliding_attention.{key}");
         let places = match (self.is_local, key) {
-            (true, "rope_theta") => vec![own("sliding_attention."), "rope_local_base_freq".into()],
-            (true, _) => vec![own("sliding_attention.")],
-            (false, "original_max_position_embeddings") => vec![key.into(), own(""), own("full_attention.")],
-            (false, "rope_theta" | "partial_rotary_factor") => vec![own(""), own("full_attention."), key.into()],
-            (false, _) => vec![own(""), own("full_attention.")],
+            (true, "rope_theta") => vec![sliding, "rope_local_base_freq".into()],
+            (true, _) => vec![sliding],
+            (false, "original_max_position_embeddings") => vec![key.into(), shared, full],
+            (false, "rope_theta" | "partial_rotary_factor") => vec![shared, full, key.into()],
+            (false, _) => vec![shared, full],
         };
-        let gguf = if self.is_local { gguf + "_swa" } else { gguf };
+        let gguf = if self.is_local { format!("rope.{gguf}_swa") } else { format!("rope.{gguf}") };
         let places: Vec<_> = places.into_iter().map(|place| name(place, &gguf)).collect();
-        self.config.first(&places).clone()
+        self.config.first_present(&places).clone()
+    }
+
+    fn has(&self, key: &str, gguf: &str) -> bool {
+        self.config.get(&self.name(key, gguf)).is_some()
     }
 
     fn number(&self, key: &str, gguf: &str, default: Option<f64>) -> Result<f64> {
@@ -65,158 +75,194 @@ impl Settings<'_> {
     }
 
     fn original_context(&self) -> Result<usize> {
-        self.config.count(
-            &self.name("original_max_position_embeddings", "scaling.original_context_length"),
-            Some(self.context),
-        )
+        let setting = self.name("original_max_position_embeddings", "scaling.original_context_length");
+        self.config.count(&setting, Some(self.context))
     }
 
-    fn read(&self, head_size: usize, turns: Turns) -> Result<Rope> {
-        let (config, kind) = (self.config, self.name("rope_type", "scaling.type"));
-        let kinds = ["default", "none", "linear", "llama3", "yarn", "longrope", "su", "proportional"];
-        config.allow_only(&kind, &kinds.map(Into::into))?;
-        config.allow_only(&name("rope_interleaved", ""), &[false.into()])?;
+    /// The `rope_type`, or "" if there is none. Refuses the variants that are not implemented.
+    fn rope_type(&self) -> Result<&str> {
+        let setting = self.name("rope_type", "scaling.type");
+        self.config.allow_only(&setting, &ROPE_TYPES.map(Into::into))?;
+        self.config.allow_only(&name("rope_interleaved", ""), &[false.into()])?;
         for key in ["llama_4_scaling_beta", "short_mscale", "long_mscale", "alpha"] {
-            config.allow_only(&self.name(key, ""), &[])?;
+            self.config.allow_only(&self.name(key, ""), &[])?;
         }
-        let (share, count) = (self.name("partial_rotary_factor", ""), self.name("", "dimension_count"));
-        if turns == Turns::Whole {
-            config.allow_only(&share, &[1.into()])?;
-            config.allow_only(&count, &[head_size.into()])?;
-        }
-        let turned = config.count(&count, Some((head_size as f64 * config.number(&share, Some(1.0))?) as usize))?;
-        let kind = config.get(&kind).and_then(Value::as_str).unwrap_or_default();
-        // This kind pairs the elements as if the whole head were turned.
-        let paired = if kind == "proportional" { head_size } else { turned };
-        let fits = paired.is_multiple_of(2) && (2..=head_size).contains(&turned);
-        ensure!(fits, Model, "RoPE cannot turn {turned} elements of a head of {head_size}, since it turns pairs");
-
-        let (theta, pairs) = (self.number("rope_theta", "freq_base", Some(10_000.0))?, paired / 2);
-        let frequency = |i: usize| if i < turned / 2 { theta.powf(-(i as f64) / pairs as f64) } else { 0.0 };
-        let mut frequencies: Vec<f64> = (0..pairs).map(frequency).collect();
-        let (mut gain, mut context, mut long) = (1.0, self.context, None);
-        // GGUF drops the settings of Llama 3 and of Gemma 4, and stores their effect.
-        let divisors = Some(name("rope_freqs.weight", "rope_freqs.weight"))
-            .filter(|name| !self.is_local && self.checkpoint.has(name));
-        let has_factors = config.get(&self.name("long_factor", "")).is_some();
-        match kind {
-            _ if matches!(kind, "longrope" | "su")
-                || (kind == "yarn" && has_factors)
-                || self.checkpoint.has(&factors("long")) =>
-            {
-                let mut stretched = frequencies.clone();
-                gain = self.scale_as_longrope([&mut frequencies, &mut stretched])?;
-                long = Some(stretched);
-            }
-            "llama3" if divisors.is_none() => self.scale_as_llama3(&mut frequencies)?,
-            "yarn" => (gain, context) = self.scale_as_yarn(&mut frequencies, theta)?,
-            "default" | "none" | "llama3" => {}
-            // GGUF files may give a factor with no type, which means linear scaling; the oldest use another key.
-            _ => {
-                let old = config.number(&self.name("", "scale_linear"), Some(1.0))?;
-                let factor = self.number("factor", "scaling.factor", Some(old))?;
-                frequencies.iter_mut().for_each(|frequency| *frequency /= factor);
-            }
-        }
-        if let Some(divisors) = divisors {
-            frequencies
-                .iter_mut()
-                .zip(self.checkpoint.vector(&divisors, pairs)?)
-                .for_each(|(x, divisor)| *x /= f64::from(divisor));
-        }
-        let narrow = |frequencies: &Vec<f64>| frequencies.iter().map(|&frequency| frequency as f32).collect();
-        let gain = (gain * config.number(&self.name("", "scaling.attn_factor"), Some(1.0))?) as f32;
-        let rope_config = RopeConfig {
-            frequencies: narrow(&frequencies),
-            long_frequencies: narrow(long.as_ref().unwrap_or(&frequencies)),
-            gain,
-        };
-        Ok(Rope {
-            rope_config: rope_config.into(),
-            context,
-            short_context: long.map(|_| self.original_context()).transpose()?,
-        })
+        Ok(self.config.get(&setting).and_then(Value::as_str).unwrap_or_default())
     }
 
-    /// Slows the pairs that turn few times over the original context, keeps the fast ones, and blends those between.
-    fn scale_as_llama3(&self, frequencies: &mut [f64]) -> Result<()> {
-        let number = |key: &str| self.number(key, "", None);
-        let (factor, context) = (number("factor")?, number("original_max_position_embeddings")?);
-        let (low, high) = (number("low_freq_factor")?, number("high_freq_factor")?);
-        for frequency in frequencies {
-            let turns = context * *frequency / TAU;
-            let kept = if turns >= high { 1.0 } else { ((turns - low) / (high - low)).clamp(0.0, 1.0) };
-            *frequency *= kept + (1.0 - kept) / factor;
+    /// How many elements of a head are rotated.
+    fn rotary_dim(&self, head_dim: usize, rotary: Rotary) -> Result<usize> {
+        let factor = self.name("partial_rotary_factor", "");
+        let dimension_count = self.name("", "dimension_count");
+        if rotary == Rotary::Full {
+            self.config.allow_only(&factor, &[1.into()])?;
+            self.config.allow_only(&dimension_count, &[head_dim.into()])?;
+        }
+        let from_factor = (head_dim as f64 * self.config.number(&factor, Some(1.0))?) as usize;
+        self.config.count(&dimension_count, Some(from_factor))
+    }
+
+    fn read(&self, head_dim: usize, rotary: Rotary) -> Result<Rope> {
+        let rope_type = self.rope_type()?;
+        let rotary_dim = self.rotary_dim(head_dim, rotary)?;
+        // Proportional RoPE pairs the elements as if the whole head were rotated, and gives the rest a frequency of 0.
+        let paired_dim = if rope_type == "proportional" { head_dim } else { rotary_dim };
+        ensure!(
+            paired_dim.is_multiple_of(2) && (2..=head_dim).contains(&rotary_dim),
+            Model,
+            "RoPE cannot turn {rotary_dim} elements of a head of {head_dim}, since it turns pairs"
+        );
+
+        let theta = self.number("rope_theta", "freq_base", Some(10_000.0))?;
+        let pairs = paired_dim / 2;
+        let frequency = |i: usize| if i < rotary_dim / 2 { theta.powf(-(i as f64) / pairs as f64) } else { 0.0 };
+        let mut inv_freq: Vec<f64> = (0..pairs).map(frequency).collect();
+        let mut long_inv_freq = None;
+        let mut attention_factor = 1.0;
+        let mut context = self.context;
+
+        // GGUF drops the scaling settings of Llama 3 and of Gemma 4, and stores their effect as a tensor of divisors.
+        let rope_freqs = name("rope_freqs.weight", "rope_freqs.weight");
+        let has_rope_freqs = !self.is_local && self.checkpoint.has(&rope_freqs);
+        let is_longrope = matches!(rope_type, "longrope" | "su")
+            || (rope_type == "yarn" && self.has("long_factor", ""))
+            || self.checkpoint.has(&longrope_tensor("long"));
+        match rope_type {
+            _ if is_longrope => {
+                let mut long = inv_freq.clone();
+                self.apply_longrope("short", &mut inv_freq)?;
+                self.apply_longrope("long", &mut long)?;
+                long_inv_freq = Some(long);
+                attention_factor = self.longrope_attention_factor()?;
+            }
+            "llama3" if !has_rope_freqs => self.apply_llama3(&mut inv_freq)?,
+            "yarn" => (attention_factor, context) = self.apply_yarn(&mut inv_freq, theta)?,
+            "default" | "none" | "llama3" => {}
+            // GGUF files may give a factor with no type, which means linear scaling.
+            _ => self.apply_linear(&mut inv_freq)?,
+        }
+        if has_rope_freqs {
+            for (frequency, divisor) in inv_freq.iter_mut().zip(self.checkpoint.vector(&rope_freqs, pairs)?) {
+                *frequency /= f64::from(divisor);
+            }
+        }
+
+        let to_f32 = |frequencies: &[f64]| frequencies.iter().map(|&frequency| frequency as f32).collect();
+        let config = RopeConfig {
+            frequencies: to_f32(&inv_freq),
+            long_frequencies: to_f32(long_inv_freq.as_ref().unwrap_or(&inv_freq)),
+            gain: (attention_factor * self.number("", "scaling.attn_factor", Some(1.0))?) as f32,
+        };
+        let short_context = if is_longrope { Some(self.original_context()?) } else { None };
+        Ok(Rope { config: config.into(), context, short_context })
+    }
+
+    fn apply_linear(&self, inv_freq: &mut [f64]) -> Result<()> {
+        // The oldest GGUF files use this key.
+        let old_factor = self.number("", "scale_linear", Some(1.0))?;
+        let factor = self.number("factor", "scaling.factor", Some(old_factor))?;
+        for frequency in inv_freq {
+            *frequency /= factor;
         }
         Ok(())
     }
 
-    /// As for Llama 3, but blending by the number of the pair. Returns the gain and the context.
-    fn scale_as_yarn(&self, frequencies: &mut [f64], theta: f64) -> Result<(f64, usize)> {
-        self.config.allow_only(&self.name("extrapolation_factor", "scaling.yarn_ext_factor"), &[1.into()])?;
-        self.config.allow_only(&self.name("", "scaling.yarn_log_multiplier"), &[0.into()])?;
-        let (original, pairs) = (self.original_context()? as f64, frequencies.len() as f64);
-        let factor =
-            self.number("factor", "scaling.factor", Some(self.context as f64 / original).filter(|&ratio| ratio > 1.0))?;
-        let pair_with = |turns: f64| pairs * (original / (turns * TAU)).ln() / theta.ln();
-        let mut low = pair_with(self.number("beta_fast", "scaling.yarn_beta_fast", Some(32.0))?);
-        let mut high = pair_with(self.number("beta_slow", "scaling.yarn_beta_slow", Some(1.0))?);
-        if self.config.flag(&self.name("truncate", "scaling.yarn_truncate"), true)? {
-            (low, high) = (low.floor(), high.ceil());
+    /// Divides the low frequencies by `factor`, keeps the high ones, and interpolates those between.
+    fn apply_llama3(&self, inv_freq: &mut [f64]) -> Result<()> {
+        let factor = self.number("factor", "", None)?;
+        let original_context = self.number("original_max_position_embeddings", "", None)?;
+        let low = self.number("low_freq_factor", "", None)?;
+        let high = self.number("high_freq_factor", "", None)?;
+        for frequency in inv_freq {
+            let rotations = original_context * *frequency / TAU;
+            let smooth = if rotations >= high { 1.0 } else { ((rotations - low) / (high - low)).clamp(0.0, 1.0) };
+            *frequency *= smooth + (1.0 - smooth) / factor;
         }
-        let (low, high) = (low.max(0.0), high.min(2.0 * pairs - 1.0));
-        for (pair, frequency) in (0..).zip(frequencies) {
-            let slowed = ((f64::from(pair) - low) / if high == low { 0.001 } else { high - low }).clamp(0.0, 1.0);
-            *frequency *= 1.0 - slowed + slowed / factor;
-        }
-        let growth = |weight: f64| 1.0 + 0.1 * weight * factor.max(1.0).ln();
-        let weight = |key| self.config.get(&self.name(key, "")).and_then(Value::as_f64).filter(|&weight| weight != 0.0);
-        let gain =
-            weight("mscale").zip(weight("mscale_all_dim")).map_or(growth(1.0), |(own, all)| growth(own) / growth(all));
-        let context = self.context.max(((original * factor) as usize).min(1 << 24));
-        Ok((self.yarn_attention_factor(gain)?, context))
+        Ok(())
     }
 
-    /// A folder may replace YaRN's usual factor with Transformers' `attention_factor`, or multiply it by vLLM's
-    /// `attn_factor`.
+    /// As for Llama 3, but the ramp is linear in the index of the pair. Returns the attention factor and the context.
+    fn apply_yarn(&self, inv_freq: &mut [f64], theta: f64) -> Result<(f64, usize)> {
+        self.config.allow_only(&self.name("extrapolation_factor", "scaling.yarn_ext_factor"), &[1.into()])?;
+        self.config.allow_only(&self.name("", "scaling.yarn_log_multiplier"), &[0.into()])?;
+        let original_context = self.original_context()? as f64;
+        let default_factor = Some(self.context as f64 / original_context).filter(|&ratio| ratio > 1.0);
+        let factor = self.number("factor", "scaling.factor", default_factor)?;
+
+        // The index of the pair that makes this many rotations over the original context.
+        let pairs = inv_freq.len() as f64;
+        let correction_dim = |rotations: f64| pairs * (original_context / (rotations * TAU)).ln() / theta.ln();
+        let mut low = correction_dim(self.number("beta_fast", "scaling.yarn_beta_fast", Some(32.0))?);
+        let mut high = correction_dim(self.number("beta_slow", "scaling.yarn_beta_slow", Some(1.0))?);
+        if self.config.flag(&self.name("truncate", "scaling.yarn_truncate"), true)? {
+            low = low.floor();
+            high = high.ceil();
+        }
+        let low = low.max(0.0);
+        let high = high.min(2.0 * pairs - 1.0);
+        let ramp_len = if high == low { 0.001 } else { high - low };
+        for (pair, frequency) in (0..).zip(inv_freq) {
+            let ramp = ((f64::from(pair) - low) / ramp_len).clamp(0.0, 1.0);
+            *frequency *= 1.0 - ramp + ramp / factor;
+        }
+
+        let context = self.context.max(((original_context * factor) as usize).min(1 << 24));
+        Ok((self.yarn_attention_factor(factor)?, context))
+    }
+
+    /// A `config.json` may replace YaRN's default attention factor with Transformers' `attention_factor`, or multiply
+    /// it by vLLM's `attn_factor`.
     ///
-    /// llama.cpp's converter stores either under one key. YaRN's factor is above 1, and the multiplier is there to keep
+    /// llama.cpp's converter stores either under one key. The default is above 1, and the multiplier is there to keep
     /// it or to cancel it, so a value of at most 1 is the multiplier. So is any value beside vLLM's other setting,
     /// `extrapolation_factor`.
-    fn yarn_attention_factor(&self, usual: f64) -> Result<f64> {
-        let stored = self.name("", "scaling.yarn_attn_factor");
-        if self.config.get(&stored).is_some() {
-            let value = self.config.number(&stored, None)?;
-            let is_multiplier = value <= 1.0 || self.config.get(&self.name("", "scaling.yarn_ext_factor")).is_some();
-            return Ok(if is_multiplier { usual * value } else { value });
+    fn yarn_attention_factor(&self, factor: f64) -> Result<f64> {
+        let get_mscale = |mscale: f64| 1.0 + 0.1 * mscale * factor.max(1.0).ln();
+        let nonzero = |key| self.config.get(&self.name(key, "")).and_then(Value::as_f64).filter(|&value| value != 0.0);
+        let default = match (nonzero("mscale"), nonzero("mscale_all_dim")) {
+            (Some(mscale), Some(mscale_all_dim)) => get_mscale(mscale) / get_mscale(mscale_all_dim),
+            _ => get_mscale(1.0),
+        };
+        if self.has("", "scaling.yarn_attn_factor") {
+            let value = self.number("", "scaling.yarn_attn_factor", None)?;
+            let is_multiplier = value <= 1.0 || self.has("", "scaling.yarn_ext_factor");
+            return Ok(if is_multiplier { default * value } else { value });
         }
-        let multiplied = usual * self.number("attn_factor", "", Some(1.0))?;
+        let multiplied = default * self.number("attn_factor", "", Some(1.0))?;
         self.number("attention_factor", "", Some(multiplied))
     }
 
-    /// Divides each pair by a factor of its own, in short sequences and in long ones. Returns the gain.
-    fn scale_as_longrope(&self, tables: [&mut [f64]; 2]) -> Result<f64> {
-        for (table, kind) in tables.into_iter().zip(["short", "long"]) {
-            let (setting, len) = (self.name(&format!("{kind}_factor"), ""), table.len());
-            let divisors: Vec<f64> = if self.checkpoint.has(&factors(kind)) || self.checkpoint.has_gguf_names() {
-                self.checkpoint.vector(&factors(kind), len)?.into_iter().map(f64::from).collect()
-            } else {
-                let list = self.config.get(&setting).and_then(Value::as_array).filter(|list| list.len() == len);
-                let list = list.and_then(|list| list.iter().map(|x| x.as_f64().filter(|&x| x > 0.0)).collect());
-                let setting = self.config.describe(&setting);
-                list.ok_or_else(|| error!(Model, "{setting} must list {len} positive numbers; repair that file"))?
-            };
-            table.iter_mut().zip(divisors).for_each(|(frequency, divisor)| *frequency /= divisor);
+    /// Divides each frequency by a factor of its own. `length` is "short" or "long".
+    fn apply_longrope(&self, length: &str, inv_freq: &mut [f64]) -> Result<()> {
+        let len = inv_freq.len();
+        let tensor = longrope_tensor(length);
+        let factors: Vec<f64> = if self.checkpoint.has(&tensor) || self.checkpoint.has_gguf_names() {
+            self.checkpoint.vector(&tensor, len)?.into_iter().map(f64::from).collect()
+        } else {
+            let setting = self.name(&format!("{length}_factor"), "");
+            let list = self.config.get(&setting).and_then(Value::as_array).filter(|list| list.len() == len);
+            let list = list.and_then(|list| list.iter().map(|x| x.as_f64().filter(|&x| x > 0.0)).collect());
+            let setting = self.config.describe(&setting);
+            list.ok_or_else(|| error!(Model, "{setting} must list {len} positive numbers; repair that file"))?
+        };
+        for (frequency, factor) in inv_freq.iter_mut().zip(factors) {
+            *frequency /= factor;
         }
-        let original = self.original_context()? as f64;
-        let factor = self.number("factor", "", Some(self.context as f64 / original))?;
-        // Where GGUF has the gain, it is a setting that any kind of scaling may have.
-        let is_stored = self.config.get(&self.name("", "scaling.attn_factor")).is_some();
-        let gain = if is_stored || factor <= 1.0 { 1.0 } else { (1.0 + factor.ln() / original.ln()).sqrt() };
-        self.number("attention_factor", "", Some(gain))
+        Ok(())
+    }
+
+    fn longrope_attention_factor(&self) -> Result<f64> {
+        let original_context = self.original_context()? as f64;
+        let factor = self.number("factor", "", Some(self.context as f64 / original_context))?;
+        // GGUF may store the result under a key that `read` applies for every kind of scaling.
+        let is_stored = self.has("", "scaling.attn_factor");
+        let default = if is_stored || factor <= 1.0 { 1.0 } else { (1.0 + factor.ln() / original_context.ln()).sqrt() };
+        self.number("attention_factor", "", Some(default))
     }
 }
 
-fn factors(kind: &str) -> Name {
-    name(format!("rope_factors_{kind}.weight"), format!("rope_factors_{kind}.weight"))
+/// The tensor in which GGUF keeps `short_factor` or `long_factor`.
+fn longrope_tensor(length: &str) -> Name {
+    let tensor = format!("rope_factors_{length}.weight");
+    name(&tensor, &tensor)
 }

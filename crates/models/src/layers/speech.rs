@@ -1,125 +1,166 @@
-//! What the speech families share: convolutions, and layers with a LayerNorm before each part.
+//! What the speech families share: convolutions, and Whisper's pre-LayerNorm transformer with self-attention and
+//! cross-attention.
 
 use tokenmill_core::{AttentionMask, Cache, Conv2dShape, LinearWeights, Result, Rows, Value};
 
-use super::{builder::Builder, limits::head_share};
+use super::{builder::PlanBuilder, limits::split_into_heads};
 use crate::checkpoint::{Checkpoint, Quant, config::name};
 
-const EPSILON: f32 = 1e-5;
+const LAYER_NORM_EPS: f32 = 1e-5;
 
-/// Appends the ops of one transformer. Speech models come only in folders, so tensors have one name.
-pub(crate) struct Stack<'a> {
-    pub builder: Builder,
-    checkpoint: &'a Checkpoint,
-    quant: Option<Quant>,
-    width: usize,
-    heads: usize,
-    head_size: usize,
-    hidden: usize,
-    /// What the ops are called in a profile: products, then attention.
-    names: [&'static str; 2],
+/// The sizes of an encoder or a decoder.
+#[derive(Clone, Copy)]
+pub(crate) struct SpeechConfig {
+    pub d_model: usize,
+    pub attention_heads: usize,
+    pub ffn_dim: usize,
 }
 
-pub(crate) const ENCODER: [&str; 2] = ["encoder products", "encoder attention"];
+/// What a transformer's ops are called in a profile.
+pub(crate) struct ProfileNames {
+    linear: &'static str,
+    self_attention: &'static str,
+}
 
-impl<'a> Stack<'a> {
-    /// The sizes are the width, the heads and the width of the feed-forward part.
+pub(crate) const ENCODER: ProfileNames =
+    ProfileNames { linear: "encoder products", self_attention: "encoder attention" };
+pub(crate) const DECODER: ProfileNames = ProfileNames { linear: "decoder products", self_attention: "attention" };
+
+/// Builds one plan of a speech model. These models load only from safetensors, so their tensors have no GGUF names.
+pub(crate) struct SpeechLoader<'a> {
+    pub builder: PlanBuilder,
+    checkpoint: &'a Checkpoint,
+    quant: Option<Quant>,
+    config: SpeechConfig,
+    head_dim: usize,
+    names: ProfileNames,
+}
+
+impl<'a> SpeechLoader<'a> {
     pub fn new(
         checkpoint: &'a Checkpoint,
         quant: Option<Quant>,
-        [width, heads, hidden]: [usize; 3],
-        names: [&'static str; 2],
+        config: SpeechConfig,
+        names: ProfileNames,
     ) -> Result<Self> {
-        let head_size = head_share(width, heads)?;
-        Ok(Self { builder: Builder::default(), checkpoint, quant, width, heads, head_size, hidden, names })
+        let head_dim = split_into_heads(config.d_model, config.attention_heads)?;
+        Ok(Self { builder: PlanBuilder::default(), checkpoint, quant, config, head_dim, names })
     }
 
-    pub fn affine(&self, tensor: &str, rows: usize, columns: usize, needs_bias: bool) -> Result<LinearWeights> {
+    pub fn linear_weights(&self, module: &str, rows: usize, columns: usize, needs_bias: bool) -> Result<LinearWeights> {
         let LinearWeights { weight, bias } =
-            self.checkpoint.affine(&name(tensor, ""), rows, columns, needs_bias, self.quant)?;
+            self.checkpoint.linear_weights(&name(module, ""), rows, columns, needs_bias, self.quant)?;
         Ok(LinearWeights { weight: weight.narrowed(), bias })
     }
 
+    /// A linear layer with a bias.
     pub fn linear(
         &mut self,
-        tensor: &str,
+        module: &str,
         input: Value,
-        [rows, columns]: [usize; 2],
+        out_features: usize,
+        in_features: usize,
         residual: Option<Value>,
     ) -> Result<Value> {
-        let map = self.affine(tensor, rows, columns, true)?;
-        Ok(self.builder.linear(self.names[0], input, [map], residual)[0])
+        let weights = self.linear_weights(module, out_features, in_features, true)?;
+        Ok(self.builder.linear(self.names.linear, input, weights, residual))
     }
 
-    pub fn norm(&mut self, tensor: &str, input: Value) -> Result<Value> {
-        let [scale, shift] =
-            ["weight", "bias"].map(|part| self.checkpoint.vector(&name(format!("{tensor}.{part}"), ""), self.width));
-        Ok(self.builder.layer_norm(input, [scale?, shift?], EPSILON))
+    pub fn layer_norm(&mut self, module: &str, input: Value) -> Result<Value> {
+        let weight = self.checkpoint.vector(&name(format!("{module}.weight"), ""), self.config.d_model)?;
+        let bias = self.checkpoint.vector(&name(format!("{module}.bias"), ""), self.config.d_model)?;
+        Ok(self.builder.layer_norm(input, weight, bias, LAYER_NORM_EPS))
     }
 
-    /// A convolution and its GELU. The first one sees few values for each result, so it is never quantized.
-    pub fn convolve(
+    /// A convolution, as im2col and a matrix product, followed by GELU.
+    ///
+    /// A model's first convolution sums few inputs for each output, so it is never quantized.
+    pub fn conv_gelu(
         &mut self,
-        tensor: &str,
+        module: &str,
         input: Value,
         conv_shape: Conv2dShape,
-        outputs: usize,
+        out_channels: usize,
         is_first: bool,
     ) -> Result<Value> {
-        let shape = [outputs, conv_shape.channels, conv_shape.kernel[1], conv_shape.kernel[0]];
-        let weight =
-            self.checkpoint.filters(&name(format!("{tensor}.weight"), ""), &shape, self.quant.filter(|_| !is_first))?;
-        let bias = Some(self.checkpoint.vector(&name(format!("{tensor}.bias"), ""), outputs)?.into());
-        let patches = self.builder.patches(input, conv_shape);
-        let [result] = self.builder.linear("encoder convolutions", patches, [LinearWeights { weight, bias }], None);
-        Ok(self.builder.gelu(result))
+        let [kernel_time, kernel_frequency] = conv_shape.kernel;
+        let shape = [out_channels, conv_shape.channels, kernel_frequency, kernel_time];
+        let quant = if is_first { None } else { self.quant };
+        let weight = self.checkpoint.conv_weight(&name(format!("{module}.weight"), ""), &shape, quant)?;
+        let bias = self.checkpoint.vector(&name(format!("{module}.bias"), ""), out_channels)?;
+        let weights = LinearWeights { weight, bias: Some(bias.into()) };
+
+        let x = self.builder.im2col(input, conv_shape);
+        let x = self.builder.linear("encoder convolutions", x, weights, None);
+        Ok(self.builder.gelu(x))
     }
 
-    /// A cache for attention. With `given`, it holds that many given rows.
-    pub fn cache(&mut self, given: Option<usize>) -> usize {
-        self.builder.cache(Cache { encoder_rows: given, ..Cache::new(self.heads, self.head_size) })
+    /// Adds a KV cache. One for cross-attention has a fixed number of `encoder_rows`.
+    pub fn kv_cache(&mut self, encoder_rows: Option<usize>) -> usize {
+        self.builder.kv_cache(Cache { encoder_rows, ..Cache::new(self.config.attention_heads, self.head_dim) })
     }
 
-    /// Adds to `x` its attention to itself, or to `source`. Whisper's keys have no bias.
-    pub fn attend(
-        &mut self,
-        part: &str,
-        x: Value,
-        source: Option<Value>,
-        cache: usize,
-        attention_mask: AttentionMask,
-    ) -> Result<Value> {
-        let (normed, width) = (self.norm(&format!("{part}_layer_norm"), x)?, self.width);
-        let [query, key, value] =
-            ["q", "k", "v"].map(|kind| self.affine(&format!("{part}.{kind}_proj"), width, width, kind != "k"));
-        let [query, key, value] = match source {
-            None => self.builder.linear(self.names[0], normed, [query?, key?, value?], None),
-            Some(source) => {
-                let [key, value] = self.builder.linear("audio keys and values", source, [key?, value?], None);
-                [self.builder.linear(self.names[0], normed, [query?], None)[0], key, value]
-            }
-        };
-        let scale = (self.head_size as f32).sqrt().recip();
-        let mixed = self.builder.attention(query, Some([key, value]), cache, scale, attention_mask);
-        self.builder.rename_last(if source.is_some() { "attention to audio" } else { self.names[1] });
-        self.linear(&format!("{part}.out_proj"), mixed, [width, width], Some(x))
+    /// `x + self_attn(layer_norm(x))`.
+    pub fn self_attention(&mut self, layer: &str, x: Value, cache: usize, mask: AttentionMask) -> Result<Value> {
+        let module = format!("{layer}.self_attn");
+        let normed = self.layer_norm(&format!("{module}_layer_norm"), x)?;
+        let qkv_proj = self.qkv_weights(&module)?;
+        let [query, key, value] = self.builder.linears(self.names.linear, normed, qkv_proj);
+        let attended = self.builder.attention(query, Some([key, value]), cache, self.attention_scale(), mask);
+        self.builder.rename_last(self.names.self_attention);
+        self.out_proj(&module, attended, x)
     }
 
-    pub fn feed_forward(&mut self, layer: &str, x: Value) -> Result<Value> {
-        let normed = self.norm(&format!("{layer}.final_layer_norm"), x)?;
-        let hidden = self.linear(&format!("{layer}.fc1"), normed, [self.hidden, self.width], None)?;
+    /// `x + encoder_attn(layer_norm(x), encoder_output)`.
+    pub fn cross_attention(&mut self, layer: &str, x: Value, encoder_output: Value, cache: usize) -> Result<Value> {
+        let module = format!("{layer}.encoder_attn");
+        let normed = self.layer_norm(&format!("{module}_layer_norm"), x)?;
+        let [q_proj, k_proj, v_proj] = self.qkv_weights(&module)?;
+        let key_value = self.builder.linears("audio keys and values", encoder_output, [k_proj, v_proj]);
+        let query = self.builder.linear(self.names.linear, normed, q_proj, None);
+        let scale = self.attention_scale();
+        let attended = self.builder.attention(query, Some(key_value), cache, scale, AttentionMask::Bidirectional);
+        self.builder.rename_last("attention to audio");
+        self.out_proj(&module, attended, x)
+    }
+
+    fn attention_scale(&self) -> f32 {
+        (self.head_dim as f32).sqrt().recip()
+    }
+
+    /// Whisper's `k_proj` has no bias.
+    fn qkv_weights(&self, module: &str) -> Result<[LinearWeights; 3]> {
+        let d_model = self.config.d_model;
+        let load = |part, needs_bias| self.linear_weights(&format!("{module}.{part}"), d_model, d_model, needs_bias);
+        Ok([load("q_proj", true)?, load("k_proj", false)?, load("v_proj", true)?])
+    }
+
+    fn out_proj(&mut self, module: &str, input: Value, residual: Value) -> Result<Value> {
+        let d_model = self.config.d_model;
+        self.linear(&format!("{module}.out_proj"), input, d_model, d_model, Some(residual))
+    }
+
+    /// `x + fc2(gelu(fc1(layer_norm(x))))`.
+    pub fn mlp(&mut self, layer: &str, x: Value) -> Result<Value> {
+        let SpeechConfig { d_model, ffn_dim, .. } = self.config;
+        let normed = self.layer_norm(&format!("{layer}.final_layer_norm"), x)?;
+        let hidden = self.linear(&format!("{layer}.fc1"), normed, ffn_dim, d_model, None)?;
         let hidden = self.builder.gelu(hidden);
-        self.linear(&format!("{layer}.fc2"), hidden, [self.width, self.hidden], Some(x))
+        self.linear(&format!("{layer}.fc2"), hidden, d_model, ffn_dim, Some(x))
     }
 
-    /// The given rows with their positions, through so many layers. Those need their keys only once, so all share a cache.
-    pub fn encode(&mut self, prefix: &str, layers: usize, positions: Vec<f32>) -> Result<Value> {
-        let (x, cache) = (self.builder.given(Rows::All, self.width), self.cache(None));
-        let mut x = self.builder.add_positions(x, positions);
-        for layer in (0..layers).map(|index| format!("{prefix}.layers.{index}")) {
+    /// Adds position embeddings to the batch's input rows, and runs them through the encoder's layers.
+    ///
+    /// An encoder layer needs its keys and values only once, so all the layers share one KV cache.
+    pub fn encoder_layers(&mut self, encoder: &str, count: usize, positions: Vec<f32>) -> Result<Value> {
+        let cache = self.kv_cache(None);
+        let mut x = self.builder.input_embeds(Rows::All, self.config.d_model);
+        x = self.builder.add_positions(x, positions);
+        for index in 0..count {
+            let layer = format!("{encoder}.layers.{index}");
             self.builder.end_stage(x);
-            x = self.attend(&format!("{layer}.self_attn"), x, None, cache, AttentionMask::Bidirectional)?;
-            x = self.feed_forward(&layer, x)?;
+            x = self.self_attention(&layer, x, cache, AttentionMask::Bidirectional)?;
+            x = self.mlp(&layer, x)?;
         }
         Ok(x)
     }

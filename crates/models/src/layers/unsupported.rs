@@ -3,7 +3,7 @@
 use serde_json::Value;
 use tokenmill_core::{Activation, Result, ensure};
 
-use super::decoder::Decoder;
+use super::decoder_config::DecoderConfig;
 use crate::checkpoint::config::{Config, name};
 
 /// Keys for which 0 or false means "not used".
@@ -49,19 +49,19 @@ fn allow_numbers(config: &Config, key: &str, allowed: &[f64]) -> Result<()> {
     }
 }
 
-/// For every family.
+/// Checks the keys that no family implements.
 pub(crate) fn check_gguf(config: &Config) -> Result<()> {
     SWITCHES.iter().try_for_each(|key| allow_numbers(config, key, &[0.0]))?;
     FACTORS.iter().try_for_each(|key| allow_numbers(config, key, &[0.0, 1.0]))
 }
 
-/// For the keys that a decoder's family has settled by itself. A file may repeat those values, but not give others.
-pub(crate) fn check_gguf_decoder(config: &Config, decoder: &Decoder) -> Result<()> {
-    let usual_scale = (decoder.layers[0].head_size as f32).sqrt().recip();
-    allow_numbers(config, "attention.scale", &[0.0, decoder.attention_scale.unwrap_or(usual_scale).into()])?;
+/// Checks the keys whose values the family fixes. A file may repeat those values, but not give others.
+pub(super) fn check_gguf_decoder(config: &Config, decoder: &DecoderConfig) -> Result<()> {
+    let default_scale = (decoder.layers[0].head_dim as f32).sqrt().recip();
+    allow_numbers(config, "attention.scale", &[0.0, decoder.attention_scale.unwrap_or(default_scale).into()])?;
     allow_numbers(config, "embedding_scale", &[0.0, decoder.embedding_scale.into()])?;
 
-    let activations = match decoder.activation {
+    let activations = match decoder.hidden_act {
         Activation::GeluTanh => ["gelu_pytorch_tanh", "gelu_new"],
         _ => ["silu", "swish"],
     };
@@ -69,8 +69,8 @@ pub(crate) fn check_gguf_decoder(config: &Config, decoder: &Decoder) -> Result<(
 
     // A window that covers the whole context changes nothing.
     let window = name("", "attention.sliding_window");
-    let is_q8 = config.optional_count(&window)?.is_some_and(|window| window < decoder.context);
-    if is_q8 && !decoder.reads_window {
+    let limits_attention = config.optional_count(&window)?.is_some_and(|window| window < decoder.context);
+    if limits_attention && !decoder.reads_sliding_window {
         config.allow_only(&window, &[])?;
     }
 
@@ -78,7 +78,7 @@ pub(crate) fn check_gguf_decoder(config: &Config, decoder: &Decoder) -> Result<(
     let flags = config.get(&pattern).and_then(Value::as_array);
     for (layer, flag) in decoder.layers.iter().zip(flags.into_iter().flatten()) {
         ensure!(
-            layer.rope_config.is_some() == (flag == true || flag == 1),
+            layer.rope.is_some() == (flag == true || flag == 1),
             Model,
             "{} leaves RoPE out of some layers, which is not supported in this model; use a release without that setting",
             config.describe(&pattern)

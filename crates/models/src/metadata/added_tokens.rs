@@ -41,18 +41,18 @@ impl AddedToken {
     }
 }
 
-/// The tokens in the order in which those that the vocabulary lacks get the next ids.
+/// The added tokens, in order. Those that the vocabulary lacks get the next ids in that order.
 ///
-/// `settings` is the folder's `tokenizer_config.json`, and `special_map` its `special_tokens_map.json`.
-pub(crate) fn added_tokens(folder: &Path, settings: &Value, special_map: &Value) -> Result<Vec<AddedToken>> {
+/// `special_map` is the folder's `special_tokens_map.json`.
+pub(crate) fn added_tokens(folder: &Path, tokenizer_config: &Value, special_map: &Value) -> Result<Vec<AddedToken>> {
     let malformed = |file: &str| {
         error!(Model, "the added tokens in {} are malformed; download it again", folder.join(file).display())
     };
-    // The two older files count only where the newer list is missing.
-    let decoder = settings["added_tokens_decoder"].as_object();
+    // `special_tokens_map.json` and `added_tokens.json` count only if `added_tokens_decoder` is missing.
+    let decoder = tokenizer_config["added_tokens_decoder"].as_object();
     let special_map = if decoder.is_some() { &Value::Null } else { special_map };
-    let named = named_tokens(settings, special_map);
-    let extra = extra_tokens(settings, special_map);
+    let named = named_tokens(tokenizer_config, special_map);
+    let extra = extra_tokens(tokenizer_config, special_map);
     let named_contents: HashSet<&str> = named.iter().map(|token| &*token.content).collect();
 
     let mut by_id = BTreeMap::new();
@@ -60,34 +60,36 @@ pub(crate) fn added_tokens(folder: &Path, settings: &Value, special_map: &Value)
         for (id, value) in decoder {
             let is_named = value["content"].as_str().is_some_and(|content| named_contents.contains(content));
             let entry = id.parse::<u64>().ok().zip(AddedToken::read(value, is_named, true));
-            by_id.extend([entry.ok_or_else(|| malformed("tokenizer_config.json"))?]);
+            let (id, token) = entry.ok_or_else(|| malformed("tokenizer_config.json"))?;
+            by_id.insert(id, token);
         }
     } else if let Value::Object(ids) = read_optional_json(&folder.join("added_tokens.json"))? {
         let special: HashSet<&str> = named.iter().chain(&extra).map(|token| &*token.content).collect();
         for (content, id) in ids {
             let is_special = special.contains(&*content);
             let entry = id.as_u64().zip(AddedToken::read(&content.into(), is_special, false));
-            by_id.extend([entry.ok_or_else(|| malformed("added_tokens.json"))?]);
+            let (id, token) = entry.ok_or_else(|| malformed("added_tokens.json"))?;
+            by_id.insert(id, token);
         }
     }
     Ok(by_id.into_values().chain(named).chain(extra).filter(|token| !token.content.is_empty()).collect())
 }
 
 /// The tokens with a role, such as `eos_token` or `image_token`.
-fn named_tokens(settings: &Value, special_map: &Value) -> Vec<AddedToken> {
-    const USUAL: [&str; 7] =
+fn named_tokens(tokenizer_config: &Value, special_map: &Value) -> Vec<AddedToken> {
+    const STANDARD: [&str; 7] =
         ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
-    let usual = USUAL.map(|name| special_map.get(name).unwrap_or(&settings[name]));
-    let others = settings.as_object().into_iter().flatten();
-    let others = others.filter(|(name, _)| name.ends_with("_token") && !USUAL.contains(&name.as_str()));
-    let others = others.chain(settings["extra_special_tokens"].as_object().into_iter().flatten());
-    let values = usual.into_iter().chain(others.map(|(_, value)| value));
+    let standard = STANDARD.map(|name| special_map.get(name).unwrap_or(&tokenizer_config[name]));
+    let others = tokenizer_config.as_object().into_iter().flatten();
+    let others = others.filter(|(name, _)| name.ends_with("_token") && !STANDARD.contains(&name.as_str()));
+    let others = others.chain(tokenizer_config["extra_special_tokens"].as_object().into_iter().flatten());
+    let values = standard.into_iter().chain(others.map(|(_, value)| value));
     values.filter_map(|value| AddedToken::read(value, true, false)).collect()
 }
 
 /// The special tokens without a role.
-fn extra_tokens(settings: &Value, special_map: &Value) -> Vec<AddedToken> {
-    let lists = [settings, special_map].into_iter().flat_map(|values| {
+fn extra_tokens(tokenizer_config: &Value, special_map: &Value) -> Vec<AddedToken> {
+    let lists = [tokenizer_config, special_map].into_iter().flat_map(|values| {
         ["extra_special_tokens", "additional_special_tokens"].into_iter().filter_map(|key| values[key].as_array())
     });
     lists.flatten().filter_map(|value| AddedToken::read(value, true, false)).collect()

@@ -22,22 +22,22 @@ pub struct SamplingDefaults {
     pub frequency_penalty: Option<f32>,
 }
 
-/// Tokens that the model's publisher bars or favours. The names are those of Transformers. An id may be past the vocabulary.
+/// Tokens that the model's publisher bans or biases, under Transformers' names. An id may be past the vocabulary.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct TokenRules {
     /// These are never picked.
     pub suppress_tokens: Vec<u32>,
     /// These are never the first token of a reply.
     pub begin_suppress_tokens: Vec<u32>,
-    /// The last token of each is not picked after the others.
+    /// The last token of each sequence is banned right after the rest of that sequence.
     pub bad_words_ids: Vec<Vec<u32>>,
-    /// The last token of each gets the bias after the others.
+    /// The last token of each sequence gets the bias right after the rest of that sequence.
     pub sequence_bias: Vec<(Vec<u32>, f32)>,
-    /// No run of this many tokens appears twice. 0 is no limit.
+    /// No n-gram of this many tokens appears twice. 0 is no limit.
     pub no_repeat_ngram_size: usize,
     /// No stop token is picked until the reply has this many tokens.
     pub min_new_tokens: usize,
-    /// The same for the prompt and the reply together.
+    /// No stop token is picked until the prompt and the reply together have this many tokens.
     pub min_length: usize,
 }
 
@@ -56,7 +56,7 @@ pub struct GenerationConfig {
     pub sampler_order: Option<Vec<String>>,
     /// A setting that is not implemented and that bears on every reply, with its value and place.
     pub unsupported: Option<String>,
-    /// The same for one that greedy decoding does not use.
+    /// A sampler setting that is not implemented, with its value and place. Greedy decoding does not need it.
     pub unsupported_sampler: Option<String>,
 }
 
@@ -67,10 +67,10 @@ pub(crate) struct Keys<'a> {
 }
 
 impl Keys<'_> {
-    pub fn read<T>(&self, key: &str, wanted: &str, parse: impl FnOnce(&Value) -> Option<T>) -> Result<Option<T>> {
+    pub fn read<T>(&self, key: &str, expected: &str, parse: impl FnOnce(&Value) -> Option<T>) -> Result<Option<T>> {
         let key = format!("{}{key}", self.prefix);
         let value = &self.values[&key];
-        let wrong = || error!(Model, "`{key}` is {}, not {wanted}", abridged(value));
+        let wrong = || error!(Model, "`{key}` is {}, not {expected}", abridged(value));
         (!value.is_null()).then(|| parse(value).ok_or_else(wrong)).transpose()
     }
 
@@ -83,11 +83,11 @@ impl Keys<'_> {
         self.read(key, "a number", |value| value.as_f64().map(|number| number as usize))
     }
 
-    fn list<T>(&self, key: &str, wanted: &str, parse: impl Fn(&Value) -> Option<T>) -> Result<Vec<T>> {
-        Ok(self.read(key, wanted, |value| value.as_array()?.iter().map(parse).collect())?.unwrap_or_default())
+    fn list<T>(&self, key: &str, expected: &str, parse: impl Fn(&Value) -> Option<T>) -> Result<Vec<T>> {
+        Ok(self.read(key, expected, |value| value.as_array()?.iter().map(parse).collect())?.unwrap_or_default())
     }
 
-    /// Describes the first of these keys whose value is not the one beside it, which changes nothing.
+    /// Describes the first key that is set to anything but its neutral value, which is the one that changes nothing.
     pub fn first_active(&self, neutral_values: &[(&str, Value)], place: &str) -> Option<String> {
         neutral_values.iter().find_map(|(key, neutral)| {
             let key = format!("{}{key}", self.prefix);

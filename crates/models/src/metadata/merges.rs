@@ -2,40 +2,39 @@
 
 use std::path::Path;
 
+use serde_json::Value;
 use tokenmill_core::{Result, error};
 
 use super::vocabulary::{GgufVocabulary, TokenKind};
 use crate::files::read::{read_json, read_member, read_optional_json};
 
+struct VocabEntry<'a> {
+    id: usize,
+    token: &'a str,
+    kind: TokenKind,
+}
+
 /// These files do not say how text is split, so only a folder that names Qwen's tokenizer is read.
 pub(crate) fn qwen_vocabulary(folder: &Path) -> Result<Option<GgufVocabulary>> {
-    let (path, settings) = (folder.join("vocab.json"), read_optional_json(&folder.join("tokenizer_config.json"))?);
-    if !path.exists() || !settings["tokenizer_class"].as_str().is_some_and(|class| class.starts_with("Qwen2Tokenizer"))
-    {
+    let path = folder.join("vocab.json");
+    let tokenizer_config = read_optional_json(&folder.join("tokenizer_config.json"))?;
+    let is_qwen = tokenizer_config["tokenizer_class"].as_str().is_some_and(|class| class.starts_with("Qwen2Tokenizer"));
+    if !path.exists() || !is_qwen {
         return Ok(None);
     }
-    let (plain, added) = (read_json(&path)?, &settings["added_tokens_decoder"]);
-    let plain = plain
-        .as_object()
-        .into_iter()
-        .flatten()
-        .map(|(token, id)| Some((id.as_u64()? as usize, token.as_str(), TokenKind::Text)));
-    let added = added.as_object().into_iter().flatten().map(|(id, token)| {
-        Some((
-            id.parse().ok()?,
-            token["content"].as_str()?,
-            if token["special"] == true { TokenKind::Control } else { TokenKind::Added },
-        ))
-    });
-    let entries: Option<Vec<_>> = plain.chain(added).collect();
-    let entries = entries.filter(|entries| entries.iter().all(|&(id, ..)| id < 2 * entries.len()));
-    let entries = entries.ok_or_else(|| {
+    let vocab = read_json(&path)?;
+    let entries = entries(&vocab, &tokenizer_config["added_tokens_decoder"]).ok_or_else(|| {
         error!(Model, "{} or the added tokens beside it are malformed; download them again", path.display())
     })?;
-    let len = entries.iter().map(|&(id, ..)| id + 1).max().unwrap_or(0);
-    let (mut tokens, mut kinds) =
-        (Vec::from_iter((0..len).map(|id| format!("[PAD{id}]"))), vec![TokenKind::Unused; len]);
-    entries.into_iter().for_each(|(id, token, kind)| (tokens[id], kinds[id]) = (token.to_owned(), kind));
+
+    let len = entries.iter().map(|entry| entry.id + 1).max().unwrap_or(0);
+    let mut tokens: Vec<_> = (0..len).map(|id| format!("[PAD{id}]")).collect();
+    let mut kinds = vec![TokenKind::Unused; len];
+    for VocabEntry { id, token, kind } in entries {
+        tokens[id] = token.to_owned();
+        kinds[id] = kind;
+    }
+
     let merges = read_member(&folder.join("merges.txt"))?;
     let merges = merges.lines().filter(|line| !line.trim().is_empty() && !line.starts_with("#version"));
     Ok(Some(GgufVocabulary {
@@ -47,4 +46,18 @@ pub(crate) fn qwen_vocabulary(folder: &Path) -> Result<Option<GgufVocabulary>> {
         kinds,
         ..GgufVocabulary::default()
     }))
+}
+
+/// The tokens of `vocab.json`, then the added ones. It is `None` if any is malformed.
+fn entries<'a>(vocab: &'a Value, added_tokens: &'a Value) -> Option<Vec<VocabEntry<'a>>> {
+    let mut entries = Vec::new();
+    for (token, id) in vocab.as_object().into_iter().flatten() {
+        entries.push(VocabEntry { id: id.as_u64()? as usize, token, kind: TokenKind::Text });
+    }
+    for (id, token) in added_tokens.as_object().into_iter().flatten() {
+        let kind = if token["special"] == true { TokenKind::Control } else { TokenKind::Added };
+        entries.push(VocabEntry { id: id.parse().ok()?, token: token["content"].as_str()?, kind });
+    }
+    // The highest id decides how much is allocated.
+    entries.iter().all(|entry| entry.id < 2 * entries.len()).then_some(entries)
 }

@@ -1,4 +1,4 @@
-//! What an embedding model says about turning a text's hidden states into one vector.
+//! An embedding model's pooling: how a text's hidden states become one vector, as sentence-transformers configures it.
 
 use std::path::Path;
 
@@ -22,7 +22,7 @@ pub enum Pool {
     Last,
     /// Their mean.
     Mean,
-    /// The largest value in each place.
+    /// The largest value in each dimension.
     Max,
     /// Their sum over the square root of their number.
     RootMean,
@@ -44,7 +44,7 @@ impl Pool {
     }
 }
 
-/// The steps around an encoder.
+/// What is done to a text before an encoder, and to the hidden states after it.
 #[derive(Clone, Debug)]
 pub struct Pooling {
     /// What is put before each text.
@@ -53,13 +53,13 @@ pub struct Pooling {
     pub lowercase: bool,
     /// How the states are combined.
     pub pool: Pool,
-    /// Whether the result is scaled to a length of 1.
+    /// Whether the result is L2-normalized.
     pub normalize: bool,
 }
 
 impl Pooling {
-    /// Only Ollama's GGUF files say whether to normalize. The others follow llama.cpp, which does it. A folder starts
-    /// from what sentence-transformers does with a bare encoder.
+    /// Only Ollama's GGUF files say whether to normalize. Other GGUF files are normalized, as in llama.cpp. A folder
+    /// starts with the defaults of sentence-transformers for a bare encoder: the mean, not normalized.
     pub(crate) fn from_config(config: &Config) -> Result<Self> {
         let kind = name("", "pooling_type");
         config.allow_only(&kind, &[1.into(), 2.into(), 3.into()])?;
@@ -74,7 +74,8 @@ impl Pooling {
 
     /// Applies the files that sentence-transformers saves beside an encoder. They may shorten its context.
     pub(crate) fn read_modules(&mut self, folder: &Path, hidden_size: usize, context: &mut usize) -> Result<()> {
-        let (list, mut settings) = (folder.join("modules.json"), folder.join("1_Pooling/config.json"));
+        let list = folder.join("modules.json");
+        let mut settings = folder.join("1_Pooling/config.json");
         if list.exists() {
             for module in &read_module_list(&list)? {
                 let path = module["path"].as_str().unwrap_or_default();
@@ -82,9 +83,12 @@ impl Pooling {
                     "Transformer" => {}
                     "Normalize" => self.normalize = true,
                     "Pooling" => {
-                        let leaves = || error!(Model, "the path {path:?} leaves the model's folder; download it again");
-                        let name = stays_inside(path).then(|| format!("./{path}/config.json"));
-                        settings = member(folder, &name.ok_or_else(|| leaves().in_file(&list))?)?;
+                        if !stays_inside(path) {
+                            let problem =
+                                error!(Model, "the path {path:?} leaves the model's folder; download it again");
+                            return Err(problem.in_file(&list));
+                        }
+                        settings = member(folder, &format!("./{path}/config.json"))?;
                     }
                     other => {
                         let problem = error!(Model, "the module `{other}` is not supported; use a model without one");
@@ -100,17 +104,21 @@ impl Pooling {
 
         let encoder = read_optional_json(&folder.join("sentence_bert_config.json"))?;
         let tokenizer = read_optional_json(&folder.join("tokenizer_config.json"))?;
-        let longest = encoder["max_seq_length"].as_u64().or(tokenizer["model_max_length"].as_u64());
-        *context = longest.filter(|&len| len >= 2).map_or(*context, |len| len.min(*context as u64) as usize);
+        let max_seq_length = encoder["max_seq_length"].as_u64().or(tokenizer["model_max_length"].as_u64());
+        if let Some(len) = max_seq_length
+            && len >= 2
+        {
+            *context = len.min(*context as u64) as usize;
+        }
         self.lowercase = encoder["do_lower_case"] == true;
 
         let path = folder.join("config_sentence_transformers.json");
         let model = read_optional_json(&path)?;
-        let kept = &model["truncate_dim"];
+        let truncate_dim = &model["truncate_dim"];
         ensure!(
-            kept.is_null() || kept.as_u64().is_some_and(|len| len >= hidden_size as u64),
+            truncate_dim.is_null() || truncate_dim.as_u64().is_some_and(|len| len >= hidden_size as u64),
             Model,
-            "{}: `truncate_dim` is {kept}, which is not supported; remove it, and shorten the vectors yourself",
+            "{}: `truncate_dim` is {truncate_dim}, which is not supported; remove it, and shorten the vectors yourself",
             path.display()
         );
         let prefix = model["default_prompt_name"].as_str().and_then(|name| model["prompts"][name].as_str());

@@ -10,7 +10,7 @@ use crate::{checkpoint::config::is_assistant, files::read::read_optional_json};
 /// The file by which PEFT marks a folder as holding an adapter.
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 
-/// A file that a model is loaded with if it is there.
+/// An optional file beside a model's weights, which the loader reads if it is there.
 pub struct Sidecar {
     /// Its name in the model's folder.
     pub name: String,
@@ -47,10 +47,10 @@ pub fn sidecars(folder: &Path, with_weights: bool) -> Vec<Sidecar> {
     if with_weights {
         occasional.push(ADAPTER_CONFIG);
     }
-    // A drafter uses the tokenizer and the sampling settings of the model that it drafts for.
-    let is_drafter = is_assistant(model_type);
+    // A draft head uses the tokenizer and the sampling settings of the model that it drafts for.
+    let is_draft_head = is_assistant(model_type);
     let tokenizer = read("tokenizer_config.json");
-    if !is_drafter {
+    if !is_draft_head {
         usual.push("tokenizer_config.json");
         occasional.push("tokenizer.json");
         let lists_added_tokens = tokenizer["added_tokens_decoder"].is_object();
@@ -61,7 +61,7 @@ pub fn sidecars(folder: &Path, with_weights: bool) -> Vec<Sidecar> {
             occasional.push("added_tokens.json");
         }
     }
-    let writes_text = !is_encoder && !is_speech && !is_drafter;
+    let writes_text = !is_encoder && !is_speech && !is_draft_head;
     if is_speech || (writes_text && with_weights) {
         usual.push("generation_config.json");
     }

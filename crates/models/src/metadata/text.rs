@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
-use tokenmill_core::{Result, ensure, error};
+use tokenmill_core::{Result, error};
 
 use super::{
     added_tokens::{AddedToken, added_tokens},
@@ -21,7 +21,7 @@ pub enum Vocabulary {
     Gguf(GgufVocabulary),
 }
 
-/// The text side of a model.
+/// A model's tokenizer, chat templates and generation settings.
 pub struct TextConfig {
     /// The vocabulary.
     pub vocabulary: Vocabulary,
@@ -29,21 +29,21 @@ pub struct TextConfig {
     pub added_tokens: Vec<AddedToken>,
     /// Jinja chat templates by name. The usual one is `default`.
     pub templates: Vec<(String, String)>,
-    /// The spellings of special tokens, under the names that templates use, such as `bos_token`.
+    /// The text of special tokens, under the names that templates use, such as `bos_token`.
     pub special_tokens: Vec<(String, String)>,
     /// Whether prompts start with BOS, if the model says so outside its tokenizer.
     pub add_bos: Option<bool>,
     /// The tokens that end a reply, given by id, each with the place that gives it.
     pub stop_ids: Vec<(u64, String)>,
-    /// The tokens that end a reply, given by spelling. The vocabulary may lack them.
+    /// The tokens that end a reply, given by their text. The vocabulary may lack them.
     pub stop_names: Vec<String>,
-    /// How the model wants to be decoded.
+    /// The model's default generation settings.
     pub generation: GenerationConfig,
     /// Tokens that the vocabulary must have at these ids, if it comes from a file that may be another model's.
     pub samples: Vec<(u32, String)>,
-    /// What was assumed, a sentence each.
+    /// One sentence for each thing that was assumed.
     pub warnings: Vec<String>,
-    /// The same for the template, which the user may replace.
+    /// A warning that the template was assumed. It does not apply if the user replaces the template.
     pub template_warning: Option<String>,
 }
 
@@ -70,18 +70,20 @@ impl TextConfig {
     /// Reads a folder that has a `tokenizer.json`, or Qwen's `vocab.json` and `merges.txt`.
     pub fn from_folder(folder: &Path) -> Result<Self> {
         let tokenizer = folder.join("tokenizer.json");
-        if let Some(vocabulary) = (!tokenizer.exists()).then(|| qwen_vocabulary(folder)).transpose()?.flatten() {
-            let mut text = Self::new(Vocabulary::Gguf(vocabulary));
-            return text.read_configs(folder).map(|()| text);
-        }
-        ensure!(
-            tokenizer.exists(),
-            Model,
-            "{} has no tokenizer.json; give the folder of a Hugging Face model, or copy that file from its repository",
-            folder.display()
-        );
-        let mut text = Self::new(Vocabulary::Json(tokenizer));
-        text.read_configs(folder).map(|()| text)
+        let vocabulary = if tokenizer.exists() {
+            Vocabulary::Json(tokenizer)
+        } else if let Some(vocabulary) = qwen_vocabulary(folder)? {
+            Vocabulary::Gguf(vocabulary)
+        } else {
+            return Err(error!(
+                Model,
+                "{} has no tokenizer.json; give the folder of a Hugging Face model, or copy that file from its repository",
+                folder.display()
+            ));
+        };
+        let mut text = Self::new(vocabulary);
+        text.read_configs(folder)?;
+        Ok(text)
     }
 
     /// Adds the stop tokens that the config files of a second folder give.
@@ -96,8 +98,10 @@ impl TextConfig {
     /// Reads whichever of a model's config files and templates a folder has.
     pub(crate) fn read_configs(&mut self, folder: &Path) -> Result<()> {
         let read = |name: &str| read_optional_json(&folder.join(name));
-        let (config, generation) = (read("config.json")?, read("generation_config.json")?);
-        let (settings, special_map) = (read("tokenizer_config.json")?, read("special_tokens_map.json")?);
+        let config = read("config.json")?;
+        let generation = read("generation_config.json")?;
+        let tokenizer_config = read("tokenizer_config.json")?;
+        let special_map = read("special_tokens_map.json")?;
 
         for (file, values) in
             [("config.json", &config), ("config.json", &config["text_config"]), ("generation_config.json", &generation)]
@@ -108,19 +112,20 @@ impl TextConfig {
                 self.stop_ids.push((id, place.clone()));
             }
         }
-        let spelling = |value: &Value| value.as_str().or(value["content"].as_str()).map(str::to_owned);
-        let special = |name: &str| spelling(&settings[name]).or_else(|| spelling(&special_map[name]));
-        let stops = [&settings, &special_map].into_iter().flat_map(|values| one_or_many(&values["eos_token"]));
+        let content = |value: &Value| value.as_str().or(value["content"].as_str()).map(str::to_owned);
+        let special = |name: &str| content(&tokenizer_config[name]).or_else(|| content(&special_map[name]));
+        let stops = [&tokenizer_config, &special_map].into_iter().flat_map(|values| one_or_many(&values["eos_token"]));
         // As in Transformers, an older model may keep these settings in its config.
         let (file, values) =
             if generation.is_null() { ("config.json", &config) } else { ("generation_config.json", &generation) };
         self.generation =
             GenerationConfig::from_json(values, file).map_err(|error| error.in_file(&folder.join(file)))?;
-        self.added_tokens = added_tokens(folder, &settings, &special_map)?;
-        self.templates = folder_templates(folder, &settings)?;
+        self.added_tokens = added_tokens(folder, &tokenizer_config, &special_map)?;
+        self.templates = folder_templates(folder, &tokenizer_config)?;
         self.special_tokens =
             SPECIAL_NAMES.iter().filter_map(|&name| Some((name.to_owned(), special(name)?))).collect();
-        (self.add_bos, self.stop_names) = (settings["add_bos_token"].as_bool(), stops.filter_map(spelling).collect());
+        self.add_bos = tokenizer_config["add_bos_token"].as_bool();
+        self.stop_names = stops.filter_map(content).collect();
         Ok(())
     }
 }
@@ -134,14 +139,14 @@ fn one_or_many(value: &Value) -> &[Value] {
 }
 
 /// As in Transformers, a template in its own file comes before one in `tokenizer_config.json`.
-fn folder_templates(folder: &Path, settings: &Value) -> Result<Vec<(String, String)>> {
+fn folder_templates(folder: &Path, tokenizer_config: &Value) -> Result<Vec<(String, String)>> {
     let mut templates = Vec::new();
     for (name, file) in [("default", "chat_template.jinja"), ("tool_use", "additional_chat_templates/tool_use.jinja")] {
         if folder.join(file).exists() {
             templates.push((name.to_owned(), read_member(&folder.join(file))?));
         }
     }
-    for values in [settings, &read_optional_json(&folder.join("chat_template.json"))?] {
+    for values in [tokenizer_config, &read_optional_json(&folder.join("chat_template.json"))?] {
         templates.extend(one_or_many(&values["chat_template"]).iter().filter_map(|entry| {
             let source = entry.as_str().or(entry["template"].as_str())?;
             Some((entry["name"].as_str().unwrap_or("default").to_owned(), source.to_owned()))

@@ -5,7 +5,7 @@
 pub enum TokenKind {
     /// A piece of text that merges can build, or a single byte.
     Text,
-    /// A marker that only a template may write.
+    /// A special token, which only a template may write.
     Control,
     /// A word that is matched whole in any text, such as `<think>`.
     Added,
@@ -14,7 +14,7 @@ pub enum TokenKind {
 }
 
 impl TokenKind {
-    pub(crate) fn numbered(number: f64) -> Self {
+    pub(crate) fn from_gguf_type(number: f64) -> Self {
         match number as u8 {
             2 | 3 => Self::Control,
             4 => Self::Added,
@@ -27,11 +27,12 @@ impl TokenKind {
 /// The vocabulary of a GGUF file, or that of an APR file in the same terms.
 #[derive(Default)]
 pub struct GgufVocabulary {
-    /// The algorithm: `gpt2` for byte-level BPE, `llama` for SentencePiece, `gemma4` for that with merges, `bert` for WordPiece.
+    /// The algorithm: `gpt2` for byte-level BPE, `llama` for SentencePiece, `gemma4` for that with merges, `bert` for
+    /// WordPiece.
     pub model: String,
     /// The name of the pattern that splits text into words.
     pub pre_tokenizer: Option<String>,
-    /// The spelling of each token.
+    /// The text of each token.
     pub tokens: Vec<String>,
     /// The kind of each token.
     pub kinds: Vec<TokenKind>,
@@ -41,9 +42,9 @@ pub struct GgufVocabulary {
     pub merges: Vec<String>,
     /// For SentencePiece, whether a space is put before text.
     pub add_space_prefix: bool,
-    /// Whether most control tokens swallow the white space that follows them.
+    /// Whether most control tokens strip the white space that follows them (`rstrip`).
     pub strips_after_controls: bool,
-    /// The token for text that nothing else can spell.
+    /// The unknown token (`<unk>`).
     pub unknown: Option<u32>,
     /// For WordPiece, whether text is put in lower case.
     pub lowercase: bool,

@@ -1,4 +1,5 @@
-//! APR's tensor types. Those that are not GGUF's become the nearest that is, with every code as it was.
+//! APR's tensor types. Those that GGUF lacks are transcoded to the nearest GGUF type, with their quantized values
+//! intact.
 
 use half::f16;
 use tokenmill_core::{Bytes, DType, Transcode};
@@ -36,11 +37,13 @@ pub(super) fn tensor(kind: u8, shape: Vec<usize>, bytes: Bytes) -> Option<Tensor
             });
         }
     };
-    (len == bytes.len()).then_some(())?;
+    if len != bytes.len() {
+        return None;
+    }
     let Some(transcode) = transcode.filter(|_| !columns.is_multiple_of(32)) else {
         return Some(Tensor { shape, data: Ok((dtype, bytes)), transcode });
     };
-    // Rows that are not whole blocks can only be floats. Two of the types run on from row to row.
+    // Rows that are not whole blocks must be dequantized. Q4_K pads each row, while Q4 and Q8 blocks run across rows.
     let run = if dtype == DType::Q4_1 { columns } else { values };
     let decode = |row: usize| {
         let mut values = vec![0.0; run.next_multiple_of(32)];
@@ -66,8 +69,10 @@ fn from_q4(tensor: &[u8], [row, _]: [usize; 2], blocks: &mut [u8]) {
     for (block, stored) in blocks.as_chunks_mut::<18>().0.iter_mut().zip(stored) {
         block[..2].copy_from_slice(&stored[..2]);
         for i in 0..8 {
-            let (low, high) = (stored[2 + i], stored[10 + i]);
-            [block[2 + 2 * i], block[3 + 2 * i]] = [low & 15 | high << 4, low >> 4 | high & 0xf0];
+            let low = stored[2 + i];
+            let high = stored[10 + i];
+            block[2 + 2 * i] = low & 15 | high << 4;
+            block[3 + 2 * i] = low >> 4 | high & 0xf0;
         }
     }
 }
@@ -85,11 +90,14 @@ fn from_q8(tensor: &[u8], [row, columns]: [usize; 2], blocks: &mut [u8]) {
 fn from_padded_q4_k(tensor: &[u8], [row, columns]: [usize; 2], blocks: &mut [u8]) {
     let stored = tensor[row * columns.div_ceil(256) * 144..].as_chunks::<144>().0;
     for (index, block) in blocks.as_chunks_mut::<20>().0.iter_mut().enumerate() {
-        let (stored, part) = (&stored[index / 8], index % 8);
+        let stored = &stored[index / 8];
+        let part = index % 8;
         let [scale, min] = DType::scale_and_min(stored, part);
         block[..2].copy_from_slice(&f16::from_f32(scale).to_le_bytes());
         block[2..4].copy_from_slice(&f16::from_f32(-min).to_le_bytes());
         let code = |i: usize| stored[16 + part / 2 * 32 + i] >> (part % 2 * 4) & 15;
-        (0..16).for_each(|i| block[4 + i] = code(i) | code(i + 16) << 4);
+        for i in 0..16 {
+            block[4 + i] = code(i) | code(i + 16) << 4;
+        }
     }
 }

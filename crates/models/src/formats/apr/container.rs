@@ -5,7 +5,7 @@ use tokenmill_core::{Bytes, Error, Result, ensure, error};
 
 use super::blocks;
 use crate::{
-    checkpoint::tensors::{Claims, Tensors},
+    checkpoint::tensors::{OverlapGuard, Tensors},
     files::read::check_json_size,
 };
 
@@ -16,6 +16,7 @@ const MAX_TENSORS: usize = 1 << 16;
 /// How much of the file is resident at a time while its checksum is taken.
 const CHECKED_BYTES: usize = 4 << 20;
 
+// Bits of the header's flags.
 const ROW_MAJOR: usize = 0x400;
 const QUANTIZED: usize = 0x20;
 
@@ -37,7 +38,7 @@ fn damaged(problem: &str) -> Error {
     error!(Model, "the file is damaged: {problem}; download or import it again")
 }
 
-/// The little-endian number in some bytes, or the largest there is if it is larger.
+/// The little-endian number in some bytes, saturated to `usize::MAX`.
 fn number(bytes: &[u8]) -> usize {
     bytes.iter().rev().fold(0u64, |number, &byte| number << 8 | u64::from(byte)).try_into().unwrap_or(usize::MAX)
 }
@@ -59,7 +60,8 @@ impl Container {
         if let Some((_, what)) = REFUSED.iter().find(|(flag, _)| flags & flag != 0) {
             return Err(error!(Model, "it is {what}, which is not supported; {remedy}"));
         }
-        // That writer orders dimensions and numbers types as GGML does, and says so in no other way.
+        // `--preserve-q4k` writes GGML's order of dimensions and its type numbers. These flags are the only sign of
+        // that.
         ensure!(
             flags & (QUANTIZED | ROW_MAJOR) != QUANTIZED,
             Model,
@@ -77,7 +79,8 @@ impl Container {
     }
 
     pub fn tensors(&self) -> Result<Tensors> {
-        let (file, count) = (&self.file, number(&self.file[8..12]));
+        let file = &self.file;
+        let count = number(&file[8..12]);
         ensure!(count <= MAX_TENSORS, Model, "it has {count} tensors, over the limit of {MAX_TENSORS}");
         let mut index = file.get(number(&file[24..32])..).unwrap_or_default();
         ensure!(
@@ -86,19 +89,24 @@ impl Container {
             "it keeps its tensors as JSON, which is not supported; import the model again with `apr import`"
         );
         let mut take = |len: usize| index.split_off(..len).ok_or_else(|| damaged("it is truncated inside its index"));
-        let (mut tensors, mut claims) = (Tensors::new(), Claims::on(file));
+        let data_start = number(&file[32..40]);
+        let mut tensors = Tensors::new();
+        let mut overlap_guard = OverlapGuard::new(file);
         for _ in 0..count {
-            let len = number(take(2)?);
-            let (name, kind, rank) = (String::from_utf8_lossy(take(len)?).into_owned(), take(1)?[0], take(1)?[0]);
+            let name_len = number(take(2)?);
+            let name = String::from_utf8_lossy(take(name_len)?).into_owned();
+            let kind = take(1)?[0];
+            let rank = take(1)?[0];
             let shape: Vec<usize> = take(8 * usize::from(rank))?.chunks(8).map(number).collect();
-            let (offset, len) = (number(take(8)?), number(take(8)?));
-            let bytes = file.slice(number(&file[32..40]).saturating_add(offset), len);
+            let offset = number(take(8)?);
+            let len = number(take(8)?);
+            let bytes = file.slice(data_start.saturating_add(offset), len);
             let bytes = bytes.ok_or_else(|| damaged(&format!("it is truncated before the end of tensor `{name}`")))?;
             // The output matrix of a tied model may be listed, and empty.
             if bytes.is_empty() && name == "lm_head.weight" {
                 continue;
             }
-            claims.add(&name, &bytes)?;
+            overlap_guard.add(&name, &bytes)?;
             let tensor = blocks::tensor(kind, shape, bytes);
             let tensor =
                 tensor.ok_or_else(|| damaged(&format!("the size of tensor `{name}` does not fit its shape")))?;
@@ -106,11 +114,13 @@ impl Container {
                 return Err(damaged(&format!("tensor `{name}` appears twice")));
             }
         }
-        self.check_sum().map(|()| tensors)
+        self.verify_checksum()?;
+        Ok(tensors)
     }
 
-    fn check_sum(&self) -> Result<()> {
-        let (end, mut hasher) = (self.file.len() - 4, crc32fast::Hasher::new());
+    fn verify_checksum(&self) -> Result<()> {
+        let end = self.file.len() - 4;
+        let mut hasher = crc32fast::Hasher::new();
         for piece in
             (0..end).step_by(CHECKED_BYTES).filter_map(|start| self.file.slice(start, CHECKED_BYTES.min(end - start)))
         {

@@ -15,12 +15,13 @@ use crate::{
     checkpoint::{
         Checkpoint,
         config::{Config, Format},
+        tensors::Tensors,
     },
     metadata::sidecars::refuse_adapter,
 };
 use container::Container;
 
-const HEAD: &str = "lm_head.weight";
+const LM_HEAD: &str = "lm_head.weight";
 
 pub(crate) struct Apr {
     path: PathBuf,
@@ -45,18 +46,18 @@ impl Apr {
         &self.container.metadata[key]
     }
 
-    /// The first of these that is text.
-    fn text_of(&self, keys: &[&str]) -> Option<&str> {
+    /// The value of the first of these keys that holds a string.
+    fn first_string(&self, keys: &[&str]) -> Option<&str> {
         keys.iter().find_map(|key| self.value(key).as_str())
     }
 
     fn architecture(&self) -> &str {
-        let own = || self.text_of(&["hf_model_type", "architecture", "model_type"]).unwrap_or_default();
+        let own = || self.first_string(&["hf_model_type", "architecture", "model_type"]).unwrap_or_default();
         self.config.as_ref().map_or_else(own, |config| &config.architecture)
     }
 
     /// Whether it was made by `convert` to Q4_K, which makes up the family, the heads and more.
-    fn is_guessed(&self) -> bool {
+    fn has_guessed_header(&self) -> bool {
         self.value("quantization")["quant_type"] == "q4_k" && self.value("original_format") == "safetensors"
     }
 
@@ -68,14 +69,8 @@ impl Apr {
     pub fn checkpoint(&self) -> Result<Checkpoint> {
         refuse_adapter(self.path.parent().unwrap_or(&self.path))?;
         let mut tensors = self.container.tensors().map_err(|error| error.in_file(&self.path))?;
-        let naming = if tensors.contains_key("token_embd.weight") { Format::Gguf } else { Format::Folder };
-        // Beside GGUF's names, this is a copy of the embedding, even in a model that has a real output matrix.
-        let head = tensors.remove(HEAD).filter(|_| naming == Format::Folder);
-        let embedding = tensors.get("model.embed_tokens.weight");
-        let copied =
-            embedding.filter(|embedding| head.as_ref().is_some_and(|head| head.has_same_contents(embedding))).cloned();
-        let real = if naming == Format::Folder { tensors.remove("output.weight") } else { None };
-        tensors.extend(real.or(copied).or(head).map(|head| (HEAD.to_owned(), head)));
+        let naming = if tensors.contains_key("token_embd.weight") { Format::Gguf } else { Format::HuggingFace };
+        normalize_lm_head(&mut tensors, naming);
 
         let is_converted = naming == Format::Gguf || self.came_from_gguf();
         let config = match &self.config {
@@ -93,6 +88,23 @@ impl Apr {
     }
 
     fn tokenizer_kind(&self) -> Option<&str> {
-        self.text_of(&["tokenizer.model", "tokenizer.model_type"])
+        self.first_string(&["tokenizer.model", "tokenizer.model_type"])
+    }
+}
+
+/// Leaves the model's real LM head under the name that `naming` has for it.
+fn normalize_lm_head(tensors: &mut Tensors, naming: Format) {
+    let stored = tensors.remove(LM_HEAD);
+    // Beside GGUF's names, that tensor is a copy of the embedding, even in a model that has a real output matrix.
+    if naming == Format::Gguf {
+        return;
+    }
+    // A copy of the embedding is replaced by the embedding itself, so that the two share their memory.
+    let tied = match (&stored, tensors.get("model.embed_tokens.weight")) {
+        (Some(head), Some(embedding)) if head.has_same_contents(embedding) => Some(embedding.clone()),
+        _ => None,
+    };
+    if let Some(head) = tensors.remove("output.weight").or(tied).or(stored) {
+        tensors.insert(LM_HEAD.to_owned(), head);
     }
 }

@@ -1,4 +1,4 @@
-//! Settles a model's settings, from APR's header and the `config.json` beside it. Nothing that changes logits is guessed.
+//! Rebuilds a model's config from APR's header and the `config.json` beside it. Nothing that changes logits is guessed.
 
 use serde_json::Value;
 use tokenmill_core::{Result, ensure, error};
@@ -49,7 +49,7 @@ fn is_importer_default(key: &str, value: &Value) -> bool {
     as_f32(value).is_some_and(|number| IMPORTER_DEFAULTS.contains(&(key, number)))
 }
 
-/// The places where a `config.json` may have a setting, in the order in which they count.
+/// The places where a `config.json` may have a setting, in order of precedence.
 fn places_of(key: &str) -> Vec<Name> {
     let places = match key {
         "rope_theta" => vec!["rope_parameters.rope_theta", "rope_parameters.full_attention.rope_theta", key],
@@ -72,15 +72,15 @@ impl Apr {
     pub(super) fn reconcile(&self, mut config: Config) -> Result<Config> {
         let remedy = "put this model's own config.json there, or move the file to a folder of its own";
         ensure!(
-            self.is_guessed() || self.may_be(&config.architecture),
+            self.has_guessed_header() || self.allows_model_type(&config.architecture),
             Model,
             "its header says `{}`, but `model_type` in the config.json beside it is `{}`; {remedy}",
             self.architecture(),
             config.architecture
         );
-        for (key, own) in self.header().filter(|(key, _)| !self.is_guessed() || SHAPES.contains(key)) {
+        for (key, own) in self.header().filter(|(key, _)| !self.has_guessed_header() || SHAPES.contains(key)) {
             let places = places_of(key);
-            match config.get(config.first(&places)) {
+            match config.get(config.first_present(&places)) {
                 Some(given) => ensure!(
                     given == own || (given.is_number() && as_f32(given) == as_f32(own)),
                     Model,
@@ -94,7 +94,7 @@ impl Apr {
     }
 
     /// Whether the header allows for this `model_type`.
-    fn may_be(&self, model_type: &str) -> bool {
+    fn allows_model_type(&self, model_type: &str) -> bool {
         let own = families::name_of(self.architecture());
         let given = families::name_of(model_type);
         // GGUF calls Mistral `llama`. Only a header that names the original `model_type` tells the two apart.
@@ -105,20 +105,20 @@ impl Apr {
     /// The settings of a file that has no `config.json` beside it.
     pub(super) fn settings(&self, tensors: &Tensors, is_converted: bool) -> Result<Config> {
         let mut values: Value = self.header().map(|(key, value)| (key, value.clone())).collect();
-        // As in GGUF, only the lack of an output matrix says so.
+        // As in GGUF, the embeddings are tied if there is no output matrix.
         values["tie_word_embeddings"] = true.into();
         let Some(family) = families::name_of(self.architecture()) else {
             // Building the plan refuses it, and lists the families that there are.
-            return Ok(Config::new(Format::Folder, self.architecture(), values));
+            return Ok(Config::new(Format::HuggingFace, self.architecture(), values));
         };
-        self.settle_heads(tensors, &mut values)?;
+        self.resolve_heads(tensors, &mut values)?;
         for key in ["rope_theta", "rms_norm_eps", "max_position_embeddings"] {
             ensure!(!values[key].is_null(), Model, "its header lacks `{key}`; {REMEDY}");
         }
         let lost = lost_settings(family, is_converted, &values);
         let may_lack_theta = !is_converted && is_importer_default("rope_theta", &values["rope_theta"]);
 
-        let mut config = Config::new(Format::Folder, self.architecture(), values);
+        let mut config = Config::new(Format::HuggingFace, self.architecture(), values);
         config.origin = "the settings that APR keeps";
         match (releases::find(&config, is_converted), lost) {
             (Some(release), _) if !may_lack_theta => release.complete(&mut config),
@@ -129,21 +129,22 @@ impl Apr {
     }
 
     /// Checks the heads against the tensors, and takes their size from those if it is not given.
-    fn settle_heads(&self, tensors: &Tensors, values: &mut Value) -> Result<()> {
+    fn resolve_heads(&self, tensors: &Tensors, values: &mut Value) -> Result<()> {
         let rows = |ends: [&str; 2]| {
             let found = tensors.iter().find(|(name, _)| ends.iter().any(|end| name.ends_with(end)));
             found.and_then(|(_, tensor)| Some(*tensor.shape.first()? as u64))
         };
-        let (queries, keys) = (rows(["q_proj.weight", "attn_q.weight"]), rows(["k_proj.weight", "attn_k.weight"]));
+        let q_rows = rows(["q_proj.weight", "attn_q.weight"]);
+        let k_rows = rows(["k_proj.weight", "attn_k.weight"]);
         let heads = values["num_attention_heads"].as_u64().unwrap_or(0);
         let kv_heads = values["num_key_value_heads"].as_u64().unwrap_or(heads);
         let size = values["head_dim"]
             .as_u64()
             .or(rows(["q_norm.weight"; 2]))
-            .or(queries.and_then(|rows| rows.checked_div(heads)));
+            .or(q_rows.and_then(|rows| rows.checked_div(heads)));
         let claim = format!("its header says `{}` with {heads} heads and {kv_heads} KV heads", self.architecture());
-        ensure!(!self.is_guessed(), Model, "{claim}, but `convert` to Q4_K only guesses those; {REMEDY}");
-        let fits = keys.is_none_or(|rows| size.and_then(|size| size.checked_mul(kv_heads)) == Some(rows));
+        ensure!(!self.has_guessed_header(), Model, "{claim}, but `convert` to Q4_K only guesses those; {REMEDY}");
+        let fits = k_rows.is_none_or(|rows| size.and_then(|size| size.checked_mul(kv_heads)) == Some(rows));
         ensure!(fits && heads > 0, Model, "{claim}, which does not fit its tensors; {REMEDY}");
         values["head_dim"] = size.into();
         Ok(())

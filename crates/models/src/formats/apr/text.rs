@@ -1,4 +1,4 @@
-//! The text side of an APR model: the tokenizer's files if they lie beside it, and otherwise what it has kept of them.
+//! The tokenizer and chat template of an APR model: from the files beside it, or else from what its metadata has kept.
 
 use std::collections::HashSet;
 
@@ -17,12 +17,45 @@ use crate::{
 /// Tags that are matched whole in any text, and that a reply shows.
 const TAGS: [&str; 3] = ["think>", "tool_call>", "tool_response>"];
 
-/// Chat formats, each known by a token. The texts open a turn, follow its role, and close it.
-const FORMATS: [(&str, &str, [&str; 3]); 4] = [
-    ("Llama 3's", "<|start_header_id|>", ["<|start_header_id|>", "<|end_header_id|>\\n\\n", "<|eot_id|>"]),
-    ("ChatML", "<|im_start|>", ["<|im_start|>", "\\n", "<|im_end|>\\n"]),
-    ("Gemma's", "<start_of_turn>", ["<start_of_turn>", "\\n", "<end_of_turn>\\n"]),
-    ("Phi-3's", "<|assistant|>", ["<|", "|>\\n", "<|end|>\\n"]),
+/// A chat format, for a model that has lost its template.
+struct ChatFormat {
+    name: &'static str,
+    /// A token that only vocabularies for this format have.
+    marker: &'static str,
+    before_role: &'static str,
+    after_role: &'static str,
+    end_of_turn: &'static str,
+}
+
+const CHAT_FORMATS: [ChatFormat; 4] = [
+    ChatFormat {
+        name: "Llama 3's",
+        marker: "<|start_header_id|>",
+        before_role: "<|start_header_id|>",
+        after_role: "<|end_header_id|>\\n\\n",
+        end_of_turn: "<|eot_id|>",
+    },
+    ChatFormat {
+        name: "ChatML",
+        marker: "<|im_start|>",
+        before_role: "<|im_start|>",
+        after_role: "\\n",
+        end_of_turn: "<|im_end|>\\n",
+    },
+    ChatFormat {
+        name: "Gemma's",
+        marker: "<start_of_turn>",
+        before_role: "<start_of_turn>",
+        after_role: "\\n",
+        end_of_turn: "<end_of_turn>\\n",
+    },
+    ChatFormat {
+        name: "Phi-3's",
+        marker: "<|assistant|>",
+        before_role: "<|",
+        after_role: "|>\\n",
+        end_of_turn: "<|end|>\\n",
+    },
 ];
 
 /// SmolLM's vocabulary is the one with both ChatML's tokens and StarCoder's.
@@ -37,8 +70,10 @@ impl Apr {
     }
 
     pub fn text(&self) -> Result<TextConfig> {
-        let (json, path) = (self.path.with_file_name("tokenizer.json"), self.path.display());
-        let (tokens, uses_json) = (self.strings("tokenizer.vocabulary").unwrap_or_default(), json.exists());
+        let path = self.path.display();
+        let json = self.path.with_file_name("tokenizer.json");
+        let uses_json = json.exists();
+        let tokens = self.strings("tokenizer.vocabulary").unwrap_or_default();
         let mut text = TextConfig::new(Vocabulary::Json(json.clone()));
         text.read_configs(json.parent().unwrap_or(&json))?;
         let id = |name: &str| {
@@ -52,15 +87,7 @@ impl Apr {
         let known: HashSet<&str> = tokens.iter().map(String::as_str).collect();
         let mut assumed = Vec::new();
         if text.templates.is_empty() {
-            let template = self.text_of(&["chat_template", "tokenizer.chat_template"]).map(str::to_owned).or_else(|| {
-                let (format, template) = usual_template(&known, self.architecture())?;
-                text.template_warning = Some(format!(
-                    "{path} has no chat template, so a plain one in {format} format was assumed; to be exact, put the \
-                     model's tokenizer_config.json or chat_template.jinja beside it"
-                ));
-                Some(template)
-            });
-            text.templates.extend(template.map(|template| ("default".to_owned(), template)));
+            self.add_template(&mut text, &known);
         }
         // A config.json often lists only one of the stop tokens.
         if text.stop_ids.is_empty() || !self.path.with_file_name("generation_config.json").exists() {
@@ -85,13 +112,12 @@ impl Apr {
                 "{path} has no `tokenizer.vocabulary`; put the model's tokenizer.json beside it"
             ));
         } else {
+            text.add_bos = text.add_bos.or(self.value("tokenizer.add_bos_token").as_bool());
             if text.add_bos.is_none() {
-                text.add_bos = self.value("tokenizer.add_bos_token").as_bool().or_else(|| {
-                    let bos = id("bos").map(|id| &*tokens[id as usize]);
-                    let bos = bos.filter(|bos| matches!(*bos, "<s>" | "<bos>" | "<|begin_of_text|>"));
-                    assumed.push(bos.map_or("no BOS".into(), |bos| format!("{bos} at the start of every text")));
-                    Some(bos.is_some())
-                });
+                let bos = id("bos").map(|id| &*tokens[id as usize]);
+                let bos = bos.filter(|bos| matches!(*bos, "<s>" | "<bos>" | "<|begin_of_text|>"));
+                assumed.push(bos.map_or("no BOS".into(), |bos| format!("{bos} at the start of every text")));
+                text.add_bos = Some(bos.is_some());
             }
             text.vocabulary = Vocabulary::Gguf(self.vocabulary(&tokens, &known, &mut assumed)?);
         }
@@ -105,6 +131,21 @@ impl Apr {
         Ok(text)
     }
 
+    /// Adds the template in the metadata, or else a plain one that suits the vocabulary.
+    fn add_template(&self, text: &mut TextConfig, known: &HashSet<&str>) {
+        if let Some(template) = self.first_string(&["chat_template", "tokenizer.chat_template"]) {
+            text.templates.push(("default".to_owned(), template.to_owned()));
+        } else if let Some((format, template)) = default_template(known, self.architecture()) {
+            let path = self.path.display();
+            text.template_warning = Some(format!(
+                "{path} has no chat template, so a plain one in {format} format was assumed; to be exact, put the \
+                 model's tokenizer_config.json or chat_template.jinja beside it"
+            ));
+            text.templates.push(("default".to_owned(), template));
+        }
+    }
+
+    /// Rebuilds the vocabulary from the metadata. Each thing that has to be guessed is added to `assumed`.
     fn vocabulary(
         &self,
         tokens: &[String],
@@ -117,27 +158,28 @@ impl Apr {
             list.iter().map(Value::as_f64).collect::<Option<Vec<_>>>()
         };
         let mut kinds: Vec<_> = match numbers("tokenizer.token_type") {
-            Some(types) => types.into_iter().map(TokenKind::numbered).collect(),
+            Some(types) => types.into_iter().map(TokenKind::from_gguf_type).collect(),
             None => {
                 assumed.push("control tokens by their spelling".into());
                 let merged: HashSet<String> = merges.iter().map(|merge| merge.replacen(' ', "", 1)).collect();
                 tokens
                     .iter()
-                    .map(|token| if merged.contains(token) { TokenKind::Text } else { kind_by_look(token) })
+                    .map(|token| if merged.contains(token) { TokenKind::Text } else { kind_by_spelling(token) })
                     .collect()
             }
         };
         // Gaps in the ids are filled with repeats of `<unk>`.
         let mut seen = HashSet::new();
-        kinds
-            .iter_mut()
-            .zip(tokens)
-            .filter(|(_, token)| !seen.insert(*token))
-            .for_each(|(kind, _)| *kind = TokenKind::Unused);
+        for (kind, token) in kinds.iter_mut().zip(tokens) {
+            if !seen.insert(token) {
+                *kind = TokenKind::Unused;
+            }
+        }
 
         let family = families::name_of(self.architecture()).unwrap_or_default();
-        let (is_byte_level, add_space_prefix) = (!known.contains("<0x00>"), !family.starts_with("gemma"));
-        let mut pre_tokenizer = self.text_of(&["tokenizer.pre_type"]).map(str::to_owned);
+        let is_byte_level = !known.contains("<0x00>");
+        let add_space_prefix = !family.starts_with("gemma");
+        let mut pre_tokenizer = self.first_string(&["tokenizer.pre_type"]).map(str::to_owned);
         if !is_byte_level {
             assumed.push(format!("{} space before text", if add_space_prefix { "a" } else { "no" }));
         } else if pre_tokenizer.is_none() {
@@ -146,13 +188,8 @@ impl Apr {
                 "qwen2" | "qwen3" | "qwen3_moe" => "qwen2",
                 "qwen3_5" | "qwen3_5_moe" => "qwen35",
                 "mistral" => "tekken",
-                "phi3" => {
-                    if tokens.len() > 150_000 {
-                        "gpt-4o"
-                    } else {
-                        "dbrx"
-                    }
-                }
+                "phi3" if tokens.len() > 150_000 => "gpt-4o",
+                "phi3" => "dbrx",
                 _ if SMOLLM_TOKENS.iter().all(|token| known.contains(token)) => "smollm",
                 _ => {
                     return Err(error!(
@@ -173,15 +210,16 @@ impl Apr {
             "gemma4"
         };
         let scores = numbers("tokenizer.scores").unwrap_or_else(|| {
-            assumed.extend((model == "llama").then(|| "that pieces merge in the order of their ids".into()));
+            if model == "llama" {
+                assumed.push("that pieces merge in the order of their ids".into());
+            }
             (0..tokens.len()).map(|id| -(id as f64)).collect()
         });
         let unknown = tokens.iter().position(|token| token == "<unk>").map(|id| id as u32);
-        let (model, tokens) = (model.into(), tokens.to_vec());
         Ok(GgufVocabulary {
-            model,
+            model: model.into(),
             pre_tokenizer,
-            tokens,
+            tokens: tokens.to_vec(),
             kinds,
             scores,
             merges,
@@ -192,8 +230,8 @@ impl Apr {
     }
 }
 
-/// For a token that no merge builds.
-fn kind_by_look(token: &str) -> TokenKind {
+/// Guesses the kind of a token that no merge builds.
+fn kind_by_spelling(token: &str) -> TokenKind {
     let inside = token.strip_prefix(['<', '[']).and_then(|rest| rest.strip_suffix(['>', ']'])).unwrap_or_default();
     match inside {
         _ if inside.starts_with("0x") || !inside.contains(char::is_alphabetic) => TokenKind::Text,
@@ -205,16 +243,19 @@ fn kind_by_look(token: &str) -> TokenKind {
 }
 
 /// The name of the chat format that a vocabulary is made for, and a template for it.
-fn usual_template(known: &HashSet<&str>, architecture: &str) -> Option<(&'static str, String)> {
-    let Some((format, _, [open, after, close])) = FORMATS.into_iter().find(|(_, token, _)| known.contains(token))
-    else {
+fn default_template(known: &HashSet<&str>, architecture: &str) -> Option<(&'static str, String)> {
+    let Some(format) = CHAT_FORMATS.iter().find(|format| known.contains(format.marker)) else {
         return (architecture == "mistral" || known.contains("[INST]")).then(|| ("Mistral's", MISTRAL.into()));
     };
-    // Gemma has no turn for the system.
+    let ChatFormat { before_role: open, after_role: after, end_of_turn: close, .. } = *format;
+    // Gemma has no system role.
     let (assistant, system) = if open == "<start_of_turn>" { ("model", "user") } else { ("assistant", "system") };
     let role = format!("{{'assistant': '{assistant}', 'system': '{system}'}}.get(m.role, m.role)");
     let turns = format!(
         "{{% for m in messages %}}{{{{ '{open}' + {role} + '{after}' + m.content + '{close}' }}}}{{% endfor %}}"
     );
-    Some((format, format!("{turns}{{% if add_generation_prompt %}}{{{{ '{open}{assistant}{after}' }}}}{{% endif %}}")))
+    Some((
+        format.name,
+        format!("{turns}{{% if add_generation_prompt %}}{{{{ '{open}{assistant}{after}' }}}}{{% endif %}}"),
+    ))
 }

@@ -6,13 +6,15 @@ use serde_json::{Map, Value};
 use tokenmill_core::{Bytes, DType, Error, Result, ensure, error};
 
 use crate::{
-    checkpoint::tensors::{Claims, Tensor, Tensors},
+    checkpoint::tensors::{OverlapGuard, Tensor, Tensors},
     files::read::recognize,
 };
 
 const MAX_ENTRIES: u64 = 1 << 16;
 const MAX_ITEMS: u64 = 1 << 22;
 const MAX_STRING: u64 = 1 << 26;
+
+// The two metadata value types that are not scalars of a fixed size.
 const STRING: u32 = 8;
 const ARRAY: u32 = 9;
 
@@ -34,7 +36,7 @@ pub(crate) struct Array {
 impl Array {
     /// Its items, if they are strings.
     pub fn strings(&self) -> Option<Vec<String>> {
-        let mut cursor = Cursor { bytes: &self.bytes, at: 0 };
+        let mut cursor = Cursor { bytes: &self.bytes, offset: 0 };
         (self.kind == STRING).then(|| (0..self.len).map(|_| cursor.string().ok()).collect())?
     }
 
@@ -44,18 +46,18 @@ impl Array {
     }
 
     fn values(&self) -> Result<Value> {
-        let mut cursor = Cursor { bytes: &self.bytes, at: 0 };
+        let mut cursor = Cursor { bytes: &self.bytes, offset: 0 };
         (0..self.len).map(|_| cursor.scalar(self.kind)).collect()
     }
 
     /// Its items, if they are numbers.
     pub fn numbers(&self) -> Option<Vec<f64>> {
-        let mut cursor = Cursor { bytes: &self.bytes, at: 0 };
+        let mut cursor = Cursor { bytes: &self.bytes, offset: 0 };
         (0..self.len).map(|_| cursor.scalar(self.kind).ok()?.as_f64()).collect()
     }
 }
 
-struct Entry {
+struct TensorInfo {
     name: String,
     shape: Vec<usize>,
     kind: u32,
@@ -67,7 +69,7 @@ pub(crate) struct Header {
     /// An object of the metadata. An array appears here only as a description.
     pub values: Value,
     pub arrays: HashMap<String, Array>,
-    entries: Vec<Entry>,
+    tensor_infos: Vec<TensorInfo>,
     data_start: usize,
 }
 
@@ -80,7 +82,7 @@ impl Header {
     }
 
     fn parse(file: &Bytes) -> Result<Self> {
-        let mut cursor = Cursor { bytes: file, at: 4 };
+        let mut cursor = Cursor { bytes: file, offset: 4 };
         let version = cursor.u32()?;
         ensure!(!matches!(version.swap_bytes(), 2 | 3), Model, "it is big-endian; use the little-endian release");
         ensure!(
@@ -91,9 +93,11 @@ impl Header {
         let tensor_count = cursor.count("the tensor count", MAX_ENTRIES)?;
         let value_count = cursor.count("the metadata count", MAX_ENTRIES)?;
 
-        let (mut values, mut arrays) = (Map::new(), HashMap::new());
+        let mut values = Map::new();
+        let mut arrays = HashMap::new();
         for _ in 0..value_count {
-            let (key, kind) = (cursor.string()?, cursor.u32()?);
+            let key = cursor.string()?;
+            let kind = cursor.u32()?;
             let value = if kind == ARRAY {
                 let array = cursor.array(file)?;
                 let description = format!("an array of {} items", array.len);
@@ -105,25 +109,32 @@ impl Header {
             values.insert(key, value);
         }
 
-        let mut entries = Vec::new();
+        let mut tensor_infos = Vec::new();
         for _ in 0..tensor_count {
-            let (name, rank) = (cursor.string()?, cursor.u32()?);
+            let name = cursor.string()?;
+            let rank = cursor.u32()?;
             if rank > 4 {
                 return Err(damaged(&format!("a tensor has {rank} dimensions")));
             }
             let dimension = format!("a dimension of tensor `{name}`");
             let mut shape = (0..rank).map(|_| cursor.count(&dimension, u32::MAX.into())).collect::<Result<Vec<_>>>()?;
             shape.reverse();
-            entries.push(Entry { name, shape, kind: cursor.u32()?, offset: cursor.count("an offset", 1 << 62)? });
+            tensor_infos.push(TensorInfo {
+                name,
+                shape,
+                kind: cursor.u32()?,
+                offset: cursor.count("an offset", 1 << 62)?,
+            });
         }
         let alignment = values.get("general.alignment").map_or(Some(32), Value::as_u64);
         let alignment = alignment.filter(|&n| n.is_power_of_two() && n <= 1 << 30);
         let alignment = alignment.ok_or_else(|| damaged("`general.alignment` is not a power of two"))?;
-        let data_start = cursor.at.next_multiple_of(alignment as usize);
-        Ok(Self { file: file.clone(), values: values.into(), arrays, entries, data_start })
+        let data_start = cursor.offset.next_multiple_of(alignment as usize);
+        Ok(Self { file: file.clone(), values: values.into(), arrays, tensor_infos, data_start })
     }
 
-    /// The metadata, with the items of the arrays that could be settings. An item of one byte then takes dozens.
+    /// The metadata, with the arrays that could be settings expanded. Their total is limited, since one byte in the
+    /// file takes dozens as a JSON value.
     pub fn settings(&self) -> Result<Value> {
         let arrays = || self.arrays.iter().filter(|(_, array)| array.is_setting());
         let items: u64 = arrays().map(|(_, array)| array.len as u64).sum();
@@ -138,26 +149,27 @@ impl Header {
     }
 
     pub fn tensors(&self) -> Result<Tensors> {
-        let (mut tensors, mut claims) = (Tensors::new(), Claims::on(&self.file));
-        for entry in &self.entries {
-            let type_name = TYPE_NAMES.get(entry.kind as usize).filter(|name| !name.is_empty());
-            let type_name = type_name.map_or_else(|| format!("number {}", entry.kind), |name| name.to_string());
+        let mut tensors = Tensors::new();
+        let mut overlap_guard = OverlapGuard::new(&self.file);
+        for info in &self.tensor_infos {
+            let type_name = TYPE_NAMES.get(info.kind as usize).filter(|name| !name.is_empty());
+            let type_name = type_name.map_or_else(|| format!("number {}", info.kind), |name| name.to_string());
             let data = match DType::ALL.iter().find(|dtype| dtype.to_string() == type_name) {
-                Some(&dtype) => Ok((dtype, self.bytes_of(entry, dtype)?)),
+                Some(&dtype) => Ok((dtype, self.bytes_of(info, dtype)?)),
                 None => Err(type_name),
             };
-            data.iter().try_for_each(|(_, bytes)| claims.add(&entry.name, bytes))?;
-            if tensors
-                .insert(entry.name.clone(), Tensor { shape: entry.shape.clone(), data, transcode: None })
-                .is_some()
-            {
-                return Err(damaged(&format!("tensor `{}` appears twice", entry.name)));
+            if let Ok((_, bytes)) = &data {
+                overlap_guard.add(&info.name, bytes)?;
+            }
+            let tensor = Tensor { shape: info.shape.clone(), data, transcode: None };
+            if tensors.insert(info.name.clone(), tensor).is_some() {
+                return Err(damaged(&format!("tensor `{}` appears twice", info.name)));
             }
         }
         Ok(tensors)
     }
 
-    fn bytes_of(&self, Entry { name, shape, offset, .. }: &Entry, dtype: DType) -> Result<Bytes> {
+    fn bytes_of(&self, TensorInfo { name, shape, offset, .. }: &TensorInfo, dtype: DType) -> Result<Bytes> {
         let (columns, outer) = shape.split_last().unwrap_or((&1, &[]));
         let size = dtype.bytes_for(*columns).and_then(|row| outer.iter().try_fold(row, |size, &n| size.checked_mul(n)));
         let size = size.ok_or_else(|| damaged(&format!("tensor `{name}` cannot have shape {shape:?} in {dtype}")))?;
@@ -177,14 +189,14 @@ fn damaged(problem: &str) -> Error {
 
 struct Cursor<'a> {
     bytes: &'a [u8],
-    at: usize,
+    offset: usize,
 }
 
 impl<'a> Cursor<'a> {
     fn take(&mut self, len: usize) -> Result<&'a [u8]> {
-        let taken = self.bytes[self.at..].get(..len);
+        let taken = self.bytes[self.offset..].get(..len);
         let taken = taken.ok_or_else(|| error!(Model, "the file is truncated inside its header; download it again"))?;
-        self.at += len;
+        self.offset += len;
         Ok(taken)
     }
 
@@ -214,7 +226,7 @@ impl<'a> Cursor<'a> {
     }
 
     fn scalar(&mut self, kind: u32) -> Result<Value> {
-        // JSON has no NaN or infinity. As text they are refused by whatever wants a number, where null would be absent.
+        // JSON has no NaN or infinity. Null would read as an absent setting, so they become text, which is refused.
         let float = |x: f64| if x.is_finite() { x.into() } else { x.to_string().into() };
         Ok(match kind {
             0 => u8::from_le_bytes(self.fixed()?).into(),
@@ -234,8 +246,9 @@ impl<'a> Cursor<'a> {
     }
 
     fn array(&mut self, file: &Bytes) -> Result<Array> {
-        let (kind, len) = (self.u32()?, self.count("the length of an array", MAX_ITEMS)?);
-        let start = self.at;
+        let kind = self.u32()?;
+        let len = self.count("the length of an array", MAX_ITEMS)?;
+        let start = self.offset;
         for _ in 0..len {
             if kind == STRING {
                 self.string_bytes()?;
@@ -243,7 +256,7 @@ impl<'a> Cursor<'a> {
                 self.scalar(kind)?;
             }
         }
-        let bytes = file.slice(start, self.at - start).ok_or_else(|| damaged("an array is out of bounds"))?;
+        let bytes = file.slice(start, self.offset - start).ok_or_else(|| damaged("an array is out of bounds"))?;
         Ok(Array { kind, len, bytes })
     }
 }
@@ -252,7 +265,7 @@ impl<'a> Cursor<'a> {
 mod tests {
     use super::*;
 
-    /// A header with so many bytes in arrays of up to 4,096.
+    /// A header with `count` bytes in arrays of up to 4,096.
     fn with_items(count: usize) -> Header {
         let array = |(number, items): (usize, &[u8])| {
             let (key, len) = (format!("{number:04}"), (items.len() as u64).to_le_bytes());

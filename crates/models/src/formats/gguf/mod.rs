@@ -14,7 +14,7 @@ use crate::{
     checkpoint::{
         Checkpoint,
         config::{Config, Format},
-        tensors::{check_tail, gather},
+        tensors::{check_tail, merge_shard},
     },
     files::safe_paths::check_file,
 };
@@ -25,7 +25,8 @@ pub fn split_name(name: &str) -> Option<(&str, usize, usize, &str)> {
     let middle = name.to_ascii_lowercase().rfind("-of-")?;
     let number = |digits: &str| digits.bytes().all(|b| b.is_ascii_digit()).then(|| digits.parse().ok())?;
     let start = middle.checked_sub(5)?;
-    let (part, count) = (number(name.get(start..middle)?)?, number(name.get(middle + 4..middle + 9)?)?);
+    let part = number(name.get(start..middle)?)?;
+    let count = number(name.get(middle + 4..middle + 9)?)?;
     Some((&name[..start], part, count, &name[middle + 9..]))
 }
 
@@ -38,17 +39,17 @@ pub(crate) struct Gguf {
 impl Gguf {
     /// Opens the model that `path` is any part of.
     pub fn open(path: &Path) -> Result<Self> {
-        let given = Header::read(path)?;
+        let header = Header::read(path)?;
         ensure!(
-            given.values["general.type"] != "adapter" && given.values["adapter.type"].is_null(),
+            header.values["general.type"] != "adapter" && header.values["adapter.type"].is_null(),
             Model,
             "{} is a LoRA adapter, and adapters are not supported; merge it into its base model (llama-export-lora) \
              and give that",
             path.display()
         );
-        let count = given.values["split.count"].as_u64().unwrap_or(1) as usize;
+        let count = header.values["split.count"].as_u64().unwrap_or(1) as usize;
         if count <= 1 {
-            return Ok(Self { first: given, parts: vec![path.to_owned()] });
+            return Ok(Self { first: header, parts: vec![path.to_owned()] });
         }
         let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
         let (stem, ..) = split_name(name).filter(|&(_, _, named, _)| named == count).ok_or_else(|| {
@@ -68,7 +69,7 @@ impl Gguf {
             let part = read_part(&self.parts, index)?;
             let more = part.tensors().map_err(|error| error.in_file(path))?;
             check_tail(&part.file, &more, path)?;
-            gather(&mut tensors, more, path)?;
+            merge_shard(&mut tensors, more, path)?;
         }
         let Value::String(architecture) = &self.first.values["general.architecture"] else {
             return Err(error!(Model, "`general.architecture` is missing; download the model again").in_file(path));
@@ -87,7 +88,9 @@ impl Gguf {
 }
 
 fn read_part(parts: &[PathBuf], index: usize) -> Result<Header> {
-    let (path, number, count) = (parts[index].display(), index + 1, parts.len());
+    let path = parts[index].display();
+    let number = index + 1;
+    let count = parts.len();
     ensure!(parts[index].exists(), Io, "part {number} of {count} is missing: download {path} too");
     check_file(&parts[index])?;
     let header = Header::read(&parts[index])?;

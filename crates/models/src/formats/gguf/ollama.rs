@@ -61,7 +61,7 @@ fn repair_gemma3(metadata: &mut Metadata) {
         metadata.set("final_logit_softcapping", Value::Null);
     }
 
-    // It keeps no RoPE scaling but YaRN.
+    // The converter drops every kind of RoPE scaling but YaRN.
     let own_keys = ["rope.global.freq_base", "rope.local.freq_base", "mm.tokens_per_image"];
     let is_from_ollama =
         own_keys.iter().any(|key| metadata.has(key)) || !metadata.has("attention.layer_norm_rms_epsilon");

@@ -17,40 +17,27 @@ impl TextConfig {
     pub(crate) fn from_gguf(header: &Header) -> Result<Self> {
         let values = &header.values;
         let vocabulary = GgufVocabulary::read(header)?;
-        let id = |name: &str| {
-            let key = format!("tokenizer.ggml.{name}_token_id");
-            match (&values[&key], vocabulary.tokens.len() as u64) {
-                (Value::Null, _) => Ok(None),
-                (value, len) => {
-                    value.as_u64().filter(|&id| id < len).map(|id| Some((id, format!("`{key}`")))).ok_or_else(|| {
-                        error!(
-                            Model,
-                            "`{key}` is {value}, but the vocabulary has {len} tokens; download the model again"
-                        )
-                    })
-                }
-            }
-        };
+        let id = |name: &str| token_id(values, name, vocabulary.tokens.len());
         let mut special_tokens = Vec::new();
         for (key, name) in ["bos", "eos", "unknown", "padding"].into_iter().zip(SPECIAL_NAMES) {
             // Some converters write -1 for a missing padding or unknown token, which nothing depends on.
             let found = if matches!(key, "bos" | "eos") { id(key)? } else { id(key).unwrap_or(None) };
-            special_tokens.extend(found.map(|(id, _)| (name.to_owned(), vocabulary.tokens[id as usize].clone())));
+            if let Some((id, _)) = found {
+                special_tokens.push((name.to_owned(), vocabulary.tokens[id as usize].clone()));
+            }
         }
         let templates = values.as_object().into_iter().flatten().filter_map(|(key, value)| {
             let name = key.strip_prefix("tokenizer.chat_template")?.strip_prefix('.').unwrap_or("default");
             Some((name.to_owned(), value.as_str()?.to_owned()))
         });
+        let mut stop_ids: Vec<_> = [id("eos")?, id("eot")?, id("eom")?].into_iter().flatten().collect();
+        stop_ids.extend(ollama_stop_ids(header));
         let architecture = values["general.architecture"].as_str().unwrap_or_default();
         Ok(Self {
             templates: templates.collect(),
             special_tokens,
             add_bos: values["tokenizer.ggml.add_bos_token"].as_bool(),
-            stop_ids: [id("eos")?, id("eot")?, id("eom")?]
-                .into_iter()
-                .flatten()
-                .chain(ollama_stop_ids(header))
-                .collect(),
+            stop_ids,
             stop_names: families::stop_tokens(architecture).iter().map(|&name| name.to_owned()).collect(),
             generation: GenerationConfig::from_gguf(header)?,
             ..Self::new(Vocabulary::Gguf(vocabulary))
@@ -72,7 +59,7 @@ impl GgufVocabulary {
         Ok(Self {
             model: value("model").as_str().ok_or_else(|| bad("model"))?.to_owned(),
             pre_tokenizer: value("pre").as_str().map(str::to_owned),
-            kinds: per_token("token_type", 1.0)?.into_iter().map(TokenKind::numbered).collect(),
+            kinds: per_token("token_type", 1.0)?.into_iter().map(TokenKind::from_gguf_type).collect(),
             scores: per_token("scores", 0.0)?,
             merges: array("merges").map_or(Some(Vec::new()), |array| array.strings()).ok_or_else(|| bad("merges"))?,
             add_space_prefix: value("add_space_prefix").as_bool().unwrap_or(value("model") != "gemma4"),
@@ -85,6 +72,22 @@ impl GgufVocabulary {
     }
 }
 
+/// The id of a special token such as `eos`, if the file has one, and its key for use in messages.
+fn token_id(values: &Value, name: &str, vocab_size: usize) -> Result<Option<(u64, String)>> {
+    let key = format!("tokenizer.ggml.{name}_token_id");
+    let value = &values[&key];
+    if value.is_null() {
+        return Ok(None);
+    }
+    match value.as_u64() {
+        Some(id) if id < vocab_size as u64 => Ok(Some((id, format!("`{key}`")))),
+        _ => Err(error!(
+            Model,
+            "`{key}` is {value}, but the vocabulary has {vocab_size} tokens; download the model again"
+        )),
+    }
+}
+
 /// Ollama's converter keeps the whole list of a model's stop tokens.
 fn ollama_stop_ids(header: &Header) -> impl Iterator<Item = (u64, String)> {
     const KEY: &str = "tokenizer.ggml.eos_token_ids";
@@ -92,7 +95,8 @@ fn ollama_stop_ids(header: &Header) -> impl Iterator<Item = (u64, String)> {
     ids.into_iter().filter(|&id| id >= 0.0).map(|id| (id as u64, format!("an id in `{KEY}`")))
 }
 
-/// GGUF has no flag for Phi-3's greedy control tokens, so llama.cpp goes by the model's name, as this does.
+/// Phi-3's control tokens strip the white space after them. GGUF has no flag for that, so llama.cpp goes by the model's
+/// name, as this does.
 fn is_phi3(name: &str) -> bool {
     ["phi-3", "phi3"].iter().any(|word| name.to_lowercase().contains(word))
 }

@@ -1,0 +1,34 @@
+//! Qwen3-MoE: Qwen3 with a mixture of experts in place of the MLP, in some layers or in all.
+
+use tokenmill_core::Result;
+
+use super::{
+    Definition, Family,
+    qwen3::{self, QWEN3},
+};
+use crate::{
+    checkpoint::{Checkpoint, config::name},
+    layers::{decoder_config::DecoderConfig, experts::MoeConfig, loader::in_layer},
+};
+
+pub(super) const QWEN3_MOE: Family = Family {
+    names: &["qwen3_moe", "qwen3moe"],
+    defaults: r#"{"norm_topk_prob": false}"#,
+    definition: Definition::Decoder(read_config),
+    ..QWEN3
+};
+
+fn read_config(checkpoint: &Checkpoint) -> Result<DecoderConfig> {
+    let config = &checkpoint.config;
+    let mut decoder = qwen3::read_config(checkpoint)?;
+    let decoder_sparse_step = config.count(&name("decoder_sparse_step", ""), Some(1))?;
+    let mlp_only_layers = config.get(&name("mlp_only_layers", "")).and_then(|list| list.as_array());
+    for (index, layer) in decoder.layers.iter_mut().enumerate() {
+        // GGUF has neither setting, so there a dense layer is known by its tensors.
+        let is_dense = mlp_only_layers.is_some_and(|list| list.contains(&index.into()))
+            || checkpoint.has(&in_layer(index, "", "ffn_up.weight"));
+        layer.is_moe = (index + 1) % decoder_sparse_step == 0 && !is_dense;
+    }
+    let norm_topk_prob = config.flag(&name("norm_topk_prob", "expert_weights_norm"), true)?;
+    Ok(DecoderConfig { moe: Some(MoeConfig::read(config, norm_topk_prob)?), ..decoder })
+}

@@ -1,0 +1,153 @@
+//! A decoder's self-attention: grouped-query attention (GQA) with RoPE, and optionally QK norm, a sliding window,
+//! shared KV and an output gate.
+
+use std::sync::Arc;
+
+use tokenmill_core::{Activation, Cache, LinearWeights, Result, Value, ensure};
+
+use super::{
+    decoder_config::LayerConfig,
+    loader::{DecoderLoader, in_layer, slice_outputs, strided_outputs},
+};
+use crate::checkpoint::config::Name;
+
+/// The weights or the outputs of attention's input projections. A layer with shared KV has no key and no value.
+struct Qkv<T> {
+    query: Option<T>,
+    gate: Option<T>,
+    key: Option<T>,
+    value: Option<T>,
+}
+
+impl DecoderLoader<'_> {
+    /// The result has only the rows that [`Self::output_rows`] keeps, and so must `residual`.
+    pub fn self_attention(&mut self, index: usize, input: Value, residual: Option<Value>) -> Result<Value> {
+        let decoder = self.decoder;
+        let LayerConfig { num_key_value_heads: kv_heads, head_dim, .. } = decoder.layers[index];
+        let heads = decoder.num_attention_heads;
+        ensure!(heads.is_multiple_of(kv_heads), Model, "{heads} query heads cannot share {kv_heads} key heads evenly");
+
+        let weights = self.qkv_weights(index)?;
+        let Qkv { query, gate, key, value } = self.project_qkv(index, input, weights)?;
+        let key_value = key.zip(value).map(Into::into);
+        let scale = decoder.attention_scale.unwrap_or((head_dim as f32).sqrt().recip());
+        let cache = self.kv_cache(index);
+        let mut x = self.builder.attention(query.unwrap_or(input), key_value, cache, scale, self.attention_mask);
+        if let Some(gate) = gate {
+            x = self.builder.gate(x, gate, Activation::Sigmoid);
+        }
+
+        let o_proj = in_layer(index, "self_attn.o_proj", "attn_output");
+        let o_proj = self.linear_weights(&o_proj, decoder.hidden_size, heads * head_dim, decoder.o_proj_bias)?;
+        let x = self.output_rows(index, x);
+        Ok(self.builder.linear("attention output", x, o_proj, residual))
+    }
+
+    /// Writes a layer's keys and values to its KV cache, without attending.
+    pub fn write_kv(&mut self, index: usize, input: Value) -> Result<()> {
+        let weights = Qkv { query: None, gate: None, ..self.qkv_weights(index)? };
+        let Qkv { key, value, .. } = self.project_qkv(index, input, weights)?;
+        let cache = self.kv_cache(index);
+        if let (Some(key), Some(value)) = (key, value) {
+            self.builder.kv_write(key, value, cache);
+        }
+        Ok(())
+    }
+
+    /// The index of the KV cache that a layer uses. It is added to the plan on its first use.
+    fn kv_cache(&mut self, index: usize) -> usize {
+        let layer = &self.decoder.layers[index];
+        let shape = Cache { window: layer.sliding_window, ..Cache::new(layer.num_key_value_heads, layer.head_dim) };
+        let owner = layer.kv_shared_from.unwrap_or(index);
+        *self.kv_caches.entry(owner).or_insert_with(|| self.builder.kv_cache(shape))
+    }
+
+    /// Applies the projections that are present, then the head norms and RoPE.
+    fn project_qkv(&mut self, index: usize, input: Value, weights: Qkv<LinearWeights>) -> Result<Qkv<Value>> {
+        let weights = [weights.query, weights.gate, weights.key, weights.value];
+        let [mut query, gate, mut key, value] = self.builder.optional_linears("query, key and value", input, weights);
+        // With `attention_k_eq_v`, the values are the keys before their norm and RoPE.
+        let mut value = value.or(key);
+        if let Some(query) = &mut query {
+            *query = self.norm_and_rotate(index, *query, &in_layer(index, "self_attn.q_norm", "attn_q_norm"))?;
+        }
+        if let Some(key) = &mut key {
+            *key = self.norm_and_rotate(index, *key, &in_layer(index, "self_attn.k_norm", "attn_k_norm"))?;
+        }
+        if self.decoder.v_norm
+            && let Some(value) = &mut value
+        {
+            let ones = vec![1.0; self.decoder.layers[index].head_dim];
+            *value = self.builder.rms_norm(*value, ones, self.decoder.rms_norm_eps, None);
+        }
+        Ok(Qkv { query, gate, key, value })
+    }
+
+    /// Applies QK norm and RoPE to query or key heads, where the layer has them.
+    fn norm_and_rotate(&mut self, index: usize, mut heads: Value, norm: &Name) -> Result<Value> {
+        let layer = &self.decoder.layers[index];
+        if self.decoder.qk_norm {
+            let weight = self.norm_weight(norm, layer.head_dim)?;
+            heads = self.builder.rms_norm(heads, weight, self.decoder.rms_norm_eps, None);
+        }
+        if let Some(rope) = &layer.rope {
+            heads = self.builder.rope(heads, layer.head_dim, rope);
+        }
+        Ok(heads)
+    }
+
+    fn qkv_weights(&self, index: usize) -> Result<Qkv<LinearWeights>> {
+        let decoder = self.decoder;
+        let layer = &decoder.layers[index];
+        let head_dim = layer.head_dim;
+        let q_size = decoder.num_attention_heads * head_dim;
+        let kv_size = layer.num_key_value_heads * head_dim;
+        let load = |hf, gguf, rows| {
+            self.linear_weights(&in_layer(index, hf, gguf), rows, decoder.hidden_size, decoder.qkv_bias)
+        };
+
+        if decoder.fused_projections {
+            let qkv_proj = load("self_attn.qkv_proj", "attn_qkv", q_size + 2 * kv_size)?;
+            let take = |start, len| Some(slice_outputs(&qkv_proj, start..start + len));
+            return Ok(Qkv {
+                query: take(0, q_size),
+                gate: None,
+                key: take(q_size, kv_size),
+                value: take(q_size + kv_size, kv_size),
+            });
+        }
+
+        let mut weights = Qkv { query: None, gate: None, key: None, value: None };
+        if decoder.attn_output_gate {
+            let q_proj = load("self_attn.q_proj", "attn_q", 2 * q_size)?;
+            weights.query = Some(strided_outputs(&q_proj, 0..head_dim, 2 * head_dim));
+            weights.gate = Some(strided_outputs(&q_proj, head_dim..2 * head_dim, 2 * head_dim));
+        } else {
+            weights.query = Some(self.unpermute(load("self_attn.q_proj", "attn_q", q_size)?, head_dim));
+        }
+        if layer.kv_shared_from.is_some() {
+            // Some releases store these tensors even though they are unused.
+            for (hf, gguf) in [("k_proj", "k"), ("v_proj", "v"), ("k_norm", "k_norm")] {
+                self.checkpoint.skip(&in_layer(index, &format!("self_attn.{hf}."), &format!("attn_{gguf}.")));
+            }
+            return Ok(weights);
+        }
+        weights.key = Some(self.unpermute(load("self_attn.k_proj", "attn_k", kv_size)?, head_dim));
+        if !layer.attention_k_eq_v {
+            weights.value = Some(load("self_attn.v_proj", "attn_v", kv_size)?);
+        }
+        Ok(weights)
+    }
+
+    /// Undoes a GGUF converter's interleaving of the two halves of each head, if there was any.
+    fn unpermute(&self, linear: LinearWeights, head_dim: usize) -> LinearWeights {
+        if !(self.decoder.gguf_permutes_qk && self.checkpoint.is_converted) {
+            return linear;
+        }
+        let evens_then_odds = |bias: Arc<[f32]>| {
+            let heads = bias.chunks(head_dim);
+            heads.flat_map(|head| head.iter().step_by(2).chain(head.iter().skip(1).step_by(2))).copied().collect()
+        };
+        LinearWeights { weight: linear.weight.with_interleaved_heads(head_dim), bias: linear.bias.map(evens_then_odds) }
+    }
+}

@@ -1,0 +1,236 @@
+//! The config of the shared transformer decoder. Fields have Transformers' names where it has one.
+//!
+//! Most families are only a function that fills this in.
+
+use std::sync::Arc;
+
+use tokenmill_core::{Activation, Result, RopeConfig, Value, ensure, error};
+
+use super::{
+    experts::MoeConfig,
+    limits::{layer_count, read_head_dim},
+    loader::DecoderLoader,
+    rope::{self, Rotary},
+    unsupported,
+};
+use crate::checkpoint::{
+    Checkpoint,
+    config::{Config, Name, name},
+};
+
+// The values of `layer_types`.
+const FULL_ATTENTION: &str = "full_attention";
+const SLIDING_ATTENTION: &str = "sliding_attention";
+pub(crate) const LINEAR_ATTENTION: &str = "linear_attention";
+
+/// The period of a layer pattern that has no full-attention layer.
+pub(crate) const EVERY_LAYER: usize = usize::MAX;
+
+#[derive(Clone)]
+pub(crate) struct DecoderConfig {
+    pub layers: Vec<LayerConfig>,
+    /// Appends the forward pass of one layer, given its index and its input.
+    pub decoder_layer: fn(&mut DecoderLoader, usize, Value) -> Result<Value>,
+    /// Appends the computation of Gemma 4's per-layer inputs, given the token embeddings.
+    pub per_layer_inputs: fn(&mut DecoderLoader, Value) -> Result<Option<Value>>,
+    pub hidden_size: usize,
+    pub num_attention_heads: usize,
+    /// `max_position_embeddings`, or more if YaRN extends it.
+    pub context: usize,
+    /// With LongRoPE, the length past which a sequence uses the long factors.
+    pub short_context: Option<usize>,
+    pub rms_norm_eps: f32,
+    pub hidden_act: Activation,
+    pub moe: Option<MoeConfig>,
+    pub embedding_scale: f32,
+    /// The factor on attention scores, if it is not `1 / √head_dim`.
+    pub attention_scale: Option<f32>,
+    pub final_logit_softcapping: Option<f32>,
+    /// RMSNorm multiplies by `1 + weight`. GGUF converters have added the 1 already.
+    pub zero_centered_norms: bool,
+    /// Which projections must have a bias. The others have one only if the file does, since GGUF has no such settings.
+    pub qkv_bias: bool,
+    pub o_proj_bias: bool,
+    pub mlp_bias: bool,
+    /// Each query and key head is normalized before RoPE.
+    pub qk_norm: bool,
+    /// Each value head is normalized, with no weight.
+    pub v_norm: bool,
+    /// In `q_proj`, each query head is followed by a gate for that head's output.
+    pub attn_output_gate: bool,
+    /// GGUF converters interleave the two halves of each query and key head in this family.
+    pub gguf_permutes_qk: bool,
+    /// The checkpoint has `qkv_proj` and `gate_up_proj` in place of separate matrices.
+    pub fused_projections: bool,
+    /// Whether the family has read `sliding_window`. If not, a file that sets it may be refused.
+    pub reads_sliding_window: bool,
+}
+
+/// What may differ from layer to layer.
+#[derive(Clone)]
+pub(crate) struct LayerConfig {
+    /// With grouped-query attention (GQA), this is fewer than the query heads.
+    pub num_key_value_heads: usize,
+    pub head_dim: usize,
+    /// A NoPE layer has none.
+    pub rope: Option<Arc<RopeConfig>>,
+    pub sliding_window: Option<usize>,
+    /// With shared KV, the earlier layer whose KV cache this one reads. It then has no `k_proj` or `v_proj`.
+    pub kv_shared_from: Option<usize>,
+    /// The layer has no `v_proj`, and uses the output of `k_proj` for its values.
+    pub attention_k_eq_v: bool,
+    /// The layer keeps a recurrent state in place of a KV cache.
+    pub is_linear_attention: bool,
+    /// The layer has an MoE block in place of the MLP.
+    pub is_moe: bool,
+    /// The layer's MLP is this many times as wide as `intermediate_size`.
+    pub ffn_multiplier: usize,
+}
+
+impl LayerConfig {
+    /// Its entry in `layer_types`.
+    fn layer_type(&self) -> &'static str {
+        if self.is_linear_attention {
+            LINEAR_ATTENTION
+        } else if self.sliding_window.is_some() {
+            SLIDING_ATTENTION
+        } else {
+            FULL_ATTENTION
+        }
+    }
+}
+
+impl DecoderConfig {
+    /// Reads the config of a model with Llama's layers: SwiGLU, and RoPE over the whole head.
+    pub fn read(checkpoint: &Checkpoint) -> Result<Self> {
+        checkpoint.config.allow_only(&name("hidden_act", ""), &["silu".into(), "swish".into()])?;
+        Self::read_common(checkpoint, Rotary::Full)
+    }
+
+    /// Reads the settings that every family spells alike. The caller must check the activation.
+    pub fn read_common(checkpoint: &Checkpoint, rotary: Rotary) -> Result<Self> {
+        let config = &checkpoint.config;
+        config.allow_only(&name("quantization_config.quant_method", ""), &[])?;
+        config.allow_only(&name("quantization.bits", ""), &[])?;
+        config.allow_only(&name("attn_logit_softcapping", "attn_logit_softcapping"), &[0.into()])?;
+        config.allow_only(&name("is_causal", "attention.causal"), &[true.into()])?;
+
+        let hidden_size = config.count(&name("hidden_size", "embedding_length"), None)?;
+        let num_attention_heads = config.count(&name("num_attention_heads", "attention.head_count"), None)?;
+        let default_head_dim = Some(hidden_size / num_attention_heads).filter(|&size| size > 0);
+        let head_dim = read_head_dim(config, &name("head_dim", "attention.key_length"), default_head_dim)?;
+        let context = config.count(&name("max_position_embeddings", "context_length"), None)?;
+        let rope = rope::global(checkpoint, head_dim, context, rotary)?;
+        let num_hidden_layers = count_layers_without_mtp(checkpoint)?;
+        let attention_bias = config.flag(&name("attention_bias", ""), false)?;
+
+        let kv_heads = name("num_key_value_heads", "attention.head_count_kv");
+        let mut layers = Vec::new();
+        for index in 0..num_hidden_layers {
+            layers.push(LayerConfig {
+                num_key_value_heads: config.count_at(&kv_heads, index, Some(num_attention_heads))?,
+                head_dim,
+                rope: Some(rope.config.clone()),
+                sliding_window: None,
+                kv_shared_from: None,
+                attention_k_eq_v: false,
+                is_linear_attention: false,
+                is_moe: false,
+                ffn_multiplier: 1,
+            });
+        }
+        Ok(Self {
+            layers,
+            decoder_layer: |loader, index, x| loader.pre_norm_layer(index, x),
+            per_layer_inputs: |_, _| Ok(None),
+            hidden_size,
+            num_attention_heads,
+            context: rope.context,
+            short_context: rope.short_context,
+            rms_norm_eps: config.number(&name("rms_norm_eps", "attention.layer_norm_rms_epsilon"), Some(1e-6))? as f32,
+            hidden_act: Activation::Silu,
+            moe: None,
+            embedding_scale: 1.0,
+            attention_scale: None,
+            final_logit_softcapping: None,
+            zero_centered_norms: false,
+            qkv_bias: attention_bias,
+            o_proj_bias: attention_bias,
+            mlp_bias: config.flag(&name("mlp_bias", ""), false)?,
+            qk_norm: false,
+            v_norm: false,
+            attn_output_gate: false,
+            gguf_permutes_qk: false,
+            fused_projections: false,
+            reads_sliding_window: false,
+        })
+    }
+
+    /// For each layer, whether it is of `layer_type` and not full attention.
+    ///
+    /// This is read from `layer_types`, or else from the list `flags`. Without either, every `period`-th layer is full
+    /// attention.
+    pub fn layer_pattern(&self, config: &Config, layer_type: &str, flags: &Name, period: usize) -> Vec<bool> {
+        let listed = [&name("layer_types", ""), flags].into_iter().find_map(|name| config.get(name)?.as_array());
+        let is_of_type = |index: usize| match listed.and_then(|list| list.get(index)) {
+            Some(entry) => entry == layer_type || entry == true || entry == 1,
+            None => !(index + 1).is_multiple_of(period),
+        };
+        (0..self.layers.len()).map(is_of_type).collect()
+    }
+
+    /// Gives the config's `sliding_window`, if it has one, to the layers that the [pattern](Self::layer_pattern) picks.
+    pub fn with_sliding_window(mut self, config: &Config, period: usize) -> Result<Self> {
+        let window = config.optional_count(&name("sliding_window", "attention.sliding_window"))?;
+        let flags = name("", "attention.sliding_window_pattern");
+        let pattern = self.layer_pattern(config, SLIDING_ATTENTION, &flags, period);
+        for (layer, is_sliding) in self.layers.iter_mut().zip(pattern) {
+            layer.sliding_window = if is_sliding { window } else { None };
+        }
+        self.reads_sliding_window = true;
+        Ok(self)
+    }
+
+    /// Refuses settings that the file has and that the family did not implement.
+    pub(super) fn check(&self, config: &Config) -> Result<()> {
+        unsupported::check_gguf_decoder(config, self)?;
+        if self.moe.is_none() {
+            config.allow_only(&name("", "expert_count"), &[0.into()])?;
+        }
+        if self.final_logit_softcapping.is_none() {
+            config.allow_only(&name("final_logit_softcapping", "final_logit_softcapping"), &[0.into()])?;
+        }
+        self.check_layer_types(config)
+    }
+
+    fn check_layer_types(&self, config: &Config) -> Result<()> {
+        let setting = name("layer_types", "");
+        let Some(listed) = config.get(&setting) else { return Ok(()) };
+        let setting = config.describe(&setting);
+        let count = self.layers.len();
+        let Some(listed) = listed.as_array().filter(|listed| listed.len() == count) else {
+            return Err(error!(Model, "{setting} must list {count} layers; repair that file"));
+        };
+        let remedy = "use a release of the model without that setting";
+        for (layer, entry) in self.layers.iter().zip(listed) {
+            ensure!(
+                entry == layer.layer_type(),
+                Model,
+                "{setting} has {entry}, which is not supported in this model; {remedy}"
+            );
+        }
+        Ok(())
+    }
+}
+
+/// GGUF counts the layers of a multi-token prediction (MTP) head among the model's. This skips their tensors.
+fn count_layers_without_mtp(checkpoint: &Checkpoint) -> Result<usize> {
+    let config = &checkpoint.config;
+    let stored = layer_count(config, &name("num_hidden_layers", "block_count"))?;
+    let mtp_layers = config.optional_count(&name("", "nextn_predict_layers"))?.filter(|_| !config.is_assistant());
+    let count = stored - mtp_layers.unwrap_or(0).min(stored - 1);
+    for index in count..stored {
+        checkpoint.skip(&name("", format!("blk.{index}.")));
+    }
+    Ok(count)
+}
