@@ -1,71 +1,74 @@
-//! An audio encoder: two plans that turn a spectrogram into the rows that a decoder is given.
+//! The audio encoder of a speech model: a convolutional stem and transformer layers, which turn a mel spectrogram into
+//! input embeddings for the decoder.
 
 use crate::{Batch, Device, Limits, OpTime, PAGE_SIZE, Plan, Result, Segment, ensure};
 
-/// How spectrograms, which have 100 frames to a second, map to an encoder's rows.
+/// How the frames of a spectrogram, at 100 per second, map to the encoder's output rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct AudioShape {
-    /// The values in a frame.
+    /// The number of mel bins in a frame.
     pub bins: usize,
-    /// The frames that are convolved together. The last chunk is filled up with zeros.
+    /// The number of frames that the stem convolves at once. The last chunk is padded with zeros.
     pub chunk_frames: usize,
-    /// The frames from one row of a chunk to the next.
+    /// The stem's downsampling factor: the number of frames per output row.
     pub stride: usize,
     /// The most frames in a clip.
     pub most_frames: usize,
-    /// The values in a row.
+    /// The width of an output row.
     pub width: usize,
 }
 
 impl AudioShape {
-    /// The rows that so many frames give.
+    /// The number of output rows for a clip of `frames` frames.
     pub fn rows(&self, frames: usize) -> usize {
-        frames / self.chunk_frames * self.chunk_frames.div_ceil(self.stride)
-            + (frames % self.chunk_frames).div_ceil(self.stride)
+        let whole_chunks = frames / self.chunk_frames;
+        let leftover_frames = frames % self.chunk_frames;
+        whole_chunks * self.chunk_frames.div_ceil(self.stride) + leftover_frames.div_ceil(self.stride)
     }
 }
 
-/// An encoder as data.
+/// The plans of an audio encoder, before they are compiled.
 pub struct AudioPlans {
-    /// What it takes and gives.
+    /// The shape of the input and the output.
     pub shape: AudioShape,
-    /// It is given a chunk to a row, and its result is that chunk's rows side by side.
+    /// The convolutional stem. It takes one chunk as a single input embedding, and returns the chunk's rows
+    /// concatenated.
     pub stem: Plan,
-    /// It is given the rows of the stem, and each of its sequences is a block of them.
+    /// The transformer layers. They take the stem's rows as input embeddings, with each attention block as a sequence.
     pub layers: Plan,
-    /// The rows that attend to each other.
+    /// The size of an attention block. A row attends only to the rows of its own block.
     pub block_rows: usize,
 }
 
-/// An encoder on a device.
+/// An audio encoder that is compiled and ready to run.
 pub struct AudioEncoder {
     shape: AudioShape,
     block_rows: usize,
     stem: Box<dyn Segment>,
     layers: Box<dyn Segment>,
-    /// The length of a row between the two.
+    /// The width of the rows that the stem passes to the layers.
     inner_width: usize,
     batch: Batch,
 }
 
 impl AudioPlans {
-    /// The stem and the layers, each with what it must be ready for.
+    /// The stem and the layers, each with the limits to compile it for.
     pub fn parts(&self) -> [(&Plan, Limits); 2] {
         let Self { shape, block_rows, ref stem, ref layers } = *self;
         let limits = |rows: usize, context: usize, input_embed_width: usize| {
             let sequences = rows.div_ceil(context);
-            let (output_rows, input_embed_rows, pages) = (rows, rows, sequences * context.div_ceil(PAGE_SIZE));
-            let sizes = Limits {
+            Limits {
                 rows,
-                output_rows,
-                input_embed_rows,
+                output_rows: rows,
+                input_embed_rows: rows,
                 input_embed_width,
                 sequences,
                 context,
-                pages,
+                pages: sequences * context.div_ceil(PAGE_SIZE),
+                vocabulary: 1,
+                non_causal: true,
                 ..Limits::default()
-            };
-            Limits { vocabulary: 1, non_causal: true, ..sizes }
+            }
         };
         let chunk_width = stem.stages.last().map_or(0, |stage| stem.shape(stage.output).width);
         let inner_width = chunk_width / shape.rows(shape.chunk_frames);
@@ -77,25 +80,28 @@ impl AudioPlans {
 
     /// Prepares each of the [parts](Self::parts) on its device.
     pub fn compile(&self, devices: [&dyn Device; 2]) -> Result<AudioEncoder> {
-        let parts = self.parts();
-        let compile = |part: usize| devices[part].compile(parts[part].0, 0..parts[part].0.stages.len(), &parts[part].1);
+        let [(stem, stem_limits), (layers, layer_limits)] = self.parts();
+        let [stem_device, layer_device] = devices;
         Ok(AudioEncoder {
             shape: self.shape,
             block_rows: self.block_rows,
-            stem: compile(0)?,
-            layers: compile(1)?,
-            inner_width: parts[1].1.input_embed_width,
+            stem: stem_device.compile(stem, 0..stem.stages.len(), &stem_limits)?,
+            layers: layer_device.compile(layers, 0..layers.stages.len(), &layer_limits)?,
+            inner_width: layer_limits.input_embed_width,
             batch: Batch::default(),
         })
     }
 }
 
 impl AudioEncoder {
-    /// The spectrogram has one frame after another.
+    /// Encodes a mel spectrogram that is stored frame by frame.
     pub fn encode(&mut self, mel: &[f32]) -> Result<Vec<f32>> {
-        let (AudioShape { bins, chunk_frames, most_frames, .. }, width) = (self.shape, self.inner_width);
+        let AudioShape { bins, chunk_frames, most_frames, .. } = self.shape;
+        let width = self.inner_width;
         ensure!((bins..=most_frames * bins).contains(&mel.len()), Runtime, "a clip does not fit the encoder");
-        let (mut rows, mut chunk) = (Vec::new(), Vec::new());
+
+        let mut rows = Vec::new();
+        let mut chunk = Vec::new();
         for frames in mel.chunks(chunk_frames * bins) {
             frames.clone_into(&mut chunk);
             chunk.resize(chunk_frames * bins, 0.0);
@@ -105,10 +111,13 @@ impl AudioEncoder {
             rows.extend_from_slice(self.stem.run(&self.batch, &[])?);
         }
         rows.truncate(self.shape.rows(mel.len() / bins) * width);
+
         self.batch.clear();
-        let (pages, tokens) = (self.block_rows.div_ceil(PAGE_SIZE) as u32, vec![0; self.block_rows]);
+        let pages_per_block = self.block_rows.div_ceil(PAGE_SIZE) as u32;
+        let tokens = vec![0; self.block_rows];
         for (index, block) in (0..).zip(rows.chunks(self.block_rows * width)) {
-            let (len, pages) = (block.len() / width, Vec::from_iter(index * pages..(index + 1) * pages));
+            let len = block.len() / width;
+            let pages: Vec<u32> = (index * pages_per_block..(index + 1) * pages_per_block).collect();
             self.batch.push(0, &tokens[..len], &pages, len);
             self.batch.add_input_embeds(block, width, None);
         }

@@ -1,61 +1,65 @@
-//! The work of one step: runs of tokens from several sequences, and the pages that hold their keys and values.
+//! The input of one forward pass under continuous batching, and the limits that a runner is compiled for.
+//!
+//! A batch holds tokens from several sequences, and each sequence's block table for the paged KV cache. A "page" is
+//! what vLLM calls a block, and a "row" is one token of the batch.
 
 use std::ops::Range;
 
 use crate::{Cache, Result, Rows, ensure};
 
-/// The number of positions in a page of keys and values.
+/// The number of positions in one page of the KV cache (vLLM's block size).
 pub const PAGE_SIZE: usize = 64;
 
-/// A kind of numbered memory for the state of sequences.
+/// The kinds of per-sequence cache memory. Each kind has its own pool and its own ids.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum CacheKind {
-    /// Pages of the caches that see every position.
+    /// KV pages of the full-attention layers.
     Pages,
-    /// Pages of the caches that have a window. A sequence needs only its latest.
+    /// KV pages of the sliding-window layers. A sequence needs only its most recent pages.
     Windows,
-    /// The state of recurrent layers, or the keys and values of audio, of which a sequence has one. It cannot be wound back.
+    /// One slot per sequence, for the state of recurrent layers or the cross-attention KV cache of an audio clip.
+    /// Unlike pages, a slot cannot be rolled back to an earlier position.
     Slots,
 }
 
 impl CacheKind {
-    /// Every kind, in the order of their numbers.
+    /// Every kind, in the order of the discriminants.
     pub const ALL: [Self; 3] = [Self::Pages, Self::Windows, Self::Slots];
 }
 
-/// The most that a runner is asked to do. Its buffers are sized from this when it is compiled.
+/// The upper bounds on what a runner accepts. Its buffers are sized from these when it is compiled.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Limits {
-    /// Tokens in a step.
+    /// Tokens in a step (vLLM's `max_num_batched_tokens`).
     pub rows: usize,
-    /// Tokens in a step whose logits are wanted.
+    /// Tokens in a step whose logits are computed.
     pub output_rows: usize,
-    /// Tokens in a step that are [tentative](Batch::mark_speculative).
+    /// [Speculative](Batch::mark_speculative) tokens in a step.
     pub speculative_rows: usize,
-    /// Rows of numbers that a step may be [given](Batch::add_input_embeds).
+    /// [Input embeddings](Batch::add_input_embeds) in a step.
     pub input_embed_rows: usize,
-    /// The length of those.
+    /// The number of values in one input embedding.
     pub input_embed_width: usize,
-    /// Sequences in a step.
+    /// Sequences in a step (vLLM's `max_num_seqs`).
     pub sequences: usize,
     /// Positions in a sequence.
     pub context: usize,
-    /// Pages, shared by all sequences.
+    /// Pages in the KV cache, shared by all sequences.
     pub pages: usize,
-    /// Token ids.
+    /// The size of the vocabulary.
     pub vocabulary: usize,
-    /// Whether each sequence must go through in one step, because its tokens see those that follow them.
+    /// Whether attention is bidirectional. Each sequence must then run in a single step, without chunked prefill.
     pub non_causal: bool,
-    /// The widest window of any cache, or 0.
+    /// The widest sliding window of any layer, or 0 if there is none.
     pub window: usize,
-    /// Whether sequences have slots, as they do with recurrent layers.
+    /// Whether each sequence needs a [slot](CacheKind::Slots) of its own, as it does with recurrent layers.
     pub is_recurrent: bool,
-    /// How many sequences, running or remembered, can have their windows and their slot at once.
+    /// How many [`SeqState`]s (window pages and a slot) can exist at once, for running and cached sequences together.
     pub seq_states: usize,
-    /// The length past which a sequence is [long](SeqState::longrope), if that changes anything.
+    /// The sequence length above which [LongRoPE's long frequencies](SeqState::longrope) apply, if the model has them.
     pub short_context: Option<usize>,
-    /// It is set if the runner has no pages, and holds only the sequence that it ran last. While that is no longer than
-    /// this, it can go on from any of its positions, and after that only from its end.
+    /// Set if the runner has no paged KV cache, and holds only the sequence that it ran last. A sequence of up to this
+    /// length can be resumed from any position. A longer one can be resumed only from its end.
     pub unpaged: Option<usize>,
 }
 
@@ -65,12 +69,12 @@ impl Limits {
         if self.window == 0 { 0 } else { (self.window + self.rows).min(self.context).div_ceil(PAGE_SIZE) + 1 }
     }
 
-    /// The index of the first window page that a sequence needs to go on from `position`.
+    /// The index of the first window page that a sequence needs in order to continue from `position`.
     pub fn first_window_page(&self, position: usize) -> usize {
         (position + 1).saturating_sub(self.window.max(1)) / PAGE_SIZE
     }
 
-    /// How many pages or slots a store has.
+    /// The number of pages or slots in the pool of `kind`.
     pub fn count(&self, kind: CacheKind) -> usize {
         match kind {
             CacheKind::Pages => self.pages,
@@ -89,50 +93,55 @@ impl Limits {
     }
 }
 
-/// What a sequence has beside its pages, in the models that need it.
+/// The per-sequence state that some models need in addition to the block table.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct SeqState<'a> {
-    /// The table of its window pages. Entries before [`Limits::first_window_page`] are never followed.
+    /// The block table of the sliding-window layers. Entries before [`Limits::first_window_page`] are never read.
     pub windows: &'a [u32],
-    /// Its slot, which counts as zeros at position 0.
+    /// The sequence's [slot](CacheKind::Slots). Its contents are treated as zeros when a span starts at position 0.
     pub slot: u32,
-    /// Whether the whole sequence is longer than [`Limits::short_context`]. It must be so for all its spans or none.
+    /// Whether to use LongRoPE's long frequencies, because the whole sequence is longer than [`Limits::short_context`].
+    /// All spans of a sequence must agree on this.
     pub longrope: bool,
 }
 
-/// Consecutive tokens of one sequence.
+/// The consecutive tokens that one sequence contributes to a batch.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Span {
-    /// The position of the first token. Earlier positions are already in the pages.
+    /// The position of the first token. Earlier positions are already in the KV cache.
     pub start: usize,
-    /// Its rows of the batch.
+    /// The rows of the batch that hold these tokens.
     pub rows: Range<usize>,
     /// See [`SeqState::slot`].
     pub slot: u32,
     /// See [`SeqState::longrope`].
     pub longrope: bool,
-    /// How many of its last rows are [tentative](Batch::mark_speculative).
+    /// How many of the last rows are [speculative](Batch::mark_speculative).
     pub speculative: usize,
-    /// Its share of the batch's given rows.
+    /// The batch's input embeddings that belong to this span.
     pub input_embeds: Range<usize>,
-    /// The position from which those stand in for its tokens, if they do.
+    /// The first position whose token embedding is replaced by an input embedding, if any is.
     replaced: Option<usize>,
+    /// Where the block table is in `Batch::block_tables`.
     pages: Range<usize>,
+    /// Where the block table of the sliding-window layers is in `Batch::block_tables`.
     windows: Range<usize>,
 }
 
 impl Span {
-    /// The position of one of its rows.
+    /// The position in the sequence of the token in batch row `row`.
     pub fn position(&self, row: usize) -> usize {
         self.start + row - self.rows.start
     }
 
-    /// The given row that stands in for the embedding of one of its rows.
+    /// The index of the input embedding that replaces the token embedding of `row`, if any.
     pub fn input_embed_row(&self, row: usize) -> Option<usize> {
-        self.input_embeds.clone().nth(self.position(row).checked_sub(self.replaced?)?)
+        let offset = self.position(row).checked_sub(self.replaced?)?;
+        self.input_embeds.clone().nth(offset)
     }
 
-    /// Each row that it stores in a cache, after its position there.
+    /// The `(position, row)` of each key and value that this span writes to `cache`. A cross-attention cache is filled
+    /// from the input embeddings, and any other from the tokens.
     pub fn stored(&self, cache: Cache) -> impl Iterator<Item = (usize, usize)> + use<> {
         if cache.encoder_rows.is_some() {
             (0..).zip(self.input_embeds.clone())
@@ -141,24 +150,26 @@ impl Span {
         }
     }
 
-    /// Its rows that move its slot on, and those that are tentative.
+    /// The committed rows, which advance the slot's state, and the speculative rows, which do not.
     pub fn committed_and_speculative(&self) -> [Range<usize>; 2] {
         let border = self.rows.end - self.speculative;
         [self.rows.start..border, border..self.rows.end]
     }
 
-    /// The position after its last token.
+    /// The position after the last token.
     pub fn end(&self) -> usize {
         self.start + self.rows.len()
     }
 }
 
-/// A ragged batch. Prefill and decode are the same thing here: spans of many rows, or of one.
+/// A ragged batch. Prefill and decode are not told apart: a prefill chunk is a span of many rows, and a decode step is
+/// a span of one.
 #[derive(Clone, Debug, Default)]
 pub struct Batch {
     tokens: Vec<u32>,
     spans: Vec<Span>,
-    pages: Vec<u32>,
+    /// The block tables of all spans, concatenated.
+    block_tables: Vec<u32>,
     output_rows: Vec<usize>,
     input_embeds: Vec<f32>,
 }
@@ -168,17 +179,18 @@ impl Batch {
     pub fn clear(&mut self) {
         self.tokens.clear();
         self.spans.clear();
-        self.pages.clear();
+        self.block_tables.clear();
         self.output_rows.clear();
         self.input_embeds.clear();
     }
 
-    /// Adds `tokens` at position `start` of the sequence that lives in `pages`, wanting logits for the last `output_rows`.
+    /// Adds a span of `tokens` that starts at position `start`. `pages` is the sequence's block table. Logits are
+    /// computed for the last `output_rows` tokens.
     pub fn push(&mut self, start: usize, tokens: &[u32], pages: &[u32], output_rows: usize) {
         self.push_with_state(start, tokens, pages, output_rows, SeqState::default());
     }
 
-    /// As [`Self::push`], for any model.
+    /// Like [`Self::push`], for models that also need a [`SeqState`].
     pub fn push_with_state(
         &mut self,
         start: usize,
@@ -190,47 +202,56 @@ impl Batch {
         let rows = self.tokens.len()..self.tokens.len() + tokens.len();
         self.output_rows.extend(rows.end - output_rows.min(tokens.len())..rows.end);
         self.tokens.extend_from_slice(tokens);
-        let [pages, windows] = [pages, seq_state.windows].map(|table| {
-            self.pages.extend_from_slice(table);
-            self.pages.len() - table.len()..self.pages.len()
-        });
-        let input_embeds = self.count(Rows::InputEmbeds)..self.count(Rows::InputEmbeds);
+        let pages = self.push_block_table(pages);
+        let windows = self.push_block_table(seq_state.windows);
+        let first_embed = self.count(Rows::InputEmbeds);
         self.spans.push(Span {
             start,
             rows,
             slot: seq_state.slot,
             longrope: seq_state.longrope,
             speculative: 0,
-            input_embeds,
+            input_embeds: first_embed..first_embed,
             replaced: None,
             pages,
             windows,
         });
     }
 
-    /// Keeps the last `rows` of the last span out of its slot, until some are [kept](crate::StateEdit::Keep). Pages need
-    /// no such care, since what lies past a sequence's end is never seen.
+    fn push_block_table(&mut self, table: &[u32]) -> Range<usize> {
+        let start = self.block_tables.len();
+        self.block_tables.extend_from_slice(table);
+        start..self.block_tables.len()
+    }
+
+    /// Marks the last `rows` of the last span as draft tokens for speculative decoding.
+    ///
+    /// They do not advance the span's slot until they are [accepted](crate::StateEdit::Keep). KV pages need no
+    /// rollback, because attention never reads past the end of a sequence.
     pub fn mark_speculative(&mut self, rows: usize) {
         if let Some(span) = self.spans.last_mut() {
             span.speculative = rows.min(span.rows.len());
         }
     }
 
-    /// Gives the last span rows of `width` numbers, once. From the position `replaced` on, they stand in for the
-    /// embeddings of its tokens.
+    /// Attaches input embeddings, such as an encoder's output, to the last span. Call it at most once per span.
+    ///
+    /// `rows` holds embeddings of `width` values each. If `replaced` is set, they replace the token embeddings from
+    /// that position on.
     pub fn add_input_embeds(&mut self, rows: &[f32], width: usize, replaced: Option<usize>) {
         if let Some(span) = self.spans.last_mut() {
-            (span.input_embeds.end, span.replaced) = (span.input_embeds.start + rows.len() / width, replaced);
+            span.input_embeds.end = span.input_embeds.start + rows.len() / width;
+            span.replaced = replaced;
             self.input_embeds.extend_from_slice(rows);
         }
     }
 
-    /// One of the given rows, if there is such a row of this width.
+    /// The input embedding at index `row`, where each has `width` values, or `None` past the end.
     pub fn input_embeds(&self, row: usize, width: usize) -> Option<&[f32]> {
         self.input_embeds.get(row * width..(row + 1) * width)
     }
 
-    /// The given row that stands in for the embedding of a token.
+    /// The input embedding that replaces the token embedding of `row`, if any.
     pub fn replacement(&self, row: usize, width: usize) -> Option<&[f32]> {
         self.input_embeds(self.span_of(row).input_embed_row(row)?, width)
     }
@@ -245,26 +266,26 @@ impl Batch {
         &self.spans
     }
 
-    /// The span that has a row.
+    /// The span that contains `row`.
     pub fn span_of(&self, row: usize) -> &Span {
         &self.spans[self.spans.partition_point(|span| span.rows.end <= row)]
     }
 
-    /// What a span has of a store. Position `p` is in the page at index `p / PAGE_SIZE`.
+    /// A span's block table for `kind`, or its one slot. Position `p` is in the page at index `p / PAGE_SIZE`.
     pub fn table<'a>(&'a self, span: &'a Span, kind: CacheKind) -> &'a [u32] {
         match kind {
-            CacheKind::Pages => &self.pages[span.pages.clone()],
-            CacheKind::Windows => &self.pages[span.windows.clone()],
+            CacheKind::Pages => &self.block_tables[span.pages.clone()],
+            CacheKind::Windows => &self.block_tables[span.windows.clone()],
             CacheKind::Slots => std::slice::from_ref(&span.slot),
         }
     }
 
-    /// The rows whose logits are wanted, ascending.
+    /// The rows whose logits are computed, in ascending order (vLLM's `logits_indices`).
     pub fn output_rows(&self) -> &[usize] {
         &self.output_rows
     }
 
-    /// The slot of each span, and where its tentative rows are among those of all.
+    /// For each span, its slot and the range of its speculative rows among all the speculative rows of the batch.
     pub fn speculative(&self) -> impl Iterator<Item = (u32, Range<usize>)> {
         self.spans.iter().scan(0, |next, span| {
             *next += span.speculative;
@@ -272,7 +293,7 @@ impl Batch {
         })
     }
 
-    /// The highest page or slot that any span has of a store.
+    /// The highest page or slot id of `kind` that any span uses.
     pub fn highest(&self, kind: CacheKind) -> Option<u32> {
         self.spans.iter().flat_map(|span| self.table(span, kind)).copied().max()
     }
@@ -286,7 +307,8 @@ impl Batch {
         }
     }
 
-    /// Checks that each span has a position before it, as a [draft](crate::Runner::draft) needs.
+    /// Checks that no span starts at position 0, because a [draft step](crate::Runner::draft) needs an earlier
+    /// position.
     pub fn check_draft(&self) -> Result<()> {
         ensure!(self.spans.iter().all(|span| span.start > 0), Runtime, "nothing can be drafted at position 0");
         Ok(())
@@ -294,28 +316,33 @@ impl Batch {
 
     /// Checks that the batch is within the limits, and that every position has a page.
     pub fn check(&self, limits: &Limits) -> Result<()> {
-        let fits = |span: &Span| {
-            !span.rows.is_empty()
-                && span.start < if limits.non_causal { 1 } else { limits.context }
-                && span.end() <= limits.context.min(span.pages.len() * PAGE_SIZE)
-                && (limits.window == 0 || span.end() <= span.windows.len() * PAGE_SIZE)
-                && CacheKind::ALL
-                    .iter()
-                    .all(|&kind| self.table(span, kind).iter().all(|&id| (id as usize) < limits.count(kind)))
-                && !(limits.is_recurrent && self.spans.iter().filter(|other| other.slot == span.slot).count() > 1)
-        };
+        let speculative_rows: usize = self.spans.iter().map(|span| span.speculative).sum();
+        let input_embed_rows = self.count(Rows::InputEmbeds);
         ensure!(
             self.tokens.len() <= limits.rows
                 && self.output_rows.len() <= limits.output_rows
-                && self.spans.iter().map(|span| span.speculative).sum::<usize>() <= limits.speculative_rows
-                && self.count(Rows::InputEmbeds) <= limits.input_embed_rows
-                && self.count(Rows::InputEmbeds) * limits.input_embed_width == self.input_embeds.len()
+                && speculative_rows <= limits.speculative_rows
+                && input_embed_rows <= limits.input_embed_rows
+                && input_embed_rows * limits.input_embed_width == self.input_embeds.len()
                 && self.spans.len() <= limits.sequences
-                && self.spans.iter().all(fits)
+                && self.spans.iter().all(|span| self.span_fits(span, limits))
                 && self.tokens.iter().all(|&token| (token as usize) < limits.vocabulary),
             Runtime,
             "a batch exceeds the limits that the model was compiled for"
         );
         Ok(())
+    }
+
+    fn span_fits(&self, span: &Span, limits: &Limits) -> bool {
+        let may_start_here = if limits.non_causal { span.start == 0 } else { span.start < limits.context };
+        let ids_exist = |kind| self.table(span, kind).iter().all(|&id| (id as usize) < limits.count(kind));
+        let shares_slot = || self.spans.iter().filter(|other| other.slot == span.slot).count() > 1;
+        !span.rows.is_empty()
+            && may_start_here
+            && span.end() <= limits.context
+            && span.end() <= span.pages.len() * PAGE_SIZE
+            && (limits.window == 0 || span.end() <= span.windows.len() * PAGE_SIZE)
+            && CacheKind::ALL.into_iter().all(ids_exist)
+            && !(limits.is_recurrent && shares_slot())
     }
 }

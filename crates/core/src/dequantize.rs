@@ -1,4 +1,4 @@
-//! The meaning of each weight type, written one value at a time. The tuned kernels are tested against this.
+//! Scalar dequantization of every weight type, one value at a time. The tuned kernels are tested against this.
 
 use half::f16;
 
@@ -22,7 +22,7 @@ impl DType {
         }
     }
 
-    /// What the codes of one of the eight parts of a Q4_K block are multiplied by, and what is then taken off.
+    /// The scale and the minimum of one of the eight sub-blocks of a Q4_K block: `value = scale × code − min`.
     pub fn scale_and_min(block: &[u8; 144], part: usize) -> [f32; 2] {
         Block(block).scale_and_min(part)
     }
@@ -51,7 +51,8 @@ impl DType {
                 block.half(0) * (block.plane(8, 4, 16, i) + 16 * block.plane(4, 1, 1, i)) as f32 + block.half(2)
             }
             DType::Q2_K => {
-                let (scale, min) = (bytes[i / 16] & 15, bytes[i / 16] >> 4);
+                let scale = bytes[i / 16] & 15;
+                let min = bytes[i / 16] >> 4;
                 block.half(80) * f32::from(scale) * block.plane(16, 2, 32, i) as f32 - block.half(82) * f32::from(min)
             }
             DType::Q3_K => {

@@ -1,31 +1,34 @@
-//! The two seams: a [`Device`] compiles plans, and the engine drives a [`Runner`].
+//! The interfaces between the engine and the back ends: a [`Device`] compiles a plan into [`Segment`]s, and the engine
+//! drives a [`Runner`].
 
 use std::{ops::Range, time::Duration};
 
 use crate::{AudioEncoder, Batch, CacheKind, Limits, Plan, Result, error};
 
-/// A change to the stored state, made between steps.
+/// A change to the KV cache or to recurrent state, made between steps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StateEdit {
-    /// Makes one page or slot a copy of another, so that a second sequence can continue from it.
+    /// Copies one page or slot to another, so that a second sequence can continue from it.
     Copy {
-        /// Where both are.
+        /// The pool that both belong to.
         kind: CacheKind,
         /// The one to read.
         from: u32,
         /// The one to overwrite.
         to: u32,
     },
-    /// Moves a slot on by the first of the rows that were [tentative](Batch::mark_speculative) in the latest step.
+    /// Accepts draft tokens: advances a slot's state by the first few of its [speculative](Batch::mark_speculative)
+    /// rows in the latest step.
     Keep {
-        /// That of a span in the step.
+        /// The slot of one of that step's spans.
         slot: u32,
-        /// How many.
+        /// The number of accepted rows.
         rows: usize,
     },
 }
 
-/// The entry of a profile that has a GPU's submissions, the bytes that were sent and read back, and the time that no op has.
+/// The name of the profile entry for a GPU's overhead. It counts the submissions, the bytes uploaded and read back, and
+/// the time that belongs to no op.
 pub const TRANSFERS: &str = "to the GPU and back";
 
 /// The time spent in all the ops of one name.
@@ -40,12 +43,13 @@ pub struct OpTime {
     pub time: Duration,
     /// How many of the calls were dispatches on a GPU.
     pub dispatches: u64,
-    /// On a GPU, the bytes of weights and caches that they read, or that were sent to it and back. Elsewhere it is 0.
+    /// On a GPU, the bytes of weights and KV cache that the ops read, or the bytes uploaded and read back. On other
+    /// devices it is 0.
     pub bytes: u64,
 }
 
 impl OpTime {
-    /// One that has not run yet.
+    /// An entry with no calls yet.
     pub fn new(name: &'static str) -> Self {
         Self { name, calls: 0, time: Duration::ZERO, dispatches: 0, bytes: 0 }
     }
@@ -57,12 +61,12 @@ pub trait Device {
     fn compile(&self, plan: &Plan, stages: Range<usize>, limits: &Limits) -> Result<Box<dyn Segment>>;
 }
 
-/// Consecutive stages of a plan on one device, with the keys and values of their layers.
+/// Consecutive stages of a plan, compiled for one device. It owns the KV cache of their layers.
 pub trait Segment: Send {
-    /// Runs a batch. `input` is the output of the segment before, and the result is that of the last stage.
+    /// Runs a batch. `input` is the previous segment's output, and the result is the output of this one's last stage.
     fn run(&mut self, batch: &Batch, input: &[f32]) -> Result<&[f32]>;
 
-    /// Changes the stored state.
+    /// Changes the KV cache or the recurrent state.
     fn edit(&mut self, edit: StateEdit) -> Result<()>;
 
     /// See [`Runner::hidden`].
@@ -72,13 +76,14 @@ pub trait Segment: Send {
     fn draft(&mut self, batch: &Batch) -> Result<[&[f32]; 2]>;
 
     /// Appends the bytes of a page or slot, in the device's own layout.
-    fn save(&self, _store: CacheKind, _id: u32, _bytes: &mut Vec<u8>) -> Result<()> {
-        Err(cannot_store())
+    fn save(&self, _kind: CacheKind, _id: u32, _bytes: &mut Vec<u8>) -> Result<()> {
+        Err(cannot_save())
     }
 
-    /// Fills a page or slot from the start of `bytes`, which [`Self::save`] gave on such a device. Returns the rest.
-    fn load<'a>(&mut self, _store: CacheKind, _id: u32, _bytes: &'a [u8]) -> Result<&'a [u8]> {
-        Err(cannot_store())
+    /// Fills a page or slot from the start of `bytes`, which [`Self::save`] wrote on the same kind of device. Returns
+    /// the remaining bytes.
+    fn load<'a>(&mut self, _kind: CacheKind, _id: u32, _bytes: &'a [u8]) -> Result<&'a [u8]> {
+        Err(cannot_save())
     }
 
     /// The time spent in each kind of op so far, if the device measures it.
@@ -87,54 +92,58 @@ pub trait Segment: Send {
     }
 }
 
-fn cannot_store() -> crate::Error {
+fn cannot_save() -> crate::Error {
     error!(InvalidInput, "this device cannot keep its cache on disk; drop the cache folder")
 }
 
-/// The error for a draft from a plan that has no head for that.
+/// The error for a draft step on a plan that has no draft head.
 pub fn cannot_draft() -> crate::Error {
     error!(Runtime, "this model was loaded without a head that drafts")
 }
 
-fn cannot_hear() -> crate::Error {
+fn cannot_encode() -> crate::Error {
     error!(InvalidInput, "this model takes no audio; use a speech model")
 }
 
-/// A whole model, ready to step. The engine owns the page numbers; the runner owns the bytes.
+/// A whole model, ready to run forward passes (vLLM's model runner). The engine allocates page ids, and the runner owns
+/// the memory behind them.
 pub trait Runner: Send {
-    /// What a batch may ask for.
+    /// The limits that every batch must stay within.
     fn limits(&self) -> &Limits;
 
-    /// Runs a batch, and returns a row of logits, or an encoder's hidden state, for each wanted row.
+    /// Runs one forward pass. Returns the logits, or an encoder's hidden state, for each output row.
     fn step(&mut self, batch: &Batch) -> Result<&[f32]>;
 
-    /// Changes the stored state.
+    /// Changes the KV cache or the recurrent state.
     fn edit(&mut self, edit: StateEdit) -> Result<()>;
 
-    /// Appends the bytes of a page or slot, which are equally many for all in a store.
-    fn save(&self, _store: CacheKind, _id: u32, _bytes: &mut Vec<u8>) -> Result<()> {
-        Err(cannot_store())
+    /// Appends the bytes of a page or slot. Their number is the same for all ids of one kind.
+    fn save(&self, _kind: CacheKind, _id: u32, _bytes: &mut Vec<u8>) -> Result<()> {
+        Err(cannot_save())
     }
 
     /// Fills a page or slot with what [`Self::save`] gave for the same model and device.
-    fn load(&mut self, _store: CacheKind, _id: u32, _bytes: &[u8]) -> Result<()> {
-        Err(cannot_store())
+    fn load(&mut self, _kind: CacheKind, _id: u32, _bytes: &[u8]) -> Result<()> {
+        Err(cannot_save())
     }
 
-    /// What a [head that drafts](crate::DraftHead) needs of one of the wanted rows of the latest step.
+    /// The hidden state that the [draft head](crate::DraftHead) needs, for one of the output rows of the latest step.
     fn hidden(&self, _row: usize) -> Option<&[f32]> {
         None
     }
 
-    /// Runs that head on spans of one token, none at position 0, each of which is given the hidden state before it.
-    /// Returns the logits for the tokens after those, and the hidden states to go on from.
+    /// Runs the draft head. Each span has one token, does not start at position 0, and carries the previous hidden
+    /// state as its input embedding.
+    ///
+    /// Returns the logits of the next draft tokens, and the hidden states for the next draft step.
     fn draft(&mut self, _batch: &Batch) -> Result<[&[f32]; 2]> {
         Err(cannot_draft())
     }
 
-    /// Turns a spectrogram, one frame after another, into the rows that a speech model is [given](Batch::add_input_embeds).
+    /// Runs a speech model's encoder on a mel spectrogram, stored frame by frame. Returns the decoder's [input
+    /// embeddings](Batch::add_input_embeds).
     fn encode(&mut self, _mel: &[f32]) -> Result<Vec<f32>> {
-        Err(cannot_hear())
+        Err(cannot_encode())
     }
 
     /// The time spent in each kind of op so far.
@@ -143,7 +152,7 @@ pub trait Runner: Send {
     }
 }
 
-/// The [`Runner`] of a plan: its segments, one after another.
+/// The [`Runner`] of a plan. It runs the plan's segments in order, and feeds each the output of the one before.
 pub struct Chain {
     segments: Vec<Box<dyn Segment>>,
     limits: Limits,
@@ -163,7 +172,8 @@ impl Chain {
 
     /// Compiles a whole plan on one device.
     pub fn on(device: &dyn Device, plan: &Plan, limits: Limits) -> Result<Self> {
-        Ok(Self::new(vec![device.compile(plan, 0..plan.stages.len(), &limits)?], limits))
+        let segment = device.compile(plan, 0..plan.stages.len(), &limits)?;
+        Ok(Self::new(vec![segment], limits))
     }
 }
 
@@ -173,7 +183,11 @@ impl Runner for Chain {
     }
 
     fn step(&mut self, batch: &Batch) -> Result<&[f32]> {
-        self.segments.iter_mut().try_fold(&[][..], |input, segment| segment.run(batch, input))
+        let mut activations: &[f32] = &[];
+        for segment in &mut self.segments {
+            activations = segment.run(batch, activations)?;
+        }
+        Ok(activations)
     }
 
     fn edit(&mut self, edit: StateEdit) -> Result<()> {
@@ -185,7 +199,11 @@ impl Runner for Chain {
     }
 
     fn load(&mut self, kind: CacheKind, id: u32, bytes: &[u8]) -> Result<()> {
-        self.segments.iter_mut().try_fold(bytes, |rest, segment| segment.load(kind, id, rest)).map(drop)
+        let mut rest = bytes;
+        for segment in &mut self.segments {
+            rest = segment.load(kind, id, rest)?;
+        }
+        Ok(())
     }
 
     fn hidden(&self, row: usize) -> Option<&[f32]> {
@@ -197,21 +215,20 @@ impl Runner for Chain {
     }
 
     fn encode(&mut self, mel: &[f32]) -> Result<Vec<f32>> {
-        self.encoder.as_mut().ok_or_else(cannot_hear)?.encode(mel)
+        self.encoder.as_mut().ok_or_else(cannot_encode)?.encode(mel)
     }
 
     fn profile(&self) -> Vec<OpTime> {
-        let all = self
-            .segments
-            .iter()
-            .map(|segment| segment.profile())
-            .chain(self.encoder.as_ref().map(AudioEncoder::profile));
+        let segment_ops = self.segments.iter().flat_map(|segment| segment.profile());
+        let encoder_ops = self.encoder.iter().flat_map(AudioEncoder::profile);
         let mut sums: Vec<OpTime> = Vec::new();
-        for op in all.flatten() {
+        for op in segment_ops.chain(encoder_ops) {
             match sums.iter_mut().find(|sum| sum.name == op.name) {
                 Some(sum) => {
-                    (sum.calls, sum.time) = (sum.calls + op.calls, sum.time + op.time);
-                    (sum.dispatches, sum.bytes) = (sum.dispatches + op.dispatches, sum.bytes + op.bytes);
+                    sum.calls += op.calls;
+                    sum.time += op.time;
+                    sum.dispatches += op.dispatches;
+                    sum.bytes += op.bytes;
                 }
                 None => sums.push(op),
             }

@@ -55,7 +55,10 @@ impl DType {
 
     /// The size of `values` values, or `None` if they are not whole blocks or the size overflows.
     pub fn bytes_for(self, values: usize) -> Option<usize> {
-        values.is_multiple_of(self.block_len()).then(|| (values / self.block_len()).checked_mul(self.block_bytes()))?
+        if !values.is_multiple_of(self.block_len()) {
+            return None;
+        }
+        (values / self.block_len()).checked_mul(self.block_bytes())
     }
 }
 

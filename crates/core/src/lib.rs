@@ -1,4 +1,8 @@
-//! What every part of Tokenmill shares: weight types, plans, batches, the device traits and a scalar reference device.
+//! The types that all of Tokenmill shares.
+//!
+//! A model is described as a [`Plan`] of [`Op`]s over [`Weight`]s. A [`Device`] compiles the plan, and the engine
+//! drives the resulting [`Runner`] with one [`Batch`] per step. [`ReferenceDevice`] is the scalar implementation that
+//! the other devices are tested against.
 //!
 //! This crate is internal. Programs should use `tokenmill`, whose API is the one that stays stable.
 
@@ -16,6 +20,7 @@ mod plan;
 mod quantize;
 mod reference;
 mod split;
+mod validate;
 mod weight;
 
 pub use audio::{AudioEncoder, AudioPlans, AudioShape};

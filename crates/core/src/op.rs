@@ -1,13 +1,14 @@
-//! The steps of a plan. Ops are coarse, so that a device needs no optimizer to fuse them.
+//! The ops that a plan is made of, and their parameters. Ops are coarse and already fused, so a device needs no graph
+//! optimizer.
 
 use std::{collections::HashMap, ops::Range, slice, sync::Arc};
 
 use crate::{Value, Weight};
 
-/// The most positions that a convolution looks at.
+/// The largest kernel size of an [`Op::CausalConv1d`].
 pub const MAX_TAPS: usize = 16;
 
-/// The map `x ↦ weight · x + bias`.
+/// The weights of a linear layer: `y = weight · x + bias`.
 #[derive(Clone, Debug)]
 pub struct LinearWeights {
     /// One row per output.
@@ -19,7 +20,7 @@ pub struct LinearWeights {
 /// One output of an [`Op::Linear`].
 #[derive(Clone, Debug)]
 pub struct Projection {
-    /// The map to apply.
+    /// The weight and bias.
     pub map: LinearWeights,
     /// A value to add to the result.
     pub residual: Option<Value>,
@@ -27,7 +28,7 @@ pub struct Projection {
     pub output: Value,
 }
 
-/// What a gate goes through.
+/// The activation function of a gate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Activation {
     /// `1 / (1 + e⁻ˣ)`.
@@ -38,14 +39,17 @@ pub enum Activation {
     GeluTanh,
 }
 
-/// How RoPE turns a head: elements `i` and `i + n` by `position × frequencies[i]`, for the `n` frequencies.
+/// Rotary position embedding (RoPE) in the NeoX, or `rotate_half`, layout.
+///
+/// With `n` frequencies, elements `i` and `i + n` of a head are rotated by the angle `position × frequencies[i]`. The
+/// rotary dimension is therefore `2n`.
 #[derive(Clone, Debug)]
 pub struct RopeConfig {
-    /// The angle per position of each pair.
+    /// The angle per position of each pair (`inv_freq` in Transformers).
     pub frequencies: Vec<f32>,
-    /// Those for every position of a [long](crate::SeqState::longrope) sequence.
+    /// The frequencies that replace them, at every position, in a [LongRoPE](crate::SeqState::longrope) sequence.
     pub long_frequencies: Vec<f32>,
-    /// What the turned elements are multiplied by.
+    /// The factor on the rotated elements (`attention_scaling` in Transformers).
     pub gain: f32,
 }
 
@@ -56,7 +60,7 @@ impl RopeConfig {
     }
 }
 
-/// The map `x ↦ down(activation(gate(x)) × up(x))`.
+/// One expert of an MoE layer, which is a gated MLP: `down(activation(gate(x)) × up(x))`.
 #[derive(Clone, Debug)]
 #[allow(missing_docs)]
 pub struct Expert {
@@ -65,39 +69,43 @@ pub struct Expert {
     pub down: LinearWeights,
 }
 
-/// Experts, of which each row takes those with its highest scores. Of equal scores, the first is the higher.
+/// A mixture-of-experts (MoE) layer. Each token is routed to the `top_k` experts with the highest router scores. Ties
+/// go to the lower index.
 #[derive(Clone, Debug)]
 pub struct Moe {
-    /// They are all of one shape.
+    /// The experts, which all have the same shape.
     pub experts: Vec<Expert>,
-    /// How many a row takes.
+    /// The number of experts per token.
     pub top_k: usize,
-    /// Whether their weights are the softmax of the chosen scores alone, and not of all.
+    /// Whether the routing weights are a softmax over the top `k` scores only. Otherwise it is over all scores.
     pub norm_topk_prob: bool,
-    /// What each expert's weight is then multiplied by.
+    /// For each expert, a factor on its routing weight.
     pub scales: Vec<f32>,
-    /// That of their gates.
+    /// The activation function of the experts' gates.
     pub activation: Activation,
 }
 
-/// The heads of a gated delta rule. Each keeps a matrix `S` of `key_size` by `value_size`, and for each token does
-/// `S ← eᵍ S`, then `S ← S + k (β (v − Sᵀk))ᵀ`, and gives `Sᵀq`.
+/// The parameters of a gated delta net (linear attention) layer.
+///
+/// Each head keeps a state matrix `S` of `key_size` by `value_size`. For each token it decays the state with `S ← eᵍ
+/// S`, updates it with `S ← S + k (β (v − Sᵀk))ᵀ`, and outputs `Sᵀq`. Here `g = rate × softplus(decay + bias)` and `β =
+/// sigmoid(beta)`, where `decay` and `beta` are inputs of [`Op::DeltaRule`].
 #[derive(Clone, Debug)]
 pub struct GatedDeltaNet {
     /// The length of a query or a key.
     pub key_size: usize,
     /// The length of a value.
     pub value_size: usize,
-    /// For each head, which of the queries and keys it takes.
+    /// For each value head, the index of its query and key head.
     pub key_heads: Vec<usize>,
-    /// For each head, the `rate` in `g = rate × softplus(decay + bias)`. `β` is `sigmoid(strength)`.
+    /// For each value head, the `rate` in `g`.
     pub rates: Vec<f32>,
-    /// For each head, the `bias`.
+    /// For each value head, the `bias` in `g`.
     pub biases: Vec<f32>,
 }
 
-/// A row as an image, and a kernel that slides over it. Each pair is for time, then for frequency, and the row has the
-/// channels of each frequency of each time.
+/// The shape of a 2-D convolution, for im2col. Each pair is `[time, frequency]`, and an input row is laid out as
+/// `[time][frequency][channel]`.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
 pub struct Conv2dShape {
@@ -105,106 +113,120 @@ pub struct Conv2dShape {
     pub channels: usize,
     pub kernel: [usize; 2],
     pub stride: [usize; 2],
-    /// The zeros at each end.
+    /// The zero padding on each side.
     pub padding: [usize; 2],
 }
 
 impl Conv2dShape {
-    /// How many places the kernel takes.
+    /// The size of the output along each axis.
     pub fn places(&self) -> [usize; 2] {
         [0, 1].map(|axis| {
-            (self.size[axis] + 2 * self.padding[axis] + self.stride[axis]).saturating_sub(self.kernel[axis])
-                / self.stride[axis]
+            let padded = self.size[axis] + 2 * self.padding[axis];
+            (padded + self.stride[axis]).saturating_sub(self.kernel[axis]) / self.stride[axis]
         })
     }
 
-    /// The values that it sees at each.
+    /// The number of input values under the kernel at one output position.
     pub fn patch_len(&self) -> usize {
         self.channels * self.kernel[0] * self.kernel[1]
     }
 
-    /// Writes what the kernel sees at each place: by channel, then frequency, then time, as PyTorch's filters are.
+    /// Writes one patch per output position. A patch is laid out as `[channel][frequency][time]`, to match PyTorch's
+    /// filters.
     pub fn im2col(&self, row: &[f32], patches: &mut [f32]) {
-        let (taps, heights) = (self.kernel[0] * self.kernel[1], self.places()[1]);
-        for (number, patch) in patches.chunks_exact_mut(self.patch_len()).enumerate() {
+        let taps = self.kernel[0] * self.kernel[1];
+        let [_, output_bins] = self.places();
+        for (index, patch) in patches.chunks_exact_mut(self.patch_len()).enumerate() {
+            let first_time = index / output_bins * self.stride[0];
+            let first_bin = index % output_bins * self.stride[1];
             for tap in 0..taps {
-                let (place, offset) =
-                    ([number / heights, number % heights], [tap % self.kernel[0], tap / self.kernel[0]]);
-                let at = [0, 1]
-                    .map(|axis| (place[axis] * self.stride[axis] + offset[axis]).wrapping_sub(self.padding[axis]));
+                // A coordinate in the leading padding wraps around, and so fails the same check as one past the end.
+                let time = (first_time + tap % self.kernel[0]).wrapping_sub(self.padding[0]);
+                let bin = (first_bin + tap / self.kernel[0]).wrapping_sub(self.padding[1]);
                 let targets = patch[tap..].iter_mut().step_by(taps);
-                match at[0] < self.size[0] && at[1] < self.size[1] {
-                    true => targets
-                        .zip(&row[(at[0] * self.size[1] + at[1]) * self.channels..])
-                        .for_each(|(to, &from)| *to = from),
-                    false => targets.for_each(|to| *to = 0.0),
+                if time < self.size[0] && bin < self.size[1] {
+                    let channels = &row[(time * self.size[1] + bin) * self.channels..];
+                    for (target, &value) in targets.zip(channels) {
+                        *target = value;
+                    }
+                } else {
+                    for target in targets {
+                        *target = 0.0;
+                    }
                 }
             }
         }
     }
 }
 
-/// The positions of a cache that a query sees, as far as they are in its window.
+/// Which positions of the KV cache a query attends to. A sliding window narrows this further.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AttentionMask {
-    /// Those up to its own.
+    /// Every position up to and including its own.
     Causal,
-    /// All, up to the end of its span, or of the given rows.
+    /// Every position up to the end of its span or, in cross-attention, every encoder row.
     Bidirectional,
-    /// Those up to its own, but for position 0.
+    /// Like [`Self::Causal`], but without position 0.
     SkipsFirst,
-    /// Those before its own. The window is one wider for it, as Transformers has it for Gemma 4's drafter.
+    /// Only the positions before its own. A sliding window is then one position wider, as it is for Gemma 4's draft
+    /// model in Transformers.
     Earlier,
 }
 
 impl AttentionMask {
-    /// What the query at `position` sees of a cache that is filled up to `end`.
-    pub(crate) fn seen(self, position: usize, end: usize, window: Option<usize>) -> Range<usize> {
-        let (first, end, extra) = match self {
-            Self::Causal => (0, position + 1, 0),
-            Self::Bidirectional => (0, end, 0),
-            Self::SkipsFirst => (1, position + 1, 0),
-            Self::Earlier => (0, position, 1),
+    /// The positions that the query at `position` attends to, in a cache that is filled up to `end`.
+    pub(crate) fn visible_positions(self, position: usize, end: usize, window: Option<usize>) -> Range<usize> {
+        let unwindowed = match self {
+            Self::Causal => 0..position + 1,
+            Self::Bidirectional => 0..end,
+            Self::SkipsFirst => 1..position + 1,
+            Self::Earlier => 0..position,
         };
-        window.map_or(0, |window| end.saturating_sub(window + extra)).max(first)..end
+        let Some(window) = window else { return unwindowed };
+        let width = window + usize::from(self == Self::Earlier);
+        unwindowed.end.saturating_sub(width).max(unwindowed.start)..unwindowed.end
     }
 }
 
-/// A step of a model.
+/// One operation of a model's forward pass.
 #[derive(Clone, Debug)]
 #[allow(missing_docs)]
 pub enum Op {
-    /// Looks up each token's row of `table`, unless a given row [stands in](crate::Batch::replacement) for it.
+    /// Looks up each token's row of `table`, unless an input embedding [replaces](crate::Batch::replacement) it.
     Embed { table: Weight, output: Value },
-    /// Takes the rows that the batch was given, or zeros past their end.
+    /// Outputs the batch's input embeddings, padded with rows of zeros.
     InputEmbeds { output: Value },
-    /// [Cuts](Conv2dShape::im2col) each row into patches, which a [`Op::Linear`] turns into a convolution.
+    /// [Unfolds](Conv2dShape::im2col) each row into patches. An [`Op::Linear`] over those completes a 2-D convolution.
     Im2Col { input: Value, conv_shape: Conv2dShape, output: Value },
-    /// Adds to each row the row of `table` that its position picks. The table covers the context.
+    /// Adds absolute position embeddings. `table` has a row for every position of the context.
     AddPositions { input: Value, table: Arc<[f32]>, output: Value },
-    /// RMS-normalizes each run of `scale.len()` values, be that a row or a head, multiplies it by `scale`, and adds
-    /// `residual`.
+    /// RMSNorm over each group of `scale.len()` values (a whole row, or one head), times `scale`, plus `residual`.
     Norm { input: Value, scale: Arc<[f32]>, epsilon: f32, residual: Option<Value>, output: Value },
-    /// Gives each row a mean of 0 and a variance of 1, multiplies it by `scale` and adds `shift`.
+    /// LayerNorm over each row, times `scale`, plus `shift`.
     LayerNorm { input: Value, scale: Arc<[f32]>, shift: Arc<[f32]>, epsilon: f32, output: Value },
-    /// Multiplies each value by the standard normal distribution function of it.
+    /// Exact GELU: `x × Φ(x)`, where `Φ` is the standard normal distribution function.
     Gelu { input: Value, output: Value },
     /// Multiplies each value by `factor`.
     Scale { input: Value, factor: f32, output: Value },
     /// Computes `cap × tanh(input / cap)`.
     SoftCap { input: Value, cap: f32, output: Value },
-    /// Computes `activation(gate) × input`. A gate of one value serves its whole row.
+    /// Computes `activation(gate) × input`. A gate of width 1 is broadcast over its row.
     Gate { input: Value, gate: Value, activation: Activation, output: Value },
-    /// Applies several maps to each row of one input, or to each run of a row if that is several inputs long.
+    /// Applies several linear layers to the same input. If a row is a multiple of their input width, as after
+    /// [`Op::Im2Col`], each chunk of that width is projected separately.
     Linear { input: Value, projections: Vec<Projection> },
-    /// Computes `activation(gate(input)) × up(input)`.
+    /// Computes `activation(gate(input)) × up(input)`, the first half of a SwiGLU or GeGLU MLP.
     GatedLinear { input: Value, gate: LinearWeights, up: LinearWeights, activation: Activation, output: Value },
-    /// Adds to `residual` the weighted results of the experts that `scores` choose, from the highest score down.
+    /// An MoE layer. Routes each row by the router's `scores`, sums the weighted outputs of its experts from the
+    /// highest score down, and adds `residual`.
     Experts { input: Value, scores: Value, moe: Arc<Moe>, residual: Option<Value>, output: Value },
-    /// Turns the start of each head, and leaves the rest as it is.
+    /// Applies RoPE to the rotary dimensions at the start of each head, and copies the rest.
     Rope { input: Value, head_size: usize, rope_config: Arc<RopeConfig>, output: Value },
-    /// Stores a key and a value in the numbered cache, unless an earlier op does. Then it attends to what that holds.
-    /// A cache of [given](crate::Cache::encoder_rows) rows is stored in the step that has those, and is seen whole.
+    /// Paged attention, with grouped-query attention (GQA) if the query has more heads than the cache.
+    ///
+    /// It first writes the key and value in `stored` to the KV cache at index `cache`. `stored` is `None` if an earlier
+    /// op writes that cache. A [cross-attention cache](crate::Cache::encoder_rows) is written in the step that has the
+    /// encoder's output, and every query attends to all of it.
     Attention {
         query: Value,
         stored: Option<[Value; 2]>,
@@ -213,25 +235,26 @@ pub enum Op {
         attention_mask: AttentionMask,
         output: Value,
     },
-    /// Stores a key and a value in the numbered cache, for a head that drafts or for layers on another device.
+    /// Writes a key and a value to a KV cache without attending, for a draft head or for layers on another device.
     KvWrite { stored: [Value; 2], cache: usize },
-    /// Gives each position the row of the one before it, which is kept in the sequence's slot, or zeros.
+    /// Outputs the previous position's row, or zeros at position 0. The last row is kept in the sequence's slot.
     TokenShift { input: Value, output: Value },
-    /// Puts the rows of two values side by side.
+    /// Concatenates two values along their columns.
     Join { inputs: [Value; 2], output: Value },
-    /// Takes the SiLU of a weighted sum, column by column, of a position and those just before it. `taps` has a row of
-    /// weights for each, the oldest first. The earlier positions are kept in the sequence's slot.
+    /// A depthwise causal convolution over positions, followed by SiLU. `taps` has one row of weights per kernel
+    /// position, the oldest first. The previous inputs are kept in the sequence's slot.
     CausalConv1d { input: Value, taps: Arc<[f32]>, output: Value },
-    /// Runs a recurrence on the query, key, value, decay and strength. Its matrices are kept in the sequence's slot.
+    /// The recurrence of a [`GatedDeltaNet`]. `inputs` are the query, key, value, decay and beta. The state matrices
+    /// are kept in the sequence's slot.
     DeltaRule { inputs: [Value; 5], delta_net: Arc<GatedDeltaNet>, output: Value },
-    /// Keeps the wanted rows.
+    /// Gathers the batch's [output rows](crate::Batch::output_rows).
     SelectRows { input: Value, output: Value },
-    /// Keeps as many columns as the output has, from `start` on.
+    /// Takes a slice of columns that begins at `start` and is as wide as the output.
     SelectColumns { input: Value, start: usize, output: Value },
 }
 
 impl Op {
-    /// The values that it reads.
+    /// The values that the op reads.
     pub fn inputs(&self) -> Vec<Value> {
         match self {
             Op::Embed { .. } | Op::InputEmbeds { .. } => Vec::new(),
@@ -261,7 +284,7 @@ impl Op {
         }
     }
 
-    /// The values that it writes.
+    /// The values that the op writes.
     pub fn outputs(&self) -> Vec<Value> {
         match self {
             Op::Linear { projections, .. } => projections.iter().map(|p| p.output).collect(),
@@ -289,20 +312,24 @@ impl Op {
         }
     }
 
-    /// For each of a run of ops, the values whose buffers are free once it is done. The `results` never are.
+    /// Liveness analysis: for each op, the values whose buffers can be reused once it has run. `results` stay live.
     pub fn spent_values(ops: &[&(&str, Self)], results: &[Value]) -> Vec<Vec<Value>> {
-        let numbered = || ops.iter().map(|(_, op)| op).enumerate();
-        let uses = numbered().flat_map(|(index, op)| op.inputs().into_iter().map(move |value| (value, index)));
-        let last_use: HashMap<Value, usize> = uses.collect();
-        let spent = |(index, op): (usize, &Self)| {
+        let mut last_use = HashMap::new();
+        for (index, (_, op)) in ops.iter().enumerate() {
+            for value in op.inputs() {
+                last_use.insert(value, index);
+            }
+        }
+        let mut spent = Vec::with_capacity(ops.len());
+        for (index, (_, op)) in ops.iter().enumerate() {
             let mut values = [op.inputs(), op.outputs()].concat();
             values.retain(|value| last_use.get(value).is_none_or(|&last| last == index) && !results.contains(value));
-            values
-        };
-        numbered().map(spent).collect()
+            spent.push(values);
+        }
+        spent
     }
 
-    /// The cache that it uses, and any key and value that it stores there.
+    /// The index of the KV cache that the op uses, and the key and value that it writes there, if it does.
     pub fn cache(&self) -> Option<(usize, Option<[Value; 2]>)> {
         match *self {
             Op::Attention { cache, stored, .. } => Some((cache, stored)),
@@ -311,7 +338,7 @@ impl Op {
         }
     }
 
-    /// The maps that it multiplies by.
+    /// The weights of the op's linear layers.
     pub fn linear_weights(&self) -> Vec<&LinearWeights> {
         match self {
             Op::Linear { projections, .. } => projections.iter().map(|p| &p.map).collect(),
@@ -321,7 +348,7 @@ impl Op {
         }
     }
 
-    /// Every number that it computes with, apart from its matrices.
+    /// All the op's float parameters other than its weight matrices.
     pub fn constants(&self) -> Vec<&[f32]> {
         let mut constants: Vec<&[f32]> = match self {
             Op::Embed { .. } | Op::Gelu { .. } | Op::Gate { .. } | Op::Linear { .. } | Op::GatedLinear { .. } => vec![],
@@ -339,7 +366,7 @@ impl Op {
             }
             Op::DeltaRule { delta_net, .. } => vec![&delta_net.rates, &delta_net.biases],
         };
-        constants.extend(self.linear_weights().into_iter().filter_map(|map| map.bias.as_deref()));
+        constants.extend(self.linear_weights().into_iter().filter_map(|linear| linear.bias.as_deref()));
         constants
     }
 }

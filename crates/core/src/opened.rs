@@ -13,20 +13,21 @@ use std::{
 
 use crate::{Error, Result, ensure, error, os};
 
-/// A read past the system's cache starts and ends at multiples of this.
-pub(crate) const BLOCK: usize = 4096;
+/// Direct I/O, which bypasses the page cache, must start and end at multiples of this.
+pub(crate) const DIRECT_IO_ALIGNMENT: usize = 4096;
 
-pub(crate) struct Opened {
+pub(crate) struct OpenFile {
     file: File,
     path: PathBuf,
-    /// The same file, opened at first use for reads past the cache.
+    /// The same file, opened for direct I/O on first use.
     direct: OnceLock<Option<File>>,
-    /// The file as it was when it was opened.
+    /// The file's size and modification time when it was opened.
     stamp: Stamp,
     has_changed: AtomicBool,
 }
 
-/// What every write to a file changes. Renaming or deleting the file changes neither, and does no harm.
+/// The metadata by which a write to a file is noticed. Renaming or deleting the file changes neither field, and is
+/// harmless.
 #[derive(PartialEq, Eq)]
 struct Stamp {
     len: u64,
@@ -40,13 +41,13 @@ impl Stamp {
     }
 }
 
-impl Opened {
+impl OpenFile {
     pub fn new(file: File, path: &Path) -> io::Result<Self> {
         let stamp = Stamp::of(&file)?;
         Ok(Self { file, path: path.to_owned(), direct: OnceLock::new(), stamp, has_changed: AtomicBool::new(false) })
     }
 
-    /// `is_lost` tells that a read through its mapping has failed.
+    /// Fails if the file has changed since it was opened, or if `is_lost` says that a read through its mapping failed.
     pub fn check_unchanged(&self, is_lost: bool) -> Result<()> {
         let stamp = Stamp::of(&self.file).map_err(|cause| Error::io("read", &self.path, &cause))?;
         if stamp != self.stamp {
@@ -80,7 +81,7 @@ impl Opened {
         os::is_cached(&self.file, offset as u64)
     }
 
-    /// Returns how much it read, which is less at the end of the file.
+    /// Reads with direct I/O. Returns the number of bytes read, which falls short at the end of the file.
     pub fn read_uncached(&self, offset: usize, buffer: &mut [u8]) -> Option<usize> {
         let direct = self.direct.get_or_init(|| os::reopen_uncached(&self.file)).as_ref()?;
         os::read_at(direct, offset as u64, buffer).ok()

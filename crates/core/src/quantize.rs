@@ -1,4 +1,4 @@
-//! Rounds float weights to Q8_0 or Q4_0 while a model loads. The blocks are those that `llama-quantize` writes.
+//! Quantizes float weights to Q8_0 or Q4_0 while a model loads. The blocks are identical to those of `llama-quantize`.
 
 use half::f16;
 

@@ -1,4 +1,4 @@
-//! The scalar device: each op written as its definition, with f64 sums and no thought for speed.
+//! The scalar reference device. Each op is written as its definition, with f64 sums and no regard for speed.
 
 use std::{collections::HashMap, ops::Range};
 
@@ -12,8 +12,8 @@ type Rounding = fn(&Op, &Weight, &mut [f32]);
 /// The device that others are tested against.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ReferenceDevice {
-    /// Rounds the input of one of an op's weights as some kernels do. They can then be held to a tolerance that is
-    /// tight enough to show a single wrong bit.
+    /// Quantizes the activations before each matmul in the way that some kernels do. Those kernels can then be tested
+    /// with a tolerance tight enough to reveal a single wrong bit.
     pub round_input: Option<Rounding>,
 }
 
@@ -26,14 +26,36 @@ impl Device for ReferenceDevice {
             stages,
             limits: *limits,
             values: vec![Vec::new(); plan.values.len()],
-            cells: HashMap::new(),
+            states: HashMap::new(),
             speculative: Vec::new(),
         }))
     }
 }
 
-/// A page or slot, then a cache and a position in the page, or the output of a recurrent op and 0.
-type Cell = ((CacheKind, u32), usize, usize);
+/// The address of one position's key and value, or of one op's recurrent state.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct StateKey {
+    kind: CacheKind,
+    /// The page or slot.
+    id: u32,
+    /// The index of the KV cache, or that of the recurrent op's output value.
+    owner: usize,
+    /// The position within the page, or 0 for recurrent state.
+    offset: usize,
+}
+
+/// The state that a recurrent op would have if `accepted` of the latest step's speculative rows were accepted.
+struct SpeculativeState {
+    key: StateKey,
+    accepted: usize,
+    state: Vec<f32>,
+}
+
+/// The keys and the values of all KV heads at one position.
+struct KvEntry<'a> {
+    keys: &'a [f32],
+    values: &'a [f32],
+}
 
 struct Interpreter {
     device: ReferenceDevice,
@@ -41,9 +63,8 @@ struct Interpreter {
     stages: Range<usize>,
     limits: Limits,
     values: Vec<Vec<f32>>,
-    cells: HashMap<Cell, Vec<f32>>,
-    /// What a recurrent op's cell would hold after so many of the latest step's tentative rows.
-    speculative: Vec<(Cell, usize, Vec<f32>)>,
+    states: HashMap<StateKey, Vec<f32>>,
+    speculative: Vec<SpeculativeState>,
 }
 
 impl Segment for Interpreter {
@@ -53,22 +74,25 @@ impl Segment for Interpreter {
             self.values[value.0] = input.to_vec();
         }
         self.speculative.clear();
-        self.plan.clone().ops(self.stages.clone()).for_each(|(_, op)| self.execute(op, batch));
+        let plan = self.plan.clone();
+        for (_, op) in plan.ops(self.stages.clone()) {
+            self.execute(op, batch);
+        }
         Ok(&self.values[self.plan.stages[self.stages.end - 1].output.0])
     }
 
     fn edit(&mut self, edit: StateEdit) -> Result<()> {
-        let cells: Vec<_> = match edit {
+        let states: Vec<_> = match edit {
             StateEdit::Copy { kind, from, to } => {
-                let copies = self.cells.iter().filter(|((place, ..), _)| *place == (kind, from));
-                copies.map(|(&(_, owner, offset), cell)| (((kind, to), owner, offset), cell.clone())).collect()
+                let sources = self.states.iter().filter(|(key, _)| key.kind == kind && key.id == from);
+                sources.map(|(&key, state)| (StateKey { id: to, ..key }, state.clone())).collect()
             }
             StateEdit::Keep { slot, rows } => {
-                let kept = self.speculative.iter().filter(|(cell, count, _)| (cell.0.1, *count) == (slot, rows));
-                kept.map(|(cell, _, state)| (*cell, state.clone())).collect()
+                let accepted = self.speculative.iter().filter(|draft| draft.key.id == slot && draft.accepted == rows);
+                accepted.map(|draft| (draft.key, draft.state.clone())).collect()
             }
         };
-        self.cells.extend(cells);
+        self.states.extend(states);
         Ok(())
     }
 
@@ -80,7 +104,9 @@ impl Segment for Interpreter {
         batch.check_draft()?;
         batch.check(&self.limits)?;
         let head = self.plan.draft_head.clone().ok_or_else(cannot_draft)?;
-        head.stage.ops.iter().for_each(|(_, op)| self.execute(op, batch));
+        for (_, op) in &head.stage.ops {
+            self.execute(op, batch);
+        }
         Ok([head.stage.output, head.next_hidden].map(|value| &self.values[value.0][..]))
     }
 }
@@ -97,36 +123,37 @@ impl Interpreter {
         &self.values[value.0][row * width..][..width]
     }
 
+    /// Computes each of an op's outputs.
     fn evaluate(&mut self, op: &Op, batch: &Batch) -> Vec<Vec<f32>> {
         let mut result = Vec::new();
         match op {
             Op::Embed { table, .. } => {
                 result.resize(batch.tokens().len() * table.columns(), 0.0);
-                for (index, (&token, row)) in batch.tokens().iter().zip(result.chunks_mut(table.columns())).enumerate()
-                {
-                    table.dtype().dequantize(table.row(token as usize, &mut vec![0; table.row_bytes()]), row);
-                    batch
-                        .replacement(index, row.len())
-                        .into_iter()
-                        .for_each(|input_embeds| row.copy_from_slice(input_embeds));
+                for (index, row) in result.chunks_mut(table.columns()).enumerate() {
+                    let token = batch.tokens()[index] as usize;
+                    table.dtype().dequantize(table.row(token, &mut vec![0; table.row_bytes()]), row);
+                    if let Some(input_embed) = batch.replacement(index, row.len()) {
+                        row.copy_from_slice(input_embed);
+                    }
                 }
             }
             Op::InputEmbeds { output } => {
-                let (shape, zeros) = (self.plan.shape(*output), vec![0.0; self.plan.shape(*output).width]);
-                result.extend(
-                    (0..batch.count(shape.rows)).flat_map(|row| batch.input_embeds(row, shape.width).unwrap_or(&zeros)),
-                );
+                let shape = self.plan.shape(*output);
+                let zeros = vec![0.0; shape.width];
+                for row in 0..batch.count(shape.rows) {
+                    result.extend(batch.input_embeds(row, shape.width).unwrap_or(&zeros));
+                }
             }
             Op::Im2Col { input, conv_shape, output } => {
-                let [from, to] = [input, output].map(|value| self.plan.shape(*value).width);
-                result.resize(self.values[input.0].len() / from * to, 0.0);
-                self.values[input.0]
-                    .chunks(from)
-                    .zip(result.chunks_mut(to))
-                    .for_each(|(row, patches)| conv_shape.im2col(row, patches));
+                let rows = self.values[input.0].chunks(self.plan.shape(*input).width);
+                let output_width = self.plan.shape(*output).width;
+                result.resize(rows.len() * output_width, 0.0);
+                for (row, patches) in rows.zip(result.chunks_mut(output_width)) {
+                    conv_shape.im2col(row, patches);
+                }
             }
             Op::AddPositions { input, table, .. } => {
-                for (span, row) in batch.spans().iter().flat_map(|span| span.rows.clone().map(move |row| (span, row))) {
+                for (span, row) in rows_with_spans(batch) {
                     let values = self.row(*input, row);
                     result.extend(values.iter().zip(&table[span.position(row) * values.len()..]).map(|(x, y)| x + y));
                 }
@@ -139,29 +166,29 @@ impl Interpreter {
                     result.extend((0..row.len()).map(|i| centred[i] / root * scale[i] + shift[i]));
                 }
             }
-            Op::Gelu { input, .. } => result.extend(self.values[input.0].iter().map(|&x| x * normal_below(x.into()))),
+            Op::Gelu { input, .. } => result.extend(self.values[input.0].iter().map(|&x| x * normal_cdf(x.into()))),
             Op::Scale { input, factor, .. } => result.extend(self.values[input.0].iter().map(|x| x * factor)),
             Op::SoftCap { input, cap, .. } => {
                 result.extend(self.values[input.0].iter().map(|x| cap * (x / cap).tanh()))
             }
             Op::Gate { input, gate, activation, .. } => {
-                let (gates, served) =
-                    (&self.values[gate.0], self.plan.shape(*input).width / self.plan.shape(*gate).width);
-                result.extend(
-                    (0..).zip(&self.values[input.0]).map(|(i, x)| activate(*activation, gates[i / served]) * x),
-                );
+                let gates = &self.values[gate.0];
+                let values_per_gate = self.plan.shape(*input).width / self.plan.shape(*gate).width;
+                for (i, x) in self.values[input.0].iter().enumerate() {
+                    result.push(activate(*activation, gates[i / values_per_gate]) * x);
+                }
             }
             Op::Norm { input, scale, epsilon, residual, .. } => {
                 for group in self.values[input.0].chunks(scale.len()) {
                     let root = (dot(group, group) / group.len() as f32 + epsilon).sqrt();
                     result.extend(group.iter().zip(scale.iter()).map(|(x, scale)| x / root * scale));
                 }
-                self.add(&mut result, *residual);
+                self.add_residual(&mut result, *residual);
             }
             Op::Linear { input, projections } => {
                 let project = |projection: &Projection| {
-                    let mut result = self.apply(op, &projection.map, &self.values[input.0]);
-                    self.add(&mut result, projection.residual);
+                    let mut result = self.linear(op, &projection.map, &self.values[input.0]);
+                    self.add_residual(&mut result, projection.residual);
                     result
                 };
                 return projections.iter().map(project).collect();
@@ -171,44 +198,35 @@ impl Interpreter {
             }
             Op::Experts { input, scores, moe, residual, .. } => {
                 for row in 0..batch.count(self.plan.shape(*input).rows) {
-                    result.extend(self.mix(op, moe, self.row(*input, row), self.row(*scores, row)));
+                    result.extend(self.moe_row(op, moe, self.row(*input, row), self.row(*scores, row)));
                 }
-                self.add(&mut result, *residual);
+                self.add_residual(&mut result, *residual);
             }
             Op::Rope { input, head_size, rope_config, .. } => {
-                for (span, row) in batch.spans().iter().flat_map(|span| span.rows.clone().map(move |row| (span, row))) {
+                for (span, row) in rows_with_spans(batch) {
+                    let frequencies = rope_config.frequencies(span.longrope);
                     for head in self.row(*input, row).chunks(*head_size) {
-                        result.extend(rotate(
-                            head,
-                            rope_config.frequencies(span.longrope),
-                            rope_config.gain,
-                            span.position(row),
-                        ));
+                        result.extend(rotate(head, frequencies, rope_config.gain, span.position(row)));
                     }
                 }
             }
             Op::Attention { query, stored, cache, scale, attention_mask, .. } => {
+                if let Some(stored) = stored {
+                    self.write_kv(batch, *stored, *cache);
+                }
                 let shape = self.plan.caches[*cache];
-                stored.iter().for_each(|&stored| self.kind(batch, stored, *cache));
-                for span in batch.spans() {
-                    for row in span.rows.clone() {
-                        let seen = attention_mask.seen(
-                            span.position(row),
-                            shape.encoder_rows.unwrap_or(span.end()),
-                            shape.window,
-                        );
-                        let cells = seen.map(|at| &self.cells[&self.cell(batch, span, *cache, at)]);
-                        let past = cells.map(|cell| cell.split_at(shape.heads * shape.head_size).into());
-                        result.extend(attend(
-                            self.row(*query, row),
-                            &past.collect::<Vec<_>>(),
-                            shape.head_size,
-                            *scale,
-                        ));
+                for (span, row) in rows_with_spans(batch) {
+                    let end = shape.encoder_rows.unwrap_or(span.end());
+                    let mut past = Vec::new();
+                    for position in attention_mask.visible_positions(span.position(row), end, shape.window) {
+                        let entry = &self.states[&self.kv_key(batch, span, *cache, position)];
+                        let (keys, values) = entry.split_at(shape.heads * shape.head_size);
+                        past.push(KvEntry { keys, values });
                     }
+                    result.extend(attend(self.row(*query, row), &past, shape.head_size, *scale));
                 }
             }
-            Op::KvWrite { stored, cache } => self.kind(batch, *stored, *cache),
+            Op::KvWrite { stored, cache } => self.write_kv(batch, *stored, *cache),
             Op::TokenShift { input, output } => {
                 result = self.scan(batch, *output, self.plan.shape(*input).width, |this, row, past| {
                     std::mem::replace(past, this.row(*input, row).to_vec())
@@ -227,7 +245,7 @@ impl Interpreter {
             Op::DeltaRule { inputs, delta_net, output } => {
                 let len = delta_net.key_size * self.plan.shape(*output).width;
                 result = self.scan(batch, *output, len, |this, row, state| {
-                    recur(delta_net, state, inputs.map(|value| this.row(value, row)))
+                    delta_rule_step(delta_net, state, inputs.map(|value| this.row(value, row)))
                 });
             }
             Op::Join { inputs, output } => {
@@ -245,25 +263,31 @@ impl Interpreter {
         vec![result]
     }
 
-    fn add(&self, result: &mut [f32], residual: Option<Value>) {
-        result.iter_mut().zip(residual.iter().flat_map(|value| &self.values[value.0])).for_each(|(y, x)| *y += x);
+    fn add_residual(&self, result: &mut [f32], residual: Option<Value>) {
+        let Some(residual) = residual else { return };
+        for (y, x) in result.iter_mut().zip(&self.values[residual.0]) {
+            *y += x;
+        }
     }
 
-    fn cell(&self, batch: &Batch, span: &Span, cache: usize, position: usize) -> Cell {
+    fn kv_key(&self, batch: &Batch, span: &Span, cache: usize, position: usize) -> StateKey {
         let shape = self.plan.caches[cache];
         let page_size = shape.encoder_rows.unwrap_or(PAGE_SIZE);
-        ((shape.kind(), batch.table(span, shape.kind())[position / page_size]), cache, position % page_size)
+        let kind = shape.kind();
+        let id = batch.table(span, kind)[position / page_size];
+        StateKey { kind, id, owner: cache, offset: position % page_size }
     }
 
-    fn kind(&mut self, batch: &Batch, pair: [Value; 2], cache: usize) {
+    fn write_kv(&mut self, batch: &Batch, pair: [Value; 2], cache: usize) {
         for span in batch.spans() {
             for (position, row) in span.stored(self.plan.caches[cache]) {
-                self.cells.insert(self.cell(batch, span, cache, position), pair.map(|x| self.row(x, row)).concat());
+                self.states.insert(self.kv_key(batch, span, cache, position), pair.map(|x| self.row(x, row)).concat());
             }
         }
     }
 
-    /// Gathers what `step` makes of each row and of the op's state in its slot, which starts as `len` zeros.
+    /// Runs a recurrent op. `step` maps a row and the op's state to an output row, and updates the state, which starts
+    /// as `len` zeros.
     fn scan(
         &mut self,
         batch: &Batch,
@@ -273,45 +297,52 @@ impl Interpreter {
     ) -> Vec<f32> {
         let mut result = Vec::new();
         for span in batch.spans() {
-            let (cell, [committed, speculative]) =
-                (((CacheKind::Slots, span.slot), output.0, 0), span.committed_and_speculative());
-            let mut state = self.cells.remove(&cell).filter(|_| span.start > 0).unwrap_or_else(|| vec![0.0; len]);
-            committed.for_each(|row| result.extend(step(self, row, &mut state)));
-            self.cells.insert(cell, state.clone());
-            for (count, row) in (1..).zip(speculative) {
+            let key = StateKey { kind: CacheKind::Slots, id: span.slot, owner: output.0, offset: 0 };
+            let [committed, speculative] = span.committed_and_speculative();
+            let mut state = self.states.remove(&key).filter(|_| span.start > 0).unwrap_or_else(|| vec![0.0; len]);
+            for row in committed {
                 result.extend(step(self, row, &mut state));
-                self.speculative.push((cell, count, state.clone()));
+            }
+            self.states.insert(key, state.clone());
+            for (accepted, row) in (1..).zip(speculative) {
+                result.extend(step(self, row, &mut state));
+                self.speculative.push(SpeculativeState { key, accepted, state: state.clone() });
             }
         }
         result
     }
 
     fn gated(&self, op: &Op, [gate, up]: [&LinearWeights; 2], activation: Activation, input: &[f32]) -> Vec<f32> {
-        let pairs = self.apply(op, gate, input).into_iter().zip(self.apply(op, up, input));
+        let pairs = self.linear(op, gate, input).into_iter().zip(self.linear(op, up, input));
         pairs.map(|(gate, up)| activate(activation, gate) * up).collect()
     }
 
-    fn mix(&self, op: &Op, moe: &Moe, input: &[f32], scores: &[f32]) -> Vec<f32> {
+    fn moe_row(&self, op: &Op, moe: &Moe, input: &[f32], scores: &[f32]) -> Vec<f32> {
         let mut ranked: Vec<usize> = (0..scores.len()).collect();
         ranked.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
         let share = |&expert: &usize| (scores[expert] - scores[ranked[0]]).exp();
-        let total: f32 = ranked[..if moe.norm_topk_prob { moe.top_k } else { scores.len() }].iter().map(share).sum();
+        let softmax_len = if moe.norm_topk_prob { moe.top_k } else { scores.len() };
+        let total: f32 = ranked[..softmax_len].iter().map(share).sum();
         let mut sums = vec![0.0; input.len()];
         for index in &ranked[..moe.top_k] {
-            let (expert, weight) = (&moe.experts[*index], share(index) / total * moe.scales[*index]);
+            let expert = &moe.experts[*index];
+            let weight = share(index) / total * moe.scales[*index];
             let hidden = self.gated(op, [&expert.gate, &expert.up], moe.activation, input);
-            sums.iter_mut().zip(self.apply(op, &expert.down, &hidden)).for_each(|(sum, y)| *sum += weight * y);
+            for (sum, y) in sums.iter_mut().zip(self.linear(op, &expert.down, &hidden)) {
+                *sum += weight * y;
+            }
         }
         sums
     }
 
-    fn apply(&self, op: &Op, map: &LinearWeights, input: &[f32]) -> Vec<f32> {
+    fn linear(&self, op: &Op, layer: &LinearWeights, input: &[f32]) -> Vec<f32> {
         let mut input = input.to_vec();
         if let Some(round) = self.device.round_input {
-            round(op, &map.weight, &mut input);
+            round(op, &layer.weight, &mut input);
         }
-        let (weights, columns) = (map.weight.to_f32(), map.weight.columns());
-        let bias = |output: usize| map.bias.as_ref().map_or(0.0, |bias| bias[output]);
+        let weights = layer.weight.to_f32();
+        let columns = layer.weight.columns();
+        let bias = |output: usize| layer.bias.as_ref().map_or(0.0, |bias| bias[output]);
         input
             .chunks(columns)
             .flat_map(|x| weights.chunks(columns).enumerate().map(move |(i, w)| dot(w, x) + bias(i)))
@@ -319,12 +350,17 @@ impl Interpreter {
     }
 }
 
+/// Each row of a batch, with the span that contains it.
+fn rows_with_spans(batch: &Batch) -> impl Iterator<Item = (&Span, usize)> {
+    batch.spans().iter().flat_map(|span| span.rows.clone().map(move |row| (span, row)))
+}
+
 fn dot(a: &[f32], b: &[f32]) -> f32 {
     a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>() as f32
 }
 
 /// The standard normal distribution function, as ½ + φ(x) × (x + x³/3 + x⁵/15 + …). It is flat past ±8.
-fn normal_below(x: f64) -> f32 {
+fn normal_cdf(x: f64) -> f32 {
     let x = x.clamp(-8.0, 8.0);
     let terms = (1..200).scan(x, |term, n| Some(std::mem::replace(term, *term * x * x / f64::from(2 * n + 1))));
     (0.5 + terms.sum::<f64>() * (-x * x / 2.0).exp() / std::f64::consts::TAU.sqrt()) as f32
@@ -340,43 +376,55 @@ fn activate(activation: Activation, x: f32) -> f32 {
     }
 }
 
-/// Moves a recurrence on by one token. `state` holds each column of each head's matrix in turn.
-fn recur(delta_net: &GatedDeltaNet, state: &mut [f32], [query, key, value, decay, strength]: [&[f32]; 5]) -> Vec<f32> {
+/// Advances a gated delta net by one token. `state` holds each head's matrix, column by column.
+fn delta_rule_step(
+    delta_net: &GatedDeltaNet,
+    state: &mut [f32],
+    [query, key, value, decay, beta]: [&[f32]; 5],
+) -> Vec<f32> {
     let GatedDeltaNet { key_size, value_size, key_heads, rates, biases } = delta_net;
     let step = |(index, column): (usize, &mut [f32])| {
         let head = index / value_size;
         let [query, key] = [query, key].map(|heads| &heads[key_heads[head] * key_size..][..*key_size]);
         let kept = (f64::from(rates[head]) * f64::from(decay[head] + biases[head]).exp().ln_1p()).exp() as f32;
-        column.iter_mut().for_each(|x| *x *= kept);
-        let change = activate(Activation::Sigmoid, strength[head]) * (value[index] - dot(column, key));
-        column.iter_mut().zip(key).for_each(|(x, key)| *x += key * change);
+        for x in column.iter_mut() {
+            *x *= kept;
+        }
+        let change = activate(Activation::Sigmoid, beta[head]) * (value[index] - dot(column, key));
+        for (x, key) in column.iter_mut().zip(key) {
+            *x += key * change;
+        }
         dot(column, query)
     };
     state.chunks_mut(*key_size).enumerate().map(step).collect()
 }
 
 fn rotate(head: &[f32], frequencies: &[f32], gain: f32, position: usize) -> Vec<f32> {
-    let mut turned = head.to_vec();
+    let mut rotated = head.to_vec();
     for (i, frequency) in frequencies.iter().enumerate() {
-        let (j, (sin, cos)) = (i + frequencies.len(), (position as f32 * frequency).sin_cos());
-        (turned[i], turned[j]) = (gain * (head[i] * cos - head[j] * sin), gain * (head[j] * cos + head[i] * sin));
+        let j = i + frequencies.len();
+        let (sin, cos) = (position as f32 * frequency).sin_cos();
+        rotated[i] = gain * (head[i] * cos - head[j] * sin);
+        rotated[j] = gain * (head[j] * cos + head[i] * sin);
     }
-    turned
+    rotated
 }
 
-fn attend(queries: &[f32], past: &[[&[f32]; 2]], head_size: usize, scale: f32) -> Vec<f32> {
-    let Some([keys, _]) = past.first() else { return vec![0.0; queries.len()] };
-    let group = queries.len() / keys.len();
+/// Attention for all the query heads of one token. Under GQA, consecutive query heads share a KV head.
+fn attend(queries: &[f32], past: &[KvEntry], head_size: usize, scale: f32) -> Vec<f32> {
+    let Some(first) = past.first() else { return vec![0.0; queries.len()] };
+    let heads_per_kv_head = queries.len() / first.keys.len();
     let mut result = Vec::new();
     for (head, query) in queries.chunks(head_size).enumerate() {
-        let shared = head / group * head_size;
-        let scores: Vec<f32> = past.iter().map(|[key, _]| dot(query, &key[shared..]) * scale).collect();
+        let kv_start = head / heads_per_kv_head * head_size;
+        let scores: Vec<f32> = past.iter().map(|entry| dot(query, &entry.keys[kv_start..]) * scale).collect();
         let largest = scores.iter().copied().fold(f32::MIN, f32::max);
-        let shares: Vec<f64> = scores.iter().map(|score| f64::from(score - largest).exp()).collect();
-        let total: f64 = shares.iter().sum();
-        let mix =
-            |i: usize| past.iter().zip(&shares).map(|([_, value], share)| f64::from(value[i]) * share).sum::<f64>();
-        result.extend((shared..shared + head_size).map(|i| (mix(i) / total) as f32));
+        let weights: Vec<f64> = scores.iter().map(|score| f64::from(score - largest).exp()).collect();
+        let total: f64 = weights.iter().sum();
+        for i in kv_start..kv_start + head_size {
+            let sum: f64 = past.iter().zip(&weights).map(|(entry, weight)| f64::from(entry.values[i]) * weight).sum();
+            result.push((sum / total) as f32);
+        }
     }
     result
 }

@@ -1,25 +1,28 @@
-//! Splits a plan in two, so that each part can go to a device of its own.
+//! Splits a plan in two at a layer, so that each half can run on a different device, as in partial GPU offload.
 
 use std::collections::HashSet;
 
 use crate::{Op, Plan, Rows, Stage, Value};
 
+/// The profile name of the ops that carry values from one half to the other.
 const NAME: &str = "between devices";
 
 impl Plan {
-    /// The stages before `at` as a plan of one stage, and the others as one whose first stage has no ops and stands for
-    /// that. `at` must be a layer.
+    /// Splits the plan before stage `at`, which must be a layer. The first plan has the earlier stages, merged into
+    /// one. The second has the rest, after an empty first stage whose output is the first plan's output.
     ///
-    /// All that the later stages read of the earlier travels side by side in one value. That includes the keys and values
-    /// of any cache that they share, of which the second plan keeps a copy.
+    /// Everything that the later stages read from the earlier ones is concatenated into that one value. This includes
+    /// the keys and values of any KV cache that both halves use, of which the second plan keeps its own copy.
     pub fn split(&self, at: usize) -> [Self; 2] {
         let later = at..self.stages.len();
         let mut front: Vec<_> = self.ops(0..at).cloned().collect();
-        let mut back: Vec<_> = self.borrowed_caches(at).into_iter().chain(self.ops(later).cloned()).collect();
+        let mut back: Vec<_> = self.shared_kv_writes(at).into_iter().chain(self.ops(later).cloned()).collect();
         let read: HashSet<Value> = back.iter().flat_map(|(_, op)| op.inputs()).collect();
-        let (mut unpacking, mut carried) = (Vec::new(), Vec::new());
+        let mut unpacking = Vec::new();
+        let mut carried = Vec::new();
         for (name, op) in &front {
             match op {
+                // Both devices get the batch, so its input embeddings need not be carried across.
                 Op::InputEmbeds { output } if read.contains(output) => unpacking.push((*name, op.clone())),
                 _ => carried.extend(op.outputs().into_iter().filter(|value| read.contains(value))),
             }
@@ -45,14 +48,23 @@ impl Plan {
         ]
     }
 
-    /// The ops that fill the caches which the stages from `at` on read, and only earlier stages write.
-    fn borrowed_caches(&self, at: usize) -> Vec<(&'static str, Op)> {
-        let (later, mut filled) = (at..self.stages.len(), HashSet::new());
-        let borrow = |(_, op): &(&str, Op)| {
-            let (cache, stored) = op.cache().filter(|(cache, _)| filled.insert(*cache))?;
-            let lent = self.ops(0..at).filter_map(|(_, op)| op.cache().filter(|lent| lent.0 == cache)?.1).last();
-            lent.filter(|_| stored.is_none()).map(|stored| (NAME, Op::KvWrite { stored, cache }))
-        };
-        self.ops(later.clone()).chain(self.draft_ops(&later)).filter_map(borrow).collect()
+    /// The ops that fill the second half's copy of each KV cache that the stages from `at` on read, but that only
+    /// earlier stages write.
+    fn shared_kv_writes(&self, at: usize) -> Vec<(&'static str, Op)> {
+        let later = at..self.stages.len();
+        let mut seen = HashSet::new();
+        let mut writes = Vec::new();
+        for (_, op) in self.ops(later.clone()).chain(self.draft_ops(&later)) {
+            let Some((cache, stored)) = op.cache() else { continue };
+            let is_first_use = seen.insert(cache);
+            if !is_first_use || stored.is_some() {
+                continue;
+            }
+            let earlier_uses = self.ops(0..at).filter_map(|(_, op)| op.cache()).filter(|&(index, _)| index == cache);
+            if let Some(stored) = earlier_uses.filter_map(|(_, stored)| stored).last() {
+                writes.push((NAME, Op::KvWrite { stored, cache }));
+            }
+        }
+        writes
     }
 }

@@ -1,4 +1,4 @@
-//! A matrix as a device sees it: rows of one type, whatever format and order the file keeps them in.
+//! A weight matrix as a device sees it: rows of one type, whatever format and row order the file has.
 
 use std::ops::Range;
 
@@ -6,16 +6,17 @@ use half::{f16, slice::HalfFloatSliceExt};
 
 use crate::{Bytes, DType, MappedFile, Result, ensure, quantize::quantize_block};
 
-/// How a tensor's own blocks become those of a [`DType`].
+/// Converts a tensor from a file format's own quantization blocks to those of a [`DType`].
 #[derive(Clone, Copy, Debug)]
 pub struct Transcode {
-    /// The bytes before its first row.
+    /// The size of the tensor's header, which comes before its first row.
     pub header: usize,
-    /// Writes one row. It gets the header with rows after it, the row's number among those, and its length.
+    /// Converts one row. The arguments are the header followed by some stored rows, `[row index, columns]` with the
+    /// index counted among those rows, and the output.
     pub row: fn(&[u8], [usize; 2], &mut [u8]),
 }
 
-/// Some rows of a weight, as its file has them.
+/// Some rows of a weight, still in the file's format.
 #[derive(Clone, Copy)]
 pub struct RowSlice<'a> {
     weight: &'a Weight,
@@ -27,9 +28,10 @@ pub struct RowSlice<'a> {
 /// A matrix with one row per output. It refers to the file's bytes and converts rows only as they are read.
 #[derive(Clone, Debug)]
 pub struct Weight {
-    /// The whole tensor, and its number of rows.
+    /// The whole tensor, as the file stores it.
     bytes: Bytes,
     stored_rows: usize,
+    /// The type in the file. Reads convert it to `dtype`.
     stored: DType,
     transcode: Option<Transcode>,
     dtype: DType,
@@ -37,7 +39,8 @@ pub struct Weight {
     view: View,
 }
 
-/// Which of a tensor's rows a weight has: from `first` on, `run` of every `stride`.
+/// The rows of a stored tensor that a weight consists of: `run` consecutive rows out of every `stride`, starting at
+/// `first`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 struct View {
     rows: usize,
@@ -47,9 +50,16 @@ struct View {
     interleaved_head: Option<usize>,
 }
 
-/// It is equal for weights that yield the same rows from the same memory, as a tied embedding and output matrix do.
+/// A key that is equal for weights that yield the same rows from the same memory, such as tied embeddings and their
+/// output matrix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Identity([usize; 3], DType, View);
+pub struct Identity {
+    address: usize,
+    len: usize,
+    columns: usize,
+    dtype: DType,
+    view: View,
+}
 
 impl Weight {
     /// Views `bytes` as `rows` rows of `columns` values.
@@ -61,31 +71,33 @@ impl Weight {
             "{} bytes do not hold {rows} rows of {columns} {dtype} values",
             bytes.len()
         );
-        Ok(Self::of(dtype, [rows, columns], bytes, None))
+        Ok(Self::whole_tensor(dtype, rows, columns, bytes, None))
     }
 
-    /// For a file whose own blocks can be rewritten as those of `dtype`. `transcode` must be able to read every row.
+    /// A weight whose stored blocks are converted to `dtype` as they are read. `transcode` must be able to read every
+    /// row.
     pub fn transcoded(dtype: DType, rows: usize, columns: usize, bytes: Bytes, transcode: Transcode) -> Result<Self> {
         let fits = rows > 0 && !dtype.is_float() && dtype.bytes_for(columns) > Some(0);
         ensure!(fits, Model, "{rows} rows of {columns} values are not whole blocks of {dtype}");
-        Ok(Self::of(dtype, [rows, columns], bytes, Some(transcode)))
+        Ok(Self::whole_tensor(dtype, rows, columns, bytes, Some(transcode)))
     }
 
-    fn of(dtype: DType, [rows, columns]: [usize; 2], bytes: Bytes, transcode: Option<Transcode>) -> Self {
+    fn whole_tensor(dtype: DType, rows: usize, columns: usize, bytes: Bytes, transcode: Option<Transcode>) -> Self {
         let view = View { rows, first: 0, run: rows, stride: rows, interleaved_head: None };
         Self { bytes, stored_rows: rows, stored: dtype, transcode, dtype, columns, view }
     }
 
-    /// Some consecutive rows of a whole tensor.
+    /// A view of consecutive rows. `self` must be a whole tensor.
     pub fn slice(&self, rows: Range<usize>) -> Self {
         self.runs(rows, self.stored_rows)
     }
 
-    /// Those rows of every `stride` rows of a whole tensor.
+    /// A strided view: the range `rows` out of each group of `stride` rows. `self` must be a whole tensor.
     pub fn runs(&self, rows: Range<usize>, stride: usize) -> Self {
         assert!(self.view.rows == self.stored_rows && !rows.is_empty() && rows.end <= stride);
-        let (first, run) = (rows.start, rows.len());
-        Self { view: View { rows: self.stored_rows / stride * run, first, run, stride, ..self.view }, ..self.clone() }
+        let run = rows.len();
+        let view = View { rows: self.stored_rows / stride * run, first: rows.start, run, stride, ..self.view };
+        Self { view, ..self.clone() }
     }
 
     /// Declares that the file stores the rows of each head as 0, h/2, 1, h/2 + 1 and so on. Reads undo that.
@@ -99,8 +111,8 @@ impl Weight {
         if possible && self.columns.is_multiple_of(32) { Self { dtype, ..self } } else { self }
     }
 
-    /// Makes reads yield F16 if the weight is F32 and that changes none of its values, as with one that was trained in
-    /// F16 and widened for its release. It reads the whole tensor to find out.
+    /// Makes reads yield F16 if the weight is F32 and the conversion is lossless, as it is for a model that was trained
+    /// in F16 and released in F32. It scans the whole tensor to find out.
     pub fn narrowed(self) -> Self {
         // Every F16 has 11 significant bits at most, and is a whole multiple of 2⁻²⁴. Adding 2²³ rounds to a whole number.
         let is_half = |bytes: &[u8; 4]| {
@@ -109,10 +121,10 @@ impl Weight {
             (size.to_bits() & 0x1fff == 0) & (size <= 65504.0) & ((steps + 8_388_608.0) - 8_388_608.0 == steps)
         };
         let is_exact = |piece: &[u8]| piece.as_chunks().0.iter().fold(true, |all, bytes| all & is_half(bytes));
-        let may_be = self.dtype == DType::F32 && self.columns.is_multiple_of(32);
-        let is_exact = may_be && self.bytes.pieces().all(is_exact);
+        let is_candidate = self.dtype == DType::F32 && self.columns.is_multiple_of(32);
+        let is_lossless = is_candidate && self.bytes.pieces().all(is_exact);
         self.bytes.release();
-        if is_exact { Self { dtype: DType::F16, ..self } } else { self }
+        if is_lossless { Self { dtype: DType::F16, ..self } } else { self }
     }
 
     /// The type of the rows that reads yield.
@@ -140,17 +152,23 @@ impl Weight {
         self.bytes.file()
     }
 
-    /// What tells it from other weights.
+    /// The key by which weights that share their data are recognised.
     pub fn identity(&self) -> Identity {
-        Identity([self.bytes.as_ptr().addr(), self.bytes.len(), self.columns], self.dtype, self.view)
+        Identity {
+            address: self.bytes.as_ptr().addr(),
+            len: self.bytes.len(),
+            columns: self.columns,
+            dtype: self.dtype,
+            view: self.view,
+        }
     }
 
-    /// The tensor's row for one of these, apart from any interleaving.
+    /// The stored row behind a row of this view, ignoring interleaved heads.
     fn position(&self, row: usize) -> usize {
         self.view.first + row / self.view.run * self.view.stride + row % self.view.run
     }
 
-    /// The tensor's row for one of these.
+    /// The stored row behind a row of this view.
     fn stored_row(&self, row: usize) -> usize {
         self.position(match self.view.interleaved_head {
             Some(head) => row - row % head + row % (head / 2) * 2 + row % head / (head / 2),
@@ -158,13 +176,17 @@ impl Weight {
         })
     }
 
-    /// The bytes of the tensor's header, and of each of its rows.
-    fn stored_sizes(&self) -> [usize; 2] {
-        let header = self.transcode.map_or(0, |transcode| transcode.header);
-        [header, (self.bytes.len() - header) / self.stored_rows]
+    /// The size of the stored tensor's header.
+    fn header_bytes(&self) -> usize {
+        self.transcode.map_or(0, |transcode| transcode.header)
     }
 
-    /// The tensor's rows among which these lie.
+    /// The size of a row as the file stores it.
+    fn stored_row_bytes(&self) -> usize {
+        (self.bytes.len() - self.header_bytes()) / self.stored_rows
+    }
+
+    /// The smallest range of stored rows that contains these rows of the view.
     fn cover(&self, rows: Range<usize>) -> Range<usize> {
         if self.view.interleaved_head.is_none() {
             return self.position(rows.start)..self.position(rows.end - 1) + 1;
@@ -173,20 +195,21 @@ impl Weight {
         stored.clone().min().unwrap_or(0)..stored.max().unwrap_or(0) + 1
     }
 
-    /// All its rows, through the mapping.
+    /// All rows, read through the memory mapping.
     pub fn mapped(&self) -> RowSlice<'_> {
         RowSlice { weight: self, bytes: &self.bytes, first: 0 }
     }
 
-    /// The buffer that it takes to [read](Self::read) these rows.
+    /// The buffer size that [`Self::read`] needs for these rows.
     pub fn row_slice_len(&self, rows: Range<usize>) -> usize {
-        let [header, size] = self.stored_sizes();
-        header + self.cover(rows).len() * size
+        self.header_bytes() + self.cover(rows).len() * self.stored_row_bytes()
     }
 
     /// Copies some rows from the file, as [`Bytes::read`] does.
     pub fn read<'a>(&'a self, rows: Range<usize>, buffer: &'a mut [u8]) -> Result<RowSlice<'a>> {
-        let (cover, [header, size]) = (self.cover(rows), self.stored_sizes());
+        let cover = self.cover(rows);
+        let header = self.header_bytes();
+        let size = self.stored_row_bytes();
         self.bytes.read(0, &mut buffer[..header])?;
         self.bytes.read(header + cover.start * size, &mut buffer[header..][..cover.len() * size])?;
         Ok(RowSlice { weight: self, bytes: buffer, first: cover.start })
@@ -194,13 +217,16 @@ impl Weight {
 
     /// The part of the file that has these rows, and perhaps others between them.
     pub fn around(&self, rows: Range<usize>) -> Bytes {
-        let (cover, [header, size]) = (self.cover(rows), self.stored_sizes());
+        let cover = self.cover(rows);
+        let header = self.header_bytes();
+        let size = self.stored_row_bytes();
         self.bytes.slice(header + cover.start * size, cover.len() * size).unwrap_or_else(|| self.bytes.clone())
     }
 
-    /// Takes a copy of what lies [around](Self::around) some rows, unless they also need the tensor's header.
+    /// Interprets `bytes`, a copy of what [`Self::around`] returned, as these rows. Returns `None` if decoding them
+    /// also needs the tensor's header.
     pub fn row_slice<'a>(&'a self, rows: Range<usize>, bytes: &'a [u8]) -> Option<RowSlice<'a>> {
-        (self.stored_sizes()[0] == 0).then(|| RowSlice { weight: self, bytes, first: self.cover(rows).start })
+        (self.header_bytes() == 0).then(|| RowSlice { weight: self, bytes, first: self.cover(rows).start })
     }
 
     /// The bytes of one row. See [`RowSlice::row`].
@@ -208,16 +234,18 @@ impl Weight {
         self.mapped().row(row, scratch)
     }
 
-    /// These rows' share of the tensor's bytes. Unlike what lies [around](Self::around) them, the shares of all its rows
-    /// make up the whole tensor, any header included. The disk cache's keys hash this, so it must stay as it is.
+    /// The part of the stored tensor that is attributed to these rows. Unlike with [`Self::around`], the parts of all
+    /// rows add up to the whole tensor, including any header. The disk cache's keys hash these bytes, so this division
+    /// must not change.
     pub fn stored(&self, rows: Range<usize>) -> Bytes {
-        let (size, end) = (self.bytes.len() / self.stored_rows, self.position(rows.end - 1) + 1);
-        let (start, end) =
-            (self.position(rows.start) * size, if end == self.stored_rows { self.bytes.len() } else { end * size });
+        let size = self.bytes.len() / self.stored_rows;
+        let end_row = self.position(rows.end - 1) + 1;
+        let start = self.position(rows.start) * size;
+        let end = if end_row == self.stored_rows { self.bytes.len() } else { end_row * size };
         self.bytes.slice(start, end - start).unwrap_or_else(|| self.bytes.clone())
     }
 
-    /// Every value, row after row.
+    /// The dequantized matrix, in row-major order.
     pub fn to_f32(&self) -> Vec<f32> {
         let mut values = vec![0.0; self.rows() * self.columns];
         let mut scratch = vec![0; self.row_bytes()];
@@ -229,15 +257,16 @@ impl Weight {
 }
 
 impl<'a> RowSlice<'a> {
-    /// The bytes of one of its rows, by the weight's numbers. `scratch` holds [`Weight::row_bytes`] or more, and is used
-    /// only if the row is converted.
+    /// The bytes of one row, indexed as in the whole weight. `scratch` must hold at least [`Weight::row_bytes`], and is
+    /// used only if the row needs converting.
     pub fn row(self, row: usize, scratch: &'a mut [u8]) -> &'a [u8] {
-        let (weight, position) = (self.weight, self.weight.stored_row(row) - self.first);
+        let weight = self.weight;
+        let position = weight.stored_row(row) - self.first;
         if let Some(transcode) = weight.transcode {
             (transcode.row)(self.bytes, [position, weight.columns], &mut scratch[..weight.row_bytes()]);
             return &scratch[..weight.row_bytes()];
         }
-        let [_, size] = weight.stored_sizes();
+        let size = weight.stored_row_bytes();
         let stored = &self.bytes[position * size..][..size];
         if weight.dtype == weight.stored {
             return stored;
@@ -250,7 +279,9 @@ impl<'a> RowSlice<'a> {
             if weight.dtype == DType::F16 {
                 let mut halves = [f16::ZERO; 32];
                 halves.convert_from_f32_slice(&values);
-                block.as_chunks_mut().0.iter_mut().zip(halves).for_each(|(bytes, half)| *bytes = half.to_le_bytes());
+                for (bytes, half) in block.as_chunks_mut().0.iter_mut().zip(halves) {
+                    *bytes = half.to_le_bytes();
+                }
             } else {
                 quantize_block(weight.dtype, &values, block);
             }

@@ -4,7 +4,8 @@ use tokenmill_core::{DType, Transcode, Weight};
 
 #[test]
 fn stored_bytes_share_out_the_header_and_those_around_rows_skip_it() {
-    let (bytes, transcode) = (Vec::from_iter(0..4 + 6 * 32u8), Transcode { header: 4, row: |_, _, _| () });
+    let bytes = Vec::from_iter(0..4 + 6 * 32u8);
+    let transcode = Transcode { header: 4, row: |_, _, _| () };
     let whole = Weight::transcoded(DType::Q8_0, 6, 32, bytes.clone().into(), transcode).unwrap();
     assert_eq!(*whole.stored(0..6), bytes[..]);
     for (rows, stored, around) in [(0..2, 0..64, 4..68), (2..4, 64..128, 68..132), (4..6, 128..196, 132..196)] {

@@ -15,7 +15,7 @@ use memmap2::Mmap;
 
 use crate::{
     Error, Result, ensure,
-    opened::{BLOCK, Opened},
+    opened::{DIRECT_IO_ALIGNMENT, OpenFile},
     os,
 };
 use sigbus::Registration;
@@ -23,7 +23,7 @@ pub use sigbus::handle_sigbus;
 
 enum Storage {
     /// The registration comes first, so that it is dropped before the mapping.
-    Mapped(Registration, Mmap, Opened),
+    Mapped(Registration, Mmap, OpenFile),
     Owned(Vec<u8>),
 }
 
@@ -34,7 +34,7 @@ pub struct Bytes {
     range: Range<usize>,
 }
 
-/// A file that is mapped. Two are equal if they are the same mapping.
+/// A handle to a memory-mapped file. Two handles are equal if they refer to the same mapping.
 #[derive(Clone)]
 pub struct MappedFile(Arc<Storage>);
 
@@ -69,7 +69,7 @@ impl Bytes {
         // SAFETY: the mapping is read-only, and is sound while no other process rewrites or shortens the file. That
         // cannot be enforced; it is a documented condition of loading a model, and downloads replace files by renaming.
         let mapping = unsafe { Mmap::map(&file) }.map_err(fail)?;
-        let opened = Opened::new(file, path).map_err(fail)?;
+        let opened = OpenFile::new(file, path).map_err(fail)?;
         Ok(Self {
             range: 0..mapping.len(),
             storage: Arc::new(Storage::Mapped(Registration::new(&mapping), mapping, opened)),
@@ -87,8 +87,8 @@ impl Bytes {
         Some(Self { storage: self.storage.clone(), range: self.range.start + start..self.range.start + end })
     }
 
-    /// Fills `buffer` with the bytes from `start` on, which must be there. Unlike a look through the mapping, this makes
-    /// none of the file resident, and reports a failing disk or a shortened file as an error.
+    /// Copies the bytes from `start` on into `buffer`. The range must be in bounds. Unlike a read through the mapping,
+    /// this makes none of the file resident, and reports a failing disk or a truncated file as an error.
     pub fn read(&self, start: usize, buffer: &mut [u8]) -> Result<()> {
         match &*self.storage {
             Storage::Mapped(.., file) => file.read(self.range.start + start, buffer),
@@ -99,19 +99,21 @@ impl Bytes {
         }
     }
 
-    /// The buffer that it takes to [read them past the cache](Self::read_uncached), which is whole blocks.
+    /// The buffer size that [`Self::read_uncached`] needs, which is rounded out to the alignment of direct I/O.
     pub fn uncached_len(&self) -> usize {
-        (self.range.start % BLOCK + self.len()).next_multiple_of(BLOCK)
+        (self.range.start % DIRECT_IO_ALIGNMENT + self.len()).next_multiple_of(DIRECT_IO_ALIGNMENT)
     }
 
-    /// Reads them all straight from the disk, into a buffer that starts at a page, and returns where in that they start.
-    /// It gives nothing if that fails, or if the system cannot do it.
+    /// Reads all these bytes with direct I/O into a page-aligned buffer, and returns the offset at which they start in
+    /// it. Returns `None` if the read fails or the system has no direct I/O.
     pub fn read_uncached(&self, buffer: &mut [u8]) -> Option<usize> {
-        let (Storage::Mapped(.., file), offset) = (&*self.storage, self.range.start % BLOCK) else { return None };
-        (file.read_uncached(self.range.start - offset, buffer)? >= offset + self.len()).then_some(offset)
+        let Storage::Mapped(.., file) = &*self.storage else { return None };
+        let offset = self.range.start % DIRECT_IO_ALIGNMENT;
+        let read = file.read_uncached(self.range.start - offset, buffer)?;
+        (read >= offset + self.len()).then_some(offset)
     }
 
-    /// Whether the system has these bytes in its own cache, to judge by the last. Only Linux can tell.
+    /// Whether these bytes are in the page cache, judging by the last one. Only Linux can tell.
     pub fn seems_cached(&self) -> bool {
         match &*self.storage {
             Storage::Mapped(.., file) => file.is_cached(self.range.end.saturating_sub(1)),
@@ -119,26 +121,31 @@ impl Bytes {
         }
     }
 
-    /// Has the system bring these bytes into its own cache. That may wait for the disk's queue, but not for the bytes.
+    /// Asks the system to read these bytes ahead into the page cache. The call may wait for room in the disk's queue,
+    /// but not for the data.
     pub fn advise(&self) {
         if let Storage::Mapped(_, mapping, _) = &*self.storage {
             os::prefetch(mapping, self.range.clone());
         }
     }
 
-    /// Consecutive pieces, each of which is released when the next is taken, so that a large tensor can be gone through
-    /// in little memory.
+    /// Iterates over the bytes in pieces, and [releases](Self::release) each when the next is taken. A large tensor can
+    /// thus be scanned with little resident memory.
     pub fn pieces(&self) -> impl Iterator<Item = &[u8]> {
         const LEN: usize = 4 << 20;
         (0..=self.len().div_ceil(LEN)).map_while(move |index| {
             let piece = |index: usize| (index * LEN).min(self.len())..((index + 1) * LEN).min(self.len());
-            let before = index.checked_sub(1).map(piece).and_then(|before| self.slice(before.start, before.len()));
-            before.inspect(Self::release);
+            if let Some(previous) = index.checked_sub(1).map(piece)
+                && let Some(bytes) = self.slice(previous.start, previous.len())
+            {
+                bytes.release();
+            }
             Some(&self[piece(index)]).filter(|piece| !piece.is_empty())
         })
     }
 
-    /// Takes these bytes and their neighbours out of resident memory. They stay readable, and return when next read.
+    /// Drops these bytes and their neighbours from resident memory. They stay readable, and are paged in again on the
+    /// next read.
     pub fn release(&self) {
         #[cfg(unix)]
         if let Storage::Mapped(_, mapping, _) = &*self.storage {

@@ -12,7 +12,7 @@ use std::sync::{
 /// An entry in the list of mappings. A signal handler may not take a lock, so entries are reused and never freed.
 struct Entry {
     start: AtomicUsize,
-    /// It is 0 while the entry is unused.
+    /// The length of the mapping, or 0 while the entry is unused.
     len: AtomicUsize,
     is_lost: AtomicBool,
     next: OnceLock<&'static Entry>,
@@ -83,7 +83,8 @@ mod handler {
     pub fn install() {
         // SAFETY: all zeros is a valid `sigaction`, and `on_sigbus` has the signature that `SA_SIGINFO` calls for.
         PREVIOUS.get_or_init(|| unsafe {
-            let [mut action, mut previous] = [mem::zeroed::<libc::sigaction>(); 2];
+            let mut action: libc::sigaction = mem::zeroed();
+            let mut previous: libc::sigaction = mem::zeroed();
             action.sa_sigaction = on_sigbus as *const () as libc::sighandler_t;
             action.sa_flags = libc::SA_SIGINFO | libc::SA_ONSTACK;
             libc::sigaction(libc::SIGBUS, &action, &mut previous);
@@ -103,6 +104,7 @@ mod handler {
         }
     }
 
+    /// If `address` is in the entry's mapping, replaces the mapping with zeros. Returns whether it did.
     fn zero_if_holds(entry: &Entry, address: usize) -> bool {
         let start = entry.start.load(SeqCst);
         let len = entry.len.load(SeqCst);

@@ -1,4 +1,4 @@
-//! Reads at an offset, the system's cache of files, links and permissions.
+//! Positioned reads, direct I/O, symbolic links and file permissions.
 
 use std::{
     fs::{DirBuilder, File, OpenOptions},
@@ -6,10 +6,10 @@ use std::{
     path::Path,
 };
 
-/// Whether files can be read past the system's cache.
+/// Whether this system has direct I/O, which bypasses the page cache.
 pub const READS_UNCACHED: bool = cfg!(target_os = "linux");
 
-/// Returns how much it read. Several threads may do this at once.
+/// Reads at `offset`, and returns the number of bytes read. Several threads may call it on one file at once.
 pub(crate) fn read_at(file: &File, offset: u64, buffer: &mut [u8]) -> io::Result<usize> {
     #[cfg(unix)]
     return std::os::unix::fs::FileExt::read_at(file, buffer, offset);
@@ -32,8 +32,9 @@ pub(crate) fn read_exact_at(file: &File, offset: u64, buffer: &mut [u8]) -> io::
 
 #[cfg(target_os = "linux")]
 pub(crate) fn is_cached(file: &File, offset: u64) -> bool {
-    let (byte, flags) = (&mut [0], rustix::io::ReadWriteFlags::NOWAIT);
-    rustix::io::preadv2(file, &mut [io::IoSliceMut::new(byte)], offset, flags) == Ok(1)
+    // With NOWAIT, a read succeeds only if it needs no disk access.
+    let flags = rustix::io::ReadWriteFlags::NOWAIT;
+    rustix::io::preadv2(file, &mut [io::IoSliceMut::new(&mut [0])], offset, flags) == Ok(1)
 }
 
 #[cfg(not(target_os = "linux"))]
@@ -41,7 +42,8 @@ pub(crate) fn is_cached(_: &File, _: u64) -> bool {
     false
 }
 
-/// The same file, for reads past the cache. Its path is not used, since by now that may lead to another.
+/// Opens the same file again for direct I/O. It goes through the descriptor, because the path may by now name another
+/// file.
 #[cfg(target_os = "linux")]
 pub(crate) fn reopen_uncached(file: &File) -> Option<File> {
     use std::os::fd::AsRawFd;
@@ -56,7 +58,7 @@ pub(crate) fn reopen_uncached(_: &File) -> Option<File> {
     None
 }
 
-/// Makes `link` lead to the file `target`. Windows allows that only to some users.
+/// Creates a symbolic link to the file `target`. Windows allows that only to some users.
 pub fn symlink(target: &Path, link: &Path) -> io::Result<()> {
     #[cfg(unix)]
     return std::os::unix::fs::symlink(target, link);
@@ -69,7 +71,8 @@ pub fn symlink(target: &Path, link: &Path) -> io::Result<()> {
     }
 }
 
-/// Options to read and write a file that, if they create it, is only its owner's. On Windows its folder decides that.
+/// Options that open a file for reading and writing. If they create it, only its owner has access. On Windows the
+/// folder's permissions decide that.
 pub fn private_file() -> OpenOptions {
     let mut options = File::options();
     #[cfg(unix)]
@@ -78,7 +81,7 @@ pub fn private_file() -> OpenOptions {
     options
 }
 
-/// Makes a folder and any that are missing above it, for their owner alone as [`private_file`] does.
+/// Creates a folder and any missing parents, accessible only to their owner, like [`private_file`].
 pub fn private_folder(path: &Path) -> io::Result<()> {
     let mut folders = DirBuilder::new();
     #[cfg(unix)]

@@ -1,10 +1,10 @@
-//! Advice on mapped memory, and what the system says of the memory that there is, in bytes.
+//! `madvise` hints for mapped memory, and queries for used and available memory. All sizes are in bytes.
 
 use std::{fs, ops::Range, path::Path};
 
 use memmap2::{Mmap, MmapMut};
 
-/// Has the system bring part of a file into its own cache.
+/// Asks the system to read part of a mapped file ahead into the page cache.
 #[cfg_attr(not(unix), allow(unused_variables))]
 pub(crate) fn prefetch(mapping: &Mmap, range: Range<usize>) {
     #[cfg(unix)]
@@ -17,19 +17,20 @@ pub(crate) fn prefetch(mapping: &Mmap, range: Range<usize>) {
     }
 }
 
-/// Huge pages fault in faster, and spare the TLB. Only Linux takes this advice.
+/// Asks for huge pages, which fault in faster and cause fewer TLB misses. Only Linux takes this hint.
 #[cfg_attr(not(target_os = "linux"), allow(unused_variables))]
 pub fn prefer_huge_pages(mapping: &MmapMut) {
     #[cfg(target_os = "linux")]
     let _ = mapping.advise(memmap2::Advice::HugePage);
 }
 
-/// The most that this process has ever held. Only Linux tells.
+/// The peak resident memory of this process. Only Linux reports it.
 pub fn peak_memory() -> Option<u64> {
     field(&fs::read_to_string("/proc/self/status").ok()?, "VmHWM:").map(|kibibytes| kibibytes << 10)
 }
 
-/// How much more this process can take, of a machine that has `total` and calls `available` free, or 0 if it cannot say.
+/// How much more memory this process can use, within its cgroup limits. `available` and `total` are the system's
+/// figures, and `available` is 0 if it is unknown.
 pub fn usable_memory(available: u64, total: u64) -> u64 {
     let free = match available {
         0 => u64::MAX,
@@ -41,31 +42,58 @@ pub fn usable_memory(available: u64, total: u64) -> u64 {
     room_in_groups(Path::new("/sys/fs/cgroup"), &groups).map_or(free, |room| room.min(free))
 }
 
-/// The least room in any control group that the process is in, of either version. Cached files make way.
+/// The least free memory in any cgroup (v1 or v2) that the process belongs to. The page cache counts as free, since it
+/// can be reclaimed.
 fn room_in_groups(mount: &Path, groups: &str) -> Option<u64> {
     let rooms = groups.lines().filter_map(|line| {
-        let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-        let (root, limits, usage, prefix): (_, &[&str], _, _) = match controllers {
-            "" => (mount.to_owned(), &["memory.max", "memory.high"], "memory.current", ""),
-            _ if controllers.split(',').any(|name| name == "memory") => {
-                (mount.join("memory"), &["memory.limit_in_bytes"], "memory.usage_in_bytes", "total_")
-            }
+        let (_id, rest) = line.split_once(':')?;
+        let (controllers, path) = rest.split_once(':')?;
+        let (root, files) = match controllers {
+            "" => (mount.to_owned(), &CGROUP_V2),
+            _ if controllers.split(',').any(|name| name == "memory") => (mount.join("memory"), &CGROUP_V1),
             _ => return None,
         };
         // A container may see its own group as the root, under the name that the host gives it.
-        let rooms = Path::new(path.trim_start_matches('/')).ancestors().filter_map(|group| {
-            let read = |file: &str| fs::read_to_string(root.join(group).join(file)).unwrap_or_default();
-            let number = |file: &str| read(file).trim().parse::<u64>().ok();
-            let (limit, statistics) = (limits.iter().copied().filter_map(number).min()?, read("memory.stat"));
-            let cached = ["active_file", "inactive_file"].map(|name| field(&statistics, &format!("{prefix}{name}")));
-            Some(limit.saturating_sub(number(usage).unwrap_or(0).saturating_sub(cached.iter().flatten().sum())))
-        });
-        rooms.min()
+        let ancestors = Path::new(path.trim_start_matches('/')).ancestors();
+        ancestors.filter_map(|group| files.room(&root.join(group))).min()
     });
     rooms.min()
 }
 
-/// The number after the first word of a line.
+/// The names under which one version of cgroups reports memory.
+struct CgroupFiles {
+    limits: &'static [&'static str],
+    usage: &'static str,
+    /// The fields of `memory.stat` that count the page cache.
+    page_cache: [&'static str; 2],
+}
+
+const CGROUP_V1: CgroupFiles = CgroupFiles {
+    limits: &["memory.limit_in_bytes"],
+    usage: "memory.usage_in_bytes",
+    page_cache: ["total_active_file", "total_inactive_file"],
+};
+
+const CGROUP_V2: CgroupFiles = CgroupFiles {
+    limits: &["memory.max", "memory.high"],
+    usage: "memory.current",
+    page_cache: ["active_file", "inactive_file"],
+};
+
+impl CgroupFiles {
+    /// The free memory of the cgroup in `folder`, if it has a limit.
+    fn room(&self, folder: &Path) -> Option<u64> {
+        let read = |file: &str| fs::read_to_string(folder.join(file)).unwrap_or_default();
+        let number = |file: &str| read(file).trim().parse::<u64>().ok();
+        let limit = self.limits.iter().copied().filter_map(number).min()?;
+        let statistics = read("memory.stat");
+        let page_cache = self.page_cache.iter().filter_map(|name| field(&statistics, name)).sum();
+        let used = number(self.usage).unwrap_or(0).saturating_sub(page_cache);
+        Some(limit.saturating_sub(used))
+    }
+}
+
+/// The number that follows `name` on the line that starts with it.
 fn field(text: &str, name: &str) -> Option<u64> {
     let mut lines = text.lines().map(str::split_whitespace);
     lines.find_map(|mut words| words.next().filter(|&first| first == name).and(words.next()))?.parse().ok()

@@ -1,0 +1,180 @@
+//! Checks that a plan is well formed, so that devices can rely on its shapes and on the order of its ops.
+
+use std::{collections::HashSet, ops::Range};
+
+use crate::{AttentionMask, Limits, LinearWeights, MAX_TAPS, Op, Plan, Result, Rows, Value, ValueShape, ensure};
+
+impl Plan {
+    /// Checks that the plan is well formed, and that `stages` can run as a segment: they read nothing from earlier
+    /// stages but their input. Devices rely on both.
+    pub fn check_segment(&self, stages: &Range<usize>, limits: &Limits) -> Result<()> {
+        self.check(limits)?;
+        ensure!(!stages.is_empty() && stages.end <= self.stages.len(), Runtime, "the plan has no stages {stages:?}");
+        let mut values: HashSet<Value> = self.input_of(stages.start).into_iter().collect();
+        let mut caches = HashSet::new();
+        for (name, op) in self.ops(stages.clone()).chain(self.draft_ops(stages)) {
+            if let Some((cache, Some(_))) = op.cache() {
+                caches.insert(cache);
+            }
+            let has_cache = op.cache().is_none_or(|(cache, _)| caches.contains(&cache));
+            let has_inputs = op.inputs().iter().all(|input| values.contains(input));
+            ensure!(has_cache && has_inputs, Runtime, "op `{name}` needs more than stages {stages:?} have");
+            values.extend(op.outputs());
+        }
+        Ok(())
+    }
+
+    /// Checks that shapes agree and that each value is written once, before it is read.
+    fn check(&self, limits: &Limits) -> Result<()> {
+        let mut written = vec![false; self.values.len()];
+        let head = self.draft_head.as_ref();
+        for (index, stage) in self.stages.iter().chain(head.map(|head| &head.stage)).enumerate() {
+            let mut visible = Vec::new();
+            if index < self.stages.len() {
+                visible.extend(self.input_of(index));
+                visible.extend(self.ops(0..index.min(1)).flat_map(|(_, op)| op.outputs()));
+            }
+            for (name, op) in &stage.ops {
+                let ready = op.inputs().iter().all(|input| visible.contains(input));
+                let mut claim = |value: &Value| written.get_mut(value.0).is_some_and(|w| !std::mem::replace(w, true));
+                let fresh = op.outputs().iter().all(&mut claim);
+                ensure!(
+                    ready && fresh && self.shapes_are_valid(op, limits),
+                    Runtime,
+                    "op `{name}` of stage {index} is malformed"
+                );
+                visible.extend(op.outputs());
+            }
+            let has_output = visible.contains(&stage.output) || index == 0 && stage.ops.is_empty();
+            ensure!(has_output, Runtime, "stage {index} does not write its output");
+        }
+        let is_state =
+            |value: Value| written.get(value.0) == Some(&true) && self.shape(value).width == limits.input_embed_width;
+        let has_states = head.is_none_or(|head| is_state(head.hidden) && is_state(head.next_hidden));
+        ensure!(has_states, Runtime, "the head that drafts is malformed");
+        Ok(())
+    }
+
+    /// Whether the shapes of an op's inputs, outputs and parameters agree.
+    fn shapes_are_valid(&self, op: &Op, limits: &Limits) -> bool {
+        let per_token = |width| ValueShape { rows: Rows::All, width };
+        let linear_fits = |linear: &LinearWeights, input: &Value, output: &Value| {
+            let input = self.shape(*input);
+            let rows = linear.weight.rows();
+            let columns = linear.weight.columns();
+            let chunks = if matches!(op, Op::Linear { .. }) { input.width / columns } else { 1 };
+            input.width == chunks * columns
+                && self.shape(*output) == ValueShape { width: chunks * rows, ..input }
+                && op.linear_weights()[0].weight.columns() == columns
+                && linear.bias.as_ref().is_none_or(|bias| bias.len() == rows)
+        };
+        let same_shape = |a: &Value, b: &Value| self.shape(*a) == self.shape(*b);
+        let same_shape_in_groups = |input: &Value, output: &Value, group: usize| {
+            same_shape(input, output) && group > 0 && self.shape(*input).width.is_multiple_of(group)
+        };
+        let with_width = |value: &Value, width| ValueShape { width, ..self.shape(*value) };
+        let shapes_agree = match op {
+            Op::Embed { table, output } => self.shape(*output) == per_token(table.columns()),
+            Op::InputEmbeds { output } => self.shape(*output).width == limits.input_embed_width,
+            Op::Im2Col { input, conv_shape, output } => {
+                !conv_shape.stride.contains(&0)
+                    && self.shape(*input).width == conv_shape.size[0] * conv_shape.size[1] * conv_shape.channels
+                    && self.shape(*output)
+                        == with_width(input, conv_shape.places().iter().product::<usize>() * conv_shape.patch_len())
+            }
+            Op::AddPositions { input, table, output } => {
+                let width = self.shape(*output).width;
+                [*input, *output].map(|value| self.shape(value)) == [per_token(width); 2]
+                    && table.len() >= limits.context * width
+            }
+            Op::Norm { input, scale, residual, output, .. } => {
+                same_shape_in_groups(input, output, scale.len()) && residual.is_none_or(|r| same_shape(&r, output))
+            }
+            Op::LayerNorm { input, scale, shift, output, .. } => {
+                same_shape(input, output) && [scale.len(), shift.len()] == [self.shape(*input).width; 2]
+            }
+            Op::Gelu { input, output } | Op::Scale { input, output, .. } | Op::SoftCap { input, output, .. } => {
+                same_shape(input, output)
+            }
+            Op::Gate { input, gate, output, .. } => {
+                same_shape(input, output) && [self.shape(*input), with_width(input, 1)].contains(&self.shape(*gate))
+            }
+            Op::Linear { input, projections } => projections.iter().all(|p| {
+                linear_fits(&p.map, input, &p.output)
+                    && p.residual.is_none_or(|r| self.shape(r) == self.shape(p.output))
+            }),
+            Op::GatedLinear { input, gate, up, output, .. } => {
+                linear_fits(gate, input, output) && linear_fits(up, input, output)
+            }
+            Op::Experts { input, scores, moe, residual, output } => {
+                let count = moe.experts.len();
+                let width = self.shape(*input).width;
+                let hidden = moe.experts.first().map_or(0, |expert| expert.up.weight.rows());
+                // The shapes of each expert's gate, up and down projections.
+                let shapes = [[hidden, width], [hidden, width], [width, hidden]].into_iter().cycle();
+                let has_shape = |(linear, shape): (&&LinearWeights, [usize; 2])| {
+                    [linear.weight.rows(), linear.weight.columns()] == shape && linear.bias.is_none()
+                };
+                op.linear_weights().iter().zip(shapes).all(has_shape)
+                    && (1..=count).contains(&moe.top_k)
+                    && self.shape(*scores) == with_width(input, count)
+                    && moe.scales.len() == count
+                    && residual.iter().chain([input]).all(|value| same_shape(value, output))
+            }
+            Op::Rope { input, head_size, rope_config, output } => {
+                self.shape(*input).rows == Rows::All
+                    && same_shape_in_groups(input, output, *head_size)
+                    && (1..=head_size / 2).contains(&rope_config.frequencies.len())
+                    && rope_config.long_frequencies.len() == rope_config.frequencies.len()
+            }
+            Op::Attention { query, stored, cache, attention_mask, output, .. } => {
+                self.caches.get(*cache).is_some_and(|cache| {
+                    let rows = if cache.encoder_rows.is_some() { Rows::InputEmbeds } else { Rows::All };
+                    let kv_shape = ValueShape { rows, width: cache.heads * cache.head_size };
+                    stored.iter().flatten().all(|&value| self.shape(value) == kv_shape)
+                        && self.shape(*query).rows == Rows::All
+                        && same_shape_in_groups(query, output, kv_shape.width)
+                        && cache.encoder_rows.is_none_or(|len| {
+                            *attention_mask == AttentionMask::Bidirectional
+                                && len == limits.input_embed_rows
+                                && len >= limits.context
+                        })
+                        && cache.window.is_none_or(|window| {
+                            *attention_mask != AttentionMask::Bidirectional && (1..=limits.window).contains(&window)
+                        })
+                })
+            }
+            Op::KvWrite { stored, cache } => self.caches.get(*cache).is_some_and(|cache| {
+                cache.encoder_rows.is_none()
+                    && stored.map(|x| self.shape(x)) == [per_token(cache.heads * cache.head_size); 2]
+            }),
+            Op::TokenShift { input, output } => self.shape(*input).rows == Rows::All && same_shape(input, output),
+            Op::Join { inputs: [left, right], output } => {
+                self.shape(*left).rows == self.shape(*right).rows
+                    && self.shape(*output) == with_width(left, self.shape(*left).width + self.shape(*right).width)
+            }
+            Op::CausalConv1d { input, taps, output } => {
+                let width = self.shape(*output).width;
+                [*input, *output].map(|value| self.shape(value)) == [per_token(width); 2]
+                    && (1..=MAX_TAPS).any(|count| taps.len() == count * width)
+            }
+            Op::DeltaRule { inputs, delta_net, output } => {
+                let heads = delta_net.key_heads.len();
+                let keys = self.shape(inputs[0]).width;
+                inputs.map(|value| self.shape(value))
+                    == [keys, keys, heads * delta_net.value_size, heads, heads].map(per_token)
+                    && same_shape_in_groups(&inputs[2], output, delta_net.value_size)
+                    && [delta_net.rates.len(), delta_net.biases.len()] == [heads; 2]
+                    && delta_net.key_heads.iter().all(|head| (1..=keys).contains(&((head + 1) * delta_net.key_size)))
+            }
+            Op::SelectColumns { input, start, output } => {
+                let ValueShape { rows, width } = self.shape(*output);
+                self.shape(*input).rows == rows && start + width <= self.shape(*input).width
+            }
+            Op::SelectRows { input, output } => {
+                self.shape(*output).rows == Rows::Output && self.shape(*input) == per_token(self.shape(*output).width)
+            }
+        };
+        shapes_agree && op.outputs().iter().all(|&output| self.shape(output).width > 0)
+    }
+}
