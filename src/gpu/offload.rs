@@ -150,7 +150,7 @@ impl Offload {
         }
         let attempt = |features| match open(features)? {
             device if adapter.kind == Kind::Software => Ok(device),
-            device => device.try_out().map(|()| device),
+            device => device.self_test().map(|()| device),
         };
         let device = attempt(*features)
             .or_else(|_| attempt(Features { matrices: false, ..*features }))

@@ -2,12 +2,12 @@
 
 use std::{cmp::Reverse, fmt, str::FromStr};
 
-use tokenmill_core::{Error, Result, ensure, error};
+use tokenmill_core::{Error, Result, ensure};
 use wgpu::{Backend, Backends, CooperativeScalarType, DeviceType, InstanceDescriptor, InstanceFlags};
 
 use crate::native;
 
-/// The shaders need these, which every desktop and laptop GPU of the last decade has.
+/// The minimum limits that the shaders need. Every desktop and laptop GPU of the last decade meets them.
 const WORKGROUP_BYTES: u32 = 32 << 10;
 const WORKGROUP_THREADS: u32 = 256;
 const BINDINGS: u32 = 12;
@@ -15,13 +15,13 @@ const BINDINGS: u32 = 12;
 /// The optional parts of the kernels. With none of them, the plain fallback runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Features {
-    /// Threads add up their sums without going through memory.
+    /// Reductions use subgroup (warp) operations instead of workgroup memory.
     pub subgroups: bool,
     /// Quantized weights are multiplied by 8-bit inputs, with integer dot products.
     pub dot: bool,
-    /// Tiles hold 16-bit floats.
+    /// GEMM tiles hold 16-bit floats.
     pub f16: bool,
-    /// Tiles run on the matrix units. That takes subgroups and f16.
+    /// GEMM tiles use cooperative matrices (tensor cores). This needs `subgroups` and `f16`.
     pub matrices: bool,
 }
 
@@ -35,7 +35,8 @@ impl Features {
 
 impl fmt::Display for Features {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let names: Vec<_> = Self::NAMES.into_iter().zip(self.flags()).filter(|it| it.1).map(|it| it.0).collect();
+        let names: Vec<_> =
+            Self::NAMES.into_iter().zip(self.flags()).filter_map(|(name, is_on)| is_on.then_some(name)).collect();
         formatter.write_str(&if names.is_empty() { "plain".to_owned() } else { names.join(",") })
     }
 }
@@ -56,7 +57,7 @@ impl FromStr for Features {
     }
 }
 
-/// What stands behind an adapter, from the most wanted to the least.
+/// The kind of hardware behind an adapter, from the most preferred to the least.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
     /// A card with its own memory.
@@ -65,19 +66,25 @@ pub enum Kind {
     Unified,
     /// A GPU that shares the CPU's memory.
     Integrated,
-    /// One that a hypervisor passes on, or that does not say.
+    /// A GPU that a hypervisor provides, or one whose driver does not report its kind.
     Virtual,
-    /// The CPU, pretending.
+    /// A software renderer that runs on the CPU, such as lavapipe.
     Software,
 }
 
 impl Kind {
-    /// As users see it.
+    /// The name that is shown to users.
     pub fn name(self) -> &'static str {
-        ["discrete", "unified", "integrated", "virtual", "software"][self as usize]
+        match self {
+            Self::Discrete => "discrete",
+            Self::Unified => "unified",
+            Self::Integrated => "integrated",
+            Self::Virtual => "virtual",
+            Self::Software => "software",
+        }
     }
 
-    /// Whether it should beat the CPU beside it.
+    /// Whether such a GPU is expected to be faster than the same machine's CPU.
     pub fn is_fast(self) -> bool {
         self <= Self::Unified
     }
@@ -91,16 +98,17 @@ pub struct Adapter {
     pub name: String,
     /// `vulkan`, `metal` or `dx12`.
     pub api: &'static str,
-    /// What stands behind it.
+    /// The kind of hardware.
     pub kind: Kind,
-    /// The bytes that this process may still take of its memory, if it says.
+    /// The bytes of GPU memory that this process may still allocate, if the driver reports that.
     pub free_memory: Option<u64>,
     /// The kernels that are fastest on it.
     pub features: Features,
 }
 
 impl Adapter {
-    /// Whether there may be a real GPU. It loads no driver, which takes time and memory even for a software one.
+    /// Whether the machine may have a real GPU. This loads no driver, since even a software driver costs time and
+    /// memory.
     pub fn may_be_real() -> bool {
         tokenmill_core::os::may_have_gpu()
     }
@@ -114,13 +122,17 @@ impl Adapter {
         });
         let offered = |instance: wgpu::Instance| pollster::block_on(instance.enumerate_adapters(Backends::PRIMARY));
         let mut all = Vec::from_iter(native::vulkan().into_iter().chain([others]).flat_map(offered).map(Self::new));
-        // Without a compiler that we would have to ship, DirectX has neither subgroups nor f16.
-        all.sort_by_key(|it| (it.check().is_err(), it.kind, it.api == "dx12", Reverse(it.free_memory)));
+        // DirectX ranks after Vulkan, because it has neither subgroups nor f16 without a compiler that we would have to
+        // ship.
+        all.sort_by_key(|adapter| {
+            (adapter.check().is_err(), adapter.kind, adapter.api == "dx12", Reverse(adapter.free_memory))
+        });
         all
     }
 
     fn new(raw: wgpu::Adapter) -> Self {
-        let (info, facts) = (raw.get_info(), native::facts(&raw));
+        let info = raw.get_info();
+        let driver_info = native::driver_info(&raw);
         let kind = match info.device_type {
             DeviceType::Cpu => Kind::Software,
             DeviceType::DiscreteGpu => Kind::Discrete,
@@ -134,33 +146,36 @@ impl Adapter {
             _ => "vulkan",
         };
         // A software adapter's heap is a made-up figure.
-        let free_memory = facts.free_memory.filter(|_| kind != Kind::Software);
+        let free_memory = driver_info.free_memory.filter(|_| kind != Kind::Software);
         let mut adapter = Self { raw, name: info.name, api, kind, free_memory, features: Features::default() };
-        adapter.features = Features { dot: facts.has_fast_dot, ..adapter.supported() };
+        adapter.features = Features { dot: driver_info.has_fast_dot, ..adapter.supported() };
         adapter
     }
 
-    /// All that it can run, however slowly.
+    /// Every feature that the adapter can run, even if slowly.
     pub(crate) fn supported(&self) -> Features {
         let has = |feature| self.raw.features().contains(feature);
-        let (subgroups, f16) = (has(wgpu::Features::SUBGROUP), has(wgpu::Features::SHADER_F16));
+        let subgroups = has(wgpu::Features::SUBGROUP);
+        let f16 = has(wgpu::Features::SHADER_F16);
         Features { subgroups, dot: true, f16, matrices: subgroups && f16 && self.matrix_side().is_some() }
     }
 
-    /// The side of the largest square matrices of f16 that it sums in f32.
+    /// The side of the largest square cooperative matrix with f16 inputs and f32 accumulation.
     pub(crate) fn matrix_side(&self) -> Option<usize> {
-        let usable = self.raw.cooperative_matrix_properties().into_iter().filter(|it| {
-            (it.ab_type, it.cr_type) == (CooperativeScalarType::F16, CooperativeScalarType::F32)
-                && [it.n_size, it.k_size] == [it.m_size; 2]
-                && [8, 16].contains(&it.m_size)
-                && !it.saturating_accumulation
+        let usable = self.raw.cooperative_matrix_properties().into_iter().filter(|matrix| {
+            matrix.ab_type == CooperativeScalarType::F16
+                && matrix.cr_type == CooperativeScalarType::F32
+                && matrix.n_size == matrix.m_size
+                && matrix.k_size == matrix.m_size
+                && [8, 16].contains(&matrix.m_size)
+                && !matrix.saturating_accumulation
         });
         let fits = 4 * self.raw.get_info().subgroup_max_size <= self.raw.limits().max_compute_invocations_per_workgroup;
         let is_offered = fits && self.raw.features().contains(wgpu::Features::EXPERIMENTAL_COOPERATIVE_MATRIX);
-        usable.map(|it| it.m_size as usize).max().filter(|_| is_offered)
+        usable.map(|matrix| matrix.m_size as usize).max().filter(|_| is_offered)
     }
 
-    /// Refuses one that cannot run even the plain kernels.
+    /// Fails if the adapter cannot run even the plain kernels.
     pub fn check(&self) -> Result<()> {
         let limits = self.raw.limits();
         let needs = [
@@ -168,12 +183,18 @@ impl Adapter {
             (limits.max_compute_invocations_per_workgroup, WORKGROUP_THREADS, "threads in a workgroup"),
             (limits.max_storage_buffers_per_shader_stage, BINDINGS, "buffers in a shader"),
         ];
-        needs.into_iter().find(|(has, needed, _)| has < needed).map_or(Ok(()), |(has, needed, what)| {
-            Err(error!(Runtime, "{} allows {has} {what}, and {needed} are needed; use --device cpu", self.name))
-        })
+        for (has, needed, what) in needs {
+            ensure!(
+                has >= needed,
+                Runtime,
+                "{} allows {has} {what}, and {needed} are needed; use --device cpu",
+                self.name
+            );
+        }
+        Ok(())
     }
 
-    /// Refuses kernels that it cannot run.
+    /// Fails if the adapter does not support all of `features`.
     pub fn check_features(&self, features: Features) -> Result<()> {
         let supported = self.supported();
         ensure!(

@@ -1,4 +1,5 @@
-//! An open GPU: it makes buffers and pipelines, and turns whatever goes wrong into errors.
+//! An open wgpu device. It creates buffers and pipelines, submits work, and turns wgpu's callbacks and panics into
+//! errors.
 #![allow(unsafe_code)]
 
 use std::{
@@ -15,7 +16,7 @@ use wgpu::{Buffer, BufferUsages, CommandEncoder, ComputePipeline, MapMode};
 
 use crate::{
     Adapter, Features,
-    receipt::{Transfers, increment_pipeline},
+    completion::{TransferCheck, increment_pipeline},
     shader::Shader,
 };
 
@@ -23,37 +24,41 @@ pub(crate) struct Context {
     pub device: wgpu::Device,
     pub queue: wgpu::Queue,
     name: String,
-    faults: Arc<Faults>,
+    errors: Arc<DeviceErrors>,
     pipelines: Mutex<HashMap<Shader, ComputePipeline>>,
-    /// It raises the counter by which a compute pass proves that it ran.
+    /// The pipeline that increments the [completion counter](crate::completion) at the end of each compute pass.
     pub increment: ComputePipeline,
-    /// It is made at the first transfer.
-    transfers: Mutex<Option<Transfers>>,
-    /// The buffers, pipelines and bind groups that were made, and the submissions.
-    pub made: AtomicUsize,
-    pub submitted: AtomicUsize,
-    /// Has commands discarded with no error, as Metal does when it fails them.
+    /// Created on the first transfer.
+    transfers: Mutex<Option<TransferCheck>>,
+    /// How many buffers, pipelines and bind groups have been created. Tests check that a warm step creates none.
+    pub objects_created: AtomicUsize,
+    pub submissions: AtomicUsize,
+    /// Makes submissions drop their commands with no error, as Metal does when it fails them.
     #[cfg(test)]
     pub discards_commands: std::sync::atomic::AtomicBool,
 }
 
 #[derive(Default)]
-struct Faults {
+struct DeviceErrors {
     lost: OnceLock<String>,
-    /// The first since the last check. Those after it only follow from it.
+    /// The first error since the last check. Later ones are only its consequences.
     first: Mutex<Option<wgpu::Error>>,
 }
 
 impl Context {
     pub fn open(adapter: &Adapter, features: Features, is_timed: bool) -> Result<Self> {
-        let wanted = [
+        let optional_features = [
             (features.subgroups, wgpu::Features::SUBGROUP),
             (features.f16, wgpu::Features::SHADER_F16),
             (features.matrices, wgpu::Features::EXPERIMENTAL_COOPERATIVE_MATRIX),
             (is_timed, wgpu::Features::TIMESTAMP_QUERY),
         ];
+        let mut required_features = wgpu::Features::empty();
+        for (is_used, feature) in optional_features {
+            required_features.set(feature, is_used);
+        }
         let descriptor = wgpu::DeviceDescriptor {
-            required_features: wanted.into_iter().filter(|it| it.0).fold(wgpu::Features::empty(), |all, it| all | it.1),
+            required_features,
             required_limits: adapter.raw.limits(),
             // SAFETY: only the matrix tile is experimental, and it loads and stores inside arrays of its own workgroup.
             experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
@@ -61,55 +66,60 @@ impl Context {
             memory_hints: wgpu::MemoryHints::Manual { suballocated_device_memory_block_size: 8 << 20..8 << 20 },
             ..Default::default()
         };
-        let (name, faults) = (adapter.name.clone(), Arc::<Faults>::default());
+        let name = adapter.name.clone();
         // wgpu panics if a driver turns down a feature that it has offered.
         let request =
             AssertUnwindSafe(|| pollster::block_on(adapter.raw.request_device(&descriptor)).map_err(one_line));
         let opened = catch_unwind(request).unwrap_or_else(|_| Err(format!("it turned down the kernels {features}")));
         let (device, queue) = opened
             .map_err(|cause| error!(Runtime, "cannot open {name} ({cause}); update its driver, or use --device cpu"))?;
-        let (on_error, on_loss) = (faults.clone(), faults.clone());
-        device.on_uncaptured_error(Arc::new(move |fault| {
-            on_error.first.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(fault);
+
+        let errors = Arc::<DeviceErrors>::default();
+        let on_error = errors.clone();
+        device.on_uncaptured_error(Arc::new(move |cause| {
+            on_error.first.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(cause);
         }));
+        let on_loss = errors.clone();
         device.set_device_lost_callback(move |reason, message| drop(on_loss.lost.set(format!("{reason:?} {message}"))));
         let context = Self {
             increment: increment_pipeline(&device),
             device,
             queue,
             name,
-            faults,
+            errors,
             pipelines: Mutex::default(),
             transfers: Mutex::default(),
-            made: AtomicUsize::default(),
-            submitted: AtomicUsize::default(),
+            objects_created: AtomicUsize::default(),
+            submissions: AtomicUsize::default(),
             #[cfg(test)]
             discards_commands: false.into(),
         };
         context.check().map(|()| context)
     }
 
-    /// Makes every later check fail, as a loss that the driver reports does.
+    /// Marks the device as lost, so that every later check fails, just as if the driver had reported the loss.
     pub fn lose(&self, cause: &str) {
-        self.faults.lost.get_or_init(|| cause.to_owned());
+        self.errors.lost.get_or_init(|| cause.to_owned());
     }
 
     /// Reports what went wrong since the last call. A lost device stays lost.
     pub fn check(&self) -> Result<()> {
-        let (name, fault) = (&self.name, self.faults.first.lock().unwrap_or_else(PoisonError::into_inner).take());
-        match (self.faults.lost.get(), fault) {
+        let name = &self.name;
+        let first_error = self.errors.first.lock().unwrap_or_else(PoisonError::into_inner).take();
+        match (self.errors.lost.get(), first_error) {
             (None, None) => Ok(()),
             (Some(cause), _) => Err(self.lost(cause)),
             (_, Some(wgpu::Error::OutOfMemory { .. })) => Err(error!(
                 Runtime,
                 "{name} ran out of memory; close what else uses it, or lower --gpu-layers, --context or --parallel"
             )),
-            (_, Some(fault)) => Err(self.refused(fault)),
+            (_, Some(cause)) => Err(self.refused(cause)),
         }
     }
 
     fn refused(&self, cause: impl ToString) -> Error {
-        let (name, cause) = (&self.name, one_line(cause));
+        let name = &self.name;
+        let cause = one_line(cause);
         error!(Runtime, "{name} refused some work ({cause}); try --gpu-kernels plain, or use --device cpu")
     }
 
@@ -123,9 +133,9 @@ impl Context {
         )
     }
 
-    /// Its bytes are zeros.
+    /// Creates a zeroed buffer.
     pub fn buffer(&self, bytes: usize, usage: BufferUsages) -> Result<Buffer> {
-        self.made.fetch_add(1, Ordering::Relaxed);
+        self.objects_created.fetch_add(1, Ordering::Relaxed);
         let size = bytes.max(1).next_multiple_of(16) as u64;
         let buffer =
             self.device.create_buffer(&wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false });
@@ -140,12 +150,13 @@ impl Context {
         self.buffer(bytes, BufferUsages::MAP_READ | BufferUsages::COPY_DST)
     }
 
+    /// Compiles a shader, or returns its cached pipeline.
     pub fn pipeline(&self, shader: &Shader) -> Result<ComputePipeline> {
         let mut known = self.pipelines.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(pipeline) = known.get(shader) {
             return Ok(pipeline.clone());
         }
-        self.made.fetch_add(1, Ordering::Relaxed);
+        self.objects_created.fetch_add(1, Ordering::Relaxed);
         let source =
             wgpu::ShaderModuleDescriptor { label: None, source: wgpu::ShaderSource::Wgsl(shader.source()?.into()) };
         let checks = wgpu::ShaderRuntimeChecks {
@@ -156,9 +167,9 @@ impl Context {
         // SAFETY: accesses are still checked. Every loop counts up to a size of the plan or of a checked batch, and every
         // divisor is such a size, a subgroup's size or a count of splits, none of which is 0.
         let module = unsafe { self.device.create_shader_module_trusted(source, checks) };
-        if let Err(fault) = self.check() {
+        if let Err(error) = self.check() {
             let causes = pollster::block_on(module.get_compilation_info()).messages;
-            return Err(causes.first().map_or(fault, |cause| self.refused(&cause.message)));
+            return Err(causes.first().map_or(error, |cause| self.refused(&cause.message)));
         }
         let entry = |(binding, read_only)| wgpu::BindGroupLayoutEntry {
             binding,
@@ -192,7 +203,7 @@ impl Context {
     }
 
     pub fn bind<'a>(&self, pipeline: &ComputePipeline, buffers: impl Iterator<Item = &'a Buffer>) -> wgpu::BindGroup {
-        self.made.fetch_add(1, Ordering::Relaxed);
+        self.objects_created.fetch_add(1, Ordering::Relaxed);
         let entries = Vec::from_iter(
             (0..)
                 .zip(buffers)
@@ -211,43 +222,45 @@ impl Context {
         encoder.finish()
     }
 
-    /// The commands must carry a [counter](crate::receipt), since a failure may go unreported.
+    /// Submits commands. They must include a [completion counter](crate::completion), since a failure may go
+    /// unreported.
     pub fn submit(&self, commands: wgpu::CommandBuffer) {
-        self.submitted.fetch_add(1, Ordering::Relaxed);
+        self.submissions.fetch_add(1, Ordering::Relaxed);
         #[cfg(test)]
         let commands = if self.discards_commands.load(Ordering::Relaxed) { self.record(|_| {}) } else { commands };
         self.queue.submit([commands]);
     }
 
-    /// Runs the queue's pending writes and some copies, and fails unless the GPU proves that it did.
+    /// Runs the queue's pending writes and some copies, and fails unless the completion counter shows that they ran.
     pub fn transfer(&self, copies: impl FnOnce(&mut CommandEncoder)) -> Result<()> {
         let mut slot = self.transfers.lock().unwrap_or_else(PoisonError::into_inner);
         let transfers = match &mut *slot {
             Some(transfers) => transfers,
-            empty => empty.insert(Transfers::new(self)?),
+            empty => empty.insert(TransferCheck::new(self)?),
         };
         transfers.submit(self, copies)
     }
 
-    /// The same for the pending writes alone.
+    /// Like [`Self::transfer`], for the pending writes alone.
     pub fn flush(&self) -> Result<()> {
         self.transfer(|_| {})
     }
 
-    /// Has a buffer mapped by the end of the next [wait](Self::wait). If that fails, so does the access.
+    /// Starts to map a buffer, which finishes during the next [wait](Self::wait). If mapping fails, the later access
+    /// fails.
     pub fn map(&self, buffer: &Buffer, mode: MapMode) {
         buffer.map_async(mode, .., drop);
     }
 
-    /// Waits for all that was submitted.
+    /// Waits for all submitted work.
     pub fn wait(&self) -> Result<()> {
-        // The wrapper's own `poll` panics if the device is lost.
+        // `wgpu::Device::poll` panics if the device is lost, so this polls through wgpu-core.
         let polled = self.device.as_core().map(|device| device.poll(wgpu::wgt::PollType::wait_indefinitely()));
         self.check()?;
         polled.transpose().map(drop).map_err(|cause| self.lost(cause))
     }
 
-    /// Waits for a buffer that is being [mapped](Self::map), lends its bytes, and unmaps it.
+    /// Waits for a buffer that is being [mapped](Self::map), passes its bytes to `take`, and unmaps it.
     pub fn read<T>(&self, buffer: &Buffer, take: impl FnOnce(&[u8]) -> T) -> Result<T> {
         let result = self
             .wait()

@@ -1,21 +1,24 @@
 //! The GPU device: WGSL kernels that wgpu runs on Vulkan, Metal and DirectX 12. `docs/gpu.md` describes them.
 //!
+//! `lower` turns a plan into a `graph` of buffers and dispatches. A `segment` allocates that graph on the GPU, and runs
+//! each step as a `command_program` in one submission.
+//!
 //! This crate is internal. Programs should use `tokenmill`, whose API is the one that stays stable.
 
 mod adapter;
-mod blueprint;
+mod command_program;
+mod completion;
 mod context;
-mod feed;
+mod graph;
 mod lower;
 mod native;
 mod pack;
 mod pools;
-mod receipt;
-mod routine;
 mod segment;
+mod self_test;
 mod shader;
+mod step_inputs;
 mod timer;
-mod trial;
 
 use std::{ops::Range, sync::Arc};
 
@@ -24,25 +27,28 @@ use tokenmill_core::{Device, Limits, Plan, Result, Segment, ensure};
 pub use adapter::{Adapter, Features, Kind};
 use context::Context;
 
-/// A kernel that has a pool binds at most this many other buffers.
+/// The most buffers that a kernel binds in addition to the shards of a cache pool.
 const OTHER_BINDINGS: usize = 10;
 const MOST_SHARDS: usize = 16;
 
-/// What lowering must know of an adapter.
+/// The properties of an adapter that lowering depends on.
 #[derive(Clone, Copy)]
-struct Traits {
+struct Capabilities {
     features: Features,
-    /// The least and the most. A shader may be given any between them.
+    /// The smallest and the largest subgroup size. The driver may run a shader with any size in between.
     subgroup_sizes: [usize; 2],
+    /// The side of the cooperative matrices (tensor core tiles), if they are used.
     matrix_side: Option<usize>,
+    /// The size of the largest buffer that a shader can bind.
     binding_bytes: usize,
-    /// The most buffers that a pool is spread over.
+    /// The most buffers that a cache pool is sharded over.
     most_shards: usize,
 }
 
-impl Traits {
+impl Capabilities {
     fn new(adapter: &Adapter, features: Features) -> Self {
-        let (info, limits) = (adapter.raw.get_info(), adapter.raw.limits());
+        let info = adapter.raw.get_info();
+        let limits = adapter.raw.limits();
         Self {
             features,
             subgroup_sizes: [info.subgroup_min_size, info.subgroup_max_size].map(|size| size as usize),
@@ -57,16 +63,17 @@ impl Traits {
 }
 
 impl Adapter {
-    /// The most of its memory that some stages of a plan take, once their caches are full. It fails if they cannot be
-    /// bound. The adapter is not opened for this.
+    /// The peak GPU memory that some stages of a plan use, with their caches full. Fails if they need buffers larger
+    /// than the adapter can bind. This does not open the adapter.
     pub fn footprint(&self, features: Features, plan: &Plan, stages: Range<usize>, limits: &Limits) -> Result<u64> {
-        let traits = Traits::new(self, features);
-        let blueprint = lower::lower(&traits, plan, stages, limits)?;
-        let pools = || blueprint.pools.iter().map(|pool| (pool.page_bytes * limits.count(pool.store)) as u64);
-        // While a pool grows, one of its buffers is held twice.
-        let growing = pools().max().unwrap_or(0).min(traits.binding_bytes as u64);
-        let buffers = blueprint.buffers.iter().map(|buffer| buffer.bytes()).chain(blueprint.step.transit_bytes(limits));
-        Ok(buffers.map(|bytes| bytes as u64).chain(pools()).sum::<u64>() + growing)
+        let capabilities = Capabilities::new(self, features);
+        let graph = lower::lower(&capabilities, plan, stages, limits)?;
+        let pools = || graph.pools.iter().map(|pool| (pool.page_bytes * limits.count(pool.kind)) as u64);
+        // While a pool grows, the old and the new copy of one of its buffers both exist.
+        let growing = pools().max().unwrap_or(0).min(capabilities.binding_bytes as u64);
+        let buffers: u64 = graph.buffers.iter().map(|buffer| buffer.bytes() as u64).sum();
+        let staging = graph.step.staging_bytes(limits);
+        Ok(buffers + staging.upload as u64 + staging.readback as u64 + pools().sum::<u64>() + growing)
     }
 }
 
@@ -74,37 +81,38 @@ impl Adapter {
 #[derive(Clone)]
 pub struct GpuDevice {
     context: Arc<Context>,
-    traits: Traits,
+    capabilities: Capabilities,
     threads: usize,
     is_timed: bool,
 }
 
 impl GpuDevice {
-    /// `threads` of the CPU pack the weights. A timed device gives the time of each op in its profiles, and is slower.
+    /// Opens the adapter. `threads` CPU threads pack the weights for upload. With `is_timed`, profiles include each
+    /// op's GPU time, and steps are slower.
     pub fn open(adapter: &Adapter, features: Features, threads: usize, is_timed: bool) -> Result<Self> {
         adapter.check()?;
         adapter.check_features(features)?;
         let has_clock = adapter.raw.features().contains(wgpu::Features::TIMESTAMP_QUERY);
         ensure!(has_clock || !is_timed, InvalidInput, "{} cannot time its ops; drop --profile", adapter.name);
         let context = Arc::new(Context::open(adapter, features, is_timed)?);
-        Ok(Self { context, traits: Traits::new(adapter, features), threads, is_timed })
+        Ok(Self { context, capabilities: Capabilities::new(adapter, features), threads, is_timed })
     }
 
     /// The kernels in use.
     pub fn features(&self) -> Features {
-        self.traits.features
+        self.capabilities.features
     }
 
-    /// Checks that its driver gets some small products right.
-    pub fn try_out(&self) -> Result<()> {
-        trial::run(self)
+    /// Runs a self-test, which checks the driver's results for a few small matrix multiplications.
+    pub fn self_test(&self) -> Result<()> {
+        self_test::run(self)
     }
 }
 
 impl Device for GpuDevice {
     fn compile(&self, plan: &Plan, stages: Range<usize>, limits: &Limits) -> Result<Box<dyn Segment>> {
-        let blueprint = lower::lower(&self.traits, plan, stages, limits)?;
-        Ok(Box::new(segment::GpuSegment::new(self, blueprint, limits)?))
+        let graph = lower::lower(&self.capabilities, plan, stages, limits)?;
+        Ok(Box::new(segment::GpuSegment::new(self, graph, limits)?))
     }
 }
 

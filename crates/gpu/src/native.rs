@@ -1,10 +1,10 @@
-//! What wgpu does not tell, asked of the driver or the system itself.
+//! Direct calls to Vulkan, Metal and DirectX 12, for what wgpu does not expose.
 #![allow(unsafe_code)]
 
 #[derive(Default)]
-pub(crate) struct Facts {
+pub(crate) struct DriverInfo {
     pub free_memory: Option<u64>,
-    /// Whether it multiplies four pairs of bytes in one instruction.
+    /// Whether the GPU has an accelerated dot product of four signed bytes (DP4A).
     pub has_fast_dot: bool,
 }
 
@@ -13,7 +13,8 @@ pub(crate) fn vulkan() -> Option<wgpu::Instance> {
     None
 }
 
-/// It has no window system. Given one, drivers connect to the display, and complain on stderr if there is none.
+/// A Vulkan instance without window system extensions. With them, drivers connect to the display, and complain on
+/// stderr if there is none.
 #[cfg(not(target_vendor = "apple"))]
 pub(crate) fn vulkan() -> Option<wgpu::Instance> {
     use ash::khr;
@@ -38,38 +39,42 @@ pub(crate) fn vulkan() -> Option<wgpu::Instance> {
 }
 
 #[cfg(target_vendor = "apple")]
-pub(crate) fn facts(adapter: &wgpu::Adapter) -> Facts {
+pub(crate) fn driver_info(adapter: &wgpu::Adapter) -> DriverInfo {
     use objc2_metal::MTLDevice;
 
     // SAFETY: the handle is only asked for figures, and is not destroyed.
-    let Some(metal) = (unsafe { adapter.as_hal::<wgpu::hal::api::Metal>() }) else { return Facts::default() };
+    let Some(metal) = (unsafe { adapter.as_hal::<wgpu::hal::api::Metal>() }) else { return DriverInfo::default() };
     let device = metal.raw_device();
     let free = device.recommendedMaxWorkingSetSize().saturating_sub(device.currentAllocatedSize() as u64);
-    Facts { free_memory: Some(free), has_fast_dot: false }
+    DriverInfo { free_memory: Some(free), has_fast_dot: false }
 }
 
 #[cfg(not(target_vendor = "apple"))]
-pub(crate) fn facts(adapter: &wgpu::Adapter) -> Facts {
+pub(crate) fn driver_info(adapter: &wgpu::Adapter) -> DriverInfo {
     #[cfg(windows)]
     // SAFETY: the handle is only asked for figures, and is not destroyed.
     if let Some(dx12) = unsafe { adapter.as_hal::<wgpu::hal::api::Dx12>() } {
         // The default group of segments is the adapter's local memory.
         let memory = dx12.raw_adapter().query_video_memory_info(Default::default()).ok();
-        return Facts { free_memory: memory.map(|it| it.Budget.saturating_sub(it.CurrentUsage)), has_fast_dot: false };
+        return DriverInfo {
+            free_memory: memory.map(|it| it.Budget.saturating_sub(it.CurrentUsage)),
+            has_fast_dot: false,
+        };
     }
     // SAFETY: the handle is only asked for figures, and is not destroyed.
-    unsafe { adapter.as_hal::<wgpu::hal::api::Vulkan>() }.map(|vulkan| vulkan_facts(&vulkan)).unwrap_or_default()
+    unsafe { adapter.as_hal::<wgpu::hal::api::Vulkan>() }.map(|vulkan| vulkan_driver_info(&vulkan)).unwrap_or_default()
 }
 
 #[cfg(not(target_vendor = "apple"))]
-fn vulkan_facts(adapter: &wgpu::hal::vulkan::Adapter) -> Facts {
+fn vulkan_driver_info(adapter: &wgpu::hal::vulkan::Adapter) -> DriverInfo {
     use ash::{ext, khr, vk};
 
-    let (instance, device) = (adapter.shared_instance(), adapter.raw_physical_device());
+    let instance = adapter.shared_instance();
+    let device = adapter.raw_physical_device();
     let capabilities = adapter.physical_device_capabilities();
     let version = instance.instance_api_version().min(capabilities.properties().api_version);
     if version < vk::API_VERSION_1_1 {
-        return Facts::default();
+        return DriverInfo::default();
     }
     let mut dot = vk::PhysicalDeviceShaderIntegerDotProductProperties::default();
     if version >= vk::API_VERSION_1_3 || capabilities.supports_extension(khr::shader_integer_dot_product::NAME) {
@@ -79,8 +84,8 @@ fn vulkan_facts(adapter: &wgpu::hal::vulkan::Adapter) -> Facts {
     }
 
     let has_budget = capabilities.supports_extension(ext::memory_budget::NAME);
-    let (mut budget, mut memory) =
-        <(vk::PhysicalDeviceMemoryBudgetPropertiesEXT, vk::PhysicalDeviceMemoryProperties2)>::default();
+    let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
+    let mut memory = vk::PhysicalDeviceMemoryProperties2::default();
     if has_budget {
         memory = memory.push_next(&mut budget);
     }
@@ -92,11 +97,10 @@ fn vulkan_facts(adapter: &wgpu::hal::vulkan::Adapter) -> Facts {
         .iter()
         .enumerate()
         .filter(|(_, heap)| heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL));
-    let free = local.map(|(index, heap)| match has_budget {
-        true => budget.heap_budget[index].saturating_sub(budget.heap_usage[index]),
-        false => heap.size,
+    let free = local.map(|(index, heap)| {
+        if has_budget { budget.heap_budget[index].saturating_sub(budget.heap_usage[index]) } else { heap.size }
     });
-    Facts {
+    DriverInfo {
         free_memory: free.max(),
         has_fast_dot: dot.integer_dot_product4x8_bit_packed_signed_accelerated == vk::TRUE,
     }

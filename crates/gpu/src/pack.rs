@@ -1,5 +1,8 @@
-//! The layout of weights on the GPU. They keep their own bits, but each row is sorted into planes: one field of all its
-//! blocks after another. Neighbouring threads then read neighbouring, aligned words.
+//! Repacks weights into the GPU's layout, and uploads them.
+//!
+//! The quantized bits are unchanged, but each row is rearranged into planes. A plane holds one field (the codes, say,
+//! or the scales) of all the row's blocks. Neighbouring threads then read neighbouring, aligned words, so their loads
+//! coalesce.
 
 use std::{
     ops::Range,
@@ -12,27 +15,32 @@ use wgpu::Buffer;
 
 use crate::{context::Context, shader::Kernel};
 
-/// Shaders take weights in blocks of this many values, and in words of this many bytes.
+/// Shaders decode weights in blocks of this many values.
 pub(crate) const BLOCK: usize = 32;
+
+/// Shaders load weights in words of this many bytes (`vec4<u32>`).
 const WORD: usize = 16;
 
-/// What a thread packs at once, and how many such pieces may be on their way.
+/// The bytes that a thread packs at once.
 const PIECE_BYTES: usize = 2 << 20;
+
+/// The queue is flushed after this many pieces, which bounds its staging memory.
 const PIECES_IN_FLIGHT: usize = 32;
 
 /// How the rows of one type and length are laid out.
 #[derive(Clone, Copy)]
-pub(crate) struct Layout {
+pub(crate) struct PackedLayout {
     pub dtype: DType,
     pub columns: usize,
 }
 
-impl Layout {
+impl PackedLayout {
     pub fn of(weight: &Weight) -> Self {
         Self { dtype: weight.dtype(), columns: weight.columns() }
     }
 
-    /// The size of a block, for floats that of 32 of them, and its bytes that go into each plane.
+    /// The size of a block, and the byte range of the block that goes into each plane. For float types, 32 values count
+    /// as a block.
     fn fields(self) -> (usize, &'static [Range<usize>]) {
         const FLOATS: [Range<usize>; 8] = [0..16, 16..32, 32..48, 48..64, 64..80, 80..96, 96..112, 112..128];
         let fields: &[Range<usize>] = match self.dtype {
@@ -63,12 +71,12 @@ impl Layout {
         self.plane_bytes().sum()
     }
 
-    /// `packed` must be zeros.
+    /// Rearranges one row into planes. `packed` must be zeroed.
     fn pack(self, row: &[u8], mut packed: &mut [u8]) {
         let (block_bytes, fields) = self.fields();
         for (field, len) in fields.iter().zip(self.plane_bytes()) {
-            let plane;
-            (plane, packed) = packed.split_at_mut(len);
+            let (plane, rest) = packed.split_at_mut(len);
+            packed = rest;
             for (block, place) in row.chunks(block_bytes).zip(plane.chunks_exact_mut(field.len())) {
                 let bytes = &block[field.start.min(block.len())..field.end.min(block.len())];
                 place[..bytes.len()].copy_from_slice(bytes);
@@ -76,7 +84,7 @@ impl Layout {
         }
     }
 
-    /// Tells `blocks.wgsl` what it reads.
+    /// Sets the template variables with which `blocks.wgsl` reads this layout.
     pub fn describe(self, kernel: Kernel) -> Kernel {
         use DType::*;
         let starts = self.plane_bytes().scan(0, |next, len| Some(std::mem::replace(next, *next + len) / WORD));
@@ -106,55 +114,66 @@ impl Layout {
     }
 }
 
-/// Some rows of one weight, or of two by turns.
+/// A range of rows of one weight, or of two weights (gate and up) whose rows are interleaved.
 #[derive(Clone)]
-pub(crate) struct Run<'a> {
+pub(crate) struct WeightRows<'a> {
     pub weights: Vec<&'a Weight>,
     pub rows: Range<usize>,
 }
 
-impl<'a> Run<'a> {
-    /// The size of a row of each weight.
-    fn step_bytes(&self) -> usize {
-        self.weights.len() * Layout::of(self.weights[0]).row_bytes()
+impl<'a> WeightRows<'a> {
+    /// The packed size of one row of every weight together.
+    fn interleaved_row_bytes(&self) -> usize {
+        self.weights.len() * PackedLayout::of(self.weights[0]).row_bytes()
     }
 
     pub fn bytes(&self) -> usize {
-        self.rows.len() * self.step_bytes()
+        self.rows.len() * self.interleaved_row_bytes()
     }
 
+    /// Splits the rows into pieces of at most `most_bytes`, but of at least one row.
     pub fn pieces(&self, most_bytes: usize) -> impl Iterator<Item = Self> + use<'a> {
-        let (Self { weights, rows }, len) = (self.clone(), (most_bytes / self.step_bytes()).max(1));
+        let Self { weights, rows } = self.clone();
+        let len = (most_bytes / self.interleaved_row_bytes()).max(1);
         rows.clone()
             .step_by(len)
             .map(move |first| Self { weights: weights.clone(), rows: first..rows.end.min(first + len) })
     }
 
-    /// Appends its rows. They are read from the file, so that none stays in memory.
+    /// Appends the packed rows. They are read from the file instead of through the mapping, so that they do not stay
+    /// resident.
     pub fn pack(&self, packed: &mut Vec<u8>, scratch: &mut Vec<u8>) -> Result<()> {
-        let (layout, start) = (Layout::of(self.weights[0]), packed.len());
+        let layout = PackedLayout::of(self.weights[0]);
+        let start = packed.len();
         packed.resize(start + self.bytes(), 0);
-        for (turn, weight) in self.weights.iter().enumerate() {
+        for (index, weight) in self.weights.iter().enumerate() {
             scratch.resize(weight.row_bytes() + weight.row_slice_len(self.rows.clone()), 0);
             let (converted, stored) = scratch.split_at_mut(weight.row_bytes());
             let row_slice = weight.read(self.rows.clone(), stored)?;
-            let places = packed[start..].chunks_mut(layout.row_bytes()).skip(turn).step_by(self.weights.len());
-            self.rows.clone().zip(places).for_each(|(row, place)| layout.pack(row_slice.row(row, converted), place));
+            let places = packed[start..].chunks_mut(layout.row_bytes()).skip(index).step_by(self.weights.len());
+            for (row, place) in self.rows.clone().zip(places) {
+                layout.pack(row_slice.row(row, converted), place);
+            }
         }
         Ok(())
     }
 }
 
-/// Packs runs into their buffers, one after another in each.
-pub(crate) fn upload(context: &Context, threads: usize, matrices: &[(&Buffer, &[Run])]) -> Result<()> {
+/// Packs weights on several threads and uploads them. Each buffer gets its row ranges one after another.
+pub(crate) fn upload(context: &Context, threads: usize, matrices: &[(&Buffer, &[WeightRows])]) -> Result<()> {
     let pieces = matrices.iter().flat_map(|&(buffer, runs)| {
         let pieces = runs.iter().flat_map(|run| run.pieces(PIECE_BYTES));
-        pieces.scan(0, move |next, piece| Some((buffer, std::mem::replace(next, *next + piece.bytes()), piece)))
+        pieces.scan(0, move |next, piece| {
+            let offset = *next;
+            *next += piece.bytes();
+            Some((buffer, offset, piece))
+        })
     });
     let pieces = Mutex::new((1usize..).zip(pieces));
     let next = || pieces.lock().unwrap_or_else(PoisonError::into_inner).next();
     let work = || {
-        let (mut packed, mut scratch) = (Vec::new(), Vec::new());
+        let mut packed = Vec::new();
+        let mut scratch = Vec::new();
         while let Some((number, (buffer, at, piece))) = next() {
             packed.clear();
             piece.pack(&mut packed, &mut scratch)?;
@@ -166,10 +185,15 @@ pub(crate) fn upload(context: &Context, threads: usize, matrices: &[(&Buffer, &[
         Ok(())
     };
     thread::scope(|scope| {
-        let helpers =
+        let workers =
             Vec::from_iter((1..threads.min(8)).filter_map(|_| thread::Builder::new().spawn_scoped(scope, work).ok()));
-        let stopped = |_| Err(error!(Runtime, "a thread that packs weights has stopped"));
-        helpers.into_iter().fold(work(), |result, helper| result.and(helper.join().unwrap_or_else(stopped)))
+        let mut result = work();
+        for worker in workers {
+            let outcome =
+                worker.join().unwrap_or_else(|_| Err(error!(Runtime, "a thread that packs weights has stopped")));
+            result = result.and(outcome);
+        }
+        result
     })?;
     context.flush()
 }

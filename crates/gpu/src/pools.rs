@@ -1,123 +1,134 @@
-//! The memory of caches and slots. It doubles as higher pages are first used, so a long context costs nothing until it fills.
+//! The GPU memory of the paged KV caches and the recurrent slots. A pool doubles when a higher page id is first used,
+//! so a long context costs nothing until it fills.
 
 use tokenmill_core::{CacheKind, Limits, Result, ensure};
 use wgpu::{Buffer, MapMode};
 
-use crate::{blueprint::Pool, context::Context};
+use crate::{context::Context, graph::Pool};
 
-/// The pages that a store starts with, which is enough for most conversations.
+/// The number of pages that a pool starts with, which is enough for most conversations.
 const FIRST_PAGES: usize = 16;
+
+/// The bytes of one page in one layer's pool.
+struct PagePart<'a> {
+    buffer: &'a Buffer,
+    offset: u64,
+    len: u64,
+}
 
 pub(crate) struct Pools {
     pools: Vec<Pool>,
     limits: Limits,
-    /// The pages that each store has.
+    /// The number of pages or slots that are allocated so far, for each [`CacheKind`].
     counts: [usize; 3],
-    /// A buffer cannot be copied into itself, so a page goes through here.
-    spare: Buffer,
+    /// wgpu cannot copy within one buffer, so a page is copied through this one.
+    copy_scratch: Buffer,
 }
 
 impl Pools {
     pub fn new(context: &Context, pools: Vec<Pool>, limits: &Limits) -> Result<Self> {
-        let spare = context.storage(pools.iter().map(|pool| pool.page_bytes).max().unwrap_or(0))?;
-        Ok(Self { pools, limits: *limits, counts: [0; 3], spare })
+        let copy_scratch = context.storage(pools.iter().map(|pool| pool.page_bytes).max().unwrap_or(0))?;
+        Ok(Self { pools, limits: *limits, counts: [0; 3], copy_scratch })
     }
 
-    fn of(&self, store: CacheKind) -> impl Iterator<Item = &Pool> {
-        self.pools.iter().filter(move |pool| pool.store == store)
+    fn of(&self, kind: CacheKind) -> impl Iterator<Item = &Pool> {
+        self.pools.iter().filter(move |pool| pool.kind == kind)
     }
 
-    pub fn has(&self, store: CacheKind, id: u32) -> bool {
-        (id as usize) < self.counts[store as usize] || self.of(store).next().is_none()
+    /// Whether a page or slot is allocated. It is always true for a kind that has no pools.
+    pub fn has(&self, kind: CacheKind, id: u32) -> bool {
+        (id as usize) < self.counts[kind as usize] || self.of(kind).next().is_none()
     }
 
-    /// Makes room up to a page, and for more if the memory allows. That replaces buffers, even if it fails.
-    pub fn grow(&mut self, context: &Context, buffers: &mut [Buffer], store: CacheKind, id: u32) -> Result<()> {
-        let (most, least) = (self.limits.count(store), if store == CacheKind::Slots { 1 } else { FIRST_PAGES });
+    /// Grows the pools of a kind to include `id`, and further if there is memory. Buffers may be replaced even if it
+    /// fails.
+    pub fn grow(&mut self, context: &Context, buffers: &mut [Buffer], kind: CacheKind, id: u32) -> Result<()> {
+        let most = self.limits.count(kind);
+        let least = if kind == CacheKind::Slots { 1 } else { FIRST_PAGES };
         ensure!((id as usize) < most, Runtime, "there is no page {id}");
-        let (needed, mut resize) = (id as usize + 1, |count| self.resize(context, buffers, store, count));
-        resize(needed.next_power_of_two().max(least).min(most)).or_else(|_| resize(needed))
+        let needed = id as usize + 1;
+        let preferred = needed.next_power_of_two().max(least).min(most);
+        self.resize(context, buffers, kind, preferred).or_else(|_| self.resize(context, buffers, kind, needed))
     }
 
-    fn resize(&mut self, context: &Context, buffers: &mut [Buffer], store: CacheKind, count: usize) -> Result<()> {
-        for pool in self.of(store) {
+    fn resize(&mut self, context: &Context, buffers: &mut [Buffer], kind: CacheKind, count: usize) -> Result<()> {
+        for pool in self.of(kind) {
             for (number, shard) in pool.shards.iter().enumerate() {
                 let bytes = count.saturating_sub(number * pool.shard_pages).min(pool.shard_pages) * pool.page_bytes;
                 if bytes as u64 > buffers[shard.0].size() {
-                    let (old, new) = (&buffers[shard.0], context.storage(bytes)?);
-                    // This waits for the copy, so only one buffer is ever held twice.
+                    let old = &buffers[shard.0];
+                    let new = context.storage(bytes)?;
+                    // This waits for the copy, so at most one buffer exists in both sizes at a time.
                     context.transfer(|commands| commands.copy_buffer_to_buffer(old, 0, &new, 0, old.size()))?;
                     std::mem::replace(&mut buffers[shard.0], new).destroy();
                 }
             }
         }
-        self.counts[store as usize] = count;
+        self.counts[kind as usize] = count;
         Ok(())
     }
 
-    /// Each buffer that has a part of a page, with its offset and length.
-    fn parts<'a>(
-        &'a self,
-        buffers: &'a [Buffer],
-        store: CacheKind,
-        id: u32,
-    ) -> impl Iterator<Item = (&'a Buffer, u64, u64)> {
-        self.of(store).map(move |pool| {
-            let (shard, page) = (id as usize / pool.shard_pages, id as usize % pool.shard_pages);
-            (&buffers[pool.shards[shard].0], (page * pool.page_bytes) as u64, pool.page_bytes as u64)
+    /// Where a page is in each pool of its kind.
+    fn parts<'a>(&'a self, buffers: &'a [Buffer], kind: CacheKind, id: u32) -> impl Iterator<Item = PagePart<'a>> {
+        self.of(kind).map(move |pool| {
+            let shard = pool.shards[id as usize / pool.shard_pages];
+            let page = id as usize % pool.shard_pages;
+            PagePart { buffer: &buffers[shard.0], offset: (page * pool.page_bytes) as u64, len: pool.page_bytes as u64 }
         })
     }
 
-    fn page_bytes(&self, store: CacheKind) -> usize {
-        self.of(store).map(|pool| pool.page_bytes).sum()
+    fn page_bytes(&self, kind: CacheKind) -> usize {
+        self.of(kind).map(|pool| pool.page_bytes).sum()
     }
 
-    /// Both must exist.
-    pub fn copy(&self, context: &Context, buffers: &[Buffer], store: CacheKind, [from, to]: [u32; 2]) -> Result<()> {
+    /// Copies one page to another. Both must be allocated.
+    pub fn copy(&self, context: &Context, buffers: &[Buffer], kind: CacheKind, from: u32, to: u32) -> Result<()> {
         context.transfer(|commands| {
-            for ((source, at, len), (target, to, _)) in
-                self.parts(buffers, store, from).zip(self.parts(buffers, store, to))
-            {
-                commands.copy_buffer_to_buffer(source, at, &self.spare, 0, len);
-                commands.copy_buffer_to_buffer(&self.spare, 0, target, to, len);
+            for (source, target) in self.parts(buffers, kind, from).zip(self.parts(buffers, kind, to)) {
+                commands.copy_buffer_to_buffer(source.buffer, source.offset, &self.copy_scratch, 0, source.len);
+                commands.copy_buffer_to_buffer(&self.copy_scratch, 0, target.buffer, target.offset, source.len);
             }
         })
     }
 
+    /// Reads a page back from the GPU, and appends it to `bytes`.
     pub fn save(
         &self,
         context: &Context,
         buffers: &[Buffer],
-        store: CacheKind,
+        kind: CacheKind,
         id: u32,
         bytes: &mut Vec<u8>,
     ) -> Result<()> {
-        ensure!(self.has(store, id), Runtime, "page {id} was never used");
-        let (page, mut len) = (context.readable(self.page_bytes(store))?, 0);
+        ensure!(self.has(kind, id), Runtime, "page {id} was never used");
+        let page = context.readable(self.page_bytes(kind))?;
+        let mut len = 0;
         context.transfer(|commands| {
-            for (source, at, part) in self.parts(buffers, store, id) {
-                commands.copy_buffer_to_buffer(source, at, &page, len, part);
-                len += part;
+            for part in self.parts(buffers, kind, id) {
+                commands.copy_buffer_to_buffer(part.buffer, part.offset, &page, len, part.len);
+                len += part.len;
             }
         })?;
         context.map(&page, MapMode::Read);
         context.read(&page, |saved| bytes.extend_from_slice(&saved[..len as usize]))
     }
 
-    /// The page must exist. Returns the bytes after its own.
+    /// Fills an allocated page from the start of `bytes`, and returns the remaining bytes.
     pub fn load<'a>(
         &self,
         context: &Context,
         buffers: &[Buffer],
-        store: CacheKind,
+        kind: CacheKind,
         id: u32,
         mut bytes: &'a [u8],
     ) -> Result<&'a [u8]> {
-        ensure!(bytes.len() >= self.page_bytes(store), Runtime, "a saved page is too short");
-        for (target, at, len) in self.parts(buffers, store, id) {
-            context.queue.write_buffer(target, at, &bytes[..len as usize]);
-            bytes = &bytes[len as usize..];
+        ensure!(bytes.len() >= self.page_bytes(kind), Runtime, "a saved page is too short");
+        for part in self.parts(buffers, kind, id) {
+            let (saved, rest) = bytes.split_at(part.len as usize);
+            context.queue.write_buffer(part.buffer, part.offset, saved);
+            bytes = rest;
         }
-        context.flush().map(|()| bytes)
+        context.flush()?;
+        Ok(bytes)
     }
 }

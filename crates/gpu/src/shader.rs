@@ -1,12 +1,14 @@
-//! Shaders are WGSL templates, filled in with the sizes of an op so that drivers see constants and unrolled loops. A line that
-//! starts with `#` is a Jinja statement.
+//! Generates shader source from the WGSL templates in `shaders/`.
+//!
+//! A template is filled in with an op's sizes, so that drivers see constants and unrolled loops. A line that starts
+//! with `#` is a Jinja statement. Variables are matched by name at run time, and one that is not set counts as false.
 
 use std::{collections::BTreeMap, sync::LazyLock};
 
 use minijinja::{Environment, Value, syntax::SyntaxConfig};
 use tokenmill_core::{Result, error};
 
-use crate::blueprint::BufferId;
+use crate::graph::BufferId;
 
 macro_rules! sources {
     ($($name:literal),+) => { [$(($name, include_str!(concat!("shaders/", $name, ".wgsl")))),+] };
@@ -21,51 +23,62 @@ static TEMPLATES: LazyLock<Result<Environment, minijinja::Error>> = LazyLock::ne
         "attend", "convolve", "delta", "embed", "gather", "map", "merge", "norm", "prepare", "route", "store", "tile",
         "vector"
     );
-    parts.into_iter().chain(kernels).try_for_each(|(name, source)| environment.add_template(name, source))?;
+    for (name, source) in parts.into_iter().chain(kernels) {
+        environment.add_template(name, source)?;
+    }
     Ok(environment)
 });
 
-/// All that decides the source of a shader. Layers of one shape share theirs.
+/// Everything that determines a shader's source. It is the key of the pipeline cache, so layers of the same shape share
+/// a pipeline.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) struct Shader {
     template: &'static str,
     settings: BTreeMap<String, Value>,
-    /// The name of each buffer, its WGSL type, and whether it is only read.
-    bindings: Vec<(String, String, bool)>,
+    bindings: Vec<Binding>,
+}
+
+/// A storage buffer as a shader declares it.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Binding {
+    name: String,
+    wgsl_type: String,
+    is_read_only: bool,
 }
 
 impl Shader {
     pub fn read_only(&self) -> impl Iterator<Item = bool> {
-        self.bindings.iter().map(|binding| binding.2)
+        self.bindings.iter().map(|binding| binding.is_read_only)
     }
 
     pub fn source(&self) -> Result<String> {
         let is_on = |name: &str| self.settings.get(name).is_some_and(Value::is_true);
         let mut source = String::new();
-        source += if is_on("f16") { "enable f16;\n" } else { "" };
-        // Matrix units need uniform control flow only within a subgroup, which the validator cannot tell from any other.
-        source += if is_on("side") {
-            "enable wgpu_cooperative_matrix;\ndiagnostic(off, derivative_uniformity);\n"
-        } else {
-            ""
-        };
-        for (number, (name, kind, is_read_only)) in self.bindings.iter().enumerate() {
-            let access = if *is_read_only { "read" } else { "read_write" };
-            source += &format!("@group(0) @binding({number}) var<storage, {access}> {name}: {kind};\n");
+        if is_on("f16") {
+            source += "enable f16;\n";
         }
-        let fault = |cause: &minijinja::Error| error!(Runtime, "the shader `{}` is malformed: {cause}", self.template);
-        let (templates, settings) = (TEMPLATES.as_ref().map_err(fault)?, Value::from(self.settings.clone()));
+        if is_on("side") {
+            // Cooperative matrices need uniform control flow only within a subgroup, but the validator cannot tell
+            // that from non-uniform control flow.
+            source += "enable wgpu_cooperative_matrix;\ndiagnostic(off, derivative_uniformity);\n";
+        }
+        for (number, Binding { name, wgsl_type, is_read_only }) in self.bindings.iter().enumerate() {
+            let access = if *is_read_only { "read" } else { "read_write" };
+            source += &format!("@group(0) @binding({number}) var<storage, {access}> {name}: {wgsl_type};\n");
+        }
+        let malformed =
+            |cause: &minijinja::Error| error!(Runtime, "the shader `{}` is malformed: {cause}", self.template);
+        let templates = TEMPLATES.as_ref().map_err(malformed)?;
+        let settings = Value::from(self.settings.clone());
         for name in ["common", self.template] {
-            source += &templates
-                .get_template(name)
-                .and_then(|it| it.render(settings.clone()))
-                .map_err(|cause| fault(&cause))?;
+            let rendered = templates.get_template(name).and_then(|template| template.render(settings.clone()));
+            source += &rendered.map_err(|cause| malformed(&cause))?;
         }
         Ok(source)
     }
 }
 
-/// A shader, and the buffers that it is to run on.
+/// A shader, and the buffers to bind to it, in the order of its bindings.
 #[derive(Clone)]
 pub(crate) struct Kernel {
     pub shader: Shader,
@@ -74,7 +87,7 @@ pub(crate) struct Kernel {
 
 impl Kernel {
     pub fn new(template: &'static str, batch: BufferId) -> Self {
-        let bindings = vec![("batch".to_owned(), "Batch".to_owned(), true)];
+        let bindings = vec![Binding { name: "batch".to_owned(), wgsl_type: "Batch".to_owned(), is_read_only: true }];
         Self { shader: Shader { template, settings: BTreeMap::new(), bindings }, buffers: vec![batch] }
     }
 
@@ -84,6 +97,7 @@ impl Kernel {
         self
     }
 
+    /// Sets a template variable.
     pub fn set(mut self, name: &str, value: impl Into<Value>) -> Self {
         self.shader.settings.insert(name.to_owned(), value.into());
         self
@@ -93,14 +107,19 @@ impl Kernel {
         sizes.into_iter().fold(self, |kernel, (name, size)| kernel.set(name, size))
     }
 
+    /// Sets a template variable to a WGSL `f32` literal.
     pub fn float(self, name: &str, value: f32) -> Self {
         self.set(name, format!("{value:e}f"))
     }
 
-    /// Binds an array of `element`, if there is a buffer. The template sees its name as true.
+    /// Binds `buffer`, if there is one, as an array of `element`. The template variable `name` is then true.
     pub fn bind(mut self, name: &str, element: &str, buffer: Option<BufferId>, is_read_only: bool) -> Self {
         let Some(buffer) = buffer else { return self };
-        self.shader.bindings.push((name.to_owned(), format!("array<{element}>"), is_read_only));
+        self.shader.bindings.push(Binding {
+            name: name.to_owned(),
+            wgsl_type: format!("array<{element}>"),
+            is_read_only,
+        });
         self.buffers.push(buffer);
         self.set(name, true)
     }

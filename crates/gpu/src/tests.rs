@@ -1,4 +1,4 @@
-//! Runs each op's shaders against the scalar device. The tests that are ignored need an adapter, such as Mesa's lavapipe.
+//! Tests each op's shaders against the reference device. The ignored tests need an adapter, such as Mesa's lavapipe.
 
 use std::sync::{LazyLock, atomic::Ordering};
 
@@ -9,7 +9,7 @@ use tokenmill_core::{
 };
 use tokenmill_testing::*;
 
-use crate::{Adapter, Features, GpuDevice, MOST_SHARDS, Traits, lower::lower};
+use crate::{Adapter, Capabilities, Features, GpuDevice, MOST_SHARDS, lower::lower};
 
 static ADAPTER: LazyLock<Adapter> =
     LazyLock::new(|| Adapter::all().into_iter().next().expect("there is no GPU adapter"));
@@ -18,22 +18,23 @@ pub(crate) fn open(features: &str) -> GpuDevice {
     GpuDevice::open(&ADAPTER, features.parse().unwrap(), 2, false).unwrap()
 }
 
-/// The plain kernels, those for 8-bit inputs, and the best for f16. The second is not told the size of its subgroups, as
-/// on the cards where that varies.
+/// Devices with the plain kernels, with those for 8-bit activations, and with the best ones for f16. The second is not
+/// told its subgroup size, as on cards where that varies.
 static DEVICES: LazyLock<[GpuDevice; 3]> = LazyLock::new(|| {
-    let mut unsure = open("subgroups,dot");
-    unsure.traits.subgroup_sizes = [4, 128];
-    [open("plain"), unsure, open(&Features { dot: false, ..ADAPTER.supported() }.to_string())]
+    let mut variable_subgroups = open("subgroups,dot");
+    variable_subgroups.capabilities.subgroup_sizes = [4, 128];
+    [open("plain"), variable_subgroups, open(&Features { dot: false, ..ADAPTER.supported() }.to_string())]
 });
 
-/// The scalar device, rounding inputs as a device without matrices does.
+/// The reference device, set to quantize activations as `device` does when it has no cooperative matrices.
 fn reference_for(device: &GpuDevice) -> ReferenceDevice {
     ReferenceDevice {
         round_input: device.features().dot.then_some(|_, weight, input| round_to_bytes(weight, input, false)),
     }
 }
 
-/// `share` holds where nothing is rounded to 16 bits.
+/// Compares each device with the reference. The relative tolerance `share` is widened where activations are rounded to
+/// f16.
 fn assert_within(share: f32, devices: &[GpuDevice], plan: &Plan, prompts: &[Vec<u32>], what: &str) {
     for device in devices {
         let mut runners =
@@ -64,11 +65,12 @@ fn join(sketch: &mut Sketch, values: &[Value]) -> Value {
 }
 
 fn norm(sketch: &mut Sketch, rng: &mut TestRng, input: Value, len: usize, residual: Option<Value>) -> Value {
-    let (width, scale) = (sketch.plan.shape(input).width, floats(rng, len).into());
+    let width = sketch.plan.shape(input).width;
+    let scale = floats(rng, len).into();
     sketch.add(width, |output| Op::Norm { input, scale, epsilon: 1e-3, residual, output })
 }
 
-fn product(rng: &mut TestRng, dtype: DType, columns: usize) -> Plan {
+fn matmul_plan(rng: &mut TestRng, dtype: DType, columns: usize) -> Plan {
     let mut sketch = Sketch::default();
     let [input, residual] = [columns, 275].map(|width| table(&mut sketch, rng, width));
     let output = sketch.linear(input, affine(rng, dtype, 275, columns), Some(residual));
@@ -88,29 +90,38 @@ fn kernels_are_named_as_people_write_them() {
 #[test]
 fn values_experts_and_caches_are_refused_just_past_what_can_be_bound() {
     let fits = |plan: &Plan, limits: Limits, binding_bytes: usize| {
-        let (features, most_shards) = (Features::default(), MOST_SHARDS);
-        let traits = Traits { features, subgroup_sizes: [32; 2], matrix_side: None, binding_bytes, most_shards };
-        let lowered = lower(&traits, plan, 0..1, &limits);
+        let capabilities = Capabilities {
+            features: Features::default(),
+            subgroup_sizes: [32; 2],
+            matrix_side: None,
+            binding_bytes,
+            most_shards: MOST_SHARDS,
+        };
+        let lowered = lower(&capabilities, plan, 0..1, &limits);
         lowered.inspect_err(|error| assert!(error.to_string().contains("the GPU can bind"), "{error}")).is_ok()
     };
-    let (rng, one_row) = (&mut rng(16), Limits { rows: 1, output_rows: 1, speculative_rows: 0, ..LIMITS });
+    let rng = &mut rng(16);
+    let one_row = Limits { rows: 1, output_rows: 1, speculative_rows: 0, ..LIMITS };
 
     let mut sketch = Sketch::default();
     let output = sketch.embed(weight(rng, DType::Q8_0, VOCABULARY, 1024));
-    let (plan, value) = (sketch.end_stage(output), 4 * LIMITS.rows * 1024);
+    let plan = sketch.end_stage(output);
+    let value = 4 * LIMITS.rows * 1024;
     assert!(fits(&plan, LIMITS, value) && !fits(&plan, LIMITS, value - 1));
 
     // An expert's gate and up share a binding.
     let mut sketch = Sketch::default();
     let input = table(&mut sketch, rng, 256);
     let output = sketch.experts(rng, input, [DType::F32; 2], true);
-    let (plan, expert) = (sketch.end_stage(output), 2 * 4 * 256 * 256);
+    let plan = sketch.end_stage(output);
+    let expert = 2 * 4 * 256 * 256;
     assert!(fits(&plan, one_row, expert) && !fits(&plan, one_row, expert - 1));
 
     let mut sketch = Sketch::default();
     let x = table(&mut sketch, rng, 16);
     let output = sketch.attention([x, x, x], 16);
-    let (plan, page) = (sketch.end_stage(output), 2 * 2 * PAGE_SIZE * 16);
+    let plan = sketch.end_stage(output);
+    let page = 2 * 2 * PAGE_SIZE * 16;
     let holds = |pages| fits(&plan, Limits { pages, ..one_row }, 3 * page);
     assert!(holds(3 * MOST_SHARDS) && !holds(3 * MOST_SHARDS + 1));
 }
@@ -120,8 +131,8 @@ fn values_experts_and_caches_are_refused_just_past_what_can_be_bound() {
 fn every_type_is_read_exactly() {
     let rng = &mut rng(1);
     for &dtype in DType::ALL {
-        let (mut sketch, table) =
-            (Sketch::default(), weight(rng, dtype, VOCABULARY, 501usize.next_multiple_of(dtype.block_len())));
+        let mut sketch = Sketch::default();
+        let table = weight(rng, dtype, VOCABULARY, 501usize.next_multiple_of(dtype.block_len()));
         let embedded = sketch.embed(table.clone());
         let found = run(&DEVICES[0], &sketch.end_stage(embedded), &Vec::from_iter(0..VOCABULARY as u32));
         assert_close(2e-7, &found, &table.to_f32(), &dtype.to_string());
@@ -130,11 +141,11 @@ fn every_type_is_read_exactly() {
 
 #[test]
 #[ignore = "needs a GPU adapter"]
-fn products_match_the_reference_for_every_type_and_kernel() {
+fn matmuls_match_the_reference_for_every_type_and_kernel() {
     let rng = &mut rng(2);
     for &dtype in DType::ALL {
         let plan =
-            product(rng, dtype, if dtype.is_float() { 301 } else { 1120usize.next_multiple_of(dtype.block_len()) });
+            matmul_plan(rng, dtype, if dtype.is_float() { 301 } else { 1120usize.next_multiple_of(dtype.block_len()) });
         // Past the decoding of a block, types differ only in being float, and in having minimums or two scales.
         if [DType::F32, DType::F16, DType::Q8_0, DType::Q4_K, DType::Q2_K].contains(&dtype) {
             assert_within(2e-5, &*DEVICES, &plan, &prompts(rng, [1, 2, 7, 9, 70]), &dtype.to_string());
@@ -142,12 +153,18 @@ fn products_match_the_reference_for_every_type_and_kernel() {
             assert_within(2e-5, &DEVICES[1..2], &plan, &prompts(rng, [1, 70]), &dtype.to_string());
         }
     }
-    assert_within(2e-5, &[open("f16")], &product(rng, DType::Q5_1, 64), &prompts(rng, [70]), "f16 without matrices");
+    assert_within(
+        2e-5,
+        &[open("f16")],
+        &matmul_plan(rng, DType::Q5_1, 64),
+        &prompts(rng, [70]),
+        "f16 without matrices",
+    );
 }
 
 #[test]
 #[ignore = "needs a GPU adapter"]
-fn stacked_gated_and_sharded_products_match_the_reference() {
+fn stacked_gated_and_sharded_matmuls_match_the_reference() {
     let rng = &mut rng(3);
     let mut sketch = Sketch::default();
     let input = table(&mut sketch, rng, 512);
@@ -160,13 +177,15 @@ fn stacked_gated_and_sharded_products_match_the_reference() {
     let mut outputs = Vec::from(projections.each_ref().map(|it| it.output));
     sketch.ops.push(("op", Op::Linear { input, projections: projections.into() }));
     for (activation, dtype) in [(Activation::Silu, DType::Q4_K), (Activation::GeluTanh, DType::F16)] {
-        let (gate, up) = (affine(rng, dtype, 71, 512), affine(rng, DType::Q4_K, 71, 512));
+        let gate = affine(rng, dtype, 71, 512);
+        let up = affine(rng, DType::Q4_K, 71, 512);
         outputs.push(sketch.add(71, |output| Op::GatedLinear { input, gate, up, activation, output }));
     }
     let output = join(&mut sketch, &outputs);
-    let (plan, limits) = (sketch.end_stage(output), Limits { rows: 12, output_rows: 12, ..LIMITS });
+    let plan = sketch.end_stage(output);
+    let limits = Limits { rows: 12, output_rows: 12, ..LIMITS };
     let mut sharded = DEVICES[2].clone();
-    sharded.traits.binding_bytes = 1_300_000;
+    sharded.capabilities.binding_bytes = 1_300_000;
     for (device, len) in [(&DEVICES[0], 1), (&DEVICES[1], 3), (&DEVICES[1], 12), (&sharded, 1), (&sharded, 12)] {
         let prompt = tokens(rng, len);
         let found = step(&mut Chain::on(device, &plan, limits).unwrap(), 0, &prompt, &[0]);
@@ -203,14 +222,15 @@ fn the_ops_on_single_rows_match_the_reference() {
     let mut sketch = Sketch::default();
     let x = table(&mut sketch, rng, 1200);
     let heads = norm(&mut sketch, rng, x, 6, Some(x));
-    let turned =
+    let rotated =
         sketch.add(1200, |output| Op::Rope { input: heads, head_size: 24, rope_config: rope_config(rng, 5), output });
     let table = floats(rng, LIMITS.context * 1200).into();
-    let input = sketch.add(1200, |output| Op::AddPositions { input: turned, table, output });
+    let input = sketch.add(1200, |output| Op::AddPositions { input: rotated, table, output });
     // A large scale reaches both flat ends of the activations.
-    let (scale, shift) = (floats(rng, 1200).iter().map(|x| 9.0 * x).collect(), floats(rng, 1200).into());
+    let scale = floats(rng, 1200).iter().map(|x| 9.0 * x).collect();
+    let shift = floats(rng, 1200).into();
     let wide = sketch.add(1200, |output| Op::LayerNorm { input, scale, shift, epsilon: 1e-3, output });
-    let mut outputs = vec![turned, sketch.add(1200, |output| Op::Gelu { input: wide, output })];
+    let mut outputs = vec![rotated, sketch.add(1200, |output| Op::Gelu { input: wide, output })];
     let all = sketch.add(1200, |output| Op::Scale { input: wide, factor: 3.0, output });
     for (gate_width, activation) in [(77, Activation::Sigmoid), (77, Activation::GeluTanh), (1, Activation::Silu)] {
         let [input, gate] = [(3, 77), (99, gate_width)]
@@ -224,20 +244,21 @@ fn the_ops_on_single_rows_match_the_reference() {
 
 #[test]
 #[ignore = "needs a GPU adapter"]
-fn given_rows_patches_and_attention_to_audio_match_the_reference() {
+fn input_embeds_im2col_and_cross_attention_match_the_reference() {
     let rng = &mut rng(6);
     let limits = Limits { input_embed_rows: 150, input_embed_width: 30, context: 100, ..LIMITS };
     let mut sketch = Sketch::default();
-    let (x, given) = (table(&mut sketch, rng, 30), sketch.add(30, |output| Op::InputEmbeds { output }));
+    let x = table(&mut sketch, rng, 30);
+    let input_embeds = sketch.add(30, |output| Op::InputEmbeds { output });
     let conv_shape = Conv2dShape { size: [5, 3], channels: 2, kernel: [3, 2], stride: [2, 1], padding: [1, 1] };
-    let input = sketch.add(12 * 12, |output| Op::Im2Col { input: given, conv_shape, output });
+    let input = sketch.add(12 * 12, |output| Op::Im2Col { input: input_embeds, conv_shape, output });
     let map = affine(rng, DType::F32, 7, 12);
     let convolved = sketch
         .add(12 * 7, |output| Op::Linear { input, projections: vec![Projection { map, residual: None, output }] });
     let audio = sketch.plan.value(Rows::InputEmbeds, 30);
     sketch.ops.push(("op", Op::InputEmbeds { output: audio }));
     sketch.plan.caches.push(Cache { encoder_rows: Some(150), ..Cache::new(2, 15) });
-    let heard = sketch.add(30, |output| Op::Attention {
+    let cross_attended = sketch.add(30, |output| Op::Attention {
         query: x,
         stored: Some([audio; 2]),
         cache: 0,
@@ -245,11 +266,15 @@ fn given_rows_patches_and_attention_to_audio_match_the_reference() {
         attention_mask: AttentionMask::Bidirectional,
         output,
     });
-    let (input, output) = (join(&mut sketch, &[x, convolved, heard]), sketch.plan.value(Rows::Output, 144));
+    let input = join(&mut sketch, &[x, convolved, cross_attended]);
+    let output = sketch.plan.value(Rows::Output, 144);
     sketch.ops.push(("op", Op::SelectRows { input, output }));
-    let (plan, prompt, rows) = (sketch.end_stage(output), tokens(rng, 20), floats(rng, 150 * 30));
+    let plan = sketch.end_stage(output);
+    let prompt = tokens(rng, 20);
+    let rows = floats(rng, 150 * 30);
     let [found, expected] = [&DEVICES[1] as &dyn Device, &ReferenceDevice::default()].map(|device| {
-        let (mut runner, mut batch) = (Chain::on(device, &plan, limits).unwrap(), Batch::default());
+        let mut runner = Chain::on(device, &plan, limits).unwrap();
+        let mut batch = Batch::default();
         let seq_state = SeqState { windows: &[0], slot: 2, longrope: false };
         batch.push_with_state(0, &prompt, &[0], 17, seq_state);
         batch.add_input_embeds(&rows, 30, Some(9));
@@ -266,7 +291,7 @@ fn given_rows_patches_and_attention_to_audio_match_the_reference() {
 fn experts_match_the_reference() {
     let rng = &mut rng(7);
     let mut sharded = DEVICES[2].clone();
-    sharded.traits.binding_bytes = 700_000;
+    sharded.capabilities.binding_bytes = 700_000;
     for (device, dtype, width) in
         [(&DEVICES[0], DType::F16, 40), (&DEVICES[1], DType::Q4_0, 64), (&sharded, DType::F32, 128)]
     {
@@ -274,12 +299,13 @@ fn experts_match_the_reference() {
         let input = table(&mut sketch, rng, width);
         let output =
             sketch.experts(rng, input, [dtype, if width == 128 { DType::Q8_0 } else { DType::F32 }], width == 64);
-        let (plan, limits) = (sketch.end_stage(output), Limits { rows: 280, ..LIMITS });
+        let plan = sketch.end_stage(output);
+        let limits = Limits { rows: 280, ..LIMITS };
         let mut runner = Chain::on(device, &plan, limits).unwrap();
         // With one token throughout, an expert gets more rows than a tile takes.
         for prompt in [vec![3; 280], tokens(rng, 1), tokens(rng, 5), tokens(rng, 45)] {
-            let (found, what) =
-                (step(&mut runner, 0, &prompt, &[0, 1, 2, 3, 4]), format!("{} rows of {dtype}", prompt.len()));
+            let found = step(&mut runner, 0, &prompt, &[0, 1, 2, 3, 4]);
+            let what = format!("{} rows of {dtype}", prompt.len());
             assert_close(
                 if device.features().f16 { 2e-3 } else { 2e-5 },
                 &found,
@@ -303,10 +329,13 @@ fn recurrent_ops_match_the_reference() {
     }
 }
 
-/// Runs a prompt in chunks, which take each of the kernels of attention. A neighbour shares the third.
+/// Runs a prompt in chunks whose sizes reach each attention kernel. Another sequence shares the batch of the third
+/// chunk.
 fn in_chunks(device: &dyn Device, plan: &Plan, prompt: &[u32]) -> Vec<f32> {
     let limits = Limits { speculative_rows: 0, ..LIMITS };
-    let (mut runner, mut results, mut done) = (Chain::on(device, plan, limits).unwrap(), Vec::new(), 0);
+    let mut runner = Chain::on(device, plan, limits).unwrap();
+    let mut results = Vec::new();
+    let mut done = 0;
     let pages = [7, 45, 9, 0, 21, 3, 4, 12, 11, 5, 6];
     for len in [prompt.len() - 140, 130, 6, 3, 1] {
         let mut batch = Batch::default();
@@ -332,7 +361,7 @@ fn in_chunks(device: &dyn Device, plan: &Plan, prompt: &[u32]) -> Vec<f32> {
 fn attention_matches_the_reference_in_every_shape() {
     let rng = &mut rng(9);
     let mut sharded = DEVICES[0].clone();
-    sharded.traits.binding_bytes = 1_400_000;
+    sharded.capabilities.binding_bytes = 1_400_000;
     let shapes = [
         (1, 1, 6, None, false),
         (2, 3, 16, Some(70), false),
@@ -344,13 +373,15 @@ fn attention_matches_the_reference_in_every_shape() {
         let mut sketch = Sketch { window, is_q8, ..Sketch::default() };
         let [query, key, value] = [group, 1, 1].map(|n| table(&mut sketch, rng, heads * n * size));
         let [query, key] = [query, key].map(|input| {
-            let (width, rope_config) = (sketch.plan.shape(input).width, rope_config(rng, size / 3));
+            let width = sketch.plan.shape(input).width;
+            let rope_config = rope_config(rng, size / 3);
             let input =
                 sketch.add(width, |output| Op::Scale { input, factor: 15.0 / (size as f32).sqrt().sqrt(), output });
             sketch.add(width, |output| Op::Rope { input, head_size: size, rope_config, output })
         });
         let output = sketch.attention([query, key, value], size);
-        let (plan, prompt) = (sketch.end_stage(output), tokens(rng, if size > 100 { 150 } else { 600 }));
+        let plan = sketch.end_stage(output);
+        let prompt = tokens(rng, if size > 100 { 150 } else { 600 });
         let [found, expected] =
             [if size == 64 { &sharded } else { &DEVICES[0] } as &dyn Device, &ReferenceDevice::default()]
                 .map(|device| in_chunks(device, &plan, &prompt));
@@ -360,7 +391,7 @@ fn attention_matches_the_reference_in_every_shape() {
 
 #[test]
 #[ignore = "needs a GPU adapter"]
-fn attention_sees_what_each_sight_allows() {
+fn attention_follows_each_mask() {
     let rng = &mut rng(10);
     for (attention_mask, window) in
         [(AttentionMask::Bidirectional, None), (AttentionMask::SkipsFirst, None), (AttentionMask::Earlier, Some(60))]
@@ -378,7 +409,8 @@ fn attention_sees_what_each_sight_allows() {
             attention_mask,
             output,
         });
-        let (plan, prompt) = (sketch.end_stage(output), tokens(rng, 201));
+        let plan = sketch.end_stage(output);
+        let prompt = tokens(rng, 201);
         let [found, expected] = [&DEVICES[0] as &dyn Device, &ReferenceDevice::default()].map(|device| {
             let mut runner = Chain::on(device, &plan, LIMITS).unwrap();
             [step(&mut runner, 0, &prompt[..200], &[3, 2, 1, 0]), step(&mut runner, 200, &prompt[200..], &[3, 2, 1, 0])]
@@ -398,12 +430,15 @@ fn stale_cells_and_copied_or_saved_pages_change_nothing() {
     let mut sketch = Sketch::default();
     let x = sketch.embed(f32_weight(&values, 32));
     let output = sketch.attention([x, x, x], 16);
-    let (plan, prompt, device) = (sketch.end_stage(output), Vec::from_iter(1..30), &DEVICES[0]);
+    let plan = sketch.end_stage(output);
+    let prompt = Vec::from_iter(1..30);
+    let device = &DEVICES[0];
     let mut runner = Chain::on(device, &plan, LIMITS).unwrap();
     assert!(step(&mut runner, 0, &[0; 64], &[0]).iter().all(|value| value.is_nan()));
     let mut found = step(&mut runner, 0, &prompt[..20], &[0]);
     runner.edit(StateEdit::Copy { kind: CacheKind::Pages, from: 0, to: 45 }).unwrap();
-    let (mut saved, mut other) = (Vec::new(), Chain::on(device, &plan, LIMITS).unwrap());
+    let mut saved = Vec::new();
+    let mut other = Chain::on(device, &plan, LIMITS).unwrap();
     runner.save(CacheKind::Pages, 45, &mut saved).unwrap();
     assert!(other.load(CacheKind::Pages, 3, &saved[1..]).is_err());
     other.load(CacheKind::Pages, 3, &saved).unwrap();
@@ -413,17 +448,23 @@ fn stale_cells_and_copied_or_saved_pages_change_nothing() {
 
 #[test]
 #[ignore = "needs a GPU adapter"]
-fn drafts_change_no_bit_and_count_only_once_they_are_kept() {
+fn speculative_rows_change_no_bit_and_count_only_once_accepted() {
     let rng = &mut rng(12);
-    let (plan, prompt) = (model(rng, DType::Q8_0), tokens(rng, 2 * PAGE_SIZE + 20));
-    let (pages, start) = ([0, 1, 2], 2 * PAGE_SIZE - 10);
+    let plan = model(rng, DType::Q8_0);
+    let prompt = tokens(rng, 2 * PAGE_SIZE + 20);
+    let pages = [0, 1, 2];
+    let start = 2 * PAGE_SIZE - 10;
     let [mut plain, mut drafted] = [(); 2].map(|()| Chain::on(&DEVICES[1], &plan, LIMITS).unwrap());
-    [&mut plain, &mut drafted].into_iter().for_each(|runner| drop(step(runner, 0, &prompt[..start], &pages)));
+    for runner in [&mut plain, &mut drafted] {
+        step(runner, 0, &prompt[..start], &pages);
+    }
     let expected: Vec<_> =
         (start..prompt.len()).flat_map(|at| step(&mut plain, at, &prompt[at..=at], &pages)).collect();
-    let (mut found, mut done) = (Vec::new(), start);
+    let mut found = Vec::new();
+    let mut done = start;
     for (kept, dropped) in [(0, 2), (2, 0), (1, 4), (18, 3), (0, 1), (3, 0)] {
-        let (mut batch, own) = (Batch::default(), [&prompt[done..=done + kept], &tokens(rng, dropped)].concat());
+        let mut batch = Batch::default();
+        let own = [&prompt[done..=done + kept], &tokens(rng, dropped)].concat();
         batch.push_with_state(0, &[1, 2, 3], &[9], 0, SeqState { windows: &[9], slot: 2, longrope: false });
         batch.mark_speculative(2);
         batch.push_with_state(done, &own, &pages, own.len(), SeqState { windows: &pages, ..SeqState::default() });
@@ -440,34 +481,42 @@ fn drafts_change_no_bit_and_count_only_once_they_are_kept() {
 
 #[test]
 #[ignore = "needs a GPU adapter"]
-fn a_warm_step_makes_nothing_submits_once_and_reads_back_only_wanted_rows() {
-    let (rng, device, mut sketch) = (&mut rng(13), open("plain"), Sketch::default());
+fn a_warm_step_creates_nothing_submits_once_and_reads_back_only_output_rows() {
+    let rng = &mut rng(13);
+    let device = open("plain");
+    let mut sketch = Sketch::default();
     let x = table(&mut sketch, rng, 32);
-    let (input, wanted, output) =
-        (sketch.attention([x, x, x], 16), sketch.plan.value(Rows::Output, 32), sketch.plan.value(Rows::Output, 50_000));
+    let input = sketch.attention([x, x, x], 16);
+    let outputs = sketch.plan.value(Rows::Output, 32);
+    let output = sketch.plan.value(Rows::Output, 50_000);
     let projections = vec![Projection { map: affine(rng, DType::Q8_0, 50_000, 32), residual: None, output }];
-    sketch
-        .ops
-        .extend([("op", Op::SelectRows { input, output: wanted }), ("op", Op::Linear { input: wanted, projections })]);
+    sketch.ops.extend([
+        ("op", Op::SelectRows { input, output: outputs }),
+        ("op", Op::Linear { input: outputs, projections }),
+    ]);
     let mut runner = Chain::on(&device, &sketch.end_stage(output), Limits { output_rows: 8, ..LIMITS }).unwrap();
-    let mut step = |start: usize, len: usize, wanted: usize| {
+    let mut step = |start: usize, len: usize, outputs: usize| {
         let mut batch = Batch::default();
         batch.push_with_state(
             start,
             &vec![1; len],
             &[0, 1, 2],
-            wanted,
+            outputs,
             SeqState { windows: &[0, 1, 2], ..SeqState::default() },
         );
-        assert_eq!(runner.step(&batch).unwrap().len(), 50_000 * wanted);
+        assert_eq!(runner.step(&batch).unwrap().len(), 50_000 * outputs);
         let moved = runner.profile().into_iter().find(|entry| entry.name == TRANSFERS).unwrap().bytes as usize;
-        [device.context.made.load(Ordering::Relaxed), device.context.submitted.load(Ordering::Relaxed), moved]
+        [
+            device.context.objects_created.load(Ordering::Relaxed),
+            device.context.submissions.load(Ordering::Relaxed),
+            moved,
+        ]
     };
     let mut before = step(0, 1, 1);
-    for (start, len, wanted) in [(1, 1, 1), (2, 1, 1), (3, 100, 0), (103, 40, 2), (143, 5, 5)] {
-        let after = step(start, len, wanted);
+    for (start, len, outputs) in [(1, 1, 1), (2, 1, 1), (3, 100, 0), (103, 40, 2), (143, 5, 5)] {
+        let after = step(start, len, outputs);
         // A row of logits is 200,000 bytes, and all that is sent is less.
-        assert_eq!([after[0] - before[0], after[1] - before[1], (after[2] - before[2]) / 200_000], [0, 1, wanted]);
+        assert_eq!([after[0] - before[0], after[1] - before[1], (after[2] - before[2]) / 200_000], [0, 1, outputs]);
         before = after;
     }
 }
@@ -475,8 +524,10 @@ fn a_warm_step_makes_nothing_submits_once_and_reads_back_only_wanted_rows() {
 #[test]
 #[ignore = "needs a GPU adapter"]
 fn a_lost_device_and_buffers_past_the_limit_give_errors() {
-    let (plan, mut device) = (product(&mut rng(14), DType::Q8_0, 64), open("plain"));
-    let (mut runner, mut batch) = (Chain::on(&device, &plan, LIMITS).unwrap(), Batch::default());
+    let plan = matmul_plan(&mut rng(14), DType::Q8_0, 64);
+    let mut device = open("plain");
+    let mut runner = Chain::on(&device, &plan, LIMITS).unwrap();
+    let mut batch = Batch::default();
     batch.push_with_state(0, &[1], &[0], 1, SeqState { windows: &[0], ..SeqState::default() });
     runner.step(&batch).unwrap();
     device.context.device.destroy();
@@ -485,8 +536,8 @@ fn a_lost_device_and_buffers_past_the_limit_give_errors() {
         let message = result.unwrap_err().to_string();
         assert!(message.contains("was lost") && message.contains("load the model again"), "{message}");
     }
-    assert!(device.try_out().is_err());
-    device.traits.binding_bytes = 1000;
+    assert!(device.self_test().is_err());
+    device.capabilities.binding_bytes = 1000;
     assert!(Chain::on(&device, &plan, LIMITS).is_err_and(|error| error.to_string().contains("lower --context")));
 }
 
@@ -526,12 +577,12 @@ fn work_that_is_discarded_with_no_error_fails_and_loses_the_device() {
 
 #[test]
 #[ignore = "needs a GPU adapter"]
-fn the_fastest_kernels_pass_their_trial_and_can_be_timed() {
+fn the_fastest_kernels_pass_the_self_test_and_can_be_timed() {
     let device = GpuDevice::open(&ADAPTER, ADAPTER.supported(), 1, true).unwrap();
-    device.try_out().unwrap();
-    let mut runner = Chain::on(&device, &product(&mut rng(15), DType::Q8_0, 64), LIMITS).unwrap();
+    device.self_test().unwrap();
+    let mut runner = Chain::on(&device, &matmul_plan(&mut rng(15), DType::Q8_0, 64), LIMITS).unwrap();
     step(&mut runner, 0, &[1], &[0]);
     let op = runner.profile().into_iter().find(|entry| entry.name == "op").unwrap();
-    // Two embeddings and the product, whose rows are each two planes of codes and one of scales.
+    // Two embeddings and the matmul, whose rows are each two planes of codes and one of scales.
     assert_eq!((op.calls, op.bytes, op.time.is_zero()), (3, 275 * (32 + 32 + 16), false));
 }

@@ -1,4 +1,5 @@
-//! Times each dispatch by the GPU's own clock. Each then needs a pass of its own, so this is done only for a profile.
+//! Times each dispatch with GPU timestamp queries. That needs a compute pass per dispatch, so it is done only when
+//! profiling.
 
 use std::time::Duration;
 
@@ -7,13 +8,13 @@ use wgpu::{Buffer, BufferUsages, CommandEncoder, ComputePassTimestampWrites, Map
 
 use crate::context::Context;
 
-/// The dispatches that one set of queries times, with two of 8 bytes for each.
+/// The number of dispatches that one query set times. Each takes two timestamps of 8 bytes.
 const SET_LEN: usize = 1024;
 
 pub(crate) struct Timer {
     sets: Vec<QuerySet>,
     resolved: Buffer,
-    inbox: Buffer,
+    readback: Buffer,
 }
 
 impl Timer {
@@ -23,36 +24,36 @@ impl Timer {
         Ok(Self {
             sets: (0..dispatches.div_ceil(SET_LEN)).map(|_| context.device.create_query_set(&descriptor)).collect(),
             resolved: context.buffer(16 * dispatches, BufferUsages::QUERY_RESOLVE | BufferUsages::COPY_SRC)?,
-            inbox: context.readable(16 * dispatches)?,
+            readback: context.readable(16 * dispatches)?,
         })
     }
 
-    pub fn writes(&self, turn: usize) -> ComputePassTimestampWrites<'_> {
-        let first = 2 * (turn % SET_LEN) as u32;
+    pub fn writes(&self, pass: usize) -> ComputePassTimestampWrites<'_> {
+        let first = 2 * (pass % SET_LEN) as u32;
         ComputePassTimestampWrites {
-            query_set: &self.sets[turn / SET_LEN],
+            query_set: &self.sets[pass / SET_LEN],
             beginning_of_pass_write_index: Some(first),
             end_of_pass_write_index: Some(first + 1),
         }
     }
 
-    pub fn resolve(&self, commands: &mut CommandEncoder, turns: usize) {
-        for (set, first) in self.sets.iter().zip((0..turns).step_by(SET_LEN)) {
+    pub fn resolve(&self, commands: &mut CommandEncoder, passes: usize) {
+        for (set, first) in self.sets.iter().zip((0..passes).step_by(SET_LEN)) {
             commands.resolve_query_set(
                 set,
-                0..2 * SET_LEN.min(turns - first) as u32,
+                0..2 * SET_LEN.min(passes - first) as u32,
                 &self.resolved,
                 16 * first as u64,
             );
         }
-        commands.copy_buffer_to_buffer(&self.resolved, 0, &self.inbox, 0, 16 * turns as u64);
+        commands.copy_buffer_to_buffer(&self.resolved, 0, &self.readback, 0, 16 * passes as u64);
     }
 
-    /// The time of each turn of the last run, and then nonsense.
+    /// The duration of each pass of the last run. Entries past its last pass are meaningless.
     pub fn read(&self, context: &Context) -> Result<Vec<Duration>> {
         let tick = f64::from(context.queue.get_timestamp_period());
-        context.map(&self.inbox, MapMode::Read);
-        context.read(&self.inbox, |bytes| {
+        context.map(&self.readback, MapMode::Read);
+        context.read(&self.readback, |bytes| {
             let stamps = bytes.chunks_exact(16).map(bytemuck::pod_read_unaligned::<[u64; 2]>);
             stamps.map(|[start, end]| Duration::from_nanos((end.saturating_sub(start) as f64 * tick) as u64)).collect()
         })

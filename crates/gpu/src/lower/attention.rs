@@ -1,115 +1,140 @@
-//! Caches, and attention over them.
+//! Lowers KV cache writes and paged attention.
 
 use tokenmill_core::{AttentionMask, Cache, CacheKind, PAGE_SIZE, Rows, Value};
 
-use super::Lowering;
+use super::{Element, Lowering};
 use crate::{
-    blueprint::Launch,
-    feed::{FEW_ROWS, Shape},
+    graph::Launch,
     shader::Kernel,
+    step_inputs::{FEW_ROWS, StepShape},
 };
 
 const THREADS: usize = 128;
 
-/// The elements of a head that are read at once.
+/// The number of elements of a head that a thread loads at once.
 const UNIT: usize = 8;
 
-/// The most queries of a workgroup, and the most elements in all of them.
+/// The most queries that one workgroup handles.
 const MOST_QUERIES: usize = 32;
+
+/// The most elements in all the queries of a workgroup together, which are held in workgroup memory.
 const QUERY_ELEMENTS: usize = 4096;
 
-/// The workgroups that a lone row's attention is spread over, once it has enough pages.
+/// The number of workgroups that one decode row's attention is split over (flash decoding), once it has enough pages.
 const SPLIT_GROUPS: usize = 256;
 
-/// The element of a cache's pool, with its size, and how many of them a head has in a page.
-fn cells(cache: &Cache) -> ((&'static str, usize), usize) {
+/// The type as which shaders access a cache's pool. It holds one [`UNIT`].
+fn pool_element(cache: &Cache) -> Element {
+    if cache.is_q8 { Element::VEC2_U32 } else { Element::VEC4_U32 }
+}
+
+/// The number of pool elements that one head takes in a page: keys, values and, in 8 bits, their scales.
+fn head_len(cache: &Cache) -> usize {
     let units = cache.head_size.div_ceil(UNIT);
-    match cache.is_q8 {
-        true => (("vec2<u32>", 8), PAGE_SIZE * (2 * units + units.div_ceil(4))),
-        false => (("vec4<u32>", 16), PAGE_SIZE * 2 * units),
+    let scales = if cache.is_q8 { units.div_ceil(4) } else { 0 };
+    PAGE_SIZE * (2 * units + scales)
+}
+
+/// The size of [`PAGE_SIZE`] positions of a cache.
+fn page_bytes(cache: &Cache) -> usize {
+    cache.heads * head_len(cache) * pool_element(cache).bytes
+}
+
+/// The name by which `attend.wgsl` knows a mask.
+fn mask_name(mask: AttentionMask) -> &'static str {
+    match mask {
+        AttentionMask::Causal => "Causal",
+        AttentionMask::Bidirectional => "Whole",
+        AttentionMask::SkipsFirst => "SkipsFirst",
+        AttentionMask::Earlier => "Earlier",
     }
 }
 
-/// The size of 64 positions.
-fn page_bytes(cache: &Cache) -> usize {
-    let ((_, size), head_len) = cells(cache);
-    cache.heads * head_len * size
-}
-
 impl Lowering<'_> {
-    /// A kernel that has the cache, as `cells.wgsl` lays it out.
-    fn on_cache(&mut self, template: &'static str, number: usize, is_written: bool) -> Kernel {
-        let cache = self.plan.caches[number];
-        if !self.caches.contains_key(&number) {
-            let pool = self
-                .pool(cache.kind(), cache.encoder_rows.map_or(1, |len| len.div_ceil(PAGE_SIZE)) * page_bytes(&cache));
-            self.caches.insert(number, pool);
+    /// A kernel with a KV cache bound to it, in the layout of `cells.wgsl`.
+    fn cache_kernel(&mut self, template: &'static str, cache_index: usize, is_written: bool) -> Kernel {
+        let cache = self.plan.caches[cache_index];
+        if !self.caches.contains_key(&cache_index) {
+            // A cross-attention cache keeps all its pages in one slot.
+            let pages = cache.encoder_rows.map_or(1, |len| len.div_ceil(PAGE_SIZE));
+            let pool = self.pool(cache.kind(), pages * page_bytes(&cache));
+            self.caches.insert(cache_index, pool);
         }
-        let (element, head_len) = cells(&cache);
-        let store = match cache.kind() {
+        let kind = match cache.kind() {
             CacheKind::Pages => "pages",
             CacheKind::Windows => "windows",
             CacheKind::Slots => "slots",
         };
-        self.caches[&number]
-            .bind(self.kernel(template), element, is_written)
+        self.caches[&cache_index]
+            .bind(self.kernel(template), pool_element(&cache), is_written)
             .sizes([
                 ("heads", cache.heads),
                 ("units", cache.head_size.div_ceil(UNIT)),
-                ("head_len", head_len),
+                ("head_len", head_len(&cache)),
                 ("threads", THREADS),
             ])
             .set("is_narrow", cache.is_q8)
-            .set("store", store)
+            .set("store", kind)
     }
 
-    pub(super) fn store(&mut self, name: &'static str, [key, value]: [Value; 2], number: usize) {
-        let (cache, key, own_name) =
-            (self.plan.caches[number], self.slots[&key], std::mem::replace(&mut self.name, name));
-        let kernel = key.as_heads(self.on_cache("store", number, true), cache.head_size);
+    /// Writes keys and values to a KV cache. The dispatch is profiled under `name`.
+    pub(super) fn write_kv(&mut self, name: &'static str, [key, value]: [Value; 2], cache_index: usize) {
+        let cache = self.plan.caches[cache_index];
+        let key = self.tensors[&key];
+        let op_name = std::mem::replace(&mut self.name, name);
+        let kernel = key.as_heads(self.cache_kernel("store", cache_index, true), cache.head_size);
         let across = (cache.heads * cache.head_size.div_ceil(UNIT)).div_ceil(THREADS);
-        self.push_light(kernel.reads("values", "f32", self.slots[&value].buffer), move |step| {
+        self.push_without_weights(kernel.reads("values", "f32", self.tensors[&value].buffer), move |step| {
             [across, step.count(key.shape.rows), 1]
         });
-        self.name = own_name;
+        self.name = op_name;
     }
 
-    /// A step of few rows is split by pages, one of short spans has a workgroup for each row, and any other is tiled.
+    /// Adds the attention kernels, of which each step uses one variant. A decode step is split by pages and then merged
+    /// (flash decoding). A step of short spans has a workgroup per row. Any other step is tiled over queries.
     pub(super) fn attention(
         &mut self,
         query: Value,
-        number: usize,
+        cache_index: usize,
         scale: f32,
         attention_mask: AttentionMask,
         output: Value,
     ) {
-        let (cache, query, output) = (self.plan.caches[number], self.slots[&query], self.define(output));
-        let Cache { heads, head_size, window, encoder_rows: given, .. } = cache;
-        let (width, units) = (query.shape.width, head_size.div_ceil(UNIT));
-        let (group, splits) = (width / (heads * head_size), (SPLIT_GROUPS / heads).clamp(8, 64));
+        let cache = self.plan.caches[cache_index];
+        let query = self.tensors[&query];
+        let output = self.define(output);
+        let Cache { heads, head_size, window, encoder_rows, .. } = cache;
+        let width = query.shape.width;
+        let units = head_size.div_ceil(UNIT);
+        // The number of query heads that share a KV head under GQA.
+        let group = width / (heads * head_size);
+        let splits = (SPLIT_GROUPS / heads).clamp(8, 64);
         let most_queries = 1 << (QUERY_ELEMENTS / (units * UNIT)).clamp(1, MOST_QUERIES).ilog2();
         let split_rows = self.limits.rows.min(FEW_ROWS + self.limits.speculative_rows);
         let partials = self.temporary(4 * split_rows * heads * group * splits * (head_size + 2));
         let kernel = query
-            .as_heads(self.on_cache("attend", number, false), head_size)
+            .as_heads(self.cache_kernel("attend", cache_index, false), head_size)
             .sizes([("group", group), ("splits", splits), ("unit_lanes", units.next_power_of_two().min(THREADS))])
             .float("scale", scale)
-            .set("sight", format!("{attention_mask:?}"))
+            .set("sight", mask_name(attention_mask))
             .set("window", window)
-            .set("given_len", given)
+            .set("given_len", encoder_rows)
             .writes("y", "f32", output.buffer);
 
-        let pages = move |step: &Shape| given.map_or(step.pages, |len| len.div_ceil(PAGE_SIZE));
-        let is_tiled = |step: &Shape| !step.is_few(Rows::All) && step.longest > FEW_ROWS;
+        let pages = move |step: &StepShape| encoder_rows.map_or(step.pages, |len| len.div_ceil(PAGE_SIZE));
+        let is_tiled = |step: &StepShape| !step.is_few(Rows::All) && step.longest_span > FEW_ROWS;
         for (queries, cell_lanes, is_tile) in
             [(group.next_power_of_two().min(most_queries), 64, false), (most_queries, 16, true)]
         {
             let kernel = kernel.clone().sizes([("queries", queries), ("cell_lanes", cell_lanes)]);
             self.push(kernel.writes("partials", "f32", (!is_tile).then_some(partials)), move |step| {
-                let across = if is_tiled(step) == is_tile { (step.longest * group).div_ceil(queries) } else { 0 };
+                let across = if is_tiled(step) == is_tile { (step.longest_span * group).div_ceil(queries) } else { 0 };
                 let splits = if step.is_few(Rows::All) { splits.min(pages(step)) } else { 1 };
-                let seen = pages(step).min(window.map_or(usize::MAX, |window| window.div_ceil(PAGE_SIZE) + 1));
-                Launch { groups: [across, heads * splits, step.spans], bytes: step.spans * seen * page_bytes(&cache) }
+                let pages_read = pages(step).min(window.map_or(usize::MAX, |window| window.div_ceil(PAGE_SIZE) + 1));
+                Launch {
+                    groups: [across, heads * splits, step.spans],
+                    bytes: step.spans * pages_read * page_bytes(&cache),
+                }
             });
         }
         let merge = self.kernel("merge").sizes([
@@ -118,8 +143,9 @@ impl Lowering<'_> {
             ("splits", splits),
             ("threads", THREADS),
         ]);
-        let merge = merge.set("given_len", given).reads("partials", "f32", partials).writes("y", "f32", output.buffer);
-        self.push_light(merge, move |step| {
+        let merge =
+            merge.set("given_len", encoder_rows).reads("partials", "f32", partials).writes("y", "f32", output.buffer);
+        self.push_without_weights(merge, move |step| {
             [width.div_ceil(THREADS), if step.is_few(Rows::All) { step.count(Rows::All) } else { 0 }, 1]
         });
     }

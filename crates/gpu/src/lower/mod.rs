@@ -1,7 +1,7 @@
-//! Turns stages of a plan into a blueprint: gives each value a buffer, and each op its dispatches.
+//! Lowers stages of a plan to a [`Graph`]: assigns a buffer to each value, and turns each op into dispatches.
 
 mod attention;
-mod products;
+mod matmul;
 mod recurrent;
 mod rowwise;
 
@@ -10,107 +10,123 @@ use std::{collections::HashMap, mem, ops::Range};
 use tokenmill_core::{CacheKind, Identity, Limits, Op, Plan, Result, Value, ValueShape, ensure};
 
 use crate::{
-    Traits,
-    blueprint::{BATCH, Blueprint, BufferId, Contents, Dispatch, Launch, Pool, Program, Source},
-    feed::{Shape, describe_batch},
+    Capabilities,
+    graph::{BATCH, BufferId, BufferInit, Dispatch, Graph, InputSource, Launch, Pool, Subgraph},
     shader::Kernel,
+    step_inputs::{StepShape, describe_batch},
 };
-use products::{Bank, Prepared};
+use matmul::{PreparedInput, WeightShard};
 
 /// A value, and the buffer that holds it. An op's outputs never share a buffer with its inputs.
 #[derive(Clone, Copy)]
-struct Slot {
+struct Tensor {
     buffer: BufferId,
     shape: ValueShape,
-    pending: Pending,
+    /// An op that has yet to be applied to the buffer's contents to get the value.
+    fused: FusedOp,
 }
 
-/// An op that the readers of a value do themselves, which saves a dispatch and the wait for it.
+/// An op that is fused into the kernels that read its output, which saves a dispatch and the barrier after it.
 #[derive(Clone, Copy)]
-enum Pending {
+enum FusedOp {
     None,
     Norm { scale: BufferId, epsilon: f32 },
     Rope { angles: BufferId, pairs: usize },
 }
 
-/// It fails if the adapter could not bind the result.
+/// Lowers some stages of a plan. Fails if they need buffers larger than the adapter can bind.
 pub(crate) fn lower<'a>(
-    traits: &'a Traits,
+    capabilities: &'a Capabilities,
     plan: &'a Plan,
     stages: Range<usize>,
     limits: &'a Limits,
-) -> Result<Blueprint<'a>> {
+) -> Result<Graph<'a>> {
     plan.check_segment(&stages, limits)?;
     let mut lowering = Lowering {
-        traits,
+        capabilities,
         plan,
         limits,
-        blueprint: Blueprint::default(),
-        program: Program::default(),
+        graph: Graph::default(),
+        subgraph: Subgraph::default(),
         name: "",
-        slots: HashMap::new(),
+        tensors: HashMap::new(),
         readers: HashMap::new(),
-        holders: HashMap::new(),
+        ref_counts: HashMap::new(),
         temporaries: Vec::new(),
         prepared: Vec::new(),
-        banks: HashMap::new(),
+        weight_shards: HashMap::new(),
         caches: HashMap::new(),
     };
-    lowering.buffer(Contents::Zeros(Source::Batch.bytes(&Shape::largest(limits), limits)));
-    lowering.blueprint.replay.sources.push((Source::Batch, BATCH));
+    lowering.buffer(BufferInit::Zeros(InputSource::Batch.bytes(&StepShape::largest(limits), limits)));
+    lowering.graph.replay.sources.push((InputSource::Batch, BATCH));
     if let Some(input) = plan.input_of(stages.start) {
-        let slot = lowering.define(input);
-        lowering.program.sources.push((Source::Input(slot.shape), slot.buffer));
+        let tensor = lowering.define(input);
+        lowering.subgraph.sources.push((InputSource::Input(tensor.shape), tensor.buffer));
     }
     let head = plan.draft_head_of(&stages);
-    let results = Vec::from_iter([plan.stages[stages.end - 1].output].into_iter().chain(head.map(|head| head.hidden)));
-    lowering.blueprint.step = lowering.program(plan.ops(stages).collect(), &results);
-    lowering.blueprint.draft =
-        head.map(|head| lowering.program(head.stage.ops.iter().collect(), &[head.stage.output, head.next_hidden]));
-    lowering.blueprint.check(traits, limits)?;
-    Ok(lowering.blueprint)
+    let mut results = vec![plan.stages[stages.end - 1].output];
+    results.extend(head.map(|head| head.hidden));
+    lowering.graph.step = lowering.lower_ops(plan.ops(stages).collect(), &results);
+    if let Some(head) = head {
+        let results = [head.stage.output, head.next_hidden];
+        lowering.graph.draft = Some(lowering.lower_ops(head.stage.ops.iter().collect(), &results));
+    }
+    lowering.graph.check(capabilities, limits)?;
+    Ok(lowering.graph)
 }
 
 struct Lowering<'a> {
-    traits: &'a Traits,
+    capabilities: &'a Capabilities,
     plan: &'a Plan,
     limits: &'a Limits,
-    blueprint: Blueprint<'a>,
-    program: Program,
-    /// That of the op in hand.
+    graph: Graph<'a>,
+    /// The subgraph that is being built.
+    subgraph: Subgraph,
+    /// The profile name of the op that is being lowered.
     name: &'static str,
-    slots: HashMap<Value, Slot>,
-    /// The ops that read each value. A result has none, so that nothing about it is left pending.
+    tensors: HashMap<Value, Tensor>,
+    /// The ops that read each value. Results have no entry, so that the op that writes one is never fused away.
     readers: HashMap<Value, Vec<&'a Op>>,
-    /// How many live values are in each buffer that can be used again.
-    holders: HashMap<BufferId, usize>,
-    /// What the op in hand has taken, and the inputs that it has prepared.
+    /// For each reusable buffer, the number of live values in it. A buffer with none is free.
+    ref_counts: HashMap<BufferId, usize>,
+    /// The scratch buffers of the op that is being lowered.
     temporaries: Vec<BufferId>,
-    prepared: Vec<Prepared>,
-    banks: HashMap<Vec<Vec<Identity>>, Vec<Bank>>,
+    /// The GEMM inputs that this op has already converted.
+    prepared: Vec<PreparedInput>,
+    /// The buffers of the weights seen so far, so that shared weights are uploaded once.
+    weight_shards: HashMap<Vec<Vec<Identity>>, Vec<WeightShard>>,
+    /// The pool of each KV cache, by its index in the plan.
     caches: HashMap<usize, Pool>,
 }
 
 impl<'a> Lowering<'a> {
-    /// Each value gives up its buffer after its last use.
-    fn program(&mut self, ops: Vec<&'a (&'static str, Op)>, results: &[Value]) -> Program {
+    /// Lowers a list of ops to one subgraph. A value's buffer is freed for reuse after its last use.
+    fn lower_ops(&mut self, ops: Vec<&'a (&'static str, Op)>, results: &[Value]) -> Subgraph {
         for (_, op) in &ops {
             for value in op.inputs().into_iter().filter(|value| !results.contains(value)) {
                 self.readers.entry(value).or_default().push(op);
             }
         }
-        self.program.sources.push((Source::Batch, BATCH));
+        self.subgraph.sources.push((InputSource::Batch, BATCH));
         for (spent, (name, op)) in Op::spent_values(&ops, results).into_iter().zip(ops) {
             self.name = name;
             self.lower(op);
             self.prepared.clear();
-            mem::take(&mut self.temporaries).into_iter().for_each(|buffer| self.release(buffer));
-            spent.into_iter().for_each(|value| self.free(value));
+            for buffer in mem::take(&mut self.temporaries) {
+                self.release(buffer);
+            }
+            for value in spent {
+                self.free(value);
+            }
         }
-        self.program.results =
-            results.iter().map(|value| (self.slots[value].shape, self.slots[value].buffer)).collect();
-        results.iter().for_each(|&value| self.free(value));
-        mem::take(&mut self.program)
+        for value in results {
+            let Tensor { shape, buffer, .. } = self.tensors[value];
+            self.subgraph.results.push((shape, buffer));
+        }
+        for &value in results {
+            self.free(value);
+        }
+        mem::take(&mut self.subgraph)
     }
 
     fn lower(&mut self, op: &'a Op) {
@@ -120,15 +136,17 @@ impl<'a> Lowering<'a> {
                 self.gated_linear(*input, [gate, up], *activation, *output)
             }
             Op::Experts { input, scores, moe, residual, output } => {
-                self.experts([*input, *scores], moe, *residual, *output)
+                self.experts(*input, *scores, moe, *residual, *output)
             }
             &Op::Attention { query, stored, cache, scale, attention_mask, output } => {
-                stored.into_iter().for_each(|stored| self.store("store keys and values", stored, cache));
+                if let Some(stored) = stored {
+                    self.write_kv("store keys and values", stored, cache);
+                }
                 self.attention(query, cache, scale, attention_mask, output);
             }
-            &Op::KvWrite { stored, cache } => self.store(self.name, stored, cache),
-            Op::TokenShift { input, output } => self.convolve(*input, None, *output),
-            Op::CausalConv1d { input, taps, output } => self.convolve(*input, Some(taps), *output),
+            &Op::KvWrite { stored, cache } => self.write_kv(self.name, stored, cache),
+            Op::TokenShift { input, output } => self.causal_conv(*input, None, *output),
+            Op::CausalConv1d { input, taps, output } => self.causal_conv(*input, Some(taps), *output),
             Op::DeltaRule { inputs, delta_net, output } => self.delta_rule(inputs, delta_net, *output),
             Op::Embed { table, output } => self.embed(table, *output),
             Op::Norm { input, scale, epsilon, residual, output } => {
@@ -138,46 +156,47 @@ impl<'a> Lowering<'a> {
                 self.norm(*input, scale, Some(shift), *epsilon, None, *output)
             }
             Op::Rope { input, head_size, rope_config, output } => self.rope(*input, *head_size, rope_config, *output),
-            Op::InputEmbeds { output } => self.given(*output),
-            Op::Im2Col { input, conv_shape, output } => self.patches(*input, conv_shape, *output),
-            Op::AddPositions { input, table, output } => self.with_numbers("positions", *input, table, *output),
-            Op::Scale { input, factor, output } => self.with_numbers("scale", *input, &[*factor], *output),
-            Op::SoftCap { input, cap, output } => self.with_numbers("cap", *input, &[*cap], *output),
-            Op::Gelu { input, output } => self.map(self.mapping("gelu", *input), *output),
-            Op::SelectRows { input, output } => self.map(self.mapping("wanted", *input), *output),
+            Op::InputEmbeds { output } => self.input_embeds(*output),
+            Op::Im2Col { input, conv_shape, output } => self.im2col(*input, conv_shape, *output),
+            Op::AddPositions { input, table, output } => self.map_with_constants("positions", *input, table, *output),
+            Op::Scale { input, factor, output } => self.map_with_constants("scale", *input, &[*factor], *output),
+            Op::SoftCap { input, cap, output } => self.map_with_constants("cap", *input, &[*cap], *output),
+            Op::Gelu { input, output } => self.map(self.map_kernel("gelu", *input), *output),
+            Op::SelectRows { input, output } => self.map(self.map_kernel("wanted", *input), *output),
             Op::Join { inputs, output } => self.join(*inputs, *output),
             &Op::SelectColumns { input, start, output } => self.select_columns(input, start, output),
             &Op::Gate { input, gate, activation, output } => self.gate(input, gate, activation, output),
         }
     }
 
-    fn buffer(&mut self, contents: Contents<'a>) -> BufferId {
-        self.blueprint.buffers.push(contents);
-        BufferId(self.blueprint.buffers.len() - 1)
+    fn buffer(&mut self, contents: BufferInit<'a>) -> BufferId {
+        self.graph.buffers.push(contents);
+        BufferId(self.graph.buffers.len() - 1)
     }
 
-    fn numbers(&mut self, numbers: &[f32]) -> BufferId {
-        self.buffer(Contents::Words(bytemuck::cast_slice(numbers).to_vec()))
+    /// A buffer that is initialized with these values.
+    fn constants(&mut self, values: &[f32]) -> BufferId {
+        self.buffer(BufferInit::Words(bytemuck::cast_slice(values).to_vec()))
     }
 
     /// A buffer that the CPU fills before each step.
-    fn source(&mut self, source: Source) -> BufferId {
-        let buffer = self.buffer(Contents::Zeros(source.bytes(&Shape::largest(self.limits), self.limits)));
-        self.program.sources.push((source, buffer));
+    fn source(&mut self, source: InputSource) -> BufferId {
+        let buffer = self.buffer(BufferInit::Zeros(source.bytes(&StepShape::largest(self.limits), self.limits)));
+        self.subgraph.sources.push((source, buffer));
         buffer
     }
 
+    /// Takes a free buffer of exactly this size, or adds a new one.
     fn allocate(&mut self, bytes: usize) -> BufferId {
-        let fits = |(buffer, holders): &(&BufferId, &usize)| {
-            **holders == 0 && self.blueprint.buffers[buffer.0].bytes() == bytes
-        };
-        let spare = self.holders.iter().filter(fits).map(|(&buffer, _)| buffer).min_by_key(|buffer| buffer.0);
-        let buffer = spare.unwrap_or_else(|| self.buffer(Contents::Zeros(bytes)));
-        self.holders.insert(buffer, 1);
+        let fits =
+            |(buffer, count): &(&BufferId, &usize)| **count == 0 && self.graph.buffers[buffer.0].bytes() == bytes;
+        let unused = self.ref_counts.iter().filter(fits).map(|(&buffer, _)| buffer).min_by_key(|buffer| buffer.0);
+        let buffer = unused.unwrap_or_else(|| self.buffer(BufferInit::Zeros(bytes)));
+        self.ref_counts.insert(buffer, 1);
         buffer
     }
 
-    /// It lasts until the end of the op.
+    /// A scratch buffer that is freed at the end of the current op.
     fn temporary(&mut self, bytes: usize) -> BufferId {
         let buffer = self.allocate(bytes);
         self.temporaries.push(buffer);
@@ -185,88 +204,115 @@ impl<'a> Lowering<'a> {
     }
 
     fn release(&mut self, buffer: BufferId) {
-        self.holders.entry(buffer).and_modify(|holders| *holders -= 1);
+        self.ref_counts.entry(buffer).and_modify(|count| *count -= 1);
     }
 
-    fn define(&mut self, value: Value) -> Slot {
+    /// Allocates the buffer of an op's output.
+    fn define(&mut self, value: Value) -> Tensor {
         let shape = self.plan.shape(value);
-        let slot =
-            Slot { buffer: self.allocate(Shape::largest(self.limits).bytes(shape)), shape, pending: Pending::None };
-        self.slots.insert(value, slot);
-        slot
+        let buffer = self.allocate(StepShape::largest(self.limits).bytes(shape));
+        let tensor = Tensor { buffer, shape, fused: FusedOp::None };
+        self.tensors.insert(value, tensor);
+        tensor
     }
 
-    /// Leaves an op to the readers of its output, if they all can do it.
-    fn defer(&mut self, input: Value, output: Value, pending: Pending, can_do: impl Fn(&Op) -> bool) -> bool {
-        let is_deferred = self.readers.get(&output).is_some_and(|readers| readers.iter().all(|op| can_do(op)));
-        if is_deferred {
-            let slot = Slot { pending, ..self.slots[&input] };
-            self.holders.entry(slot.buffer).and_modify(|holders| *holders += 1);
-            self.slots.insert(output, slot);
+    /// Fuses an op into the readers of its output, if they all support that. Returns whether it did.
+    fn fuse_into_readers(
+        &mut self,
+        input: Value,
+        output: Value,
+        fused: FusedOp,
+        can_fuse: impl Fn(&Op) -> bool,
+    ) -> bool {
+        let is_fused = self.readers.get(&output).is_some_and(|readers| readers.iter().all(|op| can_fuse(op)));
+        if is_fused {
+            let tensor = Tensor { fused, ..self.tensors[&input] };
+            self.ref_counts.entry(tensor.buffer).and_modify(|count| *count += 1);
+            self.tensors.insert(output, tensor);
         }
-        is_deferred
+        is_fused
     }
 
     fn free(&mut self, value: Value) {
-        self.slots.remove(&value).into_iter().for_each(|slot| self.release(slot.buffer));
+        if let Some(tensor) = self.tensors.remove(&value) {
+            self.release(tensor.buffer);
+        }
     }
 
-    fn pool(&mut self, store: CacheKind, page_bytes: usize) -> Pool {
+    /// Adds a pool of pages or slots, with as many shards as its full size needs.
+    fn pool(&mut self, kind: CacheKind, page_bytes: usize) -> Pool {
         let page_bytes = page_bytes.max(1).next_multiple_of(16);
-        let shard_pages = (self.traits.binding_bytes / page_bytes).max(1);
-        let count = self.limits.count(store).div_ceil(shard_pages).clamp(1, self.traits.most_shards);
+        let shard_pages = (self.capabilities.binding_bytes / page_bytes).max(1);
+        let count = self.limits.count(kind).div_ceil(shard_pages).clamp(1, self.capabilities.most_shards);
         let pool = Pool {
-            store,
+            kind,
             page_bytes,
             shard_pages,
-            shards: (0..count).map(|_| self.buffer(Contents::Zeros(0))).collect(),
+            shards: (0..count).map(|_| self.buffer(BufferInit::Zeros(0))).collect(),
         };
-        self.blueprint.pools.push(pool.clone());
+        self.graph.pools.push(pool.clone());
         pool
     }
 
     fn kernel(&self, template: &'static str) -> Kernel {
-        describe_batch(Kernel::new(template, BATCH), self.limits).set("subgroups", self.traits.features.subgroups)
+        describe_batch(Kernel::new(template, BATCH), self.limits).set("subgroups", self.capabilities.features.subgroups)
     }
 
-    fn push(&mut self, kernel: Kernel, launch: impl Fn(&Shape) -> Launch + Send + 'static) {
-        self.program.dispatches.push(Dispatch { name: self.name, kernel, launch: Box::new(launch) });
+    fn push(&mut self, kernel: Kernel, launch: impl Fn(&StepShape) -> Launch + Send + 'static) {
+        self.subgraph.dispatches.push(Dispatch { name: self.name, kernel, launch: Box::new(launch) });
     }
 
-    /// For a kernel that reads no weights or cache.
-    fn push_light(&mut self, kernel: Kernel, groups: impl Fn(&Shape) -> [usize; 3] + Send + 'static) {
+    /// Adds a dispatch that reads no weights or cache.
+    fn push_without_weights(&mut self, kernel: Kernel, groups: impl Fn(&StepShape) -> [usize; 3] + Send + 'static) {
         self.push(kernel, move |shape| Launch { groups: groups(shape), bytes: 0 });
     }
 }
 
+/// The WGSL type as which a shader accesses a pool.
+#[derive(Clone, Copy)]
+struct Element {
+    wgsl_type: &'static str,
+    bytes: usize,
+}
+
+impl Element {
+    const F32: Self = Self { wgsl_type: "f32", bytes: 4 };
+    const VEC4_F32: Self = Self { wgsl_type: "vec4<f32>", bytes: 16 };
+    const VEC2_U32: Self = Self { wgsl_type: "vec2<u32>", bytes: 8 };
+    const VEC4_U32: Self = Self { wgsl_type: "vec4<u32>", bytes: 16 };
+}
+
 impl Pool {
-    /// Gives a kernel the pool, as an array of `element`, which has `size` bytes.
-    fn bind(&self, kernel: Kernel, (element, size): (&str, usize), is_written: bool) -> Kernel {
-        let kernel = kernel
+    /// Binds the pool's shards to a kernel, as arrays of `element`.
+    fn bind(&self, kernel: Kernel, element: Element, is_written: bool) -> Kernel {
+        let mut kernel = kernel
             .sizes([
                 ("pool_shards", self.shards.len()),
                 ("shard_pages", self.shard_pages),
-                ("page_len", self.page_bytes / size),
+                ("page_len", self.page_bytes / element.bytes),
             ])
-            .set("pool_type", element)
+            .set("pool_type", element.wgsl_type)
             .set("pool_is_written", is_written);
-        let bind =
-            |kernel: Kernel, (number, &shard)| kernel.bind(&format!("pool{number}"), element, Some(shard), !is_written);
-        self.shards.iter().enumerate().fold(kernel, bind)
+        for (number, &shard) in self.shards.iter().enumerate() {
+            kernel = kernel.bind(&format!("pool{number}"), element.wgsl_type, Some(shard), !is_written);
+        }
+        kernel
     }
 }
 
-impl Blueprint<'_> {
-    /// Refuses what the adapter cannot bind.
-    fn check(&self, traits: &Traits, limits: &Limits) -> Result<()> {
+impl Graph<'_> {
+    /// Fails if a buffer or a pool is larger than the adapter can bind.
+    fn check(&self, capabilities: &Capabilities, limits: &Limits) -> Result<()> {
         let holds = |pool: &Pool| {
-            pool.page_bytes <= traits.binding_bytes && limits.count(pool.store) <= pool.shard_pages * pool.shards.len()
+            pool.page_bytes <= capabilities.binding_bytes
+                && limits.count(pool.kind) <= pool.shard_pages * pool.shards.len()
         };
         ensure!(
-            self.pools.iter().all(holds) && self.buffers.iter().all(|buffer| buffer.bytes() <= traits.binding_bytes),
+            self.pools.iter().all(holds)
+                && self.buffers.iter().all(|buffer| buffer.bytes() <= capabilities.binding_bytes),
             Runtime,
             "this needs larger buffers than the {} MiB that the GPU can bind; lower --context or --parallel, or use --device cpu",
-            traits.binding_bytes >> 20
+            capabilities.binding_bytes >> 20
         );
         Ok(())
     }

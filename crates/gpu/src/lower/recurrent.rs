@@ -1,78 +1,87 @@
-//! The ops that keep a state in each sequence's slot.
+//! Lowers the recurrent ops, which keep their state in each sequence's slot: causal convolution, token shift and the
+//! gated delta net.
 
 use tokenmill_core::{CacheKind, GatedDeltaNet, Value};
 
-use super::Lowering;
+use super::{Element, Lowering};
 use crate::{
-    blueprint::{BufferId, Contents, Dispatch, Launch},
-    feed::Shape,
+    graph::{BufferId, BufferInit, Dispatch, Launch},
     shader::Kernel,
+    step_inputs::StepShape,
 };
 
 const THREADS: usize = 64;
 
 impl Lowering<'_> {
-    /// Without taps, it is a delay.
-    pub(super) fn convolve(&mut self, input: Value, taps: Option<&[f32]>, output: Value) {
+    /// A causal convolution or, without `taps`, a token shift.
+    pub(super) fn causal_conv(&mut self, input: Value, taps: Option<&[f32]>, output: Value) {
         let width = self.plan.shape(input).width;
-        let (earlier, taps) = (taps.map_or(1, |taps| taps.len() / width - 1), taps.map(|taps| self.numbers(taps)));
+        let earlier = taps.map_or(1, |taps| taps.len() / width - 1);
+        let taps = taps.map(|taps| self.constants(taps));
         let kernel = self.kernel("convolve").set("earlier", earlier).reads("taps", "f32", taps);
-        self.scan(kernel, ("f32", 4), earlier, &[(input, "f32")], output);
+        self.scan(kernel, Element::F32, earlier, &[(input, "f32")], output);
     }
 
     pub(super) fn delta_rule(&mut self, inputs: &[Value; 5], delta_net: &GatedDeltaNet, output: Value) {
         let &GatedDeltaNet { key_size, value_size, ref key_heads, ref rates, ref biases } = delta_net;
-        let element = if key_size.is_multiple_of(4) { ("vec4<f32>", 16) } else { ("f32", 4) };
+        let element = if key_size.is_multiple_of(4) { Element::VEC4_F32 } else { Element::F32 };
         let sizes = [
-            ("len", 4 * key_size / element.1),
+            ("len", 4 * key_size / element.bytes),
             ("value_size", value_size),
             ("heads", key_heads.len()),
             ("key_count", self.plan.shape(inputs[0]).width / key_size),
         ];
-        let key_heads = self.buffer(Contents::Words(key_heads.iter().map(|&head| head as u32).collect()));
-        let [rates, biases] = [rates, biases].map(|numbers| self.numbers(numbers));
-        let kernel = self.kernel("delta").sizes(sizes).reads("key_heads", "u32", key_heads);
-        let inputs = Vec::from_iter(inputs.iter().copied().zip([element.0, element.0, "f32", "f32", "f32"]));
-        self.scan(
-            kernel.reads("rates", "f32", rates).reads("biases", "f32", biases),
-            element,
-            key_size,
-            &inputs,
-            output,
-        );
+        let key_heads = self.buffer(BufferInit::Words(key_heads.iter().map(|&head| head as u32).collect()));
+        let rates = self.constants(rates);
+        let biases = self.constants(biases);
+        let kernel = self
+            .kernel("delta")
+            .sizes(sizes)
+            .reads("key_heads", "u32", key_heads)
+            .reads("rates", "f32", rates)
+            .reads("biases", "f32", biases);
+        let input_types = [element.wgsl_type, element.wgsl_type, "f32", "f32", "f32"];
+        let inputs: Vec<_> = inputs.iter().copied().zip(input_types).collect();
+        self.scan(kernel, element, key_size, &inputs, output);
     }
 
-    /// Each column of the output has `depth` floats of state. The inputs of tentative rows are noted, and the same kernel
-    /// plays those that are kept again.
-    fn scan(&mut self, kernel: Kernel, element: (&str, usize), depth: usize, inputs: &[(Value, &str)], output: Value) {
+    /// Adds a kernel that scans over each span's rows, with `depth` floats of state per output column. `inputs` are its
+    /// inputs with their WGSL types.
+    ///
+    /// Speculative rows do not advance the state. Their inputs are saved, and the same kernel replays the accepted
+    /// ones.
+    fn scan(&mut self, kernel: Kernel, element: Element, depth: usize, inputs: &[(Value, &str)], output: Value) {
         let output = self.define(output);
-        let (width, pool) = (output.shape.width, self.pool(CacheKind::Slots, 4 * depth * output.shape.width));
+        let width = output.shape.width;
+        let pool = self.pool(CacheKind::Slots, 4 * depth * width);
         let kernel = pool.bind(kernel, element, true).sizes([("width", width), ("threads", THREADS)]).writes(
             "y",
             "f32",
             output.buffer,
         );
         let reading = |buffers: Vec<BufferId>| {
-            let named = buffers.into_iter().zip(inputs).enumerate();
-            named.fold(kernel.clone(), |kernel, (n, (buffer, input))| {
-                kernel.reads(&format!("input{n}"), input.1, buffer)
-            })
+            let mut kernel = kernel.clone();
+            for (n, (buffer, (_, wgsl_type))) in buffers.into_iter().zip(inputs).enumerate() {
+                kernel = kernel.reads(&format!("input{n}"), wgsl_type, buffer);
+            }
+            kernel
         };
-        let launch = move |step: &Shape| Launch {
+        let launch = move |step: &StepShape| Launch {
             groups: [width.div_ceil(THREADS), step.spans, 1],
             bytes: step.spans * pool.page_bytes,
         };
-        self.push(reading(inputs.iter().map(|(value, _)| self.slots[value].buffer).collect()), launch);
+        self.push(reading(inputs.iter().map(|(value, _)| self.tensors[value].buffer).collect()), launch);
         if self.limits.speculative_rows > 0 {
-            let kernel = reading(inputs.iter().map(|&(value, _)| self.note(value)).collect());
-            self.blueprint.replay.dispatches.push(Dispatch { name: self.name, kernel, launch: Box::new(launch) });
+            let kernel = reading(inputs.iter().map(|&(value, _)| self.save_speculative_rows(value)).collect());
+            self.graph.replay.dispatches.push(Dispatch { name: self.name, kernel, launch: Box::new(launch) });
         }
     }
 
-    fn note(&mut self, value: Value) -> BufferId {
+    /// Copies a value's speculative rows to a buffer that outlives the step.
+    fn save_speculative_rows(&mut self, value: Value) -> BufferId {
         let width = self.plan.shape(value).width;
-        let notes = self.buffer(Contents::Zeros(4 * self.limits.speculative_rows * width));
-        self.map_into(self.mapping("tentative", value), notes, width, |step| step.speculative);
-        notes
+        let saved = self.buffer(BufferInit::Zeros(4 * self.limits.speculative_rows * width));
+        self.map_into(self.map_kernel("tentative", value), saved, width, |step| step.speculative);
+        saved
     }
 }

@@ -1,15 +1,16 @@
-//! The ops that take each row by itself, and have no matrix to multiply by.
+//! Lowers the ops that work on each row separately and have no weight matrix: embeddings, norms, RoPE and elementwise
+//! ops.
 
 use std::sync::Arc;
 
 use tokenmill_core::{Activation, Conv2dShape, Op, RopeConfig, Rows, Value, Weight};
 
-use super::{Lowering, Pending, Slot};
+use super::{FusedOp, Lowering, Tensor};
 use crate::{
-    blueprint::{BufferId, Contents, Source},
-    feed::Shape,
-    pack::{BLOCK, Layout},
+    graph::{BufferId, BufferInit, InputSource},
+    pack::{BLOCK, PackedLayout},
     shader::Kernel,
+    step_inputs::StepShape,
 };
 
 const THREADS: usize = 128;
@@ -19,16 +20,16 @@ const MOST_ACROSS: usize = 4096;
 
 impl Lowering<'_> {
     /// A kernel of `map.wgsl`, with its first input.
-    pub(super) fn mapping(&self, kind: &str, input: Value) -> Kernel {
-        self.mapping_from(kind, self.slots[&input].buffer)
+    pub(super) fn map_kernel(&self, kind: &str, input: Value) -> Kernel {
+        self.map_kernel_on(kind, self.tensors[&input].buffer)
     }
 
-    pub(super) fn mapping_from(&self, kind: &str, buffer: BufferId) -> Kernel {
+    pub(super) fn map_kernel_on(&self, kind: &str, buffer: BufferId) -> Kernel {
         self.kernel("map").set("kind", kind).reads("x", "f32", buffer)
     }
 
     pub(super) fn map(&mut self, kernel: Kernel, output: Value) {
-        let Slot { buffer, shape, .. } = self.define(output);
+        let Tensor { buffer, shape, .. } = self.define(output);
         self.map_into(kernel, buffer, shape.width, move |step| step.count(shape.rows));
     }
 
@@ -37,79 +38,81 @@ impl Lowering<'_> {
         kernel: Kernel,
         buffer: BufferId,
         width: usize,
-        rows: impl Fn(&Shape) -> usize + Send + 'static,
+        rows: impl Fn(&StepShape) -> usize + Send + 'static,
     ) {
         let across = width.div_ceil(THREADS).min(MOST_ACROSS);
         let kernel =
             kernel.writes("y", "f32", buffer).sizes([("width", width), ("threads", THREADS), ("across", across)]);
-        self.push_light(kernel, move |step| [across, rows(step), 1]);
+        self.push_without_weights(kernel, move |step| [across, rows(step), 1]);
     }
 
-    /// The numbers are in a buffer, so that layers which differ only in them share a shader.
-    pub(super) fn with_numbers(&mut self, kind: &str, input: Value, numbers: &[f32], output: Value) {
-        let numbers = self.numbers(numbers);
-        self.map(self.mapping(kind, input).reads("numbers", "f32", numbers), output);
+    /// An elementwise op with constants. They are in a buffer, so that layers that differ only in them share a shader.
+    pub(super) fn map_with_constants(&mut self, kind: &str, input: Value, constants: &[f32], output: Value) {
+        let constants = self.constants(constants);
+        self.map(self.map_kernel(kind, input).reads("numbers", "f32", constants), output);
     }
 
     pub(super) fn select_columns(&mut self, input: Value, start: usize, output: Value) {
-        let start = self.buffer(Contents::Words(vec![start as u32]));
-        let kernel = self.mapping("columns", input).set("input_width", self.plan.shape(input).width);
+        let start = self.buffer(BufferInit::Words(vec![start as u32]));
+        let kernel = self.map_kernel("columns", input).set("input_width", self.plan.shape(input).width);
         self.map(kernel.reads("start", "u32", start), output);
     }
 
     pub(super) fn join(&mut self, [left, right]: [Value; 2], output: Value) {
-        let kernel = self.mapping("join", left).set("input_width", self.plan.shape(left).width);
-        self.map(kernel.reads("other", "f32", self.slots[&right].buffer), output);
+        let kernel = self.map_kernel("join", left).set("input_width", self.plan.shape(left).width);
+        self.map(kernel.reads("other", "f32", self.tensors[&right].buffer), output);
     }
 
-    pub(super) fn gating(&self, input: BufferId, gate: BufferId, activation: Activation) -> Kernel {
-        self.mapping_from("gate", input).reads("other", "f32", gate).set("activation", format!("{activation:?}"))
+    pub(super) fn gate_kernel(&self, input: BufferId, gate: BufferId, activation: Activation) -> Kernel {
+        self.map_kernel_on("gate", input).reads("other", "f32", gate).set("activation", format!("{activation:?}"))
     }
 
     pub(super) fn gate(&mut self, input: Value, gate: Value, activation: Activation, output: Value) {
-        let kernel = self.gating(self.slots[&input].buffer, self.slots[&gate].buffer, activation);
+        let kernel = self.gate_kernel(self.tensors[&input].buffer, self.tensors[&gate].buffer, activation);
         self.map(kernel.set("is_shared", self.plan.shape(gate).width == 1), output);
     }
 
-    pub(super) fn patches(&mut self, input: Value, conv_shape: &Conv2dShape, output: Value) {
-        let pairs = [
-            ("size", conv_shape.size),
-            ("kernel", conv_shape.kernel),
-            ("stride", conv_shape.stride),
-            ("padding", conv_shape.padding),
-        ];
-        let kernel = pairs
-            .into_iter()
-            .fold(self.mapping("patches", input), |kernel, (name, pair)| kernel.set(name, pair.to_vec()));
+    pub(super) fn im2col(&mut self, input: Value, conv_shape: &Conv2dShape, output: Value) {
+        let kernel = self
+            .map_kernel("patches", input)
+            .set("size", conv_shape.size.to_vec())
+            .set("kernel", conv_shape.kernel.to_vec())
+            .set("stride", conv_shape.stride.to_vec())
+            .set("padding", conv_shape.padding.to_vec());
         self.map(kernel.sizes([("channels", conv_shape.channels), ("heights", conv_shape.places()[1])]), output);
     }
 
-    /// The buffer of a source that several ops may need.
-    fn shared_source(&mut self, source: Source, is_same: impl Fn(&Source) -> bool) -> BufferId {
-        let known = self.program.sources.iter().find(|(known, _)| is_same(known)).map(|&(_, buffer)| buffer);
+    /// The buffer of an input that several ops may need. It is uploaded only once.
+    fn shared_source(&mut self, source: InputSource, is_same: impl Fn(&InputSource) -> bool) -> BufferId {
+        let known = self.subgraph.sources.iter().find(|(known, _)| is_same(known)).map(|&(_, buffer)| buffer);
         known.unwrap_or_else(|| self.source(source))
     }
 
-    fn input_embed_rows(&mut self) -> BufferId {
-        self.shared_source(Source::InputEmbeds, |known| matches!(known, Source::InputEmbeds))
+    fn input_embeds_buffer(&mut self) -> BufferId {
+        self.shared_source(InputSource::InputEmbeds, |known| matches!(known, InputSource::InputEmbeds))
     }
 
-    pub(super) fn given(&mut self, output: Value) {
-        let given = self.input_embed_rows();
-        self.map(self.mapping_from("given", given), output);
+    pub(super) fn input_embeds(&mut self, output: Value) {
+        let input_embeds = self.input_embeds_buffer();
+        self.map(self.map_kernel_on("given", input_embeds), output);
     }
 
     pub(super) fn embed(&mut self, table: &Weight, output: Value) {
-        let given = (self.limits.input_embed_rows > 0 && self.limits.input_embed_width == table.columns())
-            .then(|| self.input_embed_rows());
-        let (rows, output) = (self.source(Source::Embeddings(table.clone())), self.define(output));
-        let kernel = Layout::of(table).describe(self.kernel("embed")).set("threads", 64usize);
-        let kernel =
-            kernel.reads("weights", "vec4<u32>", rows).reads("given", "f32", given).writes("y", "f32", output.buffer);
+        let input_embeds = (self.limits.input_embed_rows > 0 && self.limits.input_embed_width == table.columns())
+            .then(|| self.input_embeds_buffer());
+        let rows = self.source(InputSource::Embeddings(table.clone()));
+        let output = self.define(output);
+        let kernel = PackedLayout::of(table).describe(self.kernel("embed")).set("threads", 64usize);
+        let kernel = kernel.reads("weights", "vec4<u32>", rows).reads("given", "f32", input_embeds).writes(
+            "y",
+            "f32",
+            output.buffer,
+        );
         let across = table.columns().div_ceil(64 * BLOCK);
-        self.push_light(kernel, move |step| [across, step.count(Rows::All), 1]);
+        self.push_without_weights(kernel, move |step| [across, step.count(Rows::All), 1]);
     }
 
+    /// RMSNorm or, with a `shift`, LayerNorm. A plain RMSNorm that only matmuls read is fused into them.
     pub(super) fn norm(
         &mut self,
         input: Value,
@@ -119,8 +122,10 @@ impl Lowering<'_> {
         residual: Option<Value>,
         output: Value,
     ) {
-        let (shape, len, scale) = (self.plan.shape(input), scale.len(), self.numbers(scale));
-        let multiplies_it = |op: &Op| {
+        let shape = self.plan.shape(input);
+        let len = scale.len();
+        let scale = self.constants(scale);
+        let is_matmul_input = |op: &Op| {
             let (Op::Linear { input, .. } | Op::GatedLinear { input, .. } | Op::Experts { input, .. }) = op else {
                 return false;
             };
@@ -129,45 +134,49 @@ impl Lowering<'_> {
                 && op.linear_weights()[0].weight.columns() == len
         };
         let is_plain = len == shape.width && shift.is_none() && residual.is_none();
-        if is_plain && self.defer(input, output, Pending::Norm { scale, epsilon }, multiplies_it) {
+        if is_plain && self.fuse_into_readers(input, output, FusedOp::Norm { scale, epsilon }, is_matmul_input) {
             return;
         }
-        let (shift, output) = (shift.map(|shift| self.numbers(shift)), self.define(output));
+        let shift = shift.map(|shift| self.constants(shift));
+        let output = self.define(output);
         let kernel = self
             .kernel("norm")
             .sizes([("width", shape.width), ("len", len), ("threads", (len / 4).next_power_of_two().clamp(128, 256))])
             .float("epsilon", epsilon)
-            .reads("x", "f32", self.slots[&input].buffer)
+            .reads("x", "f32", self.tensors[&input].buffer)
             .reads("scale", "f32", scale)
             .reads("shift", "f32", shift)
-            .reads("residual", "f32", residual.map(|value| self.slots[&value].buffer))
+            .reads("residual", "f32", residual.map(|value| self.tensors[&value].buffer))
             .writes("y", "f32", output.buffer);
-        self.push_light(kernel, move |step| [shape.width / len, step.count(shape.rows), 1]);
+        self.push_without_weights(kernel, move |step| [shape.width / len, step.count(shape.rows), 1]);
     }
 
+    /// RoPE. It is fused into attention and the KV cache write if nothing else reads its output.
     pub(super) fn rope(&mut self, input: Value, head_size: usize, rope_config: &Arc<RopeConfig>, output: Value) {
-        let is_same = |known: &Source| matches!(known, Source::Angles(known) if Arc::ptr_eq(known, rope_config));
-        let angles = self.shared_source(Source::Angles(rope_config.clone()), is_same);
-        let (plan, pending) = (self.plan, Pending::Rope { angles, pairs: rope_config.frequencies.len() });
+        let is_same =
+            |known: &InputSource| matches!(known, InputSource::Angles(known) if Arc::ptr_eq(known, rope_config));
+        let angles = self.shared_source(InputSource::Angles(rope_config.clone()), is_same);
+        let plan = self.plan;
+        let fused = FusedOp::Rope { angles, pairs: rope_config.frequencies.len() };
         let is_query_or_key = |op: &Op| {
             op.cache().is_some_and(|(cache, stored)| {
                 plan.caches[cache].head_size == head_size && stored.is_none_or(|[_, value]| value != output)
             })
         };
-        if !self.defer(input, output, pending, is_query_or_key) {
-            let heads = Slot { pending, ..self.slots[&input] };
+        if !self.fuse_into_readers(input, output, fused, is_query_or_key) {
+            let heads = Tensor { fused, ..self.tensors[&input] };
             self.map(heads.as_heads(self.kernel("map").set("kind", "rope"), head_size), output);
         }
     }
 }
 
-impl Slot {
-    /// Tells `heads.wgsl` what it reads.
+impl Tensor {
+    /// Binds this tensor as the input of `heads.wgsl`, with any fused RoPE.
     pub(super) fn as_heads(&self, kernel: Kernel, head_size: usize) -> Kernel {
         let kernel =
             kernel.reads("x", "f32", self.buffer).sizes([("width", self.shape.width), ("head_size", head_size)]);
-        match self.pending {
-            Pending::Rope { angles, pairs } => kernel.reads("angles", "vec2<f32>", angles).set("pairs", pairs),
+        match self.fused {
+            FusedOp::Rope { angles, pairs } => kernel.reads("angles", "vec2<f32>", angles).set("pairs", pairs),
             _ => kernel,
         }
     }

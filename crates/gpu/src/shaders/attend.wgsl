@@ -1,8 +1,9 @@
-// Attention for some of the queries of a span that share a key head, page by page with a running softmax. In a step of few
-// rows, each of `splits` workgroups takes every so many pages, and `merge` joins their results.
+// Paged flash attention. A workgroup takes some of a span's queries that share a KV head (GQA), and goes through the
+// pages with an online softmax. In a decode step the pages are dealt out to `splits` workgroups (flash decoding), and
+// `merge.wgsl` combines their results. A "cell" is one position of a page, and `sight` is the attention mask.
 #include "heads"
 #include "cells"
-// For scores, a thread has every so many cells and queries. For results it has every so many units, queries and cells.
+// To compute scores, threads stride over cells and queries. To sum values, they stride over units, queries and cells.
 #set score_lanes = threads // cell_lanes
 #set own_cells = 64 // cell_lanes
 #set scored = (queries + score_lanes - 1) // score_lanes
@@ -13,7 +14,7 @@
 
 const LOWEST = -3e38f;
 
-// It holds the queries, and in the end the sums of each stripe.
+// Holds the queries at first, and each stripe's sums at the end.
 var<workgroup> staged: array<vec4<f32>, {{ [queries * 2 * units, 2 * threads] | max }}>;
 var<workgroup> scores: array<f32, {{ queries * 65 }}>;
 var<workgroup> tops: array<f32, {{ queries * 4 }}>;
@@ -28,7 +29,7 @@ fn eight(id: u32, at: u32, scales: u32, which: u32) -> mat2x4<f32> {
     #endif
 }
 
-// The first position that a query sees, and that after its last.
+// The range of positions that a query attends to.
 fn seen(span: Span, query: u32) -> vec2<u32> {
     let position = span.start + min(query / {{ group }}, span.rows - 1);
     #if given_len
@@ -97,7 +98,7 @@ fn main(invocation: Invocation) {
                 #endfor
             }
         }
-        // Cells that a query does not see may be stale, and never reach a result.
+        // Masked cells may hold stale data, which must never reach a result.
         let positions = page * 64 + cell + vec4(0u, 1, 2, 3) * {{ cell_lanes }};
         #for q in range(scored)
         let sees{{ q }} = (positions >= seen{{ q }}.xxxx) & (positions < seen{{ q }}.yyyy);

@@ -1,5 +1,5 @@
-// Reads the weights of any type, 32 at a time. A row is a few planes, as `pack.rs` lists them.
-// `fetch` only loads, so that a kernel can issue it well before it needs the result.
+// Loads and dequantizes weights of any type, 32 at a time. A row consists of the planes that `pack.rs` lists. `fetch`
+// only loads, so that a kernel can issue it well before it needs the result.
 
 alias Raw = array<vec4<u32>, {{ raw_len }}>;
 
@@ -7,7 +7,7 @@ fn word(plane: u32, index: u32) -> u32 {
     return weights[plane + index / 4][index % 4];
 }
 
-// It is the low half of the result.
+// Loads 16 bits into the low half of the result.
 fn short(plane: u32, index: u32) -> u32 {
     return word(plane, index / 2) >> (index % 2 * 16);
 }
@@ -16,7 +16,7 @@ fn fetch(row: u32, b: u32) -> Raw {
     #for plane in planes
     let p{{ loop.index0 }} = row * {{ row_len }} + {{ plane }};
     #endfor
-    // In the types with blocks of 256, this is the block and the part of it.
+    // For types with super-blocks of 256, these are the super-block and the sub-block within it.
     let s = b / 8;
     let j = b % 8;
     #if is_float
@@ -92,15 +92,15 @@ fn widen(raw: Raw, b: u32) -> array<vec4<f32>, 8> {
     );
 }
 #else
-// Signed bytes. Each half has a scale to multiply by, and a minimum to take off then.
+// 32 weights as signed bytes. In each half, `value = code * scale - minimum`.
 struct Block { low: vec4<u32>, high: vec4<u32>, scale: vec2<f32>, minimum: vec2<f32> }
 
-// The field of so many bits at `shift` in each byte.
+// Extracts the `bits` bits at `shift` from each byte.
 fn field(bytes: vec4<u32>, shift: u32, bits: u32) -> vec4<u32> {
     return (bytes >> vec4(shift)) & vec4(((1u << bits) - 1) * 0x01010101);
 }
 
-// Takes `middle` off each byte. Adding its complement to 128 never carries.
+// Subtracts `middle` from each byte. Adding `128 - middle` first never carries into the next byte.
 fn centred(bytes: vec4<u32>, middle: u32) -> vec4<u32> {
     return (bytes + vec4((128 - middle) * 0x01010101)) ^ vec4(0x80808080u);
 }
@@ -181,7 +181,7 @@ fn dot16(a: vec4<u32>, b: vec4<u32>) -> i32 {
     return dot4I8Packed(a.x, b.x) + dot4I8Packed(a.y, b.y) + dot4I8Packed(a.z, b.z) + dot4I8Packed(a.w, b.w);
 }
 
-// Adds to `sum` the product with a block of inputs, as `rounded` gives it.
+// Adds to `sum` the dot product with a block of activations that `rounded` has quantized.
 fn multiply(block: Block, inputs: array<vec4<u32>, 3>, sum: f32) -> f32 {
     let notes = bitcast<vec4<f32>>(inputs[2]);
     let dots = vec2(dot16(block.low, inputs[0]), dot16(block.high, inputs[1]));

@@ -1,6 +1,6 @@
-// Where keys and values lie in a page, in units of 8 elements. For each head, keys go by unit and then position, and values
-// by position and then unit, so that neighbouring threads read neighbouring words of both. In 8 bits, the largest magnitudes
-// of every four units follow. A cache of given rows has all its pages in one slot.
+// The layout of a KV cache page, in units of 8 elements. A "cell" is one position. For each head, keys are stored as
+// [unit][position] and values as [position][unit], so that loads of both coalesce. In an 8-bit cache (`is_narrow`), the
+// largest magnitude of every four units follows as their scale. A cross-attention cache has all its pages in one slot.
 
 fn head_start(page: u32, head: u32) -> u32 {
     return ({% if store == "slots" %}page * {{ heads }} + {% endif %}head) * {{ head_len }};

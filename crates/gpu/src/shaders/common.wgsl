@@ -1,14 +1,17 @@
-// What every shader starts with. `feed.rs` writes the batch, in this layout.
+// The prelude of every shader. `step_inputs.rs` writes the batch in this layout.
+//
+// The shaders name some things differently from the Rust code: `wanted` rows are output rows, `given` rows are input
+// embeddings, `tentative` rows are speculative, and `firm` rows are committed.
 
 struct Span { start: u32, first: u32, rows: u32, firm: u32, slot: u32, pages: u32, windows: u32 }
 
-// A row's `given` is the given row that stands in for it. For a given row, `pages` has its slot.
+// `given` is the index of the input embedding that replaces the row's token. In `Batch.given`, `pages` holds the slot.
 struct Row { position: u32, pages: u32, windows: u32, given: u32 }
 
 struct Batch {
-    // Of all rows, the wanted, the given and the tentative.
+    // The numbers of all rows, output rows, input embeddings and speculative rows.
     counts: array<u32, 4>,
-    // If attention is split, the pages of the longest sequence. Otherwise 0.
+    // The number of pages of the longest sequence if attention is split, or else 0.
     split_pages: u32,
     spans: array<Span, {{ most_spans }}>,
     rows: array<Row, {{ most_rows }}>,
@@ -44,7 +47,7 @@ struct Invocation {
     #endif
 }
 
-// Numbers the threads of a workgroup so that those of a subgroup are neighbours, whatever its size.
+// Numbers the threads of a workgroup so that those of one subgroup are consecutive, whatever its size.
 fn thread_of(invocation: Invocation) -> u32 {
     #if subgroups
     return invocation.subgroup * invocation.size + invocation.lane;
@@ -54,7 +57,7 @@ fn thread_of(invocation: Invocation) -> u32 {
 }
 
 #if pool_shards
-// A pool's pages are spread over as many buffers as the adapter's limit on a binding makes necessary.
+// Reads from page or slot `id`. A pool is sharded over several buffers if it is larger than one binding may be.
 fn pooled(id: u32, at: u32) -> {{ pool_type }} {
     #for n in range(pool_shards - 1, 0, -1)
     if id >= {{ n * shard_pages }} { return pool{{ n }}[(id - {{ n * shard_pages }}) * {{ page_len }} + at]; }

@@ -1,5 +1,5 @@
-// A thread takes one column through the rows of a span. Without taps, each row gets the one before it. The slot gets the
-// state that the firm rows leave.
+// A causal convolution or, without `taps`, a token shift. Each thread scans one column over the rows of a span. The
+// state after the committed (`firm`) rows is saved in the slot.
 
 @compute @workgroup_size({{ threads }})
 fn main(invocation: Invocation) {

@@ -1,5 +1,5 @@
-// The gated delta rule. A thread keeps one column of a head's matrix, in registers if it is short enough, and takes it
-// through the rows of a span. The inputs are the query, key, value, decay and strength.
+// The gated delta net's recurrence. Each thread holds one column of a head's state matrix, in registers if it is short
+// enough, and scans it over the rows of a span. The inputs are the query, key, value, decay and beta.
 #macro each(statement)
     #if len <= 32
     #for i in range(len)
@@ -11,7 +11,7 @@
 #endmacro
 
 fn softplus(x: f32) -> f32 {
-    // A logarithm near 1 has too few good digits.
+    // `log` loses precision near 1, so small arguments use its series.
     let small = exp(-abs(x));
     return max(x, 0.0) + select(log(1.0 + small), small * (1.0 - small * (0.5 - small / 3.0)), small < 0.02);
 }

@@ -1,4 +1,4 @@
-// Expands the rows of an embedding table that were sent for this step, unless given rows stand in for them.
+// Dequantizes the embedding rows that were uploaded for this step, unless input embeddings (`given`) replace them.
 #include "blocks"
 
 @compute @workgroup_size({{ threads }})

@@ -1,4 +1,4 @@
-// Lists the choices that fell on each expert, after their count. Their order changes no result.
+// Groups MoE choices by expert. Each expert's list is a count and then its choices, whose order changes no result.
 
 var<workgroup> count: atomic<u32>;
 

@@ -1,4 +1,4 @@
-// Reads the heads of `x`, turned by RoPE if there are angles, with zeros past the end of each.
+// Reads the heads of `x`, and applies RoPE if `angles` is bound. Elements past the end of a head read as zero.
 
 fn element(row: u32, head: u32, i: u32) -> f32 {
     if i >= {{ head_size }} { return 0.0; }

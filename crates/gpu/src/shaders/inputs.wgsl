@@ -1,5 +1,5 @@
-// Reads the input of a product 32 values at a time, with zeros past its end. A norm before the product is folded into it:
-// its scale is applied here, and its root divides the finished sums.
+// Reads a matmul's activations 32 at a time, padded with zeros. An RMSNorm before the matmul is fused into it: the
+// norm's weights are applied here, and the finished sums are divided by the root mean square.
 
 struct Inputs { values: array<vec4<f32>, 8>, squares: f32 }
 
@@ -46,7 +46,7 @@ fn largest_of(inputs: Inputs) -> f32 {
     return bitcast<f32>(max(max(bits.x, bits.y), max(max(bits.z, bits.w), 0x0da24260u)));
 }
 
-// 32 signed bytes, then their scale, the sum of each half, and the squares.
+// Quantizes a block to 32 signed bytes, followed by their scale, the sum of each half, and the sum of squares.
 fn rounded(inputs: Inputs) -> array<vec4<u32>, 3> {
     let largest = largest_of(inputs);
     var words: array<vec4<u32>, 2>;

@@ -1,4 +1,4 @@
-// The ops in which each value of the output can be worked out by itself.
+// The elementwise ops, and others whose output values can each be computed independently. `kind` selects the op.
 #if kind == "rope"
 #include "heads"
 #endif
@@ -37,7 +37,8 @@ fn value(row: u32, column: u32) -> f32 {
     #set taps = kernel[0] * kernel[1]
     let number = column / {{ channels * taps }};
     let tap = column % {{ taps }};
-    // What lies in the padding before the image wraps around, to past its end.
+    // This is im2col. A coordinate in the leading padding wraps around, and so fails the same check as one past the
+    // end.
     let time = number / {{ heights }} * {{ stride[0] }} + tap % {{ kernel[0] }} - {{ padding[0] }};
     let height = number % {{ heights }} * {{ stride[1] }} + tap / {{ kernel[0] }} - {{ padding[1] }};
     if time >= {{ size[0] }} || height >= {{ size[1] }} { return 0.0; }

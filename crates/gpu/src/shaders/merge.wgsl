@@ -1,4 +1,4 @@
-// Joins the splits of attention. Each left its highest score, its sum of shares, and its sum of values.
+// Combines the splits of flash decoding. Each wrote its largest score, its softmax denominator and its sum of values.
 
 @compute @workgroup_size({{ threads }})
 fn main(invocation: Invocation) {

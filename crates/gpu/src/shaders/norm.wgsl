@@ -1,4 +1,4 @@
-// Normalizes a row or a head: by its root mean square, and with a shift also to a mean of 0.
+// RMSNorm over a row or a head. With `shift` it is LayerNorm, which also subtracts the mean.
 #include "reduce"
 
 @compute @workgroup_size({{ threads }})

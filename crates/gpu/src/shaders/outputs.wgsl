@@ -1,4 +1,5 @@
-// Finishes the sums of a product. Its rows are those of several outputs in turn, or of a gate and its map by turns.
+// The epilogue of a matmul: bias, activation and residual. The weight rows are either those of several stacked outputs,
+// or gate and up rows interleaved.
 
 fn biased(row: u32, sum: f32) -> f32 {
     return sum{% if bias %} + bias[{{ first_row }} + row]{% endif %};
@@ -15,7 +16,7 @@ fn put(token: u32, column: u32, value: f32) {
     #endfor
 }
 
-// Takes the sums of an even row and the next.
+// Writes the results for an even weight row and the row after it.
 fn finish(token: u32, row: u32, sums: vec2<f32>) {
     #if activation
     if row < {{ rows }} { put(token, ({{ first_row }} + row) / 2, activate(biased(row, sums.x)) * biased(row + 1, sums.y)); }

@@ -1,5 +1,6 @@
-// Turns each row of an input into the form that tiles read, by block, then unit, then row. The row's factor multiplies its
-// sums. Halves are scaled to a largest of 256, since activations can be past what they hold.
+// Converts activations to the format that the GEMM reads, laid out as [block][unit][row]. Each row also gets a factor
+// that its sums are multiplied by. For f16, a row is scaled to a maximum of 256, since activations can exceed f16's
+// range.
 #include "inputs"
 #include "reduce"
 

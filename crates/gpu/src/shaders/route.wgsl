@@ -1,8 +1,8 @@
-// Picks a row's experts, from the highest score down, and works out their weights.
+// The MoE router: picks a row's top-k (`chosen`) experts from the highest score down, and computes their weights.
 
 var<workgroup> picked: array<u32, {{ chosen }}>;
 
-// Whole numbers that order as the scores do, so that even NaNs leave each rank to one expert.
+// Maps scores to integers in the same order, so that even with NaNs each rank goes to exactly one expert.
 fn key(at: u32) -> i32 {
     let bits = bitcast<i32>(scores[at]);
     return bits ^ ((bits >> 31) & 0x7fffffff);

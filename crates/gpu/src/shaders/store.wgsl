@@ -1,4 +1,4 @@
-// Puts keys, turned if they are yet to be, and values into their pages.
+// Writes keys and values to their KV cache pages, applying any fused RoPE to the keys. `is_narrow` selects 8 bits.
 #include "heads"
 #include "cells"
 
@@ -8,7 +8,7 @@ fn four_values(row: u32, head: u32, i: u32) -> vec4<f32> {
 }
 
 #if is_narrow
-// By their bits, so that a NaN is kept.
+// Compares magnitudes by their bits, so that a NaN is kept.
 fn largest(known: u32, four: vec4<f32>) -> u32 {
     let bits = bitcast<vec4<u32>>(four) & vec4(0x7fffffffu);
     return max(known, max(max(bits.x, bits.y), max(bits.z, bits.w)));

@@ -1,11 +1,12 @@
-// The product for many tokens, which arithmetic limits. A workgroup takes a tile of rows and tokens through one block after
-// another: each is decoded once into workgroup memory, while the next is on its way.
+// The tiled GEMM for many tokens, which is compute-bound. A workgroup takes a tile of weight rows and tokens through
+// one block of 32 columns after another. Each block is decoded once into workgroup memory while the next one is
+// loading.
 #include "blocks"
 #include "outputs"
 
 alias Units = array<vec4<u32>, {{ units }}>;
 
-// The tokens of the whole product, or those that chose the workgroup's expert.
+// The number of tokens in the matmul or, for MoE, of those routed to the workgroup's expert.
 fn count_of(expert: u32) -> u32 {
     return {% if lists %}lists[({{ first_expert }} + expert) * {{ list_len }}]{% else %}batch.counts[{{ counted }}] * {{ per_row }}{% endif %};
 }
@@ -41,7 +42,7 @@ fn main(invocation: Invocation) {
     if token >= count { return; }
     begin(thread);
 
-    // The first threads bring a row of weights each, and the last a token.
+    // The first threads each load a row of weights, and the last threads each load a token.
     let from_end = {{ threads - 1 }} - thread;
     let own_row = expert * {{ rows }} + min(row + row_for(thread), {{ rows - 1 }});
     let own_input = token_at(expert, min(token + from_end, count - 1)) / {{ sharing }};

@@ -1,9 +1,9 @@
-// A tile on the matrix units: each of four subgroups sums 4 by 2 matrices of rows by tokens. The workgroup has four of the
-// largest subgroups, so if they turn out smaller, the others only bring weights and inputs.
+// A GEMM tile on cooperative matrices (tensor cores). Each of four subgroups accumulates 4 by 2 matrices of rows by
+// tokens. The workgroup is sized for four of the largest subgroups. If they are smaller, the extra ones only load data.
 #set stride = 40
 #set matrix = "coop_mat" ~ side ~ "x" ~ side
 
-// Each row of weights and then each token, padded so that they start in different banks.
+// The weight rows and then the tokens, padded to avoid bank conflicts.
 var<workgroup> halves: array<f16, {{ (tile_rows + tile_tokens) * stride }}>;
 var<workgroup> results: array<f32, {{ 4 * side * side }}>;
 

@@ -1,4 +1,4 @@
-// A tile of 64 rows and 64 tokens on 128 threads, each of which sums 4 rows for 8 tokens.
+// A GEMM tile without cooperative matrices: 64 rows by 64 tokens on 128 threads, each summing 4 rows for 8 tokens.
 
 #if form == "Bytes"
 alias Item = vec4<u32>;
@@ -12,7 +12,7 @@ var<workgroup> input_items: array<Item, {{ items * 64 }}>;
 
 alias Sums = array<vec4<f32>, 8>;
 
-// A thread reads the places 16 apart, which hold two pairs of neighbouring rows.
+// A thread reads four places that are 16 apart. This puts two pairs of neighbouring rows in them.
 fn row_for(place: u32) -> u32 {
     return place / 32 * 32 + place % 16 * 2 + place / 16 % 2;
 }

@@ -1,5 +1,5 @@
-// The product for a few tokens, which memory limits. A workgroup stages the inputs once, and each run of `lanes` threads
-// then streams `depth` rows of weights past them. A token's sums do not depend on how many tokens there are.
+// The GEMV for a few tokens, which is memory-bound. A workgroup stages the activations once, and each group of `lanes`
+// threads then streams `depth` weight rows past them. A token's sums do not depend on the number of tokens.
 #include "blocks"
 #include "inputs"
 #include "outputs"
@@ -7,7 +7,7 @@
 #set totals = tokens + (1 if norm else 0)
 #set crosses_subgroups = not subgroups or least_subgroup < lanes
 
-// By token, then unit, then block, so that neighbouring lanes read neighbouring words.
+// Laid out as [token][unit][block], so that neighbouring lanes read neighbouring words.
 var<workgroup> staged: array<vec4<u32>, {{ [tokens * units * chunk, totals * threads if crosses_subgroups else 0] | max }}>;
 
 fn stage(token: u32, place: u32, inputs: Inputs) {
@@ -39,7 +39,7 @@ fn main(invocation: Invocation) {
     var next{{ r }} = fetch(row{{ r }}, min(lane, {{ blocks - 1 }}));
     #endfor
     begin(thread);
-    // For each token the sums of the rows, and then the squares of all tokens.
+    // One total per token with the sums of its rows, then, with a fused norm, one with every token's sum of squares.
     #for t in range(totals)
     var total{{ t }} = vec4(0.0);
     #endfor

@@ -1,4 +1,5 @@
-//! Tries a driver's kernels against the scalar device, because a wrong product would give wrong text in silence.
+//! A self-test that compares a driver's results with the reference device. A driver that miscompiles a matmul would
+//! otherwise produce wrong text with no error.
 
 use tokenmill_core::{
     Batch, Chain, DType, Device, Limits, LinearWeights, Op, Plan, Projection, ReferenceDevice, Result, Rows, Runner,
@@ -12,13 +13,21 @@ const ROWS: usize = 136;
 /// Quantized weights of this size have scales that F16 holds only as subnormals, as K-quants often do.
 const SMALL: f32 = 4e-3;
 
-/// Checks a norm and two products for one token, for a few, and for several tiles of them.
+/// Checks a norm and two matmuls with one token, with a few, and with enough for several GEMM tiles.
 pub(crate) fn run(device: &dyn Device) -> Result<()> {
     let plan = plan()?;
     let results = |device: &dyn Device| -> Result<Vec<f32>> {
-        let sizes =
-            Limits { rows: TOKENS, output_rows: TOKENS, context: TOKENS, vocabulary: TOKENS, ..Limits::default() };
-        let (mut runner, mut all) = (Chain::on(device, &plan, Limits { sequences: 1, pages: 2, ..sizes })?, Vec::new());
+        let limits = Limits {
+            rows: TOKENS,
+            output_rows: TOKENS,
+            sequences: 1,
+            context: TOKENS,
+            pages: 2,
+            vocabulary: TOKENS,
+            ..Limits::default()
+        };
+        let mut runner = Chain::on(device, &plan, limits)?;
+        let mut all = Vec::new();
         for len in [1, 3, TOKENS] {
             let mut batch = Batch::default();
             batch.push(0, &Vec::from_iter(0..len as u32), &[0, 1], len);
@@ -26,7 +35,8 @@ pub(crate) fn run(device: &dyn Device) -> Result<()> {
         }
         Ok(all)
     };
-    let (found, expected) = (results(device)?, results(&ReferenceDevice::default())?);
+    let found = results(device)?;
+    let expected = results(&ReferenceDevice::default())?;
     let tolerance = 0.02 * expected.iter().fold(0.0, |largest, x| x.abs().max(largest));
     ensure!(
         found.iter().zip(expected).all(|(found, expected)| (found - expected).abs() <= tolerance),
@@ -37,29 +47,26 @@ pub(crate) fn run(device: &dyn Device) -> Result<()> {
 }
 
 fn plan() -> Result<Plan> {
-    let weight = |rows: usize, pace: f32, size: f32| {
+    let weight = |rows: usize, frequency: f32, amplitude: f32| {
         // Multiples of 2⁻¹⁰ are exact in F16.
-        let value = |index: usize| size * (((index % 9973) as f32 * pace).powi(2).sin() * 1024.0).round() / 1024.0;
-        Weight::new(
-            DType::F32,
-            rows,
-            WIDTH,
-            Vec::from_iter((0..rows * WIDTH).flat_map(|at| value(at).to_le_bytes())).into(),
-        )
+        let value =
+            |index: usize| amplitude * (((index % 9973) as f32 * frequency).powi(2).sin() * 1024.0).round() / 1024.0;
+        let bytes: Vec<u8> = (0..rows * WIDTH).flat_map(|index| value(index).to_le_bytes()).collect();
+        Weight::new(DType::F32, rows, WIDTH, bytes.into())
     };
     let mut plan = Plan::default();
     let [embedded, input, small, residual, output] =
         [WIDTH, WIDTH, ROWS, ROWS, ROWS].map(|width| plan.value(Rows::All, width));
-    let product = |weight, residual, output| Op::Linear {
+    let linear = |weight, residual, output| Op::Linear {
         input,
         projections: vec![Projection { map: LinearWeights { weight, bias: None }, residual, output }],
     };
     let ops = [
         Op::Embed { table: weight(TOKENS, 0.3, 1.0)?, output: embedded },
         Op::Norm { input: embedded, scale: [1.0; WIDTH].into(), epsilon: 1e-5, residual: None, output: input },
-        product(weight(ROWS, 0.7, SMALL)?.quantized(DType::Q8_0), None, small),
+        linear(weight(ROWS, 0.7, SMALL)?.quantized(DType::Q8_0), None, small),
         Op::Scale { input: small, factor: SMALL.recip(), output: residual },
-        product(weight(ROWS, 0.9, 1.0)?.narrowed(), Some(residual), output),
+        linear(weight(ROWS, 0.9, 1.0)?.narrowed(), Some(residual), output),
     ];
     plan.stages.push(Stage { ops: ops.map(|op| ("trial", op)).into(), output });
     Ok(plan)

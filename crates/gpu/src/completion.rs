@@ -1,9 +1,9 @@
-//! Proof that the GPU ran a submission.
+//! Verifies that the GPU really ran a submission.
 //!
-//! When Metal fails a command buffer, wgpu reports success, and the output buffers keep what they held before. One
-//! submission is several command buffers there: the queue's writes, each run of copies, and each compute pass. Any of them
-//! can fail alone, so a counter is carried through them all. It is set with the inputs, raised by the last dispatch of
-//! each pass, and read back after the results.
+//! When Metal fails a command buffer, wgpu reports success, and the output buffers keep their old contents. On Metal,
+//! one submission consists of several command buffers: the queue's writes, each run of copies, and each compute pass.
+//! Any one of them can fail alone, so a counter is passed through them all. It is set along with the inputs,
+//! incremented by the last dispatch of each pass, and read back after the results.
 
 use tokenmill_core::Result;
 use wgpu::{BindGroup, Buffer, CommandEncoder, ComputePass, ComputePipeline};
@@ -20,7 +20,7 @@ fn main() {
     counter += 1u;
 }";
 
-/// The shader that raises a counter by one.
+/// The pipeline that increments a counter.
 pub(crate) fn increment_pipeline(device: &wgpu::Device) -> ComputePipeline {
     let source = wgpu::ShaderModuleDescriptor { label: None, source: wgpu::ShaderSource::Wgsl(INCREMENT.into()) };
     device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
@@ -34,13 +34,13 @@ pub(crate) fn increment_pipeline(device: &wgpu::Device) -> ComputePipeline {
 }
 
 /// A counter on the GPU, and the value that it must have after the latest submission.
-pub(crate) struct Counter {
+pub(crate) struct CompletionCounter {
     pub buffer: Buffer,
     group: BindGroup,
     expected: u32,
 }
 
-impl Counter {
+impl CompletionCounter {
     pub fn new(context: &Context) -> Result<Self> {
         let buffer = context.storage(COUNTER_BYTES)?;
         let group = context.bind(&context.increment, [&buffer].into_iter());
@@ -48,7 +48,8 @@ impl Counter {
         Ok(Self { buffer, group, expected: 0 })
     }
 
-    /// The value to set for a submission with so many passes. It is one that no earlier submission has left behind.
+    /// The starting value for a submission that has `passes` compute passes. No earlier submission can have left that
+    /// value in the counter.
     pub fn start(&mut self, passes: usize) -> [u8; COUNTER_BYTES] {
         let first = self.expected.wrapping_add(1);
         self.expected = first.wrapping_add(passes as u32);
@@ -74,18 +75,18 @@ impl Counter {
     }
 }
 
-/// The counter for submissions that only write or copy, and the buffer that it is read back through.
-pub(crate) struct Transfers {
-    counter: Counter,
+/// The completion counter for submissions that only write or copy, and the buffer through which it is read back.
+pub(crate) struct TransferCheck {
+    counter: CompletionCounter,
     readback: Buffer,
 }
 
-impl Transfers {
+impl TransferCheck {
     pub fn new(context: &Context) -> Result<Self> {
-        Ok(Self { counter: Counter::new(context)?, readback: context.readable(COUNTER_BYTES)? })
+        Ok(Self { counter: CompletionCounter::new(context)?, readback: context.readable(COUNTER_BYTES)? })
     }
 
-    /// Submits the queue's pending writes and some copies, and waits for the proof that both ran.
+    /// Submits the queue's pending writes and some copies, waits for them, and verifies that both ran.
     pub fn submit(&mut self, context: &Context, copies: impl FnOnce(&mut CommandEncoder)) -> Result<()> {
         let first = self.counter.start(0);
         context.queue.write_buffer(&self.counter.buffer, 0, &first);
