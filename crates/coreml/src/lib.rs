@@ -1,4 +1,8 @@
-//! Core ML: the bundles of ANEMLL and Qwen3-ASR, the runners that feed them, and two executors of their programs.
+//! The Core ML back end: the bundles of ANEMLL and Qwen3-ASR, the runners that drive them, and two executors of their
+//! ML Programs (Core ML itself on macOS, and a portable interpreter).
+//!
+//! A bundle is a folder of Core ML models, called its parts. Each part has functions with fixed shapes, and keeps its
+//! KV cache in Core ML states.
 //!
 //! This crate is internal. Programs should use `tokenmill`, whose API is the one that stays stable.
 
@@ -41,7 +45,7 @@ pub enum CoreMlUnits {
     Cpu,
 }
 
-/// What the command line calls them.
+/// The name of the units on the command line.
 pub fn units_name(units: CoreMlUnits) -> &'static str {
     match units {
         CoreMlUnits::NeuralEngine => "ane",
@@ -87,19 +91,20 @@ impl Target {
     }
 }
 
-/// Runs the functions of ML Programs. They are numbered in the order in which they were loaded.
+/// Runs the functions of ML Programs. Functions are indexed in the order in which they were loaded.
 trait Executor: Send {
     fn load(&mut self, part: &Part, functions: &[&Function]) -> Result<()>;
 
-    /// Makes the set of states with this number all zeros. `function` declares every state of the set.
+    /// Resets the state set with index `states` to zeros. `function` must declare every state of the set.
     fn renew(&mut self, states: usize, function: usize);
 
-    /// Whether it has a [`Self::narrow`].
+    /// Whether the executor supports [`Self::narrow`].
     fn can_narrow(&self) -> bool {
         false
     }
 
-    /// Says whether the next calls get only the last few of the slots that their functions declare.
+    /// Sets whether the following calls are narrowed: they pass only the last few of the token slots that their
+    /// functions declare, which skips the padding.
     fn narrow(&mut self, _is_narrowed: bool) {}
 
     /// Inputs and outputs are in the function's order. Inputs are converted to the types that it declares.

@@ -1,4 +1,5 @@
-//! Feeds the engine's steps to a bundle's functions, which take one token or one full batch.
+//! The [`Runner`] of an ANEMLL bundle. It splits each step into calls of the bundle's functions, which take either one
+//! token or one full prefill batch.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -12,43 +13,43 @@ use tokenmill_core::{Batch, Limits, OpTime, PAGE_SIZE, Result, Runner, StateEdit
 
 use crate::{
     Bundle, Executor,
-    bundle::{Feeding, Head, Input, Place, Stage},
+    bundle::{FunctionId, INFER, INFER_ROTATE, LmHead, PREFILL, PREFILL_ROTATE, PrefillPolicy, Stage, StageInput},
     program::{Function, Part},
     tensor::{Tensor, zeros},
 };
 
-/// A step of single tokens has no more than this, so that a cancelled request soon ends.
+/// The most tokens in a step when they are fed one at a time, so that a cancelled request stops soon.
 const SINGLE_ROWS: usize = 16;
 
 /// A loaded [`Stage`].
-struct Call {
+struct LoadedStage {
     function: usize,
     states: usize,
-    inputs: Vec<Input>,
+    inputs: Vec<StageInput>,
     outputs: Vec<String>,
     path: PathBuf,
-    /// Its entry in the profile.
+    /// The index of its entry in the profile.
     entry: usize,
 }
 
 pub(crate) struct BundleRunner {
     executor: Box<dyn Executor>,
-    passes: [Vec<Call>; 4],
-    head_call: Option<Call>,
-    head: Head,
-    feeding: Feeding,
+    passes: [Vec<LoadedStage>; 4],
+    head_call: Option<LoadedStage>,
+    head: LmHead,
+    policy: PrefillPolicy,
     limits: Limits,
-    /// For each set of states, a function that declares all of it.
+    /// For each state set, a function that declares all its states.
     owners: Vec<usize>,
-    /// The sequence as of the last step.
+    /// The tokens of the sequence after the last step.
     tokens: Vec<u32>,
-    /// Whether the states hold exactly that. They do not at first, or after a failure.
-    is_sound: bool,
+    /// Whether the states hold exactly `tokens`. That is false at first, and after a failed step.
+    states_are_valid: bool,
     logits: Vec<f32>,
     profile: Vec<OpTime>,
 }
 
-/// Profiles have static names. There are few of them, and each is kept once.
+/// Makes the `'static` name that a profile entry needs. There are few names, and each is leaked only once.
 fn interned(name: &str) -> &'static str {
     static NAMES: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
     let mut names = NAMES.lock().unwrap_or_else(PoisonError::into_inner);
@@ -57,9 +58,10 @@ fn interned(name: &str) -> &'static str {
     name
 }
 
-/// The stages whose functions own the sets of states: one for all if it declares every state, or else one for each chunk.
+/// Picks the stage whose function creates each state set. There is one set if some stage declares every state, and
+/// otherwise one set per chunk.
 fn owners<'a>(parts: &[Part], stages: &[&'a Stage]) -> Result<Vec<&'a Stage>> {
-    let states = |stage: &Stage| &parts[stage.place.part].functions[stage.place.function].states;
+    let states = |stage: &Stage| &parts[stage.function_id.part].functions[stage.function_id.function].states;
     let covers = |owner: &Stage, stage: &Stage| {
         states(stage)
             .iter()
@@ -74,7 +76,7 @@ fn owners<'a>(parts: &[Part], stages: &[&'a Stage]) -> Result<Vec<&'a Stage>> {
     let own = |chunk: usize| {
         let members = Vec::from_iter(stages.iter().copied().filter(|stage| stage.chunk == Some(chunk)));
         owner_of(&members).ok_or_else(|| {
-            let path = parts[members[0].place.part].path.display();
+            let path = parts[members[0].function_id.part].path.display();
             error!(Model, "the functions of {path} declare different states; use parts of one conversion")
         })
     };
@@ -83,90 +85,100 @@ fn owners<'a>(parts: &[Part], stages: &[&'a Stage]) -> Result<Vec<&'a Stage>> {
 
 impl BundleRunner {
     pub fn new(bundle: Bundle, mut executor: Box<dyn Executor>, context: usize) -> Result<Self> {
-        let Bundle { parts, passes, head_stage, head, feeding, .. } = bundle;
+        let Bundle { parts, passes, head_stage, head, policy, .. } = bundle;
         // ANEMLL's own runtimes take the states from a chunk's prefill, and from a monolithic model's infer.
-        let order = if head_stage.is_some() { [1, 0, 2, 3] } else { [0, 1, 2, 3] };
+        let order = if head_stage.is_some() {
+            [PREFILL, INFER, INFER_ROTATE, PREFILL_ROTATE]
+        } else {
+            [INFER, PREFILL, INFER_ROTATE, PREFILL_ROTATE]
+        };
         let stages = Vec::from_iter(order.iter().flat_map(|&pass| &passes[pass]).chain(&head_stage));
         let owners = owners(&parts, &stages)?;
 
-        let mut places = Vec::from_iter(stages.iter().map(|stage| stage.place));
-        places.sort_by_key(|place| (place.part, place.function));
-        places.dedup();
-        let number = |place: Place| places.iter().position(|&own| own == place).unwrap_or_default();
-        let (mut profile, mut entries) = (Vec::new(), HashMap::new());
+        let mut function_ids = Vec::from_iter(stages.iter().map(|stage| stage.function_id));
+        function_ids.sort_by_key(|function_id| (function_id.part, function_id.function));
+        function_ids.dedup();
+        let number =
+            |function_id: FunctionId| function_ids.iter().position(|&own| own == function_id).unwrap_or_default();
+        let mut profile = Vec::new();
+        let mut entries = HashMap::new();
         let mut call = |stage: &Stage| {
-            let part = &parts[stage.place.part];
+            let part = &parts[stage.function_id.part];
             let entry = *entries.entry(stage.name.clone()).or_insert_with(|| {
                 profile.push(OpTime::new(interned(&stage.name)));
                 profile.len() - 1
             });
-            Call {
-                function: number(stage.place),
+            LoadedStage {
+                function: number(stage.function_id),
                 states: stage.chunk.filter(|_| owners.len() > 1).unwrap_or(0),
                 inputs: stage.inputs.clone(),
-                outputs: part.functions[stage.place.function].outputs.iter().map(|port| port.name.clone()).collect(),
+                outputs: part.functions[stage.function_id.function]
+                    .outputs
+                    .iter()
+                    .map(|port| port.name.clone())
+                    .collect(),
                 path: part.path.clone(),
                 entry,
             }
         };
-        let (calls, head_call) =
-            (passes.each_ref().map(|pass| pass.iter().map(&mut call).collect()), head_stage.as_ref().map(&mut call));
+        let calls = passes.each_ref().map(|pass| pass.iter().map(&mut call).collect());
+        let head_call = head_stage.as_ref().map(&mut call);
 
         // Each part is dropped once it is loaded, and with it any unzipped weights that were packed.
         for (index, part) in parts.into_iter().enumerate() {
-            let used = places.iter().filter(|place| place.part == index);
-            let functions: Vec<&Function> = used.map(|place| &part.functions[place.function]).collect();
+            let used = function_ids.iter().filter(|function_id| function_id.part == index);
+            let functions: Vec<&Function> = used.map(|function_id| &part.functions[function_id.function]).collect();
             executor.load(&part, &functions).map_err(|error| error.in_file(&part.path))?;
         }
-        let rows = if feeding.batch > 1 { feeding.batch } else { SINGLE_ROWS };
+        let rows = if policy.batch > 1 { policy.batch } else { SINGLE_ROWS };
         let limits = Limits {
             rows,
             output_rows: rows.min(SINGLE_ROWS),
             sequences: 1,
             context,
-            // The pages hold nothing. The extra one is for the engine's copy of a partial page.
+            // The pages have no memory behind them. The extra one is for the engine's copy of a partial page.
             pages: context.div_ceil(PAGE_SIZE) + 1,
             vocabulary: head.vocabulary,
-            unpaged: Some(feeding.rewinds_within),
+            unpaged: Some(policy.rewinds_within),
             ..Limits::default()
         };
-        let (owners, tokens, logits) =
-            (owners.iter().map(|stage| number(stage.place)).collect(), Vec::new(), Vec::new());
+        let owners = owners.iter().map(|stage| number(stage.function_id)).collect();
         Ok(Self {
             executor,
             passes: calls,
             head_call,
             head,
-            feeding,
+            policy,
             limits,
             owners,
-            tokens,
-            is_sound: false,
-            logits,
+            tokens: Vec::new(),
+            states_are_valid: false,
+            logits: Vec::new(),
             profile,
         })
     }
 
-    /// Feeds the tokens from `at` on, and gets the logits of those from `first_wanted` on.
-    fn feed(&mut self, mut at: usize, first_wanted: usize) -> Result<()> {
-        let (Feeding { context, batch, pads, rotates_from, rewinds_within, has_last_token }, end) =
-            (self.feeding, self.tokens.len());
+    /// Feeds the tokens from position `at` on, and computes the logits of those from `first_output` on.
+    fn feed(&mut self, mut at: usize, first_output: usize) -> Result<()> {
+        let PrefillPolicy { context, batch, pads, rotates_from, rewinds_within, has_last_token } = self.policy;
+        let end = self.tokens.len();
         while at < end {
             let is_rotated = rotates_from.is_some_and(|window| at >= window);
-            let (infer, prefill) = if is_rotated { (2, 3) } else { (0, 1) };
+            let (infer, prefill) = if is_rotated { (INFER_ROTATE, PREFILL_ROTATE) } else { (INFER, PREFILL) };
             let has_room = at + batch <= rotates_from.filter(|_| !is_rotated).unwrap_or(context);
-            // A batch gives no logits. It may take a wanted token only if that can be fed again, or is its last.
-            let ends_on_wanted = has_last_token && at + batch == first_wanted + 1;
-            let reach = first_wanted + usize::from(ends_on_wanted || at + batch <= rewinds_within);
+            // A prefill call yields no logits, except in some bundles for its last token. So it may include a token
+            // whose logits are needed only as that last token, or if the state can be rewound to feed it again.
+            let ends_on_output = has_last_token && at + batch == first_output + 1;
+            let reach = first_output + usize::from(ends_on_output || at + batch <= rewinds_within);
             let len = reach.min(end).saturating_sub(at).min(batch);
             let is_batch =
                 len > 1 && has_room && (len == batch || (pads && !is_rotated)) && !self.passes[prefill].is_empty();
             if is_batch {
-                let gives_logits = ends_on_wanted && len == batch;
+                let gives_logits = ends_on_output && len == batch;
                 self.pass(prefill, at..at + len, batch, gives_logits)?;
-                at = if gives_logits { at + len } else { first_wanted.min(at + len) };
+                at = if gives_logits { at + len } else { first_output.min(at + len) };
             } else {
-                self.pass(infer, at..at + 1, 1, at >= first_wanted)?;
+                self.pass(infer, at..at + 1, 1, at >= first_output)?;
                 at += 1;
             }
         }
@@ -175,7 +187,8 @@ impl BundleRunner {
 
     /// Runs one pass over the tokens at some positions, padded to `slots`.
     fn pass(&mut self, pass: usize, positions: Range<usize>, slots: usize, wants_logits: bool) -> Result<()> {
-        let (first, tokens) = (positions.start, &self.tokens[positions]);
+        let first = positions.start;
+        let tokens = &self.tokens[positions];
         let mut outputs: Vec<(&str, Tensor)> = Vec::new();
         let latest = |outputs: &[(&str, Tensor)], name: &str| {
             let found = outputs.iter().rfind(|(own, _)| *own == name).map(|(_, tensor)| tensor.clone());
@@ -183,32 +196,32 @@ impl BundleRunner {
         };
         for call in self.passes[pass].iter().chain(self.head_call.iter().filter(|_| wants_logits)) {
             let started = Instant::now();
-            let input = |input: &Input| {
+            let input = |input: &StageInput| {
                 Ok(match *input {
-                    Input::Tokens => Tensor::new(
+                    StageInput::Tokens => Tensor::new(
                         &[1, slots],
                         (0..slots).map(|slot| tokens.get(slot).map_or(0, |&id| id as i32)).collect(),
                     ),
-                    Input::Positions => {
+                    StageInput::Positions => {
                         Tensor::new(&[slots], (first..first + slots).map(|position| position as i32).collect())
                     }
-                    Input::FirstPosition => Tensor::new(&[1], vec![first as i32]),
-                    Input::CausalMask(width) => {
+                    StageInput::FirstPosition => Tensor::new(&[1], vec![first as i32]),
+                    StageInput::CausalMask(width) => {
                         let mut mask = zeros(&[slots, width])?;
-                        (first + 1..)
-                            .zip(mask.chunks_exact_mut(width))
-                            .for_each(|(seen, row)| row[seen..].fill(f32::NEG_INFINITY));
+                        for (visible, row) in (first + 1..).zip(mask.chunks_exact_mut(width)) {
+                            row[visible..].fill(f32::NEG_INFINITY);
+                        }
                         Tensor::new(&[1, 1, slots, width], mask)
                     }
-                    Input::UpdateMask(len) => {
+                    StageInput::UpdateMask(len) => {
                         let mut mask = zeros::<f32>(&[len, slots])?;
-                        (0..tokens.len())
-                            .filter(|slot| first + slot < len)
-                            .for_each(|slot| mask[(first + slot) * slots + slot] = 1.0);
+                        for slot in (0..tokens.len()).filter(|slot| first + slot < len) {
+                            mask[(first + slot) * slots + slot] = 1.0;
+                        }
                         Tensor::new(&[1, 1, len, slots], mask)
                     }
-                    Input::Earlier(index) => outputs[index].1.clone(),
-                    Input::Last => latest(&outputs, "output_hidden_states")?,
+                    StageInput::Earlier(index) => outputs[index].1.clone(),
+                    StageInput::Last => latest(&outputs, "output_hidden_states")?,
                 })
             };
             let inputs = call.inputs.iter().map(input).collect::<Result<_>>()?;
@@ -216,7 +229,8 @@ impl BundleRunner {
                 self.executor.predict(call.function, call.states, inputs).map_err(|error| error.in_file(&call.path))?;
             outputs.extend(call.outputs.iter().map(String::as_str).zip(results));
             let entry = &mut self.profile[call.entry];
-            (entry.calls, entry.time) = (entry.calls + 1, entry.time + started.elapsed());
+            entry.calls += 1;
+            entry.time += started.elapsed();
         }
         if wants_logits { self.head.read(|name| latest(&outputs, name), &mut self.logits) } else { Ok(()) }
     }
@@ -238,16 +252,19 @@ impl Runner for BundleRunner {
                 "a step begins at position {}, past the {held} that were fed",
                 span.start
             );
-            let can_go_on =
-                self.is_sound && span.start > 0 && (span.start == held || held <= self.feeding.rewinds_within);
-            if !can_go_on {
-                self.owners.iter().enumerate().for_each(|(states, &function)| self.executor.renew(states, function));
+            let can_resume =
+                self.states_are_valid && span.start > 0 && (span.start == held || held <= self.policy.rewinds_within);
+            if !can_resume {
+                for (states, &function) in self.owners.iter().enumerate() {
+                    self.executor.renew(states, function);
+                }
             }
             self.tokens.truncate(span.start);
             self.tokens.extend_from_slice(batch.tokens());
-            self.is_sound = false;
-            self.feed(if can_go_on { span.start } else { 0 }, span.end() - batch.output_rows().len())?;
-            self.is_sound = true;
+            self.states_are_valid = false;
+            let resume_at = if can_resume { span.start } else { 0 };
+            self.feed(resume_at, span.end() - batch.output_rows().len())?;
+            self.states_are_valid = true;
         }
         Ok(&self.logits)
     }

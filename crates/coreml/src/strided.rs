@@ -1,4 +1,5 @@
-//! Tensors in memory that another library lays out. This needs no Mac, so that it is tested everywhere.
+//! Copies tensors to and from memory whose strides another library chose. This does not need macOS, so that it is
+//! tested everywhere.
 #![cfg(any(test, target_os = "macos"))]
 
 use tokenmill_core::{Result, error};
@@ -13,7 +14,7 @@ impl View {
         Self { offset: 0, dims: dims.into(), strides: strides.iter().map(|&stride| stride as isize).collect() }
     }
 
-    /// Checks that so many bytes hold it, if its elements are of this type.
+    /// Checks that the view fits in a buffer of `bytes` bytes, with elements of type `T`.
     fn check<T>(&self, bytes: usize) -> Result<()> {
         let mut axes = self.dims.iter().zip(&self.strides);
         let last = axes.try_fold(0usize, |last, (len, &stride)| {
@@ -53,8 +54,8 @@ mod tests {
 
     #[test]
     fn padded_rows_are_converted_both_ways() {
-        let (tensor, view) =
-            (Tensor::new(&[1, 2, 3], vec![1.0, 2.0, 3.0, 4.0, 5.0, 6.0]), View::strided(&[1, 2, 3], &[8, 4, 1]));
+        let tensor = Tensor::new(&[1, 2, 3], vec![1.0, 2.0, 3.0, 4.0, 5.0, 6.0]);
+        let view = View::strided(&[1, 2, 3], &[8, 4, 1]);
         let mut halves = [f16::ZERO; 8];
         tensor.write_strided::<f16>(bytemuck::cast_slice_mut(&mut halves), &view).unwrap();
         assert_eq!(halves.map(f32::from), [1.0, 2.0, 3.0, 0.0, 4.0, 5.0, 6.0, 0.0]);

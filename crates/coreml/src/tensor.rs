@@ -9,7 +9,7 @@ use tokenmill_cpu::Floats;
 
 use crate::view::{Dims, View, checked_count, step, walk};
 
-/// The most elements that are ever stored anew for one tensor.
+/// The most elements that are ever allocated for one tensor.
 const MAX_STORED: usize = 1 << 31;
 
 /// Booleans and integers of every width are `I32`.
@@ -110,13 +110,13 @@ pub(crate) fn zeros<T: Pod>(shape: &[usize]) -> Result<Vec<T>> {
 pub(crate) struct Tensor {
     data: Arc<Data>,
     shape: Dims,
-    /// It yields the elements in order. Its dims differ from the shape after a reshape that strides cannot express, as
-    /// when tiled heads are merged. Only an op that needs strides then makes a copy.
+    /// Yields the elements in row-major order. Its dims differ from `shape` after a reshape that strides cannot
+    /// express, as when tiled heads are merged. The copy is then put off until an op needs strides.
     view: View,
 }
 
 impl Tensor {
-    /// The values must be as many as the shape has.
+    /// There must be one value per element of `shape`.
     pub fn new<T: Number>(shape: &[usize], values: Vec<T>) -> Self {
         debug_assert_eq!(shape.iter().product::<usize>(), values.len());
         Self::stored(shape, T::wrap(values))
@@ -156,7 +156,7 @@ impl Tensor {
         self.storage().map(Floats::F32).or_else(|| self.storage().map(Floats::F16))
     }
 
-    /// That of its storage.
+    /// The address of the storage, which identifies it.
     pub fn address(&self) -> usize {
         Arc::as_ptr(&self.data).addr()
     }
@@ -184,15 +184,17 @@ impl Tensor {
         Ok(values)
     }
 
-    /// Writes the elements to a place that has the dims of [`Self::view`].
-    pub fn copy_to<T: Number>(&self, values: &mut [T], place: &View) {
-        self.copy_between(&self.view, values, place);
+    /// Copies the elements into `values` at `target`, which must have the dims of [`Self::view`].
+    pub fn copy_to<T: Number>(&self, values: &mut [T], target: &View) {
+        self.copy_between(&self.view, values, target);
     }
 
-    /// The same for another view of the storage.
-    pub fn copy_between<T: Number>(&self, source: &View, values: &mut [T], place: &View) {
-        let (own, floats, halves) = (self.storage::<T>(), self.storage::<f32>(), self.storage::<f16>());
-        walk([source, place], |[from, to], len, steps| match (own, floats, halves) {
+    /// Like [`Self::copy_to`], for another view of this tensor's storage.
+    pub fn copy_between<T: Number>(&self, source: &View, values: &mut [T], target: &View) {
+        let own = self.storage::<T>();
+        let floats = self.storage::<f32>();
+        let halves = self.storage::<f16>();
+        walk([source, target], |[from, to], len, steps| match (own, floats, halves) {
             (Some(own), ..) if steps == [1, 1] => values[to..][..len].copy_from_slice(&own[from..][..len]),
             (_, Some(floats), _) if steps == [1, 1] => T::from_floats(&floats[from..][..len], &mut values[to..][..len]),
             (.., Some(halves)) if steps == [1, 1] => T::from_halves(&halves[from..][..len], &mut values[to..][..len]),
@@ -201,11 +203,11 @@ impl Tensor {
         });
     }
 
-    /// The element at a place in the storage.
-    pub fn at<T: Number>(&self, place: usize) -> T {
+    /// The element at an offset in the storage.
+    pub fn at<T: Number>(&self, offset: usize) -> T {
         match &*self.data {
-            Data::I32(values) => T::from_int(values[place]),
-            _ => T::from_float(self.float_storage().map_or(0.0, |floats| floats.get(place))),
+            Data::I32(values) => T::from_int(values[offset]),
+            _ => T::from_float(self.float_storage().map_or(0.0, |floats| floats.get(offset))),
         }
     }
 
@@ -218,17 +220,17 @@ impl Tensor {
         })
     }
 
-    /// The same tensor with a view that has its shape.
+    /// This tensor with a view whose dims equal its shape. That takes a copy after some reshapes.
     pub fn strided(&self) -> Result<Self> {
         if self.shape == self.view.dims { Ok(self.clone()) } else { self.copied() }
     }
 
-    /// The same, with storage of a given type.
+    /// Like [`Self::strided`], with storage of type `T`.
     pub fn typed<T: Number>(&self) -> Result<Self> {
         if self.storage::<T>().is_some() { self.strided() } else { Ok(Self::new(&self.shape, self.to_vec::<T>()?)) }
     }
 
-    /// Another view of the storage. `change` gets one that has the tensor's shape, and must stay within it.
+    /// A new view of the same storage. `change` gets a view with the tensor's shape, and must stay within its elements.
     pub fn viewed(&self, change: impl FnOnce(&mut View) -> Result<()>) -> Result<Self> {
         let Self { data, mut view, .. } = self.strided()?;
         change(&mut view)?;
@@ -281,7 +283,8 @@ impl Tensor {
         })
     }
 
-    /// Overwrites the part that `select` picks of its view. The storage is copied first only if it is shared.
+    /// Overwrites the elements that `select` narrows the view to. The storage is copied first if it is shared, mapped
+    /// or not dense.
     pub fn update(&mut self, select: impl FnOnce(&mut View) -> Result<()>, values: &Self) -> Result<()> {
         if self.is_shared()
             || self.shape != self.view.dims
@@ -290,20 +293,20 @@ impl Tensor {
         {
             *self = self.copied()?;
         }
-        let mut place = self.view.clone();
-        select(&mut place)?;
-        let values = values.broadcast(&place.dims)?;
+        let mut target = self.view.clone();
+        select(&mut target)?;
+        let values = values.broadcast(&target.dims)?;
         match Arc::get_mut(&mut self.data) {
-            Some(Data::F32(storage)) => values.copy_to(storage, &place),
-            Some(Data::F16(storage)) => values.copy_to(storage, &place),
-            Some(Data::I32(storage)) => values.copy_to(storage, &place),
+            Some(Data::F32(storage)) => values.copy_to(storage, &target),
+            Some(Data::F16(storage)) => values.copy_to(storage, &target),
+            Some(Data::I32(storage)) => values.copy_to(storage, &target),
             Some(Data::Mapped(_)) | None => unreachable!("a copy has storage of its own"),
         }
         Ok(())
     }
 }
 
-/// The shape that some shapes broadcast to, if they do; [`Tensor::broadcast`] checks that.
+/// The shape that these shapes broadcast to, if they are compatible. [`Tensor::broadcast`] checks that they are.
 pub(crate) fn common_shape(shapes: &[&[usize]]) -> Dims {
     let rank = shapes.iter().map(|shape| shape.len()).max().unwrap_or(0);
     let len =

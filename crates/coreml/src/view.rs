@@ -1,4 +1,4 @@
-//! Where the elements of a tensor lie in its storage.
+//! Strided views: where the elements of a tensor are in its storage.
 
 use smallvec::{SmallVec, smallvec};
 use tokenmill_core::{Result, error};
@@ -8,7 +8,7 @@ pub(crate) type Dims = SmallVec<[usize; 6]>;
 /// The most elements in a shape, even that of a view. It keeps all arithmetic on sizes from overflowing.
 const MAX_ELEMENTS: usize = 1 << 36;
 
-/// The number of elements in a shape that comes from outside.
+/// The number of elements in an untrusted shape.
 pub(crate) fn checked_count(shape: &[usize]) -> Result<usize> {
     let bound = shape.iter().try_fold(1usize, |count, &len| count.checked_mul(len.max(1)));
     let fits = bound.filter(|&bound| bound <= MAX_ELEMENTS);
@@ -25,7 +25,8 @@ pub(crate) struct View {
 impl View {
     /// Row-major order.
     pub fn dense(dims: &[usize]) -> Self {
-        let (mut strides, mut step) = (smallvec![0; dims.len()], 1);
+        let mut strides = smallvec![0; dims.len()];
+        let mut step = 1;
         for axis in (0..dims.len()).rev() {
             strides[axis] = step;
             step *= dims[axis] as isize;
@@ -33,21 +34,23 @@ impl View {
         Self { offset: 0, dims: dims.into(), strides }
     }
 
-    /// Whether the elements lie side by side, in order.
+    /// Whether the elements are contiguous and in row-major order.
     pub fn is_dense(&self) -> bool {
         let mut step = 1;
         self.axes().rev().all(|(len, stride)| std::mem::replace(&mut step, stride * len as isize) == stride)
     }
 
-    /// The length and stride of each axis that has a choice of index.
+    /// The length and stride of each axis whose length is not 1.
     fn axes(&self) -> impl DoubleEndedIterator<Item = (usize, isize)> {
         self.dims.iter().copied().zip(self.strides.iter().copied()).filter(|&(len, _)| len != 1)
     }
 
-    /// The same elements in the same order under another shape, if strides can express that. None may be empty.
+    /// The same elements in the same order under another shape, if strides can express that. No axis may be empty.
     pub fn reshaped(&self, dims: &[usize]) -> Option<Self> {
-        let (mut old, mut strides) = (self.axes().rev(), smallvec![0; dims.len()]);
-        let (mut left, mut stride) = (1, 0);
+        let mut old = self.axes().rev();
+        let mut strides = smallvec![0; dims.len()];
+        let mut left = 1;
+        let mut stride = 0;
         for axis in (0..dims.len()).rev().filter(|&axis| dims[axis] != 1) {
             while left % dims[axis] != 0 {
                 let (len, step) = old.next()?;
@@ -58,7 +61,9 @@ impl View {
                 }
                 left *= len;
             }
-            (strides[axis], stride, left) = (stride, stride * dims[axis] as isize, left / dims[axis]);
+            strides[axis] = stride;
+            stride *= dims[axis] as isize;
+            left /= dims[axis];
         }
         Some(Self { offset: self.offset, dims: dims.into(), strides })
     }
@@ -72,18 +77,20 @@ impl View {
         self.strides[axis] *= if len > 1 { step } else { 1 };
     }
 
-    /// The place of the element, or block of elements, with this row-major number among the first `axes` axes.
-    pub fn place(&self, axes: usize, mut number: usize) -> usize {
-        (0..axes).rev().fold(self.offset, |place, axis| {
+    /// The storage offset of the element, or block of elements, with the row-major index `number` over the first `axes`
+    /// axes.
+    pub fn offset_of(&self, axes: usize, mut number: usize) -> usize {
+        (0..axes).rev().fold(self.offset, |offset, axis| {
             let index = number % self.dims[axis];
             number /= self.dims[axis];
-            place.wrapping_add_signed(index as isize * self.strides[axis])
+            offset.wrapping_add_signed(index as isize * self.strides[axis])
         })
     }
 }
 
-/// Goes through views of one shape together, in row-major order. `run` gets the first places of as long a run of
-/// elements as strides allow, its length, and its steps.
+/// Iterates over views of one shape together, in row-major order. `run` is called for each run of evenly spaced
+/// elements, which is as long as the strides allow, with its offset in each view, its length, and its step in each
+/// view.
 pub(crate) fn walk<const N: usize>(views: [&View; N], mut run: impl FnMut([usize; N], usize, [isize; N])) {
     let mut axes = SmallVec::<[(usize, [isize; N]); 8]>::new();
     for (axis, &len) in views[0].dims.iter().enumerate() {
@@ -96,13 +103,16 @@ pub(crate) fn walk<const N: usize>(views: [&View; N], mut run: impl FnMut([usize
         }
     }
     let (len, steps) = axes.pop().unwrap_or((1, [1; N]));
-    let (mut places, mut indices): (_, Dims) = (views.map(|view| view.offset), smallvec![0; axes.len()]);
+    let mut offsets = views.map(|view| view.offset);
+    let mut indices: Dims = smallvec![0; axes.len()];
     'runs: loop {
-        run(places, len, steps);
+        run(offsets, len, steps);
         for (index, &(len, strides)) in indices.iter_mut().zip(&axes).rev() {
             *index = if *index + 1 < len { *index + 1 } else { 0 };
             let moves = if *index > 0 { 1 } else { 1 - len as isize };
-            (0..N).for_each(|view| places[view] = places[view].wrapping_add_signed(moves * strides[view]));
+            for (offset, stride) in offsets.iter_mut().zip(strides) {
+                *offset = offset.wrapping_add_signed(moves * stride);
+            }
             if *index > 0 {
                 continue 'runs;
             }
@@ -111,7 +121,7 @@ pub(crate) fn walk<const N: usize>(views: [&View; N], mut run: impl FnMut([usize
     }
 }
 
-/// The place of the `index`th element of a run.
+/// The storage offset of the element at `index` in a run.
 #[inline]
 pub(crate) fn step(first: usize, index: usize, stride: isize) -> usize {
     first.wrapping_add_signed(index as isize * stride)

@@ -1,4 +1,4 @@
-//! Tells a bundle from other models, and reads its text side.
+//! Recognises a bundle's folder, and reads its tokenizer, chat template and generation settings.
 
 use std::path::{Path, PathBuf};
 
@@ -10,7 +10,7 @@ use super::Meta;
 /// A bundle's `config.json` may be a stub, so these end a reply wherever the vocabulary has them.
 const STOP_TOKENS: [&str; 4] = ["<|endoftext|>", "<|eot_id|>", "<end_of_turn>", "<turn|>"];
 
-/// A bundle whose parts have not been looked at.
+/// A bundle's folder, before its parts are opened.
 pub struct Folder {
     pub(super) path: PathBuf,
     pub(super) meta: Meta,
@@ -29,9 +29,10 @@ fn is_meta(name: &str) -> bool {
 }
 
 impl Folder {
-    /// Opens a bundle's folder or its `meta.yaml`. The result is `None` for what has nothing to do with Core ML.
+    /// Opens a bundle's folder or its `meta.yaml`. Returns `None` if the path has nothing to do with Core ML.
     pub fn find(path: &Path) -> Result<Option<Self>> {
-        let (name, shown) = (path.file_name().unwrap_or_default().to_string_lossy(), path.display());
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let shown = path.display();
         if is_meta(&name) && path.is_file() {
             let folder = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
             return Ok(Some(Self { path: folder.to_owned(), meta: Meta::read(path)? }));

@@ -1,25 +1,28 @@
-//! The outputs of the head: slices of logits, or the winner of each slice.
+//! Reads the LM head's outputs. The vocabulary is split into slices, and the head gives either each slice's logits or
+//! only each slice's argmax.
 
 use tokenmill_core::{Result, ensure, error};
 
-use super::{Layout, ensure_agrees};
+use super::{BundleParts, INFER, ensure_agrees};
 use crate::{program::Function, tensor::Tensor};
 
 const MAX_VOCABULARY: usize = 1 << 24;
 
-pub(crate) struct Head {
+pub(crate) struct LmHead {
     pub is_argmax: bool,
-    /// The ids that both the embeddings and the head have.
+    /// The number of token ids that both the embeddings and the head have.
     pub vocabulary: usize,
     /// The outputs to read: the slices in order, or the indices and then their values.
     names: Vec<String>,
     widths: Vec<usize>,
 }
 
-impl Layout<'_> {
-    pub(super) fn head(&self) -> Result<Head> {
-        let (meta, place) = (self.meta, self.head.unwrap_or(self.chunks[0][0]));
-        let (outputs, path) = (&self.function(place).outputs, self.path(place));
+impl BundleParts<'_> {
+    pub(super) fn head(&self) -> Result<LmHead> {
+        let meta = self.meta;
+        let function_id = self.head.unwrap_or(self.chunks[INFER][0]);
+        let outputs = &self.function(function_id).outputs;
+        let path = self.path(function_id);
         let count = |name: &str| {
             Some(outputs.iter().find(|port| port.name == name)?.kind.fixed()?.iter().product::<usize>())
                 .filter(|&count| count > 0)
@@ -41,30 +44,37 @@ impl Layout<'_> {
             path.display()
         );
 
-        let (is_argmax, slices) = (winners.is_some(), winners.unwrap_or(names.len()));
-        if let Some(own) = meta.optional_flag("argmax_in_model")? {
-            ensure_agrees(own == is_argmax, || {
-                meta.disagrees("argmax_in_model", own, path, if is_argmax { "gives no logits" } else { "gives logits" })
+        let is_argmax = winners.is_some();
+        let slices = winners.unwrap_or(names.len());
+        if let Some(declared) = meta.optional_flag("argmax_in_model")? {
+            ensure_agrees(declared == is_argmax, || {
+                meta.disagrees(
+                    "argmax_in_model",
+                    declared,
+                    path,
+                    if is_argmax { "gives no logits" } else { "gives logits" },
+                )
             })?;
         }
         for key in ["split_lm_head", "num_logits"] {
-            let own = meta.count(key)?.unwrap_or(slices);
-            ensure_agrees(own == slices, || meta.disagrees(key, own, path, &format!("has {slices} slices")))?;
+            let declared = meta.count(key)?.unwrap_or(slices);
+            ensure_agrees(declared == slices, || meta.disagrees(key, declared, path, &format!("has {slices} slices")))?;
         }
         let check_width = |width: usize| -> Result<()> {
             let path = path.display();
             ensure!(width <= MAX_VOCABULARY, Model, "{path} has {width} tokens, over the limit of {MAX_VOCABULARY}");
             Ok(())
         };
-        // Each slice has a token, and gets an entry in a list.
+        // A slice has at least one token, so the same limit applies. Check it before a list of slices is allocated.
         check_width(slices)?;
-        let (sizes, size) = (meta.counts("lm_head_chunk_sizes")?, meta.count("vocab_size")?);
-        let rows = table_rows(self.function(self.embeddings.unwrap_or(place)));
-        // The last products are the slices of a head that picks, if they add up to the vocabulary.
+        let sizes = meta.counts("lm_head_chunk_sizes")?;
+        let size = meta.count("vocab_size")?;
+        let rows = table_rows(self.function(self.embeddings.unwrap_or(function_id)));
+        // An argmax head hides its slices' widths. The last projections have them, if they add up to the vocabulary.
         let total = sizes.as_ref().map(|sizes| sizes.iter().sum()).or(size).or(rows);
-        let seen = Some(last_products(self.function(place), slices));
-        let seen = seen.filter(|seen| seen.len() == slices && total == Some(seen.iter().sum()));
-        let widths = match (seen.or(sizes.clone()), total) {
+        let inferred = Some(last_projection_widths(self.function(function_id), slices));
+        let inferred = inferred.filter(|inferred| inferred.len() == slices && total == Some(inferred.iter().sum()));
+        let widths = match (inferred.or(sizes.clone()), total) {
             _ if !is_argmax => names.iter().filter_map(|name| count(name)).collect(),
             (Some(widths), _) => widths,
             // The first slices take what is left over.
@@ -99,11 +109,11 @@ impl Layout<'_> {
             ensure_agrees(fits, || meta.disagrees("vocab_size", size, path, &format!("is for {width} tokens")))?;
         }
         check_width(width)?;
-        Ok(Head { is_argmax, vocabulary: width.min(rows.unwrap_or(width)), names, widths })
+        Ok(LmHead { is_argmax, vocabulary: width.min(rows.unwrap_or(width)), names, widths })
     }
 }
 
-/// The rows of the table in which a function first looks something up, if that is the embedding.
+/// The number of rows in the embedding table, which is the first table that the function indexes with the token ids.
 fn table_rows(function: &Function) -> Option<usize> {
     let mut from_tokens = vec!["input_ids"];
     for op in &function.ops {
@@ -113,38 +123,39 @@ fn table_rows(function: &Function) -> Option<usize> {
         }
         let is_derived =
             ["x", "a"].iter().any(|input| op.variable(input).is_some_and(|name| from_tokens.contains(&name)));
-        from_tokens.extend(
-            op.outputs
-                .iter()
-                .filter(|_| is_derived && from_tokens.len() < 64)
-                .map(|port| port.name.as_str())
-                .collect::<Vec<_>>(),
-        );
+        if is_derived && from_tokens.len() < 64 {
+            from_tokens.extend(op.outputs.iter().map(|port| port.name.as_str()));
+        }
     }
     None
 }
 
-/// The number of results of each of the last so many projections.
-fn last_products(function: &Function, count: usize) -> Vec<usize> {
-    let products = function.ops.iter().filter(|op| matches!(&*op.kind, "conv" | "linear"));
-    let mut widths = Vec::from_iter(products.filter_map(|op| Some(op.outputs.first()?.kind.fixed()?.iter().product())));
+/// The output sizes of the function's last `count` projections.
+fn last_projection_widths(function: &Function, count: usize) -> Vec<usize> {
+    let projections = function.ops.iter().filter(|op| matches!(&*op.kind, "conv" | "linear"));
+    let mut widths =
+        Vec::from_iter(projections.filter_map(|op| Some(op.outputs.first()?.kind.fixed()?.iter().product())));
     widths.split_off(widths.len().saturating_sub(count))
 }
 
-impl Head {
-    /// Appends a row of logits. For a head that picks the token itself, that token's is 1 and the others are 0.
+impl LmHead {
+    /// Appends a row of logits. With an argmax head, the chosen token gets 1 and all others get 0.
     pub fn read(&self, output: impl Fn(&str) -> Result<Tensor>, logits: &mut Vec<f32>) -> Result<()> {
-        let (start, outputs) = (logits.len(), self.names.iter().map(|name| output(name)).collect::<Result<Vec<_>>>()?);
+        let start = logits.len();
+        let outputs = self.names.iter().map(|name| output(name)).collect::<Result<Vec<_>>>()?;
         if !self.is_argmax {
-            outputs.iter().try_for_each(|slice| slice.values().map(|values| logits.extend_from_slice(&values)))?;
+            for slice in &outputs {
+                logits.extend_from_slice(&slice.values()?);
+            }
             logits.resize(start + self.vocabulary, f32::NAN);
             return Ok(());
         }
-        let (indices, values) = (outputs[0].values::<i32>()?, outputs[1].values::<f32>()?);
+        let indices = outputs[0].values::<i32>()?;
+        let values = outputs[1].values::<f32>()?;
         let starts = self.widths.iter().scan(0, |start, width| Some(std::mem::replace(start, *start + width)));
-        let entrants =
+        let candidates =
             starts.zip(indices.iter()).map(|(start, &index)| start.saturating_add(index as usize)).zip(values.iter());
-        let winner = entrants
+        let winner = candidates
             .filter(|&(id, _)| id < self.vocabulary)
             .reduce(|best, other| if other.1 > best.1 { other } else { best });
         logits.resize(start + self.vocabulary, 0.0);
@@ -171,7 +182,8 @@ mod tests {
         fs::write(folder.path().join("meta.yaml"), meta).unwrap();
         let inputs = "tensor<int32, [1, 1]> input_ids, tensor<fp16, [1, 1, 1, 8]> causal_mask";
         let op = |name: &&str| format!("tensor<fp16, [{len}]> {name} = identity(x = input_ids);");
-        let (ops, outputs) = (String::from_iter(outputs.iter().map(op)), outputs.join(", "));
+        let ops = String::from_iter(outputs.iter().map(op));
+        let outputs = outputs.join(", ");
         let program = format!("program(1.3) {{ func infer<ios18>({inputs}) {{ {ops} }} -> ({outputs}); }}");
         fs::create_dir(folder.path().join("tiny.mlmodelc")).unwrap();
         fs::write(folder.path().join("tiny.mlmodelc/model.mil"), program).unwrap();
@@ -182,7 +194,8 @@ mod tests {
 
     #[test]
     fn the_vocabulary_is_limited() {
-        let (most, winners) = (1 << 24, ["argmax_idx", "argmax_val"]);
+        let most = 1 << 24;
+        let winners = ["argmax_idx", "argmax_val"];
         assert_eq!(vocabulary(most, &["logits"], most), Ok(most));
         assert_eq!(vocabulary(most, &winners, 4), Ok(most));
         for refused in [

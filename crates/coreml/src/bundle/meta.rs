@@ -14,17 +14,17 @@ const MAX_BYTES: usize = 1 << 20;
 /// Chunks are numbered with two digits.
 const MAX_CHUNKS: usize = 99;
 
-/// The forms of a part, from the quickest to load.
+/// The extensions that a part may have, from the quickest to load to the slowest.
 pub(crate) const EXTENSIONS: [&str; 4] = [".mlmodelc", ".mlpackage", ".mlmodelc.zip", ".mlpackage.zip"];
 
-/// What a bundle says of itself. Keys are read when they are asked for, and others are ignored.
+/// A bundle's `meta.yaml`. Each key is validated when it is read, and unknown keys are ignored.
 pub struct Meta {
     path: PathBuf,
     info: Value,
 }
 
 /// The files of a bundle, by their names within it.
-pub(super) struct Names {
+pub(super) struct PartNames {
     pub embeddings: Option<String>,
     /// For each chunk, the files in which to look for its functions. A monolithic model is the only chunk.
     pub chunks: Vec<Vec<String>>,
@@ -34,7 +34,8 @@ pub(super) struct Names {
 impl Meta {
     /// Reads the file.
     pub fn read(path: &Path) -> Result<Self> {
-        let (text, shown) = (read_member(path)?, path.display());
+        let text = read_member(path)?;
+        let shown = path.display();
         ensure!(text.len() <= MAX_BYTES, Model, "{shown} is over the limit of 1 MiB");
         let mut root: Value = serde_saphyr::from_str(&text).map_err(|cause| {
             let cause = cause.without_snippet().to_string();
@@ -52,7 +53,7 @@ impl Meta {
         &self.path
     }
 
-    /// Converters write `none` for what they leave out.
+    /// The value of a key. Converters write `none` for a value that they leave out, so that counts as absent.
     fn get(&self, key: &str) -> Option<&Value> {
         let is_given = |value: &&Value| {
             !value.is_null() && !value.as_str().is_some_and(|text| text.is_empty() || text.eq_ignore_ascii_case("none"))
@@ -60,15 +61,10 @@ impl Meta {
         [&self.info["parameters"][key], &self.info[key]].into_iter().find(is_given)
     }
 
-    fn read_as<'a, T>(
-        &'a self,
-        key: &str,
-        output_rows: &str,
-        read: impl Fn(&'a Value) -> Option<T>,
-    ) -> Result<Option<T>> {
+    fn read_as<'a, T>(&'a self, key: &str, expected: &str, read: impl Fn(&'a Value) -> Option<T>) -> Result<Option<T>> {
         let wrong = |value: &Value| {
             let shown = String::from_iter(value.to_string().chars().take(60));
-            error!(Model, "`{key}` is {shown}, not {output_rows}; repair it").in_file(&self.path)
+            error!(Model, "`{key}` is {shown}, not {expected}; repair it").in_file(&self.path)
         };
         self.get(key).map(|value| read(value).ok_or_else(|| wrong(value))).transpose()
     }
@@ -127,19 +123,19 @@ impl Meta {
         })
     }
 
-    /// Says that a key contradicts a part, with both values.
-    pub(super) fn disagrees(&self, key: &str, own: impl std::fmt::Debug, part: &Path, fact: &str) -> Error {
+    /// The error for a key that contradicts a part. It gives both values.
+    pub(super) fn disagrees(&self, key: &str, declared: impl std::fmt::Debug, part: &Path, fact: &str) -> Error {
         let remedy = "use the meta.yaml that was written with these parts";
-        error!(Model, "`{key}` is {own:?}, but {} {fact}; {remedy}", part.display()).in_file(&self.path)
+        error!(Model, "`{key}` is {declared:?}, but {} {fact}; {remedy}", part.display()).in_file(&self.path)
     }
 
     /// The name of each part, as a folder or an archive, given which names exist.
     pub fn parts(&self, exists: impl Fn(&str) -> bool) -> Result<Vec<String>> {
-        let Names { embeddings, chunks, head } = self.names(exists)?;
+        let PartNames { embeddings, chunks, head } = self.names(exists)?;
         Ok(embeddings.into_iter().chain(chunks.into_iter().flatten()).chain(head).collect())
     }
 
-    pub(super) fn names(&self, exists: impl Fn(&str) -> bool) -> Result<Names> {
+    pub(super) fn names(&self, exists: impl Fn(&str) -> bool) -> Result<PartNames> {
         // Linux can only write packages, yet the names always say `.mlmodelc`.
         let find = |stems: &[String]| {
             stems.iter().flat_map(|stem| EXTENSIONS.map(|end| format!("{stem}{end}"))).find(|name| exists(name))
@@ -150,19 +146,20 @@ impl Meta {
                 error!(Model, "{lacks}; download or convert the whole bundle").in_file(&self.path)
             })
         };
-        let input_embeds = |key: &str| {
+        let declared_stem = |key: &str| {
             let stem = |name: &str| EXTENSIONS.iter().find_map(|end| name.strip_suffix(end)).unwrap_or(name).to_owned();
             self.name(key).map(|name| name.map(|name| stem(name.trim_start_matches("./").trim_end_matches('/'))))
         };
-        let built = |middle: &str, key: &str| {
-            // A width may be followed by the rows to a palette, as in `6,4`.
+        let default_stem = |middle: &str, key: &str| {
+            // The bit width may be followed by the number of rows per palette, as in `6,4`.
             let text = self.get(key).map(|value| value.as_str().map_or_else(|| value.to_string(), str::to_owned));
             let bits = text.and_then(|text| text.split(',').next()?.trim().parse::<u8>().ok());
             self.prefix()
                 .map(|prefix| format!("{prefix}_{middle}{}", bits.map_or(String::new(), |bits| format!("_lut{bits}"))))
         };
-        let stems =
-            |key: &str, middle: &str, bits: &str| Ok::<_, Error>(input_embeds(key)?.unwrap_or(built(middle, bits)?));
+        let stems = |key: &str, middle: &str, bits: &str| {
+            Ok::<_, Error>(declared_stem(key)?.unwrap_or(default_stem(middle, bits)?))
+        };
 
         let is_monolithic = self.text("model_type")? == Some("monolithic") || self.get("monolithic_model").is_some();
         let count = if is_monolithic { 1 } else { self.count("num_chunks")?.unwrap_or(1) };
@@ -187,24 +184,25 @@ impl Meta {
         };
         let mut chunks = Vec::new();
         for chunk in 1..=count {
-            let (first, apart) = (numbered("ffn", &main, chunk)?, numbered("ffn", &built("FFN", "lut_ffn")?, chunk)?);
-            let mut firsts = vec![first.clone(), format!("{first}_combined"), format!("{apart}_combined")];
-            firsts.extend((count == 1).then(|| main.clone()));
-            let seconds = match input_embeds("pf")? {
+            let first = numbered("ffn", &main, chunk)?;
+            let apart = numbered("ffn", &default_stem("FFN", "lut_ffn")?, chunk)?;
+            let mut infer_stems = vec![first.clone(), format!("{first}_combined"), format!("{apart}_combined")];
+            infer_stems.extend((count == 1).then(|| main.clone()));
+            let prefill_stems = match declared_stem("pf")? {
                 Some(stem) => vec![numbered("pf", &stem, chunk)?],
-                None => vec![format!("{first}_rot"), numbered("pf", &built("PF", "lut_ffn")?, chunk)?],
+                None => vec![format!("{first}_rot"), numbered("pf", &default_stem("PF", "lut_ffn")?, chunk)?],
             };
             let is_split = self.flag("split_rotate")? || self.get("pf").is_some();
-            let mut files = vec![require(&firsts)?];
-            files.extend(if is_split { Some(require(&seconds)?) } else { find(&seconds) });
+            let mut files = vec![require(&infer_stems)?];
+            files.extend(if is_split { Some(require(&prefill_stems)?) } else { find(&prefill_stems) });
             files.dedup();
             chunks.push(files);
         }
         if is_monolithic {
-            return Ok(Names { embeddings: None, chunks, head: None });
+            return Ok(PartNames { embeddings: None, chunks, head: None });
         }
-        let embeddings = [stems("embeddings", "embeddings", "lut_embeddings")?, built("embeddings", "")?];
-        Ok(Names {
+        let embeddings = [stems("embeddings", "embeddings", "lut_embeddings")?, default_stem("embeddings", "")?];
+        Ok(PartNames {
             embeddings: Some(require(&embeddings)?),
             chunks,
             head: Some(require(&[stems("lm_head", "lm_head", "lut_lmhead")?])?),
@@ -212,7 +210,8 @@ impl Meta {
     }
 }
 
-/// What stands before `_chunk_01of02`, the second number, and what follows.
+/// Splits a name around a marker such as `_chunk_01of02`: the text before it, the number of chunks, and the text after
+/// it.
 fn chunk_suffix(stem: &str) -> Option<(&str, usize, &str)> {
     let (before, numbers) = stem.rsplit_once("_chunk_")?;
     let (total, after) = numbers.split_once("of")?.1.split_at_checked(2)?;

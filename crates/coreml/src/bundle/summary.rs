@@ -5,25 +5,25 @@ use std::collections::{BTreeMap, HashSet};
 use tokenmill_core::Result;
 use tokenmill_models::Sizes;
 
-use super::{Feeding, Head, Layout};
+use super::{BundleParts, INFER, LmHead, PrefillPolicy};
 use crate::program::{Argument, Content, Function, Literal, Port, Scalar};
 
-/// The longest first.
+/// The known families. A name comes before any that is a prefix of it.
 const FAMILIES: [&str; 7] = ["qwen3_5", "gemma3", "gemma4", "llama", "qwen2", "qwen3", "qwen"];
 
-/// What a bundle is.
+/// A description of a bundle's model.
 pub struct Summary {
     /// The family that it names, or `anemll`.
     pub family: &'static str,
-    /// The weights in all parts. A tied embedding is in two.
+    /// The number of weights in all parts. Tied embeddings count twice, since two parts hold them.
     pub parameters: u64,
-    /// A size that the graphs do not show is 0.
+    /// The model's dimensions. One that the graphs do not reveal is 0.
     pub sizes: Sizes,
     /// The bytes of each type of weight.
     pub weight_types: BTreeMap<String, u64>,
     /// The size of the states.
     pub state_bytes: u64,
-    /// Whether the head picks the token itself, and gives no logits.
+    /// Whether the head returns the argmax instead of logits.
     pub is_argmax: bool,
     /// What the user should know, a sentence each.
     pub warnings: Vec<String>,
@@ -36,7 +36,9 @@ impl Summary {
         functions: &[&Function],
         states: impl Iterator<Item = &'a Port>,
     ) -> Self {
-        let (mut parameters, mut weight_types, mut seen) = (0, BTreeMap::new(), HashSet::new());
+        let mut parameters = 0;
+        let mut weight_types = BTreeMap::new();
+        let mut seen = HashSet::new();
         for (name, arguments) in functions.iter().flat_map(|function| &function.ops).flat_map(|op| &op.arguments) {
             if let [Argument::Literal(Literal { scalar, shape, content: Content::Bytes(bytes) })] = &arguments[..]
                 && !shape.is_empty()
@@ -65,10 +67,15 @@ impl Summary {
     }
 }
 
-impl Layout<'_> {
-    pub(super) fn summary(&self, head: &Head, feeding: Feeding, warnings: Vec<String>) -> Result<Summary> {
-        let functions =
-            || self.embeddings.iter().chain(&self.chunks[0]).chain(&self.head).map(|&place| self.function(place));
+impl BundleParts<'_> {
+    pub(super) fn summary(&self, head: &LmHead, policy: PrefillPolicy, warnings: Vec<String>) -> Result<Summary> {
+        let functions = || {
+            self.embeddings
+                .iter()
+                .chain(&self.chunks[INFER])
+                .chain(&self.head)
+                .map(|&function_id| self.function(function_id))
+        };
         let ops = || functions().flat_map(|function| &function.ops);
         let states =
             BTreeMap::from_iter(functions().flat_map(|function| &function.states).map(|port| (&port.name, port)));
@@ -77,7 +84,7 @@ impl Layout<'_> {
             caches.filter_map(|state| <[usize; 4]>::try_from(state.kind.fixed()?).ok())
         };
         let [_, kv_heads, _, head_size] = caches().next().unwrap_or_default();
-        // The first product of attention has a matrix for each head.
+        // The attention scores have one matrix per query head.
         let scores = ops().filter(|op| op.kind == "matmul").filter_map(|op| op.outputs.first()?.kind.fixed());
         let heads = scores
             .filter_map(|shape| <[usize; 4]>::try_from(shape).ok())
@@ -94,12 +101,12 @@ impl Layout<'_> {
                 .ok()
                 .flatten()
                 .unwrap_or_else(|| caches().map(|shape| shape[0] / 2).sum()),
-            width: self.len_of(self.chunks[0][0], "hidden_states", 0).ok().or(hidden).unwrap_or(0),
+            width: self.len_of(self.chunks[INFER][0], "hidden_states", 0).ok().or(hidden).unwrap_or(0),
             heads: heads.unwrap_or(0),
             kv_heads,
             head_size,
             vocabulary: head.vocabulary,
-            context: feeding.context,
+            context: policy.context,
         };
         let named = self.meta.text("architecture").ok().flatten().unwrap_or(self.meta.prefix()?);
         let family = FAMILIES.into_iter().find(|family| named.starts_with(family)).unwrap_or("anemll");

@@ -1,5 +1,5 @@
-//! Keeps compiled packages and unzipped parts in the user's cache folder. Core ML in turn keeps its work for the Neural
-//! Engine by a compiled model's path, so a path that lasts also spares minutes at each load.
+//! Caches compiled packages and unzipped parts in the user's cache folder. Core ML in turn caches its Neural Engine
+//! compilation under the compiled model's path, so a stable path saves minutes on each load.
 
 use std::{
     fs::{self, File},
@@ -16,7 +16,7 @@ use zip::ZipArchive;
 use super::{failed, url};
 use crate::program::Part;
 
-/// The folder of a part as a compiled model.
+/// The path of a part's compiled model. The part is unzipped and compiled first, if needed.
 pub(super) fn compiled(part: &Part) -> Result<PathBuf> {
     let source = part.path.canonicalize().map_err(|cause| Error::io("read", &part.path, &cause))?;
     if part.is_compiled && part.root.is_none() {
@@ -29,7 +29,7 @@ pub(super) fn compiled(part: &Part) -> Result<PathBuf> {
     if entry.is_dir() {
         return Ok(entry);
     }
-    // An entry gets its name only when it is whole. If another process is first, its entry will do.
+    // An entry gets its final name only when it is complete. If another process finishes first, its entry is used.
     static DRAFTS: AtomicUsize = AtomicUsize::new(0);
     let draft = entry.with_extension(format!("{}-{}", std::process::id(), DRAFTS.fetch_add(1, Ordering::Relaxed)));
     let outcome = build(part, &source, &draft)
@@ -63,7 +63,7 @@ fn build(part: &Part, source: &Path, draft: &Path) -> Result<PathBuf> {
     Ok(built)
 }
 
-/// For a home folder that is on another volume than temporary files are.
+/// Copies a folder, for when the home folder and the temporary files are on different volumes.
 fn copy(from: &Path, to: &Path) -> io::Result<()> {
     if !from.is_dir() {
         return fs::copy(from, to).map(drop);

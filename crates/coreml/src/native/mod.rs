@@ -73,7 +73,7 @@ impl Executor for Native {
             let model = autoreleasepool(|_| unsafe {
                 let configuration = MLModelConfiguration::new();
                 configuration.setComputeUnits(self.units);
-                // A model that was not merged from several refuses any name.
+                // A model that has only `main` rejects any function name.
                 if part.functions.len() > 1 || function.name != "main" {
                     configuration.setFunctionName(Some(&NSString::from_str(&function.name)));
                 }

@@ -12,24 +12,27 @@ use super::{
 };
 use crate::program::{Argument, Content, Function, Literal, Op, Port, Scalar, Type};
 
-/// A constant with no more elements than this is a setting, such as an axis, and is kept once for all ops.
+/// A constant with at most this many elements is a setting, such as an axis. Equal settings are shared between ops.
 const SETTING_LEN: usize = 8;
 
 pub(super) enum Action {
     Compute(Kernel),
-    /// These two are computed as any other, unless the function is [narrowed](super::narrow).
+    /// `Reshape` and `Slice` run like `Compute`, unless the call is [narrowed](super::narrow).
     Reshape(Kernel),
     Slice(Kernel),
     Read(Box<Port>),
     Write(Box<Port>),
-    /// A `slice_update`, with the state that its result will replace before anything reads that again.
+    /// A `slice_update`. It names the state, if any, that its result overwrites before that state is read again. The
+    /// update can then be done in place.
     Update(Option<String>),
 }
 
-/// The weights push everything else out of the caches between two calls. So a step holds what it needs inline, where it
-/// is prefetched, or shares it with many others.
+/// One op of a compiled function.
+///
+/// Streaming the weights evicts everything else from the CPU's caches between calls. So a step keeps its data inline,
+/// where it is prefetched, or shares it with many other steps.
 pub(super) struct Step {
-    /// What errors call it.
+    /// The step's name in error messages.
     pub label: Box<str>,
     pub action: Action,
     /// A parameter that takes several values has an entry for each.
@@ -45,8 +48,8 @@ impl Step {
     }
 }
 
-/// Its inputs are the first registers.
-pub(super) struct Routine {
+/// A function as steps over registers. Its inputs are in the first registers.
+pub(super) struct CompiledFunction {
     pub inputs: Vec<Port>,
     pub steps: Vec<Step>,
     pub outputs: Vec<(Operand, Scalar)>,
@@ -63,12 +66,13 @@ pub(super) fn is_supported(kind: &str) -> bool {
 #[derive(Default)]
 pub(super) struct Compiler<'a> {
     pub weights: Vec<Weight>,
-    placed: HashMap<Identity, usize>,
+    weight_indices: HashMap<Identity, usize>,
     /// The results of unpacking ops, by the addresses of their arguments.
     unpacked: HashMap<(Vec<usize>, Vec<Option<usize>>), Constant<'a>>,
-    /// The weights that were made of those, by the address of their storage. They live as long as this does.
+    /// The weights that were built from constants, by the address of the constant. The constant is kept too, so that
+    /// its address is not reused.
     expanded: HashMap<usize, (Constant<'a>, Weight)>,
-    /// Settings by their spelling.
+    /// The shared settings, by their `Debug` text.
     settings: HashMap<String, Operand>,
     types: HashMap<Vec<Option<usize>>, Arc<Type>>,
 }
@@ -109,7 +113,7 @@ impl<'a> Scope<'a> {
         }
     }
 
-    /// Whether an op multiplies its input by the rows of this parameter.
+    /// Whether the parameter `name` is a weight matrix, whose rows the op multiplies its input by.
     fn multiplies_by(&self, op: &'a Op, name: &str, shape: &[usize]) -> bool {
         let setting = |name: &str, default: i32| match op.argument(name) {
             Some(_) => self.constant(op, name).and_then(|constant| constant.int()).ok(),
@@ -127,9 +131,12 @@ impl<'a> Scope<'a> {
 }
 
 impl<'a> Compiler<'a> {
-    pub fn compile(&mut self, function: &'a Function) -> Result<Routine> {
-        let (mut scope, mut steps) = (Scope { values: HashMap::new(), registers: 0 }, Vec::new());
-        function.inputs.iter().for_each(|port| _ = scope.define(port));
+    pub fn compile(&mut self, function: &'a Function) -> Result<CompiledFunction> {
+        let mut scope = Scope { values: HashMap::new(), registers: 0 };
+        for port in &function.inputs {
+            scope.define(port);
+        }
+        let mut steps = Vec::new();
         for op in &function.ops {
             let name = op.outputs.first().map_or("", |port| &port.name);
             let step = self.step(function, op, &mut scope);
@@ -139,9 +146,9 @@ impl<'a> Compiler<'a> {
         }
         let output = |port: &Port| Ok((plain(scope.named(&port.name)?)?, port.kind.scalar));
         let mut outputs = function.outputs.iter().map(output).collect::<Result<Vec<_>>>()?;
-        look_ahead(&mut steps, &outputs, scope.registers);
+        analyze_liveness(&mut steps, &outputs, scope.registers);
         let registers = reuse_registers(&mut steps, &mut outputs, function.inputs.len(), scope.registers);
-        Ok(Routine { inputs: function.inputs.clone(), steps, outputs, registers })
+        Ok(CompiledFunction { inputs: function.inputs.clone(), steps, outputs, registers })
     }
 
     fn step(&mut self, function: &Function, op: &'a Op, scope: &mut Scope<'a>) -> Result<Option<Step>> {
@@ -171,8 +178,8 @@ impl<'a> Compiler<'a> {
         };
         let has_state = matches!(action, Action::Read(_) | Action::Write(_));
         let mut arguments = SmallVec::new();
-        for (name, input_embeds) in op.arguments.iter().filter(|(name, _)| !(has_state && name == "input")) {
-            for argument in input_embeds {
+        for (name, values) in op.arguments.iter().filter(|(name, _)| !(has_state && name == "input")) {
+            for argument in values {
                 arguments.push((Key::of(name), self.operand(op, name, scope.value(argument)?, scope)?));
             }
         }
@@ -193,7 +200,9 @@ impl<'a> Compiler<'a> {
         }
         let constant = unpack(&op.kind, &arguments, result.kind.scalar)?;
         ensure!(result.kind.allows(constant.shape()), Model, "it gives {:?}, not {}", constant.shape(), result.kind);
-        self.unpacked.extend(key.map(|key| (key, constant.clone())));
+        if let Some(key) = key {
+            self.unpacked.insert(key, constant.clone());
+        }
         Ok(constant)
     }
 
@@ -208,7 +217,7 @@ impl<'a> Compiler<'a> {
             }
             _ if is_weight => {
                 let weight = self.weight(constant)?;
-                let index = *self.placed.entry(weight.identity()).or_insert_with(|| {
+                let index = *self.weight_indices.entry(weight.identity()).or_insert_with(|| {
                     self.weights.push(weight);
                     self.weights.len() - 1
                 });
@@ -227,7 +236,8 @@ impl<'a> Compiler<'a> {
     }
 
     fn weight(&mut self, constant: &Constant<'a>) -> Result<Weight> {
-        let (rows, columns) = (constant.shape()[0], constant.shape()[1..].iter().product());
+        let rows = constant.shape()[0];
+        let columns = constant.shape()[1..].iter().product();
         let address = match constant {
             Constant::Literal(Literal {
                 scalar: scalar @ (Scalar::F16 | Scalar::F32),
@@ -265,21 +275,25 @@ fn plain(value: Value) -> Result<Operand> {
     }
 }
 
-/// Finds each register's last use, and the updates that may change a state where it lies.
-fn look_ahead(steps: &mut [Step], outputs: &[(Operand, Scalar)], registers: usize) {
+/// Finds each register's last use, and the updates that may change a state in place.
+fn analyze_liveness(steps: &mut [Step], outputs: &[(Operand, Scalar)], registers: usize) {
     let mut is_live = vec![false; registers];
-    outputs.iter().filter_map(|(operand, _)| operand.register()).for_each(|register| is_live[register] = true);
-    // For each state, the register that it is about to take its value from, directly or through more updates.
+    for register in outputs.iter().filter_map(|(operand, _)| operand.register()) {
+        is_live[register] = true;
+    }
+    // For each state, the register that is next written to it, directly or through further updates.
     let mut incoming: HashMap<String, usize> = HashMap::new();
     for step in steps.iter_mut().rev() {
-        let (updated, written) = (step.register("x"), step.register("data"));
+        let updated = step.register("x");
+        let written = step.register("data");
         match &mut step.action {
             Action::Read(state) => drop(incoming.remove(&state.name)),
             Action::Write(state) => drop(incoming.insert(state.name.clone(), written.unwrap_or(usize::MAX))),
             Action::Update(replaced) => {
                 let found = incoming.iter_mut().find(|(_, source)| step.outputs.iter().any(|(own, _)| own == *source));
                 if let Some(((state, source), updated)) = found.zip(updated) {
-                    (*replaced, *source) = (Some(state.clone()), updated);
+                    *replaced = Some(state.clone());
+                    *source = updated;
                 }
             }
             _ => {}
@@ -290,24 +304,32 @@ fn look_ahead(steps: &mut [Step], outputs: &[(Operand, Scalar)], registers: usiz
     }
 }
 
-/// Numbers the registers again, so that one that is done with is used next. Returns how many that takes.
+/// Renumbers the registers so that dead ones are reused. Returns how many are then needed.
 fn reuse_registers(steps: &mut [Step], outputs: &mut [(Operand, Scalar)], inputs: usize, registers: usize) -> usize {
-    let (mut numbers, mut free, mut count) = (Vec::from_iter(0..registers), Vec::new(), inputs);
+    let mut numbers = Vec::from_iter(0..registers);
+    let mut free = Vec::new();
+    let mut count = inputs;
     let renumber = |operand: &mut Operand, numbers: &[usize]| {
         if let Operand::Register(register) = operand {
             *register = numbers[*register];
         }
     };
     for step in steps {
-        step.arguments.iter_mut().for_each(|(_, operand)| renumber(operand, &numbers));
+        for (_, operand) in &mut step.arguments {
+            renumber(operand, &numbers);
+        }
         for (register, _) in &mut step.outputs {
             numbers[*register] = free.pop().unwrap_or(count);
             *register = numbers[*register];
             count = count.max(*register + 1);
         }
-        step.last_uses.iter_mut().for_each(|register| *register = numbers[*register]);
+        for register in &mut step.last_uses {
+            *register = numbers[*register];
+        }
         free.extend(&step.last_uses);
     }
-    outputs.iter_mut().for_each(|(operand, _)| renumber(operand, &numbers));
+    for (operand, _) in outputs {
+        renumber(operand, &numbers);
+    }
     count
 }

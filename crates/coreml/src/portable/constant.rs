@@ -12,7 +12,7 @@ use crate::{
     view::{Dims, checked_count},
 };
 
-/// A smaller table is copied, so that it does not keep a whole unzipped file in memory.
+/// A constant smaller than this is copied, so that it does not keep a whole unzipped file in memory.
 const MAPPED_BYTES: usize = 8 << 20;
 
 pub(super) const UNPACKING_OPS: [&str; 4] =
@@ -47,7 +47,7 @@ impl Constant<'_> {
         self.tensor()?.values()?.first().copied().ok_or_else(|| error!(Model, "a constant is empty"))
     }
 
-    /// Where its bytes are, if they are in a file. Functions of one model share those.
+    /// The address of its bytes, if they are in a weight file. The functions of one model share those bytes.
     pub fn address(&self) -> Option<usize> {
         let Self::Literal(Literal { content: Content::Bytes(bytes), .. }) = self else { return None };
         Some(bytes.as_ptr().addr())
@@ -70,7 +70,9 @@ fn tensor_of(&Literal { scalar, ref shape, ref content }: &Literal) -> Result<Te
         value: impl Fn([u8; N]) -> T,
     ) -> Result<Tensor> {
         let mut values = zeros(shape)?;
-        values.iter_mut().zip(bytes.as_chunks().0).for_each(|(place, &bytes)| *place = value(bytes));
+        for (target, &bytes) in values.iter_mut().zip(bytes.as_chunks().0) {
+            *target = value(bytes);
+        }
         Ok(Tensor::new(shape, values))
     }
     match scalar {
@@ -90,10 +92,11 @@ fn tensor_of(&Literal { scalar, ref shape, ref content }: &Literal) -> Result<Te
         Scalar::I64 => decode(shape, bytes, |bytes| clamped(i64::from_le_bytes(bytes))),
         Scalar::U64 => decode(shape, bytes, |bytes| clamped(u64::from_le_bytes(bytes))),
         _ => {
-            let (mut values, sign) = (zeros(shape)?, if scalar == Scalar::I4 { 8 } else { 0 });
-            (0..)
-                .zip(&mut values)
-                .for_each(|(index, value)| *value = (field(bytes, scalar.bits(), index) as i32 ^ sign) - sign);
+            let sign = if scalar == Scalar::I4 { 8 } else { 0 };
+            let mut values = zeros(shape)?;
+            for (index, value) in values.iter_mut().enumerate() {
+                *value = (field(bytes, scalar.bits(), index) as i32 ^ sign) - sign;
+            }
             Ok(Tensor::new::<i32>(shape, values))
         }
     }
@@ -105,7 +108,9 @@ pub(super) fn unpack<'a>(kind: &str, arguments: &[(&str, Constant<'a>)], result:
     let get = |name: &str| optional(name).ok_or_else(|| error!(Model, "`{name}` is missing"));
     let expanded = match kind {
         "constexpr_lut_to_dense" => {
-            let (Constant::Literal(indices), lut) = (get("indices")?, get("lut")?.tensor()?) else {
+            let indices = get("indices")?;
+            let lut = get("lut")?.tensor()?;
+            let Constant::Literal(indices) = indices else {
                 return Err(error!(Model, "indices that are themselves compressed are not supported"));
             };
             let palette = match optional("shape") {
@@ -137,8 +142,8 @@ pub(super) fn unpack<'a>(kind: &str, arguments: &[(&str, Constant<'a>)], result:
             dequantize(&get("data")?.tensor()?, &get("scale")?.tensor()?, offset.as_ref())?
         }
         "constexpr_affine_dequantize" => {
-            let (data, axis) = (get("quantized_data")?.tensor()?, get("axis")?.int()?);
-            let axis = super::ops::axis_of(axis, data.rank())?;
+            let data = get("quantized_data")?.tensor()?;
+            let axis = super::ops::axis_of(get("axis")?.int()?, data.rank())?;
             let along = |name: &str| {
                 let values = get(name)?.tensor()?;
                 values.reshaped(&Dims::from_iter(
@@ -152,22 +157,24 @@ pub(super) fn unpack<'a>(kind: &str, arguments: &[(&str, Constant<'a>)], result:
     Ok(Constant::Expanded(if result == Scalar::F16 { expanded.typed::<f16>()? } else { expanded }))
 }
 
-/// The elements as one stream of bits. Text spells small tensors out.
+/// The elements as one stream of bits. MIL text lists the values of small tensors, so those are packed here.
 fn stream(literal: &Literal) -> Result<Bytes> {
     let bits = literal.scalar.bits();
     match &literal.content {
         Content::Bytes(bytes) => Ok(bytes.clone()),
         Content::Ints(values) if bits <= 8 => {
             let mut bytes = vec![0; (values.len() * bits).div_ceil(8)];
-            (0..values.len() * bits)
-                .for_each(|at| bytes[at / 8] |= ((values[at / bits] >> (at % bits) & 1) as u8) << (at % 8));
+            for at in 0..values.len() * bits {
+                bytes[at / 8] |= ((values[at / bits] >> (at % bits) & 1) as u8) << (at % 8);
+            }
             Ok(bytes.into())
         }
         _ => Err(error!(Model, "the indices of a palette are not small integers")),
     }
 }
 
-/// `scale × (data − offset)`, where each axis of the data is cut into as many blocks as the others have there.
+/// Computes `scale × (data − offset)` blockwise. The shapes of `scale` and `offset` give the number of blocks along
+/// each axis.
 fn dequantize(data: &Tensor, scale: &Tensor, offset: Option<&Tensor>) -> Result<Tensor> {
     let spread = |blocks: &Tensor| {
         let pairs = || blocks.shape().iter().zip(data.shape());
@@ -178,8 +185,12 @@ fn dequantize(data: &Tensor, scale: &Tensor, offset: Option<&Tensor>) -> Result<
     };
     let mut values = data.to_vec::<f32>()?;
     if let Some(offset) = offset {
-        values.iter_mut().zip(spread(offset)?).for_each(|(value, offset)| *value -= offset);
+        for (value, offset) in values.iter_mut().zip(spread(offset)?) {
+            *value -= offset;
+        }
     }
-    values.iter_mut().zip(spread(scale)?).for_each(|(value, scale)| *value *= scale);
+    for (value, scale) in values.iter_mut().zip(spread(scale)?) {
+        *value *= scale;
+    }
     Ok(Tensor::new(data.shape(), values))
 }

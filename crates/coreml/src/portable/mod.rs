@@ -1,7 +1,7 @@
-//! Our own executor of ML Programs, for any CPU.
+//! The portable executor: an interpreter of ML Programs for any CPU.
 //!
-//! Values between ops are f32, whatever the graph declares, since sums in real models pass the range of f16. Only a cast,
-//! a state and the outputs of a function are rounded to their declared type.
+//! Values between ops are f32, whatever the graph declares, since sums in real models exceed the range of f16. Only
+//! casts, states and a function's outputs are rounded to their declared type.
 
 mod compile;
 mod constant;
@@ -24,36 +24,36 @@ use crate::{
     program::{Function, Part, Port, Scalar, Type},
     tensor::{Tensor, zeros},
 };
-use compile::{Action, Compiler, Routine, Step, is_supported};
+use compile::{Action, CompiledFunction, Compiler, Step, is_supported};
 use ops::{Call, Kernel, Outputs};
 
 /// A state that is absent is all zeros.
 type States = HashMap<String, Tensor>;
 
 pub(crate) struct Portable {
-    algebra: RefCell<TensorOps>,
-    routines: Vec<(Routine, Arc<Packed>)>,
+    tensor_ops: RefCell<TensorOps>,
+    compiled_functions: Vec<(CompiledFunction, Arc<Packed>)>,
     states: HashMap<usize, States>,
     is_narrowed: bool,
 }
 
-/// Names every op of these functions that this executor lacks, with its file.
+/// Fails if these functions use ops that this executor lacks. The error names each such op and its file.
 pub(crate) fn check_ops<'a>(parts: impl Iterator<Item = (&'a Part, Vec<&'a Function>)>) -> Result<()> {
-    let mut faults = Vec::new();
+    let mut unsupported = Vec::new();
     for (part, functions) in parts {
         let mut kinds =
             BTreeSet::from_iter(functions.iter().flat_map(|function| &function.ops).map(|op| op.kind.as_str()));
         kinds.retain(|kind| !is_supported(kind));
-        faults.extend(
-            (!kinds.is_empty()).then(|| format!("{} in {}", Vec::from_iter(kinds).join(", "), part.path.display())),
-        );
+        if !kinds.is_empty() {
+            unsupported.push(format!("{} in {}", Vec::from_iter(kinds).join(", "), part.path.display()));
+        }
     }
     let remedy = "run the bundle with Core ML on a Mac";
     ensure!(
-        faults.is_empty(),
+        unsupported.is_empty(),
         Model,
         "the portable executor does not support these ops: {}; {remedy}",
-        faults.join("; ")
+        unsupported.join("; ")
     );
     Ok(())
 }
@@ -61,8 +61,8 @@ pub(crate) fn check_ops<'a>(parts: impl Iterator<Item = (&'a Part, Vec<&'a Funct
 impl Portable {
     pub fn new(device: CpuDevice) -> Result<Self> {
         Ok(Self {
-            algebra: TensorOps::new(device)?.into(),
-            routines: Vec::new(),
+            tensor_ops: TensorOps::new(device)?.into(),
+            compiled_functions: Vec::new(),
             states: HashMap::new(),
             is_narrowed: false,
         })
@@ -72,9 +72,10 @@ impl Portable {
 impl Executor for Portable {
     fn load(&mut self, _: &Part, functions: &[&Function]) -> Result<()> {
         let mut compiler = Compiler::default();
-        let routines = functions.iter().map(|function| compiler.compile(function)).collect::<Result<Vec<_>>>()?;
-        let packed = Arc::new(self.algebra.get_mut().pack(&compiler.weights)?);
-        self.routines.extend(routines.into_iter().map(|routine| (routine, packed.clone())));
+        let compiled_functions =
+            functions.iter().map(|function| compiler.compile(function)).collect::<Result<Vec<_>>>()?;
+        let packed = Arc::new(self.tensor_ops.get_mut().pack(&compiler.weights)?);
+        self.compiled_functions.extend(compiled_functions.into_iter().map(|compiled| (compiled, packed.clone())));
         Ok(())
     }
 
@@ -91,9 +92,10 @@ impl Executor for Portable {
     }
 
     fn predict(&mut self, function: usize, states: usize, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        let ((routine, packed), states) = (&self.routines[function], self.states.entry(states).or_default());
-        let mut registers = Vec::with_capacity(routine.registers);
-        for (port, input) in routine.inputs.iter().zip(inputs) {
+        let (compiled, packed) = &self.compiled_functions[function];
+        let states = self.states.entry(states).or_default();
+        let mut registers = Vec::with_capacity(compiled.registers);
+        for (port, input) in compiled.inputs.iter().zip(inputs) {
             if !self.is_narrowed {
                 check(&port.kind, &input)?;
             }
@@ -103,13 +105,13 @@ impl Executor for Portable {
                 input.typed::<i32>()?
             }));
         }
-        registers.resize(routine.registers, None);
-        let declared = self.is_narrowed.then(|| routine.inputs.iter().map(|port| &port.kind).enumerate().collect());
-        let mut frame = Frame { algebra: &self.algebra, packed, registers, states, declared };
-        for step in &routine.steps {
+        registers.resize(compiled.registers, None);
+        let declared = self.is_narrowed.then(|| compiled.inputs.iter().map(|port| &port.kind).enumerate().collect());
+        let mut frame = Frame { tensor_ops: &self.tensor_ops, packed, registers, states, declared };
+        for step in &compiled.steps {
             frame.run(step).map_err(|cause| Error::new(cause.kind(), format!("{}: {cause}", step.label)))?;
         }
-        routine.outputs.iter().map(|(operand, scalar)| rounded(operand.tensor(&frame.registers)?, *scalar)).collect()
+        compiled.outputs.iter().map(|(operand, scalar)| rounded(operand.tensor(&frame.registers)?, *scalar)).collect()
     }
 }
 
@@ -128,23 +130,25 @@ fn rounded(tensor: &Tensor, scalar: Scalar) -> Result<Tensor> {
 
 /// One call of a function.
 struct Frame<'a> {
-    algebra: &'a RefCell<TensorOps>,
+    tensor_ops: &'a RefCell<TensorOps>,
     packed: &'a Packed,
     registers: Vec<Option<Tensor>>,
     states: &'a mut States,
-    /// If the function is narrowed, the type that the value in each register has in a whole call.
+    /// Set if the call is narrowed. It has the type that each register's value would have in a call of full size.
     declared: Option<HashMap<usize, &'a Type>>,
 }
 
 impl<'f> Frame<'f> {
     fn call<'a>(&'a self, step: &'a Step) -> Call<'a> {
-        Call { algebra: self.algebra, packed: self.packed, registers: &self.registers, arguments: &step.arguments }
+        Call { tensor_ops: self.tensor_ops, packed: self.packed, registers: &self.registers, arguments: &step.arguments }
     }
 
-    /// The result of a step that must be adapted because the function is narrowed.
+    /// The result of a step that works differently in a narrowed call, or `None` for any other step.
     fn adapted(&self, step: &Step) -> Option<Result<Tensor>> {
-        let (declared, register) = (self.declared.as_ref()?, step.register("x")?);
-        let (x, declared) = (self.registers[register].as_ref()?, declared.get(&register)?);
+        let declared_types = self.declared.as_ref()?;
+        let register = step.register("x")?;
+        let x = self.registers[register].as_ref()?;
+        let declared = declared_types.get(&register)?;
         match step.action {
             Action::Reshape(_) => narrow::reshape(x, declared, &step.outputs.first()?.1),
             Action::Slice(_) => narrow::slice(&self.call(step), x, declared),
@@ -182,7 +186,9 @@ impl<'f> Frame<'f> {
             }
             self.registers[*register] = Some(result);
         }
-        step.last_uses.iter().for_each(|&register| self.registers[register] = None);
+        for &register in &step.last_uses {
+            self.registers[register] = None;
+        }
         Ok(())
     }
 
@@ -198,16 +204,19 @@ impl<'f> Frame<'f> {
         Ok(self.states[&state.name].clone())
     }
 
-    /// Updates a slice where it lies, unless the old value is still needed. A literal copy of the whole cache for each
-    /// key would take gigabytes for a token.
+    /// Updates a slice in place, unless the old value is still needed. Copying the whole KV cache for each key, as the
+    /// graph literally says, would move gigabytes per token.
     fn update(&mut self, step: &Step, replaced: Option<&str>) -> Result<Tensor> {
         let call = self.call(step);
-        let (mut target, mut values) = (call.tensor("x")?.clone(), call.tensor("update")?.clone());
+        let mut target = call.tensor("x")?.clone();
+        let mut values = call.tensor("update")?.clone();
         let slice = ops::Slice::of(&call, target.shape())?;
         if values.shares_storage(&target) {
             values = values.copied()?;
         }
-        step.last_uses.iter().for_each(|&register| self.registers[register] = None);
+        for &register in &step.last_uses {
+            self.registers[register] = None;
+        }
         match replaced {
             Some(state) => {
                 self.states.remove(state);

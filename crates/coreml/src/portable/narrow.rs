@@ -1,7 +1,8 @@
-//! Runs a function that was made for a fixed number of slots on only the last few of them.
+//! Narrowed calls: runs a function that was exported for a fixed number of token slots on only the last few of them.
 //!
-//! Most ops do not mind how long an axis is. A reshape and a slice spell lengths out, and are adapted here. That cannot
-//! be right for every graph, so whoever narrows a function first checks it against a whole call.
+//! Most ops work for any length of an axis. Reshapes and slices have the lengths written into their arguments, so they
+//! are adapted here. That cannot be right for every graph, so a caller must first compare a narrowed call with a full
+//! one.
 
 use tokenmill_core::{Result, error};
 
@@ -14,9 +15,11 @@ fn short_axis(x: &Tensor, declared: &Type) -> Option<(usize, Dims)> {
     Some((shape.iter().zip(x.shape()).position(|(whole, len)| whole != len)?, shape))
 }
 
-/// The slots are the axis of the result that has as many elements before it as theirs had.
+/// Reshapes a narrowed value. The slot axis of the result is the one with the same length, and the same number of
+/// elements before it, as in the input.
 pub(super) fn reshape(x: &Tensor, declared: &Type, result: &Type) -> Option<Result<Tensor>> {
-    let ((axis, whole), mut shape) = (short_axis(x, declared)?, result.fixed()?);
+    let (axis, whole) = short_axis(x, declared)?;
+    let mut shape = result.fixed()?;
     let before = |shape: &[usize], axis: usize| shape[..axis].iter().product::<usize>();
     let Some(own) =
         (0..shape.len()).find(|&own| shape[own] == whole[axis] && before(&shape, own) == before(&whole, axis))
@@ -27,7 +30,7 @@ pub(super) fn reshape(x: &Tensor, declared: &Type, result: &Type) -> Option<Resu
     Some(x.reshaped(&shape))
 }
 
-/// A slice that takes one slot is taken to want the last.
+/// Slices a narrowed value. A slice that takes a single slot is assumed to want the last one.
 pub(super) fn slice(call: &Call, x: &Tensor, declared: &Type) -> Option<Result<Tensor>> {
     let (axis, whole) = short_axis(x, declared)?;
     let slice = Slice::of(call, &whole).ok().filter(|slice| slice.len(axis) == 1)?;

@@ -33,7 +33,8 @@ fn ops_match_numpy() {
             for ((port, output), expected) in
                 function.outputs.iter().zip(outputs).zip(case["outputs"].as_array().unwrap())
             {
-                let (found, expected) = (output.to_vec::<f32>().unwrap(), tensor(expected));
+                let found = output.to_vec::<f32>().unwrap();
+                let expected = tensor(expected);
                 let tolerance = if port.kind.scalar == Scalar::F16 { 2e-3 } else { 2e-5 };
                 let is_close = |(a, b): (&f32, &f32)| (a - b).abs() <= tolerance * (1.0 + b.abs());
                 if output.shape() != expected.shape()
@@ -63,10 +64,8 @@ fn from_text(folder: &Path, body: &str) -> Part {
 fn a_state_changes_in_place_and_earlier_reads_keep_their_values() {
     let folder = tempfile::tempdir().unwrap();
     let pair = |a, b| format!("tensor<int32, [2]>([{a}, {b}])");
-    let (first, second) = (
-        format!("begin = {}, end = {}", pair(0, 0), pair(1, 2)),
-        format!("begin = {}, end = {}", pair(1, 0), pair(2, 2)),
-    );
+    let first = format!("begin = {}, end = {}", pair(0, 0), pair(1, 2));
+    let second = format!("begin = {}, end = {}", pair(1, 0), pair(2, 2));
     // It returns the old first row, which it has moved down to make room for the new one.
     let body = format!(
         "tensor<fp16, [3, 2]> old = read_state(input = cache);
@@ -75,7 +74,8 @@ fn a_state_changes_in_place_and_earlier_reads_keep_their_values() {
         tensor<fp16, [3, 2]> new = slice_update({first}, update = x, x = moved);
         write_state(data = new, input = cache);"
     );
-    let (mut executor, mut addresses) = (load(&from_text(folder.path(), &body)), Vec::new());
+    let mut executor = load(&from_text(folder.path(), &body));
+    let mut addresses = Vec::new();
     for (x, y) in [(1.0, 0.0), (2.0, 1.0), (3.0, 2.0)] {
         let outputs = executor.predict(0, 0, vec![Tensor::new(&[1, 2], vec![x; 2])]).unwrap();
         assert_eq!(*outputs[0].values::<f32>().unwrap(), [y; 2]);
@@ -95,8 +95,8 @@ fn palettes_from_coremltools_decode_exactly() {
         let dense = Vec::from_iter(
             file[file.len() - 512..].as_chunks().0.iter().map(|&bytes| f16::from_le_bytes(bytes).to_f32()),
         );
-        let (mut executor, infer) =
-            (load(&part), part.functions.iter().position(|function| function.name == "infer").unwrap());
+        let mut executor = load(&part);
+        let infer = part.functions.iter().position(|function| function.name == "infer").unwrap();
         for column in 0..16 {
             let row = Tensor::new(&[1, 16], (0..16).map(|index| f32::from(index == column)).collect());
             let inputs = part.functions[infer]

@@ -12,7 +12,8 @@ pub(crate) fn read(file: &Bytes, offset: u64, scalar: Scalar) -> Result<Bytes> {
     let part = |start: u64, len: u64| {
         let part = usize::try_from(start).ok().zip(usize::try_from(len).ok());
         part.and_then(|(start, len)| file.slice(start, len)).ok_or_else(|| {
-            let (size, end) = (file.len(), start.saturating_add(len));
+            let size = file.len();
+            let end = start.saturating_add(len);
             error!(Model, "is truncated: it has {size} bytes, and the graph needs {end}")
         })
     };
@@ -23,7 +24,7 @@ pub(crate) fn read(file: &Bytes, offset: u64, scalar: Scalar) -> Result<Bytes> {
     let record = part(offset, RECORD_BYTES as u64)?;
     ensure!(word(&record, 0) == SENTINEL, Model, "has no record at offset {offset}, where the graph expects one");
     ensure!(
-        scalar == Scalar::Other || word(&record, 1) == Scalar::ALL[scalar as usize].4,
+        scalar == Scalar::Other || word(&record, 1) == Scalar::ALL[scalar as usize].blob_id,
         Model,
         "does not have {} values at offset {offset}, as the graph says",
         scalar.name()

@@ -15,6 +15,18 @@ pub(crate) use part::Part;
 /// The highest rank that is read. Core ML itself stops at 5, and palettes add two.
 const MAX_RANK: usize = 8;
 
+/// How an element type is written in each of Core ML's formats.
+struct ScalarInfo {
+    scalar: Scalar,
+    /// Its name in MIL text.
+    name: &'static str,
+    bits: usize,
+    /// Its number in protobufs.
+    proto_id: i32,
+    /// Its number in weight files.
+    blob_id: u32,
+}
+
 macro_rules! scalars {
     ($($variant:ident: $name:literal, $bits:literal, $proto:literal, $blob:literal;)+) => {
         /// The type of an element.
@@ -22,8 +34,10 @@ macro_rules! scalars {
         pub(crate) enum Scalar { $($variant,)+ }
 
         impl Scalar {
-            /// Each with its name in text, its bits, and its numbers in protobufs and in weight files.
-            const ALL: &[(Self, &str, usize, i32, u32)] = &[$((Self::$variant, $name, $bits, $proto, $blob),)+];
+            /// Every type, in the order of the discriminants.
+            const ALL: &[ScalarInfo] = &[$(
+                ScalarInfo { scalar: Self::$variant, name: $name, bits: $bits, proto_id: $proto, blob_id: $blob },
+            )+];
         }
     };
 }
@@ -55,15 +69,15 @@ scalars! {
 
 impl Scalar {
     pub fn named(name: &str) -> Self {
-        Self::ALL.iter().find(|entry| entry.1 == name).map_or(Self::Other, |entry| entry.0)
+        Self::ALL.iter().find(|entry| entry.name == name).map_or(Self::Other, |entry| entry.scalar)
     }
 
     pub fn name(self) -> &'static str {
-        Self::ALL[self as usize].1
+        Self::ALL[self as usize].name
     }
 
     pub fn bits(self) -> usize {
-        Self::ALL[self as usize].2
+        Self::ALL[self as usize].bits
     }
 
     pub fn is_float(self) -> bool {
@@ -143,19 +157,15 @@ impl Literal {
 
     fn new(kind: &Type, content: Content) -> Result<Self> {
         let Some(shape) = kind.fixed().filter(|_| kind.scalar != Scalar::Other) else { return Ok(Self::OTHER) };
-        let (scalar, count) = (kind.scalar, shape.iter().product::<usize>());
-        let (found, output_rows, unit) = match &content {
+        let scalar = kind.scalar;
+        let count = shape.iter().product::<usize>();
+        let (found, expected, unit) = match &content {
             Content::Floats(values) => (values.len(), count, "values"),
             Content::Ints(values) => (values.len(), count, "values"),
             Content::Bytes(bytes) => (bytes.len(), (count * scalar.bits()).div_ceil(8), "bytes"),
             Content::Text(_) | Content::Other => (0, 0, ""),
         };
-        ensure!(
-            found == output_rows,
-            Model,
-            "a constant of {} {kind} has {found} {unit}, not {output_rows}",
-            scalar.name()
-        );
+        ensure!(found == expected, Model, "a constant of {} {kind} has {found} {unit}, not {expected}", scalar.name());
         Ok(Self { scalar, shape, content })
     }
 }
@@ -169,7 +179,7 @@ pub(crate) enum Argument {
 #[derive(Debug)]
 pub(crate) struct Op {
     pub kind: String,
-    /// Its inputs and its attributes, but for its name. Older opsets give as attributes what newer ones give as inputs.
+    /// Its inputs and its attributes, except `name`. Older opsets have attributes where newer ones have inputs.
     pub arguments: Vec<(String, Vec<Argument>)>,
     pub outputs: Vec<Port>,
 }
@@ -179,7 +189,7 @@ impl Op {
         self.arguments.iter().find(|(own, _)| own == name)?.1.first()
     }
 
-    /// The variable that is given for a parameter.
+    /// The name of the variable that is passed for a parameter, unless a literal is.
     pub fn variable(&self, name: &str) -> Option<&str> {
         if let Argument::Name(variable) = self.argument(name)? { Some(variable) } else { None }
     }

@@ -57,10 +57,12 @@ impl<'a> Container<'a> {
         if path.is_dir() {
             return Ok(Self { path, archive: None });
         }
-        let (file, shown) = (Bytes::map(path)?, path.display());
+        let file = Bytes::map(path)?;
+        let shown = path.display();
         let foreign = "is neither the folder of a Core ML model nor a zip archive of one";
         ensure!(file.starts_with(b"PK"), Model, "{shown} {}", recognize(&file).unwrap_or(foreign));
-        let (limit, mut size) = (MAX_EXPANSION.saturating_mul(file.len() as u64), 0u64);
+        let limit = MAX_EXPANSION.saturating_mul(file.len() as u64);
+        let mut size = 0u64;
         let damaged = |cause| error!(Model, "{shown} is truncated or damaged ({cause}); {REMEDY}");
         let mut archive = ZipArchive::new(Cursor::new(Mapped(file))).map_err(damaged)?;
         for index in 0..archive.len() {
@@ -74,7 +76,7 @@ impl<'a> Container<'a> {
         if let Some(name) = names.iter().find(|name| !stays_inside(name)) {
             return Err(error!(Model, "{shown} holds {name:?}, which leaves the bundle; {REMEDY}"));
         }
-        // The shallowest of these tells the model's folder from those of a pipeline's stages.
+        // The model's folder is the shallowest with one of these files. Deeper ones are a pipeline's stages.
         let roots = names
             .iter()
             .filter_map(|name| [TEXT, MANIFEST, "coremldata.bin"].iter().find_map(|mark| name.strip_suffix(mark)));
@@ -110,7 +112,8 @@ impl<'a> Container<'a> {
 
     /// The name of a package's graph.
     fn root_model(&mut self) -> Result<String> {
-        let (bytes, path) = (self.read(MANIFEST)?, self.path.join(MANIFEST));
+        let bytes = self.read(MANIFEST)?;
+        let path = self.path.join(MANIFEST);
         ensure!(
             bytes.len() <= MAX_MANIFEST_BYTES,
             Model,
@@ -142,12 +145,14 @@ impl Part {
             return Err(if is_whole { error!(Model, "it has no {TEXT}, so {}", other_kind()) } else { lacking });
         }
         let name = if is_compiled { TEXT.to_owned() } else { container.root_model()? };
-        let (graph, shown) = (container.read(&name)?, path.join(&name));
+        let graph = container.read(&name)?;
+        let shown = path.join(&name);
         ensure!(graph.len() <= MAX_GRAPH_BYTES, Model, "{} is over the limit of 256 MiB for a graph", shown.display());
 
-        let (folder, mut files) = (&name[..name.rfind('/').map_or(0, |end| end + 1)], HashMap::new());
-        // A fault of a weight file names that file, and not the graph.
-        let mut fault = None;
+        let folder = &name[..name.rfind('/').map_or(0, |end| end + 1)];
+        let mut files = HashMap::new();
+        // An error in a weight file is kept aside, so that it is reported for that file instead of the graph.
+        let mut weight_error = None;
         let mut blobs = |file: &str, offset: u64, scalar: Scalar| {
             let relative = file.strip_prefix("@model_path/").unwrap_or(file);
             ensure!(stays_inside(relative), Model, "the weight file {file:?} leaves the bundle");
@@ -155,15 +160,17 @@ impl Part {
             let file = files.entry(name.clone()).or_insert_with(|| container.read(&name)).clone();
             let in_file = |cause| error!(Model, "{} {cause}; {REMEDY}", path.join(&name).display());
             file.and_then(|file| blob::read(&file, offset, scalar).map_err(in_file))
-                .inspect_err(|error| fault = Some(error.clone()))
+                .inspect_err(|error| weight_error = Some(error.clone()))
         };
-        let functions = match is_compiled {
-            true => text::parse(&String::from_utf8_lossy(&graph), &mut blobs).map(Some),
-            false => proto::parse(&graph, &mut blobs),
+        let functions = if is_compiled {
+            text::parse(&String::from_utf8_lossy(&graph), &mut blobs).map(Some)
+        } else {
+            proto::parse(&graph, &mut blobs)
         };
         let in_graph = |cause| Error::new(ErrorKind::Model, format!("{cause}; {REMEDY}")).in_file(&shown);
-        let functions = functions.map_err(|cause| fault.unwrap_or_else(|| in_graph(cause)))?.ok_or_else(other_kind)?;
-        // Looking at each record has mapped much of the file.
+        let functions =
+            functions.map_err(|cause| weight_error.unwrap_or_else(|| in_graph(cause)))?.ok_or_else(other_kind)?;
+        // Reading each record's header has made much of the file resident.
         files.values().flatten().for_each(Bytes::release);
         let files = files.values().flatten().filter_map(Bytes::file).collect();
         Ok(Self { path: path.to_owned(), functions, files, is_compiled, root: container.archive.map(|(_, root)| root) })
@@ -180,7 +187,8 @@ mod tests {
 
     /// The refusal of an archive with an empty program, and with what `add` puts in.
     fn refusal(add: impl FnOnce(&mut ZipWriter<File>, SimpleFileOptions)) -> String {
-        let (folder, options) = (tempfile::tempdir().unwrap(), SimpleFileOptions::default());
+        let folder = tempfile::tempdir().unwrap();
+        let options = SimpleFileOptions::default();
         let path = folder.path().join("part.zip");
         let mut archive = ZipWriter::new(File::create(&path).unwrap());
         archive.start_file(TEXT, options).unwrap();

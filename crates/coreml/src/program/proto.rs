@@ -1,4 +1,4 @@
-//! Reads the `model.mlmodel` of a package. The messages have only the fields that running a program takes.
+//! Parses a package's `model.mlmodel` protobuf. The messages declare only the fields that are needed to run a program.
 
 use std::collections::BTreeMap;
 
@@ -178,7 +178,7 @@ struct Raw {
     values: Vec<u8>,
 }
 
-/// The functions, or `None` for a model that is no ML Program.
+/// The model's functions, or `None` if it is not an ML Program.
 pub(crate) fn parse(bytes: &[u8], blobs: &mut Blobs) -> Result<Option<Vec<Function>>> {
     let model = Model::decode(bytes).map_err(|_| error!(Model, "it is truncated, or no Core ML model"))?;
     let function = |(name, mut definition): (String, Definition)| {
@@ -212,7 +212,8 @@ fn ports(named: Vec<Named>) -> Result<Vec<Port>> {
 fn type_of(kind: Option<ValueType>) -> Result<Type> {
     match kind {
         Some(ValueType { tensor: Some(TensorType { scalar, dimensions }), .. }) => {
-            let scalar = Scalar::ALL.iter().find(|entry| entry.3 == scalar).map_or(Scalar::Other, |entry| entry.0);
+            let scalar =
+                Scalar::ALL.iter().find(|entry| entry.proto_id == scalar).map_or(Scalar::Other, |entry| entry.scalar);
             let len = |dimension: Dimension| dimension.constant.map(|len| len.size.try_into().unwrap_or(usize::MAX));
             Type::tensor(scalar, dimensions.into_iter().map(len).collect())
         }

@@ -1,4 +1,5 @@
-//! Reads `model.mil`, the text that Apple's compiler writes. Nothing here recurses, so no nesting is too deep.
+//! Parses `model.mil`, the MIL text that Apple's compiler writes. The parser does not recurse, so deep nesting cannot
+//! overflow the stack.
 
 use tokenmill_core::{Error, Result, error};
 
@@ -24,7 +25,8 @@ pub(crate) fn parse<'b>(text: &str, blobs: &'b mut Blobs<'b>) -> Result<Vec<Func
 }
 
 impl<'a> Parser<'a, '_> {
-    /// A word, a number, a string with its quotes, or one other character. It is empty at the end.
+    /// Takes the next token: a word, a number, a string with its quotes, or one other character. It is empty at the
+    /// end.
     fn next(&mut self) -> &'a str {
         self.rest = self.rest.trim_ascii_start();
         let is_word = |byte: &u8| byte.is_ascii_alphanumeric() || b"_.+-@".contains(byte);
@@ -43,8 +45,8 @@ impl<'a> Parser<'a, '_> {
                 len => len,
             },
         };
-        let token;
-        (token, self.rest) = self.rest.split_at(len);
+        let (token, rest) = self.rest.split_at(len);
+        self.rest = rest;
         token
     }
 
@@ -60,21 +62,19 @@ impl<'a> Parser<'a, '_> {
         self.peek(0) == token && self.next() == token
     }
 
-    fn unexpected(&self, found: &str, output_rows: &str) -> Error {
+    fn unexpected(&self, found: &str, expected: &str) -> Error {
         let line = self.text[..self.text.len() - self.rest.len()].matches('\n').count() + 1;
         match found {
             "" => error!(Model, "it is truncated at line {line}"),
-            _ => error!(
-                Model,
-                "line {line} has {:?} in place of {output_rows}",
-                String::from_iter(found.chars().take(40))
-            ),
+            _ => {
+                error!(Model, "line {line} has {:?} in place of {expected}", String::from_iter(found.chars().take(40)))
+            }
         }
     }
 
-    fn expect(&mut self, output_rows: &str) -> Result<()> {
+    fn expect(&mut self, expected: &str) -> Result<()> {
         let found = self.next();
-        if found == output_rows { Ok(()) } else { Err(self.unexpected(found, &format!("`{output_rows}`"))) }
+        if found == expected { Ok(()) } else { Err(self.unexpected(found, &format!("`{expected}`"))) }
     }
 
     fn name(&mut self) -> Result<String> {
@@ -95,7 +95,7 @@ impl<'a> Parser<'a, '_> {
         Ok(items)
     }
 
-    /// Passes over a bracket and all that it holds, and shows `leaf` each token inside that is no punctuation.
+    /// Skips a bracketed group, and calls `leaf` for each token in it that is not punctuation.
     fn group(&mut self, opening: &str, mut leaf: impl FnMut(&'a str) -> Option<()>) -> Result<()> {
         self.expect(opening)?;
         let mut depth = 1usize;
@@ -147,7 +147,7 @@ impl<'a> Parser<'a, '_> {
         if self.accept("[") {
             arguments.extend(self.list("]", Self::binding)?.into_iter().filter(|(name, _)| name != "name"));
         }
-        // The blocks of control flow are passed over. Such an op is then refused by its name.
+        // Skip the blocks of a control flow op. The op itself is rejected later, by its name.
         while !self.accept(";") {
             match self.peek(0) {
                 opening @ ("(" | "{" | "[") => self.skip_group(opening)?,
@@ -223,11 +223,13 @@ impl<'a> Parser<'a, '_> {
         Literal::new(&kind, content)
     }
 
-    /// Of all that `(BLOBFILE(path = …, offset = …))` holds, the path is the only string and the offset the only number.
+    /// Parses `(BLOBFILE(path = …, offset = …))`, in which the path is the only string and the offset the only number.
     fn blob(&mut self, scalar: Scalar) -> Result<Content> {
-        let (mut path, mut offset) = (None, None);
+        let mut path = None;
+        let mut offset = None;
         self.group("(", |token| {
-            (path, offset) = (unquoted(token).or(path), token.parse().ok().or(offset));
+            path = unquoted(token).or(path);
+            offset = token.parse().ok().or(offset);
             Some(())
         })?;
         let (path, offset) = path.zip(offset).ok_or_else(|| self.unexpected("BLOBFILE", "a path and an offset"))?;

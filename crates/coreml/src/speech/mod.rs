@@ -20,18 +20,19 @@ const FRAMES: [usize; 9] = [100, 200, 400, 600, 800, 1000, 1500, 2000, 3000];
 
 /// A bundle that is ready to load.
 pub struct SpeechBundle {
-    /// The encoder, the embedding, then the decoder's.
+    /// The encoder, the embedding, and then the decoder's parts.
     parts: Vec<Part>,
-    /// The tokens in each call of the decoder.
+    /// The fixed number of token slots in each call of the decoder.
     slots: usize,
-    /// The positions in its states, of which the last `slots - 1` are scratch.
+    /// The length of the decoder's KV cache. Its last `slots - 1` positions are scratch for padding tokens.
     positions: usize,
     shape: AudioShape,
     target: Target,
     summary: Summary,
 }
 
-/// A length of an input or an output, counted from its last axis. It is `None` if the graph leaves it open.
+/// The length of one axis of an input or an output, where `from_end` is 0 for the last. It is `None` if the axis is
+/// dynamic.
 fn len_of(part: &Part, name: &str, from_end: usize) -> Result<Option<usize>> {
     let function = &part.functions[0];
     let port = function.inputs.iter().chain(&function.outputs).find(|port| port.name == name);
@@ -68,12 +69,15 @@ impl SpeechBundle {
         let names = Self::parts(|name| folder.join(name).exists()).map_err(|error| error.in_file(folder))?;
         let parts = names.iter().map(|name| Part::open(&member(folder, name)?)).collect::<Result<Vec<_>>>()?;
         for (index, part) in parts.iter().enumerate() {
-            let known = [
-                &["mel", "mel_length"][..],
-                &["token_id"],
-                &["input_embeds", "positions", "position", "attention_mask"],
-            ][index.min(2)];
-            let fits = matches!(&part.functions[..], [only] if only.inputs.iter().all(|port| known.contains(&&*port.name)) && !only.outputs.is_empty());
+            let known: &[&str] = match index {
+                0 => &["mel", "mel_length"],
+                1 => &["token_id"],
+                _ => &["input_embeds", "positions", "position", "attention_mask"],
+            };
+            let fits = match &part.functions[..] {
+                [only] => only.inputs.iter().all(|port| known.contains(&&*port.name)) && !only.outputs.is_empty(),
+                _ => false,
+            };
             ensure!(
                 fits,
                 Model,
@@ -82,39 +86,39 @@ impl SpeechBundle {
                 known.join(", ")
             );
         }
-        let (path, last) = (folder.join("config.json"), &parts[parts.len() - 1]);
+        let path = folder.join("config.json");
+        let last = &parts[parts.len() - 1];
         let config = read_optional_json(&path)?;
-        // What the graph says must agree with the config, and what it leaves open must be there.
+        // A size in the graph must agree with the config. One that the graph leaves dynamic must be in the config.
         let size = |key: &str, part: &Part, name: &str, from_end: usize| {
-            let own = config[key].get(0).unwrap_or(&config[key]).as_u64().filter(|own| (1..1 << 24).contains(own));
-            match (own.map(|own| own as usize), len_of(part, name, from_end)?) {
-                (Some(own), Some(len)) if own != len => Err(error!(
+            let declared =
+                config[key].get(0).unwrap_or(&config[key]).as_u64().filter(|declared| (1..1 << 24).contains(declared));
+            match (declared.map(|declared| declared as usize), len_of(part, name, from_end)?) {
+                (Some(declared), Some(len)) if declared != len => Err(error!(
                     Model,
-                    "`{key}` is {own}, but {} has {len}; use the files of one release",
+                    "`{key}` is {declared}, but {} has {len}; use the files of one release",
                     part.path.display()
                 )
                 .in_file(&path)),
-                (own, len) => len
-                    .or(own)
+                (declared, len) => len
+                    .or(declared)
                     .filter(|&len| len < 1 << 24)
                     .ok_or_else(|| error!(Model, "`{key}` is missing; download it again").in_file(&path)),
             }
         };
-        let (width, vocabulary) =
-            (size("hidden_size", &parts[0], "audio_embeddings", 0)?, size("vocab_size", last, "logits", 0)?);
-        let (slots, positions) = (
-            size("enumerated_t", &parts[2], "input_embeds", 1)?,
-            size("max_seq_length", &parts[2], "attention_mask", 0)?,
-        );
+        let width = size("hidden_size", &parts[0], "audio_embeddings", 0)?;
+        let vocabulary = size("vocab_size", last, "logits", 0)?;
+        let slots = size("enumerated_t", &parts[2], "input_embeds", 1)?;
+        let positions = size("max_seq_length", &parts[2], "attention_mask", 0)?;
         for part in &parts[2..] {
-            for (name, from_end, output_rows) in
+            for (name, from_end, expected) in
                 [("input_embeds", 0, width), ("input_embeds", 1, slots), ("attention_mask", 0, positions)]
             {
-                let len = len_of(part, name, from_end)?.unwrap_or(output_rows);
+                let len = len_of(part, name, from_end)?.unwrap_or(expected);
                 ensure!(
-                    len == output_rows,
+                    len == expected,
                     Model,
-                    "{}: `{name}` has a length of {len}, not {output_rows}; use the files of one release",
+                    "{}: `{name}` has a length of {len}, not {expected}; use the files of one release",
                     part.path.display()
                 );
             }
@@ -126,8 +130,8 @@ impl SpeechBundle {
             "{}: {slots} slots leave nothing of {positions} positions",
             parts[2].path.display()
         );
-        let (bins, most_frames) =
-            (len_of(&parts[0], "mel", 1)?.unwrap_or(128), len_of(&parts[0], "mel", 0)?.unwrap_or(3000));
+        let bins = len_of(&parts[0], "mel", 1)?.unwrap_or(128);
+        let most_frames = len_of(&parts[0], "mel", 0)?.unwrap_or(3000);
         ensure!(
             bins <= 1024 && (100..1 << 20).contains(&most_frames),
             Model,
@@ -160,7 +164,7 @@ impl SpeechBundle {
         Ok(Self { parts, slots, positions, shape, target, summary })
     }
 
-    /// What the model is.
+    /// A description of the model.
     pub fn summary(&self) -> &Summary {
         &self.summary
     }
@@ -170,7 +174,7 @@ impl SpeechBundle {
         self.parts.iter().flat_map(|part| part.files.clone()).collect()
     }
 
-    /// What its encoder takes and gives.
+    /// The shape of the encoder's input and output.
     pub fn shape(&self) -> AudioShape {
         self.shape
     }

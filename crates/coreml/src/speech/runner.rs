@@ -1,7 +1,7 @@
-//! Feeds the engine's steps to a decoder whose every call has the same number of slots.
+//! The [`Runner`] of the Qwen3-ASR bundle, whose decoder takes a fixed number of token slots in every call.
 //!
-//! Real tokens take the last slots. The others have no embedding, see nothing, and write to scratch positions at the end
-//! of the states, which no real token sees.
+//! The real tokens take the last slots. The padding slots have zero embeddings, attend to nothing, and write to scratch
+//! positions at the end of the KV cache, which no real token attends to.
 
 use std::{path::PathBuf, time::Instant};
 
@@ -14,13 +14,17 @@ use crate::{
     tensor::{Tensor, zeros},
 };
 
-/// A row of nothing but minus infinity would give NaN.
-const HIDDEN: f32 = -1e4;
+/// The value of a masked position. It is finite, because a row that is all minus infinity would give NaN.
+const MASKED: f32 = -1e4;
 
+/// The profile name of each part.
 const NAMES: [&str; 4] = ["encoder", "embedding", "decoder part 1", "decoder part 2"];
+const ENCODER: usize = 0;
+const EMBEDDING: usize = 1;
+const FIRST_DECODER: usize = 2;
 
-/// A loaded part. Its function and its states both have its index.
-struct Call {
+/// A loaded part. Its index is also that of its function and of its state set.
+struct LoadedPart {
     inputs: Vec<Port>,
     outputs: Vec<String>,
     path: PathBuf,
@@ -29,11 +33,11 @@ struct Call {
 
 pub(super) struct SpeechRunner {
     executor: Box<dyn Executor>,
-    calls: Vec<Call>,
+    calls: Vec<LoadedPart>,
     slots: usize,
     positions: usize,
     shape: AudioShape,
-    /// Whether the executor can leave the unused slots out, with the same result.
+    /// Whether the executor can skip the padding slots and still give the same result.
     skips_unused: bool,
     limits: Limits,
     logits: Vec<f32>,
@@ -42,12 +46,13 @@ pub(super) struct SpeechRunner {
 impl SpeechRunner {
     pub fn new(bundle: SpeechBundle, context: usize) -> Result<Self> {
         let SpeechBundle { parts, slots, positions, shape, target, summary } = bundle;
-        let (mut executor, mut calls) = (target.executor()?, Vec::new());
+        let mut executor = target.executor()?;
+        let mut calls = Vec::new();
         for (part, name) in parts.into_iter().zip(NAMES) {
             let function = &part.functions[0];
             executor.load(&part, &[function]).map_err(|error| error.in_file(&part.path))?;
             let outputs = function.outputs.iter().map(|port| port.name.clone()).collect();
-            calls.push(Call {
+            calls.push(LoadedPart {
                 inputs: function.inputs.clone(),
                 outputs,
                 path: part.path.clone(),
@@ -71,7 +76,9 @@ impl SpeechRunner {
         let whole = runner.warm_up()?;
         runner.skips_unused = slots > 1 && runner.executor.can_narrow();
         runner.skips_unused = runner.skips_unused && runner.warm_up().is_ok_and(|narrow| narrow == whole);
-        runner.calls.iter_mut().for_each(|call| call.time = OpTime::new(call.time.name));
+        for call in &mut runner.calls {
+            call.time = OpTime::new(call.time.name);
+        }
         Ok(runner)
     }
 
@@ -89,31 +96,36 @@ impl SpeechRunner {
     }
 
     fn renew(&mut self) {
-        (2..self.calls.len()).for_each(|index| self.executor.renew(index, index));
+        for index in FIRST_DECODER..self.calls.len() {
+            self.executor.renew(index, index);
+        }
     }
 
-    /// Returns the outputs by name.
+    /// Calls a part, and returns its outputs with their names.
     fn call(
         &mut self,
         index: usize,
         is_narrowed: bool,
         input: impl Fn(&str) -> Tensor,
     ) -> Result<Vec<(String, Tensor)>> {
-        let (call, started) = (&mut self.calls[index], Instant::now());
+        let call = &mut self.calls[index];
+        let started = Instant::now();
         let inputs = call.inputs.iter().map(|port| input(&port.name)).collect();
         self.executor.narrow(is_narrowed);
         let outputs = self.executor.predict(index, index, inputs).map_err(|error| error.in_file(&call.path))?;
-        (call.time.calls, call.time.time) = (call.time.calls + 1, call.time.time + started.elapsed());
+        call.time.calls += 1;
+        call.time.time += started.elapsed();
         Ok(call.outputs.iter().cloned().zip(outputs).collect())
     }
 
     fn embed(&mut self, token: u32) -> Result<Vec<f32>> {
-        let row = named(&self.call(1, false, |_| Tensor::new(&[1, 1], vec![token as i32]))?, "embedding").to_vec()?;
+        let row =
+            named(&self.call(EMBEDDING, false, |_| Tensor::new(&[1, 1], vec![token as i32]))?, "embedding").to_vec()?;
         ensure!(
             row.len() == self.shape.width,
             Model,
             "{} gives {} values, not {}",
-            self.calls[1].path.display(),
+            self.calls[EMBEDDING].path.display(),
             row.len(),
             self.shape.width
         );
@@ -122,20 +134,23 @@ impl SpeechRunner {
 
     /// Feeds rows at the positions from `start` on, and returns the logits after the last.
     fn decode(&mut self, start: usize, rows: Vec<f32>) -> Result<Vec<f32>> {
-        let (width, len) = (self.shape.width, rows.len() / self.shape.width);
+        let width = self.shape.width;
+        let len = rows.len() / width;
         let slots = if self.skips_unused { len } else { self.slots };
         let scratch = self.positions - (self.slots - 1);
         let positions =
             Vec::from_iter((scratch..scratch + slots - len).chain(start..start + len).map(|position| position as i32));
         let mut mask = zeros(&[slots, self.positions])?;
         for (slot, row) in mask.chunks_exact_mut(self.positions).enumerate() {
-            row[slot.checked_sub(slots - len).map_or(0, |index| start + index + 1)..].fill(HIDDEN);
+            let visible = slot.checked_sub(slots - len).map_or(0, |index| start + index + 1);
+            row[visible..].fill(MASKED);
         }
-        let (positions, mask) = (Tensor::new(&[slots], positions), Tensor::new(&[1, 1, slots, self.positions], mask));
+        let positions = Tensor::new(&[slots], positions);
+        let mask = Tensor::new(&[1, 1, slots, self.positions], mask);
         let mut embedded = zeros(&[slots, width])?;
         embedded[(slots - len) * width..].copy_from_slice(&rows);
         let mut hidden = Tensor::new(&[1, slots, width], embedded);
-        for index in 2..self.calls.len() {
+        for index in FIRST_DECODER..self.calls.len() {
             let outputs = self.call(index, slots < self.slots, |name| match name {
                 "input_embeds" => hidden.clone(),
                 "attention_mask" => mask.clone(),
@@ -145,9 +160,9 @@ impl SpeechRunner {
         }
         let logits = hidden.to_vec()?;
         let skipped = logits.len().checked_sub(self.limits.vocabulary);
-        Ok(logits
-            [skipped.ok_or_else(|| error!(Model, "the decoder gave too few logits; download the bundle again"))?..]
-            .to_vec())
+        let skipped =
+            skipped.ok_or_else(|| error!(Model, "the decoder gave too few logits; download the bundle again"))?;
+        Ok(logits[skipped..].to_vec())
     }
 }
 
@@ -170,36 +185,43 @@ impl Runner for SpeechRunner {
             }
             let mut rows = Vec::new();
             for (row, &token) in batch.tokens().iter().enumerate() {
-                rows.extend(
-                    batch
-                        .replacement(row, self.shape.width)
-                        .map_or_else(|| self.embed(token), |input_embeds| Ok(input_embeds.to_vec()))?,
-                );
+                match batch.replacement(row, self.shape.width) {
+                    Some(input_embed) => rows.extend_from_slice(input_embed),
+                    None => rows.extend(self.embed(token)?),
+                }
             }
             let mut logits = self.decode(span.start, rows)?;
-            // The Neural Engine has been seen to give NaN for a few tokens. Those are passed over.
+            // The Neural Engine has been seen to give NaN logits for a few tokens. Those tokens are masked out.
             if logits.iter().any(|logit| logit.is_finite()) {
-                logits.iter_mut().filter(|logit| logit.is_nan()).for_each(|logit| *logit = HIDDEN);
+                for logit in logits.iter_mut().filter(|logit| logit.is_nan()) {
+                    *logit = MASKED;
+                }
             }
-            self.logits.extend(logits.iter().filter(|_| !batch.output_rows().is_empty()));
+            if !batch.output_rows().is_empty() {
+                self.logits.extend(logits);
+            }
         }
         Ok(&self.logits)
     }
 
     fn encode(&mut self, mel: &[f32]) -> Result<Vec<f32>> {
-        let (AudioShape { bins, most_frames, width, .. }, frames) = (self.shape, mel.len() / self.shape.bins);
+        let AudioShape { bins, most_frames, width, .. } = self.shape;
+        let frames = mel.len() / bins;
         ensure!(frames <= most_frames, Runtime, "a clip does not fit the encoder");
-        let is_open = self.calls[0].inputs.iter().all(|port| port.name == "mel" && port.kind.fixed().is_none());
-        let padded = FRAMES.into_iter().find(|&len| is_open && len >= frames).unwrap_or(most_frames);
+        let has_dynamic_length =
+            self.calls[ENCODER].inputs.iter().all(|port| port.name == "mel" && port.kind.fixed().is_none());
+        let padded = FRAMES.into_iter().find(|&len| has_dynamic_length && len >= frames).unwrap_or(most_frames);
         let mut values = mel.to_vec();
         values.resize(padded * bins, 0.0);
         let mel = Tensor::new(&[1, padded, bins], values).moved(2, 1)?;
-        let outputs = self
-            .call(0, false, |name| if name == "mel" { mel.clone() } else { Tensor::new(&[1], vec![frames as i32]) })?;
-        let told =
+        let outputs = self.call(ENCODER, false, |name| {
+            if name == "mel" { mel.clone() } else { Tensor::new(&[1], vec![frames as i32]) }
+        })?;
+        let reported =
             outputs.iter().find(|(name, _)| name == "output_length").map(|(_, len)| len.to_vec::<i32>()).transpose()?;
-        let len =
-            told.and_then(|told| told.first().copied()).map_or(self.shape.rows(frames), |len| len.max(0) as usize);
+        let len = reported
+            .and_then(|reported| reported.first().copied())
+            .map_or(self.shape.rows(frames), |len| len.max(0) as usize);
         let mut rows = named(&outputs, "audio_embeddings").to_vec()?;
         rows.truncate(len.min(rows.len() / width) * width);
         Ok(rows)
@@ -239,7 +261,10 @@ mod tests {
     fn slots_that_no_memory_holds_are_an_error() {
         let target = Target::Portable(CpuDevice::new(None, None).unwrap());
         let mut runner = SpeechRunner::new(SpeechBundle::open(&fixture("qwen3_asr"), target).unwrap(), 100).unwrap();
-        (runner.skips_unused, runner.slots, runner.positions, runner.shape.width) = (false, 1024, 1025, 1 << 22);
+        runner.skips_unused = false;
+        runner.slots = 1024;
+        runner.positions = 1025;
+        runner.shape.width = 1 << 22;
         let message = runner.decode(0, vec![0.0; 1 << 22]).unwrap_err().to_string();
         assert!(message.contains("[1024, 4194304] is over the limit"), "{message}");
     }

@@ -54,7 +54,8 @@ pub(super) fn unary(kind: &str) -> Option<Single> {
         "ceil" => |call| exact(call, f64::ceil),
         "round" => |call| exact(call, f64::round_ties_even),
         "clip" => |call| {
-            let (low, high) = (call.number("alpha", f32::MIN)?.into(), call.number("beta", f32::MAX)?.into());
+            let low = call.number("alpha", f32::MIN)?.into();
+            let high = call.number("beta", f32::MAX)?.into();
             exact(call, |x| {
                 if x < low {
                     low
@@ -69,7 +70,7 @@ pub(super) fn unary(kind: &str) -> Option<Single> {
         "rsqrt" => |call| with(call, "epsilon", 1e-12, |x, epsilon| (x + epsilon).sqrt().recip()),
         "inverse" => |call| with(call, "epsilon", 1e-4, |x, epsilon| (x + epsilon).recip()),
         "log" => |call| with(call, "epsilon", 1e-45, |x, epsilon| (x + epsilon).ln()),
-        "exp" => |call| map(call.tensor("x")?, |values| call.algebra.borrow().exp(values)),
+        "exp" => |call| map(call.tensor("x")?, |values| call.tensor_ops.borrow().exp(values)),
         "exp2" => |call| each(call, f32::exp2),
         "sin" => |call| each(call, f32::sin),
         "cos" => |call| each(call, f32::cos),
@@ -95,12 +96,13 @@ fn floor_div(a: i32, b: i32) -> i32 {
 }
 
 fn either<R: Number>(call: &Call, floats: impl Fn(f32, f32) -> R, ints: impl Fn(i32, i32) -> i32) -> Result<Tensor> {
-    let (x, y) = (call.tensor("x")?, call.tensor("y")?);
+    let x = call.tensor("x")?;
+    let y = call.tensor("y")?;
     if x.is_int() && y.is_int() { zip(x, y, ints) } else { zip(x, y, floats) }
 }
 
-/// The order of axes in which a transposed tensor lies in memory. A convolution's result is one, and working on it in
-/// that order spares two real transpositions.
+/// The order in which a transposed tensor's axes are laid out in memory. A convolution's result is such a tensor, and
+/// working in its memory order saves two real transpositions.
 fn memory_order(tensor: &Tensor) -> Option<Dims> {
     let View { dims, strides, .. } = tensor.view();
     let innermost = dims.iter().rposition(|&len| len > 1)?;
@@ -113,14 +115,18 @@ fn memory_order(tensor: &Tensor) -> Option<Dims> {
 
 pub(super) fn zip<T: Number, R: Number>(x: &Tensor, y: &Tensor, combine: impl Fn(T, T) -> R) -> Result<Tensor> {
     let shape = common_shape(&[x.shape(), y.shape()]);
-    let (mut x, mut y) = (x.typed::<T>()?.broadcast(&shape)?, y.typed::<T>()?.broadcast(&shape)?);
+    let mut x = x.typed::<T>()?.broadcast(&shape)?;
+    let mut y = y.typed::<T>()?.broadcast(&shape)?;
     let order =
         memory_order(&x).filter(|_| !x.view().strides.iter().zip(&shape).any(|(&stride, &len)| stride == 0 && len > 1));
     if let Some(order) = &order {
-        (x, y) = (x.transposed(order)?, y.transposed(order)?);
+        x = x.transposed(order)?;
+        y = y.transposed(order)?;
     }
-    let (mut values, mut done) = (zeros(&shape)?, 0);
-    let (left, right) = (x.storage::<T>().unwrap_or_default(), y.storage::<T>().unwrap_or_default());
+    let mut values = zeros(&shape)?;
+    let mut done = 0;
+    let left = x.storage::<T>().unwrap_or_default();
+    let right = y.storage::<T>().unwrap_or_default();
     walk([x.view(), y.view()], |[a, b], len, steps| {
         let values = values[done..][..len].iter_mut();
         match steps {
@@ -156,9 +162,10 @@ fn each<T: Number>(call: &Call, change: impl Fn(T) -> T) -> Result<Tensor> {
 
 /// For ops that take integers too. An f64 holds either type exactly.
 fn exact(call: &Call, change: impl Fn(f64) -> f64) -> Result<Tensor> {
-    match call.tensor("x")?.is_int() {
-        true => each(call, |x: i32| change(x.into()) as i32),
-        false => each(call, |x: f32| change(x.into()) as f32),
+    if call.tensor("x")?.is_int() {
+        each(call, |x: i32| change(x.into()) as i32)
+    } else {
+        each(call, |x: f32| change(x.into()) as f32)
     }
 }
 
@@ -168,7 +175,7 @@ fn with(call: &Call, name: &str, default: f32, change: impl Fn(f32, f32) -> f32)
 }
 
 fn activate(call: &Call, activation: Activation) -> Result<Tensor> {
-    map(call.tensor("x")?, |values| call.algebra.borrow().activate(activation, values))
+    map(call.tensor("x")?, |values| call.tensor_ops.borrow().activate(activation, values))
 }
 
 fn cast(call: &Call) -> Result<Tensor> {
@@ -194,7 +201,8 @@ fn cast(call: &Call) -> Result<Tensor> {
 
 pub(super) fn select<T: Number>(condition: &Tensor, a: &Tensor, b: &Tensor) -> Result<Tensor> {
     let shape = common_shape(&[condition.shape(), a.shape(), b.shape()]);
-    let (mut values, others) = (a.broadcast(&shape)?.to_vec::<T>()?, b.broadcast(&shape)?.to_vec::<T>()?);
+    let mut values = a.broadcast(&shape)?.to_vec::<T>()?;
+    let others = b.broadcast(&shape)?.to_vec::<T>()?;
     for ((value, other), holds) in values.iter_mut().zip(others).zip(condition.broadcast(&shape)?.to_vec::<i32>()?) {
         *value = if holds != 0 { *value } else { other };
     }

@@ -1,8 +1,8 @@
-//! The ops, by name, and the way in which they get their arguments.
+//! Looks up MIL ops by name, and gives their kernels access to their arguments.
 
 mod arithmetic;
 mod indexing;
-mod products;
+mod matmul;
 mod reductions;
 mod shapes;
 
@@ -31,7 +31,7 @@ pub(super) enum Kernel {
 
 pub(super) fn kernel(kind: &str) -> Option<Kernel> {
     let tables =
-        [arithmetic::binary, arithmetic::unary, shapes::kernel, indexing::kernel, reductions::kernel, products::kernel];
+        [arithmetic::binary, arithmetic::unary, shapes::kernel, indexing::kernel, reductions::kernel, matmul::kernel];
     match kind {
         "split" => Some(Kernel::Many(shapes::split)),
         "topk" => Some(Kernel::Many(reductions::top_k)),
@@ -55,9 +55,9 @@ pub(super) enum Operand {
     Register(usize),
     Tensor(Arc<Tensor>),
     Text(Arc<String>),
-    /// A weight by its number among the packed ones, with its shape.
+    /// A packed weight's index, and its shape.
     Packed(usize, Arc<Dims>),
-    /// One that has a [matrix](Palette::matrix).
+    /// A palettized weight that has a [matrix form](Palette::matrix).
     Palette(Arc<Palette>),
 }
 
@@ -77,7 +77,7 @@ impl Operand {
 }
 
 pub(super) struct Call<'a> {
-    pub algebra: &'a RefCell<TensorOps>,
+    pub tensor_ops: &'a RefCell<TensorOps>,
     pub packed: &'a Packed,
     pub registers: &'a [Option<Tensor>],
     pub arguments: &'a [(Key, Operand)],
@@ -106,7 +106,7 @@ impl<'a> Call<'a> {
         self.operands(name).next().map(|operand| operand.tensor(self.registers)).transpose()
     }
 
-    /// It is empty if the argument is absent.
+    /// An argument as integers. The result is empty if the argument is absent.
     fn ints(&self, name: &str) -> Result<Cow<'a, [i32]>> {
         self.optional(name)?.map_or(Ok(Cow::Borrowed(&[])), Tensor::values)
     }
@@ -155,10 +155,12 @@ pub(super) fn axis_of(axis: i32, rank: usize) -> Result<usize> {
     wrapped(axis, rank).ok_or_else(|| error!(Model, "a tensor of rank {rank} has no axis {axis}"))
 }
 
-/// The order of axes that undoes another.
+/// The inverse of a permutation of axes.
 fn inverse(order: &[usize]) -> Dims {
     let mut inverse = Dims::from(order);
-    order.iter().enumerate().for_each(|(place, &axis)| inverse[axis] = place);
+    for (position, &axis) in order.iter().enumerate() {
+        inverse[axis] = position;
+    }
     inverse
 }
 

@@ -9,7 +9,7 @@ use crate::{
     view::Dims,
 };
 
-/// The running values of a fold, which the compiler keeps in vectors.
+/// The number of independent accumulators in a fold, so that the compiler can vectorize it.
 const WAYS: usize = 8;
 
 pub(super) fn kernel(kind: &str) -> Option<Single> {
@@ -31,8 +31,8 @@ pub(super) fn kernel(kind: &str) -> Option<Single> {
         "reduce_mean" => |call| reduce_floats(call, |line| sum(line, |x| x) / line.len() as f32),
         "reduce_sum_square" => |call| reduce_floats(call, |line| sum(line, |x| x * x)),
         "reduce_l2_norm" => |call| reduce_floats(call, |line| sum(line, |x| x * x).sqrt()),
-        "reduce_argmax" => |call| winner(call, |x, best| x > best),
-        "reduce_argmin" => |call| winner(call, |x, best| x < best),
+        "reduce_argmax" => |call| arg_best(call, |x, best| x > best),
+        "reduce_argmin" => |call| arg_best(call, |x, best| x < best),
         "softmax" => |call| {
             let x = call.tensor("x")?;
             softmax(call, x, call.axis(-1, x.rank())?)
@@ -45,8 +45,13 @@ pub(super) fn kernel(kind: &str) -> Option<Single> {
 
 #[inline]
 fn fold(line: &[f32], start: f32, add: impl Fn(f32, f32) -> f32, merge: impl Fn(f32, f32) -> f32) -> f32 {
-    let ((whole, tail), mut totals) = (line.as_chunks::<WAYS>(), [start; WAYS]);
-    whole.iter().for_each(|values| (0..WAYS).for_each(|way| totals[way] = add(totals[way], values[way])));
+    let (whole, tail) = line.as_chunks::<WAYS>();
+    let mut totals = [start; WAYS];
+    for values in whole {
+        for way in 0..WAYS {
+            totals[way] = add(totals[way], values[way]);
+        }
+    }
     tail.iter().fold(totals.into_iter().fold(start, merge), |total, &value| add(total, value))
 }
 
@@ -83,9 +88,11 @@ impl Lines {
 }
 
 fn reduce_along<T: Number, R: Number>(call: &Call, axes: &[usize], result: impl Fn(&[T]) -> R) -> Result<Tensor> {
-    let (x, keeps) = (call.tensor("x")?, call.flag("keep_dims", false)?);
+    let x = call.tensor("x")?;
+    let keeps = call.flag("keep_dims", false)?;
     let len = |(axis, &len): (usize, &usize)| if axes.contains(&axis) { keeps.then_some(1) } else { Some(len) };
-    let (shape, lines) = (Dims::from_iter(x.shape().iter().enumerate().filter_map(len)), Lines::of(x, axes)?);
+    let shape = Dims::from_iter(x.shape().iter().enumerate().filter_map(len));
+    let lines = Lines::of(x, axes)?;
     Ok(Tensor::new(&shape, lines.tensor.values()?.chunks_exact(lines.len).map(result).collect()))
 }
 
@@ -100,8 +107,8 @@ fn reduce_floats(call: &Call, result: impl Fn(&[f32]) -> f32) -> Result<Tensor> 
     if x.is_int() { reduced.typed::<i32>() } else { Ok(reduced) }
 }
 
-/// The first of the best.
-fn winner(call: &Call, beats: impl Fn(f32, f32) -> bool) -> Result<Tensor> {
+/// The index of the best value along an axis. Ties go to the first.
+fn arg_best(call: &Call, beats: impl Fn(f32, f32) -> bool) -> Result<Tensor> {
     let index = |line: &[f32]| {
         (1..line.len()).fold(0, |best, index| if beats(line[index], line[best]) { index } else { best }) as i32
     };
@@ -114,7 +121,7 @@ pub(super) fn softmax(call: &Call, x: &Tensor, axis: usize) -> Result<Tensor> {
         for line in values.chunks_exact_mut(lines.len) {
             let top = largest(line);
             line.iter_mut().for_each(|x| *x -= top);
-            call.algebra.borrow().exp(line);
+            call.tensor_ops.borrow().exp(line);
             let factor = sum(line, |x| x).recip();
             line.iter_mut().for_each(|x| *x *= factor);
         }
@@ -123,7 +130,8 @@ pub(super) fn softmax(call: &Call, x: &Tensor, axis: usize) -> Result<Tensor> {
 
 fn layer_norm(call: &Call) -> Result<Tensor> {
     let x = call.tensor("x")?;
-    let (axes, epsilon) = (call.axes(x.rank())?, call.number("epsilon", 1e-5f32)?);
+    let axes = call.axes(x.rank())?;
+    let epsilon = call.number("epsilon", 1e-5f32)?;
     let lines = Lines::of(x, &axes)?;
     let mut result = lines.map(|values| {
         for line in values.chunks_exact_mut(lines.len) {
@@ -141,8 +149,9 @@ fn layer_norm(call: &Call) -> Result<Tensor> {
 }
 
 fn cumulative_sum(call: &Call) -> Result<Tensor> {
-    let (x, is_exclusive, is_reversed) =
-        (call.tensor("x")?, call.flag("exclusive", false)?, call.flag("reverse", false)?);
+    let x = call.tensor("x")?;
+    let is_exclusive = call.flag("exclusive", false)?;
+    let is_reversed = call.flag("reverse", false)?;
     let lines = Lines::of(x, &[call.axis(0, x.rank())?])?;
     let sums = lines.map(|values| {
         for line in values.chunks_exact_mut(lines.len) {
@@ -158,8 +167,11 @@ fn cumulative_sum(call: &Call) -> Result<Tensor> {
 }
 
 pub(super) fn top_k(call: &Call) -> Result<Outputs> {
-    let (x, count, is_ascending) = (call.tensor("x")?, call.number::<i32>("k", 1)?, call.flag("ascending", false)?);
-    let (axis, last) = (call.axis(-1, x.rank())?, x.rank().saturating_sub(1));
+    let x = call.tensor("x")?;
+    let count = call.number::<i32>("k", 1)?;
+    let is_ascending = call.flag("ascending", false)?;
+    let axis = call.axis(-1, x.rank())?;
+    let last = x.rank().saturating_sub(1);
     let lines = Lines::of(x, &[axis])?;
     let count = usize::try_from(count).ok().filter(|count| (1..=lines.len).contains(count));
     let count = count.ok_or_else(|| error!(Model, "`k` does not suit a length of {}", lines.len))?;
@@ -168,7 +180,9 @@ pub(super) fn top_k(call: &Call) -> Result<Outputs> {
     for (line, indices) in lines.tensor.values::<f32>()?.chunks_exact(lines.len).zip(indices.chunks_exact_mut(count)) {
         let mut order = Vec::from_iter(0..lines.len);
         order.sort_by(|&a, &b| if is_ascending { line[a].total_cmp(&line[b]) } else { line[b].total_cmp(&line[a]) });
-        indices.iter_mut().zip(order).for_each(|(place, index)| *place = index as i32);
+        for (target, index) in indices.iter_mut().zip(order) {
+            *target = index as i32;
+        }
     }
     let indices = Tensor::new(&shape, indices);
     let mut outputs: Outputs =

@@ -17,7 +17,9 @@ pub(super) fn kernel(kind: &str) -> Option<Single> {
             let x = call.tensor("x")?;
             let mut shape = Dims::from(x.shape());
             let axes = call.axes(x.rank() + call.tensor("axes")?.count().min(64))?;
-            axes.into_iter().for_each(|axis| shape.insert(axis.min(shape.len()), 1));
+            for axis in axes {
+                shape.insert(axis.min(shape.len()), 1);
+            }
             x.reshaped(&shape)
         },
         "squeeze" => |call| {
@@ -58,13 +60,24 @@ pub(super) fn kernel(kind: &str) -> Option<Single> {
     })
 }
 
-/// For each axis, a start, a length, a step, and whether the axis is dropped.
-pub(crate) struct Slice(SmallVec<[(usize, usize, isize, bool); 6]>);
+/// A slice of a tensor, resolved for its shape.
+pub(crate) struct Slice(SmallVec<[AxisSlice; 6]>);
+
+#[derive(Clone, Copy)]
+struct AxisSlice {
+    start: usize,
+    len: usize,
+    step: isize,
+    /// Whether the axis is squeezed out of the result.
+    is_dropped: bool,
+}
 
 impl Slice {
-    /// Bounds are clamped, as in NumPy. One that is masked holds a meaningless number.
+    /// Reads a slice from an op's arguments. Bounds are clamped as in NumPy. A masked bound holds a meaningless number.
     pub fn of(call: &Call, shape: &[usize]) -> Result<Self> {
-        let [begin, end, stride] = [call.ints("begin")?, call.ints("end")?, call.ints("stride")?];
+        let begin = call.ints("begin")?;
+        let end = call.ints("end")?;
+        let stride = call.ints("stride")?;
         let masks = [call.ints("begin_mask")?, call.ints("end_mask")?, call.ints("squeeze_mask")?];
         ensure!(begin.len() == shape.len() && end.len() == shape.len(), Model, "the bounds do not suit {shape:?}");
         let axis = |(axis, &len): (usize, &usize)| {
@@ -72,29 +85,31 @@ impl Slice {
                 masks.each_ref().map(|mask| mask.get(axis).is_some_and(|&bit| bit != 0));
             if is_dropped {
                 let index = wrapped(if from_start { 0 } else { begin[axis] }, len);
-                return Ok((index.ok_or_else(|| error!(Model, "{shape:?} has no index {}", begin[axis]))?, 1, 1, true));
+                let start = index.ok_or_else(|| error!(Model, "{shape:?} has no index {}", begin[axis]))?;
+                return Ok(AxisSlice { start, len: 1, step: 1, is_dropped });
             }
-            let (step, len) = (i64::from(stride.get(axis).copied().unwrap_or(1)), len as i64);
+            let step = i64::from(stride.get(axis).copied().unwrap_or(1));
+            let len = len as i64;
             ensure!(step != 0, Model, "a stride is 0");
             let (first, last) = if step > 0 { (0, len) } else { (len - 1, -1) };
             let bound = |index: i32| {
                 (i64::from(index) + if index < 0 { len } else { 0 }).clamp(first.min(last), first.max(last))
             };
-            let (start, stop) =
-                (if from_start { first } else { bound(begin[axis]) }, if to_end { last } else { bound(end[axis]) });
+            let start = if from_start { first } else { bound(begin[axis]) };
+            let stop = if to_end { last } else { bound(end[axis]) };
             let count = (((stop - start) * step.signum()).max(0) as usize).div_ceil(step.unsigned_abs() as usize);
-            Ok((start.max(0) as usize, count, step as isize, false))
+            Ok(AxisSlice { start: start.max(0) as usize, len: count, step: step as isize, is_dropped })
         };
         shape.iter().enumerate().map(axis).collect::<Result<_>>().map(Self)
     }
 
     pub fn len(&self, axis: usize) -> usize {
-        self.0[axis].1
+        self.0[axis].len
     }
 
     /// The view must have the shape that the slice was made for.
     pub fn apply(&self, view: &mut View) -> Result<()> {
-        for (axis, &(start, len, step, is_dropped)) in self.0.iter().enumerate().rev() {
+        for (axis, &AxisSlice { start, len, step, is_dropped }) in self.0.iter().enumerate().rev() {
             view.narrow(axis, start, len, step);
             if is_dropped {
                 view.dims.remove(axis);
@@ -106,7 +121,9 @@ impl Slice {
 }
 
 fn slice_by_size(call: &Call) -> Result<Tensor> {
-    let (x, begin, size) = (call.tensor("x")?, call.ints("begin")?, call.ints("size")?);
+    let x = call.tensor("x")?;
+    let begin = call.ints("begin")?;
+    let size = call.ints("size")?;
     ensure!(begin.len() == x.rank() && size.len() == x.rank(), Model, "the bounds do not suit {:?}", x.shape());
     x.viewed(|view| {
         for (axis, &len) in x.shape().iter().enumerate() {
@@ -117,15 +134,16 @@ fn slice_by_size(call: &Call) -> Result<Tensor> {
     })
 }
 
-/// A length of -1 takes what is left, and 0 keeps that of the axis as far from the end.
+/// A length of -1 is inferred. A length of 0 copies that of the input's axis at the same distance from the end.
 fn reshape(call: &Call) -> Result<Tensor> {
-    let (x, output_rows) = (call.tensor("x")?, call.ints("shape")?);
+    let x = call.tensor("x")?;
+    let requested = call.ints("shape")?;
     let len = |(axis, &len): (usize, &i32)| match len {
-        0 if x.count() > 0 => x.shape().iter().rev().nth(output_rows.len() - 1 - axis).copied().unwrap_or(1),
+        0 if x.count() > 0 => x.shape().iter().rev().nth(requested.len() - 1 - axis).copied().unwrap_or(1),
         _ => len.unsigned_abs() as usize,
     };
-    let mut shape = Dims::from_iter(output_rows.iter().enumerate().map(len));
-    if let Some(axis) = output_rows.iter().position(|&len| len == -1) {
+    let mut shape = Dims::from_iter(requested.iter().enumerate().map(len));
+    if let Some(axis) = requested.iter().position(|&len| len == -1) {
         shape[axis] = x.count() / checked_count(&shape)?.max(1);
     }
     x.reshaped(&shape)
@@ -140,7 +158,8 @@ fn transpose(call: &Call) -> Result<Tensor> {
 }
 
 fn tile(call: &Call) -> Result<Tensor> {
-    let (x, counts) = (call.tensor("x")?, call.dims("reps")?);
+    let x = call.tensor("x")?;
+    let counts = call.dims("reps")?;
     ensure!(counts.len() == x.rank(), Model, "{counts:?} does not suit {:?}", x.shape());
     let pairs = || counts.iter().zip(x.shape());
     let spaced = x.reshaped(&Dims::from_iter(pairs().flat_map(|(_, &len)| [1, len])))?;
@@ -158,7 +177,8 @@ fn concat(call: &Call) -> Result<Tensor> {
     if !call.flag("interleave", false)? {
         return by_type!(parts[0], join(&parts, axis));
     }
-    let (stacked, mut shape) = (stack(&parts, axis + 1)?, Dims::from(parts[0].shape()));
+    let stacked = stack(&parts, axis + 1)?;
+    let mut shape = Dims::from(parts[0].shape());
     shape[axis] *= parts.len();
     stacked.reshaped(&shape)
 }
@@ -179,7 +199,8 @@ fn join<T: Number>(parts: &[&Tensor], axis: usize) -> Result<Tensor> {
         ensure!(fits, Model, "{:?} cannot be joined to {:?}", part.shape(), parts[0].shape());
         shape[axis] += part.shape()[axis];
     }
-    let (mut values, mut start) = (zeros::<T>(&shape)?, 0);
+    let mut values = zeros::<T>(&shape)?;
+    let mut start = 0;
     for part in parts {
         let mut place = View::dense(&shape);
         place.narrow(axis, start, part.shape()[axis], 1);
@@ -191,13 +212,15 @@ fn join<T: Number>(parts: &[&Tensor], axis: usize) -> Result<Tensor> {
 
 pub(super) fn split(call: &Call) -> Result<Outputs> {
     let x = call.tensor("x")?;
-    let (axis, mut sizes, mut start) = (call.axis(0, x.rank())?, call.dims("split_sizes")?, 0);
+    let axis = call.axis(0, x.rank())?;
+    let mut sizes = call.dims("split_sizes")?;
     let len = x.shape()[axis];
     if sizes.is_empty() {
         let count = call.number::<i32>("num_splits", 1)?.clamp(1, 1 << 16) as usize;
         sizes = smallvec![len / count; count];
     }
     ensure!(sizes.iter().sum::<usize>() == len, Model, "a length of {len} cannot be split into {sizes:?}");
+    let mut start = 0;
     let part = |size: usize| {
         start += size;
         x.narrowed(axis, start - size, size)
@@ -207,7 +230,9 @@ pub(super) fn split(call: &Call) -> Result<Outputs> {
 
 /// The pairs of margins are for the last axes.
 fn pad(call: &Call) -> Result<Tensor> {
-    let (mut x, margins, mode) = (call.tensor("x")?.clone(), call.dims("pad")?, call.text("mode", "constant"));
+    let mut x = call.tensor("x")?.clone();
+    let margins = call.dims("pad")?;
+    let mode = call.text("mode", "constant");
     let first =
         x.rank().checked_sub(margins.len() / 2).ok_or_else(|| error!(Model, "there are more margins than axes"))?;
     for (axis, &[before, after]) in (first..).zip(margins.as_chunks().0).filter(|(_, margins)| **margins != [0, 0]) {
@@ -221,7 +246,8 @@ fn pad(call: &Call) -> Result<Tensor> {
             x = by_type!(x, join(&[&margin(before)?, &x, &margin(after)?], axis))?;
             continue;
         }
-        let (mut indices, last) = (zeros::<i32>(&[before + len + after])?, len as i64 - 1);
+        let mut indices = zeros::<i32>(&[before + len + after])?;
+        let last = len as i64 - 1;
         for (index, place) in indices.iter_mut().zip(-(before as i64)..) {
             *index = match mode {
                 "reflect" => last - (last - place.abs()).abs(),
@@ -243,11 +269,14 @@ fn range(call: &Call) -> Result<Tensor> {
     let number = |name: &str| {
         if is_int { call.number(name, 1).map(f64::from) } else { call.number(name, 1.0f32).map(f64::from) }
     };
-    let (start, end, step) = (number("start")?, number("end")?, number("step")?);
+    let start = number("start")?;
+    let end = number("end")?;
+    let step = number("step")?;
     let shape = [((end - start) / step).ceil() as usize];
     let values = (0..zeros::<i32>(&shape)?.len()).map(|index| start + index as f64 * step);
-    Ok(match is_int {
-        true => Tensor::new(&shape, values.map(|value| value as i32).collect()),
-        false => Tensor::new(&shape, values.map(|value| value as f32).collect()),
-    })
+    if is_int {
+        Ok(Tensor::new(&shape, values.map(|value| value as i32).collect()))
+    } else {
+        Ok(Tensor::new(&shape, values.map(|value| value as f32).collect()))
+    }
 }

@@ -1,4 +1,4 @@
-//! Matrix products and convolutions, on the threaded kernels.
+//! Matrix multiplications, attention and convolutions, on the CPU back end's threaded kernels.
 
 use smallvec::SmallVec;
 use tokenmill_core::{Result, ensure, error};
@@ -36,7 +36,8 @@ fn shape_of<'a>(call: &Call<'a>, weight: &'a Operand) -> Result<&'a [usize]> {
     }
 }
 
-/// Multiplies the last axis of `x` by each row of a weight. A row is all that the weight has at an index of its first axis.
+/// Multiplies the last axis of `x` by each row of a weight. The weight's axes after the first are flattened into its
+/// rows.
 fn by_rows<'a>(call: &Call<'a>, x: &Tensor, weight: &'a Operand) -> Result<Tensor> {
     let sizes = shape_of(call, weight)?.split_first().map(|(&rows, rest)| (rows, rest.iter().product::<usize>()));
     let sizes = sizes.filter(|(_, columns)| x.shape().last() == Some(columns));
@@ -46,11 +47,12 @@ fn by_rows<'a>(call: &Call<'a>, x: &Tensor, weight: &'a Operand) -> Result<Tenso
         return multiply(call, x, &weight.tensor(call.registers)?.reshaped(&[rows, columns])?, true);
     }
     let shape = Dims::from_iter(x.shape()[..x.rank() - 1].iter().copied().chain([rows]));
-    let (input, mut output) = (x.values()?, zeros(&shape)?);
+    let input = x.values()?;
+    let mut output = zeros(&shape)?;
     match (weight, palettized) {
         _ if input.is_empty() => {}
-        (_, Some(matrix)) => call.algebra.borrow_mut().palettized_linear(&matrix, &input, &mut output),
-        (&Operand::Packed(index, _), _) => call.algebra.borrow_mut().linear(call.packed, index, &input, &mut output)?,
+        (_, Some(matrix)) => call.tensor_ops.borrow_mut().palettized_linear(&matrix, &input, &mut output),
+        (&Operand::Packed(index, _), _) => call.tensor_ops.borrow_mut().linear(call.packed, index, &input, &mut output)?,
         _ => {}
     }
     Ok(Tensor::new(&shape, output))
@@ -69,7 +71,7 @@ fn matmul(call: &Call) -> Result<Tensor> {
     if is_int { product.typed::<i32>() } else { Ok(product) }
 }
 
-/// NumPy's product of `x` and `y`, or the transpose of `y`. It reads `y` where it lies, which is usually a state.
+/// NumPy's `matmul` of `x` and `y`, or of `x` and the transpose of `y`. It reads `y`, usually a KV cache, in place.
 fn multiply(call: &Call, x: &Tensor, y: &Tensor, mut transposed: bool) -> Result<Tensor> {
     let unsuited = || error!(Model, "{:?} cannot be multiplied by {:?}", x.shape(), y.shape());
     let (x_batch, x_rows, depth) = match *x.shape() {
@@ -88,7 +90,8 @@ fn multiply(call: &Call, x: &Tensor, y: &Tensor, mut transposed: bool) -> Result
     }
     let batch = common_shape(&[x_batch, y_batch]);
     let shape = Dims::from_iter(batch.iter().copied().chain(x_rows).chain(width));
-    let (mut output, rows) = (zeros(&shape)?, x_rows.unwrap_or(1));
+    let mut output = zeros(&shape)?;
+    let rows = x_rows.unwrap_or(1);
     if output.is_empty() || depth == 0 {
         return Ok(Tensor::new(&shape, output));
     }
@@ -98,8 +101,9 @@ fn multiply(call: &Call, x: &Tensor, y: &Tensor, mut transposed: bool) -> Result
     };
     transposed |= width.is_none();
     let mut matrix = if transposed { [width.unwrap_or(1), depth] } else { [depth, width.unwrap_or(1)] };
-    let (x, mut y) = (in_batch(x, &[rows, depth])?, in_batch(y, &matrix)?);
-    // The kernels take rows that are dense, at any distance.
+    let x = in_batch(x, &[rows, depth])?;
+    let mut y = in_batch(y, &matrix)?;
+    // The kernels need each row to be contiguous, but accept any stride between rows.
     let has_rows = |y: &Tensor, matrix: [usize; 2]| {
         let View { dims, strides, .. } = y.view();
         !y.is_int()
@@ -107,28 +111,33 @@ fn multiply(call: &Call, x: &Tensor, y: &Tensor, mut transposed: bool) -> Result
             && matches!(strides[..], [.., row, last] if row >= 0 && (last == 1 || matrix[1] == 1))
     };
     if !has_rows(&y, matrix) {
-        let turned = y.moved(y.rank() - 1, y.rank() - 2)?;
-        (y, matrix, transposed) = match has_rows(&turned, [matrix[1], matrix[0]]) {
-            true => (turned, [matrix[1], matrix[0]], !transposed),
-            false => (Tensor::new(y.shape(), y.to_vec::<f32>()?), matrix, transposed),
-        };
+        let flipped = y.moved(y.rank() - 1, y.rank() - 2)?;
+        if has_rows(&flipped, [matrix[1], matrix[0]]) {
+            y = flipped;
+            matrix.reverse();
+            transposed = !transposed;
+        } else {
+            y = Tensor::new(y.shape(), y.to_vec::<f32>()?);
+        }
     }
-    let (view, storage) = (y.view(), y.float_storage().ok_or_else(unsuited)?);
-    let (axes, count) = (view.dims.len() - 2, batch.iter().product::<usize>());
-    // Heads that share their keys, through a tile, read them together.
+    let view = y.view();
+    let storage = y.float_storage().ok_or_else(unsuited)?;
+    let axes = view.dims.len() - 2;
+    let count = batch.iter().product::<usize>();
+    // Under GQA, a `tile` op makes several heads share their keys. Those heads are multiplied together.
     let sharing: usize = (0..axes)
         .rev()
         .take_while(|&axis| view.strides[axis] == 0 || view.dims[axis] == 1)
         .map(|axis| view.dims[axis])
         .product();
     let right = |number| Strided {
-        values: storage.from(view.place(axes, number)),
+        values: storage.from(view.offset_of(axes, number)),
         rows: matrix[0],
         len: matrix[1],
         stride: view.strides[axes] as usize,
     };
     let rights: SmallVec<[_; 16]> = (0..count).step_by(sharing).map(right).collect();
-    call.algebra.borrow_mut().matmul(&x.values()?, &rights, transposed, &mut output);
+    call.tensor_ops.borrow_mut().matmul(&x.values()?, &rights, transposed, &mut output);
     Ok(Tensor::new(&shape, output))
 }
 
@@ -144,10 +153,12 @@ fn attend(call: &Call) -> Result<Tensor> {
     multiply(call, &softmax(call, &scores, scores.rank().saturating_sub(1))?, call.tensor("value")?, false)
 }
 
-/// Lays the input out as one row for each place of the kernel, and multiplies those by the filters. With a kernel of one
-/// element, as every projection of a language model has, the rows are only a view.
+/// A convolution by im2col: one row per output position, multiplied by the filters. With a 1×1 kernel, which is how
+/// language models express their projections, the rows are only a view.
 fn convolve(call: &Call) -> Result<Tensor> {
-    let (x, weight, groups) = (call.tensor("x")?, call.operand("weight")?, call.number::<i32>("groups", 1)? as usize);
+    let x = call.tensor("x")?;
+    let weight = call.operand("weight")?;
+    let groups = call.number::<i32>("groups", 1)? as usize;
     let filters = shape_of(call, weight)?;
     let fits = x.rank() > 2
         && filters.len() == x.rank()
@@ -159,15 +170,20 @@ fn convolve(call: &Call) -> Result<Tensor> {
         "{:?} does not suit filters of {filters:?}",
         x.shape()
     );
-    let (axes, settings) = (x.rank() - 2, [call.dims("strides")?, call.dims("dilations")?]);
-    let (mut padded_shape, mut places, mut starts) = (Dims::from(x.shape()), Dims::new(), Dims::new());
-    let [strides, dilations] = settings
-        .map(|input_embeds| Dims::from_iter((0..axes).map(|axis| input_embeds.get(axis).map_or(1, |&n| n.max(1)))));
+    let axes = x.rank() - 2;
+    let per_axis = |setting: Dims| Dims::from_iter((0..axes).map(|axis| setting.get(axis).map_or(1, |&n| n.max(1))));
+    let strides = per_axis(call.dims("strides")?);
+    let dilations = per_axis(call.dims("dilations")?);
     let custom = call.dims("pad")?;
+    let mut padded_shape = Dims::from(x.shape());
+    let mut output_size = Dims::new();
+    let mut starts = Dims::new();
     for axis in 0..axes {
-        let (len, stride, reach) =
-            (x.shape()[2 + axis], strides[axis], (filters[2 + axis] - 1).saturating_mul(dilations[axis]));
-        let total = (len.next_multiple_of(stride).saturating_add(reach).saturating_add(1)).saturating_sub(stride + len);
+        let len = x.shape()[2 + axis];
+        let stride = strides[axis];
+        let kernel_span = (filters[2 + axis] - 1).saturating_mul(dilations[axis]);
+        let total =
+            (len.next_multiple_of(stride).saturating_add(kernel_span).saturating_add(1)).saturating_sub(stride + len);
         let [before, after] = match (call.text("pad_type", "valid"), custom.as_chunks().0.get(axis)) {
             ("valid", _) | ("custom", None) => [0, 0],
             ("custom", Some(&margins)) => margins,
@@ -176,20 +192,22 @@ fn convolve(call: &Call) -> Result<Tensor> {
             (other, _) => return Err(error!(Model, "there is no padding {other:?}")),
         };
         padded_shape[2 + axis] = len.saturating_add(before).saturating_add(after);
-        ensure!(padded_shape[2 + axis] > reach, Model, "{:?} is smaller than filters of {filters:?}", x.shape());
-        places.push((padded_shape[2 + axis] - reach - 1) / stride + 1);
+        ensure!(padded_shape[2 + axis] > kernel_span, Model, "{:?} is smaller than filters of {filters:?}", x.shape());
+        output_size.push((padded_shape[2 + axis] - kernel_span - 1) / stride + 1);
         starts.push(before);
     }
     let mut padded = x.clone();
     if *padded_shape != *x.shape() {
         padded = Tensor::new::<f32>(&padded_shape, zeros(&padded_shape)?);
         let middle = |view: &mut View| {
-            (0..axes).for_each(|axis| view.narrow(2 + axis, starts[axis], x.shape()[2 + axis], 1));
+            for (axis, &start) in starts.iter().enumerate() {
+                view.narrow(2 + axis, start, x.shape()[2 + axis], 1);
+            }
             Ok(())
         };
         padded.update(middle, x)?;
     }
-    // The axes are the batch, the places, the channels and the kernel.
+    // The axes of the patches are the batch, the output positions, the channels and the kernel positions.
     let patches = padded.viewed(|view| {
         let View { dims, strides: old, .. } = view.clone();
         let scaled = |factors: &Dims, lens: &[usize]| {
@@ -197,12 +215,14 @@ fn convolve(call: &Call) -> Result<Tensor> {
                 (0..axes).map(|axis| if lens[axis] > 1 { old[2 + axis] * factors[axis] as isize } else { 0 }),
             )
         };
-        view.dims = [&dims[..1], &places, &dims[1..2], &filters[2..]].concat().into();
-        view.strides =
-            [&old[..1], &scaled(&strides, &places), &old[1..2], &scaled(&dilations, &filters[2..])].concat().into();
+        view.dims = [&dims[..1], &output_size, &dims[1..2], &filters[2..]].concat().into();
+        view.strides = [&old[..1], &scaled(&strides, &output_size), &old[1..2], &scaled(&dilations, &filters[2..])]
+            .concat()
+            .into();
         Ok(())
     })?;
-    let (count, len) = (x.shape()[0] * places.iter().product::<usize>(), filters[1..].iter().product());
+    let count = x.shape()[0] * output_size.iter().product::<usize>();
+    let len = filters[1..].iter().product();
     let rows = match groups {
         1 => by_rows(call, &patches.reshaped(&[count, len])?, weight)?,
         _ => {
@@ -210,5 +230,5 @@ fn convolve(call: &Call) -> Result<Tensor> {
             multiply(call, &patches.reshaped(&[count, groups, len])?.moved(1, 0)?, &filters, true)?.moved(0, 1)?
         }
     };
-    biased(call, rows.reshaped(&[&x.shape()[..1], &places, &filters[..1]].concat())?)?.moved(axes + 1, 1)
+    biased(call, rows.reshaped(&[&x.shape()[..1], &output_size, &filters[..1]].concat())?)?.moved(axes + 1, 1)
 }
