@@ -10,22 +10,23 @@ use symphonia::core::{
 };
 
 use crate::{
-    fault::{Fault, Outcome},
+    error::{AudioError, AudioResult},
     input::{be, le},
     pcm::{Pcm, mix},
 };
 
 pub(crate) const OPUS_RATE: u32 = 48_000;
-/// 120 ms.
+/// The most frames in an Opus packet, which is 120 ms.
 const OPUS_FRAMES: usize = 5760;
 pub(crate) const AAC_RATES: [u32; 13] =
     [96000, 88200, 64000, 48000, 44100, 32000, 24000, 22050, 16000, 12000, 11025, 8000, 7350];
-/// Lossy codecs overshoot full scale a little. A damaged packet may do so by far, which would drown the speech around it.
+/// Samples are clamped to this. Lossy codecs overshoot full scale a little, but a damaged packet can overshoot so far
+/// that it drowns the speech around it.
 const MAX_PEAK: f32 = 2.0;
-const BAD_SETUP: Fault = Fault::Damaged("the codec's header is not valid");
+const BAD_SETUP: AudioError = AudioError::Damaged("the codec's header is not valid");
 
 /// A codec and the header that sets it up.
-pub(crate) enum Setup {
+pub(crate) enum CodecConfig {
     Pcm(Pcm),
     /// An `OpusHead`.
     Opus(Vec<u8>),
@@ -41,9 +42,9 @@ pub(crate) enum Setup {
     Mp3,
 }
 
-impl Setup {
+impl CodecConfig {
     /// The seconds that the codec's own header says to drop from the start.
-    pub(crate) fn delay(&self) -> Outcome<f64> {
+    pub(crate) fn delay(&self) -> AudioResult<f64> {
         match self {
             Self::Opus(head) => Ok(le(head, 10, 2)? as f64 / f64::from(OPUS_RATE)),
             _ => Ok(0.0),
@@ -58,23 +59,25 @@ pub(crate) enum Codec {
 }
 
 impl Codec {
-    pub(crate) fn new(setup: Setup) -> Outcome<Self> {
+    pub(crate) fn new(setup: CodecConfig) -> AudioResult<Self> {
         catch_unwind(|| match setup {
-            Setup::Pcm(pcm) => Ok(Self::Pcm(pcm)),
-            Setup::Opus(head) => Self::opus(&head),
-            Setup::Aac(config) => Self::other(CODEC_ID_AAC, aac_core(&config)?),
-            Setup::Alac(cookie) => Self::other(CODEC_ID_ALAC, cookie),
-            Setup::Flac(info) => Self::other(CODEC_ID_FLAC, info),
-            Setup::Vorbis(headers) => Self::other(CODEC_ID_VORBIS, headers),
-            Setup::Mp2 => Self::other(CODEC_ID_MP2, Vec::new()),
-            Setup::Mp3 => Self::other(CODEC_ID_MP3, Vec::new()),
+            CodecConfig::Pcm(pcm) => Ok(Self::Pcm(pcm)),
+            CodecConfig::Opus(head) => Self::opus(&head),
+            CodecConfig::Aac(config) => Self::other(CODEC_ID_AAC, aac_core(&config)?),
+            CodecConfig::Alac(cookie) => Self::other(CODEC_ID_ALAC, cookie),
+            CodecConfig::Flac(info) => Self::other(CODEC_ID_FLAC, info),
+            CodecConfig::Vorbis(headers) => Self::other(CODEC_ID_VORBIS, headers),
+            CodecConfig::Mp2 => Self::other(CODEC_ID_MP2, Vec::new()),
+            CodecConfig::Mp3 => Self::other(CODEC_ID_MP3, Vec::new()),
         })
         .unwrap_or(Err(BAD_SETUP))
     }
 
-    fn opus(head: &[u8]) -> Outcome<Self> {
-        let (channels, family) = (le(head, 9, 1)?, le(head, 18, 1)?);
-        let unsupported = || Fault::Unsupported(format!("Opus with {channels} channels in mapping family {family}"));
+    fn opus(head: &[u8]) -> AudioResult<Self> {
+        let channels = le(head, 9, 1)?;
+        let family = le(head, 18, 1)?;
+        let unsupported =
+            || AudioError::Unsupported(format!("Opus with {channels} channels in mapping family {family}"));
         let decoder =
             OpusMSDecoder::new(OPUS_RATE as i32, channels as usize, family as u8).map_err(|_| unsupported())?;
         // The order of the channels does not matter to their average, but their split into streams does.
@@ -86,7 +89,7 @@ impl Codec {
         Ok(Self::Opus { decoder: Box::new(decoder), gain })
     }
 
-    fn other(codec: AudioCodecId, header: Vec<u8>) -> Outcome<Self> {
+    fn other(codec: AudioCodecId, header: Vec<u8>) -> AudioResult<Self> {
         let mut parameters = AudioCodecParameters::new();
         parameters.for_codec(codec).with_extra_data(header.into());
         let decoder = symphonia::default::get_codecs().make_audio_decoder(&parameters, &AudioDecoderOptions::default());
@@ -103,14 +106,18 @@ impl Codec {
                 let mut samples = vec![0.0; OPUS_FRAMES * channels];
                 let frames = decoder.decode(&packet, OPUS_FRAMES, &mut samples).ok()?;
                 samples.truncate(frames * channels);
-                samples.iter_mut().for_each(|sample| *sample *= *gain);
+                for sample in &mut samples {
+                    *sample *= *gain;
+                }
                 Some((mix(&samples, channels), OPUS_RATE))
             }
             Self::Other(decoder) => {
                 let audio = decoder.decode(&Packet::new(0, Timestamp::ZERO, Duration::ZERO, packet)).ok()?;
                 let mut samples = Vec::<f32>::new();
                 audio.copy_to_vec_interleaved(&mut samples);
-                samples.iter_mut().for_each(|sample| *sample = sample.clamp(-MAX_PEAK, MAX_PEAK));
+                for sample in &mut samples {
+                    *sample = sample.clamp(-MAX_PEAK, MAX_PEAK);
+                }
                 Some((mix(&samples, audio.spec().channels().count().max(1)), audio.spec().rate()))
             }
         };
@@ -118,20 +125,29 @@ impl Codec {
     }
 }
 
-/// The configuration of the AAC-LC in a stream. In HE-AAC that is the lower half of the band, at half the rate.
-fn aac_core(config: &[u8]) -> Outcome<Vec<u8>> {
+/// The configuration of a stream's AAC-LC core. In HE-AAC, the core has the lower half of the spectrum at half the
+/// sample rate.
+fn aac_core(config: &[u8]) -> AudioResult<Vec<u8>> {
     let bits = be(config, 0, 2)?;
-    let (mut object, rate, channels, mut short) = (bits >> 11, bits >> 7 & 15, bits >> 3 & 15, bits & 4 != 0);
+    let mut object = bits >> 11;
+    let rate = bits >> 7 & 15;
+    let channels = bits >> 3 & 15;
+    let mut short = bits & 4 != 0;
     if matches!(object, 5 | 29) {
         let bits = be(config, 2, 1)?;
-        (object, short) = (bits >> 2 & 31, bits & 2 != 0);
+        object = bits >> 2 & 31;
+        short = bits & 2 != 0;
     }
-    let what = match () {
-        () if object != 2 => format!("AAC of object type {object}"),
-        () if rate as usize >= AAC_RATES.len() => "AAC at an unusual rate".into(),
-        () if !matches!(channels, 1 | 2) => "AAC that is neither mono nor stereo".into(),
-        () if short => "AAC with frames of 960 samples".into(),
-        () => return Ok(((2 << 11 | rate << 7 | channels << 3) as u16).to_be_bytes().to_vec()),
+    let what = if object != 2 {
+        format!("AAC of object type {object}")
+    } else if rate as usize >= AAC_RATES.len() {
+        "AAC at an unusual rate".into()
+    } else if !matches!(channels, 1 | 2) {
+        "AAC that is neither mono nor stereo".into()
+    } else if short {
+        "AAC with frames of 960 samples".into()
+    } else {
+        return Ok(((2 << 11 | rate << 7 | channels << 3) as u16).to_be_bytes().to_vec());
     };
-    Err(Fault::Unsupported(what))
+    Err(AudioError::Unsupported(what))
 }

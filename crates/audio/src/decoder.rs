@@ -16,7 +16,7 @@ use tokenmill_core::{Result, ensure, error};
 use crate::{
     RATE, SILENCE,
     containers::{self, Samples, TrackList},
-    fault::Fault,
+    error::AudioError,
     input::{Input, Source},
     pcm::finite,
     resample::RATES,
@@ -43,10 +43,8 @@ impl Decoder {
     pub fn open(path: &Path) -> Result<Self> {
         let name = path.display().to_string();
         let opened = File::open(path).and_then(|file| Ok((file.metadata()?.is_file(), file)));
-        match opened.map_err(|cause| Fault::Io(cause).explain(&name, 0.0))? {
-            (true, file) => Self::from_source(Source::seekable(file), &name),
-            (false, file) => Self::from_reader(file, &name),
-        }
+        let (is_file, file) = opened.map_err(|cause| AudioError::Io(cause).into_error(&name, 0.0))?;
+        if is_file { Self::from_source(Source::seekable(file), &name) } else { Self::from_reader(file, &name) }
     }
 
     /// Reads a file that is in memory. Errors call it `name`.
@@ -61,7 +59,7 @@ impl Decoder {
         Self::from_source(Source::Stream(Box::new(reader)), name)
     }
 
-    /// Takes mono samples, `rate` of them a second.
+    /// Wraps mono samples whose sample rate is `rate`.
     pub fn from_samples(samples: Vec<f32>, rate: u32) -> Result<Self> {
         ensure!(RATES.contains(&rate), InvalidInput, "the sample rate is {rate} Hz; give one from 1000 to 768000");
         ensure!(!samples.is_empty(), InvalidInput, "the audio holds no samples; give at least one");
@@ -78,7 +76,7 @@ impl Decoder {
 
     fn from_source(source: Source, name: &str) -> Result<Self> {
         let is_stream = matches!(source, Source::Stream(_));
-        let list = containers::open(Input::new(source)).map_err(|fault| fault.explain(name, 0.0))?;
+        let list = containers::open(Input::new(source)).map_err(|error| error.into_error(name, 0.0))?;
         let mut this =
             Self { name: name.into(), is_stream, unselected: None, tracks: Vec::new(), is_cancelled: Arc::default() };
         if list.is_default.len() > 1 {
@@ -107,7 +105,7 @@ impl Decoder {
     }
 
     fn open_one(&mut self, list: TrackList, index: usize) -> Result<()> {
-        let container = list.into_track(index).map_err(|fault| fault.explain(&self.name, 0.0))?;
+        let container = list.into_track(index).map_err(|error| error.into_error(&self.name, 0.0))?;
         self.tracks = vec![Track::new(container, &self.name).non_empty()?];
         Ok(())
     }
@@ -118,7 +116,7 @@ impl Decoder {
         let takes_defaults = others.is_empty()
             || self.open_all(&mut list, &defaults)?.into_iter().any(|track| has_sound(track, &self.is_cancelled));
         let mut tracks = self.open_all(&mut list, if takes_defaults { &defaults } else { &others })?;
-        // A track that was declared and never written is no reason to fail while another has samples.
+        // Ignore tracks that were declared but never written, as long as another track has samples.
         if tracks.iter().any(|track| !track.is_blank()) {
             tracks.retain(|track| !track.is_blank());
         }
@@ -129,19 +127,19 @@ impl Decoder {
     fn open_all(&self, list: &mut TrackList, indices: &[usize]) -> Result<Vec<Track>> {
         let name = &self.name;
         if indices.len() > MAX_MIXED {
-            return Err(Fault::NeedsChoice(format!("over {MAX_MIXED} sound tracks to mix")).explain(name, 0.0));
+            return Err(AudioError::NeedsChoice(format!("over {MAX_MIXED} sound tracks to mix")).into_error(name, 0.0));
         }
         let open = |&index: &usize| match list.fork_track(index) {
             Ok(container) => Ok(Track::new(container, name)),
-            Err(Fault::Unsupported(what)) => {
-                Err(Fault::NeedsChoice(format!("{what}, which is not supported, in sound track {index}")))
+            Err(AudioError::Unsupported(what)) => {
+                Err(AudioError::NeedsChoice(format!("{what}, which is not supported, in sound track {index}")))
             }
-            Err(fault) => Err(fault),
+            Err(error) => Err(error),
         };
-        indices.iter().map(open).collect::<Result<_, _>>().map_err(|fault| fault.explain(name, 0.0))
+        indices.iter().map(open).collect::<Result<_, _>>().map_err(|error| error.into_error(name, 0.0))
     }
 
-    /// The length that the file declares, if it does. The samples may come to more or less.
+    /// The duration in seconds that the file declares, if any. The decoded audio may be longer or shorter.
     pub fn seconds(&self) -> Option<f64> {
         self.tracks.iter().filter_map(Track::seconds).max_by(f64::total_cmp)
     }
@@ -151,20 +149,20 @@ impl Decoder {
         self.is_stream
     }
 
-    /// The time of the first damage that has been passed over.
+    /// The time in seconds of the first damaged part that was skipped.
     pub fn first_damage(&self) -> Option<f64> {
         self.tracks.iter().filter_map(Track::first_damage).min_by(f64::total_cmp)
     }
 
     /// Appends a little more audio. At the end it appends nothing and returns false.
     ///
-    /// A truncated or damaged file yields all that can be decoded before this fails, as it then does on every call.
+    /// For a truncated or damaged file, this first yields everything that can be decoded, and then fails on every call.
     pub fn read(&mut self, samples: &mut Vec<f32>) -> Result<bool> {
         self.select(None)?;
         ensure!(!self.is_cancelled.load(Ordering::Relaxed), Runtime, "the transcription was cancelled");
         let lengths = self.tracks.iter_mut().map(|track| track.peek().len());
         let Some(length) = lengths.filter(|&length| length > 0).min() else {
-            return self.tracks.iter().try_for_each(Track::verdict).map(|()| false);
+            return self.tracks.iter().try_for_each(Track::status).map(|()| false);
         };
         // Tracks are summed, not averaged, so that a silent one leaves the others as they are.
         let start = samples.len();

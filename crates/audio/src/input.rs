@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, Mutex, PoisonError},
 };
 
-use crate::fault::{Fault, Outcome};
+use crate::error::{AudioError, AudioResult};
 
 const CHUNK: usize = 16 << 10;
 
@@ -14,7 +14,7 @@ impl<T: Read + Seek + Send> Seekable for T {}
 
 pub(crate) enum Source {
     Stream(Box<dyn Read + Send>),
-    /// Several inputs may share it, so each seeks before it reads.
+    /// Several inputs may share this reader, so each seeks before it reads.
     Seekable(Arc<Mutex<dyn Seekable>>),
 }
 
@@ -43,7 +43,7 @@ impl Input {
     }
 
     /// The next `count` bytes, or fewer at the end. Memory grows only with the bytes that really arrive.
-    pub(crate) fn peek(&mut self, count: usize) -> Outcome<&[u8]> {
+    pub(crate) fn peek(&mut self, count: usize) -> AudioResult<&[u8]> {
         while self.buffer.len() - self.used < count && !self.ended {
             if self.used >= self.buffer.len() / 2 {
                 self.buffer.drain(..self.used);
@@ -70,7 +70,7 @@ impl Input {
     }
 
     /// Up to `count` bytes that start `offset` bytes ahead.
-    pub(crate) fn peek_at(&mut self, offset: usize, count: usize) -> Outcome<&[u8]> {
+    pub(crate) fn peek_at(&mut self, offset: usize, count: usize) -> AudioResult<&[u8]> {
         Ok(self.peek(offset + count)?.get(offset..).unwrap_or_default())
     }
 
@@ -80,17 +80,17 @@ impl Input {
         self.position += count as u64;
     }
 
-    pub(crate) fn take(&mut self, count: usize) -> Outcome<Vec<u8>> {
-        let bytes = self.peek(count)?.get(..count).ok_or(Fault::Truncated)?.to_vec();
+    pub(crate) fn take(&mut self, count: usize) -> AudioResult<Vec<u8>> {
+        let bytes = self.peek(count)?.get(..count).ok_or(AudioError::Truncated)?.to_vec();
         self.consume(count);
         Ok(bytes)
     }
 
-    pub(crate) fn skip(&mut self, mut count: u64) -> Outcome<()> {
+    pub(crate) fn skip(&mut self, mut count: u64) -> AudioResult<()> {
         while count > 0 {
             let length = self.peek(count.min(CHUNK as u64) as usize)?.len();
             if length == 0 {
-                return Err(Fault::Truncated);
+                return Err(AudioError::Truncated);
             }
             self.consume(length);
             count -= length as u64;
@@ -99,7 +99,7 @@ impl Input {
     }
 
     /// Prepares for [`Self::seek`], copying a stream to a temporary file, and returns the length.
-    pub(crate) fn make_seekable(&mut self) -> Outcome<u64> {
+    pub(crate) fn make_seekable(&mut self) -> AudioResult<u64> {
         let length = match &mut self.source {
             Source::Seekable(reader) => reader.lock().unwrap_or_else(PoisonError::into_inner).seek(SeekFrom::End(0))?,
             Source::Stream(reader) => {
@@ -123,14 +123,16 @@ impl Input {
     }
 
     /// A second input at the same position, which moves independently. A stream is first copied to a temporary file.
-    pub(crate) fn fork(&mut self) -> Outcome<Self> {
+    pub(crate) fn fork(&mut self) -> AudioResult<Self> {
         self.make_seekable()?;
-        let Source::Seekable(reader) = &self.source else { return Err(Fault::Io(io::ErrorKind::NotSeekable.into())) };
+        let Source::Seekable(reader) = &self.source else {
+            return Err(AudioError::Io(io::ErrorKind::NotSeekable.into()));
+        };
         Ok(Self { position: self.position, ..Self::new(Source::Seekable(reader.clone())) })
     }
 
-    /// A second input that has at least the next `count` bytes. Of a stream, it holds those in memory.
-    pub(crate) fn preview(&mut self, count: usize) -> Outcome<Self> {
+    /// A second input for looking ahead by at least `count` bytes. For a stream, those bytes are held in memory.
+    pub(crate) fn preview(&mut self, count: usize) -> AudioResult<Self> {
         if self.can_seek() {
             return self.fork();
         }
@@ -141,7 +143,7 @@ impl Input {
         matches!(self.source, Source::Seekable(_))
     }
 
-    pub(crate) fn seek(&mut self, position: u64) -> Outcome<()> {
+    pub(crate) fn seek(&mut self, position: u64) -> AudioResult<()> {
         match position.checked_sub(self.position) {
             Some(ahead) if ahead <= (self.buffer.len() - self.used) as u64 => self.consume(ahead as usize),
             _ => self.jump(position)?,
@@ -154,22 +156,24 @@ impl Input {
             return Err(io::ErrorKind::NotSeekable.into());
         }
         self.buffer.clear();
-        (self.used, self.position, self.ended) = (0, position, false);
+        self.used = 0;
+        self.position = position;
+        self.ended = false;
         Ok(())
     }
 }
 
-/// The `length` bytes of a header's field.
-pub(crate) fn field(bytes: &[u8], at: usize, length: usize) -> Outcome<&[u8]> {
-    bytes.get(at..).and_then(|rest| rest.get(..length)).ok_or(Fault::Damaged("a header is too short"))
+/// The `length` bytes at offset `at` of a header.
+pub(crate) fn field(bytes: &[u8], at: usize, length: usize) -> AudioResult<&[u8]> {
+    bytes.get(at..).and_then(|rest| rest.get(..length)).ok_or(AudioError::Damaged("a header is too short"))
 }
 
 /// A big-endian field.
-pub(crate) fn be(bytes: &[u8], at: usize, length: usize) -> Outcome<u64> {
+pub(crate) fn be(bytes: &[u8], at: usize, length: usize) -> AudioResult<u64> {
     Ok(field(bytes, at, length)?.iter().fold(0, |value, &byte| value << 8 | u64::from(byte)))
 }
 
 /// A little-endian field.
-pub(crate) fn le(bytes: &[u8], at: usize, length: usize) -> Outcome<u64> {
+pub(crate) fn le(bytes: &[u8], at: usize, length: usize) -> AudioResult<u64> {
     Ok(field(bytes, at, length)?.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte)))
 }

@@ -5,7 +5,7 @@
 mod codec;
 mod containers;
 mod decoder;
-mod fault;
+mod error;
 mod input;
 mod pcm;
 mod resample;
@@ -13,7 +13,7 @@ mod track;
 
 pub use decoder::Decoder;
 
-/// Samples a second in what a [`Decoder`] yields.
+/// The sample rate of a [`Decoder`]'s output, in Hz.
 pub const RATE: usize = 16_000;
 
 /// The power below which sound counts as silence: 80 dB under full scale, which leaves room for dither.

@@ -51,7 +51,8 @@ pub(crate) fn finite(sample: f32) -> f32 {
     if sample.is_finite() { sample } else { 0.0 }
 }
 
-/// Averages interleaved channels. Where they cancel, as they do if one is wired the wrong way round, it takes the first.
+/// Downmixes interleaved channels to mono by averaging. If two channels cancel out, as when one has inverted polarity,
+/// it takes the first alone.
 pub(crate) fn mix(samples: &[f32], channels: usize) -> Vec<f32> {
     let mean = |frame: &[f32]| frame.iter().map(|&sample| f64::from(finite(sample))).sum::<f64>() / channels as f64;
     let mixed: Vec<f32> = samples.chunks_exact(channels).map(|frame| mean(frame) as f32).collect();

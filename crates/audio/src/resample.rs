@@ -1,4 +1,4 @@
-//! Converts a rate to [`RATE`] with a Kaiser-windowed sinc centred on each output, so that there is no delay.
+//! A polyphase resampler to [`RATE`]. Its Kaiser-windowed sinc is centred on each output sample, so it adds no delay.
 
 use std::{f64::consts::PI, ops::RangeInclusive};
 
@@ -18,7 +18,7 @@ pub(crate) struct Resampler {
     rate: u64,
     taps: usize,
     phases: u64,
-    /// One row of `taps` for each phase, and one for a whole sample's offset.
+    /// The filter: a row of `taps` coefficients for each phase, and a last row for an offset of one whole sample.
     table: Vec<f32>,
     /// The input from the first tap of the next output on.
     window: Vec<f32>,
@@ -59,7 +59,8 @@ impl Resampler {
         let mut start = 0;
         while let Some(window) = self.window.get(start..start + self.taps) {
             let place = self.offset * self.phases;
-            let (row, between) = (&self.table[place as usize / RATE * self.taps..], place as usize % RATE);
+            let row = &self.table[place as usize / RATE * self.taps..];
+            let between = place as usize % RATE;
             let mut sample = dot(window, row);
             if between > 0 {
                 sample += (dot(window, &row[self.taps..]) - sample) * (between as f32 / RATE as f32);

@@ -6,26 +6,28 @@ use crate::{
     RATE,
     codec::Codec,
     containers::{Container, Item, Queue},
-    fault::{Fault, Outcome},
+    error::{AudioError, AudioResult},
     resample::{RATES, Resampler},
 };
 
-/// Each bad packet counts two and each good one takes one off. A track that ends above this is garbage.
+/// A track's damage score rises by 2 for each bad packet and falls by 1 for each good one. A track that ends with a
+/// higher score than this is an error.
 const MAX_DAMAGE: u32 = 200;
 
-/// The shortest gap between packets, in seconds, that is filled with silence. Less is the rounding or drift of a clock.
+/// The shortest gap between packets, in seconds, that is filled with silence. A shorter one is rounding or clock drift.
 pub(crate) const MIN_GAP: f64 = 0.5;
 
-/// The same after damage, where a gap is expected.
+/// The shortest gap that is filled after damage, where a gap is expected.
 const MIN_GAP_AFTER_DAMAGE: f64 = 0.005;
 
-/// A longer gap is taken for a jump of the clock, unless the declared length has room for it.
+/// A gap longer than this many seconds is treated as a jump in the timestamps, unless the declared duration has room
+/// for it.
 const MAX_GAP: f64 = 600.0;
 
-/// The most silence that is put into one track, since a small file could ask for years of it.
+/// The most seconds of silence that are inserted into one track, since a small file could ask for years of it.
 const MAX_SILENCE: f64 = 4.0 * 3600.0;
 
-const TOO_MANY_BAD_PACKETS: Fault = Fault::Damaged("too many packets cannot be decoded");
+const TOO_MANY_BAD_PACKETS: AudioError = AudioError::Damaged("too many packets cannot be decoded");
 
 /// One sound track, as mono samples at [`RATE`].
 pub(crate) struct Track {
@@ -35,10 +37,10 @@ pub(crate) struct Track {
     codec: Option<Codec>,
     resampler: Option<Resampler>,
     stream: Stream,
-    /// The seconds of silence that were put in.
+    /// The seconds of silence inserted so far.
     silence: f64,
-    /// The frames of that silence that are yet to be emitted.
-    owed: u64,
+    /// The frames of inserted silence that have yet to be emitted.
+    pending_silence: u64,
     /// Whether packets may have been lost since the container last gave a time.
     is_resyncing: bool,
     damage: u32,
@@ -46,7 +48,8 @@ pub(crate) struct Track {
     first_damage: Option<f64>,
     ready: Vec<f32>,
     yielded: u64,
-    verdict: Option<Result<()>>,
+    /// How the track ended, once it has.
+    status: Option<Result<()>>,
 }
 
 /// The packets from one codec header to the next. Files that were joined have one stream each.
@@ -78,14 +81,14 @@ impl Track {
             resampler: None,
             stream: Stream::default(),
             silence: 0.0,
-            owed: 0,
+            pending_silence: 0,
             is_resyncing: false,
             damage: 0,
             has_good_packet: false,
             first_damage: None,
             ready: Vec::new(),
             yielded: 0,
-            verdict: None,
+            status: None,
         };
         this.fill();
         this
@@ -93,7 +96,7 @@ impl Track {
 
     /// Fails if there are no samples.
     pub(crate) fn non_empty(self) -> Result<Self> {
-        if self.ready.is_empty() { self.verdict().map(|()| self) } else { Ok(self) }
+        if self.ready.is_empty() { self.status().map(|()| self) } else { Ok(self) }
     }
 
     /// Whether it ended with neither a sample nor a bad packet.
@@ -115,8 +118,8 @@ impl Track {
     }
 
     /// The error that ended the track, if one has.
-    pub(crate) fn verdict(&self) -> Result<()> {
-        self.verdict.clone().unwrap_or(Ok(()))
+    pub(crate) fn status(&self) -> Result<()> {
+        self.status.clone().unwrap_or(Ok(()))
     }
 
     /// The next samples. There are none only at the end.
@@ -136,7 +139,7 @@ impl Track {
     }
 
     fn fill(&mut self) {
-        while self.ready.is_empty() && self.verdict.is_none() {
+        while self.ready.is_empty() && self.status.is_none() {
             let outcome = self.step();
             if matches!(outcome, Ok(true)) {
                 continue;
@@ -145,21 +148,23 @@ impl Track {
                 resampler.finish(&mut self.ready);
             }
             let seconds = self.position();
-            let fault = match outcome {
-                Err(fault) => Some(fault),
+            let error = match outcome {
+                Err(error) => Some(error),
                 Ok(_) if self.damage > MAX_DAMAGE => Some(TOO_MANY_BAD_PACKETS),
-                Ok(_) if self.damage > 0 && !self.has_good_packet => Some(Fault::Damaged("no packet can be decoded")),
+                Ok(_) if self.damage > 0 && !self.has_good_packet => {
+                    Some(AudioError::Damaged("no packet can be decoded"))
+                }
                 Ok(_) if seconds > 0.0 => None,
-                Ok(_) => Some(Fault::NoSamples),
+                Ok(_) => Some(AudioError::NoSamples),
             };
-            self.verdict = Some(fault.map_or(Ok(()), |fault| Err(fault.explain(&self.name, seconds))));
+            self.status = Some(error.map_or(Ok(()), |error| Err(error.into_error(&self.name, seconds))));
         }
     }
 
-    fn step(&mut self) -> Outcome<bool> {
-        if self.owed > 0 {
-            let zeros = vec![0.0; self.owed.min(RATE as u64) as usize];
-            self.owed -= zeros.len() as u64;
+    fn step(&mut self) -> AudioResult<bool> {
+        if self.pending_silence > 0 {
+            let zeros = vec![0.0; self.pending_silence.min(RATE as u64) as usize];
+            self.pending_silence -= zeros.len() as u64;
             match self.stream.rate {
                 Some(rate) => self.emit(&zeros, rate)?,
                 None => self.ready.extend(zeros),
@@ -172,7 +177,7 @@ impl Track {
                 self.codec = Some(Codec::new(setup)?);
                 self.stream = Stream { start: delay, ..Stream::default() };
             }
-            Item::Time(time) => self.catch_up(time)?,
+            Item::Time(time) => self.fill_gap(time)?,
             Item::End(end) => {
                 let Stream { rate, frames: decoded, .. } = self.stream;
                 let passed = |&end: &f64| rate.is_some_and(|rate| frames(end, rate) < decoded);
@@ -182,18 +187,18 @@ impl Track {
             Item::AfterLoss { packets, seconds } => self.after_loss(packets, seconds)?,
             Item::Damage => self.note_damage(),
             Item::Discontinuity => self.is_resyncing = true,
-            Item::Lost(packets) => self.replace(packets)?,
+            Item::Lost(packets) => self.replace_lost(packets)?,
             Item::Samples(samples, rate) => self.emit(&samples, rate)?,
         }
         Ok(true)
     }
 
-    fn packet(&mut self, data: Vec<u8>, padding: f64) -> Outcome<()> {
+    fn packet(&mut self, data: Vec<u8>, padding: f64) -> AudioResult<()> {
         let Some((mut samples, rate)) = self.codec.as_mut().and_then(|codec| codec.decode(data)) else {
             // The cap lets a track recover from a long run of bad packets.
             self.damage = (self.damage + 2).min(MAX_DAMAGE + 2);
             self.note_damage();
-            return self.replace(1);
+            return self.replace_lost(1);
         };
         self.damage = self.damage.saturating_sub(1);
         self.has_good_packet = true;
@@ -206,18 +211,18 @@ impl Track {
         samples.truncate((samples.len() as u64).saturating_sub(frames(padding, rate)) as usize);
         self.queue.push_front(Item::Samples(samples, rate));
         let lost = std::mem::take(&mut self.stream.lost_packets);
-        self.replace(lost)
+        self.replace_lost(lost)
     }
 
     /// Puts silence before the packets, so that all together last `seconds`.
-    fn after_loss(&mut self, packets: Vec<Vec<u8>>, mut seconds: f64) -> Outcome<()> {
+    fn after_loss(&mut self, packets: Vec<Vec<u8>>, mut seconds: f64) -> AudioResult<()> {
         self.note_damage();
         let decoded = Vec::from_iter(packets.into_iter().filter_map(|packet| self.codec.as_mut()?.decode(packet)));
         for (samples, rate) in decoded.into_iter().rev() {
             seconds -= samples.len() as f64 / f64::from(rate);
             self.queue.push_front(Item::Samples(samples, rate));
         }
-        self.catch_up(self.stream_time() + seconds)
+        self.fill_gap(self.stream_time() + seconds)
     }
 
     fn stream_time(&self) -> f64 {
@@ -225,7 +230,7 @@ impl Track {
     }
 
     /// Fills any gap before a packet that starts at `time`.
-    fn catch_up(&mut self, time: f64) -> Outcome<()> {
+    fn fill_gap(&mut self, time: f64) -> AudioResult<()> {
         let gap = time - self.stream_time();
         let is_resyncing = std::mem::take(&mut self.is_resyncing);
         let shortest = if is_resyncing { MIN_GAP_AFTER_DAMAGE } else { MIN_GAP };
@@ -237,27 +242,27 @@ impl Track {
             self.first_damage.get_or_insert(self.position());
         }
         self.stream.lost_packets = 0;
-        self.owe(gap)
+        self.insert_silence(gap)
     }
 
     /// Puts silence in place of lost packets.
-    fn replace(&mut self, packets: u64) -> Outcome<()> {
+    fn replace_lost(&mut self, packets: u64) -> AudioResult<()> {
         let Some(rate) = self.stream.rate else {
             self.stream.lost_packets = self.stream.lost_packets.saturating_add(packets);
             return Ok(());
         };
-        self.owe(packets as f64 * self.stream.packet_frames as f64 / f64::from(rate))
+        self.insert_silence(packets as f64 * self.stream.packet_frames as f64 / f64::from(rate))
     }
 
-    fn owe(&mut self, seconds: f64) -> Outcome<()> {
+    fn insert_silence(&mut self, seconds: f64) -> AudioResult<()> {
         self.silence += seconds;
         if self.silence > MAX_SILENCE {
-            return Err(Fault::Damaged("over four hours of it are missing"));
+            return Err(AudioError::Damaged("over four hours of it are missing"));
         }
         if self.stream.rate.is_none() {
             self.stream.lead += seconds;
         }
-        self.owed = frames(seconds, self.stream.rate.unwrap_or(RATE as u32));
+        self.pending_silence = frames(seconds, self.stream.rate.unwrap_or(RATE as u32));
         Ok(())
     }
 
@@ -266,9 +271,9 @@ impl Track {
         self.is_resyncing = true;
     }
 
-    fn emit(&mut self, samples: &[f32], rate: u32) -> Outcome<()> {
+    fn emit(&mut self, samples: &[f32], rate: u32) -> AudioResult<()> {
         if !RATES.contains(&rate) {
-            return Err(Fault::Unsupported(format!("a sample rate of {rate} Hz")));
+            return Err(AudioError::Unsupported(format!("a sample rate of {rate} Hz")));
         }
         if let Some(resampler) = self.resampler.take_if(|resampler| resampler.rate() != rate) {
             resampler.finish(&mut self.ready);

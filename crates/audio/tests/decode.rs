@@ -321,7 +321,8 @@ fn zeros_in_the_middle_lose_only_their_own_part_and_are_told() {
         let mut fragments = (0..file.len()).filter(|&at| file[at..].starts_with(b"moof"));
         let start = fragments.nth(1).map_or(file.len() / 2, |at| at - 4);
         file[start..start + 600].fill(0);
-        let (mut decoder, mut samples) = (Decoder::from_bytes(file, "clip").unwrap(), Vec::new());
+        let mut decoder = Decoder::from_bytes(file, "clip").unwrap();
+        let mut samples = Vec::new();
         while decoder.read(&mut samples).unwrap() {}
         assert!(decoder.first_damage().is_some() && samples.len() > RATE * 6 / 10, "{name}");
     }

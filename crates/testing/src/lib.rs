@@ -1,4 +1,4 @@
-//! Random weights and small plans, with which the devices are tested against the scalar one, and a scripted model.
+//! Test support: random weights and small plans for comparing devices with the reference device, and a scripted model.
 #![allow(missing_docs)]
 
 mod scripted;
@@ -42,12 +42,14 @@ pub fn floats(rng: &mut TestRng, len: usize) -> Vec<f32> {
     (0..len).map(|_| rng.next_u32() as i32 as f32 / i32::MAX as f32).collect()
 }
 
-/// Every code and every packed scale is random. Only the float scales are kept sane.
+/// A weight with random codes and random packed scales. Only the float scales are limited, to keep the values in a
+/// realistic range.
 pub fn weight(rng: &mut TestRng, dtype: DType, rows: usize, columns: usize) -> Weight {
     let mut bytes = vec![0; rows * dtype.bytes_for(columns).unwrap()];
     rng.fill_bytes(&mut bytes);
     for block in bytes.chunks_mut(dtype.block_bytes()) {
         let x = floats(rng, 1)[0];
+        // The offsets of the block's f16 scales, and their largest magnitude.
         let (halves, size): (&[usize], f32) = match dtype {
             DType::F32 | DType::BF16 | DType::MXFP4 => (&[], 0.0),
             DType::F16 => (&[0], 0.2),
@@ -77,7 +79,8 @@ pub fn f32_weight(values: &[f32], columns: usize) -> Weight {
     Weight::new(DType::F32, values.len() / columns, columns, bytemuck::cast_slice(values).to_vec().into()).unwrap()
 }
 
-/// Builds a plan of one stage.
+/// Builds a small plan op by op. `sees_ahead` (bidirectional attention), `is_q8` and `window` apply to the attention
+/// ops that are added next.
 #[derive(Default)]
 pub struct Sketch {
     pub plan: Plan,
@@ -106,10 +109,8 @@ impl Sketch {
     }
 
     pub fn attention(&mut self, [query, key, value]: [Value; 3], head_size: usize) -> Value {
-        let (cache, attention_mask) = (
-            self.plan.caches.len(),
-            if self.sees_ahead { AttentionMask::Bidirectional } else { AttentionMask::Causal },
-        );
+        let cache = self.plan.caches.len();
+        let attention_mask = if self.sees_ahead { AttentionMask::Bidirectional } else { AttentionMask::Causal };
         let shape = Cache::new(self.plan.shape(key).width / head_size, head_size);
         self.plan.caches.push(Cache { window: self.window, is_q8: self.is_q8, ..shape });
         self.add(self.plan.shape(query).width, |output| Op::Attention {
@@ -122,9 +123,10 @@ impl Sketch {
         })
     }
 
-    /// Each row takes 3 of 7 experts, which are as wide inside as `input` is.
+    /// An MoE layer that routes each row to 3 of 7 experts, whose hidden size is the width of `input`.
     pub fn experts(&mut self, rng: &mut TestRng, input: Value, dtypes: [DType; 2], norm_topk_prob: bool) -> Value {
-        let (width, scores) = (self.plan.shape(input).width, self.embed(weight(rng, DType::F32, VOCABULARY, 7)));
+        let width = self.plan.shape(input).width;
+        let scores = self.embed(weight(rng, DType::F32, VOCABULARY, 7));
         let mut map = |dtype| LinearWeights { weight: weight(rng, dtype, width, width), bias: None };
         let experts =
             (0..7).map(|_| Expert { gate: map(dtypes[0]), up: map(dtypes[0]), down: map(dtypes[1]) }).collect();
@@ -133,16 +135,18 @@ impl Sketch {
         self.add(width, |output| Op::Experts { input, scores, moe, residual: Some(input), output })
     }
 
-    /// A convolution of `value`, then a delta rule with four heads and two keys.
+    /// A causal convolution of `value`, then a gated delta net with four value heads and two key heads.
     pub fn delta_net(&mut self, rng: &mut TestRng, value: Value, key_size: usize) -> Value {
         let width = self.plan.shape(value).width;
         let value =
             self.add(width, |output| Op::CausalConv1d { input: value, taps: floats(rng, 4 * width).into(), output });
-        let [query, key, decay, strength] =
+        let [query, key, decay, beta] =
             [2 * key_size, 2 * key_size, 4, 4].map(|len| self.embed(weight(rng, DType::F32, VOCABULARY, len)));
-        let (key_heads, rates, biases) = (vec![0, 1, 1, 0], vec![-0.01, -0.3, -2.0, -90.0], floats(rng, 4));
+        let key_heads = vec![0, 1, 1, 0];
+        let rates = vec![-0.01, -0.3, -2.0, -90.0];
+        let biases = floats(rng, 4);
         let delta_net = GatedDeltaNet { key_size, value_size: width / 4, key_heads, rates, biases }.into();
-        self.add(width, |output| Op::DeltaRule { inputs: [query, key, value, decay, strength], delta_net, output })
+        self.add(width, |output| Op::DeltaRule { inputs: [query, key, value, decay, beta], delta_net, output })
     }
 
     pub fn end_stage(&mut self, output: Value) -> Plan {
@@ -151,6 +155,7 @@ impl Sketch {
     }
 }
 
+/// Random linear weights with a bias.
 pub fn affine(rng: &mut TestRng, dtype: DType, rows: usize, columns: usize) -> LinearWeights {
     LinearWeights { weight: weight(rng, dtype, rows, columns), bias: Some(floats(rng, rows).into()) }
 }
@@ -175,7 +180,7 @@ pub fn run(device: &dyn Device, plan: &Plan, tokens: &[u32]) -> Vec<f32> {
 
 pub const WINDOW: usize = 70;
 
-/// A small decoder with every op that looks past its own row, in two stages.
+/// A small decoder in two stages, with every op that depends on other positions.
 pub fn model(rng: &mut TestRng, dtype: DType) -> Plan {
     let mut sketch = Sketch::default();
     let x = sketch.embed(weight(rng, dtype, VOCABULARY, 256));
@@ -191,11 +196,13 @@ pub fn model(rng: &mut TestRng, dtype: DType) -> Plan {
     let query =
         sketch.add(96, |output| Op::Rope { input: query, head_size: 16, rope_config: rope_config(rng, 8), output });
     let mixed = sketch.attention([query, key, value], 16);
-    (sketch.window, sketch.is_q8) = (Some(WINDOW), true);
+    sketch.window = Some(WINDOW);
+    sketch.is_q8 = true;
     let mixed = sketch.attention([mixed, key, value], 16);
     let mixed = sketch.delta_net(rng, mixed, 8);
     let mixed = sketch.experts(rng, mixed, [if dtype.block_len() <= 32 { dtype } else { DType::Q4_0 }; 2], true);
-    let (gate, up) = (affine(rng, dtype, 96, 256), affine(rng, dtype, 96, 256));
+    let gate = affine(rng, dtype, 96, 256);
+    let up = affine(rng, dtype, 96, 256);
     let gated = sketch.add(96, |output| Op::GatedLinear { input, gate, up, activation: Activation::Silu, output });
     let output = sketch.linear(mixed, affine(rng, DType::Q8_0, 96, 96), Some(gated));
     sketch.end_stage(output)
@@ -205,16 +212,19 @@ pub fn bits(values: &[f32]) -> Vec<u32> {
     values.iter().map(|value| value.to_bits()).collect()
 }
 
-/// Rounds the input of a quantized weight to 8 bits in blocks of 32. With `bounded_pairs`, no two of them sum past 128.
+/// Quantizes the activations for a quantized weight to 8 bits, in blocks of 32. With `bounded_pairs`, the scale also
+/// keeps the sum of each pair of codes within 128.
 pub fn round_to_bytes(weight: &Weight, input: &mut [f32], bounded_pairs: bool) {
     for block in input.chunks_mut(32).filter(|_| !weight.dtype().is_float()) {
         let pairs = block.chunks(2).filter(|_| bounded_pairs).map(|pair| pair[0] + pair[1]);
         let largest = pairs.chain(block.iter().copied()).fold(1e-30, |largest, x| x.abs().max(largest));
-        block.iter_mut().for_each(|x| *x = (*x * (127.0 / largest)).round_ties_even() * (largest / 127.0));
+        for x in block {
+            *x = (*x * (127.0 / largest)).round_ties_even() * (largest / 127.0);
+        }
     }
 }
 
-/// No value may be further from the expected than this share of the largest.
+/// Asserts that each value is within `share` times the largest expected magnitude of its expected value.
 #[track_caller]
 pub fn assert_close(share: f32, found: &[f32], expected: &[f32], what: &str) {
     let tolerance = share * expected.iter().fold(0.0, |largest, x| x.abs().max(largest));

@@ -7,10 +7,10 @@ use serde_json::{Map, Value, json};
 const WIDTH: usize = 64;
 const END_OF_TURN: &str = "<|im_end|>";
 
-/// A one-layer Qwen3 that, greedily, writes its pieces after any prompt, and then ends its turn.
+/// A one-layer Qwen3 that, with greedy decoding, answers any prompt with `pieces` and then ends its turn.
 ///
-/// Each piece is one token. Where a grammar bars a piece, the model goes on with the next one that is allowed. Pieces must
-/// differ, and none may be in the tiny vocabulary already, apart from its added tokens.
+/// Each piece is one token. If a grammar forbids a piece, the model continues with the next one that is allowed. The
+/// pieces must be distinct, and none may already be in the tiny vocabulary, except as an added token.
 #[derive(Default)]
 pub struct ScriptedModel<'a> {
     pub pieces: &'a [&'a str],
@@ -76,7 +76,7 @@ struct Tensor {
     values: Vec<f32>,
 }
 
-/// The layer is all zeros, so a token's embedding alone says how far the script has come.
+/// The layer's weights are all zeros, so the last token's embedding alone encodes the position in the script.
 fn weights(script: &[usize], vocab_size: usize) -> Vec<Tensor> {
     let mut embedding = Vec::new();
     let mut head = Vec::new();

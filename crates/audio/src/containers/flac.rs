@@ -7,8 +7,8 @@ use symphonia::core::{
 
 use super::{Container, Item, LOST, MAX_JUNK, Queue};
 use crate::{
-    codec::Setup,
-    fault::{Fault, Outcome},
+    codec::CodecConfig,
+    error::{AudioError, AudioResult},
     input::{Input, be},
 };
 
@@ -35,17 +35,17 @@ struct Header {
 }
 
 impl Flac {
-    pub(super) fn new(input: Input) -> Outcome<Self> {
+    pub(super) fn new(input: Input) -> AudioResult<Self> {
         let mut this = Self { input, info: None, rate: 0, block: 0, frame_bytes: 0, total: None, next: 0, origin: 0 };
         this.read_metadata().map(|()| this)
     }
 
     /// Reads from the magic to the first frame.
-    fn read_metadata(&mut self) -> Outcome<()> {
+    fn read_metadata(&mut self) -> AudioResult<()> {
         let input = &mut self.input;
         let mut header = input.take(8)?.split_off(4);
         if header[0] & 127 != 0 || be(&header, 1, 3)? != 34 {
-            return Err(Fault::Damaged("there is no STREAMINFO"));
+            return Err(AudioError::Damaged("there is no STREAMINFO"));
         }
         let info = input.take(34)?;
         while header[0] < 128 {
@@ -66,9 +66,10 @@ impl Flac {
         Ok(())
     }
 
-    /// The size of the frame that is next, if it is whole.
-    fn measure(&mut self, is_last: bool) -> Outcome<Option<usize>> {
-        let (mut crc, mut size) = (Crc16Ansi::new(0), 0);
+    /// The size of the next frame, if it is intact.
+    fn frame_size(&mut self, is_last: bool) -> AudioResult<Option<usize>> {
+        let mut crc = Crc16Ansi::new(0);
+        let mut size = 0;
         while size < self.frame_bytes {
             let bytes = self.input.peek(size + 1024 + MAX_HEADER)?;
             if size == bytes.len() {
@@ -94,7 +95,7 @@ impl Flac {
         Ok((is_last && self.holds_checksum(size)?).then_some(size))
     }
 
-    fn holds_checksum(&mut self, size: usize) -> Outcome<bool> {
+    fn holds_checksum(&mut self, size: usize) -> AudioResult<bool> {
         let mut crc = Crc16Ansi::new(0);
         Ok(self.input.peek(size)?.iter().any(|&byte| {
             crc.process_byte(byte);
@@ -103,7 +104,7 @@ impl Flac {
     }
 }
 
-/// Whether the magic and `STREAMINFO` of another file are next, as where two were joined.
+/// Whether another file's magic and `STREAMINFO` come next, as they do in concatenated files.
 fn starts_file(bytes: &[u8]) -> bool {
     matches!(bytes, [b'f', b'L', b'a', b'C', 0 | 128, 0, 0, 34, ..])
 }
@@ -138,27 +139,30 @@ fn header(bytes: &[u8], block: u64) -> Option<Header> {
 }
 
 impl Container for Flac {
-    fn advance(&mut self, queue: &mut Queue) -> Outcome<bool> {
+    fn advance(&mut self, queue: &mut Queue) -> AudioResult<bool> {
         if let Some(info) = self.info.take() {
-            queue.push_back(Item::Track { setup: Setup::Flac(info), delay: 0.0 });
+            queue.push_back(Item::Track { setup: CodecConfig::Flac(info), delay: 0.0 });
             return Ok(true);
         }
         let complete = self.total.is_some_and(|total| self.next >= total);
-        let (mut bad, mut cut) = (0, false);
+        let mut bad = 0;
+        let mut cut = false;
         for junk in 0..MAX_JUNK {
             let bytes = self.input.peek(MAX_HEADER)?;
             cut |= junk == 0 && bytes.first() == Some(&0xFF);
             let frame = header(bytes, self.block);
             let is_short = !complete && (cut || self.total.is_some());
             if bytes.is_empty() {
-                return if is_short { Err(Fault::Truncated) } else { Ok(false) };
+                return if is_short { Err(AudioError::Truncated) } else { Ok(false) };
             }
             if starts_file(bytes) {
-                queue.extend(is_short.then_some(Item::Damage));
+                if is_short {
+                    queue.push_back(Item::Damage);
+                }
                 return self.read_metadata().map(|()| true);
             }
             if let Some(Header { first, samples }) = frame {
-                if let Some(size) = self.measure(self.total == Some(first + samples))? {
+                if let Some(size) = self.frame_size(self.total == Some(first + samples))? {
                     if junk == 0 && self.next == 0 {
                         self.origin = first;
                     }

@@ -1,9 +1,9 @@
-//! WebM and Matroska, read from front to back with no need of sizes, cues or a duration.
+//! WebM and Matroska, read from front to back without relying on sizes, cues or a duration.
 
 use super::{Choice, Container, Item, LOST, MAX_JUNK, MAX_PACKET, Queue};
 use crate::{
-    codec::Setup,
-    fault::{Fault, Outcome},
+    codec::CodecConfig,
+    error::{AudioError, AudioResult},
     input::{Input, be, field},
     pcm::{Encoding, Pcm},
 };
@@ -47,12 +47,19 @@ pub(super) struct Matroska {
     /// Where the segment ends, if it says.
     segment_end: Option<u64>,
     seconds: Option<f64>,
-    /// The seconds in a tick, and the ticks of the first cluster and of the latest.
+    /// The length of a timestamp tick, in seconds.
     tick: f64,
-    clusters: Option<[u64; 2]>,
+    clusters: Option<ClusterTicks>,
 }
 
-/// Takes a variable-length integer, and returns it without its length marker, and that marker.
+/// The timestamps of a segment's first cluster and of the latest one.
+#[derive(Clone, Copy)]
+struct ClusterTicks {
+    first: u64,
+    latest: u64,
+}
+
+/// Reads a variable-length integer. Returns its value without the length marker, and the marker.
 fn number(bytes: &mut &[u8]) -> Option<(u64, u64)> {
     let length = bytes.first().filter(|&&byte| byte != 0)?.leading_zeros() as usize + 1;
     let marker = 1 << (7 * length);
@@ -61,7 +68,8 @@ fn number(bytes: &mut &[u8]) -> Option<(u64, u64)> {
 
 /// Takes an element's ID and its size, if that is known.
 fn header(bytes: &mut &[u8]) -> Option<(u64, Option<u64>)> {
-    let ((id, id_marker), (size, marker)) = (number(bytes)?, number(bytes)?);
+    let (id, id_marker) = number(bytes)?;
+    let (size, marker) = number(bytes)?;
     Some((id | id_marker, (size != marker - 1).then_some(size)))
 }
 
@@ -108,14 +116,14 @@ fn unlace(mut bytes: &[u8], lacing: u8) -> Option<Vec<&[u8]>> {
     Some(packets)
 }
 
-fn track(entry: &[u8]) -> Outcome<Item> {
+fn track(entry: &[u8]) -> AudioResult<Item> {
     if child(entry, CONTENT_ENCODINGS).is_some() {
-        return Err(Fault::Unsupported("an encrypted or compressed track".into()));
+        return Err(AudioError::Unsupported("an encrypted or compressed track".into()));
     }
     let [codec, private, audio] = [CODEC_ID, CODEC_PRIVATE, AUDIO].map(|id| child(entry, id).unwrap_or_default());
     let pcm = |encoding, width| {
         let channels = integer(audio, CHANNELS).unwrap_or(1).clamp(1, 65535) as usize;
-        Setup::Pcm(Pcm {
+        CodecConfig::Pcm(Pcm {
             encoding,
             width,
             is_big_endian: false,
@@ -124,19 +132,19 @@ fn track(entry: &[u8]) -> Outcome<Item> {
         })
     };
     let setup = match (codec.split(|&byte| byte == 0).next().unwrap_or_default(), integer(audio, BIT_DEPTH)) {
-        (b"A_OPUS", _) => Setup::Opus(private.to_vec()),
+        (b"A_OPUS", _) => CodecConfig::Opus(private.to_vec()),
         (b"A_VORBIS", _) => match unlace(private, 1).as_deref() {
-            Some(&[first, _, last]) => Setup::Vorbis([first, last].concat()),
-            _ => return Err(Fault::Damaged("Vorbis has no headers")),
+            Some(&[first, _, last]) => CodecConfig::Vorbis([first, last].concat()),
+            _ => return Err(AudioError::Damaged("Vorbis has no headers")),
         },
-        (b"A_AAC", _) => Setup::Aac(private.to_vec()),
-        (b"A_ALAC", _) => Setup::Alac(private.to_vec()),
-        (b"A_FLAC", _) => Setup::Flac(field(private, 8, 34)?.to_vec()),
-        (b"A_MPEG/L2", _) => Setup::Mp2,
-        (b"A_MPEG/L3", _) => Setup::Mp3,
+        (b"A_AAC", _) => CodecConfig::Aac(private.to_vec()),
+        (b"A_ALAC", _) => CodecConfig::Alac(private.to_vec()),
+        (b"A_FLAC", _) => CodecConfig::Flac(field(private, 8, 34)?.to_vec()),
+        (b"A_MPEG/L2", _) => CodecConfig::Mp2,
+        (b"A_MPEG/L3", _) => CodecConfig::Mp3,
         (b"A_PCM/INT/LIT", Some(bits @ (16 | 24 | 32))) => pcm(Encoding::Signed, bits as usize / 8),
         (b"A_PCM/FLOAT/IEEE", Some(bits @ (32 | 64))) => pcm(Encoding::Float, bits as usize / 8),
-        (other, _) => return Err(Fault::codec(other)),
+        (other, _) => return Err(AudioError::codec(other)),
     };
     let delay = setup.delay()?.max(integer(entry, CODEC_DELAY).unwrap_or(0) as f64 / 1e9);
     Ok(Item::Track { setup, delay })
@@ -147,7 +155,7 @@ fn sound_tracks(tracks: &[u8]) -> impl Iterator<Item = &[u8]> {
 }
 
 /// Whether each sound track is flagged as default, which it is unless it says otherwise. This consumes nothing.
-pub(super) fn default_flags(input: &mut Input) -> Outcome<Vec<bool>> {
+pub(super) fn default_flags(input: &mut Input) -> AudioResult<Vec<bool>> {
     let mut offset = 0;
     while offset < MAX_PACKET {
         let mut bytes = input.peek_at(offset, 12)?;
@@ -169,7 +177,7 @@ pub(super) fn default_flags(input: &mut Input) -> Outcome<Vec<bool>> {
 
 impl Matroska {
     /// Reads up to the list of tracks, so that a codec that is not supported fails here.
-    pub(super) fn new(input: Input, choice: Choice) -> Outcome<Self> {
+    pub(super) fn new(input: Input, choice: Choice) -> AudioResult<Self> {
         let mut this = Self {
             input,
             choice,
@@ -189,7 +197,7 @@ impl Matroska {
         Ok(Self { opening, ..this })
     }
 
-    fn choose_track(&mut self, tracks: &[u8]) -> Outcome<Item> {
+    fn choose_track(&mut self, tracks: &[u8]) -> AudioResult<Item> {
         let entry = self.choice.pick(sound_tracks(tracks))?;
         self.track = integer(entry, TRACK_NUMBER);
         track(entry)
@@ -199,10 +207,11 @@ impl Matroska {
     fn block(&self, mut block: &[u8], padding: f64, queue: &mut Queue) -> Option<()> {
         if Some(number(&mut block)?.0) == self.track {
             let &[high, low, flags] = block.split_off(..3)? else { return None };
-            let (mut packets, offset) = (unlace(block, flags >> 1 & 3)?, f64::from(i16::from_be_bytes([high, low])));
-            queue.extend(
-                self.clusters.map(|[first, latest]| Item::Time((latest as f64 - first as f64 + offset) * self.tick)),
-            );
+            let mut packets = unlace(block, flags >> 1 & 3)?;
+            let offset = f64::from(i16::from_be_bytes([high, low]));
+            if let Some(ClusterTicks { first, latest }) = self.clusters {
+                queue.push_back(Item::Time((latest as f64 - first as f64 + offset) * self.tick));
+            }
             let last = Item::Packet { data: packets.pop()?.to_vec(), padding };
             queue.extend(packets.into_iter().map(|packet| Item::packet(packet.to_vec())).chain([last]));
         }
@@ -210,7 +219,7 @@ impl Matroska {
     }
 
     /// Moves to the next cluster after damage.
-    fn recover(&mut self) -> Outcome<bool> {
+    fn recover(&mut self) -> AudioResult<bool> {
         for _ in 0..MAX_JUNK * 4 {
             self.input.consume(1);
             match be(self.input.peek(4)?, 0, 4) {
@@ -224,7 +233,7 @@ impl Matroska {
 }
 
 impl Container for Matroska {
-    fn advance(&mut self, queue: &mut Queue) -> Outcome<bool> {
+    fn advance(&mut self, queue: &mut Queue) -> AudioResult<bool> {
         if !self.opening.is_empty() {
             queue.append(&mut self.opening);
             return Ok(true);
@@ -241,7 +250,8 @@ impl Container for Matroska {
                 let end = size.filter(|&size| size > 0).map_or(0, |size| self.input.position() + size);
                 self.end = self.end.max(end);
                 if id == SEGMENT {
-                    (self.segment_end, self.clusters) = ((end > 0).then_some(end), None);
+                    self.segment_end = (end > 0).then_some(end);
+                    self.clusters = None;
                 }
             }
             Some((id @ (INFO | TRACKS | TIMESTAMP | SIMPLE_BLOCK | BLOCK_GROUP), Some(size)))
@@ -256,7 +266,8 @@ impl Container for Matroska {
                     }
                     TIMESTAMP => {
                         let ticks = be(&body, 0, body.len())?;
-                        self.clusters = Some([self.clusters.map_or(ticks, |[first, _]| first), ticks]);
+                        let first = self.clusters.map_or(ticks, |clusters| clusters.first);
+                        self.clusters = Some(ClusterTicks { first, latest: ticks });
                     }
                     TRACKS => queue.push_back(self.choose_track(&body)?),
                     SIMPLE_BLOCK => self.block(&body, 0.0, queue).unwrap_or_else(|| queue.push_back(Item::Damage)),
@@ -270,7 +281,7 @@ impl Container for Matroska {
             }
             Some((id, Some(size))) if OTHERS.contains(&id) => self.input.skip(length as u64 + size)?,
             _ if self.segment_end == Some(position) && self.track.is_some() => return Ok(false),
-            None if available < 12 => return Err(Fault::Truncated),
+            None if available < 12 => return Err(AudioError::Truncated),
             _ => return self.recover().inspect(|_| queue.push_back(Item::Damage)),
         }
         Ok(true)

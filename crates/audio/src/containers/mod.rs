@@ -1,6 +1,7 @@
 //! Recognizes a container by its content and splits it into packets.
 //!
-//! The readers are our own because they have to tell a cut file from one with no declared length, on a pipe too.
+//! These demuxers are our own, because they must tell a truncated file from one that declares no length, even on a
+//! pipe.
 
 mod flac;
 mod matroska;
@@ -16,8 +17,8 @@ mod wav;
 use std::{collections::VecDeque, vec};
 
 use crate::{
-    codec::Setup,
-    fault::{Fault, Outcome},
+    codec::CodecConfig,
+    error::{AudioError, AudioResult},
     input::Input,
     pcm::finite,
 };
@@ -26,17 +27,17 @@ use crate::{
 const MAX_JUNK: usize = 4 << 20;
 /// The most bytes in a packet or a codec's header.
 const MAX_PACKET: usize = 16 << 20;
-const LOST: Fault = Fault::Damaged("what follows is not audio");
+const LOST: AudioError = AudioError::Damaged("what follows is not audio");
 
 /// What a container holds. Times are in seconds.
 pub(crate) enum Item {
-    /// Starts a stream, whose first `delay` is dropped.
-    Track { setup: Setup, delay: f64 },
+    /// Starts a stream. Its first `delay` seconds are dropped.
+    Track { setup: CodecConfig, delay: f64 },
     /// Where the stream stops, counting its delay. A time that has already passed is ignored.
     End(Option<f64>),
-    /// When in the stream the next packet starts.
+    /// The timestamp of the next packet.
     Time(f64),
-    /// A packet, whose last `padding` is dropped.
+    /// A packet. Its last `padding` seconds are dropped.
     Packet { data: Vec<u8>, padding: f64 },
     /// Bytes that could not be read were passed over.
     Damage,
@@ -60,7 +61,7 @@ pub(crate) type Queue = VecDeque<Item>;
 
 pub(crate) trait Container: Send {
     /// Moves forward, queueing any items it passes. At the end it queues nothing, and returns false or fails.
-    fn advance(&mut self, queue: &mut Queue) -> Outcome<bool>;
+    fn advance(&mut self, queue: &mut Queue) -> AudioResult<bool>;
 
     /// The declared length.
     fn seconds(&self) -> Option<f64>;
@@ -74,26 +75,27 @@ struct Choice {
 }
 
 impl Choice {
-    /// A file that was joined from several lists its tracks again for each part. A further track there would go unheard.
-    fn pick<T>(self, tracks: impl Iterator<Item = T>) -> Outcome<T> {
+    /// Picks the chosen track. A concatenated file lists its tracks again for each part. A part with extra tracks is
+    /// rejected, because they would be silently ignored.
+    fn pick<T>(self, tracks: impl Iterator<Item = T>) -> AudioResult<T> {
         let tracks = Vec::from_iter(tracks);
         if tracks.is_empty() {
-            return Err(Fault::NoSound);
+            return Err(AudioError::NoSound);
         }
         let is_covered = tracks.len() <= self.count;
         tracks.into_iter().nth(self.index).filter(|_| is_covered).ok_or_else(Self::mismatch)
     }
 
-    fn mismatch() -> Fault {
-        Fault::Unsupported("parts with different numbers of sound tracks".into())
+    fn mismatch() -> AudioError {
+        AudioError::Unsupported("parts with different numbers of sound tracks".into())
     }
 }
 
-type OpenTrack = fn(Input, Choice) -> Outcome<Box<dyn Container>>;
+type OpenTrack = fn(Input, Choice) -> AudioResult<Box<dyn Container>>;
 
 /// A recognized file and its sound tracks, none of which has been read.
 pub(crate) struct TrackList {
-    /// Whether each is flagged as default. It may be empty, and then opening the first track says what is wrong.
+    /// Whether each track is flagged as default. If the list is empty, opening track 0 reports what is wrong.
     pub is_default: Vec<bool>,
     input: Input,
     open: OpenTrack,
@@ -104,74 +106,85 @@ impl TrackList {
         Choice { index, count: self.is_default.len().max(1) }
     }
 
-    pub(crate) fn into_track(self, index: usize) -> Outcome<Box<dyn Container>> {
+    pub(crate) fn into_track(self, index: usize) -> AudioResult<Box<dyn Container>> {
         let choice = self.choice(index);
         (self.open)(self.input, choice)
     }
 
     /// Opens a track so that others can be opened too.
-    pub(crate) fn fork_track(&mut self, index: usize) -> Outcome<Box<dyn Container>> {
+    pub(crate) fn fork_track(&mut self, index: usize) -> AudioResult<Box<dyn Container>> {
         (self.open)(self.input.fork()?, self.choice(index))
     }
 }
 
-pub(crate) fn open(mut input: Input) -> Outcome<TrackList> {
+/// Recognizes a container by its first bytes, and lists its sound tracks.
+pub(crate) fn open(mut input: Input) -> AudioResult<TrackList> {
     while skip_id3(&mut input)? {}
     let tagged = input.position() > 0;
     let head = input.peek(64)?.to_vec();
     let has = |at: usize, magic: &[u8]| head.get(at..).is_some_and(|rest| rest.starts_with(magic));
-    let unsupported = |what: &str| Err(Fault::Unsupported(what.into()));
+    let unsupported = |what: &str| Err(AudioError::Unsupported(what.into()));
     let any = |at, magics: &[&[u8]]| magics.iter().any(|magic| has(at, magic));
     let list = |is_default, input, open: OpenTrack| Ok(TrackList { is_default, input, open });
-    match () {
-        () if head.is_empty() => Err(if tagged { Fault::NoSamples } else { Fault::Empty }),
-        () if any(0, &[b"RIFF", b"RF64", b"BW64"]) && has(8, b"WAVE") => {
-            list(vec![true], input, |input, _| Ok(Box::new(wav::Wav::new(input)?)))
-        }
-        () if has(0, b"fLaC") => list(vec![true], input, |input, _| Ok(Box::new(flac::Flac::new(input)?))),
-        () if has(0, b"OggS") => {
-            list(ogg::default_flags(&mut input)?, input, |input, choice| Ok(Box::new(ogg::Ogg::new(input, choice)?)))
-        }
-        () if has(0, b"\x1A\x45\xDF\xA3") => list(matroska::default_flags(&mut input)?, input, |input, choice| {
+    if head.is_empty() {
+        Err(if tagged { AudioError::NoSamples } else { AudioError::Empty })
+    } else if any(0, &[b"RIFF", b"RF64", b"BW64"]) && has(8, b"WAVE") {
+        list(vec![true], input, |input, _| Ok(Box::new(wav::Wav::new(input)?)))
+    } else if has(0, b"fLaC") {
+        list(vec![true], input, |input, _| Ok(Box::new(flac::Flac::new(input)?)))
+    } else if has(0, b"OggS") {
+        list(ogg::default_flags(&mut input)?, input, |input, choice| Ok(Box::new(ogg::Ogg::new(input, choice)?)))
+    } else if has(0, b"\x1A\x45\xDF\xA3") {
+        list(matroska::default_flags(&mut input)?, input, |input, choice| {
             Ok(Box::new(matroska::Matroska::new(input, choice)?))
-        }),
-        () if any(0, &[b"\x89PNG", b"\xFF\xD8\xFF", b"GIF8", b"II*\0", b"MM\0*"])
-            || any(8, &[b"WEBP", b"heic", b"mif1", b"avif"]) =>
-        {
-            Err(Fault::NotAudio("an image, not audio"))
-        }
-        () if has(0, b"\0") && any(4, &[b"ftyp", b"moov", b"mdat", b"wide"]) => {
-            list(mp4::default_flags(&mut input)?, input, |input, choice| Ok(Box::new(mp4::Mp4::new(input, choice, 0)?)))
-        }
-        () if has(0, b"%PDF") => Err(Fault::NotAudio("a PDF, not audio")),
-        () if any(0, &[b"PK\x03\x04", b"\x1F\x8B"]) => Err(Fault::NotAudio("an archive, not audio")),
-        () if has(0, b"#!AMR") => unsupported("the codec AMR"),
-        () if has(0, b"caff") => unsupported("the CAF format"),
-        () if has(0, b"FORM") && has(8, b"AIF") => unsupported("the AIFF format"),
-        () if has(0, b"RIFF") && has(8, b"AVI ") => unsupported("the AVI format"),
-        () if has(0, b"RIFX") => unsupported("big-endian WAV"),
-        () if has(0, b"FLV\x01") => unsupported("the FLV format"),
-        () if has(0, b"\x30\x26\xB2\x75") => unsupported("the WMA format"),
-        () if has(0, b"\0\0\x01\xBA") => unsupported("an MPEG program stream"),
-        () if is_transport_stream(&mut input)? => unsupported("an MPEG transport stream"),
-        () if mpeg::find_first_frame(&mut input)? => {
-            list(vec![true], input, |input, _| Ok(Box::new(mpeg::Mpeg::new(input))))
-        }
-        () if tagged => Err(LOST),
-        () if head.iter().any(|byte| byte.is_ascii_control() && !byte.is_ascii_whitespace()) => {
-            Err(Fault::NotAudio("not in a known audio format"))
-        }
-        () if head.trim_ascii().starts_with(b"<") => Err(Fault::NotAudio("HTML or XML text, not audio")),
-        () => Err(Fault::NotAudio("text, not audio")),
+        })
+    } else if any(0, &[b"\x89PNG", b"\xFF\xD8\xFF", b"GIF8", b"II*\0", b"MM\0*"])
+        || any(8, &[b"WEBP", b"heic", b"mif1", b"avif"])
+    {
+        Err(AudioError::NotAudio("an image, not audio"))
+    } else if has(0, b"\0") && any(4, &[b"ftyp", b"moov", b"mdat", b"wide"]) {
+        list(mp4::default_flags(&mut input)?, input, |input, choice| Ok(Box::new(mp4::Mp4::new(input, choice, 0)?)))
+    } else if has(0, b"%PDF") {
+        Err(AudioError::NotAudio("a PDF, not audio"))
+    } else if any(0, &[b"PK\x03\x04", b"\x1F\x8B"]) {
+        Err(AudioError::NotAudio("an archive, not audio"))
+    } else if has(0, b"#!AMR") {
+        unsupported("the codec AMR")
+    } else if has(0, b"caff") {
+        unsupported("the CAF format")
+    } else if has(0, b"FORM") && has(8, b"AIF") {
+        unsupported("the AIFF format")
+    } else if has(0, b"RIFF") && has(8, b"AVI ") {
+        unsupported("the AVI format")
+    } else if has(0, b"RIFX") {
+        unsupported("big-endian WAV")
+    } else if has(0, b"FLV\x01") {
+        unsupported("the FLV format")
+    } else if has(0, b"\x30\x26\xB2\x75") {
+        unsupported("the WMA format")
+    } else if has(0, b"\0\0\x01\xBA") {
+        unsupported("an MPEG program stream")
+    } else if is_transport_stream(&mut input)? {
+        unsupported("an MPEG transport stream")
+    } else if mpeg::find_first_frame(&mut input)? {
+        list(vec![true], input, |input, _| Ok(Box::new(mpeg::Mpeg::new(input))))
+    } else if tagged {
+        Err(LOST)
+    } else if head.iter().any(|byte| byte.is_ascii_control() && !byte.is_ascii_whitespace()) {
+        Err(AudioError::NotAudio("not in a known audio format"))
+    } else if head.trim_ascii().starts_with(b"<") {
+        Err(AudioError::NotAudio("HTML or XML text, not audio"))
+    } else {
+        Err(AudioError::NotAudio("text, not audio"))
     }
 }
 
-fn is_transport_stream(input: &mut Input) -> Outcome<bool> {
+fn is_transport_stream(input: &mut Input) -> AudioResult<bool> {
     Ok(input.peek(4 * 188)?.iter().step_by(188).filter(|&&byte| byte == 0x47).count() == 4)
 }
 
 /// Moves past an ID3v2 tag, if one is next.
-fn skip_id3(input: &mut Input) -> Outcome<bool> {
+fn skip_id3(input: &mut Input) -> AudioResult<bool> {
     let &[b'I', b'D', b'3', 2..=4, _, flags, a, b, c, d] = input.peek(10)? else { return Ok(false) };
     let size = [a, b, c, d].iter().fold(0, |size, &byte| size << 7 | u64::from(byte & 127));
     input.skip(size + if flags & 0x10 == 0 { 10 } else { 20 })?;
@@ -192,7 +205,7 @@ impl Samples {
 }
 
 impl Container for Samples {
-    fn advance(&mut self, queue: &mut Queue) -> Outcome<bool> {
+    fn advance(&mut self, queue: &mut Queue) -> AudioResult<bool> {
         if self.samples.len() == 0 {
             return Ok(false);
         }

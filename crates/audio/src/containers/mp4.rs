@@ -5,19 +5,19 @@ use std::collections::VecDeque;
 use super::{
     Choice, Container, Item, LOST, MAX_PACKET, Queue,
     mp4_boxes::{BAD_INDEX, after_dates, all, find, rows, setup},
-    mp4_chunks::{Chunks, Run},
+    mp4_chunks::{Chunks, PacketRun},
     mp4_fragments::{DefaultSize, Fragment},
 };
 use crate::{
-    codec::Setup,
-    fault::{Fault, Outcome},
+    codec::CodecConfig,
+    error::{AudioError, AudioResult},
     input::{Input, be},
     track::MIN_GAP,
 };
 
 const MAX_INDEX: u64 = 256 << 20;
 
-/// The index counts each frame of plain samples as a packet. This many are read at a time.
+/// The index counts each PCM frame as a packet. This many are read at a time.
 const PCM_FRAMES: u64 = 4096;
 
 pub(super) struct Mp4 {
@@ -28,20 +28,21 @@ pub(super) struct Mp4 {
     origin: u64,
     /// Where to look for the next fragment.
     cursor: u64,
-    /// What comes before the next packet.
+    /// The items to queue before the next packet.
     start: Vec<Item>,
-    /// The size of a frame, if the samples are plain.
+    /// The size of a frame, if the codec is PCM.
     frame: Option<u64>,
     track: u64,
-    /// One for each track, if there are fragments.
+    /// The default packet size of each track. It is empty unless the file is fragmented.
     defaults: Vec<DefaultSize>,
     chunks: Chunks,
     /// The current chunk, or what is left of the current fragment.
-    runs: VecDeque<Run>,
+    runs: VecDeque<PacketRun>,
     /// The sizes of the packets in those runs that list them.
     sizes: VecDeque<u32>,
-    /// Bytes in the packets so far. An index that reuses bytes could otherwise go on almost forever.
-    spent: u64,
+    /// The total size of the packets so far. It is limited to the file's length, since an index that reuses bytes could
+    /// otherwise go on almost forever.
+    packet_bytes: u64,
     /// The packets so far.
     packets: u64,
     /// The packets of the index that follow a pause, by their number, each with its time.
@@ -65,6 +66,16 @@ struct FragmentClock {
     skipped: u64,
 }
 
+/// What a track's edit list says, in seconds.
+struct Timing {
+    /// The silence before the first packet.
+    wait: f64,
+    /// The length that is dropped from the start.
+    delay: f64,
+    /// Where the track is cut short, if it is.
+    end: Option<f64>,
+}
+
 /// A top-level box, whose body is next in the input.
 struct TopBox {
     name: [u8; 4],
@@ -77,14 +88,14 @@ fn sound_tracks(moov: &[u8]) -> impl Iterator<Item = &[u8]> {
 }
 
 /// Whether each sound track is enabled, which is how MP4 flags a default. This consumes nothing.
-pub(super) fn default_flags(input: &mut Input) -> Outcome<Vec<bool>> {
+pub(super) fn default_flags(input: &mut Input) -> AudioResult<Vec<bool>> {
     let moov = Mp4::unopened(input.fork()?, Choice { index: 0, count: 1 }, 0)?.moov()?;
     let is_enabled = |trak| find(trak, "tkhd").and_then(|tkhd| be(tkhd, 1, 3)).is_ok_and(|flags| flags & 1 != 0);
     Ok(sound_tracks(&moov).map(is_enabled).collect())
 }
 
 impl Mp4 {
-    pub(super) fn new(input: Input, choice: Choice, origin: u64) -> Outcome<Self> {
+    pub(super) fn new(input: Input, choice: Choice, origin: u64) -> AudioResult<Self> {
         let mut this = Self::unopened(input, choice, origin)?;
         let moov = this.moov()?;
         let trak = choice.pick(sound_tracks(&moov))?;
@@ -94,15 +105,15 @@ impl Mp4 {
         }
         this.track = after_dates(find(trak, "tkhd")?)?;
         this.index(find(trak, "mdia/minf/stbl")?)?;
-        let (wait, delay, end) = this.time(&moov, trak, setup.delay()?)?;
+        let Timing { wait, delay, end } = this.read_timing(&moov, trak, setup.delay()?)?;
         this.clock.wait = wait;
         this.clock.first_ticks = (!this.runs.is_empty()).then_some(0);
-        this.frame = if let Setup::Pcm(pcm) = setup { Some((pcm.width * pcm.channels) as u64) } else { None };
+        this.frame = if let CodecConfig::Pcm(pcm) = setup { Some((pcm.width * pcm.channels) as u64) } else { None };
         this.start = vec![Item::Track { setup, delay }, Item::End(end), Item::Time(wait)];
         Ok(this)
     }
 
-    fn unopened(mut input: Input, choice: Choice, origin: u64) -> Outcome<Self> {
+    fn unopened(mut input: Input, choice: Choice, origin: u64) -> AudioResult<Self> {
         Ok(Self {
             length: input.make_seekable()?,
             cursor: input.position(),
@@ -116,7 +127,7 @@ impl Mp4 {
             chunks: Chunks::default(),
             runs: VecDeque::new(),
             sizes: VecDeque::new(),
-            spent: 0,
+            packet_bytes: 0,
             packets: 0,
             after_pauses: VecDeque::new(),
             clock: FragmentClock::default(),
@@ -125,13 +136,13 @@ impl Mp4 {
         })
     }
 
-    fn moov(&mut self) -> Outcome<Vec<u8>> {
-        let body = self.next_box(&[b"moov"]).and_then(|found| self.body(&found.ok_or(Fault::NoIndex)?));
-        body.map_err(|fault| if matches!(fault, Fault::Truncated) { Fault::NoIndex } else { fault })
+    fn moov(&mut self) -> AudioResult<Vec<u8>> {
+        let body = self.next_box(&[b"moov"]).and_then(|found| self.body(&found.ok_or(AudioError::NoIndex)?));
+        body.map_err(|error| if matches!(error, AudioError::Truncated) { AudioError::NoIndex } else { error })
     }
 
     /// The next top-level box with one of these names.
-    fn next_box(&mut self, names: &[&[u8; 4]]) -> Outcome<Option<TopBox>> {
+    fn next_box(&mut self, names: &[&[u8; 4]]) -> AudioResult<Option<TopBox>> {
         while self.cursor < self.length {
             let start = self.cursor;
             self.input.seek(start)?;
@@ -150,7 +161,7 @@ impl Mp4 {
                 }
                 // A box that runs past the end is cut off, unless its size is damaged and fragments follow.
                 if size > self.length - start {
-                    self.recover(start).map_err(|_| Fault::Truncated)?;
+                    self.recover(start).map_err(|_| AudioError::Truncated)?;
                     continue;
                 }
             }
@@ -160,18 +171,18 @@ impl Mp4 {
                 return Ok(Some(TopBox { name, start, body_size }));
             }
         }
-        if self.cursor > self.length { Err(Fault::Truncated) } else { Ok(None) }
+        if self.cursor > self.length { Err(AudioError::Truncated) } else { Ok(None) }
     }
 
-    fn body(&mut self, found: &TopBox) -> Outcome<Vec<u8>> {
+    fn body(&mut self, found: &TopBox) -> AudioResult<Vec<u8>> {
         if found.body_size > MAX_INDEX {
-            return Err(Fault::Unsupported(format!("an index of over {} MiB", MAX_INDEX >> 20)));
+            return Err(AudioError::Unsupported(format!("an index of over {} MiB", MAX_INDEX >> 20)));
         }
         self.input.take(found.body_size as usize)
     }
 
     /// Moves the cursor from a damaged box at `start` to the next fragment, or past zeros that pad the file.
-    fn recover(&mut self, start: u64) -> Outcome<()> {
+    fn recover(&mut self, start: u64) -> AudioResult<()> {
         self.input.seek(start)?;
         let mut is_padding = true;
         loop {
@@ -194,8 +205,8 @@ impl Mp4 {
         }
     }
 
-    /// Works out the length. Returns how long the edit list waits before the sound, and the part of that which it keeps.
-    fn time(&mut self, moov: &[u8], trak: &[u8], codec_delay: f64) -> Outcome<(f64, f64, Option<f64>)> {
+    /// Reads the track's timestamps and edit list, and works out its duration.
+    fn read_timing(&mut self, moov: &[u8], trak: &[u8], codec_delay: f64) -> AudioResult<Timing> {
         let scale = after_dates(find(trak, "mdia/mdhd")?)?.max(1) as f64;
         self.clock.ticks_per_second = scale;
         let mut total = 0.0;
@@ -210,7 +221,9 @@ impl Mp4 {
                 self.after_pauses.push_back((packets, total));
             }
         }
-        let (mut edits, mut wait) = (Vec::new(), 0.0);
+        // The start and the length of each edit. An empty edit before the first of them delays the track.
+        let mut edits = Vec::new();
+        let mut wait = 0.0;
         if let Ok(elst) = find(trak, "edts/elst") {
             let width = if be(elst, 0, 1)? == 1 { 8 } else { 4 };
             let movie_scale = after_dates(find(moov, "mvhd")?)?.max(1) as f64;
@@ -224,7 +237,7 @@ impl Mp4 {
         }
         let delay = edits.first().map_or(codec_delay, |edit| edit.0);
         if !self.defaults.is_empty() {
-            return Ok((wait, delay, None));
+            return Ok(Timing { wait, delay, end: None });
         }
         // An edit's length is coarse, so it counts only when it cuts off more than rounding could.
         let cut = match edits[..] {
@@ -233,14 +246,14 @@ impl Mp4 {
         };
         self.end = cut.is_none().then_some(total);
         self.seconds = Some(wait + cut.unwrap_or(total) - delay);
-        Ok((wait, delay, cut))
+        Ok(Timing { wait, delay, end: cut })
     }
 
-    fn index(&mut self, stbl: &[u8]) -> Outcome<()> {
+    fn index(&mut self, stbl: &[u8]) -> AudioResult<()> {
         let stsz = find(stbl, "stsz")?;
         let size = Some(be(stsz, 4, 4)?).filter(|&size| size > 0);
         if size.is_none() {
-            self.sizes = rows(stsz, 8, 4)?.map(|row| Ok(be(row, 0, 4)? as u32)).collect::<Outcome<_>>()?;
+            self.sizes = rows(stsz, 8, 4)?.map(|row| Ok(be(row, 0, 4)? as u32)).collect::<AudioResult<_>>()?;
         }
         self.chunks = Chunks::new(stbl, be(stsz, 8, 4)?, size)?;
         self.next_chunk();
@@ -249,11 +262,12 @@ impl Mp4 {
 
     fn next_chunk(&mut self) {
         let origin = self.origin;
-        self.runs.extend(self.chunks.next().map(|run| Run { position: run.position.saturating_add(origin), ..run }));
+        self.runs
+            .extend(self.chunks.next().map(|run| PacketRun { position: run.position.saturating_add(origin), ..run }));
     }
 
     /// Moves to the next fragment, or to the next of several files that were joined. Returns false at the end.
-    fn next_part(&mut self) -> Outcome<bool> {
+    fn next_part(&mut self) -> AudioResult<bool> {
         let found = if self.defaults.is_empty() {
             // The index is complete, so what follows its packets need not be valid.
             self.next_box(&[b"ftyp"]).unwrap_or(None)
@@ -264,7 +278,7 @@ impl Mp4 {
         if found.name == *b"ftyp" {
             self.input.seek(found.start)?;
             let next = Self::new(self.input.fork()?, self.choice, found.start)?;
-            *self = Self { spent: self.spent, ..next };
+            *self = Self { packet_bytes: self.packet_bytes, ..next };
             return Ok(true);
         }
         let moof = self.body(&found)?;
@@ -290,7 +304,7 @@ impl Mp4 {
             let first = *clock.first_ticks.get_or_insert(if skipped > 0 { 0 } else { ticks });
             self.start.push(Item::Time(clock.wait + ticks.saturating_sub(first) as f64 / clock.ticks_per_second));
         } else if skipped > 0 {
-            // With no times to go by, the damaged bytes are assumed to have held packets as densely as those before.
+            // Without timestamps, assume that the damaged bytes held packets as densely as the bytes before them.
             let packets_per_byte = self.packets as f64 / (position - self.origin).saturating_sub(skipped).max(1) as f64;
             self.start.push(Item::Lost((skipped as f64 * packets_per_byte).round() as u64));
         }
@@ -300,7 +314,7 @@ impl Mp4 {
 }
 
 impl Container for Mp4 {
-    fn advance(&mut self, queue: &mut Queue) -> Outcome<bool> {
+    fn advance(&mut self, queue: &mut Queue) -> AudioResult<bool> {
         if !self.start.is_empty() {
             queue.extend(self.start.drain(..));
             return Ok(true);
@@ -319,21 +333,22 @@ impl Container for Mp4 {
         };
         if size <= MAX_PACKET as u64 && run.position.saturating_add(size) > self.length {
             if self.defaults.is_empty() {
-                return Err(Fault::Truncated);
+                return Err(AudioError::Truncated);
             }
             // The fragment is cut off, unless its offsets are damaged and others follow.
             self.runs.clear();
             self.sizes.clear();
             let has_more = self.recover(self.cursor).is_ok() && self.cursor < self.length;
-            return if has_more { Ok(true) } else { Err(Fault::Truncated) };
+            return if has_more { Ok(true) } else { Err(AudioError::Truncated) };
         }
-        self.spent += size.max(1);
-        if size > MAX_PACKET as u64 || self.spent > self.length {
+        self.packet_bytes += size.max(1);
+        if size > MAX_PACKET as u64 || self.packet_bytes > self.length {
             return Err(BAD_INDEX);
         }
         self.input.seek(run.position)?;
         let packet = self.input.take(size as usize)?;
-        (run.position, run.count) = (run.position + size, run.count - count);
+        run.position += size;
+        run.count -= count;
         self.packets += count;
         if run.count == 0 {
             self.runs.pop_front();

@@ -1,15 +1,15 @@
-//! The boxes of an MP4 that are in memory, and the codec that they describe.
+//! Parses MP4 boxes that are in memory, and the codec configuration in them.
 
 use crate::{
-    codec::Setup,
-    fault::{Fault, Outcome},
+    codec::CodecConfig,
+    error::{AudioError, AudioResult},
     input::{be, field},
     pcm::{Encoding, Pcm},
 };
 
-pub(super) const BAD_INDEX: Fault = Fault::Damaged("its index is not valid");
+pub(super) const BAD_INDEX: AudioError = AudioError::Damaged("its index is not valid");
 
-/// So that the frames that are read at a time stay within a packet's limit.
+/// This keeps the PCM frames that are read at once within the size limit of a packet.
 const MAX_CHANNELS: u64 = 256;
 
 /// The name and body of each box.
@@ -30,26 +30,26 @@ pub(super) fn all<'a>(bytes: &'a [u8], name: &str) -> impl Iterator<Item = &'a [
 }
 
 /// The body of the first box at a path such as `mdia/hdlr`.
-pub(super) fn find<'a>(bytes: &'a [u8], path: &str) -> Outcome<&'a [u8]> {
+pub(super) fn find<'a>(bytes: &'a [u8], path: &str) -> AudioResult<&'a [u8]> {
     path.split('/').try_fold(bytes, |bytes, name| all(bytes, name).next()).ok_or(BAD_INDEX)
 }
 
 /// All the rows of a table whose count is at `at`.
-pub(super) fn table(body: &[u8], at: usize, width: usize) -> Outcome<&[u8]> {
+pub(super) fn table(body: &[u8], at: usize, width: usize) -> AudioResult<&[u8]> {
     field(body, at + 4, (be(body, at, 4)? as usize).saturating_mul(width))
 }
 
-pub(super) fn rows(body: &[u8], at: usize, width: usize) -> Outcome<std::slice::ChunksExact<'_, u8>> {
+pub(super) fn rows(body: &[u8], at: usize, width: usize) -> AudioResult<std::slice::ChunksExact<'_, u8>> {
     Ok(table(body, at, width)?.chunks_exact(width))
 }
 
 /// The field after the two dates in `mvhd`, `mdhd` or `tkhd`: a time scale, or the track's number.
-pub(super) fn after_dates(header: &[u8]) -> Outcome<u64> {
+pub(super) fn after_dates(header: &[u8]) -> AudioResult<u64> {
     be(header, if be(header, 0, 1)? == 1 { 20 } else { 12 }, 4)
 }
 
 /// The codec of the first entry in an `stsd`.
-pub(super) fn setup(stsd: &[u8]) -> Outcome<Setup> {
+pub(super) fn setup(stsd: &[u8]) -> AudioResult<CodecConfig> {
     let (name, entry) = boxes(stsd.get(8..).unwrap_or_default()).next().ok_or(BAD_INDEX)?;
     // QuickTime's versions are longer, and may wrap their boxes in another.
     let fixed = match be(entry, 8, 2)? {
@@ -61,25 +61,26 @@ pub(super) fn setup(stsd: &[u8]) -> Outcome<Setup> {
     let inner = find(inner, "wave").unwrap_or(inner);
     match name {
         b"mp4a" => elementary_stream(find(inner, "esds")?),
-        b"alac" => Ok(Setup::Alac(field(find(inner, "alac")?, 4, 24)?.to_vec())),
-        b"fLaC" => Ok(Setup::Flac(field(find(inner, "dfLa")?, 8, 34)?.to_vec())),
-        b".mp3" => Ok(Setup::Mp3),
+        b"alac" => Ok(CodecConfig::Alac(field(find(inner, "alac")?, 4, 24)?.to_vec())),
+        b"fLaC" => Ok(CodecConfig::Flac(field(find(inner, "dfLa")?, 8, 34)?.to_vec())),
+        b".mp3" => Ok(CodecConfig::Mp3),
         b"Opus" => {
             // This is an OpusHead with no magic and big-endian fields.
             let mut head = [b"OpusHead", find(inner, "dOps")?].concat();
             for field in [10..12, 12..16, 16..18] {
                 head.get_mut(field).ok_or(BAD_INDEX)?.reverse();
             }
-            Ok(Setup::Opus(head))
+            Ok(CodecConfig::Opus(head))
         }
-        b"samr" | b"sawb" => Err(Fault::codec(b"AMR")),
-        b"enca" | b"drms" => Err(Fault::Unsupported("encryption".into())),
-        _ => pcm(name, entry, inner).map(Setup::Pcm),
+        b"samr" | b"sawb" => Err(AudioError::codec(b"AMR")),
+        b"enca" | b"drms" => Err(AudioError::Unsupported("encryption".into())),
+        _ => pcm(name, entry, inner).map(CodecConfig::Pcm),
     }
 }
 
-/// QuickTime has a name for each kind of plain samples, and two that leave the details to flags. ISO has two more.
-fn pcm(name: &[u8], entry: &[u8], inner: &[u8]) -> Outcome<Pcm> {
+/// Reads a PCM sample entry. QuickTime has a name for each sample format, and two names that leave the details to
+/// flags. ISO adds two more.
+fn pcm(name: &[u8], entry: &[u8], inner: &[u8]) -> AudioResult<Pcm> {
     let (channels, bits, rate) = match be(entry, 8, 2)? {
         2 => (be(entry, 40, 4)?, be(entry, 48, 4)?, f64::from_bits(be(entry, 32, 8)?) as u32),
         _ => (be(entry, 16, 2)?, be(entry, 18, 2)?, be(entry, 24, 2)? as u32),
@@ -98,17 +99,17 @@ fn pcm(name: &[u8], entry: &[u8], inner: &[u8]) -> Outcome<Pcm> {
         }
         b"ulaw" => (Encoding::MuLaw, 8, false),
         b"alaw" => (Encoding::ALaw, 8, false),
-        _ => return Err(Fault::codec(name)),
+        _ => return Err(AudioError::codec(name)),
     };
     let widths: &[u64] = if encoding == Encoding::Float { &[32, 64] } else { &[8, 16, 24, 32] };
     let pcm = Pcm { encoding, width: bits as usize / 8, is_big_endian, channels: channels as usize, rate };
     if channels > MAX_CHANNELS {
-        return Err(Fault::Unsupported(format!("PCM of {channels} channels (the limit is {MAX_CHANNELS})")));
+        return Err(AudioError::Unsupported(format!("PCM of {channels} channels (the limit is {MAX_CHANNELS})")));
     }
     if widths.contains(&bits) && channels > 0 { Ok(pcm) } else { Err(BAD_INDEX) }
 }
 
-fn elementary_stream(esds: &[u8]) -> Outcome<Setup> {
+fn elementary_stream(esds: &[u8]) -> AudioResult<CodecConfig> {
     let stream = descriptor(esds, 4, 3)?;
     let flags = be(stream, 2, 1)? as usize;
     let mut at = 3 + (flags >> 7) * 2;
@@ -117,14 +118,14 @@ fn elementary_stream(esds: &[u8]) -> Outcome<Setup> {
     }
     let config = descriptor(stream, at + (flags >> 5 & 1) * 2, 4)?;
     match be(config, 0, 1)? {
-        0x40 | 0x66..=0x68 => Ok(Setup::Aac(descriptor(config, 13, 5)?.to_vec())),
-        0x69 | 0x6B => Ok(Setup::Mp3),
-        other => Err(Fault::Unsupported(format!("the MP4 codec {other:#04x}"))),
+        0x40 | 0x66..=0x68 => Ok(CodecConfig::Aac(descriptor(config, 13, 5)?.to_vec())),
+        0x69 | 0x6B => Ok(CodecConfig::Mp3),
+        other => Err(AudioError::Unsupported(format!("the MP4 codec {other:#04x}"))),
     }
 }
 
 /// What follows the tag and the length of the descriptor at `at`.
-fn descriptor(bytes: &[u8], at: usize, tag: u8) -> Outcome<&[u8]> {
+fn descriptor(bytes: &[u8], at: usize, tag: u8) -> AudioResult<&[u8]> {
     let rest = bytes.get(at..).and_then(|rest| rest.strip_prefix(&[tag])).ok_or(BAD_INDEX)?;
     Ok(&rest[rest.iter().position(|&byte| byte < 128).ok_or(BAD_INDEX)? + 1..])
 }

@@ -2,9 +2,9 @@
 
 use super::{
     mp4_boxes::{BAD_INDEX, all, find},
-    mp4_chunks::Run,
+    mp4_chunks::PacketRun,
 };
-use crate::{fault::Outcome, input::be};
+use crate::{error::AudioResult, input::be};
 
 /// The size of a track's packets where a fragment gives none.
 pub(super) struct DefaultSize {
@@ -18,14 +18,20 @@ pub(super) struct Fragment {
     pub sequence: u64,
     /// The decode time of its first packet, in the track's ticks.
     pub ticks: Option<u64>,
-    pub runs: Vec<Run>,
+    pub runs: Vec<PacketRun>,
     /// The sizes of the packets in those runs that list them.
     pub sizes: Vec<u32>,
 }
 
 impl Fragment {
     /// The box is at `start`. Absolute offsets in it count from `origin`.
-    pub(super) fn parse(moof: &[u8], start: u64, origin: u64, wanted: u64, defaults: &[DefaultSize]) -> Outcome<Self> {
+    pub(super) fn parse(
+        moof: &[u8],
+        start: u64,
+        origin: u64,
+        wanted: u64,
+        defaults: &[DefaultSize],
+    ) -> AudioResult<Self> {
         let mut this = Self { sequence: be(find(moof, "mfhd")?, 4, 4)?, ..Self::default() };
         let mut position = start;
         for traf in all(moof, "traf") {
@@ -54,7 +60,7 @@ impl Fragment {
                 let words = |mask: u64| 4 * (flags & mask).count_ones() as usize;
                 let size = (flags & 0x200 == 0).then_some(default);
                 if track == wanted && count > 0 {
-                    this.runs.push(Run { position, count, size });
+                    this.runs.push(PacketRun { position, count, size });
                 }
                 if size.is_some() {
                     position = position.saturating_add(count * default);
@@ -66,7 +72,9 @@ impl Fragment {
                         return Err(BAD_INDEX);
                     }
                     position = position.saturating_add(size);
-                    this.sizes.extend((track == wanted).then_some(size as u32));
+                    if track == wanted {
+                        this.sizes.push(size as u32);
+                    }
                 }
             }
         }

@@ -1,17 +1,17 @@
-//! Bare runs of frames: MP3, MP2, and AAC in ADTS.
+//! Raw streams of frames: MP3, MP2, and AAC in ADTS.
 //!
-//! Frames carry no times. So that times stay right after damage, the frames that it took are counted or estimated.
+//! Frames have no timestamps. To keep times right after damage, the lost frames are counted or estimated.
 
 use std::collections::VecDeque;
 
 use super::{
     Container, Item, LOST, MAX_JUNK, Queue,
-    mpeg_frame::{Frame, Summary, summary},
+    mpeg_frame::{Frame, VbrHeader, vbr_header},
     skip_id3,
 };
 use crate::{
-    codec::Setup,
-    fault::{Fault, Outcome},
+    codec::CodecConfig,
+    error::{AudioError, AudioResult},
     input::{Input, le},
 };
 
@@ -29,7 +29,7 @@ const DECODER_DELAY: u64 = 529;
 /// The frames on either side of damage from which its bit rate is estimated.
 const NEIGHBOURS: usize = 64;
 /// The most bytes that are read ahead to count the frames that survived damage.
-const MAX_CENSUS: u64 = 256 << 20;
+const MAX_LOOKAHEAD: u64 = 256 << 20;
 
 pub(super) struct Mpeg {
     input: Input,
@@ -38,22 +38,22 @@ pub(super) struct Mpeg {
     /// The sizes of the last frames.
     recent_sizes: VecDeque<usize>,
     declared: Option<Declared>,
-    /// The frames since the summary, lost ones included.
+    /// The frames since the VBR header, including lost ones.
     frames: u64,
     seconds: Option<f64>,
 }
 
-/// Where a summary says that the stream ends.
+/// The length of the stream according to its VBR header.
 struct Declared {
     frames: u64,
     end: Option<u64>,
-    census: Census,
+    loss_estimate: LossEstimate,
 }
 
-/// The result of counting the frames that are left, which is done at the first damage.
+/// The result of counting the remaining frames, which is done at the first damage.
 #[derive(Clone, Copy)]
-enum Census {
-    NotTaken,
+enum LossEstimate {
+    NotMade,
     /// The count does not explain the damage, as when the file is also truncated.
     Inconclusive,
     /// The frames that were lost for each byte that is passed over.
@@ -61,7 +61,7 @@ enum Census {
 }
 
 /// The next frame, if there is one, and what was passed over to reach it.
-struct Found {
+struct NextFrame {
     frame: Option<Frame>,
     junk: usize,
     /// How many bytes of the junk are not zero.
@@ -69,10 +69,10 @@ struct Found {
 }
 
 /// Moves to the first frame, if there is one near the start.
-pub(super) fn find_first_frame(input: &mut Input) -> Outcome<bool> {
+pub(super) fn find_first_frame(input: &mut Input) -> AudioResult<bool> {
     let mut non_zero = 0;
     for junk in 0..MAX_JUNK {
-        if confirmed(input, 0, junk == 0)?.is_some() {
+        if confirmed_frame(input, 0, junk == 0)?.is_some() {
             return Ok(true);
         }
         let &[byte] = input.peek(1)? else { break };
@@ -85,8 +85,9 @@ pub(super) fn find_first_frame(input: &mut Input) -> Outcome<bool> {
     Ok(false)
 }
 
-/// The frame that is `offset` bytes ahead, if enough like it follow to rule out chance. Where one is `expected`, less will do.
-fn confirmed(input: &mut Input, offset: usize, expected: bool) -> Outcome<Option<Frame>> {
+/// The frame that is `offset` bytes ahead, if enough similar frames follow to rule out a chance match. Fewer are needed
+/// where a frame is `expected`.
+fn confirmed_frame(input: &mut Input, offset: usize, expected: bool) -> AudioResult<Option<Frame>> {
     let Some(first) = Frame::parse(input.peek_at(offset, HEADER)?) else { return Ok(None) };
     let mut at = offset + first.size;
     for seen in 1..4 {
@@ -105,7 +106,7 @@ impl Mpeg {
         Self { input, current: None, recent_sizes: VecDeque::new(), declared: None, frames: 0, seconds: None }
     }
 
-    fn next_frame(&mut self) -> Outcome<Found> {
+    fn next_frame(&mut self) -> AudioResult<NextFrame> {
         let mut non_zero = 0;
         let mut cut = false;
         for junk in 0..MAX_JUNK {
@@ -118,18 +119,18 @@ impl Mpeg {
                 // A frame that runs past the end is cut off, unless its size is damaged and others follow.
                 cut = self.input.peek(frame.size)?.len() < frame.size;
                 if !cut && !self.overlaps_next(&frame)? {
-                    return Ok(Found { frame: Some(frame), junk, non_zero });
+                    return Ok(NextFrame { frame: Some(frame), junk, non_zero });
                 }
             }
             match first {
-                None if cut => return Err(Fault::Truncated),
+                None if cut => return Err(AudioError::Truncated),
                 None if non_zero > MAX_AFTER => break,
-                None => return Ok(Found { frame: None, junk, non_zero }),
-                Some(0xFF) if junk == 0 && short => return Err(Fault::Truncated),
+                None => return Ok(NextFrame { frame: None, junk, non_zero }),
+                Some(0xFF) if junk == 0 && short => return Err(AudioError::Truncated),
                 Some(_) => {}
             }
-            if let Some(frame) = confirmed(&mut self.input, 0, junk == 0)?.filter(|_| junk > 0 || !cut) {
-                return Ok(Found { frame: Some(frame), junk, non_zero });
+            if let Some(frame) = confirmed_frame(&mut self.input, 0, junk == 0)?.filter(|_| junk > 0 || !cut) {
+                return Ok(NextFrame { frame: Some(frame), junk, non_zero });
             }
             non_zero += usize::from(first != Some(0));
             self.input.consume(1);
@@ -138,20 +139,20 @@ impl Mpeg {
     }
 
     /// Whether good frames start inside this one, as they do if its size is damaged or bytes of it are missing.
-    fn overlaps_next(&mut self, frame: &Frame) -> Outcome<bool> {
+    fn overlaps_next(&mut self, frame: &Frame) -> AudioResult<bool> {
         let after = self.input.peek_at(frame.size, HEADER)?;
         if after.len() < HEADER || Frame::parse(after).is_some_and(|next| next.is_like(frame)) {
             return Ok(false);
         }
         for offset in 1..frame.size {
-            if confirmed(&mut self.input, offset, false)?.is_some_and(|inner| inner.is_like(frame)) {
+            if confirmed_frame(&mut self.input, offset, false)?.is_some_and(|inner| inner.is_like(frame)) {
                 return Ok(true);
             }
         }
         Ok(false)
     }
 
-    fn skip_tag(&mut self) -> Outcome<bool> {
+    fn skip_tag(&mut self) -> AudioResult<bool> {
         let size = match self.input.peek(32)? {
             tag if tag.len() == 32 && tag.starts_with(b"APETAGEX") => {
                 32 + if tag[23] & 0x20 == 0 { 0 } else { le(tag, 12, 4)? }
@@ -167,28 +168,31 @@ impl Mpeg {
         self.input.skip(size).map(|()| true)
     }
 
-    /// How many frames stood in the `junk` bytes that were just passed over.
-    fn lost_frames(&mut self, junk: usize) -> Outcome<u64> {
-        let census = match self.declared {
-            Some(Declared { census: Census::NotTaken, frames, end: Some(end) }) => self.census(frames, end, junk)?,
-            Some(Declared { census, .. }) => census,
-            None => Census::Inconclusive,
+    /// The number of frames that were lost in the `junk` bytes that were just skipped.
+    fn lost_frames(&mut self, junk: usize) -> AudioResult<u64> {
+        let loss_estimate = match self.declared {
+            Some(Declared { loss_estimate: LossEstimate::NotMade, frames, end: Some(end) }) => {
+                self.loss_estimate(frames, end, junk)?
+            }
+            Some(Declared { loss_estimate, .. }) => loss_estimate,
+            None => LossEstimate::Inconclusive,
         };
         if let Some(declared) = &mut self.declared {
-            declared.census = census;
+            declared.loss_estimate = loss_estimate;
         }
-        let frames_per_byte = match census {
-            Census::FramesPerByte(ratio) => ratio,
-            Census::NotTaken | Census::Inconclusive => self.usual_frame_size()?.recip(),
+        let frames_per_byte = match loss_estimate {
+            LossEstimate::FramesPerByte(ratio) => ratio,
+            LossEstimate::NotMade | LossEstimate::Inconclusive => self.usual_frame_size()?.recip(),
         };
         Ok((junk as f64 * frames_per_byte).round() as u64)
     }
 
-    /// Compares the frames that are left with the declared number. That is exact at any bit rate, and if bytes are missing.
-    fn census(&mut self, declared_frames: u64, end: u64, mut junk: usize) -> Outcome<Census> {
+    /// Counts the remaining frames, and compares them with the declared number. That is exact at any bit rate, and even
+    /// if bytes are missing.
+    fn loss_estimate(&mut self, declared_frames: u64, end: u64, mut junk: usize) -> AudioResult<LossEstimate> {
         let bytes_left = end.saturating_sub(self.input.position()) + junk as u64;
-        if bytes_left > MAX_CENSUS {
-            return Ok(Census::Inconclusive);
+        if bytes_left > MAX_LOOKAHEAD {
+            return Ok(LossEstimate::Inconclusive);
         }
         let input = self.input.preview(bytes_left as usize + MAX_AFTER)?;
         let mut ahead = Self { current: self.current, ..Self::new(input) };
@@ -197,18 +201,18 @@ impl Mpeg {
             let Ok(found) = ahead.next_frame() else { break };
             junk += found.junk;
             match found.frame {
-                Some(frame) if summary(&frame, &ahead.input.take(frame.size)?).is_none() => counted += 1,
+                Some(frame) if vbr_header(&frame, &ahead.input.take(frame.size)?).is_none() => counted += 1,
                 _ if (declared_frames - counted) * MIN_FRAME > bytes_left => break,
-                _ => return Ok(Census::FramesPerByte((declared_frames - counted) as f64 / junk as f64)),
+                _ => return Ok(LossEstimate::FramesPerByte((declared_frames - counted) as f64 / junk as f64)),
             }
         }
-        Ok(Census::Inconclusive)
+        Ok(LossEstimate::Inconclusive)
     }
 
     /// The usual size of the frames before and after the current position, where a frame starts.
     ///
     /// It is the mean of the middle half, since a few frames at an onset or in silence are far larger or smaller.
-    fn usual_frame_size(&mut self) -> Outcome<f64> {
+    fn usual_frame_size(&mut self) -> AudioResult<f64> {
         let mut sizes = Vec::from_iter(self.recent_sizes.iter().copied());
         let mut offset = 0;
         for _ in 0..NEIGHBOURS {
@@ -221,9 +225,9 @@ impl Mpeg {
         Ok(middle.iter().sum::<usize>() as f64 / middle.len() as f64)
     }
 
-    /// Queues the damage that the junk before a frame stands for.
-    fn account_for(&mut self, found: &Found, frame: &Frame, queue: &mut Queue) -> Outcome<()> {
-        let starts_file = summary(frame, self.input.peek(frame.size)?).is_some();
+    /// Queues the damage and the lost frames that the junk before a frame implies.
+    fn account_for(&mut self, found: &NextFrame, frame: &Frame, queue: &mut Queue) -> AudioResult<()> {
+        let starts_file = vbr_header(frame, self.input.peek(frame.size)?).is_some();
         let lost = match &self.declared {
             Some(declared) if starts_file => declared.frames.saturating_sub(self.frames + 1),
             None if starts_file => 0,
@@ -237,24 +241,26 @@ impl Mpeg {
     }
 
     /// Checks the frames against their declared number. Returns whether it queued damage.
-    fn finish(&mut self, found: &Found, queue: &mut Queue) -> Outcome<bool> {
+    fn finish(&mut self, found: &NextFrame, queue: &mut Queue) -> AudioResult<bool> {
         let mut is_damaged = found.non_zero > TAG;
         if let Some(Declared { frames, end, .. }) = self.declared.take() {
             // Some encoders count the header as a frame, and damage loses frames but not bytes.
             let lacks_frames = self.frames + 1 < frames;
             let lacks_bytes = end.map(|end| self.input.position() < end);
             if lacks_bytes.map_or(lacks_frames, |lacks_bytes| lacks_bytes && self.frames < frames) {
-                return Err(Fault::Truncated);
+                return Err(AudioError::Truncated);
             }
             is_damaged = lacks_frames && found.junk > 0;
         }
-        queue.extend(is_damaged.then_some(Item::Damage));
+        if is_damaged {
+            queue.push_back(Item::Damage);
+        }
         Ok(is_damaged)
     }
 }
 
 impl Container for Mpeg {
-    fn advance(&mut self, queue: &mut Queue) -> Outcome<bool> {
+    fn advance(&mut self, queue: &mut Queue) -> AudioResult<bool> {
         let found = self.next_frame()?;
         let Some(frame) = found.frame else { return self.finish(&found, queue) };
         if found.junk > 0 {
@@ -263,17 +269,19 @@ impl Container for Mpeg {
         let start = self.input.position();
         let mut data = self.input.take(frame.size)?;
         let setup = match frame.layer {
-            0 => Setup::Aac(frame.config.to_be_bytes().to_vec()),
-            2 => Setup::Mp2,
-            _ => Setup::Mp3,
+            0 => CodecConfig::Aac(frame.config.to_be_bytes().to_vec()),
+            2 => CodecConfig::Mp2,
+            _ => CodecConfig::Mp3,
         };
         let last = self.current.replace(frame);
-        if let Some(Summary { frames, bytes, gaps }) = summary(&frame, &data) {
+        if let Some(VbrHeader { frames, bytes, gaps }) = vbr_header(&frame, &data) {
             let seconds = |samples: u64| samples as f64 / f64::from(frame.rate);
-            let delay = gaps.map_or(0, |(delay, _)| delay + DECODER_DELAY);
-            let end = (frames * frame.samples).saturating_sub(gaps.map_or(0, |it| it.1.saturating_sub(DECODER_DELAY)));
+            let delay = gaps.map_or(0, |gaps| gaps.delay + DECODER_DELAY);
+            let padding = gaps.map_or(0, |gaps| gaps.padding.saturating_sub(DECODER_DELAY));
+            let end = (frames * frame.samples).saturating_sub(padding);
             queue.extend([Item::Track { setup, delay: seconds(delay) }, Item::End(Some(seconds(end)))]);
-            let declared = Declared { frames, end: (bytes > 0).then_some(start + bytes), census: Census::NotTaken };
+            let declared =
+                Declared { frames, end: (bytes > 0).then_some(start + bytes), loss_estimate: LossEstimate::NotMade };
             self.declared = (frames > 0).then_some(declared);
             self.seconds = self.seconds.or(Some(seconds(end.saturating_sub(delay))));
             self.frames = 0;

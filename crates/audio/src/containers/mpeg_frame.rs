@@ -1,4 +1,4 @@
-//! The header of a frame of MP3, MP2 or ADTS, and the Xing or VBRI summary that may stand in the first.
+//! Parses the header of an MP3, MP2 or ADTS frame, and the Xing or VBRI header that the first frame may hold.
 
 use crate::{codec::AAC_RATES, input::be};
 
@@ -17,24 +17,34 @@ pub(super) struct Frame {
 }
 
 /// A Xing or VBRI header. A count that it leaves out is zero.
-pub(super) struct Summary {
+pub(super) struct VbrHeader {
     pub frames: u64,
     pub bytes: u64,
-    /// The encoder's delay and padding, in samples.
-    pub gaps: Option<(u64, u64)>,
+    pub gaps: Option<Gaps>,
+}
+
+/// The samples that the encoder added at each end, for gapless playback.
+#[derive(Clone, Copy)]
+pub(super) struct Gaps {
+    pub delay: u64,
+    pub padding: u64,
 }
 
 impl Frame {
     pub(super) fn parse(bytes: &[u8]) -> Option<Self> {
         let &[0xFF, b @ 0xE0..=0xFF, c, d, ..] = bytes else { return None };
         if b & 0xF6 == 0xF0 {
-            let (index, channels) = (c >> 2 & 15, (c & 1) << 2 | d >> 6);
-            let (size, body) = ((be(bytes, 3, 3).ok()? >> 5 & 0x1FFF) as usize, if b & 1 == 1 { 7 } else { 9 });
+            let index = c >> 2 & 15;
+            let channels = (c & 1) << 2 | d >> 6;
+            let size = (be(bytes, 3, 3).ok()? >> 5 & 0x1FFF) as usize;
+            let body = if b & 1 == 1 { 7 } else { 9 };
             let config = u16::from((c >> 6) + 1) << 11 | u16::from(index) << 7 | u16::from(channels) << 3;
             let rate = *AAC_RATES.get(usize::from(index))?;
             return (size > body).then_some(Self { layer: 0, rate, channels, config, samples: 1024, size, body });
         }
-        let (version, layer, channels) = (b >> 3 & 3, 4 - (b >> 1 & 3), if d >> 6 == 3 { 1 } else { 2 });
+        let version = b >> 3 & 3;
+        let layer = 4 - (b >> 1 & 3);
+        let channels = if d >> 6 == 3 { 1 } else { 2 };
         let rate = [44100, 48000, 32000].get(usize::from(c >> 2 & 3))? / [4, 1, 2, 1][usize::from(version)];
         let kilobits: [u32; 14] = match (version, layer) {
             (3, 3) => [32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320],
@@ -57,13 +67,13 @@ impl Frame {
     }
 }
 
-/// Reads a frame that is a header and not sound.
-pub(super) fn summary(frame: &Frame, data: &[u8]) -> Option<Summary> {
+/// Parses a frame that holds a VBR header instead of audio.
+pub(super) fn vbr_header(frame: &Frame, data: &[u8]) -> Option<VbrHeader> {
     if frame.layer != 3 {
         return None;
     }
     if data.get(36..40) == Some(b"VBRI") {
-        return Some(Summary { frames: be(data, 50, 4).ok()?, bytes: be(data, 46, 4).ok()?, gaps: None });
+        return Some(VbrHeader { frames: be(data, 50, 4).ok()?, bytes: be(data, 46, 4).ok()?, gaps: None });
     }
     let (b"Xing" | b"Info", mut rest) = data.get(frame.body..)?.split_at_checked(4)? else { return None };
     let flags = be(rest.split_off(..4)?, 0, 4).ok()?;
@@ -72,5 +82,9 @@ pub(super) fn summary(frame: &Frame, data: &[u8]) -> Option<Summary> {
         values[index] = be(rest.split_off(..size)?, 0, 4).ok()?;
     }
     let gaps = be(rest, 21, 3).ok().filter(|_| rest.starts_with(b"LAME") || rest.starts_with(b"Lav"));
-    Some(Summary { frames: values[0], bytes: values[1], gaps: gaps.map(|gaps| (gaps >> 12, gaps & 0xFFF)) })
+    Some(VbrHeader {
+        frames: values[0],
+        bytes: values[1],
+        gaps: gaps.map(|gaps| Gaps { delay: gaps >> 12, padding: gaps & 0xFFF }),
+    })
 }

@@ -1,4 +1,4 @@
-//! Opus, Vorbis and FLAC in Ogg, chained or beside other streams.
+//! Opus, Vorbis and FLAC in Ogg, including chained and multiplexed streams.
 
 use std::mem;
 
@@ -6,8 +6,8 @@ use symphonia::core::{checksum::Crc32, io::Monitor};
 
 use super::{Choice, Container, Item, LOST, MAX_JUNK, MAX_PACKET, Queue};
 use crate::{
-    codec::{OPUS_RATE, Setup},
-    fault::{Fault, Outcome},
+    codec::{CodecConfig, OPUS_RATE},
+    error::{AudioError, AudioResult},
     input::{Input, be, field, le},
 };
 
@@ -18,7 +18,7 @@ const HEADER: usize = 27;
 const MAX_PAGE: u64 = 65_307;
 /// The granule position of a page on which no packet ends.
 const NO_GRANULE: u64 = u64::MAX;
-/// The bytes of an ID3v1 tag, which is no damage at the end of a file.
+/// The size of an ID3v1 tag. That much junk at the end of a file does not count as damage.
 const MAX_TAG: u64 = 128;
 /// The most streams that may play together.
 const MAX_STREAMS: usize = 256;
@@ -64,7 +64,7 @@ struct Page {
 }
 
 /// The sizes of the header and of the whole of a page that starts `offset` bytes ahead.
-fn page_sizes(input: &mut Input, offset: usize) -> Outcome<(usize, usize)> {
+fn page_sizes(input: &mut Input, offset: usize) -> AudioResult<(usize, usize)> {
     let header = HEADER + input.peek_at(offset, HEADER)?.get(26).map_or(0, |&count| usize::from(count));
     let body = input.peek_at(offset, header)?.iter().skip(HEADER).map(|&size| usize::from(size)).sum::<usize>();
     Ok((header, header + body))
@@ -76,7 +76,7 @@ fn is_sound(head: &[u8]) -> bool {
 }
 
 /// Ogg flags no stream as default, so this is `false` for each sound stream. It consumes nothing.
-pub(super) fn default_flags(input: &mut Input) -> Outcome<Vec<bool>> {
+pub(super) fn default_flags(input: &mut Input) -> AudioResult<Vec<bool>> {
     let mut flags = Vec::new();
     let mut offset = 0;
     for _ in 0..MAX_STREAMS {
@@ -84,19 +84,21 @@ pub(super) fn default_flags(input: &mut Input) -> Outcome<Vec<bool>> {
             break;
         }
         let (header, size) = page_sizes(input, offset)?;
-        flags.extend(is_sound(input.peek_at(offset + header, 8)?).then_some(false));
+        if is_sound(input.peek_at(offset + header, 8)?) {
+            flags.push(false);
+        }
         offset += size;
     }
     Ok(flags)
 }
 
 /// The next page with a good checksum.
-fn page(input: &mut Input) -> Outcome<Option<Page>> {
+fn page(input: &mut Input) -> AudioResult<Option<Page>> {
     let mut cut = false;
     for junk in 0..MAX_JUNK {
         let start = input.peek(5)?;
         if start.is_empty() {
-            return if cut { Err(Fault::Truncated) } else { Ok(None) };
+            return if cut { Err(AudioError::Truncated) } else { Ok(None) };
         }
         if b"OggS\0".starts_with(start) && (junk == 0 || start.len() == 5) {
             let (body, size) = page_sizes(input, 0)?;
@@ -104,12 +106,21 @@ fn page(input: &mut Input) -> Outcome<Option<Page>> {
             cut |= bytes.len() < size;
             if bytes.len() == size {
                 let mut crc = Crc32::new(0);
-                [&bytes[..22], &[0; 4], &bytes[26..]].iter().for_each(|part| crc.process_buf_bytes(part));
+                for part in [&bytes[..22], &[0; 4], &bytes[26..]] {
+                    crc.process_buf_bytes(part);
+                }
                 if u64::from(crc.crc()) == le(bytes, 22, 4)? {
-                    let (granule, serial, sequence) = (le(bytes, 6, 8)?, le(bytes, 14, 4)?, le(bytes, 18, 4)?);
-                    let (flags, lacing, body) = (bytes[5], bytes[HEADER..body].to_vec(), bytes[body..].to_vec());
+                    let page = Page {
+                        flags: bytes[5],
+                        granule: le(bytes, 6, 8)?,
+                        serial: le(bytes, 14, 4)?,
+                        sequence: le(bytes, 18, 4)?,
+                        lacing: bytes[HEADER..body].to_vec(),
+                        body: bytes[body..].to_vec(),
+                        follows_junk: junk > 0,
+                    };
                     input.consume(size);
-                    return Ok(Some(Page { flags, granule, serial, sequence, lacing, body, follows_junk: junk > 0 }));
+                    return Ok(Some(page));
                 }
             }
         }
@@ -119,10 +130,11 @@ fn page(input: &mut Input) -> Outcome<Option<Page>> {
 }
 
 impl Ogg {
-    pub(super) fn new(mut input: Input, choice: Choice) -> Outcome<Self> {
+    pub(super) fn new(mut input: Input, choice: Choice) -> AudioResult<Self> {
         let mut last = None;
         if input.can_seek() {
-            let (start, length) = (input.position(), input.make_seekable()?);
+            let start = input.position();
+            let length = input.make_seekable()?;
             input.seek(length.saturating_sub(MAX_PAGE))?;
             while let Ok(Some(page)) = page(&mut input) {
                 last = Some((page.serial, page.granule)).filter(|_| page.granule != NO_GRANULE);
@@ -133,33 +145,40 @@ impl Ogg {
     }
 
     /// Notes the first page of a stream. Streams that play together all start before any has a second page.
-    fn announce(&mut self, page: Page) -> Outcome<()> {
+    fn announce(&mut self, page: Page) -> AudioResult<()> {
         if self.heads.is_none() {
             self.serials.clear();
         }
         if self.serials.len() == MAX_STREAMS {
-            return Err(Fault::Unsupported(format!("over {MAX_STREAMS} streams")));
+            return Err(AudioError::Unsupported(format!("over {MAX_STREAMS} streams")));
         }
         self.serials.push(page.serial);
-        self.heads.get_or_insert_default().extend(is_sound(&page.body).then_some(page));
+        let heads = self.heads.get_or_insert_default();
+        if is_sound(&page.body) {
+            heads.push(page);
+        }
         Ok(())
     }
 
     /// Starts the chosen stream of the group that was announced, if one was.
-    fn begin(&mut self, queue: &mut Queue) -> Outcome<()> {
+    fn begin(&mut self, queue: &mut Queue) -> AudioResult<()> {
         let Some(heads) = self.heads.take() else { return Ok(()) };
         if heads.is_empty() && self.stream.is_some() {
             return Ok(());
         }
         let page = self.choice.pick(heads.into_iter())?;
         let head = &page.body;
-        let (rate, delay) = match () {
-            () if head.starts_with(b"OpusHead") => (OPUS_RATE.into(), le(head, 10, 2)?),
-            () if head.starts_with(b"\x01vorbis") => (le(head, 12, 4)?, 0),
-            () if head.starts_with(b"\x7FFLAC") => (be(head, 27, 3)? >> 4, 0),
-            () => return Err(Fault::codec(b"Speex")),
+        let (rate, delay) = if head.starts_with(b"OpusHead") {
+            (OPUS_RATE.into(), le(head, 10, 2)?)
+        } else if head.starts_with(b"\x01vorbis") {
+            (le(head, 12, 4)?, 0)
+        } else if head.starts_with(b"\x7FFLAC") {
+            (be(head, 27, 3)? >> 4, 0)
+        } else {
+            return Err(AudioError::codec(b"Speex"));
         };
-        let (serial, sequence, rate) = (page.serial, page.sequence, rate as f64);
+        let Page { serial, sequence, .. } = page;
+        let rate = rate as f64;
         if let Some((_, granule)) = self.last.take().filter(|last| last.0 == serial) {
             self.seconds = Some(granule.saturating_sub(delay) as f64 / rate);
         }
@@ -179,27 +198,30 @@ impl Ogg {
 }
 
 impl Stream {
-    fn packet(&mut self, packet: Vec<u8>, queue: &mut Queue) -> Outcome<()> {
+    fn packet(&mut self, packet: Vec<u8>, queue: &mut Queue) -> AudioResult<()> {
         self.packets += 1;
         if self.packets == 1 {
             self.head.clone_from(&packet);
         }
         let track = |setup, delay| Item::Track { setup, delay };
+        // The stream's first byte identifies its codec: `O` is Opus, 1 is Vorbis and 0x7F is FLAC.
         match (self.head.first(), self.packets, packet.first()) {
             (Some(b'O'), 1, _) => {
-                queue.push_back(track(Setup::Opus(packet), le(&self.head, 10, 2)? as f64 / self.rate))
+                queue.push_back(track(CodecConfig::Opus(packet), le(&self.head, 10, 2)? as f64 / self.rate))
             }
             (Some(b'O'), 2, _) if packet.starts_with(b"OpusTags") => {}
-            (Some(1), ..=3, Some(5)) => queue.push_back(track(Setup::Vorbis([&self.head[..], &packet].concat()), 0.0)),
+            (Some(1), ..=3, Some(5)) => {
+                queue.push_back(track(CodecConfig::Vorbis([&self.head[..], &packet].concat()), 0.0))
+            }
             (Some(1), _, None | Some(1 | 3)) => {}
-            (Some(0x7F), 1, _) => queue.push_back(track(Setup::Flac(field(&packet, 17, 34)?.to_vec()), 0.0)),
+            (Some(0x7F), 1, _) => queue.push_back(track(CodecConfig::Flac(field(&packet, 17, 34)?.to_vec()), 0.0)),
             (Some(0x7F), _, None | Some(..=0xFE)) => {}
             _ => queue.push_back(Item::packet(packet)),
         }
         Ok(())
     }
 
-    fn page(&mut self, page: Page, queue: &mut Queue) -> Outcome<()> {
+    fn page(&mut self, page: Page, queue: &mut Queue) -> AudioResult<()> {
         if page.sequence != self.sequence || page.flags & CONTINUED == 0 {
             self.partial.clear();
         }
@@ -245,7 +267,7 @@ impl Stream {
 }
 
 impl Container for Ogg {
-    fn advance(&mut self, queue: &mut Queue) -> Outcome<bool> {
+    fn advance(&mut self, queue: &mut Queue) -> AudioResult<bool> {
         let start = self.input.position();
         let Some(page) = page(&mut self.input)? else {
             if self.heads.is_some() {
@@ -253,8 +275,8 @@ impl Container for Ogg {
             }
             // Live recorders often stop after a whole page without marking it as the last, so that proves nothing.
             return match &self.stream {
-                None => Err(Fault::Damaged("its first page is not valid")),
-                Some(stream) if !stream.partial.is_empty() => Err(Fault::Truncated),
+                None => Err(AudioError::Damaged("its first page is not valid")),
+                Some(stream) if !stream.partial.is_empty() => Err(AudioError::Truncated),
                 Some(stream) if !stream.has_ended && self.input.position() > start + MAX_TAG => {
                     queue.push_back(Item::Damage);
                     Ok(true)

@@ -1,12 +1,12 @@
 //! WAV and RF64.
 //!
-//! A recorder that is killed leaves a header that declares too little. So what follows the declared data is taken for
-//! samples too, unless it is a chunk, a tag or another WAV file.
+//! A recorder that is killed leaves a header that declares too little data. So whatever follows the declared data is
+//! also read as samples, unless it is a chunk, a tag or another WAV file.
 
 use super::{Container, Item, MAX_PACKET, Queue, skip_id3};
 use crate::{
-    codec::Setup,
-    fault::{Fault, Outcome},
+    codec::CodecConfig,
+    error::{AudioError, AudioResult},
     input::{Input, le},
     pcm::{Encoding, Pcm},
 };
@@ -25,7 +25,7 @@ pub(super) struct Wav {
 
 struct Header {
     pcm: Pcm,
-    /// The bytes of samples, unless a placeholder stands there.
+    /// The size of the sample data, unless the header has a placeholder.
     size: Option<u64>,
     /// The position at which the file says that it ends, or 0.
     end: u64,
@@ -44,7 +44,7 @@ enum Extent {
 
 impl Header {
     /// Reads up to the first sample.
-    fn read(input: &mut Input) -> Outcome<Self> {
+    fn read(input: &mut Input) -> AudioResult<Self> {
         let start = input.position();
         let riff = le(&input.take(12)?, 4, 4)?;
         let mut end = if is_placeholder(riff) { 0 } else { start + 8 + riff };
@@ -61,12 +61,12 @@ impl Header {
                         0 if end > input.position() => Some(0),
                         _ => Some(size).filter(|&size| !is_placeholder(size)),
                     };
-                    let pcm = pcm.ok_or(Fault::Damaged("there is no fmt chunk before the data"))?;
+                    let pcm = pcm.ok_or(AudioError::Damaged("there is no fmt chunk before the data"))?;
                     return Ok(Self { pcm, size, end });
                 }
                 b"fmt " | b"ds64" => {
                     let wanted = size.min(40) as usize;
-                    let body = input.peek(wanted)?.get(..wanted).ok_or(Fault::Truncated)?;
+                    let body = input.peek(wanted)?.get(..wanted).ok_or(AudioError::Truncated)?;
                     if header[0] == b'f' {
                         pcm = Some(format(body)?);
                     } else {
@@ -76,7 +76,7 @@ impl Header {
                         long_size = long(8)?;
                     }
                 }
-                [0, 0, 0, 0] => return Err(Fault::Damaged("a chunk has no name")),
+                [0, 0, 0, 0] => return Err(AudioError::Damaged("a chunk has no name")),
                 _ => {}
             }
             input.skip(size)?;
@@ -108,14 +108,14 @@ enum Trailer {
 }
 
 impl Wav {
-    pub(super) fn new(mut input: Input) -> Outcome<Self> {
+    pub(super) fn new(mut input: Input) -> AudioResult<Self> {
         let header = Header::read(&mut input)?;
         let seconds = header.size.map(|size| (size / header.frame_bytes() as u64) as f64 / f64::from(header.pcm.rate));
         Ok(Self { extent: header.extent(input.position()), input, header, done: 0, seconds })
     }
 
     /// What starts `offset` bytes ahead, or `None` for samples.
-    fn trailer(&mut self, offset: usize) -> Outcome<Option<Trailer>> {
+    fn trailer(&mut self, offset: usize) -> AudioResult<Option<Trailer>> {
         let bytes = self.input.peek_at(offset, TAG + 4)?.to_vec();
         let after_tag = bytes.get(TAG..);
         Ok(match bytes[..] {
@@ -136,7 +136,7 @@ impl Wav {
     }
 
     /// Samples may spell a name by chance. A real chunk also ends within the file's declared size, or where another begins.
-    fn is_chunk(&mut self, offset: usize, size: u64) -> Outcome<bool> {
+    fn is_chunk(&mut self, offset: usize, size: u64) -> AudioResult<bool> {
         if self.input.position() + offset as u64 + size <= self.header.end {
             return Ok(true);
         }
@@ -150,8 +150,9 @@ impl Wav {
         Ok(after.is_empty() || after.get(..3).is_some_and(is_chunk_name))
     }
 
-    /// Deals with what follows the declared data, of which `left` bytes are less than a frame. Returns false at the end.
-    fn pass_trailer(&mut self, left: usize) -> Outcome<bool> {
+    /// Handles what follows the declared data, after `left` remaining bytes that are less than a frame. Returns false
+    /// at the end.
+    fn pass_trailer(&mut self, left: usize) -> AudioResult<bool> {
         // A chunk of odd size is followed by a byte of padding, which some writers leave out.
         let has_padding = self.input.peek_at(left, 1)? == [0];
         let offset = left + usize::from(has_padding);
@@ -184,7 +185,7 @@ impl Wav {
             }
             // All the samples are there, even if the metadata is cut off.
             Trailer::Metadata(size) => match self.input.skip(offset as u64 + size) {
-                Err(Fault::Truncated) => return Ok(false),
+                Err(AudioError::Truncated) => return Ok(false),
                 other => other.map(|()| 0)?,
             },
         };
@@ -202,14 +203,16 @@ fn is_placeholder(size: u64) -> bool {
     matches!(size, 0 | 0x7FFF_0000..=0x8000_0100 | 0xFFFF_0000..)
 }
 
-fn format(body: &[u8]) -> Outcome<Pcm> {
+fn format(body: &[u8]) -> AudioResult<Pcm> {
     let tag = match le(body, 0, 2)? {
         0xFFFE => le(body, 24, 2)?,
         tag => tag,
     };
-    let (channels, block, bits) = (le(body, 2, 2)? as usize, le(body, 12, 2)? as usize, le(body, 14, 2)? as usize);
+    let channels = le(body, 2, 2)? as usize;
+    let block = le(body, 12, 2)? as usize;
+    let bits = le(body, 14, 2)? as usize;
     if channels == 0 {
-        return Err(Fault::Damaged("it declares no channels"));
+        return Err(AudioError::Damaged("it declares no channels"));
     }
     let width = bits.div_ceil(8).max(if bits > 16 { block / channels } else { 0 });
     let encoding = match (tag, width) {
@@ -218,17 +221,17 @@ fn format(body: &[u8]) -> Outcome<Pcm> {
         (3, 4 | 8) => Encoding::Float,
         (6, 1) => Encoding::ALaw,
         (7, 1) => Encoding::MuLaw,
-        (1 | 3 | 6 | 7, _) => return Err(Fault::Unsupported(format!("{bits}-bit samples"))),
-        (2 | 0x11, _) => return Err(Fault::codec(b"ADPCM")),
-        (0x31, _) => return Err(Fault::codec(b"GSM")),
-        (0x55, _) => return Err(Fault::Unsupported("MP3 inside WAV".into())),
-        _ => return Err(Fault::Unsupported(format!("the WAV codec {tag:#06x}"))),
+        (1 | 3 | 6 | 7, _) => return Err(AudioError::Unsupported(format!("{bits}-bit samples"))),
+        (2 | 0x11, _) => return Err(AudioError::codec(b"ADPCM")),
+        (0x31, _) => return Err(AudioError::codec(b"GSM")),
+        (0x55, _) => return Err(AudioError::Unsupported("MP3 inside WAV".into())),
+        _ => return Err(AudioError::Unsupported(format!("the WAV codec {tag:#06x}"))),
     };
     Ok(Pcm { encoding, width, is_big_endian: false, channels, rate: le(body, 4, 4)? as u32 })
 }
 
 impl Container for Wav {
-    fn advance(&mut self, queue: &mut Queue) -> Outcome<bool> {
+    fn advance(&mut self, queue: &mut Queue) -> AudioResult<bool> {
         let frame = self.header.frame_bytes();
         let left = match self.extent {
             Extent::Declared(end) => end - self.input.position(),
@@ -242,10 +245,10 @@ impl Container for Wav {
         if whole == 0 {
             let only_padding = bytes.len() as u64 <= self.done % 2;
             let is_whole = self.extent == Extent::Overrun || (self.extent == Extent::Unknown && only_padding);
-            return if is_whole { Ok(false) } else { Err(Fault::Truncated) };
+            return if is_whole { Ok(false) } else { Err(AudioError::Truncated) };
         }
         if self.done == 0 {
-            queue.push_back(Item::Track { setup: Setup::Pcm(self.header.pcm), delay: 0.0 });
+            queue.push_back(Item::Track { setup: CodecConfig::Pcm(self.header.pcm), delay: 0.0 });
         }
         queue.push_back(Item::packet(self.input.take(whole)?));
         self.done += whole as u64;

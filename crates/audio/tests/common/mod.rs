@@ -74,7 +74,8 @@ pub fn flac(frames: u8, bad: Range<u8>) -> Vec<u8> {
     let format = (16_000u64 << 44 | 15 << 36).to_be_bytes();
     let mut file = [&b"fLaC\x80\0\0\x22\0\xC0\0\xC0"[..], &[0; 6], &format, &[0; 16]].concat();
     for number in 0..frames {
-        let (mut short, mut long) = (Crc8Ccitt::new(0), Crc16Ansi::new(0));
+        let mut short = Crc8Ccitt::new(0);
+        let mut long = Crc16Ansi::new(0);
         let mut frame = vec![0xFF, 0xF8, 0x15, 0x08, number];
         short.process_buf_bytes(&frame);
         frame.extend([short.crc(), 0, 0x40, 0]);

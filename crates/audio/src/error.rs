@@ -4,10 +4,10 @@ use std::io;
 
 use tokenmill_core::{Error, error};
 
-pub(crate) type Outcome<T> = Result<T, Fault>;
+pub(crate) type AudioResult<T> = Result<T, AudioError>;
 
 #[derive(Debug)]
-pub(crate) enum Fault {
+pub(crate) enum AudioError {
     Io(io::Error),
     Empty,
     NoSamples,
@@ -24,20 +24,20 @@ pub(crate) enum Fault {
     Damaged(&'static str),
 }
 
-impl From<io::Error> for Fault {
+impl From<io::Error> for AudioError {
     fn from(cause: io::Error) -> Self {
         Self::Io(cause)
     }
 }
 
-impl Fault {
+impl AudioError {
     /// A codec known only by a label from the file, which may hold any bytes.
     pub(crate) fn codec(label: &[u8]) -> Self {
         Self::Unsupported(format!("the codec {}", label[..label.len().min(32)].trim_ascii().escape_ascii()))
     }
 
     /// The error for the file `name`, of which `seconds` were decoded.
-    pub(crate) fn explain(self, name: &str, seconds: f64) -> Error {
+    pub(crate) fn into_error(self, name: &str, seconds: f64) -> Error {
         const FORMATS: &str = "WAV, FLAC, MP3, M4A, MP4, AAC, Ogg or WebM";
         const AGAIN: &str = "copy, download or record it again";
         let name = name.replace(char::is_control, " ");
