@@ -11,17 +11,17 @@ use clap::{
 
 const SERVE: &str = "serve";
 
-/// A key may hold a comma, so this variable is no list.
+/// A key may hold a comma, so this variable is never split into a list.
 const API_KEY: &str = "api-key";
 
 fn variable(option: &str) -> String {
     format!("TOKENMILL_{}", option.replace('-', "_").to_uppercase())
 }
 
-/// Whether a variable is set, but is no setting of ours.
+/// Whether a variable's value should be treated as if the variable were unset.
 fn is_ignored(option: &str, value: &OsStr) -> bool {
     match option {
-        // An empty key is an error, since the server would otherwise start without one.
+        // An empty key must reach the parser and fail there, or the server would start without one.
         API_KEY | "api-key-file" => false,
         // Kubernetes sets this for a Service that is named tokenmill.
         "port" if value.as_encoded_bytes().starts_with(b"tcp://") => true,
@@ -44,7 +44,7 @@ pub fn matches(command: Command) -> Result<ArgMatches, Error> {
     let command = command.mut_subcommand(SERVE, |serve| serve.mut_args(with_variable));
     let matches = command.clone().try_get_matches()?;
     let Some(given) = matches.subcommand_matches(SERVE) else { return Ok(matches) };
-    // Commas part the items of a list only in a variable. On the command line, one may be in a file's name.
+    // Commas separate the items of a list only in a variable. On the command line, a file's name may contain one.
     let with_commas = |arg: Arg| {
         let is_list = matches!(arg.get_action(), ArgAction::Append) && arg.get_long() != Some(API_KEY);
         let is_from_variable = is_list && given.value_source(arg.get_id().as_str()) == Some(ValueSource::EnvVariable);
@@ -53,7 +53,7 @@ pub fn matches(command: Command) -> Result<ArgMatches, Error> {
     command.mut_subcommand(SERVE, |serve| serve.mut_args(with_commas)).try_get_matches()
 }
 
-/// The variable that gave the value which an error is about, if one did.
+/// The name of the variable that supplied the value which `error` is about, if a variable did.
 pub fn variable_at_fault(error: &Error) -> Option<String> {
     let usage = error.get(ContextKind::InvalidArg)?.to_string();
     let flag = usage.split(' ').next()?;

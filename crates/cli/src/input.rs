@@ -18,7 +18,10 @@ fn read(fill: impl FnOnce(&mut dyn BufRead, &mut Vec<u8>) -> io::Result<usize>) 
 
 /// All that is piped in, without any byte order mark. It is `None` if stdin is a terminal.
 pub fn piped() -> Result<Option<String>> {
-    (!io::stdin().is_terminal()).then(|| read(|stdin, bytes| stdin.read_to_end(bytes))).transpose()
+    if io::stdin().is_terminal() {
+        return Ok(None);
+    }
+    read(|stdin, bytes| stdin.read_to_end(bytes)).map(Some)
 }
 
 /// The lines that are piped in, each as soon as it has come.
@@ -28,14 +31,14 @@ pub fn lines() -> Result<Box<dyn Iterator<Item = Result<String>>>> {
         let lines: Vec<_> = piped()?.unwrap_or_default().lines().map(|line| Ok(line.to_owned())).collect();
         return Ok(Box::new(lines.into_iter()));
     }
-    let next = || {
-        Some(read(|stdin, bytes| stdin.read_until(b'\n', bytes)))
-            .filter(|line| !line.as_ref().is_ok_and(String::is_empty))
+    let next = || match read(|stdin, bytes| stdin.read_until(b'\n', bytes)) {
+        Ok(line) if line.is_empty() => None,
+        line => Some(line),
     };
     Ok(Box::new(std::iter::from_fn(next)))
 }
 
-/// Gives every kind of line ending as a line feed.
+/// Converts CRLF and CR line endings to LF.
 pub fn unix_lines(text: &str) -> String {
     text.replace("\r\n", "\n").replace('\r', "\n")
 }

@@ -1,4 +1,4 @@
-//! The server's log on stderr. A thread of its own writes it, so a reader that is slow holds up no request.
+//! Writes messages to stderr. For `serve` a background thread does the writing, so a slow reader blocks no request.
 
 use std::{
     sync::{
@@ -13,8 +13,9 @@ use std::{
 use clap::ValueEnum;
 use jiff::Timestamp;
 use serde_json::{Map, Value};
+use tokenmill_server::{LogLevel, Logger};
 
-use crate::output::{aside, harmless};
+use crate::stderr::{eprint, escape_controls};
 
 /// Lines are dropped while this many wait to be written.
 const BACKLOG: usize = 4096;
@@ -31,14 +32,34 @@ pub enum Level {
     Debug,
 }
 
+impl From<LogLevel> for Level {
+    fn from(level: LogLevel) -> Self {
+        match level {
+            LogLevel::Error => Self::Error,
+            LogLevel::Warn => Self::Warn,
+            LogLevel::Info => Self::Info,
+            LogLevel::Debug => Self::Debug,
+        }
+    }
+}
+
 impl Level {
     fn name(self) -> &'static str {
-        ["error", "warn", "info", "debug"][self as usize]
+        match self {
+            Self::Error => "error",
+            Self::Warn => "warn",
+            Self::Info => "info",
+            Self::Debug => "debug",
+        }
     }
 
-    /// What starts a message in text.
+    /// What starts a message in the text format.
     fn prefix(self) -> &'static str {
-        ["error: ", "warning: ", "", ""][self as usize]
+        match self {
+            Self::Error => "error: ",
+            Self::Warn => "warning: ",
+            Self::Info | Self::Debug => "",
+        }
     }
 }
 
@@ -50,7 +71,7 @@ pub enum Format {
 
 enum Entry {
     Line(String),
-    /// The sender is dropped when the writer comes to it.
+    /// The writing thread drops the sender when it gets here, which tells the receiver that earlier lines are written.
     Flush(Sender<()>),
 }
 
@@ -84,8 +105,8 @@ impl Log {
         let Format::Json = self.format else { return Entry::Line(text) };
         let time = format!("{:.3}", Timestamp::now());
         let head = [("time", time.into()), ("level", level.name().into()), ("message", message.into())];
-        // JSON lets some control characters through, and spelling them out afterwards would break it.
-        let safe = |value: Value| value.as_str().map(harmless).map_or(value, Value::from);
+        // JSON allows some control characters unescaped. Escaping them after serializing would make the JSON invalid.
+        let safe = |value: Value| value.as_str().map(escape_controls).map_or(value, Value::from);
         let object = Map::from_iter(head.into_iter().chain(fields).map(|(name, value)| (name.into(), safe(value))));
         Entry::Line(Value::from(object).to_string())
     }
@@ -120,15 +141,11 @@ impl Log {
 
 /// From now on, all that the program says on stderr goes through the log.
 pub fn start(format: Format, level: Level) {
-    LOG.get_or_init(|| Log::start(format, level, |line| aside(&(line + "\n"))));
+    LOG.get_or_init(|| Log::start(format, level, |line| eprint(&(line + "\n"))));
 }
 
 pub fn is_started() -> bool {
     LOG.get().is_some()
-}
-
-pub fn is_enabled(level: Level) -> bool {
-    LOG.get().is_some_and(|log| level <= log.level)
 }
 
 /// Writes a sentence. Without a log, it goes straight to stderr.
@@ -136,18 +153,30 @@ pub fn message(level: Level, message: &str) {
     let text = format!("{}{message}", level.prefix());
     match LOG.get() {
         Some(log) => log.write(level, text, message, Vec::new()),
-        None => aside(&(text + "\n")),
+        None => eprint(&(text + "\n")),
     }
 }
 
-/// Writes an event, which is `text` in the one format, and `message` with the fields in the other.
-pub fn event(level: Level, text: String, message: &str, fields: Vec<(&str, Value)>) {
-    if let Some(log) = LOG.get() {
-        log.write(level, text, message, fields);
+/// The server's view of this log.
+pub struct ServerLogger;
+
+impl Logger for ServerLogger {
+    fn is_enabled(&self, level: LogLevel) -> bool {
+        LOG.get().is_some_and(|log| Level::from(level) <= log.level)
+    }
+
+    fn message(&self, level: LogLevel, text: &str) {
+        message(level.into(), text);
+    }
+
+    fn event(&self, level: LogLevel, text: String, message: &str, fields: Vec<(&str, Value)>) {
+        if let Some(log) = LOG.get() {
+            log.write(level.into(), text, message, fields);
+        }
     }
 }
 
-/// Waits a moment at most for the lines so far to be written.
+/// Waits until the lines so far have been written, or for [`FLUSH_TIME`] at most.
 pub fn flush() {
     if let Some(log) = LOG.get() {
         log.flush();

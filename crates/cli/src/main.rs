@@ -2,16 +2,15 @@
 
 mod commands;
 mod environment;
+mod failure;
 mod input;
 mod log;
 mod options;
 mod output;
 mod overwrite;
 mod permissions;
-mod server;
 mod signals;
-mod structured;
-mod subtitles;
+mod stderr;
 
 use std::{io, panic, process::ExitCode};
 
@@ -20,6 +19,7 @@ use tokenmill::ErrorKind;
 use tokenmill_cpu::CpuDevice;
 
 use commands::{batch, bench, chat, completions, hub, inspect, perplexity, run, serve, tokenize, transcribe};
+use failure::{Failure, INTERRUPTED, USAGE_ERROR};
 use output::note;
 
 /// Runs language and speech models on your own hardware.
@@ -74,26 +74,6 @@ enum Command {
     Completions(completions::Args),
 }
 
-/// Why a command did not succeed.
-enum Failure {
-    Error(tokenmill::Error),
-    Output(io::Error),
-    Interrupted,
-    /// The cause has been printed.
-    Reported,
-}
-
-type Outcome<T = ()> = Result<T, Failure>;
-
-impl From<tokenmill::Error> for Failure {
-    fn from(error: tokenmill::Error) -> Self {
-        Self::Error(error)
-    }
-}
-
-const WRONG_CALL: u8 = 2;
-const INTERRUPTED: u8 = 130;
-
 fn main() -> ExitCode {
     let cli = match parse() {
         Ok(cli) => cli,
@@ -126,14 +106,14 @@ fn main() -> ExitCode {
         }
         Err(Failure::Error(error)) => {
             output::error(&error);
-            if error.kind() == ErrorKind::InvalidInput { WRONG_CALL.into() } else { ExitCode::FAILURE }
+            if error.kind() == ErrorKind::InvalidInput { USAGE_ERROR.into() } else { ExitCode::FAILURE }
         }
     };
     log::flush();
     code
 }
 
-/// A negative number is taken as an option's value, so that the complaint about it names the option.
+/// Parses the command line. A negative number counts as an option's value, so that the error about it names the option.
 fn parse() -> Result<Cli, clap::Error> {
     let lenient = |arg: Arg| {
         let takes_value = arg.get_action().takes_values();
@@ -142,25 +122,27 @@ fn parse() -> Result<Cli, clap::Error> {
     Cli::from_arg_matches(&environment::matches(Cli::command().mut_subcommands(|command| command.mut_args(lenient)))?)
 }
 
-/// The library turns panics of the `tokenizers` crate into errors, which are reported like any other. The message of
-/// another panic may quote a model's text, and the standard report would not escape that, nor suit
-/// the server's log.
+/// Silences panics of the `tokenizers` crate, which the library turns into ordinary errors.
+///
+/// Another panic's message may quote a model's text. The standard hook would neither escape that nor suit the server's
+/// log, so in those cases the panic is reported as an error.
 fn filter_panics() {
     let report = panic::take_hook();
     panic::set_hook(Box::new(move |info| {
-        if !tokenmill::internal::is_reading_tokenizer() {
-            let text = info.to_string();
-            if output::harmless(&text) == text && !log::is_started() { report(info) } else { output::error(&text) }
+        if tokenmill::internal::is_reading_tokenizer() {
+            return;
         }
+        let text = info.to_string();
+        if stderr::escape_controls(&text) == text && !log::is_started() { report(info) } else { output::error(&text) }
     }));
 }
 
-/// Prints help as it is, and a mistake as one line.
+/// Prints help unchanged, and a usage error on one line.
 fn explain_usage(error: &clap::Error) -> ExitCode {
     let text = error.to_string();
     let Some(mistake) = text.strip_prefix("error: ") else {
         let _ = error.print();
-        return if error.use_stderr() { WRONG_CALL.into() } else { ExitCode::SUCCESS };
+        return if error.use_stderr() { USAGE_ERROR.into() } else { ExitCode::SUCCESS };
     };
     let is_boilerplate =
         |paragraph: &&str| paragraph.starts_with("Usage:") || paragraph.starts_with("For more information");
@@ -169,5 +151,5 @@ fn explain_usage(error: &clap::Error) -> ExitCode {
         paragraphs.map(|paragraph| paragraph.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
     paragraphs.extend(environment::variable_at_fault(error).map(|name| format!("it was set by {name}")));
     note!("error: {}; see --help", paragraphs.join("; "));
-    WRONG_CALL.into()
+    USAGE_ERROR.into()
 }

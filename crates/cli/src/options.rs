@@ -16,11 +16,14 @@ use tokenmill::{
 use tokenmill_core::{ensure, error};
 use tokenmill_models::{parse_object, read_text};
 
-use crate::{Outcome, output, output::note};
+use crate::{
+    failure::Outcome,
+    output::{self, note},
+};
 
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
-pub struct Which {
+pub struct ModelArgs {
     /// A GGUF or APR file, a Hugging Face folder, an ANEMLL bundle, or a hub name: owner/name, or owner/name:QUANT to pick a GGUF file
     #[arg(short, long, default_value = DEFAULT_MODEL)]
     pub model: PathBuf,
@@ -29,14 +32,14 @@ pub struct Which {
     offline: bool,
 }
 
-impl Which {
+impl ModelArgs {
     pub fn options(&self) -> LoadOptions {
-        fetching(self.offline)
+        download_options(self.offline)
     }
 }
 
 /// Options that show the progress of any download.
-pub fn fetching(offline: bool) -> LoadOptions {
+pub fn download_options(offline: bool) -> LoadOptions {
     let mut options = LoadOptions::default();
     options.offline = offline;
     options.on_download(output::download_progress());
@@ -94,7 +97,8 @@ enum KvName {
     Q8,
 }
 
-/// A model whose name is one of the words can be given as `./mtp`.
+/// Parses `--draft`, the proposer for speculative decoding.
+/// A draft model that is named like a keyword can be given as `./mtp`.
 fn draft(name: PathBuf) -> Draft {
     match name.to_string_lossy().to_ascii_lowercase().as_str() {
         "auto" => Draft::Auto,
@@ -107,16 +111,16 @@ fn draft(name: PathBuf) -> Draft {
 
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
-pub struct Loading {
+pub struct LoadArgs {
     #[command(flatten)]
-    pub which: Which,
+    pub model_args: ModelArgs,
     #[command(flatten)]
-    running: Running,
+    running: RuntimeArgs,
 }
 
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
-pub struct Running {
+pub struct RuntimeArgs {
     /// Quantize a float model while loading, for speed: q8 loses little, q4 is smaller and loses more
     #[arg(long, ignore_case = true)]
     quant: Option<QuantName>,
@@ -159,10 +163,11 @@ pub struct Running {
     coreml_prefill: PrefillName,
 }
 
-impl Running {
-    /// Completes options for one request at a time.
+impl RuntimeArgs {
+    /// Adds these arguments to `options`, and sets them up for one request at a time.
     pub fn options(&self, mut options: LoadOptions) -> LoadOptions {
-        (options.gpu_layers, options.gpu_adapter) = (self.gpu_layers, self.gpu_adapter);
+        options.gpu_layers = self.gpu_layers;
+        options.gpu_adapter = self.gpu_adapter;
         options.gpu_kernels.clone_from(&self.gpu_kernels);
         let names_gpu = self.gpu_layers > Some(0) || self.gpu_adapter.is_some() || self.gpu_kernels.is_some();
         options.device = match self.device.unwrap_or(if names_gpu { DeviceName::Gpu } else { DeviceName::Auto }) {
@@ -174,7 +179,9 @@ impl Running {
             QuantName::Q8 => Quant::Q8,
             QuantName::Q4 => Quant::Q4,
         });
-        (options.context, options.threads, options.parallel) = (self.context, self.threads, Some(1));
+        options.context = self.context;
+        options.threads = self.threads;
+        options.parallel = Some(1);
         options.coreml_units = self.coreml_units.map(|units| match units {
             UnitsName::Ane => CoreMlUnits::NeuralEngine,
             UnitsName::All => CoreMlUnits::All,
@@ -187,7 +194,8 @@ impl Running {
             PrefillName::Pad => CoreMlPrefill::Pad,
             PrefillName::Single => CoreMlPrefill::Single,
         };
-        (options.draft, options.memory) = (self.draft.clone().unwrap_or_default(), self.memory);
+        options.draft = self.draft.clone().unwrap_or_default();
+        options.memory = self.memory;
         options.kv = match self.kv {
             KvName::F16 => Kv::F16,
             KvName::Q8 => Kv::Q8,
@@ -197,16 +205,16 @@ impl Running {
     }
 }
 
-impl Loading {
+impl LoadArgs {
     pub fn path(&self) -> &Path {
-        &self.which.model
+        &self.model_args.model
     }
 
     pub fn options(&self) -> LoadOptions {
-        self.running.options(self.which.options())
+        self.running.options(self.model_args.options())
     }
 
-    /// The options for a command that uses no drafts, which says why.
+    /// The options for a command that does no speculative decoding. `reason` explains that if `--draft` was given.
     pub fn without_drafts(&self, reason: &str) -> Outcome<LoadOptions> {
         let mut options = self.options();
         ensure!(matches!(options.draft, Draft::Auto | Draft::None), InvalidInput, "{reason}; drop --draft");
@@ -214,16 +222,17 @@ impl Loading {
         Ok(options)
     }
 
-    /// Also returns how long that took.
+    /// Loads the model, and returns it with the time that loading took.
     pub fn load(&self, options: &LoadOptions) -> Outcome<(Model, Duration)> {
         let started = Instant::now();
-        let (model, time) = (Model::load_with(self.path(), options)?, started.elapsed());
+        let model = Model::load_with(self.path(), options)?;
+        let time = started.elapsed();
         announce(model.info());
         Ok((model, time))
     }
 }
 
-/// Shows the warnings of a model that has just loaded, and any GPU that it took.
+/// Prints the warnings of a model that has just loaded, and the GPU that it uses, if any.
 pub fn announce(info: &ModelInfo) {
     output::warn(&info.warnings);
     if info.gpu.is_some() {
@@ -231,7 +240,7 @@ pub fn announce(info: &ModelInfo) {
     }
 }
 
-/// The device, and what of it is used.
+/// Describes a model's device, with its kernels and its threads or GPU layers.
 pub fn hardware(info: &ModelInfo) -> String {
     let ModelInfo { device, kernels, threads, gpu_layers, layers, .. } = info;
     match &info.gpu {
@@ -242,7 +251,7 @@ pub fn hardware(info: &ModelInfo) -> String {
 
 #[derive(Args)]
 #[command(next_help_heading = "Cache")]
-pub struct Caching {
+pub struct CacheArgs {
     /// Keep computed prefixes in this folder, so that a long prompt is read only once
     #[arg(long, value_name = "DIR")]
     cache_dir: Option<PathBuf>,
@@ -251,15 +260,16 @@ pub struct Caching {
     cache_size: Option<u64>,
 }
 
-impl Caching {
+impl CacheArgs {
     pub fn apply(&self, options: &mut LoadOptions) {
-        (options.cache_dir, options.cache_dir_size) = (self.cache_dir.clone(), self.cache_size);
+        options.cache_dir.clone_from(&self.cache_dir);
+        options.cache_dir_size = self.cache_size;
     }
 }
 
 #[derive(Args)]
 #[command(next_help_heading = "Prompt")]
-pub struct Framing {
+pub struct PromptArgs {
     /// Instructions for the model, such as "Answer in one sentence."
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     pub system: Option<String>,
@@ -274,7 +284,7 @@ pub struct Framing {
     pub chat_template: Option<PathBuf>,
 }
 
-impl Framing {
+impl PromptArgs {
     pub fn apply(&self, mut chat: Chat) -> Chat {
         chat.messages.splice(..0, self.system.iter().map(Message::system));
         chat.think = (self.think || self.no_think).then_some(self.think);
@@ -284,7 +294,7 @@ impl Framing {
 
 #[derive(Args)]
 #[command(next_help_heading = "Sampling (defaults come from the model; greedy if it gives none)")]
-pub struct Generating {
+pub struct SamplingArgs {
     /// How adventurous to be: 0 always takes the likeliest token, and 0.7 is typical
     #[arg(long, value_name = "T")]
     temperature: Option<f32>,
@@ -320,20 +330,23 @@ pub struct Generating {
     pub json_schema: Option<PathBuf>,
 }
 
-impl Generating {
+impl SamplingArgs {
     pub fn settings(&self) -> Outcome<Settings> {
         let mut settings = Settings::default();
-        (settings.temperature, settings.top_k, settings.top_p) = (self.temperature, self.top_k, self.top_p);
-        (settings.min_p, settings.repeat_penalty, settings.seed) = (self.min_p, self.repeat_penalty, self.seed);
-        (settings.max_tokens, settings.stop, settings.ignore_eos) =
-            (self.max_tokens, self.stop.clone(), self.ignore_eos);
+        settings.temperature = self.temperature;
+        settings.top_k = self.top_k;
+        settings.top_p = self.top_p;
+        settings.min_p = self.min_p;
+        settings.repeat_penalty = self.repeat_penalty;
+        settings.seed = self.seed;
+        settings.max_tokens = self.max_tokens;
+        settings.stop.clone_from(&self.stop);
+        settings.ignore_eos = self.ignore_eos;
         settings.keep_special_tokens = self.keep_special_tokens;
         if let Some(path) = &self.json_schema {
-            let schema = parse_object(&read_text(path)?);
-            settings.json_schema =
-                Some(schema.map_err(|problem| {
-                    error!(InvalidInput, "{} {problem}; write a JSON Schema in it", path.display())
-                })?);
+            let schema = parse_object(&read_text(path)?)
+                .map_err(|problem| error!(InvalidInput, "{} {problem}; write a JSON Schema in it", path.display()))?;
+            settings.json_schema = Some(schema);
         }
         settings.validate()?;
         Ok(settings)

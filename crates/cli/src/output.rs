@@ -1,4 +1,4 @@
-//! Writes to stdout and stderr. Text from models and files never reaches a terminal as an escape sequence.
+//! Prints results on stdout, and notes, warnings and progress bars on stderr.
 
 use std::{
     fmt::Display,
@@ -10,8 +10,9 @@ use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use tokenmill::DownloadProgress;
 
 use crate::{
-    Failure, Outcome,
+    failure::{Failure, Outcome},
     log::{self, Level},
+    stderr::escape_controls,
 };
 
 /// Prints a line on stderr.
@@ -22,23 +23,11 @@ macro_rules! note {
 }
 pub(crate) use note;
 
-/// Spells out the control characters that could move the cursor or begin an escape sequence.
-pub fn harmless(text: &str) -> String {
-    let mut safe = String::with_capacity(text.len());
-    for character in text.chars().filter(|&character| character != '\r') {
-        match character.is_control() && !matches!(character, '\n' | '\t') {
-            true => safe.extend(character.escape_unicode()),
-            false => safe.push(character),
-        }
-    }
-    safe
-}
-
-/// Writes to stdout at once. A pipe or a file gets the text exactly.
+/// Writes to stdout and flushes. Control characters are escaped for a terminal, but not for a pipe or a file.
 pub fn print(text: &str) -> Outcome {
     let mut stdout = io::stdout().lock();
     let written = if stdout.is_terminal() {
-        stdout.write_all(harmless(text).as_bytes())
+        stdout.write_all(escape_controls(text).as_bytes())
     } else {
         stdout.write_all(text.as_bytes())
     };
@@ -49,22 +38,10 @@ pub fn print_line(line: impl Display) -> Outcome {
     print(&format!("{line}\n"))
 }
 
-/// Writes to stderr. If that is closed, there is nobody to tell.
-pub fn aside(text: &str) {
-    let _ = io::stderr().write_all(harmless(text).as_bytes());
-}
-
-/// As [`aside`], but faint on a terminal.
-pub fn faint(text: &str) {
-    if io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none() {
-        let _ = write!(io::stderr(), "\x1b[2m{}\x1b[0m", harmless(text));
-    } else {
-        aside(text);
-    }
-}
-
 pub fn warn(warnings: &[String]) {
-    warnings.iter().for_each(|warning| log::message(Level::Warn, warning));
+    for warning in warnings {
+        log::message(Level::Warn, warning);
+    }
 }
 
 pub fn error(message: &dyn Display) {
@@ -75,14 +52,15 @@ pub fn error(message: &dyn Display) {
 pub fn print_table<const N: usize>(rows: &[[String; N]]) -> Outcome {
     let widths: [usize; N] =
         std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
-    rows.iter().try_for_each(|row| {
+    for row in rows {
         let cells: Vec<_> = row
             .iter()
             .zip(widths)
             .map(|(cell, width)| cell.clone() + &" ".repeat(width - cell.chars().count()))
             .collect();
-        print_line(cells.join("  ").trim_end())
-    })
+        print_line(cells.join("  ").trim_end())?;
+    }
+    Ok(())
 }
 
 /// A bar on stderr, which is hidden unless that is a terminal.
@@ -102,19 +80,11 @@ pub fn download_progress() -> impl Fn(DownloadProgress<'_>) + Send + Sync {
             if bar.is_hidden() && total >= 10 << 20 {
                 note!("Downloading {file} ({} to go)", HumanBytes(total - done));
             }
-            (file.to_owned(), bar.with_message(harmless(file)).with_position(done))
+            (file.to_owned(), bar.with_message(escape_controls(file)).with_position(done))
         });
         bar.set_position(done);
         if done == total {
             bar.finish_and_clear();
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn escape_sequences_are_spelled_out() {
-        assert_eq!(super::harmless("a\x1b[2J\u{9b}\x07\té\r\n"), "a\\u{1b}[2J\\u{9b}\\u{7}\té\n");
     }
 }

@@ -10,21 +10,21 @@ use tokenmill::{
 use tokenmill_core::{ensure, error};
 use tokenmill_models::Source;
 
-/// What a command reads.
+/// The files that a command reads.
 #[derive(Default)]
-pub struct Inputs {
+pub struct ReadFiles {
     /// Each path, with what messages call it.
     files: Vec<(PathBuf, &'static str)>,
     has_stdin: bool,
 }
 
-impl Inputs {
+impl ReadFiles {
     /// `role` completes the sentence "FILE is ...".
     pub fn add(&mut self, path: Option<&Path>, role: &'static str) {
         self.files.extend(path.map(|path| (path.to_owned(), role)));
     }
 
-    /// The shell may have redirected it from a file.
+    /// Adds stdin, which the shell may have redirected from a file.
     pub fn add_stdin(&mut self) {
         self.has_stdin = true;
     }
@@ -37,7 +37,7 @@ impl Inputs {
         }
     }
 
-    /// Refuses an output that is one of the inputs, or that would be read as one once it exists. `option` gave its path.
+    /// Rejects an output that is one of these files, or would be one once it exists. `option` is the flag that named it.
     pub fn check(&self, output: &Path, option: &str) -> Result<()> {
         let role = match open_regular(output) {
             Some(handle) => self.role_of(&handle),
@@ -68,12 +68,12 @@ impl Inputs {
         if output.exists() {
             return None;
         }
-        let place = place_of(output)?;
-        self.files.iter().find(|(path, _)| place_of(path).as_ref() == Some(&place)).map(|&(_, role)| role)
+        let place = resolved_path(output)?;
+        self.files.iter().find(|(path, _)| resolved_path(path).as_ref() == Some(&place)).map(|&(_, role)| role)
     }
 }
 
-/// Refuses an output that belongs to a model though it was not loaded: another file in this model's folder, or the
+/// Rejects an output that belongs to a model even though it was not loaded: another file in this model's folder, or the
 /// weights of any model.
 pub fn check_other_model_files(output: &Path, files: &ModelFiles, option: &str) -> Result<()> {
     let Some(handle) = open_regular(output) else { return Ok(()) };
@@ -91,7 +91,7 @@ pub fn check_other_model_files(output: &Path, files: &ModelFiles, option: &str) 
     Ok(())
 }
 
-/// Opening a pipe could block, and writing to a device replaces nothing.
+/// Opens a path only if it is a regular file. Opening a pipe could block, and writing to a device overwrites nothing.
 fn open_regular(path: &Path) -> Option<Handle> {
     if path.is_file() { Handle::from_path(path).ok() } else { None }
 }
@@ -102,7 +102,7 @@ pub fn regular(stream: Option<Handle>) -> Option<Handle> {
 }
 
 /// Where a file would be created, with the links among its folders resolved.
-fn place_of(path: &Path) -> Option<PathBuf> {
+fn resolved_path(path: &Path) -> Option<PathBuf> {
     let path = std::path::absolute(path).ok()?;
     Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?))
 }

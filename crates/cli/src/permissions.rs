@@ -18,7 +18,7 @@ pub enum Readers {
 }
 
 impl Readers {
-    /// Those who are among both.
+    /// The intersection of two sets of readers.
     pub fn and(self, other: Self) -> Self {
         match (self, other) {
             (Self::Anyone, narrower) | (narrower, Self::Anyone) => narrower,
@@ -40,8 +40,8 @@ impl Readers {
         }
     }
 
-    /// Options that give a new file no other readers, and still obey the umask. Its group is known only once it exists,
-    /// so [restrict](Self::restrict) it before writing.
+    /// Options that create a file for no other readers, and still obey the umask. The file's group is known only once
+    /// it exists, so call [`Self::restrict`] before writing.
     pub fn file_options(self) -> OpenOptions {
         let mut options = File::options();
         options.mode(match self {

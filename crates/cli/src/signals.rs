@@ -1,5 +1,6 @@
-//! The signals that the program acts on. Ctrl-C cancels the reply that is being written, or has unfinished
-//! work reported, and otherwise ends the program.
+//! Handles Ctrl-C, and the server's SIGTERM and SIGHUP.
+//!
+//! Ctrl-C cancels the reply that is being written, or reports unfinished work. At any other time it ends the program.
 
 use std::{
     io,
@@ -10,11 +11,14 @@ use std::{
 
 use futures_util::{Stream, stream};
 use tokenmill::Canceller;
+use tokenmill_server::Signal;
 #[cfg(unix)]
 use tokio::signal::unix::{SignalKind, signal};
 
-/// Wrappers such as `timeout` signal both the program and its group. A repeat this soon is not a second Ctrl-C.
-const ECHO: Duration = Duration::from_millis(100);
+use crate::failure::INTERRUPTED;
+
+/// Wrappers such as `timeout` signal both the program and its process group, so a repeat this soon is ignored.
+const DEBOUNCE: Duration = Duration::from_millis(100);
 
 /// What the first Ctrl-C does, in place of ending the program.
 type Action = Box<dyn FnOnce() + Send>;
@@ -35,16 +39,16 @@ pub fn install() {
             action();
             cancelled_at = Some(Instant::now());
         }
-        None if cancelled_at.is_some_and(|time| time.elapsed() < ECHO) => {}
+        None if cancelled_at.is_some_and(|time| time.elapsed() < DEBOUNCE) => {}
         None => exit_interrupted(),
     });
 }
 
 fn exit_interrupted() -> ! {
-    std::process::exit(crate::INTERRUPTED.into())
+    std::process::exit(INTERRUPTED.into())
 }
 
-/// A write past `ulimit -f` then fails as it does on a full disk, and does not kill the process.
+/// Handles SIGXFSZ, so that a write past `ulimit -f` fails as it would on a full disk, and does not kill the process.
 #[cfg(unix)]
 fn survive_file_size_limit() {
     const SIGXFSZ: i32 = 25;
@@ -55,40 +59,35 @@ fn survive_file_size_limit() {
     }
 }
 
-/// What a signal asks of the server.
-#[cfg_attr(not(unix), expect(dead_code))]
-pub enum Order {
-    /// SIGTERM.
-    Stop,
-    /// SIGHUP.
-    Reload,
-}
-
-/// The signals for the server, which no longer end the program. It must be called within a runtime.
+/// Turns SIGTERM and SIGHUP into signals for the server, so they no longer end the program. It needs a Tokio runtime.
 #[cfg(unix)]
-pub fn orders() -> io::Result<impl Stream<Item = Order> + Send + Unpin> {
+pub fn server_signals() -> io::Result<impl Stream<Item = Signal> + Send + Unpin> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut hangup = signal(SignalKind::hangup())?;
-    Ok(stream::poll_fn(move |context| match terminate.poll_recv(context).is_ready() {
-        true => Some(Order::Stop).into(),
-        false => hangup.poll_recv(context).map(|_| Some(Order::Reload)),
+    Ok(stream::poll_fn(move |context| {
+        if terminate.poll_recv(context).is_ready() {
+            return Some(Signal::Shutdown).into();
+        }
+        hangup.poll_recv(context).map(|_| Some(Signal::Reload))
     }))
 }
 
 #[cfg(not(unix))]
-pub fn orders() -> io::Result<impl Stream<Item = Order> + Send + Unpin> {
+pub fn server_signals() -> io::Result<impl Stream<Item = Signal> + Send + Unpin> {
     Ok(stream::pending())
 }
 
-/// Does `work`, during which the first Ctrl-C cancels. Also returns whether that happened.
+/// Runs `work`, during which the first Ctrl-C triggers `canceller`. Also returns whether that happened.
 pub fn cancelling<T>(canceller: Canceller, work: impl FnOnce() -> T) -> (T, bool) {
     *current() = Some(Box::new(move || canceller.cancel()));
-    (work(), current().take().is_none())
+    let result = work();
+    let was_cancelled = current().take().is_none();
+    (result, was_cancelled)
 }
 
-/// Does `work`, during which the first Ctrl-C runs `report` and then ends the program.
+/// Runs `work`, during which the first Ctrl-C calls `report` and then ends the program.
 ///
-/// `work` need not notice, so it may be blocked on a read. If it ends after that Ctrl-C, this does not return.
+/// `work` does not have to cooperate, so it may be blocked on a read. If it ends after that Ctrl-C, this never returns.
 pub fn reporting<T>(report: impl FnOnce() + Send + 'static, work: impl FnOnce() -> T) -> T {
     let action = move || {
         // It has a thread of its own, so that a second Ctrl-C still ends a program whose output is blocked.

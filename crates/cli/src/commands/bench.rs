@@ -1,4 +1,4 @@
-//! `tokenmill bench`: times the engine that `run` uses, by the wall clock, as llama-bench times llama.cpp.
+//! `tokenmill bench`: times prefill and decode in the engine that `run` uses, by the wall clock, as llama-bench does.
 
 use std::{panic::resume_unwind, thread, time::Instant};
 
@@ -8,8 +8,8 @@ use tokenmill::{Device, Model, ModelInfo, Prompt, Result, Settings, Stream, inte
 use tokenmill_core::{TRANSFERS, ensure, error};
 
 use crate::{
-    Outcome,
-    options::{Loading, hardware},
+    failure::Outcome,
+    options::{LoadArgs, hardware},
     output,
 };
 
@@ -33,11 +33,13 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    loading: Loading,
+    loading: LoadArgs,
 }
 
 pub fn run(args: &Args) -> Outcome {
-    let [prompt_tokens, new_tokens, depth] = [args.prompt_tokens, args.new_tokens, args.depth].map(|n| n as usize);
+    let prompt_tokens = args.prompt_tokens as usize;
+    let new_tokens = args.new_tokens as usize;
+    let depth = args.depth as usize;
     ensure!(
         prompt_tokens + new_tokens > 0,
         InvalidInput,
@@ -45,8 +47,9 @@ pub fn run(args: &Args) -> Outcome {
     );
     let mut options = args.loading.without_drafts("this measures plain decoding, and `tokenmill run` times drafts")?;
     options.parallel = Some(args.parallel);
-    let mut unlimited = args.loading.which.options();
-    (unlimited.context, unlimited.device) = (options.context, Device::Cpu);
+    let mut unlimited = args.loading.model_args.options();
+    unlimited.context = options.context;
+    unlimited.device = Device::Cpu;
     let ModelInfo { trained_context, format, transcribes, .. } = internal::outline(args.loading.path(), &unlimited)?;
     let available = options.context.unwrap_or(trained_context);
     ensure!(
@@ -76,6 +79,9 @@ pub fn run(args: &Args) -> Outcome {
     let info = model.info();
     let traffic = (info.gpu.is_some() && new_tokens > 0).then(|| bench.traffic(new_tokens.min(8))).transpose()?;
     if args.json {
+        let step = traffic.map(|Traffic { dispatches, read, transferred }| {
+            json!({"dispatches": dispatches, "bytes_read": read, "bytes_transferred": transferred})
+        });
         return output::print_line(json!({
             "prefill_tokens_per_second": prefill,
             "decode_tokens_per_second": decode,
@@ -90,7 +96,7 @@ pub fn run(args: &Args) -> Outcome {
             "threads": info.threads,
             "gpu": info.gpu.as_ref().map(super::inspect::gpu_json),
             "gpu_layers": info.gpu_layers,
-            "gpu_decode_step": traffic.map(|it| json!({"dispatches": it.dispatches, "bytes_read": it.read, "bytes_transferred": it.transferred})),
+            "gpu_decode_step": step,
         }));
     }
     let mut rows = vec![
@@ -101,27 +107,29 @@ pub fn run(args: &Args) -> Outcome {
         ],
         ["decode".into(), format!("{decode:.1} tokens/s ({} × {new_tokens} tokens at depth {depth})", args.parallel)],
     ];
-    rows.extend(traffic.map(|Traffic { dispatches, read, transferred }| {
-        let (rate, read, transferred) =
-            (read as f64 * decode / args.parallel as f64 / 1e9, HumanBytes(read), HumanBytes(transferred));
-        [
+    if let Some(Traffic { dispatches, read, transferred }) = traffic {
+        let rate = read as f64 * decode / args.parallel as f64 / 1e9;
+        let read = HumanBytes(read);
+        let transferred = HumanBytes(transferred);
+        rows.push([
             "each step".into(),
             format!("{dispatches} dispatches read {read} ({rate:.1} GB/s), and {transferred} go to and fro"),
-        ]
-    }));
+        ]);
+    }
     output::print_table(&rows)
 }
 
-/// What a GPU does in a step of decoding.
+/// The work and the memory traffic of a GPU.
 #[derive(Clone, Copy, Default)]
 struct Traffic {
     dispatches: u64,
-    /// The bytes of weights and caches.
+    /// The bytes of weights and KV cache that its kernels read.
     read: u64,
+    /// The bytes that were copied between the host and the GPU.
     transferred: u64,
 }
 
-/// Each sequence's first `depth` tokens are computed once and cached. No timed token ever is.
+/// Each sequence's first `depth` tokens are computed once and kept in the prefix cache. Timed tokens are never cached.
 struct Bench<'a> {
     model: &'a Model,
     depth: usize,
@@ -129,44 +137,57 @@ struct Bench<'a> {
 }
 
 impl Bench<'_> {
+    /// The best rate of several runs of `work` on `len` tokens, in tokens per second, after a run on `warm_up` tokens.
     fn best_rate(&self, len: usize, warm_up: usize, work: impl Fn(usize) -> Result<()>) -> Result<f64> {
         if len == 0 {
             return Ok(0.0);
         }
         self.reach_depth()?;
         work(warm_up)?;
-        (0..RUNS).try_fold(0.0, |best: f64, _| {
+        let mut best = 0.0_f64;
+        for _ in 0..RUNS {
             self.reach_depth()?;
             let started = Instant::now();
             work(len)?;
-            Ok(best.max((len * self.sequences) as f64 / started.elapsed().as_secs_f64()))
+            best = best.max((len * self.sequences) as f64 / started.elapsed().as_secs_f64());
+        }
+        Ok(best)
+    }
+
+    /// The mean traffic of one decode step, over `len` steps.
+    fn traffic(&self, len: usize) -> Result<Traffic> {
+        self.reach_depth()?;
+        let before = self.total_traffic();
+        self.generate(1, len, true)?;
+        let after = self.total_traffic();
+        let steps = len as u64;
+        Ok(Traffic {
+            dispatches: (after.dispatches - before.dispatches) / steps,
+            read: (after.read - before.read) / steps,
+            transferred: (after.transferred - before.transferred) / steps,
         })
     }
 
-    /// The mean of some steps.
-    fn traffic(&self, len: usize) -> Result<Traffic> {
-        let totals = || {
-            let (transfers, ops): (Vec<_>, Vec<_>) =
-                internal::profile(self.model).into_iter().partition(|op| op.name == TRANSFERS);
-            let sum = |ops: &[internal::OpTime]| {
-                ops.iter().fold([0, 0], |[calls, bytes], op| [calls + op.dispatches, bytes + op.bytes])
-            };
-            [sum(&ops), sum(&transfers)]
-        };
-        self.reach_depth()?;
-        let before = totals();
-        self.generate(1, len, true)?;
-        let after = totals();
-        let mean = |kind: usize, field: usize| (after[kind][field] - before[kind][field]) / len as u64;
-        Ok(Traffic { dispatches: mean(0, 0), read: mean(0, 1), transferred: mean(1, 1) })
+    fn total_traffic(&self) -> Traffic {
+        let mut total = Traffic::default();
+        for op in internal::profile(self.model) {
+            if op.name == TRANSFERS {
+                total.transferred += op.bytes;
+            } else {
+                total.dispatches += op.dispatches;
+                total.read += op.bytes;
+            }
+        }
+        total
     }
 
-    /// It costs one token if they are still cached. A Core ML state that cannot be rewound must read them all again.
+    /// Puts each sequence's first `depth` tokens in the prefix cache. That costs one token if they are still there, but a
+    /// Core ML state that cannot be rewound must prefill them all again.
     fn reach_depth(&self) -> Result<()> {
         if self.depth > 0 { self.generate(0, 1, false) } else { Ok(()) }
     }
 
-    /// Arbitrary tokens, `len` past the depth. Sequences differ from their first token on, so they share no pages.
+    /// A prompt of `depth + len` arbitrary tokens. Sequences differ from their first token on, so they share no KV blocks.
     fn prompt(&self, sequence: usize, len: usize) -> Prompt {
         let vocabulary = self.model.info().vocabulary;
         Prompt::Ids((0..self.depth + len).map(|position| ((sequence + position * 7919) % vocabulary) as u32).collect())
@@ -180,22 +201,28 @@ impl Bench<'_> {
             let requests: Result<Vec<_>, _> = (0..self.sequences).map(start).collect();
             let requests =
                 requests.map_err(|cause| error!(Runtime, "cannot start a thread ({cause}); lower --parallel"))?;
-            requests
-                .into_iter()
-                .try_for_each(|request| request.join().unwrap_or_else(|panic| resume_unwind(panic)).map(drop))
+            for request in requests {
+                request.join().unwrap_or_else(|panic| resume_unwind(panic))?;
+            }
+            Ok(())
         })
     }
 
-    /// Generates `len` tokens after a prompt of `fed` past the depth. With one fed, that is `len` steps of one row.
+    /// Generates `len` tokens after a prompt of `depth + fed` tokens. If `fed` is 1, that is exactly `len` decode steps.
     fn generate(&self, fed: usize, len: usize, timed: bool) -> Result<()> {
         let mut settings = Settings::default();
-        (settings.temperature, settings.repeat_penalty, settings.max_tokens) = (Some(0.0), Some(1.0), Some(len));
-        (settings.ignore_eos, settings.forget) = (true, timed);
+        settings.temperature = Some(0.0);
+        settings.repeat_penalty = Some(1.0);
+        settings.max_tokens = Some(len);
+        settings.ignore_eos = true;
+        settings.forget = timed;
         let streams = (0..self.sequences).map(|sequence| self.model.generate(self.prompt(sequence, fed), &settings));
         let mut streams: Vec<Stream> = streams.collect::<Result<_>>()?;
-        // Reading them in turn keeps any from pausing.
+        // Read them round-robin, since a stream that is left unread pauses.
         for _ in 0..len {
-            streams.iter_mut().try_for_each(|stream| stream.next().transpose().map(drop))?;
+            for stream in &mut streams {
+                stream.next().transpose()?;
+            }
         }
         for stream in streams {
             let cached = stream.finish()?.timings.cached_tokens;

@@ -8,14 +8,15 @@ use std::{
 use rustyline::{Behavior, Config, DefaultEditor, error::ReadlineError};
 use tokenmill::{Chat, Conversation, Model, Settings};
 use tokenmill_core::error;
+use tokenmill_server::cutoff::RequiredOutput;
 
 use super::reply;
 use crate::{
-    Failure, Outcome, input,
-    options::{Caching, Framing, Generating, Loading},
+    failure::{Failure, Outcome},
+    input,
+    options::{CacheArgs, LoadArgs, PromptArgs, SamplingArgs},
     output::{self, note},
     signals,
-    structured::Required,
 };
 
 const HELP: &str = "Ctrl-C stops a reply, /reset starts afresh, and Ctrl-D or /exit leaves.";
@@ -27,13 +28,13 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    loading: Loading,
+    loading: LoadArgs,
     #[command(flatten)]
-    framing: Framing,
+    prompt_args: PromptArgs,
     #[command(flatten)]
-    generating: Generating,
+    sampling: SamplingArgs,
     #[command(flatten)]
-    caching: Caching,
+    cache: CacheArgs,
 }
 
 struct Session {
@@ -45,12 +46,12 @@ struct Session {
 }
 
 pub fn run(args: &Args) -> Outcome {
-    let settings = args.generating.settings()?;
+    let settings = args.sampling.settings()?;
     let mut options = args.loading.options();
-    options.chat_template.clone_from(&args.framing.chat_template);
-    args.caching.apply(&mut options);
+    options.chat_template.clone_from(&args.prompt_args.chat_template);
+    args.cache.apply(&mut options);
     let (model, load_time) = args.loading.load(&options)?;
-    let conversation = model.conversation(args.framing.apply(Chat::default()));
+    let conversation = model.conversation(args.prompt_args.apply(Chat::default()));
     let mut session = Session { model, conversation, settings, load_time, json: args.json };
     if io::stdin().is_terminal() {
         note!("Chatting with {}. {HELP}", args.loading.path().display());
@@ -89,7 +90,7 @@ impl Session {
         }
     }
 
-    /// Acts on a line, and returns whether to go on.
+    /// Runs a slash command or answers a message, and returns whether the chat continues.
     fn take(&mut self, line: &str) -> Outcome<bool> {
         match line.trim() {
             "" => {}
@@ -103,8 +104,8 @@ impl Session {
                 let mut turn = self.conversation.send(input::unix_lines(line.trim_end()), &self.settings)?;
                 signals::cancelling(turn.canceller(), || reply::stream(&mut turn, self.json)).0?;
                 let reply = turn.finish()?;
-                reply::conclude(&reply, self.model.info(), self.load_time, self.json)?;
-                reply::check_ending(&reply, Required::by_settings(&self.settings), self.model.info(), self.json)?;
+                reply::print_summary(&reply, self.model.info(), self.load_time, self.json)?;
+                reply::check_ending(&reply, RequiredOutput::by_settings(&self.settings), self.model.info(), self.json)?;
             }
         }
         Ok(true)

@@ -2,7 +2,7 @@
 
 use clap_complete::Shell;
 
-use crate::{Outcome, output};
+use crate::{failure::Outcome, output};
 
 #[derive(clap::Args)]
 #[command(after_help = "\

@@ -4,8 +4,8 @@ use indicatif::HumanBytes;
 use serde_json::{Value, json};
 
 use crate::{
-    Outcome,
-    options::Which,
+    failure::Outcome,
+    options::ModelArgs,
     output::{self, note},
 };
 
@@ -20,12 +20,12 @@ pub struct PullArgs {
     #[arg(conflicts_with = "model")]
     name: Option<String>,
     #[command(flatten)]
-    which: Which,
+    model_args: ModelArgs,
 }
 
 pub fn pull(args: PullArgs) -> Outcome {
-    let name = args.name.unwrap_or_else(|| args.which.model.to_string_lossy().into_owned());
-    let path = tokenmill::pull(&name, &args.which.options())?;
+    let name = args.name.unwrap_or_else(|| args.model_args.model.to_string_lossy().into_owned());
+    let path = tokenmill::pull(&name, &args.model_args.options())?;
     output::print_line(path.display())
 }
 
@@ -42,13 +42,16 @@ pub struct ListArgs {
 pub fn list(args: &ListArgs) -> Outcome {
     let models = tokenmill::cached_models()?.into_iter();
     if args.json {
-        let entry = |m: tokenmill::CachedModel| json!({"name": m.name, "family": m.family, "bytes": m.bytes, "path": m.path.to_string_lossy()});
+        let entry = |model: tokenmill::CachedModel| {
+            let path = model.path.to_string_lossy();
+            json!({"name": model.name, "family": model.family, "bytes": model.bytes, "path": path})
+        };
         return output::print_line(models.map(entry).collect::<Value>());
     }
     if models.len() == 0 {
         note!("No models are downloaded yet. `tokenmill pull` gets the default one.");
     }
-    output::print_table(
-        &models.map(|m| [m.name, m.family.to_owned(), HumanBytes(m.bytes).to_string()]).collect::<Vec<_>>(),
-    )
+    let rows: Vec<_> =
+        models.map(|model| [model.name, model.family.to_owned(), HumanBytes(model.bytes).to_string()]).collect();
+    output::print_table(&rows)
 }

@@ -1,14 +1,14 @@
 //! `tokenmill inspect`: what a model is and what it needs, without loading it.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use indicatif::{HumanBytes, HumanCount};
 use serde_json::{Map, json};
 use tokenmill::{Device, Draft, Gpu, Kv, LoadOptions, ModelInfo};
 
 use crate::{
-    Outcome,
-    options::{Loading, hardware},
+    failure::Outcome,
+    options::{LoadArgs, hardware},
     output,
 };
 
@@ -21,14 +21,14 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    loading: Loading,
+    loading: LoadArgs,
 }
 
 fn weight_bytes(info: &ModelInfo) -> u64 {
     info.weight_types.iter().map(|(_, bytes)| bytes).sum()
 }
 
-/// The weights, and one sequence of so many tokens.
+/// The memory for the weights and the KV cache of one sequence of `context` tokens.
 fn full_bytes(info: &ModelInfo, context: usize) -> u64 {
     let cache = info.cache_bytes_per_token.saturating_mul(context as u64);
     (weight_bytes(info) + info.cache_bytes_per_sequence).saturating_add(cache)
@@ -38,27 +38,47 @@ pub fn gpu_json(gpu: &Gpu) -> serde_json::Value {
     json!({"name": gpu.name, "api": gpu.api, "kind": gpu.kind, "free_bytes": gpu.free_memory, "kernels": gpu.kernels})
 }
 
+/// The memory for a full context with other options. Each is `None` if it is chosen already, if the model does not allow
+/// it, or if it would need a download.
+struct Alternatives {
+    with_kv_q8: Option<u64>,
+    with_mtp: Option<u64>,
+}
+
+impl Alternatives {
+    fn of(path: &Path, options: &LoadOptions, context: usize) -> Self {
+        let bytes_with = |change: fn(&mut LoadOptions)| {
+            let mut options = options.clone();
+            options.offline = true;
+            options.memory = None;
+            options.device = Device::Cpu;
+            options.gpu_layers = None;
+            options.gpu_adapter = None;
+            options.gpu_kernels = None;
+            change(&mut options);
+            tokenmill::internal::outline(path, &options).ok().map(|info| full_bytes(&info, context))
+        };
+        let with_kv_q8 = if options.kv == Kv::Q8 { None } else { bytes_with(|options| options.kv = Kv::Q8) };
+        let with_mtp =
+            if options.draft == Draft::Auto { bytes_with(|options| options.draft = Draft::Mtp) } else { None };
+        Self { with_kv_q8, with_mtp }
+    }
+}
+
 pub fn run(args: Args) -> Outcome {
-    let (path, options) = (args.path.as_deref().unwrap_or(args.loading.path()), args.loading.options());
+    let path = args.path.as_deref().unwrap_or(args.loading.path());
+    let options = args.loading.options();
     let info = ModelInfo::read(path, &options)?;
     output::warn(&info.warnings);
-    let (weights, full) = (weight_bytes(&info), full_bytes(&info, info.context));
-    // Each other choice, if the model allows it without a download.
-    let with = |is_open: bool, change: fn(&mut LoadOptions)| {
-        let mut options = options.clone();
-        (options.offline, options.memory, options.device) = (true, None, Device::Cpu);
-        (options.gpu_layers, options.gpu_adapter, options.gpu_kernels) = (None, None, None);
-        change(&mut options);
-        is_open
-            .then(|| tokenmill::internal::outline(path, &options).ok())
-            .flatten()
-            .map(|other| full_bytes(&other, info.context))
-    };
-    let with_q8 = with(options.kv != Kv::Q8, |options| options.kv = Kv::Q8);
-    let with_mtp = with(matches!(options.draft, Draft::Auto), |options| options.draft = Draft::Mtp);
+    let alternatives = Alternatives::of(path, &options, info.context);
     let gpus = tokenmill::gpus();
-    if args.json {
-        return output::print_line(json!({
+    if args.json { print_json(&info, &alternatives, &gpus) } else { print_table(&info, &alternatives, &gpus) }
+}
+
+fn print_json(info: &ModelInfo, alternatives: &Alternatives, gpus: &[Gpu]) -> Outcome {
+    let weight_types: Map<_, _> = info.weight_types.iter().map(|(name, bytes)| (name.clone(), json!(bytes))).collect();
+    let stop_tokens: Vec<_> = info.stop_tokens.iter().map(|(id, text)| json!({"id": id, "text": text})).collect();
+    output::print_line(json!({
             "path": info.path.to_string_lossy(),
             "format": info.format,
             "family": info.family,
@@ -71,15 +91,23 @@ pub fn run(args: Args) -> Outcome {
             "vocabulary": info.vocabulary,
             "context": info.context,
             "trained_context": info.trained_context,
-            "weight_types": info.weight_types.iter().map(|(name, bytes)| (name.clone(), json!(bytes))).collect::<Map<_, _>>(),
-            "stop_tokens": info.stop_tokens.iter().map(|(id, text)| json!({"id": id, "text": text})).collect::<Vec<_>>(),
+        "weight_types": weight_types,
+        "stop_tokens": stop_tokens,
             "chat_template": info.has_chat_template,
             "thinking": info.can_think,
             "logits": info.gives_logits,
             "speech": info.transcribes,
             "pooling": info.pooling,
-            "memory": {"weight_bytes": weights, "cache_bytes_per_token": info.cache_bytes_per_token, "cache_bytes_per_sequence": info.cache_bytes_per_sequence, "full_context_bytes": full,
-                "with_kv_q8_bytes": with_q8, "with_mtp_bytes": with_mtp, "least_budget_bytes": info.least_memory, "streamed_bytes": info.streamed_bytes},
+        "memory": {
+            "weight_bytes": weight_bytes(info),
+            "cache_bytes_per_token": info.cache_bytes_per_token,
+            "cache_bytes_per_sequence": info.cache_bytes_per_sequence,
+            "full_context_bytes": full_bytes(info, info.context),
+            "with_kv_q8_bytes": alternatives.with_kv_q8,
+            "with_mtp_bytes": alternatives.with_mtp,
+            "least_budget_bytes": info.least_memory,
+            "streamed_bytes": info.streamed_bytes,
+        },
             "draft": info.draft,
             "warnings": info.warnings,
             "device": info.device,
@@ -88,12 +116,16 @@ pub fn run(args: Args) -> Outcome {
             "gpu": info.gpu.as_ref().map(gpu_json),
             "gpu_layers": info.gpu_layers,
             "adapters": Vec::from_iter(gpus.iter().map(gpu_json)),
-        }));
-    }
+    }))
+}
+
+fn print_table(info: &ModelInfo, alternatives: &Alternatives, gpus: &[Gpu]) -> Outcome {
     let types: Vec<_> =
         info.weight_types.iter().map(|(name, bytes)| format!("{name} {}", HumanBytes(*bytes))).collect();
     let stops: Vec<_> = info.stop_tokens.iter().map(|(id, text)| format!("{id} {text:?}")).collect();
-    let (weights, each, full) = (HumanBytes(weights), HumanBytes(info.cache_bytes_per_token), HumanBytes(full));
+    let weights = HumanBytes(weight_bytes(info));
+    let each = HumanBytes(info.cache_bytes_per_token);
+    let full = HumanBytes(full_bytes(info, info.context));
     let state = match info.cache_bytes_per_sequence {
         0 => String::new(),
         bytes => format!(", up to {} per sequence", HumanBytes(bytes)),
@@ -105,8 +137,8 @@ pub fn run(args: Args) -> Outcome {
     };
     let in_all = |bytes: u64| format!("{} with a full context", HumanBytes(bytes));
     let choices = [
-        ("with --kv q8", with_q8.map(in_all)),
-        ("with --draft mtp", with_mtp.map(in_all)),
+        ("with --kv q8", alternatives.with_kv_q8.map(in_all)),
+        ("with --draft mtp", alternatives.with_mtp.map(in_all)),
         ("with --memory", info.least_memory.map(|bytes| format!("{}M or more{streamed}", bytes >> 20))),
     ];
     let rows = [
@@ -136,13 +168,13 @@ pub fn run(args: Args) -> Outcome {
         adapters.push(("gpu adapter", "none".to_owned()));
     }
     let choices = choices.into_iter().filter_map(|(name, value)| Some((name, value?)));
-    // A Core ML bundle may not show these.
+    // A Core ML bundle may not reveal its layers or heads, which are then 0.
     let is_known = |(name, _): &(&str, String)| ![("layers", info.layers), ("heads", info.heads)].contains(&(*name, 0));
     let rows = rows
         .into_iter()
         .filter(is_known)
         .chain(choices)
-        .chain([("drafts", info.draft.to_owned()), ("device", hardware(&info))])
+        .chain([("drafts", info.draft.to_owned()), ("device", hardware(info))])
         .chain(adapters);
     output::print_table(&Vec::from_iter(rows.map(|(name, value)| [name.to_owned(), value])))
 }

@@ -1,4 +1,4 @@
-//! One module for each command, with its arguments.
+//! One module for each command, with its arguments. `models`, `profile` and `reply` hold what several commands share.
 
 pub mod batch;
 pub mod bench;
@@ -6,9 +6,10 @@ pub mod chat;
 pub mod completions;
 pub mod hub;
 pub mod inspect;
-pub mod models;
+mod models;
 pub mod perplexity;
-pub mod reply;
+mod profile;
+mod reply;
 pub mod run;
 pub mod serve;
 pub mod tokenize;

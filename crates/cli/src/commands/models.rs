@@ -8,22 +8,23 @@ use tokenmill::{
     internal::{self, ModelFiles},
 };
 use tokenmill_core::{ensure, error};
+use tokenmill_server::ServedModel;
 
 use crate::{
-    Outcome,
-    options::{self, Caching, Running},
+    failure::Outcome,
+    log::ServerLogger,
+    options::{self, CacheArgs, RuntimeArgs},
     output::{self, note},
-    server::{self, Served},
 };
 
-/// What finished requests may leave in memory, unless the user sizes that or the context.
+/// The default memory for the prefix cache, which applies unless the user sets `--cache-memory` or `--context`.
 pub const CACHE_MEMORY: u64 = 512 << 20;
 
 /// How much the memory that models need may differ from run to run.
 const JITTER: u64 = 2 << 20;
 
 #[derive(clap::Args)]
-pub struct Models {
+pub struct ModelListArgs {
     /// A file, a folder or a hub name; may be repeated, as for a language model and an embedding model
     #[arg(short, long, default_value = DEFAULT_MODEL, help_heading = "Model")]
     model: Vec<PathBuf>,
@@ -37,18 +38,19 @@ pub struct Models {
     #[arg(long, value_name = "FILE", help_heading = "Model")]
     chat_template: Option<PathBuf>,
     #[command(flatten)]
-    running: Running,
+    running: RuntimeArgs,
     #[command(flatten)]
-    caching: Caching,
+    cache: CacheArgs,
     /// Memory for each model's cached prefixes [default: 512M, or with --context, --parallel full contexts]
     #[arg(long, value_name = "SIZE", value_parser = options::size, help_heading = "Cache")]
     cache_memory: Option<u64>,
 }
 
-impl Models {
-    /// What requests call each.
+impl ModelListArgs {
+    /// The name by which requests call each model.
     pub fn names(&self) -> Outcome<Vec<String>> {
-        let (models, given) = (self.model.len(), self.name.len());
+        let models = self.model.len();
+        let given = self.name.len();
         ensure!(
             given == 0 || given == models,
             InvalidInput,
@@ -78,58 +80,67 @@ impl Models {
 
     /// The other names by which requests may call them.
     pub fn aliases(&self) -> Vec<String> {
-        self.model.iter().flat_map(|path| server::aliases(&path.to_string_lossy())).collect()
+        self.model.iter().flat_map(|path| tokenmill_server::aliases(&path.to_string_lossy())).collect()
     }
 
-    /// The files of each. A hub name is downloaded if it is not in the cache.
+    /// The files of each model. A hub name is downloaded if it is not in the cache.
     pub fn files(&self, options: &LoadOptions) -> Outcome<Vec<ModelFiles>> {
         Ok(self.model.iter().map(|path| ModelFiles::find(path, options)).collect::<Result<_, _>>()?)
     }
 
     pub fn options(&self, parallel: usize) -> LoadOptions {
-        let mut options = self.running.options(options::fetching(self.offline));
-        self.caching.apply(&mut options);
+        let mut options = self.running.options(options::download_options(self.offline));
+        self.cache.apply(&mut options);
         options.cache_memory = self.cache_memory;
-        (options.parallel, options.chat_template) = (Some(parallel), self.chat_template.clone());
+        options.parallel = Some(parallel);
+        options.chat_template.clone_from(&self.chat_template);
         options
     }
 
-    /// Each model admits `capacity` replies at once. `adjust` has the last word on its options.
+    /// Loads the models. Each admits `capacity` replies at once. `adjust` may change a model's options just before it loads.
     pub fn load(
         &self,
         names: Vec<String>,
         options: LoadOptions,
         capacity: usize,
         adjust: impl Fn(&Path, &mut LoadOptions) -> Outcome,
-    ) -> Outcome<Vec<Served>> {
-        let (mut models, mut promised) = (Vec::new(), 0);
-        for ((path, name), mut options) in self.model.iter().zip(names).zip(share(&self.model, options)?) {
+    ) -> Outcome<Vec<ServedModel>> {
+        let mut models = Vec::new();
+        // The memory that the models loaded so far will still take once they run.
+        let mut promised = 0;
+        for ((path, name), mut options) in self.model.iter().zip(names).zip(options_per_model(&self.model, options)?) {
             options.memory = options.memory.map(|bytes| bytes.saturating_sub(promised));
             adjust(path, &mut options)?;
             let model = Model::load_with(path, &options)?;
             let info = model.info();
             promised += internal::working_bytes(info);
             output::warn(&info.warnings);
-            let kind = info.pooling.map_or(if info.transcribes { "speech, " } else { "" }.into(), |pooling| {
-                format!("embeddings by {pooling} pooling, ")
-            });
+            let kind = match info.pooling {
+                Some(pooling) => format!("embeddings by {pooling} pooling, "),
+                None if info.transcribes => "speech, ".into(),
+                None => String::new(),
+            };
             note!("Loaded {name}: {kind}a context of {} tokens, on {}", info.context, options::hardware(info));
-            models.push(Served::new(name, &path.to_string_lossy(), model, capacity, options.parallel.unwrap_or(1)));
+            let parallel = options.parallel.unwrap_or(1);
+            models.push(ServedModel::new(name, &path.to_string_lossy(), model, capacity, parallel, &ServerLogger));
         }
         Ok(models)
     }
 }
 
-/// The options of each model. Drafts are meant for those that write text, and each leaves the later ones the least memory
-/// that they need.
-fn share(models: &[PathBuf], options: LoadOptions) -> Outcome<Vec<LoadOptions>> {
-    let (mut each, mut later) = (vec![options.clone(); models.len()], 0);
+/// The options of each model. `--draft` applies only to those that generate text. Under `--memory`, each model leaves
+/// the later ones the least memory that they need.
+fn options_per_model(models: &[PathBuf], options: LoadOptions) -> Outcome<Vec<LoadOptions>> {
+    let mut each = vec![options.clone(); models.len()];
     if models.len() == 1 || (options.memory.is_none() && matches!(options.draft, Draft::Auto | Draft::None)) {
         return Ok(each);
     }
+    // The least memory that the models after the current one need.
+    let mut later = 0;
     for (path, own) in models.iter().zip(&mut each).rev() {
-        (own.memory, own.draft) = (None, Draft::None);
-        // A budget keeps a model off the GPU, so no driver may be loaded while it is sized without one.
+        own.memory = None;
+        own.draft = Draft::None;
+        // With a budget, a model stays off the GPU. It is sized here without one, which must not load a GPU driver.
         if options.memory.is_some() && own.device == Device::Auto {
             own.device = Device::Cpu;
         }

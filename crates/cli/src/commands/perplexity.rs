@@ -6,7 +6,7 @@ use serde_json::json;
 use tokenmill_core::ensure;
 use tokenmill_models::read_text;
 
-use crate::{Outcome, input, options::Loading, output};
+use crate::{failure::Outcome, input, options::LoadArgs, output};
 
 const DEFAULT_WINDOW: usize = 512;
 
@@ -19,7 +19,7 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    loading: Loading,
+    loading: LoadArgs,
 }
 
 pub fn run(args: &Args) -> Outcome {
@@ -36,7 +36,8 @@ pub fn run(args: &Args) -> Outcome {
     let bos = model.tokenizer().bos();
     let mut tokens = model.tokenizer().encode(text.strip_suffix('\n').unwrap_or(&text))?;
     tokens.splice(..0, bos);
-    let (len, windows) = (tokens.len(), tokens.len() / window);
+    let len = tokens.len();
+    let windows = len / window;
     ensure!(
         windows > 0,
         Io,
@@ -45,7 +46,8 @@ pub fn run(args: &Args) -> Outcome {
     );
 
     let bar = output::bar(windows as u64, "[{wide_bar}] {pos}/{len} windows, {eta} left");
-    let (mut sum, mut scored) = (0.0, 0);
+    let mut sum = 0.0;
+    let mut scored = 0;
     for ids in bar.wrap_iter(tokens.chunks_exact_mut(window)) {
         ids[0] = bos.unwrap_or(ids[0]);
         let scores = model.log_probabilities(ids, window / 2 + 1)?;

@@ -1,49 +1,56 @@
-//! Shows a reply, as `run` and `chat` both do.
+//! Prints a reply, for `run` and `chat`.
 
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use tokenmill::{ModelInfo, Reply, Result, StopReason, Token, ToolCall, internal};
+use tokenmill::{ModelInfo, Reply, Result, StopReason, Token, internal};
 use tokenmill_core::error;
-
-use crate::{
-    Outcome,
-    output::{self, note},
-    structured::{Cause, Cutoff, Required},
+use tokenmill_server::{
+    cutoff::{Cutoff, CutoffCause, RequiredOutput},
+    tool_call_json,
 };
 
-/// Streams thoughts to stderr and the answer to stdout, and ends the line. If `quiet`, it only waits.
+use crate::{
+    failure::Outcome,
+    output::{self, note},
+    stderr,
+};
+
+/// Streams the reasoning to stderr and the answer to stdout, and ends the line. If `quiet`, it only waits for the end.
 pub fn stream(tokens: &mut dyn Iterator<Item = Result<Token>>, quiet: bool) -> Outcome {
-    let (mut thinking, mut line_is_open) = (false, false);
-    // The caller gets any error again when it finishes the reply, after the line has been ended.
+    let mut thinking = false;
+    let mut line_is_open = false;
+    // An error just ends this loop, so that the line is ended. The caller gets it again when it finishes the reply.
     for Token { text, reasoning, .. } in tokens.map_while(Result::ok).filter(|_| !quiet) {
         if !reasoning.is_empty() {
-            output::faint(&reasoning);
+            stderr::eprint_dim(&reasoning);
             thinking = true;
         }
         if !text.is_empty() {
             if std::mem::take(&mut thinking) {
-                output::aside("\n\n");
+                stderr::eprint("\n\n");
             }
             output::print(&text)?;
             line_is_open = !text.ends_with('\n');
         }
     }
     if thinking {
-        output::aside("\n");
+        stderr::eprint("\n");
     }
     if line_is_open { output::print("\n") } else { Ok(()) }
 }
 
-/// Prints the reply as JSON on stdout, or else its calls there and its timings and stop reason on stderr.
-pub fn conclude(reply: &Reply, info: &ModelInfo, load: Duration, as_json: bool) -> Outcome {
+/// Prints the reply as JSON on stdout. Without `as_json`, it prints the tool calls there, and the timings on stderr.
+pub fn print_summary(reply: &Reply, info: &ModelInfo, load: Duration, as_json: bool) -> Outcome {
     output::warn(&reply.warnings);
     if as_json {
         return output::print_line(to_json(reply, info, load));
     }
     // A program may run each line that it reads, so calls are printed only if none is unfinished.
     if !internal::ends_inside_call(reply) {
-        reply.tool_calls.iter().map(call_json).try_for_each(output::print_line)?;
+        for call in &reply.tool_calls {
+            output::print_line(tool_call_json(call))?;
+        }
     }
     let timings = &reply.timings;
     let cached = if timings.cached_tokens > 0 { format!(" ({} cached)", timings.cached_tokens) } else { String::new() };
@@ -51,7 +58,7 @@ pub fn conclude(reply: &Reply, info: &ModelInfo, load: Duration, as_json: bool) 
         0 => String::new(),
         drafted => format!(", {} of {drafted} drafts accepted", timings.accepted_tokens),
     };
-    output::faint(&format!(
+    stderr::eprint_dim(&format!(
         "[prompt: {} tokens{cached}, {:.1}/s | reply: {} tokens, {:.1}/s{drafts} | {} {} | ended: {}]\n",
         reply.prompt_ids.len(),
         timings.prefill_tokens_per_second(),
@@ -65,7 +72,7 @@ pub fn conclude(reply: &Reply, info: &ModelInfo, load: Duration, as_json: bool) 
 }
 
 /// Fails if JSON or a tool call was cut off. Plain text that filled the context is still of use, and gets a warning.
-pub fn check_ending(reply: &Reply, required: Required, info: &ModelInfo, as_json: bool) -> Outcome {
+pub fn check_ending(reply: &Reply, required: RequiredOutput, info: &ModelInfo, as_json: bool) -> Outcome {
     let context = info.context;
     let Some(Cutoff { part, cause }) = required.cutoff(reply) else {
         if reply.stop_reason == StopReason::Context && !as_json {
@@ -74,29 +81,21 @@ pub fn check_ending(reply: &Reply, required: Required, info: &ModelInfo, as_json
         return Ok(());
     };
     let (cause, remedy) = match cause {
-        Cause::MaxTokens => (format!("the limit of {} tokens", reply.output_ids.len()), "raise --max-tokens"),
-        Cause::Context if context < info.trained_context => {
+        CutoffCause::MaxTokens => (format!("the limit of {} tokens", reply.output_ids.len()), "raise --max-tokens"),
+        CutoffCause::Context if context < info.trained_context => {
             (format!("the context of {context} tokens"), "raise --context, or shorten the prompt")
         }
-        Cause::Context => (format!("the context of {context} tokens"), "shorten the prompt, or ask for less"),
-        Cause::StopString(text) => (format!("the stop string {text:?}"), "drop that --stop"),
+        CutoffCause::Context => (format!("the context of {context} tokens"), "shorten the prompt, or ask for less"),
+        CutoffCause::StopString(text) => (format!("the stop string {text:?}"), "drop that --stop"),
     };
     Err(error!(Runtime, "the reply's {part} was cut short by {cause}; {remedy}").into())
-}
-
-/// A call as OpenAI writes it, whole or in parts. Only the first part has an id and a name.
-pub fn call_json(ToolCall { id, name, arguments, .. }: &ToolCall) -> Value {
-    match id.is_empty() {
-        true => json!({"function": {"arguments": arguments}}),
-        false => json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}),
-    }
 }
 
 fn to_json(reply: &Reply, info: &ModelInfo, load: Duration) -> Value {
     json!({
         "text": reply.text,
         "reasoning": reply.reasoning,
-        "tool_calls": reply.tool_calls.iter().map(call_json).collect::<Value>(),
+        "tool_calls": reply.tool_calls.iter().map(tool_call_json).collect::<Value>(),
         "prompt_ids": reply.prompt_ids,
         "output_ids": reply.output_ids,
         "stop_reason": reply.stop_reason.to_string(),

@@ -1,4 +1,4 @@
-//! `tokenmill run`: one answer, or a look at how it would be computed.
+//! `tokenmill run`: answers one prompt, or shows its rendered text or its logits.
 
 use std::{
     io::{self, Write},
@@ -13,18 +13,20 @@ use tokenmill::{
     internal::{self, ModelFiles},
 };
 use tokenmill_core::{ensure, error};
+use tokenmill_server::cutoff::RequiredOutput;
 
-use super::reply;
+use super::{profile::show_profile, reply};
 use crate::{
-    Failure, Outcome, input,
-    options::{Caching, Framing, Generating, Loading},
+    failure::{Failure, Outcome},
+    input,
+    options::{CacheArgs, LoadArgs, PromptArgs, SamplingArgs},
     output::{self, note},
-    overwrite::{self, Inputs},
+    overwrite::{self, ReadFiles},
     permissions::Readers,
     signals,
-    structured::Required,
 };
 
+/// The options that need a chat template, and so conflict with a raw prompt.
 const TEMPLATED: [&str; 6] = ["system", "think", "no_think", "chat_template", "tools", "tool_choice"];
 
 #[derive(clap::Args)]
@@ -37,12 +39,12 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    loading: Loading,
+    loading: LoadArgs,
     /// The same as PROMPT
     #[arg(short, long, allow_hyphen_values = true, help_heading = "Prompt")]
     prompt: Option<String>,
     #[command(flatten)]
-    framing: Framing,
+    prompt_args: PromptArgs,
     /// Continue the text as it is, with no chat template; control tokens in it are honoured
     #[arg(long, conflicts_with_all = TEMPLATED, conflicts_with_all = ["messages", "prompt_ids"], help_heading = "Prompt")]
     raw: bool,
@@ -59,9 +61,9 @@ pub struct Args {
     #[arg(long, value_name = "IDS", conflicts_with_all = TEMPLATED, allow_hyphen_values = true, help_heading = "Prompt")]
     prompt_ids: Option<String>,
     #[command(flatten)]
-    generating: Generating,
+    sampling: SamplingArgs,
     #[command(flatten)]
-    caching: Caching,
+    cache: CacheArgs,
     /// Print the prompt as the model would get it, and exit; no weights are loaded
     #[arg(long, conflicts_with_all = ["dump_logits", "profile"], help_heading = "Looking inside")]
     print_prompt: bool,
@@ -77,13 +79,13 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Outcome {
-    let (settings, prompt) = (args.generating.settings()?, prompt(args)?);
-    let prompt = internal::for_settings(prompt, &settings);
+    let settings = args.sampling.settings()?;
+    let prompt = internal::for_settings(prompt(args)?, &settings);
     prompt.validate()?;
     let mut options = args.loading.options();
-    options.chat_template.clone_from(&args.framing.chat_template);
+    options.chat_template.clone_from(&args.prompt_args.chat_template);
     internal::time_gpu_ops(&mut options, args.profile);
-    args.caching.apply(&mut options);
+    args.cache.apply(&mut options);
 
     if args.print_prompt {
         let tokenizer = Tokenizer::load(args.loading.path(), &options)?;
@@ -92,7 +94,7 @@ pub fn run(args: &Args) -> Outcome {
         match tokenizer.encode_prompt(&prompt) {
             Ok(ids) if args.show_tokens => show_tokens("prompt", &ids, &tokenizer),
             Ok(_) => {}
-            Err(refusal) => note!("warning: running this would be refused: {refusal}"),
+            Err(error) => note!("warning: running this would be refused: {error}"),
         }
         return if args.json { output::print_line(json!({"prompt": text})) } else { output::print(&text) };
     }
@@ -107,14 +109,15 @@ pub fn run(args: &Args) -> Outcome {
         return dump_logits(args, &model, prompt, path);
     }
 
-    let required = Required::by(&prompt, &settings);
+    let required = RequiredOutput::by(&prompt, &settings);
     let mut tokens = model.generate(prompt, &settings)?;
-    let (canceller, mut arrivals) = (tokens.canceller(), Vec::new());
+    let canceller = tokens.canceller();
+    let mut arrivals = Vec::new();
     let mut timed = tokens.by_ref().inspect(|_| arrivals.push(Instant::now()));
     let (streamed, interrupted) = signals::cancelling(canceller, || reply::stream(&mut timed, args.json));
     streamed?;
     let reply = tokens.finish()?;
-    reply::conclude(&reply, model.info(), load_time, args.json)?;
+    reply::print_summary(&reply, model.info(), load_time, args.json)?;
     if args.show_tokens {
         show_tokens("reply", &reply.output_ids, model.tokenizer());
     }
@@ -142,16 +145,16 @@ fn prompt(args: &Args) -> Outcome<Prompt> {
         ensure!(!chat.messages.is_empty(), InvalidInput, "{}: `messages` is empty; add a message", path.display());
         let has_system = chat.messages[0].role() == "system";
         ensure!(
-            !has_system || args.framing.system.is_none(),
+            !has_system || args.prompt_args.system.is_none(),
             InvalidInput,
             "{} has a system message; drop --system",
             path.display()
         );
-        return frame(args, chat);
+        return chat_prompt(args, chat);
     }
     let mut piped = input::piped()?.unwrap_or_default();
     if !args.raw {
-        // How a file ends its lines, and the blank ones around it, are not part of a message.
+        // The style of line endings, and blank lines around the text, are not part of a message.
         piped = input::unix_lines(&piped).trim_start_matches('\n').trim_end().to_owned();
     }
     let parts = [args.text.as_deref().or(args.prompt.as_deref()).unwrap_or_default(), &piped];
@@ -161,10 +164,11 @@ fn prompt(args: &Args) -> Outcome<Prompt> {
         InvalidInput,
         "the prompt is empty; give one, as in: tokenmill run \"Why is the sky blue?\""
     );
-    if args.raw { Ok(Prompt::Raw(text)) } else { frame(args, Chat::new(vec![Message::user(text)])) }
+    if args.raw { Ok(Prompt::Raw(text)) } else { chat_prompt(args, Chat::new(vec![Message::user(text)])) }
 }
 
-fn frame(args: &Args, mut chat: Chat) -> Outcome<Prompt> {
+/// Adds the tools, the system message and the thinking switch to a chat.
+fn chat_prompt(args: &Args, mut chat: Chat) -> Outcome<Prompt> {
     if let Some(path) = &args.tools {
         ensure!(chat.tools().is_empty(), InvalidInput, "the file of messages has `tools` too; keep them in one place");
         chat.set_tools(Tool::from_file(path)?);
@@ -175,24 +179,26 @@ fn frame(args: &Args, mut chat: Chat) -> Outcome<Prompt> {
         Some("required") => ToolChoice::Required,
         Some(name) => ToolChoice::Named(name.into()),
     };
-    Ok(args.framing.apply(chat).into())
+    Ok(args.prompt_args.apply(chat).into())
 }
 
 fn show_tokens(title: &str, ids: &[u32], tokenizer: &Tokenizer) {
     note!("{title}: {} tokens", ids.len());
-    ids.iter().for_each(|&id| note!("{id:>8}  {:?}", tokenizer.spelling(id).unwrap_or_default()));
+    for &id in ids {
+        note!("{id:>8}  {:?}", tokenizer.spelling(id).unwrap_or_default());
+    }
 }
 
 fn check_dump_path(args: &Args, options: &LoadOptions, model: &Model, path: &Path) -> Outcome {
     const OPTION: &str = "--dump-logits";
     let files = ModelFiles::find(args.loading.path(), options)?;
-    let mut inputs = Inputs::default();
+    let mut inputs = ReadFiles::default();
     inputs.add_model(&files);
     inputs.add_stdin();
     inputs.add(args.messages.as_deref(), "the input of --messages");
     inputs.add(args.tools.as_deref(), "the input of --tools");
-    inputs.add(args.framing.chat_template.as_deref(), "the input of --chat-template");
-    inputs.add(args.generating.json_schema.as_deref(), "the input of --json-schema");
+    inputs.add(args.prompt_args.chat_template.as_deref(), "the input of --chat-template");
+    inputs.add(args.sampling.json_schema.as_deref(), "the input of --json-schema");
     inputs.check(path, OPTION)?;
 
     // An earlier dump may be replaced, even in the model's folder.
@@ -203,7 +209,7 @@ fn check_dump_path(args: &Args, options: &LoadOptions, model: &Model, path: &Pat
     Ok(())
 }
 
-/// Who may read all the files that the prompt came from. Its logits tell much of what it says.
+/// Who may read all the files that the prompt came from. A dump gets no other readers, since logits reveal much of a prompt.
 fn prompt_readers(args: &Args) -> Readers {
     let named = [&args.messages, &args.tools].into_iter().flatten().map(|path| path.metadata());
     let reads_stdin = args.messages.is_none() && args.prompt_ids.is_none();
@@ -241,29 +247,5 @@ fn dump_logits(args: &Args, model: &Model, prompt: Prompt, path: &Path) -> Outco
         output::print_line(json!({"prompt_ids": ids, "top_ids": top_ids, "top_logits": top_logits}))
     } else {
         Ok(())
-    }
-}
-
-/// `tokens` were computed in all, if that is known, and those of the reply came at `arrivals`.
-pub fn show_profile(model: &Model, tokens: Option<usize>, arrivals: &[Instant]) {
-    let mut ops = internal::profile(model);
-    ops.sort_by_key(|op| std::cmp::Reverse(op.time));
-    let total: f64 = ops.iter().map(|op| op.time.as_secs_f64()).sum();
-    note!("{:<22}{:>8}{:>12}{:>15}{:>8}", "op", "calls", "total ms", tokens.map_or("", |_| "ms per token"), "share");
-    for op in ops {
-        let seconds = op.time.as_secs_f64();
-        let (each, share) = (
-            tokens.map_or(String::new(), |tokens| format!("{:.3}", 1e3 * seconds / tokens.max(1) as f64)),
-            100.0 * seconds / total.max(f64::MIN_POSITIVE),
-        );
-        note!("{:<22}{:>8}{:>12.2}{each:>15}{share:>7.1}%", op.name, op.calls, 1e3 * seconds);
-    }
-    let mut gaps: Vec<_> = arrivals.windows(2).map(|pair| pair[1] - pair[0]).collect();
-    gaps.sort();
-    if let (Some(fastest), Some(slowest)) = (gaps.first(), gaps.last()) {
-        note!(
-            "time per reply token: {:.2?} median, {fastest:.2?} fastest, {slowest:.2?} slowest",
-            gaps[gaps.len() / 2]
-        );
     }
 }

@@ -3,19 +3,21 @@
 use std::{
     net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener},
     path::PathBuf,
+    process,
     sync::Arc,
     time::Duration,
 };
 
 use clap::{builder::NonEmptyStringValueParser, value_parser};
 use tokenmill_core::{ensure, error};
+use tokenmill_server::{AccessControl, ApiKeys, Server};
 
-use super::models::{CACHE_MEMORY, Models};
+use super::models::{CACHE_MEMORY, ModelListArgs};
 use crate::{
-    Outcome,
-    log::{self, Format, Level},
+    failure::Outcome,
+    log::{self, Format, Level, ServerLogger},
     output::{self, note},
-    server::{self, Guard, Keys, Server},
+    signals,
 };
 
 #[derive(clap::Args)]
@@ -62,13 +64,13 @@ pub struct Args {
     #[arg(long, value_name = "LEVEL", default_value = "info", ignore_case = true, help_heading = "Log")]
     log_level: Level,
     #[command(flatten)]
-    models: Models,
+    models: ModelListArgs,
 }
 
 pub fn run(args: &Args) -> Outcome {
     log::start(args.log_format, args.log_level);
     let names = args.models.names()?;
-    let keys = Keys::new(&args.api_key, args.api_key_file.as_deref())?;
+    let keys = ApiKeys::new(&args.api_key, args.api_key_file.as_deref())?;
     ensure!(
         !(args.no_key && keys.are_required()),
         InvalidInput,
@@ -81,8 +83,9 @@ pub fn run(args: &Args) -> Outcome {
         )
         .into());
     }
-    // The port is taken first, so that a clash shows before a long load.
-    let (host, port) = (args.host.trim_matches(['[', ']']), args.port);
+    // Bind first, so that a port that is in use is reported before a long load.
+    let host = args.host.trim_matches(['[', ']']);
+    let port = args.port;
     let bound = TcpListener::bind((host, port)).and_then(|listener| Ok((listener.local_addr()?, listener)));
     let (address, listener) =
         bound.map_err(|cause| error!(Io, "cannot listen on {host}, port {port}: {cause}; change --host or --port"))?;
@@ -94,9 +97,10 @@ pub fn run(args: &Args) -> Outcome {
     );
 
     // The port answers while the models load, so that a probe can tell a slow start from a hang.
-    let guard = Guard::new(keys, &args.allow_origin, &args.allow_host, is_loopback);
-    let server = Arc::new(Server::new(guard, Duration::from_secs(args.client_timeout.into())));
-    let serving = server::listen(server.clone(), listener).map_err(|cause| error!(Runtime, "cannot serve: {cause}"))?;
+    let access = AccessControl::new(keys, &args.allow_origin, &args.allow_host, is_loopback);
+    let server = Arc::new(Server::new(access, Duration::from_secs(args.client_timeout.into()), &ServerLogger));
+    let serving = tokenmill_server::listen(server.clone(), listener, signals::server_signals, exit_while_loading)
+        .map_err(|cause| error!(Runtime, "cannot serve: {cause}"))?;
 
     let mut options = args.models.options(args.parallel);
     options.cache_memory = options.cache_memory.or(options.context.is_none().then_some(CACHE_MEMORY));
@@ -115,4 +119,10 @@ pub fn run(args: &Args) -> Outcome {
     // Whoever started the server may have closed its stdout.
     let _ = output::print_line(format!("http://{address}"));
     Ok(serving.join().map_err(|_| error!(Runtime, "the server met a fault, and has stopped"))?)
+}
+
+/// A load cannot be interrupted, and there is no request to finish yet, so the process just ends.
+fn exit_while_loading() {
+    log::flush();
+    process::exit(0);
 }

@@ -3,7 +3,7 @@
 use tokenmill::Tokenizer;
 use tokenmill_core::error;
 
-use crate::{Outcome, input, options::Which, output};
+use crate::{failure::Outcome, input, options::ModelArgs, output};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -13,7 +13,7 @@ pub struct Args {
     #[arg(long)]
     raw: bool,
     #[command(flatten)]
-    which: Which,
+    model_args: ModelArgs,
 }
 
 pub fn run(args: &Args) -> Outcome {
@@ -22,7 +22,7 @@ pub fn run(args: &Args) -> Outcome {
         None => input::piped()?
             .ok_or_else(|| error!(InvalidInput, "there is no text; give it as an argument, or pipe it in"))?,
     };
-    let tokenizer = Tokenizer::load(&args.which.model, &args.which.options())?;
+    let tokenizer = Tokenizer::load(&args.model_args.model, &args.model_args.options())?;
     output::warn(tokenizer.warnings());
     let ids = if args.raw { tokenizer.encode_raw(&text) } else { tokenizer.encode(&text) }?;
     // As a JSON value, the list would take 72 bytes for each id.

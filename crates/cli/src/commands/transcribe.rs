@@ -7,18 +7,48 @@ use std::{
     time::Instant,
 };
 
+use clap::ValueEnum;
 use indicatif::ProgressBar;
 use serde_json::json;
 use tokenmill::{Audio, DEFAULT_SPEECH_MODEL, ErrorKind, Model, Segment, SpeechSettings, Transcript, internal};
 use tokenmill_core::ensure;
+use tokenmill_server::subtitles::{SubtitleFormat, join_lines};
 
+use super::profile::show_profile;
 use crate::{
-    Failure, Outcome,
-    options::{self, Running},
+    failure::{Failure, Outcome},
+    options::{self, RuntimeArgs},
     output::{self, note},
     signals,
-    subtitles::Format,
 };
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Format {
+    Text,
+    Json,
+    Srt,
+    Vtt,
+}
+
+impl Format {
+    fn header(self) -> &'static str {
+        match self {
+            Self::Text | Self::Json => "",
+            Self::Srt => SubtitleFormat::Srt.header(),
+            Self::Vtt => SubtitleFormat::Vtt.header(),
+        }
+    }
+
+    /// What is printed for one segment. `number` counts from 1. JSON is printed only at the end.
+    fn entry(self, number: usize, segment: &Segment) -> String {
+        match self {
+            Self::Text => format!("{}\n", join_lines(&segment.text)),
+            Self::Json => String::new(),
+            Self::Srt => SubtitleFormat::Srt.cue(number, segment),
+            Self::Vtt => SubtitleFormat::Vtt.cue(number, segment),
+        }
+    }
+}
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -62,15 +92,17 @@ pub struct Args {
     #[arg(long, help_heading = "Model")]
     offline: bool,
     #[command(flatten)]
-    running: Running,
+    running: RuntimeArgs,
 }
 
 pub fn run(args: &Args) -> Outcome {
     let mut settings = SpeechSettings::default();
-    (settings.language, settings.prompt, settings.translate) =
-        (args.language.clone(), args.prompt.clone(), args.translate);
-    (settings.temperature, settings.no_fallback, settings.max_tokens) =
-        (args.temperature, args.no_fallback, args.max_tokens);
+    settings.language.clone_from(&args.language);
+    settings.prompt.clone_from(&args.prompt);
+    settings.translate = args.translate;
+    settings.temperature = args.temperature;
+    settings.no_fallback = args.no_fallback;
+    settings.max_tokens = args.max_tokens;
     settings.track = args.track;
     settings.validate()?;
     let stdin = [PathBuf::from("-")];
@@ -82,13 +114,15 @@ pub fn run(args: &Args) -> Outcome {
         InvalidInput,
         "there is no audio; give a file, as in: tokenmill transcribe talk.mp3"
     );
-    let mut options = args.running.options(options::fetching(args.offline));
-    // Pieces of one file share a batch.
+    let mut options = args.running.options(options::download_options(args.offline));
+    // The chunks of one file are batched together.
     options.parallel = None;
     internal::time_gpu_ops(&mut options, args.profile);
 
     // The model is loaded for the first file that opens, so that a wrong name costs no download.
-    let (mut loaded, mut has_failed, mut is_first) = (None, false, true);
+    let mut loaded = None;
+    let mut has_failed = false;
+    let mut is_first = true;
     for file in files {
         let audio = if *file == stdin[0] { Audio::from_reader(io::stdin(), "stdin") } else { Audio::open(file) };
         if audio.is_ok() && loaded.is_none() {
@@ -107,7 +141,7 @@ pub fn run(args: &Args) -> Outcome {
         }
     }
     if let Some(model) = loaded.filter(|_| args.profile) {
-        super::run::show_profile(&model, None, &[]);
+        show_profile(&model, None, &[]);
     }
     if has_failed { Err(Failure::Reported) } else { Ok(()) }
 }
@@ -120,7 +154,8 @@ fn transcribe(
     file: &Path,
     is_first: bool,
 ) -> Outcome {
-    let (format, started) = (if args.json { Format::Json } else { args.format }, Instant::now());
+    let format = if args.json { Format::Json } else { args.format };
+    let started = Instant::now();
     let mut transcription = model.transcribe(audio, settings)?;
     if args.files.len() > 1 && format != Format::Json {
         output::print_line(format!(
@@ -129,7 +164,7 @@ fn transcribe(
             file.display().to_string().replace('\n', " ")
         ))?;
     }
-    output::print(format.opening())?;
+    output::print(format.header())?;
     let bar = match transcription.seconds() {
         Some(seconds) => output::bar(seconds.ceil() as u64, "Transcribing [{wide_bar}] {pos}/{len} s, {eta} left"),
         None => output::bar(u64::MAX, "Transcribing: {pos} s"),
@@ -156,7 +191,7 @@ fn transcribe(
         }
         let mut printer = lock(&printer);
         printer.transcript.clone_from(transcription.so_far());
-        // A file that failed before it gave any text has only its error.
+        // If a file fails before it gives any text, only its error is printed, and no JSON.
         if failure.is_some() && printer.count == 0 {
             printer.format = Format::Text;
         }
@@ -183,15 +218,15 @@ fn transcribe(
     failure.map_or(Ok(()), |error| Err(error.into()))
 }
 
-/// Prints the transcript of one file. The handler of Ctrl-C shares it, to print what has been done.
+/// Prints the transcript of one file. The Ctrl-C handler shares it, so that it can print the partial transcript.
 struct Printer {
     format: Format,
     file: PathBuf,
     model: Model,
     bar: ProgressBar,
-    /// The transcript as of the last piece that gave text.
+    /// The transcript up to the last chunk that gave text.
     transcript: Transcript,
-    /// The segments so far.
+    /// The number of segments that have been printed.
     count: usize,
     is_closed: bool,
 }

@@ -1,4 +1,4 @@
-//! The lines of the input. They are read twice, first to plan the work and then to do it, and never held together.
+//! Reads the input's lines. They are read twice, to plan the job and then to run it, and are never all in memory.
 
 use std::{
     fs::File,
@@ -10,27 +10,28 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use same_file::Handle;
 use tokenmill::{Error, Result, internal::remedy_for_open_files};
 use tokenmill_core::{ensure, error};
+use tokenmill_server::MAX_BODY_BYTES;
 
-use crate::{overwrite, permissions::Readers, server::MAX_BYTES};
+use crate::{overwrite, permissions::Readers};
 
 pub const BOM: &[u8] = b"\xef\xbb\xbf";
 
-pub struct Input {
+pub struct InputFile {
     pub name: String,
-    /// Who may read it. That is not known of what comes through a pipe.
+    /// Who may read it. `None` for a pipe.
     pub readers: Option<Readers>,
     file: File,
 }
 
 /// A line that is not blank.
 pub struct Line {
-    /// As an editor shows it: from 1, with the blank lines counted.
+    /// Counted from 1, with blank lines included, as an editor shows it.
     pub number: u64,
-    /// There is none if it is over the limit.
+    /// `None` if the line is over the size limit.
     pub text: Option<Vec<u8>>,
 }
 
-impl Input {
+impl InputFile {
     pub fn open(path: &Path) -> Result<Self> {
         if path.as_os_str() == "-" {
             ensure!(
@@ -51,7 +52,8 @@ impl Input {
         }
     }
 
-    /// A pipe can be read only once. The copy has no name, so even a killed process leaves nothing behind.
+    /// Copies a pipe, which can be read only once, to a temporary file. That file has no name, so even a killed process
+    /// leaves nothing behind.
     fn copy_of(mut pipe: impl Read, name: String) -> Result<Self> {
         let file = tempfile::tempfile().and_then(|mut file| io::copy(&mut pipe, &mut file).map(|_| file));
         let file = file.map_err(|cause| {
@@ -62,7 +64,7 @@ impl Input {
         Ok(Self { name, readers: None, file })
     }
 
-    /// From the start. UTF-16 with a byte order mark becomes UTF-8.
+    /// The lines, from the start of the file. UTF-16 with a byte order mark is converted to UTF-8.
     pub fn lines(&self) -> Result<impl Iterator<Item = Result<Line>>> {
         let failed = |cause| Error::io("read", self.name.as_ref(), &cause);
         (&self.file).rewind().map_err(failed)?;
@@ -73,8 +75,8 @@ impl Input {
 }
 
 fn next_line(reader: &mut impl BufRead, number: &mut u64) -> io::Result<Option<Line>> {
-    // The mark and the line ending do not count towards the limit.
-    let most = MAX_BYTES + BOM.len() + b"\r\n".len();
+    // The byte order mark and the line ending do not count towards the limit.
+    let most = MAX_BODY_BYTES + BOM.len() + b"\r\n".len();
     loop {
         let mut bytes = Vec::new();
         if reader.take(most as u64).read_until(b'\n', &mut bytes)? == 0 {
@@ -85,10 +87,10 @@ fn next_line(reader: &mut impl BufRead, number: &mut u64) -> io::Result<Option<L
             reader.skip_until(b'\n')?;
             return Ok(Some(Line { number: *number, text: None }));
         }
-        // Files that were joined have marks in the middle too.
+        // Concatenated files have byte order marks in the middle too.
         let text = bytes.strip_prefix(BOM).unwrap_or(&bytes).trim_ascii_end();
         if !text.is_empty() {
-            return Ok(Some(Line { number: *number, text: (text.len() <= MAX_BYTES).then(|| text.to_vec()) }));
+            return Ok(Some(Line { number: *number, text: (text.len() <= MAX_BODY_BYTES).then(|| text.to_vec()) }));
         }
     }
 }
@@ -100,12 +102,13 @@ mod tests {
     #[test]
     fn a_line_may_have_16_mib_beside_its_mark_and_ending() {
         for (mark, ending) in [(&b""[..], &b"\n"[..]), (BOM, &b"\r\n"[..])] {
-            for (len, kept) in [(16 << 20, Some(16 << 20)), ((16 << 20) + 1, None)] {
+            for (len, resumable) in [(16 << 20, Some(16 << 20)), ((16 << 20) + 1, None)] {
                 let bytes = [mark, &vec![b'x'; len], ending, b"next"].concat();
-                let (mut reader, mut number) = (&bytes[..], 0);
+                let mut reader = &bytes[..];
+                let mut number = 0;
                 let lines = std::iter::from_fn(|| next_line(&mut reader, &mut number).unwrap());
                 let found = Vec::from_iter(lines.map(|line| (line.number, line.text.map(|text| text.len()))));
-                assert_eq!(found, [(1, kept), (2, Some(4))]);
+                assert_eq!(found, [(1, resumable), (2, Some(4))]);
             }
         }
     }

@@ -1,28 +1,28 @@
-//! `tokenmill batch`: answers a file of requests. The output is the only state, so a run may end at any moment.
+//! `tokenmill batch`: answers a file of requests. The output is the only state, so a run may be killed at any moment.
 
-mod answering;
+mod execute;
 mod fingerprint;
 mod input;
-mod ledger;
-mod lineup;
+mod model_set;
 mod output_file;
 mod progress;
 mod record;
 mod request;
-mod survey;
+mod resumable_file;
+mod resume_plan;
 
 use std::path::{Path, PathBuf};
 
 use tokenmill::{LoadOptions, Result};
 
-use super::models::Models;
-use crate::{Outcome, overwrite::Inputs};
+use super::models::ModelListArgs;
+use crate::{failure::Outcome, overwrite::ReadFiles};
 use fingerprint::Snapshot;
-use input::Input;
-use ledger::Ledger;
-use lineup::{KnownNames, Lineup};
+use input::InputFile;
+use model_set::{KnownNames, ModelSet};
+use output_file::OutputFile;
 use progress::Progress;
-use survey::{Shard, Survey};
+use resume_plan::{ResumePlan, Shard};
 
 const CACHE_HELP: &str =
     "Memory for each model's running requests and cached prefixes [default: for --parallel of the longest requests]";
@@ -48,37 +48,37 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value_t = 16)]
     parallel: usize,
     #[command(flatten)]
-    models: Models,
+    models: ModelListArgs,
 }
 
 pub fn run(args: &Args) -> Outcome {
     let names = args.models.names()?;
     let options = args.models.options(args.parallel);
     // The files are checked before a long load, and the output is not changed until all has been checked.
-    let input = Input::open(&args.input)?;
+    let input = InputFile::open(&args.input)?;
     let snapshots: Vec<_> = args.models.files(&options)?.into_iter().map(Snapshot::take).collect();
     let output = args.output.as_deref().filter(|path| path.as_os_str() != "-");
     check_output(output, &args.input, &options, &snapshots)?;
-    let (mut ledger, records) = Ledger::open(output, input.readers)?;
+    let (mut output_file, records) = OutputFile::open(output, input.readers)?;
     let known = KnownNames { names: &names, aliases: args.models.aliases() };
-    let mut survey = Survey::take(&input, args.shard, &known, records, &ledger.name)?;
-    let lineup = Lineup::load(args, names, options, &snapshots, &survey.demand)?;
-    survey.compare(&lineup, &ledger.name)?;
-    ledger.repair(&survey.stale)?;
+    let mut plan = ResumePlan::new(&input, args.shard, &known, records, &output_file.name)?;
+    let models = ModelSet::load(&args.models, args.parallel, names, options, &snapshots, &plan.stats)?;
+    plan.check_models(&models, &output_file.name)?;
+    output_file.repair(&plan.stale)?;
 
-    let mut progress = Progress::start(&survey, args.parallel);
-    answering::answer(&input, &survey.tasks, &lineup, args.parallel, |record| {
-        ledger.append(&record.to_line())?;
+    let mut progress = Progress::start(&plan, args.parallel);
+    execute::run(&input, &plan.pending, &models, args.parallel, |record| {
+        output_file.append(&record.to_line())?;
         progress.count(record);
         Ok(())
     })?;
-    ledger.finish()?;
-    progress.finish(&ledger.name)
+    output_file.finish()?;
+    progress.finish(&output_file.name)
 }
 
-/// Refuses an output that the job reads. The ledger refuses any other file that is not the output of a job.
+/// Rejects an output that the job also reads. [`OutputFile`] rejects any other file that is not the output of a job.
 fn check_output(output: Option<&Path>, input: &Path, options: &LoadOptions, snapshots: &[Snapshot]) -> Result<()> {
-    let mut inputs = Inputs::default();
+    let mut inputs = ReadFiles::default();
     if input.as_os_str() == "-" {
         inputs.add_stdin();
     } else {

@@ -1,78 +1,82 @@
 //! A line of the output: how it is written, and how it is recognized.
 
-use axum::http::StatusCode;
 use serde_json::{Value, json};
 use tokenmill_models::Placeholders;
+use tokenmill_server::{ApiError, Protocol, StatusCode};
 
-use super::request::{Key, Label};
-use crate::server::{Protocol, Refusal};
+use super::{
+    fingerprint::Fingerprint,
+    request::{LineId, RecordKey},
+};
 
 /// What tells these records from those of other programs.
 const ID_PREFIX: &str = "batch_req_tokenmill_";
 
-/// JSON is read to 127 levels, and a record puts two around its answer.
+/// The parser reads JSON up to 127 levels deep, and a record adds two levels around its answer.
 const MAX_ANSWER_DEPTH: usize = 125;
 
-/// A digest of the models and options that a record depends on.
-pub type Fingerprint = u64;
-
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
+pub enum RecordKind {
     Answer,
-    /// The line is at fault, and would be refused again.
-    Refusal,
+    /// The line is at fault, and would be rejected again.
+    ClientError,
     /// The engine is at fault, so the next run tries again.
-    Failure,
+    ServerError,
 }
 
-pub enum Content {
-    /// The text of its JSON.
+pub enum RecordContent {
+    /// The response's JSON text.
     Answer(String),
-    /// As the server would give it.
-    Error(Refusal),
-    /// The line was no request, so there is no response.
-    BadLine(Refusal),
+    /// The request failed, as it would in the server.
+    Error(ApiError),
+    /// The line was not a request, so there is no response.
+    BadLine(ApiError),
 }
 
-pub struct Record {
-    pub label: Label,
-    pub content: Content,
+pub struct OutputRecord {
+    pub line_id: LineId,
+    pub content: RecordContent,
     pub fingerprint: Fingerprint,
 }
 
 /// What a later run needs to know of a record.
 #[derive(Clone, Copy)]
-pub struct Held {
-    /// In the output.
+pub struct StoredRecord {
+    /// Its line number in the output.
     pub line: u64,
-    pub kind: Kind,
+    pub kind: RecordKind,
     pub fingerprint: Fingerprint,
 }
 
-impl Record {
-    pub fn refusal(&self) -> Option<&Refusal> {
+impl OutputRecord {
+    pub fn api_error(&self) -> Option<&ApiError> {
         match &self.content {
-            Content::Answer(_) => None,
-            Content::Error(refusal) | Content::BadLine(refusal) => Some(refusal),
+            RecordContent::Answer(_) => None,
+            RecordContent::Error(api_error) | RecordContent::BadLine(api_error) => Some(api_error),
         }
     }
 
-    pub fn kind(&self) -> Kind {
-        self.refusal().map_or(Kind::Answer, |refusal| kind_of_error(refusal.status.as_u16().into()))
+    pub fn kind(&self) -> RecordKind {
+        self.api_error().map_or(RecordKind::Answer, |api_error| kind_of_error(api_error.status.as_u16().into()))
     }
 
     pub fn to_line(&self) -> String {
-        let Label { line, custom_id, key, .. } = &self.label;
-        let key = format!("{:032x}", u128::from_be_bytes(self.refusal().map_or(*key, |_| self.label.error_key())));
-        let response = |status: u16, body: &Value| json!({"status_code": status, "request_id": format!("req_{key}"), "body": body});
+        let LineId { line, custom_id, key, .. } = &self.line_id;
+        let key = if self.api_error().is_some() { self.line_id.error_key() } else { *key };
+        let key = format!("{:032x}", u128::from_be_bytes(key));
+        let response = |status: u16, body: &Value| {
+            let request_id = format!("req_{key}");
+            json!({"status_code": status, "request_id": request_id, "body": body})
+        };
         let mut raw = Placeholders::default();
         let response = match &self.content {
-            Content::Answer(body) => response(200, &raw.hold(body.clone())),
-            Content::Error(refusal) => response(refusal.status.as_u16(), &refusal.json(Protocol::OpenAi)),
-            Content::BadLine(_) => Value::Null,
+            RecordContent::Answer(body) => response(200, &raw.hold(body.clone())),
+            RecordContent::Error(api_error) => response(api_error.status.as_u16(), &api_error.json(Protocol::OpenAi)),
+            RecordContent::BadLine(_) => Value::Null,
         };
-        let error = self.refusal().map(|Refusal { message, param, code, .. }| {
-            let code = code.unwrap_or(if self.kind() == Kind::Failure { "server_error" } else { "invalid_request" });
+        let error = self.api_error().map(|ApiError { message, param, code, .. }| {
+            let code =
+                code.unwrap_or(if self.kind() == RecordKind::ServerError { "server_error" } else { "invalid_request" });
             json!({"code": code, "message": format!("line {line}: {message}"), "param": param, "line": line})
         });
         let record = Value::from_iter([
@@ -86,19 +90,21 @@ impl Record {
     }
 }
 
-/// Refuses an answer whose record the next run could not read. That of `/v1/responses` repeats parts of its request.
-pub fn readable(answer: String) -> Result<String, Refusal> {
+/// Rejects an answer that is nested too deeply for the next run to read. That can happen with `/v1/responses`, whose
+/// answer repeats parts of the request.
+pub fn readable(answer: String) -> Result<String, ApiError> {
     if depth(&answer) <= MAX_ANSWER_DEPTH {
         return Ok(answer);
     }
     let message = format!("the answer would be nested more than {MAX_ANSWER_DEPTH} deep; flatten the body");
-    Err(Refusal::new(StatusCode::BAD_REQUEST, message))
+    Err(ApiError::new(StatusCode::BAD_REQUEST, message))
 }
 
 fn depth(json: &str) -> usize {
     let mut bytes = json.bytes();
     let mut in_string = false;
-    let (mut level, mut deepest) = (0, 0);
+    let mut level = 0;
+    let mut deepest = 0;
     while let Some(byte) = bytes.next() {
         match byte {
             b'\\' => _ = bytes.next(),
@@ -112,43 +118,44 @@ fn depth(json: &str) -> usize {
     deepest
 }
 
-fn kind_of_error(status: u64) -> Kind {
-    if status >= 500 { Kind::Failure } else { Kind::Refusal }
+fn kind_of_error(status: u64) -> RecordKind {
+    if status >= 500 { RecordKind::ServerError } else { RecordKind::ClientError }
 }
 
-/// JSON allows some characters in strings that terminals obey, or at which some readers split lines.
+/// Escapes the characters that JSON allows in strings, but that terminals obey or some readers take for line breaks.
 fn escaped(json: &str) -> String {
     let mut safe = String::with_capacity(json.len() + 1);
     for character in json.chars() {
-        match character.is_control() || matches!(character, '\u{2028}' | '\u{2029}') {
-            true => safe += &format!("\\u{:04x}", u32::from(character)),
-            false => safe.push(character),
+        if character.is_control() || matches!(character, '\u{2028}' | '\u{2029}') {
+            safe += &format!("\\u{:04x}", u32::from(character));
+        } else {
+            safe.push(character);
         }
     }
     safe
 }
 
 /// Reads a whole record, even one that another tool has spaced or ordered differently.
-pub fn recognize(text: &[u8], line: u64) -> Option<(Key, Held)> {
+pub fn recognize(text: &[u8], line: u64) -> Option<(RecordKey, StoredRecord)> {
     let json: Value = serde_json::from_slice(text).ok()?;
     let key = u128::from_str_radix(json["id"].as_str()?.strip_prefix(ID_PREFIX)?, 16).ok()?;
     let fingerprint = u64::from_str_radix(json["fingerprint"].as_str()?, 16).ok()?;
     let kind = match json.get("error")? {
-        Value::Null => Kind::Answer,
+        Value::Null => RecordKind::Answer,
         _ => kind_of_error(json["response"]["status_code"].as_u64().unwrap_or(0)),
     };
-    Some((key.to_be_bytes(), Held { line, kind, fingerprint }))
+    Some((key.to_be_bytes(), StoredRecord { line, kind, fingerprint }))
 }
 
-/// Whether the text begins as records are written, as far as it goes.
+/// Whether the text matches the start of a record, for as many bytes as it has.
 pub fn begins_as_record(text: &[u8]) -> bool {
     !text.is_empty() && br#"{"id":""#.iter().chain(ID_PREFIX.as_bytes()).zip(text).all(|(ours, found)| ours == found)
 }
 
-/// Whether a last line is what an interrupted write left. With no record before it to show whose file this is, it must
-/// show that itself.
+/// Whether a last line is a torn write. If no record precedes it, nothing else shows that the file is ours, so the line
+/// must itself begin as a record does.
 pub fn is_torn(text: &[u8], follows_record: bool) -> bool {
-    // After a loss of power, a file can have its new length and zeros for its data. An editor may have ended the line.
+    // After a power failure, a file can have its new length but zeros for its data. An editor may have added a newline.
     let padding: &[u8] = if follows_record { b"\0\r\n" } else { b"\0" };
     let text = &text[..text.iter().rposition(|byte| !padding.contains(byte)).map_or(0, |last| last + 1)];
     let may_be_ours = begins_as_record(text) || (follows_record && matches!(text, [] | [b'{', ..]));
@@ -161,13 +168,14 @@ mod tests {
 
     #[test]
     fn a_record_cut_anywhere_is_torn_and_holds_no_control_character() {
-        let label =
-            Label { line: 3, custom_id: Some("é\u{1b}\u{9b}\u{85}\u{2028}🙂".into()), key: [7; 16], repeats: None };
-        let content = Content::Answer(json!({"numbers": [-1.5e-30, 10], "flags": [true, false, null]}).to_string());
-        let line = Record { label, content, fingerprint: 9 }.to_line();
+        let line_id =
+            LineId { line: 3, custom_id: Some("é\u{1b}\u{9b}\u{85}\u{2028}🙂".into()), key: [7; 16], repeats: None };
+        let content =
+            RecordContent::Answer(json!({"numbers": [-1.5e-30, 10], "flags": [true, false, null]}).to_string());
+        let line = OutputRecord { line_id, content, fingerprint: 9 }.to_line();
         assert!(line.contains(r#""é\u001b\u009b\u0085\u2028🙂""#), "{line}");
         let text = line.trim_end().as_bytes();
-        assert!(recognize(text, 1).is_some_and(|(key, held)| key == [7; 16] && held.fingerprint == 9));
+        assert!(recognize(text, 1).is_some_and(|(key, stored)| key == [7; 16] && stored.fingerprint == 9));
         for len in 1..text.len() {
             assert!(recognize(&text[..len], 1).is_none() && is_torn(&text[..len], false), "{len}");
         }

@@ -1,4 +1,5 @@
-//! Tells models apart, so that one never finishes the output of another. Outputs store the results, which must not change.
+//! Fingerprints a model, so that one model never resumes the output of another. Outputs store these fingerprints, so
+//! their values must never change.
 //!
 //! This is version 2. A record does not name its version: its fingerprint is compared with that of each version in turn.
 
@@ -20,8 +21,11 @@ use tokenmill_core::{ensure, error};
 use tokenmill_models::{parse_object, read_member};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::{record::Fingerprint, request::digest};
+use super::request::digest;
 pub use v1::of_model as of_version_1;
+
+/// A digest of the models and options that a record depends on.
+pub type Fingerprint = u64;
 
 /// Keys of a config file that only say where it was saved, and by what.
 const PROVENANCE_KEYS: [&str; 4] = ["_name_or_path", "name_or_path", "_from_model_config", "transformers_version"];
@@ -31,7 +35,7 @@ const VOCABULARIES: [&str; 3] = ["tokenizer.json", "vocab.json", "merges.txt"];
 
 const READ_BYTES: usize = 256 << 10;
 
-/// A model's files as they were before it was loaded.
+/// A model's files, with their sizes and modification times from before it was loaded.
 pub struct Snapshot {
     pub files: ModelFiles,
     stamps: Vec<Option<Stamp>>,
@@ -56,33 +60,33 @@ impl Snapshot {
         Self { files, stamps }
     }
 
-    /// The fingerprint of the model that was loaded from these files. It does not depend on the model's name or place, or
-    /// on the machine, so a job can move.
+    /// The fingerprint of the model that was loaded from these files. It does not depend on the model's name, its path or
+    /// the machine, so a job can be resumed elsewhere.
     pub fn fingerprint(&self, model: &Model, options: &LoadOptions) -> Result<Fingerprint> {
-        let mut facts = vec![format!("version 2 {}", spell_options(options)?)];
+        let mut parts = vec![format!("version 2 {}", spell_options(options)?)];
         for path in &self.files.weights {
-            facts.push(format!("weights {:032x}", hash_file(path)?));
+            parts.push(format!("weights {:032x}", hash_file(path)?));
         }
         for file in self.files.settings.iter().filter(|file| file.path.is_file()) {
-            facts.extend(hash_settings(file)?.map(|hash| format!("{} {hash:032x}", file.name)));
+            parts.extend(hash_settings(file)?.map(|hash| format!("{} {hash:032x}", file.name)));
         }
-        // `modules.json` may keep the pooling's config in a folder of any name.
-        facts.extend(model.info().pooling.map(|pooling| format!("pooling {pooling}")));
+        // The pooling is taken from the model, since `modules.json` may put its config in a folder of any name.
+        parts.extend(model.info().pooling.map(|pooling| format!("pooling {pooling}")));
         if options.chat_template.is_some() {
             // The file is not read again, since it may be a pipe.
-            facts.extend(internal::chat_template(model).map(|source| format!("--chat-template {source}")));
+            parts.extend(internal::chat_template(model).map(|source| format!("--chat-template {source}")));
         }
         for (path, before) in self.files.loaded().zip(&self.stamps) {
             let is_unchanged = Stamp::of(path) == *before;
             ensure!(is_unchanged, Io, "{} changed while it was loaded; run the same command again", path.display());
         }
-        Ok(of_facts(&facts))
+        Ok(of_parts(&parts))
     }
 }
 
-pub fn of_facts(facts: &[impl AsRef<[u8]>]) -> Fingerprint {
-    let facts: Vec<&[u8]> = facts.iter().map(AsRef::as_ref).collect();
-    u128::from_be_bytes(digest(&facts)) as Fingerprint
+pub fn of_parts(parts: &[impl AsRef<[u8]>]) -> Fingerprint {
+    let parts: Vec<&[u8]> = parts.iter().map(AsRef::as_ref).collect();
+    u128::from_be_bytes(digest(&parts)) as Fingerprint
 }
 
 /// `--quant` and `--kv`. These strings are hashed into stored records, so they must not follow the names in the code.
@@ -120,8 +124,8 @@ pub fn hash_all(mut reader: impl Read) -> io::Result<u128> {
     }
 }
 
-/// A config or template is hashed by what it says, whatever its encoding and line endings. A config that sets nothing has
-/// no hash, as if it were absent.
+/// Hashes a config or a template by its content, whatever its encoding and line endings. A config that sets nothing
+/// gets no hash, as if it were absent.
 fn hash_settings(SettingsFile { name, path }: &SettingsFile) -> Result<Option<u128>> {
     let is_vocabulary = VOCABULARIES.iter().any(|vocabulary| name.ends_with(vocabulary));
     let text = if is_vocabulary { None } else { read_member(path).ok() };
@@ -140,7 +144,7 @@ fn hash_settings(SettingsFile { name, path }: &SettingsFile) -> Result<Option<u1
     Ok(Some(hasher.digest128()))
 }
 
-/// The order of keys and the spelling of numbers do not count.
+/// Hashes JSON so that the order of keys and the formatting of numbers make no difference.
 fn hash_json(value: &Value, hasher: &mut Xxh3) {
     match value {
         Value::Object(fields) => {

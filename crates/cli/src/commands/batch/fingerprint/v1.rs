@@ -8,23 +8,23 @@ use std::{
 
 use tokenmill::{Error, LoadOptions, ModelInfo, Result};
 
-use super::{Fingerprint, of_facts, spell_options};
+use super::{Fingerprint, of_parts, spell_options};
 
-/// Weights are told apart by this many pieces of their file, of this many bytes.
+/// A file of weights is identified by this many samples of this many bytes.
 const SAMPLES: u64 = 64;
 const SAMPLE_BYTES: u64 = 1024;
 
 /// It covers samples of all the weights in a model's folder, and none of its other files.
 pub fn of_model(info: &ModelInfo, options: &LoadOptions) -> Result<Fingerprint> {
     let weights = sample(&info.path).map_err(|cause| Error::io("read", &info.path, &cause))?;
-    // A pipe has been emptied by loading the model, so version 1 found nothing in it.
+    // Loading the model drains a pipe, so version 1 hashed a piped template as empty.
     let template_file = options.chat_template.as_deref().filter(|path| path.is_file());
     let template = template_file.map(tokenmill_models::read_text).transpose()?;
-    let facts = format!("{} {} {}", info.family, info.parameters, spell_options(options)?);
-    Ok(of_facts(&[facts.as_bytes(), &weights, template.unwrap_or_default().as_bytes()]))
+    let summary = format!("{} {} {}", info.family, info.parameters, spell_options(options)?);
+    Ok(of_parts(&[summary.as_bytes(), &weights, template.unwrap_or_default().as_bytes()]))
 }
 
-/// Pieces from all over a file, or over the weights in a folder.
+/// Samples from all over a file, or from all the weights in a folder.
 fn sample(path: &Path) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     if !path.is_dir() {
@@ -40,7 +40,7 @@ fn sample(path: &Path) -> io::Result<Vec<u8>> {
         if entry.is_file() {
             sample_file(&entry, &mut bytes)?;
         } else if entry.is_dir() {
-            // A link to a folder could lead in a circle. Hidden files come and go, as a file manager's do.
+            // Skip links to folders, which could form a loop, and hidden files, which file managers create and delete.
             let is_kept = |inner: &PathBuf| {
                 let is_hidden = inner.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
                 !is_hidden && (inner.is_file() || !inner.is_symlink())

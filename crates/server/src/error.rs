@@ -1,0 +1,149 @@
+//! The error that a client gets, and its JSON in each protocol.
+
+use axum::{
+    http::{HeaderValue, StatusCode, header},
+    response::{IntoResponse, Response},
+};
+use serde_json::{Value, json};
+use tokenmill::{Error, ErrorKind, internal};
+
+use crate::protocol::Protocol;
+
+pub type Result<T, E = ApiError> = std::result::Result<T, E>;
+
+/// The error code of requests that arrive while the models load.
+pub const LOADING: &str = "model_loading";
+
+/// Why a request failed.
+#[derive(Debug)]
+pub struct ApiError {
+    /// The HTTP status.
+    pub status: StatusCode,
+    /// What the client is told.
+    pub message: String,
+    /// The request's field that is at fault.
+    pub param: Option<String>,
+    /// OpenAI's name for the cause, where clients act on it.
+    pub code: Option<&'static str>,
+    /// What went wrong in the server, if the message does not say. It is for the log, and may name files.
+    pub(crate) hidden_cause: Option<Box<str>>,
+}
+
+/// What the log says of an error. The message is left out, since it may quote the request.
+#[derive(Clone)]
+pub struct ErrorSummary {
+    pub status: StatusCode,
+    /// The error's code, or else its type.
+    pub code: &'static str,
+    pub param: Option<String>,
+    /// What went wrong, if that was in the server.
+    pub error: Option<String>,
+}
+
+impl ApiError {
+    /// An error with no `param` and no `code`.
+    pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
+        Self { status, message: message.into(), param: None, code: None, hidden_cause: None }
+    }
+
+    /// Sets OpenAI's error `code`.
+    pub fn with_code(self, code: &'static str) -> Self {
+        Self { code: Some(code), ..self }
+    }
+
+    /// For a request whose handling panicked.
+    pub(crate) fn panicked() -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "the request met a fault in the server")
+    }
+
+    pub(crate) fn invalid_param(param: &str, message: String) -> Self {
+        Self { param: Some(param.to_owned()), ..Self::new(StatusCode::BAD_REQUEST, message) }
+    }
+
+    /// For a library error from before inference began, about the request's field `param`. At that stage even a chat
+    /// template's failure is due to the input, so only a runtime error counts as the server's.
+    pub(crate) fn with_param(error: &Error, param: &str) -> Self {
+        let (message, hidden_cause) = disclose(error);
+        let api_error = match error.kind() {
+            ErrorKind::Runtime => Self::new(StatusCode::SERVICE_UNAVAILABLE, message),
+            kind => {
+                let code = (kind == ErrorKind::ContextOverflow).then_some("context_length_exceeded");
+                Self { code, ..Self::invalid_param(param, format!("`{param}`: {message}")) }
+            }
+        };
+        Self { hidden_cause, ..api_error }
+    }
+
+    /// For a library error from a request that was already running.
+    pub(crate) fn during_inference(error: &Error) -> Self {
+        let is_ours = error.kind() != ErrorKind::InvalidInput;
+        let status = if is_ours { StatusCode::INTERNAL_SERVER_ERROR } else { StatusCode::BAD_REQUEST };
+        let (message, hidden_cause) = disclose(error);
+        Self { hidden_cause, ..Self::new(status, message) }
+    }
+
+    pub(crate) fn summary(&self) -> ErrorSummary {
+        // Anthropic's error types distinguish more statuses than OpenAI's.
+        let code = self.code.unwrap_or(self.kind(Protocol::Anthropic));
+        // The message of a 500 is about the server, and so may be logged.
+        let message = (self.status == StatusCode::INTERNAL_SERVER_ERROR).then_some(&*self.message);
+        let error = self.hidden_cause.as_deref().or(message).map(str::to_owned);
+        ErrorSummary { status: self.status, code, param: self.param.clone(), error }
+    }
+
+    fn kind(&self, protocol: Protocol) -> &'static str {
+        match (self.status.as_u16(), protocol == Protocol::Anthropic) {
+            (401, _) => "authentication_error",
+            (403, _) => "permission_error",
+            (404, true) => "not_found_error",
+            (413, true) => "request_too_large",
+            (429, _) => "rate_limit_error",
+            (500.., true) => "api_error",
+            (500.., false) => "server_error",
+            _ => "invalid_request_error",
+        }
+    }
+
+    /// The body of the error response.
+    pub fn json(&self, protocol: Protocol) -> Value {
+        let Self { message, param, code, .. } = self;
+        let kind = self.kind(protocol);
+        match protocol {
+            Protocol::OpenAi | Protocol::Responses => {
+                json!({"error": {"message": message, "type": kind, "param": param, "code": code}})
+            }
+            Protocol::Anthropic => json!({"type": "error", "error": {"type": kind, "message": message}}),
+            Protocol::Ollama => json!({"error": message}),
+        }
+    }
+
+    pub(crate) fn response(&self, protocol: Protocol) -> Response {
+        let body = self.json(protocol).to_string();
+        let mut response = (self.status, [(header::CONTENT_TYPE, "application/json")], body).into_response();
+        response.extensions_mut().insert(self.summary());
+        let headers = response.headers_mut();
+        match self.status {
+            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
+                headers.insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
+            }
+            StatusCode::UNAUTHORIZED => {
+                headers.insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+            }
+            _ => {}
+        }
+        response
+    }
+}
+
+/// Returns the message for the client, and the full message if the client's leaves out details of the server.
+fn disclose(error: &Error) -> (String, Option<Box<str>>) {
+    let full = error.to_string();
+    // The audio reader reports an upload as if it were a file, and names `--track` where a client has a form field.
+    if error.kind() == ErrorKind::Io && full.starts_with("the upload ") {
+        return (full.replace("--track", "`track`"), None);
+    }
+    let public = internal::public_message(error);
+    let is_about_request = matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::ContextOverflow);
+    let hidden = (!is_about_request && !full.starts_with(&public)).then(|| full.into());
+    (public, hidden)
+}

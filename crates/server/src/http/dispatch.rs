@@ -1,0 +1,144 @@
+//! Takes a JSON request from its body to its response: parse, admit, submit, respond.
+//!
+//! When the client disconnects, the handler's future is dropped, which cancels the request.
+
+use std::sync::Arc;
+
+use axum::{extract::Request, response::Response};
+use tokenmill::internal;
+
+use super::{
+    api_keys::ApiKey,
+    blocking_queues::{BlockingQueues, CancelOnDrop},
+    embeddings,
+    generation::Generation,
+    request_log::RequestLog,
+    request_metrics::RequestMetrics,
+    state::Server,
+    streaming::{EventStream, frame_events},
+};
+use crate::{
+    error::Result,
+    inference::{
+        InferenceRequest, ModelKind, ProtocolWriter, ResponseBudget, ServedModel, WriteVectors, choose_model, submit,
+    },
+    json::{JsonField, JsonText},
+    protocol::Protocol,
+};
+
+pub async fn handle(
+    server: Arc<Server>,
+    queues: &BlockingQueues,
+    log: Arc<RequestLog>,
+    request: Request,
+    model_kind: ModelKind,
+    parse: impl Fn(&JsonField, &ServedModel) -> Result<InferenceRequest> + Send + 'static,
+) -> Result<Response> {
+    let protocol = Protocol::of(&request);
+    let key = request.extensions().get::<Option<ApiKey>>().cloned().flatten();
+    let received = server.body_limits.receive_json(request.into_body()).await?;
+    let size = received.len();
+    let shared = server.clone();
+    let prepare = move || {
+        let json = received.parse()?;
+        let body = JsonField::body(&json)?;
+        let served = choose_model(shared.models(), &body, model_kind)?;
+        log.update(|fields| fields.model = Some(served.name.clone()));
+        let mut request = parse(&body, served)?;
+        drop(json);
+        if let InferenceRequest::Generate(request) = &mut request {
+            request.settings.cache_salt = cache_salt(key, request.settings.cache_salt.take());
+        }
+        admit(request, served, log, protocol)
+    };
+    let cancel = CancelOnDrop::default();
+    let is_cancelled = cancel.0.clone();
+    let admitted = queues.run(size, || internal::cancellable(is_cancelled, prepare)).await?;
+    admitted.respond(&server, protocol).await
+}
+
+/// Joins a request's API key and its own salt, so that no salt can reach the prefix cache of another key. The disk cache
+/// stores the hash of the result.
+fn cache_salt(key: Option<ApiKey>, salt: Option<String>) -> Option<String> {
+    if key.is_none() && salt.is_none() {
+        return None;
+    }
+    Some(format!("key={};salt={}", key.map(|key| key.hex_digest()).unwrap_or_default(), salt.unwrap_or_default()))
+}
+
+/// A request that has its share of the model's queue and of the memory for responses.
+struct Admitted {
+    budget: ResponseBudget,
+    kind: ResponseKind,
+}
+
+enum ResponseKind {
+    Streamed { generation: Generation, writer: Box<dyn ProtocolWriter>, first_events: JsonText },
+    Buffered { generation: Generation, writer: Box<dyn ProtocolWriter> },
+    Embeddings { metrics: RequestMetrics, texts: Vec<Vec<u32>>, write: WriteVectors },
+    Ready(JsonText),
+}
+
+/// Admits a request, and starts any generation. That tokenizes prompts and compiles grammars, so it must not run on the
+/// network thread.
+fn admit(
+    request: InferenceRequest,
+    served: &Arc<ServedModel>,
+    log: Arc<RequestLog>,
+    protocol: Protocol,
+) -> Result<Admitted> {
+    let mut budget = served.response_budget();
+    let kind = match request {
+        InferenceRequest::Generate(mut request) => {
+            let metrics = RequestMetrics::admit(served, log, request.prompts.len() * request.choices)?;
+            budget.grow_for(&*request.writer)?;
+            let generation = Generation::new(metrics, submit::generate(&mut request, served)?);
+            let mut writer = request.writer;
+            if request.is_streaming {
+                let first_events = frame_events(writer.begin(&generation.replies()), &*writer, protocol);
+                ResponseKind::Streamed { generation, writer, first_events }
+            } else {
+                ResponseKind::Buffered { generation, writer }
+            }
+        }
+        InferenceRequest::Embed(texts, write) => {
+            let metrics = RequestMetrics::admit(served, log, 1)?;
+            budget.grow_to(texts.len() * served.model.info().width * embeddings::BYTES_PER_NUMBER)?;
+            ResponseKind::Embeddings { metrics, texts, write }
+        }
+        InferenceRequest::Ready(text) => {
+            budget.grow_to(text.len())?;
+            ResponseKind::Ready(text)
+        }
+    };
+    Ok(Admitted { budget, kind })
+}
+
+impl Admitted {
+    async fn respond(self, server: &Server, protocol: Protocol) -> Result<Response> {
+        let Self { mut budget, kind } = self;
+        let text = match kind {
+            ResponseKind::Streamed { generation, writer, first_events } => {
+                return Ok(EventStream { generation, writer, budget, protocol }.into_response(first_events));
+            }
+            ResponseKind::Buffered { mut generation, mut writer } => {
+                while let Some((choice, token)) = generation.next().await? {
+                    if let Some(token) = token {
+                        budget.keep(&mut *writer, choice, &token).inspect_err(|error| generation.fail(error))?;
+                    }
+                }
+                let serialize = move || {
+                    let response = writer.full_response(&generation.replies());
+                    Ok(writer.serialize(&response))
+                };
+                server.serializing.run(budget.bytes(), serialize).await?
+            }
+            ResponseKind::Embeddings { metrics, texts, write } => {
+                let (vectors, tokens) = embeddings::embed_in_batches(&metrics, texts).await?;
+                server.serializing.run(budget.bytes(), move || Ok(write(vectors, tokens))).await?
+            }
+            ResponseKind::Ready(text) => text,
+        };
+        Ok(budget.send(text))
+    }
+}

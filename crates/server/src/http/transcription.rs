@@ -1,0 +1,196 @@
+//! Runs a request to `/v1/audio/transcriptions` or `/v1/audio/translations` on a thread of its own, and sends its text.
+
+use std::{
+    sync::{Arc, atomic::AtomicBool},
+    thread,
+};
+
+use axum::{
+    Extension,
+    body::Bytes,
+    extract::{Request, State},
+    http::{StatusCode, header::CONTENT_TYPE},
+    response::Response,
+    routing::{MethodRouter, post},
+};
+use futures_util::stream;
+use serde_json::json;
+use tokenmill::{Audio, ErrorKind, Segment, SpeechSettings, Transcript, Transcription, internal};
+use tokio::sync::mpsc;
+
+use super::{
+    blocking_queues::{BlockingQueues, CancelOnDrop},
+    metrics::{Latency, TokenCounts},
+    request_log::RequestLog,
+    request_metrics::RequestMetrics,
+    state::Server,
+    streaming::{HEARTBEAT, streaming_response},
+};
+use crate::{
+    error::{ApiError, Result},
+    inference::{ModelKind, choose_model, find_model},
+    json::JsonField,
+    protocol::Protocol,
+    protocols::openai::audio::{self, AudioForm, TranscriptionRequest},
+};
+
+/// The name that OpenAI's examples use. It means the first speech model.
+const USUAL_MODEL: &str = "whisper-1";
+
+/// What the transcribing thread reports.
+enum Progress {
+    /// The audio has been opened, and the settings suit the model.
+    Started,
+    /// What a segment added to the text.
+    Text(String),
+    Done(Result<Transcript>),
+}
+
+/// The client's end of a transcription. Dropping it cancels the work.
+struct Subscription {
+    progress: mpsc::UnboundedReceiver<Progress>,
+    cancel: CancelOnDrop,
+}
+
+pub fn route(queues: &BlockingQueues, translates: bool) -> MethodRouter<Arc<Server>> {
+    let queues = queues.sibling();
+    post(
+        async move |State(server): State<Arc<Server>>, Extension(log): Extension<Arc<RequestLog>>, request: Request| {
+            respond(server, &queues, log, request, translates)
+                .await
+                .unwrap_or_else(|error| error.response(Protocol::OpenAi))
+        },
+    )
+}
+
+async fn respond(
+    server: Arc<Server>,
+    queues: &BlockingQueues,
+    log: Arc<RequestLog>,
+    request: Request,
+    translates: bool,
+) -> Result<Response> {
+    let kind = request.headers().get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok());
+    let boundary = kind.and_then(|kind| multer::parse_boundary(kind).ok()).ok_or_else(|| {
+        ApiError::new(StatusCode::BAD_REQUEST, "the body must be multipart/form-data, with the audio as `file`")
+    })?;
+    let received = server.body_limits.receive_upload(request.into_body()).await?;
+    let reading = queues.run(received.len(), || {
+        let (bytes, permits) = received.into_parts();
+        let form = tokio::runtime::Handle::current().block_on(audio::read_form(bytes.into(), boundary))?;
+        Ok((form, permits))
+    });
+    let (AudioForm { file, mut fields }, body_permits) = reading.await?;
+    if fields["model"] == USUAL_MODEL && find_model(server.models(), USUAL_MODEL).is_err() {
+        fields["model"].take();
+    }
+    let form = JsonField::body(&fields)?;
+    let served = choose_model(server.models(), &form, ModelKind::Speech)?.clone();
+    log.update(|fields| fields.model = Some(served.name.clone()));
+    let file = file.ok_or_else(|| form.get("file").must_be("an audio file"))?;
+    let TranscriptionRequest { settings, format, is_streaming } = TranscriptionRequest::parse(&form, translates)?;
+
+    let metrics = RequestMetrics::admit(&served, log, 1)?;
+    settings.validate().map_err(|error| api_error(&metrics, &error))?;
+    // While it waits for a slot, a request holds nothing but its upload.
+    let slot = served.acquire_engine_slot().await;
+
+    // It has a thread of its own, since it may take minutes.
+    let (sender, progress) = mpsc::unbounded_channel();
+    let mut subscription = Subscription { progress, cancel: CancelOnDrop::default() };
+    let is_cancelled = subscription.cancel.0.clone();
+    let work = move || {
+        match open(&metrics, file, &settings, is_cancelled) {
+            Ok(transcription) => transcribe(&metrics, transcription, &sender),
+            Err(error) => drop(sender.send(Progress::Done(Err(api_error(&metrics, &error))))),
+        }
+        drop(slot);
+        drop(body_permits);
+    };
+    let busy = |_| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the server cannot start a thread; try again soon");
+    thread::Builder::new().name("tokenmill-audio".into()).spawn(work).map_err(busy)?;
+    while let Some(progress) = subscription.progress.recv().await {
+        match progress {
+            Progress::Started if is_streaming => {
+                return Ok(streaming_response(stream::unfold(subscription, next_event), "text/event-stream"));
+            }
+            Progress::Done(outcome) => {
+                let transcript = outcome?;
+                return Ok(audio::response(&transcript, format));
+            }
+            _ => {}
+        }
+    }
+    Err(ApiError::panicked())
+}
+
+/// The error for the client. Unless the server is at fault, it names a field of the form, judged by the wording.
+fn api_error(metrics: &RequestMetrics, error: &tokenmill::Error) -> ApiError {
+    let named = [("sound track", "track"), ("language", "language"), ("prompt", "prompt"), ("translate", "model")];
+    let named = named.into_iter().find(|(word, _)| error.kind() != ErrorKind::Io && error.to_string().contains(word));
+    if matches!(error.kind(), ErrorKind::Io | ErrorKind::InvalidInput) && metrics.served.check_health().is_ok() {
+        ApiError::with_param(error, named.map_or("file", |(_, field)| field))
+    } else {
+        metrics.api_error(error)
+    }
+}
+
+fn open(
+    metrics: &RequestMetrics,
+    file: Bytes,
+    settings: &SpeechSettings,
+    is_cancelled: Arc<AtomicBool>,
+) -> tokenmill::Result<Transcription> {
+    let mut audio = Audio::from_bytes(file, "the upload")?;
+    internal::cancel_audio_with(&mut audio, is_cancelled);
+    metrics.served.model.transcribe(audio, settings)
+}
+
+fn transcribe(metrics: &RequestMetrics, mut transcription: Transcription, sender: &mpsc::UnboundedSender<Progress>) {
+    let _ = sender.send(Progress::Started);
+    let mut has_text = false;
+    let outcome = loop {
+        match transcription.next() {
+            _ if sender.is_closed() => break None,
+            Some(Ok(Segment { text, .. })) => {
+                let gap = if std::mem::replace(&mut has_text, true) { internal::gap_before(&text) } else { "" };
+                metrics.note_first_token();
+                let _ = sender.send(Progress::Text(format!("{gap}{text}")));
+            }
+            Some(Err(error)) => break Some(Err(api_error(metrics, &error))),
+            None => break Some(Ok(transcription.so_far().clone())),
+        }
+    };
+    let finish_reason = match &outcome {
+        None => "abort",
+        Some(Ok(transcript)) if transcript.warnings.is_empty() => "stop",
+        Some(Ok(_)) => "length",
+        Some(Err(error)) => {
+            metrics.log.update(|fields| fields.error = Some(error.summary()));
+            "error"
+        }
+    };
+    metrics.count_tokens(TokenCounts { output: transcription.so_far().output_ids.len(), ..TokenCounts::default() });
+    metrics.record_finish(finish_reason, finish_reason.into());
+    metrics.observe(Latency::EndToEnd, metrics.log.arrived);
+    if let Some(outcome) = outcome {
+        let _ = sender.send(Progress::Done(outcome));
+    }
+}
+
+async fn next_event(mut subscription: Subscription) -> Option<(Bytes, Subscription)> {
+    let event = match tokio::time::timeout(HEARTBEAT, subscription.progress.recv()).await {
+        Err(_) | Ok(Some(Progress::Started)) => return Some((":\n\n".into(), subscription)),
+        Ok(None) => return None,
+        Ok(Some(Progress::Text(delta))) => json!({"type": "transcript.text.delta", "delta": delta}),
+        Ok(Some(Progress::Done(Ok(transcript)))) => {
+            let mut event = json!({"type": "transcript.text.done", "text": transcript.text});
+            if !transcript.warnings.is_empty() {
+                event["warnings"] = json!(transcript.warnings);
+            }
+            event
+        }
+        Ok(Some(Progress::Done(Err(api_error)))) => api_error.json(Protocol::OpenAi),
+    };
+    Some((format!("data: {event}\n\n").into(), subscription))
+}

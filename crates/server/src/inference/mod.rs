@@ -1,0 +1,12 @@
+//! The served models, and the protocol-neutral requests that are submitted to their engines.
+
+mod models;
+mod request;
+pub mod response_budget;
+pub mod submit;
+mod writer;
+
+pub use models::{ModelKind, ServedModel, aliases, choose_model, find_model, name_matches};
+pub use request::{GenerateRequest, InferenceRequest, JsonRoute, WriteVectors};
+pub use response_budget::ResponseBudget;
+pub use writer::{OutputPart, ProtocolWriter, arguments_object, ended_with_tool_calls, was_cut_short};

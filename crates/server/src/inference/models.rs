@@ -1,0 +1,199 @@
+//! The served models and their admission control. A request picks a model by name, and can never load one.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering},
+};
+
+use axum::http::StatusCode;
+use jiff::Timestamp;
+use tokenmill::{Model, internal};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::response_budget::{self, ResponseBudget};
+use crate::{
+    error::{ApiError, Result},
+    json::JsonField,
+    logger::{LogLevel, Logger},
+};
+
+/// How many requests may have texts in an embedding model at once. That fills its batches even with one short text each.
+const EMBEDDING_SLOTS: usize = 32;
+
+/// A loaded model, with its names and its queues.
+pub struct ServedModel {
+    /// What requests call it.
+    pub name: String,
+    /// Other names that mean it: what followed `--model`, and the last part of that.
+    aliases: Vec<String>,
+    /// The model itself.
+    pub model: Model,
+    pub(crate) loaded: Timestamp,
+    pub(crate) logger: &'static dyn Logger,
+    /// One permit for each reply that is running or queued, `capacity` in all.
+    permits: Arc<Semaphore>,
+    capacity: usize,
+    /// Limits the transcription and embedding requests that are in the engine at once.
+    engine_slots: Arc<Semaphore>,
+    /// Each request that waits for a slot holds a clone, so the reference count tells how many wait.
+    waiting: Arc<()>,
+    response_budget: Arc<Semaphore>,
+    was_failing: AtomicBool,
+}
+
+impl ServedModel {
+    /// `given` is the path or hub name that it was loaded from. It admits `capacity` replies, and runs `parallel` of them
+    /// at once.
+    pub fn new(
+        name: String,
+        given: &str,
+        model: Model,
+        capacity: usize,
+        parallel: usize,
+        logger: &'static dyn Logger,
+    ) -> Self {
+        let slots = if model.info().pooling.is_some() { EMBEDDING_SLOTS } else { parallel };
+        Self {
+            name,
+            aliases: aliases(given),
+            model,
+            loaded: Timestamp::now(),
+            logger,
+            permits: Arc::new(Semaphore::new(capacity)),
+            capacity,
+            engine_slots: Arc::new(Semaphore::new(slots)),
+            waiting: Arc::default(),
+            response_budget: Arc::new(Semaphore::new(response_budget::ALL_BYTES)),
+            was_failing: false.into(),
+        }
+    }
+
+    /// Fails if the model cannot run. The cause is logged the first time, and clients are not told it.
+    pub(crate) fn check_health(&self) -> Result<()> {
+        let health = internal::check_health(&self.model);
+        let was_failing = self.was_failing.swap(health.is_err(), Ordering::Relaxed);
+        health.map_err(|cause| {
+            if !was_failing {
+                self.logger.message(LogLevel::Error, &format!("{} cannot run: {cause}", self.name));
+            }
+            let message = "a model cannot run until the server is restarted; the server's log has the cause";
+            ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message).with_code("model_unavailable")
+        })
+    }
+
+    /// Waits, first come first served, until the engine can take a request's audio or texts to embed.
+    pub(crate) async fn acquire_engine_slot(&self) -> Option<OwnedSemaphorePermit> {
+        let _waiting = self.waiting.clone();
+        self.engine_slots.clone().acquire_owned().await.ok()
+    }
+
+    pub(crate) fn waiting_for_slots(&self) -> usize {
+        Arc::strong_count(&self.waiting) - 1
+    }
+
+    pub(crate) fn response_budget(&self) -> ResponseBudget {
+        ResponseBudget::within(self.response_budget.clone())
+    }
+
+    /// Its kind, which decides the routes that it serves.
+    pub fn kind(&self) -> ModelKind {
+        match self.model.info() {
+            info if info.transcribes => ModelKind::Speech,
+            info if info.pooling.is_some() => ModelKind::Embeddings,
+            _ => ModelKind::Text,
+        }
+    }
+
+    /// What it can do, in Ollama's words.
+    pub(crate) fn capabilities(&self) -> Vec<&'static str> {
+        let info = self.model.info();
+        let generates = self.kind() == ModelKind::Text;
+        let all = [
+            (generates, "completion"),
+            (generates && info.has_chat_template, "tools"),
+            (info.can_think, "thinking"),
+            (self.kind() == ModelKind::Embeddings, "embedding"),
+            (self.kind() == ModelKind::Speech, "transcription"),
+        ];
+        all.into_iter().filter_map(|(has, name)| has.then_some(name)).collect()
+    }
+
+    /// Reserves the queue for this many replies, or fails with 429 if it is full.
+    pub(crate) fn admit(&self, replies: usize) -> Result<OwnedSemaphorePermit> {
+        let capacity = self.capacity;
+        if replies > capacity {
+            return Err(ApiError::invalid_param(
+                "n",
+                format!("`n` makes {replies} replies, and this server holds {capacity} at once; ask for fewer"),
+            ));
+        }
+        self.permits.clone().try_acquire_many_owned(replies as u32).map_err(|_| {
+            let message = format!("the queue is full, with {capacity} replies running or waiting; try again soon");
+            ApiError::new(StatusCode::TOO_MANY_REQUESTS, message).with_code("rate_limit_exceeded")
+        })
+    }
+}
+
+/// What a model does, or what a route needs it to do.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ModelKind {
+    /// Generates text.
+    Text,
+    /// Computes embeddings.
+    Embeddings,
+    /// Transcribes speech.
+    Speech,
+    /// For a route that takes every model.
+    Any,
+}
+
+/// The other names of a model that was loaded from the path or hub name `given`.
+pub fn aliases(given: &str) -> Vec<String> {
+    vec![given.to_owned(), given.trim_end_matches('/').rsplit('/').next().unwrap_or_default().to_owned()]
+}
+
+/// Whether the `name` in a request matches a model's name or alias, `known`.
+pub fn name_matches(known: &str, name: &str) -> bool {
+    // Ollama's clients add a tag.
+    [name, name.strip_suffix(":latest").unwrap_or(name)].iter().any(|name| known.eq_ignore_ascii_case(name))
+}
+
+/// The model with this name, or else with this alias.
+pub fn find_model<'a>(models: &'a [Arc<ServedModel>], name: &str) -> Result<&'a Arc<ServedModel>> {
+    let is_it = |known: &String| name_matches(known, name);
+    let found = models.iter().find(|served| is_it(&served.name));
+    found.or_else(|| models.iter().find(|served| served.aliases.iter().any(is_it))).ok_or_else(|| {
+        let known: Vec<_> = models.iter().map(|served| &*served.name).collect();
+        let name: String = name.chars().take(100).collect();
+        let message = format!("`model` is {name:?}, which is not served here; use one of: {}", known.join(", "));
+        ApiError {
+            status: StatusCode::NOT_FOUND,
+            code: Some("model_not_found"),
+            ..ApiError::invalid_param("model", message)
+        }
+    })
+}
+
+/// The model that a body names, or else the first that suits the route.
+pub fn choose_model<'a>(
+    models: &'a [Arc<ServedModel>],
+    body: &JsonField,
+    model_kind: ModelKind,
+) -> Result<&'a Arc<ServedModel>> {
+    let suits = |served: &&Arc<ServedModel>| model_kind == ModelKind::Any || served.kind() == model_kind;
+    let field = body.any(if model_kind == ModelKind::Any { &["model", "name"] } else { &["model"] });
+    let chosen = match field.text()?.filter(|name| !name.is_empty()) {
+        Some(name) => Some(find_model(models, name)?).filter(suits),
+        None => models.iter().find(suits),
+    };
+    chosen.ok_or_else(|| {
+        let kind = match model_kind {
+            ModelKind::Text => "a model that writes text",
+            ModelKind::Speech => "a speech model",
+            _ => "an embedding model",
+        };
+        let remedy =
+            models.iter().find(suits).map_or("but none is loaded".into(), |other| format!("such as {}", other.name));
+        field.invalid(&format!("must be {kind} on this route, {remedy}"))
+    })
+}

@@ -1,0 +1,51 @@
+//! The one form into which every protocol parses a request.
+
+use serde_json::Value;
+use tokenmill::{Prompt, Settings};
+
+use super::{
+    models::{ModelKind, ServedModel},
+    writer::ProtocolWriter,
+};
+use crate::{
+    error::Result,
+    json::{JsonField, JsonText},
+};
+
+/// A route that takes a JSON body and needs a model.
+pub struct JsonRoute {
+    /// Its URL path, such as `/v1/chat/completions`.
+    pub path: &'static str,
+    /// The kind of model that it needs.
+    pub model_kind: ModelKind,
+    pub(crate) parse: fn(&JsonField, &ServedModel) -> Result<InferenceRequest>,
+}
+
+pub enum InferenceRequest {
+    Generate(Box<GenerateRequest>),
+    /// The token ids of each text to embed.
+    Embed(Vec<Vec<u32>>, WriteVectors),
+    /// A response that is already complete, since it needs no engine.
+    Ready(JsonText),
+}
+
+impl InferenceRequest {
+    pub fn ready(response: &Value) -> Self {
+        Self::Ready(JsonText::of(response))
+    }
+}
+
+/// Makes a response from the embeddings of some texts and their total number of tokens.
+pub type WriteVectors = Box<dyn FnOnce(Vec<Vec<f32>>, usize) -> JsonText + Send>;
+
+pub struct GenerateRequest {
+    pub prompts: Vec<Prompt>,
+    pub settings: Settings,
+    /// The number of replies to each prompt (OpenAI's `n`). Replies are numbered prompt by prompt.
+    pub choices: usize,
+    pub is_streaming: bool,
+    pub writer: Box<dyn ProtocolWriter>,
+    /// The request's fields that hold the prompt and the schema, which errors name as `param`.
+    pub prompt_field: &'static str,
+    pub schema_field: &'static str,
+}

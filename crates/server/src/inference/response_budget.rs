@@ -1,0 +1,116 @@
+//! Limits the memory of responses, from their first token until the client has received them.
+
+use std::{convert::Infallible, sync::Arc};
+
+use axum::{
+    body::Body,
+    http::{StatusCode, header},
+    response::{IntoResponse, Response},
+};
+use futures_util::stream;
+use tokenmill::Token;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::writer::ProtocolWriter;
+use crate::{
+    error::{ApiError, Result},
+    json::JsonText,
+};
+
+/// The limit for one response.
+pub const MAX_BYTES: usize = 128 << 20;
+
+/// The limit for all the responses of one model together.
+pub const ALL_BYTES: usize = 4 * MAX_BYTES;
+
+/// The first bytes of a response do not count towards that, so large responses cannot crowd out ordinary ones.
+const FREE_BYTES: usize = 256 << 10;
+
+pub fn too_large() -> ApiError {
+    let message = format!(
+        "the answer would be over the limit of {} MiB; ask for fewer replies, tokens or logprobs, or stream a chat",
+        MAX_BYTES >> 20
+    );
+    ApiError::new(StatusCode::BAD_REQUEST, message).with_code("answer_too_large")
+}
+
+/// The memory that one response has reserved so far.
+#[derive(Default)]
+pub struct ResponseBudget {
+    /// The model's budget, with one permit per byte. The offline path has none, since its caller limits the number of
+    /// responses in flight.
+    shared: Option<Arc<Semaphore>>,
+    taken: Option<OwnedSemaphorePermit>,
+    /// The bytes of text that the replies have gathered.
+    text_bytes: usize,
+}
+
+impl ResponseBudget {
+    pub fn within(shared: Arc<Semaphore>) -> Self {
+        Self { shared: Some(shared), ..Self::default() }
+    }
+
+    /// Adds a token to a response that is not streamed.
+    pub fn keep(&mut self, writer: &mut dyn ProtocolWriter, choice: usize, token: &Token) -> Result<()> {
+        if let Some(logprobs) = &token.logprobs {
+            writer.keep_logprobs(choice, logprobs);
+        }
+        let arguments: usize = token.tool_calls.iter().map(|(_, call)| call.arguments.len()).sum();
+        self.text_bytes += token.text.len() + token.reasoning.len() + arguments;
+        self.grow_for(writer)
+    }
+
+    /// Reserves memory for the text so far and for all that the writer holds.
+    pub fn grow_for(&mut self, writer: &dyn ProtocolWriter) -> Result<()> {
+        let bytes = self.text_bytes + writer.kept_bytes();
+        if bytes > MAX_BYTES { Err(too_large()) } else { self.grow_to(bytes) }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.taken.as_ref().map_or(0, |taken| FREE_BYTES + taken.num_permits())
+    }
+
+    pub fn grow_to(&mut self, bytes: usize) -> Result<()> {
+        let missing = bytes.min(ALL_BYTES).saturating_sub(self.bytes().max(FREE_BYTES));
+        let Some(shared) = self.shared.clone().filter(|_| missing > 0) else { return Ok(()) };
+        let mut taken = shared.try_acquire_many_owned(missing as u32).map_err(|_| {
+            let message = "too many large answers are being written or sent; try again soon";
+            ApiError::new(StatusCode::TOO_MANY_REQUESTS, message).with_code("rate_limit_exceeded")
+        })?;
+        if let Some(earlier) = self.taken.take() {
+            taken.merge(earlier);
+        }
+        self.taken = Some(taken);
+        Ok(())
+    }
+
+    /// Makes the HTTP response. The reservation is released when its last chunk has been sent.
+    pub fn send(self, response: JsonText) -> Response {
+        let headers =
+            [(header::CONTENT_TYPE, "application/json".into()), (header::CONTENT_LENGTH, response.len().to_string())];
+        let chunks = response.into_chunks().into_iter().map(move |chunk| {
+            let _held = &self;
+            Ok::<_, Infallible>(chunk)
+        });
+        (headers, Body::from_stream(stream::iter(chunks))).into_response()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn large_responses_share_a_budget_until_they_are_sent() {
+        let shared = Arc::new(Semaphore::new(1 << 20));
+        let [mut first, mut second] = [(); 2].map(|()| ResponseBudget::within(shared.clone()));
+        for bytes in [300_000, 200, (1 << 20) + FREE_BYTES] {
+            first.grow_to(bytes).unwrap();
+        }
+        let response = first.send("{}".into());
+        second.grow_to(FREE_BYTES).unwrap();
+        assert_eq!(second.grow_to(FREE_BYTES + 1).unwrap_err().status, StatusCode::TOO_MANY_REQUESTS);
+        drop(response);
+        second.grow_to(1 << 20).unwrap();
+    }
+}

@@ -1,0 +1,11 @@
+//! Reads and writes JSON within limits on memory.
+
+mod field;
+mod parse;
+mod text;
+mod value;
+
+pub use field::JsonField;
+pub use parse::{MAX_BODY_BYTES, parse_json};
+pub use text::{JsonList, JsonText, RawJson};
+pub use value::{json_response, merged, short_float, with_list};

@@ -1,0 +1,34 @@
+//! Parses a request's JSON, with limits on its depth and its number of values.
+
+use axum::http::StatusCode;
+use serde_json::Value;
+
+use crate::error::{ApiError, Result};
+
+/// The largest JSON request.
+pub const MAX_BODY_BYTES: usize = 16 << 20;
+
+/// A parsed value takes far more memory than its text, which can be two bytes, so values are limited as well as bytes.
+const MAX_VALUES: usize = 1 << 20;
+
+/// Parses a request. `subject` is what an error calls the text, such as "the body".
+pub fn parse_json(bytes: &[u8], subject: &str) -> Result<Value> {
+    let text = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes);
+    if !tokenmill_models::json_fits(text, MAX_VALUES) {
+        return Err(ApiError::new(
+            StatusCode::PAYLOAD_TOO_LARGE,
+            format!("{subject} has over {MAX_VALUES} values; send less"),
+        ));
+    }
+    let mut json = serde_json::from_slice(text).map_err(|cause| {
+        let message = match cause.to_string() {
+            cause if cause.starts_with("recursion limit") => {
+                format!("{subject} is nested more than 127 deep; flatten it")
+            }
+            cause => format!("{subject} is not valid JSON in UTF-8 ({cause})"),
+        };
+        ApiError::new(StatusCode::BAD_REQUEST, message)
+    })?;
+    tokenmill_models::keep_digits_of_calls(&mut json, &String::from_utf8_lossy(text));
+    Ok(json)
+}

@@ -1,0 +1,32 @@
+//! Tokenmill's server for the OpenAI, Anthropic and Ollama APIs.
+//!
+//! A request flows one way, and each folder depends only on those that are listed after it:
+//!
+//! - `http` accepts connections, checks access, routes requests and streams responses. [`offline`] answers the same
+//!   requests without HTTP.
+//! - `protocols` parses each API's request into one `InferenceRequest`, and writes tokens back as that API's JSON.
+//! - `inference` holds the served models, and submits requests to their engines.
+//! - `json` reads and writes JSON within limits on memory.
+//!
+//! The caller supplies the [`Logger`] and the shutdown and reload [`Signal`]s. This crate never prints or exits.
+
+pub mod cutoff;
+mod error;
+mod http;
+mod ids;
+mod inference;
+mod json;
+mod logger;
+pub mod offline;
+mod protocol;
+mod protocols;
+pub mod subtitles;
+
+pub use axum::http::StatusCode;
+pub use error::ApiError;
+pub use http::{AccessControl, ApiKeys, Server, Signal, listen};
+pub use inference::{JsonRoute, ModelKind, ServedModel, aliases, name_matches};
+pub use json::{JsonField, MAX_BODY_BYTES, parse_json};
+pub use logger::{LogLevel, Logger};
+pub use protocol::Protocol;
+pub use protocols::openai::tool_call_json;

@@ -1,0 +1,205 @@
+//! Answers OpenAI's requests without HTTP, for batch jobs. Apart from its time stamp, a response depends only on its
+//! request.
+
+use std::{
+    future::poll_fn,
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::{Arc, Once},
+    task::{Context, Poll, ready},
+};
+
+use axum::http::StatusCode;
+use futures_util::{FutureExt, future::LocalBoxFuture};
+use serde_json::{Value, json};
+use tokenmill::{Reply, Stream};
+
+use crate::{
+    cutoff::{Cutoff, CutoffCause, RequiredOutput},
+    error::{ApiError, Result},
+    ids::renumber,
+    inference::{
+        InferenceRequest, JsonRoute, ModelKind, ProtocolWriter, ResponseBudget, ServedModel, WriteVectors,
+        choose_model, submit,
+    },
+    json::JsonField,
+    logger::{LogLevel, Logger},
+    protocols::openai,
+};
+
+/// A request that has been submitted. Dropping it cancels the request.
+pub struct PendingResponse<'a> {
+    /// The model that took it.
+    pub served: &'a Arc<ServedModel>,
+    /// The number of its replies, or of its texts to embed.
+    pub sequences: usize,
+    /// Resolves to the response's JSON text.
+    pub response: LocalBoxFuture<'static, Result<String>>,
+}
+
+/// The route that a batch line's `url` names.
+pub fn route(url: &JsonField) -> Result<&'static JsonRoute> {
+    let found = openai::ROUTES.iter().find(|route| *url.value == route.path);
+    found.ok_or_else(|| {
+        url.must_be(&format!("one of: {}", openai::ROUTES.each_ref().map(|route| route.path).join(", ")))
+    })
+}
+
+/// The model that would take a request whose `model` is `name`.
+pub fn choose<'a>(
+    models: &'a [Arc<ServedModel>],
+    name: Option<&str>,
+    model_kind: ModelKind,
+) -> Result<&'a Arc<ServedModel>> {
+    choose_model(models, &JsonField::body(&json!({"model": name}))?, model_kind)
+}
+
+/// Submits a request. What the server would draw at random is derived from `key`: every id, and the seed if the
+/// request has none.
+pub fn begin<'a>(
+    models: &'a [Arc<ServedModel>],
+    route: &JsonRoute,
+    body: &Value,
+    key: u128,
+) -> Result<PendingResponse<'a>> {
+    // As in the server, a panic fails one request. Otherwise every run of the job would end at the same line.
+    let accepted = catch_unwind(AssertUnwindSafe(|| accept(models, route, body, key)));
+    let pending = accepted.unwrap_or_else(|_| Err(ApiError::panicked())).map_err(with_full_cause)?;
+    let response = pending.response.map(|response| response.map_err(with_full_cause)).boxed_local();
+    Ok(PendingResponse { response, ..pending })
+}
+
+/// Whoever reads the output of a job also runs it, so no cause is hidden.
+fn with_full_cause(mut error: ApiError) -> ApiError {
+    if let Some(cause) = error.hidden_cause.take() {
+        error.message = cause.into();
+    }
+    error
+}
+
+fn accept<'a>(
+    models: &'a [Arc<ServedModel>],
+    route: &JsonRoute,
+    body: &Value,
+    key: u128,
+) -> Result<PendingResponse<'a>> {
+    let body = JsonField::body(body)?;
+    body.unsupported(&["stream"], "a batch has whole answers, so leave it out")?;
+    let served = choose_model(models, &body, route.model_kind)?;
+    let (sequences, response) = match (route.parse)(&body, served)? {
+        InferenceRequest::Generate(mut request) => {
+            request.settings.seed.get_or_insert(key as u64);
+            // Only `/v1/completions` has several prompts, and it has no tools.
+            let required = request.prompts.first().map(|prompt| RequiredOutput::by(prompt, &request.settings));
+            let streams = submit::generate(&mut request, served)?;
+            (streams.len(), generate(streams, request.writer, required, key, served.logger).boxed_local())
+        }
+        InferenceRequest::Embed(texts, write) => (texts.len(), embed(served.model.clone(), texts, write).boxed_local()),
+        InferenceRequest::Ready(response) => (0, async { Ok(response.into_string()) }.boxed_local()),
+    };
+    Ok(PendingResponse { served, sequences, response })
+}
+
+async fn embed(model: tokenmill::Model, texts: Vec<Vec<u32>>, write: WriteVectors) -> Result<String> {
+    let tokens = texts.iter().map(Vec::len).sum();
+    let mut vectors = Vec::new();
+    for batch in texts.chunks(submit::TEXTS_PER_BATCH) {
+        let embedded = submit::embed(&model, batch.to_vec()).await;
+        vectors.extend(embedded.map_err(|error| ApiError::during_inference(&error))?);
+    }
+    Ok(write(vectors, tokens).into_string())
+}
+
+async fn generate(
+    streams: Vec<Stream>,
+    mut writer: Box<dyn ProtocolWriter>,
+    required: Option<RequiredOutput>,
+    key: u128,
+    logger: &'static dyn Logger,
+) -> Result<String> {
+    let mut replies = finish(streams, &mut *writer).await?;
+    // Warn only once: with a wrong tokenizer, every line would get the same warning.
+    static WARNED: Once = Once::new();
+    if let Some(reply) = replies.iter().find(|reply| !reply.warnings.is_empty()) {
+        WARNED.call_once(|| {
+            for warning in &reply.warnings {
+                logger.message(LogLevel::Warn, warning);
+            }
+        });
+    }
+    if let Some(cutoff) = replies.iter().find_map(|reply| required?.cutoff(reply)) {
+        return Err(incomplete(cutoff));
+    }
+    for (call, number) in replies.iter_mut().flat_map(|reply| &mut reply.tool_calls).zip(0..) {
+        // Some templates take only ids of nine letters and digits.
+        call.id = format!("{:09x}", key.wrapping_add(number) % (1 << 36));
+    }
+    // Prefix cache hits depend on the other requests, so they are not reported.
+    for reply in &mut replies {
+        reply.timings.cached_tokens = 0;
+    }
+    let mut response = writer.full_response(&replies.iter().collect::<Vec<_>>());
+    renumber(&mut response["id"], key);
+    for (item, number) in response.get_mut("output").and_then(Value::as_array_mut).into_iter().flatten().zip(1..) {
+        renumber(&mut item["id"], key.wrapping_add(number));
+    }
+    Ok(writer.serialize(&response).into_string())
+}
+
+/// Over HTTP, the client reads `finish_reason`. In a batch, any record without an error is taken for a good answer, so
+/// structured output that was cut off must be an error.
+fn incomplete(Cutoff { part, cause }: Cutoff) -> ApiError {
+    let (cause, remedy) = match cause {
+        CutoffCause::MaxTokens => ("its limit on tokens", "raise that in the body"),
+        CutoffCause::Context => ("the context", "raise --context, or shorten the prompt"),
+        CutoffCause::StopString(_) => ("a stop string", "take that out of `stop`"),
+    };
+    let message = format!("the reply's {part} was cut short by {cause}; {remedy}");
+    ApiError::new(StatusCode::BAD_REQUEST, message).with_code("incomplete_reply")
+}
+
+/// Reads all the streams side by side, since one that is left unread would pause.
+async fn finish(mut streams: Vec<Stream>, writer: &mut dyn ProtocolWriter) -> Result<Vec<Reply>> {
+    let mut budget = ResponseBudget::default();
+    let mut read = |choice: usize, stream: &mut Stream, context: &mut Context| {
+        while let Some(token) = ready!(stream.poll_next(context)) {
+            budget.keep(writer, choice, &token.map_err(|error| ApiError::during_inference(&error))?)?;
+        }
+        Poll::Ready(Result::<()>::Ok(()))
+    };
+    poll_fn(|context| {
+        let mut has_more = false;
+        for (choice, stream) in streams.iter_mut().enumerate() {
+            has_more |= read(choice, stream, context)?.is_pending();
+        }
+        if has_more { Poll::Pending } else { Poll::Ready(Result::<()>::Ok(())) }
+    })
+    .await?;
+    streams.into_iter().map(|stream| stream.finish().map_err(|error| ApiError::during_inference(&error))).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct NoLog;
+
+    impl Logger for NoLog {
+        fn is_enabled(&self, _: LogLevel) -> bool {
+            false
+        }
+
+        fn message(&self, _: LogLevel, _: &str) {}
+
+        fn event(&self, _: LogLevel, _: String, _: &str, _: Vec<(&str, Value)>) {}
+    }
+
+    #[test]
+    fn a_panic_fails_only_its_request() {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/tiny/llama");
+        let model = tokenmill::Model::load(path).unwrap();
+        let models = [Arc::new(ServedModel::new("llama".into(), path, model, 0, 1, &NoLog))];
+        let route = JsonRoute { path: "/", model_kind: ModelKind::Text, parse: |_, _| panic!("on purpose") };
+        let error = begin(&models, &route, &serde_json::json!({}), 0).err().unwrap();
+        assert_eq!(error.status.as_u16(), 500);
+    }
+}

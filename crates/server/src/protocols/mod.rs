@@ -1,0 +1,6 @@
+//! The APIs. Each parses its requests into an `InferenceRequest`, and writes replies back as its own JSON.
+
+pub mod anthropic;
+mod common;
+pub mod ollama;
+pub mod openai;

@@ -1,0 +1,26 @@
+//! The OpenAI API, with one file for each route.
+
+pub mod audio;
+mod chat_completions;
+mod completions;
+mod embeddings;
+mod models;
+mod output;
+mod params;
+mod render;
+mod responses;
+mod responses_output;
+
+pub use models::{model, models};
+pub use output::{logprobs, tool_call_json};
+pub use render::render;
+
+use crate::inference::{JsonRoute, ModelKind};
+
+/// The routes that are served both over HTTP and offline.
+pub static ROUTES: [JsonRoute; 4] = [
+    JsonRoute { path: "/v1/chat/completions", model_kind: ModelKind::Text, parse: chat_completions::chat_completions },
+    JsonRoute { path: "/v1/completions", model_kind: ModelKind::Text, parse: completions::completions },
+    JsonRoute { path: "/v1/responses", model_kind: ModelKind::Text, parse: responses::responses },
+    JsonRoute { path: "/v1/embeddings", model_kind: ModelKind::Embeddings, parse: embeddings::embeddings },
+];
