@@ -10,7 +10,8 @@ impl Job {
     /// Returns while it runs, once the output has grown.
     fn start(&self, options: &[&str]) -> Child {
         let len = || fs::metadata(self.path("out.jsonl")).map_or(0, |about| about.len());
-        let (before, mut child) = (len(), self.command(options).spawn().unwrap());
+        let before = len();
+        let mut child = self.command(options).spawn().unwrap();
         while len() <= before {
             assert!(child.try_wait().unwrap().is_none() || len() > before, "it ended without writing");
             thread::sleep(Duration::from_millis(1));
@@ -36,7 +37,8 @@ fn a_job_that_is_killed_again_and_again_ends_with_each_answer_once() {
         let mut child = job.start(&["--parallel", "2"]);
         child.kill().and_then(|()| child.wait()).unwrap();
     }
-    let (before, expected) = (job.output(), Job::new(&input).finish(&[]));
+    let before = job.output();
+    let expected = Job::new(&input).finish(&[]);
     assert!(before.lines().count() < 60);
     assert_eq!(job.finish(&[]), expected);
     assert!(job.output().starts_with(&before[..=before.rfind('\n').unwrap()]));
@@ -48,7 +50,8 @@ fn a_job_that_is_killed_again_and_again_ends_with_each_answer_once() {
 #[test]
 fn a_last_line_that_was_cut_is_repaired() {
     let job = Job::new(chats(0..3, 4));
-    let (expected, whole) = (job.finish(&[]), job.output());
+    let expected = job.finish(&[]);
+    let whole = job.output();
     let first = whole.find('\n').unwrap();
     let cuts = [1, 30, first - 1, first, first + 2, whole.len() - 1].map(|len| whole[..len].to_owned());
     let tails = ["\0\0\0", "{\"id\":\"b\0\0", "{\"custom_id\": \"cha", "{\"id\":\"batch_req_tokenmill_1\n"];

@@ -17,7 +17,8 @@ fn hold_lock(folder: &TempDir) -> File {
 
 /// The prompt fills four pages.
 fn run(folder: &TempDir) -> Command {
-    let (ids, folder) = (["7"; 300].join(","), folder.path().to_str().unwrap());
+    let ids = ["7"; 300].join(",");
+    let folder = folder.path().to_str().unwrap();
     tokenmill(&["run", "-m", &tiny("llama"), "--max-tokens", "4", "--prompt-ids", &ids, "--cache-dir", folder])
 }
 

@@ -54,7 +54,8 @@ fn the_text_side_needs_no_weights() {
     for file in ["tokenizer.json", "tokenizer_config.json"] {
         fs::copy(tiny(&format!("llama/{file}")), folder.path().join(file)).unwrap();
     }
-    let (golden, messages) = (golden(), folder.path().join("messages.json"));
+    let golden = golden();
+    let messages = folder.path().join("messages.json");
     fs::write(&messages, json!({"messages": golden["messages"]}).to_string()).unwrap();
     let run =
         |args: &[&str], stdin: &str| feed(tokenmill(&[args, &["-m", folder.path().to_str().unwrap()]].concat()), stdin);
@@ -68,7 +69,8 @@ fn the_text_side_needs_no_weights() {
 
 #[test]
 fn logits_are_dumped_as_little_endian_floats() {
-    let (golden, file) = (golden(), tempfile::NamedTempFile::new().unwrap());
+    let golden = golden();
+    let file = tempfile::NamedTempFile::new().unwrap();
     let ran = on_llama(
         &["run", "--prompt-ids", &golden["prompt_ids"].to_string(), "--dump-logits", file.path().to_str().unwrap()],
         "",
@@ -213,7 +215,8 @@ fn run_follows_schemas_calls_tools_and_keeps_prefixes() {
     run(&["--json-schema", &file("s.txt", r#"{"contains": {}}"#)]).refused(2, "`contains`");
     run(&["--json-schema", &file("s.txt", "{")]).refused(2, "s.txt");
 
-    let (tools, cache) = (file("t.json", r#"{"tools": [{"name": "f"}, {"name": "g"}]}"#), folder.path().join("cache"));
+    let tools = file("t.json", r#"{"tools": [{"name": "f"}, {"name": "g"}]}"#);
+    let cache = folder.path().join("cache");
     let calling = ["--tools", &tools, "--tool-choice", "g", "--cache-dir", cache.to_str().unwrap()];
     assert_eq!(run(&calling).json()["function"]["name"], "g");
     let reply = run(&[&calling[..], &["--json"]].concat()).json();

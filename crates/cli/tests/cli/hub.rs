@@ -139,15 +139,20 @@ fn answer(mut stream: TcpStream, state: &mut State) {
         body = String::from_utf8(body).unwrap().replace("1_Pooling", "pool").into();
     }
     let digest: String = Sha256::digest(&body).iter().map(|byte| format!("{byte:02x}")).collect();
-    let (mut status, mut headers, mut limit) = (200, format!("etag: \"{}\"\r\n", &digest[..40]), usize::MAX);
+    let mut status = 200;
+    let mut headers = format!("etag: \"{}\"\r\n", &digest[..40]);
+    let mut limit = usize::MAX;
     if let Some((before, after)) = path.split_once("/org/renamed/") {
-        (status, headers) = (307, format!("location: {before}/org/gated/{after}\r\n"));
+        status = 307;
+        headers = format!("location: {before}/org/gated/{after}\r\n");
     } else if path.contains("/circle/") {
-        (status, headers) = (307, format!("location: {path}\r\n"));
+        status = 307;
+        headers = format!("location: {path}\r\n");
     } else if path.contains("/gated/") && header("authorization: ") != Some("Bearer secret") {
         status = 401;
     } else if path.contains("/terms/resolve/") {
-        (status, headers) = (403, "x-error-code: GatedRepo\r\n".into());
+        status = 403;
+        headers = "x-error-code: GatedRepo\r\n".into();
     } else if path.contains("/absent/") {
         status = 404;
     } else if path.starts_with("/api/") {
@@ -178,7 +183,8 @@ fn answer(mut stream: TcpStream, state: &mut State) {
             None => {}
         }
         if from > 0 && status == 200 {
-            (status, headers) = (206, format!("content-range: bytes {from}-{}/{}\r\n", body.len() - 1, body.len()));
+            status = 206;
+            headers = format!("content-range: bytes {from}-{}/{}\r\n", body.len() - 1, body.len());
             body.drain(..from);
         }
     } else if !name.ends_with(".json")
@@ -190,7 +196,8 @@ fn answer(mut stream: TcpStream, state: &mut State) {
         if !path.contains("/unsized/") {
             headers += &format!("x-linked-size: {}\r\n", body.len());
         }
-        (status, body) = (302, Vec::new());
+        status = 302;
+        body = Vec::new();
     }
     let head = format!("HTTP/1.1 {status} X\r\nconnection: close\r\ncontent-length: {}\r\n{headers}\r\n", body.len());
     body.truncate(if method == "HEAD" { 0 } else { limit });
@@ -430,7 +437,8 @@ fn a_wait_for_another_process_is_reported() {
 
 #[test]
 fn a_renamed_repository_is_checked_by_the_hubs_checksum_and_the_store_gets_no_token() {
-    let (hub, store) = (Hub::new(&[]), Hub::new(&[Fault::Corrupt, Fault::DropAfter(1000)]));
+    let hub = Hub::new(&[]);
+    let store = Hub::new(&[Fault::Corrupt, Fault::DropAfter(1000)]);
     hub.state.lock().unwrap().store.clone_from(&store.address);
     fs::write(hub.home.path().join("token"), "secret").unwrap();
     hub.run(&["pull", "org/renamed"]).refused(1, "checksum");

@@ -33,7 +33,8 @@ fn assert_refused(answer: &Answer, words: &[&str]) {
 fn a_chat_is_counted_before_it_is_read() {
     let server = Server::start(&[]);
     // Reading would find that these are no messages and no parts.
-    let (messages, parts) = (json!(vec![0; 32_769]), json!([{"role": "user", "content": vec![0; 1 << 18]}]));
+    let messages = json!(vec![0; 32_769]);
+    let parts = json!([{"role": "user", "content": vec![0; 1 << 18]}]);
     for (route, field) in CHAT_ROUTES {
         assert_refused(&server.post(route, &json!({field: messages, "max_tokens": 1})), &[field, "32768"]);
         assert_refused(&server.post(route, &json!({field: parts, "max_tokens": 1})), &[field, "262144"]);
@@ -71,7 +72,8 @@ fn a_refusal_has_no_path_no_flag_and_no_long_quotation() {
         {% elif text == 'grow' %}{{ text * 99999999 }}\
         {% elif text != 'vanish' %}{{ raise_exception('No: ' ~ text) }}{% endif %}";
     fs::write(&template, source).unwrap();
-    let (server, long) = (Server::start(&["--chat-template", template.to_str().unwrap()]), "x".repeat(9999));
+    let server = Server::start(&["--chat-template", template.to_str().unwrap()]);
+    let long = "x".repeat(9999);
     for (route, field) in CHAT_ROUTES {
         for (text, cause) in [("fail", "line 1"), ("grow", "the chat template "), ("vanish", "empty"), (&long, "No: x")]
         {

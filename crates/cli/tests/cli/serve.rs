@@ -199,7 +199,8 @@ fn a_bad_request_is_refused_in_its_protocols_shape_and_by_its_field() {
         ("/api/generate", "format", json!({"prompt": "a", "format": "yaml"})),
     ] {
         let answer = server.post(path, &hello(more));
-        let (body, error) = (answer.json(), answer.json()["error"].clone());
+        let body = answer.json();
+        let error = answer.json()["error"].clone();
         let (message, has_shape) = match path {
             _ if path.starts_with("/api") => (&error, true),
             _ if path.starts_with("/v1/messages") => (&error["message"], body["type"] == "error"),
@@ -295,7 +296,8 @@ fn hosts_origins_and_keys_are_checked() {
         "--allow-host",
         "mill.invalid",
     ]);
-    let (key, app) = ("Authorization: bearer sesame", "Origin: https://app.invalid");
+    let key = "Authorization: bearer sesame";
+    let app = "Origin: https://app.invalid";
     for (headers, status) in [
         (&[][..], 401),
         (&["Authorization: Bearer sesam"], 401),
@@ -336,7 +338,8 @@ fn hosts_origins_and_keys_are_checked() {
 fn sigterm_finishes_what_has_arrived_and_the_log_holds_no_text() {
     let mut server = Server::start(&["--parallel", "1"]);
     server.get("/missing?secret", &[]);
-    let (_idle, blocker) = (server.open(b""), server.begin(CHAT, &endless(false)));
+    let _idle = server.open(b"");
+    let blocker = server.begin(CHAT, &endless(false));
     server.wait_for(1.0, 0.0);
     let queued = server.begin(CHAT, &hello(json!({"stream": true})));
     server.wait_for(1.0, 1.0);

@@ -94,7 +94,8 @@ fn the_port_answers_while_models_load() {
         command.arg("--chat-template").arg(&template);
         let mut server = Server::spawn(command, TempDir::new().unwrap(), address.to_string());
         server.wait_until(|_| std::net::TcpStream::connect(address).is_ok());
-        let (health, chat) = (server.get("/health", &[]), server.post(CHAT, &hello(json!({}))));
+        let health = server.get("/health", &[]);
+        let chat = server.post(CHAT, &hello(json!({})));
         assert_eq!((health.status, chat.status, server.get("/metrics", &[]).status), (503, 503, 200));
         assert!(chat.json()["error"]["code"] == "model_loading" && chat.headers.contains("retry-after"));
         if is_stopped {
