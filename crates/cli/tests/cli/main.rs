@@ -8,6 +8,7 @@ mod commands;
 mod coreml;
 mod cutoffs;
 mod drafts;
+#[cfg(feature = "gpu")]
 mod gpu;
 mod hub;
 mod install;
