@@ -2,14 +2,13 @@
 
 use tokenmill_core::{PAGE_SIZE, Result, error};
 use tokenmill_models::{SamplingDefaults, TokenRules};
+use tokenmill_text::{Detokenizer, Guide, Opening, Prepared, Shape, check_cancelled};
 
 use crate::{
-    Model, Prompt, Settings, Stream, ToolChoice, cancellation,
+    Model, Prompt, Settings, Stream, ToolChoice,
     engine::{CacheScope, Generation, ReplyRules, Request, Sampler, Sampling, Task},
-    grammar::{Guide, Shape},
     internal::for_settings,
     settings::check_samplers,
-    text::{Detokenizer, Opening, Prepared},
 };
 
 /// What is added to the seed for each further choice. It keeps them apart from the first choices of nearby seeds.
@@ -27,14 +26,14 @@ pub fn generate_choices(
     let mut checked: Vec<CheckedPrompt> = Vec::new();
     for prompt in prompts {
         let mut prompt = CheckedPrompt::new(model, prompt, settings)?;
-        cancellation::check()?;
+        check_cancelled()?;
         match checked.last().filter(|last| last.has_grammar_of(&prompt)) {
             Some(last) => prompt.guide.clone_from(&last.guide),
             None => prompt.compile_grammar()?,
         }
         checked.push(prompt);
     }
-    cancellation::check()?;
+    check_cancelled()?;
     let all = checked.iter().flat_map(|prompt| (0..choices as u64).map(|choice| prompt.start(choice)));
     Ok(all.map(Stream::without_logprobs).collect())
 }
@@ -116,7 +115,7 @@ impl<'a> CheckedPrompt<'a> {
     }
 
     fn detokenizer(&self) -> Detokenizer {
-        let plain = Detokenizer::new(self.model.tokenizer().clone(), self.stop_strings.clone(), self.prepared.opening)
+        let plain = Detokenizer::new(self.model.tokenizer(), self.stop_strings.clone(), self.prepared.opening)
             .keeping_special_tokens(self.settings.keep_special_tokens);
         if self.needs_grammar() { plain.guided(self.prepared.calling.clone()) } else { plain }
     }

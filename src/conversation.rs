@@ -72,3 +72,11 @@ impl Drop for Turn<'_> {
         }
     }
 }
+
+/// The assistant's message for a reply. Its reasoning is kept only if it has tool calls, since a model resumes its
+/// reasoning after their results.
+impl From<&Reply> for Message {
+    fn from(reply: &Reply) -> Self {
+        Self::from_reply_parts(&reply.text, reply.reasoning.as_deref(), &reply.tool_calls)
+    }
+}

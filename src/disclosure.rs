@@ -1,14 +1,7 @@
-//! What an error may say to a client of the server, and how much of an input it may quote.
-
-use std::borrow::Cow;
+//! What an error may say to a client of the server.
 
 use tokenmill_core::{Error, ErrorKind};
-
-/// The most characters of a name or a value that a message quotes.
-const MAX_QUOTED: usize = 128;
-
-/// The most characters of a sentence that a message passes on, such as a template's.
-const MAX_RELAYED: usize = 512;
+use tokenmill_text::shorten;
 
 /// The most characters that a client is told.
 const MAX_PUBLIC: usize = 1024;
@@ -51,26 +44,6 @@ fn without_flags(message: &str) -> &str {
     let problem = parts.next().unwrap_or_default();
     let remedies = parts.take_while(|remedy| !names_flag(remedy));
     &message[..problem.len() + remedies.map(|remedy| 1 + remedy.len()).sum::<usize>()]
-}
-
-/// As much of a name or a value as a message should quote.
-pub(crate) fn quoted(text: &str) -> Cow<'_, str> {
-    shorten(text, MAX_QUOTED)
-}
-
-/// As much of another's sentence as a message should pass on.
-pub(crate) fn relayed(text: &str) -> Cow<'_, str> {
-    shorten(text, MAX_RELAYED)
-}
-
-/// Drops the middle, since a sentence goes on after what it quotes.
-fn shorten(text: &str, most: usize) -> Cow<'_, str> {
-    if text.chars().nth(most).is_none() {
-        return text.into();
-    }
-    let head: String = text.chars().take(most / 2).collect();
-    let tail = text.char_indices().nth_back(most / 2 - 1).map_or(0, |(at, _)| at);
-    format!("{head}...{}", &text[tail..]).into()
 }
 
 #[cfg(test)]

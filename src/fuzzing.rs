@@ -1,3 +1,5 @@
 //! Entry points for the targets in `fuzz/`.
 
-pub use crate::{engine::disk_cache, tools::fuzzing::tool_calls};
+pub use tokenmill_text::fuzzing::tool_calls;
+
+pub use crate::engine::disk_cache;

@@ -4,18 +4,16 @@ use std::path::Path;
 
 use tokenmill_core::ensure;
 pub use tokenmill_core::{OpTime, os::remedy_for_open_files};
+pub use tokenmill_text::{ChatSize, cancellable, is_reading_tokenizer};
 
 use crate::{LoadOptions, Model, ModelInfo, Prompt, Reply, Result, Settings, found::Found, options::Warnings};
 pub use crate::{
-    cancellation::cancellable,
-    chat_size::ChatSize,
     choices::generate_choices,
     disclosure::public_message,
     embedding::{check_embedding, embedding_ids, start_embedding},
     engine::Activity,
     model_files::{ModelFiles, SettingsFile, files_under},
     speech::{cancel_audio_with, gap_before, language_name},
-    text::is_reading_tokenizer,
 };
 
 /// What a model's engine is doing now.
@@ -88,9 +86,6 @@ pub fn ends_inside_call(reply: &Reply) -> bool {
 }
 
 /// The prompt as generating with these settings would use it: calls must not look like an answer in JSON.
-pub fn for_settings(mut prompt: Prompt, settings: &Settings) -> Prompt {
-    if let Prompt::Chat(chat) = &mut prompt {
-        chat.answers_in_json = settings.json_schema.is_some();
-    }
-    prompt
+pub fn for_settings(prompt: Prompt, settings: &Settings) -> Prompt {
+    prompt.answering_in_json(settings.json_schema.is_some())
 }

@@ -18,8 +18,6 @@
 //!
 //! What these pages show keeps working in later releases. Items that they hide, and the `tokenmill-*` crates, may not.
 
-mod cancellation;
-mod chat_size;
 mod choices;
 mod conversation;
 mod disclosure;
@@ -30,7 +28,6 @@ mod found;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod gpu;
-mod grammar;
 mod hub;
 mod info;
 #[doc(hidden)]
@@ -40,12 +37,10 @@ mod memory;
 mod model;
 mod model_files;
 mod options;
-mod prompt;
 mod reply;
 mod settings;
 mod speech;
-mod text;
-mod tools;
+mod tokenizer;
 
 pub use conversation::{Conversation, Turn};
 pub use gpu::{Gpu, gpus};
@@ -53,12 +48,11 @@ pub use hub::{CachedModel, cached_models, pull};
 pub use info::ModelInfo;
 pub use model::Model;
 pub use options::{DEFAULT_MODEL, Device, DownloadProgress, Draft, Kv, LoadOptions};
-pub use prompt::{Chat, Message, Prompt};
 pub use reply::{Canceller, Logprobs, Reply, StopReason, Stream, Timings, Token, TokenLogprob};
 pub use settings::Settings;
 pub use speech::{Audio, DEFAULT_SPEECH_MODEL, Segment, SpeechSettings, Transcript, Transcription};
-pub use text::Tokenizer;
+pub use tokenizer::Tokenizer;
 pub use tokenmill_core::{Error, ErrorKind, Result};
 pub use tokenmill_coreml::{CoreMlPrefill, CoreMlUnits};
 pub use tokenmill_models::Quant;
-pub use tools::{Tool, ToolCall, ToolChoice};
+pub use tokenmill_text::{Chat, Message, Prompt, Tool, ToolCall, ToolChoice};

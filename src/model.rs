@@ -8,16 +8,15 @@ use std::{
 
 use tokenmill_core::{Error, Result, ensure, error};
 use tokenmill_models::Pooling;
+use tokenmill_text::{Grammars, Prepared};
 
 use crate::{
     Chat, Conversation, Device, ErrorKind, LoadOptions, ModelInfo, Prompt, Settings, Stream, Tokenizer,
     choices::CheckedPrompt,
     engine::{Engine, Request, Task},
     found::{Found, Network},
-    grammar::Grammars,
     loading::load,
     speech::Speech,
-    text::Prepared,
 };
 
 /// A model that is ready to run. Clones are cheap, and share the weights, the cache and one batch.

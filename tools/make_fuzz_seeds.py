@@ -105,7 +105,7 @@ def disk_cache() -> Iterator[bytes]:
 
 
 def tool_calls() -> Iterator[bytes]:
-    """One reply for each template, in the order of src/tools/fuzzing.rs."""
+    """One reply for each template, in the order of crates/text/src/fuzzing.rs."""
     arguments = '{"port": "a\\"é}", "ports": null, "unit": "m", "days": [1, -2.5e3], "notes": {"a": [{}]}, "on": true}'
     keyed = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in [("port", "a"), ("ports", "null"), ("days", "[1]")])
     replies = [

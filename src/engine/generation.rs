@@ -1,9 +1,10 @@
 //! One reply in the making: picks each token, turns it into text, and knows when the reply has ended.
 
 use tokenmill_core::{Result, error};
+use tokenmill_text::{Detokenizer, Guide};
 
 use super::{Sampler, logprobs};
-use crate::{StopReason, Token, grammar::Guide, text::Detokenizer};
+use crate::{StopReason, Token};
 
 pub(crate) struct Generation {
     pub sampler: Sampler,

@@ -5,9 +5,9 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use tokenmill_cpu::logits::{self, Scratch, Truncation, choose};
+use tokenmill_text::Guide;
 
 use super::ReplyRules;
-use crate::grammar::Guide;
 
 /// Sampling settings with nothing left open. A `top_k` of 0 is no limit.
 #[derive(Clone, Copy, Debug)]

@@ -7,12 +7,10 @@ use proptest::{
     test_runner::{Config, RngSeed},
 };
 use tokenmill_core::{Batch, CacheKind, Limits, PAGE_SIZE, StateEdit};
+use tokenmill_text::{Detokenizer, Opening};
 
 use super::{handle::BACKLOG, *};
-use crate::{
-    LoadOptions, StopReason, Stream, Tokenizer,
-    text::{Detokenizer, Opening},
-};
+use crate::{LoadOptions, StopReason, Stream, Tokenizer};
 
 const VOCABULARY: usize = 200;
 const LIMITS: Limits = Limits {
@@ -540,7 +538,7 @@ impl Fixture {
             guide: None,
             thought_limit: None,
             alternatives: None,
-            detokenizer: Detokenizer::new(self.tokenizer.clone(), Vec::new(), Opening::Plain),
+            detokenizer: Detokenizer::new(&self.tokenizer, Vec::new(), Opening::Plain),
             stop_ids: stop_ids.to_vec(),
             max_tokens,
         };

@@ -1,4 +1,4 @@
-//! Tools, schemas and log-probabilities, from prompt to reply. `src/grammar/tests.rs` has the grammars themselves.
+//! Tools, schemas and log-probabilities, from prompt to reply. `crates/text/src/grammar/tests.rs` has the grammars themselves.
 
 use serde_json::json;
 use tokenmill::{Chat, LoadOptions, Message, Prompt, Reply, StopReason, Tool, ToolChoice};

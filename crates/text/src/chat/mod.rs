@@ -1,0 +1,199 @@
+//! What a model can be asked to continue.
+
+mod message;
+mod size;
+
+use std::{collections::HashSet, path::Path};
+
+use serde_json::{Map, Value};
+use tokenmill_core::{Result, ensure, error};
+use tokenmill_models::{keep_digits_of_calls, parse_object, read_text};
+
+pub use message::Message;
+pub(crate) use message::{PARTS, join_parts};
+pub use size::ChatSize;
+
+use crate::{
+    quoting::quoted,
+    tools::{Tool, ToolChoice},
+};
+
+const MAX_TOOLS: usize = 512;
+
+/// The variables that are made from a chat's other fields.
+pub(crate) const RESERVED_VARIABLES: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
+
+/// The start of a text. A string converts to a chat with that one message from the user.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Prompt {
+    /// Messages for the model's chat template. Nothing that they spell becomes a control token.
+    Chat(Chat),
+    /// Text to continue as it is. Control tokens in it are honoured, and BOS is added if the model expects it.
+    Raw(String),
+    /// Token ids, fed exactly as given.
+    Ids(Vec<u32>),
+}
+
+impl From<&str> for Prompt {
+    fn from(text: &str) -> Self {
+        text.to_owned().into()
+    }
+}
+
+impl From<String> for Prompt {
+    fn from(text: String) -> Self {
+        Chat::new(vec![Message::user(text)]).into()
+    }
+}
+
+impl From<Chat> for Prompt {
+    fn from(chat: Chat) -> Self {
+        Self::Chat(chat)
+    }
+}
+
+impl Prompt {
+    #[doc(hidden)]
+    pub fn answering_in_json(mut self, answers_in_json: bool) -> Self {
+        if let Self::Chat(chat) = &mut self {
+            chat.answers_in_json = answers_in_json;
+        }
+        self
+    }
+
+    /// Checks that there is something to continue. Generating does this too; call it to fail before a model is loaded.
+    pub fn validate(&self) -> Result<()> {
+        let is_empty = match self {
+            Prompt::Chat(chat) => {
+                chat.validate()?;
+                chat.messages.last().is_none_or(|last| last.role() == "user" && last.content().trim().is_empty())
+            }
+            Prompt::Raw(text) => text.is_empty(),
+            Prompt::Ids(ids) => ids.is_empty(),
+        };
+        ensure!(!is_empty, InvalidInput, "the prompt is empty; give the model something to answer");
+        Ok(())
+    }
+}
+
+/// Messages, and how the template should frame them.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Chat {
+    /// The messages, oldest first.
+    pub messages: Vec<Message>,
+    /// Whether the model should think before it answers. The default is the template's.
+    pub think: Option<bool>,
+    /// Whether the reply may or must call the tools given to [`Chat::set_tools`].
+    pub tool_choice: ToolChoice,
+    /// Allows at most one call in a reply.
+    pub single_tool_call: bool,
+    /// Has the model go on with the last message, which must be the assistant's, and not start a new one.
+    pub continues: bool,
+    /// More variables for the template.
+    pub variables: Map<String, Value>,
+    pub(crate) tools: Vec<Tool>,
+    pub(crate) is_from_file: bool,
+    pub(crate) answers_in_json: bool,
+}
+
+impl Chat {
+    /// A chat of these messages.
+    pub fn new(messages: Vec<Message>) -> Self {
+        Self { messages, ..Self::default() }
+    }
+
+    /// Reads a JSON object with `messages` and optional `tools`, as Transformers' chat templates take them.
+    pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let text = read_text(path)?;
+        let mut json = parse_object(&text).map_err(|problem| {
+            error!(InvalidInput, "{} {problem}; write it as {{\"messages\": [...]}}", path.display())
+        })?;
+        keep_digits_of_calls(&mut json, &text);
+        Self::from_json(json).map_err(|error| error.in_file(path))
+    }
+
+    fn from_json(mut json: Value) -> Result<Self> {
+        if let Some(key) =
+            json.as_object().and_then(|json| json.keys().find(|&key| key != "messages" && key != "tools"))
+        {
+            return Err(error!(
+                InvalidInput,
+                "`{}` is not read from this file; keep only `messages` and `tools`",
+                quoted(key)
+            ));
+        }
+        let Value::Array(messages) = json["messages"].take() else {
+            return Err(error!(InvalidInput, "`messages` must be a list of objects with `role` and `content`"));
+        };
+        let tools = match json["tools"].take() {
+            Value::Null => Vec::new(),
+            tools => Tool::list(tools)?,
+        };
+        let messages = messages.into_iter().enumerate();
+        let messages = messages.map(|(index, message)| Message::read(message, &format!("messages[{index}].")));
+        Ok(Self { messages: messages.collect::<Result<_>>()?, tools, is_from_file: true, ..Self::default() })
+    }
+
+    /// Offers these tools in place of any that it had. A template that has no syntax for them gets a built-in prompt.
+    pub fn set_tools(&mut self, tools: Vec<Tool>) {
+        (self.tools, self.is_from_file) = (tools, false);
+    }
+
+    /// The tools on offer.
+    pub fn tools(&self) -> &[Tool] {
+        &self.tools
+    }
+
+    fn validate(&self) -> Result<()> {
+        ensure!(self.tools.len() <= MAX_TOOLS, InvalidInput, "there may be at most {MAX_TOOLS} `tools`");
+        ChatSize::check_messages(self.messages.len())?;
+        let (messages, tools) = (self.messages.iter().map(|it| &it.0), self.tools.iter().map(|it| &it.0));
+        let mut size = ChatSize::default();
+        messages.chain(tools).chain(self.variables.values()).try_for_each(|value| size.add(value))?;
+        let mut names = HashSet::new();
+        if let Some(twin) = self.tools.iter().map(Tool::name).find(|&name| !names.insert(name)) {
+            return Err(error!(InvalidInput, "two `tools` are named `{twin}`; rename one"));
+        }
+        let is_forced = match &self.tool_choice {
+            ToolChoice::Named(name) => {
+                ensure!(
+                    names.contains(&**name),
+                    InvalidInput,
+                    "`tool_choice` names `{}`, which is not among the `tools`",
+                    quoted(name)
+                );
+                true
+            }
+            choice => *choice == ToolChoice::Required,
+        };
+        ensure!(
+            !is_forced || !names.is_empty(),
+            InvalidInput,
+            "`tool_choice` requires a call, but there are no `tools`"
+        );
+        if let Some(name) = RESERVED_VARIABLES.iter().find(|&&name| self.variables.contains_key(name)) {
+            return Err(error!(
+                InvalidInput,
+                "the template's variable `{name}` is made from the chat, and cannot be set"
+            ));
+        }
+        if self.continues {
+            let last =
+                self.messages.last().filter(|last| last.role() == "assistant" && last.0.get("tool_calls").is_none());
+            ensure!(
+                last.is_some() && self.messages.len() > 1,
+                InvalidInput,
+                "only an assistant's answer that ends the `messages` can be continued"
+            );
+            ensure!(
+                !is_forced && !self.answers_in_json,
+                InvalidInput,
+                "an answer that is already begun cannot be held to a schema or a `tool_choice`"
+            );
+        }
+        Ok(())
+    }
+}

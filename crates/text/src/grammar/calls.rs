@@ -1,0 +1,187 @@
+//! Writes the grammar of tool calls in a model's syntax.
+
+use std::collections::HashSet;
+
+use serde_json::Value;
+use tokenmill_core::Result;
+
+use super::{
+    lark::{Writer, fixed, quoted},
+    members::{Member, Members, Punctuation},
+    schemas::Schemas,
+    value::Notation,
+};
+use crate::{
+    schema::refusal,
+    tools::{Arguments, CALL_ID, Calling, Forms, Keyed, Mark, Next, Piece, Tool, Trigger},
+};
+
+const ID_CHARACTER: &str = "/[A-Za-z0-9]/ ";
+
+/// The rules for the calls of one reply.
+pub(super) struct Calls<'a> {
+    pub calling: &'a Calling,
+    /// Each tool's name, and the rule for its arguments.
+    tools: Vec<(&'a str, String)>,
+    /// What comes between a name and its arguments.
+    lead: String,
+    /// The rule for any tool's name and then its arguments.
+    name_first: String,
+    /// The rule for any tool's arguments and then its name. It matches nothing if the syntax has no such order.
+    arguments_first: String,
+    /// The rule for all that follows the first call.
+    rest: String,
+}
+
+impl Trigger {
+    /// The body of a terminal that matches what [`Mark::find`] does.
+    pub(super) fn pattern(&self) -> String {
+        let piece = |piece: &Piece| match piece {
+            Piece::Text(text) => quoted(text) + " ",
+            Piece::Gap(_) => r"/\s*/ ".into(),
+            Piece::Id => ID_CHARACTER.repeat(CALL_ID.len()),
+        };
+        self.mark.pieces().iter().map(piece).collect()
+    }
+}
+
+/// A mark as part of a rule. A gap may be left out but not widened, or a model that favours white space would fill each.
+fn flexible(mark: &Mark) -> String {
+    let piece = |piece: &Piece| match piece {
+        Piece::Text(text) => fixed(text),
+        Piece::Gap(written) => optional(written),
+        Piece::Id => ID_CHARACTER.repeat(CALL_ID.len()),
+    };
+    mark.pieces().iter().map(piece).collect()
+}
+
+fn optional(text: &str) -> String {
+    if text.is_empty() { String::new() } else { format!("({})? ", fixed(text)) }
+}
+
+impl<'a> Calls<'a> {
+    pub fn write(writer: &mut Writer, schemas: &mut Schemas, calling: &'a Calling) -> Result<Self> {
+        let syntax = &calling.syntax;
+        let mut tools = Vec::new();
+        for (index, tool) in &calling.tools {
+            let place = format!("the schema of `tools[{index}]` ({})", tool.name());
+            let is_lenient = tool.is_lenient(calling.forced);
+            let mut value = |writer: &mut Writer, schema: &Value, notation| {
+                schemas.write(writer, schema, notation, &place, is_lenient)
+            };
+            let arguments = match &syntax.arguments {
+                Arguments::Json(_) => value(writer, &tool.schema(), Notation::Arguments)?,
+                Arguments::Terse(quote) => value(writer, &tool.schema(), Notation::Terse(quote))?,
+                Arguments::Keyed(keyed) => {
+                    let members = keyed_members(writer, keyed, tool, |writer, schema| {
+                        value(writer, schema, Notation::Arguments)
+                    })?;
+                    let rule = writer.count_parts(members.listed.len()).and_then(|()| members.in_any_order(writer));
+                    rule.map_err(|cause| refusal(&place, &cause))?
+                }
+            };
+            tools.push((tool.name(), arguments));
+        }
+        let lead = match &syntax.arguments {
+            Arguments::Json(lead) => writer.rule(&(flexible(&Mark::new(lead)) + "\"\"")),
+            _ => String::new(),
+        };
+        let named = tools.iter().map(|(name, arguments)| format!("{}{lead} {arguments}", fixed(name)));
+        let name_first = writer.rule(&Vec::from_iter(named).join(" | "));
+        let mut arguments_first = String::from("NEVER");
+        if let Some(reversed) = syntax.reversed() {
+            let lead = writer.rule(&flexible(&Mark::new(&reversed.name_lead)));
+            let named =
+                tools.iter().map(|(name, arguments)| format!("{arguments} {lead} {}", fixed(&format!("{name}\""))));
+            arguments_first = writer.rule(&Vec::from_iter(named).join(" | "));
+        }
+        let rest = rest(writer, calling, &name_first, &arguments_first);
+        Ok(Self { calling, tools, lead, name_first, arguments_first, rest })
+    }
+
+    /// The calls from their first character.
+    pub fn whole(&self) -> String {
+        let syntax = &self.calling.syntax;
+        let mut first = format!("{}{}", flexible(&syntax.opening(&syntax.open)), self.name_first);
+        if let Some(reversed) = syntax.reversed() {
+            first += &format!(" | {}{}", flexible(&syntax.opening(&reversed.open)), self.arguments_first);
+        }
+        format!("({first}) {}", self.rest)
+    }
+
+    /// The calls from the end of a trigger.
+    pub fn after(&self, trigger: &Trigger) -> String {
+        let first = match &trigger.next {
+            Next::Name(begun) if begun.is_empty() => self.name_first.clone(),
+            Next::Name(begun) => self.any_tool(|name, arguments| {
+                Some(format!("{}{} {arguments}", fixed(name.strip_prefix(begun)?), self.lead))
+            }),
+            Next::Arguments(called) => self.any_tool(|name, arguments| (name == called).then(|| arguments.into())),
+            Next::ArgumentsFirst => self.arguments_first.clone(),
+        };
+        // The shortest text that matches a trigger leaves out a gap at its end.
+        let gap = if matches!(trigger.mark.pieces().last(), Some(Piece::Gap(_))) { "WS? " } else { "" };
+        format!("{gap}({first}) {}", self.rest)
+    }
+
+    fn any_tool(&self, body: impl Fn(&str, &str) -> Option<String>) -> String {
+        Vec::from_iter(self.tools.iter().filter_map(|(name, arguments)| body(name, arguments))).join(" | ")
+    }
+}
+
+/// A rule for any further calls, and the mark that closes the last.
+fn rest(writer: &mut Writer, calling: &Calling, name_first: &str, arguments_first: &str) -> String {
+    let syntax = &calling.syntax;
+    let mark = |text: &str| flexible(&Mark::new(text));
+    let close = mark(&syntax.close);
+    let Some(separator) = syntax.separator.as_ref().filter(|_| !calling.single) else {
+        return writer.rule(&(close + "\"\""));
+    };
+    let mut more = format!("{}{name_first}", mark(separator));
+    if let Some(separator) = syntax.reversed().and_then(|reversed| reversed.separator) {
+        more += &format!(" | {}{arguments_first}", mark(&separator));
+    }
+    // A line break after a call does not commit the model to another.
+    let after_close = separator.strip_prefix(&syntax.close).unwrap_or_default();
+    let space = optional(&after_close[..after_close.len() - after_close.trim_start().len()]);
+    writer.rule(&format!("({more})* {close} {space}"))
+}
+
+/// The arguments of a syntax that has a tag for each. `json` writes the rule for one that is not a bare string.
+fn keyed_members(
+    writer: &mut Writer,
+    keyed: &Keyed,
+    tool: &Tool,
+    mut json: impl FnMut(&mut Writer, &Value) -> Result<String>,
+) -> Result<Members> {
+    let parameters = tool.parameters();
+    let required: HashSet<&str> =
+        parameters["required"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
+    let [first, next, last, empty] =
+        [&keyed.first, &keyed.next, &keyed.last, &keyed.empty].map(|mark| writer.mark(mark));
+    let mut members = Members { punctuation: Punctuation { first, next, last, empty }, ..Members::default() };
+    for (key, schema) in parameters["properties"].as_object().into_iter().flatten() {
+        let forms = Forms::of(schema).unwrap_or_default();
+        let words = keyed.words(&forms);
+        let mut values = Vec::new();
+        if forms.is_text() {
+            let [start, end] = &keyed.text;
+            let mut exact = Vec::from_iter(forms.choices.iter().map(|choice| format!("{choice}{end}")));
+            for word in &words {
+                match word.written.strip_prefix(start) {
+                    Some(rest) => exact.push(rest.to_owned()),
+                    None => values.push(fixed(&word.written)),
+                }
+            }
+            values.push(fixed(start) + &writer.bare_text(&forms.texts, exact.into_iter(), end));
+        } else {
+            let [start, end] = &keyed.json;
+            values.push(format!("{}{} {}", fixed(start), json(writer, schema)?, fixed(end)));
+            let not_json = words.iter().filter(|word| word.written != format!("{start}{}{end}", word.json));
+            values.extend(not_json.map(|word| fixed(&word.written)));
+        }
+        let value = writer.rule(&values.join(" | "));
+        members.listed.push(Member { key: vec![fixed(key)], value, is_required: required.contains(key.as_str()) });
+    }
+    Ok(members)
+}

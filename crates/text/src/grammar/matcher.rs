@@ -1,0 +1,125 @@
+//! Follows one reply through its grammar, a token at a time.
+
+use std::{panic::AssertUnwindSafe, sync::Arc};
+
+use llguidance::{TokenParser, panic_utils::catch_unwind, toktrie::SimpleVob};
+use tokenmill_core::Result;
+
+use super::describe;
+use crate::schema::refusal;
+
+/// How much a lexer may grow past twice the size that it needs, before it is rebuilt.
+const LEXER_SLACK_BYTES: usize = 16 << 20;
+
+/// One reply's place in a grammar. A clone shares the compiled grammar and nothing that changes.
+#[derive(Clone)]
+pub struct Guide {
+    /// The parser before its first token. It is only ever copied.
+    start: Arc<TokenParser>,
+    /// There is none before the first token, so a reply that waits in the queue takes no memory for it.
+    running: Option<Running>,
+    tokens: Vec<u32>,
+    allowed: SimpleVob,
+    /// An id past the vocabulary, which stands for every stop token.
+    end: u32,
+    stop_ids: Vec<u32>,
+    pub(super) lexer_slack: usize,
+}
+
+/// A parser with a lexer of its own.
+struct Running {
+    parser: TokenParser,
+    /// The size of the lexer after its first mask, in bytes.
+    first_size: Option<usize>,
+}
+
+/// The parser's own `clone` would share its lexer.
+impl Clone for Running {
+    fn clone(&self) -> Self {
+        Self { parser: self.parser.deep_clone(), first_size: self.first_size }
+    }
+}
+
+impl Running {
+    fn new(start: &TokenParser) -> Self {
+        Self { parser: start.deep_clone(), first_size: None }
+    }
+
+    /// Takes these tokens, and returns those that may come next.
+    fn advance(&mut self, tokens: &[u32]) -> Result<SimpleVob, String> {
+        let parser = &mut self.parser;
+        let advance = || {
+            for &token in tokens {
+                parser.consume_token(token)?;
+            }
+            if parser.check_stop()? { Ok(parser.token_env.tok_trie().eos_token_set()) } else { parser.compute_mask() }
+        };
+        let allowed = catch_unwind(AssertUnwindSafe(advance)).map_err(|cause| describe(&cause))?;
+        self.first_size = self.first_size.or(Some(self.lexer_size()));
+        Ok(allowed)
+    }
+
+    fn lexer_size(&self) -> usize {
+        self.parser.parser.lexer_stats().num_bytes
+    }
+}
+
+impl Guide {
+    pub(super) fn new(mut start: TokenParser, end: u32, stop_ids: &[u32]) -> Result<Self, String> {
+        start.start_without_prompt();
+        let allowed = Running::new(&start).advance(&[])?;
+        Ok(Self {
+            start: Arc::new(start),
+            running: None,
+            tokens: Vec::new(),
+            allowed,
+            end,
+            stop_ids: stop_ids.to_vec(),
+            lexer_slack: LEXER_SLACK_BYTES,
+        })
+    }
+
+    /// Whether this token may come next.
+    pub fn allows(&self, id: u32) -> bool {
+        self.allowed.is_allowed(if self.stop_ids.contains(&id) { self.end } else { id })
+    }
+
+    /// Sets the logits of the tokens that may not come next to minus infinity.
+    pub fn mask(&self, logits: &mut [f32]) {
+        let stops: Vec<_> = self.stop_ids.iter().filter_map(|&id| Some((id, *logits.get(id as usize)?))).collect();
+        for (logits, word) in logits.chunks_mut(32).zip(self.allowed.as_slice()).filter(|(_, word)| **word != u32::MAX)
+        {
+            for (bit, logit) in logits.iter_mut().enumerate() {
+                *logit = if word >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
+            }
+        }
+        for (id, logit) in stops {
+            logits[id as usize] = if self.allows(id) { logit } else { f32::NEG_INFINITY };
+        }
+    }
+
+    /// Takes a token that was allowed. Returns whether the reply is now complete.
+    pub fn accept(&mut self, id: u32) -> Result<bool> {
+        // A stop token has no text. One that a stop string spells does not end a thought, and so may come here.
+        if self.stop_ids.contains(&id) {
+            return Ok(false);
+        }
+        self.tokens.push(id);
+        // The lexer keeps every state that a mask has tried, and a string with a length has new ones at each character.
+        // A new lexer that reads the reply again has only the states that the reply went through.
+        let slack = self.lexer_slack;
+        self.running.take_if(|running| running.first_size.is_some_and(|size| running.lexer_size() > 2 * size + slack));
+        let allowed = match &mut self.running {
+            Some(running) => running.advance(&[id]),
+            None => self.running.insert(Running::new(&self.start)).advance(&self.tokens),
+        };
+        self.allowed = allowed.map_err(|cause| refusal("the schema", &cause))?;
+        Ok(self.allowed.first_bit_set() == Some(self.end as usize))
+    }
+
+    /// The parser that has taken the tokens so far.
+    #[cfg(test)]
+    pub(super) fn parser(&self) -> &TokenParser {
+        self.running.as_ref().map_or(&self.start, |running| &running.parser)
+    }
+}

@@ -1,0 +1,180 @@
+//! Holds a reply to a JSON Schema or to a call syntax, by masking the tokens that llguidance rules out.
+
+mod any_order;
+mod calls;
+mod check;
+mod constraints;
+mod cost;
+mod escapes;
+mod in_order;
+mod keys;
+mod lark;
+mod matcher;
+mod members;
+mod normal_form;
+mod number;
+mod relax;
+mod schemas;
+mod string;
+mod value;
+
+use std::{
+    panic::{AssertUnwindSafe, resume_unwind},
+    sync::Arc,
+    thread,
+};
+
+use llguidance::{
+    ParserFactory,
+    api::{GrammarInit, TopLevelGrammar},
+    panic_utils::catch_unwind,
+    toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv},
+};
+use serde_json::Value;
+use tokenmill_core::{Result, error};
+
+pub use constraints::Shape;
+use lark::Writer;
+pub use matcher::Guide;
+use relax::Loosener;
+use schemas::{Loosen, Schemas};
+use value::Notation;
+
+use crate::{quoting::brief, schema};
+
+/// llguidance follows references by recursion. This much stack takes the longest chain that a schema may have.
+const STACK_BYTES: usize = 256 << 20;
+
+/// llguidance numbers the symbols of a grammar in 16 bits, and adds a few of its own.
+const MAX_SYMBOLS: usize = 65_500;
+
+/// The work that may go into the regular expressions of a grammar, in llguidance's units.
+const INITIAL_FUEL: u64 = 16_000_000;
+
+/// The same for one mask. It keeps a pattern that has passed the checks in [`cost`] from holding up the engine for ever.
+const MASK_FUEL: u64 = 64_000_000;
+
+const TOO_LARGE: &str = "its grammar is too large: it has too many different properties, values and patterns";
+
+struct Tokens(TokTrie);
+
+impl TokenizerEnv for Tokens {
+    fn tok_trie(&self) -> &TokTrie {
+        &self.0
+    }
+
+    fn tokenize_bytes(&self, text: &[u8]) -> Vec<u32> {
+        self.0.greedy_tokenize(text)
+    }
+
+    /// The model, not the grammar, then chooses how fixed text is cut into tokens.
+    fn tokenize_is_canonical(&self) -> bool {
+        false
+    }
+}
+
+/// One model's tokens, in the form that grammars need.
+pub struct Grammars {
+    factory: ParserFactory,
+    /// An id past the vocabulary, which stands for every stop token.
+    end: u32,
+}
+
+impl Grammars {
+    /// `words` has the bytes that each token adds to a reply. One that adds none is never allowed.
+    pub fn new(mut words: Vec<Vec<u8>>) -> Result<Self> {
+        let end = words.len() as u32;
+        // llguidance keeps this byte, which UTF-8 never has, for its own marks.
+        words.iter_mut().filter(|word| word.contains(&TokTrie::SPECIAL_TOKEN_MARKER)).for_each(Vec::clear);
+        words.push([&[TokTrie::SPECIAL_TOKEN_MARKER], &b"<end>"[..]].concat());
+        let factory = catch_unwind(|| {
+            let tokens: TokEnv = Arc::new(Tokens(TokTrie::from(&TokRxInfo::new(end + 1, end), &words)));
+            ParserFactory::new_simple(&tokens)
+        });
+        let mut factory = factory
+            .map_err(|_| error!(Model, "this vocabulary cannot follow a grammar; drop the schema and the tools"))?;
+        let limits = factory.quiet().limits_mut();
+        // Otherwise errors would quote the reply.
+        limits.verbose_errors = false;
+        limits.initial_lexer_fuel = INITIAL_FUEL;
+        limits.step_lexer_fuel = MASK_FUEL;
+        // These would end a reply in its middle. The rules are limited as they are written, and a guide renews its lexer.
+        limits.max_items_in_row = usize::MAX;
+        limits.step_max_items = usize::MAX / 2;
+        limits.max_lexer_states = usize::MAX;
+        // This would go through the vocabulary for each large lexeme, though a reply meets few of them.
+        limits.precompute_large_lexemes = false;
+        Ok(Self { factory, end })
+    }
+
+    /// Refuses a shape that cannot be enforced, naming the schema at fault and its keyword.
+    pub fn guide(&self, shape: &Shape, stop_ids: &[u32]) -> Result<Guide> {
+        let compile = || self.compile(shape, stop_ids);
+        thread::scope(|scope| match thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, compile) {
+            Ok(thread) => thread.join().unwrap_or_else(|panic| resume_unwind(panic)),
+            Err(cause) => Err(error!(Runtime, "cannot start a thread to compile the schema: {cause}")),
+        })
+    }
+
+    fn compile(&self, shape: &Shape, stop_ids: &[u32]) -> Result<Guide> {
+        let compiles = |schema| self.try_alone(schema, Notation::Arguments).is_ok();
+        let mut loosener = Loosener::new(&compiles);
+        // Lenient schemas are tried as they are, then without the parts that fail, and then in outline.
+        let attempts: [Loosen; 3] = [&mut |schema| schema, &mut |schema| loosener.loosen(schema), &mut relax::outline];
+        let mut tried = String::new();
+        let mut failure = String::new();
+        for loosen in attempts {
+            let mut schemas = Schemas::new(loosen);
+            let grammar = match shape.write(&mut schemas) {
+                Err(_) if schemas.has_lenient_failure => continue,
+                Ok(grammar) if grammar == tried => continue,
+                grammar => grammar?,
+            };
+            match self.start(&grammar, stop_ids) {
+                Ok(guide) => return Ok(guide),
+                Err(cause) => failure = cause,
+            }
+            tried = grammar;
+            for strict in schemas.strict {
+                let notation = if strict.is_answer { Notation::Answer } else { Notation::Arguments };
+                self.try_alone(strict.schema, notation).map_err(|cause| schema::refusal(&strict.place, &cause))?;
+            }
+        }
+        Err(schema::refusal(if shape.schema.is_some() { "the schema" } else { "the list of `tools`" }, &failure))
+    }
+
+    /// Compiles a prepared schema, to see whether it can be.
+    fn try_alone(&self, schema: Value, notation: Notation) -> Result<(), String> {
+        check::check(&schema)?;
+        let mut writer = Writer::default();
+        let rule = value::write(&mut writer, schema, notation)?;
+        self.start(&writer.finish(&rule), &[]).map(drop)
+    }
+
+    fn start(&self, grammar: &str, stop_ids: &[u32]) -> Result<Guide, String> {
+        let create = || {
+            let text = GrammarInit::Serialized(TopLevelGrammar::from_lark(grammar.into()));
+            let (mut rules, lexer) = text.to_internal(None, self.factory.limits().clone())?;
+            if rules.num_symbols() > MAX_SYMBOLS {
+                rules = rules.optimize();
+            }
+            let fits = rules.num_symbols() <= MAX_SYMBOLS;
+            fits.then(|| self.factory.create_parser_from_init_default(GrammarInit::Internal(rules, lexer))).transpose()
+        };
+        let parser = catch_unwind(AssertUnwindSafe(create)).map_err(|cause| describe(&cause))?;
+        Guide::new(parser.ok_or(TOO_LARGE)?, self.end, stop_ids)
+    }
+}
+
+/// An error of llguidance's, as a user can be told it.
+fn describe(cause: &impl std::fmt::Display) -> String {
+    match cause.to_string() {
+        text if text.starts_with("panic: ") => "a keyword in it has a value that cannot be read".into(),
+        text if text.contains("too big (limit") || text.starts_with("fuel exhausted") => TOO_LARGE.into(),
+        text if text.starts_with("lexer error") => "`pattern`: it takes too much work for one token".into(),
+        text => brief(&text),
+    }
+}
+
+#[cfg(test)]
+mod tests;

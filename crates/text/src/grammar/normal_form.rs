@@ -1,0 +1,228 @@
+//! Puts a schema in disjunctive normal form, by following `$ref` and multiplying out `allOf`, `anyOf` and `enum`.
+
+use std::collections::{HashMap, HashSet};
+
+use referencing::{Draft, Registry, Resolver};
+use serde_json::Value;
+
+use crate::schema::{APPLICATORS, ASSERTIONS};
+
+/// The most terms that may be written for one schema. Each `anyOf` inside an `allOf` multiplies them.
+const MAX_TERMS: usize = 4 << 20;
+
+/// One demand on a value.
+#[derive(Clone, Copy)]
+pub(super) enum Term<'a> {
+    /// It follows this schema. In a [`Form`], the schema's applicators are already accounted for.
+    Schema(&'a Value),
+    /// It equals this value.
+    Const(&'a Value),
+}
+
+impl Term<'_> {
+    /// Terms are told apart by their place in the schema.
+    pub fn address(&self) -> *const Value {
+        let (Self::Schema(value) | Self::Const(value)) = *self;
+        value
+    }
+}
+
+/// Terms that all hold. A schema is a list of forms, of which one must.
+#[derive(Clone, Default)]
+pub(super) struct Form<'a>(pub Vec<Term<'a>>);
+
+impl<'a> Form<'a> {
+    pub fn schemas(&self) -> impl Iterator<Item = &'a Value> {
+        self.0.iter().filter_map(|term| if let Term::Schema(schema) = *term { Some(schema) } else { None })
+    }
+
+    pub fn constant(&self) -> Option<&'a Value> {
+        self.0.iter().find_map(|term| if let Term::Const(value) = *term { Some(value) } else { None })
+    }
+
+    /// The values that its schemas have for a keyword.
+    pub fn values(&self, keyword: &str) -> impl Iterator<Item = &'a Value> {
+        self.schemas().filter_map(move |schema| schema.get(keyword))
+    }
+
+    /// The tightest of the lower limits that a keyword such as `minItems` sets.
+    pub fn fewest(&self, keyword: &str) -> u64 {
+        self.values(keyword).filter_map(Value::as_u64).max().unwrap_or(0)
+    }
+
+    pub fn most(&self, keyword: &str) -> Option<u64> {
+        self.values(keyword).filter_map(Value::as_u64).min()
+    }
+
+    /// Both forms at once, unless their constants differ.
+    fn and(&self, other: &Self) -> Option<Self> {
+        let mut both = self.clone();
+        for term in &other.0 {
+            match (*term, self.constant()) {
+                (Term::Const(value), Some(own)) if are_equal(value, own) => {}
+                (Term::Const(_), Some(_)) => return None,
+                _ if self.0.iter().any(|own| own.address() == term.address()) => {}
+                _ => both.0.push(*term),
+            }
+        }
+        Some(both)
+    }
+}
+
+/// JSON Schema takes 1 and 1.0 for one number.
+fn are_equal(one: &Value, other: &Value) -> bool {
+    one == other || ((one.is_f64() || other.is_f64()) && one.as_f64() == other.as_f64())
+}
+
+/// How many of a schema's keywords constrain a value.
+fn count_demands(schema: &Value) -> usize {
+    let keywords = schema.as_object().into_iter().flat_map(|fields| fields.keys()).map(String::as_str);
+    keywords.filter(|keyword| ASSERTIONS.contains(keyword) || APPLICATORS.contains(keyword)).count()
+}
+
+/// A schema with the index that its references are looked up in.
+pub(super) struct Document {
+    registry: Registry,
+    uri: String,
+}
+
+impl Document {
+    pub fn new(schema: Value) -> Result<Self, String> {
+        let draft = Draft::default().detect(&schema).unwrap_or_default();
+        let resource = draft.create_resource(schema);
+        let uri = resource.id().unwrap_or("json-schema:///").to_owned();
+        let registry = Registry::options().draft(draft).build([(&uri, resource)]).map_err(|cause| cause.to_string())?;
+        Ok(Self { registry, uri })
+    }
+
+    /// The whole schema, and what expands it and its parts.
+    pub fn open(&self) -> Result<(&Value, Expander<'_>), String> {
+        let root = self.registry.try_resolver(&self.uri).and_then(|resolver| resolver.lookup(&self.uri));
+        let (root, resolver, draft) = root.map_err(|cause| cause.to_string())?.into_inner();
+        let targets = find_targets(root, resolver, draft);
+        Ok((root, Expander { targets, path: Vec::new(), terms: 0 }))
+    }
+}
+
+/// The schema that each `$ref` leads to, by the address of the schema that has the `$ref`.
+fn find_targets<'a>(root: &'a Value, resolver: Resolver<'a>, draft: Draft) -> HashMap<*const Value, &'a Value> {
+    let mut targets = HashMap::new();
+    let mut seen = HashSet::<*const Value>::new();
+    let mut pending = vec![(root, resolver)];
+    while let Some((value, resolver)) = pending.pop() {
+        if !seen.insert(value) {
+            continue;
+        }
+        if let Some(Ok(target)) = value["$ref"].as_str().map(|reference| resolver.lookup(reference)) {
+            targets.insert(value as *const Value, target.contents());
+            pending.push((target.contents(), target.resolver().clone()));
+        }
+        let fields = value.as_object().into_iter().flat_map(|fields| fields.values());
+        for inner in fields.chain(value.as_array().into_iter().flatten()) {
+            let scope = resolver.in_subresource(draft.create_resource_ref(inner));
+            pending.extend(scope.ok().map(|scope| (inner, scope)));
+        }
+    }
+    targets
+}
+
+pub(super) struct Expander<'a> {
+    targets: HashMap<*const Value, &'a Value>,
+    /// The schemas that are being expanded. One that leads back to itself adds no form.
+    path: Vec<*const Value>,
+    terms: usize,
+}
+
+impl<'a> Expander<'a> {
+    /// Follows each `$ref` that stands alone, so that all the uses of a definition are one term.
+    /// There is none if it allows any value.
+    pub fn resolve(&self, term: Term<'a>) -> Option<Term<'a>> {
+        let Term::Schema(mut schema) = term else { return Some(term) };
+        // A longer chain is a cycle.
+        for _ in 0..=self.targets.len() {
+            let demands = count_demands(schema);
+            match self.targets.get(&(schema as *const Value)) {
+                Some(target) if demands == 1 => schema = target,
+                _ if demands == 0 && *schema != false => return None,
+                _ => break,
+            }
+        }
+        Some(Term::Schema(schema))
+    }
+
+    /// The two sides of an `anyOf` that stands alone, if one is a `$ref` to an `enum`. Pydantic writes an optional enum so.
+    pub fn beside_shared_enum(&self, terms: &[Term<'a>]) -> Option<[&'a Value; 2]> {
+        let &[Term::Schema(schema)] = terms else { return None };
+        let [one, other] = &schema["anyOf"].as_array()?[..] else { return None };
+        let is_shared =
+            |side: &Value| self.targets.get(&(side as *const Value)).is_some_and(|target| target["enum"].is_array());
+        (count_demands(schema) == 1 && (is_shared(one) || is_shared(other))).then_some([one, other])
+    }
+
+    /// The forms of a value for which all these terms hold.
+    pub fn all_of(&mut self, terms: impl IntoIterator<Item = Term<'a>>) -> Result<Vec<Form<'a>>, String> {
+        let mut forms = vec![Form::default()];
+        for term in terms {
+            let factor = match term {
+                Term::Schema(schema) => self.expand(schema)?,
+                Term::Const(_) => vec![Form(vec![term])],
+            };
+            forms = self.product(&forms, &factor)?;
+        }
+        Ok(forms)
+    }
+
+    fn expand(&mut self, schema: &'a Value) -> Result<Vec<Form<'a>>, String> {
+        let Some(fields) = schema.as_object() else {
+            return Ok(if *schema == false { Vec::new() } else { vec![Form::default()] });
+        };
+        if self.path.contains(&(schema as *const Value)) {
+            return Ok(Vec::new());
+        }
+        self.path.push(schema);
+        let own = vec![Form(vec![Term::Schema(schema)])];
+        let has_assertions = fields.keys().any(|keyword| ASSERTIONS.contains(&keyword.as_str()));
+        let mut forms =
+            if has_assertions && !fields.contains_key("properties") { own.clone() } else { vec![Form::default()] };
+        // Terms keep the order of their keywords, and so an answer's properties do too.
+        for (keyword, value) in fields {
+            let factor = match keyword.as_str() {
+                "properties" => own.clone(),
+                keyword if APPLICATORS.contains(&keyword) => self.apply(schema, keyword, value)?,
+                _ => continue,
+            };
+            forms = self.product(&forms, &factor)?;
+        }
+        self.path.pop();
+        Ok(forms)
+    }
+
+    fn apply(&mut self, schema: &'a Value, keyword: &str, value: &'a Value) -> Result<Vec<Form<'a>>, String> {
+        let items = value.as_array().into_iter().flatten();
+        match keyword {
+            "const" => Ok(vec![Form(vec![Term::Const(value)])]),
+            "enum" => Ok(items.map(|item| Form(vec![Term::Const(item)])).collect()),
+            "allOf" => self.all_of(items.map(Term::Schema)),
+            "$ref" => match self.targets.get(&(schema as *const Value)) {
+                Some(target) => self.expand(target),
+                None => Err(format!("`$ref`: {value} leads to no schema")),
+            },
+            // A `oneOf` is enforced only if its forms are disjoint, and it is then an `anyOf`.
+            _ => Ok(items.map(|item| self.expand(item)).collect::<Result<Vec<_>, _>>()?.concat()),
+        }
+    }
+
+    fn product(&mut self, left: &[Form<'a>], right: &[Form<'a>]) -> Result<Vec<Form<'a>>, String> {
+        let mut forms = Vec::new();
+        for one in left {
+            for other in right {
+                self.terms += 1 + one.0.len() + other.0.len();
+                if self.terms > MAX_TERMS {
+                    return Err("its `allOf`, `anyOf` and `enum` combine in too many ways".into());
+                }
+                forms.extend(one.and(other));
+            }
+        }
+        Ok(forms)
+    }
+}

@@ -1,0 +1,67 @@
+//! Writes the rules for each of a request's schemas once, and records which of them are strict.
+
+use std::collections::HashMap;
+
+use serde_json::Value;
+use tokenmill_core::Result;
+
+use super::{
+    check::check,
+    lark::Writer,
+    value::{self, Notation},
+};
+use crate::schema::{prepare, refusal};
+
+/// Takes out of a lenient schema what cannot be enforced.
+pub(super) type Loosen<'a> = &'a mut dyn FnMut(Value) -> Value;
+
+/// A prepared schema that must be enforced in full.
+pub(super) struct Strict {
+    /// What messages call it.
+    pub place: String,
+    pub schema: Value,
+    pub is_answer: bool,
+}
+
+/// The schemas of one attempt at a grammar.
+pub(super) struct Schemas<'a> {
+    loosen: Loosen<'a>,
+    pub strict: Vec<Strict>,
+    /// Whether the attempt failed on a schema that may be loosened further.
+    pub has_lenient_failure: bool,
+    /// The rule for each schema that has been written, by its text and by whether it is an answer's.
+    rules: HashMap<(String, bool), String>,
+}
+
+impl<'a> Schemas<'a> {
+    pub fn new(loosen: Loosen<'a>) -> Self {
+        Self { loosen, strict: Vec::new(), has_lenient_failure: false, rules: HashMap::new() }
+    }
+
+    /// Writes the rules for a schema, and returns the name of the first. `place` is what messages call the schema.
+    pub fn write(
+        &mut self,
+        writer: &mut Writer,
+        schema: &Value,
+        notation: Notation,
+        place: &str,
+        is_lenient: bool,
+    ) -> Result<String> {
+        let mut schema = prepare(schema, place, is_lenient)?;
+        let is_answer = notation == Notation::Answer;
+        let key = (schema.to_string(), is_answer);
+        if let Some(rule) = self.rules.get(&key) {
+            return Ok(rule.clone());
+        }
+        if is_lenient {
+            schema = (self.loosen)(schema);
+        } else {
+            self.strict.push(Strict { place: place.into(), schema: schema.clone(), is_answer });
+        }
+        let rule = check(&schema).and_then(|()| value::write(writer, schema, notation));
+        self.has_lenient_failure = is_lenient && rule.is_err();
+        let rule = rule.map_err(|cause| refusal(place, &cause))?;
+        self.rules.insert(key, rule.clone());
+        Ok(rule)
+    }
+}

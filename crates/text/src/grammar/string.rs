@@ -1,0 +1,306 @@
+//! Writes the terminals for JSON strings. A schema speaks of characters, and each may be written as it is or escaped.
+
+use std::collections::{BTreeMap, HashMap, hash_map::Entry};
+
+use llguidance::{
+    derivre::{Regex, RegexAst, RegexBuilder},
+    regex_to_lark,
+};
+use regex_syntax::hir::{Class, ClassUnicode, ClassUnicodeRange, Hir, HirKind, Look, Repetition};
+use serde_json::Value;
+
+use super::{
+    escapes::{Span, escape_sequences},
+    lark::{Writer, quoted, repeated},
+    normal_form::Form,
+    value::MAX_REPEATS,
+};
+use crate::{schema::pattern_of, tools::Text};
+
+/// The work that may go into finding whether patterns match anything.
+const PATTERN_FUEL: u64 = 100_000;
+
+/// Which characters may be escaped where the schema dictates the text: in a key, an `enum` or a `pattern`.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Escapes {
+    All,
+    /// All but ASCII's letters and digits, `_`, `-`, `.` and the space. A model that has not seen the schema expects none of
+    /// the allowed tokens, and might pick a backslash as well as any.
+    Usual,
+}
+
+fn is_never_escaped(character: char) -> bool {
+    character.is_ascii_alphanumeric() || matches!(character, '_' | '-' | '.' | ' ')
+}
+
+/// The strings that a form describes.
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+pub(super) struct Strings {
+    fewest: u64,
+    most: Option<u64>,
+    /// Regular expressions, each of which must be found in the string.
+    patterns: Vec<String>,
+    /// A regular expression for its `format`, which is among the patterns too.
+    format: Option<String>,
+}
+
+impl Strings {
+    pub fn of(form: &Form) -> Self {
+        let formats = Vec::from_iter(form.values("format").filter_map(pattern_of));
+        let patterns = form.values("pattern").filter_map(Value::as_str).map(str::to_owned);
+        Self {
+            fewest: form.fewest("minLength").min(MAX_REPEATS),
+            most: form.most("maxLength").filter(|&most| most < MAX_REPEATS),
+            patterns: patterns.chain(formats.iter().map(|format| format!("^({format})$"))).collect(),
+            format: formats.into_iter().next(),
+        }
+    }
+
+    pub fn matching(pattern: Option<&str>) -> Self {
+        Self { patterns: pattern.into_iter().map(str::to_owned).collect(), ..Self::default() }
+    }
+
+    /// The strings of a schema that a notation with bare strings can spell.
+    pub fn as_bare_text(&self) -> Text {
+        self.format.clone().map_or(Text::Counted(self.fewest, self.most), Text::Formatted)
+    }
+
+    pub fn contains(&self, text: &str, patterns: &mut Patterns) -> Result<bool, String> {
+        for pattern in &self.patterns {
+            if !patterns.is_found(pattern, text)? {
+                return Ok(false);
+            }
+        }
+        Ok((self.fewest..=self.most.unwrap_or(u64::MAX)).contains(&(text.chars().count() as u64)))
+    }
+
+    /// Whether there is known to be no such string.
+    pub fn is_empty(&self) -> bool {
+        if self.most.is_some_and(|most| most < self.fewest) {
+            return true;
+        }
+        let demands = Vec::from_iter(self.patterns.iter().map(|pattern| search(pattern)).chain(self.length()));
+        demands.len() > 1 && compile(&RegexAst::And(demands)).is_ok_and(|mut regex| regex.always_empty())
+    }
+
+    /// A regular expression for the limits on the length, if there are any.
+    fn length(&self) -> Option<RegexAst> {
+        let most = self.most.map_or(String::new(), |most| most.to_string());
+        self.has_length().then(|| RegexAst::Regex(format!("(?s:.{{{},{most}}})", self.fewest)))
+    }
+
+    fn has_length(&self) -> bool {
+        self.fewest > 0 || self.most.is_some()
+    }
+}
+
+/// As in JavaScript, `\d` and `\w` are ASCII.
+fn in_rust_syntax(pattern: &str) -> String {
+    regex_to_lark(pattern, "dw")
+}
+
+fn search(pattern: &str) -> RegexAst {
+    RegexAst::SearchRegex(in_rust_syntax(pattern))
+}
+
+/// Any text may come before and after a pattern, so at its ends a repetition needs only its lowest count.
+fn shortened(part: &Hir, edges: Edges) -> Hir {
+    match part.kind() {
+        HirKind::Capture(group) => shortened(&group.sub, edges),
+        HirKind::Alternation(parts) => Hir::alternation(parts.iter().map(|part| shortened(part, edges)).collect()),
+        HirKind::Concat(parts) => {
+            let each = parts.iter().enumerate().map(|(index, part)| shortened(part, edges.of_part(index, parts.len())));
+            Hir::concat(each.collect())
+        }
+        HirKind::Repetition(repetition) if edges.start || edges.end => {
+            Hir::repetition(Repetition { max: Some(repetition.min), ..repetition.clone() })
+        }
+        _ => part.clone(),
+    }
+}
+
+fn compile(regex: &RegexAst) -> Result<Regex, String> {
+    let mut builder = RegexBuilder::new();
+    let compiled = builder.mk(regex).and_then(|regex| builder.to_regex_limited(regex, PATTERN_FUEL));
+    compiled.map_err(|cause| format!("`pattern`: {cause}"))
+}
+
+/// Patterns that have been compiled, to try them on keys and constants.
+#[derive(Default)]
+pub(super) struct Patterns(HashMap<String, Regex>);
+
+impl Patterns {
+    pub fn is_found(&mut self, pattern: &str, text: &str) -> Result<bool, String> {
+        let regex = match self.0.entry(pattern.to_owned()) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => entry.insert(compile(&search(pattern))?),
+        };
+        Ok(regex.is_match(text))
+    }
+}
+
+/// Whether a part of a pattern is at its start and at its end. Any text may come there, unless an anchor says otherwise.
+#[derive(Clone, Copy, Default)]
+struct Edges {
+    start: bool,
+    end: bool,
+}
+
+impl Edges {
+    const BOTH: Self = Self { start: true, end: true };
+
+    /// The edges of one of `count` parts in a row.
+    fn of_part(self, index: usize, count: usize) -> Self {
+        Self { start: self.start && index == 0, end: self.end && index + 1 == count }
+    }
+}
+
+impl Writer {
+    /// The terminal for the described strings, from after their opening quote.
+    pub(super) fn strings(&mut self, strings: &Strings, escapes: Escapes) -> Result<String, String> {
+        let key = (strings.clone(), escapes);
+        if let Some(name) = self.described.get(&key) {
+            return Ok(name.clone());
+        }
+        let mut contents = Vec::new();
+        if strings.has_length() || strings.patterns.is_empty() {
+            contents.push(repeated(&self.any_character(), strings.fewest, strings.most));
+        }
+        let mut patterns = Vec::new();
+        for pattern in &strings.patterns {
+            let parsed =
+                regex_syntax::parse(&in_rust_syntax(pattern)).map_err(|cause| format!("`pattern`: {cause}"))?;
+            let parsed = shortened(&parsed, Edges::BOTH);
+            contents.push(self.pattern(&parsed, Edges::BOTH, escapes)?);
+            self.trials.check_repetitions(&parsed)?;
+            patterns.push(RegexAst::SearchRegex(parsed.to_string()));
+        }
+        if contents.len() > 1 {
+            self.trials.check_intersection(patterns, strings.length())?;
+        }
+        let name = self.terminal(&format!(r#"({}) "\"""#, contents.join(" & ")));
+        self.described.insert(key, name.clone());
+        Ok(name)
+    }
+
+    /// Part of a terminal for any of these texts and a closing quote. There must be one.
+    /// They share their prefixes, or the lexer would follow each one apart.
+    pub(super) fn prefix_tree(&mut self, mut texts: Vec<&str>, escapes: Escapes) -> String {
+        let mut shared = String::new();
+        loop {
+            let mut branches = BTreeMap::<Option<char>, Vec<&str>>::new();
+            for text in texts {
+                let mut rest = text.chars();
+                branches.entry(rest.next()).or_default().push(rest.as_str());
+            }
+            if let (1, Some((&Some(next), rests))) = (branches.len(), branches.first_key_value()) {
+                shared += &(self.character(next, escapes) + " ");
+                texts = rests.clone();
+                continue;
+            }
+            let branch = |(next, rests)| match next {
+                Some(next) => format!("{} {}", self.character(next, escapes), self.prefix_tree(rests, escapes)),
+                None => quoted("\""),
+            };
+            let branches = Vec::from_iter(branches.into_iter().map(branch));
+            return shared + &self.terminal(&branches.join(" | "));
+        }
+    }
+
+    /// Part of a terminal for the spellings of a text.
+    pub(super) fn characters(&mut self, text: &str, escapes: Escapes) -> String {
+        text.chars().map(|character| self.character(character, escapes) + " ").collect()
+    }
+
+    fn character(&mut self, character: char, escapes: Escapes) -> String {
+        if escapes == Escapes::Usual && is_never_escaped(character) {
+            return format!("\"{character}\"");
+        }
+        self.class(&class_of([(character, character)]), Escapes::All)
+    }
+
+    fn any_character(&mut self) -> String {
+        self.class(&class_of([('\0', char::MAX)]), Escapes::All)
+    }
+
+    /// The terminal for one character of a class, in any of its spellings.
+    fn class(&mut self, class: &ClassUnicode, escapes: Escapes) -> String {
+        let key = (spans_of(class), escapes);
+        if let Some(name) = self.classes.get(&key) {
+            return name.clone();
+        }
+        let name = self.terminal(&spellings(class, escapes));
+        self.classes.insert(key, name.clone());
+        name
+    }
+
+    /// The terminal for the spellings of what a part of a pattern matches.
+    fn pattern(&mut self, part: &Hir, edges: Edges, escapes: Escapes) -> Result<String, String> {
+        let mut open = edges;
+        let body = match part.kind() {
+            HirKind::Capture(group) => return self.pattern(&group.sub, edges, escapes),
+            HirKind::Alternation(parts) => {
+                let parts = parts.iter().map(|part| self.pattern(part, edges, escapes));
+                let body = parts.collect::<Result<Vec<_>, _>>()?.join(" | ");
+                return Ok(self.terminal(&body));
+            }
+            HirKind::Concat(parts) => {
+                let mut body = String::new();
+                for (index, part) in parts.iter().enumerate() {
+                    body += &(self.pattern(part, edges.of_part(index, parts.len()), escapes)? + " ");
+                }
+                return Ok(self.terminal(&body));
+            }
+            // The schema's check has refused an anchor that is not at an edge.
+            HirKind::Look(Look::Start) => {
+                open.start = false;
+                quoted("")
+            }
+            HirKind::Look(Look::End) => {
+                open.end = false;
+                quoted("")
+            }
+            HirKind::Look(_) => return Err("`pattern`: it looks around".into()),
+            HirKind::Empty => quoted(""),
+            HirKind::Literal(literal) => self.characters(&String::from_utf8_lossy(&literal.0), escapes),
+            HirKind::Class(Class::Unicode(class)) => self.class(class, escapes),
+            HirKind::Class(Class::Bytes(class)) => {
+                self.class(&class.to_unicode_class().unwrap_or_else(ClassUnicode::empty), escapes)
+            }
+            HirKind::Repetition(repetition) => {
+                let inner = self.pattern(&repetition.sub, Edges::default(), escapes)?;
+                repeated(&inner, repetition.min.into(), repetition.max.map(u64::from))
+            }
+        };
+        let mut padding = |is_open: bool| if is_open { self.any_character() + "*" } else { String::new() };
+        let body = format!("{} {body} {}", padding(open.start), padding(open.end));
+        Ok(self.terminal(&body))
+    }
+}
+
+/// The body of a terminal for one character of a class.
+fn spellings(class: &ClassUnicode, escapes: Escapes) -> String {
+    let mut literal = class.clone();
+    literal.difference(&class_of([('\0', '\x1f'), ('"', '"'), ('\\', '\\')]));
+    let mut escaped = class.clone();
+    if escapes == Escapes::Usual {
+        escaped.difference(&class_of((' '..='z').filter(|&one| is_never_escaped(one)).map(|one| (one, one))));
+    }
+    let mut spellings = Vec::new();
+    if !literal.ranges().is_empty() {
+        let ranges = spans_of(&literal).into_iter().map(|(first, last)| format!(r"\x{{{first:x}}}-\x{{{last:x}}}"));
+        spellings.push(format!("[{}]", String::from_iter(ranges)));
+    }
+    if !escaped.ranges().is_empty() {
+        spellings.push(format!(r"\\({})", escape_sequences(&spans_of(&escaped)).join("|")));
+    }
+    if spellings.is_empty() { "NEVER".into() } else { format!("/{}/", spellings.join("|")) }
+}
+
+fn spans_of(class: &ClassUnicode) -> Vec<Span> {
+    class.iter().map(|range| (range.start().into(), range.end().into())).collect()
+}
+
+fn class_of(ranges: impl IntoIterator<Item = (char, char)>) -> ClassUnicode {
+    ClassUnicode::new(ranges.into_iter().map(|(first, last)| ClassUnicodeRange::new(first, last)))
+}

@@ -1,0 +1,407 @@
+//! Writes the rules for a value that follows a schema.
+//!
+//! llguidance's own rules for JSON have one order of keys and one spelling of most strings and numbers. A model that wants
+//! another is steered into a different value.
+
+use std::{
+    collections::{HashMap, HashSet},
+    mem,
+};
+
+use serde_json::Value;
+
+use super::{
+    keys::Prefixes,
+    lark::{Writer, fixed, quoted, repeated},
+    members::{Member, Members, Punctuation},
+    normal_form::{Document, Expander, Form, Term},
+    number::Numbers,
+    string::{Escapes, Patterns, Strings},
+};
+use crate::{schema::allowed_types, tools::Text};
+
+/// Lark counts repetitions in 32 bits, and no context holds this many items or characters.
+pub(super) const MAX_REPEATS: u64 = 1 << 30;
+
+/// The most values that may have a rule of their own in one schema.
+const MAX_RULES: usize = 100_000;
+
+/// The most keys and alternatives that may be open at one place in a value. The parser's work there is their square.
+const MAX_WIDTH: usize = 16_384;
+
+/// The longest chain of rules. They are written and compiled by recursion.
+const MAX_CHAIN: usize = 10_000;
+const TOO_DEEP: &str = "its values, optional items and optional properties lead to each other in too long a chain";
+
+/// A key of Gemma 4's that the schema does not list, with its colon.
+const BARE_KEY: &str = r#"/[^\s:,{}<"][^:,{}<\n]*:/"#;
+
+/// How a value is written.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Notation<'a> {
+    /// JSON with its keys in the schema's order, and its integers as digits alone.
+    Answer,
+    /// JSON in any order and spelling.
+    Arguments,
+    /// Gemma 4's notation, with this mark around its strings.
+    Terse(&'a str),
+}
+
+/// Returns the rule for a schema that has been prepared and checked.
+pub(super) fn write(writer: &mut Writer, schema: Value, notation: Notation) -> Result<String, String> {
+    let prefixes = if notation == Notation::Answer { Prefixes::of(&schema) } else { Prefixes::default() };
+    let document = Document::new(schema)?;
+    let (root, expander) = document.open()?;
+    let mut compiler = Compiler {
+        parts_before: writer.parts(),
+        writer,
+        notation,
+        expander,
+        prefixes,
+        rules: HashMap::new(),
+        patterns: Patterns::default(),
+        width: 0,
+        depth: 0,
+    };
+    let rule = compiler.value(vec![Term::Schema(root)])?.ok_or("no value fits it")?;
+    if writer.deepest() > MAX_CHAIN { Err(TOO_DEEP.into()) } else { Ok(rule) }
+}
+
+struct Compiler<'a> {
+    writer: &'a mut Writer,
+    notation: Notation<'a>,
+    expander: Expander<'a>,
+    prefixes: Prefixes,
+    rules: HashMap<Key, Written>,
+    patterns: Patterns,
+    /// The most keys and alternatives that are open at once, in what has been written of the current rule.
+    width: usize,
+    /// How many properties and alternatives the writer had counted before this schema.
+    parts_before: usize,
+    /// How many rules are being written, each inside the last.
+    depth: usize,
+}
+
+/// The terms that a rule is for, and the type that it is limited to, if any.
+type Key = (Vec<*const Value>, Option<&'static str>);
+
+enum Written {
+    /// The rule is being written. It has a name if it has turned out to refer to itself.
+    Begun(Option<String>),
+    /// There is no rule if no value fits.
+    Done { rule: Option<String>, width: usize },
+}
+
+/// Whether a form allows a type. `number` stands for integers too.
+fn allows(form: &Form, kind: &str) -> bool {
+    let has_kind = |value: &Value| match value {
+        Value::Null => kind == "null",
+        Value::Bool(_) => kind == "boolean",
+        Value::Number(_) => kind == "number",
+        Value::String(_) => kind == "string",
+        Value::Array(_) => kind == "array",
+        Value::Object(_) => kind == "object",
+    };
+    let lists_kind = |schema| {
+        let kinds = allowed_types(schema).unwrap_or_default();
+        kinds.contains(&kind) || (kind == "number" && kinds.contains(&"integer"))
+    };
+    form.constant().is_none_or(has_kind) && form.schemas().all(lists_kind)
+}
+
+/// The schemas of an array's first items, and the schema of the others. Older drafts name them otherwise.
+fn item_schemas(schema: &Value) -> (&[Value], Option<&Value>) {
+    match schema["items"].as_array() {
+        Some(first) => (first, schema.get("additionalItems")),
+        None => (schema["prefixItems"].as_array().map_or(&[], Vec::as_slice), schema.get("items")),
+    }
+}
+
+impl<'a> Compiler<'a> {
+    /// The rule for a value for which all the terms hold, unless there is no such value.
+    fn value(&mut self, terms: Vec<Term<'a>>) -> Result<Option<String>, String> {
+        let terms = Vec::from_iter(terms.into_iter().filter_map(|term| self.expander.resolve(term)));
+        self.once((terms.iter().map(Term::address).collect(), None), |compiler| compiler.alternatives(terms))
+    }
+
+    /// The rule whose body `write` returns. It is written the first time that `key` comes.
+    fn once(
+        &mut self,
+        key: Key,
+        write: impl FnOnce(&mut Self) -> Result<Option<String>, String>,
+    ) -> Result<Option<String>, String> {
+        match self.rules.get_mut(&key) {
+            Some(Written::Begun(name)) => return Ok(Some(name.get_or_insert_with(|| self.writer.name()).clone())),
+            Some(Written::Done { rule, width }) => {
+                self.width = self.width.max(*width);
+                return Ok(rule.clone());
+            }
+            None => {}
+        }
+        if self.rules.len() >= MAX_RULES {
+            return Err("it describes too many values".into());
+        }
+        if self.depth >= MAX_CHAIN {
+            return Err(TOO_DEEP.into());
+        }
+        self.rules.insert(key.clone(), Written::Begun(None));
+        let outer_width = mem::replace(&mut self.width, 1);
+        self.depth += 1;
+        let body = write(self)?;
+        self.depth -= 1;
+        let width = self.width;
+        self.width = width.max(outer_width);
+
+        let rule = match self.rules.remove(&key) {
+            Some(Written::Begun(Some(name))) => {
+                self.writer.define(&name, body.as_deref().unwrap_or("never"));
+                body.map(|_| name)
+            }
+            _ => body.map(|body| self.writer.rule(&body)),
+        };
+        self.rules.insert(key, Written::Done { rule: rule.clone(), width });
+        Ok(rule)
+    }
+
+    /// The body of the rule for a value.
+    fn alternatives(&mut self, terms: Vec<Term<'a>>) -> Result<Option<String>, String> {
+        // Merged with the other side, the enum would be written again for each use.
+        if let Some([one, other]) = self.expander.beside_shared_enum(&terms) {
+            let rules = [self.value(vec![Term::Schema(one)])?, self.value(vec![Term::Schema(other)])?];
+            return Ok(rules.into_iter().flatten().reduce(|one, other| format!("{one} | {other}")));
+        }
+        let forms = self.expander.all_of(terms)?;
+        let scalars = self.scalars(&forms)?;
+        let mut rules = Vec::from_iter(scalars.iter().map(|body| self.writer.rule(body)));
+        let mut width = rules.len();
+        for form in &forms {
+            for kind in ["array", "object"].into_iter().filter(|kind| allows(form, kind)) {
+                let write = if kind == "array" { Self::array } else { Self::object };
+                let key = (form.0.iter().map(Term::address).collect(), Some(kind));
+                self.width = 0;
+                rules.extend(self.once(key, |compiler| write(compiler, form))?);
+                width += self.width;
+            }
+        }
+        self.writer.count_parts(rules.len().saturating_sub(1))?;
+        // Alternatives may lead to the same rules, which are then open only once.
+        self.width = width.min(self.writer.parts() - self.parts_before);
+        if self.width > MAX_WIDTH {
+            return Err(format!("over {MAX_WIDTH} properties and alternatives can come at one place in it"));
+        }
+        Ok((!rules.is_empty()).then(|| rules.join(" | ")))
+    }
+
+    /// The bodies of rules for all the forms' values that are neither arrays nor objects.
+    fn scalars(&mut self, forms: &[Form<'a>]) -> Result<Vec<String>, String> {
+        let mut bodies = Vec::new();
+        for word in [Value::Null, Value::Bool(true), Value::Bool(false)] {
+            let kind = if word.is_null() { "null" } else { "boolean" };
+            if forms.iter().any(|form| allows(form, kind) && form.constant().is_none_or(|value| *value == word)) {
+                bodies.push(quoted(&word.to_string()));
+            }
+        }
+        let numbers = forms.iter().filter(|form| allows(form, "number"));
+        let numbers = Vec::from_iter(numbers.filter_map(|form| Numbers::of(form, self.notation == Notation::Answer)));
+        bodies.extend(self.writer.numbers(&numbers)?);
+
+        let mut constants = Vec::new();
+        let mut described = Vec::new();
+        for form in forms.iter().filter(|form| allows(form, "string")) {
+            let strings = Strings::of(form);
+            match form.constant().and_then(Value::as_str) {
+                Some(text) if strings.contains(text, &mut self.patterns)? => constants.push(text),
+                None if !strings.is_empty() => described.push(strings),
+                _ => {}
+            }
+        }
+        if let Notation::Terse(quote) = self.notation {
+            if !constants.is_empty() || !described.is_empty() {
+                let texts = Vec::from_iter(described.iter().map(Strings::as_bare_text));
+                let exact = constants.iter().map(|text| format!("{text}{quote}"));
+                bodies.push(fixed(quote) + &self.writer.bare_text(&texts, exact, quote));
+            }
+            return Ok(bodies);
+        }
+        let mut rests = Vec::new();
+        if !constants.is_empty() {
+            rests.push(self.writer.prefix_tree(constants, self.escapes()));
+        }
+        for strings in &described {
+            rests.push(self.writer.strings(strings, self.escapes())?);
+        }
+        bodies.extend(rests.iter().map(|rest| self.writer.terminal(&format!(r#""\"" {rest}"#))));
+        Ok(bodies)
+    }
+
+    fn escapes(&self) -> Escapes {
+        if self.notation == Notation::Answer { Escapes::Usual } else { Escapes::All }
+    }
+
+    /// The rule for a pattern of JSON's signs, in which `_` stands for any white space that the notation has.
+    fn signs(&mut self, pattern: &str) -> String {
+        let space = if matches!(self.notation, Notation::Terse(_)) { "" } else { "space " };
+        self.writer.rule(&Vec::from_iter(pattern.split('_').map(fixed)).join(space))
+    }
+
+    fn array(&mut self, form: &Form<'a>) -> Result<Option<String>, String> {
+        let constant = form.constant().and_then(Value::as_array);
+        let len = constant.map(|items| items.len() as u64);
+        let fewest = form.fewest("minItems").max(len.unwrap_or(0));
+        let mut most = form.most("maxItems").into_iter().chain(len).min().filter(|&most| most < MAX_REPEATS);
+
+        // Each of the first items has a rule, and the last of those rules also serves for all later items.
+        let prefixes = form.schemas().map(|schema| item_schemas(schema).0.len());
+        let distinct = prefixes.chain(constant.map(Vec::len)).max().unwrap_or(0) + 1;
+        self.writer.count_parts(distinct - 1)?;
+        let mut items = Vec::new();
+        for index in (0..distinct).take(most.map_or(usize::MAX, |most| most as usize)) {
+            let schemas = form.schemas().map(item_schemas).filter_map(|(first, rest)| first.get(index).or(rest));
+            let own = constant.and_then(|items| items.get(index)).map(Term::Const);
+            match self.value(schemas.map(Term::Schema).chain(own).collect())? {
+                Some(rule) => items.push(rule),
+                None => {
+                    most = Some(index as u64);
+                    break;
+                }
+            }
+        }
+        if most.is_some_and(|most| most < fewest) {
+            return Ok(None);
+        }
+
+        let [open, comma, close, empty] = ["[_", "_,_", "_]", "[_]"].map(|pattern| self.signs(pattern));
+        let Some(last) = items.last() else { return Ok(Some(empty)) };
+        let written = items.len() as u64;
+        let mut rest =
+            repeated(&format!("{comma} {last}"), fewest.saturating_sub(written), most.map(|most| most - written));
+        let (required, optional) = items.split_at(fewest.clamp(1, written) as usize);
+        for item in optional.iter().rev() {
+            rest = self.writer.rule(&format!(r#""" | {comma} {item} {rest}"#));
+        }
+        let filled = format!("{open} {} {rest} {close}", required.join(&format!(" {comma} ")));
+        Ok(Some(if fewest == 0 { format!("{empty} | {filled}") } else { filled }))
+    }
+
+    fn object(&mut self, form: &Form<'a>) -> Result<Option<String>, String> {
+        let constant = form.constant().and_then(Value::as_object);
+        let constant_keys = constant.into_iter().flat_map(|fields| fields.keys()).map(String::as_str);
+        let required = form.values("required").filter_map(Value::as_array).flatten().filter_map(Value::as_str);
+        let required = Vec::from_iter(constant_keys.chain(required));
+        let listed = form.values("properties").filter_map(Value::as_object).flat_map(|listed| listed.keys());
+        let mut seen = HashSet::new();
+        let keys = listed.map(String::as_str).chain(required.iter().copied());
+        let keys = Vec::from_iter(keys.filter(|&key| seen.insert(key)));
+        let required = HashSet::<&str>::from_iter(required);
+
+        self.writer.count_parts(keys.len())?;
+
+        // A key's opening quote is a lexeme by itself, so that the parser does not open every key after each white space.
+        let [first, next] = match self.notation {
+            Notation::Terse(_) => ["{", ","],
+            _ => ["{_\"", "_,_\""],
+        };
+        let [first, next, last, empty] = [first, next, "_}", "{_}"].map(|pattern| self.signs(pattern));
+        let mut members = Members {
+            fewest: form.fewest("minProperties"),
+            most: form.most("maxProperties").filter(|&most| most < MAX_REPEATS),
+            punctuation: Punctuation { first, next, last, empty },
+            ..Members::default()
+        };
+        for &key in &keys {
+            let is_required = required.contains(key);
+            match self.property(form, key)? {
+                Some(value) => members.listed.push(self.listed_member(key, value, is_required)),
+                None if is_required => return Ok(None),
+                None => {}
+            }
+        }
+        if constant.is_none() {
+            members.unlisted = self.unlisted_member(form, &keys)?;
+        }
+        if !members.is_satisfiable() {
+            return Ok(None);
+        }
+
+        if self.notation != Notation::Answer {
+            self.width = self.width.max(members.listed.len());
+            return members.in_any_order(self.writer).map(Some);
+        }
+        let runs = members.listed.split(|member| member.is_required).map(<[Member]>::len);
+        // Keys that are cut into pieces open a few rules for every block of them.
+        let keys_to_a_rule = if self.prefixes.is_empty() { 1 } else { 4 };
+        self.width = self.width.max(runs.max().unwrap_or(0) / keys_to_a_rule);
+        Ok(Some(members.in_order(self.writer)))
+    }
+
+    /// The rule for the value of a key that the form names.
+    fn property(&mut self, form: &Form<'a>, key: &str) -> Result<Option<String>, String> {
+        let mut terms = Vec::new();
+        if let Some(constant) = form.constant() {
+            let Some(value) = constant.get(key) else { return Ok(None) };
+            terms.push(Term::Const(value));
+        }
+        for schema in form.schemas() {
+            let mut own = Vec::from_iter(schema["properties"].get(key));
+            for (pattern, inner) in schema["patternProperties"].as_object().into_iter().flatten() {
+                if self.patterns.is_found(pattern, key)? {
+                    own.push(inner);
+                }
+            }
+            if own.is_empty() {
+                own.extend(schema.get("additionalProperties"));
+            }
+            terms.extend(own.into_iter().map(Term::Schema));
+        }
+        self.value(terms)
+    }
+
+    /// The member with this key and the rule `value`.
+    fn listed_member(&mut self, key: &str, value: String, is_required: bool) -> Member {
+        if let Notation::Terse(_) = self.notation {
+            return Member { key: vec![self.writer.lexeme(&quoted(&format!("{key}:")))], value, is_required };
+        }
+        let escapes = self.escapes();
+        let key = self.prefixes.listed(self.writer, key, escapes);
+        Member { key, value: format!("{} {value}", self.signs("_:_")), is_required }
+    }
+
+    /// The rule for a member whose key is none of `listed`, if there can be one.
+    fn unlisted_member(&mut self, form: &Form<'a>, listed: &[&str]) -> Result<Option<String>, String> {
+        let patterns = form.values("patternProperties").filter_map(Value::as_object).flat_map(|named| named.keys());
+        let mut patterns = Vec::from_iter(patterns.map(String::as_str));
+        patterns.sort_unstable();
+        patterns.dedup();
+
+        // The patterns are disjoint, so a key matches one of them or none.
+        let mut bodies = Vec::new();
+        for pattern in patterns.iter().copied().map(Some).chain([None]) {
+            let schemas = form.schemas().filter_map(|schema| {
+                let matched = pattern.and_then(|pattern| schema["patternProperties"].get(pattern));
+                matched.or(schema.get("additionalProperties"))
+            });
+            let Some(value) = self.value(schemas.map(Term::Schema).collect())? else { continue };
+            let key = match self.notation {
+                // This notation is not used for an object that has both listed keys and others.
+                Notation::Terse(quote) => {
+                    let text = self.writer.bare_text(&[Text::Counted(0, None)], std::iter::empty(), quote);
+                    self.writer.rule(&format!(r#"{BARE_KEY} | {}{text} ":""#, fixed(quote)))
+                }
+                _ => format!("{} {}", self.unlisted_key(pattern, &patterns, listed)?, self.signs("_:_")),
+            };
+            bodies.push(format!("{key} {value}"));
+        }
+        Ok((!bodies.is_empty()).then(|| self.writer.rule(&bodies.join(" | "))))
+    }
+
+    /// The rule for a key that is not `listed`, and matches `pattern` or else none of the `patterns`.
+    fn unlisted_key(&mut self, pattern: Option<&str>, patterns: &[&str], listed: &[&str]) -> Result<String, String> {
+        let mut key = self.writer.strings(&Strings::matching(pattern), self.escapes())?;
+        if pattern.is_none() {
+            for &other in patterns {
+                key += &format!(" & ~{}", self.writer.strings(&Strings::matching(Some(other)), Escapes::All)?);
+            }
+        }
+        Ok(self.prefixes.unlisted(self.writer, &key, listed))
+    }
+}

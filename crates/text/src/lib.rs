@@ -1,0 +1,43 @@
+//! Everything between text and token ids: tokenizers, chat templates, tool calls, grammars and the detokenizer.
+//!
+//! A request passes through three types:
+//!
+//! 1. [`TextProcessor::prepare`] applies the chat template to a [`Prompt`] and tokenizes it.
+//! 2. If there is a JSON Schema or a tool, a [`Guide`] masks the logits of each step (constrained decoding).
+//! 3. A [`Detokenizer`] turns the sampled ids into streamed answer text, reasoning and tool calls.
+//!
+//! Each folder imports only from those listed above it:
+//!
+//! | Folder | Holds |
+//! | --- | --- |
+//! | `schema` | JSON Schema: its keywords, traversal and normalization |
+//! | `tokenizer` | Text to ids and ids to bytes, from `tokenizer.json` or GGUF |
+//! | `tools` | Tool definitions, and each model's syntax for calls |
+//! | `chat` | Prompts, chats and messages |
+//! | `template` | Jinja chat templates, and their sandbox |
+//! | `reply` | The detokenizer, and the parsers of reasoning and tool calls |
+//! | `grammar` | Constrained decoding with llguidance |
+
+mod cancellation;
+mod chat;
+#[cfg(fuzzing)]
+pub mod fuzzing;
+mod grammar;
+mod processor;
+mod quoting;
+mod reasoning;
+mod reply;
+mod schema;
+mod template;
+mod tokenizer;
+mod tools;
+
+pub use cancellation::{cancellable, check_cancelled};
+pub use chat::{Chat, ChatSize, Message, Prompt};
+pub use grammar::{Grammars, Guide, Shape};
+pub use processor::{Prepared, TextProcessor};
+pub use quoting::shorten;
+pub use reasoning::{Opening, ThoughtTags};
+pub use reply::{Detokenizer, Logprobs, Token, TokenLogprob};
+pub use tokenizer::is_reading_tokenizer;
+pub use tools::{Calling, Tool, ToolCall, ToolChoice};

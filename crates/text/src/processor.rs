@@ -1,0 +1,294 @@
+//! A model's text side as a whole: turns prompts into tokens.
+
+use std::{borrow::Cow, path::Path, sync::Arc};
+
+use tokenmill_core::{ErrorKind, Result, ensure, error};
+use tokenmill_models::{GenerationConfig, TextConfig, read_text};
+
+use crate::{
+    chat::Prompt,
+    reasoning::{Opening, ThoughtTags},
+    template::{Framed, Template, Templates},
+    tokenizer::Vocabulary,
+    tools::Calling,
+};
+
+/// The longest prompt, after its template.
+const MAX_PROMPT_BYTES: usize = 16 << 20;
+
+/// A longer text is not tokenized only to say by how much it is too long.
+const COUNTED_BYTES: usize = 256 << 10;
+
+/// An empty thought at the end of a prompt has no more tokens than this.
+const THOUGHT_TOKENS: usize = 16;
+
+/// The tokens of a prompt, and what its reply starts from.
+pub struct Prepared {
+    /// The ids that the model is given, with any BOS.
+    pub tokens: Vec<u32>,
+    /// Where the prompt leaves the reply.
+    pub opening: Opening,
+    /// Whether the reply may open a thought of its own.
+    pub may_think: bool,
+    /// The tool calls that the reply may make.
+    pub calling: Option<Calling>,
+}
+
+/// A model's vocabulary and chat template. Clones are cheap.
+#[derive(Clone)]
+pub struct TextProcessor(Arc<Parts>);
+
+struct Parts {
+    vocabulary: Vocabulary,
+    templates: Templates,
+    bos: Option<u32>,
+    stop_ids: Vec<(u64, String)>,
+    stop_names: Vec<String>,
+    generation: GenerationConfig,
+    warnings: Vec<String>,
+}
+
+impl TextProcessor {
+    /// Loads a model's text side from a local file or folder.
+    #[cfg(any(test, fuzzing))]
+    pub(crate) fn open(model: impl AsRef<Path>, chat_template: Option<&Path>) -> Result<Self> {
+        let source = tokenmill_models::Source::open(model.as_ref())?;
+        Self::new(source.text()?, source.path(), chat_template)
+    }
+
+    /// Builds the vocabulary and the templates. Errors name the path `model`. A `chat_template` file replaces the
+    /// model's own templates.
+    pub fn new(config: TextConfig, model: &Path, chat_template: Option<&Path>) -> Result<Self> {
+        let TextConfig {
+            vocabulary,
+            added_tokens,
+            templates,
+            special_tokens,
+            add_bos,
+            stop_ids,
+            stop_names,
+            generation,
+            samples,
+            mut warnings,
+            template_warning,
+        } = config;
+        let vocabulary = Vocabulary::new(vocabulary, &added_tokens, model)?;
+        if let Some((id, token)) = samples.iter().find(|(id, token)| vocabulary.id(token) != Some(*id)) {
+            let problem = error!(
+                Model,
+                "the tokenizer.json beside it is another model's, with no {token:?} at {id}; move that away"
+            );
+            return Err(problem.in_file(model));
+        }
+        warnings.extend(template_warning.filter(|_| chat_template.is_none()));
+        let templates = match chat_template {
+            Some(path) => vec![("default".to_owned(), Template::new(&read_text(path)?, path.display().to_string()))],
+            None => {
+                let origin = format!("the chat template of {}", model.display());
+                templates.into_iter().map(|(name, text)| (name, Template::new(&text, origin.clone()))).collect()
+            }
+        };
+        let named_bos =
+            special_tokens.iter().find(|(name, _)| name == "bos_token").and_then(|(_, bos)| vocabulary.id(bos));
+        let bos = vocabulary.bos(named_bos, add_bos);
+        let templates = Templates::new(templates, special_tokens, chat_template.is_some(), &vocabulary);
+        Ok(Self(Arc::new(Parts { vocabulary, templates, bos, stop_ids, stop_names, generation, warnings })))
+    }
+
+    /// What had to be assumed about the vocabulary or the template, a sentence each.
+    pub fn warnings(&self) -> &[String] {
+        &self.0.warnings
+    }
+
+    /// The ids of plain text, with no BOS. Nothing in it becomes a control token.
+    ///
+    /// The text may be of any length, but is refused if over 512 KiB of it is only white space or a few long words.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        self.0.vocabulary.encode(&self.0.vocabulary.shield(text))
+    }
+
+    /// The ids of text in which control tokens are honoured, with no BOS added.
+    pub fn encode_raw(&self, text: &str) -> Result<Vec<u32>> {
+        self.0.vocabulary.encode(&Vocabulary::escape(text))
+    }
+
+    /// The id that the model expects at the start of every text, if it expects one.
+    pub fn bos(&self) -> Option<u32> {
+        self.0.bos
+    }
+
+    /// A token's text, even if it is a control token. Bytes that are not whole characters become U+FFFD.
+    pub fn spelling(&self, id: u32) -> Option<String> {
+        Some(String::from_utf8_lossy(&self.token_bytes(id)?).into_owned())
+    }
+
+    /// The bytes of a token, even a control token, if the vocabulary has it.
+    pub fn token_bytes(&self, id: u32) -> Option<Vec<u8>> {
+        self.0.vocabulary.bytes(id)
+    }
+
+    /// The text that the model is given for a prompt. Unlike its tokens, it does not show which markers are real.
+    pub fn render(&self, prompt: &Prompt) -> Result<String> {
+        prompt.validate()?;
+        match prompt {
+            Prompt::Chat(chat) => Ok(Vocabulary::unshield(&self.0.templates.frame(chat, &self.0.vocabulary)?.text)),
+            Prompt::Raw(text) => Ok(text.clone()),
+            Prompt::Ids(ids) => {
+                let unknown = |id| error!(InvalidInput, "token id {id} is not in the vocabulary");
+                let pieces = ids.iter().map(|&id| self.0.vocabulary.bytes(id).ok_or_else(|| unknown(id)));
+                Ok(String::from_utf8_lossy(&pieces.collect::<Result<Vec<_>>>()?.concat()).into_owned())
+            }
+        }
+    }
+
+    /// Applies the chat template, tokenizes, and adds BOS if the model expects it.
+    ///
+    /// Given the model's `context`, a very long prompt is refused early. The caller must still check that the ids fit.
+    pub fn prepare(&self, prompt: &Prompt, context: Option<usize>) -> Result<Prepared> {
+        prompt.validate()?;
+        let mut prepared = Prepared { tokens: Vec::new(), opening: Opening::Plain, may_think: false, calling: None };
+        let text = match prompt {
+            Prompt::Ids(ids) => return Ok(Prepared { tokens: ids.clone(), ..prepared }),
+            Prompt::Raw(text) => Vocabulary::escape(text),
+            Prompt::Chat(chat) => {
+                let Framed { text, opening, may_think, calling, lost_tools } =
+                    self.0.templates.frame(chat, &self.0.vocabulary)?;
+                ensure!(
+                    !lost_tools,
+                    InvalidInput,
+                    "this chat template has no place for tools; give them apart from the messages (--tools), and a built-in prompt describes them"
+                );
+                prepared = Prepared { opening, may_think, calling, ..prepared };
+                Cow::Owned(text)
+            }
+        };
+        ensure!(text.len() <= MAX_PROMPT_BYTES, ContextOverflow, "the prompt is over the limit of 16 MiB; shorten it");
+        prepared.tokens = self.encode_within(&text, context)?;
+        ensure!(!prepared.tokens.is_empty(), InvalidInput, "the prompt has no tokens; check it and the chat template");
+        if let Some(bos) = self.0.bos.filter(|bos| prepared.tokens.first() != Some(bos)) {
+            prepared.tokens.insert(0, bos);
+        }
+        Ok(prepared)
+    }
+
+    /// Encodes a prompt's text. A long one is refused as soon as it is known that the context cannot hold it.
+    fn encode_within(&self, text: &str, context: Option<usize>) -> Result<Vec<u32>> {
+        let vocabulary = &self.0.vocabulary;
+        let Some(context) = context.filter(|_| text.len() > COUNTED_BYTES) else { return vocabulary.encode(text) };
+        let check = |fewest: usize| {
+            ensure!(
+                fewest <= context,
+                ContextOverflow,
+                "the prompt has at least {fewest} tokens, and the context holds {context}; shorten the prompt"
+            );
+            Ok(())
+        };
+        check(text.len() / vocabulary.longest_token())?;
+        let ids = vocabulary.encode_start(text, context)?;
+        check(ids.len()).map(|()| ids)
+    }
+
+    /// As [`Self::encode`], for the prompt of a transcript. The caller must still check that the ids fit.
+    pub fn encode_for_context(&self, text: &str, context: usize) -> Result<Vec<u32>> {
+        self.encode_within(&self.0.vocabulary.shield(text), Some(context)).map_err(|cause| match cause.kind() {
+            ErrorKind::ContextOverflow => error!(InvalidInput, "{cause}"),
+            _ => cause,
+        })
+    }
+
+    /// The ids of plain text for an encoder. If there are more than `most`, the rest may be missing.
+    pub fn encode_to_embed(&self, text: &str, most: usize) -> Result<Vec<u32>> {
+        ensure!(text.len() <= COUNTED_BYTES, ContextOverflow, "the text is over the limit of 256 KiB; split it");
+        self.0.vocabulary.encode_start(&self.0.vocabulary.shield(text), most)
+    }
+
+    /// The bytes that a token adds to a reply. Under a grammar, the control tokens of the call syntax have theirs too.
+    pub fn reply_bytes(&self, id: u32, is_guided: bool) -> Vec<u8> {
+        let Parts { vocabulary, templates, .. } = &*self.0;
+        let visible = vocabulary.visible_bytes(id);
+        let syntax = (is_guided && visible.is_empty()).then(|| templates.syntax()).flatten();
+        let is_mark =
+            |bytes: &Vec<u8>| syntax.is_some_and(|syntax| syntax.marks().contains(&*String::from_utf8_lossy(bytes)));
+        syntax.and_then(|_| vocabulary.bytes(id)).filter(is_mark).unwrap_or(visible)
+    }
+
+    /// The ids that end a reply of a model with this many, ascending.
+    pub fn stop_ids(&self, vocabulary: usize) -> Result<Vec<u32>> {
+        let mut ids: Vec<u32> = self.0.stop_names.iter().filter_map(|name| self.0.vocabulary.id(name)).collect();
+        ids.extend(self.0.templates.end_of_turn(&self.0.vocabulary));
+        ids.retain(|&id| (id as usize) < vocabulary);
+        for (id, place) in &self.0.stop_ids {
+            ensure!(
+                *id < vocabulary as u64,
+                Model,
+                "{place} is {id}, but the model has {vocabulary} tokens; repair that file"
+            );
+            ids.push(*id as u32);
+        }
+        ids.sort_unstable();
+        ids.dedup();
+        Ok(ids)
+    }
+
+    /// How many of the ids below `vocabulary` come before the first of those at the end that stand for nothing.
+    pub fn used_ids(&self, vocabulary: usize) -> usize {
+        (0..vocabulary).rposition(|id| self.0.vocabulary.bytes(id as u32).is_some()).map_or(vocabulary, |last| last + 1)
+    }
+
+    /// The id of the control token with this text, if there is one.
+    pub fn control_id(&self, spelling: &str) -> Option<u32> {
+        self.0.vocabulary.id(spelling).filter(|&id| self.0.vocabulary.is_control(id))
+    }
+
+    /// The ids that an encoder's tokenizer puts before and after every text.
+    pub fn frame(&self) -> [Vec<u32>; 2] {
+        self.0.vocabulary.frame()
+    }
+
+    /// Whether there is a default chat template.
+    pub fn has_chat_template(&self) -> bool {
+        self.0.templates.pick(false).is_ok()
+    }
+
+    /// The source of the default chat template.
+    pub fn chat_template(&self) -> Option<&str> {
+        self.0.templates.pick(false).ok().map(Template::source)
+    }
+
+    /// Whether the model has a reasoning mode.
+    pub fn can_think(&self) -> bool {
+        self.0.templates.can_think(&self.0.vocabulary)
+    }
+
+    /// The tags around the model's reasoning.
+    pub fn thought_tags(&self) -> &'static ThoughtTags {
+        self.0.templates.thought_tags
+    }
+
+    /// The length of a prompt without any empty thought that its template put at the end, open or closed.
+    pub fn len_before_empty_thought(&self, prompt: &[u32]) -> usize {
+        let tags = self.thought_tags();
+        let start = self.0.vocabulary.id(tags.start);
+        let is_empty_thought = |at: &usize| {
+            let rest: String = prompt[at + 1..].iter().filter_map(|&id| self.spelling(id)).collect();
+            let rest = rest.strip_prefix(tags.label).unwrap_or(&rest).trim();
+            rest.is_empty() || rest == tags.end
+        };
+        let last_tokens = prompt.len().saturating_sub(THOUGHT_TOKENS).max(1)..prompt.len();
+        last_tokens.filter(|&at| Some(prompt[at]) == start).find(is_empty_thought).unwrap_or(prompt.len())
+    }
+
+    /// The id of the tag that ends reasoning, if that is one token.
+    pub fn thought_end(&self) -> Option<u32> {
+        self.0.vocabulary.id(self.thought_tags().end)
+    }
+
+    /// The model's own defaults for generation.
+    pub fn generation_config(&self) -> &GenerationConfig {
+        &self.0.generation
+    }
+
+    pub(crate) fn vocabulary(&self) -> &Vocabulary {
+        &self.0.vocabulary
+    }
+}

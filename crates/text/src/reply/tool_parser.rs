@@ -1,0 +1,295 @@
+//! Reads calls out of an answer as it streams. The grammar has already made sure that they are well formed.
+
+use std::{
+    hash::{BuildHasher, RandomState},
+    mem,
+};
+
+use serde_json::Value;
+
+use super::{Token, gemma4_args, start_of_partial};
+use crate::tools::{Arguments, Calling, Forms, Found, Keyed, Mark, ToolCall, is_name_character};
+
+enum State {
+    /// Text, which a trigger would end.
+    Text,
+    /// Text in which no call can start.
+    Plain,
+    /// At the mark that opens the first call.
+    Open,
+    Name,
+    /// Between a name and its JSON arguments, whichever comes first.
+    Lead(Mark),
+    /// A whole JSON object, or one keyed value.
+    Json(Scanner),
+    /// A whole object, and the mark around its strings.
+    Terse(gemma4_args::Reader, String),
+    /// Before a keyed argument, or the end of them.
+    Key,
+    BareString,
+    /// After the arguments.
+    Between,
+}
+
+pub(crate) struct Parser {
+    calling: Calling,
+    triggers: Vec<Mark>,
+    /// What opens the first call and what opens a later one. The second mark of each is for a call whose arguments come
+    /// before its name.
+    openings: Vec<Mark>,
+    separators: Vec<Mark>,
+    state: State,
+    pending: String,
+    /// The bytes of fixed text to pass over before `state` applies.
+    skip: usize,
+    calls: usize,
+    /// The name of the current call, and how many keyed arguments it has had.
+    name: String,
+    arguments: usize,
+    /// Arguments that wait for their call's name.
+    early_arguments: Option<String>,
+}
+
+impl Parser {
+    pub fn new(calling: Calling) -> Self {
+        let syntax = &calling.syntax;
+        let mut openings = vec![syntax.opening(&syntax.open)];
+        let mut separators = Vec::from_iter(syntax.separator.as_deref().map(Mark::new));
+        if let Some(reversed) = syntax.reversed() {
+            openings.push(syntax.opening(&reversed.open));
+            separators.extend(reversed.separator.as_deref().map(Mark::new));
+        }
+        Self {
+            triggers: calling.answer_triggers().into_iter().map(|trigger| trigger.mark).collect(),
+            openings,
+            separators,
+            calling,
+            state: State::Text,
+            pending: String::new(),
+            skip: 0,
+            calls: 0,
+            name: String::new(),
+            arguments: 0,
+            early_arguments: None,
+        }
+    }
+
+    /// Whether a call has begun, which ends the answer's text.
+    pub fn has_begun(&self) -> bool {
+        !matches!(self.state, State::Text | State::Plain)
+    }
+
+    /// Takes the token's text, and leaves it what is answer and what is calls.
+    pub fn push(&mut self, token: &mut Token, is_last: bool) {
+        self.pending += &mem::take(&mut token.text);
+        loop {
+            let skipped = self.pending.floor_char_boundary(self.skip);
+            self.pending.drain(..skipped);
+            self.skip -= skipped;
+            if self.skip > 0 || !self.advance(token, is_last) {
+                return;
+            }
+        }
+    }
+
+    /// Whether a call has begun, and its name or arguments have not ended.
+    pub fn is_inside_call(&self) -> bool {
+        !matches!(self.state, State::Text | State::Plain | State::Between)
+    }
+
+    /// Returns whether to go on, as opposed to waiting for more text.
+    fn advance(&mut self, token: &mut Token, is_last: bool) -> bool {
+        let syntax = self.calling.syntax.clone();
+        let keyed = if let Arguments::Keyed(keyed) = &syntax.arguments { Some(keyed) } else { None };
+        match (&mut self.state, keyed) {
+            (State::Text, _) => return self.read_text(token, is_last),
+            (State::Plain, _) => {
+                token.text += &mem::take(&mut self.pending);
+                return false;
+            }
+            (State::Name, _) => return self.read_name(token),
+            (State::Lead(mark), _) => {
+                let Some(Found { end: Some(end), .. }) = Mark::find(std::slice::from_ref(mark), &self.pending) else {
+                    return false;
+                };
+                self.skip = end;
+                self.state = if self.early_arguments.is_some() { State::Name } else { State::Json(Scanner::default()) };
+            }
+            (State::Terse(reader, quote), _) => {
+                let (json, has_ended) = reader.read(&mut self.pending, quote);
+                self.emit(token, &json);
+                if !has_ended {
+                    return false;
+                }
+                self.state = State::Between;
+            }
+            (State::Json(scanner), _) => {
+                if scanner.is_at_start() {
+                    self.pending = self.pending.trim_start().to_owned();
+                }
+                let end = scanner.find_end(&self.pending);
+                let text: String = self.pending.drain(..end.unwrap_or(self.pending.len())).collect();
+                match &mut self.early_arguments {
+                    Some(arguments) => *arguments += &text,
+                    None => self.emit(token, &text),
+                }
+                let Some(_) = end else { return false };
+                self.skip = keyed.map_or(0, |keyed| keyed.json[1].len());
+                self.state = match syntax.reversed().filter(|_| self.early_arguments.is_some()) {
+                    Some(reversed) => State::Lead(Mark::new(&reversed.name_lead)),
+                    None if keyed.is_some() => State::Key,
+                    None => State::Between,
+                };
+            }
+            (State::Key, Some(keyed)) => return self.read_key(keyed, token),
+            (State::BareString, Some(Keyed { text: [_, mark], .. })) => {
+                let end = self.pending.find(mark);
+                let text: String = self.pending.drain(..end.unwrap_or(start_of_partial(&self.pending, mark))).collect();
+                let quoted = Value::from(text).to_string();
+                self.emit(token, &quoted[1..quoted.len() - usize::from(end.is_none())]);
+                let Some(_) = end else { return false };
+                (self.skip, self.state) = (mark.len(), State::Key);
+            }
+            (state, _) => {
+                let marks = if matches!(state, State::Open) { &self.openings } else { &self.separators };
+                let Some(Found { index, end: Some(end), .. }) = Mark::find(marks, &self.pending) else { return false };
+                self.skip = end;
+                self.early_arguments = (index > 0).then(String::new);
+                self.state = if index > 0 { State::Json(Scanner::default()) } else { State::Name };
+            }
+        }
+        true
+    }
+
+    /// White space before a call is dropped, so it is held back along with what may be the start of a trigger.
+    fn read_text(&mut self, token: &mut Token, is_last: bool) -> bool {
+        if !self.calling.follows_text && Mark::at_start(&self.triggers, self.pending.trim_start()).is_none() {
+            self.state = State::Plain;
+            return true;
+        }
+        let found = Mark::find(&self.triggers, &self.pending);
+        let has_begun = found.is_some_and(|found| found.end.is_some());
+        let sure = match found {
+            _ if is_last && !has_begun && !self.calling.forced => self.pending.len(),
+            Some(found) => self.pending[..found.start].trim_end().len(),
+            None => self.pending.trim_end().len(),
+        };
+        token.text.extend(self.pending.drain(..sure));
+        if has_begun {
+            self.state = State::Open;
+        }
+        has_begun
+    }
+
+    fn read_name(&mut self, token: &mut Token) -> bool {
+        self.pending = self.pending.trim_start().to_owned();
+        let Some(end) = self.pending.find(|next| !is_name_character(next)) else { return false };
+        self.name = self.pending.drain(..end).collect();
+        self.arguments = 0;
+        self.state = match &self.calling.syntax.arguments {
+            _ if self.early_arguments.is_some() => State::Between,
+            Arguments::Json(lead) => State::Lead(Mark::new(lead)),
+            Arguments::Keyed(_) => State::Key,
+            Arguments::Terse(quote) => State::Terse(gemma4_args::Reader::default(), quote.clone()),
+        };
+        let arguments = self.early_arguments.take().unwrap_or_default();
+        token.tool_calls.push((self.calls, ToolCall { id: new_id(), name: self.name.clone(), arguments }));
+        self.calls += 1;
+        true
+    }
+
+    fn read_key(&mut self, keyed: &Keyed, token: &mut Token) -> bool {
+        let (lead, comma) = if self.arguments == 0 { (&keyed.first, "{") } else { (&keyed.next, ", ") };
+        // Where strings and other values start alike, the schema tells them apart.
+        let tool = self.calling.tools.iter().find(|(_, tool)| tool.name() == self.name);
+        let mut may_match = false;
+        for (key, schema) in
+            tool.and_then(|(_, tool)| tool.parameters()["properties"].as_object()).into_iter().flatten()
+        {
+            let named = format!("{lead}{key}");
+            let Some(rest) = self.pending.strip_prefix(&named) else {
+                may_match |= named.starts_with(&self.pending);
+                continue;
+            };
+            let forms = Forms::of(schema).unwrap_or_default();
+            let is_text = forms.is_text();
+            let words = keyed.words(&forms);
+            if let Some(word) = words.iter().find(|word| rest.starts_with(&word.written)) {
+                self.emit(token, &format!("{comma}{}: {}", Value::from(key.as_str()), word.json));
+                self.skip = named.len() + word.written.len();
+                self.arguments += 1;
+                return true;
+            }
+            if words.iter().any(|word| word.written.starts_with(rest)) {
+                may_match = true;
+                continue;
+            }
+            let start = named + if is_text { &keyed.text[0] } else { &keyed.json[0] };
+            if self.pending.starts_with(&start) {
+                let opening = format!("{comma}{}: {}", Value::from(key.as_str()), if is_text { "\"" } else { "" });
+                self.emit(token, &opening);
+                (self.skip, self.arguments) = (start.len(), self.arguments + 1);
+                self.state = if is_text { State::BareString } else { State::Json(Scanner::default()) };
+                return true;
+            }
+            may_match |= start.starts_with(&self.pending);
+        }
+        if !may_match {
+            self.emit(token, if self.arguments == 0 { "{}" } else { "}" });
+            self.state = State::Between;
+        }
+        !may_match
+    }
+
+    fn emit(&self, token: &mut Token, arguments: &str) {
+        match token.tool_calls.last_mut() {
+            Some((_, call)) => call.arguments += arguments,
+            None if arguments.is_empty() => {}
+            None => {
+                token.tool_calls.push((self.calls - 1, ToolCall { arguments: arguments.into(), ..ToolCall::default() }))
+            }
+        }
+    }
+}
+
+/// Finds where a JSON value ends.
+#[derive(Default)]
+struct Scanner {
+    depth: usize,
+    in_string: bool,
+    escaped: bool,
+    in_word: bool,
+}
+
+impl Scanner {
+    fn is_at_start(&self) -> bool {
+        self.depth == 0 && !self.in_string && !self.in_word
+    }
+
+    /// Takes the next part of the value, and returns how much of it that is, if the value ends there.
+    fn find_end(&mut self, text: &str) -> Option<usize> {
+        for (at, byte) in text.bytes().enumerate() {
+            let is_word = byte.is_ascii_alphanumeric() || matches!(byte, b'+' | b'-' | b'.');
+            match byte {
+                _ if mem::take(&mut self.escaped) => {}
+                _ if self.in_word && !is_word => return Some(at),
+                b'\\' => self.escaped = true,
+                b'"' => self.in_string = !self.in_string,
+                _ if self.in_string => {}
+                b'{' | b'[' => self.depth += 1,
+                b'}' | b']' => self.depth = self.depth.saturating_sub(1),
+                _ => self.in_word = is_word && self.depth == 0,
+            }
+            if self.depth == 0 && !self.in_string && matches!(byte, b'"' | b'}' | b']') {
+                return Some(at + 1);
+            }
+        }
+        None
+    }
+}
+
+fn new_id() -> String {
+    let digits = b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
+    let number = RandomState::new().hash_one(());
+    (0..9).map(|place| char::from(digits[(number / 62u64.pow(place) % 62) as usize])).collect()
+}

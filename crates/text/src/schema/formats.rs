@@ -1,0 +1,48 @@
+//! Regular expressions for the string formats of JSON Schema.
+
+use serde_json::Value;
+
+/// The regular expression of a `format`. No other format is enforced.
+pub(crate) fn pattern_of(format: &Value) -> Option<String> {
+    let date = "[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)";
+    let minute = "([01][0-9]|2[0-3]):[0-5][0-9]";
+    let time = format!(r"{minute}:([0-5][0-9]|60)(\.[0-9]+)?([zZ]|[+-]{minute})");
+    let (label, byte) = ("[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?", "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])");
+    let (host, hex) = (format!(r"{label}(\.{label})*"), "[0-9a-fA-F]");
+    // `::` stands for at least one of the eight groups.
+    let groups = |most: usize| match most {
+        0 => String::new(),
+        _ => format!("({hex}{{1,4}}(:{hex}{{1,4}}){{0,{}}})?", most - 1),
+    };
+    let short = Vec::from_iter((0..8).map(|before| format!("{}::{}", groups(before), groups(7 - before))));
+    // An IPv4 address may stand for the last two groups.
+    let ipv4 = format!(r"{byte}(\.{byte}){{3}}");
+    let mixed = Vec::from_iter((0..6).map(|before| format!("{}::({hex}{{1,4}}:){{0,{}}}", groups(before), 5 - before)));
+    let mixed = format!("(({hex}{{1,4}}:){{6}}|{}){ipv4}", mixed.join("|"));
+    let ipv6 = format!("({hex}{{1,4}}(:{hex}{{1,4}}){{7}}|{}|{mixed})", short.join("|"));
+    Some(match format.as_str()? {
+        "date" => date.into(),
+        "time" => time,
+        "date-time" => format!("{date}[tT]{time}"),
+        "duration" => {
+            let clock = "T([0-9]+H([0-9]+M([0-9]+S)?)?|[0-9]+M([0-9]+S)?|[0-9]+S)";
+            format!("P(([0-9]+Y([0-9]+M([0-9]+D)?)?|[0-9]+M([0-9]+D)?|[0-9]+D)({clock})?|{clock}|[0-9]+W)")
+        }
+        "email" => {
+            let word = r"[a-zA-Z0-9!#$%&'*+\x2f=?^_`{|}~-]+";
+            format!(r"{word}(\.{word})*@({host}|\[{ipv4}\])")
+        }
+        "hostname" => host,
+        "ipv4" => ipv4,
+        "ipv6" => ipv6,
+        "uuid" => format!("{hex}{{8}}(-{hex}{{4}}){{3}}-{hex}{{12}}"),
+        "uri" => {
+            let any_of = |more: &str| format!("([a-zA-Z0-9._~!$&'()*+,;={more}-]|%{hex}{{2}})");
+            let (part, path, query) = (any_of(":@"), any_of(r":@\x2f"), any_of(r":@\x2f?"));
+            let authority = format!(r"({}*@)?(\[{ipv6}\]|{}*)(:[0-9]*)?", any_of(":"), any_of(""));
+            let place = format!(r"\x2f\x2f{authority}(\x2f{path}*)?|\x2f?({part}{path}*)?");
+            format!(r"[a-zA-Z][a-zA-Z0-9+.-]*:({place})(\?{query}*)?(#{query}*)?")
+        }
+        _ => return None,
+    })
+}

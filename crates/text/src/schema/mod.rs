@@ -1,0 +1,11 @@
+//! JSON Schema, as both tools and grammars need it. Nothing here knows of either.
+
+mod formats;
+mod keywords;
+mod prepare;
+mod walk;
+
+pub(crate) use formats::pattern_of;
+pub(crate) use keywords::{APPLICATORS, ASSERTIONS, allowed_types, enum_values, side_of};
+pub(crate) use prepare::{MAX_BOUND, prepare, read_wrapped, refusal, tidy};
+pub(crate) use walk::{all_within, visit, with_depths};

@@ -1,0 +1,161 @@
+//! Readies a JSON Schema for its grammar, and refuses what that would pass over in silence.
+
+use serde_json::{Map, Value, json};
+use tokenmill_core::{Error, Result, ensure, error};
+
+use super::{
+    allowed_types,
+    keywords::{UNENFORCED, is_annotation, is_constraint},
+    pattern_of, side_of, visit,
+};
+use crate::quoting::brief;
+
+const MAX_SCHEMA_BYTES: usize = 1 << 20;
+const MAX_REFERENCES: usize = 1024;
+
+/// The most items that a list may be required to have.
+const MAX_ITEMS: u64 = 10_000;
+
+/// llguidance reads the bounds of a number as floats, and then as 64-bit integers. This is the largest that is both.
+pub(crate) const MAX_BOUND: i64 = i64::MAX - 1023;
+
+/// The keys under which requests to OpenAI and Anthropic hold a schema, from the outside in.
+const WRAPPERS: [&str; 4] = ["response_format", "format", "json_schema", "schema"];
+
+/// The schema that a user meant. It is taken out of a request's wrappers, such as `{"name": ..., "schema": ...}`, and
+/// refused if it looks like an example of the value, which as a schema would allow anything.
+pub(crate) fn read_wrapped(mut schema: &Value, place: &str) -> Result<Value> {
+    while let Some(inner) = unwrap(schema) {
+        schema = inner;
+    }
+    if *schema == json!({"type": "json_object"}) {
+        return Ok(json!({"type": "object"}));
+    }
+    let fields = schema.as_object().filter(|fields| !fields.keys().any(|key| is_constraint(key)));
+    if let Some((key, _)) = fields.into_iter().flatten().find(|(key, value)| !is_annotation(key, value)) {
+        return Err(error!(InvalidInput, "{place} constrains nothing, since {}", no_keyword(key)));
+    }
+    Ok(schema.clone())
+}
+
+fn unwrap(wrapper: &Value) -> Option<&Value> {
+    let is_schema = |key: &&str| wrapper[key].is_object() || wrapper[key] == true;
+    let inner = WRAPPERS.into_iter().find(is_schema)?;
+    let belongs = |(key, value): (&String, &Value)| match key.as_str() {
+        "type" => value == "json_schema" || value == "json_object" || (value == "object" && inner != "format"),
+        "name" | "title" | "description" | "strict" => !value.is_object(),
+        key => key == inner,
+    };
+    wrapper.as_object()?.iter().all(belongs).then(|| &wrapper[inner])
+}
+
+fn no_keyword(key: &str) -> String {
+    let key = Value::from(brief(&key));
+    format!(
+        r#"{key} is no keyword of JSON Schema; write {{"type": "object", "properties": {{{key}: {{"type": ...}}}}}}"#
+    )
+}
+
+pub(crate) fn refusal(place: &str, cause: &str) -> Error {
+    let cause = &*brief(&cause);
+    let cause = match cause {
+        _ if cause.starts_with('`') => cause.to_owned(),
+        _ if cause.starts_with("oneOf") => "the forms of a `oneOf` overlap, so use `anyOf`".to_owned(),
+        _ if cause.starts_with("patternProperty") => format!("`patternProperties`: {cause}"),
+        _ if cause.contains("regex for") && cause.contains(" range") => format!("`minimum` or `maximum`: {cause}"),
+        _ if cause.contains("regex") => format!("`pattern`: {cause}"),
+        _ if cause.contains("Pointer") || cause.contains("Resource") => format!("`$ref`: {cause}"),
+        _ => cause.to_owned(),
+    };
+    error!(InvalidInput, "{place} cannot be enforced ({cause}); change or remove that part of it")
+}
+
+fn is_idle(key: &str, value: &Value) -> bool {
+    // Some clients write the keywords that they do not use as null.
+    matches!(key, "deprecated" | "x-guidance")
+        || (key == "uniqueItems" && *value == false)
+        || (value.is_null() && key != "const")
+}
+
+/// Whether a bound allows none of the numbers that llguidance can count.
+fn is_out_of_reach(key: &str, bound: &Value) -> bool {
+    side_of(key).zip(bound.as_f64()).is_some_and(|(side, bound)| bound * (side as f64) < -(MAX_BOUND as f64))
+}
+
+/// Puts a tool's schema in the standard spelling. If it is `lenient`, keywords that plainly cannot be enforced are dropped.
+pub(crate) fn tidy(schema: &mut Value, lenient: bool) {
+    // What is nested too deep is refused by `prepare`.
+    _ = visit(schema, 0, &mut |fields| {
+        if let Some(kind) = fields.get_mut("type") {
+            respell_type(kind);
+        }
+        let is_unenforced = |key: &str, value: &Value| match key {
+            "type" => allowed_types(&json!({"type": value})).is_none(),
+            "enum" => value.as_array().is_none_or(Vec::is_empty),
+            "format" => pattern_of(value).is_none(),
+            "minItems" => value.as_f64() > Some(MAX_ITEMS as f64),
+            _ => UNENFORCED.contains(&key) || is_out_of_reach(key, value),
+        };
+        fields.retain(|key, value| !(is_idle(key, value) || (lenient && is_unenforced(key, value))));
+        Ok(())
+    });
+}
+
+/// Gemini's clients write types in capitals, and Ollama's write a list of them as one string with commas.
+fn respell_type(kind: &mut Value) {
+    let given = kind.as_array().map_or(std::slice::from_ref(kind), Vec::as_slice);
+    let Some(given) = given.iter().map(Value::as_str).collect::<Option<Vec<_>>>() else { return };
+    let names =
+        Vec::from_iter(given.iter().flat_map(|names| names.split(',')).map(|name| name.trim().to_ascii_lowercase()));
+    *kind = if let [name] = &names[..] { name.as_str().into() } else { names.into() };
+}
+
+/// `place` is what messages call the schema. One that is `lenient` has been through [`tidy`].
+pub(crate) fn prepare(schema: &Value, place: &str, lenient: bool) -> Result<Value> {
+    let mut schema = if *schema == true { json!({}) } else { schema.clone() };
+    ensure!(schema.is_object(), InvalidInput, "{place} must be a JSON object");
+    let (mut references, mut composes) = (0, false);
+    visit(&mut schema, 0, &mut |fields| {
+        let has_keyword = fields.iter().any(|(key, value)| is_constraint(key) || is_annotation(key, value));
+        if let Some(key) = fields.keys().next().filter(|_| !has_keyword && !lenient) {
+            return Err(format!("a schema in it has {} but no keyword", Value::from(brief(key))));
+        }
+        fields.retain(|key, value| !is_idle(key, value));
+        if let Some(keyword) = UNENFORCED.iter().find(|&&keyword| fields.contains_key(keyword)) {
+            return Err(format!("the keyword `{keyword}` is not supported"));
+        }
+        if fields.get("minItems").and_then(Value::as_f64).is_some_and(|count| count > MAX_ITEMS as f64) {
+            return Err(format!("`minItems` is over the limit of {MAX_ITEMS}"));
+        }
+        if let Some((key, _)) = fields.iter().find(|(key, bound)| is_out_of_reach(key, bound)) {
+            return Err(format!("`{key}` is beyond the range of a 64-bit integer"));
+        }
+        let has = |keys: [&str; 2]| keys.iter().any(|&key| fields.contains_key(key));
+        composes |= has(["allOf", "oneOf"]) || (has(["anyOf", "$ref"]) && has(["properties", "required"]));
+        references += usize::from(fields.contains_key("$ref"));
+        if references > MAX_REFERENCES { Err(format!("it has over {MAX_REFERENCES} of `$ref`")) } else { Ok(()) }
+    })
+    .and_then(|()| if composes { Ok(()) } else { visit(&mut schema, 0, &mut close_object) })
+    .map_err(|cause| refusal(place, &cause))?;
+    ensure!(schema.to_string().len() <= MAX_SCHEMA_BYTES, InvalidInput, "{place} is over the limit of 1 MiB");
+    // Without their prose, many arguments have the same schema, which is then compiled once.
+    _ = visit(&mut schema, 0, &mut |fields| {
+        fields.retain(|key, value| !(matches!(&**key, "title" | "description") && value.is_string()));
+        Ok(())
+    });
+    schema["x-guidance"] = json!({"lenient": lenient, "coerce_one_of": lenient});
+    Ok(schema)
+}
+
+/// An object that lists its properties gets no others unless it asks for them, since small models invent them without
+/// end. That only narrows a schema, as long as no two of its parts describe one object.
+fn close_object(fields: &mut Map<String, Value>) -> Result<(), String> {
+    let Some(listed) = fields.get("properties").and_then(Value::as_object) else { return Ok(()) };
+    let mut required = fields.get("required").and_then(Value::as_array).into_iter().flatten();
+    let wants_more =
+        ["additionalProperties", "patternProperties", "minProperties"].iter().any(|&key| fields.contains_key(key));
+    if !wants_more && required.all(|key| key.as_str().is_some_and(|key| listed.contains_key(key))) {
+        fields.insert("additionalProperties".into(), false.into());
+    }
+    Ok(())
+}

@@ -1,0 +1,259 @@
+//! Fits messages to a template, so that it takes them and loses none. What a template needs is found by rendering.
+
+use std::{
+    collections::{HashMap, HashSet},
+    hash::{BuildHasher, RandomState},
+};
+
+use serde_json::{Value, json};
+use tokenmill_core::{Result, ensure, error};
+use tokenmill_models::Placeholders;
+
+use crate::{
+    quoting::quoted,
+    reasoning::ThoughtTags,
+    tools::{CALL_ID, MAX_NAME_BYTES, Syntax, probes_in},
+};
+
+/// The template's text for some messages, unless it refuses them.
+pub(super) type Render<'a> = &'a dyn Fn(Vec<Value>) -> Option<String>;
+
+fn said(role: &str, content: &str) -> Value {
+    json!({"role": role, "content": content})
+}
+
+fn content(message: &Value) -> &str {
+    message["content"].as_str().unwrap_or_default()
+}
+
+fn is_turn(message: &Value) -> bool {
+    ["user", "assistant", "tool"].iter().any(|&role| message["role"] == role)
+}
+
+/// Merges system messages as far as it takes for the template to show them all.
+pub(super) fn fit_instructions(messages: &mut Vec<Value>, render: Render) -> Result<()> {
+    let are_shown = |messages: &[Value]| hidden(messages, render) == Some(None);
+    if messages.iter().all(is_turn) || are_shown(messages) {
+        return Ok(());
+    }
+    for message in messages.iter_mut().filter(|message| message["role"] == "developer") {
+        message["role"] = "system".into();
+    }
+    if are_shown(messages) {
+        return Ok(());
+    }
+    let mut instructions = Vec::from_iter(messages.extract_if(.., |message| message["role"] == "system"));
+    let text = Vec::from_iter(instructions.iter().map(content).filter(|text| !text.is_empty())).join("\n\n");
+    if let Some(first) = instructions.first_mut() {
+        first["content"] = text.as_str().into();
+        messages.insert(0, first.take());
+        if hidden(messages, render) == Some(Some(0)) {
+            messages.remove(0);
+            match messages.first_mut().filter(|first| first["role"] == "user") {
+                Some(first) => first["content"] = format!("{text}\n\n{}", content(first)).into(),
+                None => messages.insert(0, said("user", &text)),
+            }
+        }
+    }
+    hidden(messages, render).flatten().map_or(Ok(()), |index| {
+        let role = quoted(messages[index]["role"].as_str().unwrap_or_default());
+        Err(error!(
+            InvalidInput,
+            "the chat template has no place for a message with the role {role:?}; use another role"
+        ))
+    })
+}
+
+/// The first message that is no turn and that the template leaves out. There is no answer if it refuses them.
+fn hidden(messages: &[Value], render: Render) -> Option<Option<usize>> {
+    let outline = messages.iter().enumerate().filter(|(_, one)| one["role"] != "tool" && one["tool_calls"].is_null());
+    let outline = outline.map(|(index, one)| json!({"role": one["role"], "content": format!("probe_{index}_")}));
+    let shown = probes_in(&render(outline.collect())?);
+    Some((0..messages.len()).find(|index| !is_turn(&messages[*index]) && !shown.contains(index)))
+}
+
+/// Moves thoughts into blocks of the content, if only there does the template read them.
+pub(super) fn fit_thoughts(messages: &mut [Value], tags: &ThoughtTags, render: Render) {
+    let in_blocks = |message: &Value| {
+        let thought = ["reasoning_content", "reasoning"].iter().find_map(|&key| message[key].as_str());
+        let thought = thought.filter(|thought| message["role"] == "assistant" && !thought.is_empty())?;
+        let mut message = message.clone();
+        message["content"] =
+            json!([{"type": "thinking", "thinking": thought}, {"type": "text", "text": content(&message)}]);
+        Some(message)
+    };
+    let is_shown = |message: Value| {
+        let text = render(vec![said("user", "Go"), message]).unwrap_or_default();
+        text.split_once("probe_thought").is_some_and(|(_, rest)| rest.trim_start().starts_with(tags.end))
+    };
+    let probe = json!({"role": "assistant", "content": "probe_answer", "reasoning_content": "probe_thought"});
+    let has_thoughts = messages.iter().any(|message| in_blocks(message).is_some());
+    if has_thoughts && in_blocks(&probe).is_some_and(is_shown) && !is_shown(probe) {
+        for message in messages {
+            *message = in_blocks(message).unwrap_or_else(|| message.take());
+        }
+    }
+}
+
+/// What is left to do to a rendered prompt. Marks stand for that in the messages, and no message can know them.
+#[derive(Default)]
+pub(super) struct Splices {
+    mark: String,
+    /// What starts a call.
+    tag: String,
+    /// The texts that go before calls. A mark in the name of such a call has the number of its text.
+    leads: Vec<String>,
+}
+
+impl Splices {
+    /// Takes out the marks, and puts in the texts after giving them to `shield`.
+    pub fn apply(self, text: String, shield: impl Fn(&str) -> String) -> String {
+        if self.mark.is_empty() {
+            return text;
+        }
+        let (mut result, mut leads) = (String::new(), self.leads);
+        for (place, piece) in text.split(&self.mark).enumerate() {
+            if place % 2 == 0 {
+                result += piece;
+            } else if let Some(lead) = piece.parse().ok().and_then(|index: usize| leads.get_mut(index))
+                && !lead.is_empty()
+            {
+                result.insert_str(result.rfind(&self.tag).unwrap_or(result.len()), &shield(&std::mem::take(lead)));
+            }
+        }
+        result
+    }
+}
+
+/// Fits calls and results to the template that has this syntax. They have been through [`tidy_calls`].
+pub(super) fn fit_calls(messages: &mut Vec<Value>, syntax: &Syntax, render: Render) -> Splices {
+    let round = |id: &str, text: &str, more: &[Value]| {
+        let call = json!({"id": id, "type": "function", "function": {"name": "f", "arguments": {"a": "probe_value"}}});
+        let calling = json!({"role": "assistant", "content": text, "tool_calls": [call]});
+        let result = json!({"role": "tool", "tool_call_id": id, "name": "f", "content": "Done"});
+        render([&[said("user", "Go"), calling, result], more].concat())
+    };
+    if round("call_of_another_length", "", &[]).is_none() {
+        shorten_ids(messages);
+    }
+    // Some templates drop the text that comes with calls. Gemma 4's puts it after their results, and ends the turn there.
+    let keeps_lead = round(CALL_ID, "probe_lead", &[])
+        .is_some_and(|text| text.split_once("probe_value").is_some_and(|(before, _)| before.contains("probe_lead")));
+    // Mistral's want an answer between a result and the user's next words. Without one, Gemma 4's leaves its turn open.
+    let (answer, next) = (said("assistant", "probe_answer"), said("user", "probe_next"));
+    let plain = render(vec![said("user", "Go"), answer.clone()]).unwrap_or_default();
+    let ending = plain.split_once("probe_answer").map_or("", |(_, ending)| ending.trim());
+    let ends_turn = |more: &[Value]| {
+        let text = round(CALL_ID, "", more).unwrap_or_default();
+        let between = text.split_once("probe_value").and_then(|(_, rest)| rest.split_once("probe_next"));
+        between.is_some_and(|(between, _)| between.contains(ending))
+    };
+    let wants_answer = !ends_turn(std::slice::from_ref(&next)) && ends_turn(&[answer, next]);
+
+    let mark = format!("mark{:016x}", RandomState::new().hash_one(()));
+    let (mut leads, mut follows_result) = (Vec::new(), false);
+    for mut message in std::mem::take(messages) {
+        if wants_answer && follows_result && message["role"] != "tool" && message["role"] != "assistant" {
+            // It is empty in the end, but templates refuse one that is empty from the start.
+            messages.push(said("assistant", &mark.repeat(2)));
+        }
+        follows_result = message["role"] == "tool";
+        if !keeps_lead && message["tool_calls"].is_array() {
+            let lead = content(&message).trim().to_owned();
+            message["content"] = "".into();
+            if syntax.tag().is_some() {
+                let name = &mut message["tool_calls"][0]["function"]["name"];
+                *name = format!("{mark}{}{mark}{}", leads.len(), name.as_str().unwrap_or_default()).into();
+                leads.push(lead);
+            } else if !lead.is_empty() {
+                // Such a call counts only at the start of a reply.
+                messages.push(said("assistant", &lead));
+            }
+        }
+        messages.push(message);
+    }
+    Splices { mark, tag: syntax.trigger().to_owned(), leads }
+}
+
+/// Gives every call an id of the form of [`CALL_ID`]. They are numbered, so that a longer chat keeps the same ones.
+fn shorten_ids(messages: &mut [Value]) {
+    let mut ids = Vec::new();
+    for (key, value) in messages.iter_mut().filter_map(Value::as_object_mut).flatten() {
+        match (&**key, value) {
+            ("tool_calls", Value::Array(calls)) => ids.extend(calls.iter_mut().filter_map(|call| call.get_mut("id"))),
+            ("tool_call_id", id) => ids.push(id),
+            _ => {}
+        }
+    }
+    let fits = |id: &&str| id.len() == CALL_ID.len() && id.bytes().all(|byte| byte.is_ascii_alphanumeric());
+    let kept: HashSet<String> = ids.iter().filter_map(|id| id.as_str().filter(fits).map(str::to_owned)).collect();
+    let mut unused = (1..).map(|number| format!("call{number:05}")).filter(|id| !kept.contains(id));
+    let mut renamed = HashMap::new();
+    for id in ids.into_iter().filter(|id| id.as_str().is_some_and(|id| !kept.contains(id))) {
+        *id = renamed.entry(id.to_string()).or_insert_with(|| unused.next()).clone().into();
+    }
+}
+
+/// Templates want arguments as objects, an id on each call, and the tool's name and that id on each result.
+///
+/// Numbers in the arguments that would lose digits are replaced by placeholders.
+pub(super) fn tidy_calls(messages: &mut [Value], long_numbers: &mut Placeholders) -> Result<()> {
+    check_calls(messages)?;
+    let (mut names, mut unanswered) = (HashMap::new(), Vec::new());
+    for message in messages {
+        if let Some(calls) = message.get_mut("tool_calls").and_then(Value::as_array_mut) {
+            unanswered.clear();
+            for call in calls {
+                let arguments = &mut call["function"]["arguments"];
+                match arguments.as_str().map(str::trim) {
+                    Some(text) if !text.is_empty() => *arguments = long_numbers.parse(text).unwrap_or(text.into()),
+                    None if !arguments.is_null() => {}
+                    _ => *arguments = json!({}),
+                }
+                let id = given_id(&call["id"]).unwrap_or_else(|| format!("call{:05}", names.len() + 1));
+                (call["id"], call["type"]) = (id.as_str().into(), "function".into());
+                names.insert(id.clone(), call["function"]["name"].clone());
+                unanswered.push(id);
+            }
+            unanswered.reverse();
+        } else if message["role"] == "tool" {
+            let next = unanswered.pop();
+            let Some(id) = given_id(&message["tool_call_id"]).or(next) else { continue };
+            if let Some(name) = names.get(&id).filter(|_| message["name"].as_str().is_none_or(str::is_empty)) {
+                message["name"] = name.clone();
+            }
+            message["tool_call_id"] = id.into();
+        }
+    }
+    Ok(())
+}
+
+/// An empty id counts as none.
+fn given_id(id: &Value) -> Option<String> {
+    id.as_str().filter(|id| !id.is_empty()).map(str::to_owned)
+}
+
+/// For messages that are not tidied: turns back into objects the arguments that are text only to keep their digits.
+pub(super) fn parse_exact_arguments(messages: &mut [Value], long_numbers: &mut Placeholders) {
+    let calls = messages.iter_mut().filter_map(|message| message.get_mut("tool_calls")?.as_array_mut()).flatten();
+    for arguments in calls.filter_map(|call| call["function"].get_mut("arguments")) {
+        if let Some(text) = arguments.as_str().filter(|text| tokenmill_models::has_long_numbers(text))
+            && let Ok(parsed) = long_numbers.parse(text)
+        {
+            *arguments = parsed;
+        }
+    }
+}
+
+/// Refuses calls that tidying would make far larger. A name is copied into any number of results.
+fn check_calls(messages: &[Value]) -> Result<()> {
+    for call in messages.iter().filter_map(|message| message["tool_calls"].as_array()).flatten() {
+        let name = call["function"]["name"].as_str().unwrap_or_default();
+        ensure!(
+            name.len() <= MAX_NAME_BYTES,
+            InvalidInput,
+            "a name in `tool_calls` is over the limit of {MAX_NAME_BYTES} bytes; give that of the tool"
+        );
+    }
+    Ok(())
+}

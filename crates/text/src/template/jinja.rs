@@ -1,0 +1,113 @@
+//! Renders Jinja chat templates as Transformers does.
+
+use std::time::Duration;
+
+use minijinja::{ErrorKind, value::Serde};
+use serde_json::{Map, Value};
+use tokenmill_core::{Error, Result, error};
+
+use super::{limits, python, sandbox};
+use crate::quoting::relayed;
+
+/// The CPU time that one rendering may take. Published templates take milliseconds.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+pub(crate) struct Template {
+    source: String,
+    /// What to call it in messages.
+    origin: String,
+}
+
+impl Template {
+    pub fn new(source: &str, origin: String) -> Self {
+        // Jinja reads every kind of line ending as a line feed.
+        let source = without_generation_tags(&source.replace("\r\n", "\n").replace('\r', "\n"));
+        Self { source, origin }
+    }
+
+    pub fn source(&self) -> &str {
+        &self.source
+    }
+
+    /// Whether the template mentions a variable.
+    pub fn reads(&self, variable: &str) -> bool {
+        self.source.split(|c: char| !c.is_alphanumeric() && c != '_').any(|word| word == variable)
+    }
+
+    pub fn contains(&self, text: &str) -> bool {
+        self.source.contains(text)
+    }
+
+    /// It is compiled each time, so a model with a template that we cannot read still takes raw prompts.
+    pub fn render(&self, variables: &Map<String, Value>) -> Result<String> {
+        sandbox::render(&python::with_percent_filters(&self.source), Serde(variables).into(), PATIENCE)
+            .map_err(|cause| self.explain(&cause))
+    }
+
+    fn explain(&self, cause: &minijinja::Error) -> Error {
+        let detail = cause.detail().unwrap_or_default();
+        if let Some(reason) = detail.strip_prefix(python::RAISED) {
+            return error!(InvalidInput, "the chat template refuses these messages: {}", relayed(reason));
+        }
+        let problem = match (detail.strip_prefix(limits::EXCEEDED), cause.kind()) {
+            (Some(excess), _) => relayed(excess).into_owned(),
+            (_, ErrorKind::OutOfFuel) => "runs for too long".to_owned(),
+            (_, kind) => format!("fails at line {} ({kind}: {})", cause.line().unwrap_or(1), relayed(detail)),
+        };
+        // The server's clients are told nothing from the flag onwards, so the path comes after it.
+        error!(Model, "the chat template {problem}; give another (--chat-template) in place of {}", self.origin)
+    }
+}
+
+/// Transformers marks the assistant's text for training with `{% generation %}`. It renders as a block that always runs.
+fn without_generation_tags(source: &str) -> String {
+    let mut pieces = source.split("{%");
+    let mut result = pieces.next().unwrap_or_default().to_owned();
+    for piece in pieces {
+        let tag = piece
+            .split_once("%}")
+            .map(|(tag, _)| tag.trim_matches(|c: char| c.is_whitespace() || c == '-' || c == '+'));
+        result += "{%";
+        result += &match tag {
+            Some(tag @ "generation") => piece.replacen(tag, "if true", 1),
+            Some(tag @ "endgeneration") => piece.replacen(tag, "endif", 1),
+            _ => piece.to_owned(),
+        };
+    }
+    result
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn render(source: &str) -> Result<String> {
+        let variables = json!({"x": {"b": [1, 2.0, null, true, 1e-7], "a": "é<'\"\n🙂", "e": {}}});
+        Template::new(source, "t".into()).render(variables.as_object().unwrap())
+    }
+
+    /// The expected strings are what Transformers' Jinja environment renders.
+    #[test]
+    fn python_features_render_as_in_transformers() {
+        let cases: Vec<(String, String)> =
+            serde_json::from_str(include_str!("../../../../tests/fixtures/jinja.json")).unwrap();
+        assert!(cases.len() > 10);
+        for (source, expected) in cases {
+            assert_eq!(render(&source).map_err(|error| error.to_string()), Ok(expected), "{source}");
+        }
+    }
+
+    #[test]
+    fn faults_are_explained() {
+        let message = |source| render(source).unwrap_err().to_string();
+        assert_eq!(message("{{ raise_exception('No role') }}"), "the chat template refuses these messages: No role");
+        assert!(message("{{ raise_exception('a' * 9999) }}").len() < 600);
+        assert!(message("\n{% if %}").contains("line 2"));
+        assert!(
+            message("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}")
+                .contains("too long")
+        );
+    }
+}

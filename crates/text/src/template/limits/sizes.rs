@@ -1,0 +1,146 @@
+//! Bounds the values of a template. Calls whose result can dwarf their arguments are judged before they are made.
+
+use std::sync::LazyLock;
+
+use minijinja::{
+    Environment, Error, Value,
+    value::{Rest, Tuple, ValueKind, ValueOrKwargs},
+};
+
+use super::{exceeded, namespace};
+
+/// The largest value, counted as if nothing in it were shared. It is four times the longest prompt.
+const MAX_BYTES: usize = 64 << 20;
+
+/// Twice what JSON may have.
+const MAX_DEPTH: usize = 256;
+
+/// What a value counts for, apart from its text and its items.
+pub(in crate::template) const ITEM_BYTES: usize = 32;
+
+/// MiniJinja's types that hold more than they show. They are private, so they are known by name.
+const OPAQUE: [&str; 4] = ["::Loop", "::Module", "::Cycler", "::MergeDict"];
+
+pub(in crate::template) fn check(bytes: usize) -> Result<(), Error> {
+    if bytes <= MAX_BYTES { Ok(()) } else { Err(exceeded("builds a text or list over the limit of 64 MiB")) }
+}
+
+/// The size of a value, unless it is over a limit.
+pub(in crate::template) fn of(value: &Value) -> Result<usize, Error> {
+    fn add(value: &Value, depth: usize, total: &mut usize) -> Result<(), Error> {
+        *total += ITEM_BYTES + value.as_bytes().map_or(0, <[u8]>::len);
+        check(*total)?;
+        let Some(object) = value.as_object() else { return Ok(()) };
+        if depth == MAX_DEPTH {
+            return Err(exceeded(&format!("nests a value over the limit of {MAX_DEPTH} levels")));
+        }
+        let mut inner = |item: Value| hold(&item).and_then(|()| add(&item, depth + 1, total));
+        match value.kind() {
+            ValueKind::Map => {
+                object.try_iter_pairs().into_iter().flatten().flat_map(<[_; 2]>::from).try_for_each(inner)
+            }
+            _ => object.try_iter().into_iter().flatten().try_for_each(&mut inner),
+        }
+    }
+    let mut total = 0;
+    add(value, 0, &mut total).map(|()| total)
+}
+
+/// Notes that a value is put inside another, unless it may not be.
+pub(in crate::template) fn hold(value: &Value) -> Result<(), Error> {
+    match value.as_object().map(|object| object.type_name()) {
+        Some(name) if name.ends_with("::Namespace") => namespace::hold(value),
+        Some(name) if OPAQUE.iter().any(|opaque| name.ends_with(opaque)) => {
+            return Err(exceeded("keeps a loop, a cycler or a chain inside another value, which is not supported"));
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
+/// Whether a value works out its items from another, as a slice does.
+pub(in crate::template) fn is_lazy(value: &Value) -> bool {
+    let is_stored = || {
+        value.downcast_object_ref::<Vec<Value>>().is_some()
+            || value.downcast_object_ref::<Tuple>().is_some()
+            || value.get_attr("grouper").is_ok_and(|key| !key.is_undefined())
+    };
+    value.kind() == ValueKind::Iterable || (value.kind() == ValueKind::Seq && !is_stored())
+}
+
+pub(in crate::template) fn check_method(value: &Value, method: &str, arguments: &[Value]) -> Result<(), Error> {
+    let (Some(text), first) = (value.as_str(), arguments.first()) else { return Ok(()) };
+    check(match method {
+        "join" => first.map_or(0, |items| joined(items, text)),
+        "replace" => replaced(text, arguments),
+        "format" => formatted(text, '{', arguments)?,
+        "splitlines" => text.matches(['\n', '\r']).count() * ITEM_BYTES,
+        "strip" | "lstrip" | "rstrip" => stripped(text, first),
+        _ => 0,
+    })
+}
+
+/// Puts the same checks before MiniJinja's own filters.
+pub(in crate::template) fn guard_filters(environment: &mut Environment) {
+    static PLAIN: LazyLock<Environment> = LazyLock::new(Environment::new);
+    for name in ["join", "replace", "format", "trim", "pprint"] {
+        environment.add_filter(name, move |value: &Value, arguments: Rest<ValueOrKwargs>| {
+            let (arguments, text) = (arguments.into_values(), || value.to_string());
+            check(match name {
+                "join" => texts(&arguments).iter().map(|separator| joined(value, separator)).max().unwrap_or(0),
+                "replace" => replaced(&text(), &arguments),
+                "format" => formatted(&text(), '%', &arguments)?,
+                "trim" if arguments.is_empty() => 0,
+                "trim" => stripped(&text(), arguments.first()),
+                // Each item gets a line, indented by its depth.
+                _ => of(value)?.saturating_mul(16),
+            })?;
+            PLAIN.empty_state().apply_filter(name, &[std::slice::from_ref(value), &arguments].concat())
+        });
+    }
+}
+
+/// The arguments as text, those given by name last.
+fn texts(arguments: &[Value]) -> Vec<String> {
+    let spread = |argument: &Value| match argument.as_object().filter(|_| argument.is_kwargs()) {
+        Some(named) => named.try_iter_pairs().into_iter().flatten().map(|(_, value)| value.to_string()).collect(),
+        None => vec![argument.to_string()],
+    };
+    arguments.iter().flat_map(spread).collect()
+}
+
+fn joined(items: &Value, separator: &str) -> usize {
+    items.len().unwrap_or(0).saturating_sub(1).saturating_mul(separator.len())
+}
+
+/// Arguments that are given by name come in any order, so each is tried as the text that is replaced.
+fn replaced(text: &str, arguments: &[Value]) -> usize {
+    let (is_ordered, texts) = (arguments.first().is_some_and(|first| !first.is_kwargs()), texts(arguments));
+    let longest = texts.iter().map(String::len).max().unwrap_or(0);
+    let growth = |old: &String| text.matches(old.as_str()).count().saturating_mul(longest - old.len());
+    texts.iter().take(if is_ordered { 1 } else { 3 }).map(growth).max().unwrap_or(0)
+}
+
+/// Each field starts with `opening`, may take the largest argument, and may be padded to any number that it holds.
+fn formatted(text: &str, opening: char, arguments: &[Value]) -> Result<usize, Error> {
+    let largest = arguments.iter().try_fold(0, |largest, argument| of(argument).map(|size| size.max(largest)))?;
+    let size = |field: &str| {
+        let field = match opening {
+            '{' => field.split('}').next(),
+            _ => field
+                .split_once(')')
+                .filter(|_| field.starts_with('('))
+                .map_or(field, |(_, rest)| rest)
+                .split(char::is_alphabetic)
+                .next(),
+        };
+        let numbers = field.unwrap_or_default().split(|it: char| !it.is_ascii_digit()).filter(|it| !it.is_empty());
+        numbers.map(|digits| digits.parse().unwrap_or(usize::MAX)).fold(largest, usize::saturating_add)
+    };
+    Ok(text.split(opening).skip(1).map(size).fold(0, usize::saturating_add))
+}
+
+/// Each character of the text may be compared with each of those to strip. That is work, of which 64 count as a byte.
+fn stripped(text: &str, characters: Option<&Value>) -> usize {
+    characters.map_or(0, |characters| text.len().saturating_mul(characters.to_string().len()) / 64)
+}

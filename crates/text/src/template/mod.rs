@@ -1,0 +1,13 @@
+//! Jinja chat templates: applying one to a chat, as Transformers does, inside a sandbox.
+
+mod apply;
+mod content_parts;
+mod history;
+mod jinja;
+mod limits;
+mod python;
+mod sandbox;
+mod tool_results;
+
+pub(crate) use apply::{Framed, Templates};
+pub(crate) use jinja::Template;

@@ -1,0 +1,195 @@
+//! Runs a template that nobody has vouched for, within bounds on its time, its memory and its stack.
+//!
+//! MiniJinja's fuel counts instructions and bytes, but one instruction may print or compare a list that holds itself, or
+//! that holds another twice, sixty deep. So checks are added to the compiled template, and no such value is ever used.
+
+mod deadline;
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+    thread,
+    time::Duration,
+};
+
+use minijinja::{
+    AutoEscape, Environment, Error, ErrorKind, Value,
+    machinery::{self, CodeGenerator, Instruction, Instructions, Token},
+    syntax::SyntaxConfig,
+};
+
+use super::{
+    limits::{exceeded, namespace, sizes},
+    python,
+};
+use deadline::Deadline;
+
+const NAME: &str = "template";
+
+/// The instructions that one rendering may run, where 64 bytes of data count as one. Published templates take a few
+/// hundred for each message.
+const FUEL: u64 = 20_000_000;
+
+/// The words, numbers and signs of a template. The longest published ones have about 5,000.
+const MAX_TOKENS: usize = 1 << 15;
+
+/// The same within one tag, whose compilation can take time by the square of its length.
+const MAX_TAG_TOKENS: usize = 1 << 11;
+
+/// Each token can add a level to the compiler's recursion.
+const STACK_BYTES_PER_TOKEN: usize = 4 << 10;
+
+/// For macros that call each other, and for the levels of a value.
+const STACK_BYTES: usize = 32 << 20;
+
+/// The tests that are added to a template, under names that it cannot spell. Those of a value hold if it is lazy.
+const IN_TIME: &str = "(time)";
+const MADE: &str = "(made)";
+const STORED: &str = "(stored)";
+const ASSIGNED: &str = "(assigned)";
+
+/// `patience` is the CPU time that it may take.
+pub(super) fn render(source: &str, variables: Value, patience: Duration) -> Result<String, Error> {
+    let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?;
+    let tokens = count_tokens(source, &syntax)?;
+    let source = &without_constant_products(source, &syntax);
+    let run = || {
+        let mut generator = CodeGenerator::new(NAME, source);
+        generator.compile_stmt(&machinery::parse(source, NAME, syntax.clone())?);
+        let ((main, blocks), environment) = (generator.finish(), environment(Deadline::after(patience)));
+        let (main, blocks) = (with_checks(&main), blocks.iter().map(|(&name, it)| (name, with_checks(it))).collect());
+        let mut text = String::new();
+        let output = &mut machinery::make_string_output(&mut text);
+        machinery::eval(&environment, &main, variables.clone(), &blocks, output, AutoEscape::None)?;
+        Ok(text)
+    };
+    let builder = thread::Builder::new().stack_size(STACK_BYTES + tokens * STACK_BYTES_PER_TOKEN);
+    thread::scope(|scope| match builder.spawn_scoped(scope, run) {
+        Ok(thread) => thread.join().unwrap_or_else(|_| Err(exceeded("cannot be rendered"))),
+        // Where address space is short, the caller's stack is enough for any honest template.
+        Err(_) => run(),
+    })
+}
+
+/// It stops at a mistake, and leaves that for the parser to explain.
+fn count_tokens(source: &str, syntax: &SyntaxConfig) -> Result<usize, Error> {
+    let (mut all, mut in_tag) = (0, 0);
+    for (token, _) in machinery::tokenize(source, false, syntax.clone()).map_while(Result::ok) {
+        all += 1;
+        in_tag = if matches!(token, Token::VariableStart | Token::BlockStart) { 1 } else { in_tag + 1 };
+        if all > MAX_TOKENS || in_tag > MAX_TAG_TOKENS {
+            return Err(exceeded(&format!(
+                "is over the limit of {MAX_TOKENS} words and signs, or {MAX_TAG_TOKENS} in a tag"
+            )));
+        }
+    }
+    Ok(all)
+}
+
+/// The compiler works out `[0] * 99999999` and all that is done with it, where no check can reach. So each product gets a
+/// factor of 1 that is no constant.
+fn without_constant_products(source: &str, syntax: &SyntaxConfig) -> String {
+    let (mut result, mut copied, mut starts_argument) = (String::new(), 0, false);
+    for (token, span) in machinery::tokenize(source, false, syntax.clone()).map_while(Result::ok) {
+        if matches!(token, Token::Mul) && !starts_argument {
+            result.extend([&source[copied..span.end_offset as usize], "(1|abs)*"]);
+            copied = span.end_offset as usize;
+        }
+        starts_argument = matches!(token, Token::ParenOpen | Token::Comma);
+    }
+    result + &source[copied..]
+}
+
+fn environment(deadline: Deadline) -> Environment<'static> {
+    let mut environment = Environment::new();
+    environment.set_fuel(Some(FUEL));
+    // These print every variable.
+    environment.set_debug(false);
+    environment.remove_global("debug");
+    python::install(&mut environment);
+    sizes::guard_filters(&mut environment);
+
+    let deadline = Arc::new(deadline);
+    let timer = || {
+        let deadline = deadline.clone();
+        move || if deadline.has_passed() { Err(Error::from(ErrorKind::OutOfFuel)) } else { Ok(true) }
+    };
+    let in_time = timer();
+    environment.add_test(IN_TIME, move |_: &Value| in_time());
+    let in_time = timer();
+    environment.add_test(MADE, move |value: &Value| in_time().and(sizes::of(value)).map(|_| sizes::is_lazy(value)));
+    // An assignment tests its value and then its target.
+    let stored = Arc::new(AtomicUsize::new(0));
+    let size = stored.clone();
+    let in_time = timer();
+    environment.add_test(STORED, move |value: &Value| {
+        stored.store(in_time().and(sizes::hold(value)).and_then(|()| sizes::of(value))?, Ordering::Relaxed);
+        Ok::<_, Error>(sizes::is_lazy(value))
+    });
+    environment.add_test(ASSIGNED, move |target: &Value, attribute: &str| {
+        namespace::check_assignment(target, attribute, size.load(Ordering::Relaxed)).map(|()| true)
+    });
+    environment.add_function("namespace", namespace::create);
+    let written = AtomicUsize::new(0);
+    let in_time = timer();
+    environment.set_formatter(move |output, state, value| {
+        // What a macro writes is written again by its caller.
+        let len = sizes::of(value)?;
+        sizes::check((written.fetch_add(len, Ordering::Relaxed) + len) / 2)?;
+        in_time().and_then(|_| python::write(output, state, value))
+    });
+    environment
+}
+
+/// The instructions that stand for one, if the first of them is at `start`. Their own jumps are final.
+fn checked<'a>(instruction: &Instruction<'a>, start: u32) -> Vec<Instruction<'a>> {
+    use Instruction::*;
+    let (own, test) = (instruction.clone(), |name| PerformTest(name, Some(1), !0));
+    // A lazy value becomes a list, because it could hide any depth behind the items that it shows.
+    let list = ApplyFilter("list", Some(1), !0);
+    match *instruction {
+        EmitRaw(text) => vec![LoadConst(text.into()), Emit],
+        SetAttr(name) => {
+            let value = [Swap, DupTop, test(STORED), JumpIfFalse(start + 5), list, Swap];
+            let target = [DupTop, LoadConst(name.into()), PerformTest(ASSIGNED, Some(2), !0), DiscardTop, own];
+            [&value[..], &target].concat()
+        }
+        CallFunction("range", _) => vec![own],
+        BuildMap(_) | BuildList(_) | BuildTuple(_) | Add | Mul | StringConcat | Slice | ApplyFilter(..)
+        | CallFunction(..) | CallMethod(..) | CallObject(_) => {
+            vec![own, DupTop, test(MADE), JumpIfFalse(start + 5), list]
+        }
+        GetItem | Eq | Ne | Gt | Gte | Lt | Lte | In | CompareAndPreserve(_) | PerformTest(..) => {
+            vec![own, DupTop, test(IN_TIME), DiscardTop]
+        }
+        PushLoop(_) | UnpackList(_) => vec![DupTop, test(IN_TIME), DiscardTop, own],
+        _ => vec![own],
+    }
+}
+
+fn with_checks<'a>(plain: &Instructions<'a>) -> Instructions<'a> {
+    use Instruction::*;
+    let all = || (0..).map_while(|index| plain.get(index));
+    let mut starts = vec![0];
+    all().for_each(|instruction| starts.push(starts[starts.len() - 1] + checked(instruction, 0).len() as u32));
+    let mut result = Instructions::new(plain.name(), plain.source());
+    for (index, instruction) in all().enumerate() {
+        let (mut instruction, line) = (instruction.clone(), plain.get_line(index as u32).unwrap_or(1) as u16);
+        if let Iterate(target)
+        | Jump(target)
+        | JumpIfFalse(target)
+        | JumpIfFalseOrPop(target)
+        | JumpIfTrueOrPop(target)
+        | BuildMacro(_, target, _) = &mut instruction
+        {
+            *target = starts.get(*target as usize).copied().unwrap_or(*target);
+        }
+        checked(&instruction, starts[index]).into_iter().for_each(|step| _ = result.add_with_line(step, line));
+    }
+    result
+}
+
+#[cfg(test)]
+mod tests;

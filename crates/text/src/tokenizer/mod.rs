@@ -1,0 +1,14 @@
+//! Text to token ids and ids to bytes, for a vocabulary from `tokenizer.json` or from a GGUF file.
+
+mod gguf;
+mod normalizer_limits;
+mod uncached;
+mod vocabulary;
+mod windows;
+
+pub(crate) use vocabulary::Vocabulary;
+pub use vocabulary::is_reading_tokenizer;
+
+/// A Unicode noncharacter that is inserted into the text of a control token, so that it is tokenized as plain text.
+/// Where the input itself has this character, it is doubled.
+pub(crate) const SHIELD: char = '\u{fdd0}';
