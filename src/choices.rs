@@ -2,7 +2,7 @@
 
 use tokenmill_core::{PAGE_SIZE, Result, error};
 use tokenmill_models::{SamplingDefaults, TokenRules};
-use tokenmill_text::{Detokenizer, Guide, Opening, Prepared, Shape, check_cancelled};
+use tokenmill_text::{Detokenizer, GrammarMatcher, PreparedPrompt, ReplyConstraints, ReplyStart, check_cancelled};
 
 use crate::{
     Model, Prompt, Settings, Stream, ToolChoice,
@@ -42,12 +42,12 @@ pub fn generate_choices(
 pub(crate) struct CheckedPrompt<'a> {
     model: &'a Model,
     settings: &'a Settings,
-    prepared: Prepared,
+    prepared: PreparedPrompt,
     sampling: Sampling,
     stop_strings: Vec<String>,
     stop_ids: Vec<u32>,
     thought_limit: Option<(usize, u32)>,
-    guide: Option<Guide>,
+    guide: Option<GrammarMatcher>,
 }
 
 impl<'a> CheckedPrompt<'a> {
@@ -79,9 +79,9 @@ impl<'a> CheckedPrompt<'a> {
         model.check_ids(&biased, true).map_err(|cause| error!(InvalidInput, "logit-bias: {cause}"))?;
         let stop_ids = info.stop_tokens.iter().map(|&(id, _)| id).filter(|_| !settings.ignore_eos).collect();
 
-        let may_think = prepared.may_think || prepared.opening == Opening::Thought;
+        let may_think = prepared.may_think || prepared.reply_start == ReplyStart::Reasoning;
         let thought_limit = settings.max_thinking_tokens.filter(|_| may_think).map(|limit| {
-            let end = tokenizer.thought_end().filter(|&id| (id as usize) < info.vocabulary);
+            let end = tokenizer.reasoning_end_id().filter(|&id| (id as usize) < info.vocabulary);
             end.map(|end| (limit, end)).ok_or_else(|| {
                 error!(InvalidInput, "this model has no token that ends a thought; drop the limit on thinking")
             })
@@ -91,33 +91,33 @@ impl<'a> CheckedPrompt<'a> {
     }
 
     fn needs_grammar(&self) -> bool {
-        self.settings.json_schema.is_some() || self.prepared.calling.is_some()
+        self.settings.json_schema.is_some() || self.prepared.call_format.is_some()
     }
 
     /// Whether another prompt with the same settings is known to need the same grammar.
     fn has_grammar_of(&self, other: &Self) -> bool {
         let (own, other) = (&self.prepared, &other.prepared);
-        own.calling.is_none()
-            && other.calling.is_none()
-            && (own.opening, own.may_think) == (other.opening, other.may_think)
+        own.call_format.is_none()
+            && other.call_format.is_none()
+            && (own.reply_start, own.may_think) == (other.reply_start, other.may_think)
     }
 
     /// Compiles the schema and the tools, if there are any. It must come before the first [start](Self::start).
     pub fn compile_grammar(&mut self) -> Result<()> {
         if self.needs_grammar() {
-            let Prepared { opening, may_think, ref calling, .. } = self.prepared;
-            let (tags, schema) = (self.model.tokenizer().thought_tags(), self.settings.json_schema.as_ref());
-            let shape = Shape { opening, may_think, tags, schema, calling: calling.as_ref() };
+            let PreparedPrompt { reply_start, may_think, ref call_format, .. } = self.prepared;
+            let (tags, schema) = (self.model.tokenizer().reasoning_tags(), self.settings.json_schema.as_ref());
+            let shape = ReplyConstraints { reply_start, may_think, tags, schema, call_format: call_format.as_ref() };
             let endings = Vec::from_iter(self.stop_ids.iter().copied().chain(self.detokenizer().stop_tokens()));
-            self.guide = Some(self.model.grammars()?.guide(&shape, &endings)?);
+            self.guide = Some(self.model.grammars()?.compile(&shape, &endings)?);
         }
         Ok(())
     }
 
     fn detokenizer(&self) -> Detokenizer {
-        let plain = Detokenizer::new(self.model.tokenizer(), self.stop_strings.clone(), self.prepared.opening)
+        let plain = Detokenizer::new(self.model.tokenizer(), self.stop_strings.clone(), self.prepared.reply_start)
             .keeping_special_tokens(self.settings.keep_special_tokens);
-        if self.needs_grammar() { plain.guided(self.prepared.calling.clone()) } else { plain }
+        if self.needs_grammar() { plain.constrained(self.prepared.call_format.clone()) } else { plain }
     }
 
     /// Submits the reply with this number.
@@ -137,7 +137,7 @@ impl<'a> CheckedPrompt<'a> {
             thought_limit: self.thought_limit,
             alternatives: settings.log_probabilities,
         };
-        let said = &tokens[..model.tokenizer().len_before_empty_thought(tokens)];
+        let said = &tokens[..model.tokenizer().len_before_empty_reasoning(tokens)];
         let scope = CacheScope::new(settings.cache_salt.as_deref(), if model.has_private_prompts { said } else { &[] });
         let request = Request {
             tokens: tokens.clone(),
@@ -155,7 +155,7 @@ impl<'a> CheckedPrompt<'a> {
         let first_turn = tokens.iter().position(|id| model.info().stop_tokens.iter().any(|(stop, _)| stop == id));
         // Other conversations may reuse only whole pages of a private prompt.
         let first_turn = first_turn.map(|at| if model.has_private_prompts { at / PAGE_SIZE * PAGE_SIZE } else { at });
-        let end = model.tokenizer().len_before_empty_thought(tokens).min(tokens.len() - 1);
+        let end = model.tokenizer().len_before_empty_reasoning(tokens).min(tokens.len() - 1);
         first_turn.filter(|&at| (PAGE_SIZE..end).contains(&at)).into_iter().chain([end]).collect()
     }
 }

@@ -38,7 +38,7 @@ pub fn embedding_ids(model: &Model, text: &str, truncate: bool) -> Result<Vec<u3
     let text = format!("{prefix}{text}");
     let text = if *lowercase { text.to_lowercase() } else { text };
     let mut ids = model.tokenizer().encode_to_embed(&text, if truncate { context } else { usize::MAX })?;
-    let [start, end] = model.tokenizer().frame();
+    let [start, end] = model.tokenizer().encoder_affixes();
     if truncate {
         ids.truncate(context.saturating_sub(start.len() + end.len()));
     }
@@ -78,7 +78,7 @@ pub fn check_embedding(model: &Model, ids: &[u32]) -> Result<()> {
     ensure!(len <= context, ContextOverflow, "the text has {len} tokens, and this model takes {context}; split it");
     model.check_ids(ids, true)?;
     // Nothing else tells the model's own ids from those of another tokenizer.
-    let [start, end] = model.tokenizer().frame();
+    let [start, end] = model.tokenizer().encoder_affixes();
     ensure!(
         ids.starts_with(&start) && ids.ends_with(&end),
         InvalidInput,

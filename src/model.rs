@@ -8,7 +8,7 @@ use std::{
 
 use tokenmill_core::{Error, Result, ensure, error};
 use tokenmill_models::Pooling;
-use tokenmill_text::{Grammars, Prepared};
+use tokenmill_text::{GrammarCompiler, PreparedPrompt};
 
 use crate::{
     Chat, Conversation, Device, ErrorKind, LoadOptions, ModelInfo, Prompt, Settings, Stream, Tokenizer,
@@ -30,7 +30,7 @@ pub struct Model {
     pub(crate) has_private_prompts: bool,
     pub(crate) pooling: Option<Arc<Pooling>>,
     pub(crate) speech: Option<Arc<Speech>>,
-    grammars: Arc<OnceLock<Result<Grammars>>>,
+    grammars: Arc<OnceLock<Result<GrammarCompiler>>>,
 }
 
 impl Model {
@@ -147,12 +147,12 @@ impl Model {
     }
 
     /// They are built at first use, since that takes longer than loading a small model.
-    pub(crate) fn grammars(&self) -> Result<&Grammars> {
+    pub(crate) fn grammars(&self) -> Result<&GrammarCompiler> {
         let is_stop = |id: u32| self.info.stop_tokens.iter().any(|&(stop, _)| stop == id);
         let is_unknown = |id: u32| self.tokenizer.token_bytes(id).is_none();
         let bytes =
             |id: u32| if is_stop(id) || is_unknown(id) { Vec::new() } else { self.tokenizer.reply_bytes(id, true) };
-        let build = || Grammars::new((0..self.info.vocabulary as u32).map(bytes).collect());
+        let build = || GrammarCompiler::new((0..self.info.vocabulary as u32).map(bytes).collect());
         self.grammars.get_or_init(build).as_ref().map_err(Error::clone)
     }
 
@@ -172,7 +172,7 @@ impl Model {
     }
 
     /// Tokenizes a prompt, and checks that the context holds it and `room` more tokens.
-    pub(crate) fn prepare(&self, prompt: &Prompt, room: usize) -> Result<Prepared> {
+    pub(crate) fn prepare(&self, prompt: &Prompt, room: usize) -> Result<PreparedPrompt> {
         ensure!(
             self.pooling.is_none(),
             InvalidInput,

@@ -1,7 +1,7 @@
 //! One reply in the making: picks each token, turns it into text, and knows when the reply has ended.
 
 use tokenmill_core::{Result, error};
-use tokenmill_text::{Detokenizer, Guide};
+use tokenmill_text::{Detokenizer, GrammarMatcher};
 
 use super::{Sampler, logprobs};
 use crate::{StopReason, Token};
@@ -9,7 +9,7 @@ use crate::{StopReason, Token};
 pub(crate) struct Generation {
     pub sampler: Sampler,
     pub detokenizer: Detokenizer,
-    pub guide: Option<Guide>,
+    pub guide: Option<GrammarMatcher>,
     pub stop_ids: Vec<u32>,
     pub max_tokens: usize,
     /// The most tokens in a thought, and the token that ends one.

@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use tokenmill_cpu::logits::{self, Scratch, Truncation, choose};
-use tokenmill_text::Guide;
+use tokenmill_text::GrammarMatcher;
 
 use super::ReplyRules;
 
@@ -78,7 +78,7 @@ impl Sampler {
         logits: &[f32],
         largest: f32,
         position: usize,
-        guide: Option<&Guide>,
+        guide: Option<&GrammarMatcher>,
     ) -> Option<u32> {
         let Sampling { repeat_penalty, presence_penalty, frequency_penalty, .. } = self.settings;
         let Sampling { temperature, top_k, top_p, min_p, seed, .. } = self.settings;

@@ -7,7 +7,7 @@ use proptest::{
     test_runner::{Config, RngSeed},
 };
 use tokenmill_core::{Batch, CacheKind, Limits, PAGE_SIZE, StateEdit};
-use tokenmill_text::{Detokenizer, Opening};
+use tokenmill_text::{Detokenizer, ReplyStart};
 
 use super::{handle::BACKLOG, *};
 use crate::{LoadOptions, StopReason, Stream, Tokenizer};
@@ -538,7 +538,7 @@ impl Fixture {
             guide: None,
             thought_limit: None,
             alternatives: None,
-            detokenizer: Detokenizer::new(&self.tokenizer, Vec::new(), Opening::Plain),
+            detokenizer: Detokenizer::new(&self.tokenizer, Vec::new(), ReplyStart::Plain),
             stop_ids: stop_ids.to_vec(),
             max_tokens,
         };

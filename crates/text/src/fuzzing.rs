@@ -5,8 +5,8 @@ use std::{cell::OnceCell, path::Path};
 use serde_json::{Value, json};
 
 use crate::{
-    Calling, Chat, Detokenizer, Grammars, Guide, Message, Opening, Prepared, Prompt, Shape, TextProcessor, Token, Tool,
-    ToolChoice, reply::Parser,
+    Chat, Detokenizer, GrammarCompiler, GrammarMatcher, Message, PreparedPrompt, Prompt, ReplyConstraints, ReplyStart,
+    TextProcessor, Token, Tool, ToolCallFormat, ToolChoice, reply::ToolCallParser,
 };
 
 const TEMPLATES: [&str; 6] = ["tagged", "keyed", "marked", "listed", "bare", "terse"];
@@ -18,9 +18,9 @@ const STOP: u32 = 512;
 struct Request {
     tokenizer: TextProcessor,
     words: Vec<Vec<u8>>,
-    opening: Opening,
-    calling: Calling,
-    guide: Guide,
+    reply_start: ReplyStart,
+    call_format: ToolCallFormat,
+    matcher: GrammarMatcher,
 }
 
 impl Request {
@@ -36,17 +36,23 @@ impl Request {
         let mut chat = Chat::new(vec![Message::user("Go")]);
         chat.set_tools(vec![tide.unwrap(), Tool::new("tides", "", Value::Null).unwrap()]);
         chat.tool_choice = choice;
-        let Prepared { opening, may_think, calling, .. } = tokenizer.prepare(&Prompt::from(chat), None).unwrap();
+        let PreparedPrompt { reply_start, may_think, call_format, .. } =
+            tokenizer.prepare(&Prompt::from(chat), None).unwrap();
         let words = Vec::from_iter((0..STOP).map(|id| tokenizer.reply_bytes(id, true)));
-        let shape =
-            Shape { opening, may_think, tags: tokenizer.thought_tags(), schema: None, calling: calling.as_ref() };
-        let guide = Grammars::new(words.clone()).unwrap().guide(&shape, &[STOP]).unwrap();
-        Self { tokenizer, words, opening, calling: calling.unwrap(), guide }
+        let constraints = ReplyConstraints {
+            reply_start,
+            may_think,
+            tags: tokenizer.reasoning_tags(),
+            schema: None,
+            call_format: call_format.as_ref(),
+        };
+        let matcher = GrammarCompiler::new(words.clone()).unwrap().compile(&constraints, &[STOP]).unwrap();
+        Self { tokenizer, words, reply_start, call_format: call_format.unwrap(), matcher }
     }
 
     /// No text may make the parser panic or hang, even text that the grammar would have ruled out.
     fn read_freely(&self, reply: &str, piece: usize) {
-        let (mut parser, letters) = (Parser::new(self.calling.clone()), Vec::from_iter(reply.chars()));
+        let (mut parser, letters) = (ToolCallParser::new(self.call_format.clone()), Vec::from_iter(reply.chars()));
         for piece in letters.chunks(piece) {
             parser.push(&mut Token { text: piece.iter().collect(), ..Token::default() }, false);
         }
@@ -54,18 +60,18 @@ impl Request {
     }
 
     /// Follows the reply as closely as the grammar allows. If that ends it, every call must be whole.
-    fn read_guided(&self, mut reply: &[u8], longest: usize) {
-        let (mut guide, mut calls) = (self.guide.clone(), Vec::<(String, String)>::new());
+    fn read_constrained(&self, mut reply: &[u8], longest: usize) {
+        let (mut matcher, mut calls) = (self.matcher.clone(), Vec::<(String, String)>::new());
         let mut detokenizer =
-            Detokenizer::new(&self.tokenizer, Vec::new(), self.opening).guided(Some(self.calling.clone()));
+            Detokenizer::new(&self.tokenizer, Vec::new(), self.reply_start).constrained(Some(self.call_format.clone()));
         loop {
-            let allowed = Vec::from_iter((0..STOP).filter(|&id| guide.allows(id)));
+            let allowed = Vec::from_iter((0..STOP).filter(|&id| matcher.allows(id)));
             let word = |id: &u32| &self.words[*id as usize];
             let next = allowed.iter().filter(|id| word(id).len() <= longest && reply.starts_with(word(id)));
             let (id, len) = match (next.max_by_key(|id| word(id).len()), reply.first()) {
                 (Some(id), _) => (*id, word(id).len()),
                 (None, Some(&byte)) if !allowed.is_empty() => (allowed[usize::from(byte) % allowed.len()], 1),
-                _ if guide.allows(STOP) => (STOP, 0),
+                _ if matcher.allows(STOP) => (STOP, 0),
                 _ => return,
             };
             reply = &reply[len..];
@@ -76,9 +82,9 @@ impl Request {
             if id == STOP {
                 break;
             }
-            guide.accept(id).unwrap();
+            matcher.accept(id).unwrap();
         }
-        assert!(!self.calling.forced || !calls.is_empty());
+        assert!(!self.call_format.forced || !calls.is_empty());
         for (name, arguments) in calls {
             // JSON allows larger numbers and deeper nesting than `Value` does.
             let value = match serde_json::from_str::<Value>(&arguments) {
@@ -102,6 +108,6 @@ pub fn tool_calls(input: &[u8], fixtures: &Path) {
         let choice = if index % 2 == 0 { ToolChoice::Auto } else { ToolChoice::Required };
         let request = requests[index].get_or_init(|| Request::new(fixtures, TEMPLATES[index / 2], choice));
         request.read_freely(&String::from_utf8_lossy(reply), piece);
-        request.read_guided(reply, piece);
+        request.read_constrained(reply, piece);
     });
 }

@@ -3,7 +3,7 @@
 //! A request passes through three types:
 //!
 //! 1. [`TextProcessor::prepare`] applies the chat template to a [`Prompt`] and tokenizes it.
-//! 2. If there is a JSON Schema or a tool, a [`Guide`] masks the logits of each step (constrained decoding).
+//! 2. If there is a JSON Schema or a tool, a [`GrammarMatcher`] masks the logits of each step (constrained decoding).
 //! 3. A [`Detokenizer`] turns the sampled ids into streamed answer text, reasoning and tool calls.
 //!
 //! Each folder imports only from those listed above it:
@@ -34,10 +34,10 @@ mod tools;
 
 pub use cancellation::{cancellable, check_cancelled};
 pub use chat::{Chat, ChatSize, Message, Prompt};
-pub use grammar::{Grammars, Guide, Shape};
-pub use processor::{Prepared, TextProcessor};
+pub use grammar::{GrammarCompiler, GrammarMatcher, ReplyConstraints};
+pub use processor::{PreparedPrompt, TextProcessor};
 pub use quoting::shorten;
-pub use reasoning::{Opening, ThoughtTags};
+pub use reasoning::{ReasoningTags, ReplyStart};
 pub use reply::{Detokenizer, Logprobs, Token, TokenLogprob};
 pub use tokenizer::is_reading_tokenizer;
-pub use tools::{Calling, Tool, ToolCall, ToolChoice};
+pub use tools::{Tool, ToolCall, ToolCallFormat, ToolChoice};

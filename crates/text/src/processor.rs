@@ -7,31 +7,31 @@ use tokenmill_models::{GenerationConfig, TextConfig, read_text};
 
 use crate::{
     chat::Prompt,
-    reasoning::{Opening, ThoughtTags},
-    template::{Framed, Template, Templates},
+    reasoning::{ReasoningTags, ReplyStart},
+    template::{ChatTemplates, RenderedChat, Template},
     tokenizer::Vocabulary,
-    tools::Calling,
+    tools::ToolCallFormat,
 };
 
 /// The longest prompt, after its template.
 const MAX_PROMPT_BYTES: usize = 16 << 20;
 
 /// A longer text is not tokenized only to say by how much it is too long.
-const COUNTED_BYTES: usize = 256 << 10;
+const MAX_COUNTED_BYTES: usize = 256 << 10;
 
 /// An empty thought at the end of a prompt has no more tokens than this.
-const THOUGHT_TOKENS: usize = 16;
+const MAX_EMPTY_REASONING_TOKENS: usize = 16;
 
 /// The tokens of a prompt, and what its reply starts from.
-pub struct Prepared {
+pub struct PreparedPrompt {
     /// The ids that the model is given, with any BOS.
     pub tokens: Vec<u32>,
     /// Where the prompt leaves the reply.
-    pub opening: Opening,
+    pub reply_start: ReplyStart,
     /// Whether the reply may open a thought of its own.
     pub may_think: bool,
     /// The tool calls that the reply may make.
-    pub calling: Option<Calling>,
+    pub call_format: Option<ToolCallFormat>,
 }
 
 /// A model's vocabulary and chat template. Clones are cheap.
@@ -40,7 +40,7 @@ pub struct TextProcessor(Arc<Parts>);
 
 struct Parts {
     vocabulary: Vocabulary,
-    templates: Templates,
+    templates: ChatTemplates,
     bos: Option<u32>,
     stop_ids: Vec<(u64, String)>,
     stop_names: Vec<String>,
@@ -91,7 +91,7 @@ impl TextProcessor {
         let named_bos =
             special_tokens.iter().find(|(name, _)| name == "bos_token").and_then(|(_, bos)| vocabulary.id(bos));
         let bos = vocabulary.bos(named_bos, add_bos);
-        let templates = Templates::new(templates, special_tokens, chat_template.is_some(), &vocabulary);
+        let templates = ChatTemplates::new(templates, special_tokens, chat_template.is_some(), &vocabulary);
         Ok(Self(Arc::new(Parts { vocabulary, templates, bos, stop_ids, stop_names, generation, warnings })))
     }
 
@@ -104,12 +104,12 @@ impl TextProcessor {
     ///
     /// The text may be of any length, but is refused if over 512 KiB of it is only white space or a few long words.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        self.0.vocabulary.encode(&self.0.vocabulary.shield(text))
+        self.0.vocabulary.encode(&self.0.vocabulary.escape_special(text))
     }
 
     /// The ids of text in which control tokens are honoured, with no BOS added.
     pub fn encode_raw(&self, text: &str) -> Result<Vec<u32>> {
-        self.0.vocabulary.encode(&Vocabulary::escape(text))
+        self.0.vocabulary.encode(&Vocabulary::escape_raw(text))
     }
 
     /// The id that the model expects at the start of every text, if it expects one.
@@ -131,7 +131,9 @@ impl TextProcessor {
     pub fn render(&self, prompt: &Prompt) -> Result<String> {
         prompt.validate()?;
         match prompt {
-            Prompt::Chat(chat) => Ok(Vocabulary::unshield(&self.0.templates.frame(chat, &self.0.vocabulary)?.text)),
+            Prompt::Chat(chat) => {
+                Ok(Vocabulary::unescape(&self.0.templates.apply_chat_template(chat, &self.0.vocabulary)?.text))
+            }
             Prompt::Raw(text) => Ok(text.clone()),
             Prompt::Ids(ids) => {
                 let unknown = |id| error!(InvalidInput, "token id {id} is not in the vocabulary");
@@ -144,21 +146,22 @@ impl TextProcessor {
     /// Applies the chat template, tokenizes, and adds BOS if the model expects it.
     ///
     /// Given the model's `context`, a very long prompt is refused early. The caller must still check that the ids fit.
-    pub fn prepare(&self, prompt: &Prompt, context: Option<usize>) -> Result<Prepared> {
+    pub fn prepare(&self, prompt: &Prompt, context: Option<usize>) -> Result<PreparedPrompt> {
         prompt.validate()?;
-        let mut prepared = Prepared { tokens: Vec::new(), opening: Opening::Plain, may_think: false, calling: None };
+        let mut prepared =
+            PreparedPrompt { tokens: Vec::new(), reply_start: ReplyStart::Plain, may_think: false, call_format: None };
         let text = match prompt {
-            Prompt::Ids(ids) => return Ok(Prepared { tokens: ids.clone(), ..prepared }),
-            Prompt::Raw(text) => Vocabulary::escape(text),
+            Prompt::Ids(ids) => return Ok(PreparedPrompt { tokens: ids.clone(), ..prepared }),
+            Prompt::Raw(text) => Vocabulary::escape_raw(text),
             Prompt::Chat(chat) => {
-                let Framed { text, opening, may_think, calling, lost_tools } =
-                    self.0.templates.frame(chat, &self.0.vocabulary)?;
+                let RenderedChat { text, reply_start, may_think, call_format, lost_tools } =
+                    self.0.templates.apply_chat_template(chat, &self.0.vocabulary)?;
                 ensure!(
                     !lost_tools,
                     InvalidInput,
                     "this chat template has no place for tools; give them apart from the messages (--tools), and a built-in prompt describes them"
                 );
-                prepared = Prepared { opening, may_think, calling, ..prepared };
+                prepared = PreparedPrompt { reply_start, may_think, call_format, ..prepared };
                 Cow::Owned(text)
             }
         };
@@ -174,12 +177,12 @@ impl TextProcessor {
     /// Encodes a prompt's text. A long one is refused as soon as it is known that the context cannot hold it.
     fn encode_within(&self, text: &str, context: Option<usize>) -> Result<Vec<u32>> {
         let vocabulary = &self.0.vocabulary;
-        let Some(context) = context.filter(|_| text.len() > COUNTED_BYTES) else { return vocabulary.encode(text) };
-        let check = |fewest: usize| {
+        let Some(context) = context.filter(|_| text.len() > MAX_COUNTED_BYTES) else { return vocabulary.encode(text) };
+        let check = |min_tokens: usize| {
             ensure!(
-                fewest <= context,
+                min_tokens <= context,
                 ContextOverflow,
-                "the prompt has at least {fewest} tokens, and the context holds {context}; shorten the prompt"
+                "the prompt has at least {min_tokens} tokens, and the context holds {context}; shorten the prompt"
             );
             Ok(())
         };
@@ -190,23 +193,23 @@ impl TextProcessor {
 
     /// As [`Self::encode`], for the prompt of a transcript. The caller must still check that the ids fit.
     pub fn encode_for_context(&self, text: &str, context: usize) -> Result<Vec<u32>> {
-        self.encode_within(&self.0.vocabulary.shield(text), Some(context)).map_err(|cause| match cause.kind() {
+        self.encode_within(&self.0.vocabulary.escape_special(text), Some(context)).map_err(|cause| match cause.kind() {
             ErrorKind::ContextOverflow => error!(InvalidInput, "{cause}"),
             _ => cause,
         })
     }
 
-    /// The ids of plain text for an encoder. If there are more than `most`, the rest may be missing.
-    pub fn encode_to_embed(&self, text: &str, most: usize) -> Result<Vec<u32>> {
-        ensure!(text.len() <= COUNTED_BYTES, ContextOverflow, "the text is over the limit of 256 KiB; split it");
-        self.0.vocabulary.encode_start(&self.0.vocabulary.shield(text), most)
+    /// The ids of plain text for an encoder. If there are more than `max_tokens`, the rest may be missing.
+    pub fn encode_to_embed(&self, text: &str, max_tokens: usize) -> Result<Vec<u32>> {
+        ensure!(text.len() <= MAX_COUNTED_BYTES, ContextOverflow, "the text is over the limit of 256 KiB; split it");
+        self.0.vocabulary.encode_start(&self.0.vocabulary.escape_special(text), max_tokens)
     }
 
     /// The bytes that a token adds to a reply. Under a grammar, the control tokens of the call syntax have theirs too.
-    pub fn reply_bytes(&self, id: u32, is_guided: bool) -> Vec<u8> {
+    pub fn reply_bytes(&self, id: u32, is_constrained: bool) -> Vec<u8> {
         let Parts { vocabulary, templates, .. } = &*self.0;
         let visible = vocabulary.visible_bytes(id);
-        let syntax = (is_guided && visible.is_empty()).then(|| templates.syntax()).flatten();
+        let syntax = (is_constrained && visible.is_empty()).then(|| templates.syntax()).flatten();
         let is_mark =
             |bytes: &Vec<u8>| syntax.is_some_and(|syntax| syntax.marks().contains(&*String::from_utf8_lossy(bytes)));
         syntax.and_then(|_| vocabulary.bytes(id)).filter(is_mark).unwrap_or(visible)
@@ -241,8 +244,8 @@ impl TextProcessor {
     }
 
     /// The ids that an encoder's tokenizer puts before and after every text.
-    pub fn frame(&self) -> [Vec<u32>; 2] {
-        self.0.vocabulary.frame()
+    pub fn encoder_affixes(&self) -> [Vec<u32>; 2] {
+        self.0.vocabulary.encoder_affixes()
     }
 
     /// Whether there is a default chat template.
@@ -261,26 +264,26 @@ impl TextProcessor {
     }
 
     /// The tags around the model's reasoning.
-    pub fn thought_tags(&self) -> &'static ThoughtTags {
-        self.0.templates.thought_tags
+    pub fn reasoning_tags(&self) -> &'static ReasoningTags {
+        self.0.templates.reasoning_tags
     }
 
     /// The length of a prompt without any empty thought that its template put at the end, open or closed.
-    pub fn len_before_empty_thought(&self, prompt: &[u32]) -> usize {
-        let tags = self.thought_tags();
+    pub fn len_before_empty_reasoning(&self, prompt: &[u32]) -> usize {
+        let tags = self.reasoning_tags();
         let start = self.0.vocabulary.id(tags.start);
-        let is_empty_thought = |at: &usize| {
+        let is_empty_reasoning = |at: &usize| {
             let rest: String = prompt[at + 1..].iter().filter_map(|&id| self.spelling(id)).collect();
             let rest = rest.strip_prefix(tags.label).unwrap_or(&rest).trim();
             rest.is_empty() || rest == tags.end
         };
-        let last_tokens = prompt.len().saturating_sub(THOUGHT_TOKENS).max(1)..prompt.len();
-        last_tokens.filter(|&at| Some(prompt[at]) == start).find(is_empty_thought).unwrap_or(prompt.len())
+        let last_tokens = prompt.len().saturating_sub(MAX_EMPTY_REASONING_TOKENS).max(1)..prompt.len();
+        last_tokens.filter(|&at| Some(prompt[at]) == start).find(is_empty_reasoning).unwrap_or(prompt.len())
     }
 
     /// The id of the tag that ends reasoning, if that is one token.
-    pub fn thought_end(&self) -> Option<u32> {
-        self.0.vocabulary.id(self.thought_tags().end)
+    pub fn reasoning_end_id(&self) -> Option<u32> {
+        self.0.vocabulary.id(self.reasoning_tags().end)
     }
 
     /// The model's own defaults for generation.

@@ -22,12 +22,12 @@ pub(crate) fn relayed(text: &str) -> Cow<'_, str> {
 }
 
 /// Drops the middle, since a sentence goes on after what it quotes.
-pub fn shorten(text: &str, most: usize) -> Cow<'_, str> {
-    if text.chars().nth(most).is_none() {
+pub fn shorten(text: &str, max_chars: usize) -> Cow<'_, str> {
+    if text.chars().nth(max_chars).is_none() {
         return text.into();
     }
-    let head: String = text.chars().take(most / 2).collect();
-    let tail = text.char_indices().nth_back(most / 2 - 1).map_or(0, |(at, _)| at);
+    let head: String = text.chars().take(max_chars / 2).collect();
+    let tail = text.char_indices().nth_back(max_chars / 2 - 1).map_or(0, |(at, _)| at);
     format!("{head}...{}", &text[tail..]).into()
 }
 

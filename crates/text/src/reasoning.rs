@@ -2,18 +2,18 @@
 
 /// What kind of text the first token continues.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Opening {
+pub enum ReplyStart {
     /// Any text. Nothing is taken out of it.
     Plain,
     /// The assistant's turn, which may begin with a thought.
-    Reply,
+    AssistantTurn,
     /// A thought that the prompt began.
-    Thought,
+    Reasoning,
 }
 
 /// The texts around a thought.
 #[derive(Debug)]
-pub struct ThoughtTags {
+pub struct ReasoningTags {
     pub(crate) start: &'static str,
     /// A word after the start that is no part of the thought.
     pub(crate) label: &'static str,
@@ -25,28 +25,34 @@ pub struct ThoughtTags {
 }
 
 /// The last is the usual one.
-pub(crate) const THOUGHT_TAGS: [ThoughtTags; 4] = [
-    ThoughtTags {
+pub(crate) const REASONING_TAGS: [ReasoningTags; 4] = [
+    ReasoningTags {
         start: "<|channel>",
         label: "thought",
         end: "<channel|>",
         gaps: ["\n", "", ""],
         is_known_by_token: true,
     },
-    ThoughtTags { start: "[THINK]", label: "", end: "[/THINK]", gaps: ["", "", ""], is_known_by_token: false },
-    ThoughtTags { start: "<seed:think>", label: "", end: "</seed:think>", gaps: ["", "", ""], is_known_by_token: true },
-    ThoughtTags { start: "<think>", label: "", end: "</think>", gaps: ["\n", "\n", "\n\n"], is_known_by_token: true },
+    ReasoningTags { start: "[THINK]", label: "", end: "[/THINK]", gaps: ["", "", ""], is_known_by_token: false },
+    ReasoningTags {
+        start: "<seed:think>",
+        label: "",
+        end: "</seed:think>",
+        gaps: ["", "", ""],
+        is_known_by_token: true,
+    },
+    ReasoningTags { start: "<think>", label: "", end: "</think>", gaps: ["\n", "\n", "\n\n"], is_known_by_token: true },
 ];
 
-impl ThoughtTags {
-    pub(crate) const USUAL: &Self = &THOUGHT_TAGS[3];
+impl ReasoningTags {
+    pub(crate) const DEFAULT: &Self = &REASONING_TAGS[3];
 
     /// Those that a model's template writes, or else those that its vocabulary has.
     pub(crate) fn choose(is_written: impl Fn(&str) -> bool, is_token: impl Fn(&str) -> bool) -> &'static Self {
-        let written = THOUGHT_TAGS.iter().find(|tags| is_written(tags.end));
+        let written = REASONING_TAGS.iter().find(|tags| is_written(tags.end));
         written
-            .or_else(|| THOUGHT_TAGS.iter().rfind(|tags| tags.is_known_by_token && is_token(tags.start)))
-            .unwrap_or(Self::USUAL)
+            .or_else(|| REASONING_TAGS.iter().rfind(|tags| tags.is_known_by_token && is_token(tags.start)))
+            .unwrap_or(Self::DEFAULT)
     }
 
     /// Whether a prompt ends inside a thought that it has just opened.

@@ -5,7 +5,7 @@
 //! keys, but moves on past any member that another group has allowed.
 
 use super::{
-    lark::Writer,
+    lark::LarkWriter,
     members::{Member, Members, OPTIONAL, Punctuation, optional_count_is},
 };
 
@@ -42,13 +42,13 @@ impl Choices {
 
 impl Members {
     /// The rule for the members in any order.
-    pub fn in_any_order(mut self, writer: &mut Writer) -> Result<String, String> {
+    pub fn in_any_order(mut self, writer: &mut LarkWriter) -> Result<String, String> {
         if self.listed.len() > MAX_MEMBERS {
             return Err(format!("an object has over {MAX_MEMBERS} `properties`"));
         }
-        let (fewest, most) = self.optional_limits();
-        if !self.listed.is_empty() && most.unwrap_or(fewest) > MAX_MEMBERS as u64 {
-            let keyword = if most.is_some() { "maxProperties" } else { "minProperties" };
+        let (min_count, max_count) = self.optional_limits();
+        if !self.listed.is_empty() && max_count.unwrap_or(min_count) > MAX_MEMBERS as u64 {
+            let keyword = if max_count.is_some() { "maxProperties" } else { "minProperties" };
             return Err(format!("`{keyword}` counts over {MAX_MEMBERS} optional properties, beside listed ones"));
         }
         self.listed.sort_by_key(|member| !member.is_required);
@@ -67,7 +67,7 @@ impl Members {
         Ok(rule)
     }
 
-    fn in_groups(&self, writer: &mut Writer) -> String {
+    fn in_groups(&self, writer: &mut LarkWriter) -> String {
         let (required, optional) = self.listed.split_at(self.required() as usize);
         let groups = Vec::from_iter(required.chunks(KEY_BITS).chain(optional.chunks(KEY_BITS)));
         // Each of these rules is one member of its group that may still come.
@@ -96,28 +96,28 @@ impl Members {
     }
 
     /// The rule for an object of these choices. It defines `rest`, which is all that follows a member.
-    fn counting(&self, writer: &mut Writer, mut choices: Choices, rest: &str, may_end: bool) -> String {
+    fn counting(&self, writer: &mut LarkWriter, mut choices: Choices, rest: &str, may_end: bool) -> String {
         let Punctuation { first, next, last, empty } = &self.punctuation;
-        let (required, (fewest, most)) = (self.required(), self.optional_limits());
-        let most = most.or(self.unlisted.is_none().then_some(self.listed.len() as u64 - required));
+        let (required, (min_count, max_count)) = (self.required(), self.optional_limits());
+        let max_count = max_count.or(self.unlisted.is_none().then_some(self.listed.len() as u64 - required));
         let lacks_required = format!("lt({REQUIRED}, {required})");
-        let has_room = optional_count_is("lt", most.unwrap_or(u64::MAX));
-        let has_enough = optional_count_is("ge", fewest);
+        let has_room = optional_count_is("lt", max_count.unwrap_or(u64::MAX));
+        let has_enough = optional_count_is("ge", min_count);
 
         let member = writer.name();
-        let mut bodies = Vec::from_iter((self.most != Some(0)).then(|| format!("{first} {member}::0x0")));
+        let mut bodies = Vec::from_iter((self.max_count != Some(0)).then(|| format!("{first} {member}::0x0")));
         let mut rests = Vec::new();
         let mut uncounted = String::new();
-        match (&self.unlisted, most) {
+        match (&self.unlisted, max_count) {
             // Once no limit needs them counted, unlisted members are a plain repetition, which can have any length.
             (Some(unlisted), None) => {
                 uncounted = writer.rule(&format!("({next} {unlisted})*"));
                 rests.push(format!("{uncounted} {next} {member}::_ %if {has_enough}"));
-                if fewest == 0 {
+                if min_count == 0 {
                     bodies.push(format!("{first} {unlisted} {rest}::0x0"));
                 } else {
-                    choices.add(false, format!("{unlisted} {rest}::_ %if {}", optional_count_is("le", fewest)));
-                    rests.push(format!("{next} {member}::_ %if {}", optional_count_is("lt", fewest)));
+                    choices.add(false, format!("{unlisted} {rest}::_ %if {}", optional_count_is("le", min_count)));
+                    rests.push(format!("{next} {member}::_ %if {}", optional_count_is("lt", min_count)));
                 }
             }
             (unlisted, _) => {

@@ -6,21 +6,23 @@ use serde_json::Value;
 use tokenmill_core::Result;
 
 use super::{
-    lark::{Writer, fixed, quoted},
+    lark::{LarkWriter, fixed, quoted},
     members::{Member, Members, Punctuation},
     schemas::Schemas,
     value::Notation,
 };
 use crate::{
     schema::refusal,
-    tools::{Arguments, CALL_ID, Calling, Forms, Keyed, Mark, Next, Piece, Tool, Trigger},
+    tools::{
+        AfterTrigger, ArgumentKinds, Arguments, CALL_ID, Keyed, Marker, MarkerPart, Tool, ToolCallFormat, Trigger,
+    },
 };
 
 const ID_CHARACTER: &str = "/[A-Za-z0-9]/ ";
 
 /// The rules for the calls of one reply.
 pub(super) struct Calls<'a> {
-    pub calling: &'a Calling,
+    pub call_format: &'a ToolCallFormat,
     /// Each tool's name, and the rule for its arguments.
     tools: Vec<(&'a str, String)>,
     /// What comes between a name and its arguments.
@@ -34,23 +36,23 @@ pub(super) struct Calls<'a> {
 }
 
 impl Trigger {
-    /// The body of a terminal that matches what [`Mark::find`] does.
+    /// The body of a terminal that matches what [`Marker::find`] does.
     pub(super) fn pattern(&self) -> String {
-        let piece = |piece: &Piece| match piece {
-            Piece::Text(text) => quoted(text) + " ",
-            Piece::Gap(_) => r"/\s*/ ".into(),
-            Piece::Id => ID_CHARACTER.repeat(CALL_ID.len()),
+        let piece = |piece: &MarkerPart| match piece {
+            MarkerPart::Text(text) => quoted(text) + " ",
+            MarkerPart::Gap(_) => r"/\s*/ ".into(),
+            MarkerPart::Id => ID_CHARACTER.repeat(CALL_ID.len()),
         };
         self.mark.pieces().iter().map(piece).collect()
     }
 }
 
 /// A mark as part of a rule. A gap may be left out but not widened, or a model that favours white space would fill each.
-fn flexible(mark: &Mark) -> String {
-    let piece = |piece: &Piece| match piece {
-        Piece::Text(text) => fixed(text),
-        Piece::Gap(written) => optional(written),
-        Piece::Id => ID_CHARACTER.repeat(CALL_ID.len()),
+fn flexible(mark: &Marker) -> String {
+    let piece = |piece: &MarkerPart| match piece {
+        MarkerPart::Text(text) => fixed(text),
+        MarkerPart::Gap(written) => optional(written),
+        MarkerPart::Id => ID_CHARACTER.repeat(CALL_ID.len()),
     };
     mark.pieces().iter().map(piece).collect()
 }
@@ -60,51 +62,51 @@ fn optional(text: &str) -> String {
 }
 
 impl<'a> Calls<'a> {
-    pub fn write(writer: &mut Writer, schemas: &mut Schemas, calling: &'a Calling) -> Result<Self> {
-        let syntax = &calling.syntax;
+    pub fn write(writer: &mut LarkWriter, schemas: &mut Schemas, call_format: &'a ToolCallFormat) -> Result<Self> {
+        let syntax = &call_format.syntax;
         let mut tools = Vec::new();
-        for (index, tool) in &calling.tools {
-            let place = format!("the schema of `tools[{index}]` ({})", tool.name());
-            let is_lenient = tool.is_lenient(calling.forced);
-            let mut value = |writer: &mut Writer, schema: &Value, notation| {
-                schemas.write(writer, schema, notation, &place, is_lenient)
+        for (index, tool) in &call_format.tools {
+            let label = format!("the schema of `tools[{index}]` ({})", tool.name());
+            let is_lenient = tool.is_lenient(call_format.forced);
+            let mut value = |writer: &mut LarkWriter, schema: &Value, notation| {
+                schemas.write(writer, schema, notation, &label, is_lenient)
             };
             let arguments = match &syntax.arguments {
                 Arguments::Json(_) => value(writer, &tool.schema(), Notation::Arguments)?,
-                Arguments::Terse(quote) => value(writer, &tool.schema(), Notation::Terse(quote))?,
+                Arguments::Gemma4(quote) => value(writer, &tool.schema(), Notation::Gemma4(quote))?,
                 Arguments::Keyed(keyed) => {
                     let members = keyed_members(writer, keyed, tool, |writer, schema| {
                         value(writer, schema, Notation::Arguments)
                     })?;
                     let rule = writer.count_parts(members.listed.len()).and_then(|()| members.in_any_order(writer));
-                    rule.map_err(|cause| refusal(&place, &cause))?
+                    rule.map_err(|cause| refusal(&label, &cause))?
                 }
             };
             tools.push((tool.name(), arguments));
         }
         let lead = match &syntax.arguments {
-            Arguments::Json(lead) => writer.rule(&(flexible(&Mark::new(lead)) + "\"\"")),
+            Arguments::Json(lead) => writer.rule(&(flexible(&Marker::new(lead)) + "\"\"")),
             _ => String::new(),
         };
         let named = tools.iter().map(|(name, arguments)| format!("{}{lead} {arguments}", fixed(name)));
         let name_first = writer.rule(&Vec::from_iter(named).join(" | "));
         let mut arguments_first = String::from("NEVER");
         if let Some(reversed) = syntax.reversed() {
-            let lead = writer.rule(&flexible(&Mark::new(&reversed.name_lead)));
+            let lead = writer.rule(&flexible(&Marker::new(&reversed.name_lead)));
             let named =
                 tools.iter().map(|(name, arguments)| format!("{arguments} {lead} {}", fixed(&format!("{name}\""))));
             arguments_first = writer.rule(&Vec::from_iter(named).join(" | "));
         }
-        let rest = rest(writer, calling, &name_first, &arguments_first);
-        Ok(Self { calling, tools, lead, name_first, arguments_first, rest })
+        let rest = rest(writer, call_format, &name_first, &arguments_first);
+        Ok(Self { call_format, tools, lead, name_first, arguments_first, rest })
     }
 
     /// The calls from their first character.
     pub fn whole(&self) -> String {
-        let syntax = &self.calling.syntax;
-        let mut first = format!("{}{}", flexible(&syntax.opening(&syntax.open)), self.name_first);
+        let syntax = &self.call_format.syntax;
+        let mut first = format!("{}{}", flexible(&syntax.open_marker(&syntax.open)), self.name_first);
         if let Some(reversed) = syntax.reversed() {
-            first += &format!(" | {}{}", flexible(&syntax.opening(&reversed.open)), self.arguments_first);
+            first += &format!(" | {}{}", flexible(&syntax.open_marker(&reversed.open)), self.arguments_first);
         }
         format!("({first}) {}", self.rest)
     }
@@ -112,15 +114,17 @@ impl<'a> Calls<'a> {
     /// The calls from the end of a trigger.
     pub fn after(&self, trigger: &Trigger) -> String {
         let first = match &trigger.next {
-            Next::Name(begun) if begun.is_empty() => self.name_first.clone(),
-            Next::Name(begun) => self.any_tool(|name, arguments| {
+            AfterTrigger::Name(begun) if begun.is_empty() => self.name_first.clone(),
+            AfterTrigger::Name(begun) => self.any_tool(|name, arguments| {
                 Some(format!("{}{} {arguments}", fixed(name.strip_prefix(begun)?), self.lead))
             }),
-            Next::Arguments(called) => self.any_tool(|name, arguments| (name == called).then(|| arguments.into())),
-            Next::ArgumentsFirst => self.arguments_first.clone(),
+            AfterTrigger::Arguments(called) => {
+                self.any_tool(|name, arguments| (name == called).then(|| arguments.into()))
+            }
+            AfterTrigger::ArgumentsFirst => self.arguments_first.clone(),
         };
         // The shortest text that matches a trigger leaves out a gap at its end.
-        let gap = if matches!(trigger.mark.pieces().last(), Some(Piece::Gap(_))) { "WS? " } else { "" };
+        let gap = if matches!(trigger.mark.pieces().last(), Some(MarkerPart::Gap(_))) { "WS? " } else { "" };
         format!("{gap}({first}) {}", self.rest)
     }
 
@@ -130,11 +134,11 @@ impl<'a> Calls<'a> {
 }
 
 /// A rule for any further calls, and the mark that closes the last.
-fn rest(writer: &mut Writer, calling: &Calling, name_first: &str, arguments_first: &str) -> String {
-    let syntax = &calling.syntax;
-    let mark = |text: &str| flexible(&Mark::new(text));
+fn rest(writer: &mut LarkWriter, call_format: &ToolCallFormat, name_first: &str, arguments_first: &str) -> String {
+    let syntax = &call_format.syntax;
+    let mark = |text: &str| flexible(&Marker::new(text));
     let close = mark(&syntax.close);
-    let Some(separator) = syntax.separator.as_ref().filter(|_| !calling.single) else {
+    let Some(separator) = syntax.separator.as_ref().filter(|_| !call_format.single) else {
         return writer.rule(&(close + "\"\""));
     };
     let mut more = format!("{}{name_first}", mark(separator));
@@ -149,10 +153,10 @@ fn rest(writer: &mut Writer, calling: &Calling, name_first: &str, arguments_firs
 
 /// The arguments of a syntax that has a tag for each. `json` writes the rule for one that is not a bare string.
 fn keyed_members(
-    writer: &mut Writer,
+    writer: &mut LarkWriter,
     keyed: &Keyed,
     tool: &Tool,
-    mut json: impl FnMut(&mut Writer, &Value) -> Result<String>,
+    mut json: impl FnMut(&mut LarkWriter, &Value) -> Result<String>,
 ) -> Result<Members> {
     let parameters = tool.parameters();
     let required: HashSet<&str> =
@@ -161,7 +165,7 @@ fn keyed_members(
         [&keyed.first, &keyed.next, &keyed.last, &keyed.empty].map(|mark| writer.mark(mark));
     let mut members = Members { punctuation: Punctuation { first, next, last, empty }, ..Members::default() };
     for (key, schema) in parameters["properties"].as_object().into_iter().flatten() {
-        let forms = Forms::of(schema).unwrap_or_default();
+        let forms = ArgumentKinds::of(schema).unwrap_or_default();
         let words = keyed.words(&forms);
         let mut values = Vec::new();
         if forms.is_text() {

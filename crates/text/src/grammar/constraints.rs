@@ -5,45 +5,45 @@ use tokenmill_core::Result;
 
 use super::{
     calls::Calls,
-    lark::{Writer, fixed, quoted},
+    lark::{LarkWriter, fixed, quoted},
     schemas::Schemas,
     value::Notation,
 };
 use crate::{
-    reasoning::{Opening, ThoughtTags},
+    reasoning::{ReasoningTags, ReplyStart},
     schema::read_wrapped,
-    tools::Calling,
+    tools::ToolCallFormat,
 };
 
 /// The white space that may come before a thought, a JSON answer or a call that is the whole answer.
 const GAP: &str = r"/[ \n]{1,2}/?";
 
 /// What a reply must look like.
-pub struct Shape<'a> {
+pub struct ReplyConstraints<'a> {
     /// Where the prompt leaves the reply.
-    pub opening: Opening,
+    pub reply_start: ReplyStart,
     /// Whether a reply may open a thought of its own.
     pub may_think: bool,
     /// The model's reasoning tags.
-    pub tags: &'a ThoughtTags,
+    pub tags: &'a ReasoningTags,
     /// The JSON Schema that the answer must follow.
     pub schema: Option<&'a Value>,
     /// The tool calls that the reply may make.
-    pub calling: Option<&'a Calling>,
+    pub call_format: Option<&'a ToolCallFormat>,
 }
 
-impl Shape<'_> {
+impl ReplyConstraints<'_> {
     /// Returns the grammar that a reply must follow.
     pub(super) fn write(&self, schemas: &mut Schemas) -> Result<String> {
-        let mut writer = Writer::default();
+        let mut writer = LarkWriter::default();
         let mut value = None;
         if let Some(schema) = self.schema {
-            let place = "the JSON schema";
-            value = Some(schemas.write(&mut writer, &read_wrapped(schema, place)?, Notation::Answer, place, false)?);
+            let label = "the JSON schema";
+            value = Some(schemas.write(&mut writer, &read_wrapped(schema, label)?, Notation::Answer, label, false)?);
         }
-        let calling = self.calling.filter(|calling| !calling.tools.is_empty());
-        let calls = calling.map(|calling| Calls::write(&mut writer, schemas, calling)).transpose()?;
-        let is_forced = self.calling.is_some_and(|calling| calling.forced);
+        let call_format = self.call_format.filter(|call_format| !call_format.tools.is_empty());
+        let calls = call_format.map(|call_format| Calls::write(&mut writer, schemas, call_format)).transpose()?;
+        let is_forced = self.call_format.is_some_and(|call_format| call_format.forced);
         let start = if value.is_none() && !is_forced {
             self.free_reply(&mut writer, calls.as_ref())
         } else {
@@ -53,32 +53,32 @@ impl Shape<'_> {
     }
 
     /// Any text, until a call begins. It may end anywhere else, inside a thought too.
-    fn free_reply(&self, writer: &mut Writer, calls: Option<&Calls>) -> String {
-        let thought_start = format!(r"/\s*/ {}", quoted(self.tags.start));
+    fn free_reply(&self, writer: &mut LarkWriter, calls: Option<&Calls>) -> String {
+        let reasoning_start = format!(r"/\s*/ {}", quoted(self.tags.start));
         let answer = self.free_answer(writer, calls, "NEVER");
-        match self.opening {
-            Opening::Plain => answer,
-            Opening::Thought => format!("{} | /(?s:.+)/?", self.thought(writer, "", &answer, calls)),
-            Opening::Reply => {
-                let open_thought = writer.terminal(&format!("{thought_start} ANY"));
-                let thought = self.thought(writer, &thought_start, &answer, calls);
-                format!("{thought} | {open_thought} | {}", self.free_answer(writer, calls, &open_thought))
+        match self.reply_start {
+            ReplyStart::Plain => answer,
+            ReplyStart::Reasoning => format!("{} | /(?s:.+)/?", self.reasoning(writer, "", &answer, calls)),
+            ReplyStart::AssistantTurn => {
+                let open_reasoning = writer.terminal(&format!("{reasoning_start} ANY"));
+                let reasoning = self.reasoning(writer, &reasoning_start, &answer, calls);
+                format!("{reasoning} | {open_reasoning} | {}", self.free_answer(writer, calls, &open_reasoning))
             }
         }
     }
 
     /// Text that does not match the terminal `except`, and then perhaps calls.
-    fn free_answer(&self, writer: &mut Writer, calls: Option<&Calls>, except: &str) -> String {
+    fn free_answer(&self, writer: &mut LarkWriter, calls: Option<&Calls>, except: &str) -> String {
         let mut text = format!("/(?s:.+)/ & ~{except}");
-        let tag = self.calling.and_then(|calling| calling.syntax.tag());
+        let tag = self.call_format.and_then(|call_format| call_format.syntax.tag());
         if let (None, Some(tag)) = (calls, tag) {
             // No tool may be called. A call would start a line with the tag, which a sentence may still mention.
             text += &format!(r#" & ~((/\s*/ | ANY "\n") {} ANY)"#, quoted(tag));
         }
         let mut answers = vec![writer.terminal(&text) + "?"];
         if let Some(calls) = calls {
-            let before = if calls.calling.follows_text { "ANY" } else { r"/\s*/" };
-            for trigger in calls.calling.answer_triggers() {
+            let before = if calls.call_format.follows_text { "ANY" } else { r"/\s*/" };
+            for trigger in calls.call_format.answer_triggers() {
                 let lead = writer.lazy(&format!("{before} {} & ~{except}", trigger.pattern()));
                 answers.push(format!("{lead} {}", calls.after(&trigger)));
             }
@@ -87,25 +87,25 @@ impl Shape<'_> {
     }
 
     /// After any thought, the rule `value` or calls, and nothing else.
-    fn constrained_reply(&self, writer: &mut Writer, value: Option<String>, calls: Option<&Calls>) -> String {
+    fn constrained_reply(&self, writer: &mut LarkWriter, value: Option<String>, calls: Option<&Calls>) -> String {
         let answers = Vec::from_iter(value.into_iter().chain(calls.map(Calls::whole)));
         let answer = writer.rule(&format!("{GAP} ({})", answers.join(" | ")));
-        match self.opening {
-            Opening::Thought => self.thought(writer, "", &answer, calls),
+        match self.reply_start {
+            ReplyStart::Reasoning => self.reasoning(writer, "", &answer, calls),
             // The lexer never backs up, so the tag must be cut up as finely as what could come in its place.
-            Opening::Reply if self.may_think => {
-                format!("{GAP} {}{} | {answer}", fixed(self.tags.start), self.thought(writer, "", &answer, calls))
+            ReplyStart::AssistantTurn if self.may_think => {
+                format!("{GAP} {}{} | {answer}", fixed(self.tags.start), self.reasoning(writer, "", &answer, calls))
             }
             _ => answer,
         }
     }
 
     /// The pattern `start` and a thought, up to its end tag and the `answer`, or else up to a call.
-    fn thought(&self, writer: &mut Writer, start: &str, answer: &str, calls: Option<&Calls>) -> String {
+    fn reasoning(&self, writer: &mut LarkWriter, start: &str, answer: &str, calls: Option<&Calls>) -> String {
         let closed = writer.lazy(&format!("{start} ANY {}", quoted(self.tags.end)));
         let mut endings = vec![format!("{closed} {answer}")];
         if let Some(calls) = calls {
-            for trigger in calls.calling.thought_triggers() {
+            for trigger in calls.call_format.reasoning_triggers() {
                 let lead = writer.lazy(&format!("{start} ANY {}", trigger.pattern()));
                 endings.push(format!("{lead} {}", calls.after(&trigger)));
             }

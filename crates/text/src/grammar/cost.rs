@@ -22,11 +22,11 @@ const TOTAL_FUEL: u64 = 32_000_000;
 
 /// Tries the patterns of one grammar.
 #[derive(Default)]
-pub(super) struct Trials {
+pub(super) struct PatternBudget {
     fuel_spent: u64,
 }
 
-impl Trials {
+impl PatternBudget {
     /// Refuses a pattern whose states grow with a high count, such as `a.{5000}$`.
     pub fn check_repetitions(&mut self, pattern: &Hir) -> Result<(), String> {
         if highest_count(pattern) <= MAX_OVERLAPPING {

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use super::{
-    lark::{Writer, repeated},
+    lark::{LarkWriter, repeated},
     members::{Member, Members, OPTIONAL, Punctuation, optional_count_is},
 };
 
@@ -18,11 +18,11 @@ const POSITION: &str = "[0:16]";
 
 impl Members {
     /// The rule for the listed members in their order, and then the others.
-    pub fn in_order(&self, writer: &mut Writer) -> String {
+    pub fn in_order(&self, writer: &mut LarkWriter) -> String {
         let Punctuation { first, next, .. } = &self.punctuation;
-        let (fewest, most) = self.optional_limits();
+        let (min_count, max_count) = self.optional_limits();
         // A block counts as one member, which is enough to tell none from some.
-        let block_len = if fewest <= 1 && most.is_none_or(|most| most <= 1) { BLOCK_LEN } else { 1 };
+        let block_len = if min_count <= 1 && max_count.is_none_or(|max_count| max_count <= 1) { BLOCK_LEN } else { 1 };
         let runs = self.listed.chunk_by(|one, other| one.is_required == other.is_required);
         let blocks = runs.flat_map(|run| run.chunks(if run[0].is_required { run.len() } else { block_len }));
         let blocks = Vec::from_iter(blocks);
@@ -48,9 +48,9 @@ impl Members {
                 let members = Vec::from_iter(block.iter().map(|member| member.body(0)));
                 format!("{lead} {} {rest}::_", members.join(&format!(" {next} ")))
             } else {
-                let some = some_of(writer, block, next, most.is_none());
-                let has_room = optional_count_is("lt", most.unwrap_or(u64::MAX));
-                let needed = if self.unlisted.is_some() { 0 } else { fewest.saturating_sub(optional_later) };
+                let some = some_of(writer, block, next, max_count.is_none());
+                let has_room = optional_count_is("lt", max_count.unwrap_or(u64::MAX));
+                let needed = if self.unlisted.is_some() { 0 } else { min_count.saturating_sub(optional_later) };
                 optional_later += 1;
                 let has_enough = optional_count_is("ge", needed);
                 format!("{lead} {some} {rest}::incr({OPTIONAL}) %if {has_room} | {rest}::_ %if {has_enough}")
@@ -64,19 +64,21 @@ impl Members {
     /// What may follow the listed members, of which up to `counted` have been counted.
     fn endings(&self, lead: &str, counted: u64) -> Vec<String> {
         let Punctuation { next, last, empty, .. } = &self.punctuation;
-        let (fewest, most) = self.optional_limits();
-        let has_enough = optional_count_is("ge", fewest.max(u64::from(self.required() == 0)));
+        let (min_count, max_count) = self.optional_limits();
+        let has_enough = optional_count_is("ge", min_count.max(u64::from(self.required() == 0)));
         let mut endings = vec![format!("{last} %if {has_enough}")];
         if self.may_be_empty() {
             endings.push(format!("{empty} %if {}", optional_count_is("eq", 0)));
         }
         // The unlisted members are a plain repetition, which the parser follows at any length.
-        if let Some(member) = self.unlisted.as_ref().filter(|_| most != Some(0)) {
-            let highest = counted.min(most.unwrap_or(fewest).saturating_sub(1));
+        if let Some(member) = self.unlisted.as_ref().filter(|_| max_count != Some(0)) {
+            let highest = counted.min(max_count.unwrap_or(min_count).saturating_sub(1));
             for count in 0..=highest {
-                let (fewest_more, most_more) = (fewest.saturating_sub(count + 1), most.map(|most| most - count - 1));
-                let more = repeated(&format!("{next} {member}"), fewest_more, most_more);
-                let applies = optional_count_is(if most.is_none() && count == highest { "ge" } else { "eq" }, count);
+                let (min_more, max_more) =
+                    (min_count.saturating_sub(count + 1), max_count.map(|max_count| max_count - count - 1));
+                let more = repeated(&format!("{next} {member}"), min_more, max_more);
+                let applies =
+                    optional_count_is(if max_count.is_none() && count == highest { "ge" } else { "eq" }, count);
                 endings.push(format!("{lead} {member} {more} {last} %if {applies}"));
             }
         }
@@ -85,7 +87,7 @@ impl Members {
 }
 
 /// Part of a rule for one member of a block, and for any later ones if it `may_go_on`.
-fn some_of(writer: &mut Writer, block: &[Member], next: &str, may_go_on: bool) -> String {
+fn some_of(writer: &mut LarkWriter, block: &[Member], next: &str, may_go_on: bool) -> String {
     if let [member] = block {
         return member.body(0);
     }
@@ -97,7 +99,7 @@ fn some_of(writer: &mut Writer, block: &[Member], next: &str, may_go_on: bool) -
 }
 
 /// The rule for the members at `indices`, from the piece of their keys at `depth`. The rule `after` follows each.
-fn key_tree(writer: &mut Writer, block: &[Member], indices: Vec<usize>, depth: usize, after: &str) -> String {
+fn key_tree(writer: &mut LarkWriter, block: &[Member], indices: Vec<usize>, depth: usize, after: &str) -> String {
     let mut branches = BTreeMap::<&str, Vec<usize>>::new();
     for index in indices {
         branches.entry(&block[index].key[depth]).or_default().push(index);

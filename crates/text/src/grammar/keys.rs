@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
-use super::{lark::Writer, string::Escapes};
+use super::{lark::LarkWriter, string::Escapes};
 use crate::schema::all_within;
 
 /// A schema with no more keys than this has them whole.
@@ -63,7 +63,7 @@ impl Prefixes {
     }
 
     /// The rules for the pieces of a key. The last has the closing quote.
-    pub fn listed(&self, writer: &mut Writer, mut key: &str, escapes: Escapes) -> Vec<String> {
+    pub fn listed(&self, writer: &mut LarkWriter, mut key: &str, escapes: Escapes) -> Vec<String> {
         let mut pieces = Vec::new();
         let mut tree = self;
         while let Some((first, rest)) = tree.step(key) {
@@ -79,7 +79,7 @@ impl Prefixes {
 
     /// The rule for a key that matches the terminal `any` and is none of `listed`.
     /// If there are prefixes, `any` must match every key.
-    pub fn unlisted(&mut self, writer: &mut Writer, any: &str, listed: &[&str]) -> String {
+    pub fn unlisted(&mut self, writer: &mut LarkWriter, any: &str, listed: &[&str]) -> String {
         let is_any_key = listed.is_empty() && !self.is_empty();
         if let Some(rule) = self.any_key.as_ref().filter(|_| is_any_key) {
             return rule.clone();

@@ -5,12 +5,12 @@ use std::collections::{HashMap, HashSet};
 use serde_json::Value;
 
 use super::{
-    cost::Trials,
-    escapes::Span,
+    cost::PatternBudget,
+    escapes::CodeRange,
     members::Members,
     string::{Escapes, Strings},
 };
-use crate::tools::Text;
+use crate::tools::BareString;
 
 /// The terminals and rules that every grammar has.
 ///
@@ -29,7 +29,7 @@ const MAX_PARTS: usize = 65_536;
 /// llguidance makes a symbol for each mention of a terminal in a rule, and has room for 65,535. So what is mentioned
 /// often gets a rule, and no rule is written twice.
 #[derive(Default)]
-pub(super) struct Writer {
+pub(super) struct LarkWriter {
     rules: String,
     count: usize,
     /// The name of each terminal, by its body.
@@ -46,9 +46,9 @@ pub(super) struct Writer {
     /// How deep the rules under each rule nest, by its name.
     depths: HashMap<String, usize>,
     deepest: usize,
-    pub trials: Trials,
+    pub pattern_budget: PatternBudget,
     /// The terminal for each class of characters in a JSON string.
-    pub classes: HashMap<(Vec<Span>, Escapes), String>,
+    pub classes: HashMap<(Vec<CodeRange>, Escapes), String>,
     /// The terminal for each kind of JSON string.
     pub described: HashMap<(Strings, Escapes), String>,
 }
@@ -66,16 +66,16 @@ pub(super) fn fixed(text: &str) -> String {
     text.chars().map(spell).collect()
 }
 
-/// `body`, from `fewest` to `most` times.
-pub(super) fn repeated(body: &str, fewest: u64, most: Option<u64>) -> String {
-    match most {
+/// `body`, from `min_count` to `max_count` times.
+pub(super) fn repeated(body: &str, min_count: u64, max_count: Option<u64>) -> String {
+    match max_count {
         Some(0) => "\"\"".into(),
-        Some(most) => format!("({body}){{{fewest},{most}}}"),
-        None => format!("({body}){{{fewest},}}"),
+        Some(max_count) => format!("({body}){{{min_count},{max_count}}}"),
+        None => format!("({body}){{{min_count},}}"),
     }
 }
 
-impl Writer {
+impl LarkWriter {
     /// The grammar for which `start` is the whole text.
     pub fn finish(self, start: &str) -> String {
         let character = |code: u8| format!("char{code}: {}\n", quoted(&char::from(code).to_string()));
@@ -164,10 +164,10 @@ impl Writer {
 
     /// A rule for a string as it is and the mark that ends it. It is one of `texts`, or else one of `exact`, which have
     /// their marks. They share one pattern, since the lexer never backs up.
-    pub fn bare_text(&mut self, texts: &[Text], exact: impl Iterator<Item = String>, end: &str) -> String {
-        let pattern = |text: &Text| match *text {
-            Text::Formatted(ref pattern) => format!("/{pattern}/ {}", quoted(end)),
-            Text::Counted(fewest, most) => self.counted(fewest, most, end),
+    pub fn bare_text(&mut self, texts: &[BareString], exact: impl Iterator<Item = String>, end: &str) -> String {
+        let pattern = |text: &BareString| match *text {
+            BareString::Formatted(ref pattern) => format!("/{pattern}/ {}", quoted(end)),
+            BareString::Counted(min_count, max_count) => self.counted(min_count, max_count, end),
         };
         let patterns = Vec::from_iter(texts.iter().map(pattern).chain(exact.map(|text| quoted(&text))));
         self.lazy(&patterns.join(" | "))
@@ -176,14 +176,15 @@ impl Writer {
     /// A pattern for some characters and the first `end`, whose own first character it has only once. Negation would
     /// say briefly that `end` must not come early, but llguidance runs out of fuel on that. So there is a terminal for
     /// each count of characters that are read, and of those among them that may be the start of `end`.
-    fn counted(&mut self, fewest: u64, most: Option<u64>, end: &str) -> String {
-        let (letters, limit) = (Vec::from_iter(end.chars()), most.unwrap_or(u64::MAX));
-        let name = |read: u64, begun: usize| format!("TEXT_{fewest}_{limit}_{read}_{begun}");
+    fn counted(&mut self, min_count: u64, max_count: Option<u64>, end: &str) -> String {
+        let (letters, limit) = (Vec::from_iter(end.chars()), max_count.unwrap_or(u64::MAX));
+        let name = |read: u64, begun: usize| format!("TEXT_{min_count}_{limit}_{read}_{begun}");
         let rest = |read: u64, begun: usize| {
-            let room = most.map_or(Some(String::new()), |most| Some(most.checked_sub(read)?.to_string()));
+            let room =
+                max_count.map_or(Some(String::new()), |max_count| Some(max_count.checked_sub(read)?.to_string()));
             let free = room.map(|room| format!("/(?s:.{{0,{room}}})/ {}", quoted(end)));
             match read - begun as u64 {
-                start if start < fewest => (read <= limit && begun < letters.len()).then(|| name(read, begun)),
+                start if start < min_count => (read <= limit && begun < letters.len()).then(|| name(read, begun)),
                 start if start <= limit && begun > 0 => {
                     let others = free.map_or(String::new(), |free| format!(" | {free}"));
                     Some(format!("({}{others})", quoted(&String::from_iter(&letters[begun..]))))
@@ -191,8 +192,8 @@ impl Writer {
                 _ => free,
             }
         };
-        if self.counted.insert((fewest, most)) {
-            for (start, begun) in (0..fewest).flat_map(|start| (0..letters.len()).map(move |begun| (start, begun))) {
+        if self.counted.insert((min_count, max_count)) {
+            for (start, begun) in (0..min_count).flat_map(|start| (0..letters.len()).map(move |begun| (start, begun))) {
                 let (read, [first, next]) =
                     (start + begun as u64, [0, begun].map(|at| format!("\\x{{{:x}}}", letters[at] as u32)));
                 let steps = [(format!("[^{first}{next}]"), 0), (first, 1), (next, begun + 1)];

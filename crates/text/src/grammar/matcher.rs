@@ -13,7 +13,7 @@ const LEXER_SLACK_BYTES: usize = 16 << 20;
 
 /// One reply's place in a grammar. A clone shares the compiled grammar and nothing that changes.
 #[derive(Clone)]
-pub struct Guide {
+pub struct GrammarMatcher {
     /// The parser before its first token. It is only ever copied.
     start: Arc<TokenParser>,
     /// There is none before the first token, so a reply that waits in the queue takes no memory for it.
@@ -64,7 +64,7 @@ impl Running {
     }
 }
 
-impl Guide {
+impl GrammarMatcher {
     pub(super) fn new(mut start: TokenParser, end: u32, stop_ids: &[u32]) -> Result<Self, String> {
         start.start_without_prompt();
         let allowed = Running::new(&start).advance(&[])?;

@@ -27,8 +27,8 @@ pub(super) struct Members {
     pub listed: Vec<Member>,
     /// The rule for a member with any other key, if there may be some.
     pub unlisted: Option<String>,
-    pub fewest: u64,
-    pub most: Option<u64>,
+    pub min_count: u64,
+    pub max_count: Option<u64>,
     pub punctuation: Punctuation,
 }
 
@@ -56,17 +56,22 @@ impl Members {
     /// Whether some object has as many members as are asked for.
     pub fn is_satisfiable(&self) -> bool {
         let listed = self.unlisted.is_none().then_some(self.listed.len() as u64);
-        listed.into_iter().chain(self.most).chain([MAX_COUNT]).all(|most| self.fewest.max(self.required()) <= most)
+        listed
+            .into_iter()
+            .chain(self.max_count)
+            .chain([MAX_COUNT])
+            .all(|max_count| self.min_count.max(self.required()) <= max_count)
     }
 
     /// The fewest and the most members that there may be beside the required ones.
     pub fn optional_limits(&self) -> (u64, Option<u64>) {
         let required = self.required();
-        let most = self.most.filter(|&most| self.unlisted.is_some() || most < self.listed.len() as u64);
-        (self.fewest.saturating_sub(required), most.map(|most| most - required))
+        let max_count =
+            self.max_count.filter(|&max_count| self.unlisted.is_some() || max_count < self.listed.len() as u64);
+        (self.min_count.saturating_sub(required), max_count.map(|max_count| max_count - required))
     }
 
     pub fn may_be_empty(&self) -> bool {
-        self.fewest == 0 && self.required() == 0
+        self.min_count == 0 && self.required() == 0
     }
 }

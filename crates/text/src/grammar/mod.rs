@@ -33,11 +33,11 @@ use llguidance::{
 use serde_json::Value;
 use tokenmill_core::{Result, error};
 
-pub use constraints::Shape;
-use lark::Writer;
-pub use matcher::Guide;
-use relax::Loosener;
-use schemas::{Loosen, Schemas};
+pub use constraints::ReplyConstraints;
+use lark::LarkWriter;
+pub use matcher::GrammarMatcher;
+use relax::SchemaRelaxer;
+use schemas::{Relax, Schemas};
 use value::Notation;
 
 use crate::{quoting::brief, schema};
@@ -56,9 +56,9 @@ const MASK_FUEL: u64 = 64_000_000;
 
 const TOO_LARGE: &str = "its grammar is too large: it has too many different properties, values and patterns";
 
-struct Tokens(TokTrie);
+struct TrieTokenizer(TokTrie);
 
-impl TokenizerEnv for Tokens {
+impl TokenizerEnv for TrieTokenizer {
     fn tok_trie(&self) -> &TokTrie {
         &self.0
     }
@@ -74,21 +74,21 @@ impl TokenizerEnv for Tokens {
 }
 
 /// One model's tokens, in the form that grammars need.
-pub struct Grammars {
+pub struct GrammarCompiler {
     factory: ParserFactory,
     /// An id past the vocabulary, which stands for every stop token.
     end: u32,
 }
 
-impl Grammars {
-    /// `words` has the bytes that each token adds to a reply. One that adds none is never allowed.
-    pub fn new(mut words: Vec<Vec<u8>>) -> Result<Self> {
-        let end = words.len() as u32;
+impl GrammarCompiler {
+    /// `token_bytes` has the bytes that each token adds to a reply. One that adds none is never allowed.
+    pub fn new(mut token_bytes: Vec<Vec<u8>>) -> Result<Self> {
+        let end = token_bytes.len() as u32;
         // llguidance keeps this byte, which UTF-8 never has, for its own marks.
-        words.iter_mut().filter(|word| word.contains(&TokTrie::SPECIAL_TOKEN_MARKER)).for_each(Vec::clear);
-        words.push([&[TokTrie::SPECIAL_TOKEN_MARKER], &b"<end>"[..]].concat());
+        token_bytes.iter_mut().filter(|bytes| bytes.contains(&TokTrie::SPECIAL_TOKEN_MARKER)).for_each(Vec::clear);
+        token_bytes.push([&[TokTrie::SPECIAL_TOKEN_MARKER], &b"<end>"[..]].concat());
         let factory = catch_unwind(|| {
-            let tokens: TokEnv = Arc::new(Tokens(TokTrie::from(&TokRxInfo::new(end + 1, end), &words)));
+            let tokens: TokEnv = Arc::new(TrieTokenizer(TokTrie::from(&TokRxInfo::new(end + 1, end), &token_bytes)));
             ParserFactory::new_simple(&tokens)
         });
         let mut factory = factory
@@ -108,50 +108,51 @@ impl Grammars {
     }
 
     /// Refuses a shape that cannot be enforced, naming the schema at fault and its keyword.
-    pub fn guide(&self, shape: &Shape, stop_ids: &[u32]) -> Result<Guide> {
-        let compile = || self.compile(shape, stop_ids);
+    pub fn compile(&self, constraints: &ReplyConstraints, stop_ids: &[u32]) -> Result<GrammarMatcher> {
+        let compile = || self.compile_on_this_thread(constraints, stop_ids);
         thread::scope(|scope| match thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, compile) {
             Ok(thread) => thread.join().unwrap_or_else(|panic| resume_unwind(panic)),
             Err(cause) => Err(error!(Runtime, "cannot start a thread to compile the schema: {cause}")),
         })
     }
 
-    fn compile(&self, shape: &Shape, stop_ids: &[u32]) -> Result<Guide> {
+    fn compile_on_this_thread(&self, constraints: &ReplyConstraints, stop_ids: &[u32]) -> Result<GrammarMatcher> {
         let compiles = |schema| self.try_alone(schema, Notation::Arguments).is_ok();
-        let mut loosener = Loosener::new(&compiles);
+        let mut relaxer = SchemaRelaxer::new(&compiles);
         // Lenient schemas are tried as they are, then without the parts that fail, and then in outline.
-        let attempts: [Loosen; 3] = [&mut |schema| schema, &mut |schema| loosener.loosen(schema), &mut relax::outline];
+        let attempts: [Relax; 3] =
+            [&mut |schema| schema, &mut |schema| relaxer.relax_schema(schema), &mut relax::keep_only_type];
         let mut tried = String::new();
         let mut failure = String::new();
-        for loosen in attempts {
-            let mut schemas = Schemas::new(loosen);
-            let grammar = match shape.write(&mut schemas) {
+        for relax_schema in attempts {
+            let mut schemas = Schemas::new(relax_schema);
+            let grammar = match constraints.write(&mut schemas) {
                 Err(_) if schemas.has_lenient_failure => continue,
                 Ok(grammar) if grammar == tried => continue,
                 grammar => grammar?,
             };
             match self.start(&grammar, stop_ids) {
-                Ok(guide) => return Ok(guide),
+                Ok(matcher) => return Ok(matcher),
                 Err(cause) => failure = cause,
             }
             tried = grammar;
             for strict in schemas.strict {
                 let notation = if strict.is_answer { Notation::Answer } else { Notation::Arguments };
-                self.try_alone(strict.schema, notation).map_err(|cause| schema::refusal(&strict.place, &cause))?;
+                self.try_alone(strict.schema, notation).map_err(|cause| schema::refusal(&strict.label, &cause))?;
             }
         }
-        Err(schema::refusal(if shape.schema.is_some() { "the schema" } else { "the list of `tools`" }, &failure))
+        Err(schema::refusal(if constraints.schema.is_some() { "the schema" } else { "the list of `tools`" }, &failure))
     }
 
     /// Compiles a prepared schema, to see whether it can be.
     fn try_alone(&self, schema: Value, notation: Notation) -> Result<(), String> {
         check::check(&schema)?;
-        let mut writer = Writer::default();
+        let mut writer = LarkWriter::default();
         let rule = value::write(&mut writer, schema, notation)?;
         self.start(&writer.finish(&rule), &[]).map(drop)
     }
 
-    fn start(&self, grammar: &str, stop_ids: &[u32]) -> Result<Guide, String> {
+    fn start(&self, grammar: &str, stop_ids: &[u32]) -> Result<GrammarMatcher, String> {
         let create = || {
             let text = GrammarInit::Serialized(TopLevelGrammar::from_lark(grammar.into()));
             let (mut rules, lexer) = text.to_internal(None, self.factory.limits().clone())?;
@@ -162,7 +163,7 @@ impl Grammars {
             fits.then(|| self.factory.create_parser_from_init_default(GrammarInit::Internal(rules, lexer))).transpose()
         };
         let parser = catch_unwind(AssertUnwindSafe(create)).map_err(|cause| describe(&cause))?;
-        Guide::new(parser.ok_or(TOO_LARGE)?, self.end, stop_ids)
+        GrammarMatcher::new(parser.ok_or(TOO_LARGE)?, self.end, stop_ids)
     }
 }
 

@@ -46,11 +46,11 @@ impl<'a> Form<'a> {
     }
 
     /// The tightest of the lower limits that a keyword such as `minItems` sets.
-    pub fn fewest(&self, keyword: &str) -> u64 {
+    pub fn lower_limit(&self, keyword: &str) -> u64 {
         self.values(keyword).filter_map(Value::as_u64).max().unwrap_or(0)
     }
 
-    pub fn most(&self, keyword: &str) -> Option<u64> {
+    pub fn upper_limit(&self, keyword: &str) -> Option<u64> {
         self.values(keyword).filter_map(Value::as_u64).min()
     }
 

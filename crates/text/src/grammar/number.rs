@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 
 use serde_json::{Map, Number, Value, json};
 
-use super::{lark::Writer, normal_form::Form};
+use super::{lark::LarkWriter, normal_form::Form};
 use crate::schema::{MAX_BOUND, allowed_types};
 
 /// Small models write digits without end. Those of the fraction and the exponent count too.
@@ -215,7 +215,7 @@ impl Numbers {
     }
 }
 
-impl Writer {
+impl LarkWriter {
     /// The bodies of rules that together match all these numbers.
     pub(super) fn numbers(&mut self, all: &[Numbers]) -> Result<Vec<String>, String> {
         let mut bodies = Vec::new();

@@ -12,14 +12,14 @@ const MAX_FAILURES: usize = 256;
 /// The same after trials of this size in all. Many repeat a part of their schema, so they can take the square of its size.
 const MAX_TRIED_BYTES: usize = 32 << 20;
 
-pub(super) struct Loosener<'a> {
+pub(super) struct SchemaRelaxer<'a> {
     compiles: &'a dyn Fn(Value) -> bool,
     tried: HashMap<String, bool>,
     failures: usize,
     tried_bytes: usize,
 }
 
-impl<'a> Loosener<'a> {
+impl<'a> SchemaRelaxer<'a> {
     pub fn new(compiles: &'a dyn Fn(Value) -> bool) -> Self {
         Self { compiles, tried: HashMap::new(), failures: 0, tried_bytes: 0 }
     }
@@ -42,7 +42,7 @@ impl<'a> Loosener<'a> {
     }
 
     /// Each step takes out more, until what is left of a prepared schema compiles.
-    pub fn loosen(&mut self, mut schema: Value) -> Value {
+    pub fn relax_schema(&mut self, mut schema: Value) -> Value {
         let whole = schema.clone();
         for step in [Self::drop_keywords, Self::drop_references, Self::free_properties] {
             if self.passes(&schema) {
@@ -52,7 +52,7 @@ impl<'a> Loosener<'a> {
             }
             step(self, &mut schema);
         }
-        if !self.is_spent() && self.passes(&schema) { schema } else { outline(whole) }
+        if !self.is_spent() && self.passes(&schema) { schema } else { keep_only_type(whole) }
     }
 
     /// Drops each keyword that fails beside the earlier ones, whatever the schemas inside it say.
@@ -61,7 +61,7 @@ impl<'a> Loosener<'a> {
         _ = visit(schema, 0, &mut |fields| {
             let mut own = fields.clone();
             own.retain(|key, _| !key.starts_with('$') && !matches!(&**key, "definitions" | "description" | "title"));
-            own.iter_mut().for_each(|(keyword, value)| hollow(keyword, value));
+            own.iter_mut().for_each(|(keyword, value)| clear_subschemas(keyword, value));
             own.insert("x-guidance".into(), options.clone());
             if self.passes(&own.clone().into()) {
                 return Ok(());
@@ -117,7 +117,7 @@ impl<'a> Loosener<'a> {
 }
 
 /// Has the schemas under a keyword allow anything.
-fn hollow(keyword: &str, value: &mut Value) {
+fn clear_subschemas(keyword: &str, value: &mut Value) {
     let clear = |schema: &mut Value| *schema = if schema.is_object() { true.into() } else { schema.take() };
     match (keyword, value) {
         ("properties" | "patternProperties", Value::Object(named)) => named.values_mut().for_each(clear),
@@ -128,7 +128,7 @@ fn hollow(keyword: &str, value: &mut Value) {
 }
 
 /// No more of a prepared schema than its type.
-pub(super) fn outline(mut schema: Value) -> Value {
+pub(super) fn keep_only_type(mut schema: Value) -> Value {
     if let Some(fields) = schema.as_object_mut() {
         fields.retain(|key, _| key == "type" || key == "x-guidance");
     }
@@ -147,21 +147,21 @@ mod tests {
     fn after_256_failures_a_schema_keeps_only_its_outline() {
         let schema = json!({"type": "object", "required": ["a"]});
         let after = |failures: usize| {
-            let mut loosener = Loosener::new(&compiles);
-            assert!((0..failures).all(|number| !loosener.passes(&json!({"bad": number}))));
-            loosener.loosen(schema.clone())
+            let mut relaxer = SchemaRelaxer::new(&compiles);
+            assert!((0..failures).all(|number| !relaxer.passes(&json!({"bad": number}))));
+            relaxer.relax_schema(schema.clone())
         };
         assert_eq!([after(255), after(256)], [schema, json!({"type": "object"})]);
     }
 
     #[test]
     fn many_keywords_are_not_tried_without_end() {
-        let loosened = |count: usize| {
+        let relaxed = |count: usize| {
             let notes = (0..count).map(|number| (format!("x-{number}"), "a".repeat(1000)));
             let mut schema = Value::from_iter(notes);
             (schema["type"], schema["bad"]) = ("object".into(), true.into());
-            Loosener::new(&compiles).loosen(schema).as_object().unwrap().len()
+            SchemaRelaxer::new(&compiles).relax_schema(schema).as_object().unwrap().len()
         };
-        assert_eq!([loosened(10), loosened(1000)], [11, 1]);
+        assert_eq!([relaxed(10), relaxed(1000)], [11, 1]);
     }
 }

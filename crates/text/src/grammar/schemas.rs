@@ -7,25 +7,25 @@ use tokenmill_core::Result;
 
 use super::{
     check::check,
-    lark::Writer,
+    lark::LarkWriter,
     value::{self, Notation},
 };
 use crate::schema::{prepare, refusal};
 
 /// Takes out of a lenient schema what cannot be enforced.
-pub(super) type Loosen<'a> = &'a mut dyn FnMut(Value) -> Value;
+pub(super) type Relax<'a> = &'a mut dyn FnMut(Value) -> Value;
 
 /// A prepared schema that must be enforced in full.
 pub(super) struct Strict {
     /// What messages call it.
-    pub place: String,
+    pub label: String,
     pub schema: Value,
     pub is_answer: bool,
 }
 
 /// The schemas of one attempt at a grammar.
 pub(super) struct Schemas<'a> {
-    loosen: Loosen<'a>,
+    relax_schema: Relax<'a>,
     pub strict: Vec<Strict>,
     /// Whether the attempt failed on a schema that may be loosened further.
     pub has_lenient_failure: bool,
@@ -34,33 +34,33 @@ pub(super) struct Schemas<'a> {
 }
 
 impl<'a> Schemas<'a> {
-    pub fn new(loosen: Loosen<'a>) -> Self {
-        Self { loosen, strict: Vec::new(), has_lenient_failure: false, rules: HashMap::new() }
+    pub fn new(relax_schema: Relax<'a>) -> Self {
+        Self { relax_schema, strict: Vec::new(), has_lenient_failure: false, rules: HashMap::new() }
     }
 
-    /// Writes the rules for a schema, and returns the name of the first. `place` is what messages call the schema.
+    /// Writes the rules for a schema, and returns the name of the first. `label` is what messages call the schema.
     pub fn write(
         &mut self,
-        writer: &mut Writer,
+        writer: &mut LarkWriter,
         schema: &Value,
         notation: Notation,
-        place: &str,
+        label: &str,
         is_lenient: bool,
     ) -> Result<String> {
-        let mut schema = prepare(schema, place, is_lenient)?;
+        let mut schema = prepare(schema, label, is_lenient)?;
         let is_answer = notation == Notation::Answer;
         let key = (schema.to_string(), is_answer);
         if let Some(rule) = self.rules.get(&key) {
             return Ok(rule.clone());
         }
         if is_lenient {
-            schema = (self.loosen)(schema);
+            schema = (self.relax_schema)(schema);
         } else {
-            self.strict.push(Strict { place: place.into(), schema: schema.clone(), is_answer });
+            self.strict.push(Strict { label: label.into(), schema: schema.clone(), is_answer });
         }
         let rule = check(&schema).and_then(|()| value::write(writer, schema, notation));
         self.has_lenient_failure = is_lenient && rule.is_err();
-        let rule = rule.map_err(|cause| refusal(place, &cause))?;
+        let rule = rule.map_err(|cause| refusal(label, &cause))?;
         self.rules.insert(key, rule.clone());
         Ok(rule)
     }

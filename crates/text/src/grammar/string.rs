@@ -10,12 +10,12 @@ use regex_syntax::hir::{Class, ClassUnicode, ClassUnicodeRange, Hir, HirKind, Lo
 use serde_json::Value;
 
 use super::{
-    escapes::{Span, escape_sequences},
-    lark::{Writer, quoted, repeated},
+    escapes::{CodeRange, escape_sequences},
+    lark::{LarkWriter, quoted, repeated},
     normal_form::Form,
     value::MAX_REPEATS,
 };
-use crate::{schema::pattern_of, tools::Text};
+use crate::{schema::pattern_of, tools::BareString};
 
 /// The work that may go into finding whether patterns match anything.
 const PATTERN_FUEL: u64 = 100_000;
@@ -36,8 +36,8 @@ fn is_never_escaped(character: char) -> bool {
 /// The strings that a form describes.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub(super) struct Strings {
-    fewest: u64,
-    most: Option<u64>,
+    min_count: u64,
+    max_count: Option<u64>,
     /// Regular expressions, each of which must be found in the string.
     patterns: Vec<String>,
     /// A regular expression for its `format`, which is among the patterns too.
@@ -49,8 +49,8 @@ impl Strings {
         let formats = Vec::from_iter(form.values("format").filter_map(pattern_of));
         let patterns = form.values("pattern").filter_map(Value::as_str).map(str::to_owned);
         Self {
-            fewest: form.fewest("minLength").min(MAX_REPEATS),
-            most: form.most("maxLength").filter(|&most| most < MAX_REPEATS),
+            min_count: form.lower_limit("minLength").min(MAX_REPEATS),
+            max_count: form.upper_limit("maxLength").filter(|&max_count| max_count < MAX_REPEATS),
             patterns: patterns.chain(formats.iter().map(|format| format!("^({format})$"))).collect(),
             format: formats.into_iter().next(),
         }
@@ -61,8 +61,8 @@ impl Strings {
     }
 
     /// The strings of a schema that a notation with bare strings can spell.
-    pub fn as_bare_text(&self) -> Text {
-        self.format.clone().map_or(Text::Counted(self.fewest, self.most), Text::Formatted)
+    pub fn as_bare_text(&self) -> BareString {
+        self.format.clone().map_or(BareString::Counted(self.min_count, self.max_count), BareString::Formatted)
     }
 
     pub fn contains(&self, text: &str, patterns: &mut Patterns) -> Result<bool, String> {
@@ -71,12 +71,12 @@ impl Strings {
                 return Ok(false);
             }
         }
-        Ok((self.fewest..=self.most.unwrap_or(u64::MAX)).contains(&(text.chars().count() as u64)))
+        Ok((self.min_count..=self.max_count.unwrap_or(u64::MAX)).contains(&(text.chars().count() as u64)))
     }
 
     /// Whether there is known to be no such string.
     pub fn is_empty(&self) -> bool {
-        if self.most.is_some_and(|most| most < self.fewest) {
+        if self.max_count.is_some_and(|max_count| max_count < self.min_count) {
             return true;
         }
         let demands = Vec::from_iter(self.patterns.iter().map(|pattern| search(pattern)).chain(self.length()));
@@ -85,12 +85,12 @@ impl Strings {
 
     /// A regular expression for the limits on the length, if there are any.
     fn length(&self) -> Option<RegexAst> {
-        let most = self.most.map_or(String::new(), |most| most.to_string());
-        self.has_length().then(|| RegexAst::Regex(format!("(?s:.{{{},{most}}})", self.fewest)))
+        let max_count = self.max_count.map_or(String::new(), |max_count| max_count.to_string());
+        self.has_length().then(|| RegexAst::Regex(format!("(?s:.{{{},{max_count}}})", self.min_count)))
     }
 
     fn has_length(&self) -> bool {
-        self.fewest > 0 || self.most.is_some()
+        self.min_count > 0 || self.max_count.is_some()
     }
 }
 
@@ -155,7 +155,7 @@ impl Edges {
     }
 }
 
-impl Writer {
+impl LarkWriter {
     /// The terminal for the described strings, from after their opening quote.
     pub(super) fn strings(&mut self, strings: &Strings, escapes: Escapes) -> Result<String, String> {
         let key = (strings.clone(), escapes);
@@ -164,7 +164,7 @@ impl Writer {
         }
         let mut contents = Vec::new();
         if strings.has_length() || strings.patterns.is_empty() {
-            contents.push(repeated(&self.any_character(), strings.fewest, strings.most));
+            contents.push(repeated(&self.any_character(), strings.min_count, strings.max_count));
         }
         let mut patterns = Vec::new();
         for pattern in &strings.patterns {
@@ -172,11 +172,11 @@ impl Writer {
                 regex_syntax::parse(&in_rust_syntax(pattern)).map_err(|cause| format!("`pattern`: {cause}"))?;
             let parsed = shortened(&parsed, Edges::BOTH);
             contents.push(self.pattern(&parsed, Edges::BOTH, escapes)?);
-            self.trials.check_repetitions(&parsed)?;
+            self.pattern_budget.check_repetitions(&parsed)?;
             patterns.push(RegexAst::SearchRegex(parsed.to_string()));
         }
         if contents.len() > 1 {
-            self.trials.check_intersection(patterns, strings.length())?;
+            self.pattern_budget.check_intersection(patterns, strings.length())?;
         }
         let name = self.terminal(&format!(r#"({}) "\"""#, contents.join(" & ")));
         self.described.insert(key, name.clone());
@@ -297,7 +297,7 @@ fn spellings(class: &ClassUnicode, escapes: Escapes) -> String {
     if spellings.is_empty() { "NEVER".into() } else { format!("/{}/", spellings.join("|")) }
 }
 
-fn spans_of(class: &ClassUnicode) -> Vec<Span> {
+fn spans_of(class: &ClassUnicode) -> Vec<CodeRange> {
     class.iter().map(|range| (range.start().into(), range.end().into())).collect()
 }
 

@@ -14,8 +14,8 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::{
-    Chat, Detokenizer, Message, Opening, Prepared, Prompt, TextProcessor, Tool, ToolChoice,
-    tools::{Calling, Syntax},
+    Chat, Detokenizer, Message, PreparedPrompt, Prompt, ReplyStart, TextProcessor, Tool, ToolChoice,
+    tools::{CallSyntax, ToolCallFormat},
 };
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures");
@@ -24,16 +24,16 @@ const STOP: u32 = 512;
 
 struct Script {
     tokenizer: TextProcessor,
-    grammars: Grammars,
+    compiler: GrammarCompiler,
     chat: Chat,
     schema: Option<Value>,
 }
 
 /// The thought, the text, and each call's name and arguments.
-type Heard = (String, String, Vec<(String, Value)>);
+type Parsed = (String, String, Vec<(String, Value)>);
 
-fn heard(thought: &str, text: &str, calls: &[(&str, Value)]) -> Option<Heard> {
-    Some((thought.into(), text.into(), calls.iter().map(|(name, value)| (name.to_string(), value.clone())).collect()))
+fn parsed_as(reasoning: &str, text: &str, calls: &[(&str, Value)]) -> Option<Parsed> {
+    Some((reasoning.into(), text.into(), calls.iter().map(|(name, value)| (name.to_string(), value.clone())).collect()))
 }
 
 impl Script {
@@ -43,8 +43,8 @@ impl Script {
 
     fn of(model: &str, chat_template: Option<PathBuf>) -> Self {
         let tokenizer = TextProcessor::open(format!("{FIXTURES}/tiny/{model}"), chat_template.as_deref()).unwrap();
-        let grammars = Grammars::new((0..512).map(|id| tokenizer.reply_bytes(id, true)).collect()).unwrap();
-        Self { tokenizer, grammars, chat: Chat::new(vec![Message::user("Go")]), schema: None }
+        let compiler = GrammarCompiler::new((0..512).map(|id| tokenizer.reply_bytes(id, true)).collect()).unwrap();
+        Self { tokenizer, compiler, chat: Chat::new(vec![Message::user("Go")]), schema: None }
     }
 
     fn with_tools(template: Option<&str>) -> Self {
@@ -57,19 +57,19 @@ impl Script {
 
     fn start(&self) -> Result<Started> {
         let prompt = Prompt::from(self.chat.clone()).answering_in_json(self.schema.is_some());
-        let Prepared { opening, may_think, calling, .. } = self.tokenizer.prepare(&prompt, None)?;
-        let shape = Shape {
-            opening,
+        let PreparedPrompt { reply_start, may_think, call_format, .. } = self.tokenizer.prepare(&prompt, None)?;
+        let constraints = ReplyConstraints {
+            reply_start,
             may_think,
-            tags: self.tokenizer.thought_tags(),
+            tags: self.tokenizer.reasoning_tags(),
             schema: self.schema.as_ref(),
-            calling: calling.as_ref(),
+            call_format: call_format.as_ref(),
         };
-        let guide = self.grammars.guide(&shape, &[STOP])?;
-        Ok(Started { tokenizer: self.tokenizer.clone(), guide, opening, calling })
+        let matcher = self.compiler.compile(&constraints, &[STOP])?;
+        Ok(Started { tokenizer: self.tokenizer.clone(), matcher, reply_start, call_format })
     }
 
-    fn say(&self, reply: &str) -> Option<Heard> {
+    fn say(&self, reply: &str) -> Option<Parsed> {
         self.start().unwrap().say(reply)
     }
 }
@@ -77,14 +77,14 @@ impl Script {
 /// A request with its grammar compiled.
 struct Started {
     tokenizer: TextProcessor,
-    guide: Guide,
-    opening: Opening,
-    calling: Option<Calling>,
+    matcher: GrammarMatcher,
+    reply_start: ReplyStart,
+    call_format: Option<ToolCallFormat>,
 }
 
 #[derive(Debug, Default, PartialEq)]
 struct Streamed {
-    thought: String,
+    reasoning: String,
     text: String,
     /// Each call's name and arguments.
     calls: Vec<(String, String)>,
@@ -92,14 +92,15 @@ struct Streamed {
 
 impl Started {
     /// `next` picks each token, until it gives the stop token. There is no result if one is not allowed.
-    fn follow(&self, mut next: impl FnMut(&Guide) -> u32) -> Option<Streamed> {
-        let mut guide = self.guide.clone();
-        let mut detokenizer = Detokenizer::new(&self.tokenizer, Vec::new(), self.opening).guided(self.calling.clone());
+    fn follow(&self, mut next: impl FnMut(&GrammarMatcher) -> u32) -> Option<Streamed> {
+        let mut matcher = self.matcher.clone();
+        let mut detokenizer =
+            Detokenizer::new(&self.tokenizer, Vec::new(), self.reply_start).constrained(self.call_format.clone());
         let mut reply = Streamed::default();
         loop {
-            let id = Some(next(&guide)).filter(|&id| guide.allows(id))?;
+            let id = Some(next(&matcher)).filter(|&id| matcher.allows(id))?;
             let token = detokenizer.push(id, id != STOP, id == STOP);
-            reply.thought += &token.reasoning;
+            reply.reasoning += &token.reasoning;
             reply.text += &token.text;
             for (index, part) in token.tool_calls {
                 let is_new = index == reply.calls.len();
@@ -110,7 +111,7 @@ impl Started {
             if id == STOP {
                 return Some(reply);
             }
-            guide.accept(id).unwrap_or_else(|error| panic!("{error} after {reply:?}"));
+            matcher.accept(id).unwrap_or_else(|error| panic!("{error} after {reply:?}"));
         }
     }
 
@@ -124,13 +125,13 @@ impl Started {
     }
 
     /// The reply is tried in its usual tokens and a character at a time, which must agree.
-    fn say(&self, reply: &str) -> Option<Heard> {
+    fn say(&self, reply: &str) -> Option<Parsed> {
         let encode = |text: &str| self.tokenizer.encode_raw(text).unwrap();
         let usual = self.read(encode(reply));
         assert_eq!(usual, self.read(reply.chars().flat_map(|letter| encode(&letter.to_string())).collect()), "{reply}");
-        let Streamed { thought, text, calls } = usual?;
+        let Streamed { reasoning, text, calls } = usual?;
         let calls = calls.into_iter().map(|(name, text)| (name, serde_json::from_str(&text).expect(&text)));
-        Some((thought, text, calls.collect()))
+        Some((reasoning, text, calls.collect()))
     }
 }
 
@@ -152,9 +153,12 @@ fn two_calls_are_read_in_every_syntax() {
         [(None, &both), (Some("tagged"), &both), (Some("keyed"), &keyed), (Some("marked"), &marked)]
     {
         let mut script = Script::with_tools(template);
-        assert_eq!(script.say(reply), heard("", "", &calls), "{template:?}");
-        assert_eq!(script.say(&format!("<think>Hmm.</think>\n\nI < 2.\n\n{reply}")), heard("Hmm.", "I < 2.", &calls));
-        assert_eq!(script.say("No <tool needed \n"), heard("", "No <tool needed \n", &[]));
+        assert_eq!(script.say(reply), parsed_as("", "", &calls), "{template:?}");
+        assert_eq!(
+            script.say(&format!("<think>Hmm.</think>\n\nI < 2.\n\n{reply}")),
+            parsed_as("Hmm.", "I < 2.", &calls)
+        );
+        assert_eq!(script.say("No <tool needed \n"), parsed_as("", "No <tool needed \n", &[]));
         assert_eq!(script.say(&reply.replace("tides", "tidy")), None);
         assert_eq!(script.say(&reply.replace("-20", "2.5")), None);
         assert_eq!(script.say(&reply[..reply.len() - 1]), None);
@@ -177,7 +181,7 @@ fn gemma_4_thinks_and_calls_in_its_own_notation() {
     let plan = json!({"by": "sea", "Notes": {"a": [true, {}, "<|"], "b-c": null}, "stops": [{"hours": 1.5, "port": "B:\",}\né"}, {"port": "x"}]});
     assert_eq!(
         say(&format!("<|channel>thought\nHmm.<channel|>Well.{call}<|tool_call>call:rest{{}}<tool_call|>")),
-        heard("Hmm.", "Well.", &[("plan", plan), ("rest", json!({}))])
+        parsed_as("Hmm.", "Well.", &[("plan", plan), ("rest", json!({}))])
     );
     for (right, wrong) in [
         ("'sea'", "'air'"),
@@ -195,16 +199,16 @@ fn gemma_4_thinks_and_calls_in_its_own_notation() {
 fn a_model_may_write_its_own_ids() {
     let reply = r#"[TOOL_CALLS][{"name": "tides", "arguments": {}, "id": "abc123XYZ"}, {"name": "tide", "arguments": {"port": "A"}, "id": "987654321"}]"#;
     let script = Script::with_tools(Some("listed"));
-    assert_eq!(script.say(reply), heard("", "", &[("tides", json!({})), ("tide", json!({"port": "A"}))]));
+    assert_eq!(script.say(reply), parsed_as("", "", &[("tides", json!({})), ("tide", json!({"port": "A"}))]));
     assert_eq!(script.say(&reply.replace("XYZ", "X")), None);
 }
 
 #[test]
 fn a_bare_call_counts_only_at_the_start() {
     let (script, call) = (Script::with_tools(Some("bare")), r#"{"name": "tide", "parameters": {"port": "Brest"}}"#);
-    assert_eq!(script.say(call), heard("", "", &[("tide", json!({"port": "Brest"}))]));
+    assert_eq!(script.say(call), parsed_as("", "", &[("tide", json!({"port": "Brest"}))]));
     for text in [&format!("Write {call}"), r#"{"nation": 1}"#, "{"] {
-        assert_eq!(script.say(text), heard("", text, &[]));
+        assert_eq!(script.say(text), parsed_as("", text, &[]));
     }
     assert_eq!(script.say(&call.repeat(2)), None);
 }
@@ -226,8 +230,8 @@ fn a_schema_and_tools_leave_the_choice_to_the_model() {
     for template in [None, Some("bare")] {
         let (mut script, answer) = (Script::with_tools(template), r#"{"name": "<tool_call>"}"#);
         script.schema = Some(json!({"type": "object"}));
-        assert_eq!(script.say(answer), heard("", answer, &[]));
-        assert_eq!(script.say(&tagged("tides", "{}")), heard("", "", &[("tides", json!({}))]));
+        assert_eq!(script.say(answer), parsed_as("", answer, &[]));
+        assert_eq!(script.say(&tagged("tides", "{}")), parsed_as("", "", &[("tides", json!({}))]));
         assert_eq!(script.say("Hello"), None);
     }
 }
@@ -236,11 +240,11 @@ fn a_schema_and_tools_leave_the_choice_to_the_model() {
 fn the_thought_is_free_and_the_schema_starts_after_it() {
     let mut script = Script::new(None);
     script.schema = Some(json!({"enum": [1, 22]}));
-    assert_eq!(script.say("<think>\nNot { JSON\n</think>\n\n22"), heard("Not { JSON", "22", &[]));
-    assert_eq!(script.say("1"), heard("", "1", &[]));
+    assert_eq!(script.say("<think>\nNot { JSON\n</think>\n\n22"), parsed_as("Not { JSON", "22", &[]));
+    assert_eq!(script.say("1"), parsed_as("", "1", &[]));
     assert_eq!([script.say("<think>no answer"), script.say("<think></think>3")], [None, None]);
     script.chat.think = Some(true);
-    assert_eq!([script.say("3</think>1"), script.say("1")], [heard("3", "1", &[]), None]);
+    assert_eq!([script.say("3</think>1"), script.say("1")], [parsed_as("3", "1", &[]), None]);
     script.chat.think = Some(false);
     assert_eq!(script.say("<think></think>1"), None);
 }
@@ -292,7 +296,7 @@ fn what_cannot_be_enforced_is_refused_by_keyword() {
         json!({"properties": {"not": {"enum": [{"if": 1}]}}}),
     ] {
         script.schema = Some(schema);
-        assert_eq!(script.say("[]"), heard("", "[]", &[]));
+        assert_eq!(script.say("[]"), parsed_as("", "[]", &[]));
     }
 }
 
@@ -370,18 +374,23 @@ impl Started {
 #[test]
 fn a_bare_string_has_the_length_that_is_asked_for() {
     for (template, end) in [(Some("keyed"), "\n</parameter>"), (Some("terse"), "<|\"|>")] {
-        for (fewest, most) in
+        for (min_count, max_count) in
             [(0, Some(3)), (0, Some(100_000)), (1, None), (1, Some(5000)), (3, Some(4)), (1, Some(1)), (150, Some(200))]
         {
-            let script =
-                taking(template, json!({"type": "string", "minLength": fewest, "maxLength": most})).start().unwrap();
+            let script = taking(template, json!({"type": "string", "minLength": min_count, "maxLength": max_count}))
+                .start()
+                .unwrap();
             for len in [0, 1, 2, 3, 4, 5, 6, 7, 149, 150, 151, 200, 201] {
                 let text = String::from_iter("<é\n</".chars().cycle().take(len));
-                let fits = (fewest..=most.unwrap_or(len)).contains(&len);
-                assert_eq!(script.argument(template, &text), fits.then(|| text.into()), "{template:?} {fewest} {len}");
+                let fits = (min_count..=max_count.unwrap_or(len)).contains(&len);
+                assert_eq!(
+                    script.argument(template, &text),
+                    fits.then(|| text.into()),
+                    "{template:?} {min_count} {len}"
+                );
             }
             // A string cannot reach its length by holding the mark.
-            assert_eq!(script.argument(template, &format!("{}{end}b", "a".repeat(fewest.max(1) - 1))), None);
+            assert_eq!(script.argument(template, &format!("{}{end}b", "a".repeat(min_count.max(1) - 1))), None);
         }
         let script = taking(template, json!({"type": "string", "minLength": 600})).start().unwrap();
         let [short, long] = [599, 600].map(|len| Value::from("a".repeat(len)));
@@ -405,11 +414,12 @@ fn past_the_limits_of_its_own_syntax_a_model_gets_the_built_in_one() {
     let check = |template, limit: u64, schema: &dyn Fn(u64) -> Value| {
         let is_built_in = [limit, limit + 1].map(|number| {
             let Script { tokenizer, chat, .. } = taking(Some(template), schema(number));
-            *tokenizer.prepare(&chat.into(), None).unwrap().calling.unwrap().syntax == Syntax::built_in()
+            *tokenizer.prepare(&chat.into(), None).unwrap().call_format.unwrap().syntax == CallSyntax::built_in()
         });
         assert_eq!(is_built_in, [false, true], "{template}: {}", schema(limit));
     };
-    let text = |fewest: u64, most: u64| json!({"type": "string", "minLength": fewest, "maxLength": most});
+    let text =
+        |min_count: u64, max_count: u64| json!({"type": "string", "minLength": min_count, "maxLength": max_count});
     for template in ["keyed", "terse"] {
         check(template, 512, &|len| text(len, 999));
         check(template, 512, &|len| json!({"anyOf": [text(300, 999), text(len - 300, 999)]}));
@@ -424,20 +434,25 @@ fn past_the_limits_of_its_own_syntax_a_model_gets_the_built_in_one() {
 fn a_type_that_is_listed_twice_counts_once() {
     let grammar = |kind: Value| {
         let Script { tokenizer, chat, .. } = taking(Some("terse"), lists(3, &kind));
-        let Prepared { opening, may_think, calling, .. } = tokenizer.prepare(&chat.into(), None).unwrap();
-        let shape =
-            Shape { opening, may_think, tags: tokenizer.thought_tags(), schema: None, calling: calling.as_ref() };
-        shape.write(&mut Schemas::new(&mut |schema| schema)).unwrap()
+        let PreparedPrompt { reply_start, may_think, call_format, .. } = tokenizer.prepare(&chat.into(), None).unwrap();
+        let constraints = ReplyConstraints {
+            reply_start,
+            may_think,
+            tags: tokenizer.reasoning_tags(),
+            schema: None,
+            call_format: call_format.as_ref(),
+        };
+        constraints.write(&mut Schemas::new(&mut |schema| schema)).unwrap()
     };
     assert_eq!(grammar(json!(["array", "array"])), grammar("array".into()));
 }
 
 #[test]
 fn many_lengths_can_be_asked_for_at_once() {
-    for (template, count, fewest) in
+    for (template, count, min_count) in
         [("keyed", 1, 512), ("keyed", 512, 1), ("terse", 16, 32), ("keyed", 99, 32), ("keyed", 99, 0)]
     {
-        let text = |at| json!({"type": "string", "minLength": fewest, "maxLength": 3000 + at});
+        let text = |at| json!({"type": "string", "minLength": min_count, "maxLength": 3000 + at});
         let properties = Vec::from_iter((0..count).map(|at| (format!("a{at}"), text(at))));
         let tool = |(index, some): (usize, &[(String, Value)])| {
             Tool::new(&format!("f{index}"), "", json!({"properties": Value::from_iter(some.to_vec())})).unwrap()
@@ -524,7 +539,7 @@ fn properties_that_are_not_listed_can_be_asked_for() {
         script.chat.tool_choice = ToolChoice::Required;
         assert_eq!(
             script.say(&tagged("f", r#"{"a": 1, "b": true}"#)),
-            heard("", "", &[("f", json!({"a": 1, "b": true}))])
+            parsed_as("", "", &[("f", json!({"a": 1, "b": true}))])
         );
         assert_eq!(script.say(&tagged("f", r#"{"a": 1, "b": 2}"#)), None);
     }
@@ -579,7 +594,7 @@ fn the_widest_bounds_are_enforced() {
         (json!({"type": "number", "exclusiveMinimum": f64::MIN, "maximum": 1}), "-2.5", "2"),
     ] {
         script.schema = Some(schema);
-        assert_eq!([script.say(right), script.say(wrong)], [heard("", right, &[]), None]);
+        assert_eq!([script.say(right), script.say(wrong)], [parsed_as("", right, &[]), None]);
     }
     script.schema = Some(json!({"type": "integer", "minimum": 1e19, "maximum": 1e20}));
     assert!(script.start().is_err_and(|error| error.to_string().contains("`minimum` is beyond")));
@@ -595,8 +610,8 @@ proptest! {
             let properties = json!({"a": {"type": "integer", "minimum": -9, "maximum": 99}, "ab": {"type": "string", "enum": ["x", "xy"]}, "b": {"type": "boolean"}});
             script.chat.set_tools(vec![Tool::new("f", "", json!({"properties": properties, "required": ["ab"]})).unwrap(), Tool::new("fg", "", json!({})).unwrap()]);
             (script.chat.tool_choice, script.chat.think) = (ToolChoice::Required, Some(false));
-            let Streamed { text, calls, .. } = script.start().unwrap().follow(|guide| {
-                let allowed: Vec<u32> = (0..=STOP).filter(|&id| guide.allows(id)).collect();
+            let Streamed { text, calls, .. } = script.start().unwrap().follow(|matcher| {
+                let allowed: Vec<u32> = (0..=STOP).filter(|&id| matcher.allows(id)).collect();
                 picks.rotate_left(1);
                 picks[0] += 1;
                 allowed[picks[0] as usize % allowed.len()]
@@ -631,7 +646,7 @@ fn calls_are_read_as_published_templates_write_them() {
         script.chat.think = Some(false);
         let prompt = script.chat.clone().into();
         assert!(script.tokenizer.render(&prompt).expect(name).contains("High tide"), "{name}");
-        let syntax = script.tokenizer.prepare(&prompt, None).unwrap().calling.unwrap().syntax;
+        let syntax = script.tokenizer.prepare(&prompt, None).unwrap().call_format.unwrap().syntax;
         let call = match prompts["tool_result"].as_str() {
             _ if built_in.iter().any(|known| name.contains(known)) => tagged("tide", r#"{"port": "Brest"}"#),
             None => continue,
@@ -644,7 +659,7 @@ fn calls_are_read_as_published_templates_write_them() {
                 turn[..value_end + turn[value_end..].find(&syntax.close).expect(name) + syntax.close.len()].to_owned()
             }
         };
-        assert_eq!(script.say(&call), heard("", "", &[("tide", json!({"port": "Brest"}))]), "{name}: {call}");
+        assert_eq!(script.say(&call), parsed_as("", "", &[("tide", json!({"port": "Brest"}))]), "{name}: {call}");
     }
     assert_eq!(native, 23);
 }

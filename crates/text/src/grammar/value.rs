@@ -12,13 +12,13 @@ use serde_json::Value;
 
 use super::{
     keys::Prefixes,
-    lark::{Writer, fixed, quoted, repeated},
+    lark::{LarkWriter, fixed, quoted, repeated},
     members::{Member, Members, Punctuation},
     normal_form::{Document, Expander, Form, Term},
     number::Numbers,
     string::{Escapes, Patterns, Strings},
 };
-use crate::{schema::allowed_types, tools::Text};
+use crate::{schema::allowed_types, tools::BareString};
 
 /// Lark counts repetitions in 32 bits, and no context holds this many items or characters.
 pub(super) const MAX_REPEATS: u64 = 1 << 30;
@@ -44,15 +44,15 @@ pub(super) enum Notation<'a> {
     /// JSON in any order and spelling.
     Arguments,
     /// Gemma 4's notation, with this mark around its strings.
-    Terse(&'a str),
+    Gemma4(&'a str),
 }
 
 /// Returns the rule for a schema that has been prepared and checked.
-pub(super) fn write(writer: &mut Writer, schema: Value, notation: Notation) -> Result<String, String> {
+pub(super) fn write(writer: &mut LarkWriter, schema: Value, notation: Notation) -> Result<String, String> {
     let prefixes = if notation == Notation::Answer { Prefixes::of(&schema) } else { Prefixes::default() };
     let document = Document::new(schema)?;
     let (root, expander) = document.open()?;
-    let mut compiler = Compiler {
+    let mut compiler = ValueCompiler {
         parts_before: writer.parts(),
         writer,
         notation,
@@ -67,8 +67,8 @@ pub(super) fn write(writer: &mut Writer, schema: Value, notation: Notation) -> R
     if writer.deepest() > MAX_CHAIN { Err(TOO_DEEP.into()) } else { Ok(rule) }
 }
 
-struct Compiler<'a> {
-    writer: &'a mut Writer,
+struct ValueCompiler<'a> {
+    writer: &'a mut LarkWriter,
     notation: Notation<'a>,
     expander: Expander<'a>,
     prefixes: Prefixes,
@@ -117,7 +117,7 @@ fn item_schemas(schema: &Value) -> (&[Value], Option<&Value>) {
     }
 }
 
-impl<'a> Compiler<'a> {
+impl<'a> ValueCompiler<'a> {
     /// The rule for a value for which all the terms hold, unless there is no such value.
     fn value(&mut self, terms: Vec<Term<'a>>) -> Result<Option<String>, String> {
         let terms = Vec::from_iter(terms.into_iter().filter_map(|term| self.expander.resolve(term)));
@@ -215,7 +215,7 @@ impl<'a> Compiler<'a> {
                 _ => {}
             }
         }
-        if let Notation::Terse(quote) = self.notation {
+        if let Notation::Gemma4(quote) = self.notation {
             if !constants.is_empty() || !described.is_empty() {
                 let texts = Vec::from_iter(described.iter().map(Strings::as_bare_text));
                 let exact = constants.iter().map(|text| format!("{text}{quote}"));
@@ -240,47 +240,51 @@ impl<'a> Compiler<'a> {
 
     /// The rule for a pattern of JSON's signs, in which `_` stands for any white space that the notation has.
     fn signs(&mut self, pattern: &str) -> String {
-        let space = if matches!(self.notation, Notation::Terse(_)) { "" } else { "space " };
+        let space = if matches!(self.notation, Notation::Gemma4(_)) { "" } else { "space " };
         self.writer.rule(&Vec::from_iter(pattern.split('_').map(fixed)).join(space))
     }
 
     fn array(&mut self, form: &Form<'a>) -> Result<Option<String>, String> {
         let constant = form.constant().and_then(Value::as_array);
         let len = constant.map(|items| items.len() as u64);
-        let fewest = form.fewest("minItems").max(len.unwrap_or(0));
-        let mut most = form.most("maxItems").into_iter().chain(len).min().filter(|&most| most < MAX_REPEATS);
+        let min_count = form.lower_limit("minItems").max(len.unwrap_or(0));
+        let mut max_count =
+            form.upper_limit("maxItems").into_iter().chain(len).min().filter(|&max_count| max_count < MAX_REPEATS);
 
         // Each of the first items has a rule, and the last of those rules also serves for all later items.
         let prefixes = form.schemas().map(|schema| item_schemas(schema).0.len());
         let distinct = prefixes.chain(constant.map(Vec::len)).max().unwrap_or(0) + 1;
         self.writer.count_parts(distinct - 1)?;
         let mut items = Vec::new();
-        for index in (0..distinct).take(most.map_or(usize::MAX, |most| most as usize)) {
+        for index in (0..distinct).take(max_count.map_or(usize::MAX, |max_count| max_count as usize)) {
             let schemas = form.schemas().map(item_schemas).filter_map(|(first, rest)| first.get(index).or(rest));
             let own = constant.and_then(|items| items.get(index)).map(Term::Const);
             match self.value(schemas.map(Term::Schema).chain(own).collect())? {
                 Some(rule) => items.push(rule),
                 None => {
-                    most = Some(index as u64);
+                    max_count = Some(index as u64);
                     break;
                 }
             }
         }
-        if most.is_some_and(|most| most < fewest) {
+        if max_count.is_some_and(|max_count| max_count < min_count) {
             return Ok(None);
         }
 
         let [open, comma, close, empty] = ["[_", "_,_", "_]", "[_]"].map(|pattern| self.signs(pattern));
         let Some(last) = items.last() else { return Ok(Some(empty)) };
         let written = items.len() as u64;
-        let mut rest =
-            repeated(&format!("{comma} {last}"), fewest.saturating_sub(written), most.map(|most| most - written));
-        let (required, optional) = items.split_at(fewest.clamp(1, written) as usize);
+        let mut rest = repeated(
+            &format!("{comma} {last}"),
+            min_count.saturating_sub(written),
+            max_count.map(|max_count| max_count - written),
+        );
+        let (required, optional) = items.split_at(min_count.clamp(1, written) as usize);
         for item in optional.iter().rev() {
             rest = self.writer.rule(&format!(r#""" | {comma} {item} {rest}"#));
         }
         let filled = format!("{open} {} {rest} {close}", required.join(&format!(" {comma} ")));
-        Ok(Some(if fewest == 0 { format!("{empty} | {filled}") } else { filled }))
+        Ok(Some(if min_count == 0 { format!("{empty} | {filled}") } else { filled }))
     }
 
     fn object(&mut self, form: &Form<'a>) -> Result<Option<String>, String> {
@@ -298,13 +302,13 @@ impl<'a> Compiler<'a> {
 
         // A key's opening quote is a lexeme by itself, so that the parser does not open every key after each white space.
         let [first, next] = match self.notation {
-            Notation::Terse(_) => ["{", ","],
+            Notation::Gemma4(_) => ["{", ","],
             _ => ["{_\"", "_,_\""],
         };
         let [first, next, last, empty] = [first, next, "_}", "{_}"].map(|pattern| self.signs(pattern));
         let mut members = Members {
-            fewest: form.fewest("minProperties"),
-            most: form.most("maxProperties").filter(|&most| most < MAX_REPEATS),
+            min_count: form.lower_limit("minProperties"),
+            max_count: form.upper_limit("maxProperties").filter(|&max_count| max_count < MAX_REPEATS),
             punctuation: Punctuation { first, next, last, empty },
             ..Members::default()
         };
@@ -358,7 +362,7 @@ impl<'a> Compiler<'a> {
 
     /// The member with this key and the rule `value`.
     fn listed_member(&mut self, key: &str, value: String, is_required: bool) -> Member {
-        if let Notation::Terse(_) = self.notation {
+        if let Notation::Gemma4(_) = self.notation {
             return Member { key: vec![self.writer.lexeme(&quoted(&format!("{key}:")))], value, is_required };
         }
         let escapes = self.escapes();
@@ -383,8 +387,8 @@ impl<'a> Compiler<'a> {
             let Some(value) = self.value(schemas.map(Term::Schema).collect())? else { continue };
             let key = match self.notation {
                 // This notation is not used for an object that has both listed keys and others.
-                Notation::Terse(quote) => {
-                    let text = self.writer.bare_text(&[Text::Counted(0, None)], std::iter::empty(), quote);
+                Notation::Gemma4(quote) => {
+                    let text = self.writer.bare_text(&[BareString::Counted(0, None)], std::iter::empty(), quote);
                     self.writer.rule(&format!(r#"{BARE_KEY} | {}{text} ":""#, fixed(quote)))
                 }
                 _ => format!("{} {}", self.unlisted_key(pattern, &patterns, listed)?, self.signs("_:_")),

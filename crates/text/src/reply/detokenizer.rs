@@ -3,11 +3,11 @@
 
 use std::{collections::VecDeque, ops::Range};
 
-use super::{Parser, Token, start_of_partial};
+use super::{Token, ToolCallParser, start_of_partial};
 use crate::{
     processor::TextProcessor,
-    reasoning::{Opening, ThoughtTags},
-    tools::{Calling, Mark},
+    reasoning::{ReasoningTags, ReplyStart},
+    tools::{Marker, ToolCallFormat},
 };
 
 /// The incremental detokenizer of one reply.
@@ -16,11 +16,11 @@ pub struct Detokenizer {
     /// Whether the first space is the tokenizer's own, and not part of the reply.
     drops_space: bool,
     /// Whether the reply follows a grammar, which sees the control tokens of the call syntax as text.
-    is_guided: bool,
+    is_constrained: bool,
     keeps_special_tokens: bool,
-    filter: Filter,
+    filter: StreamFilter,
     /// The control tokens that stop strings spell, each with the index of its stop string.
-    spelled_stops: Vec<(u32, usize)>,
+    special_stops: Vec<(u32, usize)>,
     thinking_tokens: usize,
     /// Tokens that are not yet released, each with its place in the reply's whole text.
     queue: VecDeque<(Token, Range<usize>)>,
@@ -28,18 +28,18 @@ pub struct Detokenizer {
 
 impl Detokenizer {
     /// Starts a reply that ends at any of the stop strings `stops`.
-    pub fn new(tokenizer: &TextProcessor, stops: Vec<String>, opening: Opening) -> Self {
-        let drops_space = opening != Opening::Plain && tokenizer.vocabulary().prefixes_space;
+    pub fn new(tokenizer: &TextProcessor, stops: Vec<String>, reply_start: ReplyStart) -> Self {
+        let drops_space = reply_start != ReplyStart::Plain && tokenizer.vocabulary().prefixes_space;
         let spelled = stops.iter().enumerate().filter_map(|(index, stop)| Some((tokenizer.control_id(stop)?, index)));
-        let spelled_stops = spelled.collect();
-        let filter = Filter::new(stops, opening, tokenizer.thought_tags());
+        let special_stops = spelled.collect();
+        let filter = StreamFilter::new(stops, reply_start, tokenizer.reasoning_tags());
         Self {
             tokenizer: tokenizer.clone(),
             drops_space,
-            is_guided: false,
+            is_constrained: false,
             keeps_special_tokens: false,
             filter,
-            spelled_stops,
+            special_stops,
             thinking_tokens: 0,
             queue: VecDeque::new(),
         }
@@ -51,19 +51,20 @@ impl Detokenizer {
     }
 
     /// For a reply that follows a grammar.
-    pub fn guided(mut self, calling: Option<Calling>) -> Self {
-        self.is_guided = true;
-        if let Some(calling) = calling.filter(|calling| !calling.tools.is_empty()) {
-            self.filter.thought_triggers = calling.thought_triggers().into_iter().map(|trigger| trigger.mark).collect();
-            self.filter.calls = Some(Parser::new(calling));
+    pub fn constrained(mut self, call_format: Option<ToolCallFormat>) -> Self {
+        self.is_constrained = true;
+        if let Some(call_format) = call_format.filter(|call_format| !call_format.tools.is_empty()) {
+            self.filter.reasoning_triggers =
+                call_format.reasoning_triggers().into_iter().map(|trigger| trigger.mark).collect();
+            self.filter.calls = Some(ToolCallParser::new(call_format));
         }
         self
     }
 
     /// The tokens that have no text and that a stop string spells, which can only mean the token.
     pub fn stop_tokens(&self) -> impl Iterator<Item = u32> {
-        let ids = self.spelled_stops.iter().map(|&(id, _)| id);
-        ids.filter(|&id| self.tokenizer.reply_bytes(id, self.is_guided).is_empty())
+        let ids = self.special_stops.iter().map(|&(id, _)| id);
+        ids.filter(|&id| self.tokenizer.reply_bytes(id, self.is_constrained).is_empty())
     }
 
     /// Whether this token, if it comes next, is a stop string.
@@ -78,16 +79,16 @@ impl Detokenizer {
         self.thinking_tokens += usize::from(self.is_thinking());
         let is_stop_string = !shown && self.stops_at(id) && !self.filter.has_calls();
         let mut token = self.filter.push(&bytes[skip..], is_last);
-        token.ends_inside_call = self.filter.calls.as_ref().is_some_and(Parser::is_inside_call);
+        token.ends_inside_call = self.filter.calls.as_ref().is_some_and(ToolCallParser::is_inside_call);
         token.is_unknown = shown && self.tokenizer.token_bytes(id).is_none();
         if is_stop_string && self.filter.found_stop.is_none() {
-            self.filter.found_stop = self.spelled_stops.iter().find(|(stop, _)| *stop == id).map(|&(_, index)| index);
+            self.filter.found_stop = self.special_stops.iter().find(|(stop, _)| *stop == id).map(|&(_, index)| index);
         }
         Token { id, ..token }
     }
 
     fn text_of(&self, id: u32) -> Vec<u8> {
-        let text = self.tokenizer.reply_bytes(id, self.is_guided);
+        let text = self.tokenizer.reply_bytes(id, self.is_constrained);
         if text.is_empty() && self.keeps_special_tokens { self.bytes(id) } else { text }
     }
 
@@ -99,8 +100,8 @@ impl Detokenizer {
     /// The next token of the queue. Only the answer's tokens keep their log-probabilities, so a token that has them waits
     /// while its text may still turn out to start a thought, a call or a stop string.
     pub fn release(&mut self) -> Option<Token> {
-        let (token, place) = self.queue.front_mut()?;
-        if token.logprobs.is_some() && !self.filter.is_answer(place)? {
+        let (token, span) = self.queue.front_mut()?;
+        if token.logprobs.is_some() && !self.filter.is_answer(span)? {
             token.logprobs = None;
         }
         self.queue.pop_front().map(|(token, _)| token)
@@ -133,22 +134,22 @@ enum Phase {
     Undecided,
     /// The opening tag has come, and perhaps part of its label.
     Label,
-    ThoughtStart,
-    Thought,
+    ReasoningStart,
+    Reasoning,
     AnswerStart,
     Answer,
 }
 
 /// Four stages, each of which holds back what the next bytes may still change: characters, the thought, calls, and then
 /// stop strings, which thus see only the answer.
-struct Filter {
+struct StreamFilter {
     partial_character: Vec<u8>,
-    tags: &'static ThoughtTags,
+    tags: &'static ReasoningTags,
     /// The starts of calls, which end a thought as its tag does.
-    thought_triggers: Vec<Mark>,
+    reasoning_triggers: Vec<Marker>,
     phase: Phase,
     partial_tag: String,
-    calls: Option<Parser>,
+    calls: Option<ToolCallParser>,
     stops: Vec<String>,
     partial_stop: String,
     found_stop: Option<usize>,
@@ -161,17 +162,17 @@ struct Filter {
     is_answer_complete: bool,
 }
 
-impl Filter {
-    fn new(stops: Vec<String>, opening: Opening, tags: &'static ThoughtTags) -> Self {
-        let phase = match opening {
-            Opening::Plain => Phase::Answer,
-            Opening::Reply => Phase::Undecided,
-            Opening::Thought => Phase::ThoughtStart,
+impl StreamFilter {
+    fn new(stops: Vec<String>, reply_start: ReplyStart, tags: &'static ReasoningTags) -> Self {
+        let phase = match reply_start {
+            ReplyStart::Plain => Phase::Answer,
+            ReplyStart::AssistantTurn => Phase::Undecided,
+            ReplyStart::Reasoning => Phase::ReasoningStart,
         };
         Self {
             partial_character: Vec::new(),
             tags,
-            thought_triggers: Vec::new(),
+            reasoning_triggers: Vec::new(),
             phase,
             partial_tag: String::new(),
             calls: None,
@@ -191,7 +192,7 @@ impl Filter {
         self.latest = self.len..self.len + text.len() + usize::from(!self.partial_character.is_empty());
         self.len += text.len();
         let was_answering = self.phase == Phase::Answer;
-        let mut token = self.split_thought(&text, is_last);
+        let mut token = self.split_reasoning(&text, is_last);
         if !was_answering {
             let start = self.len - token.text.len();
             self.answer = start..start;
@@ -210,11 +211,11 @@ impl Filter {
     }
 
     fn is_thinking(&self) -> bool {
-        matches!(self.phase, Phase::Label | Phase::ThoughtStart | Phase::Thought)
+        matches!(self.phase, Phase::Label | Phase::ReasoningStart | Phase::Reasoning)
     }
 
     fn has_calls(&self) -> bool {
-        self.calls.as_ref().is_some_and(Parser::has_begun)
+        self.calls.as_ref().is_some_and(ToolCallParser::has_begun)
     }
 
     /// Whether a part of the reply's whole text is in the answer, or none if that is not yet known.
@@ -253,32 +254,32 @@ impl Filter {
         self.partial_stop.drain(..end).collect()
     }
 
-    fn split_thought(&mut self, text: &str, is_last: bool) -> Token {
+    fn split_reasoning(&mut self, text: &str, is_last: bool) -> Token {
         self.partial_tag += text;
         let (mut token, mut rest) = (Token::default(), self.partial_tag.as_str());
-        let &ThoughtTags { start, label, end, .. } = self.tags;
+        let &ReasoningTags { start, label, end, .. } = self.tags;
         loop {
             let trimmed = rest.trim_start();
             (self.phase, rest) = match self.phase {
                 Phase::Undecided => match trimmed.strip_prefix(start) {
-                    Some(thought) => (Phase::Label, thought),
+                    Some(reasoning) => (Phase::Label, reasoning),
                     None if start.starts_with(trimmed) && !is_last => break,
                     None => (Phase::Answer, rest),
                 },
                 Phase::Label => match rest.strip_prefix(label) {
                     None if label.starts_with(rest) && !is_last => break,
-                    thought => (Phase::ThoughtStart, thought.unwrap_or(rest)),
+                    reasoning => (Phase::ReasoningStart, reasoning.unwrap_or(rest)),
                 },
-                Phase::ThoughtStart | Phase::AnswerStart if trimmed.is_empty() => {
+                Phase::ReasoningStart | Phase::AnswerStart if trimmed.is_empty() => {
                     rest = "";
                     break;
                 }
-                Phase::ThoughtStart => (Phase::Thought, trimmed),
+                Phase::ReasoningStart => (Phase::Reasoning, trimmed),
                 Phase::AnswerStart => (Phase::Answer, trimmed),
-                Phase::Thought => {
+                Phase::Reasoning => {
                     let tag = rest.find(end);
                     let open = &rest[..tag.unwrap_or(rest.len())];
-                    let call = Mark::find(&self.thought_triggers, open);
+                    let call = Marker::find(&self.reasoning_triggers, open);
                     if let Some(call) = call.filter(|call| call.end.is_some()) {
                         token.reasoning += open[..call.start].trim_end();
                         (Phase::Answer, &rest[call.start..])
@@ -308,19 +309,19 @@ mod tests {
     use super::*;
 
     /// Feeds the bytes in pieces of every size, which must all give the same answer, thought and stop.
-    fn filter(bytes: impl AsRef<[u8]>, stops: &[&str], opening: Opening) -> (String, String, bool) {
-        filter_with(bytes, stops, opening, ThoughtTags::USUAL)
+    fn filter(bytes: impl AsRef<[u8]>, stops: &[&str], reply_start: ReplyStart) -> (String, String, bool) {
+        filter_with(bytes, stops, reply_start, ReasoningTags::DEFAULT)
     }
 
     fn filter_with(
         bytes: impl AsRef<[u8]>,
         stops: &[&str],
-        opening: Opening,
-        tags: &'static ThoughtTags,
+        reply_start: ReplyStart,
+        tags: &'static ReasoningTags,
     ) -> (String, String, bool) {
         let bytes = bytes.as_ref();
         let mut results = (1..=bytes.len()).map(|size| {
-            let mut filter = Filter::new(stops.iter().map(|&stop| stop.to_owned()).collect(), opening, tags);
+            let mut filter = StreamFilter::new(stops.iter().map(|&stop| stop.to_owned()).collect(), reply_start, tags);
             let (mut text, mut reasoning) = (String::new(), String::new());
             for (index, piece) in bytes.chunks(size).enumerate() {
                 let token = filter.push(piece, (index + 1) * size >= bytes.len());
@@ -337,7 +338,7 @@ mod tests {
     }
 
     fn plain(bytes: impl AsRef<[u8]>, stops: &[&str]) -> (String, bool) {
-        let (text, _, stopped) = filter(bytes, stops, Opening::Plain);
+        let (text, _, stopped) = filter(bytes, stops, ReplyStart::Plain);
         (text, stopped)
     }
 
@@ -367,20 +368,20 @@ mod tests {
 
     #[test]
     fn thinking_is_kept_apart() {
-        let split = |text: &str, opening| {
-            let (text, reasoning, _) = filter(text, &[], opening);
+        let split = |text: &str, reply_start| {
+            let (text, reasoning, _) = filter(text, &[], reply_start);
             [reasoning, text]
         };
         assert_eq!(
-            split("\n<think>\nA < b\n\nc\n</think>\n\nYes </think>", Opening::Reply),
+            split("\n<think>\nA < b\n\nc\n</think>\n\nYes </think>", ReplyStart::AssistantTurn),
             ["A < b\n\nc", "Yes </think>"]
         );
-        assert_eq!(split("Hmm.\n</think>\nNo.", Opening::Thought), ["Hmm.", "No."]);
-        assert_eq!(split("<think>\n\n</think>\n\nHi", Opening::Reply), ["", "Hi"]);
-        assert_eq!(split("<think>cut </thi", Opening::Reply), ["cut </thi", ""]);
-        assert_eq!(split(" <thin", Opening::Reply), ["", " <thin"]);
-        assert_eq!(split("Use <think>.", Opening::Reply), ["", "Use <think>."]);
-        assert_eq!(split("<think>a</think>", Opening::Plain), ["", "<think>a</think>"]);
+        assert_eq!(split("Hmm.\n</think>\nNo.", ReplyStart::Reasoning), ["Hmm.", "No."]);
+        assert_eq!(split("<think>\n\n</think>\n\nHi", ReplyStart::AssistantTurn), ["", "Hi"]);
+        assert_eq!(split("<think>cut </thi", ReplyStart::AssistantTurn), ["cut </thi", ""]);
+        assert_eq!(split(" <thin", ReplyStart::AssistantTurn), ["", " <thin"]);
+        assert_eq!(split("Use <think>.", ReplyStart::AssistantTurn), ["", "Use <think>."]);
+        assert_eq!(split("<think>a</think>", ReplyStart::Plain), ["", "<think>a</think>"]);
     }
 
     #[test]
@@ -389,8 +390,11 @@ mod tests {
             ("<channel|>", "<|channel>thought\nthoughts <think><channel|>Yes"),
             ("[/THINK]", "[THINK]thoughts <think>[/THINK]Yes"),
         ] {
-            let tags = ThoughtTags::choose(|tag| tag == end, |_| false);
-            assert_eq!(filter_with(reply, &[], Opening::Reply, tags), ("Yes".into(), "thoughts <think>".into(), false));
+            let tags = ReasoningTags::choose(|tag| tag == end, |_| false);
+            assert_eq!(
+                filter_with(reply, &[], ReplyStart::AssistantTurn, tags),
+                ("Yes".into(), "thoughts <think>".into(), false)
+            );
         }
     }
 }

@@ -7,7 +7,7 @@ mod tool_parser;
 
 pub use detokenizer::Detokenizer;
 pub use token::{Logprobs, Token, TokenLogprob};
-pub(crate) use tool_parser::Parser;
+pub(crate) use tool_parser::ToolCallParser;
 
 /// Where the longest end of `text` that could begin `pattern` starts.
 fn start_of_partial(text: &str, pattern: &str) -> usize {

@@ -8,7 +8,7 @@ use std::{
 use serde_json::Value;
 
 use super::{Token, gemma4_args, start_of_partial};
-use crate::tools::{Arguments, Calling, Forms, Found, Keyed, Mark, ToolCall, is_name_character};
+use crate::tools::{ArgumentKinds, Arguments, Keyed, Marker, MarkerMatch, ToolCall, ToolCallFormat, is_name_character};
 
 enum State {
     /// Text, which a trigger would end.
@@ -19,11 +19,11 @@ enum State {
     Open,
     Name,
     /// Between a name and its JSON arguments, whichever comes first.
-    Lead(Mark),
+    Lead(Marker),
     /// A whole JSON object, or one keyed value.
-    Json(Scanner),
+    Json(JsonScanner),
     /// A whole object, and the mark around its strings.
-    Terse(gemma4_args::Reader, String),
+    Gemma4(gemma4_args::Reader, String),
     /// Before a keyed argument, or the end of them.
     Key,
     BareString,
@@ -31,13 +31,13 @@ enum State {
     Between,
 }
 
-pub(crate) struct Parser {
-    calling: Calling,
-    triggers: Vec<Mark>,
+pub(crate) struct ToolCallParser {
+    call_format: ToolCallFormat,
+    triggers: Vec<Marker>,
     /// What opens the first call and what opens a later one. The second mark of each is for a call whose arguments come
     /// before its name.
-    openings: Vec<Mark>,
-    separators: Vec<Mark>,
+    openings: Vec<Marker>,
+    separators: Vec<Marker>,
     state: State,
     pending: String,
     /// The bytes of fixed text to pass over before `state` applies.
@@ -50,20 +50,20 @@ pub(crate) struct Parser {
     early_arguments: Option<String>,
 }
 
-impl Parser {
-    pub fn new(calling: Calling) -> Self {
-        let syntax = &calling.syntax;
-        let mut openings = vec![syntax.opening(&syntax.open)];
-        let mut separators = Vec::from_iter(syntax.separator.as_deref().map(Mark::new));
+impl ToolCallParser {
+    pub fn new(call_format: ToolCallFormat) -> Self {
+        let syntax = &call_format.syntax;
+        let mut openings = vec![syntax.open_marker(&syntax.open)];
+        let mut separators = Vec::from_iter(syntax.separator.as_deref().map(Marker::new));
         if let Some(reversed) = syntax.reversed() {
-            openings.push(syntax.opening(&reversed.open));
-            separators.extend(reversed.separator.as_deref().map(Mark::new));
+            openings.push(syntax.open_marker(&reversed.open));
+            separators.extend(reversed.separator.as_deref().map(Marker::new));
         }
         Self {
-            triggers: calling.answer_triggers().into_iter().map(|trigger| trigger.mark).collect(),
+            triggers: call_format.answer_triggers().into_iter().map(|trigger| trigger.mark).collect(),
             openings,
             separators,
-            calling,
+            call_format,
             state: State::Text,
             pending: String::new(),
             skip: 0,
@@ -99,7 +99,7 @@ impl Parser {
 
     /// Returns whether to go on, as opposed to waiting for more text.
     fn advance(&mut self, token: &mut Token, is_last: bool) -> bool {
-        let syntax = self.calling.syntax.clone();
+        let syntax = self.call_format.syntax.clone();
         let keyed = if let Arguments::Keyed(keyed) = &syntax.arguments { Some(keyed) } else { None };
         match (&mut self.state, keyed) {
             (State::Text, _) => return self.read_text(token, is_last),
@@ -109,13 +109,15 @@ impl Parser {
             }
             (State::Name, _) => return self.read_name(token),
             (State::Lead(mark), _) => {
-                let Some(Found { end: Some(end), .. }) = Mark::find(std::slice::from_ref(mark), &self.pending) else {
+                let Some(MarkerMatch { end: Some(end), .. }) = Marker::find(std::slice::from_ref(mark), &self.pending)
+                else {
                     return false;
                 };
                 self.skip = end;
-                self.state = if self.early_arguments.is_some() { State::Name } else { State::Json(Scanner::default()) };
+                self.state =
+                    if self.early_arguments.is_some() { State::Name } else { State::Json(JsonScanner::default()) };
             }
-            (State::Terse(reader, quote), _) => {
+            (State::Gemma4(reader, quote), _) => {
                 let (json, has_ended) = reader.read(&mut self.pending, quote);
                 self.emit(token, &json);
                 if !has_ended {
@@ -136,7 +138,7 @@ impl Parser {
                 let Some(_) = end else { return false };
                 self.skip = keyed.map_or(0, |keyed| keyed.json[1].len());
                 self.state = match syntax.reversed().filter(|_| self.early_arguments.is_some()) {
-                    Some(reversed) => State::Lead(Mark::new(&reversed.name_lead)),
+                    Some(reversed) => State::Lead(Marker::new(&reversed.name_lead)),
                     None if keyed.is_some() => State::Key,
                     None => State::Between,
                 };
@@ -152,10 +154,12 @@ impl Parser {
             }
             (state, _) => {
                 let marks = if matches!(state, State::Open) { &self.openings } else { &self.separators };
-                let Some(Found { index, end: Some(end), .. }) = Mark::find(marks, &self.pending) else { return false };
+                let Some(MarkerMatch { index, end: Some(end), .. }) = Marker::find(marks, &self.pending) else {
+                    return false;
+                };
                 self.skip = end;
                 self.early_arguments = (index > 0).then(String::new);
-                self.state = if index > 0 { State::Json(Scanner::default()) } else { State::Name };
+                self.state = if index > 0 { State::Json(JsonScanner::default()) } else { State::Name };
             }
         }
         true
@@ -163,14 +167,14 @@ impl Parser {
 
     /// White space before a call is dropped, so it is held back along with what may be the start of a trigger.
     fn read_text(&mut self, token: &mut Token, is_last: bool) -> bool {
-        if !self.calling.follows_text && Mark::at_start(&self.triggers, self.pending.trim_start()).is_none() {
+        if !self.call_format.follows_text && Marker::at_start(&self.triggers, self.pending.trim_start()).is_none() {
             self.state = State::Plain;
             return true;
         }
-        let found = Mark::find(&self.triggers, &self.pending);
+        let found = Marker::find(&self.triggers, &self.pending);
         let has_begun = found.is_some_and(|found| found.end.is_some());
         let sure = match found {
-            _ if is_last && !has_begun && !self.calling.forced => self.pending.len(),
+            _ if is_last && !has_begun && !self.call_format.forced => self.pending.len(),
             Some(found) => self.pending[..found.start].trim_end().len(),
             None => self.pending.trim_end().len(),
         };
@@ -186,11 +190,11 @@ impl Parser {
         let Some(end) = self.pending.find(|next| !is_name_character(next)) else { return false };
         self.name = self.pending.drain(..end).collect();
         self.arguments = 0;
-        self.state = match &self.calling.syntax.arguments {
+        self.state = match &self.call_format.syntax.arguments {
             _ if self.early_arguments.is_some() => State::Between,
-            Arguments::Json(lead) => State::Lead(Mark::new(lead)),
+            Arguments::Json(lead) => State::Lead(Marker::new(lead)),
             Arguments::Keyed(_) => State::Key,
-            Arguments::Terse(quote) => State::Terse(gemma4_args::Reader::default(), quote.clone()),
+            Arguments::Gemma4(quote) => State::Gemma4(gemma4_args::Reader::default(), quote.clone()),
         };
         let arguments = self.early_arguments.take().unwrap_or_default();
         token.tool_calls.push((self.calls, ToolCall { id: new_id(), name: self.name.clone(), arguments }));
@@ -201,7 +205,7 @@ impl Parser {
     fn read_key(&mut self, keyed: &Keyed, token: &mut Token) -> bool {
         let (lead, comma) = if self.arguments == 0 { (&keyed.first, "{") } else { (&keyed.next, ", ") };
         // Where strings and other values start alike, the schema tells them apart.
-        let tool = self.calling.tools.iter().find(|(_, tool)| tool.name() == self.name);
+        let tool = self.call_format.tools.iter().find(|(_, tool)| tool.name() == self.name);
         let mut may_match = false;
         for (key, schema) in
             tool.and_then(|(_, tool)| tool.parameters()["properties"].as_object()).into_iter().flatten()
@@ -211,7 +215,7 @@ impl Parser {
                 may_match |= named.starts_with(&self.pending);
                 continue;
             };
-            let forms = Forms::of(schema).unwrap_or_default();
+            let forms = ArgumentKinds::of(schema).unwrap_or_default();
             let is_text = forms.is_text();
             let words = keyed.words(&forms);
             if let Some(word) = words.iter().find(|word| rest.starts_with(&word.written)) {
@@ -229,7 +233,7 @@ impl Parser {
                 let opening = format!("{comma}{}: {}", Value::from(key.as_str()), if is_text { "\"" } else { "" });
                 self.emit(token, &opening);
                 (self.skip, self.arguments) = (start.len(), self.arguments + 1);
-                self.state = if is_text { State::BareString } else { State::Json(Scanner::default()) };
+                self.state = if is_text { State::BareString } else { State::Json(JsonScanner::default()) };
                 return true;
             }
             may_match |= start.starts_with(&self.pending);
@@ -254,14 +258,14 @@ impl Parser {
 
 /// Finds where a JSON value ends.
 #[derive(Default)]
-struct Scanner {
+struct JsonScanner {
     depth: usize,
     in_string: bool,
     escaped: bool,
     in_word: bool,
 }
 
-impl Scanner {
+impl JsonScanner {
     fn is_at_start(&self) -> bool {
         self.depth == 0 && !self.in_string && !self.in_word
     }

@@ -40,8 +40,8 @@ pub(crate) fn pattern_of(format: &Value) -> Option<String> {
             let any_of = |more: &str| format!("([a-zA-Z0-9._~!$&'()*+,;={more}-]|%{hex}{{2}})");
             let (part, path, query) = (any_of(":@"), any_of(r":@\x2f"), any_of(r":@\x2f?"));
             let authority = format!(r"({}*@)?(\[{ipv6}\]|{}*)(:[0-9]*)?", any_of(":"), any_of(""));
-            let place = format!(r"\x2f\x2f{authority}(\x2f{path}*)?|\x2f?({part}{path}*)?");
-            format!(r"[a-zA-Z][a-zA-Z0-9+.-]*:({place})(\?{query}*)?(#{query}*)?")
+            let label = format!(r"\x2f\x2f{authority}(\x2f{path}*)?|\x2f?({part}{path}*)?");
+            format!(r"[a-zA-Z][a-zA-Z0-9+.-]*:({label})(\?{query}*)?(#{query}*)?")
         }
         _ => return None,
     })

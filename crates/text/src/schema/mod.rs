@@ -7,5 +7,5 @@ mod walk;
 
 pub(crate) use formats::pattern_of;
 pub(crate) use keywords::{APPLICATORS, ASSERTIONS, allowed_types, enum_values, side_of};
-pub(crate) use prepare::{MAX_BOUND, prepare, read_wrapped, refusal, tidy};
+pub(crate) use prepare::{MAX_BOUND, normalize, prepare, read_wrapped, refusal};
 pub(crate) use walk::{all_within, visit, with_depths};

@@ -24,7 +24,7 @@ const WRAPPERS: [&str; 4] = ["response_format", "format", "json_schema", "schema
 
 /// The schema that a user meant. It is taken out of a request's wrappers, such as `{"name": ..., "schema": ...}`, and
 /// refused if it looks like an example of the value, which as a schema would allow anything.
-pub(crate) fn read_wrapped(mut schema: &Value, place: &str) -> Result<Value> {
+pub(crate) fn read_wrapped(mut schema: &Value, label: &str) -> Result<Value> {
     while let Some(inner) = unwrap(schema) {
         schema = inner;
     }
@@ -33,7 +33,7 @@ pub(crate) fn read_wrapped(mut schema: &Value, place: &str) -> Result<Value> {
     }
     let fields = schema.as_object().filter(|fields| !fields.keys().any(|key| is_constraint(key)));
     if let Some((key, _)) = fields.into_iter().flatten().find(|(key, value)| !is_annotation(key, value)) {
-        return Err(error!(InvalidInput, "{place} constrains nothing, since {}", no_keyword(key)));
+        return Err(error!(InvalidInput, "{label} constrains nothing, since {}", no_keyword(key)));
     }
     Ok(schema.clone())
 }
@@ -56,7 +56,7 @@ fn no_keyword(key: &str) -> String {
     )
 }
 
-pub(crate) fn refusal(place: &str, cause: &str) -> Error {
+pub(crate) fn refusal(label: &str, cause: &str) -> Error {
     let cause = &*brief(&cause);
     let cause = match cause {
         _ if cause.starts_with('`') => cause.to_owned(),
@@ -67,10 +67,10 @@ pub(crate) fn refusal(place: &str, cause: &str) -> Error {
         _ if cause.contains("Pointer") || cause.contains("Resource") => format!("`$ref`: {cause}"),
         _ => cause.to_owned(),
     };
-    error!(InvalidInput, "{place} cannot be enforced ({cause}); change or remove that part of it")
+    error!(InvalidInput, "{label} cannot be enforced ({cause}); change or remove that part of it")
 }
 
-fn is_idle(key: &str, value: &Value) -> bool {
+fn is_no_op(key: &str, value: &Value) -> bool {
     // Some clients write the keywords that they do not use as null.
     matches!(key, "deprecated" | "x-guidance")
         || (key == "uniqueItems" && *value == false)
@@ -83,11 +83,11 @@ fn is_out_of_reach(key: &str, bound: &Value) -> bool {
 }
 
 /// Puts a tool's schema in the standard spelling. If it is `lenient`, keywords that plainly cannot be enforced are dropped.
-pub(crate) fn tidy(schema: &mut Value, lenient: bool) {
+pub(crate) fn normalize(schema: &mut Value, lenient: bool) {
     // What is nested too deep is refused by `prepare`.
     _ = visit(schema, 0, &mut |fields| {
         if let Some(kind) = fields.get_mut("type") {
-            respell_type(kind);
+            normalize_type(kind);
         }
         let is_unenforced = |key: &str, value: &Value| match key {
             "type" => allowed_types(&json!({"type": value})).is_none(),
@@ -96,13 +96,13 @@ pub(crate) fn tidy(schema: &mut Value, lenient: bool) {
             "minItems" => value.as_f64() > Some(MAX_ITEMS as f64),
             _ => UNENFORCED.contains(&key) || is_out_of_reach(key, value),
         };
-        fields.retain(|key, value| !(is_idle(key, value) || (lenient && is_unenforced(key, value))));
+        fields.retain(|key, value| !(is_no_op(key, value) || (lenient && is_unenforced(key, value))));
         Ok(())
     });
 }
 
 /// Gemini's clients write types in capitals, and Ollama's write a list of them as one string with commas.
-fn respell_type(kind: &mut Value) {
+fn normalize_type(kind: &mut Value) {
     let given = kind.as_array().map_or(std::slice::from_ref(kind), Vec::as_slice);
     let Some(given) = given.iter().map(Value::as_str).collect::<Option<Vec<_>>>() else { return };
     let names =
@@ -110,17 +110,17 @@ fn respell_type(kind: &mut Value) {
     *kind = if let [name] = &names[..] { name.as_str().into() } else { names.into() };
 }
 
-/// `place` is what messages call the schema. One that is `lenient` has been through [`tidy`].
-pub(crate) fn prepare(schema: &Value, place: &str, lenient: bool) -> Result<Value> {
+/// `label` is what messages call the schema. One that is `lenient` has been through [`normalize`].
+pub(crate) fn prepare(schema: &Value, label: &str, lenient: bool) -> Result<Value> {
     let mut schema = if *schema == true { json!({}) } else { schema.clone() };
-    ensure!(schema.is_object(), InvalidInput, "{place} must be a JSON object");
+    ensure!(schema.is_object(), InvalidInput, "{label} must be a JSON object");
     let (mut references, mut composes) = (0, false);
     visit(&mut schema, 0, &mut |fields| {
         let has_keyword = fields.iter().any(|(key, value)| is_constraint(key) || is_annotation(key, value));
         if let Some(key) = fields.keys().next().filter(|_| !has_keyword && !lenient) {
             return Err(format!("a schema in it has {} but no keyword", Value::from(brief(key))));
         }
-        fields.retain(|key, value| !is_idle(key, value));
+        fields.retain(|key, value| !is_no_op(key, value));
         if let Some(keyword) = UNENFORCED.iter().find(|&&keyword| fields.contains_key(keyword)) {
             return Err(format!("the keyword `{keyword}` is not supported"));
         }
@@ -136,8 +136,8 @@ pub(crate) fn prepare(schema: &Value, place: &str, lenient: bool) -> Result<Valu
         if references > MAX_REFERENCES { Err(format!("it has over {MAX_REFERENCES} of `$ref`")) } else { Ok(()) }
     })
     .and_then(|()| if composes { Ok(()) } else { visit(&mut schema, 0, &mut close_object) })
-    .map_err(|cause| refusal(place, &cause))?;
-    ensure!(schema.to_string().len() <= MAX_SCHEMA_BYTES, InvalidInput, "{place} is over the limit of 1 MiB");
+    .map_err(|cause| refusal(label, &cause))?;
+    ensure!(schema.to_string().len() <= MAX_SCHEMA_BYTES, InvalidInput, "{label} is over the limit of 1 MiB");
     // Without their prose, many arguments have the same schema, which is then compiled once.
     _ = visit(&mut schema, 0, &mut |fields| {
         fields.retain(|key, value| !(matches!(&**key, "title" | "description") && value.is_string()));

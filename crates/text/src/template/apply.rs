@@ -13,37 +13,37 @@ use super::{
 };
 use crate::{
     chat::{Chat, RESERVED_VARIABLES},
-    reasoning::{Opening, ThoughtTags},
+    reasoning::{ReasoningTags, ReplyStart},
     tokenizer::Vocabulary,
-    tools::{self, Calling, Syntax, Tool, ToolChoice},
+    tools::{self, CallSyntax, Tool, ToolCallFormat, ToolChoice},
 };
 
 /// How much of what follows an answer is tokenized to find the token that ends a turn.
 const MAX_TURN_END_BYTES: usize = 256;
 
-pub(crate) struct Templates {
+pub(crate) struct ChatTemplates {
     named: Vec<(String, Template)>,
     special_tokens: Vec<(String, String)>,
     /// Whether the user gave the template, in place of the model's.
     is_replaced: bool,
-    syntax: OnceLock<Option<Arc<Syntax>>>,
+    syntax: OnceLock<Option<Arc<CallSyntax>>>,
     /// Whether the template takes a message's text only as a list of parts.
     needs_lists: OnceLock<bool>,
-    pub thought_tags: &'static ThoughtTags,
+    pub reasoning_tags: &'static ReasoningTags,
 }
 
 /// A rendered chat.
-pub(crate) struct Framed {
+pub(crate) struct RenderedChat {
     /// It is shielded: only what the template itself wrote can become a control token.
     pub text: String,
-    pub opening: Opening,
+    pub reply_start: ReplyStart,
     pub may_think: bool,
-    pub calling: Option<Calling>,
+    pub call_format: Option<ToolCallFormat>,
     /// Whether the chat has tools of which the text says nothing.
     pub lost_tools: bool,
 }
 
-impl Templates {
+impl ChatTemplates {
     pub fn new(
         named: Vec<(String, Template)>,
         special_tokens: Vec<(String, String)>,
@@ -51,8 +51,15 @@ impl Templates {
         vocabulary: &Vocabulary,
     ) -> Self {
         let is_written = |tag: &str| named.iter().any(|(_, template)| template.contains(tag));
-        let thought_tags = ThoughtTags::choose(is_written, |tag| vocabulary.id(tag).is_some());
-        Self { named, special_tokens, is_replaced, syntax: OnceLock::new(), needs_lists: OnceLock::new(), thought_tags }
+        let reasoning_tags = ReasoningTags::choose(is_written, |tag| vocabulary.id(tag).is_some());
+        Self {
+            named,
+            special_tokens,
+            is_replaced,
+            syntax: OnceLock::new(),
+            needs_lists: OnceLock::new(),
+            reasoning_tags,
+        }
     }
 
     pub fn pick(&self, for_tools: bool) -> Result<&Template> {
@@ -63,12 +70,12 @@ impl Templates {
     }
 
     pub fn can_think(&self, vocabulary: &Vocabulary) -> bool {
-        vocabulary.id(self.thought_tags.start).is_some()
+        vocabulary.id(self.reasoning_tags.start).is_some()
             || self.pick(false).is_ok_and(|template| template.reads("enable_thinking"))
     }
 
     /// The model's own call syntax.
-    pub fn syntax(&self) -> Option<&Arc<Syntax>> {
+    pub fn syntax(&self) -> Option<&Arc<CallSyntax>> {
         self.syntax
             .get_or_init(|| tools::find_syntax(|messages, tools| self.probe(messages, tools)).map(Arc::new))
             .as_ref()
@@ -90,7 +97,7 @@ impl Templates {
             let text = template.render(&self.variables(messages[..len].to_vec(), &[], false)).ok()?;
             let after = text.split_once("probe_answer")?.1.trim_start();
             let after = &after[..after.floor_char_boundary(MAX_TURN_END_BYTES)];
-            let ids = vocabulary.encode(&Vocabulary::escape(after)).ok()?;
+            let ids = vocabulary.encode(&Vocabulary::escape_raw(after)).ok()?;
             let is_visible = |id: &u32| vocabulary.bytes(*id).is_some_and(|bytes| !bytes.trim_ascii().is_empty());
             if let Some(id) = ids.into_iter().find(is_visible) {
                 return vocabulary.is_added(id).then_some(id);
@@ -131,15 +138,15 @@ impl Templates {
     }
 
     /// A template may have a syntax and still refuse these tools or calls, as Llama's does two calls in one turn.
-    pub fn frame(&self, chat: &Chat, vocabulary: &Vocabulary) -> Result<Framed> {
+    pub fn apply_chat_template(&self, chat: &Chat, vocabulary: &Vocabulary) -> Result<RenderedChat> {
         let uses_tools = !chat.tools.is_empty() || chat.messages.iter().any(|message| is_call_or_result(&message.0));
-        match self.frame_with(chat, vocabulary, true) {
-            Err(error) if uses_tools => self.frame_with(chat, vocabulary, false).or(Err(error)),
-            framed => framed,
+        match self.apply_with(chat, vocabulary, true) {
+            Err(error) if uses_tools => self.apply_with(chat, vocabulary, false).or(Err(error)),
+            rendered => rendered,
         }
     }
 
-    fn frame_with(&self, chat: &Chat, vocabulary: &Vocabulary, may_be_native: bool) -> Result<Framed> {
+    fn apply_with(&self, chat: &Chat, vocabulary: &Vocabulary, may_be_native: bool) -> Result<RenderedChat> {
         let mut messages: Vec<Value> = chat.messages.iter().map(|message| message.0.clone()).collect();
         let begun = if chat.continues { messages.pop() } else { None };
         order_results(&mut messages)?;
@@ -149,7 +156,7 @@ impl Templates {
         // of results.
         let is_verbatim = chat.is_from_file && self.is_replaced;
 
-        let (mut calling, mut native, mut is_native) = (None, None, is_verbatim && !declared.is_empty());
+        let (mut call_format, mut native, mut is_native) = (None, None, is_verbatim && !declared.is_empty());
         let uses_tools = has_calls || !chat.tools.is_empty();
         if uses_tools {
             let probe = |messages, tools: &[Value]| self.probe(messages, tools);
@@ -157,17 +164,18 @@ impl Templates {
             let enforced = Vec::from_iter(chat.tools.iter().map(|tool| tool.as_enforced(chat.tool_choice.is_forced())));
             native = self.syntax().filter(|syntax| {
                 let is_unmistakable = !chat.answers_in_json || syntax.open.starts_with('<');
-                may_be_native && is_unmistakable && syntax.can_spell(&enforced)
+                may_be_native && is_unmistakable && syntax.can_express(&enforced)
             });
             if !is_verbatim {
                 is_native = native.is_some() || (may_be_native && tools::asks_for_built_in(probe));
             }
-            calling = allowed_calls(chat, enforced, native.cloned().unwrap_or_else(|| Arc::new(Syntax::built_in())));
+            call_format =
+                allowed_calls(chat, enforced, native.cloned().unwrap_or_else(|| Arc::new(CallSyntax::built_in())));
         }
         let described = if is_native { &[] } else { std::mem::take(&mut declared) };
 
         let template = self.pick(!declared.is_empty())?;
-        let tools: Vec<_> = declared.iter().map(|tool| shield(&tool.0, vocabulary)).collect();
+        let tools: Vec<_> = declared.iter().map(|tool| escape_special(&tool.0, vocabulary)).collect();
         let mut splices = Splices::default();
         let mut long_numbers = Placeholders::default();
         let samples = if tools.is_empty() { Vec::new() } else { tools::samples().into() };
@@ -175,19 +183,22 @@ impl Templates {
         if is_verbatim {
             history::parse_exact_arguments(&mut messages, &mut long_numbers);
         } else {
-            history::fit_instructions(&mut messages, &render)?;
-            history::tidy_calls(&mut messages, &mut long_numbers)?;
+            history::adapt_system_messages(&mut messages, &render)?;
+            history::normalize_calls(&mut messages, &mut long_numbers)?;
             match native {
-                Some(syntax) if has_calls => splices = history::fit_calls(&mut messages, syntax, &render),
-                None if uses_tools => messages = tools::spell_out(messages, described, self.has_system()),
+                Some(syntax) if has_calls => splices = history::adapt_calls(&mut messages, syntax, &render),
+                None if uses_tools => messages = tools::inline_tools(messages, described, self.has_system()),
                 _ => {}
             }
-            history::fit_thoughts(&mut messages, self.thought_tags, &render);
+            history::adapt_reasoning(&mut messages, self.reasoning_tags, &render);
         }
-        content_parts::fit_parts(&mut messages, &render);
-        let mut variables =
-            self.variables(messages.into_iter().map(|message| shield(&message, vocabulary)).collect(), &tools, true);
-        variables.extend(chat.variables.iter().map(|(name, value)| (name.clone(), shield(value, vocabulary))));
+        content_parts::adapt_parts(&mut messages, &render);
+        let mut variables = self.variables(
+            messages.into_iter().map(|message| escape_special(&message, vocabulary)).collect(),
+            &tools,
+            true,
+        );
+        variables.extend(chat.variables.iter().map(|(name, value)| (name.clone(), escape_special(value, vocabulary))));
         let begun = begun.as_ref().and_then(|message| message["content"].as_str()).unwrap_or_default();
         let think = chat.think.or(variables.get("enable_thinking").and_then(Value::as_bool));
         ensure!(
@@ -198,25 +209,31 @@ impl Templates {
         let think = if begun.is_empty() { think } else { Some(false) };
         variables.extend(think.map(|think| ("enable_thinking".into(), think.into())));
         let rendered = long_numbers.restore(self.render(template, variables, vocabulary)?);
-        let mut text = splices.apply(rendered, |lead| vocabulary.shield(lead).into_owned());
+        let mut text = splices.apply(rendered, |lead| vocabulary.escape_special(lead).into_owned());
         ensure!(
             !text.trim().is_empty(),
             Model,
             "the chat template gave an empty prompt; give another (--chat-template)"
         );
 
-        let (can_think, tags) = (self.can_think(vocabulary), self.thought_tags);
+        let (can_think, tags) = (self.can_think(vocabulary), self.reasoning_tags);
         if let Some(think) = think.filter(|_| !template.reads("enable_thinking")) {
-            steer_thought(&mut text, tags, think, can_think)?;
+            force_reasoning_mode(&mut text, tags, think, can_think)?;
         }
-        let opening = match tags.is_open(&text) {
-            _ if !begun.is_empty() => Opening::Plain,
-            true => Opening::Thought,
-            false => Opening::Reply,
+        let reply_start = match tags.is_open(&text) {
+            _ if !begun.is_empty() => ReplyStart::Plain,
+            true => ReplyStart::Reasoning,
+            false => ReplyStart::AssistantTurn,
         };
         let may_think = can_think && think != Some(false) && !tags.is_closed(&text);
-        text += &vocabulary.shield(begun);
-        Ok(Framed { text, opening, may_think, calling, lost_tools: !tools.is_empty() && !template.reads("tools") })
+        text += &vocabulary.escape_special(begun);
+        Ok(RenderedChat {
+            text,
+            reply_start,
+            may_think,
+            call_format,
+            lost_tools: !tools.is_empty() && !template.reads("tools"),
+        })
     }
 
     /// A template that deletes from a text, or joins two, can bring the halves of a control token together. Then it is
@@ -228,13 +245,13 @@ impl Templates {
             if self.special_tokens.iter().any(|(own, spelling)| *own == name && value == *spelling) {
                 return (name, value);
             }
-            let guarded = map_text(&value, &|text| vocabulary.shield_starts(text));
+            let guarded = map_text(&value, &|text| vocabulary.escape_special_starts(text));
             is_guarded |= guarded != value;
             (name, guarded)
         };
         let guarded = Map::from_iter(variables.into_iter().map(guard));
         let Some(safe) = is_guarded.then(|| template.render(&guarded).ok()).flatten() else { return Ok(text) };
-        let (written, tags) = (vocabulary.controls_in(&safe), [self.thought_tags.start, self.thought_tags.end]);
+        let (written, tags) = (vocabulary.controls_in(&safe), [self.reasoning_tags.start, self.reasoning_tags.end]);
         let is_made_up =
             |(control, count): (&str, usize)| !tags.contains(&control) && Some(&count) > written.get(control);
         Ok(if vocabulary.controls_in(&text).into_iter().any(is_made_up) { safe } else { text })
@@ -246,7 +263,7 @@ fn is_call_or_result(message: &Value) -> bool {
 }
 
 /// A template without the switch is steered by writing the start of the reply for it.
-fn steer_thought(text: &mut String, tags: &ThoughtTags, think: bool, can_think: bool) -> Result<()> {
+fn force_reasoning_mode(text: &mut String, tags: &ReasoningTags, think: bool, can_think: bool) -> Result<()> {
     match (think, tags.is_open(text)) {
         (true, true) => {}
         (true, false) => {
@@ -263,7 +280,7 @@ fn steer_thought(text: &mut String, tags: &ThoughtTags, think: bool, can_think: 
     Ok(())
 }
 
-fn allowed_calls(chat: &Chat, enforced: Vec<Tool>, syntax: Arc<Syntax>) -> Option<Calling> {
+fn allowed_calls(chat: &Chat, enforced: Vec<Tool>, syntax: Arc<CallSyntax>) -> Option<ToolCallFormat> {
     let is_allowed = |tool: &Tool| match &chat.tool_choice {
         ToolChoice::None => false,
         ToolChoice::Named(name) => tool.name() == name,
@@ -273,7 +290,7 @@ fn allowed_calls(chat: &Chat, enforced: Vec<Tool>, syntax: Arc<Syntax>) -> Optio
     let is_named = matches!(chat.tool_choice, ToolChoice::Named(_));
     let follows_text = syntax.tag().is_some() && !chat.answers_in_json;
     // With no tool to call, all that is left to do is to keep the tag out of the text.
-    (!tools.is_empty() || (follows_text && !chat.tools.is_empty())).then(|| Calling {
+    (!tools.is_empty() || (follows_text && !chat.tools.is_empty())).then(|| ToolCallFormat {
         syntax,
         tools,
         forced: chat.tool_choice.is_forced(),
@@ -282,8 +299,8 @@ fn allowed_calls(chat: &Chat, enforced: Vec<Tool>, syntax: Arc<Syntax>) -> Optio
     })
 }
 
-fn shield(value: &Value, vocabulary: &Vocabulary) -> Value {
-    map_text(value, &|text| vocabulary.shield(text).into_owned())
+fn escape_special(value: &Value, vocabulary: &Vocabulary) -> Value {
+    map_text(value, &|text| vocabulary.escape_special(text).into_owned())
 }
 
 fn map_text(value: &Value, change: &dyn Fn(&str) -> String) -> Value {

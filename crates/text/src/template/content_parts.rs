@@ -38,7 +38,7 @@ pub(super) fn wrap_in_lists(messages: &mut [Value]) {
 }
 
 /// Gives each message's `content` the form that the template takes.
-pub(super) fn fit_parts(messages: &mut [Value], render: Render) {
+pub(super) fn adapt_parts(messages: &mut [Value], render: Render) {
     let parts = Vec::from_iter(messages.iter_mut().map(take_parts));
     for role in ROLES {
         let with_parts = (0..messages.len()).filter(|&index| messages[index]["role"] == role && parts[index].is_some());

@@ -11,14 +11,14 @@ use tokenmill_models::Placeholders;
 
 use crate::{
     quoting::quoted,
-    reasoning::ThoughtTags,
-    tools::{CALL_ID, MAX_NAME_BYTES, Syntax, probes_in},
+    reasoning::ReasoningTags,
+    tools::{CALL_ID, CallSyntax, MAX_NAME_BYTES, probes_in},
 };
 
 /// The template's text for some messages, unless it refuses them.
 pub(super) type Render<'a> = &'a dyn Fn(Vec<Value>) -> Option<String>;
 
-fn said(role: &str, content: &str) -> Value {
+fn new_message(role: &str, content: &str) -> Value {
     json!({"role": role, "content": content})
 }
 
@@ -31,8 +31,8 @@ fn is_turn(message: &Value) -> bool {
 }
 
 /// Merges system messages as far as it takes for the template to show them all.
-pub(super) fn fit_instructions(messages: &mut Vec<Value>, render: Render) -> Result<()> {
-    let are_shown = |messages: &[Value]| hidden(messages, render) == Some(None);
+pub(super) fn adapt_system_messages(messages: &mut Vec<Value>, render: Render) -> Result<()> {
+    let are_shown = |messages: &[Value]| first_dropped(messages, render) == Some(None);
     if messages.iter().all(is_turn) || are_shown(messages) {
         return Ok(());
     }
@@ -47,15 +47,15 @@ pub(super) fn fit_instructions(messages: &mut Vec<Value>, render: Render) -> Res
     if let Some(first) = instructions.first_mut() {
         first["content"] = text.as_str().into();
         messages.insert(0, first.take());
-        if hidden(messages, render) == Some(Some(0)) {
+        if first_dropped(messages, render) == Some(Some(0)) {
             messages.remove(0);
             match messages.first_mut().filter(|first| first["role"] == "user") {
                 Some(first) => first["content"] = format!("{text}\n\n{}", content(first)).into(),
-                None => messages.insert(0, said("user", &text)),
+                None => messages.insert(0, new_message("user", &text)),
             }
         }
     }
-    hidden(messages, render).flatten().map_or(Ok(()), |index| {
+    first_dropped(messages, render).flatten().map_or(Ok(()), |index| {
         let role = quoted(messages[index]["role"].as_str().unwrap_or_default());
         Err(error!(
             InvalidInput,
@@ -65,7 +65,7 @@ pub(super) fn fit_instructions(messages: &mut Vec<Value>, render: Render) -> Res
 }
 
 /// The first message that is no turn and that the template leaves out. There is no answer if it refuses them.
-fn hidden(messages: &[Value], render: Render) -> Option<Option<usize>> {
+fn first_dropped(messages: &[Value], render: Render) -> Option<Option<usize>> {
     let outline = messages.iter().enumerate().filter(|(_, one)| one["role"] != "tool" && one["tool_calls"].is_null());
     let outline = outline.map(|(index, one)| json!({"role": one["role"], "content": format!("probe_{index}_")}));
     let shown = probes_in(&render(outline.collect())?);
@@ -73,22 +73,22 @@ fn hidden(messages: &[Value], render: Render) -> Option<Option<usize>> {
 }
 
 /// Moves thoughts into blocks of the content, if only there does the template read them.
-pub(super) fn fit_thoughts(messages: &mut [Value], tags: &ThoughtTags, render: Render) {
+pub(super) fn adapt_reasoning(messages: &mut [Value], tags: &ReasoningTags, render: Render) {
     let in_blocks = |message: &Value| {
-        let thought = ["reasoning_content", "reasoning"].iter().find_map(|&key| message[key].as_str());
-        let thought = thought.filter(|thought| message["role"] == "assistant" && !thought.is_empty())?;
+        let reasoning = ["reasoning_content", "reasoning"].iter().find_map(|&key| message[key].as_str());
+        let reasoning = reasoning.filter(|reasoning| message["role"] == "assistant" && !reasoning.is_empty())?;
         let mut message = message.clone();
         message["content"] =
-            json!([{"type": "thinking", "thinking": thought}, {"type": "text", "text": content(&message)}]);
+            json!([{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": content(&message)}]);
         Some(message)
     };
     let is_shown = |message: Value| {
-        let text = render(vec![said("user", "Go"), message]).unwrap_or_default();
+        let text = render(vec![new_message("user", "Go"), message]).unwrap_or_default();
         text.split_once("probe_thought").is_some_and(|(_, rest)| rest.trim_start().starts_with(tags.end))
     };
     let probe = json!({"role": "assistant", "content": "probe_answer", "reasoning_content": "probe_thought"});
-    let has_thoughts = messages.iter().any(|message| in_blocks(message).is_some());
-    if has_thoughts && in_blocks(&probe).is_some_and(is_shown) && !is_shown(probe) {
+    let has_reasoning = messages.iter().any(|message| in_blocks(message).is_some());
+    if has_reasoning && in_blocks(&probe).is_some_and(is_shown) && !is_shown(probe) {
         for message in messages {
             *message = in_blocks(message).unwrap_or_else(|| message.take());
         }
@@ -106,8 +106,8 @@ pub(super) struct Splices {
 }
 
 impl Splices {
-    /// Takes out the marks, and puts in the texts after giving them to `shield`.
-    pub fn apply(self, text: String, shield: impl Fn(&str) -> String) -> String {
+    /// Takes out the marks, and puts in the texts after giving them to `escape_special`.
+    pub fn apply(self, text: String, escape_special: impl Fn(&str) -> String) -> String {
         if self.mark.is_empty() {
             return text;
         }
@@ -118,20 +118,23 @@ impl Splices {
             } else if let Some(lead) = piece.parse().ok().and_then(|index: usize| leads.get_mut(index))
                 && !lead.is_empty()
             {
-                result.insert_str(result.rfind(&self.tag).unwrap_or(result.len()), &shield(&std::mem::take(lead)));
+                result.insert_str(
+                    result.rfind(&self.tag).unwrap_or(result.len()),
+                    &escape_special(&std::mem::take(lead)),
+                );
             }
         }
         result
     }
 }
 
-/// Fits calls and results to the template that has this syntax. They have been through [`tidy_calls`].
-pub(super) fn fit_calls(messages: &mut Vec<Value>, syntax: &Syntax, render: Render) -> Splices {
+/// Fits calls and results to the template that has this syntax. They have been through [`normalize_calls`].
+pub(super) fn adapt_calls(messages: &mut Vec<Value>, syntax: &CallSyntax, render: Render) -> Splices {
     let round = |id: &str, text: &str, more: &[Value]| {
         let call = json!({"id": id, "type": "function", "function": {"name": "f", "arguments": {"a": "probe_value"}}});
         let calling = json!({"role": "assistant", "content": text, "tool_calls": [call]});
         let result = json!({"role": "tool", "tool_call_id": id, "name": "f", "content": "Done"});
-        render([&[said("user", "Go"), calling, result], more].concat())
+        render([&[new_message("user", "Go"), calling, result], more].concat())
     };
     if round("call_of_another_length", "", &[]).is_none() {
         shorten_ids(messages);
@@ -140,8 +143,8 @@ pub(super) fn fit_calls(messages: &mut Vec<Value>, syntax: &Syntax, render: Rend
     let keeps_lead = round(CALL_ID, "probe_lead", &[])
         .is_some_and(|text| text.split_once("probe_value").is_some_and(|(before, _)| before.contains("probe_lead")));
     // Mistral's want an answer between a result and the user's next words. Without one, Gemma 4's leaves its turn open.
-    let (answer, next) = (said("assistant", "probe_answer"), said("user", "probe_next"));
-    let plain = render(vec![said("user", "Go"), answer.clone()]).unwrap_or_default();
+    let (answer, next) = (new_message("assistant", "probe_answer"), new_message("user", "probe_next"));
+    let plain = render(vec![new_message("user", "Go"), answer.clone()]).unwrap_or_default();
     let ending = plain.split_once("probe_answer").map_or("", |(_, ending)| ending.trim());
     let ends_turn = |more: &[Value]| {
         let text = round(CALL_ID, "", more).unwrap_or_default();
@@ -155,7 +158,7 @@ pub(super) fn fit_calls(messages: &mut Vec<Value>, syntax: &Syntax, render: Rend
     for mut message in std::mem::take(messages) {
         if wants_answer && follows_result && message["role"] != "tool" && message["role"] != "assistant" {
             // It is empty in the end, but templates refuse one that is empty from the start.
-            messages.push(said("assistant", &mark.repeat(2)));
+            messages.push(new_message("assistant", &mark.repeat(2)));
         }
         follows_result = message["role"] == "tool";
         if !keeps_lead && message["tool_calls"].is_array() {
@@ -167,7 +170,7 @@ pub(super) fn fit_calls(messages: &mut Vec<Value>, syntax: &Syntax, render: Rend
                 leads.push(lead);
             } else if !lead.is_empty() {
                 // Such a call counts only at the start of a reply.
-                messages.push(said("assistant", &lead));
+                messages.push(new_message("assistant", &lead));
             }
         }
         messages.push(message);
@@ -197,7 +200,7 @@ fn shorten_ids(messages: &mut [Value]) {
 /// Templates want arguments as objects, an id on each call, and the tool's name and that id on each result.
 ///
 /// Numbers in the arguments that would lose digits are replaced by placeholders.
-pub(super) fn tidy_calls(messages: &mut [Value], long_numbers: &mut Placeholders) -> Result<()> {
+pub(super) fn normalize_calls(messages: &mut [Value], long_numbers: &mut Placeholders) -> Result<()> {
     check_calls(messages)?;
     let (mut names, mut unanswered) = (HashMap::new(), Vec::new());
     for message in messages {

@@ -10,7 +10,7 @@ use super::{limits, python, sandbox};
 use crate::quoting::relayed;
 
 /// The CPU time that one rendering may take. Published templates take milliseconds.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIME_LIMIT: Duration = Duration::from_secs(5);
 
 pub(crate) struct Template {
     source: String,
@@ -40,7 +40,7 @@ impl Template {
 
     /// It is compiled each time, so a model with a template that we cannot read still takes raw prompts.
     pub fn render(&self, variables: &Map<String, Value>) -> Result<String> {
-        sandbox::render(&python::with_percent_filters(&self.source), Serde(variables).into(), PATIENCE)
+        sandbox::render(&python::with_percent_filters(&self.source), Serde(variables).into(), TIME_LIMIT)
             .map_err(|cause| self.explain(&cause))
     }
 

@@ -9,5 +9,5 @@ mod python;
 mod sandbox;
 mod tool_results;
 
-pub(crate) use apply::{Framed, Templates};
+pub(crate) use apply::{ChatTemplates, RenderedChat};
 pub(crate) use jinja::Template;

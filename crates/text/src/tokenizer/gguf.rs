@@ -22,11 +22,11 @@ use tokenmill_models::{GgufVocabulary, TokenKind};
 const MAX_MERGED_BYTES: usize = 1024;
 
 /// How a family of byte-level vocabularies splits text into words. GGUF stores only a name for it.
-struct Splitter {
+struct PreTokenizerSpec {
     names: &'static [&'static str],
     patterns: &'static [&'static str],
     /// Whether a word that is in the vocabulary is taken whole, without merging. These families also expect BOS.
-    whole_words: bool,
+    ignore_merges: bool,
 }
 
 const GPT2: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
@@ -39,20 +39,24 @@ const QWEN35: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M
 const TEKKEN: &str = r"[^\r\n\p{L}\p{N}]?(?:[\p{L}&&[^a-z]]*[\p{L}&&[^A-Z]]+|[\p{L}&&[^a-z]]+[\p{L}&&[^A-Z]]*)|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const GPT4O: &str = r"[^\r\n\p{L}\p{N}]?(?:[\p{L}&&[^a-z]]*[\p{L}&&[^A-Z]]+|[\p{L}&&[^a-z]]+[\p{L}&&[^A-Z]]*)(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
-const SPLITTERS: &[Splitter] = &[
-    Splitter { names: &["gpt-2", "olmo", "mpt"], patterns: &[GPT2], whole_words: false },
-    Splitter {
+const PRE_TOKENIZERS: &[PreTokenizerSpec] = &[
+    PreTokenizerSpec { names: &["gpt-2", "olmo", "mpt"], patterns: &[GPT2], ignore_merges: false },
+    PreTokenizerSpec {
         names: &["smollm", "starcoder", "refact", "command-r"],
         patterns: &[r"\p{N}", GPT2],
-        whole_words: false,
+        ignore_merges: false,
     },
-    Splitter { names: &["llama-bpe", "llama3", "llama-v3", "falcon3"], patterns: &[LLAMA3], whole_words: true },
+    PreTokenizerSpec {
+        names: &["llama-bpe", "llama3", "llama-v3", "falcon3"],
+        patterns: &[LLAMA3],
+        ignore_merges: true,
+    },
     // Phi-4's and SmolLM3's.
-    Splitter { names: &["dbrx", "smaug-bpe"], patterns: &[LLAMA3], whole_words: false },
-    Splitter { names: &["qwen2", "deepseek-r1-qwen"], patterns: &[QWEN2], whole_words: false },
-    Splitter { names: &["qwen35"], patterns: &[QWEN35], whole_words: false },
-    Splitter { names: &["tekken"], patterns: &[TEKKEN], whole_words: true },
-    Splitter { names: &["gpt-4o"], patterns: &[GPT4O], whole_words: false },
+    PreTokenizerSpec { names: &["dbrx", "smaug-bpe"], patterns: &[LLAMA3], ignore_merges: false },
+    PreTokenizerSpec { names: &["qwen2", "deepseek-r1-qwen"], patterns: &[QWEN2], ignore_merges: false },
+    PreTokenizerSpec { names: &["qwen35"], patterns: &[QWEN35], ignore_merges: false },
+    PreTokenizerSpec { names: &["tekken"], patterns: &[TEKKEN], ignore_merges: true },
+    PreTokenizerSpec { names: &["gpt-4o"], patterns: &[GPT4O], ignore_merges: false },
 ];
 
 /// Returns the tokenizer, and whether its kind expects BOS when the file does not say.
@@ -71,9 +75,14 @@ pub(super) fn build(mut source: GgufVocabulary) -> Result<(Tokenizer, bool)> {
     }
     let (mut tokenizer, adds_bos) = match source.model.as_str() {
         "gpt2" => byte_level(source, vocabulary)?,
-        "llama" => (pieces(by_scores(&source, vocabulary), unknown, source.add_space_prefix).map_err(malformed)?, true),
+        "llama" => (
+            sentence_piece(merges_from_scores(&source, vocabulary), unknown, source.add_space_prefix)
+                .map_err(malformed)?,
+            true,
+        ),
         "gemma4" => (
-            pieces(with_merges(vocabulary, source.merges)?, unknown, source.add_space_prefix).map_err(malformed)?,
+            sentence_piece(with_merges(vocabulary, source.merges)?, unknown, source.add_space_prefix)
+                .map_err(malformed)?,
             true,
         ),
         "bert" => (word_piece(&source, vocabulary, unknown).map_err(malformed)?, false),
@@ -111,21 +120,21 @@ fn byte_level(source: GgufVocabulary, vocabulary: Vocab) -> Result<(Tokenizer, b
             "`tokenizer.ggml.pre` is missing, so text cannot be split rightly; use a newer conversion"
         ));
     };
-    let splitter = SPLITTERS.iter().find(|splitter| splitter.names.contains(&name.as_str()));
-    let splitter = splitter
+    let spec = PRE_TOKENIZERS.iter().find(|spec| spec.names.contains(&name.as_str()));
+    let spec = spec
         .ok_or_else(|| error!(Model, "pre-tokenizer `{name}` is not supported; use the model's safetensors release"))?;
 
     let model = with_merges(vocabulary, source.merges)?;
-    let mut tokenizer = Tokenizer::new(model.ignore_merges(splitter.whole_words).build().map_err(malformed)?);
+    let mut tokenizer = Tokenizer::new(model.ignore_merges(spec.ignore_merges).build().map_err(malformed)?);
 
     let mut steps: Vec<PreTokenizerWrapper> = Vec::new();
-    for &pattern in splitter.patterns {
+    for &pattern in spec.patterns {
         let split = Split::new(SplitPattern::Regex(pattern.to_owned()), SplitDelimiterBehavior::Isolated, false);
         steps.push(split.map_err(malformed)?.into());
     }
     steps.push(ByteLevel::new(false, false, false).into());
     tokenizer.with_pre_tokenizer(Some(Sequence::new(steps))).with_decoder(Some(ByteLevel::default()));
-    Ok((tokenizer, splitter.whole_words))
+    Ok((tokenizer, spec.ignore_merges))
 }
 
 /// GGUF marks the pieces that start a word, as SentencePiece does, where WordPiece marks those that continue one.
@@ -140,16 +149,16 @@ fn word_piece(source: &GgufVocabulary, vocabulary: Vocab, unknown: Option<String
     };
     let vocabulary: Vocab = vocabulary.into_iter().map(respell).collect();
     let mark = |name: &str| vocabulary.get(name).map(|&id| (name.to_owned(), id)).ok_or(format!("{name} is missing"));
-    let frame = BertProcessing::new(mark("[SEP]")?, mark("[CLS]")?);
+    let post_processor = BertProcessing::new(mark("[SEP]")?, mark("[CLS]")?);
     let model = WordPiece::builder().vocab(vocabulary).unk_token(unknown.unwrap_or_else(|| "[UNK]".into()));
     let mut tokenizer = Tokenizer::new(model.build()?);
     tokenizer.with_normalizer(Some(BertNormalizer::new(true, true, source.strip_accents, source.lowercase)))?;
-    tokenizer.with_pre_tokenizer(Some(BertPreTokenizer)).with_post_processor(Some(frame));
+    tokenizer.with_pre_tokenizer(Some(BertPreTokenizer)).with_post_processor(Some(post_processor));
     Ok(tokenizer)
 }
 
 /// SentencePiece joins the pair whose result scores highest, which is BPE with the merges in that order.
-fn by_scores(source: &GgufVocabulary, vocabulary: Vocab) -> BpeBuilder {
+fn merges_from_scores(source: &GgufVocabulary, vocabulary: Vocab) -> BpeBuilder {
     let mut ranked = Vec::new();
     let is_merged =
         |token: &str, id: u32| source.kinds[id as usize] == TokenKind::Text && token.len() <= MAX_MERGED_BYTES;
@@ -165,7 +174,7 @@ fn by_scores(source: &GgufVocabulary, vocabulary: Vocab) -> BpeBuilder {
 }
 
 /// A tokenizer whose pieces spell a space as `▁`, and that falls back on bytes.
-fn pieces(model: BpeBuilder, unknown: Option<String>, add_space_prefix: bool) -> tokenizers::Result<Tokenizer> {
+fn sentence_piece(model: BpeBuilder, unknown: Option<String>, add_space_prefix: bool) -> tokenizers::Result<Tokenizer> {
     let mut model = model.byte_fallback(true);
     if let Some(unknown) = unknown {
         model = model.unk_token(unknown);

@@ -11,4 +11,4 @@ pub use vocabulary::is_reading_tokenizer;
 
 /// A Unicode noncharacter that is inserted into the text of a control token, so that it is tokenized as plain text.
 /// Where the input itself has this character, it is doubled.
-pub(crate) const SHIELD: char = '\u{fdd0}';
+pub(crate) const ESCAPE: char = '\u{fdd0}';

@@ -19,10 +19,10 @@ use tokenmill_core::{Result, error};
 use tokenmill_models::{self as models, read_member};
 
 use super::{
-    SHIELD, gguf, normalizer_limits, uncached,
-    windows::{Span, Windows},
+    ESCAPE, gguf, normalizer_limits, uncached,
+    windows::{TokenSpan, Windows},
 };
-use crate::reasoning::THOUGHT_TAGS;
+use crate::reasoning::REASONING_TAGS;
 
 /// Tags that are part of a reply's text even if a model marks them special, as those of thoughts are.
 const VISIBLE_TAGS: [&str; 2] = ["<tool_call>", "</tool_call>"];
@@ -59,7 +59,7 @@ impl Vocabulary {
         let (tokenizer, adds_bos, path) = match source {
             models::Vocabulary::Json(path) => {
                 let mut tokenizer = from_json(&path)?;
-                guarded(|| add_tokens(&mut tokenizer, more)).map_err(|cause| {
+                catch_panic(|| add_tokens(&mut tokenizer, more)).map_err(|cause| {
                     error!(Model, "the added tokens beside it are faulty ({cause}); download them again").in_file(&path)
                 })?;
                 (tokenizer, None, path)
@@ -129,7 +129,7 @@ impl Vocabulary {
     /// The id that starts every text, given the model's BOS token and what its settings say about adding it.
     pub fn bos(&self, named: Option<u32>, add: Option<bool>) -> Option<u32> {
         // A tokenizer.json says it by putting the token before even an empty text.
-        let inserted = guarded(|| self.tokenizer.encode_fast("", true))
+        let inserted = catch_panic(|| self.tokenizer.encode_fast("", true))
             .ok()
             .and_then(|encoding| encoding.get_ids().first().copied());
         let inserted = inserted.filter(|&id| named.is_none_or(|named| named == id));
@@ -137,8 +137,8 @@ impl Vocabulary {
     }
 
     /// The ids that an encoder's tokenizer puts before and after a text.
-    pub fn frame(&self) -> [Vec<u32>; 2] {
-        let Ok(sample) = guarded(|| self.tokenizer.encode_fast("a", true)) else { return Default::default() };
+    pub fn encoder_affixes(&self) -> [Vec<u32>; 2] {
+        let Ok(sample) = catch_panic(|| self.tokenizer.encode_fast("a", true)) else { return Default::default() };
         let (ids, marks) = (sample.get_ids(), sample.get_special_tokens_mask());
         let (before, after) =
             (marks.iter().take_while(|&&mark| mark == 1), marks.iter().rev().take_while(|&&mark| mark == 1));
@@ -152,32 +152,32 @@ impl Vocabulary {
     }
 
     /// Prepares text for [`Self::encode`] so that its control tokens are honoured.
-    pub fn escape(text: &str) -> Cow<'_, str> {
-        if text.contains(SHIELD) { text.replace(SHIELD, &String::from_iter([SHIELD; 2])).into() } else { text.into() }
+    pub fn escape_raw(text: &str) -> Cow<'_, str> {
+        if text.contains(ESCAPE) { text.replace(ESCAPE, &String::from_iter([ESCAPE; 2])).into() } else { text.into() }
     }
 
     /// Prepares text for [`Self::encode`] so that it stays text, by breaking up each spelling of a control token.
-    pub fn shield<'a>(&self, text: &'a str) -> Cow<'a, str> {
-        let text = Self::escape(text);
+    pub fn escape_special<'a>(&self, text: &'a str) -> Cow<'a, str> {
+        let text = Self::escape_raw(text);
         if !self.controls.is_match(&*text) {
             return text;
         }
-        let mut shielded = String::with_capacity(text.len());
-        self.cut_controls(&text).for_each(|piece| shielded.extend([piece, SHIELD.encode_utf8(&mut [0; 4])]));
-        shielded.pop();
-        shielded.into()
+        let mut escaped = String::with_capacity(text.len());
+        self.cut_controls(&text).for_each(|piece| escaped.extend([piece, ESCAPE.encode_utf8(&mut [0; 4])]));
+        escaped.pop();
+        escaped.into()
     }
 
-    /// Shields, in text that went through [`Self::shield`], every mark that a control token could start with.
-    pub fn shield_starts(&self, text: &str) -> String {
-        let (mut shielded, mut rest) = (String::with_capacity(text.len()), text.chars());
+    /// Shields, in text that went through [`Self::escape_special`], every mark that a control token could start with.
+    pub fn escape_special_starts(&self, text: &str) -> String {
+        let (mut escaped, mut rest) = (String::with_capacity(text.len()), text.chars());
         while let Some(character) = rest.next() {
-            shielded.push(character);
-            if self.control_starts.contains(&character) && !rest.as_str().starts_with(SHIELD) {
-                shielded.push(SHIELD);
+            escaped.push(character);
+            if self.control_starts.contains(&character) && !rest.as_str().starts_with(ESCAPE) {
+                escaped.push(ESCAPE);
             }
         }
-        shielded
+        escaped
     }
 
     /// How often each control token is spelled.
@@ -200,43 +200,43 @@ impl Vocabulary {
         ends.map(move |end| &text[std::mem::replace(&mut start, end)..end])
     }
 
-    pub fn unshield(text: &str) -> String {
-        let keep = unshielder();
+    pub fn unescape(text: &str) -> String {
+        let keep = unescape_filter();
         text.chars().filter(|&character| keep(character)).collect()
     }
 
-    /// Encodes text that went through [`Self::escape`] or [`Self::shield`].
+    /// Encodes text that went through [`Self::escape_raw`] or [`Self::escape_special`].
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         self.encode_start(text, usize::MAX)
     }
 
-    /// As [`Self::encode`], but it may stop once it has more than `most` ids.
-    pub fn encode_start(&self, text: &str, most: usize) -> Result<Vec<u32>> {
-        self.windows.encode(text, most, &|bytes| self.spans(text, bytes))
+    /// As [`Self::encode`], but it may stop once it has more than `max_tokens` ids.
+    pub fn encode_start(&self, text: &str, max_tokens: usize) -> Result<Vec<u32>> {
+        self.windows.encode(text, max_tokens, &|bytes| self.spans(text, bytes))
     }
 
     /// The tokens of some bytes of a text, taken alone.
-    pub(super) fn spans(&self, text: &str, bytes: Range<usize>) -> Result<Vec<Span>> {
+    pub(super) fn spans(&self, text: &str, bytes: Range<usize>) -> Result<Vec<TokenSpan>> {
         let mut spans = Vec::new();
-        guarded(|| self.encode_piece(&text[bytes.clone()], bytes.start, &mut spans))
+        catch_panic(|| self.encode_piece(&text[bytes.clone()], bytes.start, &mut spans))
             .map_err(|cause| error!(Model, "the model's tokenizer is faulty ({cause}); download it again"))?;
         Ok(spans)
     }
 
     /// The crate's own pipeline, with the shields taken out once control tokens have been matched.
-    fn encode_piece(&self, text: &str, offset: usize, spans: &mut Vec<Span>) -> tokenizers::Result<()> {
+    fn encode_piece(&self, text: &str, offset: usize, spans: &mut Vec<TokenSpan>) -> tokenizers::Result<()> {
         let tokenizer = &self.tokenizer;
         let mut parts = tokenizer.get_added_vocabulary().extract_and_normalize(tokenizer.get_normalizer(), text);
-        let cuts = if self.normalizes_controls { self.look_alikes(text, &parts) } else { Vec::new() };
+        let cuts = if self.normalizes_controls { self.find_normalized_controls(text, &parts) } else { Vec::new() };
         if !cuts.is_empty() {
             let ends = [&[0], &cuts[..], &[text.len()]].concat();
             return ends
                 .windows(2)
                 .try_for_each(|ends| self.encode_piece(&text[ends[0]..ends[1]], offset + ends[0], spans));
         }
-        if text.contains(SHIELD) {
+        if text.contains(ESCAPE) {
             parts.normalize(|part| {
-                part.filter(unshielder());
+                part.filter(unescape_filter());
                 Ok(())
             })?;
         }
@@ -255,7 +255,7 @@ impl Vocabulary {
         })?;
         for (_, (start, end), tokens) in parts.get_splits(OffsetReferential::Original, OffsetType::Byte) {
             let (tokens, start, end) = (tokens.as_deref().unwrap_or_default(), offset + start, offset + end);
-            spans.extend(tokens.iter().enumerate().map(|(index, token)| Span {
+            spans.extend(tokens.iter().enumerate().map(|(index, token)| TokenSpan {
                 id: token.id,
                 // The offsets of an added token are those of its normalized text.
                 bytes: if tokens.len() == 1 { start..end } else { start + token.offsets.0..start + token.offsets.1 },
@@ -266,7 +266,7 @@ impl Vocabulary {
     }
 
     /// A place inside each stretch of text that only normalizing has turned into a control token.
-    fn look_alikes(&self, text: &str, parts: &PreTokenizedString) -> Vec<usize> {
+    fn find_normalized_controls(&self, text: &str, parts: &PreTokenizedString) -> Vec<usize> {
         let splits = parts.get_splits(OffsetReferential::Original, OffsetType::Byte);
         let inside = splits.into_iter().filter_map(|(_, (start, end), tokens)| {
             let Added { spelling, is_control, .. } = self.added.get(&tokens.as_ref()?.first()?.id)?;
@@ -313,33 +313,33 @@ impl Vocabulary {
     /// The bytes that a token adds to a reply. An id that the vocabulary lacks adds U+FFFD.
     pub fn visible_bytes(&self, id: u32) -> Vec<u8> {
         let bytes = self.bytes(id).unwrap_or_else(|| char::REPLACEMENT_CHARACTER.to_string().into_bytes());
-        let mut tags = THOUGHT_TAGS.iter().flat_map(|tags| [tags.start, tags.end]).chain(VISIBLE_TAGS);
+        let mut tags = REASONING_TAGS.iter().flat_map(|tags| [tags.start, tags.end]).chain(VISIBLE_TAGS);
         if self.is_special(id) && !tags.any(|tag| tag.as_bytes() == bytes) { Vec::new() } else { bytes }
     }
 }
 
 /// The crate panics on several kinds of inconsistent file. It keeps no state between calls that a panic could damage.
-fn guarded<T>(call: impl FnOnce() -> tokenizers::Result<T>) -> tokenizers::Result<T> {
-    GUARDED.set(true);
+fn catch_panic<T>(call: impl FnOnce() -> tokenizers::Result<T>) -> tokenizers::Result<T> {
+    CATCHES_PANIC.set(true);
     let result = catch_unwind(AssertUnwindSafe(call));
-    GUARDED.set(false);
+    CATCHES_PANIC.set(false);
     result.unwrap_or_else(|_| Err("its parts are inconsistent".into()))
 }
 
 thread_local! {
-    static GUARDED: Cell<bool> = const { Cell::new(false) };
+    static CATCHES_PANIC: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Whether a panic on this thread is about to become an error. It lets the command line's panic hook stay quiet.
 pub fn is_reading_tokenizer() -> bool {
-    GUARDED.get()
+    CATCHES_PANIC.get()
 }
 
 fn from_json(path: &Path) -> Result<Tokenizer> {
     let text = read_member(path)?;
     models::check_json_size(text.as_bytes())
         .map_err(|problem| error!(Model, "{} {problem}; download it again", path.display()))?;
-    let parsed = guarded(|| {
+    let parsed = catch_panic(|| {
         normalizer_limits::check_file(&text)?;
         let tokenizer = uncached::parse(&text)?;
         normalizer_limits::check_tokenizer(&tokenizer).map(|()| tokenizer)
@@ -380,10 +380,10 @@ fn add_tokens(tokenizer: &mut Tokenizer, listed: &[models::AddedToken]) -> token
 }
 
 /// A filter that drops each shield, and keeps one of each pair.
-fn unshielder() -> impl Fn(char) -> bool {
+fn unescape_filter() -> impl Fn(char) -> bool {
     let dropped = Cell::new(false);
     move |character| {
-        dropped.set(character == SHIELD && !dropped.get());
+        dropped.set(character == ESCAPE && !dropped.get());
         !dropped.get()
     }
 }

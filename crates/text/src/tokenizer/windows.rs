@@ -29,14 +29,14 @@ const STARTS: usize = 64;
 
 /// A token, and the bytes of the text that it came from.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Span {
+pub(super) struct TokenSpan {
     pub id: u32,
     pub bytes: Range<usize>,
     pub starts_word: bool,
 }
 
 /// Tokenizes these bytes of the text as if there were no others.
-type Tokenize<'a> = &'a dyn Fn(Range<usize>) -> Result<Vec<Span>>;
+type Tokenize<'a> = &'a dyn Fn(Range<usize>) -> Result<Vec<TokenSpan>>;
 
 /// How the texts of one tokenizer are cut.
 #[derive(Clone, Copy)]
@@ -50,7 +50,7 @@ pub(super) struct Windows {
 
 struct Window {
     bytes: Range<usize>,
-    tokens: Vec<Span>,
+    tokens: Vec<TokenSpan>,
     /// The index of the first token that has not been taken.
     first: usize,
 }
@@ -68,10 +68,10 @@ impl Windows {
         }
     }
 
-    /// The ids of the text. If it has more than `most`, they may be only the first of them, but still more than `most`.
-    pub fn encode(self, text: &str, most: usize, tokenize: Tokenize) -> Result<Vec<u32>> {
+    /// The ids of the text. If it has more than `max_tokens`, they may be only the first of them, but still more than `max_tokens`.
+    pub fn encode(self, text: &str, max_tokens: usize, tokenize: Tokenize) -> Result<Vec<u32>> {
         let tokenize = &|bytes| check_cancelled().and_then(|()| tokenize(bytes));
-        let step = self.step.min(most.saturating_mul(8).max(LEAST_STEP_BYTES));
+        let step = self.step.min(max_tokens.saturating_mul(8).max(LEAST_STEP_BYTES));
         let walk = Walk { windows: Self { step, ..self }, text, tokenize };
         let bytes = 0..text.ceil_char_boundary(step);
         let (mut window, mut ids) = (Window { tokens: tokenize(bytes.clone())?, bytes, first: 0 }, Vec::new());
@@ -80,7 +80,7 @@ impl Windows {
                 && let Some(next) = walk.next(&window, cut)?
             {
                 ids.extend(window.tokens[window.first..cut].iter().map(|token| token.id));
-                if ids.len() > most {
+                if ids.len() > max_tokens {
                     return Ok(ids);
                 }
                 window = next;
@@ -112,7 +112,7 @@ struct Walk<'a> {
 
 impl Walk<'_> {
     /// Whether the text can be cut before this token. That is never between two tokens of one character.
-    fn is_cut(&self, tokens: &[Span], index: usize) -> bool {
+    fn is_cut(&self, tokens: &[TokenSpan], index: usize) -> bool {
         let (before, after) = (&tokens[index - 1], &tokens[index]);
         let are_apart = before.bytes.start < after.bytes.start && before.bytes.end <= after.bytes.start;
         are_apart && (after.starts_word || self.windows.cuts_words)
@@ -175,7 +175,7 @@ impl Walk<'_> {
     }
 
     /// A window over these bytes, if it has this token with a cut after it.
-    fn resume(&self, bytes: Range<usize>, before: &Span) -> Result<Option<Window>> {
+    fn resume(&self, bytes: Range<usize>, before: &TokenSpan) -> Result<Option<Window>> {
         let tokens = (self.tokenize)(bytes.clone())?;
         let first = (1..tokens.len()).find(|&index| tokens[index - 1] == *before && self.is_cut(&tokens, index));
         Ok(first.map(|first| Window { bytes, tokens, first }))

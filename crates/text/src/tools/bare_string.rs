@@ -7,27 +7,28 @@ use crate::schema::pattern_of;
 pub(super) const TEXT_KEYWORDS: [&str; 3] = ["minLength", "maxLength", "format"];
 
 /// A grammar has terminals for each character that a string must have. This is the limit for a whole request.
-pub(super) const MAX_FEWEST: u64 = 512;
+pub(super) const MAX_MIN_LENGTH: u64 = 512;
 
-const MAX_MOST: u64 = 100_000;
+const MAX_MAX_LENGTH: u64 = 100_000;
 
-pub(crate) enum Text {
+pub(crate) enum BareString {
     /// The fewest and the most characters.
     Counted(u64, Option<u64>),
     /// A regular expression. It matches neither `<` nor `>`, one of which every mark has.
     Formatted(String),
 }
 
-impl Text {
+impl BareString {
     /// What a schema asks of a string, unless a grammar could not enforce that.
     pub fn of(schema: &Value) -> Option<Self> {
-        let [fewest, most] =
+        let [min_count, max_count] =
             ["minLength", "maxLength"].map(|key| schema.get(key).map(|len| len.as_u64().unwrap_or(u64::MAX)));
-        let fewest = fewest.unwrap_or(0);
+        let min_count = min_count.unwrap_or(0);
         match schema.get("format") {
-            Some(format) => pattern_of(format).filter(|_| fewest <= 1 && most.is_none()).map(Self::Formatted),
-            None => (fewest <= MAX_FEWEST && most.is_none_or(|most| (fewest..=MAX_MOST).contains(&most)))
-                .then_some(Self::Counted(fewest, most)),
+            Some(format) => pattern_of(format).filter(|_| min_count <= 1 && max_count.is_none()).map(Self::Formatted),
+            None => (min_count <= MAX_MIN_LENGTH
+                && max_count.is_none_or(|max_count| (min_count..=MAX_MAX_LENGTH).contains(&max_count)))
+            .then_some(Self::Counted(min_count, max_count)),
         }
     }
 }

@@ -2,10 +2,10 @@
 
 use serde_json::{Value, json};
 
-use super::{Arguments, Syntax, Tool};
+use super::{Arguments, CallSyntax, Tool};
 
 /// Instructions go into the system message if the template `has_system`, and otherwise into the user's first.
-pub(crate) fn spell_out(messages: Vec<Value>, tools: &[Tool], has_system: bool) -> Vec<Value> {
+pub(crate) fn inline_tools(messages: Vec<Value>, tools: &[Tool], has_system: bool) -> Vec<Value> {
     let mut plain: Vec<Value> = Vec::new();
     let mut follows_result = false;
     for mut message in messages {
@@ -17,8 +17,8 @@ pub(crate) fn spell_out(messages: Vec<Value>, tools: &[Tool], has_system: bool) 
             message.as_object_mut().and_then(|fields| fields.shift_remove("tool_calls"))
         {
             let calls = calls.iter().map(|call| &call["function"]);
-            let calls =
-                calls.map(|call| spell_call(call["name"].as_str().unwrap_or_default(), &call["arguments"].to_string()));
+            let calls = calls
+                .map(|call| format_call(call["name"].as_str().unwrap_or_default(), &call["arguments"].to_string()));
             message["content"] = [content]
                 .into_iter()
                 .filter(|text| !text.is_empty())
@@ -58,8 +58,8 @@ fn append(message: &mut Value, gap: &str, more: &str) {
     }
 }
 
-fn spell_call(name: &str, arguments: &str) -> String {
-    let Syntax { open, arguments: form, close, .. } = Syntax::built_in();
+fn format_call(name: &str, arguments: &str) -> String {
+    let CallSyntax { open, arguments: form, close, .. } = CallSyntax::built_in();
     let lead = if let Arguments::Json(lead) = &form { lead } else { "" };
     format!("{open}{name}{lead}{arguments}{close}")
 }
@@ -69,6 +69,6 @@ fn instructions(tools: &[Tool]) -> String {
     format!(
         "You have these tools:\n<tools>\n{list}</tools>\n\nWhen one of them can help, call it in this form, and wait for \
          its result, which comes inside <tool_response> tags:\n{}",
-        spell_call("NAME", "{\"PARAMETER\": VALUE}")
+        format_call("NAME", "{\"PARAMETER\": VALUE}")
     )
 }

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::{
-    Text,
+    BareString,
     bare_string::TEXT_KEYWORDS,
     is_name_character,
     syntax::{has_only, is_open},
@@ -37,8 +37,8 @@ fn in_order(fields: &serde_json::Map<String, Value>) -> Vec<(&String, &Value)> {
 }
 
 /// Whether a grammar of this notation can enforce all that a schema says.
-pub(super) fn can_spell(schema: &Value, quote: &str, depth: usize) -> bool {
-    let inner = |schema: &Value| schema.is_null() || *schema == true || can_spell(schema, quote, depth + 1);
+pub(super) fn can_express(schema: &Value, quote: &str, depth: usize) -> bool {
+    let inner = |schema: &Value| schema.is_null() || *schema == true || can_express(schema, quote, depth + 1);
     let is_plain = |value: &Value| {
         !value.is_object() && !value.is_array() && !value.as_str().is_some_and(|text| text.contains(quote))
     };
@@ -58,12 +58,12 @@ pub(super) fn can_spell(schema: &Value, quote: &str, depth: usize) -> bool {
     let containers = ["type", "items", "minItems", "maxItems", "properties", "required", "additionalProperties"];
     let (properties, more) = (&schema["properties"], &schema["additionalProperties"]);
     let mut required = schema["required"].as_array().into_iter().flatten();
-    let [fewest, most] =
+    let [min_count, max_count] =
         ["minItems", "maxItems"].map(|key| schema.get(key).map(|count| count.as_u64().unwrap_or(u64::MAX)));
     has_only(schema, &[&numbers[..], &containers, &TEXT_KEYWORDS].concat())
-        && allowed_types(schema).is_some_and(|kinds| !kinds.contains(&"string") || Text::of(schema).is_some())
-        && fewest.unwrap_or(0) <= most.unwrap_or(MAX_ITEMS)
-        && most.is_none_or(|most| most <= MAX_ITEMS)
+        && allowed_types(schema).is_some_and(|kinds| !kinds.contains(&"string") || BareString::of(schema).is_some())
+        && min_count.unwrap_or(0) <= max_count.unwrap_or(MAX_ITEMS)
+        && max_count.is_none_or(|max_count| max_count <= MAX_ITEMS)
         && inner(&schema["items"])
         && (*more == false || inner(more))
         && (properties.is_null() || properties.as_object().is_some_and(|listed| listed.is_empty() || !is_open(schema)))

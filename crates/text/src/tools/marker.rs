@@ -3,7 +3,7 @@
 use super::{CALL_ID, is_name_character};
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Piece {
+pub(crate) enum MarkerPart {
     Text(String),
     /// Any white space or none. The template writes this.
     Gap(String),
@@ -12,11 +12,11 @@ pub(crate) enum Piece {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Mark(Vec<Piece>);
+pub(crate) struct Marker(Vec<MarkerPart>);
 
 /// Where a mark is in a text.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Found {
+pub(crate) struct MarkerMatch {
     /// Which of the marks it is.
     pub index: usize,
     pub start: usize,
@@ -32,14 +32,14 @@ enum Match {
     None,
 }
 
-impl Mark {
+impl Marker {
     /// It has a gap where the text has white space, and inside braces.
     pub fn new(text: &str) -> Self {
         let mut mark = Self::default();
         let mut rest = text;
         while let Some(next) = rest.chars().next() {
             if let Some(after) = rest.strip_prefix(CALL_ID) {
-                mark.0.push(Piece::Id);
+                mark.0.push(MarkerPart::Id);
                 rest = after;
             } else if next.is_whitespace() {
                 let before = &text[..text.len() - rest.len()];
@@ -47,18 +47,18 @@ impl Mark {
                 // A tool's name may adjoin the mark, and words must stay apart.
                 let neighbours = [before.chars().next_back(), after.chars().next()];
                 if neighbours.into_iter().all(|neighbour| neighbour.is_none_or(is_name_character)) {
-                    mark.push(Piece::Text(space.into()));
+                    mark.push(MarkerPart::Text(space.into()));
                 } else {
-                    mark.push(Piece::Gap(space.into()));
+                    mark.push(MarkerPart::Gap(space.into()));
                 }
                 rest = after;
             } else {
                 if next == '}' {
-                    mark.push(Piece::Gap(String::new()));
+                    mark.push(MarkerPart::Gap(String::new()));
                 }
-                mark.push(Piece::Text(next.into()));
+                mark.push(MarkerPart::Text(next.into()));
                 if next == '{' {
-                    mark.push(Piece::Gap(String::new()));
+                    mark.push(MarkerPart::Gap(String::new()));
                 }
                 rest = &rest[next.len_utf8()..];
             }
@@ -66,40 +66,41 @@ impl Mark {
         mark
     }
 
-    fn push(&mut self, piece: Piece) {
+    fn push(&mut self, piece: MarkerPart) {
         match (self.0.last_mut(), piece) {
-            (Some(Piece::Text(last)), Piece::Text(more)) | (Some(Piece::Gap(last)), Piece::Gap(more)) => *last += &more,
+            (Some(MarkerPart::Text(last)), MarkerPart::Text(more))
+            | (Some(MarkerPart::Gap(last)), MarkerPart::Gap(more)) => *last += &more,
             (_, piece) => self.0.push(piece),
         }
     }
 
     /// This mark and then more pieces.
-    pub(super) fn then(mut self, pieces: &[Piece]) -> Self {
+    pub(super) fn then(mut self, pieces: &[MarkerPart]) -> Self {
         for piece in pieces {
             self.push(piece.clone());
         }
         self
     }
 
-    pub fn pieces(&self) -> &[Piece] {
+    pub fn pieces(&self) -> &[MarkerPart] {
         &self.0
     }
 
     /// The first place where one of `marks` is or may yet be.
-    pub fn find(marks: &[Self], text: &str) -> Option<Found> {
+    pub fn find(marks: &[Self], text: &str) -> Option<MarkerMatch> {
         text.char_indices().find_map(|(start, _)| {
             let found = Self::at_start(marks, &text[start..])?;
-            Some(Found { start, end: found.end.map(|len| start + len), ..found })
+            Some(MarkerMatch { start, end: found.end.map(|len| start + len), ..found })
         })
     }
 
-    /// As [`Mark::find`], but only at the start of the text.
-    pub fn at_start(marks: &[Self], text: &str) -> Option<Found> {
+    /// As [`Marker::find`], but only at the start of the text.
+    pub fn at_start(marks: &[Self], text: &str) -> Option<MarkerMatch> {
         let mut partial = None;
         for (index, mark) in marks.iter().enumerate() {
             match mark.match_start(text) {
-                Match::Whole(len) => return Some(Found { index, start: 0, end: Some(len) }),
-                Match::Partial => partial = Some(Found { index, start: 0, end: None }),
+                Match::Whole(len) => return Some(MarkerMatch { index, start: 0, end: Some(len) }),
+                Match::Partial => partial = Some(MarkerMatch { index, start: 0, end: None }),
                 Match::None => {}
             }
         }
@@ -110,17 +111,19 @@ impl Mark {
         let mut rest = text;
         for piece in &self.0 {
             rest = match piece {
-                Piece::Gap(_) => rest.trim_start(),
-                Piece::Text(fixed) => match rest.strip_prefix(fixed) {
+                MarkerPart::Gap(_) => rest.trim_start(),
+                MarkerPart::Text(fixed) => match rest.strip_prefix(fixed) {
                     Some(after) => after,
                     None if fixed.starts_with(rest) => return Match::Partial,
                     None => return Match::None,
                 },
-                Piece::Id => match rest.bytes().take(CALL_ID.len()).take_while(u8::is_ascii_alphanumeric).count() {
-                    len if len == CALL_ID.len() => &rest[len..],
-                    len if len == rest.len() => return Match::Partial,
-                    _ => return Match::None,
-                },
+                MarkerPart::Id => {
+                    match rest.bytes().take(CALL_ID.len()).take_while(u8::is_ascii_alphanumeric).count() {
+                        len if len == CALL_ID.len() => &rest[len..],
+                        len if len == rest.len() => return Match::Partial,
+                        _ => return Match::None,
+                    }
+                }
             };
         }
         Match::Whole(text.len() - rest.len())

@@ -14,16 +14,16 @@ use serde_json::{Value, json};
 use tokenmill_core::{Result, ensure, error};
 use tokenmill_models::{check_json_size, read_text};
 
-pub(crate) use bare_string::Text;
-pub(crate) use builtin::spell_out;
-pub(crate) use marker::{Found, Mark, Piece};
+pub(crate) use bare_string::BareString;
+pub(crate) use builtin::inline_tools;
+pub(crate) use marker::{Marker, MarkerMatch, MarkerPart};
 pub(crate) use probe::{CALL_ID, asks_for_built_in, find_syntax, probes_in, samples, shows_parameters};
-pub(crate) use syntax::{Arguments, Forms, Keyed, Syntax};
-pub(crate) use trigger::{Next, Trigger};
+pub(crate) use syntax::{ArgumentKinds, Arguments, CallSyntax, Keyed};
+pub(crate) use trigger::{AfterTrigger, Trigger};
 
 use crate::{
     quoting::brief,
-    schema::{read_wrapped, tidy},
+    schema::{normalize, read_wrapped},
 };
 
 pub(crate) const MAX_NAME_BYTES: usize = 128;
@@ -142,7 +142,7 @@ impl Tool {
     /// The tool as a grammar takes it. The model is shown the original.
     pub(crate) fn as_enforced(&self, forced: bool) -> Self {
         let mut tool = self.clone();
-        tidy(&mut tool.0["function"]["parameters"], self.is_lenient(forced));
+        normalize(&mut tool.0["function"]["parameters"], self.is_lenient(forced));
         tool
     }
 }
@@ -187,8 +187,8 @@ pub struct ToolCall {
 
 /// The calls that one reply may make, and how they are spelled.
 #[derive(Clone)]
-pub struct Calling {
-    pub(crate) syntax: Arc<Syntax>,
+pub struct ToolCallFormat {
+    pub(crate) syntax: Arc<CallSyntax>,
     /// Those that may be called, each with its place in the request.
     pub(crate) tools: Vec<(usize, Tool)>,
     /// Whether the reply must be calls.

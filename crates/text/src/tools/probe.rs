@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use serde_json::{Value, json};
 
-use super::{Arguments, Keyed, Syntax, Tool, gemma4_args, is_name_character};
+use super::{Arguments, CallSyntax, Keyed, Tool, gemma4_args, is_name_character};
 use crate::schema::visit;
 
 /// The id of every made-up call. Where a syntax has it, the model writes one of its own.
@@ -65,7 +65,7 @@ pub(crate) fn shows_parameters(tools: &[Tool], render: impl Fn(Vec<Value>, &[Val
 
 /// `render` gives the template's text for some messages and tools. A template has a syntax only if it shows the model
 /// all three of the tools, its calls and their results.
-pub(crate) fn find_syntax(render: impl Fn(Vec<Value>, &[Value]) -> Option<String>) -> Option<Syntax> {
+pub(crate) fn find_syntax(render: impl Fn(Vec<Value>, &[Value]) -> Option<String>) -> Option<CallSyntax> {
     let (tools, question) = (samples(), question());
     let calling = |calls: &[Value]| {
         let calls = calls.iter().zip(NAMES).map(|(arguments, name)| {
@@ -91,13 +91,13 @@ pub(crate) fn find_syntax(render: impl Fn(Vec<Value>, &[Value]) -> Option<String
     let after_name = |arguments: Value| Some(spell(&[arguments])?.split_once(NAMES[0])?.1.to_owned());
     let (arguments, close) = json_arguments(rest, &texts)
         .map(|(lead, close)| (Arguments::Json(lead.to_owned()), close.to_owned()))
-        .or_else(|| terse_arguments(rest, after_name))
+        .or_else(|| gemma4_arguments(rest, after_name))
         .or_else(|| keyed_arguments(rest, after_name).map(|(keyed, close)| (Arguments::Keyed(keyed), close)))?;
     let first_call = one.strip_suffix(&close)?;
     let separator = spell(&[texts.clone(), texts.clone()])
         .and_then(|two| Some(two.strip_prefix(first_call)?.split_once(NAMES[1])?.0.to_owned()))
         .filter(|separator| separator.rsplit(CALL_ID).next().is_some_and(|end| !end.trim().is_empty()));
-    let syntax = Syntax { open: open.to_owned(), arguments, separator, close };
+    let syntax = CallSyntax { open: open.to_owned(), arguments, separator, close };
     // A name is read up to the first character that cannot be part of one.
     let ends_name = rest.starts_with(|next| !is_name_character(next));
     (!open.is_empty() && ends_name && !syntax.marks().contains("probe_")).then_some(syntax)
@@ -111,14 +111,14 @@ fn json_arguments<'a>(text: &'a str, arguments: &Value) -> Option<(&'a str, &'a 
 }
 
 /// As [`keyed_arguments`], for Gemma 4's notation.
-fn terse_arguments(texts: &str, spell: impl Fn(Value) -> Option<String>) -> Option<(Arguments, String)> {
+fn gemma4_arguments(texts: &str, spell: impl Fn(Value) -> Option<String>) -> Option<(Arguments, String)> {
     let (quote, _) = texts
         .strip_prefix(&format!("{{{}:", KEYS[0]))?
         .split_once(TEXTS[0])
         .filter(|(quote, _)| quote.starts_with('<'))?;
     let nested = json!({KEYS[0]: [1, true, {KEYS[1]: TEXTS[0]}], KEYS[1]: TEXTS[1]});
     let close = spell(nested.clone())?.strip_prefix(&gemma4_args::write(&nested, quote))?.to_owned();
-    Some((Arguments::Terse(quote.to_owned()), close))
+    Some((Arguments::Gemma4(quote.to_owned()), close))
 }
 
 /// `texts` is what follows the name in a call with two strings. Also returns the syntax's `close`.

@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use serde_json::Value;
 
 use super::{
-    Mark, Piece, Text, Tool,
-    bare_string::{MAX_FEWEST, TEXT_KEYWORDS},
+    BareString, Marker, MarkerPart, Tool,
+    bare_string::{MAX_MIN_LENGTH, TEXT_KEYWORDS},
     gemma4_args, is_name_character,
 };
 use crate::schema::{allowed_types, enum_values, visit};
@@ -24,7 +24,7 @@ pub(super) fn is_open(schema: &Value) -> bool {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Syntax {
+pub(crate) struct CallSyntax {
     pub open: String,
     pub arguments: Arguments,
     /// There is none if the model makes one call at a time.
@@ -38,7 +38,7 @@ pub(crate) enum Arguments {
     Json(String),
     Keyed(Keyed),
     /// An object in [`gemma4_args`] notation, with this mark around its strings.
-    Terse(String),
+    Gemma4(String),
 }
 
 /// Each argument is `first` or `next`, its key, and its value between a pair of marks. After them comes `last`, or
@@ -62,7 +62,7 @@ pub(crate) struct Keyed {
 }
 
 /// A keyed argument that is null, true or false.
-pub(crate) struct Word {
+pub(crate) struct Literal {
     /// As the model writes it, with its marks.
     pub written: String,
     pub json: &'static str,
@@ -78,10 +78,10 @@ pub(crate) struct Reversed {
 
 /// What a keyed argument may be.
 #[derive(Default)]
-pub(crate) struct Forms<'a> {
+pub(crate) struct ArgumentKinds<'a> {
     /// The strings that are listed, and the kinds of string that are described.
     pub choices: Vec<&'a str>,
-    pub texts: Vec<Text>,
+    pub texts: Vec<BareString>,
     pub has_null: bool,
     booleans: Vec<bool>,
     /// Whether it may be neither a string nor null, and whether it may be a list or an object.
@@ -89,7 +89,7 @@ pub(crate) struct Forms<'a> {
     nests: bool,
 }
 
-impl<'a> Forms<'a> {
+impl<'a> ArgumentKinds<'a> {
     /// There are none if its strings cannot be written bare.
     pub fn of(schema: &'a Value) -> Option<Self> {
         let listed = schema["anyOf"].as_array().filter(|_| has_only(schema, &["anyOf"]));
@@ -110,7 +110,7 @@ impl<'a> Forms<'a> {
             for kind in allowed_types(form)? {
                 match kind {
                     "string" if has_only(form, &[&["type"][..], &TEXT_KEYWORDS].concat()) => {
-                        forms.texts.push(Text::of(form)?)
+                        forms.texts.push(BareString::of(form)?)
                     }
                     "string" => return None,
                     "null" if is_plain => forms.has_null = true,
@@ -131,7 +131,7 @@ impl<'a> Forms<'a> {
     }
 }
 
-impl Syntax {
+impl CallSyntax {
     /// What models without a syntax are taught. It is that of Hermes and Qwen, which many have met in training.
     pub fn built_in() -> Self {
         let (open, close) = ("<tool_call>\n{\"name\": \"", "}\n</tool_call>");
@@ -150,12 +150,12 @@ impl Syntax {
     }
 
     /// `open`, or its [reversed](Self::reversed) form, as models write it. White space may follow the tag.
-    pub fn opening(&self, open: &str) -> Mark {
+    pub fn open_marker(&self, open: &str) -> Marker {
         match self.tag().and_then(|tag| Some((tag, open.strip_prefix(tag)?))) {
             Some((tag, rest)) if !rest.trim().is_empty() => {
-                Mark::new(tag).then(&[Piece::Gap(String::new())]).then(Mark::new(rest).pieces())
+                Marker::new(tag).then(&[MarkerPart::Gap(String::new())]).then(Marker::new(rest).pieces())
             }
-            _ => Mark::new(open),
+            _ => Marker::new(open),
         }
     }
 
@@ -178,24 +178,24 @@ impl Syntax {
     }
 
     /// Whether it can say all that the parameters of these tools allow, under a grammar that enforces them.
-    pub fn can_spell(&self, tools: &[Tool]) -> bool {
-        let (can_spell, end) = match &self.arguments {
+    pub fn can_express(&self, tools: &[Tool]) -> bool {
+        let (can_express, end) = match &self.arguments {
             Arguments::Json(_) => return true,
-            Arguments::Terse(quote) => {
-                (tools.iter().all(|tool| gemma4_args::can_spell(&tool.schema(), quote, 0)), quote)
+            Arguments::Gemma4(quote) => {
+                (tools.iter().all(|tool| gemma4_args::can_express(&tool.schema(), quote, 0)), quote)
             }
-            Arguments::Keyed(keyed) => (tools.iter().all(|tool| keyed.can_spell(tool.parameters())), &keyed.text[1]),
+            Arguments::Keyed(keyed) => (tools.iter().all(|tool| keyed.can_express(tool.parameters())), &keyed.text[1]),
         };
         let mut counted = HashSet::new();
         _ = visit(&mut tools.iter().map(Tool::schema).collect(), 0, &mut |fields| {
-            let [fewest, most] = ["minLength", "maxLength"].map(|key| fields.get(key).and_then(Value::as_u64));
-            counted.extend(fewest.map(|fewest| (fewest, most)));
+            let [min_count, max_count] = ["minLength", "maxLength"].map(|key| fields.get(key).and_then(Value::as_u64));
+            counted.extend(min_count.map(|min_count| (min_count, max_count)));
             Ok(())
         });
-        let total = counted.iter().map(|(fewest, _)| *fewest).fold(0, u64::saturating_add);
+        let total = counted.iter().map(|(min_count, _)| *min_count).fold(0, u64::saturating_add);
         // Characters can be counted only up to a mark that cannot start inside itself.
         let is_simple = end.chars().next().is_some_and(|first| end.matches(first).count() == 1);
-        can_spell && total <= if is_simple { MAX_FEWEST } else { 0 }
+        can_express && total <= if is_simple { MAX_MIN_LENGTH } else { 0 }
     }
 
     /// All its fixed texts, a line each.
@@ -203,7 +203,7 @@ impl Syntax {
         let mut marks = vec![&self.open, &self.close];
         marks.extend(&self.separator);
         match &self.arguments {
-            Arguments::Json(mark) | Arguments::Terse(mark) => marks.push(mark),
+            Arguments::Json(mark) | Arguments::Gemma4(mark) => marks.push(mark),
             Arguments::Keyed(Keyed { first, next, text, json, last, empty, .. }) => {
                 marks.extend([first, next, last, empty].into_iter().chain(text).chain(json));
             }
@@ -214,18 +214,18 @@ impl Syntax {
 
 impl Keyed {
     /// The words that an argument of these forms may be.
-    pub fn words(&self, forms: &Forms) -> Vec<Word> {
+    pub fn words(&self, forms: &ArgumentKinds) -> Vec<Literal> {
         let nulls = self.nulls.iter().filter(|_| forms.has_null);
-        let mut words = Vec::from_iter(nulls.map(|null| Word { written: null.clone(), json: "null" }));
+        let mut words = Vec::from_iter(nulls.map(|null| Literal { written: null.clone(), json: "null" }));
         for &boolean in forms.booleans.iter().filter(|_| self.has_python_booleans) {
             let (python, json) = if boolean { ("True", "true") } else { ("False", "false") };
-            words.push(Word { written: format!("{}{python}{}", self.json[0], self.json[1]), json });
+            words.push(Literal { written: format!("{}{python}{}", self.json[0], self.json[1]), json });
         }
         words
     }
 
-    fn can_spell(&self, parameters: &Value) -> bool {
-        let can_spell = |forms: Forms| {
+    fn can_express(&self, parameters: &Value) -> bool {
+        let can_express = |forms: ArgumentKinds| {
             let is_clear = |choice: &&str| {
                 let spelled = format!("{}{choice}{}", self.text[0], self.text[1]);
                 !(choice.contains(&self.text[1]) || (forms.has_null && self.nulls.contains(&spelled)))
@@ -242,8 +242,9 @@ impl Keyed {
             && !is_open(parameters)
             && !parameters.to_string().contains("\"$ref\"")
             && (properties.is_object() || parameters.is_null())
-            && (properties.as_object().into_iter().flatten())
-                .all(|(key, schema)| key.chars().all(is_name_character) && Forms::of(schema).is_some_and(can_spell))
+            && (properties.as_object().into_iter().flatten()).all(|(key, schema)| {
+                key.chars().all(is_name_character) && ArgumentKinds::of(schema).is_some_and(can_express)
+            })
             && required.all(|key| key.as_str().is_some_and(|key| properties.get(key).is_some()))
     }
 

@@ -12,7 +12,7 @@ fn answering(schema: Value) -> Result<Started> {
     script.start()
 }
 
-fn calling(template: &str, parameters: Value) -> Result<Started> {
+fn call_format(template: &str, parameters: Value) -> Result<Started> {
     let mut script = Script::new(Some(template));
     script.chat.set_tools(vec![Tool::new("f", "", parameters)?]);
     (script.chat.tool_choice, script.chat.think) = (ToolChoice::Required, Some(false));
@@ -52,41 +52,41 @@ fn call(template: &str, name: &str, keys: &[String]) -> String {
 
 impl Started {
     /// The guide after a text that it must allow.
-    fn after(&self, text: &str) -> Guide {
-        let mut guide = self.guide.clone();
+    fn after(&self, text: &str) -> GrammarMatcher {
+        let mut matcher = self.matcher.clone();
         for id in self.tokenizer.encode_raw(text).unwrap() {
-            assert!(guide.allows(id));
-            guide.accept(id).unwrap();
+            assert!(matcher.allows(id));
+            matcher.accept(id).unwrap();
         }
-        guide
+        matcher
     }
 }
 
-fn allowed(guide: &Guide) -> Vec<u32> {
-    (0..=STOP).filter(|&id| guide.allows(id)).collect()
+fn allowed(matcher: &GrammarMatcher) -> Vec<u32> {
+    (0..=STOP).filter(|&id| matcher.allows(id)).collect()
 }
 
-fn lexer_bytes(guide: &Guide) -> usize {
-    guide.parser().parser.lexer_stats().num_bytes
+fn lexer_bytes(matcher: &GrammarMatcher) -> usize {
+    matcher.parser().parser.lexer_stats().num_bytes
 }
 
 #[test]
 fn a_clone_shares_nothing_that_changes() {
     let start = || answering(json!({"type": "string", "maxLength": 400})).unwrap();
     let (started, fresh) = (start(), start().after("\"a"));
-    let begun = Started { guide: started.after("\"a"), ..start() };
+    let begun = Started { matcher: started.after("\"a"), ..start() };
     started.after(&format!("\"{}", "b".repeat(300)));
     begun.after(&"b".repeat(300));
-    for guide in [&started.after("\"a"), &begun.guide] {
-        assert_eq!((allowed(guide), lexer_bytes(guide)), (allowed(&fresh), lexer_bytes(&fresh)));
+    for matcher in [&started.after("\"a"), &begun.matcher] {
+        assert_eq!((allowed(matcher), lexer_bytes(matcher)), (allowed(&fresh), lexer_bytes(&fresh)));
     }
 }
 
 #[test]
 fn ten_times_the_optional_properties_open_few_more_rules() {
     let items = |count: usize| {
-        let guide = answering(integers(count)).unwrap().after(&ones([0, 7, count - 1].map(key)));
-        guide.parser().parser_stats().all_items
+        let matcher = answering(integers(count)).unwrap().after(&ones([0, 7, count - 1].map(key)));
+        matcher.parser().parser_stats().all_items
     };
     let (few, many) = (items(200), items(2000));
     assert!(many < 3 * few, "{few} {many}");
@@ -141,22 +141,24 @@ fn a_large_object_is_checked_like_a_small_one() {
 
 #[test]
 fn members_are_counted_in_an_object_of_any_size() {
-    for (fewest, most, is_open) in
+    for (min_count, max_count, is_open) in
         [(3, 3, false), (2, 4, false), (4, 5, true), (4, 0, true), (0, 0, true), (0, 2, true)]
     {
         let mut schema = integers(70);
         schema["required"] = json!([key(1), key(60)]);
-        (schema["minProperties"], schema["maxProperties"]) = (fewest.into(), (most > 0).then_some(most).into());
+        (schema["minProperties"], schema["maxProperties"]) =
+            (min_count.into(), (max_count > 0).then_some(max_count).into());
         schema["additionalProperties"] = is_open.into();
-        let (answer, arguments) = (answering(schema.clone()).unwrap(), calling("tagged", schema).unwrap());
+        let (answer, arguments) = (answering(schema.clone()).unwrap(), call_format("tagged", schema).unwrap());
         for (listed, unlisted) in [0, 1, 2, 4].into_iter().flat_map(|listed| [(listed, 0), (listed, 2)]) {
             let mut indices = [&[1, 60], &[69, 0, 2, 40][..listed]].concat();
             indices.sort();
             let mut keys = Vec::from_iter(indices.into_iter().chain(100..100 + unlisted).map(key));
-            let fits = keys.len() >= fewest && (most == 0 || keys.len() <= most) && (is_open || unlisted == 0);
-            assert_eq!(answer.passes(&ones(&keys)), fits, "{fewest} {most} {keys:?}");
+            let fits =
+                keys.len() >= min_count && (max_count == 0 || keys.len() <= max_count) && (is_open || unlisted == 0);
+            assert_eq!(answer.passes(&ones(&keys)), fits, "{min_count} {max_count} {keys:?}");
             keys.reverse();
-            assert_eq!(arguments.passes(&call("tagged", "f", &keys)), fits, "{fewest} {most} {keys:?}");
+            assert_eq!(arguments.passes(&call("tagged", "f", &keys)), fits, "{min_count} {max_count} {keys:?}");
         }
     }
 }
@@ -165,7 +167,9 @@ fn members_are_counted_in_an_object_of_any_size() {
 fn any_allowed_tokens_make_a_valid_large_object() {
     let mut dice = rng(3);
     let limits = [(0, 999), (4, 999), (0, 4), (6, 9)];
-    for (template, (fewest, most)) in [None, Some("keyed"), Some("terse")].into_iter().cycle().zip(limits.repeat(3)) {
+    for (template, (min_count, max_count)) in
+        [None, Some("keyed"), Some("terse")].into_iter().cycle().zip(limits.repeat(3))
+    {
         let keys = Vec::from_iter((0..140).map(key));
         let required = [&keys[50], &keys[51], &keys[130]];
         let schema = json!({
@@ -173,19 +177,20 @@ fn any_allowed_tokens_make_a_valid_large_object() {
             "properties": Value::from_iter(keys.iter().map(|key| (key, json!({"type": "boolean"})))),
             "required": required,
             "additionalProperties": false,
-            "minProperties": (fewest > 0).then_some(fewest),
-            "maxProperties": (most < 999).then_some(most),
+            "minProperties": (min_count > 0).then_some(min_count),
+            "maxProperties": (max_count < 999).then_some(max_count),
         });
-        let started = template.map_or_else(|| answering(schema.clone()), |template| calling(template, schema.clone()));
-        let reply = started.unwrap().follow(|guide| {
-            let allowed = allowed(guide);
-            if guide.allows(STOP) { STOP } else { allowed[dice.random_range(0..allowed.len())] }
+        let started =
+            template.map_or_else(|| answering(schema.clone()), |template| call_format(template, schema.clone()));
+        let reply = started.unwrap().follow(|matcher| {
+            let allowed = allowed(matcher);
+            if matcher.allows(STOP) { STOP } else { allowed[dice.random_range(0..allowed.len())] }
         });
         let Streamed { text, calls, .. } = reply.unwrap();
         let json = calls.first().map_or(&text, |(_, arguments)| arguments);
         let object: serde_json::Map<String, Value> = serde_json::from_str(json).unwrap();
         let places = Vec::from_iter(object.keys().map(|key| keys.iter().position(|own| own == key).unwrap()));
-        assert!(places.len() == json.matches(':').count() && (fewest..=most).contains(&places.len()), "{json}");
+        assert!(places.len() == json.matches(':').count() && (min_count..=max_count).contains(&places.len()), "{json}");
         assert!(required.iter().all(|&key| object.contains_key(key)), "{json}");
         assert!(template.is_some() || places.is_sorted(), "{json}");
     }
@@ -194,7 +199,7 @@ fn any_allowed_tokens_make_a_valid_large_object() {
 #[test]
 fn the_grammar_of_arguments_grows_with_their_number() {
     let len = |count: usize| {
-        let mut writer = Writer::default();
+        let mut writer = LarkWriter::default();
         let schema = schema::prepare(&integers(count), "it", false).unwrap();
         let rule = value::write(&mut writer, schema, Notation::Arguments).unwrap();
         writer.finish(&rule).len()
@@ -264,14 +269,14 @@ fn the_most_tools_can_be_called_in_every_syntax() {
 
 #[test]
 fn a_grammar_that_is_too_large_is_refused() {
-    let grammars = Script::new(None).grammars;
-    let refusal = grammars.start(&format!("start: {}", r#""a" "#.repeat(MAX_SYMBOLS + 100)), &[]).err();
+    let compiler = Script::new(None).compiler;
+    let refusal = compiler.start(&format!("start: {}", r#""a" "#.repeat(MAX_SYMBOLS + 100)), &[]).err();
     assert_eq!(refusal.as_deref(), Some(TOO_LARGE));
 
     let alternatives = Vec::from_iter((0..17).map(|at| json!({"required": [key(at)]})));
     let mut wide = integers(1000);
     wide["anyOf"] = alternatives.into();
-    let refusal = value::write(&mut Writer::default(), wide, Notation::Arguments).unwrap_err();
+    let refusal = value::write(&mut LarkWriter::default(), wide, Notation::Arguments).unwrap_err();
     assert!(refusal.contains("at one place"), "{refusal}");
 }
 
@@ -290,7 +295,7 @@ fn a_chain_that_would_overflow_the_stack_is_refused() {
     let tuple = json!({"type": "array", "prefixItems": vec![true; 20_000]});
     assert!(answering(long).is_err_and(|error| error.to_string().contains("depths of its references")));
     assert!(answering(tuple).is_err_and(|error| error.to_string().contains("too long a chain")));
-    let write = || value::write(&mut Writer::default(), combined, Notation::Answer);
+    let write = || value::write(&mut LarkWriter::default(), combined, Notation::Answer);
     let written = thread::Builder::new().stack_size(STACK_BYTES).spawn(write).unwrap().join().unwrap();
     assert!(written.is_err_and(|cause| cause.contains("too long a chain")));
 }
@@ -300,7 +305,7 @@ fn a_string_keeps_its_length_while_the_lexer_is_renewed() {
     let mut started = answering(json!({"type": "string", "minLength": 1999, "maxLength": 2000})).unwrap();
     let text = |len: usize| format!("\"{}", String::from_iter("aé b".chars().cycle().take(len)));
     let kept = started.after(&text(2000));
-    started.guide.lexer_slack = 0;
+    started.matcher.lexer_slack = 0;
     let renewed = started.after(&text(2000));
     assert!(2 * lexer_bytes(&renewed) < lexer_bytes(&kept));
     assert_eq!(allowed(&renewed), allowed(&kept));
@@ -310,8 +315,8 @@ fn a_string_keeps_its_length_while_the_lexer_is_renewed() {
 #[test]
 fn a_string_of_100_000_characters_holds_to_its_end() {
     let started = answering(json!({"type": "string", "maxLength": 100_000})).unwrap();
-    let guide = started.after(&format!("\"{}", " the".repeat(25_000)));
-    assert_eq!(allowed(&guide), started.tokenizer.encode_raw("\"").unwrap());
+    let matcher = started.after(&format!("\"{}", " the".repeat(25_000)));
+    assert_eq!(allowed(&matcher), started.tokenizer.encode_raw("\"").unwrap());
 }
 
 #[test]
@@ -329,7 +334,7 @@ fn what_could_fail_in_the_middle_of_a_reply_is_refused_at_the_start() {
     }
     let counted =
         json!({"properties": {"a": {}}, "required": ["a"], "additionalProperties": true, "maxProperties": 1026});
-    assert!(calling("tagged", counted).is_err_and(|error| error.to_string().contains("`maxProperties`")));
+    assert!(call_format("tagged", counted).is_err_and(|error| error.to_string().contains("`maxProperties`")));
 
     for (schema, right, wrong) in [
         (text(r"^\p{L}{1,2000}:.{1,50000}$"), r#""é::""#, r#""é:""#),

@@ -28,7 +28,7 @@ impl Dice {
 #[derive(Clone)]
 enum Sample {
     Text(String),
-    Word(&'static str),
+    Literal(&'static str),
     List(Vec<Sample>),
     Object(Vec<(String, Sample)>),
 }
@@ -42,7 +42,7 @@ fn text(dice: &mut Dice, len: usize) -> String {
 
 /// A schema and a value that fits it. Only if it `is_json` does it need more than a syntax with bare strings can say.
 fn sample(dice: &mut Dice, depth: usize, is_json: bool) -> (Value, Sample) {
-    let word = |dice: &mut Dice, words: &[&'static str]| Sample::Word(dice.pick(words));
+    let word = |dice: &mut Dice, words: &[&'static str]| Sample::Literal(dice.pick(words));
     match dice.below(if depth == 0 { 11 } else { 16 }) {
         0 => (json!({"type": "string"}), Sample::Text(text(dice, 5))),
         1 => (json!({"type": "string", "minLength": 3, "maxLength": 3}), Sample::Text(text(dice, 3))),
@@ -84,11 +84,11 @@ fn sample(dice: &mut Dice, depth: usize, is_json: bool) -> (Value, Sample) {
         13 if is_json => {
             let (one, Sample::Object(mut fields)) = object(dice, depth - 1, is_json) else { unreachable!() };
             let constant =
-                Sample::Object(vec![("y".into(), Sample::Word("2.0")), ("x".into(), Sample::Text("é".into()))]);
+                Sample::Object(vec![("y".into(), Sample::Literal("2.0")), ("x".into(), Sample::Text("é".into()))]);
             fields.extend([
                 ("fixed".into(), constant),
-                ("x-1".into(), Sample::Word("7")),
-                ("other".into(), Sample::Word("null")),
+                ("x-1".into(), Sample::Literal("7")),
+                ("other".into(), Sample::Literal("null")),
             ]);
             dice.shuffle(&mut fields);
             let other = json!({
@@ -139,7 +139,7 @@ impl Sample {
     fn write(&self, string: &mut dyn FnMut(&str, bool) -> String, comma: &str) -> String {
         match self {
             Self::Text(text) => string(text, false),
-            Self::Word(word) => word.to_string(),
+            Self::Literal(word) => word.to_string(),
             Self::List(items) => {
                 format!("[{}]", Vec::from_iter(items.iter().map(|item| item.write(string, comma))).join(comma))
             }
@@ -240,9 +240,9 @@ fn any_allowed_tokens_lead_to_a_whole_call() {
             _ => "😀\"",
         });
         let mut closing = closing.unwrap().into_iter().cycle().peekable();
-        let reply = started.follow(|guide| {
-            let allowed = Vec::from_iter((0..=STOP).filter(|&id| guide.allows(id)));
-            let next = closing.next_if(|&id| allowed.len() > 50 && guide.allows(id));
+        let reply = started.follow(|matcher| {
+            let allowed = Vec::from_iter((0..=STOP).filter(|&id| matcher.allows(id)));
+            let next = closing.next_if(|&id| allowed.len() > 50 && matcher.allows(id));
             next.unwrap_or_else(|| dice.pick(&allowed))
         });
         let [(_, arguments)] = &reply.unwrap().calls[..] else { panic!("not one call") };
@@ -256,7 +256,7 @@ fn any_allowed_tokens_lead_to_a_whole_call() {
 fn each_argument_comes_once_and_the_required_ones_must() {
     let mut dice = Dice(rng(0));
     let mut passes = |started: &Started, template, keys: &[usize]| {
-        let fields = keys.iter().map(|key| (format!("k{key}"), Sample::Word("1")));
+        let fields = keys.iter().map(|key| (format!("k{key}"), Sample::Literal("1")));
         let (call, _) = Sample::Object(fields.collect()).call(&mut dice, template);
         started.read(started.tokenizer.encode_raw(&call).unwrap()).is_some()
     };

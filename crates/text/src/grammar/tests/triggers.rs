@@ -16,8 +16,8 @@ const SYNTAXES: [(&str, &str, &str); 6] = [
     ("bare", "{\"name\": \"", r#"{"name": "tide", "parameters": {"port": "A"}}"#),
 ];
 
-fn one_call(thought: &str, text: &str) -> Option<Heard> {
-    heard(thought, text, &[("tide", json!({"port": "A"}))])
+fn one_call(reasoning: &str, text: &str) -> Option<Parsed> {
+    parsed_as(reasoning, text, &[("tide", json!({"port": "A"}))])
 }
 
 #[test]
@@ -25,18 +25,18 @@ fn a_tag_that_is_only_mentioned_is_text_or_thought() {
     for (template, tag, call) in SYNTAXES {
         let started = Script::with_tools(Some(template)).start().unwrap();
         for text in [format!("A `{tag}` tag."), format!("{tag}\nis it"), format!("Use {tag}")] {
-            assert_eq!(started.say(&text), heard("", &text, &[]), "{template}");
+            assert_eq!(started.say(&text), parsed_as("", &text, &[]), "{template}");
             assert_eq!(started.say(&format!("<think>{text}</think>{call}")), one_call(&text, ""), "{template}");
         }
         if template != "bare" {
             assert_eq!(started.say(&format!("{tag} it is:\n{call}")), one_call("", &format!("{tag} it is:")));
         }
         let example = call.replace("tide", "NAME");
-        assert_eq!(started.say(&format!("<think>{example}</think>No.")), heard(&example, "No.", &[]), "{template}");
+        assert_eq!(started.say(&format!("<think>{example}</think>No.")), parsed_as(&example, "No.", &[]), "{template}");
     }
     let started = Script::with_tools(Some("bare")).start().unwrap();
     for text in [r#"{"name": "Ada", "age": 36}"#, r#"{"name": "tide", "height": 2}"#] {
-        assert_eq!(started.say(text), heard("", text, &[]));
+        assert_eq!(started.say(text), parsed_as("", text, &[]));
     }
 }
 
@@ -58,7 +58,7 @@ fn a_call_ends_the_thought() {
         }
     }
     let mut script = Script::with_tools(None);
-    assert_eq!(script.say("<think>No more"), heard("No more", "", &[]));
+    assert_eq!(script.say("<think>No more"), parsed_as("No more", "", &[]));
     script.schema = Some(json!({"type": "object"}));
     assert_eq!(script.say(&format!("<think>Hmm.{}", SYNTAXES[0].2)), one_call("Hmm.", ""));
 }
@@ -79,7 +79,7 @@ fn a_call_need_not_have_the_white_space_or_the_order_of_the_template() {
         }
         let tide = ("tide", json!({"port": "A"}));
         let three = format!("{reversed}{}\n{reversed}", tagged("tides", "{}"));
-        assert_eq!(started.say(&three), heard("", "", &[tide.clone(), ("tides", json!({})), tide]));
+        assert_eq!(started.say(&three), parsed_as("", "", &[tide.clone(), ("tides", json!({})), tide]));
         assert!(!started.passes(&reversed.replace("tide", "tides")));
     }
     let indented = SYNTAXES[0].2.replacen('{', " {\n  ", 1);
@@ -92,6 +92,6 @@ fn a_call_need_not_have_the_white_space_or_the_order_of_the_template() {
 fn the_tag_may_be_mentioned_where_no_tool_may_be_called() {
     let mut script = Script::with_tools(None);
     script.chat.tool_choice = ToolChoice::None;
-    assert_eq!(script.say("A <tool_call> tag."), heard("", "A <tool_call> tag.", &[]));
+    assert_eq!(script.say("A <tool_call> tag."), parsed_as("", "A <tool_call> tag.", &[]));
     assert_eq!(script.say(&format!("Well.\n{}", SYNTAXES[0].2)), None);
 }

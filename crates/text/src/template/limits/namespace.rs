@@ -16,17 +16,17 @@ use minijinja::{
 use super::{exceeded, sizes};
 
 /// The attribute in which each namespace has its account. No assignment can spell it.
-const ACCOUNT: &str = "(account)";
+const USAGE: &str = "(account)";
 
 #[derive(Debug, Default)]
-struct Account {
+struct Usage {
     /// Whether the namespace has been put inside another value.
     is_held: AtomicBool,
     /// The size of what was last assigned to each attribute.
     sizes: Mutex<HashMap<String, usize>>,
 }
 
-impl Object for Account {
+impl Object for Usage {
     fn repr(self: &Arc<Self>) -> ObjectRepr {
         ObjectRepr::Plain
     }
@@ -36,26 +36,26 @@ impl Object for Account {
 pub(in crate::template) fn create(defaults: Option<ValueOrKwargs>) -> Result<Value, Error> {
     let plain = functions::namespace(defaults)?;
     let pairs = plain.as_object().and_then(|object| object.try_iter_pairs()).into_iter().flatten();
-    let account = (Value::from(ACCOUNT), Value::from_object(Account::default()));
-    functions::namespace(Some(Value::from_pairs(pairs.chain([account])).into()))
+    let usage = (Value::from(USAGE), Value::from_object(Usage::default()));
+    functions::namespace(Some(Value::from_pairs(pairs.chain([usage])).into()))
 }
 
-fn account_of(value: &Value) -> Option<Arc<Account>> {
-    value.get_attr(ACCOUNT).ok()?.downcast_object()
+fn usage_of(value: &Value) -> Option<Arc<Usage>> {
+    value.get_attr(USAGE).ok()?.downcast_object()
 }
 
 /// Notes that a namespace is inside another value, whose size now depends on it.
 pub(in crate::template) fn hold(namespace: &Value) {
-    account_of(namespace).inspect(|account| account.is_held.store(true, Ordering::Relaxed));
+    usage_of(namespace).inspect(|usage| usage.is_held.store(true, Ordering::Relaxed));
 }
 
 /// Judges the assignment of a value of this size.
 pub(in crate::template) fn check_assignment(namespace: &Value, attribute: &str, size: usize) -> Result<(), Error> {
-    let Some(account) = account_of(namespace) else { return Ok(()) };
-    if account.is_held.load(Ordering::Relaxed) {
+    let Some(usage) = usage_of(namespace) else { return Ok(()) };
+    if usage.is_held.load(Ordering::Relaxed) {
         return Err(exceeded("changes a namespace that is inside another value, which is not supported"));
     }
-    let mut all = account.sizes.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut all = usage.sizes.lock().unwrap_or_else(PoisonError::into_inner);
     all.insert(attribute.to_owned(), size);
     sizes::check(all.values().sum())
 }

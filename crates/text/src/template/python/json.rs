@@ -6,7 +6,7 @@ use minijinja::{
 };
 
 use super::{MAX_DEPTH, MAX_INDENT, invalid, sizes};
-use crate::tokenizer::SHIELD;
+use crate::tokenizer::ESCAPE;
 
 /// Unlike Jinja's filter, it keeps the order of keys and does not escape HTML.
 pub(super) fn to_json(value: &Value, ensure_ascii: Option<&Value>, options: Kwargs) -> Result<String, Error> {
@@ -99,7 +99,7 @@ impl JsonWriter {
 
     fn string(&mut self, string: &str) {
         for character in serde_json::Value::from(string).to_string().chars() {
-            if !self.ensure_ascii || character <= '~' || character == SHIELD {
+            if !self.ensure_ascii || character <= '~' || character == ESCAPE {
                 self.text.push(character);
             } else {
                 self.text.extend(character.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));

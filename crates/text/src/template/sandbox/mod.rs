@@ -50,15 +50,15 @@ const MADE: &str = "(made)";
 const STORED: &str = "(stored)";
 const ASSIGNED: &str = "(assigned)";
 
-/// `patience` is the CPU time that it may take.
-pub(super) fn render(source: &str, variables: Value, patience: Duration) -> Result<String, Error> {
+/// `time_limit` is the CPU time that it may take.
+pub(super) fn render(source: &str, variables: Value, time_limit: Duration) -> Result<String, Error> {
     let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?;
     let tokens = count_tokens(source, &syntax)?;
     let source = &without_constant_products(source, &syntax);
     let run = || {
         let mut generator = CodeGenerator::new(NAME, source);
         generator.compile_stmt(&machinery::parse(source, NAME, syntax.clone())?);
-        let ((main, blocks), environment) = (generator.finish(), environment(Deadline::after(patience)));
+        let ((main, blocks), environment) = (generator.finish(), environment(Deadline::after(time_limit)));
         let (main, blocks) = (with_checks(&main), blocks.iter().map(|(&name, it)| (name, with_checks(it))).collect());
         let mut text = String::new();
         let output = &mut machinery::make_string_output(&mut text);

@@ -115,7 +115,7 @@ fn assert_windows_change_nothing(name: &str, vocabulary: &Vocabulary, texts: usi
     for number in 0..texts {
         let runs = runs.new_tree(&mut runner).unwrap().current();
         let text: String = runs.iter().map(|(piece, count)| piece.repeat(*count)).collect();
-        let text = if number % 2 == 0 { Vocabulary::escape(&text) } else { vocabulary.shield(&text) };
+        let text = if number % 2 == 0 { Vocabulary::escape_raw(&text) } else { vocabulary.escape_special(&text) };
         let ids = measure(vocabulary, &text, 300 + number % 200, usize::MAX).0.unwrap();
         assert!(ids == whole(vocabulary, &text), "{name}, text {number}: {runs:?}");
     }
@@ -180,7 +180,7 @@ fn windows_stay_small_without_spaces() {
         (tiny("bert"), "日"),
     ] {
         let (vocabulary, text) = (load(&json), piece.repeat(12_000 / piece.len()));
-        for text in [Vocabulary::escape(&text), vocabulary.shield(&text)] {
+        for text in [Vocabulary::escape_raw(&text), vocabulary.escape_special(&text)] {
             let (ids, largest, all) = measure(&vocabulary, &text, 2000, usize::MAX);
             assert!(largest < 3000 && all < 3 * text.len(), "{piece}: {largest}, {all}");
             assert!(ids.unwrap() == whole(&vocabulary, &text), "{piece}");
@@ -203,7 +203,7 @@ fn a_word_may_fill_the_largest_window() {
     let encode = |len: usize| {
         windows.encode(&"a".repeat(len), usize::MAX, &|bytes| {
             all.set(all.get() + bytes.len());
-            Ok(vec![Span { id: 7, bytes, starts_word: true }])
+            Ok(vec![TokenSpan { id: 7, bytes, starts_word: true }])
         })
     };
     assert!(encode(16 << 20).unwrap_err().to_string().contains("512 KiB"));
