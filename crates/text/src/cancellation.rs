@@ -11,7 +11,8 @@ use std::{
 use tokenmill_core::{Result, ensure};
 
 thread_local! {
-    /// The flag of the work on this thread. It is weak, so that it ends with that work even after a panic.
+    /// The cancellation flag of the work on this thread. The reference is weak, so it expires with that work even after
+    /// a panic.
     static CURRENT: RefCell<Weak<Arc<AtomicBool>>> = const { RefCell::new(Weak::new()) };
 }
 

@@ -52,7 +52,8 @@ impl Request {
 
     /// No text may make the parser panic or hang, even text that the grammar would have ruled out.
     fn read_freely(&self, reply: &str, piece: usize) {
-        let (mut parser, letters) = (ToolCallParser::new(self.call_format.clone()), Vec::from_iter(reply.chars()));
+        let mut parser = ToolCallParser::new(self.call_format.clone());
+        let letters = Vec::from_iter(reply.chars());
         for piece in letters.chunks(piece) {
             parser.push(&mut Token { text: piece.iter().collect(), ..Token::default() }, false);
         }
@@ -61,7 +62,8 @@ impl Request {
 
     /// Follows the reply as closely as the grammar allows. If that ends it, every call must be whole.
     fn read_constrained(&self, mut reply: &[u8], longest: usize) {
-        let (mut matcher, mut calls) = (self.matcher.clone(), Vec::<(String, String)>::new());
+        let mut matcher = self.matcher.clone();
+        let mut calls = Vec::<(String, String)>::new();
         let mut detokenizer =
             Detokenizer::new(&self.tokenizer, Vec::new(), self.reply_start).constrained(Some(self.call_format.clone()));
         loop {
@@ -104,7 +106,8 @@ pub fn tool_calls(input: &[u8], fixtures: &Path) {
     thread_local!(static REQUESTS: [OnceCell<Request>; 2 * TEMPLATES.len()] = Default::default());
     let [choice, piece, reply @ ..] = input else { return };
     REQUESTS.with(|requests| {
-        let (index, piece) = (usize::from(*choice) % requests.len(), 1 + usize::from(*piece));
+        let index = usize::from(*choice) % requests.len();
+        let piece = 1 + usize::from(*piece);
         let choice = if index % 2 == 0 { ToolChoice::Auto } else { ToolChoice::Required };
         let request = requests[index].get_or_init(|| Request::new(fixtures, TEMPLATES[index / 2], choice));
         request.read_freely(&String::from_utf8_lossy(reply), piece);

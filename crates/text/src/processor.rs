@@ -1,6 +1,6 @@
-//! A model's text side as a whole: turns prompts into tokens.
+//! A model's tokenizer and chat templates together: turns a prompt into token ids.
 
-use std::{borrow::Cow, path::Path, sync::Arc};
+use std::{path::Path, sync::Arc};
 
 use tokenmill_core::{ErrorKind, Result, ensure, error};
 use tokenmill_models::{GenerationConfig, TextConfig, read_text};
@@ -13,25 +13,33 @@ use crate::{
     tools::ToolCallFormat,
 };
 
-/// The longest prompt, after its template.
+/// The maximum size of a prompt after the chat template is applied.
 const MAX_PROMPT_BYTES: usize = 16 << 20;
 
-/// A longer text is not tokenized only to say by how much it is too long.
+/// A prompt up to this size is tokenized in full, so that an overflow error can give its exact length. For a longer
+/// one, tokenizing stops once the context is exceeded.
 const MAX_COUNTED_BYTES: usize = 256 << 10;
 
-/// An empty thought at the end of a prompt has no more tokens than this.
+/// The most tokens that an empty reasoning block at the end of a prompt can take.
 const MAX_EMPTY_REASONING_TOKENS: usize = 16;
 
-/// The tokens of a prompt, and what its reply starts from.
+/// A tokenized prompt, with what the detokenizer and the grammar need to know about its reply.
 pub struct PreparedPrompt {
     /// The ids that the model is given, with any BOS.
     pub tokens: Vec<u32>,
     /// Where the prompt leaves the reply.
     pub reply_start: ReplyStart,
-    /// Whether the reply may open a thought of its own.
+    /// Whether the reply may open a reasoning block of its own.
     pub may_think: bool,
     /// The tool calls that the reply may make.
     pub call_format: Option<ToolCallFormat>,
+}
+
+impl PreparedPrompt {
+    /// A prompt whose reply is plain text, with no reasoning and no tool calls.
+    fn plain(tokens: Vec<u32>) -> Self {
+        Self { tokens, reply_start: ReplyStart::Plain, may_think: false, call_format: None }
+    }
 }
 
 /// A model's vocabulary and chat template. Clones are cheap.
@@ -42,7 +50,9 @@ struct Parts {
     vocabulary: Vocabulary,
     templates: ChatTemplates,
     bos: Option<u32>,
+    /// Each EOS id, with the file and key that gave it.
     stop_ids: Vec<(u64, String)>,
+    /// EOS tokens that are given by their text.
     stop_names: Vec<String>,
     generation: GenerationConfig,
     warnings: Vec<String>,
@@ -148,11 +158,11 @@ impl TextProcessor {
     /// Given the model's `context`, a very long prompt is refused early. The caller must still check that the ids fit.
     pub fn prepare(&self, prompt: &Prompt, context: Option<usize>) -> Result<PreparedPrompt> {
         prompt.validate()?;
-        let mut prepared =
-            PreparedPrompt { tokens: Vec::new(), reply_start: ReplyStart::Plain, may_think: false, call_format: None };
-        let text = match prompt {
-            Prompt::Ids(ids) => return Ok(PreparedPrompt { tokens: ids.clone(), ..prepared }),
-            Prompt::Raw(text) => Vocabulary::escape_raw(text),
+        match prompt {
+            Prompt::Ids(ids) => Ok(PreparedPrompt::plain(ids.clone())),
+            Prompt::Raw(text) => {
+                self.encode_with_bos(&Vocabulary::escape_raw(text), context).map(PreparedPrompt::plain)
+            }
             Prompt::Chat(chat) => {
                 let RenderedChat { text, reply_start, may_think, call_format, lost_tools } =
                     self.0.templates.apply_chat_template(chat, &self.0.vocabulary)?;
@@ -161,17 +171,22 @@ impl TextProcessor {
                     InvalidInput,
                     "this chat template has no place for tools; give them apart from the messages (--tools), and a built-in prompt describes them"
                 );
-                prepared = PreparedPrompt { reply_start, may_think, call_format, ..prepared };
-                Cow::Owned(text)
+                let tokens = self.encode_with_bos(&text, context)?;
+                Ok(PreparedPrompt { tokens, reply_start, may_think, call_format })
             }
-        };
-        ensure!(text.len() <= MAX_PROMPT_BYTES, ContextOverflow, "the prompt is over the limit of 16 MiB; shorten it");
-        prepared.tokens = self.encode_within(&text, context)?;
-        ensure!(!prepared.tokens.is_empty(), InvalidInput, "the prompt has no tokens; check it and the chat template");
-        if let Some(bos) = self.0.bos.filter(|bos| prepared.tokens.first() != Some(bos)) {
-            prepared.tokens.insert(0, bos);
         }
-        Ok(prepared)
+    }
+
+    fn encode_with_bos(&self, text: &str, context: Option<usize>) -> Result<Vec<u32>> {
+        ensure!(text.len() <= MAX_PROMPT_BYTES, ContextOverflow, "the prompt is over the limit of 16 MiB; shorten it");
+        let mut tokens = self.encode_within(text, context)?;
+        ensure!(!tokens.is_empty(), InvalidInput, "the prompt has no tokens; check it and the chat template");
+        if let Some(bos) = self.0.bos
+            && tokens[0] != bos
+        {
+            tokens.insert(0, bos);
+        }
+        Ok(tokens)
     }
 
     /// Encodes a prompt's text. A long one is refused as soon as it is known that the context cannot hold it.
@@ -188,7 +203,8 @@ impl TextProcessor {
         };
         check(text.len() / vocabulary.longest_token())?;
         let ids = vocabulary.encode_start(text, context)?;
-        check(ids.len()).map(|()| ids)
+        check(ids.len())?;
+        Ok(ids)
     }
 
     /// As [`Self::encode`], for the prompt of a transcript. The caller must still check that the ids fit.
@@ -205,17 +221,23 @@ impl TextProcessor {
         self.0.vocabulary.encode_start(&self.0.vocabulary.escape_special(text), max_tokens)
     }
 
-    /// The bytes that a token adds to a reply. Under a grammar, the control tokens of the call syntax have theirs too.
+    /// The bytes that a token adds to a reply. A special token adds none, unless the reply is constrained by a grammar
+    /// and the token is part of the tool call syntax.
     pub fn reply_bytes(&self, id: u32, is_constrained: bool) -> Vec<u8> {
         let Parts { vocabulary, templates, .. } = &*self.0;
         let visible = vocabulary.visible_bytes(id);
-        let syntax = (is_constrained && visible.is_empty()).then(|| templates.syntax()).flatten();
-        let is_mark =
-            |bytes: &Vec<u8>| syntax.is_some_and(|syntax| syntax.marks().contains(&*String::from_utf8_lossy(bytes)));
-        syntax.and_then(|_| vocabulary.bytes(id)).filter(is_mark).unwrap_or(visible)
+        if is_constrained
+            && visible.is_empty()
+            && let Some(syntax) = templates.syntax()
+            && let Some(bytes) = vocabulary.bytes(id)
+            && syntax.markers().contains(&*String::from_utf8_lossy(&bytes))
+        {
+            return bytes;
+        }
+        visible
     }
 
-    /// The ids that end a reply of a model with this many, ascending.
+    /// The EOS and end-of-turn ids, ascending. `vocabulary` is the number of logits that the model gives.
     pub fn stop_ids(&self, vocabulary: usize) -> Result<Vec<u32>> {
         let mut ids: Vec<u32> = self.0.stop_names.iter().filter_map(|name| self.0.vocabulary.id(name)).collect();
         ids.extend(self.0.templates.end_of_turn(&self.0.vocabulary));
@@ -233,7 +255,7 @@ impl TextProcessor {
         Ok(ids)
     }
 
-    /// How many of the ids below `vocabulary` come before the first of those at the end that stand for nothing.
+    /// The vocabulary size without its padding: one more than the last id below `vocabulary` that has a token.
     pub fn used_ids(&self, vocabulary: usize) -> usize {
         (0..vocabulary).rposition(|id| self.0.vocabulary.bytes(id as u32).is_some()).map_or(vocabulary, |last| last + 1)
     }
@@ -243,7 +265,7 @@ impl TextProcessor {
         self.0.vocabulary.id(spelling).filter(|&id| self.0.vocabulary.is_control(id))
     }
 
-    /// The ids that an encoder's tokenizer puts before and after every text.
+    /// The special ids that an encoder's tokenizer puts before and after every text, such as `[CLS]` and `[SEP]`.
     pub fn encoder_affixes(&self) -> [Vec<u32>; 2] {
         self.0.vocabulary.encoder_affixes()
     }
@@ -268,7 +290,8 @@ impl TextProcessor {
         self.0.templates.reasoning_tags
     }
 
-    /// The length of a prompt without any empty thought that its template put at the end, open or closed.
+    /// The length of a prompt without the empty reasoning block, open or closed, that its template may have put at the
+    /// end.
     pub fn len_before_empty_reasoning(&self, prompt: &[u32]) -> usize {
         let tags = self.reasoning_tags();
         let start = self.0.vocabulary.id(tags.start);

@@ -8,20 +8,20 @@ const MAX_QUOTED: usize = 128;
 /// The most characters of a sentence that a message passes on, such as a template's.
 const MAX_RELAYED: usize = 512;
 
-/// The most characters of a request that a message quotes.
+/// The most characters that [`brief`] keeps.
 const MAX_BRIEF: usize = 300;
 
-/// As much of a name or a value as a message should quote.
+/// Shortens a name or a value for an error message.
 pub(crate) fn quoted(text: &str) -> Cow<'_, str> {
     shorten(text, MAX_QUOTED)
 }
 
-/// As much of another's sentence as a message should pass on.
+/// Shortens a message from elsewhere, such as a template's, for an error message.
 pub(crate) fn relayed(text: &str) -> Cow<'_, str> {
     shorten(text, MAX_RELAYED)
 }
 
-/// Drops the middle, since a sentence goes on after what it quotes.
+/// Shortens a text to about `max_chars` characters. It drops the middle, since a message ends with its remedy.
 pub fn shorten(text: &str, max_chars: usize) -> Cow<'_, str> {
     if text.chars().nth(max_chars).is_none() {
         return text.into();

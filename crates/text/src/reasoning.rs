@@ -1,53 +1,71 @@
-//! How each family marks a thought.
+//! The tags with which each model family delimits its reasoning, such as `<think>` and `</think>`.
 
-/// What kind of text the first token continues.
+/// Where a prompt leaves its reply, and so how the reply is parsed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ReplyStart {
-    /// Any text. Nothing is taken out of it.
+    /// In plain text, which is not searched for reasoning.
     Plain,
-    /// The assistant's turn, which may begin with a thought.
+    /// At the start of the assistant's turn, which may begin with reasoning.
     AssistantTurn,
-    /// A thought that the prompt began.
+    /// Inside a reasoning block that the prompt opened.
     Reasoning,
 }
 
-/// The texts around a thought.
+/// The tags around a reasoning block.
 #[derive(Debug)]
 pub struct ReasoningTags {
     pub(crate) start: &'static str,
-    /// A word after the start that is no part of the thought.
+    /// A word that follows the start tag and is not part of the reasoning.
     pub(crate) label: &'static str,
     pub(crate) end: &'static str,
-    /// The white space that a template writes after the start, before the end, and after the end.
-    gaps: [&'static str; 3],
-    /// Whether a model that has these tokens can think. Mistral's all have them, and only some of them can.
+    /// The white space that a template writes around the tags.
+    spacing: Spacing,
+    /// Whether having these tokens shows that a model can reason. All of Mistral's models have them, but only some
+    /// reason.
     is_known_by_token: bool,
 }
 
-/// The last is the usual one.
+#[derive(Debug)]
+struct Spacing {
+    after_start: &'static str,
+    before_end: &'static str,
+    after_end: &'static str,
+}
+
+impl Spacing {
+    const NONE: Self = Self { after_start: "", before_end: "", after_end: "" };
+}
+
+/// The last entry is the default.
 pub(crate) const REASONING_TAGS: [ReasoningTags; 4] = [
     ReasoningTags {
         start: "<|channel>",
         label: "thought",
         end: "<channel|>",
-        gaps: ["\n", "", ""],
+        spacing: Spacing { after_start: "\n", ..Spacing::NONE },
         is_known_by_token: true,
     },
-    ReasoningTags { start: "[THINK]", label: "", end: "[/THINK]", gaps: ["", "", ""], is_known_by_token: false },
+    ReasoningTags { start: "[THINK]", label: "", end: "[/THINK]", spacing: Spacing::NONE, is_known_by_token: false },
     ReasoningTags {
         start: "<seed:think>",
         label: "",
         end: "</seed:think>",
-        gaps: ["", "", ""],
+        spacing: Spacing::NONE,
         is_known_by_token: true,
     },
-    ReasoningTags { start: "<think>", label: "", end: "</think>", gaps: ["\n", "\n", "\n\n"], is_known_by_token: true },
+    ReasoningTags {
+        start: "<think>",
+        label: "",
+        end: "</think>",
+        spacing: Spacing { after_start: "\n", before_end: "\n", after_end: "\n\n" },
+        is_known_by_token: true,
+    },
 ];
 
 impl ReasoningTags {
     pub(crate) const DEFAULT: &Self = &REASONING_TAGS[3];
 
-    /// Those that a model's template writes, or else those that its vocabulary has.
+    /// Picks the tags that the model's template writes, or else those that its vocabulary has.
     pub(crate) fn choose(is_written: impl Fn(&str) -> bool, is_token: impl Fn(&str) -> bool) -> &'static Self {
         let written = REASONING_TAGS.iter().find(|tags| is_written(tags.end));
         written
@@ -55,7 +73,7 @@ impl ReasoningTags {
             .unwrap_or(Self::DEFAULT)
     }
 
-    /// Whether a prompt ends inside a thought that it has just opened.
+    /// Whether a prompt ends just after the start tag.
     pub(crate) fn is_open(&self, prompt: &str) -> bool {
         let prompt = prompt.trim_end();
         prompt.strip_suffix(self.label).unwrap_or(prompt).ends_with(self.start)
@@ -66,10 +84,10 @@ impl ReasoningTags {
     }
 
     pub(crate) fn open(&self, prompt: &mut String) {
-        prompt.extend([self.start, self.label, self.gaps[0]]);
+        prompt.extend([self.start, self.label, self.spacing.after_start]);
     }
 
     pub(crate) fn close(&self, prompt: &mut String) {
-        prompt.extend([self.gaps[1], self.end, self.gaps[2]]);
+        prompt.extend([self.spacing.before_end, self.end, self.spacing.after_end]);
     }
 }

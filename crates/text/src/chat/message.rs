@@ -5,7 +5,7 @@ use tokenmill_core::{Result, ensure, error};
 
 use crate::tools::ToolCall;
 
-/// Until a message goes to the template, this field holds its parts, and `content` their joined text.
+/// The field that holds the text parts of a message until it goes to the template. `content` holds their joined text.
 pub(crate) const PARTS: &str = "content_parts";
 
 /// One text from several parts, with a line feed between them.
@@ -75,7 +75,7 @@ impl Message {
         self.0["content"].as_str().unwrap_or_default()
     }
 
-    /// Messages name its fields with `place` before them.
+    /// Validates and normalizes a message. Errors put the prefix `place` before the names of its fields.
     pub(super) fn read(mut json: Value, place: &str) -> Result<Self> {
         // Templates write the role between control tokens, so it must be a plain word.
         let is_word = |role: &str| !role.is_empty() && role.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_');
@@ -102,16 +102,16 @@ impl Message {
             json[PARTS] = parts.into();
         }
         let is_call = |call: &Value| call["function"]["name"].is_string();
-        match json["tool_calls"]
-            .as_array()
-            .map_or(json["tool_calls"].is_null().then_some(0), |calls| calls.iter().all(is_call).then_some(calls.len()))
-        {
-            // Templates test whether the field is there, not whether it holds anything.
-            Some(0) => drop(json.as_object_mut().map(|fields| fields.shift_remove("tool_calls"))),
-            Some(_) => {}
-            None => {
+        let has_calls = match &json["tool_calls"] {
+            Value::Null => false,
+            Value::Array(calls) if calls.iter().all(is_call) => !calls.is_empty(),
+            _ => {
                 return Err(error!(InvalidInput, "`{place}tool_calls` must be a list of objects with `function.name`"));
             }
+        };
+        // Templates test whether the field is there, not whether it holds anything.
+        if !has_calls && let Some(fields) = json.as_object_mut() {
+            fields.shift_remove("tool_calls");
         }
         Ok(Self(json))
     }

@@ -1,4 +1,4 @@
-//! What a model can be asked to continue.
+//! Prompts and chats, and their validation.
 
 mod message;
 mod size;
@@ -20,7 +20,7 @@ use crate::{
 
 const MAX_TOOLS: usize = 512;
 
-/// The variables that are made from a chat's other fields.
+/// The template variables that are set from a chat's other fields.
 pub(crate) const RESERVED_VARIABLES: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
 
 /// The start of a text. A string converts to a chat with that one message from the user.
@@ -77,23 +77,26 @@ impl Prompt {
     }
 }
 
-/// Messages, and how the template should frame them.
+/// Messages, and the options for the chat template.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Chat {
     /// The messages, oldest first.
     pub messages: Vec<Message>,
-    /// Whether the model should think before it answers. The default is the template's.
+    /// Whether the model should reason before it answers (`enable_thinking`). The default is the template's.
     pub think: Option<bool>,
     /// Whether the reply may or must call the tools given to [`Chat::set_tools`].
     pub tool_choice: ToolChoice,
     /// Allows at most one call in a reply.
     pub single_tool_call: bool,
-    /// Has the model go on with the last message, which must be the assistant's, and not start a new one.
+    /// Continues the last message, which must be the assistant's, in place of starting a new one
+    /// (`continue_final_message`).
     pub continues: bool,
-    /// More variables for the template.
+    /// More variables for the template (`chat_template_kwargs`).
     pub variables: Map<String, Value>,
     pub(crate) tools: Vec<Tool>,
+    /// Whether the messages and tools are those that [`Chat::from_file`] read. With a template that the user gave too,
+    /// they are rendered verbatim.
     pub(crate) is_from_file: bool,
     pub(crate) answers_in_json: bool,
 }
@@ -139,7 +142,8 @@ impl Chat {
 
     /// Offers these tools in place of any that it had. A template that has no syntax for them gets a built-in prompt.
     pub fn set_tools(&mut self, tools: Vec<Tool>) {
-        (self.tools, self.is_from_file) = (tools, false);
+        self.tools = tools;
+        self.is_from_file = false;
     }
 
     /// The tools on offer.
@@ -150,25 +154,25 @@ impl Chat {
     fn validate(&self) -> Result<()> {
         ensure!(self.tools.len() <= MAX_TOOLS, InvalidInput, "there may be at most {MAX_TOOLS} `tools`");
         ChatSize::check_messages(self.messages.len())?;
-        let (messages, tools) = (self.messages.iter().map(|it| &it.0), self.tools.iter().map(|it| &it.0));
+        let messages = self.messages.iter().map(|it| &it.0);
+        let tools = self.tools.iter().map(|it| &it.0);
         let mut size = ChatSize::default();
-        messages.chain(tools).chain(self.variables.values()).try_for_each(|value| size.add(value))?;
-        let mut names = HashSet::new();
-        if let Some(twin) = self.tools.iter().map(Tool::name).find(|&name| !names.insert(name)) {
-            return Err(error!(InvalidInput, "two `tools` are named `{twin}`; rename one"));
+        for value in messages.chain(tools).chain(self.variables.values()) {
+            size.add(value)?;
         }
-        let is_forced = match &self.tool_choice {
-            ToolChoice::Named(name) => {
-                ensure!(
-                    names.contains(&**name),
-                    InvalidInput,
-                    "`tool_choice` names `{}`, which is not among the `tools`",
-                    quoted(name)
-                );
-                true
-            }
-            choice => *choice == ToolChoice::Required,
-        };
+        let mut names = HashSet::new();
+        if let Some(duplicate) = self.tools.iter().map(Tool::name).find(|&name| !names.insert(name)) {
+            return Err(error!(InvalidInput, "two `tools` are named `{duplicate}`; rename one"));
+        }
+        if let ToolChoice::Named(name) = &self.tool_choice {
+            ensure!(
+                names.contains(&**name),
+                InvalidInput,
+                "`tool_choice` names `{}`, which is not among the `tools`",
+                quoted(name)
+            );
+        }
+        let is_forced = self.tool_choice.is_forced();
         ensure!(
             !is_forced || !names.is_empty(),
             InvalidInput,

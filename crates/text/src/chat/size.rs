@@ -5,13 +5,14 @@ use tokenmill_core::{Result, ensure};
 
 const MAX_MESSAGES: usize = 1 << 15;
 
-/// For the messages, the tools and the template's variables together.
+/// The most JSON values in the messages, the tools and the template variables together.
 const MAX_VALUES: usize = 1 << 18;
 
-/// For the depths of those values, added up. Some templates indent each by its depth, which makes 2 bytes into 900.
+/// The limit on the sum of the depths of those values. Some templates indent each value by its depth, which can turn 2
+/// bytes into 900.
 const MAX_DEPTHS: usize = 1 << 21;
 
-/// Counts the parts of one chat.
+/// Counts the JSON values of one chat against the limits.
 #[derive(Default)]
 pub struct ChatSize {
     values: usize,
@@ -29,7 +30,7 @@ impl ChatSize {
         Ok(())
     }
 
-    /// Counts a value and all that it holds. It stops at a limit.
+    /// Counts a value and everything inside it. It fails as soon as a limit is exceeded.
     pub fn add(&mut self, value: &Value) -> Result<()> {
         self.add_at(value, 0)
     }
@@ -49,7 +50,8 @@ impl ChatSize {
     /// Counts the arguments of a call that are given as text, which will be parsed for the template.
     fn add_arguments(&mut self, json: &str, mut depth: usize) -> Result<()> {
         self.count(depth)?;
-        let (mut in_string, mut is_escaped) = (false, false);
+        let mut in_string = false;
+        let mut is_escaped = false;
         for byte in json.bytes() {
             in_string ^= byte == b'"' && !is_escaped;
             is_escaped = byte == b'\\' && !is_escaped;

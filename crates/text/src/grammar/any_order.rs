@@ -1,8 +1,8 @@
 //! Writes the rules for the members of an object in any order, with each listed one at most once.
 //!
-//! The parameter has a bit for each key that has come. An object with more keys than bits is split into groups. Each
-//! group has rules for the whole object, and the parser follows all of them side by side. A group allows only its own
-//! keys, but moves on past any member that another group has allowed.
+//! The rule's parameter has a bit for each key that has been seen. An object with more keys than bits is split into
+//! groups. Each group has rules for the whole object, and the parser follows all groups in parallel. A group allows
+//! only its own keys, but advances past any member that another group has allowed.
 
 use super::{
     lark::LarkWriter,
@@ -98,7 +98,8 @@ impl Members {
     /// The rule for an object of these choices. It defines `rest`, which is all that follows a member.
     fn counting(&self, writer: &mut LarkWriter, mut choices: Choices, rest: &str, may_end: bool) -> String {
         let Punctuation { first, next, last, empty } = &self.punctuation;
-        let (required, (min_count, max_count)) = (self.required(), self.optional_limits());
+        let required = self.required();
+        let (min_count, max_count) = self.optional_limits();
         let max_count = max_count.or(self.unlisted.is_none().then_some(self.listed.len() as u64 - required));
         let lacks_required = format!("lt({REQUIRED}, {required})");
         let has_room = optional_count_is("lt", max_count.unwrap_or(u64::MAX));

@@ -14,7 +14,8 @@ use super::{
 use crate::{
     schema::refusal,
     tools::{
-        AfterTrigger, ArgumentKinds, Arguments, CALL_ID, Keyed, Marker, MarkerPart, Tool, ToolCallFormat, Trigger,
+        AfterTrigger, ArgumentKinds, Arguments, CALL_ID, Delimiters, Keyed, Marker, MarkerPart, Tool, ToolCallFormat,
+        Trigger,
     },
 };
 
@@ -43,18 +44,19 @@ impl Trigger {
             MarkerPart::Gap(_) => r"/\s*/ ".into(),
             MarkerPart::Id => ID_CHARACTER.repeat(CALL_ID.len()),
         };
-        self.mark.pieces().iter().map(piece).collect()
+        self.marker.pieces().iter().map(piece).collect()
     }
 }
 
-/// A mark as part of a rule. A gap may be left out but not widened, or a model that favours white space would fill each.
-fn flexible(mark: &Marker) -> String {
+/// A marker as part of a rule. A gap may be omitted but not widened, or a model that favours white space would fill
+/// each one.
+fn flexible(marker: &Marker) -> String {
     let piece = |piece: &MarkerPart| match piece {
         MarkerPart::Text(text) => fixed(text),
         MarkerPart::Gap(written) => optional(written),
         MarkerPart::Id => ID_CHARACTER.repeat(CALL_ID.len()),
     };
-    mark.pieces().iter().map(piece).collect()
+    marker.pieces().iter().map(piece).collect()
 }
 
 fn optional(text: &str) -> String {
@@ -124,7 +126,7 @@ impl<'a> Calls<'a> {
             AfterTrigger::ArgumentsFirst => self.arguments_first.clone(),
         };
         // The shortest text that matches a trigger leaves out a gap at its end.
-        let gap = if matches!(trigger.mark.pieces().last(), Some(MarkerPart::Gap(_))) { "WS? " } else { "" };
+        let gap = if matches!(trigger.marker.pieces().last(), Some(MarkerPart::Gap(_))) { "WS? " } else { "" };
         format!("{gap}({first}) {}", self.rest)
     }
 
@@ -133,17 +135,17 @@ impl<'a> Calls<'a> {
     }
 }
 
-/// A rule for any further calls, and the mark that closes the last.
+/// A rule for any further calls, and the marker that closes the last.
 fn rest(writer: &mut LarkWriter, call_format: &ToolCallFormat, name_first: &str, arguments_first: &str) -> String {
     let syntax = &call_format.syntax;
-    let mark = |text: &str| flexible(&Marker::new(text));
-    let close = mark(&syntax.close);
+    let marker = |text: &str| flexible(&Marker::new(text));
+    let close = marker(&syntax.close);
     let Some(separator) = syntax.separator.as_ref().filter(|_| !call_format.single) else {
         return writer.rule(&(close + "\"\""));
     };
-    let mut more = format!("{}{name_first}", mark(separator));
+    let mut more = format!("{}{name_first}", marker(separator));
     if let Some(separator) = syntax.reversed().and_then(|reversed| reversed.separator) {
-        more += &format!(" | {}{arguments_first}", mark(&separator));
+        more += &format!(" | {}{arguments_first}", marker(&separator));
     }
     // A line break after a call does not commit the model to another.
     let after_close = separator.strip_prefix(&syntax.close).unwrap_or_default();
@@ -162,27 +164,27 @@ fn keyed_members(
     let required: HashSet<&str> =
         parameters["required"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
     let [first, next, last, empty] =
-        [&keyed.first, &keyed.next, &keyed.last, &keyed.empty].map(|mark| writer.mark(mark));
+        [&keyed.first, &keyed.next, &keyed.last, &keyed.empty].map(|marker| writer.marker(marker));
     let mut members = Members { punctuation: Punctuation { first, next, last, empty }, ..Members::default() };
     for (key, schema) in parameters["properties"].as_object().into_iter().flatten() {
         let forms = ArgumentKinds::of(schema).unwrap_or_default();
-        let words = keyed.words(&forms);
+        let literals = keyed.literals(&forms);
         let mut values = Vec::new();
         if forms.is_text() {
-            let [start, end] = &keyed.text;
+            let Delimiters { start, end } = &keyed.text;
             let mut exact = Vec::from_iter(forms.choices.iter().map(|choice| format!("{choice}{end}")));
-            for word in &words {
-                match word.written.strip_prefix(start) {
+            for literal in &literals {
+                match literal.written.strip_prefix(start) {
                     Some(rest) => exact.push(rest.to_owned()),
-                    None => values.push(fixed(&word.written)),
+                    None => values.push(fixed(&literal.written)),
                 }
             }
             values.push(fixed(start) + &writer.bare_text(&forms.texts, exact.into_iter(), end));
         } else {
-            let [start, end] = &keyed.json;
+            let Delimiters { start, end } = &keyed.json;
             values.push(format!("{}{} {}", fixed(start), json(writer, schema)?, fixed(end)));
-            let not_json = words.iter().filter(|word| word.written != format!("{start}{}{end}", word.json));
-            values.extend(not_json.map(|word| fixed(&word.written)));
+            let not_json = literals.iter().filter(|literal| literal.written != format!("{start}{}{end}", literal.json));
+            values.extend(not_json.map(|literal| fixed(&literal.written)));
         }
         let value = writer.rule(&values.join(" | "));
         members.listed.push(Member { key: vec![fixed(key)], value, is_required: required.contains(key.as_str()) });

@@ -1,4 +1,5 @@
-//! Has llguidance read a schema. It finds what is malformed, and the overlaps that no grammar can tell apart.
+//! Validates a schema with llguidance's own JSON Schema compiler, which finds what is malformed and the overlaps that
+//! no grammar can tell apart.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -12,24 +13,24 @@ use serde_json::{Map, Value, json};
 use super::describe;
 use crate::schema::{all_within, side_of, visit, with_depths};
 
-/// llguidance takes the square of an object's size to read it. So larger objects are read in parts of this size.
+/// llguidance reads an object in quadratic time, so larger objects are validated in parts of this size.
 const MAX_PROPERTIES: usize = 64;
 
 /// llguidance follows references by recursion, so the levels of JSON above each one add up on its stack.
 const MAX_CHAINED_LEVELS: usize = 8192;
 
-/// Reads a prepared schema.
+/// Validates a prepared schema.
 pub(super) fn check(schema: &Value) -> Result<(), String> {
     if chained_levels(schema) > MAX_CHAINED_LEVELS {
         return Err(format!("`$ref`: the depths of its references add up to over {MAX_CHAINED_LEVELS}"));
     }
-    let tied = Ties::of(schema);
+    let dependencies = Dependencies::of(schema);
     let mut pending = vec![schema.clone()];
     while let Some(mut part) = pending.pop() {
         visit(&mut part, 0, &mut |fields| {
             // It fails on bounds near the ends of a 64-bit integer, and they are enforced without it.
             fields.retain(|key, bound| side_of(key).is_none() || bound.as_f64().is_none_or(|bound| bound.abs() < 1e18));
-            for some in tied.take_others(fields).chunks(MAX_PROPERTIES) {
+            for some in dependencies.take_independent(fields).chunks(MAX_PROPERTIES) {
                 let mut part = json!({"type": "object", "properties": Map::from_iter(some.to_vec())});
                 for key in ["$schema", "x-guidance"].into_iter().filter(|&key| schema.get(key).is_some()) {
                     part[key] = schema[key].clone();
@@ -61,20 +62,22 @@ fn chained_levels(schema: &Value) -> usize {
 
 /// The properties that other parts of a schema depend on, which must be read in their place.
 #[derive(Default)]
-struct Ties<'a> {
+struct Dependencies<'a> {
     keys: HashSet<&'a str>,
     /// Whether a `$ref` has escapes, and so may name a key in another spelling.
     has_escapes: bool,
 }
 
-impl<'a> Ties<'a> {
+impl<'a> Dependencies<'a> {
     fn of(schema: &'a Value) -> Self {
-        let mut ties = Self::default();
-        let (mut required, mut patterns, mut combines) = (Vec::new(), 0, false);
+        let mut dependencies = Self::default();
+        let mut required = Vec::new();
+        let mut patterns = 0;
+        let mut combines = false;
         for value in all_within(schema) {
             if let Some(reference) = value["$ref"].as_str() {
-                ties.keys.extend(reference.split('/'));
-                ties.has_escapes |= reference.contains(['%', '~']) && reference.contains("properties");
+                dependencies.keys.extend(reference.split('/'));
+                dependencies.has_escapes |= reference.contains(['%', '~']) && reference.contains("properties");
             }
             required.extend(value["required"].as_array().into_iter().flatten().filter_map(Value::as_str));
             patterns += usize::from(value.get("patternProperties").is_some());
@@ -83,25 +86,25 @@ impl<'a> Ties<'a> {
         }
         if combines {
             // A required property may be what tells the forms of a `oneOf` apart.
-            ties.keys.extend(required);
+            dependencies.keys.extend(required);
             // The patterns of two schemas for one property must not overlap.
             if patterns > 1 {
                 let listed = all_within(schema).filter_map(|value| value["properties"].as_object());
-                ties.keys.extend(listed.flat_map(Map::keys).map(String::as_str));
+                dependencies.keys.extend(listed.flat_map(Map::keys).map(String::as_str));
             }
         }
-        ties
+        dependencies
     }
 
-    /// Takes out of a large object the properties that can be read by themselves.
-    fn take_others(&self, fields: &mut Map<String, Value>) -> Vec<(String, Value)> {
+    /// Removes from a large object the properties that can be validated on their own, and returns them.
+    fn take_independent(&self, fields: &mut Map<String, Value>) -> Vec<(String, Value)> {
         let listed = fields.get_mut("properties").and_then(Value::as_object_mut);
         let Some(listed) = listed.filter(|listed| listed.len() > MAX_PROPERTIES && !self.has_escapes) else {
             return Vec::new();
         };
         let refers = |value: &Value| ["$ref", "$id", "$anchor"].iter().any(|&key| value.get(key).is_some());
-        let is_tied = |(key, schema): &(String, Value)| self.keys.contains(&**key) || all_within(schema).any(refers);
-        let (kept, taken): (Vec<_>, Vec<_>) = mem::take(listed).into_iter().partition(is_tied);
+        let is_needed = |(key, schema): &(String, Value)| self.keys.contains(&**key) || all_within(schema).any(refers);
+        let (kept, taken): (Vec<_>, Vec<_>) = mem::take(listed).into_iter().partition(is_needed);
         listed.extend(kept);
         let gone = HashSet::<&str>::from_iter(taken.iter().map(|(key, _)| key.as_str()));
         if let Some(Value::Array(required)) = fields.get_mut("required") {

@@ -1,4 +1,4 @@
-//! Writes the grammar of a whole reply: a free thought, then text, a JSON value or calls.
+//! Writes the grammar of a whole reply: unconstrained reasoning, then text, a JSON value or tool calls.
 
 use serde_json::Value;
 use tokenmill_core::Result;
@@ -15,14 +15,14 @@ use crate::{
     tools::ToolCallFormat,
 };
 
-/// The white space that may come before a thought, a JSON answer or a call that is the whole answer.
+/// The white space that may come before reasoning, a JSON answer or a call that is the whole answer.
 const GAP: &str = r"/[ \n]{1,2}/?";
 
-/// What a reply must look like.
+/// The constraints on one reply.
 pub struct ReplyConstraints<'a> {
     /// Where the prompt leaves the reply.
     pub reply_start: ReplyStart,
-    /// Whether a reply may open a thought of its own.
+    /// Whether the reply may open a reasoning block of its own.
     pub may_think: bool,
     /// The model's reasoning tags.
     pub tags: &'a ReasoningTags,
@@ -52,7 +52,8 @@ impl ReplyConstraints<'_> {
         Ok(writer.finish(&start))
     }
 
-    /// Any text, until a call begins. It may end anywhere else, inside a thought too.
+    /// The rule for any text, until a call begins. Outside a call the reply may end anywhere, even inside its
+    /// reasoning.
     fn free_reply(&self, writer: &mut LarkWriter, calls: Option<&Calls>) -> String {
         let reasoning_start = format!(r"/\s*/ {}", quoted(self.tags.start));
         let answer = self.free_answer(writer, calls, "NEVER");
@@ -86,13 +87,14 @@ impl ReplyConstraints<'_> {
         writer.rule(&answers.join(" | "))
     }
 
-    /// After any thought, the rule `value` or calls, and nothing else.
+    /// The rule for optional reasoning, followed only by the rule `value` or by calls.
     fn constrained_reply(&self, writer: &mut LarkWriter, value: Option<String>, calls: Option<&Calls>) -> String {
         let answers = Vec::from_iter(value.into_iter().chain(calls.map(Calls::whole)));
         let answer = writer.rule(&format!("{GAP} ({})", answers.join(" | ")));
         match self.reply_start {
             ReplyStart::Reasoning => self.reasoning(writer, "", &answer, calls),
-            // The lexer never backs up, so the tag must be cut up as finely as what could come in its place.
+            // The lexer never backtracks, so the tag must be split into lexemes as finely as anything that could come
+            // in its place.
             ReplyStart::AssistantTurn if self.may_think => {
                 format!("{GAP} {}{} | {answer}", fixed(self.tags.start), self.reasoning(writer, "", &answer, calls))
             }
@@ -100,7 +102,7 @@ impl ReplyConstraints<'_> {
         }
     }
 
-    /// The pattern `start` and a thought, up to its end tag and the `answer`, or else up to a call.
+    /// The rule for the pattern `start` and reasoning, which ends either at its end tag and the `answer`, or at a call.
     fn reasoning(&self, writer: &mut LarkWriter, start: &str, answer: &str, calls: Option<&Calls>) -> String {
         let closed = writer.lazy(&format!("{start} ANY {}", quoted(self.tags.end)));
         let mut endings = vec![format!("{closed} {answer}")];

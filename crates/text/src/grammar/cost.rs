@@ -1,4 +1,4 @@
-//! Refuses the patterns that the lexer could start on, but not follow to the end of a string.
+//! Refuses regular expressions that would compile, but cost too much to follow to the end of a string.
 
 use std::collections::{BTreeMap, HashSet, VecDeque};
 
@@ -16,11 +16,13 @@ const MAX_OVERLAPPING: u64 = 1024;
 /// The work, in llguidance's units, for looking through the states of one pattern.
 const PATTERN_FUEL: u64 = 500_000;
 
-/// The same for one search for a way to end a string, and for all the patterns of a grammar.
+/// The fuel for one search for a way to end a string.
 const SEARCH_FUEL: u64 = 4_000_000;
+
+/// The fuel for all the patterns of a grammar.
 const TOTAL_FUEL: u64 = 32_000_000;
 
-/// Tries the patterns of one grammar.
+/// Checks the patterns of one grammar, within a shared budget of fuel.
 #[derive(Default)]
 pub(super) struct PatternBudget {
     fuel_spent: u64,
@@ -50,8 +52,9 @@ impl PatternBudget {
         ))
     }
 
-    /// Refuses demands on one string that take too long to reconcile. After each character, the lexer searches for a way
-    /// to meet all of them. That is tried from the states of the patterns, also as if a `maxLength` were nearly reached.
+    /// Refuses constraints on one string whose intersection takes too long to search. After each character, the lexer
+    /// searches for a way to satisfy all of them. That search is tried here from the states of the patterns, also as if
+    /// a `maxLength` were nearly reached.
     pub fn check_intersection(&mut self, patterns: Vec<RegexAst>, length: Option<RegexAst>) -> Result<(), String> {
         let nearly_full = RegexAst::Regex(if length.is_some() { "(?s:.{0,24})" } else { "" }.into());
         let all = RegexAst::And(patterns.iter().cloned().chain(length).collect());

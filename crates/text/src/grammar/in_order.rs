@@ -29,7 +29,8 @@ impl Members {
         let first_required = blocks.iter().position(|block| block[0].is_required);
 
         let either = writer.name();
-        let (is_first, is_later) = (optional_count_is("eq", 0), optional_count_is("gt", 0));
+        let is_first = optional_count_is("eq", 0);
+        let is_later = optional_count_is("gt", 0);
         writer.define(&format!("{either}::_"), &format!("{first} %if {is_first} | {next} %if {is_later}"));
         let lead = |index: usize| match first_required {
             Some(required) if required < index => next.clone(),
@@ -74,8 +75,8 @@ impl Members {
         if let Some(member) = self.unlisted.as_ref().filter(|_| max_count != Some(0)) {
             let highest = counted.min(max_count.unwrap_or(min_count).saturating_sub(1));
             for count in 0..=highest {
-                let (min_more, max_more) =
-                    (min_count.saturating_sub(count + 1), max_count.map(|max_count| max_count - count - 1));
+                let min_more = min_count.saturating_sub(count + 1);
+                let max_more = max_count.map(|max_count| max_count - count - 1);
                 let more = repeated(&format!("{next} {member}"), min_more, max_more);
                 let applies =
                     optional_count_is(if max_count.is_none() && count == highest { "ge" } else { "eq" }, count);

@@ -1,7 +1,7 @@
 //! Writes the rules for the keys of JSON objects, from after their opening quote.
 //!
-//! If a schema has many keys, each is cut into several lexemes, so that the parser chooses among a few at a time. The
-//! lexer never backs up, so all the keys of a schema are cut at the same prefixes, even those that it does not list.
+//! If a schema has many keys, each is split into several lexemes, so that the parser chooses among a few at a time. The
+//! lexer never backtracks, so all keys are split at the same prefixes, even those that the schema does not list.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::{lark::LarkWriter, string::Escapes};
 use crate::schema::all_within;
 
-/// A schema with no more keys than this has them whole.
+/// The keys of a schema with at most this many are not split.
 const MAX_WHOLE: usize = 128;
 
 /// The most keys that may share the prefix before their last piece.
@@ -70,7 +70,8 @@ impl Prefixes {
             let (prefix, inner) = &tree.branches[&first];
             let characters = writer.characters(prefix, escapes);
             pieces.push(writer.lexeme(&characters));
-            (tree, key) = (inner, rest);
+            tree = inner;
+            key = rest;
         }
         let rest = writer.prefix_tree(vec![key], escapes);
         pieces.push(writer.lexeme(&rest));

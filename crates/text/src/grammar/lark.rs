@@ -26,8 +26,10 @@ never: NEVER
 /// The most properties, items and alternatives that the schemas of one grammar may list together.
 const MAX_PARTS: usize = 65_536;
 
-/// llguidance makes a symbol for each mention of a terminal in a rule, and has room for 65,535. So what is mentioned
-/// often gets a rule, and no rule is written twice.
+/// Builds the text of a grammar.
+///
+/// llguidance makes a symbol for each mention of a terminal in a rule, and has room for 65,535. So a terminal that is
+/// mentioned often gets a rule, and no rule is written twice.
 #[derive(Default)]
 pub(super) struct LarkWriter {
     rules: String,
@@ -57,11 +59,15 @@ pub(super) fn quoted(text: &str) -> String {
     Value::from(text).to_string().replace('\x7f', r"\u007f")
 }
 
-/// Fixed text, a character at a time. The lexer never backs up, so longer pieces would hide the ones that they start with.
+/// Fixed text, as one lexeme per character. The lexer never backtracks, so a longer lexeme would hide those that are
+/// its prefixes.
 pub(super) fn fixed(text: &str) -> String {
-    let spell = |character: char| match character.is_ascii() {
-        true => format!("char{} ", character as u8),
-        false => quoted(character.encode_utf8(&mut [0; 4])) + " ",
+    let spell = |character: char| {
+        if character.is_ascii() {
+            format!("char{} ", character as u8)
+        } else {
+            quoted(character.encode_utf8(&mut [0; 4])) + " "
+        }
     };
     text.chars().map(spell).collect()
 }
@@ -135,7 +141,7 @@ impl LarkWriter {
     }
 
     /// The rule for fixed text, which may be empty.
-    pub fn mark(&mut self, text: &str) -> String {
+    pub fn marker(&mut self, text: &str) -> String {
         self.rule(&(fixed(text) + "\"\""))
     }
 
@@ -162,8 +168,8 @@ impl LarkWriter {
         name
     }
 
-    /// A rule for a string as it is and the mark that ends it. It is one of `texts`, or else one of `exact`, which have
-    /// their marks. They share one pattern, since the lexer never backs up.
+    /// A rule for a bare string and the marker that ends it. The string is one of `texts`, or one of `exact`, which
+    /// already include the marker. They share one pattern, since the lexer never backtracks.
     pub fn bare_text(&mut self, texts: &[BareString], exact: impl Iterator<Item = String>, end: &str) -> String {
         let pattern = |text: &BareString| match *text {
             BareString::Formatted(ref pattern) => format!("/{pattern}/ {}", quoted(end)),
@@ -173,11 +179,15 @@ impl LarkWriter {
         self.lazy(&patterns.join(" | "))
     }
 
-    /// A pattern for some characters and the first `end`, whose own first character it has only once. Negation would
-    /// say briefly that `end` must not come early, but llguidance runs out of fuel on that. So there is a terminal for
-    /// each count of characters that are read, and of those among them that may be the start of `end`.
+    /// A pattern for a counted number of characters, up to the first `end`. The first character of `end` must not recur
+    /// in it.
+    ///
+    /// A negation would state briefly that `end` must not come early, but llguidance runs out of fuel on that. So this
+    /// writes a state machine, with a terminal for each pair of `read` (the characters read so far) and `begun` (how
+    /// many of the last of them match the start of `end`).
     fn counted(&mut self, min_count: u64, max_count: Option<u64>, end: &str) -> String {
-        let (letters, limit) = (Vec::from_iter(end.chars()), max_count.unwrap_or(u64::MAX));
+        let letters = Vec::from_iter(end.chars());
+        let limit = max_count.unwrap_or(u64::MAX);
         let name = |read: u64, begun: usize| format!("TEXT_{min_count}_{limit}_{read}_{begun}");
         let rest = |read: u64, begun: usize| {
             let room =
@@ -193,13 +203,16 @@ impl LarkWriter {
             }
         };
         if self.counted.insert((min_count, max_count)) {
-            for (start, begun) in (0..min_count).flat_map(|start| (0..letters.len()).map(move |begun| (start, begun))) {
-                let (read, [first, next]) =
-                    (start + begun as u64, [0, begun].map(|at| format!("\\x{{{:x}}}", letters[at] as u32)));
-                let steps = [(format!("[^{first}{next}]"), 0), (first, 1), (next, begun + 1)];
-                let steps =
-                    steps.iter().filter_map(|(step, begun)| Some(format!("/{step}/ {}", rest(read + 1, *begun)?)));
-                if read <= limit {
+            for start in 0..min_count {
+                for begun in 0..letters.len() {
+                    let read = start + begun as u64;
+                    if read > limit {
+                        continue;
+                    }
+                    let [first, next] = [0, begun].map(|at| format!("\\x{{{:x}}}", letters[at] as u32));
+                    let steps = [(format!("[^{first}{next}]"), 0), (first, 1), (next, begun + 1)];
+                    let steps =
+                        steps.iter().filter_map(|(step, begun)| Some(format!("/{step}/ {}", rest(read + 1, *begun)?)));
                     self.rules += &format!("{}: {}\n", name(read, begun), Vec::from_iter(steps).join(" | "));
                 }
             }

@@ -1,4 +1,4 @@
-//! Follows one reply through its grammar, a token at a time.
+//! Tracks one reply through its grammar, and gives the token mask for each step.
 
 use std::{panic::AssertUnwindSafe, sync::Arc};
 
@@ -8,15 +8,15 @@ use tokenmill_core::Result;
 use super::describe;
 use crate::schema::refusal;
 
-/// How much a lexer may grow past twice the size that it needs, before it is rebuilt.
+/// A lexer is rebuilt when it exceeds twice its initial size by this much.
 const LEXER_SLACK_BYTES: usize = 16 << 20;
 
-/// One reply's place in a grammar. A clone shares the compiled grammar and nothing that changes.
+/// One reply's state in a grammar. A clone shares the compiled grammar, but no mutable state.
 #[derive(Clone)]
 pub struct GrammarMatcher {
     /// The parser before its first token. It is only ever copied.
     start: Arc<TokenParser>,
-    /// There is none before the first token, so a reply that waits in the queue takes no memory for it.
+    /// It is created at the first token, so a queued request takes no memory for it.
     running: Option<Running>,
     tokens: Vec<u32>,
     allowed: SimpleVob,
@@ -45,7 +45,7 @@ impl Running {
         Self { parser: start.deep_clone(), first_size: None }
     }
 
-    /// Takes these tokens, and returns those that may come next.
+    /// Consumes these tokens, and returns the mask of those that may come next.
     fn advance(&mut self, tokens: &[u32]) -> Result<SimpleVob, String> {
         let parser = &mut self.parser;
         let advance = || {
@@ -98,15 +98,16 @@ impl GrammarMatcher {
         }
     }
 
-    /// Takes a token that was allowed. Returns whether the reply is now complete.
+    /// Advances past a token that was allowed. Returns whether the reply is now complete.
     pub fn accept(&mut self, id: u32) -> Result<bool> {
-        // A stop token has no text. One that a stop string spells does not end a thought, and so may come here.
+        // A stop token has no text for the grammar. It can come here because a special token that is given as a stop
+        // string does not end the reply inside reasoning.
         if self.stop_ids.contains(&id) {
             return Ok(false);
         }
         self.tokens.push(id);
-        // The lexer keeps every state that a mask has tried, and a string with a length has new ones at each character.
-        // A new lexer that reads the reply again has only the states that the reply went through.
+        // The lexer caches every state that computing a mask has visited, and a string with a length limit adds states
+        // at each character. A new lexer that replays the reply has only the states that the reply passed through.
         let slack = self.lexer_slack;
         self.running.take_if(|running| running.first_size.is_some_and(|size| running.lexer_size() > 2 * size + slack));
         let allowed = match &mut self.running {

@@ -1,4 +1,7 @@
-//! Holds a reply to a JSON Schema or to a call syntax, by masking the tokens that llguidance rules out.
+//! Constrained decoding (structured output), for JSON Schemas and tool calls.
+//!
+//! [`ReplyConstraints`] is written as a Lark grammar, [`GrammarCompiler`] compiles that with llguidance, and a
+//! [`GrammarMatcher`] masks the logits of each step.
 
 mod any_order;
 mod calls;
@@ -48,10 +51,11 @@ const STACK_BYTES: usize = 256 << 20;
 /// llguidance numbers the symbols of a grammar in 16 bits, and adds a few of its own.
 const MAX_SYMBOLS: usize = 65_500;
 
-/// The work that may go into the regular expressions of a grammar, in llguidance's units.
+/// The fuel for building the regular expressions of a grammar, in llguidance's units of work.
 const INITIAL_FUEL: u64 = 16_000_000;
 
-/// The same for one mask. It keeps a pattern that has passed the checks in [`cost`] from holding up the engine for ever.
+/// The fuel for one token mask. It keeps a pattern that passed the checks in [`cost`] from stalling the engine for
+/// ever.
 const MASK_FUEL: u64 = 64_000_000;
 
 const TOO_LARGE: &str = "its grammar is too large: it has too many different properties, values and patterns";
@@ -67,13 +71,13 @@ impl TokenizerEnv for TrieTokenizer {
         self.0.greedy_tokenize(text)
     }
 
-    /// The model, not the grammar, then chooses how fixed text is cut into tokens.
+    /// With `false`, llguidance forces no tokens, so the model chooses how fixed text is tokenized.
     fn tokenize_is_canonical(&self) -> bool {
         false
     }
 }
 
-/// One model's tokens, in the form that grammars need.
+/// Compiles grammars for one model. It holds the token trie of the model's vocabulary.
 pub struct GrammarCompiler {
     factory: ParserFactory,
     /// An id past the vocabulary, which stands for every stop token.
@@ -81,11 +85,15 @@ pub struct GrammarCompiler {
 }
 
 impl GrammarCompiler {
-    /// `token_bytes` has the bytes that each token adds to a reply. One that adds none is never allowed.
+    /// `token_bytes` has the bytes that each token adds to a reply. A token that adds none is never allowed.
     pub fn new(mut token_bytes: Vec<Vec<u8>>) -> Result<Self> {
         let end = token_bytes.len() as u32;
-        // llguidance keeps this byte, which UTF-8 never has, for its own marks.
-        token_bytes.iter_mut().filter(|bytes| bytes.contains(&TokTrie::SPECIAL_TOKEN_MARKER)).for_each(Vec::clear);
+        // llguidance reserves this byte, which never occurs in UTF-8, to mark special tokens.
+        for bytes in &mut token_bytes {
+            if bytes.contains(&TokTrie::SPECIAL_TOKEN_MARKER) {
+                bytes.clear();
+            }
+        }
         token_bytes.push([&[TokTrie::SPECIAL_TOKEN_MARKER], &b"<end>"[..]].concat());
         let factory = catch_unwind(|| {
             let tokens: TokEnv = Arc::new(TrieTokenizer(TokTrie::from(&TokRxInfo::new(end + 1, end), &token_bytes)));
@@ -98,7 +106,8 @@ impl GrammarCompiler {
         limits.verbose_errors = false;
         limits.initial_lexer_fuel = INITIAL_FUEL;
         limits.step_lexer_fuel = MASK_FUEL;
-        // These would end a reply in its middle. The rules are limited as they are written, and a guide renews its lexer.
+        // These limits would abort a reply midway. They are not needed, since rules are limited as they are written,
+        // and a matcher rebuilds its lexer when it grows.
         limits.max_items_in_row = usize::MAX;
         limits.step_max_items = usize::MAX / 2;
         limits.max_lexer_states = usize::MAX;
@@ -107,7 +116,8 @@ impl GrammarCompiler {
         Ok(Self { factory, end })
     }
 
-    /// Refuses a shape that cannot be enforced, naming the schema at fault and its keyword.
+    /// Compiles the constraints of a reply. If they cannot be enforced, the error names the schema and the keyword at
+    /// fault.
     pub fn compile(&self, constraints: &ReplyConstraints, stop_ids: &[u32]) -> Result<GrammarMatcher> {
         let compile = || self.compile_on_this_thread(constraints, stop_ids);
         thread::scope(|scope| match thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, compile) {
@@ -119,7 +129,7 @@ impl GrammarCompiler {
     fn compile_on_this_thread(&self, constraints: &ReplyConstraints, stop_ids: &[u32]) -> Result<GrammarMatcher> {
         let compiles = |schema| self.try_alone(schema, Notation::Arguments).is_ok();
         let mut relaxer = SchemaRelaxer::new(&compiles);
-        // Lenient schemas are tried as they are, then without the parts that fail, and then in outline.
+        // Lenient schemas are tried as they are, then without the parts that fail, and then with only their type.
         let attempts: [Relax; 3] =
             [&mut |schema| schema, &mut |schema| relaxer.relax_schema(schema), &mut relax::keep_only_type];
         let mut tried = String::new();
@@ -167,7 +177,7 @@ impl GrammarCompiler {
     }
 }
 
-/// An error of llguidance's, as a user can be told it.
+/// Rewords an error of llguidance for a user.
 fn describe(cause: &impl std::fmt::Display) -> String {
     match cause.to_string() {
         text if text.starts_with("panic: ") => "a keyword in it has a value that cannot be read".into(),

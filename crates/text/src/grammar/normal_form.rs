@@ -10,7 +10,7 @@ use crate::schema::{APPLICATORS, ASSERTIONS};
 /// The most terms that may be written for one schema. Each `anyOf` inside an `allOf` multiplies them.
 const MAX_TERMS: usize = 4 << 20;
 
-/// One demand on a value.
+/// One constraint on a value.
 #[derive(Clone, Copy)]
 pub(super) enum Term<'a> {
     /// It follows this schema. In a [`Form`], the schema's applicators are already accounted for.
@@ -20,14 +20,14 @@ pub(super) enum Term<'a> {
 }
 
 impl Term<'_> {
-    /// Terms are told apart by their place in the schema.
+    /// Terms are identified by their address in the schema.
     pub fn address(&self) -> *const Value {
         let (Self::Schema(value) | Self::Const(value)) = *self;
         value
     }
 }
 
-/// Terms that all hold. A schema is a list of forms, of which one must.
+/// A conjunction of terms. A schema is a disjunction of such forms.
 #[derive(Clone, Default)]
 pub(super) struct Form<'a>(pub Vec<Term<'a>>);
 
@@ -54,7 +54,7 @@ impl<'a> Form<'a> {
         self.values(keyword).filter_map(Value::as_u64).min()
     }
 
-    /// Both forms at once, unless their constants differ.
+    /// The conjunction of two forms, or `None` if their constants differ.
     fn and(&self, other: &Self) -> Option<Self> {
         let mut both = self.clone();
         for term in &other.0 {
@@ -75,7 +75,7 @@ fn are_equal(one: &Value, other: &Value) -> bool {
 }
 
 /// How many of a schema's keywords constrain a value.
-fn count_demands(schema: &Value) -> usize {
+fn count_constraints(schema: &Value) -> usize {
     let keywords = schema.as_object().into_iter().flat_map(|fields| fields.keys()).map(String::as_str);
     keywords.filter(|keyword| ASSERTIONS.contains(keyword) || APPLICATORS.contains(keyword)).count()
 }
@@ -95,7 +95,7 @@ impl Document {
         Ok(Self { registry, uri })
     }
 
-    /// The whole schema, and what expands it and its parts.
+    /// Returns the root schema, and the expander for it and its subschemas.
     pub fn open(&self) -> Result<(&Value, Expander<'_>), String> {
         let root = self.registry.try_resolver(&self.uri).and_then(|resolver| resolver.lookup(&self.uri));
         let (root, resolver, draft) = root.map_err(|cause| cause.to_string())?.into_inner();
@@ -140,10 +140,10 @@ impl<'a> Expander<'a> {
         let Term::Schema(mut schema) = term else { return Some(term) };
         // A longer chain is a cycle.
         for _ in 0..=self.targets.len() {
-            let demands = count_demands(schema);
+            let constraints = count_constraints(schema);
             match self.targets.get(&(schema as *const Value)) {
-                Some(target) if demands == 1 => schema = target,
-                _ if demands == 0 && *schema != false => return None,
+                Some(target) if constraints == 1 => schema = target,
+                _ if constraints == 0 && *schema != false => return None,
                 _ => break,
             }
         }
@@ -156,7 +156,7 @@ impl<'a> Expander<'a> {
         let [one, other] = &schema["anyOf"].as_array()?[..] else { return None };
         let is_shared =
             |side: &Value| self.targets.get(&(side as *const Value)).is_some_and(|target| target["enum"].is_array());
-        (count_demands(schema) == 1 && (is_shared(one) || is_shared(other))).then_some([one, other])
+        (count_constraints(schema) == 1 && (is_shared(one) || is_shared(other))).then_some([one, other])
     }
 
     /// The forms of a value for which all these terms hold.

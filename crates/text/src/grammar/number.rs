@@ -22,8 +22,8 @@ const REST: &str = "[0-9.eE+-]*";
 /// The [orders](Decimal::order) that a mantissa may have where a bound applies.
 const MANTISSA_ORDERS: std::ops::RangeInclusive<i32> = -3..=9;
 
-/// The highest `multipleOf`, without its point. To see whether a number can still become a multiple, the lexer may try
-/// every remainder.
+/// The highest `multipleOf`, read without its decimal point. To see whether a number can still become a multiple, the
+/// lexer may try every remainder.
 const MAX_DIVISOR: f64 = 100_000.0;
 
 /// The number 0.`digits` × 10^`order`, exactly.
@@ -143,7 +143,7 @@ pub(super) struct Numbers {
 }
 
 impl Numbers {
-    /// There are none if no number fits the form. `integers_are_digits` rules out `1.0` and `1e3` for an integer.
+    /// Returns `None` if no number fits the form. `integers_are_digits` rules out `1.0` and `1e3` for an integer.
     pub fn of(form: &Form, integers_are_digits: bool) -> Option<Self> {
         let constant = form.constant().and_then(Value::as_number);
         let is_integer = form.schemas().any(|schema| !allowed_types(schema).unwrap_or_default().contains(&"number"));
@@ -273,8 +273,9 @@ impl LarkWriter {
         } else if limits.is_empty() {
             format!("{decimal} {exponent}?")
         } else {
-            // Any mantissa could be brought within the bounds by its exponent, so a model that wants 150 where 100 is the
-            // most would be led to write 150e-1. So it must have one digit before the point, or be within them itself.
+            // An exponent can bring any mantissa within the bounds, so a model that wants 150 where the maximum is 100
+            // would be led to write 150e-1. The mantissa must therefore have one digit before the point, or be within
+            // the bounds itself.
             let shapes = Vec::from_iter(MANTISSA_ORDERS.map(of_order)).join("|");
             let mantissa = self.terminal(&format!("{decimal} & (/{}/ | /{shapes}/{limits})", of_order(1)));
             format!("{decimal} | {mantissa} {exponent}")

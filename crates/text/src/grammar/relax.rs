@@ -1,4 +1,4 @@
-//! Finds by trial the parts of a schema that llguidance refuses, and takes them out.
+//! Relaxes a lenient schema: finds by trial the parts that llguidance refuses, and removes them.
 
 use std::collections::HashMap;
 
@@ -6,10 +6,11 @@ use serde_json::{Map, Value, json};
 
 use crate::schema::visit;
 
-/// A trial that fails may have run to llguidance's limits. After this many, schemas keep only their outline.
+/// After this many failed trials, schemas keep only their type. A failed trial may have run up to llguidance's limits.
 const MAX_FAILURES: usize = 256;
 
-/// The same after trials of this size in all. Many repeat a part of their schema, so they can take the square of its size.
+/// They also do after trials of this total size. Trials repeat parts of their schema, so their total can be quadratic
+/// in its size.
 const MAX_TRIED_BYTES: usize = 32 << 20;
 
 pub(super) struct SchemaRelaxer<'a> {
@@ -29,7 +30,8 @@ impl<'a> SchemaRelaxer<'a> {
     }
 
     fn passes(&mut self, schema: &Value) -> bool {
-        let (text, is_spent) = (schema.to_string(), self.is_spent());
+        let text = schema.to_string();
+        let is_spent = self.is_spent();
         self.tried_bytes += text.len();
         if is_spent {
             return self.tried.get(&text) == Some(&true);
@@ -41,7 +43,7 @@ impl<'a> SchemaRelaxer<'a> {
         })
     }
 
-    /// Each step takes out more, until what is left of a prepared schema compiles.
+    /// Removes more and more of a prepared schema, until what is left compiles.
     pub fn relax_schema(&mut self, mut schema: Value) -> Value {
         let whole = schema.clone();
         for step in [Self::drop_keywords, Self::drop_references, Self::free_properties] {
@@ -55,18 +57,21 @@ impl<'a> SchemaRelaxer<'a> {
         if !self.is_spent() && self.passes(&schema) { schema } else { keep_only_type(whole) }
     }
 
-    /// Drops each keyword that fails beside the earlier ones, whatever the schemas inside it say.
+    /// Drops each keyword that fails together with the earlier ones. Subschemas are ignored in this test.
     fn drop_keywords(&mut self, schema: &mut Value) {
         let options = schema["x-guidance"].clone();
         _ = visit(schema, 0, &mut |fields| {
             let mut own = fields.clone();
             own.retain(|key, _| !key.starts_with('$') && !matches!(&**key, "definitions" | "description" | "title"));
-            own.iter_mut().for_each(|(keyword, value)| clear_subschemas(keyword, value));
+            for (keyword, value) in &mut own {
+                clear_subschemas(keyword, value);
+            }
             own.insert("x-guidance".into(), options.clone());
             if self.passes(&own.clone().into()) {
                 return Ok(());
             }
-            let (mut kept, kind) = (json!({"x-guidance": options}), own.shift_remove_entry("type"));
+            let mut kept = json!({"x-guidance": options});
+            let kind = own.shift_remove_entry("type");
             for (keyword, value) in kind.into_iter().chain(own) {
                 if self.is_spent() {
                     return Err(String::new());
@@ -84,7 +89,7 @@ impl<'a> SchemaRelaxer<'a> {
         });
     }
 
-    /// Drops each `$ref` that is no path to a schema.
+    /// Drops each `$ref` that is not a JSON pointer to a schema.
     fn drop_references(&mut self, schema: &mut Value) {
         let whole = schema.clone();
         let is_sound = |target: &Value| {
@@ -116,7 +121,7 @@ impl<'a> SchemaRelaxer<'a> {
     }
 }
 
-/// Has the schemas under a keyword allow anything.
+/// Replaces the subschemas of a keyword by `true`.
 fn clear_subschemas(keyword: &str, value: &mut Value) {
     let clear = |schema: &mut Value| *schema = if schema.is_object() { true.into() } else { schema.take() };
     match (keyword, value) {
@@ -127,7 +132,7 @@ fn clear_subschemas(keyword: &str, value: &mut Value) {
     }
 }
 
-/// No more of a prepared schema than its type.
+/// Reduces a prepared schema to its type.
 pub(super) fn keep_only_type(mut schema: Value) -> Value {
     if let Some(fields) = schema.as_object_mut() {
         fields.retain(|key, _| key == "type" || key == "x-guidance");
@@ -144,7 +149,7 @@ mod tests {
     }
 
     #[test]
-    fn after_256_failures_a_schema_keeps_only_its_outline() {
+    fn after_256_failures_a_schema_keeps_only_its_type() {
         let schema = json!({"type": "object", "required": ["a"]});
         let after = |failures: usize| {
             let mut relaxer = SchemaRelaxer::new(&compiles);
@@ -159,7 +164,8 @@ mod tests {
         let relaxed = |count: usize| {
             let notes = (0..count).map(|number| (format!("x-{number}"), "a".repeat(1000)));
             let mut schema = Value::from_iter(notes);
-            (schema["type"], schema["bad"]) = ("object".into(), true.into());
+            schema["type"] = "object".into();
+            schema["bad"] = true.into();
             SchemaRelaxer::new(&compiles).relax_schema(schema).as_object().unwrap().len()
         };
         assert_eq!([relaxed(10), relaxed(1000)], [11, 1]);

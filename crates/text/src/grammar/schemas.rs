@@ -12,12 +12,12 @@ use super::{
 };
 use crate::schema::{prepare, refusal};
 
-/// Takes out of a lenient schema what cannot be enforced.
+/// Removes from a lenient schema what cannot be enforced.
 pub(super) type Relax<'a> = &'a mut dyn FnMut(Value) -> Value;
 
 /// A prepared schema that must be enforced in full.
 pub(super) struct Strict {
-    /// What messages call it.
+    /// What errors call it.
     pub label: String,
     pub schema: Value,
     pub is_answer: bool,
@@ -27,7 +27,7 @@ pub(super) struct Strict {
 pub(super) struct Schemas<'a> {
     relax_schema: Relax<'a>,
     pub strict: Vec<Strict>,
-    /// Whether the attempt failed on a schema that may be loosened further.
+    /// Whether the attempt failed on a schema that may be relaxed further.
     pub has_lenient_failure: bool,
     /// The rule for each schema that has been written, by its text and by whether it is an answer's.
     rules: HashMap<(String, bool), String>,
@@ -38,7 +38,7 @@ impl<'a> Schemas<'a> {
         Self { relax_schema, strict: Vec::new(), has_lenient_failure: false, rules: HashMap::new() }
     }
 
-    /// Writes the rules for a schema, and returns the name of the first. `label` is what messages call the schema.
+    /// Writes the rules for a schema, and returns the name of the first. `label` is what errors call the schema.
     pub fn write(
         &mut self,
         writer: &mut LarkWriter,

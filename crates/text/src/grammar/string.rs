@@ -1,4 +1,5 @@
-//! Writes the terminals for JSON strings. A schema speaks of characters, and each may be written as it is or escaped.
+//! Writes the terminals for JSON strings. A schema constrains characters, each of which may be written literally or
+//! escaped.
 
 use std::collections::{BTreeMap, HashMap, hash_map::Entry};
 
@@ -24,8 +25,8 @@ const PATTERN_FUEL: u64 = 100_000;
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Escapes {
     All,
-    /// All but ASCII's letters and digits, `_`, `-`, `.` and the space. A model that has not seen the schema expects none of
-    /// the allowed tokens, and might pick a backslash as well as any.
+    /// All but ASCII letters and digits, `_`, `-`, `.` and the space. A model that has not seen the schema expects none
+    /// of the allowed tokens, so it might as well pick a backslash as any other.
     Usual,
 }
 

@@ -29,7 +29,7 @@ struct Script {
     schema: Option<Value>,
 }
 
-/// The thought, the text, and each call's name and arguments.
+/// The reasoning, the text, and each call's name and arguments.
 type Parsed = (String, String, Vec<(String, Value)>);
 
 fn parsed_as(reasoning: &str, text: &str, calls: &[(&str, Value)]) -> Option<Parsed> {
@@ -141,7 +141,8 @@ fn tagged(name: &str, arguments: &str) -> String {
 
 #[test]
 fn two_calls_are_read_in_every_syntax() {
-    let (arguments, text) = (r#"{"port": "a}\"</tool_call>é", "days": [1, -20]}"#, "a}\"</tool_call>é");
+    let arguments = r#"{"port": "a}\"</tool_call>é", "days": [1, -20]}"#;
+    let text = "a}\"</tool_call>é";
     let keyed = format!(
         "<tool_call>\n<function=tide>\n<parameter=port>\n{text}\n</parameter>\n<parameter=days>\n[1, -20]\n</parameter>\n\
          </function>\n</tool_call>\n<tool_call>\n<function=tides>\n</function>\n</tool_call>"
@@ -205,7 +206,8 @@ fn a_model_may_write_its_own_ids() {
 
 #[test]
 fn a_bare_call_counts_only_at_the_start() {
-    let (script, call) = (Script::with_tools(Some("bare")), r#"{"name": "tide", "parameters": {"port": "Brest"}}"#);
+    let script = Script::with_tools(Some("bare"));
+    let call = r#"{"name": "tide", "parameters": {"port": "Brest"}}"#;
     assert_eq!(script.say(call), parsed_as("", "", &[("tide", json!({"port": "Brest"}))]));
     for text in [&format!("Write {call}"), r#"{"nation": 1}"#, "{"] {
         assert_eq!(script.say(text), parsed_as("", text, &[]));
@@ -215,7 +217,8 @@ fn a_bare_call_counts_only_at_the_start() {
 
 #[test]
 fn each_choice_is_enforced() {
-    let (mut script, call) = (Script::with_tools(None), tagged("tides", "{}"));
+    let mut script = Script::with_tools(None);
+    let call = tagged("tides", "{}");
     let choices =
         [ToolChoice::None, ToolChoice::Required, ToolChoice::Named("tides".into()), ToolChoice::Named("tide".into())];
     let allowed = choices.map(|choice| {
@@ -228,7 +231,8 @@ fn each_choice_is_enforced() {
 #[test]
 fn a_schema_and_tools_leave_the_choice_to_the_model() {
     for template in [None, Some("bare")] {
-        let (mut script, answer) = (Script::with_tools(template), r#"{"name": "<tool_call>"}"#);
+        let mut script = Script::with_tools(template);
+        let answer = r#"{"name": "<tool_call>"}"#;
         script.schema = Some(json!({"type": "object"}));
         assert_eq!(script.say(answer), parsed_as("", answer, &[]));
         assert_eq!(script.say(&tagged("tides", "{}")), parsed_as("", "", &[("tides", json!({}))]));
@@ -389,7 +393,7 @@ fn a_bare_string_has_the_length_that_is_asked_for() {
                     "{template:?} {min_count} {len}"
                 );
             }
-            // A string cannot reach its length by holding the mark.
+            // A string cannot reach its length by holding the marker.
             assert_eq!(script.argument(template, &format!("{}{end}b", "a".repeat(min_count.max(1) - 1))), None);
         }
         let script = taking(template, json!({"type": "string", "minLength": 600})).start().unwrap();
@@ -491,7 +495,8 @@ fn a_bare_string_has_the_format_that_is_asked_for() {
 
 #[test]
 fn a_keyed_argument_can_be_each_of_its_types() {
-    let (keyed, none) = (Some("keyed"), json!({"type": "null"}));
+    let keyed = Some("keyed");
+    let none = json!({"type": "null"});
     for (schema, cases) in [
         (json!({"type": ["string", "null"]}), json!({"null": [null], "nullify": ["nullify"], "nu": ["nu"], "": [""]})),
         (json!({"type": "string"}), json!({"null": ["null"]})),
@@ -634,7 +639,7 @@ proptest! {
 #[test]
 #[ignore = "reads outside files"]
 fn calls_are_read_as_published_templates_write_them() {
-    // These show the model no tools, no calls or no results, or frame a call otherwise than an answer.
+    // These show the model no tools, no calls or no results, or delimit a call differently from an answer.
     let built_in =
         ["Cohere", "SmolLM3", "K2-Thinking", "LFM2", "Miro", "R1-Distill", "gemma-2", "rwkv", "functionary", "Phi"];
     let folder = PathBuf::from(std::env::var_os("TOKENMILL_FIXTURES").unwrap()).join("templates");

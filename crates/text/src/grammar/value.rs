@@ -1,7 +1,7 @@
-//! Writes the rules for a value that follows a schema.
+//! Writes the grammar rules for a value that follows a schema.
 //!
-//! llguidance's own rules for JSON have one order of keys and one spelling of most strings and numbers. A model that wants
-//! another is steered into a different value.
+//! llguidance's own JSON rules allow one order of keys, and one way to write most strings and numbers. A model that
+//! prefers another would be steered into a different value.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -26,7 +26,8 @@ pub(super) const MAX_REPEATS: u64 = 1 << 30;
 /// The most values that may have a rule of their own in one schema.
 const MAX_RULES: usize = 100_000;
 
-/// The most keys and alternatives that may be open at one place in a value. The parser's work there is their square.
+/// The most keys and alternatives that may be open at one position in a value. The parser's work there is quadratic in
+/// their number.
 const MAX_WIDTH: usize = 16_384;
 
 /// The longest chain of rules. They are written and compiled by recursion.
@@ -43,7 +44,7 @@ pub(super) enum Notation<'a> {
     Answer,
     /// JSON in any order and spelling.
     Arguments,
-    /// Gemma 4's notation, with this mark around its strings.
+    /// Gemma 4's notation, with this marker around its strings.
     Gemma4(&'a str),
 }
 
@@ -121,11 +122,11 @@ impl<'a> ValueCompiler<'a> {
     /// The rule for a value for which all the terms hold, unless there is no such value.
     fn value(&mut self, terms: Vec<Term<'a>>) -> Result<Option<String>, String> {
         let terms = Vec::from_iter(terms.into_iter().filter_map(|term| self.expander.resolve(term)));
-        self.once((terms.iter().map(Term::address).collect(), None), |compiler| compiler.alternatives(terms))
+        self.memoized((terms.iter().map(Term::address).collect(), None), |compiler| compiler.alternatives(terms))
     }
 
-    /// The rule whose body `write` returns. It is written the first time that `key` comes.
-    fn once(
+    /// Memoizes a rule: `write` gives its body, and is called only the first time that `key` is seen.
+    fn memoized(
         &mut self,
         key: Key,
         write: impl FnOnce(&mut Self) -> Result<Option<String>, String>,
@@ -179,7 +180,7 @@ impl<'a> ValueCompiler<'a> {
                 let write = if kind == "array" { Self::array } else { Self::object };
                 let key = (form.0.iter().map(Term::address).collect(), Some(kind));
                 self.width = 0;
-                rules.extend(self.once(key, |compiler| write(compiler, form))?);
+                rules.extend(self.memoized(key, |compiler| write(compiler, form))?);
                 width += self.width;
             }
         }
@@ -238,8 +239,8 @@ impl<'a> ValueCompiler<'a> {
         if self.notation == Notation::Answer { Escapes::Usual } else { Escapes::All }
     }
 
-    /// The rule for a pattern of JSON's signs, in which `_` stands for any white space that the notation has.
-    fn signs(&mut self, pattern: &str) -> String {
+    /// The rule for a pattern of JSON punctuation, in which `_` stands for the white space that the notation allows.
+    fn punctuation(&mut self, pattern: &str) -> String {
         let space = if matches!(self.notation, Notation::Gemma4(_)) { "" } else { "space " };
         self.writer.rule(&Vec::from_iter(pattern.split('_').map(fixed)).join(space))
     }
@@ -271,7 +272,7 @@ impl<'a> ValueCompiler<'a> {
             return Ok(None);
         }
 
-        let [open, comma, close, empty] = ["[_", "_,_", "_]", "[_]"].map(|pattern| self.signs(pattern));
+        let [open, comma, close, empty] = ["[_", "_,_", "_]", "[_]"].map(|pattern| self.punctuation(pattern));
         let Some(last) = items.last() else { return Ok(Some(empty)) };
         let written = items.len() as u64;
         let mut rest = repeated(
@@ -305,7 +306,7 @@ impl<'a> ValueCompiler<'a> {
             Notation::Gemma4(_) => ["{", ","],
             _ => ["{_\"", "_,_\""],
         };
-        let [first, next, last, empty] = [first, next, "_}", "{_}"].map(|pattern| self.signs(pattern));
+        let [first, next, last, empty] = [first, next, "_}", "{_}"].map(|pattern| self.punctuation(pattern));
         let mut members = Members {
             min_count: form.lower_limit("minProperties"),
             max_count: form.upper_limit("maxProperties").filter(|&max_count| max_count < MAX_REPEATS),
@@ -367,7 +368,7 @@ impl<'a> ValueCompiler<'a> {
         }
         let escapes = self.escapes();
         let key = self.prefixes.listed(self.writer, key, escapes);
-        Member { key, value: format!("{} {value}", self.signs("_:_")), is_required }
+        Member { key, value: format!("{} {value}", self.punctuation("_:_")), is_required }
     }
 
     /// The rule for a member whose key is none of `listed`, if there can be one.
@@ -391,7 +392,7 @@ impl<'a> ValueCompiler<'a> {
                     let text = self.writer.bare_text(&[BareString::Counted(0, None)], std::iter::empty(), quote);
                     self.writer.rule(&format!(r#"{BARE_KEY} | {}{text} ":""#, fixed(quote)))
                 }
-                _ => format!("{} {}", self.unlisted_key(pattern, &patterns, listed)?, self.signs("_:_")),
+                _ => format!("{} {}", self.unlisted_key(pattern, &patterns, listed)?, self.punctuation("_:_")),
             };
             bodies.push(format!("{key} {value}"));
         }

@@ -14,9 +14,12 @@ pub(super) struct Reader {
 }
 
 impl Reader {
-    /// Takes all of `pending` that is certain. Returns its JSON, and whether the object has ended.
+    /// Consumes the part of `pending` that later text cannot change. Returns it as JSON, and whether the object has
+    /// ended.
     pub fn read(&mut self, pending: &mut String, quote: &str) -> (String, bool) {
-        let (mut json, mut rest, mut has_ended) = (String::new(), pending.as_str(), false);
+        let mut json = String::new();
+        let mut rest = pending.as_str();
+        let mut has_ended = false;
         while let Some(next) = rest.chars().next().filter(|_| !has_ended) {
             if let Some(after) = rest.strip_prefix(quote) {
                 json.push('"');
@@ -41,7 +44,10 @@ impl Reader {
                     '}' | ']' => has_ended = self.open.pop().is_none() || self.open.is_empty(),
                     _ => {}
                 }
-                json.extend([next].into_iter().chain(matches!(next, ':' | ',').then_some(' ')));
+                json.push(next);
+                if matches!(next, ':' | ',') {
+                    json.push(' ');
+                }
                 self.awaits_key = matches!(next, '{' | ',') && self.open.last() == Some(&true);
                 rest = &rest[next.len_utf8()..];
             }

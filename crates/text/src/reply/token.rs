@@ -13,12 +13,12 @@ pub struct Token {
     pub id: u32,
     /// More of the answer.
     pub text: String,
-    /// More of the model's thinking.
+    /// More of the model's reasoning.
     pub reasoning: String,
     /// More of some calls, each with its index in the reply. Only the first part of a call has its id and name.
     pub tool_calls: Vec<(usize, ToolCall)>,
     /// How likely it was, if `Settings::log_probabilities` is set and it is part of
-    /// the answer: not of a thought, a call or a stop string, and not a stop token.
+    /// the answer: not of reasoning, a call or a stop string, and not a stop token.
     pub logprobs: Option<Logprobs>,
     /// Whether the reply is now inside the name or the arguments of a call.
     #[doc(hidden)]

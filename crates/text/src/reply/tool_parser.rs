@@ -1,4 +1,4 @@
-//! Reads calls out of an answer as it streams. The grammar has already made sure that they are well formed.
+//! Parses tool calls out of a streaming answer. The grammar has already made sure that they are well formed.
 
 use std::{
     hash::{BuildHasher, RandomState},
@@ -8,21 +8,23 @@ use std::{
 use serde_json::Value;
 
 use super::{Token, gemma4_args, start_of_partial};
-use crate::tools::{ArgumentKinds, Arguments, Keyed, Marker, MarkerMatch, ToolCall, ToolCallFormat, is_name_character};
+use crate::tools::{
+    ArgumentKinds, Arguments, Delimiters, Keyed, Marker, MarkerMatch, ToolCall, ToolCallFormat, is_name_character,
+};
 
 enum State {
-    /// Text, which a trigger would end.
+    /// Answer text, which ends at a trigger.
     Text,
     /// Text in which no call can start.
     Plain,
-    /// At the mark that opens the first call.
+    /// At the marker that opens the first call.
     Open,
     Name,
     /// Between a name and its JSON arguments, whichever comes first.
     Lead(Marker),
     /// A whole JSON object, or one keyed value.
     Json(JsonScanner),
-    /// A whole object, and the mark around its strings.
+    /// Gemma 4's arguments, and the marker that quotes their strings.
     Gemma4(gemma4_args::Reader, String),
     /// Before a keyed argument, or the end of them.
     Key,
@@ -34,17 +36,19 @@ enum State {
 pub(crate) struct ToolCallParser {
     call_format: ToolCallFormat,
     triggers: Vec<Marker>,
-    /// What opens the first call and what opens a later one. The second mark of each is for a call whose arguments come
-    /// before its name.
+    /// The markers that open the first call, and those that open a later one. In each list, the second marker is for a
+    /// call whose arguments come before its name.
     openings: Vec<Marker>,
     separators: Vec<Marker>,
     state: State,
     pending: String,
     /// The bytes of fixed text to pass over before `state` applies.
     skip: usize,
+    /// How many calls have begun.
     calls: usize,
-    /// The name of the current call, and how many keyed arguments it has had.
+    /// The name of the current call.
     name: String,
+    /// How many keyed arguments the current call has had.
     arguments: usize,
     /// Arguments that wait for their call's name.
     early_arguments: Option<String>,
@@ -60,7 +64,7 @@ impl ToolCallParser {
             separators.extend(reversed.separator.as_deref().map(Marker::new));
         }
         Self {
-            triggers: call_format.answer_triggers().into_iter().map(|trigger| trigger.mark).collect(),
+            triggers: call_format.answer_triggers().into_iter().map(|trigger| trigger.marker).collect(),
             openings,
             separators,
             call_format,
@@ -79,7 +83,7 @@ impl ToolCallParser {
         !matches!(self.state, State::Text | State::Plain)
     }
 
-    /// Takes the token's text, and leaves it what is answer and what is calls.
+    /// Consumes the token's text, and puts back the part that is answer. The rest goes into its `tool_calls`.
     pub fn push(&mut self, token: &mut Token, is_last: bool) {
         self.pending += &mem::take(&mut token.text);
         loop {
@@ -97,7 +101,7 @@ impl ToolCallParser {
         !matches!(self.state, State::Text | State::Plain | State::Between)
     }
 
-    /// Returns whether to go on, as opposed to waiting for more text.
+    /// Runs one step of the state machine. It returns `false` when it needs more text.
     fn advance(&mut self, token: &mut Token, is_last: bool) -> bool {
         let syntax = self.call_format.syntax.clone();
         let keyed = if let Arguments::Keyed(keyed) = &syntax.arguments { Some(keyed) } else { None };
@@ -108,8 +112,9 @@ impl ToolCallParser {
                 return false;
             }
             (State::Name, _) => return self.read_name(token),
-            (State::Lead(mark), _) => {
-                let Some(MarkerMatch { end: Some(end), .. }) = Marker::find(std::slice::from_ref(mark), &self.pending)
+            (State::Lead(marker), _) => {
+                let Some(MarkerMatch { end: Some(end), .. }) =
+                    Marker::find(std::slice::from_ref(marker), &self.pending)
                 else {
                     return false;
                 };
@@ -135,8 +140,10 @@ impl ToolCallParser {
                     Some(arguments) => *arguments += &text,
                     None => self.emit(token, &text),
                 }
-                let Some(_) = end else { return false };
-                self.skip = keyed.map_or(0, |keyed| keyed.json[1].len());
+                if end.is_none() {
+                    return false;
+                }
+                self.skip = keyed.map_or(0, |keyed| keyed.json.end.len());
                 self.state = match syntax.reversed().filter(|_| self.early_arguments.is_some()) {
                     Some(reversed) => State::Lead(Marker::new(&reversed.name_lead)),
                     None if keyed.is_some() => State::Key,
@@ -144,22 +151,27 @@ impl ToolCallParser {
                 };
             }
             (State::Key, Some(keyed)) => return self.read_key(keyed, token),
-            (State::BareString, Some(Keyed { text: [_, mark], .. })) => {
-                let end = self.pending.find(mark);
-                let text: String = self.pending.drain(..end.unwrap_or(start_of_partial(&self.pending, mark))).collect();
+            (State::BareString, Some(Keyed { text: Delimiters { end: marker, .. }, .. })) => {
+                let end = self.pending.find(marker);
+                let text: String =
+                    self.pending.drain(..end.unwrap_or(start_of_partial(&self.pending, marker))).collect();
                 let quoted = Value::from(text).to_string();
                 self.emit(token, &quoted[1..quoted.len() - usize::from(end.is_none())]);
-                let Some(_) = end else { return false };
-                (self.skip, self.state) = (mark.len(), State::Key);
+                if end.is_none() {
+                    return false;
+                }
+                self.skip = marker.len();
+                self.state = State::Key;
             }
             (state, _) => {
-                let marks = if matches!(state, State::Open) { &self.openings } else { &self.separators };
-                let Some(MarkerMatch { index, end: Some(end), .. }) = Marker::find(marks, &self.pending) else {
+                let markers = if matches!(state, State::Open) { &self.openings } else { &self.separators };
+                let Some(MarkerMatch { index, end: Some(end), .. }) = Marker::find(markers, &self.pending) else {
                     return false;
                 };
+                let arguments_come_first = index > 0;
                 self.skip = end;
-                self.early_arguments = (index > 0).then(String::new);
-                self.state = if index > 0 { State::Json(JsonScanner::default()) } else { State::Name };
+                self.early_arguments = arguments_come_first.then(String::new);
+                self.state = if arguments_come_first { State::Json(JsonScanner::default()) } else { State::Name };
             }
         }
         true
@@ -173,12 +185,12 @@ impl ToolCallParser {
         }
         let found = Marker::find(&self.triggers, &self.pending);
         let has_begun = found.is_some_and(|found| found.end.is_some());
-        let sure = match found {
+        let final_len = match found {
             _ if is_last && !has_begun && !self.call_format.forced => self.pending.len(),
             Some(found) => self.pending[..found.start].trim_end().len(),
             None => self.pending.trim_end().len(),
         };
-        token.text.extend(self.pending.drain(..sure));
+        token.text.extend(self.pending.drain(..final_len));
         if has_begun {
             self.state = State::Open;
         }
@@ -202,14 +214,14 @@ impl ToolCallParser {
         true
     }
 
+    /// Reads the next key of keyed arguments, or else their end, and emits it as JSON.
     fn read_key(&mut self, keyed: &Keyed, token: &mut Token) -> bool {
         let (lead, comma) = if self.arguments == 0 { (&keyed.first, "{") } else { (&keyed.next, ", ") };
         // Where strings and other values start alike, the schema tells them apart.
         let tool = self.call_format.tools.iter().find(|(_, tool)| tool.name() == self.name);
         let mut may_match = false;
-        for (key, schema) in
-            tool.and_then(|(_, tool)| tool.parameters()["properties"].as_object()).into_iter().flatten()
-        {
+        let properties = tool.and_then(|(_, tool)| tool.parameters()["properties"].as_object());
+        for (key, schema) in properties.into_iter().flatten() {
             let named = format!("{lead}{key}");
             let Some(rest) = self.pending.strip_prefix(&named) else {
                 may_match |= named.starts_with(&self.pending);
@@ -217,22 +229,23 @@ impl ToolCallParser {
             };
             let forms = ArgumentKinds::of(schema).unwrap_or_default();
             let is_text = forms.is_text();
-            let words = keyed.words(&forms);
-            if let Some(word) = words.iter().find(|word| rest.starts_with(&word.written)) {
-                self.emit(token, &format!("{comma}{}: {}", Value::from(key.as_str()), word.json));
-                self.skip = named.len() + word.written.len();
+            let literals = keyed.literals(&forms);
+            if let Some(literal) = literals.iter().find(|literal| rest.starts_with(&literal.written)) {
+                self.emit(token, &format!("{comma}{}: {}", Value::from(key.as_str()), literal.json));
+                self.skip = named.len() + literal.written.len();
                 self.arguments += 1;
                 return true;
             }
-            if words.iter().any(|word| word.written.starts_with(rest)) {
+            if literals.iter().any(|literal| literal.written.starts_with(rest)) {
                 may_match = true;
                 continue;
             }
-            let start = named + if is_text { &keyed.text[0] } else { &keyed.json[0] };
+            let start = named + if is_text { &keyed.text.start } else { &keyed.json.start };
             if self.pending.starts_with(&start) {
                 let opening = format!("{comma}{}: {}", Value::from(key.as_str()), if is_text { "\"" } else { "" });
                 self.emit(token, &opening);
-                (self.skip, self.arguments) = (start.len(), self.arguments + 1);
+                self.skip = start.len();
+                self.arguments += 1;
                 self.state = if is_text { State::BareString } else { State::Json(JsonScanner::default()) };
                 return true;
             }
@@ -245,6 +258,7 @@ impl ToolCallParser {
         !may_match
     }
 
+    /// Appends JSON text to the arguments of the current call.
     fn emit(&self, token: &mut Token, arguments: &str) {
         match token.tool_calls.last_mut() {
             Some((_, call)) => call.arguments += arguments,
@@ -270,7 +284,7 @@ impl JsonScanner {
         self.depth == 0 && !self.in_string && !self.in_word
     }
 
-    /// Takes the next part of the value, and returns how much of it that is, if the value ends there.
+    /// Scans the next piece of the value. If the value ends in it, returns the byte offset of that end.
     fn find_end(&mut self, text: &str) -> Option<usize> {
         for (at, byte) in text.bytes().enumerate() {
             let is_word = byte.is_ascii_alphanumeric() || matches!(byte, b'+' | b'-' | b'.');
@@ -292,6 +306,7 @@ impl JsonScanner {
     }
 }
 
+/// Nine random letters and digits.
 fn new_id() -> String {
     let digits = b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
     let number = RandomState::new().hash_one(());

@@ -7,8 +7,10 @@ pub(crate) fn pattern_of(format: &Value) -> Option<String> {
     let date = "[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)";
     let minute = "([01][0-9]|2[0-3]):[0-5][0-9]";
     let time = format!(r"{minute}:([0-5][0-9]|60)(\.[0-9]+)?([zZ]|[+-]{minute})");
-    let (label, byte) = ("[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?", "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])");
-    let (host, hex) = (format!(r"{label}(\.{label})*"), "[0-9a-fA-F]");
+    let label = "[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?";
+    let byte = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])";
+    let host = format!(r"{label}(\.{label})*");
+    let hex = "[0-9a-fA-F]";
     // `::` stands for at least one of the eight groups.
     let groups = |most: usize| match most {
         0 => String::new(),
@@ -38,7 +40,9 @@ pub(crate) fn pattern_of(format: &Value) -> Option<String> {
         "uuid" => format!("{hex}{{8}}(-{hex}{{4}}){{3}}-{hex}{{12}}"),
         "uri" => {
             let any_of = |more: &str| format!("([a-zA-Z0-9._~!$&'()*+,;={more}-]|%{hex}{{2}})");
-            let (part, path, query) = (any_of(":@"), any_of(r":@\x2f"), any_of(r":@\x2f?"));
+            let part = any_of(":@");
+            let path = any_of(r":@\x2f");
+            let query = any_of(r":@\x2f?");
             let authority = format!(r"({}*@)?(\[{ipv6}\]|{}*)(:[0-9]*)?", any_of(":"), any_of(""));
             let label = format!(r"\x2f\x2f{authority}(\x2f{path}*)?|\x2f?({part}{path}*)?");
             format!(r"[a-zA-Z][a-zA-Z0-9+.-]*:({label})(\?{query}*)?(#{query}*)?")

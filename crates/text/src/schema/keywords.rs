@@ -78,7 +78,7 @@ pub(crate) fn is_annotation(key: &str, value: &Value) -> bool {
     }
 }
 
-/// The sign of the numbers that a bound keeps out.
+/// -1 for a lower bound on a number, and 1 for an upper bound.
 pub(crate) fn side_of(key: &str) -> Option<i64> {
     match key {
         "minimum" | "exclusiveMinimum" => Some(-1),
@@ -87,8 +87,8 @@ pub(crate) fn side_of(key: &str) -> Option<i64> {
     }
 }
 
-/// The types that a schema allows, unless it names one that there is not. Each comes once, or a grammar would have the
-/// rules for what it holds twice, at every level.
+/// The types that a schema allows, or `None` if it names an unknown one. Duplicates are removed, or a grammar would
+/// repeat the nested rules at every level.
 pub(crate) fn allowed_types(schema: &Value) -> Option<Vec<&'static str>> {
     const ALL: [&str; 7] = ["string", "number", "boolean", "null", "array", "object", "integer"];
     let known = |kind: &Value| ALL.into_iter().find(|known| kind == known);

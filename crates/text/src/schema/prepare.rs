@@ -1,4 +1,4 @@
-//! Readies a JSON Schema for its grammar, and refuses what that would pass over in silence.
+//! Normalizes a JSON Schema for constrained decoding, and refuses the keywords that a grammar would silently ignore.
 
 use serde_json::{Map, Value, json};
 use tokenmill_core::{Error, Result, ensure, error};
@@ -22,8 +22,8 @@ pub(crate) const MAX_BOUND: i64 = i64::MAX - 1023;
 /// The keys under which requests to OpenAI and Anthropic hold a schema, from the outside in.
 const WRAPPERS: [&str; 4] = ["response_format", "format", "json_schema", "schema"];
 
-/// The schema that a user meant. It is taken out of a request's wrappers, such as `{"name": ..., "schema": ...}`, and
-/// refused if it looks like an example of the value, which as a schema would allow anything.
+/// Takes a schema out of the wrappers of a request, such as `{"name": ..., "schema": ...}`. It refuses what looks like
+/// an example of the value, since as a schema that would allow anything.
 pub(crate) fn read_wrapped(mut schema: &Value, label: &str) -> Result<Value> {
     while let Some(inner) = unwrap(schema) {
         schema = inner;
@@ -56,6 +56,7 @@ fn no_keyword(key: &str) -> String {
     )
 }
 
+/// The error for a schema that cannot be enforced. It names the keyword at fault where llguidance's `cause` does not.
 pub(crate) fn refusal(label: &str, cause: &str) -> Error {
     let cause = &*brief(&cause);
     let cause = match cause {
@@ -70,6 +71,7 @@ pub(crate) fn refusal(label: &str, cause: &str) -> Error {
     error!(InvalidInput, "{label} cannot be enforced ({cause}); change or remove that part of it")
 }
 
+/// Whether a keyword with this value can be dropped without effect.
 fn is_no_op(key: &str, value: &Value) -> bool {
     // Some clients write the keywords that they do not use as null.
     matches!(key, "deprecated" | "x-guidance")
@@ -82,7 +84,8 @@ fn is_out_of_reach(key: &str, bound: &Value) -> bool {
     side_of(key).zip(bound.as_f64()).is_some_and(|(side, bound)| bound * (side as f64) < -(MAX_BOUND as f64))
 }
 
-/// Puts a tool's schema in the standard spelling. If it is `lenient`, keywords that plainly cannot be enforced are dropped.
+/// Normalizes the types in a tool's schema. If it is `lenient`, the keywords that plainly cannot be enforced are
+/// dropped.
 pub(crate) fn normalize(schema: &mut Value, lenient: bool) {
     // What is nested too deep is refused by `prepare`.
     _ = visit(schema, 0, &mut |fields| {
@@ -110,11 +113,13 @@ fn normalize_type(kind: &mut Value) {
     *kind = if let [name] = &names[..] { name.as_str().into() } else { names.into() };
 }
 
-/// `label` is what messages call the schema. One that is `lenient` has been through [`normalize`].
+/// Checks a schema against the limits, and returns it in the form that the grammar is written from. `label` names it in
+/// errors. A `lenient` schema must have been through [`normalize`].
 pub(crate) fn prepare(schema: &Value, label: &str, lenient: bool) -> Result<Value> {
     let mut schema = if *schema == true { json!({}) } else { schema.clone() };
     ensure!(schema.is_object(), InvalidInput, "{label} must be a JSON object");
-    let (mut references, mut composes) = (0, false);
+    let mut references = 0;
+    let mut composes = false;
     visit(&mut schema, 0, &mut |fields| {
         let has_keyword = fields.iter().any(|(key, value)| is_constraint(key) || is_annotation(key, value));
         if let Some(key) = fields.keys().next().filter(|_| !has_keyword && !lenient) {
@@ -138,7 +143,7 @@ pub(crate) fn prepare(schema: &Value, label: &str, lenient: bool) -> Result<Valu
     .and_then(|()| if composes { Ok(()) } else { visit(&mut schema, 0, &mut close_object) })
     .map_err(|cause| refusal(label, &cause))?;
     ensure!(schema.to_string().len() <= MAX_SCHEMA_BYTES, InvalidInput, "{label} is over the limit of 1 MiB");
-    // Without their prose, many arguments have the same schema, which is then compiled once.
+    // Without titles and descriptions, many arguments have the same schema, which is then compiled once.
     _ = visit(&mut schema, 0, &mut |fields| {
         fields.retain(|key, value| !(matches!(&**key, "title" | "description") && value.is_string()));
         Ok(())
@@ -147,8 +152,8 @@ pub(crate) fn prepare(schema: &Value, label: &str, lenient: bool) -> Result<Valu
     Ok(schema)
 }
 
-/// An object that lists its properties gets no others unless it asks for them, since small models invent them without
-/// end. That only narrows a schema, as long as no two of its parts describe one object.
+/// Defaults `additionalProperties` to false for an object that lists its properties, since small models invent more
+/// without end. This only narrows a schema, provided that no two of its parts describe the same object.
 fn close_object(fields: &mut Map<String, Value>) -> Result<(), String> {
     let Some(listed) = fields.get("properties").and_then(Value::as_object) else { return Ok(()) };
     let mut required = fields.get("required").and_then(Value::as_array).into_iter().flatten();

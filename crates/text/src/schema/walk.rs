@@ -37,6 +37,7 @@ pub(crate) fn with_depths(value: &Value) -> impl Iterator<Item = (&Value, usize)
     })
 }
 
+/// A JSON value and every value inside it.
 pub(crate) fn all_within(value: &Value) -> impl Iterator<Item = &Value> {
     with_depths(value).map(|(value, _)| value)
 }

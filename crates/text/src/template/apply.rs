@@ -1,4 +1,6 @@
-//! Frames a chat with a model's templates: its tools, its thinking switch, and an answer that is to be continued.
+//! Applies a model's chat template: with tools, the thinking switch, and a final message that is to be continued.
+//!
+//! What a template supports is found by probing: made-up messages are rendered, and the output is searched for them.
 
 use std::sync::{Arc, OnceLock};
 
@@ -12,7 +14,7 @@ use super::{
     tool_results::order_results,
 };
 use crate::{
-    chat::{Chat, RESERVED_VARIABLES},
+    chat::Chat,
     reasoning::{ReasoningTags, ReplyStart},
     tokenizer::Vocabulary,
     tools::{self, CallSyntax, Tool, ToolCallFormat, ToolChoice},
@@ -21,8 +23,10 @@ use crate::{
 /// How much of what follows an answer is tokenized to find the token that ends a turn.
 const MAX_TURN_END_BYTES: usize = 256;
 
+/// A model's named templates, and what probing has found out about them.
 pub(crate) struct ChatTemplates {
     named: Vec<(String, Template)>,
+    /// The name and the text of each variable such as `bos_token`.
     special_tokens: Vec<(String, String)>,
     /// Whether the user gave the template, in place of the model's.
     is_replaced: bool,
@@ -32,15 +36,25 @@ pub(crate) struct ChatTemplates {
     pub reasoning_tags: &'static ReasoningTags,
 }
 
-/// A rendered chat.
+/// The prompt text of a chat.
 pub(crate) struct RenderedChat {
-    /// It is shielded: only what the template itself wrote can become a control token.
+    /// Special tokens from the messages are escaped in it, so only those that the template wrote become control tokens.
     pub text: String,
     pub reply_start: ReplyStart,
     pub may_think: bool,
     pub call_format: Option<ToolCallFormat>,
-    /// Whether the chat has tools of which the text says nothing.
+    /// Whether the chat has tools that the template ignored.
     pub lost_tools: bool,
+}
+
+/// How a chat's tools are shown to the model, and how it may call them.
+#[derive(Default)]
+struct ToolPlan<'a> {
+    /// The model's own syntax, unless the built-in one is used.
+    native_syntax: Option<&'a Arc<CallSyntax>>,
+    /// Whether the tools go into the template's `tools` variable. Otherwise they are described in a message.
+    template_declares_tools: bool,
+    call_format: Option<ToolCallFormat>,
 }
 
 impl ChatTemplates {
@@ -62,6 +76,7 @@ impl ChatTemplates {
         }
     }
 
+    /// The `tool_use` template if it is asked for and exists, or else the `default` one.
     pub fn pick(&self, for_tools: bool) -> Result<&Template> {
         let named = |wanted: &str| self.named.iter().find(|(name, _)| name == wanted).map(|(_, template)| template);
         named("tool_use").filter(|_| for_tools).or_else(|| named("default")).ok_or_else(|| {
@@ -74,7 +89,7 @@ impl ChatTemplates {
             || self.pick(false).is_ok_and(|template| template.reads("enable_thinking"))
     }
 
-    /// The model's own call syntax.
+    /// The model's native tool call syntax, if its template has one.
     pub fn syntax(&self) -> Option<&Arc<CallSyntax>> {
         self.syntax
             .get_or_init(|| tools::find_syntax(|messages, tools| self.probe(messages, tools)).map(Arc::new))
@@ -106,7 +121,7 @@ impl ChatTemplates {
         None
     }
 
-    fn variables(&self, mut messages: Vec<Value>, tools: &[Value], opens_reply: bool) -> Map<String, Value> {
+    fn variables(&self, mut messages: Vec<Value>, tools: &[Value], add_generation_prompt: bool) -> Map<String, Value> {
         let needs_lists = || {
             let Some(template) = self.pick(false).ok().filter(|template| template.reads("text")) else { return false };
             content_parts::needs_lists(&|messages| template.render(&self.plain_variables(messages, &[], true)).ok())
@@ -114,22 +129,26 @@ impl ChatTemplates {
         if *self.needs_lists.get_or_init(needs_lists) {
             content_parts::wrap_in_lists(&mut messages);
         }
-        self.plain_variables(messages, tools, opens_reply)
+        self.plain_variables(messages, tools, add_generation_prompt)
     }
 
-    fn plain_variables(&self, messages: Vec<Value>, tools: &[Value], opens_reply: bool) -> Map<String, Value> {
+    fn plain_variables(
+        &self,
+        messages: Vec<Value>,
+        tools: &[Value],
+        add_generation_prompt: bool,
+    ) -> Map<String, Value> {
         let mut variables: Map<_, _> =
             self.special_tokens.iter().map(|(name, spelling)| (name.clone(), spelling.as_str().into())).collect();
         let tools = if tools.is_empty() { Value::Null } else { tools.into() };
-        variables.extend(RESERVED_VARIABLES.map(String::from).into_iter().zip([
-            messages.into(),
-            tools,
-            opens_reply.into(),
-        ]));
+        variables.insert("messages".into(), messages.into());
+        variables.insert("tools".into(), tools);
+        variables.insert("add_generation_prompt".into(), add_generation_prompt.into());
         variables.insert("documents".into(), Value::Null);
         variables
     }
 
+    /// Whether the template renders a system message.
     fn has_system(&self) -> bool {
         let messages =
             vec![json!({"role": "system", "content": "probe_rules"}), json!({"role": "user", "content": "Go"})];
@@ -137,7 +156,10 @@ impl ChatTemplates {
         text.is_ok_and(|text| text.contains("probe_rules"))
     }
 
-    /// A template may have a syntax and still refuse these tools or calls, as Llama's does two calls in one turn.
+    /// Renders a chat, up to where the model's reply starts.
+    ///
+    /// A template with a native call syntax may still refuse these tools or calls, as Llama's refuses two calls in one
+    /// turn. The built-in syntax is then tried.
     pub fn apply_chat_template(&self, chat: &Chat, vocabulary: &Vocabulary) -> Result<RenderedChat> {
         let uses_tools = !chat.tools.is_empty() || chat.messages.iter().any(|message| is_call_or_result(&message.0));
         match self.apply_with(chat, vocabulary, true) {
@@ -148,31 +170,19 @@ impl ChatTemplates {
 
     fn apply_with(&self, chat: &Chat, vocabulary: &Vocabulary, may_be_native: bool) -> Result<RenderedChat> {
         let mut messages: Vec<Value> = chat.messages.iter().map(|message| message.0.clone()).collect();
-        let begun = if chat.continues { messages.pop() } else { None };
+        let prefill = if chat.continues { messages.pop() } else { None };
         order_results(&mut messages)?;
-        let mut declared: &[Tool] = if chat.tool_choice == ToolChoice::None { &[] } else { &chat.tools };
         let has_calls = messages.iter().any(is_call_or_result);
-        // Someone who supplies both the template and its input gets what Transformers would render, but for the order
-        // of results.
+        let uses_tools = has_calls || !chat.tools.is_empty();
+        // A user who supplies both the template and its input gets what Transformers would render, except that tool
+        // results are put in order.
         let is_verbatim = chat.is_from_file && self.is_replaced;
 
-        let (mut call_format, mut native, mut is_native) = (None, None, is_verbatim && !declared.is_empty());
-        let uses_tools = has_calls || !chat.tools.is_empty();
-        if uses_tools {
-            let probe = |messages, tools: &[Value]| self.probe(messages, tools);
-            let may_be_native = may_be_native && (is_verbatim || tools::shows_parameters(&chat.tools, probe));
-            let enforced = Vec::from_iter(chat.tools.iter().map(|tool| tool.as_enforced(chat.tool_choice.is_forced())));
-            native = self.syntax().filter(|syntax| {
-                let is_unmistakable = !chat.answers_in_json || syntax.open.starts_with('<');
-                may_be_native && is_unmistakable && syntax.can_express(&enforced)
-            });
-            if !is_verbatim {
-                is_native = native.is_some() || (may_be_native && tools::asks_for_built_in(probe));
-            }
-            call_format =
-                allowed_calls(chat, enforced, native.cloned().unwrap_or_else(|| Arc::new(CallSyntax::built_in())));
-        }
-        let described = if is_native { &[] } else { std::mem::take(&mut declared) };
+        let ToolPlan { native_syntax, template_declares_tools, call_format } =
+            if uses_tools { self.plan_tools(chat, is_verbatim, may_be_native) } else { ToolPlan::default() };
+        let offered: &[Tool] = if chat.tool_choice == ToolChoice::None { &[] } else { &chat.tools };
+        let declared = if template_declares_tools { offered } else { &[] };
+        let inlined = if template_declares_tools { &[] } else { offered };
 
         let template = self.pick(!declared.is_empty())?;
         let tools: Vec<_> = declared.iter().map(|tool| escape_special(&tool.0, vocabulary)).collect();
@@ -185,28 +195,29 @@ impl ChatTemplates {
         } else {
             history::adapt_system_messages(&mut messages, &render)?;
             history::normalize_calls(&mut messages, &mut long_numbers)?;
-            match native {
+            match native_syntax {
                 Some(syntax) if has_calls => splices = history::adapt_calls(&mut messages, syntax, &render),
-                None if uses_tools => messages = tools::inline_tools(messages, described, self.has_system()),
+                None if uses_tools => messages = tools::inline_tools(messages, inlined, self.has_system()),
                 _ => {}
             }
             history::adapt_reasoning(&mut messages, self.reasoning_tags, &render);
         }
         content_parts::adapt_parts(&mut messages, &render);
+
         let mut variables = self.variables(
             messages.into_iter().map(|message| escape_special(&message, vocabulary)).collect(),
             &tools,
             true,
         );
         variables.extend(chat.variables.iter().map(|(name, value)| (name.clone(), escape_special(value, vocabulary))));
-        let begun = begun.as_ref().and_then(|message| message["content"].as_str()).unwrap_or_default();
+        let prefill = prefill.as_ref().and_then(|message| message["content"].as_str()).unwrap_or_default();
         let think = chat.think.or(variables.get("enable_thinking").and_then(Value::as_bool));
         ensure!(
-            begun.is_empty() || think != Some(true),
+            prefill.is_empty() || think != Some(true),
             InvalidInput,
             "an answer that is already begun cannot start with a thought"
         );
-        let think = if begun.is_empty() { think } else { Some(false) };
+        let think = if prefill.is_empty() { think } else { Some(false) };
         variables.extend(think.map(|think| ("enable_thinking".into(), think.into())));
         let rendered = long_numbers.restore(self.render(template, variables, vocabulary)?);
         let mut text = splices.apply(rendered, |lead| vocabulary.escape_special(lead).into_owned());
@@ -216,17 +227,20 @@ impl ChatTemplates {
             "the chat template gave an empty prompt; give another (--chat-template)"
         );
 
-        let (can_think, tags) = (self.can_think(vocabulary), self.reasoning_tags);
+        let can_think = self.can_think(vocabulary);
+        let tags = self.reasoning_tags;
         if let Some(think) = think.filter(|_| !template.reads("enable_thinking")) {
             force_reasoning_mode(&mut text, tags, think, can_think)?;
         }
-        let reply_start = match tags.is_open(&text) {
-            _ if !begun.is_empty() => ReplyStart::Plain,
-            true => ReplyStart::Reasoning,
-            false => ReplyStart::AssistantTurn,
+        let reply_start = if !prefill.is_empty() {
+            ReplyStart::Plain
+        } else if tags.is_open(&text) {
+            ReplyStart::Reasoning
+        } else {
+            ReplyStart::AssistantTurn
         };
         let may_think = can_think && think != Some(false) && !tags.is_closed(&text);
-        text += &vocabulary.escape_special(begun);
+        text += &vocabulary.escape_special(prefill);
         Ok(RenderedChat {
             text,
             reply_start,
@@ -236,8 +250,27 @@ impl ChatTemplates {
         })
     }
 
-    /// A template that deletes from a text, or joins two, can bring the halves of a control token together. Then it is
-    /// given texts in which none can even start. That is not the rule, since templates look in them for `</think>`.
+    /// Chooses between the model's native tool call syntax and the built-in one.
+    fn plan_tools(&self, chat: &Chat, is_verbatim: bool, may_be_native: bool) -> ToolPlan<'_> {
+        let probe = |messages, tools: &[Value]| self.probe(messages, tools);
+        let may_be_native = may_be_native && (is_verbatim || tools::shows_parameters(&chat.tools, probe));
+        let enforced = Vec::from_iter(chat.tools.iter().map(|tool| tool.as_enforced(chat.tool_choice.is_forced())));
+        let native_syntax = self.syntax().filter(|syntax| {
+            // A call must not look like an answer in JSON.
+            let is_unmistakable = !chat.answers_in_json || syntax.open.starts_with('<');
+            may_be_native && is_unmistakable && syntax.can_express(&enforced)
+        });
+        let template_declares_tools =
+            is_verbatim || native_syntax.is_some() || (may_be_native && tools::asks_for_built_in(probe));
+        let syntax = native_syntax.cloned().unwrap_or_else(|| Arc::new(CallSyntax::built_in()));
+        ToolPlan { native_syntax, template_declares_tools, call_format: allowed_calls(chat, enforced, syntax) }
+    }
+
+    /// Renders the template so that no message can inject a control token.
+    ///
+    /// A template that deletes from a text, or joins two texts, can bring the halves of a control token together. To
+    /// detect that, it is also rendered with every possible start of a control token escaped. That second rendering is
+    /// used only if the first has more control tokens, since templates search messages for `</think>`.
     fn render(&self, template: &Template, variables: Map<String, Value>, vocabulary: &Vocabulary) -> Result<String> {
         let text = template.render(&variables)?;
         let mut is_guarded = false;
@@ -251,10 +284,11 @@ impl ChatTemplates {
         };
         let guarded = Map::from_iter(variables.into_iter().map(guard));
         let Some(safe) = is_guarded.then(|| template.render(&guarded).ok()).flatten() else { return Ok(text) };
-        let (written, tags) = (vocabulary.controls_in(&safe), [self.reasoning_tags.start, self.reasoning_tags.end]);
-        let is_made_up =
+        let written = vocabulary.controls_in(&safe);
+        let tags = [self.reasoning_tags.start, self.reasoning_tags.end];
+        let is_injected =
             |(control, count): (&str, usize)| !tags.contains(&control) && Some(&count) > written.get(control);
-        Ok(if vocabulary.controls_in(&text).into_iter().any(is_made_up) { safe } else { text })
+        Ok(if vocabulary.controls_in(&text).into_iter().any(is_injected) { safe } else { text })
     }
 }
 
@@ -262,7 +296,7 @@ fn is_call_or_result(message: &Value) -> bool {
     message["role"] == "tool" || message.get("tool_calls").is_some()
 }
 
-/// A template without the switch is steered by writing the start of the reply for it.
+/// Turns reasoning on or off for a template without `enable_thinking`, by prefilling the start of the reply.
 fn force_reasoning_mode(text: &mut String, tags: &ReasoningTags, think: bool, can_think: bool) -> Result<()> {
     match (think, tags.is_open(text)) {
         (true, true) => {}
@@ -289,7 +323,7 @@ fn allowed_calls(chat: &Chat, enforced: Vec<Tool>, syntax: Arc<CallSyntax>) -> O
     let tools: Vec<_> = enforced.into_iter().enumerate().filter(|(_, tool)| is_allowed(tool)).collect();
     let is_named = matches!(chat.tool_choice, ToolChoice::Named(_));
     let follows_text = syntax.tag().is_some() && !chat.answers_in_json;
-    // With no tool to call, all that is left to do is to keep the tag out of the text.
+    // If no tool may be called, the grammar is still needed to keep the call tag out of the text.
     (!tools.is_empty() || (follows_text && !chat.tools.is_empty())).then(|| ToolCallFormat {
         syntax,
         tools,

@@ -14,7 +14,7 @@ fn as_list(parts: &[String]) -> Value {
     parts.iter().map(|text| json!({"type": "text", "text": text})).collect()
 }
 
-/// Takes the parts out of a message. They are of no use once its content has been rewritten.
+/// Removes the parts from a message. They are returned only if its content has not been rewritten since.
 fn take_parts(message: &mut Value) -> Option<Vec<String>> {
     let parts: Vec<String> = serde_json::from_value(message.as_object_mut()?.shift_remove(PARTS)?).ok()?;
     (message["content"] == join_parts(&parts)).then_some(parts)

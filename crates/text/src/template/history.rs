@@ -1,4 +1,5 @@
-//! Fits messages to a template, so that it takes them and loses none. What a template needs is found by rendering.
+//! Adapts a chat's history to a template, so that the template accepts it and drops nothing. What a template needs is
+//! found by probing.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -15,7 +16,7 @@ use crate::{
     tools::{CALL_ID, CallSyntax, MAX_NAME_BYTES, probes_in},
 };
 
-/// The template's text for some messages, unless it refuses them.
+/// Renders some messages with the template. It returns `None` if the template refuses them.
 pub(super) type Render<'a> = &'a dyn Fn(Vec<Value>) -> Option<String>;
 
 fn new_message(role: &str, content: &str) -> Value {
@@ -30,9 +31,9 @@ fn is_turn(message: &Value) -> bool {
     ["user", "assistant", "tool"].iter().any(|&role| message["role"] == role)
 }
 
-/// Merges system messages as far as it takes for the template to show them all.
+/// Renames, merges and moves system messages, only as far as is needed for the template to render them all.
 pub(super) fn adapt_system_messages(messages: &mut Vec<Value>, render: Render) -> Result<()> {
-    let are_shown = |messages: &[Value]| first_dropped(messages, render) == Some(None);
+    let are_shown = |messages: &[Value]| coverage(messages, render) == Coverage::RendersAll;
     if messages.iter().all(is_turn) || are_shown(messages) {
         return Ok(());
     }
@@ -47,7 +48,7 @@ pub(super) fn adapt_system_messages(messages: &mut Vec<Value>, render: Render) -
     if let Some(first) = instructions.first_mut() {
         first["content"] = text.as_str().into();
         messages.insert(0, first.take());
-        if first_dropped(messages, render) == Some(Some(0)) {
+        if coverage(messages, render) == Coverage::Drops(0) {
             messages.remove(0);
             match messages.first_mut().filter(|first| first["role"] == "user") {
                 Some(first) => first["content"] = format!("{text}\n\n{}", content(first)).into(),
@@ -55,24 +56,39 @@ pub(super) fn adapt_system_messages(messages: &mut Vec<Value>, render: Render) -
             }
         }
     }
-    first_dropped(messages, render).flatten().map_or(Ok(()), |index| {
+    if let Coverage::Drops(index) = coverage(messages, render) {
         let role = quoted(messages[index]["role"].as_str().unwrap_or_default());
-        Err(error!(
+        return Err(error!(
             InvalidInput,
             "the chat template has no place for a message with the role {role:?}; use another role"
-        ))
-    })
+        ));
+    }
+    Ok(())
 }
 
-/// The first message that is no turn and that the template leaves out. There is no answer if it refuses them.
-fn first_dropped(messages: &[Value], render: Render) -> Option<Option<usize>> {
-    let outline = messages.iter().enumerate().filter(|(_, one)| one["role"] != "tool" && one["tool_calls"].is_null());
-    let outline = outline.map(|(index, one)| json!({"role": one["role"], "content": format!("probe_{index}_")}));
-    let shown = probes_in(&render(outline.collect())?);
-    Some((0..messages.len()).find(|index| !is_turn(&messages[*index]) && !shown.contains(index)))
+/// What a template does with the messages that are not turns, such as system messages.
+#[derive(PartialEq)]
+enum Coverage {
+    RendersAll,
+    /// It drops the message with this index, and perhaps later ones.
+    Drops(usize),
+    /// It fails to render.
+    Refuses,
 }
 
-/// Moves thoughts into blocks of the content, if only there does the template read them.
+fn coverage(messages: &[Value], render: Render) -> Coverage {
+    let probes = messages
+        .iter()
+        .enumerate()
+        .filter(|(_, message)| message["role"] != "tool" && message["tool_calls"].is_null())
+        .map(|(index, message)| json!({"role": message["role"], "content": format!("probe_{index}_")}));
+    let Some(text) = render(probes.collect()) else { return Coverage::Refuses };
+    let shown = probes_in(&text);
+    let dropped = (0..messages.len()).find(|index| !is_turn(&messages[*index]) && !shown.contains(index));
+    dropped.map_or(Coverage::RendersAll, Coverage::Drops)
+}
+
+/// Moves reasoning into `thinking` blocks of the content, if the template reads it only from there.
 pub(super) fn adapt_reasoning(messages: &mut [Value], tags: &ReasoningTags, render: Render) {
     let in_blocks = |message: &Value| {
         let reasoning = ["reasoning_content", "reasoning"].iter().find_map(|&key| message[key].as_str());
@@ -90,29 +106,33 @@ pub(super) fn adapt_reasoning(messages: &mut [Value], tags: &ReasoningTags, rend
     let has_reasoning = messages.iter().any(|message| in_blocks(message).is_some());
     if has_reasoning && in_blocks(&probe).is_some_and(is_shown) && !is_shown(probe) {
         for message in messages {
-            *message = in_blocks(message).unwrap_or_else(|| message.take());
+            if let Some(adapted) = in_blocks(message) {
+                *message = adapted;
+            }
         }
     }
 }
 
-/// What is left to do to a rendered prompt. Marks stand for that in the messages, and no message can know them.
+/// Edits to make to the prompt after rendering. A random placeholder marks their places in the messages, so no message
+/// can forge one.
 #[derive(Default)]
 pub(super) struct Splices {
-    mark: String,
+    placeholder: String,
     /// What starts a call.
     tag: String,
-    /// The texts that go before calls. A mark in the name of such a call has the number of its text.
+    /// The assistant's texts that precede calls. A placeholder in the name of such a call holds the index of its text.
     leads: Vec<String>,
 }
 
 impl Splices {
-    /// Takes out the marks, and puts in the texts after giving them to `escape_special`.
+    /// Removes the placeholders, and inserts the texts after passing them through `escape_special`.
     pub fn apply(self, text: String, escape_special: impl Fn(&str) -> String) -> String {
-        if self.mark.is_empty() {
+        if self.placeholder.is_empty() {
             return text;
         }
-        let (mut result, mut leads) = (String::new(), self.leads);
-        for (place, piece) in text.split(&self.mark).enumerate() {
+        let mut result = String::new();
+        let mut leads = self.leads;
+        for (place, piece) in text.split(&self.placeholder).enumerate() {
             if place % 2 == 0 {
                 result += piece;
             } else if let Some(lead) = piece.parse().ok().and_then(|index: usize| leads.get_mut(index))
@@ -128,37 +148,40 @@ impl Splices {
     }
 }
 
-/// Fits calls and results to the template that has this syntax. They have been through [`normalize_calls`].
+/// Adapts tool calls and results to a template with this native syntax. They must have been through
+/// [`normalize_calls`].
 pub(super) fn adapt_calls(messages: &mut Vec<Value>, syntax: &CallSyntax, render: Render) -> Splices {
-    let round = |id: &str, text: &str, more: &[Value]| {
+    let render_round_trip = |id: &str, text: &str, more: &[Value]| {
         let call = json!({"id": id, "type": "function", "function": {"name": "f", "arguments": {"a": "probe_value"}}});
         let calling = json!({"role": "assistant", "content": text, "tool_calls": [call]});
         let result = json!({"role": "tool", "tool_call_id": id, "name": "f", "content": "Done"});
         render([&[new_message("user", "Go"), calling, result], more].concat())
     };
-    if round("call_of_another_length", "", &[]).is_none() {
+    if render_round_trip("call_of_another_length", "", &[]).is_none() {
         shorten_ids(messages);
     }
     // Some templates drop the text that comes with calls. Gemma 4's puts it after their results, and ends the turn there.
-    let keeps_lead = round(CALL_ID, "probe_lead", &[])
+    let keeps_lead = render_round_trip(CALL_ID, "probe_lead", &[])
         .is_some_and(|text| text.split_once("probe_value").is_some_and(|(before, _)| before.contains("probe_lead")));
     // Mistral's want an answer between a result and the user's next words. Without one, Gemma 4's leaves its turn open.
-    let (answer, next) = (new_message("assistant", "probe_answer"), new_message("user", "probe_next"));
+    let answer = new_message("assistant", "probe_answer");
+    let next = new_message("user", "probe_next");
     let plain = render(vec![new_message("user", "Go"), answer.clone()]).unwrap_or_default();
     let ending = plain.split_once("probe_answer").map_or("", |(_, ending)| ending.trim());
     let ends_turn = |more: &[Value]| {
-        let text = round(CALL_ID, "", more).unwrap_or_default();
+        let text = render_round_trip(CALL_ID, "", more).unwrap_or_default();
         let between = text.split_once("probe_value").and_then(|(_, rest)| rest.split_once("probe_next"));
         between.is_some_and(|(between, _)| between.contains(ending))
     };
     let wants_answer = !ends_turn(std::slice::from_ref(&next)) && ends_turn(&[answer, next]);
 
-    let mark = format!("mark{:016x}", RandomState::new().hash_one(()));
-    let (mut leads, mut follows_result) = (Vec::new(), false);
+    let placeholder = format!("mark{:016x}", RandomState::new().hash_one(()));
+    let mut leads = Vec::new();
+    let mut follows_result = false;
     for mut message in std::mem::take(messages) {
         if wants_answer && follows_result && message["role"] != "tool" && message["role"] != "assistant" {
-            // It is empty in the end, but templates refuse one that is empty from the start.
-            messages.push(new_message("assistant", &mark.repeat(2)));
+            // This message ends up empty, but templates refuse one that is empty when it is rendered.
+            messages.push(new_message("assistant", &placeholder.repeat(2)));
         }
         follows_result = message["role"] == "tool";
         if !keeps_lead && message["tool_calls"].is_array() {
@@ -166,16 +189,17 @@ pub(super) fn adapt_calls(messages: &mut Vec<Value>, syntax: &CallSyntax, render
             message["content"] = "".into();
             if syntax.tag().is_some() {
                 let name = &mut message["tool_calls"][0]["function"]["name"];
-                *name = format!("{mark}{}{mark}{}", leads.len(), name.as_str().unwrap_or_default()).into();
+                *name =
+                    format!("{placeholder}{}{placeholder}{}", leads.len(), name.as_str().unwrap_or_default()).into();
                 leads.push(lead);
             } else if !lead.is_empty() {
-                // Such a call counts only at the start of a reply.
+                // A call without a tag is recognised only at the start of a reply, so the text gets its own message.
                 messages.push(new_message("assistant", &lead));
             }
         }
         messages.push(message);
     }
-    Splices { mark, tag: syntax.trigger().to_owned(), leads }
+    Splices { placeholder, tag: syntax.trigger().to_owned(), leads }
 }
 
 /// Gives every call an id of the form of [`CALL_ID`]. They are numbered, so that a longer chat keeps the same ones.
@@ -202,7 +226,8 @@ fn shorten_ids(messages: &mut [Value]) {
 /// Numbers in the arguments that would lose digits are replaced by placeholders.
 pub(super) fn normalize_calls(messages: &mut [Value], long_numbers: &mut Placeholders) -> Result<()> {
     check_calls(messages)?;
-    let (mut names, mut unanswered) = (HashMap::new(), Vec::new());
+    let mut names = HashMap::new();
+    let mut unanswered = Vec::new();
     for message in messages {
         if let Some(calls) = message.get_mut("tool_calls").and_then(Value::as_array_mut) {
             unanswered.clear();
@@ -214,7 +239,8 @@ pub(super) fn normalize_calls(messages: &mut [Value], long_numbers: &mut Placeho
                     _ => *arguments = json!({}),
                 }
                 let id = given_id(&call["id"]).unwrap_or_else(|| format!("call{:05}", names.len() + 1));
-                (call["id"], call["type"]) = (id.as_str().into(), "function".into());
+                call["id"] = id.as_str().into();
+                call["type"] = "function".into();
                 names.insert(id.clone(), call["function"]["name"].clone());
                 unanswered.push(id);
             }
@@ -236,7 +262,7 @@ fn given_id(id: &Value) -> Option<String> {
     id.as_str().filter(|id| !id.is_empty()).map(str::to_owned)
 }
 
-/// For messages that are not tidied: turns back into objects the arguments that are text only to keep their digits.
+/// For messages that are rendered verbatim: parses the arguments that were kept as text only to preserve long numbers.
 pub(super) fn parse_exact_arguments(messages: &mut [Value], long_numbers: &mut Placeholders) {
     let calls = messages.iter_mut().filter_map(|message| message.get_mut("tool_calls")?.as_array_mut()).flatten();
     for arguments in calls.filter_map(|call| call["function"].get_mut("arguments")) {
@@ -248,7 +274,7 @@ pub(super) fn parse_exact_arguments(messages: &mut [Value], long_numbers: &mut P
     }
 }
 
-/// Refuses calls that tidying would make far larger. A name is copied into any number of results.
+/// Refuses long tool names, since normalizing copies a name into any number of results.
 fn check_calls(messages: &[Value]) -> Result<()> {
     for call in messages.iter().filter_map(|message| message["tool_calls"].as_array()).flatten() {
         let name = call["function"]["name"].as_str().unwrap_or_default();

@@ -14,7 +14,7 @@ const TIME_LIMIT: Duration = Duration::from_secs(5);
 
 pub(crate) struct Template {
     source: String,
-    /// What to call it in messages.
+    /// What error messages call it.
     origin: String,
 }
 
@@ -38,7 +38,8 @@ impl Template {
         self.source.contains(text)
     }
 
-    /// It is compiled each time, so a model with a template that we cannot read still takes raw prompts.
+    /// Compiles and renders the template. Compiling is put off until now, so that a model with a broken template still
+    /// takes raw prompts.
     pub fn render(&self, variables: &Map<String, Value>) -> Result<String> {
         sandbox::render(&python::with_percent_filters(&self.source), Serde(variables).into(), TIME_LIMIT)
             .map_err(|cause| self.explain(&cause))

@@ -29,19 +29,21 @@ pub(super) fn order_results(messages: &mut Vec<Value>) -> Result<()> {
     let mut start = 0;
     while start < messages.len() {
         let rest = &messages[start..];
-        let calling = rest.iter().take_while(|message| message["role"] == "assistant").count();
-        let following = rest[calling..].iter().take_while(|message| message["role"] != "assistant").count();
-        order_turn(&mut messages[start..start + calling + following], calling)?;
-        start += calling + following;
+        let assistant_count = rest.iter().take_while(|message| message["role"] == "assistant").count();
+        let following = rest[assistant_count..].iter().take_while(|message| message["role"] != "assistant").count();
+        order_turn(&mut messages[start..start + assistant_count + following], assistant_count)?;
+        start += assistant_count + following;
     }
     messages.retain(|message| !message.is_null());
     Ok(())
 }
 
-/// The first `calling` messages are the assistant's. A result that is merged into another leaves a null.
-fn order_turn(messages: &mut [Value], calling: usize) -> Result<()> {
-    let places = Vec::from_iter((calling..messages.len()).filter(|&index| messages[index]["role"] == "tool"));
-    let Some(groups) = match_results(messages, calling, &places)? else { return Ok(()) };
+/// Orders the results of one turn. The first `assistant_count` messages are the assistant's. A result that is merged into
+/// another is replaced by null.
+fn order_turn(messages: &mut [Value], assistant_count: usize) -> Result<()> {
+    let result_indices =
+        Vec::from_iter((assistant_count..messages.len()).filter(|&index| messages[index]["role"] == "tool"));
+    let Some(groups) = match_results(messages, assistant_count, &result_indices)? else { return Ok(()) };
     let mut ordered = Vec::new();
     for group in groups {
         let contents =
@@ -51,16 +53,21 @@ fn order_turn(messages: &mut [Value], calling: usize) -> Result<()> {
         result["content"] = content.into();
         ordered.push(result);
     }
-    ordered.resize(places.len(), Value::Null);
-    for (place, result) in places.into_iter().zip(ordered) {
-        messages[place] = result;
+    ordered.resize(result_indices.len(), Value::Null);
+    for (index, result) in result_indices.into_iter().zip(ordered) {
+        messages[index] = result;
     }
     Ok(())
 }
 
-/// The results of each call that has any, in the order of the calls. With one call or none, no result can be mistaken.
-fn match_results(messages: &[Value], calling: usize, places: &[usize]) -> Result<Option<Vec<Vec<usize>>>> {
-    let calls = messages[..calling].iter().filter_map(|message| message["tool_calls"].as_array()).flatten();
+/// The message indices of the results of each call, in the order of the calls. With fewer than two calls it returns
+/// `None`, since no result can be mismatched.
+fn match_results(
+    messages: &[Value],
+    assistant_count: usize,
+    result_indices: &[usize],
+) -> Result<Option<Vec<Vec<usize>>>> {
+    let calls = messages[..assistant_count].iter().filter_map(|message| message["tool_calls"].as_array()).flatten();
     let mut calls = Vec::from_iter(calls.map(|call| Call {
         id: text(call, "id"),
         name: call["function"]["name"].as_str().unwrap_or_default(),
@@ -70,15 +77,15 @@ fn match_results(messages: &[Value], calling: usize, places: &[usize]) -> Result
         return Ok(None);
     }
     ensure!(
-        calls.len().max(places.len()) <= MAX_CALLS,
+        calls.len().max(result_indices.len()) <= MAX_CALLS,
         InvalidInput,
         "one turn of the `messages` has over {MAX_CALLS} calls or results; split it"
     );
     let have_ids = calls.iter().all(|call| call.id.is_some());
     let is_known = |id: &str| calls.iter().any(|call| call.id == Some(id));
     let mut results = Vec::new();
-    for &place in places {
-        let id = text(&messages[place], "tool_call_id");
+    for &index in result_indices {
+        let id = text(&messages[index], "tool_call_id");
         if let Some(unknown) = id.filter(|id| have_ids && !is_known(id)) {
             let unknown = quoted(unknown);
             return Err(error!(
@@ -86,15 +93,15 @@ fn match_results(messages: &[Value], calling: usize, places: &[usize]) -> Result
                 "a result has the `tool_call_id` {unknown:?}, which none of the calls before it has; give it the id of its call"
             ));
         }
-        results.push((place, id.filter(|id| is_known(id)), text(&messages[place], "name")));
+        results.push((index, id.filter(|id| is_known(id)), text(&messages[index], "name")));
     }
     // Results with an id choose first, then those with only a name. The others take the calls that are left.
     results.sort_by_key(|&(_, id, name)| (id.is_none(), name.is_none()));
-    for (place, id, name) in results {
+    for (index, id, name) in results {
         let candidates = calls.iter_mut().filter(|call| id.is_none() || call.id == id);
         let best = candidates.min_by_key(|call| (!call.results.is_empty(), name.is_some_and(|name| call.name != name)));
         if let Some(call) = best {
-            call.results.push(place);
+            call.results.push(index);
         }
     }
     let answered = calls.iter().rposition(|call| !call.results.is_empty()).map_or(0, |last| last + 1);

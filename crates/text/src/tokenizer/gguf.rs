@@ -18,10 +18,11 @@ use tokenizers::{
 use tokenmill_core::{Error, Result, error};
 use tokenmill_models::{GgufVocabulary, TokenKind};
 
-/// No SentencePiece merge builds a longer token, since finding its merges takes time by the square of its length.
+/// No SentencePiece merges are derived for a longer token, since finding them takes time quadratic in its length.
 const MAX_MERGED_BYTES: usize = 1024;
 
-/// How a family of byte-level vocabularies splits text into words. GGUF stores only a name for it.
+/// How a family of byte-level BPE vocabularies splits text into words. GGUF stores only its name, in
+/// `tokenizer.ggml.pre`.
 struct PreTokenizerSpec {
     names: &'static [&'static str],
     patterns: &'static [&'static str],
@@ -108,7 +109,7 @@ fn with_merges(vocabulary: Vocab, merges: Vec<String>) -> Result<BpeBuilder> {
     Ok(bpe(vocabulary, merges.collect::<Result<_>>()?))
 }
 
-/// It has no cache of words, which would take up to 80 MiB in each thread.
+/// A BPE model without the word cache, which would take up to 80 MiB in each thread.
 fn bpe(vocabulary: Vocab, merges: Merges) -> BpeBuilder {
     BPE::builder().vocab_and_merges(vocabulary, merges).cache_capacity(0)
 }
@@ -195,7 +196,8 @@ mod tests {
         let mut tokens = Vec::from_iter((0..=10).map(|power| "a".repeat(1 << power)));
         let longer = "a".repeat(1024) + "b";
         tokens.extend(["b".to_owned(), longer.clone()]);
-        let (kinds, scores) = (vec![TokenKind::Text; 13], (0..13).map(|id| -f64::from(id)).collect());
+        let kinds = vec![TokenKind::Text; 13];
+        let scores = (0..13).map(|id| -f64::from(id)).collect();
         let source = GgufVocabulary { model: "llama".into(), tokens, kinds, scores, ..GgufVocabulary::default() };
         assert_eq!(build(source).unwrap().0.encode_fast(longer, false).unwrap().get_ids(), [10, 11]);
     }

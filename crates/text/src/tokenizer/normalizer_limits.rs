@@ -1,33 +1,37 @@
-//! Bounds how much longer the steps of a `tokenizer.json` can make a text. Sixty that each double it would fill any memory.
+//! Limits how much the normalizers and pre-tokenizers of a `tokenizer.json` can expand a text. Sixty steps that each
+//! double it would fill any memory.
 
 use tokenizers::{NormalizerWrapper, PreTokenizerWrapper, Result, Tokenizer};
 
-/// The worst cases of all steps are multiplied, which gives 12 for Llama 2, and 132 for the multilingual MiniLM.
-const MAX_GROWTH: usize = 4096;
+/// The limit on the product of the worst-case expansions of all steps. That is 12 for Llama 2, and 132 for the
+/// multilingual MiniLM.
+const MAX_EXPANSION: usize = 4096;
 
-/// Judges the normalizer of a file that has yet to be read, since reading it already normalizes the added tokens.
+/// Checks the normalizer before the file is parsed, since parsing already normalizes the added tokens.
 pub(super) fn check_file(json: &str) -> Result<()> {
     let read = |text| serde_json::Deserializer::from_str(text).into_iter::<NormalizerWrapper>().next()?.ok();
-    values_of(json, "normalizer").filter_map(read).try_for_each(|normalizer| check(of_normalizer(&normalizer)))
+    values_of(json, "normalizer").filter_map(read).try_for_each(|normalizer| check(normalizer_expansion(&normalizer)))
 }
 
-/// Judges all the steps together.
+/// Checks all the steps together.
 pub(super) fn check_tokenizer(tokenizer: &Tokenizer) -> Result<()> {
-    let normalized = tokenizer.get_normalizer().map_or(1, of_normalizer);
-    check(normalized.saturating_mul(tokenizer.get_pre_tokenizer().map_or(1, of_pre_tokenizer)))
+    let normalized = tokenizer.get_normalizer().map_or(1, normalizer_expansion);
+    check(normalized.saturating_mul(tokenizer.get_pre_tokenizer().map_or(1, pre_tokenizer_expansion)))
 }
 
-fn check(growth: usize) -> Result<()> {
-    if growth <= MAX_GROWTH {
+fn check(expansion: usize) -> Result<()> {
+    if expansion <= MAX_EXPANSION {
         Ok(())
     } else {
-        Err(format!("it could make a text over {MAX_GROWTH} times as long").into())
+        Err(format!("it could make a text over {MAX_EXPANSION} times as long").into())
     }
 }
 
 /// The rest of the text after each such key of the outermost object. Parsing all of it would copy the vocabulary.
 fn values_of<'a>(json: &'a str, key: &'a str) -> impl Iterator<Item = &'a str> {
-    let (mut depth, mut opened, mut is_escaped) = (0isize, None, false);
+    let mut depth = 0isize;
+    let mut opened = None;
+    let mut is_escaped = false;
     json.bytes().enumerate().filter_map(move |(at, byte)| {
         match (byte, opened) {
             _ if std::mem::take(&mut is_escaped) => {}
@@ -47,13 +51,14 @@ fn values_of<'a>(json: &'a str, key: &'a str) -> impl Iterator<Item = &'a str> {
     })
 }
 
-/// The most bytes that one can become. The figures for Unicode's forms are those of its standard.
-fn of_normalizer(step: &NormalizerWrapper) -> usize {
+/// A normalizer's worst-case expansion, in output bytes per input byte. The figures for the normalization forms are
+/// from the Unicode standard.
+fn normalizer_expansion(step: &NormalizerWrapper) -> usize {
     use NormalizerWrapper::*;
     // The crate shows some settings only in this way.
     let settings = || serde_json::to_value(step).unwrap_or_default();
     match step {
-        Sequence(steps) => steps.as_ref().iter().map(of_normalizer).fold(1, usize::saturating_mul),
+        Sequence(steps) => steps.as_ref().iter().map(normalizer_expansion).fold(1, usize::saturating_mul),
         Replace(replace) => match settings()["pattern"]["String"].as_str().map_or(0, str::len) {
             // It may match before and after each character.
             0 => 1 + 2 * replace.content.len(),
@@ -69,10 +74,10 @@ fn of_normalizer(step: &NormalizerWrapper) -> usize {
     }
 }
 
-fn of_pre_tokenizer(step: &PreTokenizerWrapper) -> usize {
+fn pre_tokenizer_expansion(step: &PreTokenizerWrapper) -> usize {
     match step {
         PreTokenizerWrapper::Sequence(steps) => {
-            steps.as_ref().iter().map(of_pre_tokenizer).fold(1, usize::saturating_mul)
+            steps.as_ref().iter().map(pre_tokenizer_expansion).fold(1, usize::saturating_mul)
         }
         PreTokenizerWrapper::Metaspace(step) => 1 + step.get_replacement().len_utf8(),
         // It may put a space before each piece, and then spells a byte with up to two.
@@ -108,6 +113,6 @@ mod tests {
     fn a_map_of_characters_grows_by_its_longest_replacement() {
         // A trie of eight bytes, then `a`, `bcdef` and `gh`.
         let json = r#"{"type": "Precompiled", "precompiled_charsmap": "CAAAAHh4eHh4eHh4YQBiY2RlZgBnaAA="}"#;
-        assert_eq!(of_normalizer(&serde_json::from_str(json).unwrap()), 5);
+        assert_eq!(normalizer_expansion(&serde_json::from_str(json).unwrap()), 5);
     }
 }

@@ -1,7 +1,7 @@
-//! Reads a `tokenizer.json` with the crate's cache of words turned off.
+//! Parses a `tokenizer.json` with the word cache of the `tokenizers` crate turned off.
 //!
-//! That cache keeps 10,000 words for each thread, at up to 8 KiB each, and for Gemma a whole message is one word. A tokenizer
-//! lends its model only to be read, so the model is changed while it is parsed.
+//! That cache keeps 10,000 words for each thread, at up to 8 KiB each, and for Gemma a whole message is one word. A
+//! parsed tokenizer gives no mutable access to its model, so the cache is turned off during parsing.
 
 use std::{
     collections::HashMap,

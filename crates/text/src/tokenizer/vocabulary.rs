@@ -1,4 +1,7 @@
-//! Wraps the `tokenizers` crate: encodes text whose control tokens are shielded or not, and gives each token's bytes.
+//! Wraps the `tokenizers` crate: encodes text with or without its special tokens, and gives each token's bytes.
+//!
+//! A rendered prompt mixes the template's control tokens with untrusted text. Before rendering, [`ESCAPE`] is inserted
+//! into every control token in that text. It is removed again after the real control tokens have been matched.
 
 use std::{
     borrow::Cow,
@@ -24,10 +27,10 @@ use super::{
 };
 use crate::reasoning::REASONING_TAGS;
 
-/// Tags that are part of a reply's text even if a model marks them special, as those of thoughts are.
+/// Tags that stay in the text of a reply even if a model marks them special. Reasoning tags do too.
 const VISIBLE_TAGS: [&str; 2] = ["<tool_call>", "</tool_call>"];
 
-/// A token that is matched whole.
+/// An added token, which is matched whole before the rest of the text is tokenized.
 struct Added {
     spelling: String,
     /// Whether the model marks it special, which keeps it out of a reply's text.
@@ -39,17 +42,19 @@ struct Added {
 pub(crate) struct Vocabulary {
     tokenizer: Tokenizer,
     pub(super) windows: Windows,
-    /// Whether tokens spell each byte as one printable character, as GPT-2's do. Otherwise they are SentencePiece's.
+    /// Whether this is byte-level BPE, which writes each byte as one printable character. Otherwise it is
+    /// SentencePiece.
     byte_level: bool,
     /// Whether the model's format expects BOS when it does not say.
     adds_bos: Option<bool>,
-    /// Whether a space is put before text, which the start of a reply then repeats.
+    /// Whether the tokenizer adds a dummy prefix space, which the first token of a reply then has too.
     pub prefixes_space: bool,
     added: HashMap<u32, Added>,
+    /// Finds the text of any control token.
     controls: AhoCorasick,
-    /// The marks that control tokens start with, such as `<`.
+    /// The punctuation characters that control tokens start with, such as `<`.
     control_starts: BTreeSet<char>,
-    /// Whether some control token is looked for in the normalized text, where another spelling may have become its own.
+    /// Whether some control token is matched after normalization, which can turn other text into it.
     normalizes_controls: bool,
     longest_token: OnceLock<usize>,
 }
@@ -74,14 +79,10 @@ impl Vocabulary {
             DecoderWrapper::Sequence(steps) => steps.get_decoders().iter().any(is_byte_level),
             single => is_byte_level(single),
         });
-        // Some models leave their role markers unflagged. GGUF converters go by the look of them too.
-        let is_marker = |text: &str| {
-            let inside = text.strip_prefix('<').and_then(|text| text.strip_suffix('>')).unwrap_or_default();
-            inside.len() > 2 && (inside.starts_with(['|', '｜']) || inside.ends_with('|'))
-        };
+
         let describe = |token: AddedToken| Added {
             is_special: token.special,
-            is_control: token.special || is_marker(&token.content),
+            is_control: token.special || looks_like_role_marker(&token.content),
             spelling: token.content,
         };
         let added: HashMap<_, _> =
@@ -126,9 +127,9 @@ impl Vocabulary {
         self.added.contains_key(&id)
     }
 
-    /// The id that starts every text, given the model's BOS token and what its settings say about adding it.
+    /// The BOS id to add to every text, given the model's BOS token and its `add_bos_token` setting.
     pub fn bos(&self, named: Option<u32>, add: Option<bool>) -> Option<u32> {
-        // A tokenizer.json says it by putting the token before even an empty text.
+        // A tokenizer.json asks for BOS through its post-processor, which adds it even to an empty text.
         let inserted = catch_panic(|| self.tokenizer.encode_fast("", true))
             .ok()
             .and_then(|encoding| encoding.get_ids().first().copied());
@@ -139,9 +140,10 @@ impl Vocabulary {
     /// The ids that an encoder's tokenizer puts before and after a text.
     pub fn encoder_affixes(&self) -> [Vec<u32>; 2] {
         let Ok(sample) = catch_panic(|| self.tokenizer.encode_fast("a", true)) else { return Default::default() };
-        let (ids, marks) = (sample.get_ids(), sample.get_special_tokens_mask());
-        let (before, after) =
-            (marks.iter().take_while(|&&mark| mark == 1), marks.iter().rev().take_while(|&&mark| mark == 1));
+        let ids = sample.get_ids();
+        let marks = sample.get_special_tokens_mask();
+        let before = marks.iter().take_while(|&&mark| mark == 1);
+        let after = marks.iter().rev().take_while(|&&mark| mark == 1);
         [ids[..before.count()].to_vec(), ids[ids.len() - after.count()..].to_vec()]
     }
 
@@ -156,21 +158,26 @@ impl Vocabulary {
         if text.contains(ESCAPE) { text.replace(ESCAPE, &String::from_iter([ESCAPE; 2])).into() } else { text.into() }
     }
 
-    /// Prepares text for [`Self::encode`] so that it stays text, by breaking up each spelling of a control token.
+    /// Prepares text for [`Self::encode`] so that no control token is matched in it, by inserting [`ESCAPE`] into each.
     pub fn escape_special<'a>(&self, text: &'a str) -> Cow<'a, str> {
         let text = Self::escape_raw(text);
         if !self.controls.is_match(&*text) {
             return text;
         }
         let mut escaped = String::with_capacity(text.len());
-        self.cut_controls(&text).for_each(|piece| escaped.extend([piece, ESCAPE.encode_utf8(&mut [0; 4])]));
+        for piece in self.cut_controls(&text) {
+            escaped.push_str(piece);
+            escaped.push(ESCAPE);
+        }
         escaped.pop();
         escaped.into()
     }
 
-    /// Shields, in text that went through [`Self::escape_special`], every mark that a control token could start with.
+    /// Also escapes every character that could start a control token, in text that went through
+    /// [`Self::escape_special`].
     pub fn escape_special_starts(&self, text: &str) -> String {
-        let (mut escaped, mut rest) = (String::with_capacity(text.len()), text.chars());
+        let mut escaped = String::with_capacity(text.len());
+        let mut rest = text.chars();
         while let Some(character) = rest.next() {
             escaped.push(character);
             if self.control_starts.contains(&character) && !rest.as_str().starts_with(ESCAPE) {
@@ -180,7 +187,7 @@ impl Vocabulary {
         escaped
     }
 
-    /// How often each control token is spelled.
+    /// Counts the occurrences of each control token.
     pub fn controls_in<'a>(&self, text: &'a str) -> HashMap<&'a str, usize> {
         let mut counts = HashMap::new();
         for found in self.controls.find_overlapping_iter(text) {
@@ -189,14 +196,16 @@ impl Vocabulary {
         counts
     }
 
-    /// Cuts text after the first character of each spelling of a control token.
+    /// Splits text after the first character of each control token in it.
     fn cut_controls<'a>(&self, text: &'a str) -> impl Iterator<Item = &'a str> {
-        // Spellings are found in the order of their ends. A list of their starts could take 8 times the text's memory.
+        // Matches come in the order of their ends, so their starts are collected first. A list of starts could take 8
+        // times the memory of the text, so flags are used.
         let mut is_cut = vec![false; text.len() + 1];
         for found in self.controls.find_overlapping_iter(text) {
             is_cut[text.ceil_char_boundary(found.start() + 1)] = true;
         }
-        let (ends, mut start) = ((1..=text.len()).filter(move |&end| is_cut[end] || end == text.len()), 0);
+        let ends = (1..=text.len()).filter(move |&end| is_cut[end] || end == text.len());
+        let mut start = 0;
         ends.map(move |end| &text[std::mem::replace(&mut start, end)..end])
     }
 
@@ -215,7 +224,7 @@ impl Vocabulary {
         self.windows.encode(text, max_tokens, &|bytes| self.spans(text, bytes))
     }
 
-    /// The tokens of some bytes of a text, taken alone.
+    /// Tokenizes a byte range of a text on its own.
     pub(super) fn spans(&self, text: &str, bytes: Range<usize>) -> Result<Vec<TokenSpan>> {
         let mut spans = Vec::new();
         catch_panic(|| self.encode_piece(&text[bytes.clone()], bytes.start, &mut spans))
@@ -223,7 +232,8 @@ impl Vocabulary {
         Ok(spans)
     }
 
-    /// The crate's own pipeline, with the shields taken out once control tokens have been matched.
+    /// The pipeline of the `tokenizers` crate, with one more step: escapes are removed once control tokens have been
+    /// matched.
     fn encode_piece(&self, text: &str, offset: usize, spans: &mut Vec<TokenSpan>) -> tokenizers::Result<()> {
         let tokenizer = &self.tokenizer;
         let mut parts = tokenizer.get_added_vocabulary().extract_and_normalize(tokenizer.get_normalizer(), text);
@@ -254,7 +264,9 @@ impl Vocabulary {
             Ok(tokens)
         })?;
         for (_, (start, end), tokens) in parts.get_splits(OffsetReferential::Original, OffsetType::Byte) {
-            let (tokens, start, end) = (tokens.as_deref().unwrap_or_default(), offset + start, offset + end);
+            let tokens = tokens.as_deref().unwrap_or_default();
+            let start = offset + start;
+            let end = offset + end;
             spans.extend(tokens.iter().enumerate().map(|(index, token)| TokenSpan {
                 id: token.id,
                 // The offsets of an added token are those of its normalized text.
@@ -265,7 +277,7 @@ impl Vocabulary {
         Ok(())
     }
 
-    /// A place inside each stretch of text that only normalizing has turned into a control token.
+    /// An offset at which to split each stretch of text that became a control token only through normalization.
     fn find_normalized_controls(&self, text: &str, parts: &PreTokenizedString) -> Vec<usize> {
         let splits = parts.get_splits(OffsetReferential::Original, OffsetType::Byte);
         let inside = splits.into_iter().filter_map(|(_, (start, end), tokens)| {
@@ -318,7 +330,15 @@ impl Vocabulary {
     }
 }
 
-/// The crate panics on several kinds of inconsistent file. It keeps no state between calls that a panic could damage.
+/// Whether a token has a form such as `<|user|>`. Some models do not flag their role markers as special, and GGUF
+/// converters also recognise them by their form.
+fn looks_like_role_marker(text: &str) -> bool {
+    let inside = text.strip_prefix('<').and_then(|text| text.strip_suffix('>')).unwrap_or_default();
+    inside.len() > 2 && (inside.starts_with(['|', '｜']) || inside.ends_with('|'))
+}
+
+/// Turns a panic of the `tokenizers` crate into an error. It panics on several kinds of inconsistent file, and keeps no
+/// state between calls that a panic could damage.
 fn catch_panic<T>(call: impl FnOnce() -> tokenizers::Result<T>) -> tokenizers::Result<T> {
     CATCHES_PANIC.set(true);
     let result = catch_unwind(AssertUnwindSafe(call));
@@ -379,7 +399,7 @@ fn add_tokens(tokenizer: &mut Tokenizer, listed: &[models::AddedToken]) -> token
     Ok(())
 }
 
-/// A filter that drops each shield, and keeps one of each pair.
+/// A character filter that drops each single [`ESCAPE`], and keeps one of each pair.
 fn unescape_filter() -> impl Fn(char) -> bool {
     let dropped = Cell::new(false);
     move |character| {

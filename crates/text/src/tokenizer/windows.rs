@@ -18,7 +18,7 @@ const MAX_WINDOW_BYTES: usize = 512 << 10;
 /// How far a window reaches past the one before it.
 const STEP_BYTES: usize = 16 << 10;
 
-/// The same where only a few tokens are wanted.
+/// The smallest step, for when only a few tokens are wanted.
 const LEAST_STEP_BYTES: usize = 4 << 10;
 
 /// How much of each end of a window is not trusted, apart from the room for an added token.
@@ -58,7 +58,8 @@ struct Window {
 impl Windows {
     pub fn of(tokenizer: &Tokenizer) -> Self {
         let added = tokenizer.get_added_vocabulary().get_vocab().keys();
-        // Two results of BPE that share a token can be joined there. A result is right if each pair in it is.
+        // Two BPE tokenizations that share a token can be joined there, since a tokenization is correct if each
+        // adjacent pair in it is.
         let is_plain_bpe = matches!(tokenizer.get_model(), ModelWrapper::BPE(model)
             if model.continuing_subword_prefix.is_none() && model.end_of_word_suffix.is_none());
         Self {
@@ -68,13 +69,14 @@ impl Windows {
         }
     }
 
-    /// The ids of the text. If it has more than `max_tokens`, they may be only the first of them, but still more than `max_tokens`.
+    /// The ids of the text. It may stop early, once it has more than `max_tokens`.
     pub fn encode(self, text: &str, max_tokens: usize, tokenize: Tokenize) -> Result<Vec<u32>> {
         let tokenize = &|bytes| check_cancelled().and_then(|()| tokenize(bytes));
         let step = self.step.min(max_tokens.saturating_mul(8).max(LEAST_STEP_BYTES));
         let walk = Walk { windows: Self { step, ..self }, text, tokenize };
         let bytes = 0..text.ceil_char_boundary(step);
-        let (mut window, mut ids) = (Window { tokens: tokenize(bytes.clone())?, bytes, first: 0 }, Vec::new());
+        let mut window = Window { tokens: tokenize(bytes.clone())?, bytes, first: 0 };
+        let mut ids = Vec::new();
         while window.bytes.end < text.len() {
             if let Some(cut) = walk.last_cut(&window)
                 && let Some(next) = walk.next(&window, cut)?
@@ -93,7 +95,8 @@ impl Windows {
     }
 }
 
-/// A regex that starts inside a word may end it elsewhere than one that saw its start. These steps cannot.
+/// Whether a pre-tokenizer splits only at fixed characters. A regex does not: started inside a word, it may end that
+/// word elsewhere.
 fn splits_only_at_marks(step: &PreTokenizerWrapper) -> bool {
     match step {
         PreTokenizerWrapper::Sequence(steps) => steps.as_ref().iter().all(splits_only_at_marks),
@@ -113,7 +116,8 @@ struct Walk<'a> {
 impl Walk<'_> {
     /// Whether the text can be cut before this token. That is never between two tokens of one character.
     fn is_cut(&self, tokens: &[TokenSpan], index: usize) -> bool {
-        let (before, after) = (&tokens[index - 1], &tokens[index]);
+        let before = &tokens[index - 1];
+        let after = &tokens[index];
         let are_apart = before.bytes.start < after.bytes.start && before.bytes.end <= after.bytes.start;
         are_apart && (after.starts_word || self.windows.cuts_words)
     }
@@ -129,9 +133,10 @@ impl Walk<'_> {
         cuts.rev().nth(1)
     }
 
-    /// The window that goes on from a cut, if one agrees on it.
+    /// The window that continues from a cut, if one can be found that agrees on it.
     fn next(&self, window: &Window, cut: usize) -> Result<Option<Window>> {
-        let (tokens, before) = (&window.tokens, &window.tokens[cut - 1]);
+        let tokens = &window.tokens;
+        let before = &window.tokens[cut - 1];
         let is_early = |index: usize| tokens[index].bytes.start + MARGIN_BYTES <= before.bytes.start;
         let Some(first) = (1..cut).rfind(|&index| is_early(index) && self.is_cut(tokens, index)) else {
             return Ok(None);
@@ -159,7 +164,8 @@ impl Walk<'_> {
                 "over 512 KiB of the text is only white space or a few long words; break it up, or shorten it"
             )
         };
-        let (before, larger) = (tokens[..first].last().cloned(), bytes.start..self.further(bytes.clone()));
+        let before = tokens[..first].last().cloned();
+        let larger = bytes.start..self.further(bytes.clone());
         drop(tokens);
         match before {
             _ if larger.end <= bytes.end => Err(too_long()),

@@ -1,4 +1,4 @@
-//! What a string can be held to where it is written bare, with only a mark to end it.
+//! The constraints that can be enforced on a bare string: one without quotes or escapes, which ends at a marker.
 
 use serde_json::Value;
 
@@ -6,20 +6,20 @@ use crate::schema::pattern_of;
 
 pub(super) const TEXT_KEYWORDS: [&str; 3] = ["minLength", "maxLength", "format"];
 
-/// A grammar has terminals for each character that a string must have. This is the limit for a whole request.
+/// The limit on the sum of `minLength` over a request. The grammar needs terminals for each required character.
 pub(super) const MAX_MIN_LENGTH: u64 = 512;
 
 const MAX_MAX_LENGTH: u64 = 100_000;
 
 pub(crate) enum BareString {
-    /// The fewest and the most characters.
+    /// The minimum and maximum number of characters.
     Counted(u64, Option<u64>),
-    /// A regular expression. It matches neither `<` nor `>`, one of which every mark has.
+    /// A regular expression. It matches neither `<` nor `>`, one of which every marker has.
     Formatted(String),
 }
 
 impl BareString {
-    /// What a schema asks of a string, unless a grammar could not enforce that.
+    /// A schema's constraints on a string, or `None` if a grammar could not enforce them.
     pub fn of(schema: &Value) -> Option<Self> {
         let [min_count, max_count] =
             ["minLength", "maxLength"].map(|key| schema.get(key).map(|len| len.as_u64().unwrap_or(u64::MAX)));

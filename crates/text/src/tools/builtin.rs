@@ -1,16 +1,18 @@
-//! For templates that know nothing of tools: writes declarations, calls and results into ordinary messages.
+//! The built-in tool prompt, for templates without tool support. It writes definitions, calls and results into ordinary
+//! messages.
 
 use serde_json::{Value, json};
 
 use super::{Arguments, CallSyntax, Tool};
 
-/// Instructions go into the system message if the template `has_system`, and otherwise into the user's first.
+/// Rewrites a chat to use only ordinary messages. The tools are described in the system message if the template
+/// `has_system`, and otherwise in the user's first message.
 pub(crate) fn inline_tools(messages: Vec<Value>, tools: &[Tool], has_system: bool) -> Vec<Value> {
     let mut plain: Vec<Value> = Vec::new();
     let mut follows_result = false;
     for mut message in messages {
-        let (content, is_result) =
-            (message["content"].as_str().unwrap_or_default().to_owned(), message["role"] == "tool");
+        let content = message["content"].as_str().unwrap_or_default().to_owned();
+        let is_result = message["role"] == "tool";
         if is_result {
             message = json!({"role": "user", "content": format!("<tool_response>\n{content}\n</tool_response>")});
         } else if let Some(Value::Array(calls)) =
@@ -19,13 +21,8 @@ pub(crate) fn inline_tools(messages: Vec<Value>, tools: &[Tool], has_system: boo
             let calls = calls.iter().map(|call| &call["function"]);
             let calls = calls
                 .map(|call| format_call(call["name"].as_str().unwrap_or_default(), &call["arguments"].to_string()));
-            message["content"] = [content]
-                .into_iter()
-                .filter(|text| !text.is_empty())
-                .chain(calls)
-                .collect::<Vec<_>>()
-                .join("\n")
-                .into();
+            let lines = Vec::from_iter([content].into_iter().filter(|text| !text.is_empty()).chain(calls));
+            message["content"] = lines.join("\n").into();
         }
         // Results share one turn with each other and with the user's next words, since many templates want roles to alternate.
         match plain.last_mut() {

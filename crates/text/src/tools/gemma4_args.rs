@@ -1,4 +1,5 @@
-//! Gemma 4's notation for arguments: JSON with bare keys, no spaces, and strings as they are between two marks.
+//! Gemma 4's notation for tool call arguments: JSON with unquoted keys, no spaces, and unescaped strings between two
+//! markers.
 
 use serde_json::Value;
 
@@ -13,7 +14,7 @@ use crate::schema::{allowed_types, enum_values};
 /// The grammar of a value has a rule for each level, so deeper schemas get the built-in syntax.
 const MAX_DEPTH: usize = 16;
 
-/// The longest list that a schema may ask for or limit itself to.
+/// The highest `minItems` or `maxItems` that is supported.
 const MAX_ITEMS: u64 = 1000;
 
 /// Writes a value as the model would.
@@ -56,7 +57,8 @@ pub(super) fn can_express(schema: &Value, quote: &str, depth: usize) -> bool {
     }
     let numbers = ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"];
     let containers = ["type", "items", "minItems", "maxItems", "properties", "required", "additionalProperties"];
-    let (properties, more) = (&schema["properties"], &schema["additionalProperties"]);
+    let properties = &schema["properties"];
+    let more = &schema["additionalProperties"];
     let mut required = schema["required"].as_array().into_iter().flatten();
     let [min_count, max_count] =
         ["minItems", "maxItems"].map(|key| schema.get(key).map(|count| count.as_u64().unwrap_or(u64::MAX)));

@@ -1,69 +1,71 @@
-//! The fixed text of a call syntax, as models write it: not always with the template's white space.
+//! Matches the fixed texts of a tool call syntax. Models do not always write the template's white space, so it is
+//! optional.
 
 use super::{CALL_ID, is_name_character};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum MarkerPart {
     Text(String),
-    /// Any white space or none. The template writes this.
+    /// Any white space or none. It holds what the template writes.
     Gap(String),
     /// A call's id, of the model's own choosing.
     Id,
 }
 
+/// A fixed text of the syntax, as a pattern.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Marker(Vec<MarkerPart>);
 
-/// Where a mark is in a text.
+/// Where a marker is in a text.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct MarkerMatch {
-    /// Which of the marks it is.
+    /// Which of the markers it is.
     pub index: usize,
     pub start: usize,
-    /// There is none if the text ends in what may yet become the mark.
+    /// It is `None` if the text ends in a partial match.
     pub end: Option<usize>,
 }
 
 enum Match {
-    /// The mark is there, and takes this many bytes.
+    /// The marker is there, and takes this many bytes.
     Whole(usize),
-    /// The text ends before the mark does.
+    /// The text ends before the marker does.
     Partial,
     None,
 }
 
 impl Marker {
-    /// It has a gap where the text has white space, and inside braces.
+    /// Makes the pattern for a text. It has a gap where the text has white space, and just inside braces.
     pub fn new(text: &str) -> Self {
-        let mut mark = Self::default();
+        let mut marker = Self::default();
         let mut rest = text;
         while let Some(next) = rest.chars().next() {
             if let Some(after) = rest.strip_prefix(CALL_ID) {
-                mark.0.push(MarkerPart::Id);
+                marker.0.push(MarkerPart::Id);
                 rest = after;
             } else if next.is_whitespace() {
                 let before = &text[..text.len() - rest.len()];
                 let (space, after) = rest.split_at(rest.len() - rest.trim_start().len());
-                // A tool's name may adjoin the mark, and words must stay apart.
+                // A tool's name may adjoin the marker, and words must stay apart.
                 let neighbours = [before.chars().next_back(), after.chars().next()];
                 if neighbours.into_iter().all(|neighbour| neighbour.is_none_or(is_name_character)) {
-                    mark.push(MarkerPart::Text(space.into()));
+                    marker.push(MarkerPart::Text(space.into()));
                 } else {
-                    mark.push(MarkerPart::Gap(space.into()));
+                    marker.push(MarkerPart::Gap(space.into()));
                 }
                 rest = after;
             } else {
                 if next == '}' {
-                    mark.push(MarkerPart::Gap(String::new()));
+                    marker.push(MarkerPart::Gap(String::new()));
                 }
-                mark.push(MarkerPart::Text(next.into()));
+                marker.push(MarkerPart::Text(next.into()));
                 if next == '{' {
-                    mark.push(MarkerPart::Gap(String::new()));
+                    marker.push(MarkerPart::Gap(String::new()));
                 }
                 rest = &rest[next.len_utf8()..];
             }
         }
-        mark
+        marker
     }
 
     fn push(&mut self, piece: MarkerPart) {
@@ -74,7 +76,7 @@ impl Marker {
         }
     }
 
-    /// This mark and then more pieces.
+    /// This marker and then more pieces.
     pub(super) fn then(mut self, pieces: &[MarkerPart]) -> Self {
         for piece in pieces {
             self.push(piece.clone());
@@ -86,19 +88,19 @@ impl Marker {
         &self.0
     }
 
-    /// The first place where one of `marks` is or may yet be.
-    pub fn find(marks: &[Self], text: &str) -> Option<MarkerMatch> {
+    /// Finds the first full or partial match of any of `markers`.
+    pub fn find(markers: &[Self], text: &str) -> Option<MarkerMatch> {
         text.char_indices().find_map(|(start, _)| {
-            let found = Self::at_start(marks, &text[start..])?;
+            let found = Self::at_start(markers, &text[start..])?;
             Some(MarkerMatch { start, end: found.end.map(|len| start + len), ..found })
         })
     }
 
     /// As [`Marker::find`], but only at the start of the text.
-    pub fn at_start(marks: &[Self], text: &str) -> Option<MarkerMatch> {
+    pub fn at_start(markers: &[Self], text: &str) -> Option<MarkerMatch> {
         let mut partial = None;
-        for (index, mark) in marks.iter().enumerate() {
-            match mark.match_start(text) {
+        for (index, marker) in markers.iter().enumerate() {
+            match marker.match_start(text) {
                 Match::Whole(len) => return Some(MarkerMatch { index, start: 0, end: Some(len) }),
                 Match::Partial => partial = Some(MarkerMatch { index, start: 0, end: None }),
                 Match::None => {}

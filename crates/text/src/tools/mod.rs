@@ -1,4 +1,4 @@
-//! Tools: how they are declared, how a model spells a call, and how calls are read out of a reply.
+//! Tool definitions, and the syntax in which each model writes tool calls.
 
 mod bare_string;
 mod builtin;
@@ -18,7 +18,7 @@ pub(crate) use bare_string::BareString;
 pub(crate) use builtin::inline_tools;
 pub(crate) use marker::{Marker, MarkerMatch, MarkerPart};
 pub(crate) use probe::{CALL_ID, asks_for_built_in, find_syntax, probes_in, samples, shows_parameters};
-pub(crate) use syntax::{ArgumentKinds, Arguments, CallSyntax, Keyed};
+pub(crate) use syntax::{ArgumentKinds, Arguments, CallSyntax, Delimiters, Keyed};
 pub(crate) use trigger::{AfterTrigger, Trigger};
 
 use crate::{
@@ -73,7 +73,8 @@ impl Tool {
             InvalidInput,
             "`name` must be 1 to {MAX_NAME_BYTES} letters, digits, underscores, hyphens or dots"
         );
-        let (parameters, kind) = (&function["parameters"], &function["parameters"]["type"]);
+        let parameters = &function["parameters"];
+        let kind = &function["parameters"]["type"];
         let is_object = kind.is_null() || kind.as_str().is_some_and(|kind| kind.eq_ignore_ascii_case("object"));
         ensure!(
             parameters.is_null() || (parameters.is_object() && is_object),
@@ -128,18 +129,21 @@ impl Tool {
     /// Its parameters, as the schema of an object.
     pub(crate) fn schema(&self) -> Value {
         let mut fields = self.parameters().as_object().cloned().unwrap_or_default();
-        fields.extend(fields.is_empty().then(|| ("properties".into(), json!({}))));
+        if fields.is_empty() {
+            fields.insert("properties".into(), json!({}));
+        }
         fields.insert("type".into(), "object".into());
         fields.into()
     }
 
-    /// Whether what cannot be enforced is passed over. Clients offer many tools whose schemas nobody wrote for
-    /// enforcing, and unless a call is `forced` the model may call none of them.
+    /// Whether the parts of its schema that cannot be enforced are ignored, not refused. Clients offer many tools whose
+    /// schemas were not written for constrained decoding, and unless a call is `forced` the model may call none of
+    /// them.
     pub(crate) fn is_lenient(&self, forced: bool) -> bool {
         !self.0["function"]["strict"].as_bool().unwrap_or(forced)
     }
 
-    /// The tool as a grammar takes it. The model is shown the original.
+    /// The tool with its schema normalized for a grammar. The model is shown the original.
     pub(crate) fn as_enforced(&self, forced: bool) -> Self {
         let mut tool = self.clone();
         normalize(&mut tool.0["function"]["parameters"], self.is_lenient(forced));
@@ -185,14 +189,15 @@ pub struct ToolCall {
     pub arguments: String,
 }
 
-/// The calls that one reply may make, and how they are spelled.
+/// The tool calls that one reply may make, and their syntax.
 #[derive(Clone)]
 pub struct ToolCallFormat {
     pub(crate) syntax: Arc<CallSyntax>,
-    /// Those that may be called, each with its place in the request.
+    /// The tools that may be called, each with its index in the request.
     pub(crate) tools: Vec<(usize, Tool)>,
-    /// Whether the reply must be calls.
+    /// Whether the reply must consist of calls.
     pub(crate) forced: bool,
+    /// Whether there may be at most one call.
     pub(crate) single: bool,
     /// Whether free text may come first.
     pub(crate) follows_text: bool,

@@ -1,17 +1,18 @@
-//! Learns a model's call syntax from its own template, by rendering made-up calls and cutting out what was put in.
+//! Detects a model's tool call syntax from its chat template, by rendering made-up calls and removing the made-up
+//! values.
 
 use std::collections::HashSet;
 
 use serde_json::{Value, json};
 
-use super::{Arguments, CallSyntax, Keyed, Tool, gemma4_args, is_name_character};
+use super::{Arguments, CallSyntax, Delimiters, Keyed, Tool, gemma4_args, is_name_character};
 use crate::schema::visit;
 
 /// The id of every made-up call. Where a syntax has it, the model writes one of its own.
 pub(crate) const CALL_ID: &str = "call00001";
 
-/// Gemma 4 ends a turn of calls with this, and not as it ends an answer.
-const HAND_OVER: &str = "<|tool_response>";
+/// Gemma 4 ends a turn of tool calls with this, in place of its usual end of turn.
+const GEMMA4_CALLS_END: &str = "<|tool_response>";
 
 const NAMES: [&str; 2] = ["probe_one", "probe_two"];
 const KEYS: [&str; 2] = ["probe_key_a", "probe_key_b"];
@@ -44,7 +45,8 @@ pub(crate) fn asks_for_built_in(render: impl Fn(Vec<Value>, &[Value]) -> Option<
 /// Whether a template tells the model of every parameter of these tools, at any depth. Gemma 4's skips one that is
 /// named like a keyword. Each is given a description to look for.
 pub(crate) fn shows_parameters(tools: &[Tool], render: impl Fn(Vec<Value>, &[Value]) -> Option<String>) -> bool {
-    let (mut tools, mut names) = (Vec::from_iter(tools.iter().map(|tool| tool.0.clone())), Vec::new());
+    let mut tools = Vec::from_iter(tools.iter().map(|tool| tool.0.clone()));
+    let mut names = Vec::new();
     for parameters in tools.iter_mut().filter_map(|tool| tool.pointer_mut("/function/parameters")) {
         _ = visit(parameters, 0, &mut |fields| {
             let properties = fields.get_mut("properties").and_then(Value::as_object_mut);
@@ -63,11 +65,12 @@ pub(crate) fn shows_parameters(tools: &[Tool], render: impl Fn(Vec<Value>, &[Val
         || (!has_descriptions() && words().is_superset(&names.iter().map(String::as_str).collect()))
 }
 
-/// `render` gives the template's text for some messages and tools. A template has a syntax only if it shows the model
-/// all three of the tools, its calls and their results.
+/// Detects the native syntax. `render` applies the template to some messages and tools. A template has a syntax only if
+/// it renders all of the tools, the calls and their results.
 pub(crate) fn find_syntax(render: impl Fn(Vec<Value>, &[Value]) -> Option<String>) -> Option<CallSyntax> {
-    let (tools, question) = (samples(), question());
-    let calling = |calls: &[Value]| {
+    let tools = samples();
+    let question = question();
+    let message_with_calls = |calls: &[Value]| {
         let calls = calls.iter().zip(NAMES).map(|(arguments, name)| {
             json!({"id": CALL_ID, "type": "function", "function": {"name": name, "arguments": arguments}})
         });
@@ -75,32 +78,34 @@ pub(crate) fn find_syntax(render: impl Fn(Vec<Value>, &[Value]) -> Option<String
     };
     let texts = json!({KEYS[0]: TEXTS[0], KEYS[1]: TEXTS[1]});
     let result = json!({"role": "tool", "tool_call_id": CALL_ID, "name": NAMES[0], "content": "probe_result"});
-    let round = render(vec![question.clone(), calling(std::slice::from_ref(&texts)), result], &tools)?;
-    (round.contains("probe_purpose") && round.contains("probe_result")).then_some(())?;
+    let round = render(vec![question.clone(), message_with_calls(std::slice::from_ref(&texts)), result], &tools)?;
+    if !round.contains("probe_purpose") || !round.contains("probe_result") {
+        return None;
+    }
 
-    // What surrounds a plain answer is the frame of the turn, and no part of a call.
+    // The text around a plain answer delimits the turn, and is not part of a call.
     let plain = render(vec![question.clone(), json!({"role": "assistant", "content": "probe_answer"})], &tools)?;
     let (before, after) = plain.split_once("probe_answer")?;
-    let spell = |calls: &[Value]| {
-        let text = render(vec![question.clone(), calling(calls)], &tools)?;
+    let render_call = |calls: &[Value]| {
+        let text = render(vec![question.clone(), message_with_calls(calls)], &tools)?;
         let turn = text.strip_prefix(before.trim_end())?.trim_end();
-        Some(turn.strip_suffix(HAND_OVER).or(turn.strip_suffix(after.trim()))?.trim().to_owned())
+        Some(turn.strip_suffix(GEMMA4_CALLS_END).or(turn.strip_suffix(after.trim()))?.trim().to_owned())
     };
-    let one = spell(std::slice::from_ref(&texts))?;
+    let one = render_call(std::slice::from_ref(&texts))?;
     let (open, rest) = one.split_once(NAMES[0])?;
-    let after_name = |arguments: Value| Some(spell(&[arguments])?.split_once(NAMES[0])?.1.to_owned());
+    let after_name = |arguments: Value| Some(render_call(&[arguments])?.split_once(NAMES[0])?.1.to_owned());
     let (arguments, close) = json_arguments(rest, &texts)
         .map(|(lead, close)| (Arguments::Json(lead.to_owned()), close.to_owned()))
         .or_else(|| gemma4_arguments(rest, after_name))
         .or_else(|| keyed_arguments(rest, after_name).map(|(keyed, close)| (Arguments::Keyed(keyed), close)))?;
     let first_call = one.strip_suffix(&close)?;
-    let separator = spell(&[texts.clone(), texts.clone()])
+    let separator = render_call(&[texts.clone(), texts.clone()])
         .and_then(|two| Some(two.strip_prefix(first_call)?.split_once(NAMES[1])?.0.to_owned()))
         .filter(|separator| separator.rsplit(CALL_ID).next().is_some_and(|end| !end.trim().is_empty()));
     let syntax = CallSyntax { open: open.to_owned(), arguments, separator, close };
     // A name is read up to the first character that cannot be part of one.
     let ends_name = rest.starts_with(|next| !is_name_character(next));
-    (!open.is_empty() && ends_name && !syntax.marks().contains("probe_")).then_some(syntax)
+    (!open.is_empty() && ends_name && !syntax.markers().contains("probe_")).then_some(syntax)
 }
 
 /// The text before and after the arguments, if they are written as JSON.
@@ -111,18 +116,19 @@ fn json_arguments<'a>(text: &'a str, arguments: &Value) -> Option<(&'a str, &'a 
 }
 
 /// As [`keyed_arguments`], for Gemma 4's notation.
-fn gemma4_arguments(texts: &str, spell: impl Fn(Value) -> Option<String>) -> Option<(Arguments, String)> {
+fn gemma4_arguments(texts: &str, render_call: impl Fn(Value) -> Option<String>) -> Option<(Arguments, String)> {
     let (quote, _) = texts
         .strip_prefix(&format!("{{{}:", KEYS[0]))?
         .split_once(TEXTS[0])
         .filter(|(quote, _)| quote.starts_with('<'))?;
     let nested = json!({KEYS[0]: [1, true, {KEYS[1]: TEXTS[0]}], KEYS[1]: TEXTS[1]});
-    let close = spell(nested.clone())?.strip_prefix(&gemma4_args::write(&nested, quote))?.to_owned();
+    let close = render_call(nested.clone())?.strip_prefix(&gemma4_args::write(&nested, quote))?.to_owned();
     Some((Arguments::Gemma4(quote.to_owned()), close))
 }
 
-/// `texts` is what follows the name in a call with two strings. Also returns the syntax's `close`.
-fn keyed_arguments(texts: &str, spell: impl Fn(Value) -> Option<String>) -> Option<(Keyed, String)> {
+/// Detects a keyed syntax, and also returns its `close`. `texts` is what follows the name in a call with two string
+/// arguments, and `render_call` gives that text for other arguments.
+fn keyed_arguments(texts: &str, render_call: impl Fn(Value) -> Option<String>) -> Option<(Keyed, String)> {
     // What comes before the first key, between it and its value, before the second key, and after the second value.
     let cut = |text: &str, values: [&str; 2]| {
         let (first, text) = text.split_once(KEYS[0])?;
@@ -132,16 +138,18 @@ fn keyed_arguments(texts: &str, spell: impl Fn(Value) -> Option<String>) -> Opti
     };
     let [first, text_start, between, ending] = cut(texts, TEXTS)?;
     let text_end = &between[..=between.find('>')?];
-    let (next, ending) = (&between[text_end.len()..], ending.strip_prefix(text_end)?);
+    let next = &between[text_end.len()..];
+    let ending = ending.strip_prefix(text_end)?;
     let numbers: [Value; 2] = NUMBERS.map(|number| number.parse().unwrap_or_default());
-    let [_, json_start, json_between, _] = cut(&spell(json!({KEYS[0]: numbers[0], KEYS[1]: numbers[1]}))?, NUMBERS)?;
-    let bare = spell(json!({}))?;
+    let [_, json_start, json_between, _] =
+        cut(&render_call(json!({KEYS[0]: numbers[0], KEYS[1]: numbers[1]}))?, NUMBERS)?;
+    let bare = render_call(json!({}))?;
     let close = ending.char_indices().map(|(at, _)| &ending[at..]).find(|end| bare.ends_with(end))?;
     let mut keyed = Keyed {
         first,
         next: next.to_owned(),
-        text: [text_start, text_end.to_owned()],
-        json: [json_start, json_between.strip_suffix(next)?.to_owned()],
+        text: Delimiters { start: text_start, end: text_end.to_owned() },
+        json: Delimiters { start: json_start, end: json_between.strip_suffix(next)?.to_owned() },
         last: ending.strip_suffix(close)?.to_owned(),
         empty: bare.strip_suffix(close)?.to_owned(),
         nests: false,
@@ -150,13 +158,14 @@ fn keyed_arguments(texts: &str, spell: impl Fn(Value) -> Option<String>) -> Opti
     };
     let agrees = |keyed: &Keyed, value: Value| {
         let arguments = [(KEYS[0], value), (KEYS[1], TEXTS[1].into())];
-        spell(arguments.iter().cloned().collect()) == Some(keyed.write(&arguments) + close)
+        render_call(arguments.iter().cloned().collect()) == Some(keyed.write(&arguments) + close)
     };
     keyed.nests = agrees(&keyed, json!([[TEXTS[0]]]));
-    let nulls = ["null", "None"].map(|word| format!("{}{word}{}", keyed.json[0], keyed.json[1]));
-    let written = spell(json!({KEYS[0]: null})).unwrap_or_default();
+    let nulls = ["null", "None"].map(|word| format!("{}{word}{}", keyed.json.start, keyed.json.end));
+    let written = render_call(json!({KEYS[0]: null})).unwrap_or_default();
     keyed.nulls = nulls[..1 + usize::from(written.contains(&nulls[1]))].to_vec();
-    let python_true = format!("{}True{}", keyed.json[0], keyed.json[1]);
-    keyed.has_python_booleans = spell(json!({KEYS[0]: true})).is_some_and(|written| written.contains(&python_true));
+    let python_true = format!("{}True{}", keyed.json.start, keyed.json.end);
+    keyed.has_python_booleans =
+        render_call(json!({KEYS[0]: true})).is_some_and(|written| written.contains(&python_true));
     agrees(&keyed, numbers[0].clone()).then(|| (keyed, close.to_owned()))
 }

@@ -1,4 +1,4 @@
-//! How calls are spelled: `open`, a name, its arguments, then `separator` and the next name, or else `close`.
+//! A model's tool call syntax: `open`, a name, its arguments, then `separator` and the next name, or else `close`.
 
 use std::collections::HashSet;
 
@@ -12,13 +12,14 @@ use super::{
 use crate::schema::{allowed_types, enum_values, visit};
 
 /// Keywords of JSON Schema that constrain nothing.
-const NOTES: [&str; 6] = ["$schema", "$comment", "title", "description", "default", "examples"];
+const ANNOTATIONS: [&str; 6] = ["$schema", "$comment", "title", "description", "default", "examples"];
 
+/// Whether a schema has no keywords but these and annotations.
 pub(super) fn has_only(schema: &Value, known: &[&str]) -> bool {
-    schema.as_object().into_iter().flatten().all(|(key, _)| known.contains(&&**key) || NOTES.contains(&&**key))
+    schema.as_object().into_iter().flatten().all(|(key, _)| known.contains(&&**key) || ANNOTATIONS.contains(&&**key))
 }
 
-/// Whether an object asks for properties that it does not list.
+/// Whether an object schema explicitly allows properties that it does not list.
 pub(super) fn is_open(schema: &Value) -> bool {
     schema.get("additionalProperties").is_some_and(|more| *more != false)
 }
@@ -36,39 +37,47 @@ pub(crate) struct CallSyntax {
 pub(crate) enum Arguments {
     /// This text, then a JSON object.
     Json(String),
+    /// A tag for each argument, as in XML.
     Keyed(Keyed),
-    /// An object in [`gemma4_args`] notation, with this mark around its strings.
+    /// An object in [`gemma4_args`] notation, with this marker around its strings.
     Gemma4(String),
 }
 
-/// Each argument is `first` or `next`, its key, and its value between a pair of marks. After them comes `last`, or
-/// `empty` if there were none.
+/// A syntax with a tag for each argument. An argument is `first` or `next`, its key, and its value between delimiters.
+/// After the arguments comes `last`, or `empty` if there were none.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Keyed {
     pub first: String,
     pub next: String,
-    /// The marks around a string, which is written bare.
-    pub text: [String; 2],
-    /// The marks around any other value, which is written as JSON.
-    pub json: [String; 2],
+    /// The delimiters of a string, which is written bare: without quotes or escapes.
+    pub text: Delimiters,
+    /// The delimiters of any other value, which is written as JSON.
+    pub json: Delimiters,
     pub last: String,
     pub empty: String,
     /// Whether lists and objects are JSON too, and not in a notation of the model's own.
     pub nests: bool,
-    /// The ways to write null, with their marks: that of JSON, and Python's if the template has it.
+    /// The ways to write null, with their markers: that of JSON, and Python's if the template has it.
     pub nulls: Vec<String>,
     /// Whether the template writes `True` and `False`, as Python does.
     pub has_python_booleans: bool,
 }
 
+/// The texts before and after a value.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Delimiters {
+    pub start: String,
+    pub end: String,
+}
+
 /// A keyed argument that is null, true or false.
 pub(crate) struct Literal {
-    /// As the model writes it, with its marks.
+    /// As the model writes it, with its markers.
     pub written: String,
     pub json: &'static str,
 }
 
-/// The marks of a call that is a JSON object, when its arguments come before its name.
+/// The markers of a call that is a JSON object, when its arguments come before its name.
 pub(crate) struct Reversed {
     pub open: String,
     pub separator: Option<String>,
@@ -76,21 +85,23 @@ pub(crate) struct Reversed {
     pub name_lead: String,
 }
 
-/// What a keyed argument may be.
+/// The kinds of value that the schema of a keyed argument allows.
 #[derive(Default)]
 pub(crate) struct ArgumentKinds<'a> {
-    /// The strings that are listed, and the kinds of string that are described.
+    /// The strings in its `enum` or `const`.
     pub choices: Vec<&'a str>,
+    /// The constraints on any other strings that it allows.
     pub texts: Vec<BareString>,
     pub has_null: bool,
     booleans: Vec<bool>,
-    /// Whether it may be neither a string nor null, and whether it may be a list or an object.
+    /// Whether it allows a value that is neither a string nor null.
     has_others: bool,
+    /// Whether it allows an array or an object.
     nests: bool,
 }
 
 impl<'a> ArgumentKinds<'a> {
-    /// There are none if its strings cannot be written bare.
+    /// Returns `None` if the schema's strings cannot be enforced when they are written bare.
     pub fn of(schema: &'a Value) -> Option<Self> {
         let listed = schema["anyOf"].as_array().filter(|_| has_only(schema, &["anyOf"]));
         let mut forms = Self::default();
@@ -99,7 +110,9 @@ impl<'a> ArgumentKinds<'a> {
             if let Some(choices) = enum_values(form) {
                 let is_exact = has_only(form, &["type", "enum", "const"]);
                 let is_json = !choices.iter().any(|choice| choice.is_string() || choice.is_null());
-                (!choices.is_empty() && (is_exact || is_json)).then_some(())?;
+                if choices.is_empty() || !(is_exact || is_json) {
+                    return None;
+                }
                 forms.choices.extend(choices.iter().filter_map(|&choice| choice.as_str()));
                 forms.booleans.extend(choices.iter().filter_map(|choice| choice.as_bool()).filter(|_| is_plain));
                 forms.has_null |= choices.iter().any(|choice| choice.is_null());
@@ -132,10 +145,13 @@ impl<'a> ArgumentKinds<'a> {
 }
 
 impl CallSyntax {
-    /// What models without a syntax are taught. It is that of Hermes and Qwen, which many have met in training.
+    /// The syntax that is taught to a model without one. It is that of Hermes and Qwen, which many models have seen in
+    /// training.
     pub fn built_in() -> Self {
-        let (open, close) = ("<tool_call>\n{\"name\": \"", "}\n</tool_call>");
-        let (arguments, separator) = (Arguments::Json("\", \"arguments\": ".into()), Some(format!("{close}\n{open}")));
+        let open = "<tool_call>\n{\"name\": \"";
+        let close = "}\n</tool_call>";
+        let arguments = Arguments::Json("\", \"arguments\": ".into());
+        let separator = Some(format!("{close}\n{open}"));
         Self { open: open.into(), arguments, separator, close: close.into() }
     }
 
@@ -159,12 +175,13 @@ impl CallSyntax {
         }
     }
 
-    /// The other order of a call's two keys, if it is a JSON object after a tag.
+    /// The markers for a call whose arguments come before its name. That order exists if a call is a JSON object after
+    /// a tag.
     pub fn reversed(&self) -> Option<Reversed> {
         let (Arguments::Json(lead), Some(_)) = (&self.arguments, self.tag()) else { return None };
         let arguments_key = lead.strip_prefix("\",")?.trim_start();
         let name_key = &self.open[self.open.rfind("\"name\"")?..];
-        let swap = |mark: &str| Some(format!("{}{arguments_key}", mark.strip_suffix(name_key)?));
+        let swap = |marker: &str| Some(format!("{}{arguments_key}", marker.strip_suffix(name_key)?));
         Some(Reversed {
             open: swap(&self.open)?,
             separator: self.separator.as_deref().and_then(swap),
@@ -177,14 +194,15 @@ impl CallSyntax {
         self.tag().unwrap_or(&self.open)
     }
 
-    /// Whether it can say all that the parameters of these tools allow, under a grammar that enforces them.
+    /// Whether this syntax can express every value that these tools' parameters allow, and a grammar can enforce them
+    /// in it.
     pub fn can_express(&self, tools: &[Tool]) -> bool {
         let (can_express, end) = match &self.arguments {
             Arguments::Json(_) => return true,
             Arguments::Gemma4(quote) => {
                 (tools.iter().all(|tool| gemma4_args::can_express(&tool.schema(), quote, 0)), quote)
             }
-            Arguments::Keyed(keyed) => (tools.iter().all(|tool| keyed.can_express(tool.parameters())), &keyed.text[1]),
+            Arguments::Keyed(keyed) => (tools.iter().all(|tool| keyed.can_express(tool.parameters())), &keyed.text.end),
         };
         let mut counted = HashSet::new();
         _ = visit(&mut tools.iter().map(Tool::schema).collect(), 0, &mut |fields| {
@@ -193,51 +211,52 @@ impl CallSyntax {
             Ok(())
         });
         let total = counted.iter().map(|(min_count, _)| *min_count).fold(0, u64::saturating_add);
-        // Characters can be counted only up to a mark that cannot start inside itself.
+        // `minLength` can be enforced only if the first character of the end marker does not recur in it.
         let is_simple = end.chars().next().is_some_and(|first| end.matches(first).count() == 1);
         can_express && total <= if is_simple { MAX_MIN_LENGTH } else { 0 }
     }
 
     /// All its fixed texts, a line each.
-    pub fn marks(&self) -> String {
-        let mut marks = vec![&self.open, &self.close];
-        marks.extend(&self.separator);
+    pub fn markers(&self) -> String {
+        let mut markers = vec![&self.open, &self.close];
+        markers.extend(&self.separator);
         match &self.arguments {
-            Arguments::Json(mark) | Arguments::Gemma4(mark) => marks.push(mark),
+            Arguments::Json(marker) | Arguments::Gemma4(marker) => markers.push(marker),
             Arguments::Keyed(Keyed { first, next, text, json, last, empty, .. }) => {
-                marks.extend([first, next, last, empty].into_iter().chain(text).chain(json));
+                markers.extend([first, next, last, empty, &text.start, &text.end, &json.start, &json.end]);
             }
         }
-        marks.into_iter().map(|mark| format!("{mark}\n")).collect()
+        markers.into_iter().map(|marker| format!("{marker}\n")).collect()
     }
 }
 
 impl Keyed {
-    /// The words that an argument of these forms may be.
-    pub fn words(&self, forms: &ArgumentKinds) -> Vec<Literal> {
+    /// The literals that an argument of these kinds may be.
+    pub fn literals(&self, forms: &ArgumentKinds) -> Vec<Literal> {
         let nulls = self.nulls.iter().filter(|_| forms.has_null);
-        let mut words = Vec::from_iter(nulls.map(|null| Literal { written: null.clone(), json: "null" }));
+        let mut literals = Vec::from_iter(nulls.map(|null| Literal { written: null.clone(), json: "null" }));
         for &boolean in forms.booleans.iter().filter(|_| self.has_python_booleans) {
             let (python, json) = if boolean { ("True", "true") } else { ("False", "false") };
-            words.push(Literal { written: format!("{}{python}{}", self.json[0], self.json[1]), json });
+            literals.push(Literal { written: format!("{}{python}{}", self.json.start, self.json.end), json });
         }
-        words
+        literals
     }
 
     fn can_express(&self, parameters: &Value) -> bool {
         let can_express = |forms: ArgumentKinds| {
             let is_clear = |choice: &&str| {
-                let spelled = format!("{}{choice}{}", self.text[0], self.text[1]);
-                !(choice.contains(&self.text[1]) || (forms.has_null && self.nulls.contains(&spelled)))
+                let spelled = format!("{}{choice}{}", self.text.start, self.text.end);
+                !(choice.contains(&self.text.end) || (forms.has_null && self.nulls.contains(&spelled)))
             };
             // A bare `7` could be a string or a number, so only null can stand beside strings.
-            match forms.is_text() {
-                true => !forms.has_others && forms.choices.iter().all(is_clear),
-                false => self.nests || !forms.nests,
+            if forms.is_text() {
+                !forms.has_others && forms.choices.iter().all(is_clear)
+            } else {
+                self.nests || !forms.nests
             }
         };
-        let (properties, mut required) =
-            (&parameters["properties"], parameters["required"].as_array().into_iter().flatten());
+        let properties = &parameters["properties"];
+        let mut required = parameters["required"].as_array().into_iter().flatten();
         has_only(parameters, &["type", "properties", "required", "additionalProperties"])
             && !is_open(parameters)
             && !parameters.to_string().contains("\"$ref\"")
@@ -252,10 +271,12 @@ impl Keyed {
     pub(super) fn write(&self, arguments: &[(&str, Value)]) -> String {
         let mut written = String::new();
         for (key, value) in arguments {
-            let ([start, end], value) =
-                value.as_str().map_or((&self.json, value.to_string()), |text| (&self.text, text.into()));
-            written +=
-                &format!("{}{key}{start}{value}{end}", if written.is_empty() { &self.first } else { &self.next });
+            let (Delimiters { start, end }, value) = match value.as_str() {
+                Some(text) => (&self.text, text.to_owned()),
+                None => (&self.json, value.to_string()),
+            };
+            let lead = if written.is_empty() { &self.first } else { &self.next };
+            written += &format!("{lead}{key}{start}{value}{end}");
         }
         written + if arguments.is_empty() { &self.empty } else { &self.last }
     }

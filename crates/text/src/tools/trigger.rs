@@ -1,10 +1,11 @@
-//! When a call has begun. The grammar and the parser must agree on that, so both ask here.
+//! Triggers: the texts at which a tool call begins. The grammar and the parser must agree on them, so both get them
+//! here.
 
 use super::{Arguments, Marker, MarkerPart, ToolCallFormat};
 
 /// Text that turns a reply into a call.
 pub(crate) struct Trigger {
-    pub mark: Marker,
+    pub marker: Marker,
     pub next: AfterTrigger,
 }
 
@@ -19,36 +20,36 @@ pub(crate) enum AfterTrigger {
 }
 
 impl ToolCallFormat {
-    /// A tag alone is no call, since a text may mention it. What follows the tag in the syntax must follow it in the text.
-    /// Where that is only a name, or there is no tag, it must be the name of a tool.
+    /// The triggers within the answer. A tag alone is not one, since ordinary text may mention it: the rest of the
+    /// opening marker must follow. If the marker is only the tag, or has no tag, a tool's name must follow.
     pub(crate) fn answer_triggers(&self) -> Vec<Trigger> {
         let syntax = &self.syntax;
         if syntax.tag().is_none_or(|tag| syntax.open.trim_end() == tag) {
             return self.reasoning_triggers();
         }
-        let open = Trigger { mark: syntax.open_marker(&syntax.open), next: AfterTrigger::Name(String::new()) };
+        let open = Trigger { marker: syntax.open_marker(&syntax.open), next: AfterTrigger::Name(String::new()) };
         [open].into_iter().chain(self.reversed_trigger()).collect()
     }
 
-    /// A thought may spell out the form of a call, so there it takes a tool's name to begin one.
+    /// The triggers within reasoning. Reasoning may quote the form of a call, so these always include a tool's name.
     pub(crate) fn reasoning_triggers(&self) -> Vec<Trigger> {
         let syntax = &self.syntax;
         let open = syntax.open_marker(&syntax.open);
         let names = Vec::from_iter(self.tools.iter().map(|(_, tool)| tool.name()));
         let mut triggers = Vec::new();
         for &name in &names {
-            let mark = open.clone().then(&[MarkerPart::Text(name.into())]);
+            let marker = open.clone().then(&[MarkerPart::Text(name.into())]);
             match &syntax.arguments {
                 // Other JSON may start with the same name.
                 Arguments::Json(lead) if syntax.tag().is_none() => {
                     triggers.push(Trigger {
-                        mark: mark.then(Marker::new(lead).pieces()),
+                        marker: marker.then(Marker::new(lead).pieces()),
                         next: AfterTrigger::Arguments(name.into()),
                     });
                 }
                 // The trigger of the shorter name comes first.
                 _ if names.iter().any(|&other| other != name && name.starts_with(other)) => {}
-                _ => triggers.push(Trigger { mark, next: AfterTrigger::Name(name.into()) }),
+                _ => triggers.push(Trigger { marker, next: AfterTrigger::Name(name.into()) }),
             }
         }
         triggers.extend(self.reversed_trigger());
@@ -57,6 +58,6 @@ impl ToolCallFormat {
 
     fn reversed_trigger(&self) -> Option<Trigger> {
         let reversed = self.syntax.reversed()?;
-        Some(Trigger { mark: self.syntax.open_marker(&reversed.open), next: AfterTrigger::ArgumentsFirst })
+        Some(Trigger { marker: self.syntax.open_marker(&reversed.open), next: AfterTrigger::ArgumentsFirst })
     }
 }

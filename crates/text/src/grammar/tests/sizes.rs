@@ -51,7 +51,7 @@ fn call(template: &str, name: &str, keys: &[String]) -> String {
 }
 
 impl Started {
-    /// The guide after a text that it must allow.
+    /// The matcher after a text that it must allow.
     fn after(&self, text: &str) -> GrammarMatcher {
         let mut matcher = self.matcher.clone();
         for id in self.tokenizer.encode_raw(text).unwrap() {
@@ -73,7 +73,8 @@ fn lexer_bytes(matcher: &GrammarMatcher) -> usize {
 #[test]
 fn a_clone_shares_nothing_that_changes() {
     let start = || answering(json!({"type": "string", "maxLength": 400})).unwrap();
-    let (started, fresh) = (start(), start().after("\"a"));
+    let started = start();
+    let fresh = start().after("\"a");
     let begun = Started { matcher: started.after("\"a"), ..start() };
     started.after(&format!("\"{}", "b".repeat(300)));
     begun.after(&"b".repeat(300));
@@ -88,7 +89,8 @@ fn ten_times_the_optional_properties_open_few_more_rules() {
         let matcher = answering(integers(count)).unwrap().after(&ones([0, 7, count - 1].map(key)));
         matcher.parser().parser_stats().all_items
     };
-    let (few, many) = (items(200), items(2000));
+    let few = items(200);
+    let many = items(2000);
     assert!(many < 3 * few, "{few} {many}");
 }
 
@@ -149,7 +151,8 @@ fn members_are_counted_in_an_object_of_any_size() {
         (schema["minProperties"], schema["maxProperties"]) =
             (min_count.into(), (max_count > 0).then_some(max_count).into());
         schema["additionalProperties"] = is_open.into();
-        let (answer, arguments) = (answering(schema.clone()).unwrap(), call_format("tagged", schema).unwrap());
+        let answer = answering(schema.clone()).unwrap();
+        let arguments = call_format("tagged", schema).unwrap();
         for (listed, unlisted) in [0, 1, 2, 4].into_iter().flat_map(|listed| [(listed, 0), (listed, 2)]) {
             let mut indices = [&[1, 60], &[69, 0, 2, 40][..listed]].concat();
             indices.sort();
@@ -243,7 +246,8 @@ fn many_tools(count: usize, strict: bool) -> Vec<Tool> {
 fn assert_the_last_can_be_called(mut script: Script, template: &str, count: usize, strict: bool) {
     script.chat.set_tools(many_tools(count, strict));
     let started = script.start().unwrap();
-    let (name, first) = (format!("tool_{}", count - 1), 20 * (count - 1));
+    let name = format!("tool_{}", count - 1);
+    let first = 20 * (count - 1);
     let keys = [first + 2, first].map(key);
     let reply = started.read(started.tokenizer.encode_raw(&call(template, &name, &keys)).unwrap());
     assert_eq!(reply.unwrap().calls, [(name.clone(), ones(&keys))], "{template}");

@@ -1,4 +1,4 @@
-//! Text and thoughts stay what they are until a call has really begun.
+//! Text and reasoning stay what they are until a call has really begun.
 
 use super::*;
 

@@ -5,7 +5,8 @@ pub(super) mod sizes;
 
 use minijinja::{Error, ErrorKind};
 
-/// Starts the detail of an error for a limit. The rest completes the sentence "TEMPLATE ...".
+/// The prefix of the error detail for an exceeded limit. What follows it completes the sentence "the chat template
+/// ...".
 pub(super) const EXCEEDED: &str = "exceeded: ";
 
 pub(super) fn exceeded(problem: &str) -> Error {

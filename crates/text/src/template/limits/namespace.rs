@@ -1,4 +1,5 @@
-//! A namespace is the only value that can change, and so the only one that could outgrow a limit after it was measured.
+//! Limits the size of Jinja namespaces. They are the only mutable values, and so the only ones that can grow after they
+//! were measured.
 
 use std::{
     collections::HashMap,
@@ -15,7 +16,7 @@ use minijinja::{
 
 use super::{exceeded, sizes};
 
-/// The attribute in which each namespace has its account. No assignment can spell it.
+/// The attribute that holds a namespace's [`Usage`]. A template cannot assign to this name.
 const USAGE: &str = "(account)";
 
 #[derive(Debug, Default)]
@@ -46,10 +47,12 @@ fn usage_of(value: &Value) -> Option<Arc<Usage>> {
 
 /// Notes that a namespace is inside another value, whose size now depends on it.
 pub(in crate::template) fn hold(namespace: &Value) {
-    usage_of(namespace).inspect(|usage| usage.is_held.store(true, Ordering::Relaxed));
+    if let Some(usage) = usage_of(namespace) {
+        usage.is_held.store(true, Ordering::Relaxed);
+    }
 }
 
-/// Judges the assignment of a value of this size.
+/// Checks the assignment of a value of this size.
 pub(in crate::template) fn check_assignment(namespace: &Value, attribute: &str, size: usize) -> Result<(), Error> {
     let Some(usage) = usage_of(namespace) else { return Ok(()) };
     if usage.is_held.load(Ordering::Relaxed) {

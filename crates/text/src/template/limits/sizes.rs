@@ -1,4 +1,5 @@
-//! Bounds the values of a template. Calls whose result can dwarf their arguments are judged before they are made.
+//! Limits the size of a template's values. A call whose result can be far larger than its arguments is checked before
+//! it runs.
 
 use std::sync::LazyLock;
 
@@ -12,13 +13,13 @@ use super::{exceeded, namespace};
 /// The largest value, counted as if nothing in it were shared. It is four times the longest prompt.
 const MAX_BYTES: usize = 64 << 20;
 
-/// Twice what JSON may have.
+/// The deepest nesting of a value, which is twice that allowed in JSON input.
 const MAX_DEPTH: usize = 256;
 
-/// What a value counts for, apart from its text and its items.
+/// The bytes that each value counts for, besides its text and its items.
 pub(in crate::template) const ITEM_BYTES: usize = 32;
 
-/// MiniJinja's types that hold more than they show. They are private, so they are known by name.
+/// MiniJinja's types whose contents cannot be measured. They are private, so they are matched by name.
 const OPAQUE: [&str; 4] = ["::Loop", "::Module", "::Cycler", "::MergeDict"];
 
 pub(in crate::template) fn check(bytes: usize) -> Result<(), Error> {
@@ -46,7 +47,7 @@ pub(in crate::template) fn of(value: &Value) -> Result<usize, Error> {
     add(value, 0, &mut total).map(|()| total)
 }
 
-/// Notes that a value is put inside another, unless it may not be.
+/// Records that a value is put inside another, and refuses the types that cannot be measured.
 pub(in crate::template) fn hold(value: &Value) -> Result<(), Error> {
     match value.as_object().map(|object| object.type_name()) {
         Some(name) if name.ends_with("::Namespace") => namespace::hold(value),
@@ -58,7 +59,7 @@ pub(in crate::template) fn hold(value: &Value) -> Result<(), Error> {
     Ok(())
 }
 
-/// Whether a value works out its items from another, as a slice does.
+/// Whether a value computes its items from another value, as a slice does.
 pub(in crate::template) fn is_lazy(value: &Value) -> bool {
     let is_stored = || {
         value.downcast_object_ref::<Vec<Value>>().is_some()
@@ -69,7 +70,8 @@ pub(in crate::template) fn is_lazy(value: &Value) -> bool {
 }
 
 pub(in crate::template) fn check_method(value: &Value, method: &str, arguments: &[Value]) -> Result<(), Error> {
-    let (Some(text), first) = (value.as_str(), arguments.first()) else { return Ok(()) };
+    let Some(text) = value.as_str() else { return Ok(()) };
+    let first = arguments.first();
     check(match method {
         "join" => first.map_or(0, |items| joined(items, text)),
         "replace" => replaced(text, arguments),
@@ -85,7 +87,8 @@ pub(in crate::template) fn guard_filters(environment: &mut Environment) {
     static PLAIN: LazyLock<Environment> = LazyLock::new(Environment::new);
     for name in ["join", "replace", "format", "trim", "pprint"] {
         environment.add_filter(name, move |value: &Value, arguments: Rest<ValueOrKwargs>| {
-            let (arguments, text) = (arguments.into_values(), || value.to_string());
+            let arguments = arguments.into_values();
+            let text = || value.to_string();
             check(match name {
                 "join" => texts(&arguments).iter().map(|separator| joined(value, separator)).max().unwrap_or(0),
                 "replace" => replaced(&text(), &arguments),
@@ -115,13 +118,15 @@ fn joined(items: &Value, separator: &str) -> usize {
 
 /// Arguments that are given by name come in any order, so each is tried as the text that is replaced.
 fn replaced(text: &str, arguments: &[Value]) -> usize {
-    let (is_ordered, texts) = (arguments.first().is_some_and(|first| !first.is_kwargs()), texts(arguments));
+    let is_ordered = arguments.first().is_some_and(|first| !first.is_kwargs());
+    let texts = texts(arguments);
     let longest = texts.iter().map(String::len).max().unwrap_or(0);
     let growth = |old: &String| text.matches(old.as_str()).count().saturating_mul(longest - old.len());
     texts.iter().take(if is_ordered { 1 } else { 3 }).map(growth).max().unwrap_or(0)
 }
 
-/// Each field starts with `opening`, may take the largest argument, and may be padded to any number that it holds.
+/// An upper bound on the size of a formatted string. Each field starts with `opening`, may take the largest argument,
+/// and may be padded to any number written in it.
 fn formatted(text: &str, opening: char, arguments: &[Value]) -> Result<usize, Error> {
     let largest = arguments.iter().try_fold(0, |largest, argument| of(argument).map(|size| size.max(largest)))?;
     let size = |field: &str| {
@@ -140,7 +145,8 @@ fn formatted(text: &str, opening: char, arguments: &[Value]) -> Result<usize, Er
     Ok(text.split(opening).skip(1).map(size).fold(0, usize::saturating_add))
 }
 
-/// Each character of the text may be compared with each of those to strip. That is work, of which 64 count as a byte.
+/// The cost of stripping, in which each character of the text may be compared with each character to strip. 64
+/// comparisons count as one byte.
 fn stripped(text: &str, characters: Option<&Value>) -> usize {
     characters.map_or(0, |characters| text.len().saturating_mul(characters.to_string().len()) / 64)
 }

@@ -8,7 +8,7 @@ use minijinja::{
 use super::{MAX_DEPTH, MAX_INDENT, invalid, sizes};
 use crate::tokenizer::ESCAPE;
 
-/// Unlike Jinja's filter, it keeps the order of keys and does not escape HTML.
+/// Transformers' `tojson` filter. Unlike Jinja's, it keeps the order of keys and does not escape HTML.
 pub(super) fn to_json(value: &Value, ensure_ascii: Option<&Value>, options: Kwargs) -> Result<String, Error> {
     let indent = match options.get::<Option<Value>>("indent")? {
         Some(indent) if !indent.is_none() => Some(
@@ -108,7 +108,8 @@ impl JsonWriter {
     }
 }
 
-/// Both languages give the shortest digits and switch to exponents at the same sizes, but Python signs and pads those.
+/// Formats a float as Python does. Rust gives the same digits and switches to an exponent at the same sizes, but Python
+/// signs and pads the exponent.
 pub(super) fn float(number: f64) -> String {
     let text = format!("{number:?}");
     match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {

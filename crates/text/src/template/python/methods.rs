@@ -7,7 +7,7 @@ use minijinja::{
 
 use super::{MAX_WIDTH, invalid, sizes};
 
-/// Returns nothing for a method that is not one of these.
+/// Calls a method, or returns `None` if it is not implemented here.
 pub(super) fn call(value: &Value, method: &str, arguments: &[Value]) -> Result<Option<Value>, Error> {
     Ok(match (value.as_str(), value.kind(), method) {
         (Some(text), ..) => return of_string(text, method, arguments),
@@ -51,8 +51,8 @@ fn of_string(text: &str, method: &str, arguments: &[Value]) -> Result<Option<Val
             pad(text, method, width, fill.unwrap_or(" "))?.into()
         }
         "zfill" => {
-            let ((width,), (sign, digits)): ((usize,), _) =
-                (from_args(arguments)?, text.split_at(text.starts_with(['+', '-']).into()));
+            let (width,): (usize,) = from_args(arguments)?;
+            let (sign, digits) = text.split_at(text.starts_with(['+', '-']).into());
             (sign.to_owned() + &pad(digits, "rjust", width.saturating_sub(sign.len()), "0")?).into()
         }
         _ => return Ok(None),
@@ -77,7 +77,8 @@ fn split(text: &str, backwards: bool, arguments: &[Value]) -> Result<Value, Erro
     let separator = options.get::<Option<&str>>("sep")?.or(separator);
     let limit = options.get::<Option<i64>>("maxsplit")?.or(limit).and_then(|limit| usize::try_from(limit).ok());
     options.assert_all_used()?;
-    let (mut rest, mut pieces) = (text, Vec::new());
+    let mut rest = text;
+    let mut pieces = Vec::new();
     loop {
         let cut = match (separator, backwards) {
             (Some(""), _) => return Err(invalid("empty separator")),
@@ -104,7 +105,7 @@ fn split(text: &str, backwards: bool, arguments: &[Value]) -> Result<Value, Erro
     Ok(pieces.into_iter().collect())
 }
 
-/// These take a start and an end, which count characters as a slice's do.
+/// `find`, `index`, `startswith` and their kin. Their optional start and end count characters, as in a slice.
 fn search(text: &str, method: &str, arguments: &[Value]) -> Result<Value, Error> {
     let (wanted, start, end): (&Value, Option<isize>, Option<isize>) = from_args(arguments)?;
     let byte = |place: isize| match usize::try_from(place) {

@@ -89,7 +89,8 @@ fn invalid(detail: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidOperation, detail.into())
 }
 
-/// Has the floats in a value print as Python's do. MiniJinja never uses an exponent, or pads none.
+/// Makes the floats in a value print as in Python, or returns `None` if none would change. MiniJinja omits the exponent
+/// or does not pad it.
 fn with_python_floats(value: &Value, depth: usize) -> Option<Value> {
     #[derive(Clone)]
     struct Float(String);
@@ -127,7 +128,7 @@ fn with_python_floats(value: &Value, depth: usize) -> Option<Value> {
     }
 }
 
-/// Jinja's filter, with its arguments in order too.
+/// Jinja's `truncate` filter, which also takes positional arguments.
 fn truncate(state: &mut State, text: &Value, arguments: Rest<Value>, options: Kwargs) -> Result<Value, Error> {
     let named = ["length", "killwords", "end", "leeway"].into_iter().enumerate();
     let named =

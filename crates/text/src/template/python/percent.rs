@@ -5,7 +5,9 @@ pub(super) const FILTER: &str = "percent";
 
 /// Rewrites each `%` that follows a string in a tag as the filter.
 pub(crate) fn with_percent_filters(source: &str) -> String {
-    let (mut result, mut rest, mut closer) = (String::new(), source, None);
+    let mut result = String::new();
+    let mut rest = source;
+    let mut closer = None;
     while let Some(next) = rest.chars().next() {
         let mut len = next.len_utf8();
         match closer {
@@ -34,7 +36,8 @@ pub(crate) fn with_percent_filters(source: &str) -> String {
 
 /// The length of the string literal that starts the text.
 fn string_len(text: &str) -> usize {
-    let (bytes, mut at) = (text.as_bytes(), 1);
+    let bytes = text.as_bytes();
+    let mut at = 1;
     while at < bytes.len() && bytes[at] != bytes[0] {
         at += if bytes[at] == b'\\' { 2 } else { 1 };
     }
@@ -43,7 +46,8 @@ fn string_len(text: &str) -> usize {
 
 /// The length of a value with its attributes, calls, subscripts and filters.
 fn operand_len(text: &str) -> usize {
-    let (mut at, mut depth) = (0, 0usize);
+    let mut at = 0;
+    let mut depth = 0usize;
     while let Some(&byte) = text.as_bytes().get(at) {
         match byte {
             b'\'' | b'"' => at += string_len(&text[at..]) - 1,

@@ -7,7 +7,7 @@ use std::{
 
 use cpu_time::ThreadTime;
 
-/// It measures the thread that made it, and must be asked on that thread.
+/// A limit on the CPU time of the thread that created it. It must be polled on that thread.
 pub(super) struct Deadline {
     limit: Duration,
     started: Instant,

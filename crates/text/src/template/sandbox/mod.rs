@@ -1,7 +1,8 @@
-//! Runs a template that nobody has vouched for, within bounds on its time, its memory and its stack.
+//! Runs an untrusted template within limits on its time, memory and stack.
 //!
-//! MiniJinja's fuel counts instructions and bytes, but one instruction may print or compare a list that holds itself, or
-//! that holds another twice, sixty deep. So checks are added to the compiled template, and no such value is ever used.
+//! MiniJinja's fuel counts instructions and bytes. But a single instruction can print or compare a list that contains
+//! itself, or one that doubles at each of sixty levels. So checks are inserted into the compiled bytecode, and they
+//! refuse such a value before it is used.
 
 mod deadline;
 
@@ -32,25 +33,26 @@ const NAME: &str = "template";
 /// hundred for each message.
 const FUEL: u64 = 20_000_000;
 
-/// The words, numbers and signs of a template. The longest published ones have about 5,000.
+/// The most lexer tokens in a template. The longest published ones have about 5,000.
 const MAX_TOKENS: usize = 1 << 15;
 
-/// The same within one tag, whose compilation can take time by the square of its length.
+/// The most lexer tokens in one tag. Compiling a tag can take quadratic time.
 const MAX_TAG_TOKENS: usize = 1 << 11;
 
 /// Each token can add a level to the compiler's recursion.
 const STACK_BYTES_PER_TOKEN: usize = 4 << 10;
 
-/// For macros that call each other, and for the levels of a value.
+/// The base stack size, for recursive macros and nested values.
 const STACK_BYTES: usize = 32 << 20;
 
-/// The tests that are added to a template, under names that it cannot spell. Those of a value hold if it is lazy.
+/// The names of the Jinja tests that are inserted as checks. A template cannot write these names. `MADE` and `STORED`
+/// return whether their value is lazy.
 const IN_TIME: &str = "(time)";
 const MADE: &str = "(made)";
 const STORED: &str = "(stored)";
 const ASSIGNED: &str = "(assigned)";
 
-/// `time_limit` is the CPU time that it may take.
+/// Renders a template on a thread with a large stack. `time_limit` is in CPU time.
 pub(super) fn render(source: &str, variables: Value, time_limit: Duration) -> Result<String, Error> {
     let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?;
     let tokens = count_tokens(source, &syntax)?;
@@ -58,8 +60,10 @@ pub(super) fn render(source: &str, variables: Value, time_limit: Duration) -> Re
     let run = || {
         let mut generator = CodeGenerator::new(NAME, source);
         generator.compile_stmt(&machinery::parse(source, NAME, syntax.clone())?);
-        let ((main, blocks), environment) = (generator.finish(), environment(Deadline::after(time_limit)));
-        let (main, blocks) = (with_checks(&main), blocks.iter().map(|(&name, it)| (name, with_checks(it))).collect());
+        let (main, blocks) = generator.finish();
+        let environment = environment(Deadline::after(time_limit));
+        let main = with_checks(&main);
+        let blocks = blocks.iter().map(|(&name, block)| (name, with_checks(block))).collect();
         let mut text = String::new();
         let output = &mut machinery::make_string_output(&mut text);
         machinery::eval(&environment, &main, variables.clone(), &blocks, output, AutoEscape::None)?;
@@ -73,9 +77,10 @@ pub(super) fn render(source: &str, variables: Value, time_limit: Duration) -> Re
     })
 }
 
-/// It stops at a mistake, and leaves that for the parser to explain.
+/// Counts the lexer tokens. It stops at a syntax error, which the parser then reports.
 fn count_tokens(source: &str, syntax: &SyntaxConfig) -> Result<usize, Error> {
-    let (mut all, mut in_tag) = (0, 0);
+    let mut all = 0;
+    let mut in_tag = 0;
     for (token, _) in machinery::tokenize(source, false, syntax.clone()).map_while(Result::ok) {
         all += 1;
         in_tag = if matches!(token, Token::VariableStart | Token::BlockStart) { 1 } else { in_tag + 1 };
@@ -88,10 +93,12 @@ fn count_tokens(source: &str, syntax: &SyntaxConfig) -> Result<usize, Error> {
     Ok(all)
 }
 
-/// The compiler works out `[0] * 99999999` and all that is done with it, where no check can reach. So each product gets a
-/// factor of 1 that is no constant.
+/// Prevents constant folding of products, by giving each a factor of 1 that is not a constant. The compiler would
+/// otherwise evaluate `[0] * 99999999`, where no check can run.
 fn without_constant_products(source: &str, syntax: &SyntaxConfig) -> String {
-    let (mut result, mut copied, mut starts_argument) = (String::new(), 0, false);
+    let mut result = String::new();
+    let mut copied = 0;
+    let mut starts_argument = false;
     for (token, span) in machinery::tokenize(source, false, syntax.clone()).map_while(Result::ok) {
         if matches!(token, Token::Mul) && !starts_argument {
             result.extend([&source[copied..span.end_offset as usize], "(1|abs)*"]);
@@ -143,10 +150,12 @@ fn environment(deadline: Deadline) -> Environment<'static> {
     environment
 }
 
-/// The instructions that stand for one, if the first of them is at `start`. Their own jumps are final.
+/// Expands one instruction into itself and its checks. `start` is the address of the first, so the jumps among them
+/// need no relocation.
 fn checked<'a>(instruction: &Instruction<'a>, start: u32) -> Vec<Instruction<'a>> {
     use Instruction::*;
-    let (own, test) = (instruction.clone(), |name| PerformTest(name, Some(1), !0));
+    let own = instruction.clone();
+    let test = |name| PerformTest(name, Some(1), !0);
     // A lazy value becomes a list, because it could hide any depth behind the items that it shows.
     let list = ApplyFilter("list", Some(1), !0);
     match *instruction {
@@ -169,14 +178,18 @@ fn checked<'a>(instruction: &Instruction<'a>, start: u32) -> Vec<Instruction<'a>
     }
 }
 
+/// Inserts the checks into a program, and relocates its jumps.
 fn with_checks<'a>(plain: &Instructions<'a>) -> Instructions<'a> {
     use Instruction::*;
     let all = || (0..).map_while(|index| plain.get(index));
     let mut starts = vec![0];
-    all().for_each(|instruction| starts.push(starts[starts.len() - 1] + checked(instruction, 0).len() as u32));
+    for instruction in all() {
+        starts.push(starts[starts.len() - 1] + checked(instruction, 0).len() as u32);
+    }
     let mut result = Instructions::new(plain.name(), plain.source());
     for (index, instruction) in all().enumerate() {
-        let (mut instruction, line) = (instruction.clone(), plain.get_line(index as u32).unwrap_or(1) as u16);
+        let mut instruction = instruction.clone();
+        let line = plain.get_line(index as u32).unwrap_or(1) as u16;
         if let Iterate(target)
         | Jump(target)
         | JumpIfFalse(target)
@@ -186,7 +199,9 @@ fn with_checks<'a>(plain: &Instructions<'a>) -> Instructions<'a> {
         {
             *target = starts.get(*target as usize).copied().unwrap_or(*target);
         }
-        checked(&instruction, starts[index]).into_iter().for_each(|step| _ = result.add_with_line(step, line));
+        for step in checked(&instruction, starts[index]) {
+            result.add_with_line(step, line);
+        }
     }
     result
 }

@@ -96,7 +96,8 @@ fn stripping(name: &str) -> Value {
 
 /// The ids, and the lengths of the largest window and of them all.
 fn measure(vocabulary: &Vocabulary, text: &str, step: usize, most: usize) -> (Result<Vec<u32>>, usize, usize) {
-    let (largest, all) = (Cell::new(0), Cell::new(0));
+    let largest = Cell::new(0);
+    let all = Cell::new(0);
     let ids = Windows { step, ..vocabulary.windows }.encode(text, most, &|bytes| {
         largest.set(largest.get().max(bytes.len()));
         all.set(all.get() + bytes.len());
@@ -111,7 +112,8 @@ fn whole(vocabulary: &Vocabulary, text: &str) -> Vec<u32> {
 
 fn assert_windows_change_nothing(name: &str, vocabulary: &Vocabulary, texts: usize) {
     let run = (select(&PIECES[..]), prop_oneof![12 => 1..3usize, 3 => 3..40usize, 1 => 200..900usize]);
-    let (runs, mut runner) = (vec(run, 60), TestRunner::deterministic());
+    let runs = vec(run, 60);
+    let mut runner = TestRunner::deterministic();
     for number in 0..texts {
         let runs = runs.new_tree(&mut runner).unwrap().current();
         let text: String = runs.iter().map(|(piece, count)| piece.repeat(*count)).collect();
@@ -153,7 +155,8 @@ fn a_cut_waits_for_the_text_that_could_move_it() {
     let joined = changed("qwen3", |json| {
         json["model"] = json!({"type": "BPE", "vocab": {"Ċ": 0, "Ġ": 1, "ĊĠ": 2, "1": 3}, "merges": [["Ċ", "Ġ"]]});
     });
-    let (digits, spaces) = ("1".repeat(500), " ".repeat(3000));
+    let digits = "1".repeat(500);
+    let spaces = " ".repeat(3000);
     for (json, text) in [
         // The last line feed makes one word of all the white space.
         (joined, format!("{digits}\n{spaces}\n")),
@@ -179,7 +182,8 @@ fn windows_stay_small_without_spaces() {
         (prefixing(), "a"),
         (tiny("bert"), "日"),
     ] {
-        let (vocabulary, text) = (load(&json), piece.repeat(12_000 / piece.len()));
+        let vocabulary = load(&json);
+        let text = piece.repeat(12_000 / piece.len());
         for text in [Vocabulary::escape_raw(&text), vocabulary.escape_special(&text)] {
             let (ids, largest, all) = measure(&vocabulary, &text, 2000, usize::MAX);
             assert!(largest < 3000 && all < 3 * text.len(), "{piece}: {largest}, {all}");
@@ -190,7 +194,8 @@ fn windows_stay_small_without_spaces() {
 
 #[test]
 fn the_rest_is_left_once_there_are_enough_tokens() {
-    let (vocabulary, text) = (load(&tiny("qwen3")), "1234567890".repeat(100_000));
+    let vocabulary = load(&tiny("qwen3"));
+    let text = "1234567890".repeat(100_000);
     let (ids, _, all) = measure(&vocabulary, &text, STEP_BYTES, 100);
     assert_eq!(ids.unwrap()[..101], whole(&vocabulary, &text[..101]));
     assert!(all < 3 * LEAST_STEP_BYTES, "{all}");
