@@ -6,8 +6,8 @@ use tokenmill_text::{Detokenizer, GrammarMatcher, PreparedPrompt, ReplyConstrain
 
 use crate::{
     Model, Prompt, Settings, Stream, ToolChoice,
+    configured_prompt::for_settings,
     engine::{CacheScope, Generation, ReplyRules, Request, Sampler, Sampling, Task},
-    internal::for_settings,
     settings::check_samplers,
 };
 
@@ -59,8 +59,7 @@ impl<'a> CheckedPrompt<'a> {
         check_samplers(&sampling, config)?;
         let stop_strings = settings.stop_strings(config)?;
         let prompt = for_settings(prompt, settings);
-        let may_call =
-            matches!(&prompt, Prompt::Chat(chat) if !chat.tools().is_empty() && chat.tool_choice != ToolChoice::None);
+        let may_call = matches!(prompt.prompt(), Prompt::Chat(chat) if !chat.tools().is_empty() && chat.tool_choice != ToolChoice::None);
         let uses_of_logits = [
             (sampling.temperature > 0.0 && sampling.top_k != 1, "sampling (temperature, top-k, top-p or min-p)"),
             (

@@ -6,9 +6,10 @@ use tokenmill_core::ensure;
 pub use tokenmill_core::{OpTime, os::remedy_for_open_files};
 pub use tokenmill_text::{ChatSize, cancellable, is_reading_tokenizer};
 
-use crate::{LoadOptions, Model, ModelInfo, Prompt, Reply, Result, Settings, found::Found, options::Warnings};
+use crate::{LoadOptions, Model, ModelInfo, Reply, Result, found::Found, options::Warnings};
 pub use crate::{
     choices::generate_choices,
+    configured_prompt::{ConfiguredPrompt, for_settings},
     disclosure::public_message,
     embedding::{check_embedding, embedding_ids, start_embedding},
     engine::Activity,
@@ -68,9 +69,9 @@ pub fn chat_template(model: &Model) -> Option<&str> {
 }
 
 /// The ids of a prompt, unless the model's context cannot hold them. A long one is then not tokenized to its end.
-pub fn prompt_ids(model: &Model, prompt: &Prompt) -> Result<Vec<u32>> {
+pub fn prompt_ids(model: &Model, prompt: &ConfiguredPrompt) -> Result<Vec<u32>> {
     let context = model.info().context;
-    let ids = model.tokenizer().prepare(prompt, Some(context))?.tokens;
+    let ids = prompt.prepare(model.tokenizer(), Some(context))?.tokens;
     let len = ids.len();
     ensure!(
         len <= context,
@@ -83,9 +84,4 @@ pub fn prompt_ids(model: &Model, prompt: &Prompt) -> Result<Vec<u32>> {
 /// Whether a reply ended in the name or the arguments of a call. One that ended in the name does not list that call.
 pub fn ends_inside_call(reply: &Reply) -> bool {
     reply.ends_inside_call
-}
-
-/// The prompt as generating with these settings would use it: calls must not look like an answer in JSON.
-pub fn for_settings(prompt: Prompt, settings: &Settings) -> Prompt {
-    prompt.answering_in_json(settings.json_schema.is_some())
 }

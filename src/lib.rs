@@ -19,6 +19,7 @@
 //! What these pages show keeps working in later releases. Items that they hide, and the `tokenmill-*` crates, may not.
 
 mod choices;
+mod configured_prompt;
 mod conversation;
 mod disclosure;
 mod drafts;

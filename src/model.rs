@@ -13,6 +13,7 @@ use tokenmill_text::{GrammarCompiler, PreparedPrompt};
 use crate::{
     Chat, Conversation, Device, ErrorKind, LoadOptions, ModelInfo, Prompt, Settings, Stream, Tokenizer,
     choices::CheckedPrompt,
+    configured_prompt::ConfiguredPrompt,
     engine::{Engine, Request, Task},
     found::{Found, Network},
     loading::load,
@@ -114,14 +115,18 @@ impl Model {
 
     /// The logit of every token that could follow the prompt.
     pub fn logits(&self, prompt: impl Into<Prompt>) -> Result<Vec<f32>> {
-        let tokens = self.prepare(&prompt.into(), 0)?.tokens;
+        self.logits_of(&ConfiguredPrompt::from(prompt.into()))
+    }
+
+    pub(crate) fn logits_of(&self, prompt: &ConfiguredPrompt) -> Result<Vec<f32>> {
+        let tokens = self.prepare(prompt, 0)?.tokens;
         self.require_logits("a request for logits")?;
         self.numbers(tokens, Task::Logits)
     }
 
     /// The natural logarithm of the probability of each of `ids[first..]`, given all that precedes it.
     pub fn log_probabilities(&self, ids: &[u32], first: usize) -> Result<Vec<f32>> {
-        let mut tokens = self.prepare(&Prompt::Ids(ids.to_vec()), 0)?.tokens;
+        let mut tokens = self.prepare(&Prompt::Ids(ids.to_vec()).into(), 0)?.tokens;
         ensure!(
             (1..ids.len()).contains(&first),
             InvalidInput,
@@ -172,7 +177,7 @@ impl Model {
     }
 
     /// Tokenizes a prompt, and checks that the context holds it and `room` more tokens.
-    pub(crate) fn prepare(&self, prompt: &Prompt, room: usize) -> Result<PreparedPrompt> {
+    pub(crate) fn prepare(&self, prompt: &ConfiguredPrompt, room: usize) -> Result<PreparedPrompt> {
         ensure!(
             self.pooling.is_none(),
             InvalidInput,
@@ -183,9 +188,9 @@ impl Model {
             InvalidInput,
             "this is a speech model, which takes audio and no prompts; use `transcribe`"
         );
-        let prepared = self.tokenizer.prepare(prompt, Some(self.info.context))?;
+        let prepared = prompt.prepare(&self.tokenizer, Some(self.info.context))?;
         let (len, ModelInfo { context, trained_context, .. }) = (prepared.tokens.len(), &*self.info);
-        self.check_ids(&prepared.tokens, matches!(prompt, Prompt::Ids(_)))?;
+        self.check_ids(&prepared.tokens, matches!(prompt.prompt(), Prompt::Ids(_)))?;
         ensure!(
             len + room <= *context,
             ContextOverflow,

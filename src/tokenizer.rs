@@ -3,7 +3,7 @@
 use std::{fmt, ops::Deref, path::Path};
 
 use tokenmill_core::Result;
-use tokenmill_text::TextProcessor;
+use tokenmill_text::{AnswerFormat, TextProcessor};
 
 use crate::{LoadOptions, Prompt, found::Files, hub};
 
@@ -42,7 +42,7 @@ impl Tokenizer {
 
     /// The ids that the model is given for a prompt.
     pub fn encode_prompt(&self, prompt: &Prompt) -> Result<Vec<u32>> {
-        Ok(self.0.prepare(prompt, None)?.tokens)
+        Ok(self.0.prepare(prompt, AnswerFormat::Text, None)?.tokens)
     }
 
     /// The id that the model expects at the start of every text, if it expects one.
@@ -58,7 +58,7 @@ impl Tokenizer {
     /// The text that the model is given for a prompt, as from Transformers' `apply_chat_template`. Unlike its tokens,
     /// it does not show which markers are real.
     pub fn render(&self, prompt: &Prompt) -> Result<String> {
-        self.0.render(prompt)
+        self.0.render_for(prompt, AnswerFormat::Text)
     }
 }
 

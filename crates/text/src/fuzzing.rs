@@ -5,8 +5,8 @@ use std::{cell::OnceCell, path::Path};
 use serde_json::{Value, json};
 
 use crate::{
-    Chat, Detokenizer, GrammarCompiler, GrammarMatcher, Message, PreparedPrompt, Prompt, ReplyConstraints, ReplyStart,
-    TextProcessor, Token, Tool, ToolCallFormat, ToolChoice, reply::ToolCallParser,
+    AnswerFormat, Chat, Detokenizer, GrammarCompiler, GrammarMatcher, Message, PreparedPrompt, Prompt,
+    ReplyConstraints, ReplyStart, TextProcessor, Token, Tool, ToolCallFormat, ToolChoice, reply::ToolCallParser,
 };
 
 const TEMPLATES: [&str; 6] = ["tagged", "keyed", "marked", "listed", "bare", "terse"];
@@ -37,7 +37,7 @@ impl Request {
         chat.set_tools(vec![tide.unwrap(), Tool::new("tides", "", Value::Null).unwrap()]);
         chat.tool_choice = choice;
         let PreparedPrompt { reply_start, may_think, call_format, .. } =
-            tokenizer.prepare(&Prompt::from(chat), None).unwrap();
+            tokenizer.prepare(&Prompt::from(chat), AnswerFormat::Text, None).unwrap();
         let words = Vec::from_iter((0..STOP).map(|id| tokenizer.reply_bytes(id, true)));
         let constraints = ReplyConstraints {
             reply_start,

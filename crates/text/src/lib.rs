@@ -33,7 +33,7 @@ mod tokenizer;
 mod tools;
 
 pub use cancellation::{cancellable, check_cancelled};
-pub use chat::{Chat, ChatSize, Message, Prompt};
+pub use chat::{AnswerFormat, Chat, ChatSize, Message, Prompt};
 pub use grammar::{GrammarCompiler, GrammarMatcher, ReplyConstraints};
 pub use processor::{PreparedPrompt, TextProcessor};
 pub use quoting::shorten;

@@ -6,7 +6,7 @@ use tokenmill_core::{ErrorKind, Result, ensure, error};
 use tokenmill_models::{GenerationConfig, TextConfig, read_text};
 
 use crate::{
-    chat::Prompt,
+    chat::{AnswerFormat, Prompt},
     reasoning::{ReasoningTags, ReplyStart},
     template::{ChatTemplates, RenderedChat, Template},
     tokenizer::Vocabulary,
@@ -138,11 +138,11 @@ impl TextProcessor {
     }
 
     /// The text that the model is given for a prompt. Unlike its tokens, it does not show which markers are real.
-    pub fn render(&self, prompt: &Prompt) -> Result<String> {
-        prompt.validate()?;
+    pub fn render_for(&self, prompt: &Prompt, answer: AnswerFormat) -> Result<String> {
+        answer.validate(prompt)?;
         match prompt {
             Prompt::Chat(chat) => {
-                Ok(Vocabulary::unescape(&self.0.templates.apply_chat_template(chat, &self.0.vocabulary)?.text))
+                Ok(Vocabulary::unescape(&self.0.templates.apply_chat_template(chat, answer, &self.0.vocabulary)?.text))
             }
             Prompt::Raw(text) => Ok(text.clone()),
             Prompt::Ids(ids) => {
@@ -156,8 +156,8 @@ impl TextProcessor {
     /// Applies the chat template, tokenizes, and adds BOS if the model expects it.
     ///
     /// Given the model's `context`, a very long prompt is refused early. The caller must still check that the ids fit.
-    pub fn prepare(&self, prompt: &Prompt, context: Option<usize>) -> Result<PreparedPrompt> {
-        prompt.validate()?;
+    pub fn prepare(&self, prompt: &Prompt, answer: AnswerFormat, context: Option<usize>) -> Result<PreparedPrompt> {
+        answer.validate(prompt)?;
         match prompt {
             Prompt::Ids(ids) => Ok(PreparedPrompt::plain(ids.clone())),
             Prompt::Raw(text) => {
@@ -165,7 +165,7 @@ impl TextProcessor {
             }
             Prompt::Chat(chat) => {
                 let RenderedChat { text, reply_start, may_think, call_format, lost_tools } =
-                    self.0.templates.apply_chat_template(chat, &self.0.vocabulary)?;
+                    self.0.templates.apply_chat_template(chat, answer, &self.0.vocabulary)?;
                 ensure!(
                     !lost_tools,
                     InvalidInput,

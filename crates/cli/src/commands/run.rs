@@ -90,8 +90,8 @@ pub fn run(args: &Args) -> Outcome {
     if args.print_prompt {
         let tokenizer = Tokenizer::load(args.loading.path(), &options)?;
         output::warn(tokenizer.warnings());
-        let text = tokenizer.render(&prompt)?;
-        match tokenizer.encode_prompt(&prompt) {
+        let text = prompt.render(&tokenizer)?;
+        match prompt.encode(&tokenizer) {
             Ok(ids) if args.show_tokens => show_tokens("prompt", &ids, &tokenizer),
             Ok(_) => {}
             Err(error) => note!("warning: running this would be refused: {error}"),
@@ -103,12 +103,13 @@ pub fn run(args: &Args) -> Outcome {
         check_dump_path(args, &options, &model, path)?;
     }
     if args.show_tokens {
-        show_tokens("prompt", &model.tokenizer().encode_prompt(&prompt)?, model.tokenizer());
+        show_tokens("prompt", &prompt.encode(model.tokenizer())?, model.tokenizer());
     }
     if let Some(path) = &args.dump_logits {
         return dump_logits(args, &model, prompt, path);
     }
 
+    let prompt = prompt.into_prompt();
     let required = RequiredOutput::by(&prompt, &settings);
     let mut tokens = model.generate(prompt, &settings)?;
     let canceller = tokens.canceller();
@@ -227,9 +228,9 @@ fn write_dump(path: &Path, bytes: &[u8], readers: Readers) -> io::Result<()> {
     file.write_all(bytes)
 }
 
-fn dump_logits(args: &Args, model: &Model, prompt: Prompt, path: &Path) -> Outcome {
-    let ids = model.tokenizer().encode_prompt(&prompt)?;
-    let logits = model.logits(prompt)?;
+fn dump_logits(args: &Args, model: &Model, prompt: internal::ConfiguredPrompt, path: &Path) -> Outcome {
+    let ids = prompt.encode(model.tokenizer())?;
+    let logits = prompt.logits(model)?;
     let bytes: Vec<u8> = logits.iter().flat_map(|logit| logit.to_le_bytes()).collect();
     write_dump(path, &bytes, prompt_readers(args)).map_err(|cause| Error::io("write", path, &cause))?;
 

@@ -40,8 +40,7 @@ pub fn messages(body: &JsonField, served: &ServedModel) -> Result<InferenceReque
 pub fn count_tokens(body: &JsonField, served: &ServedModel) -> Result<InferenceRequest> {
     let mut settings = Settings::default();
     let prompt = internal::for_settings(chat(body, &mut settings, served)?.into(), &settings);
-    let ids =
-        served.model.tokenizer().encode_prompt(&prompt).map_err(|error| body.get("messages").wrap_error(error))?;
+    let ids = prompt.encode(served.model.tokenizer()).map_err(|error| body.get("messages").wrap_error(error))?;
     Ok(InferenceRequest::ready(&json!({"input_tokens": ids.len()})))
 }
 

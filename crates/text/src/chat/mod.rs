@@ -54,19 +54,15 @@ impl From<Chat> for Prompt {
 }
 
 impl Prompt {
-    #[doc(hidden)]
-    pub fn answering_in_json(mut self, answers_in_json: bool) -> Self {
-        if let Self::Chat(chat) = &mut self {
-            chat.answers_in_json = answers_in_json;
-        }
-        self
-    }
-
     /// Checks that there is something to continue. Generating does this too; call it to fail before a model is loaded.
     pub fn validate(&self) -> Result<()> {
+        self.validate_for(AnswerFormat::Text)
+    }
+
+    fn validate_for(&self, answer: AnswerFormat) -> Result<()> {
         let is_empty = match self {
             Prompt::Chat(chat) => {
-                chat.validate()?;
+                chat.validate(answer)?;
                 chat.messages.last().is_none_or(|last| last.role() == "user" && last.content().trim().is_empty())
             }
             Prompt::Raw(text) => text.is_empty(),
@@ -74,6 +70,22 @@ impl Prompt {
         };
         ensure!(!is_empty, InvalidInput, "the prompt is empty; give the model something to answer");
         Ok(())
+    }
+}
+
+/// What form the answer to a prompt takes. It affects the prompt, since a tool call must not look like an answer in JSON.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AnswerFormat {
+    /// Free text.
+    Text,
+    /// A value that follows a JSON Schema.
+    Json,
+}
+
+impl AnswerFormat {
+    /// As [`Prompt::validate`], and also checks that the prompt can be answered in this format.
+    pub fn validate(self, prompt: &Prompt) -> Result<()> {
+        prompt.validate_for(self)
     }
 }
 
@@ -98,7 +110,6 @@ pub struct Chat {
     /// Whether the messages and tools are those that [`Chat::from_file`] read. With a template that the user gave too,
     /// they are rendered verbatim.
     pub(crate) is_from_file: bool,
-    pub(crate) answers_in_json: bool,
 }
 
 impl Chat {
@@ -151,7 +162,7 @@ impl Chat {
         &self.tools
     }
 
-    fn validate(&self) -> Result<()> {
+    fn validate(&self, answer: AnswerFormat) -> Result<()> {
         ensure!(self.tools.len() <= MAX_TOOLS, InvalidInput, "there may be at most {MAX_TOOLS} `tools`");
         ChatSize::check_messages(self.messages.len())?;
         let messages = self.messages.iter().map(|it| &it.0);
@@ -193,7 +204,7 @@ impl Chat {
                 "only an assistant's answer that ends the `messages` can be continued"
             );
             ensure!(
-                !is_forced && !self.answers_in_json,
+                !is_forced && answer == AnswerFormat::Text,
                 InvalidInput,
                 "an answer that is already begun cannot be held to a schema or a `tool_choice`"
             );

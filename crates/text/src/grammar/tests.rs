@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::{
-    Chat, Detokenizer, Message, PreparedPrompt, Prompt, ReplyStart, TextProcessor, Tool, ToolChoice,
+    AnswerFormat, Chat, Detokenizer, Message, PreparedPrompt, Prompt, ReplyStart, TextProcessor, Tool, ToolChoice,
     tools::{CallSyntax, ToolCallFormat},
 };
 
@@ -56,8 +56,10 @@ impl Script {
     }
 
     fn start(&self) -> Result<Started> {
-        let prompt = Prompt::from(self.chat.clone()).answering_in_json(self.schema.is_some());
-        let PreparedPrompt { reply_start, may_think, call_format, .. } = self.tokenizer.prepare(&prompt, None)?;
+        let prompt = Prompt::from(self.chat.clone());
+        let answer = if self.schema.is_some() { AnswerFormat::Json } else { AnswerFormat::Text };
+        let PreparedPrompt { reply_start, may_think, call_format, .. } =
+            self.tokenizer.prepare(&prompt, answer, None)?;
         let constraints = ReplyConstraints {
             reply_start,
             may_think,
@@ -418,7 +420,8 @@ fn past_the_limits_of_its_own_syntax_a_model_gets_the_built_in_one() {
     let check = |template, limit: u64, schema: &dyn Fn(u64) -> Value| {
         let is_built_in = [limit, limit + 1].map(|number| {
             let Script { tokenizer, chat, .. } = taking(Some(template), schema(number));
-            *tokenizer.prepare(&chat.into(), None).unwrap().call_format.unwrap().syntax == CallSyntax::built_in()
+            *tokenizer.prepare(&chat.into(), AnswerFormat::Text, None).unwrap().call_format.unwrap().syntax
+                == CallSyntax::built_in()
         });
         assert_eq!(is_built_in, [false, true], "{template}: {}", schema(limit));
     };
@@ -438,7 +441,8 @@ fn past_the_limits_of_its_own_syntax_a_model_gets_the_built_in_one() {
 fn a_type_that_is_listed_twice_counts_once() {
     let grammar = |kind: Value| {
         let Script { tokenizer, chat, .. } = taking(Some("terse"), lists(3, &kind));
-        let PreparedPrompt { reply_start, may_think, call_format, .. } = tokenizer.prepare(&chat.into(), None).unwrap();
+        let PreparedPrompt { reply_start, may_think, call_format, .. } =
+            tokenizer.prepare(&chat.into(), AnswerFormat::Text, None).unwrap();
         let constraints = ReplyConstraints {
             reply_start,
             may_think,
@@ -650,8 +654,8 @@ fn calls_are_read_as_published_templates_write_them() {
         script.chat.set_tools(Tool::list(expected["conversations"]["tool_result"]["tools"].clone()).unwrap());
         script.chat.think = Some(false);
         let prompt = script.chat.clone().into();
-        assert!(script.tokenizer.render(&prompt).expect(name).contains("High tide"), "{name}");
-        let syntax = script.tokenizer.prepare(&prompt, None).unwrap().call_format.unwrap().syntax;
+        assert!(script.tokenizer.render_for(&prompt, AnswerFormat::Text).expect(name).contains("High tide"), "{name}");
+        let syntax = script.tokenizer.prepare(&prompt, AnswerFormat::Text, None).unwrap().call_format.unwrap().syntax;
         let call = match prompts["tool_result"].as_str() {
             _ if built_in.iter().any(|known| name.contains(known)) => tagged("tide", r#"{"port": "Brest"}"#),
             None => continue,

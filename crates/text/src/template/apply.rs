@@ -14,7 +14,7 @@ use super::{
     tool_results::order_results,
 };
 use crate::{
-    chat::Chat,
+    chat::{AnswerFormat, Chat},
     reasoning::{ReasoningTags, ReplyStart},
     tokenizer::Vocabulary,
     tools::{self, CallSyntax, Tool, ToolCallFormat, ToolChoice},
@@ -160,15 +160,26 @@ impl ChatTemplates {
     ///
     /// A template with a native call syntax may still refuse these tools or calls, as Llama's refuses two calls in one
     /// turn. The built-in syntax is then tried.
-    pub fn apply_chat_template(&self, chat: &Chat, vocabulary: &Vocabulary) -> Result<RenderedChat> {
+    pub fn apply_chat_template(
+        &self,
+        chat: &Chat,
+        answer: AnswerFormat,
+        vocabulary: &Vocabulary,
+    ) -> Result<RenderedChat> {
         let uses_tools = !chat.tools.is_empty() || chat.messages.iter().any(|message| is_call_or_result(&message.0));
-        match self.apply_with(chat, vocabulary, true) {
-            Err(error) if uses_tools => self.apply_with(chat, vocabulary, false).or(Err(error)),
+        match self.apply_with(chat, answer, vocabulary, true) {
+            Err(error) if uses_tools => self.apply_with(chat, answer, vocabulary, false).or(Err(error)),
             rendered => rendered,
         }
     }
 
-    fn apply_with(&self, chat: &Chat, vocabulary: &Vocabulary, may_be_native: bool) -> Result<RenderedChat> {
+    fn apply_with(
+        &self,
+        chat: &Chat,
+        answer: AnswerFormat,
+        vocabulary: &Vocabulary,
+        may_be_native: bool,
+    ) -> Result<RenderedChat> {
         let mut messages: Vec<Value> = chat.messages.iter().map(|message| message.0.clone()).collect();
         let prefill = if chat.continues { messages.pop() } else { None };
         order_results(&mut messages)?;
@@ -179,7 +190,7 @@ impl ChatTemplates {
         let is_verbatim = chat.is_from_file && self.is_replaced;
 
         let ToolPlan { native_syntax, template_declares_tools, call_format } =
-            if uses_tools { self.plan_tools(chat, is_verbatim, may_be_native) } else { ToolPlan::default() };
+            if uses_tools { self.plan_tools(chat, answer, is_verbatim, may_be_native) } else { ToolPlan::default() };
         let offered: &[Tool] = if chat.tool_choice == ToolChoice::None { &[] } else { &chat.tools };
         let declared = if template_declares_tools { offered } else { &[] };
         let inlined = if template_declares_tools { &[] } else { offered };
@@ -251,19 +262,19 @@ impl ChatTemplates {
     }
 
     /// Chooses between the model's native tool call syntax and the built-in one.
-    fn plan_tools(&self, chat: &Chat, is_verbatim: bool, may_be_native: bool) -> ToolPlan<'_> {
+    fn plan_tools(&self, chat: &Chat, answer: AnswerFormat, is_verbatim: bool, may_be_native: bool) -> ToolPlan<'_> {
         let probe = |messages, tools: &[Value]| self.probe(messages, tools);
         let may_be_native = may_be_native && (is_verbatim || tools::shows_parameters(&chat.tools, probe));
         let enforced = Vec::from_iter(chat.tools.iter().map(|tool| tool.as_enforced(chat.tool_choice.is_forced())));
         let native_syntax = self.syntax().filter(|syntax| {
             // A call must not look like an answer in JSON.
-            let is_unmistakable = !chat.answers_in_json || syntax.open.starts_with('<');
+            let is_unmistakable = answer == AnswerFormat::Text || syntax.open.starts_with('<');
             may_be_native && is_unmistakable && syntax.can_express(&enforced)
         });
         let template_declares_tools =
             is_verbatim || native_syntax.is_some() || (may_be_native && tools::asks_for_built_in(probe));
         let syntax = native_syntax.cloned().unwrap_or_else(|| Arc::new(CallSyntax::built_in()));
-        ToolPlan { native_syntax, template_declares_tools, call_format: allowed_calls(chat, enforced, syntax) }
+        ToolPlan { native_syntax, template_declares_tools, call_format: allowed_calls(chat, answer, enforced, syntax) }
     }
 
     /// Renders the template so that no message can inject a control token.
@@ -314,7 +325,12 @@ fn force_reasoning_mode(text: &mut String, tags: &ReasoningTags, think: bool, ca
     Ok(())
 }
 
-fn allowed_calls(chat: &Chat, enforced: Vec<Tool>, syntax: Arc<CallSyntax>) -> Option<ToolCallFormat> {
+fn allowed_calls(
+    chat: &Chat,
+    answer: AnswerFormat,
+    enforced: Vec<Tool>,
+    syntax: Arc<CallSyntax>,
+) -> Option<ToolCallFormat> {
     let is_allowed = |tool: &Tool| match &chat.tool_choice {
         ToolChoice::None => false,
         ToolChoice::Named(name) => tool.name() == name,
@@ -322,7 +338,7 @@ fn allowed_calls(chat: &Chat, enforced: Vec<Tool>, syntax: Arc<CallSyntax>) -> O
     };
     let tools: Vec<_> = enforced.into_iter().enumerate().filter(|(_, tool)| is_allowed(tool)).collect();
     let is_named = matches!(chat.tool_choice, ToolChoice::Named(_));
-    let follows_text = syntax.tag().is_some() && !chat.answers_in_json;
+    let follows_text = syntax.tag().is_some() && answer == AnswerFormat::Text;
     // If no tool may be called, the grammar is still needed to keep the call tag out of the text.
     (!tools.is_empty() || (follows_text && !chat.tools.is_empty())).then(|| ToolCallFormat {
         syntax,
