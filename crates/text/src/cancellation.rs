@@ -16,7 +16,8 @@ thread_local! {
     static CURRENT: RefCell<Weak<Arc<AtomicBool>>> = const { RefCell::new(Weak::new()) };
 }
 
-/// Does `work` on this thread. Once `is_cancelled` is set, the library's calls in it fail before their next costly step.
+/// Does `work` on this thread. Once `is_cancelled` is set, the library's calls in it fail before their next costly
+/// step.
 pub fn cancellable<T>(is_cancelled: Arc<AtomicBool>, work: impl FnOnce() -> T) -> T {
     let flag = Arc::new(is_cancelled);
     CURRENT.set(Arc::downgrade(&flag));

@@ -73,7 +73,8 @@ impl Prompt {
     }
 }
 
-/// What form the answer to a prompt takes. It affects the prompt, since a tool call must not look like an answer in JSON.
+/// What form the answer to a prompt takes. It affects the prompt, since a tool call must not look like an answer in
+/// JSON.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AnswerFormat {
     /// Free text.

@@ -1,4 +1,5 @@
-//! Limits the size of a chat before it is copied. Rendering copies it several times, at up to 400 bytes for each JSON value.
+//! Limits the size of a chat before it is copied. Rendering copies it several times, at up to 400 bytes for each JSON
+//! value.
 
 use serde_json::Value;
 use tokenmill_core::{Result, ensure};

@@ -83,8 +83,8 @@ impl Members {
             let rest = writer.name();
             let mut choices = Choices::of(group, &rest);
             choices.add(group[0].is_required, format!("{}::_ never", offers[own]));
-            // With every bit set, an offer allows nothing. The parser still moves past it when the same rule ends for its
-            // own group, since it does not compare parameters there.
+            // With every bit set, an offer allows nothing. The parser still moves past it when the same rule ends for
+            // its own group, since it does not compare parameters there.
             for other in (0..groups.len()).filter(|&other| other != own) {
                 let body = format!("{}::{:#x} {rest}::_", offers[other], (1u64 << KEY_BITS) - 1);
                 choices.add(groups[other][0].is_required, body);
@@ -133,7 +133,8 @@ impl Members {
             bodies.push(empty.clone());
         }
 
-        // A member is counted as it starts. `rest` may be empty, and llguidance loses an increment before an empty rule.
+        // A member is counted as it starts. `rest` may be empty, and llguidance loses an increment before an empty
+        // rule.
         let mut kinds = Vec::new();
         for (choices, count, condition) in
             [(choices.required, REQUIRED, lacks_required), (choices.optional, OPTIONAL, has_room)]

@@ -70,8 +70,9 @@ impl PatternBudget {
         self.explore(&[RegexAst::And(patterns), all, nearly_full], PATTERN_FUEL, search).map(drop)
     }
 
-    /// Calls `visit` for the states of the first regular expression, nearest first, each with the states that the others
-    /// have after the same text. It says whether to go on from there. Returns whether the fuel lasted for all the states.
+    /// Calls `visit` for the states of the first regular expression, nearest first, each with the states that the
+    /// others have after the same text. It says whether to go on from there. Returns whether the fuel lasted for all
+    /// the states.
     fn explore(
         &mut self,
         regexes: &[RegexAst],
@@ -113,7 +114,8 @@ fn highest_count(part: &Hir) -> u64 {
     if let HirKind::Repetition(repetition) = part.kind() { inner.saturating_mul(count_of(repetition)) } else { inner }
 }
 
-/// A small model of a pattern: its high counts are lowered to `count`, and the others to 2. It is repeated `outer` times.
+/// A small model of a pattern: its high counts are lowered to `count`, and the others to 2. It is repeated `outer`
+/// times.
 fn with_counts_of(part: &Hir, count: u32, outer: u64) -> Hir {
     let each = |parts: &[Hir]| parts.iter().map(|part| with_counts_of(part, count, outer)).collect();
     match part.kind() {

@@ -1,7 +1,7 @@
 //! Writes the rules for the members of an object in the schema's order.
 //!
-//! The parser's work for one lexeme is the square of the number of rules that are open. So the optional members are taken
-//! in blocks, and a block opens one rule for each way in which its keys go on, not one for each key.
+//! The parser's work for one lexeme is the square of the number of rules that are open. So the optional members are
+//! taken in blocks, and a block opens one rule for each way in which its keys go on, not one for each key.
 
 use std::collections::BTreeMap;
 

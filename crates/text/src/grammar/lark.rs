@@ -14,8 +14,8 @@ use crate::tools::BareString;
 
 /// The terminals and rules that every grammar has.
 ///
-/// `WS` is the white space between JSON's tokens: a space, or a line break and an indent. Models that favour white space
-/// would otherwise never end a value.
+/// `WS` is the white space between JSON's tokens: a space, or a line break and an indent. Models that favour white
+/// space would otherwise never end a value.
 const PRELUDE: &str = r"ANY: /(?s:.*)/
 NEVER: /a/ & /b/
 WS: /\x20|\n[\x20\t]{0,24}/

@@ -150,7 +150,8 @@ impl<'a> Expander<'a> {
         Some(Term::Schema(schema))
     }
 
-    /// The two sides of an `anyOf` that stands alone, if one is a `$ref` to an `enum`. Pydantic writes an optional enum so.
+    /// The two sides of an `anyOf` that stands alone, if one is a `$ref` to an `enum`. Pydantic writes an optional enum
+    /// so.
     pub fn beside_shared_enum(&self, terms: &[Term<'a>]) -> Option<[&'a Value; 2]> {
         let &[Term::Schema(schema)] = terms else { return None };
         let [one, other] = &schema["anyOf"].as_array()?[..] else { return None };

@@ -140,7 +140,8 @@ impl Patterns {
     }
 }
 
-/// Whether a part of a pattern is at its start and at its end. Any text may come there, unless an anchor says otherwise.
+/// Whether a part of a pattern is at its start and at its end. Any text may come there, unless an anchor says
+/// otherwise.
 #[derive(Clone, Copy, Default)]
 struct Edges {
     start: bool,

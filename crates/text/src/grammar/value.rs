@@ -301,7 +301,8 @@ impl<'a> ValueCompiler<'a> {
 
         self.writer.count_parts(keys.len())?;
 
-        // A key's opening quote is a lexeme by itself, so that the parser does not open every key after each white space.
+        // A key's opening quote is a lexeme by itself, so that the parser does not open every key after each white
+        // space.
         let [first, next] = match self.notation {
             Notation::Gemma4(_) => ["{", ","],
             _ => ["{_\"", "_,_\""],

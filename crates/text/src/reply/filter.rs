@@ -1,4 +1,5 @@
-//! Splits the bytes of a streaming reply into whole characters of answer, reasoning and tool calls, up to a stop string.
+//! Splits the bytes of a streaming reply into whole characters of answer, reasoning and tool calls, up to a stop
+//! string.
 
 use std::ops::Range;
 

@@ -44,8 +44,8 @@ pub(crate) fn pattern_of(format: &Value) -> Option<String> {
             let path = any_of(r":@\x2f");
             let query = any_of(r":@\x2f?");
             let authority = format!(r"({}*@)?(\[{ipv6}\]|{}*)(:[0-9]*)?", any_of(":"), any_of(""));
-            let label = format!(r"\x2f\x2f{authority}(\x2f{path}*)?|\x2f?({part}{path}*)?");
-            format!(r"[a-zA-Z][a-zA-Z0-9+.-]*:({label})(\?{query}*)?(#{query}*)?")
+            let hier_part = format!(r"\x2f\x2f{authority}(\x2f{path}*)?|\x2f?({part}{path}*)?");
+            format!(r"[a-zA-Z][a-zA-Z0-9+.-]*:({hier_part})(\?{query}*)?(#{query}*)?")
         }
         _ => return None,
     })

@@ -26,7 +26,8 @@ pub(crate) fn visit(schema: &mut Value, depth: usize, visitor: &mut Visitor) -> 
     })
 }
 
-/// A JSON value and all that is inside it, each with its depth. Unlike [`visit`], it finds all that a `$ref` can lead to.
+/// A JSON value and all that is inside it, each with its depth. Unlike [`visit`], it finds all that a `$ref` can lead
+/// to.
 pub(crate) fn with_depths(value: &Value) -> impl Iterator<Item = (&Value, usize)> {
     let mut pending = vec![(value, 0)];
     std::iter::from_fn(move || {

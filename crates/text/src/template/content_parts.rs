@@ -51,7 +51,8 @@ pub(super) fn adapt_parts(messages: &mut [Value], render: Render) {
     }
 }
 
-/// Whether the template shows every part of these messages when they are lists, and does not print the lists themselves.
+/// Whether the template shows every part of these messages when they are lists, and does not print the lists
+/// themselves.
 fn takes_lists(messages: &[Value], indices: &[usize], render: Render) -> bool {
     let outline = |content: &dyn Fn(&[String]) -> Value| {
         let mut messages = messages.to_vec();

@@ -160,7 +160,8 @@ pub(super) fn adapt_calls(messages: &mut Vec<Value>, syntax: &CallSyntax, render
     if render_round_trip("call_of_another_length", "", &[]).is_none() {
         shorten_ids(messages);
     }
-    // Some templates drop the text that comes with calls. Gemma 4's puts it after their results, and ends the turn there.
+    // Some templates drop the text that comes with calls. Gemma 4's puts it after their results, and ends the turn
+    // there.
     let keeps_lead = render_round_trip(CALL_ID, "probe_lead", &[])
         .is_some_and(|text| text.split_once("probe_value").is_some_and(|(before, _)| before.contains("probe_lead")));
     // Mistral's want an answer between a result and the user's next words. Without one, Gemma 4's leaves its turn open.

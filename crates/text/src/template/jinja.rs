@@ -60,7 +60,8 @@ impl Template {
     }
 }
 
-/// Transformers marks the assistant's text for training with `{% generation %}`. It renders as a block that always runs.
+/// Transformers marks the assistant's text for training with `{% generation %}`. It renders as a block that always
+/// runs.
 fn without_generation_tags(source: &str) -> String {
     let mut pieces = source.split("{%");
     let mut result = pieces.next().unwrap_or_default().to_owned();

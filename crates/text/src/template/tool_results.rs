@@ -1,7 +1,7 @@
 //! Pairs the results of tool calls with their calls.
 //!
-//! Most templates show no ids, so a model takes the first result for that of the first call. Clients send results in the
-//! order in which they finish.
+//! Most templates show no ids, so a model takes the first result for that of the first call. Clients send results in
+//! the order in which they finish.
 
 use serde_json::Value;
 use tokenmill_core::{Result, ensure, error};
@@ -38,8 +38,8 @@ pub(super) fn order_results(messages: &mut Vec<Value>) -> Result<()> {
     Ok(())
 }
 
-/// Orders the results of one turn. The first `assistant_count` messages are the assistant's. A result that is merged into
-/// another is replaced by null.
+/// Orders the results of one turn. The first `assistant_count` messages are the assistant's. A result that is merged
+/// into another is replaced by null.
 fn order_turn(messages: &mut [Value], assistant_count: usize) -> Result<()> {
     let result_indices =
         Vec::from_iter((assistant_count..messages.len()).filter(|&index| messages[index]["role"] == "tool"));

@@ -1,8 +1,8 @@
 //! Tokenizes a long text in overlapping windows, and gives the ids that it would have as a whole.
 //!
-//! The `tokenizers` crate takes up to 500 times the memory of its text. Both ends of a window may be tokenized wrongly: its
-//! start may get a space put before it, and its end may break a word. So each window is used only up to a cut that no later
-//! text can move, and the next window starts before that cut and must agree on it.
+//! The `tokenizers` crate takes up to 500 times the memory of its text. Both ends of a window may be tokenized wrongly:
+//! its start may get a space put before it, and its end may break a word. So each window is used only up to a cut that
+//! no later text can move, and the next window starts before that cut and must agree on it.
 
 use std::ops::Range;
 
@@ -11,8 +11,8 @@ use tokenmill_core::{Result, error};
 
 use crate::cancellation::check_cancelled;
 
-/// A window with no cut in it grows up to this. It also keeps the regex engine under its limit on backtracking, past which
-/// it stops splitting in silence.
+/// A window with no cut in it grows up to this. It also keeps the regex engine under its limit on backtracking, past
+/// which it stops splitting in silence.
 const MAX_WINDOW_BYTES: usize = 512 << 10;
 
 /// How far a window reaches past the one before it.

@@ -24,7 +24,8 @@ pub(crate) fn inline_tools(messages: Vec<Value>, tools: &[Tool], has_system: boo
             let lines = Vec::from_iter([content].into_iter().filter(|text| !text.is_empty()).chain(calls));
             message["content"] = lines.join("\n").into();
         }
-        // Results share one turn with each other and with the user's next words, since many templates want roles to alternate.
+        // Results share one turn with each other and with the user's next words, since many templates want roles to
+        // alternate.
         match plain.last_mut() {
             Some(last) if follows_result && message["role"] == "user" => {
                 append(last, "\n", message["content"].as_str().unwrap_or_default())

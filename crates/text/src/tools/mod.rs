@@ -36,7 +36,8 @@ const OTHER_SCHEMA_KEYS: [&str; 3] = ["input_schema", "inputSchema", "schema"];
 pub struct Tool(pub(crate) Value);
 
 impl Tool {
-    /// A tool whose arguments follow the JSON Schema in `parameters`. Its name may have letters, digits, `_`, `-` and `.`.
+    /// A tool whose arguments follow the JSON Schema in `parameters`. Its name may have letters, digits, `_`, `-` and
+    /// `.`.
     pub fn new(name: &str, description: &str, parameters: Value) -> Result<Self> {
         Self::from_json(json!({"name": name, "description": description, "parameters": parameters}))
     }

@@ -12,7 +12,7 @@ fn answering(schema: Value) -> Result<Started> {
     script.start()
 }
 
-fn call_format(template: &str, parameters: Value) -> Result<Started> {
+fn calling(template: &str, parameters: Value) -> Result<Started> {
     let mut script = Script::new(Some(template));
     script.chat.set_tools(vec![Tool::new("f", "", parameters)?]);
     (script.chat.tool_choice, script.chat.think) = (ToolChoice::Required, Some(false));
@@ -152,7 +152,7 @@ fn members_are_counted_in_an_object_of_any_size() {
             (min_count.into(), (max_count > 0).then_some(max_count).into());
         schema["additionalProperties"] = is_open.into();
         let answer = answering(schema.clone()).unwrap();
-        let arguments = call_format("tagged", schema).unwrap();
+        let arguments = calling("tagged", schema).unwrap();
         for (listed, unlisted) in [0, 1, 2, 4].into_iter().flat_map(|listed| [(listed, 0), (listed, 2)]) {
             let mut indices = [&[1, 60], &[69, 0, 2, 40][..listed]].concat();
             indices.sort();
@@ -183,8 +183,7 @@ fn any_allowed_tokens_make_a_valid_large_object() {
             "minProperties": (min_count > 0).then_some(min_count),
             "maxProperties": (max_count < 999).then_some(max_count),
         });
-        let started =
-            template.map_or_else(|| answering(schema.clone()), |template| call_format(template, schema.clone()));
+        let started = template.map_or_else(|| answering(schema.clone()), |template| calling(template, schema.clone()));
         let reply = started.unwrap().follow(|matcher| {
             let allowed = allowed(matcher);
             if matcher.allows(STOP) { STOP } else { allowed[dice.random_range(0..allowed.len())] }
@@ -338,7 +337,7 @@ fn what_could_fail_in_the_middle_of_a_reply_is_refused_at_the_start() {
     }
     let counted =
         json!({"properties": {"a": {}}, "required": ["a"], "additionalProperties": true, "maxProperties": 1026});
-    assert!(call_format("tagged", counted).is_err_and(|error| error.to_string().contains("`maxProperties`")));
+    assert!(calling("tagged", counted).is_err_and(|error| error.to_string().contains("`maxProperties`")));
 
     for (schema, right, wrong) in [
         (text(r"^\p{L}{1,2000}:.{1,50000}$"), r#""é::""#, r#""é:""#),
