@@ -4,19 +4,23 @@ use tokenmill_core::Result;
 
 use crate::{Canceller, Chat, Message, Model, Reply, Settings, Stream, Token};
 
-/// A chat with a model. Earlier turns stay in the model's cache, so each turn pays only for its new tokens.
+/// A chat with a model. Earlier turns stay in the prefix cache, so each turn pays only for its new tokens.
 #[derive(Clone, Debug)]
 pub struct Conversation {
     model: Model,
     chat: Chat,
+    /// The number of messages that it opened with.
     opening: usize,
 }
 
-impl Conversation {
-    pub(crate) fn new(model: Model, chat: Chat) -> Self {
-        Self { model, opening: chat.messages.len(), chat }
+impl Model {
+    /// Starts a conversation that opens with these messages, such as a system prompt, or with none.
+    pub fn conversation(&self, opening: Chat) -> Conversation {
+        Conversation { model: self.clone(), opening: opening.messages.len(), chat: opening }
     }
+}
 
+impl Conversation {
     /// Adds a message from the user, and starts the answer. A turn that fails leaves the conversation as it was.
     pub fn send(&mut self, text: impl Into<String>, settings: &Settings) -> Result<Turn<'_>> {
         let question = Message::user(text);

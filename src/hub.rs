@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use tokenmill_core::Result;
 pub(crate) use tokenmill_hub::Need;
 
-use crate::{Device, LoadOptions, found::Found};
+use crate::{Device, LoadOptions, load::resolve};
 
 /// A model in the cache that can be run.
 #[derive(Clone, Debug)]
@@ -38,8 +38,8 @@ pub fn cached_models() -> Result<Vec<CachedModel>> {
     let options = LoadOptions { device: Device::Cpu, ..Default::default() };
     let mut models = Vec::new();
     for entry in tokenmill_hub::cache_entries()? {
-        if let Ok(model) = Found::open(&entry.path, &options) {
-            let family = model.network.family();
+        if let Ok(model) = resolve(&entry.path, &options) {
+            let family = model.backend.family();
             models.push(CachedModel { name: entry.name, path: entry.path, family, bytes: entry.bytes });
         }
     }

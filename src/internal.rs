@@ -1,20 +1,17 @@
 //! What the command line and the tests need beyond the public API. None of it is promised, and any release may change it.
 
-use std::path::Path;
-
 use tokenmill_core::ensure;
 pub use tokenmill_core::{OpTime, os::remedy_for_open_files};
+pub use tokenmill_engine::Activity;
 pub use tokenmill_text::{ChatSize, cancellable, is_reading_tokenizer};
 
-use crate::{LoadOptions, Model, ModelInfo, Reply, Result, found::Found, options::Warnings};
+use crate::{LoadOptions, Model, ModelInfo, Reply, Result, options::Warnings};
 pub use crate::{
-    choices::generate_choices,
     configured_prompt::{ConfiguredPrompt, for_settings},
     disclosure::public_message,
-    embedding::{check_embedding, embedding_ids, start_embedding},
-    engine::Activity,
-    model_files::{ModelFiles, SettingsFile, files_under},
+    load::{ModelFiles, SettingsFile, files_under, outline},
     speech::{cancel_audio_with, gap_before, language_name},
+    task::{check_embedding, embedding_ids, generate_choices, start_embedding},
 };
 
 /// What a model's engine is doing now.
@@ -48,14 +45,9 @@ pub fn fix_draft_length(options: &mut LoadOptions, length: Option<usize>) {
     options.draft_length = length;
 }
 
-/// Fills every step, and no longer keeps the gaps between a reply's tokens short.
+/// Fills every step with prefill, at the cost of inter-token latency.
 pub fn favour_throughput(options: &mut LoadOptions) {
-    options.is_unwatched = true;
-}
-
-/// As [`ModelInfo::read`], and far quicker, but without what the tokenizer or a memory budget would add.
-pub fn outline(model: &Path, options: &LoadOptions) -> Result<ModelInfo> {
-    Ok(ModelInfo::of_network(&Found::open(model, options)?))
+    options.throughput_mode = true;
 }
 
 /// Under a budget, the memory that a model may take beside its weights.

@@ -10,50 +10,44 @@
 //! # Ok::<(), tokenmill::Error>(())
 //! ```
 //!
-//! A [`Model`] can be cloned and used from many threads. Their requests run in one batch and share cached prefixes, and
-//! neither changes any result. A request is honoured in full or refused with an [`Error`].
+//! A [`Model`] can be cloned and used from many threads. Their requests are run with continuous batching and prefix
+//! caching, and neither changes any result. A request is honoured in full or refused with an [`Error`].
 //!
 //! The library never prints, and reads no environment variables but those that locate the Hugging Face cache, the hub and
 //! the home folder.
 //!
 //! What these pages show keeps working in later releases. Items that they hide, and the `tokenmill-*` crates, may not.
 
-mod choices;
 mod configured_prompt;
 mod conversation;
 mod disclosure;
-mod drafts;
-mod embedding;
-mod engine;
-mod found;
 #[cfg(fuzzing)]
 pub mod fuzzing;
-mod gpu;
 mod hub;
 mod info;
 #[doc(hidden)]
 pub mod internal;
-mod loading;
-mod memory;
+mod load;
 mod model;
-mod model_files;
 mod options;
 mod reply;
 mod settings;
 mod speech;
+mod task;
 mod tokenizer;
 
 pub use conversation::{Conversation, Turn};
-pub use gpu::{Gpu, gpus};
 pub use hub::{CachedModel, cached_models, pull};
-pub use info::ModelInfo;
+pub use info::{Gpu, ModelInfo};
+pub use load::gpus;
 pub use model::Model;
 pub use options::{DEFAULT_MODEL, Device, DownloadProgress, Draft, Kv, LoadOptions};
-pub use reply::{Canceller, Logprobs, Reply, StopReason, Stream, Timings, Token, TokenLogprob};
+pub use reply::{Reply, Stream};
 pub use settings::Settings;
 pub use speech::{Audio, DEFAULT_SPEECH_MODEL, Segment, SpeechSettings, Transcript, Transcription};
 pub use tokenizer::Tokenizer;
 pub use tokenmill_core::{Error, ErrorKind, Result};
 pub use tokenmill_coreml::{CoreMlPrefill, CoreMlUnits};
+pub use tokenmill_engine::{Canceller, StopReason, Timings};
 pub use tokenmill_models::Quant;
-pub use tokenmill_text::{Chat, Message, Prompt, Tool, ToolCall, ToolChoice};
+pub use tokenmill_text::{Chat, Logprobs, Message, Prompt, Token, TokenLogprob, Tool, ToolCall, ToolChoice};

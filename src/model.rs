@@ -1,4 +1,4 @@
-//! A loaded model, and what can be asked of it.
+//! A loaded model, and the checks that all its requests share. The requests themselves are in `task` and `speech`.
 
 use std::{
     fmt,
@@ -7,20 +7,18 @@ use std::{
 };
 
 use tokenmill_core::{Error, Result, ensure, error};
+use tokenmill_engine::Engine;
 use tokenmill_models::Pooling;
 use tokenmill_text::{GrammarCompiler, PreparedPrompt};
 
 use crate::{
-    Chat, Conversation, Device, ErrorKind, LoadOptions, ModelInfo, Prompt, Settings, Stream, Tokenizer,
-    choices::CheckedPrompt,
+    LoadOptions, ModelInfo, Prompt, Tokenizer,
     configured_prompt::ConfiguredPrompt,
-    engine::{Engine, Request, Task},
-    found::{Found, Network},
-    loading::load,
-    speech::Speech,
+    load::{LoadedModel, load},
+    speech::{Audio, DEFAULT_SPEECH_MODEL, SpeechModel, SpeechSettings, Transcription},
 };
 
-/// A model that is ready to run. Clones are cheap, and share the weights, the cache and one batch.
+/// A model that is ready to run. Clones are cheap, and share the weights, the KV cache and one batch.
 #[derive(Clone)]
 pub struct Model {
     pub(crate) engine: Arc<Engine>,
@@ -30,7 +28,7 @@ pub struct Model {
     pub(crate) sampled_ids: usize,
     pub(crate) has_private_prompts: bool,
     pub(crate) pooling: Option<Arc<Pooling>>,
-    pub(crate) speech: Option<Arc<Speech>>,
+    speech: Option<Arc<SpeechModel>>,
     grammars: Arc<OnceLock<Result<GrammarCompiler>>>,
 }
 
@@ -45,41 +43,26 @@ impl Model {
 
     /// As [`Model::load`], with options.
     pub fn load_with(model: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
-        let found = Found::open(model.as_ref(), options)?;
-        let is_gpu_optional = found.offload.is_some() && !options.needs_gpu();
-        match Self::start(found, options) {
-            Err(cause) if is_gpu_optional && cause.kind() == ErrorKind::Runtime => {
-                let mut found = Found::open(model.as_ref(), &LoadOptions { device: Device::Cpu, ..options.clone() })?;
-                found.notices.push(format!("this runs on the CPU, since {cause}"));
-                Self::start(found, options)
-            }
-            result => result,
-        }
-    }
-
-    fn start(found: Found, options: &LoadOptions) -> Result<Self> {
-        let (is_bundle, audio) = (matches!(found.network, Network::Bundle(_)), found.network.audio());
-        let pooling =
-            if let Network::Plan(model) = &found.network { model.pooling.clone().map(Arc::new) } else { None };
-        let (info, tokenizer, engine) = load(found, options)?;
+        let LoadedModel { info, tokenizer, engine, sampled_ids, pooling, audio } = load(model.as_ref(), options)?;
         if let Some(setting) = &tokenizer.generation_config().unsupported
             && pooling.is_none()
             && audio.is_none()
         {
             return Err(error!(Model, "{setting}, which is not supported; remove that key").in_file(&info.path));
         }
-        let speech = audio.map(|shape| Speech::new(&info, shape, &tokenizer).map(Arc::new)).transpose()?;
-        let (info, engine) = (Arc::new(info), Arc::new(engine));
-        let sampled_ids =
-            if is_bundle && info.gives_logits { tokenizer.used_ids(info.vocabulary) } else { info.vocabulary };
-        let has_private_prompts = options.has_private_prompts;
+        let info = Arc::new(info);
+        let engine = Arc::new(engine);
+        let speech = match audio {
+            Some(shape) => Some(Arc::new(SpeechModel::new(engine.clone(), tokenizer.clone(), info.clone(), shape)?)),
+            None => None,
+        };
         Ok(Self {
             engine,
             tokenizer,
             info,
             sampled_ids,
-            has_private_prompts,
-            pooling,
+            has_private_prompts: options.has_private_prompts,
+            pooling: pooling.map(Arc::new),
             speech,
             grammars: Arc::default(),
         })
@@ -95,11 +78,14 @@ impl Model {
         &self.tokenizer
     }
 
-    /// Starts a reply. Read the stream token by token, or call [`Stream::finish`] for all of it.
-    pub fn generate(&self, prompt: impl Into<Prompt>, settings: &Settings) -> Result<Stream> {
-        let mut prompt = CheckedPrompt::new(self, prompt.into(), settings)?;
-        prompt.compile_grammar()?;
-        Ok(prompt.start(0))
+    /// Starts to write down what is said (speech recognition). Read the segments as they come, or call
+    /// [`Transcription::finish`] for all.
+    pub fn transcribe(&self, audio: Audio, settings: &SpeechSettings) -> Result<Transcription> {
+        settings.validate()?;
+        let Some(speech) = self.speech.clone() else {
+            return Err(error!(InvalidInput, "this model takes no audio; use one such as {DEFAULT_SPEECH_MODEL}"));
+        };
+        Transcription::new(speech, audio.0, settings)
     }
 
     /// For the server: the window of the repeat penalty, if the model gives one.
@@ -108,35 +94,7 @@ impl Model {
         self.tokenizer.generation_config().sampling.repeat_window
     }
 
-    /// Starts a conversation that opens with these messages, such as a system prompt, or with none.
-    pub fn conversation(&self, opening: Chat) -> Conversation {
-        Conversation::new(self.clone(), opening)
-    }
-
-    /// The logit of every token that could follow the prompt.
-    pub fn logits(&self, prompt: impl Into<Prompt>) -> Result<Vec<f32>> {
-        self.logits_of(&ConfiguredPrompt::from(prompt.into()))
-    }
-
-    pub(crate) fn logits_of(&self, prompt: &ConfiguredPrompt) -> Result<Vec<f32>> {
-        let tokens = self.prepare(prompt, 0)?.tokens;
-        self.require_logits("a request for logits")?;
-        self.numbers(tokens, Task::Logits)
-    }
-
-    /// The natural logarithm of the probability of each of `ids[first..]`, given all that precedes it.
-    pub fn log_probabilities(&self, ids: &[u32], first: usize) -> Result<Vec<f32>> {
-        let mut tokens = self.prepare(&Prompt::Ids(ids.to_vec()).into(), 0)?.tokens;
-        ensure!(
-            (1..ids.len()).contains(&first),
-            InvalidInput,
-            "the first scored token must be from 1 to the last, not {first}"
-        );
-        self.require_logits("scoring a text")?;
-        tokens.pop();
-        self.numbers(tokens, Task::Score(ids[first..].to_vec()))
-    }
-
+    /// Refuses `what` for a model that gives no logits.
     pub(crate) fn require_logits(&self, what: &str) -> Result<()> {
         let reason = "this bundle picks the likeliest token itself (`argmax_in_model`) and gives no logits";
         ensure!(
@@ -147,11 +105,7 @@ impl Model {
         Ok(())
     }
 
-    fn numbers(&self, tokens: Vec<u32>, task: Task) -> Result<Vec<f32>> {
-        self.engine.submit(Request { tokens, task, keep: false, bookmarks: Vec::new() }).numbers()
-    }
-
-    /// They are built at first use, since that takes longer than loading a small model.
+    /// The grammar compiler is built at first use, since that takes longer than loading a small model.
     pub(crate) fn grammars(&self) -> Result<&GrammarCompiler> {
         let is_stop = |id: u32| self.info.stop_tokens.iter().any(|&(stop, _)| stop == id);
         let is_unknown = |id: u32| self.tokenizer.token_bytes(id).is_none();
@@ -159,21 +113,6 @@ impl Model {
             |id: u32| if is_stop(id) || is_unknown(id) { Vec::new() } else { self.tokenizer.reply_bytes(id, true) };
         let build = || GrammarCompiler::new((0..self.info.vocabulary as u32).map(bytes).collect());
         self.grammars.get_or_init(build).as_ref().map_err(Error::clone)
-    }
-
-    /// Checks that the weights have a row for each id. They are `given` by the caller, or else by the tokenizer.
-    pub(crate) fn check_ids(&self, ids: &[u32], given: bool) -> Result<()> {
-        let vocabulary = self.info.vocabulary;
-        match ids.iter().find(|&&id| id as usize >= vocabulary) {
-            None => Ok(()),
-            Some(id) if given => {
-                Err(error!(InvalidInput, "token id {id} is out of range; this model's ids are below {vocabulary}"))
-            }
-            Some(id) => Err(error!(
-                Model,
-                "the tokenizer gave id {id}, but the weights have {vocabulary} tokens; use the model's own"
-            )),
-        }
     }
 
     /// Tokenizes a prompt, and checks that the context holds it and `room` more tokens.
@@ -189,8 +128,9 @@ impl Model {
             "this is a speech model, which takes audio and no prompts; use `transcribe`"
         );
         let prepared = prompt.prepare(&self.tokenizer, Some(self.info.context))?;
-        let (len, ModelInfo { context, trained_context, .. }) = (prepared.tokens.len(), &*self.info);
-        self.check_ids(&prepared.tokens, matches!(prompt.prompt(), Prompt::Ids(_)))?;
+        let len = prepared.tokens.len();
+        let ModelInfo { context, trained_context, .. } = &*self.info;
+        self.info.check_ids(&prepared.tokens, matches!(prompt.prompt(), Prompt::Ids(_)))?;
         ensure!(
             len + room <= *context,
             ContextOverflow,

@@ -5,7 +5,7 @@ use std::{fmt, path::PathBuf, sync::Arc};
 use tokenmill_core::{Plan, Result, ensure};
 use tokenmill_cpu::CpuDevice;
 
-use crate::{CoreMlPrefill, CoreMlUnits, Quant, engine::Pace};
+use crate::{CoreMlPrefill, CoreMlUnits, Quant};
 
 /// The hub name of a small model that answers well enough to try things with.
 pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
@@ -25,7 +25,8 @@ pub enum Device {
     Gpu,
 }
 
-/// What guesses the next tokens, so that the model can check several at once. It changes the speed, and never a token.
+/// The drafter for speculative decoding. It proposes the next tokens, so that the model can verify several in one step.
+/// It changes the speed, and never a token.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Draft {
@@ -34,29 +35,31 @@ pub enum Draft {
     Auto,
     /// Nothing. Every model accepts this.
     None,
-    /// Earlier stretches of the prompt and the reply.
+    /// N-gram lookup (prompt lookup decoding) in the prompt and the reply.
     Ngram,
-    /// Qwen3.5's multi-token head, or Gemma 4's drafter, which is looked for in a `drafter` folder with the model, and
-    /// under the model's name with `-assistant`.
+    /// Multi-token prediction (MTP): Qwen3.5's head, or Gemma 4's drafter, which is looked for in a `drafter` folder
+    /// with the model, and under the model's name with `-assistant`.
     Mtp,
-    /// A smaller model with the same vocabulary, or a drafter for Gemma 4, by its path or hub name.
+    /// A draft model with the same vocabulary, or a drafter for Gemma 4, by its path or hub name.
     Model(PathBuf),
 }
 
-/// How finely keys and values are kept.
+/// The data type of the KV cache, like `--cache-type-k` in llama.cpp or `kv_cache_dtype` in vLLM.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Kv {
     /// In 16 bits, at least as finely as F16.
     #[default]
     F16,
-    /// In 8 bits, which halves the cache and changes results a little.
+    /// Quantized to 8 bits, which halves the KV cache and changes results a little.
     Q8,
 }
 
 impl Kv {
     pub(crate) fn apply(self, plan: &mut Plan) {
-        plan.caches.iter_mut().for_each(|cache| cache.is_q8 = self == Self::Q8);
+        for cache in &mut plan.caches {
+            cache.is_q8 = self == Self::Q8;
+        }
     }
 }
 
@@ -78,7 +81,6 @@ type ProgressCallback = dyn Fn(DownloadProgress<'_>) + Send + Sync;
 pub(crate) struct Progress(Option<Arc<ProgressCallback>>);
 
 impl Progress {
-    #[cfg_attr(not(feature = "hub"), allow(dead_code))]
     pub fn report(&self, file: &str, done: u64, total: u64) {
         if let Some(callback) = &self.0 {
             callback(DownloadProgress { file, done, total });
@@ -122,8 +124,9 @@ impl fmt::Debug for Warnings {
 pub struct LoadOptions {
     /// The hardware to run on.
     pub device: Device,
-    /// How many of the last layers run on a GPU, with the head. The others run on the CPU, and 0 leaves all there. The
-    /// default is all for [`Device::Gpu`], and as many as fit for [`Device::Auto`].
+    /// GPU offload (`-ngl` in llama.cpp): how many of the last layers run on a GPU, with the LM head. The others run on
+    /// the CPU, and 0 leaves all there. The default is all for [`Device::Gpu`], and as many as fit
+    /// for [`Device::Auto`].
     pub gpu_layers: Option<usize>,
     /// Which of the [GPUs](crate::gpus) to use, by its index. The default is the first.
     pub gpu_adapter: Option<usize>,
@@ -134,10 +137,12 @@ pub struct LoadOptions {
     pub threads: Option<usize>,
     /// The CPU kernels, by the name that [`crate::ModelInfo::kernels`] gives. The default is the best that the CPU has.
     pub kernels: Option<String>,
-    /// The most tokens in a prompt and its reply. The default, and the limit, is what the model was trained for.
+    /// The context length (`n_ctx` in llama.cpp, `max_model_len` in vLLM): the most tokens in a prompt and its reply.
+    /// The default, and the limit, is what the model was trained for.
     /// An embedding model has no reply, so for it this only ever lowers the model's own limit.
     pub context: Option<usize>,
-    /// The most requests in one batch, from 1 to 256; others wait. The default is 8. A Core ML bundle takes one.
+    /// The most requests in one batch (`max_num_seqs` in vLLM), from 1 to 256; others wait.
+    /// The default is 8. A Core ML bundle takes one.
     ///
     /// If `context` is set, each has room for a full context. Otherwise they share the room of one, or
     /// `cache_memory` if that is more.
@@ -145,7 +150,7 @@ pub struct LoadOptions {
     /// The memory, in bytes, that finished requests may leave in the prefix cache. Running requests share it, and can
     /// always have one full context. The default is `parallel` full contexts if `context` is set, and otherwise 64 MiB.
     pub cache_memory: Option<u64>,
-    /// A folder in which prefixes are kept between runs. Several models and processes may share one.
+    /// A folder that keeps the prefix cache (prompt cache) between runs. Several models and processes may share one.
     ///
     /// If its disk is full or another process keeps it locked, the model still loads, with a
     /// [warning](crate::ModelInfo::warnings).
@@ -154,9 +159,9 @@ pub struct LoadOptions {
     pub cache_dir_size: Option<u64>,
     /// Quantizes a float model while it loads.
     pub quant: Option<Quant>,
-    /// What drafts tokens.
+    /// The drafter for speculative decoding.
     pub draft: Draft,
-    /// How finely keys and values are kept.
+    /// The data type of the KV cache.
     pub kv: Kv,
     /// The most resident memory, in bytes, for the whole process. Weights that do not fit are read from their files for
     /// each step. The cache shrinks to fit, and so does the context unless it is set. Without this, the same happens to a
@@ -164,7 +169,7 @@ pub struct LoadOptions {
     pub memory: Option<u64>,
     /// The hardware that runs a Core ML bundle on a Mac. The default is the Neural Engine. Elsewhere there is only the CPU.
     pub coreml_units: Option<CoreMlUnits>,
-    /// How a Core ML bundle reads a prompt.
+    /// How a Core ML bundle does its prefill.
     pub coreml_prefill: CoreMlPrefill,
     /// A Jinja file to use in place of the model's chat template.
     pub chat_template: Option<PathBuf>,
@@ -178,18 +183,16 @@ pub struct LoadOptions {
     pub(crate) warnings: Warnings,
     #[cfg_attr(not(feature = "gpu"), allow(dead_code))]
     pub(crate) times_gpu_ops: bool,
+    /// Fixes the length of drafts, in place of the cost model.
     pub(crate) draft_length: Option<usize>,
-    pub(crate) is_unwatched: bool,
+    /// Lifts the budget of chunked prefill.
+    pub(crate) throughput_mode: bool,
 }
 
 impl LoadOptions {
     /// Sets a function to call, often, while files download.
     pub fn on_download(&mut self, callback: impl Fn(DownloadProgress<'_>) + Send + Sync + 'static) {
         self.progress = Progress(Some(Arc::new(callback)));
-    }
-
-    pub(crate) fn pace(&self) -> Pace {
-        if self.is_unwatched { Pace::UNLIMITED } else { Pace::CAUTIOUS }
     }
 
     pub(crate) fn parallel(&self) -> usize {
@@ -220,8 +223,9 @@ impl LoadOptions {
             "parallel must be from 1 to {MAX_PARALLEL}, not {parallel}"
         );
         ensure!(self.context.is_none_or(|context| context >= 2), InvalidInput, "context must be at least 2 tokens");
+        let is_consistent = if self.needs_gpu() { self.device != Device::Cpu } else { !self.sets_up_gpu() };
         ensure!(
-            if self.needs_gpu() { self.device != Device::Cpu } else { !self.sets_up_gpu() },
+            is_consistent,
             InvalidInput,
             "some options ask for a GPU and others for the CPU alone; drop one or the other"
         );

@@ -4,13 +4,12 @@ use std::hash::{BuildHasher, RandomState};
 
 use serde_json::Value;
 use tokenmill_core::{Result, ensure, error};
+use tokenmill_engine::SamplingParams;
 use tokenmill_models::{GenerationConfig, SamplingDefaults};
-
-use crate::engine::Sampling;
 
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
-const MAX_ALTERNATIVES: usize = 20;
+const MAX_TOP_LOGPROBS: usize = 20;
 
 /// Settings for one reply. Start from [`Settings::default`] and set the fields that you need.
 ///
@@ -23,13 +22,14 @@ pub struct Settings {
     pub temperature: Option<f32>,
     /// Samples from this many of the likeliest tokens. 1 is greedy, and 0 is no limit.
     pub top_k: Option<usize>,
-    /// Samples from the fewest likeliest tokens whose probability adds up to this, from 0 to 1.
+    /// Nucleus sampling: samples from the fewest likeliest tokens whose probability adds up to this, from 0 to 1.
     pub top_p: Option<f32>,
     /// Leaves out tokens that are less than this times as likely as the likeliest, from 0 to 1.
     pub min_p: Option<f32>,
-    /// Above 1, lowers the logits of tokens that are already in the prompt or the reply.
+    /// The repetition penalty. Above 1, it lowers the logits of tokens that are already in the prompt or the reply.
     pub repeat_penalty: Option<f32>,
-    /// How many of the latest tokens `repeat_penalty` looks at. The default is the model's own number, or else all.
+    /// How many of the latest tokens `repeat_penalty` looks at (`repeat_last_n` in llama.cpp).
+    /// The default is the model's own number, or else all.
     pub repeat_window: Option<usize>,
     /// Taken off the logit of each token that is already in the reply, from -2 to 2.
     pub presence_penalty: Option<f32>,
@@ -41,20 +41,22 @@ pub struct Settings {
     pub seed: Option<u64>,
     /// The most tokens in the reply. The default is the model's own limit, or else as many as the context has room for.
     pub max_tokens: Option<usize>,
-    /// The most tokens in a thought. The thought is then closed for the model, and the answer follows.
+    /// The reasoning budget, in tokens. The reasoning is then closed for the model, and the answer follows.
     pub max_thinking_tokens: Option<usize>,
-    /// A JSON Schema that the answer must follow; `{"type": "object"}` asks for any JSON object. A thought stays free.
+    /// Structured output: a JSON Schema that constrained decoding holds the answer to. `{"type": "object"}` asks for
+    /// any JSON object. Reasoning is not constrained.
     pub json_schema: Option<Value>,
     /// Gives each token of the answer its [`Logprobs`](crate::Logprobs), with this many of the likeliest tokens, up to 20.
     pub log_probabilities: Option<usize>,
-    /// The reply ends just before the first of these in its answer; a thought or a call may hold them.
+    /// The reply ends just before the first of these in its answer; reasoning or a tool call may hold them.
     /// There may be 64, of up to 1,024 bytes. Without any, the model's own stop strings apply.
     pub stop: Vec<String>,
-    /// Carries on past the model's stop tokens.
+    /// Carries on past the model's stop tokens, such as EOS.
     pub ignore_eos: bool,
     /// Puts special tokens in the reply's text, like Transformers' `skip_special_tokens=False`. A stop token is never shown.
     pub keep_special_tokens: bool,
-    /// Leaves nothing of this request in the prefix cache, which saves memory when no later one will continue it.
+    /// Leaves nothing of this request in the prefix cache (prompt cache), which saves memory when no later request will
+    /// continue it.
     pub forget: bool,
     /// Shares the prefix cache, in memory and on disk, only with requests that have the same salt.
     pub cache_salt: Option<String>,
@@ -79,9 +81,9 @@ impl Settings {
             check("logit-bias", Some(bias), "from -100 to 100", |x| x.abs() <= 100.0)?;
         }
         ensure!(
-            self.log_probabilities.is_none_or(|count| count <= MAX_ALTERNATIVES),
+            self.log_probabilities.is_none_or(|count| count <= MAX_TOP_LOGPROBS),
             InvalidInput,
-            "log-probabilities are given for at most the {MAX_ALTERNATIVES} likeliest tokens"
+            "log-probabilities are given for at most the {MAX_TOP_LOGPROBS} likeliest tokens"
         );
         ensure!(self.max_tokens != Some(0), InvalidInput, "max-tokens must be at least 1");
         ensure!(self.stop.len() <= MAX_STOPS, InvalidInput, "there may be at most {MAX_STOPS} stop strings");
@@ -91,7 +93,7 @@ impl Settings {
     }
 
     /// Fills the gaps from the model's defaults.
-    pub(crate) fn sampling(&self, defaults: &SamplingDefaults) -> Result<Sampling> {
+    pub(crate) fn sampling(&self, defaults: &SamplingDefaults) -> Result<SamplingParams> {
         self.validate()?;
         let truncates = self.top_k.is_some() || self.top_p.is_some() || self.min_p.is_some();
         let model_samples = defaults.do_sample.unwrap_or(
@@ -100,10 +102,12 @@ impl Settings {
                 || defaults.top_p.is_some()
                 || defaults.min_p.is_some(),
         );
-        let default_temperature = match truncates {
-            true => defaults.temperature.filter(|&temperature| temperature != 0.0).unwrap_or(1.0),
-            false if model_samples => defaults.temperature.unwrap_or(1.0),
-            false => 0.0,
+        let default_temperature = if truncates {
+            defaults.temperature.filter(|&temperature| temperature != 0.0).unwrap_or(1.0)
+        } else if model_samples {
+            defaults.temperature.unwrap_or(1.0)
+        } else {
+            0.0
         };
         let filled = Self {
             temperature: self.temperature.or(Some(default_temperature)),
@@ -115,7 +119,7 @@ impl Settings {
             ..Self::default()
         };
         filled.validate().map_err(|cause| error!(Model, "the model's default {cause}; set a value of your own"))?;
-        Ok(Sampling {
+        Ok(SamplingParams {
             temperature: self.temperature.unwrap_or(default_temperature),
             top_k: self.top_k.or(defaults.top_k).unwrap_or(0),
             top_p: filled.top_p.unwrap_or(1.0),
@@ -138,17 +142,17 @@ impl Settings {
 }
 
 /// Refuses to sample in another way than the model's files ask for.
-pub(crate) fn check_samplers(sampling: &Sampling, config: &GenerationConfig) -> Result<()> {
-    let samples = sampling.temperature > 0.0 && sampling.top_k != 1;
+pub(crate) fn check_samplers(sampling: &SamplingParams, config: &GenerationConfig) -> Result<()> {
+    if sampling.is_greedy() {
+        return Ok(());
+    }
     let remedy = "set the temperature to 0, or remove that key";
-    if let Some(setting) = config.unsupported_sampler.as_ref().filter(|_| samples) {
+    if let Some(setting) = &config.unsupported_sampler {
         return Err(error!(Model, "the model's sampling is not supported, since {setting}; {remedy}"));
     }
-    let Some(order) = config.sampler_order.as_ref().filter(|_| samples) else { return Ok(()) };
-    let has_penalties =
-        sampling.repeat_penalty != 1.0 || sampling.presence_penalty != 0.0 || sampling.frequency_penalty != 0.0;
+    let Some(order) = &config.sampler_order else { return Ok(()) };
     let ours = [
-        ("penalties", has_penalties),
+        ("penalties", sampling.has_penalties()),
         ("temperature", sampling.temperature != 1.0),
         ("top_k", sampling.top_k > 0),
         ("top_p", sampling.top_p < 1.0),

@@ -5,7 +5,7 @@ use std::{fmt, ops::Deref, path::Path};
 use tokenmill_core::Result;
 use tokenmill_text::{AnswerFormat, TextProcessor};
 
-use crate::{LoadOptions, Prompt, found::Files, hub};
+use crate::{LoadOptions, Prompt, hub, load::Files};
 
 /// A model's vocabulary and chat template. Clones are cheap.
 #[derive(Clone)]

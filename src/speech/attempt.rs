@@ -1,43 +1,45 @@
-//! Attempts at a piece: builds their requests to the engine, and judges what comes back.
+//! Attempts at decoding a chunk: builds their requests to the engine, judges the results, and does Whisper's
+//! temperature fallback.
 
 use std::sync::{Arc, atomic::AtomicBool};
 
 use flate2::{Compress, Compression, FlushCompress};
 use tokenmill_audio::RATE;
 use tokenmill_core::{Result, ensure, error};
+use tokenmill_engine::{EncoderInput, Handle, Request, Sampler, StopReason};
 
 use super::{
-    Dialect, Speech, SpeechSettings,
-    cutter::Piece,
+    AsrFamily, SpeechModel, SpeechSettings,
     detection::Detection,
     languages::Language,
     mel::HOP,
     qwen::Qwen,
+    segmenter::Chunk,
+    task::{AsrResult, AsrTask},
     whisper::{Thresholds, Whisper},
 };
-use crate::{
-    Model, Settings, StopReason,
-    engine::{Clip, Event, Handle, Heard, Listening, Request, Sampler, Task},
-};
+use crate::Settings;
 
-/// Whisper's step of temperature from one attempt to the next.
-const WARMING: f32 = 0.2;
+/// How much the temperature rises with each fallback.
+const TEMPERATURE_INCREMENT: f32 = 0.2;
 
-/// Whisper's own threshold for a text that loops.
-const MOST_COMPRESSION: f32 = 2.4;
+/// Whisper's `compression_ratio_threshold`, above which a text is taken to be a repetition loop.
+const COMPRESSION_RATIO_THRESHOLD: f32 = 2.4;
 
-/// Whisper makes up a likely phrase for noise. So where less sound than this stands out, in seconds, its probability of
-/// no speech decides alone.
+/// Whisper hallucinates likely phrases for noise. So in a chunk with fewer seconds of sound than this, the no-speech
+/// probability decides alone.
 const LITTLE_SOUND: f32 = 1.0;
 
-/// Where nothing stands out at all, that probability must be under this.
+/// In a chunk where the VAD found no sound at all, the no-speech probability must be under this.
 const NO_SPEECH_IF_STEADY: f32 = 0.1;
 
-/// Speech has more tokens than this to a second of sound. The phrase for a long noise has fewer.
-const SPARSE: f32 = 2.0;
+/// Speech has more tokens than this per second of sound. A phrase that is hallucinated for a long noise has fewer.
+const MIN_TOKENS_PER_SECOND: f32 = 2.0;
 
-/// In noise, Whisper gives no language as much as the first of these, and often none as much as the second.
+/// For noise, Whisper gives no language this probability.
 const CLEAR_LANGUAGE: f32 = 0.8;
+
+/// For noise, it often gives none even this probability.
 const WEAK_LANGUAGE: f32 = 0.5;
 
 /// With less sound than this, in seconds, a sparse text may be one slow word.
@@ -46,71 +48,65 @@ const MUCH_SOUND: f32 = 3.0;
 /// Where the language and the text both point to noise, this share of the threshold for no speech is enough.
 const SHARE_WITH_EVIDENCE: f32 = 2.0 / 3.0;
 
-/// Qwen3-ASR's audio takes 13 positions a second. Fast speech may take half as many again.
+/// Qwen3-ASR's audio takes 13 positions a second. The text of fast speech may take this share of that on top.
 const TEXT_PER_ROW: f32 = 0.5;
 
-/// Its replies end here, as in the reference, since by then it is in a loop.
-const QWEN_TOKENS: usize = 512;
+/// Qwen3-ASR's replies end at this length, as in the reference implementation, since by then it is in a loop.
+const QWEN_MAX_TOKENS: usize = 512;
 
 /// An attempt that is in the engine.
 pub(super) struct Submitted {
-    handle: Handle,
+    handle: Handle<(AsrResult, StopReason)>,
     temperature: f32,
     language: Option<Language>,
 }
 
 pub(super) struct Attempt {
-    pub heard: Heard,
+    pub result: AsrResult,
     pub reason: StopReason,
     pub temperature: f32,
     /// The language that the model was told, or chose.
     pub language: Option<Language>,
     /// How many times smaller its text gets in zlib.
-    pub compression: f32,
+    pub compression_ratio: f32,
     loops: bool,
 }
 
 impl Attempt {
     pub fn log_probability(&self) -> f32 {
-        self.heard.log_probabilities.iter().sum::<f32>() / self.heard.ids.len().max(1) as f32
+        self.result.log_probabilities.iter().sum::<f32>() / self.result.ids.len().max(1) as f32
     }
 
     /// The tokens without a final stop token.
     pub fn ids(&self) -> &[u32] {
-        &self.heard.ids[..self.heard.ids.len() - usize::from(self.reason == StopReason::Stop)]
+        &self.result.ids[..self.result.ids.len() - usize::from(self.reason == StopReason::Stop)]
     }
 }
 
 /// A model and the settings of one transcript.
 pub(super) struct Recognizer {
-    model: Model,
-    pub speech: Arc<Speech>,
+    pub speech: Arc<SpeechModel>,
     pub settings: SpeechSettings,
-    /// The language of every piece, if the user or the model's config gives one.
+    /// The language of every chunk, if the user or the model's config gives one.
     pub language: Option<Language>,
     pub translates: bool,
-    /// The most frames in a piece.
+    /// The most frames in a chunk.
     pub most_frames: usize,
     /// The tokens before the audio, or for Whisper, before the language.
     prefix: Vec<u32>,
     thresholds: Thresholds,
-    /// One serves all pieces. Making each its own scatters the heap, by 30 MiB an hour.
+    /// One serves all chunks. A new one for each would fragment the heap, by 30 MiB an hour.
     compressor: Compress,
     is_cancelled: Arc<AtomicBool>,
 }
 
 impl Recognizer {
-    pub fn new(
-        model: Model,
-        speech: Arc<Speech>,
-        settings: &SpeechSettings,
-        is_cancelled: Arc<AtomicBool>,
-    ) -> Result<Self> {
+    pub fn new(speech: Arc<SpeechModel>, settings: &SpeechSettings, is_cancelled: Arc<AtomicBool>) -> Result<Self> {
         let prompt = settings.prompt.as_deref().unwrap_or_default().trim();
         ensure!(prompt.len() <= 1 << 20, InvalidInput, "the prompt is over the limit of 1 MiB; shorten it");
-        let (known, can_translate) = match &speech.dialect {
-            Dialect::Whisper(whisper) => (whisper.known_languages(), whisper.is_multilingual()),
-            Dialect::Qwen(_) => (Qwen::languages(), false),
+        let (known, can_translate) = match &speech.family {
+            AsrFamily::Whisper(whisper) => (whisper.known_languages(), whisper.is_multilingual()),
+            AsrFamily::Qwen(_) => (Qwen::languages(), false),
         };
         ensure!(
             can_translate || !settings.translate,
@@ -118,7 +114,7 @@ impl Recognizer {
             "this model cannot translate; use a multilingual Whisper"
         );
         let language = settings.spoken()?.map(|spoken| spoken.among(&known)).transpose()?;
-        let mut this = Self {
+        let mut recognizer = Self {
             language: language.or(known.first().copied().filter(|_| known.len() == 1)),
             translates: settings.translate,
             most_frames: speech.shape.most_frames,
@@ -127,41 +123,42 @@ impl Recognizer {
             compressor: Compress::new(Compression::default(), true),
             settings: settings.clone(),
             speech: speech.clone(),
-            model,
             is_cancelled,
         };
-        let tokenizer = this.model.tokenizer();
-        match &speech.dialect {
-            Dialect::Whisper(whisper) => {
+        let tokenizer = &speech.tokenizer;
+        let context = speech.info.context;
+        match &speech.family {
+            AsrFamily::Whisper(whisper) => {
                 let text = if prompt.is_empty() { String::new() } else { format!(" {prompt}") };
-                let ids = tokenizer.encode_for_context(&text, this.model.info().context)?;
+                let ids = tokenizer.encode_for_context(&text, context)?;
                 let len = ids.len();
-                let most = (this.model.info().context / 2).saturating_sub(1);
+                let most = (context / 2).saturating_sub(1);
                 ensure!(
                     len <= most,
                     InvalidInput,
                     "the prompt has {len} tokens, and this model takes {most}; shorten it"
                 );
                 let defaults = whisper.defaults(language.is_some() || settings.translate);
-                this.language = this.language.or(defaults.language.filter(|_| !settings.asks_for_detection()));
-                this.translates |= defaults.translates;
-                this.prefix = whisper.prompt(&ids);
-                this.thresholds = whisper.thresholds;
+                recognizer.language =
+                    recognizer.language.or(defaults.language.filter(|_| !settings.asks_for_detection()));
+                recognizer.translates |= defaults.translates;
+                recognizer.prefix = whisper.prompt(&ids);
+                recognizer.thresholds = whisper.thresholds;
             }
-            Dialect::Qwen(_) => {
-                this.prefix = Qwen::before_audio(tokenizer, prompt, this.model.info().context)?;
-                let after = Qwen::after_audio(tokenizer, this.language)?;
-                this.most_frames = this.frames_beside(this.prefix.len() + after.len())?;
-                this.model.check_ids(&after, false)?;
+            AsrFamily::Qwen(_) => {
+                recognizer.prefix = Qwen::before_audio(tokenizer, prompt, context)?;
+                let after = Qwen::after_audio(tokenizer, recognizer.language)?;
+                recognizer.most_frames = recognizer.frames_beside(recognizer.prefix.len() + after.len())?;
+                recognizer.speech.info.check_ids(&after, false)?;
             }
         }
-        this.model.check_ids(&this.prefix, false)?;
-        Ok(this)
+        recognizer.speech.info.check_ids(&recognizer.prefix, false)?;
+        Ok(recognizer)
     }
 
     /// The most frames whose audio and text fit into Qwen3-ASR's context beside a prompt of `len` tokens.
     fn frames_beside(&self, len: usize) -> Result<usize> {
-        let context = self.model.info().context;
+        let context = self.speech.info.context;
         let fits = |&frames: &usize| {
             let rows = self.speech.shape.rows(frames);
             let text = ((rows as f32 * TEXT_PER_ROW) as usize + 8).min(self.settings.max_tokens.unwrap_or(usize::MAX));
@@ -175,30 +172,32 @@ impl Recognizer {
         })
     }
 
-    pub fn clip(&self, piece: &Piece) -> Arc<Clip> {
+    /// The log-mel spectrogram of a chunk. It is encoded once, however many attempts follow.
+    pub fn encoder_input(&self, chunk: &Chunk) -> Arc<EncoderInput> {
         let shape = self.speech.shape;
-        let is_qwen = matches!(self.speech.dialect, Dialect::Qwen(_));
-        let mel = self.speech.spectrograph.of(&piece.samples, if is_qwen { RATE / 2 } else { shape.most_frames * HOP });
-        let replaces = is_qwen.then(|| self.prefix.len()..self.prefix.len() + shape.rows(mel.len() / shape.bins));
-        Arc::new(Clip { mel, replaces, rows: Default::default() })
+        let is_qwen = matches!(self.speech.family, AsrFamily::Qwen(_));
+        let mel =
+            self.speech.mel_extractor.log_mel(&chunk.samples, if is_qwen { RATE / 2 } else { shape.most_frames * HOP });
+        let placeholders = is_qwen.then(|| self.prefix.len()..self.prefix.len() + shape.rows(mel.len() / shape.bins));
+        Arc::new(EncoderInput::new(mel, placeholders))
     }
 
-    /// Starts the first attempt at a piece.
-    pub fn begin(&self, piece: &Piece, clip: &Arc<Clip>) -> Result<Submitted> {
+    /// Starts the first attempt at a chunk.
+    pub fn begin(&self, chunk: &Chunk, encoder_input: &Arc<EncoderInput>) -> Result<Submitted> {
         // Qwen3-ASR says that there is no speech by naming no language, so it must not be told one for what may be noise.
-        let may_be_noise = matches!(self.speech.dialect, Dialect::Qwen(_)) && piece.is_steady();
-        self.submit(piece, clip, self.language.filter(|_| !may_be_noise), self.settings.temperature)
+        let may_be_noise = matches!(self.speech.family, AsrFamily::Qwen(_)) && chunk.is_steady();
+        self.submit(chunk, encoder_input, self.language.filter(|_| !may_be_noise), self.settings.temperature)
     }
 
     /// Makes an attempt in the given language, at the first temperature.
-    pub fn redo(&mut self, piece: &Piece, clip: &Arc<Clip>, language: Language) -> Result<Attempt> {
-        self.receive(&self.submit(piece, clip, Some(language), self.settings.temperature)?)
+    pub fn redo(&mut self, chunk: &Chunk, encoder_input: &Arc<EncoderInput>, language: Language) -> Result<Attempt> {
+        self.receive(&self.submit(chunk, encoder_input, Some(language), self.settings.temperature)?)
     }
 
     fn submit(
         &self,
-        piece: &Piece,
-        clip: &Arc<Clip>,
+        chunk: &Chunk,
+        encoder_input: &Arc<EncoderInput>,
         language: Option<Language>,
         temperature: f32,
     ) -> Result<Submitted> {
@@ -213,27 +212,26 @@ impl Recognizer {
         let mut tokens = self.prefix.clone();
         let mut stop_ids = config.stop_ids.clone();
         let mut rules = None;
-        let default_limit = match &self.speech.dialect {
-            Dialect::Whisper(whisper) => {
-                rules = Some(whisper.rules(language, self.translates, self.no_speech_limit(piece)));
+        let default_limit = match &self.speech.family {
+            AsrFamily::Whisper(whisper) => {
+                rules = Some(whisper.rules(language, self.translates, self.no_speech_limit(chunk)));
                 stop_ids.push(whisper.end);
                 // For Whisper, Transformers adds the length of the prompt to `max_length`.
                 config.max_length.unwrap_or(usize::MAX)
             }
-            Dialect::Qwen(qwen) => {
-                tokens.resize(clip.replaces.as_ref().map_or(0, |rows| rows.end), qwen.pad);
-                tokens.extend(Qwen::after_audio(self.model.tokenizer(), language)?);
+            AsrFamily::Qwen(qwen) => {
+                tokens.resize(encoder_input.placeholders().map_or(0, |rows| rows.end), qwen.pad);
+                tokens.extend(Qwen::after_audio(&self.speech.tokenizer, language)?);
                 // A neighbour's language takes a few positions more than were planned for.
-                tokens.truncate(self.model.info().context - 1);
+                tokens.truncate(self.speech.info.context - 1);
                 stop_ids.extend(&qwen.ends);
-                config.max_length.map_or(QWEN_TOKENS, |length| length.saturating_sub(tokens.len()).max(1))
+                config.max_length.map_or(QWEN_MAX_TOKENS, |length| length.saturating_sub(tokens.len()).max(1))
             }
         };
-        let task = Listening {
-            clip: clip.clone(),
+        let task = AsrTask {
             max_tokens: self.settings.max_tokens.or(config.max_new_tokens).unwrap_or(default_limit),
             tokens: tokens.clone(),
-            heard: Heard::default(),
+            result: AsrResult::default(),
             masked: Vec::new(),
             is_cancelled: self.is_cancelled.clone(),
             sampler,
@@ -241,27 +239,26 @@ impl Recognizer {
             rules,
             stop_ids,
         };
-        let request = Request { tokens, task: Task::Listen(Box::new(task)), keep: false, bookmarks: Vec::new() };
-        Ok(Submitted { handle: self.model.engine.submit(request), temperature, language })
+        let request = Request { encoder_input: Some(encoder_input.clone()), ..Request::uncached(tokens) };
+        Ok(Submitted { handle: self.speech.engine.submit(request, task), temperature, language })
     }
 
     /// Waits for an attempt.
     pub fn receive(&mut self, submitted: &Submitted) -> Result<Attempt> {
-        let Event::Heard(heard, reason) = submitted.handle.next()? else {
-            return Err(error!(Runtime, "the engine gave no transcript; load the model again"));
-        };
-        let compression = self.compression_ratio(self.text(&heard.ids).as_bytes());
+        let (result, reason) = submitted.handle.recv()?;
+        ensure!(reason != StopReason::Cancelled, Runtime, "the engine gave no transcript; load the model again");
+        let compression_ratio = self.compression_ratio(self.text(&result.ids).as_bytes());
         let loops = match self.thresholds.token_compression {
             // Transformers compresses the token ids, each in as few bytes as the vocabulary allows.
             Some(most) => {
-                let width = self.model.info().vocabulary.ilog2() as usize / 8 + 1;
-                let bytes = heard.ids.iter().flat_map(|id| id.to_le_bytes().into_iter().take(width));
+                let width = self.speech.info.vocabulary.ilog2() as usize / 8 + 1;
+                let bytes = result.ids.iter().flat_map(|id| id.to_le_bytes().into_iter().take(width));
                 self.compression_ratio(&Vec::from_iter(bytes)) > most
             }
-            None => compression > MOST_COMPRESSION,
+            None => compression_ratio > COMPRESSION_RATIO_THRESHOLD,
         };
         let Submitted { temperature, language, .. } = *submitted;
-        let mut attempt = Attempt { heard, reason, temperature, language, compression, loops };
+        let mut attempt = Attempt { result, reason, temperature, language, compression_ratio, loops };
         attempt.language = language.or_else(|| self.detection(&attempt, 0.0).likeliest());
         Ok(attempt)
     }
@@ -274,19 +271,19 @@ impl Recognizer {
     }
 
     pub fn text(&self, ids: &[u32]) -> String {
-        let bytes = Vec::from_iter(ids.iter().flat_map(|&id| self.model.tokenizer().reply_bytes(id, false)));
+        let bytes = Vec::from_iter(ids.iter().flat_map(|&id| self.speech.tokenizer.reply_bytes(id, false)));
         String::from_utf8_lossy(&bytes).into_owned()
     }
 
-    /// What an attempt that was told no language detected, in a piece with so many seconds of sound.
+    /// What an attempt that was told no language detected, in a chunk with so many seconds of sound.
     pub fn detection(&self, attempt: &Attempt, seconds: f32) -> Detection {
-        let probabilities = match &self.speech.dialect {
-            Dialect::Whisper(whisper) => {
-                whisper.known_languages().into_iter().zip(attempt.heard.languages.iter().copied()).collect()
+        let probabilities = match &self.speech.family {
+            AsrFamily::Whisper(whisper) => {
+                whisper.known_languages().into_iter().zip(attempt.result.languages.iter().copied()).collect()
             }
-            Dialect::Qwen(qwen) => {
+            AsrFamily::Qwen(qwen) => {
                 let head = qwen.split(attempt.ids()).0;
-                let probability = attempt.heard.log_probabilities[..head.len()].iter().sum::<f32>().exp();
+                let probability = attempt.result.log_probabilities[..head.len()].iter().sum::<f32>().exp();
                 let language = Language::find(Qwen::language_name(&self.text(head)));
                 Vec::from_iter(language.map(|language| (language, probability)))
             }
@@ -294,63 +291,68 @@ impl Recognizer {
         Detection { probabilities, seconds }
     }
 
-    /// The probability of no speech above which Whisper's text for a piece is dropped, however likely that text is.
-    fn no_speech_limit(&self, piece: &Piece) -> f32 {
-        match piece.sound_after(0) {
-            _ if piece.is_steady() => self.thresholds.no_speech.min(NO_SPEECH_IF_STEADY),
+    /// The probability of no speech above which Whisper's text for a chunk is dropped, however likely that text is.
+    fn no_speech_limit(&self, chunk: &Chunk) -> f32 {
+        match chunk.sound_after(0) {
+            _ if chunk.is_steady() => self.thresholds.no_speech.min(NO_SPEECH_IF_STEADY),
             ..LITTLE_SOUND => self.thresholds.no_speech,
             _ => 1.0,
         }
     }
 
-    /// Whether the model found no speech in the piece.
-    pub fn is_silent(&self, piece: &Piece, attempt: &Attempt) -> bool {
-        match &self.speech.dialect {
-            Dialect::Whisper(whisper) => self.is_noise(whisper, piece, attempt),
-            Dialect::Qwen(qwen) => self.text(qwen.split(attempt.ids()).1).trim().is_empty(),
+    /// Whether the model found no speech in the chunk.
+    pub fn is_silent(&self, chunk: &Chunk, attempt: &Attempt) -> bool {
+        match &self.speech.family {
+            AsrFamily::Whisper(whisper) => self.is_noise(whisper, chunk, attempt),
+            AsrFamily::Qwen(qwen) => self.text(qwen.split(attempt.ids()).1).trim().is_empty(),
         }
     }
 
     /// OpenAI's rule, that the text must also be unlikely, lets through the stock phrases that Whisper gives for noise.
-    fn is_noise(&self, whisper: &Whisper, piece: &Piece, attempt: &Attempt) -> bool {
-        let no_speech = attempt.heard.silence;
-        if no_speech > self.no_speech_limit(piece) || (piece.is_steady() && !self.is_sound(attempt)) {
+    fn is_noise(&self, whisper: &Whisper, chunk: &Chunk, attempt: &Attempt) -> bool {
+        let no_speech = attempt.result.no_speech_probability;
+        if no_speech > self.no_speech_limit(chunk) || (chunk.is_steady() && !self.is_acceptable(attempt)) {
             return true;
         }
-        let tokens = whisper.stretches(attempt.ids()).iter().map(|stretch| stretch.ids.len()).sum::<usize>();
-        let is_sparse = (tokens as f32) < SPARSE * piece.sound_after(0);
+        let tokens = whisper.timed_texts(attempt.ids()).iter().map(|timed| timed.ids.len()).sum::<usize>();
+        let is_sparse = (tokens as f32) < MIN_TOKENS_PER_SECOND * chunk.sound_after(0);
         let is_unlikely = attempt.log_probability() < self.thresholds.log_probability;
         // A model of English alone gives no probability of a language.
-        let language = attempt.heard.languages.iter().copied().max_by(f32::total_cmp);
+        let language = attempt.result.languages.iter().copied().max_by(f32::total_cmp);
         let is_clear = language.is_some_and(|probability| probability >= CLEAR_LANGUAGE);
         let is_weak = language.is_some_and(|probability| probability < WEAK_LANGUAGE);
         if no_speech > self.thresholds.no_speech && (is_unlikely || (is_sparse && !is_clear)) {
             return true;
         }
-        let is_stock_phrase = is_sparse && piece.sound_after(0) >= MUCH_SOUND && language.is_some() && !is_clear;
+        let is_stock_phrase = is_sparse && chunk.sound_after(0) >= MUCH_SOUND && language.is_some() && !is_clear;
         no_speech > SHARE_WITH_EVIDENCE * self.thresholds.no_speech && (is_stock_phrase || (is_weak && attempt.loops))
     }
 
     /// Whether Whisper's best attempt is a loop on what it doubts is speech, as it is for a row of beeps.
     pub fn loops_on_noise(&self, best: &Attempt) -> bool {
-        best.loops && best.heard.silence > self.thresholds.no_speech
+        best.loops && best.result.no_speech_probability > self.thresholds.no_speech
     }
 
     /// Whether an attempt is likely enough, and does not loop.
-    pub fn is_sound(&self, attempt: &Attempt) -> bool {
+    pub fn is_acceptable(&self, attempt: &Attempt) -> bool {
         !attempt.loops && attempt.log_probability() >= self.thresholds.log_probability
     }
 
-    /// Tries higher temperatures until an attempt is sound. If none is, the likeliest that does not loop is kept.
-    pub fn fall_back(&mut self, piece: &Piece, clip: &Arc<Clip>, mut best: Attempt) -> Result<Attempt> {
+    /// Tries higher temperatures until an attempt is acceptable. If none is, the likeliest that does not loop is kept.
+    pub fn fall_back(
+        &mut self,
+        chunk: &Chunk,
+        encoder_input: &Arc<EncoderInput>,
+        mut best: Attempt,
+    ) -> Result<Attempt> {
         let rank = |attempt: &Attempt| (!attempt.loops, attempt.log_probability());
         let SpeechSettings { temperature: first, no_fallback, .. } = self.settings;
-        let steps = (1..).map(|step| first + step as f32 * WARMING);
+        let steps = (1..).map(|step| first + step as f32 * TEMPERATURE_INCREMENT);
         for temperature in steps.take_while(|&temperature| temperature < 1.01 && !no_fallback) {
-            if self.is_sound(&best) || self.is_silent(piece, &best) {
+            if self.is_acceptable(&best) || self.is_silent(chunk, &best) {
                 break;
             }
-            let attempt = self.receive(&self.submit(piece, clip, best.language, temperature)?)?;
+            let attempt = self.receive(&self.submit(chunk, encoder_input, best.language, temperature)?)?;
             if rank(&attempt) > rank(&best) {
                 best = attempt;
             }

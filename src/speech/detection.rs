@@ -1,8 +1,8 @@
-//! Chooses the language of a piece, from what the model detected in it and in its neighbours.
+//! Chooses the language of a chunk, from what the model detected in it and in its neighbours.
 
 use super::languages::Language;
 
-/// With fewer seconds of sound than this, a piece is too short for its detection to be trusted at all.
+/// With fewer seconds of sound than this, a chunk is too short for its detection to be trusted at all.
 const MIN_SECONDS: f32 = 1.0;
 
 /// With fewer than this, it is short.
@@ -14,17 +14,17 @@ const SURE: f32 = 0.9;
 /// Under this probability, it is weak.
 const WEAK: f32 = 0.5;
 
-/// A second language with this probability may be spoken in the piece too.
+/// A second language with this probability may be spoken in the chunk too.
 const RIVAL: f32 = 0.025;
 
-/// How many times likelier than a neighbour's language its own must be for a piece to keep it.
+/// How many times likelier than a neighbour's language its own must be for a chunk to keep it.
 const ODDS: f32 = 4.0;
 const ODDS_IF_SHORT_OR_WEAK: f32 = 20.0;
 
-/// What the model made of the language of one piece.
+/// What the model made of the language of one chunk.
 pub(super) struct Detection {
     pub probabilities: Vec<(Language, f32)>,
-    /// The seconds of sound in the piece.
+    /// The seconds of sound in the chunk.
     pub seconds: f32,
 }
 
@@ -48,7 +48,7 @@ impl Detection {
         self.seconds >= MIN_SECONDS && self.confidence() >= SURE
     }
 
-    /// Whether the piece may have speech in two languages.
+    /// Whether the chunk may have speech in two languages.
     pub fn may_be_mixed(&self) -> bool {
         !self.is_sure() || self.probabilities.iter().filter(|&&(_, probability)| probability >= RIVAL).count() > 1
     }
@@ -89,7 +89,7 @@ impl Votes {
         }
     }
 
-    /// Adds each probability, weighted by the length of the piece.
+    /// Adds each probability, weighted by the length of the chunk.
     pub fn add_detection(&mut self, detection: &Detection) {
         for &(language, probability) in &detection.probabilities {
             self.add(language, probability * detection.seconds.max(0.1));
@@ -112,7 +112,7 @@ mod tests {
     }
 
     #[test]
-    fn a_short_or_unsure_piece_takes_its_neighbours_language() {
+    fn a_short_or_unsure_chunk_takes_its_neighbours_language() {
         let beside_english = |seconds, spanish, english| {
             let detection = detection(seconds, &[("es", spanish), ("en", english)]);
             detection.between(None, Language::find("en")).unwrap().code

@@ -9,7 +9,7 @@ use tokenmill_core::{Error, Result, error};
 use tokenmill_models::{SamplingDefaults, read_optional_json};
 
 /// The logit of a token that may not be picked.
-pub(super) const BARRED: f32 = f32::MIN;
+pub(super) const SUPPRESSED: f32 = f32::MIN;
 
 /// The keys that are not implemented, each with the number at which it does nothing. `false` counts as 0.
 const UNSUPPORTED: [(&str, Option<f64>); 27] = [
@@ -141,7 +141,7 @@ impl Keys {
 }
 
 /// The settings that both speech families honour.
-pub(crate) struct GenerationConfig {
+pub(super) struct AsrGenerationConfig {
     pub(super) stop_ids: Vec<u32>,
     pub(super) max_new_tokens: Option<usize>,
     pub(super) max_length: Option<usize>,
@@ -154,7 +154,7 @@ pub(crate) struct GenerationConfig {
     begin_suppress: Vec<u32>,
 }
 
-impl GenerationConfig {
+impl AsrGenerationConfig {
     pub(super) fn new(keys: &Keys) -> Result<Self> {
         keys.refuse_unsupported()?;
         let share = |key| keys.get(key, "from 0 to 1", |value| value.as_f64().filter(|it| (0.0..=1.0).contains(it)));
@@ -168,7 +168,7 @@ impl GenerationConfig {
         })?;
         let stop_ids = keys.ids("eos_token_id")?;
         let mut bad_words = bad_words.unwrap_or_default();
-        // Transformers never bars a stop token this way.
+        // Transformers never suppresses a stop token this way.
         bad_words.retain(|word| !matches!(word[..], [id] if stop_ids.contains(&id)));
         Ok(Self {
             stop_ids,
@@ -201,17 +201,17 @@ impl GenerationConfig {
                 *logit = (*logit * factor).clamp(-1e30, 1e30);
             }
         }
-        // A sequence is barred by barring its last token wherever the others have just been generated.
+        // A sequence is suppressed by suppressing its last token wherever the others have just been generated.
         let ngrams = (self.no_repeat_ngram_size > 0).then(|| tokens.windows(self.no_repeat_ngram_size));
         for sequence in ngrams.into_iter().flatten().chain(self.bad_words.iter().map(Vec::as_slice)) {
             if let Some((&last, prefix)) = sequence.split_last()
                 && tokens.ends_with(prefix)
             {
-                logits[last as usize] = BARRED;
+                logits[last as usize] = SUPPRESSED;
             }
         }
         for &id in self.suppress.iter().chain(self.begin_suppress.iter().filter(|_| is_first)) {
-            logits[id as usize] = BARRED;
+            logits[id as usize] = SUPPRESSED;
         }
     }
 }

@@ -5,12 +5,13 @@ use std::{f64::consts::TAU, sync::Arc};
 use realfft::{RealFftPlanner, RealToComplex};
 use tokenmill_audio::RATE;
 
-/// The samples from one frame to the next.
+/// The hop length: the samples from one frame to the next.
 pub(super) const HOP: usize = 160;
 
+/// The length of the FFT and of its Hann window, in samples.
 const WINDOW: usize = 400;
 
-pub(super) struct Spectrograph {
+pub(super) struct MelExtractor {
     transform: Arc<dyn RealToComplex<f32>>,
     window: Vec<f32>,
     /// For each bin, the first frequency that it takes, and the weights from there on.
@@ -22,7 +23,7 @@ fn hertz(mel: f64) -> f64 {
     if mel < 15.0 { mel * 200.0 / 3.0 } else { 1000.0 * 6.4f64.powf((mel - 15.0) / 27.0) }
 }
 
-impl Spectrograph {
+impl MelExtractor {
     pub fn new(bins: usize) -> Self {
         let top = 15.0 + 27.0 * (RATE as f64 / 2000.0).log(6.4);
         let filter = |bin: usize| {
@@ -43,7 +44,7 @@ impl Spectrograph {
     }
 
     /// One frame after another, for samples that are padded with silence to `least`, which is more than a window.
-    pub fn of(&self, samples: &[f32], least: usize) -> Vec<f32> {
+    pub fn log_mel(&self, samples: &[f32], least: usize) -> Vec<f32> {
         let len = samples.len().max(least);
         let gain = samples.iter().fold(1.0, |peak: f32, sample| peak.max(sample.abs())).recip();
         let mut mel = self.filtered(len / HOP, |at| {
@@ -51,9 +52,13 @@ impl Spectrograph {
             let at = (len - 1) - at.abs_diff(WINDOW / 2).abs_diff(len - 1);
             samples.get(at).map_or(0.0, |sample| sample * gain)
         });
-        mel.iter_mut().for_each(|value| *value = value.max(1e-10).log10());
+        for value in &mut mel {
+            *value = value.max(1e-10).log10();
+        }
         let floor = mel.iter().fold(f32::MIN, |top, &value| top.max(value)) - 8.0;
-        mel.iter_mut().for_each(|value| *value = (value.max(floor) + 4.0) / 4.0);
+        for value in &mut mel {
+            *value = (value.max(floor) + 4.0) / 4.0;
+        }
         mel
     }
 

@@ -1,12 +1,14 @@
-//! Speech to text. Audio is cut into pieces, and each is a request to the engine, with its spectrogram beside it.
+//! Speech recognition (ASR). Voice activity detection (VAD) splits the audio into chunks. Each chunk is a request to
+//! the engine, with its log-mel spectrogram as the encoder input.
 
 mod attempt;
-mod cutter;
 mod detection;
 mod generation_config;
 mod languages;
 mod mel;
 mod qwen;
+mod segmenter;
+mod task;
 mod transcription;
 mod vad;
 mod whisper;
@@ -20,22 +22,21 @@ use std::{
 
 use tokenmill_audio::Decoder;
 use tokenmill_core::{AudioShape, Result, ensure, error};
+use tokenmill_engine::Engine;
 
-use crate::{Model, ModelInfo, Tokenizer};
-pub(crate) use generation_config::GenerationConfig;
-use generation_config::Keys;
+use crate::{ModelInfo, Tokenizer};
+use generation_config::{AsrGenerationConfig, Keys};
 pub use languages::language_name;
-use mel::Spectrograph;
+use mel::MelExtractor;
 use qwen::Qwen;
 pub use transcription::Transcription;
-pub(crate) use whisper::Rules;
 use whisper::Whisper;
 
 /// The hub name of a small speech model that is good enough to try things with.
 pub const DEFAULT_SPEECH_MODEL: &str = "openai/whisper-base";
 
 /// Sound in any of the usual formats, which is decoded as it is transcribed. Its content decides the format.
-pub struct Audio(Decoder);
+pub struct Audio(pub(crate) Decoder);
 
 impl Audio {
     /// Opens a file.
@@ -74,19 +75,20 @@ impl fmt::Debug for Audio {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct SpeechSettings {
-    /// The language that is spoken, as a code such as `de` or a name such as `German`. `auto` detects it for each piece.
+    /// The language that is spoken, as a code such as `de` or a name such as `German`. `auto` detects it for each
+    /// chunk.
     ///
     /// The default is the language in the model's `generation_config.json`, and otherwise `auto`.
     pub language: Option<String>,
-    /// Text that the model sees before each piece, such as names or jargon that it should spell right.
+    /// Text that the model sees before each chunk, such as names or jargon that it should spell right.
     pub prompt: Option<String>,
     /// Writes English, whatever is spoken. Only a multilingual Whisper can. One whose config says so always does.
     pub translate: bool,
-    /// The temperature of the first attempt at each piece, from 0 to 1. 0 is greedy.
+    /// The temperature of the first attempt at each chunk, from 0 to 1. 0 is greedy.
     pub temperature: f32,
-    /// Keeps Whisper's first attempt even if it loops or is unlikely, where the default is to try higher temperatures.
+    /// Keeps Whisper's first attempt even if it loops or is unlikely, where the default is temperature fallback.
     pub no_fallback: bool,
-    /// The most tokens for each piece of up to 30 seconds. The rest of a piece that needs more is lost, with a warning.
+    /// The most tokens for each chunk of up to 30 seconds. The rest of a chunk that needs more is lost, with a warning.
     pub max_tokens: Option<usize>,
     /// The sound track to take from a file that has several, counted from 0.
     ///
@@ -117,7 +119,7 @@ impl SpeechSettings {
     }
 }
 
-/// A stretch of speech: about a sentence from Whisper, and a whole piece from Qwen3-ASR, which gives no times.
+/// A stretch of speech: about a sentence from Whisper, and a whole chunk from Qwen3-ASR, which gives no times.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Segment {
@@ -131,13 +133,13 @@ pub struct Segment {
     pub language: Option<&'static str>,
     /// The tokens of the text.
     pub ids: Vec<u32>,
-    /// That of the attempt at its piece that was kept.
+    /// The temperature at which its chunk was decoded, after any fallback.
     pub temperature: f32,
-    /// The mean over the tokens of its piece.
+    /// The mean logprob of the tokens of its chunk (`avg_logprob` in Whisper).
     pub log_probability: f32,
-    /// How many times smaller the text of its piece gets in zlib. A loop gives more than 2.4.
+    /// How many times smaller the text of its chunk gets in zlib. A loop gives more than 2.4.
     pub compression_ratio: f32,
-    /// Whisper's probability that its piece has no speech.
+    /// Whisper's probability that its chunk has no speech.
     pub no_speech_probability: f32,
 }
 
@@ -168,40 +170,32 @@ pub fn gap_before(text: &str) -> &'static str {
     if text.starts_with(is_unspaced) { "" } else { " " }
 }
 
-enum Dialect {
+enum AsrFamily {
     Whisper(Arc<Whisper>),
     Qwen(Qwen),
 }
 
-/// What a speech model needs beside its weights.
-pub(crate) struct Speech {
+/// A loaded speech model.
+pub(crate) struct SpeechModel {
+    engine: Arc<Engine>,
+    tokenizer: Tokenizer,
+    info: Arc<ModelInfo>,
     shape: AudioShape,
-    spectrograph: Spectrograph,
-    generation: Arc<GenerationConfig>,
-    dialect: Dialect,
+    mel_extractor: MelExtractor,
+    generation: Arc<AsrGenerationConfig>,
+    family: AsrFamily,
 }
 
-impl Speech {
-    pub fn new(info: &ModelInfo, shape: AudioShape, tokenizer: &Tokenizer) -> Result<Self> {
+impl SpeechModel {
+    pub fn new(engine: Arc<Engine>, tokenizer: Tokenizer, info: Arc<ModelInfo>, shape: AudioShape) -> Result<Self> {
         let folder = &info.path;
         let keys = Keys::for_generation(folder, info.vocabulary)?;
-        let generation = Arc::new(GenerationConfig::new(&keys)?);
-        let dialect = match info.family {
-            "whisper" => Dialect::Whisper(Arc::new(Whisper::new(folder, &keys, tokenizer, info.vocabulary)?)),
-            _ => Dialect::Qwen(Qwen::new(folder, &keys, tokenizer)?),
+        let generation = Arc::new(AsrGenerationConfig::new(&keys)?);
+        let family = match info.family {
+            "whisper" => AsrFamily::Whisper(Arc::new(Whisper::new(folder, &keys, &tokenizer, info.vocabulary)?)),
+            _ => AsrFamily::Qwen(Qwen::new(folder, &keys, &tokenizer)?),
         };
-        Ok(Self { shape, spectrograph: Spectrograph::new(shape.bins), generation, dialect })
-    }
-}
-
-impl Model {
-    /// Starts to write down what is said. Read the segments as they come, or call [`Transcription::finish`] for all.
-    pub fn transcribe(&self, audio: Audio, settings: &SpeechSettings) -> Result<Transcription> {
-        settings.validate()?;
-        let speech = self.speech.clone();
-        let speech = speech
-            .ok_or_else(|| error!(InvalidInput, "this model takes no audio; use one such as {DEFAULT_SPEECH_MODEL}"))?;
-        Transcription::new(self.clone(), speech, audio.0, settings)
+        Ok(Self { engine, tokenizer, info, shape, mel_extractor: MelExtractor::new(shape.bins), generation, family })
     }
 }
 

@@ -21,7 +21,7 @@ pub(super) struct Qwen {
 impl Qwen {
     /// Tokens are found by their spelling, since the ids in the released configs are stale.
     pub fn new(folder: &Path, keys: &Keys, tokenizer: &Tokenizer) -> Result<Self> {
-        // A transcript has its own temperature, which is 0 by default. A model that asks to be sampled would not be.
+        // A transcript has its own temperature, 0 by default, so a config's request for sampling could not be honoured.
         let is_nearly_greedy = keys.number("temperature")?.is_some_and(|temperature| temperature <= 0.01);
         if keys.flag("do_sample")? == Some(true) && !is_nearly_greedy && keys.number("top_k")? != Some(1.0) {
             return Err(keys.refuse("do_sample", "is not supported for speech models, where --temperature does that"));
@@ -30,7 +30,9 @@ impl Qwen {
             [id] => Ok(id),
             _ => Err(error!(Model, "its tokenizer has no {name}; use that of Qwen3-ASR").in_file(folder)),
         };
-        ["<|im_start|>", "<|audio_start|>", "<|audio_end|>"].into_iter().try_for_each(|name| token(name).map(drop))?;
+        for name in ["<|im_start|>", "<|audio_start|>", "<|audio_end|>"] {
+            token(name)?;
+        }
         Ok(Self {
             ends: vec![token("<|im_end|>")?, token("<|endoftext|>")?],
             pad: token("<|audio_pad|>")?,
@@ -51,18 +53,19 @@ impl Qwen {
         Ok(parts.concat())
     }
 
-    /// With a language, the reply is begun for the model.
+    /// With a language, the start of the reply is prefilled to name it.
     pub fn after_audio(tokenizer: &Tokenizer, language: Option<Language>) -> Result<Vec<u32>> {
         let forced = language.map_or(String::new(), |language| format!("language {}<asr_text>", language.name));
         tokenizer.encode_raw(&format!("<|audio_end|><|im_end|>\n<|im_start|>assistant\n{forced}"))
     }
 
-    /// The tokens before the mark, and those of the transcript. Without a mark, all are.
+    /// Splits a reply into the tokens before `<asr_text>` and those of the transcript. Without that tag, all are
+    /// transcript.
     pub fn split<'a>(&self, ids: &'a [u32]) -> (&'a [u32], &'a [u32]) {
         ids.iter().position(|&id| id == self.text_mark).map_or((&[], ids), |mark| (&ids[..mark], &ids[mark + 1..]))
     }
 
-    /// The name in the text before the mark. It is `None` if the model heard no speech.
+    /// The language's name in the text before `<asr_text>`. It is `None` if the model heard no speech.
     pub fn language_name(head: &str) -> &str {
         head.trim().strip_prefix("language").unwrap_or_default().trim()
     }
@@ -70,7 +73,8 @@ impl Qwen {
 
 /// Keeps one of each pattern that is repeated too often.
 pub(super) fn without_loops(text: &str) -> String {
-    let (characters, mut kept) = (Vec::from_iter(text.chars()), String::new());
+    let characters = Vec::from_iter(text.chars());
+    let mut kept = String::new();
     let mut rest = &characters[..];
     while !rest.is_empty() {
         let repeats = |len: usize| rest.chunks(len).take_while(|chunk| Some(*chunk) == rest.get(..len)).count();

@@ -32,7 +32,7 @@ fn tensor(name: &str) -> Vec<f32> {
 fn mel(bins: usize, least: usize) -> Vec<f32> {
     let (mut decoder, mut samples) = (Decoder::open(&fixture("tiny/qwen3_asr/audio.wav")).unwrap(), Vec::new());
     while decoder.read(&mut samples).unwrap() {}
-    Spectrograph::new(bins).of(&samples, least)
+    MelExtractor::new(bins).log_mel(&samples, least)
 }
 
 fn by_bin(mel: &[f32], bins: usize) -> impl Iterator<Item = f32> {

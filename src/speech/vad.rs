@@ -3,7 +3,7 @@
 //! Each band of frequencies is compared with its own background, so a loud tone, hum or hiss does not hide quieter speech.
 //! The result says where to cut and how much evidence of speech there is. It never keeps audible sound from the model.
 
-use super::mel::{HOP, Spectrograph};
+use super::mel::{HOP, MelExtractor};
 
 /// Times here are in frames, of 10 ms. Power is averaged over this many.
 pub(super) const SMOOTHING: usize = 10;
@@ -32,13 +32,13 @@ type Bands = [f32; BANDS];
 
 /// Keeps the spectra of the frames at the front of a stream, so that each is computed once.
 pub(super) struct Vad {
-    spectrograph: Spectrograph,
+    mel_extractor: MelExtractor,
     frames: Vec<Bands>,
 }
 
 impl Vad {
     pub fn new() -> Self {
-        Self { spectrograph: Spectrograph::new(BANDS), frames: Vec::new() }
+        Self { mel_extractor: MelExtractor::new(BANDS), frames: Vec::new() }
     }
 
     /// Moves the front of the stream forward.
@@ -49,7 +49,7 @@ impl Vad {
     /// Whether each of the first `count` frames stands out. The samples start at the front of the stream.
     pub fn sounds(&mut self, samples: &[f32], count: usize) -> Vec<bool> {
         let unseen = samples.get(self.frames.len() * HOP..).unwrap_or_default();
-        self.frames.extend(self.spectrograph.powers(unseen).as_chunks().0);
+        self.frames.extend(self.mel_extractor.powers(unseen).as_chunks().0);
         let frames = &self.frames[..count.min(self.frames.len())];
         let floors = frames.iter().map(|bands| bands.iter().fold(FLOOR, |floor, power| floor.max(power * LEAKAGE)));
         let floors = smoothed(&Vec::from_iter(floors), SMOOTHING);

@@ -7,15 +7,15 @@ use tokenmill_core::{Result, ensure, error};
 use tokenmill_cpu::logits::{self, log_probability, log_total};
 
 use super::{
-    generation_config::{BARRED, Keys},
+    generation_config::{Keys, SUPPRESSED},
     languages::Language,
 };
 use crate::Tokenizer;
 
 const FORCED_IDS: &str = "forced_decoder_ids";
 
-/// The samples from one timestamp to the next.
-const STEP: usize = 320;
+/// The samples from one timestamp token to the next: 20 ms.
+const TIMESTAMP_SAMPLES: usize = 320;
 
 pub(super) struct Whisper {
     pub end: u32,
@@ -26,7 +26,8 @@ pub(super) struct Whisper {
     tasks: Option<[u32; 2]>,
     languages: Vec<(u32, Language)>,
     first_timestamp: u32,
-    latest_start: usize,
+    /// The config's `max_initial_timestamp_index`.
+    max_initial_timestamp: usize,
     /// What the config's `language` and `task` say.
     configured: Preamble,
     /// What its `forced_decoder_ids` say, if it has neither of those.
@@ -41,7 +42,7 @@ pub(super) struct Preamble {
     pub translates: bool,
 }
 
-/// When an attempt has failed, and when a piece has no speech.
+/// The thresholds for temperature fallback and for no speech.
 #[derive(Clone, Copy)]
 pub(super) struct Thresholds {
     pub log_probability: f32,
@@ -57,8 +58,8 @@ impl Default for Thresholds {
     }
 }
 
-/// What may follow what, for one attempt at one clip.
-pub(crate) struct Rules {
+/// Whisper's rules for the language, the task and the timestamps, in one attempt at one chunk.
+pub(super) struct DecodingRules {
     model: Arc<Whisper>,
     /// The token of the language, unless the model is to choose.
     language: Option<u32>,
@@ -67,8 +68,8 @@ pub(crate) struct Rules {
     pub no_speech_limit: f32,
 }
 
-/// Text between two timestamps, which are samples of the clip. The second is missing if the model broke off.
-pub(super) struct Stretch<'a> {
+/// Text between two timestamps, in samples from the start of the chunk. The second is missing if the model broke off.
+pub(super) struct TimedText<'a> {
     pub start: usize,
     pub end: Option<usize>,
     pub ids: &'a [u32],
@@ -89,8 +90,11 @@ impl Whisper {
         // The releases for English alone have one token fewer, though they have those of the languages too.
         let is_multilingual = keys.flag("is_multilingual")?.unwrap_or(vocabulary != 51864);
         let mut languages = match keys.id_map("lang_to_id")?.filter(|_| is_multilingual) {
-            Some(listed) => (listed.iter().map(|&(name, id)| Some((id, named_language(name)?))).collect::<Option<_>>())
-                .ok_or_else(|| keys.refuse("lang_to_id", "has a language that is not one of Whisper's"))?,
+            Some(listed) => {
+                let known: Option<Vec<_>> =
+                    listed.iter().map(|&(name, id)| Some((id, named_language(name)?))).collect();
+                known.ok_or_else(|| keys.refuse("lang_to_id", "has a language that is not one of Whisper's"))?
+            }
             None => Vec::from_iter(Language::all().filter_map(|language| Some((optional(language.code)?, language)))),
         };
         languages.sort_by_key(|&(id, _)| id);
@@ -103,7 +107,7 @@ impl Whisper {
             tasks: if is_multilingual { Some([task("transcribe")?, task("translate")?]) } else { None },
             languages,
             first_timestamp: token("notimestamps", keys.id("no_timestamps_token_id")?)? + 1,
-            latest_start: keys.count("max_initial_timestamp_index")?.unwrap_or(vocabulary).min(vocabulary),
+            max_initial_timestamp: keys.count("max_initial_timestamp_index")?.unwrap_or(vocabulary).min(vocabulary),
             configured: Preamble::default(),
             forced: None,
             thresholds: Thresholds {
@@ -189,24 +193,32 @@ impl Whisper {
         before.into_iter().chain(context.iter().copied()).chain([self.start]).collect()
     }
 
-    pub fn rules(self: &Arc<Self>, language: Option<Language>, translates: bool, no_speech_limit: f32) -> Rules {
+    pub fn rules(
+        self: &Arc<Self>,
+        language: Option<Language>,
+        translates: bool,
+        no_speech_limit: f32,
+    ) -> DecodingRules {
         let language = self.languages.iter().find(|(_, own)| Some(*own) == language).map(|&(id, _)| id);
-        Rules { model: self.clone(), language, translates, no_speech_limit }
+        DecodingRules { model: self.clone(), language, translates, no_speech_limit }
     }
 
-    pub fn stretches<'a>(&self, ids: &'a [u32]) -> Vec<Stretch<'a>> {
-        let time = |id: &u32| id.checked_sub(self.first_timestamp).map(|steps| steps as usize * STEP);
-        let (mut stretches, mut start) = (Vec::new(), 0);
+    pub fn timed_texts<'a>(&self, ids: &'a [u32]) -> Vec<TimedText<'a>> {
+        let time = |id: &u32| id.checked_sub(self.first_timestamp).map(|steps| steps as usize * TIMESTAMP_SAMPLES);
+        let mut timed_texts = Vec::new();
+        let mut start = 0;
         for ids in ids.split_inclusive(|id| time(id).is_some()) {
             let end = ids.last().and_then(time);
             let ids = &ids[..ids.len() - usize::from(end.is_some())];
-            stretches.extend((!ids.is_empty()).then_some(Stretch { start, end, ids }));
+            if !ids.is_empty() {
+                timed_texts.push(TimedText { start, end, ids });
+            }
             start = end.unwrap_or(start);
         }
-        stretches
+        timed_texts
     }
 
-    /// Whether the last tokens open a stretch that never came, which is how the model says that there is more.
+    /// Whether the last tokens open a segment that has no text, which is how the model says that more speech follows.
     pub fn promises_more(&self, ids: &[u32]) -> bool {
         matches!(ids, [.., a, b] if *a.min(b) >= self.first_timestamp)
     }
@@ -217,7 +229,7 @@ fn named_language(name: &str) -> Option<Language> {
     Language::find(name.strip_prefix("<|").and_then(|name| name.strip_suffix("|>")).unwrap_or(name))
 }
 
-impl Rules {
+impl DecodingRules {
     /// The probability of each of the model's languages, from the first logits.
     pub fn languages(&self, logits: &[f32]) -> Vec<f32> {
         if !self.model.is_multilingual() {
@@ -246,33 +258,35 @@ impl Rules {
         }
     }
 
-    /// The probability that the clip has no speech, from the first logits.
-    pub fn silence(&self, logits: &[f32], largest: f32) -> f32 {
+    /// The probability that the chunk has no speech, from the first logits.
+    pub fn no_speech_probability(&self, logits: &[f32], largest: f32) -> f32 {
         self.model.no_speech.map_or(0.0, |id| log_probability(logits, largest, id).exp())
     }
 
     /// Timestamps open the text, come in pairs, and never go back. One is due when all together are likelier than any word.
     pub fn mask(&self, ids: &[u32], logits: &mut [f32]) {
-        let Whisper { end, first_timestamp, latest_start, .. } = *self.model;
-        logits[first_timestamp as usize - 1] = BARRED;
+        let Whisper { end, first_timestamp, max_initial_timestamp, .. } = *self.model;
+        logits[first_timestamp as usize - 1] = SUPPRESSED;
         let (text, times) = logits.split_at_mut(first_timestamp as usize);
         let is_time = |back: usize| ids.iter().nth_back(back).is_none_or(|&id| id >= first_timestamp);
         let has_just_closed = is_time(0) && !is_time(1);
         match ids.last() {
             None => {
-                text.fill(BARRED);
-                times.iter_mut().skip(latest_start + 1).for_each(|logit| *logit = BARRED);
+                text.fill(SUPPRESSED);
+                for logit in times.iter_mut().skip(max_initial_timestamp + 1) {
+                    *logit = SUPPRESSED;
+                }
             }
-            Some(_) if has_just_closed => text[..end as usize].fill(BARRED),
-            Some(_) if is_time(0) => times.fill(BARRED),
+            Some(_) if has_just_closed => text[..end as usize].fill(SUPPRESSED),
+            Some(_) if is_time(0) => times.fill(SUPPRESSED),
             Some(_) => {}
         }
         if let Some(last) = ids.iter().rev().find_map(|id| id.checked_sub(first_timestamp)) {
-            times[..last as usize + usize::from(!has_just_closed)].fill(BARRED);
+            times[..last as usize + usize::from(!has_just_closed)].fill(SUPPRESSED);
         }
         let top = logits::largest(times);
-        if top > BARRED && top + log_total(times, top) > logits::largest(text) {
-            text.fill(BARRED);
+        if top > SUPPRESSED && top + log_total(times, top) > logits::largest(text) {
+            text.fill(SUPPRESSED);
         }
     }
 }

@@ -140,7 +140,12 @@ struct Frame<'a> {
 
 impl<'f> Frame<'f> {
     fn call<'a>(&'a self, step: &'a Step) -> Call<'a> {
-        Call { tensor_ops: self.tensor_ops, packed: self.packed, registers: &self.registers, arguments: &step.arguments }
+        Call {
+            tensor_ops: self.tensor_ops,
+            packed: self.packed,
+            registers: &self.registers,
+            arguments: &step.arguments,
+        }
     }
 
     /// The result of a step that works differently in a narrowed call, or `None` for any other step.

@@ -52,7 +52,9 @@ fn by_rows<'a>(call: &Call<'a>, x: &Tensor, weight: &'a Operand) -> Result<Tenso
     match (weight, palettized) {
         _ if input.is_empty() => {}
         (_, Some(matrix)) => call.tensor_ops.borrow_mut().palettized_linear(&matrix, &input, &mut output),
-        (&Operand::Packed(index, _), _) => call.tensor_ops.borrow_mut().linear(call.packed, index, &input, &mut output)?,
+        (&Operand::Packed(index, _), _) => {
+            call.tensor_ops.borrow_mut().linear(call.packed, index, &input, &mut output)?
+        }
         _ => {}
     }
     Ok(Tensor::new(&shape, output))

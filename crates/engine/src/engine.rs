@@ -1,0 +1,116 @@
+//! The callers' side of the engine: starts the loop's thread, submits requests to it, and reports on its health.
+
+use std::{
+    sync::{
+        Arc, Mutex, PoisonError,
+        mpsc::{self, Sender},
+    },
+    thread::{self, JoinHandle},
+};
+
+use tokenmill_core::{Error, MappedFile, OpTime, Result, Runner, error};
+
+use crate::{
+    engine_loop::{Command, EngineLoop, SharedStatus},
+    handle::Handle,
+    job::ConnectedTask,
+    kv::{DiskCache, IdleCacheBudget, STATE_SAVE_INTERVAL},
+    outbox::engine_stopped,
+    prefill_budget::PrefillBudget,
+    report::Activity,
+    request::Request,
+    scheduler::Scheduler,
+    speculative::Speculator,
+    task::Task,
+    watched,
+};
+
+/// Tasks run on the loop's thread, and a logit mask may recurse deeply.
+const STACK_BYTES: usize = 16 << 20;
+
+/// What an engine needs beside its runner.
+#[derive(Default)]
+pub struct EngineConfig {
+    /// What finished requests may leave in the prefix cache.
+    pub idle_cache: IdleCacheBudget,
+    /// How much prefill may share a step with decoding.
+    pub prefill_budget: PrefillBudget,
+    /// The prefix cache on disk, if there is one.
+    pub disk_cache: Option<DiskCache>,
+    /// Speculative decoding, if it is on.
+    pub speculator: Option<Speculator>,
+    /// The files that its [runners](crate::WatchedRunner) read. It is unhealthy once any of them has changed.
+    pub files: Vec<MappedFile>,
+}
+
+/// A running engine. Its loop ends when this is dropped, which is after the last [`Handle`].
+pub struct Engine {
+    commands: Sender<Command>,
+    thread: Option<JoinHandle<()>>,
+    status: Arc<SharedStatus>,
+    disk_failure: Option<Arc<Mutex<Option<Error>>>>,
+    files: Vec<MappedFile>,
+}
+
+impl Engine {
+    /// Starts the loop on a thread of its own.
+    pub fn start(runner: Box<dyn Runner>, config: EngineConfig) -> Result<Self> {
+        let EngineConfig { idle_cache, prefill_budget, disk_cache, speculator, files } = config;
+        let mut scheduler = Scheduler::new(*runner.limits(), idle_cache, prefill_budget);
+        scheduler.state_save_interval = disk_cache.as_ref().map(|_| STATE_SAVE_INTERVAL);
+        let disk_failure = disk_cache.as_ref().map(DiskCache::failure);
+        let engine_loop = EngineLoop::new(runner, scheduler, disk_cache, speculator);
+        let status = engine_loop.status();
+
+        let (commands, inbox) = mpsc::channel();
+        let thread = thread::Builder::new()
+            .name("tokenmill".into())
+            .stack_size(STACK_BYTES)
+            .spawn(move || engine_loop.run(&inbox))
+            .map_err(|cause| error!(Runtime, "cannot start the engine's thread: {cause}"))?;
+        Ok(Self { commands, thread: Some(thread), status, disk_failure, files: watched::distinct(files) })
+    }
+
+    /// Queues a request. If the loop has stopped, the handle says so when it is read.
+    pub fn submit<T: Task>(self: &Arc<Self>, request: Request, task: T) -> Handle<T::Event> {
+        let (handle, outbox) = Handle::new(self.clone(), self.commands.clone());
+        let task = Box::new(ConnectedTask { task, outbox });
+        let _ = self.commands.send(Command::Submit(request, task));
+        handle
+    }
+
+    /// Fails if no request could be answered now.
+    pub fn check_health(&self) -> Result<()> {
+        self.files.iter().try_for_each(MappedFile::check_unchanged)?;
+        if self.thread.as_ref().is_none_or(JoinHandle::is_finished) {
+            return Err(engine_stopped());
+        }
+        match &*self.status.failure.lock().unwrap_or_else(PoisonError::into_inner) {
+            Some(failure) => Err(failure.clone()),
+            None => Ok(()),
+        }
+    }
+
+    /// What the engine was doing when it scheduled its latest step.
+    pub fn activity(&self) -> Activity {
+        let mut activity = self.status.activity.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        activity.disk_failure = self.disk_failure.as_ref().and_then(|failure| failure.lock().ok()?.clone());
+        activity
+    }
+
+    /// The time spent in each kind of op so far.
+    pub fn profile(&self) -> Vec<OpTime> {
+        let (sender, receiver) = mpsc::channel();
+        let _ = self.commands.send(Command::Profile(sender));
+        receiver.recv().unwrap_or_default()
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        let _ = self.commands.send(Command::Stop);
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! Fills in a [`ModelInfo`] from the results of the stages of loading.
+
+use std::{cmp::Reverse, collections::BTreeMap, path::Path};
+
+use tokenmill_core::{CacheKind, Result};
+use tokenmill_coreml::{Summary, units_name};
+use tokenmill_models::{Architecture, Sizes};
+
+use super::{
+    place::{Placement, place_and_measure},
+    resolve::{Description, ResolvedModel, resolve},
+};
+use crate::{LoadOptions, ModelInfo, Tokenizer};
+
+impl ModelInfo {
+    /// Describes a model without loading its weights. A hub name is downloaded if it is not in the cache.
+    pub fn read(model: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
+        let model = resolve(model.as_ref(), options)?;
+        let (placement, tokenizer) = place_and_measure(&model, options)?;
+        with_tokenizer(describe(&model, &placement, options), &tokenizer)
+    }
+}
+
+/// As [`ModelInfo::read`], and far quicker, but without what the tokenizer or a memory budget would add.
+pub fn outline(model: &Path, options: &LoadOptions) -> Result<ModelInfo> {
+    let model = resolve(model, options)?;
+    let placement = Placement::choose_devices(&model, options)?;
+    Ok(describe(&model, &placement, options))
+}
+
+/// All but what comes from the tokenizer.
+pub(super) fn describe(model: &ResolvedModel, placement: &Placement, options: &LoadOptions) -> ModelInfo {
+    let Sizes { layers, width, heads, kv_heads, head_size, vocabulary, context } = model.backend.sizes();
+    let mut info = ModelInfo {
+        path: model.files.path().to_owned(),
+        format: model.files.format(),
+        family: model.backend.family(),
+        parameters: 0,
+        layers,
+        width,
+        heads,
+        kv_heads,
+        head_size,
+        vocabulary,
+        context: placement.context,
+        trained_context: context,
+        weight_types: Vec::new(),
+        cache_bytes_per_token: 0,
+        cache_bytes_per_sequence: 0,
+        draft: placement.drafts(model, options).name(),
+        streamed_bytes: 0,
+        least_memory: None,
+        working_bytes: 0,
+        warnings: Vec::new(),
+        stop_tokens: Vec::new(),
+        has_chat_template: false,
+        can_think: false,
+        gives_logits: true,
+        transcribes: model.backend.audio().is_some(),
+        pooling: None,
+        device: "cpu",
+        kernels: model.cpu.kernels(),
+        gpu: None,
+        gpu_layers: 0,
+        threads: model.cpu.threads(),
+    };
+    match model.backend.description() {
+        Description::Plan(architecture) => add_plans(&mut info, architecture, model.drafts.architecture()),
+        Description::Bundle(summary) => add_bundle(&mut info, summary),
+    }
+    info.weight_types.sort_by_key(|&(_, bytes)| Reverse(bytes));
+
+    if let Some(units) = model.coreml_units {
+        info.device = "coreml";
+        info.kernels = units_name(units);
+        info.threads = 1;
+    }
+    if let Some(offload) = &placement.offload {
+        info.device = "gpu";
+        info.kernels = offload.gpu.api;
+        info.gpu = Some(offload.gpu.clone());
+        info.gpu_layers = offload.layers;
+    }
+    info.warnings.extend_from_slice(&placement.warnings);
+    if let Some(memory) = &placement.memory {
+        info.context = memory.context;
+        info.least_memory = Some(memory.least_bytes);
+        info.working_bytes = memory.working_bytes;
+        info.streamed_bytes = memory.streamed_bytes;
+        info.warnings.extend_from_slice(&memory.warnings);
+    }
+    info
+}
+
+fn add_plans(info: &mut ModelInfo, model: &Architecture, draft_model: Option<&Architecture>) {
+    info.parameters = model.parameters;
+    info.warnings.clone_from(&model.warnings);
+    info.gives_logits = model.pooling.is_none();
+    info.pooling = model.pooling.as_ref().map(|pooling| pooling.pool.name());
+
+    let encoder = model.audio.iter().flat_map(|audio| [&audio.stem, &audio.layers]);
+    let decoders = [model].into_iter().chain(draft_model).map(|architecture| &architecture.plan);
+    let mut bytes_by_type = BTreeMap::new();
+    for weight in encoder.chain(decoders.clone()).flat_map(|plan| plan.weights()) {
+        *bytes_by_type.entry(weight.dtype().to_string()).or_default() += (weight.rows() * weight.row_bytes()) as u64;
+    }
+    info.weight_types = Vec::from_iter(bytes_by_type);
+
+    for plan in decoders {
+        let bytes = |kind| plan.stored_bytes(kind) as u64;
+        let window = plan.window().min(info.context) as u64;
+        info.cache_bytes_per_token += bytes(CacheKind::Pages);
+        info.cache_bytes_per_sequence += bytes(CacheKind::Windows) * window + bytes(CacheKind::Slots);
+    }
+}
+
+fn add_bundle(info: &mut ModelInfo, summary: &Summary) {
+    info.parameters = summary.parameters;
+    info.warnings.clone_from(&summary.warnings);
+    info.gives_logits = !summary.is_argmax;
+    info.weight_types = Vec::from_iter(summary.weight_types.clone());
+    info.cache_bytes_per_sequence = summary.state_bytes;
+}
+
+pub(super) fn with_tokenizer(mut info: ModelInfo, tokenizer: &Tokenizer) -> Result<ModelInfo> {
+    let stop_ids = tokenizer.stop_ids(info.vocabulary)?;
+    info.stop_tokens = stop_ids.into_iter().map(|id| (id, tokenizer.spelling(id).unwrap_or_default())).collect();
+    info.warnings.extend_from_slice(tokenizer.warnings());
+    info.has_chat_template = tokenizer.has_chat_template();
+    info.can_think = tokenizer.can_think();
+    Ok(info)
+}

@@ -1,0 +1,44 @@
+//! Loads a model in three stages, each of which returns a value:
+//!
+//! 1. [`resolve()`] finds its files, reads their metadata, and checks the options against them.
+//! 2. [`place()`] decides which layers run on which device, and how much memory the weights and the KV cache get.
+//! 3. [`build()`] reads the tokenizer and the weights, and starts the engine.
+
+mod build;
+mod describe;
+mod drafts;
+mod files;
+mod model_files;
+mod place;
+mod resolve;
+
+use std::path::Path;
+
+use tokenmill_core::{ErrorKind, Result};
+
+use crate::options::{Device, LoadOptions};
+pub(crate) use build::LoadedModel;
+use build::build;
+pub use describe::outline;
+pub(crate) use files::Files;
+pub use model_files::{ModelFiles, SettingsFile, files_under};
+pub use place::gpus;
+use place::place;
+pub(crate) use resolve::resolve;
+
+/// If a GPU that the user did not ask for fails, the model is loaded again on the CPU.
+pub(crate) fn load(name: &Path, options: &LoadOptions) -> Result<LoadedModel> {
+    let model = resolve(name, options)?;
+    let placement = place(&model, options)?;
+    let is_gpu_optional = placement.offload.is_some() && !options.needs_gpu();
+    match build(model, placement, options) {
+        Err(cause) if is_gpu_optional && cause.kind() == ErrorKind::Runtime => {
+            let options = LoadOptions { device: Device::Cpu, ..options.clone() };
+            let model = resolve(name, &options)?;
+            let mut placement = place(&model, &options)?;
+            placement.warnings.push(format!("this runs on the CPU, since {cause}"));
+            build(model, placement, &options)
+        }
+        result => result,
+    }
+}

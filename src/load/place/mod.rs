@@ -1,0 +1,86 @@
+//! The second stage of loading: decides which layers run on which device, and how much memory each component gets.
+
+mod budget;
+#[cfg_attr(not(feature = "gpu"), path = "no_gpu.rs")]
+mod gpu;
+mod layout;
+#[cfg_attr(not(feature = "gpu"), allow(dead_code))]
+mod offload;
+mod system;
+
+use tokenmill_core::Result;
+
+use super::{drafts::Drafts, resolve::ResolvedModel};
+use crate::{Draft, Gpu, LoadOptions, Tokenizer};
+use budget::Budget;
+pub(super) use budget::{MemoryFit, fit_beside_gpu};
+pub(super) use layout::Layout;
+pub(super) use offload::Offload;
+
+/// The GPUs of this machine, the best first. It loads their drivers, which can take a moment.
+pub fn gpus() -> Vec<Gpu> {
+    gpu::list()
+}
+
+/// Where a model runs.
+pub(super) struct Placement {
+    /// The context length, which may have been cut to fit a GPU. A fit to a memory budget may cut it too, and has its
+    /// own.
+    pub context: usize,
+    /// The layers that run on a GPU, if any do.
+    pub offload: Option<Offload>,
+    /// How the model fits a memory budget, if that was worked out.
+    pub memory: Option<MemoryFit>,
+    /// The tokenizer, if it had to be read to measure its memory.
+    pub tokenizer: Option<Tokenizer>,
+    /// What the user should know of the choice of device.
+    pub warnings: Vec<String>,
+}
+
+/// Chooses the devices, and fits a model that is on the CPU to its memory budget, if it has one.
+pub(super) fn place(model: &ResolvedModel, options: &LoadOptions) -> Result<Placement> {
+    let placement = Placement::choose_devices(model, options)?;
+    let budget = placement.budget(model, options);
+    if !budget.is_limited() {
+        return Ok(placement);
+    }
+    // The tokenizer counts against the budget, and its size is known only once it has been read.
+    let tokenizer = Some(model.tokenizer(options)?);
+    let memory = placement.fit_to(&budget, model, options)?;
+    Ok(Placement { memory, tokenizer, ..placement })
+}
+
+/// As [`place`], but it works out the memory that the model needs even if there is enough.
+pub(super) fn place_and_measure(model: &ResolvedModel, options: &LoadOptions) -> Result<(Placement, Tokenizer)> {
+    let placement = Placement::choose_devices(model, options)?;
+    let budget = placement.budget(model, options);
+    let tokenizer = model.tokenizer(options)?;
+    let memory = placement.fit_to(&budget, model, options)?;
+    Ok((Placement { memory, ..placement }, tokenizer))
+}
+
+impl Placement {
+    /// A placement that takes no account of the CPU's memory.
+    pub fn choose_devices(model: &ResolvedModel, options: &LoadOptions) -> Result<Self> {
+        let offload::GpuChoice { offload, warnings } = gpu::choose(model, options)?;
+        let context = offload.as_ref().map_or(model.context, |offload| offload.context);
+        Ok(Self { context, offload, memory: None, tokenizer: None, warnings })
+    }
+
+    /// What drafts for the model here. On a GPU nothing does unless asked, since the cost there has not been measured.
+    pub fn drafts<'a>(&self, model: &'a ResolvedModel, options: &LoadOptions) -> &'a Drafts {
+        if self.offload.is_some() && options.draft == Draft::Auto { &Drafts::None } else { &model.drafts }
+    }
+
+    fn budget(&self, model: &ResolvedModel, options: &LoadOptions) -> Budget {
+        match model.architectures() {
+            Some(architectures) if self.offload.is_none() => Budget::new(architectures, self.context, options),
+            _ => Budget::unlimited(),
+        }
+    }
+
+    /// A Core ML bundle manages its own memory, and has no fit.
+    fn fit_to(&self, budget: &Budget, model: &ResolvedModel, options: &LoadOptions) -> Result<Option<MemoryFit>> {
+        model.architectures().map(|architectures| budget.fit(architectures, self.context, options)).transpose()
+    }
+}

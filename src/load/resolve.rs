@@ -1,0 +1,178 @@
+//! The first stage of loading: finds a model's files, reads their metadata, and checks the options against them.
+
+use std::path::Path;
+
+use tokenmill_core::{AudioShape, Result, ensure, error};
+use tokenmill_coreml::{Bundle, CoreMlPrefill, CoreMlUnits, HAS_NATIVE, SpeechBundle, Summary, Target};
+use tokenmill_cpu::CpuDevice;
+use tokenmill_models::{Architecture, Sizes};
+
+use super::{drafts::Drafts, files::Files};
+use crate::{Device, Draft, Kv, LoadOptions, Tokenizer, hub};
+
+/// What computes a model's logits: a plan of our own ops, or a Core ML bundle.
+pub(crate) enum Backend {
+    Plan(Box<Architecture>),
+    Bundle(Box<Bundle>),
+    SpeechBundle(Box<SpeechBundle>),
+}
+
+pub(crate) enum Description<'a> {
+    Plan(&'a Architecture),
+    Bundle(&'a Summary),
+}
+
+impl Backend {
+    pub fn description(&self) -> Description<'_> {
+        match self {
+            Self::Plan(architecture) => Description::Plan(architecture),
+            Self::Bundle(bundle) => Description::Bundle(bundle.summary()),
+            Self::SpeechBundle(bundle) => Description::Bundle(bundle.summary()),
+        }
+    }
+
+    pub fn sizes(&self) -> Sizes {
+        match self.description() {
+            Description::Plan(architecture) => architecture.sizes,
+            Description::Bundle(summary) => summary.sizes,
+        }
+    }
+
+    pub fn family(&self) -> &'static str {
+        match self.description() {
+            Description::Plan(architecture) => architecture.family,
+            Description::Bundle(summary) => summary.family,
+        }
+    }
+
+    /// What a speech model's encoder takes and gives.
+    pub fn audio(&self) -> Option<AudioShape> {
+        match self {
+            Self::Plan(architecture) => architecture.audio.as_ref().map(|audio| audio.shape),
+            Self::Bundle(_) => None,
+            Self::SpeechBundle(bundle) => Some(bundle.shape()),
+        }
+    }
+}
+
+/// A model whose files have been found and understood, with the options checked against it. No weights are loaded yet.
+pub(crate) struct ResolvedModel {
+    pub files: Files,
+    pub backend: Backend,
+    pub drafts: Drafts,
+    pub cpu: CpuDevice,
+    /// The compute units, if Core ML itself is to run it.
+    pub coreml_units: Option<CoreMlUnits>,
+    /// The context length that the user asked for, or else the model's own.
+    pub context: usize,
+}
+
+/// What there is to place of a model that runs from a plan.
+#[derive(Clone, Copy)]
+pub(crate) struct Architectures<'a> {
+    pub model: &'a Architecture,
+    pub draft_model: Option<&'a Architecture>,
+    pub cpu: CpuDevice,
+}
+
+impl ResolvedModel {
+    /// It is `None` for a Core ML bundle.
+    pub fn architectures(&self) -> Option<Architectures<'_>> {
+        let Backend::Plan(model) = &self.backend else { return None };
+        Some(Architectures { model, draft_model: self.drafts.architecture(), cpu: self.cpu })
+    }
+
+    /// Reads the tokenizer, and checks that any draft model has the same vocabulary.
+    pub fn tokenizer(&self, options: &LoadOptions) -> Result<Tokenizer> {
+        let tokenizer = Tokenizer::from_files(&self.files, options)?;
+        self.drafts.check_vocabulary(&tokenizer, self.backend.sizes().vocabulary)?;
+        Ok(tokenizer)
+    }
+}
+
+/// `name` is a path or a hub name. A hub name is downloaded if it is not in the cache.
+pub(crate) fn resolve(name: &Path, options: &LoadOptions) -> Result<ResolvedModel> {
+    let cpu = options.choose_device()?;
+    let files = Files::open(&hub::locate(name, hub::Need::Weights, options)?)?;
+    let coreml_units = match &files {
+        Files::Weights(_) => None,
+        _ => choose_units(options).map_err(|error| error.in_file(files.path()))?,
+    };
+    let target = coreml_units.map_or(Target::Portable(cpu), Target::Native);
+    let mut drafts = Drafts::None;
+    let backend = match &files {
+        Files::Weights(source) => {
+            let has_coreml_options = options.coreml_units.is_some() || options.coreml_prefill != CoreMlPrefill::Auto;
+            let path = source.path().display();
+            ensure!(
+                !has_coreml_options,
+                InvalidInput,
+                "{path} is no Core ML bundle; drop the Core ML units and prefill"
+            );
+            let mut architecture = source.architecture(options.quant)?;
+            drafts = Drafts::find(name, source, &mut architecture, options)?;
+            options.kv.apply(&mut architecture.plan);
+            Backend::Plan(Box::new(architecture))
+        }
+        Files::SpeechBundle(path) => {
+            ensure!(
+                options.coreml_prefill == CoreMlPrefill::Auto,
+                InvalidInput,
+                "this bundle has one way to read a prompt; drop the Core ML prefill"
+            );
+            Backend::SpeechBundle(Box::new(SpeechBundle::open(path, target)?))
+        }
+        Files::Bundle(folder) => Backend::Bundle(Box::new(Bundle::open(folder, target, options.coreml_prefill)?)),
+    };
+    let context = choose_context(&backend, options)?;
+    Ok(ResolvedModel { files, backend, drafts, cpu, coreml_units, context })
+}
+
+fn choose_context(backend: &Backend, options: &LoadOptions) -> Result<usize> {
+    let most = backend.sizes().context;
+    let context = options.context.unwrap_or(most);
+    // One context serves all the models of a server, and is meant for those that write text. Others only clamp it.
+    let is_embedding = matches!(backend, Backend::Plan(architecture) if architecture.pooling.is_some());
+    if is_embedding || backend.audio().is_some() {
+        return Ok(context.min(most));
+    }
+    let made = if matches!(backend, Backend::Plan(_)) { "trained" } else { "converted" };
+    ensure!(
+        context <= most,
+        InvalidInput,
+        "a context of {context} is more than the {most} tokens that this model was {made} for; ask for less"
+    );
+    Ok(context)
+}
+
+/// Refuses what a bundle cannot honour, and gives the units if Core ML itself is to run it.
+fn choose_units(options: &LoadOptions) -> Result<Option<CoreMlUnits>> {
+    for (is_asked, refusal) in [
+        (options.needs_gpu(), "a Core ML bundle reaches a GPU only through Core ML on a Mac; use --coreml-units gpu"),
+        (options.quant.is_some(), "a Core ML bundle cannot be quantized while it loads; drop the quantization"),
+        (options.cache_dir.is_some(), "the state of a Core ML bundle cannot be kept on disk; drop the cache folder"),
+        (!matches!(options.draft, Draft::Auto | Draft::None), "a Core ML bundle cannot check drafts; drop --draft"),
+        (options.memory.is_some(), "the weights of a Core ML bundle cannot be streamed; drop --memory"),
+        (options.kv != Kv::default(), "a Core ML bundle keeps keys and values as it was converted to; drop --kv"),
+    ] {
+        ensure!(!is_asked, InvalidInput, "{refusal}");
+    }
+    if HAS_NATIVE && options.device == Device::Auto {
+        ensure!(
+            options.threads.is_none() && options.kernels.is_none(),
+            InvalidInput,
+            "Core ML chooses its own threads and kernels; drop them, or choose the CPU device"
+        );
+        return Ok(Some(options.coreml_units.unwrap_or_default()));
+    }
+    match options.coreml_units {
+        None | Some(CoreMlUnits::Cpu) => Ok(None),
+        Some(_) if HAS_NATIVE => {
+            Err(error!(InvalidInput, "the CPU device cannot use other Core ML units; drop one or the other"))
+        }
+        Some(_) => Err(error!(
+            InvalidInput,
+            "Core ML units other than cpu need macOS; drop them, and the bundle runs on the CPU"
+        )),
+    }
+}

@@ -1,0 +1,200 @@
+//! Checks a prompt against its settings, and submits it for generation. Several choices for one prompt (`n` in the
+//! OpenAI API) share its tokens and its compiled grammar.
+
+use tokenmill_core::{PAGE_SIZE, Result, error};
+use tokenmill_engine::{CacheScope, Request, Sampler, SamplingParams};
+use tokenmill_models::{SamplingDefaults, TokenRules};
+use tokenmill_text::{Detokenizer, GrammarMatcher, PreparedPrompt, ReplyConstraints, ReplyStart, check_cancelled};
+
+use super::{
+    generate::{GenerateTask, ReasoningBudget},
+    token_rules::TokenRulesProcessor,
+};
+use crate::{Model, Prompt, Settings, Stream, ToolChoice, configured_prompt::for_settings, settings::check_samplers};
+
+/// What is added to the seed for each further choice. It keeps them apart from the first choices of nearby seeds.
+const SEED_STEP: u64 = 0x9e37_79b9_7f4a_7c15;
+
+impl Model {
+    /// Starts a reply. Read the stream token by token, or call [`Stream::finish`] for all of it.
+    pub fn generate(&self, prompt: impl Into<Prompt>, settings: &Settings) -> Result<Stream> {
+        let mut prompt = CheckedPrompt::new(self, prompt.into(), settings)?;
+        prompt.compile_grammar()?;
+        Ok(prompt.start(0))
+    }
+}
+
+/// Starts `choices` replies to each prompt, numbered prompt by prompt. The first is the reply that the seed gives alone.
+///
+/// Nothing is started unless all can be. The streams hand out logprobs with their tokens, and keep none in their replies.
+pub fn generate_choices(
+    model: &Model,
+    prompts: Vec<Prompt>,
+    settings: &Settings,
+    choices: usize,
+) -> Result<Vec<Stream>> {
+    let mut checked: Vec<CheckedPrompt> = Vec::new();
+    for prompt in prompts {
+        let mut prompt = CheckedPrompt::new(model, prompt, settings)?;
+        check_cancelled()?;
+        match checked.last().filter(|last| last.has_grammar_of(&prompt)) {
+            Some(last) => prompt.grammar.clone_from(&last.grammar),
+            None => prompt.compile_grammar()?,
+        }
+        checked.push(prompt);
+    }
+    check_cancelled()?;
+    let all = checked.iter().flat_map(|prompt| (0..choices as u64).map(|choice| prompt.start(choice)));
+    Ok(all.map(Stream::without_logprobs).collect())
+}
+
+/// A prompt that has been tokenized, with settings that the model can honour.
+struct CheckedPrompt<'a> {
+    model: &'a Model,
+    settings: &'a Settings,
+    prepared: PreparedPrompt,
+    sampling: SamplingParams,
+    stop_strings: Vec<String>,
+    stop_ids: Vec<u32>,
+    reasoning_budget: Option<ReasoningBudget>,
+    grammar: Option<GrammarMatcher>,
+}
+
+impl<'a> CheckedPrompt<'a> {
+    fn new(model: &'a Model, prompt: Prompt, settings: &'a Settings) -> Result<Self> {
+        let info = model.info();
+        let config = model.tokenizer().generation_config();
+        let greedy = SamplingDefaults::default();
+        let sampling = settings.sampling(if info.gives_logits { &config.sampling } else { &greedy })?;
+        check_samplers(&sampling, config)?;
+        let stop_strings = settings.stop_strings(config)?;
+        let prompt = for_settings(prompt, settings);
+        check_needs_for_logits(model, prompt.prompt(), settings, &sampling)?;
+        let prepared = model.prepare(&prompt, 1)?;
+        let biased: Vec<u32> = settings.logit_bias.iter().map(|&(id, _)| id).collect();
+        model.info().check_ids(&biased, true).map_err(|cause| error!(InvalidInput, "logit-bias: {cause}"))?;
+        let stop_ids = info.stop_tokens.iter().map(|&(id, _)| id).filter(|_| !settings.ignore_eos).collect();
+
+        let reasoning_budget = reasoning_budget(model, &prepared, settings)?;
+        Ok(Self { model, settings, prepared, sampling, stop_strings, stop_ids, reasoning_budget, grammar: None })
+    }
+
+    fn needs_grammar(&self) -> bool {
+        self.settings.json_schema.is_some() || self.prepared.call_format.is_some()
+    }
+
+    /// Whether another prompt with the same settings is known to need the same grammar.
+    fn has_grammar_of(&self, other: &Self) -> bool {
+        let own = &self.prepared;
+        let other = &other.prepared;
+        own.call_format.is_none()
+            && other.call_format.is_none()
+            && own.reply_start == other.reply_start
+            && own.may_think == other.may_think
+    }
+
+    /// Compiles the schema and the tools, if there are any. It must come before the first [start](Self::start).
+    fn compile_grammar(&mut self) -> Result<()> {
+        if self.needs_grammar() {
+            let PreparedPrompt { reply_start, may_think, ref call_format, .. } = self.prepared;
+            let tags = self.model.tokenizer().reasoning_tags();
+            let schema = self.settings.json_schema.as_ref();
+            let constraints =
+                ReplyConstraints { reply_start, may_think, tags, schema, call_format: call_format.as_ref() };
+            let endings = Vec::from_iter(self.stop_ids.iter().copied().chain(self.detokenizer().stop_tokens()));
+            self.grammar = Some(self.model.grammars()?.compile(&constraints, &endings)?);
+        }
+        Ok(())
+    }
+
+    fn detokenizer(&self) -> Detokenizer {
+        let plain = Detokenizer::new(self.model.tokenizer(), self.stop_strings.clone(), self.prepared.reply_start)
+            .keeping_special_tokens(self.settings.keep_special_tokens);
+        if self.needs_grammar() { plain.constrained(self.prepared.call_format.clone()) } else { plain }
+    }
+
+    /// Submits the choice with this number.
+    fn start(&self, choice: u64) -> Stream {
+        let Self { model, settings, .. } = *self;
+        let tokens = &self.prepared.tokens;
+        let config = model.tokenizer().generation_config();
+        let seed = self.sampling.seed.wrapping_add(choice.wrapping_mul(SEED_STEP));
+        let params = SamplingParams { seed, ..self.sampling };
+        let mut sampler = Sampler::new(params, settings.logit_bias.clone(), tokens).with_id_limit(model.sampled_ids);
+        if let Some(processor) = TokenRulesProcessor::new(&config.rules, tokens, &self.stop_ids) {
+            sampler = sampler.with_processor(processor);
+        }
+        let task = GenerateTask {
+            sampler,
+            detokenizer: self.detokenizer(),
+            grammar: self.grammar.clone(),
+            stop_ids: self.stop_ids.clone(),
+            max_tokens: settings.max_tokens.or(config.max_new_tokens).unwrap_or(usize::MAX),
+            reasoning_budget: self.reasoning_budget,
+            top_logprobs: settings.log_probabilities,
+        };
+
+        // Reasoning that the template opens at the end of the prompt will be missing from the next turn's history.
+        let history_len = model.tokenizer().len_before_empty_reasoning(tokens);
+        let private_prompt = if model.has_private_prompts { &tokens[..history_len] } else { &[] };
+        let request = Request {
+            tokens: tokens.clone(),
+            encoder_input: None,
+            cacheable: !settings.forget,
+            scope: CacheScope::new(settings.cache_salt.as_deref(), private_prompt),
+            checkpoints: self.checkpoints(history_len),
+        };
+        Stream::new(model.engine.submit(request, task), tokens.clone())
+    }
+
+    /// Where later prompts are likely to branch off: after a long first turn, which is usually the system prompt, and
+    /// after the `history_len` tokens that the next turn will repeat.
+    fn checkpoints(&self, history_len: usize) -> Vec<usize> {
+        let tokens = &self.prepared.tokens;
+        let end = history_len.min(tokens.len() - 1);
+        let is_stop = |id: &u32| self.model.info().stop_tokens.iter().any(|(stop, _)| stop == id);
+        let Some(mut first_turn) = tokens.iter().position(is_stop) else { return vec![end] };
+        if self.model.has_private_prompts {
+            // Other conversations may reuse only whole pages of a private prompt.
+            first_turn = first_turn / PAGE_SIZE * PAGE_SIZE;
+        }
+        if (PAGE_SIZE..end).contains(&first_turn) { vec![first_turn, end] } else { vec![end] }
+    }
+}
+
+/// Refuses all but plain greedy decoding for a model that gives no logits.
+fn check_needs_for_logits(
+    model: &Model,
+    prompt: &Prompt,
+    settings: &Settings,
+    sampling: &SamplingParams,
+) -> Result<()> {
+    let may_call =
+        matches!(prompt, Prompt::Chat(chat) if !chat.tools().is_empty() && chat.tool_choice != ToolChoice::None);
+    let has_rules = model.tokenizer().generation_config().rules != TokenRules::default();
+    for (is_asked, what) in [
+        (!sampling.is_greedy(), "sampling (temperature, top-k, top-p or min-p)"),
+        (sampling.has_penalties(), "a penalty"),
+        (!settings.logit_bias.is_empty(), "a logit bias"),
+        (settings.log_probabilities.is_some(), "log-probabilities"),
+        (settings.json_schema.is_some(), "a JSON schema"),
+        (may_call, "tools"),
+        (has_rules, "the bans and biases in its generation_config.json"),
+    ] {
+        if is_asked {
+            model.require_logits(what)?;
+        }
+    }
+    Ok(())
+}
+
+/// The limit on reasoning, if the settings have one and the reply may have reasoning.
+fn reasoning_budget(model: &Model, prepared: &PreparedPrompt, settings: &Settings) -> Result<Option<ReasoningBudget>> {
+    let may_think = prepared.may_think || prepared.reply_start == ReplyStart::Reasoning;
+    let Some(max_tokens) = settings.max_thinking_tokens.filter(|_| may_think) else { return Ok(None) };
+    let Some(end_id) = model.tokenizer().reasoning_end_id().filter(|&id| (id as usize) < model.info().vocabulary)
+    else {
+        return Err(error!(InvalidInput, "this model has no token that ends a thought; drop the limit on thinking"));
+    };
+    Ok(Some(ReasoningBudget { max_tokens, end_id }))
+}

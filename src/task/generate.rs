@@ -1,0 +1,110 @@
+//! The task that generates a reply: it samples each token, detokenizes it, and decides when to stop.
+
+use tokenmill_core::{Result, error};
+use tokenmill_cpu::logits::{keep_largest, log_total};
+use tokenmill_engine::{LogitMask, LogitsRow, Outbox, Sampler, StopReason, Task, TaskUpdate, Timings};
+use tokenmill_text::{Detokenizer, GrammarMatcher, Logprobs, TokenLogprob};
+
+use crate::reply::ReplyEvent;
+
+/// A limit on the tokens of reasoning.
+#[derive(Clone, Copy)]
+pub(super) struct ReasoningBudget {
+    pub max_tokens: usize,
+    /// The token that is forced at the limit, to end the reasoning.
+    pub end_id: u32,
+}
+
+pub(super) struct GenerateTask {
+    pub sampler: Sampler,
+    pub detokenizer: Detokenizer,
+    /// For constrained decoding, if there is a JSON schema or there are tools.
+    pub grammar: Option<GrammarMatcher>,
+    pub stop_ids: Vec<u32>,
+    pub max_tokens: usize,
+    pub reasoning_budget: Option<ReasoningBudget>,
+    /// How many of the likeliest tokens to report at each position, if logprobs are wanted.
+    pub top_logprobs: Option<usize>,
+}
+
+struct GrammarMask<'a>(&'a GrammarMatcher);
+
+impl LogitMask for GrammarMask<'_> {
+    fn apply(&self, logits: &mut [f32]) {
+        self.0.mask(logits);
+    }
+}
+
+impl GenerateTask {
+    fn next_token(&mut self, row: &LogitsRow) -> Result<u32> {
+        if let Some(id) = self.forced_end_of_reasoning() {
+            return Ok(id);
+        }
+        let mask = self.grammar.as_ref().map(GrammarMask);
+        let mask = mask.as_ref().map(|mask| mask as &dyn LogitMask);
+        self.sampler.sample(row.logits, row.largest, row.position, mask).ok_or_else(|| {
+            error!(InvalidInput, "this model has no token for what the schema needs next; change the schema")
+        })
+    }
+
+    /// The token that ends the reasoning, if that has used up its budget and the grammar allows it to end.
+    fn forced_end_of_reasoning(&self) -> Option<u32> {
+        let ReasoningBudget { max_tokens, end_id } = self.reasoning_budget?;
+        let is_spent = self.detokenizer.is_thinking() && self.detokenizer.thinking_tokens() >= max_tokens;
+        (is_spent && self.grammar.as_ref().is_none_or(|grammar| grammar.allows(end_id))).then_some(end_id)
+    }
+
+    /// The logprobs of token `id` and of the `count` likeliest. They are the model's own, from before any bias,
+    /// penalty, mask or temperature.
+    fn logprobs(&self, row: &LogitsRow, id: u32, count: usize) -> Logprobs {
+        let total = log_total(row.logits, row.largest);
+        let logprob =
+            |id: u32| TokenLogprob::new(id, self.detokenizer.bytes(id), row.logits[id as usize] - row.largest - total);
+        let mut top = Vec::new();
+        if count > 0 {
+            keep_largest(row.logits, count, &mut top);
+        }
+        Logprobs::new(logprob(id), top.into_iter().map(|(_, id)| logprob(id)).collect())
+    }
+}
+
+impl Task for GenerateTask {
+    type Event = ReplyEvent;
+
+    fn on_logits(&mut self, row: &LogitsRow, outbox: &Outbox<ReplyEvent>) -> Result<TaskUpdate> {
+        let id = self.next_token(row)?;
+        let is_stop_token = self.stop_ids.contains(&id) || self.detokenizer.stops_at(id);
+        let is_complete = match &mut self.grammar {
+            Some(grammar) if !is_stop_token => grammar.accept(id)?,
+            _ => is_stop_token,
+        };
+        let mut stop_reason = row.stop_reason(is_complete, row.index + 1, self.max_tokens);
+
+        let mut token = self.detokenizer.push(id, !is_stop_token, stop_reason.is_some());
+        if let Some(count) = self.top_logprobs
+            && !is_stop_token
+            && !self.detokenizer.is_thinking()
+        {
+            token.logprobs = Some(self.logprobs(row, id, count));
+        }
+        if self.detokenizer.stop_string().is_some() {
+            stop_reason = Some(StopReason::Stop);
+        }
+
+        // The detokenizer may hold tokens back, but it releases all of them once the reply has ended.
+        self.detokenizer.hold(token);
+        while let Some(token) = self.detokenizer.release() {
+            outbox.send(ReplyEvent::Token(token));
+        }
+        Ok(TaskUpdate { next_token: Some(id), stop_reason })
+    }
+
+    fn finish(&mut self, stop_reason: StopReason, mut timings: Timings) -> ReplyEvent {
+        timings.thinking_tokens = self.detokenizer.thinking_tokens();
+        ReplyEvent::Done { stop_reason, stop_string: self.detokenizer.stop_string().map(str::to_owned), timings }
+    }
+
+    fn speculation_limit(&self) -> usize {
+        self.max_tokens
+    }
+}

@@ -1,0 +1,10 @@
+//! What a text model can be asked to do. Each module checks a request, and implements the engine's `Task` for it.
+
+mod choices;
+mod embed;
+mod generate;
+mod score;
+mod token_rules;
+
+pub use choices::generate_choices;
+pub use embed::{check_embedding, embedding_ids, start_embedding};
