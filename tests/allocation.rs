@@ -3,7 +3,7 @@
 use std::{alloc::System, path::Path};
 
 use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
-use tokenmill_core::{Batch, Chain, Limits, Runner, SeqState};
+use tokenmill_core::{Batch, Limits, PlanRunner, Runner, SeqState};
 use tokenmill_cpu::CpuDevice;
 use tokenmill_models::{Quant, Source};
 
@@ -28,7 +28,7 @@ fn a_warm_step_allocates_nothing() {
             ..Limits::default()
         };
         let mut runner =
-            Chain::on(&device, &plan, Limits { window: 16, is_recurrent: true, seq_states: 2, ..limits }).unwrap();
+            PlanRunner::on(&device, &plan, Limits { window: 16, is_recurrent: true, seq_states: 2, ..limits }).unwrap();
         let (mut prefill, mut decode) = (Batch::default(), Batch::default());
         let [long, short] =
             [(&[0, 1, 2, 3, 4][..], 0), (&[5], 1)].map(|(windows, slot)| SeqState { windows, slot, longrope: false });

@@ -2,7 +2,7 @@
 
 use std::{panic::resume_unwind, thread};
 
-use tokenmill_core::{AudioShape, Chain, Device, MappedFile, Result, Runner, Weight};
+use tokenmill_core::{AudioShape, Device, MappedFile, PlanRunner, Result, Runner, Weight};
 use tokenmill_engine::{
     DiskCache, DiskCacheConfig, DraftModel, Drafter, Engine, EngineConfig, IdleCacheBudget, PrefillBudget, Speculator,
     WatchedRunner,
@@ -117,7 +117,7 @@ struct EngineBuilder<'a> {
 
 /// A model's own plan, compiled for its devices.
 struct Compiled<'a> {
-    chain: Chain,
+    chain: PlanRunner,
     /// If there is one, the other components go there whole.
     gpu: Option<&'a dyn Device>,
     /// Names the devices and their kernels, to tell their entries in the disk cache from those of others.
@@ -138,7 +138,7 @@ impl EngineBuilder<'_> {
 
     fn start_on_cpu(&self, layout: &Layout) -> Result<Engine> {
         let cpu = &layout.model.cpu;
-        let chain = Chain::on(cpu, &self.architectures.model.plan, layout.model.limits)?;
+        let chain = PlanRunner::on(cpu, &self.architectures.model.plan, layout.model.limits)?;
         self.start_compiled(layout, Compiled { chain, gpu: None, kernels: cpu.kernels().to_owned() })
     }
 
@@ -154,14 +154,14 @@ impl EngineBuilder<'_> {
         let layout = Layout::with_rows(self.architectures, offload.rows, offload.context, self.options);
         let limits = layout.model.limits;
         let chain = match &offload.split {
-            None => Chain::on(gpu, &self.architectures.model.plan, limits)?,
+            None => PlanRunner::on(gpu, &self.architectures.model.plan, limits)?,
             Some(split) => {
                 let last_layers = gpu.compile(&split.gpu, 1..2, &limits)?;
                 let share = fit_beside_gpu(&layout.model, &split.cpu)?;
                 info.streamed_bytes = share.streamed_bytes;
                 info.warnings.extend(share.warning);
                 let first_layers = share.cpu.compile(&split.cpu, 0..1, &limits)?;
-                Chain::new(vec![first_layers, last_layers], limits)
+                PlanRunner::new(vec![first_layers, last_layers], limits)
             }
         };
         self.start_compiled(&layout, Compiled { chain, gpu: Some(gpu), kernels })
@@ -191,7 +191,7 @@ impl EngineBuilder<'_> {
     fn drafter(&self, layout: &Layout, gpu: Option<&dyn Device>) -> Result<Option<Drafter>> {
         let Architectures { model, draft_model, .. } = self.architectures;
         if let (Some(draft_model), Some(component)) = (draft_model, &layout.draft_model) {
-            let chain = Chain::on(gpu.unwrap_or(&component.cpu), &draft_model.plan, component.limits)?;
+            let chain = PlanRunner::on(gpu.unwrap_or(&component.cpu), &draft_model.plan, component.limits)?;
             let runner = WatchedRunner::around(Box::new(chain), weight_files(draft_model));
             let draft_model = DraftModel::new(runner, component.idle_cache, model.sizes.vocabulary);
             return Ok(Some(Drafter::Model(Box::new(draft_model))));

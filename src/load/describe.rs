@@ -107,7 +107,7 @@ fn add_plans(info: &mut ModelInfo, model: &Architecture, draft_model: Option<&Ar
     info.weight_types = Vec::from_iter(bytes_by_type);
 
     for plan in decoders {
-        let bytes = |kind| plan.stored_bytes(kind) as u64;
+        let bytes = |kind| plan.cache_bytes(kind) as u64;
         let window = plan.window().min(info.context) as u64;
         info.cache_bytes_per_token += bytes(CacheKind::Pages);
         info.cache_bytes_per_sequence += bytes(CacheKind::Windows) * window + bytes(CacheKind::Slots);

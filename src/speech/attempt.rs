@@ -91,7 +91,7 @@ pub(super) struct Recognizer {
     pub language: Option<Language>,
     pub translates: bool,
     /// The most frames in a chunk.
-    pub most_frames: usize,
+    pub max_frames: usize,
     /// The tokens before the audio, or for Whisper, before the language.
     prefix: Vec<u32>,
     thresholds: Thresholds,
@@ -117,7 +117,7 @@ impl Recognizer {
         let mut recognizer = Self {
             language: language.or(known.first().copied().filter(|_| known.len() == 1)),
             translates: settings.translate,
-            most_frames: speech.shape.most_frames,
+            max_frames: speech.shape.max_frames,
             prefix: Vec::new(),
             thresholds: Thresholds::default(),
             compressor: Compress::new(Compression::default(), true),
@@ -148,7 +148,7 @@ impl Recognizer {
             AsrFamily::Qwen(_) => {
                 recognizer.prefix = Qwen::before_audio(tokenizer, prompt, context)?;
                 let after = Qwen::after_audio(tokenizer, recognizer.language)?;
-                recognizer.most_frames = recognizer.frames_beside(recognizer.prefix.len() + after.len())?;
+                recognizer.max_frames = recognizer.frames_beside(recognizer.prefix.len() + after.len())?;
                 recognizer.speech.info.check_ids(&after, false)?;
             }
         }
@@ -164,7 +164,7 @@ impl Recognizer {
             let text = ((rows as f32 * TEXT_PER_ROW) as usize + 8).min(self.settings.max_tokens.unwrap_or(usize::MAX));
             len + rows + text <= context
         };
-        (100..=self.speech.shape.most_frames).rfind(fits).ok_or_else(|| {
+        (100..=self.speech.shape.max_frames).rfind(fits).ok_or_else(|| {
             error!(
                 InvalidInput,
                 "the prompt takes {len} of {context} positions, which leaves none for audio; shorten it"
@@ -177,7 +177,7 @@ impl Recognizer {
         let shape = self.speech.shape;
         let is_qwen = matches!(self.speech.family, AsrFamily::Qwen(_));
         let mel =
-            self.speech.mel_extractor.log_mel(&chunk.samples, if is_qwen { RATE / 2 } else { shape.most_frames * HOP });
+            self.speech.mel_extractor.log_mel(&chunk.samples, if is_qwen { RATE / 2 } else { shape.max_frames * HOP });
         let placeholders = is_qwen.then(|| self.prefix.len()..self.prefix.len() + shape.rows(mel.len() / shape.bins));
         Arc::new(EncoderInput::new(mel, placeholders))
     }

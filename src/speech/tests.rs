@@ -4,7 +4,7 @@ use std::{fs, path::PathBuf};
 
 use safetensors::SafeTensors;
 use serde_json::Value;
-use tokenmill_core::{Batch, Chain, Device, Limits, ReferenceDevice, Runner};
+use tokenmill_core::{Batch, Device, Limits, PlanRunner, ReferenceDevice, Runner};
 use tokenmill_coreml::{SpeechBundle, Target};
 use tokenmill_cpu::CpuDevice;
 use tokenmill_models::Source;
@@ -60,7 +60,7 @@ fn planned(model: &str, device: &dyn Device) -> Box<dyn Runner> {
     let limits = Limits { rows: 16, output_rows: 1, sequences: 1, context, pages: 3, vocabulary, ..Limits::default() };
     let limits = Limits { input_embed_rows: audio.shape.rows(3000), input_embed_width: audio.shape.width, ..limits };
     let limits = Limits { is_recurrent: model.ends_with("whisper"), seq_states: 1, ..limits };
-    let chain = Chain::on(device, &architecture.plan, limits).unwrap();
+    let chain = PlanRunner::on(device, &architecture.plan, limits).unwrap();
     Box::new(chain.with_encoder(Some(audio.compile([device; 2]).unwrap())))
 }
 

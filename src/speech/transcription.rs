@@ -66,7 +66,7 @@ impl Transcription {
         let recognizer = Recognizer::new(speech, settings, decoder.is_cancelled.clone())?;
         decoder.select(settings.track)?;
         Ok(Self {
-            segmenter: Segmenter::new(decoder, recognizer.most_frames),
+            segmenter: Segmenter::new(decoder, recognizer.max_frames),
             transcript: Transcript {
                 language: recognizer.language.map(|language| language.code),
                 is_translation: recognizer.translates,

@@ -8,7 +8,7 @@ use proptest::{
 };
 use serde_json::json;
 use tokenmill::{Chat, Draft, Kv, LoadOptions, Message, Prompt, Reply, Tool, ToolChoice};
-use tokenmill_core::{Batch, Chain, Device, Limits, ReferenceDevice, Runner, SeqState};
+use tokenmill_core::{Batch, Device, Limits, PlanRunner, ReferenceDevice, Runner, SeqState};
 use tokenmill_cpu::CpuDevice;
 use tokenmill_models::Source;
 
@@ -32,23 +32,23 @@ fn likeliest(logits: &[f32]) -> u32 {
 }
 
 /// A model with its head, on the scalar device and on the CPU.
-fn runners(model: &Path, head: Option<&Path>) -> [Chain; 2] {
+fn runners(model: &Path, head: Option<&Path>) -> [PlanRunner; 2] {
     let head = head.map(|path| Source::open(path).unwrap());
     let model = Source::open(model).unwrap().with_draft_head(None, head.as_ref()).unwrap();
     let limits = Limits { rows: 128, output_rows: 1, sequences: 1, context: 192, pages: 3, ..Limits::default() };
     let limits = Limits { vocabulary: 512, window: model.plan.window(), seq_states: 1, is_recurrent: true, ..limits };
     let limits = Limits { input_embed_rows: 1, input_embed_width: model.sizes.width, ..limits };
     let devices: [&dyn Device; 2] = [&ReferenceDevice::default(), &CpuDevice::new(None, Some(2)).unwrap()];
-    devices.map(|device| Chain::on(device, &model.plan, limits).unwrap())
+    devices.map(|device| PlanRunner::on(device, &model.plan, limits).unwrap())
 }
 
-fn span(runner: &Chain, start: usize, tokens: &[u32]) -> Batch {
+fn span(runner: &PlanRunner, start: usize, tokens: &[u32]) -> Batch {
     let (mut batch, windows) = (Batch::default(), &[0, 1][..2.min(runner.limits().window)]);
     batch.push_with_state(start, tokens, &[2, 0], 1, SeqState { windows, ..SeqState::default() });
     batch
 }
 
-fn draft(runner: &mut Chain, position: usize, token: u32, hidden: &[f32]) -> [Vec<f32>; 2] {
+fn draft(runner: &mut PlanRunner, position: usize, token: u32, hidden: &[f32]) -> [Vec<f32>; 2] {
     let mut batch = span(runner, position, &[token]);
     batch.add_input_embeds(hidden, hidden.len(), None);
     runner.draft(&batch).unwrap().map(<[f32]>::to_vec)

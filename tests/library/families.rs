@@ -4,7 +4,7 @@ use std::thread;
 
 use serde_json::json;
 use tokenmill::{Chat, LoadOptions, Logprobs, Message, Prompt, Quant};
-use tokenmill_core::{Batch, Chain, Limits, ReferenceDevice, Runner, SeqState};
+use tokenmill_core::{Batch, Limits, PlanRunner, ReferenceDevice, Runner, SeqState};
 use tokenmill_cpu::CpuDevice;
 use tokenmill_models::Source;
 
@@ -84,7 +84,7 @@ pub fn scalar_logits(path: &Path, prompt: &[u32]) -> Vec<Vec<f32>> {
     let (mut batch, seq_state) =
         (Batch::default(), SeqState { windows: &[0, 1][..2.min(window)], ..SeqState::default() });
     batch.push_with_state(0, prompt, &[1, 0], prompt.len(), seq_state);
-    let mut runner = Chain::on(&ReferenceDevice::default(), &model.plan, limits).unwrap();
+    let mut runner = PlanRunner::on(&ReferenceDevice::default(), &model.plan, limits).unwrap();
     runner.step(&batch).unwrap().chunks(vocabulary).map(<[f32]>::to_vec).collect()
 }
 

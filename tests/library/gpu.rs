@@ -3,7 +3,7 @@
 use std::thread;
 
 use tokenmill::{Audio, Device, Draft, Kv, LoadOptions, Logprobs, Prompt, Quant, Reply, SpeechSettings};
-use tokenmill_core::{Batch, Chain, Device as _, Limits, Runner, SeqState};
+use tokenmill_core::{Batch, Device as _, Limits, PlanRunner, Runner, SeqState};
 use tokenmill_cpu::CpuDevice;
 use tokenmill_models::Source;
 
@@ -32,7 +32,7 @@ fn a_plan_that_is_split_at_any_layer_gives_the_same_bits() {
         let limits =
             Limits { vocabulary: 512, window: model.plan.window(), seq_states: 1, is_recurrent: true, ..limits };
         let limits = Limits { input_embed_rows: 1, input_embed_width: model.sizes.width, ..limits };
-        let results = |mut runner: Chain| {
+        let results = |mut runner: PlanRunner| {
             let span = |start: usize, len: u32| {
                 let (mut batch, windows) = (Batch::default(), &[0, 1][..2.min(limits.window)]);
                 batch.push_with_state(
@@ -50,12 +50,12 @@ fn a_plan_that_is_split_at_any_layer_gives_the_same_bits() {
             all.extend(runner.draft(&batch).unwrap().concat());
             all
         };
-        let expected = results(Chain::on(&cpu, &model.plan, limits).unwrap());
+        let expected = results(PlanRunner::on(&cpu, &model.plan, limits).unwrap());
         for at in 1..=model.sizes.layers {
             let [front, back] = model.plan.split(at);
             let segments =
                 vec![cpu.compile(&front, 0..1, &limits).unwrap(), cpu.compile(&back, 1..2, &limits).unwrap()];
-            assert!(results(Chain::new(segments, limits)) == expected, "{name} at {at}");
+            assert!(results(PlanRunner::new(segments, limits)) == expected, "{name} at {at}");
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Weights that are read from their files for each step give the bits that resident ones do.
 
 use tokenmill::Quant;
-use tokenmill_core::{Batch, Chain, Limits, Runner, SeqState};
+use tokenmill_core::{Batch, Limits, PlanRunner, Runner, SeqState};
 use tokenmill_cpu::CpuDevice;
 use tokenmill_models::Source;
 
@@ -15,7 +15,7 @@ fn assert_same_bits(path: &Path, quant: Option<Quant>) {
     let cpu = CpuDevice::new(None, Some(2)).unwrap();
     let half = cpu.keeping(cpu.footprint(&model.plan, &limits).unwrap().weights / 2);
     let logits = [cpu, cpu.keeping(0), cpu.keeping(0).past_the_cache(), half, half.past_the_cache()].map(|device| {
-        let mut runner = Chain::on(&device, &model.plan, limits).unwrap();
+        let mut runner = PlanRunner::on(&device, &model.plan, limits).unwrap();
         let steps = [(0, 9, 0), (9, 3, 1), (12, 1, 1), (13, 2, 0), (15, 1, 1)].map(|(start, len, wanted)| {
             let (mut batch, seq_state) =
                 (Batch::default(), SeqState { windows: &[0][..window.min(1)], ..SeqState::default() });

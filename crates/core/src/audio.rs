@@ -13,7 +13,7 @@ pub struct AudioShape {
     /// The stem's downsampling factor: the number of frames per output row.
     pub stride: usize,
     /// The most frames in a clip.
-    pub most_frames: usize,
+    pub max_frames: usize,
     /// The width of an output row.
     pub width: usize,
 }
@@ -74,7 +74,7 @@ impl AudioPlans {
         let inner_width = chunk_width / shape.rows(shape.chunk_frames);
         [
             (stem, limits(1, 1, shape.chunk_frames * shape.bins)),
-            (layers, limits(shape.rows(shape.most_frames), block_rows, inner_width)),
+            (layers, limits(shape.rows(shape.max_frames), block_rows, inner_width)),
         ]
     }
 
@@ -96,9 +96,9 @@ impl AudioPlans {
 impl AudioEncoder {
     /// Encodes a mel spectrogram that is stored frame by frame.
     pub fn encode(&mut self, mel: &[f32]) -> Result<Vec<f32>> {
-        let AudioShape { bins, chunk_frames, most_frames, .. } = self.shape;
+        let AudioShape { bins, chunk_frames, max_frames, .. } = self.shape;
         let width = self.inner_width;
-        ensure!((bins..=most_frames * bins).contains(&mel.len()), Runtime, "a clip does not fit the encoder");
+        ensure!((bins..=max_frames * bins).contains(&mel.len()), Runtime, "a clip does not fit the encoder");
 
         let mut rows = Vec::new();
         let mut chunk = Vec::new();

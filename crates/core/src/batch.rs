@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use crate::{Cache, Result, Rows, ensure};
+use crate::{KvCacheShape, Result, Rows, ensure};
 
 /// The number of positions in one page of the KV cache (vLLM's block size).
 pub const PAGE_SIZE: usize = 64;
@@ -57,7 +57,7 @@ pub struct Limits {
     /// How many [`SeqState`]s (window pages and a slot) can exist at once, for running and cached sequences together.
     pub seq_states: usize,
     /// The sequence length above which [LongRoPE's long frequencies](SeqState::longrope) apply, if the model has them.
-    pub short_context: Option<usize>,
+    pub longrope_threshold: Option<usize>,
     /// Set if the runner has no paged KV cache, and holds only the sequence that it ran last. A sequence of up to this
     /// length can be resumed from any position. A longer one can be resumed only from its end.
     pub unpaged: Option<usize>,
@@ -100,7 +100,7 @@ pub struct SeqState<'a> {
     pub windows: &'a [u32],
     /// The sequence's [slot](CacheKind::Slots). Its contents are treated as zeros when a span starts at position 0.
     pub slot: u32,
-    /// Whether to use LongRoPE's long frequencies, because the whole sequence is longer than [`Limits::short_context`].
+    /// Whether to use LongRoPE's long frequencies, because the whole sequence is longer than [`Limits::longrope_threshold`].
     /// All spans of a sequence must agree on this.
     pub longrope: bool,
 }
@@ -142,7 +142,7 @@ impl Span {
 
     /// The `(position, row)` of each key and value that this span writes to `cache`. A cross-attention cache is filled
     /// from the input embeddings, and any other from the tokens.
-    pub fn stored(&self, cache: Cache) -> impl Iterator<Item = (usize, usize)> + use<> {
+    pub fn kv_writes(&self, cache: KvCacheShape) -> impl Iterator<Item = (usize, usize)> + use<> {
         if cache.encoder_rows.is_some() {
             (0..).zip(self.input_embeds.clone())
         } else {
@@ -226,7 +226,7 @@ impl Batch {
 
     /// Marks the last `rows` of the last span as draft tokens for speculative decoding.
     ///
-    /// They do not advance the span's slot until they are [accepted](crate::StateEdit::Keep). KV pages need no
+    /// They do not advance the span's slot until they are [accepted](crate::StateEdit::Accept). KV pages need no
     /// rollback, because attention never reads past the end of a sequence.
     pub fn mark_speculative(&mut self, rows: usize) {
         if let Some(span) = self.spans.last_mut() {
@@ -252,7 +252,7 @@ impl Batch {
     }
 
     /// The input embedding that replaces the token embedding of `row`, if any.
-    pub fn replacement(&self, row: usize, width: usize) -> Option<&[f32]> {
+    pub fn input_embed_for(&self, row: usize, width: usize) -> Option<&[f32]> {
         self.input_embeds(self.span_of(row).input_embed_row(row)?, width)
     }
 
@@ -272,7 +272,7 @@ impl Batch {
     }
 
     /// A span's block table for `kind`, or its one slot. Position `p` is in the page at index `p / PAGE_SIZE`.
-    pub fn table<'a>(&'a self, span: &'a Span, kind: CacheKind) -> &'a [u32] {
+    pub fn block_table<'a>(&'a self, span: &'a Span, kind: CacheKind) -> &'a [u32] {
         match kind {
             CacheKind::Pages => &self.block_tables[span.pages.clone()],
             CacheKind::Windows => &self.block_tables[span.windows.clone()],
@@ -295,7 +295,7 @@ impl Batch {
 
     /// The highest page or slot id of `kind` that any span uses.
     pub fn highest(&self, kind: CacheKind) -> Option<u32> {
-        self.spans.iter().flat_map(|span| self.table(span, kind)).copied().max()
+        self.spans.iter().flat_map(|span| self.block_table(span, kind)).copied().max()
     }
 
     /// The number of rows that a value has in this step.
@@ -335,7 +335,7 @@ impl Batch {
 
     fn span_fits(&self, span: &Span, limits: &Limits) -> bool {
         let may_start_here = if limits.non_causal { span.start == 0 } else { span.start < limits.context };
-        let ids_exist = |kind| self.table(span, kind).iter().all(|&id| (id as usize) < limits.count(kind));
+        let ids_exist = |kind| self.block_table(span, kind).iter().all(|&id| (id as usize) < limits.count(kind));
         let shares_slot = || self.spans.iter().filter(|other| other.slot == span.slot).count() > 1;
         !span.rows.is_empty()
             && may_start_here

@@ -19,7 +19,7 @@ pub enum StateEdit {
     },
     /// Accepts draft tokens: advances a slot's state by the first few of its [speculative](Batch::mark_speculative)
     /// rows in the latest step.
-    Keep {
+    Accept {
         /// The slot of one of that step's spans.
         slot: u32,
         /// The number of accepted rows.
@@ -153,13 +153,13 @@ pub trait Runner: Send {
 }
 
 /// The [`Runner`] of a plan. It runs the plan's segments in order, and feeds each the output of the one before.
-pub struct Chain {
+pub struct PlanRunner {
     segments: Vec<Box<dyn Segment>>,
     limits: Limits,
     encoder: Option<AudioEncoder>,
 }
 
-impl Chain {
+impl PlanRunner {
     /// Joins segments that cover a plan in order and were compiled for `limits`.
     pub fn new(segments: Vec<Box<dyn Segment>>, limits: Limits) -> Self {
         Self { segments, limits, encoder: None }
@@ -177,7 +177,7 @@ impl Chain {
     }
 }
 
-impl Runner for Chain {
+impl Runner for PlanRunner {
     fn limits(&self) -> &Limits {
         &self.limits
     }

@@ -26,7 +26,7 @@ mod weight;
 pub use audio::{AudioEncoder, AudioPlans, AudioShape};
 pub use batch::{Batch, CacheKind, Limits, PAGE_SIZE, SeqState, Span};
 pub use dequantize::{IQ4_VALUES, MXFP4_VALUES};
-pub use device::{Chain, Device, OpTime, Runner, Segment, StateEdit, TRANSFERS, cannot_draft};
+pub use device::{Device, OpTime, PlanRunner, Runner, Segment, StateEdit, TRANSFERS, cannot_draft};
 pub use dtype::DType;
 pub use error::{Error, ErrorKind, Result};
 pub use mapping::{Bytes, MappedFile, handle_sigbus};
@@ -34,6 +34,6 @@ pub use op::{
     Activation, AttentionMask, Conv2dShape, Expert, GatedDeltaNet, LinearWeights, MAX_TAPS, Moe, Op, Projection,
     RopeConfig,
 };
-pub use plan::{Cache, DraftHead, Plan, Rows, Stage, Value, ValueShape};
+pub use plan::{DraftHead, KvCacheShape, Plan, Rows, Stage, Value, ValueShape};
 pub use reference::ReferenceDevice;
-pub use weight::{Identity, RowSlice, Transcode, Weight};
+pub use weight::{RowSlice, Transcode, Weight, WeightId};

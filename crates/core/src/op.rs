@@ -21,7 +21,7 @@ pub struct LinearWeights {
 #[derive(Clone, Debug)]
 pub struct Projection {
     /// The weight and bias.
-    pub map: LinearWeights,
+    pub weights: LinearWeights,
     /// A value to add to the result.
     pub residual: Option<Value>,
     /// The result.
@@ -50,7 +50,7 @@ pub struct RopeConfig {
     /// The frequencies that replace them, at every position, in a [LongRoPE](crate::SeqState::longrope) sequence.
     pub long_frequencies: Vec<f32>,
     /// The factor on the rotated elements (`attention_scaling` in Transformers).
-    pub gain: f32,
+    pub attention_scaling: f32,
 }
 
 impl RopeConfig {
@@ -89,7 +89,7 @@ pub struct Moe {
 ///
 /// Each head keeps a state matrix `S` of `key_size` by `value_size`. For each token it decays the state with `S ← eᵍ
 /// S`, updates it with `S ← S + k (β (v − Sᵀk))ᵀ`, and outputs `Sᵀq`. Here `g = rate × softplus(decay + bias)` and `β =
-/// sigmoid(beta)`, where `decay` and `beta` are inputs of [`Op::DeltaRule`].
+/// sigmoid(beta)`, where `decay` and `beta` are inputs of [`Op::GatedDeltaNet`].
 #[derive(Clone, Debug)]
 pub struct GatedDeltaNet {
     /// The length of a query or a key.
@@ -119,7 +119,7 @@ pub struct Conv2dShape {
 
 impl Conv2dShape {
     /// The size of the output along each axis.
-    pub fn places(&self) -> [usize; 2] {
+    pub fn output_size(&self) -> [usize; 2] {
         [0, 1].map(|axis| {
             let padded = self.size[axis] + 2 * self.padding[axis];
             (padded + self.stride[axis]).saturating_sub(self.kernel[axis]) / self.stride[axis]
@@ -135,7 +135,7 @@ impl Conv2dShape {
     /// filters.
     pub fn im2col(&self, row: &[f32], patches: &mut [f32]) {
         let taps = self.kernel[0] * self.kernel[1];
-        let [_, output_bins] = self.places();
+        let [_, output_bins] = self.output_size();
         for (index, patch) in patches.chunks_exact_mut(self.patch_len()).enumerate() {
             let first_time = index / output_bins * self.stride[0];
             let first_bin = index % output_bins * self.stride[1];
@@ -192,7 +192,7 @@ impl AttentionMask {
 #[derive(Clone, Debug)]
 #[allow(missing_docs)]
 pub enum Op {
-    /// Looks up each token's row of `table`, unless an input embedding [replaces](crate::Batch::replacement) it.
+    /// Looks up each token's row of `table`, unless an input embedding [replaces](crate::Batch::input_embed_for) it.
     Embed { table: Weight, output: Value },
     /// Outputs the batch's input embeddings, padded with rows of zeros.
     InputEmbeds { output: Value },
@@ -201,7 +201,7 @@ pub enum Op {
     /// Adds absolute position embeddings. `table` has a row for every position of the context.
     AddPositions { input: Value, table: Arc<[f32]>, output: Value },
     /// RMSNorm over each group of `scale.len()` values (a whole row, or one head), times `scale`, plus `residual`.
-    Norm { input: Value, scale: Arc<[f32]>, epsilon: f32, residual: Option<Value>, output: Value },
+    RmsNorm { input: Value, scale: Arc<[f32]>, epsilon: f32, residual: Option<Value>, output: Value },
     /// LayerNorm over each row, times `scale`, plus `shift`.
     LayerNorm { input: Value, scale: Arc<[f32]>, shift: Arc<[f32]>, epsilon: f32, output: Value },
     /// Exact GELU: `x × Φ(x)`, where `Φ` is the standard normal distribution function.
@@ -219,13 +219,13 @@ pub enum Op {
     GatedLinear { input: Value, gate: LinearWeights, up: LinearWeights, activation: Activation, output: Value },
     /// An MoE layer. Routes each row by the router's `scores`, sums the weighted outputs of its experts from the
     /// highest score down, and adds `residual`.
-    Experts { input: Value, scores: Value, moe: Arc<Moe>, residual: Option<Value>, output: Value },
+    Moe { input: Value, scores: Value, moe: Arc<Moe>, residual: Option<Value>, output: Value },
     /// Applies RoPE to the rotary dimensions at the start of each head, and copies the rest.
     Rope { input: Value, head_size: usize, rope_config: Arc<RopeConfig>, output: Value },
     /// Paged attention, with grouped-query attention (GQA) if the query has more heads than the cache.
     ///
     /// It first writes the key and value in `stored` to the KV cache at index `cache`. `stored` is `None` if an earlier
-    /// op writes that cache. A [cross-attention cache](crate::Cache::encoder_rows) is written in the step that has the
+    /// op writes that cache. A [cross-attention cache](crate::KvCacheShape::encoder_rows) is written in the step that has the
     /// encoder's output, and every query attends to all of it.
     Attention {
         query: Value,
@@ -240,13 +240,13 @@ pub enum Op {
     /// Outputs the previous position's row, or zeros at position 0. The last row is kept in the sequence's slot.
     TokenShift { input: Value, output: Value },
     /// Concatenates two values along their columns.
-    Join { inputs: [Value; 2], output: Value },
+    Concat { inputs: [Value; 2], output: Value },
     /// A depthwise causal convolution over positions, followed by SiLU. `taps` has one row of weights per kernel
     /// position, the oldest first. The previous inputs are kept in the sequence's slot.
     CausalConv1d { input: Value, taps: Arc<[f32]>, output: Value },
     /// The recurrence of a [`GatedDeltaNet`]. `inputs` are the query, key, value, decay and beta. The state matrices
     /// are kept in the sequence's slot.
-    DeltaRule { inputs: [Value; 5], delta_net: Arc<GatedDeltaNet>, output: Value },
+    GatedDeltaNet { inputs: [Value; 5], delta_net: Arc<GatedDeltaNet>, output: Value },
     /// Gathers the batch's [output rows](crate::Batch::output_rows).
     SelectRows { input: Value, output: Value },
     /// Takes a slice of columns that begins at `start` and is as wide as the output.
@@ -264,11 +264,11 @@ impl Op {
             Op::Attention { query, stored, .. } => {
                 [*query].into_iter().chain(stored.iter().flatten().copied()).collect()
             }
-            Op::Norm { input, residual, .. } => [*input].into_iter().chain(*residual).collect(),
-            Op::Experts { input, scores, residual, .. } => [*input, *scores].into_iter().chain(*residual).collect(),
+            Op::RmsNorm { input, residual, .. } => [*input].into_iter().chain(*residual).collect(),
+            Op::Moe { input, scores, residual, .. } => [*input, *scores].into_iter().chain(*residual).collect(),
             Op::Gate { input, gate, .. } => vec![*input, *gate],
-            Op::DeltaRule { inputs, .. } => inputs.to_vec(),
-            Op::Join { inputs, .. } | Op::KvWrite { stored: inputs, .. } => inputs.to_vec(),
+            Op::GatedDeltaNet { inputs, .. } => inputs.to_vec(),
+            Op::Concat { inputs, .. } | Op::KvWrite { stored: inputs, .. } => inputs.to_vec(),
             Op::AddPositions { input, .. }
             | Op::Im2Col { input, .. }
             | Op::LayerNorm { input, .. }
@@ -293,27 +293,27 @@ impl Op {
             | Op::InputEmbeds { output }
             | Op::Im2Col { output, .. }
             | Op::AddPositions { output, .. }
-            | Op::Norm { output, .. }
+            | Op::RmsNorm { output, .. }
             | Op::LayerNorm { output, .. }
             | Op::Gelu { output, .. }
             | Op::Scale { output, .. }
             | Op::SoftCap { output, .. }
             | Op::Gate { output, .. }
             | Op::GatedLinear { output, .. }
-            | Op::Experts { output, .. }
+            | Op::Moe { output, .. }
             | Op::Rope { output, .. }
             | Op::Attention { output, .. }
             | Op::CausalConv1d { output, .. }
             | Op::TokenShift { output, .. }
-            | Op::Join { output, .. }
-            | Op::DeltaRule { output, .. }
+            | Op::Concat { output, .. }
+            | Op::GatedDeltaNet { output, .. }
             | Op::SelectRows { output, .. }
             | Op::SelectColumns { output, .. } => vec![*output],
         }
     }
 
     /// Liveness analysis: for each op, the values whose buffers can be reused once it has run. `results` stay live.
-    pub fn spent_values(ops: &[&(&str, Self)], results: &[Value]) -> Vec<Vec<Value>> {
+    pub fn dead_values(ops: &[&(&str, Self)], results: &[Value]) -> Vec<Vec<Value>> {
         let mut last_use = HashMap::new();
         for (index, (_, op)) in ops.iter().enumerate() {
             for value in op.inputs() {
@@ -341,9 +341,9 @@ impl Op {
     /// The weights of the op's linear layers.
     pub fn linear_weights(&self) -> Vec<&LinearWeights> {
         match self {
-            Op::Linear { projections, .. } => projections.iter().map(|p| &p.map).collect(),
+            Op::Linear { projections, .. } => projections.iter().map(|p| &p.weights).collect(),
             Op::GatedLinear { gate, up, .. } => vec![gate, up],
-            Op::Experts { moe, .. } => moe.experts.iter().flat_map(|e| [&e.gate, &e.up, &e.down]).collect(),
+            Op::Moe { moe, .. } => moe.experts.iter().flat_map(|e| [&e.gate, &e.up, &e.down]).collect(),
             _ => Vec::new(),
         }
     }
@@ -353,18 +353,22 @@ impl Op {
         let mut constants: Vec<&[f32]> = match self {
             Op::Embed { .. } | Op::Gelu { .. } | Op::Gate { .. } | Op::Linear { .. } | Op::GatedLinear { .. } => vec![],
             Op::SelectRows { .. } | Op::SelectColumns { .. } | Op::InputEmbeds { .. } | Op::Im2Col { .. } => vec![],
-            Op::KvWrite { .. } | Op::TokenShift { .. } | Op::Join { .. } => vec![],
+            Op::KvWrite { .. } | Op::TokenShift { .. } | Op::Concat { .. } => vec![],
             Op::AddPositions { table, .. } | Op::CausalConv1d { taps: table, .. } => vec![table],
-            Op::Norm { scale, epsilon, .. } => vec![scale, slice::from_ref(epsilon)],
+            Op::RmsNorm { scale, epsilon, .. } => vec![scale, slice::from_ref(epsilon)],
             Op::LayerNorm { scale, shift, epsilon, .. } => vec![scale, shift, slice::from_ref(epsilon)],
-            Op::Experts { moe, .. } => vec![&moe.scales],
+            Op::Moe { moe, .. } => vec![&moe.scales],
             Op::Rope { rope_config, .. } => {
-                vec![&rope_config.frequencies, &rope_config.long_frequencies, slice::from_ref(&rope_config.gain)]
+                vec![
+                    &rope_config.frequencies,
+                    &rope_config.long_frequencies,
+                    slice::from_ref(&rope_config.attention_scaling),
+                ]
             }
             Op::Scale { factor: x, .. } | Op::SoftCap { cap: x, .. } | Op::Attention { scale: x, .. } => {
                 vec![slice::from_ref(x)]
             }
-            Op::DeltaRule { delta_net, .. } => vec![&delta_net.rates, &delta_net.biases],
+            Op::GatedDeltaNet { delta_net, .. } => vec![&delta_net.rates, &delta_net.biases],
         };
         constants.extend(self.linear_weights().into_iter().filter_map(|linear| linear.bias.as_deref()));
         constants

@@ -31,7 +31,7 @@ pub struct ValueShape {
 
 /// The shape of one layer's KV cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Cache {
+pub struct KvCacheShape {
     /// The number of KV heads. With GQA, that is fewer than the query heads.
     pub heads: usize,
     /// The number of elements in a head (`head_dim`).
@@ -45,7 +45,7 @@ pub struct Cache {
     pub is_q8: bool,
 }
 
-impl Cache {
+impl KvCacheShape {
     /// A 16-bit cache for full attention.
     pub fn new(heads: usize, head_size: usize) -> Self {
         Self { heads, head_size, window: None, encoder_rows: None, is_q8: false }
@@ -98,14 +98,14 @@ pub struct Plan {
     /// The shape of each [`Value`].
     pub values: Vec<ValueShape>,
     /// The shape of each KV cache.
-    pub caches: Vec<Cache>,
+    pub caches: Vec<KvCacheShape>,
     /// The stages in order.
     pub stages: Vec<Stage>,
     /// The head for speculative decoding, if any. It runs on the segment that has the last stage.
     pub draft_head: Option<DraftHead>,
     /// The sequence length above which [LongRoPE's long frequencies](crate::SeqState::longrope) apply, if the model has
     /// them.
-    pub short_context: Option<usize>,
+    pub longrope_threshold: Option<usize>,
 }
 
 impl Plan {
@@ -156,7 +156,7 @@ impl Plan {
     }
 
     /// The bytes of cache of one kind, summed over all layers: per position for pages, and per sequence for slots.
-    pub fn stored_bytes(&self, kind: CacheKind) -> usize {
+    pub fn cache_bytes(&self, kind: CacheKind) -> usize {
         let mut bytes = 0;
         for cache in self.caches.iter().filter(|cache| cache.kind() == kind) {
             let rows = cache.encoder_rows.unwrap_or(1);
@@ -175,7 +175,7 @@ impl Plan {
         match op {
             Op::CausalConv1d { input, taps, .. } => taps.len().saturating_sub(self.shape(*input).width),
             Op::TokenShift { input, .. } => self.shape(*input).width,
-            Op::DeltaRule { delta_net, output, .. } => delta_net.key_size * self.shape(*output).width,
+            Op::GatedDeltaNet { delta_net, output, .. } => delta_net.key_size * self.shape(*output).width,
             _ => 0,
         }
     }

@@ -87,7 +87,7 @@ impl Segment for Interpreter {
                 let sources = self.states.iter().filter(|(key, _)| key.kind == kind && key.id == from);
                 sources.map(|(&key, state)| (StateKey { id: to, ..key }, state.clone())).collect()
             }
-            StateEdit::Keep { slot, rows } => {
+            StateEdit::Accept { slot, rows } => {
                 let accepted = self.speculative.iter().filter(|draft| draft.key.id == slot && draft.accepted == rows);
                 accepted.map(|draft| (draft.key, draft.state.clone())).collect()
             }
@@ -132,7 +132,7 @@ impl Interpreter {
                 for (index, row) in result.chunks_mut(table.columns()).enumerate() {
                     let token = batch.tokens()[index] as usize;
                     table.dtype().dequantize(table.row(token, &mut vec![0; table.row_bytes()]), row);
-                    if let Some(input_embed) = batch.replacement(index, row.len()) {
+                    if let Some(input_embed) = batch.input_embed_for(index, row.len()) {
                         row.copy_from_slice(input_embed);
                     }
                 }
@@ -178,7 +178,7 @@ impl Interpreter {
                     result.push(activate(*activation, gates[i / values_per_gate]) * x);
                 }
             }
-            Op::Norm { input, scale, epsilon, residual, .. } => {
+            Op::RmsNorm { input, scale, epsilon, residual, .. } => {
                 for group in self.values[input.0].chunks(scale.len()) {
                     let root = (dot(group, group) / group.len() as f32 + epsilon).sqrt();
                     result.extend(group.iter().zip(scale.iter()).map(|(x, scale)| x / root * scale));
@@ -187,7 +187,7 @@ impl Interpreter {
             }
             Op::Linear { input, projections } => {
                 let project = |projection: &Projection| {
-                    let mut result = self.linear(op, &projection.map, &self.values[input.0]);
+                    let mut result = self.linear(op, &projection.weights, &self.values[input.0]);
                     self.add_residual(&mut result, projection.residual);
                     result
                 };
@@ -196,7 +196,7 @@ impl Interpreter {
             Op::GatedLinear { input, gate, up, activation, .. } => {
                 result = self.gated(op, [gate, up], *activation, &self.values[input.0]);
             }
-            Op::Experts { input, scores, moe, residual, .. } => {
+            Op::Moe { input, scores, moe, residual, .. } => {
                 for row in 0..batch.count(self.plan.shape(*input).rows) {
                     result.extend(self.moe_row(op, moe, self.row(*input, row), self.row(*scores, row)));
                 }
@@ -206,7 +206,7 @@ impl Interpreter {
                 for (span, row) in rows_with_spans(batch) {
                     let frequencies = rope_config.frequencies(span.longrope);
                     for head in self.row(*input, row).chunks(*head_size) {
-                        result.extend(rotate(head, frequencies, rope_config.gain, span.position(row)));
+                        result.extend(rotate(head, frequencies, rope_config.attention_scaling, span.position(row)));
                     }
                 }
             }
@@ -242,13 +242,13 @@ impl Interpreter {
                     sums
                 });
             }
-            Op::DeltaRule { inputs, delta_net, output } => {
+            Op::GatedDeltaNet { inputs, delta_net, output } => {
                 let len = delta_net.key_size * self.plan.shape(*output).width;
                 result = self.scan(batch, *output, len, |this, row, state| {
                     delta_rule_step(delta_net, state, inputs.map(|value| this.row(value, row)))
                 });
             }
-            Op::Join { inputs, output } => {
+            Op::Concat { inputs, output } => {
                 let rows = 0..batch.count(self.plan.shape(*output).rows);
                 result.extend(rows.flat_map(|row| inputs.map(|value| self.row(value, row))).flatten());
             }
@@ -274,13 +274,13 @@ impl Interpreter {
         let shape = self.plan.caches[cache];
         let page_size = shape.encoder_rows.unwrap_or(PAGE_SIZE);
         let kind = shape.kind();
-        let id = batch.table(span, kind)[position / page_size];
+        let id = batch.block_table(span, kind)[position / page_size];
         StateKey { kind, id, owner: cache, offset: position % page_size }
     }
 
     fn write_kv(&mut self, batch: &Batch, pair: [Value; 2], cache: usize) {
         for span in batch.spans() {
-            for (position, row) in span.stored(self.plan.caches[cache]) {
+            for (position, row) in span.kv_writes(self.plan.caches[cache]) {
                 self.states.insert(self.kv_key(batch, span, cache, position), pair.map(|x| self.row(x, row)).concat());
             }
         }
@@ -399,13 +399,13 @@ fn delta_rule_step(
     state.chunks_mut(*key_size).enumerate().map(step).collect()
 }
 
-fn rotate(head: &[f32], frequencies: &[f32], gain: f32, position: usize) -> Vec<f32> {
+fn rotate(head: &[f32], frequencies: &[f32], attention_scaling: f32, position: usize) -> Vec<f32> {
     let mut rotated = head.to_vec();
     for (i, frequency) in frequencies.iter().enumerate() {
         let j = i + frequencies.len();
         let (sin, cos) = (position as f32 * frequency).sin_cos();
-        rotated[i] = gain * (head[i] * cos - head[j] * sin);
-        rotated[j] = gain * (head[j] * cos + head[i] * sin);
+        rotated[i] = attention_scaling * (head[i] * cos - head[j] * sin);
+        rotated[j] = attention_scaling * (head[j] * cos + head[i] * sin);
     }
     rotated
 }

@@ -31,7 +31,7 @@ impl Plan {
         let mut plan = Self { stages: Vec::new(), ..self.clone() };
         let join = |left: Value, right: Value| {
             let output = plan.value(Rows::All, plan.shape(left).width + plan.shape(right).width);
-            front.push((NAME, Op::Join { inputs: [left, right], output }));
+            front.push((NAME, Op::Concat { inputs: [left, right], output }));
             output
         };
         let joined = carried.iter().copied().reduce(join).unwrap_or(self.stages[at - 1].output);

@@ -80,14 +80,17 @@ impl Plan {
                 !conv_shape.stride.contains(&0)
                     && self.shape(*input).width == conv_shape.size[0] * conv_shape.size[1] * conv_shape.channels
                     && self.shape(*output)
-                        == with_width(input, conv_shape.places().iter().product::<usize>() * conv_shape.patch_len())
+                        == with_width(
+                            input,
+                            conv_shape.output_size().iter().product::<usize>() * conv_shape.patch_len(),
+                        )
             }
             Op::AddPositions { input, table, output } => {
                 let width = self.shape(*output).width;
                 [*input, *output].map(|value| self.shape(value)) == [per_token(width); 2]
                     && table.len() >= limits.context * width
             }
-            Op::Norm { input, scale, residual, output, .. } => {
+            Op::RmsNorm { input, scale, residual, output, .. } => {
                 same_shape_in_groups(input, output, scale.len()) && residual.is_none_or(|r| same_shape(&r, output))
             }
             Op::LayerNorm { input, scale, shift, output, .. } => {
@@ -100,13 +103,13 @@ impl Plan {
                 same_shape(input, output) && [self.shape(*input), with_width(input, 1)].contains(&self.shape(*gate))
             }
             Op::Linear { input, projections } => projections.iter().all(|p| {
-                linear_fits(&p.map, input, &p.output)
+                linear_fits(&p.weights, input, &p.output)
                     && p.residual.is_none_or(|r| self.shape(r) == self.shape(p.output))
             }),
             Op::GatedLinear { input, gate, up, output, .. } => {
                 linear_fits(gate, input, output) && linear_fits(up, input, output)
             }
-            Op::Experts { input, scores, moe, residual, output } => {
+            Op::Moe { input, scores, moe, residual, output } => {
                 let count = moe.experts.len();
                 let width = self.shape(*input).width;
                 let hidden = moe.experts.first().map_or(0, |expert| expert.up.weight.rows());
@@ -149,7 +152,7 @@ impl Plan {
                     && stored.map(|x| self.shape(x)) == [per_token(cache.heads * cache.head_size); 2]
             }),
             Op::TokenShift { input, output } => self.shape(*input).rows == Rows::All && same_shape(input, output),
-            Op::Join { inputs: [left, right], output } => {
+            Op::Concat { inputs: [left, right], output } => {
                 self.shape(*left).rows == self.shape(*right).rows
                     && self.shape(*output) == with_width(left, self.shape(*left).width + self.shape(*right).width)
             }
@@ -158,7 +161,7 @@ impl Plan {
                 [*input, *output].map(|value| self.shape(value)) == [per_token(width); 2]
                     && (1..=MAX_TAPS).any(|count| taps.len() == count * width)
             }
-            Op::DeltaRule { inputs, delta_net, output } => {
+            Op::GatedDeltaNet { inputs, delta_net, output } => {
                 let heads = delta_net.key_heads.len();
                 let keys = self.shape(inputs[0]).width;
                 inputs.map(|value| self.shape(value))

@@ -53,7 +53,7 @@ struct View {
 /// A key that is equal for weights that yield the same rows from the same memory, such as tied embeddings and their
 /// output matrix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Identity {
+pub struct WeightId {
     address: usize,
     len: usize,
     columns: usize,
@@ -89,11 +89,11 @@ impl Weight {
 
     /// A view of consecutive rows. `self` must be a whole tensor.
     pub fn slice(&self, rows: Range<usize>) -> Self {
-        self.runs(rows, self.stored_rows)
+        self.strided(rows, self.stored_rows)
     }
 
     /// A strided view: the range `rows` out of each group of `stride` rows. `self` must be a whole tensor.
-    pub fn runs(&self, rows: Range<usize>, stride: usize) -> Self {
+    pub fn strided(&self, rows: Range<usize>, stride: usize) -> Self {
         assert!(self.view.rows == self.stored_rows && !rows.is_empty() && rows.end <= stride);
         let run = rows.len();
         let view = View { rows: self.stored_rows / stride * run, first: rows.start, run, stride, ..self.view };
@@ -113,7 +113,7 @@ impl Weight {
 
     /// Makes reads yield F16 if the weight is F32 and the conversion is lossless, as it is for a model that was trained
     /// in F16 and released in F32. It scans the whole tensor to find out.
-    pub fn narrowed(self) -> Self {
+    pub fn into_f16_if_lossless(self) -> Self {
         // Every F16 has 11 significant bits at most, and is a whole multiple of 2⁻²⁴. Adding 2²³ rounds to a whole number.
         let is_half = |bytes: &[u8; 4]| {
             let size = f32::from_le_bytes(*bytes).abs();
@@ -153,8 +153,8 @@ impl Weight {
     }
 
     /// The key by which weights that share their data are recognised.
-    pub fn identity(&self) -> Identity {
-        Identity {
+    pub fn identity(&self) -> WeightId {
+        WeightId {
             address: self.bytes.as_ptr().addr(),
             len: self.bytes.len(),
             columns: self.columns,
@@ -216,14 +216,14 @@ impl Weight {
     }
 
     /// The part of the file that has these rows, and perhaps others between them.
-    pub fn around(&self, rows: Range<usize>) -> Bytes {
+    pub fn covering_bytes(&self, rows: Range<usize>) -> Bytes {
         let cover = self.cover(rows);
         let header = self.header_bytes();
         let size = self.stored_row_bytes();
         self.bytes.slice(header + cover.start * size, cover.len() * size).unwrap_or_else(|| self.bytes.clone())
     }
 
-    /// Interprets `bytes`, a copy of what [`Self::around`] returned, as these rows. Returns `None` if decoding them
+    /// Interprets `bytes`, a copy of what [`Self::covering_bytes`] returned, as these rows. Returns `None` if decoding them
     /// also needs the tensor's header.
     pub fn row_slice<'a>(&'a self, rows: Range<usize>, bytes: &'a [u8]) -> Option<RowSlice<'a>> {
         (self.header_bytes() == 0).then(|| RowSlice { weight: self, bytes, first: self.cover(rows).start })
@@ -234,7 +234,7 @@ impl Weight {
         self.mapped().row(row, scratch)
     }
 
-    /// The part of the stored tensor that is attributed to these rows. Unlike with [`Self::around`], the parts of all
+    /// The part of the stored tensor that is attributed to these rows. Unlike with [`Self::covering_bytes`], the parts of all
     /// rows add up to the whole tensor, including any header. The disk cache's keys hash these bytes, so this division
     /// must not change.
     pub fn stored(&self, rows: Range<usize>) -> Bytes {

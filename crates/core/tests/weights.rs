@@ -8,9 +8,9 @@ fn stored_bytes_share_out_the_header_and_those_around_rows_skip_it() {
     let transcode = Transcode { header: 4, row: |_, _, _| () };
     let whole = Weight::transcoded(DType::Q8_0, 6, 32, bytes.clone().into(), transcode).unwrap();
     assert_eq!(*whole.stored(0..6), bytes[..]);
-    for (rows, stored, around) in [(0..2, 0..64, 4..68), (2..4, 64..128, 68..132), (4..6, 128..196, 132..196)] {
+    for (rows, stored, covering_bytes) in [(0..2, 0..64, 4..68), (2..4, 64..128, 68..132), (4..6, 128..196, 132..196)] {
         let part = whole.slice(rows);
         assert_eq!(*part.stored(0..2), bytes[stored]);
-        assert_eq!(*part.around(0..2), bytes[around]);
+        assert_eq!(*part.covering_bytes(0..2), bytes[covering_bytes]);
     }
 }

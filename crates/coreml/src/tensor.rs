@@ -261,7 +261,7 @@ impl Tensor {
     }
 
     /// Consecutive indices of an axis, which must exist.
-    pub fn narrowed(&self, axis: usize, start: usize, len: usize) -> Result<Self> {
+    pub fn to_f16_if_lossless(&self, axis: usize, start: usize, len: usize) -> Result<Self> {
         self.viewed(|view| {
             view.narrow(axis, start, len, 1);
             Ok(())

@@ -6,8 +6,8 @@
 use std::{hint::black_box, thread, time::Instant};
 
 use tokenmill_core::{
-    Activation, AttentionMask, Batch, Cache, Chain, DType, Limits, LinearWeights, Op, PAGE_SIZE, Plan, Projection,
-    RopeConfig, Rows, Runner, Stage, Value, Weight,
+    Activation, AttentionMask, Batch, DType, KvCacheShape, Limits, LinearWeights, Op, PAGE_SIZE, Plan, PlanRunner,
+    Projection, RopeConfig, Rows, Runner, Stage, Value, Weight,
 };
 use tokenmill_cpu::CpuDevice;
 
@@ -28,7 +28,7 @@ const LIMITS: Limits = Limits {
     window: 0,
     is_recurrent: false,
     seq_states: 0,
-    short_context: None,
+    longrope_threshold: None,
     unpaged: None,
     input_embed_rows: 0,
     input_embed_width: 0,
@@ -85,12 +85,12 @@ fn plan(widths: &[usize], output_width: usize, count: usize, op: impl Fn(&mut Pl
 fn linear(dtype: DType, rows: usize, columns: usize) -> impl Fn(&mut Plan, &[Value], Value) -> Op {
     move |_, inputs, output| {
         let map = LinearWeights { weight: weight(dtype, rows, columns), bias: None };
-        Op::Linear { input: inputs[0], projections: vec![Projection { map, residual: None, output }] }
+        Op::Linear { input: inputs[0], projections: vec![Projection { weights: map, residual: None, output }] }
     }
 }
 
 /// The seconds that a step of `rows` rows at position `start` takes.
-fn time(runner: &mut Chain, start: usize, rows: usize) -> f64 {
+fn time(runner: &mut PlanRunner, start: usize, rows: usize) -> f64 {
     let mut batch = Batch::default();
     batch.push(start, &vec![0; rows], &Vec::from_iter(0..(start + rows).div_ceil(PAGE_SIZE) as u32), 0);
     best_seconds(|| _ = black_box(runner.step(&batch).unwrap()))
@@ -101,7 +101,7 @@ fn main() {
     let (paths, filters): (Vec<_>, Vec<_>) = words.partition(|word| CpuDevice::kernel_names().contains(&word.as_str()));
     let wanted = |name: &str| filters.is_empty() || filters.iter().any(|filter| name.contains(filter));
     let device = CpuDevice::new(paths.first().map(String::as_str), None).unwrap();
-    let compile = |plan: Plan| Chain::on(&device, &plan, LIMITS).unwrap();
+    let compile = |plan: Plan| PlanRunner::on(&device, &plan, LIMITS).unwrap();
     let threads = device.threads();
 
     let peak = |bytes| (threads * device.spin(bytes)) as f64 / on_every_thread(threads, |_| _ = device.spin(bytes));
@@ -148,7 +148,7 @@ fn main() {
         let layers = 12;
         let mut runner =
             compile(plan(&[kv_width * group, kv_width], kv_width * group, layers, |plan, inputs, output| {
-                plan.caches.push(Cache::new(heads, head_size));
+                plan.caches.push(KvCacheShape::new(heads, head_size));
                 Op::Attention {
                     attention_mask: AttentionMask::Causal,
                     query: inputs[0],
@@ -196,11 +196,14 @@ fn main() {
     }
 
     let scale: std::sync::Arc<[f32]> = vec![1.0; 64].into();
-    let rope_config =
-        std::sync::Arc::new(RopeConfig { frequencies: scale.to_vec(), long_frequencies: scale.to_vec(), gain: 1.0 });
+    let rope_config = std::sync::Arc::new(RopeConfig {
+        frequencies: scale.to_vec(),
+        long_frequencies: scale.to_vec(),
+        attention_scaling: 1.0,
+    });
     for name in ["norm", "rope"].into_iter().filter(|name| wanted(name)) {
         let mut runner = compile(plan(&[WIDTH], WIDTH, 200, |_, inputs, output| match name {
-            "norm" => Op::Norm { input: inputs[0], scale: scale.clone(), epsilon: 1e-6, residual: None, output },
+            "norm" => Op::RmsNorm { input: inputs[0], scale: scale.clone(), epsilon: 1e-6, residual: None, output },
             _ => Op::Rope { input: inputs[0], head_size: 128, rope_config: rope_config.clone(), output },
         }));
         println!(

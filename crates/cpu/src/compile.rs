@@ -8,8 +8,8 @@ use std::{
 };
 
 use tokenmill_core::{
-    Activation, CacheKind, Device, Identity, Limits, LinearWeights, Moe, Op, OpTime, Plan, Result, RopeConfig, Rows,
-    Segment, Value, ValueShape, Weight, ensure,
+    Activation, CacheKind, Device, Limits, LinearWeights, Moe, Op, OpTime, Plan, Result, RopeConfig, Rows, Segment,
+    Value, ValueShape, Weight, WeightId, ensure,
 };
 
 use crate::{
@@ -135,7 +135,7 @@ struct Compiler<'a> {
 
     residency: Residency,
     /// The layout of every weight, resident or streamed.
-    matrices: HashMap<Identity, PackedMatrix>,
+    matrices: HashMap<WeightId, PackedMatrix>,
     /// The weights to pack into the arena.
     resident: Vec<(&'a Weight, PackedMatrix)>,
     arena_len: usize,
@@ -162,7 +162,7 @@ impl<'a> Compiler<'a> {
         ensure!(cfg!(target_endian = "little"), Runtime, "big-endian CPUs are not supported");
         plan.check_segment(stages, limits)?;
         ensure!(
-            limits.is_recurrent || plan.stored_bytes(CacheKind::Slots) == 0,
+            limits.is_recurrent || plan.cache_bytes(CacheKind::Slots) == 0,
             Runtime,
             "the limits allow for no slots"
         );
@@ -220,7 +220,7 @@ impl<'a> Compiler<'a> {
 
     /// Lowers ops in order. Every value except the `results` frees its buffer after its last use.
     fn lower_ops(&mut self, ops: Vec<&'a (&'static str, Op)>, results: &[Value]) -> Vec<ProfiledStep> {
-        for (last_used, (name, op)) in Op::spent_values(&ops, results).into_iter().zip(ops) {
+        for (last_used, (name, op)) in Op::dead_values(&ops, results).into_iter().zip(ops) {
             self.lower(name, op);
             for value in last_used {
                 self.free(value);
@@ -338,7 +338,7 @@ impl<'a> Compiler<'a> {
                 self.push_rowwise(name, RowwiseOp::Embed(table), output);
             }
             Op::InputEmbeds { output } => self.push_rowwise(name, RowwiseOp::InputEmbeds, output),
-            Op::Norm { input, ref scale, epsilon, residual, output } => {
+            Op::RmsNorm { input, ref scale, epsilon, residual, output } => {
                 let input = self.buffer_of(input);
                 let residual = residual.map(|value| self.buffer_of(value));
                 self.push_rowwise(name, RowwiseOp::RmsNorm { input, scale: scale.clone(), epsilon, residual }, output);
@@ -377,7 +377,7 @@ impl<'a> Compiler<'a> {
             Op::SelectRows { input, output } => {
                 self.push_rowwise(name, RowwiseOp::SelectRows(self.buffer_of(input)), output)
             }
-            Op::Join { inputs, output } => {
+            Op::Concat { inputs, output } => {
                 self.push_rowwise(name, RowwiseOp::Join(inputs.map(|value| self.buffer_of(value))), output)
             }
             Op::Linear { input, ref projections } => {
@@ -385,17 +385,17 @@ impl<'a> Compiler<'a> {
                     let outputs = projections
                         .iter()
                         .map(|projection| {
-                            self.linear_output(&projection.map, None, projection.residual, projection.output)
+                            self.linear_output(&projection.weights, None, projection.residual, projection.output)
                         })
                         .collect();
-                    self.push_linear(name, input, projections[0].map.weight.columns(), outputs);
+                    self.push_linear(name, input, projections[0].weights.weight.columns(), outputs);
                 }
             }
             Op::GatedLinear { input, ref gate, ref up, activation, output } => {
                 let output = self.linear_output(up, Some((gate, activation)), None, output);
                 self.push_linear(name, input, up.weight.columns(), vec![output]);
             }
-            Op::Experts { input, scores, ref moe, residual, output } => {
+            Op::Moe { input, scores, ref moe, residual, output } => {
                 let input = self.buffer_of(input);
                 let scores = self.buffer_of(scores);
                 let residual = residual.map(|value| self.buffer_of(value));
@@ -419,7 +419,7 @@ impl<'a> Compiler<'a> {
             Op::CausalConv1d { input, ref taps, output } => {
                 self.push_recurrent(name, RecurrentOp::CausalConv1d(taps.clone()), &[input], output)
             }
-            Op::DeltaRule { ref inputs, ref delta_net, output } => {
+            Op::GatedDeltaNet { ref inputs, ref delta_net, output } => {
                 self.push_recurrent(name, RecurrentOp::DeltaRule(delta_net.clone()), inputs, output)
             }
         }

@@ -141,7 +141,7 @@ impl Segment for CpuSegment {
             StateEdit::Copy { kind, from, to } => {
                 self.context.caches[kind as usize].copy(from, to, self.limits.count(kind))
             }
-            StateEdit::Keep { slot, rows } => self.context.replay(&self.program.steps, slot, rows),
+            StateEdit::Accept { slot, rows } => self.context.replay(&self.program.steps, slot, rows),
         }
     }
 

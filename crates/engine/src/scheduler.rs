@@ -156,10 +156,10 @@ impl<J> Scheduler<J> {
         let boundary = self.step_boundary(index);
         let Sequence { tokens, kv, .. } = &mut self.sequences[index];
         let mut end = (tokens.len() + count).min(self.limits.context).min(boundary);
-        if let Some(short_context) = self.limits.short_context
+        if let Some(longrope_threshold) = self.limits.longrope_threshold
             && !kv.scope.longrope
         {
-            end = end.min(short_context);
+            end = end.min(longrope_threshold);
         }
         while kv.pages.len() * PAGE_SIZE < end
             && let Some(page) = self.prefix_cache.allocate_page()
@@ -198,9 +198,9 @@ impl<J> Scheduler<J> {
 
     /// LongRoPE changes the keys of every position once a sequence outgrows the short context, so it is recomputed.
     fn switch_to_longrope(&mut self) {
-        let Some(short_context) = self.limits.short_context else { return };
+        let Some(longrope_threshold) = self.limits.longrope_threshold else { return };
         for sequence in &mut self.sequences {
-            if sequence.tokens.len() > short_context && !sequence.kv.scope.longrope {
+            if sequence.tokens.len() > longrope_threshold && !sequence.kv.scope.longrope {
                 release(sequence, &mut self.prefix_cache, &mut self.state_cache);
                 sequence.kv.scope.longrope = true;
                 sequence.kv.disk_cursor = DiskCursor::new();

@@ -28,7 +28,7 @@ const LIMITS: Limits = Limits {
     window: 0,
     is_recurrent: false,
     seq_states: 0,
-    short_context: None,
+    longrope_threshold: None,
     unpaged: None,
     input_embed_rows: 0,
     input_embed_width: 0,
@@ -98,7 +98,7 @@ impl Scripted {
     /// Checks that a window and a slot hold this sequence's own past, and adds the position to them.
     fn check_state(&mut self, batch: &Batch, span: &tokenmill_core::Span, position: usize) {
         let history: Vec<u32> = batch
-            .table(span, CacheKind::Pages)
+            .block_table(span, CacheKind::Pages)
             .iter()
             .flat_map(|page| self.pages.get(page))
             .flatten()
@@ -106,7 +106,7 @@ impl Scripted {
             .collect();
         let state = |at: usize| (next_token(history[..=at].iter().copied()), at, span.longrope);
         if self.limits.window > 0 {
-            let page = |at: usize| (CacheKind::Windows, batch.table(span, CacheKind::Windows)[at / PAGE_SIZE]);
+            let page = |at: usize| (CacheKind::Windows, batch.block_table(span, CacheKind::Windows)[at / PAGE_SIZE]);
             self.states.entry(page(position)).or_default().insert(position % PAGE_SIZE, state(position));
             for at in [(position + 1).saturating_sub(self.limits.window), position.saturating_sub(1)] {
                 assert_eq!(self.states[&page(at)][&(at % PAGE_SIZE)], state(at));
@@ -143,7 +143,7 @@ impl Runner for Scripted {
         self.hidden.clear();
         self.speculative.clear();
         for (span, row) in batch.spans().iter().flat_map(|span| span.rows.clone().map(move |row| (span, row))) {
-            let table = batch.table(span, CacheKind::Pages);
+            let table = batch.block_table(span, CacheKind::Pages);
             let position = span.position(row);
             let token = batch.tokens()[row];
             self.pages.entry(table[position / PAGE_SIZE]).or_insert([u32::MAX; PAGE_SIZE])[position % PAGE_SIZE] =
@@ -152,7 +152,7 @@ impl Runner for Scripted {
                 self.check_state(batch, span, position);
             }
             if batch.output_rows().contains(&row) {
-                assert_eq!(span.longrope, self.limits.short_context.is_some_and(|short| position >= short));
+                assert_eq!(span.longrope, self.limits.longrope_threshold.is_some_and(|short| position >= short));
                 let history = table.iter().flat_map(|page| self.pages.get(page)).flatten().copied().take(position + 1);
                 let hash = history.fold(7, mix);
                 let next = if self.is_drafter { blur(hash % 199) } else { hash % 199 };
@@ -170,7 +170,7 @@ impl Runner for Scripted {
             StateEdit::Copy { kind, from, to } => {
                 drop(self.states.insert((kind, to), self.states[&(kind, from)].clone()))
             }
-            StateEdit::Keep { slot, rows } => {
+            StateEdit::Accept { slot, rows } => {
                 self.states.insert((CacheKind::Slots, slot), [(0, self.speculative[&slot][rows - 1])].into());
             }
         }
@@ -440,7 +440,7 @@ fn of_kind(kind: usize, window: usize, seq_states: usize) -> Limits {
         0 => LIMITS,
         1 => Limits { window, seq_states, ..LIMITS },
         2 => Limits { is_recurrent: true, seq_states, ..LIMITS },
-        _ => Limits { window, seq_states, short_context: Some(120), ..LIMITS },
+        _ => Limits { window, seq_states, longrope_threshold: Some(120), ..LIMITS },
     }
 }
 

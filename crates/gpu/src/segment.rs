@@ -131,7 +131,7 @@ impl Segment for GpuSegment {
                 self.reserve(kind, from.max(to))?;
                 self.pools.copy(&self.resources.context, &self.resources.buffers, kind, from, to)
             }
-            StateEdit::Keep { slot, rows } => self.accept(slot, rows),
+            StateEdit::Accept { slot, rows } => self.accept(slot, rows),
         }
     }
 

@@ -2,8 +2,8 @@
 //! otherwise produce wrong text with no error.
 
 use tokenmill_core::{
-    Batch, Chain, DType, Device, Limits, LinearWeights, Op, Plan, Projection, ReferenceDevice, Result, Rows, Runner,
-    Stage, Weight, ensure,
+    Batch, DType, Device, Limits, LinearWeights, Op, Plan, PlanRunner, Projection, ReferenceDevice, Result, Rows,
+    Runner, Stage, Weight, ensure,
 };
 
 const TOKENS: usize = 70;
@@ -26,7 +26,7 @@ pub(crate) fn run(device: &dyn Device) -> Result<()> {
             vocabulary: TOKENS,
             ..Limits::default()
         };
-        let mut runner = Chain::on(device, &plan, limits)?;
+        let mut runner = PlanRunner::on(device, &plan, limits)?;
         let mut all = Vec::new();
         for len in [1, 3, TOKENS] {
             let mut batch = Batch::default();
@@ -59,14 +59,14 @@ fn plan() -> Result<Plan> {
         [WIDTH, WIDTH, ROWS, ROWS, ROWS].map(|width| plan.value(Rows::All, width));
     let linear = |weight, residual, output| Op::Linear {
         input,
-        projections: vec![Projection { map: LinearWeights { weight, bias: None }, residual, output }],
+        projections: vec![Projection { weights: LinearWeights { weight, bias: None }, residual, output }],
     };
     let ops = [
         Op::Embed { table: weight(TOKENS, 0.3, 1.0)?, output: embedded },
-        Op::Norm { input: embedded, scale: [1.0; WIDTH].into(), epsilon: 1e-5, residual: None, output: input },
+        Op::RmsNorm { input: embedded, scale: [1.0; WIDTH].into(), epsilon: 1e-5, residual: None, output: input },
         linear(weight(ROWS, 0.7, SMALL)?.quantized(DType::Q8_0), None, small),
         Op::Scale { input: small, factor: SMALL.recip(), output: residual },
-        linear(weight(ROWS, 0.9, 1.0)?.narrowed(), Some(residual), output),
+        linear(weight(ROWS, 0.9, 1.0)?.into_f16_if_lossless(), Some(residual), output),
     ];
     plan.stages.push(Stage { ops: ops.map(|op| ("trial", op)).into(), output });
     Ok(plan)

@@ -203,7 +203,7 @@ impl StepInputs {
             for position in span.start..span.end() {
                 for frequency in rope_config.frequencies(span.longrope) {
                     let (sin, cos) = (position as f32 * frequency).sin_cos();
-                    self.words.extend([cos, sin].map(|x| (rope_config.gain * x).to_bits()));
+                    self.words.extend([cos, sin].map(|x| (rope_config.attention_scaling * x).to_bits()));
                 }
             }
         }
@@ -227,8 +227,8 @@ impl StepInputs {
             let committed = len - span.speculative;
 
             // Each span has two block tables of `shape.pages` entries: for full attention, and for sliding windows.
-            let pages = batch.table(span, CacheKind::Pages);
-            let windows = batch.table(span, CacheKind::Windows);
+            let pages = batch.block_table(span, CacheKind::Pages);
+            let windows = batch.block_table(span, CacheKind::Windows);
             let pages_at = 2 * index * shape.pages;
             let windows_at = pages_at + shape.pages;
             self.put(

@@ -4,8 +4,8 @@ use std::sync::{LazyLock, atomic::Ordering};
 
 use proptest::test_runner::TestRng;
 use tokenmill_core::{
-    Activation, AttentionMask, Batch, Cache, CacheKind, Chain, Conv2dShape, DType, Device, Limits, LinearWeights, Op,
-    PAGE_SIZE, Plan, Projection, ReferenceDevice, Rows, Runner, SeqState, StateEdit, TRANSFERS, Value,
+    Activation, AttentionMask, Batch, CacheKind, Conv2dShape, DType, Device, KvCacheShape, Limits, LinearWeights, Op,
+    PAGE_SIZE, Plan, PlanRunner, Projection, ReferenceDevice, Rows, Runner, SeqState, StateEdit, TRANSFERS, Value,
 };
 use tokenmill_testing::*;
 
@@ -38,7 +38,7 @@ fn reference_for(device: &GpuDevice) -> ReferenceDevice {
 fn assert_within(share: f32, devices: &[GpuDevice], plan: &Plan, prompts: &[Vec<u32>], what: &str) {
     for device in devices {
         let mut runners =
-            [device as &dyn Device, &reference_for(device)].map(|it| Chain::on(it, plan, LIMITS).unwrap());
+            [device as &dyn Device, &reference_for(device)].map(|it| PlanRunner::on(it, plan, LIMITS).unwrap());
         for prompt in prompts {
             let [found, expected] =
                 runners.each_mut().map(|it| step(it, 0, prompt, &[7, 2, 9, 0, 1, 3, 4, 12, 11, 5, 6]));
@@ -52,28 +52,28 @@ fn prompts<const N: usize>(rng: &mut TestRng, lens: [usize; N]) -> [Vec<u32>; N]
     lens.map(|len| tokens(rng, len))
 }
 
-fn table(sketch: &mut Sketch, rng: &mut TestRng, width: usize) -> Value {
+fn table(sketch: &mut TestPlan, rng: &mut TestRng, width: usize) -> Value {
     sketch.embed(weight(rng, DType::F32, VOCABULARY, width))
 }
 
-fn join(sketch: &mut Sketch, values: &[Value]) -> Value {
+fn join(sketch: &mut TestPlan, values: &[Value]) -> Value {
     let join = |left, right| {
         let width = sketch.plan.shape(left).width + sketch.plan.shape(right).width;
-        sketch.add(width, |output| Op::Join { inputs: [left, right], output })
+        sketch.add(width, |output| Op::Concat { inputs: [left, right], output })
     };
     values.iter().copied().reduce(join).unwrap()
 }
 
-fn norm(sketch: &mut Sketch, rng: &mut TestRng, input: Value, len: usize, residual: Option<Value>) -> Value {
+fn norm(sketch: &mut TestPlan, rng: &mut TestRng, input: Value, len: usize, residual: Option<Value>) -> Value {
     let width = sketch.plan.shape(input).width;
     let scale = floats(rng, len).into();
-    sketch.add(width, |output| Op::Norm { input, scale, epsilon: 1e-3, residual, output })
+    sketch.add(width, |output| Op::RmsNorm { input, scale, epsilon: 1e-3, residual, output })
 }
 
 fn matmul_plan(rng: &mut TestRng, dtype: DType, columns: usize) -> Plan {
-    let mut sketch = Sketch::default();
+    let mut sketch = TestPlan::default();
     let [input, residual] = [columns, 275].map(|width| table(&mut sketch, rng, width));
-    let output = sketch.linear(input, affine(rng, dtype, 275, columns), Some(residual));
+    let output = sketch.linear(input, linear_weights(rng, dtype, 275, columns), Some(residual));
     sketch.end_stage(output)
 }
 
@@ -103,21 +103,21 @@ fn values_experts_and_caches_are_refused_just_past_what_can_be_bound() {
     let rng = &mut rng(16);
     let one_row = Limits { rows: 1, output_rows: 1, speculative_rows: 0, ..LIMITS };
 
-    let mut sketch = Sketch::default();
+    let mut sketch = TestPlan::default();
     let output = sketch.embed(weight(rng, DType::Q8_0, VOCABULARY, 1024));
     let plan = sketch.end_stage(output);
     let value = 4 * LIMITS.rows * 1024;
     assert!(fits(&plan, LIMITS, value) && !fits(&plan, LIMITS, value - 1));
 
     // An expert's gate and up share a binding.
-    let mut sketch = Sketch::default();
+    let mut sketch = TestPlan::default();
     let input = table(&mut sketch, rng, 256);
     let output = sketch.experts(rng, input, [DType::F32; 2], true);
     let plan = sketch.end_stage(output);
     let expert = 2 * 4 * 256 * 256;
     assert!(fits(&plan, one_row, expert) && !fits(&plan, one_row, expert - 1));
 
-    let mut sketch = Sketch::default();
+    let mut sketch = TestPlan::default();
     let x = table(&mut sketch, rng, 16);
     let output = sketch.attention([x, x, x], 16);
     let plan = sketch.end_stage(output);
@@ -131,7 +131,7 @@ fn values_experts_and_caches_are_refused_just_past_what_can_be_bound() {
 fn every_type_is_read_exactly() {
     let rng = &mut rng(1);
     for &dtype in DType::ALL {
-        let mut sketch = Sketch::default();
+        let mut sketch = TestPlan::default();
         let table = weight(rng, dtype, VOCABULARY, 501usize.next_multiple_of(dtype.block_len()));
         let embedded = sketch.embed(table.clone());
         let found = run(&DEVICES[0], &sketch.end_stage(embedded), &Vec::from_iter(0..VOCABULARY as u32));
@@ -166,19 +166,22 @@ fn matmuls_match_the_reference_for_every_type_and_kernel() {
 #[ignore = "needs a GPU adapter"]
 fn stacked_gated_and_sharded_matmuls_match_the_reference() {
     let rng = &mut rng(3);
-    let mut sketch = Sketch::default();
+    let mut sketch = TestPlan::default();
     let input = table(&mut sketch, rng, 512);
     let input = norm(&mut sketch, rng, input, 512, None);
     let projections = [(DType::Q4_0, 8200), (DType::Q4_0, 3), (DType::BF16, 5)].map(|(dtype, rows)| Projection {
-        map: LinearWeights { bias: (rows > 3).then(|| floats(rng, rows).into()), ..affine(rng, dtype, rows, 512) },
+        weights: LinearWeights {
+            bias: (rows > 3).then(|| floats(rng, rows).into()),
+            ..linear_weights(rng, dtype, rows, 512)
+        },
         residual: None,
         output: sketch.plan.value(Rows::All, rows),
     });
     let mut outputs = Vec::from(projections.each_ref().map(|it| it.output));
     sketch.ops.push(("op", Op::Linear { input, projections: projections.into() }));
     for (activation, dtype) in [(Activation::Silu, DType::Q4_K), (Activation::GeluTanh, DType::F16)] {
-        let gate = affine(rng, dtype, 71, 512);
-        let up = affine(rng, DType::Q4_K, 71, 512);
+        let gate = linear_weights(rng, dtype, 71, 512);
+        let up = linear_weights(rng, DType::Q4_K, 71, 512);
         outputs.push(sketch.add(71, |output| Op::GatedLinear { input, gate, up, activation, output }));
     }
     let output = join(&mut sketch, &outputs);
@@ -188,7 +191,7 @@ fn stacked_gated_and_sharded_matmuls_match_the_reference() {
     sharded.capabilities.binding_bytes = 1_300_000;
     for (device, len) in [(&DEVICES[0], 1), (&DEVICES[1], 3), (&DEVICES[1], 12), (&sharded, 1), (&sharded, 12)] {
         let prompt = tokens(rng, len);
-        let found = step(&mut Chain::on(device, &plan, limits).unwrap(), 0, &prompt, &[0]);
+        let found = step(&mut PlanRunner::on(device, &plan, limits).unwrap(), 0, &prompt, &[0]);
         assert_close(
             2e-3,
             &found,
@@ -204,9 +207,9 @@ fn huge_inputs_do_not_overflow_and_a_nan_is_not_lost() {
     let rng = &mut rng(4);
     let mut values: Vec<_> = floats(rng, VOCABULARY * 64).iter().map(|x| 1e7 * x).collect();
     values[37] = f32::NAN;
-    let mut sketch = Sketch::default();
+    let mut sketch = TestPlan::default();
     let input = sketch.embed(f32_weight(&values, 64));
-    let output = sketch.linear(input, affine(rng, DType::Q8_0, 8, 64), None);
+    let output = sketch.linear(input, linear_weights(rng, DType::Q8_0, 8, 64), None);
     let plan = sketch.end_stage(output);
     assert_within(2e-5, &*DEVICES, &plan, &[Vec::from_iter(1..20)], "huge inputs");
     for (device, len) in DEVICES.iter().flat_map(|device| [(device, 2), (device, 20)]) {
@@ -219,7 +222,7 @@ fn huge_inputs_do_not_overflow_and_a_nan_is_not_lost() {
 #[ignore = "needs a GPU adapter"]
 fn the_ops_on_single_rows_match_the_reference() {
     let rng = &mut rng(5);
-    let mut sketch = Sketch::default();
+    let mut sketch = TestPlan::default();
     let x = table(&mut sketch, rng, 1200);
     let heads = norm(&mut sketch, rng, x, 6, Some(x));
     let rotated =
@@ -247,17 +250,19 @@ fn the_ops_on_single_rows_match_the_reference() {
 fn input_embeds_im2col_and_cross_attention_match_the_reference() {
     let rng = &mut rng(6);
     let limits = Limits { input_embed_rows: 150, input_embed_width: 30, context: 100, ..LIMITS };
-    let mut sketch = Sketch::default();
+    let mut sketch = TestPlan::default();
     let x = table(&mut sketch, rng, 30);
     let input_embeds = sketch.add(30, |output| Op::InputEmbeds { output });
     let conv_shape = Conv2dShape { size: [5, 3], channels: 2, kernel: [3, 2], stride: [2, 1], padding: [1, 1] };
     let input = sketch.add(12 * 12, |output| Op::Im2Col { input: input_embeds, conv_shape, output });
-    let map = affine(rng, DType::F32, 7, 12);
-    let convolved = sketch
-        .add(12 * 7, |output| Op::Linear { input, projections: vec![Projection { map, residual: None, output }] });
+    let map = linear_weights(rng, DType::F32, 7, 12);
+    let convolved = sketch.add(12 * 7, |output| Op::Linear {
+        input,
+        projections: vec![Projection { weights: map, residual: None, output }],
+    });
     let audio = sketch.plan.value(Rows::InputEmbeds, 30);
     sketch.ops.push(("op", Op::InputEmbeds { output: audio }));
-    sketch.plan.caches.push(Cache { encoder_rows: Some(150), ..Cache::new(2, 15) });
+    sketch.plan.caches.push(KvCacheShape { encoder_rows: Some(150), ..KvCacheShape::new(2, 15) });
     let cross_attended = sketch.add(30, |output| Op::Attention {
         query: x,
         stored: Some([audio; 2]),
@@ -273,7 +278,7 @@ fn input_embeds_im2col_and_cross_attention_match_the_reference() {
     let prompt = tokens(rng, 20);
     let rows = floats(rng, 150 * 30);
     let [found, expected] = [&DEVICES[1] as &dyn Device, &ReferenceDevice::default()].map(|device| {
-        let mut runner = Chain::on(device, &plan, limits).unwrap();
+        let mut runner = PlanRunner::on(device, &plan, limits).unwrap();
         let mut batch = Batch::default();
         let seq_state = SeqState { windows: &[0], slot: 2, longrope: false };
         batch.push_with_state(0, &prompt, &[0], 17, seq_state);
@@ -295,13 +300,13 @@ fn experts_match_the_reference() {
     for (device, dtype, width) in
         [(&DEVICES[0], DType::F16, 40), (&DEVICES[1], DType::Q4_0, 64), (&sharded, DType::F32, 128)]
     {
-        let mut sketch = Sketch::default();
+        let mut sketch = TestPlan::default();
         let input = table(&mut sketch, rng, width);
         let output =
             sketch.experts(rng, input, [dtype, if width == 128 { DType::Q8_0 } else { DType::F32 }], width == 64);
         let plan = sketch.end_stage(output);
         let limits = Limits { rows: 280, ..LIMITS };
-        let mut runner = Chain::on(device, &plan, limits).unwrap();
+        let mut runner = PlanRunner::on(device, &plan, limits).unwrap();
         // With one token throughout, an expert gets more rows than a tile takes.
         for prompt in [vec![3; 280], tokens(rng, 1), tokens(rng, 5), tokens(rng, 45)] {
             let found = step(&mut runner, 0, &prompt, &[0, 1, 2, 3, 4]);
@@ -321,7 +326,7 @@ fn experts_match_the_reference() {
 fn recurrent_ops_match_the_reference() {
     let rng = &mut rng(8);
     for (key_size, value_size) in [(35, 7), (32, 72)] {
-        let mut sketch = Sketch::default();
+        let mut sketch = TestPlan::default();
         let input = table(&mut sketch, rng, 4 * value_size);
         let value = sketch.add(4 * value_size, |output| Op::TokenShift { input, output });
         let output = sketch.delta_net(rng, value, key_size);
@@ -333,7 +338,7 @@ fn recurrent_ops_match_the_reference() {
 /// chunk.
 fn in_chunks(device: &dyn Device, plan: &Plan, prompt: &[u32]) -> Vec<f32> {
     let limits = Limits { speculative_rows: 0, ..LIMITS };
-    let mut runner = Chain::on(device, plan, limits).unwrap();
+    let mut runner = PlanRunner::on(device, plan, limits).unwrap();
     let mut results = Vec::new();
     let mut done = 0;
     let pages = [7, 45, 9, 0, 21, 3, 4, 12, 11, 5, 6];
@@ -370,7 +375,7 @@ fn attention_matches_the_reference_in_every_shape() {
         (1, 2, 1040, None, false),
     ];
     for (heads, group, size, window, is_q8) in shapes {
-        let mut sketch = Sketch { window, is_q8, ..Sketch::default() };
+        let mut sketch = TestPlan { window, is_q8, ..TestPlan::default() };
         let [query, key, value] = [group, 1, 1].map(|n| table(&mut sketch, rng, heads * n * size));
         let [query, key] = [query, key].map(|input| {
             let width = sketch.plan.shape(input).width;
@@ -396,10 +401,10 @@ fn attention_follows_each_mask() {
     for (attention_mask, window) in
         [(AttentionMask::Bidirectional, None), (AttentionMask::SkipsFirst, None), (AttentionMask::Earlier, Some(60))]
     {
-        let mut sketch = Sketch::default();
+        let mut sketch = TestPlan::default();
         let [query, key, value] =
             [32, 16, 16].map(|width| sketch.embed(f32_weight(&floats(rng, VOCABULARY * width), width)));
-        sketch.plan.caches.push(Cache { window, ..Cache::new(1, 16) });
+        sketch.plan.caches.push(KvCacheShape { window, ..KvCacheShape::new(1, 16) });
         sketch.ops.push(("op", Op::KvWrite { stored: [key, value], cache: 0 }));
         let output = sketch.add(32, |output| Op::Attention {
             query,
@@ -412,7 +417,7 @@ fn attention_follows_each_mask() {
         let plan = sketch.end_stage(output);
         let prompt = tokens(rng, 201);
         let [found, expected] = [&DEVICES[0] as &dyn Device, &ReferenceDevice::default()].map(|device| {
-            let mut runner = Chain::on(device, &plan, LIMITS).unwrap();
+            let mut runner = PlanRunner::on(device, &plan, LIMITS).unwrap();
             [step(&mut runner, 0, &prompt[..200], &[3, 2, 1, 0]), step(&mut runner, 200, &prompt[200..], &[3, 2, 1, 0])]
                 .concat()
         });
@@ -427,18 +432,18 @@ fn stale_cells_and_copied_or_saved_pages_change_nothing() {
     let rng = &mut rng(11);
     let mut values = floats(rng, VOCABULARY * 32);
     values[..32].fill(f32::NAN);
-    let mut sketch = Sketch::default();
+    let mut sketch = TestPlan::default();
     let x = sketch.embed(f32_weight(&values, 32));
     let output = sketch.attention([x, x, x], 16);
     let plan = sketch.end_stage(output);
     let prompt = Vec::from_iter(1..30);
     let device = &DEVICES[0];
-    let mut runner = Chain::on(device, &plan, LIMITS).unwrap();
+    let mut runner = PlanRunner::on(device, &plan, LIMITS).unwrap();
     assert!(step(&mut runner, 0, &[0; 64], &[0]).iter().all(|value| value.is_nan()));
     let mut found = step(&mut runner, 0, &prompt[..20], &[0]);
     runner.edit(StateEdit::Copy { kind: CacheKind::Pages, from: 0, to: 45 }).unwrap();
     let mut saved = Vec::new();
-    let mut other = Chain::on(device, &plan, LIMITS).unwrap();
+    let mut other = PlanRunner::on(device, &plan, LIMITS).unwrap();
     runner.save(CacheKind::Pages, 45, &mut saved).unwrap();
     assert!(other.load(CacheKind::Pages, 3, &saved[1..]).is_err());
     other.load(CacheKind::Pages, 3, &saved).unwrap();
@@ -454,7 +459,7 @@ fn speculative_rows_change_no_bit_and_count_only_once_accepted() {
     let prompt = tokens(rng, 2 * PAGE_SIZE + 20);
     let pages = [0, 1, 2];
     let start = 2 * PAGE_SIZE - 10;
-    let [mut plain, mut drafted] = [(); 2].map(|()| Chain::on(&DEVICES[1], &plan, LIMITS).unwrap());
+    let [mut plain, mut drafted] = [(); 2].map(|()| PlanRunner::on(&DEVICES[1], &plan, LIMITS).unwrap());
     for runner in [&mut plain, &mut drafted] {
         step(runner, 0, &prompt[..start], &pages);
     }
@@ -471,7 +476,7 @@ fn speculative_rows_change_no_bit_and_count_only_once_accepted() {
         batch.mark_speculative(kept + dropped);
         found.extend_from_slice(&drafted.step(&batch).unwrap()[3 * 96..][..(1 + kept) * 96]);
         if kept > 0 {
-            drafted.edit(StateEdit::Keep { slot: 0, rows: kept }).unwrap();
+            drafted.edit(StateEdit::Accept { slot: 0, rows: kept }).unwrap();
         }
         done += 1 + kept;
     }
@@ -484,17 +489,18 @@ fn speculative_rows_change_no_bit_and_count_only_once_accepted() {
 fn a_warm_step_creates_nothing_submits_once_and_reads_back_only_output_rows() {
     let rng = &mut rng(13);
     let device = open("plain");
-    let mut sketch = Sketch::default();
+    let mut sketch = TestPlan::default();
     let x = table(&mut sketch, rng, 32);
     let input = sketch.attention([x, x, x], 16);
     let outputs = sketch.plan.value(Rows::Output, 32);
     let output = sketch.plan.value(Rows::Output, 50_000);
-    let projections = vec![Projection { map: affine(rng, DType::Q8_0, 50_000, 32), residual: None, output }];
+    let projections =
+        vec![Projection { weights: linear_weights(rng, DType::Q8_0, 50_000, 32), residual: None, output }];
     sketch.ops.extend([
         ("op", Op::SelectRows { input, output: outputs }),
         ("op", Op::Linear { input: outputs, projections }),
     ]);
-    let mut runner = Chain::on(&device, &sketch.end_stage(output), Limits { output_rows: 8, ..LIMITS }).unwrap();
+    let mut runner = PlanRunner::on(&device, &sketch.end_stage(output), Limits { output_rows: 8, ..LIMITS }).unwrap();
     let mut step = |start: usize, len: usize, outputs: usize| {
         let mut batch = Batch::default();
         batch.push_with_state(
@@ -526,25 +532,25 @@ fn a_warm_step_creates_nothing_submits_once_and_reads_back_only_output_rows() {
 fn a_lost_device_and_buffers_past_the_limit_give_errors() {
     let plan = matmul_plan(&mut rng(14), DType::Q8_0, 64);
     let mut device = open("plain");
-    let mut runner = Chain::on(&device, &plan, LIMITS).unwrap();
+    let mut runner = PlanRunner::on(&device, &plan, LIMITS).unwrap();
     let mut batch = Batch::default();
     batch.push_with_state(0, &[1], &[0], 1, SeqState { windows: &[0], ..SeqState::default() });
     runner.step(&batch).unwrap();
     device.context.device.destroy();
-    let compiled = Chain::on(&device, &plan, LIMITS).map(drop);
+    let compiled = PlanRunner::on(&device, &plan, LIMITS).map(drop);
     for result in [runner.step(&batch).map(drop), runner.step(&batch).map(drop), compiled] {
         let message = result.unwrap_err().to_string();
         assert!(message.contains("was lost") && message.contains("load the model again"), "{message}");
     }
     assert!(device.self_test().is_err());
     device.capabilities.binding_bytes = 1000;
-    assert!(Chain::on(&device, &plan, LIMITS).is_err_and(|error| error.to_string().contains("lower --context")));
+    assert!(PlanRunner::on(&device, &plan, LIMITS).is_err_and(|error| error.to_string().contains("lower --context")));
 }
 
 #[test]
 #[ignore = "needs a GPU adapter"]
 fn work_that_is_discarded_with_no_error_fails_and_loses_the_device() {
-    let mut sketch = Sketch::default();
+    let mut sketch = TestPlan::default();
     let x = table(&mut sketch, &mut rng(17), 32);
     let output = sketch.attention([x, x, x], 16);
     let plan = sketch.end_stage(output);
@@ -553,7 +559,7 @@ fn work_that_is_discarded_with_no_error_fails_and_loses_the_device() {
 
     for work in ["step", "copy", "grow", "save", "load", "upload"] {
         let device = open("plain");
-        let mut runner = Chain::on(&device, &plan, LIMITS).unwrap();
+        let mut runner = PlanRunner::on(&device, &plan, LIMITS).unwrap();
         let mut page = Vec::new();
         runner.step(&batch).unwrap();
         runner.save(CacheKind::Pages, 0, &mut page).unwrap();
@@ -565,7 +571,7 @@ fn work_that_is_discarded_with_no_error_fails_and_loses_the_device() {
             "grow" => runner.edit(StateEdit::Copy { kind: CacheKind::Pages, from: 0, to: 45 }),
             "save" => runner.save(CacheKind::Pages, 0, &mut page),
             "load" => runner.load(CacheKind::Pages, 1, &page).map(drop),
-            _ => Chain::on(&device, &plan, LIMITS).map(drop),
+            _ => PlanRunner::on(&device, &plan, LIMITS).map(drop),
         };
         device.context.discards_commands.store(false, Ordering::Relaxed);
         for result in [result, runner.step(&batch).map(drop)] {
@@ -580,7 +586,7 @@ fn work_that_is_discarded_with_no_error_fails_and_loses_the_device() {
 fn the_fastest_kernels_pass_the_self_test_and_can_be_timed() {
     let device = GpuDevice::open(&ADAPTER, ADAPTER.supported(), 1, true).unwrap();
     device.self_test().unwrap();
-    let mut runner = Chain::on(&device, &matmul_plan(&mut rng(15), DType::Q8_0, 64), LIMITS).unwrap();
+    let mut runner = PlanRunner::on(&device, &matmul_plan(&mut rng(15), DType::Q8_0, 64), LIMITS).unwrap();
     step(&mut runner, 0, &[1], &[0]);
     let op = runner.profile().into_iter().find(|entry| entry.name == "op").unwrap();
     // Two embeddings and the matmul, whose rows are each two planes of codes and one of scales.

@@ -9,8 +9,8 @@ use proptest::{
     test_runner::{RngAlgorithm, TestRng},
 };
 use tokenmill_core::{
-    Activation, AttentionMask, Batch, Cache, Chain, DType, Device, Expert, GatedDeltaNet, Limits, LinearWeights, Moe,
-    Op, Plan, Projection, RopeConfig, Rows, Runner, SeqState, Stage, Value, Weight,
+    Activation, AttentionMask, Batch, DType, Device, Expert, GatedDeltaNet, KvCacheShape, Limits, LinearWeights, Moe,
+    Op, Plan, PlanRunner, Projection, RopeConfig, Rows, Runner, SeqState, Stage, Value, Weight,
 };
 
 pub use scripted::ScriptedModel;
@@ -28,7 +28,7 @@ pub const LIMITS: Limits = Limits {
     window: 700,
     is_recurrent: true,
     seq_states: 4,
-    short_context: None,
+    longrope_threshold: None,
     unpaged: None,
     input_embed_rows: 0,
     input_embed_width: 0,
@@ -79,18 +79,18 @@ pub fn f32_weight(values: &[f32], columns: usize) -> Weight {
     Weight::new(DType::F32, values.len() / columns, columns, bytemuck::cast_slice(values).to_vec().into()).unwrap()
 }
 
-/// Builds a small plan op by op. `sees_ahead` (bidirectional attention), `is_q8` and `window` apply to the attention
+/// Builds a small plan op by op. `bidirectional` (bidirectional attention), `is_q8` and `window` apply to the attention
 /// ops that are added next.
 #[derive(Default)]
-pub struct Sketch {
+pub struct TestPlan {
     pub plan: Plan,
     pub ops: Vec<(&'static str, Op)>,
-    pub sees_ahead: bool,
+    pub bidirectional: bool,
     pub is_q8: bool,
     pub window: Option<usize>,
 }
 
-impl Sketch {
+impl TestPlan {
     pub fn add(&mut self, width: usize, op: impl FnOnce(Value) -> Op) -> Value {
         let output = self.plan.value(Rows::All, width);
         self.ops.push(("op", op(output)));
@@ -104,15 +104,15 @@ impl Sketch {
     pub fn linear(&mut self, input: Value, map: LinearWeights, residual: Option<Value>) -> Value {
         self.add(map.weight.rows(), |output| Op::Linear {
             input,
-            projections: vec![Projection { map, residual, output }],
+            projections: vec![Projection { weights: map, residual, output }],
         })
     }
 
     pub fn attention(&mut self, [query, key, value]: [Value; 3], head_size: usize) -> Value {
         let cache = self.plan.caches.len();
-        let attention_mask = if self.sees_ahead { AttentionMask::Bidirectional } else { AttentionMask::Causal };
-        let shape = Cache::new(self.plan.shape(key).width / head_size, head_size);
-        self.plan.caches.push(Cache { window: self.window, is_q8: self.is_q8, ..shape });
+        let attention_mask = if self.bidirectional { AttentionMask::Bidirectional } else { AttentionMask::Causal };
+        let shape = KvCacheShape::new(self.plan.shape(key).width / head_size, head_size);
+        self.plan.caches.push(KvCacheShape { window: self.window, is_q8: self.is_q8, ..shape });
         self.add(self.plan.shape(query).width, |output| Op::Attention {
             query,
             stored: Some([key, value]),
@@ -132,7 +132,7 @@ impl Sketch {
             (0..7).map(|_| Expert { gate: map(dtypes[0]), up: map(dtypes[0]), down: map(dtypes[1]) }).collect();
         let moe =
             Moe { experts, top_k: 3, norm_topk_prob, scales: floats(rng, 7), activation: Activation::Silu }.into();
-        self.add(width, |output| Op::Experts { input, scores, moe, residual: Some(input), output })
+        self.add(width, |output| Op::Moe { input, scores, moe, residual: Some(input), output })
     }
 
     /// A causal convolution of `value`, then a gated delta net with four value heads and two key heads.
@@ -146,7 +146,7 @@ impl Sketch {
         let rates = vec![-0.01, -0.3, -2.0, -90.0];
         let biases = floats(rng, 4);
         let delta_net = GatedDeltaNet { key_size, value_size: width / 4, key_heads, rates, biases }.into();
-        self.add(width, |output| Op::DeltaRule { inputs: [query, key, value, decay, beta], delta_net, output })
+        self.add(width, |output| Op::GatedDeltaNet { inputs: [query, key, value, decay, beta], delta_net, output })
     }
 
     pub fn end_stage(&mut self, output: Value) -> Plan {
@@ -156,43 +156,44 @@ impl Sketch {
 }
 
 /// Random linear weights with a bias.
-pub fn affine(rng: &mut TestRng, dtype: DType, rows: usize, columns: usize) -> LinearWeights {
+pub fn linear_weights(rng: &mut TestRng, dtype: DType, rows: usize, columns: usize) -> LinearWeights {
     LinearWeights { weight: weight(rng, dtype, rows, columns), bias: Some(floats(rng, rows).into()) }
 }
 
 pub fn rope_config(rng: &mut TestRng, pairs: usize) -> std::sync::Arc<RopeConfig> {
-    RopeConfig { frequencies: floats(rng, pairs), long_frequencies: floats(rng, pairs), gain: 1.2 }.into()
+    RopeConfig { frequencies: floats(rng, pairs), long_frequencies: floats(rng, pairs), attention_scaling: 1.2 }.into()
 }
 
 pub fn tokens(rng: &mut TestRng, len: usize) -> Vec<u32> {
     (0..len).map(|_| rng.next_u32() % VOCABULARY as u32).collect()
 }
 
-pub fn step(runner: &mut Chain, start: usize, tokens: &[u32], pages: &[u32]) -> Vec<f32> {
+pub fn step(runner: &mut PlanRunner, start: usize, tokens: &[u32], pages: &[u32]) -> Vec<f32> {
     let mut batch = Batch::default();
     batch.push_with_state(start, tokens, pages, tokens.len(), SeqState { windows: pages, ..SeqState::default() });
     runner.step(&batch).unwrap().to_vec()
 }
 
 pub fn run(device: &dyn Device, plan: &Plan, tokens: &[u32]) -> Vec<f32> {
-    step(&mut Chain::on(device, plan, LIMITS).unwrap(), 0, tokens, &[7, 2, 9, 0, 1, 3, 4, 12, 11, 5, 6])
+    step(&mut PlanRunner::on(device, plan, LIMITS).unwrap(), 0, tokens, &[7, 2, 9, 0, 1, 3, 4, 12, 11, 5, 6])
 }
 
 pub const WINDOW: usize = 70;
 
 /// A small decoder in two stages, with every op that depends on other positions.
 pub fn model(rng: &mut TestRng, dtype: DType) -> Plan {
-    let mut sketch = Sketch::default();
+    let mut sketch = TestPlan::default();
     let x = sketch.embed(weight(rng, dtype, VOCABULARY, 256));
     sketch.end_stage(x);
-    let input = sketch.add(256, |output| Op::Norm {
+    let input = sketch.add(256, |output| Op::RmsNorm {
         input: x,
         scale: floats(rng, 256).into(),
         epsilon: 1e-5,
         residual: None,
         output,
     });
-    let [query, key, value] = [96, 32, 32].map(|rows| sketch.linear(input, affine(rng, dtype, rows, 256), None));
+    let [query, key, value] =
+        [96, 32, 32].map(|rows| sketch.linear(input, linear_weights(rng, dtype, rows, 256), None));
     let query =
         sketch.add(96, |output| Op::Rope { input: query, head_size: 16, rope_config: rope_config(rng, 8), output });
     let mixed = sketch.attention([query, key, value], 16);
@@ -201,10 +202,10 @@ pub fn model(rng: &mut TestRng, dtype: DType) -> Plan {
     let mixed = sketch.attention([mixed, key, value], 16);
     let mixed = sketch.delta_net(rng, mixed, 8);
     let mixed = sketch.experts(rng, mixed, [if dtype.block_len() <= 32 { dtype } else { DType::Q4_0 }; 2], true);
-    let gate = affine(rng, dtype, 96, 256);
-    let up = affine(rng, dtype, 96, 256);
+    let gate = linear_weights(rng, dtype, 96, 256);
+    let up = linear_weights(rng, dtype, 96, 256);
     let gated = sketch.add(96, |output| Op::GatedLinear { input, gate, up, activation: Activation::Silu, output });
-    let output = sketch.linear(mixed, affine(rng, DType::Q8_0, 96, 96), Some(gated));
+    let output = sketch.linear(mixed, linear_weights(rng, DType::Q8_0, 96, 96), Some(gated));
     sketch.end_stage(output)
 }
 

@@ -167,9 +167,9 @@ fn expected_bytes(component: &Component, plan: &Plan, options: &LoadOptions) -> 
         Some(_) => limits.pages,
         None => limits.pages.min(idle_cache.pages.max(USUAL_CONTEXT / PAGE_SIZE)),
     };
-    let pages = (plan.stored_bytes(CacheKind::Pages) * PAGE_SIZE).saturating_mul(used_pages);
-    let windows = plan.stored_bytes(CacheKind::Windows) * limits.window_pages_per_sequence() * PAGE_SIZE;
-    let states = (windows + plan.stored_bytes(CacheKind::Slots)).saturating_mul(limits.seq_states);
+    let pages = (plan.cache_bytes(CacheKind::Pages) * PAGE_SIZE).saturating_mul(used_pages);
+    let windows = plan.cache_bytes(CacheKind::Windows) * limits.window_pages_per_sequence() * PAGE_SIZE;
+    let states = (windows + plan.cache_bytes(CacheKind::Slots)).saturating_mul(limits.seq_states);
     (weights as u64).saturating_add(pages as u64).saturating_add(states as u64)
 }
 

@@ -197,7 +197,7 @@ fn weight_bytes(model: &Architecture) -> usize {
 fn step_rows(plan: &Plan, kind: Kind) -> usize {
     let per_op = plan.ops(0..plan.stages.len() - 1).map(|(_, op)| {
         let all: usize = op.linear_weights().iter().map(|linear| linear.weight.rows() * linear.weight.columns()).sum();
-        if let Op::Experts { moe, .. } = op { all / moe.experts.len() * moe.top_k } else { all }
+        if let Op::Moe { moe, .. } = op { all / moe.experts.len() * moe.top_k } else { all }
     });
     let multiplies_per_token = per_op.sum::<usize>().max(1);
     let max_multiplies = if kind.is_fast() { FAST_STEP_MULTIPLIES } else { SLOW_STEP_MULTIPLIES };

@@ -117,8 +117,8 @@ impl Component {
             context,
             vocabulary: architecture.sizes.vocabulary,
             window: plan.window(),
-            is_recurrent: plan.stored_bytes(CacheKind::Slots) > 0,
-            short_context: plan.short_context,
+            is_recurrent: plan.cache_bytes(CacheKind::Slots) > 0,
+            longrope_threshold: plan.longrope_threshold,
             ..Limits::default()
         };
         if let Some(audio) = &architecture.audio {
@@ -169,11 +169,11 @@ fn pages_for_one_context(context: usize) -> usize {
 /// Sets a language model's numbers of pages and sequence states, and returns how many the prefix cache may keep when
 /// idle.
 fn size_kv_cache(plan: &Plan, limits: &mut Limits, options: &LoadOptions) -> IdleCacheBudget {
-    let token_bytes = plan.stored_bytes(CacheKind::Pages);
-    let window_token_bytes = plan.stored_bytes(CacheKind::Windows);
+    let token_bytes = plan.cache_bytes(CacheKind::Pages);
+    let window_token_bytes = plan.cache_bytes(CacheKind::Windows);
     let page_bytes = PAGE_SIZE * if token_bytes > 0 { token_bytes } else { window_token_bytes.max(1) };
     let state_bytes =
-        limits.window_pages_per_sequence() * PAGE_SIZE * window_token_bytes + plan.stored_bytes(CacheKind::Slots);
+        limits.window_pages_per_sequence() * PAGE_SIZE * window_token_bytes + plan.cache_bytes(CacheKind::Slots);
     let budget_of = |bytes: u64| {
         // Pages and sequence states get half of the memory each, in a model that has both.
         let bytes = if state_bytes > 0 { bytes / 2 } else { bytes };

@@ -4,7 +4,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use half::f16;
 use smallvec::SmallVec;
-use tokenmill_core::{DType, Identity, Result, Weight, ensure, error};
+use tokenmill_core::{DType, Result, Weight, WeightId, ensure, error};
 
 use super::{
     constant::{Constant, UNPACKING_OPS, unpack},
@@ -66,7 +66,7 @@ pub(super) fn is_supported(kind: &str) -> bool {
 #[derive(Default)]
 pub(super) struct Compiler<'a> {
     pub weights: Vec<Weight>,
-    weight_indices: HashMap<Identity, usize>,
+    weight_indices: HashMap<WeightId, usize>,
     /// The results of unpacking ops, by the addresses of their arguments.
     unpacked: HashMap<(Vec<usize>, Vec<Option<usize>>), Constant<'a>>,
     /// The weights that were built from constants, by the address of the constant. The constant is kept too, so that

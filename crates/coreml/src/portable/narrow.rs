@@ -34,6 +34,6 @@ pub(super) fn reshape(x: &Tensor, declared: &Type, result: &Type) -> Option<Resu
 pub(super) fn slice(call: &Call, x: &Tensor, declared: &Type) -> Option<Result<Tensor>> {
     let (axis, whole) = short_axis(x, declared)?;
     let slice = Slice::of(call, &whole).ok().filter(|slice| slice.len(axis) == 1)?;
-    let last = x.narrowed(axis, x.shape()[axis].checked_sub(1)?, 1);
+    let last = x.to_f16_if_lossless(axis, x.shape()[axis].checked_sub(1)?, 1);
     Some(last.and_then(|last| last.broadcast(&whole)?.viewed(|view| slice.apply(view))))
 }

@@ -131,9 +131,9 @@ impl SpeechBundle {
             parts[2].path.display()
         );
         let bins = len_of(&parts[0], "mel", 1)?.unwrap_or(128);
-        let most_frames = len_of(&parts[0], "mel", 0)?.unwrap_or(3000);
+        let max_frames = len_of(&parts[0], "mel", 0)?.unwrap_or(3000);
         ensure!(
-            bins <= 1024 && (100..1 << 20).contains(&most_frames),
+            bins <= 1024 && (100..1 << 20).contains(&max_frames),
             Model,
             "{} takes no spectrogram of Qwen3-ASR",
             parts[0].path.display()
@@ -160,7 +160,7 @@ impl SpeechBundle {
                     .into(),
             );
         }
-        let shape = AudioShape { bins, chunk_frames: 100, stride: 8, most_frames, width };
+        let shape = AudioShape { bins, chunk_frames: 100, stride: 8, max_frames, width };
         Ok(Self { parts, slots, positions, shape, target, summary })
     }
 

@@ -185,7 +185,7 @@ impl Runner for SpeechRunner {
             }
             let mut rows = Vec::new();
             for (row, &token) in batch.tokens().iter().enumerate() {
-                match batch.replacement(row, self.shape.width) {
+                match batch.input_embed_for(row, self.shape.width) {
                     Some(input_embed) => rows.extend_from_slice(input_embed),
                     None => rows.extend(self.embed(token)?),
                 }
@@ -205,12 +205,12 @@ impl Runner for SpeechRunner {
     }
 
     fn encode(&mut self, mel: &[f32]) -> Result<Vec<f32>> {
-        let AudioShape { bins, most_frames, width, .. } = self.shape;
+        let AudioShape { bins, max_frames, width, .. } = self.shape;
         let frames = mel.len() / bins;
-        ensure!(frames <= most_frames, Runtime, "a clip does not fit the encoder");
+        ensure!(frames <= max_frames, Runtime, "a clip does not fit the encoder");
         let has_dynamic_length =
             self.calls[ENCODER].inputs.iter().all(|port| port.name == "mel" && port.kind.fixed().is_none());
-        let padded = FRAMES.into_iter().find(|&len| has_dynamic_length && len >= frames).unwrap_or(most_frames);
+        let padded = FRAMES.into_iter().find(|&len| has_dynamic_length && len >= frames).unwrap_or(max_frames);
         let mut values = mel.to_vec();
         values.resize(padded * bins, 0.0);
         let mel = Tensor::new(&[1, padded, bins], values).moved(2, 1)?;

@@ -275,7 +275,7 @@ impl AttentionStep<'_> {
     /// Looks up the pages of a split in the sequence's block table.
     fn split(&self, chunk: &QueryChunk, head: usize, index: usize) -> KvSplit<'_> {
         let shape = self.placement.shape;
-        let block_table = self.batch.table(self.span(chunk), shape.kind());
+        let block_table = self.batch.block_table(self.span(chunk), shape.kind());
         let mask = self.mask(chunk);
         let first_page = mask.hidden(0, index) / PAGE_SIZE;
         let len = mask.visible(chunk.queries.len() - 1, index);

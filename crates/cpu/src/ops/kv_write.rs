@@ -30,14 +30,14 @@ impl KvWriteStep<'_> {
             let (shorts, spare) = scratch.split_at_mut(padded_size);
             let (key_shorts, value_shorts) = bytemuck::cast_slice_mut(shorts).split_at_mut(padded_size);
             for span in batch.spans() {
-                for (position, row) in span.stored(shape) {
+                for (position, row) in span.kv_writes(shape) {
                     let start = (row * shape.heads + head) * shape.head_size;
                     let own = start..start + shape.head_size;
                     let scale = quantize_head(kernels, placement, HeadRole::Key, &keys[own.clone()], key_shorts, spare);
                     let key = QuantizedHead { elements: key_shorts, scale };
                     let scale = quantize_head(kernels, placement, HeadRole::Value, &values[own], value_shorts, spare);
                     let value = QuantizedHead { elements: value_shorts, scale };
-                    let block_table = batch.table(span, shape.kind());
+                    let block_table = batch.block_table(span, shape.kind());
                     // SAFETY: each task has a different head, and this step borrows the cache mutably.
                     unsafe { cache.store(placement, block_table, head, position, key, value) };
                 }

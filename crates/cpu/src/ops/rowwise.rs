@@ -91,7 +91,7 @@ impl CpuContext {
                     },
                     RowwiseOp::Im2Col(input, conv_shape) => conv_shape.im2col(row_of(input, row), output),
                     RowwiseOp::Embed(table) => {
-                        if let Some(embeds) = batch.replacement(row, width) {
+                        if let Some(embeds) = batch.input_embed_for(row, width) {
                             output.copy_from_slice(embeds);
                             continue;
                         }
@@ -127,8 +127,8 @@ impl CpuContext {
                         let span = batch.span_of(row);
                         for (i, frequency) in rope_config.frequencies(span.longrope).iter().enumerate() {
                             let (sine, cosine) = (span.position(row) as f32 * frequency).sin_cos();
-                            output[i] = rope_config.gain * cosine;
-                            output[width / 2 + i] = rope_config.gain * sine;
+                            output[i] = rope_config.attention_scaling * cosine;
+                            output[width / 2 + i] = rope_config.attention_scaling * sine;
                         }
                     }
                     RowwiseOp::Rope { input, head_size, angles } => {

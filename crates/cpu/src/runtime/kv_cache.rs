@@ -9,7 +9,7 @@
 use std::ops::Range;
 
 use bytemuck::Pod;
-use tokenmill_core::{Cache, PAGE_SIZE, Result, ensure};
+use tokenmill_core::{KvCacheShape, PAGE_SIZE, Result, ensure};
 
 use super::buffer::Buffer;
 use crate::kernels::KvPage;
@@ -23,7 +23,7 @@ const SLAB_WORDS: usize = 16 << 20;
 /// Where one layer's KV cache lies in every page.
 #[derive(Clone, Copy)]
 pub(crate) struct KvPlacement {
-    pub shape: Cache,
+    pub shape: KvCacheShape,
     /// In 32-bit words.
     start: usize,
 }
@@ -81,7 +81,7 @@ pub(crate) struct PagedCache {
 
 impl PagedCache {
     /// Makes room in each page for another layer's KV cache.
-    pub fn place(&mut self, shape: Cache) -> KvPlacement {
+    pub fn place(&mut self, shape: KvCacheShape) -> KvPlacement {
         assert!(self.pages.is_empty());
         let placement = KvPlacement { shape, start: self.page_len };
         self.page_len = placement.head_start(shape.heads);

@@ -82,7 +82,7 @@ impl ExpertCache {
             self.uses[expert] += rows as f32;
             if self.resident[expert].is_none() {
                 for file in experts[expert].linears().into_iter().filter_map(|linear| linear.file.as_ref()) {
-                    streamer.read_ahead(&file.around(0..file.rows()));
+                    streamer.read_ahead(&file.covering_bytes(0..file.rows()));
                 }
             }
         }

@@ -201,7 +201,7 @@ pub(crate) fn pack(threads: usize, matrices: &[(&Weight, PackedMatrix)], len: us
             let planes = unsafe { matrix.shared_planes(&shared, panel) };
             matrix.pack_panel(weight.mapped(), panel, planes, bytemuck::cast_slice_mut(scratch));
         }
-        weight.around(matrix.rows_of(panels.clone())).release();
+        weight.covering_bytes(matrix.rows_of(panels.clone())).release();
     });
     Ok(arena)
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use tokenmill_core::{Identity, Op, Weight};
+use tokenmill_core::{Op, Weight, WeightId};
 
 use super::pack::PackedMatrix;
 
@@ -11,14 +11,14 @@ use super::pack::PackedMatrix;
 const LARGE_SHARE: usize = 8;
 
 pub(crate) struct Residency {
-    streamed: HashSet<Identity>,
+    streamed: HashSet<WeightId>,
     /// The fraction of each MoE layer's experts that fits in memory.
     expert_share: f64,
 }
 
 /// A weight and its packed size.
 struct Candidate {
-    identity: Identity,
+    identity: WeightId,
     bytes: usize,
 }
 
@@ -45,7 +45,7 @@ impl Residency {
         let mut experts = Vec::new();
         let mut seen = HashSet::new();
         for op in ops {
-            let list = if matches!(op, Op::Experts { .. }) { &mut experts } else { &mut dense };
+            let list = if matches!(op, Op::Moe { .. }) { &mut experts } else { &mut dense };
             for linear in op.linear_weights() {
                 let identity = linear.weight.identity();
                 if seen.insert(linear.weight.identity()) {

@@ -58,7 +58,7 @@ impl ReadSchedule {
         let first = self.0.len();
         for panels in chunks(&linear.matrix, threads) {
             let rows = linear.matrix.rows_of(panels);
-            self.0.push(files.map(|file| Some(file?.around(rows.clone()))));
+            self.0.push(files.map(|file| Some(file?.covering_bytes(rows.clone()))));
         }
         Some(first)
     }

@@ -12,7 +12,7 @@ use proptest::{
     test_runner::{Config, RngSeed},
 };
 use tokenmill_core::{
-    Activation, AttentionMask, Batch, CacheKind, Chain, DType, Device, LinearWeights, Op, PAGE_SIZE, Plan,
+    Activation, AttentionMask, Batch, CacheKind, DType, Device, LinearWeights, Op, PAGE_SIZE, Plan, PlanRunner,
     ReferenceDevice, Runner, SeqState, StateEdit, Weight,
 };
 use tokenmill_cpu::CpuDevice;
@@ -69,10 +69,10 @@ fn matmuls_match_the_reference_for_every_type_and_tile() {
     let rng = &mut rng(1);
     for &dtype in DType::ALL {
         let columns = if dtype.is_float() { 301 } else { 352usize.next_multiple_of(dtype.block_len()) };
-        let mut sketch = Sketch::default();
+        let mut sketch = TestPlan::default();
         let input = sketch.embed(weight(rng, DType::F32, VOCABULARY, columns));
         let residual = sketch.embed(weight(rng, DType::F32, VOCABULARY, 275));
-        let output = sketch.linear(input, affine(rng, dtype, 275, columns), Some(residual));
+        let output = sketch.linear(input, linear_weights(rng, dtype, 275, columns), Some(residual));
         let plan = sketch.end_stage(output);
         for rows in (1..=13).chain([29, 31]) {
             assert_matches_reference(&plan, &tokens(rng, rows), &format!("{dtype} with {rows} rows"));
@@ -102,7 +102,7 @@ fn the_largest_codes_and_inputs_do_not_saturate() {
             let scale = if dtype == DType::MXFP4 { 120 } else { 0x21 };
             bytes.map(|i| if floats.contains(&(i % dtype.block_bytes())) { scale } else { byte }).collect::<Vec<_>>()
         });
-        let mut sketch = Sketch::default();
+        let mut sketch = TestPlan::default();
         let input = sketch.embed(table.clone());
         let map = LinearWeights { weight: Weight::new(dtype, 5, 256, rows.concat().into()).unwrap(), bias: None };
         let output = sketch.linear(input, map, None);
@@ -116,13 +116,13 @@ fn the_largest_codes_and_inputs_do_not_saturate() {
 #[test]
 fn gated_matmuls_match_the_reference_with_mixed_types() {
     let rng = &mut rng(2);
-    let mut sketch = Sketch::default();
+    let mut sketch = TestPlan::default();
     // Large inputs reach both flat ends of the activation.
     let input =
         sketch.embed(f32_weight(&floats(rng, VOCABULARY * 256).iter().map(|x| 60.0 * x).collect::<Vec<_>>(), 256));
     for activation in [Activation::Silu, Activation::GeluTanh] {
-        let gate = affine(rng, DType::BF16, 70, 256);
-        let up = affine(rng, DType::Q4_K, 70, 256);
+        let gate = linear_weights(rng, DType::BF16, 70, 256);
+        let up = linear_weights(rng, DType::Q4_K, 70, 256);
         let output = sketch.add(70, |output| Op::GatedLinear { input, gate, up, activation, output });
         assert_matches_reference(&sketch.end_stage(output), &tokens(rng, 300), "gate");
     }
@@ -133,7 +133,7 @@ fn a_tied_embedding_is_read_back_from_its_packed_copy() {
     let rng = &mut rng(3);
     for &dtype in DType::ALL {
         let table = weight(rng, dtype, VOCABULARY, 501usize.next_multiple_of(dtype.block_len()));
-        let mut sketch = Sketch::default();
+        let mut sketch = TestPlan::default();
         let embedded = sketch.embed(table.clone());
         sketch.linear(embedded, LinearWeights { weight: table.clone(), bias: None }, None);
         let all: Vec<u32> = (0..VOCABULARY as u32).collect();
@@ -145,9 +145,9 @@ fn a_tied_embedding_is_read_back_from_its_packed_copy() {
 fn norms_and_rope_match_the_reference() {
     let rng = &mut rng(4);
     for head in [6, 16, 72] {
-        let mut sketch = Sketch::default();
+        let mut sketch = TestPlan::default();
         let input = sketch.embed(weight(rng, DType::F32, VOCABULARY, 3 * head));
-        let input = sketch.add(3 * head, |output| Op::Norm {
+        let input = sketch.add(3 * head, |output| Op::RmsNorm {
             input,
             scale: floats(rng, head).into(),
             epsilon: 1e-3,
@@ -168,7 +168,7 @@ fn norms_and_rope_match_the_reference() {
 fn the_ops_of_encoders_match_the_reference() {
     let rng = &mut rng(10);
     for width in [6, 32, 77] {
-        let mut sketch = Sketch::default();
+        let mut sketch = TestPlan::default();
         let input = sketch.embed(weight(rng, DType::F32, VOCABULARY, width));
         let table = floats(rng, LIMITS.context * width).into();
         let input = sketch.add(width, |output| Op::AddPositions { input, table, output });
@@ -187,7 +187,7 @@ fn gates_scales_and_caps_match_the_reference() {
     for (width, gate_width, activation) in
         [(77, 77, Activation::Sigmoid), (64, 64, Activation::GeluTanh), (5, 1, Activation::Silu)]
     {
-        let mut sketch = Sketch::default();
+        let mut sketch = TestPlan::default();
         let all = sketch.embed(weight(rng, DType::F32, VOCABULARY, 200));
         let all = sketch.add(200, |output| Op::Scale { input: all, factor: 40.0, output });
         let [input, gate] = [(3, width), (99, gate_width)]
@@ -205,7 +205,7 @@ fn experts_match_the_reference() {
     for (dtype, width, prompt) in
         [(DType::F16, 40, vec![3; 280]), (DType::Q4_0, 64, tokens(rng, 1)), (DType::Q4_0, 64, tokens(rng, 45))]
     {
-        let mut sketch = Sketch::default();
+        let mut sketch = TestPlan::default();
         let input = sketch.embed(weight(rng, DType::F32, VOCABULARY, width));
         let output = sketch.experts(rng, input, [dtype, DType::F32], prompt.len() > 1);
         assert_matches_reference(&sketch.end_stage(output), &prompt, "experts");
@@ -216,7 +216,7 @@ fn experts_match_the_reference() {
 fn recurrent_ops_match_the_reference() {
     let rng = &mut rng(13);
     for (key_size, value_size) in [(5, 7), (32, 72)] {
-        let mut sketch = Sketch::default();
+        let mut sketch = TestPlan::default();
         let value = sketch.embed(weight(rng, DType::F32, VOCABULARY, 4 * value_size));
         let output = sketch.delta_net(rng, value, key_size);
         assert_matches_reference(&sketch.end_stage(output), &tokens(rng, 100), "delta rule");
@@ -227,7 +227,7 @@ fn recurrent_ops_match_the_reference() {
 fn windows_and_shared_caches_match_the_reference() {
     let rng = &mut rng(14);
     for window in [1, 5, 64, 300] {
-        let mut sketch = Sketch { window: Some(window), ..Sketch::default() };
+        let mut sketch = TestPlan { window: Some(window), ..TestPlan::default() };
         let inputs = [32, 16, 16].map(|width| sketch.embed(f32_weight(&floats(rng, VOCABULARY * width), width)));
         let query = sketch.attention(inputs, 16);
         let output = sketch.add(32, |output| Op::Attention {
@@ -246,13 +246,13 @@ fn windows_and_shared_caches_match_the_reference() {
 fn attention_is_as_close_to_the_reference_as_f16_would_be() {
     let rng = &mut rng(5);
     let causal = [(1, 1, 6, 600), (2, 3, 16, 300), (1, 7, 80, 70), (2, 2, 128, 65), (1, 5, 32, 1)].map(|x| (x, false));
-    for ((heads, group, size, len), sees_ahead) in
+    for ((heads, group, size, len), bidirectional) in
         causal.into_iter().chain([((2, 1, 32, 7), true), ((1, 1, 16, 270), true)])
     {
         let tables = [group, 1, 1].map(|n| floats(rng, VOCABULARY * heads * n * size));
         // Queries are rounded too, as the kernels round all three.
         let [exact, halves] = [|x| x, |x| f16::from_f32(x).to_f32()].map(|round| {
-            let mut sketch = Sketch { sees_ahead, ..Sketch::default() };
+            let mut sketch = TestPlan { bidirectional, ..TestPlan::default() };
             let inputs = tables.each_ref().map(|table| {
                 sketch.embed(f32_weight(&Vec::from_iter(table.iter().copied().map(round)), table.len() / VOCABULARY))
             });
@@ -278,7 +278,7 @@ fn a_q8_kv_cache_is_close_to_the_reference_even_if_keys_have_outliers() {
         // Every key has one element of 20, which would leave the others 13 steps in all.
         tables[1].iter_mut().step_by(size).for_each(|element| *element = 20.0);
         tables[0].iter_mut().for_each(|element| *element *= 2.0 / (size as f32).sqrt());
-        let mut sketch = Sketch { is_q8: true, ..Sketch::default() };
+        let mut sketch = TestPlan { is_q8: true, ..TestPlan::default() };
         let inputs = tables.map(|table| sketch.embed(f32_weight(&table, table.len() / VOCABULARY)));
         let output = sketch.attention(inputs, size);
         assert_within(0.015, &sketch.end_stage(output), &tokens(rng, 300), &format!("heads of {size}"));
@@ -291,7 +291,7 @@ fn attention_sums_do_not_overflow_at_any_scale() {
     let row = |token: usize, size: f32| (0..128).map(move |i| if token == 0 || i < 2 { size } else { 0.0 });
     for (key_size, value_size) in [(0.3, 1.0), (0.0, -1e6), (1e5, 1e-12)] {
         let table = |size| f32_weight(&(0..VOCABULARY).flat_map(|token| row(token, size)).collect::<Vec<_>>(), 128);
-        let mut sketch = Sketch::default();
+        let mut sketch = TestPlan::default();
         let key = sketch.embed(table(key_size));
         let value = sketch.embed(table(value_size));
         let output = sketch.attention([key, key, value], 128);
@@ -315,7 +315,7 @@ proptest! {
             for (alone, crowded) in devices(1).iter().zip(devices(threads)) {
                 let expected = run(alone, &plan, &prompt);
                 prop_assert!(expected.iter().all(|value| value.is_finite()));
-                let mut runner = Chain::on(&crowded, &plan, LIMITS).unwrap();
+                let mut runner = PlanRunner::on(&crowded, &plan, LIMITS).unwrap();
                 let mut found = Vec::new();
                 let mut done = 0;
                 let mut pages = [3, 1, 4, 15, 9, 2];
@@ -360,7 +360,7 @@ fn speculative_rows_change_the_state_only_once_they_are_kept() {
     let reference = ReferenceDevice::default();
     let cpus = devices(3);
     for device in cpus.iter().map(|device| device as &dyn Device).chain([&reference as &dyn Device]) {
-        let mut runner = Chain::on(device, &plan, LIMITS).unwrap();
+        let mut runner = PlanRunner::on(device, &plan, LIMITS).unwrap();
         let mut found = Vec::new();
         let mut done = 0;
         for (committed, kept, dropped) in [(3, 0, 2), (1, 2, 0), (0, 1, 4), (20, 18, 3), (1, 0, 1), (34, 0, 0)] {
@@ -372,7 +372,7 @@ fn speculative_rows_change_the_state_only_once_they_are_kept() {
             batch.mark_speculative(kept + dropped);
             found.extend_from_slice(&runner.step(&batch).unwrap()[3 * 96..][..(committed + kept) * 96]);
             if kept > 0 {
-                runner.edit(StateEdit::Keep { slot: 0, rows: kept }).unwrap();
+                runner.edit(StateEdit::Accept { slot: 0, rows: kept }).unwrap();
             }
             done += committed + kept;
         }
@@ -392,7 +392,7 @@ fn streaming_changes_no_bit() {
         for (budget, device) in
             [(0, device), (all / 8, device), (all / 8, device.past_the_cache()), (all * 3 / 4, device)]
         {
-            let mut runner = Chain::on(&device.keeping(budget), &plan, LIMITS).unwrap();
+            let mut runner = PlanRunner::on(&device.keeping(budget), &plan, LIMITS).unwrap();
             // Single tokens make the expert cache evict.
             let chunks = (0..20).map(|row| row..row + 1).chain(std::iter::once(20..290));
             let found = chunks.flat_map(|rows| step(&mut runner, rows.start, &prompt[rows], &[0, 1, 2, 3, 4]));
@@ -406,18 +406,18 @@ fn stale_positions_and_copied_or_saved_pages_change_nothing() {
     let rng = &mut rng(6);
     let mut values = floats(rng, VOCABULARY * 32);
     values[..32].fill(f32::NAN);
-    let mut sketch = Sketch::default();
+    let mut sketch = TestPlan::default();
     let x = sketch.embed(f32_weight(&values, 32));
     let output = sketch.attention([x, x, x], 16);
     let plan = sketch.end_stage(output);
     let prompt: Vec<_> = (1..30).collect();
     for device in devices(2) {
-        let mut runner = Chain::on(&device, &plan, LIMITS).unwrap();
+        let mut runner = PlanRunner::on(&device, &plan, LIMITS).unwrap();
         assert!(step(&mut runner, 0, &[0; 64], &[0]).iter().all(|value| value.is_nan()));
         let mut found = step(&mut runner, 0, &prompt[..20], &[0]);
         runner.edit(StateEdit::Copy { kind: CacheKind::Pages, from: 0, to: 5 }).unwrap();
         let mut saved = Vec::new();
-        let mut other = Chain::on(&device, &plan, LIMITS).unwrap();
+        let mut other = PlanRunner::on(&device, &plan, LIMITS).unwrap();
         runner.save(CacheKind::Pages, 5, &mut saved).unwrap();
         assert!(other.load(CacheKind::Pages, 3, &saved[1..]).is_err());
         other.load(CacheKind::Pages, 3, &saved).unwrap();
@@ -431,9 +431,9 @@ fn a_nan_input_survives_quantization() {
     let rng = &mut rng(7);
     let mut values = floats(rng, VOCABULARY * 64);
     values[37] = f32::NAN;
-    let mut sketch = Sketch::default();
+    let mut sketch = TestPlan::default();
     let input = sketch.embed(f32_weight(&values, 64));
-    let output = sketch.linear(input, affine(rng, DType::Q8_0, 8, 64), None);
+    let output = sketch.linear(input, linear_weights(rng, DType::Q8_0, 8, 64), None);
     let plan = sketch.end_stage(output);
     for device in devices(1) {
         let is_nan: Vec<_> = run(&device, &plan, &[0, 1]).iter().map(|value| value.is_nan()).collect();
@@ -451,12 +451,12 @@ fn a_plan_can_be_cut_between_devices() {
         ReferenceDevice::default().compile(&plan, 0..1, &LIMITS).unwrap(),
         cpu.compile(&plan, 1..2, &LIMITS).unwrap(),
     ];
-    assert_eq!(step(&mut Chain::new(segments, LIMITS), 0, &prompt, &[0]), run(&cpu, &plan, &prompt));
+    assert_eq!(step(&mut PlanRunner::new(segments, LIMITS), 0, &prompt, &[0]), run(&cpu, &plan, &prompt));
 }
 
 #[test]
 fn a_batch_past_the_limits_is_refused() {
-    let mut runner = Chain::on(&devices(1)[0], &model(&mut rng(9), DType::F16), LIMITS).unwrap();
+    let mut runner = PlanRunner::on(&devices(1)[0], &model(&mut rng(9), DType::F16), LIMITS).unwrap();
     for (start, token, page) in [(0, VOCABULARY as u32, 0), (64, 0, 0), (0, 0, LIMITS.pages as u32)] {
         let mut batch = Batch::default();
         batch.push_with_state(start, &[token], &[page], 1, SeqState { windows: &[0, 1], ..SeqState::default() });

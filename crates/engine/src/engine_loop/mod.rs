@@ -291,7 +291,7 @@ impl EngineLoop {
         if self.runner.limits().is_recurrent {
             for (scheduled, span) in step.scheduled.iter().zip(step.batch.spans()) {
                 if scheduled.accepted > 0 {
-                    self.runner.edit(StateEdit::Keep { slot: span.slot, rows: scheduled.accepted })?;
+                    self.runner.edit(StateEdit::Accept { slot: span.slot, rows: scheduled.accepted })?;
                 }
             }
         }

@@ -1,6 +1,6 @@
 //! Lowers KV cache writes and paged attention.
 
-use tokenmill_core::{AttentionMask, Cache, CacheKind, PAGE_SIZE, Rows, Value};
+use tokenmill_core::{AttentionMask, CacheKind, KvCacheShape, PAGE_SIZE, Rows, Value};
 
 use super::{Element, Lowering};
 use crate::{
@@ -24,19 +24,19 @@ const QUERY_ELEMENTS: usize = 4096;
 const SPLIT_GROUPS: usize = 256;
 
 /// The type as which shaders access a cache's pool. It holds one [`UNIT`].
-fn pool_element(cache: &Cache) -> Element {
+fn pool_element(cache: &KvCacheShape) -> Element {
     if cache.is_q8 { Element::VEC2_U32 } else { Element::VEC4_U32 }
 }
 
 /// The number of pool elements that one head takes in a page: keys, values and, in 8 bits, their scales.
-fn head_len(cache: &Cache) -> usize {
+fn head_len(cache: &KvCacheShape) -> usize {
     let units = cache.head_size.div_ceil(UNIT);
     let scales = if cache.is_q8 { units.div_ceil(4) } else { 0 };
     PAGE_SIZE * (2 * units + scales)
 }
 
 /// The size of [`PAGE_SIZE`] positions of a cache.
-fn page_bytes(cache: &Cache) -> usize {
+fn page_bytes(cache: &KvCacheShape) -> usize {
     cache.heads * head_len(cache) * pool_element(cache).bytes
 }
 
@@ -103,7 +103,7 @@ impl Lowering<'_> {
         let cache = self.plan.caches[cache_index];
         let query = self.tensors[&query];
         let output = self.define(output);
-        let Cache { heads, head_size, window, encoder_rows, .. } = cache;
+        let KvCacheShape { heads, head_size, window, encoder_rows, .. } = cache;
         let width = query.shape.width;
         let units = head_size.div_ceil(UNIT);
         // The number of query heads that share a KV head under GQA.

@@ -140,17 +140,17 @@ impl<'a> Lowering<'a> {
     /// Projections with the same weight type and no residual, such as Q, K and V, are stacked into one dispatch.
     pub(super) fn linear(&mut self, input: Value, projections: &'a [Projection]) {
         let stack = |a: &Projection, b: &Projection| {
-            a.map.weight.dtype() == b.map.weight.dtype() && a.residual.or(b.residual).is_none()
+            a.weights.weight.dtype() == b.weights.weight.dtype() && a.residual.or(b.residual).is_none()
         };
         for stacked in projections.chunk_by(stack).flat_map(|all| all.chunks(MOST_OUTPUTS)) {
             let mut epilogue = Epilogue::default();
             let mut weights = Vec::new();
             for projection in stacked {
-                epilogue.outputs.push((self.define(projection.output).buffer, projection.map.weight.rows()));
-                weights.push(vec![&projection.map]);
+                epilogue.outputs.push((self.define(projection.output).buffer, projection.weights.weight.rows()));
+                weights.push(vec![&projection.weights]);
             }
             epilogue.residual = stacked[0].residual.map(|value| self.tensors[&value].buffer);
-            self.matmul(self.matmul_input(input, &stacked[0].map), &weights, epilogue);
+            self.matmul(self.matmul_input(input, &stacked[0].weights), &weights, epilogue);
         }
     }
 

@@ -7,7 +7,7 @@ mod rowwise;
 
 use std::{collections::HashMap, mem, ops::Range};
 
-use tokenmill_core::{CacheKind, Identity, Limits, Op, Plan, Result, Value, ValueShape, ensure};
+use tokenmill_core::{CacheKind, Limits, Op, Plan, Result, Value, ValueShape, WeightId, ensure};
 
 use crate::{
     Capabilities,
@@ -94,7 +94,7 @@ struct Lowering<'a> {
     /// The GEMM inputs that this op has already converted.
     prepared: Vec<PreparedInput>,
     /// The buffers of the weights seen so far, so that shared weights are uploaded once.
-    weight_shards: HashMap<Vec<Vec<Identity>>, Vec<WeightShard>>,
+    weight_shards: HashMap<Vec<Vec<WeightId>>, Vec<WeightShard>>,
     /// The pool of each KV cache, by its index in the plan.
     caches: HashMap<usize, Pool>,
 }
@@ -108,7 +108,7 @@ impl<'a> Lowering<'a> {
             }
         }
         self.subgraph.sources.push((InputSource::Batch, BATCH));
-        for (spent, (name, op)) in Op::spent_values(&ops, results).into_iter().zip(ops) {
+        for (spent, (name, op)) in Op::dead_values(&ops, results).into_iter().zip(ops) {
             self.name = name;
             self.lower(op);
             self.prepared.clear();
@@ -135,9 +135,7 @@ impl<'a> Lowering<'a> {
             Op::GatedLinear { input, gate, up, activation, output } => {
                 self.gated_linear(*input, [gate, up], *activation, *output)
             }
-            Op::Experts { input, scores, moe, residual, output } => {
-                self.experts(*input, *scores, moe, *residual, *output)
-            }
+            Op::Moe { input, scores, moe, residual, output } => self.experts(*input, *scores, moe, *residual, *output),
             &Op::Attention { query, stored, cache, scale, attention_mask, output } => {
                 if let Some(stored) = stored {
                     self.write_kv("store keys and values", stored, cache);
@@ -147,9 +145,9 @@ impl<'a> Lowering<'a> {
             &Op::KvWrite { stored, cache } => self.write_kv(self.name, stored, cache),
             Op::TokenShift { input, output } => self.causal_conv(*input, None, *output),
             Op::CausalConv1d { input, taps, output } => self.causal_conv(*input, Some(taps), *output),
-            Op::DeltaRule { inputs, delta_net, output } => self.delta_rule(inputs, delta_net, *output),
+            Op::GatedDeltaNet { inputs, delta_net, output } => self.delta_rule(inputs, delta_net, *output),
             Op::Embed { table, output } => self.embed(table, *output),
-            Op::Norm { input, scale, epsilon, residual, output } => {
+            Op::RmsNorm { input, scale, epsilon, residual, output } => {
                 self.norm(*input, scale, None, *epsilon, *residual, *output)
             }
             Op::LayerNorm { input, scale, shift, epsilon, output } => {
@@ -163,7 +161,7 @@ impl<'a> Lowering<'a> {
             Op::SoftCap { input, cap, output } => self.map_with_constants("cap", *input, &[*cap], *output),
             Op::Gelu { input, output } => self.map(self.map_kernel("gelu", *input), *output),
             Op::SelectRows { input, output } => self.map(self.map_kernel("wanted", *input), *output),
-            Op::Join { inputs, output } => self.join(*inputs, *output),
+            Op::Concat { inputs, output } => self.join(*inputs, *output),
             &Op::SelectColumns { input, start, output } => self.select_columns(input, start, output),
             &Op::Gate { input, gate, activation, output } => self.gate(input, gate, activation, output),
         }

@@ -79,7 +79,7 @@ impl Lowering<'_> {
             .set("kernel", conv_shape.kernel.to_vec())
             .set("stride", conv_shape.stride.to_vec())
             .set("padding", conv_shape.padding.to_vec());
-        self.map(kernel.sizes([("channels", conv_shape.channels), ("heights", conv_shape.places()[1])]), output);
+        self.map(kernel.sizes([("channels", conv_shape.channels), ("heights", conv_shape.output_size()[1])]), output);
     }
 
     /// The buffer of an input that several ops may need. It is uploaded only once.
@@ -126,7 +126,7 @@ impl Lowering<'_> {
         let len = scale.len();
         let scale = self.constants(scale);
         let is_matmul_input = |op: &Op| {
-            let (Op::Linear { input, .. } | Op::GatedLinear { input, .. } | Op::Experts { input, .. }) = op else {
+            let (Op::Linear { input, .. } | Op::GatedLinear { input, .. } | Op::Moe { input, .. }) = op else {
                 return false;
             };
             *input == output

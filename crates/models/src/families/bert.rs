@@ -1,6 +1,6 @@
 //! BERT, for embeddings: an encoder with learned positions and a LayerNorm after each residual connection.
 
-use tokenmill_core::{AttentionMask, Cache, LinearWeights, Result, Value};
+use tokenmill_core::{AttentionMask, KvCacheShape, LinearWeights, Result, Value};
 
 use super::{Definition, Family};
 use crate::{
@@ -128,7 +128,7 @@ impl<'a> Bert<'a> {
         let dense = load("attention.output.dense", "attn_output")?;
 
         let [query, key, value] = self.builder.linears("query, key and value", x, qkv);
-        let cache = self.builder.kv_cache(Cache::new(self.num_attention_heads, self.head_dim));
+        let cache = self.builder.kv_cache(KvCacheShape::new(self.num_attention_heads, self.head_dim));
         let scale = (self.head_dim as f32).sqrt().recip();
         let hidden = self.builder.attention(query, Some([key, value]), cache, scale, AttentionMask::Bidirectional);
         let hidden = self.builder.linear("attention output", hidden, dense, Some(x));

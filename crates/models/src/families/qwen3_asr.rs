@@ -67,7 +67,7 @@ fn build(checkpoint: &Checkpoint, quant: Option<Quant>) -> Result<Architecture> 
     let mut x = stem.builder.input_embeds(Rows::All, chunk_frames * num_mel_bins);
     for number in 1..=3 {
         x = stem.conv_gelu(&format!("{tower}.conv2d{number}"), x, conv_shape, channels, number == 1)?;
-        conv_shape = Conv2dShape { size: conv_shape.places(), channels, ..conv_shape };
+        conv_shape = Conv2dShape { size: conv_shape.output_size(), channels, ..conv_shape };
     }
     let [chunk_rows, frequencies] = conv_shape.size;
     let time_step = Conv2dShape { kernel: [1, frequencies], stride: [1, 1], padding: [0, 0], ..conv_shape };
@@ -91,7 +91,7 @@ fn build(checkpoint: &Checkpoint, quant: Option<Quant>) -> Result<Architecture> 
     let x = encoder.linear(&format!("{projector}2"), x, output_dim, d_model, None)?;
     encoder.builder.end_stage(x);
 
-    let shape = AudioShape { bins: num_mel_bins, chunk_frames, stride: 8, most_frames: CLIP_FRAMES, width: output_dim };
+    let shape = AudioShape { bins: num_mel_bins, chunk_frames, stride: 8, max_frames: CLIP_FRAMES, width: output_dim };
     let audio = AudioPlans { shape, stem: stem.builder.finish(), layers: encoder.builder.finish(), block_rows };
     Ok(Architecture { audio: Some(audio), ..text_model })
 }

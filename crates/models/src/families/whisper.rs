@@ -25,7 +25,7 @@ fn build(checkpoint: &Checkpoint, quant: Option<Quant>) -> Result<Architecture> 
         bins: whisper.num_mel_bins,
         chunk_frames: whisper.frames(),
         stride: 2,
-        most_frames: whisper.frames(),
+        max_frames: whisper.frames(),
         width: whisper.d_model,
     };
     let audio = AudioPlans {
@@ -121,7 +121,9 @@ impl<'a> Whisper<'a> {
         let proj_out_name = name("proj_out.weight", "");
         let vocab_size = checkpoint.rows(&embed_tokens_name)?;
         let vocab_matrix = |name| {
-            checkpoint.matrix(name, vocab_size, d_model, quant.and(Some(Quant::Q8))).map(|table| table.narrowed())
+            checkpoint
+                .matrix(name, vocab_size, d_model, quant.and(Some(Quant::Q8)))
+                .map(|table| table.into_f16_if_lossless())
         };
         let embed_tokens = vocab_matrix(&embed_tokens_name)?;
         let is_tied =

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use tokenmill_core::{Activation, Cache, LinearWeights, Result, Value, ensure};
+use tokenmill_core::{Activation, KvCacheShape, LinearWeights, Result, Value, ensure};
 
 use super::{
     decoder_config::LayerConfig,
@@ -57,7 +57,10 @@ impl DecoderLoader<'_> {
     /// The index of the KV cache that a layer uses. It is added to the plan on its first use.
     fn kv_cache(&mut self, index: usize) -> usize {
         let layer = &self.decoder.layers[index];
-        let shape = Cache { window: layer.sliding_window, ..Cache::new(layer.num_key_value_heads, layer.head_dim) };
+        let shape = KvCacheShape {
+            window: layer.sliding_window,
+            ..KvCacheShape::new(layer.num_key_value_heads, layer.head_dim)
+        };
         let owner = layer.kv_shared_from.unwrap_or(index);
         *self.kv_caches.entry(owner).or_insert_with(|| self.builder.kv_cache(shape))
     }

@@ -5,8 +5,8 @@
 use std::{ops::Range, sync::Arc};
 
 use tokenmill_core::{
-    Activation, AttentionMask, Cache, Conv2dShape, GatedDeltaNet, LinearWeights, Moe, Op, Plan, Projection, RopeConfig,
-    Rows, Stage, Value, ValueShape, Weight,
+    Activation, AttentionMask, Conv2dShape, GatedDeltaNet, KvCacheShape, LinearWeights, Moe, Op, Plan, Projection,
+    RopeConfig, Rows, Stage, Value, ValueShape, Weight,
 };
 
 #[derive(Default)]
@@ -40,7 +40,7 @@ impl PlanBuilder {
 
     pub fn im2col(&mut self, input: Value, conv_shape: Conv2dShape) -> Value {
         let rows = self.plan.shape(input).rows;
-        let width = conv_shape.places().iter().product::<usize>() * conv_shape.patch_len();
+        let width = conv_shape.output_size().iter().product::<usize>() * conv_shape.patch_len();
         self.add("patches", rows, width, |output| Op::Im2Col { input, conv_shape, output })
     }
 
@@ -53,7 +53,7 @@ impl PlanBuilder {
 
     /// Normalizes each run of `weight.len()` values, be that a row or a head, and then adds `residual`.
     pub fn rms_norm(&mut self, input: Value, weight: Vec<f32>, epsilon: f32, residual: Option<Value>) -> Value {
-        self.add_like("norm", input, |output| Op::Norm { input, scale: weight.into(), epsilon, residual, output })
+        self.add_like("norm", input, |output| Op::RmsNorm { input, scale: weight.into(), epsilon, residual, output })
     }
 
     pub fn layer_norm(&mut self, input: Value, weight: Vec<f32>, bias: Vec<f32>, epsilon: f32) -> Value {
@@ -131,7 +131,7 @@ impl PlanBuilder {
         // After im2col, one row holds the inputs for many positions.
         let inputs_per_row = width / weights.weight.columns();
         let output = self.plan.value(rows, inputs_per_row * weights.weight.rows());
-        Projection { map: weights, residual, output }
+        Projection { weights, residual, output }
     }
 
     /// `activation(gate(input)) × up(input)`, as in SwiGLU and GeGLU.
@@ -148,7 +148,7 @@ impl PlanBuilder {
     }
 
     pub fn experts(&mut self, input: Value, scores: Value, moe: Moe, residual: Option<Value>) -> Value {
-        self.add_like("experts", input, |output| Op::Experts { input, scores, moe: moe.into(), residual, output })
+        self.add_like("experts", input, |output| Op::Moe { input, scores, moe: moe.into(), residual, output })
     }
 
     pub fn rope(&mut self, input: Value, head_size: usize, rope_config: &Arc<RopeConfig>) -> Value {
@@ -156,7 +156,7 @@ impl PlanBuilder {
     }
 
     /// Adds a KV cache, and returns its index.
-    pub fn kv_cache(&mut self, shape: Cache) -> usize {
+    pub fn kv_cache(&mut self, shape: KvCacheShape) -> usize {
         self.plan.caches.push(shape);
         self.plan.caches.len() - 1
     }
@@ -187,7 +187,7 @@ impl PlanBuilder {
     pub fn concat(&mut self, left: Value, right: Value) -> Value {
         let rows = self.plan.shape(left).rows;
         let width = self.plan.shape(left).width + self.plan.shape(right).width;
-        self.add("draft input", rows, width, |output| Op::Join { inputs: [left, right], output })
+        self.add("draft input", rows, width, |output| Op::Concat { inputs: [left, right], output })
     }
 
     /// A depthwise causal convolution, followed by SiLU.
@@ -198,7 +198,7 @@ impl PlanBuilder {
     /// The inputs are the query, key, value, decay and beta.
     pub fn gated_delta_rule(&mut self, inputs: [Value; 5], delta_net: GatedDeltaNet) -> Value {
         let [_, _, value, ..] = inputs;
-        self.add_like("delta rule", value, |output| Op::DeltaRule { inputs, delta_net: delta_net.into(), output })
+        self.add_like("delta rule", value, |output| Op::GatedDeltaNet { inputs, delta_net: delta_net.into(), output })
     }
 
     /// Keeps only the rows whose output the batch asks for.

@@ -69,7 +69,7 @@ pub(crate) fn build(
         (loader.builder, None)
     };
     let mut plan = builder.finish();
-    plan.short_context = decoder.short_context;
+    plan.longrope_threshold = decoder.longrope_threshold;
     plan.draft_head = draft_head;
     Ok(Architecture::new(plan, family, sizes(decoder, vocab_size)))
 }

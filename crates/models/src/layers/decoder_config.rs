@@ -38,7 +38,7 @@ pub(crate) struct DecoderConfig {
     /// `max_position_embeddings`, or more if YaRN extends it.
     pub context: usize,
     /// With LongRoPE, the length past which a sequence uses the long factors.
-    pub short_context: Option<usize>,
+    pub longrope_threshold: Option<usize>,
     pub rms_norm_eps: f32,
     pub hidden_act: Activation,
     pub moe: Option<MoeConfig>,
@@ -146,7 +146,7 @@ impl DecoderConfig {
             hidden_size,
             num_attention_heads,
             context: rope.context,
-            short_context: rope.short_context,
+            longrope_threshold: rope.longrope_threshold,
             rms_norm_eps: config.number(&name("rms_norm_eps", "attention.layer_norm_rms_epsilon"), Some(1e-6))? as f32,
             hidden_act: Activation::Silu,
             moe: None,

@@ -48,7 +48,7 @@ pub(crate) fn slice_outputs(linear: &LinearWeights, rows: Range<usize>) -> Linea
 pub(super) fn strided_outputs(linear: &LinearWeights, rows: Range<usize>, stride: usize) -> LinearWeights {
     let bias =
         linear.bias.as_ref().map(|bias| bias.chunks(stride).flat_map(|group| &group[rows.clone()]).copied().collect());
-    LinearWeights { weight: linear.weight.runs(rows, stride), bias }
+    LinearWeights { weight: linear.weight.strided(rows, stride), bias }
 }
 
 impl<'a> DecoderLoader<'a> {

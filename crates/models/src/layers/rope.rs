@@ -24,7 +24,7 @@ pub(crate) struct Rope {
     /// The model's context, or more if YaRN extends it.
     pub context: usize,
     /// With LongRoPE, the length past which a sequence uses the long factors.
-    pub short_context: Option<usize>,
+    pub longrope_threshold: Option<usize>,
 }
 
 /// For full-attention layers, and for all layers in most families.
@@ -36,7 +36,11 @@ pub(crate) fn global(checkpoint: &Checkpoint, head_dim: usize, context: usize, r
 pub(crate) fn local(checkpoint: &Checkpoint, head_dim: usize, context: usize) -> Result<Arc<RopeConfig>> {
     let parameters = RopeParameters { checkpoint, config: &checkpoint.config, is_local: true, context };
     let rope = parameters.read(head_dim, Rotary::Full)?;
-    ensure!(rope.short_context.is_none(), Model, "`longrope` is not supported in window layers; use another model");
+    ensure!(
+        rope.longrope_threshold.is_none(),
+        Model,
+        "`longrope` is not supported in window layers; use another model"
+    );
     Ok(rope.config)
 }
 
@@ -151,10 +155,10 @@ impl RopeParameters<'_> {
         let config = RopeConfig {
             frequencies: to_f32(&inv_freq),
             long_frequencies: to_f32(long_inv_freq.as_ref().unwrap_or(&inv_freq)),
-            gain: (attention_factor * self.number("", "scaling.attn_factor", Some(1.0))?) as f32,
+            attention_scaling: (attention_factor * self.number("", "scaling.attn_factor", Some(1.0))?) as f32,
         };
-        let short_context = if is_longrope { Some(self.original_context()?) } else { None };
-        Ok(Rope { config: config.into(), context, short_context })
+        let longrope_threshold = if is_longrope { Some(self.original_context()?) } else { None };
+        Ok(Rope { config: config.into(), context, longrope_threshold })
     }
 
     fn apply_linear(&self, inv_freq: &mut [f64]) -> Result<()> {

@@ -1,7 +1,7 @@
 //! What the speech families share: convolutions, and Whisper's pre-LayerNorm transformer with self-attention and
 //! cross-attention.
 
-use tokenmill_core::{AttentionMask, Cache, Conv2dShape, LinearWeights, Result, Rows, Value};
+use tokenmill_core::{AttentionMask, Conv2dShape, KvCacheShape, LinearWeights, Result, Rows, Value};
 
 use super::{builder::PlanBuilder, limits::split_into_heads};
 use crate::checkpoint::{Checkpoint, Quant, config::name};
@@ -50,7 +50,7 @@ impl<'a> SpeechLoader<'a> {
     pub fn linear_weights(&self, module: &str, rows: usize, columns: usize, needs_bias: bool) -> Result<LinearWeights> {
         let LinearWeights { weight, bias } =
             self.checkpoint.linear_weights(&name(module, ""), rows, columns, needs_bias, self.quant)?;
-        Ok(LinearWeights { weight: weight.narrowed(), bias })
+        Ok(LinearWeights { weight: weight.into_f16_if_lossless(), bias })
     }
 
     /// A linear layer with a bias.
@@ -97,7 +97,8 @@ impl<'a> SpeechLoader<'a> {
 
     /// Adds a KV cache. One for cross-attention has a fixed number of `encoder_rows`.
     pub fn kv_cache(&mut self, encoder_rows: Option<usize>) -> usize {
-        self.builder.kv_cache(Cache { encoder_rows, ..Cache::new(self.config.attention_heads, self.head_dim) })
+        self.builder
+            .kv_cache(KvCacheShape { encoder_rows, ..KvCacheShape::new(self.config.attention_heads, self.head_dim) })
     }
 
     /// `x + self_attn(layer_norm(x))`.

@@ -223,7 +223,7 @@ pub(super) fn split(call: &Call) -> Result<Outputs> {
     let mut start = 0;
     let part = |size: usize| {
         start += size;
-        x.narrowed(axis, start - size, size)
+        x.to_f16_if_lossless(axis, start - size, size)
     };
     sizes.into_iter().map(part).collect()
 }
