@@ -16,7 +16,9 @@
 //! The library never prints, and reads no environment variables but those that locate the Hugging Face cache, the hub and
 //! the home folder.
 //!
-//! What these pages show keeps working in later releases. Items that they hide, and the `tokenmill-*` crates, may not.
+//! A program that follows a release's user docs, these pages included, keeps working. It is broken only where users gain,
+//! with the upgrade step in `CHANGELOG.md`. Everything else may change, such as hidden items and the `tokenmill-*` crates.
+//! What you stored with a release, such as a disk cache, opens whole in every later one.
 
 mod configured_prompt;
 mod conversation;
