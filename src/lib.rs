@@ -53,3 +53,9 @@ pub use tokenmill_coreml::{CoreMlPrefill, CoreMlUnits};
 pub use tokenmill_engine::{Canceller, StopReason, Timings};
 pub use tokenmill_models::Quant;
 pub use tokenmill_text::{Chat, Logprobs, Message, Prompt, Token, TokenLogprob, Tool, ToolCall, ToolChoice};
+
+/// Has `cargo test` compile the programs that the README and the manual show.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/library.md")]
+struct Manual;
