@@ -3,7 +3,7 @@
 use tokenmill_core::ensure;
 pub use tokenmill_core::{OpTime, os::remedy_for_open_files};
 pub use tokenmill_engine::Activity;
-pub use tokenmill_text::{ChatSize, cancellable, is_reading_tokenizer};
+pub use tokenmill_text::{ChatSize, cancellable, is_reading_tokenizer, tool_json};
 
 use crate::{LoadOptions, Model, ModelInfo, Reply, Result, options::Warnings};
 pub use crate::{
@@ -11,7 +11,7 @@ pub use crate::{
     disclosure::public_message,
     load::{ModelFiles, SettingsFile, files_under, outline},
     speech::{cancel_audio_with, gap_before, language_name},
-    task::{check_embedding, embedding_ids, generate_choices, start_embedding},
+    task::{PreparedChoices, check_embedding, embedding_ids, prepare_choices, start_embedding},
 };
 
 /// What a model's engine is doing now.

@@ -345,6 +345,10 @@ def server(served: Served) -> Iterator[Limit]:
                 status = link.recv(12).decode()
             return status
 
+    # It counts 200 MiB, and its many replies keep it running.
+    schema = {"type": "string", "minLength": 9999, "examples": [0] * 200_000}
+    body = json.dumps({"model": "qwen3", "prompt": "x", "n": 50, "max_tokens": 500, "response_format": {"type": "json_object", "schema": schema}})
+    heavy = f"POST /v1/completions HTTP/1.0\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
     health = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
     yield Limit("server body", 16 * MIB, "HTTP 413", lambda n: post("completions", b"{}".ljust(n)))
     yield Limit("server values", MIB, "HTTP 413", lambda n: post("completions", {"a": [0] * (n - 4)}), 4)
@@ -356,6 +360,7 @@ def server(served: Served) -> Iterator[Limit]:
     yield Limit("server choices", 128, "1 to 128", lambda n: complete(n=n))
     yield Limit("server alternatives", 20, "HTTP 400", lambda n: complete(logprobs=n))
     yield Limit("server answer", 128 * MIB, "128 MiB", echoed, 64)
+    yield Limit("server all requests", 1, "429", lambda n: first_answer([heavy] * n, 5))
     yield Limit("server all answers", 34, "429", unread)
     yield Limit("server queue", 8 + 100, "HTTP 4", lambda n: complete(n=n))
     yield Limit("server texts", 2048, "HTTP 400", lambda n: post("embeddings", {"model": "bert", "input": ["a"] * n}))

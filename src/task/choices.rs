@@ -24,15 +24,30 @@ impl Model {
     }
 }
 
-/// Starts `choices` replies to each prompt, numbered prompt by prompt. The first is the reply that the seed gives alone.
-///
-/// Nothing is started unless all can be. The streams hand out logprobs with their tokens, and keep none in their replies.
-pub fn generate_choices(
-    model: &Model,
+/// Prompts that are ready to be submitted: tokenized, checked, and with their grammars compiled.
+pub struct PreparedChoices<'a>(Vec<CheckedPrompt<'a>>);
+
+impl PreparedChoices<'_> {
+    /// The tokens of all the prompts.
+    pub fn prompt_tokens(&self) -> usize {
+        self.0.iter().map(|prompt| prompt.prepared.tokens.len()).sum()
+    }
+
+    /// Starts `choices` replies to each prompt, numbered prompt by prompt. The first is the reply that the seed gives alone.
+    ///
+    /// The streams hand out logprobs with their tokens, and keep none in their replies.
+    pub fn start(&self, choices: usize) -> Vec<Stream> {
+        let all = self.0.iter().flat_map(|prompt| (0..choices as u64).map(|choice| prompt.start(choice)));
+        all.map(Stream::without_logprobs).collect()
+    }
+}
+
+/// Does all that can fail for some prompts with the same settings, so that none is started unless all can be.
+pub fn prepare_choices<'a>(
+    model: &'a Model,
     prompts: Vec<Prompt>,
-    settings: &Settings,
-    choices: usize,
-) -> Result<Vec<Stream>> {
+    settings: &'a Settings,
+) -> Result<PreparedChoices<'a>> {
     let mut checked: Vec<CheckedPrompt> = Vec::new();
     for prompt in prompts {
         let mut prompt = CheckedPrompt::new(model, prompt, settings)?;
@@ -44,8 +59,7 @@ pub fn generate_choices(
         checked.push(prompt);
     }
     check_cancelled()?;
-    let all = checked.iter().flat_map(|prompt| (0..choices as u64).map(|choice| prompt.start(choice)));
-    Ok(all.map(Stream::without_logprobs).collect())
+    Ok(PreparedChoices(checked))
 }
 
 /// A prompt that has been tokenized, with settings that the model can honour.

@@ -6,5 +6,5 @@ mod generate;
 mod score;
 mod token_rules;
 
-pub use choices::generate_choices;
+pub use choices::{PreparedChoices, prepare_choices};
 pub use embed::{check_embedding, embedding_ids, start_embedding};

@@ -18,7 +18,7 @@ use crate::{
     error::{ApiError, Result},
     ids::renumber,
     inference::{
-        InferenceRequest, JsonRoute, ModelKind, ProtocolWriter, ResponseBudget, ServedModel, WriteVectors,
+        InferenceRequest, JsonRoute, ModelKind, ProtocolWriter, Reservation, ResponseBudget, ServedModel, WriteVectors,
         choose_model, submit,
     },
     json::JsonField,
@@ -90,7 +90,7 @@ fn accept<'a>(
             request.settings.seed.get_or_insert(key as u64);
             // Only `/v1/completions` has several prompts, and it has no tools.
             let required = request.prompts.first().map(|prompt| RequiredOutput::by(prompt, &request.settings));
-            let streams = submit::generate(&mut request, served)?;
+            let streams = submit::generate(&mut request, served, &mut Reservation::default())?;
             (streams.len(), generate(streams, request.writer, required, key, served.logger).boxed_local())
         }
         InferenceRequest::Embed(texts, write) => (texts.len(), embed(served.model.clone(), texts, write).boxed_local()),

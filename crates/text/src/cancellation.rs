@@ -24,6 +24,11 @@ pub fn cancellable<T>(is_cancelled: Arc<AtomicBool>, work: impl FnOnce() -> T) -
     work()
 }
 
+/// The flag of the work on this thread, to hand on to another thread.
+pub(crate) fn current_flag() -> Arc<AtomicBool> {
+    CURRENT.with_borrow(Weak::upgrade).map(Arc::unwrap_or_clone).unwrap_or_default()
+}
+
 /// Fails if the [`cancellable`] work on this thread has been cancelled.
 pub fn check_cancelled() -> Result<()> {
     let is_cancelled = CURRENT.with_borrow(Weak::upgrade).is_some_and(|flag| flag.load(Ordering::Relaxed));

@@ -40,4 +40,4 @@ pub use quoting::shorten;
 pub use reasoning::{ReasoningTags, ReplyStart};
 pub use reply::{Detokenizer, Logprobs, Token, TokenLogprob};
 pub use tokenizer::is_reading_tokenizer;
-pub use tools::{Tool, ToolCall, ToolCallFormat, ToolChoice};
+pub use tools::{Tool, ToolCall, ToolCallFormat, ToolChoice, tool_json};

@@ -177,6 +177,7 @@ fn a_bad_request_is_refused_in_its_protocols_shape_and_by_its_field() {
         (CHAT, "n", json!({"n": 1e9})),
         (CHAT, "stop[1]", json!({"stop": ["a", 1]})),
         (CHAT, "logit_bias", json!({"logit_bias": {"512": 1}})),
+        (CHAT, "logit_bias", json!({"logit_bias": {"5": 100, "05": 100}})),
         (CHAT, "top_logprobs", json!({"top_logprobs": 2})),
         (CHAT, "response_format", json!({"response_format": unique})),
         (CHAT, "tools[0]", json!({"tools": [{"type": "custom", "custom": {}}]})),

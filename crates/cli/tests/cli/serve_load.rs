@@ -138,3 +138,38 @@ fn uploads_wait_without_a_thread_and_are_cancelled_with_their_clients() {
     server.wait_for(0.0, 0.0);
     server.wait_for_log("ended=abort");
 }
+
+#[test]
+fn queued_requests_share_a_limit_on_their_memory() {
+    let server = Server::start(&["--parallel", "1"]);
+    // Its choices count 205 MB.
+    let heavy = json!({"prompt": vec![7; 100_000], "n": 128});
+    let first = server.begin("/v1/completions", &heavy);
+    server.wait_for(1.0, 127.0);
+    let second = server.post("/v1/completions", &heavy);
+    assert!(second.status == 429 && second.body.contains("large requests"), "{}", second.body);
+    let _ordinary = server.begin(CHAT, &hello(json!({})));
+    server.wait_for(1.0, 128.0);
+    drop(first);
+    server.wait_for(0.0, 0.0);
+    let _third = server.begin("/v1/completions", &heavy);
+    server.wait_for(1.0, 127.0);
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn the_choices_of_a_request_share_its_tools() {
+    let server = Server::start(&[]);
+    let properties = Value::from_iter((0..20).map(|index| (format!("a{index}"), json!({"type": "string"}))));
+    let tool = |index: usize| json!({"type": "function", "function": {"name": format!("f{index}"), "parameters": {"properties": properties}}});
+    let peak_with = |n: usize| {
+        let request = server.begin(CHAT, &hello(json!({"tools": Value::from_iter((0..64).map(tool)), "n": n})));
+        server.wait_until(|server| server.metric("vllm:num_requests_") == n as f64);
+        drop(request);
+        server.wait_for(0.0, 0.0);
+        server.status("VmHWM") >> 10
+    };
+    let alone = peak_with(1);
+    // A copy for each choice would take 170 MiB.
+    assert!(peak_with(128) < alone + 60);
+}

@@ -1,4 +1,6 @@
 //! The matmul op: splits a GEMM into tasks by panel and by rows, and fuses bias, gate and residual into its epilogue.
+//!
+//! A panel is the packed weights of 32 neighbouring outputs. The quantized inner loop is in `kernels/block_dot.rs`.
 
 use std::ops::Range;
 

@@ -1,4 +1,5 @@
-//! The bookkeeping of the paged KV cache. The runner owns the memory, and these modules decide what goes where.
+//! The bookkeeping of the paged KV cache. These modules decide what goes where. The runner owns the memory: for the
+//! CPU, see `runtime/kv_cache.rs` in `tokenmill-cpu`.
 //!
 //! As in vLLM's paged attention, a sequence's keys and values lie in pages (blocks) of a fixed size, which its page
 //! table (block table) lists. There are three caches:

@@ -17,7 +17,6 @@ const MAX_NAME_CHARS: usize = 64;
 pub struct ApiKey {
     /// What logs and metrics call it.
     pub name: Arc<str>,
-    /// Its SHA-256. Digests are compared, so that not even a key's length shows in the time taken.
     /// Its SHA-256. Digests are compared in constant time, so that timing does not reveal even a key's length.
     digest: [u8; 32],
 }

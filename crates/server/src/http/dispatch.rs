@@ -92,7 +92,9 @@ fn admit(
         InferenceRequest::Generate(mut request) => {
             let metrics = RequestMetrics::admit(served, log, request.prompts.len() * request.choices)?;
             budget.grow_for(&*request.writer)?;
-            let generation = Generation::new(metrics, submit::generate(&mut request, served)?);
+            let mut memory = served.request_reservation();
+            let streams = submit::generate(&mut request, served, &mut memory)?;
+            let generation = Generation::new(metrics, streams, memory);
             let mut writer = request.writer;
             if request.is_streaming {
                 let first_events = frame_events(writer.begin(&generation.replies()), &*writer, protocol);

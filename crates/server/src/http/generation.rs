@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     error::{ApiError, Result},
-    inference::was_cut_short,
+    inference::{Reservation, was_cut_short},
     logger::LogLevel,
 };
 
@@ -21,6 +21,8 @@ pub struct Generation {
     /// The replies that have not ended, in round-robin order.
     unfinished: VecDeque<Unfinished>,
     has_failed: bool,
+    /// It covers the prompts and the grammar, which the engine holds.
+    _memory: Reservation,
 }
 
 struct Unfinished {
@@ -29,9 +31,9 @@ struct Unfinished {
 }
 
 impl Generation {
-    pub fn new(metrics: RequestMetrics, streams: Vec<Stream>) -> Self {
+    pub fn new(metrics: RequestMetrics, streams: Vec<Stream>, memory: Reservation) -> Self {
         let unfinished = (0..streams.len()).map(|choice| Unfinished { choice, last_token_at: None }).collect();
-        Self { metrics, streams, unfinished, has_failed: false }
+        Self { metrics, streams, unfinished, has_failed: false, _memory: memory }
     }
 
     pub fn reply(&self, choice: usize) -> &Reply {

@@ -2,11 +2,14 @@
 
 mod models;
 mod request;
+mod request_budget;
+mod reservation;
 pub mod response_budget;
 pub mod submit;
 mod writer;
 
 pub use models::{ModelKind, ServedModel, aliases, choose_model, find_model, name_matches};
 pub use request::{GenerateRequest, InferenceRequest, JsonRoute, WriteVectors};
+pub use reservation::Reservation;
 pub use response_budget::ResponseBudget;
 pub use writer::{OutputPart, ProtocolWriter, arguments_object, ended_with_tool_calls, was_cut_short};

@@ -10,7 +10,11 @@ use jiff::Timestamp;
 use tokenmill::{Model, internal};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::response_budget::{self, ResponseBudget};
+use super::{
+    request_budget,
+    reservation::{MemoryPool, Reservation},
+    response_budget::{self, ResponseBudget},
+};
 use crate::{
     error::{ApiError, Result},
     json::JsonField,
@@ -37,7 +41,8 @@ pub struct ServedModel {
     engine_slots: Arc<Semaphore>,
     /// Each request that waits for a slot holds a clone, so the reference count tells how many wait.
     waiting: Arc<()>,
-    response_budget: Arc<Semaphore>,
+    request_memory: MemoryPool,
+    response_memory: MemoryPool,
     was_failing: AtomicBool,
 }
 
@@ -63,7 +68,14 @@ impl ServedModel {
             capacity,
             engine_slots: Arc::new(Semaphore::new(slots)),
             waiting: Arc::default(),
-            response_budget: Arc::new(Semaphore::new(response_budget::ALL_BYTES)),
+            request_memory: MemoryPool::new(
+                request_budget::ALL_BYTES,
+                "too many large requests are running or waiting; try again soon",
+            ),
+            response_memory: MemoryPool::new(
+                response_budget::ALL_BYTES,
+                "too many large answers are being written or sent; try again soon",
+            ),
             was_failing: false.into(),
         }
     }
@@ -92,7 +104,12 @@ impl ServedModel {
     }
 
     pub(crate) fn response_budget(&self) -> ResponseBudget {
-        ResponseBudget::within(self.response_budget.clone())
+        ResponseBudget::new(self.response_memory.reservation())
+    }
+
+    /// An empty reservation for what a request holds until its replies end.
+    pub(crate) fn request_reservation(&self) -> Reservation {
+        self.request_memory.reservation()
     }
 
     /// Its kind, which decides the routes that it serves.

@@ -1,6 +1,6 @@
 //! Limits the memory of responses, from their first token until the client has received them.
 
-use std::{convert::Infallible, sync::Arc};
+use std::convert::Infallible;
 
 use axum::{
     body::Body,
@@ -9,9 +9,8 @@ use axum::{
 };
 use futures_util::stream;
 use tokenmill::Token;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::writer::ProtocolWriter;
+use super::{reservation::Reservation, writer::ProtocolWriter};
 use crate::{
     error::{ApiError, Result},
     json::JsonText,
@@ -22,9 +21,6 @@ pub const MAX_BYTES: usize = 128 << 20;
 
 /// The limit for all the responses of one model together.
 pub const ALL_BYTES: usize = 4 * MAX_BYTES;
-
-/// The first bytes of a response do not count towards that, so large responses cannot crowd out ordinary ones.
-const FREE_BYTES: usize = 256 << 10;
 
 pub fn too_large() -> ApiError {
     let message = format!(
@@ -37,17 +33,14 @@ pub fn too_large() -> ApiError {
 /// The memory that one response has reserved so far.
 #[derive(Default)]
 pub struct ResponseBudget {
-    /// The model's budget, with one permit per byte. The offline path has none, since its caller limits the number of
-    /// responses in flight.
-    shared: Option<Arc<Semaphore>>,
-    taken: Option<OwnedSemaphorePermit>,
+    reservation: Reservation,
     /// The bytes of text that the replies have gathered.
     text_bytes: usize,
 }
 
 impl ResponseBudget {
-    pub fn within(shared: Arc<Semaphore>) -> Self {
-        Self { shared: Some(shared), ..Self::default() }
+    pub fn new(reservation: Reservation) -> Self {
+        Self { reservation, text_bytes: 0 }
     }
 
     /// Adds a token to a response that is not streamed.
@@ -67,21 +60,11 @@ impl ResponseBudget {
     }
 
     pub fn bytes(&self) -> usize {
-        self.taken.as_ref().map_or(0, |taken| FREE_BYTES + taken.num_permits())
+        self.reservation.bytes()
     }
 
     pub fn grow_to(&mut self, bytes: usize) -> Result<()> {
-        let missing = bytes.min(ALL_BYTES).saturating_sub(self.bytes().max(FREE_BYTES));
-        let Some(shared) = self.shared.clone().filter(|_| missing > 0) else { return Ok(()) };
-        let mut taken = shared.try_acquire_many_owned(missing as u32).map_err(|_| {
-            let message = "too many large answers are being written or sent; try again soon";
-            ApiError::new(StatusCode::TOO_MANY_REQUESTS, message).with_code("rate_limit_exceeded")
-        })?;
-        if let Some(earlier) = self.taken.take() {
-            taken.merge(earlier);
-        }
-        self.taken = Some(taken);
-        Ok(())
+        self.reservation.grow_to(bytes)
     }
 
     /// Makes the HTTP response. The reservation is released when its last chunk has been sent.
@@ -99,11 +82,12 @@ impl ResponseBudget {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::inference::reservation::{FREE_BYTES, MemoryPool};
 
     #[test]
     fn large_responses_share_a_budget_until_they_are_sent() {
-        let shared = Arc::new(Semaphore::new(1 << 20));
-        let [mut first, mut second] = [(); 2].map(|()| ResponseBudget::within(shared.clone()));
+        let pool = MemoryPool::new(1 << 20, "");
+        let [mut first, mut second] = [(); 2].map(|()| ResponseBudget::new(pool.reservation()));
         for bytes in [300_000, 200, (1 << 20) + FREE_BYTES] {
             first.grow_to(bytes).unwrap();
         }

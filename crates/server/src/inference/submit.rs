@@ -3,17 +3,22 @@
 use futures_util::future::try_join_all;
 use tokenmill::{ErrorKind, Model, Stream, internal};
 
-use super::{models::ServedModel, request::GenerateRequest};
+use super::{models::ServedModel, request::GenerateRequest, request_budget, reservation::Reservation};
 use crate::error::{ApiError, Result};
 
 /// The most texts that one request gives an embedding model at a time.
 pub const TEXTS_PER_BATCH: usize = 64;
 
-/// Takes the prompts out of a request, and starts generating their replies.
-pub fn generate(request: &mut GenerateRequest, served: &ServedModel) -> Result<Vec<Stream>> {
+/// Takes the prompts out of a request, and starts generating their replies. `memory` grows before each costly step.
+pub fn generate(request: &mut GenerateRequest, served: &ServedModel, memory: &mut Reservation) -> Result<Vec<Stream>> {
+    let grammar_bytes = request_budget::grammar_bytes(request);
+    memory.grow_to(grammar_bytes)?;
     let prompts = std::mem::take(&mut request.prompts);
-    internal::generate_choices(&served.model, prompts, &request.settings, request.choices)
-        .map_err(|error| ApiError::with_param(&error, param_of(&error, request)))
+    let count = prompts.len();
+    let prepared = internal::prepare_choices(&served.model, prompts, &request.settings)
+        .map_err(|error| ApiError::with_param(&error, param_of(&error, request)))?;
+    memory.grow_to(grammar_bytes + request_budget::choices_bytes(request, count, prepared.prompt_tokens()))?;
+    Ok(prepared.start(request.choices))
 }
 
 /// The request's field that an error is about, judged by its wording. The default is the prompt.

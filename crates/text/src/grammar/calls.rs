@@ -67,7 +67,7 @@ impl<'a> Calls<'a> {
     pub fn write(writer: &mut LarkWriter, schemas: &mut Schemas, call_format: &'a ToolCallFormat) -> Result<Self> {
         let syntax = &call_format.syntax;
         let mut tools = Vec::new();
-        for (index, tool) in &call_format.tools {
+        for (index, tool) in call_format.tools.iter() {
             let label = format!("the schema of `tools[{index}]` ({})", tool.name());
             let is_lenient = tool.is_lenient(call_format.forced);
             let mut value = |writer: &mut LarkWriter, schema: &Value, notation| {

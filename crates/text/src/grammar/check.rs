@@ -11,7 +11,10 @@ use llguidance::{GrammarBuilder, JsonCompileOptions, api::ParserLimits, panic_ut
 use serde_json::{Map, Value, json};
 
 use super::describe;
-use crate::schema::{all_within, side_of, visit, with_depths};
+use crate::{
+    cancellation::check_cancelled,
+    schema::{all_within, side_of, visit, with_depths},
+};
 
 /// llguidance reads an object in quadratic time, so larger objects are validated in parts of this size.
 const MAX_PROPERTIES: usize = 64;
@@ -27,6 +30,7 @@ pub(super) fn check(schema: &Value) -> Result<(), String> {
     let dependencies = Dependencies::of(schema);
     let mut pending = vec![schema.clone()];
     while let Some(mut part) = pending.pop() {
+        check_cancelled().map_err(|cause| cause.to_string())?;
         visit(&mut part, 0, &mut |fields| {
             // It fails on bounds near the ends of a 64-bit integer, and they are enforced without it.
             fields.retain(|key, bound| side_of(key).is_none() || bound.as_f64().is_none_or(|bound| bound.abs() < 1e18));

@@ -6,6 +6,7 @@
 mod any_order;
 mod calls;
 mod check;
+mod compile_thread;
 mod constraints;
 mod cost;
 mod escapes;
@@ -21,11 +22,7 @@ mod schemas;
 mod string;
 mod value;
 
-use std::{
-    panic::{AssertUnwindSafe, resume_unwind},
-    sync::Arc,
-    thread,
-};
+use std::{panic::AssertUnwindSafe, sync::Arc};
 
 use llguidance::{
     ParserFactory,
@@ -43,10 +40,7 @@ use relax::SchemaRelaxer;
 use schemas::{Relax, Schemas};
 use value::Notation;
 
-use crate::{quoting::brief, schema};
-
-/// llguidance follows references by recursion. This much stack takes the longest chain that a schema may have.
-const STACK_BYTES: usize = 256 << 20;
+use crate::{cancellation::check_cancelled, quoting::brief, schema};
 
 /// llguidance numbers the symbols of a grammar in 16 bits, and adds a few of its own.
 const MAX_SYMBOLS: usize = 65_500;
@@ -119,11 +113,9 @@ impl GrammarCompiler {
     /// Compiles the constraints of a reply. If they cannot be enforced, the error names the schema and the keyword at
     /// fault.
     pub fn compile(&self, constraints: &ReplyConstraints, stop_ids: &[u32]) -> Result<GrammarMatcher> {
-        let compile = || self.compile_on_this_thread(constraints, stop_ids);
-        thread::scope(|scope| match thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, compile) {
-            Ok(thread) => thread.join().unwrap_or_else(|panic| resume_unwind(panic)),
-            Err(cause) => Err(error!(Runtime, "cannot start a thread to compile the schema: {cause}")),
-        })
+        let tools = constraints.call_format.iter().flat_map(|format| format.tools.iter()).map(|(_, tool)| &tool.0);
+        let values = tools.chain(constraints.schema).flat_map(schema::all_within).count();
+        compile_thread::run(values, || self.compile_on_this_thread(constraints, stop_ids))
     }
 
     fn compile_on_this_thread(&self, constraints: &ReplyConstraints, stop_ids: &[u32]) -> Result<GrammarMatcher> {
@@ -135,6 +127,7 @@ impl GrammarCompiler {
         let mut tried = String::new();
         let mut failure = String::new();
         for relax_schema in attempts {
+            check_cancelled()?;
             let mut schemas = Schemas::new(relax_schema);
             let grammar = match constraints.write(&mut schemas) {
                 Err(_) if schemas.has_lenient_failure => continue,
@@ -156,6 +149,7 @@ impl GrammarCompiler {
 
     /// Compiles a prepared schema, to see whether it can be.
     fn try_alone(&self, schema: Value, notation: Notation) -> Result<(), String> {
+        check_cancelled().map_err(|cause| cause.to_string())?;
         check::check(&schema)?;
         let mut writer = LarkWriter::default();
         let rule = value::write(&mut writer, schema, notation)?;
@@ -164,11 +158,13 @@ impl GrammarCompiler {
 
     fn start(&self, grammar: &str, stop_ids: &[u32]) -> Result<GrammarMatcher, String> {
         let create = || {
+            check_cancelled()?;
             let text = GrammarInit::Serialized(TopLevelGrammar::from_lark(grammar.into()));
             let (mut rules, lexer) = text.to_internal(None, self.factory.limits().clone())?;
             if rules.num_symbols() > MAX_SYMBOLS {
                 rules = rules.optimize();
             }
+            check_cancelled()?;
             let fits = rules.num_symbols() <= MAX_SYMBOLS;
             fits.then(|| self.factory.create_parser_from_init_default(GrammarInit::Internal(rules, lexer))).transpose()
         };

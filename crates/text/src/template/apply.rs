@@ -342,7 +342,7 @@ fn allowed_calls(
     // If no tool may be called, the grammar is still needed to keep the call tag out of the text.
     (!tools.is_empty() || (follows_text && !chat.tools.is_empty())).then(|| ToolCallFormat {
         syntax,
-        tools,
+        tools: tools.into(),
         forced: chat.tool_choice.is_forced(),
         single: is_named || chat.single_tool_call,
         follows_text,

@@ -194,12 +194,17 @@ pub struct ToolCall {
 #[derive(Clone)]
 pub struct ToolCallFormat {
     pub(crate) syntax: Arc<CallSyntax>,
-    /// The tools that may be called, each with its index in the request.
-    pub(crate) tools: Vec<(usize, Tool)>,
+    /// The tools that may be called, each with its index in the request. All the choices of a request share them.
+    pub(crate) tools: Arc<[(usize, Tool)]>,
     /// Whether the reply must consist of calls.
     pub(crate) forced: bool,
     /// Whether there may be at most one call.
     pub(crate) single: bool,
     /// Whether free text may come first.
     pub(crate) follows_text: bool,
+}
+
+/// A tool as the JSON that a chat template gets.
+pub fn tool_json(tool: &Tool) -> &Value {
+    &tool.0
 }

@@ -84,7 +84,12 @@ pub async fn read_form(body: Bytes, boundary: String) -> Result<AudioForm> {
                 "the form has over 64 fields, or text of over 1 MiB; send less",
             ));
         }
-        let invalid = |problem: &str| ApiError::invalid_param(&name, format!("`{name}` {problem}"));
+        let invalid = |problem: &str| {
+            let error = ApiError::invalid_param(&name, format!("`{name}` {problem}"));
+            // `param` is logged, so it may not be a name that the client made up.
+            let is_known = ["file", "model", "language", "prompt", "response_format"].contains(&&*name);
+            ApiError { param: error.param.filter(|_| is_known), ..error }
+        };
         if name == "file" {
             if file.replace(bytes).is_some() {
                 return Err(invalid("is given twice; send one file in a request"));

@@ -38,9 +38,13 @@ pub fn settings(body: &JsonField, limit: &[&str], served: &ServedModel) -> Resul
     settings.max_tokens = body.any(limit).count(1..=i64::MAX)?;
     let bias = body.get("logit_bias");
     let vocabulary = served.model.info().vocabulary;
+    let mut biased = HashSet::new();
     for key in bias.map()?.into_iter().flat_map(|map| map.keys()) {
         let id = key.parse().ok().filter(|&id: &u32| (id as usize) < vocabulary);
         let id = id.ok_or_else(|| bias.invalid(&format!("must have token ids below {vocabulary} as its keys")))?;
+        if !biased.insert(id) {
+            return Err(bias.invalid(&format!("has two keys for the token id {id}; keep one")));
+        }
         // A key may have any number of leading zeros, so an error shows the parsed id and not the key.
         let field = JsonField { value: &bias.value[key], path: format!("logit_bias.{id}") };
         settings.logit_bias.extend(field.number(-100.0..=100.0)?.map(|bias| (id, bias)));

@@ -299,7 +299,7 @@ fn a_chain_that_would_overflow_the_stack_is_refused() {
     assert!(answering(long).is_err_and(|error| error.to_string().contains("depths of its references")));
     assert!(answering(tuple).is_err_and(|error| error.to_string().contains("too long a chain")));
     let write = || value::write(&mut LarkWriter::default(), combined, Notation::Answer);
-    let written = thread::Builder::new().stack_size(STACK_BYTES).spawn(write).unwrap().join().unwrap();
+    let written = compile_thread::run(0, || Ok(write())).unwrap();
     assert!(written.is_err_and(|cause| cause.contains("too long a chain")));
 }
 
