@@ -118,7 +118,9 @@ impl Settings {
             frequency_penalty: self.frequency_penalty.or(defaults.frequency_penalty),
             ..Self::default()
         };
-        filled.validate().map_err(|cause| error!(Model, "the model's default {cause}; set a value of your own"))?;
+        filled
+            .validate()
+            .map_err(|cause| error!(Model, "the model's default {cause}; set a value of your own").public())?;
         Ok(SamplingParams {
             temperature: self.temperature.unwrap_or(default_temperature),
             top_k: self.top_k.or(defaults.top_k).unwrap_or(0),
@@ -136,7 +138,9 @@ impl Settings {
     pub(crate) fn stop_strings(&self, config: &GenerationConfig) -> Result<Vec<String>> {
         let stop = if self.stop.is_empty() && !self.ignore_eos { &config.stop_strings } else { &self.stop };
         let filled = Self { stop: stop.clone(), ..Self::default() };
-        filled.validate().map_err(|cause| error!(Model, "in the model's `stop_strings`, {cause}; set your own"))?;
+        filled
+            .validate()
+            .map_err(|cause| error!(Model, "in the model's `stop_strings`, {cause}; set your own").public())?;
         Ok(filled.stop)
     }
 }
@@ -148,7 +152,7 @@ pub(crate) fn check_samplers(sampling: &SamplingParams, config: &GenerationConfi
     }
     let remedy = "set the temperature to 0, or remove that key";
     if let Some(setting) = &config.unsupported_sampler {
-        return Err(error!(Model, "the model's sampling is not supported, since {setting}; {remedy}"));
+        return Err(error!(Model, "the model's sampling is not supported, since {setting}; {remedy}").public());
     }
     let Some(order) = &config.sampler_order else { return Ok(()) };
     let ours = [
@@ -163,12 +167,14 @@ pub(crate) fn check_samplers(sampling: &SamplingParams, config: &GenerationConfi
     for (index, &first) in active.iter().enumerate() {
         // The temperature changes no token's rank, so top-k may come on either side of it.
         let is_in_order = |&later: &&str| place(first) < place(later) || (first, later) == ("temperature", "top_k");
-        ensure!(
-            place(first).is_some() && active[index + 1..].iter().all(is_in_order),
-            Model,
-            "the model's sampling order, `general.sampling.sequence` in the GGUF file, differs from the supported order, which is {}; {remedy}",
-            active.join(";")
-        );
+        if place(first).is_none() || !active[index + 1..].iter().all(is_in_order) {
+            let error = error!(
+                Model,
+                "the model's sampling order, `general.sampling.sequence` in the GGUF file, differs from the supported order, which is {}; {remedy}",
+                active.join(";")
+            );
+            return Err(error.public());
+        }
     }
     Ok(())
 }

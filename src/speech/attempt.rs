@@ -5,7 +5,7 @@ use std::sync::{Arc, atomic::AtomicBool};
 
 use flate2::{Compress, Compression, FlushCompress};
 use tokenmill_audio::RATE;
-use tokenmill_core::{Result, ensure, error};
+use tokenmill_core::{Field, Result, error};
 use tokenmill_engine::{EncoderInput, Handle, Request, Sampler, StopReason};
 
 use super::{
@@ -103,16 +103,17 @@ pub(super) struct Recognizer {
 impl Recognizer {
     pub fn new(speech: Arc<SpeechModel>, settings: &SpeechSettings, is_cancelled: Arc<AtomicBool>) -> Result<Self> {
         let prompt = settings.prompt.as_deref().unwrap_or_default().trim();
-        ensure!(prompt.len() <= 1 << 20, InvalidInput, "the prompt is over the limit of 1 MiB; shorten it");
+        if prompt.len() > 1 << 20 {
+            return Err(error!(InvalidInput, "the prompt is over the limit of 1 MiB; shorten it").about(Field::Prompt));
+        }
         let (known, can_translate) = match &speech.family {
             AsrFamily::Whisper(whisper) => (whisper.known_languages(), whisper.is_multilingual()),
             AsrFamily::Qwen(_) => (Qwen::languages(), false),
         };
-        ensure!(
-            can_translate || !settings.translate,
-            InvalidInput,
-            "this model cannot translate; use a multilingual Whisper"
-        );
+        if settings.translate && !can_translate {
+            let error = error!(InvalidInput, "this model cannot translate; use a multilingual Whisper");
+            return Err(error.about(Field::Translate));
+        }
         let language = settings.spoken()?.map(|spoken| spoken.among(&known)).transpose()?;
         let mut recognizer = Self {
             language: language.or(known.first().copied().filter(|_| known.len() == 1)),
@@ -133,11 +134,11 @@ impl Recognizer {
                 let ids = tokenizer.encode_for_context(&text, context)?;
                 let len = ids.len();
                 let most = (context / 2).saturating_sub(1);
-                ensure!(
-                    len <= most,
-                    InvalidInput,
-                    "the prompt has {len} tokens, and this model takes {most}; shorten it"
-                );
+                if len > most {
+                    let error =
+                        error!(InvalidInput, "the prompt has {len} tokens, and this model takes {most}; shorten it");
+                    return Err(error.about(Field::Prompt));
+                }
                 let defaults = whisper.defaults(language.is_some() || settings.translate);
                 recognizer.language =
                     recognizer.language.or(defaults.language.filter(|_| !settings.asks_for_detection()));
@@ -169,6 +170,7 @@ impl Recognizer {
                 InvalidInput,
                 "the prompt takes {len} of {context} positions, which leaves none for audio; shorten it"
             )
+            .about(Field::Prompt)
         })
     }
 
@@ -246,7 +248,9 @@ impl Recognizer {
     /// Waits for an attempt.
     pub fn receive(&mut self, submitted: &Submitted) -> Result<Attempt> {
         let (result, reason) = submitted.handle.recv()?;
-        ensure!(reason != StopReason::Cancelled, Runtime, "the engine gave no transcript; load the model again");
+        if reason == StopReason::Cancelled {
+            return Err(error!(Runtime, "the engine gave no transcript; load the model again").public());
+        }
         let compression_ratio = self.compression_ratio(self.text(&result.ids).as_bytes());
         let loops = match self.thresholds.token_compression {
             // Transformers compresses the token ids, each in as few bytes as the vocabulary allows.

@@ -1,6 +1,6 @@
 //! The languages that speech models know, by code and by English name.
 
-use tokenmill_core::{Result, error};
+use tokenmill_core::{Field, Result, error};
 
 /// Whisper's, in the order of its tokens, and Qwen3-ASR's name for Tagalog.
 const LANGUAGES: &str = "en English,zh Chinese,de German,es Spanish,ru Russian,ko Korean,fr French,ja Japanese,\
@@ -51,6 +51,7 @@ impl Language {
                 InvalidInput,
                 "this model does not know the language {}; use another model, or one of: {codes}", self.name
             )
+            .about(Field::Language)
         })
     }
 }

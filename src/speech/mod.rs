@@ -21,7 +21,7 @@ use std::{
 };
 
 use tokenmill_audio::Decoder;
-use tokenmill_core::{AudioShape, Result, ensure, error};
+use tokenmill_core::{AudioShape, Field, Result, ensure, error};
 use tokenmill_engine::Engine;
 
 use crate::{ModelInfo, Tokenizer};
@@ -114,6 +114,7 @@ impl SpeechSettings {
         let unknown = |text: &str| {
             let text = String::from_iter(text.chars().take(40));
             error!(InvalidInput, "language {text:?} is unknown; give a code such as de, or a name such as German")
+                .about(Field::Language)
         };
         given.map(|text| languages::Language::find(text).ok_or_else(|| unknown(text))).transpose()
     }

@@ -56,6 +56,7 @@ pub struct Transcription {
     /// How the audio ended, once it has.
     ending: Option<Result<()>>,
     transcript: Transcript,
+    has_warned_of_damage: bool,
     /// The segments that have been handed out.
     delivered: usize,
     failure: Option<Error>,
@@ -78,6 +79,7 @@ impl Transcription {
             detected: Votes::default(),
             spoken: Votes::default(),
             ending: None,
+            has_warned_of_damage: false,
             delivered: 0,
             failure: None,
         })
@@ -160,12 +162,13 @@ impl Transcription {
     }
 
     fn warn_of_damage(&mut self) {
-        const DAMAGED: &str = "the audio is damaged";
-        let warnings = &mut self.transcript.warnings;
         if let Some(time) = self.segmenter.decoder().first_damage()
-            && !warnings.iter().any(|warning| warning.starts_with(DAMAGED))
+            && !self.has_warned_of_damage
         {
-            warnings.push(format!("{DAMAGED}, first at {time:.1} s, so words may be missing"));
+            self.has_warned_of_damage = true;
+            self.transcript
+                .warnings
+                .push(format!("the audio is damaged, first at {time:.1} s, so words may be missing"));
         }
     }
 

@@ -1,7 +1,7 @@
 //! Checks a prompt against its settings, and submits it for generation. Several choices for one prompt (`n` in the
 //! OpenAI API) share its tokens and its compiled grammar.
 
-use tokenmill_core::{PAGE_SIZE, Result, error};
+use tokenmill_core::{Field, PAGE_SIZE, Result, error};
 use tokenmill_engine::{CacheScope, Request, Sampler, SamplingParams};
 use tokenmill_models::{SamplingDefaults, TokenRules};
 use tokenmill_text::{Detokenizer, GrammarMatcher, PreparedPrompt, ReplyConstraints, ReplyStart, check_cancelled};
@@ -191,13 +191,19 @@ fn check_needs_for_logits(
         (sampling.has_penalties(), "a penalty"),
         (!settings.logit_bias.is_empty(), "a logit bias"),
         (settings.log_probabilities.is_some(), "log-probabilities"),
-        (settings.json_schema.is_some(), "a JSON schema"),
-        (may_call, "tools"),
-        (has_rules, "the bans and biases in its generation_config.json"),
     ] {
         if is_asked {
             model.require_logits(what)?;
         }
+    }
+    if settings.json_schema.is_some() {
+        model.require_logits("a JSON schema").map_err(|error| error.about(Field::Schema))?;
+    }
+    if may_call {
+        model.require_logits("tools")?;
+    }
+    if has_rules {
+        model.require_logits("the bans and biases in its generation_config.json")?;
     }
     Ok(())
 }

@@ -81,7 +81,9 @@ impl Task for EmbedTask {
     }
 
     fn finish(&mut self, _: StopReason, _: Timings) -> Self::Event {
-        self.embedding.take().ok_or_else(|| error!(Runtime, "the engine gave no embedding; load the model again"))
+        self.embedding
+            .take()
+            .ok_or_else(|| error!(Runtime, "the engine gave no embedding; load the model again").public())
     }
 }
 

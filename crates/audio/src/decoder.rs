@@ -11,7 +11,7 @@ use std::{
     },
 };
 
-use tokenmill_core::{Result, ensure, error};
+use tokenmill_core::{Field, Result, ensure, error};
 
 use crate::{
     RATE, SILENCE,
@@ -95,7 +95,7 @@ impl Decoder {
         if let Some(index) = index.filter(|&index| index >= count) {
             let name = self.name.replace(char::is_control, " ");
             let choices = if count == 1 { "0".into() } else { format!("0 to {}", count - 1) };
-            return Err(error!(InvalidInput, "{name} has no sound track {index}; give {choices}"));
+            return Err(error!(InvalidInput, "{name} has no sound track {index}; give {choices}").about(Field::Track));
         }
         match (self.unselected.take(), index) {
             (None, _) => Ok(()),

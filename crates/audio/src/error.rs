@@ -2,7 +2,7 @@
 
 use std::io;
 
-use tokenmill_core::{Error, error};
+use tokenmill_core::{Error, OptionName, error};
 
 pub(crate) type AudioResult<T> = Result<T, AudioError>;
 
@@ -41,8 +41,10 @@ impl AudioError {
         const FORMATS: &str = "WAV, FLAC, MP3, M4A, MP4, AAC, Ogg or WebM";
         const AGAIN: &str = "copy, download or record it again";
         let name = name.replace(char::is_control, " ");
-        match self {
-            Self::Io(cause) => error!(Io, "cannot read {name}: {cause}; check the path and that it can be read"),
+        let error = match self {
+            Self::Io(cause) => {
+                return error!(Io, "cannot read {name}: {cause}; check the path and that it can be read");
+            }
             Self::Empty => error!(Io, "{name} is empty; {AGAIN}"),
             Self::NoSamples => error!(Io, "{name} holds no samples; {AGAIN}"),
             Self::NoSound => error!(Io, "{name} has no sound track; use a recording with sound"),
@@ -53,11 +55,13 @@ impl AudioError {
                 Io,
                 "{name} uses {what}, which is not supported; convert it, as with `ffmpeg -i INPUT output.wav`"
             ),
-            Self::NeedsChoice(what) => error!(
-                Io,
-                "{name} has {what}; choose a track with --track, or convert it, as with `ffmpeg -i INPUT output.wav`"
+            Self::NeedsChoice(what) => error!(Io, "{name} has {what}").remedy(
+                "choose a track with {}, or convert it, as with `ffmpeg -i INPUT output.wav`",
+                &[OptionName::Track],
             ),
             Self::Damaged(what) => error!(Io, "{name} is damaged at {seconds:.2} s ({what}); {AGAIN}"),
-        }
+        };
+        // Whoever sent a recording may be told what is wrong with it, and can choose a track.
+        error.public()
     }
 }

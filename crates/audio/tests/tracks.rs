@@ -64,7 +64,7 @@ fn a_track_that_would_go_unheard_is_an_error() {
     let codec = file.windows(4).rposition(|name| name == b"Opus").unwrap();
     file[codec..codec + 4].copy_from_slice(b"ac-3");
     let message = decode(&file, None).unwrap_err().to_string();
-    assert!(message.contains("ac-3") && message.contains("--track"), "{message}");
+    assert!(message.contains("ac-3") && message.contains("`track`"), "{message}");
     assert!(decode(&file, Some(0)).is_ok());
 
     let joined = [fixture("celt.opus"), fixture("both.opus")].concat();

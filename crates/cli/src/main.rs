@@ -105,7 +105,7 @@ fn main() -> ExitCode {
             ExitCode::FAILURE
         }
         Err(Failure::Error(error)) => {
-            output::error(&error);
+            output::library_error(&error);
             if error.kind() == ErrorKind::InvalidInput { USAGE_ERROR.into() } else { ExitCode::FAILURE }
         }
     };
@@ -139,6 +139,7 @@ fn filter_panics() {
 
 /// Prints help unchanged, and a usage error on one line.
 fn explain_usage(error: &clap::Error) -> ExitCode {
+    // clap gives its message only as text, with the usage and a pointer to the help.
     let text = error.to_string();
     let Some(mistake) = text.strip_prefix("error: ") else {
         let _ = error.print();

@@ -8,6 +8,7 @@ use std::{
 
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use tokenmill::DownloadProgress;
+use tokenmill_server::flags::message_with_flags;
 
 use crate::{
     failure::{Failure, Outcome},
@@ -46,6 +47,11 @@ pub fn warn(warnings: &[String]) {
 
 pub fn error(message: &dyn Display) {
     log::message(Level::Error, &message.to_string().replace('\n', " "));
+}
+
+/// Prints an error, with flags in place of the library's names for options.
+pub fn library_error(cause: &tokenmill::Error) {
+    error(&message_with_flags(cause));
 }
 
 /// Prints rows with their columns aligned.

@@ -28,7 +28,7 @@ pub use batch::{Batch, CacheKind, Limits, PAGE_SIZE, SeqState, Span};
 pub use dequantize::{IQ4_VALUES, MXFP4_VALUES};
 pub use device::{Device, OpTime, PlanRunner, Runner, Segment, StateEdit, TRANSFERS, cannot_draft};
 pub use dtype::DType;
-pub use error::{Error, ErrorKind, Result};
+pub use error::{Error, ErrorKind, Field, OptionName, Result};
 pub use mapping::{Bytes, MappedFile, handle_sigbus};
 pub use op::{
     Activation, AttentionMask, Conv2dShape, Expert, GatedDeltaNet, LinearWeights, MAX_TAPS, Moe, Op, Projection,

@@ -103,7 +103,8 @@ impl Number for i32 {
 pub(crate) fn zeros<T: Pod>(shape: &[usize]) -> Result<Vec<T>> {
     let count = checked_count(shape)?;
     ensure!(count <= MAX_STORED, Model, "the shape {shape:?} is over the limit of {MAX_STORED} elements");
-    bytemuck::try_zeroed_vec(count).map_err(|()| error!(Runtime, "cannot get the memory for a tensor of {shape:?}"))
+    bytemuck::try_zeroed_vec(count)
+        .map_err(|()| error!(Runtime, "cannot get the memory for a tensor of {shape:?}").public())
 }
 
 #[derive(Clone, Debug)]

@@ -67,7 +67,7 @@ impl Engine {
             .name("tokenmill".into())
             .stack_size(STACK_BYTES)
             .spawn(move || engine_loop.run(&inbox))
-            .map_err(|cause| error!(Runtime, "cannot start the engine's thread: {cause}"))?;
+            .map_err(|cause| error!(Runtime, "cannot start the engine's thread: {cause}").public())?;
         Ok(Self { commands, thread: Some(thread), status, disk_failure, files: watched::distinct(files) })
     }
 

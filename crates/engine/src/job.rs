@@ -124,7 +124,7 @@ impl Sequence<Job> {
     fn process_row(&mut self, logits: &[f32], step_rows: &[&[f32]], context: usize) -> Result<()> {
         let Some(largest) = largest_finite(logits) else {
             let remedy = "its weights are probably damaged, so download it again";
-            return Err(error!(Model, "the model gave NaN or infinite logits; {remedy}"));
+            return Err(error!(Model, "the model gave NaN or infinite logits; {remedy}").public());
         };
         let index = self.job.rows_consumed;
         self.job.rows_consumed += 1;

@@ -68,5 +68,5 @@ impl<E> Drop for Outbox<E> {
 }
 
 pub(crate) fn engine_stopped() -> Error {
-    error!(Runtime, "the engine has stopped; load the model again")
+    error!(Runtime, "the engine has stopped; load the model again").public()
 }

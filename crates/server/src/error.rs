@@ -7,7 +7,7 @@ use axum::{
 use serde_json::{Value, json};
 use tokenmill::{Error, ErrorKind, internal};
 
-use crate::protocol::Protocol;
+use crate::{flags::message_with_flags, protocol::Protocol};
 
 pub type Result<T, E = ApiError> = std::result::Result<T, E>;
 
@@ -137,13 +137,8 @@ impl ApiError {
 
 /// Returns the message for the client, and the full message if the client's leaves out details of the server.
 fn disclose(error: &Error) -> (String, Option<Box<str>>) {
-    let full = error.to_string();
-    // The audio reader reports an upload as if it were a file, and names `--track` where a client has a form field.
-    if error.kind() == ErrorKind::Io && full.starts_with("the upload ") {
-        return (full.replace("--track", "`track`"), None);
-    }
-    let public = internal::public_message(error);
+    let message = internal::public_message(error);
     let is_about_request = matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::ContextOverflow);
-    let hidden = (!is_about_request && !full.starts_with(&public)).then(|| full.into());
-    (public, hidden)
+    let is_withheld = !is_about_request && error.public_text() != Some(&message);
+    (message, is_withheld.then(|| message_with_flags(error).into()))
 }

@@ -12,6 +12,7 @@
 
 pub mod cutoff;
 mod error;
+pub mod flags;
 mod http;
 mod ids;
 mod inference;
@@ -26,7 +27,7 @@ pub use axum::http::StatusCode;
 pub use error::ApiError;
 pub use http::{AccessControl, ApiKeys, Server, Signal, listen};
 pub use inference::{JsonRoute, ModelKind, ServedModel, aliases, name_matches};
-pub use json::{JsonField, MAX_BODY_BYTES, parse_json};
+pub use json::{JsonField, MAX_BODY_BYTES, parse_json_line};
 pub use logger::{LogLevel, Logger};
 pub use protocol::Protocol;
 pub use protocols::openai::tool_call_json;

@@ -2,7 +2,7 @@
 
 use std::{path::Path, sync::Arc};
 
-use tokenmill_core::{ErrorKind, Result, ensure, error};
+use tokenmill_core::{ErrorKind, Field, Result, ensure, error};
 use tokenmill_models::{GenerationConfig, TextConfig, read_text};
 
 use crate::{
@@ -166,11 +166,12 @@ impl TextProcessor {
             Prompt::Chat(chat) => {
                 let RenderedChat { text, reply_start, may_think, call_format, lost_tools } =
                     self.0.templates.apply_chat_template(chat, answer, &self.0.vocabulary)?;
-                ensure!(
-                    !lost_tools,
-                    InvalidInput,
-                    "this chat template has no place for tools; give them apart from the messages (--tools), and a built-in prompt describes them"
-                );
+                if lost_tools {
+                    let error = error!(InvalidInput, "this chat template has no place for tools");
+                    return Err(error.append(
+                        "; give them apart from the messages (--tools), and a built-in prompt describes them",
+                    ));
+                }
                 let tokens = self.encode_with_bos(&text, context)?;
                 Ok(PreparedPrompt { tokens, reply_start, may_think, call_format })
             }
@@ -194,11 +195,13 @@ impl TextProcessor {
         let vocabulary = &self.0.vocabulary;
         let Some(context) = context.filter(|_| text.len() > MAX_COUNTED_BYTES) else { return vocabulary.encode(text) };
         let check = |min_tokens: usize| {
-            ensure!(
-                min_tokens <= context,
-                ContextOverflow,
-                "the prompt has at least {min_tokens} tokens, and the context holds {context}; shorten the prompt"
-            );
+            if min_tokens > context {
+                let error = error!(
+                    ContextOverflow,
+                    "the prompt has at least {min_tokens} tokens, and the context holds {context}; shorten the prompt"
+                );
+                return Err(error.about(Field::Prompt));
+            }
             Ok(())
         };
         check(text.len() / vocabulary.longest_token())?;
@@ -210,7 +213,7 @@ impl TextProcessor {
     /// As [`Self::encode`], for the prompt of a transcript. The caller must still check that the ids fit.
     pub fn encode_for_context(&self, text: &str, context: usize) -> Result<Vec<u32>> {
         self.encode_within(&self.0.vocabulary.escape_special(text), Some(context)).map_err(|cause| match cause.kind() {
-            ErrorKind::ContextOverflow => error!(InvalidInput, "{cause}"),
+            ErrorKind::ContextOverflow => cause.with_kind(ErrorKind::InvalidInput),
             _ => cause,
         })
     }

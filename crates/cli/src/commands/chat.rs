@@ -78,7 +78,7 @@ impl Session {
                     Ok(false) => return Ok(()),
                     // The user can try something else.
                     Err(Failure::Error(error)) => {
-                        output::error(&error);
+                        output::library_error(&error);
                         note!("{HELP}");
                     }
                     Err(failure) => return Err(failure),

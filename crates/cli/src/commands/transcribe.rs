@@ -134,7 +134,7 @@ pub fn run(args: &Args) -> Outcome {
         };
         match outcome {
             Err(Failure::Error(error)) if error.kind() == ErrorKind::Io => {
-                output::error(&error);
+                output::library_error(&error);
                 has_failed = true;
             }
             other => other?,

@@ -22,6 +22,7 @@ impl<T: Pod> Buffer<T> {
         let mapping = (bytes > 0).then(|| MmapMut::map_anon(bytes)).transpose().map_err(|cause| {
             let size = bytes.div_ceil(1 << 20);
             error!(Runtime, "cannot get {size} MiB of memory ({cause}); use a smaller model, quantization or context")
+                .public()
         })?;
         Ok(Self { mapping, items: PhantomData })
     }

@@ -88,7 +88,7 @@ impl ThreadPool {
             let worker = thread::Builder::new()
                 .name(format!("tokenmill-{queue}"))
                 .spawn(move || state.serve(queue, &mut scratch))
-                .map_err(|cause| error!(Runtime, "cannot start {threads} threads ({cause}); use fewer"))?;
+                .map_err(|cause| error!(Runtime, "cannot start {threads} threads ({cause}); use fewer").public())?;
             pool.workers.push(worker);
         }
         Ok(pool)

@@ -97,7 +97,7 @@ impl Reader {
         let thread = thread::Builder::new()
             .name("tokenmill-read".into())
             .spawn(serve)
-            .map_err(|cause| error!(Runtime, "cannot start the reader's thread: {cause}"))?;
+            .map_err(|cause| error!(Runtime, "cannot start the reader's thread: {cause}").public())?;
         Ok(Self {
             thread: Some((request_sender, thread)),
             filled: Mutex::new(filled),

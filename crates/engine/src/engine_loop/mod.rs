@@ -98,7 +98,7 @@ impl EngineLoop {
 
     fn add_request(&mut self, request: Request, task: Box<dyn DynTask>) {
         if self.scheduler.sequences().len() >= MAX_REQUESTS {
-            task.fail(error!(Runtime, "{MAX_REQUESTS} requests are already waiting; try again later"));
+            task.fail(error!(Runtime, "{MAX_REQUESTS} requests are already waiting; try again later").public());
             return;
         }
         let output_rows = task.output_rows(request.tokens.len());

@@ -13,7 +13,7 @@ impl EngineLoop {
     /// Nothing that the panic may have left half done is trusted. So the prefix cache in memory is emptied, and the
     /// remaining requests are recomputed from their tokens, as after a preemption.
     pub(super) fn restart(&mut self, panic: &(dyn Any + Send)) {
-        let error = error!(Runtime, "the engine met a fault and was restarted; try again");
+        let error = error!(Runtime, "the engine met a fault and was restarted; try again").public();
         for (index, sequence) in self.scheduler.sequences_mut().iter_mut().enumerate() {
             let is_suspect = self.in_flight.is_empty() || self.in_flight.contains(&index);
             if is_suspect && !sequence.is_finished() {
@@ -27,7 +27,7 @@ impl EngineLoop {
         self.panics += 1;
         if self.panics >= MAX_PANICS {
             let cause = first_line(panic).unwrap_or("no message");
-            let failure = error!(Runtime, "the engine fails in every step ({cause}); load the model again");
+            let failure = error!(Runtime, "the engine fails in every step ({cause}); load the model again").public();
             *self.status.failure.lock().unwrap_or_else(PoisonError::into_inner) = Some(failure);
         }
     }

@@ -16,6 +16,7 @@ use axum::{
 use futures_util::stream;
 use serde_json::json;
 use tokenmill::{Audio, ErrorKind, Segment, SpeechSettings, Transcript, Transcription, internal};
+use tokenmill_core::Field;
 use tokio::sync::mpsc;
 
 use super::{
@@ -124,12 +125,18 @@ async fn respond(
     Err(ApiError::panicked())
 }
 
-/// The error for the client. Unless the server is at fault, it names a field of the form, judged by the wording.
+/// The error for the client. Unless the server is at fault, it names a field of the form.
 fn api_error(metrics: &RequestMetrics, error: &tokenmill::Error) -> ApiError {
-    let named = [("sound track", "track"), ("language", "language"), ("prompt", "prompt"), ("translate", "model")];
-    let named = named.into_iter().find(|(word, _)| error.kind() != ErrorKind::Io && error.to_string().contains(word));
+    let param = match error.field() {
+        Some(Field::Track) => "track",
+        Some(Field::Language) => "language",
+        Some(Field::Prompt) => "prompt",
+        // The route asks for the translation, so it is the model that must change.
+        Some(Field::Translate) => "model",
+        _ => "file",
+    };
     if matches!(error.kind(), ErrorKind::Io | ErrorKind::InvalidInput) && metrics.served.check_health().is_ok() {
-        ApiError::with_param(error, named.map_or("file", |(_, field)| field))
+        ApiError::with_param(error, param)
     } else {
         metrics.api_error(error)
     }

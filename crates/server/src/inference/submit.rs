@@ -1,7 +1,8 @@
 //! Submits requests to a model's engine. The HTTP routes and the offline path share this.
 
 use futures_util::future::try_join_all;
-use tokenmill::{ErrorKind, Model, Stream, internal};
+use tokenmill::{Model, Stream, internal};
+use tokenmill_core::Field;
 
 use super::{models::ServedModel, request::GenerateRequest, request_budget, reservation::Reservation};
 use crate::error::{ApiError, Result};
@@ -21,19 +22,15 @@ pub fn generate(request: &mut GenerateRequest, served: &ServedModel, memory: &mu
     Ok(prepared.start(request.choices))
 }
 
-/// The request's field that an error is about, judged by its wording. The default is the prompt.
+/// What the request's protocol calls the field that an error is about. The default is the prompt.
 fn param_of(error: &tokenmill::Error, request: &GenerateRequest) -> &'static str {
-    let message = error.to_string();
-    if error.kind() != ErrorKind::InvalidInput || message.contains("refuses these") {
-        return request.prompt_field;
+    match error.field() {
+        Some(Field::ToolChoice) => "tool_choice",
+        Some(Field::Tools) => "tools",
+        Some(Field::Schema) => request.schema_field,
+        Some(Field::TemplateVariables) => "chat_template_kwargs",
+        _ => request.prompt_field,
     }
-    let params = [
-        ("`tool_choice`", "tool_choice"),
-        ("`tools", "tools"),
-        ("schema", request.schema_field),
-        ("variable", "chat_template_kwargs"),
-    ];
-    params.into_iter().find(|(word, _)| message.contains(word)).map_or(request.prompt_field, |(_, param)| param)
 }
 
 /// Submits all the texts at once, so that the engine batches them, and returns their embeddings.

@@ -6,6 +6,6 @@ mod text;
 mod value;
 
 pub use field::JsonField;
-pub use parse::{MAX_BODY_BYTES, parse_json};
+pub use parse::{MAX_BODY_BYTES, parse_json, parse_json_line};
 pub use text::{JsonList, JsonText, RawJson};
 pub use value::{json_response, merged, short_float, with_list};

@@ -13,6 +13,15 @@ const MAX_VALUES: usize = 1 << 20;
 
 /// Parses a request. `subject` is what an error calls the text, such as "the body".
 pub fn parse_json(bytes: &[u8], subject: &str) -> Result<Value> {
+    parse(bytes, subject, false)
+}
+
+/// Parses a line of a batch file. An error gives only the column, since serde_json would call every line the first.
+pub fn parse_json_line(bytes: &[u8]) -> Result<Value> {
+    parse(bytes, "the line", true)
+}
+
+fn parse(bytes: &[u8], subject: &str, is_line: bool) -> Result<Value> {
     let text = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes);
     if !tokenmill_models::json_fits(text, MAX_VALUES) {
         return Err(ApiError::new(
@@ -21,7 +30,12 @@ pub fn parse_json(bytes: &[u8], subject: &str) -> Result<Value> {
         ));
     }
     let mut json = serde_json::from_slice(text).map_err(|cause| {
-        let message = match cause.to_string() {
+        // serde_json has no code for these causes, and gives no message without its position.
+        let mut cause = cause.to_string();
+        if is_line {
+            cause = cause.replace(" at line 1 column ", " at column ");
+        }
+        let message = match cause {
             cause if cause.starts_with("recursion limit") => {
                 format!("{subject} is nested more than 127 deep; flatten it")
             }

@@ -6,7 +6,7 @@ mod size;
 use std::{collections::HashSet, path::Path};
 
 use serde_json::{Map, Value};
-use tokenmill_core::{Result, ensure, error};
+use tokenmill_core::{Field, Result, ensure, error};
 use tokenmill_models::{keep_digits_of_calls, parse_object, read_text};
 
 pub use message::Message;
@@ -164,7 +164,9 @@ impl Chat {
     }
 
     fn validate(&self, answer: AnswerFormat) -> Result<()> {
-        ensure!(self.tools.len() <= MAX_TOOLS, InvalidInput, "there may be at most {MAX_TOOLS} `tools`");
+        if self.tools.len() > MAX_TOOLS {
+            return Err(error!(InvalidInput, "there may be at most {MAX_TOOLS} `tools`").about(Field::Tools));
+        }
         ChatSize::check_messages(self.messages.len())?;
         let messages = self.messages.iter().map(|it| &it.0);
         let tools = self.tools.iter().map(|it| &it.0);
@@ -174,27 +176,23 @@ impl Chat {
         }
         let mut names = HashSet::new();
         if let Some(duplicate) = self.tools.iter().map(Tool::name).find(|&name| !names.insert(name)) {
-            return Err(error!(InvalidInput, "two `tools` are named `{duplicate}`; rename one"));
+            return Err(error!(InvalidInput, "two `tools` are named `{duplicate}`; rename one").about(Field::Tools));
         }
-        if let ToolChoice::Named(name) = &self.tool_choice {
-            ensure!(
-                names.contains(&**name),
-                InvalidInput,
-                "`tool_choice` names `{}`, which is not among the `tools`",
-                quoted(name)
-            );
+        if let ToolChoice::Named(name) = &self.tool_choice
+            && !names.contains(&**name)
+        {
+            let error = error!(InvalidInput, "`tool_choice` names `{}`, which is not among the `tools`", quoted(name));
+            return Err(error.about(Field::ToolChoice));
         }
         let is_forced = self.tool_choice.is_forced();
-        ensure!(
-            !is_forced || !names.is_empty(),
-            InvalidInput,
-            "`tool_choice` requires a call, but there are no `tools`"
-        );
+        if is_forced && names.is_empty() {
+            let error = error!(InvalidInput, "`tool_choice` requires a call, but there are no `tools`");
+            return Err(error.about(Field::ToolChoice));
+        }
         if let Some(name) = RESERVED_VARIABLES.iter().find(|&&name| self.variables.contains_key(name)) {
-            return Err(error!(
-                InvalidInput,
-                "the template's variable `{name}` is made from the chat, and cannot be set"
-            ));
+            let error =
+                error!(InvalidInput, "the template's variable `{name}` is made from the chat, and cannot be set");
+            return Err(error.about(Field::TemplateVariables));
         }
         if self.continues {
             let last =
@@ -204,11 +202,13 @@ impl Chat {
                 InvalidInput,
                 "only an assistant's answer that ends the `messages` can be continued"
             );
-            ensure!(
-                !is_forced && answer == AnswerFormat::Text,
-                InvalidInput,
-                "an answer that is already begun cannot be held to a schema or a `tool_choice`"
-            );
+            if is_forced || answer != AnswerFormat::Text {
+                let error = error!(
+                    InvalidInput,
+                    "an answer that is already begun cannot be held to a schema or a `tool_choice`"
+                );
+                return Err(error.about(Field::ToolChoice));
+            }
         }
         Ok(())
     }

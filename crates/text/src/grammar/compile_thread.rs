@@ -55,7 +55,7 @@ pub(super) fn run<T: Send>(values: usize, compile: impl FnOnce() -> Result<T> + 
     let compile = || cancellable(is_cancelled, compile);
     thread::scope(|scope| match thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, compile) {
         Ok(thread) => thread.join().unwrap_or_else(|panic| resume_unwind(panic)),
-        Err(cause) => Err(error!(Runtime, "cannot start a thread to compile the schema: {cause}")),
+        Err(cause) => Err(error!(Runtime, "cannot start a thread to compile the schema: {cause}").public()),
     })
 }
 

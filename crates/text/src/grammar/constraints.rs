@@ -1,7 +1,7 @@
 //! Writes the grammar of a whole reply: unconstrained reasoning, then text, a JSON value or tool calls.
 
 use serde_json::Value;
-use tokenmill_core::Result;
+use tokenmill_core::{Field, Result};
 
 use super::{
     calls::Calls,
@@ -39,10 +39,13 @@ impl ReplyConstraints<'_> {
         let mut value = None;
         if let Some(schema) = self.schema {
             let label = "the JSON schema";
-            value = Some(schemas.write(&mut writer, &read_wrapped(schema, label)?, Notation::Answer, label, false)?);
+            let rule = read_wrapped(schema, label)
+                .and_then(|schema| schemas.write(&mut writer, &schema, Notation::Answer, label, false));
+            value = Some(rule.map_err(|error| error.about(Field::Schema))?);
         }
         let call_format = self.call_format.filter(|call_format| !call_format.tools.is_empty());
-        let calls = call_format.map(|call_format| Calls::write(&mut writer, schemas, call_format)).transpose()?;
+        let calls = call_format.map(|call_format| Calls::write(&mut writer, schemas, call_format));
+        let calls = calls.transpose().map_err(|error| error.about(Field::Tools))?;
         let is_forced = self.call_format.is_some_and(|call_format| call_format.forced);
         let start = if value.is_none() && !is_forced {
             self.free_reply(&mut writer, calls.as_ref())

@@ -31,7 +31,7 @@ use llguidance::{
     toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv},
 };
 use serde_json::Value;
-use tokenmill_core::{Result, error};
+use tokenmill_core::{Field, Result, error};
 
 pub use constraints::ReplyConstraints;
 use lark::LarkWriter;
@@ -93,8 +93,9 @@ impl GrammarCompiler {
             let tokens: TokEnv = Arc::new(TrieTokenizer(TokTrie::from(&TokRxInfo::new(end + 1, end), &token_bytes)));
             ParserFactory::new_simple(&tokens)
         });
-        let mut factory = factory
-            .map_err(|_| error!(Model, "this vocabulary cannot follow a grammar; drop the schema and the tools"))?;
+        let mut factory = factory.map_err(|_| {
+            error!(Model, "this vocabulary cannot follow a grammar; drop the schema and the tools").public()
+        })?;
         let limits = factory.quiet().limits_mut();
         // Otherwise errors would quote the reply.
         limits.verbose_errors = false;
@@ -141,10 +142,15 @@ impl GrammarCompiler {
             tried = grammar;
             for strict in schemas.strict {
                 let notation = if strict.is_answer { Notation::Answer } else { Notation::Arguments };
-                self.try_alone(strict.schema, notation).map_err(|cause| schema::refusal(&strict.label, &cause))?;
+                let field = if strict.is_answer { Field::Schema } else { Field::Tools };
+                self.try_alone(strict.schema, notation)
+                    .map_err(|cause| schema::refusal(&strict.label, &cause).about(field))?;
             }
         }
-        Err(schema::refusal(if constraints.schema.is_some() { "the schema" } else { "the list of `tools`" }, &failure))
+        Err(match constraints.schema {
+            Some(_) => schema::refusal("the schema", &failure).about(Field::Schema),
+            None => schema::refusal("the list of `tools`", &failure).about(Field::Tools),
+        })
     }
 
     /// Compiles a prepared schema, to see whether it can be.
@@ -173,7 +179,7 @@ impl GrammarCompiler {
     }
 }
 
-/// Rewords an error of llguidance for a user.
+/// Rewords an error of llguidance for a user. Its errors are only text, so they are told apart by their wording.
 fn describe(cause: &impl std::fmt::Display) -> String {
     match cause.to_string() {
         text if text.starts_with("panic: ") => "a keyword in it has a value that cannot be read".into(),

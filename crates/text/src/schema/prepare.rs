@@ -59,6 +59,8 @@ fn no_keyword(key: &str) -> String {
 /// The error for a schema that cannot be enforced. It names the keyword at fault where llguidance's `cause` does not.
 pub(crate) fn refusal(label: &str, cause: &str) -> Error {
     let cause = &*brief(&cause);
+    // The errors of llguidance and of `referencing` arrive as text, so they are told apart by their wording. A cause that
+    // starts with a keyword needs no other.
     let cause = match cause {
         _ if cause.starts_with('`') => cause.to_owned(),
         _ if cause.starts_with("oneOf") => "the forms of a `oneOf` overlap, so use `anyOf`".to_owned(),

@@ -80,7 +80,9 @@ impl ChatTemplates {
     pub fn pick(&self, for_tools: bool) -> Result<&Template> {
         let named = |wanted: &str| self.named.iter().find(|(name, _)| name == wanted).map(|(_, template)| template);
         named("tool_use").filter(|_| for_tools).or_else(|| named("default")).ok_or_else(|| {
-            error!(Model, "this model has no chat template; use a raw prompt (--raw) or give one (--chat-template)")
+            error!(Model, "this model has no chat template")
+                .public()
+                .append("; use a raw prompt (--raw) or give one (--chat-template)")
         })
     }
 
@@ -232,11 +234,10 @@ impl ChatTemplates {
         variables.extend(think.map(|think| ("enable_thinking".into(), think.into())));
         let rendered = long_numbers.restore(self.render(template, variables, vocabulary)?);
         let mut text = splices.apply(rendered, |lead| vocabulary.escape_special(lead).into_owned());
-        ensure!(
-            !text.trim().is_empty(),
-            Model,
-            "the chat template gave an empty prompt; give another (--chat-template)"
-        );
+        if text.trim().is_empty() {
+            let error = error!(Model, "the chat template gave an empty prompt");
+            return Err(error.public().append("; give another (--chat-template)"));
+        }
 
         let can_think = self.can_think(vocabulary);
         let tags = self.reasoning_tags;

@@ -6,7 +6,7 @@ use minijinja::{ErrorKind, value::Serde};
 use serde_json::{Map, Value};
 use tokenmill_core::{Error, Result, error};
 
-use super::{limits, python, sandbox};
+use super::{abort::Abort, python, sandbox};
 use crate::quoting::relayed;
 
 /// The CPU time that one rendering may take. Published templates take milliseconds.
@@ -47,16 +47,20 @@ impl Template {
 
     fn explain(&self, cause: &minijinja::Error) -> Error {
         let detail = cause.detail().unwrap_or_default();
-        if let Some(reason) = detail.strip_prefix(python::RAISED) {
-            return error!(InvalidInput, "the chat template refuses these messages: {}", relayed(reason));
+        let abort = Abort::of(cause);
+        if abort == Some(Abort::Raised) {
+            return error!(InvalidInput, "the chat template refuses these messages: {}", relayed(detail));
         }
-        let problem = match (detail.strip_prefix(limits::EXCEEDED), cause.kind()) {
-            (Some(excess), _) => relayed(excess).into_owned(),
+        let problem = match (abort, cause.kind()) {
+            (Some(Abort::Exceeded), _) => relayed(detail).into_owned(),
             (_, ErrorKind::OutOfFuel) => "runs for too long".to_owned(),
             (_, kind) => format!("fails at line {} ({kind}: {})", cause.line().unwrap_or(1), relayed(detail)),
         };
-        // The server's clients are told nothing from the flag onwards, so the path comes after it.
-        error!(Model, "the chat template {problem}; give another (--chat-template) in place of {}", self.origin)
+        // The origin is a path, so it comes after the public part.
+        error!(Model, "the chat template {problem}")
+            .public()
+            .append("; give another (--chat-template)")
+            .append(&format!(" in place of {}", self.origin))
     }
 }
 

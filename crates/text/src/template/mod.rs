@@ -1,5 +1,6 @@
 //! Jinja chat templates: applying one to a chat, as Transformers does, inside a sandbox.
 
+mod abort;
 mod apply;
 mod content_parts;
 mod history;

@@ -2,7 +2,9 @@
 
 use serde_json::Value;
 use sha2::{Digest, Sha256};
-use tokenmill_server::{ApiError, JsonField, JsonRoute, MAX_BODY_BYTES, ModelKind, StatusCode, offline, parse_json};
+use tokenmill_server::{
+    ApiError, JsonField, JsonRoute, MAX_BODY_BYTES, ModelKind, StatusCode, offline, parse_json_line,
+};
 
 use super::input::Line;
 
@@ -92,10 +94,10 @@ fn parse(line: &Line) -> Result<Value, ApiError> {
         return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message).with_code("line_too_long"));
     };
     let invalid = |message| ApiError::new(StatusCode::BAD_REQUEST, message).with_code("invalid_json_line");
-    match parse_json(text, "the line") {
+    match parse_json_line(text) {
         Ok(json) if json.is_object() => Ok(json),
         Ok(_) => Err(invalid("the line must be a JSON object with `custom_id`, `url` and `body`".into())),
-        Err(api_error) => Err(invalid(api_error.message.replace(" at line 1 column ", " at column "))),
+        Err(api_error) => Err(invalid(api_error.message)),
     }
 }
 

@@ -155,7 +155,7 @@ impl DiskCache {
         let thread = thread::Builder::new()
             .name("tokenmill-disk".into())
             .spawn(write)
-            .map_err(|cause| error!(Runtime, "cannot start the cache's thread: {cause}"))?;
+            .map_err(|cause| error!(Runtime, "cannot start the cache's thread: {cause}").public())?;
         Ok(Self {
             folder,
             root_key,

@@ -3,12 +3,11 @@
 pub(super) mod namespace;
 pub(super) mod sizes;
 
-use minijinja::{Error, ErrorKind};
+use minijinja::Error;
 
-/// The prefix of the error detail for an exceeded limit. What follows it completes the sentence "the chat template
-/// ...".
-pub(super) const EXCEEDED: &str = "exceeded: ";
+use super::abort::Abort;
 
+/// The error for an exceeded limit. `problem` completes the sentence "the chat template ...".
 pub(super) fn exceeded(problem: &str) -> Error {
-    Error::new(ErrorKind::InvalidOperation, format!("{EXCEEDED}{problem}"))
+    Abort::Exceeded.into_error(problem.to_owned())
 }

@@ -11,11 +11,8 @@ use minijinja::{
     value::{Kwargs, Object, ObjectRepr, Rest, ValueKind},
 };
 
-use super::limits::sizes;
+use super::{abort::Abort, limits::sizes};
 pub(super) use percent::with_percent_filters;
-
-/// Starts the detail of an error that a template raised on purpose.
-pub(super) const RAISED: &str = "raised: ";
 
 const MAX_DEPTH: usize = 128;
 const MAX_INDENT: usize = 256;
@@ -72,7 +69,7 @@ pub(super) fn install(environment: &mut Environment) {
         sizes::of(&items.0.clone().into()).and_then(|_| minijinja_contrib::globals::cycler(items.0))
     });
     environment.add_function("joiner", minijinja_contrib::globals::joiner);
-    environment.add_function("raise_exception", |reason: String| Err::<Value, _>(invalid(format!("{RAISED}{reason}"))));
+    environment.add_function("raise_exception", |reason: String| Err::<Value, _>(Abort::Raised.into_error(reason)));
     environment.add_function("strftime_now", |format: &str| {
         // A directive of five bytes can be padded to 255.
         sizes::check(format.len().saturating_mul(64))?;

@@ -1,7 +1,7 @@
 use minijinja::context;
 
 use super::*;
-use crate::template::limits::EXCEEDED;
+use crate::template::abort::Abort;
 
 /// For the tests of every limit but time.
 const NEVER: Duration = Duration::from_secs(3600);
@@ -114,7 +114,7 @@ fn the_longest_chain_of_each_kind_compiles() {
         ("{% if a %}", "{% elif a %}", "{% endif %}", MAX_TOKENS / 4),
     ] {
         let found = render(&format!("{start}{}{end}", link.repeat(links - 4)), context!(), NEVER);
-        assert!(!found.is_err_and(|cause| cause.to_string().contains(EXCEEDED)), "{link}");
+        assert!(!found.is_err_and(|cause| Abort::of(&cause) == Some(Abort::Exceeded)), "{link}");
         assert_stopped(&format!("{start}{}{end}", link.repeat(links)), "words and signs");
     }
 }
