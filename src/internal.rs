@@ -1,7 +1,7 @@
 //! What the command line and the tests need beyond the public API. None of it is promised, and any release may change it.
 
-use tokenmill_core::ensure;
 pub use tokenmill_core::{OpTime, os::remedy_for_open_files};
+use tokenmill_core::{OptionName, ensure};
 pub use tokenmill_engine::Activity;
 pub use tokenmill_text::{ChatSize, cancellable, is_reading_tokenizer, tool_json};
 
@@ -38,6 +38,11 @@ pub fn time_gpu_ops(options: &mut LoadOptions, is_on: bool) {
 /// Sets a function to call when a download waits for another process, and when writes to the cache folder begin to fail.
 pub fn on_warning(options: &mut LoadOptions, callback: impl Fn(&str) + Send + Sync + 'static) {
     options.warnings = Warnings::to(callback);
+}
+
+/// Sets what a model's warnings call the options that they name.
+pub fn name_options(options: &mut LoadOptions, name_of: fn(OptionName) -> &'static str) {
+    options.option_names = Some(name_of);
 }
 
 /// Makes every draft this long where it can be, whether or not that pays.

@@ -2,7 +2,7 @@
 
 use std::{fmt, path::PathBuf, sync::Arc};
 
-use tokenmill_core::{Plan, Result, ensure};
+use tokenmill_core::{OptionName, Plan, Result, ensure, error};
 use tokenmill_cpu::CpuDevice;
 
 use crate::{CoreMlPrefill, CoreMlUnits, Quant};
@@ -181,6 +181,8 @@ pub struct LoadOptions {
     pub has_private_prompts: bool,
     pub(crate) progress: Progress,
     pub(crate) warnings: Warnings,
+    /// What warnings call the options, if not by their names in the library.
+    pub(crate) option_names: Option<fn(OptionName) -> &'static str>,
     #[cfg_attr(not(feature = "gpu"), allow(dead_code))]
     pub(crate) times_gpu_ops: bool,
     /// Fixes the length of drafts, in place of the cost model.
@@ -197,6 +199,12 @@ impl LoadOptions {
 
     pub(crate) fn parallel(&self) -> usize {
         self.parallel.unwrap_or(8)
+    }
+
+    /// The warning for a model that runs on the CPU because the GPU failed with `cause`.
+    pub(crate) fn cpu_fallback_warning(&self, cause: &crate::Error) -> String {
+        let cause = self.option_names.map_or_else(|| cause.to_string(), |name_of| cause.message_with(name_of));
+        format!("this runs on the CPU, since {cause}")
     }
 
     /// Whether the user asked for a GPU, so that nothing else will do.
@@ -229,11 +237,10 @@ impl LoadOptions {
             InvalidInput,
             "some options ask for a GPU and others for the CPU alone; drop one or the other"
         );
-        ensure!(
-            !self.needs_gpu() || self.memory.is_none(),
-            InvalidInput,
-            "a memory budget cannot hold a GPU's driver to it; drop --memory, or use --device cpu"
-        );
+        if self.needs_gpu() && self.memory.is_some() {
+            let error = error!(InvalidInput, "a memory budget cannot hold a GPU's driver to it");
+            return Err(error.remedy("drop {}, or use {} cpu", &[OptionName::Memory, OptionName::Device]));
+        }
         CpuDevice::new(self.kernels.as_deref(), self.threads)
     }
 }

@@ -118,7 +118,7 @@ fn open(draft_model: &Path, options: &LoadOptions) -> Result<Files> {
 }
 
 fn as_draft(cause: Error) -> Error {
-    Error::new(cause.kind(), format!("the draft is neither none, ngram, mtp nor a model: {cause}"))
+    cause.prepend("the draft is neither none, ngram, mtp nor a model: ")
 }
 
 /// Finds Gemma 4's drafter. It is in a `drafter` folder with the model,

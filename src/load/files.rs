@@ -58,7 +58,7 @@ impl Files {
                 let advise = |cause: Error| {
                     let lacks =
                         format!("{} has no tokenizer, and that of {SPEECH_TOKENIZER} cannot be had", path.display());
-                    Error::new(cause.kind(), format!("{lacks} ({cause}); or copy its tokenizer files into that folder"))
+                    cause.prepend(&format!("{lacks} (")).append("); or copy its tokenizer files into that folder")
                 };
                 TextConfig::from_folder(
                     &hub::locate(Path::new(SPEECH_TOKENIZER), hub::Need::Text, options).map_err(advise)?,

@@ -36,7 +36,7 @@ pub(crate) fn load(name: &Path, options: &LoadOptions) -> Result<LoadedModel> {
             let options = LoadOptions { device: Device::Cpu, ..options.clone() };
             let model = resolve(name, &options)?;
             let mut placement = place(&model, &options)?;
-            placement.warnings.push(format!("this runs on the CPU, since {cause}"));
+            placement.warnings.push(options.cpu_fallback_warning(&cause));
             build(model, placement, &options)
         }
         result => result,

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use tokenmill_core::{AudioShape, Result, ensure, error};
+use tokenmill_core::{AudioShape, OptionName, Result, ensure, error};
 use tokenmill_coreml::{Bundle, CoreMlPrefill, CoreMlUnits, HAS_NATIVE, SpeechBundle, Summary, Target};
 use tokenmill_cpu::CpuDevice;
 use tokenmill_models::{Architecture, Sizes};
@@ -147,15 +147,29 @@ fn choose_context(backend: &Backend, options: &LoadOptions) -> Result<usize> {
 
 /// Refuses what a bundle cannot honour, and gives the units if Core ML itself is to run it.
 fn choose_units(options: &LoadOptions) -> Result<Option<CoreMlUnits>> {
-    for (is_asked, refusal) in [
-        (options.needs_gpu(), "a Core ML bundle reaches a GPU only through Core ML on a Mac; use --coreml-units gpu"),
-        (options.quant.is_some(), "a Core ML bundle cannot be quantized while it loads; drop the quantization"),
-        (options.cache_dir.is_some(), "the state of a Core ML bundle cannot be kept on disk; drop the cache folder"),
-        (!matches!(options.draft, Draft::Auto | Draft::None), "a Core ML bundle cannot check drafts; drop --draft"),
-        (options.memory.is_some(), "the weights of a Core ML bundle cannot be streamed; drop --memory"),
-        (options.kv != Kv::default(), "a Core ML bundle keeps keys and values as it was converted to; drop --kv"),
+    if options.needs_gpu() {
+        let error = error!(InvalidInput, "a Core ML bundle reaches a GPU only through Core ML on a Mac");
+        return Err(error.remedy("use {} gpu", &[OptionName::CoreMlUnits]));
+    }
+    ensure!(
+        options.quant.is_none(),
+        InvalidInput,
+        "a Core ML bundle cannot be quantized while it loads; drop the quantization"
+    );
+    ensure!(
+        options.cache_dir.is_none(),
+        InvalidInput,
+        "the state of a Core ML bundle cannot be kept on disk; drop the cache folder"
+    );
+    let has_draft = !matches!(options.draft, Draft::Auto | Draft::None);
+    for (is_set, option, problem) in [
+        (has_draft, OptionName::Draft, "a Core ML bundle cannot check drafts"),
+        (options.memory.is_some(), OptionName::Memory, "the weights of a Core ML bundle cannot be streamed"),
+        (options.kv != Kv::default(), OptionName::Kv, "a Core ML bundle keeps keys and values as it was converted to"),
     ] {
-        ensure!(!is_asked, InvalidInput, "{refusal}");
+        if is_set {
+            return Err(error!(InvalidInput, "{problem}").remedy("drop {}", &[option]));
+        }
     }
     if HAS_NATIVE && options.device == Device::Auto {
         ensure!(

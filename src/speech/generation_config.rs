@@ -8,6 +8,9 @@ use serde_json::{Map, Value};
 use tokenmill_core::{Error, Result, error};
 use tokenmill_models::{SamplingDefaults, read_optional_json};
 
+/// Ends the error for a key whose value cannot be used.
+pub const KEY_REMEDY: &str = "; correct or remove that key";
+
 /// The logit of a token that may not be picked.
 pub(super) const SUPPRESSED: f32 = f32::MIN;
 
@@ -67,8 +70,13 @@ impl Keys {
 
     /// An error that says that the key's value `problem`.
     pub fn refuse(&self, key: &str, problem: &str) -> Error {
+        self.fault(key, problem).append(KEY_REMEDY)
+    }
+
+    /// As [`Self::refuse`], but without the remedy.
+    pub fn fault(&self, key: &str, problem: &str) -> Error {
         let value = String::from_iter(self.values[key].to_string().chars().take(60));
-        error!(Model, "`{key}` is {value}, which {problem}; correct or remove that key").in_file(&self.path)
+        error!(Model, "`{key}` is {value}, which {problem}").in_file(&self.path)
     }
 
     /// The value of a key that is set. If `convert` fails, the error says that it is not what is `expected`.

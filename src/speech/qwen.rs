@@ -2,9 +2,12 @@
 
 use std::path::Path;
 
-use tokenmill_core::{Result, error};
+use tokenmill_core::{OptionName, Result, error};
 
-use super::{generation_config::Keys, languages::Language};
+use super::{
+    generation_config::{KEY_REMEDY, Keys},
+    languages::Language,
+};
 use crate::Tokenizer;
 
 const LANGUAGES: &str = "ar cs da de el en es fa fi fil fr hi hu id it ja ko mk ms nl pl pt ro ru sv th tr vi yue zh";
@@ -24,7 +27,8 @@ impl Qwen {
         // A transcript has its own temperature, 0 by default, so a config's request for sampling could not be honoured.
         let is_nearly_greedy = keys.number("temperature")?.is_some_and(|temperature| temperature <= 0.01);
         if keys.flag("do_sample")? == Some(true) && !is_nearly_greedy && keys.number("top_k")? != Some(1.0) {
-            return Err(keys.refuse("do_sample", "is not supported for speech models, where --temperature does that"));
+            let error = keys.fault("do_sample", "is not supported for speech models");
+            return Err(error.append_options(", where {} does that", &[OptionName::Temperature]).append(KEY_REMEDY));
         }
         let token = |name: &str| match tokenizer.encode_raw(name)?[..] {
             [id] => Ok(id),

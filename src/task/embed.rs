@@ -17,7 +17,7 @@ impl Model {
     pub fn embed(&self, texts: &[impl AsRef<str>]) -> Result<Vec<Vec<f32>>> {
         let ids = texts.iter().enumerate().map(|(index, text)| {
             let ids = embedding_ids(self, text.as_ref(), false);
-            ids.map_err(|cause| crate::Error::new(cause.kind(), format!("text {index}: {cause}")))
+            ids.map_err(|cause| cause.prepend(&format!("text {index}: ")))
         });
         let mut vectors = Vec::new();
         for texts in ids.collect::<Result<Vec<_>>>()?.chunks(MAX_IN_FLIGHT) {

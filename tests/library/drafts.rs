@@ -212,7 +212,7 @@ fn a_drafter_that_does_not_fit_is_refused_at_load() {
         ("gemma4/drafter", Draft::Auto, &["only drafts"]),
         ("bert", Draft::Ngram, &["takes no drafts"]),
         ("whisper", Draft::Ngram, &["takes no drafts"]),
-        ("../coreml/chunked", Draft::Ngram, &["Core ML", "--draft"]),
+        ("../coreml/chunked", Draft::Ngram, &["Core ML", "drop `draft`"]),
     ] {
         assert_refused(load(&tiny(name), draft, None), words);
     }

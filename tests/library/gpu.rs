@@ -67,8 +67,8 @@ fn options_that_contradict_a_gpu_are_refused() {
     };
     refused(tiny("llama"), |o| (o.device, o.gpu_layers) = (Device::Cpu, Some(1)), &["drop one or the other"]);
     refused(tiny("llama"), |o| (o.gpu_adapter, o.gpu_layers) = (Some(0), Some(0)), &["drop one or the other"]);
-    refused(tiny("llama"), |o| (o.device, o.memory) = (Device::Gpu, Some(1 << 30)), &["drop --memory"]);
-    refused(fixture("coreml/qwen3_asr"), |o| o.device = Device::Gpu, &["--coreml-units gpu"]);
+    refused(tiny("llama"), |o| (o.device, o.memory) = (Device::Gpu, Some(1 << 30)), &["drop `memory`"]);
+    refused(fixture("coreml/qwen3_asr"), |o| o.device = Device::Gpu, &["`coreml_units` gpu"]);
     let options = with(|o: &mut LoadOptions| (o.device, o.gpu_layers) = (Device::Gpu, Some(0)));
     assert_eq!(Model::load_with(tiny("llama"), &options).unwrap().info().device, "cpu");
 }

@@ -147,7 +147,7 @@ fn what_cannot_be_honoured_is_refused() {
     assert_refused(chat(&json!({"messages": [user], "temperature": 1})), &["`temperature`"]);
 
     let bare = Copy::of("llama").set("tokenizer_config.json", "chat_template", Value::Null).load().unwrap();
-    assert_refused(bare.generate("x", &greedy(1)), &["no chat template", "--raw"]);
+    assert_refused(bare.generate("x", &greedy(1)), &["no chat template", "`Prompt::Raw`"]);
     assert_eq!(bare.generate(Prompt::Raw("x".into()), &greedy(1)).unwrap().count(), 1);
 }
 
@@ -158,6 +158,6 @@ fn a_models_own_template_is_stopped_by_name() {
         ("{{ [[[[0] * 999] * 999] * 999] * 999 }}", "64 MiB"),
     ] {
         let model = Copy::of("llama").edit("chat_template.jinja", |text| *text = template.into()).load().unwrap();
-        assert_refused(model.generate("Hi", &greedy(1)).map(drop), &["chat template of", cause, "--chat-template"]);
+        assert_refused(model.generate("Hi", &greedy(1)).map(drop), &["chat template of", cause, "`chat_template`"]);
     }
 }

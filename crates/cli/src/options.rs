@@ -44,6 +44,7 @@ pub fn download_options(offline: bool) -> LoadOptions {
     options.offline = offline;
     options.on_download(output::download_progress());
     tokenmill::internal::on_warning(&mut options, |warning| output::warn(&[warning.into()]));
+    tokenmill::internal::name_options(&mut options, tokenmill_server::flags::flag_of);
     options
 }
 

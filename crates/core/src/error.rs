@@ -58,12 +58,46 @@ pub enum Field {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[expect(missing_docs, reason = "`in_library` says what each stands for")]
 pub enum OptionName {
+    ChatTemplate,
+    Context,
+    CoreMlUnits,
+    Device,
+    Draft,
+    GpuKernels,
+    GpuLayers,
+    Kernels,
+    Kv,
+    Memory,
+    Offline,
+    Parallel,
+    Profile,
+    Quant,
+    RawPrompt,
+    Temperature,
+    Tools,
     Track,
 }
 
 impl OptionName {
     fn in_library(self) -> &'static str {
         match self {
+            Self::ChatTemplate => "`chat_template`",
+            Self::Context => "`context`",
+            Self::CoreMlUnits => "`coreml_units`",
+            Self::Device => "`device`",
+            Self::Draft => "`draft`",
+            Self::GpuKernels => "`gpu_kernels`",
+            Self::GpuLayers => "`gpu_layers`",
+            Self::Kernels => "`kernels`",
+            Self::Kv => "`kv`",
+            Self::Memory => "`memory`",
+            Self::Offline => "`offline`",
+            Self::Parallel => "`parallel`",
+            Self::Profile => "`time_gpu_ops`",
+            Self::Quant => "`quant`",
+            Self::RawPrompt => "`Prompt::Raw`",
+            Self::Temperature => "`temperature`",
+            Self::Tools => "`Chat::set_tools`",
             Self::Track => "`track`",
         }
     }

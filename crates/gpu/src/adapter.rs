@@ -2,7 +2,7 @@
 
 use std::{cmp::Reverse, fmt, str::FromStr};
 
-use tokenmill_core::{Error, Result, ensure};
+use tokenmill_core::{Error, OptionName, Result, ensure, error};
 use wgpu::{Backend, Backends, CooperativeScalarType, DeviceType, InstanceDescriptor, InstanceFlags};
 
 use crate::native;
@@ -184,12 +184,10 @@ impl Adapter {
             (limits.max_storage_buffers_per_shader_stage, BINDINGS, "buffers in a shader"),
         ];
         for (has, needed, what) in needs {
-            ensure!(
-                has >= needed,
-                Runtime,
-                "{} allows {has} {what}, and {needed} are needed; use --device cpu",
-                self.name
-            );
+            if has < needed {
+                let error = error!(Runtime, "{} allows {has} {what}, and {needed} are needed", self.name);
+                return Err(error.remedy("use {} cpu", &[OptionName::Device]));
+            }
         }
         Ok(())
     }

@@ -11,7 +11,7 @@ use std::{
     },
 };
 
-use tokenmill_core::{Error, Result, error};
+use tokenmill_core::{Error, OptionName, Result, error};
 use wgpu::{Buffer, BufferUsages, CommandEncoder, ComputePipeline, MapMode};
 
 use crate::{
@@ -71,8 +71,10 @@ impl Context {
         let request =
             AssertUnwindSafe(|| pollster::block_on(adapter.raw.request_device(&descriptor)).map_err(one_line));
         let opened = catch_unwind(request).unwrap_or_else(|_| Err(format!("it turned down the kernels {features}")));
-        let (device, queue) = opened
-            .map_err(|cause| error!(Runtime, "cannot open {name} ({cause}); update its driver, or use --device cpu"))?;
+        let (device, queue) = opened.map_err(|cause| {
+            error!(Runtime, "cannot open {name} ({cause})")
+                .remedy("update its driver, or use {} cpu", &[OptionName::Device])
+        })?;
 
         let errors = Arc::<DeviceErrors>::default();
         let on_error = errors.clone();
@@ -109,9 +111,9 @@ impl Context {
         match (self.errors.lost.get(), first_error) {
             (None, None) => Ok(()),
             (Some(cause), _) => Err(self.lost(cause)),
-            (_, Some(wgpu::Error::OutOfMemory { .. })) => Err(error!(
-                Runtime,
-                "{name} ran out of memory; close what else uses it, or lower --gpu-layers, --context or --parallel"
+            (_, Some(wgpu::Error::OutOfMemory { .. })) => Err(error!(Runtime, "{name} ran out of memory").remedy(
+                "close what else uses it, or lower {}, {} or {}",
+                &[OptionName::GpuLayers, OptionName::Context, OptionName::Parallel],
             )),
             (_, Some(cause)) => Err(self.refused(cause)),
         }
@@ -120,16 +122,20 @@ impl Context {
     fn refused(&self, cause: impl ToString) -> Error {
         let name = &self.name;
         let cause = one_line(cause);
-        error!(Runtime, "{name} refused some work ({cause}); try --gpu-kernels plain, or use --device cpu")
+        error!(Runtime, "{name} refused some work ({cause})")
+            .remedy("try {} plain, or use {} cpu", &[OptionName::GpuKernels, OptionName::Device])
     }
 
     fn lost(&self, cause: impl ToString) -> Error {
         error!(
             Runtime,
-            "the GPU {} was lost ({}), as when its driver resets or its memory runs out; load the model again, with \
-             fewer --gpu-layers or with --device cpu if it recurs",
+            "the GPU {} was lost ({}), as when its driver resets or its memory runs out",
             self.name,
             one_line(cause)
+        )
+        .remedy(
+            "load the model again, with fewer {} or with {} cpu if it recurs",
+            &[OptionName::GpuLayers, OptionName::Device],
         )
     }
 

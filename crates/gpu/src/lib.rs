@@ -22,7 +22,7 @@ mod timer;
 
 use std::{ops::Range, sync::Arc};
 
-use tokenmill_core::{Device, Limits, Plan, Result, Segment, ensure};
+use tokenmill_core::{Device, Limits, OptionName, Plan, Result, Segment, error};
 
 pub use adapter::{Adapter, Features, Kind};
 use context::Context;
@@ -93,7 +93,10 @@ impl GpuDevice {
         adapter.check()?;
         adapter.check_features(features)?;
         let has_clock = adapter.raw.features().contains(wgpu::Features::TIMESTAMP_QUERY);
-        ensure!(has_clock || !is_timed, InvalidInput, "{} cannot time its ops; drop --profile", adapter.name);
+        if is_timed && !has_clock {
+            let error = error!(InvalidInput, "{} cannot time its ops", adapter.name);
+            return Err(error.remedy("drop {}", &[OptionName::Profile]));
+        }
         let context = Arc::new(Context::open(adapter, features, is_timed)?);
         Ok(Self { context, capabilities: Capabilities::new(adapter, features), threads, is_timed })
     }

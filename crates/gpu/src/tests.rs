@@ -544,7 +544,7 @@ fn a_lost_device_and_buffers_past_the_limit_give_errors() {
     }
     assert!(device.self_test().is_err());
     device.capabilities.binding_bytes = 1000;
-    assert!(PlanRunner::on(&device, &plan, LIMITS).is_err_and(|error| error.to_string().contains("lower --context")));
+    assert!(PlanRunner::on(&device, &plan, LIMITS).is_err_and(|error| error.to_string().contains("lower `context`")));
 }
 
 #[test]

@@ -14,7 +14,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use tokenmill_core::{Error, Result, ensure, error};
+use tokenmill_core::{Error, OptionName, Result, error};
 use tokenmill_models::refuse_adapter;
 
 use cache::Repository;
@@ -22,8 +22,6 @@ use environment::Environment;
 use name::HubName;
 pub use select::Need;
 use select::WEIGHT_FILES;
-
-const DOWNLOADS_ARE_OFF: &str = "downloads are off (--offline, HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE)";
 
 /// Whether to download, and where to report on it.
 pub struct Options<'a> {
@@ -107,9 +105,18 @@ fn find_or_download(environment: &Environment, name: &HubName, need: Need, optio
     let Some(missing) = cached.missing else { return Ok(cached.path) };
     let problem = format!("the cached copy of {name} lacks {missing}, which can change its results");
     let remedy = format!("run `tokenmill pull {name}` while online");
-    ensure!(options.may_download(environment), Download, "{problem}, and {DOWNLOADS_ARE_OFF}; {remedy}");
+    if !options.may_download(environment) {
+        return Err(downloads_are_off(&problem, &remedy));
+    }
     download(environment, name, need, false, options)
-        .map_err(|cause| Error::new(cause.kind(), format!("{problem} ({cause}); {remedy}")))
+        .map_err(|cause| cause.prepend(&format!("{problem} (")).append(&format!("); {remedy}")))
+}
+
+/// The error for a `problem` that only a download would solve.
+fn downloads_are_off(problem: &str, remedy: &str) -> Error {
+    error!(Download, "{problem}, and downloads are off")
+        .append_options(" ({}, HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE); ", &[OptionName::Offline])
+        .append(remedy)
 }
 
 /// Refuses a safetensors model that is given by its path in a cache, if it would be incomplete under its hub name.
@@ -134,12 +141,10 @@ fn check_snapshot(model: &Path, need: Need) -> Result<()> {
 
 /// With `verify`, files that are already in the cache must pass their checksum, and not only have the right size.
 fn download(environment: &Environment, name: &HubName, need: Need, verify: bool, options: &Options) -> Result<PathBuf> {
-    ensure!(
-        options.may_download(environment),
-        Download,
-        "{name} is not in the cache at {}, and {DOWNLOADS_ARE_OFF}; pull it while online",
-        environment.cache.display()
-    );
+    if !options.may_download(environment) {
+        let problem = format!("{name} is not in the cache at {}", environment.cache.display());
+        return Err(downloads_are_off(&problem, "pull it while online"));
+    }
     #[cfg(feature = "download")]
     return download::Client::new(environment, name, verify, options).download(need);
     #[cfg(not(feature = "download"))]

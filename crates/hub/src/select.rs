@@ -4,7 +4,7 @@
 
 use std::{collections::BTreeMap, path::Path};
 
-use tokenmill_core::{Result, ensure, error};
+use tokenmill_core::{OptionName, Result, ensure, error};
 use tokenmill_coreml::{META, Meta, SpeechBundle};
 use tokenmill_models::{ADAPTER_CONFIG, shard_names, split_name};
 
@@ -215,12 +215,10 @@ pub(super) fn select(files: &[String], name: &HubName, need: Need) -> Result<Sel
         return Ok(Selection { files: files.map(str::to_owned).collect(), entry: String::new() });
     }
 
-    ensure!(
-        !models.is_empty(),
-        Download,
-        "{} has no GGUF files; name it without `:`, and use --quant",
-        name.repository
-    );
+    if models.is_empty() {
+        let error = error!(Download, "{} has no GGUF files", name.repository);
+        return Err(error.remedy("name it without `:`, and use {}", &[OptionName::Quant]));
+    }
     let parts = parts_of(choose(&models, name)?);
     let count = if need == Need::Text { 1 } else { parts.len() };
     Ok(Selection { files: parts[..count].to_vec(), entry: parts[0].clone() })

@@ -10,6 +10,23 @@ pub fn message_with_flags(error: &Error) -> String {
 /// The flag that sets an option.
 pub fn flag_of(option: OptionName) -> &'static str {
     match option {
+        OptionName::ChatTemplate => "--chat-template",
+        OptionName::Context => "--context",
+        OptionName::CoreMlUnits => "--coreml-units",
+        OptionName::Device => "--device",
+        OptionName::Draft => "--draft",
+        OptionName::GpuKernels => "--gpu-kernels",
+        OptionName::GpuLayers => "--gpu-layers",
+        OptionName::Kernels => "--kernels",
+        OptionName::Kv => "--kv",
+        OptionName::Memory => "--memory",
+        OptionName::Offline => "--offline",
+        OptionName::Parallel => "--parallel",
+        OptionName::Profile => "--profile",
+        OptionName::Quant => "--quant",
+        OptionName::RawPrompt => "--raw",
+        OptionName::Temperature => "--temperature",
+        OptionName::Tools => "--tools",
         OptionName::Track => "--track",
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{path::Path, sync::Arc};
 
-use tokenmill_core::{ErrorKind, Field, Result, ensure, error};
+use tokenmill_core::{ErrorKind, Field, OptionName, Result, ensure, error};
 use tokenmill_models::{GenerationConfig, TextConfig, read_text};
 
 use crate::{
@@ -168,8 +168,9 @@ impl TextProcessor {
                     self.0.templates.apply_chat_template(chat, answer, &self.0.vocabulary)?;
                 if lost_tools {
                     let error = error!(InvalidInput, "this chat template has no place for tools");
-                    return Err(error.append(
-                        "; give them apart from the messages (--tools), and a built-in prompt describes them",
+                    return Err(error.remedy(
+                        "give them apart from the messages ({}), and a built-in prompt describes them",
+                        &[OptionName::Tools],
                     ));
                 }
                 let tokens = self.encode_with_bos(&text, context)?;

@@ -1,6 +1,6 @@
 //! Picks a GPU, and offloads as many of a model's last layers to it as are asked for or as its memory allows.
 
-use tokenmill_core::{Op, Plan, Result, ensure, error};
+use tokenmill_core::{Op, OptionName, Plan, Result, error};
 use tokenmill_gpu::{Adapter, Features, GpuDevice, Kind};
 use tokenmill_models::Architecture;
 
@@ -69,7 +69,7 @@ fn choose_among(
         match fit(adapter, architectures, max_context, options) {
             Ok(offload) => offload,
             Err(cause) => {
-                return Ok(GpuChoice { offload: None, warnings: vec![format!("this runs on the CPU, since {cause}")] });
+                return Ok(GpuChoice { offload: None, warnings: vec![options.cpu_fallback_warning(&cause)] });
             }
         }
     };
@@ -83,11 +83,10 @@ fn choose_among(
     if context < max_context {
         warnings.push(format!("the context is {context} tokens, to fit the GPU's memory; set it to have another"));
     }
-    ensure!(
-        layers < all || options.kernels.is_none(),
-        InvalidInput,
-        "the CPU's kernels are not used when every layer is on the GPU; drop --kernels, or give --gpu-kernels"
-    );
+    if layers >= all && options.kernels.is_some() {
+        let error = error!(InvalidInput, "the CPU's kernels are not used when every layer is on the GPU");
+        return Err(error.remedy("drop {}, or give {}", &[OptionName::Kernels, OptionName::GpuKernels]));
+    }
     Ok(GpuChoice { offload: Some(offload), warnings })
 }
 
@@ -125,13 +124,17 @@ fn fit(adapter: Adapter, architectures: Architectures, max_context: usize, optio
     if layers == 0 || (layers < wanted && options.needs_gpu()) {
         let name = &adapter.name;
         let needed = needed_bytes(wanted, min_context)? >> 20;
-        let remedy = if layers == 0 { "use --device cpu".to_owned() } else { format!("give --gpu-layers {layers}") };
-        return Err(error!(
+        let error = error!(
             Runtime,
-            "{name} has room for {}M, and {wanted} layers with a context of {min_context} need {needed}M; lower --context \
-             or --parallel, or {remedy}",
+            "{name} has room for {}M, and {wanted} layers with a context of {min_context} need {needed}M",
             room >> 20
-        ));
+        );
+        let error = error.remedy("lower {} or {}", &[OptionName::Context, OptionName::Parallel]);
+        return Err(if layers == 0 {
+            error.append_options(", or use {} cpu", &[OptionName::Device])
+        } else {
+            error.append_options(", or give {}", &[OptionName::GpuLayers]).append(&format!(" {layers}"))
+        });
     }
     let context = if fits(layers, max_context) {
         max_context
@@ -208,11 +211,10 @@ fn step_rows(plan: &Plan, kind: Kind) -> usize {
 fn requested_adapter(adapters: Vec<Adapter>, options: &LoadOptions) -> Result<Adapter> {
     let count = adapters.len();
     let number = options.gpu_adapter.unwrap_or(0);
-    ensure!(
-        count > 0,
-        Runtime,
-        "there is no GPU: no Vulkan, Metal or DirectX 12 driver offers one; install your card's driver, or use --device cpu"
-    );
+    if count == 0 {
+        let error = error!(Runtime, "there is no GPU: no Vulkan, Metal or DirectX 12 driver offers one");
+        return Err(error.remedy("install your card's driver, or use {} cpu", &[OptionName::Device]));
+    }
     let adapter = adapters.into_iter().nth(number).ok_or_else(|| {
         error!(
             InvalidInput,
@@ -220,12 +222,10 @@ fn requested_adapter(adapters: Vec<Adapter>, options: &LoadOptions) -> Result<Ad
             count - 1
         )
     })?;
-    ensure!(
-        adapter.kind != Kind::Software || options.device == crate::Device::Gpu,
-        InvalidInput,
-        "{} is no real GPU, and is far slower than the CPU; give --device gpu to use it anyway",
-        adapter.name
-    );
+    if adapter.kind == Kind::Software && options.device != crate::Device::Gpu {
+        let error = error!(InvalidInput, "{} is no real GPU, and is far slower than the CPU", adapter.name);
+        return Err(error.remedy("give {} gpu to use it anyway", &[OptionName::Device]));
+    }
     Ok(adapter)
 }
 
@@ -286,7 +286,7 @@ mod tests {
         assert!(layers(&with(0)) == 0 && with(0).warnings[0].contains("runs on the CPU, since"));
 
         let refusal = choose(Kind::Discrete, short as u64, |options| options.device = crate::Device::Gpu).map(drop);
-        assert!(refusal.unwrap_err().to_string().contains(&format!("give --gpu-layers {}", layers(&split))));
+        assert!(refusal.unwrap_err().to_string().contains(&format!("give `gpu_layers` {}", layers(&split))));
         let refusal = choose(Kind::Software, 1 << 34, |options| options.gpu_layers = Some(1)).map(drop);
         assert!(refusal.unwrap_err().to_string().contains("no real GPU"));
         assert_eq!(layers(&choose(Kind::Integrated, 1 << 34, |options| options.gpu_layers = Some(1)).unwrap()), 1);

@@ -13,7 +13,7 @@ use tokenmill::{
     internal::{self, ModelFiles},
 };
 use tokenmill_core::{ensure, error};
-use tokenmill_server::cutoff::RequiredOutput;
+use tokenmill_server::{cutoff::RequiredOutput, flags::message_with_flags};
 
 use super::{profile::show_profile, reply};
 use crate::{
@@ -94,7 +94,7 @@ pub fn run(args: &Args) -> Outcome {
         match prompt.encode(&tokenizer) {
             Ok(ids) if args.show_tokens => show_tokens("prompt", &ids, &tokenizer),
             Ok(_) => {}
-            Err(error) => note!("warning: running this would be refused: {error}"),
+            Err(error) => note!("warning: running this would be refused: {}", message_with_flags(&error)),
         }
         return if args.json { output::print_line(json!({"prompt": text})) } else { output::print(&text) };
     }

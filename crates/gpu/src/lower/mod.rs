@@ -7,7 +7,7 @@ mod rowwise;
 
 use std::{collections::HashMap, mem, ops::Range};
 
-use tokenmill_core::{CacheKind, Limits, Op, Plan, Result, Value, ValueShape, WeightId, ensure};
+use tokenmill_core::{CacheKind, Limits, Op, OptionName, Plan, Result, Value, ValueShape, WeightId, error};
 
 use crate::{
     Capabilities,
@@ -305,13 +305,19 @@ impl Graph<'_> {
             pool.page_bytes <= capabilities.binding_bytes
                 && limits.count(pool.kind) <= pool.shard_pages * pool.shards.len()
         };
-        ensure!(
-            self.pools.iter().all(holds)
-                && self.buffers.iter().all(|buffer| buffer.bytes() <= capabilities.binding_bytes),
-            Runtime,
-            "this needs larger buffers than the {} MiB that the GPU can bind; lower --context or --parallel, or use --device cpu",
-            capabilities.binding_bytes >> 20
-        );
+        if !self.pools.iter().all(holds)
+            || self.buffers.iter().any(|buffer| buffer.bytes() > capabilities.binding_bytes)
+        {
+            let error = error!(
+                Runtime,
+                "this needs larger buffers than the {} MiB that the GPU can bind",
+                capabilities.binding_bytes >> 20
+            );
+            return Err(error.remedy(
+                "lower {} or {}, or use {} cpu",
+                &[OptionName::Context, OptionName::Parallel, OptionName::Device],
+            ));
+        }
         Ok(())
     }
 }

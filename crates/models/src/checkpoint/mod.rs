@@ -5,7 +5,7 @@ pub(crate) mod tensors;
 
 use std::{cell::RefCell, collections::BTreeSet, sync::Arc};
 
-use tokenmill_core::{DType, LinearWeights, Result, Weight, ensure, error};
+use tokenmill_core::{DType, LinearWeights, OptionName, Result, Weight, ensure, error};
 
 use config::{Config, Format, Name};
 use tensors::{Tensor, Tensors};
@@ -32,11 +32,13 @@ impl Quant {
 fn quantized(weight: Weight, quant: Option<Quant>) -> Result<Weight> {
     let dtype = weight.dtype();
     let Some(quant) = quant else { return Ok(weight) };
-    ensure!(
-        dtype.is_float(),
-        InvalidInput,
-        "it is already quantized ({dtype}), and only float weights can be quantized while loading; drop --quant"
-    );
+    if !dtype.is_float() {
+        let error = error!(
+            InvalidInput,
+            "it is already quantized ({dtype}), and only float weights can be quantized while loading"
+        );
+        return Err(error.remedy("drop {}", &[OptionName::Quant]));
+    }
     Ok(weight.quantized(quant.dtype()))
 }
 

@@ -58,7 +58,7 @@ pub(crate) fn build(
     loader.builder.end_stage(logits);
 
     let (builder, draft_head) = if let Some(DraftHeadKind::Assistant { checkpoint, read_config }) = draft_kind {
-        let unusable = |cause: Error| Error::new(cause.kind(), format!("its drafter cannot be used: {cause}"));
+        let unusable = |cause: Error| cause.prepend("its drafter cannot be used: ");
         let assistant = Assistant::read(decoder, checkpoint, *read_config).map_err(unusable)?;
         let (builder, head) = assistant.build(loader, &target).map_err(unusable)?;
         (builder, Some(head))

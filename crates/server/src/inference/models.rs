@@ -17,6 +17,7 @@ use super::{
 };
 use crate::{
     error::{ApiError, Result},
+    flags::message_with_flags,
     json::JsonField,
     logger::{LogLevel, Logger},
 };
@@ -86,6 +87,7 @@ impl ServedModel {
         let was_failing = self.was_failing.swap(health.is_err(), Ordering::Relaxed);
         health.map_err(|cause| {
             if !was_failing {
+                let cause = message_with_flags(&cause);
                 self.logger.message(LogLevel::Error, &format!("{} cannot run: {cause}", self.name));
             }
             let message = "a model cannot run until the server is restarted; the server's log has the cause";

@@ -5,7 +5,7 @@
 use std::sync::{Arc, OnceLock};
 
 use serde_json::{Map, Value, json};
-use tokenmill_core::{Result, ensure, error};
+use tokenmill_core::{OptionName, Result, ensure, error};
 use tokenmill_models::Placeholders;
 
 use super::{
@@ -82,7 +82,7 @@ impl ChatTemplates {
         named("tool_use").filter(|_| for_tools).or_else(|| named("default")).ok_or_else(|| {
             error!(Model, "this model has no chat template")
                 .public()
-                .append("; use a raw prompt (--raw) or give one (--chat-template)")
+                .remedy("use a raw prompt ({}) or give one ({})", &[OptionName::RawPrompt, OptionName::ChatTemplate])
         })
     }
 
@@ -236,7 +236,7 @@ impl ChatTemplates {
         let mut text = splices.apply(rendered, |lead| vocabulary.escape_special(lead).into_owned());
         if text.trim().is_empty() {
             let error = error!(Model, "the chat template gave an empty prompt");
-            return Err(error.public().append("; give another (--chat-template)"));
+            return Err(error.public().remedy("give another ({})", &[OptionName::ChatTemplate]));
         }
 
         let can_think = self.can_think(vocabulary);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use minijinja::{ErrorKind, value::Serde};
 use serde_json::{Map, Value};
-use tokenmill_core::{Error, Result, error};
+use tokenmill_core::{Error, OptionName, Result, error};
 
 use super::{abort::Abort, python, sandbox};
 use crate::quoting::relayed;
@@ -59,7 +59,7 @@ impl Template {
         // The origin is a path, so it comes after the public part.
         error!(Model, "the chat template {problem}")
             .public()
-            .append("; give another (--chat-template)")
+            .remedy("give another ({})", &[OptionName::ChatTemplate])
             .append(&format!(" in place of {}", self.origin))
     }
 }

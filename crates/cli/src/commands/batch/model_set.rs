@@ -2,7 +2,7 @@
 
 use std::{cell::OnceCell, path::Path, sync::Arc};
 
-use tokenmill::{LoadOptions, Result, internal};
+use tokenmill::{ErrorKind, LoadOptions, Result, internal};
 use tokenmill_core::{PAGE_SIZE, ensure};
 use tokenmill_server::{
     ApiError, ModelKind, ServedModel, name_matches,
@@ -160,7 +160,7 @@ impl ModelSet {
     /// Fails if a model could answer no more lines.
     pub fn check_health(&self) -> Result<()> {
         let checked = self.models.iter().try_for_each(|served| internal::check_health(&served.model));
-        checked.map_err(|cause| tokenmill_core::error!(Runtime, "{cause}; run the same command again to go on"))
+        checked.map_err(|cause| cause.with_kind(ErrorKind::Runtime).append("; run the same command again to go on"))
     }
 
     /// Submits a request, and also returns the fingerprint that its answer will have.
