@@ -2,6 +2,7 @@
 
 use std::io::{self, BufRead, IsTerminal, Read};
 
+use encoding_rs::{Encoding, UTF_8};
 use tokenmill::Result;
 use tokenmill_core::{ensure, error};
 use tokenmill_models::decode_text;
@@ -13,7 +14,7 @@ fn read(fill: impl FnOnce(&mut dyn BufRead, &mut Vec<u8>) -> io::Result<usize>) 
     fill(&mut io::stdin().lock().take(MAX_BYTES + 1), &mut bytes)
         .map_err(|cause| error!(Io, "cannot read stdin: {cause}"))?;
     ensure!(bytes.len() as u64 <= MAX_BYTES, Io, "stdin is over the limit of 16 MiB; pipe in less");
-    decode_text(bytes).ok_or_else(|| error!(Io, "stdin is not UTF-8 text; convert it first, for example with iconv"))
+    decode_text(&bytes).ok_or_else(|| error!(Io, "stdin is not UTF-8 text; convert it first, for example with iconv"))
 }
 
 /// All that is piped in, without any byte order mark. It is `None` if stdin is a terminal.
@@ -26,8 +27,10 @@ pub fn piped() -> Result<Option<String>> {
 
 /// The lines that are piped in, each as soon as it has come.
 pub fn lines() -> Result<Box<dyn Iterator<Item = Result<String>>>> {
-    // UTF-16 cannot be cut at newline bytes, so it is read whole.
-    if io::stdin().lock().fill_buf().is_ok_and(|start| matches!(start, [0xff, 0xfe, ..] | [0xfe, 0xff, ..])) {
+    // UTF-16 cannot be cut at newline bytes, so it is read whole. A decoding reader would replace malformed UTF-16, and
+    // would hold back a first line of under three bytes while it waits for a byte order mark.
+    let bom = io::stdin().lock().fill_buf().ok().and_then(Encoding::for_bom);
+    if bom.is_some_and(|(encoding, _)| encoding != UTF_8) {
         let lines: Vec<_> = piped()?.unwrap_or_default().lines().map(|line| Ok(line.to_owned())).collect();
         return Ok(Box::new(lines.into_iter()));
     }

@@ -16,7 +16,7 @@ const MAX_ELEMENTS: usize = 1 << 14;
 /// Reads MIL text, whose every weight file is `weights`.
 pub fn text(input: &[u8], weights: &[u8]) {
     let weights = Bytes::from(weights.to_vec());
-    let functions = text::parse(&String::from_utf8_lossy(input), &mut |_, at, scalar| blob::read(&weights, at, scalar));
+    let functions = text::parse(input, &mut |_, at, scalar| blob::read(&weights, at, scalar));
     run(functions.unwrap_or_default());
 }
 

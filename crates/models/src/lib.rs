@@ -30,7 +30,7 @@ pub use files::{
     exact_json::{Placeholders, has_long_numbers, keep_digits_of_calls},
     read::{
         check_json_size, decode_text, json_fits, parse_object, read_json, read_member, read_optional_json, read_text,
-        recognize,
+        recognize, strip_utf8_bom,
     },
     safe_paths::{is_plain_name, member, stays_inside},
 };

@@ -120,7 +120,7 @@ impl<'a> Container<'a> {
             "{} is over the limit of 128 MiB for a text file",
             path.display()
         );
-        let manifest = parse_object(&decode_text(bytes.to_vec()).unwrap_or_default());
+        let manifest = parse_object(&decode_text(&bytes).unwrap_or_default());
         let manifest = manifest.map_err(|problem| error!(Model, "{} {problem}; {REMEDY}", path.display()))?;
         let name =
             manifest["rootModelIdentifier"].as_str().and_then(|id| manifest["itemInfoEntries"][id]["path"].as_str());
@@ -162,11 +162,8 @@ impl Part {
             file.and_then(|file| blob::read(&file, offset, scalar).map_err(in_file))
                 .inspect_err(|error| weight_error = Some(error.clone()))
         };
-        let functions = if is_compiled {
-            text::parse(&String::from_utf8_lossy(&graph), &mut blobs).map(Some)
-        } else {
-            proto::parse(&graph, &mut blobs)
-        };
+        let functions =
+            if is_compiled { text::parse(&graph, &mut blobs).map(Some) } else { proto::parse(&graph, &mut blobs) };
         let in_graph = |cause| Error::new(ErrorKind::Model, format!("{cause}; {REMEDY}")).in_file(&shown);
         let functions =
             functions.map_err(|cause| weight_error.unwrap_or_else(|| in_graph(cause)))?.ok_or_else(other_kind)?;

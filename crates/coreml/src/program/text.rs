@@ -1,6 +1,7 @@
 //! Parses `model.mil`, the MIL text that Apple's compiler writes. The parser does not recurse, so deep nesting cannot
 //! overflow the stack.
 
+use encoding_rs::UTF_8;
 use tokenmill_core::{Error, Result, error};
 
 use super::{Argument, Blobs, Content, Function, Literal, Op, Port, Scalar, Type, clamped};
@@ -11,8 +12,9 @@ struct Parser<'a, 'b> {
     blobs: &'b mut Blobs<'b>,
 }
 
-pub(crate) fn parse<'b>(text: &str, blobs: &'b mut Blobs<'b>) -> Result<Vec<Function>> {
-    let mut parser = Parser { text, rest: text.trim_start_matches('\u{feff}'), blobs };
+pub(crate) fn parse<'b>(bytes: &[u8], blobs: &'b mut Blobs<'b>) -> Result<Vec<Function>> {
+    let (text, _) = UTF_8.decode_with_bom_removal(bytes);
+    let mut parser = Parser { text: &text, rest: &text, blobs };
     parser.expect("program")?;
     parser.skip_group("(")?;
     parser.skip_attributes()?;
@@ -287,7 +289,7 @@ mod tests {
                 assert!(path.starts_with("@model_path/weights/") && offset % 64 == 0);
                 Ok(vec![0; (counts.next().unwrap() * scalar.bits()).div_ceil(8)].into())
             };
-            let functions = parse(&text, &mut blobs).unwrap();
+            let functions = parse(text.as_bytes(), &mut blobs).unwrap();
             assert_eq!(functions.len(), text.matches("    func ").count());
             let statements = text.lines().filter(|line| line.starts_with("            ")).count();
             assert_eq!(functions.iter().map(|function| function.ops.len()).sum::<usize>(), statements);

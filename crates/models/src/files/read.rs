@@ -2,6 +2,7 @@
 
 use std::{fs::File, io::Read, path::Path};
 
+use encoding_rs::{Encoding, UTF_8};
 use serde_json::Value;
 use tokenmill_core::{Error, Result, ensure, error};
 
@@ -13,17 +14,17 @@ const MAX_TEXT_BYTES: u64 = 128 << 20;
 /// The most values in a JSON text. Each takes about 80 bytes once it is parsed, and published files have half as many.
 const MAX_JSON_VALUES: usize = 1 << 22;
 
-/// Decodes UTF-8, or UTF-16 with a byte order mark, and drops the mark.
-pub fn decode_text(mut bytes: Vec<u8>) -> Option<String> {
-    let utf16 = |unit: fn([u8; 2]) -> u16| match bytes[2..].as_chunks() {
-        (pairs, []) => String::from_utf16(&pairs.iter().map(|&pair| unit(pair)).collect::<Vec<_>>()).ok(),
-        _ => None,
-    };
-    match bytes[..] {
-        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, ..] => String::from_utf8(bytes.split_off(3)).ok(),
-        _ => String::from_utf8(bytes).ok(),
+/// Decodes UTF-8, or UTF-16 with a byte order mark, and drops the mark. Returns `None` if any of it is malformed.
+pub fn decode_text(bytes: &[u8]) -> Option<String> {
+    let (text, _, is_malformed) = UTF_8.decode(bytes);
+    (!is_malformed).then(|| text.into_owned())
+}
+
+/// Drops a UTF-8 byte order mark and decodes nothing, so that a parser still sees any malformed bytes after it.
+pub fn strip_utf8_bom(bytes: &[u8]) -> &[u8] {
+    match Encoding::for_bom(bytes) {
+        Some((encoding, bom_len)) if encoding == UTF_8 => &bytes[bom_len..],
+        _ => bytes,
     }
 }
 
@@ -39,7 +40,7 @@ pub fn read_text(path: &Path) -> Result<String> {
         "{} is over the limit of 128 MiB for a text file",
         path.display()
     );
-    decode_text(bytes).ok_or_else(|| error!(Io, "{} is not UTF-8 text; save it as UTF-8", path.display()))
+    decode_text(&bytes).ok_or_else(|| error!(Io, "{} is not UTF-8 text; save it as UTF-8", path.display()))
 }
 
 /// As [`read_text`], for a model's file. Pipes and symlinks that leave the model's folder are refused.
@@ -93,7 +94,7 @@ pub fn read_optional_json(path: &Path) -> Result<Value> {
 
 /// Diagnoses what people often have in place of a model file. The result completes the sentence "FILE ...".
 pub fn recognize(bytes: &[u8]) -> Option<&'static str> {
-    let start = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes);
+    let start = strip_utf8_bom(bytes);
     let start = start[..start.len().min(256)].trim_ascii_start().to_ascii_lowercase();
     let begins = |prefixes: &[&[u8]]| prefixes.iter().any(|prefix| start.starts_with(prefix));
     if bytes.is_empty() {
@@ -108,5 +109,38 @@ pub fn recognize(bytes: &[u8]) -> Option<&'static str> {
         Some("is in the old GGML format; use the model's GGUF release")
     } else {
         None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_byte_order_mark_picks_the_encoding_and_is_dropped() {
+        for bytes in [&b"a\xc3\xa9"[..], b"\xef\xbb\xbfa\xc3\xa9", b"\xff\xfea\0\xe9\0", b"\xfe\xff\0a\0\xe9"] {
+            assert_eq!(decode_text(bytes).as_deref(), Some("aé"), "{bytes:?}");
+        }
+        assert_eq!(decode_text(b"\xff\xfe").as_deref(), Some(""));
+        assert_eq!(decode_text("\u{feff}\u{feff}\u{fffd}".as_bytes()).as_deref(), Some("\u{feff}\u{fffd}"));
+    }
+
+    #[test]
+    fn malformed_text_is_refused() {
+        let latin1 = b"caf\xe9";
+        let cut_character = b"\xef\xbb\xbfa\xc3";
+        let odd_length = b"\xff\xfea\0b";
+        let lone_surrogate = b"\xfe\xff\xd8\0\0a";
+        for bytes in [&latin1[..], cut_character, odd_length, lone_surrogate] {
+            assert_eq!(decode_text(bytes), None, "{bytes:?}");
+        }
+    }
+
+    #[test]
+    fn stripping_a_utf8_mark_leaves_every_other_byte() {
+        assert_eq!(strip_utf8_bom(b"\xef\xbb\xbfa\xff"), b"a\xff");
+        for bytes in [&b""[..], b"\xef\xbb", b"\xff\xfe{}", b"a\xef\xbb\xbf"] {
+            assert_eq!(strip_utf8_bom(bytes), bytes);
+        }
     }
 }

@@ -22,7 +22,7 @@ pub fn parse_json_line(bytes: &[u8]) -> Result<Value> {
 }
 
 fn parse(bytes: &[u8], subject: &str, is_line: bool) -> Result<Value> {
-    let text = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes);
+    let text = tokenmill_models::strip_utf8_bom(bytes);
     if !tokenmill_models::json_fits(text, MAX_VALUES) {
         return Err(ApiError::new(
             StatusCode::PAYLOAD_TOO_LARGE,

@@ -10,11 +10,10 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use same_file::Handle;
 use tokenmill::{Error, Result, internal::remedy_for_open_files};
 use tokenmill_core::{ensure, error};
+use tokenmill_models::strip_utf8_bom;
 use tokenmill_server::MAX_BODY_BYTES;
 
 use crate::{overwrite, permissions::Readers};
-
-pub const BOM: &[u8] = b"\xef\xbb\xbf";
 
 pub struct InputFile {
     pub name: String,
@@ -76,7 +75,7 @@ impl InputFile {
 
 fn next_line(reader: &mut impl BufRead, number: &mut u64) -> io::Result<Option<Line>> {
     // The byte order mark and the line ending do not count towards the limit.
-    let most = MAX_BODY_BYTES + BOM.len() + b"\r\n".len();
+    let most = MAX_BODY_BYTES + "\u{feff}\r\n".len();
     loop {
         let mut bytes = Vec::new();
         if reader.take(most as u64).read_until(b'\n', &mut bytes)? == 0 {
@@ -88,7 +87,7 @@ fn next_line(reader: &mut impl BufRead, number: &mut u64) -> io::Result<Option<L
             return Ok(Some(Line { number: *number, text: None }));
         }
         // Concatenated files have byte order marks in the middle too.
-        let text = bytes.strip_prefix(BOM).unwrap_or(&bytes).trim_ascii_end();
+        let text = strip_utf8_bom(&bytes).trim_ascii_end();
         if !text.is_empty() {
             return Ok(Some(Line { number: *number, text: (text.len() <= MAX_BODY_BYTES).then(|| text.to_vec()) }));
         }
@@ -101,7 +100,7 @@ mod tests {
 
     #[test]
     fn a_line_may_have_16_mib_beside_its_mark_and_ending() {
-        for (mark, ending) in [(&b""[..], &b"\n"[..]), (BOM, &b"\r\n"[..])] {
+        for (mark, ending) in [(&b""[..], &b"\n"[..]), ("\u{feff}".as_bytes(), &b"\r\n"[..])] {
             for (len, resumable) in [(16 << 20, Some(16 << 20)), ((16 << 20) + 1, None)] {
                 let bytes = [mark, &vec![b'x'; len], ending, b"next"].concat();
                 let mut reader = &bytes[..];

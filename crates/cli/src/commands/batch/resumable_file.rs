@@ -14,12 +14,12 @@ use std::{
 use same_file::Handle;
 use tokenmill::{Error, internal::remedy_for_open_files};
 use tokenmill_core::{ensure, error};
+use tokenmill_models::strip_utf8_bom;
 use tokenmill_server::MAX_BODY_BYTES;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::{
     fingerprint::hash_all,
-    input::BOM,
     record::{self, StoredRecord},
     request::RecordKey,
 };
@@ -192,7 +192,7 @@ impl ResumableFile {
             if !next_line(&mut reader, &mut bytes).map_err(|cause| Error::io("read", &self.path, &cause))? {
                 break;
             }
-            let text = bytes.strip_prefix(BOM).unwrap_or(&bytes);
+            let text = strip_utf8_bom(&bytes);
             let is_ended = bytes.ends_with(b"\n");
             let name = self.path.display();
             let follows_record = !records.by_key.is_empty();
@@ -320,6 +320,15 @@ fn next_line(reader: &mut impl BufRead, bytes: &mut Vec<u8>) -> io::Result<bool>
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_byte_order_mark_counts_towards_the_length_that_is_kept() {
+        let named = tempfile::NamedTempFile::new().unwrap();
+        fs::write(named.path(), "\u{feff}\n").unwrap();
+        let Ok((mut file, _)) = ResumableFile::open(named.path(), Readers::Owner) else { panic!("it was refused") };
+        assert_eq!(file.len, 4);
+        assert!(file.finish().is_ok());
+    }
 
     #[test]
     fn a_lock_is_taken_once_its_holder_has_gone() {
