@@ -50,17 +50,11 @@ pub fn download_options(offline: bool) -> LoadOptions {
 
 /// Reads a number of bytes such as `500M` or `1.5GiB`. The units are powers of 1,024.
 pub fn size(text: &str) -> Result<u64, String> {
-    let text = text.trim().to_ascii_uppercase();
-    let (number, unit) =
-        text.split_at(text.find(|character: char| character.is_ascii_alphabetic()).unwrap_or(text.len()));
-    let power = ["", "K", "M", "G", "T"]
-        .iter()
-        .position(|letter| ["", "B", "IB"].iter().any(|end| unit == format!("{letter}{end}")));
-    let bytes = number.trim().parse::<f64>().ok().zip(power).map(|(number, power)| number * 1024f64.powi(power as i32));
-    bytes
-        .filter(|&bytes| bytes >= 0.0)
-        .map(|bytes| bytes as u64)
-        .ok_or_else(|| "write a size such as 500M or 2G".into())
+    let text = text.trim();
+    // The parser needs a digit before a decimal point.
+    let zero = if matches!(text.as_bytes(), [b'.', b'0'..=b'9', ..]) { "0" } else { "" };
+    let parser = parse_size::Config::new().with_binary();
+    parser.parse_size(format!("{zero}{text}")).map_err(|_| "write a size such as 500M or 2G".into())
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -362,5 +356,18 @@ mod tests {
             ["0", "4096", "2k", "500M", "1.5 GiB", "1gb", "-1M", "M", "5X", "inf"].map(|text| super::size(text).ok());
         assert_eq!(sizes[..6], [0, 4096, 2048, 500 << 20, 3 << 29, 1 << 30].map(Some));
         assert_eq!(sizes[6..], [None; 4]);
+    }
+
+    #[test]
+    fn every_spelling_of_a_unit_is_a_power_of_1024() {
+        for (letter, bytes) in [("K", 1 << 10), ("M", 1 << 20), ("G", 1 << 30), ("T", 1 << 40)] {
+            for unit in [letter.to_owned(), format!("{letter}B"), format!("{letter}iB")] {
+                assert_eq!(super::size(&format!("1{unit}")), Ok(bytes), "{unit}");
+                assert_eq!(super::size(&format!(" .5 {} ", unit.to_lowercase())), Ok(bytes / 2), "{unit}");
+            }
+        }
+        for text in ["", ".", ".G", "1.2.3G", "99999999T"] {
+            assert!(super::size(text).is_err(), "{text}");
+        }
     }
 }
