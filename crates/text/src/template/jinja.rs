@@ -1,12 +1,12 @@
 //! Renders Jinja chat templates as Transformers does.
 
-use std::time::Duration;
+use std::{sync::OnceLock, time::Duration};
 
 use minijinja::{ErrorKind, value::Serde};
 use serde_json::{Map, Value};
 use tokenmill_core::{Error, OptionName, Result, error};
 
-use super::{abort::Abort, python, sandbox};
+use super::{abort::Abort, python, sandbox::CompiledTemplate};
 use crate::quoting::relayed;
 
 /// The CPU time that one rendering may take. Published templates take milliseconds.
@@ -16,13 +16,14 @@ pub(crate) struct Template {
     source: String,
     /// What error messages call it.
     origin: String,
+    compiled: OnceLock<Result<CompiledTemplate, minijinja::Error>>,
 }
 
 impl Template {
     pub fn new(source: &str, origin: String) -> Self {
         // Jinja reads every kind of line ending as a line feed.
         let source = without_generation_tags(&source.replace("\r\n", "\n").replace('\r', "\n"));
-        Self { source, origin }
+        Self { source, origin, compiled: OnceLock::new() }
     }
 
     pub fn source(&self) -> &str {
@@ -38,11 +39,12 @@ impl Template {
         self.source.contains(text)
     }
 
-    /// Compiles and renders the template. Compiling is put off until now, so that a model with a broken template still
-    /// takes raw prompts.
+    /// Renders the template. It is compiled at the first call and no sooner, so that a model with a broken template
+    /// still takes raw prompts.
     pub fn render(&self, variables: &Map<String, Value>) -> Result<String> {
-        sandbox::render(&python::with_percent_filters(&self.source), Serde(variables).into(), TIME_LIMIT)
-            .map_err(|cause| self.explain(&cause))
+        let compiled = self.compiled.get_or_init(|| CompiledTemplate::new(&python::with_percent_filters(&self.source)));
+        let compiled = compiled.as_ref().map_err(|cause| self.explain(cause))?;
+        compiled.render(Serde(variables).into(), TIME_LIMIT).map_err(|cause| self.explain(&cause))
     }
 
     fn explain(&self, cause: &minijinja::Error) -> Error {

@@ -7,6 +7,7 @@
 mod deadline;
 
 use std::{
+    collections::BTreeMap,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering},
@@ -20,6 +21,7 @@ use minijinja::{
     machinery::{self, CodeGenerator, Instruction, Instructions, Token},
     syntax::SyntaxConfig,
 };
+use self_cell::self_cell;
 
 use super::{
     limits::{exceeded, namespace, sizes},
@@ -52,28 +54,68 @@ const MADE: &str = "(made)";
 const STORED: &str = "(stored)";
 const ASSIGNED: &str = "(assigned)";
 
-/// Renders a template on a thread with a large stack. `time_limit` is in CPU time.
-pub(super) fn render(source: &str, variables: Value, time_limit: Duration) -> Result<String, Error> {
-    let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?;
-    let tokens = count_tokens(source, &syntax)?;
-    let source = &without_constant_products(source, &syntax);
-    let run = || {
-        let mut generator = CodeGenerator::new(NAME, source);
-        generator.compile_stmt(&machinery::parse(source, NAME, syntax.clone())?);
-        let (main, blocks) = generator.finish();
-        let environment = environment(Deadline::after(time_limit));
-        let main = with_checks(&main);
-        let blocks = blocks.iter().map(|(&name, block)| (name, with_checks(block))).collect();
-        let mut text = String::new();
-        let output = &mut machinery::make_string_output(&mut text);
-        machinery::eval(&environment, &main, variables.clone(), &blocks, output, AutoEscape::None)?;
-        Ok(text)
-    };
-    let builder = thread::Builder::new().stack_size(STACK_BYTES + tokens * STACK_BYTES_PER_TOKEN);
-    thread::scope(|scope| match builder.spawn_scoped(scope, run) {
+/// The instructions of a template and of its named blocks, with the checks inserted.
+struct Bytecode<'source> {
+    main: Instructions<'source>,
+    blocks: BTreeMap<&'source str, Instructions<'source>>,
+}
+
+self_cell!(
+    /// Bytecode together with the source that it borrows from.
+    struct OwnedBytecode {
+        owner: String,
+        #[covariant]
+        dependent: Bytecode,
+    }
+);
+
+/// A template that is compiled once and rendered many times. Each rendering has its own limits.
+pub(super) struct CompiledTemplate {
+    bytecode: OwnedBytecode,
+    stack_bytes: usize,
+}
+
+impl CompiledTemplate {
+    pub fn new(source: &str) -> Result<Self, Error> {
+        let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?;
+        let stack_bytes = STACK_BYTES + count_tokens(source, &syntax)? * STACK_BYTES_PER_TOKEN;
+        let bytecode = with_stack(stack_bytes, || {
+            OwnedBytecode::try_new(without_constant_products(source, &syntax), |source| compile(source, &syntax))
+        })?;
+        Ok(Self { bytecode, stack_bytes })
+    }
+
+    /// `time_limit` is in CPU time.
+    pub fn render(&self, variables: Value, time_limit: Duration) -> Result<String, Error> {
+        let Bytecode { main, blocks } = self.bytecode.borrow_dependent();
+        with_stack(self.stack_bytes, || {
+            // The environment holds the deadline and the size counters, so renderings cannot share one.
+            let environment = environment(Deadline::after(time_limit));
+            let mut text = String::new();
+            let output = &mut machinery::make_string_output(&mut text);
+            machinery::eval(&environment, main, variables.clone(), blocks, output, AutoEscape::None)?;
+            Ok(text)
+        })
+    }
+}
+
+fn compile<'source>(source: &'source str, syntax: &SyntaxConfig) -> Result<Bytecode<'source>, Error> {
+    let mut generator = CodeGenerator::new(NAME, source);
+    generator.compile_stmt(&machinery::parse(source, NAME, syntax.clone())?);
+    let (main, blocks) = generator.finish();
+    Ok(Bytecode {
+        main: with_checks(&main),
+        blocks: blocks.iter().map(|(&name, block)| (name, with_checks(block))).collect(),
+    })
+}
+
+/// Runs `work` on a thread with a stack of this size.
+fn with_stack<T: Send>(stack_bytes: usize, work: impl Fn() -> Result<T, Error> + Sync) -> Result<T, Error> {
+    let builder = thread::Builder::new().stack_size(stack_bytes);
+    thread::scope(|scope| match builder.spawn_scoped(scope, &work) {
         Ok(thread) => thread.join().unwrap_or_else(|_| Err(exceeded("cannot be rendered"))),
         // Where address space is short, the caller's stack is enough for any honest template.
-        Err(_) => run(),
+        Err(_) => work(),
     })
 }
 

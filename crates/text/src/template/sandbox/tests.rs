@@ -6,6 +6,10 @@ use crate::template::abort::Abort;
 /// For the tests of every limit but time.
 const NEVER: Duration = Duration::from_secs(3600);
 
+fn render(source: &str, variables: Value, time_limit: Duration) -> Result<String, Error> {
+    CompiledTemplate::new(source)?.render(variables, time_limit)
+}
+
 fn rendered(source: &str) -> String {
     render(source, context!(), NEVER).unwrap()
 }
@@ -159,4 +163,17 @@ fn the_checks_leave_control_flow_as_it_was() {
     let plain = Environment::new().render_str(source, context!()).unwrap();
     assert!(plain.starts_with("+1(+2") && plain.ends_with("+4True 17"), "{plain}");
     assert_eq!(rendered(source), plain);
+}
+
+#[test]
+fn renderings_of_one_compiled_template_share_no_state_or_limit() {
+    let source = "{% set n = namespace(x=[0]) %}{% set n.x = n.x + [item] %}{{ n.x }}\
+        {% for i in range(times) %}{{ text }}{% endfor %}";
+    let template = CompiledTemplate::new(source).unwrap();
+    let text = "a".repeat(1 << 20);
+    let render = |item: i32, times: i32, limit| template.render(context!(item, times, text => text.as_str()), limit);
+    assert_eq!(render(1, 0, NEVER).unwrap(), "[0, 1]");
+    assert!(render(2, 999, NEVER).is_err_and(|cause| cause.to_string().contains("64 MiB")));
+    assert_eq!(render(3, 0, Duration::ZERO).unwrap_err().kind(), ErrorKind::OutOfFuel);
+    assert_eq!(render(4, 0, NEVER).unwrap(), "[0, 4]");
 }
