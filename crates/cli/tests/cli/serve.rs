@@ -49,7 +49,7 @@ pub fn hello(more: Value) -> Value {
 }
 
 fn endless(streams: bool) -> Value {
-    hello(json!({"max_tokens": null, "ignore_eos": true, "stream": streams, "logprobs": true, "top_logprobs": 20}))
+    hello(json!({"max_tokens": null, "ignore_eos": true, "stream": streams}))
 }
 
 impl Server {

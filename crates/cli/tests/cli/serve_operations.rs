@@ -157,3 +157,17 @@ fn every_line_is_json_on_request_and_levels_filter_them() {
         assert!(lines.get(3).is_none_or(|line| line["output_tokens"] == 3 && line["ended"] == "length"));
     }
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+fn sigterm_is_seen_while_no_connection_can_be_accepted() {
+    let mut command = Command::new("sh");
+    command.args(["-c", r#"ulimit -n 32 && exec "$@""#, "sh", env!("CARGO_BIN_EXE_tokenmill")]);
+    command.args(["serve", "--port", "0", "--device", "cpu", "--client-timeout", "600", "-m", &tiny("llama")]);
+    command.stdout(Stdio::piped());
+    let server = Server::of(command, TempDir::new().unwrap());
+    let _crowd = Vec::from_iter((0..40).map(|_| server.open(b"")));
+    server.wait_until(|server| fs::read_dir(format!("/proc/{}/fd", server.child.id())).unwrap().count() == 32);
+    server.signal("TERM");
+    server.wait_for_log("Stopping");
+}

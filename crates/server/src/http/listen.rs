@@ -9,7 +9,7 @@ use std::{
 };
 
 use axum::Router;
-use futures_util::{Stream, StreamExt};
+use futures_util::{FutureExt, Stream, StreamExt};
 use hyper::server::conn::http1;
 use hyper_util::{
     rt::{TokioIo, TokioTimer},
@@ -20,6 +20,7 @@ use tokio::{
     net::{TcpListener, TcpStream},
     select,
     sync::{Semaphore, watch},
+    task::unconstrained,
     time::{sleep, timeout},
 };
 use tokio_io_timeout::TimeoutStream;
@@ -80,26 +81,32 @@ async fn serve(
     let (stop, stopping) = watch::channel(false);
     let (reload, reloads) = watch::channel(());
     tokio::spawn(reload_keys(server.clone(), reloads));
+    let accept = async || (permits.clone().acquire_owned().await, listener.accept().await);
+    let start_connection = |socket, permit| {
+        let connection = serve_connection(socket, router.clone(), server.client_timeout, stopping.clone());
+        tokio::spawn(async move {
+            connection.await;
+            drop(permit);
+        });
+    };
     loop {
-        let accept = async { (permits.clone().acquire_owned().await, listener.accept().await) };
         select! {
+            // Signals come first, since connections may arrive without a pause.
             biased;
-            accepted = accept => match accepted {
-                (permit, Ok((socket, _))) => {
-                    let connection = serve_connection(socket, router.clone(), server.client_timeout, stopping.clone());
-                    tokio::spawn(async move {
-                        connection.await;
-                        drop(permit);
-                    });
-                }
-                // The process may be out of file descriptors until some connection ends.
-                (_, Err(_)) => sleep(Duration::from_millis(50)).await,
-            },
             signal = signals.next() => match signal {
                 Some(Signal::Reload) => reload.send_replace(()),
                 Some(Signal::Shutdown) | None => break,
             },
+            accepted = accept() => match accepted {
+                (permit, Ok((socket, _))) => start_connection(socket, permit),
+                // The process may be out of file descriptors until some connection ends.
+                (_, Err(_)) => sleep(Duration::from_millis(50)).await,
+            },
         }
+    }
+    // Clients that had connected before the signal are still served. The permits bound this loop.
+    while let Some((permit, Ok((socket, _)))) = unconstrained(accept()).now_or_never() {
+        start_connection(socket, permit);
     }
     drop(listener);
     let logger = server.telemetry.logger;
