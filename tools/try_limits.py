@@ -259,7 +259,7 @@ def audio() -> Iterator[Limit]:
     yield Limit("audio damage", 4 * MIB, "error", junk)
     yield Limit("audio bad packets", 100, "too many", lambda n: webm([(0, quiet)] + [(20 * at + 20, b"\xfb\0") for at in range(n)]))
     yield Limit("audio gap", 600, "[0.0 s", lambda n: webm([(0, quiet), (1000 * n, quiet)]))
-    yield Limit("audio silence", 23, "[144", lambda n: webm([(600_000 * at, quiet) for at in range(n + 1)]), 999)
+    yield Limit("audio silence", 23, "over four hours", lambda n: webm([(600_000 * at, quiet) for at in range(n + 1)]), 999)
     # It is half of the context, which is 448 in a real Whisper.
     yield Limit("audio prompt", 31, "takes 31", lambda n: hear(wav(16_000), "--prompt", "~" * (n - 1)))
 
