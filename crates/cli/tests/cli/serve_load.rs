@@ -103,17 +103,6 @@ fn more_texts_than_an_engine_takes_at_once_all_get_their_vectors() {
 }
 
 #[test]
-fn large_bodies_leave_room_for_small_ones() {
-    let server = Server::start(&[]);
-    let head = format!("POST /v1/messages/count_tokens HTTP/1.0\r\nContent-Length: {}\r\n\r\n", 16 << 20);
-    let unfinished = [head.as_bytes(), &vec![b' '; (16 << 20) - 1]].concat();
-    let _crowd = Vec::from_iter((0..16).map(|_| server.open(&unfinished)));
-    let large = hello(json!({"padding": " ".repeat(300_000)}));
-    server.wait_until(|server| server.post(CHAT, &large).status == 429);
-    assert_eq!(server.post(CHAT, &hello(json!({"padding": " ".repeat(200_000)}))).status, 200);
-}
-
-#[test]
 #[cfg(target_os = "linux")]
 fn uploads_wait_without_a_thread_and_are_cancelled_with_their_clients() {
     let server = Server::start(&["-m", &tiny("whisper"), "--parallel", "2"]);

@@ -167,7 +167,7 @@ fn sigterm_is_seen_while_no_connection_can_be_accepted() {
     command.stdout(Stdio::piped());
     let server = Server::of(command, TempDir::new().unwrap());
     let _crowd = Vec::from_iter((0..40).map(|_| server.open(b"")));
-    server.wait_until(|server| fs::read_dir(format!("/proc/{}/fd", server.child.id())).unwrap().count() == 32);
+    server.wait_until(|server| fs::symlink_metadata(format!("/proc/{}/fd/31", server.child.id())).is_ok());
     server.signal("TERM");
     server.wait_for_log("Stopping");
 }

@@ -139,3 +139,20 @@ impl ReceivedBody {
         parse_json(&self.bytes, "the body")
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn large_bodies_leave_room_for_small_ones() {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+        let limits = BodyLimits::new(Duration::from_secs(600));
+        let receive = |len: usize| runtime.block_on(limits.receive_json(Body::from(vec![b' '; len])));
+        let mut crowd = Vec::from_iter((0..16).map(|_| receive(16 << 20).unwrap()));
+        assert_eq!(receive((256 << 10) + 1).err().unwrap().status, StatusCode::TOO_MANY_REQUESTS);
+        assert!(receive(256 << 10).is_ok());
+        crowd.pop();
+        assert!(receive(16 << 20).is_ok());
+    }
+}
