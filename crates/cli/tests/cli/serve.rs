@@ -252,7 +252,12 @@ fn a_client_that_leaves_frees_its_place_and_a_full_queue_refuses() {
         let reader = thread::spawn(move || drop(std::io::copy(&mut reading, &mut std::io::sink())));
         server.wait_for(1.0, 0.0);
         let queued = server.begin(CHAT, &endless(first["stream"] == true));
-        server.wait_for(1.0, 1.0);
+        if path == CHAT {
+            // The tiny model can decode faster than a debug build writes, which also pauses a reply and lets the next start.
+            server.wait_until(|server| server.metric("vllm:num_requests_") == 2.0);
+        } else {
+            server.wait_for(1.0, 1.0);
+        }
         let refused = server.post("/v1/messages", &hello(json!({})));
         assert!(refused.status == 429 && refused.headers.contains("retry-after: 1"), "{}", refused.body);
         drop(queued);
@@ -340,7 +345,8 @@ fn sigterm_finishes_what_has_arrived_and_the_log_holds_no_text() {
     let mut server = Server::start(&["--parallel", "1"]);
     server.get("/missing?secret", &[]);
     let _idle = server.open(b"");
-    let blocker = server.begin(CHAT, &endless(false));
+    // A request in prefill never pauses, so it keeps its place.
+    let blocker = server.begin("/v1/completions", &json!({"prompt": vec![7; 400_000]}));
     server.wait_for(1.0, 0.0);
     let queued = server.begin(CHAT, &hello(json!({"stream": true})));
     server.wait_for(1.0, 1.0);
@@ -355,6 +361,6 @@ fn sigterm_finishes_what_has_arrived_and_the_log_holds_no_text() {
     assert!(server.child.wait().unwrap().success());
     let log = server.log();
     let endings: Vec<_> =
-        log.lines().filter(|line| line.contains(CHAT)).map(|line| line.rsplit('=').next().unwrap()).collect();
+        log.lines().filter(|line| line.contains(" POST ")).map(|line| line.rsplit('=').next().unwrap()).collect();
     assert!(endings == ["cancelled", "length"] && !log.contains("secret"), "{log}");
 }
