@@ -12,6 +12,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::{
     error::{ApiError, Result},
+    inference::try_reserve,
     json::{MAX_BODY_BYTES, parse_json},
 };
 
@@ -113,16 +114,6 @@ impl BodyLimits {
             )
         })?
     }
-}
-
-/// Adds `bytes` of the budget to `held`, and returns whether the budget had that many.
-fn try_reserve(budget: &Arc<Semaphore>, bytes: usize, held: &mut Option<OwnedSemaphorePermit>) -> bool {
-    let Ok(permit) = budget.clone().try_acquire_many_owned(bytes as u32) else { return false };
-    match held {
-        Some(earlier) => earlier.merge(permit),
-        None => *held = Some(permit),
-    }
-    true
 }
 
 impl ReceivedBody {

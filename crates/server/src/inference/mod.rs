@@ -10,6 +10,6 @@ mod writer;
 
 pub use models::{ModelKind, ServedModel, aliases, choose_model, find_model, name_matches};
 pub use request::{GenerateRequest, InferenceRequest, JsonRoute, WriteVectors};
-pub use reservation::Reservation;
+pub use reservation::{Reservation, try_reserve};
 pub use response_budget::ResponseBudget;
 pub use writer::{OutputPart, ProtocolWriter, arguments_object, ended_with_tool_calls, was_cut_short};

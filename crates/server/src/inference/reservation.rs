@@ -47,15 +47,19 @@ impl Reservation {
     pub fn grow_to(&mut self, bytes: usize) -> Result<()> {
         let Some(pool) = &self.pool else { return Ok(()) };
         let missing = bytes.min(pool.bytes + FREE_BYTES).saturating_sub(self.bytes().max(FREE_BYTES));
-        if missing == 0 {
+        if missing == 0 || try_reserve(&pool.permits, missing, &mut self.taken) {
             return Ok(());
         }
-        let used_up = |_| ApiError::new(StatusCode::TOO_MANY_REQUESTS, pool.message).with_code("rate_limit_exceeded");
-        let mut taken = pool.permits.clone().try_acquire_many_owned(missing as u32).map_err(used_up)?;
-        if let Some(earlier) = self.taken.take() {
-            taken.merge(earlier);
-        }
-        self.taken = Some(taken);
-        Ok(())
+        Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, pool.message).with_code("rate_limit_exceeded"))
     }
+}
+
+/// Adds `bytes` of the budget to `held`, and returns whether the budget had that many.
+pub fn try_reserve(budget: &Arc<Semaphore>, bytes: usize, held: &mut Option<OwnedSemaphorePermit>) -> bool {
+    let Ok(permit) = budget.clone().try_acquire_many_owned(bytes as u32) else { return false };
+    match held {
+        Some(earlier) => earlier.merge(permit),
+        None => *held = Some(permit),
+    }
+    true
 }
