@@ -1,6 +1,7 @@
 //! A chat that remembers its turns.
 
 use tokenmill_core::Result;
+use tokenmill_text::reply_message;
 
 use crate::{Canceller, Chat, Message, Model, Reply, Settings, Stream, Token};
 
@@ -81,6 +82,6 @@ impl Drop for Turn<'_> {
 /// reasoning after their results.
 impl From<&Reply> for Message {
     fn from(reply: &Reply) -> Self {
-        Self::from_reply_parts(&reply.text, reply.reasoning.as_deref(), &reply.tool_calls)
+        reply_message(&reply.text, reply.reasoning.as_deref(), &reply.tool_calls)
     }
 }

@@ -1,8 +1,8 @@
-//! The public descriptions of a model and of a GPU.
+//! The public descriptions of a model, of its current load, and of a GPU.
 
 use std::path::PathBuf;
 
-use tokenmill_core::{Result, error};
+use tokenmill_core::{Error, Result, error};
 
 /// What a model is, what it needs, and where it runs.
 #[derive(Clone, Debug)]
@@ -46,8 +46,9 @@ pub struct ModelInfo {
     /// The smallest [`LoadOptions::memory`](crate::LoadOptions::memory) that works in this process. [`ModelInfo::read`]
     /// gives it, for all but Core ML.
     pub least_memory: Option<u64>,
-    /// Under a budget, the memory that it may take beside its weights.
-    pub(crate) working_bytes: u64,
+    /// Under a memory budget, the bytes that it may take beside its weights once it runs, for its KV cache and
+    /// activations. A model that is loaded after it must leave that much free.
+    pub working_memory: u64,
     /// What was left out of the model or assumed about it, a sentence each. Show these to the user.
     pub warnings: Vec<String>,
     /// The id and spelling of each token that ends a reply, such as EOS.
@@ -56,6 +57,8 @@ pub struct ModelInfo {
     pub has_chat_template: bool,
     /// Whether it is a reasoning model, which can think before it answers.
     pub can_think: bool,
+    /// The model's own value for [`Settings::repeat_window`](crate::Settings::repeat_window), if it has one.
+    pub default_repeat_window: Option<usize>,
     /// Whether it gives logits. A Core ML bundle that picks each token itself does not, and can only decode greedily.
     pub gives_logits: bool,
     /// Whether it is a speech model, which takes audio and no prompts.
@@ -70,6 +73,8 @@ pub struct ModelInfo {
     pub gpu: Option<Gpu>,
     /// How many of its layers run there.
     pub gpu_layers: usize,
+    /// Why it runs on the CPU, if [`Device::Auto`](crate::Device::Auto) tried a GPU first. One of the `warnings` quotes it.
+    pub gpu_error: Option<Error>,
     /// The number of threads.
     pub threads: usize,
 }
@@ -89,6 +94,22 @@ impl ModelInfo {
             )),
         }
     }
+}
+
+/// The load on a model at one moment.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ModelStats {
+    /// The requests that are in the batch.
+    pub running: usize,
+    /// The requests that wait for a place in it.
+    pub waiting: usize,
+    /// The capacity of the KV cache, in tokens.
+    pub kv_cache_tokens: usize,
+    /// The share of the KV cache that running requests hold, from 0 to 1. Cached prefixes do not count.
+    pub kv_cache_usage: f64,
+    /// Why the latest write to [`LoadOptions::cache_dir`](crate::LoadOptions::cache_dir) failed, if it did.
+    pub cache_dir_error: Option<Error>,
 }
 
 /// A GPU, as one driver offers it.

@@ -13,6 +13,9 @@
 //! A [`Model`] can be cloned and used from many threads. Their requests are run with continuous batching and prefix
 //! caching, and neither changes any result. A request is honoured in full or refused with an [`Error`].
 //!
+//! To build a server on it, see [`Model::prepare`], [`Stream::poll_next`], [`Model::start_embedding`],
+//! [`Model::check_health`] and [`Model::stats`].
+//!
 //! The library never prints, and reads no environment variables but those that locate the Hugging Face cache, the hub and
 //! the home folder.
 //!
@@ -20,15 +23,10 @@
 //! with the upgrade step in `CHANGELOG.md`. Everything else may change, such as hidden items and the `tokenmill-*` crates.
 //! What you stored with a release, such as a disk cache, opens whole in every later one.
 
-mod configured_prompt;
+mod canceller;
 mod conversation;
-mod disclosure;
-#[cfg(fuzzing)]
-pub mod fuzzing;
 mod hub;
 mod info;
-#[doc(hidden)]
-pub mod internal;
 mod load;
 mod model;
 mod options;
@@ -38,19 +36,21 @@ mod speech;
 mod task;
 mod tokenizer;
 
+pub use canceller::Canceller;
 pub use conversation::{Conversation, Turn};
 pub use hub::{CachedModel, cached_models, pull};
-pub use info::{Gpu, ModelInfo};
-pub use load::gpus;
+pub use info::{Gpu, ModelInfo, ModelStats};
+pub use load::{ModelPaths, gpus};
 pub use model::Model;
 pub use options::{DEFAULT_MODEL, Device, DownloadProgress, Draft, Kv, LoadOptions};
 pub use reply::{Reply, Stream};
 pub use settings::Settings;
 pub use speech::{Audio, DEFAULT_SPEECH_MODEL, Segment, SpeechSettings, Transcript, Transcription};
+pub use task::PreparedRequest;
 pub use tokenizer::Tokenizer;
-pub use tokenmill_core::{Error, ErrorKind, Result};
+pub use tokenmill_core::{Error, ErrorKind, OpTime, Result};
 pub use tokenmill_coreml::{CoreMlPrefill, CoreMlUnits};
-pub use tokenmill_engine::{Canceller, StopReason, Timings};
+pub use tokenmill_engine::{StopReason, Timings};
 pub use tokenmill_models::Quant;
 pub use tokenmill_text::{Chat, Logprobs, Message, Prompt, Token, TokenLogprob, Tool, ToolCall, ToolChoice};
 

@@ -6,14 +6,13 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use tokenmill_core::{Error, Result, ensure, error};
+use tokenmill_core::{Error, OpTime, PAGE_SIZE, Result, ensure, error};
 use tokenmill_engine::Engine;
 use tokenmill_models::Pooling;
-use tokenmill_text::{GrammarCompiler, PreparedPrompt};
+use tokenmill_text::{GrammarCompiler, PreparedPrompt, TextProcessor};
 
 use crate::{
-    LoadOptions, ModelInfo, Prompt, Tokenizer,
-    configured_prompt::ConfiguredPrompt,
+    LoadOptions, ModelInfo, ModelStats, Prompt, Settings, Tokenizer,
     load::{LoadedModel, load},
     speech::{Audio, DEFAULT_SPEECH_MODEL, SpeechModel, SpeechSettings, Transcription},
 };
@@ -26,7 +25,7 @@ pub struct Model {
     info: Arc<ModelInfo>,
     /// Only the ids below this are sampled. A bundle's head may be padded past its tokenizer.
     pub(crate) sampled_ids: usize,
-    pub(crate) has_private_prompts: bool,
+    pub(crate) private_prompts: bool,
     pub(crate) pooling: Option<Arc<Pooling>>,
     speech: Option<Arc<SpeechModel>>,
     grammars: Arc<OnceLock<Result<GrammarCompiler>>>,
@@ -44,7 +43,7 @@ impl Model {
     /// As [`Model::load`], with options.
     pub fn load_with(model: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
         let LoadedModel { info, tokenizer, engine, sampled_ids, pooling, audio } = load(model.as_ref(), options)?;
-        if let Some(setting) = &tokenizer.generation_config().unsupported
+        if let Some(setting) = &tokenizer.text().generation_config().unsupported
             && pooling.is_none()
             && audio.is_none()
         {
@@ -53,7 +52,9 @@ impl Model {
         let info = Arc::new(info);
         let engine = Arc::new(engine);
         let speech = match audio {
-            Some(shape) => Some(Arc::new(SpeechModel::new(engine.clone(), tokenizer.clone(), info.clone(), shape)?)),
+            Some(shape) => {
+                Some(Arc::new(SpeechModel::new(engine.clone(), tokenizer.text().clone(), info.clone(), shape)?))
+            }
             None => None,
         };
         Ok(Self {
@@ -61,7 +62,7 @@ impl Model {
             tokenizer,
             info,
             sampled_ids,
-            has_private_prompts: options.has_private_prompts,
+            private_prompts: options.private_prompts,
             pooling: pooling.map(Arc::new),
             speech,
             grammars: Arc::default(),
@@ -88,10 +89,39 @@ impl Model {
         Transcription::new(speech, audio.0, settings)
     }
 
-    /// For the server: the window of the repeat penalty, if the model gives one.
-    #[doc(hidden)]
-    pub fn repeat_window(&self) -> Option<usize> {
-        self.tokenizer.generation_config().sampling.repeat_window
+    /// The ids that the model is given for a prompt with these settings.
+    ///
+    /// Unlike [`Tokenizer::encode_prompt_with`], it refuses a prompt that the model cannot take, and does not tokenize
+    /// all of one that is far too long for the context.
+    pub fn encode_prompt(&self, prompt: &Prompt, settings: &Settings) -> Result<Vec<u32>> {
+        Ok(self.prepare_prompt(prompt, settings, 0)?.tokens)
+    }
+
+    /// Fails if the model can answer no request now, as after one of its files was overwritten.
+    pub fn check_health(&self) -> Result<()> {
+        self.engine.check_health()
+    }
+
+    /// How many requests are running and waiting, and how full the KV cache is.
+    pub fn stats(&self) -> ModelStats {
+        let activity = self.engine.activity();
+        ModelStats {
+            running: activity.running,
+            waiting: activity.waiting,
+            kv_cache_tokens: activity.pages * PAGE_SIZE,
+            kv_cache_usage: activity.used_pages as f64 / activity.pages as f64,
+            cache_dir_error: activity.disk_failure,
+        }
+    }
+
+    /// The time spent in each kind of op since the model was loaded. A GPU gives that of whole steps, unless
+    /// [`LoadOptions::time_gpu_ops`] is set. The names of ops may change between releases.
+    pub fn profile(&self) -> Vec<OpTime> {
+        self.engine.profile()
+    }
+
+    pub(crate) fn text(&self) -> &TextProcessor {
+        self.tokenizer.text()
     }
 
     /// Refuses `what` for a model that gives no logits.
@@ -108,15 +138,15 @@ impl Model {
     /// The grammar compiler is built at first use, since that takes longer than loading a small model.
     pub(crate) fn grammars(&self) -> Result<&GrammarCompiler> {
         let is_stop = |id: u32| self.info.stop_tokens.iter().any(|&(stop, _)| stop == id);
-        let is_unknown = |id: u32| self.tokenizer.token_bytes(id).is_none();
+        let is_unknown = |id: u32| self.text().token_bytes(id).is_none();
         let bytes =
-            |id: u32| if is_stop(id) || is_unknown(id) { Vec::new() } else { self.tokenizer.reply_bytes(id, true) };
+            |id: u32| if is_stop(id) || is_unknown(id) { Vec::new() } else { self.text().reply_bytes(id, true) };
         let build = || GrammarCompiler::new((0..self.info.vocabulary as u32).map(bytes).collect());
         self.grammars.get_or_init(build).as_ref().map_err(Error::clone)
     }
 
     /// Tokenizes a prompt, and checks that the context holds it and `room` more tokens.
-    pub(crate) fn prepare(&self, prompt: &ConfiguredPrompt, room: usize) -> Result<PreparedPrompt> {
+    pub(crate) fn prepare_prompt(&self, prompt: &Prompt, settings: &Settings, room: usize) -> Result<PreparedPrompt> {
         ensure!(
             self.pooling.is_none(),
             InvalidInput,
@@ -127,10 +157,10 @@ impl Model {
             InvalidInput,
             "this is a speech model, which takes audio and no prompts; use `transcribe`"
         );
-        let prepared = prompt.prepare(&self.tokenizer, Some(self.info.context))?;
+        let prepared = self.text().prepare(prompt, settings.answer_format(), Some(self.info.context))?;
         let len = prepared.tokens.len();
         let ModelInfo { context, trained_context, .. } = &*self.info;
-        self.info.check_ids(&prepared.tokens, matches!(prompt.prompt(), Prompt::Ids(_)))?;
+        self.info.check_ids(&prepared.tokens, matches!(prompt, Prompt::Ids(_)))?;
         ensure!(
             len + room <= *context,
             ContextOverflow,

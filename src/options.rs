@@ -101,10 +101,6 @@ type WarningCallback = dyn Fn(&str) + Send + Sync;
 pub(crate) struct Warnings(Option<Arc<WarningCallback>>);
 
 impl Warnings {
-    pub fn to(callback: impl Fn(&str) + Send + Sync + 'static) -> Self {
-        Self(Some(Arc::new(callback)))
-    }
-
     pub fn report(&self, warning: &str) {
         if let Some(callback) = &self.0 {
             callback(warning);
@@ -161,6 +157,9 @@ pub struct LoadOptions {
     pub quant: Option<Quant>,
     /// The drafter for speculative decoding.
     pub draft: Draft,
+    /// A fixed number of draft tokens for each step (`num_speculative_tokens` in vLLM), as far as the drafter and the
+    /// step allow. By default the number follows the measured costs and acceptance rate.
+    pub draft_tokens: Option<usize>,
     /// The data type of the KV cache.
     pub kv: Kv,
     /// The most resident memory, in bytes, for the whole process. Weights that do not fit are read from their files for
@@ -175,20 +174,16 @@ pub struct LoadOptions {
     pub chat_template: Option<PathBuf>,
     /// Looks hub names up in the cache only. `HF_HUB_OFFLINE=1` or `TRANSFORMERS_OFFLINE=1` does the same.
     pub offline: bool,
-    /// For the server, whose clients must not read each other's prompts: part of a cached page is reused only for a request
-    /// that holds the whole of the earlier prompt.
-    #[doc(hidden)]
-    pub has_private_prompts: bool,
+    /// For users who must not learn each other's prompts from cache hits: part of a cached page is reused only for a
+    /// request that holds the whole of the earlier prompt. To share nothing, use [`crate::Settings::cache_salt`].
+    pub private_prompts: bool,
+    /// For batch jobs: fills every step with prefill, which raises throughput and inter-token latency. By default,
+    /// prefill is chunked so that running replies keep streaming.
+    pub throughput_mode: bool,
+    /// Has a GPU time each op for [`crate::Model::profile`], which slows it down.
+    pub time_gpu_ops: bool,
     pub(crate) progress: Progress,
     pub(crate) warnings: Warnings,
-    /// What warnings call the options, if not by their names in the library.
-    pub(crate) option_names: Option<fn(OptionName) -> &'static str>,
-    #[cfg_attr(not(feature = "gpu"), allow(dead_code))]
-    pub(crate) times_gpu_ops: bool,
-    /// Fixes the length of drafts, in place of the cost model.
-    pub(crate) draft_length: Option<usize>,
-    /// Lifts the budget of chunked prefill.
-    pub(crate) throughput_mode: bool,
 }
 
 impl LoadOptions {
@@ -197,14 +192,14 @@ impl LoadOptions {
         self.progress = Progress(Some(Arc::new(callback)));
     }
 
-    pub(crate) fn parallel(&self) -> usize {
-        self.parallel.unwrap_or(8)
+    /// Sets a function to call with the warnings that no result can carry, as when a download waits for another
+    /// process, or writes to `cache_dir` begin to fail. It may be called from any thread, while the model lives.
+    pub fn on_warning(&mut self, callback: impl Fn(&str) + Send + Sync + 'static) {
+        self.warnings = Warnings(Some(Arc::new(callback)));
     }
 
-    /// The warning for a model that runs on the CPU because the GPU failed with `cause`.
-    pub(crate) fn cpu_fallback_warning(&self, cause: &crate::Error) -> String {
-        let cause = self.option_names.map_or_else(|| cause.to_string(), |name_of| cause.message_with(name_of));
-        format!("this runs on the CPU, since {cause}")
+    pub(crate) fn parallel(&self) -> usize {
+        self.parallel.unwrap_or(8)
     }
 
     /// Whether the user asked for a GPU, so that nothing else will do.

@@ -6,9 +6,10 @@ use std::{
 };
 
 use tokenmill_core::{Error, Result};
-use tokenmill_engine::{Canceller, Handle, StopReason, Timings};
+use tokenmill_engine::{Handle, StopReason, Timings};
+use tokenmill_text::{ends_inside_call, is_unknown};
 
-use crate::{Logprobs, Token, ToolCall};
+use crate::{Canceller, Logprobs, Token, ToolCall};
 
 /// A finished reply.
 #[derive(Clone, Debug, PartialEq)]
@@ -34,7 +35,9 @@ pub struct Reply {
     pub timings: Timings,
     /// What may be wrong with it, a sentence each. Show these to the user.
     pub warnings: Vec<String>,
-    pub(crate) ends_inside_call: bool,
+    /// Whether it was cut off in the name or the arguments of a tool call. Do not run such a call. One that was cut off in
+    /// its name is not among the `tool_calls`.
+    pub ends_inside_call: bool,
 }
 
 /// What the engine's thread sends to a [`Stream`].
@@ -76,14 +79,14 @@ impl Stream {
         Self { handle, reply, outcome: None, keeps_logprobs: true }
     }
 
-    /// Leaves the logprobs out of the reply, for a reader that takes them from the tokens.
-    pub(crate) fn without_logprobs(self) -> Self {
+    /// Leaves the logprobs out of the [`Reply`], which saves memory for a reader that takes them from the tokens.
+    pub fn without_logprobs(self) -> Self {
         Self { keeps_logprobs: false, ..self }
     }
 
     /// Something that cancels this request from any thread. The stream then ends with [`StopReason::Cancelled`].
     pub fn canceller(&self) -> Canceller {
-        self.handle.canceller()
+        Canceller::of_request(self.handle.canceller())
     }
 
     /// Waits for the rest, and returns the whole reply, with the tokens that were already read.
@@ -125,8 +128,8 @@ impl Stream {
         let reply = &mut self.reply;
         reply.output_ids.push(token.id);
         reply.text += &token.text;
-        reply.ends_inside_call = token.ends_inside_call;
-        if token.is_unknown && reply.warnings.is_empty() {
+        reply.ends_inside_call = ends_inside_call(token);
+        if is_unknown(token) && reply.warnings.is_empty() {
             reply.warnings.push(format!(
                 "the model gave the id {}, which its tokenizer lacks, so U+FFFD stands in its place; the \
                          tokenizer may be another model's",

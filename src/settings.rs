@@ -6,6 +6,7 @@ use serde_json::Value;
 use tokenmill_core::{Result, ensure, error};
 use tokenmill_engine::SamplingParams;
 use tokenmill_models::{GenerationConfig, SamplingDefaults};
+use tokenmill_text::{AnswerFormat, Prompt};
 
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
@@ -90,6 +91,17 @@ impl Settings {
         let fits = |stop: &String| (1..=MAX_STOP_BYTES).contains(&stop.len());
         ensure!(self.stop.iter().all(fits), InvalidInput, "a stop string must have from 1 to {MAX_STOP_BYTES} bytes");
         Ok(())
+    }
+
+    /// As [`Prompt::validate`], and also checks that the prompt can be answered with these settings.
+    pub fn validate_prompt(&self, prompt: &Prompt) -> Result<()> {
+        self.answer_format().validate(prompt)
+    }
+
+    /// All that the settings change about a prompt. Checking, counting, printing and running one all ask here, so they
+    /// cannot disagree.
+    pub(crate) fn answer_format(&self) -> AnswerFormat {
+        if self.json_schema.is_some() { AnswerFormat::Json } else { AnswerFormat::Text }
     }
 
     /// Fills the gaps from the model's defaults.

@@ -1,11 +1,12 @@
 //! The public tokenizer. It finds a model's files, and leaves all else to `tokenmill-text`.
 
-use std::{fmt, ops::Deref, path::Path};
+use std::{fmt, path::Path};
 
 use tokenmill_core::Result;
-use tokenmill_text::{AnswerFormat, TextProcessor};
+use tokenmill_hub::Files;
+use tokenmill_text::TextProcessor;
 
-use crate::{LoadOptions, Prompt, hub, load::Files};
+use crate::{LoadOptions, Prompt, Settings, hub, load::text_config};
 
 /// A model's vocabulary and chat template. Clones are cheap.
 #[derive(Clone)]
@@ -20,7 +21,11 @@ impl Tokenizer {
     }
 
     pub(crate) fn from_files(source: &Files, options: &LoadOptions) -> Result<Self> {
-        TextProcessor::new(source.text(options)?, source.path(), options.chat_template.as_deref()).map(Self)
+        TextProcessor::new(text_config(source, options)?, source.path(), options.chat_template.as_deref()).map(Self)
+    }
+
+    pub(crate) fn text(&self) -> &TextProcessor {
+        &self.0
     }
 
     /// What had to be assumed about the vocabulary or the template, a sentence each.
@@ -42,7 +47,12 @@ impl Tokenizer {
 
     /// The ids that the model is given for a prompt.
     pub fn encode_prompt(&self, prompt: &Prompt) -> Result<Vec<u32>> {
-        Ok(self.0.prepare(prompt, AnswerFormat::Text, None)?.tokens)
+        self.encode_prompt_with(prompt, &Settings::default())
+    }
+
+    /// As [`Tokenizer::encode_prompt`], for a reply with these settings. A JSON schema can change how tools are offered.
+    pub fn encode_prompt_with(&self, prompt: &Prompt, settings: &Settings) -> Result<Vec<u32>> {
+        Ok(self.0.prepare(prompt, settings.answer_format(), None)?.tokens)
     }
 
     /// The id that the model expects at the start of every text, if it expects one.
@@ -58,17 +68,17 @@ impl Tokenizer {
     /// The text that the model is given for a prompt, as from Transformers' `apply_chat_template`. Unlike its tokens,
     /// it does not show which markers are real.
     pub fn render(&self, prompt: &Prompt) -> Result<String> {
-        self.0.render_for(prompt, AnswerFormat::Text)
+        self.render_with(prompt, &Settings::default())
     }
-}
 
-/// Gives the rest of this crate the methods that are no part of the public API.
-#[doc(hidden)]
-impl Deref for Tokenizer {
-    type Target = TextProcessor;
+    /// As [`Tokenizer::render`], for a reply with these settings.
+    pub fn render_with(&self, prompt: &Prompt, settings: &Settings) -> Result<String> {
+        self.0.render_for(prompt, settings.answer_format())
+    }
 
-    fn deref(&self) -> &TextProcessor {
-        &self.0
+    /// The Jinja source of the default chat template, if there is one.
+    pub fn chat_template(&self) -> Option<&str> {
+        self.0.chat_template()
     }
 }
 

@@ -71,7 +71,7 @@ pub(super) fn build(model: ResolvedModel, mut placement: Placement, options: &Lo
     info.warnings.extend(engine.activity().disk_failure.as_ref().map(DiskCache::warning));
     let info = with_tokenizer(info, &tokenizer)?;
     let sampled_ids =
-        if is_text_bundle && info.gives_logits { tokenizer.used_ids(info.vocabulary) } else { info.vocabulary };
+        if is_text_bundle && info.gives_logits { tokenizer.text().used_ids(info.vocabulary) } else { info.vocabulary };
     Ok(LoadedModel { info, tokenizer, engine, sampled_ids, pooling, audio })
 }
 
@@ -182,7 +182,7 @@ impl EngineBuilder<'_> {
             idle_cache: layout.model.idle_cache,
             prefill_budget: prefill_budget(self.options),
             disk_cache: self.disk_cache(&kernels, &mut *runner)?,
-            speculator: drafter.map(|drafter| Speculator::new(drafter, self.options.draft_length)),
+            speculator: drafter.map(|drafter| Speculator::new(drafter, self.options.draft_tokens)),
             files: [model].into_iter().chain(draft_model).flat_map(weight_files).collect(),
         };
         Engine::start(runner, config)

@@ -19,13 +19,16 @@ impl ModelInfo {
         let (placement, tokenizer) = place_and_measure(&model, options)?;
         with_tokenizer(describe(&model, &placement, options), &tokenizer)
     }
-}
 
-/// As [`ModelInfo::read`], and far quicker, but without what the tokenizer or a memory budget would add.
-pub fn outline(model: &Path, options: &LoadOptions) -> Result<ModelInfo> {
-    let model = resolve(model, options)?;
-    let placement = Placement::choose_devices(&model, options)?;
-    Ok(describe(&model, &placement, options))
+    /// As [`ModelInfo::read`], and far quicker, since it neither reads the tokenizer nor fits the model to the memory.
+    ///
+    /// So `stop_tokens`, `has_chat_template`, `can_think`, `default_repeat_window`, `least_memory`, `working_memory` and
+    /// `streamed_bytes` are left empty, and [`LoadOptions::memory`] does not shorten `context`.
+    pub fn read_metadata(model: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
+        let model = resolve(model.as_ref(), options)?;
+        let placement = Placement::choose_devices(&model, options)?;
+        Ok(describe(&model, &placement, options))
+    }
 }
 
 /// All but what comes from the tokenizer.
@@ -50,11 +53,12 @@ pub(super) fn describe(model: &ResolvedModel, placement: &Placement, options: &L
         draft: placement.drafts(model, options).name(),
         streamed_bytes: 0,
         least_memory: None,
-        working_bytes: 0,
+        working_memory: 0,
         warnings: Vec::new(),
         stop_tokens: Vec::new(),
         has_chat_template: false,
         can_think: false,
+        default_repeat_window: None,
         gives_logits: true,
         transcribes: model.backend.audio().is_some(),
         pooling: None,
@@ -62,6 +66,7 @@ pub(super) fn describe(model: &ResolvedModel, placement: &Placement, options: &L
         kernels: model.cpu.kernels(),
         gpu: None,
         gpu_layers: 0,
+        gpu_error: placement.gpu_error.clone(),
         threads: model.cpu.threads(),
     };
     match model.backend.description() {
@@ -82,10 +87,13 @@ pub(super) fn describe(model: &ResolvedModel, placement: &Placement, options: &L
         info.gpu_layers = offload.layers;
     }
     info.warnings.extend_from_slice(&placement.warnings);
+    if let Some(cause) = &placement.gpu_error {
+        info.warnings.push(format!("this runs on the CPU, since {cause}"));
+    }
     if let Some(memory) = &placement.memory {
         info.context = memory.context;
         info.least_memory = Some(memory.least_bytes);
-        info.working_bytes = memory.working_bytes;
+        info.working_memory = memory.working_bytes;
         info.streamed_bytes = memory.streamed_bytes;
         info.warnings.extend_from_slice(&memory.warnings);
     }
@@ -123,10 +131,12 @@ fn add_bundle(info: &mut ModelInfo, summary: &Summary) {
 }
 
 pub(super) fn with_tokenizer(mut info: ModelInfo, tokenizer: &Tokenizer) -> Result<ModelInfo> {
+    let tokenizer = tokenizer.text();
     let stop_ids = tokenizer.stop_ids(info.vocabulary)?;
     info.stop_tokens = stop_ids.into_iter().map(|id| (id, tokenizer.spelling(id).unwrap_or_default())).collect();
     info.warnings.extend_from_slice(tokenizer.warnings());
     info.has_chat_template = tokenizer.has_chat_template();
     info.can_think = tokenizer.can_think();
+    info.default_repeat_window = tokenizer.generation_config().sampling.repeat_window;
     Ok(info)
 }

@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use tokenmill_core::{Error, Result, ensure, error};
+use tokenmill_hub::Files;
 use tokenmill_models::{Architecture, Source};
 
-use super::files::Files;
 use crate::{Draft, LoadOptions, Tokenizer, hub};
 
 /// Where draft tokens come from.
@@ -42,7 +42,7 @@ impl Drafts {
                 Some(head)
             }
             Draft::Mtp => None,
-            Draft::Model(path) => match open(path, options)? {
+            Draft::Model(path) => match Files::open(&locate(path, options)?)? {
                 Files::Weights(drafter) if drafter.is_draft_head()? => Some(drafter),
                 files => return Self::model(files, options),
             },
@@ -85,7 +85,7 @@ impl Drafts {
         let draft_tokenizer = Tokenizer::from_files(files, &LoadOptions::default())?;
         let ids = architecture.sizes.vocabulary;
         let spell = |tokenizer: &Tokenizer, id: u32| {
-            tokenizer.token_bytes(id).filter(|bytes| *bytes != format!("[PAD{id}]").as_bytes())
+            tokenizer.text().token_bytes(id).filter(|bytes| *bytes != format!("[PAD{id}]").as_bytes())
         };
         let Some(id) = (0..ids.max(vocabulary) as u32).find(|&id| spell(tokenizer, id) != spell(&draft_tokenizer, id))
         else {
@@ -103,18 +103,16 @@ impl Drafts {
 }
 
 /// The draft model or head that [`Drafts::find`] would open, if that has files of its own.
-pub(crate) fn files(name: &Path, source: &Source, options: &LoadOptions) -> Result<Option<Files>> {
+pub(super) fn path(name: &Path, source: &Source, options: &LoadOptions) -> Result<Option<PathBuf>> {
     match &options.draft {
-        Draft::Model(path) => open(path, options).map(Some),
-        Draft::Mtp if source.architecture(None)?.family == "gemma4" => {
-            Files::open(&gemma_drafter(name, source, options)?).map(Some)
-        }
+        Draft::Model(path) => locate(path, options).map(Some),
+        Draft::Mtp if source.architecture(None)?.family == "gemma4" => gemma_drafter(name, source, options).map(Some),
         _ => Ok(None),
     }
 }
 
-fn open(draft_model: &Path, options: &LoadOptions) -> Result<Files> {
-    Files::open(&hub::locate(draft_model, hub::Need::Weights, options).map_err(as_draft)?)
+fn locate(draft_model: &Path, options: &LoadOptions) -> Result<PathBuf> {
+    hub::locate(draft_model, hub::Need::Weights, options).map_err(as_draft)
 }
 
 fn as_draft(cause: Error) -> Error {

@@ -8,7 +8,6 @@ mod build;
 mod describe;
 mod drafts;
 mod files;
-mod model_files;
 mod place;
 mod resolve;
 
@@ -19,9 +18,8 @@ use tokenmill_core::{ErrorKind, Result};
 use crate::options::{Device, LoadOptions};
 pub(crate) use build::LoadedModel;
 use build::build;
-pub use describe::outline;
-pub(crate) use files::Files;
-pub use model_files::{ModelFiles, SettingsFile, files_under};
+pub use files::ModelPaths;
+pub(crate) use files::text_config;
 pub use place::gpus;
 use place::place;
 pub(crate) use resolve::resolve;
@@ -36,7 +34,7 @@ pub(crate) fn load(name: &Path, options: &LoadOptions) -> Result<LoadedModel> {
             let options = LoadOptions { device: Device::Cpu, ..options.clone() };
             let model = resolve(name, &options)?;
             let mut placement = place(&model, &options)?;
-            placement.warnings.push(options.cpu_fallback_warning(&cause));
+            placement.gpu_error = Some(cause);
             build(model, placement, &options)
         }
         result => result,

@@ -5,9 +5,10 @@ use std::path::Path;
 use tokenmill_core::{AudioShape, OptionName, Result, ensure, error};
 use tokenmill_coreml::{Bundle, CoreMlPrefill, CoreMlUnits, HAS_NATIVE, SpeechBundle, Summary, Target};
 use tokenmill_cpu::CpuDevice;
+use tokenmill_hub::Files;
 use tokenmill_models::{Architecture, Sizes};
 
-use super::{drafts::Drafts, files::Files};
+use super::drafts::Drafts;
 use crate::{Device, Draft, Kv, LoadOptions, Tokenizer, hub};
 
 /// What computes a model's logits: a plan of our own ops, or a Core ML bundle.

@@ -7,11 +7,11 @@ use flate2::{Compress, Compression, FlushCompress};
 use tokenmill_audio::RATE;
 use tokenmill_core::{Field, Result, error};
 use tokenmill_engine::{EncoderInput, Handle, Request, Sampler, StopReason};
+use tokenmill_text::Language;
 
 use super::{
     AsrFamily, SpeechModel, SpeechSettings,
     detection::Detection,
-    languages::Language,
     mel::HOP,
     qwen::Qwen,
     segmenter::Chunk,

@@ -4,7 +4,6 @@
 mod attempt;
 mod detection;
 mod generation_config;
-mod languages;
 mod mel;
 mod qwen;
 mod segmenter;
@@ -13,20 +12,15 @@ mod transcription;
 mod vad;
 mod whisper;
 
-use std::{
-    fmt,
-    io::Read,
-    path::Path,
-    sync::{Arc, atomic::AtomicBool},
-};
+use std::{fmt, io::Read, path::Path, sync::Arc};
 
 use tokenmill_audio::Decoder;
 use tokenmill_core::{AudioShape, Field, Result, ensure, error};
 use tokenmill_engine::Engine;
+use tokenmill_text::{Language, TextProcessor};
 
-use crate::{ModelInfo, Tokenizer};
+use crate::{Canceller, ModelInfo};
 use generation_config::{AsrGenerationConfig, Keys};
-pub use languages::language_name;
 use mel::MelExtractor;
 use qwen::Qwen;
 pub use transcription::Transcription;
@@ -58,11 +52,13 @@ impl Audio {
     pub fn from_samples(samples: Vec<f32>, rate: u32) -> Result<Self> {
         Decoder::from_samples(samples, rate).map(Self)
     }
-}
 
-/// Makes the transcription of this audio fail within a step once `is_cancelled` is set, from any thread.
-pub fn cancel_audio_with(audio: &mut Audio, is_cancelled: Arc<AtomicBool>) {
-    audio.0.is_cancelled = is_cancelled;
+    /// Something that cancels the transcription of this audio from any thread, even while
+    /// [`Model::transcribe`](crate::Model::transcribe) still looks for a sound track. The transcription then ends with an
+    /// error.
+    pub fn canceller(&self) -> Canceller {
+        Canceller::of_transcription(self.0.is_cancelled.clone())
+    }
 }
 
 impl fmt::Debug for Audio {
@@ -109,14 +105,14 @@ impl SpeechSettings {
         self.language.as_deref().is_some_and(|text| text.eq_ignore_ascii_case("auto"))
     }
 
-    fn spoken(&self) -> Result<Option<languages::Language>> {
+    fn spoken(&self) -> Result<Option<Language>> {
         let given = self.language.as_deref().filter(|text| !text.trim().is_empty() && !self.asks_for_detection());
         let unknown = |text: &str| {
             let text = String::from_iter(text.chars().take(40));
             error!(InvalidInput, "language {text:?} is unknown; give a code such as de, or a name such as German")
                 .about(Field::Language)
         };
-        given.map(|text| languages::Language::find(text).ok_or_else(|| unknown(text))).transpose()
+        given.map(|text| Language::find(text).ok_or_else(|| unknown(text))).transpose()
     }
 }
 
@@ -164,13 +160,6 @@ pub struct Transcript {
     pub warnings: Vec<String>,
 }
 
-/// What stands between a segment's text and that before it. Thai, Lao, Burmese, Chinese and Japanese have no spaces.
-pub fn gap_before(text: &str) -> &'static str {
-    let is_unspaced =
-        |first| matches!(first, '\u{e00}'..='\u{109f}' | '\u{3000}'..='\u{9fff}' | '\u{ff00}'..='\u{ffef}');
-    if text.starts_with(is_unspaced) { "" } else { " " }
-}
-
 enum AsrFamily {
     Whisper(Arc<Whisper>),
     Qwen(Qwen),
@@ -179,7 +168,7 @@ enum AsrFamily {
 /// A loaded speech model.
 pub(crate) struct SpeechModel {
     engine: Arc<Engine>,
-    tokenizer: Tokenizer,
+    tokenizer: TextProcessor,
     info: Arc<ModelInfo>,
     shape: AudioShape,
     mel_extractor: MelExtractor,
@@ -188,7 +177,7 @@ pub(crate) struct SpeechModel {
 }
 
 impl SpeechModel {
-    pub fn new(engine: Arc<Engine>, tokenizer: Tokenizer, info: Arc<ModelInfo>, shape: AudioShape) -> Result<Self> {
+    pub fn new(engine: Arc<Engine>, tokenizer: TextProcessor, info: Arc<ModelInfo>, shape: AudioShape) -> Result<Self> {
         let folder = &info.path;
         let keys = Keys::for_generation(folder, info.vocabulary)?;
         let generation = Arc::new(AsrGenerationConfig::new(&keys)?);

@@ -3,12 +3,9 @@
 use std::path::Path;
 
 use tokenmill_core::{OptionName, Result, error};
+use tokenmill_text::{Language, TextProcessor};
 
-use super::{
-    generation_config::{KEY_REMEDY, Keys},
-    languages::Language,
-};
-use crate::Tokenizer;
+use super::generation_config::{KEY_REMEDY, Keys};
 
 const LANGUAGES: &str = "ar cs da de el en es fa fi fil fr hi hu id it ja ko mk ms nl pl pt ro ru sv th tr vi yue zh";
 
@@ -23,7 +20,7 @@ pub(super) struct Qwen {
 
 impl Qwen {
     /// Tokens are found by their spelling, since the ids in the released configs are stale.
-    pub fn new(folder: &Path, keys: &Keys, tokenizer: &Tokenizer) -> Result<Self> {
+    pub fn new(folder: &Path, keys: &Keys, tokenizer: &TextProcessor) -> Result<Self> {
         // A transcript has its own temperature, 0 by default, so a config's request for sampling could not be honoured.
         let is_nearly_greedy = keys.number("temperature")?.is_some_and(|temperature| temperature <= 0.01);
         if keys.flag("do_sample")? == Some(true) && !is_nearly_greedy && keys.number("top_k")? != Some(1.0) {
@@ -48,7 +45,7 @@ impl Qwen {
         LANGUAGES.split(' ').filter_map(Language::find).collect()
     }
 
-    pub fn before_audio(tokenizer: &Tokenizer, prompt: &str, context: usize) -> Result<Vec<u32>> {
+    pub fn before_audio(tokenizer: &TextProcessor, prompt: &str, context: usize) -> Result<Vec<u32>> {
         let parts = [
             tokenizer.encode_raw("<|im_start|>")?,
             tokenizer.encode_for_context(&format!("system\n{prompt}"), context)?,
@@ -58,7 +55,7 @@ impl Qwen {
     }
 
     /// With a language, the start of the reply is prefilled to name it.
-    pub fn after_audio(tokenizer: &Tokenizer, language: Option<Language>) -> Result<Vec<u32>> {
+    pub fn after_audio(tokenizer: &TextProcessor, language: Option<Language>) -> Result<Vec<u32>> {
         let forced = language.map_or(String::new(), |language| format!("language {}<asr_text>", language.name));
         tokenizer.encode_raw(&format!("<|audio_end|><|im_end|>\n<|im_start|>assistant\n{forced}"))
     }

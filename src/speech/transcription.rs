@@ -5,12 +5,12 @@ use std::{collections::VecDeque, fmt, sync::Arc};
 use tokenmill_audio::{Decoder, RATE};
 use tokenmill_core::{Error, Result};
 use tokenmill_engine::{EncoderInput, StopReason};
+use tokenmill_text::{Language, gap_before};
 
 use super::{
     AsrFamily, Segment, SpeechModel, SpeechSettings, Transcript,
     attempt::{Attempt, Recognizer, Submitted},
     detection::{Detection, Votes},
-    languages::Language,
     qwen::{self, Qwen},
     segmenter::{Chunk, Cut, Segmenter},
     whisper::{TimedText, Whisper},
@@ -329,7 +329,7 @@ impl Transcription {
             self.transcript.language = self.spoken.winner().map(|language| language.code);
         }
         let whole = &mut self.transcript.text;
-        whole.push_str(if whole.is_empty() { "" } else { super::gap_before(text) });
+        whole.push_str(if whole.is_empty() { "" } else { gap_before(text) });
         whole.push_str(text);
         self.transcript.segments.push(Segment {
             start,

@@ -5,12 +5,9 @@ use std::{path::Path, sync::Arc};
 use serde_json::Value;
 use tokenmill_core::{Result, ensure, error};
 use tokenmill_cpu::logits::{self, log_probability, log_total};
+use tokenmill_text::{Language, TextProcessor};
 
-use super::{
-    generation_config::{Keys, SUPPRESSED},
-    languages::Language,
-};
-use crate::Tokenizer;
+use super::generation_config::{Keys, SUPPRESSED};
 
 const FORCED_IDS: &str = "forced_decoder_ids";
 
@@ -77,7 +74,7 @@ pub(super) struct TimedText<'a> {
 
 impl Whisper {
     /// As in Transformers, the ids in the config come before those in the tokenizer.
-    pub fn new(folder: &Path, keys: &Keys, tokenizer: &Tokenizer, vocabulary: usize) -> Result<Self> {
+    pub fn new(folder: &Path, keys: &Keys, tokenizer: &TextProcessor, vocabulary: usize) -> Result<Self> {
         let optional =
             |name: &str| tokenizer.control_id(&format!("<|{name}|>")).filter(|&id| (id as usize) < vocabulary - 1);
         let token = |name: &str, configured: Option<u32>| {

@@ -1,6 +1,8 @@
 //! Checks a prompt against its settings, and submits it for generation. Several choices for one prompt (`n` in the
 //! OpenAI API) share its tokens and its compiled grammar.
 
+use std::fmt;
+
 use tokenmill_core::{Field, PAGE_SIZE, Result, error};
 use tokenmill_engine::{CacheScope, Request, Sampler, SamplingParams};
 use tokenmill_models::{SamplingDefaults, TokenRules};
@@ -10,7 +12,7 @@ use super::{
     generate::{GenerateTask, ReasoningBudget},
     token_rules::TokenRulesProcessor,
 };
-use crate::{Model, Prompt, Settings, Stream, ToolChoice, configured_prompt::for_settings, settings::check_samplers};
+use crate::{Model, Prompt, Settings, Stream, ToolChoice, settings::check_samplers};
 
 /// What is added to the seed for each further choice. It keeps them apart from the first choices of nearby seeds.
 const SEED_STEP: u64 = 0x9e37_79b9_7f4a_7c15;
@@ -22,44 +24,49 @@ impl Model {
         prompt.compile_grammar()?;
         Ok(prompt.start(0))
     }
+
+    /// Does all that can fail before generating, for several prompts with the same settings, and starts none of them.
+    /// A server can then count their tokens, and run all of them or none.
+    pub fn prepare<'a>(
+        &'a self,
+        prompts: impl IntoIterator<Item = impl Into<Prompt>>,
+        settings: &'a Settings,
+    ) -> Result<PreparedRequest<'a>> {
+        let mut checked: Vec<CheckedPrompt> = Vec::new();
+        for prompt in prompts {
+            let mut prompt = CheckedPrompt::new(self, prompt.into(), settings)?;
+            check_cancelled()?;
+            match checked.last().filter(|last| last.has_grammar_of(&prompt)) {
+                Some(last) => prompt.grammar.clone_from(&last.grammar),
+                None => prompt.compile_grammar()?,
+            }
+            checked.push(prompt);
+        }
+        check_cancelled()?;
+        Ok(PreparedRequest(checked))
+    }
 }
 
-/// Prompts that are ready to be submitted: tokenized, checked, and with their grammars compiled.
-pub struct PreparedChoices<'a>(Vec<CheckedPrompt<'a>>);
+/// Prompts that [`Model::prepare`] has tokenized and checked, with their grammars compiled.
+pub struct PreparedRequest<'a>(Vec<CheckedPrompt<'a>>);
 
-impl PreparedChoices<'_> {
-    /// The tokens of all the prompts.
+impl PreparedRequest<'_> {
+    /// The number of tokens in all the prompts.
     pub fn prompt_tokens(&self) -> usize {
         self.0.iter().map(|prompt| prompt.prepared.tokens.len()).sum()
     }
 
-    /// Starts `choices` replies to each prompt, numbered prompt by prompt. The first is the reply that the seed gives alone.
-    ///
-    /// The streams hand out logprobs with their tokens, and keep none in their replies.
-    pub fn start(&self, choices: usize) -> Vec<Stream> {
-        let all = self.0.iter().flat_map(|prompt| (0..choices as u64).map(|choice| prompt.start(choice)));
-        all.map(Stream::without_logprobs).collect()
+    /// Starts `choices` replies to each prompt (`n` in the OpenAI API), in the order of the prompts. The first of each is
+    /// the reply that [`Model::generate`] gives with the same seed.
+    pub fn generate(&self, choices: usize) -> Vec<Stream> {
+        self.0.iter().flat_map(|prompt| (0..choices as u64).map(|choice| prompt.start(choice))).collect()
     }
 }
 
-/// Does all that can fail for some prompts with the same settings, so that none is started unless all can be.
-pub fn prepare_choices<'a>(
-    model: &'a Model,
-    prompts: Vec<Prompt>,
-    settings: &'a Settings,
-) -> Result<PreparedChoices<'a>> {
-    let mut checked: Vec<CheckedPrompt> = Vec::new();
-    for prompt in prompts {
-        let mut prompt = CheckedPrompt::new(model, prompt, settings)?;
-        check_cancelled()?;
-        match checked.last().filter(|last| last.has_grammar_of(&prompt)) {
-            Some(last) => prompt.grammar.clone_from(&last.grammar),
-            None => prompt.compile_grammar()?,
-        }
-        checked.push(prompt);
+impl fmt::Debug for PreparedRequest<'_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("PreparedRequest").field("prompt_tokens", &self.prompt_tokens()).finish_non_exhaustive()
     }
-    check_cancelled()?;
-    Ok(PreparedChoices(checked))
 }
 
 /// A prompt that has been tokenized, with settings that the model can honour.
@@ -77,14 +84,13 @@ struct CheckedPrompt<'a> {
 impl<'a> CheckedPrompt<'a> {
     fn new(model: &'a Model, prompt: Prompt, settings: &'a Settings) -> Result<Self> {
         let info = model.info();
-        let config = model.tokenizer().generation_config();
+        let config = model.text().generation_config();
         let greedy = SamplingDefaults::default();
         let sampling = settings.sampling(if info.gives_logits { &config.sampling } else { &greedy })?;
         check_samplers(&sampling, config)?;
         let stop_strings = settings.stop_strings(config)?;
-        let prompt = for_settings(prompt, settings);
-        check_needs_for_logits(model, prompt.prompt(), settings, &sampling)?;
-        let prepared = model.prepare(&prompt, 1)?;
+        check_needs_for_logits(model, &prompt, settings, &sampling)?;
+        let prepared = model.prepare_prompt(&prompt, settings, 1)?;
         let biased: Vec<u32> = settings.logit_bias.iter().map(|&(id, _)| id).collect();
         model.info().check_ids(&biased, true).map_err(|cause| error!(InvalidInput, "logit-bias: {cause}"))?;
         let stop_ids = info.stop_tokens.iter().map(|&(id, _)| id).filter(|_| !settings.ignore_eos).collect();
@@ -111,7 +117,7 @@ impl<'a> CheckedPrompt<'a> {
     fn compile_grammar(&mut self) -> Result<()> {
         if self.needs_grammar() {
             let PreparedPrompt { reply_start, may_think, ref call_format, .. } = self.prepared;
-            let tags = self.model.tokenizer().reasoning_tags();
+            let tags = self.model.text().reasoning_tags();
             let schema = self.settings.json_schema.as_ref();
             let constraints =
                 ReplyConstraints { reply_start, may_think, tags, schema, call_format: call_format.as_ref() };
@@ -122,7 +128,7 @@ impl<'a> CheckedPrompt<'a> {
     }
 
     fn detokenizer(&self) -> Detokenizer {
-        let plain = Detokenizer::new(self.model.tokenizer(), self.stop_strings.clone(), self.prepared.reply_start)
+        let plain = Detokenizer::new(self.model.text(), self.stop_strings.clone(), self.prepared.reply_start)
             .keeping_special_tokens(self.settings.keep_special_tokens);
         if self.needs_grammar() { plain.constrained(self.prepared.call_format.clone()) } else { plain }
     }
@@ -131,7 +137,7 @@ impl<'a> CheckedPrompt<'a> {
     fn start(&self, choice: u64) -> Stream {
         let Self { model, settings, .. } = *self;
         let tokens = &self.prepared.tokens;
-        let config = model.tokenizer().generation_config();
+        let config = model.text().generation_config();
         let seed = self.sampling.seed.wrapping_add(choice.wrapping_mul(SEED_STEP));
         let params = SamplingParams { seed, ..self.sampling };
         let mut sampler = Sampler::new(params, settings.logit_bias.clone(), tokens).with_id_limit(model.sampled_ids);
@@ -149,8 +155,8 @@ impl<'a> CheckedPrompt<'a> {
         };
 
         // Reasoning that the template opens at the end of the prompt will be missing from the next turn's history.
-        let history_len = model.tokenizer().len_before_empty_reasoning(tokens);
-        let private_prompt = if model.has_private_prompts { &tokens[..history_len] } else { &[] };
+        let history_len = model.text().len_before_empty_reasoning(tokens);
+        let private_prompt = if model.private_prompts { &tokens[..history_len] } else { &[] };
         let request = Request {
             tokens: tokens.clone(),
             encoder_input: None,
@@ -168,7 +174,7 @@ impl<'a> CheckedPrompt<'a> {
         let end = history_len.min(tokens.len() - 1);
         let is_stop = |id: &u32| self.model.info().stop_tokens.iter().any(|(stop, _)| stop == id);
         let Some(mut first_turn) = tokens.iter().position(is_stop) else { return vec![end] };
-        if self.model.has_private_prompts {
+        if self.model.private_prompts {
             // Other conversations may reuse only whole pages of a private prompt.
             first_turn = first_turn / PAGE_SIZE * PAGE_SIZE;
         }
@@ -185,7 +191,7 @@ fn check_needs_for_logits(
 ) -> Result<()> {
     let may_call =
         matches!(prompt, Prompt::Chat(chat) if !chat.tools().is_empty() && chat.tool_choice != ToolChoice::None);
-    let has_rules = model.tokenizer().generation_config().rules != TokenRules::default();
+    let has_rules = model.text().generation_config().rules != TokenRules::default();
     for (is_asked, what) in [
         (!sampling.is_greedy(), "sampling (temperature, top-k, top-p or min-p)"),
         (sampling.has_penalties(), "a penalty"),
@@ -212,8 +218,7 @@ fn check_needs_for_logits(
 fn reasoning_budget(model: &Model, prepared: &PreparedPrompt, settings: &Settings) -> Result<Option<ReasoningBudget>> {
     let may_think = prepared.may_think || prepared.reply_start == ReplyStart::Reasoning;
     let Some(max_tokens) = settings.max_thinking_tokens.filter(|_| may_think) else { return Ok(None) };
-    let Some(end_id) = model.tokenizer().reasoning_end_id().filter(|&id| (id as usize) < model.info().vocabulary)
-    else {
+    let Some(end_id) = model.text().reasoning_end_id().filter(|&id| (id as usize) < model.info().vocabulary) else {
         return Err(error!(InvalidInput, "this model has no token that ends a thought; drop the limit on thinking"));
     };
     Ok(Some(ReasoningBudget { max_tokens, end_id }))

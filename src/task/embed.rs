@@ -16,7 +16,7 @@ impl Model {
     /// that does not fit its context is refused.
     pub fn embed(&self, texts: &[impl AsRef<str>]) -> Result<Vec<Vec<f32>>> {
         let ids = texts.iter().enumerate().map(|(index, text)| {
-            let ids = embedding_ids(self, text.as_ref(), false);
+            let ids = self.embedding_ids(text.as_ref(), false);
             ids.map_err(|cause| cause.prepend(&format!("text {index}: ")))
         });
         let mut vectors = Vec::new();
@@ -28,28 +28,48 @@ impl Model {
         }
         Ok(vectors)
     }
-}
 
-/// The tokens of a text between the model's special tokens, such as `[CLS]` and `[SEP]`.
-/// With `truncate`, what does not fit is cut from its end.
-pub fn embedding_ids(model: &Model, text: &str, truncate: bool) -> Result<Vec<u32>> {
-    let Pooling { prefix, lowercase, .. } = pooling(model)?;
-    let context = model.info().context;
-    let text = format!("{prefix}{text}");
-    let text = if *lowercase { text.to_lowercase() } else { text };
-    let mut ids = model.tokenizer().encode_to_embed(&text, if truncate { context } else { usize::MAX })?;
-    let [start, end] = model.tokenizer().encoder_affixes();
-    if truncate {
-        ids.truncate(context.saturating_sub(start.len() + end.len()));
+    /// The ids that an embedding model is given for a text: its tokens between the model's special tokens, such as
+    /// `[CLS]` and `[SEP]`. What does not fit the context is refused, or with `truncate` is cut from the end.
+    pub fn embedding_ids(&self, text: &str, truncate: bool) -> Result<Vec<u32>> {
+        let Pooling { prefix, lowercase, .. } = pooling(self)?;
+        let context = self.info().context;
+        let text = format!("{prefix}{text}");
+        let text = if *lowercase { text.to_lowercase() } else { text };
+        let mut ids = self.text().encode_to_embed(&text, if truncate { context } else { usize::MAX })?;
+        let [start, end] = self.text().encoder_affixes();
+        if truncate {
+            ids.truncate(context.saturating_sub(start.len() + end.len()));
+        }
+        let ids = [start, ids, end].concat();
+        self.check_embedding_ids(&ids).map(|()| ids)
     }
-    let ids = [start, ids, end].concat();
-    check_embedding(model, &ids).map(|()| ids)
-}
 
-/// Submits one text, as ids that [`check_embedding`] has accepted. Dropping the future cancels the work.
-pub fn start_embedding(model: &Model, ids: Vec<u32>) -> Result<impl Future<Output = Result<Vec<f32>>> + Send + use<>> {
-    let handle = submit(model, ids)?;
-    Ok(poll_fn(move |context| handle.poll(context.waker()).map(|event| event?)))
+    /// Checks that ids from elsewhere can be embedded: they fit, and have the model's special tokens around them.
+    pub fn check_embedding_ids(&self, ids: &[u32]) -> Result<()> {
+        let len = ids.len();
+        let context = self.info().context;
+        ensure!(len > 0, InvalidInput, "the text has no tokens");
+        ensure!(len <= context, ContextOverflow, "the text has {len} tokens, and this model takes {context}; split it");
+        self.info().check_ids(ids, true)?;
+        // Nothing else tells the model's own ids from those of another tokenizer.
+        let [start, end] = self.text().encoder_affixes();
+        ensure!(
+            ids.starts_with(&start) && ids.ends_with(&end),
+            InvalidInput,
+            "these are not this model's token ids, which start with {start:?} and end with {end:?}; send the text"
+        );
+        Ok(())
+    }
+
+    /// Starts to embed one text, given as its [ids](Model::embedding_ids), for async code under any runtime.
+    ///
+    /// The work begins at once, and is batched with other texts. Dropping the future cancels it.
+    pub fn start_embedding(&self, ids: Vec<u32>) -> Result<impl Future<Output = Result<Vec<f32>>> + Send + use<>> {
+        self.check_embedding_ids(&ids)?;
+        let handle = submit(self, ids)?;
+        Ok(poll_fn(move |context| handle.poll(context.waker()).map(|event| event?)))
+    }
 }
 
 fn submit(model: &Model, tokens: Vec<u32>) -> Result<Handle<Result<Vec<f32>>>> {
@@ -94,23 +114,6 @@ fn pooling(model: &Model) -> Result<&Pooling> {
             "this model writes text and gives no embeddings; use one such as sentence-transformers/all-MiniLM-L6-v2"
         )
     })
-}
-
-/// Checks that ids can be embedded.
-pub fn check_embedding(model: &Model, ids: &[u32]) -> Result<()> {
-    let len = ids.len();
-    let context = model.info().context;
-    ensure!(len > 0, InvalidInput, "the text has no tokens");
-    ensure!(len <= context, ContextOverflow, "the text has {len} tokens, and this model takes {context}; split it");
-    model.info().check_ids(ids, true)?;
-    // Nothing else tells the model's own ids from those of another tokenizer.
-    let [start, end] = model.tokenizer().encoder_affixes();
-    ensure!(
-        ids.starts_with(&start) && ids.ends_with(&end),
-        InvalidInput,
-        "these are not this model's token ids, which start with {start:?} and end with {end:?}; send the text"
-    );
-    Ok(())
 }
 
 /// Combines the hidden states of a text's tokens, of which there is at least one.

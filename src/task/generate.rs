@@ -3,7 +3,7 @@
 use tokenmill_core::{Result, error};
 use tokenmill_cpu::logits::{keep_largest, log_total};
 use tokenmill_engine::{LogitMask, LogitsRow, Outbox, Sampler, StopReason, Task, TaskUpdate, Timings};
-use tokenmill_text::{Detokenizer, GrammarMatcher, Logprobs, TokenLogprob};
+use tokenmill_text::{Detokenizer, GrammarMatcher, Logprobs};
 
 use crate::reply::ReplyEvent;
 
@@ -58,13 +58,12 @@ impl GenerateTask {
     /// penalty, mask or temperature.
     fn logprobs(&self, row: &LogitsRow, id: u32, count: usize) -> Logprobs {
         let total = log_total(row.logits, row.largest);
-        let logprob =
-            |id: u32| TokenLogprob::new(id, self.detokenizer.bytes(id), row.logits[id as usize] - row.largest - total);
+        let logprob = |id: u32| row.logits[id as usize] - row.largest - total;
         let mut top = Vec::new();
         if count > 0 {
             keep_largest(row.logits, count, &mut top);
         }
-        Logprobs::new(logprob(id), top.into_iter().map(|(_, id)| logprob(id)).collect())
+        self.detokenizer.logprobs(id, top.into_iter().map(|(_, id)| id), logprob)
     }
 }
 

@@ -6,5 +6,4 @@ mod generate;
 mod score;
 mod token_rules;
 
-pub use choices::{PreparedChoices, prepare_choices};
-pub use embed::{check_embedding, embedding_ids, start_embedding};
+pub use choices::PreparedRequest;

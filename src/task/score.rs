@@ -6,16 +6,12 @@ use tokenmill_core::{Result, ensure};
 use tokenmill_cpu::logits::log_probability;
 use tokenmill_engine::{LogitsRow, Outbox, Request, StopReason, Task, TaskUpdate, Timings};
 
-use crate::{Model, Prompt, configured_prompt::ConfiguredPrompt};
+use crate::{Model, Prompt, Settings};
 
 impl Model {
     /// The logit of every token that could follow the prompt.
     pub fn logits(&self, prompt: impl Into<Prompt>) -> Result<Vec<f32>> {
-        self.logits_of(&ConfiguredPrompt::from(prompt.into()))
-    }
-
-    pub(crate) fn logits_of(&self, prompt: &ConfiguredPrompt) -> Result<Vec<f32>> {
-        let tokens = self.prepare(prompt, 0)?.tokens;
+        let tokens = self.encode_prompt(&prompt.into(), &Settings::default())?;
         self.require_logits("a request for logits")?;
         self.engine.submit(Request::uncached(tokens), LogitsTask::default()).recv()
     }
@@ -23,7 +19,7 @@ impl Model {
     /// The natural logarithm of the probability of each of `ids[first..]`, given all that precedes it. These are the
     /// prompt logprobs from which perplexity is computed.
     pub fn log_probabilities(&self, ids: &[u32], first: usize) -> Result<Vec<f32>> {
-        let mut tokens = self.prepare(&Prompt::Ids(ids.to_vec()).into(), 0)?.tokens;
+        let mut tokens = self.encode_prompt(&Prompt::Ids(ids.to_vec()), &Settings::default())?;
         ensure!(
             (1..ids.len()).contains(&first),
             InvalidInput,

@@ -61,7 +61,7 @@ fn the_files_of_encoders_and_draft_models_are_watched_too() {
 
     let drafter = Copy::of("qwen3");
     let mut options = with(|o: &mut LoadOptions| o.draft = Draft::Model(drafter.path("")));
-    tokenmill::internal::fix_draft_length(&mut options, Some(2));
+    options.draft_tokens = Some(2);
     let model = Model::load_with(tiny("qwen3"), &options).unwrap();
     set_modified(&drafter.path("model.safetensors"), SystemTime::UNIX_EPOCH);
     assert_refused(reply(&model, 1), &["model.safetensors was changed"]);

@@ -47,7 +47,7 @@ fn arbitrary(len: usize) -> Vec<u32> {
 }
 
 fn calls(model: &Model, name: &str) -> u64 {
-    tokenmill::internal::profile(model).iter().find(|part| part.name == name).map_or(0, |part| part.calls)
+    model.profile().iter().find(|part| part.name == name).map_or(0, |part| part.calls)
 }
 
 impl Copy {

@@ -19,7 +19,7 @@ const TOLERANCE: f32 = 0.08;
 fn drafting(draft: Draft, length: Option<usize>) -> LoadOptions {
     with(|options: &mut LoadOptions| {
         options.draft = draft;
-        tokenmill::internal::fix_draft_length(options, length);
+        options.draft_tokens = length;
     })
 }
 

@@ -124,7 +124,7 @@ fn drafts_change_no_bit() {
         let with_length = |len| {
             let change = |o: &mut LoadOptions| {
                 (o.draft, o.gpu_layers) = (draft.clone(), layers);
-                tokenmill::internal::fix_draft_length(o, Some(len));
+                o.draft_tokens = Some(len);
             };
             reply(&load(tiny(name), change), 60)
         };

@@ -221,11 +221,10 @@ fn an_unlikely_attempt_is_tried_again_warmer() {
 
 #[test]
 fn a_cancelled_transcription_reads_no_more_audio() {
-    let is_cancelled = std::sync::Arc::new(std::sync::atomic::AtomicBool::new(false));
-    let mut silence = Audio::from_samples(vec![0.0; 300 * 1000], 1000).unwrap();
-    tokenmill::internal::cancel_audio_with(&mut silence, is_cancelled.clone());
+    let silence = Audio::from_samples(vec![0.0; 300 * 1000], 1000).unwrap();
+    let canceller = silence.canceller();
     let mut transcription = Model::load(tiny("whisper")).unwrap().transcribe(silence, &short(|_| {})).unwrap();
-    is_cancelled.store(true, std::sync::atomic::Ordering::Relaxed);
+    canceller.cancel();
     assert!(transcription.next().unwrap().unwrap_err().to_string().contains("cancelled"));
     assert_eq!(transcription.so_far().seconds, 0.0);
 }

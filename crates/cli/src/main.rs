@@ -129,7 +129,7 @@ fn parse() -> Result<Cli, clap::Error> {
 fn filter_panics() {
     let report = panic::take_hook();
     panic::set_hook(Box::new(move |info| {
-        if tokenmill::internal::is_reading_tokenizer() {
+        if tokenmill_text::is_reading_tokenizer() {
             return;
         }
         let text = info.to_string();

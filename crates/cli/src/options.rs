@@ -43,8 +43,7 @@ pub fn download_options(offline: bool) -> LoadOptions {
     let mut options = LoadOptions::default();
     options.offline = offline;
     options.on_download(output::download_progress());
-    tokenmill::internal::on_warning(&mut options, |warning| output::warn(&[warning.into()]));
-    tokenmill::internal::name_options(&mut options, tokenmill_server::flags::flag_of);
+    options.on_warning(|warning| output::warn(&[warning.into()]));
     options
 }
 
@@ -229,7 +228,7 @@ impl LoadArgs {
 
 /// Prints the warnings of a model that has just loaded, and the GPU that it uses, if any.
 pub fn announce(info: &ModelInfo) {
-    output::warn(&info.warnings);
+    output::warn(&output::warnings_of(info));
     if info.gpu.is_some() {
         note!("Running on {}", hardware(info));
     }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
-use tokenmill::DownloadProgress;
+use tokenmill::{DownloadProgress, ModelInfo};
 use tokenmill_server::flags::message_with_flags;
 
 use crate::{
@@ -43,6 +43,12 @@ pub fn warn(warnings: &[String]) {
     for warning in warnings {
         log::message(Level::Warn, warning);
     }
+}
+
+/// A model's warnings. Where one quotes the error of a GPU, that has flags in place of the library's names for options.
+pub fn warnings_of(info: &ModelInfo) -> Vec<String> {
+    let Some(cause) = &info.gpu_error else { return info.warnings.clone() };
+    info.warnings.iter().map(|warning| warning.replace(&cause.to_string(), &message_with_flags(cause))).collect()
 }
 
 pub fn error(message: &dyn Display) {

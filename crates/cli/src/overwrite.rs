@@ -3,12 +3,16 @@
 use std::path::{Path, PathBuf};
 
 use same_file::Handle;
-use tokenmill::{
-    Result,
-    internal::{self, ModelFiles},
-};
+use tokenmill::{LoadOptions, ModelPaths, Result};
 use tokenmill_core::{ensure, error};
+use tokenmill_hub::{ModelFiles, files_under};
 use tokenmill_models::Source;
+
+/// The files that loading a model would read. A hub name is downloaded if it is not in the cache.
+pub fn model_files(model: &Path, options: &LoadOptions) -> Result<ModelFiles> {
+    let paths = ModelPaths::find(model, options)?;
+    ModelFiles::new(&paths.model, paths.draft.as_deref())
+}
 
 /// The files that a command reads.
 #[derive(Default)]
@@ -79,7 +83,7 @@ pub fn check_other_model_files(output: &Path, files: &ModelFiles, option: &str) 
     let Some(handle) = open_regular(output) else { return Ok(()) };
     let shown = output.display();
     for folder in files.with_draft().filter_map(|model| model.folder.as_deref()) {
-        let is_inside = internal::files_under(folder)?.iter().any(|path| open_regular(path).as_ref() == Some(&handle));
+        let is_inside = files_under(folder)?.iter().any(|path| open_regular(path).as_ref() == Some(&handle));
         ensure!(
             !is_inside,
             InvalidInput,

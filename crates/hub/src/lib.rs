@@ -1,4 +1,5 @@
-//! Resolves Hugging Face hub names: finds them in the standard cache on disk, and downloads what is missing.
+//! Resolves Hugging Face hub names: finds them in the standard cache on disk, and downloads what is missing. It also
+//! tells the format of a model on disk, and lists its files.
 //!
 //! This crate is internal. Programs should use `tokenmill`, whose API is the one that stays stable.
 
@@ -6,6 +7,8 @@ mod cache;
 #[cfg(feature = "download")]
 mod download;
 mod environment;
+mod files;
+mod model_files;
 mod name;
 mod select;
 
@@ -19,6 +22,8 @@ use tokenmill_models::refuse_adapter;
 
 use cache::Repository;
 use environment::Environment;
+pub use files::Files;
+pub use model_files::{ModelFiles, SettingsFile, files_under};
 use name::HubName;
 pub use select::Need;
 use select::WEIGHT_FILES;

@@ -1,7 +1,7 @@
 //! Detects structured output (JSON or tool calls) that was cut off before its end.
 
 use serde_json::Value;
-use tokenmill::{Prompt, Reply, Settings, StopReason, ToolChoice, internal};
+use tokenmill::{Prompt, Reply, Settings, StopReason, ToolChoice};
 
 /// The structured output that a request requires.
 #[derive(Clone, Copy)]
@@ -53,7 +53,7 @@ impl RequiredOutput {
             // The grammar allows a stop token only after a whole value or call.
             _ => return None,
         };
-        let part = if internal::ends_inside_call(reply) {
+        let part = if reply.ends_inside_call {
             "tool call"
         } else if !reply.tool_calls.is_empty() {
             // After a whole call, a limit may still have cut off the next one.

@@ -5,9 +5,9 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use serde_json::{Value, json};
-use tokenmill::{Error, ErrorKind, internal};
+use tokenmill::{Error, ErrorKind};
 
-use crate::{flags::message_with_flags, protocol::Protocol};
+use crate::{disclosure::public_message, flags::message_with_flags, protocol::Protocol};
 
 pub type Result<T, E = ApiError> = std::result::Result<T, E>;
 
@@ -137,7 +137,7 @@ impl ApiError {
 
 /// Returns the message for the client, and the full message if the client's leaves out details of the server.
 fn disclose(error: &Error) -> (String, Option<Box<str>>) {
-    let message = internal::public_message(error);
+    let message = public_message(error);
     let is_about_request = matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::ContextOverflow);
     let is_withheld = !is_about_request && error.public_text() != Some(&message);
     (message, is_withheld.then(|| message_with_flags(error).into()))

@@ -8,7 +8,7 @@ pub fn message_with_flags(error: &Error) -> String {
 }
 
 /// The flag that sets an option.
-pub fn flag_of(option: OptionName) -> &'static str {
+fn flag_of(option: OptionName) -> &'static str {
     match option {
         OptionName::ChatTemplate => "--chat-template",
         OptionName::Context => "--context",

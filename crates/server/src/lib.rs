@@ -11,6 +11,7 @@
 //! The caller supplies the [`Logger`] and the shutdown and reload [`Signal`]s. This crate never prints or exits.
 
 pub mod cutoff;
+mod disclosure;
 mod error;
 pub mod flags;
 mod http;

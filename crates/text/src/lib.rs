@@ -23,6 +23,7 @@ mod chat;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod grammar;
+mod languages;
 mod processor;
 mod quoting;
 mod reasoning;
@@ -33,11 +34,12 @@ mod tokenizer;
 mod tools;
 
 pub use cancellation::{cancellable, check_cancelled};
-pub use chat::{AnswerFormat, Chat, ChatSize, Message, Prompt};
+pub use chat::{AnswerFormat, Chat, ChatSize, Message, Prompt, reply_message};
 pub use grammar::{GrammarCompiler, GrammarMatcher, ReplyConstraints};
+pub use languages::{Language, gap_before};
 pub use processor::{PreparedPrompt, TextProcessor};
 pub use quoting::shorten;
 pub use reasoning::{ReasoningTags, ReplyStart};
-pub use reply::{Detokenizer, Logprobs, Token, TokenLogprob};
+pub use reply::{Detokenizer, Logprobs, Token, TokenLogprob, ends_inside_call, is_unknown};
 pub use tokenizer::is_reading_tokenizer;
 pub use tools::{Tool, ToolCall, ToolCallFormat, ToolChoice, tool_json};

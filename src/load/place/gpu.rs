@@ -69,7 +69,7 @@ fn choose_among(
         match fit(adapter, architectures, max_context, options) {
             Ok(offload) => offload,
             Err(cause) => {
-                return Ok(GpuChoice { offload: None, warnings: vec![options.cpu_fallback_warning(&cause)] });
+                return Ok(GpuChoice { error: Some(cause), ..GpuChoice::default() });
             }
         }
     };
@@ -87,7 +87,7 @@ fn choose_among(
         let error = error!(InvalidInput, "the CPU's kernels are not used when every layer is on the GPU");
         return Err(error.remedy("drop {}, or give {}", &[OptionName::Kernels, OptionName::GpuKernels]));
     }
-    Ok(GpuChoice { offload: Some(offload), warnings })
+    Ok(GpuChoice { offload: Some(offload), error: None, warnings })
 }
 
 /// Layers come first. A context that the user did not set gets the memory that they leave.
@@ -167,7 +167,7 @@ fn split_plan(model: &Architecture, gpu_layers: usize) -> Option<SplitPlan> {
 
 /// Kernels that the user did not name must pass a self-test, and those that a driver gets wrong are given up.
 fn open(adapter: &Adapter, features: Features, threads: usize, options: &LoadOptions) -> Result<OpenedGpu> {
-    let open_with = |features| GpuDevice::open(adapter, features, threads, options.times_gpu_ops);
+    let open_with = |features| GpuDevice::open(adapter, features, threads, options.time_gpu_ops);
     if options.gpu_kernels.is_some() {
         return Ok(OpenedGpu {
             device: Box::new(open_with(features)?),

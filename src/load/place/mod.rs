@@ -8,7 +8,7 @@ mod layout;
 mod offload;
 mod system;
 
-use tokenmill_core::Result;
+use tokenmill_core::{Error, Result};
 
 use super::{drafts::Drafts, resolve::ResolvedModel};
 use crate::{Draft, Gpu, LoadOptions, Tokenizer};
@@ -33,7 +33,9 @@ pub(super) struct Placement {
     pub memory: Option<MemoryFit>,
     /// The tokenizer, if it had to be read to measure its memory.
     pub tokenizer: Option<Tokenizer>,
-    /// What the user should know of the choice of device.
+    /// Why the model is on the CPU, if a GPU was tried first.
+    pub gpu_error: Option<Error>,
+    /// What else the user should know of the choice of device.
     pub warnings: Vec<String>,
 }
 
@@ -62,9 +64,9 @@ pub(super) fn place_and_measure(model: &ResolvedModel, options: &LoadOptions) ->
 impl Placement {
     /// A placement that takes no account of the CPU's memory.
     pub fn choose_devices(model: &ResolvedModel, options: &LoadOptions) -> Result<Self> {
-        let offload::GpuChoice { offload, warnings } = gpu::choose(model, options)?;
+        let offload::GpuChoice { offload, error, warnings } = gpu::choose(model, options)?;
         let context = offload.as_ref().map_or(model.context, |offload| offload.context);
-        Ok(Self { context, offload, memory: None, tokenizer: None, warnings })
+        Ok(Self { context, offload, memory: None, tokenizer: None, gpu_error: error, warnings })
     }
 
     /// What drafts for the model here. On a GPU nothing does unless asked, since the cost there has not been measured.

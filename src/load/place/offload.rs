@@ -1,6 +1,6 @@
 //! The result of choosing a GPU, in terms that exist with or without the `gpu` feature.
 
-use tokenmill_core::{Device, Plan, Result};
+use tokenmill_core::{Device, Error, Plan, Result};
 
 use crate::{Gpu, LoadOptions};
 
@@ -10,6 +10,8 @@ type Opener = dyn Fn(usize, &LoadOptions) -> Result<OpenedGpu>;
 #[derive(Default)]
 pub(super) struct GpuChoice {
     pub offload: Option<Offload>,
+    /// Why a GPU that would have been used is not.
+    pub error: Option<Error>,
     pub warnings: Vec<String>,
 }
 

@@ -4,7 +4,7 @@ use std::{panic::resume_unwind, thread, time::Instant};
 
 use indicatif::HumanBytes;
 use serde_json::json;
-use tokenmill::{Device, Model, ModelInfo, Prompt, Result, Settings, Stream, internal};
+use tokenmill::{Device, Model, ModelInfo, Prompt, Result, Settings, Stream};
 use tokenmill_core::{TRANSFERS, ensure, error};
 
 use crate::{
@@ -50,7 +50,8 @@ pub fn run(args: &Args) -> Outcome {
     let mut unlimited = args.loading.model_args.options();
     unlimited.context = options.context;
     unlimited.device = Device::Cpu;
-    let ModelInfo { trained_context, format, transcribes, .. } = internal::outline(args.loading.path(), &unlimited)?;
+    let ModelInfo { trained_context, format, transcribes, .. } =
+        ModelInfo::read_metadata(args.loading.path(), &unlimited)?;
     let available = options.context.unwrap_or(trained_context);
     ensure!(
         !transcribes,
@@ -170,7 +171,7 @@ impl Bench<'_> {
 
     fn total_traffic(&self) -> Traffic {
         let mut total = Traffic::default();
-        for op in internal::profile(self.model) {
+        for op in self.model.profile() {
             if op.name == TRANSFERS {
                 total.transferred += op.bytes;
             } else {

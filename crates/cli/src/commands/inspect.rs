@@ -56,7 +56,7 @@ impl Alternatives {
             options.gpu_adapter = None;
             options.gpu_kernels = None;
             change(&mut options);
-            tokenmill::internal::outline(path, &options).ok().map(|info| full_bytes(&info, context))
+            ModelInfo::read_metadata(path, &options).ok().map(|info| full_bytes(&info, context))
         };
         let with_kv_q8 = if options.kv == Kv::Q8 { None } else { bytes_with(|options| options.kv = Kv::Q8) };
         let with_mtp =
@@ -69,7 +69,7 @@ pub fn run(args: Args) -> Outcome {
     let path = args.path.as_deref().unwrap_or(args.loading.path());
     let options = args.loading.options();
     let info = ModelInfo::read(path, &options)?;
-    output::warn(&info.warnings);
+    output::warn(&output::warnings_of(&info));
     let alternatives = Alternatives::of(path, &options, info.context);
     let gpus = tokenmill::gpus();
     if args.json { print_json(&info, &alternatives, &gpus) } else { print_table(&info, &alternatives, &gpus) }
@@ -109,7 +109,7 @@ fn print_json(info: &ModelInfo, alternatives: &Alternatives, gpus: &[Gpu]) -> Ou
             "streamed_bytes": info.streamed_bytes,
         },
             "draft": info.draft,
-            "warnings": info.warnings,
+            "warnings": output::warnings_of(&info),
             "device": info.device,
             "kernels": info.kernels,
             "threads": info.threads,

@@ -3,11 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use clap::builder::NonEmptyStringValueParser;
-use tokenmill::{
-    DEFAULT_MODEL, Device, Draft, LoadOptions, Model, ModelInfo,
-    internal::{self, ModelFiles},
-};
+use tokenmill::{DEFAULT_MODEL, Device, Draft, LoadOptions, Model, ModelInfo};
 use tokenmill_core::{ensure, error};
+use tokenmill_hub::ModelFiles;
 use tokenmill_server::ServedModel;
 
 use crate::{
@@ -15,6 +13,7 @@ use crate::{
     log::ServerLogger,
     options::{self, CacheArgs, RuntimeArgs},
     output::{self, note},
+    overwrite::model_files,
 };
 
 /// The default memory for the prefix cache, which applies unless the user sets `--cache-memory` or `--context`.
@@ -85,7 +84,7 @@ impl ModelListArgs {
 
     /// The files of each model. A hub name is downloaded if it is not in the cache.
     pub fn files(&self, options: &LoadOptions) -> Outcome<Vec<ModelFiles>> {
-        Ok(self.model.iter().map(|path| ModelFiles::find(path, options)).collect::<Result<_, _>>()?)
+        Ok(self.model.iter().map(|path| model_files(path, options)).collect::<Result<_, _>>()?)
     }
 
     pub fn options(&self, parallel: usize) -> LoadOptions {
@@ -113,8 +112,8 @@ impl ModelListArgs {
             adjust(path, &mut options)?;
             let model = Model::load_with(path, &options)?;
             let info = model.info();
-            promised += internal::working_bytes(info);
-            output::warn(&info.warnings);
+            promised += info.working_memory;
+            output::warn(&output::warnings_of(info));
             let kind = match info.pooling {
                 Some(pooling) => format!("embeddings by {pooling} pooling, "),
                 None if info.transcribes => "speech, ".into(),

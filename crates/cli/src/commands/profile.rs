@@ -2,13 +2,13 @@
 
 use std::time::Instant;
 
-use tokenmill::{Model, internal};
+use tokenmill::Model;
 
 use crate::output::note;
 
 /// `tokens` is the number of tokens that were computed, if it is known. `arrivals` has the time of each token of the reply.
 pub fn show_profile(model: &Model, tokens: Option<usize>, arrivals: &[Instant]) {
-    let mut ops = internal::profile(model);
+    let mut ops = model.profile();
     ops.sort_by_key(|op| std::cmp::Reverse(op.time));
     let total: f64 = ops.iter().map(|op| op.time.as_secs_f64()).sum();
     note!("{:<22}{:>8}{:>12}{:>15}{:>8}", "op", "calls", "total ms", tokens.map_or("", |_| "ms per token"), "share");

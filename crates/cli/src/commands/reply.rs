@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use tokenmill::{ModelInfo, Reply, Result, StopReason, Token, internal};
+use tokenmill::{ModelInfo, Reply, Result, StopReason, Token};
 use tokenmill_core::error;
 use tokenmill_server::{
     cutoff::{Cutoff, CutoffCause, RequiredOutput},
@@ -47,7 +47,7 @@ pub fn print_summary(reply: &Reply, info: &ModelInfo, load: Duration, as_json: b
         return output::print_line(to_json(reply, info, load));
     }
     // A program may run each line that it reads, so calls are printed only if none is unfinished.
-    if !internal::ends_inside_call(reply) {
+    if !reply.ends_inside_call {
         for call in &reply.tool_calls {
             output::print_line(tool_call_json(call))?;
         }

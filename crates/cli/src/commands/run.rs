@@ -8,10 +8,7 @@ use std::{
 
 use same_file::Handle;
 use serde_json::json;
-use tokenmill::{
-    Chat, Error, LoadOptions, Message, Model, Prompt, Tokenizer, Tool, ToolChoice,
-    internal::{self, ModelFiles},
-};
+use tokenmill::{Chat, Error, LoadOptions, Message, Model, Prompt, Settings, Tokenizer, Tool, ToolChoice};
 use tokenmill_core::{ensure, error};
 use tokenmill_server::{cutoff::RequiredOutput, flags::message_with_flags};
 
@@ -80,18 +77,18 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Outcome {
     let settings = args.sampling.settings()?;
-    let prompt = internal::for_settings(prompt(args)?, &settings);
-    prompt.validate()?;
+    let prompt = prompt(args)?;
+    settings.validate_prompt(&prompt)?;
     let mut options = args.loading.options();
     options.chat_template.clone_from(&args.prompt_args.chat_template);
-    internal::time_gpu_ops(&mut options, args.profile);
+    options.time_gpu_ops = args.profile;
     args.cache.apply(&mut options);
 
     if args.print_prompt {
         let tokenizer = Tokenizer::load(args.loading.path(), &options)?;
         output::warn(tokenizer.warnings());
-        let text = prompt.render(&tokenizer)?;
-        match prompt.encode(&tokenizer) {
+        let text = tokenizer.render_with(&prompt, &settings)?;
+        match tokenizer.encode_prompt_with(&prompt, &settings) {
             Ok(ids) if args.show_tokens => show_tokens("prompt", &ids, &tokenizer),
             Ok(_) => {}
             Err(error) => note!("warning: running this would be refused: {}", message_with_flags(&error)),
@@ -103,13 +100,12 @@ pub fn run(args: &Args) -> Outcome {
         check_dump_path(args, &options, &model, path)?;
     }
     if args.show_tokens {
-        show_tokens("prompt", &prompt.encode(model.tokenizer())?, model.tokenizer());
+        show_tokens("prompt", &model.tokenizer().encode_prompt_with(&prompt, &settings)?, model.tokenizer());
     }
     if let Some(path) = &args.dump_logits {
-        return dump_logits(args, &model, prompt, path);
+        return dump_logits(args, &model, &prompt, &settings, path);
     }
 
-    let prompt = prompt.into_prompt();
     let required = RequiredOutput::by(&prompt, &settings);
     let mut tokens = model.generate(prompt, &settings)?;
     let canceller = tokens.canceller();
@@ -192,7 +188,7 @@ fn show_tokens(title: &str, ids: &[u32], tokenizer: &Tokenizer) {
 
 fn check_dump_path(args: &Args, options: &LoadOptions, model: &Model, path: &Path) -> Outcome {
     const OPTION: &str = "--dump-logits";
-    let files = ModelFiles::find(args.loading.path(), options)?;
+    let files = overwrite::model_files(args.loading.path(), options)?;
     let mut inputs = ReadFiles::default();
     inputs.add_model(&files);
     inputs.add_stdin();
@@ -228,9 +224,9 @@ fn write_dump(path: &Path, bytes: &[u8], readers: Readers) -> io::Result<()> {
     file.write_all(bytes)
 }
 
-fn dump_logits(args: &Args, model: &Model, prompt: internal::ConfiguredPrompt, path: &Path) -> Outcome {
-    let ids = prompt.encode(model.tokenizer())?;
-    let logits = prompt.logits(model)?;
+fn dump_logits(args: &Args, model: &Model, prompt: &Prompt, settings: &Settings, path: &Path) -> Outcome {
+    let ids = model.encode_prompt(prompt, settings)?;
+    let logits = model.logits(Prompt::Ids(ids.clone()))?;
     let bytes: Vec<u8> = logits.iter().flat_map(|logit| logit.to_le_bytes()).collect();
     write_dump(path, &bytes, prompt_readers(args)).map_err(|cause| Error::io("write", path, &cause))?;
 

@@ -104,7 +104,7 @@ pub fn run(args: &Args) -> Outcome {
 
     let mut options = args.models.options(args.parallel);
     options.cache_memory = options.cache_memory.or(options.context.is_none().then_some(CACHE_MEMORY));
-    options.has_private_prompts = true;
+    options.private_prompts = true;
     let models = args.models.load(names, options, args.parallel + usize::from(args.queue), |_, _| Ok(()))?;
     tokenmill_core::handle_sigbus();
     server.open(models);

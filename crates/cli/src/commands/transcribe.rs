@@ -10,7 +10,7 @@ use std::{
 use clap::ValueEnum;
 use indicatif::ProgressBar;
 use serde_json::json;
-use tokenmill::{Audio, DEFAULT_SPEECH_MODEL, ErrorKind, Model, Segment, SpeechSettings, Transcript, internal};
+use tokenmill::{Audio, DEFAULT_SPEECH_MODEL, ErrorKind, Model, Segment, SpeechSettings, Transcript};
 use tokenmill_core::ensure;
 use tokenmill_server::subtitles::{SubtitleFormat, join_lines};
 
@@ -117,7 +117,7 @@ pub fn run(args: &Args) -> Outcome {
     let mut options = args.running.options(options::download_options(args.offline));
     // The chunks of one file are batched together.
     options.parallel = None;
-    internal::time_gpu_ops(&mut options, args.profile);
+    options.time_gpu_ops = args.profile;
 
     // The model is loaded for the first file that opens, so that a wrong name costs no download.
     let mut loaded = None;

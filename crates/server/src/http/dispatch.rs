@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use axum::{extract::Request, response::Response};
-use tokenmill::internal;
+use tokenmill_text::cancellable;
 
 use super::{
     api_keys::ApiKey,
@@ -53,7 +53,7 @@ pub async fn handle(
     };
     let cancel = CancelOnDrop::default();
     let is_cancelled = cancel.0.clone();
-    let admitted = queues.run(size, || internal::cancellable(is_cancelled, prepare)).await?;
+    let admitted = queues.run(size, || cancellable(is_cancelled, prepare)).await?;
     admitted.respond(&server, protocol).await
 }
 

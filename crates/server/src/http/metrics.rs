@@ -15,7 +15,7 @@ use prometheus_client::{
     },
     registry::{Metric, Registry},
 };
-use tokenmill::{Timings, internal};
+use tokenmill::Timings;
 use tokenmill_core::PAGE_SIZE;
 
 use crate::inference::ServedModel;
@@ -193,14 +193,14 @@ impl Metrics {
     /// Updates the gauges from the engines, and returns all metrics as OpenMetrics text.
     pub fn scrape(&self, models: &[Arc<ServedModel>]) -> String {
         for served in models {
-            let now = internal::activity(&served.model);
+            let now = served.model.stats();
             let mut labels = labels(served);
             self.running.get_or_create(&labels).set(now.running as f64);
             self.waiting.get_or_create(&labels).set((now.waiting + served.waiting_for_slots()) as f64);
-            self.kv_cache_usage.get_or_create(&labels).set(now.used_pages as f64 / now.pages as f64);
-            self.cache_dir_failing.get_or_create(&labels).set(u8::from(now.disk_failure.is_some()).into());
+            self.kv_cache_usage.get_or_create(&labels).set(now.kv_cache_usage);
+            self.cache_dir_failing.get_or_create(&labels).set(u8::from(now.cache_dir_error.is_some()).into());
             labels.push(("block_size", PAGE_SIZE.to_string()));
-            labels.push(("num_gpu_blocks", now.pages.to_string()));
+            labels.push(("num_gpu_blocks", (now.kv_cache_tokens / PAGE_SIZE).to_string()));
             self.cache_config.get_or_create(&labels).set(1.0);
         }
         let mut text = String::new();

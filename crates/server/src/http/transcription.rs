@@ -1,9 +1,6 @@
 //! Runs a request to `/v1/audio/transcriptions` or `/v1/audio/translations` on a thread of its own, and sends its text.
 
-use std::{
-    sync::{Arc, atomic::AtomicBool},
-    thread,
-};
+use std::{sync::Arc, thread};
 
 use axum::{
     Extension,
@@ -15,12 +12,13 @@ use axum::{
 };
 use futures_util::stream;
 use serde_json::json;
-use tokenmill::{Audio, ErrorKind, Segment, SpeechSettings, Transcript, Transcription, internal};
+use tokenmill::{Audio, Canceller, ErrorKind, Segment, SpeechSettings, Transcript, Transcription};
 use tokenmill_core::Field;
+use tokenmill_text::gap_before;
 use tokio::sync::mpsc;
 
 use super::{
-    blocking_queues::{BlockingQueues, CancelOnDrop},
+    blocking_queues::BlockingQueues,
     metrics::{Latency, TokenCounts},
     request_log::RequestLog,
     request_metrics::RequestMetrics,
@@ -40,7 +38,9 @@ const USUAL_MODEL: &str = "whisper-1";
 
 /// What the transcribing thread reports.
 enum Progress {
-    /// The audio has been opened, and the settings suit the model.
+    /// The audio has been opened. If the client has left, this is dropped unread, which cancels the work.
+    Opened(CancelGuard),
+    /// The settings suit the model.
     Started,
     /// What a segment added to the text.
     Text(String),
@@ -50,7 +50,16 @@ enum Progress {
 /// The client's end of a transcription. Dropping it cancels the work.
 struct Subscription {
     progress: mpsc::UnboundedReceiver<Progress>,
-    cancel: CancelOnDrop,
+    cancel: Option<CancelGuard>,
+}
+
+/// Cancels a transcription when it is dropped.
+struct CancelGuard(Canceller);
+
+impl Drop for CancelGuard {
+    fn drop(&mut self) {
+        self.0.cancel();
+    }
 }
 
 pub fn route(queues: &BlockingQueues, translates: bool) -> MethodRouter<Arc<Server>> {
@@ -98,10 +107,9 @@ async fn respond(
 
     // It has a thread of its own, since it may take minutes.
     let (sender, progress) = mpsc::unbounded_channel();
-    let mut subscription = Subscription { progress, cancel: CancelOnDrop::default() };
-    let is_cancelled = subscription.cancel.0.clone();
+    let mut subscription = Subscription { progress, cancel: None };
     let work = move || {
-        match open(&metrics, file, &settings, is_cancelled) {
+        match open(&metrics, file, &settings, &sender) {
             Ok(transcription) => transcribe(&metrics, transcription, &sender),
             Err(error) => drop(sender.send(Progress::Done(Err(api_error(&metrics, &error))))),
         }
@@ -112,6 +120,7 @@ async fn respond(
     thread::Builder::new().name("tokenmill-audio".into()).spawn(work).map_err(busy)?;
     while let Some(progress) = subscription.progress.recv().await {
         match progress {
+            Progress::Opened(guard) => subscription.cancel = Some(guard),
             Progress::Started if is_streaming => {
                 return Ok(streaming_response(stream::unfold(subscription, next_event), "text/event-stream"));
             }
@@ -146,10 +155,14 @@ fn open(
     metrics: &RequestMetrics,
     file: Bytes,
     settings: &SpeechSettings,
-    is_cancelled: Arc<AtomicBool>,
+    sender: &mpsc::UnboundedSender<Progress>,
 ) -> tokenmill::Result<Transcription> {
-    let mut audio = Audio::from_bytes(file, "the upload")?;
-    internal::cancel_audio_with(&mut audio, is_cancelled);
+    let audio = Audio::from_bytes(file, "the upload")?;
+    let _ = sender.send(Progress::Opened(CancelGuard(audio.canceller())));
+    // A message that is sent just as the client leaves may stay in the channel.
+    if sender.is_closed() {
+        audio.canceller().cancel();
+    }
     metrics.served.model.transcribe(audio, settings)
 }
 
@@ -160,7 +173,7 @@ fn transcribe(metrics: &RequestMetrics, mut transcription: Transcription, sender
         match transcription.next() {
             _ if sender.is_closed() => break None,
             Some(Ok(Segment { text, .. })) => {
-                let gap = if std::mem::replace(&mut has_text, true) { internal::gap_before(&text) } else { "" };
+                let gap = if std::mem::replace(&mut has_text, true) { gap_before(&text) } else { "" };
                 metrics.note_first_token();
                 let _ = sender.send(Progress::Text(format!("{gap}{text}")));
             }
@@ -187,7 +200,7 @@ fn transcribe(metrics: &RequestMetrics, mut transcription: Transcription, sender
 
 async fn next_event(mut subscription: Subscription) -> Option<(Bytes, Subscription)> {
     let event = match tokio::time::timeout(HEARTBEAT, subscription.progress.recv()).await {
-        Err(_) | Ok(Some(Progress::Started)) => return Some((":\n\n".into(), subscription)),
+        Err(_) | Ok(Some(Progress::Opened(_) | Progress::Started)) => return Some((":\n\n".into(), subscription)),
         Ok(None) => return None,
         Ok(Some(Progress::Text(delta))) => json!({"type": "transcript.text.delta", "delta": delta}),
         Ok(Some(Progress::Done(Ok(transcript)))) => {

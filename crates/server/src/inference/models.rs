@@ -7,7 +7,7 @@ use std::sync::{
 
 use axum::http::StatusCode;
 use jiff::Timestamp;
-use tokenmill::{Model, internal};
+use tokenmill::Model;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::{
@@ -83,7 +83,7 @@ impl ServedModel {
 
     /// Fails if the model cannot run. The cause is logged the first time, and clients are not told it.
     pub(crate) fn check_health(&self) -> Result<()> {
-        let health = internal::check_health(&self.model);
+        let health = self.model.check_health();
         let was_failing = self.was_failing.swap(health.is_err(), Ordering::Relaxed);
         health.map_err(|cause| {
             if !was_failing {

@@ -1,7 +1,7 @@
 //! Estimates the memory that a request holds while it waits and runs, so that a full queue cannot exhaust the machine.
 
 use serde_json::Value;
-use tokenmill::{Prompt, internal};
+use tokenmill::Prompt;
 
 use super::request::GenerateRequest;
 
@@ -22,7 +22,7 @@ pub fn grammar_bytes(request: &GenerateRequest) -> usize {
     let mut bytes = request.settings.json_schema.as_ref().map_or(0, schema_bytes);
     for prompt in &request.prompts {
         if let Prompt::Chat(chat) = prompt {
-            bytes += chat.tools().iter().map(|tool| schema_bytes(internal::tool_json(tool))).sum::<usize>();
+            bytes += chat.tools().iter().map(|tool| schema_bytes(tokenmill_text::tool_json(tool))).sum::<usize>();
         }
     }
     bytes

@@ -1,7 +1,7 @@
 //! Submits requests to a model's engine. The HTTP routes and the offline path share this.
 
 use futures_util::future::try_join_all;
-use tokenmill::{Model, Stream, internal};
+use tokenmill::{Model, Stream};
 use tokenmill_core::Field;
 
 use super::{models::ServedModel, request::GenerateRequest, request_budget, reservation::Reservation};
@@ -16,10 +16,13 @@ pub fn generate(request: &mut GenerateRequest, served: &ServedModel, memory: &mu
     memory.grow_to(grammar_bytes)?;
     let prompts = std::mem::take(&mut request.prompts);
     let count = prompts.len();
-    let prepared = internal::prepare_choices(&served.model, prompts, &request.settings)
+    let prepared = served
+        .model
+        .prepare(prompts, &request.settings)
         .map_err(|error| ApiError::with_param(&error, param_of(&error, request)))?;
     memory.grow_to(grammar_bytes + request_budget::choices_bytes(request, count, prepared.prompt_tokens()))?;
-    Ok(prepared.start(request.choices))
+    // The writer takes the logprobs from the tokens.
+    Ok(prepared.generate(request.choices).into_iter().map(Stream::without_logprobs).collect())
 }
 
 /// What the request's protocol calls the field that an error is about. The default is the prompt.
@@ -35,6 +38,6 @@ fn param_of(error: &tokenmill::Error, request: &GenerateRequest) -> &'static str
 
 /// Submits all the texts at once, so that the engine batches them, and returns their embeddings.
 pub async fn embed(model: &Model, texts: Vec<Vec<u32>>) -> tokenmill::Result<Vec<Vec<f32>>> {
-    let started = texts.into_iter().map(|ids| internal::start_embedding(model, ids));
+    let started = texts.into_iter().map(|ids| model.start_embedding(ids));
     try_join_all(started.collect::<tokenmill::Result<Vec<_>>>()?).await
 }

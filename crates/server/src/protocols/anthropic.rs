@@ -1,7 +1,7 @@
 //! Anthropic's Messages API: `/v1/messages` and `/v1/messages/count_tokens`.
 
 use serde_json::{Value, json};
-use tokenmill::{Chat, Reply, Settings, StopReason, Token, ToolChoice, internal};
+use tokenmill::{Chat, Reply, Settings, StopReason, Token, ToolChoice};
 use tokenmill_models::has_long_numbers;
 
 use super::common;
@@ -39,8 +39,9 @@ pub fn messages(body: &JsonField, served: &ServedModel) -> Result<InferenceReque
 
 pub fn count_tokens(body: &JsonField, served: &ServedModel) -> Result<InferenceRequest> {
     let mut settings = Settings::default();
-    let prompt = internal::for_settings(chat(body, &mut settings, served)?.into(), &settings);
-    let ids = prompt.encode(served.model.tokenizer()).map_err(|error| body.get("messages").wrap_error(error))?;
+    let prompt = chat(body, &mut settings, served)?.into();
+    let ids = served.model.tokenizer().encode_prompt_with(&prompt, &settings);
+    let ids = ids.map_err(|error| body.get("messages").wrap_error(error))?;
     Ok(InferenceRequest::ready(&json!({"input_tokens": ids.len()})))
 }
 

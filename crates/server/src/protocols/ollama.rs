@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Instant};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
-use tokenmill::{Chat, Logprobs, Prompt, Reply, Token, internal};
+use tokenmill::{Chat, Logprobs, Prompt, Reply, Token};
 
 use super::{common, openai};
 use crate::{
@@ -89,7 +89,7 @@ fn generate_request(body: &JsonField, prompt: Prompt, is_chat: bool, served: &Se
     settings.validate().map_err(|_| limit.must_be("1 or more, or -1 for no limit"))?;
     let asked =
         options.get("repeat_last_n").integer(-1..=i64::MAX)?.map(|count| count.try_into().unwrap_or(usize::MAX));
-    settings.repeat_window = asked.or(served.model.repeat_window()).or(Some(REPEAT_WINDOW));
+    settings.repeat_window = asked.or(served.model.info().default_repeat_window).or(Some(REPEAT_WINDOW));
     common::read_extensions(body, &mut settings)?;
     settings.log_probabilities = common::top_logprobs_wanted(body)?;
     settings.json_schema = body
@@ -105,7 +105,7 @@ fn generate_request(body: &JsonField, prompt: Prompt, is_chat: bool, served: &Se
     if let Some(context) =
         window.count(0..=i64::MAX)?.filter(|context| (1..served.model.info().context).contains(context))
     {
-        let ids = internal::prompt_ids(&served.model, &internal::for_settings(prompt.clone(), &settings));
+        let ids = served.model.encode_prompt(&prompt, &settings);
         let len = ids.map_err(|error| body.get(prompt_field).wrap_error(error))?.len();
         if len >= context {
             return Err(window

@@ -13,6 +13,21 @@ pub(crate) fn join_parts(parts: &[String]) -> String {
     parts.join("\n")
 }
 
+/// The assistant's message for a finished reply.
+pub fn reply_message(text: &str, reasoning: Option<&str>, tool_calls: &[ToolCall]) -> Message {
+    let mut message = Message::assistant(text);
+    if !tool_calls.is_empty() {
+        let calls = tool_calls.iter().map(|ToolCall { id, name, arguments }| {
+                json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
+            });
+        message.0["tool_calls"] = calls.collect();
+        if let Some(reasoning) = reasoning {
+            message.0["reasoning_content"] = reasoning.into();
+        }
+    }
+    message
+}
+
 /// One message of a [`Chat`](super::Chat).
 #[derive(Clone, Debug, PartialEq)]
 pub struct Message(pub(crate) Value);
@@ -31,22 +46,6 @@ impl Message {
     /// An earlier answer of the model.
     pub fn assistant(content: impl Into<String>) -> Self {
         Self::new("assistant", content.into())
-    }
-
-    /// The assistant's message for a finished reply.
-    #[doc(hidden)]
-    pub fn from_reply_parts(text: &str, reasoning: Option<&str>, tool_calls: &[ToolCall]) -> Self {
-        let mut message = Self::assistant(text);
-        if !tool_calls.is_empty() {
-            let calls = tool_calls.iter().map(|ToolCall { id, name, arguments }| {
-                json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
-            });
-            message.0["tool_calls"] = calls.collect();
-            if let Some(reasoning) = reasoning {
-                message.0["reasoning_content"] = reasoning.into();
-            }
-        }
-        message
     }
 
     /// The result of a call, which follows the message made from the `Reply` that had it.

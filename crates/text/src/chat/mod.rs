@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 use tokenmill_core::{Field, Result, ensure, error};
 use tokenmill_models::{keep_digits_of_calls, parse_object, read_text};
 
-pub use message::Message;
+pub use message::{Message, reply_message};
 pub(crate) use message::{PARTS, join_parts};
 pub use size::ChatSize;
 

@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, ops::Range};
 
-use super::{Token, filter::StreamFilter};
+use super::{Logprobs, Token, TokenLogprob, filter::StreamFilter};
 use crate::{processor::TextProcessor, reasoning::ReplyStart, tools::ToolCallFormat};
 
 /// The incremental detokenizer of one reply.
@@ -106,8 +106,14 @@ impl Detokenizer {
         self.queue.pop_front().map(|(token, _)| token)
     }
 
+    /// The logprobs of the `chosen` token and of the `top` ones, each with its text.
+    pub fn logprobs(&self, chosen: u32, top: impl Iterator<Item = u32>, logprob: impl Fn(u32) -> f32) -> Logprobs {
+        let describe = |id| TokenLogprob { id, bytes: self.bytes(id), log_probability: logprob(id) };
+        Logprobs { chosen: describe(chosen), top_logprobs: top.map(describe).collect() }
+    }
+
     /// The bytes of a token, even a control token.
-    pub fn bytes(&self, id: u32) -> Vec<u8> {
+    fn bytes(&self, id: u32) -> Vec<u8> {
         self.tokenizer.vocabulary().bytes(id).unwrap_or_default()
     }
 

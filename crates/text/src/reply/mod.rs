@@ -7,7 +7,7 @@ mod token;
 mod tool_parser;
 
 pub use detokenizer::Detokenizer;
-pub use token::{Logprobs, Token, TokenLogprob};
+pub use token::{Logprobs, Token, TokenLogprob, ends_inside_call, is_unknown};
 pub(crate) use tool_parser::ToolCallParser;
 
 /// The start of the longest suffix of `text` that is a prefix of `pattern`. It is `text.len()` if there is none.

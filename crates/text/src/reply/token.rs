@@ -21,11 +21,21 @@ pub struct Token {
     /// the answer: not of reasoning, a call or a stop string, and not a stop token.
     pub logprobs: Option<Logprobs>,
     /// Whether the reply is now inside the name or the arguments of a call.
-    #[doc(hidden)]
-    pub ends_inside_call: bool,
+    pub(crate) ends_inside_call: bool,
     /// Whether the tokenizer lacks its id.
-    #[doc(hidden)]
-    pub is_unknown: bool,
+    pub(crate) is_unknown: bool,
+}
+
+// `Token` is public API, so what only the other crates need of it is in functions.
+
+/// Whether the reply is inside the name or the arguments of a call after this token.
+pub fn ends_inside_call(token: &Token) -> bool {
+    token.ends_inside_call
+}
+
+/// Whether the tokenizer lacks the token's id.
+pub fn is_unknown(token: &Token) -> bool {
+    token.is_unknown
 }
 
 /// The model's own probabilities at one position, from before any bias, penalty, schema or temperature.
@@ -48,18 +58,4 @@ pub struct TokenLogprob {
     pub bytes: Vec<u8>,
     /// The natural logarithm of its probability.
     pub log_probability: f32,
-}
-
-impl Logprobs {
-    #[doc(hidden)]
-    pub fn new(chosen: TokenLogprob, top_logprobs: Vec<TokenLogprob>) -> Self {
-        Self { chosen, top_logprobs }
-    }
-}
-
-impl TokenLogprob {
-    #[doc(hidden)]
-    pub fn new(id: u32, bytes: Vec<u8>, log_probability: f32) -> Self {
-        Self { id, bytes, log_probability }
-    }
 }

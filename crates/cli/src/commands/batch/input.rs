@@ -8,7 +8,8 @@ use std::{
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use same_file::Handle;
-use tokenmill::{Error, Result, internal::remedy_for_open_files};
+use tokenmill::{Error, Result};
+use tokenmill_core::os::remedy_for_open_files;
 use tokenmill_core::{ensure, error};
 use tokenmill_models::strip_utf8_bom;
 use tokenmill_server::MAX_BODY_BYTES;

@@ -2,7 +2,7 @@
 
 use std::{cell::OnceCell, path::Path, sync::Arc};
 
-use tokenmill::{ErrorKind, LoadOptions, Result, internal};
+use tokenmill::{ErrorKind, LoadOptions, ModelInfo, Result};
 use tokenmill_core::{PAGE_SIZE, ensure};
 use tokenmill_server::{
     ApiError, ModelKind, ServedModel, name_matches,
@@ -47,7 +47,7 @@ impl InputStats {
         if self.tokens == 0 {
             return Ok(0);
         }
-        let info = internal::outline(model, options)?;
+        let info = ModelInfo::read_metadata(model, options)?;
         let tokens = (self.tokens.min(info.context as u64) + 1).next_multiple_of(PAGE_SIZE as u64) + PAGE_SIZE as u64;
         // Running requests always have one context's worth of KV cache, and allocate only the part that they use.
         if tokens.saturating_mul(parallel as u64) <= info.context as u64 {
@@ -104,7 +104,7 @@ impl ModelSet {
         snapshots: &[Snapshot],
         stats: &InputStats,
     ) -> Outcome<Self> {
-        internal::favour_throughput(&mut options);
+        options.throughput_mode = true;
         let size_cache = |model: &Path, options: &mut LoadOptions| {
             if options.cache_memory.is_none() {
                 options.cache_memory = Some(stats.cache_memory(model, options, parallel)?);
@@ -159,7 +159,7 @@ impl ModelSet {
 
     /// Fails if a model could answer no more lines.
     pub fn check_health(&self) -> Result<()> {
-        let checked = self.models.iter().try_for_each(|served| internal::check_health(&served.model));
+        let checked = self.models.iter().try_for_each(|served| served.model.check_health());
         checked.map_err(|cause| cause.with_kind(ErrorKind::Runtime).append("; run the same command again to go on"))
     }
 

@@ -12,7 +12,8 @@ use std::{
 };
 
 use same_file::Handle;
-use tokenmill::{Error, internal::remedy_for_open_files};
+use tokenmill::Error;
+use tokenmill_core::os::remedy_for_open_files;
 use tokenmill_core::{ensure, error};
 use tokenmill_models::strip_utf8_bom;
 use tokenmill_server::MAX_BODY_BYTES;

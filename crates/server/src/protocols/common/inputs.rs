@@ -1,7 +1,5 @@
 //! Parses raw inputs, each a string or a list of token ids: prompts to complete, and texts to embed.
 
-use tokenmill::internal;
-
 use crate::{
     error::{ApiError, Result},
     inference::ServedModel,
@@ -34,7 +32,7 @@ pub fn embedding_inputs(body: &JsonField, input: &JsonField, served: &ServedMode
     body.get("dimensions").only(served.model.info().width.into())?;
     let truncates = body.get("truncate").is_on()?;
     let read_text = |field: &JsonField, text: &str| {
-        internal::embedding_ids(&served.model, text, truncates).map_err(|error| {
+        served.model.embedding_ids(text, truncates).map_err(|error| {
             let mut api_error = field.wrap_error(error);
             if api_error.code.is_some() && !truncates {
                 api_error.message += ", or set `truncate` to true";
@@ -44,7 +42,7 @@ pub fn embedding_inputs(body: &JsonField, input: &JsonField, served: &ServedMode
     };
     let read_ids = |field: &JsonField| {
         let ids = token_ids(field, served)?;
-        internal::check_embedding(&served.model, &ids).map_err(|error| field.wrap_error(error))?;
+        served.model.check_embedding_ids(&ids).map_err(|error| field.wrap_error(error))?;
         Ok(ids)
     };
     let read = |field: JsonField| match field.value.as_str() {

@@ -1,7 +1,8 @@
 //! Parses chat messages and tools into the form that chat templates take.
 
 use serde_json::{Value, json};
-use tokenmill::{Chat, Message, Tool, internal};
+use tokenmill::{Chat, Message, Tool};
+use tokenmill_text::ChatSize;
 
 use crate::{error::Result, inference::ServedModel, json::JsonField};
 
@@ -38,8 +39,8 @@ pub fn history_tool_calls(list: &JsonField) -> Result<Value> {
 /// Rejects a chat that is too large, before any of it is copied. `list` is the field with its messages.
 pub fn check_chat_size(body: &JsonField, list: &JsonField) -> Result<()> {
     let count = list.value.as_array().map_or(0, Vec::len);
-    internal::ChatSize::check_messages(count).map_err(|error| list.wrap_error(error))?;
-    let mut size = internal::ChatSize::default();
+    ChatSize::check_messages(count).map_err(|error| list.wrap_error(error))?;
+    let mut size = ChatSize::default();
     for field in [list.clone(), body.get("system"), body.get("tools"), body.get("chat_template_kwargs")] {
         if field.is_set() {
             size.add(field.value).map_err(|error| field.wrap_error(error))?;

@@ -13,7 +13,8 @@ use axum::{
 use futures_util::stream;
 use memchr::memmem;
 use serde_json::{Value, json};
-use tokenmill::{Segment, SpeechSettings, Transcript, internal};
+use tokenmill::{Segment, SpeechSettings, Transcript};
+use tokenmill_text::{Language, gap_before};
 
 use crate::{
     error::{ApiError, Result},
@@ -159,7 +160,7 @@ fn formatted(transcript: &Transcript, format: &str) -> Response {
                     "seek": (segment.start * 100.0) as u64,
                     "start": segment.start,
                     "end": segment.end,
-                    "text": format!("{}{}", internal::gap_before(&segment.text), segment.text),
+                    "text": format!("{}{}", gap_before(&segment.text), segment.text),
                     "tokens": segment.ids,
                     "temperature": segment.temperature,
                     "avg_logprob": segment.log_probability,
@@ -167,8 +168,8 @@ fn formatted(transcript: &Transcript, format: &str) -> Response {
                     "no_speech_prob": segment.no_speech_probability,
                 })
             };
-            let language =
-                if translates { Some("English") } else { transcript.language.and_then(internal::language_name) };
+            let spoken = transcript.language.and_then(Language::find).map(|language| language.name);
+            let language = if translates { Some("English") } else { spoken };
             json!({
                 "task": if translates { "translate" } else { "transcribe" },
                 "language": language.unwrap_or("unknown").to_lowercase(),

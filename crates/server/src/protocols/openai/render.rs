@@ -1,7 +1,7 @@
 //! vLLM's `/render` routes, such as `/v1/chat/completions/render`, which tokenize a request without running it.
 
 use serde_json::{Value, json};
-use tokenmill::{Prompt, internal};
+use tokenmill::Prompt;
 
 use crate::{
     error::Result,
@@ -24,7 +24,7 @@ pub fn render(route: &JsonRoute, body: &JsonField, served: &ServedModel) -> Resu
     let mut total = 0;
     let mut raw = RawJson::default();
     let render = |prompt: Prompt| {
-        let ids = internal::prompt_ids(&served.model, &internal::for_settings(prompt, &settings));
+        let ids = served.model.encode_prompt(&prompt, &settings);
         let ids = ids.map_err(|error| field.wrap_error(error))?;
         total += ids.len();
         if total > most {

@@ -13,11 +13,9 @@ use std::{
 };
 
 use serde_json::Value;
-use tokenmill::{
-    Error, Kv, LoadOptions, Model, Quant, Result,
-    internal::{self, ModelFiles, SettingsFile},
-};
+use tokenmill::{Error, Kv, LoadOptions, Model, Quant, Result};
 use tokenmill_core::{ensure, error};
+use tokenmill_hub::{ModelFiles, SettingsFile};
 use tokenmill_models::{parse_object, read_member};
 use xxhash_rust::xxh3::Xxh3;
 
@@ -74,7 +72,7 @@ impl Snapshot {
         parts.extend(model.info().pooling.map(|pooling| format!("pooling {pooling}")));
         if options.chat_template.is_some() {
             // The file is not read again, since it may be a pipe.
-            parts.extend(internal::chat_template(model).map(|source| format!("--chat-template {source}")));
+            parts.extend(model.tokenizer().chat_template().map(|source| format!("--chat-template {source}")));
         }
         for (path, before) in self.files.loaded().zip(&self.stamps) {
             let is_unchanged = Stamp::of(path) == *before;

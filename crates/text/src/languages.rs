@@ -1,4 +1,4 @@
-//! The languages that speech models know, by code and by English name.
+//! The languages that speech models know, by code and by English name, and how their text is spaced.
 
 use tokenmill_core::{Field, Result, error};
 
@@ -19,13 +19,17 @@ const LANGUAGES: &str = "en English,zh Chinese,de German,es Spanish,ru Russian,k
 const ALIASES: &str = "my Burmese,ca Valencian,nl Flemish,ht Haitian,lb Letzeburgesch,ps Pushto,pa Panjabi,ro Moldavian,\
     ro Moldovan,si Sinhalese,es Castilian,zh Mandarin";
 
+/// A spoken language.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Language {
+pub struct Language {
+    /// Its code, such as `de`.
     pub code: &'static str,
+    /// Its English name.
     pub name: &'static str,
 }
 
 impl Language {
+    /// Every language, with Whisper's first and in the order of its tokens.
     pub fn all() -> impl Iterator<Item = Self> {
         Self::listed(LANGUAGES)
     }
@@ -56,7 +60,9 @@ impl Language {
     }
 }
 
-/// The English name of the language with this code.
-pub fn language_name(code: &str) -> Option<&'static str> {
-    Language::find(code).map(|language| language.name)
+/// What stands between a segment's text and that before it. Thai, Lao, Burmese, Chinese and Japanese have no spaces.
+pub fn gap_before(text: &str) -> &'static str {
+    let is_unspaced =
+        |first| matches!(first, '\u{e00}'..='\u{109f}' | '\u{3000}'..='\u{9fff}' | '\u{ff00}'..='\u{ffef}');
+    if text.starts_with(is_unspaced) { "" } else { " " }
 }

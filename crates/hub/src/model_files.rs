@@ -6,8 +6,7 @@ use tokenmill_core::{Error, Result};
 use tokenmill_coreml::SpeechBundle;
 use tokenmill_models::Source;
 
-use super::{drafts, files::Files};
-use crate::{LoadOptions, hub};
+use crate::files::Files;
 
 /// The files beside the weights that are read if they exist. Batch outputs store a digest of them with these names.
 const SETTINGS: [&str; 13] = [
@@ -56,15 +55,11 @@ pub struct SettingsFile {
 }
 
 impl ModelFiles {
-    /// Finds the files that loading with these options would read. A hub name is downloaded if it is not in the cache.
-    pub fn find(model: &Path, options: &LoadOptions) -> Result<Self> {
-        options.choose_device()?;
-        let files = Files::open(&hub::locate(model, hub::Need::Weights, options)?)?;
-        let mut listed = Self::list(&files)?;
-        if let Files::Weights(source) = &files
-            && let Some(draft) = drafts::files(model, source, options)?
-        {
-            listed.draft = Some(Box::new(Self::list(&draft)?));
+    /// Lists the files of a model and of its drafter, each of which is given by its file or folder.
+    pub fn new(model: &Path, draft: Option<&Path>) -> Result<Self> {
+        let mut listed = Self::list(&Files::open(model)?)?;
+        if let Some(draft) = draft {
+            listed.draft = Some(Box::new(Self::list(&Files::open(draft)?)?));
         }
         Ok(listed)
     }
