@@ -19,6 +19,7 @@ mod links;
 mod outside;
 mod prompts;
 mod real;
+mod serving;
 mod speech;
 mod steps;
 mod streamed;

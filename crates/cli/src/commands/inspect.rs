@@ -109,7 +109,7 @@ fn print_json(info: &ModelInfo, alternatives: &Alternatives, gpus: &[Gpu]) -> Ou
             "streamed_bytes": info.streamed_bytes,
         },
             "draft": info.draft,
-            "warnings": output::warnings_of(&info),
+            "warnings": output::warnings_of(info),
             "device": info.device,
             "kernels": info.kernels,
             "threads": info.threads,
