@@ -8,6 +8,7 @@ use super::{
     lark::LarkWriter,
     members::{Member, Members, OPTIONAL, Punctuation, optional_count_is},
 };
+use crate::schema::SchemaFault;
 
 /// The low bits of the parameter, which say what keys have come.
 const KEY_BITS: usize = 36;
@@ -42,14 +43,14 @@ impl Choices {
 
 impl Members {
     /// The rule for the members in any order.
-    pub fn in_any_order(mut self, writer: &mut LarkWriter) -> Result<String, String> {
+    pub fn in_any_order(mut self, writer: &mut LarkWriter) -> Result<String, SchemaFault> {
         if self.listed.len() > MAX_MEMBERS {
-            return Err(format!("an object has over {MAX_MEMBERS} `properties`"));
+            return Err(format!("an object has over {MAX_MEMBERS} `properties`").into());
         }
         let (min_count, max_count) = self.optional_limits();
         if !self.listed.is_empty() && max_count.unwrap_or(min_count) > MAX_MEMBERS as u64 {
             let keyword = if max_count.is_some() { "maxProperties" } else { "minProperties" };
-            return Err(format!("`{keyword}` counts over {MAX_MEMBERS} optional properties, beside listed ones"));
+            return Err(format!("`{keyword}` counts over {MAX_MEMBERS} optional properties, beside listed ones").into());
         }
         self.listed.sort_by_key(|member| !member.is_required);
         if let Some(rule) = writer.objects.get(&self) {

@@ -13,7 +13,7 @@ use serde_json::{Map, Value, json};
 use super::describe;
 use crate::{
     cancellation::check_cancelled,
-    schema::{all_within, side_of, visit, with_depths},
+    schema::{SchemaFault, all_within, side_of, visit, with_depths},
 };
 
 /// llguidance reads an object in quadratic time, so larger objects are validated in parts of this size.
@@ -23,9 +23,9 @@ const MAX_PROPERTIES: usize = 64;
 const MAX_CHAINED_LEVELS: usize = 8192;
 
 /// Validates a prepared schema.
-pub(super) fn check(schema: &Value) -> Result<(), String> {
+pub(super) fn check(schema: &Value) -> Result<(), SchemaFault> {
     if chained_levels(schema) > MAX_CHAINED_LEVELS {
-        return Err(format!("`$ref`: the depths of its references add up to over {MAX_CHAINED_LEVELS}"));
+        return Err(format!("`$ref`: the depths of its references add up to over {MAX_CHAINED_LEVELS}").into());
     }
     let dependencies = Dependencies::of(schema);
     let mut pending = vec![schema.clone()];

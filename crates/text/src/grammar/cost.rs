@@ -9,6 +9,7 @@ use llguidance::derivre::{
 use regex_syntax::hir::{Class, ClassUnicode, ClassUnicodeRange, Hir, HirKind, Repetition};
 
 use super::{TOO_LARGE, describe};
+use crate::schema::SchemaFault;
 
 /// The highest count of a repetition that can start at several places in one string. The lexer follows each apart.
 const MAX_OVERLAPPING: u64 = 1024;
@@ -30,7 +31,7 @@ pub(super) struct PatternBudget {
 
 impl PatternBudget {
     /// Refuses a pattern whose states grow with a high count, such as `a.{5000}$`.
-    pub fn check_repetitions(&mut self, pattern: &Hir) -> Result<(), String> {
+    pub fn check_repetitions(&mut self, pattern: &Hir) -> Result<(), SchemaFault> {
         if highest_count(pattern) <= MAX_OVERLAPPING {
             return Ok(());
         }
@@ -49,13 +50,14 @@ impl PatternBudget {
         Err(format!(
             "`pattern`: a repetition that can start at several places counts past {MAX_OVERLAPPING}; \
              anchor it with `^`, or use `maxLength`"
-        ))
+        )
+        .into())
     }
 
     /// Refuses constraints on one string whose intersection takes too long to search. After each character, the lexer
     /// searches for a way to satisfy all of them. That search is tried here from the states of the patterns, also as if
     /// a `maxLength` were nearly reached.
-    pub fn check_intersection(&mut self, patterns: Vec<RegexAst>, length: Option<RegexAst>) -> Result<(), String> {
+    pub fn check_intersection(&mut self, patterns: Vec<RegexAst>, length: Option<RegexAst>) -> Result<(), SchemaFault> {
         let nearly_full = RegexAst::Regex(if length.is_some() { "(?s:.{0,24})" } else { "" }.into());
         let all = RegexAst::And(patterns.iter().cloned().chain(length).collect());
         let mut relevance = RelevanceCache::new();
@@ -65,7 +67,7 @@ impl PatternBudget {
             let mut can_end = |state| relevance.is_non_empty_limited(exprs, state, SEARCH_FUEL);
             can_end(ending)
                 .and_then(|_| can_end(states[1]))
-                .map_err(|_| "`pattern`: it is too complex to hold beside a length or another pattern".to_owned())
+                .map_err(|_| "`pattern`: it is too complex to hold beside a length or another pattern".into())
         };
         self.explore(&[RegexAst::And(patterns), all, nearly_full], PATTERN_FUEL, search).map(drop)
     }
@@ -77,8 +79,8 @@ impl PatternBudget {
         &mut self,
         regexes: &[RegexAst],
         fuel: u64,
-        mut visit: impl FnMut(&mut ExprSet, &[ExprRef]) -> Result<bool, String>,
-    ) -> Result<bool, String> {
+        mut visit: impl FnMut(&mut ExprSet, &[ExprRef]) -> Result<bool, SchemaFault>,
+    ) -> Result<bool, SchemaFault> {
         let mut builder = RegexBuilder::new();
         let starts: Result<Vec<_>, _> = regexes.iter().map(|regex| builder.mk(regex)).collect();
         let starts = starts.map_err(|cause| describe(&cause))?;

@@ -10,6 +10,7 @@ use super::{
     members::Members,
     string::{Escapes, Strings},
 };
+use crate::schema::SchemaFault;
 use crate::tools::BareString;
 
 /// The terminals and rules that every grammar has.
@@ -89,10 +90,12 @@ impl LarkWriter {
     }
 
     /// Counts properties, items or alternatives that are about to be written.
-    pub fn count_parts(&mut self, count: usize) -> Result<(), String> {
+    pub fn count_parts(&mut self, count: usize) -> Result<(), SchemaFault> {
         self.parts += count;
         if self.parts > MAX_PARTS {
-            return Err(format!("the request's schemas have over {MAX_PARTS} properties and alternatives in all"));
+            return Err(
+                format!("the request's schemas have over {MAX_PARTS} properties and alternatives in all").into()
+            );
         }
         Ok(())
     }

@@ -6,7 +6,7 @@ use llguidance::{TokenParser, panic_utils::catch_unwind, toktrie::SimpleVob};
 use tokenmill_core::Result;
 
 use super::describe;
-use crate::schema::refusal;
+use crate::schema::{SchemaFault, refusal};
 
 /// A lexer is rebuilt when it exceeds twice its initial size by this much.
 const LEXER_SLACK_BYTES: usize = 16 << 20;
@@ -46,7 +46,7 @@ impl Running {
     }
 
     /// Consumes these tokens, and returns the mask of those that may come next.
-    fn advance(&mut self, tokens: &[u32]) -> Result<SimpleVob, String> {
+    fn advance(&mut self, tokens: &[u32]) -> Result<SimpleVob, SchemaFault> {
         let parser = &mut self.parser;
         let advance = || {
             for &token in tokens {
@@ -65,7 +65,7 @@ impl Running {
 }
 
 impl GrammarMatcher {
-    pub(super) fn new(mut start: TokenParser, end: u32, stop_ids: &[u32]) -> Result<Self, String> {
+    pub(super) fn new(mut start: TokenParser, end: u32, stop_ids: &[u32]) -> Result<Self, SchemaFault> {
         start.start_without_prompt();
         let allowed = Running::new(&start).advance(&[])?;
         Ok(Self {

@@ -40,6 +40,7 @@ use relax::SchemaRelaxer;
 use schemas::{Relax, Schemas};
 use value::Notation;
 
+use crate::schema::SchemaFault;
 use crate::{cancellation::check_cancelled, quoting::brief, schema};
 
 /// llguidance numbers the symbols of a grammar in 16 bits, and adds a few of its own.
@@ -126,7 +127,7 @@ impl GrammarCompiler {
         let attempts: [Relax; 3] =
             [&mut |schema| schema, &mut |schema| relaxer.relax_schema(schema), &mut relax::keep_only_type];
         let mut tried = String::new();
-        let mut failure = String::new();
+        let mut failure = SchemaFault::from("");
         for relax_schema in attempts {
             check_cancelled()?;
             let mut schemas = Schemas::new(relax_schema);
@@ -154,7 +155,7 @@ impl GrammarCompiler {
     }
 
     /// Compiles a prepared schema, to see whether it can be.
-    fn try_alone(&self, schema: Value, notation: Notation) -> Result<(), String> {
+    fn try_alone(&self, schema: Value, notation: Notation) -> Result<(), SchemaFault> {
         check_cancelled().map_err(|cause| cause.to_string())?;
         check::check(&schema)?;
         let mut writer = LarkWriter::default();
@@ -162,7 +163,7 @@ impl GrammarCompiler {
         self.start(&writer.finish(&rule), &[]).map(drop)
     }
 
-    fn start(&self, grammar: &str, stop_ids: &[u32]) -> Result<GrammarMatcher, String> {
+    fn start(&self, grammar: &str, stop_ids: &[u32]) -> Result<GrammarMatcher, SchemaFault> {
         let create = || {
             check_cancelled()?;
             let text = GrammarInit::Serialized(TopLevelGrammar::from_lark(grammar.into()));
@@ -180,12 +181,12 @@ impl GrammarCompiler {
 }
 
 /// Rewords an error of llguidance for a user. Its errors are only text, so they are told apart by their wording.
-fn describe(cause: &impl std::fmt::Display) -> String {
+fn describe(cause: &impl std::fmt::Display) -> SchemaFault {
     match cause.to_string() {
         text if text.starts_with("panic: ") => "a keyword in it has a value that cannot be read".into(),
         text if text.contains("too big (limit") || text.starts_with("fuel exhausted") => TOO_LARGE.into(),
         text if text.starts_with("lexer error") => "`pattern`: it takes too much work for one token".into(),
-        text => brief(&text),
+        text => SchemaFault::Foreign(brief(&text)),
     }
 }
 

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use referencing::{Draft, Registry, Resolver};
 use serde_json::Value;
 
-use crate::schema::{APPLICATORS, ASSERTIONS};
+use crate::schema::{APPLICATORS, ASSERTIONS, SchemaFault};
 
 /// The most terms that may be written for one schema. Each `anyOf` inside an `allOf` multiplies them.
 const MAX_TERMS: usize = 4 << 20;
@@ -87,18 +87,21 @@ pub(super) struct Document {
 }
 
 impl Document {
-    pub fn new(schema: Value) -> Result<Self, String> {
+    pub fn new(schema: Value) -> Result<Self, SchemaFault> {
         let draft = Draft::default().detect(&schema).unwrap_or_default();
         let resource = draft.create_resource(schema);
         let uri = resource.id().unwrap_or("json-schema:///").to_owned();
-        let registry = Registry::options().draft(draft).build([(&uri, resource)]).map_err(|cause| cause.to_string())?;
+        let registry = Registry::options()
+            .draft(draft)
+            .build([(&uri, resource)])
+            .map_err(|cause| SchemaFault::Foreign(cause.to_string()))?;
         Ok(Self { registry, uri })
     }
 
     /// Returns the root schema, and the expander for it and its subschemas.
-    pub fn open(&self) -> Result<(&Value, Expander<'_>), String> {
+    pub fn open(&self) -> Result<(&Value, Expander<'_>), SchemaFault> {
         let root = self.registry.try_resolver(&self.uri).and_then(|resolver| resolver.lookup(&self.uri));
-        let (root, resolver, draft) = root.map_err(|cause| cause.to_string())?.into_inner();
+        let (root, resolver, draft) = root.map_err(|cause| SchemaFault::Foreign(cause.to_string()))?.into_inner();
         let targets = find_targets(root, resolver, draft);
         Ok((root, Expander { targets, path: Vec::new(), terms: 0 }))
     }
@@ -161,7 +164,7 @@ impl<'a> Expander<'a> {
     }
 
     /// The forms of a value for which all these terms hold.
-    pub fn all_of(&mut self, terms: impl IntoIterator<Item = Term<'a>>) -> Result<Vec<Form<'a>>, String> {
+    pub fn all_of(&mut self, terms: impl IntoIterator<Item = Term<'a>>) -> Result<Vec<Form<'a>>, SchemaFault> {
         let mut forms = vec![Form::default()];
         for term in terms {
             let factor = match term {
@@ -173,7 +176,7 @@ impl<'a> Expander<'a> {
         Ok(forms)
     }
 
-    fn expand(&mut self, schema: &'a Value) -> Result<Vec<Form<'a>>, String> {
+    fn expand(&mut self, schema: &'a Value) -> Result<Vec<Form<'a>>, SchemaFault> {
         let Some(fields) = schema.as_object() else {
             return Ok(if *schema == false { Vec::new() } else { vec![Form::default()] });
         };
@@ -198,7 +201,7 @@ impl<'a> Expander<'a> {
         Ok(forms)
     }
 
-    fn apply(&mut self, schema: &'a Value, keyword: &str, value: &'a Value) -> Result<Vec<Form<'a>>, String> {
+    fn apply(&mut self, schema: &'a Value, keyword: &str, value: &'a Value) -> Result<Vec<Form<'a>>, SchemaFault> {
         let items = value.as_array().into_iter().flatten();
         match keyword {
             "const" => Ok(vec![Form(vec![Term::Const(value)])]),
@@ -206,14 +209,14 @@ impl<'a> Expander<'a> {
             "allOf" => self.all_of(items.map(Term::Schema)),
             "$ref" => match self.targets.get(&(schema as *const Value)) {
                 Some(target) => self.expand(target),
-                None => Err(format!("`$ref`: {value} leads to no schema")),
+                None => Err(format!("`$ref`: {value} leads to no schema").into()),
             },
             // A `oneOf` is enforced only if its forms are disjoint, and it is then an `anyOf`.
             _ => Ok(items.map(|item| self.expand(item)).collect::<Result<Vec<_>, _>>()?.concat()),
         }
     }
 
-    fn product(&mut self, left: &[Form<'a>], right: &[Form<'a>]) -> Result<Vec<Form<'a>>, String> {
+    fn product(&mut self, left: &[Form<'a>], right: &[Form<'a>]) -> Result<Vec<Form<'a>>, SchemaFault> {
         let mut forms = Vec::new();
         for one in left {
             for other in right {

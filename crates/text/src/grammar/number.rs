@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use serde_json::{Map, Number, Value, json};
 
 use super::{lark::LarkWriter, normal_form::Form};
-use crate::schema::{MAX_BOUND, allowed_types};
+use crate::schema::{MAX_BOUND, SchemaFault, allowed_types};
 
 /// Small models write digits without end. Those of the fraction and the exponent count too.
 const AT_MOST_32_DIGITS: &str = "/-?[0-9]([.eE+-]{0,2}[0-9]){0,31}/";
@@ -217,7 +217,7 @@ impl Numbers {
 
 impl LarkWriter {
     /// The bodies of rules that together match all these numbers.
-    pub(super) fn numbers(&mut self, all: &[Numbers]) -> Result<Vec<String>, String> {
+    pub(super) fn numbers(&mut self, all: &[Numbers]) -> Result<Vec<String>, SchemaFault> {
         let mut bodies = Vec::new();
         let mut patterns = Vec::new();
         for numbers in all {
@@ -228,7 +228,11 @@ impl LarkWriter {
                 }
                 _ if numbers.multiples_of.is_empty() => patterns.push(self.range(numbers)),
                 _ if numbers.remainders() <= MAX_DIVISOR => bodies.push(self.multiples(numbers)),
-                _ => return Err(format!("`multipleOf` is over {MAX_DIVISOR} without its point, and no power of ten")),
+                _ => {
+                    return Err(
+                        format!("`multipleOf` is over {MAX_DIVISOR} without its point, and no power of ten").into()
+                    );
+                }
             }
         }
         if !patterns.is_empty() {

@@ -74,7 +74,7 @@ impl<'a> SchemaRelaxer<'a> {
             let kind = own.shift_remove_entry("type");
             for (keyword, value) in kind.into_iter().chain(own) {
                 if self.is_spent() {
-                    return Err(String::new());
+                    return Err("it is too complex to relax".into());
                 }
                 let mut more = kept.clone();
                 more[&keyword] = value;

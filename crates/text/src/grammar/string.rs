@@ -16,6 +16,7 @@ use super::{
     normal_form::Form,
     value::MAX_REPEATS,
 };
+use crate::schema::SchemaFault;
 use crate::{schema::pattern_of, tools::BareString};
 
 /// The work that may go into finding whether patterns match anything.
@@ -66,7 +67,7 @@ impl Strings {
         self.format.clone().map_or(BareString::Counted(self.min_count, self.max_count), BareString::Formatted)
     }
 
-    pub fn contains(&self, text: &str, patterns: &mut Patterns) -> Result<bool, String> {
+    pub fn contains(&self, text: &str, patterns: &mut Patterns) -> Result<bool, SchemaFault> {
         for pattern in &self.patterns {
             if !patterns.is_found(pattern, text)? {
                 return Ok(false);
@@ -120,10 +121,10 @@ fn shortened(part: &Hir, edges: Edges) -> Hir {
     }
 }
 
-fn compile(regex: &RegexAst) -> Result<Regex, String> {
+fn compile(regex: &RegexAst) -> Result<Regex, SchemaFault> {
     let mut builder = RegexBuilder::new();
     let compiled = builder.mk(regex).and_then(|regex| builder.to_regex_limited(regex, PATTERN_FUEL));
-    compiled.map_err(|cause| format!("`pattern`: {cause}"))
+    compiled.map_err(|cause| format!("`pattern`: {cause}").into())
 }
 
 /// Patterns that have been compiled, to try them on keys and constants.
@@ -131,7 +132,7 @@ fn compile(regex: &RegexAst) -> Result<Regex, String> {
 pub(super) struct Patterns(HashMap<String, Regex>);
 
 impl Patterns {
-    pub fn is_found(&mut self, pattern: &str, text: &str) -> Result<bool, String> {
+    pub fn is_found(&mut self, pattern: &str, text: &str) -> Result<bool, SchemaFault> {
         let regex = match self.0.entry(pattern.to_owned()) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => entry.insert(compile(&search(pattern))?),
@@ -159,7 +160,7 @@ impl Edges {
 
 impl LarkWriter {
     /// The terminal for the described strings, from after their opening quote.
-    pub(super) fn strings(&mut self, strings: &Strings, escapes: Escapes) -> Result<String, String> {
+    pub(super) fn strings(&mut self, strings: &Strings, escapes: Escapes) -> Result<String, SchemaFault> {
         let key = (strings.clone(), escapes);
         if let Some(name) = self.described.get(&key) {
             return Ok(name.clone());
@@ -237,7 +238,7 @@ impl LarkWriter {
     }
 
     /// The terminal for the spellings of what a part of a pattern matches.
-    fn pattern(&mut self, part: &Hir, edges: Edges, escapes: Escapes) -> Result<String, String> {
+    fn pattern(&mut self, part: &Hir, edges: Edges, escapes: Escapes) -> Result<String, SchemaFault> {
         let mut open = edges;
         let body = match part.kind() {
             HirKind::Capture(group) => return self.pattern(&group.sub, edges, escapes),

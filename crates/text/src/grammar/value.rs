@@ -18,6 +18,7 @@ use super::{
     number::Numbers,
     string::{Escapes, Patterns, Strings},
 };
+use crate::schema::SchemaFault;
 use crate::{schema::allowed_types, tools::BareString};
 
 /// Lark counts repetitions in 32 bits, and no context holds this many items or characters.
@@ -49,7 +50,7 @@ pub(super) enum Notation<'a> {
 }
 
 /// Returns the rule for a schema that has been prepared and checked.
-pub(super) fn write(writer: &mut LarkWriter, schema: Value, notation: Notation) -> Result<String, String> {
+pub(super) fn write(writer: &mut LarkWriter, schema: Value, notation: Notation) -> Result<String, SchemaFault> {
     let prefixes = if notation == Notation::Answer { Prefixes::of(&schema) } else { Prefixes::default() };
     let document = Document::new(schema)?;
     let (root, expander) = document.open()?;
@@ -120,7 +121,7 @@ fn item_schemas(schema: &Value) -> (&[Value], Option<&Value>) {
 
 impl<'a> ValueCompiler<'a> {
     /// The rule for a value for which all the terms hold, unless there is no such value.
-    fn value(&mut self, terms: Vec<Term<'a>>) -> Result<Option<String>, String> {
+    fn value(&mut self, terms: Vec<Term<'a>>) -> Result<Option<String>, SchemaFault> {
         let terms = Vec::from_iter(terms.into_iter().filter_map(|term| self.expander.resolve(term)));
         self.memoized((terms.iter().map(Term::address).collect(), None), |compiler| compiler.alternatives(terms))
     }
@@ -129,8 +130,8 @@ impl<'a> ValueCompiler<'a> {
     fn memoized(
         &mut self,
         key: Key,
-        write: impl FnOnce(&mut Self) -> Result<Option<String>, String>,
-    ) -> Result<Option<String>, String> {
+        write: impl FnOnce(&mut Self) -> Result<Option<String>, SchemaFault>,
+    ) -> Result<Option<String>, SchemaFault> {
         match self.rules.get_mut(&key) {
             Some(Written::Begun(name)) => return Ok(Some(name.get_or_insert_with(|| self.writer.name()).clone())),
             Some(Written::Done { rule, width }) => {
@@ -165,7 +166,7 @@ impl<'a> ValueCompiler<'a> {
     }
 
     /// The body of the rule for a value.
-    fn alternatives(&mut self, terms: Vec<Term<'a>>) -> Result<Option<String>, String> {
+    fn alternatives(&mut self, terms: Vec<Term<'a>>) -> Result<Option<String>, SchemaFault> {
         // Merged with the other side, the enum would be written again for each use.
         if let Some([one, other]) = self.expander.beside_shared_enum(&terms) {
             let rules = [self.value(vec![Term::Schema(one)])?, self.value(vec![Term::Schema(other)])?];
@@ -188,13 +189,13 @@ impl<'a> ValueCompiler<'a> {
         // Alternatives may lead to the same rules, which are then open only once.
         self.width = width.min(self.writer.parts() - self.parts_before);
         if self.width > MAX_WIDTH {
-            return Err(format!("over {MAX_WIDTH} properties and alternatives can come at one place in it"));
+            return Err(format!("over {MAX_WIDTH} properties and alternatives can come at one place in it").into());
         }
         Ok((!rules.is_empty()).then(|| rules.join(" | ")))
     }
 
     /// The bodies of rules for all the forms' values that are neither arrays nor objects.
-    fn scalars(&mut self, forms: &[Form<'a>]) -> Result<Vec<String>, String> {
+    fn scalars(&mut self, forms: &[Form<'a>]) -> Result<Vec<String>, SchemaFault> {
         let mut bodies = Vec::new();
         for word in [Value::Null, Value::Bool(true), Value::Bool(false)] {
             let kind = if word.is_null() { "null" } else { "boolean" };
@@ -245,7 +246,7 @@ impl<'a> ValueCompiler<'a> {
         self.writer.rule(&Vec::from_iter(pattern.split('_').map(fixed)).join(space))
     }
 
-    fn array(&mut self, form: &Form<'a>) -> Result<Option<String>, String> {
+    fn array(&mut self, form: &Form<'a>) -> Result<Option<String>, SchemaFault> {
         let constant = form.constant().and_then(Value::as_array);
         let len = constant.map(|items| items.len() as u64);
         let min_count = form.lower_limit("minItems").max(len.unwrap_or(0));
@@ -288,7 +289,7 @@ impl<'a> ValueCompiler<'a> {
         Ok(Some(if min_count == 0 { format!("{empty} | {filled}") } else { filled }))
     }
 
-    fn object(&mut self, form: &Form<'a>) -> Result<Option<String>, String> {
+    fn object(&mut self, form: &Form<'a>) -> Result<Option<String>, SchemaFault> {
         let constant = form.constant().and_then(Value::as_object);
         let constant_keys = constant.into_iter().flat_map(|fields| fields.keys()).map(String::as_str);
         let required = form.values("required").filter_map(Value::as_array).flatten().filter_map(Value::as_str);
@@ -341,7 +342,7 @@ impl<'a> ValueCompiler<'a> {
     }
 
     /// The rule for the value of a key that the form names.
-    fn property(&mut self, form: &Form<'a>, key: &str) -> Result<Option<String>, String> {
+    fn property(&mut self, form: &Form<'a>, key: &str) -> Result<Option<String>, SchemaFault> {
         let mut terms = Vec::new();
         if let Some(constant) = form.constant() {
             let Some(value) = constant.get(key) else { return Ok(None) };
@@ -373,7 +374,7 @@ impl<'a> ValueCompiler<'a> {
     }
 
     /// The rule for a member whose key is none of `listed`, if there can be one.
-    fn unlisted_member(&mut self, form: &Form<'a>, listed: &[&str]) -> Result<Option<String>, String> {
+    fn unlisted_member(&mut self, form: &Form<'a>, listed: &[&str]) -> Result<Option<String>, SchemaFault> {
         let patterns = form.values("patternProperties").filter_map(Value::as_object).flat_map(|named| named.keys());
         let mut patterns = Vec::from_iter(patterns.map(String::as_str));
         patterns.sort_unstable();
@@ -401,7 +402,12 @@ impl<'a> ValueCompiler<'a> {
     }
 
     /// The rule for a key that is not `listed`, and matches `pattern` or else none of the `patterns`.
-    fn unlisted_key(&mut self, pattern: Option<&str>, patterns: &[&str], listed: &[&str]) -> Result<String, String> {
+    fn unlisted_key(
+        &mut self,
+        pattern: Option<&str>,
+        patterns: &[&str],
+        listed: &[&str],
+    ) -> Result<String, SchemaFault> {
         let mut key = self.writer.strings(&Strings::matching(pattern), self.escapes())?;
         if pattern.is_none() {
             for &other in patterns {

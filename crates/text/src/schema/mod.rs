@@ -1,11 +1,13 @@
 //! JSON Schema, as both tools and grammars need it. Nothing here knows of either.
 
+mod fault;
 mod formats;
 mod keywords;
 mod prepare;
 mod walk;
 
+pub(crate) use fault::{SchemaFault, refusal};
 pub(crate) use formats::pattern_of;
 pub(crate) use keywords::{APPLICATORS, ASSERTIONS, allowed_types, enum_values, side_of};
-pub(crate) use prepare::{MAX_BOUND, normalize, prepare, read_wrapped, refusal};
+pub(crate) use prepare::{MAX_BOUND, normalize, prepare, read_wrapped};
 pub(crate) use walk::{all_within, visit, with_depths};

@@ -1,12 +1,12 @@
 //! Normalizes a JSON Schema for constrained decoding, and refuses the keywords that a grammar would silently ignore.
 
 use serde_json::{Map, Value, json};
-use tokenmill_core::{Error, Result, ensure, error};
+use tokenmill_core::{Result, ensure, error};
 
 use super::{
-    allowed_types,
+    SchemaFault, allowed_types,
     keywords::{UNENFORCED, is_annotation, is_constraint},
-    pattern_of, side_of, visit,
+    pattern_of, refusal, side_of, visit,
 };
 use crate::quoting::brief;
 
@@ -54,23 +54,6 @@ fn no_keyword(key: &str) -> String {
     format!(
         r#"{key} is no keyword of JSON Schema; write {{"type": "object", "properties": {{{key}: {{"type": ...}}}}}}"#
     )
-}
-
-/// The error for a schema that cannot be enforced. It names the keyword at fault where llguidance's `cause` does not.
-pub(crate) fn refusal(label: &str, cause: &str) -> Error {
-    let cause = &*brief(&cause);
-    // The errors of llguidance and of `referencing` arrive as text, so they are told apart by their wording. A cause that
-    // starts with a keyword needs no other.
-    let cause = match cause {
-        _ if cause.starts_with('`') => cause.to_owned(),
-        _ if cause.starts_with("oneOf") => "the forms of a `oneOf` overlap, so use `anyOf`".to_owned(),
-        _ if cause.starts_with("patternProperty") => format!("`patternProperties`: {cause}"),
-        _ if cause.contains("regex for") && cause.contains(" range") => format!("`minimum` or `maximum`: {cause}"),
-        _ if cause.contains("regex") => format!("`pattern`: {cause}"),
-        _ if cause.contains("Pointer") || cause.contains("Resource") => format!("`$ref`: {cause}"),
-        _ => cause.to_owned(),
-    };
-    error!(InvalidInput, "{label} cannot be enforced ({cause}); change or remove that part of it")
 }
 
 /// Whether a keyword with this value can be dropped without effect.
@@ -125,22 +108,22 @@ pub(crate) fn prepare(schema: &Value, label: &str, lenient: bool) -> Result<Valu
     visit(&mut schema, 0, &mut |fields| {
         let has_keyword = fields.iter().any(|(key, value)| is_constraint(key) || is_annotation(key, value));
         if let Some(key) = fields.keys().next().filter(|_| !has_keyword && !lenient) {
-            return Err(format!("a schema in it has {} but no keyword", Value::from(brief(key))));
+            return Err(format!("a schema in it has {} but no keyword", Value::from(brief(key))).into());
         }
         fields.retain(|key, value| !is_no_op(key, value));
         if let Some(keyword) = UNENFORCED.iter().find(|&&keyword| fields.contains_key(keyword)) {
-            return Err(format!("the keyword `{keyword}` is not supported"));
+            return Err(format!("the keyword `{keyword}` is not supported").into());
         }
         if fields.get("minItems").and_then(Value::as_f64).is_some_and(|count| count > MAX_ITEMS as f64) {
-            return Err(format!("`minItems` is over the limit of {MAX_ITEMS}"));
+            return Err(format!("`minItems` is over the limit of {MAX_ITEMS}").into());
         }
         if let Some((key, _)) = fields.iter().find(|(key, bound)| is_out_of_reach(key, bound)) {
-            return Err(format!("`{key}` is beyond the range of a 64-bit integer"));
+            return Err(format!("`{key}` is beyond the range of a 64-bit integer").into());
         }
         let has = |keys: [&str; 2]| keys.iter().any(|&key| fields.contains_key(key));
         composes |= has(["allOf", "oneOf"]) || (has(["anyOf", "$ref"]) && has(["properties", "required"]));
         references += usize::from(fields.contains_key("$ref"));
-        if references > MAX_REFERENCES { Err(format!("it has over {MAX_REFERENCES} of `$ref`")) } else { Ok(()) }
+        if references > MAX_REFERENCES { Err(format!("it has over {MAX_REFERENCES} of `$ref`").into()) } else { Ok(()) }
     })
     .and_then(|()| if composes { Ok(()) } else { visit(&mut schema, 0, &mut close_object) })
     .map_err(|cause| refusal(label, &cause))?;
@@ -156,7 +139,7 @@ pub(crate) fn prepare(schema: &Value, label: &str, lenient: bool) -> Result<Valu
 
 /// Defaults `additionalProperties` to false for an object that lists its properties, since small models invent more
 /// without end. This only narrows a schema, provided that no two of its parts describe the same object.
-fn close_object(fields: &mut Map<String, Value>) -> Result<(), String> {
+fn close_object(fields: &mut Map<String, Value>) -> Result<(), SchemaFault> {
     let Some(listed) = fields.get("properties").and_then(Value::as_object) else { return Ok(()) };
     let mut required = fields.get("required").and_then(Value::as_array).into_iter().flatten();
     let wants_more =

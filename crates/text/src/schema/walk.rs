@@ -2,14 +2,16 @@
 
 use serde_json::{Map, Value};
 
+use super::SchemaFault;
+
 const MAX_DEPTH: usize = 128;
 
-pub(crate) type Visitor<'a> = dyn FnMut(&mut Map<String, Value>) -> Result<(), String> + 'a;
+pub(crate) type Visitor<'a> = dyn FnMut(&mut Map<String, Value>) -> Result<(), SchemaFault> + 'a;
 
 /// Calls `visitor` on a schema and on every schema inside it, but not on data such as an `enum`'s.
-pub(crate) fn visit(schema: &mut Value, depth: usize, visitor: &mut Visitor) -> Result<(), String> {
+pub(crate) fn visit(schema: &mut Value, depth: usize, visitor: &mut Visitor) -> Result<(), SchemaFault> {
     let fields = match schema {
-        _ if depth > MAX_DEPTH => return Err(format!("it is nested more than {MAX_DEPTH} deep")),
+        _ if depth > MAX_DEPTH => return Err(format!("it is nested more than {MAX_DEPTH} deep").into()),
         Value::Array(schemas) => return schemas.iter_mut().try_for_each(|schema| visit(schema, depth + 1, visitor)),
         Value::Object(fields) => fields,
         _ => return Ok(()),

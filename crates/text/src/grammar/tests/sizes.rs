@@ -274,13 +274,13 @@ fn the_most_tools_can_be_called_in_every_syntax() {
 fn a_grammar_that_is_too_large_is_refused() {
     let compiler = Script::new(None).compiler;
     let refusal = compiler.start(&format!("start: {}", r#""a" "#.repeat(MAX_SYMBOLS + 100)), &[]).err();
-    assert_eq!(refusal.as_deref(), Some(TOO_LARGE));
+    assert_eq!(refusal, Some(TOO_LARGE.into()));
 
     let alternatives = Vec::from_iter((0..17).map(|at| json!({"required": [key(at)]})));
     let mut wide = integers(1000);
     wide["anyOf"] = alternatives.into();
     let refusal = value::write(&mut LarkWriter::default(), wide, Notation::Arguments).unwrap_err();
-    assert!(refusal.contains("at one place"), "{refusal}");
+    assert!(matches!(&refusal, SchemaFault::Described(text) if text.contains("at one place")), "{refusal:?}");
 }
 
 #[test]
@@ -300,7 +300,7 @@ fn a_chain_that_would_overflow_the_stack_is_refused() {
     assert!(answering(tuple).is_err_and(|error| error.to_string().contains("too long a chain")));
     let write = || value::write(&mut LarkWriter::default(), combined, Notation::Answer);
     let written = compile_thread::run(0, || Ok(write())).unwrap();
-    assert!(written.is_err_and(|cause| cause.contains("too long a chain")));
+    assert!(matches!(written, Err(SchemaFault::Described(text)) if text.contains("too long a chain")));
 }
 
 #[test]
