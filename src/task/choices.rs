@@ -206,7 +206,7 @@ fn check_needs_for_logits(
         model.require_logits("a JSON schema").map_err(|error| error.about(Field::Schema))?;
     }
     if may_call {
-        model.require_logits("tools")?;
+        model.require_logits("tools").map_err(|error| error.about(Field::Tools))?;
     }
     if has_rules {
         model.require_logits("the bans and biases in its generation_config.json")?;

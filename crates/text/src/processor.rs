@@ -214,7 +214,9 @@ impl TextProcessor {
     /// As [`Self::encode`], for the prompt of a transcript. The caller must still check that the ids fit.
     pub fn encode_for_context(&self, text: &str, context: usize) -> Result<Vec<u32>> {
         self.encode_within(&self.0.vocabulary.escape_special(text), Some(context)).map_err(|cause| match cause.kind() {
-            ErrorKind::ContextOverflow => cause.with_kind(ErrorKind::InvalidInput),
+            ErrorKind::ContextOverflow | ErrorKind::InvalidInput => {
+                cause.with_kind(ErrorKind::InvalidInput).about(Field::Prompt)
+            }
             _ => cause,
         })
     }
