@@ -54,7 +54,8 @@ pub enum Field {
     Translate,
 }
 
-/// An option that a message names. It is shown by its name in the library, and the command line shows its flag instead.
+/// An option or a function that a message names. It is shown by its name in the library, and the command line shows its
+/// flag or command instead.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[expect(missing_docs, reason = "`in_library` says what each stands for")]
 pub enum OptionName {
@@ -65,12 +66,14 @@ pub enum OptionName {
     Draft,
     GpuKernels,
     GpuLayers,
+    GpuList,
     Kernels,
     Kv,
     Memory,
     Offline,
     Parallel,
     Profile,
+    Pull,
     Quant,
     RawPrompt,
     Temperature,
@@ -88,12 +91,15 @@ impl OptionName {
             Self::Draft => "`draft`",
             Self::GpuKernels => "`gpu_kernels`",
             Self::GpuLayers => "`gpu_layers`",
+            Self::GpuList => "`gpus()`",
             Self::Kernels => "`kernels`",
             Self::Kv => "`kv`",
             Self::Memory => "`memory`",
             Self::Offline => "`offline`",
             Self::Parallel => "`parallel`",
             Self::Profile => "`time_gpu_ops`",
+            // It has no backticks, since the name of a model follows inside them.
+            Self::Pull => "pull",
             Self::Quant => "`quant`",
             Self::RawPrompt => "`Prompt::Raw`",
             Self::Temperature => "`temperature`",

@@ -109,19 +109,23 @@ fn find_or_download(environment: &Environment, name: &HubName, need: Need, optio
     };
     let Some(missing) = cached.missing else { return Ok(cached.path) };
     let problem = format!("the cached copy of {name} lacks {missing}, which can change its results");
-    let remedy = format!("run `tokenmill pull {name}` while online");
+    let with_remedy = |error| advise_pull(error, &name.to_string()).append(" while online");
     if !options.may_download(environment) {
-        return Err(downloads_are_off(&problem, &remedy));
+        return Err(with_remedy(downloads_are_off(&problem)));
     }
     download(environment, name, need, false, options)
-        .map_err(|cause| cause.prepend(&format!("{problem} (")).append(&format!("); {remedy}")))
+        .map_err(|cause| with_remedy(cause.prepend(&format!("{problem} (")).append(")")))
 }
 
-/// The error for a `problem` that only a download would solve.
-fn downloads_are_off(problem: &str, remedy: &str) -> Error {
+/// The error for a `problem` that only a download would solve. The caller adds the remedy.
+fn downloads_are_off(problem: &str) -> Error {
     error!(Download, "{problem}, and downloads are off")
-        .append_options(" ({}, HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE); ", &[OptionName::Offline])
-        .append(remedy)
+        .append_options(" ({}, HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE)", &[OptionName::Offline])
+}
+
+/// Adds the remedy of pulling a model.
+fn advise_pull(error: Error, name: &str) -> Error {
+    error.remedy("run `{} ", &[OptionName::Pull]).append(name).append("`")
 }
 
 /// Refuses a safetensors model that is given by its path in a cache, if it would be incomplete under its hub name.
@@ -133,12 +137,9 @@ fn check_snapshot(model: &Path, need: Need) -> Result<()> {
         && let Some(repository) = Repository::of_snapshot(&snapshot)
         && let Some(missing) = repository.missing_sidecar(&snapshot, need)
     {
-        return Err(error!(
-            Model,
-            "the snapshot {} lacks {missing}, which can change its results; run `tokenmill pull {}` and give the path \
-             that it prints, or copy the folder out of the cache if the model has no such file",
-            snapshot.display(),
-            repository.name
+        let error = error!(Model, "the snapshot {} lacks {missing}, which can change its results", snapshot.display());
+        return Err(advise_pull(error, &repository.name).append(
+            " and give the path that it prints, or copy the folder out of the cache if the model has no such file",
         ));
     }
     Ok(())
@@ -148,7 +149,7 @@ fn check_snapshot(model: &Path, need: Need) -> Result<()> {
 fn download(environment: &Environment, name: &HubName, need: Need, verify: bool, options: &Options) -> Result<PathBuf> {
     if !options.may_download(environment) {
         let problem = format!("{name} is not in the cache at {}", environment.cache.display());
-        return Err(downloads_are_off(&problem, "pull it while online"));
+        return Err(downloads_are_off(&problem).append("; pull it while online"));
     }
     #[cfg(feature = "download")]
     return download::Client::new(environment, name, verify, options).download(need);

@@ -7,7 +7,7 @@ pub fn message_with_flags(error: &Error) -> String {
     error.message_with(flag_of)
 }
 
-/// The flag that sets an option.
+/// The flag that sets an option, or the command that does what a function does.
 fn flag_of(option: OptionName) -> &'static str {
     match option {
         OptionName::ChatTemplate => "--chat-template",
@@ -17,12 +17,14 @@ fn flag_of(option: OptionName) -> &'static str {
         OptionName::Draft => "--draft",
         OptionName::GpuKernels => "--gpu-kernels",
         OptionName::GpuLayers => "--gpu-layers",
+        OptionName::GpuList => "`tokenmill inspect`",
         OptionName::Kernels => "--kernels",
         OptionName::Kv => "--kv",
         OptionName::Memory => "--memory",
         OptionName::Offline => "--offline",
         OptionName::Parallel => "--parallel",
         OptionName::Profile => "--profile",
+        OptionName::Pull => "tokenmill pull",
         OptionName::Quant => "--quant",
         OptionName::RawPrompt => "--raw",
         OptionName::Temperature => "--temperature",

@@ -216,11 +216,8 @@ fn requested_adapter(adapters: Vec<Adapter>, options: &LoadOptions) -> Result<Ad
         return Err(error.remedy("install your card's driver, or use {} cpu", &[OptionName::Device]));
     }
     let adapter = adapters.into_iter().nth(number).ok_or_else(|| {
-        error!(
-            InvalidInput,
-            "there is no GPU {number}; give one from 0 to {}, as `tokenmill inspect` lists them",
-            count - 1
-        )
+        error!(InvalidInput, "there is no GPU {number}; give one from 0 to {}", count - 1)
+            .append_options(", as {} lists them", &[OptionName::GpuList])
     })?;
     if adapter.kind == Kind::Software && options.device != crate::Device::Gpu {
         let error = error!(InvalidInput, "{} is no real GPU, and is far slower than the CPU", adapter.name);
