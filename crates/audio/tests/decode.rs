@@ -135,7 +135,7 @@ fn metadata_past_the_samples_is_not_sound() {
 
 #[test]
 fn resampling_keeps_the_band_and_removes_the_rest() {
-    for rate in [1000, 8000, 11025, 15999, 16001, 22050, 44100, 44101, 48000, 96000, 767_999, 768_000] {
+    for rate in [1000, 8000, 11025, 15999, 16001, 22050, 44100, 44101, 48000, 96000, 383_999, 767_999, 768_000] {
         let tone = |hertz: f64| move |time: f64| 0.5 * (TAU * hertz * time).sin();
         let convert = |hertz| {
             let samples = (0..rate).map(|at| tone(hertz)(f64::from(at) / f64::from(rate)) as f32).collect();
