@@ -1,4 +1,7 @@
 //! Native FLAC. A frame does not give its size: it ends where its checksum holds and another frame starts.
+//!
+//! symphonia's reader ends without an error when a file that declares no length is truncated, and skips most of a
+//! second file that is concatenated to the first.
 
 use symphonia::core::{
     checksum::{Crc8Ccitt, Crc16Ansi},

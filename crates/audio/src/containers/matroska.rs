@@ -1,4 +1,7 @@
 //! WebM and Matroska, read from front to back without relying on sizes, cues or a duration.
+//!
+//! symphonia's reader gives the same error at the end of a complete live recording or pipe as for a truncated one. It
+//! also cannot open a truncated file that declares its size, and ignores `DiscardPadding`.
 
 use super::{Choice, Container, Item, LOST, MAX_JUNK, MAX_PACKET, Queue};
 use crate::{

@@ -1,7 +1,7 @@
 //! Recognizes a container by its content and splits it into packets.
 //!
-//! These demuxers are our own, because they must tell a truncated file from one that declares no length, even on a
-//! pipe.
+//! These demuxers are our own, because each of symphonia's (as of 0.6.1) drops audio without an error on some
+//! truncated, damaged or concatenated files. Each module says what symphonia's reader for its container lacks.
 
 mod flac;
 mod matroska;

@@ -1,4 +1,7 @@
 //! MP4, M4A and QuickTime: finds the packets of the sound track, in the index and then in any fragments.
+//!
+//! symphonia's reader ignores edit lists, so it neither trims the encoder's delay nor keeps the time of sound that
+//! starts late. It also ends without an error at a truncated or damaged fragment.
 
 use std::collections::VecDeque;
 

@@ -1,6 +1,10 @@
 //! Raw streams of frames: MP3, MP2, and AAC in ADTS.
 //!
 //! Frames have no timestamps. To keep times right after damage, the lost frames are counted or estimated.
+//!
+//! symphonia's MP3 reader takes a truncated frame for the end of the stream, and skips damage without reporting it,
+//! which shifts all later times. Its ADTS reader can stop at damage in the middle. Both give an estimated length as if
+//! the file had declared it.
 
 use std::collections::VecDeque;
 

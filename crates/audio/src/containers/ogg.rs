@@ -1,4 +1,7 @@
 //! Opus, Vorbis and FLAC in Ogg, including chained and multiplexed streams.
+//!
+//! symphonia's reader only logs lost pages, and its timestamps run on across them, so the loss goes unreported and
+//! later audio comes early. It also searches junk for the next page without a limit.
 
 use std::mem;
 

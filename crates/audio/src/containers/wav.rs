@@ -2,6 +2,8 @@
 //!
 //! A recorder that is killed leaves a header that declares too little data. So whatever follows the declared data is
 //! also read as samples, unless it is a chunk, a tag or another WAV file.
+//!
+//! symphonia's reader stops at the declared size without an error, and does not read RF64.
 
 use super::{Container, Item, MAX_PACKET, Queue, skip_id3};
 use crate::{
