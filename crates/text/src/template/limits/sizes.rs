@@ -4,11 +4,11 @@
 use std::sync::LazyLock;
 
 use minijinja::{
-    Environment, Error, Value,
+    Environment, Error, State, Value,
     value::{Rest, Tuple, ValueKind, ValueOrKwargs},
 };
 
-use super::{exceeded, namespace};
+use super::{exceeded, namespace::Namespace};
 
 /// The largest value, counted as if nothing in it were shared. It is four times the longest prompt.
 const MAX_BYTES: usize = 64 << 20;
@@ -19,8 +19,9 @@ const MAX_DEPTH: usize = 256;
 /// The bytes that each value counts for, besides its text and its items.
 pub(in crate::template) const ITEM_BYTES: usize = 32;
 
-/// MiniJinja's types whose contents cannot be measured. They are private, so they are matched by name.
-const OPAQUE: [&str; 4] = ["::Loop", "::Module", "::Cycler", "::MergeDict"];
+/// MiniJinja's types whose contents cannot be measured. They are private and any release may rename them, so their
+/// names are taken from a value of each. If that fails, every type counts as one.
+static OPAQUE_TYPES: LazyLock<Option<Vec<&str>>> = LazyLock::new(opaque_types);
 
 pub(in crate::template) fn check(bytes: usize) -> Result<(), Error> {
     if bytes <= MAX_BYTES { Ok(()) } else { Err(exceeded("builds a text or list over the limit of 64 MiB")) }
@@ -32,6 +33,9 @@ pub(in crate::template) fn of(value: &Value) -> Result<usize, Error> {
         *total += ITEM_BYTES + value.as_bytes().map_or(0, <[u8]>::len);
         check(*total)?;
         let Some(object) = value.as_object() else { return Ok(()) };
+        if let Some(namespace) = object.downcast_ref::<Namespace>() {
+            return add(&namespace.to_map(), depth, total);
+        }
         if depth == MAX_DEPTH {
             return Err(exceeded(&format!("nests a value over the limit of {MAX_DEPTH} levels")));
         }
@@ -49,14 +53,25 @@ pub(in crate::template) fn of(value: &Value) -> Result<usize, Error> {
 
 /// Records that a value is put inside another, and refuses the types that cannot be measured.
 pub(in crate::template) fn hold(value: &Value) -> Result<(), Error> {
-    match value.as_object().map(|object| object.type_name()) {
-        Some(name) if name.ends_with("::Namespace") => namespace::hold(value),
-        Some(name) if OPAQUE.iter().any(|opaque| name.ends_with(opaque)) => {
-            return Err(exceeded("keeps a loop, a cycler or a chain inside another value, which is not supported"));
-        }
-        _ => {}
+    let Some(object) = value.as_object() else { return Ok(()) };
+    if let Some(namespace) = object.downcast_ref::<Namespace>() {
+        namespace.hold();
+    } else if OPAQUE_TYPES.as_ref().is_none_or(|names| names.contains(&object.type_name())) {
+        return Err(exceeded("keeps a loop, a cycler or a chain inside another value, which is not supported"));
     }
     Ok(())
+}
+
+fn opaque_types() -> Option<Vec<&'static str>> {
+    let mut environment = Environment::new();
+    environment.add_function("cycler", |items: Rest<Value>| minijinja_contrib::globals::cycler(items.0));
+    environment.add_function("note", |state: &mut State, value: &Value| {
+        let names = state.get_or_insert_extension(Vec::<&'static str>::new());
+        names.extend(value.as_object().map(|object| object.type_name()));
+    });
+    let source = "{% for _ in [0] %}{{ [note(loop), note(cycler(0)), note({} | chain({}))] }}{% endfor %}";
+    let rendered = environment.template_from_str(source).ok()?.render_captured(()).ok()?;
+    rendered.state().get_extension().cloned()
 }
 
 /// Whether a value computes its items from another value, as a slice does.

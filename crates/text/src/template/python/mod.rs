@@ -11,7 +11,10 @@ use minijinja::{
     value::{Kwargs, Object, ObjectRepr, Rest, ValueKind},
 };
 
-use super::{abort::Abort, limits::sizes};
+use super::{
+    abort::Abort,
+    limits::{namespace::Namespace, sizes},
+};
 pub(super) use percent::with_percent_filters;
 
 const MAX_DEPTH: usize = 128;
@@ -120,6 +123,10 @@ fn with_python_floats(value: &Value, depth: usize) -> Option<Value> {
             has_changed.then(|| {
                 Value::from_pairs(pairs.into_iter().map(|(key, item)| (key, item.unwrap_or_else(|same| same))))
             })
+        }
+        ValueKind::Plain => {
+            let attributes = with_python_floats(&value.downcast_object_ref::<Namespace>()?.to_map(), depth)?;
+            Some(Value::from_object(Namespace::from_map(&attributes)))
         }
         _ => None,
     }

@@ -1,6 +1,9 @@
-use minijinja::context;
+use minijinja::{ErrorKind, context};
 
-use super::*;
+use super::{
+    lexer::{MAX_TAG_TOKENS, MAX_TOKENS},
+    *,
+};
 use crate::template::abort::Abort;
 
 /// For the tests of every limit but time.
@@ -176,4 +179,110 @@ fn renderings_of_one_compiled_template_share_no_state_or_limit() {
     assert!(render(2, 999, NEVER).is_err_and(|cause| cause.to_string().contains("64 MiB")));
     assert_eq!(render(3, 0, Duration::ZERO).unwrap_err().kind(), ErrorKind::OutOfFuel);
     assert_eq!(render(4, 0, NEVER).unwrap(), "[0, 4]");
+}
+
+/// What MiniJinja makes of a template without the checks.
+fn unchecked(source: &str) -> Result<String, Error> {
+    let mut environment = Environment::new();
+    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+    environment.set_debug(false);
+    environment.render_named_str(NAME, source, context!())
+}
+
+#[test]
+fn the_checks_leave_expressions_and_statements_as_they_were() {
+    for source in [
+        "{{ 1 + 2 * 3 - 4 // 2 ** 2 % 3 }} {{ 1 ~ 2 * 3 ~ 4 }} {{ -[1][0] | abs }} {{ 2 * -3 ** 2 }} {{ 7 - 1 - 2 - 3 }}",
+        "{{ not[] }} {{ 1 not in[2] }} {{ 1 < 2 < 3 > 4 }} {{ 1 if 0 else 2 if[] else(3,) }} {{ (1 if 0) ~ () }}",
+        "{{ 6 is divisibleby 3 }} {{ 1 is not in [1] }} {{ 1 is eq [1][0] and x is undefined }} {{ 1 is odd | string }}",
+        "{{ 1e+2 + 0x1e+2 + 1_0.5 + 1.e1 }} {{ [[1, 2]].0.1 }} {{ 'a' \"b\" | upper }} {{ 'abc'[::-1][1:] }}",
+        "{{ {'a': {'b': '}}'}}['a'].b }} {{ '%}\\'é' }} {{ {'a': 1}['b'] is defined }} {{ range(3) | list }}",
+        "{% set a, (b, c) = 1, [2, 3] %}{% set d = a, %}{% with e = a + b, (f, g) = [c, d] %}{{ [e, f, g] }}{% endwith %}",
+        "{% set n = namespace() %}{% set n.a, b, n.c = 1, 2, 3 -%} {{ [n.a, b, n.c] }}",
+        "{% set n = namespace() %}{% set n.a | upper | trim %} a{% set n.b %}b{% endset %} {% endset %}\n{{ n.a ~ n.b }}",
+        "{% filter upper | replace('A', 'b' * 2) %}a{% endfilter %}{% block b %}c{% endblock b %}{{ self.b() }}",
+        "{% macro m(a=[1] + [2]) %}{{ caller(a[1]) }}{% endmacro %}{% call(x) m() %}{{ x }}{% endcall %}{% do range(1) %}",
+        "{% raw %}{{ a * b }}{% endraw x %}{% endraw %}{# {{ ' #}{#-#} {% autoescape true %}<{{ '<' }}{% endautoescape %}",
+    ] {
+        assert_eq!(rendered(source), unchecked(source).unwrap(), "{source}");
+    }
+}
+
+#[test]
+fn the_checks_leave_whitespace_as_it_was() {
+    let controls = ["", "-", "+"];
+    let tags = ["{{< 1 >}}", "{%< set n.a = 1 >%}", "{#< a >#}", "{%< raw >%} \n {%< endraw >%}"];
+    for tag in tags {
+        for (left, right) in controls.into_iter().flat_map(|left| controls.map(|right| (left, right))) {
+            let tag = tag.replace('<', left).replace('>', right);
+            let source = ["{% set n = namespace() %}", "  ", "\n  ", " a ", "\n\nb\n\t", "", "\n", "\n"].join(&tag);
+            assert_eq!(rendered(&source), unchecked(&source).unwrap(), "{source:?}");
+        }
+    }
+}
+
+#[test]
+fn the_checks_leave_errors_as_they_were() {
+    for source in [
+        "a\n{{ 1 + }}",
+        "{{ [1 }}\n",
+        "\n{{ 'a",
+        "{# a",
+        "{% raw %}",
+        "{% if 1 %}\na",
+        "{% endset %}",
+        "{% unknown a=1 %}",
+        "{{ a ? b }}",
+        "{% for a.b in c %}{% endfor %}",
+        "a\n{{ 1 +\n 2 }}\n{{ [] + 1 }}",
+        "{% set a = 1 %}\n{% set a.b = 1 %}",
+        "{% include 'other' %}",
+    ] {
+        let found = render(source, context!(), NEVER).unwrap_err();
+        assert_eq!(found.to_string(), unchecked(source).unwrap_err().to_string(), "{source}");
+    }
+}
+
+#[test]
+fn no_form_of_syntax_avoids_the_checks() {
+    for source in [
+        "{% set y = l, l %}",
+        "{% set y = (l, l) %}",
+        "{% with y = l + l %}{% endwith %}",
+        "{% if 1 is in [l, l] %}{% endif %}",
+        "{% for y in [1] if l * 2 %}{% endfor %}",
+        "{% macro m(a=l * 2) %}{% endmacro %}{{ m() }}",
+        "{% set range = dict %}{% set y = range(a=l, b=l) %}",
+        "{% set y | batch(3, l) | length %}a{% endset %}",
+        "{% set n = namespace() %}{% for i in [1] %}{% set n.a, b = l, 1 %}{% set n.b, b = l, 1 %}{% endfor %}",
+        "{% include l * 2 %}",
+    ] {
+        assert_stopped(&format!("{{% set l = ['a' * 1048576] * 40 %}}{source}"), "64 MiB");
+    }
+    let text = " ".repeat(1 << 20);
+    for body in [format!("{{% raw %}}{text}.{{% endraw %}}"), format!("{{#-#}}{text}{{# #}}")] {
+        assert_stopped(&format!("{{% for i in range(999) %}}{body}{{% endfor %}}"), "64 MiB");
+    }
+    assert_stopped(&format!("{{% macro {}(a) %}}{{% endmacro %}}", checks::SIZED), "not supported");
+    assert_stopped(&format!("{{% include '{NAME}' %}}"), "non-existing");
+}
+
+#[test]
+fn long_chains_have_room_for_their_checks() {
+    assert_eq!(rendered(&format!("{{{{ 0{} }}}}", " + 1".repeat(250))), "250");
+    assert_eq!(rendered(&format!("{{{{ 'a'{} }}}}", " | trim".repeat(140))), "a");
+}
+
+/// The template builds 1 GiB of strings in all, which is most of the fuel.
+#[test]
+fn the_checks_take_no_fuel_for_the_size_of_a_value() {
+    let source = grown("'a' * 1048576", "n.x + 'b'", 1000) + "{{ n.x[-1] }}";
+    assert_eq!(rendered(&source), "b");
+}
+
+#[test]
+fn a_namespace_prints_as_in_jinja() {
+    let source =
+        "{% set n = namespace(b='x', a=[1e-7]) %}{% set n.c = none %}{% set n.b = 'y' %}{{ n }} {{ [namespace()] }}";
+    assert_eq!(rendered(source), "<Namespace {'b': 'y', 'a': [1e-07], 'c': None}> [<Namespace {}>]");
 }
