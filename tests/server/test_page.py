@@ -28,10 +28,11 @@ A **water mill** is *old*, and `a < b`. See [more](https://mills.invalid/a).
 > <img src=x onerror="document.title='hit'"><script>document.title='hit'</script>
 [x](javascript:alert%281%29) ![y](https://mills.invalid/y.png)"""
 
-# Stands in for a model that writes these chunks.
+# Stands in for a model that writes these chunks. The server still parses the Markdown, unless it is to seem gone.
 SCRIPTED = """
 const chunks = arguments[0].map((delta) => `data: ${JSON.stringify({ choices: [{ delta }] })}\\n\\n`);
-window.fetch = async () => new Response(chunks.join("") + "data: [DONE]\\n\\n");
+const real = arguments[1] ? () => Promise.reject(new TypeError()) : window.fetch;
+window.fetch = async (path, options) => path === "markdown" ? real(path, options) : new Response(chunks.join("") + "data: [DONE]\\n\\n");
 """
 
 
@@ -112,6 +113,25 @@ def test_markdown_is_shown_and_html_stays_text(browser, server):
     assert page.one(".thought").text == "<i>Hmm</i>"
 
 
+def test_no_character_of_a_reply_is_lost(browser, server):
+    plain = "2 * 3 * 4, 2*3*4, x**2 + y**2, snake_case_name, __init__ and Vec<String>"
+    page = Page(browser, server)
+    page.until(lambda: page.texts("option"))
+    text = f"{plain}\n\n- a\n  - b\n    - c\n\n| d | e |\n| - | -: |\n| `f\\|g` | 1 |\n\n```python\n# open *fence*"
+    browser.execute_script(SCRIPTED, [{"content": character} for character in text])
+    page.ask("Go")
+    shown = [page.texts(f".answer {selector}") for selector in ("> p", "ul ul ul li", "td", "td.right", "pre")]
+    assert shown == [[plain], ["c"], ["f|g", "1"], ["1"], ["# open *fence*"]]
+
+
+def test_a_reply_is_shown_as_written_if_the_server_cannot_parse_it(browser, server):
+    page = Page(browser, server)
+    page.until(lambda: page.texts("option"))
+    browser.execute_script(SCRIPTED, [{"content": MARKDOWN}], True)
+    page.ask("Go")
+    assert page.texts(".answer") == [MARKDOWN] and not page.texts(".answer p *")
+
+
 def test_the_page_asks_for_the_key(browser, locked_server):
     page = Page(browser, locked_server)
     page.until(page.one("#key").is_displayed)
@@ -119,3 +139,8 @@ def test_the_page_asks_for_the_key(browser, locked_server):
     page.until(lambda: "wrong" in page.one("#problem").text)
     page.one("#key").send_keys("e", Keys.ENTER)
     page.until(lambda: page.texts("option") == ["llama"] and page.one("#text").is_displayed())
+    post = "fetch('markdown', { method: 'POST', body: '{}' }).then((response) => arguments[0](response.status))"
+    assert browser.execute_async_script(post) == 401
+    browser.execute_script(SCRIPTED, [{"content": "**Open**"}])
+    page.ask("Go")
+    assert page.texts(".answer strong") == ["Open"]

@@ -13,7 +13,10 @@ use axum::{
 };
 use serde_json::Value;
 
-use super::metrics::{Metrics, TokenCounts};
+use super::{
+    metrics::{Metrics, TokenCounts},
+    page,
+};
 use crate::{
     error::{ErrorSummary, LOADING},
     ids::new_id,
@@ -177,11 +180,16 @@ impl Drop for RequestLog {
         let status = fields.status.unwrap_or(CLIENT_LEFT);
         // Unknown paths share one label, since a client could otherwise create any number of time series.
         let route = if self.is_known_route { &self.route } else { "(unknown)" };
-        self.metrics().count_request(route, status, fields.key.as_deref());
+        // The chat page has each reply parsed many times, which would drown the requests that matter.
+        let is_routine = route == page::MARKDOWN_PATH && fields.error.is_none();
+        if !is_routine {
+            self.metrics().count_request(route, status, fields.key.as_deref());
+        }
         // The level follows the error and not `status`, since a stream that fails has already sent 200.
         let level = match &fields.error {
             Some(error) if error.status.is_server_error() && error.code != LOADING => LogLevel::Error,
             Some(_) => LogLevel::Warn,
+            None if is_routine => LogLevel::Debug,
             None => LogLevel::Info,
         };
         if self.telemetry.logger.is_enabled(level) {

@@ -58,6 +58,7 @@ pub fn router(server: &Arc<Server>) -> Router {
         .route("/api/version", get(async || json_response(&json!({"version": env!("CARGO_PKG_VERSION")}))))
         .route("/health", get(health))
         .route("/metrics", get(metrics))
+        .route(page::MARKDOWN_PATH, markdown_route(&queues))
         .merge(page::routes())
         .fallback(async |request: Request| {
             let message = "there is no such route; OpenAI's start with /v1, and Ollama's with /api";
@@ -85,6 +86,29 @@ fn post_json(
         let response = dispatch::handle(server, &queues, log, request, model_kind, parse).await;
         response.unwrap_or_else(|error| error.response(protocol))
     })
+}
+
+fn markdown_route(queues: &BlockingQueues) -> MethodRouter<Arc<Server>> {
+    let queues = queues.sibling();
+    post(async move |State(server): ServerState, request: Request| {
+        markdown(&server, &queues, request).await.unwrap_or_else(|error| error.response(Protocol::OpenAi))
+    })
+}
+
+async fn markdown(server: &Server, queues: &BlockingQueues, request: Request) -> Result<Response> {
+    let received = server.body_limits.receive_json(request.into_body()).await?;
+    let size = received.len();
+    let parse = move || {
+        let json = received.parse()?;
+        page::markdown::to_nodes(JsonField::body(&json)?.get("text").required_text()?).ok_or_else(|| {
+            ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "the text is too long to show as Markdown; send less")
+        })
+    };
+    let nodes = queues.run(size, parse).await?;
+    // The route has no model of its own, so responses that wait for slow clients count against the first one's memory.
+    let mut budget = server.models().first().map(|served| served.response_budget()).unwrap_or_default();
+    budget.grow_to(nodes.len())?;
+    Ok(budget.send(nodes.as_str().into()))
 }
 
 async fn reject_while_loading(server: ServerState, request: Request, next: Next) -> Response {

@@ -1,6 +1,6 @@
 // The conversation: sends it to the server's chat route, and shows the reply as it streams.
 
-import { element, render } from "./markdown.js";
+import { element, MarkdownView } from "./markdown.js";
 
 const page = Object.fromEntries([...document.querySelectorAll("[id]")].map((node) => [node.id, node]));
 let messages = [];
@@ -11,9 +11,19 @@ function complain(message) {
   page.problem.hidden = !message;
 }
 
+function headers() {
+  return { "Content-Type": "application/json", ...(page.key.value && { Authorization: `Bearer ${page.key.value}` }) };
+}
+
+// Changes the page, and keeps its end in view unless the user has scrolled up.
+function following(change) {
+  const { scrollHeight, scrollTop, clientHeight } = page.scroller;
+  change();
+  if (scrollHeight - scrollTop - clientHeight < 60) page.scroller.scrollTop = page.scroller.scrollHeight;
+}
+
 async function call(path, options = {}) {
-  const headers = { "Content-Type": "application/json", ...(page.key.value && { Authorization: `Bearer ${page.key.value}` }) };
-  const response = await fetch(path, { ...options, headers }).catch((error) => {
+  const response = await fetch(path, { ...options, headers: headers() }).catch((error) => {
     throw error.name === "AbortError" ? error : new Error("The server cannot be reached. Is it still running?");
   });
   const isLocked = response.status === 401;
@@ -59,9 +69,9 @@ class Reply {
   ending = "";
   thought = element("div", [], { className: "thought" });
   folded = element("details", [element("summary", ["Thinking"]), this.thought], { hidden: true });
-  answer = render("");
+  answer = new MarkdownView(headers, following);
   rate = element("p", [], { className: "rate" });
-  node = element("article", [this.folded, this.answer, this.rate], { className: "assistant" });
+  node = element("article", [this.folded, this.answer.node, this.rate], { className: "assistant" });
 
   add({ choices: [choice], usage }) {
     const { content = "", reasoning_content: thinking = "" } = choice?.delta ?? {};
@@ -78,17 +88,20 @@ class Reply {
     this.frame ??= requestAnimationFrame(() => this.show());
   }
 
+  // Resolves once the text so far is shown.
   show() {
-    const { scrollHeight, scrollTop, clientHeight } = page.scroller;
     this.frame = null;
+    following(() => this.showProgress());
+    return this.answer.show(this.text);
+  }
+
+  showProgress() {
     this.folded.hidden = !this.thinking;
     this.thought.textContent = this.thinking;
-    this.answer.replaceWith((this.answer = render(this.text)));
     const seconds = (this.latest - this.first) / 1000;
     const speed = seconds > 0 && `${((this.tokens - 1) / seconds).toFixed(1)} tokens/s`;
     const count = this.tokens ? `${this.tokens} token${this.tokens > 1 ? "s" : ""}` : !this.ending && "Reading…";
     this.rate.textContent = [count, speed, this.ending].filter(Boolean).join(" · ");
-    if (scrollHeight - scrollTop - clientHeight < 60) page.scroller.scrollTop = page.scroller.scrollHeight;
   }
 }
 
@@ -109,7 +122,7 @@ async function ask(content) {
     reply.ending = error.name === "AbortError" ? "stopped" : "failed";
     if (reply.ending === "failed") complain(error.message);
   }
-  reply.show();
+  await reply.show();
   if (reply.ending === "failed" && !reply.tokens) {
     // Nothing came of it, so the message goes back to be edited or sent again.
     page.text.value ||= content;

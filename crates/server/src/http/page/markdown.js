@@ -1,23 +1,11 @@
-// Turns Markdown into DOM nodes. Text only ever becomes text nodes, so nothing in it can be HTML.
+// Shows Markdown that the server has parsed. Text only ever becomes text nodes, so nothing in it can be HTML.
 
-const MAX_DEPTH = 12;
-const FENCE = /^\s*(`{3,}|~{3,})[^`]*$/;
-const HEADING = /^(#{1,6})\s+(.*)$/;
-const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
-const QUOTE = /^ {0,3}> ?/;
-const ITEM = /^( *)([-*+]|\d{1,9}[.)]) +/;
-const TABLE_RULE = /^(?=.*\|)(?=.*-)[\s|:-]+$/;
-const SPAN = new RegExp(
-  [
-    /\\(?<escaped>[\\`*_~[\]()#|])/,
-    /(?<ticks>`{1,3})(?<code>[^`]+)\k<ticks>/,
-    /!?\[(?<label>[^[\]\n]{1,500})\]\((?<url>[^()\s]{1,2000})\)/,
-    /(?<bold>\*\*|(?<!\w)__)(?=\S)(?<strong>.{1,1000}?)(?<=\S)\k<bold>(?!\*)/,
-    /~~(?<del>[^~\n]{1,1000})~~/,
-    /(?<!\w)(?<slant>[*_])(?=[^\s*_])(?<em>.{1,1000}?)(?<=[^\s*_])\k<slant>(?!\w)/,
-  ].map((part) => part.source).join("|"),
-  "g",
-);
+// The least time between two requests for one reply. Each sends the whole text, so a longer reply waits longer.
+const PAUSE_MS = 40;
+const CHARACTERS_PER_MS = 500;
+
+// A server that takes longer counts as unreachable.
+const TIMEOUT_MS = 5000;
 
 export function element(tag, children = [], properties = {}) {
   const node = Object.assign(document.createElement(tag), properties);
@@ -25,81 +13,67 @@ export function element(tag, children = [], properties = {}) {
   return node;
 }
 
-function spans(text, depth) {
-  if (depth > MAX_DEPTH) return [text];
-  const nodes = [];
-  let done = 0;
-  for (const match of text.matchAll(SPAN)) {
-    const { escaped, code, label, url } = match.groups;
-    const tag = ["strong", "del", "em"].find((name) => match.groups[name]);
-    nodes.push(text.slice(done, match.index));
-    done = match.index + match[0].length;
-    if (escaped) nodes.push(escaped);
-    else if (code) nodes.push(element("code", [code]));
-    else if (tag) nodes.push(element(tag, spans(match.groups[tag], depth + 1)));
-    // An image becomes a link too, since loading it would tell its host what the model put in the address.
-    else if (/^(https?|mailto):/i.test(url)) nodes.push(element("a", [label], { href: url, title: url, target: "_blank", rel: "noopener noreferrer" }));
-    else nodes.push(match[0]);
-  }
-  return [...nodes, text.slice(done)];
-}
-
-function table(rows, depth) {
-  const cells = (row) => row.trim().replace(/^\||\|$/g, "").split(/(?<!\\)\|/);
-  const line = (row, index) => element("tr", cells(row).map((cell) => element(index ? "td" : "th", spans(cell.trim(), depth))));
-  return element("table", rows.map(line));
-}
-
-function blocks(lines, depth) {
-  if (depth > MAX_DEPTH) return [element("p", [lines.join("\n")])];
-  const nodes = [];
-  let at = 0;
-  const takeWhile = (belongs) => {
-    const start = at;
-    while (at < lines.length && belongs(lines[at])) at++;
-    return lines.slice(start, at);
-  };
-  const startsTable = () => lines[at].includes("|") && TABLE_RULE.test(lines[at + 1] ?? "");
-  const indentOf = (line) => line.length - line.trimStart().length;
-  const list = ([, outer, firstMark]) => {
-    const isNumbered = /\d/.test(firstMark);
-    const items = [];
-    for (let item; (item = ITEM.exec(lines[at] ?? "")) && /\d/.test(item[2]) === isNumbered; ) {
-      const first = lines[at++].slice(item[0].length);
-      const rest = takeWhile((line) => !line.trim() || indentOf(line) > outer.length);
-      const inner = rest.map((line) => line.slice(Math.min(indentOf(line), item[0].length)));
-      items.push(element("li", blocks([first, ...inner], depth + 1)));
-    }
-    return isNumbered ? element("ol", items, { start: parseInt(firstMark, 10) }) : element("ul", items);
-  };
-  while (at < lines.length) {
-    const line = lines[at];
-    const [fence, heading, item] = [FENCE, HEADING, ITEM].map((pattern) => pattern.exec(line));
-    if (!line.trim()) {
-      at++;
-    } else if (fence) {
-      at++;
-      nodes.push(element("pre", [element("code", [takeWhile((next) => !next.trim().startsWith(fence[1])).join("\n")])]));
-      at++;
-    } else if (heading || RULE.test(line)) {
-      nodes.push(heading ? element(`h${heading[1].length}`, spans(heading[2], depth)) : element("hr"));
-      at++;
-    } else if (QUOTE.test(line)) {
-      nodes.push(element("blockquote", blocks(takeWhile((next) => QUOTE.test(next)).map((next) => next.replace(QUOTE, "")), depth + 1)));
-    } else if (item) {
-      nodes.push(list(item));
-    } else if (startsTable()) {
-      at += 2;
-      nodes.push(table([line, ...takeWhile((next) => next.includes("|"))], depth));
+// A string is text, an object opens an element, and null closes it.
+function build(nodes) {
+  const root = document.createDocumentFragment();
+  let parent = root;
+  for (const node of nodes) {
+    if (node === null) {
+      parent = parent.parentNode;
+    } else if (typeof node === "string") {
+      parent.append(node);
     } else {
-      at++;
-      const continues = (next) => next.trim() && !startsTable() && ![FENCE, HEADING, RULE, QUOTE, ITEM].some((start) => start.test(next));
-      nodes.push(element("p", spans([line, ...takeWhile(continues)].join("\n"), depth)));
+      const { tag, ...properties } = node;
+      parent = parent.appendChild(element(tag, [], properties));
     }
   }
-  return nodes;
+  return [...root.childNodes];
 }
 
-export function render(text) {
-  return element("div", blocks(text.split(/\r?\n/), 0), { className: "answer" });
+// The element for a text that grows. It has at most one request under way.
+export class MarkdownView {
+  node = element("div", [], { className: "answer" });
+  wanted = "";
+  shown = "";
+  updating = null;
+
+  // `headers` returns the headers for a request. `change` runs a function that changes the page.
+  constructor(headers, change) {
+    this.headers = headers;
+    this.change = change;
+  }
+
+  // Resolves once this text, or a later one, is shown.
+  async show(text) {
+    this.wanted = text;
+    if (text !== this.shown) this.updating ??= this.update();
+    await this.updating;
+  }
+
+  async update() {
+    while (this.shown !== this.wanted) {
+      const text = this.wanted;
+      const blocks = await this.parse(text);
+      this.change(() => this.replace(blocks));
+      this.shown = text;
+      await new Promise((resolve) => setTimeout(resolve, PAUSE_MS + text.length / CHARACTERS_PER_MS));
+    }
+    this.updating = null;
+  }
+
+  // If the server refuses or is gone, the text is shown as it was written.
+  async parse(text) {
+    const options = { method: "POST", headers: this.headers(), body: JSON.stringify({ text }), signal: AbortSignal.timeout(TIMEOUT_MS) };
+    const nodes = await fetch("markdown", options).then((response) => response.ok && response.json()).catch(() => null);
+    return nodes ? build(nodes) : [element("p", [text])];
+  }
+
+  // Blocks that have not changed stay in place, and with them the user's selection.
+  replace(blocks) {
+    const old = [...this.node.childNodes];
+    let kept = 0;
+    while (kept < old.length && old[kept].isEqualNode(blocks[kept] ?? null)) kept++;
+    for (const block of old.slice(kept)) block.remove();
+    for (const block of blocks.slice(kept)) this.node.append(block);
+  }
 }

@@ -1,6 +1,11 @@
 //! The chat page, which is built into the program and loads nothing from elsewhere.
 
+pub mod markdown;
+
 use axum::{Router, http::header, routing::get};
+
+/// The route that parses Markdown for the page. Unlike the page's files, it needs the API key.
+pub const MARKDOWN_PATH: &str = "/markdown";
 
 /// The path, the content type and the text of each file.
 const FILES: [(&str, &str, &str); 4] = [
