@@ -84,7 +84,7 @@ impl PackedLayout {
         }
     }
 
-    /// Sets the template variables with which `blocks.wgsl` reads this layout.
+    /// Sets the template variables with which `dequantize.wgsl` reads this layout.
     pub fn describe(self, kernel: Kernel) -> Kernel {
         use DType::*;
         let starts = self.plane_bytes().scan(0, |next, len| Some(std::mem::replace(next, *next + len) / WORD));
@@ -95,19 +95,19 @@ impl PackedLayout {
             Q8_0 | Q2_K | Q4_K => 3,
             Q4_0 | Q4_1 | Q5_0 | Q5_1 | IQ4_NL | IQ4_XS | MXFP4 => 2,
         };
-        let code_values: &[i8] = match self.dtype {
+        let codebook: &[i8] = match self.dtype {
             IQ4_NL | IQ4_XS => &IQ4_VALUES,
             MXFP4 => &MXFP4_VALUES,
             _ => &[],
         };
         let words =
-            code_values.as_chunks().0.iter().map(|bytes: &[i8; 4]| u32::from_le_bytes(bytes.map(i8::cast_unsigned)));
+            codebook.as_chunks().0.iter().map(|bytes: &[i8; 4]| u32::from_le_bytes(bytes.map(i8::cast_unsigned)));
         kernel
             .sizes([("columns", self.columns), ("blocks", self.columns.div_ceil(BLOCK))])
             .sizes([("row_len", self.row_bytes() / WORD), ("raw_len", raw_len)])
             .set("dtype", self.dtype.to_string())
             .set("planes", Vec::from_iter(starts))
-            .set("code_values", Vec::from_iter(words))
+            .set("codebook", Vec::from_iter(words))
             .set("is_float", self.dtype.is_float())
             .set("has_minimum", matches!(self.dtype, Q4_1 | Q5_1 | Q2_K | Q4_K | Q5_K))
             .set("has_two_scales", matches!(self.dtype, Q2_K | Q3_K | Q6_K))

@@ -18,11 +18,8 @@ static TEMPLATES: LazyLock<Result<Environment, minijinja::Error>> = LazyLock::ne
     let mut environment = Environment::new();
     environment.set_syntax(SyntaxConfig::builder().line_statement_prefix("#").keep_trailing_newline(true).build()?);
     let parts =
-        sources!("blocks", "cells", "common", "heads", "inputs", "outputs", "reduce", "tile_matrices", "tile_threads");
-    let kernels = sources!(
-        "attend", "convolve", "delta", "embed", "gather", "map", "merge", "norm", "prepare", "route", "store", "tile",
-        "vector"
-    );
+        sources!("common", "dequantize", "gemm_coop_matrix", "gemm_scalar", "heads", "kv_layout", "matmul_epilogue", "matmul_input", "reduce");
+    let kernels = sources!("attention", "attention_merge", "causal_conv", "embed", "gated_delta_net", "gemm", "gemm_prepare", "gemv", "kv_write", "map", "moe_group", "moe_route", "norm");
     for (name, source) in parts.into_iter().chain(kernels) {
         environment.add_template(name, source)?;
     }
@@ -57,7 +54,7 @@ impl Shader {
         if is_on("f16") {
             source += "enable f16;\n";
         }
-        if is_on("side") {
+        if is_on("matrix_side") {
             // Cooperative matrices need uniform control flow only within a subgroup, but the validator cannot tell
             // that from non-uniform control flow.
             source += "enable wgpu_cooperative_matrix;\ndiagnostic(off, derivative_uniformity);\n";

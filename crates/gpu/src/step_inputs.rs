@@ -122,11 +122,11 @@ impl BatchOffsets {
 pub(crate) fn describe_batch(kernel: Kernel, limits: &Limits) -> Kernel {
     let capacities = BatchCapacities::new(limits);
     kernel
-        .set("most_spans", capacities.spans)
-        .set("most_rows", capacities.rows)
-        .set("most_given", capacities.input_embeds)
-        .set("most_wanted", capacities.output_rows)
-        .set("most_tentative", capacities.speculative_rows)
+        .set("max_spans", capacities.spans)
+        .set("max_rows", capacities.rows)
+        .set("max_input_embeds", capacities.input_embeds)
+        .set("max_output_rows", capacities.output_rows)
+        .set("max_speculative_rows", capacities.speculative_rows)
 }
 
 impl InputSource {

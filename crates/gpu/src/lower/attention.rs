@@ -15,7 +15,7 @@ const THREADS: usize = 128;
 const UNIT: usize = 8;
 
 /// The most queries that one workgroup handles.
-const MOST_QUERIES: usize = 32;
+const MAX_QUERIES: usize = 32;
 
 /// The most elements in all the queries of a workgroup together, which are held in workgroup memory.
 const QUERY_ELEMENTS: usize = 4096;
@@ -40,18 +40,18 @@ fn page_bytes(cache: &KvCacheShape) -> usize {
     cache.heads * head_len(cache) * pool_element(cache).bytes
 }
 
-/// The name by which `attend.wgsl` knows a mask.
+/// The name by which `attention.wgsl` knows a mask.
 fn mask_name(mask: AttentionMask) -> &'static str {
     match mask {
         AttentionMask::Causal => "Causal",
-        AttentionMask::Bidirectional => "Whole",
+        AttentionMask::Bidirectional => "Bidirectional",
         AttentionMask::SkipsFirst => "SkipsFirst",
         AttentionMask::Earlier => "Earlier",
     }
 }
 
 impl Lowering<'_> {
-    /// A kernel with a KV cache bound to it, in the layout of `cells.wgsl`.
+    /// A kernel with a KV cache bound to it, in the layout of `kv_layout.wgsl`.
     fn cache_kernel(&mut self, template: &'static str, cache_index: usize, is_written: bool) -> Kernel {
         let cache = self.plan.caches[cache_index];
         if !self.caches.contains_key(&cache_index) {
@@ -73,8 +73,8 @@ impl Lowering<'_> {
                 ("head_len", head_len(&cache)),
                 ("threads", THREADS),
             ])
-            .set("is_narrow", cache.is_q8)
-            .set("store", kind)
+            .set("is_q8", cache.is_q8)
+            .set("cache_kind", kind)
     }
 
     /// Writes keys and values to a KV cache. The dispatch is profiled under `name`.
@@ -82,7 +82,7 @@ impl Lowering<'_> {
         let cache = self.plan.caches[cache_index];
         let key = self.tensors[&key];
         let op_name = std::mem::replace(&mut self.name, name);
-        let kernel = key.as_heads(self.cache_kernel("store", cache_index, true), cache.head_size);
+        let kernel = key.as_heads(self.cache_kernel("kv_write", cache_index, true), cache.head_size);
         let across = (cache.heads * cache.head_size.div_ceil(UNIT)).div_ceil(THREADS);
         self.push_without_weights(kernel.reads("values", "f32", self.tensors[&value].buffer), move |step| {
             [across, step.count(key.shape.rows), 1]
@@ -109,22 +109,22 @@ impl Lowering<'_> {
         // The number of query heads that share a KV head under GQA.
         let group = width / (heads * head_size);
         let splits = (SPLIT_GROUPS / heads).clamp(8, 64);
-        let most_queries = 1 << (QUERY_ELEMENTS / (units * UNIT)).clamp(1, MOST_QUERIES).ilog2();
+        let max_queries = 1 << (QUERY_ELEMENTS / (units * UNIT)).clamp(1, MAX_QUERIES).ilog2();
         let split_rows = self.limits.rows.min(FEW_ROWS + self.limits.speculative_rows);
         let partials = self.temporary(4 * split_rows * heads * group * splits * (head_size + 2));
         let kernel = query
-            .as_heads(self.cache_kernel("attend", cache_index, false), head_size)
+            .as_heads(self.cache_kernel("attention", cache_index, false), head_size)
             .sizes([("group", group), ("splits", splits), ("unit_lanes", units.next_power_of_two().min(THREADS))])
             .float("scale", scale)
-            .set("sight", mask_name(attention_mask))
+            .set("mask", mask_name(attention_mask))
             .set("window", window)
-            .set("given_len", encoder_rows)
+            .set("encoder_rows", encoder_rows)
             .writes("y", "f32", output.buffer);
 
         let pages = move |step: &StepShape| encoder_rows.map_or(step.pages, |len| len.div_ceil(PAGE_SIZE));
         let is_tiled = |step: &StepShape| !step.is_few(Rows::All) && step.longest_span > FEW_ROWS;
         for (queries, cell_lanes, is_tile) in
-            [(group.next_power_of_two().min(most_queries), 64, false), (most_queries, 16, true)]
+            [(group.next_power_of_two().min(max_queries), 64, false), (max_queries, 16, true)]
         {
             let kernel = kernel.clone().sizes([("queries", queries), ("cell_lanes", cell_lanes)]);
             self.push(kernel.writes("partials", "f32", (!is_tile).then_some(partials)), move |step| {
@@ -137,14 +137,14 @@ impl Lowering<'_> {
                 }
             });
         }
-        let merge = self.kernel("merge").sizes([
+        let merge = self.kernel("attention_merge").sizes([
             ("width", width),
             ("head_size", head_size),
             ("splits", splits),
             ("threads", THREADS),
         ]);
         let merge =
-            merge.set("given_len", encoder_rows).reads("partials", "f32", partials).writes("y", "f32", output.buffer);
+            merge.set("encoder_rows", encoder_rows).reads("partials", "f32", partials).writes("y", "f32", output.buffer);
         self.push_without_weights(merge, move |step| {
             [width.div_ceil(THREADS), if step.is_few(Rows::All) { step.count(Rows::All) } else { 0 }, 1]
         });

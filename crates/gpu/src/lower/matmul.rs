@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// The most outputs of one dispatch.
-const MOST_OUTPUTS: usize = 4;
+const MAX_OUTPUTS: usize = 4;
 
 /// The number of tokens that share one pass over the weights in the GEMV for a few tokens.
 const GEMV_TOKENS: usize = 4;
@@ -30,20 +30,18 @@ const ENOUGH_GROUPS: usize = 256;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum InputFormat {
     /// 8-bit integers with a scale per block, for integer dot products.
-    Bytes,
-    /// f16.
-    Halves,
-    /// f32.
-    Floats,
+    Int8,
+    F16,
+    F32,
 }
 
 impl InputFormat {
     /// The number of 16-byte units in a block of activations.
     fn units(self) -> usize {
         match self {
-            Self::Bytes => 3,
-            Self::Halves => 4,
-            Self::Floats => 8,
+            Self::Int8 => 3,
+            Self::F16 => 4,
+            Self::F32 => 8,
         }
     }
 }
@@ -103,7 +101,7 @@ impl MatMulInput {
         self.may_be_few() && step.is_few(self.input.shape.rows)
     }
 
-    /// Binds the activations as the input of `inputs.wgsl`, with any fused norm.
+    /// Binds the activations as the input of `matmul_input.wgsl`, with any fused norm.
     fn bind(&self, kernel: Kernel, columns: usize) -> Kernel {
         let element = if columns.is_multiple_of(4) { "vec4<f32>" } else { "f32" };
         let kernel = kernel
@@ -142,7 +140,7 @@ impl<'a> Lowering<'a> {
         let stack = |a: &Projection, b: &Projection| {
             a.weights.weight.dtype() == b.weights.weight.dtype() && a.residual.or(b.residual).is_none()
         };
-        for stacked in projections.chunk_by(stack).flat_map(|all| all.chunks(MOST_OUTPUTS)) {
+        for stacked in projections.chunk_by(stack).flat_map(|all| all.chunks(MAX_OUTPUTS)) {
             let mut epilogue = Epilogue::default();
             let mut weights = Vec::new();
             for projection in stacked {
@@ -179,7 +177,7 @@ impl<'a> Lowering<'a> {
             let epilogue = Epilogue { activation: Some(activation), residual: None, outputs: vec![(output, width)] };
             return self.matmul(tokens, &Vec::from_iter(pairs.iter().map(|pair| pair.to_vec())), epilogue);
         }
-        let [gate, up] = [0, 1].map(|side| self.matmul_to_scratch(tokens, pairs.iter().map(|pair| pair[side])));
+        let [gate, up] = [0, 1].map(|index| self.matmul_to_scratch(tokens, pairs.iter().map(|pair| pair[index])));
         self.map_into(self.gate_kernel(up, gate, activation), output, width, move |step| tokens.count(step));
     }
 
@@ -219,18 +217,18 @@ impl<'a> Lowering<'a> {
             lists: self.temporary(4 * experts * (capacity + 1)),
         };
         let scales = self.constants(&moe.scales);
-        let sizes = [("chosen", top_k), ("experts", experts), ("threads", 256)];
-        let route = self.kernel("route").sizes(sizes).set("renormalizes", moe.norm_topk_prob);
+        let sizes = [("top_k", top_k), ("experts", experts), ("threads", 256)];
+        let route = self.kernel("moe_route").sizes(sizes).set("norm_topk_prob", moe.norm_topk_prob);
         let route = route.reads("scores", "f32", self.tensors[&scores].buffer).reads("scales", "f32", scales);
         self.push_without_weights(route.writes("choices", "vec2<u32>", routing.choices), move |step| {
             [step.count(rows), 1, 1]
         });
 
         // Only the GEMM needs the tokens grouped by expert.
-        let gather =
-            self.kernel("gather").sizes(sizes).sizes([("counted", count_index(rows)), ("list_len", capacity + 1)]);
-        let gather = gather.reads("choices", "vec2<u32>", routing.choices).writes("lists", "u32", routing.lists);
-        self.push_without_weights(gather, move |step| [if step.is_few(rows) { 0 } else { experts }, 1, 1]);
+        let group =
+            self.kernel("moe_group").sizes(sizes).sizes([("count_index", count_index(rows)), ("list_len", capacity + 1)]);
+        let group = group.reads("choices", "vec2<u32>", routing.choices).writes("lists", "u32", routing.lists);
+        self.push_without_weights(group, move |step| [if step.is_few(rows) { 0 } else { experts }, 1, 1]);
 
         let tokens = MatMulInput { input, tokens_per_row: top_k, tokens_per_input: top_k, routing: Some(routing) };
         let hidden = self.scratch_for(tokens, moe.experts[0].up.weight.rows());
@@ -246,9 +244,9 @@ impl<'a> Lowering<'a> {
             ..tokens
         };
         let results = self.matmul_to_scratch(tokens, moe.experts.iter().map(|expert| &expert.down));
-        let mix =
-            self.map_kernel_on("mix", results).set("chosen", top_k).reads("choices", "vec2<u32>", routing.choices);
-        self.map(mix.reads("residual", "f32", residual.map(|value| self.tensors[&value].buffer)), output);
+        let moe_sum =
+            self.map_kernel_on("moe_sum", results).set("top_k", top_k).reads("choices", "vec2<u32>", routing.choices);
+        self.map(moe_sum.reads("residual", "f32", residual.map(|value| self.tensors[&value].buffer)), output);
     }
 
     /// Adds the kernels of one matmul. `linear_weights` has an entry for each expert, or for each projection of a
@@ -259,9 +257,9 @@ impl<'a> Lowering<'a> {
         let mut kernel = self
             .kernel("")
             .sizes([
-                ("counted", count_index(tokens.input.shape.rows)),
-                ("per_row", tokens.tokens_per_row),
-                ("sharing", tokens.tokens_per_input),
+                ("count_index", count_index(tokens.input.shape.rows)),
+                ("tokens_per_row", tokens.tokens_per_row),
+                ("tokens_per_input", tokens.tokens_per_input),
             ])
             .set("widths", Vec::from_iter(epilogue.outputs.iter().map(|&(_, width)| width)))
             .set("activation", epilogue.activation.map(|activation| format!("{activation:?}")))
@@ -313,17 +311,17 @@ impl<'a> Lowering<'a> {
             return shards.clone();
         }
 
-        let most_bytes = self.capabilities.binding_bytes;
+        let max_bytes = self.capabilities.binding_bytes;
         // The size and the contents of each buffer.
         let mut buffers: Vec<(usize, Vec<WeightRows>)> = Vec::new();
         for interleaved in linear_weights {
             let weights: Vec<&Weight> = interleaved.iter().map(|linear| &linear.weight).collect();
             let dtype = weights[0].dtype();
             let whole = WeightRows { rows: 0..weights[0].rows(), weights };
-            for piece in whole.pieces(if are_experts { usize::MAX >> 1 } else { most_bytes }) {
+            for piece in whole.pieces(if are_experts { usize::MAX >> 1 } else { max_bytes }) {
                 match buffers.last_mut() {
                     Some((bytes, pieces))
-                        if *bytes + piece.bytes() <= most_bytes && pieces[0].weights[0].dtype() == dtype =>
+                        if *bytes + piece.bytes() <= max_bytes && pieces[0].weights[0].dtype() == dtype =>
                     {
                         *bytes += piece.bytes();
                         pieces.push(piece);
@@ -356,35 +354,35 @@ impl<'a> Lowering<'a> {
     /// and give the same bits.
     fn gemv(&mut self, kernel: Kernel, tokens: MatMulInput, shard: WeightShard, tokens_per_group: usize) {
         let PackedLayout { dtype, columns } = shard.layout;
-        let form =
-            if self.capabilities.features.dot && !dtype.is_float() { InputFormat::Bytes } else { InputFormat::Floats };
+        let input_format =
+            if self.capabilities.features.dot && !dtype.is_float() { InputFormat::Int8 } else { InputFormat::F32 };
         let blocks = columns.div_ceil(BLOCK);
-        let [least_subgroup, largest_subgroup] = self.capabilities.subgroup_sizes;
-        let lanes = blocks.next_power_of_two().min(largest_subgroup.clamp(8, 32));
+        let [min_subgroup_size, max_subgroup_size] = self.capabilities.subgroup_sizes;
+        let lanes = blocks.next_power_of_two().min(max_subgroup_size.clamp(8, 32));
         // Staging the inputs costs a workgroup as much as a few rows do, so a workgroup takes as many rows as it can
         // while there are still enough workgroups.
         let is_large = shard.rows * tokens.tokens_per_row >= ENOUGH_GROUPS * 32;
         let threads = if is_large { 256 } else { 128 };
-        let depth = if is_large && dtype != DType::F32 { 4 } else { 2 };
-        let block_bytes = 16 * if form == InputFormat::Bytes { 3 } else { 9 };
+        let rows_per_thread = if is_large && dtype != DType::F32 { 4 } else { 2 };
+        let block_bytes = 16 * if input_format == InputFormat::Int8 { 3 } else { 9 };
         let chunk = (STAGED_BYTES / (tokens_per_group * block_bytes) / lanes * lanes).min(blocks);
         let kernel = tokens
-            .bind(kernel.named("vector"), columns)
-            .set("form", format!("{form:?}"))
+            .bind(kernel.named("gemv"), columns)
+            .set("input_format", format!("{input_format:?}"))
             .sizes([
                 ("tokens", tokens_per_group),
                 ("threads", threads),
                 ("lanes", lanes),
-                ("depth", depth),
+                ("rows_per_thread", rows_per_thread),
                 ("chunk", chunk),
             ])
-            .set("least_subgroup", least_subgroup)
+            .set("min_subgroup_size", min_subgroup_size)
             .reads("choices", "vec2<u32>", tokens.routing.map(|routing| routing.choices));
         self.push(kernel, move |step| {
             let count = tokens.count(step);
             let is_chosen = tokens.are_few(step) && (tokens_per_group == 1) == (count == 1 || tokens.routing.is_some());
             let across = if is_chosen { count.div_ceil(tokens_per_group) } else { 0 };
-            Launch { groups: [across, shard.rows.div_ceil(threads / lanes * depth), 1], bytes: shard.bytes_for(count) }
+            Launch { groups: [across, shard.rows.div_ceil(threads / lanes * rows_per_thread), 1], bytes: shard.bytes_for(count) }
         });
     }
 
@@ -393,28 +391,28 @@ impl<'a> Lowering<'a> {
         let features = self.capabilities.features;
         let dtype = shard.layout.dtype;
         // Routers and whatever else was kept in F32 keep their precision.
-        let form = match dtype {
-            DType::F32 => InputFormat::Floats,
-            _ if features.dot && !features.matrices && !dtype.is_float() => InputFormat::Bytes,
-            _ if features.f16 => InputFormat::Halves,
-            _ => InputFormat::Floats,
+        let input_format = match dtype {
+            DType::F32 => InputFormat::F32,
+            _ if features.dot && !features.matrices && !dtype.is_float() => InputFormat::Int8,
+            _ if features.f16 => InputFormat::F16,
+            _ => InputFormat::F32,
         };
-        let side = self.capabilities.matrix_side.filter(|_| form == InputFormat::Halves);
-        let (tile_rows, tile_tokens, threads) = match side {
-            Some(side) => (8 * side, 4 * side, (4 * self.capabilities.subgroup_sizes[1]).max(128)),
+        let matrix_side = self.capabilities.matrix_side.filter(|_| input_format == InputFormat::F16);
+        let (tile_rows, tile_tokens, threads) = match matrix_side {
+            Some(matrix_side) => (8 * matrix_side, 4 * matrix_side, (4 * self.capabilities.subgroup_sizes[1]).max(128)),
             None => (64, 64, 128),
         };
-        let most = StepShape::largest(self.limits);
-        let capacity = tokens.count(&most) / tokens.tokens_per_input;
-        let prepared = self.prepare(tokens, shard.layout.columns, form, capacity);
+        let largest_step = StepShape::largest(self.limits);
+        let capacity = tokens.count(&largest_step) / tokens.tokens_per_input;
+        let prepared = self.prepare(tokens, shard.layout.columns, input_format, capacity);
         let kernel = kernel
-            .named("tile")
-            .set("form", format!("{form:?}"))
-            .set("f16", form == InputFormat::Halves)
-            .set("side", side)
-            .sizes([("units", form.units()), ("capacity", capacity)])
+            .named("gemm")
+            .set("input_format", format!("{input_format:?}"))
+            .set("f16", input_format == InputFormat::F16)
+            .set("matrix_side", matrix_side)
+            .sizes([("units", input_format.units()), ("capacity", capacity)])
             .sizes([("tile_rows", tile_rows), ("tile_tokens", tile_tokens), ("threads", threads)])
-            .set("list_len", most.count(tokens.input.shape.rows) + 1)
+            .set("list_len", largest_step.count(tokens.input.shape.rows) + 1)
             .reads("prepared", "vec4<u32>", prepared.converted)
             .reads("factors", "f32", prepared.factors)
             .reads("lists", "u32", tokens.routing.map(|routing| routing.lists));
@@ -428,24 +426,24 @@ impl<'a> Lowering<'a> {
     }
 
     /// Converts up to `capacity` input vectors for the GEMM, unless the current op has already done so.
-    fn prepare(&mut self, tokens: MatMulInput, columns: usize, form: InputFormat, capacity: usize) -> PreparedInput {
+    fn prepare(&mut self, tokens: MatMulInput, columns: usize, input_format: InputFormat, capacity: usize) -> PreparedInput {
         let original = tokens.input.buffer;
-        if let Some(&known) = self.prepared.iter().find(|known| known.original == original && known.format == form) {
+        if let Some(&known) = self.prepared.iter().find(|known| known.original == original && known.format == input_format) {
             return known;
         }
-        let converted = self.temporary(capacity * 16 * form.units() * columns.div_ceil(BLOCK));
+        let converted = self.temporary(capacity * 16 * input_format.units() * columns.div_ceil(BLOCK));
         let factors = self.temporary(capacity * 4);
         let kernel = tokens
-            .bind(self.kernel("prepare"), columns)
-            .set("form", format!("{form:?}"))
-            .sizes([("units", form.units()), ("capacity", capacity), ("threads", 128)])
+            .bind(self.kernel("gemm_prepare"), columns)
+            .set("input_format", format!("{input_format:?}"))
+            .sizes([("units", input_format.units()), ("capacity", capacity), ("threads", 128)])
             .writes("prepared", "vec4<u32>", converted)
             .writes("factors", "f32", factors);
         self.push_without_weights(kernel, move |step| {
             let rows = if tokens.are_few(step) { 0 } else { tokens.count(step) / tokens.tokens_per_input };
             [rows, 1, 1]
         });
-        let prepared = PreparedInput { original, format: form, converted, factors };
+        let prepared = PreparedInput { original, format: input_format, converted, factors };
         self.prepared.push(prepared);
         prepared
     }

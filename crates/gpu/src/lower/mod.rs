@@ -108,14 +108,14 @@ impl<'a> Lowering<'a> {
             }
         }
         self.subgraph.sources.push((InputSource::Batch, BATCH));
-        for (spent, (name, op)) in Op::dead_values(&ops, results).into_iter().zip(ops) {
+        for (dead_values, (name, op)) in Op::dead_values(&ops, results).into_iter().zip(ops) {
             self.name = name;
             self.lower(op);
             self.prepared.clear();
             for buffer in mem::take(&mut self.temporaries) {
                 self.release(buffer);
             }
-            for value in spent {
+            for value in dead_values {
                 self.free(value);
             }
         }
@@ -158,10 +158,10 @@ impl<'a> Lowering<'a> {
             Op::Im2Col { input, conv_shape, output } => self.im2col(*input, conv_shape, *output),
             Op::AddPositions { input, table, output } => self.map_with_constants("positions", *input, table, *output),
             Op::Scale { input, factor, output } => self.map_with_constants("scale", *input, &[*factor], *output),
-            Op::SoftCap { input, cap, output } => self.map_with_constants("cap", *input, &[*cap], *output),
+            Op::SoftCap { input, cap, output } => self.map_with_constants("soft_cap", *input, &[*cap], *output),
             Op::Gelu { input, output } => self.map(self.map_kernel("gelu", *input), *output),
-            Op::SelectRows { input, output } => self.map(self.map_kernel("wanted", *input), *output),
-            Op::Concat { inputs, output } => self.join(*inputs, *output),
+            Op::SelectRows { input, output } => self.map(self.map_kernel("output_rows", *input), *output),
+            Op::Concat { inputs, output } => self.concat(*inputs, *output),
             &Op::SelectColumns { input, start, output } => self.select_columns(input, start, output),
             &Op::Gate { input, gate, activation, output } => self.gate(input, gate, activation, output),
         }
@@ -202,7 +202,9 @@ impl<'a> Lowering<'a> {
     }
 
     fn release(&mut self, buffer: BufferId) {
-        self.ref_counts.entry(buffer).and_modify(|count| *count -= 1);
+        if let Some(count) = self.ref_counts.get_mut(&buffer) {
+            *count -= 1;
+        }
     }
 
     /// Allocates the buffer of an op's output.

@@ -16,10 +16,10 @@ impl Lowering<'_> {
     /// A causal convolution or, without `taps`, a token shift.
     pub(super) fn causal_conv(&mut self, input: Value, taps: Option<&[f32]>, output: Value) {
         let width = self.plan.shape(input).width;
-        let earlier = taps.map_or(1, |taps| taps.len() / width - 1);
+        let history_len = taps.map_or(1, |taps| taps.len() / width - 1);
         let taps = taps.map(|taps| self.constants(taps));
-        let kernel = self.kernel("convolve").set("earlier", earlier).reads("taps", "f32", taps);
-        self.scan(kernel, Element::F32, earlier, &[(input, "f32")], output);
+        let kernel = self.kernel("causal_conv").set("history_len", history_len).reads("taps", "f32", taps);
+        self.scan(kernel, Element::F32, history_len, &[(input, "f32")], output);
     }
 
     pub(super) fn delta_rule(&mut self, inputs: &[Value; 5], delta_net: &GatedDeltaNet, output: Value) {
@@ -35,7 +35,7 @@ impl Lowering<'_> {
         let rates = self.constants(rates);
         let biases = self.constants(biases);
         let kernel = self
-            .kernel("delta")
+            .kernel("gated_delta_net")
             .sizes(sizes)
             .reads("key_heads", "u32", key_heads)
             .reads("rates", "f32", rates)
@@ -81,7 +81,7 @@ impl Lowering<'_> {
     fn save_speculative_rows(&mut self, value: Value) -> BufferId {
         let width = self.plan.shape(value).width;
         let saved = self.buffer(BufferInit::Zeros(4 * self.limits.speculative_rows * width));
-        self.map_into(self.map_kernel("tentative", value), saved, width, |step| step.speculative);
+        self.map_into(self.map_kernel("speculative_rows", value), saved, width, |step| step.speculative);
         saved
     }
 }

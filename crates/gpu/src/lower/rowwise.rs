@@ -16,7 +16,7 @@ use crate::{
 const THREADS: usize = 128;
 
 /// The most workgroups for one row. Their threads then take several values each.
-const MOST_ACROSS: usize = 4096;
+const MAX_GROUPS_PER_ROW: usize = 4096;
 
 impl Lowering<'_> {
     /// A kernel of `map.wgsl`, with its first input.
@@ -40,16 +40,16 @@ impl Lowering<'_> {
         width: usize,
         rows: impl Fn(&StepShape) -> usize + Send + 'static,
     ) {
-        let across = width.div_ceil(THREADS).min(MOST_ACROSS);
+        let groups_per_row = width.div_ceil(THREADS).min(MAX_GROUPS_PER_ROW);
         let kernel =
-            kernel.writes("y", "f32", buffer).sizes([("width", width), ("threads", THREADS), ("across", across)]);
-        self.push_without_weights(kernel, move |step| [across, rows(step), 1]);
+            kernel.writes("y", "f32", buffer).sizes([("width", width), ("threads", THREADS), ("groups_per_row", groups_per_row)]);
+        self.push_without_weights(kernel, move |step| [groups_per_row, rows(step), 1]);
     }
 
     /// An elementwise op with constants. They are in a buffer, so that layers that differ only in them share a shader.
     pub(super) fn map_with_constants(&mut self, kind: &str, input: Value, constants: &[f32], output: Value) {
         let constants = self.constants(constants);
-        self.map(self.map_kernel(kind, input).reads("numbers", "f32", constants), output);
+        self.map(self.map_kernel(kind, input).reads("constants", "f32", constants), output);
     }
 
     pub(super) fn select_columns(&mut self, input: Value, start: usize, output: Value) {
@@ -58,8 +58,8 @@ impl Lowering<'_> {
         self.map(kernel.reads("start", "u32", start), output);
     }
 
-    pub(super) fn join(&mut self, [left, right]: [Value; 2], output: Value) {
-        let kernel = self.map_kernel("join", left).set("input_width", self.plan.shape(left).width);
+    pub(super) fn concat(&mut self, [left, right]: [Value; 2], output: Value) {
+        let kernel = self.map_kernel("concat", left).set("input_width", self.plan.shape(left).width);
         self.map(kernel.reads("other", "f32", self.tensors[&right].buffer), output);
     }
 
@@ -74,7 +74,7 @@ impl Lowering<'_> {
 
     pub(super) fn im2col(&mut self, input: Value, conv_shape: &Conv2dShape, output: Value) {
         let kernel = self
-            .map_kernel("patches", input)
+            .map_kernel("im2col", input)
             .set("size", conv_shape.size.to_vec())
             .set("kernel", conv_shape.kernel.to_vec())
             .set("stride", conv_shape.stride.to_vec())
@@ -94,7 +94,7 @@ impl Lowering<'_> {
 
     pub(super) fn input_embeds(&mut self, output: Value) {
         let input_embeds = self.input_embeds_buffer();
-        self.map(self.map_kernel_on("given", input_embeds), output);
+        self.map(self.map_kernel_on("input_embeds", input_embeds), output);
     }
 
     pub(super) fn embed(&mut self, table: &Weight, output: Value) {
@@ -103,13 +103,13 @@ impl Lowering<'_> {
         let rows = self.source(InputSource::Embeddings(table.clone()));
         let output = self.define(output);
         let kernel = PackedLayout::of(table).describe(self.kernel("embed")).set("threads", 64usize);
-        let kernel = kernel.reads("weights", "vec4<u32>", rows).reads("given", "f32", input_embeds).writes(
+        let kernel = kernel.reads("weights", "vec4<u32>", rows).reads("input_embeds", "f32", input_embeds).writes(
             "y",
             "f32",
             output.buffer,
         );
-        let across = table.columns().div_ceil(64 * BLOCK);
-        self.push_without_weights(kernel, move |step| [across, step.count(Rows::All), 1]);
+        let groups_per_row = table.columns().div_ceil(64 * BLOCK);
+        self.push_without_weights(kernel, move |step| [groups_per_row, step.count(Rows::All), 1]);
     }
 
     /// RMSNorm or, with a `shift`, LayerNorm. A plain RMSNorm that only matmuls read is fused into them.

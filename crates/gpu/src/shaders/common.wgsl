@@ -1,24 +1,42 @@
 // The prelude of every shader. `step_inputs.rs` writes the batch in this layout.
-//
-// The shaders name some things differently from the Rust code: `wanted` rows are output rows, `given` rows are input
-// embeddings, `tentative` rows are speculative, and `firm` rows are committed.
 
-struct Span { start: u32, first: u32, rows: u32, firm: u32, slot: u32, pages: u32, windows: u32 }
+// The consecutive rows of a step that belong to one sequence.
+struct Span {
+    // The position of the first row in the sequence.
+    start: u32,
+    // The index of the first row in the batch.
+    first: u32,
+    rows: u32,
+    // The number of rows that are not speculative. They come first.
+    committed: u32,
+    // The slot of the sequence's recurrent state and cross-attention cache.
+    slot: u32,
+    // Where its block tables start in `Batch.block_tables`: for full attention, and for sliding windows.
+    pages: u32,
+    windows: u32,
+}
 
-// `given` is the index of the input embedding that replaces the row's token. In `Batch.given`, `pages` holds the slot.
-struct Row { position: u32, pages: u32, windows: u32, given: u32 }
+struct Row {
+    position: u32,
+    // The page that holds the position, for full attention. In `Batch.input_embeds`, this is the slot instead.
+    pages: u32,
+    // The same for sliding windows.
+    windows: u32,
+    // The index of the input embedding that replaces the row's token. It is out of range if there is none.
+    input_embed: u32,
+}
 
 struct Batch {
     // The numbers of all rows, output rows, input embeddings and speculative rows.
     counts: array<u32, 4>,
     // The number of pages of the longest sequence if attention is split, or else 0.
     split_pages: u32,
-    spans: array<Span, {{ most_spans }}>,
-    rows: array<Row, {{ most_rows }}>,
-    given: array<Row, {{ most_given }}>,
-    wanted: array<u32, {{ most_wanted }}>,
-    tentative: array<u32, {{ most_tentative }}>,
-    pages: array<u32>,
+    spans: array<Span, {{ max_spans }}>,
+    rows: array<Row, {{ max_rows }}>,
+    input_embeds: array<Row, {{ max_input_embeds }}>,
+    output_rows: array<u32, {{ max_output_rows }}>,
+    speculative_rows: array<u32, {{ max_speculative_rows }}>,
+    block_tables: array<u32>,
 }
 
 fn sigmoid(x: f32) -> f32 {
@@ -32,6 +50,7 @@ fn activate(x: f32) -> f32 {
     #elif activation == "Silu"
     return x * sigmoid(x);
     #else
+    // GELU's tanh approximation.
     return x * sigmoid(1.5957691216 * (x + 0.044715 * x * x * x));
     #endif
 }
@@ -58,7 +77,7 @@ fn thread_of(invocation: Invocation) -> u32 {
 
 #if pool_shards
 // Reads from page or slot `id`. A pool is sharded over several buffers if it is larger than one binding may be.
-fn pooled(id: u32, at: u32) -> {{ pool_type }} {
+fn pool_read(id: u32, at: u32) -> {{ pool_type }} {
     #for n in range(pool_shards - 1, 0, -1)
     if id >= {{ n * shard_pages }} { return pool{{ n }}[(id - {{ n * shard_pages }}) * {{ page_len }} + at]; }
     #endfor
@@ -66,9 +85,12 @@ fn pooled(id: u32, at: u32) -> {{ pool_type }} {
 }
 
 #if pool_is_written
-fn keep(id: u32, at: u32, item: {{ pool_type }}) {
+fn pool_write(id: u32, at: u32, item: {{ pool_type }}) {
     #for n in range(pool_shards - 1, 0, -1)
-    if id >= {{ n * shard_pages }} { pool{{ n }}[(id - {{ n * shard_pages }}) * {{ page_len }} + at] = item; return; }
+    if id >= {{ n * shard_pages }} {
+        pool{{ n }}[(id - {{ n * shard_pages }}) * {{ page_len }} + at] = item;
+        return;
+    }
     #endfor
     pool0[id * {{ page_len }} + at] = item;
 }

@@ -6,9 +6,13 @@ fn element(row: u32, head: u32, i: u32) -> f32 {
     #if angles
     if i < {{ 2 * pairs }} {
         let pair = i % {{ pairs }};
-        let turn = angles[row * {{ pairs }} + pair];
-        let both = vec2(x[at + pair], x[at + pair + {{ pairs }}]);
-        return select(both.y * turn.x + both.x * turn.y, both.x * turn.x - both.y * turn.y, i < {{ pairs }});
+        let cos_sin = angles[row * {{ pairs }} + pair];
+        let halves = vec2(x[at + pair], x[at + pair + {{ pairs }}]);
+        return select(
+            halves.y * cos_sin.x + halves.x * cos_sin.y,
+            halves.x * cos_sin.x - halves.y * cos_sin.y,
+            i < {{ pairs }},
+        );
     }
     #endif
     return x[at + i];

@@ -5,24 +5,24 @@
 
 fn value(row: u32, column: u32) -> f32 {
     let at = row * {{ width }} + column;
-    #if kind == "given"
+    #if kind == "input_embeds"
     if row >= batch.counts[2] { return 0.0; }
     return x[at];
-    #elif kind == "wanted" or kind == "tentative"
+    #elif kind == "output_rows" or kind == "speculative_rows"
     return x[batch.{{ kind }}[row] * {{ width }} + column];
     #elif kind == "columns"
     return x[row * {{ input_width }} + start[0] + column];
-    #elif kind == "join"
+    #elif kind == "concat"
     if column < {{ input_width }} { return x[row * {{ input_width }} + column]; }
     return other[row * {{ width - input_width }} + column - {{ input_width }}];
     #elif kind == "scale"
-    return x[at] * numbers[0];
-    #elif kind == "cap"
+    return x[at] * constants[0];
+    #elif kind == "soft_cap"
     // Some drivers' tanh overflows, and `clamp` would lose a NaN.
-    let ratio = x[at] / numbers[0];
-    return numbers[0] * select(tanh(ratio), sign(ratio), abs(ratio) > 15.0);
+    let ratio = x[at] / constants[0];
+    return constants[0] * select(tanh(ratio), sign(ratio), abs(ratio) > 15.0);
     #elif kind == "positions"
-    return x[at] + numbers[batch.rows[row].position * {{ width }} + column];
+    return x[at] + constants[batch.rows[row].position * {{ width }} + column];
     #elif kind == "gate"
     return activate(other[{{ "row" if is_shared else "at" }}]) * x[at];
     #elif kind == "gelu"
@@ -33,19 +33,20 @@ fn value(row: u32, column: u32) -> f32 {
     return x[at] * select(tail, 1.0 - tail, x[at] > 0.0);
     #elif kind == "rope"
     return element(row, column / {{ head_size }}, column % {{ head_size }});
-    #elif kind == "patches"
+    #elif kind == "im2col"
     #set taps = kernel[0] * kernel[1]
-    let number = column / {{ channels * taps }};
+    let patch_index = column / {{ channels * taps }};
     let tap = column % {{ taps }};
-    // This is im2col. A coordinate in the leading padding wraps around, and so fails the same check as one past the
-    // end.
-    let time = number / {{ heights }} * {{ stride[0] }} + tap % {{ kernel[0] }} - {{ padding[0] }};
-    let height = number % {{ heights }} * {{ stride[1] }} + tap / {{ kernel[0] }} - {{ padding[1] }};
+    // A coordinate in the leading padding wraps around, and so fails the same check as one past the end.
+    let time = patch_index / {{ heights }} * {{ stride[0] }} + tap % {{ kernel[0] }} - {{ padding[0] }};
+    let height = patch_index % {{ heights }} * {{ stride[1] }} + tap / {{ kernel[0] }} - {{ padding[1] }};
     if time >= {{ size[0] }} || height >= {{ size[1] }} { return 0.0; }
-    return x[((row * {{ size[0] }} + time) * {{ size[1] }} + height) * {{ channels }} + column / {{ taps }} % {{ channels }}];
-    #elif kind == "mix"
+    let channel = column / {{ taps }} % {{ channels }};
+    return x[((row * {{ size[0] }} + time) * {{ size[1] }} + height) * {{ channels }} + channel];
+    #elif kind == "moe_sum"
+    // The sum of the top-k experts' outputs, each times its routing weight.
     var sum = 0.0;
-    for (var choice = row * {{ chosen }}; choice < (row + 1) * {{ chosen }}; choice++) {
+    for (var choice = row * {{ top_k }}; choice < (row + 1) * {{ top_k }}; choice++) {
         sum += bitcast<f32>(choices[choice].y) * x[choice * {{ width }} + column];
     }
     return sum{% if residual %} + residual[at]{% endif %};
@@ -55,7 +56,8 @@ fn value(row: u32, column: u32) -> f32 {
 @compute @workgroup_size({{ threads }})
 fn main(invocation: Invocation) {
     let row = invocation.group.y;
-    for (var column = invocation.group.x * {{ threads }} + invocation.index; column < {{ width }}; column += {{ across * threads }}) {
+    let first_column = invocation.group.x * {{ threads }} + invocation.index;
+    for (var column = first_column; column < {{ width }}; column += {{ groups_per_row * threads }}) {
         y[row * {{ width }} + column] = value(row, column);
     }
 }

@@ -2,27 +2,27 @@
 
 var<workgroup> partial: array<vec2<f32>, {{ threads }}>;
 
-fn combined(a: vec2<f32>, b: vec2<f32>) -> vec2<f32> {
+fn combine(a: vec2<f32>, b: vec2<f32>) -> vec2<f32> {
     return vec2(a.x + b.x, max(a.y, b.y));
 }
 
-fn reduce(invocation: Invocation, own: vec2<f32>) -> vec2<f32> {
+fn reduce(invocation: Invocation, value: vec2<f32>) -> vec2<f32> {
     #if subgroups
-    let together = vec2(subgroupAdd(own.x), subgroupMax(own.y));
-    if invocation.lane == 0 { partial[invocation.subgroup] = together; }
+    let subgroup_total = vec2(subgroupAdd(value.x), subgroupMax(value.y));
+    if invocation.lane == 0 { partial[invocation.subgroup] = subgroup_total; }
     let count = ({{ threads }} + invocation.size - 1) / invocation.size;
     #else
-    partial[invocation.index] = own;
+    partial[invocation.index] = value;
     workgroupBarrier();
     let count = 16u;
     if invocation.index < count {
-        var part = own;
-        for (var i = invocation.index + count; i < {{ threads }}; i += count) { part = combined(part, partial[i]); }
+        var part = value;
+        for (var i = invocation.index + count; i < {{ threads }}; i += count) { part = combine(part, partial[i]); }
         partial[invocation.index] = part;
     }
     #endif
     workgroupBarrier();
     var result = partial[0];
-    for (var i = 1u; i < count; i++) { result = combined(result, partial[i]); }
+    for (var i = 1u; i < count; i++) { result = combine(result, partial[i]); }
     return result;
 }

@@ -1,11 +1,11 @@
 // The epilogue of a matmul: bias, activation and residual. The weight rows are either those of several stacked outputs,
 // or gate and up rows interleaved.
 
-fn biased(row: u32, sum: f32) -> f32 {
+fn add_bias(row: u32, sum: f32) -> f32 {
     return sum{% if bias %} + bias[{{ first_row }} + row]{% endif %};
 }
 
-fn put(token: u32, column: u32, value: f32) {
+fn write_output(token: u32, column: u32, value: f32) {
     #for width in widths
     #set start = widths[:loop.index0] | sum
     if column < {{ start + width }} {
@@ -17,11 +17,15 @@ fn put(token: u32, column: u32, value: f32) {
 }
 
 // Writes the results for an even weight row and the row after it.
-fn finish(token: u32, row: u32, sums: vec2<f32>) {
+fn epilogue(token: u32, row: u32, sums: vec2<f32>) {
     #if activation
-    if row < {{ rows }} { put(token, ({{ first_row }} + row) / 2, activate(biased(row, sums.x)) * biased(row + 1, sums.y)); }
+    if row < {{ rows }} {
+        let gate = activate(add_bias(row, sums.x));
+        let up = add_bias(row + 1, sums.y);
+        write_output(token, ({{ first_row }} + row) / 2, gate * up);
+    }
     #else
-    if row < {{ rows }} { put(token, {{ first_row }} + row, biased(row, sums.x)); }
-    if row + 1 < {{ rows }} { put(token, {{ first_row + 1 }} + row, biased(row + 1, sums.y)); }
+    if row < {{ rows }} { write_output(token, {{ first_row }} + row, add_bias(row, sums.x)); }
+    if row + 1 < {{ rows }} { write_output(token, {{ first_row + 1 }} + row, add_bias(row + 1, sums.y)); }
     #endif
 }

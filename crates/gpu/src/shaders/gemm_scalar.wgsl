@@ -1,40 +1,44 @@
 // A GEMM tile without cooperative matrices: 64 rows by 64 tokens on 128 threads, each summing 4 rows for 8 tokens.
 
-#if form == "Bytes"
+#if input_format == "Int8"
 alias Item = vec4<u32>;
 #else
-alias Item = vec4<{{ "f16" if form == "Halves" else "f32" }}>;
+alias Item = vec4<{{ "f16" if input_format == "F16" else "f32" }}>;
 #endif
-#set items = 3 if form == "Bytes" else 8
+#set items = 3 if input_format == "Int8" else 8
 
 var<workgroup> weight_items: array<Item, {{ items * 64 }}>;
 var<workgroup> input_items: array<Item, {{ items * 64 }}>;
 
 alias Sums = array<vec4<f32>, 8>;
 
-// A thread reads four places that are 16 apart. This puts two pairs of neighbouring rows in them.
-fn row_for(place: u32) -> u32 {
-    return place / 32 * 32 + place % 16 * 2 + place / 16 % 2;
+// The weight row that is staged at an index. A thread reads four indices that are 16 apart, and this order gives it two
+// pairs of neighbouring rows, as the epilogue needs.
+fn row_for(stage_index: u32) -> u32 {
+    return stage_index / 32 * 32 + stage_index % 16 * 2 + stage_index / 16 % 2;
 }
 
-fn stage_weights(place: u32, raw: Raw, b: u32) {
-    #if form == "Bytes"
+fn stage_weights(stage_index: u32, raw: Raw, b: u32) {
+    #if input_format == "Int8"
     let block = decode(raw, b);
     let items = array(block.low, block.high, bitcast<vec4<u32>>(vec4(block.scale, block.minimum)));
     #else
-    let items = widen(raw, b);
+    let items = dequantize(raw, b);
     #endif
     #for n in range(items)
-    weight_items[{{ n * 64 }} + place] = Item(items[{{ n }}]);
+    weight_items[{{ n * 64 }} + stage_index] = Item(items[{{ n }}]);
     #endfor
 }
 
-fn stage_inputs(place: u32, units: Units) {
+fn stage_inputs(stage_index: u32, units: Units) {
     #for n in range(items)
-    #if form == "Halves"
-    input_items[{{ n * 64 }} + place] = Item(vec4(unpack2x16float(units[{{ n // 2 }}][{{ n % 2 * 2 }}]), unpack2x16float(units[{{ n // 2 }}][{{ n % 2 * 2 + 1 }}])));
+    #if input_format == "F16"
+    input_items[{{ n * 64 }} + stage_index] = Item(vec4(
+        unpack2x16float(units[{{ n // 2 }}][{{ n % 2 * 2 }}]),
+        unpack2x16float(units[{{ n // 2 }}][{{ n % 2 * 2 + 1 }}]),
+    ));
     #else
-    input_items[{{ n * 64 }} + place] = bitcast<Item>(units[{{ n }}]);
+    input_items[{{ n * 64 }} + stage_index] = bitcast<Item>(units[{{ n }}]);
     #endif
     #endfor
 }
@@ -42,14 +46,14 @@ fn stage_inputs(place: u32, units: Units) {
 fn accumulate(invocation: Invocation, sums: ptr<function, Sums>) {
     let row = thread_of(invocation) % 16;
     let token = thread_of(invocation) / 16;
-    #if form == "Bytes"
+    #if input_format == "Int8"
     #for r in range(4)
     let scales{{ r }} = bitcast<vec4<f32>>(weight_items[{{ 128 + 16 * r }} + row]);
     let w{{ r }} = Block(weight_items[{{ 16 * r }} + row], weight_items[{{ 64 + 16 * r }} + row], scales{{ r }}.xy, scales{{ r }}.zw);
     #endfor
     #for t in range(8)
     let x{{ t }} = Units({% for n in range(3) %}input_items[{{ 64 * n + 8 * t }} + token], {% endfor %});
-    (*sums)[{{ t }}] = vec4({% for r in range(4) %}multiply(w{{ r }}, x{{ t }}, (*sums)[{{ t }}][{{ r }}]), {% endfor %});
+    (*sums)[{{ t }}] = vec4({% for r in range(4) %}dot_int8(w{{ r }}, x{{ t }}, (*sums)[{{ t }}][{{ r }}]), {% endfor %});
     #endfor
     #else
     for (var at = 0u; at < 512; at += 64) {
@@ -62,11 +66,11 @@ fn accumulate(invocation: Invocation, sums: ptr<function, Sums>) {
     #endif
 }
 
-fn finish_all(invocation: Invocation, expert: u32, token: u32, row: u32, sums: ptr<function, Sums>) {
+fn epilogue_tile(invocation: Invocation, expert: u32, token: u32, row: u32, sums: ptr<function, Sums>) {
     let thread = thread_of(invocation);
-    // A copy that is indexed in a loop keeps the sums themselves in registers, and the code small.
+    // The loop indexes a copy, so that the sums themselves can stay in registers. A loop also keeps the code small.
     var pairs = array({% for t in range(8) %}(*sums)[{{ t }}].xy, (*sums)[{{ t }}].zw, {% endfor %});
     for (var n = 0u; n < 16; n++) {
-        finish_at(expert, token + n / 2 * 8 + thread / 16, row + n % 2 * 32 + thread % 16 * 2, pairs[n]);
+        epilogue_at(expert, token + n / 2 * 8 + thread / 16, row + n % 2 * 32 + thread % 16 * 2, pairs[n]);
     }
 }

@@ -7,7 +7,8 @@ fn main(invocation: Invocation) {
     let expert = invocation.group.x;
     if invocation.index == 0 { atomicStore(&count, 0u); }
     workgroupBarrier();
-    for (var choice = invocation.index; choice < batch.counts[{{ counted }}] * {{ chosen }}; choice += {{ threads }}) {
+    let choice_count = batch.counts[{{ count_index }}] * {{ top_k }};
+    for (var choice = invocation.index; choice < choice_count; choice += {{ threads }}) {
         if choices[choice].x == expert { lists[expert * {{ list_len }} + 1 + atomicAdd(&count, 1u)] = choice; }
     }
     workgroupBarrier();

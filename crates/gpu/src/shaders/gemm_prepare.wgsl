@@ -1,33 +1,34 @@
 // Converts activations to the format that the GEMM reads, laid out as [block][unit][row]. Each row also gets a factor
 // that its sums are multiplied by. For f16, a row is scaled to a maximum of 256, since activations can exceed f16's
 // range.
-#include "inputs"
+#include "matmul_input"
 #include "reduce"
 
 @compute @workgroup_size({{ threads }})
 fn main(invocation: Invocation) {
     let row = invocation.group.x;
-    var own = vec2(0.0);
-    #if norm or form == "Halves"
+    // The row's sum of squares, and its largest magnitude.
+    var totals = vec2(0.0);
+    #if norm or input_format == "F16"
     for (var b = invocation.index; b < {{ blocks }}; b += {{ threads }}) {
-        let inputs = inputs_of(row, b);
-        own = combined(own, vec2(inputs.squares, largest_of(inputs)));
+        let inputs = load_activations(row, b);
+        totals = combine(totals, vec2(inputs.squares, max_magnitude(inputs)));
     }
-    own = reduce(invocation, own);
+    totals = reduce(invocation, totals);
     #endif
-    let scale = {% if form == "Halves" %}own.y / 256.0{% else %}1.0f{% endif %};
-    if invocation.index == 0 { factors[row] = scale * factor_for(own.x); }
+    let scale = {% if input_format == "F16" %}totals.y / 256.0{% else %}1.0f{% endif %};
+    if invocation.index == 0 { factors[row] = scale * norm_factor(totals.x); }
 
     for (var b = invocation.index; b < {{ blocks }}; b += {{ threads }}) {
-        let inputs = inputs_of(row, b);
-        #if form == "Bytes"
-        let units = rounded(inputs);
+        let inputs = load_activations(row, b);
+        #if input_format == "Int8"
+        let units = quantize_int8(inputs);
         #endif
         #for n in range(units)
         {
-            #if form == "Bytes"
+            #if input_format == "Int8"
             let unit = units[{{ n }}];
-            #elif form == "Halves"
+            #elif input_format == "F16"
             let low = inputs.values[{{ 2 * n }}] * (1.0 / scale);
             let high = inputs.values[{{ 2 * n + 1 }}] * (1.0 / scale);
             let unit = vec4(pack2x16float(low.xy), pack2x16float(low.zw), pack2x16float(high.xy), pack2x16float(high.zw));

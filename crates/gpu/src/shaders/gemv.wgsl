@@ -1,23 +1,23 @@
 // The GEMV for a few tokens, which is memory-bound. A workgroup stages the activations once, and each group of `lanes`
-// threads then streams `depth` weight rows past them. A token's sums do not depend on the number of tokens.
-#include "blocks"
-#include "inputs"
-#include "outputs"
-#set units = 3 if form == "Bytes" else 9
+// threads then multiplies `rows_per_thread` weight rows by them. A token's sums do not depend on the number of tokens.
+#include "dequantize"
+#include "matmul_input"
+#include "matmul_epilogue"
+#set units = 3 if input_format == "Int8" else 9
 #set totals = tokens + (1 if norm else 0)
-#set crosses_subgroups = not subgroups or least_subgroup < lanes
+#set crosses_subgroups = not subgroups or min_subgroup_size < lanes
 
 // Laid out as [token][unit][block], so that neighbouring lanes read neighbouring words.
 var<workgroup> staged: array<vec4<u32>, {{ [tokens * units * chunk, totals * threads if crosses_subgroups else 0] | max }}>;
 
-fn stage(token: u32, place: u32, inputs: Inputs) {
-    #if form == "Bytes"
-    let units = rounded(inputs);
+fn stage(token: u32, stage_index: u32, inputs: Inputs) {
+    #if input_format == "Int8"
+    let units = quantize_int8(inputs);
     #else
     let units = array({% for n in range(8) %}bitcast<vec4<u32>>(inputs.values[{{ n }}]), {% endfor %}vec4(bitcast<u32>(inputs.squares)));
     #endif
     #for n in range(units)
-    staged[(token * {{ units }} + {{ n }}) * {{ chunk }} + place] = units[{{ n }}];
+    staged[(token * {{ units }} + {{ n }}) * {{ chunk }} + stage_index] = units[{{ n }}];
     #endfor
 }
 
@@ -25,20 +25,20 @@ fn stage(token: u32, place: u32, inputs: Inputs) {
 fn main(invocation: Invocation) {
     let thread = thread_of(invocation);
     let lane = thread % {{ lanes }};
-    let row = (invocation.group.y * {{ threads // lanes }} + thread / {{ lanes }}) * {{ depth }};
+    let row = (invocation.group.y * {{ threads // lanes }} + thread / {{ lanes }}) * {{ rows_per_thread }};
     let token = invocation.group.x * {{ tokens }};
-    let count = batch.counts[{{ counted }}] * {{ per_row }};
+    let count = batch.counts[{{ count_index }}] * {{ tokens_per_row }};
     #if choices
     let expert = choices[token].x - {{ first_expert }};
     if expert >= {{ experts }} { return; }
     #else
     let expert = 0u;
     #endif
-    #for r in range(depth)
+    #for r in range(rows_per_thread)
     let row{{ r }} = expert * {{ rows }} + min(row + {{ r }}, {{ rows - 1 }});
     var next{{ r }} = fetch(row{{ r }}, min(lane, {{ blocks - 1 }}));
     #endfor
-    begin(thread);
+    init_codebook(thread);
     // One total per token with the sums of its rows, then, with a fused norm, one with every token's sum of squares.
     #for t in range(totals)
     var total{{ t }} = vec4(0.0);
@@ -46,18 +46,20 @@ fn main(invocation: Invocation) {
 
     for (var first = 0u; first < {{ blocks }}; first += {{ chunk }}) {
         for (var item = thread; item < {{ tokens * chunk }}; item += {{ threads }}) {
-            let place = item % {{ chunk }};
-            if first + place < {{ blocks }} {
-                stage(item / {{ chunk }}, place, inputs_of(min(token + item / {{ chunk }}, count - 1) / {{ sharing }}, first + place));
+            let stage_index = item % {{ chunk }};
+            if first + stage_index < {{ blocks }} {
+                let input_row = min(token + item / {{ chunk }}, count - 1) / {{ tokens_per_input }};
+                stage(item / {{ chunk }}, stage_index, load_activations(input_row, first + stage_index));
             }
         }
         workgroupBarrier();
         for (var b = first + lane; b < min(first + {{ chunk }}, {{ blocks }}); b += {{ lanes }}) {
-            #for r in range(depth)
+            #for r in range(rows_per_thread)
             let raw{{ r }} = next{{ r }};
             #endfor
+            // Prefetch the next block.
             if b + {{ lanes }} < {{ blocks }} {
-                #for r in range(depth)
+                #for r in range(rows_per_thread)
                 next{{ r }} = fetch(row{{ r }}, b + {{ lanes }});
                 #endfor
             }
@@ -67,11 +69,11 @@ fn main(invocation: Invocation) {
             total{{ tokens }}[{{ t }}] += bitcast<f32>(x{{ t }}[{{ units - 1 }}].w);
             #endif
             #endfor
-            #for r in range(depth)
-            let w{{ r }} = {{ "decode" if form == "Bytes" else "widen" }}(raw{{ r }}, b);
+            #for r in range(rows_per_thread)
+            let w{{ r }} = {{ "decode" if input_format == "Int8" else "dequantize" }}(raw{{ r }}, b);
             #for t in range(tokens)
-            #if form == "Bytes"
-            total{{ t }}[{{ r }}] = multiply(w{{ r }}, x{{ t }}, total{{ t }}[{{ r }}]);
+            #if input_format == "Int8"
+            total{{ t }}[{{ r }}] = dot_int8(w{{ r }}, x{{ t }}, total{{ t }}[{{ r }}]);
             #else
             {
                 var sums = vec4(total{{ t }}[{{ r }}], 0.0, 0.0, 0.0);
@@ -89,15 +91,16 @@ fn main(invocation: Invocation) {
         #endif
     }
 
+    // Sum over the lanes: by shuffles within a subgroup, and through workgroup memory between subgroups.
     #if subgroups
-    let together = {% if crosses_subgroups %}min(invocation.size, {{ lanes }}){% else %}{{ lanes }}u{% endif %};
-    for (var distance = 1u; distance < together; distance *= 2) {
+    let reduced_lanes = {% if crosses_subgroups %}min(invocation.size, {{ lanes }}){% else %}{{ lanes }}u{% endif %};
+    for (var distance = 1u; distance < reduced_lanes; distance *= 2) {
         #for t in range(totals)
         total{{ t }} += subgroupShuffleXor(total{{ t }}, distance);
         #endfor
     }
     #else
-    let together = 1u;
+    let reduced_lanes = 1u;
     #endif
     #if crosses_subgroups
     #for t in range(totals)
@@ -107,7 +110,7 @@ fn main(invocation: Invocation) {
     #endif
     if lane > 0 { return; }
     #if crosses_subgroups
-    for (var other = together; other < {{ lanes }}; other += together) {
+    for (var other = reduced_lanes; other < {{ lanes }}; other += reduced_lanes) {
         #for t in range(totals)
         total{{ t }} += bitcast<vec4<f32>>(staged[{{ t * threads }} + thread + other]);
         #endfor
@@ -115,10 +118,10 @@ fn main(invocation: Invocation) {
     #endif
     #for t in range(tokens)
     if token + {{ t }} < count {
-        let sums = total{{ t }}{% if norm %} * factor_for(total{{ tokens }}[{{ t }}]){% endif %};
-        finish(token + {{ t }}, row, sums.xy);
-        #if depth == 4
-        finish(token + {{ t }}, row + 2, sums.zw);
+        let sums = total{{ t }}{% if norm %} * norm_factor(total{{ tokens }}[{{ t }}]){% endif %};
+        epilogue(token + {{ t }}, row, sums.xy);
+        #if rows_per_thread == 4
+        epilogue(token + {{ t }}, row + 2, sums.zw);
         #endif
     }
     #endfor

@@ -1,9 +1,9 @@
 // The layout of a KV cache page, in units of 8 elements. A "cell" is one position. For each head, keys are stored as
-// [unit][position] and values as [position][unit], so that loads of both coalesce. In an 8-bit cache (`is_narrow`), the
+// [unit][position] and values as [position][unit], so that loads of both coalesce. In an 8-bit cache (`is_q8`), the
 // largest magnitude of every four units follows as their scale. A cross-attention cache has all its pages in one slot.
 
 fn head_start(page: u32, head: u32) -> u32 {
-    return ({% if store == "slots" %}page * {{ heads }} + {% endif %}head) * {{ head_len }};
+    return ({% if cache_kind == "slots" %}page * {{ heads }} + {% endif %}head) * {{ head_len }};
 }
 
 fn key_at(cell: u32, unit: u32) -> u32 {

@@ -1,7 +1,11 @@
 // Reads a matmul's activations 32 at a time, padded with zeros. An RMSNorm before the matmul is fused into it: the
 // norm's weights are applied here, and the finished sums are divided by the root mean square.
 
-struct Inputs { values: array<vec4<f32>, 8>, squares: f32 }
+struct Inputs {
+    values: array<vec4<f32>, 8>,
+    // The sum of squares before the norm's weights. It is 0 if no norm is fused.
+    squares: f32,
+}
 
 #for name in ["x", "norm"] if name == "x" or norm
 fn four_of_{{ name }}(row: u32, column: u32) -> vec4<f32> {
@@ -19,7 +23,7 @@ fn four_of_{{ name }}(row: u32, column: u32) -> vec4<f32> {
 }
 #endfor
 
-fn inputs_of(row: u32, block: u32) -> Inputs {
+fn load_activations(row: u32, block: u32) -> Inputs {
     #for n in range(8)
     let x{{ n }} = four_of_x(row, block * 32 + {{ 4 * n }});
     #endfor
@@ -33,12 +37,12 @@ fn inputs_of(row: u32, block: u32) -> Inputs {
     #endif
 }
 
-fn factor_for(squares: f32) -> f32 {
+fn norm_factor(squares: f32) -> f32 {
     return {% if norm %}inverseSqrt(squares / {{ columns }} + {{ epsilon }}){% else %}1.0{% endif %};
 }
 
-// Magnitudes order like their bits, and a NaN outranks them all, so it is not lost.
-fn largest_of(inputs: Inputs) -> f32 {
+// The largest magnitude, and at least 1e-30. Magnitudes are compared by their bits, so that a NaN is kept.
+fn max_magnitude(inputs: Inputs) -> f32 {
     var bits = vec4(0u);
     #for n in range(8)
     bits = max(bits, bitcast<vec4<u32>>(inputs.values[{{ n }}]) & vec4(0x7fffffffu));
@@ -47,8 +51,8 @@ fn largest_of(inputs: Inputs) -> f32 {
 }
 
 // Quantizes a block to 32 signed bytes, followed by their scale, the sum of each half, and the sum of squares.
-fn rounded(inputs: Inputs) -> array<vec4<u32>, 3> {
-    let largest = largest_of(inputs);
+fn quantize_int8(inputs: Inputs) -> array<vec4<u32>, 3> {
+    let largest = max_magnitude(inputs);
     var words: array<vec4<u32>, 2>;
     var sums = vec2(0.0);
     #for n in range(8)
