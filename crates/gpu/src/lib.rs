@@ -29,7 +29,7 @@ use context::Context;
 
 /// The most buffers that a kernel binds in addition to the shards of a cache pool.
 const OTHER_BINDINGS: usize = 10;
-const MOST_SHARDS: usize = 16;
+const MAX_SHARDS: usize = 16;
 
 /// The properties of an adapter that lowering depends on.
 #[derive(Clone, Copy)]
@@ -42,7 +42,7 @@ struct Capabilities {
     /// The size of the largest buffer that a shader can bind.
     binding_bytes: usize,
     /// The most buffers that a cache pool is sharded over.
-    most_shards: usize,
+    max_shards: usize,
 }
 
 impl Capabilities {
@@ -55,9 +55,9 @@ impl Capabilities {
             matrix_side: adapter.matrix_side().filter(|_| features.matrices),
             // Larger allocations fail on some drivers long before their memory is full.
             binding_bytes: limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(1 << 30) as usize,
-            most_shards: (limits.max_storage_buffers_per_shader_stage as usize)
+            max_shards: (limits.max_storage_buffers_per_shader_stage as usize)
                 .saturating_sub(OTHER_BINDINGS)
-                .clamp(1, MOST_SHARDS),
+                .clamp(1, MAX_SHARDS),
         }
     }
 }

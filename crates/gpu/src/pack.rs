@@ -77,9 +77,9 @@ impl PackedLayout {
         for (field, len) in fields.iter().zip(self.plane_bytes()) {
             let (plane, rest) = packed.split_at_mut(len);
             packed = rest;
-            for (block, place) in row.chunks(block_bytes).zip(plane.chunks_exact_mut(field.len())) {
+            for (block, destination) in row.chunks(block_bytes).zip(plane.chunks_exact_mut(field.len())) {
                 let bytes = &block[field.start.min(block.len())..field.end.min(block.len())];
-                place[..bytes.len()].copy_from_slice(bytes);
+                destination[..bytes.len()].copy_from_slice(bytes);
             }
         }
     }
@@ -131,10 +131,10 @@ impl<'a> WeightRows<'a> {
         self.rows.len() * self.interleaved_row_bytes()
     }
 
-    /// Splits the rows into pieces of at most `most_bytes`, but of at least one row.
-    pub fn pieces(&self, most_bytes: usize) -> impl Iterator<Item = Self> + use<'a> {
+    /// Splits the rows into pieces of at most `max_bytes`, but of at least one row.
+    pub fn pieces(&self, max_bytes: usize) -> impl Iterator<Item = Self> + use<'a> {
         let Self { weights, rows } = self.clone();
-        let len = (most_bytes / self.interleaved_row_bytes()).max(1);
+        let len = (max_bytes / self.interleaved_row_bytes()).max(1);
         rows.clone()
             .step_by(len)
             .map(move |first| Self { weights: weights.clone(), rows: first..rows.end.min(first + len) })
@@ -150,9 +150,9 @@ impl<'a> WeightRows<'a> {
             scratch.resize(weight.row_bytes() + weight.row_slice_len(self.rows.clone()), 0);
             let (converted, stored) = scratch.split_at_mut(weight.row_bytes());
             let row_slice = weight.read(self.rows.clone(), stored)?;
-            let places = packed[start..].chunks_mut(layout.row_bytes()).skip(index).step_by(self.weights.len());
-            for (row, place) in self.rows.clone().zip(places) {
-                layout.pack(row_slice.row(row, converted), place);
+            let destinations = packed[start..].chunks_mut(layout.row_bytes()).skip(index).step_by(self.weights.len());
+            for (row, destination) in self.rows.clone().zip(destinations) {
+                layout.pack(row_slice.row(row, converted), destination);
             }
         }
         Ok(())

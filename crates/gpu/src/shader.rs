@@ -17,9 +17,32 @@ macro_rules! sources {
 static TEMPLATES: LazyLock<Result<Environment, minijinja::Error>> = LazyLock::new(|| {
     let mut environment = Environment::new();
     environment.set_syntax(SyntaxConfig::builder().line_statement_prefix("#").keep_trailing_newline(true).build()?);
-    let parts =
-        sources!("common", "dequantize", "gemm_coop_matrix", "gemm_scalar", "heads", "kv_layout", "matmul_epilogue", "matmul_input", "reduce");
-    let kernels = sources!("attention", "attention_merge", "causal_conv", "embed", "gated_delta_net", "gemm", "gemm_prepare", "gemv", "kv_write", "map", "moe_group", "moe_route", "norm");
+    let parts = sources!(
+        "common",
+        "dequantize",
+        "gemm_coop_matrix",
+        "gemm_scalar",
+        "heads",
+        "kv_layout",
+        "matmul_epilogue",
+        "matmul_input",
+        "reduce"
+    );
+    let kernels = sources!(
+        "attention",
+        "attention_merge",
+        "causal_conv",
+        "embed",
+        "gated_delta_net",
+        "gemm",
+        "gemm_prepare",
+        "gemv",
+        "kv_write",
+        "map",
+        "moe_group",
+        "moe_route",
+        "norm"
+    );
     for (name, source) in parts.into_iter().chain(kernels) {
         environment.add_template(name, source)?;
     }

@@ -15,7 +15,10 @@ use tokenmill_core::{
 
 pub use scripted::ScriptedModel;
 
+/// The vocabulary size of every test plan.
 pub const VOCABULARY: usize = 40;
+
+/// Limits that are large enough for every test plan.
 pub const LIMITS: Limits = Limits {
     rows: 700,
     output_rows: 700,
@@ -34,10 +37,12 @@ pub const LIMITS: Limits = Limits {
     input_embed_width: 0,
 };
 
+/// A deterministic random number generator.
 pub fn rng(seed: u8) -> TestRng {
     TestRng::from_seed(RngAlgorithm::ChaCha, &[seed; 32])
 }
 
+/// Uniform random values from -1 to 1.
 pub fn floats(rng: &mut TestRng, len: usize) -> Vec<f32> {
     (0..len).map(|_| rng.next_u32() as i32 as f32 / i32::MAX as f32).collect()
 }
@@ -50,7 +55,7 @@ pub fn weight(rng: &mut TestRng, dtype: DType, rows: usize, columns: usize) -> W
     for block in bytes.chunks_mut(dtype.block_bytes()) {
         let x = floats(rng, 1)[0];
         // The offsets of the block's f16 scales, and their largest magnitude.
-        let (halves, size): (&[usize], f32) = match dtype {
+        let (scale_offsets, max_scale): (&[usize], f32) = match dtype {
             DType::F32 | DType::BF16 | DType::MXFP4 => (&[], 0.0),
             DType::F16 => (&[0], 0.2),
             DType::Q8_0 | DType::IQ4_NL => (&[0], 2e-3),
@@ -68,8 +73,8 @@ pub fn weight(rng: &mut TestRng, dtype: DType, rows: usize, columns: usize) -> W
             DType::MXFP4 => block[0] = 120 + block[0] % 4,
             _ => {}
         }
-        for (&at, x) in halves.iter().zip(floats(rng, 2)) {
-            block[at..at + 2].copy_from_slice(&f16::from_f32(size * x).to_le_bytes());
+        for (&at, x) in scale_offsets.iter().zip(floats(rng, 2)) {
+            block[at..at + 2].copy_from_slice(&f16::from_f32(max_scale * x).to_le_bytes());
         }
     }
     Weight::new(dtype, rows, columns, bytes.into()).unwrap()
@@ -79,18 +84,22 @@ pub fn f32_weight(values: &[f32], columns: usize) -> Weight {
     Weight::new(DType::F32, values.len() / columns, columns, bytemuck::cast_slice(values).to_vec().into()).unwrap()
 }
 
-/// Builds a small plan op by op. `bidirectional` (bidirectional attention), `is_q8` and `window` apply to the attention
-/// ops that are added next.
+/// Builds a small plan op by op.
 #[derive(Default)]
 pub struct TestPlan {
     pub plan: Plan,
+    /// The ops of the stage that is being built.
     pub ops: Vec<(&'static str, Op)>,
+    /// Whether later attention ops are bidirectional instead of causal.
     pub bidirectional: bool,
+    /// Whether later attention ops have an 8-bit KV cache.
     pub is_q8: bool,
+    /// The sliding window of later attention ops.
     pub window: Option<usize>,
 }
 
 impl TestPlan {
+    /// Adds an op with one output of this width, and returns that output.
     pub fn add(&mut self, width: usize, op: impl FnOnce(Value) -> Op) -> Value {
         let output = self.plan.value(Rows::All, width);
         self.ops.push(("op", op(output)));
@@ -101,13 +110,14 @@ impl TestPlan {
         self.add(table.columns(), |output| Op::Embed { table, output })
     }
 
-    pub fn linear(&mut self, input: Value, map: LinearWeights, residual: Option<Value>) -> Value {
-        self.add(map.weight.rows(), |output| Op::Linear {
+    pub fn linear(&mut self, input: Value, weights: LinearWeights, residual: Option<Value>) -> Value {
+        self.add(weights.weight.rows(), |output| Op::Linear {
             input,
-            projections: vec![Projection { weights: map, residual, output }],
+            projections: vec![Projection { weights, residual, output }],
         })
     }
 
+    /// Self-attention with a KV cache of its own.
     pub fn attention(&mut self, [query, key, value]: [Value; 3], head_size: usize) -> Value {
         let cache = self.plan.caches.len();
         let attention_mask = if self.bidirectional { AttentionMask::Bidirectional } else { AttentionMask::Causal };
@@ -123,13 +133,16 @@ impl TestPlan {
         })
     }
 
-    /// An MoE layer that routes each row to 3 of 7 experts, whose hidden size is the width of `input`.
+    /// An MoE layer that routes each row to 3 of 7 experts, whose hidden size is the width of `input`. `dtypes` has
+    /// the type of the gate and up weights, and that of the down weights.
     pub fn experts(&mut self, rng: &mut TestRng, input: Value, dtypes: [DType; 2], norm_topk_prob: bool) -> Value {
+        let [gate_up_dtype, down_dtype] = dtypes;
         let width = self.plan.shape(input).width;
         let scores = self.embed(weight(rng, DType::F32, VOCABULARY, 7));
-        let mut map = |dtype| LinearWeights { weight: weight(rng, dtype, width, width), bias: None };
-        let experts =
-            (0..7).map(|_| Expert { gate: map(dtypes[0]), up: map(dtypes[0]), down: map(dtypes[1]) }).collect();
+        let mut linear = |dtype| LinearWeights { weight: weight(rng, dtype, width, width), bias: None };
+        let experts = (0..7)
+            .map(|_| Expert { gate: linear(gate_up_dtype), up: linear(gate_up_dtype), down: linear(down_dtype) })
+            .collect();
         let moe =
             Moe { experts, top_k: 3, norm_topk_prob, scales: floats(rng, 7), activation: Activation::Silu }.into();
         self.add(width, |output| Op::Moe { input, scores, moe, residual: Some(input), output })
@@ -149,6 +162,7 @@ impl TestPlan {
         self.add(width, |output| Op::GatedDeltaNet { inputs: [query, key, value, decay, beta], delta_net, output })
     }
 
+    /// Ends the current stage at `output`, and returns the plan so far.
     pub fn end_stage(&mut self, output: Value) -> Plan {
         self.plan.stages.push(Stage { ops: std::mem::take(&mut self.ops), output });
         self.plan.clone()
@@ -168,24 +182,27 @@ pub fn tokens(rng: &mut TestRng, len: usize) -> Vec<u32> {
     (0..len).map(|_| rng.next_u32() % VOCABULARY as u32).collect()
 }
 
+/// Runs `tokens` from the position `start` with the block table `pages`, and returns the output of every row.
 pub fn step(runner: &mut PlanRunner, start: usize, tokens: &[u32], pages: &[u32]) -> Vec<f32> {
     let mut batch = Batch::default();
     batch.push_with_state(start, tokens, pages, tokens.len(), SeqState { windows: pages, ..SeqState::default() });
     runner.step(&batch).unwrap().to_vec()
 }
 
+/// Prefills `tokens` on a new runner, in pages that are out of order, and returns the output of every row.
 pub fn run(device: &dyn Device, plan: &Plan, tokens: &[u32]) -> Vec<f32> {
     step(&mut PlanRunner::on(device, plan, LIMITS).unwrap(), 0, tokens, &[7, 2, 9, 0, 1, 3, 4, 12, 11, 5, 6])
 }
 
+/// The sliding window of the second attention op in [`model`].
 pub const WINDOW: usize = 70;
 
 /// A small decoder in two stages, with every op that depends on other positions.
 pub fn model(rng: &mut TestRng, dtype: DType) -> Plan {
-    let mut sketch = TestPlan::default();
-    let x = sketch.embed(weight(rng, dtype, VOCABULARY, 256));
-    sketch.end_stage(x);
-    let input = sketch.add(256, |output| Op::RmsNorm {
+    let mut builder = TestPlan::default();
+    let x = builder.embed(weight(rng, dtype, VOCABULARY, 256));
+    builder.end_stage(x);
+    let input = builder.add(256, |output| Op::RmsNorm {
         input: x,
         scale: floats(rng, 256).into(),
         epsilon: 1e-5,
@@ -193,22 +210,25 @@ pub fn model(rng: &mut TestRng, dtype: DType) -> Plan {
         output,
     });
     let [query, key, value] =
-        [96, 32, 32].map(|rows| sketch.linear(input, linear_weights(rng, dtype, rows, 256), None));
+        [96, 32, 32].map(|rows| builder.linear(input, linear_weights(rng, dtype, rows, 256), None));
     let query =
-        sketch.add(96, |output| Op::Rope { input: query, head_size: 16, rope_config: rope_config(rng, 8), output });
-    let mixed = sketch.attention([query, key, value], 16);
-    sketch.window = Some(WINDOW);
-    sketch.is_q8 = true;
-    let mixed = sketch.attention([mixed, key, value], 16);
-    let mixed = sketch.delta_net(rng, mixed, 8);
-    let mixed = sketch.experts(rng, mixed, [if dtype.block_len() <= 32 { dtype } else { DType::Q4_0 }; 2], true);
+        builder.add(96, |output| Op::Rope { input: query, head_size: 16, rope_config: rope_config(rng, 8), output });
+    let hidden = builder.attention([query, key, value], 16);
+    builder.window = Some(WINDOW);
+    builder.is_q8 = true;
+    let hidden = builder.attention([hidden, key, value], 16);
+    let hidden = builder.delta_net(rng, hidden, 8);
+    // The experts are 96 wide, which is too narrow for super-blocks.
+    let expert_dtype = if dtype.block_len() <= 32 { dtype } else { DType::Q4_0 };
+    let hidden = builder.experts(rng, hidden, [expert_dtype; 2], true);
     let gate = linear_weights(rng, dtype, 96, 256);
     let up = linear_weights(rng, dtype, 96, 256);
-    let gated = sketch.add(96, |output| Op::GatedLinear { input, gate, up, activation: Activation::Silu, output });
-    let output = sketch.linear(mixed, linear_weights(rng, DType::Q8_0, 96, 96), Some(gated));
-    sketch.end_stage(output)
+    let gated = builder.add(96, |output| Op::GatedLinear { input, gate, up, activation: Activation::Silu, output });
+    let output = builder.linear(hidden, linear_weights(rng, DType::Q8_0, 96, 96), Some(gated));
+    builder.end_stage(output)
 }
 
+/// The bit patterns of floats, for exact comparisons.
 pub fn bits(values: &[f32]) -> Vec<u32> {
     values.iter().map(|value| value.to_bits()).collect()
 }
@@ -216,19 +236,24 @@ pub fn bits(values: &[f32]) -> Vec<u32> {
 /// Quantizes the activations for a quantized weight to 8 bits, in blocks of 32. With `bounded_pairs`, the scale also
 /// keeps the sum of each pair of codes within 128.
 pub fn round_to_bytes(weight: &Weight, input: &mut [f32], bounded_pairs: bool) {
-    for block in input.chunks_mut(32).filter(|_| !weight.dtype().is_float()) {
-        let pairs = block.chunks(2).filter(|_| bounded_pairs).map(|pair| pair[0] + pair[1]);
-        let largest = pairs.chain(block.iter().copied()).fold(1e-30, |largest, x| x.abs().max(largest));
+    if weight.dtype().is_float() {
+        return;
+    }
+    for block in input.chunks_mut(32) {
+        let mut largest = block.iter().fold(1e-30, |largest, x| x.abs().max(largest));
+        if bounded_pairs {
+            largest = block.chunks(2).fold(largest, |largest, pair| (pair[0] + pair[1]).abs().max(largest));
+        }
         for x in block {
             *x = (*x * (127.0 / largest)).round_ties_even() * (largest / 127.0);
         }
     }
 }
 
-/// Asserts that each value is within `share` times the largest expected magnitude of its expected value.
+/// Asserts that each value is close to the expected one. The tolerance is relative to the largest expected magnitude.
 #[track_caller]
-pub fn assert_close(share: f32, found: &[f32], expected: &[f32], what: &str) {
-    let tolerance = share * expected.iter().fold(0.0, |largest, x| x.abs().max(largest));
+pub fn assert_close(relative_tolerance: f32, found: &[f32], expected: &[f32], what: &str) {
+    let tolerance = relative_tolerance * expected.iter().fold(0.0, |largest, x| x.abs().max(largest));
     assert!(tolerance > 0.0 && tolerance.is_finite(), "{what}");
     assert_eq!(found.len(), expected.len(), "{what}");
     for (index, (found, expected)) in found.iter().zip(expected).enumerate() {

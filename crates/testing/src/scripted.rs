@@ -79,18 +79,18 @@ struct Tensor {
 /// The layer's weights are all zeros, so the last token's embedding alone encodes the position in the script.
 fn weights(script: &[usize], vocab_size: usize) -> Vec<Tensor> {
     let mut embedding = Vec::new();
-    let mut head = Vec::new();
+    let mut lm_head = Vec::new();
     for token in 0..vocab_size {
-        let place = script.iter().position(|&id| id == token).map_or(0, |index| index + 1);
+        let script_position = script.iter().position(|&id| id == token).map_or(0, |index| index + 1);
         for column in 0..WIDTH {
-            embedding.push(f32::from(place == column));
+            embedding.push(f32::from(script_position == column));
             // The nearer a piece is ahead in the script, the higher its logit.
-            head.push(if place > column { 8.0 - (place - column) as f32 / 4.0 } else { 0.0 });
+            lm_head.push(if script_position > column { 8.0 - (script_position - column) as f32 / 4.0 } else { 0.0 });
         }
     }
     let mut tensors = vec![
         Tensor { name: "model.embed_tokens".into(), shape: vec![vocab_size, WIDTH], values: embedding },
-        Tensor { name: "lm_head".into(), shape: vec![vocab_size, WIDTH], values: head },
+        Tensor { name: "lm_head".into(), shape: vec![vocab_size, WIDTH], values: lm_head },
     ];
     for (name, size) in [
         ("model.norm", WIDTH),

@@ -143,8 +143,11 @@ impl Lowering<'_> {
             ("splits", splits),
             ("threads", THREADS),
         ]);
-        let merge =
-            merge.set("encoder_rows", encoder_rows).reads("partials", "f32", partials).writes("y", "f32", output.buffer);
+        let merge = merge.set("encoder_rows", encoder_rows).reads("partials", "f32", partials).writes(
+            "y",
+            "f32",
+            output.buffer,
+        );
         self.push_without_weights(merge, move |step| {
             [width.div_ceil(THREADS), if step.is_few(Rows::All) { step.count(Rows::All) } else { 0 }, 1]
         });

@@ -225,8 +225,10 @@ impl<'a> Lowering<'a> {
         });
 
         // Only the GEMM needs the tokens grouped by expert.
-        let group =
-            self.kernel("moe_group").sizes(sizes).sizes([("count_index", count_index(rows)), ("list_len", capacity + 1)]);
+        let group = self
+            .kernel("moe_group")
+            .sizes(sizes)
+            .sizes([("count_index", count_index(rows)), ("list_len", capacity + 1)]);
         let group = group.reads("choices", "vec2<u32>", routing.choices).writes("lists", "u32", routing.lists);
         self.push_without_weights(group, move |step| [if step.is_few(rows) { 0 } else { experts }, 1, 1]);
 
@@ -382,7 +384,10 @@ impl<'a> Lowering<'a> {
             let count = tokens.count(step);
             let is_chosen = tokens.are_few(step) && (tokens_per_group == 1) == (count == 1 || tokens.routing.is_some());
             let across = if is_chosen { count.div_ceil(tokens_per_group) } else { 0 };
-            Launch { groups: [across, shard.rows.div_ceil(threads / lanes * rows_per_thread), 1], bytes: shard.bytes_for(count) }
+            Launch {
+                groups: [across, shard.rows.div_ceil(threads / lanes * rows_per_thread), 1],
+                bytes: shard.bytes_for(count),
+            }
         });
     }
 
@@ -426,9 +431,17 @@ impl<'a> Lowering<'a> {
     }
 
     /// Converts up to `capacity` input vectors for the GEMM, unless the current op has already done so.
-    fn prepare(&mut self, tokens: MatMulInput, columns: usize, input_format: InputFormat, capacity: usize) -> PreparedInput {
+    fn prepare(
+        &mut self,
+        tokens: MatMulInput,
+        columns: usize,
+        input_format: InputFormat,
+        capacity: usize,
+    ) -> PreparedInput {
         let original = tokens.input.buffer;
-        if let Some(&known) = self.prepared.iter().find(|known| known.original == original && known.format == input_format) {
+        if let Some(&known) =
+            self.prepared.iter().find(|known| known.original == original && known.format == input_format)
+        {
             return known;
         }
         let converted = self.temporary(capacity * 16 * input_format.units() * columns.div_ceil(BLOCK));

@@ -243,7 +243,7 @@ impl<'a> Lowering<'a> {
     fn pool(&mut self, kind: CacheKind, page_bytes: usize) -> Pool {
         let page_bytes = page_bytes.max(1).next_multiple_of(16);
         let shard_pages = (self.capabilities.binding_bytes / page_bytes).max(1);
-        let count = self.limits.count(kind).div_ceil(shard_pages).clamp(1, self.capabilities.most_shards);
+        let count = self.limits.count(kind).div_ceil(shard_pages).clamp(1, self.capabilities.max_shards);
         let pool = Pool {
             kind,
             page_bytes,

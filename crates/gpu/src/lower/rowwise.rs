@@ -41,8 +41,11 @@ impl Lowering<'_> {
         rows: impl Fn(&StepShape) -> usize + Send + 'static,
     ) {
         let groups_per_row = width.div_ceil(THREADS).min(MAX_GROUPS_PER_ROW);
-        let kernel =
-            kernel.writes("y", "f32", buffer).sizes([("width", width), ("threads", THREADS), ("groups_per_row", groups_per_row)]);
+        let kernel = kernel.writes("y", "f32", buffer).sizes([
+            ("width", width),
+            ("threads", THREADS),
+            ("groups_per_row", groups_per_row),
+        ]);
         self.push_without_weights(kernel, move |step| [groups_per_row, rows(step), 1]);
     }
 
