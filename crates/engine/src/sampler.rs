@@ -222,37 +222,44 @@ mod tests {
     use super::*;
 
     const PLAIN: SamplingParams = SamplingParams::PLAIN;
-    const PLACES: [usize; 4] = [2500, 0, 1023, 1024];
 
-    /// How often each of four tokens is drawn, whose probabilities are 0.4, 0.3, 0.2 and 0.1, among many unlikely ones.
-    fn assert_shares(settings: SamplingParams, expected: [f64; 4]) {
+    /// The ids of four likely tokens, among many unlikely ones.
+    const LIKELY_IDS: [usize; 4] = [2500, 0, 1023, 1024];
+
+    /// Samples from logits that give those tokens the probabilities 0.4, 0.3, 0.2 and 0.1. Asserts that they are drawn
+    /// in the proportions `expected`.
+    fn assert_frequencies(params: SamplingParams, expected: [f64; 4]) {
         let mut logits = vec![-25.0; 2501];
-        for (place, probability) in PLACES.into_iter().zip([0.4f32, 0.3, 0.2, 0.1]) {
-            logits[place] = probability.ln();
+        for (id, probability) in LIKELY_IDS.into_iter().zip([0.4f32, 0.3, 0.2, 0.1]) {
+            logits[id] = probability.ln();
         }
-        let mut sampler = Sampler::new(settings, Vec::new(), &[]);
+        let mut sampler = Sampler::new(params, Vec::new(), &[]);
         let mut counts = vec![0.0; logits.len()];
         for position in 0..2000 {
-            counts[sampler.sample(&logits, 0.4f32.ln(), position, None).unwrap() as usize] += 1.0;
+            let id = sampler.sample(&logits, 0.4f32.ln(), position, None).unwrap();
+            counts[id as usize] += 1.0;
         }
         let sum: f64 = expected.iter().sum();
-        for (place, expected) in PLACES.into_iter().zip(expected) {
-            let share = counts[place] / 2000.0;
+        for (id, expected) in LIKELY_IDS.into_iter().zip(expected) {
+            let frequency = counts[id] / 2000.0;
             let tolerance = if expected == 0.0 { 0.0 } else { 0.035 };
-            assert!((share - expected / sum).abs() <= tolerance, "{settings:?}: token {place} has share {share}");
+            assert!(
+                (frequency - expected / sum).abs() <= tolerance,
+                "{params:?}: token {id} has frequency {frequency}"
+            );
         }
     }
 
     #[test]
     fn draws_follow_the_truncated_distribution() {
-        assert_shares(PLAIN, [4.0, 3.0, 2.0, 1.0]);
-        assert_shares(SamplingParams { temperature: 0.5, ..PLAIN }, [16.0, 9.0, 4.0, 1.0]);
-        assert_shares(SamplingParams { top_k: 2, ..PLAIN }, [4.0, 3.0, 0.0, 0.0]);
-        assert_shares(SamplingParams { top_p: 0.75, ..PLAIN }, [4.0, 3.0, 2.0, 0.0]);
-        assert_shares(SamplingParams { min_p: 0.6, ..PLAIN }, [4.0, 3.0, 0.0, 0.0]);
+        assert_frequencies(PLAIN, [4.0, 3.0, 2.0, 1.0]);
+        assert_frequencies(SamplingParams { temperature: 0.5, ..PLAIN }, [16.0, 9.0, 4.0, 1.0]);
+        assert_frequencies(SamplingParams { top_k: 2, ..PLAIN }, [4.0, 3.0, 0.0, 0.0]);
+        assert_frequencies(SamplingParams { top_p: 0.75, ..PLAIN }, [4.0, 3.0, 2.0, 0.0]);
+        assert_frequencies(SamplingParams { min_p: 0.6, ..PLAIN }, [4.0, 3.0, 0.0, 0.0]);
         // Top-p sees the distribution after top-k, and before min-p.
-        assert_shares(SamplingParams { top_k: 3, top_p: 0.75, ..PLAIN }, [4.0, 3.0, 0.0, 0.0]);
-        assert_shares(SamplingParams { top_p: 0.5, min_p: 0.6, ..PLAIN }, [4.0, 3.0, 0.0, 0.0]);
+        assert_frequencies(SamplingParams { top_k: 3, top_p: 0.75, ..PLAIN }, [4.0, 3.0, 0.0, 0.0]);
+        assert_frequencies(SamplingParams { top_p: 0.5, min_p: 0.6, ..PLAIN }, [4.0, 3.0, 0.0, 0.0]);
     }
 
     #[test]
@@ -264,12 +271,12 @@ mod tests {
             SamplingParams { top_p: 0.0, ..PLAIN },
             SamplingParams { min_p: 1.0, ..PLAIN },
         ] {
-            assert_shares(settings, [1.0, 0.0, 0.0, 0.0]);
+            assert_frequencies(settings, [1.0, 0.0, 0.0, 0.0]);
         }
     }
 
     #[test]
-    fn the_penalty_covers_the_prompt_and_the_reply_and_both_signs() {
+    fn the_repeat_penalty_covers_the_prompt_and_the_reply_and_both_signs() {
         let mut sampler =
             Sampler::new(SamplingParams { temperature: 0.0, repeat_penalty: 2.0, ..PLAIN }, Vec::new(), &[0]);
         assert_eq!([0, 1, 2].map(|position| sampler.sample(&[3.0, 2.5, 2.0], 3.0, position, None).unwrap()), [1, 2, 0]);
@@ -283,7 +290,7 @@ mod tests {
             [0; 5].map(|position| sampler.sample(&[3.0, 2.5, 1.7], 3.0, position, None).unwrap())
         };
         assert_eq!(greedy(PLAIN, &[(2, 1.0), (0, -0.4)]), [2; 5]);
-        // Neither counts the prompt.
+        // The presence and frequency penalties do not count the prompt.
         assert_eq!(greedy(SamplingParams { presence_penalty: 1.0, ..PLAIN }, &[]), [0, 1, 0, 0, 0]);
         assert_eq!(greedy(SamplingParams { frequency_penalty: 1.0, ..PLAIN }, &[]), [0, 1, 0, 2, 1]);
         assert_eq!(greedy(SamplingParams { repeat_penalty: 2.0, repeat_window: 1, ..PLAIN }, &[]), [1, 0, 1, 0, 1]);

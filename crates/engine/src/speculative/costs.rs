@@ -24,7 +24,7 @@ const DECAY_TO_PRIOR: f64 = 0.002;
 const MIN_SPEEDUP: f64 = 1.05;
 
 /// A draft token that is less likely to be accepted would save less than the error in any measured cost.
-const MIN_CHANCE: f64 = 0.12;
+const MIN_ACCEPTANCE: f64 = 0.12;
 
 #[derive(Clone, Copy)]
 struct TimedStep {
@@ -98,12 +98,22 @@ impl CostModel {
 
     /// The draft length for each sequence of a step, with at most `free_rows` draft tokens in all.
     ///
-    /// `chances` has, for each sequence, the probability that its draft is accepted up to each token. Tokens are added
-    /// from the likeliest on, and the point with the most expected tokens for its cost wins.
-    pub fn best_lengths(&self, chances: &[Vec<f64>], free_rows: usize, drafting_takes_time: bool) -> Vec<usize> {
+    /// `acceptance_probs` has, for each sequence, the probability that its draft is accepted up to each token. Tokens
+    /// are added most probable first, and the point with the most expected tokens for its cost wins.
+    pub fn best_lengths(
+        &self,
+        acceptance_probs: &[Vec<f64>],
+        free_rows: usize,
+        drafting_takes_time: bool,
+    ) -> Vec<usize> {
         let mut candidates = Vec::new();
-        for (index, own) in chances.iter().enumerate() {
-            candidates.extend(own.iter().filter(|&&chance| chance >= MIN_CHANCE).map(|&chance| (chance, index)));
+        for (index, probabilities) in acceptance_probs.iter().enumerate() {
+            candidates.extend(
+                probabilities
+                    .iter()
+                    .filter(|&&probability| probability >= MIN_ACCEPTANCE)
+                    .map(|&probability| (probability, index)),
+            );
         }
         candidates.sort_by(|(a, _), (b, _)| b.total_cmp(a));
         let pass_cost = match (self.draft_seconds, self.one_row_seconds) {
@@ -112,16 +122,16 @@ impl CostModel {
             _ => PRIOR_DRAFT_COST,
         };
 
-        let mut lengths = vec![0; chances.len()];
-        let mut rows = chances.len();
+        let mut lengths = vec![0; acceptance_probs.len()];
+        let mut rows = acceptance_probs.len();
         let mut expected_tokens = rows as f64;
         let mut passes = 0;
         let mut best_rate = MIN_SPEEDUP * expected_tokens / self.step_cost(rows);
         let mut best_lengths = lengths.clone();
-        for (chance, index) in candidates.into_iter().take(free_rows) {
+        for (probability, index) in candidates.into_iter().take(free_rows) {
             lengths[index] += 1;
             rows += 1;
-            expected_tokens += chance;
+            expected_tokens += probability;
             passes = passes.max(lengths[index]);
             let rate = expected_tokens / (self.step_cost(rows) + passes as f64 * pass_cost);
             if rate > best_rate {
@@ -137,11 +147,12 @@ impl CostModel {
 mod tests {
     use super::*;
 
-    /// What is drafted at one chance after steps of all sizes on a machine with such times.
-    fn lengths(
+    /// The total draft length that the cost model picks, after it has timed steps of many sizes. `milliseconds` gives
+    /// the time of a step from its rows, and `acceptance` is the probability that a draft token is accepted.
+    fn total_draft_len(
         milliseconds: fn(usize) -> usize,
         draft_milliseconds: Option<u64>,
-        chance: f64,
+        acceptance: f64,
         sequences: usize,
     ) -> usize {
         let mut costs = CostModel::default();
@@ -151,18 +162,24 @@ mod tests {
                 costs.observe_draft_pass(Duration::from_millis(time));
             }
         }
-        let chances = vec![Vec::from_iter((1..=15).map(|len| chance.powi(len))); sequences];
-        costs.best_lengths(&chances, 32 - sequences, draft_milliseconds.is_some()).iter().sum()
+        let acceptance_probs = vec![Vec::from_iter((1..=15).map(|len| acceptance.powi(len))); sequences];
+        costs.best_lengths(&acceptance_probs, 32 - sequences, draft_milliseconds.is_some()).iter().sum()
     }
 
     #[test]
-    fn drafts_are_as_long_as_pays() {
-        let usual = |rows: usize| 25 * rows.max(4);
+    fn drafts_are_only_as_long_as_is_worthwhile() {
+        // Up to four rows take the time of one.
+        let typical = |rows: usize| 25 * rows.max(4);
+        assert_eq!(total_draft_len(typical, None, 0.7, 1), 3);
+        assert_eq!(total_draft_len(typical, None, 0.01, 1), 0);
+        assert_eq!(total_draft_len(typical, None, 0.9, 8), 0);
+        assert_eq!(total_draft_len(typical, Some(10), 0.8, 1), 3);
+        assert_eq!(total_draft_len(typical, Some(90), 0.8, 1), 0);
+
         let compute_bound = |rows| 100 * rows;
+        assert_eq!(total_draft_len(compute_bound, None, 0.9, 1), 0);
+
         let memory_bound = |_| 100;
-        assert_eq!([lengths(usual, None, 0.7, 1), lengths(usual, None, 0.01, 1)], [3, 0]);
-        assert_eq!([lengths(usual, None, 0.9, 8), lengths(compute_bound, None, 0.9, 1)], [0, 0]);
-        assert!(lengths(memory_bound, None, 0.9, 1) > 12);
-        assert_eq!([lengths(usual, Some(10), 0.8, 1), lengths(usual, Some(90), 0.8, 1)], [3, 0]);
+        assert!(total_draft_len(memory_bound, None, 0.9, 1) > 12);
     }
 }

@@ -161,40 +161,40 @@ impl Speculator {
     ) -> Vec<usize> {
         let count = scheduled.len();
         let free_rows = (limits.rows.min(limits.output_rows) - count).min(limits.speculative_rows);
-        let chances: Vec<_> =
-            scheduled.iter_mut().map(|seq| self.acceptance_chances(&sequences[seq.index], &mut seq.drafts)).collect();
+        let probabilities: Vec<_> =
+            scheduled.iter_mut().map(|seq| self.acceptance_probs(&sequences[seq.index], &mut seq.drafts)).collect();
         match self.fixed_length {
-            Some(len) => chances.iter().map(|own| own.len().min(len).min(free_rows / count)).collect(),
+            Some(len) => probabilities.iter().map(|own| own.len().min(len).min(free_rows / count)).collect(),
             None => {
                 let drafting_takes_time = !matches!(self.drafter, Drafter::Ngrams);
-                self.costs.best_lengths(&chances, free_rows, drafting_takes_time)
+                self.costs.best_lengths(&probabilities, free_rows, drafting_takes_time)
             }
         }
     }
 
     /// For each token of the longest possible draft, the probability that it and all before it are accepted.
     /// N-gram drafts cost nothing, so they are made here, into `drafts`, and cut to length later.
-    fn acceptance_chances(&mut self, sequence: &Sequence<Job>, drafts: &mut Vec<u32>) -> Vec<f64> {
+    fn acceptance_probs(&mut self, sequence: &Sequence<Job>, drafts: &mut Vec<u32>) -> Vec<f64> {
         let max_len = sequence.job.tokens_left().saturating_sub(1).min(MAX_DRAFT);
         if max_len == 0 {
             return Vec::new();
         }
         let state = self.states.entry(sequence.job.id).or_default();
-        let mut chances = match self.drafter {
+        let mut probabilities = match self.drafter {
             Drafter::Ngrams => {
-                let (tokens, chances) = state.ngrams.propose(&sequence.tokens, max_len).into_iter().unzip();
+                let (tokens, probabilities) = state.ngrams.propose(&sequence.tokens, max_len).into_iter().unzip();
                 *drafts = tokens;
-                chances
+                probabilities
             }
             Drafter::Head { .. } if state.hidden.is_empty() => Vec::new(),
             Drafter::Head { .. } | Drafter::Model(_) => vec![state.acceptance.estimate(ACCEPTANCE_PRIOR); max_len],
         };
         let mut so_far = 1.0;
-        for chance in &mut chances {
-            so_far *= *chance;
-            *chance = so_far;
+        for probability in &mut probabilities {
+            so_far *= *probability;
+            *probability = so_far;
         }
-        chances
+        probabilities
     }
 
     /// Drafts with the runner's head, one token for each sequence at a time.

@@ -40,7 +40,7 @@ fn bucket(match_len: usize) -> usize {
 }
 
 impl NgramIndex {
-    /// Up to `max_len` tokens, each with its chance of acceptance if those before it are accepted. `tokens` may only
+    /// Up to `max_len` tokens, each with its acceptance probability if those before it are accepted. `tokens` may only
     /// grow between calls.
     pub fn propose(&mut self, tokens: &[u32], max_len: usize) -> Vec<(u32, f64)> {
         let is_prompt = self.previous_bigram.is_empty();
@@ -49,12 +49,12 @@ impl NgramIndex {
             self.push_last(&tokens[..len], !is_prompt || len == tokens.len());
         }
         let Some(Match { next, len }) = self.best else { return Vec::new() };
-        let chances = (len..len + max_len).map(bucket).map(|bucket| {
+        let probabilities = (len..len + max_len).map(bucket).map(|bucket| {
             let (_, prior) = BUCKETS[bucket];
             self.acceptance[bucket].estimate(prior)
         });
         // A continuation that runs into the end of the sequence is a loop, so it is repeated.
-        tokens[next..].iter().copied().cycle().zip(chances).collect()
+        tokens[next..].iter().copied().cycle().zip(probabilities).collect()
     }
 
     /// Indexes the last of `tokens`. With `search`, it also scores the previous prediction and finds the next match.
@@ -90,8 +90,8 @@ impl NgramIndex {
 mod tests {
     use super::*;
 
-    fn propose(tokens: &[u32], most: usize) -> Vec<u32> {
-        NgramIndex::default().propose(tokens, most).into_iter().map(|(token, _)| token).collect()
+    fn propose(tokens: &[u32], max_len: usize) -> Vec<u32> {
+        NgramIndex::default().propose(tokens, max_len).into_iter().map(|(token, _)| token).collect()
     }
 
     #[test]
@@ -103,14 +103,14 @@ mod tests {
     }
 
     #[test]
-    fn chances_follow_what_came_true() {
-        let last_chance = |tokens: &[u32]| {
+    fn acceptance_estimates_follow_earlier_proposals() {
+        let last_probability = |tokens: &[u32]| {
             let mut ngrams = NgramIndex::default();
             (1..=tokens.len()).filter_map(|len| ngrams.propose(&tokens[..len], 1).pop()).last().unwrap().1
         };
         let copied = (0..100).chain(0..100);
         let varied = (0..100).flat_map(|n| [1000, 1001, n]).chain([1000, 1001]);
-        assert!(last_chance(&Vec::from_iter(copied)) > 0.99);
-        assert!(last_chance(&Vec::from_iter(varied)) < 0.05);
+        assert!(last_probability(&Vec::from_iter(copied)) > 0.99);
+        assert!(last_probability(&Vec::from_iter(varied)) < 0.05);
     }
 }

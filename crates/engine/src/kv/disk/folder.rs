@@ -1,4 +1,5 @@
-//! The cache folder, which several models and processes may share. It holds one file per page or slot, named by its key.
+//! The cache folder, which several models and processes may share. It holds one file per page or slot, named by its
+//! key.
 //!
 //! An entry is `TMKV`, the format's version (u32), the key (32 bytes), the XXH3-128 of the page, and the page. Numbers
 //! are little-endian. A file's modification time is when it was last used. Files with other names are left alone.
@@ -216,7 +217,8 @@ mod tests {
     fn a_held_lock_is_waited_for_once_and_again_only_after_it_was_free() {
         let scratch = tempfile::tempdir().unwrap();
         let (folder, _) = Folder::open(scratch.path(), 1000, 10).unwrap();
-        let [holder, lock_file] = [(); 2].map(|()| File::open(scratch.path().join(LOCK_FILE)).unwrap());
+        let holder = File::open(scratch.path().join(LOCK_FILE)).unwrap();
+        let lock_file = File::open(scratch.path().join(LOCK_FILE)).unwrap();
         holder.lock().unwrap();
         let failure = folder.write(&[1; 32], SystemTime::now(), b"page").unwrap_err();
         assert!(failure.to_string().contains("another process has held its tokenmill.lock"));

@@ -182,16 +182,16 @@ impl DiskCache {
         READ_BYTES_PER_STEP.div_ceil(self.sizes.page_entry().max(1))
     }
 
-    /// Fills the first of a sequence's `wanted` pages, if the disk has valid copies. Returns how many positions that
+    /// Fills a sequence's first pages in `page_range`, if the disk has valid copies. Returns how many positions that
     /// adds.
     pub(crate) fn restore(
         &mut self,
         tokens: &[u32],
         kv: &mut SeqKv,
-        wanted: Range<usize>,
+        page_range: Range<usize>,
         runner: &mut dyn Runner,
     ) -> Option<usize> {
-        let end_page = self.load(tokens, kv, wanted, runner);
+        let end_page = self.load(tokens, kv, page_range, runner);
         kv.disk_cursor.has_missed = end_page.is_none();
         Some(end_page? * PAGE_SIZE - kv.computed)
     }
@@ -244,9 +244,15 @@ impl DiskCache {
     }
 
     /// Returns the index of the page after those that it filled.
-    fn load(&mut self, tokens: &[u32], kv: &mut SeqKv, wanted: Range<usize>, runner: &mut dyn Runner) -> Option<usize> {
-        let first = wanted.start;
-        let last = if kv.state.slot.is_some() { self.last_page_with_state(tokens, kv, wanted)? } else { first };
+    fn load(
+        &mut self,
+        tokens: &[u32],
+        kv: &mut SeqKv,
+        page_range: Range<usize>,
+        runner: &mut dyn Runner,
+    ) -> Option<usize> {
+        let first = page_range.start;
+        let last = if kv.state.slot.is_some() { self.last_page_with_state(tokens, kv, page_range)? } else { first };
         let SeqKv { pages, state, scope, disk_cursor: cursor, .. } = kv;
         for (index, &page) in (first..).zip(&pages[first..=last]) {
             let key = self.page_key(cursor, scope, tokens, index);
@@ -264,10 +270,10 @@ impl DiskCache {
         Some(last + 1)
     }
 
-    /// The last of the `wanted` pages that has recurrent state saved after it, and no page missing before it.
-    fn last_page_with_state(&self, tokens: &[u32], kv: &mut SeqKv, wanted: Range<usize>) -> Option<usize> {
+    /// The last page in `page_range` that has recurrent state saved after it, and no page missing before it.
+    fn last_page_with_state(&self, tokens: &[u32], kv: &mut SeqKv, page_range: Range<usize>) -> Option<usize> {
         let mut last = None;
-        for index in wanted.take(MAX_RESTORED_PAGES) {
+        for index in page_range.take(MAX_RESTORED_PAGES) {
             let key = self.page_key(&mut kv.disk_cursor, &kv.scope, tokens, index);
             if self.folder.open_entry(&key, self.sizes.page_entry()).is_none() {
                 break;
