@@ -115,11 +115,13 @@ trait Executor: Send {
 mod tests {
     use std::path::{Path, PathBuf};
 
+    /// A fixture that is in the repository.
     pub fn fixture(name: &str) -> PathBuf {
         Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/coreml").join(name)
     }
 
-    pub fn outside(name: &str) -> PathBuf {
+    /// A fixture that is not in the repository.
+    pub fn external_fixture(name: &str) -> PathBuf {
         Path::new(&std::env::var_os("TOKENMILL_FIXTURES").expect("TOKENMILL_FIXTURES is not set")).join(name)
     }
 }

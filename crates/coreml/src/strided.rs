@@ -59,9 +59,9 @@ mod tests {
         let mut halves = [f16::ZERO; 8];
         tensor.write_strided::<f16>(bytemuck::cast_slice_mut(&mut halves), &view).unwrap();
         assert_eq!(halves.map(f32::from), [1.0, 2.0, 3.0, 0.0, 4.0, 5.0, 6.0, 0.0]);
-        let turned =
+        let transposed =
             Tensor::read_strided::<f16>(bytemuck::cast_slice(&halves), &View::strided(&[3, 2], &[1, 4])).unwrap();
-        assert_eq!(*turned.values::<f32>().unwrap(), [1.0, 4.0, 2.0, 5.0, 3.0, 6.0]);
+        assert_eq!(*transposed.values::<f32>().unwrap(), [1.0, 4.0, 2.0, 5.0, 3.0, 6.0]);
         assert!(Tensor::read_strided::<f16>(bytemuck::cast_slice(&halves[..6]), &view).is_err());
     }
 }

@@ -32,7 +32,7 @@ pub use files::{
         check_json_size, decode_text, json_fits, parse_object, read_json, read_member, read_optional_json, read_text,
         recognize, strip_utf8_bom,
     },
-    safe_paths::{is_plain_name, member, stays_inside},
+    safe_paths::{is_plain_name, safe_join, stays_inside},
 };
 pub use formats::{gguf::split_name, safetensors::shard_names};
 pub use metadata::{

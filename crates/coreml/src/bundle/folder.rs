@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use tokenmill_core::{Result, ensure};
-use tokenmill_models::{TextConfig, member};
+use tokenmill_models::{TextConfig, safe_join};
 
 use super::Meta;
 
@@ -65,7 +65,7 @@ impl Folder {
     /// Reads the vocabulary, chat template, stop tokens and sampling defaults.
     pub fn text(&self) -> Result<TextConfig> {
         let inner = self.meta.tokenizer_folder()?;
-        member(&self.path, &format!("{inner}tokenizer.json"))?;
+        safe_join(&self.path, &format!("{inner}tokenizer.json"))?;
         let mut text = TextConfig::from_folder(&self.path.join(&inner))?;
         if !inner.is_empty() {
             text.add_stops_of(&self.path)?;

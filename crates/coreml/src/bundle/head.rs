@@ -194,15 +194,15 @@ mod tests {
 
     #[test]
     fn the_vocabulary_is_limited() {
-        let most = 1 << 24;
-        let winners = ["argmax_idx", "argmax_val"];
-        assert_eq!(vocabulary(most, &["logits"], most), Ok(most));
-        assert_eq!(vocabulary(most, &winners, 4), Ok(most));
+        let limit = 1 << 24;
+        let argmax = ["argmax_idx", "argmax_val"];
+        assert_eq!(vocabulary(limit, &["logits"], limit), Ok(limit));
+        assert_eq!(vocabulary(limit, &argmax, 4), Ok(limit));
         for refused in [
-            vocabulary(most + 1, &["logits"], most + 1),
-            vocabulary(most + 1, &winners, 4),
+            vocabulary(limit + 1, &["logits"], limit + 1),
+            vocabulary(limit + 1, &argmax, 4),
             // A list of these slices would take 16 GiB.
-            vocabulary(i32::MAX as usize, &winners, i32::MAX as usize),
+            vocabulary(i32::MAX as usize, &argmax, i32::MAX as usize),
         ] {
             let message = refused.unwrap_err();
             assert!(message.contains("over the limit of 16777216"), "{message}");

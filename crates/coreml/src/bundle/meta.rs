@@ -234,7 +234,7 @@ mod tests {
     #[test]
     #[ignore = "needs TOKENMILL_FIXTURES"]
     fn every_version_names_its_parts() {
-        let folder = crate::tests::outside("coreml/meta");
+        let folder = crate::tests::external_fixture("coreml/meta");
         let parts = |file: &str| {
             let meta = Meta::read(&folder.join(file)).unwrap();
             let is_sibling =

@@ -13,7 +13,7 @@ mod wiring;
 use std::path::Path;
 
 use tokenmill_core::{MappedFile, Result, Runner, ensure, error};
-use tokenmill_models::member;
+use tokenmill_models::safe_join;
 
 use crate::{
     CoreMlPrefill, Target,
@@ -102,7 +102,7 @@ impl<'a> BundleParts<'a> {
         let mut bundle =
             Self { meta: &folder.meta, parts: Vec::new(), embeddings: None, chunks: Default::default(), head: None };
         let mut open = |name: &String| {
-            bundle.parts.push(Part::open(&member(&folder.path, name)?)?);
+            bundle.parts.push(Part::open(&safe_join(&folder.path, name)?)?);
             Ok(bundle.parts.len() - 1)
         };
         let embeddings = names.embeddings.as_ref().map(&mut open).transpose()?;

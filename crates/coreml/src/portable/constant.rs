@@ -176,7 +176,7 @@ fn stream(literal: &Literal) -> Result<Bytes> {
 /// Computes `scale × (data − offset)` blockwise. The shapes of `scale` and `offset` give the number of blocks along
 /// each axis.
 fn dequantize(data: &Tensor, scale: &Tensor, offset: Option<&Tensor>) -> Result<Tensor> {
-    let spread = |blocks: &Tensor| {
+    let broadcast = |blocks: &Tensor| {
         let pairs = || blocks.shape().iter().zip(data.shape());
         let fits = blocks.rank() == data.rank() && pairs().all(|(&count, len)| count > 0 && len % count == 0);
         ensure!(fits, Model, "{:?} cannot be cut into {:?} blocks", data.shape(), blocks.shape());
@@ -185,11 +185,11 @@ fn dequantize(data: &Tensor, scale: &Tensor, offset: Option<&Tensor>) -> Result<
     };
     let mut values = data.to_vec::<f32>()?;
     if let Some(offset) = offset {
-        for (value, offset) in values.iter_mut().zip(spread(offset)?) {
+        for (value, offset) in values.iter_mut().zip(broadcast(offset)?) {
             *value -= offset;
         }
     }
-    for (value, scale) in values.iter_mut().zip(spread(scale)?) {
+    for (value, scale) in values.iter_mut().zip(broadcast(scale)?) {
         *value *= scale;
     }
     Ok(Tensor::new(data.shape(), values))

@@ -7,7 +7,7 @@ use std::{
 };
 
 use tokenmill_core::{Bytes, Error, ErrorKind, MappedFile, Result, ensure, error};
-use tokenmill_models::{decode_text, member, parse_object, recognize, stays_inside};
+use tokenmill_models::{decode_text, parse_object, recognize, safe_join, stays_inside};
 use zip::ZipArchive;
 
 use super::{Function, Scalar, blob, proto, text};
@@ -97,7 +97,7 @@ impl<'a> Container<'a> {
         let damaged =
             |cause: &dyn std::fmt::Display| error!(Model, "{} cannot be unzipped ({cause}); {REMEDY}", path.display());
         let bytes = match &mut self.archive {
-            None => Bytes::map(&member(self.path, name)?)?,
+            None => Bytes::map(&safe_join(self.path, name)?)?,
             Some((archive, root)) => {
                 let mut entry = archive.by_name(&format!("{root}{name}")).map_err(|cause| damaged(&cause))?;
                 let mut bytes =
@@ -182,8 +182,8 @@ mod tests {
 
     use super::*;
 
-    /// The refusal of an archive with an empty program, and with what `add` puts in.
-    fn refusal(add: impl FnOnce(&mut ZipWriter<File>, SimpleFileOptions)) -> String {
+    /// Opens an archive with an empty program and whatever `add` writes. Returns the error, or an empty string.
+    fn open_error(add: impl FnOnce(&mut ZipWriter<File>, SimpleFileOptions)) -> String {
         let folder = tempfile::tempdir().unwrap();
         let options = SimpleFileOptions::default();
         let path = folder.path().join("part.zip");
@@ -197,12 +197,12 @@ mod tests {
 
     #[test]
     fn an_archive_stays_within_its_folder_and_its_size() {
-        assert_eq!(refusal(|archive, options| archive.start_file("notes", options).unwrap()), "");
-        assert!(
-            refusal(|archive, options| archive.start_file("../notes", options).unwrap()).contains("leaves the bundle")
-        );
-        assert!(refusal(|archive, options| archive.add_symlink("weights", "..", options).unwrap()).contains("a link"));
-        let bomb = refusal(|archive, options| {
+        assert_eq!(open_error(|archive, options| archive.start_file("notes", options).unwrap()), "");
+        let traversal = open_error(|archive, options| archive.start_file("../notes", options).unwrap());
+        assert!(traversal.contains("leaves the bundle"), "{traversal}");
+        let symlink = open_error(|archive, options| archive.add_symlink("weights", "..", options).unwrap());
+        assert!(symlink.contains("a link"), "{symlink}");
+        let bomb = open_error(|archive, options| {
             archive.start_file("zeros", options).unwrap();
             archive.write_all(&vec![0; 1 << 20]).unwrap();
         });

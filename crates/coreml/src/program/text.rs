@@ -268,16 +268,21 @@ mod tests {
 
     #[test]
     fn floats_are_read_as_c_writes_them() {
-        let read = ["0x1.8p-3", "-0x1p+0", "0x0p+0", "0x1.1p-20", "-inf", "2.5", "0x1.g", "x"].map(float);
-        assert_eq!(read[..6], [0.1875, -1.0, 0.0, 17.0 / (1 << 24) as f32, f32::NEG_INFINITY, 2.5].map(Some));
-        assert_eq!(read[6..], [None; 2]);
+        assert_eq!(float("0x1.8p-3"), Some(0.1875));
+        assert_eq!(float("-0x1p+0"), Some(-1.0));
+        assert_eq!(float("0x0p+0"), Some(0.0));
+        assert_eq!(float("0x1.1p-20"), Some(17.0 / (1 << 24) as f32));
+        assert_eq!(float("-inf"), Some(f32::NEG_INFINITY));
+        assert_eq!(float("2.5"), Some(2.5));
+        assert_eq!(float("0x1.g"), None);
+        assert_eq!(float("x"), None);
     }
 
-    /// Its files have no weights, so each blob stands in with as many bytes as its type takes.
+    /// These fixtures come without weights, so each blob is replaced by zeros of the right size.
     #[test]
     #[ignore = "needs TOKENMILL_FIXTURES"]
     fn text_from_the_compiler_is_read() {
-        let folder = crate::tests::outside("coreml/mil");
+        let folder = crate::tests::external_fixture("coreml/mil");
         let mut count = 0;
         for entry in folder.read_dir().unwrap() {
             let text = std::fs::read_to_string(entry.unwrap().path()).unwrap();

@@ -1,11 +1,12 @@
-//! The Core ML bundle of Qwen3-ASR: an encoder, an embedding, and a decoder in two parts or, in its first export, in one.
+//! The Core ML bundle of Qwen3-ASR: an encoder, an embedding, and a decoder in two parts or, in its first export, in
+//! one.
 
 mod runner;
 
 use std::path::Path;
 
 use tokenmill_core::{AudioShape, MappedFile, Result, Runner, ensure, error};
-use tokenmill_models::{Sizes, member, read_optional_json};
+use tokenmill_models::{Sizes, read_optional_json, safe_join};
 
 use crate::{
     Summary, Target,
@@ -67,7 +68,7 @@ impl SpeechBundle {
     /// Reads and checks every part. No weight is loaded.
     pub fn open(folder: &Path, target: Target) -> Result<Self> {
         let names = Self::parts(|name| folder.join(name).exists()).map_err(|error| error.in_file(folder))?;
-        let parts = names.iter().map(|name| Part::open(&member(folder, name)?)).collect::<Result<Vec<_>>>()?;
+        let parts = names.iter().map(|name| Part::open(&safe_join(folder, name)?)).collect::<Result<Vec<_>>>()?;
         for (index, part) in parts.iter().enumerate() {
             let known: &[&str] = match index {
                 0 => &["mel", "mel_length"],

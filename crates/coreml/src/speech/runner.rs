@@ -248,17 +248,17 @@ mod tests {
         let target = Target::Portable(CpuDevice::new(None, None).unwrap());
         let mut runner = SpeechRunner::new(SpeechBundle::open(&fixture("qwen3_asr"), target).unwrap(), 100).unwrap();
         assert!(runner.skips_unused);
-        let [narrow, whole] = [true, false].map(|skips_unused| {
+        let mut decode = |skips_unused| {
             runner.skips_unused = skips_unused;
             runner.renew();
             let rows = |len: usize| Vec::from_iter((0..len * 64).map(|at| (at as f32 * 0.37 + len as f32).sin()));
             [(0, 16), (16, 5), (21, 1), (22, 15)].map(|(start, len)| runner.decode(start, rows(len)).unwrap())
-        });
-        assert_eq!(narrow, whole);
+        };
+        assert_eq!(decode(true), decode(false));
     }
 
     #[test]
-    fn slots_that_no_memory_holds_are_an_error() {
+    fn an_input_that_is_too_large_to_allocate_is_an_error() {
         let target = Target::Portable(CpuDevice::new(None, None).unwrap());
         let mut runner = SpeechRunner::new(SpeechBundle::open(&fixture("qwen3_asr"), target).unwrap(), 100).unwrap();
         runner.skips_unused = false;

@@ -173,7 +173,7 @@ mod tests {
     use crate::checkpoint::config::Format;
 
     #[test]
-    fn only_the_whole_header_of_a_release_brings_its_settings() {
+    fn a_release_is_recognized_only_if_every_field_matches() {
         let llama_3_2 = json!({
             "num_hidden_layers": 16, "hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32,
             "num_key_value_heads": 8, "max_position_embeddings": 131_072, "rope_theta": 500_000,

@@ -1,7 +1,7 @@
 //! Keeps a model's files from leading outside its folder, by path traversal or by a symlink.
 //!
-//! A model that was cloned or unpacked brings its own names and links. A *member* is a file that is reached through a
-//! model's folder or index, and that the user did not name.
+//! A model that was cloned or unpacked brings its own names and links. These checks apply to files that are reached
+//! through a model's folder or index, and not to those that the user named.
 
 use std::path::{Component, Path, PathBuf};
 
@@ -26,7 +26,7 @@ pub fn is_plain_name(name: &str) -> bool {
 }
 
 /// Joins a folder and a name that [stays inside](stays_inside), and refuses symlinks that lead out. It need not exist.
-pub fn member(folder: &Path, name: &str) -> Result<PathBuf> {
+pub fn safe_join(folder: &Path, name: &str) -> Result<PathBuf> {
     let path = folder.join(name);
     if let Some(Ok(parent)) = path.parent().map(Path::canonicalize)
         && let Ok(root) = folder.canonicalize()
@@ -39,13 +39,13 @@ pub fn member(folder: &Path, name: &str) -> Result<PathBuf> {
     Ok(path)
 }
 
-/// Memory-maps a member.
-pub(crate) fn map_member(path: &Path) -> Result<Bytes> {
+/// Memory-maps a model's file, unless [`check_link`] refuses it.
+pub(crate) fn safe_map(path: &Path) -> Result<Bytes> {
     check_link(path)?;
     Bytes::map(path)
 }
 
-/// Refuses a member that is an unsafe symlink, or something that could block or never end, such as a pipe.
+/// Refuses a file that is an unsafe symlink, or something that could block or never end, such as a pipe.
 pub(crate) fn check_file(path: &Path) -> Result<()> {
     check_link(path)?;
     let metadata = path.metadata().map_err(|cause| Error::io("read", path, &cause))?;

@@ -17,7 +17,7 @@ use crate::{
     },
     files::{
         read::{read_json, recognize},
-        safe_paths::{is_plain_name, map_member, member},
+        safe_paths::{is_plain_name, safe_join, safe_map},
     },
     metadata::sidecars::refuse_adapter,
 };
@@ -51,7 +51,7 @@ fn weight_files(folder: &Path) -> Result<Vec<PathBuf>> {
         return Ok(vec![single]);
     }
     if index.exists() {
-        let shards: Vec<_> = shard_names(&index)?.iter().map(|name| member(folder, name)).collect::<Result<_>>()?;
+        let shards: Vec<_> = shard_names(&index)?.iter().map(|name| safe_join(folder, name)).collect::<Result<_>>()?;
         return match shards.iter().find(|shard| !shard.exists()) {
             Some(shard) => Err(error!(Io, "shard {} is missing; download it too", shard.display())),
             None => Ok(shards),
@@ -88,7 +88,7 @@ pub(crate) fn checkpoint(folder: &Path, weights: Option<&Path>) -> Result<Checkp
     let mut tensors = Tensors::new();
     for path in chosen_weights(folder, weights)? {
         let is_named = weights.is_some_and(|named| named.file_name() == path.file_name());
-        let file = if is_named { Bytes::map(&path) } else { map_member(&path) }?;
+        let file = if is_named { Bytes::map(&path) } else { safe_map(&path) }?;
         merge_shard(&mut tensors, read_safetensors(&path, file)?, &path)?;
     }
     let mut checkpoint = Checkpoint::new(config, Format::HuggingFace, tensors);

@@ -58,7 +58,7 @@ impl RopeParameters<'_> {
         let shared = format!("rope_parameters.{key}");
         let full = format!("rope_parameters.full_attention.{key}");
         let sliding = format!("rope_parameters.sliding_attention.{key}");
-        let places = match (self.is_local, key) {
+        let paths = match (self.is_local, key) {
             (true, "rope_theta") => vec![sliding, "rope_local_base_freq".into()],
             (true, _) => vec![sliding],
             (false, "original_max_position_embeddings") => vec![key.into(), shared, full],
@@ -66,8 +66,8 @@ impl RopeParameters<'_> {
             (false, _) => vec![shared, full],
         };
         let gguf = if self.is_local { format!("rope.{gguf}_swa") } else { format!("rope.{gguf}") };
-        let places: Vec<_> = places.into_iter().map(|place| name(place, &gguf)).collect();
-        self.config.first_present(&places).clone()
+        let paths: Vec<_> = paths.into_iter().map(|path| name(path, &gguf)).collect();
+        self.config.first_present(&paths).clone()
     }
 
     fn has(&self, key: &str, gguf: &str) -> bool {

@@ -9,7 +9,7 @@ use crate::{
     checkpoint::config::{Config, Format, name},
     files::{
         read::{check_json_size, read_json, read_member, read_optional_json},
-        safe_paths::{member, stays_inside},
+        safe_paths::{safe_join, stays_inside},
     },
 };
 
@@ -88,7 +88,7 @@ impl Pooling {
                                 error!(Model, "the path {path:?} leaves the model's folder; download it again");
                             return Err(problem.in_file(&list));
                         }
-                        settings = member(folder, &format!("./{path}/config.json"))?;
+                        settings = safe_join(folder, &format!("./{path}/config.json"))?;
                     }
                     other => {
                         let problem = error!(Model, "the module `{other}` is not supported; use a model without one");

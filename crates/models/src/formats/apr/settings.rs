@@ -50,14 +50,14 @@ fn is_importer_default(key: &str, value: &Value) -> bool {
 }
 
 /// The places where a `config.json` may have a setting, in order of precedence.
-fn places_of(key: &str) -> Vec<Name> {
-    let places = match key {
+fn config_paths(key: &str) -> Vec<Name> {
+    let paths = match key {
         "rope_theta" => vec!["rope_parameters.rope_theta", "rope_parameters.full_attention.rope_theta", key],
         "num_experts" => vec![key, "num_local_experts"],
         "num_experts_per_tok" => vec![key, "top_k_experts"],
         _ => vec![key],
     };
-    places.into_iter().map(|place| name(place, "")).collect()
+    paths.into_iter().map(|path| name(path, "")).collect()
 }
 
 impl Apr {
@@ -79,8 +79,8 @@ impl Apr {
             config.architecture
         );
         for (key, own) in self.header().filter(|(key, _)| !self.has_guessed_header() || SHAPES.contains(key)) {
-            let places = places_of(key);
-            match config.get(config.first_present(&places)) {
+            let paths = config_paths(key);
+            match config.get(config.first_present(&paths)) {
                 Some(given) => ensure!(
                     given == own || (given.is_number() && as_f32(given) == as_f32(own)),
                     Model,

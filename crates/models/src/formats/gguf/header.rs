@@ -268,7 +268,8 @@ mod tests {
     /// A header with `count` bytes in arrays of up to 4,096.
     fn with_items(count: usize) -> Header {
         let array = |(number, items): (usize, &[u8])| {
-            let (key, len) = (format!("{number:04}"), (items.len() as u64).to_le_bytes());
+            let key = format!("{number:04}");
+            let len = (items.len() as u64).to_le_bytes();
             [&4u64.to_le_bytes()[..], key.as_bytes(), &ARRAY.to_le_bytes(), &[0; 4], &len, items].concat()
         };
         let arrays = Vec::from_iter(vec![7; count].chunks(4096).enumerate().map(array));
