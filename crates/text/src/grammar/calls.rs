@@ -6,7 +6,7 @@ use serde_json::Value;
 use tokenmill_core::Result;
 
 use super::{
-    lark::{LarkWriter, fixed, quoted},
+    lark::{LarkWriter, fixed_text, quoted},
     members::{Member, Members, Punctuation},
     schemas::Schemas,
     value::Notation,
@@ -22,17 +22,17 @@ use crate::{
 const ID_CHARACTER: &str = "/[A-Za-z0-9]/ ";
 
 /// The rules for the calls of one reply.
-pub(super) struct Calls<'a> {
+pub(super) struct ToolCallRules<'a> {
     pub call_format: &'a ToolCallFormat,
     /// Each tool's name, and the rule for its arguments.
     tools: Vec<(&'a str, String)>,
-    /// What comes between a name and its arguments.
-    lead: String,
+    /// The rule for the text between a name and its arguments.
+    name_separator: String,
     /// The rule for any tool's name and then its arguments.
     name_first: String,
     /// The rule for any tool's arguments and then its name. It matches nothing if the syntax has no such order.
     arguments_first: String,
-    /// The rule for all that follows the first call.
+    /// The rule for everything after the first call.
     rest: String,
 }
 
@@ -48,11 +48,11 @@ impl Trigger {
     }
 }
 
-/// A marker as part of a rule. A gap may be omitted but not widened, or a model that favours white space would fill
-/// each one.
-fn flexible(marker: &Marker) -> String {
+/// A rule body for a marker. Its white space may be omitted but not extended, because a model that favours white space
+/// would pad every gap.
+fn marker_body(marker: &Marker) -> String {
     let piece = |piece: &MarkerPart| match piece {
-        MarkerPart::Text(text) => fixed(text),
+        MarkerPart::Text(text) => fixed_text(text),
         MarkerPart::Gap(written) => optional(written),
         MarkerPart::Id => ID_CHARACTER.repeat(CALL_ID.len()),
     };
@@ -60,10 +60,10 @@ fn flexible(marker: &Marker) -> String {
 }
 
 fn optional(text: &str) -> String {
-    if text.is_empty() { String::new() } else { format!("({})? ", fixed(text)) }
+    if text.is_empty() { String::new() } else { format!("({})? ", fixed_text(text)) }
 }
 
-impl<'a> Calls<'a> {
+impl<'a> ToolCallRules<'a> {
     pub fn write(writer: &mut LarkWriter, schemas: &mut Schemas, call_format: &'a ToolCallFormat) -> Result<Self> {
         let syntax = &call_format.syntax;
         let mut tools = Vec::new();
@@ -80,45 +80,46 @@ impl<'a> Calls<'a> {
                     let members = keyed_members(writer, keyed, tool, |writer, schema| {
                         value(writer, schema, Notation::Arguments)
                     })?;
-                    let rule = writer.count_parts(members.listed.len()).and_then(|()| members.in_any_order(writer));
-                    rule.map_err(|cause| refusal(&label, &cause))?
+                    writer.count_parts(members.declared.len()).map_err(|cause| refusal(&label, &cause))?;
+                    members.in_any_order(writer).map_err(|cause| refusal(&label, &cause))?
                 }
             };
             tools.push((tool.name(), arguments));
         }
-        let lead = match &syntax.arguments {
-            Arguments::Json(lead) => writer.rule(&(flexible(&Marker::new(lead)) + "\"\"")),
+        let name_separator = match &syntax.arguments {
+            Arguments::Json(name_separator) => writer.rule(&(marker_body(&Marker::new(name_separator)) + "\"\"")),
             _ => String::new(),
         };
-        let named = tools.iter().map(|(name, arguments)| format!("{}{lead} {arguments}", fixed(name)));
+        let named = tools.iter().map(|(name, arguments)| format!("{}{name_separator} {arguments}", fixed_text(name)));
         let name_first = writer.rule(&Vec::from_iter(named).join(" | "));
         let mut arguments_first = String::from("NEVER");
         if let Some(reversed) = syntax.reversed() {
-            let lead = writer.rule(&flexible(&Marker::new(&reversed.name_lead)));
-            let named =
-                tools.iter().map(|(name, arguments)| format!("{arguments} {lead} {}", fixed(&format!("{name}\""))));
+            let name_separator = writer.rule(&marker_body(&Marker::new(&reversed.name_lead)));
+            let named = tools
+                .iter()
+                .map(|(name, arguments)| format!("{arguments} {name_separator} {}", fixed_text(&format!("{name}\""))));
             arguments_first = writer.rule(&Vec::from_iter(named).join(" | "));
         }
-        let rest = rest(writer, call_format, &name_first, &arguments_first);
-        Ok(Self { call_format, tools, lead, name_first, arguments_first, rest })
+        let rest = write_further_calls(writer, call_format, &name_first, &arguments_first);
+        Ok(Self { call_format, tools, name_separator, name_first, arguments_first, rest })
     }
 
-    /// The calls from their first character.
-    pub fn whole(&self) -> String {
+    /// A rule body for one or more calls, from the opening marker on.
+    pub fn body_from_start(&self) -> String {
         let syntax = &self.call_format.syntax;
-        let mut first = format!("{}{}", flexible(&syntax.open_marker(&syntax.open)), self.name_first);
+        let mut first = format!("{}{}", marker_body(&syntax.open_marker(&syntax.open)), self.name_first);
         if let Some(reversed) = syntax.reversed() {
-            first += &format!(" | {}{}", flexible(&syntax.open_marker(&reversed.open)), self.arguments_first);
+            first += &format!(" | {}{}", marker_body(&syntax.open_marker(&reversed.open)), self.arguments_first);
         }
         format!("({first}) {}", self.rest)
     }
 
-    /// The calls from the end of a trigger.
-    pub fn after(&self, trigger: &Trigger) -> String {
+    /// A rule body for one or more calls, of which the text that matches `trigger` has already been generated.
+    pub fn body_after_trigger(&self, trigger: &Trigger) -> String {
         let first = match &trigger.next {
-            AfterTrigger::Name(begun) if begun.is_empty() => self.name_first.clone(),
-            AfterTrigger::Name(begun) => self.any_tool(|name, arguments| {
-                Some(format!("{}{} {arguments}", fixed(name.strip_prefix(begun)?), self.lead))
+            AfterTrigger::Name(name_prefix) if name_prefix.is_empty() => self.name_first.clone(),
+            AfterTrigger::Name(name_prefix) => self.any_tool(|name, arguments| {
+                Some(format!("{}{} {arguments}", fixed_text(name.strip_prefix(name_prefix)?), self.name_separator))
             }),
             AfterTrigger::Arguments(called) => {
                 self.any_tool(|name, arguments| (name == called).then(|| arguments.into()))
@@ -130,15 +131,21 @@ impl<'a> Calls<'a> {
         format!("{gap}({first}) {}", self.rest)
     }
 
+    /// Joins the alternatives that `body` returns for each tool's name and the rule for its arguments.
     fn any_tool(&self, body: impl Fn(&str, &str) -> Option<String>) -> String {
         Vec::from_iter(self.tools.iter().filter_map(|(name, arguments)| body(name, arguments))).join(" | ")
     }
 }
 
 /// A rule for any further calls, and the marker that closes the last.
-fn rest(writer: &mut LarkWriter, call_format: &ToolCallFormat, name_first: &str, arguments_first: &str) -> String {
+fn write_further_calls(
+    writer: &mut LarkWriter,
+    call_format: &ToolCallFormat,
+    name_first: &str,
+    arguments_first: &str,
+) -> String {
     let syntax = &call_format.syntax;
-    let marker = |text: &str| flexible(&Marker::new(text));
+    let marker = |text: &str| marker_body(&Marker::new(text));
     let close = marker(&syntax.close);
     let Some(separator) = syntax.separator.as_ref().filter(|_| !call_format.single) else {
         return writer.rule(&(close + "\"\""));
@@ -149,11 +156,13 @@ fn rest(writer: &mut LarkWriter, call_format: &ToolCallFormat, name_first: &str,
     }
     // A line break after a call does not commit the model to another.
     let after_close = separator.strip_prefix(&syntax.close).unwrap_or_default();
-    let space = optional(&after_close[..after_close.len() - after_close.trim_start().len()]);
+    let space_len = after_close.len() - after_close.trim_start().len();
+    let space = optional(&after_close[..space_len]);
     writer.rule(&format!("({more})* {close} {space}"))
 }
 
-/// The arguments of a syntax that has a tag for each. `json` writes the rule for one that is not a bare string.
+/// The members for a syntax that wraps each argument in tags. `json` writes the rule for an argument that is not a bare
+/// string.
 fn keyed_members(
     writer: &mut LarkWriter,
     keyed: &Keyed,
@@ -163,31 +172,43 @@ fn keyed_members(
     let parameters = tool.parameters();
     let required: HashSet<&str> =
         parameters["required"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
-    let [first, next, last, empty] =
-        [&keyed.first, &keyed.next, &keyed.last, &keyed.empty].map(|marker| writer.marker(marker));
-    let mut members = Members { punctuation: Punctuation { first, next, last, empty }, ..Members::default() };
+    let punctuation = Punctuation {
+        first: writer.marker(&keyed.first),
+        next: writer.marker(&keyed.next),
+        last: writer.marker(&keyed.last),
+        empty: writer.marker(&keyed.empty),
+    };
+    let mut members = Members { punctuation, ..Members::default() };
     for (key, schema) in parameters["properties"].as_object().into_iter().flatten() {
-        let forms = ArgumentKinds::of(schema).unwrap_or_default();
-        let literals = keyed.literals(&forms);
+        let kinds = ArgumentKinds::of(schema).unwrap_or_default();
+        let literals = keyed.literals(&kinds);
         let mut values = Vec::new();
-        if forms.is_text() {
+        if kinds.is_text() {
             let Delimiters { start, end } = &keyed.text;
-            let mut exact = Vec::from_iter(forms.choices.iter().map(|choice| format!("{choice}{end}")));
+            let mut exact = Vec::from_iter(kinds.choices.iter().map(|choice| format!("{choice}{end}")));
             for literal in &literals {
                 match literal.written.strip_prefix(start) {
                     Some(rest) => exact.push(rest.to_owned()),
-                    None => values.push(fixed(&literal.written)),
+                    None => values.push(fixed_text(&literal.written)),
                 }
             }
-            values.push(fixed(start) + &writer.bare_text(&forms.texts, exact.into_iter(), end));
+            values.push(fixed_text(start) + &writer.bare_text(&kinds.texts, exact.into_iter(), end));
         } else {
             let Delimiters { start, end } = &keyed.json;
-            values.push(format!("{}{} {}", fixed(start), json(writer, schema)?, fixed(end)));
-            let not_json = literals.iter().filter(|literal| literal.written != format!("{start}{}{end}", literal.json));
-            values.extend(not_json.map(|literal| fixed(&literal.written)));
+            values.push(format!("{}{} {}", fixed_text(start), json(writer, schema)?, fixed_text(end)));
+            // The template may spell some values differently from JSON, such as `None` or `True`.
+            for literal in &literals {
+                if literal.written != format!("{start}{}{end}", literal.json) {
+                    values.push(fixed_text(&literal.written));
+                }
+            }
         }
         let value = writer.rule(&values.join(" | "));
-        members.listed.push(Member { key: vec![fixed(key)], value, is_required: required.contains(key.as_str()) });
+        members.declared.push(Member {
+            key: vec![fixed_text(key)],
+            value,
+            is_required: required.contains(key.as_str()),
+        });
     }
     Ok(members)
 }

@@ -14,42 +14,45 @@ use crate::cancellation::{cancellable, check_cancelled, current_flag};
 /// Little of it is ever touched, but all of it counts towards a limit on the process's data, such as `ulimit -d`.
 const STACK_BYTES: usize = 256 << 20;
 
-/// Schemas with more JSON values than this are large. They have a queue of their own, so that others never wait for them.
+/// Schemas with more JSON values than this count as large. They have their own queue, so that small ones never wait for
+/// them.
 const LARGE_VALUES: usize = 4096;
 
-static SMALL: Slots = Slots::new(2);
-static LARGE: Slots = Slots::new(1);
+static SMALL_SCHEMAS: Semaphore = Semaphore::new(2);
+static LARGE_SCHEMAS: Semaphore = Semaphore::new(1);
 
 /// A counting semaphore.
-struct Slots {
+struct Semaphore {
     free: Mutex<usize>,
     released: Condvar,
 }
 
-struct Slot(&'static Slots);
+struct Permit(&'static Semaphore);
 
-impl Slots {
+impl Semaphore {
     const fn new(count: usize) -> Self {
         Self { free: Mutex::new(count), released: Condvar::new() }
     }
 
-    fn take(&'static self) -> Slot {
+    fn acquire(&'static self) -> Permit {
         let free = self.free.lock().unwrap_or_else(PoisonError::into_inner);
-        *self.released.wait_while(free, |free| *free == 0).unwrap_or_else(PoisonError::into_inner) -= 1;
-        Slot(self)
+        let mut free = self.released.wait_while(free, |free| *free == 0).unwrap_or_else(PoisonError::into_inner);
+        *free -= 1;
+        Permit(self)
     }
 }
 
-impl Drop for Slot {
+impl Drop for Permit {
     fn drop(&mut self) {
         *self.0.free.lock().unwrap_or_else(PoisonError::into_inner) += 1;
         self.0.released.notify_one();
     }
 }
 
-/// Waits for a slot, and runs `compile` for schemas of so many JSON values. It is cancelled along with the caller's work.
+/// Waits for a permit, and runs `compile` on a new thread. `values` is the number of JSON values in the schemas.
+/// Cancelling the caller's work also cancels the compilation.
 pub(super) fn run<T: Send>(values: usize, compile: impl FnOnce() -> Result<T> + Send) -> Result<T> {
-    let _slot = if values > LARGE_VALUES { LARGE.take() } else { SMALL.take() };
+    let _permit = if values > LARGE_VALUES { LARGE_SCHEMAS.acquire() } else { SMALL_SCHEMAS.acquire() };
     check_cancelled()?;
     let is_cancelled = current_flag();
     let compile = || cancellable(is_cancelled, compile);

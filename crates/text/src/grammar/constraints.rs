@@ -4,8 +4,8 @@ use serde_json::Value;
 use tokenmill_core::{Field, Result};
 
 use super::{
-    calls::Calls,
-    lark::{LarkWriter, fixed, quoted},
+    calls::ToolCallRules,
+    lark::{LarkWriter, fixed_text, quoted},
     schemas::Schemas,
     value::Notation,
 };
@@ -16,11 +16,11 @@ use crate::{
 };
 
 /// The white space that may come before reasoning, a JSON answer or a call that is the whole answer.
-const GAP: &str = r"/[ \n]{1,2}/?";
+const LEADING_SPACE: &str = r"/[ \n]{1,2}/?";
 
 /// The constraints on one reply.
 pub struct ReplyConstraints<'a> {
-    /// Where the prompt leaves the reply.
+    /// The state in which the reply starts, such as inside a reasoning block that the prompt has opened.
     pub reply_start: ReplyStart,
     /// Whether the reply may open a reasoning block of its own.
     pub may_think: bool,
@@ -44,7 +44,7 @@ impl ReplyConstraints<'_> {
             value = Some(rule.map_err(|error| error.about(Field::Schema))?);
         }
         let call_format = self.call_format.filter(|call_format| !call_format.tools.is_empty());
-        let calls = call_format.map(|call_format| Calls::write(&mut writer, schemas, call_format));
+        let calls = call_format.map(|call_format| ToolCallRules::write(&mut writer, schemas, call_format));
         let calls = calls.transpose().map_err(|error| error.about(Field::Tools))?;
         let is_forced = self.call_format.is_some_and(|call_format| call_format.forced);
         let start = if value.is_none() && !is_forced {
@@ -57,7 +57,7 @@ impl ReplyConstraints<'_> {
 
     /// The rule for any text, until a call begins. Outside a call the reply may end anywhere, even inside its
     /// reasoning.
-    fn free_reply(&self, writer: &mut LarkWriter, calls: Option<&Calls>) -> String {
+    fn free_reply(&self, writer: &mut LarkWriter, calls: Option<&ToolCallRules>) -> String {
         let reasoning_start = format!(r"/\s*/ {}", quoted(self.tags.start));
         let answer = self.free_answer(writer, calls, "NEVER");
         match self.reply_start {
@@ -71,48 +71,58 @@ impl ReplyConstraints<'_> {
         }
     }
 
-    /// Text that does not match the terminal `except`, and then perhaps calls.
-    fn free_answer(&self, writer: &mut LarkWriter, calls: Option<&Calls>, except: &str) -> String {
+    /// The rule for text that does not match the terminal `except`, optionally followed by calls.
+    fn free_answer(&self, writer: &mut LarkWriter, calls: Option<&ToolCallRules>, except: &str) -> String {
         let mut text = format!("/(?s:.+)/ & ~{except}");
         let tag = self.call_format.and_then(|call_format| call_format.syntax.tag());
         if let (None, Some(tag)) = (calls, tag) {
-            // No tool may be called. A call would start a line with the tag, which a sentence may still mention.
+            // No tool may be called, so the tag is forbidden at the start of a line. A sentence may still mention it.
             text += &format!(r#" & ~((/\s*/ | ANY "\n") {} ANY)"#, quoted(tag));
         }
         let mut answers = vec![writer.terminal(&text) + "?"];
         if let Some(calls) = calls {
             let before = if calls.call_format.follows_text { "ANY" } else { r"/\s*/" };
             for trigger in calls.call_format.answer_triggers() {
-                let lead = writer.lazy(&format!("{before} {} & ~{except}", trigger.pattern()));
-                answers.push(format!("{lead} {}", calls.after(&trigger)));
+                let prefix = writer.lazy(&format!("{before} {} & ~{except}", trigger.pattern()));
+                answers.push(format!("{prefix} {}", calls.body_after_trigger(&trigger)));
             }
         }
         writer.rule(&answers.join(" | "))
     }
 
     /// The rule for optional reasoning, followed only by the rule `value` or by calls.
-    fn constrained_reply(&self, writer: &mut LarkWriter, value: Option<String>, calls: Option<&Calls>) -> String {
-        let answers = Vec::from_iter(value.into_iter().chain(calls.map(Calls::whole)));
-        let answer = writer.rule(&format!("{GAP} ({})", answers.join(" | ")));
+    fn constrained_reply(
+        &self,
+        writer: &mut LarkWriter,
+        value: Option<String>,
+        calls: Option<&ToolCallRules>,
+    ) -> String {
+        let answers = Vec::from_iter(value.into_iter().chain(calls.map(ToolCallRules::body_from_start)));
+        let answer = writer.rule(&format!("{LEADING_SPACE} ({})", answers.join(" | ")));
         match self.reply_start {
             ReplyStart::Reasoning => self.reasoning(writer, "", &answer, calls),
             // The lexer never backtracks, so the tag must be split into lexemes as finely as anything that could come
             // in its place.
             ReplyStart::AssistantTurn if self.may_think => {
-                format!("{GAP} {}{} | {answer}", fixed(self.tags.start), self.reasoning(writer, "", &answer, calls))
+                format!(
+                    "{LEADING_SPACE} {}{} | {answer}",
+                    fixed_text(self.tags.start),
+                    self.reasoning(writer, "", &answer, calls)
+                )
             }
             _ => answer,
         }
     }
 
-    /// The rule for the pattern `start` and reasoning, which ends either at its end tag and the `answer`, or at a call.
-    fn reasoning(&self, writer: &mut LarkWriter, start: &str, answer: &str, calls: Option<&Calls>) -> String {
+    /// The rule for the pattern `start` followed by reasoning. The reasoning ends either with its end tag and the rule
+    /// `answer`, or with a call.
+    fn reasoning(&self, writer: &mut LarkWriter, start: &str, answer: &str, calls: Option<&ToolCallRules>) -> String {
         let closed = writer.lazy(&format!("{start} ANY {}", quoted(self.tags.end)));
         let mut endings = vec![format!("{closed} {answer}")];
         if let Some(calls) = calls {
             for trigger in calls.call_format.reasoning_triggers() {
-                let lead = writer.lazy(&format!("{start} ANY {}", trigger.pattern()));
-                endings.push(format!("{lead} {}", calls.after(&trigger)));
+                let prefix = writer.lazy(&format!("{start} ANY {}", trigger.pattern()));
+                endings.push(format!("{prefix} {}", calls.body_after_trigger(&trigger)));
             }
         }
         writer.rule(&endings.join(" | "))

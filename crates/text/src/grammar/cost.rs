@@ -1,4 +1,4 @@
-//! Refuses regular expressions that would compile, but cost too much to follow to the end of a string.
+//! Refuses regular expressions that would compile, but would be too expensive to match while decoding.
 
 use std::collections::{BTreeMap, HashSet, VecDeque};
 
@@ -11,10 +11,11 @@ use regex_syntax::hir::{Class, ClassUnicode, ClassUnicodeRange, Hir, HirKind, Re
 use super::{TOO_LARGE, describe};
 use crate::schema::SchemaFault;
 
-/// The highest count of a repetition that can start at several places in one string. The lexer follows each apart.
+/// The highest count of a repetition that can start at several offsets in one string. The lexer tracks each start
+/// separately.
 const MAX_OVERLAPPING: u64 = 1024;
 
-/// The work, in llguidance's units, for looking through the states of one pattern.
+/// The fuel (llguidance's unit of work) for exploring the states of one pattern.
 const PATTERN_FUEL: u64 = 500_000;
 
 /// The fuel for one search for a way to end a string.
@@ -32,19 +33,15 @@ pub(super) struct PatternBudget {
 impl PatternBudget {
     /// Refuses a pattern whose states grow with a high count, such as `a.{5000}$`.
     pub fn check_repetitions(&mut self, pattern: &Hir) -> Result<(), SchemaFault> {
-        if highest_count(pattern) <= MAX_OVERLAPPING {
+        if max_repetitions(pattern) <= MAX_OVERLAPPING {
             return Ok(());
         }
-        let mut largest = [0; 2];
-        let mut is_whole = true;
-        for (largest, count) in largest.iter_mut().zip([12, 16]) {
-            let regex = RegexAst::SearchRegex(with_counts_of(pattern, count, 1).to_string());
-            is_whole &= self.explore(&[regex], SEARCH_FUEL, |exprs, states| {
-                *largest = exprs.get_weight(states[0]).max(*largest);
-                Ok(true)
-            })?;
-        }
-        if is_whole && largest[1] <= largest[0] {
+        // Compare two scaled-down versions of the pattern, to see whether its states grow with the count.
+        let smaller = self.max_state_weight(pattern, 12)?;
+        let larger = self.max_state_weight(pattern, 16)?;
+        if let (Some(smaller), Some(larger)) = (smaller, larger)
+            && larger <= smaller
+        {
             return Ok(());
         }
         Err(format!(
@@ -52,6 +49,18 @@ impl PatternBudget {
              anchor it with `^`, or use `maxLength`"
         )
         .into())
+    }
+
+    /// The weight of the largest state of a pattern whose high counts are lowered to `count`. Returns `None` if the
+    /// fuel runs out first.
+    fn max_state_weight(&mut self, pattern: &Hir, count: u32) -> Result<Option<u32>, SchemaFault> {
+        let regex = RegexAst::SearchRegex(scaled_down(pattern, count, 1).to_string());
+        let mut max_weight = 0;
+        let is_complete = self.explore(&[regex], SEARCH_FUEL, |exprs, states| {
+            max_weight = exprs.get_weight(states[0]).max(max_weight);
+            Ok(true)
+        })?;
+        Ok(is_complete.then_some(max_weight))
     }
 
     /// Refuses constraints on one string whose intersection takes too long to search. After each character, the lexer
@@ -72,9 +81,9 @@ impl PatternBudget {
         self.explore(&[RegexAst::And(patterns), all, nearly_full], PATTERN_FUEL, search).map(drop)
     }
 
-    /// Calls `visit` for the states of the first regular expression, nearest first, each with the states that the
-    /// others have after the same text. It says whether to go on from there. Returns whether the fuel lasted for all
-    /// the states.
+    /// Explores the states of the first regular expression breadth-first. `visit` gets the state of every expression
+    /// after the same text, and returns whether to continue from there. Returns whether all states were reached before
+    /// the fuel ran out.
     fn explore(
         &mut self,
         regexes: &[RegexAst],
@@ -106,32 +115,42 @@ impl PatternBudget {
     }
 }
 
-fn count_of(repetition: &Repetition) -> u64 {
+fn repetition_count(repetition: &Repetition) -> u64 {
     repetition.max.unwrap_or(repetition.min).max(1).into()
 }
 
-/// The counts of nested repetitions multiply.
-fn highest_count(part: &Hir) -> u64 {
-    let inner = part.kind().subs().iter().map(highest_count).max().unwrap_or(1);
-    if let HirKind::Repetition(repetition) = part.kind() { inner.saturating_mul(count_of(repetition)) } else { inner }
+/// The highest repetition count in a pattern. The counts of nested repetitions multiply.
+fn max_repetitions(part: &Hir) -> u64 {
+    let inner = part.kind().subs().iter().map(max_repetitions).max().unwrap_or(1);
+    if let HirKind::Repetition(repetition) = part.kind() {
+        inner.saturating_mul(repetition_count(repetition))
+    } else {
+        inner
+    }
 }
 
-/// A small model of a pattern: its high counts are lowered to `count`, and the others to 2. It is repeated `outer`
-/// times.
-fn with_counts_of(part: &Hir, count: u32, outer: u64) -> Hir {
-    let each = |parts: &[Hir]| parts.iter().map(|part| with_counts_of(part, count, outer)).collect();
+/// A scaled-down pattern, with its high counts lowered to `count` and the others to 2. `outer` is the product of the
+/// counts of the repetitions around it.
+fn scaled_down(part: &Hir, count: u32, outer: u64) -> Hir {
+    let each = |parts: &[Hir]| parts.iter().map(|part| scaled_down(part, count, outer)).collect();
     match part.kind() {
-        HirKind::Capture(group) => with_counts_of(&group.sub, count, outer),
+        HirKind::Capture(group) => scaled_down(&group.sub, count, outer),
         HirKind::Concat(parts) => Hir::concat(each(parts)),
         HirKind::Alternation(parts) => Hir::alternation(each(parts)),
         HirKind::Repetition(repetition) => {
-            let limit = if outer.saturating_mul(highest_count(part)) > MAX_OVERLAPPING { count } else { 2 };
+            let limit = if outer.saturating_mul(max_repetitions(part)) > MAX_OVERLAPPING { count } else { 2 };
             let min = repetition.min.min(limit);
-            let spare = |max: u32| (max - repetition.min).min(limit);
-            let sub = with_counts_of(&repetition.sub, count, outer.saturating_mul(count_of(repetition))).into();
-            Hir::repetition(Repetition { min, max: repetition.max.map(|max| min + spare(max)), greedy: true, sub })
+            let optional_count = |max: u32| (max - repetition.min).min(limit);
+            let sub = scaled_down(&repetition.sub, count, outer.saturating_mul(repetition_count(repetition))).into();
+            Hir::repetition(Repetition {
+                min,
+                max: repetition.max.map(|max| min + optional_count(max)),
+                greedy: true,
+                sub,
+            })
         }
-        // A class such as `\p{L}` has hundreds of states for each character, which say nothing of its repetitions.
+        // A class such as `\p{L}` has hundreds of states for each character, which say nothing about its repetitions.
+        // So it is simplified.
         HirKind::Class(Class::Unicode(class)) if class.ranges().len() > 64 => {
             let beyond_ascii = ClassUnicodeRange::new('\u{80}', char::MAX);
             Hir::class(Class::Unicode(ClassUnicode::new(class.iter().copied().chain([beyond_ascii]))))

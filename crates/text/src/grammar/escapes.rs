@@ -9,30 +9,35 @@ const SHORT_ESCAPES: [(char, &str); 8] =
 /// An inclusive range of code points or of UTF-16 code units.
 pub(super) type CodeRange = (u32, u32);
 
-/// The parts of `spans` that lie within `window`, counted from its start.
-fn within(spans: &[CodeRange], window: CodeRange) -> Vec<CodeRange> {
-    let overlapping = spans.iter().filter(|(first, last)| *first <= window.1 && *last >= window.0);
+/// The parts of `ranges` that lie within `window`, as offsets from its start.
+fn within(ranges: &[CodeRange], window: CodeRange) -> Vec<CodeRange> {
+    let overlapping = ranges.iter().filter(|(first, last)| *first <= window.1 && *last >= window.0);
     overlapping.map(|&(first, last)| (first.max(window.0) - window.0, last.min(window.1) - window.0)).collect()
 }
 
-/// Regular expressions for what may follow a backslash to give a character in `spans`.
-pub(super) fn escape_sequences(spans: &[CodeRange]) -> Vec<String> {
-    let short =
-        SHORT_ESCAPES.iter().filter(|(character, _)| !within(spans, (*character as u32, *character as u32)).is_empty());
-    let mut sequences = Vec::from_iter(short.map(|(_, letter)| letter.to_string()));
+/// Regular expressions for what may follow a backslash to give a character in `ranges`.
+pub(super) fn escape_sequences(ranges: &[CodeRange]) -> Vec<String> {
+    let mut sequences = Vec::new();
+    for (character, letter) in SHORT_ESCAPES {
+        let code = character as u32;
+        if !within(ranges, (code, code)).is_empty() {
+            sequences.push(letter.to_owned());
+        }
+    }
 
-    let mut single = within(spans, (0, 0xd7ff));
-    single.extend(shifted(&within(spans, (0xe000, 0xffff)), 0xe000));
-    if !single.is_empty() {
-        sequences.push(format!("u{}", hex_digits(&single, 4)));
+    // A character up to U+FFFF is one `\u` escape. The surrogates are not characters.
+    let mut basic = within(ranges, (0, 0xd7ff));
+    basic.extend(shifted(&within(ranges, (0xe000, 0xffff)), 0xe000));
+    if !basic.is_empty() {
+        sequences.push(format!("u{}", hex_digits(&basic, 4)));
     }
 
     // Past U+FFFF, a high surrogate picks a block of 1,024 characters and a low one picks among them.
     let mut blocks = BTreeMap::<Vec<CodeRange>, Vec<CodeRange>>::new();
-    let beyond = within(spans, (0x1_0000, char::MAX as u32));
-    let (Some(first), Some(last)) = (beyond.first(), beyond.last()) else { return sequences };
+    let supplementary = within(ranges, (0x1_0000, char::MAX as u32));
+    let (Some(first), Some(last)) = (supplementary.first(), supplementary.last()) else { return sequences };
     for block in first.0 / 1024..=last.1 / 1024 {
-        let lows = within(&beyond, (block * 1024, block * 1024 + 1023));
+        let lows = within(&supplementary, (block * 1024, block * 1024 + 1023));
         if lows.is_empty() {
             continue;
         }
@@ -43,33 +48,32 @@ pub(super) fn escape_sequences(spans: &[CodeRange]) -> Vec<String> {
         }
     }
     for (lows, highs) in blocks {
-        sequences.push(format!(
-            r"u{}\\u{}",
-            hex_digits(&shifted(&highs, 0xd800), 4),
-            hex_digits(&shifted(&lows, 0xdc00), 4)
-        ));
+        let high = hex_digits(&shifted(&highs, 0xd800), 4);
+        let low = hex_digits(&shifted(&lows, 0xdc00), 4);
+        sequences.push(format!(r"u{high}\\u{low}"));
     }
     sequences
 }
 
-fn shifted(spans: &[CodeRange], by: u32) -> Vec<CodeRange> {
-    spans.iter().map(|(first, last)| (first + by, last + by)).collect()
+fn shifted(ranges: &[CodeRange], by: u32) -> Vec<CodeRange> {
+    ranges.iter().map(|(first, last)| (first + by, last + by)).collect()
 }
 
-/// A regular expression for the numbers in `spans`, as `count` hexadecimal digits in either case.
-fn hex_digits(spans: &[CodeRange], count: u32) -> String {
-    let Some(later) = count.checked_sub(1) else { return String::new() };
-    let step = 16u32.pow(later);
+/// A regular expression for the numbers in `ranges`, as `count` hexadecimal digits in either case.
+fn hex_digits(ranges: &[CodeRange], count: u32) -> String {
+    let Some(remaining_digits) = count.checked_sub(1) else { return String::new() };
+    let step = 16u32.pow(remaining_digits);
     // First digits that are followed by the same numbers share a branch.
     let mut branches = BTreeMap::<Vec<CodeRange>, String>::new();
     for digit in 0..16 {
-        let rest = within(spans, (digit * step, (digit + 1) * step - 1));
+        let rest = within(ranges, (digit * step, (digit + 1) * step - 1));
         if !rest.is_empty() {
-            *branches.entry(rest).or_default() +=
-                &if digit < 10 { format!("{digit}") } else { format!("{digit:x}{digit:X}") };
+            let spellings = if digit < 10 { format!("{digit}") } else { format!("{digit:x}{digit:X}") };
+            branches.entry(rest).or_default().push_str(&spellings);
         }
     }
-    let branches =
-        Vec::from_iter(branches.iter().map(|(rest, digits)| format!("[{digits}]{}", hex_digits(rest, later))));
+    let branches = Vec::from_iter(
+        branches.iter().map(|(rest, digits)| format!("[{digits}]{}", hex_digits(rest, remaining_digits))),
+    );
     format!("({})", branches.join("|"))
 }

@@ -1,4 +1,4 @@
-//! Collects the rules and terminals of a grammar in llguidance's Lark.
+//! Collects the rules and terminals of a grammar, in llguidance's dialect of Lark.
 
 use std::collections::{HashMap, HashSet};
 
@@ -8,7 +8,7 @@ use super::{
     cost::PatternBudget,
     escapes::CodeRange,
     members::Members,
-    string::{Escapes, Strings},
+    string::{Escapes, StringConstraints},
 };
 use crate::schema::SchemaFault;
 use crate::tools::BareString;
@@ -34,35 +34,38 @@ const MAX_PARTS: usize = 65_536;
 #[derive(Default)]
 pub(super) struct LarkWriter {
     rules: String,
-    count: usize,
+    /// The number of rule names that have been handed out.
+    rule_count: usize,
     /// The name of each terminal, by its body.
     terminals: HashMap<String, String>,
-    /// The limits on a bare string's length that have their terminals.
-    counted: HashSet<(u64, Option<u64>)>,
+    /// The length limits of bare strings whose terminals have been written.
+    written_lengths: HashSet<(u64, Option<u64>)>,
     /// The name of each rule that has no parameter, by its body.
     names: HashMap<String, String>,
     /// The same for the lazy rules.
     lazy_names: HashMap<String, String>,
     /// The rule for each object whose members come in any order.
     pub objects: HashMap<Members, String>,
+    /// The number of properties, items and alternatives so far.
     parts: usize,
-    /// How deep the rules under each rule nest, by its name.
+    /// The nesting depth of each rule, by its name.
     depths: HashMap<String, usize>,
-    deepest: usize,
+    max_depth: usize,
     pub pattern_budget: PatternBudget,
     /// The terminal for each class of characters in a JSON string.
     pub classes: HashMap<(Vec<CodeRange>, Escapes), String>,
     /// The terminal for each kind of JSON string.
-    pub described: HashMap<(Strings, Escapes), String>,
+    pub described: HashMap<(StringConstraints, Escapes), String>,
 }
 
+/// Text as a Lark string literal.
 pub(super) fn quoted(text: &str) -> String {
     Value::from(text).to_string().replace('\x7f', r"\u007f")
 }
 
 /// Fixed text, as one lexeme per character. The lexer never backtracks, so a longer lexeme would hide those that are
 /// its prefixes.
-pub(super) fn fixed(text: &str) -> String {
+pub(super) fn fixed_text(text: &str) -> String {
     let spell = |character: char| {
         if character.is_ascii() {
             format!("char{} ", character as u8)
@@ -83,7 +86,7 @@ pub(super) fn repeated(body: &str, min_count: u64, max_count: Option<u64>) -> St
 }
 
 impl LarkWriter {
-    /// The grammar for which `start` is the whole text.
+    /// Returns the text of the grammar, with `start` as the body of its start rule.
     pub fn finish(self, start: &str) -> String {
         let character = |code: u8| format!("char{code}: {}\n", quoted(&char::from(code).to_string()));
         format!("start: {start}\n{PRELUDE}{}{}", String::from_iter((0..128).map(character)), self.rules)
@@ -104,24 +107,26 @@ impl LarkWriter {
         self.parts
     }
 
-    /// The length of the longest chain of rules that lead to each other.
-    pub fn deepest(&self) -> usize {
-        self.deepest
+    /// The greatest nesting depth of any rule.
+    pub fn max_depth(&self) -> usize {
+        self.max_depth
     }
 
     /// A name for a rule that is defined later.
     pub fn name(&mut self) -> String {
-        self.count += 1;
-        format!("rule{}", self.count)
+        self.rule_count += 1;
+        format!("rule{}", self.rule_count)
     }
 
-    /// `head` is a rule's name, with any parameter or attributes.
+    /// Defines a rule or a terminal. `head` is its name, with any parameter or attributes.
     pub fn define(&mut self, head: &str, body: &str) {
         if head.starts_with("rule") {
             let words = |text| str::split(text, |next: char| !next.is_ascii_alphanumeric());
             let depth = 1 + words(body).filter_map(|word| self.depths.get(word)).max().unwrap_or(&0);
-            self.depths.extend(words(head).next().map(|name| (name.to_owned(), depth)));
-            self.deepest = self.deepest.max(depth);
+            if let Some(name) = words(head).next() {
+                self.depths.insert(name.to_owned(), depth);
+            }
+            self.max_depth = self.max_depth.max(depth);
         }
         self.rules += &format!("{head}: {body}\n");
     }
@@ -145,7 +150,7 @@ impl LarkWriter {
 
     /// The rule for fixed text, which may be empty.
     pub fn marker(&mut self, text: &str) -> String {
-        self.rule(&(fixed(text) + "\"\""))
+        self.rule(&(fixed_text(text) + "\"\""))
     }
 
     /// Adds a terminal unless there is one with this body, and returns its name.
@@ -176,47 +181,58 @@ impl LarkWriter {
     pub fn bare_text(&mut self, texts: &[BareString], exact: impl Iterator<Item = String>, end: &str) -> String {
         let pattern = |text: &BareString| match *text {
             BareString::Formatted(ref pattern) => format!("/{pattern}/ {}", quoted(end)),
-            BareString::Counted(min_count, max_count) => self.counted(min_count, max_count, end),
+            BareString::Counted(min_count, max_count) => self.length_limited_text(min_count, max_count, end),
         };
         let patterns = Vec::from_iter(texts.iter().map(pattern).chain(exact.map(|text| quoted(&text))));
         self.lazy(&patterns.join(" | "))
     }
 
-    /// A pattern for a counted number of characters, up to the first `end`. The first character of `end` must not recur
-    /// in it.
+    /// A pattern for `min_count` to `max_count` characters, followed by the first occurrence of `end`. The first
+    /// character of `end` must occur in it only once.
     ///
     /// A negation would state briefly that `end` must not come early, but llguidance runs out of fuel on that. So this
-    /// writes a state machine, with a terminal for each pair of `read` (the characters read so far) and `begun` (how
+    /// writes a state machine, with a terminal for each pair of `read` (the characters read so far) and `matched` (how
     /// many of the last of them match the start of `end`).
-    fn counted(&mut self, min_count: u64, max_count: Option<u64>, end: &str) -> String {
-        let letters = Vec::from_iter(end.chars());
+    fn length_limited_text(&mut self, min_count: u64, max_count: Option<u64>, end: &str) -> String {
+        let end_chars = Vec::from_iter(end.chars());
         let limit = max_count.unwrap_or(u64::MAX);
-        let name = |read: u64, begun: usize| format!("TEXT_{min_count}_{limit}_{read}_{begun}");
-        let rest = |read: u64, begun: usize| {
-            let room =
-                max_count.map_or(Some(String::new()), |max_count| Some(max_count.checked_sub(read)?.to_string()));
-            let free = room.map(|room| format!("/(?s:.{{0,{room}}})/ {}", quoted(end)));
-            match read - begun as u64 {
-                start if start < min_count => (read <= limit && begun < letters.len()).then(|| name(read, begun)),
-                start if start <= limit && begun > 0 => {
+        let name = |read: u64, matched: usize| format!("TEXT_{min_count}_{limit}_{read}_{matched}");
+        // The pattern for the rest of the string from a state, or `None` if the limits can no longer be met.
+        let rest = |read: u64, matched: usize| {
+            let upper_bound = match max_count {
+                Some(max_count) => max_count.checked_sub(read).map(|remaining| remaining.to_string()),
+                None => Some(String::new()),
+            };
+            let free = upper_bound.map(|bound| format!("/(?s:.{{0,{bound}}})/ {}", quoted(end)));
+            // `start` is the length of the string if `end` has really begun.
+            match read - matched as u64 {
+                start if start < min_count => (read <= limit && matched < end_chars.len()).then(|| name(read, matched)),
+                start if start <= limit && matched > 0 => {
                     let others = free.map_or(String::new(), |free| format!(" | {free}"));
-                    Some(format!("({}{others})", quoted(&String::from_iter(&letters[begun..]))))
+                    Some(format!("({}{others})", quoted(&String::from_iter(&end_chars[matched..]))))
                 }
                 _ => free,
             }
         };
-        if self.counted.insert((min_count, max_count)) {
+        if self.written_lengths.insert((min_count, max_count)) {
             for start in 0..min_count {
-                for begun in 0..letters.len() {
-                    let read = start + begun as u64;
+                for matched in 0..end_chars.len() {
+                    let read = start + matched as u64;
                     if read > limit {
                         continue;
                     }
-                    let [first, next] = [0, begun].map(|at| format!("\\x{{{:x}}}", letters[at] as u32));
-                    let steps = [(format!("[^{first}{next}]"), 0), (first, 1), (next, begun + 1)];
-                    let steps =
-                        steps.iter().filter_map(|(step, begun)| Some(format!("/{step}/ {}", rest(read + 1, *begun)?)));
-                    self.rules += &format!("{}: {}\n", name(read, begun), Vec::from_iter(steps).join(" | "));
+                    let escaped = |index: usize| format!("\\x{{{:x}}}", end_chars[index] as u32);
+                    let first = escaped(0);
+                    let next = escaped(matched);
+                    // Each transition is a class of characters, and how much of `end` is matched after one of them.
+                    let transitions = [(format!("[^{first}{next}]"), 0), (first, 1), (next, matched + 1)];
+                    let mut alternatives = Vec::new();
+                    for (class, matched) in transitions {
+                        if let Some(rest) = rest(read + 1, matched) {
+                            alternatives.push(format!("/{class}/ {rest}"));
+                        }
+                    }
+                    self.rules += &format!("{}: {}\n", name(read, matched), alternatives.join(" | "));
                 }
             }
         }

@@ -15,34 +15,37 @@ const LEXER_SLACK_BYTES: usize = 16 << 20;
 #[derive(Clone)]
 pub struct GrammarMatcher {
     /// The parser before its first token. It is only ever copied.
-    start: Arc<TokenParser>,
-    /// It is created at the first token, so a queued request takes no memory for it.
-    running: Option<Running>,
+    initial: Arc<TokenParser>,
+    /// The reply's own parser. It is created at the first token, so a queued request takes no memory for it.
+    state: Option<ParserState>,
+    /// The tokens so far, which are replayed when the lexer is rebuilt.
     tokens: Vec<u32>,
+    /// The bitmask of the tokens that may come next.
     allowed: SimpleVob,
-    /// An id past the vocabulary, which stands for every stop token.
-    end: u32,
+    /// The end-of-sequence id that llguidance sees. It is past the vocabulary, and stands for every stop token.
+    eos_id: u32,
     stop_ids: Vec<u32>,
+    /// [`LEXER_SLACK_BYTES`], unless a test changes it.
     pub(super) lexer_slack: usize,
 }
 
 /// A parser with a lexer of its own.
-struct Running {
+struct ParserState {
     parser: TokenParser,
     /// The size of the lexer after its first mask, in bytes.
-    first_size: Option<usize>,
+    first_lexer_size: Option<usize>,
 }
 
 /// The parser's own `clone` would share its lexer.
-impl Clone for Running {
+impl Clone for ParserState {
     fn clone(&self) -> Self {
-        Self { parser: self.parser.deep_clone(), first_size: self.first_size }
+        Self { parser: self.parser.deep_clone(), first_lexer_size: self.first_lexer_size }
     }
 }
 
-impl Running {
-    fn new(start: &TokenParser) -> Self {
-        Self { parser: start.deep_clone(), first_size: None }
+impl ParserState {
+    fn new(initial: &TokenParser) -> Self {
+        Self { parser: initial.deep_clone(), first_lexer_size: None }
     }
 
     /// Consumes these tokens, and returns the mask of those that may come next.
@@ -55,8 +58,13 @@ impl Running {
             if parser.check_stop()? { Ok(parser.token_env.tok_trie().eos_token_set()) } else { parser.compute_mask() }
         };
         let allowed = catch_unwind(AssertUnwindSafe(advance)).map_err(|cause| describe(&cause))?;
-        self.first_size = self.first_size.or(Some(self.lexer_size()));
+        self.first_lexer_size = self.first_lexer_size.or(Some(self.lexer_size()));
         Ok(allowed)
+    }
+
+    /// Whether the lexer is more than `slack` bytes over twice its first size.
+    fn has_outgrown(&self, slack: usize) -> bool {
+        self.first_lexer_size.is_some_and(|size| self.lexer_size() > 2 * size + slack)
     }
 
     fn lexer_size(&self) -> usize {
@@ -65,15 +73,15 @@ impl Running {
 }
 
 impl GrammarMatcher {
-    pub(super) fn new(mut start: TokenParser, end: u32, stop_ids: &[u32]) -> Result<Self, SchemaFault> {
-        start.start_without_prompt();
-        let allowed = Running::new(&start).advance(&[])?;
+    pub(super) fn new(mut initial: TokenParser, eos_id: u32, stop_ids: &[u32]) -> Result<Self, SchemaFault> {
+        initial.start_without_prompt();
+        let allowed = ParserState::new(&initial).advance(&[])?;
         Ok(Self {
-            start: Arc::new(start),
-            running: None,
+            initial: Arc::new(initial),
+            state: None,
             tokens: Vec::new(),
             allowed,
-            end,
+            eos_id,
             stop_ids: stop_ids.to_vec(),
             lexer_slack: LEXER_SLACK_BYTES,
         })
@@ -81,46 +89,51 @@ impl GrammarMatcher {
 
     /// Whether this token may come next.
     pub fn allows(&self, id: u32) -> bool {
-        self.allowed.is_allowed(if self.stop_ids.contains(&id) { self.end } else { id })
+        self.allowed.is_allowed(if self.stop_ids.contains(&id) { self.eos_id } else { id })
     }
 
     /// Sets the logits of the tokens that may not come next to minus infinity.
     pub fn mask(&self, logits: &mut [f32]) {
-        let stops: Vec<_> = self.stop_ids.iter().filter_map(|&id| Some((id, *logits.get(id as usize)?))).collect();
-        for (logits, word) in logits.chunks_mut(32).zip(self.allowed.as_slice()).filter(|(_, word)| **word != u32::MAX)
-        {
+        // The bitmask has no meaningful bits for stop tokens, so their logits are saved here and masked separately.
+        let stop_logits: Vec<_> =
+            self.stop_ids.iter().filter_map(|&id| Some((id, *logits.get(id as usize)?))).collect();
+        for (logits, &word) in logits.chunks_mut(32).zip(self.allowed.as_slice()) {
+            if word == u32::MAX {
+                continue;
+            }
             for (bit, logit) in logits.iter_mut().enumerate() {
                 *logit = if word >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
             }
         }
-        for (id, logit) in stops {
+        for (id, logit) in stop_logits {
             logits[id as usize] = if self.allows(id) { logit } else { f32::NEG_INFINITY };
         }
     }
 
     /// Advances past a token that was allowed. Returns whether the reply is now complete.
     pub fn accept(&mut self, id: u32) -> Result<bool> {
-        // A stop token has no text for the grammar. It can come here because a special token that is given as a stop
-        // string does not end the reply inside reasoning.
+        // A stop token has no text for the grammar. It gets here if a special token was given as a stop string, since
+        // that does not end the reply inside reasoning.
         if self.stop_ids.contains(&id) {
             return Ok(false);
         }
         self.tokens.push(id);
         // The lexer caches every state that computing a mask has visited, and a string with a length limit adds states
         // at each character. A new lexer that replays the reply has only the states that the reply passed through.
-        let slack = self.lexer_slack;
-        self.running.take_if(|running| running.first_size.is_some_and(|size| running.lexer_size() > 2 * size + slack));
-        let allowed = match &mut self.running {
-            Some(running) => running.advance(&[id]),
-            None => self.running.insert(Running::new(&self.start)).advance(&self.tokens),
+        if self.state.as_ref().is_some_and(|state| state.has_outgrown(self.lexer_slack)) {
+            self.state = None;
+        }
+        let allowed = match &mut self.state {
+            Some(state) => state.advance(&[id]),
+            None => self.state.insert(ParserState::new(&self.initial)).advance(&self.tokens),
         };
         self.allowed = allowed.map_err(|cause| refusal("the schema", &cause))?;
-        Ok(self.allowed.first_bit_set() == Some(self.end as usize))
+        Ok(self.allowed.first_bit_set() == Some(self.eos_id as usize))
     }
 
     /// The parser that has taken the tokens so far.
     #[cfg(test)]
     pub(super) fn parser(&self) -> &TokenParser {
-        self.running.as_ref().map_or(&self.start, |running| &running.parser)
+        self.state.as_ref().map_or(&self.initial, |state| &state.parser)
     }
 }

@@ -8,15 +8,15 @@ const MAX_COUNT: u64 = u16::MAX as u64;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct Member {
-    /// The rules for the pieces of its key.
+    /// The rules for the lexemes of its key.
     pub key: Vec<String>,
-    /// All that follows its key, as part of a rule.
+    /// A rule body for everything after its key.
     pub value: String,
     pub is_required: bool,
 }
 
 impl Member {
-    /// The member as part of a rule, without the first `skipped` pieces of its key.
+    /// A rule body for the member, without the first `skipped` lexemes of its key.
     pub fn body(&self, skipped: usize) -> String {
         format!("{} {}", self.key[skipped..].join(" "), self.value)
     }
@@ -24,10 +24,13 @@ impl Member {
 
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub(super) struct Members {
-    pub listed: Vec<Member>,
-    /// The rule for a member with any other key, if there may be some.
-    pub unlisted: Option<String>,
+    /// The members whose keys the schema names.
+    pub declared: Vec<Member>,
+    /// The rule for a member with any other key, if such members are allowed.
+    pub additional: Option<String>,
+    /// The schema's `minProperties`.
     pub min_count: u64,
+    /// The schema's `maxProperties`.
     pub max_count: Option<u64>,
     pub punctuation: Punctuation,
 }
@@ -35,11 +38,13 @@ pub(super) struct Members {
 /// The rules for what goes around the members.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub(super) struct Punctuation {
-    /// What comes before the first member, and before a later one.
+    /// What comes before the first member.
     pub first: String,
+    /// What comes before each later member.
     pub next: String,
-    /// What follows the last member, and what stands alone if there is none.
+    /// What follows the last member.
     pub last: String,
+    /// A whole object with no members.
     pub empty: String,
 }
 
@@ -50,24 +55,23 @@ pub(super) fn optional_count_is(comparison: &str, count: u64) -> String {
 
 impl Members {
     pub fn required(&self) -> u64 {
-        self.listed.iter().filter(|member| member.is_required).count() as u64
+        self.declared.iter().filter(|member| member.is_required).count() as u64
     }
 
-    /// Whether some object has as many members as are asked for.
+    /// Whether any object can satisfy the limits on the number of members.
     pub fn is_satisfiable(&self) -> bool {
-        let listed = self.unlisted.is_none().then_some(self.listed.len() as u64);
-        listed
-            .into_iter()
-            .chain(self.max_count)
-            .chain([MAX_COUNT])
-            .all(|max_count| self.min_count.max(self.required()) <= max_count)
+        let mut max_count = self.max_count.unwrap_or(MAX_COUNT).min(MAX_COUNT);
+        if self.additional.is_none() {
+            max_count = max_count.min(self.declared.len() as u64);
+        }
+        self.min_count.max(self.required()) <= max_count
     }
 
-    /// The fewest and the most members that there may be beside the required ones.
+    /// The minimum and maximum number of optional members. A maximum that cannot be exceeded anyway is left out.
     pub fn optional_limits(&self) -> (u64, Option<u64>) {
         let required = self.required();
         let max_count =
-            self.max_count.filter(|&max_count| self.unlisted.is_some() || max_count < self.listed.len() as u64);
+            self.max_count.filter(|&max_count| self.additional.is_some() || max_count < self.declared.len() as u64);
         (self.min_count.saturating_sub(required), max_count.map(|max_count| max_count - required))
     }
 

@@ -46,15 +46,16 @@ use crate::{cancellation::check_cancelled, quoting::brief, schema};
 /// llguidance numbers the symbols of a grammar in 16 bits, and adds a few of its own.
 const MAX_SYMBOLS: usize = 65_500;
 
-/// The fuel for building the regular expressions of a grammar, in llguidance's units of work.
+/// The budget for building the regular expressions of a grammar. llguidance calls its unit of work "fuel".
 const INITIAL_FUEL: u64 = 16_000_000;
 
-/// The fuel for one token mask. It keeps a pattern that passed the checks in [`cost`] from stalling the engine for
-/// ever.
+/// The fuel for one token mask. It keeps a pattern that passed the checks in [`cost`] from stalling the engine
+/// indefinitely.
 const MASK_FUEL: u64 = 64_000_000;
 
 const TOO_LARGE: &str = "its grammar is too large: it has too many different properties, values and patterns";
 
+/// The vocabulary in the form that llguidance needs.
 struct TrieTokenizer(TokTrie);
 
 impl TokenizerEnv for TrieTokenizer {
@@ -75,14 +76,14 @@ impl TokenizerEnv for TrieTokenizer {
 /// Compiles grammars for one model. It holds the token trie of the model's vocabulary.
 pub struct GrammarCompiler {
     factory: ParserFactory,
-    /// An id past the vocabulary, which stands for every stop token.
-    end: u32,
+    /// The end-of-sequence id that llguidance sees. It is past the vocabulary, and stands for every stop token.
+    eos_id: u32,
 }
 
 impl GrammarCompiler {
     /// `token_bytes` has the bytes that each token adds to a reply. A token that adds none is never allowed.
     pub fn new(mut token_bytes: Vec<Vec<u8>>) -> Result<Self> {
-        let end = token_bytes.len() as u32;
+        let eos_id = token_bytes.len() as u32;
         // llguidance reserves this byte, which never occurs in UTF-8, to mark special tokens.
         for bytes in &mut token_bytes {
             if bytes.contains(&TokTrie::SPECIAL_TOKEN_MARKER) {
@@ -91,7 +92,8 @@ impl GrammarCompiler {
         }
         token_bytes.push([&[TokTrie::SPECIAL_TOKEN_MARKER], &b"<end>"[..]].concat());
         let factory = catch_unwind(|| {
-            let tokens: TokEnv = Arc::new(TrieTokenizer(TokTrie::from(&TokRxInfo::new(end + 1, end), &token_bytes)));
+            let tokens: TokEnv =
+                Arc::new(TrieTokenizer(TokTrie::from(&TokRxInfo::new(eos_id + 1, eos_id), &token_bytes)));
             ParserFactory::new_simple(&tokens)
         });
         let mut factory = factory.map_err(|_| {
@@ -102,49 +104,51 @@ impl GrammarCompiler {
         limits.verbose_errors = false;
         limits.initial_lexer_fuel = INITIAL_FUEL;
         limits.step_lexer_fuel = MASK_FUEL;
-        // These limits would abort a reply midway. They are not needed, since rules are limited as they are written,
-        // and a matcher rebuilds its lexer when it grows.
+        // These limits would abort a reply midway. They are not needed, because the size of a grammar is limited while
+        // it is written, and a matcher rebuilds its lexer when that grows too large.
         limits.max_items_in_row = usize::MAX;
         limits.step_max_items = usize::MAX / 2;
         limits.max_lexer_states = usize::MAX;
-        // This would go through the vocabulary for each large lexeme, though a reply meets few of them.
+        // Precomputing would scan the vocabulary for every large lexeme, though a reply reaches only a few of them.
         limits.precompute_large_lexemes = false;
-        Ok(Self { factory, end })
+        Ok(Self { factory, eos_id })
     }
 
     /// Compiles the constraints of a reply. If they cannot be enforced, the error names the schema and the keyword at
     /// fault.
     pub fn compile(&self, constraints: &ReplyConstraints, stop_ids: &[u32]) -> Result<GrammarMatcher> {
-        let tools = constraints.call_format.iter().flat_map(|format| format.tools.iter()).map(|(_, tool)| &tool.0);
-        let values = tools.chain(constraints.schema).flat_map(schema::all_within).count();
+        let tools = constraints.call_format.iter().flat_map(|format| format.tools.iter());
+        let schemas = tools.map(|(_, tool)| &tool.0).chain(constraints.schema);
+        let values = schemas.flat_map(schema::all_within).count();
         compile_thread::run(values, || self.compile_on_this_thread(constraints, stop_ids))
     }
 
     fn compile_on_this_thread(&self, constraints: &ReplyConstraints, stop_ids: &[u32]) -> Result<GrammarMatcher> {
-        let compiles = |schema| self.try_alone(schema, Notation::Arguments).is_ok();
+        let compiles = |schema| self.compile_alone(schema, Notation::Arguments).is_ok();
         let mut relaxer = SchemaRelaxer::new(&compiles);
         // Lenient schemas are tried as they are, then without the parts that fail, and then with only their type.
         let attempts: [Relax; 3] =
             [&mut |schema| schema, &mut |schema| relaxer.relax_schema(schema), &mut relax::keep_only_type];
-        let mut tried = String::new();
+        let mut previous_grammar = String::new();
         let mut failure = SchemaFault::from("");
         for relax_schema in attempts {
             check_cancelled()?;
             let mut schemas = Schemas::new(relax_schema);
             let grammar = match constraints.write(&mut schemas) {
                 Err(_) if schemas.has_lenient_failure => continue,
-                Ok(grammar) if grammar == tried => continue,
+                Ok(grammar) if grammar == previous_grammar => continue,
                 grammar => grammar?,
             };
-            match self.start(&grammar, stop_ids) {
+            match self.create_matcher(&grammar, stop_ids) {
                 Ok(matcher) => return Ok(matcher),
                 Err(cause) => failure = cause,
             }
-            tried = grammar;
+            previous_grammar = grammar;
+            // If a strict schema fails on its own, relaxing the others cannot help, and the error can name it.
             for strict in schemas.strict {
                 let notation = if strict.is_answer { Notation::Answer } else { Notation::Arguments };
                 let field = if strict.is_answer { Field::Schema } else { Field::Tools };
-                self.try_alone(strict.schema, notation)
+                self.compile_alone(strict.schema, notation)
                     .map_err(|cause| schema::refusal(&strict.label, &cause).about(field))?;
             }
         }
@@ -154,16 +158,16 @@ impl GrammarCompiler {
         })
     }
 
-    /// Compiles a prepared schema, to see whether it can be.
-    fn try_alone(&self, schema: Value, notation: Notation) -> Result<(), SchemaFault> {
+    /// Checks that one prepared schema compiles on its own.
+    fn compile_alone(&self, schema: Value, notation: Notation) -> Result<(), SchemaFault> {
         check_cancelled().map_err(|cause| cause.to_string())?;
         check::check(&schema)?;
         let mut writer = LarkWriter::default();
         let rule = value::write(&mut writer, schema, notation)?;
-        self.start(&writer.finish(&rule), &[]).map(drop)
+        self.create_matcher(&writer.finish(&rule), &[]).map(drop)
     }
 
-    fn start(&self, grammar: &str, stop_ids: &[u32]) -> Result<GrammarMatcher, SchemaFault> {
+    fn create_matcher(&self, grammar: &str, stop_ids: &[u32]) -> Result<GrammarMatcher, SchemaFault> {
         let create = || {
             check_cancelled()?;
             let text = GrammarInit::Serialized(TopLevelGrammar::from_lark(grammar.into()));
@@ -172,11 +176,13 @@ impl GrammarCompiler {
                 rules = rules.optimize();
             }
             check_cancelled()?;
-            let fits = rules.num_symbols() <= MAX_SYMBOLS;
-            fits.then(|| self.factory.create_parser_from_init_default(GrammarInit::Internal(rules, lexer))).transpose()
+            if rules.num_symbols() > MAX_SYMBOLS {
+                return Ok(None);
+            }
+            self.factory.create_parser_from_init_default(GrammarInit::Internal(rules, lexer)).map(Some)
         };
         let parser = catch_unwind(AssertUnwindSafe(create)).map_err(|cause| describe(&cause))?;
-        GrammarMatcher::new(parser.ok_or(TOO_LARGE)?, self.end, stop_ids)
+        GrammarMatcher::new(parser.ok_or(TOO_LARGE)?, self.eos_id, stop_ids)
     }
 }
 

@@ -13,9 +13,9 @@ const MAX_TERMS: usize = 4 << 20;
 /// One constraint on a value.
 #[derive(Clone, Copy)]
 pub(super) enum Term<'a> {
-    /// It follows this schema. In a [`Form`], the schema's applicators are already accounted for.
+    /// The value matches this schema. In a [`Clause`], the schema's applicators are already accounted for.
     Schema(&'a Value),
-    /// It equals this value.
+    /// The value equals this constant.
     Const(&'a Value),
 }
 
@@ -27,11 +27,11 @@ impl Term<'_> {
     }
 }
 
-/// A conjunction of terms. A schema is a disjunction of such forms.
+/// A conjunction of terms. A schema is a disjunction of such clauses.
 #[derive(Clone, Default)]
-pub(super) struct Form<'a>(pub Vec<Term<'a>>);
+pub(super) struct Clause<'a>(pub Vec<Term<'a>>);
 
-impl<'a> Form<'a> {
+impl<'a> Clause<'a> {
     pub fn schemas(&self) -> impl Iterator<Item = &'a Value> {
         self.0.iter().filter_map(|term| if let Term::Schema(schema) = *term { Some(schema) } else { None })
     }
@@ -54,7 +54,7 @@ impl<'a> Form<'a> {
         self.values(keyword).filter_map(Value::as_u64).min()
     }
 
-    /// The conjunction of two forms, or `None` if their constants differ.
+    /// The conjunction of two clauses, or `None` if their constants differ.
     fn and(&self, other: &Self) -> Option<Self> {
         let mut both = self.clone();
         for term in &other.0 {
@@ -69,7 +69,7 @@ impl<'a> Form<'a> {
     }
 }
 
-/// JSON Schema takes 1 and 1.0 for one number.
+/// Equality as JSON Schema defines it, where 1 equals 1.0.
 fn are_equal(one: &Value, other: &Value) -> bool {
     one == other || ((one.is_f64() || other.is_f64()) && one.as_f64() == other.as_f64())
 }
@@ -123,22 +123,27 @@ fn find_targets<'a>(root: &'a Value, resolver: Resolver<'a>, draft: Draft) -> Ha
         let fields = value.as_object().into_iter().flat_map(|fields| fields.values());
         for inner in fields.chain(value.as_array().into_iter().flatten()) {
             let scope = resolver.in_subresource(draft.create_resource_ref(inner));
-            pending.extend(scope.ok().map(|scope| (inner, scope)));
+            if let Ok(scope) = scope {
+                pending.push((inner, scope));
+            }
         }
     }
     targets
 }
 
+/// Expands the schemas of one [`Document`] into clauses.
 pub(super) struct Expander<'a> {
+    /// The result of [`find_targets`].
     targets: HashMap<*const Value, &'a Value>,
-    /// The schemas that are being expanded. One that leads back to itself adds no form.
+    /// The schemas that are being expanded. One that leads back to itself adds no clause.
     path: Vec<*const Value>,
+    /// The number of terms that have been written, which is limited to [`MAX_TERMS`].
     terms: usize,
 }
 
 impl<'a> Expander<'a> {
     /// Follows each `$ref` that stands alone, so that all the uses of a definition are one term.
-    /// There is none if it allows any value.
+    /// Returns `None` if the term allows any value.
     pub fn resolve(&self, term: Term<'a>) -> Option<Term<'a>> {
         let Term::Schema(mut schema) = term else { return Some(term) };
         // A longer chain is a cycle.
@@ -153,9 +158,9 @@ impl<'a> Expander<'a> {
         Some(Term::Schema(schema))
     }
 
-    /// The two sides of an `anyOf` that stands alone, if one is a `$ref` to an `enum`. Pydantic writes an optional enum
-    /// so.
-    pub fn beside_shared_enum(&self, terms: &[Term<'a>]) -> Option<[&'a Value; 2]> {
+    /// The two branches of an `anyOf` that stands alone, if one is a `$ref` to an `enum`. That is how Pydantic writes
+    /// an optional enum.
+    pub fn split_shared_enum(&self, terms: &[Term<'a>]) -> Option<[&'a Value; 2]> {
         let &[Term::Schema(schema)] = terms else { return None };
         let [one, other] = &schema["anyOf"].as_array()?[..] else { return None };
         let is_shared =
@@ -163,70 +168,72 @@ impl<'a> Expander<'a> {
         (count_constraints(schema) == 1 && (is_shared(one) || is_shared(other))).then_some([one, other])
     }
 
-    /// The forms of a value for which all these terms hold.
-    pub fn all_of(&mut self, terms: impl IntoIterator<Item = Term<'a>>) -> Result<Vec<Form<'a>>, SchemaFault> {
-        let mut forms = vec![Form::default()];
+    /// The clauses of a value for which all these terms hold.
+    pub fn all_of(&mut self, terms: impl IntoIterator<Item = Term<'a>>) -> Result<Vec<Clause<'a>>, SchemaFault> {
+        let mut clauses = vec![Clause::default()];
         for term in terms {
             let factor = match term {
                 Term::Schema(schema) => self.expand(schema)?,
-                Term::Const(_) => vec![Form(vec![term])],
+                Term::Const(_) => vec![Clause(vec![term])],
             };
-            forms = self.product(&forms, &factor)?;
+            clauses = self.product(&clauses, &factor)?;
         }
-        Ok(forms)
+        Ok(clauses)
     }
 
-    fn expand(&mut self, schema: &'a Value) -> Result<Vec<Form<'a>>, SchemaFault> {
+    fn expand(&mut self, schema: &'a Value) -> Result<Vec<Clause<'a>>, SchemaFault> {
         let Some(fields) = schema.as_object() else {
-            return Ok(if *schema == false { Vec::new() } else { vec![Form::default()] });
+            return Ok(if *schema == false { Vec::new() } else { vec![Clause::default()] });
         };
         if self.path.contains(&(schema as *const Value)) {
             return Ok(Vec::new());
         }
         self.path.push(schema);
-        let own = vec![Form(vec![Term::Schema(schema)])];
+        let own = vec![Clause(vec![Term::Schema(schema)])];
         let has_assertions = fields.keys().any(|keyword| ASSERTIONS.contains(&keyword.as_str()));
-        let mut forms =
-            if has_assertions && !fields.contains_key("properties") { own.clone() } else { vec![Form::default()] };
-        // Terms keep the order of their keywords, and so an answer's properties do too.
+        let mut clauses =
+            if has_assertions && !fields.contains_key("properties") { own.clone() } else { vec![Clause::default()] };
+        // Terms stay in the order of their keywords, which determines the order of an answer's properties.
         for (keyword, value) in fields {
             let factor = match keyword.as_str() {
                 "properties" => own.clone(),
                 keyword if APPLICATORS.contains(&keyword) => self.apply(schema, keyword, value)?,
                 _ => continue,
             };
-            forms = self.product(&forms, &factor)?;
+            clauses = self.product(&clauses, &factor)?;
         }
         self.path.pop();
-        Ok(forms)
+        Ok(clauses)
     }
 
-    fn apply(&mut self, schema: &'a Value, keyword: &str, value: &'a Value) -> Result<Vec<Form<'a>>, SchemaFault> {
+    /// The clauses for one applicator keyword of `schema`.
+    fn apply(&mut self, schema: &'a Value, keyword: &str, value: &'a Value) -> Result<Vec<Clause<'a>>, SchemaFault> {
         let items = value.as_array().into_iter().flatten();
         match keyword {
-            "const" => Ok(vec![Form(vec![Term::Const(value)])]),
-            "enum" => Ok(items.map(|item| Form(vec![Term::Const(item)])).collect()),
+            "const" => Ok(vec![Clause(vec![Term::Const(value)])]),
+            "enum" => Ok(items.map(|item| Clause(vec![Term::Const(item)])).collect()),
             "allOf" => self.all_of(items.map(Term::Schema)),
             "$ref" => match self.targets.get(&(schema as *const Value)) {
                 Some(target) => self.expand(target),
                 None => Err(format!("`$ref`: {value} leads to no schema").into()),
             },
-            // A `oneOf` is enforced only if its forms are disjoint, and it is then an `anyOf`.
+            // A `oneOf` is enforced only if its branches are disjoint, and it is then an `anyOf`.
             _ => Ok(items.map(|item| self.expand(item)).collect::<Result<Vec<_>, _>>()?.concat()),
         }
     }
 
-    fn product(&mut self, left: &[Form<'a>], right: &[Form<'a>]) -> Result<Vec<Form<'a>>, SchemaFault> {
-        let mut forms = Vec::new();
+    /// The conjunction of two disjunctions, multiplied out.
+    fn product(&mut self, left: &[Clause<'a>], right: &[Clause<'a>]) -> Result<Vec<Clause<'a>>, SchemaFault> {
+        let mut clauses = Vec::new();
         for one in left {
             for other in right {
                 self.terms += 1 + one.0.len() + other.0.len();
                 if self.terms > MAX_TERMS {
                     return Err("its `allOf`, `anyOf` and `enum` combine in too many ways".into());
                 }
-                forms.extend(one.and(other));
+                clauses.extend(one.and(other));
             }
         }
-        Ok(forms)
+        Ok(clauses)
     }
 }

@@ -4,10 +4,11 @@ use std::cmp::Ordering;
 
 use serde_json::{Map, Number, Value, json};
 
-use super::{lark::LarkWriter, normal_form::Form};
+use super::{lark::LarkWriter, normal_form::Clause};
 use crate::schema::{MAX_BOUND, SchemaFault, allowed_types};
 
-/// Small models write digits without end. Those of the fraction and the exponent count too.
+/// Limits the length of a number, because small models can generate digits endlessly. The digits of the fraction and
+/// the exponent count too.
 const AT_MOST_32_DIGITS: &str = "/-?[0-9]([.eE+-]{0,2}[0-9]){0,31}/";
 
 const DIGITS: &str = "/0|[1-9][0-9]*/";
@@ -30,9 +31,9 @@ const MAX_DIVISOR: f64 = 100_000.0;
 #[derive(Clone, Default, PartialEq, Eq)]
 struct Decimal {
     is_negative: bool,
-    /// They neither start nor end with 0. Zero has none.
+    /// The significant digits, without leading or trailing zeros. They are empty for zero.
     digits: String,
-    /// How many digits come before the point, or else minus the zeros after it.
+    /// The order of magnitude: the number of digits before the point or, below 1, minus the number of zeros after it.
     order: i32,
 }
 
@@ -56,10 +57,12 @@ impl Decimal {
     }
 
     fn sign(&self) -> i8 {
-        match self.is_negative {
-            _ if self.digits.is_empty() => 0,
-            true => -1,
-            false => 1,
+        if self.digits.is_empty() {
+            0
+        } else if self.is_negative {
+            -1
+        } else {
+            1
         }
     }
 
@@ -91,14 +94,14 @@ struct Bound {
 }
 
 impl Bound {
-    fn admits(&self, number: &Decimal) -> bool {
+    fn allows(&self, number: &Decimal) -> bool {
         match number.compare(&self.value) {
             Ordering::Equal => !self.is_exclusive,
             order => (order == Ordering::Less) == self.is_upper,
         }
     }
 
-    /// The nearest multiple of `step` that it admits, in steps.
+    /// The nearest multiple of `step` that the bound allows, divided by `step`.
     fn in_steps(&self, step: f64) -> f64 {
         let exact = self.approximate / step;
         let steps = if is_nearly_whole(exact) { exact.round() } else { exact };
@@ -111,7 +114,7 @@ impl Bound {
     }
 }
 
-/// Whether a quotient is whole but for rounding.
+/// Whether a quotient is an integer, apart from rounding error.
 fn is_nearly_whole(quotient: f64) -> bool {
     (quotient - quotient.round()).abs() <= quotient.abs() * 4.0 * f64::EPSILON
 }
@@ -132,8 +135,8 @@ fn bounds_of(schema: &Value) -> Vec<Bound> {
     bounds
 }
 
-/// The numbers that a form describes.
-pub(super) struct Numbers {
+/// The numbers that a clause describes.
+pub(super) struct NumberConstraints {
     constant: Option<Decimal>,
     bounds: Vec<Bound>,
     multiples_of: Vec<f64>,
@@ -142,55 +145,55 @@ pub(super) struct Numbers {
     is_digits_only: bool,
 }
 
-impl Numbers {
-    /// Returns `None` if no number fits the form. `integers_are_digits` rules out `1.0` and `1e3` for an integer.
-    pub fn of(form: &Form, integers_are_digits: bool) -> Option<Self> {
-        let constant = form.constant().and_then(Value::as_number);
-        let is_integer = form.schemas().any(|schema| !allowed_types(schema).unwrap_or_default().contains(&"number"));
+impl NumberConstraints {
+    /// Returns `None` if no number fits the clause. `integers_are_digits` rules out `1.0` and `1e3` for an integer.
+    pub fn of(clause: &Clause, integers_are_digits: bool) -> Option<Self> {
+        let constant = clause.constant().and_then(Value::as_number);
+        let is_integer = clause.schemas().any(|schema| !allowed_types(schema).unwrap_or_default().contains(&"number"));
         let numbers = Self {
             constant: constant.map(Decimal::new),
-            bounds: form.schemas().flat_map(bounds_of).collect(),
-            multiples_of: form.values("multipleOf").filter_map(Value::as_f64).map(f64::abs).collect(),
+            bounds: clause.schemas().flat_map(bounds_of).collect(),
+            multiples_of: clause.values("multipleOf").filter_map(Value::as_f64).map(f64::abs).collect(),
             is_integer,
             is_digits_only: integers_are_digits && (is_integer || constant.is_some_and(|number| !number.is_f64())),
         };
-        let is_satisfiable = match constant {
+        let has_value = match constant {
             Some(constant) => numbers.contains(constant),
-            None => numbers.has_room(),
+            None => numbers.is_satisfiable(),
         };
-        is_satisfiable.then_some(numbers)
+        has_value.then_some(numbers)
     }
 
     fn contains(&self, number: &Number) -> bool {
         let exact = Decimal::new(number);
         let approximate = number.as_f64().unwrap_or_default();
-        self.bounds.iter().all(|bound| bound.admits(&exact))
+        self.bounds.iter().all(|bound| bound.allows(&exact))
             && (!self.is_integer || exact.is_whole())
             && self.multiples_of.iter().all(|step| is_nearly_whole(approximate / step))
     }
 
     /// Whether each lower bound and each upper bound have a number between them.
-    fn has_room(&self) -> bool {
+    fn is_satisfiable(&self) -> bool {
         let steps = Vec::from_iter(self.multiples_of.iter().copied().chain(self.is_integer.then_some(1.0)));
         let (uppers, lowers): (Vec<_>, Vec<_>) = self.bounds.iter().partition(|bound| bound.is_upper);
         lowers.iter().all(|lower| {
             uppers.iter().all(|upper| {
-                lower.admits(&upper.value)
-                    && upper.admits(&lower.value)
+                lower.allows(&upper.value)
+                    && upper.allows(&lower.value)
                     && steps.iter().all(|&step| lower.in_steps(step) <= upper.in_steps(step))
             })
         })
     }
 
-    /// The zeros that they end with, if they are the multiples of a power of ten that is over [`MAX_DIVISOR`].
-    fn zeros(&self) -> Option<i32> {
+    /// The number of zeros that they must end with, if `multipleOf` is a power of ten above [`MAX_DIVISOR`].
+    fn trailing_zeros(&self) -> Option<i32> {
         let [step] = self.multiples_of[..] else { return None };
         let exact = Decimal::new(&Number::from_f64(step)?);
         (step > MAX_DIVISOR && exact.digits == "1").then_some(exact.order - 1)
     }
 
     /// How many remainders a number can have, at most.
-    fn remainders(&self) -> f64 {
+    fn max_remainders(&self) -> f64 {
         let without_point = |&step: &f64| {
             let exact = Number::from_f64(step).as_ref().map(Decimal::new).unwrap_or_default();
             (step * 10f64.powi((exact.digits.len() as i32 - exact.order).max(0))).round()
@@ -217,17 +220,17 @@ impl Numbers {
 
 impl LarkWriter {
     /// The bodies of rules that together match all these numbers.
-    pub(super) fn numbers(&mut self, all: &[Numbers]) -> Result<Vec<String>, SchemaFault> {
+    pub(super) fn numbers(&mut self, all: &[NumberConstraints]) -> Result<Vec<String>, SchemaFault> {
         let mut bodies = Vec::new();
         let mut patterns = Vec::new();
         for numbers in all {
-            match (&numbers.constant, numbers.zeros()) {
+            match (&numbers.constant, numbers.trailing_zeros()) {
                 (Some(constant), _) => patterns.push(constant_pattern(constant, numbers.is_digits_only)),
-                (None, Some(zeros)) => {
-                    patterns.push(format!(r"{} & /0|-?[0-9]+0{{{zeros}}}/ /\.0+/?", self.range(numbers)));
+                (None, Some(trailing_zeros)) => {
+                    patterns.push(format!(r"{} & /0|-?[0-9]+0{{{trailing_zeros}}}/ /\.0+/?", self.range(numbers)));
                 }
                 _ if numbers.multiples_of.is_empty() => patterns.push(self.range(numbers)),
-                _ if numbers.remainders() <= MAX_DIVISOR => bodies.push(self.multiples(numbers)),
+                _ if numbers.max_remainders() <= MAX_DIVISOR => bodies.push(self.multiples(numbers)),
                 _ => {
                     return Err(
                         format!("`multipleOf` is over {MAX_DIVISOR} without its point, and no power of ten").into()
@@ -241,37 +244,46 @@ impl LarkWriter {
         Ok(bodies)
     }
 
-    fn multiples(&mut self, numbers: &Numbers) -> String {
+    /// A rule body for numbers with a `multipleOf`, which is left to llguidance.
+    fn multiples(&mut self, numbers: &NumberConstraints) -> String {
         let is_whole = numbers.is_integer || numbers.multiples_of.iter().any(|step| step.fract() == 0.0);
         let rule = self.rule(&format!("%json {}", numbers.as_schema(if is_whole { "integer" } else { "number" })));
         if is_whole && !numbers.is_digits_only { format!(r"{rule} /\.0{{1,12}}/?") } else { rule }
     }
 
     /// The terminal for the numbers within some bounds.
-    fn range(&mut self, numbers: &Numbers) -> String {
+    fn range(&mut self, numbers: &NumberConstraints) -> String {
         let mut patterns = Vec::new();
-        if numbers.bounds.iter().all(|bound| bound.admits(&Decimal::default())) {
+        if numbers.bounds.iter().all(|bound| bound.allows(&Decimal::default())) {
             patterns.push(constant_pattern(&Decimal::default(), numbers.is_digits_only));
         }
-        patterns.extend(self.magnitudes(numbers, 1));
-        patterns.extend(self.magnitudes(numbers, -1).map(|magnitudes| format!(r#""-" {magnitudes}"#)));
+        if let Some(positive) = self.magnitudes(numbers, 1) {
+            patterns.push(positive);
+        }
+        if let Some(negative) = self.magnitudes(numbers, -1) {
+            patterns.push(format!(r#""-" {negative}"#));
+        }
         self.terminal(&patterns.join(" | "))
     }
 
     /// The terminal for what follows the sign, for the numbers on one side of zero, if there are any.
-    fn magnitudes(&mut self, numbers: &Numbers, sign: i8) -> Option<String> {
+    fn magnitudes(&mut self, numbers: &NumberConstraints, sign: i8) -> Option<String> {
         let mut limits = String::new();
         for bound in &numbers.bounds {
-            let limits_magnitude = bound.is_upper == (sign > 0);
-            match (bound.value.sign() == sign, limits_magnitude) {
-                (false, true) => return None,
-                (false, false) => {}
-                (true, true) => limits += &format!(" & ~{}", self.beyond(&bound.value, bound.is_exclusive)),
-                (true, false) => limits += &format!(" & {}", self.beyond(&bound.value, !bound.is_exclusive)),
+            let caps_magnitude = bound.is_upper == (sign > 0);
+            if bound.value.sign() != sign {
+                // A bound at zero or on its other side excludes either all of these numbers or none.
+                if caps_magnitude {
+                    return None;
+                }
+            } else if caps_magnitude {
+                limits += &format!(" & ~{}", self.magnitude_above(&bound.value, bound.is_exclusive));
+            } else {
+                limits += &format!(" & {}", self.magnitude_above(&bound.value, !bound.is_exclusive));
             }
         }
-        let (decimal, exponent) =
-            if numbers.is_integer { (WHOLE_DECIMAL, WHOLE_EXPONENT) } else { (DECIMAL, EXPONENT) };
+        let decimal = if numbers.is_integer { WHOLE_DECIMAL } else { DECIMAL };
+        let exponent = if numbers.is_integer { WHOLE_EXPONENT } else { EXPONENT };
         let spellings = if numbers.is_digits_only {
             DIGITS.to_owned()
         } else if limits.is_empty() {
@@ -288,16 +300,20 @@ impl LarkWriter {
     }
 
     /// The terminal for the numbers without a sign that are further from zero than `bound`, or as far if `or_equal`.
-    fn beyond(&mut self, bound: &Decimal, or_equal: bool) -> String {
+    fn magnitude_above(&mut self, bound: &Decimal, or_equal: bool) -> String {
         let order = bound.order;
         let mut higher_order = vec![match order {
             0.. => format!(r"/[1-9][0-9]{{{order},}}(\.[0-9]+)?/"),
             _ => format!(r"/[1-9][0-9]*(\.[0-9]+)?|0\.0{{0,{}}}[1-9][0-9]*/", -order - 1),
         }];
         let mut same_order = vec![format!("/{}/", of_order(order))];
-        for own in MANTISSA_ORDERS {
-            higher_order.push(format!("/{}/ {}", of_order(own), self.exponent_above(order - own)));
-            same_order.push(format!("/{}{}/", of_order(own), exponent_of(order - own)));
+        for mantissa_order in MANTISSA_ORDERS {
+            higher_order.push(format!(
+                "/{}/ {}",
+                of_order(mantissa_order),
+                self.exponent_above(order - mantissa_order)
+            ));
+            same_order.push(format!("/{}{}/", of_order(mantissa_order), exponent_of(order - mantissa_order)));
         }
         // Numbers of one order compare as their digits do, wherever the point is.
         let mut digits = if or_equal { REST.to_owned() } else { format!("[0.]*[1-9]{REST}") };
@@ -310,6 +326,7 @@ impl LarkWriter {
         self.terminal(&format!("{higher_order} | ({same_order} & /[0.]*{digits}/)"))
     }
 
+    /// The terminal for the exponents that are greater than `limit`.
     fn exponent_above(&mut self, limit: i32) -> String {
         self.terminal(&match u32::try_from(limit) {
             Ok(limit) => format!(r"/[eE]\+?0*({})/", integers_above(limit)),

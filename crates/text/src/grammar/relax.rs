@@ -9,79 +9,82 @@ use crate::schema::visit;
 /// After this many failed trials, schemas keep only their type. A failed trial may have run up to llguidance's limits.
 const MAX_FAILURES: usize = 256;
 
-/// They also do after trials of this total size. Trials repeat parts of their schema, so their total can be quadratic
-/// in its size.
+/// Schemas also keep only their type once the trials add up to this size. Trials repeat parts of their schema, so the
+/// total can be quadratic in its size.
 const MAX_TRIED_BYTES: usize = 32 << 20;
 
 pub(super) struct SchemaRelaxer<'a> {
     compiles: &'a dyn Fn(Value) -> bool,
-    tried: HashMap<String, bool>,
+    /// Whether each schema that has been tried compiled, by its text.
+    results: HashMap<String, bool>,
     failures: usize,
     tried_bytes: usize,
 }
 
 impl<'a> SchemaRelaxer<'a> {
     pub fn new(compiles: &'a dyn Fn(Value) -> bool) -> Self {
-        Self { compiles, tried: HashMap::new(), failures: 0, tried_bytes: 0 }
+        Self { compiles, results: HashMap::new(), failures: 0, tried_bytes: 0 }
     }
 
-    fn is_spent(&self) -> bool {
+    fn is_exhausted(&self) -> bool {
         self.failures >= MAX_FAILURES || self.tried_bytes >= MAX_TRIED_BYTES
     }
 
-    fn passes(&mut self, schema: &Value) -> bool {
+    /// Whether a schema compiles. Once the budget is exhausted, only earlier results count.
+    fn try_compile(&mut self, schema: &Value) -> bool {
         let text = schema.to_string();
-        let is_spent = self.is_spent();
+        let is_exhausted = self.is_exhausted();
         self.tried_bytes += text.len();
-        if is_spent {
-            return self.tried.get(&text) == Some(&true);
+        if is_exhausted {
+            return self.results.get(&text) == Some(&true);
         }
-        *self.tried.entry(text).or_insert_with(|| {
-            let passes = (self.compiles)(schema.clone());
-            self.failures += usize::from(!passes);
-            passes
+        *self.results.entry(text).or_insert_with(|| {
+            let compiles = (self.compiles)(schema.clone());
+            self.failures += usize::from(!compiles);
+            compiles
         })
     }
 
     /// Removes more and more of a prepared schema, until what is left compiles.
     pub fn relax_schema(&mut self, mut schema: Value) -> Value {
-        let whole = schema.clone();
-        for step in [Self::drop_keywords, Self::drop_references, Self::free_properties] {
-            if self.passes(&schema) {
+        let original = schema.clone();
+        for step in [Self::drop_keywords, Self::drop_references, Self::unconstrain_properties] {
+            if self.try_compile(&schema) {
                 return schema;
-            } else if self.is_spent() {
+            } else if self.is_exhausted() {
                 break;
             }
             step(self, &mut schema);
         }
-        if !self.is_spent() && self.passes(&schema) { schema } else { keep_only_type(whole) }
+        if !self.is_exhausted() && self.try_compile(&schema) { schema } else { keep_only_type(original) }
     }
 
     /// Drops each keyword that fails together with the earlier ones. Subschemas are ignored in this test.
     fn drop_keywords(&mut self, schema: &mut Value) {
         let options = schema["x-guidance"].clone();
         _ = visit(schema, 0, &mut |fields| {
-            let mut own = fields.clone();
-            own.retain(|key, _| !key.starts_with('$') && !matches!(&**key, "definitions" | "description" | "title"));
-            for (keyword, value) in &mut own {
+            let mut shallow = fields.clone();
+            shallow
+                .retain(|key, _| !key.starts_with('$') && !matches!(&**key, "definitions" | "description" | "title"));
+            for (keyword, value) in &mut shallow {
                 clear_subschemas(keyword, value);
             }
-            own.insert("x-guidance".into(), options.clone());
-            if self.passes(&own.clone().into()) {
+            shallow.insert("x-guidance".into(), options.clone());
+            if self.try_compile(&shallow.clone().into()) {
                 return Ok(());
             }
             let mut kept = json!({"x-guidance": options});
-            let kind = own.shift_remove_entry("type");
-            for (keyword, value) in kind.into_iter().chain(own) {
-                if self.is_spent() {
+            let kind = shallow.shift_remove_entry("type");
+            for (keyword, value) in kind.into_iter().chain(shallow) {
+                if self.is_exhausted() {
                     return Err("it is too complex to relax".into());
                 }
-                let mut more = kept.clone();
-                more[&keyword] = value;
-                if self.passes(&more) {
-                    kept = more;
+                let mut candidate = kept.clone();
+                candidate[&keyword] = value;
+                if self.try_compile(&candidate) {
+                    kept = candidate;
                 } else if fields.shift_remove(&keyword).is_some() && keyword == "patternProperties" {
-                    // It would now apply to the keys that the patterns allowed.
+                    // Otherwise `additionalProperties` would now apply to the keys that the patterns allowed.
                     fields.shift_remove("additionalProperties");
                 }
             }
@@ -91,30 +94,33 @@ impl<'a> SchemaRelaxer<'a> {
 
     /// Drops each `$ref` that is not a JSON pointer to a schema.
     fn drop_references(&mut self, schema: &mut Value) {
-        let whole = schema.clone();
-        let is_sound = |target: &Value| {
-            let found = target.as_str().and_then(|target| whole.pointer(target.strip_prefix('#')?));
+        let original = schema.clone();
+        let is_valid = |target: &Value| {
+            let found = target.as_str().and_then(|target| original.pointer(target.strip_prefix('#')?));
             found.is_some_and(|found| found.is_object() || found.is_boolean())
         };
         _ = visit(schema, 0, &mut |fields| {
-            fields.retain(|key, value| (key != "$ref" || is_sound(value)) && key != "$schema" && key != "$id");
+            fields.retain(|key, value| (key != "$ref" || is_valid(value)) && key != "$schema" && key != "$id");
             Ok(())
         });
     }
 
     /// Lets a property that still fails be any value.
-    fn free_properties(&mut self, schema: &mut Value) {
-        let shared = ["$defs", "definitions", "x-guidance"].map(|key| Some((key.to_owned(), schema.get(key)?.clone())));
-        let shared = Map::from_iter(shared.into_iter().flatten());
-        for property in
-            schema.get_mut("properties").and_then(Value::as_object_mut).into_iter().flat_map(Map::values_mut)
-        {
-            if self.is_spent() {
+    fn unconstrain_properties(&mut self, schema: &mut Value) {
+        let mut shared = Map::new();
+        for key in ["$defs", "definitions", "x-guidance"] {
+            if let Some(value) = schema.get(key) {
+                shared.insert(key.to_owned(), value.clone());
+            }
+        }
+        let Some(properties) = schema.get_mut("properties").and_then(Value::as_object_mut) else { return };
+        for property in properties.values_mut() {
+            if self.is_exhausted() {
                 return;
             }
             let mut alone = Value::from(shared.clone());
             alone["allOf"] = json!([property]);
-            if !self.passes(&alone) {
+            if !self.try_compile(&alone) {
                 *property = true.into();
             }
         }
@@ -123,7 +129,11 @@ impl<'a> SchemaRelaxer<'a> {
 
 /// Replaces the subschemas of a keyword by `true`.
 fn clear_subschemas(keyword: &str, value: &mut Value) {
-    let clear = |schema: &mut Value| *schema = if schema.is_object() { true.into() } else { schema.take() };
+    let clear = |schema: &mut Value| {
+        if schema.is_object() {
+            *schema = true.into();
+        }
+    };
     match (keyword, value) {
         ("properties" | "patternProperties", Value::Object(named)) => named.values_mut().for_each(clear),
         ("items" | "prefixItems" | "anyOf" | "oneOf" | "allOf", Value::Array(list)) => list.iter_mut().for_each(clear),
@@ -153,10 +163,11 @@ mod tests {
         let schema = json!({"type": "object", "required": ["a"]});
         let after = |failures: usize| {
             let mut relaxer = SchemaRelaxer::new(&compiles);
-            assert!((0..failures).all(|number| !relaxer.passes(&json!({"bad": number}))));
+            assert!((0..failures).all(|number| !relaxer.try_compile(&json!({"bad": number}))));
             relaxer.relax_schema(schema.clone())
         };
-        assert_eq!([after(255), after(256)], [schema, json!({"type": "object"})]);
+        assert_eq!(after(255), schema);
+        assert_eq!(after(256), json!({"type": "object"}));
     }
 
     #[test]
@@ -168,6 +179,7 @@ mod tests {
             schema["bad"] = true.into();
             SchemaRelaxer::new(&compiles).relax_schema(schema).as_object().unwrap().len()
         };
-        assert_eq!([relaxed(10), relaxed(1000)], [11, 1]);
+        assert_eq!(relaxed(10), 11);
+        assert_eq!(relaxed(1000), 1);
     }
 }

@@ -16,8 +16,8 @@ use crate::schema::{prepare, refusal};
 pub(super) type Relax<'a> = &'a mut dyn FnMut(Value) -> Value;
 
 /// A prepared schema that must be enforced in full.
-pub(super) struct Strict {
-    /// What errors call it.
+pub(super) struct StrictSchema {
+    /// The schema's name in error messages.
     pub label: String,
     pub schema: Value,
     pub is_answer: bool,
@@ -26,7 +26,7 @@ pub(super) struct Strict {
 /// The schemas of one attempt at a grammar.
 pub(super) struct Schemas<'a> {
     relax_schema: Relax<'a>,
-    pub strict: Vec<Strict>,
+    pub strict: Vec<StrictSchema>,
     /// Whether the attempt failed on a schema that may be relaxed further.
     pub has_lenient_failure: bool,
     /// The rule for each schema that has been written, by its text and by whether it is an answer's.
@@ -38,7 +38,7 @@ impl<'a> Schemas<'a> {
         Self { relax_schema, strict: Vec::new(), has_lenient_failure: false, rules: HashMap::new() }
     }
 
-    /// Writes the rules for a schema, and returns the name of the first. `label` is what errors call the schema.
+    /// Writes the rules for a schema, and returns the name of the first. `label` names the schema in errors.
     pub fn write(
         &mut self,
         writer: &mut LarkWriter,
@@ -56,7 +56,7 @@ impl<'a> Schemas<'a> {
         if is_lenient {
             schema = (self.relax_schema)(schema);
         } else {
-            self.strict.push(Strict { label: label.into(), schema: schema.clone(), is_answer });
+            self.strict.push(StrictSchema { label: label.into(), schema: schema.clone(), is_answer });
         }
         let rule = check(&schema).and_then(|()| value::write(writer, schema, notation));
         self.has_lenient_failure = is_lenient && rule.is_err();

@@ -13,21 +13,21 @@ use serde_json::Value;
 use super::{
     escapes::{CodeRange, escape_sequences},
     lark::{LarkWriter, quoted, repeated},
-    normal_form::Form,
+    normal_form::Clause,
     value::MAX_REPEATS,
 };
 use crate::schema::SchemaFault;
 use crate::{schema::pattern_of, tools::BareString};
 
-/// The work that may go into finding whether patterns match anything.
+/// The fuel for checking whether patterns match any string.
 const PATTERN_FUEL: u64 = 100_000;
 
 /// Which characters may be escaped where the schema dictates the text: in a key, an `enum` or a `pattern`.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Escapes {
     All,
-    /// All but ASCII letters and digits, `_`, `-`, `.` and the space. A model that has not seen the schema expects none
-    /// of the allowed tokens, so it might as well pick a backslash as any other.
+    /// All but ASCII letters and digits, `_`, `-`, `.` and the space. A model that has not seen the schema finds all
+    /// the allowed tokens unlikely, so it could otherwise start a needless escape.
     Usual,
 }
 
@@ -35,24 +35,24 @@ fn is_never_escaped(character: char) -> bool {
     character.is_ascii_alphanumeric() || matches!(character, '_' | '-' | '.' | ' ')
 }
 
-/// The strings that a form describes.
+/// The strings that a clause describes.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
-pub(super) struct Strings {
-    min_count: u64,
-    max_count: Option<u64>,
+pub(super) struct StringConstraints {
+    min_length: u64,
+    max_length: Option<u64>,
     /// Regular expressions, each of which must be found in the string.
     patterns: Vec<String>,
     /// A regular expression for its `format`, which is among the patterns too.
     format: Option<String>,
 }
 
-impl Strings {
-    pub fn of(form: &Form) -> Self {
-        let formats = Vec::from_iter(form.values("format").filter_map(pattern_of));
-        let patterns = form.values("pattern").filter_map(Value::as_str).map(str::to_owned);
+impl StringConstraints {
+    pub fn of(clause: &Clause) -> Self {
+        let formats = Vec::from_iter(clause.values("format").filter_map(pattern_of));
+        let patterns = clause.values("pattern").filter_map(Value::as_str).map(str::to_owned);
         Self {
-            min_count: form.lower_limit("minLength").min(MAX_REPEATS),
-            max_count: form.upper_limit("maxLength").filter(|&max_count| max_count < MAX_REPEATS),
+            min_length: clause.lower_limit("minLength").min(MAX_REPEATS),
+            max_length: clause.upper_limit("maxLength").filter(|&max_length| max_length < MAX_REPEATS),
             patterns: patterns.chain(formats.iter().map(|format| format!("^({format})$"))).collect(),
             format: formats.into_iter().next(),
         }
@@ -62,37 +62,38 @@ impl Strings {
         Self { patterns: pattern.into_iter().map(str::to_owned).collect(), ..Self::default() }
     }
 
-    /// The strings of a schema that a notation with bare strings can spell.
+    /// The constraints that can be enforced in a notation that does not escape its strings.
     pub fn as_bare_text(&self) -> BareString {
-        self.format.clone().map_or(BareString::Counted(self.min_count, self.max_count), BareString::Formatted)
+        self.format.clone().map_or(BareString::Counted(self.min_length, self.max_length), BareString::Formatted)
     }
 
-    pub fn contains(&self, text: &str, patterns: &mut Patterns) -> Result<bool, SchemaFault> {
+    pub fn contains(&self, text: &str, patterns: &mut PatternCache) -> Result<bool, SchemaFault> {
         for pattern in &self.patterns {
-            if !patterns.is_found(pattern, text)? {
+            if !patterns.is_match(pattern, text)? {
                 return Ok(false);
             }
         }
-        Ok((self.min_count..=self.max_count.unwrap_or(u64::MAX)).contains(&(text.chars().count() as u64)))
+        let len = text.chars().count() as u64;
+        Ok(len >= self.min_length && self.max_length.is_none_or(|max_length| len <= max_length))
     }
 
     /// Whether there is known to be no such string.
     pub fn is_empty(&self) -> bool {
-        if self.max_count.is_some_and(|max_count| max_count < self.min_count) {
+        if self.max_length.is_some_and(|max_length| max_length < self.min_length) {
             return true;
         }
-        let demands = Vec::from_iter(self.patterns.iter().map(|pattern| search(pattern)).chain(self.length()));
-        demands.len() > 1 && compile(&RegexAst::And(demands)).is_ok_and(|mut regex| regex.always_empty())
+        let constraints = Vec::from_iter(self.patterns.iter().map(|pattern| search(pattern)).chain(self.length()));
+        constraints.len() > 1 && compile(&RegexAst::And(constraints)).is_ok_and(|mut regex| regex.always_empty())
     }
 
     /// A regular expression for the limits on the length, if there are any.
     fn length(&self) -> Option<RegexAst> {
-        let max_count = self.max_count.map_or(String::new(), |max_count| max_count.to_string());
-        self.has_length().then(|| RegexAst::Regex(format!("(?s:.{{{},{max_count}}})", self.min_count)))
+        let max_length = self.max_length.map_or(String::new(), |max_length| max_length.to_string());
+        self.has_length().then(|| RegexAst::Regex(format!("(?s:.{{{},{max_length}}})", self.min_length)))
     }
 
     fn has_length(&self) -> bool {
-        self.min_count > 0 || self.max_count.is_some()
+        self.min_length > 0 || self.max_length.is_some()
     }
 }
 
@@ -105,13 +106,19 @@ fn search(pattern: &str) -> RegexAst {
     RegexAst::SearchRegex(in_rust_syntax(pattern))
 }
 
-/// Any text may come before and after a pattern, so at its ends a repetition needs only its lowest count.
-fn shortened(part: &Hir, edges: Edges) -> Hir {
+/// Lowers each repetition at the start or end of a pattern to its minimum count. That changes no match, because any
+/// text may come before and after an unanchored pattern.
+fn trim_edge_repetitions(part: &Hir, edges: Edges) -> Hir {
     match part.kind() {
-        HirKind::Capture(group) => shortened(&group.sub, edges),
-        HirKind::Alternation(parts) => Hir::alternation(parts.iter().map(|part| shortened(part, edges)).collect()),
+        HirKind::Capture(group) => trim_edge_repetitions(&group.sub, edges),
+        HirKind::Alternation(parts) => {
+            Hir::alternation(parts.iter().map(|part| trim_edge_repetitions(part, edges)).collect())
+        }
         HirKind::Concat(parts) => {
-            let each = parts.iter().enumerate().map(|(index, part)| shortened(part, edges.of_part(index, parts.len())));
+            let each = parts
+                .iter()
+                .enumerate()
+                .map(|(index, part)| trim_edge_repetitions(part, edges.of_part(index, parts.len())));
             Hir::concat(each.collect())
         }
         HirKind::Repetition(repetition) if edges.start || edges.end => {
@@ -129,10 +136,10 @@ fn compile(regex: &RegexAst) -> Result<Regex, SchemaFault> {
 
 /// Patterns that have been compiled, to try them on keys and constants.
 #[derive(Default)]
-pub(super) struct Patterns(HashMap<String, Regex>);
+pub(super) struct PatternCache(HashMap<String, Regex>);
 
-impl Patterns {
-    pub fn is_found(&mut self, pattern: &str, text: &str) -> Result<bool, SchemaFault> {
+impl PatternCache {
+    pub fn is_match(&mut self, pattern: &str, text: &str) -> Result<bool, SchemaFault> {
         let regex = match self.0.entry(pattern.to_owned()) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => entry.insert(compile(&search(pattern))?),
@@ -141,8 +148,8 @@ impl Patterns {
     }
 }
 
-/// Whether a part of a pattern is at its start and at its end. Any text may come there, unless an anchor says
-/// otherwise.
+/// Whether a part of a pattern is at the pattern's start, and whether it is at its end. Any text may come there, unless
+/// there is an anchor.
 #[derive(Clone, Copy, Default)]
 struct Edges {
     start: bool,
@@ -160,20 +167,20 @@ impl Edges {
 
 impl LarkWriter {
     /// The terminal for the described strings, from after their opening quote.
-    pub(super) fn strings(&mut self, strings: &Strings, escapes: Escapes) -> Result<String, SchemaFault> {
+    pub(super) fn strings(&mut self, strings: &StringConstraints, escapes: Escapes) -> Result<String, SchemaFault> {
         let key = (strings.clone(), escapes);
         if let Some(name) = self.described.get(&key) {
             return Ok(name.clone());
         }
         let mut contents = Vec::new();
         if strings.has_length() || strings.patterns.is_empty() {
-            contents.push(repeated(&self.any_character(), strings.min_count, strings.max_count));
+            contents.push(repeated(&self.any_character(), strings.min_length, strings.max_length));
         }
         let mut patterns = Vec::new();
         for pattern in &strings.patterns {
             let parsed =
                 regex_syntax::parse(&in_rust_syntax(pattern)).map_err(|cause| format!("`pattern`: {cause}"))?;
-            let parsed = shortened(&parsed, Edges::BOTH);
+            let parsed = trim_edge_repetitions(&parsed, Edges::BOTH);
             contents.push(self.pattern(&parsed, Edges::BOTH, escapes)?);
             self.pattern_budget.check_repetitions(&parsed)?;
             patterns.push(RegexAst::SearchRegex(parsed.to_string()));
@@ -186,8 +193,8 @@ impl LarkWriter {
         Ok(name)
     }
 
-    /// Part of a terminal for any of these texts and a closing quote. There must be one.
-    /// They share their prefixes, or the lexer would follow each one apart.
+    /// A terminal body for any of `texts`, which must not be empty, and a closing quote. It is written as a trie, so
+    /// that the lexer does not track each text separately.
     pub(super) fn prefix_tree(&mut self, mut texts: Vec<&str>, escapes: Escapes) -> String {
         let mut shared = String::new();
         loop {
@@ -210,7 +217,7 @@ impl LarkWriter {
         }
     }
 
-    /// Part of a terminal for the spellings of a text.
+    /// A terminal body for every spelling of a text.
     pub(super) fn characters(&mut self, text: &str, escapes: Escapes) -> String {
         text.chars().map(|character| self.character(character, escapes) + " ").collect()
     }
@@ -228,7 +235,7 @@ impl LarkWriter {
 
     /// The terminal for one character of a class, in any of its spellings.
     fn class(&mut self, class: &ClassUnicode, escapes: Escapes) -> String {
-        let key = (spans_of(class), escapes);
+        let key = (ranges_of(class), escapes);
         if let Some(name) = self.classes.get(&key) {
             return name.clone();
         }
@@ -291,16 +298,16 @@ fn spellings(class: &ClassUnicode, escapes: Escapes) -> String {
     }
     let mut spellings = Vec::new();
     if !literal.ranges().is_empty() {
-        let ranges = spans_of(&literal).into_iter().map(|(first, last)| format!(r"\x{{{first:x}}}-\x{{{last:x}}}"));
+        let ranges = ranges_of(&literal).into_iter().map(|(first, last)| format!(r"\x{{{first:x}}}-\x{{{last:x}}}"));
         spellings.push(format!("[{}]", String::from_iter(ranges)));
     }
     if !escaped.ranges().is_empty() {
-        spellings.push(format!(r"\\({})", escape_sequences(&spans_of(&escaped)).join("|")));
+        spellings.push(format!(r"\\({})", escape_sequences(&ranges_of(&escaped)).join("|")));
     }
     if spellings.is_empty() { "NEVER".into() } else { format!("/{}/", spellings.join("|")) }
 }
 
-fn spans_of(class: &ClassUnicode) -> Vec<CodeRange> {
+fn ranges_of(class: &ClassUnicode) -> Vec<CodeRange> {
     class.iter().map(|range| (range.start().into(), range.end().into())).collect()
 }
 

@@ -11,12 +11,12 @@ use std::{
 use serde_json::Value;
 
 use super::{
-    keys::Prefixes,
-    lark::{LarkWriter, fixed, quoted, repeated},
+    keys::KeyTrie,
+    lark::{LarkWriter, fixed_text, quoted, repeated},
     members::{Member, Members, Punctuation},
-    normal_form::{Document, Expander, Form, Term},
-    number::Numbers,
-    string::{Escapes, Patterns, Strings},
+    normal_form::{Clause, Document, Expander, Term},
+    number::NumberConstraints,
+    string::{Escapes, PatternCache, StringConstraints},
 };
 use crate::schema::SchemaFault;
 use crate::{schema::allowed_types, tools::BareString};
@@ -29,13 +29,13 @@ const MAX_RULES: usize = 100_000;
 
 /// The most keys and alternatives that may be open at one position in a value. The parser's work there is quadratic in
 /// their number.
-const MAX_WIDTH: usize = 16_384;
+const MAX_FANOUT: usize = 16_384;
 
-/// The longest chain of rules. They are written and compiled by recursion.
-const MAX_CHAIN: usize = 10_000;
+/// The greatest nesting depth of rules. They are written and compiled by recursion.
+const MAX_DEPTH: usize = 10_000;
 const TOO_DEEP: &str = "its values, optional items and optional properties lead to each other in too long a chain";
 
-/// A key of Gemma 4's that the schema does not list, with its colon.
+/// A key of Gemma 4's that the schema does not declare, with its colon.
 const BARE_KEY: &str = r#"/[^\s:,{}<"][^:,{}<\n]*:/"#;
 
 /// How a value is written.
@@ -51,7 +51,7 @@ pub(super) enum Notation<'a> {
 
 /// Returns the rule for a schema that has been prepared and checked.
 pub(super) fn write(writer: &mut LarkWriter, schema: Value, notation: Notation) -> Result<String, SchemaFault> {
-    let prefixes = if notation == Notation::Answer { Prefixes::of(&schema) } else { Prefixes::default() };
+    let prefixes = if notation == Notation::Answer { KeyTrie::of(&schema) } else { KeyTrie::default() };
     let document = Document::new(schema)?;
     let (root, expander) = document.open()?;
     let mut compiler = ValueCompiler {
@@ -61,23 +61,23 @@ pub(super) fn write(writer: &mut LarkWriter, schema: Value, notation: Notation) 
         expander,
         prefixes,
         rules: HashMap::new(),
-        patterns: Patterns::default(),
-        width: 0,
+        patterns: PatternCache::default(),
+        fanout: 0,
         depth: 0,
     };
     let rule = compiler.value(vec![Term::Schema(root)])?.ok_or("no value fits it")?;
-    if writer.deepest() > MAX_CHAIN { Err(TOO_DEEP.into()) } else { Ok(rule) }
+    if writer.max_depth() > MAX_DEPTH { Err(TOO_DEEP.into()) } else { Ok(rule) }
 }
 
 struct ValueCompiler<'a> {
     writer: &'a mut LarkWriter,
     notation: Notation<'a>,
     expander: Expander<'a>,
-    prefixes: Prefixes,
-    rules: HashMap<Key, Written>,
-    patterns: Patterns,
+    prefixes: KeyTrie,
+    rules: HashMap<RuleKey, RuleState>,
+    patterns: PatternCache,
     /// The most keys and alternatives that are open at once, in what has been written of the current rule.
-    width: usize,
+    fanout: usize,
     /// How many properties and alternatives the writer had counted before this schema.
     parts_before: usize,
     /// How many rules are being written, each inside the last.
@@ -85,17 +85,17 @@ struct ValueCompiler<'a> {
 }
 
 /// The terms that a rule is for, and the type that it is limited to, if any.
-type Key = (Vec<*const Value>, Option<&'static str>);
+type RuleKey = (Vec<*const Value>, Option<&'static str>);
 
-enum Written {
+enum RuleState {
     /// The rule is being written. It has a name if it has turned out to refer to itself.
-    Begun(Option<String>),
+    InProgress(Option<String>),
     /// There is no rule if no value fits.
-    Done { rule: Option<String>, width: usize },
+    Done { rule: Option<String>, fanout: usize },
 }
 
-/// Whether a form allows a type. `number` stands for integers too.
-fn allows(form: &Form, kind: &str) -> bool {
+/// Whether a clause allows a type. `number` stands for integers too.
+fn allows(clause: &Clause, kind: &str) -> bool {
     let has_kind = |value: &Value| match value {
         Value::Null => kind == "null",
         Value::Bool(_) => kind == "boolean",
@@ -108,10 +108,10 @@ fn allows(form: &Form, kind: &str) -> bool {
         let kinds = allowed_types(schema).unwrap_or_default();
         kinds.contains(&kind) || (kind == "number" && kinds.contains(&"integer"))
     };
-    form.constant().is_none_or(has_kind) && form.schemas().all(lists_kind)
+    clause.constant().is_none_or(has_kind) && clause.schemas().all(lists_kind)
 }
 
-/// The schemas of an array's first items, and the schema of the others. Older drafts name them otherwise.
+/// The schemas of an array's `prefixItems`, and that of its other items. Older drafts use different keywords.
 fn item_schemas(schema: &Value) -> (&[Value], Option<&Value>) {
     match schema["items"].as_array() {
         Some(first) => (first, schema.get("additionalItems")),
@@ -129,13 +129,15 @@ impl<'a> ValueCompiler<'a> {
     /// Memoizes a rule: `write` gives its body, and is called only the first time that `key` is seen.
     fn memoized(
         &mut self,
-        key: Key,
+        key: RuleKey,
         write: impl FnOnce(&mut Self) -> Result<Option<String>, SchemaFault>,
     ) -> Result<Option<String>, SchemaFault> {
         match self.rules.get_mut(&key) {
-            Some(Written::Begun(name)) => return Ok(Some(name.get_or_insert_with(|| self.writer.name()).clone())),
-            Some(Written::Done { rule, width }) => {
-                self.width = self.width.max(*width);
+            Some(RuleState::InProgress(name)) => {
+                return Ok(Some(name.get_or_insert_with(|| self.writer.name()).clone()));
+            }
+            Some(RuleState::Done { rule, fanout }) => {
+                self.fanout = self.fanout.max(*fanout);
                 return Ok(rule.clone());
             }
             None => {}
@@ -143,75 +145,78 @@ impl<'a> ValueCompiler<'a> {
         if self.rules.len() >= MAX_RULES {
             return Err("it describes too many values".into());
         }
-        if self.depth >= MAX_CHAIN {
+        if self.depth >= MAX_DEPTH {
             return Err(TOO_DEEP.into());
         }
-        self.rules.insert(key.clone(), Written::Begun(None));
-        let outer_width = mem::replace(&mut self.width, 1);
+        self.rules.insert(key.clone(), RuleState::InProgress(None));
+        let outer_fanout = mem::replace(&mut self.fanout, 1);
         self.depth += 1;
         let body = write(self)?;
         self.depth -= 1;
-        let width = self.width;
-        self.width = width.max(outer_width);
+        let fanout = self.fanout;
+        self.fanout = fanout.max(outer_fanout);
 
         let rule = match self.rules.remove(&key) {
-            Some(Written::Begun(Some(name))) => {
+            Some(RuleState::InProgress(Some(name))) => {
                 self.writer.define(&name, body.as_deref().unwrap_or("never"));
                 body.map(|_| name)
             }
             _ => body.map(|body| self.writer.rule(&body)),
         };
-        self.rules.insert(key, Written::Done { rule: rule.clone(), width });
+        self.rules.insert(key, RuleState::Done { rule: rule.clone(), fanout });
         Ok(rule)
     }
 
     /// The body of the rule for a value.
     fn alternatives(&mut self, terms: Vec<Term<'a>>) -> Result<Option<String>, SchemaFault> {
-        // Merged with the other side, the enum would be written again for each use.
-        if let Some([one, other]) = self.expander.beside_shared_enum(&terms) {
+        // A shared enum keeps a rule of its own. If it were merged with the other branch, each use would repeat it.
+        if let Some([one, other]) = self.expander.split_shared_enum(&terms) {
             let rules = [self.value(vec![Term::Schema(one)])?, self.value(vec![Term::Schema(other)])?];
             return Ok(rules.into_iter().flatten().reduce(|one, other| format!("{one} | {other}")));
         }
-        let forms = self.expander.all_of(terms)?;
-        let scalars = self.scalars(&forms)?;
+        let clauses = self.expander.all_of(terms)?;
+        let scalars = self.scalars(&clauses)?;
         let mut rules = Vec::from_iter(scalars.iter().map(|body| self.writer.rule(body)));
-        let mut width = rules.len();
-        for form in &forms {
-            for kind in ["array", "object"].into_iter().filter(|kind| allows(form, kind)) {
+        let mut fanout = rules.len();
+        for clause in &clauses {
+            for kind in ["array", "object"].into_iter().filter(|kind| allows(clause, kind)) {
                 let write = if kind == "array" { Self::array } else { Self::object };
-                let key = (form.0.iter().map(Term::address).collect(), Some(kind));
-                self.width = 0;
-                rules.extend(self.memoized(key, |compiler| write(compiler, form))?);
-                width += self.width;
+                let key = (clause.0.iter().map(Term::address).collect(), Some(kind));
+                self.fanout = 0;
+                rules.extend(self.memoized(key, |compiler| write(compiler, clause))?);
+                fanout += self.fanout;
             }
         }
         self.writer.count_parts(rules.len().saturating_sub(1))?;
         // Alternatives may lead to the same rules, which are then open only once.
-        self.width = width.min(self.writer.parts() - self.parts_before);
-        if self.width > MAX_WIDTH {
-            return Err(format!("over {MAX_WIDTH} properties and alternatives can come at one place in it").into());
+        self.fanout = fanout.min(self.writer.parts() - self.parts_before);
+        if self.fanout > MAX_FANOUT {
+            return Err(format!("over {MAX_FANOUT} properties and alternatives can come at one place in it").into());
         }
         Ok((!rules.is_empty()).then(|| rules.join(" | ")))
     }
 
-    /// The bodies of rules for all the forms' values that are neither arrays nor objects.
-    fn scalars(&mut self, forms: &[Form<'a>]) -> Result<Vec<String>, SchemaFault> {
+    /// The bodies of rules for all the clauses' values that are neither arrays nor objects.
+    fn scalars(&mut self, clauses: &[Clause<'a>]) -> Result<Vec<String>, SchemaFault> {
         let mut bodies = Vec::new();
         for word in [Value::Null, Value::Bool(true), Value::Bool(false)] {
             let kind = if word.is_null() { "null" } else { "boolean" };
-            if forms.iter().any(|form| allows(form, kind) && form.constant().is_none_or(|value| *value == word)) {
+            if clauses.iter().any(|clause| allows(clause, kind) && clause.constant().is_none_or(|value| *value == word))
+            {
                 bodies.push(quoted(&word.to_string()));
             }
         }
-        let numbers = forms.iter().filter(|form| allows(form, "number"));
-        let numbers = Vec::from_iter(numbers.filter_map(|form| Numbers::of(form, self.notation == Notation::Answer)));
+        let numbers = clauses.iter().filter(|clause| allows(clause, "number"));
+        let numbers = Vec::from_iter(
+            numbers.filter_map(|clause| NumberConstraints::of(clause, self.notation == Notation::Answer)),
+        );
         bodies.extend(self.writer.numbers(&numbers)?);
 
         let mut constants = Vec::new();
         let mut described = Vec::new();
-        for form in forms.iter().filter(|form| allows(form, "string")) {
-            let strings = Strings::of(form);
-            match form.constant().and_then(Value::as_str) {
+        for clause in clauses.iter().filter(|clause| allows(clause, "string")) {
+            let strings = StringConstraints::of(clause);
+            match clause.constant().and_then(Value::as_str) {
                 Some(text) if strings.contains(text, &mut self.patterns)? => constants.push(text),
                 None if !strings.is_empty() => described.push(strings),
                 _ => {}
@@ -219,9 +224,9 @@ impl<'a> ValueCompiler<'a> {
         }
         if let Notation::Gemma4(quote) = self.notation {
             if !constants.is_empty() || !described.is_empty() {
-                let texts = Vec::from_iter(described.iter().map(Strings::as_bare_text));
+                let texts = Vec::from_iter(described.iter().map(StringConstraints::as_bare_text));
                 let exact = constants.iter().map(|text| format!("{text}{quote}"));
-                bodies.push(fixed(quote) + &self.writer.bare_text(&texts, exact, quote));
+                bodies.push(fixed_text(quote) + &self.writer.bare_text(&texts, exact, quote));
             }
             return Ok(bodies);
         }
@@ -243,25 +248,25 @@ impl<'a> ValueCompiler<'a> {
     /// The rule for a pattern of JSON punctuation, in which `_` stands for the white space that the notation allows.
     fn punctuation(&mut self, pattern: &str) -> String {
         let space = if matches!(self.notation, Notation::Gemma4(_)) { "" } else { "space " };
-        self.writer.rule(&Vec::from_iter(pattern.split('_').map(fixed)).join(space))
+        self.writer.rule(&Vec::from_iter(pattern.split('_').map(fixed_text)).join(space))
     }
 
-    fn array(&mut self, form: &Form<'a>) -> Result<Option<String>, SchemaFault> {
-        let constant = form.constant().and_then(Value::as_array);
+    fn array(&mut self, clause: &Clause<'a>) -> Result<Option<String>, SchemaFault> {
+        let constant = clause.constant().and_then(Value::as_array);
         let len = constant.map(|items| items.len() as u64);
-        let min_count = form.lower_limit("minItems").max(len.unwrap_or(0));
-        let mut max_count =
-            form.upper_limit("maxItems").into_iter().chain(len).min().filter(|&max_count| max_count < MAX_REPEATS);
+        let min_count = clause.lower_limit("minItems").max(len.unwrap_or(0));
+        let upper_limits = [clause.upper_limit("maxItems"), len];
+        let mut max_count = upper_limits.into_iter().flatten().min().filter(|&max_count| max_count < MAX_REPEATS);
 
         // Each of the first items has a rule, and the last of those rules also serves for all later items.
-        let prefixes = form.schemas().map(|schema| item_schemas(schema).0.len());
+        let prefixes = clause.schemas().map(|schema| item_schemas(schema).0.len());
         let distinct = prefixes.chain(constant.map(Vec::len)).max().unwrap_or(0) + 1;
         self.writer.count_parts(distinct - 1)?;
         let mut items = Vec::new();
         for index in (0..distinct).take(max_count.map_or(usize::MAX, |max_count| max_count as usize)) {
-            let schemas = form.schemas().map(item_schemas).filter_map(|(first, rest)| first.get(index).or(rest));
-            let own = constant.and_then(|items| items.get(index)).map(Term::Const);
-            match self.value(schemas.map(Term::Schema).chain(own).collect())? {
+            let schemas = clause.schemas().map(item_schemas).filter_map(|(first, rest)| first.get(index).or(rest));
+            let constant_item = constant.and_then(|items| items.get(index)).map(Term::Const);
+            match self.value(schemas.map(Term::Schema).chain(constant_item).collect())? {
                 Some(rule) => items.push(rule),
                 None => {
                     max_count = Some(index as u64);
@@ -273,7 +278,10 @@ impl<'a> ValueCompiler<'a> {
             return Ok(None);
         }
 
-        let [open, comma, close, empty] = ["[_", "_,_", "_]", "[_]"].map(|pattern| self.punctuation(pattern));
+        let open = self.punctuation("[_");
+        let comma = self.punctuation("_,_");
+        let close = self.punctuation("_]");
+        let empty = self.punctuation("[_]");
         let Some(last) = items.last() else { return Ok(Some(empty)) };
         let written = items.len() as u64;
         let mut rest = repeated(
@@ -289,14 +297,14 @@ impl<'a> ValueCompiler<'a> {
         Ok(Some(if min_count == 0 { format!("{empty} | {filled}") } else { filled }))
     }
 
-    fn object(&mut self, form: &Form<'a>) -> Result<Option<String>, SchemaFault> {
-        let constant = form.constant().and_then(Value::as_object);
+    fn object(&mut self, clause: &Clause<'a>) -> Result<Option<String>, SchemaFault> {
+        let constant = clause.constant().and_then(Value::as_object);
         let constant_keys = constant.into_iter().flat_map(|fields| fields.keys()).map(String::as_str);
-        let required = form.values("required").filter_map(Value::as_array).flatten().filter_map(Value::as_str);
+        let required = clause.values("required").filter_map(Value::as_array).flatten().filter_map(Value::as_str);
         let required = Vec::from_iter(constant_keys.chain(required));
-        let listed = form.values("properties").filter_map(Value::as_object).flat_map(|listed| listed.keys());
+        let declared = clause.values("properties").filter_map(Value::as_object).flat_map(|declared| declared.keys());
         let mut seen = HashSet::new();
-        let keys = listed.map(String::as_str).chain(required.iter().copied());
+        let keys = declared.map(String::as_str).chain(required.iter().copied());
         let keys = Vec::from_iter(keys.filter(|&key| seen.insert(key)));
         let required = HashSet::<&str>::from_iter(required);
 
@@ -304,78 +312,80 @@ impl<'a> ValueCompiler<'a> {
 
         // A key's opening quote is a lexeme by itself, so that the parser does not open every key after each white
         // space.
-        let [first, next] = match self.notation {
-            Notation::Gemma4(_) => ["{", ","],
-            _ => ["{_\"", "_,_\""],
+        let has_bare_keys = matches!(self.notation, Notation::Gemma4(_));
+        let punctuation = Punctuation {
+            first: self.punctuation(if has_bare_keys { "{" } else { "{_\"" }),
+            next: self.punctuation(if has_bare_keys { "," } else { "_,_\"" }),
+            last: self.punctuation("_}"),
+            empty: self.punctuation("{_}"),
         };
-        let [first, next, last, empty] = [first, next, "_}", "{_}"].map(|pattern| self.punctuation(pattern));
         let mut members = Members {
-            min_count: form.lower_limit("minProperties"),
-            max_count: form.upper_limit("maxProperties").filter(|&max_count| max_count < MAX_REPEATS),
-            punctuation: Punctuation { first, next, last, empty },
+            min_count: clause.lower_limit("minProperties"),
+            max_count: clause.upper_limit("maxProperties").filter(|&max_count| max_count < MAX_REPEATS),
+            punctuation,
             ..Members::default()
         };
         for &key in &keys {
             let is_required = required.contains(key);
-            match self.property(form, key)? {
-                Some(value) => members.listed.push(self.listed_member(key, value, is_required)),
+            match self.property(clause, key)? {
+                Some(value) => members.declared.push(self.declared_member(key, value, is_required)),
                 None if is_required => return Ok(None),
                 None => {}
             }
         }
         if constant.is_none() {
-            members.unlisted = self.unlisted_member(form, &keys)?;
+            members.additional = self.additional_member(clause, &keys)?;
         }
         if !members.is_satisfiable() {
             return Ok(None);
         }
 
         if self.notation != Notation::Answer {
-            self.width = self.width.max(members.listed.len());
+            self.fanout = self.fanout.max(members.declared.len());
             return members.in_any_order(self.writer).map(Some);
         }
-        let runs = members.listed.split(|member| member.is_required).map(<[Member]>::len);
-        // Keys that are cut into pieces open a few rules for every block of them.
-        let keys_to_a_rule = if self.prefixes.is_empty() { 1 } else { 4 };
-        self.width = self.width.max(runs.max().unwrap_or(0) / keys_to_a_rule);
+        let runs = members.declared.split(|member| member.is_required).map(<[Member]>::len);
+        // Keys that are split into lexemes share their rules, so fewer are open at once.
+        let keys_per_rule = if self.prefixes.is_empty() { 1 } else { 4 };
+        self.fanout = self.fanout.max(runs.max().unwrap_or(0) / keys_per_rule);
         Ok(Some(members.in_order(self.writer)))
     }
 
-    /// The rule for the value of a key that the form names.
-    fn property(&mut self, form: &Form<'a>, key: &str) -> Result<Option<String>, SchemaFault> {
+    /// The rule for the value of a key that the clause names.
+    fn property(&mut self, clause: &Clause<'a>, key: &str) -> Result<Option<String>, SchemaFault> {
         let mut terms = Vec::new();
-        if let Some(constant) = form.constant() {
+        if let Some(constant) = clause.constant() {
             let Some(value) = constant.get(key) else { return Ok(None) };
             terms.push(Term::Const(value));
         }
-        for schema in form.schemas() {
-            let mut own = Vec::from_iter(schema["properties"].get(key));
+        for schema in clause.schemas() {
+            let mut matching = Vec::from_iter(schema["properties"].get(key));
             for (pattern, inner) in schema["patternProperties"].as_object().into_iter().flatten() {
-                if self.patterns.is_found(pattern, key)? {
-                    own.push(inner);
+                if self.patterns.is_match(pattern, key)? {
+                    matching.push(inner);
                 }
             }
-            if own.is_empty() {
-                own.extend(schema.get("additionalProperties"));
+            if matching.is_empty() {
+                matching.extend(schema.get("additionalProperties"));
             }
-            terms.extend(own.into_iter().map(Term::Schema));
+            terms.extend(matching.into_iter().map(Term::Schema));
         }
         self.value(terms)
     }
 
     /// The member with this key and the rule `value`.
-    fn listed_member(&mut self, key: &str, value: String, is_required: bool) -> Member {
+    fn declared_member(&mut self, key: &str, value: String, is_required: bool) -> Member {
         if let Notation::Gemma4(_) = self.notation {
             return Member { key: vec![self.writer.lexeme(&quoted(&format!("{key}:")))], value, is_required };
         }
         let escapes = self.escapes();
-        let key = self.prefixes.listed(self.writer, key, escapes);
+        let key = self.prefixes.declared(self.writer, key, escapes);
         Member { key, value: format!("{} {value}", self.punctuation("_:_")), is_required }
     }
 
-    /// The rule for a member whose key is none of `listed`, if there can be one.
-    fn unlisted_member(&mut self, form: &Form<'a>, listed: &[&str]) -> Result<Option<String>, SchemaFault> {
-        let patterns = form.values("patternProperties").filter_map(Value::as_object).flat_map(|named| named.keys());
+    /// The rule for a member whose key is none of `declared`, if there can be one.
+    fn additional_member(&mut self, clause: &Clause<'a>, declared: &[&str]) -> Result<Option<String>, SchemaFault> {
+        let patterns = clause.values("patternProperties").filter_map(Value::as_object).flat_map(|named| named.keys());
         let mut patterns = Vec::from_iter(patterns.map(String::as_str));
         patterns.sort_unstable();
         patterns.dedup();
@@ -383,37 +393,38 @@ impl<'a> ValueCompiler<'a> {
         // The patterns are disjoint, so a key matches one of them or none.
         let mut bodies = Vec::new();
         for pattern in patterns.iter().copied().map(Some).chain([None]) {
-            let schemas = form.schemas().filter_map(|schema| {
+            let schemas = clause.schemas().filter_map(|schema| {
                 let matched = pattern.and_then(|pattern| schema["patternProperties"].get(pattern));
                 matched.or(schema.get("additionalProperties"))
             });
             let Some(value) = self.value(schemas.map(Term::Schema).collect())? else { continue };
             let key = match self.notation {
-                // This notation is not used for an object that has both listed keys and others.
+                // This notation is not used for an object that has both declared keys and others.
                 Notation::Gemma4(quote) => {
                     let text = self.writer.bare_text(&[BareString::Counted(0, None)], std::iter::empty(), quote);
-                    self.writer.rule(&format!(r#"{BARE_KEY} | {}{text} ":""#, fixed(quote)))
+                    self.writer.rule(&format!(r#"{BARE_KEY} | {}{text} ":""#, fixed_text(quote)))
                 }
-                _ => format!("{} {}", self.unlisted_key(pattern, &patterns, listed)?, self.punctuation("_:_")),
+                _ => format!("{} {}", self.additional_key(pattern, &patterns, declared)?, self.punctuation("_:_")),
             };
             bodies.push(format!("{key} {value}"));
         }
         Ok((!bodies.is_empty()).then(|| self.writer.rule(&bodies.join(" | "))))
     }
 
-    /// The rule for a key that is not `listed`, and matches `pattern` or else none of the `patterns`.
-    fn unlisted_key(
+    /// The rule for a key that is not `declared`, and matches `pattern` or else none of the `patterns`.
+    fn additional_key(
         &mut self,
         pattern: Option<&str>,
         patterns: &[&str],
-        listed: &[&str],
+        declared: &[&str],
     ) -> Result<String, SchemaFault> {
-        let mut key = self.writer.strings(&Strings::matching(pattern), self.escapes())?;
+        let mut key = self.writer.strings(&StringConstraints::matching(pattern), self.escapes())?;
         if pattern.is_none() {
             for &other in patterns {
-                key += &format!(" & ~{}", self.writer.strings(&Strings::matching(Some(other)), Escapes::All)?);
+                key +=
+                    &format!(" & ~{}", self.writer.strings(&StringConstraints::matching(Some(other)), Escapes::All)?);
             }
         }
-        Ok(self.prefixes.unlisted(self.writer, &key, listed))
+        Ok(self.prefixes.additional(self.writer, &key, declared))
     }
 }
