@@ -85,7 +85,8 @@ def main() -> int:
 
     failed = 0
     with tempfile.TemporaryDirectory() as scratch:
-        source, quantized = Path(scratch, "f16.gguf"), Path(scratch, "quantized.gguf")
+        source = Path(scratch, "f16.gguf")
+        quantized = Path(scratch, "quantized.gguf")
         folder = run(args.tokenmill, "pull", "HuggingFaceTB/SmolLM2-135M-Instruct").stdout.strip()
         convert(Path(folder), source)
         for kind in args.types:

@@ -46,7 +46,8 @@ def bodies(count: int, args: argparse.Namespace) -> Iterator[dict[str, Any]]:
 
 def as_batch(count: int, args: argparse.Namespace) -> Cost:
     with tempfile.TemporaryDirectory() as folder:
-        source, output = Path(folder, "in.jsonl"), Path(folder, "out.jsonl")
+        source = Path(folder, "in.jsonl")
+        output = Path(folder, "out.jsonl")
         with source.open("w") as file:
             for number, body in enumerate(bodies(count, args)):
                 print(json.dumps({"custom_id": str(number), "url": COMPLETIONS, "body": body}), file=file)
@@ -64,7 +65,8 @@ def cpu_seconds(pid: int) -> float:
 def as_clients(count: int, args: argparse.Namespace) -> Cost:
     requests = list(bodies(count, args))
     with serving(args.tokenmill, "serve", "-m", args.model, "--threads", args.threads) as server, ThreadPoolExecutor(CLIENTS) as pool:
-        started, loading = time.monotonic(), cpu_seconds(server.pid)
+        started = time.monotonic()
+        loading = cpu_seconds(server.pid)
         tokens = sum(answer["usage"]["completion_tokens"] for answer in pool.map(partial(server.call, COMPLETIONS), requests))
         assert tokens == count * args.new_tokens
         return Cost(time.monotonic() - started, cpu_seconds(server.pid) - loading)
@@ -73,7 +75,8 @@ def as_clients(count: int, args: argparse.Namespace) -> Cost:
 def speed(args: argparse.Namespace) -> None:
     pairs = []
     for _ in range(args.rounds):
-        batch, server = as_batch(args.lines, args), as_clients(args.lines, args)
+        batch = as_batch(args.lines, args)
+        server = as_clients(args.lines, args)
         pairs.append((batch, server))
         print(f"batch {batch}, server {server}", flush=True)
     print(f"the server takes {summary(pairs)}")
@@ -94,7 +97,8 @@ def cost(args: argparse.Namespace) -> None:
 def growth(args: argparse.Namespace) -> None:
     pairs = []
     for _ in range(args.rounds):
-        few, many = as_batch(args.lines, args), as_batch(10 * args.lines, args)
+        few = as_batch(args.lines, args)
+        many = as_batch(10 * args.lines, args)
         pairs.append((few, many))
         print(f"{args.lines} lines: {few}, {few.peak_mib:.1f} MiB; ten times as many: {many}, {many.peak_mib:.1f} MiB", flush=True)
     print(f"ten times the lines take {summary(pairs)}")

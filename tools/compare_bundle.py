@@ -21,7 +21,8 @@ def main() -> None:
     parser.add_argument("new_tokens", type=int, nargs="?", default=200)
     args = parser.parse_args()
 
-    models, seconds = (args.bundle, args.other_model), []
+    models = (args.bundle, args.other_model)
+    seconds = []
     reply = [args.tokenmill, "run", *PLAIN, "--max-tokens", args.new_tokens, PROMPT]
     rounds = [[measure(*reply, "-m", model) for model in models] for _ in range(5)]
     for model, runs in zip(models, zip(*rounds, strict=True), strict=True):

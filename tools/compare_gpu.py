@@ -22,7 +22,8 @@ LEAST_BANDWIDTH_SHARE = 0.7
 def make_model(args: argparse.Namespace) -> None:
     folder = Path(run(args.tokenmill, "pull", "HuggingFaceTB/SmolLM2-135M-Instruct").stdout.strip())
     with tempfile.TemporaryDirectory(dir=args.model.parent) as scratch:
-        floats, quantized = Path(scratch, "f16.gguf"), Path(scratch, "q8.gguf")
+        floats = Path(scratch, "f16.gguf")
+        quantized = Path(scratch, "q8.gguf")
         run(sys.executable, Path(__file__).with_name("make_bench_model.py"), "llama-3.2-1b", folder / "tokenizer.json", floats)
         run(args.llama / "llama-quantize", floats, quantized, "Q8_0")
         quantized.rename(args.model)
@@ -40,7 +41,8 @@ def main() -> int:
     if not args.model.exists():
         make_model(args)
 
-    rounds, kernels = [], ["--gpu-kernels", args.gpu_kernels] if args.gpu_kernels else []
+    rounds = []
+    kernels = ["--gpu-kernels", args.gpu_kernels] if args.gpu_kernels else []
     for _ in range(args.rounds):
         rates, report = bench(args.model, args, "--device", "gpu", *kernels)
         if report["gpu"]["kind"] == "software":
@@ -52,7 +54,8 @@ def main() -> int:
     best = best_of(rounds)
 
     print(f"{report['gpu']['name']}, with the kernels {report['gpu']['kernels']}")
-    ours, passed = best.pop("tokenmill"), True
+    ours = best.pop("tokenmill")
+    passed = True
     for phase in PHASES:
         ratio = ours[phase] / max(rate[phase] for rate in best.values())
         peers = ", ".join(f"{name} {rate[phase]:.2f}" for name, rate in best.items())

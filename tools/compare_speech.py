@@ -20,7 +20,9 @@ from pathlib import Path
 
 from measuring import run
 
-FLOAT, EIGHT_BIT, OURS = "float", "8-bit", "tokenmill"
+FLOAT = "float"
+EIGHT_BIT = "8-bit"
+OURS = "tokenmill"
 RUNNER = Path(__file__).with_name("speech_peers.py")
 SEGMENT_TIMES = re.compile(r"^\[[\d:.]+ --> [\d:.]+\]", re.MULTILINE)
 
@@ -47,7 +49,8 @@ def words(text: str) -> list[str]:
 
 
 def word_error_rate(reference: str, transcript: str) -> float:
-    expected, heard = words(reference), words(transcript)
+    expected = words(reference)
+    heard = words(transcript)
     distances = list(range(len(heard) + 1))
     for word in expected:
         row = [distances[0] + 1]

@@ -27,7 +27,9 @@ def run(*command: object) -> tuple[dict[str, Any], float]:
 
 def reading_rate(path: str, count: int) -> float:
     """Over as many passes as a timed run of decoding makes."""
-    buffer, done, start = bytearray(1 << 20), 0, time.perf_counter()
+    buffer = bytearray(1 << 20)
+    done = 0
+    start = time.perf_counter()
     with open(path, "rb", buffering=0) as file:
         for _ in range(TOKENS):
             file.seek(0)
@@ -45,7 +47,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
 
-    model, budget = ("-m", args.model, "--device", "cpu", "--threads", args.threads), ("--memory", args.memory)
+    model = ("-m", args.model, "--device", "cpu", "--threads", args.threads)
+    budget = ("--memory", args.memory)
     ids = ",".join(str(100 + 7 * index) for index in range(230))
     reply = (args.tokenmill, "run", *model, "--context", 256, "--prompt-ids", ids, "--max-tokens", 12, "--temperature", 0)
     streamed, peak = run(*reply, *budget)
@@ -56,7 +59,8 @@ def main() -> None:
     decode = reading = prefill = resident = 0.0
     for _ in range(args.rounds):
         report, _ = run(args.tokenmill, "bench", *model, *budget, "--prompt-tokens", 0, "--new-tokens", TOKENS)
-        decode, count = max(decode, report["decode_tokens_per_second"]), report["streamed_bytes"]
+        decode = max(decode, report["decode_tokens_per_second"])
+        count = report["streamed_bytes"]
         reading = max(reading, reading_rate(args.model, count))
         prompt = (args.tokenmill, "bench", *model, "--prompt-tokens", 512, "--new-tokens", 0)
         prefill = max(prefill, run(*prompt, *budget)[0]["prefill_tokens_per_second"])

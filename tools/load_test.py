@@ -80,7 +80,8 @@ def gaps(ours: list[object], _: argparse.Namespace) -> None:
 
 
 def restart(ours: list[object], _: argparse.Namespace) -> None:
-    times, answers = [], []
+    times = []
+    answers = []
     with tempfile.TemporaryDirectory() as folder:
         for _start in range(2):
             with serving(*ours, "--cache-dir", folder) as server:
@@ -93,11 +94,11 @@ def restart(ours: list[object], _: argparse.Namespace) -> None:
 
 
 def mixed_request(server: Served, number: int) -> None:
-    chance = random.Random(number)
-    messages = [{"role": "user", "content": f"{number}: " + " ".join(chance.choices(["mill", "river", "stone", "grain"], k=chance.randrange(1, 90)))}]
+    rng = random.Random(number)
+    messages = [{"role": "user", "content": f"{number}: " + " ".join(rng.choices(["mill", "river", "stone", "grain"], k=rng.randrange(1, 90)))}]
     schema = {"type": "object", "properties": {f"key{number}": {"type": "string"}}, "required": [f"key{number}"]}
-    chat = {"messages": messages, "max_tokens": 8, "stream": chance.random() < 0.5}
-    path, body = chance.choice(
+    chat = {"messages": messages, "max_tokens": 8, "stream": rng.random() < 0.5}
+    path, body = rng.choice(
         [
             ("/v1/chat/completions", chat | {"n": 2, "temperature": 1, "logprobs": True, "top_logprobs": 5}),
             ("/v1/chat/completions", chat | {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}),
@@ -111,7 +112,7 @@ def mixed_request(server: Served, number: int) -> None:
     endless = {"max_tokens": 500, "max_output_tokens": 500, "ignore_eos": True, "options": {"ignore_eos": True}}
     with closing(server.send(path, body | endless if is_abandoned else body)) as link:
         if is_abandoned:
-            time.sleep(chance.random())
+            time.sleep(rng.random())
         else:
             response = link.getresponse()
             assert response.status == (400 if body.get("temperature") == "hot" else 200), response.read()

@@ -56,7 +56,8 @@ def tiny(folder: Path) -> None:
     write_json(folder / "1_Pooling/config.json", {"word_embedding_dimension": 64, "pooling_mode_mean_tokens": True})
     write_json(folder / "sentence_bert_config.json", {"max_seq_length": 300})
 
-    texts, exact = [*TEXTS, LONG * 14], {"dtype": torch.float32}
+    texts = [*TEXTS, LONG * 14]
+    exact = {"dtype": torch.float32}
     golden = {"texts": texts, "as_saved": vectors(SentenceTransformer(str(folder), model_kwargs=exact), texts)}
     for pooling in ("cls", "lasttoken", "max", "mean", "mean_sqrt_len_tokens"):
         parts = [models.Transformer(str(folder), model_args=exact), models.Pooling(64, pooling)]
@@ -67,7 +68,8 @@ def tiny(folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("fixtures", type=Path)
-    fixtures, texts = parser.parse_args().fixtures, [*TEXTS, LONG * 19]
+    fixtures = parser.parse_args().fixtures
+    texts = [*TEXTS, LONG * 19]
     tiny(fixtures / "tiny/bert")
     real = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2")
     write_json(fixtures / "all-minilm-l6-v2.json", {"texts": texts, "vectors": vectors(real, texts)})

@@ -49,7 +49,8 @@ def apr() -> Iterator[bytes]:
         tensors = json.loads(weights[8 : 8 + int.from_bytes(weights[:8], "little")])
         shapes = {name: tensor["shape"] for name, tensor in tensors.items() if name != "__metadata__"}
         for kind, size_of in APR_SIZES.items():
-            index, offset = b"", 0
+            index = b""
+            offset = 0
             for name, shape in shapes.items():
                 size = size_of(*[1, *shape][-2:])
                 index += struct.pack(f"<H{len(name)}sBB{len(shape) + 2}Q", len(name), name.encode(), kind, len(shape), *shape, offset, size)
@@ -79,7 +80,8 @@ def fields(message: bytes, tag: int) -> Iterator[bytes]:
         return sum((byte & 127) << 7 * place for place, byte in enumerate(message[start:at]))
 
     while at < len(message):
-        key, length = number(), number()
+        key = number()
+        length = number()
         if key & 7 == 2:
             at += length
             if key >> 3 == tag:

@@ -25,8 +25,15 @@ from transformers.generation import logits_process
 Json = dict[str, Any]
 
 TINY = Path(__file__).parents[1] / "tests/fixtures/tiny"
-RATE, WIDTH, TEXT_TOKENS, STEPS, MARGIN, MEL_STRIDE, DRAWS = 16000, 32, 320, 24, 0.05, 37, 5000
-LANGUAGES, TASKS = ("en", "de", "es", "fr"), ("translate", "transcribe")
+RATE = 16000
+WIDTH = 32
+TEXT_TOKENS = 320
+STEPS = 24
+MARGIN = 0.05
+MEL_STRIDE = 37
+DRAWS = 5000
+LANGUAGES = ("en", "de", "es", "fr")
+TASKS = ("translate", "transcribe")
 SPECIALS = ("endoftext", "startoftranscript", *LANGUAGES, *TASKS, "startoflm", "startofprev", "nocaptions", "notimestamps")
 IDS = {name: TEXT_TOKENS + index for index, name in enumerate(SPECIALS)}
 TIMESTAMPS = [f"<|{index * 0.02:.2f}|>" for index in range(1501)]
@@ -138,11 +145,13 @@ def decode(model: Any, encoded: Any, language: str, task: str, prompt_ids: list[
     suppress_first = logits_process.SuppressTokensAtBeginLogitsProcessor(settings.begin_suppress_tokens, len(preamble))
     grammar, timestamps = (logits_process.WhisperTimeStampLogitsProcessor(settings, len(preamble), weigh) for weigh in (False, True))
     ids: list[int] = []
-    margins, rule_margins = [], []
+    margins = []
+    rule_margins = []
     for _ in range(STEPS):
         so_far = torch.tensor([preamble + ids])
         scores = suppress(so_far, suppress_first(so_far, next_logits(model, encoded, preamble + ids)[None]))
-        allowed, final = grammar(so_far, scores)[0], timestamps(so_far, scores)[0]
+        allowed = grammar(so_far, scores)[0]
+        final = timestamps(so_far, scores)[0]
         rule_margins.append(abs(float(allowed[FIRST_TIMESTAMP:].logsumexp(0) - allowed[:FIRST_TIMESTAMP].max())))
         margins.append(top_two_margin(final))
         ids.append(int(final.argmax()))

@@ -67,11 +67,14 @@ def decode(kind: int, shape: tuple[int, ...], data: bytes) -> npt.NDArray[np.flo
 
 
 def read_apr(path: Path) -> dict[str, npt.NDArray[np.float32]]:
-    data, tensors = path.read_bytes(), {}
+    data = path.read_bytes()
+    tensors = {}
     count, _, _, at, start = struct.unpack_from("<IQIQQ", data, 8)
     for _ in range(count):
         end = at + 2 + int.from_bytes(data[at : at + 2], "little")
-        name, kind, rank = data[at + 2 : end].decode(), data[end], data[end + 1]
+        name = data[at + 2 : end].decode()
+        kind = data[end]
+        rank = data[end + 1]
         *shape, offset, size = struct.unpack_from(f"<{rank + 2}Q", data, end + 2)
         at = end + 2 + 8 * (rank + 2)
         if size:
@@ -81,7 +84,8 @@ def read_apr(path: Path) -> dict[str, npt.NDArray[np.float32]]:
 
 def apr_logits(path: Path, tiny: Path) -> list[float]:
     """The logits of the file's weights under the config of the model that they came from."""
-    family, tensors = path.name.split(".")[0], read_apr(path)
+    family = path.name.split(".")[0]
+    tensors = read_apr(path)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2)
     model = load(tiny / family, {})
     for name, parameter in model.named_parameters():
@@ -98,7 +102,9 @@ def main() -> None:
     for folder in ("tiny_dir", "apr_dir", "out_dir"):
         parser.add_argument(folder, type=Path)
     args = parser.parse_args()
-    tiny, apr, out = args.tiny_dir, args.apr_dir, args.out_dir
+    tiny = args.tiny_dir
+    apr = args.apr_dir
+    out = args.out_dir
     torch.set_grad_enabled(False)
     variants = []
     for name, changes, length in VARIANTS:

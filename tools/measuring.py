@@ -26,7 +26,8 @@ COMPLETIONS = "/v1/completions"
 
 def run(*words: object, environment: dict[str, str] | None = None) -> subprocess.CompletedProcess[str]:
     """Run a command, with these variables added to ours. If it fails, so does this program."""
-    command, variables = [str(word) for word in words], os.environ | (environment or {})
+    command = [str(word) for word in words]
+    variables = os.environ | (environment or {})
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", env=variables, check=False)
     if done.returncode:
         sys.exit(f"{shlex.join(command)[:600]} failed: {done.stderr[-600:]}")
@@ -67,7 +68,8 @@ def measure(*words: object) -> Measured:
         with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log) as child:
             assert child.stdout
             followed = pool.submit(follow_peak, child.pid)
-            first, first_output_seconds = child.stdout.read(1), time.perf_counter() - started
+            first = child.stdout.read(1)
+            first_output_seconds = time.perf_counter() - started
             stdout = first + child.stdout.read()
             _, status, usage = os.wait4(child.pid, 0)
         seconds = time.perf_counter() - started

@@ -41,7 +41,8 @@ class Server:
     """The server under test. Requests are greedy and short unless a check says otherwise."""
 
     def __init__(self, url: SplitResult, context: int) -> None:
-        self.url, self.context = url, context
+        self.url = url
+        self.context = context
         direct = openai.DefaultHttpxClient(trust_env=False, follow_redirects=False)
         self.client = openai.OpenAI(base_url=url.geturl(), api_key="none", timeout=TIMEOUT_S,
                                     max_retries=0, http_client=direct)
@@ -131,7 +132,8 @@ def expect_valid_arguments(document: str) -> None:
 
 def expect_disconnect_frees_slots(s: Server, stream: bool) -> None:
     """Abandon 16 long requests; the next must not have to wait for them to run out."""
-    length, started = s.context - 128, time.monotonic()
+    length = s.context - 128
+    started = time.monotonic()
     expect_equal(s.text(logit_bias=ONLY_BANANA, max_tokens=32).split(), ["banana"] * 32)
     pace = (time.monotonic() - started) / 32
     links = [s.send(s.request(logit_bias=ONLY_BANANA, max_tokens=length, stream=stream)) for _ in range(16)]
@@ -150,7 +152,8 @@ def expect_disconnect_frees_slots(s: Server, stream: bool) -> None:
 
 def check_reply_shape(s: Server) -> None:
     reply = s.chat("What is the capital of France? Answer in one word.", max_tokens=64)
-    choice, usage = reply.choices[0], reply.usage
+    choice = reply.choices[0]
+    usage = reply.usage
     expect_equal((reply.object, choice.message.role, choice.finish_reason), ("chat.completion", "assistant", "stop"))
     expect("Paris" in choice.message.content and "<|" not in choice.message.content, repr(choice.message.content))
     expect_equal(usage.total_tokens, usage.prompt_tokens + usage.completion_tokens)
@@ -286,7 +289,8 @@ def check_identical_alone_and_batched(s: Server) -> None:
 
 def check_identical_cold_and_cached(s: Server) -> None:
     prompt = unseen(STORY)
-    cold, warm = s.chat(prompt, **SCORED), s.chat(prompt, **SCORED)
+    cold = s.chat(prompt, **SCORED)
+    warm = s.chat(prompt, **SCORED)
     expect(cached_tokens(warm) > cached_tokens(cold), "the repeated prompt was not served from the cache")
     expect_identical(cold, warm)
 
@@ -377,7 +381,8 @@ def main() -> int:
         server = Server(args.base_url, args.context)
     except openai.APIError as error:
         parser.error(f"cannot list the server's models: {error}")
-    names, failed = args.only or list(CHECKS), 0
+    names = args.only or list(CHECKS)
+    failed = 0
     for name in names:
         try:
             CHECKS[name](server)

@@ -204,7 +204,7 @@ def models() -> Iterator[Limit]:
 
 
 def audio() -> Iterator[Limit]:
-    def hear(*args: object, model: str = "whisper") -> str:
+    def transcribe(*args: object, model: str = "whisper") -> str:
         return run("transcribe", "-m", TINY / model, "--max-tokens", 1, "--no-fallback", *args)
 
     def wav(rate: int) -> Path:
@@ -219,12 +219,12 @@ def audio() -> Iterator[Limit]:
         head = element(0x63A2, b"OpusHead" + struct.pack("<BBHI3x", 1, 1, 0, 48_000))
         track = element(0xAE, element(0xD7, b"\1") + element(0x83, b"\2") + element(0x86, b"A_OPUS") + head)
         clusters = (element(0x1F43B675, element(0xE7, at.to_bytes(8)) + element(0xA3, b"\x81\0\0\x80" + data)) for at, data in packets)
-        return hear(file(element(0x1A45DFA3, b"") + element(0x18538067, element(0x1654AE6B, track) + b"".join(clusters))))
+        return transcribe(file(element(0x1A45DFA3, b"") + element(0x18538067, element(0x1654AE6B, track) + b"".join(clusters))))
 
     def mp4_packet(n: int) -> str:
         sound = (samples / "faststart.m4a").read_bytes()
         at = sound.index(b"stsz") + 16
-        return hear(file(sound[:at] + n.to_bytes(4) + sound[at + 4 :]))
+        return transcribe(file(sound[:at] + n.to_bytes(4) + sound[at + 4 :]))
 
     def mp4_index(n: int) -> str:
         """Nearly all of it is a hole, which lists chunks of one sample each. Their size is too large, which ends the reading."""
@@ -244,16 +244,17 @@ def audio() -> Iterator[Limit]:
 
         hole = n - len(index(0))
         start = box(b"ftyp", b"M4A \0\0\0\0") + box(b"moov", index(hole), hole)
-        return hear(file(start, size=len(start) + hole))
+        return transcribe(file(start, size=len(start) + hole))
 
     def junk(n: int) -> str:
         sound = (samples / "vorbis.ogg").read_bytes()
         at = sound.rindex(b"OggS")
-        return hear(file(sound[:at] + b"j" * (n - 1) + sound[at:]))
+        return transcribe(file(sound[:at] + b"j" * (n - 1) + sound[at:]))
 
-    samples, quiet = ROOT / "crates/audio/tests/fixtures", b"\xf8\xff\xfe"
-    yield Limit("audio rate, highest", 768_000, "error", lambda n: hear(wav(n)))
-    yield Limit("audio rate, lowest", 1000, "error", lambda n: hear(wav(n)), -1)
+    samples = ROOT / "crates/audio/tests/fixtures"
+    quiet = b"\xf8\xff\xfe"
+    yield Limit("audio rate, highest", 768_000, "error", lambda n: transcribe(wav(n)))
+    yield Limit("audio rate, lowest", 1000, "error", lambda n: transcribe(wav(n)), -1)
     yield Limit("audio packet", 16 * MIB, "index", mp4_packet)
     yield Limit("audio index", 256 * MIB, "over 256 MiB", mp4_index)
     yield Limit("audio damage", 4 * MIB, "error", junk)
@@ -261,7 +262,7 @@ def audio() -> Iterator[Limit]:
     yield Limit("audio gap", 600, "[0.0 s", lambda n: webm([(0, quiet), (1000 * n, quiet)]))
     yield Limit("audio silence", 23, "over four hours", lambda n: webm([(600_000 * at, quiet) for at in range(n + 1)]), 999)
     # It is half of the context, which is 448 in a real Whisper.
-    yield Limit("audio prompt", 31, "takes 31", lambda n: hear(wav(16_000), "--prompt", "~" * (n - 1)))
+    yield Limit("audio prompt", 31, "takes 31", lambda n: transcribe(wav(16_000), "--prompt", "~" * (n - 1)))
 
 
 class OneFileHub(BaseHTTPRequestHandler):

@@ -18,11 +18,16 @@ from .idioms import cut, half, join_heads, repeat_heads, rotate
 from .program import COMPILED, Array, Graph, build, save, state, tensor
 
 # SLOTS is also half the head size, so the size of an axis does not tell whether it counts slots.
-SLOTS, CONTEXT = 16, 320
-FRAMES, CHUNK_FRAMES, CHUNK_TOKENS, FRAMES_PER_TOKEN = 3000, 100, 13, 8
+SLOTS = 16
+CONTEXT = 320
+FRAMES = 3000
+CHUNK_FRAMES = 100
+CHUNK_TOKENS = 13
+FRAMES_PER_TOKEN = 8
 CHUNKS = FRAMES // CHUNK_FRAMES
 TOKENS = CHUNKS * CHUNK_TOKENS
-MASKED, LAYER_NORM_EPSILON = -1e4, 1e-5
+MASKED = -1e4
+LAYER_NORM_EPSILON = 1e-5
 
 
 def write_asr_bundle(source: Path, folder: Path) -> None:
@@ -104,7 +109,8 @@ def _sinusoids(width: int) -> Array:
 
 
 def _layer_norm(model: Checkpoint, name: str, x: Var) -> Var:
-    gamma, beta = half(model.weights[name]), half(model.weights[f"{name}.bias"])
+    gamma = half(model.weights[name])
+    beta = half(model.weights[f"{name}.bias"])
     return mb.layer_norm(x=x, axes=[-1], gamma=gamma, beta=beta, epsilon=half(LAYER_NORM_EPSILON))
 
 
@@ -131,7 +137,8 @@ def _decoder_graph(model: Checkpoint, layers: range) -> Graph:
     def body(given: Mapping[str, Var]) -> dict[str, Var]:
         x, mask = (mb.cast(x=given[name], dtype="fp16") for name in ("input_embeds", "attention_mask"))
         for index, layer in enumerate(layers):
-            name, caches = f"layers.{layer}", [given[cache] for cache in _cache_names(index)]
+            name = f"layers.{layer}"
+            caches = [given[cache] for cache in _cache_names(index)]
             normed = _rms_norm(model, f"{name}.input_layernorm", x)
             x = mb.add(x=x, y=_cached_attention(model, f"{name}.self_attn", normed, given["positions"], mask, caches))
             x = mb.add(x=x, y=_feed_forward(model, f"{name}.mlp", _rms_norm(model, f"{name}.post_attention_layernorm", x)))

@@ -29,7 +29,9 @@ class Attention:
     """The attention layers of one kind within one function, which share rotary tables, a mask and a cache."""
 
     def __init__(self, model: Checkpoint, recipe: Recipe, kind: str, inputs: Mapping[str, Var], rotating: bool) -> None:
-        self.model, self.kind, self.inputs = model, kind, inputs
+        self.model = model
+        self.kind = kind
+        self.inputs = inputs
         self.shifts = rotating and kind == SLIDING
         self.tokens: int = inputs["position_ids"].shape[0]
         self.cache = inputs[cache_name(model, kind)]
@@ -44,9 +46,12 @@ class Attention:
 
     def __call__(self, layer: int, x: Var) -> Var:
         """Attend from the normed [1, T, H] input of a layer."""
-        model, name, width = self.model, f"layers.{layer}.self_attn", self.model.head_dim(self.kind)
+        model = self.model
+        name = f"layers.{layer}.self_attn"
+        width = self.model.head_dim(self.kind)
         channels = idioms.to_channels(x)
-        query, gate = split_heads(project(model, f"{name}.q_proj", channels), model.heads), None
+        query = split_heads(project(model, f"{name}.q_proj", channels), model.heads)
+        gate = None
         if query.shape[-1] > width:
             query, gate = mb.split(x=query, num_splits=2, axis=-1)
         keys, values = (idioms.repeat_heads(cached, model.heads) for cached in self._keys_and_values(layer, channels))
@@ -78,7 +83,9 @@ class Attention:
 
     def _keys_and_values(self, layer: int, channels: Var) -> list[Var]:
         """Store the layer's new keys and values, and return all that it attends to. A sharing layer reads the last owner's."""
-        model, name, owners = self.model, f"layers.{layer}.self_attn", self.model.cache_owners(self.kind)
+        model = self.model
+        name = f"layers.{layer}.self_attn"
+        owners = self.model.cache_owners(self.kind)
         slot = owners.index(min(layer, owners[-1]))
         rows = (slot, len(owners) + slot)
         if layer in owners:
@@ -99,10 +106,10 @@ class Attention:
 
     def _store(self, row: int, new: Var) -> None:
         if "update_mask" in self.inputs:
-            places = self.inputs["update_mask"]
-            kept = mb.sub(x=half(1), y=mb.reduce_sum(x=places, axes=[-1], keep_dims=True))
-            blended = mb.add(x=mb.mul(x=cut(self.contents, 0, row, row + 1), y=kept), y=mb.matmul(x=places, y=new))
-            self._write(blended, [row, 0, 0, 0], [row + 1, 0, self.length, 0])
+            update_mask = self.inputs["update_mask"]
+            kept = mb.sub(x=half(1), y=mb.reduce_sum(x=update_mask, axes=[-1], keep_dims=True))
+            updated = mb.add(x=mb.mul(x=cut(self.contents, 0, row, row + 1), y=kept), y=mb.matmul(x=update_mask, y=new))
+            self._write(updated, [row, 0, 0, 0], [row + 1, 0, self.length, 0])
         else:
             start = self.inputs["current_pos"]
             begin = mb.concat(values=[[row], [0], start, [0]], axis=0)

@@ -48,7 +48,8 @@ def _parts(model: Checkpoint, recipe: Recipe) -> Iterator[tuple[str, dict[str, G
         yield head, {"main": head_graph(model, recipe)}
     count = recipe.chunks or 1
     for index in range(count):
-        stem, layers = _chunk_stem(recipe, index), range(len(model.kinds) * index // count, len(model.kinds) * (index + 1) // count)
+        stem = _chunk_stem(recipe, index)
+        layers = range(len(model.kinds) * index // count, len(model.kinds) * (index + 1) // count)
         yield stem, {name: chunk_graph(model, recipe, layers, name) for name in ("infer", "prefill")}
         if recipe.has("split_rotate"):
             yield f"{stem}_rot", {name: chunk_graph(model, recipe, layers, name) for name in ("infer_rotate", "prefill_rotate")}

@@ -10,8 +10,11 @@ import safetensors
 from .palette import Palettized, palettize
 from .program import Array
 
-FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
-EMBEDDINGS, HEAD = "embed_tokens", "lm_head"
+FULL = "full_attention"
+SLIDING = "sliding_attention"
+LINEAR = "linear_attention"
+EMBEDDINGS = "embed_tokens"
+HEAD = "lm_head"
 # coremltools leaves weights of up to this many elements dense.
 PALETTE_THRESHOLD = 2048
 
@@ -64,7 +67,8 @@ class Checkpoint:
 
     def rope_angles(self, kind: str, positions: int) -> Array:
         """[positions, rotated width] angles, the two halves of a row being equal."""
-        rope, width = self._rope_parameters(kind), self.head_dim(kind)
+        rope = self._rope_parameters(kind)
+        width = self.head_dim(kind)
         rotated = int(width * rope.get("partial_rotary_factor", 1))
         style = rope.get("rope_type", "default")
         span = width if style == "proportional" else rotated
@@ -73,8 +77,8 @@ class Checkpoint:
         if style == "linear":
             frequencies /= rope["factor"]
         elif style == "llama3":
-            turns = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
-            kept = np.clip((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"]), 0, 1)
+            rotations = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
+            kept = np.clip((rotations - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"]), 0, 1)
             frequencies *= kept + (1 - kept) / rope["factor"]
         return np.tile(np.outer(np.arange(positions), frequencies), 2)
 

@@ -82,8 +82,8 @@ def rotate(x: Var, cos: Var, sin: Var) -> Var:
     width = cos.shape[-1]
     if width < x.shape[-1]:
         return mb.concat(values=[rotate(cut(x, -1, 0, width), cos, sin), cut(x, -1, width, x.shape[-1])], axis=-1)
-    turned = mb.concat(values=[mb.mul(x=cut(x, -1, width // 2, width), y=half(-1)), cut(x, -1, 0, width // 2)], axis=-1)
-    return mb.add(x=mb.mul(x=x, y=cos), y=mb.mul(x=turned, y=sin))
+    rotated = mb.concat(values=[mb.mul(x=cut(x, -1, width // 2, width), y=half(-1)), cut(x, -1, 0, width // 2)], axis=-1)
+    return mb.add(x=mb.mul(x=x, y=cos), y=mb.mul(x=rotated, y=sin))
 
 
 def spelled_softmax(x: Var) -> Var:

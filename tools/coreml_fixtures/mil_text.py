@@ -75,7 +75,8 @@ def _literal(value: Any) -> str:
     if value.HasField("blobFileValue"):
         blob = value.blobFileValue
         return f'{_type(value.type)}(BLOBFILE(path = string("{blob.fileName}"), offset = uint64({blob.offset})))'
-    stored, tensor = value.immediateValue.tensor, value.type.tensorType
+    stored = value.immediateValue.tensor
+    tensor = value.type.tensorType
     kind = stored.WhichOneof("value")
     items = getattr(stored, kind).values
     flat = np.frombuffer(items, STORED_AS_BYTES[_dtype(tensor)]) if kind == "bytes" else np.array(list(items))

@@ -9,7 +9,8 @@ from .cases import Operand, Results, Suite, ints, reals
 from .palette import Palettized, narrow
 from .program import Array, Shape
 
-SUITE, IOS16 = Suite(), Suite()
+SUITE = Suite()
+IOS16 = Suite()
 case = SUITE.case
 WIDTHS = (1, 2, 3, 4, 6, 8)
 
@@ -80,15 +81,19 @@ def lut_vectors(x: Operand) -> Results:
 @case(x=reals(2, 24), i=ints([3, 0]))
 def blockwise(x: Operand, i: Operand) -> Results:
     expand = mb.constexpr_blockwise_shift_scale
-    signed, scale = integers((4, 24), -8, 8), reals(4, 3, low=0.0625, high=1)
+    signed = integers((4, 24), -8, 8)
+    scale = reals(4, 3, low=0.0625, high=1)
     dense = signed * np.repeat(scale, 8, 1)
     weight = expand(data=narrow(signed, "int4"), scale=scale)
     yield mb.linear(x=x.v, weight=weight), x.n @ dense.T
     yield mb.gather(x=weight, indices=i.v, axis=0), dense[i.n]
-    unsigned, scale, offset = integers((4, 24), 0, 256), reals(2, 2, low=0.0625, high=0.25), integers((2, 2), 100, 156)
+    unsigned = integers((4, 24), 0, 256)
+    scale = reals(2, 2, low=0.0625, high=0.25)
+    offset = integers((2, 2), 100, 156)
     dense = (unsigned - np.kron(offset, np.ones((2, 12)))) * np.kron(scale, np.ones((2, 12)))
     yield mb.linear(x=x.v, weight=expand(data=narrow(unsigned, "uint8"), scale=scale, offset=narrow(offset, "uint8"))), x.n @ dense.T
-    signed, scale = integers((4, 24), -128, 128), reals(4, 1, low=0.0625, high=0.25)
+    signed = integers((4, 24), -128, 128)
+    scale = reals(4, 1, low=0.0625, high=0.25)
     yield mb.linear(x=x.v, weight=expand(data=narrow(signed, "int8"), scale=scale)), x.n @ (signed * scale).T
 
 
@@ -102,8 +107,10 @@ def main(x: Operand) -> Results:
         weight = mb.constexpr_lut_to_dense(indices=packed, lut=source.palettes[0, 0], shape=np.array(shape, np.uint32))
         yield mb.linear(x=x.v, weight=weight), x.n @ source.dense().T
     expand = mb.constexpr_affine_dequantize
-    signed, unsigned = integers(shape, -128, 128), integers(shape, 0, 256)
-    scale, zero = reals(5, low=0.0625, high=0.25), integers((5,), -9, 9)
+    signed = integers(shape, -128, 128)
+    unsigned = integers(shape, 0, 256)
+    scale = reals(5, low=0.0625, high=0.25)
+    zero = integers((5,), -9, 9)
     weight = expand(quantized_data=narrow(signed, "int8"), zero_point=narrow(zero, "int8"), scale=scale, axis=0)
     yield mb.linear(x=x.v, weight=weight), x.n @ ((signed - zero[:, None]) * scale[:, None]).T
     scale = reals(25, low=0.0625, high=0.25)

@@ -72,7 +72,8 @@ def comparisons(x: Operand, y: Operand, i: Operand) -> Results:
 
 @case(p=ints([[0], [1]]), q=ints([0, 1, 1]), a=reals(2, 3), b=reals(3))
 def logic(p: Operand, q: Operand, a: Operand, b: Operand) -> Results:
-    left, right = mb.cast(x=p.v, dtype="bool"), mb.cast(x=q.v, dtype="bool")
+    left = mb.cast(x=p.v, dtype="bool")
+    right = mb.cast(x=q.v, dtype="bool")
     for name in ("logical_and", "logical_or", "logical_xor"):
         yield getattr(mb, name)(x=left, y=right), getattr(np, name)(p.n, q.n)
     yield mb.logical_not(x=right), q.n == 0

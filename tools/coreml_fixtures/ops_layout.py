@@ -11,7 +11,8 @@ from .program import Array
 
 SUITE = Suite()
 case = SUITE.case
-T, F = True, False
+T = True
+F = False
 COMBINE: dict[str, Callable[[Any, Any], Any]] = {
     "update": lambda _, new: new,
     "add": np.add,
@@ -186,17 +187,18 @@ def scatters_nd(x: Operand, unique: Operand, repeated: Operand, rows: Operand, i
 
 @case(x=distinct(2, 3, 4), y=reals(4, 1, 3), w=reals(2, 3, 5))
 def view_chains(x: Operand, y: Operand, w: Operand) -> Results:
-    turned, t = mb.transpose(x=x.v, perm=[2, 0, 1]), x.n.transpose(2, 0, 1)
-    backwards = mb.slice_by_index(x=turned, begin=[3, 0, 0], end=[0, 2, 3], stride=[-2, 1, 1])
+    transposed = mb.transpose(x=x.v, perm=[2, 0, 1])
+    t = x.n.transpose(2, 0, 1)
+    backwards = mb.slice_by_index(x=transposed, begin=[3, 0, 0], end=[0, 2, 3], stride=[-2, 1, 1])
     tiled = mb.tile(x=y.v, reps=[1, 2, 1])
-    yield mb.mul(x=turned, y=tiled), t * y.n
+    yield mb.mul(x=transposed, y=tiled), t * y.n
     yield mb.tanh(x=backwards), np.tanh(t[3:0:-2])
     yield mb.add(x=mb.reshape(x=backwards, shape=[3, 4]), y=1.0), t[3:0:-2].reshape(3, 4) + 1
     yield mb.reshape(x=tiled, shape=[8, 3]), np.tile(y.n, (1, 2, 1)).reshape(8, 3)
-    yield mb.reshape(x=turned, shape=[2, 2, 6]), t.reshape(2, 2, 6)
+    yield mb.reshape(x=transposed, shape=[2, 2, 6]), t.reshape(2, 2, 6)
     yield mb.slice_by_index(x=mb.tile(x=backwards, reps=[1, 1, 2]), begin=[0, 1, 2], end=[2, 2, 5]), np.tile(t[3:0:-2], 2)[:, 1:, 2:5]
     yield mb.matmul(x=backwards, y=w.v), t[3:0:-2] @ w.n
-    yield mb.matmul(x=turned, y=tiled, transpose_y=True), t @ np.tile(y.n, (1, 2, 1)).swapaxes(1, 2)
+    yield mb.matmul(x=transposed, y=tiled, transpose_y=True), t @ np.tile(y.n, (1, 2, 1)).swapaxes(1, 2)
     yield mb.reduce_sum(x=tiled, axes=[1]), 2 * y.n[:, 0]
     yield mb.concat(values=[backwards, tiled], axis=0), np.concatenate([t[3:0:-2], np.tile(y.n, (1, 2, 1))])
 
@@ -205,7 +207,8 @@ def view_chains(x: Operand, y: Operand, w: Operand) -> Results:
 def grouped_heads(cache: Operand, q: Operand) -> Results:
     layer = mb.squeeze(x=mb.slice_by_index(x=cache.v, begin=[1, 0, 0, 0], end=[2, 2, 5, 4]), axes=[0])
     keys = mb.reshape(x=mb.tile(x=mb.expand_dims(x=layer, axes=[1]), reps=[1, 3, 1, 1]), shape=[1, -1, 5, 4])
-    scores, k = mb.matmul(x=q.v, y=keys, transpose_y=True), np.repeat(cache.n[1:], 3, 1)
+    scores = mb.matmul(x=q.v, y=keys, transpose_y=True)
+    k = np.repeat(cache.n[1:], 3, 1)
     yield scores, q.n @ k.swapaxes(2, 3)
     yield mb.matmul(x=scores, y=keys), q.n @ k.swapaxes(2, 3) @ k
     cycled = mb.tile(x=mb.expand_dims(x=layer, axes=[0]), reps=[1, 3, 1, 1])

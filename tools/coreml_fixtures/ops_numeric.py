@@ -26,12 +26,14 @@ def standardized(x: Array, axes: Shape, epsilon: float = 1e-5) -> Array:
 def convolved(x: Array, weight: Array, pad: Any = None, strides: Any = None, dilations: Any = None, groups: int = 1) -> Array:
     """Cross-correlation over any number of spatial axes, with one (before, after) pair of `pad` for each."""
     rank = x.ndim - 2
-    strides, dilations = strides or [1] * rank, dilations or [1] * rank
+    strides = strides or [1] * rank
+    dilations = dilations or [1] * rank
     padded = np.pad(x, [(0, 0), (0, 0), *(pad or [(0, 0)] * rank)])
     spans = [(size - 1) * gap + 1 for size, gap in zip(weight.shape[2:], dilations, strict=True)]
     windows = np.lib.stride_tricks.sliding_window_view(padded, spans, tuple(range(2, x.ndim)))
     windows = windows[tuple(slice(None, None, step) for step in (1, 1, *strides, *dilations))]
-    places, taps = "hw"[:rank], "ij"[:rank]
+    places = "hw"[:rank]
+    taps = "ij"[:rank]
     pairs = zip(np.split(windows, groups, 1), np.split(weight, groups), strict=True)
     return np.concatenate([np.einsum(f"nc{places}{taps},oc{taps}->no{places}", *pair) for pair in pairs], 1)
 
@@ -39,7 +41,8 @@ def convolved(x: Array, weight: Array, pad: Any = None, strides: Any = None, dil
 @case(x=reals(2, 3, 4), i=ints([[3, -1, 4], [1, -5, 9]]))
 def reductions(x: Operand, i: Operand) -> Results:
     for name in ("sum", "mean", "max", "min", "prod"):
-        op, reference = getattr(mb, f"reduce_{name}"), getattr(np, name)
+        op = getattr(mb, f"reduce_{name}")
+        reference = getattr(np, name)
         yield op(x=x.v, axes=[-1], keep_dims=True), reference(x.n, -1, keepdims=True)
         yield op(x=x.v, axes=[0, 2]), reference(x.n, (0, 2))
     yield mb.reduce_sum(x=x.v, keep_dims=True), x.n.sum(keepdims=True)
@@ -69,7 +72,10 @@ def running_sums(x: Operand) -> Results:
 
 @case(x=reals(2, 3, 4), wide=reals(1, 37, low=90, high=100))
 def normalization(x: Operand, wide: Operand) -> Results:
-    gamma, beta, plane, inner = reals(4, seed=1), reals(4, seed=2), reals(3, 4), reals(3)
+    gamma = reals(4, seed=1)
+    beta = reals(4, seed=2)
+    plane = reals(3, 4)
+    inner = reals(3)
     yield mb.softmax(x=x.v), softmax(x.n)
     yield mb.softmax(x=x.v, axis=1), softmax(x.n, 1)
     yield mb.softmax(x=wide.v, axis=-1), softmax(wide.n)
@@ -82,7 +88,8 @@ def normalization(x: Operand, wide: Operand) -> Results:
 
 @case(x=reals(2, 3, 37), vector=reals(37))
 def linears(x: Operand, vector: Operand) -> Results:
-    weight, bias = reals(5, 37), reals(5)
+    weight = reals(5, 37)
+    bias = reals(5)
     yield mb.linear(x=x.v, weight=weight, bias=bias), x.n @ weight.T + bias
     yield mb.linear(x=vector.v, weight=weight), weight @ vector.n
     yield mb.matmul(x=x.v, y=weight, transpose_y=True), x.n @ weight.T
@@ -103,7 +110,10 @@ def matmuls(a: Operand, b: Operand, c: Operand, d: Operand) -> Results:
 
 @case(x=reals(2, 4, 7))
 def conv_rank3(x: Operand) -> Results:
-    point, wide, depthwise, bias = reals(3, 4, 1), reals(2, 4, 3), reals(4, 1, 4), reals(3)
+    point = reals(3, 4, 1)
+    wide = reals(2, 4, 3)
+    depthwise = reals(4, 1, 4)
+    bias = reals(3)
     yield mb.conv(x=x.v, weight=point, bias=bias), convolved(x.n, point) + bias[:, None]
     yield mb.conv(x=x.v, weight=point, strides=[2]), convolved(x.n, point, strides=[2])
     yield mb.conv(x=x.v, weight=wide, dilations=[2]), convolved(x.n, wide, dilations=[2])
@@ -114,7 +124,11 @@ def conv_rank3(x: Operand) -> Results:
 
 @case(x=reals(1, 4, 5, 6))
 def conv_rank4(x: Operand) -> Results:
-    point, full, grouped, depthwise, bias = reals(2, 4, 1, 1), reals(3, 4, 3, 3), reals(6, 2, 2, 3), reals(4, 1, 3, 3), reals(3)
+    point = reals(2, 4, 1, 1)
+    full = reals(3, 4, 3, 3)
+    grouped = reals(6, 2, 2, 3)
+    depthwise = reals(4, 1, 3, 3)
+    bias = reals(3)
     yield mb.conv(x=x.v, weight=point), convolved(x.n, point)
     padded = convolved(x.n, full, [(1, 1), (0, 2)], [2, 2]) + bias[:, None, None]
     yield mb.conv(x=x.v, weight=full, bias=bias, strides=[2, 2], pad_type="custom", pad=[1, 1, 0, 2]), padded

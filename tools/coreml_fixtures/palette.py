@@ -33,14 +33,16 @@ class Palettized:
 
     def variable(self, extra_axes: int = 0) -> Var:
         """The iOS 18 op, with trailing axes of size 1 for convolution weights."""
-        ones, entries = (1,) * extra_axes, self.palettes.shape[2]
+        ones = (1,) * extra_axes
+        entries = self.palettes.shape[2]
         indices = narrow(self.indices.reshape(self.indices.shape + ones), f"uint{entries.bit_length() - 1}")
         return mb.constexpr_lut_to_dense(indices=indices, lut=self.palettes.reshape(*self.palettes.shape[:2], *ones, entries, 1))
 
 
 def palettize(matrix: Array, bits: int) -> Palettized:
     """Fit an fp16 palette to each group of rows by k-means, starting from quantiles."""
-    indices, palettes = [], []
+    indices = []
+    palettes = []
     for group in matrix.astype(np.float64).reshape(len(matrix) // ROWS_PER_PALETTE, -1):
         centres = np.quantile(group, (np.arange(1 << bits) + 0.5) / (1 << bits))
         for _ in range(K_MEANS_ROUNDS):

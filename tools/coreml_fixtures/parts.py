@@ -30,7 +30,8 @@ def head_graph(model: Checkpoint, recipe: Recipe) -> Graph:
 
 def chunk_graph(model: Checkpoint, recipe: Recipe, layers: range, function: str) -> Graph:
     """`infer` or `prefill`, with or without `_rotate`. In a monolithic bundle it embeds too, and `infer` ends in the head."""
-    prefill, monolithic = function.startswith("prefill"), recipe.chunks == 0
+    prefill = function.startswith("prefill")
+    monolithic = recipe.chunks == 0
     tokens = recipe.batch if prefill else 1
 
     def body(given: Mapping[str, Var]) -> dict[str, Var]:
@@ -115,7 +116,8 @@ def _feed_forward(model: Checkpoint, name: str, x: Var) -> Var:
 
 
 def _add_layer_input(model: Checkpoint, layer: int, hidden: Var, per_layer_inputs: Var) -> Var:
-    name, width = f"layers.{layer}", model.config["hidden_size_per_layer_input"]
+    name = f"layers.{layer}"
+    width = model.config["hidden_size_per_layer_input"]
     gate = _activation(model, mb.linear(x=hidden, weight=idioms.weight(model, f"{name}.per_layer_input_gate")))
     gated = mb.mul(x=gate, y=cut(per_layer_inputs, -1, layer * width, (layer + 1) * width))
     extra = mb.linear(x=gated, weight=idioms.weight(model, f"{name}.per_layer_projection"))
@@ -124,7 +126,8 @@ def _add_layer_input(model: Checkpoint, layer: int, hidden: Var, per_layer_input
 
 
 def _head(model: Checkpoint, recipe: Recipe, hidden: Var) -> dict[str, Var]:
-    channels, slices = idioms.to_channels(hidden), []
+    channels = idioms.to_channels(hidden)
+    slices = []
     for stop, width in zip(np.cumsum(recipe.head_widths), recipe.head_widths, strict=True):
         logits = idioms.from_channels(mb.conv(x=channels, weight=_head_rows(model, stop - width, stop)))
         if cap := model.config.get("final_logit_softcapping"):

@@ -24,7 +24,9 @@ from .mil_text import program_text
 Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
 
-PACKAGE, COMPILED, ZIPPED = ".mlpackage", ".mlmodelc", ".mlmodelc.zip"
+PACKAGE = ".mlpackage"
+COMPILED = ".mlmodelc"
+ZIPPED = ".mlmodelc.zip"
 
 
 @dataclass(frozen=True)

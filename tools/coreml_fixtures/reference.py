@@ -14,7 +14,8 @@ TOLERANCE = 1e-4
 
 def last_logits(model: Checkpoint, ids: list[int]) -> Array:
     """The logits after the last token."""
-    weights, count = model.weights, len(ids)
+    weights = model.weights
+    count = len(ids)
     angles = model.rope_angles(FULL, count)
     mask = np.triu(np.full((count, count), -np.inf), 1)
 
@@ -61,7 +62,8 @@ def greedy_reply(model: Checkpoint, prompt: list[int], length: int) -> dict[str,
 def expected_values(model: Checkpoint) -> dict[str, Any]:
     """The model's reply to the golden prompt, once this pass has reproduced golden.json on the weights as stored."""
     golden = json.loads((model.folder / "golden.json").read_text())
-    prompt, length = golden["prompt_ids"], len(golden["greedy_ids"])
+    prompt = golden["prompt_ids"]
+    length = len(golden["greedy_ids"])
     for key, values in greedy_reply(Checkpoint(model.folder), prompt, length).items():
         if not np.allclose(values, golden[key], rtol=0, atol=TOLERANCE):
             raise ValueError(f"the NumPy pass disagrees with {key} of {model.folder / 'golden.json'}")

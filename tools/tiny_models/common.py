@@ -7,7 +7,10 @@ from typing import Any
 import torch
 
 Json = dict[str, Any]
-VOCAB, STEPS, MIN_MARGIN, MIN_ROUTER_GAP = 512, 24, 0.05, 0.006
+VOCAB = 512
+STEPS = 24
+MIN_MARGIN = 0.05
+MIN_ROUTER_GAP = 0.006
 
 
 def write_json(path: Path, value: Json, indent: int | None = 2) -> None:

@@ -1,7 +1,7 @@
 """The config.json of each tiny model, spelled as its family's published checkpoints spell it."""
 
 from .common import VOCAB, Json
-from .dialects import GEMMA3, GEMMA4, LLAMA, MISTRAL, PHI, QWEN35, SPLIT, Dialect, qwen
+from .tokenizer_styles import GEMMA3, GEMMA4, LLAMA, MISTRAL, PHI, QWEN35, SPLIT, TokenizerStyle, qwen
 
 BASE: Json = {
     "vocab_size": VOCAB,
@@ -60,8 +60,8 @@ ENCODER: Json = {
     "n_window_infer": 800,
 }
 
-# family -> (transformers class, dialect, config.json)
-FAMILIES: dict[str, tuple[str, Dialect, Json]] = {
+# family -> (transformers class, tokenizer style, config.json)
+FAMILIES: dict[str, tuple[str, TokenizerStyle, Json]] = {
     "llama": (
         "LlamaForCausalLM",
         LLAMA,

@@ -9,8 +9,8 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 from .common import Json, floats, write_json
-from .dialects import GEMMA4, write_tokenizer
 from .families import DRAFTER
+from .tokenizer_styles import GEMMA4, write_tokenizer
 from .weights import build, randomise, store
 
 
@@ -22,7 +22,8 @@ def write_drafter(out: Path, target: hf.PreTrainedModel, prompt: list[int]) -> N
     randomise(drafter)
     drafter = store(out, drafter)
     seen = target(input_ids=torch.tensor([prompt]), output_hidden_states=True, return_shared_kv_states=True)
-    token, hidden = seen.logits[:, -1:].argmax(-1), seen.hidden_states[-1][:, -1:]
+    token = seen.logits[:, -1:].argmax(-1)
+    hidden = seen.hidden_states[-1][:, -1:]
     result: Json = {"prompt_ids": prompt, "first_id": int(token), "draft_ids": [], "draft_logits": []}
     for _ in range(4):
         step = drafter(
@@ -30,7 +31,8 @@ def write_drafter(out: Path, target: hf.PreTrainedModel, prompt: list[int]) -> N
             position_ids=torch.tensor([[len(prompt)]]),
             shared_kv_states=seen.shared_kv_states,
         )
-        token, hidden = step.logits.argmax(-1), step.last_hidden_state
+        token = step.logits.argmax(-1)
+        hidden = step.last_hidden_state
         result["draft_ids"].append(int(token))
         result["draft_logits"].append(floats(step.logits[0, 0]))
     write_json(out / "golden.json", result, indent=None)
@@ -38,11 +40,14 @@ def write_drafter(out: Path, target: hf.PreTrainedModel, prompt: list[int]) -> N
 
 def add_mtp_head(out: Path, model: hf.PreTrainedModel, ids: list[int]) -> None:
     """Nest Qwen3.5 as its releases are, and add the MTP head, which transformers itself skips."""
-    body, width, n = model.model, model.config.hidden_size, len(ids) - 1
+    body = model.model
+    width = model.config.hidden_size
+    n = len(ids) - 1
     head = torch.nn.ModuleDict({name: deepcopy(body.norm) for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")})
     head.update({"fc": torch.nn.Linear(2 * width, width, bias=False), "layers": deepcopy(body.layers[-1:])})
     randomise(head)
-    hidden, embeds = body(torch.tensor([ids[:-1]])).last_hidden_state, body.embed_tokens(torch.tensor([ids[1:]]))
+    hidden = body(torch.tensor([ids[:-1]])).last_hidden_state
+    embeds = body.embed_tokens(torch.tensor([ids[1:]]))
     x = head.fc(torch.cat([head.pre_fc_norm_embedding(embeds), head.pre_fc_norm_hidden(hidden)], -1))
     x = head.layers[0](
         x,

@@ -9,8 +9,8 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 from .common import Json, write_json
-from .dialects import qwen, write_tokenizer
 from .families import ENCODER
+from .tokenizer_styles import qwen, write_tokenizer
 
 
 def write_audio(out: Path) -> Json:

@@ -51,7 +51,7 @@ def draw_weights(model: hf.PreTrainedModel, prompt: list[int], extra: Json, spec
         torch.manual_seed(seeds.getrandbits(32))
         randomise(model)
         router_gaps[:] = [1.0]
-        trial = model.generate(
+        generated = model.generate(
             input_ids=torch.tensor([prompt]),
             max_new_tokens=STEPS,
             do_sample=False,
@@ -59,7 +59,8 @@ def draw_weights(model: hf.PreTrainedModel, prompt: list[int], extra: Json, spec
             return_dict_in_generate=True,
             **extra,
         )
-        ids, margin = trial.sequences[0, len(prompt) :].tolist(), -torch.cat(trial.logits).topk(2).values.diff().max()
+        ids = generated.sequences[0, len(prompt) :].tolist()
+        margin = -torch.cat(generated.logits).topk(2).values.diff().max()
         if margin > MIN_MARGIN and min(router_gaps) > MIN_ROUTER_GAP and len(set(ids)) >= STEPS // 2 and not special & set(ids):
             return ids
     raise SystemExit("no usable weights for this seed")
