@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use tokenmill_core::Result;
-pub(crate) use tokenmill_hub::Need;
+pub(crate) use tokenmill_hub::Scope;
 
 use crate::{Device, LoadOptions, load::resolve};
 
@@ -22,8 +22,8 @@ pub struct CachedModel {
 }
 
 /// Finds the file or folder that a user means: a path that exists, or else a hub name in the cache, or else a download.
-pub(crate) fn locate(model: &Path, need: Need, options: &LoadOptions) -> Result<PathBuf> {
-    with_hub_options(options, |options| tokenmill_hub::locate(model, need, options))
+pub(crate) fn locate(model: &Path, scope: Scope, options: &LoadOptions) -> Result<PathBuf> {
+    with_hub_options(options, |options| tokenmill_hub::locate(model, scope, options))
 }
 
 /// Downloads the current version of `owner/name[:QUANT]` into the cache, and returns its path.

@@ -115,7 +115,7 @@ impl Model {
     }
 
     /// The time spent in each kind of op since the model was loaded. A GPU gives that of whole steps, unless
-    /// [`LoadOptions::time_gpu_ops`] is set. The names of ops may change between releases.
+    /// [`LoadOptions::profile`] is set. The names of ops may change between releases.
     pub fn profile(&self) -> Vec<OpTime> {
         self.engine.profile()
     }

@@ -181,7 +181,7 @@ pub struct LoadOptions {
     /// prefill is chunked so that running replies keep streaming.
     pub throughput_mode: bool,
     /// Has a GPU time each op for [`crate::Model::profile`], which slows it down.
-    pub time_gpu_ops: bool,
+    pub profile: bool,
     pub(crate) progress: Progress,
     pub(crate) warnings: Warnings,
 }

@@ -17,7 +17,7 @@ impl Tokenizer {
     /// in the same file.
     pub fn load(model: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
         options.choose_device()?;
-        Self::from_files(&Files::open(&hub::locate(model.as_ref(), hub::Need::Text, options)?)?, options)
+        Self::from_files(&Files::open(&hub::locate(model.as_ref(), hub::Scope::Text, options)?)?, options)
     }
 
     pub(crate) fn from_files(source: &Files, options: &LoadOptions) -> Result<Self> {

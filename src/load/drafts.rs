@@ -112,7 +112,7 @@ pub(super) fn path(name: &Path, source: &Source, options: &LoadOptions) -> Resul
 }
 
 fn locate(draft_model: &Path, options: &LoadOptions) -> Result<PathBuf> {
-    hub::locate(draft_model, hub::Need::Weights, options).map_err(as_draft)
+    hub::locate(draft_model, hub::Scope::Weights, options).map_err(as_draft)
 }
 
 fn as_draft(cause: Error) -> Error {
@@ -127,7 +127,7 @@ fn gemma_drafter(name: &Path, source: &Source, options: &LoadOptions) -> Result<
     let beside = |path: &Path| PathBuf::from(format!("{}-assistant", path.display()));
     let found = [folder.join("drafter"), beside(&folder)].into_iter().find(|path| path.is_dir());
     let found =
-        found.or_else(|| (!name.exists()).then(|| hub::locate(&beside(name), hub::Need::Weights, options).ok())?);
+        found.or_else(|| (!name.exists()).then(|| hub::locate(&beside(name), hub::Scope::Weights, options).ok())?);
     found.ok_or_else(|| {
         let place = folder.join("drafter");
         error!(

@@ -27,7 +27,7 @@ impl ModelPaths {
     pub fn find(model: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
         options.choose_device()?;
         let name = model.as_ref();
-        let model = hub::locate(name, hub::Need::Weights, options)?;
+        let model = hub::locate(name, hub::Scope::Weights, options)?;
         let draft = match Files::open(&model)? {
             Files::Weights(source) => drafts::path(name, &source, options)?,
             Files::Bundle(_) | Files::SpeechBundle(_) => None,
@@ -51,7 +51,7 @@ pub(crate) fn text_config(files: &Files, options: &LoadOptions) -> Result<TextCo
                 cause.prepend(&format!("{lacks} (")).append("); or copy its tokenizer files into that folder")
             };
             TextConfig::from_folder(
-                &hub::locate(Path::new(SPEECH_TOKENIZER), hub::Need::Text, options).map_err(advise)?,
+                &hub::locate(Path::new(SPEECH_TOKENIZER), hub::Scope::Text, options).map_err(advise)?,
             )
         }
     }

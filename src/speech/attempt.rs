@@ -263,7 +263,7 @@ impl Recognizer {
         };
         let Submitted { temperature, language, .. } = *submitted;
         let mut attempt = Attempt { result, reason, temperature, language, compression_ratio, loops };
-        attempt.language = language.or_else(|| self.detection(&attempt, 0.0).likeliest());
+        attempt.language = language.or_else(|| self.detection(&attempt, 0.0).most_likely());
         Ok(attempt)
     }
 

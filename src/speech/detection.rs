@@ -35,7 +35,7 @@ impl Detection {
         listed.map_or_else(|| 1.0 - self.confidence(), |&(_, probability)| probability)
     }
 
-    pub fn likeliest(&self) -> Option<Language> {
+    pub fn most_likely(&self) -> Option<Language> {
         self.probabilities.iter().max_by(|a, b| a.1.total_cmp(&b.1)).map(|&(language, _)| language)
     }
 
@@ -53,16 +53,16 @@ impl Detection {
         !self.is_sure() || self.probabilities.iter().filter(|&&(_, probability)| probability >= RIVAL).count() > 1
     }
 
-    /// The likeliest language, if it is firm enough for a neighbour to take.
-    pub fn firm(&self) -> Option<Language> {
-        self.likeliest().filter(|_| self.is_sure() || (self.seconds >= SHORT_SECONDS && self.confidence() >= WEAK))
+    /// The likeliest language, if it is reliable enough for a neighbour to take.
+    pub fn reliable(&self) -> Option<Language> {
+        self.most_likely().filter(|_| self.is_sure() || (self.seconds >= SHORT_SECONDS && self.confidence() >= WEAK))
     }
 
     /// Whether the evidence for the likeliest language rules out another.
     pub fn rules_out(&self, other: Language) -> bool {
         let is_short = self.seconds < SHORT_SECONDS;
         let is_weak = self.confidence() < WEAK;
-        if self.likeliest() == Some(other) || self.seconds < MIN_SECONDS || (is_short && is_weak) {
+        if self.most_likely() == Some(other) || self.seconds < MIN_SECONDS || (is_short && is_weak) {
             return false;
         }
         let odds = if is_short || is_weak { ODDS_IF_SHORT_OR_WEAK } else { ODDS };
@@ -73,7 +73,7 @@ impl Detection {
     pub fn between(&self, before: Option<Language>, after: Option<Language>) -> Option<Language> {
         let neighbours = after.into_iter().chain(before);
         let nearest = neighbours.max_by(|&a, &b| self.probability(a).total_cmp(&self.probability(b)))?;
-        if self.rules_out(nearest) { self.likeliest() } else { Some(nearest) }
+        if self.rules_out(nearest) { self.most_likely() } else { Some(nearest) }
     }
 }
 

@@ -47,8 +47,8 @@ pub struct Transcription {
     recognizer: Recognizer,
     segmenter: Segmenter,
     pending: VecDeque<Pending>,
-    /// The language of the last chunk whose detection was firm.
-    last_firm: Option<Language>,
+    /// The language of the last chunk whose detection was reliable.
+    last_reliable: Option<Language>,
     /// What was detected in the unsure chunks so far.
     detected: Votes,
     /// The seconds that were transcribed in each language.
@@ -75,7 +75,7 @@ impl Transcription {
             },
             recognizer,
             pending: VecDeque::new(),
-            last_firm: None,
+            last_reliable: None,
             detected: Votes::default(),
             spoken: Votes::default(),
             ending: None,
@@ -186,14 +186,15 @@ impl Transcription {
     /// The model may be unsure because a chunk has two languages. If one side of its longest pause is clearly not in
     /// the language of the whole, this puts back both sides, and returns true.
     fn split_if_mixed(&mut self, chunk: &Chunk, detection: &Detection) -> Result<bool> {
-        let Some(language) = detection.likeliest().filter(|_| detection.may_be_mixed()) else { return Ok(false) };
-        let shortest = if self.last_firm == Some(language) { MIN_TURN_PAUSE_IN_SAME_LANGUAGE } else { MIN_TURN_PAUSE };
+        let Some(language) = detection.most_likely().filter(|_| detection.may_be_mixed()) else { return Ok(false) };
+        let shortest =
+            if self.last_reliable == Some(language) { MIN_TURN_PAUSE_IN_SAME_LANGUAGE } else { MIN_TURN_PAUSE };
         let Some([first, second]) = chunk.turns(shortest) else { return Ok(false) };
         let mut sides = [self.begin(first)?, self.begin(second)?];
         let mut is_mixed = false;
         for side in &mut sides {
             let own = Self::detection_of(&mut self.recognizer, side)?;
-            is_mixed |= own.is_some_and(|own| own.firm().is_some() && own.rules_out(language));
+            is_mixed |= own.is_some_and(|own| own.reliable().is_some() && own.rules_out(language));
         }
         if is_mixed {
             for side in sides.into_iter().rev() {
@@ -205,27 +206,29 @@ impl Transcription {
 
     /// The language in which to transcribe a chunk: its own, or a neighbour's if it is short or the model is unsure.
     fn language_of(&mut self, chunk: &Chunk, detection: &Detection) -> Result<Option<Language>> {
-        let mut language = detection.likeliest();
-        if language.is_some() && language != self.last_firm && !detection.is_sure() {
+        let mut language = detection.most_likely();
+        if language.is_some() && language != self.last_reliable && !detection.is_sure() {
             let may_wait = !self.segmenter.decoder().is_stream() || detection.seconds < LONG_SECONDS;
             let ahead =
                 if may_wait { self.look_ahead(chunk.time(usize::MAX) + LOOKAHEAD_SECONDS)? } else { Vec::new() };
             self.detected.add_detection(detection);
-            // If no neighbour is firm either, the unsure chunks decide together.
+            // If no neighbour is reliable either, the unsure chunks decide together.
             let mut votes = self.detected.clone();
             for detection in &ahead {
                 votes.add_detection(detection);
             }
-            let next_firm = ahead.last().and_then(Detection::firm);
-            language = detection.between(self.last_firm, next_firm).or_else(|| detection.between(votes.winner(), None));
+            let next_reliable = ahead.last().and_then(Detection::reliable);
+            language = detection
+                .between(self.last_reliable, next_reliable)
+                .or_else(|| detection.between(votes.winner(), None));
         }
-        if language.is_some() && language == detection.firm() {
-            self.last_firm = language;
+        if language.is_some() && language == detection.reliable() {
+            self.last_reliable = language;
         }
         Ok(language)
     }
 
-    /// The detections of the next chunks with speech that start before `limit`, up to the first that is firm.
+    /// The detections of the next chunks with speech that start before `limit`, up to the first that is reliable.
     fn look_ahead(&mut self, limit: f64) -> Result<Vec<Detection>> {
         let mut detections = Vec::new();
         for index in 0.. {
@@ -234,7 +237,7 @@ impl Transcription {
             }
             let Some(next) = self.pending.get_mut(index).filter(|next| next.chunk.time(0) < limit) else { break };
             detections.extend(Self::detection_of(&mut self.recognizer, next)?);
-            if detections.last().and_then(Detection::firm).is_some() {
+            if detections.last().and_then(Detection::reliable).is_some() {
                 break;
             }
         }

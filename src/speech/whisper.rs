@@ -241,7 +241,7 @@ impl DecodingRules {
     /// The next token of the preamble, until that is complete.
     pub fn preamble(&self, logits: &[f32], len: usize) -> Option<u32> {
         let tasks = self.model.tasks?;
-        let likeliest = || {
+        let most_likely = || {
             self.model
                 .languages
                 .iter()
@@ -249,7 +249,7 @@ impl DecodingRules {
                 .max_by(|&a, &b| logits[a as usize].total_cmp(&logits[b as usize]))
         };
         match len {
-            0 => self.language.or_else(likeliest),
+            0 => self.language.or_else(most_likely),
             1 => Some(tasks[usize::from(self.translates)]),
             _ => None,
         }

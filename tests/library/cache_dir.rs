@@ -17,7 +17,7 @@ impl Cache {
         Self { options: with(|options: &mut LoadOptions| options.cache_dir = Some(folder.path().into())), folder }
     }
 
-    /// Returns the cached tokens, and the odds of the reply.
+    /// Returns the cached tokens, and the logprobs of the reply.
     fn run(&self, model: impl AsRef<Path>, kind: u32) -> (usize, Vec<Logprobs>) {
         let mut settings = greedy(8);
         (settings.temperature, settings.seed, settings.log_probabilities, settings.ignore_eos) =

@@ -27,7 +27,7 @@ fn load(path: &Path, draft: Draft, length: Option<usize>) -> tokenmill::Result<M
     Model::load_with(path, &drafting(draft, length))
 }
 
-fn likeliest(logits: &[f32]) -> u32 {
+fn argmax(logits: &[f32]) -> u32 {
     (0..logits.len()).max_by(|&a, &b| logits[a].total_cmp(&logits[b])).unwrap() as u32
 }
 
@@ -68,7 +68,7 @@ fn assert_own_head_matches(model: &Path) {
             runner.step(&span(&runner, done, &tokens[done..end])).unwrap();
             let hidden = runner.hidden(0).unwrap().to_vec();
             ([logits, _], done) = (draft(&mut runner, end, tokens[end], &hidden), end);
-            let gap = logits[likeliest(&logits) as usize] - logits[expected[end - 1] as usize];
+            let gap = logits[argmax(&logits) as usize] - logits[expected[end - 1] as usize];
             assert!(gap < TOLERANCE, "{model:?} at {end}: {gap}");
         }
         assert!(largest_gap(&logits, &floats(&golden["last_logits"])) < TOLERANCE, "{model:?}");
@@ -79,13 +79,13 @@ fn assert_drafter_matches(model: &Path, drafter: &Path) {
     let golden = read_json(tiny("gemma4/drafter/golden.json"));
     let prompt = ids(&golden["prompt_ids"]);
     for mut runner in runners(model, Some(drafter)) {
-        let mut token = likeliest(runner.step(&span(&runner, 0, &prompt)).unwrap());
+        let mut token = argmax(runner.step(&span(&runner, 0, &prompt)).unwrap());
         assert_eq!(token, golden["first_id"]);
         let mut hidden = runner.hidden(0).unwrap().to_vec();
         for (id, expected) in ids(&golden["draft_ids"]).into_iter().zip(golden["draft_logits"].as_array().unwrap()) {
             let logits;
             [logits, hidden] = draft(&mut runner, prompt.len(), token, &hidden);
-            token = likeliest(&logits);
+            token = argmax(&logits);
             assert!(token == id && largest_gap(&logits, &floats(expected)) < TOLERANCE, "{drafter:?}");
         }
     }

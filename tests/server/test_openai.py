@@ -93,8 +93,8 @@ def test_completions(client):
     request = {"model": "smol", "prompt": ["1, 2, 3,", "A, B, C,"], "max_tokens": 4, "temperature": 0}
     plain = client.completions.create(**request, logprobs=2, n=2)
     assert [choice.text for choice in plain.choices] == [" 4, "] * 2 + [" D, E,"] * 2
-    odds = plain.choices[2].logprobs
-    assert (odds.tokens, odds.text_offset, odds.top_logprobs[0][" D"]) == ([" D", ",", " E", ","], [0, 2, 3, 5], odds.token_logprobs[0])
+    logprobs = plain.choices[2].logprobs
+    assert (logprobs.tokens, logprobs.text_offset, logprobs.top_logprobs[0][" D"]) == ([" D", ",", " E", ","], [0, 2, 3, 5], logprobs.token_logprobs[0])
     # The published type has no room for the null that a chunk has until the last.
     lenient = client.with_options(_extra_kwargs={"_strict_response_validation": False})
     chunks = list(lenient.completions.create(**request, echo=True, stream=True))

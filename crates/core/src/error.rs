@@ -97,7 +97,7 @@ impl OptionName {
             Self::Memory => "`memory`",
             Self::Offline => "`offline`",
             Self::Parallel => "`parallel`",
-            Self::Profile => "`time_gpu_ops`",
+            Self::Profile => "`profile`",
             // It has no backticks, since the name of a model follows inside them.
             Self::Pull => "pull",
             Self::Quant => "`quant`",

@@ -66,7 +66,7 @@ pub fn choose(truncation: Truncation, logits: &[f32], largest: f32, share: f64, 
 }
 
 /// The argmax, which greedy decoding picks. If the logits are not finite, it may be any token.
-pub fn likeliest(logits: &[f32]) -> u32 {
+pub fn argmax(logits: &[f32]) -> u32 {
     first_at(logits, largest(logits))
 }
 

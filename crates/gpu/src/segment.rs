@@ -95,7 +95,7 @@ impl GpuSegment {
     /// Advances a slot's recurrent state by replaying the first `rows` of its speculative rows.
     fn accept(&mut self, slot: u32, rows: usize) -> Result<()> {
         let index = self.speculative.iter().position(|(own, range)| *own == slot && (1..=range.len()).contains(&rows));
-        let index = index.ok_or_else(|| error!(Runtime, "slot {slot} has no {rows} tentative rows to keep"))?;
+        let index = index.ok_or_else(|| error!(Runtime, "slot {slot} has no {rows} draft tokens to accept"))?;
         let (_, range) = self.speculative.swap_remove(index);
         let first = range.start;
         let Resources { context, buffers, step_inputs, .. } = &mut self.resources;

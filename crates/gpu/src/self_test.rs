@@ -68,6 +68,6 @@ fn plan() -> Result<Plan> {
         Op::Scale { input: small, factor: SMALL.recip(), output: residual },
         linear(weight(ROWS, 0.9, 1.0)?.into_f16_if_lossless(), Some(residual), output),
     ];
-    plan.stages.push(Stage { ops: ops.map(|op| ("trial", op)).into(), output });
+    plan.stages.push(Stage { ops: ops.map(|op| ("self_test", op)).into(), output });
     Ok(plan)
 }

@@ -14,7 +14,7 @@ use tokenmill_models::{read_optional_json, sidecars};
 
 use super::{
     HubName,
-    select::{Need, gguf_models, quant_of, select},
+    select::{Scope, gguf_models, quant_of, select},
 };
 
 pub(super) struct Repository {
@@ -89,11 +89,11 @@ impl Repository {
     ///
     /// Other tools fetch only what they read. Transformers' `AutoModel`, for one, leaves an encoder without its
     /// pooling.
-    pub fn missing_sidecar(&self, snapshot: &Path, need: Need) -> Option<String> {
+    pub fn missing_sidecar(&self, snapshot: &Path, scope: Scope) -> Option<String> {
         let commit = snapshot.file_name().unwrap_or_default().to_string_lossy();
         let tree = read_optional_json(&self.folder.join(format!("trees/{commit}.json"))).unwrap_or_default();
         let listed = tree["files"].as_object().filter(|_| tree["format_version"] == 1);
-        let missing = sidecars(snapshot, need == Need::Weights).into_iter().find(|sidecar| {
+        let missing = sidecars(snapshot, scope == Scope::Weights).into_iter().find(|sidecar| {
             let is_expected = listed.map_or(sidecar.is_usual, |listed| listed.contains_key(&sidecar.name));
             is_expected
                 && !snapshot.join(&sidecar.name).exists()
@@ -103,11 +103,11 @@ impl Repository {
     }
 
     /// The model in the first snapshot that has all of it, or else in the first that lacks only sidecars.
-    pub fn find(&self, name: &HubName, need: Need) -> Result<Option<Cached>> {
+    pub fn find(&self, name: &HubName, scope: Scope) -> Result<Option<Cached>> {
         let mut incomplete = None;
         let mut unreadable = None;
         for snapshot in self.snapshots()? {
-            match files_in(&snapshot, "").map(|present| self.find_in(&snapshot, &present, name, need)) {
+            match files_in(&snapshot, "").map(|present| self.find_in(&snapshot, &present, name, scope)) {
                 Ok(Some(cached)) if cached.missing.is_none() => return Ok(Some(cached)),
                 Ok(cached) => incomplete = incomplete.or(cached),
                 Err(error) => unreadable = unreadable.or(Some(error)),
@@ -119,14 +119,14 @@ impl Repository {
         }
     }
 
-    fn find_in(&self, snapshot: &Path, present: &[String], name: &HubName, need: Need) -> Option<Cached> {
-        let mut selection = select(present, name, need).ok()?;
-        selection.files.extend(selection.referenced_files(snapshot, present, need).ok()?);
+    fn find_in(&self, snapshot: &Path, present: &[String], name: &HubName, scope: Scope) -> Option<Cached> {
+        let mut selection = select(present, name, scope).ok()?;
+        selection.files.extend(selection.referenced_files(snapshot, present, scope).ok()?);
         let sizes = selection.files.iter().map(|file| Some(snapshot.join(file).metadata().ok()?.len()));
         Some(Cached {
             path: entry_path(snapshot, &selection.entry),
             bytes: sizes.sum::<Option<u64>>()?,
-            missing: if selection.has_sidecars() { self.missing_sidecar(snapshot, need) } else { None },
+            missing: if selection.has_sidecars() { self.missing_sidecar(snapshot, scope) } else { None },
         })
     }
 }

@@ -25,7 +25,7 @@ use environment::Environment;
 pub use files::Files;
 pub use model_files::{ModelFiles, SettingsFile, files_under};
 use name::HubName;
-pub use select::Need;
+pub use select::Scope;
 use select::WEIGHT_FILES;
 
 /// Whether to download, and where to report on it.
@@ -55,9 +55,9 @@ pub struct CacheEntry {
 }
 
 /// Finds the file or folder that a user means: a path that exists, or else a hub name in the cache, or else a download.
-pub fn locate(model: &Path, need: Need, options: &Options) -> Result<PathBuf> {
+pub fn locate(model: &Path, scope: Scope, options: &Options) -> Result<PathBuf> {
     let Err(cause) = model.symlink_metadata() else {
-        check_snapshot(model, need)?;
+        check_snapshot(model, scope)?;
         return Ok(model.to_owned());
     };
     let remedy = "give a model's file or folder, or a hub name like owner/name";
@@ -67,7 +67,7 @@ pub fn locate(model: &Path, need: Need, options: &Options) -> Result<PathBuf> {
         }
         _ => Error::io("read", model, &cause),
     })?;
-    find_or_download(&Environment::read()?, &name, need, options)
+    find_or_download(&Environment::read()?, &name, scope, options)
 }
 
 /// Downloads the current version of `owner/name[:QUANT]` into the cache, and returns its path.
@@ -79,9 +79,9 @@ pub fn pull(name: &str, options: &Options) -> Result<PathBuf> {
     };
     let environment = Environment::read()?;
     let path = if options.may_download(&environment) {
-        download(&environment, &parsed, Need::Weights, true, options)?
+        download(&environment, &parsed, Scope::Weights, true, options)?
     } else {
-        find_or_download(&environment, &parsed, Need::Weights, options)?
+        find_or_download(&environment, &parsed, Scope::Weights, options)?
     };
     refuse_adapter(&path)?;
     Ok(path)
@@ -92,7 +92,7 @@ pub fn cache_entries() -> Result<Vec<CacheEntry>> {
     let mut entries = Vec::new();
     for repository in Repository::all(&Environment::read()?.cache)? {
         for name in repository.names().unwrap_or_default() {
-            if let Ok(Some(cached)) = repository.find(&name, Need::Weights)
+            if let Ok(Some(cached)) = repository.find(&name, Scope::Weights)
                 && cached.missing.is_none()
             {
                 entries.push(CacheEntry { name: name.to_string(), path: cached.path, bytes: cached.bytes });
@@ -103,9 +103,9 @@ pub fn cache_entries() -> Result<Vec<CacheEntry>> {
     Ok(entries)
 }
 
-fn find_or_download(environment: &Environment, name: &HubName, need: Need, options: &Options) -> Result<PathBuf> {
-    let Some(cached) = Repository::new(&environment.cache, &name.repository).find(name, need)? else {
-        return download(environment, name, need, false, options);
+fn find_or_download(environment: &Environment, name: &HubName, scope: Scope, options: &Options) -> Result<PathBuf> {
+    let Some(cached) = Repository::new(&environment.cache, &name.repository).find(name, scope)? else {
+        return download(environment, name, scope, false, options);
     };
     let Some(missing) = cached.missing else { return Ok(cached.path) };
     let problem = format!("the cached copy of {name} lacks {missing}, which can change its results");
@@ -113,7 +113,7 @@ fn find_or_download(environment: &Environment, name: &HubName, need: Need, optio
     if !options.may_download(environment) {
         return Err(with_remedy(downloads_are_off(&problem)));
     }
-    download(environment, name, need, false, options)
+    download(environment, name, scope, false, options)
         .map_err(|cause| with_remedy(cause.prepend(&format!("{problem} (")).append(")")))
 }
 
@@ -129,13 +129,13 @@ fn advise_pull(error: Error, name: &str) -> Error {
 }
 
 /// Refuses a safetensors model that is given by its path in a cache, if it would be incomplete under its hub name.
-fn check_snapshot(model: &Path, need: Need) -> Result<()> {
+fn check_snapshot(model: &Path, scope: Scope) -> Result<()> {
     let is_weight_file = model.extension().is_some_and(|extension| extension == "safetensors");
     let folder = if is_weight_file { model.with_file_name(".") } else { model.to_owned() };
     let Ok(snapshot) = folder.canonicalize() else { return Ok(()) };
     if WEIGHT_FILES.iter().any(|file| snapshot.join(file).exists())
         && let Some(repository) = Repository::of_snapshot(&snapshot)
-        && let Some(missing) = repository.missing_sidecar(&snapshot, need)
+        && let Some(missing) = repository.missing_sidecar(&snapshot, scope)
     {
         let error = error!(Model, "the snapshot {} lacks {missing}, which can change its results", snapshot.display());
         return Err(advise_pull(error, &repository.name).append(
@@ -146,16 +146,22 @@ fn check_snapshot(model: &Path, need: Need) -> Result<()> {
 }
 
 /// With `verify`, files that are already in the cache must pass their checksum, and not only have the right size.
-fn download(environment: &Environment, name: &HubName, need: Need, verify: bool, options: &Options) -> Result<PathBuf> {
+fn download(
+    environment: &Environment,
+    name: &HubName,
+    scope: Scope,
+    verify: bool,
+    options: &Options,
+) -> Result<PathBuf> {
     if !options.may_download(environment) {
         let problem = format!("{name} is not in the cache at {}", environment.cache.display());
         return Err(downloads_are_off(&problem).append("; pull it while online"));
     }
     #[cfg(feature = "download")]
-    return download::Client::new(environment, name, verify, options).download(need);
+    return download::Client::new(environment, name, verify, options).download(scope);
     #[cfg(not(feature = "download"))]
     {
-        let _ = (need, verify);
+        let _ = (scope, verify);
         Err(error!(
             Download,
             "{name} is not in the cache, and this build lacks the `hub` feature that downloads models"

@@ -12,7 +12,7 @@ use super::HubName;
 
 /// Which of a model's files the caller needs.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Need {
+pub enum Scope {
     /// The tokenizer and the configs.
     Text,
     /// The weights as well.
@@ -63,22 +63,22 @@ impl Selection {
     /// The shards or Core ML parts that the last of [`Self::files`] names. That file must be in the snapshot already.
     ///
     /// `all` is every file that is available.
-    pub fn referenced_files(&self, snapshot: &Path, all: &[String], need: Need) -> Result<Vec<String>> {
+    pub fn referenced_files(&self, snapshot: &Path, all: &[String], scope: Scope) -> Result<Vec<String>> {
         match self.files.last().map(String::as_str) {
             Some(INDEX) => shard_names(&snapshot.join(INDEX)).map(Vec::from_iter),
-            Some(META) => bundle_files(&Meta::read(&snapshot.join(META))?, all, need),
+            Some(META) => bundle_files(&Meta::read(&snapshot.join(META))?, all, scope),
             _ => Ok(Vec::new()),
         }
     }
 }
 
 /// A bundle's repository often has each part in several forms, of which one is enough.
-fn bundle_files(meta: &Meta, all: &[String], need: Need) -> Result<Vec<String>> {
+fn bundle_files(meta: &Meta, all: &[String], scope: Scope) -> Result<Vec<String>> {
     let folder = meta.tokenizer_folder()?;
     let mut files =
         Vec::from_iter(TEXT_FILES.iter().filter(|_| !folder.is_empty()).map(|file| format!("{folder}{file}")));
     files.retain(|file| all.contains(file) || file.ends_with("/tokenizer.json"));
-    if need == Need::Weights {
+    if scope == Scope::Weights {
         files.extend(part_files(meta.parts(|part| has_part(all, part))?, all));
     }
     Ok(files)
@@ -165,7 +165,7 @@ fn choose<'a>(models: &BTreeMap<&str, &'a str>, name: &HubName) -> Result<&'a st
 }
 
 /// Selects among a repository's `files`. The formats are tried in turn: Core ML, APR, safetensors and GGUF.
-pub(super) fn select(files: &[String], name: &HubName, need: Need) -> Result<Selection> {
+pub(super) fn select(files: &[String], name: &HubName, scope: Scope) -> Result<Selection> {
     let has = |wanted: &&str| files.iter().any(|file| file == wanted);
     let weights = WEIGHT_FILES.into_iter().find(has);
     let models = gguf_models(files);
@@ -198,11 +198,11 @@ pub(super) fn select(files: &[String], name: &HubName, need: Need) -> Result<Sel
 
     if name.quant.is_none() && (weights.is_some() || models.is_empty()) {
         // An adapter is refused when it is opened, so no weights are fetched for it.
-        if need == Need::Weights && has(&ADAPTER_CONFIG) {
+        if scope == Scope::Weights && has(&ADAPTER_CONFIG) {
             return Ok(Selection { files: texts.map(str::to_owned).collect(), entry: String::new() });
         }
         ensure!(
-            need == Need::Text || (weights.is_some() && has(&"config.json")),
+            scope == Scope::Text || (weights.is_some() && has(&"config.json")),
             Download,
             "{name} has neither a safetensors model nor GGUF files nor an ANEMLL bundle; choose a repository that has"
         );
@@ -211,7 +211,7 @@ pub(super) fn select(files: &[String], name: &HubName, need: Need) -> Result<Sel
             Download,
             "{name} has no tokenizer.json; use a GGUF release of the model"
         );
-        let files = texts.chain(weights.filter(|_| need == Need::Weights));
+        let files = texts.chain(weights.filter(|_| scope == Scope::Weights));
         return Ok(Selection { files: files.map(str::to_owned).collect(), entry: String::new() });
     }
 
@@ -220,7 +220,7 @@ pub(super) fn select(files: &[String], name: &HubName, need: Need) -> Result<Sel
         return Err(error.remedy("name it without `:`, and use {}", &[OptionName::Quant]));
     }
     let parts = parts_of(choose(&models, name)?);
-    let count = if need == Need::Text { 1 } else { parts.len() };
+    let count = if scope == Scope::Text { 1 } else { parts.len() };
     Ok(Selection { files: parts[..count].to_vec(), entry: parts[0].clone() })
 }
 
@@ -233,7 +233,7 @@ mod tests {
         let files =
             ["m-BF16.gguf", "m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "mmproj-F16.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"];
         let files = files.map(str::to_owned);
-        let choose = |name| select(&files, &HubName::parse(name).unwrap(), Need::Weights).map(|chosen| chosen.files);
+        let choose = |name| select(&files, &HubName::parse(name).unwrap(), Scope::Weights).map(|chosen| chosen.files);
         assert_eq!(choose("a/b").unwrap(), ["m-Q4_K_M.gguf"]);
         assert_eq!(choose("a/b:ud-q4_k_m").unwrap(), ["m-UD-Q4_K_M.gguf"]);
         assert_eq!(choose("a/b:q8_0").unwrap(), ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]);
@@ -243,7 +243,7 @@ mod tests {
     #[test]
     fn an_apr_file_brings_the_configs_beside_it() {
         let files = ["README.md", "m-int4.apr", "m-int8.apr", "tokenizer.json"].map(str::to_owned);
-        let chosen = select(&files, &HubName::parse("a/b:int8").unwrap(), Need::Weights).unwrap();
+        let chosen = select(&files, &HubName::parse("a/b:int8").unwrap(), Scope::Weights).unwrap();
         assert_eq!((chosen.files, &*chosen.entry), (vec![files[3].clone(), files[2].clone()], "m-int8.apr"));
     }
 }

@@ -167,7 +167,7 @@ fn split_plan(model: &Architecture, gpu_layers: usize) -> Option<SplitPlan> {
 
 /// Kernels that the user did not name must pass a self-test, and those that a driver gets wrong are given up.
 fn open(adapter: &Adapter, features: Features, threads: usize, options: &LoadOptions) -> Result<OpenedGpu> {
-    let open_with = |features| GpuDevice::open(adapter, features, threads, options.time_gpu_ops);
+    let open_with = |features| GpuDevice::open(adapter, features, threads, options.profile);
     if options.gpu_kernels.is_some() {
         return Ok(OpenedGpu {
             device: Box::new(open_with(features)?),

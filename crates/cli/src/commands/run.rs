@@ -81,7 +81,7 @@ pub fn run(args: &Args) -> Outcome {
     settings.validate_prompt(&prompt)?;
     let mut options = args.loading.options();
     options.chat_template.clone_from(&args.prompt_args.chat_template);
-    options.time_gpu_ops = args.profile;
+    options.profile = args.profile;
     args.cache.apply(&mut options);
 
     if args.print_prompt {

@@ -117,7 +117,7 @@ pub fn run(args: &Args) -> Outcome {
     let mut options = args.running.options(options::download_options(args.offline));
     // The chunks of one file are batched together.
     options.parallel = None;
-    options.time_gpu_ops = args.profile;
+    options.profile = args.profile;
 
     // The model is loaded for the first file that opens, so that a wrong name costs no download.
     let mut loaded = None;

@@ -88,7 +88,7 @@ impl StateReplayLog {
     /// Takes the first `rows` speculative rows of a slot out of the log.
     pub fn replay(&mut self, slot: u32, rows: usize) -> Result<Replay<'_>> {
         let index = self.spans.iter().position(|(own, logged)| *own == slot && (1..=logged.len()).contains(&rows));
-        let index = index.ok_or_else(|| error!(Runtime, "slot {slot} has no {rows} tentative rows to keep"))?;
+        let index = index.ok_or_else(|| error!(Runtime, "slot {slot} has no {rows} draft tokens to accept"))?;
         let (_, logged) = self.spans.swap_remove(index);
         self.batch.clear();
         // A span that starts at 0 would reset the slot. Any other start will do.

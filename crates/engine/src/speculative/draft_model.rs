@@ -6,7 +6,7 @@
 use std::time::Instant;
 
 use tokenmill_core::{Limits, OpTime, Result, Runner};
-use tokenmill_cpu::logits::likeliest;
+use tokenmill_cpu::logits::argmax;
 
 use super::{MAX_DRAFT, costs::CostModel};
 use crate::{
@@ -156,7 +156,7 @@ impl DraftModel {
                 && let Some(draft) = drafts.iter_mut().find(|draft| draft.index == scheduled.index)
                 && let Some(logits) = rows.next()
             {
-                draft.tokens.push(likeliest(&logits[..*shared_vocabulary]));
+                draft.tokens.push(argmax(&logits[..*shared_vocabulary]));
             }
         }
         scheduler.prefill_budget.observe(&step.batch, started.elapsed());
@@ -194,7 +194,7 @@ impl DraftModel {
                 batch.mark_speculative(tokens.len());
             }
             for (draft, logits) in unfinished.into_iter().zip(runner.step(batch)?.chunks(vocabulary)) {
-                draft.tokens.push(likeliest(&logits[..*shared_vocabulary]));
+                draft.tokens.push(argmax(&logits[..*shared_vocabulary]));
             }
             costs.observe_draft_pass(started.elapsed());
         }

@@ -14,7 +14,7 @@ use std::{
 };
 
 use tokenmill_core::{Batch, Limits, OpTime, Result, Runner};
-use tokenmill_cpu::logits::likeliest;
+use tokenmill_cpu::logits::argmax;
 
 use crate::{
     job::Job,
@@ -225,7 +225,7 @@ impl Speculator {
             let [logits, hidden] = runner.draft(&self.head_batch)?;
             let outputs = logits.chunks(vocabulary).zip(hidden.chunks(width));
             for (seq, (logits, hidden)) in unfinished.into_iter().zip(outputs) {
-                seq.drafts.push(likeliest(logits));
+                seq.drafts.push(argmax(logits));
                 let state = self.states.entry(sequences[seq.index].job.id).or_default();
                 hidden.clone_into(&mut state.hidden);
             }

@@ -29,7 +29,7 @@ use crate::{
     cache::{Repository, entry_path},
     environment::Environment,
     name::HubName,
-    select::{Need, select},
+    select::{Scope, select},
 };
 use failure::{Failure, header, write_error};
 use lock::Locks;
@@ -111,13 +111,13 @@ impl<'a> Client<'a> {
     }
 
     /// Fetches the model's files at the head of `main`, and returns the path to open.
-    pub fn download(&self, need: Need) -> Result<PathBuf> {
+    pub fn download(&self, scope: Scope) -> Result<PathBuf> {
         let (commit, files) = self.retry(|| 0, || self.listing())?;
-        let selection = select(&files, self.name, need)?;
+        let selection = select(&files, self.name, scope)?;
         let snapshot = self.repository.folder.join("snapshots").join(&commit);
         let fetch = |files: &[String]| files.iter().try_for_each(|file| self.fetch(&commit, file, &snapshot));
         fetch(&selection.files)?;
-        fetch(&selection.referenced_files(&snapshot, &files, need)?)?;
+        fetch(&selection.referenced_files(&snapshot, &files, scope)?)?;
         if selection.has_sidecars() {
             for sidecar in sidecars(&snapshot, true) {
                 if !files.contains(&sidecar.name) {
