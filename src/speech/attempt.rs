@@ -251,7 +251,12 @@ impl Recognizer {
         if reason == StopReason::Cancelled {
             return Err(error!(Runtime, "the engine gave no transcript; load the model again").public());
         }
-        let compression_ratio = self.compression_ratio(self.text(&result.ids).as_bytes());
+        // The timestamps of a loop all differ, so they would hide it.
+        let text = match &self.speech.family {
+            AsrFamily::Whisper(whisper) => self.text(&whisper.without_timestamps(&result.ids)),
+            AsrFamily::Qwen(_) => self.text(&result.ids),
+        };
+        let compression_ratio = self.compression_ratio(text.as_bytes());
         let loops = match self.thresholds.token_compression {
             // Transformers compresses the token ids, each in as few bytes as the vocabulary allows.
             Some(most) => {

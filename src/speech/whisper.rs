@@ -200,6 +200,10 @@ impl Whisper {
         DecodingRules { model: self.clone(), language, translates, no_speech_limit }
     }
 
+    pub fn without_timestamps(&self, ids: &[u32]) -> Vec<u32> {
+        ids.iter().copied().filter(|&id| id < self.first_timestamp).collect()
+    }
+
     pub fn timed_texts<'a>(&self, ids: &'a [u32]) -> Vec<TimedText<'a>> {
         let time = |id: &u32| id.checked_sub(self.first_timestamp).map(|steps| steps as usize * TIMESTAMP_SAMPLES);
         let mut timed_texts = Vec::new();

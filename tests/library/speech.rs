@@ -23,7 +23,7 @@ fn short(change: impl FnOnce(&mut SpeechSettings)) -> SpeechSettings {
     })
 }
 
-fn hear(model: &Model, audio: Audio, settings: &SpeechSettings) -> Transcript {
+fn transcribe(model: &Model, audio: Audio, settings: &SpeechSettings) -> Transcript {
     model.transcribe(audio, settings).unwrap().finish().unwrap()
 }
 
@@ -35,7 +35,7 @@ fn qwen3_asr_gives_the_ids_of_transformers_in_every_form() {
             Model::load_with(path, &with(|options: &mut LoadOptions| options.device = tokenmill::Device::Cpu)).unwrap();
         // The second utterance finds nothing left of the first.
         for _ in 0..2 {
-            assert_eq!(hear(&model, clip(), &short(|_| ())).output_ids, ids(&golden["greedy_ids"]));
+            assert_eq!(transcribe(&model, clip(), &short(|_| ())).output_ids, ids(&golden["greedy_ids"]));
         }
     }
 }
@@ -54,7 +54,7 @@ fn qwen3_asr_reads_the_older_tokenizer_files() {
         .set("tokenizer_config.json", "added_tokens_decoder", Value::Object(added.collect()));
     fs::remove_file(copy.path("tokenizer.json")).unwrap();
     let golden = read_json(tiny("qwen3_asr/golden.json"));
-    assert_eq!(hear(&copy.load().unwrap(), clip(), &short(|_| ())).output_ids, ids(&golden["greedy_ids"]));
+    assert_eq!(transcribe(&copy.load().unwrap(), clip(), &short(|_| ())).output_ids, ids(&golden["greedy_ids"]));
 }
 
 #[test]
@@ -66,7 +66,7 @@ fn whisper_gives_the_ids_of_transformers() {
             (settings.prompt, settings.translate) =
                 (case["prompt"].as_str().map(Into::into), case["task"] == "translate");
         });
-        let transcript = hear(&model, clip(), &settings);
+        let transcript = transcribe(&model, clip(), &settings);
         assert_eq!((transcript.output_ids, transcript.language), (ids(&case["greedy_ids"]), case["language"].as_str()));
         assert!(transcript.warnings[0].contains("cut off at 24 tokens"));
     }
@@ -83,7 +83,7 @@ fn eight_tokens(copy: &Copy, change: impl FnOnce(&mut SpeechSettings)) -> Transc
         settings.max_tokens = Some(8);
         change(settings);
     });
-    hear(&copy.load().unwrap(), clip(), &settings)
+    transcribe(&copy.load().unwrap(), clip(), &settings)
 }
 
 /// What Transformers 5.27 generates for the clip with the tiny Whisper, for each task.
@@ -163,11 +163,11 @@ fn a_transcript_does_not_depend_on_threads_or_company() {
             });
             Model::load_with(tiny(name), &options).unwrap()
         });
-        let expected = hear(&alone, long(), &short(|_| ()));
+        let expected = transcribe(&alone, long(), &short(|_| ()));
         assert!(expected.output_ids.len() == 48 && (expected.seconds - 37.5).abs() < 0.1);
         std::thread::scope(|scope| {
             for _ in 0..2 {
-                scope.spawn(|| assert_eq!(hear(&shared, long(), &short(|_| ())), expected));
+                scope.spawn(|| assert_eq!(transcribe(&shared, long(), &short(|_| ())), expected));
             }
         });
     }
@@ -187,7 +187,7 @@ fn qwen3_asr_ends_a_piece_at_512_tokens() {
     let mut text = read_json(tiny("qwen3_asr/config.json"))["text_config"].take();
     text["max_position_embeddings"] = 1024.into();
     let copy = looping("qwen3_asr", "model.language_model.embed_tokens.weight").set("config.json", "text_config", text);
-    let transcript = hear(&copy.load().unwrap(), clip(), &SpeechSettings::default());
+    let transcript = transcribe(&copy.load().unwrap(), clip(), &SpeechSettings::default());
     assert_eq!(transcript.output_ids.len(), 512);
     assert!(transcript.warnings[0].contains("cut off at 512 tokens"));
 }
@@ -214,7 +214,7 @@ fn an_unlikely_attempt_is_tried_again_warmer() {
     let copy = looping("whisper", "model.decoder.embed_tokens.weight");
     let model = copy.load().unwrap();
     let [first, kept, again] = [true, false, false].map(|no_fallback| {
-        hear(&model, clip(), &with(|settings: &mut SpeechSettings| settings.no_fallback = no_fallback))
+        transcribe(&model, clip(), &with(|settings: &mut SpeechSettings| settings.no_fallback = no_fallback))
     });
     assert!(first.output_ids != kept.output_ids && kept == again);
 }
@@ -233,7 +233,7 @@ fn a_cancelled_transcription_reads_no_more_audio() {
 fn silence_gives_no_text() {
     for name in ["whisper", "qwen3_asr"] {
         let silence = Audio::from_samples(vec![0.0; 70 * 8000], 8000).unwrap();
-        let transcript = hear(&Model::load(tiny(name)).unwrap(), silence, &SpeechSettings::default());
+        let transcript = transcribe(&Model::load(tiny(name)).unwrap(), silence, &SpeechSettings::default());
         assert_eq!((&*transcript.text, transcript.output_ids.len(), transcript.seconds), ("", 0, 70.0));
     }
 }
@@ -257,7 +257,7 @@ fn under(noise: impl Fn(usize) -> f32, gain: f32, speech: &[f32]) -> Audio {
 fn a_quiet_voice_under_a_loud_tone_reaches_the_model() {
     let speech = samples(tiny("qwen3_asr/audio.wav"));
     for name in ["whisper", "qwen3_asr"] {
-        let transcript = hear(&Model::load(tiny(name)).unwrap(), under(whistle, 0.05, &speech), &short(|_| ()));
+        let transcript = transcribe(&Model::load(tiny(name)).unwrap(), under(whistle, 0.05, &speech), &short(|_| ()));
         assert_eq!(transcript.output_ids.len(), 24, "{name}");
     }
 }
@@ -308,7 +308,7 @@ fn words(text: &str) -> String {
 
 #[test]
 #[ignore = "needs the hub and outside files"]
-fn real_whispers_hear_a_speech_in_every_container() {
+fn real_whispers_transcribe_a_speech_in_every_container() {
     let mut paths = Vec::from_iter(outside("jfk").read_dir().unwrap().map(|entry| entry.unwrap().path()));
     paths.retain(|path| !["ac3", "mute"].contains(&path.file_stem().unwrap().to_str().unwrap()));
     assert!(paths.len() >= 24);
@@ -322,7 +322,7 @@ fn real_whispers_hear_a_speech_in_every_container() {
         )
         .unwrap();
         for path in &paths[..count] {
-            let transcript = hear(&model, Audio::open(path).unwrap(), &SpeechSettings::default());
+            let transcript = transcribe(&model, Audio::open(path).unwrap(), &SpeechSettings::default());
             let is_misheard = name == "base" && NARROW.iter().any(|file| path.ends_with(file));
             let expected = if is_misheard { JFK.replace("americans ask", "america asked") } else { JFK.into() };
             assert_eq!((words(&transcript.text), transcript.language), (expected, Some("en")), "{name}: {path:?}");
@@ -332,12 +332,22 @@ fn real_whispers_hear_a_speech_in_every_container() {
 
 #[test]
 #[ignore = "needs the hub and outside files"]
+fn the_compression_ratio_leaves_out_timestamps() {
+    let model = Model::load("openai/whisper-tiny").unwrap();
+    let transcript = transcribe(&model, Audio::open(outside("jfk/plain.wav")).unwrap(), &SpeechSettings::default());
+    // Python's zlib compresses these 106 bytes to 79. With the timestamps, the ratio would be 1.29.
+    let ratio = transcript.segments[0].compression_ratio;
+    assert!((ratio - 106.0 / 79.0).abs() < 0.02, "{ratio}");
+}
+
+#[test]
+#[ignore = "needs the hub and outside files"]
 fn a_long_pause_adds_nothing_and_loses_nothing() {
     let (model, speech) = (Model::load("openai/whisper-tiny").unwrap(), samples(outside("jfk/plain.wav")));
     for level in [0.0, 0.004] {
         let hiss = |at: u64| level * ((at.wrapping_mul(at * 2_654_435_761) >> 13 & 1023) as f32 / 512.0 - 1.0);
         let audio = [&speech[..], &Vec::from_iter((0..75 * 16000).map(hiss)), &speech].concat();
-        let transcript = hear(&model, Audio::from_samples(audio, 16000).unwrap(), &SpeechSettings::default());
+        let transcript = transcribe(&model, Audio::from_samples(audio, 16000).unwrap(), &SpeechSettings::default());
         assert_eq!(words(&transcript.text), format!("{JFK} {JFK}"));
         assert!(transcript.segments.iter().all(|segment| segment.end < 12.0 || segment.start > 85.0));
     }
@@ -348,7 +358,7 @@ fn a_long_pause_adds_nothing_and_loses_nothing() {
 fn quiet_speech_is_heard_and_noise_is_not() {
     let model = Model::load("openai/whisper-tiny").unwrap();
     let speech = samples(outside("jfk/plain.wav"));
-    let text = |audio| words(&hear(&model, audio, &SpeechSettings::default()).text);
+    let text = |audio| words(&transcribe(&model, audio, &SpeechSettings::default()).text);
     assert_eq!(text(under(whistle, 0.15, &speech)), JFK);
     assert_eq!(text(under(|_| 0.0, 0.0005, &speech)), JFK);
 
@@ -376,7 +386,7 @@ fn each_piece_gets_its_language_and_a_short_one_its_neighbours() {
     // The last has only the first word of the greeting.
     for (greeting, pause, language) in [(&spanish[..], 4, "es"), (&spanish, 1, "es"), (&spanish[..10_000], 4, "en")] {
         let audio = Audio::from_samples([greeting, &vec![0.0; pause * 16000], &english].concat(), 16000).unwrap();
-        let transcript = hear(&model, audio, &SpeechSettings::default());
+        let transcript = transcribe(&model, audio, &SpeechSettings::default());
         let text = words(&transcript.text);
         assert!(text.ends_with(JFK) && text.contains("bienvenidos") == (language == "es"), "{text}");
         assert_eq!((transcript.segments[0].language, transcript.language), (Some(language), Some("en")));
@@ -388,7 +398,7 @@ fn each_piece_gets_its_language_and_a_short_one_its_neighbours() {
 fn speech_that_overflows_the_context_is_split_and_not_cut_off() {
     let options = with(|options: &mut LoadOptions| options.context = Some(20));
     let model = Model::load_with("openai/whisper-tiny", &options).unwrap();
-    let transcript = hear(&model, Audio::open(outside("jfk/plain.wav")).unwrap(), &SpeechSettings::default());
+    let transcript = transcribe(&model, Audio::open(outside("jfk/plain.wav")).unwrap(), &SpeechSettings::default());
     assert!(transcript.warnings.is_empty(), "{transcript:?}");
     assert!(words(&transcript.text).ends_with("what you can do for your country"), "{transcript:?}");
 }
