@@ -78,6 +78,7 @@ def main() -> int:
     parser.add_argument("tokenmill", type=Path)
     parser.add_argument("tools", type=Path, metavar="TOOLS")
     parser.add_argument("text", type=Path)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="any size of SmolLM2")
     parser.add_argument("--types", nargs="+", default=["Q8_0", "Q4_0", "Q4_K_M"])
     parser.add_argument("--context", type=int, default=512)
     parser.add_argument("--gpu", action="store_true", help="also run the last type on a GPU")
@@ -87,12 +88,12 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         source = Path(scratch, "f16.gguf")
         quantized = Path(scratch, "quantized.gguf")
-        folder = run(args.tokenmill, "pull", "HuggingFaceTB/SmolLM2-135M-Instruct").stdout.strip()
+        folder = run(args.tokenmill, "pull", args.model).stdout.strip()
         convert(Path(folder), source)
         for kind in args.types:
             run(args.tools / "llama-quantize", source, quantized, kind)
             run(args.tools / "llama-gguf-split", "--split-max-tensors", 100, quantized, Path(scratch, kind))
-            part = Path(scratch, f"{kind}-00002-of-00003.gguf")
+            part = next(Path(scratch).glob(f"{kind}-00002-of-*.gguf"))
             ours = perplexity(args, part, args.text, args.context, "cpu")
             report = run(args.tools / "llama-perplexity", "-m", quantized, "-f", args.text, "-c", args.context)
             theirs = float(re.findall(r"PPL = ([\d.]+)", report.stdout + report.stderr)[-1])
