@@ -70,7 +70,7 @@ pub(super) fn unary(kind: &str) -> Option<Single> {
         "rsqrt" => |call| with(call, "epsilon", 1e-12, |x, epsilon| (x + epsilon).sqrt().recip()),
         "inverse" => |call| with(call, "epsilon", 1e-4, |x, epsilon| (x + epsilon).recip()),
         "log" => |call| with(call, "epsilon", 1e-45, |x, epsilon| (x + epsilon).ln()),
-        "exp" => |call| map(call.tensor("x")?, |values| call.tensor_ops.borrow().exp(values)),
+        "exp" => |call| map(call.tensor("x")?, &|values| call.tensor_ops.borrow().exp(values)),
         "exp2" => |call| each(call, f32::exp2),
         "sin" => |call| each(call, f32::sin),
         "cos" => |call| each(call, f32::cos),
@@ -113,7 +113,21 @@ fn memory_order(tensor: &Tensor) -> Option<Dims> {
     })
 }
 
+/// Applies a binary op, with broadcasting. Only the innermost loop is compiled once for each op.
 pub(super) fn zip<T: Number, R: Number>(x: &Tensor, y: &Tensor, combine: impl Fn(T, T) -> R) -> Result<Tensor> {
+    zip_slices(x, y, &|values: &mut [R], left: &[T], right: &[T]| {
+        let pairs = values.iter_mut().zip(left);
+        match *right {
+            [b] => pairs.for_each(|(to, &a)| *to = combine(a, b)),
+            _ => pairs.zip(right).for_each(|((to, &a), &b)| *to = combine(a, b)),
+        }
+    })
+}
+
+/// Fills a slice of results from two slices of operands. The second may be one value, which is then broadcast.
+type InnerLoop<'a, T, R> = &'a dyn Fn(&mut [R], &[T], &[T]);
+
+fn zip_slices<T: Number, R: Number>(x: &Tensor, y: &Tensor, inner_loop: InnerLoop<T, R>) -> Result<Tensor> {
     let shape = common_shape(&[x.shape(), y.shape()]);
     let mut x = x.typed::<T>()?.broadcast(&shape)?;
     let mut y = y.typed::<T>()?.broadcast(&shape)?;
@@ -127,27 +141,36 @@ pub(super) fn zip<T: Number, R: Number>(x: &Tensor, y: &Tensor, combine: impl Fn
     let mut done = 0;
     let left = x.storage::<T>().unwrap_or_default();
     let right = y.storage::<T>().unwrap_or_default();
-    walk([x.view(), y.view()], |[a, b], len, steps| {
-        let values = values[done..][..len].iter_mut();
-        match steps {
-            [1, 1] => {
-                values.zip(&left[a..][..len]).zip(&right[b..][..len]).for_each(|((to, &a), &b)| *to = combine(a, b))
-            }
-            [1, 0] => {
-                let b = right[b];
-                values.zip(&left[a..][..len]).for_each(|(to, &a)| *to = combine(a, b));
-            }
-            _ => values
-                .zip(0..)
-                .for_each(|(to, i)| *to = combine(left[step(a, i, steps[0])], right[step(b, i, steps[1])])),
-        }
+    let mut left_copy = Vec::new();
+    let mut right_copy = Vec::new();
+    walk([x.view(), y.view()], |[a, b], len, [left_step, right_step]| {
+        let right_len = if right_step == 0 { len.min(1) } else { len };
+        let left = contiguous(left, a, left_step, len, &mut left_copy);
+        let right = contiguous(right, b, right_step, right_len, &mut right_copy);
+        inner_loop(&mut values[done..][..len], left, right);
         done += len;
     });
     let result = Tensor::new(x.shape(), values);
     order.map_or(Ok(result.clone()), |order| result.transposed(&inverse(&order)))
 }
 
-fn map<T: Number>(x: &Tensor, change: impl FnOnce(&mut [T])) -> Result<Tensor> {
+/// `len` values that are `stride` apart, as a slice. They are gathered into `copy` unless they are adjacent.
+fn contiguous<'a, T: Number>(
+    values: &'a [T],
+    start: usize,
+    stride: isize,
+    len: usize,
+    copy: &'a mut Vec<T>,
+) -> &'a [T] {
+    if stride == 1 || len == 1 {
+        return &values[start..][..len];
+    }
+    copy.clear();
+    copy.extend((0..len).map(|index| values[step(start, index, stride)]));
+    copy
+}
+
+fn map<T: Number>(x: &Tensor, change: &dyn Fn(&mut [T])) -> Result<Tensor> {
     let order = memory_order(x);
     let x = order.as_ref().map_or(Ok(x.clone()), |order| x.transposed(order))?;
     let mut values = x.to_vec()?;
@@ -157,7 +180,7 @@ fn map<T: Number>(x: &Tensor, change: impl FnOnce(&mut [T])) -> Result<Tensor> {
 }
 
 fn each<T: Number>(call: &Call, change: impl Fn(T) -> T) -> Result<Tensor> {
-    map(call.tensor("x")?, |values| values.iter_mut().for_each(|value| *value = change(*value)))
+    map(call.tensor("x")?, &|values| values.iter_mut().for_each(|value| *value = change(*value)))
 }
 
 /// For ops that take integers too. An f64 holds either type exactly.
@@ -175,7 +198,7 @@ fn with(call: &Call, name: &str, default: f32, change: impl Fn(f32, f32) -> f32)
 }
 
 fn activate(call: &Call, activation: Activation) -> Result<Tensor> {
-    map(call.tensor("x")?, |values| call.tensor_ops.borrow().activate(activation, values))
+    map(call.tensor("x")?, &|values| call.tensor_ops.borrow().activate(activation, values))
 }
 
 fn cast(call: &Call) -> Result<Tensor> {
