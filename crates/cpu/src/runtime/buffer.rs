@@ -6,20 +6,43 @@ use std::{
 };
 
 use bytemuck::Pod;
-use memmap2::MmapMut;
-use tokenmill_core::{Result, error, os};
+use tokenmill_core::{Result, error};
+
+use self::memory::Memory;
+
+#[cfg(not(sanitized))]
+mod memory {
+    pub use memmap2::MmapMut as Memory;
+    pub use tokenmill_core::os::prefer_huge_pages;
+
+    pub fn allocate(bytes: usize) -> std::io::Result<Memory> {
+        Memory::map_anon(bytes)
+    }
+}
+
+/// AddressSanitizer knows the bounds of heap allocations, but not those of mappings. It aligns each to 8 bytes.
+#[cfg(sanitized)]
+mod memory {
+    pub type Memory = Vec<u8>;
+
+    pub fn allocate(bytes: usize) -> std::io::Result<Memory> {
+        Ok(vec![0; bytes])
+    }
+
+    pub fn prefer_huge_pages(_: &Memory) {}
+}
 
 /// Zeroed, page-aligned memory that becomes resident as it is touched. Failing to get it is an error, not an abort.
 pub(crate) struct Buffer<T> {
     /// Absent when the buffer is empty, since a mapping cannot have length 0.
-    mapping: Option<MmapMut>,
+    mapping: Option<Memory>,
     items: PhantomData<T>,
 }
 
 impl<T: Pod> Buffer<T> {
     pub fn new(len: usize) -> Result<Self> {
         let bytes = len.saturating_mul(size_of::<T>());
-        let mapping = (bytes > 0).then(|| MmapMut::map_anon(bytes)).transpose().map_err(|cause| {
+        let mapping = (bytes > 0).then(|| memory::allocate(bytes)).transpose().map_err(|cause| {
             let size = bytes.div_ceil(1 << 20);
             error!(Runtime, "cannot get {size} MiB of memory ({cause}); use a smaller model, quantization or context")
                 .public()
@@ -31,7 +54,7 @@ impl<T: Pod> Buffer<T> {
     pub fn dense(len: usize) -> Result<Self> {
         let buffer = Self::new(len)?;
         if let Some(mapping) = &buffer.mapping {
-            os::prefer_huge_pages(mapping);
+            memory::prefer_huge_pages(mapping);
         }
         Ok(buffer)
     }

@@ -17,8 +17,9 @@ use crate::kernels::KvPage;
 /// Heads are padded to the widest vector.
 const PADDING: usize = 16;
 
-/// Pages are mapped in slabs of up to 64 MiB, because the ends of a mapping do not get huge pages.
-const SLAB_WORDS: usize = 16 << 20;
+/// Pages are mapped in slabs of up to 64 MiB, because the ends of a mapping do not get huge pages. Under
+/// AddressSanitizer, each page is an allocation of its own, so that a read past its end is seen.
+const SLAB_WORDS: usize = if cfg!(sanitized) { 1 } else { 16 << 20 };
 
 /// Where one layer's KV cache lies in every page.
 #[derive(Clone, Copy)]

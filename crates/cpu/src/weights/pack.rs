@@ -207,7 +207,9 @@ pub(crate) fn pack(threads: usize, matrices: &[(&Weight, PackedMatrix)], len: us
 }
 
 fn plane_stride(rows: usize, padded_bytes: usize) -> usize {
-    (rows.div_ceil(PANEL_ROWS) * PLANE_ROWS * padded_bytes).next_multiple_of(4096) + PLANE_GAP
+    let plane_len = rows.div_ceil(PANEL_ROWS) * PLANE_ROWS * padded_bytes;
+    // A gap would hide a read past the last panel from AddressSanitizer.
+    if cfg!(sanitized) { plane_len } else { plane_len.next_multiple_of(4096) + PLANE_GAP }
 }
 
 /// Where packing puts the field at byte `at` of row `lane`: its plane, and its offset in that plane's part of the
