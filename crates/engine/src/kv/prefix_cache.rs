@@ -4,7 +4,7 @@
 //! by hash. A sequence that uses a page uses all its ancestors, so an idle page has only idle descendants, and eviction
 //! takes the least recently used leaf.
 
-use std::mem;
+use std::{collections::BTreeSet, mem};
 
 use tokenmill_core::{CacheKind, PAGE_SIZE, StateEdit};
 
@@ -52,6 +52,8 @@ pub(crate) struct PrefixCache {
     roots: Vec<u32>,
     /// Pages that are neither in use nor in the tree.
     free: Vec<u32>,
+    /// The idle leaves of the tree, by the time of their last use and their id.
+    evictable: BTreeSet<(u64, u32)>,
     in_use: usize,
     /// With more idle pages than this, one is evicted rather than a new one touched. It grows to the most pages that
     /// were ever in use, so that the cache's size follows the workload and not the model's largest context.
@@ -62,7 +64,16 @@ pub(crate) struct PrefixCache {
 
 impl PrefixCache {
     pub fn new(capacity: usize, idle_limit: usize) -> Self {
-        Self { pages: Vec::new(), capacity, roots: Vec::new(), free: Vec::new(), in_use: 0, idle_limit, clock: 0 }
+        Self {
+            pages: Vec::new(),
+            capacity,
+            roots: Vec::new(),
+            free: Vec::new(),
+            evictable: BTreeSet::new(),
+            in_use: 0,
+            idle_limit,
+            clock: 0,
+        }
     }
 
     pub fn pages_in_use(&self) -> usize {
@@ -186,8 +197,7 @@ impl PrefixCache {
 
     /// Takes the least recently used idle leaf out of the tree.
     fn evict(&mut self) -> Option<u32> {
-        let idle_leaves = (0..).zip(&self.pages).filter(|(_, page)| page.ref_count == 0 && page.children.is_empty());
-        let (oldest, _) = idle_leaves.min_by_key(|(_, page)| page.last_used)?;
+        let (_, oldest) = self.evictable.pop_first()?;
         self.remove_from_tree(oldest);
         Some(oldest)
     }
@@ -201,7 +211,11 @@ impl PrefixCache {
     }
 
     fn remove_from_tree(&mut self, id: u32) {
-        self.children_mut(self.page(id).parent).retain(|&sibling| sibling != id);
+        let parent = self.page(id).parent;
+        self.children_mut(parent).retain(|&sibling| sibling != id);
+        if let Some(parent) = parent {
+            self.offer_for_eviction(parent);
+        }
         let page = &mut self.pages[id as usize];
         page.tokens.clear();
         page.scope = CacheScope::default();
@@ -211,6 +225,7 @@ impl PrefixCache {
         let page = &mut self.pages[id as usize];
         page.ref_count += 1;
         if page.ref_count == 1 {
+            self.evictable.remove(&(page.last_used, id));
             self.in_use += 1;
             self.idle_limit = self.idle_limit.max(self.in_use);
         }
@@ -225,7 +240,17 @@ impl PrefixCache {
             self.in_use -= 1;
             if page.tokens.is_empty() {
                 self.free.push(id);
+            } else {
+                self.offer_for_eviction(id);
             }
+        }
+    }
+
+    /// Makes a page of the tree evictable, if it is now an idle leaf.
+    fn offer_for_eviction(&mut self, id: u32) {
+        let page = self.page(id);
+        if page.ref_count == 0 && page.children.is_empty() {
+            self.evictable.insert((page.last_used, id));
         }
     }
 }
