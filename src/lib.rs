@@ -48,7 +48,7 @@ pub use settings::Settings;
 pub use speech::{Audio, DEFAULT_SPEECH_MODEL, Segment, SpeechSettings, Transcript, Transcription};
 pub use task::PreparedRequest;
 pub use tokenizer::Tokenizer;
-pub use tokenmill_core::{Error, ErrorKind, OpTime, Result};
+pub use tokenmill_core::{Error, ErrorKind, OpTime, RegionTime, Result};
 pub use tokenmill_coreml::{CoreMlPrefill, CoreMlUnits};
 pub use tokenmill_engine::{StopReason, Timings};
 pub use tokenmill_models::Quant;

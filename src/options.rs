@@ -180,7 +180,7 @@ pub struct LoadOptions {
     /// For batch jobs: fills every step with prefill, which raises throughput and inter-token latency. By default,
     /// prefill is chunked so that running replies keep streaming.
     pub throughput_mode: bool,
-    /// Has a GPU time each op for [`crate::Model::profile`], which slows it down.
+    /// Has a GPU time each op, and the CPU each task of its threads, for [`crate::Model::profile`]. That slows them down.
     pub profile: bool,
     pub(crate) progress: Progress,
     pub(crate) warnings: Warnings,
@@ -236,6 +236,7 @@ impl LoadOptions {
             let error = error!(InvalidInput, "a memory budget cannot hold a GPU's driver to it");
             return Err(error.remedy("drop {}, or use {} cpu", &[OptionName::Memory, OptionName::Device]));
         }
-        CpuDevice::new(self.kernels.as_deref(), self.threads)
+        let cpu = CpuDevice::new(self.kernels.as_deref(), self.threads)?;
+        Ok(if self.profile { cpu.profiling() } else { cpu })
     }
 }

@@ -12,7 +12,7 @@ use tokenmill_models::{Architecture, Pooling};
 use super::{
     describe::{describe, with_tokenizer},
     drafts::Drafts,
-    place::{Layout, Offload, Placement, fit_beside_gpu},
+    place::{Layout, Offload, Placement, fit_beside_gpu, uncapped_layout},
     resolve::{Architectures, Backend, ResolvedModel},
 };
 use crate::{LoadOptions, ModelInfo, Tokenizer};
@@ -55,7 +55,7 @@ pub(super) fn build(model: ResolvedModel, mut placement: Placement, options: &Lo
                 architectures: Architectures {
                     model: architecture,
                     draft_model: model.drafts.architecture(),
-                    cpu: model.cpu,
+                    cpu: &model.cpu,
                 },
                 drafts: placement.drafts(&model, options),
                 placement: &placement,
@@ -120,7 +120,7 @@ struct Compiled<'a> {
     chain: PlanRunner,
     /// If there is one, the other components go there whole.
     gpu: Option<&'a dyn Device>,
-    /// Names the devices and their kernels, to tell their entries in the disk cache from those of others.
+    /// Names the devices and their arithmetic, to tell their entries in the disk cache from those of others.
     kernels: String,
 }
 
@@ -131,7 +131,7 @@ impl EngineBuilder<'_> {
             (Some(offload), _) => self.start_on_gpu(offload, info),
             (None, Some(memory)) => self.start_on_cpu(&memory.layout),
             (None, None) => {
-                self.start_on_cpu(&Layout::unlimited(self.architectures, self.placement.context, self.options))
+                self.start_on_cpu(&uncapped_layout(self.architectures, self.placement.context, self.options)?)
             }
         }
     }
@@ -139,14 +139,14 @@ impl EngineBuilder<'_> {
     fn start_on_cpu(&self, layout: &Layout) -> Result<Engine> {
         let cpu = &layout.model.cpu;
         let chain = PlanRunner::on(cpu, &self.architectures.model.plan, layout.model.limits)?;
-        self.start_compiled(layout, Compiled { chain, gpu: None, kernels: cpu.kernels().to_owned() })
+        self.start_compiled(layout, Compiled { chain, gpu: None, kernels: cpu.arithmetic().to_owned() })
     }
 
     fn start_on_gpu(&self, offload: &Offload, info: &mut ModelInfo) -> Result<Engine> {
         let cpu = self.architectures.cpu;
         let opened = (offload.open)(cpu.threads(), self.options)?;
         let adapter = [opened.gpu.api, &opened.gpu.name, &opened.gpu.kernels].join(" ");
-        let kernels = format!("{} and {} layers on {adapter}", cpu.kernels(), offload.layers);
+        let kernels = format!("{} and {} layers on {adapter}", cpu.arithmetic(), offload.layers);
         info.gpu = Some(opened.gpu);
         info.warnings.extend(opened.warning);
 
@@ -184,6 +184,7 @@ impl EngineBuilder<'_> {
             disk_cache: self.disk_cache(&kernels, &mut *runner)?,
             speculator: drafter.map(|drafter| Speculator::new(drafter, self.options.draft_tokens)),
             files: [model].into_iter().chain(draft_model).flat_map(weight_files).collect(),
+            cpu: Some(self.architectures.cpu.clone()),
         };
         Engine::start(runner, config)
     }

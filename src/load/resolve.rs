@@ -73,14 +73,14 @@ pub(crate) struct ResolvedModel {
 pub(crate) struct Architectures<'a> {
     pub model: &'a Architecture,
     pub draft_model: Option<&'a Architecture>,
-    pub cpu: CpuDevice,
+    pub cpu: &'a CpuDevice,
 }
 
 impl ResolvedModel {
     /// It is `None` for a Core ML bundle.
     pub fn architectures(&self) -> Option<Architectures<'_>> {
         let Backend::Plan(model) = &self.backend else { return None };
-        Some(Architectures { model, draft_model: self.drafts.architecture(), cpu: self.cpu })
+        Some(Architectures { model, draft_model: self.drafts.architecture(), cpu: &self.cpu })
     }
 
     /// Reads the tokenizer, and checks that any draft model has the same vocabulary.
@@ -99,7 +99,7 @@ pub(crate) fn resolve(name: &Path, options: &LoadOptions) -> Result<ResolvedMode
         Files::Weights(_) => None,
         _ => choose_units(options).map_err(|error| error.in_file(files.path()))?,
     };
-    let target = coreml_units.map_or(Target::Portable(cpu), Target::Native);
+    let target = coreml_units.map_or(Target::Portable(cpu.clone()), Target::Native);
     let mut drafts = Drafts::None;
     let backend = match &files {
         Files::Weights(source) => {

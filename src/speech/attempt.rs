@@ -292,7 +292,7 @@ impl Recognizer {
             }
             AsrFamily::Qwen(qwen) => {
                 let head = qwen.split(attempt.ids()).0;
-                let probability = attempt.result.log_probabilities[..head.len()].iter().sum::<f32>().exp();
+                let probability = libm::expf(attempt.result.log_probabilities[..head.len()].iter().sum());
                 let language = Language::find(Qwen::language_name(&self.text(head)));
                 Vec::from_iter(language.map(|language| (language, probability)))
             }

@@ -20,7 +20,7 @@ pub(super) struct MelExtractor {
 
 /// Slaney's scale is linear up to 1 kHz, which is 15, and then has 27 steps for each factor of 6.4.
 fn hertz(mel: f64) -> f64 {
-    if mel < 15.0 { mel * 200.0 / 3.0 } else { 1000.0 * 6.4f64.powf((mel - 15.0) / 27.0) }
+    if mel < 15.0 { mel * 200.0 / 3.0 } else { 1000.0 * libm::pow(6.4, (mel - 15.0) / 27.0) }
 }
 
 impl MelExtractor {
@@ -38,7 +38,9 @@ impl MelExtractor {
         };
         Self {
             transform: RealFftPlanner::new().plan_fft_forward(WINDOW),
-            window: (0..WINDOW).map(|index| (0.5 - 0.5 * (TAU * index as f64 / WINDOW as f64).cos()) as f32).collect(),
+            window: (0..WINDOW)
+                .map(|index| (0.5 - 0.5 * libm::cos(TAU * index as f64 / WINDOW as f64)) as f32)
+                .collect(),
             filters: (0..bins).map(filter).collect(),
         }
     }
@@ -53,7 +55,7 @@ impl MelExtractor {
             samples.get(at).map_or(0.0, |sample| sample * gain)
         });
         for value in &mut mel {
-            *value = value.max(1e-10).log10();
+            *value = libm::log10f(value.max(1e-10));
         }
         let floor = mel.iter().fold(f32::MIN, |top, &value| top.max(value)) - 8.0;
         for value in &mut mel {

@@ -195,7 +195,7 @@ fn quietest(loudness: &[f32], frames: Range<usize>) -> usize {
     let powers = smoothed(loudness, MARGIN);
     let floor = powers.iter().fold(SILENCE, |floor, &power| floor.max(power * 1e-5));
     // In decibels. Of two equal pauses, the later makes fewer chunks.
-    let cost = |frame: &usize| 10.0 * (powers[*frame] + floor).log10() - *frame as f32 / 200.0;
+    let cost = |frame: &usize| 10.0 * libm::log10f(powers[*frame] + floor) - *frame as f32 / 200.0;
     frames.min_by(|a, b| cost(a).total_cmp(&cost(b))).unwrap_or(loudness.len()).max(1)
 }
 

@@ -67,7 +67,7 @@ fn planned(model: &str, device: &dyn Device) -> Box<dyn Runner> {
 #[test]
 fn qwen3_asr_matches_transformers_in_every_form() {
     let (golden, cpu) = (golden("qwen3_asr"), CpuDevice::new(None, None).unwrap());
-    let bundle = SpeechBundle::open(&fixture("coreml/qwen3_asr"), Target::Portable(cpu)).unwrap();
+    let bundle = SpeechBundle::open(&fixture("coreml/qwen3_asr"), Target::Portable(cpu.clone())).unwrap();
     let runners = [
         ("scalar", planned("tiny/qwen3_asr", &ReferenceDevice::default())),
         ("folder", planned("tiny/qwen3_asr", &cpu)),

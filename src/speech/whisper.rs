@@ -239,7 +239,7 @@ impl DecodingRules {
         let own = Vec::from_iter(self.model.languages.iter().map(|&(id, _)| logits[id as usize]));
         let largest = logits::largest(&own);
         let total = log_total(&own, largest);
-        own.iter().map(|logit| (logit - largest - total).exp()).collect()
+        own.iter().map(|logit| libm::expf(logit - largest - total)).collect()
     }
 
     /// The next token of the preamble, until that is complete.
@@ -261,7 +261,7 @@ impl DecodingRules {
 
     /// The probability that the chunk has no speech, from the first logits.
     pub fn no_speech_probability(&self, logits: &[f32], largest: f32) -> f32 {
-        self.model.no_speech.map_or(0.0, |id| log_probability(logits, largest, id).exp())
+        self.model.no_speech.map_or(0.0, |id| libm::expf(log_probability(logits, largest, id)))
     }
 
     /// Timestamps open the text, come in pairs, and never go back. One is due when all together are likelier than any word.

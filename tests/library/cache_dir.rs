@@ -101,7 +101,7 @@ fn a_damaged_entry_is_computed_again_and_replaced() {
 }
 
 #[test]
-fn another_model_or_kernel_path_finds_nothing() {
+fn another_model_or_quantization_finds_nothing() {
     let mut cache = Cache::new();
     cache.run(tiny("qwen3"), 0);
     let turned = Copy::of("qwen3").set("config.json", "rope_theta", 1_000_001.into());
@@ -114,9 +114,18 @@ fn another_model_or_kernel_path_finds_nothing() {
     }
     cache.options.quant = Some(tokenmill::Quant::Q8);
     assert_eq!(cache.run(tiny("qwen3"), 0).0, 0);
-    let is_default = Model::load(tiny("qwen3")).unwrap().info().kernels == "portable";
+}
+
+#[test]
+fn a_prefix_moves_between_kernel_paths() {
+    let mut cache = Cache::new();
+    cache.options.quant = Some(tokenmill::Quant::Q8);
+    let (_, cold) = cache.run(tiny("qwen3"), 0);
     cache.options.kernels = Some("portable".into());
-    assert_eq!(cache.run(tiny("qwen3"), 0).0 > 0, is_default);
+    // The exception is an x86 CPU without FMA, whose default kernels have other bits.
+    if Model::load(tiny("qwen3")).unwrap().info().kernels != "portable-unfused" {
+        assert_eq!(cache.run(tiny("qwen3"), 0), (256, cold));
+    }
 }
 
 #[test]

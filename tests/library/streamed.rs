@@ -14,7 +14,7 @@ fn assert_same_bits(path: &Path, quant: Option<Quant>) {
     let limits = Limits { vocabulary, window, seq_states: 1, is_recurrent: true, ..limits };
     let cpu = CpuDevice::new(None, Some(2)).unwrap();
     let half = cpu.keeping(cpu.footprint(&model.plan, &limits).unwrap().weights / 2);
-    let logits = [cpu, cpu.keeping(0), cpu.keeping(0).past_the_cache(), half, half.past_the_cache()].map(|device| {
+    let logits = [cpu.keeping(0), cpu.keeping(0).past_the_cache(), half.past_the_cache(), half, cpu].map(|device| {
         let mut runner = PlanRunner::on(&device, &model.plan, limits).unwrap();
         let steps = [(0, 9, 0), (9, 3, 1), (12, 1, 1), (13, 2, 0), (15, 1, 1)].map(|(start, len, wanted)| {
             let (mut batch, seq_state) =

@@ -24,16 +24,16 @@ use output::note;
 
 /// Runs language and speech models on your own hardware.
 #[derive(Parser)]
-#[command(name = "tokenmill", version = version(), max_term_width = 100, after_help = EXAMPLES)]
+#[command(name = "tokenmill", version, max_term_width = 100, after_help = EXAMPLES)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
 }
 
-/// It names the kernels that this CPU gets, since both speed and the last bits of results depend on them.
-fn version() -> &'static str {
+/// It names the kernels that this CPU gets. Finding them may run a self-test, so that is left until it is asked for.
+fn version() -> String {
     let kernels = CpuDevice::kernel_names().first().copied().unwrap_or("no");
-    format!("{} ({kernels} kernels)", env!("CARGO_PKG_VERSION")).leak()
+    format!("tokenmill {} ({kernels} kernels)", env!("CARGO_PKG_VERSION"))
 }
 
 const EXAMPLES: &str = "\
@@ -77,6 +77,9 @@ enum Command {
 fn main() -> ExitCode {
     let cli = match parse() {
         Ok(cli) => cli,
+        Err(error) if error.kind() == clap::error::ErrorKind::DisplayVersion => {
+            return output::print_line(version()).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+        }
         Err(error) => return explain_usage(&error),
     };
     signals::install();

@@ -112,6 +112,8 @@ pub struct Span {
     pub start: usize,
     /// The rows of the batch that hold these tokens.
     pub rows: Range<usize>,
+    /// The indices in [`Batch::output_rows`] of the rows that get logits, which are its last tokens.
+    pub outputs: Range<usize>,
     /// See [`SeqState::slot`].
     pub slot: u32,
     /// See [`SeqState::longrope`].
@@ -200,6 +202,7 @@ impl Batch {
         seq_state: SeqState,
     ) {
         let rows = self.tokens.len()..self.tokens.len() + tokens.len();
+        let first_output = self.output_rows.len();
         self.output_rows.extend(rows.end - output_rows.min(tokens.len())..rows.end);
         self.tokens.extend_from_slice(tokens);
         let pages = self.push_block_table(pages);
@@ -208,6 +211,7 @@ impl Batch {
         self.spans.push(Span {
             start,
             rows,
+            outputs: first_output..self.output_rows.len(),
             slot: seq_state.slot,
             longrope: seq_state.longrope,
             speculative: 0,

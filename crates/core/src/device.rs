@@ -1,9 +1,9 @@
 //! The interfaces between the engine and the back ends: a [`Device`] compiles a plan into [`Segment`]s, and the engine
 //! drives a [`Runner`].
 
-use std::{ops::Range, time::Duration};
+use std::ops::Range;
 
-use crate::{AudioEncoder, Batch, CacheKind, Limits, Plan, Result, error};
+use crate::{AudioEncoder, Batch, CacheKind, Limits, OpTime, Plan, Result, error};
 
 /// A change to the KV cache or to recurrent state, made between steps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,34 +25,6 @@ pub enum StateEdit {
         /// The number of accepted rows.
         rows: usize,
     },
-}
-
-/// The name of the profile entry for a GPU's overhead. It counts the submissions, the bytes uploaded and read back, and
-/// the time that belongs to no op.
-pub const TRANSFERS: &str = "to the GPU and back";
-
-/// The time spent in all the ops of one name.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct OpTime {
-    /// The name, such as `attention`.
-    pub name: &'static str,
-    /// How often such an op ran.
-    pub calls: u64,
-    /// Their total time.
-    pub time: Duration,
-    /// How many of the calls were dispatches on a GPU.
-    pub dispatches: u64,
-    /// On a GPU, the bytes of weights and KV cache that the ops read, or the bytes uploaded and read back. On other
-    /// devices it is 0.
-    pub bytes: u64,
-}
-
-impl OpTime {
-    /// An entry with no calls yet.
-    pub fn new(name: &'static str) -> Self {
-        Self { name, calls: 0, time: Duration::ZERO, dispatches: 0, bytes: 0 }
-    }
 }
 
 /// Hardware that can run plans.

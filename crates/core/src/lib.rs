@@ -17,6 +17,7 @@ mod op;
 mod opened;
 pub mod os;
 mod plan;
+mod profile;
 mod quantize;
 mod reference;
 mod split;
@@ -26,7 +27,7 @@ mod weight;
 pub use audio::{AudioEncoder, AudioPlans, AudioShape};
 pub use batch::{Batch, CacheKind, Limits, PAGE_SIZE, SeqState, Span};
 pub use dequantize::{IQ4_VALUES, MXFP4_VALUES};
-pub use device::{Device, OpTime, PlanRunner, Runner, Segment, StateEdit, TRANSFERS, cannot_draft};
+pub use device::{Device, PlanRunner, Runner, Segment, StateEdit, cannot_draft};
 pub use dtype::DType;
 pub use error::{Error, ErrorKind, Field, OptionName, Result};
 pub use mapping::{Bytes, MappedFile, handle_sigbus};
@@ -35,5 +36,6 @@ pub use op::{
     RopeConfig,
 };
 pub use plan::{DraftHead, KvCacheShape, Plan, Rows, Stage, Value, ValueShape};
+pub use profile::{OpTime, RegionTime, TRANSFERS};
 pub use reference::ReferenceDevice;
 pub use weight::{RowSlice, Transcode, Weight, WeightId};

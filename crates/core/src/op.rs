@@ -224,19 +224,19 @@ pub enum Op {
     Rope { input: Value, head_size: usize, rope_config: Arc<RopeConfig>, output: Value },
     /// Paged attention, with grouped-query attention (GQA) if the query has more heads than the cache.
     ///
-    /// It first writes the key and value in `stored` to the KV cache at index `cache`. `stored` is `None` if an earlier
+    /// It first writes the key and value in `new_kv` to the KV cache at index `cache`. `new_kv` is `None` if an earlier
     /// op writes that cache. A [cross-attention cache](crate::KvCacheShape::encoder_rows) is written in the step that has the
     /// encoder's output, and every query attends to all of it.
     Attention {
         query: Value,
-        stored: Option<[Value; 2]>,
+        new_kv: Option<[Value; 2]>,
         cache: usize,
         scale: f32,
         attention_mask: AttentionMask,
         output: Value,
     },
     /// Writes a key and a value to a KV cache without attending, for a draft head or for layers on another device.
-    KvWrite { stored: [Value; 2], cache: usize },
+    KvWrite { new_kv: [Value; 2], cache: usize },
     /// Outputs the previous position's row, or zeros at position 0. The last row is kept in the sequence's slot.
     TokenShift { input: Value, output: Value },
     /// Concatenates two values along their columns.
@@ -261,14 +261,14 @@ impl Op {
             Op::Linear { input, projections } => {
                 projections.iter().filter_map(|p| p.residual).chain([*input]).collect()
             }
-            Op::Attention { query, stored, .. } => {
-                [*query].into_iter().chain(stored.iter().flatten().copied()).collect()
+            Op::Attention { query, new_kv, .. } => {
+                [*query].into_iter().chain(new_kv.iter().flatten().copied()).collect()
             }
             Op::RmsNorm { input, residual, .. } => [*input].into_iter().chain(*residual).collect(),
             Op::Moe { input, scores, residual, .. } => [*input, *scores].into_iter().chain(*residual).collect(),
             Op::Gate { input, gate, .. } => vec![*input, *gate],
             Op::GatedDeltaNet { inputs, .. } => inputs.to_vec(),
-            Op::Concat { inputs, .. } | Op::KvWrite { stored: inputs, .. } => inputs.to_vec(),
+            Op::Concat { inputs, .. } | Op::KvWrite { new_kv: inputs, .. } => inputs.to_vec(),
             Op::AddPositions { input, .. }
             | Op::Im2Col { input, .. }
             | Op::LayerNorm { input, .. }
@@ -332,8 +332,8 @@ impl Op {
     /// The index of the KV cache that the op uses, and the key and value that it writes there, if it does.
     pub fn cache(&self) -> Option<(usize, Option<[Value; 2]>)> {
         match *self {
-            Op::Attention { cache, stored, .. } => Some((cache, stored)),
-            Op::KvWrite { cache, stored } => Some((cache, Some(stored))),
+            Op::Attention { cache, new_kv, .. } => Some((cache, new_kv)),
+            Op::KvWrite { cache, new_kv } => Some((cache, Some(new_kv))),
             _ => None,
         }
     }

@@ -210,9 +210,9 @@ impl Interpreter {
                     }
                 }
             }
-            Op::Attention { query, stored, cache, scale, attention_mask, .. } => {
-                if let Some(stored) = stored {
-                    self.write_kv(batch, *stored, *cache);
+            Op::Attention { query, new_kv, cache, scale, attention_mask, .. } => {
+                if let Some(new_kv) = new_kv {
+                    self.write_kv(batch, *new_kv, *cache);
                 }
                 let shape = self.plan.caches[*cache];
                 for (span, row) in rows_with_spans(batch) {
@@ -226,7 +226,7 @@ impl Interpreter {
                     result.extend(attend(self.row(*query, row), &past, shape.head_size, *scale));
                 }
             }
-            Op::KvWrite { stored, cache } => self.write_kv(batch, *stored, *cache),
+            Op::KvWrite { new_kv, cache } => self.write_kv(batch, *new_kv, *cache),
             Op::TokenShift { input, output } => {
                 result = self.scan(batch, *output, self.plan.shape(*input).width, |this, row, past| {
                     std::mem::replace(past, this.row(*input, row).to_vec())

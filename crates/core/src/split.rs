@@ -55,14 +55,14 @@ impl Plan {
         let mut seen = HashSet::new();
         let mut writes = Vec::new();
         for (_, op) in self.ops(later.clone()).chain(self.draft_ops(&later)) {
-            let Some((cache, stored)) = op.cache() else { continue };
+            let Some((cache, new_kv)) = op.cache() else { continue };
             let is_first_use = seen.insert(cache);
-            if !is_first_use || stored.is_some() {
+            if !is_first_use || new_kv.is_some() {
                 continue;
             }
             let earlier_uses = self.ops(0..at).filter_map(|(_, op)| op.cache()).filter(|&(index, _)| index == cache);
-            if let Some(stored) = earlier_uses.filter_map(|(_, stored)| stored).last() {
-                writes.push((NAME, Op::KvWrite { stored, cache }));
+            if let Some(new_kv) = earlier_uses.filter_map(|(_, new_kv)| new_kv).last() {
+                writes.push((NAME, Op::KvWrite { new_kv, cache }));
             }
         }
         writes

@@ -130,11 +130,11 @@ impl Plan {
                     && (1..=head_size / 2).contains(&rope_config.frequencies.len())
                     && rope_config.long_frequencies.len() == rope_config.frequencies.len()
             }
-            Op::Attention { query, stored, cache, attention_mask, output, .. } => {
+            Op::Attention { query, new_kv, cache, attention_mask, output, .. } => {
                 self.caches.get(*cache).is_some_and(|cache| {
                     let rows = if cache.encoder_rows.is_some() { Rows::InputEmbeds } else { Rows::All };
                     let kv_shape = ValueShape { rows, width: cache.heads * cache.head_size };
-                    stored.iter().flatten().all(|&value| self.shape(value) == kv_shape)
+                    new_kv.iter().flatten().all(|&value| self.shape(value) == kv_shape)
                         && self.shape(*query).rows == Rows::All
                         && same_shape_in_groups(query, output, kv_shape.width)
                         && cache.encoder_rows.is_none_or(|len| {
@@ -147,9 +147,9 @@ impl Plan {
                         })
                 })
             }
-            Op::KvWrite { stored, cache } => self.caches.get(*cache).is_some_and(|cache| {
+            Op::KvWrite { new_kv, cache } => self.caches.get(*cache).is_some_and(|cache| {
                 cache.encoder_rows.is_none()
-                    && stored.map(|x| self.shape(x)) == [per_token(cache.heads * cache.head_size); 2]
+                    && new_kv.map(|x| self.shape(x)) == [per_token(cache.heads * cache.head_size); 2]
             }),
             Op::TokenShift { input, output } => self.shape(*input).rows == Rows::All && same_shape(input, output),
             Op::Concat { inputs: [left, right], output } => {

@@ -50,7 +50,7 @@ fn run(functions: Vec<Function>) {
         Tensor::new(&shape, (0..shape.iter().product()).map(|index: usize| (index % 3) as f32).collect())
     };
     for function in part.functions.iter().filter(|function| function.values().chain(&function.states).all(is_small)) {
-        let mut executor = Portable::new(CpuDevice::new(Some("portable"), Some(1)).unwrap()).unwrap();
+        let mut executor = Portable::new(&CpuDevice::new(Some("portable"), Some(1)).unwrap()).unwrap();
         if executor.load(&part, &[function]).is_ok() {
             for is_narrowed in [false, true] {
                 executor.narrow(is_narrowed);

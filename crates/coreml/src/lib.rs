@@ -71,7 +71,7 @@ pub enum CoreMlPrefill {
 }
 
 /// What runs the programs.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub enum Target {
     /// Our own executor.
     Portable(CpuDevice),
@@ -80,11 +80,11 @@ pub enum Target {
 }
 
 impl Target {
-    fn executor(self) -> Result<Box<dyn Executor>> {
+    fn executor(&self) -> Result<Box<dyn Executor>> {
         match self {
             Self::Portable(device) => Ok(Box::new(portable::Portable::new(device)?)),
             #[cfg(target_os = "macos")]
-            Self::Native(units) => Ok(Box::new(native::Native::new(units))),
+            Self::Native(units) => Ok(Box::new(native::Native::new(*units))),
             #[cfg(not(target_os = "macos"))]
             Self::Native(_) => Err(tokenmill_core::error!(InvalidInput, "Core ML itself needs macOS")),
         }

@@ -152,7 +152,7 @@ fn main() {
                 Op::Attention {
                     attention_mask: AttentionMask::Causal,
                     query: inputs[0],
-                    stored: Some([inputs[1]; 2]),
+                    new_kv: Some([inputs[1]; 2]),
                     cache: plan.caches.len() - 1,
                     scale: 1.0,
                     output,

@@ -23,10 +23,10 @@ use crate::{
         recurrent::RecurrentOp,
         rowwise::{EmbeddingTable, RowwiseOp},
     },
+    row_pruning::prunable_ops,
     runtime::{
         buffer::Buffer,
         kv_cache::{KvPlacement, PagedCache},
-        pool::ThreadPool,
         replay_log::{ReplayWidths, StateReplayLog},
     },
     segment::{CompiledDraftHead, CpuSegment, LinearOutput, ProfiledStep, Program, RecurrentInput, Step},
@@ -54,18 +54,18 @@ pub struct Footprint {
 
 impl Device for CpuDevice {
     fn compile(&self, plan: &Plan, stages: Range<usize>, limits: &Limits) -> Result<Box<dyn Segment>> {
-        Ok(Box::new(compile(*self, plan, stages, limits)?))
+        Ok(Box::new(compile(self, plan, stages, limits)?))
     }
 }
 
 impl CpuDevice {
     /// The memory that a whole plan would take on a device that [keeps](Self::keeping) only some of its weights.
     pub fn footprint(&self, plan: &Plan, limits: &Limits) -> Result<Footprint> {
-        footprint(self.keeping(0), plan, limits)
+        footprint(&self.keeping(0), plan, limits)
     }
 }
 
-fn compile(device: CpuDevice, plan: &Plan, stages: Range<usize>, limits: &Limits) -> Result<CpuSegment> {
+fn compile(device: &CpuDevice, plan: &Plan, stages: Range<usize>, limits: &Limits) -> Result<CpuSegment> {
     let mut compiler = Compiler::new(device, plan, &stages, limits)?;
     let program = compiler.lower_stages(stages);
     let expert_caches = new_expert_caches(&program, &compiler.residency)?;
@@ -73,7 +73,7 @@ fn compile(device: CpuDevice, plan: &Plan, stages: Range<usize>, limits: &Limits
     let context = CpuContext {
         kernels: device.kernels,
         arena: pack(device.threads, &compiler.resident, compiler.arena_len)?,
-        pool: ThreadPool::new(device.threads, compiler.scratch_len())?,
+        pool: device.thread_pool(compiler.scratch_len())?,
         buffers: compiler.buffer_lens.into_iter().map(Buffer::new).collect::<Result<_>>()?,
         inputs: InputBuffers::new(compiler.largest_input)?,
         caches: compiler.caches,
@@ -100,7 +100,7 @@ fn new_expert_caches(program: &Program, residency: &Residency) -> Result<Vec<Exp
     Ok(caches)
 }
 
-fn footprint(device: CpuDevice, plan: &Plan, limits: &Limits) -> Result<Footprint> {
+fn footprint(device: &CpuDevice, plan: &Plan, limits: &Limits) -> Result<Footprint> {
     let stages = 0..plan.stages.len();
     let mut compiler = Compiler::new(device, plan, &stages, limits)?;
     compiler.lower_stages(stages);
@@ -130,6 +130,10 @@ struct Compiler<'a> {
     buffer_lens: Vec<usize>,
     /// The buffers that hold no live value, in the order in which they were freed.
     free_buffers: Vec<usize>,
+    /// Whether the op that is being lowered runs only for the output rows.
+    is_pruned: bool,
+    /// The buffers that hold the output rows of its inputs.
+    gathered: Vec<usize>,
     /// The cosines and sines that have been computed for each RoPE configuration.
     rope_angles: Vec<(Arc<RopeConfig>, ValueBuffer)>,
 
@@ -158,7 +162,7 @@ struct Compiler<'a> {
 }
 
 impl<'a> Compiler<'a> {
-    fn new(device: CpuDevice, plan: &'a Plan, stages: &Range<usize>, limits: &'a Limits) -> Result<Self> {
+    fn new(device: &CpuDevice, plan: &'a Plan, stages: &Range<usize>, limits: &'a Limits) -> Result<Self> {
         ensure!(cfg!(target_endian = "little"), Runtime, "big-endian CPUs are not supported");
         plan.check_segment(stages, limits)?;
         ensure!(
@@ -176,6 +180,8 @@ impl<'a> Compiler<'a> {
             live: HashMap::new(),
             buffer_lens: Vec::new(),
             free_buffers: Vec::new(),
+            is_pruned: false,
+            gathered: Vec::new(),
             rope_angles: Vec::new(),
             residency: Residency::choose(ops(), device.weight_budget.unwrap_or(usize::MAX)),
             matrices: HashMap::new(),
@@ -220,8 +226,13 @@ impl<'a> Compiler<'a> {
 
     /// Lowers ops in order. Every value except the `results` frees its buffer after its last use.
     fn lower_ops(&mut self, ops: Vec<&'a (&'static str, Op)>, results: &[Value]) -> Vec<ProfiledStep> {
-        for (last_used, (name, op)) in Op::dead_values(&ops, results).into_iter().zip(ops) {
+        let prunable = prunable_ops(self.plan, &ops, results);
+        for (index, last_used) in Op::dead_values(&ops, results).into_iter().enumerate() {
+            let (name, op) = ops[index];
+            self.is_pruned = prunable[index];
             self.lower(name, op);
+            self.is_pruned = false;
+            self.free_buffers.append(&mut self.gathered);
             for value in last_used {
                 self.free(value);
             }
@@ -306,13 +317,25 @@ impl<'a> Compiler<'a> {
 
     /// Gives a value its buffer.
     fn define(&mut self, value: Value) -> ValueBuffer {
-        let buffer = self.allocate(self.plan.shape(value));
+        let mut shape = self.plan.shape(value);
+        if self.is_pruned {
+            shape.rows = Rows::Output;
+        }
+        let buffer = self.allocate(shape);
         self.live.insert(value, buffer);
         buffer
     }
 
-    fn buffer_of(&self, value: Value) -> ValueBuffer {
-        self.live[&value]
+    /// The buffer from which an op reads a value. For a pruned op, this may add a step that gathers the output rows.
+    fn buffer_of(&mut self, value: Value) -> ValueBuffer {
+        let whole = self.live[&value];
+        if !self.is_pruned || whole.shape.rows == Rows::Output {
+            return whole;
+        }
+        let output = self.allocate(ValueShape { rows: Rows::Output, ..whole.shape });
+        self.gathered.push(output.buffer);
+        self.push("select rows", Step::Rowwise { op: RowwiseOp::SelectRows(whole), output });
+        output
     }
 
     fn free(&mut self, value: Value) {
@@ -353,14 +376,20 @@ impl<'a> Compiler<'a> {
                 self.push_rowwise(name, op, output);
             }
             Op::Im2Col { input, conv_shape, output } => {
-                self.push_rowwise(name, RowwiseOp::Im2Col(self.buffer_of(input), conv_shape), output)
+                let op = RowwiseOp::Im2Col(self.buffer_of(input), conv_shape);
+                self.push_rowwise(name, op, output);
             }
-            Op::Gelu { input, output } => self.push_rowwise(name, RowwiseOp::Gelu(self.buffer_of(input)), output),
+            Op::Gelu { input, output } => {
+                let op = RowwiseOp::Gelu(self.buffer_of(input));
+                self.push_rowwise(name, op, output);
+            }
             Op::Scale { input, factor, output } => {
-                self.push_rowwise(name, RowwiseOp::Scale(self.buffer_of(input), factor), output)
+                let op = RowwiseOp::Scale(self.buffer_of(input), factor);
+                self.push_rowwise(name, op, output);
             }
             Op::SoftCap { input, cap, output } => {
-                self.push_rowwise(name, RowwiseOp::SoftCap(self.buffer_of(input), cap), output)
+                let op = RowwiseOp::SoftCap(self.buffer_of(input), cap);
+                self.push_rowwise(name, op, output);
             }
             Op::Gate { input, gate, activation, output } => {
                 let op = RowwiseOp::Gate { input: self.buffer_of(input), gate: self.buffer_of(gate), activation };
@@ -372,13 +401,18 @@ impl<'a> Compiler<'a> {
                 self.push_rowwise(name, RowwiseOp::Rope { input, head_size, angles }, output);
             }
             Op::SelectColumns { input, start, output } => {
-                self.push_rowwise(name, RowwiseOp::SelectColumns(self.buffer_of(input), start), output)
+                let op = RowwiseOp::SelectColumns(self.buffer_of(input), start);
+                self.push_rowwise(name, op, output);
             }
             Op::SelectRows { input, output } => {
-                self.push_rowwise(name, RowwiseOp::SelectRows(self.buffer_of(input)), output)
+                let input = self.buffer_of(input);
+                let is_gathered = input.shape.rows == Rows::Output;
+                let op = if is_gathered { RowwiseOp::SelectColumns(input, 0) } else { RowwiseOp::SelectRows(input) };
+                self.push_rowwise(name, op, output);
             }
             Op::Concat { inputs, output } => {
-                self.push_rowwise(name, RowwiseOp::Join(inputs.map(|value| self.buffer_of(value))), output)
+                let op = RowwiseOp::Join(inputs.map(|value| self.buffer_of(value)));
+                self.push_rowwise(name, op, output);
             }
             Op::Linear { input, ref projections } => {
                 for projections in projections.chunks(MAX_TARGETS) {
@@ -403,9 +437,9 @@ impl<'a> Compiler<'a> {
                 let output = self.define(output);
                 self.push(name, Step::Moe { input, scores, moe, residual, output });
             }
-            Op::Attention { query, stored, cache, scale, attention_mask, output } => {
-                if let Some(stored) = stored {
-                    self.push_kv_write("store keys and values", stored, cache);
+            Op::Attention { query, new_kv, cache, scale, attention_mask, output } => {
+                if let Some(new_kv) = new_kv {
+                    self.push_kv_write("store keys and values", new_kv, cache);
                 }
                 let placement = self.placement(cache);
                 let query = self.buffer_of(query);
@@ -414,7 +448,7 @@ impl<'a> Compiler<'a> {
                 self.largest_gqa_group = self.largest_gqa_group.max(query.shape.width / key_width);
                 self.push(name, Step::Attention { query, placement, scale, attention_mask, output });
             }
-            Op::KvWrite { stored, cache } => self.push_kv_write(name, stored, cache),
+            Op::KvWrite { new_kv, cache } => self.push_kv_write(name, new_kv, cache),
             Op::TokenShift { input, output } => self.push_recurrent(name, RecurrentOp::TokenShift, &[input], output),
             Op::CausalConv1d { input, ref taps, output } => {
                 self.push_recurrent(name, RecurrentOp::CausalConv1d(taps.clone()), &[input], output)
@@ -430,8 +464,8 @@ impl<'a> Compiler<'a> {
         self.push(name, Step::Rowwise { op, output });
     }
 
-    fn push_kv_write(&mut self, name: &'static str, stored: [Value; 2], cache: usize) {
-        let [keys, values] = stored.map(|value| self.buffer_of(value));
+    fn push_kv_write(&mut self, name: &'static str, new_kv: [Value; 2], cache: usize) {
+        let [keys, values] = new_kv.map(|value| self.live[&value]);
         let placement = self.placement(cache);
         self.push(name, Step::KvWrite { keys, values, placement });
     }

@@ -6,11 +6,11 @@
 //! | --- | --- |
 //! | `simd` | The vector operations of each instruction set |
 //! | `kernels` | Single-threaded GEMM, flash attention, norms, RoPE and recurrences, on plain operands |
-//! | `runtime` | The thread pool, buffers and the paged KV cache |
+//! | `runtime` | The thread pool, the machine's topology, buffers and the paged KV cache |
 //! | `weights` | Weight packing, and streaming from disk when the weights do not fit in memory |
 //! | `ops` | The ops of a plan, each split into tasks for the thread pool |
 //!
-//! Above them, `compile` turns a plan into steps, and `segment` runs those on a batch.
+//! Above them, `compile` turns a plan into steps, with the help of `row_pruning`, and `segment` runs those on a batch.
 //!
 //! Results are bit-identical for any batch and thread count, because lanes and threads only ever hold different
 //! outputs, and each output is one chain of operations in a fixed order. `docs/architecture.md` has the rules.
@@ -23,6 +23,7 @@ mod device;
 mod kernels;
 pub mod logits;
 mod ops;
+mod row_pruning;
 mod runtime;
 mod segment;
 mod simd;

@@ -1,10 +1,11 @@
 //! Vectorized passes over a row of logits: argmax, top-k, top-p and min-p sampling, and logprobs.
 //!
-//! An argument named `largest` must be the largest of the logits.
+//! An argument named `largest` must be the largest of the logits. Every CPU gives the same bits, so a seed picks the
+//! same tokens on all of them.
 
-use std::cmp::Ordering;
+use std::{cmp::Ordering, f32::consts::LOG2_E};
 
-use wide::f32x8;
+use wide::{f32x8, u32x8};
 
 /// Scans keep this many running values, which lets the compiler use vectors.
 const WAYS: usize = 16;
@@ -51,7 +52,7 @@ pub fn choose(truncation: Truncation, logits: &[f32], largest: f32, share: f64, 
         let exponents = (f32x8::from_array(*eight) - largest) / temperature;
         // A token further down has less than 10⁻¹³ of the best one's weight, and a million of them round to nothing.
         let floor = f32x8::splat(-30.0);
-        *eight = (exponents.fast_max(floor).exp().fast_min(f32x8::ONE) & exponents.simd_ge(floor)).to_array();
+        *eight = (exp(exponents.fast_max(floor)).fast_min(f32x8::ONE) & exponents.simd_ge(floor)).to_array();
     }
     if top_p < 1.0 {
         keep_top_p(weights, top_p, border);
@@ -127,7 +128,7 @@ fn keep_top_p(weights: &mut [f32], top_p: f32, border: &mut Vec<(f32, u32)>) {
 /// The index at which the running sum of the weights passes this share of their total.
 fn draw(weights: &[f32], share: f64) -> usize {
     let eights = weights.as_chunks::<8>().0;
-    let sum = |eight: &[f32; 8]| f64::from(f32x8::from_array(*eight).reduce_add());
+    let sum = |eight: &[f32; 8]| f64::from(sum_of(*eight));
     let mut left = share * eights.iter().map(sum).sum::<f64>();
     let eight = first_past(eights.iter().map(sum), &mut left);
     8 * eight + first_past(eights[eight].into_iter().map(f64::from), &mut left)
@@ -187,9 +188,32 @@ fn scan(logits: &[f32]) -> (f32, bool) {
 /// The log-sum-exp of `logit - largest`.
 pub fn log_total(logits: &[f32], largest: f32) -> f32 {
     let (whole, tail) = logits.as_chunks::<8>();
-    let power = |&logits: &[f32; 8]| (f32x8::from(logits) - largest).max(f32x8::splat(-80.0)).exp();
-    let sums = whole.chunks(32).map(|run| run.iter().map(power).fold(f32x8::ZERO, |a, b| a + b).reduce_add());
-    sums.chain(tail.iter().map(|logit| (logit - largest).exp())).map(f64::from).sum::<f64>().ln() as f32
+    let power = |&logits: &[f32; 8]| exp((f32x8::from(logits) - largest).max(f32x8::splat(-80.0)));
+    let sums = whole.chunks(32).map(|run| sum_of(run.iter().map(power).fold(f32x8::ZERO, |a, b| a + b).to_array()));
+    let rest = tail.iter().map(|logit| libm::expf(logit - largest));
+    libm::log(sums.chain(rest).map(f64::from).sum()) as f32
+}
+
+/// `eˣ` for `x` from -80 to 0, to a few parts in ten million. The one in `wide` rounds differently on each CPU.
+#[inline(always)]
+fn exp(x: f32x8) -> f32x8 {
+    // Adding 1.5 × 2²³ + 127 leaves the exponent field of 2ⁿ in the low bits, for the n nearest to x / ln 2.
+    const ROUNDER: f32 = 12_582_912.0 + 127.0;
+    let rounded = x * LOG2_E + ROUNDER;
+    let n = rounded - ROUNDER;
+    // ln 2 comes in two parts, the first so short that n times it is exact.
+    let rest = x - n * (355.0 / 512.0) + n * 2.121_944_4e-4;
+    let mut series = f32x8::splat(1.0 / 720.0);
+    for coefficient in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
+        series = series * rest + coefficient;
+    }
+    series * bytemuck::cast::<u32x8, f32x8>(bytemuck::cast::<f32x8, u32x8>(rounded) << 23)
+}
+
+/// Adds in a fixed order, which `wide` does not.
+#[inline(always)]
+fn sum_of(x: [f32; 8]) -> f32 {
+    ((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7]))
 }
 
 /// The logprob of token `id`.
@@ -222,6 +246,15 @@ mod tests {
             let mut found = weights.clone();
             keep_top_p(&mut found, share, &mut Vec::new());
             assert!(found == expected, "{share}");
+        }
+    }
+
+    #[test]
+    fn the_exponential_is_close_to_the_exact_one() {
+        for step in 0..=8000 {
+            let x = step as f32 / -100.0;
+            let found = f64::from(exp(f32x8::splat(x)).to_array()[0]);
+            assert!((found / f64::from(x).exp() - 1.0).abs() < 4e-7, "{x}");
         }
     }
 

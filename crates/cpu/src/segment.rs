@@ -175,8 +175,9 @@ impl CpuContext {
         for ProfiledStep { step, profile_entry } in steps {
             self.run_step(step, batch);
             self.streamer.first_error.take()?;
-            let finished = Instant::now();
             let entry = &mut profile[*profile_entry];
+            self.pool.report_regions(&mut entry.regions);
+            let finished = Instant::now();
             entry.calls += 1;
             entry.time += finished - started;
             started = finished;
@@ -228,6 +229,7 @@ impl CpuContext {
                         cache: &context.caches[placement.shape.kind() as usize],
                         placement,
                         query: query.read(&context.buffers, batch),
+                        query_shape: query.shape,
                         scale: *scale,
                         attention_mask: *attention_mask,
                     };

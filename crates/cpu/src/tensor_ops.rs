@@ -40,8 +40,8 @@ pub struct TensorOps {
 
 impl TensorOps {
     /// Starts the device's threads.
-    pub fn new(device: CpuDevice) -> Result<Self> {
-        let pool = ThreadPool::new(device.threads, MATMUL_SCRATCH)?;
+    pub fn new(device: &CpuDevice) -> Result<Self> {
+        let pool = device.thread_pool(MATMUL_SCRATCH)?;
         let inputs = InputBuffers::new(0)?;
         Ok(Self { kernels: device.kernels, pool, inputs, capacity: 0 })
     }
@@ -81,7 +81,7 @@ impl TensorOps {
         let output = SharedSlice::new(output);
         let len = matrix.columns;
         let stride = len.next_multiple_of(PALETTE_RUN);
-        self.pool.run(matrix.rows.div_ceil(PALETTIZED_ROWS), |task, _| {
+        self.pool.run("GEMM", matrix.rows.div_ceil(PALETTIZED_ROWS), |task, _| {
             let start = task * PALETTIZED_ROWS;
             let end = matrix.rows.min(start + PALETTIZED_ROWS);
             let mut expanded = vec![0.0; TILE_WIDTH * stride];
@@ -107,7 +107,7 @@ impl TensorOps {
         let output = SharedSlice::new(output);
         let rows = left.len() / depth / rights.len();
         let tasks_per_group = rows.div_ceil(LEFT_ROWS);
-        self.pool.run(rights.len() * tasks_per_group, |task, _| {
+        self.pool.run("GEMM", rights.len() * tasks_per_group, |task, _| {
             let group = task / tasks_per_group;
             let first = task % tasks_per_group * LEFT_ROWS;
             let start = group * rows + first;

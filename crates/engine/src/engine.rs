@@ -9,6 +9,7 @@ use std::{
 };
 
 use tokenmill_core::{Error, MappedFile, OpTime, Result, Runner, error};
+use tokenmill_cpu::CpuDevice;
 
 use crate::{
     engine_loop::{Command, EngineLoop, SharedStatus},
@@ -25,7 +26,7 @@ use crate::{
     watched,
 };
 
-/// Tasks run on the loop's thread, and a logit mask may recurse deeply.
+/// Tasks run on the loop's thread and on the CPU's workers, and a logit mask may recurse deeply.
 const STACK_BYTES: usize = 16 << 20;
 
 /// What an engine needs beside its runner.
@@ -41,6 +42,8 @@ pub struct EngineConfig {
     pub speculator: Option<Speculator>,
     /// The files that its [runners](crate::WatchedRunner) read. It is unhealthy once any of them has changed.
     pub files: Vec<MappedFile>,
+    /// The device whose threads sample the sequences of a step in parallel. Without one, the loop's thread does it all.
+    pub cpu: Option<CpuDevice>,
 }
 
 /// A running engine. Its loop ends when this is dropped, which is after the last [`Handle`].
@@ -55,11 +58,11 @@ pub struct Engine {
 impl Engine {
     /// Starts the loop on a thread of its own.
     pub fn start(runner: Box<dyn Runner>, config: EngineConfig) -> Result<Self> {
-        let EngineConfig { idle_cache, prefill_budget, disk_cache, speculator, files } = config;
+        let EngineConfig { idle_cache, prefill_budget, disk_cache, speculator, files, cpu } = config;
         let mut scheduler = Scheduler::new(*runner.limits(), idle_cache, prefill_budget);
         scheduler.state_save_interval = disk_cache.as_ref().map(|_| STATE_SAVE_INTERVAL);
         let disk_failure = disk_cache.as_ref().map(DiskCache::failure);
-        let engine_loop = EngineLoop::new(runner, scheduler, disk_cache, speculator);
+        let engine_loop = EngineLoop::new(runner, scheduler, disk_cache, speculator, cpu);
         let status = engine_loop.status();
 
         let (commands, inbox) = mpsc::channel();

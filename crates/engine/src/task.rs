@@ -7,7 +7,8 @@ use crate::{
     report::{StopReason, Timings},
 };
 
-/// The purpose of a request, such as generating text or scoring it. Its methods run on the engine's thread.
+/// The purpose of a request, such as generating text or scoring it. Its methods run on the engine's threads, and must
+/// not wait for the engine.
 pub trait Task: Send + 'static {
     /// What the task sends to the reader of its [`Handle`](crate::Handle).
     type Event: Send + 'static;

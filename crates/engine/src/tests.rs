@@ -12,6 +12,7 @@ use proptest::{
     test_runner::{Config, RngSeed},
 };
 use tokenmill_core::{Batch, CacheKind, Limits, PAGE_SIZE, Result, Runner, StateEdit};
+use tokenmill_cpu::{CpuDevice, TensorOps};
 
 use crate::{
     outbox::BACKLOG, prefill_budget::TARGET_STEP_TIME, scheduler::Scheduler, sequence::Sequence, step::Step, *,
@@ -733,7 +734,10 @@ impl EngineHarness {
 
     fn of(runner: MockRunner, speculator: Option<Speculator>) -> Self {
         let log = runner.log.clone();
-        let config = EngineConfig { speculator, ..EngineConfig::default() };
+        let cpu = CpuDevice::new(None, Some(3)).unwrap();
+        // This starts the threads, as compiling a plan would.
+        TensorOps::new(&cpu).unwrap();
+        let config = EngineConfig { speculator, cpu: Some(cpu), ..EngineConfig::default() };
         Self { engine: Arc::new(Engine::start(Box::new(runner), config).unwrap()), log }
     }
 

@@ -302,7 +302,7 @@ fn input_embeds_im2col_and_cross_attention_match_the_reference() {
     builder.plan.caches.push(KvCacheShape { encoder_rows: Some(150), ..KvCacheShape::new(2, 15) });
     let cross_attended = builder.add(30, |output| Op::Attention {
         query: x,
-        stored: Some([audio; 2]),
+        new_kv: Some([audio; 2]),
         cache: 0,
         scale: 3.0,
         attention_mask: AttentionMask::Bidirectional,
@@ -447,10 +447,10 @@ fn attention_follows_each_mask() {
         let [query, key, value] =
             [32, 16, 16].map(|width| builder.embed(f32_weight(&floats(rng, VOCABULARY * width), width)));
         builder.plan.caches.push(KvCacheShape { window, ..KvCacheShape::new(1, 16) });
-        builder.ops.push(("op", Op::KvWrite { stored: [key, value], cache: 0 }));
+        builder.ops.push(("op", Op::KvWrite { new_kv: [key, value], cache: 0 }));
         let output = builder.add(32, |output| Op::Attention {
             query,
-            stored: None,
+            new_kv: None,
             cache: 0,
             scale: 0.7,
             attention_mask,

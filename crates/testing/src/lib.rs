@@ -125,7 +125,7 @@ impl TestPlan {
         self.plan.caches.push(KvCacheShape { window: self.window, is_q8: self.is_q8, ..shape });
         self.add(self.plan.shape(query).width, |output| Op::Attention {
             query,
-            stored: Some([key, value]),
+            new_kv: Some([key, value]),
             cache,
             scale: 0.7,
             attention_mask,

@@ -41,6 +41,10 @@ const USUAL_ROWS: usize = 256;
 /// Steps this large pay only for streamed weights, which they read half as often.
 const STREAMING_ROWS: usize = 512;
 
+/// If memory allows, a step has this many tokens for each thread, so that every op has enough tasks.
+const ROWS_PER_THREAD: usize = 32;
+const MAX_ROWS: usize = 1024;
+
 /// How much of a context that the user did not set is expected to be used. No weight is streamed for the sake of more.
 pub(super) const USUAL_CONTEXT: usize = 4096;
 
@@ -149,12 +153,32 @@ impl Budget {
     }
 }
 
-/// The cap for a model that may not fit the available memory.
-fn cap_if_short(architectures: Architectures, context: usize, options: &LoadOptions) -> Option<u64> {
-    let layout = Layout::unlimited(architectures, context, options);
+/// The layout for a model that has no cap. Many threads get larger steps, unless memory is too short for those.
+pub(crate) fn uncapped_layout(architectures: Architectures, context: usize, options: &LoadOptions) -> Result<Layout> {
+    let rows = (ROWS_PER_THREAD * architectures.cpu.threads()).min(MAX_ROWS);
+    if rows > USUAL_ROWS {
+        let layout = Layout::with_rows(architectures, rows, context, options);
+        let mut needed = needed_bytes(&layout, architectures, options);
+        for (component, plan) in layout.components(architectures) {
+            needed = needed.saturating_add(component.cpu.footprint(plan, &component.limits)?.buffers as u64);
+        }
+        if needed <= system::available() {
+            return Ok(layout);
+        }
+    }
+    Ok(Layout::unlimited(architectures, context, options))
+}
+
+/// The memory in which a model is taken to fit.
+fn needed_bytes(layout: &Layout, architectures: Architectures, options: &LoadOptions) -> u64 {
     let components = layout.components(architectures).into_iter();
     let needs = components.map(|(component, plan)| expected_bytes(component, plan, options));
-    let needed = needs.fold(HEADROOM_BYTES, u64::saturating_add);
+    needs.fold(HEADROOM_BYTES, u64::saturating_add)
+}
+
+/// The cap for a model that may not fit the available memory.
+fn cap_if_short(architectures: Architectures, context: usize, options: &LoadOptions) -> Option<u64> {
+    let needed = needed_bytes(&Layout::unlimited(architectures, context, options), architectures, options);
     let available = system::available();
     (available < needed).then(|| system::resident() + (available as f64 * AVAILABLE_SHARE) as u64)
 }
@@ -186,7 +210,7 @@ pub(crate) fn fit_beside_gpu(component: &Component, plan: &Plan) -> Result<CpuSh
     let room = (system::available().saturating_sub(2 * HEADROOM_BYTES) as f64 * AVAILABLE_SHARE) as u64;
     let streamed_bytes = (cpu.footprint(plan, limits)?.weights as u64).saturating_sub(room);
     if streamed_bytes == 0 {
-        return Ok(CpuShare { cpu: *cpu, streamed_bytes, warning: None });
+        return Ok(CpuShare { cpu: cpu.clone(), streamed_bytes, warning: None });
     }
     let streamed = mebibytes(streamed_bytes);
     let warning =

@@ -280,7 +280,7 @@ mod tests {
         assert!(
             (USUAL_CONTEXT + 1..CONTEXT).contains(&context(&whole)) && whole.warnings[0].contains("the context is")
         );
-        assert!(layers(&with(0)) == 0 && with(0).warnings[0].contains("runs on the CPU, since"));
+        assert!(layers(&with(0)) == 0 && with(0).error.is_some_and(|error| error.to_string().contains("has room for")));
 
         let refusal = choose(Kind::Discrete, short as u64, |options| options.device = crate::Device::Gpu).map(drop);
         assert!(refusal.unwrap_err().to_string().contains(&format!("give `gpu_layers` {}", layers(&split))));

@@ -7,7 +7,8 @@ use tokenmill_models::Architecture;
 
 use crate::{Draft, LoadOptions, load::resolve::Architectures};
 
-/// The most tokens in a step. More would speed up long prompts very little, and make other requests wait longer.
+/// The most tokens in a step, with few threads. More would speed up long prompts very little, and make other requests
+/// wait longer.
 const STEP_ROWS: usize = 256;
 
 /// The most rows of logits in a step. Scoring wants many, but each is the size of the vocabulary.
@@ -65,8 +66,11 @@ impl Layout {
     pub(super) fn new(architectures: Architectures, capacity: Capacity, options: &LoadOptions) -> Self {
         let Architectures { model, draft_model, cpu } = architectures;
         let audio_encoder = model.audio.as_ref().map(|audio| {
-            let [stem, layers] =
-                audio.parts().map(|(_, limits)| Component { limits, idle_cache: IdleCacheBudget::default(), cpu });
+            let [stem, layers] = audio.parts().map(|(_, limits)| Component {
+                limits,
+                idle_cache: IdleCacheBudget::default(),
+                cpu: cpu.clone(),
+            });
             EncoderComponents { stem, layers }
         });
         Self {
@@ -101,7 +105,8 @@ impl Layout {
 }
 
 impl Component {
-    fn new(architecture: &Architecture, capacity: Capacity, cpu: CpuDevice, options: &LoadOptions) -> Self {
+    fn new(architecture: &Architecture, capacity: Capacity, cpu: &CpuDevice, options: &LoadOptions) -> Self {
+        let cpu = cpu.clone();
         let context = capacity.context.min(architecture.sizes.context);
         let mut idle_cache = IdleCacheBudget::default();
         if architecture.pooling.is_some() {

@@ -13,7 +13,7 @@ use tokenmill_core::{Error, Result};
 use super::{drafts::Drafts, resolve::ResolvedModel};
 use crate::{Draft, Gpu, LoadOptions, Tokenizer};
 use budget::Budget;
-pub(super) use budget::{MemoryFit, fit_beside_gpu};
+pub(super) use budget::{MemoryFit, fit_beside_gpu, uncapped_layout};
 pub(super) use layout::Layout;
 pub(super) use offload::Offload;
 

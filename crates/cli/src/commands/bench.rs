@@ -7,6 +7,7 @@ use serde_json::json;
 use tokenmill::{Device, Model, ModelInfo, Prompt, Result, Settings, Stream};
 use tokenmill_core::{TRANSFERS, ensure, error};
 
+use super::profile::show_profile;
 use crate::{
     failure::Outcome,
     options::{LoadArgs, hardware},
@@ -32,6 +33,9 @@ pub struct Args {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
+    /// Show the time per op on stderr, and the speed-up that --threads could give on as many cores
+    #[arg(long)]
+    profile: bool,
     #[command(flatten)]
     loading: LoadArgs,
 }
@@ -47,6 +51,7 @@ pub fn run(args: &Args) -> Outcome {
     );
     let mut options = args.loading.without_drafts("this measures plain decoding, and `tokenmill run` times drafts")?;
     options.parallel = Some(args.parallel);
+    options.profile = args.profile;
     let mut unlimited = args.loading.model_args.options();
     unlimited.context = options.context;
     unlimited.device = Device::Cpu;
@@ -76,6 +81,10 @@ pub fn run(args: &Args) -> Outcome {
     let bench = Bench { model: &model, depth, sequences: args.parallel };
     let prefill = bench.best_rate(prompt_tokens, prompt_tokens.min(256), |len| bench.prefill(len))?;
     let decode = bench.best_rate(new_tokens, new_tokens.min(4), |len| bench.generate(1, len, true))?;
+
+    if args.profile {
+        show_profile(&model, None, &[]);
+    }
 
     let info = model.info();
     let traffic = (info.gpu.is_some() && new_tokens > 0).then(|| bench.traffic(new_tokens.min(8))).transpose()?;

@@ -59,7 +59,7 @@ pub(crate) fn check_ops<'a>(parts: impl Iterator<Item = (&'a Part, Vec<&'a Funct
 }
 
 impl Portable {
-    pub fn new(device: CpuDevice) -> Result<Self> {
+    pub fn new(device: &CpuDevice) -> Result<Self> {
         Ok(Self {
             tensor_ops: TensorOps::new(device)?.into(),
             compiled_functions: Vec::new(),

@@ -8,7 +8,7 @@ use super::*;
 use crate::tests::{external_fixture, fixture};
 
 fn load(part: &Part) -> Portable {
-    let mut executor = Portable::new(CpuDevice::new(None, Some(2)).unwrap()).unwrap();
+    let mut executor = Portable::new(&CpuDevice::new(None, Some(2)).unwrap()).unwrap();
     executor.load(part, &Vec::from_iter(&part.functions)).unwrap();
     executor
 }

@@ -170,7 +170,7 @@ fn add_zipped_block<S: Simd, F: Format, const M: usize, const N: usize>(
 
 /// Scales the integer sums of one group, and adds them to the totals.
 #[inline(always)]
-fn add_group<S: Simd, F: Format, const M: usize, const N: usize>(
+pub(super) fn add_group<S: Simd, F: Format, const M: usize, const N: usize>(
     simd: S,
     units: [Unit<S>; N],
     block: usize,

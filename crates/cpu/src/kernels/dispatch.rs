@@ -1,26 +1,55 @@
 //! Run-time dispatch: finds the instruction sets of this CPU, and implements [`Kernels`] for each.
 
-use std::ops::Range;
+use std::{ops::Range, sync::LazyLock};
 
 use tokenmill_core::{Activation, DType};
 
 use super::{
-    DeltaGates, GemmArgs, HeadRole, InputFormat, InputLayout, Kernels, KvSplit, Palettized, PanelOutputs, Q8Block,
-    Queries, SharedSlice, Strided, enabled, flash_attention, formats, gemm_float, gemm_quantized, gemm_strided,
-    microkernel, peak, pointwise, quantize, recurrent,
+    DeltaGates, GemmArgs, HeadRole, InputFormat, InputLayout, InputPart, Kernels, KvSplit, Palettized, PanelOutputs,
+    Q8Block, Queries, SharedSlice, Strided, enabled, flash_attention, formats, gemm_amx, gemm_float, gemm_quantized,
+    gemm_strided, microkernel, peak, pointwise, quantize, recurrent,
+    self_test::{Verdict, compare},
 };
-use crate::simd::{self, ByteProduct, Simd};
+use crate::simd::{self, Simd};
 
 /// The kernels that this CPU can run. The first is the default.
-pub(crate) fn supported() -> Vec<&'static dyn Kernels> {
-    fn erase<S: Simd>(simd: &'static S) -> &'static dyn Kernels {
-        simd
+pub(crate) fn supported() -> &'static [&'static dyn Kernels] {
+    static SUPPORTED: LazyLock<Vec<&dyn Kernels>> = LazyLock::new(|| with_amx(detect()));
+    &SUPPORTED
+}
+
+/// The kernels of this name. Naming any other kernels keeps the process from touching AMX at all.
+pub(crate) fn named(name: &str) -> Option<&'static dyn Kernels> {
+    let is_named = |path: &&dyn Kernels| path.name() == name;
+    detect().into_iter().find(is_named).or_else(|| supported().iter().copied().find(is_named))
+}
+
+fn erase<S: Simd>(simd: &'static S) -> &'static dyn Kernels {
+    simd
+}
+
+/// Adds AMX if it is bit-identical to the best other kernels, and makes it the default if it is also faster.
+fn with_amx(mut paths: Vec<&'static dyn Kernels>) -> Vec<&'static dyn Kernels> {
+    #[cfg(target_arch = "x86_64")]
+    let amx = simd::Avx512::detect_with_amx().map(erase);
+    #[cfg(not(target_arch = "x86_64"))]
+    let amx = None;
+    if let Some(amx) = amx {
+        match compare(amx, paths[0]) {
+            Verdict::Faster => paths.insert(0, amx),
+            Verdict::Slower => paths.insert(1, amx),
+            Verdict::Differs => {}
+        }
     }
+    paths
+}
+
+fn detect() -> Vec<&'static dyn Kernels> {
     let paths = [
         #[cfg(target_arch = "x86_64")]
         simd::Avx512::detect(false).map(erase),
-        // The BF16 path rounds its inputs, which moves logits fifty times as far as any other path does on float
-        // weights. It comes second so that it is used only when asked for.
+        // The BF16 path rounds its inputs, so its logits differ from those of the others. It comes second so that it is
+        // used only when asked for.
         #[cfg(target_arch = "x86_64")]
         simd::Avx512::detect(true).map(erase),
         #[cfg(target_arch = "x86_64")]
@@ -33,7 +62,8 @@ pub(crate) fn supported() -> Vec<&'static dyn Kernels> {
         simd::Neon::<{ simd::DOTPROD }>::detect().map(erase),
         #[cfg(target_arch = "aarch64")]
         simd::Neon::<{ simd::BASELINE }>::detect().map(erase),
-        Some(erase(&simd::Portable::<8> { bf16: false })),
+        simd::Portable::unfused().map(erase),
+        Some(erase(simd::Portable::fused())),
     ];
     paths.into_iter().flatten().collect()
 }
@@ -43,8 +73,12 @@ impl<S: Simd> Kernels for S {
         Simd::name(*self)
     }
 
+    fn is_reproducible(&self) -> bool {
+        self.fuses() && !self.has_bf16()
+    }
+
     fn tile_rows(&self) -> usize {
-        gemm_quantized::tile_rows::<S>()
+        if self.amx().is_some() { gemm_amx::AMX_TILE_ROWS } else { gemm_quantized::tile_rows::<S>() }
     }
 
     fn input_format(&self, dtype: DType) -> InputFormat {
@@ -52,7 +86,7 @@ impl<S: Simd> Kernels for S {
         match dtype {
             DType::BF16 if self.has_bf16() => InputFormat::Pairs,
             _ if dtype.is_float() => InputFormat::Floats,
-            _ => InputFormat::Blocks { bounded_pairs: has_wide_codes && S::BYTE_PRODUCT == ByteProduct::UnsignedPairs },
+            _ => InputFormat::Blocks { bounded_pairs: has_wide_codes },
         }
     }
 
@@ -61,21 +95,21 @@ impl<S: Simd> Kernels for S {
         format: InputFormat,
         floats: &[f32],
         layout: InputLayout,
-        rows: Range<usize>,
+        part: InputPart,
         words: &SharedSlice<f32>,
     ) {
-        // SAFETY: the caller has these rows to itself.
+        // SAFETY: the caller has this part to itself.
         enabled!(*self, unsafe {
             match format {
-                InputFormat::Pairs => gemm_float::interleave::<2>(floats, layout, rows, words),
-                _ => gemm_float::interleave::<1>(floats, layout, rows, words),
+                InputFormat::Pairs => gemm_float::interleave::<2>(floats, layout, part, words),
+                _ => gemm_float::interleave::<1>(floats, layout, part, words),
             }
         })
     }
 
-    unsafe fn quantize(&self, floats: &[f32], layout: InputLayout, rows: Range<usize>, blocks: &SharedSlice<Q8Block>) {
-        // SAFETY: the caller has these rows to itself.
-        enabled!(*self, unsafe { quantize::quantize(*self, floats, layout, rows, blocks) })
+    unsafe fn quantize(&self, floats: &[f32], layout: InputLayout, part: InputPart, blocks: &SharedSlice<Q8Block>) {
+        // SAFETY: the caller has this part to itself.
+        enabled!(*self, unsafe { quantize::quantize(*self, floats, layout, part, blocks) })
     }
 
     fn gemm(&self, dtype: DType, args: GemmArgs) {

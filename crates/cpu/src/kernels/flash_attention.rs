@@ -15,7 +15,7 @@ use tokenmill_core::PAGE_SIZE;
 use super::{
     PLANES, Panel, enabled,
     microkernel::{Element, INTERLEAVED, TILE_ROWS, TileGemm, TilePrefetch, interleave_row},
-    pointwise::{WAYS, exp, load, reduce, round, store},
+    pointwise::{Sums, WAYS, exp, load, reduce, round, store},
 };
 use crate::simd::{Simd, prefetch};
 
@@ -179,16 +179,18 @@ pub(super) fn quantize_head<S: Simd>(simd: S, role: HeadRole, is_q8: bool, value
     let mut tail = [0.0; WAYS];
     tail[..rest.len()].copy_from_slice(rest);
     let tail = if rest.is_empty() { &[][..] } else { &[tail] };
-    let mut squares = simd.splat(0.0);
+    let mut squares = Sums::new(simd);
     let mut largest = simd.splat(0.0);
     for part in [whole, tail] {
-        for values in part.as_flattened().chunks_exact(S::LANES) {
-            let x = load(simd, values);
-            squares = simd.mul_add(x, x, squares);
-            largest = simd.max(largest, simd.reinterpret(simd.and(simd.bits(x), simd.splat_int(i32::MAX))));
+        for values in part {
+            for vector in 0..Sums::<S>::VECTORS {
+                let x = load(simd, &values[vector * S::LANES..]);
+                *squares.of(vector) = simd.mul_add(x, x, *squares.of(vector));
+                largest = simd.max(largest, simd.reinterpret(simd.and(simd.bits(x), simd.splat_int(i32::MAX))));
+            }
         }
     }
-    let length = sum_of(simd, squares).sqrt();
+    let length = squares.total(simd).sqrt();
     let largest = largest_of(simd, largest);
     // `0.0 * length` is there only to pass on a NaN.
     let scale = match role {
@@ -345,10 +347,9 @@ fn softmax<S: Simd>(
     let largest = largest_of(simd, simd.max(simd.max(largest[0], largest[1]), simd.max(largest[2], largest[3])));
 
     // Each weight is multiplied by the scale of its value, which is finite even at a stale position.
-    let zero = simd.splat(0.0);
-    let mut total = zero;
-    let mut scaled_total = zero;
-    let mut heaviest = zero;
+    let mut total = Sums::new(simd);
+    let mut scaled_total = Sums::new(simd);
+    let mut heaviest = simd.splat(0.0);
     for (scores, kv) in pages[..seen].iter_mut().zip(kv) {
         for (scores, scales) in scores.chunks_exact_mut(4 * S::LANES).zip(kv.scales[1].chunks_exact(4 * S::LANES)) {
             let mut weights = [simd.splat(-largest); 4];
@@ -359,14 +360,14 @@ fn softmax<S: Simd>(
             for i in 0..4 {
                 let scaled = simd.mul(weights[i], load(simd, &scales[i * S::LANES..]));
                 store(simd, &mut scores[i * S::LANES..], scaled);
-                total = simd.add(total, weights[i]);
-                scaled_total = simd.add(scaled_total, scaled);
+                *total.of(i) = simd.add(*total.of(i), weights[i]);
+                *scaled_total.of(i) = simd.add(*scaled_total.of(i), scaled);
                 heaviest = simd.max(scaled, heaviest);
             }
         }
     }
 
-    let scale = larger(largest_of(simd, heaviest) / LARGEST_SHORT, sum_of(simd, scaled_total) / MAX_WEIGHT_SUM);
+    let scale = larger(largest_of(simd, heaviest) / LARGEST_SHORT, scaled_total.total(simd) / MAX_WEIGHT_SUM);
     let inverse = simd.splat(scale.max(1e-30).recip());
     let words = pages[..seen].as_mut_ptr().cast::<f32>();
     for page in 0..seen {
@@ -381,7 +382,7 @@ fn softmax<S: Simd>(
     }
     let end = pages.len() * PAGE_SIZE / 2;
     pages.as_flattened_mut()[seen * PAGE_SIZE / 2..end].fill(0.0);
-    [scale, largest, sum_of(simd, total)]
+    [scale, largest, total.total(simd)]
 }
 
 /// The larger of the two, and NaN if `b` is.
@@ -397,20 +398,13 @@ fn largest_of<S: Simd>(simd: S, vector: S::Floats) -> f32 {
     reduce(lanes, larger)
 }
 
-#[inline(always)]
-fn sum_of<S: Simd>(simd: S, vector: S::Floats) -> f32 {
-    let mut lanes = [0.0; WAYS];
-    store(simd, &mut lanes, vector);
-    reduce(lanes, |a, b| a + b)
-}
-
 /// One step of an online softmax: rescales two states to the larger of their maxima, and adds them.
 #[inline(always)]
 pub(super) fn merge(state: &mut [f32], next: &[f32]) {
     let at = state.len() - 2;
     let old = state[at];
     let new = next[at];
-    let shrunk = (-(old - new).abs()).exp();
+    let shrunk = libm::expf(-(old - new).abs());
     let (keep, take, largest) = if old >= new { (1.0, shrunk, old) } else { (shrunk, 1.0, new) };
     state[at] = largest;
     state[at + 1] = state[at + 1] * keep + next[at + 1] * take;

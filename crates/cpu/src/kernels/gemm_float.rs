@@ -1,11 +1,9 @@
 //! The GEMM of float inputs and F32, F16 or BF16 weights.
 
-use std::ops::Range;
-
 use half::bf16;
 
 use super::{
-    GemmArgs, InputLayout, PANEL_ROWS, PLANE_ROWS, PLANES, SHORT_PREFETCH_DISTANCE, SharedSlice,
+    GemmArgs, InputLayout, InputPart, PANEL_ROWS, PLANE_ROWS, PLANES, SHORT_PREFETCH_DISTANCE, SharedSlice,
     microkernel::{Element, INTERLEAVED, TILE_ROWS, TileGemm, TilePrefetch, interleave_row, tallest_tile},
     quantize::CHUNK,
 };
@@ -15,17 +13,17 @@ use crate::simd::Simd;
 /// holds `PER_WORD` values: one as it is, or two that are rounded to BF16.
 ///
 /// # Safety
-/// No other thread may be using the words of these rows.
+/// No other thread may be using the words of this part.
 #[inline(always)]
 pub(super) unsafe fn interleave<const PER_WORD: usize>(
     floats: &[f32],
     layout: InputLayout,
-    rows: Range<usize>,
+    part: InputPart,
     words: &SharedSlice<f32>,
 ) {
     let layout = InputLayout { tile_rows: TILE_ROWS, ..layout };
-    for first in rows.step_by(TILE_ROWS) {
-        for chunk in (0..layout.blocks_per_row()).step_by(CHUNK) {
+    for first in part.rows.clone().step_by(TILE_ROWS) {
+        for chunk in part.first_blocks() {
             let blocks = layout.tile(first, chunk);
             let height = layout.height(first);
             // SAFETY: tiles do not overlap, and this one is the caller's.

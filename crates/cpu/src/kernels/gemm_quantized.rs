@@ -3,19 +3,25 @@
 //! With few rows, as in decoding, tiles decode the packed weights as they go. With many, each chunk is first unpacked
 //! to one byte per weight, so that all its tiles share that work. Both ways give the same bits.
 
+use std::hint::black_box;
+
 use super::{
     Epilogue, GemmArgs, PANEL_ROWS, PLANE_ROWS, Panel, PanelOutputs, Q8Block, SHORT_PREFETCH_DISTANCE,
     block_dot::{BlockPrefetch, MAX_TILE_ROWS, add_block, operand},
     enabled,
     formats::{Format, MINS, SCALES, UNPACKED_BYTES, Unit, unit_len},
+    gemm_amx::{AMX_SCRATCH, AmxTiles},
     pointwise::{load, store},
     quantize::CHUNK,
     unroll,
 };
-use crate::simd::Simd;
+use crate::simd::{Amx, Simd};
 
 /// The scratch memory that an unpacked chunk takes.
-pub(crate) const UNPACKED_FLOATS: usize = CHUNK * PANEL_ROWS * UNPACKED_BYTES / 4;
+const UNPACKED_FLOATS: usize = CHUNK * PANEL_ROWS * UNPACKED_BYTES / 4;
+
+/// The scratch memory that a GEMM needs.
+pub(crate) const GEMM_SCRATCH: usize = UNPACKED_FLOATS + AMX_SCRATCH;
 
 /// The rows in a full tile. Each needs two registers for integer sums, and with 32 registers gets two more for totals.
 pub(super) const fn tile_rows<S: Simd>() -> usize {
@@ -52,9 +58,12 @@ pub(super) fn gemm<S: Simd, F: Format>(simd: S, args: GemmArgs) {
     let layout = input.layout;
     let tiles = outputs.len().div_ceil(layout.tile_rows);
     let passes = passes::<S>(outputs.len());
+    // Only an input that is laid out for AMX has taller tiles.
+    let amx = simd.amx().filter(|_| layout.tile_rows > MAX_TILE_ROWS);
     // Codes that are bytes already gain little from being unpacked.
-    let unpacks = tiles > if F::BYTES > 32 * F::BLOCKS { 4 } else { 1 };
-    let unpacked: &mut [u8] = bytemuck::cast_slice_mut(&mut scratch[..UNPACKED_FLOATS]);
+    let unpacks = amx.is_some() || tiles > if F::BYTES > 32 * F::BLOCKS { 4 } else { 1 };
+    let (unpacked, scratch) = scratch.split_at_mut(UNPACKED_FLOATS);
+    let unpacked: &mut [u8] = bytemuck::cast_slice_mut(unpacked);
     let chunk_len = CHUNK * block_len::<F>();
     // Panels are consecutive, so what follows a chunk is nearly always needed next. A single pass can prefetch closer.
     let distance = if tiles * passes == 1 { unit_len::<F>().max(SHORT_PREFETCH_DISTANCE) } else { chunk_len };
@@ -81,7 +90,13 @@ pub(super) fn gemm<S: Simd, F: Format>(simd: S, args: GemmArgs) {
                 ahead,
             };
             let height = layout.tile_rows.min(rows.len());
-            ahead = if unpacks { tiles.run::<S, F::Unpacked>(simd, height) } else { tiles.run::<S, F>(simd, height) };
+            ahead = match amx {
+                Some(amx) if const { S::MAY_HAVE_AMX } => {
+                    tiles.run_on_amx::<S, F::Unpacked>(simd, amx, height, scratch)
+                }
+                _ if unpacks => tiles.run::<S, F::Unpacked>(simd, height),
+                _ => tiles.run::<S, F>(simd, height),
+            };
         }
     }
 }
@@ -149,6 +164,25 @@ impl Tiles<'_, '_> {
         }
     }
 
+    /// As [`Self::run`].
+    fn run_on_amx<S: Simd, F: Format>(
+        self,
+        simd: S,
+        amx: impl Amx,
+        height: usize,
+        scratch: &mut [f32],
+    ) -> BlockPrefetch {
+        let Self { weights, inputs, outputs, first, accumulates, epilogue, ahead } = self;
+        let tiles = AmxTiles { weights, inputs, outputs, height, accumulates, scratch };
+        let ahead = enabled!(simd, tiles.run::<S, F>(simd, amx, ahead));
+        if let Some(epilogue) = epilogue {
+            for (tile, outputs) in outputs.chunks_mut(height).enumerate() {
+                epilogue(first + tile * height, outputs);
+            }
+        }
+        ahead
+    }
+
     #[inline(always)]
     fn of_shape<S: Simd, F: Format, const M: usize, const N: usize>(self, simd: S) -> BlockPrefetch {
         let Self { weights, inputs, outputs, first, accumulates, mut epilogue, mut ahead } = self;
@@ -201,8 +235,17 @@ unsafe fn add_chunk<S: Simd, F: Format, const M: usize, const N: usize>(
             // SAFETY: as above.
             units[n] = unsafe { Unit::new::<F>(simd, weights, index, lane + n * S::LANES) };
         }
-        if const { M == 1 && F::BLOCKS == 8 } {
-            // With one row, decoding is most of the work, and constant shifts make it much cheaper.
+        // With one row, decoding is most of the work, and constant shifts make it much cheaper.
+        if const { M == 1 && F::BLOCKS == 8 && N == 4 && S::LANES == 8 } {
+            // Eight blocks of AVX2 code would overflow the CPU's micro-op cache, so the bound is hidden.
+            for half in 0..black_box(2).min(2) {
+                unroll!(S, index in 0..4, {
+                    let block = 4 * half + index;
+                    add_block::<S, F, M, N>(simd, units, block, &inputs[block], totals, *ahead, lines);
+                    ahead.advance();
+                });
+            }
+        } else if const { M == 1 && F::BLOCKS == 8 } {
             unroll!(S, block in 0..8, {
                 add_block::<S, F, M, N>(simd, units, block, &inputs[block], totals, *ahead, lines);
                 ahead.advance();

@@ -1,13 +1,13 @@
 //! GEMM on matrices that are not packed: the states and palettized weights of Core ML programs.
 //!
-//! An output's chain of operations depends on its depth alone, never on the tile that it falls in.
+//! An output's chain of operations depends on its depth alone, never on its tile or on the instruction set.
 
 use std::ops::Range;
 
 use super::{
     Floats, Palettized, Strided, enabled,
     microkernel::{Element, F16, F32},
-    pointwise::{WAYS, exp, load, reduce, store},
+    pointwise::{Sums, WAYS, exp, load, reduce, store},
 };
 use crate::simd::Simd;
 
@@ -52,30 +52,41 @@ fn gemm_nt_tiles<S: Simd, E: Element, const M: usize>(
     let len = right.len;
     let bytes = right.values.bytes();
     assert!(M * len <= left.len() && right.end() * E::BYTES <= bytes.len());
-    let whole = len / S::LANES * S::LANES;
+    let whole = len / WAYS * WAYS;
+    // Each output has `WAYS` running sums. A tile of several rows has registers for only one vector of them at a time.
+    let vectors_per_pass = if M == 1 { Sums::<S>::VECTORS } else { 1 };
     for first in (0..right.rows).step_by(TILE_WIDTH) {
         // A short last tile repeats its last row.
         let starts: [usize; TILE_WIDTH] = std::array::from_fn(|n| (first + n).min(right.rows - 1) * right.stride);
-        let mut totals = [[simd.splat(0.0); TILE_WIDTH]; M];
-        for k in (0..whole).step_by(S::LANES) {
-            let mut factors = [simd.splat(0.0); TILE_WIDTH];
-            // SAFETY: the assertion covers every row, and each vector ends within its row.
-            unsafe {
-                for n in 0..TILE_WIDTH {
-                    factors[n] = E::load(simd, bytes.as_ptr().add((starts[n] + k) * E::BYTES), 0);
-                }
-                for m in 0..M {
-                    let values = simd.load_f32(left.as_ptr().add(m * len + k).cast());
-                    for n in 0..TILE_WIDTH {
-                        totals[m][n] = simd.mul_add(values, factors[n], totals[m][n]);
+        let mut lanes = [[[0.0; WAYS]; TILE_WIDTH]; M];
+        for pass in 0..Sums::<S>::VECTORS / vectors_per_pass {
+            let lane_of = |vector: usize| (pass * vectors_per_pass + vector) * S::LANES;
+            let mut totals = [[Sums::new(simd); TILE_WIDTH]; M];
+            for run in (0..whole).step_by(WAYS) {
+                for vector in 0..vectors_per_pass {
+                    let k = run + lane_of(vector);
+                    let mut factors = [simd.splat(0.0); TILE_WIDTH];
+                    // SAFETY: the assertion covers every row, and each vector ends within its row.
+                    unsafe {
+                        for n in 0..TILE_WIDTH {
+                            factors[n] = E::load(simd, bytes.as_ptr().add((starts[n] + k) * E::BYTES), 0);
+                        }
+                        for m in 0..M {
+                            let values = simd.load_f32(left.as_ptr().add(m * len + k).cast());
+                            for n in 0..TILE_WIDTH {
+                                let total = totals[m][n].of(vector);
+                                *total = simd.mul_add(values, factors[n], *total);
+                            }
+                        }
                     }
                 }
             }
-        }
-        let mut lanes = [[[0.0; WAYS]; TILE_WIDTH]; M];
-        for m in 0..M {
-            for n in 0..TILE_WIDTH {
-                store(simd, &mut lanes[m][n], totals[m][n]);
+            for m in 0..M {
+                for n in 0..TILE_WIDTH {
+                    for vector in 0..vectors_per_pass {
+                        store(simd, &mut lanes[m][n][lane_of(vector)..], *totals[m][n].of(vector));
+                    }
+                }
             }
         }
         for m in 0..M {
@@ -109,12 +120,7 @@ fn gemm_nn_of<S: Simd, E: Element>(simd: S, left: &[f32], right: Strided, output
             column += match (right.len - column) / S::LANES {
                 4.. => gemm_nn_vectors::<S, E, 4>(simd, weights, right, column, output),
                 1.. => gemm_nn_vectors::<S, E, 1>(simd, weights, right, column, output),
-                0 => {
-                    let terms =
-                        (0..).zip(weights).map(|(k, weight)| weight * right.values.get(k * right.stride + column));
-                    output[column] = terms.sum();
-                    1
-                }
+                0 => gemm_nn_column(simd, weights, right, column, output),
             };
         }
     }
@@ -147,6 +153,20 @@ fn gemm_nn_vectors<S: Simd, E: Element, const N: usize>(
         store(simd, &mut output[column + n * S::LANES..], totals[n]);
     }
     N * S::LANES
+}
+
+/// As [`gemm_nn_vectors`], for one column. It rounds as they do, since the instruction set decides which columns are
+/// left over.
+#[inline(always)]
+fn gemm_nn_column<S: Simd>(simd: S, weights: &[f32], right: Strided, column: usize, output: &mut [f32]) -> usize {
+    let mut total = simd.splat(0.0);
+    for (k, &weight) in weights.iter().enumerate() {
+        total = simd.mul_add(simd.splat(weight), simd.splat(right.values.get(k * right.stride + column)), total);
+    }
+    let mut lanes = [0.0; WAYS];
+    store(simd, &mut lanes, total);
+    output[column] = lanes[0];
+    1
 }
 
 /// Looks up some rows in their palettes. Each row is padded with arbitrary values to a multiple of [`PALETTE_RUN`].

@@ -236,6 +236,7 @@ impl TileGemm<'_> {
                     }
                     let right = right.add(plane * plane_stride + round * right_stride);
                     for step in 0..E::STEPS {
+                        let right = if step > 0 { simd.reload(right) } else { right };
                         let k = (PLANES * round + plane) * E::STEPS + step;
                         let mut factors = [simd.splat(0.0); N];
                         for n in 0..N {
@@ -250,6 +251,10 @@ impl TileGemm<'_> {
                             let value = simd.splat(*left.add(at));
                             for n in 0..N {
                                 totals[m][n] = E::mul_add(simd, value, factors[n], totals[m][n]);
+                                // Otherwise the compiler overlaps two steps, which takes more than 16 registers.
+                                if const { E::STEPS > 1 && S::REGISTERS == 16 } {
+                                    totals[m][n] = simd.reinterpret(simd.pin(simd.bits(totals[m][n])));
+                                }
                             }
                         }
                     }

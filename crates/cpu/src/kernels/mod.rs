@@ -9,6 +9,7 @@ mod block_dot;
 mod dispatch;
 mod flash_attention;
 mod formats;
+mod gemm_amx;
 mod gemm_float;
 mod gemm_quantized;
 mod gemm_strided;
@@ -18,23 +19,24 @@ mod peak;
 mod pointwise;
 mod quantize;
 mod recurrent;
+mod self_test;
 mod shared_slice;
 
 use std::ops::Range;
 
 use tokenmill_core::{Activation, DType};
 
-pub(crate) use dispatch::supported;
+pub(crate) use dispatch::{named, supported};
 pub(crate) use flash_attention::{
     HeadRole, KvPage, KvSplit, MaskBounds, Queries, SCORES_LEN, SPLIT_LEN, SPLIT_PAGES, SoftmaxState,
 };
-pub(crate) use gemm_quantized::UNPACKED_FLOATS;
+pub(crate) use gemm_quantized::GEMM_SCRATCH;
 pub(crate) use gemm_strided::{PALETTE_RUN, TILE_WIDTH};
 pub(crate) use operands::{
     Epilogue, GemmArgs, GemmInput, InputFormat, PANEL_ROWS, PLANE_ROWS, PLANES, Panel, PanelOutputs,
 };
 pub use operands::{Floats, Palettized, Strided};
-pub(crate) use quantize::{InputLayout, Q8Block};
+pub(crate) use quantize::{InputLayout, InputPart, Q8Block};
 pub(crate) use recurrent::DeltaGates;
 pub(crate) use shared_slice::SharedSlice;
 
@@ -46,30 +48,33 @@ const SHORT_PREFETCH_DISTANCE: usize = 768;
 pub(crate) trait Kernels: Sync {
     fn name(&self) -> &'static str;
 
+    /// Whether they give the same bits as all other kernels for which this is true, on any CPU.
+    fn is_reproducible(&self) -> bool;
+
     /// The rows in a full tile of a quantized GEMM.
     fn tile_rows(&self) -> usize;
 
     /// The format in which weights of this type take their input.
     fn input_format(&self, dtype: DType) -> InputFormat;
 
-    /// Interleaves whole tiles of input rows, as floats or as BF16 pairs.
+    /// Interleaves a part of an input, as floats or as BF16 pairs.
     ///
     /// # Safety
-    /// No other thread may be using the words of these rows.
+    /// No other thread may be using the words of this part.
     unsafe fn interleave(
         &self,
         format: InputFormat,
         floats: &[f32],
         layout: InputLayout,
-        rows: Range<usize>,
+        part: InputPart,
         words: &SharedSlice<f32>,
     );
 
-    /// Quantizes whole tiles of input rows to 8 bits.
+    /// Quantizes a part of an input to 8 bits.
     ///
     /// # Safety
-    /// No other thread may be using the blocks of these rows.
-    unsafe fn quantize(&self, floats: &[f32], layout: InputLayout, rows: Range<usize>, blocks: &SharedSlice<Q8Block>);
+    /// No other thread may be using the blocks of this part.
+    unsafe fn quantize(&self, floats: &[f32], layout: InputLayout, part: InputPart, blocks: &SharedSlice<Q8Block>);
 
     /// The matrix multiplication (GEMM) of input rows by one panel of weights of this type. With one row, it is a GEMV.
     fn gemm(&self, dtype: DType, args: GemmArgs);

@@ -88,7 +88,7 @@ pub(crate) struct GemmArgs<'a> {
     pub first: usize,
     /// One entry for each row to compute.
     pub outputs: &'a mut [PanelOutputs],
-    /// At least [`UNPACKED_FLOATS`](super::UNPACKED_FLOATS) long.
+    /// At least [`GEMM_SCRATCH`](super::GEMM_SCRATCH) long.
     pub scratch: &'a mut [f32],
     pub epilogue: &'a mut Epilogue<'a>,
 }

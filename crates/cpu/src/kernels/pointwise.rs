@@ -41,6 +41,35 @@ pub(super) fn reduce(mut values: [f32; WAYS], combine: impl Fn(f32, f32) -> f32)
     values[0]
 }
 
+/// [`WAYS`] running sums, held in as many vectors as that takes. Every instruction set thus adds in the same order.
+#[derive(Clone, Copy)]
+pub(super) struct Sums<S: Simd>([S::Floats; 4]);
+
+impl<S: Simd> Sums<S> {
+    /// The vectors that are in use.
+    pub const VECTORS: usize = WAYS / S::LANES;
+
+    #[inline(always)]
+    pub fn new(simd: S) -> Self {
+        Self([simd.splat(0.0); 4])
+    }
+
+    /// The sums to which the vector of this index in a row is added.
+    #[inline(always)]
+    pub fn of(&mut self, vector: usize) -> &mut S::Floats {
+        &mut self.0[vector % Self::VECTORS]
+    }
+
+    #[inline(always)]
+    pub fn total(self, simd: S) -> f32 {
+        let mut lanes = [0.0; WAYS];
+        for vector in 0..Self::VECTORS {
+            store(simd, &mut lanes[vector * S::LANES..], self.0[vector]);
+        }
+        reduce(lanes, |a, b| a + b)
+    }
+}
+
 /// `eˣ` to a few parts in ten million. It is exactly 0 from -88 down, stays finite, and passes NaN on.
 ///
 /// It interleaves several vectors, because one vector's dependency chain is too long for the CPU to overlap with the

@@ -6,6 +6,8 @@ use bytemuck::{Pod, Zeroable};
 
 use super::{
     SharedSlice,
+    block_dot::MAX_TILE_ROWS,
+    gemm_amx::MIN_AMX_ROWS,
     pointwise::{load, round},
 };
 use crate::simd::{ByteProduct, Simd};
@@ -37,11 +39,39 @@ pub(crate) struct InputLayout {
     pub columns: usize,
     pub tile_rows: usize,
     /// Whether the scale of a block also keeps the sum of each pair of bytes within ±128. AVX2 adds two products in 16
-    /// bits and saturates, so this lets it take codes of a full 8 bits without first moving their signs.
+    /// bits and saturates, so this lets it take codes of a full 8 bits without first moving their signs. The other
+    /// instruction sets do the same, so that they all give the same bits.
     pub bounded_pairs: bool,
 }
 
+/// A part of an input that one task prepares.
+#[derive(Clone)]
+pub(crate) struct InputPart {
+    /// Whole tiles.
+    pub rows: Range<usize>,
+    /// The indices of chunks of columns.
+    pub chunks: Range<usize>,
+}
+
+impl InputPart {
+    /// The first block of each chunk.
+    pub(super) fn first_blocks(&self) -> impl Iterator<Item = usize> {
+        self.chunks.clone().map(|chunk| chunk * CHUNK)
+    }
+}
+
 impl InputLayout {
+    /// The layout of so many rows, in tiles that suit their number.
+    pub fn with_rows(self, rows: usize) -> Self {
+        let tile_rows = if rows < MIN_AMX_ROWS { self.tile_rows.min(MAX_TILE_ROWS) } else { self.tile_rows };
+        Self { rows, tile_rows, ..self }
+    }
+
+    /// The chunks in a row.
+    pub fn chunks(&self) -> usize {
+        self.blocks_per_row().div_ceil(CHUNK)
+    }
+
     pub(super) fn blocks_per_row(&self) -> usize {
         self.columns.div_ceil(32)
     }
@@ -64,18 +94,18 @@ impl InputLayout {
 }
 
 /// # Safety
-/// `rows` must be whole tiles whose blocks no other thread is using.
+/// No other thread may be using the blocks of this part.
 #[inline(always)]
 pub(super) unsafe fn quantize<S: Simd>(
     simd: S,
     floats: &[f32],
     layout: InputLayout,
-    rows: Range<usize>,
+    part: InputPart,
     blocks: &SharedSlice<Q8Block>,
 ) {
-    for first in rows.step_by(layout.tile_rows) {
+    for first in part.rows.clone().step_by(layout.tile_rows) {
         let height = layout.height(first);
-        for chunk in (0..layout.blocks_per_row()).step_by(CHUNK) {
+        for chunk in part.first_blocks() {
             // SAFETY: tiles do not overlap, and this one is the caller's.
             let tile = unsafe { blocks.part(layout.tile(first, chunk)) };
             for row in 0..height {
@@ -85,7 +115,7 @@ pub(super) unsafe fn quantize<S: Simd>(
                 // overlap with the next.
                 let mut largest = [0.0; CHUNK];
                 for (largest, values) in largest.iter_mut().zip(values) {
-                    *largest = magnitude(values, S::BYTE_PRODUCT == ByteProduct::UnsignedPairs && layout.bounded_pairs);
+                    *largest = magnitude(values, layout.bounded_pairs);
                 }
                 let mut scales = largest;
                 let mut inverses = largest;

@@ -6,10 +6,13 @@
 //! A task normally takes one chunk of queries and one KV head through every split of the KV cache. When that gives too
 //! few tasks, or in decoding, the splits become tasks of their own and are merged afterwards, as in flash-decoding.
 //! Both ways merge the same splits in the same order, and so give the same bits.
+//!
+//! Sequences that share a prefix share its pages. In decoding, their tasks for one split and head run one after another,
+//! so that only the first reads it from memory. That is the saving of cascade attention.
 
 use std::{array, ops::Range};
 
-use tokenmill_core::{AttentionMask, Batch, Limits, PAGE_SIZE, Result, Span};
+use tokenmill_core::{AttentionMask, Batch, Limits, PAGE_SIZE, Result, Rows, Span, ValueShape};
 
 use super::kv_write::quantize_head;
 use crate::{
@@ -39,6 +42,9 @@ const STATE_FLOATS: usize = 16 << 20;
 /// Replaces [`STATE_FLOATS`] when memory is short.
 pub(crate) const LOW_MEMORY_STATE_FLOATS: usize = 1 << 20;
 
+/// The most splits in a step of flash-decoding, which together hold 8 million positions.
+const MAX_SPLIT_WORK: usize = 1 << 15;
+
 /// Consecutive queries of one sequence, numbered within a KV head: the GQA group of one row, then that of the next.
 struct QueryChunk {
     /// The sequence's index in the batch.
@@ -46,15 +52,25 @@ struct QueryChunk {
     queries: Range<usize>,
     /// The splits that any of its queries attends to.
     splits: Range<usize>,
-    /// The number of splits in all earlier chunks.
-    splits_before: usize,
     /// The number of softmax states that all earlier chunks have for one KV head.
     states_before: usize,
+}
+
+/// One chunk's attention to one split, which is a task for each KV head.
+struct SplitWork {
+    chunk: usize,
+    split: usize,
+    /// The address of the split's first page, by which shared splits are recognised.
+    address: usize,
+    /// The entries of the list that read the same pages, this one included.
+    sharers: Range<usize>,
 }
 
 /// The memory that all attention ops share.
 pub(crate) struct AttentionWorkspace {
     chunks: Vec<QueryChunk>,
+    /// It never grows past its first capacity. A step that needs more does not use flash-decoding.
+    split_work: Vec<SplitWork>,
     /// The softmax state of each query for each split, for flash-decoding.
     states: Buffer<f32>,
 }
@@ -63,7 +79,9 @@ impl AttentionWorkspace {
     pub fn new(limits: &Limits, largest_gqa_group: usize, low_memory: bool) -> Result<Self> {
         let chunks = Vec::with_capacity(limits.rows * largest_gqa_group / CHUNK_QUERIES + limits.sequences);
         let states = Buffer::new(if low_memory { LOW_MEMORY_STATE_FLOATS } else { STATE_FLOATS })?;
-        Ok(Self { chunks, states })
+        let most_splits = chunks.capacity().saturating_mul(limits.context.div_ceil(SPLIT_LEN) + 1);
+        let split_work = Vec::with_capacity(most_splits.min(MAX_SPLIT_WORK));
+        Ok(Self { chunks, split_work, states })
     }
 }
 
@@ -79,39 +97,68 @@ pub(crate) struct AttentionStep<'a> {
     pub cache: &'a PagedCache,
     pub placement: &'a KvPlacement,
     pub query: &'a [f32],
+    /// There is a query for every token, or only for those whose logits are computed.
+    pub query_shape: ValueShape,
     pub scale: f32,
     pub attention_mask: AttentionMask,
 }
 
 impl AttentionStep<'_> {
     pub fn run(&self, pool: &mut ThreadPool, workspace: &mut AttentionWorkspace, output: &mut [f32]) {
-        let AttentionWorkspace { chunks, states } = workspace;
+        let AttentionWorkspace { chunks, split_work, states } = workspace;
         let (split_count, state_count) = self.list_chunks(chunks);
         let heads = self.placement.shape.heads;
         let too_few_tasks = pool.threads() > 1 && heads * chunks.len() < 8 * pool.threads();
         // Decoding is limited by memory bandwidth. Each page is then best read from end to end, head after head.
         let is_decoding = chunks.iter().all(|chunk| chunk.queries.len() <= DECODING_QUERIES);
-        let states_fit = heads * state_count * self.state_len() <= states.len();
+        let fits = heads * state_count * self.state_len() <= states.len() && split_count <= split_work.capacity();
 
-        if (too_few_tasks || is_decoding) && split_count > chunks.len() && states_fit {
-            self.attend_by_split(pool, chunks, split_count, states);
+        if (too_few_tasks || is_decoding) && split_count > chunks.len() && fits {
+            self.list_split_work(chunks, split_work);
+            self.attend_by_split(pool, chunks, split_work, states);
             self.merge_splits(pool, chunks, is_decoding, Some(states), output);
         } else {
             self.merge_splits(pool, chunks, is_decoding, None, output);
         }
     }
 
+    /// Lists the splits of every chunk, with those that read the same pages side by side.
+    fn list_split_work(&self, chunks: &[QueryChunk], list: &mut Vec<SplitWork>) {
+        list.clear();
+        for (index, chunk) in chunks.iter().enumerate() {
+            for split in chunk.splits.clone() {
+                let address = self.split(chunk, 0, split).pages[0].keys.as_ptr().addr();
+                list.push(SplitWork { chunk: index, split, address, sharers: 0..0 });
+            }
+        }
+        if chunks.len() > 1 {
+            list.sort_unstable_by_key(|work| work.address);
+        }
+        let mut start = 0;
+        for sharers in list.chunk_by_mut(|one, other| one.address == other.address) {
+            let end = start + sharers.len();
+            for work in sharers {
+                work.sharers = start..end;
+            }
+            start = end;
+        }
+    }
+
     /// The first pass of flash-decoding: each task writes the states of one chunk and KV head for one split.
-    fn attend_by_split(&self, pool: &mut ThreadPool, chunks: &[QueryChunk], split_count: usize, states: &mut [f32]) {
+    fn attend_by_split(&self, pool: &mut ThreadPool, chunks: &[QueryChunk], list: &[SplitWork], states: &mut [f32]) {
         let heads = self.placement.shape.heads;
-        let task_count = heads * split_count;
+        let task_count = heads * list.len();
         let states = SharedSlice::new(states);
         let work_of = |task: usize| {
-            let (split, head) = (task / heads, task % heads);
-            let chunk = &chunks[chunks.partition_point(|chunk| chunk.splits_before <= split) - 1];
-            (chunk, head, self.split(chunk, head, chunk.splits.start + split - chunk.splits_before))
+            // Tasks go through the sharers of a split for one head, and then through the same for the next head.
+            let sharers = &list[task / heads].sharers;
+            let offset = task - heads * sharers.start;
+            let head = offset / sharers.len();
+            let work = &list[sharers.start + offset % sharers.len()];
+            let chunk = &chunks[work.chunk];
+            (chunk, head, self.split(chunk, head, work.split))
         };
-        pool.run(task_count, |task, scratch| {
+        pool.run("splits", task_count, |task, scratch| {
             let (chunk, head, split) = work_of(task);
             let (_, _, next) = work_of((task + 1) % task_count);
             let (scores, scratch) = scratch.split_at_mut(SCORES_SCRATCH);
@@ -143,7 +190,7 @@ impl AttentionStep<'_> {
                 (&chunks[task % chunks.len()], task / chunks.len())
             }
         };
-        pool.run(task_count, |task, scratch| {
+        pool.run(if precomputed.is_some() { "merging" } else { "query chunks" }, task_count, |task, scratch| {
             let (chunk, head) = work_of(task);
             let mask = self.mask(chunk);
             let (scores, scratch) = scratch.split_at_mut(SCORES_SCRATCH);
@@ -190,27 +237,27 @@ impl AttentionStep<'_> {
     /// states that they have for one KV head.
     fn list_chunks(&self, chunks: &mut Vec<QueryChunk>) -> (usize, usize) {
         chunks.clear();
-        let mut splits_before = 0;
+        let mut split_count = 0;
         let mut states_before = 0;
         for (index, span) in self.batch.spans().iter().enumerate() {
-            let count = span.rows.len() * self.gqa_group();
+            let count = self.query_rows(span).len() * self.gqa_group();
             for first in (0..count).step_by(CHUNK_QUERIES) {
                 let queries = first..count.min(first + CHUNK_QUERIES);
-                let mut chunk = QueryChunk { span: index, queries, splits: 0..0, splits_before, states_before };
+                let mut chunk = QueryChunk { span: index, queries, splits: 0..0, states_before };
                 let mask = self.mask(&chunk);
                 chunk.splits = mask.oldest(0) / SPLIT_LEN..mask.end(chunk.queries.len() - 1).div_ceil(SPLIT_LEN);
-                splits_before += chunk.splits.len();
+                split_count += chunk.splits.len();
                 states_before += chunk.splits.len() * chunk.queries.len();
                 chunks.push(chunk);
             }
         }
-        (splits_before, states_before)
+        (split_count, states_before)
     }
 
     /// The query heads per KV head.
     fn gqa_group(&self) -> usize {
         let shape = self.placement.shape;
-        self.query.len() / self.batch.tokens().len() / (shape.heads * shape.head_size)
+        self.query_shape.width / (shape.heads * shape.head_size)
     }
 
     fn state_len(&self) -> usize {
@@ -229,11 +276,16 @@ impl AttentionStep<'_> {
         &self.batch.spans()[chunk.span]
     }
 
+    /// The rows of the input that have a sequence's queries. They belong to its last tokens.
+    fn query_rows(&self, span: &Span) -> Range<usize> {
+        if self.query_shape.rows == Rows::Output { span.outputs.clone() } else { span.rows.clone() }
+    }
+
     /// Where a query lies in the input, and its result in the output.
     fn range_of(&self, chunk: &QueryChunk, head: usize, query: usize) -> Range<usize> {
         let shape = self.placement.shape;
         let group = self.gqa_group();
-        let row = self.span(chunk).rows.start + query / group;
+        let row = self.query_rows(self.span(chunk)).start + query / group;
         let start = ((row * shape.heads + head) * group + query % group) * shape.head_size;
         start..start + shape.head_size
     }
@@ -265,7 +317,7 @@ impl AttentionStep<'_> {
         let cache_len = shape.encoder_rows.unwrap_or(span.end());
         MaskBounds {
             group,
-            first: (span.start - lag) * group + chunk.queries.start,
+            first: (span.end() - self.query_rows(span).len() - lag) * group + chunk.queries.start,
             min_end: if self.attention_mask == AttentionMask::Bidirectional { cache_len } else { 0 },
             window: shape.window.map_or(usize::MAX, |window| window + lag),
             skipped: usize::from(self.attention_mask == AttentionMask::SkipsFirst),

@@ -6,8 +6,11 @@ use tokenmill_core::{DType, Result};
 
 use super::matmul::ROW_STEP;
 use crate::{
-    kernels::{GemmInput, InputFormat, InputLayout, Kernels, Q8Block, SharedSlice},
-    runtime::{buffer::Buffer, pool::ThreadPool},
+    kernels::{GemmInput, InputFormat, InputLayout, InputPart, Kernels, Q8Block, SharedSlice},
+    runtime::{
+        buffer::Buffer,
+        pool::{MIN_TASK_FLOATS, ThreadPool},
+    },
 };
 
 /// The memory for each [`InputFormat`]. Only the formats that a model uses become resident.
@@ -84,11 +87,20 @@ impl InputBuffers {
     ) -> GemmInput<'_> {
         let rows = values.len() / columns;
         let writer = self.writer(kernels, rows, columns, dtypes);
-        let layout = if rows <= ROW_STEP { in_one_task(writer.layout, rows) } else { writer.layout };
+        let layout = if rows <= ROW_STEP { in_one_task(writer.layout, rows) } else { writer.layout.with_rows(rows) };
         let task_rows = if writer.floats.is_some() || writer.pairs.is_some() { ROW_STEP } else { layout.tile_rows };
-        // SAFETY: each task has different whole tiles.
-        pool.run(rows.div_ceil(task_rows), |task, _| unsafe {
-            writer.fill(0, values, layout, task * task_rows..rows.min((task + 1) * task_rows));
+        let row_parts = rows.div_ceil(task_rows);
+        let chunks = layout.chunks();
+        let worthwhile_parts = (task_rows.min(rows) * columns / MIN_TASK_FLOATS).clamp(1, chunks);
+        let parts = pool.parts_wanted(row_parts).min(worthwhile_parts);
+        pool.run("input", row_parts * parts, |task, _| {
+            let first = task / parts * task_rows;
+            let part = InputPart {
+                rows: first..rows.min(first + task_rows),
+                chunks: task % parts * chunks / parts..(task % parts + 1) * chunks / parts,
+            };
+            // SAFETY: each task has different whole tiles or different chunks.
+            unsafe { writer.fill(0, values, layout, part) };
         });
         self.as_input(layout)
     }
@@ -107,10 +119,11 @@ impl InputBuffers {
         assert!(groups.windows(2).all(|pair| pair[0].end <= pair[1].start));
         let writer = self.writer(kernels, 0, columns, dtypes.iter().copied());
         let layout = writer.layout;
-        pool.run(groups.len(), |task, _| {
+        pool.run("input", groups.len(), |task, _| {
             let rows = &groups[task];
+            let whole = InputPart { rows: 0..rows.len(), chunks: 0..layout.chunks() };
             // SAFETY: groups do not overlap, as asserted, and each task has a different one.
-            unsafe { writer.fill(rows.start, values(rows.clone()), in_one_task(layout, rows.len()), 0..rows.len()) };
+            unsafe { writer.fill(rows.start, values(rows.clone()), in_one_task(layout, rows.len()), whole) };
         });
         GroupedInputs(self.as_input(layout))
     }
@@ -119,31 +132,32 @@ impl InputBuffers {
 /// The layout for rows that are all multiplied in one task. They are shared evenly among the tiles, since a short last
 /// tile is slow.
 fn in_one_task(layout: InputLayout, rows: usize) -> InputLayout {
-    InputLayout { rows, tile_rows: rows.div_ceil(rows.div_ceil(layout.tile_rows)), ..layout }
+    let layout = layout.with_rows(rows);
+    InputLayout { tile_rows: rows.div_ceil(rows.div_ceil(layout.tile_rows)), ..layout }
 }
 
 impl InputWriter<'_> {
-    /// Writes some rows of an input that starts after `earlier` rows of other groups.
+    /// Writes a part of an input that starts after `earlier` rows of other groups.
     ///
     /// # Safety
-    /// The rows must be whole tiles that no other thread is using.
-    unsafe fn fill(&self, earlier: usize, values: &[f32], layout: InputLayout, rows: Range<usize>) {
+    /// No other thread may be using this part.
+    unsafe fn fill(&self, earlier: usize, values: &[f32], layout: InputLayout, part: InputPart) {
         let start = earlier * layout.columns.div_ceil(32);
         if let Some(floats) = &self.floats {
-            // SAFETY: the caller has these tiles to itself.
+            // SAFETY: the caller has this part to itself.
             unsafe {
-                self.kernels.interleave(InputFormat::Floats, values, layout, rows.clone(), &floats.after(32 * start))
+                self.kernels.interleave(InputFormat::Floats, values, layout, part.clone(), &floats.after(32 * start))
             };
         }
         if let Some(pairs) = &self.pairs {
             // SAFETY: as above.
             unsafe {
-                self.kernels.interleave(InputFormat::Pairs, values, layout, rows.clone(), &pairs.after(16 * start))
+                self.kernels.interleave(InputFormat::Pairs, values, layout, part.clone(), &pairs.after(16 * start))
             };
         }
         if let Some(blocks) = &self.blocks {
             // SAFETY: as above.
-            unsafe { self.kernels.quantize(values, layout, rows, &blocks.after(start)) };
+            unsafe { self.kernels.quantize(values, layout, part, &blocks.after(start)) };
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Quantizes a step's new keys and values, and writes them to the KV cache.
 
-use tokenmill_core::Batch;
+use tokenmill_core::{Batch, PAGE_SIZE};
 
 use crate::{
     kernels::{HeadRole, Kernels},
@@ -9,6 +9,10 @@ use crate::{
         pool::ThreadPool,
     },
 };
+
+/// Tasks share out a page in runs of this many positions, whose keys fill whole cache lines. A Q8 cache takes twice
+/// as many.
+const RUN: usize = 16;
 
 /// One layer's write to the KV cache, for one batch.
 pub(crate) struct KvWriteStep<'a> {
@@ -26,11 +30,17 @@ impl KvWriteStep<'_> {
         let Self { kernels, batch, cache, placement } = self;
         let shape = placement.shape;
         let padded_size = placement.padded_size();
-        pool.run(shape.heads, |head, scratch| {
+        let rows = keys.len() / (shape.heads * shape.head_size);
+        let run = if shape.is_q8 { 2 * RUN } else { RUN };
+        // A power of two, so that a position's part depends only on its place in the page.
+        let parts = pool.parts_wanted(shape.heads).min(rows.div_ceil(run)).min(PAGE_SIZE / run).next_power_of_two();
+        pool.run("KV write", shape.heads * parts, |task, scratch| {
+            let head = task / parts;
+            let is_own = |&(position, _): &(usize, usize)| (position / run) & (parts - 1) == task % parts;
             let (shorts, spare) = scratch.split_at_mut(padded_size);
             let (key_shorts, value_shorts) = bytemuck::cast_slice_mut(shorts).split_at_mut(padded_size);
             for span in batch.spans() {
-                for (position, row) in span.kv_writes(shape) {
+                for (position, row) in span.kv_writes(shape).filter(is_own) {
                     let start = (row * shape.heads + head) * shape.head_size;
                     let own = start..start + shape.head_size;
                     let scale = quantize_head(kernels, placement, HeadRole::Key, &keys[own.clone()], key_shorts, spare);
@@ -38,7 +48,8 @@ impl KvWriteStep<'_> {
                     let scale = quantize_head(kernels, placement, HeadRole::Value, &values[own], value_shorts, spare);
                     let value = QuantizedHead { elements: value_shorts, scale };
                     let block_table = batch.block_table(span, shape.kind());
-                    // SAFETY: each task has a different head, and this step borrows the cache mutably.
+                    // SAFETY: each task has a different head or different runs of each page, and this step borrows
+                    // the cache mutably.
                     unsafe { cache.store(placement, block_table, head, position, key, value) };
                 }
             }

@@ -7,7 +7,7 @@ use std::ops::Range;
 use tokenmill_core::{Activation, RowSlice};
 
 use crate::{
-    kernels::{Epilogue, GemmArgs, GemmInput, Kernels, PANEL_ROWS, Panel, PanelOutputs, SharedSlice, UNPACKED_FLOATS},
+    kernels::{Epilogue, GEMM_SCRATCH, GemmArgs, GemmInput, Kernels, PANEL_ROWS, Panel, PanelOutputs, SharedSlice},
     runtime::pool::ThreadPool,
     simd::prefetch,
     weights::{
@@ -22,8 +22,8 @@ pub(crate) const TASK_ROWS: usize = 264;
 /// Tasks split rows in multiples of this, which is also a whole number of tiles.
 pub(crate) const ROW_STEP: usize = 12;
 
-/// The scratch floats that a thread needs: unpacked weights, then a task's outputs and those of its gate.
-pub(crate) const MATMUL_SCRATCH: usize = UNPACKED_FLOATS + 2 * TASK_ROWS * PANEL_ROWS;
+/// The scratch floats that a thread needs: the kernel's own, then a task's outputs and those of its gate.
+pub(crate) const MATMUL_SCRATCH: usize = GEMM_SCRATCH + 2 * TASK_ROWS * PANEL_ROWS;
 
 /// The most projections that share one parallel region.
 pub(crate) const MAX_TARGETS: usize = 6;
@@ -48,10 +48,8 @@ impl MatMul<'_> {
     pub fn run(&self, pool: &mut ThreadPool, targets: &[Option<MatMulTarget>]) {
         let rows = self.input.layout.rows;
         let panels: usize = targets.iter().flatten().map(|target| target.linear.matrix.panels()).sum();
-        // Rows are split only when there are too few panels to keep every thread busy.
-        let parts = (4 * pool.threads()).div_ceil(panels.max(1));
-        let task_rows = rows.div_ceil(parts).next_multiple_of(ROW_STEP).clamp(ROW_STEP, TASK_ROWS);
-        pool.run(panels * rows.div_ceil(task_rows), |task, scratch| {
+        let task_rows = rows_per_task(rows, panels, pool.threads());
+        pool.run("GEMM", panels * rows.div_ceil(task_rows), |task, scratch| {
             let first = task / panels * task_rows;
             // Panels are numbered through all the targets.
             let mut panel = task % panels;
@@ -85,7 +83,7 @@ impl MatMul<'_> {
             let rows = matrix.rows_of(panels.clone());
             let loaded = [0, 1].map(|part| linears[part]?.file.as_ref()?.row_slice(rows.clone(), parts[part]?));
             // SAFETY: each task has a different panel.
-            pool.run(panels.len(), |task, scratch| unsafe {
+            pool.run("GEMM", panels.len(), |task, scratch| unsafe {
                 self.run_panel(streamer, target, panels.start + task, loaded, scratch);
             });
             if let Some(filled) = filled {
@@ -131,7 +129,7 @@ impl MatMul<'_> {
         rows: Range<usize>,
         scratch: &mut [f32],
     ) {
-        let (unpacked, scratch) = scratch.split_at_mut(UNPACKED_FLOATS);
+        let (kernel_scratch, scratch) = scratch.split_at_mut(GEMM_SCRATCH);
         let (outputs, gates) = scratch.as_chunks_mut().0[..2 * rows.len()].split_at_mut(rows.len());
         let mut gemm =
             |linear: &PackedLinear, weights: Panel, outputs: &mut [PanelOutputs], after_bias: &mut Epilogue| {
@@ -148,7 +146,7 @@ impl MatMul<'_> {
                     input: &self.input,
                     first: rows.start,
                     outputs,
-                    scratch: unpacked,
+                    scratch: kernel_scratch,
                     epilogue,
                 };
                 self.kernels.gemm(linear.matrix.dtype, args);
@@ -186,6 +184,22 @@ impl MatMul<'_> {
             }
         });
     }
+}
+
+/// Chooses how finely to cut the rows. More tasks keep many threads evenly busy, but each unpacks its panel again.
+fn rows_per_task(rows: usize, panels: usize, threads: usize) -> usize {
+    /// Reading and unpacking a panel takes about as long as multiplying this many rows by it.
+    const UNPACKING_ROWS: usize = 12;
+    if rows <= ROW_STEP {
+        return ROW_STEP;
+    }
+    let time = |task_rows: &usize| {
+        let rounds = (panels * rows.div_ceil(*task_rows)).div_ceil(threads);
+        // Threads never run in step, so on average they wait for half a task more.
+        (2 * rounds + 1) * (rows.min(*task_rows) + UNPACKING_ROWS)
+    };
+    let parts = rows.div_ceil(TASK_ROWS)..=rows.div_ceil(ROW_STEP);
+    parts.map(|parts| rows.div_ceil(parts).next_multiple_of(ROW_STEP)).min_by_key(time).unwrap_or(ROW_STEP)
 }
 
 fn add(results: &mut PanelOutputs, addends: &[f32]) {

@@ -19,6 +19,9 @@ use crate::{
     weights::{expert_cache::ExpertCache, pack::PackedExpert, streaming::Streamer},
 };
 
+/// The rows that one task routes.
+const ROUTING_ROWS: usize = 4;
+
 /// A [`tokenmill_core::Moe`] whose weights are packed.
 pub(crate) struct PackedMoe {
     pub experts: Vec<PackedExpert>,
@@ -205,7 +208,7 @@ impl MoeStep<'_> {
         let &Self { moe, scores, .. } = self;
         let experts = moe.experts.len();
         let count = scores.len() / experts * moe.top_k;
-        pool.run_pieces(&mut routing.choices[..count], 16 * moe.top_k, |start, choices, _| {
+        pool.run_pieces("routing", &mut routing.choices[..count], ROUTING_ROWS * moe.top_k, |start, choices, _| {
             let rows = scores.chunks(experts).skip(start / moe.top_k);
             for (choices, scores) in choices.chunks_mut(moe.top_k).zip(rows) {
                 moe.choose(scores, choices);
@@ -229,7 +232,7 @@ impl MoeStep<'_> {
             Phase::Down => &moe.experts[0].down.matrix,
         };
         let panels = shape.panels();
-        pool.run(routing.groups.len() * panels, |task, scratch| {
+        pool.run("GEMM", routing.groups.len() * panels, |task, scratch| {
             let (group, panel) = (task / panels, task % panels);
             let rows = &routing.groups[group];
             let index = routing.group_experts[group];
@@ -251,7 +254,7 @@ impl MoeStep<'_> {
         let &Self { kernels, residual, .. } = self;
         let top_k = self.moe.top_k;
         let piece_len = (MIN_TASK_FLOATS / top_k).max(1).next_multiple_of(width);
-        pool.run_pieces(output, piece_len, |start, output, _| {
+        pool.run_pieces("combine", output, piece_len, |start, output, _| {
             for (row, sums) in (start / width..).zip(output.chunks_mut(width)) {
                 sums.fill(0.0);
                 for choice in &routing.choices[row * top_k..][..top_k] {
@@ -281,13 +284,13 @@ impl PackedMoe {
         }
         let largest = choices[0].weight;
         for choice in &mut *choices {
-            choice.weight = (choice.weight - largest).exp();
+            choice.weight = libm::expf(choice.weight - largest);
         }
         let total: f32 = if self.norm_topk_prob {
             // The second term makes the result NaN if any score is, even one that was not chosen.
             choices.iter().map(|choice| choice.weight).sum::<f32>() + 0.0 * scores.iter().sum::<f32>()
         } else {
-            scores.iter().map(|score| (score - largest).exp()).sum()
+            scores.iter().map(|score| libm::expf(score - largest)).sum()
         };
         for choice in choices {
             choice.weight *= self.scales[choice.expert] / total;

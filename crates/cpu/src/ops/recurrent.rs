@@ -74,7 +74,7 @@ impl RecurrentStep<'_> {
         for span in batch.spans().iter().filter(|span| span.start == 0) {
             slots.floats_mut(span.slot, state.clone()).fill(0.0);
         }
-        pool.run_pieces(output, MIN_TASK_FLOATS.next_multiple_of(width), |start, output, _| {
+        pool.run_pieces("rows", output, MIN_TASK_FLOATS.next_multiple_of(width), |start, output, _| {
             for (row, output) in (start / width..).zip(output.chunks_mut(width)) {
                 let span = batch.span_of(row);
                 let past = slots.floats(span.slot, state.clone());
@@ -113,8 +113,8 @@ impl RecurrentStep<'_> {
         let spans = batch.spans();
         let output = SharedSlice::new(output);
 
-        // Takes up to `RUN` rows through the state matrix of one head.
-        let advance = |head: usize, rows: Range<usize>, matrix: &mut [f32], vectors: &mut [f32]| {
+        // Takes up to `RUN` rows through some panels of the state matrix of one head.
+        let advance = |head: usize, first_panel: usize, rows: Range<usize>, matrix: &mut [f32], vectors: &mut [f32]| {
             let mut gates = [DeltaGates::default(); RUN];
             for ((row, pair), gates) in rows.clone().zip(vectors.chunks_mut(2 * key_size)).zip(&mut gates) {
                 let start = row * key_width + key_heads[head] * key_size;
@@ -123,9 +123,9 @@ impl RecurrentStep<'_> {
                 key.copy_from_slice(&keys[start..][..key_size]);
                 let at = row * heads + head;
                 gates.decay = decay_factor(rates[head], decays[at] + biases[head]);
-                gates.beta = 1.0 / (1.0 + (-betas[at]).exp());
+                gates.beta = 1.0 / (1.0 + libm::expf(-betas[at]));
             }
-            for (panel, columns) in matrix.as_chunks_mut().0.chunks_mut(key_size).enumerate() {
+            for (panel, columns) in (first_panel..).zip(matrix.as_chunks_mut().0.chunks_mut(key_size)) {
                 let len = PANEL_ROWS.min(value_size - panel * PANEL_ROWS);
                 let start_of = |row: usize| (row * heads + head) * value_size + panel * PANEL_ROWS;
                 let results = &mut [[0.0; PANEL_ROWS]; RUN][..rows.len()];
@@ -138,33 +138,39 @@ impl RecurrentStep<'_> {
                 }
                 kernels.delta_rule(vectors, &gates, columns, results);
                 for (row, result) in rows.clone().zip(results) {
-                    // SAFETY: each task has a different head or different rows.
+                    // SAFETY: each task has a different head, different panels or different rows.
                     unsafe { output.part(start_of(row)..start_of(row) + len) }.copy_from_slice(&result[..len]);
                 }
             }
         };
 
+        // The columns of a state matrix are independent, so its panels can be shared out if there are too few heads.
+        let panels = value_size.div_ceil(PANEL_ROWS);
+        let panel_len = head_len / panels;
+        let parts = pool.parts_wanted(heads * spans.len()).min(panels);
         // Tasks are ordered by head, so that each thread's consecutive tasks include its share of a long span.
-        pool.run(heads * spans.len(), |task, scratch| {
-            let head = task / spans.len();
+        pool.run("heads", heads * parts * spans.len(), |task, scratch| {
             let span = &spans[task % spans.len()];
-            let start = state.start + head * head_len;
-            // SAFETY: each task has a different head or a different slot, and nothing else is using the slots.
-            let matrix = unsafe { slots.floats_shared(span.slot, start..start + head_len) };
+            let part = task / spans.len() % parts;
+            let head = task / spans.len() / parts;
+            let own = part * panels / parts..(part + 1) * panels / parts;
+            let start = state.start + head * head_len + own.start * panel_len;
+            // SAFETY: each task has a different head, panels or slot, and nothing else is using the slots.
+            let matrix = unsafe { slots.floats_shared(span.slot, start..start + own.len() * panel_len) };
             if span.start == 0 {
                 matrix.fill(0.0);
             }
             let (vectors, copy) = scratch.split_at_mut(2 * RUN * key_size);
             let [committed, speculative] = span.committed_and_speculative();
             for rows in runs(committed) {
-                advance(head, rows, matrix, vectors);
+                advance(head, own.start, rows, matrix, vectors);
             }
             if !speculative.is_empty() {
                 // These rows may be rejected, so they advance a copy of the state.
-                let copy = &mut copy[..head_len];
+                let copy = &mut copy[..matrix.len()];
                 copy.copy_from_slice(matrix);
                 for rows in runs(speculative) {
-                    advance(head, rows, copy, vectors);
+                    advance(head, own.start, rows, copy, vectors);
                 }
             }
         });
@@ -178,6 +184,6 @@ fn runs(rows: Range<usize>) -> impl Iterator<Item = Range<usize>> {
 
 /// `exp(rate × softplus(decay))`. A tiny result is flushed to zero, since multiplying subnormal numbers is slow.
 fn decay_factor(rate: f32, decay: f32) -> f32 {
-    let exponent = rate * if decay > 20.0 { decay } else { decay.exp().ln_1p() };
-    if exponent < -50.0 { 0.0 } else { exponent.exp() }
+    let exponent = rate * if decay > 20.0 { decay } else { libm::log1pf(libm::expf(decay)) };
+    if exponent < -50.0 { 0.0 } else { libm::expf(exponent) }
 }

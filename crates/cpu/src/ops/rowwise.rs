@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tokenmill_core::{Activation, Batch, Conv2dShape, RopeConfig, Weight};
+use tokenmill_core::{Activation, Batch, Conv2dShape, RopeConfig, Rows, Weight};
 
 use super::context::{CpuContext, ValueBuffer};
 use crate::{
@@ -82,7 +82,7 @@ impl CpuContext {
             |value: &ValueBuffer, row: usize| &buffers[value.buffer][row * value.shape.width..][..value.shape.width];
         // A row of angles costs far more than its length suggests.
         let piece = if matches!(op, RowwiseOp::RopeAngles(_)) { MIN_TASK_FLOATS / 32 } else { MIN_TASK_FLOATS };
-        self.pool.run_pieces(output, piece.next_multiple_of(width), |start, output, scratch| {
+        self.pool.run_pieces("rows", output, piece.next_multiple_of(width), |start, output, scratch| {
             for (row, output) in (start / width..).zip(output.chunks_mut(width)) {
                 match op {
                     RowwiseOp::InputEmbeds => match batch.input_embeds(row, width) {
@@ -126,13 +126,14 @@ impl CpuContext {
                     RowwiseOp::RopeAngles(rope_config) => {
                         let span = batch.span_of(row);
                         for (i, frequency) in rope_config.frequencies(span.longrope).iter().enumerate() {
-                            let (sine, cosine) = (span.position(row) as f32 * frequency).sin_cos();
+                            let (sine, cosine) = libm::sincosf(span.position(row) as f32 * frequency);
                             output[i] = rope_config.attention_scaling * cosine;
                             output[width / 2 + i] = rope_config.attention_scaling * sine;
                         }
                     }
                     RowwiseOp::Rope { input, head_size, angles } => {
-                        kernels.rope(row_of(input, row), *head_size, row_of(angles, row), output)
+                        let token = if input.shape.rows == Rows::Output { batch.output_rows()[row] } else { row };
+                        kernels.rope(row_of(input, row), *head_size, row_of(angles, token), output)
                     }
                     RowwiseOp::Join([left, right]) => {
                         output[..left.shape.width].copy_from_slice(row_of(left, row));

@@ -15,6 +15,8 @@ mod memory {
     pub use memmap2::MmapMut as Memory;
     pub use tokenmill_core::os::prefer_huge_pages;
 
+    pub(super) use crate::runtime::topology::interleave;
+
     pub fn allocate(bytes: usize) -> std::io::Result<Memory> {
         Memory::map_anon(bytes)
     }
@@ -30,6 +32,8 @@ mod memory {
     }
 
     pub fn prefer_huge_pages(_: &Memory) {}
+
+    pub fn interleave(_: &[u8]) {}
 }
 
 /// Zeroed, page-aligned memory that becomes resident as it is touched. Failing to get it is an error, not an abort.
@@ -50,11 +54,12 @@ impl<T: Pod> Buffer<T> {
         Ok(Self { mapping, items: PhantomData })
     }
 
-    /// A buffer that will all be used, and so asks for huge pages.
+    /// A buffer that will all be used, by all threads. It asks for huge pages, spread over the NUMA nodes.
     pub fn dense(len: usize) -> Result<Self> {
         let buffer = Self::new(len)?;
         if let Some(mapping) = &buffer.mapping {
             memory::prefer_huge_pages(mapping);
+            memory::interleave(mapping);
         }
         Ok(buffer)
     }

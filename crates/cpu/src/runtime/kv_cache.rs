@@ -8,7 +8,6 @@
 
 use std::ops::Range;
 
-use bytemuck::Pod;
 use tokenmill_core::{KvCacheShape, PAGE_SIZE, Result, ensure};
 
 use super::buffer::Buffer;
@@ -178,7 +177,7 @@ impl PagedCache {
     /// Writes one head's padded key and value at a position of the sequence that owns `block_table`.
     ///
     /// # Safety
-    /// No other thread may be reading or writing this head of this cache.
+    /// No other thread may be reading this head of the page, or writing this position or the other one of its pair.
     pub unsafe fn store(
         &self,
         placement: &KvPlacement,
@@ -189,20 +188,27 @@ impl PagedCache {
         value: QuantizedHead,
     ) {
         let start = self.address(placement, block_table, position / PAGE_SIZE, head);
-        // SAFETY: the head lies inside the page, as `address` checks, and the caller has it to itself.
-        let words = unsafe { std::slice::from_raw_parts_mut(start, placement.head_len()) };
-        let (pairs, scales) = words.split_at_mut(placement.half_bytes() / 2);
+        let size = placement.padded_size();
+        assert!(key.elements.len() == size && value.elements.len() == size);
         let offset = position % PAGE_SIZE;
-        if placement.shape.is_q8 {
-            store_pairs(pairs, offset, key.elements, value.elements, |element| element as i8);
-        } else {
-            store_pairs(pairs, offset, key.elements, value.elements, |element| element);
+        // SAFETY: the head lies inside the page, as `address` checks, and the caller has this pair of positions to
+        // itself.
+        unsafe {
+            if placement.shape.is_q8 {
+                store_pairs(start.cast(), offset, key.elements, value.elements, |element| element as i8);
+            } else {
+                store_pairs(start.cast(), offset, key.elements, value.elements, |element| element);
+            }
         }
         // A value's scale must stay finite, because it is multiplied by zero at masked positions. So a value that is
         // not finite makes its key NaN instead, whose score the mask does remove.
         let (key_scale, value_scale) = if value.scale.is_finite() { (key.scale, value.scale) } else { (f32::NAN, 0.0) };
-        scales[offset] = key_scale.to_bits();
-        scales[PAGE_SIZE + offset] = value_scale.to_bits();
+        // SAFETY: as above. The scales follow the keys and the values.
+        unsafe {
+            let scales = start.add(placement.half_bytes() / 2);
+            scales.add(offset).write(key_scale.to_bits());
+            scales.add(PAGE_SIZE + offset).write(value_scale.to_bits());
+        }
     }
 
     /// Looks up one head's part of a page. `page` counts from the start of the sequence that owns `block_table`.
@@ -217,14 +223,19 @@ impl PagedCache {
 }
 
 /// Writes a key and a value at position `offset` of a page, in the layout of [`KvPage`].
-fn store_pairs<T: Pod>(words: &mut [u32], offset: usize, key: &[i16], value: &[i16], convert: impl Fn(i16) -> T) {
-    let pairs = bytemuck::cast_slice_mut::<_, T>(words).as_chunks_mut::<2>().0;
-    let (keys, values) = pairs.split_at_mut(pairs.len() / 2);
-    let size = values.len() / (PAGE_SIZE / 2);
-    for (keys, pair) in keys.as_chunks_mut::<PAGE_SIZE>().0.iter_mut().zip(key.as_chunks::<2>().0) {
-        keys[offset] = pair.map(&convert);
+///
+/// # Safety
+/// `head` must point to the keys and values of a head as long as `key` and `value`. No other thread may be using this
+/// position or the other one of its pair.
+unsafe fn store_pairs<T>(head: *mut [T; 2], offset: usize, key: &[i16], value: &[i16], convert: impl Fn(i16) -> T) {
+    for (index, pair) in key.as_chunks::<2>().0.iter().enumerate() {
+        // SAFETY: the keys have a row of `PAGE_SIZE` positions for each pair of elements.
+        unsafe { head.add(index * PAGE_SIZE + offset).write(pair.map(&convert)) };
     }
-    for (pair, &element) in values[offset / 2 * size..].iter_mut().zip(value) {
+    let size = value.len();
+    // SAFETY: the values follow the keys, and have a row of `size` elements for each pair of positions.
+    let row = unsafe { std::slice::from_raw_parts_mut(head.add((PAGE_SIZE / 2 + offset / 2) * size), size) };
+    for (pair, &element) in row.iter_mut().zip(value) {
         pair[offset % 2] = convert(element);
     }
 }

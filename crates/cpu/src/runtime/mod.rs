@@ -5,3 +5,5 @@ pub(crate) mod kv_cache;
 pub(crate) mod lending;
 pub(crate) mod pool;
 pub(crate) mod replay_log;
+pub(crate) mod topology;
+pub(crate) mod workers;

@@ -2,7 +2,7 @@
 
 use std::arch::{asm, x86_64::*};
 
-use super::{ByteProduct, Simd, intrinsics};
+use super::{ByteProduct, Simd, align_stack, intrinsics};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2<const VNNI: bool>(());
@@ -17,11 +17,13 @@ impl<const VNNI: bool> Avx2<VNNI> {
 
 #[target_feature(enable = "avx2,fma,f16c")]
 fn with_avx2<R>(kernel: impl FnOnce() -> R) -> R {
+    align_stack();
     kernel()
 }
 
 #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
 fn with_vnni<R>(kernel: impl FnOnce() -> R) -> R {
+    align_stack();
     kernel()
 }
 
@@ -73,6 +75,14 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             let high = _mm256_permutevar8x32_ps(_mm256_loadu_ps(table[8..16].as_ptr()), indices);
             _mm256_blendv_ps(low, high, _mm256_castsi256_ps(_mm256_slli_epi32::<28>(indices)))
         }
+    }
+
+    #[inline(always)]
+    fn reload(self, from: *const u8) -> *const u8 {
+        let mut address = from.addr();
+        // SAFETY: there is no instruction.
+        unsafe { asm!("/* {0} */", inout(reg) address, options(nomem, nostack, preserves_flags)) };
+        from.with_addr(address)
     }
 
     intrinsics! {

@@ -1,13 +1,17 @@
-//! AVX-512 with the VNNI 8-bit dot product, with or without the BF16 dot product.
+//! AVX-512 with the VNNI 8-bit dot product, and perhaps with the BF16 dot product or AMX.
 
-use std::arch::{asm, x86_64::*};
+use std::{
+    arch::{asm, x86_64::*},
+    sync::LazyLock,
+};
 
-use super::{ByteProduct, Simd, intrinsics};
+use super::{Amx, ByteProduct, Simd, align_stack, amx::HardwareAmx, intrinsics};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx512 {
     /// A field and not a type parameter, because it changes only one kernel and the others are slow to compile twice.
     bf16: bool,
+    amx: Option<HardwareAmx>,
 }
 
 impl Avx512 {
@@ -18,12 +22,19 @@ impl Avx512 {
             && is_x86_feature_detected!("avx512vl")
             && is_x86_feature_detected!("avx512vnni")
             && (!bf16 || is_x86_feature_detected!("avx512bf16"));
-        found.then_some(if bf16 { &Self { bf16: true } } else { &Self { bf16: false } })
+        found.then_some(if bf16 { &Self { bf16: true, amx: None } } else { &Self { bf16: false, amx: None } })
+    }
+
+    pub fn detect_with_amx() -> Option<&'static Self> {
+        static FOUND: LazyLock<Option<Avx512>> =
+            LazyLock::new(|| Some(Avx512 { amx: Some(HardwareAmx::detect()?), ..*Avx512::detect(false)? }));
+        FOUND.as_ref()
     }
 }
 
 #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
 fn with_avx512<R>(kernel: impl FnOnce() -> R) -> R {
+    align_stack();
     kernel()
 }
 
@@ -65,12 +76,21 @@ impl Simd for Avx512 {
     const REGISTERS: usize = 32;
     const BYTE_PRODUCT: ByteProduct = ByteProduct::Unsigned;
     const MAY_HAVE_BF16: bool = true;
+    const MAY_HAVE_AMX: bool = true;
 
     type Floats = __m512;
     type Ints = __m512i;
 
     fn name(self) -> &'static str {
-        if self.bf16 { "avx512-vnni-bf16" } else { "avx512-vnni" }
+        match self {
+            Self { amx: Some(_), .. } => "amx",
+            Self { bf16: true, .. } => "avx512-vnni-bf16",
+            _ => "avx512-vnni",
+        }
+    }
+
+    fn amx(self) -> Option<impl Amx> {
+        self.amx
     }
 
     fn has_bf16(self) -> bool {

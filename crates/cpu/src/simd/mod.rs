@@ -1,5 +1,6 @@
 //! The few vector operations that the kernels are written in, once for each instruction set.
 
+mod amx;
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
@@ -8,6 +9,7 @@ mod avx512;
 mod neon;
 mod portable;
 
+pub(crate) use amx::{Amx, AmxModel, TileConfig, TileShape};
 #[cfg(target_arch = "x86_64")]
 pub(crate) use avx2::Avx2;
 #[cfg(target_arch = "x86_64")]
@@ -30,6 +32,17 @@ pub(crate) fn prefetch<T>(address: *const T) {
         std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
     }
     let _ = address;
+}
+
+/// Makes the compiler align the caller's stack frame to a cache line. By itself it aligns it to 16 bytes, and a spilled
+/// vector that straddles two lines is slow to store and to load again.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn align_stack() {
+    #[repr(align(64))]
+    struct CacheLine(#[allow(dead_code)] std::mem::MaybeUninit<u8>);
+    let mut line = CacheLine(std::mem::MaybeUninit::uninit());
+    std::hint::black_box(&mut line);
 }
 
 /// The 8-bit dot product of an instruction set.
@@ -58,6 +71,8 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     const MATRIX_PRODUCT: bool = false;
     /// Whether [`Self::has_bf16`] can be true. Otherwise, the kernel that needs it is not compiled.
     const MAY_HAVE_BF16: bool = false;
+    /// The same for [`Self::amx`].
+    const MAY_HAVE_AMX: bool = false;
     /// Whether kernels are unrolled. Where a vector operation is itself a loop, that would take minutes to compile.
     const UNROLLS: bool = true;
 
@@ -71,6 +86,16 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
         false
     }
 
+    /// The AMX instructions, if the quantized GEMM is to use them.
+    fn amx(self) -> Option<impl Amx> {
+        None::<AmxModel>
+    }
+
+    /// Whether [`Self::mul_add`] rounds once.
+    fn fuses(self) -> bool {
+        true
+    }
+
     /// Calls `kernel` with the instruction set enabled. The closure and all that it calls must be `inline(always)`.
     fn enable<R>(self, kernel: impl FnOnce() -> R) -> R;
 
@@ -81,7 +106,7 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn div(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
-    /// `a × b + c`, rounded once where the CPU can.
+    /// `a × b + c`. See [`Self::fuses`].
     fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
     /// The larger of the two, and NaN if `b` is.
     fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
@@ -177,6 +202,13 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     #[inline(always)]
     fn pin(self, value: Self::Ints) -> Self::Ints {
         value
+    }
+
+    /// An optimization barrier: returns the pointer unchanged, but makes the compiler load from it again, where it would
+    /// have kept the last load in a register that a tile cannot spare.
+    #[inline(always)]
+    fn reload(self, from: *const u8) -> *const u8 {
+        from
     }
 
     /// Turns a partial sum into 32-bit lanes.

@@ -4,13 +4,111 @@ use std::array::from_fn;
 
 use half::f16;
 
-use super::{ByteProduct, Simd};
+use super::{Amx, AmxModel, ByteProduct, Simd};
 
 /// With 16 lanes it takes on the tile shapes and the 8-bit dot product of AVX-512, so that any machine can test those.
 #[derive(Clone, Copy)]
 pub(crate) struct Portable<const LANES: usize> {
-    /// Whether it imitates the BF16 product too.
-    pub bf16: bool,
+    /// What it imitates beside AVX-512 itself.
+    extension: Extension,
+    fma: Fma,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Extension {
+    None,
+    Bf16,
+    Amx,
+}
+
+/// How `a × b + c` is computed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Fma {
+    /// By the CPU's fused multiply-add. Only an x86 CPU that was found to have it gets this.
+    Hardware,
+    /// By a library call that gives the same bits, for an x86 CPU without the instruction.
+    Emulated,
+    /// Rounded twice, which on such a CPU is much faster.
+    Unfused,
+}
+
+fn has_fma() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("fma");
+    #[cfg(not(target_arch = "x86_64"))]
+    true
+}
+
+impl Portable<8> {
+    /// The kernels that give the same bits as those of the other instruction sets.
+    pub fn fused() -> &'static Self {
+        if has_fma() {
+            &Self { extension: Extension::None, fma: Fma::Hardware }
+        } else {
+            &Self { extension: Extension::None, fma: Fma::Emulated }
+        }
+    }
+
+    /// The faster kernels for a CPU that has no fused multiply-add.
+    pub fn unfused() -> Option<&'static Self> {
+        (!has_fma()).then_some(&Self { extension: Extension::None, fma: Fma::Unfused })
+    }
+}
+
+impl Portable<16> {
+    /// The stand-ins for AVX-512: alone, with its BF16 product, and with AMX. The first also tests the emulated
+    /// multiply-add.
+    #[inline]
+    pub fn wide() -> [&'static Self; 3] {
+        let plain = &Self { extension: Extension::None, fma: Fma::Emulated };
+        if has_fma() {
+            [
+                plain,
+                &Self { extension: Extension::Bf16, fma: Fma::Hardware },
+                &Self { extension: Extension::Amx, fma: Fma::Hardware },
+            ]
+        } else {
+            [
+                plain,
+                &Self { extension: Extension::Bf16, fma: Fma::Emulated },
+                &Self { extension: Extension::Amx, fma: Fma::Emulated },
+            ]
+        }
+    }
+
+    #[cfg(test)]
+    pub fn without_fma(self) -> Self {
+        Self { fma: Fma::Unfused, ..self }
+    }
+}
+
+/// The intrinsic could not be inlined here, since this code is also compiled for CPUs that lack the instruction.
+///
+/// # Safety
+/// The CPU must have a fused multiply-add.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+unsafe fn hardware_fma(a: [f32; 4], b: [f32; 4], c: [f32; 4]) -> [f32; 4] {
+    use std::arch::{asm, x86_64::__m128};
+    let [a, b, mut c] = [a, b, c].map(bytemuck::cast::<_, __m128>);
+    // SAFETY: the caller vouches for the instruction, which touches only these registers.
+    unsafe {
+        asm!("vfmadd231ps {}, {}, {}", inout(xmm_reg) c, in(xmm_reg) a, in(xmm_reg) b, options(pure, nomem, nostack, preserves_flags));
+    }
+    bytemuck::cast(c)
+}
+
+/// # Safety
+/// There are no conditions on this architecture.
+#[cfg(not(target_arch = "x86_64"))]
+#[inline(always)]
+unsafe fn hardware_fma(a: [f32; 4], b: [f32; 4], c: [f32; 4]) -> [f32; 4] {
+    from_fn(|lane| a[lane].mul_add(b[lane], c[lane]))
+}
+
+#[inline(never)]
+fn emulated_fma<const L: usize>(a: [f32; L], b: [f32; L], c: [f32; L]) -> [f32; L] {
+    from_fn(|lane| libm::fmaf(a[lane], b[lane], c[lane]))
 }
 
 /// Defines methods that work lane by lane. Tests have too many tiles of them to compile inline.
@@ -46,17 +144,26 @@ impl<const L: usize> Simd for Portable<L> {
     const REGISTERS: usize = if L == 16 { 32 } else { 8 };
     const UNROLLS: bool = false;
     const MAY_HAVE_BF16: bool = L == 16;
+    const MAY_HAVE_AMX: bool = L == 16;
     const BYTE_PRODUCT: ByteProduct = if L == 16 { ByteProduct::Unsigned } else { ByteProduct::Signed };
 
     type Floats = [f32; L];
     type Ints = [i32; L];
 
     fn name(self) -> &'static str {
-        "portable"
+        if self.fuses() { "portable" } else { "portable-unfused" }
+    }
+
+    fn fuses(self) -> bool {
+        self.fma != Fma::Unfused
     }
 
     fn has_bf16(self) -> bool {
-        Self::MAY_HAVE_BF16 && self.bf16
+        Self::MAY_HAVE_BF16 && self.extension == Extension::Bf16
+    }
+
+    fn amx(self) -> Option<impl Amx> {
+        (Self::MAY_HAVE_AMX && self.extension == Extension::Amx).then_some(AmxModel)
     }
 
     #[inline(never)]
@@ -124,13 +231,26 @@ impl<const L: usize> Simd for Portable<L> {
         unsafe { to.cast::<[i16; L]>().write_unaligned(value.map(|lane| lane as i16)) }
     }
 
+    #[inline(always)]
+    fn mul_add(self, a: [f32; L], b: [f32; L], mut c: [f32; L]) -> [f32; L] {
+        match self.fma {
+            Fma::Hardware => {
+                for (quad, c) in c.as_chunks_mut().0.iter_mut().enumerate() {
+                    // SAFETY: this variant is chosen only where the CPU has the instruction.
+                    *c = unsafe { hardware_fma(a.as_chunks().0[quad], b.as_chunks().0[quad], *c) };
+                }
+                c
+            }
+            Fma::Emulated => emulated_fma(a, b, c),
+            Fma::Unfused => from_fn(|lane| a[lane] * b[lane] + c[lane]),
+        }
+    }
+
     lanewise! {
         fn splat(value: f32) -> [f32; L] { |_| value }
         fn add(a: [f32; L], b: [f32; L]) -> [f32; L] { |i| a[i] + b[i] }
         fn mul(a: [f32; L], b: [f32; L]) -> [f32; L] { |i| a[i] * b[i] }
         fn div(a: [f32; L], b: [f32; L]) -> [f32; L] { |i| a[i] / b[i] }
-        // A fused product would be a slow library call on a CPU that lacks it.
-        fn mul_add(a: [f32; L], b: [f32; L], c: [f32; L]) -> [f32; L] { |i| a[i] * b[i] + c[i] }
         fn max(a: [f32; L], b: [f32; L]) -> [f32; L] { |i| if a[i] > b[i] { a[i] } else { b[i] } }
         fn min(a: [f32; L], b: [f32; L]) -> [f32; L] { |i| if a[i] < b[i] { a[i] } else { b[i] } }
         fn bits(value: [f32; L]) -> [i32; L] { |i| value[i].to_bits() as i32 }

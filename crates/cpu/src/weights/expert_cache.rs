@@ -122,7 +122,7 @@ impl ExpertCache {
         for (target, source) in loaded.linears().into_iter().zip(expert.linears()) {
             let matrix = &target.matrix;
             let file = source.file.as_ref()?;
-            pool.run(matrix.panels(), |panel, scratch| {
+            pool.run("loading", matrix.panels(), |panel, scratch| {
                 // SAFETY: each task has a different panel.
                 let planes = unsafe { matrix.shared_planes(&arena, panel) };
                 if streamer.read(file, matrix, panel, planes, bytemuck::cast_slice_mut(scratch)).is_none() {

@@ -14,7 +14,7 @@ use wide::{u16x8, u32x4};
 
 use crate::{
     kernels::{PANEL_ROWS, PLANE_ROWS, PLANES, Panel, SharedSlice},
-    runtime::{buffer::Buffer, pool::ThreadPool},
+    runtime::{buffer::Buffer, pool::ThreadPool, workers::Workers},
 };
 
 /// Keeps the same place in different planes off the same cache set.
@@ -194,7 +194,8 @@ pub(crate) fn pack(threads: usize, matrices: &[(&Weight, PackedMatrix)], len: us
     let mut arena = Buffer::dense(len)?;
     let shared = SharedSlice::new(&mut arena);
     // This uses a temporary pool, so that its large scratch memory is freed afterwards.
-    ThreadPool::new(threads.min(PACKING_THREADS), scratch)?.run(tasks.len(), |task, scratch| {
+    let workers = Arc::new(Workers::new(threads.min(PACKING_THREADS)));
+    ThreadPool::new(workers, scratch)?.run("packing", tasks.len(), |task, scratch| {
         let (weight, matrix, panels) = &tasks[task];
         for panel in panels.clone() {
             // SAFETY: each panel of each matrix has its own part of the arena, and belongs to one task.

@@ -2,6 +2,7 @@
 //!
 //! As unit tests, these would have all the kernels compiled a second time, which takes minutes.
 
+mod same_bits;
 mod tensor_ops;
 
 use std::collections::HashMap;
@@ -12,29 +13,26 @@ use proptest::{
     test_runner::{Config, RngSeed},
 };
 use tokenmill_core::{
-    Activation, AttentionMask, Batch, CacheKind, DType, Device, LinearWeights, Op, PAGE_SIZE, Plan, PlanRunner,
-    ReferenceDevice, Runner, SeqState, StateEdit, Weight,
+    Activation, AttentionMask, Batch, CacheKind, DType, Device, Limits, LinearWeights, Op, PAGE_SIZE, Plan, PlanRunner,
+    ReferenceDevice, Rows, Runner, SeqState, StateEdit, Weight,
 };
 use tokenmill_cpu::CpuDevice;
 use tokenmill_testing::*;
 
-/// The scalar device, rounding inputs as the documentation says that a path does.
-fn reference_for(is_avx2: bool, rounds_to_bf16: bool) -> ReferenceDevice {
-    let round = if is_avx2 {
-        |op: &Op, weight: &Weight, input: &mut [f32]| {
-            let is_wide =
-                |map: &&LinearWeights| [DType::Q8_0, DType::IQ4_NL, DType::IQ4_XS].contains(&map.weight.dtype());
-            round_to_bytes(weight, input, op.linear_weights().iter().any(is_wide));
-        }
-    } else if rounds_to_bf16 {
-        |_: &Op, weight: &Weight, input: &mut [f32]| match weight.dtype() {
+/// The scalar device, rounding inputs as the documentation says that the kernels do.
+fn reference_for(rounds_to_bf16: bool) -> ReferenceDevice {
+    fn quantize(op: &Op, weight: &Weight, input: &mut [f32]) {
+        let is_wide =
+            |linear: &&LinearWeights| [DType::Q8_0, DType::IQ4_NL, DType::IQ4_XS].contains(&linear.weight.dtype());
+        round_to_bytes(weight, input, op.linear_weights().iter().any(is_wide));
+    }
+    fn quantize_or_round(op: &Op, weight: &Weight, input: &mut [f32]) {
+        match weight.dtype() {
             DType::BF16 => input.iter_mut().for_each(|x| *x = bf16::from_f32(*x).to_f32()),
-            _ => round_to_bytes(weight, input, false),
+            _ => quantize(op, weight, input),
         }
-    } else {
-        |_: &Op, weight: &Weight, input: &mut [f32]| round_to_bytes(weight, input, false)
-    };
-    ReferenceDevice { round_input: Some(round) }
+    }
+    ReferenceDevice { round_input: Some(if rounds_to_bf16 { quantize_or_round } else { quantize }) }
 }
 
 #[cfg_attr(not(target_arch = "x86_64"), allow(unused_mut))]
@@ -51,16 +49,20 @@ fn assert_matches_reference(plan: &Plan, tokens: &[u32], what: &str) {
     assert_within(1e-5, plan, tokens, what);
 }
 
+/// Checks every path against the scalar device, and that the reproducible paths agree bit for bit.
 fn assert_within(share: f32, plan: &Plan, tokens: &[u32], what: &str) {
-    // The scalar device is slow, and most paths round alike.
-    let mut by_rounding = HashMap::new();
+    let mut references = HashMap::new();
+    let mut first_bits = None;
     for device in devices(2) {
-        let is_avx2 = device.kernels() == "avx2";
+        let what = format!("{what} on {}", device.kernels());
         let rounds_to_bf16 = device.rounds_to_bf16();
-        let expected = by_rounding
-            .entry((is_avx2, rounds_to_bf16))
-            .or_insert_with(|| run(&reference_for(is_avx2, rounds_to_bf16), plan, tokens));
-        assert_close(share, &run(&device, plan, tokens), expected, &format!("{what} on {}", device.kernels()));
+        let expected =
+            references.entry(rounds_to_bf16).or_insert_with(|| run(&reference_for(rounds_to_bf16), plan, tokens));
+        let found = run(&device, plan, tokens);
+        assert_close(share, &found, expected, &what);
+        if device.arithmetic() == "cpu" {
+            assert!(*first_bits.get_or_insert_with(|| bits(&found)) == bits(&found), "{what}");
+        }
     }
 }
 
@@ -74,7 +76,7 @@ fn matmuls_match_the_reference_for_every_type_and_tile() {
         let residual = sketch.embed(weight(rng, DType::F32, VOCABULARY, 275));
         let output = sketch.linear(input, linear_weights(rng, dtype, 275, columns), Some(residual));
         let plan = sketch.end_stage(output);
-        for rows in (1..=13).chain([29, 31]) {
+        for rows in (1..=13).chain([29, 31, 60]) {
             assert_matches_reference(&plan, &tokens(rng, rows), &format!("{dtype} with {rows} rows"));
         }
     }
@@ -232,7 +234,7 @@ fn windows_and_shared_caches_match_the_reference() {
         let query = sketch.attention(inputs, 16);
         let output = sketch.add(32, |output| Op::Attention {
             query,
-            stored: None,
+            new_kv: None,
             cache: 0,
             scale: 0.5,
             attention_mask: AttentionMask::Causal,
@@ -309,7 +311,9 @@ proptest! {
     #[test]
     fn results_do_not_depend_on_chunks_neighbours_cache_hits_or_threads(seed: u8, threads in 2..9usize, len in 258..330usize) {
         let rng = &mut rng(seed);
-        for &dtype in DType::ALL {
+        // All of them would take AddressSanitizer many minutes, and other tests show it every type's tiles.
+        let dtypes = if cfg!(sanitized) { &[DType::Q8_0] } else { DType::ALL };
+        for &dtype in dtypes {
             let plan = model(rng, dtype);
             let prompt = tokens(rng, len);
             for (alone, crowded) in devices(1).iter().zip(devices(threads)) {
@@ -353,6 +357,96 @@ proptest! {
 }
 
 #[test]
+fn sixty_four_threads_give_the_bits_of_one() {
+    let rng = &mut rng(18);
+    // These are wide enough for inputs to be cut by columns, and state matrices by panels.
+    let mut sketch = TestPlan::default();
+    let input = sketch.embed(weight(rng, DType::F32, VOCABULARY, 4352));
+    let [quantized, float] =
+        [DType::Q4_K, DType::BF16].map(|dtype| sketch.linear(input, linear_weights(rng, dtype, 288, 4352), None));
+    let mixed = sketch.attention([quantized, float, float], 96);
+    let output = sketch.delta_net(rng, mixed, 8);
+    let plans = [sketch.end_stage(output), model(rng, DType::Q8_0), model(rng, DType::F16)];
+    let prompt = tokens(rng, 300);
+    let logits = |device: &CpuDevice, plan: &Plan| {
+        let mut runner = PlanRunner::on(device, plan, LIMITS).unwrap();
+        let chunks = [0..7, 7..290, 290..291, 291..300];
+        bits(&chunks.map(|rows| step(&mut runner, rows.start, &prompt[rows], &[0, 1, 2, 3, 4])).concat())
+    };
+    let [one, many] = [1, 64].map(|threads| CpuDevice::new(None, Some(threads)).unwrap());
+    for plan in &plans {
+        let expected = logits(&one, plan);
+        assert!(logits(&many, plan) == expected);
+        assert!(logits(&many.profiling(), plan) == expected);
+    }
+}
+
+#[test]
+fn sequences_that_share_a_prefix_decode_as_they_do_alone() {
+    let rng = &mut rng(22);
+    let mut sketch = TestPlan::default();
+    let inputs = [96, 48, 48].map(|width| sketch.embed(weight(rng, DType::F32, VOCABULARY, width)));
+    let output = sketch.attention(inputs, 16);
+    let plan = sketch.end_stage(output);
+    // The sequences share two splits of the KV cache with the first, or one, or a part of one, or nothing.
+    let first = tokens(rng, 560);
+    let shared_pages = [8, 8, 4, 6, 0, 8];
+    let prompts = shared_pages.map(|pages| [&first[..pages * PAGE_SIZE], &tokens(rng, 9)].concat());
+    let device = &devices(3)[0];
+    let mut runner = PlanRunner::on(device, &plan, Limits { sequences: 6, is_recurrent: false, ..LIMITS }).unwrap();
+    step(&mut runner, 0, &first, &Vec::from_iter(0..9));
+
+    let mut batch = Batch::default();
+    let mut expected = Vec::new();
+    for (own_page, (prompt, shared)) in (10..).zip(prompts.iter().zip(shared_pages)) {
+        let pages = Vec::from_iter((0..shared as u32).chain([own_page]));
+        let last = prompt.len() - 1;
+        step(&mut runner, shared * PAGE_SIZE, &prompt[shared * PAGE_SIZE..last], &pages);
+        batch.push_with_state(last, &prompt[last..], &pages, 1, SeqState { windows: &pages, ..SeqState::default() });
+        expected.extend_from_slice(&run(device, &plan, prompt)[last * 96..]);
+    }
+    assert!(bits(runner.step(&batch).unwrap()) == bits(&expected));
+}
+
+#[test]
+fn skipping_the_rows_that_nothing_reads_changes_no_bit() {
+    let rng = &mut rng(19);
+    let mut sketch = TestPlan { window: Some(WINDOW), ..TestPlan::default() };
+    let x = sketch.embed(weight(rng, DType::F32, VOCABULARY, 64));
+    // The first query is also a key, which the cache needs in every row. The second layer shares that cache.
+    let x = sketch.attention([x, x, x], 16);
+    let query = sketch.linear(x, linear_weights(rng, DType::Q8_0, 128, 64), None);
+    let rope_config = rope_config(rng, 8);
+    let query = sketch.add(128, |output| Op::Rope { input: query, head_size: 16, rope_config, output });
+    let attention_mask = AttentionMask::Causal;
+    let mixed =
+        sketch.add(128, |output| Op::Attention { query, new_kv: None, cache: 0, scale: 0.5, attention_mask, output });
+    let x = sketch.linear(mixed, linear_weights(rng, DType::F16, 64, 128), Some(x));
+    let x = sketch.experts(rng, x, [DType::Q4_0; 2], true);
+    let mut unpruned = TestPlan { plan: sketch.plan.clone(), ops: sketch.ops.clone(), ..TestPlan::default() };
+    let unpruned = unpruned.end_stage(x);
+    let output = sketch.plan.value(Rows::Output, 64);
+    sketch.ops.push(("select", Op::SelectRows { input: x, output }));
+    let pruned = sketch.end_stage(output);
+
+    let device = &devices(3)[0];
+    let prompt = tokens(rng, 300);
+    let expected = run(device, &unpruned, &prompt);
+    let mut runner = PlanRunner::on(device, &pruned, LIMITS).unwrap();
+    for (rows, outputs) in [(0..100, 0), (100..280, 1), (280..299, 7), (299..300, 1)] {
+        let mut batch = Batch::default();
+        batch.push_with_state(0, &prompt[..9], &[9], 2, SeqState { windows: &[9], slot: 1, longrope: false });
+        batch.push_with_state(0, &prompt[..5], &[8], 0, SeqState { windows: &[8], slot: 2, longrope: false });
+        let seq_state = SeqState { windows: &[0, 1, 2, 3, 4], ..SeqState::default() };
+        batch.push_with_state(rows.start, &prompt[rows.clone()], seq_state.windows, outputs, seq_state);
+        let wanted = [&expected[7 * 64..9 * 64], &expected[(rows.end - outputs) * 64..rows.end * 64]].concat();
+        assert!(bits(runner.step(&batch).unwrap()) == bits(&wanted), "{rows:?}");
+    }
+    // Each op that was pruned has its output rows gathered first, unless its inputs have no others.
+    assert!(runner.profile().iter().any(|op| op.name == "select rows"));
+}
+
+#[test]
 fn speculative_rows_change_the_state_only_once_they_are_kept() {
     let rng = &mut rng(16);
     let plan = model(rng, DType::Q8_0);
@@ -386,11 +480,11 @@ fn streaming_changes_no_bit() {
     for &dtype in DType::ALL {
         let plan = model(rng, dtype);
         let prompt = tokens(rng, 290);
-        let device = devices(3)[0];
-        let expected = run(&device, &plan, &prompt);
+        let device = &devices(3)[0];
+        let expected = run(device, &plan, &prompt);
         let all = device.footprint(&plan, &LIMITS).unwrap().weights;
         for (budget, device) in
-            [(0, device), (all / 8, device), (all / 8, device.past_the_cache()), (all * 3 / 4, device)]
+            [(0, device), (all / 8, device), (all / 8, &device.past_the_cache()), (all * 3 / 4, device)]
         {
             let mut runner = PlanRunner::on(&device.keeping(budget), &plan, LIMITS).unwrap();
             // Single tokens make the expert cache evict.
@@ -446,12 +540,12 @@ fn a_plan_can_be_cut_between_devices() {
     let rng = &mut rng(8);
     let plan = model(rng, DType::Q4_0);
     let prompt = tokens(rng, 9);
-    let cpu = devices(2)[0];
+    let cpu = &devices(2)[0];
     let segments = vec![
         ReferenceDevice::default().compile(&plan, 0..1, &LIMITS).unwrap(),
         cpu.compile(&plan, 1..2, &LIMITS).unwrap(),
     ];
-    assert_eq!(step(&mut PlanRunner::new(segments, LIMITS), 0, &prompt, &[0]), run(&cpu, &plan, &prompt));
+    assert_eq!(step(&mut PlanRunner::new(segments, LIMITS), 0, &prompt, &[0]), run(cpu, &plan, &prompt));
 }
 
 #[test]

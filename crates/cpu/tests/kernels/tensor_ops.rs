@@ -7,16 +7,21 @@ fn noise(len: usize, seed: usize) -> Vec<f32> {
     (0..len).map(|i| ((i * 7919 + seed * 104_729) % 257) as f32 / 128.0 - 1.0).collect()
 }
 
-/// Checks a product on every kernel path against plain sums, and each row alone against the batch, bit for bit.
+/// Checks a product on every kernel path against plain sums, and bit for bit against the other paths and
+/// against each row alone.
 fn check(dense: &[f32], columns: usize, product: impl Fn(&mut TensorOps, &[f32], &mut [f32])) {
     let input = noise(23 * columns, 1);
     let width = dense.len() / columns;
+    let mut first = None;
     for name in CpuDevice::kernel_names() {
         let [mut one, mut three] =
-            [1, 3].map(|n| TensorOps::new(CpuDevice::new(Some(name), Some(n)).unwrap()).unwrap());
+            [1, 3].map(|n| TensorOps::new(&CpuDevice::new(Some(name), Some(n)).unwrap()).unwrap());
         let mut all = vec![f32::NAN; 23 * width];
         let mut alone = vec![f32::NAN; width];
         product(&mut three, &input, &mut all);
+        if name != "portable-unfused" {
+            assert_eq!(*first.get_or_insert_with(|| all.clone()), all, "{name}");
+        }
         for (row, results) in input.chunks(columns).zip(all.chunks(width)) {
             product(&mut one, row, &mut alone);
             assert_eq!(alone, results, "{name}");

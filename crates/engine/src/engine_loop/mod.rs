@@ -1,6 +1,7 @@
 //! The engine's one loop. A thread owns the runner and repeats: admit, schedule, draft, run the model, sample.
 
 mod restart;
+mod sampling;
 
 use std::{
     mem,
@@ -13,7 +14,9 @@ use std::{
 };
 
 use tokenmill_core::{Error, OpTime, PAGE_SIZE, Result, Runner, StateEdit, error};
+use tokenmill_cpu::CpuDevice;
 
+use self::sampling::StepSampler;
 use crate::{
     job::{DynTask, Job},
     kv::DiskCache,
@@ -48,6 +51,8 @@ pub(crate) struct EngineLoop {
     scheduler: Scheduler<Job>,
     disk_cache: Option<DiskCache>,
     speculator: Option<Speculator>,
+    /// Lends its threads for sampling.
+    cpu: Option<CpuDevice>,
     next_request_id: u64,
     /// The indices of the sequences being worked on, which a panic would fail. If it is empty, a panic fails all.
     in_flight: Vec<usize>,
@@ -62,9 +67,20 @@ impl EngineLoop {
         scheduler: Scheduler<Job>,
         disk_cache: Option<DiskCache>,
         speculator: Option<Speculator>,
+        cpu: Option<CpuDevice>,
     ) -> Self {
         let status = Arc::new(SharedStatus { activity: Mutex::new(scheduler.activity()), failure: Mutex::new(None) });
-        Self { runner, scheduler, disk_cache, speculator, next_request_id: 0, in_flight: Vec::new(), panics: 0, status }
+        Self {
+            runner,
+            scheduler,
+            disk_cache,
+            speculator,
+            cpu,
+            next_request_id: 0,
+            in_flight: Vec::new(),
+            panics: 0,
+            status,
+        }
     }
 
     pub fn status(&self) -> Arc<SharedStatus> {
@@ -267,20 +283,13 @@ impl EngineLoop {
             self.scheduler.prefill_budget.observe(&step.batch, time);
         }
 
-        let row_width = outputs.len() / step.batch.output_rows().len().max(1);
-        let mut rows = outputs.chunks_exact(row_width.max(1));
-        for scheduled in &mut step.scheduled {
-            // A panic in one request's task is no reason to fail the others.
-            self.in_flight.clear();
-            self.in_flight.push(scheduled.index);
-
-            let own_rows: Vec<_> = rows.by_ref().take(scheduled.output_rows).collect();
-            let draft_rows: Vec<_> = rows.by_ref().take(scheduled.drafts.len()).collect();
-            let sequence = self.scheduler.commit(scheduled);
-            sequence.job.timings.drafted_tokens += scheduled.drafts.len();
-            sequence.process_logits(scheduled.rows, &own_rows, context);
-            scheduled.accepted = verify_drafts(&mut self.scheduler, scheduled, &draft_rows, context);
-        }
+        let sampler = StepSampler {
+            scheduler: &mut self.scheduler,
+            cpu: self.cpu.as_ref(),
+            in_flight: &mut self.in_flight,
+            context,
+        };
+        sampler.run(step, outputs);
         Ok(time)
     }
 
@@ -297,21 +306,4 @@ impl EngineLoop {
         }
         Ok(started.elapsed())
     }
-}
-
-/// Accepts draft tokens for as long as each equals the token that the task has just sampled. The logits after an
-/// accepted token are those of the decode step that it saves. Returns the number accepted.
-fn verify_drafts(scheduler: &mut Scheduler<Job>, scheduled: &ScheduledSeq, rows: &[&[f32]], context: usize) -> usize {
-    let mut accepted = 0;
-    for (draft, &logits) in scheduled.drafts.iter().zip(rows) {
-        let sequence = &scheduler.sequences()[scheduled.index];
-        if sequence.is_finished() || sequence.tokens.last() != Some(draft) {
-            break;
-        }
-        let sequence = scheduler.commit(&ScheduledSeq::new(scheduled.index, 1, 1));
-        sequence.job.timings.accepted_tokens += 1;
-        sequence.process_logits(1, &[logits], context);
-        accepted += 1;
-    }
-    accepted
 }

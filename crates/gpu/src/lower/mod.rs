@@ -136,13 +136,13 @@ impl<'a> Lowering<'a> {
                 self.gated_linear(*input, [gate, up], *activation, *output)
             }
             Op::Moe { input, scores, moe, residual, output } => self.experts(*input, *scores, moe, *residual, *output),
-            &Op::Attention { query, stored, cache, scale, attention_mask, output } => {
-                if let Some(stored) = stored {
-                    self.write_kv("store keys and values", stored, cache);
+            &Op::Attention { query, new_kv, cache, scale, attention_mask, output } => {
+                if let Some(new_kv) = new_kv {
+                    self.write_kv("store keys and values", new_kv, cache);
                 }
                 self.attention(query, cache, scale, attention_mask, output);
             }
-            &Op::KvWrite { stored, cache } => self.write_kv(self.name, stored, cache),
+            &Op::KvWrite { new_kv, cache } => self.write_kv(self.name, new_kv, cache),
             Op::TokenShift { input, output } => self.causal_conv(*input, None, *output),
             Op::CausalConv1d { input, taps, output } => self.causal_conv(*input, Some(taps), *output),
             Op::GatedDeltaNet { inputs, delta_net, output } => self.delta_rule(inputs, delta_net, *output),

@@ -142,7 +142,7 @@ fn gated_delta_net(loader: &mut DecoderLoader, index: usize, input: Value, resid
     let mut rates = checkpoint.vector(&name("A_log", "ssm_a"), num_v_heads)?;
     if !checkpoint.is_converted {
         for rate in &mut rates {
-            *rate = -rate.exp();
+            *rate = -libm::expf(*rate);
         }
     }
     // They also reorder the value heads, so that the key heads are tiled (0 1 0 1) and not interleaved (0 0 1 1).

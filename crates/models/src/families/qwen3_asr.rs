@@ -102,9 +102,9 @@ fn sinusoidal_positions(rows: usize, chunk_rows: usize, d_model: usize) -> Vec<f
     let mut table = Vec::new();
     for row in 0..rows {
         let position = (row % chunk_rows) as f64;
-        let angle = |index: usize| position * 1e4f64.powf(-(index as f64) / (half - 1) as f64);
-        table.extend((0..half).map(|index| angle(index).sin() as f32));
-        table.extend((0..half).map(|index| angle(index).cos() as f32));
+        let angle = |index: usize| position * libm::pow(1e4, -(index as f64) / (half - 1) as f64);
+        table.extend((0..half).map(|index| libm::sin(angle(index)) as f32));
+        table.extend((0..half).map(|index| libm::cos(angle(index)) as f32));
     }
     table
 }

@@ -170,12 +170,12 @@ impl PlanBuilder {
         scale: f32,
         attention_mask: AttentionMask,
     ) -> Value {
-        let op = |output| Op::Attention { query, stored: key_value, cache, scale, attention_mask, output };
+        let op = |output| Op::Attention { query, new_kv: key_value, cache, scale, attention_mask, output };
         self.add_like("attention", query, op)
     }
 
     pub fn kv_write(&mut self, key: Value, value: Value, cache: usize) {
-        self.ops.push(("store keys and values", Op::KvWrite { stored: [key, value], cache }));
+        self.ops.push(("store keys and values", Op::KvWrite { new_kv: [key, value], cache }));
     }
 
     /// Gives each position the row of the position before it.

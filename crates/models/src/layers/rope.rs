@@ -119,7 +119,7 @@ impl RopeParameters<'_> {
 
         let theta = self.number("rope_theta", "freq_base", Some(10_000.0))?;
         let pairs = paired_dim / 2;
-        let frequency = |i: usize| if i < rotary_dim / 2 { theta.powf(-(i as f64) / pairs as f64) } else { 0.0 };
+        let frequency = |i: usize| if i < rotary_dim / 2 { libm::pow(theta, -(i as f64) / pairs as f64) } else { 0.0 };
         let mut inv_freq: Vec<f64> = (0..pairs).map(frequency).collect();
         let mut long_inv_freq = None;
         let mut attention_factor = 1.0;
@@ -195,7 +195,8 @@ impl RopeParameters<'_> {
 
         // The index of the pair that makes this many rotations over the original context.
         let pairs = inv_freq.len() as f64;
-        let correction_dim = |rotations: f64| pairs * (original_context / (rotations * TAU)).ln() / theta.ln();
+        let correction_dim =
+            |rotations: f64| pairs * libm::log(original_context / (rotations * TAU)) / libm::log(theta);
         let mut low = correction_dim(self.number("beta_fast", "scaling.yarn_beta_fast", Some(32.0))?);
         let mut high = correction_dim(self.number("beta_slow", "scaling.yarn_beta_slow", Some(1.0))?);
         if self.config.flag(&self.name("truncate", "scaling.yarn_truncate"), true)? {
@@ -221,7 +222,7 @@ impl RopeParameters<'_> {
     /// it or to cancel it, so a value of at most 1 is the multiplier. So is any value beside vLLM's other setting,
     /// `extrapolation_factor`.
     fn yarn_attention_factor(&self, factor: f64) -> Result<f64> {
-        let get_mscale = |mscale: f64| 1.0 + 0.1 * mscale * factor.max(1.0).ln();
+        let get_mscale = |mscale: f64| 1.0 + 0.1 * mscale * libm::log(factor.max(1.0));
         let nonzero = |key| self.config.get(&self.name(key, "")).and_then(Value::as_f64).filter(|&value| value != 0.0);
         let default = match (nonzero("mscale"), nonzero("mscale_all_dim")) {
             (Some(mscale), Some(mscale_all_dim)) => get_mscale(mscale) / get_mscale(mscale_all_dim),
@@ -260,7 +261,11 @@ impl RopeParameters<'_> {
         let factor = self.number("factor", "", Some(self.context as f64 / original_context))?;
         // GGUF may store the result under a key that `read` applies for every kind of scaling.
         let is_stored = self.has("", "scaling.attn_factor");
-        let default = if is_stored || factor <= 1.0 { 1.0 } else { (1.0 + factor.ln() / original_context.ln()).sqrt() };
+        let default = if is_stored || factor <= 1.0 {
+            1.0
+        } else {
+            (1.0 + libm::log(factor) / libm::log(original_context)).sqrt()
+        };
         self.number("attention_factor", "", Some(default))
     }
 }

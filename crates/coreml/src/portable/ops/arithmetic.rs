@@ -22,9 +22,9 @@ pub(super) fn binary(kind: &str) -> Option<Single> {
         "mod" => {
             |call| either(call, |a, b| a - b * (a / b).floor(), |a, b| a.wrapping_sub(b.wrapping_mul(floor_div(a, b))))
         }
-        "pow" => {
-            |call| either(call, |a, b| if b == 2.0 { a * a } else { a.powf(b) }, |a, b| f64::from(a).powi(b) as i32)
-        }
+        "pow" => |call| {
+            either(call, |a, b| if b == 2.0 { a * a } else { libm::powf(a, b) }, |a, b| f64::from(a).powi(b) as i32)
+        },
         "maximum" => |call| either(call, f32::max, i32::max),
         "minimum" => |call| either(call, f32::min, i32::min),
         "equal" => |call| either(call, |a, b| i32::from(a == b), |a, b| (a == b).into()),
@@ -69,22 +69,22 @@ pub(super) fn unary(kind: &str) -> Option<Single> {
         "sqrt" => |call| each(call, f32::sqrt),
         "rsqrt" => |call| with(call, "epsilon", 1e-12, |x, epsilon| (x + epsilon).sqrt().recip()),
         "inverse" => |call| with(call, "epsilon", 1e-4, |x, epsilon| (x + epsilon).recip()),
-        "log" => |call| with(call, "epsilon", 1e-45, |x, epsilon| (x + epsilon).ln()),
+        "log" => |call| with(call, "epsilon", 1e-45, |x, epsilon| libm::logf(x + epsilon)),
         "exp" => |call| map(call.tensor("x")?, &|values| call.tensor_ops.borrow().exp(values)),
-        "exp2" => |call| each(call, f32::exp2),
-        "sin" => |call| each(call, f32::sin),
-        "cos" => |call| each(call, f32::cos),
-        "tanh" => |call| each(call, f32::tanh),
+        "exp2" => |call| each(call, libm::exp2f),
+        "sin" => |call| each(call, libm::sinf),
+        "cos" => |call| each(call, libm::cosf),
+        "tanh" => |call| each(call, libm::tanhf),
         "erf" => |call| each(call, libm::erff),
         "relu" => |call| each(call, |x: f32| if x < 0.0 { 0.0 } else { x }),
         "leaky_relu" => |call| with(call, "alpha", 0.01, |x, slope| if x < 0.0 { slope * x } else { x }),
-        "softplus" => |call| each(call, |x: f32| x.max(0.0) + (-x.abs()).exp().ln_1p()),
+        "softplus" => |call| each(call, |x: f32| x.max(0.0) + libm::log1pf(libm::expf(-x.abs()))),
         "sigmoid" => |call| activate(call, Activation::Sigmoid),
         "silu" => |call| activate(call, Activation::Silu),
         "gelu" => |call| match call.text("mode", "EXACT") {
             "EXACT" => each(call, |x: f32| 0.5 * x * libm::erfcf(-x * FRAC_1_SQRT_2)),
             "TANH_APPROXIMATION" => activate(call, Activation::GeluTanh),
-            "SIGMOID_APPROXIMATION" => each(call, |x: f32| x / (1.0 + (-1.702 * x).exp())),
+            "SIGMOID_APPROXIMATION" => each(call, |x: f32| x / (1.0 + libm::expf(-1.702 * x))),
             mode => Err(error!(Model, "there is no mode {mode:?}")),
         },
         _ => return None,

@@ -31,7 +31,7 @@ use super::{SeqKv, scope::CacheScope};
 use folder::{Folder, Key};
 
 /// Raise this with any change to the bits of keys and values that a few tokens at the start of a text would not show.
-const ARITHMETIC_VERSION: u32 = 1;
+const ARITHMETIC_VERSION: u32 = 2;
 
 /// This bit is set in the first token that is hashed, for a sequence that uses LongRoPE's long factors.
 const LONG_ROPE_FLAG: u32 = 1 << 31;
