@@ -76,7 +76,9 @@ def test_the_commands_of_the_readme(folder):
 
 
 def test_the_tool_call(folder):
-    assert '"city"' in shell(blocks("docs/tools.md", "sh")[0], folder)
+    call = json.loads(shell(blocks("docs/tools.md", "sh")[0], folder))["function"]
+    assert call["name"] == "weather"
+    assert "city" in json.loads(call["arguments"])
 
 
 def test_the_draft_model(folder):
