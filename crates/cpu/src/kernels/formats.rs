@@ -101,6 +101,15 @@ impl<S: Simd> Unit<S> {
         self.simd.or(low, self.simd.shift_left(high, bits))
     }
 
+    /// The 6-bit codes that are stored in the top two bits of each byte of three words.
+    #[inline(always)]
+    fn top_bits(self, [first, second, third]: [usize; 3]) -> S::Ints {
+        let simd = self.simd;
+        let mixed = simd.xor(simd.shift_right(self.word(first), 2), self.word(second));
+        let mixed = simd.xor(simd.shift_right(mixed, 2), self.word(third));
+        self.extract(mixed, 2, 0x3f3f_3f3f)
+    }
+
     /// The f16 at `at` times a whole number.
     #[inline(always)]
     fn times(self, at: usize, factor: S::Ints) -> S::Floats {
@@ -252,8 +261,12 @@ formats! {
         const CENTERED: bool = true;
         const GROUPS: usize = 2;
         fn codes(u, block, quad) -> Ints {
-            let low = u.bit_field(block / 4 * 64 + block % 2 * 32 + 4 * quad, block % 4 / 2 * 4, 4);
-            u.join(low, 4, u.bit_field(128 + block / 4 * 32 + 4 * quad, block % 4 * 2, 2))
+            // Four blocks share these three words, as `weights/split_codes.rs` arranged them.
+            let first = block / 4 * 96 + 4 * quad;
+            match block % 4 {
+                3 => u.top_bits([first, first + 32, first + 64]),
+                place => u.bit_field(first + 32 * place, 0, 6),
+            }
         }
         fn scale(u, block, group) -> Floats { u.times(208, u.byte(192 + 2 * block + group)) }
     }

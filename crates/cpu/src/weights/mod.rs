@@ -4,4 +4,5 @@ pub(crate) mod expert_cache;
 pub(crate) mod pack;
 pub(crate) mod reader;
 pub(crate) mod residency;
+mod split_codes;
 pub(crate) mod streaming;

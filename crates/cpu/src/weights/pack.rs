@@ -6,12 +6,15 @@
 //! - For a quantized type, each plane has eight rows of a panel. A field of `w` bytes at offset `o` of row `r` is
 //!   at `8o + rw`.
 //! - For a float type, each plane has every fourth field of all the rows.
+//!
+//! [`split_codes`] then moves bits within the blocks of a few types.
 
 use std::{ops::Range, sync::Arc};
 
 use tokenmill_core::{DType, Result, RowSlice, Weight};
 use wide::{u16x8, u32x4};
 
+use super::split_codes;
 use crate::{
     kernels::{PANEL_ROWS, PLANE_ROWS, PLANES, Panel, SharedSlice},
     runtime::{buffer::Buffer, pool::ThreadPool, workers::Workers},
@@ -111,12 +114,7 @@ impl PackedMatrix {
                 bytes[at..at + width].copy_from_slice(&planes[plane][offset..offset + width]);
             }
         }
-        for at in fifth_bits(self.dtype, self.row_bytes) {
-            for word in bytes[at..at + 4].as_chunks_mut().0 {
-                let spread = u32::from_le_bytes(*word);
-                *word = (0..32).fold(0, |bits, i| bits | (spread >> (i % 4 * 8 + i / 4) & 1) << i).to_le_bytes();
-            }
-        }
+        split_codes::restore(self.dtype, 1, &mut bytes[..self.row_bytes]);
         &bytes[..self.row_bytes]
     }
 
@@ -160,12 +158,8 @@ impl PackedMatrix {
             }
             by_type!(Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4);
         }
-        for at in fifth_bits(self.dtype, self.row_bytes) {
-            for plane in &mut planes {
-                for word in plane[at * PLANE_ROWS..(at + 4) * PLANE_ROWS].as_chunks_mut().0 {
-                    spread_fifth_bits(word);
-                }
-            }
+        for plane in planes {
+            split_codes::rearrange(self.dtype, PLANE_ROWS, plane);
         }
     }
 
@@ -254,27 +248,6 @@ fn fields(dtype: DType, row_bytes: usize) -> impl Iterator<Item = (Range<usize>,
         let start = std::mem::replace(at, *at + len);
         (start < row_bytes).then(|| (start..row_bytes.min(start + len), width))
     })
-}
-
-/// The offsets in a row of the words that hold the fifth bit of 32 codes. Packing moves the bit of code `4q + b` to bit
-/// `q` of byte `b`, where a shift and a mask can reach it.
-fn fifth_bits(dtype: DType, row_bytes: usize) -> impl Iterator<Item = usize> {
-    let first = match dtype {
-        DType::Q5_0 => 2,
-        DType::Q5_1 => 4,
-        _ => row_bytes,
-    };
-    (first..row_bytes).step_by(dtype.block_bytes())
-}
-
-fn spread_fifth_bits(word: &mut [u8; 4]) {
-    let bits = u32::from_le_bytes(*word);
-    *word = [0, 1, 2, 3].map(|byte| {
-        let x = bits >> byte & 0x1111_1111;
-        let x = (x | x >> 3) & 0x0303_0303;
-        let x = (x | x >> 6) & 0x000f_000f;
-        (x | x >> 12) as u8
-    });
 }
 
 /// Moves eight rows of blocks into their plane. `TYPE` is the index in [`DType::ALL`], and `LEN` the bytes in a block.
