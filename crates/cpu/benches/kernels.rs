@@ -3,13 +3,17 @@
 //! Decoding is limited by the bytes that can be read in a second, and prefill by operations. Both limits are measured
 //! here, in the same run. A filter is part of a row's name, or the name of a set of kernels.
 
-use std::{hint::black_box, thread, time::Instant};
+use std::{
+    hint::black_box,
+    thread,
+    time::{Duration, Instant},
+};
 
 use tokenmill_core::{
     Activation, AttentionMask, Batch, DType, KvCacheShape, Limits, LinearWeights, Op, PAGE_SIZE, Plan, PlanRunner,
     Projection, RopeConfig, Rows, Runner, Stage, Value, Weight,
 };
-use tokenmill_cpu::CpuDevice;
+use tokenmill_cpu::{CpuDevice, Peak};
 
 const WIDTH: usize = 2048;
 const OUTPUTS: usize = 4096;
@@ -48,19 +52,49 @@ fn best_seconds(mut work: impl FnMut()) -> f64 {
     best
 }
 
-fn on_every_thread(threads: usize, work: impl Fn(usize) + Sync) -> f64 {
-    let work = &work;
-    best_seconds(|| thread::scope(|scope| (0..threads).for_each(|index| drop(scope.spawn(move || work(index))))))
-}
-
-fn bandwidth(threads: usize) -> f64 {
-    let memory = vec![1u64; STREAM_BYTES / 8];
-    let parts: Vec<_> = memory.chunks(memory.len().div_ceil(threads)).collect();
+/// The bytes a second at which plain loops read `memory` once.
+fn read_rate(threads: usize, memory: &[u64]) -> f64 {
     // One word of each cache line, from four places at once, is the least work that still brings in every byte.
     let read = |part: &[u64]| {
         (0..part.len() / 4).step_by(8).map(|i| (0..4).map(|j| part[j * (part.len() / 4) + i]).sum::<u64>()).sum::<u64>()
     };
-    STREAM_BYTES as f64 / on_every_thread(threads, |index| _ = black_box(read(parts[index])))
+    let start = Instant::now();
+    thread::scope(|scope| {
+        for part in memory.chunks(memory.len().div_ceil(threads)) {
+            scope.spawn(move || black_box(read(part)));
+        }
+    });
+    size_of_val(memory) as f64 / start.elapsed().as_secs_f64()
+}
+
+/// The operations a second of a loop that works only on registers.
+fn peak_rate(device: &CpuDevice, peak: Peak) -> f64 {
+    let start = Instant::now();
+    let operations: usize = thread::scope(|scope| {
+        let threads = Vec::from_iter((0..device.threads()).map(|_| scope.spawn(|| device.spin(peak))));
+        threads.into_iter().map(|thread| thread.join().unwrap()).sum()
+    });
+    operations as f64 / start.elapsed().as_secs_f64()
+}
+
+/// Describes the rate of a step that takes `amount` bytes or operations, and its share of `limit`.
+///
+/// On a shared machine the limit can halve from one second to the next, so the two are measured in turns.
+fn share_of(limit: impl Fn() -> f64, runner: &mut PlanRunner, batch: &Batch, amount: usize, unit: &str) -> String {
+    const TURNS: usize = 21;
+    let mut rates = Vec::new();
+    let mut shares = Vec::new();
+    for _ in 0..TURNS {
+        let begun = Instant::now();
+        black_box(runner.step(batch).unwrap());
+        let rate = amount as f64 / begun.elapsed().as_secs_f64();
+        // The runner's threads spin for a moment, which would lower the limit.
+        thread::sleep(Duration::from_millis(3));
+        rates.push(rate);
+        shares.push(rate / limit());
+    }
+    let median = |mut values: Vec<f64>| *values.select_nth_unstable_by(TURNS / 2, f64::total_cmp).1;
+    format!("{:6.1} {unit} ({:3.0}%)", median(rates) / 1e9, 100.0 * median(shares))
 }
 
 /// Bytes of 0x3c are ordinary numbers in every type.
@@ -89,10 +123,15 @@ fn linear(dtype: DType, rows: usize, columns: usize) -> impl Fn(&mut Plan, &[Val
     }
 }
 
-/// The seconds that a step of `rows` rows at position `start` takes.
-fn time(runner: &mut PlanRunner, start: usize, rows: usize) -> f64 {
+fn batch_of(start: usize, rows: usize) -> Batch {
     let mut batch = Batch::default();
     batch.push(start, &vec![0; rows], &Vec::from_iter(0..(start + rows).div_ceil(PAGE_SIZE) as u32), 0);
+    batch
+}
+
+/// The seconds that a step of `rows` rows at position `start` takes.
+fn time(runner: &mut PlanRunner, start: usize, rows: usize) -> f64 {
+    let batch = batch_of(start, rows);
     best_seconds(|| _ = black_box(runner.step(&batch).unwrap()))
 }
 
@@ -104,18 +143,23 @@ fn main() {
     let compile = |plan: Plan| PlanRunner::on(&device, &plan, LIMITS).unwrap();
     let threads = device.threads();
 
-    let peak = |bytes| (threads * device.spin(bytes)) as f64 / on_every_thread(threads, |_| _ = device.spin(bytes));
+    let memory = vec![1u64; STREAM_BYTES / 8];
+    let bandwidth = || read_rate(threads, &memory);
     // A neighbour on the same core can halve one measurement.
     let best = |measure: &dyn Fn() -> f64| (0..4).map(|_| measure()).fold(0.0, f64::max);
-    let bytes = best(&|| bandwidth(threads));
-    let int8 = best(&|| peak(true));
-    let float = best(&|| peak(false));
-    let kernels = device.kernels();
+    let peak = |kind| best(&|| peak_rate(&device, kind));
+    let bytes = best(&bandwidth);
+    let int8 = peak(Peak::Bytes);
+    let narrow_blocks = peak(Peak::Blocks { wide_codes: false });
+    let wide_blocks = peak(Peak::Blocks { wide_codes: true });
+    let float = peak(Peak::Floats);
+    println!("{}, {threads} threads: {:.1} GB/s", device.kernels(), bytes / 1e9);
     println!(
-        "{kernels}, {threads} threads: {:.1} GB/s, int8 {:.0} Gop/s, f32 {:.0} Gop/s",
-        bytes / 1e9,
+        "Gop/s: f32 {:.0}, int8 {:.0}, scaled blocks of 4-bit codes {:.0} and of 8-bit codes {:.0}",
+        float / 1e9,
         int8 / 1e9,
-        float / 1e9
+        narrow_blocks / 1e9,
+        wide_blocks / 1e9
     );
     let share = |amount: usize, seconds: f64, limit: f64, unit: &str| {
         let rate = amount as f64 / seconds;
@@ -128,14 +172,15 @@ fn main() {
         let count = STREAM_BYTES / size;
         let mut streaming = products(count);
         let [one, four, eight] = [1, 4, 8].map(|rows| time(&mut streaming, 0, rows));
-        let prefill = share(
-            2 * 256 * WIDTH * OUTPUTS,
-            time(&mut products(1), 0, 256),
-            if dtype.is_float() { float } else { int8 },
-            "Gop/s",
-        );
+        let limit = match dtype {
+            _ if dtype.is_float() => Peak::Floats,
+            DType::Q8_0 | DType::IQ4_NL | DType::IQ4_XS => Peak::Blocks { wide_codes: true },
+            _ => Peak::Blocks { wide_codes: false },
+        };
+        let operations = 2 * 2 * 256 * WIDTH * OUTPUTS;
+        let prefill = share_of(|| peak_rate(&device, limit), &mut products(2), &batch_of(0, 256), operations, "Gop/s");
         let name = dtype.to_string();
-        let decode = share(count * size, one, bytes, "GB/s");
+        let decode = share_of(bandwidth, &mut streaming, &batch_of(0, 1), count * size, "GB/s");
         println!(
             "{name:10} decode {decode}   prefill {prefill}   4 rows {:.2}x, 8 rows {:.2}x",
             four / one,
@@ -164,10 +209,11 @@ fn main() {
             batch.push(0, &[0], &[(start / PAGE_SIZE) as u32], 0);
             runner.step(&batch).unwrap();
         }
-        let decode = share(layers * DEPTH * kv_width * 4, time(&mut runner, DEPTH, 1), bytes, "GB/s");
+        let decode = share_of(bandwidth, &mut runner, &batch_of(DEPTH, 1), layers * DEPTH * kv_width * 4, "GB/s");
         // A product of 16-bit integers does half as much as one of bytes.
         let operations = layers * 256 * (DEPTH + 128) * kv_width * group * 4;
-        let prefill = share(operations, time(&mut runner, DEPTH, 256), int8 / 2.0, "Gop/s");
+        let limit = || peak_rate(&device, Peak::Bytes) / 2.0;
+        let prefill = share_of(limit, &mut runner, &batch_of(DEPTH, 256), operations, "Gop/s");
         println!("attention  decode {decode}   prefill {prefill}   {group} queries for each head of {head_size}");
     }
 

@@ -113,10 +113,10 @@ impl CpuDevice {
         Portable::wide().map(|kernels| Self { kernels, ..self.clone() })
     }
 
-    /// Multiplies bytes or floats in registers for a moment, and returns the number of operations. Benchmarks time this
-    /// to find the machine's limit.
-    pub fn spin(&self, bytes: bool) -> usize {
-        self.kernels.spin(bytes)
+    /// Multiplies in registers for a moment, and returns the number of operations. Benchmarks time this to find the
+    /// machine's limit.
+    pub fn spin(&self, peak: crate::Peak) -> usize {
+        self.kernels.spin(peak)
     }
 }
 

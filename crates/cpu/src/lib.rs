@@ -32,5 +32,5 @@ mod weights;
 
 pub use compile::Footprint;
 pub use device::CpuDevice;
-pub use kernels::{Floats, Palettized, Strided};
+pub use kernels::{Floats, Palettized, Peak, Strided};
 pub use tensor_ops::{Packed, TensorOps};

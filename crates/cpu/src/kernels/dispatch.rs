@@ -6,8 +6,8 @@ use tokenmill_core::{Activation, DType};
 
 use super::{
     DeltaGates, GemmArgs, HeadRole, InputFormat, InputLayout, InputPart, Kernels, KvSplit, Palettized, PanelOutputs,
-    Q8Block, Queries, SharedSlice, Strided, enabled, flash_attention, formats, gemm_amx, gemm_float, gemm_quantized,
-    gemm_strided, microkernel, peak, pointwise, quantize, recurrent,
+    Peak, Q8Block, Queries, SharedSlice, Strided, enabled, flash_attention, formats, gemm_amx, gemm_float,
+    gemm_quantized, gemm_strided, microkernel, peak, pointwise, quantize, recurrent,
     self_test::{Verdict, compare},
 };
 use crate::simd::{self, Simd};
@@ -216,7 +216,7 @@ impl<S: Simd> Kernels for S {
         enabled!(*self, gemm_strided::exponentiate(*self, values))
     }
 
-    fn spin(&self, bytes: bool) -> usize {
-        enabled!(*self, peak::spin(*self, bytes))
+    fn spin(&self, peak: Peak) -> usize {
+        enabled!(*self, peak::spin(*self, peak))
     }
 }

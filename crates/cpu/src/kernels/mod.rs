@@ -36,6 +36,7 @@ pub(crate) use operands::{
     Epilogue, GemmArgs, GemmInput, InputFormat, PANEL_ROWS, PLANE_ROWS, PLANES, Panel, PanelOutputs,
 };
 pub use operands::{Floats, Palettized, Strided};
+pub use peak::Peak;
 pub(crate) use quantize::{InputLayout, InputPart, Q8Block};
 pub(crate) use recurrent::DeltaGates;
 pub(crate) use shared_slice::SharedSlice;
@@ -135,8 +136,8 @@ pub(crate) trait Kernels: Sync {
 
     fn exponentiate(&self, values: &mut [f32]);
 
-    /// Multiplies bytes or floats at the CPU's peak rate, and returns the number of operations.
-    fn spin(&self, bytes: bool) -> usize;
+    /// Multiplies at the CPU's peak rate, and returns the number of operations.
+    fn spin(&self, peak: Peak) -> usize;
 }
 
 /// Evaluates an expression in a function of its own that is compiled for the instruction set.
