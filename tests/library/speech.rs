@@ -299,8 +299,8 @@ fn what_cannot_be_honoured_is_refused() {
 const JFK: &str =
     "and so my fellow americans ask not what your country can do for you ask what you can do for your country";
 
-/// The files that have 8,000 samples a second. In those, resampled by soxr, Transformers' whisper-base hears two words wrong.
-const NARROW: [&str; 6] = ["alaw.wav", "mulaw.wav", "rf64.wav", "flac.ogg", "in24.mov", "sowt.mov"];
+/// A file that has 8,000 samples a second. In it, resampled by soxr, Transformers' whisper-base hears two words wrong.
+const NARROW: &str = "alaw.wav";
 
 fn words(text: &str) -> String {
     text.to_lowercase().replace(|letter: char| letter.is_ascii_punctuation(), "")
@@ -313,8 +313,10 @@ fn real_whispers_transcribe_a_speech_in_every_container() {
     paths.retain(|path| !["ac3", "mute"].contains(&path.file_stem().unwrap().to_str().unwrap()));
     assert!(paths.len() >= 24);
     paths.insert(0, outside("speech/jfk.flac"));
+    // One model shows that every container is read. The others take the original, and base a narrow file too.
+    paths.insert(1, outside("jfk").join(NARROW));
     for (name, quant, count) in
-        [("tiny", None, paths.len()), ("base", None, paths.len()), ("base", Some(Quant::Q8), 1), ("tiny.en", None, 1)]
+        [("tiny", None, paths.len()), ("base", None, 2), ("base", Some(Quant::Q8), 1), ("tiny.en", None, 1)]
     {
         let model = Model::load_with(
             format!("openai/whisper-{name}"),
@@ -323,7 +325,7 @@ fn real_whispers_transcribe_a_speech_in_every_container() {
         .unwrap();
         for path in &paths[..count] {
             let transcript = transcribe(&model, Audio::open(path).unwrap(), &SpeechSettings::default());
-            let is_misheard = name == "base" && NARROW.iter().any(|file| path.ends_with(file));
+            let is_misheard = name == "base" && path.ends_with(NARROW);
             let expected = if is_misheard { JFK.replace("americans ask", "america asked") } else { JFK.into() };
             assert_eq!((words(&transcript.text), transcript.language), (expected, Some("en")), "{name}: {path:?}");
         }

@@ -243,7 +243,7 @@ impl CommandProgram {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::tests::open;
+    use crate::shader_tests::open;
 
     #[test]
     #[ignore = "needs a GPU adapter"]

@@ -120,4 +120,4 @@ impl Device for GpuDevice {
 }
 
 #[cfg(test)]
-mod tests;
+mod shader_tests;
