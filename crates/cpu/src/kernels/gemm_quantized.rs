@@ -37,6 +37,12 @@ const fn tile_vectors<S: Simd>(rows: usize) -> usize {
     if rows == 1 && S::LANES < 16 && S::REGISTERS >= 16 { 4 } else { 2 }
 }
 
+/// Whether a tile's totals are kept in memory. With 16 registers the compiler would spill some of them anyway, in a way
+/// that costs Q4_0 5%. The types that update a total twice for each block do better with the compiler's choice.
+const fn spills_totals<S: Simd, F: Format>(rows: usize) -> bool {
+    S::REGISTERS == 16 && rows == tile_rows::<S>() && F::GROUPS == 1 && !F::HAS_MIN
+}
+
 /// How many passes such a tile needs to cover a panel's outputs.
 const fn passes<S: Simd>(rows: usize) -> usize {
     PANEL_ROWS / (tile_vectors::<S>(rows) * S::LANES)
@@ -200,8 +206,9 @@ impl Tiles<'_, '_> {
                         }
                     }
                 }
+                let sums = if const { spills_totals::<S, F>(M) } { black_box(&mut totals) } else { &mut totals };
                 // SAFETY: the weights hold that many blocks, as asserted, and the tile's lanes are inside the panel.
-                unsafe { add_chunk::<S, F, M, N>(simd, weights, lane, inputs, &mut totals, &mut ahead) };
+                unsafe { add_chunk::<S, F, M, N>(simd, weights, lane, inputs, sums, &mut ahead) };
                 for m in 0..M {
                     for n in 0..N {
                         store(simd, &mut outputs[m][lane + n * S::LANES..], totals[m][n]);
