@@ -91,7 +91,7 @@ data:
         proxy_buffering off;
         proxy_connect_timeout 5s;
         proxy_read_timeout 1h;
-        # The server keeps no state, so any request may be sent again.
+        # Any request may be sent again: at worst, a response is stored twice.
         proxy_next_upstream error timeout http_429 http_503 non_idempotent;
 
         location ~ ^/v1/(chat/)?completions\z {

@@ -57,6 +57,8 @@ pub struct ModelInfo {
     pub has_chat_template: bool,
     /// Whether it is a reasoning model, which can think before it answers.
     pub can_think: bool,
+    /// Whether it has the tokens for fill in the middle (FIM), which [`Prompt::Infill`](crate::Prompt::Infill) needs.
+    pub can_infill: bool,
     /// The model's own value for [`Settings::repeat_window`](crate::Settings::repeat_window), if it has one.
     pub default_repeat_window: Option<usize>,
     /// Whether it gives logits. A Core ML bundle that picks each token itself does not, and can only decode greedily.

@@ -31,10 +31,12 @@ mod load;
 mod model;
 mod options;
 mod reply;
+mod sampler_chain;
 mod settings;
 mod speech;
 mod task;
 mod tokenizer;
+mod truncate;
 
 pub use canceller::Canceller;
 pub use conversation::{Conversation, Turn};
@@ -52,7 +54,10 @@ pub use tokenmill_core::{Error, ErrorKind, OpTime, RegionTime, Result};
 pub use tokenmill_coreml::{CoreMlPrefill, CoreMlUnits};
 pub use tokenmill_engine::{StopReason, Timings};
 pub use tokenmill_models::Quant;
-pub use tokenmill_text::{Chat, Logprobs, Message, Prompt, Token, TokenLogprob, Tool, ToolCall, ToolChoice};
+pub use tokenmill_text::{
+    Chat, Grammar, Infill, Logprobs, Message, Prompt, Token, TokenLogprob, Tool, ToolCall, ToolChoice,
+};
+pub use truncate::Dropped;
 
 /// Has `cargo test` compile the programs that the README and the manual show.
 #[cfg(doctest)]

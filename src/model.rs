@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use tokenmill_core::{Error, OpTime, PAGE_SIZE, Result, ensure, error};
+use tokenmill_core::{Error, Field, OpTime, PAGE_SIZE, Result, ensure, error};
 use tokenmill_engine::Engine;
 use tokenmill_models::Pooling;
 use tokenmill_text::{GrammarCompiler, PreparedPrompt, TextProcessor};
@@ -161,13 +161,15 @@ impl Model {
         let len = prepared.tokens.len();
         let ModelInfo { context, trained_context, .. } = &*self.info;
         self.info.check_ids(&prepared.tokens, matches!(prompt, Prompt::Ids(_)))?;
-        ensure!(
-            len + room <= *context,
-            ContextOverflow,
-            "the prompt has {len} tokens, and the context holds {context}{}; shorten the prompt{}",
-            if len == *context { ", which leaves no room for a reply" } else { "" },
-            if len + room <= *trained_context { " or raise the context" } else { "" }
-        );
+        if len + room > *context {
+            let error = error!(
+                ContextOverflow,
+                "the prompt has {len} tokens, and the context holds {context}{}; shorten the prompt{}",
+                if len == *context { ", which leaves no room for a reply" } else { "" },
+                if len + room <= *trained_context { " or raise the context" } else { "" }
+            );
+            return Err(error.about(Field::PromptLength { tokens: len, context: *context }));
+        }
         Ok(prepared)
     }
 }

@@ -1,8 +1,8 @@
 //! The caller's end of a request: a stream of tokens, then the whole reply.
 
 use std::{
-    fmt,
-    task::{Context, Poll},
+    fmt, mem,
+    task::{Context, Poll, ready},
 };
 
 use tokenmill_core::{Error, Result};
@@ -23,6 +23,8 @@ pub struct Reply {
     pub tool_calls: Vec<ToolCall>,
     /// The logprobs of the answer's tokens, if they were asked for.
     pub logprobs: Vec<Logprobs>,
+    /// The logprobs of the prompt's tokens after its first, if they were asked for. They come before the first token.
+    pub prompt_logprobs: Vec<Logprobs>,
     /// The tokens of the prompt.
     pub prompt_ids: Vec<u32>,
     /// The generated tokens, with any final stop token.
@@ -33,7 +35,7 @@ pub struct Reply {
     pub stop_string: Option<String>,
     /// How long it took.
     pub timings: Timings,
-    /// What may be wrong with it, a sentence each. Show these to the user.
+    /// What may be wrong with it, and what of the request had no effect, a sentence each. Show these to the user.
     pub warnings: Vec<String>,
     /// Whether it was cut off in the name or the arguments of a tool call. Do not run such a call. One that was cut off in
     /// its name is not among the `tool_calls`.
@@ -42,6 +44,7 @@ pub struct Reply {
 
 /// What the engine's thread sends to a [`Stream`].
 pub(crate) enum ReplyEvent {
+    PromptLogprobs(Vec<Logprobs>),
     Token(Token),
     /// The last event, unless an error is.
     Done {
@@ -59,24 +62,26 @@ pub struct Stream {
     reply: Reply,
     outcome: Option<Result<()>>,
     keeps_logprobs: bool,
+    has_unknown_token: bool,
 }
 
 impl Stream {
-    pub(crate) fn new(handle: Handle<ReplyEvent>, prompt_ids: Vec<u32>) -> Self {
+    pub(crate) fn new(handle: Handle<ReplyEvent>, prompt_ids: Vec<u32>, warnings: Vec<String>) -> Self {
         let reply = Reply {
             text: String::new(),
             reasoning: None,
             tool_calls: Vec::new(),
             logprobs: Vec::new(),
+            prompt_logprobs: Vec::new(),
             prompt_ids,
             output_ids: Vec::new(),
             stop_reason: StopReason::Cancelled,
             stop_string: None,
             timings: Timings::default(),
-            warnings: Vec::new(),
+            warnings,
             ends_inside_call: false,
         };
-        Self { handle, reply, outcome: None, keeps_logprobs: true }
+        Self { handle, reply, outcome: None, keeps_logprobs: true, has_unknown_token: false }
     }
 
     /// Leaves the logprobs out of the [`Reply`], which saves memory for a reader that takes them from the tokens.
@@ -97,14 +102,21 @@ impl Stream {
 
     /// As [`Iterator::next`], for async code under any runtime: it never blocks, and wakes the task when there is more.
     pub fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<Option<Result<Token>>> {
-        if self.outcome.is_some() {
-            return Poll::Ready(None);
+        while self.outcome.is_none() {
+            if let Some(item) = self.on_event(ready!(self.handle.poll(context.waker()))) {
+                return Poll::Ready(Some(item));
+            }
         }
-        self.handle.poll(context.waker()).map(|event| self.on_event(event))
+        Poll::Ready(None)
     }
 
+    /// Returns the item that an event gives the reader, if it gives one.
     fn on_event(&mut self, event: Result<ReplyEvent>) -> Option<Result<Token>> {
         match event {
+            Ok(ReplyEvent::PromptLogprobs(logprobs)) => {
+                self.reply.prompt_logprobs = logprobs;
+                None
+            }
             Ok(ReplyEvent::Token(token)) => {
                 self.accumulate(&token);
                 Some(Ok(token))
@@ -129,7 +141,7 @@ impl Stream {
         reply.output_ids.push(token.id);
         reply.text += &token.text;
         reply.ends_inside_call = ends_inside_call(token);
-        if is_unknown(token) && reply.warnings.is_empty() {
+        if is_unknown(token) && !mem::replace(&mut self.has_unknown_token, true) {
             reply.warnings.push(format!(
                 "the model gave the id {}, which its tokenizer lacks, so U+FFFD stands in its place; the \
                          tokenizer may be another model's",
@@ -169,10 +181,12 @@ impl Iterator for Stream {
     type Item = Result<Token>;
 
     fn next(&mut self) -> Option<Result<Token>> {
-        if self.outcome.is_some() {
-            return None;
+        while self.outcome.is_none() {
+            if let Some(item) = self.on_event(self.handle.recv()) {
+                return Some(item);
+            }
         }
-        self.on_event(self.handle.recv())
+        None
     }
 }
 

@@ -65,6 +65,11 @@ impl Tokenizer {
         self.0.spelling(id)
     }
 
+    /// The bytes of a token, which may be part of a character.
+    pub fn token_bytes(&self, id: u32) -> Option<Vec<u8>> {
+        self.0.token_bytes(id)
+    }
+
     /// The text that the model is given for a prompt, as from Transformers' `apply_chat_template`. Unlike its tokens,
     /// it does not show which markers are real.
     pub fn render(&self, prompt: &Prompt) -> Result<String> {

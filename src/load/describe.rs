@@ -22,7 +22,7 @@ impl ModelInfo {
 
     /// As [`ModelInfo::read`], and far quicker, since it neither reads the tokenizer nor fits the model to the memory.
     ///
-    /// So `stop_tokens`, `has_chat_template`, `can_think`, `default_repeat_window`, `least_memory`, `working_memory` and
+    /// So `stop_tokens`, `has_chat_template`, `can_think`, `can_infill`, `default_repeat_window`, `least_memory`, `working_memory` and
     /// `streamed_bytes` are left empty, and [`LoadOptions::memory`] does not shorten `context`.
     pub fn read_metadata(model: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
         let model = resolve(model.as_ref(), options)?;
@@ -58,6 +58,7 @@ pub(super) fn describe(model: &ResolvedModel, placement: &Placement, options: &L
         stop_tokens: Vec::new(),
         has_chat_template: false,
         can_think: false,
+        can_infill: false,
         default_repeat_window: None,
         gives_logits: true,
         transcribes: model.backend.audio().is_some(),
@@ -137,6 +138,7 @@ pub(super) fn with_tokenizer(mut info: ModelInfo, tokenizer: &Tokenizer) -> Resu
     info.warnings.extend_from_slice(tokenizer.warnings());
     info.has_chat_template = tokenizer.has_chat_template();
     info.can_think = tokenizer.can_think();
+    info.can_infill = tokenizer.can_infill();
     info.default_repeat_window = tokenizer.generation_config().sampling.repeat_window;
     Ok(info)
 }

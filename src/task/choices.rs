@@ -4,15 +4,18 @@
 use std::fmt;
 
 use tokenmill_core::{Field, PAGE_SIZE, Result, error};
-use tokenmill_engine::{CacheScope, Request, Sampler, SamplingParams};
+use tokenmill_engine::{CacheScope, Request, Sampler, SamplerStage, SamplingParams};
 use tokenmill_models::{SamplingDefaults, TokenRules};
-use tokenmill_text::{Detokenizer, GrammarMatcher, PreparedPrompt, ReplyConstraints, ReplyStart, check_cancelled};
+use tokenmill_text::{
+    Detokenizer, GrammarMatcher, PreparedPrompt, ReplyConstraints, ReplyStart, StopRules, check_cancelled,
+};
 
 use super::{
-    generate::{GenerateTask, ReasoningBudget},
-    token_rules::TokenRulesProcessor,
+    dry::DryPenalty,
+    generate::{GenerateTask, PromptScoring, ReasoningBudget},
+    token_rules::{AllowedTokens, TokenRulesProcessor},
 };
-use crate::{Model, Prompt, Settings, Stream, ToolChoice, settings::check_samplers};
+use crate::{Model, Prompt, Settings, Stream, ToolChoice, sampler_chain, settings::check_samplers};
 
 /// What is added to the seed for each further choice. It keeps them apart from the first choices of nearby seeds.
 const SEED_STEP: u64 = 0x9e37_79b9_7f4a_7c15;
@@ -75,6 +78,8 @@ struct CheckedPrompt<'a> {
     settings: &'a Settings,
     prepared: PreparedPrompt,
     sampling: SamplingParams,
+    chain: Option<Vec<SamplerStage>>,
+    allowed_tokens: Option<AllowedTokens>,
     stop_strings: Vec<String>,
     stop_ids: Vec<u32>,
     reasoning_budget: Option<ReasoningBudget>,
@@ -86,21 +91,41 @@ impl<'a> CheckedPrompt<'a> {
         let info = model.info();
         let config = model.text().generation_config();
         let greedy = SamplingDefaults::default();
-        let sampling = settings.sampling(if info.gives_logits { &config.sampling } else { &greedy })?;
-        check_samplers(&sampling, config)?;
+        let mut sampling = settings.sampling(if info.gives_logits { &config.sampling } else { &greedy })?;
+        let chain = sampler_chain::build(settings, &mut sampling)?;
+        check_samplers(&sampling, chain.is_some(), config)?;
         let stop_strings = settings.stop_strings(config)?;
         check_needs_for_logits(model, &prompt, settings, &sampling)?;
-        let prepared = model.prepare_prompt(&prompt, settings, 1)?;
+        settings.validate_prompt(&prompt)?;
+        let prepared = model.prepare_prompt(&prompt, settings, usize::from(settings.max_tokens != Some(0)))?;
         let biased: Vec<u32> = settings.logit_bias.iter().map(|&(id, _)| id).collect();
-        model.info().check_ids(&biased, true).map_err(|cause| error!(InvalidInput, "logit-bias: {cause}"))?;
-        let stop_ids = info.stop_tokens.iter().map(|&(id, _)| id).filter(|_| !settings.ignore_eos).collect();
+        let allowed = settings.allowed_token_ids.as_deref();
+        for (name, ids) in [
+            ("logit-bias", &biased[..]),
+            ("allowed-token-ids", allowed.unwrap_or_default()),
+            ("stop-token-ids", &settings.stop_token_ids),
+        ] {
+            info.check_ids(ids, true).map_err(|cause| error!(InvalidInput, "{name}: {cause}"))?;
+        }
+        let own_stops = info.stop_tokens.iter().map(|(id, _)| id).chain(&prepared.stop_ids);
+        let stop_ids = own_stops.filter(|_| !settings.ignore_eos).chain(&settings.stop_token_ids).copied().collect();
 
-        let reasoning_budget = reasoning_budget(model, &prepared, settings)?;
-        Ok(Self { model, settings, prepared, sampling, stop_strings, stop_ids, reasoning_budget, grammar: None })
+        Ok(Self {
+            model,
+            settings,
+            reasoning_budget: reasoning_budget(model, &prepared, settings)?,
+            prepared,
+            sampling,
+            chain,
+            allowed_tokens: allowed.map(|ids| AllowedTokens::new(ids, info.vocabulary)),
+            stop_strings,
+            stop_ids,
+            grammar: None,
+        })
     }
 
     fn needs_grammar(&self) -> bool {
-        self.settings.json_schema.is_some() || self.prepared.call_format.is_some()
+        self.settings.json_schema.is_some() || self.settings.grammar.is_some() || self.prepared.call_format.is_some()
     }
 
     /// Whether another prompt with the same settings is known to need the same grammar.
@@ -111,47 +136,93 @@ impl<'a> CheckedPrompt<'a> {
             && other.call_format.is_none()
             && own.reply_start == other.reply_start
             && own.may_think == other.may_think
+            && own.stop_ids == other.stop_ids
     }
 
-    /// Compiles the schema and the tools, if there are any. It must come before the first [start](Self::start).
+    /// Compiles the schema, the grammar and the tools, if there are any. It must come before the first [start](Self::start).
     fn compile_grammar(&mut self) -> Result<()> {
         if self.needs_grammar() {
             let PreparedPrompt { reply_start, may_think, ref call_format, .. } = self.prepared;
-            let tags = self.model.text().reasoning_tags();
-            let schema = self.settings.json_schema.as_ref();
-            let constraints =
-                ReplyConstraints { reply_start, may_think, tags, schema, call_format: call_format.as_ref() };
-            let endings = Vec::from_iter(self.stop_ids.iter().copied().chain(self.detokenizer().stop_tokens()));
-            self.grammar = Some(self.model.grammars()?.compile(&constraints, &endings)?);
+            let constraints = ReplyConstraints {
+                reply_start,
+                may_think,
+                tags: self.model.text().reasoning_tags(),
+                schema: self.settings.json_schema.as_ref(),
+                is_lenient: self.settings.lenient_schema,
+                grammar: self.settings.grammar.as_ref(),
+                call_format: call_format.as_ref(),
+            };
+            self.grammar = Some(self.model.grammars()?.compile(&constraints, &self.endings())?);
         }
         Ok(())
     }
 
+    /// The stop tokens, and the special tokens that are given as stop strings.
+    fn endings(&self) -> Vec<u32> {
+        self.stop_ids.iter().copied().chain(self.detokenizer().stop_tokens()).collect()
+    }
+
     fn detokenizer(&self) -> Detokenizer {
-        let plain = Detokenizer::new(self.model.text(), self.stop_strings.clone(), self.prepared.reply_start)
-            .keeping_special_tokens(self.settings.keep_special_tokens);
-        if self.needs_grammar() { plain.constrained(self.prepared.call_format.clone()) } else { plain }
+        let settings = self.settings;
+        let stops = StopRules {
+            strings: self.stop_strings.clone(),
+            keeps_string: settings.keep_stop_string,
+            min_tokens: settings.min_tokens.unwrap_or(0),
+            min_indent: settings.min_indent,
+        };
+        let has_grammar = settings.grammar.is_some();
+        // A text that follows a grammar may look like reasoning.
+        let reply_start = match self.prepared.reply_start {
+            ReplyStart::AssistantTurn if has_grammar && !self.prepared.may_think => ReplyStart::Plain,
+            reply_start => reply_start,
+        };
+        let mut detokenizer = Detokenizer::new(self.model.text(), stops, reply_start)
+            .keeping_special_tokens(settings.keep_special_tokens);
+        if has_grammar {
+            detokenizer = detokenizer.keeping_leading_space();
+        }
+        if self.needs_grammar() { detokenizer.constrained(self.prepared.call_format.clone()) } else { detokenizer }
+    }
+
+    fn sampler(&self, choice: u64) -> Sampler {
+        let Self { model, settings, .. } = *self;
+        let tokens = &self.prepared.tokens;
+        let seed = self.sampling.seed.wrapping_add(choice.wrapping_mul(SEED_STEP));
+        let mut sampler = Sampler::new(SamplingParams { seed, ..self.sampling }, settings.logit_bias.clone(), tokens)
+            .with_id_limit(model.sampled_ids)
+            .with_chain(self.chain.clone());
+        let mut rules = model.text().generation_config().rules.clone();
+        rules.min_new_tokens = settings.min_tokens.unwrap_or(0).max(rules.min_new_tokens);
+        if let Some(processor) = TokenRulesProcessor::new(&rules, tokens, &self.endings()) {
+            sampler = sampler.with_processor(processor);
+        }
+        if let Some(penalty) = DryPenalty::new(settings, model.text(), tokens) {
+            sampler = sampler.with_processor(penalty);
+        }
+        if let Some(allowed) = self.allowed_tokens.clone() {
+            sampler = sampler.with_processor(allowed);
+        }
+        sampler
     }
 
     /// Submits the choice with this number.
     fn start(&self, choice: u64) -> Stream {
         let Self { model, settings, .. } = *self;
         let tokens = &self.prepared.tokens;
-        let config = model.text().generation_config();
-        let seed = self.sampling.seed.wrapping_add(choice.wrapping_mul(SEED_STEP));
-        let params = SamplingParams { seed, ..self.sampling };
-        let mut sampler = Sampler::new(params, settings.logit_bias.clone(), tokens).with_id_limit(model.sampled_ids);
-        if let Some(processor) = TokenRulesProcessor::new(&config.rules, tokens, &self.stop_ids) {
-            sampler = sampler.with_processor(processor);
-        }
+        let model_limit =
+            model.text().generation_config().max_new_tokens.map(|limit| limit.max(settings.min_tokens.unwrap_or(0)));
+        let scoring = |top_logprobs| PromptScoring { targets: tokens[1..].to_vec(), top_logprobs, found: Vec::new() };
         let task = GenerateTask {
-            sampler,
+            sampler: self.sampler(choice),
             detokenizer: self.detokenizer(),
             grammar: self.grammar.clone(),
             stop_ids: self.stop_ids.clone(),
-            max_tokens: settings.max_tokens.or(config.max_new_tokens).unwrap_or(usize::MAX),
+            shown_stop_ids: if settings.keep_stop_string { settings.stop_token_ids.clone() } else { Vec::new() },
+            max_tokens: settings.max_tokens.or(model_limit).unwrap_or(usize::MAX),
             reasoning_budget: self.reasoning_budget,
             top_logprobs: settings.log_probabilities,
+            scores_every_token: settings.prompt_logprobs.is_some(),
+            prompt_scoring: settings.prompt_logprobs.map(scoring).unwrap_or_default(),
         };
 
         // Reasoning that the template opens at the end of the prompt will be missing from the next turn's history.
@@ -164,7 +235,9 @@ impl<'a> CheckedPrompt<'a> {
             scope: CacheScope::new(settings.cache_salt.as_deref(), private_prompt),
             checkpoints: self.checkpoints(history_len),
         };
-        Stream::new(model.engine.submit(request, task), tokens.clone())
+        let mut warnings = self.prepared.warnings.clone();
+        warnings.extend(self.grammar.as_ref().and_then(GrammarMatcher::warning).map(str::to_owned));
+        Stream::new(model.engine.submit(request, task), tokens.clone(), warnings)
     }
 
     /// Where later prompts are likely to branch off: after a long first turn, which is usually the system prompt, and
@@ -194,9 +267,13 @@ fn check_needs_for_logits(
     let has_rules = model.text().generation_config().rules != TokenRules::default();
     for (is_asked, what) in [
         (!sampling.is_greedy(), "sampling (temperature, top-k, top-p or min-p)"),
-        (sampling.has_penalties(), "a penalty"),
+        (sampler_chain::has_own_stages(settings) || settings.samplers.is_some(), "a chain of samplers"),
+        (sampling.has_penalties() || settings.dry_multiplier > Some(0.0), "a penalty"),
+        (settings.allowed_token_ids.is_some(), "a list of allowed tokens"),
+        (settings.min_tokens > Some(0), "a least number of tokens"),
+        (settings.grammar.is_some(), "a grammar"),
         (!settings.logit_bias.is_empty(), "a logit bias"),
-        (settings.log_probabilities.is_some(), "log-probabilities"),
+        (settings.log_probabilities.or(settings.prompt_logprobs).is_some(), "log-probabilities"),
     ] {
         if is_asked {
             model.require_logits(what)?;

@@ -2,7 +2,7 @@
 
 use std::future::poll_fn;
 
-use tokenmill_core::{Result, ensure, error};
+use tokenmill_core::{Field, Result, ensure, error};
 use tokenmill_engine::{Handle, LogitsRow, Outbox, Request, StopReason, Task, TaskUpdate, Timings};
 use tokenmill_models::{Pool, Pooling};
 
@@ -50,7 +50,10 @@ impl Model {
         let len = ids.len();
         let context = self.info().context;
         ensure!(len > 0, InvalidInput, "the text has no tokens");
-        ensure!(len <= context, ContextOverflow, "the text has {len} tokens, and this model takes {context}; split it");
+        if len > context {
+            let error = error!(ContextOverflow, "the text has {len} tokens, and this model takes {context}; split it");
+            return Err(error.about(Field::PromptLength { tokens: len, context }));
+        }
         self.info().check_ids(ids, true)?;
         // Nothing else tells the model's own ids from those of another tokenizer.
         let [start, end] = self.text().encoder_affixes();

@@ -1,5 +1,7 @@
 //! The task that generates a reply: it samples each token, detokenizes it, and decides when to stop.
 
+use std::mem;
+
 use tokenmill_core::{Result, error};
 use tokenmill_cpu::logits::{keep_largest, log_total};
 use tokenmill_engine::{LogitMask, LogitsRow, Outbox, Sampler, StopReason, Task, TaskUpdate, Timings};
@@ -21,10 +23,25 @@ pub(super) struct GenerateTask {
     /// For constrained decoding, if there is a JSON schema or there are tools.
     pub grammar: Option<GrammarMatcher>,
     pub stop_ids: Vec<u32>,
+    /// Those of the stop tokens whose text stays in the reply.
+    pub shown_stop_ids: Vec<u32>,
     pub max_tokens: usize,
     pub reasoning_budget: Option<ReasoningBudget>,
     /// How many of the likeliest tokens to report at each position, if logprobs are wanted.
     pub top_logprobs: Option<usize>,
+    /// Whether tokens outside the answer, such as a stop token, have logprobs too.
+    pub scores_every_token: bool,
+    pub prompt_scoring: PromptScoring,
+}
+
+/// The logprobs of the prompt, while they are gathered. The default scores no token.
+#[derive(Default)]
+pub(super) struct PromptScoring {
+    /// The prompt's tokens after its first.
+    pub targets: Vec<u32>,
+    /// How many of the likeliest tokens to report at each position.
+    pub top_logprobs: usize,
+    pub found: Vec<Logprobs>,
 }
 
 struct GrammarMask<'a>(&'a GrammarMatcher);
@@ -43,7 +60,10 @@ impl GenerateTask {
         let mask = self.grammar.as_ref().map(GrammarMask);
         let mask = mask.as_ref().map(|mask| mask as &dyn LogitMask);
         self.sampler.sample(row.logits, row.largest, row.position, mask).ok_or_else(|| {
-            error!(InvalidInput, "this model has no token for what the schema needs next; change the schema")
+            error!(
+                InvalidInput,
+                "this model has no token for what the schema needs next; change the schema, grammar or allowed tokens"
+            )
         })
     }
 
@@ -70,30 +90,50 @@ impl GenerateTask {
 impl Task for GenerateTask {
     type Event = ReplyEvent;
 
+    fn output_rows(&self, _prompt_len: usize) -> usize {
+        self.prompt_scoring.targets.len() + 1
+    }
+
     fn on_logits(&mut self, row: &LogitsRow, outbox: &Outbox<ReplyEvent>) -> Result<TaskUpdate> {
+        if let Some(&target) = self.prompt_scoring.targets.get(row.index) {
+            let logprobs = self.logprobs(row, target, self.prompt_scoring.top_logprobs);
+            self.prompt_scoring.found.push(logprobs);
+            return Ok(TaskUpdate::default());
+        }
+        if !self.prompt_scoring.found.is_empty() {
+            outbox.send(ReplyEvent::PromptLogprobs(mem::take(&mut self.prompt_scoring.found)));
+        }
+        if self.max_tokens == 0 {
+            return Ok(TaskUpdate { next_token: None, stop_reason: Some(StopReason::Length) });
+        }
+
         let id = self.next_token(row)?;
         let is_stop_token = self.stop_ids.contains(&id) || self.detokenizer.stops_at(id);
         let is_complete = match &mut self.grammar {
             Some(grammar) if !is_stop_token => grammar.accept(id)?,
             _ => is_stop_token,
         };
-        let mut stop_reason = row.stop_reason(is_complete, row.index + 1, self.max_tokens);
+        let generated = row.index + 1 - self.prompt_scoring.targets.len();
+        let mut stop_reason = row.stop_reason(is_complete, generated, self.max_tokens);
 
-        let mut token = self.detokenizer.push(id, !is_stop_token, stop_reason.is_some());
-        if let Some(count) = self.top_logprobs
-            && !is_stop_token
-            && !self.detokenizer.is_thinking()
-        {
+        let is_shown = !is_stop_token || self.shown_stop_ids.contains(&id);
+        let mut token = self.detokenizer.push(id, is_shown, stop_reason.is_some());
+        let is_in_answer = is_shown && !self.detokenizer.is_thinking();
+        if let Some(count) = self.top_logprobs.filter(|_| is_in_answer || self.scores_every_token) {
             token.logprobs = Some(self.logprobs(row, id, count));
         }
-        if self.detokenizer.stop_string().is_some() {
+        if self.detokenizer.has_stopped() {
             stop_reason = Some(StopReason::Stop);
         }
 
-        // The detokenizer may hold tokens back, but it releases all of them once the reply has ended.
-        self.detokenizer.hold(token);
-        while let Some(token) = self.detokenizer.release() {
+        if self.scores_every_token {
             outbox.send(ReplyEvent::Token(token));
+        } else {
+            // The detokenizer may hold tokens back, but it releases all of them once the reply has ended.
+            self.detokenizer.hold(token);
+            while let Some(token) = self.detokenizer.release() {
+                outbox.send(ReplyEvent::Token(token));
+            }
         }
         Ok(TaskUpdate { next_token: Some(id), stop_reason })
     }

@@ -1,4 +1,6 @@
-//! Applies a model's own bans and biases to the logits of one reply, as Transformers' logits processors do.
+//! Applies the bans and biases of a model and of a request to the logits of one reply, as Transformers' logits processors do.
+
+use std::sync::Arc;
 
 use tokenmill_engine::LogitsProcessor;
 use tokenmill_models::TokenRules;
@@ -41,7 +43,7 @@ impl LogitsProcessor for TokenRulesProcessor {
         }
     }
 
-    fn ban(&self, logits: &mut [f32]) {
+    fn penalize(&self, logits: &mut [f32]) {
         let rules = &self.rules;
         let generated = self.tokens.len() - self.prompt_len;
         let mut banned = rules.suppress_tokens.clone();
@@ -68,4 +70,29 @@ impl LogitsProcessor for TokenRulesProcessor {
     fn accept(&mut self, id: u32) {
         self.tokens.push(id);
     }
+}
+
+/// Bans all but some tokens. It has a flag for each id, which the choices of a request share.
+#[derive(Clone)]
+pub(super) struct AllowedTokens(Arc<[bool]>);
+
+impl AllowedTokens {
+    /// The ids must be within the vocabulary.
+    pub fn new(ids: &[u32], vocabulary: usize) -> Self {
+        let mut is_allowed = vec![false; vocabulary];
+        for &id in ids {
+            is_allowed[id as usize] = true;
+        }
+        Self(is_allowed.into())
+    }
+}
+
+impl LogitsProcessor for AllowedTokens {
+    fn penalize(&self, logits: &mut [f32]) {
+        for (logit, &is_allowed) in logits.iter_mut().zip(&*self.0) {
+            *logit = if is_allowed { *logit } else { BANNED };
+        }
+    }
+
+    fn accept(&mut self, _id: u32) {}
 }

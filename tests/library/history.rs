@@ -71,6 +71,59 @@ fn system_messages_are_merged_only_as_far_as_a_template_needs() {
 }
 
 #[test]
+fn turns_are_fitted_to_a_template_that_wants_them_to_alternate() {
+    let tokenizer = written(
+        "{% for m in messages %}{% if (m.role == 'user') != (loop.index0 % 2 == 0) %}{{ raise_exception('Alternate') }}\
+         {% endif %}{{ m.role }}:{{ m.content }};{% endfor %}",
+    );
+    let [user, assistant, system] = ["user", "assistant", "system"].map(|role| move |text| said(role, text));
+    for (messages, prompt) in [
+        (vec![user("A"), user("B"), assistant("C"), assistant("D"), user("E")], "user:A\n\nB;assistant:C\n\nD;user:E;"),
+        (vec![system("A"), user("B")], "user:A\n\nB;"),
+        (vec![system("A")], "user:A;"),
+        (vec![assistant("A"), user("B")], "user:;assistant:A;user:B;"),
+    ] {
+        assert_eq!(tokenizer.render(&chat(&messages, None).into()).unwrap(), prompt);
+    }
+}
+
+#[test]
+fn a_reasoning_effort_becomes_the_nearest_that_the_template_accepts() {
+    let tokenizer = written(
+        "{% if reasoning_effort is defined and reasoning_effort not in ['low', 'medium', 'xhigh'] %}\
+         {{ raise_exception('Effort') }}{% endif %}{{ reasoning_effort }}{% for m in messages %}:{{ m.content }}{% endfor %}",
+    );
+    for (asked, given) in [("high", "xhigh"), ("max", "xhigh"), ("minimal", "low"), ("medium", "medium")] {
+        let mut chat = chat(&[said("user", "Go")], None);
+        chat.variables.insert("reasoning_effort".into(), asked.into());
+        assert_eq!(tokenizer.render(&chat.into()).unwrap(), format!("{given}:Go"));
+    }
+}
+
+#[test]
+#[ignore = "needs outside files"]
+fn every_published_template_takes_turns_in_any_order() {
+    let orders: [&[&str]; 5] = [
+        &["user", "user"],
+        &["system"],
+        &["system", "assistant", "user"],
+        &["user", "assistant", "assistant", "user", "user"],
+        &["system", "system", "user", "system"],
+    ];
+    for name in read_json(outside("templates/expected.json"))["prompts"].as_object().unwrap().keys() {
+        let tokenizer = published(name);
+        for roles in orders {
+            let words = Vec::from_iter((0..roles.len()).map(|index| format!("Word{index}")));
+            let messages = Vec::from_iter(roles.iter().zip(&words).map(|(role, word)| said(role, word)));
+            let prompt = tokenizer
+                .render(&chat(&messages, None).into())
+                .unwrap_or_else(|error| panic!("{name}: {roles:?}: {error}"));
+            assert!(words.iter().all(|word| prompt.contains(word)), "{name}: {roles:?}: {prompt}");
+        }
+    }
+}
+
+#[test]
 fn calls_keep_their_syntax_and_text_under_a_strict_template() {
     let tokenizer = written(
         "{{ tools | tojson }}{% for m in messages %}\
@@ -227,7 +280,6 @@ fn no_published_template_loses_a_message() {
     for name in read_json(outside("templates/expected.json"))["prompts"].as_object().unwrap().keys() {
         let chat = chat(&messages, Some(json!({"a": {"type": "integer"}})));
         let prompt = match published(name).render(&chat.into()) {
-            Err(error) if name.contains("gemma-2") && error.to_string().contains("System role") => continue,
             // It assigns to a message that holds a result, which Jinja does not allow.
             Err(error) if name.contains("Miro") && error.to_string().contains("can only assign") => continue,
             prompt => prompt.expect(name),

@@ -14,16 +14,19 @@ mod gguf;
 #[cfg(feature = "gpu")]
 mod gpu;
 mod history;
+mod infill;
 mod limits;
 mod links;
 mod outside;
 mod prompts;
 mod real;
+mod sampling;
 mod serving;
 mod speech;
 mod steps;
 mod streamed;
 mod tools;
+mod truncation;
 
 use std::{
     fs,

@@ -12,7 +12,7 @@ def client(server):
 
 
 def test_listing(client, server):
-    assert [model.model for model in client.list().models] == ["smol", "minilm", "thinker"]
+    assert [model.model for model in client.list().models] == ["smol:latest", "minilm:latest", "thinker:latest"]
     shown = client.show("smol:latest")
     assert (shown.details.family, shown.modelinfo["llama.context_length"], shown.capabilities) == ("llama", 8192, ["completion", "tools"])
     assert client.show("minilm").capabilities == ["embedding"] and "thinking" in client.show("thinker").capabilities

@@ -1,6 +1,9 @@
 //! Gives each option of `serve` an environment variable: `--cache-dir` has `TOKENMILL_CACHE_DIR`.
 
-use std::{env, ffi::OsStr};
+use std::{
+    env,
+    ffi::{OsStr, OsString},
+};
 
 use clap::{
     Arg, ArgAction, ArgMatches, Command,
@@ -40,17 +43,20 @@ fn with_variable(arg: Arg) -> Arg {
 }
 
 /// Parses the arguments of the process. One on the command line wins over its variable.
-pub fn matches(command: Command) -> Result<ArgMatches, Error> {
+pub fn matches(command: Command, words: &[OsString]) -> Result<ArgMatches, Error> {
     let command = command.mut_subcommand(SERVE, |serve| serve.mut_args(with_variable));
-    let matches = command.clone().try_get_matches()?;
+    let matches = command.clone().try_get_matches_from(words)?;
     let Some(given) = matches.subcommand_matches(SERVE) else { return Ok(matches) };
     // Commas separate the items of a list only in a variable. On the command line, a file's name may contain one.
     let with_commas = |arg: Arg| {
         let is_list = matches!(arg.get_action(), ArgAction::Append) && arg.get_long() != Some(API_KEY);
         let is_from_variable = is_list && given.value_source(arg.get_id().as_str()) == Some(ValueSource::EnvVariable);
+        if arg.get_long() == Some("model") && given.contains_id("model_word") {
+            return arg.env(None);
+        }
         if is_from_variable { arg.value_delimiter(',') } else { arg }
     };
-    command.mut_subcommand(SERVE, |serve| serve.mut_args(with_commas)).try_get_matches()
+    command.mut_subcommand(SERVE, |serve| serve.mut_args(with_commas)).try_get_matches_from(words)
 }
 
 /// The name of the variable that supplied the value which `error` is about, if a variable did.

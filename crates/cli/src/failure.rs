@@ -8,6 +8,8 @@ pub enum Failure {
     /// Writing to stdout failed.
     Output(io::Error),
     Interrupted,
+    /// A program that was launched has ended with this code.
+    Exit(u8),
     /// The error has already been printed.
     Reported,
 }

@@ -1,6 +1,8 @@
 //! Writes messages to stderr. For `serve` a background thread does the writing, so a slow reader blocks no request.
 
 use std::{
+    fs::File,
+    io::Write,
     sync::{
         OnceLock,
         atomic::{AtomicU64, Ordering},
@@ -142,6 +144,13 @@ impl Log {
 /// From now on, all that the program says on stderr goes through the log.
 pub fn start(format: Format, level: Level) {
     LOG.get_or_init(|| Log::start(format, level, |line| eprint(&(line + "\n"))));
+}
+
+/// As [`start`], but the lines go to a file, since another program has the terminal.
+pub fn start_in_file(mut file: File) {
+    LOG.get_or_init(|| {
+        Log::start(Format::Text, Level::Info, move |line| drop(writeln!(file, "{}", escape_controls(&line))))
+    });
 }
 
 pub fn is_started() -> bool {

@@ -4,6 +4,7 @@ mod commands;
 mod environment;
 mod failure;
 mod input;
+mod llama_flags;
 mod log;
 mod options;
 mod output;
@@ -11,6 +12,7 @@ mod overwrite;
 mod permissions;
 mod signals;
 mod stderr;
+mod user_folders;
 
 use std::{io, panic, process::ExitCode};
 
@@ -18,7 +20,7 @@ use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand};
 use tokenmill::ErrorKind;
 use tokenmill_cpu::CpuDevice;
 
-use commands::{batch, bench, chat, completions, hub, inspect, perplexity, run, serve, tokenize, transcribe};
+use commands::{batch, bench, chat, completions, hub, inspect, launch, perplexity, run, serve, tokenize, transcribe};
 use failure::{Failure, INTERRUPTED, USAGE_ERROR};
 use output::note;
 
@@ -39,10 +41,11 @@ fn version() -> String {
 const EXAMPLES: &str = "\
 Examples:
   tokenmill run \"Why is the sky blue?\"        Download a small model, once, and ask it
-  tokenmill chat -m Qwen/Qwen3-0.6B           Talk to a model from the Hugging Face hub
+  tokenmill chat Qwen/Qwen3-0.6B              Talk to a model from the Hugging Face hub
   tokenmill run -m model.gguf Summarize < a.txt
   tokenmill transcribe meeting.m4a            Write down what is said
   tokenmill serve                             Serve the small model at http://127.0.0.1:8080
+  tokenmill launch codex -m model.gguf        Run a coding agent on a model
 
 Add --help to a command to see its options.";
 
@@ -51,9 +54,11 @@ enum Command {
     /// Answer one prompt
     Run(Box<run::Args>),
     /// Hold a conversation
-    Chat(chat::Args),
-    /// Serve models to OpenAI, Anthropic and Ollama clients, and to a chat page
+    Chat(Box<chat::Args>),
+    /// Serve models to OpenAI, Anthropic, Ollama and llama.cpp clients, and to a chat page
     Serve(serve::Args),
+    /// Run a coding agent on a local model: claude, codex, opencode or aider
+    Launch(launch::Args),
     /// Answer a file of OpenAI batch requests; a second run finishes what is missing
     Batch(batch::Args),
     /// Write down what is said in audio files
@@ -86,8 +91,9 @@ fn main() -> ExitCode {
     filter_panics();
     let outcome = match cli.command {
         Command::Run(args) => run::run(&args),
-        Command::Chat(args) => chat::run(&args),
-        Command::Serve(args) => serve::run(&args),
+        Command::Chat(args) => chat::run(*args),
+        Command::Serve(args) => serve::run(args),
+        Command::Launch(args) => launch::run(args),
         Command::Batch(args) => batch::run(&args),
         Command::Transcribe(args) => transcribe::run(&args),
         Command::Bench(args) => bench::run(&args),
@@ -101,6 +107,7 @@ fn main() -> ExitCode {
     let code = match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(Failure::Reported) => ExitCode::FAILURE,
+        Err(Failure::Exit(code)) => code.into(),
         Err(Failure::Interrupted) => INTERRUPTED.into(),
         Err(Failure::Output(cause)) if cause.kind() == io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,
         Err(Failure::Output(cause)) => {
@@ -122,7 +129,8 @@ fn parse() -> Result<Cli, clap::Error> {
         let takes_value = arg.get_action().takes_values();
         arg.allow_negative_numbers(takes_value)
     };
-    Cli::from_arg_matches(&environment::matches(Cli::command().mut_subcommands(|command| command.mut_args(lenient)))?)
+    let command = Cli::command().mut_subcommands(|command| command.mut_args(lenient));
+    Cli::from_arg_matches(&environment::matches(command, &llama_flags::translate(std::env::args_os()))?)
 }
 
 /// Silences panics of the `tokenizers` crate, which the library turns into ordinary errors.
@@ -154,6 +162,7 @@ fn explain_usage(error: &clap::Error) -> ExitCode {
     let mut paragraphs: Vec<_> =
         paragraphs.map(|paragraph| paragraph.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
     paragraphs.extend(environment::variable_at_fault(error).map(|name| format!("it was set by {name}")));
+    paragraphs.extend(llama_flags::hint(error));
     note!("error: {}; see --help", paragraphs.join("; "));
     USAGE_ERROR.into()
 }

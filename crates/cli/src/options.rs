@@ -10,8 +10,8 @@ use clap::{
     builder::{PathBufValueParser, TypedValueParser},
 };
 use tokenmill::{
-    Chat, CoreMlPrefill, CoreMlUnits, DEFAULT_MODEL, Device, Draft, Kv, LoadOptions, Message, Model, ModelInfo, Quant,
-    Settings,
+    Chat, CoreMlPrefill, CoreMlUnits, DEFAULT_MODEL, Device, Draft, Grammar, Kv, LoadOptions, Message, Model,
+    ModelInfo, Quant, Settings,
 };
 use tokenmill_core::{ensure, error};
 use tokenmill_models::{parse_object, read_text};
@@ -21,18 +21,29 @@ use crate::{
     output::{self, note},
 };
 
+const MODEL_HELP: &str = "A GGUF or APR file, a Hugging Face folder, an ANEMLL bundle, or a hub name: owner/name, or \
+                          owner/name:QUANT to pick a GGUF file";
+
+/// Adds the default to the help of `--model`. clap is not given it, since commands ask whether a model was named.
+pub fn with_default_model(help: &str) -> String {
+    format!("{help} [default: {DEFAULT_MODEL}]")
+}
+
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
 pub struct ModelArgs {
-    /// A GGUF or APR file, a Hugging Face folder, an ANEMLL bundle, or a hub name: owner/name, or owner/name:QUANT to pick a GGUF file
-    #[arg(short, long, default_value = DEFAULT_MODEL)]
-    pub model: PathBuf,
+    #[arg(short, long, help = with_default_model(MODEL_HELP))]
+    pub model: Option<PathBuf>,
     /// Never use the network; a hub name must already be downloaded
     #[arg(long)]
     offline: bool,
 }
 
 impl ModelArgs {
+    pub fn path(&self) -> &Path {
+        self.model.as_deref().unwrap_or(Path::new(DEFAULT_MODEL))
+    }
+
     pub fn options(&self) -> LoadOptions {
         download_options(self.offline)
     }
@@ -56,14 +67,14 @@ pub fn size(text: &str) -> Result<u64, String> {
     parser.parse_size(format!("{zero}{text}")).map_err(|_| "write a size such as 500M or 2G".into())
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum DeviceName {
     Auto,
     Cpu,
     Gpu,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum UnitsName {
     Ane,
     All,
@@ -71,7 +82,7 @@ enum UnitsName {
     Cpu,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum PrefillName {
     Auto,
     Batch,
@@ -79,13 +90,13 @@ enum PrefillName {
     Single,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum QuantName {
     Q8,
     Q4,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum KvName {
     F16,
     Q8,
@@ -112,14 +123,14 @@ pub struct LoadArgs {
     running: RuntimeArgs,
 }
 
-#[derive(Args)]
+#[derive(Args, PartialEq)]
 #[command(next_help_heading = "Model")]
 pub struct RuntimeArgs {
     /// Quantize a float model while loading, for speed: q8 loses little, q4 is smaller and loses more
     #[arg(long, ignore_case = true)]
     quant: Option<QuantName>,
     /// The most tokens in a prompt and its reply [default: what the model was trained for]
-    #[arg(long, value_name = "N")]
+    #[arg(short, long, alias = "ctx-size", value_name = "N")]
     context: Option<usize>,
     /// What guesses tokens ahead, which speeds up a reply and never changes it: none, ngram (earlier text), mtp (the head of
     /// Qwen3.5, or Gemma 4's drafter), or a smaller model with the same vocabulary [default: ngram on the CPU, where it can be used]
@@ -135,7 +146,7 @@ pub struct RuntimeArgs {
     #[arg(long, ignore_case = true)]
     device: Option<DeviceName>,
     /// Run the last N layers on the GPU, and the others on the CPU [default: all, or with auto as many as fit]
-    #[arg(long, value_name = "N")]
+    #[arg(long, alias = "n-gpu-layers", value_name = "N")]
     gpu_layers: Option<usize>,
     /// Which GPU to use, by its number in `tokenmill inspect` [default: 0, the best]
     #[arg(long, value_name = "N")]
@@ -144,7 +155,7 @@ pub struct RuntimeArgs {
     #[arg(long, value_name = "LIST")]
     gpu_kernels: Option<String>,
     /// CPU threads [default: one per physical core]
-    #[arg(long, value_name = "N")]
+    #[arg(short, long, value_name = "N")]
     threads: Option<usize>,
     /// Force a set of CPU kernels, such as avx2 or portable [default: the best that this CPU has]
     #[arg(long, value_name = "NAME")]
@@ -173,7 +184,8 @@ impl RuntimeArgs {
             QuantName::Q8 => Quant::Q8,
             QuantName::Q4 => Quant::Q4,
         });
-        options.context = self.context;
+        // As in llama.cpp, 0 asks for the default.
+        options.context = self.context.filter(|&context| context > 0);
         options.threads = self.threads;
         options.parallel = Some(1);
         options.coreml_units = self.coreml_units.map(|units| match units {
@@ -201,7 +213,7 @@ impl RuntimeArgs {
 
 impl LoadArgs {
     pub fn path(&self) -> &Path {
-        &self.model_args.model
+        self.model_args.path()
     }
 
     pub fn options(&self) -> LoadOptions {
@@ -243,7 +255,7 @@ pub fn hardware(info: &ModelInfo) -> String {
     }
 }
 
-#[derive(Args)]
+#[derive(Args, PartialEq)]
 #[command(next_help_heading = "Cache")]
 pub struct CacheArgs {
     /// Keep computed prefixes in this folder, so that a long prompt is read only once
@@ -265,7 +277,7 @@ impl CacheArgs {
 #[command(next_help_heading = "Prompt")]
 pub struct PromptArgs {
     /// Instructions for the model, such as "Answer in one sentence."
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    #[arg(long, alias = "system-prompt", value_name = "TEXT", allow_hyphen_values = true)]
     pub system: Option<String>,
     /// Have the model think before it answers; its thoughts go to stderr
     #[arg(long, conflicts_with = "no_think")]
@@ -290,7 +302,7 @@ impl PromptArgs {
 #[command(next_help_heading = "Sampling (defaults come from the model; greedy if it gives none)")]
 pub struct SamplingArgs {
     /// How adventurous to be: 0 always takes the likeliest token, and 0.7 is typical
-    #[arg(long, value_name = "T")]
+    #[arg(long, visible_alias = "temp", value_name = "T")]
     temperature: Option<f32>,
     /// Choose among only the K likeliest tokens; 0 is no limit
     #[arg(long, value_name = "K")]
@@ -307,8 +319,8 @@ pub struct SamplingArgs {
     /// The same seed gives the same reply [default: random]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
-    /// End the reply after N tokens [default: the model's own limit, or when the context is full]
-    #[arg(long, value_name = "N", help_heading = "Ending")]
+    /// End the reply after N tokens; -1 is no limit [default: the model's own limit, or when the context is full]
+    #[arg(short = 'n', long, aliases = ["n-predict", "predict"], value_name = "N", value_parser = token_limit, help_heading = "Ending")]
     max_tokens: Option<usize>,
     /// End the reply just before this text; may be repeated
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, help_heading = "Ending")]
@@ -322,6 +334,36 @@ pub struct SamplingArgs {
     /// Answer with JSON that follows the JSON Schema in this file; {"type": "object"} allows any object
     #[arg(long, value_name = "FILE", help_heading = "Ending")]
     pub json_schema: Option<PathBuf>,
+    /// Answer with text that follows a grammar in GBNF or Lark: a file, or the grammar itself
+    #[arg(
+        long,
+        alias = "grammar-file",
+        value_name = "FILE|TEXT",
+        conflicts_with = "json_schema",
+        help_heading = "Ending"
+    )]
+    pub grammar: Option<PathBuf>,
+}
+
+/// Reads a limit on a reply. As in llama.cpp and Ollama, -1 and -2 mean that there is none.
+pub fn token_limit(text: &str) -> Result<usize, String> {
+    match text {
+        "-1" | "-2" => Ok(usize::MAX),
+        _ => text
+            .parse()
+            .ok()
+            .filter(|&count| count > 0)
+            .ok_or("max-tokens must be at least 1, or -1 for no limit".into()),
+    }
+}
+
+/// llama.cpp's `--grammar` takes the text itself. It is told from a path by its first rule.
+fn grammar(given: &Path) -> tokenmill::Result<Grammar> {
+    let is_text = |text: &&str| !given.exists() && (text.contains("::=") || text.contains("start:"));
+    match given.to_str().filter(is_text) {
+        Some(text) => Grammar::new(text),
+        None => Grammar::new(&read_text(given)?).map_err(|error| error.in_file(given)),
+    }
 }
 
 impl SamplingArgs {
@@ -342,6 +384,7 @@ impl SamplingArgs {
                 .map_err(|problem| error!(InvalidInput, "{} {problem}; write a JSON Schema in it", path.display()))?;
             settings.json_schema = Some(schema);
         }
+        settings.grammar = self.grammar.as_deref().map(grammar).transpose()?;
         settings.validate()?;
         Ok(settings)
     }

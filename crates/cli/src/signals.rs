@@ -4,7 +4,10 @@
 
 use std::{
     io,
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{
+        Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicBool, Ordering},
+    },
     thread,
     time::{Duration, Instant},
 };
@@ -25,6 +28,9 @@ type Action = Box<dyn FnOnce() + Send>;
 
 static CURRENT: Mutex<Option<Action>> = Mutex::new(None);
 
+/// Whether Ctrl-C is meant for a program that was launched.
+static IS_IGNORED: AtomicBool = AtomicBool::new(false);
+
 fn current() -> MutexGuard<'static, Option<Action>> {
     CURRENT.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -39,6 +45,7 @@ pub fn install() {
             action();
             cancelled_at = Some(Instant::now());
         }
+        None if IS_IGNORED.load(Ordering::Relaxed) => {}
         None if cancelled_at.is_some_and(|time| time.elapsed() < DEBOUNCE) => {}
         None => exit_interrupted(),
     });
@@ -83,6 +90,14 @@ pub fn cancelling<T>(canceller: Canceller, work: impl FnOnce() -> T) -> (T, bool
     let result = work();
     let was_cancelled = current().take().is_none();
     (result, was_cancelled)
+}
+
+/// Runs `work`, during which Ctrl-C does nothing here. A child process gets it from the terminal.
+pub fn ignoring<T>(work: impl FnOnce() -> T) -> T {
+    IS_IGNORED.store(true, Ordering::Relaxed);
+    let result = work();
+    IS_IGNORED.store(false, Ordering::Relaxed);
+    result
 }
 
 /// Runs `work`, during which the first Ctrl-C calls `report` and then ends the program.

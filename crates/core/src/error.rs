@@ -38,12 +38,23 @@ impl ErrorKind {
 pub enum Field {
     /// The prompt, including that of a transcription.
     Prompt,
+    /// The length of the prompt, which the context cannot hold.
+    PromptLength {
+        /// The prompt's tokens. For a very long prompt it is a lower bound.
+        tokens: usize,
+        /// The context length.
+        context: usize,
+    },
     /// The tools of a chat, or the schema of one.
     Tools,
     /// The choice among the tools.
     ToolChoice,
     /// The JSON Schema of the answer.
     Schema,
+    /// The grammar of the answer.
+    Grammar,
+    /// The fewest tokens that the reply may have.
+    MinTokens,
     /// The extra variables of the chat template.
     TemplateVariables,
     /// The sound track to transcribe.

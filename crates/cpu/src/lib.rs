@@ -33,4 +33,5 @@ mod weights;
 pub use compile::Footprint;
 pub use device::CpuDevice;
 pub use kernels::{Floats, Palettized, Peak, Strided};
+pub use runtime::workers::STACK_BYTES;
 pub use tensor_ops::{Packed, TensorOps};

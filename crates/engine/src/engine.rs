@@ -26,9 +26,6 @@ use crate::{
     watched,
 };
 
-/// Tasks run on the loop's thread and on the CPU's workers, and a logit mask may recurse deeply.
-const STACK_BYTES: usize = 16 << 20;
-
 /// What an engine needs beside its runner.
 #[derive(Default)]
 pub struct EngineConfig {
@@ -68,7 +65,7 @@ impl Engine {
         let (commands, inbox) = mpsc::channel();
         let thread = thread::Builder::new()
             .name("tokenmill".into())
-            .stack_size(STACK_BYTES)
+            .stack_size(tokenmill_cpu::STACK_BYTES)
             .spawn(move || engine_loop.run(&inbox))
             .map_err(|cause| error!(Runtime, "cannot start the engine's thread: {cause}").public())?;
         Ok(Self { commands, thread: Some(thread), status, disk_failure, files: watched::distinct(files) })

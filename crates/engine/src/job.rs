@@ -65,18 +65,20 @@ pub(crate) struct Job {
     task: Box<dyn DynTask>,
     /// The rows of logits that the task has consumed.
     rows_consumed: usize,
+    /// The tokens that it has generated. Rows of its prompt may come before the first.
+    generated: usize,
     started: Option<Instant>,
     pub timings: Timings,
 }
 
 impl Job {
     pub fn new(id: u64, task: Box<dyn DynTask>) -> Self {
-        Self { id, task, rows_consumed: 0, started: None, timings: Timings::default() }
+        Self { id, task, rows_consumed: 0, generated: 0, started: None, timings: Timings::default() }
     }
 
     /// How many more tokens the task may generate, as far as speculative decoding is concerned.
     pub fn tokens_left(&self) -> usize {
-        self.task.speculation_limit().saturating_sub(self.rows_consumed)
+        self.task.speculation_limit().saturating_sub(self.generated)
     }
 
     /// Starts the request's clock, unless it is running.
@@ -90,7 +92,7 @@ impl Job {
             self.timings.cached_tokens = end - rows;
         }
         let elapsed = self.started.map(|started| started.elapsed()).unwrap_or_default();
-        if self.rows_consumed == 0 {
+        if self.generated == 0 {
             self.timings.prefill_tokens += rows;
             self.timings.prefill = elapsed;
         } else {
@@ -132,7 +134,8 @@ impl Sequence<Job> {
         let update = self.job.task.on_logits(&row)?;
         if let Some(token) = update.next_token {
             self.tokens.push(token);
-            self.job.timings.decode_tokens = index;
+            self.job.timings.decode_tokens = self.job.generated;
+            self.job.generated += 1;
         }
         if let Some(reason) = update.stop_reason {
             self.finish(reason);

@@ -33,6 +33,7 @@ pub use files::{
         recognize, strip_utf8_bom,
     },
     safe_paths::{is_plain_name, safe_join, stays_inside},
+    surrogates::replace_lone_surrogates,
 };
 pub use formats::{gguf::split_name, safetensors::shard_names};
 pub use metadata::{

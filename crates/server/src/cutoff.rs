@@ -1,4 +1,4 @@
-//! Detects structured output (JSON or tool calls) that was cut off before its end.
+//! Detects structured output (JSON, a grammar's text or tool calls) that was cut off before its end.
 
 use serde_json::Value;
 use tokenmill::{Prompt, Reply, Settings, StopReason, ToolChoice};
@@ -7,12 +7,13 @@ use tokenmill::{Prompt, Reply, Settings, StopReason, ToolChoice};
 #[derive(Clone, Copy)]
 pub struct RequiredOutput {
     json: bool,
+    grammar: bool,
     call: bool,
 }
 
 /// How a reply was cut off.
 pub struct Cutoff {
-    /// What it left unfinished: "JSON" or "tool call".
+    /// What it left unfinished: "JSON", "text" or "tool call".
     pub part: &'static str,
     /// What ended the reply.
     pub cause: CutoffCause,
@@ -40,7 +41,7 @@ impl RequiredOutput {
 
     /// For a prompt that forces no call.
     pub fn by_settings(settings: &Settings) -> Self {
-        Self { json: settings.json_schema.is_some(), call: false }
+        Self { json: settings.json_schema.is_some(), grammar: settings.grammar.is_some(), call: false }
     }
 
     /// How the reply was cut off, if it was. Plain text is usable however it ends, so it never counts as cut off, and
@@ -65,6 +66,8 @@ impl RequiredOutput {
             "tool call"
         } else if self.json && !is_whole_json(&reply.text) {
             "JSON"
+        } else if self.grammar {
+            "text"
         } else {
             return None;
         };

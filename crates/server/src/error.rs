@@ -6,6 +6,7 @@ use axum::{
 };
 use serde_json::{Value, json};
 use tokenmill::{Error, ErrorKind};
+use tokenmill_core::Field;
 
 use crate::{disclosure::public_message, flags::message_with_flags, protocol::Protocol};
 
@@ -27,7 +28,18 @@ pub struct ApiError {
     pub code: Option<&'static str>,
     /// What went wrong in the server, if the message does not say. It is for the log, and may name files.
     pub(crate) hidden_cause: Option<Box<str>>,
+    /// The lengths, if the prompt does not fit in the context. Each protocol has its own words for that.
+    pub(crate) overflow: Option<Overflow>,
 }
+
+/// A prompt that is too long.
+#[derive(Clone, Copy, Debug)]
+pub struct Overflow {
+    pub tokens: usize,
+    pub context: usize,
+}
+
+const TRUNCATE_REMEDY: &str = "to drop what does not fit, set `truncate` to true, or start the server with --truncate";
 
 /// What the log says of an error. The message is left out, since it may quote the request.
 #[derive(Clone)]
@@ -43,7 +55,7 @@ pub struct ErrorSummary {
 impl ApiError {
     /// An error with no `param` and no `code`.
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, message: message.into(), param: None, code: None, hidden_cause: None }
+        Self { status, message: message.into(), param: None, code: None, hidden_cause: None, overflow: None }
     }
 
     /// Sets OpenAI's error `code`.
@@ -71,7 +83,20 @@ impl ApiError {
                 Self { code, ..Self::invalid_param(param, format!("`{param}`: {message}")) }
             }
         };
-        Self { hidden_cause, ..api_error }
+        let api_error = Self { hidden_cause, ..api_error };
+        match error.field() {
+            Some(Field::PromptLength { tokens, context }) => api_error.overflowing(Overflow { tokens, context }),
+            _ => api_error,
+        }
+    }
+
+    /// Adds OpenAI's words for a prompt that is too long, which LiteLLM and others look for before they compact a chat.
+    pub(crate) fn overflowing(self, overflow: Overflow) -> Self {
+        let message = format!(
+            "This model's maximum context length is {} tokens. {}; {TRUNCATE_REMEDY}",
+            overflow.context, self.message
+        );
+        Self { message, overflow: Some(overflow), ..self.with_code("context_length_exceeded") }
     }
 
     /// For a library error from a request that was already running.
@@ -108,12 +133,32 @@ impl ApiError {
     pub fn json(&self, protocol: Protocol) -> Value {
         let Self { message, param, code, .. } = self;
         let kind = self.kind(protocol);
-        match protocol {
-            Protocol::OpenAi | Protocol::Responses => {
+        let status = self.status.as_u16();
+        match (protocol, self.overflow) {
+            (Protocol::OpenAi | Protocol::Responses, _) => {
                 json!({"error": {"message": message, "type": kind, "param": param, "code": code}})
             }
-            Protocol::Anthropic => json!({"type": "error", "error": {"type": kind, "message": message}}),
-            Protocol::Ollama => json!({"error": message}),
+            (Protocol::Anthropic, None) => json!({"type": "error", "error": {"type": kind, "message": message}}),
+            (Protocol::Anthropic, Some(Overflow { tokens, context })) => {
+                // A prompt that just fills the context leaves no room for a reply.
+                let maximum = context.min(tokens.saturating_sub(1));
+                let message = format!(
+                    "prompt is too long: {tokens} tokens > {maximum} maximum; shorten `messages`; {TRUNCATE_REMEDY}"
+                );
+                json!({"type": "error", "error": {"type": kind, "message": message}})
+            }
+            (Protocol::Ollama, None) => json!({"error": message}),
+            (Protocol::Ollama, Some(_)) => {
+                json!({"error": format!("the input length exceeds the context length. {message}")})
+            }
+            (Protocol::LlamaCpp, None) => json!({"error": {"code": status, "message": message, "type": kind}}),
+            (Protocol::LlamaCpp, Some(Overflow { tokens, context })) => json!({"error": {
+                "code": status,
+                "message": format!("the request exceeds the available context size. {message}"),
+                "type": "exceed_context_size_error",
+                "n_prompt_tokens": tokens,
+                "n_ctx": context,
+            }}),
         }
     }
 

@@ -1,4 +1,4 @@
-//! Tokenmill's server for the OpenAI, Anthropic and Ollama APIs.
+//! Tokenmill's server for the OpenAI, Anthropic, Ollama and llama.cpp APIs.
 //!
 //! A request flows one way, and each folder depends only on those that are listed after it:
 //!
@@ -23,6 +23,7 @@ pub mod offline;
 mod protocol;
 mod protocols;
 pub mod subtitles;
+mod warning_header;
 
 pub use axum::http::StatusCode;
 pub use error::ApiError;

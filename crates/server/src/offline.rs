@@ -4,7 +4,7 @@
 use std::{
     future::poll_fn,
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::{Arc, Once},
+    sync::{Arc, Mutex, PoisonError},
     task::{Context, Poll, ready},
 };
 
@@ -18,12 +18,13 @@ use crate::{
     error::{ApiError, Result},
     ids::renumber,
     inference::{
-        InferenceRequest, JsonRoute, ModelKind, ProtocolWriter, Reservation, ResponseBudget, ServedModel, WriteVectors,
-        choose_model, submit,
+        Caller, InferenceRequest, JsonRoute, ModelKind, ProtocolWriter, Reservation, ResponseBudget, ServedModel,
+        WriteVectors, choose_model, submit,
     },
     json::JsonField,
     logger::{LogLevel, Logger},
-    protocols::openai,
+    protocols::{check_unread_fields, openai},
+    warning_header::warning_line,
 };
 
 /// A request that has been submitted. Dropping it cancels the request.
@@ -85,7 +86,10 @@ fn accept<'a>(
     let body = JsonField::body(body)?;
     body.unsupported(&["stream"], "a batch has whole answers, so leave it out")?;
     let served = choose_model(models, &body, route.model_kind)?;
-    let (sequences, response) = match (route.parse)(&body, served)? {
+    let request = (route.parse)(&body, served, &Caller::default())?;
+    check_unread_fields(&body)?;
+    warn_once(&body.log.warnings(), served.logger);
+    let (sequences, response) = match request {
         InferenceRequest::Generate(mut request) => {
             request.settings.seed.get_or_insert(key as u64);
             // Only `/v1/completions` has several prompts, and it has no tools.
@@ -97,6 +101,17 @@ fn accept<'a>(
         InferenceRequest::Ready(response) => (0, async { Ok(response.into_string()) }.boxed_local()),
     };
     Ok(PendingResponse { served, sequences, response })
+}
+
+/// Logs a line of warnings unless it has been logged before, since most lines of a job would get the same.
+fn warn_once(warnings: &[String], logger: &dyn Logger) {
+    const MAX_LINES: usize = 8;
+    static LOGGED: Mutex<Vec<String>> = Mutex::new(Vec::new());
+    let mut logged = LOGGED.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some(line) = warning_line(warnings).filter(|line| logged.len() < MAX_LINES && !logged.contains(line)) {
+        logger.message(LogLevel::Warn, &line);
+        logged.push(line);
+    }
 }
 
 async fn embed(model: tokenmill::Model, texts: Vec<Vec<u32>>, write: WriteVectors) -> Result<String> {
@@ -117,14 +132,8 @@ async fn generate(
     logger: &'static dyn Logger,
 ) -> Result<String> {
     let mut replies = finish(streams, &mut *writer).await?;
-    // Warn only once: with a wrong tokenizer, every line would get the same warning.
-    static WARNED: Once = Once::new();
-    if let Some(reply) = replies.iter().find(|reply| !reply.warnings.is_empty()) {
-        WARNED.call_once(|| {
-            for warning in &reply.warnings {
-                logger.message(LogLevel::Warn, warning);
-            }
-        });
+    for reply in &replies {
+        warn_once(&reply.warnings, logger);
     }
     if let Some(cutoff) = replies.iter().find_map(|reply| required?.cutoff(reply)) {
         return Err(incomplete(cutoff));
@@ -162,7 +171,8 @@ async fn finish(mut streams: Vec<Stream>, writer: &mut dyn ProtocolWriter) -> Re
     let mut budget = ResponseBudget::default();
     let mut read = |choice: usize, stream: &mut Stream, context: &mut Context| {
         while let Some(token) = ready!(stream.poll_next(context)) {
-            budget.keep(writer, choice, &token.map_err(|error| ApiError::during_inference(&error))?)?;
+            let token = token.map_err(|error| ApiError::during_inference(&error))?;
+            budget.keep(writer, choice, &token, stream.so_far())?;
         }
         Poll::Ready(Result::<()>::Ok(()))
     };
@@ -198,7 +208,7 @@ mod tests {
         let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/tiny/llama");
         let model = tokenmill::Model::load(path).unwrap();
         let models = [Arc::new(ServedModel::new("llama".into(), path, model, 0, 1, &NoLog))];
-        let route = JsonRoute { path: "/", model_kind: ModelKind::Text, parse: |_, _| panic!("on purpose") };
+        let route = JsonRoute { path: "/", model_kind: ModelKind::Text, parse: |_, _, _| panic!("on purpose") };
         let error = begin(&models, &route, &serde_json::json!({}), 0).err().unwrap();
         assert_eq!(error.status.as_u16(), 500);
     }

@@ -13,6 +13,8 @@ pub enum Protocol {
     Anthropic,
     /// Ollama's routes under `/api`.
     Ollama,
+    /// llama.cpp's own routes, such as `/completion`.
+    LlamaCpp,
 }
 
 impl Protocol {
@@ -23,6 +25,9 @@ impl Protocol {
             path if path.starts_with("/v1/responses") => Self::Responses,
             path if path.starts_with("/v1/models") && request.headers().contains_key("anthropic-version") => {
                 Self::Anthropic
+            }
+            "/completion" | "/completions" | "/infill" | "/tokenize" | "/detokenize" | "/apply-template" | "/props" => {
+                Self::LlamaCpp
             }
             _ => Self::OpenAi,
         }

@@ -44,6 +44,8 @@ impl Request {
             may_think,
             tags: tokenizer.reasoning_tags(),
             schema: None,
+            is_lenient: false,
+            grammar: None,
             call_format: call_format.as_ref(),
         };
         let matcher = GrammarCompiler::new(words.clone()).unwrap().compile(&constraints, &[STOP]).unwrap();

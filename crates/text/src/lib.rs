@@ -3,7 +3,7 @@
 //! A request passes through three types:
 //!
 //! 1. [`TextProcessor::prepare`] applies the chat template to a [`Prompt`] and tokenizes it.
-//! 2. If there is a JSON Schema or a tool, a [`GrammarMatcher`] masks the logits of each step (constrained decoding).
+//! 2. If there is a JSON Schema, a grammar or a tool, a [`GrammarMatcher`] masks the logits of each step (constrained decoding).
 //! 3. A [`Detokenizer`] turns the sampled ids into streamed answer text, reasoning and tool calls.
 //!
 //! Each folder imports only from those listed above it:
@@ -11,6 +11,7 @@
 //! | Folder | Holds |
 //! | --- | --- |
 //! | `schema` | JSON Schema: its keywords, traversal and normalization |
+//! | `bnf` | Grammars as users write them: GBNF, Lark and regular expressions |
 //! | `tokenizer` | Text to ids and ids to bytes, from `tokenizer.json` or GGUF |
 //! | `tools` | Tool definitions, and each model's syntax for calls |
 //! | `chat` | Prompts, chats and messages |
@@ -18,11 +19,13 @@
 //! | `reply` | The detokenizer, and the parsers of reasoning and tool calls |
 //! | `grammar` | Constrained decoding with llguidance |
 
+mod bnf;
 mod cancellation;
 mod chat;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod grammar;
+mod infill;
 mod languages;
 mod processor;
 mod quoting;
@@ -33,13 +36,15 @@ mod template;
 mod tokenizer;
 mod tools;
 
+pub use bnf::Grammar;
 pub use cancellation::{cancellable, check_cancelled};
-pub use chat::{AnswerFormat, Chat, ChatSize, Message, Prompt, reply_message};
+pub use chat::{AnswerFormat, Chat, ChatSize, Message, Prompt, follow_tokens, message_json, reply_message};
 pub use grammar::{GrammarCompiler, GrammarMatcher, ReplyConstraints};
+pub use infill::Infill;
 pub use languages::{Language, gap_before};
 pub use processor::{PreparedPrompt, TextProcessor};
 pub use quoting::shorten;
 pub use reasoning::{ReasoningTags, ReplyStart};
-pub use reply::{Detokenizer, Logprobs, Token, TokenLogprob, ends_inside_call, is_unknown};
+pub use reply::{Detokenizer, Logprobs, StopRules, Token, TokenLogprob, ends_inside_call, is_unknown};
 pub use tokenizer::is_reading_tokenizer;
 pub use tools::{Tool, ToolCall, ToolCallFormat, ToolChoice, tool_json};

@@ -6,7 +6,8 @@ use tokenmill_core::{ErrorKind, Field, OptionName, Result, ensure, error};
 use tokenmill_models::{GenerationConfig, TextConfig, read_text};
 
 use crate::{
-    chat::{AnswerFormat, Prompt},
+    chat::{AnswerFormat, Chat, Message, Prompt},
+    infill::{FimTokens, Infill, InfillPart},
     reasoning::{ReasoningTags, ReplyStart},
     template::{ChatTemplates, RenderedChat, Template},
     tokenizer::Vocabulary,
@@ -33,12 +34,23 @@ pub struct PreparedPrompt {
     pub may_think: bool,
     /// The tool calls that the reply may make.
     pub call_format: Option<ToolCallFormat>,
+    /// Tokens that end this reply, beside the model's stop tokens.
+    pub stop_ids: Vec<u32>,
+    /// What the prompt asks for that had no effect, a sentence each.
+    pub warnings: Vec<String>,
 }
 
 impl PreparedPrompt {
     /// A prompt whose reply is plain text, with no reasoning and no tool calls.
     fn plain(tokens: Vec<u32>) -> Self {
-        Self { tokens, reply_start: ReplyStart::Plain, may_think: false, call_format: None }
+        Self {
+            tokens,
+            reply_start: ReplyStart::Plain,
+            may_think: false,
+            call_format: None,
+            stop_ids: Vec::new(),
+            warnings: Vec::new(),
+        }
     }
 }
 
@@ -50,6 +62,7 @@ struct Parts {
     vocabulary: Vocabulary,
     templates: ChatTemplates,
     bos: Option<u32>,
+    fim: FimTokens,
     /// Each EOS id, with the file and key that gave it.
     stop_ids: Vec<(u64, String)>,
     /// EOS tokens that are given by their text.
@@ -77,6 +90,7 @@ impl TextProcessor {
             add_bos,
             stop_ids,
             stop_names,
+            fim_ids,
             generation,
             samples,
             mut warnings,
@@ -102,7 +116,8 @@ impl TextProcessor {
             special_tokens.iter().find(|(name, _)| name == "bos_token").and_then(|(_, bos)| vocabulary.id(bos));
         let bos = vocabulary.bos(named_bos, add_bos);
         let templates = ChatTemplates::new(templates, special_tokens, chat_template.is_some(), &vocabulary);
-        Ok(Self(Arc::new(Parts { vocabulary, templates, bos, stop_ids, stop_names, generation, warnings })))
+        let fim = FimTokens::find(&vocabulary, fim_ids);
+        Ok(Self(Arc::new(Parts { vocabulary, templates, bos, fim, stop_ids, stop_names, generation, warnings })))
     }
 
     /// What had to be assumed about the vocabulary or the template, a sentence each.
@@ -142,15 +157,43 @@ impl TextProcessor {
         answer.validate(prompt)?;
         match prompt {
             Prompt::Chat(chat) => {
-                Ok(Vocabulary::unescape(&self.0.templates.apply_chat_template(chat, answer, &self.0.vocabulary)?.text))
+                Ok(self.decode(&chat.earlier_ids)? + &Vocabulary::unescape(&self.render_chat(chat, answer)?.text))
             }
             Prompt::Raw(text) => Ok(text.clone()),
-            Prompt::Ids(ids) => {
-                let unknown = |id| error!(InvalidInput, "token id {id} is not in the vocabulary");
-                let pieces = ids.iter().map(|&id| self.0.vocabulary.bytes(id).ok_or_else(|| unknown(id)));
-                Ok(String::from_utf8_lossy(&pieces.collect::<Result<Vec<_>>>()?.concat()).into_owned())
+            Prompt::Ids(ids) => self.decode(ids),
+            Prompt::Infill(infill) => {
+                let spell = |part| match part {
+                    InfillPart::Token(id) => self.decode(&[id]),
+                    InfillPart::Text(text) => Ok(text.to_owned()),
+                };
+                self.0.fim.layout(infill)?.into_iter().map(spell).collect()
             }
         }
+    }
+
+    fn decode(&self, ids: &[u32]) -> Result<String> {
+        let unknown = |id| error!(InvalidInput, "token id {id} is not in the vocabulary");
+        let pieces = ids.iter().map(|&id| self.0.vocabulary.bytes(id).ok_or_else(|| unknown(id)));
+        Ok(String::from_utf8_lossy(&pieces.collect::<Result<Vec<_>>>()?.concat()).into_owned())
+    }
+
+    /// Applies the chat template. For a chat that follows earlier tokens, the text starts where their answer ends.
+    fn render_chat(&self, chat: &Chat, answer: AnswerFormat) -> Result<RenderedChat> {
+        const EARLIER_ANSWER: &str = "probe_earlier_answer";
+        let Parts { templates, vocabulary, .. } = &*self.0;
+        let Some(&last_id) = chat.earlier_ids.last() else {
+            return templates.apply_chat_template(chat, answer, vocabulary);
+        };
+        let mut chat = chat.clone();
+        chat.messages.splice(..0, [Message::user("Go"), Message::assistant(EARLIER_ANSWER)]);
+        let mut rendered = templates.apply_chat_template(&chat, answer, vocabulary)?;
+        let (_, rest) = rendered.text.split_once(EARLIER_ANSWER).ok_or_else(|| {
+            error!(InvalidInput, "this chat template drops earlier answers, so it cannot go on from their tokens")
+        })?;
+        // An answer that ended by itself already has the token that ends a turn.
+        let ending = self.spelling(last_id).filter(|_| vocabulary.is_added(last_id)).unwrap_or_default();
+        rendered.text = rest.strip_prefix(&ending).unwrap_or(rest).to_owned();
+        Ok(rendered)
     }
 
     /// Applies the chat template, tokenizes, and adds BOS if the model expects it.
@@ -164,8 +207,8 @@ impl TextProcessor {
                 self.encode_with_bos(&Vocabulary::escape_raw(text), context).map(PreparedPrompt::plain)
             }
             Prompt::Chat(chat) => {
-                let RenderedChat { text, reply_start, may_think, call_format, lost_tools } =
-                    self.0.templates.apply_chat_template(chat, answer, &self.0.vocabulary)?;
+                let RenderedChat { text, reply_start, may_think, call_format, lost_tools, warnings } =
+                    self.render_chat(chat, answer)?;
                 if lost_tools {
                     let error = error!(InvalidInput, "this chat template has no place for tools");
                     return Err(error.remedy(
@@ -173,10 +216,53 @@ impl TextProcessor {
                         &[OptionName::Tools],
                     ));
                 }
-                let tokens = self.encode_with_bos(&text, context)?;
-                Ok(PreparedPrompt { tokens, reply_start, may_think, call_format })
+                let tokens = match &chat.earlier_ids[..] {
+                    [] => self.encode_with_bos(&text, context)?,
+                    earlier => [earlier, &self.encode_within(&text, context)?].concat(),
+                };
+                Ok(PreparedPrompt { tokens, reply_start, may_think, call_format, stop_ids: Vec::new(), warnings })
+            }
+            Prompt::Infill(infill) => {
+                let plain = PreparedPrompt::plain(self.encode_infill(infill, context)?);
+                Ok(PreparedPrompt { stop_ids: self.0.fim.stop_ids.clone(), ..plain })
             }
         }
+    }
+
+    fn encode_infill(&self, infill: &Infill, context: Option<usize>) -> Result<Vec<u32>> {
+        let mut tokens = Vec::from_iter(self.0.bos);
+        let mut bytes = 0;
+        for part in self.0.fim.layout(infill)? {
+            match part {
+                InfillPart::Token(id) => tokens.push(id),
+                InfillPart::Text(text) => {
+                    tokens.extend(self.encode_within(&self.0.vocabulary.escape_special(text), context)?);
+                    bytes += text.len();
+                }
+            }
+            if let Some(context) = context.filter(|_| bytes > MAX_COUNTED_BYTES) {
+                check_lower_bound(tokens.len(), context)?;
+            }
+        }
+        Ok(tokens)
+    }
+
+    /// About how many tokens a message takes in a prompt. The count may stop once it is over `max_tokens`.
+    pub fn estimate_tokens(&self, message: &Message, max_tokens: usize) -> usize {
+        const MARKERS_PER_MESSAGE: usize = 4;
+        let calls = message.0.get("tool_calls").map(ToString::to_string).unwrap_or_default();
+        let count = |text: &str| self.count_tokens(text, max_tokens);
+        MARKERS_PER_MESSAGE + count(message.content()) + count(&calls)
+    }
+
+    /// The number of tokens in a text. The count may stop once it is over `max_tokens`.
+    pub fn count_tokens(&self, text: &str, max_tokens: usize) -> usize {
+        self.0.vocabulary.encode_start(&Vocabulary::escape_raw(text), max_tokens).map_or(max_tokens, |ids| ids.len())
+    }
+
+    /// Whether the model has the tokens for fill in the middle.
+    pub fn can_infill(&self) -> bool {
+        self.0.fim.are_present()
     }
 
     fn encode_with_bos(&self, text: &str, context: Option<usize>) -> Result<Vec<u32>> {
@@ -195,19 +281,9 @@ impl TextProcessor {
     fn encode_within(&self, text: &str, context: Option<usize>) -> Result<Vec<u32>> {
         let vocabulary = &self.0.vocabulary;
         let Some(context) = context.filter(|_| text.len() > MAX_COUNTED_BYTES) else { return vocabulary.encode(text) };
-        let check = |min_tokens: usize| {
-            if min_tokens > context {
-                let error = error!(
-                    ContextOverflow,
-                    "the prompt has at least {min_tokens} tokens, and the context holds {context}; shorten the prompt"
-                );
-                return Err(error.about(Field::Prompt));
-            }
-            Ok(())
-        };
-        check(text.len() / vocabulary.longest_token())?;
+        check_lower_bound(text.len() / vocabulary.longest_token(), context)?;
         let ids = vocabulary.encode_start(text, context)?;
-        check(ids.len())?;
+        check_lower_bound(ids.len(), context)?;
         Ok(ids)
     }
 
@@ -323,4 +399,16 @@ impl TextProcessor {
     pub(crate) fn vocabulary(&self) -> &Vocabulary {
         &self.0.vocabulary
     }
+}
+
+/// Refuses a prompt that is known to have at least this many tokens, if the context holds fewer.
+fn check_lower_bound(tokens: usize, context: usize) -> Result<()> {
+    if tokens <= context {
+        return Ok(());
+    }
+    let error = error!(
+        ContextOverflow,
+        "the prompt has at least {tokens} tokens, and the context holds {context}; shorten the prompt"
+    );
+    Err(error.about(Field::PromptLength { tokens, context }))
 }

@@ -19,10 +19,10 @@ const RUNS: usize = 2;
 #[derive(clap::Args)]
 pub struct Args {
     /// The length of the prompt whose reading (prefill) is timed; 0 skips that
-    #[arg(long, value_name = "N", default_value_t = 512)]
+    #[arg(short, long, value_name = "N", default_value_t = 512)]
     prompt_tokens: u32,
     /// The length of the reply whose writing (decode) is timed; 0 skips that
-    #[arg(long, value_name = "N", default_value_t = 64)]
+    #[arg(short, long, value_name = "N", default_value_t = 64)]
     new_tokens: u32,
     /// Start both after this many tokens of context
     #[arg(long, value_name = "N", default_value_t = 0)]

@@ -24,7 +24,7 @@ pub struct PullArgs {
 }
 
 pub fn pull(args: PullArgs) -> Outcome {
-    let name = args.name.unwrap_or_else(|| args.model_args.model.to_string_lossy().into_owned());
+    let name = args.name.unwrap_or_else(|| args.model_args.path().to_string_lossy().into_owned());
     let path = tokenmill::pull(&name, &args.model_args.options())?;
     output::print_line(path.display())
 }

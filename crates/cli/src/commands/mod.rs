@@ -6,6 +6,7 @@ pub mod chat;
 pub mod completions;
 pub mod hub;
 pub mod inspect;
+pub mod launch;
 mod models;
 pub mod perplexity;
 mod profile;

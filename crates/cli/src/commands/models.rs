@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use clap::builder::NonEmptyStringValueParser;
+use clap::{Args, Command, FromArgMatches, builder::NonEmptyStringValueParser};
 use tokenmill::{DEFAULT_MODEL, Device, Draft, LoadOptions, Model, ModelInfo};
 use tokenmill_core::{ensure, error};
 use tokenmill_hub::ModelFiles;
@@ -22,11 +22,13 @@ pub const CACHE_MEMORY: u64 = 512 << 20;
 /// How much the memory that models need may differ from run to run.
 const JITTER: u64 = 2 << 20;
 
-#[derive(clap::Args)]
+const MODEL_HELP: &str =
+    "A file, a folder or a hub name; may be repeated, as for a language model and an embedding model";
+
+#[derive(clap::Args, PartialEq)]
 pub struct ModelListArgs {
-    /// A file, a folder or a hub name; may be repeated, as for a language model and an embedding model
-    #[arg(short, long, default_value = DEFAULT_MODEL, help_heading = "Model")]
-    model: Vec<PathBuf>,
+    #[arg(short, long, help = options::with_default_model(MODEL_HELP), help_heading = "Model")]
+    pub model: Vec<PathBuf>,
     /// What requests call the model; give one for each [default: the hub name, or that of the file or folder]
     #[arg(long, value_parser = NonEmptyStringValueParser::new(), help_heading = "Model")]
     name: Vec<String>,
@@ -46,9 +48,30 @@ pub struct ModelListArgs {
 }
 
 impl ModelListArgs {
+    fn paths(&self) -> Vec<PathBuf> {
+        if self.model.is_empty() { vec![DEFAULT_MODEL.into()] } else { self.model.clone() }
+    }
+
+    /// Whether any option was given that says how to load a model, and not only which.
+    pub fn has_loading_options(&self) -> bool {
+        let defaults = Self::augment_args(Command::new(""))
+            .try_get_matches_from([""])
+            .and_then(|none| Self::from_arg_matches(&none));
+        !defaults.is_ok_and(|defaults| *self == Self { model: self.model.clone(), offline: self.offline, ..defaults })
+    }
+
+    /// The options for a server that generates `parallel` replies at once.
+    pub fn server_options(&self, parallel: usize) -> LoadOptions {
+        let mut options = self.options(parallel);
+        options.cache_memory = options.cache_memory.or(options.context.is_none().then_some(CACHE_MEMORY));
+        options.private_prompts = true;
+        options
+    }
+
     /// The name by which requests call each model.
     pub fn names(&self) -> Outcome<Vec<String>> {
-        let models = self.model.len();
+        let paths = self.paths();
+        let models = paths.len();
         let given = self.name.len();
         ensure!(
             given == 0 || given == models,
@@ -60,13 +83,13 @@ impl ModelListArgs {
             let name = whole.as_ref().and_then(|whole| whole.file_name()).unwrap_or(path.as_os_str()).to_string_lossy();
             name.strip_suffix(".gguf").unwrap_or(&name).to_owned()
         };
-        let short: Vec<String> = self.model.iter().map(|path| own(path)).collect();
+        let short: Vec<String> = paths.iter().map(|path| own(path)).collect();
         let is_shared =
             |names: &[String], name: &str| names.iter().filter(|other| other.eq_ignore_ascii_case(name)).count() > 1;
         // Files of one name in different folders go by their paths.
         let apart = short
             .iter()
-            .zip(&self.model)
+            .zip(&paths)
             .map(|(name, path)| if is_shared(&short, name) { path.display().to_string() } else { name.clone() });
         let names = if given > 0 { self.name.clone() } else { apart.collect() };
         match names.iter().find(|name| is_shared(&names, name)) {
@@ -79,12 +102,12 @@ impl ModelListArgs {
 
     /// The other names by which requests may call them.
     pub fn aliases(&self) -> Vec<String> {
-        self.model.iter().flat_map(|path| tokenmill_server::aliases(&path.to_string_lossy())).collect()
+        self.paths().iter().flat_map(|path| tokenmill_server::aliases(&path.to_string_lossy())).collect()
     }
 
     /// The files of each model. A hub name is downloaded if it is not in the cache.
     pub fn files(&self, options: &LoadOptions) -> Outcome<Vec<ModelFiles>> {
-        Ok(self.model.iter().map(|path| model_files(path, options)).collect::<Result<_, _>>()?)
+        Ok(self.paths().iter().map(|path| model_files(path, options)).collect::<Result<_, _>>()?)
     }
 
     pub fn options(&self, parallel: usize) -> LoadOptions {
@@ -104,10 +127,11 @@ impl ModelListArgs {
         capacity: usize,
         adjust: impl Fn(&Path, &mut LoadOptions) -> Outcome,
     ) -> Outcome<Vec<ServedModel>> {
+        let paths = self.paths();
         let mut models = Vec::new();
         // The memory that the models loaded so far will still take once they run.
         let mut promised = 0;
-        for ((path, name), mut options) in self.model.iter().zip(names).zip(options_per_model(&self.model, options)?) {
+        for ((path, name), mut options) in paths.iter().zip(names).zip(options_per_model(&paths, options)?) {
             options.memory = options.memory.map(|bytes| bytes.saturating_sub(promised));
             adjust(path, &mut options)?;
             let model = Model::load_with(path, &options)?;
@@ -121,7 +145,9 @@ impl ModelListArgs {
             };
             note!("Loaded {name}: {kind}a context of {} tokens, on {}", info.context, options::hardware(info));
             let parallel = options.parallel.unwrap_or(1);
-            models.push(ServedModel::new(name, &path.to_string_lossy(), model, capacity, parallel, &ServerLogger));
+            let mut served = ServedModel::new(name, &path.to_string_lossy(), model, capacity, parallel, &ServerLogger);
+            served.has_disk_cache = options.cache_dir.is_some();
+            models.push(served);
         }
         Ok(models)
     }

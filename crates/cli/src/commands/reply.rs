@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use tokenmill::{ModelInfo, Reply, Result, StopReason, Token};
+use tokenmill::{ModelInfo, Reply, Result, StopReason, Token, Tokenizer};
 use tokenmill_core::error;
 use tokenmill_server::{
     cutoff::{Cutoff, CutoffCause, RequiredOutput},
@@ -89,6 +89,14 @@ pub fn check_ending(reply: &Reply, required: RequiredOutput, info: &ModelInfo, a
         CutoffCause::StopString(text) => (format!("the stop string {text:?}"), "drop that --stop"),
     };
     Err(error!(Runtime, "the reply's {part} was cut short by {cause}; {remedy}").into())
+}
+
+/// Lists tokens on stderr, for `--show-tokens`.
+pub fn show_tokens(title: &str, ids: &[u32], tokenizer: &Tokenizer) {
+    note!("{title}: {} tokens", ids.len());
+    for &id in ids {
+        note!("{id:>8}  {:?}", tokenizer.spelling(id).unwrap_or_default());
+    }
 }
 
 fn to_json(reply: &Reply, info: &ModelInfo, load: Duration) -> Value {

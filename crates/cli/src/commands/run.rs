@@ -1,6 +1,7 @@
 //! `tokenmill run`: answers one prompt, or shows its rendered text or its logits.
 
 use std::{
+    ffi::OsStr,
     io::{self, Write},
     path::{Path, PathBuf},
     time::Instant,
@@ -12,7 +13,10 @@ use tokenmill::{Chat, Error, LoadOptions, Message, Model, Prompt, Settings, Toke
 use tokenmill_core::{ensure, error};
 use tokenmill_server::{cutoff::RequiredOutput, flags::message_with_flags};
 
-use super::{profile::show_profile, reply};
+use super::{
+    profile::show_profile,
+    reply::{self, show_tokens},
+};
 use crate::{
     failure::{Failure, Outcome},
     input,
@@ -32,6 +36,9 @@ pub struct Args {
     /// What to ask. Text that is piped in is the prompt, or follows this after a blank line
     #[arg(value_name = "PROMPT")]
     text: Option<String>,
+    /// It is there only so that `run MODEL PROMPT` gets a helpful error.
+    #[arg(hide = true)]
+    more_words: Vec<String>,
     /// Print one JSON object in place of the stream
     #[arg(long)]
     json: bool,
@@ -76,6 +83,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Outcome {
+    check_words(args)?;
     let settings = args.sampling.settings()?;
     let prompt = prompt(args)?;
     settings.validate_prompt(&prompt)?;
@@ -122,6 +130,39 @@ pub fn run(args: &Args) -> Outcome {
         show_profile(&model, Some(reply.timings.prefill_tokens + reply.timings.decode_tokens), &arrivals);
     }
     if interrupted { Err(Failure::Interrupted) } else { reply::check_ending(&reply, required, model.info(), args.json) }
+}
+
+/// Refuses a first word that seems meant as the model, as `ollama run` takes it.
+fn check_words(args: &Args) -> Outcome {
+    let Some(word) = &args.text else { return Ok(()) };
+    ensure!(
+        args.loading.model_args.model.is_some() || !looks_like_model(word),
+        InvalidInput,
+        "`{word}` looks like a model, but `run` takes the prompt there; write `run -m {word} PROMPT` or `chat {word}`, or give it to --prompt"
+    );
+    ensure!(
+        args.more_words.is_empty(),
+        InvalidInput,
+        "the prompt must be one argument; put it in quotes, and give a model with -m"
+    );
+    Ok(())
+}
+
+fn looks_like_model(word: &str) -> bool {
+    let path = Path::new(word);
+    let is_weights =
+        |extension: &OsStr| ["gguf", "apr", "safetensors"].iter().any(|known| extension.eq_ignore_ascii_case(known));
+    let is_name = word.chars().all(|character| character.is_ascii_alphanumeric() || r"/\:._-~".contains(character));
+    // A name on the hub or in Ollama has a separator, and nearly always a version or a size.
+    let has_version = word.split_once(['/', ':']).is_some_and(|(owner, name)| {
+        owner.contains(char::is_alphabetic)
+            && name.contains(char::is_alphabetic)
+            && !word.contains("://")
+            && word.contains(|character: char| character.is_ascii_digit())
+    });
+    ["config.json", "meta.yaml"].iter().any(|file| path.join(file).is_file())
+        || (path.extension().is_some_and(is_weights) && (is_name || path.is_file()))
+        || (is_name && has_version)
 }
 
 fn prompt(args: &Args) -> Outcome<Prompt> {
@@ -179,13 +220,6 @@ fn chat_prompt(args: &Args, mut chat: Chat) -> Outcome<Prompt> {
     Ok(args.prompt_args.apply(chat).into())
 }
 
-fn show_tokens(title: &str, ids: &[u32], tokenizer: &Tokenizer) {
-    note!("{title}: {} tokens", ids.len());
-    for &id in ids {
-        note!("{id:>8}  {:?}", tokenizer.spelling(id).unwrap_or_default());
-    }
-}
-
 fn check_dump_path(args: &Args, options: &LoadOptions, model: &Model, path: &Path) -> Outcome {
     const OPTION: &str = "--dump-logits";
     let files = overwrite::model_files(args.loading.path(), options)?;
@@ -196,6 +230,7 @@ fn check_dump_path(args: &Args, options: &LoadOptions, model: &Model, path: &Pat
     inputs.add(args.tools.as_deref(), "the input of --tools");
     inputs.add(args.prompt_args.chat_template.as_deref(), "the input of --chat-template");
     inputs.add(args.sampling.json_schema.as_deref(), "the input of --json-schema");
+    inputs.add(args.sampling.grammar.as_deref(), "the input of --grammar");
     inputs.check(path, OPTION)?;
 
     // An earlier dump may be replaced, even in the model's folder.

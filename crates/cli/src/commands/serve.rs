@@ -12,7 +12,7 @@ use clap::{builder::NonEmptyStringValueParser, value_parser};
 use tokenmill_core::{ensure, error};
 use tokenmill_server::{AccessControl, ApiKeys, Server};
 
-use super::models::{CACHE_MEMORY, ModelListArgs};
+use super::models::ModelListArgs;
 use crate::{
     failure::Outcome,
     log::{self, Format, Level, ServerLogger},
@@ -22,11 +22,14 @@ use crate::{
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Point OpenAI clients at http://HOST:PORT/v1, and Anthropic and Ollama clients at http://HOST:PORT.\n\
+    after_help = "Point OpenAI clients at http://HOST:PORT/v1, and Anthropic, Ollama and llama.cpp clients at http://HOST:PORT.\n\
     That address also has a chat page. It is printed on stdout when the server is ready.\n\
     In an environment variable, commas part the items of a list, and a switch is 1 or 0."
 )]
 pub struct Args {
+    /// The model to serve, as with --model
+    #[arg(value_name = "MODEL")]
+    model_word: Option<PathBuf>,
     /// The address to listen on; 0.0.0.0 opens the server to the network, and needs a key or --no-key
     #[arg(long, default_value = "127.0.0.1")]
     host: String,
@@ -42,6 +45,9 @@ pub struct Args {
     /// How long a client may take to send a request, or leave a reply unread
     #[arg(long, value_name = "SECONDS", default_value_t = 30, value_parser = value_parser!(u32).range(1..))]
     client_timeout: u32,
+    /// Drop the oldest turns of a chat, or the end of a text to embed, that does not fit in the context, unless a request says otherwise
+    #[arg(long)]
+    truncate: bool,
     /// A key that a request must bring; may be repeated, and different keys share no cached prompts
     #[arg(long, value_name = "KEY", value_parser = NonEmptyStringValueParser::new(), help_heading = "Access")]
     api_key: Vec<String>,
@@ -67,7 +73,8 @@ pub struct Args {
     models: ModelListArgs,
 }
 
-pub fn run(args: &Args) -> Outcome {
+pub fn run(mut args: Args) -> Outcome {
+    args.models.model.splice(..0, args.model_word.take());
     log::start(args.log_format, args.log_level);
     let names = args.models.names()?;
     let keys = ApiKeys::new(&args.api_key, args.api_key_file.as_deref())?;
@@ -98,13 +105,12 @@ pub fn run(args: &Args) -> Outcome {
 
     // The port answers while the models load, so that a probe can tell a slow start from a hang.
     let access = AccessControl::new(keys, &args.allow_origin, &args.allow_host, is_loopback);
-    let server = Arc::new(Server::new(access, Duration::from_secs(args.client_timeout.into()), &ServerLogger));
+    let server = Server::new(access, Duration::from_secs(args.client_timeout.into()), &ServerLogger);
+    let server = Arc::new(server.truncating(args.truncate));
     let serving = tokenmill_server::listen(server.clone(), listener, signals::server_signals, exit_while_loading)
         .map_err(|cause| error!(Runtime, "cannot serve: {cause}"))?;
 
-    let mut options = args.models.options(args.parallel);
-    options.cache_memory = options.cache_memory.or(options.context.is_none().then_some(CACHE_MEMORY));
-    options.private_prompts = true;
+    let options = args.models.server_options(args.parallel);
     let models = args.models.load(names, options, args.parallel + usize::from(args.queue), |_, _| Ok(()))?;
     tokenmill_core::handle_sigbus();
     server.open(models);

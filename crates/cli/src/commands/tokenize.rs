@@ -22,7 +22,7 @@ pub fn run(args: &Args) -> Outcome {
         None => input::piped()?
             .ok_or_else(|| error!(InvalidInput, "there is no text; give it as an argument, or pipe it in"))?,
     };
-    let tokenizer = Tokenizer::load(&args.model_args.model, &args.model_args.options())?;
+    let tokenizer = Tokenizer::load(args.model_args.path(), &args.model_args.options())?;
     output::warn(tokenizer.warnings());
     let ids = if args.raw { tokenizer.encode_raw(&text) } else { tokenizer.encode(&text) }?;
     // As a JSON value, the list would take 72 bytes for each id.

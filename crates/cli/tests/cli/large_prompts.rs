@@ -85,7 +85,8 @@ fn a_refusal_has_no_path_no_flag_and_no_long_quotation() {
     let hello = json!([{"role": "user", "content": "Hi"}]);
     let choice = json!({"type": "function", "function": {"name": long}});
     assert_refused(&server.post(CHAT, &json!({"messages": hello, "tool_choice": choice})), &["not among the `tools`"]);
-    assert_refused(&server.post(CHAT, &json!({"messages": hello, "tools": [{"type": long}]})), &["only functions"]);
+    let hosted = Server::start(&[]).post(CHAT, &json!({"messages": hello, "max_tokens": 1, "tools": [{"type": long}]}));
+    assert!((20..200).contains(&hosted.warning().len()), "{}", hosted.headers);
 }
 
 #[test]

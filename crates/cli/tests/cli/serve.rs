@@ -11,6 +11,7 @@ use std::{
 
 use serde_json::json;
 use tempfile::TempDir;
+use tokenmill_testing::ScriptedModel;
 
 use crate::*;
 
@@ -18,7 +19,7 @@ pub const CHAT: &str = "/v1/chat/completions";
 
 pub struct Server {
     pub child: Child,
-    address: String,
+    pub address: String,
     /// It holds the log, and a tiny model whose context is so long that a reply never ends by itself.
     pub folder: TempDir,
 }
@@ -39,6 +40,23 @@ impl Answer {
 
     pub fn json(&self) -> Value {
         serde_json::from_str(&self.body).expect(&self.body)
+    }
+
+    /// The body of an answer that must be a success.
+    #[track_caller]
+    pub fn ok(&self) -> Value {
+        assert_eq!(self.status, 200, "{}", self.body);
+        self.json()
+    }
+
+    /// The JSON of each server-sent event.
+    pub fn events(&self) -> Vec<Value> {
+        self.body.lines().filter_map(|line| serde_json::from_str(line.strip_prefix("data: ")?).ok()).collect()
+    }
+
+    /// The text of the warning header, in lower case.
+    pub fn warning(&self) -> &str {
+        self.headers.lines().find_map(|line| line.strip_prefix("x-tokenmill-warning: ")).unwrap_or_default()
     }
 }
 
@@ -63,6 +81,16 @@ impl Server {
         let mut config: Value = serde_json::from_slice(&fs::read(model.join("config.json")).unwrap()).unwrap();
         config["max_position_embeddings"] = 1_000_000.into();
         fs::write(model.join("config.json"), config.to_string()).unwrap();
+        let mut command = tokenmill(&["serve", "--port", "0", "--threads", "1", "-m", model.to_str().unwrap()]);
+        command.args(options);
+        Self::of(command, folder)
+    }
+
+    /// Serves a model that answers every prompt with these tokens.
+    pub fn saying(pieces: &[&str], options: &[&str]) -> Self {
+        let folder = TempDir::new().unwrap();
+        let model = folder.path().join("mill");
+        ScriptedModel { pieces, ..ScriptedModel::default() }.write(&model);
         let mut command = tokenmill(&["serve", "--port", "0", "--threads", "1", "-m", model.to_str().unwrap()]);
         command.args(options);
         Self::of(command, folder)
@@ -167,7 +195,7 @@ impl Drop for Server {
 fn a_bad_request_is_refused_in_its_protocols_shape_and_by_its_field() {
     let server = Server::start(&["-m", &tiny("bert")]);
     let image = json!([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]);
-    let unique = json!({"type": "json_schema", "json_schema": {"schema": {"uniqueItems": true}}});
+    let negated = json!({"type": "json_schema", "json_schema": {"schema": {"not": {"type": "null"}}}});
     let tools = json!([{"type": "function", "function": {"name": "f"}}]);
     for (path, field, more) in [
         (CHAT, "messages[0].content[0]", json!({"messages": image})),
@@ -179,22 +207,19 @@ fn a_bad_request_is_refused_in_its_protocols_shape_and_by_its_field() {
         (CHAT, "logit_bias", json!({"logit_bias": {"512": 1}})),
         (CHAT, "logit_bias", json!({"logit_bias": {"5": 100, "05": 100}})),
         (CHAT, "top_logprobs", json!({"top_logprobs": 2})),
-        (CHAT, "response_format", json!({"response_format": unique})),
-        (CHAT, "tools[0]", json!({"tools": [{"type": "custom", "custom": {}}]})),
+        (CHAT, "response_format", json!({"response_format": negated})),
+        (CHAT, "tools[0].custom.name", json!({"tools": [{"type": "custom", "custom": {}}]})),
         (CHAT, "tool_choice", json!({"tool_choice": "required"})),
         (CHAT, "tool_choice", json!({"tools": tools, "tool_choice": {"type": "function", "function": {"name": "g"}}})),
         (CHAT, "chat_template_kwargs", json!({"chat_template_kwargs": {"messages": []}})),
-        (CHAT, "reasoning_effort", json!({"reasoning_effort": "high"})),
         (CHAT, "modalities", json!({"modalities": ["audio"]})),
         (CHAT, "model", json!({"model": "bert"})),
         ("/v1/completions", "prompt[1]", json!({"prompt": [1, 512]})),
         ("/v1/completions", "suffix", json!({"prompt": "a", "suffix": "b"})),
-        ("/v1/responses", "store", json!({"input": "a", "store": true})),
+        ("/v1/responses", "background", json!({"input": "a", "background": true})),
         ("/v1/embeddings", "dimensions", json!({"input": "a", "dimensions": 8})),
         ("/v1/embeddings", "model", json!({"input": "a", "model": "mill"})),
         ("/v1/messages", "max_tokens", json!({"max_tokens": null})),
-        ("/v1/messages", "thinking", json!({"thinking": {"type": "enabled", "budget_tokens": 1024}})),
-        ("/v1/messages/count_tokens", "tools[0].type", json!({"tools": [{"type": "bash_20250124", "name": "bash"}]})),
         ("/api/chat", "options.mirostat", json!({"options": {"mirostat": 2}})),
         ("/api/chat", "options.num_ctx", json!({"options": {"num_ctx": 4}})),
         ("/api/generate", "format", json!({"prompt": "a", "format": "yaml"})),

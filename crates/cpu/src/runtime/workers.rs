@@ -32,8 +32,9 @@ const SPINS: u32 = 64;
 /// A worker stops stealing once it has found this many queues in a row empty.
 const MAX_FAILED_STEALS: usize = 4;
 
-/// Workers also sample, and a grammar's logit mask may recurse deeply. Only the part that is used becomes resident.
-const STACK_BYTES: usize = 16 << 20;
+/// The stack of a thread that samples, as workers do. A grammar's logit mask may recurse deeply. Only the part that is
+/// used becomes resident.
+pub const STACK_BYTES: usize = 16 << 20;
 
 /// Runs one task, given its index in the region and the index of the thread. The caller is thread 0.
 pub(crate) type TaskFn<'a> = dyn Fn(usize, usize) + Sync + 'a;

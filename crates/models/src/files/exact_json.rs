@@ -11,6 +11,8 @@ use std::{
 
 use serde_json::Value;
 
+use super::surrogates::replace_lone_surrogates;
+
 /// A float keeps this many decimal digits.
 const FLOAT_DIGITS: usize = 15;
 
@@ -76,7 +78,7 @@ impl Placeholders {
             replaced += &self.hold(number.to_owned()).to_string();
             copied = start + number.len();
         }
-        serde_json::from_str(&(replaced + &json[copied..]))
+        serde_json::from_str(&replace_lone_surrogates(&(replaced + &json[copied..])))
     }
 
     /// Replaces each placeholder in a text by what it stands for.

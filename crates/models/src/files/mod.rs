@@ -3,3 +3,4 @@
 pub(crate) mod exact_json;
 pub(crate) mod read;
 pub(crate) mod safe_paths;
+pub(crate) mod surrogates;

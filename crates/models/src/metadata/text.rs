@@ -37,6 +37,8 @@ pub struct TextConfig {
     pub stop_ids: Vec<(u64, String)>,
     /// The tokens that end a reply, given by their text. The vocabulary may lack them.
     pub stop_names: Vec<String>,
+    /// The ids of the prefix, suffix and middle tokens for fill in the middle (FIM), if the model names them.
+    pub fim_ids: Option<[u32; 3]>,
     /// The model's default generation settings.
     pub generation: GenerationConfig,
     /// Tokens that the vocabulary must have at these ids, if it comes from a file that may be another model's.
@@ -60,6 +62,7 @@ impl TextConfig {
             add_bos: None,
             stop_ids: Vec::new(),
             stop_names: Vec::new(),
+            fim_ids: None,
             generation: GenerationConfig::default(),
             samples: Vec::new(),
             warnings: Vec::new(),

@@ -116,7 +116,8 @@ pub async fn check(
         // A CORS preflight request, which carries no API key.
         let wanted = request.headers().get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned();
         let wanted = wanted.map(|names| [(header::ACCESS_CONTROL_ALLOW_HEADERS, names)]);
-        let terms = [(header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST"), (header::ACCESS_CONTROL_MAX_AGE, "600")];
+        let terms =
+            [(header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST, DELETE"), (header::ACCESS_CONTROL_MAX_AGE, "600")];
         (StatusCode::NO_CONTENT, terms, wanted, ()).into_response()
     } else {
         match access.check_key(&request) {

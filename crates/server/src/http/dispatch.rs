@@ -20,10 +20,13 @@ use super::{
 use crate::{
     error::Result,
     inference::{
-        InferenceRequest, ModelKind, ProtocolWriter, ResponseBudget, ServedModel, WriteVectors, choose_model, submit,
+        Caller, InferenceRequest, ModelKind, ProtocolWriter, ResponseBudget, ServedModel, WriteVectors, choose_model,
+        submit,
     },
     json::{JsonField, JsonText},
     protocol::Protocol,
+    protocols::check_unread_fields,
+    warning_header::{warning_line, with_warnings},
 };
 
 pub async fn handle(
@@ -32,7 +35,7 @@ pub async fn handle(
     log: Arc<RequestLog>,
     request: Request,
     model_kind: ModelKind,
-    parse: impl Fn(&JsonField, &ServedModel) -> Result<InferenceRequest> + Send + 'static,
+    parse: impl Fn(&JsonField, &ServedModel, &Caller) -> Result<InferenceRequest> + Send + 'static,
 ) -> Result<Response> {
     let protocol = Protocol::of(&request);
     let key = request.extensions().get::<Option<ApiKey>>().cloned().flatten();
@@ -44,17 +47,25 @@ pub async fn handle(
         let body = JsonField::body(&json)?;
         let served = choose_model(shared.models(), &body, model_kind)?;
         log.update(|fields| fields.model = Some(served.name.clone()));
-        let mut request = parse(&body, served)?;
+        let mut request = parse(&body, served, &shared.caller(key.as_ref()))?;
+        // A route that runs no model, such as one that counts tokens, gets many fields that only matter to a reply.
+        if !matches!(request, InferenceRequest::Ready(_)) {
+            check_unread_fields(&body)?;
+        }
+        let mut warnings = body.log.warnings();
         drop(json);
         if let InferenceRequest::Generate(request) = &mut request {
             request.settings.cache_salt = cache_salt(key, request.settings.cache_salt.take());
         }
-        admit(request, served, log, protocol)
+        let admitted = admit(request, served, log.clone(), protocol)?;
+        warnings.extend_from_slice(admitted.first_warnings());
+        log.update(|fields| fields.warning = warning_line(&warnings));
+        Ok((admitted, warnings))
     };
     let cancel = CancelOnDrop::default();
     let is_cancelled = cancel.0.clone();
-    let admitted = queues.run(size, || cancellable(is_cancelled, prepare)).await?;
-    admitted.respond(&server, protocol).await
+    let (admitted, warnings) = queues.run(size, || cancellable(is_cancelled, prepare)).await?;
+    Ok(with_warnings(admitted.respond(&server, protocol).await?, &warnings))
 }
 
 /// Joins a request's API key and its own salt, so that no salt can reach the prefix cache of another key. The disk cache
@@ -117,6 +128,15 @@ fn admit(
 }
 
 impl Admitted {
+    fn first_warnings(&self) -> &[String] {
+        match &self.kind {
+            ResponseKind::Streamed { generation, .. } | ResponseKind::Buffered { generation, .. } => {
+                &generation.first_warnings
+            }
+            ResponseKind::Embeddings { .. } | ResponseKind::Ready(_) => &[],
+        }
+    }
+
     async fn respond(self, server: &Server, protocol: Protocol) -> Result<Response> {
         let Self { mut budget, kind } = self;
         let text = match kind {
@@ -126,7 +146,8 @@ impl Admitted {
             ResponseKind::Buffered { mut generation, mut writer } => {
                 while let Some((choice, token)) = generation.next().await? {
                     if let Some(token) = token {
-                        budget.keep(&mut *writer, choice, &token).inspect_err(|error| generation.fail(error))?;
+                        let kept = budget.keep(&mut *writer, choice, &token, generation.reply(choice));
+                        kept.inspect_err(|error| generation.fail(error))?;
                     }
                 }
                 let serialize = move || {

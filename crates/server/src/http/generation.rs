@@ -21,6 +21,8 @@ pub struct Generation {
     /// The replies that have not ended, in round-robin order.
     unfinished: VecDeque<Unfinished>,
     has_failed: bool,
+    /// The warnings that the replies had before their first token.
+    pub first_warnings: Vec<String>,
     /// It covers the prompts and the grammar, which the engine holds.
     _memory: Reservation,
 }
@@ -33,7 +35,9 @@ struct Unfinished {
 impl Generation {
     pub fn new(metrics: RequestMetrics, streams: Vec<Stream>, memory: Reservation) -> Self {
         let unfinished = (0..streams.len()).map(|choice| Unfinished { choice, last_token_at: None }).collect();
-        Self { metrics, streams, unfinished, has_failed: false, _memory: memory }
+        // Only a chat has any, and all its choices have the same.
+        let first_warnings = streams.first().map(|stream| stream.so_far().warnings.clone()).unwrap_or_default();
+        Self { metrics, streams, unfinished, has_failed: false, first_warnings, _memory: memory }
     }
 
     pub fn reply(&self, choice: usize) -> &Reply {
@@ -93,7 +97,7 @@ impl Generation {
     fn record_finish(&self, reply: &Reply) {
         let metrics = &self.metrics;
         metrics.observe(Latency::EndToEnd, metrics.log.arrived);
-        for warning in &reply.warnings {
+        for warning in reply.warnings.iter().filter(|warning| !self.first_warnings.contains(warning)) {
             metrics.served.logger.message(LogLevel::Warn, &format!("{}: {warning}", metrics.served.name));
         }
         metrics.count_tokens(TokenCounts { cached: reply.timings.cached_tokens, ..TokenCounts::default() });

@@ -53,6 +53,8 @@ pub struct LogFields {
     pub first_token: Option<Duration>,
     pub error: Option<ErrorSummary>,
     pub finish_reason: Option<String>,
+    /// The text of the warning header.
+    pub warning: Option<String>,
 }
 
 /// The log line of one request. Everything that works on the request shares it, and the line is written when it is dropped.
@@ -165,6 +167,7 @@ impl Details {
             details.quoted("param", summary.param.as_deref());
             details.quoted("error", summary.error.as_deref());
         }
+        details.quoted("warning", fields.warning.as_deref());
         details.word("ended", fields.finish_reason.as_deref());
         details
     }

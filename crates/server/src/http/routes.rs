@@ -5,15 +5,17 @@ use std::sync::Arc;
 use axum::{
     Extension, Router,
     extract::{Path, Request, State, rejection::PathRejection},
-    http::{StatusCode, header::CONTENT_TYPE},
+    http::{StatusCode, Uri, header::CONTENT_TYPE},
     middleware::{Next, from_fn_with_state},
     response::{IntoResponse, Response},
-    routing::{MethodRouter, get, post},
+    routing::{MethodFilter, MethodRouter, get, on, post},
 };
+use percent_encoding::percent_decode_str;
 use serde_json::json;
 
 use super::{
     access,
+    api_keys::ApiKey,
     blocking_queues::BlockingQueues,
     dispatch, page,
     request_log::{self, RequestLog},
@@ -22,46 +24,74 @@ use super::{
 };
 use crate::{
     error::{ApiError, LOADING, Result},
-    inference::{InferenceRequest, ModelKind, ServedModel, find_model},
+    inference::{Caller, InferenceRequest, ModelKind, OwnResponses, ServedModel, choose_model, find_model},
     json::{JsonField, json_response},
     protocol::Protocol,
-    protocols::{anthropic, ollama, openai},
+    protocols::{anthropic, llama_cpp, ollama, openai},
 };
 
 type ServerState = State<Arc<Server>>;
 
-pub fn router(server: &Arc<Server>) -> Router {
-    let queues = BlockingQueues::new();
-    let mut router = Router::new();
+type Route = (String, MethodRouter<Arc<Server>>);
+
+const OPENAPI: &str = include_str!("openapi.json");
+
+/// Every route but those of the chat page. `openapi.json` describes each of them.
+fn api_routes(queues: &BlockingQueues) -> Vec<Route> {
+    let mut routes = Vec::new();
     // `/v1/chat/completions`, `/v1/completions`, `/v1/responses` and `/v1/embeddings`, which the offline path shares.
     for route in &openai::ROUTES {
-        router = router.route(route.path, post_json(&queues, route.model_kind, route.parse));
+        routes.push((route.path.to_owned(), post_json(queues, route.model_kind, route.parse)));
         if route.model_kind == ModelKind::Text {
-            let render = post_json(&queues, route.model_kind, |body, served| openai::render(route, body, served));
-            router = router.route(&format!("{}/render", route.path), render);
+            let render =
+                post_json(queues, route.model_kind, |body, served, caller| openai::render(route, body, served, caller));
+            routes.push((format!("{}/render", route.path), render));
         }
     }
-    router
-        .route("/v1/audio/transcriptions", transcription::route(&queues, false))
-        .route("/v1/audio/translations", transcription::route(&queues, true))
-        .route("/v1/models", get(async |server: ServerState| json_response(&openai::models(server.models()))))
-        .route("/v1/models/{*name}", get(one_model))
-        .route("/v1/messages", post_json(&queues, ModelKind::Text, anthropic::messages))
-        .route("/v1/messages/count_tokens", post_json(&queues, ModelKind::Text, anthropic::count_tokens))
-        .route("/api/chat", post_json(&queues, ModelKind::Text, ollama::chat))
-        .route("/api/generate", post_json(&queues, ModelKind::Text, ollama::generate))
-        .route("/api/embed", post_json(&queues, ModelKind::Embeddings, ollama::embed))
-        .route("/api/embeddings", post_json(&queues, ModelKind::Embeddings, ollama::embed_one))
-        .route("/api/show", post_json(&queues, ModelKind::Any, ollama::show))
-        .route("/api/tags", get(async |server: ServerState| json_response(&ollama::tags(server.models()))))
-        .route("/api/ps", get(async |server: ServerState| json_response(&ollama::tags(server.models()))))
-        .route("/api/version", get(async || json_response(&json!({"version": env!("CARGO_PKG_VERSION")}))))
-        .route("/health", get(health))
-        .route("/metrics", get(metrics))
+    let get_response = on_stored_response(MethodFilter::GET, openai::stored_response);
+    let delete_response = on_stored_response(MethodFilter::DELETE, openai::delete_response);
+    let others = [
+        ("/v1/responses/{id}", get_response.merge(delete_response)),
+        ("/v1/audio/transcriptions", transcription::route(queues, false)),
+        ("/v1/audio/translations", transcription::route(queues, true)),
+        ("/v1/models", get(async |server: ServerState| json_response(&openai::models(server.models())))),
+        ("/v1/models/{*name}", get(one_model)),
+        ("/v1/messages", post_json(queues, ModelKind::Text, anthropic::messages)),
+        ("/v1/messages/count_tokens", post_json(queues, ModelKind::Text, anthropic::count_tokens)),
+        ("/api/chat", post_json(queues, ModelKind::Text, ollama::chat)),
+        ("/api/generate", post_json(queues, ModelKind::Text, ollama::generate)),
+        ("/api/embed", post_json(queues, ModelKind::Embeddings, ollama::embed)),
+        ("/api/embeddings", post_json(queues, ModelKind::Embeddings, ollama::embed_one)),
+        ("/api/show", post_json(queues, ModelKind::Any, ollama::show)),
+        ("/api/pull", post_json(queues, ModelKind::Any, ollama::pull)),
+        ("/api/tags", get(async |server: ServerState| json_response(&ollama::tags(server.models())))),
+        ("/api/ps", get(async |server: ServerState| json_response(&ollama::running(server.models())))),
+        ("/api/version", get(async || json_response(&ollama::version()))),
+        ("/completion", post_json(queues, ModelKind::Text, llama_cpp::completion)),
+        ("/completions", post_json(queues, ModelKind::Text, llama_cpp::completion)),
+        ("/infill", post_json(queues, ModelKind::Text, llama_cpp::infill)),
+        ("/tokenize", post_json(queues, ModelKind::Any, llama_cpp::tokenize)),
+        ("/detokenize", post_json(queues, ModelKind::Any, llama_cpp::detokenize)),
+        ("/apply-template", post_json(queues, ModelKind::Text, llama_cpp::apply_template)),
+        ("/props", get(props)),
+        ("/health", get(health)),
+        ("/metrics", get(metrics)),
+        ("/openapi.json", get(async || ([(CONTENT_TYPE, "application/json")], OPENAPI))),
+    ];
+    routes.extend(others.map(|(path, handler)| (path.to_owned(), handler)));
+    routes
+}
+
+pub fn router(server: &Arc<Server>) -> Router {
+    let queues = BlockingQueues::new();
+    api_routes(&queues)
+        .into_iter()
+        .fold(Router::new(), |router, (path, handler)| router.route(&path, handler))
         .route(page::MARKDOWN_PATH, markdown_route(&queues))
         .merge(page::routes())
         .fallback(async |request: Request| {
-            let message = "there is no such route; OpenAI's start with /v1, and Ollama's with /api";
+            let message =
+                "there is no such route; OpenAI's start with /v1, Ollama's with /api, and /openapi.json lists them all";
             ApiError::new(StatusCode::NOT_FOUND, message).response(Protocol::of(&request))
         })
         .method_not_allowed_fallback(async |request: Request| {
@@ -78,7 +108,7 @@ pub fn router(server: &Arc<Server>) -> Router {
 fn post_json(
     queues: &BlockingQueues,
     model_kind: ModelKind,
-    parse: impl Fn(&JsonField, &ServedModel) -> Result<InferenceRequest> + Copy + Send + Sync + 'static,
+    parse: impl Fn(&JsonField, &ServedModel, &Caller) -> Result<InferenceRequest> + Copy + Send + Sync + 'static,
 ) -> MethodRouter<Arc<Server>> {
     let queues = queues.sibling();
     post(async move |State(server): ServerState, Extension(log): Extension<Arc<RequestLog>>, request: Request| {
@@ -105,10 +135,44 @@ async fn markdown(server: &Server, queues: &BlockingQueues, request: Request) ->
         })
     };
     let nodes = queues.run(size, parse).await?;
-    // The route has no model of its own, so responses that wait for slow clients count against the first one's memory.
+    send_large(server, &nodes)
+}
+
+/// Sends JSON for a route that has no model of its own. While it waits for a slow client, it counts against the first
+/// model's memory.
+fn send_large(server: &Server, json: &str) -> Result<Response> {
     let mut budget = server.models().first().map(|served| served.response_budget()).unwrap_or_default();
-    budget.grow_to(nodes.len())?;
-    Ok(budget.send(nodes.as_str().into()))
+    budget.grow_to(json.len())?;
+    Ok(budget.send(json.into()))
+}
+
+fn on_stored_response(
+    method: MethodFilter,
+    action: fn(&OwnResponses, &str) -> Result<String>,
+) -> MethodRouter<Arc<Server>> {
+    on(
+        method,
+        async move |server: ServerState,
+                    Extension(key): Extension<Option<ApiKey>>,
+                    id: Result<Path<String>, PathRejection>| {
+            let json = action(&server.own_responses(key.as_ref()), id.as_ref().map_or("", |id| id.as_str()));
+            json.and_then(|json| send_large(&server, &json)).unwrap_or_else(|error| error.response(Protocol::Responses))
+        },
+    )
+}
+
+/// The properties of the model that `?model=` names, or else of the first that writes text.
+async fn props(server: ServerState, uri: Uri) -> Response {
+    let name = uri.query().unwrap_or_default().split('&').find_map(|pair| pair.strip_prefix("model="));
+    let body = json!({"model": name.map(|name| percent_decode_str(name).decode_utf8_lossy())});
+    let chosen = JsonField::body(&body).and_then(|body| {
+        choose_model(server.models(), &body, ModelKind::Text)
+            .or_else(|_| choose_model(server.models(), &body, ModelKind::Any))
+    });
+    match chosen {
+        Ok(served) => json_response(&llama_cpp::props(served)),
+        Err(error) => error.response(Protocol::LlamaCpp),
+    }
 }
 
 async fn reject_while_loading(server: ServerState, request: Request, next: Next) -> Response {
@@ -138,4 +202,19 @@ async fn health(server: ServerState) -> Response {
 async fn metrics(server: ServerState) -> Response {
     let text = server.telemetry.metrics.scrape(server.models());
     ([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text).into_response()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn openapi_describes_exactly_the_routes() {
+        let document: serde_json::Value = serde_json::from_str(OPENAPI).unwrap();
+        let described = BTreeSet::from_iter(document["paths"].as_object().unwrap().keys().cloned());
+        let served = api_routes(&BlockingQueues::new()).into_iter().map(|(path, _)| path.replace('*', ""));
+        assert_eq!(described, served.collect());
+    }
 }

@@ -6,9 +6,13 @@ use std::{
 };
 
 use super::{
-    access::AccessControl, blocking_queues::BlockingQueues, body::BodyLimits, metrics::Metrics, request_log::Telemetry,
+    access::AccessControl, api_keys::ApiKey, blocking_queues::BlockingQueues, body::BodyLimits, metrics::Metrics,
+    request_log::Telemetry,
 };
-use crate::{inference::ServedModel, logger::Logger};
+use crate::{
+    inference::{Caller, OwnResponses, ResponseStore, ServedModel},
+    logger::Logger,
+};
 
 /// A server's models, limits and metrics. Pass it to [`listen`](crate::listen) to serve it.
 pub struct Server {
@@ -21,6 +25,8 @@ pub struct Server {
     pub(super) telemetry: Arc<Telemetry>,
     /// Where responses that are not streamed are serialized.
     pub(super) serializing: BlockingQueues,
+    responses: Arc<ResponseStore>,
+    truncates: bool,
 }
 
 impl Server {
@@ -33,7 +39,23 @@ impl Server {
             body_limits: BodyLimits::new(client_timeout),
             telemetry: Arc::new(Telemetry { metrics: Metrics::new(), logger }),
             serializing: BlockingQueues::new(),
+            responses: Arc::default(),
+            truncates: false,
         }
+    }
+
+    /// Sets whether input that does not fit in the context is truncated, for requests that do not say.
+    pub fn truncating(self, truncates: bool) -> Self {
+        Self { truncates, ..self }
+    }
+
+    /// What applies to a request that has this key.
+    pub(super) fn caller(&self, key: Option<&ApiKey>) -> Caller {
+        Caller { truncates: self.truncates, responses: Some(self.own_responses(key)) }
+    }
+
+    pub(super) fn own_responses(&self, key: Option<&ApiKey>) -> OwnResponses {
+        self.responses.of(key.map(ApiKey::hex_digest))
     }
 
     /// Starts to serve these models.

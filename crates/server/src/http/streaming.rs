@@ -61,7 +61,7 @@ impl EventStream {
         Ok(match self.generation.next().await? {
             Some((choice, Some(token))) => {
                 self.budget.grow_for(&*self.writer).inspect_err(|error| self.generation.fail(error))?;
-                Some(self.writer.token(choice, &token))
+                Some(self.writer.token(choice, &token, self.generation.reply(choice)))
             }
             Some((choice, None)) => Some(self.writer.finish(choice, self.generation.reply(choice))),
             None => None,

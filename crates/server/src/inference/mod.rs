@@ -5,11 +5,13 @@ mod request;
 mod request_budget;
 mod reservation;
 pub mod response_budget;
+mod response_store;
 pub mod submit;
 mod writer;
 
 pub use models::{ModelKind, ServedModel, aliases, choose_model, find_model, name_matches};
-pub use request::{GenerateRequest, InferenceRequest, JsonRoute, WriteVectors};
+pub use request::{Caller, GenerateRequest, InferenceRequest, JsonRoute, WriteVectors};
 pub use reservation::{Reservation, try_reserve};
 pub use response_budget::ResponseBudget;
+pub use response_store::{OwnResponses, ResponseStore, StoredResponse};
 pub use writer::{OutputPart, ProtocolWriter, arguments_object, ended_with_tool_calls, was_cut_short};

@@ -33,11 +33,15 @@ pub struct ServedModel {
     aliases: Vec<String>,
     /// The model itself.
     pub model: Model,
+    /// Whether it was loaded with a cache folder.
+    pub has_disk_cache: bool,
     pub(crate) loaded: Timestamp,
     pub(crate) logger: &'static dyn Logger,
     /// One permit for each reply that is running or queued, `capacity` in all.
     permits: Arc<Semaphore>,
     capacity: usize,
+    /// The most replies that are generated at once.
+    pub(crate) parallel: usize,
     /// Limits the transcription and embedding requests that are in the engine at once.
     engine_slots: Arc<Semaphore>,
     /// Each request that waits for a slot holds a clone, so the reference count tells how many wait.
@@ -63,10 +67,12 @@ impl ServedModel {
             name,
             aliases: aliases(given),
             model,
+            has_disk_cache: false,
             loaded: Timestamp::now(),
             logger,
             permits: Arc::new(Semaphore::new(capacity)),
             capacity,
+            parallel,
             engine_slots: Arc::new(Semaphore::new(slots)),
             waiting: Arc::default(),
             request_memory: MemoryPool::new(
@@ -130,6 +136,7 @@ impl ServedModel {
         let all = [
             (generates, "completion"),
             (generates && info.has_chat_template, "tools"),
+            (generates && info.can_infill, "insert"),
             (info.can_think, "thinking"),
             (self.kind() == ModelKind::Embeddings, "embedding"),
             (self.kind() == ModelKind::Speech, "transcription"),

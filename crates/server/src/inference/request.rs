@@ -5,6 +5,7 @@ use tokenmill::{Prompt, Settings};
 
 use super::{
     models::{ModelKind, ServedModel},
+    response_store::OwnResponses,
     writer::ProtocolWriter,
 };
 use crate::{
@@ -18,7 +19,16 @@ pub struct JsonRoute {
     pub path: &'static str,
     /// The kind of model that it needs.
     pub model_kind: ModelKind,
-    pub(crate) parse: fn(&JsonField, &ServedModel) -> Result<InferenceRequest>,
+    pub(crate) parse: fn(&JsonField, &ServedModel, &Caller) -> Result<InferenceRequest>,
+}
+
+/// What applies to a request beside its body. The default is for the offline path.
+#[derive(Default)]
+pub struct Caller {
+    /// Whether input is truncated for a request that does not say.
+    pub truncates: bool,
+    /// The responses that are stored for its API key.
+    pub responses: Option<OwnResponses>,
 }
 
 pub enum InferenceRequest {
@@ -33,6 +43,11 @@ impl InferenceRequest {
     pub fn ready(response: &Value) -> Self {
         Self::Ready(JsonText::of(response))
     }
+
+    /// As [`Self::ready`], for an answer that a client may read as a stream of lines.
+    pub fn ready_line(response: &Value) -> Self {
+        Self::Ready(format!("{response}\n").as_str().into())
+    }
 }
 
 /// Makes a response from the embeddings of some texts and their total number of tokens.
@@ -45,7 +60,7 @@ pub struct GenerateRequest {
     pub choices: usize,
     pub is_streaming: bool,
     pub writer: Box<dyn ProtocolWriter>,
-    /// The request's fields that hold the prompt and the schema, which errors name as `param`.
+    /// The request's fields that hold the prompt, and the schema or grammar, which errors name as `param`.
     pub prompt_field: &'static str,
     pub schema_field: &'static str,
 }

@@ -8,7 +8,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use futures_util::stream;
-use tokenmill::Token;
+use tokenmill::{Reply, Token};
 
 use super::{reservation::Reservation, writer::ProtocolWriter};
 use crate::{
@@ -44,9 +44,9 @@ impl ResponseBudget {
     }
 
     /// Adds a token to a response that is not streamed.
-    pub fn keep(&mut self, writer: &mut dyn ProtocolWriter, choice: usize, token: &Token) -> Result<()> {
+    pub fn keep(&mut self, writer: &mut dyn ProtocolWriter, choice: usize, token: &Token, reply: &Reply) -> Result<()> {
         if let Some(logprobs) = &token.logprobs {
-            writer.keep_logprobs(choice, logprobs);
+            writer.keep_logprobs(choice, logprobs, reply);
         }
         let arguments: usize = token.tool_calls.iter().map(|(_, call)| call.arguments.len()).sum();
         self.text_bytes += token.text.len() + token.reasoning.len() + arguments;

@@ -4,7 +4,7 @@ use futures_util::future::try_join_all;
 use tokenmill::{Model, Stream};
 use tokenmill_core::Field;
 
-use super::{models::ServedModel, request::GenerateRequest, request_budget, reservation::Reservation};
+use super::{models::ServedModel, request::GenerateRequest, request_budget, reservation::Reservation, response_budget};
 use crate::error::{ApiError, Result};
 
 /// The most texts that one request gives an embedding model at a time.
@@ -20,6 +20,9 @@ pub fn generate(request: &mut GenerateRequest, served: &ServedModel, memory: &mu
         .model
         .prepare(prompts, &request.settings)
         .map_err(|error| ApiError::with_param(&error, param_of(&error, request)))?;
+    if request_budget::prompt_logprobs_bytes(request, prepared.prompt_tokens()) > response_budget::MAX_BYTES {
+        return Err(response_budget::too_large());
+    }
     memory.grow_to(grammar_bytes + request_budget::choices_bytes(request, count, prepared.prompt_tokens()))?;
     // The writer takes the logprobs from the tokens.
     Ok(prepared.generate(request.choices).into_iter().map(Stream::without_logprobs).collect())
@@ -30,7 +33,8 @@ fn param_of(error: &tokenmill::Error, request: &GenerateRequest) -> &'static str
     match error.field() {
         Some(Field::ToolChoice) => "tool_choice",
         Some(Field::Tools) => "tools",
-        Some(Field::Schema) => request.schema_field,
+        Some(Field::Schema | Field::Grammar) => request.schema_field,
+        Some(Field::MinTokens) => "min_tokens",
         Some(Field::TemplateVariables) => "chat_template_kwargs",
         _ => request.prompt_field,
     }

@@ -17,7 +17,8 @@ pub trait ProtocolWriter: Send {
         Vec::new()
     }
 
-    fn token(&mut self, choice: usize, token: &Token) -> Vec<Value>;
+    /// `reply` is the reply so far, with this token.
+    fn token(&mut self, choice: usize, token: &Token, reply: &Reply) -> Vec<Value>;
 
     /// Called when one of the replies has ended.
     fn finish(&mut self, choice: usize, reply: &Reply) -> Vec<Value>;
@@ -28,7 +29,7 @@ pub trait ProtocolWriter: Send {
     }
 
     /// Stores a token's logprobs for a response that is not streamed.
-    fn keep_logprobs(&mut self, _choice: usize, _logprobs: &Logprobs) {}
+    fn keep_logprobs(&mut self, _choice: usize, _logprobs: &Logprobs, _reply: &Reply) {}
 
     /// The bytes of text that it holds for the response, or for events that are still to come.
     fn kept_bytes(&self) -> usize {

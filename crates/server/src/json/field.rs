@@ -1,10 +1,11 @@
 //! Typed access to the fields of a request, with errors that name the field. A null field counts as absent.
 
-use std::ops::RangeInclusive;
+use std::{ops::RangeInclusive, sync::Arc};
 
 use axum::http::StatusCode;
 use serde_json::{Map, Value};
 
+use super::field_log::FieldLog;
 use crate::error::{ApiError, Result};
 
 /// A value in a request, with its path from the top, such as `messages[0].content`.
@@ -12,28 +13,58 @@ use crate::error::{ApiError, Result};
 pub struct JsonField<'a> {
     pub(crate) value: &'a Value,
     pub(crate) path: String,
+    pub(crate) log: Arc<FieldLog>,
 }
 
 impl<'a> JsonField<'a> {
     /// The top of a request, which must be an object.
     pub fn body(value: &'a Value) -> Result<Self> {
-        let body = value.is_object().then(|| Self { value, path: String::new() });
+        let body = value.is_object().then(|| Self { value, path: String::new(), log: Arc::default() });
         body.ok_or_else(|| ApiError::new(StatusCode::BAD_REQUEST, "the body must be a JSON object"))
     }
 
-    /// A field of this object. It is null if it is absent.
+    /// A field of this object. It is null if it is absent. From here on, the caller must honour it, refuse it, or
+    /// [ignore](Self::ignore) it.
     pub fn get(&self, key: &str) -> Self {
-        Self {
-            value: &self.value[key],
-            path: if self.path.is_empty() { key.into() } else { format!("{}.{key}", self.path) },
-        }
+        let field = self.peek(key);
+        self.log.note_read(&field.path);
+        field
+    }
+
+    /// As [`Self::get`], but the field does not count as read.
+    pub(crate) fn peek(&self, key: &str) -> Self {
+        self.at(&self.value[key], if self.path.is_empty() { key.into() } else { format!("{}.{key}", self.path) })
+    }
+
+    /// Another value of the same request, which errors call `path`.
+    pub(crate) fn at<'b>(&self, value: &'b Value, path: String) -> JsonField<'b> {
+        JsonField { value, path, log: self.log.clone() }
+    }
+
+    /// Accepts the field as a hint that has no effect. The response's warning names it.
+    pub(crate) fn ignore(&self) {
+        self.log.note_ignored(&self.path);
     }
 
     /// The field that goes by any of these names. A set field is preferred, and among those one that is not an empty
-    /// string; ties go to the earlier name.
+    /// string; ties go to the earlier name. Others that differ from it are ignored.
     pub(crate) fn any(&self, keys: &[&str]) -> Self {
-        let set = keys.iter().map(|key| self.get(key)).filter(Self::is_set);
-        set.min_by_key(|field| *field.value == "").unwrap_or_else(|| self.get(keys[0]))
+        let set = Vec::from_iter(keys.iter().map(|key| self.get(key)).filter(Self::is_set));
+        let Some(chosen) = set.iter().min_by_key(|field| *field.value == "") else { return self.get(keys[0]) };
+        set.iter().filter(|other| other.is_used() && other.value != chosen.value).for_each(Self::ignore);
+        chosen.clone()
+    }
+
+    /// Whether it is anything but absent, false, zero or empty.
+    pub(crate) fn is_used(&self) -> bool {
+        match self.value {
+            Value::Null => false,
+            Value::Bool(is_on) => *is_on,
+            Value::Number(number) => number.as_f64() != Some(0.0),
+            Value::String(text) => !text.is_empty(),
+            Value::Array(items) => !items.is_empty(),
+            Value::Object(fields) => !fields.is_empty(),
+        }
     }
 
     pub(crate) fn is_set(&self) -> bool {
@@ -97,6 +128,17 @@ impl<'a> JsonField<'a> {
         Ok(self.integer(range)?.map(|number| usize::try_from(number.max(0)).unwrap_or(usize::MAX)))
     }
 
+    /// A length in which -1 means no limit, as in llama.cpp and Ollama.
+    pub(crate) fn window(&self) -> Result<Option<usize>> {
+        Ok(self.integer(-1..=i64::MAX)?.map(|count| count.try_into().unwrap_or(usize::MAX)))
+    }
+
+    /// A list of strings, if the field is set.
+    pub(crate) fn texts(&self) -> Result<Option<Vec<String>>> {
+        let texts = self.items()?.map(|item| item.required_text().map(str::to_owned)).collect::<Result<_>>()?;
+        Ok(self.is_set().then_some(texts))
+    }
+
     /// One of these words.
     pub fn word(&self, words: &[&str]) -> Result<Option<&'a str>> {
         self.read(&format!("one of: {}", words.join(", ")), |value| value.as_str().filter(|word| words.contains(word)))
@@ -121,8 +163,8 @@ impl<'a> JsonField<'a> {
     /// The items of a list. There are none if it is absent.
     pub(crate) fn items(&self) -> Result<impl Iterator<Item = Self> + use<'a>> {
         let items = self.read("a list", Value::as_array)?.into_iter().flatten();
-        let path = self.path.clone();
-        Ok(items.enumerate().map(move |(index, value)| Self { value, path: format!("{path}[{index}]") }))
+        let list = self.clone();
+        Ok(items.enumerate().map(move |(index, value)| list.at(value, format!("{}[{index}]", list.path))))
     }
 
     /// The items of a list of objects.
@@ -139,15 +181,7 @@ impl<'a> JsonField<'a> {
 
     /// Rejects a request that uses any of these fields. Absent, false, zero and empty values do not count as use.
     pub(crate) fn unsupported(&self, keys: &[&str], remedy: &str) -> Result<()> {
-        let is_used = |field: &Self| match field.value {
-            Value::Null => false,
-            Value::Bool(is_on) => *is_on,
-            Value::Number(number) => number.as_f64() != Some(0.0),
-            Value::String(text) => !text.is_empty(),
-            Value::Array(items) => !items.is_empty(),
-            Value::Object(_) => true,
-        };
-        match keys.iter().map(|key| self.get(key)).find(is_used) {
+        match keys.iter().map(|key| self.get(key)).find(Self::is_used) {
             Some(field) => Err(field.invalid(&format!("is not supported; {remedy}"))),
             None => Ok(()),
         }

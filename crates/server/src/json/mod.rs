@@ -1,6 +1,7 @@
 //! Reads and writes JSON within limits on memory.
 
 mod field;
+mod field_log;
 mod parse;
 mod text;
 mod value;

@@ -29,6 +29,8 @@ fn parse(bytes: &[u8], subject: &str, is_line: bool) -> Result<Value> {
             format!("{subject} has over {MAX_VALUES} values; send less"),
         ));
     }
+    let repaired = str::from_utf8(text).map(tokenmill_models::replace_lone_surrogates);
+    let text = repaired.as_ref().map_or(text, |repaired| repaired.as_bytes());
     let mut json = serde_json::from_slice(text).map_err(|cause| {
         // serde_json has no code for these causes, and gives no message without its position.
         let mut cause = cause.to_string();

@@ -9,20 +9,24 @@ use crate::{
     error::Result,
     ids::new_id,
     inference::{
-        GenerateRequest, InferenceRequest, OutputPart, ProtocolWriter, ServedModel, arguments_object,
+        Caller, GenerateRequest, InferenceRequest, OutputPart, ProtocolWriter, ServedModel, arguments_object,
         ended_with_tool_calls,
     },
     json::{JsonField, JsonText, RawJson, merged},
 };
 
-pub fn messages(body: &JsonField, served: &ServedModel) -> Result<InferenceRequest> {
-    let mut settings = common::sampling(body, &body.get("stop_sequences"))?;
+pub fn messages(body: &JsonField, served: &ServedModel, caller: &Caller) -> Result<InferenceRequest> {
+    let mut settings = common::sampling(body, &body.get("stop_sequences"), served)?;
     let limit = body.get("max_tokens");
-    settings.max_tokens = Some(limit.count(1..=i64::MAX)?.ok_or_else(|| limit.must_be("a whole number, 1 or more"))?);
+    settings.max_tokens = Some(common::max_tokens(&limit)?.ok_or_else(|| limit.must_be("a whole number"))?);
+    let mut prompts = vec![chat(body, &mut settings, served)?.into()];
     common::read_extensions(body, &mut settings)?;
-    let prompts = vec![chat(body, &mut settings, served)?.into()];
+    let schema = settings.json_schema.take().map(Into::into);
+    let schema_field = common::read_structure(body, schema, "output_config.format", &mut settings)?;
+    common::truncate_prompts(body, &mut prompts, &settings, served, caller)?;
     let hides_reasoning = body.get("thinking").get("display").word(&["summarized", "omitted"])? == Some("omitted");
     let message = json!({"id": new_id("msg_"), "type": "message", "role": "assistant", "model": served.name});
+    let message = common::mark_truncated(body, message);
     let arguments = RawJson::default();
     let writer = Box::new(MessageWriter { message, hides_reasoning, open: None, blocks: 0, arguments });
     let is_streaming = body.get("stream").is_on()?;
@@ -33,11 +37,11 @@ pub fn messages(body: &JsonField, served: &ServedModel) -> Result<InferenceReque
         is_streaming,
         writer,
         prompt_field: "messages",
-        schema_field: "output_config.format",
+        schema_field,
     })))
 }
 
-pub fn count_tokens(body: &JsonField, served: &ServedModel) -> Result<InferenceRequest> {
+pub fn count_tokens(body: &JsonField, served: &ServedModel, _caller: &Caller) -> Result<InferenceRequest> {
     let mut settings = Settings::default();
     let prompt = chat(body, &mut settings, served)?.into();
     let ids = served.model.tokenizer().encode_prompt_with(&prompt, &settings);
@@ -47,7 +51,6 @@ pub fn count_tokens(body: &JsonField, served: &ServedModel) -> Result<InferenceR
 
 /// Parses the chat, and fills in the settings that affect its prompt.
 fn chat(body: &JsonField, settings: &mut Settings, served: &ServedModel) -> Result<Chat> {
-    body.unsupported(&["container", "mcp_servers"], "offer functions in `tools`")?;
     let list = body.get("messages");
     common::check_chat_size(body, &list)?;
     let mut messages = Vec::new();
@@ -62,13 +65,16 @@ fn chat(body: &JsonField, settings: &mut Settings, served: &ServedModel) -> Resu
     chat.continues = chat.messages.last().is_some_and(|last| last.role() == "assistant");
 
     let tool = |tool: &JsonField| {
-        tool.get("type").only("custom".into())?;
         tool.get("input_schema").map()?.ok_or_else(|| tool.get("input_schema").must_be("a JSON Schema"))?;
         let fields = ["name", "description", "input_schema", "strict"].map(|key| (key, tool.value[key].clone()));
         tokenmill::Tool::from_json(fields.into_iter().filter(|(_, value)| !value.is_null()).collect())
             .map_err(|error| tool.wrap_error(error))
     };
-    chat.set_tools(body.get("tools").objects()?.iter().map(tool).collect::<Result<_>>()?);
+    // The other types are Anthropic's own tools, whose schemas only its models know.
+    let is_function = |tool: &JsonField| tool.value["type"].as_str().is_none_or(|kind| kind == "custom");
+    let (functions, hosted): (Vec<_>, Vec<_>) = body.get("tools").objects()?.into_iter().partition(is_function);
+    hosted.iter().for_each(common::ignore_hosted);
+    chat.set_tools(functions.iter().map(tool).collect::<Result<_>>()?);
     let choice = body.object("tool_choice")?;
     chat.single_tool_call = choice.get("disable_parallel_tool_use").is_on()?;
     let kind = choice.is_set().then(|| choice.get("type").required_word(&["auto", "any", "tool", "none"]));
@@ -86,9 +92,13 @@ fn chat(body: &JsonField, settings: &mut Settings, served: &ServedModel) -> Resu
         .is_set()
         .then(|| thinking.get("type").required_word(&["enabled", "disabled", "adaptive"]))
         .transpose()?;
-    let is_on =
-        kind == Some("enabled") || (kind == Some("adaptive") && served.model.info().can_think && !chat.continues);
-    common::set_thinking(&mut chat, &thinking, is_on, output.get("effort").text()?, served)?;
+    let is_on = kind == Some("enabled") || (kind == Some("adaptive") && !chat.continues);
+    let effort = output.get("effort");
+    common::set_thinking(&mut chat, &thinking, is_on, effort.text()?, served);
+    if effort.is_set() && chat.think == Some(false) {
+        effort.ignore();
+    }
+    common::read_template_variables(&mut chat, body, &thinking, served)?;
     settings.max_thinking_tokens = thinking.get("budget_tokens").count(1..=i64::MAX)?;
     let format = if output.get("format").is_set() { output.object("format")? } else { body.object("output_format")? };
     if format.is_set() {
@@ -127,7 +137,7 @@ fn add_message(message: &JsonField, messages: &mut Vec<Value>) -> Result<()> {
                 &input(&block)?,
             )?),
             ("tool_result", "user") => {
-                let mut result = block.get("content").parts(&["text"])?;
+                let mut result = tool_result(&block.get("content"))?;
                 if block.get("is_error").is_on()? {
                     result = vec![format!("Error: {}", result.join("\n"))];
                 }
@@ -147,6 +157,19 @@ fn add_message(message: &JsonField, messages: &mut Vec<Value>) -> Result<()> {
         messages.push(json!({"role": role, "content": content, "reasoning_content": reasoning, "tool_calls": calls}));
     }
     Ok(())
+}
+
+/// The texts of a tool's result. Claude Code's search for tools answers with references to them.
+fn tool_result(content: &JsonField) -> Result<Vec<String>> {
+    if !content.value.is_array() {
+        return content.parts(&[]);
+    }
+    let text = |block: &JsonField| match block.get("type").required_text()? {
+        "text" => block.get("text").required_text().map(str::to_owned),
+        "tool_reference" => Ok(format!("The tool {} is available.", block.get("tool_name").required_text()?)),
+        _ => Err(block.not_text()),
+    };
+    content.objects()?.iter().map(text).collect()
 }
 
 /// The arguments of an earlier tool call. They are an object, unless the JSON parser has kept them as a string to
@@ -211,7 +234,7 @@ impl ProtocolWriter for MessageWriter {
         vec![json!({"type": "message_start", "message": merged(self.message.clone(), rest)})]
     }
 
-    fn token(&mut self, _choice: usize, token: &Token) -> Vec<Value> {
+    fn token(&mut self, _choice: usize, token: &Token, _reply: &Reply) -> Vec<Value> {
         let mut events = Vec::new();
         for part in OutputPart::of_token(token) {
             let (empty, delta) = match part {

@@ -2,5 +2,8 @@
 
 pub mod anthropic;
 mod common;
+pub mod llama_cpp;
 pub mod ollama;
 pub mod openai;
+
+pub use common::check_unread_fields;

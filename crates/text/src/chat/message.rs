@@ -28,6 +28,12 @@ pub fn reply_message(text: &str, reasoning: Option<&str>, tool_calls: &[ToolCall
     message
 }
 
+/// A message as the JSON that [`Message::from_json`] reads. Its text parts are joined.
+pub fn message_json(message: &Message) -> Value {
+    let fields = message.0.as_object().into_iter().flatten();
+    fields.filter(|(key, _)| *key != PARTS).map(|(key, value)| (key.clone(), value.clone())).collect()
+}
+
 /// One message of a [`Chat`](super::Chat).
 #[derive(Clone, Debug, PartialEq)]
 pub struct Message(pub(crate) Value);

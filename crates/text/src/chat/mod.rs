@@ -7,13 +7,14 @@ use std::{collections::HashSet, path::Path};
 
 use serde_json::{Map, Value};
 use tokenmill_core::{Field, Result, ensure, error};
-use tokenmill_models::{keep_digits_of_calls, parse_object, read_text};
+use tokenmill_models::{keep_digits_of_calls, parse_object, read_text, replace_lone_surrogates};
 
-pub use message::{Message, reply_message};
+pub use message::{Message, message_json, reply_message};
 pub(crate) use message::{PARTS, join_parts};
 pub use size::ChatSize;
 
 use crate::{
+    infill::Infill,
     quoting::quoted,
     tools::{Tool, ToolChoice},
 };
@@ -33,6 +34,8 @@ pub enum Prompt {
     Raw(String),
     /// Token ids, fed exactly as given.
     Ids(Vec<u32>),
+    /// A gap to fill in. The model must have FIM tokens.
+    Infill(Infill),
 }
 
 impl From<&str> for Prompt {
@@ -67,6 +70,7 @@ impl Prompt {
             }
             Prompt::Raw(text) => text.is_empty(),
             Prompt::Ids(ids) => ids.is_empty(),
+            Prompt::Infill(_) => false,
         };
         ensure!(!is_empty, InvalidInput, "the prompt is empty; give the model something to answer");
         Ok(())
@@ -79,7 +83,7 @@ impl Prompt {
 pub enum AnswerFormat {
     /// Free text.
     Text,
-    /// A value that follows a JSON Schema.
+    /// A value that follows a JSON Schema, or a text that follows a grammar.
     Json,
 }
 
@@ -111,6 +115,14 @@ pub struct Chat {
     /// Whether the messages and tools are those that [`Chat::from_file`] read. With a template that the user gave too,
     /// they are rendered verbatim.
     pub(crate) is_from_file: bool,
+    /// The tokens of earlier turns, which the messages follow.
+    pub(crate) earlier_ids: Vec<u32>,
+}
+
+/// Puts the tokens of an earlier prompt and its reply before a chat's messages, for Ollama's `context`. It is a function
+/// since [`Chat`] is public API.
+pub fn follow_tokens(chat: &mut Chat, earlier_ids: Vec<u32>) {
+    chat.earlier_ids = earlier_ids;
 }
 
 impl Chat {
@@ -123,6 +135,7 @@ impl Chat {
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let text = read_text(path)?;
+        let text = replace_lone_surrogates(&text);
         let mut json = parse_object(&text).map_err(|problem| {
             error!(InvalidInput, "{} {problem}; write it as {{\"messages\": [...]}}", path.display())
         })?;
@@ -205,7 +218,7 @@ impl Chat {
             if is_forced || answer != AnswerFormat::Text {
                 let error = error!(
                     InvalidInput,
-                    "an answer that is already begun cannot be held to a schema or a `tool_choice`"
+                    "an answer that is already begun cannot be held to a schema, a grammar or a `tool_choice`"
                 );
                 return Err(error.about(Field::ToolChoice));
             }

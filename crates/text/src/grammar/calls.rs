@@ -77,7 +77,7 @@ impl<'a> ToolCallRules<'a> {
                 Arguments::Json(_) => value(writer, &tool.schema(), Notation::Arguments)?,
                 Arguments::Gemma4(quote) => value(writer, &tool.schema(), Notation::Gemma4(quote))?,
                 Arguments::Keyed(keyed) => {
-                    let members = keyed_members(writer, keyed, tool, |writer, schema| {
+                    let members = keyed_members(writer, keyed, tool, &label, |writer, schema| {
                         value(writer, schema, Notation::Arguments)
                     })?;
                     writer.count_parts(members.declared.len()).map_err(|cause| refusal(&label, &cause))?;
@@ -167,6 +167,7 @@ fn keyed_members(
     writer: &mut LarkWriter,
     keyed: &Keyed,
     tool: &Tool,
+    label: &str,
     mut json: impl FnMut(&mut LarkWriter, &Value) -> Result<String>,
 ) -> Result<Members> {
     let parameters = tool.parameters();
@@ -192,7 +193,9 @@ fn keyed_members(
                     None => values.push(fixed_text(&literal.written)),
                 }
             }
-            values.push(fixed_text(start) + &writer.bare_text(&kinds.texts, exact.into_iter(), end));
+            let text =
+                writer.bare_text(&kinds.texts, exact.into_iter(), end).map_err(|cause| refusal(label, &cause))?;
+            values.push(fixed_text(start) + &text);
         } else {
             let Delimiters { start, end } = &keyed.json;
             values.push(format!("{}{} {}", fixed_text(start), json(writer, schema)?, fixed_text(end)));

@@ -13,7 +13,7 @@ use serde_json::{Map, Value, json};
 use super::describe;
 use crate::{
     cancellation::check_cancelled,
-    schema::{SchemaFault, all_within, side_of, visit, with_depths},
+    schema::{Lookaheads, SchemaFault, all_within, pattern_of, side_of, visit, with_depths},
 };
 
 /// llguidance reads an object in quadratic time, so larger objects are validated in parts of this size.
@@ -34,6 +34,7 @@ pub(super) fn check(schema: &Value) -> Result<(), SchemaFault> {
         visit(&mut part, 0, &mut |fields| {
             // llguidance fails on bounds near the limits of a 64-bit integer. `number.rs` enforces those without it.
             fields.retain(|key, bound| side_of(key).is_none() || bound.as_f64().is_none_or(|bound| bound.abs() < 1e18));
+            hide_own_keywords(fields);
             for properties in dependencies.take_independent(fields).chunks(MAX_PROPERTIES) {
                 let mut part = json!({"type": "object", "properties": Map::from_iter(properties.to_vec())});
                 for key in ["$schema", "x-guidance"] {
@@ -50,6 +51,25 @@ pub(super) fn check(schema: &Value) -> Result<(), SchemaFault> {
         catch_unwind(AssertUnwindSafe(read)).map_err(|cause| describe(&cause))?;
     }
     Ok(())
+}
+
+/// Takes out what only our own rules enforce, and what llguidance would refuse. It still gets to validate the schemas
+/// and patterns in them.
+fn hide_own_keywords(fields: &mut Map<String, Value>) {
+    fields.retain(|key, value| match key.as_str() {
+        "uniqueItems" => !value.is_boolean(),
+        "format" => pattern_of(value).is_none(),
+        _ => true,
+    });
+    if let Some(Value::String(pattern)) = fields.get_mut("pattern") {
+        let Lookaheads { required, excluded } = Lookaheads::split(pattern);
+        *pattern = [required, excluded].concat().join("|");
+    }
+    if let Some(names) = fields.shift_remove("propertyNames")
+        && let Value::Object(declared) = fields.entry("properties").or_insert_with(|| json!({}))
+    {
+        declared.insert("propertyNames of this object".into(), names);
+    }
 }
 
 /// An upper bound on the total depth of a chain of references, in which each reference occurs at most once.

@@ -1,4 +1,5 @@
-//! Writes the grammar of a whole reply: unconstrained reasoning, then text, a JSON value or tool calls.
+//! Writes the grammar of a whole reply: unconstrained reasoning, then text, a JSON value, a text that follows a
+//! grammar, or tool calls.
 
 use serde_json::Value;
 use tokenmill_core::{Field, Result};
@@ -7,11 +8,13 @@ use super::{
     calls::ToolCallRules,
     lark::{LarkWriter, fixed_text, quoted},
     schemas::Schemas,
+    string::Escapes,
     value::Notation,
 };
 use crate::{
+    bnf::Grammar,
     reasoning::{ReasoningTags, ReplyStart},
-    schema::read_wrapped,
+    schema::{normalize, read_wrapped, refusal},
     tools::ToolCallFormat,
 };
 
@@ -28,6 +31,10 @@ pub struct ReplyConstraints<'a> {
     pub tags: &'a ReasoningTags,
     /// The JSON Schema that the answer must follow.
     pub schema: Option<&'a Value>,
+    /// Whether the parts of that schema that cannot be enforced are ignored, not refused.
+    pub is_lenient: bool,
+    /// The grammar that the answer must follow. With one, there is no schema, and no tool may be called.
+    pub grammar: Option<&'a Grammar>,
     /// The tool calls that the reply may make.
     pub call_format: Option<&'a ToolCallFormat>,
 }
@@ -36,11 +43,19 @@ impl ReplyConstraints<'_> {
     /// Returns the grammar that a reply must follow.
     pub(super) fn write(&self, schemas: &mut Schemas) -> Result<String> {
         let mut writer = LarkWriter::default();
+        if let Some(grammar) = self.grammar {
+            let answer = writer.user_grammar(grammar, "", Escapes::None);
+            let answer = answer.map_err(|cause| refusal("the grammar", &cause).about(Field::Grammar))?;
+            let start = self.exact_reply(&mut writer, &answer);
+            return Ok(writer.finish(&start));
+        }
         let mut value = None;
         if let Some(schema) = self.schema {
             let label = "the JSON schema";
-            let rule = read_wrapped(schema, label)
-                .and_then(|schema| schemas.write(&mut writer, &schema, Notation::Answer, label, false));
+            let rule = read_wrapped(schema, label).and_then(|mut schema| {
+                normalize(&mut schema, self.is_lenient, &mut schemas.unenforced);
+                schemas.write(&mut writer, &schema, Notation::Answer, label, self.is_lenient)
+            });
             value = Some(rule.map_err(|error| error.about(Field::Schema))?);
         }
         let call_format = self.call_format.filter(|call_format| !call_format.tools.is_empty());
@@ -111,6 +126,23 @@ impl ReplyConstraints<'_> {
                 )
             }
             _ => answer,
+        }
+    }
+
+    /// The rule for optional reasoning, followed only by the rule `answer`. White space may come before the answer only
+    /// after reasoning, where it is dropped.
+    fn exact_reply(&self, writer: &mut LarkWriter, answer: &str) -> String {
+        let after_reasoning = format!("char10? char10? {answer}");
+        match self.reply_start {
+            ReplyStart::Reasoning => self.reasoning(writer, "", &after_reasoning, None),
+            ReplyStart::AssistantTurn if self.may_think => {
+                format!(
+                    "{}{} | {answer}",
+                    fixed_text(self.tags.start),
+                    self.reasoning(writer, "", &after_reasoning, None)
+                )
+            }
+            _ => answer.to_owned(),
         }
     }
 

@@ -26,12 +26,14 @@ pub(super) struct KeyTrie {
 }
 
 impl KeyTrie {
-    /// The tree for a schema's keys. It is empty if the schema has `patternProperties`, since a pattern cannot be
-    /// split.
+    /// The tree for a schema's keys. It is empty if the schema has `patternProperties` or `propertyNames`, since a
+    /// pattern cannot be split.
     pub fn of(schema: &Value) -> Self {
         let declared = all_within(schema).filter_map(|value| value["properties"].as_object());
         let keys = BTreeSet::from_iter(declared.flat_map(|declared| declared.keys()));
-        if keys.len() <= MAX_UNSPLIT_KEYS || all_within(schema).any(|value| value.get("patternProperties").is_some()) {
+        let has_patterns =
+            |value: &Value| ["patternProperties", "propertyNames"].iter().any(|&key| value.get(key).is_some());
+        if keys.len() <= MAX_UNSPLIT_KEYS || all_within(schema).any(has_patterns) {
             return Self::default();
         }
         Self::from_sorted(&Vec::from_iter(keys.into_iter().map(String::as_str)))

@@ -10,8 +10,10 @@ use super::{
     members::Members,
     string::{Escapes, StringConstraints},
 };
-use crate::schema::SchemaFault;
-use crate::tools::BareString;
+use crate::{
+    schema::{SchemaFault, Unenforced},
+    tools::BareString,
+};
 
 /// The terminals and rules that every grammar has.
 ///
@@ -52,6 +54,8 @@ pub(super) struct LarkWriter {
     depths: HashMap<String, usize>,
     max_depth: usize,
     pub pattern_budget: PatternBudget,
+    /// The keywords that the rules so far do not enforce.
+    pub unenforced: Unenforced,
     /// The terminal for each class of characters in a JSON string.
     pub classes: HashMap<(Vec<CodeRange>, Escapes), String>,
     /// The terminal for each kind of JSON string.
@@ -178,13 +182,25 @@ impl LarkWriter {
 
     /// A rule for a bare string and the marker that ends it. The string is one of `texts`, or one of `exact`, which
     /// already include the marker. They share one pattern, since the lexer never backtracks.
-    pub fn bare_text(&mut self, texts: &[BareString], exact: impl Iterator<Item = String>, end: &str) -> String {
-        let pattern = |text: &BareString| match *text {
-            BareString::Formatted(ref pattern) => format!("/{pattern}/ {}", quoted(end)),
-            BareString::Counted(min_count, max_count) => self.length_limited_text(min_count, max_count, end),
-        };
-        let patterns = Vec::from_iter(texts.iter().map(pattern).chain(exact.map(|text| quoted(&text))));
-        self.lazy(&patterns.join(" | "))
+    pub fn bare_text(
+        &mut self,
+        texts: &[BareString],
+        exact: impl Iterator<Item = String>,
+        end: &str,
+    ) -> Result<String, SchemaFault> {
+        let marker = quoted(end);
+        let mut patterns = Vec::new();
+        for text in texts {
+            patterns.push(match *text {
+                BareString::Formatted(ref pattern) => format!("/{pattern}/ {marker}"),
+                BareString::Counted(min_count, max_count) => self.length_limited_text(min_count, max_count, end),
+                BareString::Matching(ref regex) => {
+                    format!("(({} {marker}) & ~(ANY {marker} /(?s:.+)/))", self.whole_match(regex, Escapes::None)?)
+                }
+            });
+        }
+        patterns.extend(exact.map(|text| quoted(&text)));
+        Ok(self.lazy(&patterns.join(" | ")))
     }
 
     /// A pattern for `min_count` to `max_count` characters, followed by the first occurrence of `end`. The first

@@ -25,6 +25,7 @@ pub struct GrammarMatcher {
     /// The end-of-sequence id that llguidance sees. It is past the vocabulary, and stands for every stop token.
     eos_id: u32,
     stop_ids: Vec<u32>,
+    warning: Option<String>,
     /// [`LEXER_SLACK_BYTES`], unless a test changes it.
     pub(super) lexer_slack: usize,
 }
@@ -83,8 +84,18 @@ impl GrammarMatcher {
             allowed,
             eos_id,
             stop_ids: stop_ids.to_vec(),
+            warning: None,
             lexer_slack: LEXER_SLACK_BYTES,
         })
+    }
+
+    pub(super) fn with_warning(self, warning: Option<String>) -> Self {
+        Self { warning, ..self }
+    }
+
+    /// Names the keywords of the schemas that are not enforced, if there are any.
+    pub fn warning(&self) -> Option<&str> {
+        self.warning.as_deref()
     }
 
     /// Whether this token may come next.
@@ -127,7 +138,7 @@ impl GrammarMatcher {
             Some(state) => state.advance(&[id]),
             None => self.state.insert(ParserState::new(&self.initial)).advance(&self.tokens),
         };
-        self.allowed = allowed.map_err(|cause| refusal("the schema", &cause))?;
+        self.allowed = allowed.map_err(|cause| refusal("the schema or grammar", &cause))?;
         Ok(self.allowed.first_bit_set() == Some(self.eos_id as usize))
     }
 

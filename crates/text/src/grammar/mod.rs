@@ -1,4 +1,4 @@
-//! Constrained decoding (structured output), for JSON Schemas and tool calls.
+//! Constrained decoding (structured output), for JSON Schemas, grammars and tool calls.
 //!
 //! [`ReplyConstraints`] is written as a Lark grammar, [`GrammarCompiler`] compiles that with llguidance, and a
 //! [`GrammarMatcher`] masks the logits of each step.
@@ -20,15 +20,16 @@ mod number;
 mod relax;
 mod schemas;
 mod string;
+mod user_rules;
 mod value;
 
 use std::{panic::AssertUnwindSafe, sync::Arc};
 
 use llguidance::{
-    ParserFactory,
+    Logger, ParserFactory,
     api::{GrammarInit, TopLevelGrammar},
     panic_utils::catch_unwind,
-    toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv},
+    toktrie::{InferenceCapabilities, TokEnv, TokRxInfo, TokTrie, TokenizerEnv},
 };
 use serde_json::Value;
 use tokenmill_core::{Field, Result, error};
@@ -40,8 +41,11 @@ use relax::SchemaRelaxer;
 use schemas::{Relax, Schemas};
 use value::Notation;
 
-use crate::schema::SchemaFault;
-use crate::{cancellation::check_cancelled, quoting::brief, schema};
+use crate::{
+    cancellation::check_cancelled,
+    quoting::brief,
+    schema::{self, GRAMMAR_KEYWORD, SchemaFault},
+};
 
 /// llguidance numbers the symbols of a grammar in 16 bits, and adds a few of its own.
 const MAX_SYMBOLS: usize = 65_500;
@@ -52,6 +56,10 @@ const INITIAL_FUEL: u64 = 16_000_000;
 /// The fuel for one token mask. It keeps a pattern that passed the checks in [`cost`] from stalling the engine
 /// indefinitely.
 const MASK_FUEL: u64 = 64_000_000;
+
+/// The most Earley items for one token mask, in a grammar that a user wrote. An ambiguous one needs ever more, and would
+/// stall the other requests.
+const MAX_USER_ITEMS: usize = 16_000_000;
 
 const TOO_LARGE: &str = "its grammar is too large: it has too many different properties, values and patterns";
 
@@ -119,11 +127,19 @@ impl GrammarCompiler {
     pub fn compile(&self, constraints: &ReplyConstraints, stop_ids: &[u32]) -> Result<GrammarMatcher> {
         let tools = constraints.call_format.iter().flat_map(|format| format.tools.iter());
         let schemas = tools.map(|(_, tool)| &tool.0).chain(constraints.schema);
-        let values = schemas.flat_map(schema::all_within).count();
-        compile_thread::run(values, || self.compile_on_this_thread(constraints, stop_ids))
+        let values = schemas.flat_map(schema::all_within);
+        let (count, has_user_rules) = values.fold((0, constraints.grammar.is_some()), |(count, found), value| {
+            (count + 1, found || value.get(GRAMMAR_KEYWORD).is_some())
+        });
+        compile_thread::run(count, || self.compile_on_this_thread(constraints, stop_ids, has_user_rules))
     }
 
-    fn compile_on_this_thread(&self, constraints: &ReplyConstraints, stop_ids: &[u32]) -> Result<GrammarMatcher> {
+    fn compile_on_this_thread(
+        &self,
+        constraints: &ReplyConstraints,
+        stop_ids: &[u32],
+        has_user_rules: bool,
+    ) -> Result<GrammarMatcher> {
         let compiles = |schema| self.compile_alone(schema, Notation::Arguments).is_ok();
         let mut relaxer = SchemaRelaxer::new(&compiles);
         // Lenient schemas are tried as they are, then without the parts that fail, and then with only their type.
@@ -139,8 +155,8 @@ impl GrammarCompiler {
                 Ok(grammar) if grammar == previous_grammar => continue,
                 grammar => grammar?,
             };
-            match self.create_matcher(&grammar, stop_ids) {
-                Ok(matcher) => return Ok(matcher),
+            match self.create_matcher(&grammar, stop_ids, has_user_rules) {
+                Ok(matcher) => return Ok(matcher.with_warning(schemas.unenforced.warning())),
                 Err(cause) => failure = cause,
             }
             previous_grammar = grammar;
@@ -153,6 +169,7 @@ impl GrammarCompiler {
             }
         }
         Err(match constraints.schema {
+            _ if constraints.grammar.is_some() => schema::refusal("the grammar", &failure).about(Field::Grammar),
             Some(_) => schema::refusal("the schema", &failure).about(Field::Schema),
             None => schema::refusal("the list of `tools`", &failure).about(Field::Tools),
         })
@@ -164,10 +181,15 @@ impl GrammarCompiler {
         check::check(&schema)?;
         let mut writer = LarkWriter::default();
         let rule = value::write(&mut writer, schema, notation)?;
-        self.create_matcher(&writer.finish(&rule), &[]).map(drop)
+        self.create_matcher(&writer.finish(&rule), &[], false).map(drop)
     }
 
-    fn create_matcher(&self, grammar: &str, stop_ids: &[u32]) -> Result<GrammarMatcher, SchemaFault> {
+    fn create_matcher(
+        &self,
+        grammar: &str,
+        stop_ids: &[u32],
+        has_user_rules: bool,
+    ) -> Result<GrammarMatcher, SchemaFault> {
         let create = || {
             check_cancelled()?;
             let text = GrammarInit::Serialized(TopLevelGrammar::from_lark(grammar.into()));
@@ -179,7 +201,14 @@ impl GrammarCompiler {
             if rules.num_symbols() > MAX_SYMBOLS {
                 return Ok(None);
             }
-            self.factory.create_parser_from_init_default(GrammarInit::Internal(rules, lexer)).map(Some)
+            let mut limits = self.factory.limits().clone();
+            if has_user_rules {
+                limits.step_max_items = MAX_USER_ITEMS;
+            }
+            let init = GrammarInit::Internal(rules, lexer);
+            self.factory
+                .create_parser_from_init_ext(init, Logger::new(0, 0), InferenceCapabilities::default(), limits)
+                .map(Some)
         };
         let parser = catch_unwind(AssertUnwindSafe(create)).map_err(|cause| describe(&cause))?;
         GrammarMatcher::new(parser.ok_or(TOO_LARGE)?, self.eos_id, stop_ids)
@@ -192,6 +221,7 @@ fn describe(cause: &impl std::fmt::Display) -> SchemaFault {
         text if text.starts_with("panic: ") => "a keyword in it has a value that cannot be read".into(),
         text if text.contains("too big (limit") || text.starts_with("fuel exhausted") => TOO_LARGE.into(),
         text if text.starts_with("lexer error") => "`pattern`: it takes too much work for one token".into(),
+        text if text.contains("Too many items") => "it is so ambiguous that one token takes too much work".into(),
         text => SchemaFault::Foreign(brief(&text)),
     }
 }

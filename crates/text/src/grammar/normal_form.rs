@@ -70,7 +70,7 @@ impl<'a> Clause<'a> {
 }
 
 /// Equality as JSON Schema defines it, where 1 equals 1.0.
-fn are_equal(one: &Value, other: &Value) -> bool {
+pub(super) fn are_equal(one: &Value, other: &Value) -> bool {
     one == other || ((one.is_f64() || other.is_f64()) && one.as_f64() == other.as_f64())
 }
 

@@ -137,7 +137,7 @@ fn clear_subschemas(keyword: &str, value: &mut Value) {
     match (keyword, value) {
         ("properties" | "patternProperties", Value::Object(named)) => named.values_mut().for_each(clear),
         ("items" | "prefixItems" | "anyOf" | "oneOf" | "allOf", Value::Array(list)) => list.iter_mut().for_each(clear),
-        ("items" | "additionalItems" | "additionalProperties", inner) => clear(inner),
+        ("items" | "additionalItems" | "additionalProperties" | "propertyNames", inner) => clear(inner),
         _ => {}
     }
 }

@@ -10,7 +10,7 @@ use super::{
     lark::LarkWriter,
     value::{self, Notation},
 };
-use crate::schema::{prepare, refusal};
+use crate::schema::{Unenforced, prepare, refusal};
 
 /// Removes from a lenient schema what cannot be enforced.
 pub(super) type Relax<'a> = &'a mut dyn FnMut(Value) -> Value;
@@ -29,13 +29,21 @@ pub(super) struct Schemas<'a> {
     pub strict: Vec<StrictSchema>,
     /// Whether the attempt failed on a schema that may be relaxed further.
     pub has_lenient_failure: bool,
+    /// The keywords that this attempt does not enforce.
+    pub unenforced: Unenforced,
     /// The rule for each schema that has been written, by its text and by whether it is an answer's.
     rules: HashMap<(String, bool), String>,
 }
 
 impl<'a> Schemas<'a> {
     pub fn new(relax_schema: Relax<'a>) -> Self {
-        Self { relax_schema, strict: Vec::new(), has_lenient_failure: false, rules: HashMap::new() }
+        Self {
+            relax_schema,
+            strict: Vec::new(),
+            has_lenient_failure: false,
+            unenforced: Unenforced::default(),
+            rules: HashMap::new(),
+        }
     }
 
     /// Writes the rules for a schema, and returns the name of the first. `label` names the schema in errors.
@@ -54,13 +62,16 @@ impl<'a> Schemas<'a> {
             return Ok(rule.clone());
         }
         if is_lenient {
+            let mut original = schema.clone();
             schema = (self.relax_schema)(schema);
+            self.unenforced.add_lost(&mut original, &mut schema);
         } else {
             self.strict.push(StrictSchema { label: label.into(), schema: schema.clone(), is_answer });
         }
         let rule = check(&schema).and_then(|()| value::write(writer, schema, notation));
         self.has_lenient_failure = is_lenient && rule.is_err();
         let rule = rule.map_err(|cause| refusal(label, &cause))?;
+        self.unenforced.add_all(std::mem::take(&mut writer.unenforced));
         self.rules.insert(key, rule.clone());
         Ok(rule)
     }

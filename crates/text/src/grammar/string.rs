@@ -3,10 +3,7 @@
 
 use std::collections::{BTreeMap, HashMap, hash_map::Entry};
 
-use llguidance::{
-    derivre::{Regex, RegexAst, RegexBuilder},
-    regex_to_lark,
-};
+use llguidance::derivre::{Regex, RegexAst, RegexBuilder};
 use regex_syntax::hir::{Class, ClassUnicode, ClassUnicodeRange, Hir, HirKind, Look, Repetition};
 use serde_json::Value;
 
@@ -16,8 +13,10 @@ use super::{
     normal_form::Clause,
     value::MAX_REPEATS,
 };
-use crate::schema::SchemaFault;
-use crate::{schema::pattern_of, tools::BareString};
+use crate::{
+    schema::{Lookaheads, SchemaFault, in_rust_syntax, pattern_of},
+    tools::BareString,
+};
 
 /// The fuel for checking whether patterns match any string.
 const PATTERN_FUEL: u64 = 100_000;
@@ -29,6 +28,8 @@ pub(super) enum Escapes {
     /// All but ASCII letters and digits, `_`, `-`, `.` and the space. A model that has not seen the schema finds all
     /// the allowed tokens unlikely, so it could otherwise start a needless escape.
     Usual,
+    /// None, since the text is not in JSON.
+    None,
 }
 
 fn is_never_escaped(character: char) -> bool {
@@ -42,6 +43,8 @@ pub(super) struct StringConstraints {
     max_length: Option<u64>,
     /// Regular expressions, each of which must be found in the string.
     patterns: Vec<String>,
+    /// Regular expressions, none of which may be found in it. They come from negative lookaheads.
+    excluded: Vec<String>,
     /// A regular expression for its `format`, which is among the patterns too.
     format: Option<String>,
 }
@@ -49,11 +52,18 @@ pub(super) struct StringConstraints {
 impl StringConstraints {
     pub fn of(clause: &Clause) -> Self {
         let formats = Vec::from_iter(clause.values("format").filter_map(pattern_of));
-        let patterns = clause.values("pattern").filter_map(Value::as_str).map(str::to_owned);
+        let mut patterns = Vec::new();
+        let mut excluded = Vec::new();
+        for split in clause.values("pattern").filter_map(Value::as_str).map(Lookaheads::split) {
+            patterns.extend(split.required);
+            excluded.extend(split.excluded);
+        }
+        patterns.extend(formats.iter().map(|format| format!("^({format})$")));
         Self {
             min_length: clause.lower_limit("minLength").min(MAX_REPEATS),
             max_length: clause.upper_limit("maxLength").filter(|&max_length| max_length < MAX_REPEATS),
-            patterns: patterns.chain(formats.iter().map(|format| format!("^({format})$"))).collect(),
+            patterns,
+            excluded,
             format: formats.into_iter().next(),
         }
     }
@@ -73,6 +83,11 @@ impl StringConstraints {
                 return Ok(false);
             }
         }
+        for pattern in &self.excluded {
+            if patterns.is_match(pattern, text)? {
+                return Ok(false);
+            }
+        }
         let len = text.chars().count() as u64;
         Ok(len >= self.min_length && self.max_length.is_none_or(|max_length| len <= max_length))
     }
@@ -82,7 +97,9 @@ impl StringConstraints {
         if self.max_length.is_some_and(|max_length| max_length < self.min_length) {
             return true;
         }
-        let constraints = Vec::from_iter(self.patterns.iter().map(|pattern| search(pattern)).chain(self.length()));
+        let excluded = self.excluded.iter().map(|pattern| RegexAst::Not(search(pattern).into()));
+        let constraints =
+            Vec::from_iter(self.patterns.iter().map(|pattern| search(pattern)).chain(excluded).chain(self.length()));
         constraints.len() > 1 && compile(&RegexAst::And(constraints)).is_ok_and(|mut regex| regex.always_empty())
     }
 
@@ -95,11 +112,6 @@ impl StringConstraints {
     fn has_length(&self) -> bool {
         self.min_length > 0 || self.max_length.is_some()
     }
-}
-
-/// As in JavaScript, `\d` and `\w` are ASCII.
-fn in_rust_syntax(pattern: &str) -> String {
-    regex_to_lark(pattern, "dw")
 }
 
 fn search(pattern: &str) -> RegexAst {
@@ -178,12 +190,14 @@ impl LarkWriter {
         }
         let mut patterns = Vec::new();
         for pattern in &strings.patterns {
-            let parsed =
-                regex_syntax::parse(&in_rust_syntax(pattern)).map_err(|cause| format!("`pattern`: {cause}"))?;
-            let parsed = trim_edge_repetitions(&parsed, Edges::BOTH);
-            contents.push(self.pattern(&parsed, Edges::BOTH, escapes)?);
-            self.pattern_budget.check_repetitions(&parsed)?;
-            patterns.push(RegexAst::SearchRegex(parsed.to_string()));
+            let (terminal, regex) = self.search_for(pattern, escapes)?;
+            contents.push(terminal);
+            patterns.push(regex);
+        }
+        for pattern in &strings.excluded {
+            let (terminal, regex) = self.search_for(pattern, Escapes::All)?;
+            contents.push(format!("~{terminal}"));
+            patterns.push(RegexAst::Not(regex.into()));
         }
         if contents.len() > 1 {
             self.pattern_budget.check_intersection(patterns, strings.length())?;
@@ -191,6 +205,22 @@ impl LarkWriter {
         let name = self.terminal(&format!(r#"({}) "\"""#, contents.join(" & ")));
         self.described.insert(key, name.clone());
         Ok(name)
+    }
+
+    /// The terminal for the texts in which a pattern is found, and the same as a regular expression over characters.
+    fn search_for(&mut self, pattern: &str, escapes: Escapes) -> Result<(String, RegexAst), SchemaFault> {
+        let parsed = regex_syntax::parse(&in_rust_syntax(pattern)).map_err(|cause| format!("`pattern`: {cause}"))?;
+        let parsed = trim_edge_repetitions(&parsed, Edges::BOTH);
+        let terminal = self.pattern(&parsed, Edges::BOTH, escapes)?;
+        self.pattern_budget.check_repetitions(&parsed)?;
+        Ok((terminal, RegexAst::SearchRegex(parsed.to_string())))
+    }
+
+    /// The terminal for the texts that match a regular expression from start to end.
+    pub(super) fn whole_match(&mut self, regex: &Hir, escapes: Escapes) -> Result<String, SchemaFault> {
+        let anchored = Hir::concat(vec![Hir::look(Look::Start), regex.clone(), Hir::look(Look::End)]);
+        self.pattern_budget.check_repetitions(&anchored)?;
+        self.pattern(regex, Edges::default(), escapes)
     }
 
     /// A terminal body for any of `texts`, which must not be empty, and a closing quote. It is written as a trie, so
@@ -219,6 +249,9 @@ impl LarkWriter {
 
     /// A terminal body for every spelling of a text.
     pub(super) fn characters(&mut self, text: &str, escapes: Escapes) -> String {
+        if escapes == Escapes::None {
+            return quoted(text);
+        }
         text.chars().map(|character| self.character(character, escapes) + " ").collect()
     }
 
@@ -234,7 +267,7 @@ impl LarkWriter {
     }
 
     /// The terminal for one character of a class, in any of its spellings.
-    fn class(&mut self, class: &ClassUnicode, escapes: Escapes) -> String {
+    pub(super) fn class(&mut self, class: &ClassUnicode, escapes: Escapes) -> String {
         let key = (ranges_of(class), escapes);
         if let Some(name) = self.classes.get(&key) {
             return name.clone();
@@ -291,8 +324,11 @@ impl LarkWriter {
 /// The body of a terminal for one character of a class.
 fn spellings(class: &ClassUnicode, escapes: Escapes) -> String {
     let mut literal = class.clone();
-    literal.difference(&class_of([('\0', '\x1f'), ('"', '"'), ('\\', '\\')]));
-    let mut escaped = class.clone();
+    let mut escaped = ClassUnicode::empty();
+    if escapes != Escapes::None {
+        literal.difference(&class_of([('\0', '\x1f'), ('"', '"'), ('\\', '\\')]));
+        escaped = class.clone();
+    }
     if escapes == Escapes::Usual {
         escaped.difference(&class_of((' '..='z').filter(|&one| is_never_escaped(one)).map(|one| (one, one))));
     }

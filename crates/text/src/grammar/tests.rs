@@ -1,8 +1,10 @@
 //! Feeds scripted replies through a grammar and the detokenizer, as if a model had written them.
 
+mod generated_schemas;
 mod sizes;
 mod spellings;
 mod triggers;
+mod user_grammars;
 
 use std::path::PathBuf;
 
@@ -14,7 +16,8 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::{
-    AnswerFormat, Chat, Detokenizer, Message, PreparedPrompt, Prompt, ReplyStart, TextProcessor, Tool, ToolChoice,
+    AnswerFormat, Chat, Detokenizer, Grammar, Message, PreparedPrompt, Prompt, ReplyStart, TextProcessor, Tool,
+    ToolChoice,
     tools::{CallSyntax, ToolCallFormat},
 };
 
@@ -29,6 +32,8 @@ struct Fixture {
     compiler: GrammarCompiler,
     chat: Chat,
     schema: Option<Value>,
+    is_lenient: bool,
+    grammar: Option<Grammar>,
 }
 
 /// A complete reply, with the arguments of its calls parsed.
@@ -53,7 +58,14 @@ impl Fixture {
     fn of(model: &str, chat_template: Option<PathBuf>) -> Self {
         let tokenizer = TextProcessor::open(format!("{FIXTURES}/tiny/{model}"), chat_template.as_deref()).unwrap();
         let compiler = GrammarCompiler::new((0..512).map(|id| tokenizer.reply_bytes(id, true)).collect()).unwrap();
-        Self { tokenizer, compiler, chat: Chat::new(vec![Message::user("Go")]), schema: None }
+        Self {
+            tokenizer,
+            compiler,
+            chat: Chat::new(vec![Message::user("Go")]),
+            schema: None,
+            is_lenient: false,
+            grammar: None,
+        }
     }
 
     fn with_tools(template: Option<&str>) -> Self {
@@ -78,6 +90,8 @@ impl Fixture {
             may_think,
             tags: self.tokenizer.reasoning_tags(),
             schema: self.schema.as_ref(),
+            is_lenient: self.is_lenient,
+            grammar: self.grammar.as_ref(),
             call_format: call_format.as_ref(),
         };
         let matcher = self.compiler.compile(&constraints, &[STOP])?;
@@ -324,7 +338,7 @@ fn what_cannot_be_enforced_is_refused_by_keyword() {
     };
     let mut fixture = Fixture::new(None);
     for (schema, keyword) in [
-        (json!({"properties": {"a": {"type": "array", "uniqueItems": true}}}), "uniqueItems"),
+        (json!({"properties": {"a": {"type": "array", "contains": {"type": "null"}}}}), "contains"),
         (json!({"not": {"type": "string"}, "x-guidance": {"lenient": true}}), "`not`"),
         (json!({"dependencies": {"a": ["b"]}}), "dependencies"),
         (json!({"oneOf": [{"type": "integer"}, {"minimum": 2}]}), "oneOf"),
@@ -392,14 +406,14 @@ fn a_wrapped_schema_is_unwrapped_and_an_example_is_refused() {
 fn a_tool_is_held_to_all_of_its_schema_if_it_is_strict_or_must_be_called() {
     let refused = |strict: Value, choice: ToolChoice| {
         let mut fixture = Fixture::new(None);
-        let parameters = json!({"properties": {"a": {"type": "array", "uniqueItems": true}}});
+        let parameters = json!({"properties": {"a": {"type": "array", "contains": {"type": "null"}}}});
         fixture.chat.set_tools(vec![
             Tool::from_json(json!({"name": "f", "parameters": parameters, "strict": strict})).unwrap(),
         ]);
         fixture.chat.tool_choice = choice;
-        fixture.compile().is_err_and(|error| {
-            error.to_string().contains("`tools[0]` (f) cannot be enforced (the keyword `uniqueItems`")
-        })
+        fixture
+            .compile()
+            .is_err_and(|error| error.to_string().contains("`tools[0]` (f) cannot be enforced (the keyword `contains`"))
     };
     assert!(refused(true.into(), ToolChoice::Auto));
     assert!(refused(Value::Null, ToolChoice::Required));
@@ -505,6 +519,8 @@ fn a_type_that_is_listed_twice_counts_once() {
             may_think,
             tags: tokenizer.reasoning_tags(),
             schema: None,
+            is_lenient: false,
+            grammar: None,
             call_format: call_format.as_ref(),
         };
         constraints.write(&mut Schemas::new(&mut |schema| schema)).unwrap()
@@ -612,7 +628,7 @@ fn additional_properties_can_be_allowed() {
 fn a_lenient_tool_loses_only_what_cannot_be_enforced() {
     let overlapping = json!({"^a": {"type": "string"}, "^ab": {"type": "string"}});
     for (schema, valid, invalid) in [
-        (json!({"type": "string", "pattern": "^(?!x)", "maxLength": 2}), r#""x""#, r#""xyz""#),
+        (json!({"type": "string", "pattern": "(?<!a)y", "maxLength": 2}), r#""x""#, r#""xyz""#),
         (json!({"type": "array", "items": {"pattern": "\\bx", "type": "string"}}), r#"["y"]"#, "[1]"),
         (json!({"type": "array", "items": {"$ref": "other.json#/x"}}), "[1]", "1"),
         (json!({"type": "array", "items": {"$ref": "#/$defs/gone"}}), "[1]", "1"),

@@ -14,12 +14,15 @@ use super::{
     keys::KeyTrie,
     lark::{LarkWriter, fixed_text, quoted, repeated},
     members::{Member, Members, Punctuation},
-    normal_form::{Clause, Document, Expander, Term},
+    normal_form::{Clause, Document, Expander, Term, are_equal},
     number::NumberConstraints,
     string::{Escapes, PatternCache, StringConstraints},
 };
-use crate::schema::SchemaFault;
-use crate::{schema::allowed_types, tools::BareString};
+use crate::{
+    bnf::Grammar,
+    schema::{GRAMMAR_KEYWORD, SchemaFault, allowed_types},
+    tools::BareString,
+};
 
 /// Lark counts repetitions in 32 bits, and no context holds this many items or characters.
 pub(super) const MAX_REPEATS: u64 = 1 << 30;
@@ -34,6 +37,9 @@ const MAX_FANOUT: usize = 16_384;
 /// The greatest nesting depth of rules. They are written and compiled by recursion.
 const MAX_DEPTH: usize = 10_000;
 const TOO_DEEP: &str = "its values, optional items and optional properties lead to each other in too long a chain";
+
+/// The most constants among which `uniqueItems` is enforced.
+const MAX_UNIQUE_ITEMS: usize = 1024;
 
 /// A key of Gemma 4's that the schema does not declare, with its colon.
 const BARE_KEY: &str = r#"/[^\s:,{}<"][^:,{}<\n]*:/"#;
@@ -92,6 +98,24 @@ enum RuleState {
     InProgress(Option<String>),
     /// There is no rule if no value fits.
     Done { rule: Option<String>, fanout: usize },
+}
+
+/// A set of strings: some that are listed, and all that meet any of some constraints.
+#[derive(Default)]
+struct Strings<'a> {
+    constants: Vec<&'a str>,
+    described: Vec<StringConstraints>,
+}
+
+impl Strings<'_> {
+    fn contains(&self, text: &str, patterns: &mut PatternCache) -> Result<bool, SchemaFault> {
+        for strings in &self.described {
+            if strings.contains(text, patterns)? {
+                return Ok(true);
+            }
+        }
+        Ok(self.constants.contains(&text))
+    }
 }
 
 /// Whether a clause allows a type. `number` stands for integers too.
@@ -212,21 +236,17 @@ impl<'a> ValueCompiler<'a> {
         );
         bodies.extend(self.writer.numbers(&numbers)?);
 
-        let mut constants = Vec::new();
-        let mut described = Vec::new();
-        for clause in clauses.iter().filter(|clause| allows(clause, "string")) {
-            let strings = StringConstraints::of(clause);
-            match clause.constant().and_then(Value::as_str) {
-                Some(text) if strings.contains(text, &mut self.patterns)? => constants.push(text),
-                None if !strings.is_empty() => described.push(strings),
-                _ => {}
-            }
+        let (by_grammar, others): (Vec<_>, Vec<_>) =
+            clauses.iter().partition(|clause| clause.values(GRAMMAR_KEYWORD).next().is_some());
+        for clause in by_grammar.into_iter().filter(|clause| allows(clause, "string")) {
+            bodies.push(self.string_by_grammar(clause)?);
         }
+        let Strings { constants, described } = self.strings_of(others)?;
         if let Notation::Gemma4(quote) = self.notation {
             if !constants.is_empty() || !described.is_empty() {
                 let texts = Vec::from_iter(described.iter().map(StringConstraints::as_bare_text));
                 let exact = constants.iter().map(|text| format!("{text}{quote}"));
-                bodies.push(fixed_text(quote) + &self.writer.bare_text(&texts, exact, quote));
+                bodies.push(fixed_text(quote) + &self.writer.bare_text(&texts, exact, quote)?);
             }
             return Ok(bodies);
         }
@@ -239,6 +259,33 @@ impl<'a> ValueCompiler<'a> {
         }
         bodies.extend(rests.iter().map(|rest| self.writer.terminal(&format!(r#""\"" {rest}"#))));
         Ok(bodies)
+    }
+
+    /// The strings that any of the clauses allows.
+    fn strings_of<'c>(&mut self, clauses: impl IntoIterator<Item = &'c Clause<'a>>) -> Result<Strings<'a>, SchemaFault>
+    where
+        'a: 'c,
+    {
+        let mut found = Strings::default();
+        for clause in clauses.into_iter().filter(|clause| allows(clause, "string")) {
+            let strings = StringConstraints::of(clause);
+            match clause.constant().and_then(Value::as_str) {
+                Some(text) if strings.contains(text, &mut self.patterns)? => found.constants.push(text),
+                None if !strings.is_empty() => found.described.push(strings),
+                _ => {}
+            }
+        }
+        Ok(found)
+    }
+
+    /// The rule for a string that follows a grammar.
+    fn string_by_grammar(&mut self, clause: &Clause<'a>) -> Result<String, SchemaFault> {
+        let is_alone = clause.constant().is_none() && StringConstraints::of(clause) == StringConstraints::default();
+        let (&[grammar], true) = (&Vec::from_iter(clause.values(GRAMMAR_KEYWORD))[..], is_alone) else {
+            return Err(format!("`{GRAMMAR_KEYWORD}` stands beside other constraints on a string").into());
+        };
+        let grammar = Grammar::from_json(grammar).map_err(|cause| cause.to_string())?;
+        self.writer.user_grammar(&grammar, "\"", Escapes::All)
     }
 
     fn escapes(&self) -> Escapes {
@@ -262,6 +309,12 @@ impl<'a> ValueCompiler<'a> {
         let prefixes = clause.schemas().map(|schema| item_schemas(schema).0.len());
         let distinct = prefixes.chain(constant.map(Vec::len)).max().unwrap_or(0) + 1;
         self.writer.count_parts(distinct - 1)?;
+        if clause.values("uniqueItems").any(|is_unique| *is_unique == true) && max_count.is_none_or(|count| count > 1) {
+            match self.listed_items(clause)?.filter(|_| distinct == 1 && constant.is_none()) {
+                Some(items) => return self.array_of_distinct(items, min_count, max_count),
+                None => self.writer.unenforced.add("uniqueItems"),
+            }
+        }
         let mut items = Vec::new();
         for index in (0..distinct).take(max_count.map_or(usize::MAX, |max_count| max_count as usize)) {
             let schemas = clause.schemas().map(item_schemas).filter_map(|(first, rest)| first.get(index).or(rest));
@@ -297,6 +350,54 @@ impl<'a> ValueCompiler<'a> {
         Ok(Some(if min_count == 0 { format!("{empty} | {filled}") } else { filled }))
     }
 
+    /// A rule for each value that an array's items may have, if they are few constants.
+    fn listed_items(&mut self, clause: &Clause<'a>) -> Result<Option<Vec<String>>, SchemaFault> {
+        let terms = Vec::from_iter(clause.schemas().filter_map(|schema| item_schemas(schema).1).map(Term::Schema));
+        let clauses = self.expander.all_of(terms.clone())?;
+        let constants: Option<Vec<_>> = clauses.iter().map(Clause::constant).collect();
+        let Some(constants) = constants.filter(|constants| constants.len() <= MAX_UNIQUE_ITEMS) else {
+            return Ok(None);
+        };
+        let mut rules = Vec::new();
+        for (index, &constant) in constants.iter().enumerate() {
+            if !constants[..index].iter().any(|earlier| are_equal(earlier, constant)) {
+                rules.extend(self.value([&terms[..], &[Term::Const(constant)]].concat())?);
+            }
+        }
+        Ok(Some(rules))
+    }
+
+    /// The rule for an array that has each of the items at most once, in any order. That is what an object does with its
+    /// keys.
+    fn array_of_distinct(
+        &mut self,
+        items: Vec<String>,
+        min_count: u64,
+        max_count: Option<u64>,
+    ) -> Result<Option<String>, SchemaFault> {
+        self.writer.count_parts(items.len())?;
+        self.fanout = self.fanout.max(items.len());
+        let [first, next, last, empty] = ["[_", "_,_", "_]", "[_]"].map(|pattern| self.punctuation(pattern));
+        let members = Members {
+            declared: items.into_iter().map(|value| Member { key: Vec::new(), value, is_required: false }).collect(),
+            additional: None,
+            min_count,
+            max_count,
+            punctuation: Punctuation { first, next, last, empty },
+        };
+        members.is_satisfiable().then(|| members.in_any_order(self.writer)).transpose()
+    }
+
+    /// The keys that `propertyNames` allows, if the clause has that keyword.
+    fn property_names(&mut self, clause: &Clause<'a>) -> Result<Option<Strings<'a>>, SchemaFault> {
+        let terms = Vec::from_iter(clause.values("propertyNames").map(Term::Schema));
+        if terms.is_empty() {
+            return Ok(None);
+        }
+        let clauses = self.expander.all_of(terms)?;
+        self.strings_of(&clauses).map(Some)
+    }
+
     fn object(&mut self, clause: &Clause<'a>) -> Result<Option<String>, SchemaFault> {
         let constant = clause.constant().and_then(Value::as_object);
         let constant_keys = constant.into_iter().flat_map(|fields| fields.keys()).map(String::as_str);
@@ -304,7 +405,9 @@ impl<'a> ValueCompiler<'a> {
         let required = Vec::from_iter(constant_keys.chain(required));
         let declared = clause.values("properties").filter_map(Value::as_object).flat_map(|declared| declared.keys());
         let mut seen = HashSet::new();
-        let keys = declared.map(String::as_str).chain(required.iter().copied());
+        let names = self.property_names(clause)?;
+        let listed = names.iter().flat_map(|names| names.constants.iter().copied());
+        let keys = declared.map(String::as_str).chain(listed).chain(required.iter().copied());
         let keys = Vec::from_iter(keys.filter(|&key| seen.insert(key)));
         let required = HashSet::<&str>::from_iter(required);
 
@@ -327,14 +430,16 @@ impl<'a> ValueCompiler<'a> {
         };
         for &key in &keys {
             let is_required = required.contains(key);
-            match self.property(clause, key)? {
+            let is_allowed = names.as_ref().map_or(Ok(true), |names| names.contains(key, &mut self.patterns))?;
+            match self.property(clause, key)?.filter(|_| is_allowed) {
                 Some(value) => members.declared.push(self.declared_member(key, value, is_required)),
                 None if is_required => return Ok(None),
                 None => {}
             }
         }
-        if constant.is_none() {
-            members.additional = self.additional_member(clause, &keys)?;
+        if constant.is_none() && names.as_ref().is_none_or(|names| !names.described.is_empty()) {
+            let described = names.as_ref().map_or(&[][..], |names| &names.described);
+            members.additional = self.additional_member(clause, &keys, described)?;
         }
         if !members.is_satisfiable() {
             return Ok(None);
@@ -383,8 +488,14 @@ impl<'a> ValueCompiler<'a> {
         Member { key, value: format!("{} {value}", self.punctuation("_:_")), is_required }
     }
 
-    /// The rule for a member whose key is none of `declared`, if there can be one.
-    fn additional_member(&mut self, clause: &Clause<'a>, declared: &[&str]) -> Result<Option<String>, SchemaFault> {
+    /// The rule for a member whose key is none of `declared`, if there can be one. If there are any `names`, the key
+    /// must be one of those.
+    fn additional_member(
+        &mut self,
+        clause: &Clause<'a>,
+        declared: &[&str],
+        names: &[StringConstraints],
+    ) -> Result<Option<String>, SchemaFault> {
         let patterns = clause.values("patternProperties").filter_map(Value::as_object).flat_map(|named| named.keys());
         let mut patterns = Vec::from_iter(patterns.map(String::as_str));
         patterns.sort_unstable();
@@ -401,10 +512,12 @@ impl<'a> ValueCompiler<'a> {
             let key = match self.notation {
                 // This notation is not used for an object that has both declared keys and others.
                 Notation::Gemma4(quote) => {
-                    let text = self.writer.bare_text(&[BareString::Counted(0, None)], std::iter::empty(), quote);
+                    let text = self.writer.bare_text(&[BareString::Counted(0, None)], std::iter::empty(), quote)?;
                     self.writer.rule(&format!(r#"{BARE_KEY} | {}{text} ":""#, fixed_text(quote)))
                 }
-                _ => format!("{} {}", self.additional_key(pattern, &patterns, declared)?, self.punctuation("_:_")),
+                _ => {
+                    format!("{} {}", self.additional_key(pattern, &patterns, declared, names)?, self.punctuation("_:_"))
+                }
             };
             bodies.push(format!("{key} {value}"));
         }
@@ -417,8 +530,14 @@ impl<'a> ValueCompiler<'a> {
         pattern: Option<&str>,
         patterns: &[&str],
         declared: &[&str],
+        names: &[StringConstraints],
     ) -> Result<String, SchemaFault> {
-        let mut key = self.writer.strings(&StringConstraints::matching(pattern), self.escapes())?;
+        let escapes = self.escapes();
+        let mut key = self.writer.strings(&StringConstraints::matching(pattern), escapes)?;
+        let names = names.iter().map(|names| self.writer.strings(names, escapes)).collect::<Result<Vec<_>, _>>()?;
+        if !names.is_empty() {
+            key += &format!(" & ({})", names.join(" | "));
+        }
         if pattern.is_none() {
             for &other in patterns {
                 key +=

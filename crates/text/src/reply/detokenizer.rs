@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, ops::Range};
 
-use super::{Logprobs, Token, TokenLogprob, filter::StreamFilter};
+use super::{Logprobs, StopRules, Token, TokenLogprob, filter::StreamFilter};
 use crate::{processor::TextProcessor, reasoning::ReplyStart, tools::ToolCallFormat};
 
 /// The incremental detokenizer of one reply.
@@ -13,6 +13,7 @@ pub struct Detokenizer {
     /// Whether the reply follows a grammar, which sees the control tokens of the call syntax as text.
     is_constrained: bool,
     keeps_special_tokens: bool,
+    keeps_stop_string: bool,
     filter: StreamFilter,
     /// The control tokens whose text is a stop string, each with the index of that stop string.
     special_stops: Vec<(u32, usize)>,
@@ -22,17 +23,21 @@ pub struct Detokenizer {
 }
 
 impl Detokenizer {
-    /// Starts a reply that ends at any of the stop strings `stops`.
-    pub fn new(tokenizer: &TextProcessor, stops: Vec<String>, reply_start: ReplyStart) -> Self {
+    /// Starts a reply that ends at any of the `stops`.
+    pub fn new(tokenizer: &TextProcessor, stops: impl Into<StopRules>, reply_start: ReplyStart) -> Self {
+        let stops: StopRules = stops.into();
         let drops_space = reply_start != ReplyStart::Plain && tokenizer.vocabulary().prefixes_space;
-        let spelled = stops.iter().enumerate().filter_map(|(index, stop)| Some((tokenizer.control_id(stop)?, index)));
+        let spelled =
+            stops.strings.iter().enumerate().filter_map(|(index, stop)| Some((tokenizer.control_id(stop)?, index)));
         let special_stops = spelled.collect();
+        let keeps_stop_string = stops.keeps_string;
         let filter = StreamFilter::new(stops, reply_start, tokenizer.reasoning_tags());
         Self {
             tokenizer: tokenizer.clone(),
             drops_space,
             is_constrained: false,
             keeps_special_tokens: false,
+            keeps_stop_string,
             filter,
             special_stops,
             thinking_tokens: 0,
@@ -43,6 +48,11 @@ impl Detokenizer {
     /// Sets whether special tokens appear in the text, like Transformers' `skip_special_tokens=False`.
     pub fn keeping_special_tokens(self, keeps_special_tokens: bool) -> Self {
         Self { keeps_special_tokens, ..self }
+    }
+
+    /// Keeps a leading space even if it may be SentencePiece's dummy prefix, for a grammar that has matched it.
+    pub fn keeping_leading_space(self) -> Self {
+        Self { drops_space: false, ..self }
     }
 
     /// Marks the reply as constrained by a grammar, and parses tool calls in this format, if there is one.
@@ -67,7 +77,12 @@ impl Detokenizer {
 
     /// Adds a generated token. It contributes text only if it is `shown`, which a stop token is not.
     pub fn push(&mut self, id: u32, shown: bool, is_last: bool) -> Token {
-        let bytes = if shown { self.text_of(id) } else { Vec::new() };
+        let is_stop_string = !shown && self.stops_at(id) && !self.filter.has_calls();
+        let bytes = match shown {
+            true => self.text_of(id),
+            false if is_stop_string && self.keeps_stop_string => self.bytes(id),
+            false => Vec::new(),
+        };
         let mut text = &bytes[..];
         if self.drops_space && !text.is_empty() {
             self.drops_space = false;
@@ -76,12 +91,11 @@ impl Detokenizer {
         if self.is_thinking() {
             self.thinking_tokens += 1;
         }
-        let is_stop_string = !shown && self.stops_at(id) && !self.filter.has_calls();
         let mut token = self.filter.push(text, is_last);
         token.ends_inside_call = self.filter.is_inside_call();
         token.is_unknown = shown && self.tokenizer.token_bytes(id).is_none();
         if is_stop_string && let Some(&(_, index)) = self.special_stops.iter().find(|(stop, _)| *stop == id) {
-            self.filter.stop_at(index);
+            self.filter.stops.stop_at(index);
         }
         Token { id, ..token }
     }
@@ -119,7 +133,12 @@ impl Detokenizer {
 
     /// The stop string that has appeared, if one has.
     pub fn stop_string(&self) -> Option<&str> {
-        self.filter.stop_string()
+        self.filter.stops.stop_string()
+    }
+
+    /// Whether the text has met one of the [`StopRules`].
+    pub fn has_stopped(&self) -> bool {
+        self.filter.stops.has_stopped()
     }
 
     /// Whether the reply is now inside its reasoning block.

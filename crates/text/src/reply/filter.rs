@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use super::{Token, ToolCallParser, start_of_partial};
+use super::{StopRules, Token, ToolCallParser, start_of_partial, stops::StopMatcher};
 use crate::{
     reasoning::{ReasoningTags, ReplyStart},
     tools::{Marker, ToolCallFormat},
@@ -34,9 +34,7 @@ pub(super) struct StreamFilter {
     phase: Phase,
     partial_tag: String,
     calls: Option<ToolCallParser>,
-    stops: Vec<String>,
-    partial_stop: String,
-    found_stop: Option<usize>,
+    pub stops: StopMatcher,
     /// The length of the reply's raw text, including tags. The ranges below index that text.
     len: usize,
     /// The bytes that were pushed last.
@@ -47,7 +45,7 @@ pub(super) struct StreamFilter {
 }
 
 impl StreamFilter {
-    pub fn new(stops: Vec<String>, reply_start: ReplyStart, tags: &'static ReasoningTags) -> Self {
+    pub fn new(stops: StopRules, reply_start: ReplyStart, tags: &'static ReasoningTags) -> Self {
         let phase = match reply_start {
             ReplyStart::Plain => Phase::Answer,
             ReplyStart::AssistantTurn => Phase::Undecided,
@@ -60,9 +58,7 @@ impl StreamFilter {
             phase,
             partial_tag: String::new(),
             calls: None,
-            stops,
-            partial_stop: String::new(),
-            found_stop: None,
+            stops: StopMatcher::new(stops),
             len: 0,
             latest: 0..0,
             answer: 0..0,
@@ -92,27 +88,18 @@ impl StreamFilter {
             calls.push(&mut token, is_last);
         }
         let has_ended = is_last || self.has_calls();
-        token.text = self.before_stop(&token.text, has_ended);
-        if self.found_stop.is_some() {
+        token.text = self.stops.push(&token.text, has_ended);
+        if self.stops.has_stopped() {
             token.tool_calls.clear();
         }
         self.answer.end += token.text.len();
-        self.is_answer_complete = has_ended || self.found_stop.is_some();
+        self.is_answer_complete = has_ended || self.stops.has_stopped();
         token
     }
 
     /// The range of the raw text that was pushed last.
     pub fn latest(&self) -> Range<usize> {
         self.latest.clone()
-    }
-
-    /// Records that the stop string with this index has appeared, unless another already has.
-    pub fn stop_at(&mut self, index: usize) {
-        self.found_stop.get_or_insert(index);
-    }
-
-    pub fn stop_string(&self) -> Option<&str> {
-        self.found_stop.map(|index| &*self.stops[index])
     }
 
     pub fn is_inside_call(&self) -> bool {
@@ -149,21 +136,6 @@ impl StreamFilter {
         let may_complete = !is_last && str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
         let end = self.partial_character.len() - if may_complete { tail.len() } else { 0 };
         String::from_utf8_lossy(self.partial_character.drain(..end).as_slice()).into_owned()
-    }
-
-    /// Returns the text before any stop string, and holds back what may be the start of one.
-    fn before_stop(&mut self, text: &str, is_last: bool) -> String {
-        self.partial_stop += text;
-        let pending = &self.partial_stop;
-        // The stop that is completed first wins, so the result does not depend on where tokens end.
-        let found = (0..)
-            .zip(&self.stops)
-            .filter_map(|(index, stop)| pending.find(stop).map(|start| (start + stop.len(), start, index)))
-            .min();
-        self.found_stop = found.map(|(.., index)| index);
-        let held = self.stops.iter().filter(|_| !is_last).map(|stop| start_of_partial(pending, stop)).min();
-        let end = found.map(|(_, start, _)| start).or(held).unwrap_or(pending.len());
-        self.partial_stop.drain(..end).collect()
     }
 
     /// Separates reasoning from the answer, and holds back what may be the start of a tag.
@@ -235,14 +207,15 @@ mod tests {
     ) -> (String, String, bool) {
         let bytes = bytes.as_ref();
         let mut results = (1..=bytes.len()).map(|size| {
-            let mut filter = StreamFilter::new(stops.iter().map(|&stop| stop.to_owned()).collect(), reply_start, tags);
+            let mut filter =
+                StreamFilter::new(Vec::from_iter(stops.iter().map(|&stop| stop.to_owned())).into(), reply_start, tags);
             let mut text = String::new();
             let mut reasoning = String::new();
             for (index, piece) in bytes.chunks(size).enumerate() {
                 let token = filter.push(piece, (index + 1) * size >= bytes.len());
                 text += &token.text;
                 reasoning += &token.reasoning;
-                if filter.found_stop.is_some() {
+                if filter.stops.has_stopped() {
                     return (text, reasoning, true);
                 }
             }

@@ -3,10 +3,12 @@
 mod detokenizer;
 mod filter;
 mod gemma4_args;
+mod stops;
 mod token;
 mod tool_parser;
 
 pub use detokenizer::Detokenizer;
+pub use stops::StopRules;
 pub use token::{Logprobs, Token, TokenLogprob, ends_inside_call, is_unknown};
 pub(crate) use tool_parser::ToolCallParser;
 

@@ -1,7 +1,11 @@
 //! Why a schema cannot be enforced, and the error that tells a user so.
 
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde_json::Value;
 use tokenmill_core::{Error, error};
 
+use super::{keywords::constraint_named, visit};
 use crate::quoting::brief;
 
 /// Why a schema cannot be enforced.
@@ -22,6 +26,40 @@ impl From<String> for SchemaFault {
 impl From<&str> for SchemaFault {
     fn from(text: &str) -> Self {
         Self::Described(text.to_owned())
+    }
+}
+
+/// The keywords that a request's schemas have, and that are not enforced everywhere.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Unenforced(BTreeSet<&'static str>);
+
+impl Unenforced {
+    /// Anything but a keyword is left out, so no text of a request reaches a warning.
+    pub fn add(&mut self, key: &str) {
+        self.0.extend(constraint_named(key));
+    }
+
+    pub fn add_all(&mut self, other: Self) {
+        self.0.extend(other.0);
+    }
+
+    /// Adds the keywords that occur less often in `relaxed` than in `original`.
+    pub fn add_lost(&mut self, original: &mut Value, relaxed: &mut Value) {
+        let mut balances = BTreeMap::<&str, isize>::new();
+        for (schema, weight) in [(original, 1), (relaxed, -1)] {
+            _ = visit(schema, 0, &mut |fields| {
+                for keyword in fields.keys().filter_map(|key| constraint_named(key)) {
+                    *balances.entry(keyword).or_default() += weight;
+                }
+                Ok(())
+            });
+        }
+        self.0.extend(balances.into_iter().filter(|&(_, balance)| balance > 0).map(|(keyword, _)| keyword));
+    }
+
+    pub fn warning(&self) -> Option<String> {
+        let keywords = Vec::from_iter(self.0.iter().map(|keyword| format!("`{keyword}`")));
+        (!keywords.is_empty()).then(|| format!("in a schema, these could not be enforced: {}", keywords.join(", ")))
     }
 }
 

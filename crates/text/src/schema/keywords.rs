@@ -5,17 +5,22 @@ use serde_json::Value;
 /// Keywords that say what other schemas or constants a value must fit.
 pub(crate) const APPLICATORS: [&str; 6] = ["$ref", "allOf", "anyOf", "oneOf", "enum", "const"];
 
+/// Our own keyword, which holds a string to a [`Grammar`](crate::Grammar). The input of a custom tool has it.
+pub(crate) const GRAMMAR_KEYWORD: &str = "x-grammar";
+
 /// The other keywords that are enforced.
-pub(crate) const ASSERTIONS: [&str; 21] = [
+pub(crate) const ASSERTIONS: [&str; 24] = [
     "type",
     "items",
     "additionalItems",
     "prefixItems",
     "minItems",
     "maxItems",
+    "uniqueItems",
     "properties",
     "additionalProperties",
     "patternProperties",
+    "propertyNames",
     "required",
     "minProperties",
     "maxProperties",
@@ -28,6 +33,7 @@ pub(crate) const ASSERTIONS: [&str; 21] = [
     "exclusiveMinimum",
     "exclusiveMaximum",
     "multipleOf",
+    GRAMMAR_KEYWORD,
 ];
 
 /// Keywords of JSON Schema and of OpenAPI that constrain nothing, apart from those that start with `$` or `x-`.
@@ -48,7 +54,7 @@ const ANNOTATIONS: [&str; 13] = [
 ];
 
 /// Keywords that llguidance refuses or ignores, depending on the draft that a schema names.
-pub(crate) const UNENFORCED: [&str; 16] = [
+pub(crate) const UNENFORCED: [&str; 14] = [
     "not",
     "if",
     "then",
@@ -56,8 +62,6 @@ pub(crate) const UNENFORCED: [&str; 16] = [
     "contains",
     "minContains",
     "maxContains",
-    "uniqueItems",
-    "propertyNames",
     "dependencies",
     "dependentRequired",
     "dependentSchemas",
@@ -67,8 +71,13 @@ pub(crate) const UNENFORCED: [&str; 16] = [
     "$recursiveRef",
 ];
 
+/// The keyword that this key spells, if it is one that constrains a value.
+pub(crate) fn constraint_named(key: &str) -> Option<&'static str> {
+    APPLICATORS.into_iter().chain(ASSERTIONS).chain(UNENFORCED).find(|&keyword| keyword == key)
+}
+
 pub(crate) fn is_constraint(key: &str) -> bool {
-    [&APPLICATORS[..], &ASSERTIONS, &UNENFORCED].iter().any(|keywords| keywords.contains(&key))
+    constraint_named(key).is_some()
 }
 
 pub(crate) fn is_annotation(key: &str, value: &Value) -> bool {

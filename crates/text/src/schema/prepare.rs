@@ -4,7 +4,8 @@ use serde_json::{Map, Value, json};
 use tokenmill_core::{Result, ensure, error};
 
 use super::{
-    SchemaFault, allowed_types,
+    Lookaheads, SchemaFault, Unenforced, allowed_types,
+    formats::{is_free_format, is_unenforced_format},
     keywords::{UNENFORCED, is_annotation, is_constraint},
     pattern_of, refusal, side_of, visit,
 };
@@ -61,6 +62,8 @@ fn is_no_op(key: &str, value: &Value) -> bool {
     // Some clients write the keywords that they do not use as null.
     matches!(key, "deprecated" | "x-guidance")
         || (key == "uniqueItems" && *value == false)
+        || (key == "propertyNames" && [json!(true), json!({}), json!({"type": "string"})].contains(value))
+        || (key == "format" && is_free_format(value))
         || (value.is_null() && key != "const")
 }
 
@@ -69,24 +72,54 @@ fn is_out_of_reach(key: &str, bound: &Value) -> bool {
     side_of(key).zip(bound.as_f64()).is_some_and(|(side, bound)| bound * (side as f64) < -(MAX_BOUND as f64))
 }
 
-/// Normalizes the types in a tool's schema. If it is `lenient`, the keywords that plainly cannot be enforced are
-/// dropped.
-pub(crate) fn normalize(schema: &mut Value, lenient: bool) {
+/// Normalizes the types and formats in a schema. If it is `lenient`, the keywords that plainly cannot be enforced are
+/// dropped. What is dropped is added to `unenforced`.
+pub(crate) fn normalize(schema: &mut Value, lenient: bool, unenforced: &mut Unenforced) {
     // What is nested too deep is refused by `prepare`.
     _ = visit(schema, 0, &mut |fields| {
         if let Some(kind) = fields.get_mut("type") {
             normalize_type(kind);
         }
-        let is_unenforced = |key: &str, value: &Value| match key {
+        normalize_format(fields, unenforced);
+        let is_unenforceable = |key: &str, value: &Value| match key {
             "type" => allowed_types(&json!({"type": value})).is_none(),
             "enum" => value.as_array().is_none_or(Vec::is_empty),
             "format" => pattern_of(value).is_none(),
             "minItems" => value.as_f64() > Some(MAX_ITEMS as f64),
             _ => UNENFORCED.contains(&key) || is_out_of_reach(key, value),
         };
-        fields.retain(|key, value| !(is_no_op(key, value) || (lenient && is_unenforced(key, value))));
+        fields.retain(|key, value| !is_no_op(key, value));
+        fields.retain(|key, value| {
+            let is_dropped = lenient && is_unenforceable(key, value);
+            if is_dropped {
+                unenforced.add(key);
+            }
+            !is_dropped
+        });
         Ok(())
     });
+}
+
+/// zod spells out most formats in a `pattern` beside them, and then one of the two is enough.
+fn normalize_format(fields: &mut Map<String, Value>, unenforced: &mut Unenforced) {
+    let Some(format) = fields.get("format").filter(|format| format.is_string()) else { return };
+    let is_enforced = pattern_of(format).is_some();
+    let dropped = match fields.get("pattern").and_then(Value::as_str) {
+        Some(pattern) if is_enforced && Lookaheads::split(pattern).looks_around() => {
+            unenforced.add("pattern");
+            "pattern"
+        }
+        // zod's times have no time zone, which the format requires.
+        Some(_) if !is_enforced || format == "time" => "format",
+        // zod puts several patterns in an `allOf`.
+        None if !is_enforced && fields.get("allOf").is_some_and(|parts| parts[0]["pattern"].is_string()) => "format",
+        None if is_unenforced_format(format) => {
+            unenforced.add("format");
+            "format"
+        }
+        _ => return,
+    };
+    fields.shift_remove(dropped);
 }
 
 /// Gemini's clients write types in capitals, and Ollama's write a list of them as one string with commas.
@@ -99,7 +132,7 @@ fn normalize_type(kind: &mut Value) {
 }
 
 /// Checks a schema against the limits, and returns it in the form that the grammar is written from. `label` names it in
-/// errors. A `lenient` schema must have been through [`normalize`].
+/// errors. It must have been through [`normalize`].
 pub(crate) fn prepare(schema: &Value, label: &str, lenient: bool) -> Result<Value> {
     let mut schema = if *schema == true { json!({}) } else { schema.clone() };
     ensure!(schema.is_object(), InvalidInput, "{label} must be a JSON object");

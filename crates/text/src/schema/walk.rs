@@ -21,9 +21,17 @@ pub(crate) fn visit(schema: &mut Value, depth: usize, visitor: &mut Visitor) -> 
         ("properties" | "patternProperties" | "$defs" | "definitions", Value::Object(named)) => {
             named.values_mut().try_for_each(|schema| visit(schema, depth + 1, visitor))
         }
-        ("items" | "prefixItems" | "additionalItems" | "additionalProperties" | "anyOf" | "oneOf" | "allOf", inner) => {
-            visit(inner, depth + 1, visitor)
-        }
+        (
+            "items"
+            | "prefixItems"
+            | "additionalItems"
+            | "additionalProperties"
+            | "propertyNames"
+            | "anyOf"
+            | "oneOf"
+            | "allOf",
+            inner,
+        ) => visit(inner, depth + 1, visitor),
         _ => Ok(()),
     })
 }

@@ -10,18 +10,25 @@ use tokenmill_models::Placeholders;
 
 use super::{
     Template, content_parts,
+    effort::adapt_effort,
     history::{self, Splices},
     tool_results::order_results,
+    turns::adapt_turns,
 };
 use crate::{
     chat::{AnswerFormat, Chat},
+    quoting::quoted,
     reasoning::{ReasoningTags, ReplyStart},
+    schema::Unenforced,
     tokenizer::Vocabulary,
     tools::{self, CallSyntax, Tool, ToolCallFormat, ToolChoice},
 };
 
 /// How much of what follows an answer is tokenized to find the token that ends a turn.
 const MAX_TURN_END_BYTES: usize = 256;
+
+/// The most of a chat's variables that are looked for in the template's source.
+const MAX_CHECKED_VARIABLES: usize = 32;
 
 /// A model's named templates, and what probing has found out about them.
 pub(crate) struct ChatTemplates {
@@ -45,6 +52,8 @@ pub(crate) struct RenderedChat {
     pub call_format: Option<ToolCallFormat>,
     /// Whether the chat has tools that the template ignored.
     pub lost_tools: bool,
+    /// What the chat asks for that had no effect, a sentence each.
+    pub warnings: Vec<String>,
 }
 
 /// How a chat's tools are shown to the model, and how it may call them.
@@ -55,6 +64,7 @@ struct ToolPlan<'a> {
     /// Whether the tools go into the template's `tools` variable. Otherwise they are described in a message.
     template_declares_tools: bool,
     call_format: Option<ToolCallFormat>,
+    unenforced: Unenforced,
 }
 
 impl ChatTemplates {
@@ -191,7 +201,7 @@ impl ChatTemplates {
         // results are put in order.
         let is_verbatim = chat.is_from_file && self.is_replaced;
 
-        let ToolPlan { native_syntax, template_declares_tools, call_format } =
+        let ToolPlan { native_syntax, template_declares_tools, call_format, unenforced } =
             if uses_tools { self.plan_tools(chat, answer, is_verbatim, may_be_native) } else { ToolPlan::default() };
         let offered: &[Tool] = if chat.tool_choice == ToolChoice::None { &[] } else { &chat.tools };
         let declared = if template_declares_tools { offered } else { &[] };
@@ -206,13 +216,14 @@ impl ChatTemplates {
         if is_verbatim {
             history::parse_exact_arguments(&mut messages, &mut long_numbers);
         } else {
-            history::adapt_system_messages(&mut messages, &render)?;
+            history::adapt_system_messages(&mut messages, uses_tools, &render)?;
             history::normalize_calls(&mut messages, &mut long_numbers)?;
             match native_syntax {
                 Some(syntax) if has_calls => splices = history::adapt_calls(&mut messages, syntax, &render),
                 None if uses_tools => messages = tools::inline_tools(messages, inlined, self.has_system()),
                 _ => {}
             }
+            adapt_turns(&mut messages, &render);
             history::adapt_reasoning(&mut messages, self.reasoning_tags, &render);
         }
         content_parts::adapt_parts(&mut messages, &render);
@@ -222,7 +233,12 @@ impl ChatTemplates {
             &tools,
             true,
         );
-        variables.extend(chat.variables.iter().map(|(name, value)| (name.clone(), escape_special(value, vocabulary))));
+        let mut warnings = Vec::from_iter(unenforced.warning());
+        let mut own_variables = chat.variables.clone();
+        if !is_verbatim {
+            warnings.extend(self.adapt_variables(template, &mut own_variables, chat.think));
+        }
+        variables.extend(own_variables.into_iter().map(|(name, value)| (name, escape_special(&value, vocabulary))));
         let prefill = prefill.as_ref().and_then(|message| message["content"].as_str()).unwrap_or_default();
         let think = chat.think.or(variables.get("enable_thinking").and_then(Value::as_bool));
         ensure!(
@@ -259,14 +275,39 @@ impl ChatTemplates {
             may_think,
             call_format,
             lost_tools: !tools.is_empty() && !template.reads("tools"),
+            warnings,
         })
+    }
+
+    /// Fits a chat's own variables to the template. Returns warnings about those that do not have their effect.
+    fn adapt_variables(
+        &self,
+        template: &Template,
+        variables: &mut Map<String, Value>,
+        think: Option<bool>,
+    ) -> Vec<String> {
+        let renders = |own: &Map<String, Value>| {
+            let mut all = self.variables(vec![json!({"role": "user", "content": "Go"})], &[], true);
+            all.extend(think.map(|think| ("enable_thinking".into(), think.into())));
+            all.extend(own.clone());
+            template.render(&all).is_ok()
+        };
+        let mut warnings = Vec::from_iter(adapt_effort(variables, renders));
+        // Thinking is switched in another way for a template that lacks the variable.
+        let names = variables.keys().take(MAX_CHECKED_VARIABLES).filter(|&name| name != "enable_thinking");
+        let unread = names.filter(|name| !template.reads(name));
+        warnings
+            .extend(unread.map(|name| format!("`{}` had no effect, since the chat template lacks it", quoted(name))));
+        warnings
     }
 
     /// Chooses between the model's native tool call syntax and the built-in one.
     fn plan_tools(&self, chat: &Chat, answer: AnswerFormat, is_verbatim: bool, may_be_native: bool) -> ToolPlan<'_> {
         let probe = |messages, tools: &[Value]| self.probe(messages, tools);
         let may_be_native = may_be_native && (is_verbatim || tools::shows_parameters(&chat.tools, probe));
-        let enforced = Vec::from_iter(chat.tools.iter().map(|tool| tool.as_enforced(chat.tool_choice.is_forced())));
+        let mut unenforced = Unenforced::default();
+        let is_forced = chat.tool_choice.is_forced();
+        let enforced = Vec::from_iter(chat.tools.iter().map(|tool| tool.as_enforced(is_forced, &mut unenforced)));
         let native_syntax = self.syntax().filter(|syntax| {
             // A call must not look like an answer in JSON.
             let is_unmistakable = answer == AnswerFormat::Text || syntax.open.starts_with('<');
@@ -275,7 +316,8 @@ impl ChatTemplates {
         let template_declares_tools =
             is_verbatim || native_syntax.is_some() || (may_be_native && tools::asks_for_built_in(probe));
         let syntax = native_syntax.cloned().unwrap_or_else(|| Arc::new(CallSyntax::built_in()));
-        ToolPlan { native_syntax, template_declares_tools, call_format: allowed_calls(chat, answer, enforced, syntax) }
+        let call_format = allowed_calls(chat, answer, enforced, syntax);
+        ToolPlan { native_syntax, template_declares_tools, call_format, unenforced }
     }
 
     /// Renders the template so that no message can inject a control token.

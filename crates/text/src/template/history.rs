@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use tokenmill_core::{Result, ensure, error};
 use tokenmill_models::Placeholders;
 
+use super::turns::shows;
 use crate::{
     quoting::quoted,
     reasoning::ReasoningTags,
@@ -19,20 +20,23 @@ use crate::{
 /// Renders some messages with the template. It returns `None` if the template refuses them.
 pub(super) type Render<'a> = &'a dyn Fn(Vec<Value>) -> Option<String>;
 
-fn new_message(role: &str, content: &str) -> Value {
+pub(super) fn new_message(role: &str, content: &str) -> Value {
     json!({"role": role, "content": content})
 }
 
-fn content(message: &Value) -> &str {
+pub(super) fn content(message: &Value) -> &str {
     message["content"].as_str().unwrap_or_default()
 }
 
-fn is_turn(message: &Value) -> bool {
+pub(super) fn is_turn(message: &Value) -> bool {
     ["user", "assistant", "tool"].iter().any(|&role| message["role"] == role)
 }
 
 /// Renames, merges and moves system messages, only as far as is needed for the template to render them all.
-pub(super) fn adapt_system_messages(messages: &mut Vec<Value>, render: Render) -> Result<()> {
+///
+/// Agents add instructions as they go. Moving those to the start would change the cached prefix each time, so in a chat
+/// that `uses_tools`, those after the first answer stay where they are, as the user's words.
+pub(super) fn adapt_system_messages(messages: &mut Vec<Value>, uses_tools: bool, render: Render) -> Result<()> {
     let are_shown = |messages: &[Value]| coverage(messages, render) == Coverage::RendersAll;
     if messages.iter().all(is_turn) || are_shown(messages) {
         return Ok(());
@@ -43,12 +47,19 @@ pub(super) fn adapt_system_messages(messages: &mut Vec<Value>, render: Render) -
     if are_shown(messages) {
         return Ok(());
     }
+    if uses_tools {
+        let later = messages.iter_mut().skip_while(|message| message["role"] != "assistant");
+        for message in later.filter(|message| message["role"] == "system") {
+            message["role"] = "user".into();
+        }
+    }
     let mut instructions = Vec::from_iter(messages.extract_if(.., |message| message["role"] == "system"));
     let text = Vec::from_iter(instructions.iter().map(content).filter(|text| !text.is_empty())).join("\n\n");
     if let Some(first) = instructions.first_mut() {
         first["content"] = text.as_str().into();
         messages.insert(0, first.take());
-        if coverage(messages, render) == Coverage::Drops(0) {
+        let refuses_system = || !shows(&["system", "user"], render) && shows(&["user"], render);
+        if coverage(messages, render) == Coverage::Drops(0) || refuses_system() {
             messages.remove(0);
             match messages.first_mut().filter(|first| first["role"] == "user") {
                 Some(first) => first["content"] = format!("{text}\n\n{}", content(first)).into(),

@@ -1,5 +1,6 @@
 //! Text to token ids and ids to bytes, for a vocabulary from `tokenizer.json` or from a GGUF file.
 
+pub(crate) mod fim_markers;
 mod gguf;
 mod normalizer_limits;
 mod uncached;

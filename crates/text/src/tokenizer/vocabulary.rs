@@ -22,7 +22,7 @@ use tokenmill_core::{Result, error};
 use tokenmill_models::{self as models, read_member};
 
 use super::{
-    ESCAPE, gguf, normalizer_limits, uncached,
+    ESCAPE, fim_markers, gguf, normalizer_limits, uncached,
     windows::{TokenSpan, Windows},
 };
 use crate::reasoning::REASONING_TAGS;
@@ -82,7 +82,9 @@ impl Vocabulary {
 
         let describe = |token: AddedToken| Added {
             is_special: token.special,
-            is_control: token.special || looks_like_role_marker(&token.content),
+            is_control: token.special
+                || looks_like_role_marker(&token.content)
+                || fim_markers::is_marker(&token.content),
             spelling: token.content,
         };
         let added: HashMap<_, _> =

@@ -1,8 +1,9 @@
 //! The constraints that can be enforced on a bare string: one without quotes or escapes, which ends at a marker.
 
+use regex_syntax::hir::Hir;
 use serde_json::Value;
 
-use crate::schema::pattern_of;
+use crate::{bnf::Grammar, schema::pattern_of};
 
 pub(super) const TEXT_KEYWORDS: [&str; 3] = ["minLength", "maxLength", "format"];
 
@@ -16,9 +17,16 @@ pub(crate) enum BareString {
     Counted(u64, Option<u64>),
     /// A regular expression. It matches neither `<` nor `>`, one of which every marker has.
     Formatted(String),
+    /// The regular expression of a grammar, which may match anything.
+    Matching(Hir),
 }
 
 impl BareString {
+    /// The strings that follow a grammar, or `None` if it is not a regular one.
+    pub fn of_grammar(grammar: &Value) -> Option<Self> {
+        Grammar::from_json(grammar).ok()?.as_regex().map(Self::Matching)
+    }
+
     /// A schema's constraints on a string, or `None` if a grammar could not enforce them.
     pub fn of(schema: &Value) -> Option<Self> {
         let [min_count, max_count] =

@@ -56,7 +56,8 @@ pub(super) fn can_express(schema: &Value, quote: &str, depth: usize) -> bool {
             && choices.into_iter().all(is_plain);
     }
     let numbers = ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"];
-    let containers = ["type", "items", "minItems", "maxItems", "properties", "required", "additionalProperties"];
+    let containers =
+        ["type", "items", "minItems", "maxItems", "uniqueItems", "properties", "required", "additionalProperties"];
     let properties = &schema["properties"];
     let more = &schema["additionalProperties"];
     let mut required = schema["required"].as_array().into_iter().flatten();

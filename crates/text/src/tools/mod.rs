@@ -23,7 +23,7 @@ pub(crate) use trigger::{AfterTrigger, Trigger};
 
 use crate::{
     quoting::brief,
-    schema::{normalize, read_wrapped},
+    schema::{Unenforced, normalize, read_wrapped},
 };
 
 pub(crate) const MAX_NAME_BYTES: usize = 128;
@@ -145,9 +145,9 @@ impl Tool {
     }
 
     /// The tool with its schema normalized for a grammar. The model is shown the original.
-    pub(crate) fn as_enforced(&self, forced: bool) -> Self {
+    pub(crate) fn as_enforced(&self, forced: bool, unenforced: &mut Unenforced) -> Self {
         let mut tool = self.clone();
-        normalize(&mut tool.0["function"]["parameters"], self.is_lenient(forced));
+        normalize(&mut tool.0["function"]["parameters"], self.is_lenient(forced), unenforced);
         tool
     }
 }

@@ -9,7 +9,7 @@ use super::{
     bare_string::{MAX_MIN_LENGTH, TEXT_KEYWORDS},
     gemma4_args, is_name_character,
 };
-use crate::schema::{allowed_types, enum_values, visit};
+use crate::schema::{GRAMMAR_KEYWORD, allowed_types, enum_values, visit};
 
 /// Keywords of JSON Schema that constrain nothing.
 const ANNOTATIONS: [&str; 6] = ["$schema", "$comment", "title", "description", "default", "examples"];
@@ -124,6 +124,9 @@ impl<'a> ArgumentKinds<'a> {
                 match kind {
                     "string" if has_only(form, &[&["type"][..], &TEXT_KEYWORDS].concat()) => {
                         forms.texts.push(BareString::of(form)?)
+                    }
+                    "string" if has_only(form, &["type", GRAMMAR_KEYWORD]) => {
+                        forms.texts.push(BareString::of_grammar(&form[GRAMMAR_KEYWORD])?)
                     }
                     "string" => return None,
                     "null" if is_plain => forms.has_null = true,

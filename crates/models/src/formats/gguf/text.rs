@@ -32,6 +32,10 @@ impl TextConfig {
         });
         let mut stop_ids: Vec<_> = [id("eos")?, id("eot")?, id("eom")?].into_iter().flatten().collect();
         stop_ids.extend(ollama_stop_ids(header));
+        // Older files have the second name.
+        let fim_id = |names: [&str; 2]| names.into_iter().find_map(|name| Some(id(name).ok()??.0 as u32));
+        let fim_ids =
+            || Some([fim_id(["fim_pre", "prefix"])?, fim_id(["fim_suf", "suffix"])?, fim_id(["fim_mid", "middle"])?]);
         let architecture = values["general.architecture"].as_str().unwrap_or_default();
         Ok(Self {
             templates: templates.collect(),
@@ -39,6 +43,7 @@ impl TextConfig {
             add_bos: values["tokenizer.ggml.add_bos_token"].as_bool(),
             stop_ids,
             stop_names: families::stop_tokens(architecture).iter().map(|&name| name.to_owned()).collect(),
+            fim_ids: fim_ids(),
             generation: GenerationConfig::from_gguf(header)?,
             ..Self::new(Vocabulary::Gguf(vocabulary))
         })

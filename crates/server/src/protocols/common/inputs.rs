@@ -1,8 +1,9 @@
 //! Parses raw inputs, each a string or a list of token ids: prompts to complete, and texts to embed.
 
+use super::truncation;
 use crate::{
     error::{ApiError, Result},
-    inference::ServedModel,
+    inference::{Caller, ServedModel},
     json::JsonField,
 };
 
@@ -12,9 +13,23 @@ const MAX_INPUTS: usize = 2048;
 const LANGCHAIN_REMEDY: &str =
     ". LangChain's OpenAIEmbeddings sends text if it is given check_embedding_ctx_length=False";
 
-pub fn token_ids(list: &JsonField, served: &ServedModel) -> Result<Vec<u32>> {
+pub fn token_id(field: &JsonField, served: &ServedModel) -> Result<u32> {
     let last = served.model.info().vocabulary as i64 - 1;
-    list.items()?.map(|id| id.integer(0..=last)?.map(|id| id as u32).ok_or_else(|| id.must_be("a token id"))).collect()
+    field.integer(0..=last)?.map(|id| id as u32).ok_or_else(|| field.must_be("a token id"))
+}
+
+pub fn token_ids(list: &JsonField, served: &ServedModel) -> Result<Vec<u32>> {
+    list.items()?.map(|id| token_id(&id, served)).collect()
+}
+
+/// Refuses `field`, which asks to fill in a gap, if the model cannot do that.
+pub fn check_can_infill(field: &JsonField, served: &ServedModel) -> Result<()> {
+    if served.model.info().can_infill {
+        return Ok(());
+    }
+    Err(field.invalid(
+        "needs fill-in-the-middle (FIM) tokens, and this model has none; use a code model, such as Qwen2.5-Coder",
+    ))
 }
 
 /// The texts in a field that holds one or a list, where each is a string or a list of token ids.
@@ -28,17 +43,21 @@ pub fn texts<'a>(field: &JsonField<'a>, most: usize) -> Result<Vec<JsonField<'a>
 }
 
 /// Reads the input of an embedding route.
-pub fn embedding_inputs(body: &JsonField, input: &JsonField, served: &ServedModel) -> Result<Vec<Vec<u32>>> {
+pub fn embedding_inputs(
+    body: &JsonField,
+    input: &JsonField,
+    served: &ServedModel,
+    caller: &Caller,
+) -> Result<Vec<Vec<u32>>> {
     body.get("dimensions").only(served.model.info().width.into())?;
-    let truncates = body.get("truncate").is_on()?;
-    let read_text = |field: &JsonField, text: &str| {
-        served.model.embedding_ids(text, truncates).map_err(|error| {
-            let mut api_error = field.wrap_error(error);
-            if api_error.code.is_some() && !truncates {
-                api_error.message += ", or set `truncate` to true";
-            }
-            api_error
-        })
+    body.get("add_special_tokens").only(true.into())?;
+    let truncates = truncation::is_wanted(body, caller)?;
+    let context = served.model.info().context;
+    let mut truncated = 0;
+    let mut read_text = |field: &JsonField, text: &str| {
+        let ids = served.model.embedding_ids(text, truncates).map_err(|error| field.wrap_error(error))?;
+        truncated += usize::from(truncates && ids.len() == context && served.model.embedding_ids(text, false).is_err());
+        Ok(ids)
     };
     let read_ids = |field: &JsonField| {
         let ids = token_ids(field, served)?;
@@ -46,10 +65,13 @@ pub fn embedding_inputs(body: &JsonField, input: &JsonField, served: &ServedMode
         Ok(ids)
     };
     let read = |field: JsonField| match field.value.as_str() {
-        Some("") => Err(field.invalid("is empty; give some text")),
         Some(text) => read_text(&field, text),
         None => read_ids(&field)
             .map_err(|api_error: ApiError| ApiError { message: api_error.message + LANGCHAIN_REMEDY, ..api_error }),
     };
-    texts(input, MAX_INPUTS)?.into_iter().map(read).collect()
+    let inputs = texts(input, MAX_INPUTS)?.into_iter().map(read).collect();
+    if truncated > 0 {
+        body.log.note_truncation(format!("{truncated} of the texts were truncated to the model's {context} tokens"));
+    }
+    inputs
 }

@@ -1,9 +1,10 @@
-//! Parses chat messages and tools into the form that chat templates take.
+//! Parses chat messages, and the switches of a chat, into the form that chat templates take.
 
 use serde_json::{Value, json};
-use tokenmill::{Chat, Message, Tool};
+use tokenmill::{Chat, Message};
 use tokenmill_text::ChatSize;
 
+use super::custom_arguments;
 use crate::{error::Result, inference::ServedModel, json::JsonField};
 
 /// A message's content as templates take it: one text, or a list of several.
@@ -13,10 +14,6 @@ pub fn content(parts: Vec<String>) -> Value {
         [text] => text.as_str().into(),
         _ => parts.into_iter().map(|text| json!({"type": "text", "text": text})).collect(),
     }
-}
-
-pub fn tools(list: &JsonField) -> Result<Vec<Tool>> {
-    list.items()?.map(|tool| Tool::from_json(tool.value.clone()).map_err(|error| tool.wrap_error(error))).collect()
 }
 
 /// A tool call in an earlier assistant message, as templates take it.
@@ -30,6 +27,15 @@ pub fn history_tool_call(id: Option<&str>, name: &str, arguments: &JsonField) ->
 /// The `tool_calls` of a message, as OpenAI and Ollama both write them.
 pub fn history_tool_calls(list: &JsonField) -> Result<Value> {
     let call = |call: &JsonField| {
+        if call.value["type"] == "custom" {
+            let custom = call.object("custom")?;
+            let arguments = custom_arguments(&custom)?;
+            return history_tool_call(
+                call.get("id").text()?,
+                custom.get("name").required_text()?,
+                &call.at(&arguments, custom.path.clone()),
+            );
+        }
         let function = call.object("function")?;
         history_tool_call(call.get("id").text()?, function.get("name").required_text()?, &function.get("arguments"))
     };
@@ -41,7 +47,7 @@ pub fn check_chat_size(body: &JsonField, list: &JsonField) -> Result<()> {
     let count = list.value.as_array().map_or(0, Vec::len);
     ChatSize::check_messages(count).map_err(|error| list.wrap_error(error))?;
     let mut size = ChatSize::default();
-    for field in [list.clone(), body.get("system"), body.get("tools"), body.get("chat_template_kwargs")] {
+    for field in [list.clone(), body.peek("system"), body.peek("tools"), body.peek("chat_template_kwargs")] {
         if field.is_set() {
             size.add(field.value).map_err(|error| field.wrap_error(error))?;
         }
@@ -50,7 +56,8 @@ pub fn check_chat_size(body: &JsonField, list: &JsonField) -> Result<()> {
 }
 
 /// Makes a chat of the messages that were read from `source`. Fields of theirs that are null are dropped.
-pub fn chat(source: &JsonField, messages: Vec<Value>) -> Result<Chat> {
+pub fn chat(source: &JsonField, mut messages: Vec<Value>) -> Result<Chat> {
+    messages.retain_mut(|message| message["role"] != "system" || strip_billing_header(&mut message["content"]));
     if messages.is_empty() {
         return Err(source.must_be("a list of at least one message"));
     }
@@ -63,18 +70,60 @@ pub fn chat(source: &JsonField, messages: Vec<Value>) -> Result<Chat> {
     Ok(Chat::new(messages.into_iter().map(read).collect::<Result<_>>()?))
 }
 
-/// Switches thinking on or off as `field` asks. A `level` is passed to the template as `reasoning_effort`.
-pub fn set_thinking(
+/// Claude Code starts its system prompt with a line for Anthropic's billing, which changes with each request and would
+/// defeat the prefix cache. Returns false if that was all of the content.
+fn strip_billing_header(content: &mut Value) -> bool {
+    match content {
+        Value::Array(parts) => {
+            parts.retain_mut(|part| strip_billing_header(&mut part["text"]));
+            !parts.is_empty()
+        }
+        Value::String(text) => {
+            let Some(mut rest) = text.trim_start().strip_prefix("x-anthropic-billing-header:") else { return true };
+            // A proxy may have joined the next part to it, so only its pairs of `key=value;` are dropped.
+            let is_pair =
+                |pair: &str| pair.contains('=') && !pair.trim_start_matches(' ').contains(char::is_whitespace);
+            while let Some((pair, after)) = rest.split_once([';', '\n']).or(Some((rest, "")))
+                && is_pair(pair.trim_end())
+            {
+                let is_line_end = rest[pair.len()..].starts_with('\n');
+                rest = after;
+                if is_line_end {
+                    break;
+                }
+            }
+            *text = rest.trim_start().to_owned();
+            !text.is_empty()
+        }
+        _ => true,
+    }
+}
+
+/// Switches thinking on or off as `field` asks. A `level` is passed to the template as `reasoning_effort`. For a model that
+/// cannot think, the field is a hint.
+pub fn set_thinking(chat: &mut Chat, field: &JsonField, is_on: bool, level: Option<&str>, served: &ServedModel) {
+    let thinks = is_on && served.model.info().can_think;
+    if is_on && !thinks {
+        field.ignore();
+    }
+    chat.think = Some(thinks);
+    chat.variables.extend(level.filter(|_| thinks).map(|level| ("reasoning_effort".into(), level.into())));
+}
+
+/// Reads `chat_template_kwargs`. `effort` is the route's own switch for thinking, which they must not contradict.
+pub fn read_template_variables(
     chat: &mut Chat,
-    field: &JsonField,
-    is_on: bool,
-    level: Option<&str>,
+    body: &JsonField,
+    effort: &JsonField,
     served: &ServedModel,
 ) -> Result<()> {
-    if is_on && !served.model.info().can_think {
-        return Err(field.invalid("asks for thinking, which this model cannot do; leave it out"));
+    let variables = body.get("chat_template_kwargs");
+    chat.variables.extend(variables.map()?.into_iter().flatten().map(|(name, value)| (name.clone(), value.clone())));
+    let switch = variables.get("enable_thinking");
+    let Some(is_on) = switch.flag()? else { return Ok(()) };
+    if effort.is_set() && served.model.info().can_think && chat.think == Some(!is_on) {
+        return Err(effort.invalid("contradicts `chat_template_kwargs.enable_thinking`; drop one"));
     }
-    chat.think = Some(is_on);
-    chat.variables.extend(level.filter(|_| is_on).map(|level| ("reasoning_effort".into(), level.into())));
+    set_thinking(chat, &switch, is_on, None, served);
     Ok(())
 }

@@ -4,10 +4,7 @@ use std::convert::Infallible;
 
 use axum::{
     body::Bytes,
-    http::{
-        HeaderValue, StatusCode,
-        header::{ACCESS_CONTROL_EXPOSE_HEADERS, CONTENT_TYPE},
-    },
+    http::{StatusCode, header::CONTENT_TYPE},
     response::{IntoResponse, Response},
 };
 use futures_util::stream;
@@ -20,13 +17,8 @@ use crate::{
     error::{ApiError, Result},
     json::{JsonField, json_response},
     subtitles::{SubtitleFormat, vtt_note},
+    warning_header::with_warnings,
 };
-
-/// The header that carries the warnings, since text and subtitles have no field for them.
-const WARNING_HEADER: &str = "x-tokenmill-warning";
-
-/// The most warnings in it. Proxies limit the size of headers.
-const MAX_HEADER_WARNINGS: usize = 8;
 
 /// The limits on a form's fields: their number, and the size of each but the file.
 const MAX_FIELDS: usize = 64;
@@ -124,18 +116,6 @@ pub async fn read_form(body: Bytes, boundary: String) -> Result<AudioForm> {
 /// The response to a request that is not streamed.
 pub fn response(transcript: &Transcript, format: &str) -> Response {
     with_warnings(formatted(transcript, format), &transcript.warnings)
-}
-
-fn with_warnings(mut response: Response, warnings: &[String]) -> Response {
-    let mut text = warnings[..warnings.len().min(MAX_HEADER_WARNINGS)].join("; ");
-    if warnings.len() > MAX_HEADER_WARNINGS {
-        text += &format!("; and {} more", warnings.len() - MAX_HEADER_WARNINGS);
-    }
-    if let Some(value) = HeaderValue::from_str(&text).ok().filter(|value| !value.is_empty()) {
-        response.headers_mut().insert(WARNING_HEADER, value);
-        response.headers_mut().insert(ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static(WARNING_HEADER));
-    }
-    response
 }
 
 fn formatted(transcript: &Transcript, format: &str) -> Response {

@@ -1,65 +1,79 @@
 //! OpenAI's chat completions: `POST /v1/chat/completions`.
 
 use serde_json::{Value, json};
-use tokenmill::{Logprobs, Reply, Settings, Token};
+use tokenmill::{Chat, Logprobs, Reply, Settings, Token, ToolCall};
 
 use super::{
+    env_block::move_env_block,
     output::{Envelope, logprobs, tool_call_json},
-    params::{choices, read_chat_options, schema, settings},
+    params::{choices, offer_tools, read_thinking, schema, settings},
 };
 use crate::{
     error::Result,
     inference::{
-        GenerateRequest, InferenceRequest, ProtocolWriter, ServedModel, ended_with_tool_calls, response_budget,
+        Caller, GenerateRequest, InferenceRequest, ProtocolWriter, ServedModel, ended_with_tool_calls, response_budget,
         was_cut_short,
     },
     json::{JsonField, JsonList, JsonText, RawJson, merged},
-    protocols::common,
+    protocols::common::{self, OfferedTools},
 };
 
 const CHUNK: &str = "chat.completion.chunk";
 
-pub fn chat_completions(body: &JsonField, served: &ServedModel) -> Result<InferenceRequest> {
-    body.unsupported(&["audio", "web_search_options"], "leave it out")?;
-    body.unsupported(&["functions", "function_call"], "use `tools` and `tool_choice`")?;
-    body.get("modalities").only(json!(["text"]))?;
-    body.get("verbosity").only("medium".into())?;
-    body.get("echo").only(false.into())?;
-    let list = body.get("messages");
-    common::check_chat_size(body, &list)?;
-    let mut chat = common::chat(&list, list.objects()?.iter().map(message).collect::<Result<_>>()?)?;
-    read_chat_options(&mut chat, body, &body.get("reasoning_effort"), served)?;
-    chat.continues = body.get("continue_final_message").is_on()?;
-    if !chat.continues {
-        body.get("add_generation_prompt").only(true.into())?;
-    }
-
-    let mut settings = settings(body, &["max_completion_tokens", "max_tokens"], served)?;
-    settings.json_schema = schema(&body.get("response_format"), Some("json_schema"))?;
+pub fn chat_completions(body: &JsonField, served: &ServedModel, caller: &Caller) -> Result<InferenceRequest> {
+    let (chat, tools) = read_chat(body, served)?;
+    let mut settings = settings(body, &body.any(&["max_completion_tokens", "max_tokens", "n_predict"]), served)?;
+    let schema = schema(&body.get("response_format"), Some("json_schema"))?;
+    let schema_field = common::read_structure(body, schema, "response_format", &mut settings)?;
     settings.log_probabilities = common::top_logprobs_wanted(body)?;
     let choices = choices(body, 1, &settings)?;
     let is_streaming = body.get("stream").is_on()?;
-    let envelope = Envelope::new(body, "chatcmpl-", choices, served)?;
     if !is_streaming && min_logprobs_bytes(&settings, served).saturating_mul(choices) > response_budget::MAX_BYTES {
         return Err(response_budget::too_large());
     }
+    let mut prompts = vec![chat.into()];
+    common::truncate_prompts(body, &mut prompts, &settings, served, caller)?;
+
+    let envelope = Envelope::new(body, "chatcmpl-", choices, served)?;
     let logprobs = vec![JsonList::default(); if settings.log_probabilities.is_some() { choices } else { 0 }];
-    let writer = Box::new(ChatWriter { envelope, logprobs, raw: RawJson::default() });
+    let writer = Box::new(ChatWriter { envelope, tools, logprobs, raw: RawJson::default() });
     Ok(InferenceRequest::Generate(Box::new(GenerateRequest {
-        prompts: vec![chat.into()],
+        prompts,
         settings,
         choices,
         is_streaming,
         writer,
         prompt_field: "messages",
-        schema_field: "response_format",
+        schema_field,
     })))
+}
+
+/// Reads the messages, the tools and the switches of the template.
+pub fn read_chat(body: &JsonField, served: &ServedModel) -> Result<(Chat, OfferedTools)> {
+    let list = body.get("messages");
+    common::check_chat_size(body, &list)?;
+    let mut messages = list.objects()?.iter().map(message).collect::<Result<Vec<_>>>()?;
+    if body.get("move_env_block").is_on()? {
+        move_env_block(&mut messages);
+    }
+    let mut chat = common::chat(&list, messages)?;
+    let (offered, tools) = OfferedTools::read(&[body.get("tools")])?;
+    offer_tools(&mut chat, body, &offered, tools)?;
+    read_thinking(&mut chat, body, &body.get("reasoning_effort"), served)?;
+    chat.continues = body.get("continue_final_message").is_on()?;
+    let generation_prompt = body.get("add_generation_prompt");
+    if !chat.continues {
+        generation_prompt.only(true.into())?;
+    }
+    Ok((chat, offered))
 }
 
 /// A lower bound on the size of one reply's logprobs. It is 0 unless the reply's length is known in advance.
 fn min_logprobs_bytes(settings: &Settings, served: &ServedModel) -> usize {
     const SHORTEST_ENTRY: &str = r#"{"token":"a","logprob":-1.0,"bytes":[97]}"#;
-    let has_fixed_length = settings.ignore_eos && settings.stop.is_empty() && settings.json_schema.is_none();
+    let has_stops = !settings.stop.is_empty() || !settings.stop_token_ids.is_empty() || settings.min_indent > 0;
+    let has_fixed_length =
+        settings.ignore_eos && !has_stops && settings.json_schema.is_none() && settings.grammar.is_none();
     let tokens = settings.max_tokens.filter(|_| has_fixed_length).unwrap_or(0).min(served.model.info().context);
     settings.log_probabilities.map_or(0, |top| tokens * (top + 1) * SHORTEST_ENTRY.len())
 }
@@ -68,7 +82,7 @@ fn message(message: &JsonField) -> Result<Value> {
     message.unsupported(&["audio", "function_call"], "send text and `tool_calls` only")?;
     let role = message.get("role").required_word(&["system", "developer", "user", "assistant", "tool"])?;
     let content = message.any(&["content", "refusal"]);
-    if !content.is_set() && role != "assistant" {
+    if !content.is_set() && role != "assistant" && role != "tool" {
         return Err(content.must_be("a string or a list of text parts"));
     }
     Ok(json!({
@@ -83,6 +97,7 @@ fn message(message: &JsonField) -> Result<Value> {
 
 struct ChatWriter {
     envelope: Envelope,
+    tools: OfferedTools,
     /// The logprobs of each choice, if they were asked for.
     logprobs: Vec<JsonList>,
     raw: RawJson,
@@ -113,29 +128,61 @@ impl ChatWriter {
         let logprobs = entry.map(|entry| Value::Array(vec![logprobs(entry)]));
         self.envelope.wrap(CHUNK, vec![choice(index, "delta", delta, logprobs, ended)])
     }
+
+    fn is_custom(&self, call: &ToolCall) -> bool {
+        self.tools.called(&call.name).is_custom
+    }
+
+    /// A whole call.
+    fn call_json(&self, call: &ToolCall) -> Value {
+        if !self.is_custom(call) {
+            return tool_call_json(call);
+        }
+        json!({"id": call.id, "type": "custom", "custom": {"name": call.name, "input": common::custom_input(&call.arguments)}})
+    }
+
+    fn add_prompt_ids(&mut self, response: &mut Value, reply: &Reply) {
+        if self.envelope.returns_token_ids {
+            response["prompt_token_ids"] = self.raw.hold(JsonText::of(&reply.prompt_ids));
+        }
+    }
 }
 
 impl ProtocolWriter for ChatWriter {
     fn begin(&mut self, replies: &[&Reply]) -> Vec<Value> {
-        (0..replies.len())
-            .map(|index| self.chunk(index, json!({"role": "assistant", "content": ""}), None, None))
-            .collect()
+        let opening = |index| self.chunk(index, json!({"role": "assistant", "content": ""}), None, None);
+        let mut chunks = Vec::from_iter((0..replies.len()).map(opening));
+        self.add_prompt_ids(&mut chunks[0], replies[0]);
+        chunks
     }
 
-    fn token(&mut self, choice: usize, token: &Token) -> Vec<Value> {
-        let calls = token.tool_calls.iter().map(|(index, call)| merged(json!({"index": index}), tool_call_json(call)));
+    fn token(&mut self, choice: usize, token: &Token, reply: &Reply) -> Vec<Value> {
+        // The input of a custom tool is sent whole, at the end.
+        let calls = token.tool_calls.iter().filter(|(index, _)| !self.is_custom(&reply.tool_calls[*index]));
+        let calls = calls.map(|(index, call)| merged(json!({"index": index}), tool_call_json(call)));
         let fields = [
             ("reasoning_content", json!(token.reasoning)),
             ("content", json!(token.text)),
             ("tool_calls", calls.collect()),
         ];
         let delta: Value = fields.into_iter().filter(|(_, value)| *value != "" && *value != json!([])).collect();
-        let has_output = delta != json!({}) || token.logprobs.is_some();
-        if has_output { vec![self.chunk(choice, delta, token.logprobs.as_ref(), None)] } else { Vec::new() }
+        if delta == json!({}) && token.logprobs.is_none() && !self.envelope.returns_token_ids {
+            return Vec::new();
+        }
+        let mut chunk = self.chunk(choice, delta, token.logprobs.as_ref(), None);
+        if self.envelope.returns_token_ids {
+            chunk["choices"][0]["token_ids"] = json!([token.id]);
+        }
+        vec![chunk]
     }
 
     fn finish(&mut self, choice: usize, reply: &Reply) -> Vec<Value> {
-        vec![self.chunk(choice, json!({}), None, Some(reply))]
+        let custom = reply.tool_calls.iter().enumerate().filter(|(_, call)| self.is_custom(call));
+        let deltas =
+            custom.map(|(index, call)| json!({"tool_calls": [merged(json!({"index": index}), self.call_json(call))]}));
+        let mut chunks = Vec::from_iter(deltas.map(|delta| self.chunk(choice, delta, None, None)));
+        chunks.push(self.chunk(choice, json!({}), None, Some(reply)));
+        chunks
     }
 
     fn end(&mut self, replies: &[&Reply]) -> Vec<Value> {
@@ -150,15 +197,22 @@ impl ProtocolWriter for ChatWriter {
                 message["reasoning_content"] = reasoning.as_str().into();
             }
             if !reply.tool_calls.is_empty() {
-                message["tool_calls"] = reply.tool_calls.iter().map(tool_call_json).collect();
+                message["tool_calls"] = reply.tool_calls.iter().map(|call| self.call_json(call)).collect();
             }
             let logprobs = self.logprobs.get(index).map(|list| self.raw.hold(list.text()));
-            choice(index, "message", message, logprobs, Some(reply))
+            let mut choice = choice(index, "message", message, logprobs, Some(reply));
+            if self.envelope.returns_token_ids {
+                choice["token_ids"] = self.raw.hold(JsonText::of(&reply.output_ids));
+            }
+            choice
         });
-        self.envelope.with_usage("chat.completion", choices.collect(), replies)
+        let choices = choices.collect();
+        let mut response = self.envelope.with_usage("chat.completion", choices, replies);
+        self.add_prompt_ids(&mut response, replies[0]);
+        response
     }
 
-    fn keep_logprobs(&mut self, choice: usize, entry: &Logprobs) {
+    fn keep_logprobs(&mut self, choice: usize, entry: &Logprobs, _reply: &Reply) {
         self.logprobs[choice].push(&logprobs(entry));
     }
 

@@ -5,16 +5,15 @@ use serde_json::{Value, json};
 
 use crate::{
     error::Result,
-    inference::{InferenceRequest, ServedModel},
+    inference::{Caller, InferenceRequest, ServedModel},
     json::{JsonField, merged, short_float, with_list},
     protocols::common,
 };
 
-pub fn embeddings(body: &JsonField, served: &ServedModel) -> Result<InferenceRequest> {
+pub fn embeddings(body: &JsonField, served: &ServedModel, caller: &Caller) -> Result<InferenceRequest> {
     let is_base64 = body.get("encoding_format").word(&["float", "base64"])? == Some("base64");
-    body.unsupported(&["truncate_prompt_tokens"], "set `truncate` to true")?;
-    let texts = common::embedding_inputs(body, &body.get("input"), served)?;
-    let model = served.name.clone();
+    let texts = common::embedding_inputs(body, &body.get("input"), served, caller)?;
+    let head = common::mark_truncated(body, json!({"object": "list", "model": served.name}));
     let write = move |vectors: Vec<Vec<f32>>, tokens: usize| {
         let data = vectors.into_iter().enumerate().map(|(index, vector)| {
             let embedding: Value = if is_base64 {
@@ -24,8 +23,7 @@ pub fn embeddings(body: &JsonField, served: &ServedModel) -> Result<InferenceReq
             };
             merged(json!({"object": "embedding", "index": index}), Value::from_iter([("embedding", embedding)]))
         });
-        let response =
-            json!({"object": "list", "model": model, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}});
+        let response = merged(head, json!({"usage": {"prompt_tokens": tokens, "total_tokens": tokens}}));
         with_list(response, "data", &data.collect())
     };
     Ok(InferenceRequest::Embed(texts, Box::new(write)))

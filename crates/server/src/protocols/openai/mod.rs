@@ -4,16 +4,22 @@ pub mod audio;
 mod chat_completions;
 mod completions;
 mod embeddings;
+mod env_block;
 mod models;
 mod output;
 mod params;
 mod render;
 mod responses;
+mod responses_input;
 mod responses_output;
+mod stored_responses;
 
+pub use chat_completions::read_chat;
 pub use models::{model, models};
 pub use output::{logprobs, tool_call_json};
+pub use params::{MAX_CHOICES, choices, settings};
 pub use render::render;
+pub use stored_responses::{delete_response, stored_response};
 
 use crate::inference::{JsonRoute, ModelKind};
 

@@ -8,6 +8,7 @@ use crate::{
     ids::new_id,
     inference::ServedModel,
     json::{JsonField, merged, short_float},
+    protocols::common,
 };
 
 /// A tool call as OpenAI writes it, whole or as a streamed delta. Only the first delta has an id and a name.
@@ -34,13 +35,20 @@ pub struct Envelope {
     /// The number of replies to each prompt.
     pub choices: usize,
     streams_usage: bool,
+    /// Whether the response has the ids of the prompt and the replies, as in vLLM.
+    pub returns_token_ids: bool,
 }
 
 impl Envelope {
     pub fn new(body: &JsonField, prefix: &str, choices: usize, served: &ServedModel) -> Result<Self> {
         let created = jiff::Timestamp::now().as_second();
         let head = json!({"id": new_id(prefix), "object": null, "created": created, "model": served.name});
-        Ok(Self { head, choices, streams_usage: body.object("stream_options")?.get("include_usage").is_on()? })
+        Ok(Self {
+            head: common::mark_truncated(body, head),
+            choices,
+            streams_usage: body.object("stream_options")?.get("include_usage").is_on()?,
+            returns_token_ids: body.get("return_token_ids").is_on()?,
+        })
     }
 
     pub fn wrap(&self, object: &str, choices: Vec<Value>) -> Value {

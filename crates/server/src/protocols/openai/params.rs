@@ -2,59 +2,30 @@
 
 use std::collections::HashSet;
 
-use serde_json::{Value, json};
-use tokenmill::{Chat, Settings, ToolChoice};
+use serde_json::json;
+use tokenmill::{Chat, Settings, Tool, ToolChoice};
 
-use crate::{error::Result, inference::ServedModel, json::JsonField, protocols::common};
+use crate::{
+    error::Result,
+    inference::ServedModel,
+    json::JsonField,
+    protocols::common::{self, AnswerSchema, OfferedTools},
+};
 
 /// The most replies to one request. With logprobs, each of the top alternatives counts as another reply.
 pub const MAX_CHOICES: usize = 128;
 
-/// Extensions of other servers. They are rejected, since ignoring them would mislead their users.
-const FOREIGN: [&str; 14] = [
-    "grammar",
-    "json_schema",
-    "guided_json",
-    "guided_regex",
-    "guided_choice",
-    "guided_grammar",
-    "structured_outputs",
-    "min_tokens",
-    "stop_token_ids",
-    "bad_words",
-    "use_beam_search",
-    "prompt_logprobs",
-    "truncate_prompt_tokens",
-    "chat_template",
-];
-
-/// Reads the sampling and stopping parameters. `limit` lists the route's names for `max_tokens`.
-pub fn settings(body: &JsonField, limit: &[&str], served: &ServedModel) -> Result<Settings> {
-    body.unsupported(&FOREIGN, "leave it out, and ask for JSON with a response format")?;
-    body.unsupported(&["store", "background"], "this server keeps no requests, so set it to false")?;
-    body.unsupported(&["moderation"], "leave it out")?;
-    let mut settings = common::sampling(body, &body.get("stop"))?;
+/// Reads the sampling and stopping parameters. `limit` is the route's field for `max_tokens`.
+pub fn settings(body: &JsonField, limit: &JsonField, served: &ServedModel) -> Result<Settings> {
+    let mut settings = common::sampling(body, &body.get("stop"), served)?;
     common::read_extensions(body, &mut settings)?;
-    settings.max_tokens = body.any(limit).count(1..=i64::MAX)?;
-    let bias = body.get("logit_bias");
-    let vocabulary = served.model.info().vocabulary;
-    let mut biased = HashSet::new();
-    for key in bias.map()?.into_iter().flat_map(|map| map.keys()) {
-        let id = key.parse().ok().filter(|&id: &u32| (id as usize) < vocabulary);
-        let id = id.ok_or_else(|| bias.invalid(&format!("must have token ids below {vocabulary} as its keys")))?;
-        if !biased.insert(id) {
-            return Err(bias.invalid(&format!("has two keys for the token id {id}; keep one")));
-        }
-        // A key may have any number of leading zeros, so an error shows the parsed id and not the key.
-        let field = JsonField { value: &bias.value[key], path: format!("logit_bias.{id}") };
-        settings.logit_bias.extend(field.number(-100.0..=100.0)?.map(|bias| (id, bias)));
-    }
+    settings.max_tokens = common::max_tokens(limit)?;
     Ok(settings)
 }
 
 /// Reads `n`, for a request with this many prompts.
 pub fn choices(body: &JsonField, prompts: usize, settings: &Settings) -> Result<usize> {
-    let field = body.get("n");
+    let field = body.any(&["n", "n_cmpl"]);
     let each = settings.log_probabilities.unwrap_or(0) + 1;
     let choices = field.count(1..=MAX_CHOICES as i64)?.unwrap_or(1);
     body.get("best_of").only(choices.into())?;
@@ -67,44 +38,35 @@ pub fn choices(body: &JsonField, prompts: usize, settings: &Settings) -> Result<
 }
 
 /// Reads a response format as a JSON Schema. Chat completions nest the schema one level down, under `wrapper`.
-pub fn schema(format: &JsonField, wrapper: Option<&str>) -> Result<Option<Value>> {
+pub fn schema(format: &JsonField, wrapper: Option<&str>) -> Result<Option<AnswerSchema>> {
     if format.map()?.is_none() {
         return Ok(None);
     }
-    let schema = wrapper.map_or(Ok(format.clone()), |key| format.object(key))?.get("schema");
-    Ok(match format.get("type").required_word(&["text", "json_object", "json_schema"])? {
-        "text" => None,
-        "json_object" => {
-            Some(format.get("schema").map()?.map_or(json!({"type": "object"}), |schema| schema.clone().into()))
-        }
-        _ => Some(schema.map()?.ok_or_else(|| schema.must_be("a JSON Schema"))?.clone().into()),
-    })
+    let fields = wrapper.map_or(Ok(format.clone()), |key| format.object(key))?;
+    let nested = fields.get("schema");
+    let schema = match format.get("type").required_word(&["text", "json_object", "json_schema"])? {
+        "text" => return Ok(None),
+        "json_object" => format.get("schema").map()?.map_or(json!({"type": "object"}), |schema| schema.clone().into()),
+        _ => nested.map()?.ok_or_else(|| nested.must_be("a JSON Schema"))?.clone().into(),
+    };
+    Ok(Some(AnswerSchema { schema, is_lenient: fields.get("strict").flag()? == Some(false) }))
 }
 
-/// Reads the tools, the reasoning effort and the template's variables, which chat completions and responses share.
-pub fn read_chat_options(chat: &mut Chat, body: &JsonField, effort: &JsonField, served: &ServedModel) -> Result<()> {
-    read_tools(chat, body)?;
+/// Reads the reasoning effort and the template's variables, which chat completions and responses share.
+pub fn read_thinking(chat: &mut Chat, body: &JsonField, effort: &JsonField, served: &ServedModel) -> Result<()> {
     if let Some(level) = effort.word(&["none", "minimal", "low", "medium", "high", "xhigh", "max"])? {
-        common::set_thinking(chat, effort, !matches!(level, "none" | "minimal"), Some(level), served)?;
+        common::set_thinking(chat, effort, !matches!(level, "none" | "minimal"), Some(level), served);
     }
-    let variables = body.get("chat_template_kwargs");
-    chat.variables.extend(variables.map()?.into_iter().flatten().map(|(name, value)| (name.clone(), value.clone())));
-    match variables.get("enable_thinking").flag()? {
-        Some(is_on) if chat.think == Some(!is_on) => {
-            Err(effort.invalid("contradicts `chat_template_kwargs.enable_thinking`; drop one"))
-        }
-        Some(is_on) => common::set_thinking(chat, &variables.get("enable_thinking"), is_on, None, served),
-        None => Ok(()),
-    }
+    common::read_template_variables(chat, body, effort, served)
 }
 
-/// Reads `tools`, `tool_choice` and `parallel_tool_calls`.
-fn read_tools(chat: &mut Chat, body: &JsonField) -> Result<()> {
-    let mut tools = common::tools(&body.get("tools"))?;
+/// Gives a chat its tools, as `tool_choice` and `parallel_tool_calls` say.
+pub fn offer_tools(chat: &mut Chat, body: &JsonField, offered: &OfferedTools, mut tools: Vec<Tool>) -> Result<()> {
     let field = body.get("tool_choice");
     let name_of = |tool: &JsonField| {
-        let function = if tool.get("function").is_set() { tool.get("function") } else { tool.clone() };
-        function.get("name").required_text().map(str::to_owned)
+        let nested = Some(tool.any(&["function", "custom"])).filter(JsonField::is_set);
+        let name = nested.as_ref().unwrap_or(tool).get("name").required_text()?;
+        Ok(offered.model_name(name, tool.get("namespace").text()?))
     };
     let mode = |field: &JsonField| {
         Ok(match field.word(&["auto", "none", "required"])? {
@@ -113,16 +75,19 @@ fn read_tools(chat: &mut Chat, body: &JsonField) -> Result<()> {
             _ => ToolChoice::Auto,
         })
     };
-    let kind = field.value.is_object().then(|| field.get("type").required_word(&["function", "allowed_tools"]));
+    let kind =
+        field.value.is_object().then(|| field.get("type").required_word(&["function", "custom", "allowed_tools"]));
     chat.tool_choice = match kind.transpose()? {
         None => mode(&field)?,
-        Some("function") => ToolChoice::Named(name_of(&field)?),
-        Some(_) => {
+        Some("allowed_tools") => {
             let allowed = Some(field.get("allowed_tools")).filter(JsonField::is_set).unwrap_or(field);
-            let names = allowed.get("tools").objects()?.iter().map(name_of).collect::<Result<HashSet<_>>>()?;
+            let listed = allowed.get("tools").objects()?;
+            let is_ours = |tool: &&JsonField| matches!(tool.value["type"].as_str(), None | Some("function" | "custom"));
+            let names = listed.iter().filter(is_ours).map(name_of).collect::<Result<HashSet<_>>>()?;
             tools.retain(|tool| names.contains(tool.name()));
             mode(&allowed.get("mode"))?
         }
+        Some(_) => ToolChoice::Named(name_of(&field)?),
     };
     chat.set_tools(tools);
     chat.single_tool_call = body.get("parallel_tool_calls").flag()? == Some(false);

@@ -5,7 +5,7 @@ use tokenmill::Prompt;
 
 use crate::{
     error::Result,
-    inference::{GenerateRequest, InferenceRequest, JsonRoute, ServedModel},
+    inference::{Caller, GenerateRequest, InferenceRequest, JsonRoute, ServedModel},
     json::{JsonField, JsonText, RawJson},
 };
 
@@ -14,8 +14,8 @@ const MAX_RENDERED_IDS: usize = 1 << 20;
 
 /// The token ids that a request's prompts would have, in vLLM's shape. vllm-router asks for them to find the replica that
 /// holds a prefix, and without them goes by load alone.
-pub fn render(route: &JsonRoute, body: &JsonField, served: &ServedModel) -> Result<InferenceRequest> {
-    let InferenceRequest::Generate(request) = (route.parse)(body, served)? else {
+pub fn render(route: &JsonRoute, body: &JsonField, served: &ServedModel, caller: &Caller) -> Result<InferenceRequest> {
+    let InferenceRequest::Generate(request) = (route.parse)(body, served, caller)? else {
         return Err(body.invalid("has no prompt"));
     };
     let GenerateRequest { prompts, settings, prompt_field, .. } = *request;

@@ -1,51 +1,43 @@
-//! Reads a request to `/v1/responses`. Nothing is stored, so each one brings its whole conversation.
+//! Reads a request to `/v1/responses`.
 
 use serde_json::{Value, json};
+use tokenmill::Chat;
 
 use super::{
-    params::{read_chat_options, schema, settings},
+    params::{offer_tools, read_thinking, schema, settings},
+    responses_input::{MORE_TOOLS, add_item},
     responses_output::ResponsesWriter,
+    stored_responses::{PendingStore, earlier_items, own_items},
 };
 use crate::{
     error::Result,
     ids::new_id,
-    inference::{GenerateRequest, InferenceRequest, ServedModel},
+    inference::{Caller, GenerateRequest, InferenceRequest, ServedModel},
     json::JsonField,
-    protocols::common,
+    protocols::common::{self, OfferedTools},
 };
 
-const TEXT_PARTS: [&str; 3] = ["input_text", "output_text", "text"];
 const LOGPROBS: &str = "message.output_text.logprobs";
 
-pub fn responses(body: &JsonField, served: &ServedModel) -> Result<InferenceRequest> {
-    let remedy = "this server stores nothing, so send the whole conversation in `input`";
-    body.unsupported(&["previous_response_id", "conversation", "prompt", "context_management"], remedy)?;
+pub fn responses(body: &JsonField, served: &ServedModel, caller: &Caller) -> Result<InferenceRequest> {
+    body.unsupported(&["prompt"], "this server keeps no prompt templates, so send `instructions`")?;
     let input = body.get("input");
-    let text = body.object("text")?;
-    let instructions = body.get("instructions").text()?;
-    text.get("verbosity").only("medium".into())?;
-    body.get("truncation").only("disabled".into())?;
     common::check_chat_size(body, &input)?;
+    let previous = body.get("previous_response_id");
+    let earlier = earlier_items(&previous, caller)?;
+    let own = own_items(&input, caller)?;
+    let lists = [body.at(&earlier, previous.path), body.at(&own, input.path)];
+    let (chat, tools) = read_chat(body, &lists, served)?;
 
-    let mut messages = Vec::from_iter(instructions.map(|content| json!({"role": "system", "content": content})));
-    match input.value {
-        Value::String(content) => messages.push(json!({"role": "user", "content": content})),
-        Value::Array(items) if !items.is_empty() => {
-            for item in input.objects()? {
-                add_item(&item, &mut messages)?;
-            }
-        }
-        _ => return Err(input.must_be("a string, or a list of at least one item")),
-    }
-    let mut chat = common::chat(&input, messages)?;
-    read_chat_options(&mut chat, body, &body.object("reasoning")?.get("effort"), served)?;
+    let mut settings = settings(body, &body.any(&["max_output_tokens", "n_predict"]), served)?;
+    let schema = schema(&body.object("text")?.get("format"), None)?;
+    let schema_field = common::read_structure(body, schema, "text.format", &mut settings)?;
+    settings.log_probabilities = top_logprobs_wanted(body)?;
+    let parallel_tool_calls = !chat.single_tool_call;
+    let mut prompts = vec![chat.into()];
+    common::truncate_prompts(body, &mut prompts, &settings, served, caller)?;
 
-    let mut settings = settings(body, &["max_output_tokens"], served)?;
-    settings.json_schema = schema(&text.get("format"), None)?;
-    let top = body.get("top_logprobs").count(0..=20)?;
-    let wants_logprobs = body.get("include").items()?.any(|item| *item.value == LOGPROBS) || top > Some(0);
-    settings.log_probabilities = wants_logprobs.then(|| top.unwrap_or(0));
-
+    let store = PendingStore::new(&body.get("store"), [earlier, own], caller)?;
     let response = json!({
         "id": new_id("resp_"),
         "object": "response",
@@ -53,95 +45,61 @@ pub fn responses(body: &JsonField, served: &ServedModel) -> Result<InferenceRequ
         "model": served.name,
         "error": null,
         "incomplete_details": null,
-        "store": false,
-        "parallel_tool_calls": !chat.single_tool_call,
+        "store": store.is_some(),
+        "parallel_tool_calls": parallel_tool_calls,
     });
-    // The response repeats these fields of the request.
-    let defaults = [
-        ("tool_choice", json!("auto")),
-        ("tools", json!([])),
-        ("text", json!({"format": {"type": "text"}})),
-        ("metadata", json!({})),
-    ];
-    let others =
-        ["instructions", "max_output_tokens", "temperature", "top_p", "reasoning"].map(|key| (key, Value::Null));
-    let mut writer = Box::new(ResponsesWriter::new(response));
-    for (key, default) in defaults.iter().chain(&others) {
-        writer.repeat(key, Some(&body.value[key]).filter(|value| !value.is_null()).unwrap_or(default));
-    }
+    let mut writer = Box::new(ResponsesWriter::new(common::mark_truncated(body, response), tools, store));
+    repeat_fields(body, &mut writer);
     let is_streaming = body.get("stream").is_on()?;
     Ok(InferenceRequest::Generate(Box::new(GenerateRequest {
-        prompts: vec![chat.into()],
+        prompts,
         settings,
         choices: 1,
         is_streaming,
         writer,
         prompt_field: "input",
-        schema_field: "text.format",
+        schema_field,
     })))
 }
 
-/// Adds an input item. Reasoning, text and tool calls are separate items in this API, but one message to a template.
-fn add_item(item: &JsonField, messages: &mut Vec<Value>) -> Result<()> {
-    let kind =
-        item.get("type").word(&["message", "reasoning", "function_call", "function_call_output"])?.unwrap_or("message");
-    let role = match kind {
-        "message" => item.get("role").required_word(&["system", "developer", "user", "assistant"])?,
-        "function_call_output" => "tool",
-        _ => "assistant",
-    };
-    let role = if role == "developer" { "system" } else { role };
-    // Templates take one system message at the start, and `instructions` may have made that already.
-    let joins = messages
-        .last()
-        .is_some_and(|last| last["role"] == role && (role == "assistant" || (role == "system" && messages.len() == 1)));
-    let mut message =
-        messages.pop_if(|_| joins).unwrap_or_else(|| json!({"role": role, "content": "", "tool_calls": []}));
-    match kind {
-        "reasoning" => {
-            let parts = |key: &str| item.get(key).parts(&["reasoning_text", "summary_text"]);
-            let mut reasoning = parts("content")?;
-            if reasoning.is_empty() {
-                reasoning = parts("summary")?;
-            }
-            match &mut message["reasoning_content"] {
-                Value::String(earlier) => {
-                    for part in &reasoning {
-                        earlier.extend(["\n", part]);
-                    }
-                }
-                absent => *absent = reasoning.join("\n").into(),
-            }
-        }
-        "function_call" => {
-            let call = common::history_tool_call(
-                item.get("call_id").text()?,
-                item.get("name").required_text()?,
-                &item.get("arguments"),
-            )?;
-            if let Some(calls) = message["tool_calls"].as_array_mut() {
-                calls.push(call);
-            }
-        }
-        "function_call_output" => {
-            message["tool_call_id"] = item.get("call_id").required_text()?.into();
-            message["content"] = common::content(item.get("output").parts(&TEXT_PARTS)?);
-        }
-        _ => {
-            let parts = item.get("content").parts(&TEXT_PARTS)?;
-            // The earlier text is not copied, since thousands of items may be added to it.
-            let mut earlier = match message["content"].take() {
-                Value::String(text) => text,
-                list => JsonField { value: &list, path: item.path.clone() }.parts(&["text"])?.join("\n"),
-            };
-            message["content"] = if earlier.is_empty() {
-                common::content(parts)
-            } else {
-                earlier.extend(["\n\n", &parts.join("\n")]);
-                earlier.into()
-            };
-        }
+/// `lists` has the items of earlier responses, and then the request's own.
+fn read_chat(body: &JsonField, [earlier, own]: &[JsonField; 2], served: &ServedModel) -> Result<(Chat, OfferedTools)> {
+    let items = [earlier.objects()?, own.objects()?].concat();
+    let more_tools = items.iter().filter(|item| item.value["type"] == MORE_TOOLS).map(|item| item.get("tools"));
+    let (offered, tools) = OfferedTools::read(&Vec::from_iter([body.get("tools")].into_iter().chain(more_tools)))?;
+
+    // As at OpenAI, the instructions of an earlier response do not carry over.
+    let instructions = body.get("instructions").text()?;
+    let mut messages = Vec::from_iter(instructions.map(|content| json!({"role": "system", "content": content})));
+    for item in &items {
+        add_item(item, &offered, &mut messages)?;
     }
-    messages.push(message);
-    Ok(())
+    let mut chat = common::chat(own, messages)?;
+    offer_tools(&mut chat, body, &offered, tools)?;
+    read_thinking(&mut chat, body, &body.object("reasoning")?.get("effort"), served)?;
+    Ok((chat, offered))
+}
+
+/// Reads `top_logprobs` and `include`. All else that can be included comes from hosted tools or encrypted reasoning.
+fn top_logprobs_wanted(body: &JsonField) -> Result<Option<usize>> {
+    let top = body.get("top_logprobs").count(0..=20)?;
+    let (logprobs, others): (Vec<_>, Vec<_>) = body.get("include").items()?.partition(|item| *item.value == LOGPROBS);
+    others.iter().for_each(JsonField::ignore);
+    let is_on = body.get("logprobs").is_on()?;
+    Ok((is_on || !logprobs.is_empty() || top > Some(0)).then(|| top.unwrap_or(0)))
+}
+
+/// The response repeats some fields of the request.
+fn repeat_fields(body: &JsonField, writer: &mut ResponsesWriter) {
+    let defaults = [
+        ("tool_choice", json!("auto")),
+        ("tools", json!([])),
+        ("text", json!({"format": {"type": "text"}})),
+        ("metadata", json!({})),
+        ("truncation", json!("disabled")),
+    ];
+    let others = ["instructions", "max_output_tokens", "temperature", "top_p", "reasoning", "previous_response_id"];
+    for (key, default) in defaults.into_iter().chain(others.map(|key| (key, Value::Null))) {
+        writer.repeat(key, Some(body.get(key)).filter(JsonField::is_set).map_or(&default, |field| field.value));
+    }
 }

@@ -1,20 +1,21 @@
 //! Writes a reply as the output items of `/v1/responses`, and as the events that build them.
 
 use serde_json::{Value, json};
-use tokenmill::{Logprobs, Reply, Token};
+use tokenmill::{Logprobs, Reply, Token, ToolCall};
 
-use super::output::logprobs;
+use super::{output::logprobs, stored_responses::PendingStore};
 use crate::{
     error::ApiError,
     ids::new_id,
     inference::{OutputPart, ProtocolWriter, was_cut_short},
-    json::{JsonList, JsonText, RawJson, merged},
+    json::{JsonList, JsonText, MAX_BODY_BYTES, RawJson, merged},
+    protocols::common::{OfferedTools, custom_input},
 };
 
 /// The item that is being written.
 struct OpenItem {
     item: Value,
-    /// What its events are named after: `reasoning_text`, `output_text` or `function_call_arguments`.
+    /// What its events are named after, such as `output_text`.
     kind: &'static str,
     text: String,
 }
@@ -22,6 +23,8 @@ struct OpenItem {
 #[derive(Default)]
 pub(super) struct ResponsesWriter {
     response: Value,
+    tools: OfferedTools,
+    store: Option<PendingStore>,
     items: Vec<Value>,
     open: Option<OpenItem>,
     /// The logprobs of the whole reply, which the last events repeat.
@@ -39,10 +42,17 @@ pub(super) struct ResponsesWriter {
 const REASONING: &str = "reasoning_text";
 const TEXT: &str = "output_text";
 const ARGUMENTS: &str = "function_call_arguments";
+const CUSTOM_INPUT: &str = "custom_tool_call_input";
+
+impl OpenItem {
+    fn is_call(&self) -> bool {
+        matches!(self.kind, ARGUMENTS | CUSTOM_INPUT)
+    }
+}
 
 impl ResponsesWriter {
-    pub fn new(response: Value) -> Self {
-        Self { response, ..Self::default() }
+    pub fn new(response: Value, tools: OfferedTools, store: Option<PendingStore>) -> Self {
+        Self { response, tools, store, ..Self::default() }
     }
 
     /// Adds a field of the request to the response.
@@ -60,7 +70,7 @@ impl ResponsesWriter {
     /// Emits an event about the open item, with that item's id and indices.
     fn emit_within(&mut self, open: &OpenItem, name: &str, fields: Value) {
         let mut position = json!({"item_id": open.item["id"], "output_index": self.items.len()});
-        if open.kind != ARGUMENTS {
+        if !open.is_call() {
             position["content_index"] = 0.into();
         }
         self.emit(name, merged(position, fields));
@@ -78,13 +88,16 @@ impl ResponsesWriter {
         let (kind, text) = match part {
             OutputPart::Reasoning(text) => (REASONING, text),
             OutputPart::Text(text) => (TEXT, text),
-            OutputPart::Call(_) => (ARGUMENTS, ""),
-            OutputPart::Arguments(text) => (ARGUMENTS, text),
+            OutputPart::Call(call) => {
+                (if self.tools.called(&call.name).is_custom { CUSTOM_INPUT } else { ARGUMENTS }, "")
+            }
+            OutputPart::Arguments(text) => (self.open.as_ref().map_or(ARGUMENTS, |open| open.kind), text),
         };
         let continued = self.open.take_if(|open| open.kind == kind && !matches!(part, OutputPart::Call(_)));
         let mut open = continued.unwrap_or_else(|| self.start(part, kind));
-        if !text.is_empty() {
-            open.text += text;
+        open.text += text;
+        // The input of a custom tool is sent whole, when its call ends.
+        if !text.is_empty() && kind != CUSTOM_INPUT {
             let mut delta = json!({"delta": text});
             if kind == TEXT {
                 delta["logprobs"] = std::mem::take(&mut self.unsent).into();
@@ -97,19 +110,27 @@ impl ResponsesWriter {
     fn start(&mut self, part: OutputPart, kind: &'static str) -> OpenItem {
         self.close("completed");
         let item = match part {
-            OutputPart::Call(call) => {
-                let id = new_id("fc_");
-                json!({"id": id, "type": "function_call", "call_id": call.id, "name": call.name, "arguments": ""})
-            }
+            OutputPart::Call(call) => self.call_item(call),
             OutputPart::Reasoning(_) => json!({"id": new_id("rs_"), "type": "reasoning", "summary": [], "content": []}),
             _ => json!({"id": new_id("msg_"), "type": "message", "role": "assistant", "content": []}),
         };
         let open = OpenItem { item: merged(item, json!({"status": "in_progress"})), kind, text: String::new() };
         self.emit("output_item.added", json!({"output_index": self.items.len(), "item": open.item}));
-        if kind != ARGUMENTS {
+        if !open.is_call() {
             self.emit_within(&open, "content_part.added", json!({"part": Self::content(kind, "", &json!([]))}));
         }
         open
+    }
+
+    fn call_item(&self, call: &ToolCall) -> Value {
+        let tool = self.tools.called(&call.name);
+        let (prefix, kind, text_key) =
+            if tool.is_custom { ("ctc_", "custom_tool_call", "input") } else { ("fc_", "function_call", "arguments") };
+        let mut item = json!({"id": new_id(prefix), "type": kind, "call_id": call.id, "name": tool.name, text_key: ""});
+        if let Some(namespace) = tool.namespace {
+            item["namespace"] = namespace.into();
+        }
+        item
     }
 
     fn close(&mut self, status: &str) {
@@ -118,6 +139,11 @@ impl ResponsesWriter {
         if open.kind == ARGUMENTS {
             self.emit_within(&open, &done, json!({"name": open.item["name"], "arguments": open.text}));
             open.item["arguments"] = open.text.into();
+        } else if open.kind == CUSTOM_INPUT {
+            let input = custom_input(&open.text);
+            self.emit_within(&open, &format!("{CUSTOM_INPUT}.delta"), json!({"delta": input}));
+            self.emit_within(&open, &done, json!({"input": input}));
+            open.item["input"] = input.into();
         } else {
             let logprobs = self.raw.hold(self.logprobs.text());
             let part = Self::content(open.kind, &open.text, &logprobs);
@@ -147,7 +173,12 @@ impl ResponsesWriter {
             "total_tokens": input + output,
         });
         let details = was_cut_short(reply).then(|| json!({"reason": "max_output_tokens"}));
-        merged(self.snapshot(status), json!({"usage": usage, "incomplete_details": details}))
+        let mut response = merged(self.snapshot(status), json!({"usage": usage, "incomplete_details": details}));
+        if let Some(store) = self.store.take() {
+            let body = self.serialize(&response);
+            response["store"] = (body.len() <= MAX_BODY_BYTES && store.commit(&response, body.into_string())).into();
+        }
+        response
     }
 
     fn snapshot(&self, status: &str) -> Value {
@@ -163,7 +194,7 @@ impl ProtocolWriter for ResponsesWriter {
         std::mem::take(&mut self.events)
     }
 
-    fn token(&mut self, _choice: usize, token: &Token) -> Vec<Value> {
+    fn token(&mut self, _choice: usize, token: &Token, _reply: &Reply) -> Vec<Value> {
         if let Some(entry) = token.logprobs.as_ref().map(logprobs) {
             self.logprobs.push(&entry);
             self.unsent.push(entry);
@@ -187,12 +218,12 @@ impl ProtocolWriter for ResponsesWriter {
         self.finish_response(replies[0])
     }
 
-    fn keep_logprobs(&mut self, _choice: usize, entry: &Logprobs) {
+    fn keep_logprobs(&mut self, _choice: usize, entry: &Logprobs, _reply: &Reply) {
         self.logprobs.push(&logprobs(entry));
     }
 
     fn kept_bytes(&self) -> usize {
-        self.repeated_bytes + self.logprobs.bytes()
+        self.repeated_bytes + self.logprobs.bytes() + self.store.as_ref().map_or(0, PendingStore::bytes)
     }
 
     fn serialize(&self, value: &Value) -> JsonText {

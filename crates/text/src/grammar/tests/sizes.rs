@@ -281,7 +281,7 @@ fn the_most_tools_can_be_called_in_every_syntax() {
 #[test]
 fn a_grammar_that_is_too_large_is_refused() {
     let compiler = Fixture::new(None).compiler;
-    let refusal = compiler.create_matcher(&format!("start: {}", r#""a" "#.repeat(MAX_SYMBOLS + 100)), &[]).err();
+    let refusal = compiler.create_matcher(&format!("start: {}", r#""a" "#.repeat(MAX_SYMBOLS + 100)), &[], false).err();
     assert_eq!(refusal, Some(TOO_LARGE.into()));
 
     let alternatives = Vec::from_iter((0..17).map(|at| json!({"required": [key(at)]})));

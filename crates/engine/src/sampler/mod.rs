@@ -1,11 +1,15 @@
 //! Samples a token from a row of logits: bias, penalties, bans, mask, temperature, top-k, top-p and min-p, in that
-//! order.
+//! order. A [`chain`] can take the place of the last four.
 //!
 //! Its randomness is a function of the seed and the position alone, so batching and caching cannot change it.
+
+mod chain;
 
 use std::collections::{BTreeMap, VecDeque};
 
 use tokenmill_cpu::logits::{self, Scratch, Truncation, choose};
+
+pub use chain::SamplerStage;
 
 /// Restricts which tokens may be sampled next, as in constrained decoding.
 pub trait LogitMask {
@@ -16,10 +20,10 @@ pub trait LogitMask {
 /// Biases and bans that depend on the tokens so far, like Transformers' logits processors.
 pub trait LogitsProcessor: Send {
     /// Adds its biases. This comes before the penalties.
-    fn add_bias(&self, logits: &mut [f32]);
+    fn add_bias(&self, _logits: &mut [f32]) {}
 
-    /// Sets the logits of banned tokens to minus infinity. This comes after the penalties.
-    fn ban(&self, logits: &mut [f32]);
+    /// Lowers logits, to minus infinity for a token that is banned. This comes after the penalties.
+    fn penalize(&self, logits: &mut [f32]);
 
     /// Takes note of a token that was sampled.
     fn accept(&mut self, id: u32);
@@ -80,7 +84,9 @@ impl SamplingParams {
 pub struct Sampler {
     params: SamplingParams,
     logit_bias: Vec<(u32, f32)>,
-    processor: Option<Box<dyn LogitsProcessor>>,
+    processors: Vec<Box<dyn LogitsProcessor>>,
+    /// The stages that replace the temperature, top-k, top-p and min-p of `params`.
+    chain: Option<Vec<SamplerStage>>,
     /// Ids from this on are never sampled.
     id_limit: usize,
     /// The tokens that the repeat penalty covers, in order. It is empty if that penalty is off.
@@ -100,7 +106,8 @@ impl Sampler {
         let mut sampler = Self {
             params,
             logit_bias,
-            processor: None,
+            processors: Vec::new(),
+            chain: None,
             id_limit: usize::MAX,
             repeat_window: VecDeque::new(),
             window_counts: BTreeMap::new(),
@@ -119,9 +126,15 @@ impl Sampler {
         Self { id_limit, ..self }
     }
 
-    /// Applies a processor to every row.
-    pub fn with_processor(self, processor: impl LogitsProcessor + 'static) -> Self {
-        Self { processor: Some(Box::new(processor)), ..self }
+    /// Applies one more processor to every row.
+    pub fn with_processor(mut self, processor: impl LogitsProcessor + 'static) -> Self {
+        self.processors.push(Box::new(processor));
+        self
+    }
+
+    /// Runs these stages, if there is a chain, in place of the temperature, top-k, top-p and min-p.
+    pub fn with_chain(self, chain: Option<Vec<SamplerStage>>) -> Self {
+        Self { chain, ..self }
     }
 
     /// Samples the token for `position`, unless none is allowed. `largest` is the largest of the logits.
@@ -135,12 +148,16 @@ impl Sampler {
         let SamplingParams { temperature, top_k, top_p, min_p, seed, .. } = self.params;
         let truncation = Truncation { temperature, top_k, top_p, min_p };
         let random = uniform(seed, position);
-        let id = if mask.is_some() || self.adjusts_logits() || logits.len() > self.id_limit {
+        let (logits, largest) = if mask.is_some() || self.adjusts_logits() || logits.len() > self.id_limit {
             self.adjust(logits, mask);
-            let largest = Some(logits::largest(&self.adjusted)).filter(|&largest| largest > f32::MIN)?;
-            choose(truncation, &self.adjusted, largest, random, &mut self.scratch)
+            (&self.adjusted[..], Some(logits::largest(&self.adjusted)).filter(|&largest| largest > f32::MIN)?)
         } else {
-            choose(truncation, logits, largest, random, &mut self.scratch)
+            (logits, largest)
+        };
+        let id = match &self.chain {
+            // XTC tosses a coin of its own, which must not depend on the draw.
+            Some(stages) => chain::sample(stages, logits, random, uniform(!seed, position))?,
+            None => choose(truncation, logits, largest, random, &mut self.scratch),
         };
         self.accept(id);
         Some(id)
@@ -150,7 +167,7 @@ impl Sampler {
         !self.logit_bias.is_empty()
             || !self.window_counts.is_empty()
             || !self.output_counts.is_empty()
-            || self.processor.is_some()
+            || !self.processors.is_empty()
     }
 
     /// Fills `adjusted` with the logits after biases, penalties, bans and the mask.
@@ -161,7 +178,7 @@ impl Sampler {
         for &(id, bias) in &self.logit_bias {
             adjusted[id as usize] += bias;
         }
-        if let Some(processor) = &self.processor {
+        for processor in &self.processors {
             processor.add_bias(adjusted);
         }
         for &id in self.window_counts.keys() {
@@ -172,8 +189,8 @@ impl Sampler {
         for (&id, &count) in &self.output_counts {
             adjusted[id as usize] -= presence_penalty + frequency_penalty * count as f32;
         }
-        if let Some(processor) = &self.processor {
-            processor.ban(adjusted);
+        for processor in &self.processors {
+            processor.penalize(adjusted);
         }
         if let Some(mask) = mask {
             mask.apply(adjusted);
@@ -183,7 +200,7 @@ impl Sampler {
 
     fn accept(&mut self, id: u32) {
         self.push_to_repeat_window(id);
-        if let Some(processor) = &mut self.processor {
+        for processor in &mut self.processors {
             processor.accept(id);
         }
         if self.params.presence_penalty != 0.0 || self.params.frequency_penalty != 0.0 {

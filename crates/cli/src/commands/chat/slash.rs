@@ -1,0 +1,121 @@
+//! The commands of a chat, with Ollama's spellings too.
+
+use std::path::Path;
+
+use tokenmill::{Message, Result};
+use tokenmill_core::{ensure, error};
+
+use super::{entry::split_word, parameters, saved, session::Session};
+use crate::{failure::Outcome, options::hardware, output::note};
+
+pub const HELP: &str = "\
+Commands:
+  /system [TEXT]       Replace the system prompt; with no text, show it
+  /set NAME VALUE      Set temperature, top_p, max_tokens, seed, stop or another parameter
+  /set SWITCH          think, nothink, format json, noformat, verbose, quiet, truncate, notruncate, history, nohistory
+  /show WHAT           info, system, parameters or template
+  /undo                Take back the last turn
+  /clear               Start afresh, with the same system prompt (or /reset)
+  /save FILE           Save the conversation as JSON, which `run --messages` reads too
+  /load FILE           Go on from a saved conversation
+  /help                Show this (or /?)
+  /bye                 Leave (or /exit, /quit, Ctrl-D)
+  \"\"\"                  Begin and end a message of several lines, or one that starts with a slash
+Ctrl-C stops a reply.";
+
+/// Runs a command, and returns whether the chat continues.
+pub fn run(session: &mut Session, name: &str, rest: &str) -> Outcome<bool> {
+    match name {
+        "/bye" | "/exit" | "/quit" => return Ok(false),
+        "/help" | "/?" => note!("{HELP}"),
+        "/clear" | "/reset" => {
+            session.chat.messages.retain(|message| message.role() == "system");
+            note!("The conversation starts afresh.");
+        }
+        "/undo" => undo(&mut session.chat.messages),
+        "/system" if rest.is_empty() => show(session, "system")?,
+        "/system" => set_system(session, rest)?,
+        "/set" => set(session, rest)?,
+        "/show" => show(session, rest)?,
+        "/save" => saved::save(&session.chat.messages, file_name(name, rest)?)?,
+        "/load" => session.chat.messages = saved::load(file_name(name, rest)?)?,
+        _ => {
+            return Err(error!(
+                InvalidInput,
+                r#"there is no command {name}; see /help, or put """ around a message that starts so"#
+            )
+            .into());
+        }
+    }
+    Ok(true)
+}
+
+fn file_name<'a>(command: &str, rest: &'a str) -> Result<&'a Path> {
+    ensure!(!rest.is_empty(), InvalidInput, "{command} needs the name of a file, as in: {command} notes.json");
+    Ok(Path::new(rest.trim_matches(['"', '\''])))
+}
+
+fn undo(messages: &mut Vec<Message>) {
+    match messages.iter().rposition(|message| message.role() == "user") {
+        Some(last) => {
+            messages.truncate(last);
+            note!("The last turn is taken back.");
+        }
+        None => note!("There is no turn to take back."),
+    }
+}
+
+fn set_system(session: &mut Session, text: &str) -> Result<()> {
+    ensure!(!session.switches.raw, InvalidInput, "--raw has no template to put a system prompt in");
+    let messages = &mut session.chat.messages;
+    let old = messages.iter().take_while(|message| message.role() == "system").count();
+    messages.splice(..old, (!text.is_empty()).then(|| Message::system(text)));
+    note!("The system prompt is {}.", if text.is_empty() { "removed" } else { "set" });
+    Ok(())
+}
+
+fn set(session: &mut Session, words: &str) -> Result<()> {
+    match split_word(words) {
+        ("system", text) => return set_system(session, text),
+        (switch @ ("think" | "nothink"), "" | "true") => {
+            let thinks = switch == "think";
+            let can_think = session.model.info().can_think && !session.switches.raw;
+            ensure!(can_think || !thinks, InvalidInput, "this model has no thinking mode here");
+            session.chat.think = Some(thinks);
+        }
+        ("format", "json") => {
+            session.settings.json_schema = Some(serde_json::json!({"type": "object"}));
+            session.settings.grammar = None;
+        }
+        ("noformat", "") => (session.settings.json_schema, session.settings.grammar) = (None, None),
+        (switch @ ("verbose" | "quiet"), "") => session.is_verbose = switch == "verbose",
+        (switch @ ("truncate" | "notruncate"), "") => session.switches.truncate = switch == "truncate",
+        (switch @ ("history" | "nohistory"), "") => session.keeps_history = switch == "history",
+        ("parameter", rest) => parameters::set(&mut session.settings, rest)?,
+        _ => parameters::set(&mut session.settings, words)?,
+    }
+    note!("Set {}.", words.strip_prefix("parameter").unwrap_or(words).trim());
+    Ok(())
+}
+
+fn show(session: &Session, what: &str) -> Result<()> {
+    let info = session.model.info();
+    match what {
+        "" | "info" => note!(
+            "{}: {}, {} parameters, a context of {} tokens, on {}",
+            info.path.display(),
+            info.family,
+            info.parameters,
+            info.context,
+            hardware(info)
+        ),
+        "system" => {
+            let system = session.chat.messages.first().filter(|message| message.role() == "system");
+            note!("{}", system.map_or("There is no system prompt.", Message::content));
+        }
+        "parameters" => note!("{}", parameters::describe(&session.settings)),
+        "template" => note!("{}", session.model.tokenizer().chat_template().unwrap_or("There is no chat template.")),
+        _ => return Err(error!(InvalidInput, "/show takes info, system, parameters or template")),
+    }
+    Ok(())
+}

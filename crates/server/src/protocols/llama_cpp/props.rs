@@ -1,0 +1,27 @@
+//! `/props`, from which front ends learn the context length and the chat template.
+
+use serde_json::{Value, json};
+
+use crate::inference::ServedModel;
+
+pub fn props(served: &ServedModel) -> Value {
+    let info = served.model.info();
+    let tokenizer = served.model.tokenizer();
+    json!({
+        "default_generation_settings": {"n_ctx": info.context, "params": {"n_predict": -1}},
+        "total_slots": served.parallel,
+        "model_alias": served.name,
+        // Clients are not told the server's paths.
+        "model_path": served.name,
+        "modalities": {"vision": false, "video": false, "audio": false},
+        "chat_template": tokenizer.chat_template().unwrap_or_default(),
+        "bos_token": tokenizer.bos().and_then(|id| tokenizer.spelling(id)).unwrap_or_default(),
+        "eos_token": info.stop_tokens.last().map_or("", |(_, spelling)| spelling),
+        "endpoint_slots": false,
+        "endpoint_props": false,
+        "endpoint_metrics": true,
+        "is_sleeping": false,
+        "build_info": concat!("tokenmill-", env!("CARGO_PKG_VERSION")),
+        "disk_cache": served.has_disk_cache,
+    })
+}
