@@ -59,6 +59,26 @@ pub(crate) fn is_listed(name: &str, settings: &Settings) -> bool {
     settings.samplers.as_ref().is_none_or(|names| names.iter().any(|listed| canonical(listed) == name))
 }
 
+/// Names the samplers that the settings turn on, but that [`Settings::samplers`] leaves out.
+pub(crate) fn warning(settings: &Settings) -> Option<String> {
+    let differs = |value: Option<f32>, off: f32| value.is_some_and(|value| value != off);
+    let is_on = |name: &str| match name {
+        "penalties" => {
+            differs(settings.repeat_penalty, 1.0)
+                || differs(settings.presence_penalty, 0.0)
+                || differs(settings.frequency_penalty, 0.0)
+        }
+        "dry" => differs(settings.dry_multiplier, 0.0),
+        "top_k" => settings.top_k > Some(0),
+        "top_p" => differs(settings.top_p, 1.0),
+        "min_p" => differs(settings.min_p, 0.0),
+        "temperature" => differs(settings.temperature, 1.0),
+        name => own_stage(name, settings).is_some(),
+    };
+    let left_out = Vec::from_iter(ORDER.into_iter().filter(|name| !is_listed(name, settings) && is_on(name)));
+    (!left_out.is_empty()).then(|| format!("these had no effect, since `samplers` lacks them: {}", left_out.join(", ")))
+}
+
 /// The chain, if the settings need one. The penalties of `params` are turned off if the samplers leave them out.
 pub(crate) fn build(settings: &Settings, params: &mut SamplingParams) -> Result<Option<Vec<SamplerStage>>> {
     let names = match &settings.samplers {

@@ -1,6 +1,9 @@
 //! How a reply is sampled and when it ends.
 
-use std::hash::{BuildHasher, RandomState};
+use std::{
+    hash::{BuildHasher, RandomState},
+    time::Duration,
+};
 
 use serde_json::Value;
 use tokenmill_core::{Field, Result, ensure, error};
@@ -101,6 +104,9 @@ pub struct Settings {
     /// Ends the reply at a line that is indented by fewer spaces and tabs than this (`n_indent` in llama.cpp). Editors
     /// use it to complete one block of code.
     pub min_indent: usize,
+    /// Ends the reply at the first line break after this long, counted from its first token (`t_max_predict_ms` in
+    /// llama.cpp). The stop reason is then `Length`.
+    pub time_limit: Option<Duration>,
     /// Carries on past the model's stop tokens, such as EOS.
     pub ignore_eos: bool,
     /// Puts special tokens in the reply's text, like Transformers' `skip_special_tokens=False`. A stop token is never shown.

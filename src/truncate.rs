@@ -4,7 +4,7 @@
 //! many turns, and those turns find their prefix in the cache.
 
 use tokenmill_core::{ErrorKind, Result};
-use tokenmill_text::{Infill, check_cancelled};
+use tokenmill_text::{Infill, check_cancelled, earlier_tokens, follow_tokens};
 
 use crate::{Chat, Message, Model, Prompt, Settings};
 
@@ -33,6 +33,7 @@ impl Model {
             return Ok(None);
         }
         let shortened = match &*prompt {
+            Prompt::Chat(chat) if !earlier_tokens(chat).is_empty() => truncation.shorten_earlier_tokens(chat)?,
             Prompt::Chat(chat) => truncation.shorten_chat(chat)?,
             Prompt::Infill(infill) => truncation.shorten_infill(infill)?,
             raw => truncation.shorten_ids(self.tokenizer().encode_prompt(raw)?),
@@ -138,6 +139,26 @@ impl Truncation<'_> {
         Ok(cuts)
     }
 
+    /// Shortens the tokens that a chat follows. Their first turn stays, since it has any system prompt. The others go in
+    /// pairs, so that the roles still alternate.
+    fn shorten_earlier_tokens(&self, chat: &Chat) -> Result<Shortened> {
+        let earlier = earlier_tokens(chat);
+        let is_stop = |id: u32| self.model.info().stop_tokens.iter().any(|&(stop, _)| stop == id);
+        let turn_ends = Vec::from_iter((1..=earlier.len()).filter(|&end| is_stop(earlier[end - 1])));
+        let head = turn_ends.first().copied().filter(|&end| end < self.target / 2).unwrap_or(0);
+        let step = ((self.target - head) / 2).max(1);
+        let mut cuts = Vec::from_iter(turn_ends.iter().copied().step_by(2));
+        cuts.dedup_by_key(|cut| *cut / step);
+        cuts.push(earlier.len());
+        let shorten = |index: usize| {
+            let mut shorter = chat.clone();
+            follow_tokens(&mut shorter, [&earlier[..head], &earlier[cuts[index]..]].concat());
+            Prompt::Chat(shorter)
+        };
+        let found = self.first_that_fits(cuts.len(), shorten)?.filter(|&index| cuts[index] > head);
+        Ok(found.map(|index| (shorten(index), Dropped { messages: Vec::new(), tokens: cuts[index] - head })))
+    }
+
     fn shorten_ids(&self, mut ids: Vec<u32>) -> Shortened {
         let bos = usize::from(ids.first().copied() == self.model.tokenizer().bos());
         let step = self.target.checked_sub(bos).filter(|&room| room > 0)?.div_ceil(4);
@@ -146,13 +167,15 @@ impl Truncation<'_> {
         Some((Prompt::Ids(ids), Dropped { messages: Vec::new(), tokens }))
     }
 
-    /// Drops the other files one by one, and then a quarter of the prefix and of the suffix at a time.
+    /// Drops the other files one by one. Then each step keeps three quarters as much text on either side of the gap, so
+    /// the shorter side stays whole for longest.
     fn shorten_infill(&self, infill: &Infill) -> Result<Shortened> {
         const MAX_QUARTERINGS: usize = 60;
         let Infill { prefix, suffix, files, .. } = infill;
         let shorten = |index: usize| {
             let dropped_files = files.len().min(index + 1);
-            let kept = |text: &str| (dropped_files..=index).fold(text.len(), |len, _| len * 3 / 4);
+            let reach = (dropped_files..=index).fold(prefix.len().max(suffix.len()), |len, _| len * 3 / 4);
+            let kept = |text: &str| text.len().min(reach);
             let start = prefix.ceil_char_boundary(prefix.len() - kept(prefix));
             let mut shorter = Infill::new(&prefix[start..], &suffix[..suffix.floor_char_boundary(kept(suffix))]);
             shorter.files = files[dropped_files..].to_vec();

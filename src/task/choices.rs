@@ -219,6 +219,8 @@ impl<'a> CheckedPrompt<'a> {
             stop_ids: self.stop_ids.clone(),
             shown_stop_ids: if settings.keep_stop_string { settings.stop_token_ids.clone() } else { Vec::new() },
             max_tokens: settings.max_tokens.or(model_limit).unwrap_or(usize::MAX),
+            time_limit: settings.time_limit,
+            started: None,
             reasoning_budget: self.reasoning_budget,
             top_logprobs: settings.log_probabilities,
             scores_every_token: settings.prompt_logprobs.is_some(),
@@ -237,6 +239,7 @@ impl<'a> CheckedPrompt<'a> {
         };
         let mut warnings = self.prepared.warnings.clone();
         warnings.extend(self.grammar.as_ref().and_then(GrammarMatcher::warning).map(str::to_owned));
+        warnings.extend(sampler_chain::warning(settings));
         Stream::new(model.engine.submit(request, task), tokens.clone(), warnings)
     }
 

@@ -1,6 +1,9 @@
 //! The task that generates a reply: it samples each token, detokenizes it, and decides when to stop.
 
-use std::mem;
+use std::{
+    mem,
+    time::{Duration, Instant},
+};
 
 use tokenmill_core::{Result, error};
 use tokenmill_cpu::logits::{keep_largest, log_total};
@@ -26,6 +29,9 @@ pub(super) struct GenerateTask {
     /// Those of the stop tokens whose text stays in the reply.
     pub shown_stop_ids: Vec<u32>,
     pub max_tokens: usize,
+    pub time_limit: Option<Duration>,
+    /// When the first token was sampled, if there is a time limit.
+    pub started: Option<Instant>,
     pub reasoning_budget: Option<ReasoningBudget>,
     /// How many of the likeliest tokens to report at each position, if logprobs are wanted.
     pub top_logprobs: Option<usize>,
@@ -74,6 +80,10 @@ impl GenerateTask {
         (is_spent && self.grammar.as_ref().is_none_or(|grammar| grammar.allows(end_id))).then_some(end_id)
     }
 
+    fn is_out_of_time(&mut self) -> bool {
+        self.time_limit.is_some_and(|limit| self.started.get_or_insert_with(Instant::now).elapsed() >= limit)
+    }
+
     /// The logprobs of token `id` and of the `count` likeliest. They are the model's own, from before any bias,
     /// penalty, mask or temperature.
     fn logprobs(&self, row: &LogitsRow, id: u32, count: usize) -> Logprobs {
@@ -115,6 +125,9 @@ impl Task for GenerateTask {
         };
         let generated = row.index + 1 - self.prompt_scoring.targets.len();
         let mut stop_reason = row.stop_reason(is_complete, generated, self.max_tokens);
+        if self.is_out_of_time() && self.detokenizer.has_line_break(id) {
+            stop_reason.get_or_insert(StopReason::Length);
+        }
 
         let is_shown = !is_stop_token || self.shown_stop_ids.contains(&id);
         let mut token = self.detokenizer.push(id, is_shown, stop_reason.is_some());

@@ -112,13 +112,30 @@ fn every_published_template_takes_turns_in_any_order() {
     ];
     for name in read_json(outside("templates/expected.json"))["prompts"].as_object().unwrap().keys() {
         let tokenizer = published(name);
-        for roles in orders {
+        // MiroThinker's assigns to the assistant's messages, which Jinja does not allow.
+        for roles in orders.into_iter().filter(|roles| !name.contains("Miro") || !roles.contains(&"assistant")) {
             let words = Vec::from_iter((0..roles.len()).map(|index| format!("Word{index}")));
             let messages = Vec::from_iter(roles.iter().zip(&words).map(|(role, word)| said(role, word)));
             let prompt = tokenizer
                 .render(&chat(&messages, None).into())
                 .unwrap_or_else(|error| panic!("{name}: {roles:?}: {error}"));
             assert!(words.iter().all(|word| prompt.contains(word)), "{name}: {roles:?}: {prompt}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs outside files"]
+fn no_published_template_loses_the_start_of_a_trimmed_history() {
+    for name in read_json(outside("templates/expected.json"))["prompts"].as_object().unwrap().keys() {
+        let [call, result] = <[Value; 2]>::try_from(round("a", "")).unwrap();
+        for (rest, word) in [([call, result.clone()], "4711"), ([result, said("user", "So?")], "Hail")] {
+            let messages = json!([said("system", "Rule"), rest[0], rest[1]]).to_string().replace(": 1}", ": 4711}");
+            let messages: Vec<Value> = serde_json::from_str(&messages).unwrap();
+            match published(name).render(&chat(&messages, Some(json!({"a": {"type": "integer"}}))).into()) {
+                Err(error) if name.contains("Miro") && error.to_string().contains("can only assign") => {}
+                prompt => assert!(prompt.as_ref().is_ok_and(|prompt| prompt.contains(word)), "{name}: {prompt:?}"),
+            }
         }
     }
 }

@@ -1,6 +1,8 @@
 //! Fill in the middle (FIM).
 
-use tokenmill::{Infill, Prompt};
+use std::time::Duration;
+
+use tokenmill::{Infill, Prompt, StopReason};
 use tokenmill_testing::ScriptedModel;
 
 use crate::*;
@@ -31,4 +33,13 @@ fn a_model_without_the_tokens_says_so() {
     let model = Model::load(tiny("llama")).unwrap();
     assert!(!model.info().can_infill);
     assert_refused(model.generate(Prompt::Infill(Infill::new("a", "b")), &greedy(1)).map(drop), &["FIM"]);
+}
+
+#[test]
+fn a_time_limit_ends_a_reply_at_a_line_break() {
+    let folder = TempDir::new().unwrap();
+    ScriptedModel { pieces: &["One", " line\n", "Another"], ..ScriptedModel::default() }.write(folder.path());
+    let settings = with(|settings: &mut Settings| settings.time_limit = Some(Duration::ZERO));
+    let reply = Model::load(folder.path()).unwrap().generate("Go", &settings).unwrap().finish().unwrap();
+    assert_eq!((&*reply.text, reply.stop_reason), ("One line\n", StopReason::Length));
 }

@@ -1,7 +1,7 @@
 //! Dropping the oldest part of a prompt.
 
 use serde_json::json;
-use tokenmill::{Chat, Message, Prompt};
+use tokenmill::{Chat, Infill, Message, Prompt};
 use tokenmill_testing::ScriptedModel;
 
 use crate::*;
@@ -58,6 +58,20 @@ fn an_agent_keeps_its_task_and_each_result_keeps_its_call() {
         [kept[1].content(), kept[2].role(), kept.last().unwrap().content()],
         ["Fix it.", "assistant", "Result 39"]
     );
+}
+
+#[test]
+fn a_gap_keeps_the_text_next_to_it() {
+    let folder = TempDir::new().unwrap();
+    ScriptedModel { pieces: &["<fim_prefix>", "<fim_suffix>", "<fim_middle>"], ..ScriptedModel::default() }
+        .write(folder.path());
+    let model = Model::load(folder.path()).unwrap();
+    let long = "1 ".repeat(4000);
+    for [prefix, suffix] in [["return ".into(), format!(";{long}")], [format!("{long}return "), ";".into()]] {
+        let mut prompt = Prompt::Infill(Infill::new(prefix, suffix));
+        assert!(model.truncate(&mut prompt, CONTEXT, &greedy(10)).unwrap().is_some());
+        assert!(model.tokenizer().render(&prompt).unwrap().contains("return <fim_suffix>;"));
+    }
 }
 
 #[test]

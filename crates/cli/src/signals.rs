@@ -4,6 +4,7 @@
 
 use std::{
     io,
+    process::Child,
     sync::{
         Mutex, MutexGuard, PoisonError,
         atomic::{AtomicBool, Ordering},
@@ -83,6 +84,29 @@ pub fn server_signals() -> io::Result<impl Stream<Item = Signal> + Send + Unpin>
 pub fn server_signals() -> io::Result<impl Stream<Item = Signal> + Send + Unpin> {
     Ok(stream::pending())
 }
+
+/// Passes SIGTERM and SIGHUP on to a child process, so that it does not outlive this one.
+#[cfg(unix)]
+pub fn forward_to(child: &Child) {
+    use futures_util::StreamExt;
+    use rustix::process::{self, Pid, kill_process};
+
+    let pid = Pid::from_child(child);
+    // If this fails, the signals end only this program.
+    let Ok(runtime) = tokio::runtime::Builder::new_current_thread().enable_io().build() else { return };
+    let Ok(mut signals) = runtime.block_on(async { server_signals() }) else { return };
+    let _ = thread::Builder::new().spawn(move || {
+        while let Some(signal) = runtime.block_on(signals.next()) {
+            let _ = kill_process(
+                pid,
+                if matches!(signal, Signal::Shutdown) { process::Signal::TERM } else { process::Signal::HUP },
+            );
+        }
+    });
+}
+
+#[cfg(not(unix))]
+pub fn forward_to(_child: &Child) {}
 
 /// Runs `work`, during which the first Ctrl-C triggers `canceller`. Also returns whether that happened.
 pub fn cancelling<T>(canceller: Canceller, work: impl FnOnce() -> T) -> (T, bool) {

@@ -39,7 +39,7 @@ pub struct Overflow {
     pub context: usize,
 }
 
-const TRUNCATE_REMEDY: &str = "to drop what does not fit, set `truncate` to true, or start the server with --truncate";
+const TRUNCATE_REMEDY: &str = "`truncate: true`, or the server's --truncate, drops what does not fit, but never a chat's system prompt or last turn";
 
 /// What the log says of an error. The message is left out, since it may quote the request.
 #[derive(Clone)]

@@ -38,7 +38,9 @@ mod tools;
 
 pub use bnf::Grammar;
 pub use cancellation::{cancellable, check_cancelled};
-pub use chat::{AnswerFormat, Chat, ChatSize, Message, Prompt, follow_tokens, message_json, reply_message};
+pub use chat::{
+    AnswerFormat, Chat, ChatSize, Message, Prompt, earlier_tokens, follow_tokens, message_json, reply_message,
+};
 pub use grammar::{GrammarCompiler, GrammarMatcher, ReplyConstraints};
 pub use infill::Infill;
 pub use languages::{Language, gap_before};

@@ -160,9 +160,12 @@ fn looks_like_model(word: &str) -> bool {
             && !word.contains("://")
             && word.contains(|character: char| character.is_ascii_digit())
     });
+    let is_ollama_name = ["llama", "qwen", "gemma", "phi", "smollm", "granite", "deepseek-r"].iter().any(|family| {
+        word.strip_prefix(family).is_some_and(|version| version.starts_with(|first: char| first.is_ascii_digit()))
+    });
     ["config.json", "meta.yaml"].iter().any(|file| path.join(file).is_file())
         || (path.extension().is_some_and(is_weights) && (is_name || path.is_file()))
-        || (is_name && has_version)
+        || (is_name && (has_version || is_ollama_name || word.starts_with("hf.co/")))
 }
 
 fn prompt(args: &Args) -> Outcome<Prompt> {

@@ -46,13 +46,27 @@ fn commands_change_the_conversation_and_never_reach_the_model() {
 }
 
 #[test]
+fn pasted_python_stays_one_message_and_a_stop_string_may_have_spaces() {
+    let job = folder();
+    let code = "def f():\n    \"\"\"One.\"\"\"\n    \"\"\"\n    Two.\n    \"\"\"\n    pass";
+    let script = format!("/set parameter stop \"s ind\" \"\\n\"\nReview this: \"\"\"\n{code}\n\"\"\"\n/save a.json\n");
+    run_in(&job, &["chat", "m"], &script).text();
+    assert_eq!(saved(&job, "a.json"), [format!("user: Review this:\n{code}"), "assistant: Ye".into()]);
+}
+
+#[test]
 fn a_bad_command_is_an_error_and_no_other_file_is_replaced() {
     let job = folder();
     job.write("notes.txt", "Mine");
-    for (line, cause) in
-        [("/sav a", "/help"), ("/set top_p 7", "from 0 to 1"), ("/save notes.txt", "exists"), ("\"\"\"Open", "quotes")]
-    {
-        run_in(&job, &["chat", "m"], line).refused(2, cause);
+    for (line, cause) in [
+        ("/sav a", "/help"),
+        ("/set top_p 7", "from 0 to 1"),
+        ("/system a\n/save notes.txt", "exists"),
+        ("/save a.json", "empty"),
+        ("\"\"\"Open", "quotes"),
+    ] {
+        let ran = run_in(&job, &["chat", "m"], line);
+        assert!(ran.code == Some(2) && ran.stderr.contains(cause), "{}", ran.stderr);
     }
     assert_eq!(std::fs::read(job.path("notes.txt")).unwrap(), b"Mine");
 }
@@ -85,10 +99,14 @@ fn the_habits_of_llama_cpp_and_ollama_work_or_get_a_hint() {
     let job = folder();
     let flags = ["run", "-m", "m", "-n", "1", "-c", "0", "-t", "1", "-ngl", "0", "--temp", "0", "-p", "-ngl"];
     assert_eq!(run_in(&job, &flags, "").text(), "Yes\n");
-    assert_eq!(run_in(&job, &["run", "-m", "m", "-n", "-1", "Go"], "").text(), "Yes indeed\n");
-    for model in ["model.gguf", "m", "qwen3:4b"] {
+    assert_eq!(
+        run_in(&job, &["run", "-m", "m", "-n", "-1", "-t", "-1", "-ngl", "auto", "Go"], "").text(),
+        "Yes indeed\n"
+    );
+    for model in ["model.gguf", "m", "qwen3:4b", "llama3.2"] {
         run_in(&job, &["run", model], "").refused(2, &format!("-m {model}"));
     }
+    assert!(run_in(&job, &["chat", "m", "-ctk", "q8_0"], "").stderr.contains("use --kv"));
     assert!(run_in(&job, &["serve", "m", "--temp", "1"], "").stderr.contains("`temperature`"));
 
     job.write("answer.gbnf", "\u{feff}root ::= \"Yes\" mark\r\nmark ::= \"!\"\r\n");

@@ -33,6 +33,21 @@ fn a_running_server_is_used_only_if_it_has_the_model() {
 }
 
 #[test]
+fn sigterm_reaches_the_agent() {
+    let server = Server::saying(&["Done."], &[]);
+    let job = Job::new("");
+    // It signals its parent, and exits with 9 if the signal comes back.
+    job.write(
+        "aider",
+        "#!/bin/sh\ntrap 'exit 9' TERM\n/bin/sleep 1\nkill $PPID\nfor _ in 1 2 3 4 5 6 7 8 9; do /bin/sleep 1; done\n",
+    );
+    fs::set_permissions(job.path("aider"), fs::Permissions::from_mode(0o755)).unwrap();
+    let mut command = tokenmill(&["launch", "aider", "--port", server.address.rsplit(':').next().unwrap()]);
+    command.env("PATH", job.path(""));
+    assert_eq!(feed(command, "").code, Some(9));
+}
+
+#[test]
 fn an_agent_that_is_missing_is_named_before_any_download() {
     feed(tokenmill(&["launch", "codex"]), "").refused(1, "npm install");
 }

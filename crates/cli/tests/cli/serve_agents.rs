@@ -75,6 +75,12 @@ fn codex_gets_the_namespace_of_a_call() {
     let server = Server::saying(&["<tool_call>", "\n{\"name\": \"close\", \"arguments\": {}}\n", "</tool_call>"], &[]);
     let call = streamed_items(&server.post(RESPONSES, &codex_request(&[]))).remove(0);
     assert_eq!([&call["type"], &call["namespace"], &call["name"]], ["function_call", "helpers", "close"]);
+
+    let mut limited = codex_request(&[json!({"type": "web_search_call", "id": "ws_1", "status": "completed"})]);
+    limited["tool_choice"] =
+        json!({"type": "allowed_tools", "mode": "auto", "tools": [{"type": "namespace", "name": "helpers"}]});
+    let offered = prompt(&server, RESPONSES, &limited);
+    assert!(offered.contains("close") && !offered.contains("patch"), "{offered}");
 }
 
 #[test]
@@ -100,6 +106,8 @@ fn claude_codes_billing_line_never_reaches_the_prompt() {
     for system in [json!([text(&line("a1b2c")), text("Be exact.")]), json!(line("d3e4f") + "\nBe exact.")] {
         assert_eq!(ask(system), [1, tokens - 1]);
     }
+    let [tokens, _] = ask(json!("A proxy's line.\nBe exact."));
+    assert_eq!(ask(json!(format!("A proxy's line.\n{} flag;Be exact.", line("b")))), [1, tokens - 1]);
 }
 
 #[test]

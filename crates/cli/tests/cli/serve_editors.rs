@@ -26,7 +26,7 @@ fn three_routes_fill_in_the_middle() {
         "input_extra": [],
         "n_indent": 2,
         "samplers": ["top_k", "top_p", "infill"],
-        "t_max_predict_ms": 1000,
+        "t_max_predict_ms": 100_000,
         "response_fields": ["content", "prompt", "timings/predicted_n"],
     });
     let answer = server.post("/infill", &body).ok();
@@ -71,6 +71,20 @@ fn ollamas_context_continues_a_conversation() {
         server.post("/detokenize", &json!({"tokens": context})).ok()["content"],
         format!("{}Done.<|im_end|>", expected.as_str().unwrap())
     );
+}
+
+#[test]
+fn ollamas_context_is_truncated_by_whole_turns() {
+    let server = Server::saying(&["Done."], &["--context", "256", "--truncate"]);
+    let mut context = json!([]);
+    for turn in 0..20 {
+        let body =
+            json!({"prompt": format!("Question {turn}"), "system": "Be exact.", "context": context, "stream": false});
+        context = server.post("/api/generate", &body).ok()["context"].take();
+    }
+    let text = server.post("/detokenize", &json!({"tokens": context})).ok()["content"].as_str().unwrap().to_owned();
+    assert!(text.starts_with("<|im_start|>system\nBe exact.<|im_end|>\n<|im_start|>user\nQuestion 1"), "{text}");
+    assert!(text.contains("Question 19") && !text.contains("Question 9"), "{text}");
 }
 
 #[test]

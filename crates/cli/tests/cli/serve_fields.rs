@@ -77,6 +77,40 @@ fn every_route_honours_a_grammar_refuses_an_adapter_and_names_a_hint() {
 }
 
 #[test]
+fn the_spellings_of_other_protocols_are_honoured() {
+    let server = Server::saying(&PIECES, &[]);
+    for (path, text) in CHAT_ROUTES {
+        for more in [
+            json!({"max_tokens": 2}),
+            json!({"max_tokens": null, "options": {"num_predict": 2}}),
+            json!({"stop": " Gamma"}),
+            json!({"stop_sequences": [" Gamma"]}),
+        ] {
+            assert_eq!(
+                server.post(path, &request(path, go(), &more)).ok().pointer(text).unwrap(),
+                "Alpha Beta",
+                "{more}"
+            );
+        }
+    }
+    let prompt = |more: Value| server.post("/apply-template", &request(CHAT, go(), &more)).ok();
+    let off = prompt(json!({"reasoning_effort": "none"}));
+    assert_ne!(off, prompt(json!({})));
+    for more in [
+        json!({"reasoning": {"effort": "none"}}),
+        json!({"reasoning": {"enabled": false}}),
+        json!({"thinking": {"type": "disabled"}, "reasoning_effort": "high"}),
+        json!({"enable_thinking": false}),
+    ] {
+        assert_eq!(prompt(more), off);
+    }
+    let unlisted = server.post(CHAT, &hello(json!({"samplers": ["top_k"], "temperature": 0})));
+    assert!(unlisted.warning().ends_with("lacks them: temperature"), "{}", unlisted.headers);
+    let forced = json!({"tool_choice": "required", "tools": [{"type": "function", "function": {"name": "f"}}], "max_tokens": 99});
+    assert!(server.post("/api/chat", &request("/api/chat", go(), &forced)).ok()["message"]["content"] == "");
+}
+
+#[test]
 fn reasoning_and_a_lenient_schema_are_hints() {
     let server = Server::start(&[]);
     let schema = json!({"strict": false, "schema": {"type": "boolean", "not": {"const": true}}});

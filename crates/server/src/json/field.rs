@@ -46,13 +46,20 @@ impl<'a> JsonField<'a> {
         self.log.note_ignored(&self.path);
     }
 
-    /// The field that goes by any of these names. A set field is preferred, and among those one that is not an empty
-    /// string; ties go to the earlier name. Others that differ from it are ignored.
+    /// The field that goes by any of these names, as [`Self::or`] chooses it.
     pub(crate) fn any(&self, keys: &[&str]) -> Self {
-        let set = Vec::from_iter(keys.iter().map(|key| self.get(key)).filter(Self::is_set));
-        let Some(chosen) = set.iter().min_by_key(|field| *field.value == "") else { return self.get(keys[0]) };
-        set.iter().filter(|other| other.is_used() && other.value != chosen.value).for_each(Self::ignore);
-        chosen.clone()
+        keys[1..].iter().fold(self.get(keys[0]), |chosen, key| chosen.or(self.get(key)))
+    }
+
+    /// This field, or `other`, which means the same. One that is set is preferred, then one that is not an empty string,
+    /// and then this one. If the two differ, the other is ignored.
+    pub(crate) fn or(self, other: Self) -> Self {
+        let rank = |field: &Self| (!field.is_set(), *field.value == "");
+        let (chosen, left) = if rank(&other) < rank(&self) { (other, self) } else { (self, other) };
+        if left.is_used() && left.value != chosen.value {
+            left.ignore();
+        }
+        chosen
     }
 
     /// Whether it is anything but absent, false, zero or empty.

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use tokenmill::{Chat, Reply, Settings, StopReason, Token, ToolChoice};
 use tokenmill_models::has_long_numbers;
 
-use super::common;
+use super::common::{self, SamplingFields};
 use crate::{
     error::Result,
     ids::new_id,
@@ -16,8 +16,9 @@ use crate::{
 };
 
 pub fn messages(body: &JsonField, served: &ServedModel, caller: &Caller) -> Result<InferenceRequest> {
-    let mut settings = common::sampling(body, &body.get("stop_sequences"), served)?;
-    let limit = body.get("max_tokens");
+    let fields = SamplingFields::at_top(body);
+    let mut settings = common::sampling(&fields, served)?;
+    let limit = fields.limit("max_tokens");
     settings.max_tokens = Some(common::max_tokens(&limit)?.ok_or_else(|| limit.must_be("a whole number"))?);
     let mut prompts = vec![chat(body, &mut settings, served)?.into()];
     common::read_extensions(body, &mut settings)?;
@@ -128,6 +129,11 @@ fn add_message(message: &JsonField, messages: &mut Vec<Value>) -> Result<()> {
     for block in blocks {
         match (block.get("type").required_text()?, role) {
             ("text", _) => texts.push(block.get("text").required_text()?.to_owned()),
+            ("document", "user") if block.value["source"]["type"] == "text" => {
+                for part in [block.get("title"), block.get("context"), block.get("source").get("data")] {
+                    texts.extend(part.text()?.map(str::to_owned));
+                }
+            }
             ("thinking", "assistant") => reasoning_parts.push(block.get("thinking").required_text()?),
             // It is encrypted, and only the service that wrote it can read it.
             ("redacted_thinking", "assistant") => {}

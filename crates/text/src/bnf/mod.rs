@@ -5,6 +5,7 @@
 
 mod parser;
 mod regex;
+mod tail_recursion;
 
 use std::{collections::BTreeMap, sync::Arc};
 

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use regex_syntax::hir::{ClassUnicode, ClassUnicodeRange};
 
-use super::{Expr, MAX_PARTS, Rules, regex};
+use super::{Expr, MAX_PARTS, Rules, regex, tail_recursion::replace_by_repetition};
 use crate::quoting::{brief, quoted};
 
 /// The deepest that groups may be nested in one rule.
@@ -49,6 +49,9 @@ pub(super) fn parse(text: &str) -> Parsed<Rules> {
     if !parser.ignored.is_empty() {
         allow_ignored(&mut rules, parser.ignored);
     }
+    for (name, body) in &mut rules.named {
+        replace_by_repetition(name, body);
+    }
     Ok(rules)
 }
 
@@ -64,7 +67,8 @@ impl<'a> Parser<'a> {
     /// Skips white space and comments, and returns what follows.
     fn peek(&mut self) -> &'a str {
         self.rest = self.rest.trim_start();
-        while self.rest.starts_with('#') || self.rest.starts_with("//") {
+        // In Lark, a backslash at the end of a line continues it.
+        while ["#", "//", "\\\n", "\\\r"].iter().any(|start| self.rest.starts_with(start)) {
             self.rest = self.rest.trim_start_matches(|character| !matches!(character, '\r' | '\n')).trim_start();
         }
         self.rest
@@ -121,6 +125,8 @@ impl<'a> Parser<'a> {
             Ok(())
         } else if !self.is_gbnf && self.take("%import") {
             self.import()
+        } else if !self.is_gbnf && self.take("%") {
+            Err(format!("has the directive `%{}`, which is not supported; remove it", quoted(self.name()?)))
         } else {
             Err(self.unexpected(if self.is_gbnf {
                 "a rule, as in `name ::= ...`"
@@ -238,7 +244,9 @@ impl<'a> Parser<'a> {
             let group = self.alternatives(depth + 1)?;
             self.expect(")").map(|()| group)
         } else if self.take("\"") {
-            self.literal()
+            self.literal("\"")
+        } else if !self.is_gbnf && self.take("'") {
+            self.literal("'")
         } else if self.is_gbnf && self.take("[") {
             self.class()
         } else if self.is_gbnf && self.take(".") {
@@ -256,15 +264,15 @@ impl<'a> Parser<'a> {
     }
 
     /// From after the opening quote. In Lark it may ignore case, or start a range such as `"a".."z"`.
-    fn literal(&mut self) -> Parsed<Expr> {
-        let text = self.text_to_quote()?;
+    fn literal(&mut self, quote: &str) -> Parsed<Expr> {
+        let text = self.text_to_quote(quote)?;
         if self.is_gbnf {
             Ok(Expr::Literal(text))
         } else if split_name(self.rest).0 == "i" && self.take_adjacent("i") {
             self.regex(&format!("(?i){}", regex_syntax::escape(&text)))
         } else if self.take("..") {
-            self.expect("\"")?;
-            match (text.parse(), self.text_to_quote()?.parse()) {
+            self.expect(quote)?;
+            match (text.parse(), self.text_to_quote(quote)?.parse()) {
                 (Ok(first), Ok(last)) => Ok(Expr::Class(ClassUnicode::new([range(first, last)?]))),
                 _ => Err("has a range whose ends are not single characters; correct it".into()),
             }
@@ -273,9 +281,9 @@ impl<'a> Parser<'a> {
         }
     }
 
-    fn text_to_quote(&mut self) -> Parsed<String> {
+    fn text_to_quote(&mut self, quote: &str) -> Parsed<String> {
         let mut text = String::new();
-        while !self.take_adjacent("\"") {
+        while !self.take_adjacent(quote) {
             text.push(self.character()?);
         }
         Ok(text)
@@ -316,7 +324,7 @@ impl<'a> Parser<'a> {
             Some('x') => self.code_point(2),
             Some('u') => self.code_point(4),
             Some('U') => self.code_point(8),
-            Some(plain @ ('\\' | '"')) => Ok(plain),
+            Some(plain @ ('\\' | '"' | '\'')) => Ok(plain),
             Some(plain) if self.is_gbnf && plain.is_ascii_punctuation() => Ok(plain),
             // As in Python, the backslash of an unknown escape stands for itself.
             _ if !self.is_gbnf => {
@@ -354,7 +362,7 @@ impl<'a> Parser<'a> {
 
     /// A regular expression becomes a terminal with a name of its own, so that `%ignore` does not apply inside it.
     fn regex(&mut self, pattern: &str) -> Parsed<Expr> {
-        let parsed = regex::parse(pattern)?;
+        let parsed = regex::parse_terminal(pattern)?;
         self.parts += parsed.parts().map(Expr::own_size).sum::<usize>();
         if self.parts > MAX_PARTS {
             return Err("has too many large classes of characters; name and reuse them".into());

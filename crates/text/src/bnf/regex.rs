@@ -1,21 +1,60 @@
 //! Reads a regular expression as a part of a grammar.
 
-use regex_syntax::hir::{Class, ClassUnicode, Hir, HirKind, Look};
+use regex_syntax::hir::{Class, ClassUnicode, ClassUnicodeRange, Hir, HirKind, Look, Repetition};
 
 use super::Expr;
-use crate::{quoting::brief, schema::in_rust_syntax};
+use crate::{quoting::quoted, schema::in_rust_syntax};
 
 /// A class such as `\pL` takes a thousand times the memory of its text.
 const MAX_PATTERN_BYTES: usize = 16 << 10;
 
-/// An error completes the sentence "the grammar ...".
+/// Reads a regular expression that all of a text must match. An error completes the sentence "the grammar ...".
 pub(super) fn parse(pattern: &str) -> Result<Expr, String> {
+    convert(&read(pattern)?, true, true)
+}
+
+/// Reads a terminal of Lark. There, a lazy repetition ends the terminal as soon as it can.
+pub(super) fn parse_terminal(pattern: &str) -> Result<Expr, String> {
+    let parsed = read(pattern)?;
+    let parsed = without_last_lazy(&parsed).unwrap_or(parsed);
+    if has_lazy(&parsed) {
+        return Err(r#"has a lazy repetition that cannot be enforced; use a negated class, as in /"[^"]*"/"#.into());
+    }
+    convert(&parsed, true, true)
+}
+
+fn read(pattern: &str) -> Result<Hir, String> {
     if pattern.len() > MAX_PATTERN_BYTES {
         return Err("has a regular expression over the limit of 16 KiB; shorten it".into());
     }
-    let parsed = regex_syntax::parse(&in_rust_syntax(pattern))
-        .map_err(|cause| format!("has a regular expression that cannot be read ({}); correct it", brief(&cause)))?;
-    convert(&parsed, true, true)
+    regex_syntax::parse(&in_rust_syntax(pattern)).map_err(|cause| {
+        // The lines before the last quote the pattern as it was rewritten.
+        let cause = cause.to_string();
+        let cause = cause.lines().last().unwrap_or_default().trim_start_matches("error: ");
+        format!("has the regular expression `{}`, which cannot be read ({cause}); correct it", quoted(pattern))
+    })
+}
+
+/// Rewrites an ending such as `.*?"` as `[^"]*"`.
+fn without_last_lazy(pattern: &Hir) -> Option<Hir> {
+    let HirKind::Concat(parts) = pattern.kind() else { return None };
+    let [start @ .., repeated, last] = &parts[..] else { return None };
+    let (HirKind::Repetition(lazy @ Repetition { max: None, greedy: false, .. }), HirKind::Literal(end)) =
+        (repeated.kind(), last.kind())
+    else {
+        return None;
+    };
+    let HirKind::Class(Class::Unicode(mut class)) = lazy.sub.kind().clone() else { return None };
+    let end: char = str::from_utf8(&end.0).ok()?.parse().ok()?;
+    class.difference(&ClassUnicode::new([ClassUnicodeRange::new(end, end)]));
+    let required = Repetition { max: Some(lazy.min), greedy: true, ..lazy.clone() };
+    let more = Repetition { min: 0, max: None, greedy: true, sub: Hir::class(Class::Unicode(class)).into() };
+    Some(Hir::concat([start, &[Hir::repetition(required), Hir::repetition(more), last.clone()]].concat()))
+}
+
+fn has_lazy(part: &Hir) -> bool {
+    matches!(part.kind(), HirKind::Repetition(Repetition { greedy: false, min, max, .. }) if *max != Some(*min))
+        || part.kind().subs().iter().any(has_lazy)
 }
 
 /// All of the text must match anyway, so `^` at the start and `$` at the end add nothing.

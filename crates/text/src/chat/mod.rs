@@ -125,6 +125,11 @@ pub fn follow_tokens(chat: &mut Chat, earlier_ids: Vec<u32>) {
     chat.earlier_ids = earlier_ids;
 }
 
+/// The tokens that [`follow_tokens`] has put before a chat's messages.
+pub fn earlier_tokens(chat: &Chat) -> &[u32] {
+    &chat.earlier_ids
+}
+
 impl Chat {
     /// A chat of these messages.
     pub fn new(messages: Vec<Message>) -> Self {

@@ -13,7 +13,7 @@ use serde_json::{Map, Value, json};
 use super::describe;
 use crate::{
     cancellation::check_cancelled,
-    schema::{Lookaheads, SchemaFault, all_within, pattern_of, side_of, visit, with_depths},
+    schema::{Lookaheads, SchemaFault, all_within, escape_for_rust, pattern_of, side_of, visit, with_depths},
 };
 
 /// llguidance reads an object in quadratic time, so larger objects are validated in parts of this size.
@@ -63,7 +63,7 @@ fn hide_own_keywords(fields: &mut Map<String, Value>) {
     });
     if let Some(Value::String(pattern)) = fields.get_mut("pattern") {
         let Lookaheads { required, excluded } = Lookaheads::split(pattern);
-        *pattern = [required, excluded].concat().join("|");
+        *pattern = Vec::from_iter(required.iter().chain(&excluded).map(|part| escape_for_rust(part))).join("|");
     }
     if let Some(names) = fields.shift_remove("propertyNames")
         && let Value::Object(declared) = fields.entry("properties").or_insert_with(|| json!({}))

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     bnf::Grammar,
     reasoning::{ReasoningTags, ReplyStart},
-    schema::{normalize, read_wrapped, refusal},
+    schema::{normalize, read_wrapped},
     tools::ToolCallFormat,
 };
 
@@ -45,7 +45,6 @@ impl ReplyConstraints<'_> {
         let mut writer = LarkWriter::default();
         if let Some(grammar) = self.grammar {
             let answer = writer.user_grammar(grammar, "", Escapes::None);
-            let answer = answer.map_err(|cause| refusal("the grammar", &cause).about(Field::Grammar))?;
             let start = self.exact_reply(&mut writer, &answer);
             return Ok(writer.finish(&start));
         }

@@ -221,6 +221,7 @@ fn describe(cause: &impl std::fmt::Display) -> SchemaFault {
         text if text.starts_with("panic: ") => "a keyword in it has a value that cannot be read".into(),
         text if text.contains("too big (limit") || text.starts_with("fuel exhausted") => TOO_LARGE.into(),
         text if text.starts_with("lexer error") => "`pattern`: it takes too much work for one token".into(),
+        text if text.contains("NoExtension") => "no text matches it".into(),
         text if text.contains("Too many items") => "it is so ambiguous that one token takes too much work".into(),
         text => SchemaFault::Foreign(brief(&text)),
     }

@@ -8,25 +8,17 @@ use super::{
     lark::{LarkWriter, quoted, repeated},
     string::Escapes,
 };
-use crate::{
-    bnf::{Expr, Grammar},
-    schema::SchemaFault,
-};
+use crate::bnf::{Expr, Grammar};
 
 impl LarkWriter {
     /// The rule for a text that follows the grammar, with `quote` on both sides.
     ///
-    /// A regular grammar is one lexeme. In any other, each character is a lexeme, since the lexer never backtracks.
-    pub(super) fn user_grammar(
-        &mut self,
-        grammar: &Grammar,
-        quote: &str,
-        escapes: Escapes,
-    ) -> Result<String, SchemaFault> {
+    /// A regular grammar is one lexeme, if it is within the limits of a pattern. In any other,
+    /// each character is a lexeme, since the lexer never backtracks.
+    pub(super) fn user_grammar(&mut self, grammar: &Grammar, quote: &str, escapes: Escapes) -> String {
         let quote = quoted(quote);
-        if let Some(regex) = grammar.as_regex() {
-            let text = self.whole_match(&regex, escapes)?;
-            return Ok(self.lexeme(&format!("{quote} {text} {quote}")));
+        if let Some(text) = grammar.as_regex().and_then(|regex| self.whole_match(&regex, escapes).ok()) {
+            return self.lexeme(&format!("{quote} {text} {quote}"));
         }
         let names = HashMap::from_iter(grammar.0.named.keys().map(|name| (name.as_str(), self.name())));
         for (name, body) in &grammar.0.named {
@@ -34,7 +26,7 @@ impl LarkWriter {
             self.define(&names[name.as_str()], &body);
         }
         let start = self.by_characters(&grammar.0.start, &names, escapes);
-        Ok(self.rule(&format!("{quote} {start} {quote}")))
+        self.rule(&format!("{quote} {start} {quote}"))
     }
 
     /// The name of a rule for `expr`. `names` has our name for each of the grammar's rules.

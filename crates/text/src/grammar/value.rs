@@ -285,7 +285,7 @@ impl<'a> ValueCompiler<'a> {
             return Err(format!("`{GRAMMAR_KEYWORD}` stands beside other constraints on a string").into());
         };
         let grammar = Grammar::from_json(grammar).map_err(|cause| cause.to_string())?;
-        self.writer.user_grammar(&grammar, "\"", Escapes::All)
+        Ok(self.writer.user_grammar(&grammar, "\"", Escapes::All))
     }
 
     fn escapes(&self) -> Escapes {

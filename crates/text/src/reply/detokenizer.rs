@@ -126,6 +126,11 @@ impl Detokenizer {
         Logprobs { chosen: describe(chosen), top_logprobs: top.map(describe).collect() }
     }
 
+    /// Whether the text of a token has a line feed.
+    pub fn has_line_break(&self, id: u32) -> bool {
+        self.bytes(id).contains(&b'\n')
+    }
+
     /// The bytes of a token, even a control token.
     fn bytes(&self, id: u32) -> Vec<u8> {
         self.tokenizer.vocabulary().bytes(id).unwrap_or_default()

@@ -2,7 +2,69 @@
 
 /// As in JavaScript, `\d` and `\w` are ASCII.
 pub(crate) fn in_rust_syntax(pattern: &str) -> String {
-    llguidance::regex_to_lark(pattern, "dw")
+    llguidance::regex_to_lark(&escape_for_rust(pattern), "dw")
+}
+
+/// Escapes what is plain text in JavaScript and Python, but has a meaning in Rust's regular expressions.
+pub(crate) fn escape_for_rust(pattern: &str) -> String {
+    let mut escaped = String::new();
+    let mut is_in_class = false;
+    let mut rest = pattern;
+    while let Some(first) = rest.chars().next() {
+        let through = |end: char| rest.find(end).map_or(rest.len(), |at| at + 1);
+        // The length of the next piece, and what replaces it if anything does.
+        let (len, replacement) = match (first, is_in_class) {
+            ('\\', _) => match rest[1..].chars().next() {
+                Some('p' | 'P' | 'u' | 'x') if rest[2..].starts_with('{') => (through('}'), None),
+                Some('Z') => (2, Some(r"\z")),
+                Some('<') => (2, Some("<")),
+                Some('>') => (2, Some(">")),
+                next => (1 + next.map_or(0, char::len_utf8), None),
+            },
+            ('[', false) if is_any_character(rest) => (3, Some("(?s:.)")),
+            ('[', false) => {
+                is_in_class = true;
+                // A bracket at the start of a class is one of its characters.
+                (
+                    ["[^]", "[]", "["]
+                        .iter()
+                        .find(|opening| rest.starts_with(**opening))
+                        .map_or(1, |opening| opening.len()),
+                    None,
+                )
+            }
+            ('[', true) => posix_class_len(rest).map_or((1, Some(r"\[")), |len| (len, None)),
+            (']', true) => {
+                is_in_class = false;
+                (1, None)
+            }
+            ('&', true) => (1, Some(r"\&")),
+            ('~', true) => (1, Some(r"\~")),
+            ('{', false) if !is_count(&rest[1..]) => (1, Some(r"\{")),
+            ('{', false) if rest.starts_with("{,") => (1, Some("{0")),
+            _ => (first.len_utf8(), None),
+        };
+        escaped += replacement.unwrap_or(&rest[..len]);
+        rest = &rest[len..];
+    }
+    escaped
+}
+
+/// Whether a text starts with JavaScript's `[^]`, and not with Python's `[^]...]`.
+fn is_any_character(text: &str) -> bool {
+    text.strip_prefix("[^]").is_some_and(|rest| rest.chars().find(|next| matches!(next, '[' | ']')) != Some(']'))
+}
+
+/// The length of a class such as `[:alpha:]` at the start of a text.
+fn posix_class_len(text: &str) -> Option<usize> {
+    let rest = text.strip_prefix("[:")?.trim_start_matches(|letter: char| letter.is_ascii_lowercase());
+    Some(text.len() - rest.strip_prefix(":]")?.len())
+}
+
+/// Whether what follows a `{` makes it a repetition, as `2,5}` does.
+fn is_count(text: &str) -> bool {
+    let rest = text.trim_start_matches(|character: char| character.is_ascii_digit() || character == ',');
+    rest.starts_with('}') && text[..text.len() - rest.len()].contains(|character: char| character.is_ascii_digit())
 }
 
 /// A pattern with the lookaheads after its `^` made into patterns of their own. zod and Pydantic write such lookaheads,

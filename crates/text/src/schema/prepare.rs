@@ -81,6 +81,8 @@ pub(crate) fn normalize(schema: &mut Value, lenient: bool, unenforced: &mut Unen
             normalize_type(kind);
         }
         normalize_format(fields, unenforced);
+        normalize_never(fields);
+        require_discriminator(fields);
         let is_unenforceable = |key: &str, value: &Value| match key {
             "type" => allowed_types(&json!({"type": value})).is_none(),
             "enum" => value.as_array().is_none_or(Vec::is_empty),
@@ -120,6 +122,32 @@ fn normalize_format(fields: &mut Map<String, Value>, unenforced: &mut Unenforced
         _ => return,
     };
     fields.shift_remove(dropped);
+}
+
+/// zod writes `{"not": {}}` where no value is allowed, and JSON Schema has `false` for that.
+fn normalize_never(fields: &mut Map<String, Value>) {
+    let replace = |schema: &mut Value| {
+        if schema["not"].as_object().is_some_and(Map::is_empty) {
+            *schema = false.into();
+        }
+    };
+    for (key, value) in fields {
+        match (key.as_str(), value) {
+            ("properties", Value::Object(named)) => named.values_mut().for_each(replace),
+            ("anyOf", Value::Array(forms)) => forms.iter_mut().for_each(replace),
+            ("additionalProperties" | "items", schema) => replace(schema),
+            _ => {}
+        }
+    }
+}
+
+/// Pydantic does not list the tag of a discriminated union as required if it has a default. Yet it cannot read a value
+/// without the tag, and only the tag tells the forms apart.
+fn require_discriminator(fields: &mut Map<String, Value>) {
+    let tag = fields.get("discriminator").map(|discriminator| discriminator["propertyName"].clone());
+    if let Some(tag) = tag.filter(|tag| tag.is_string() && fields.contains_key("oneOf")) {
+        fields.entry("required").or_insert_with(|| json!([tag]));
+    }
 }
 
 /// Gemini's clients write types in capitals, and Ollama's write a list of them as one string with commas.

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::history::{Render, content, is_turn, new_message};
-use crate::tools::probes_in;
+use crate::tools::{CALL_ID, probes_in};
 
 /// Whether the template renders messages of these roles, and shows them all.
 pub(super) fn shows(roles: &[&str], render: Render) -> bool {
@@ -23,9 +23,22 @@ pub(super) fn adapt_turns(messages: &mut Vec<Value>, render: Render) {
             message["content"] = " ".into();
         }
     }
+    adopt_stray_results(messages, render);
     add_missing_user(messages, render);
     merge_repeats(messages, "user", &["user", "user"], render);
     merge_repeats(messages, "assistant", &["user", "assistant", "assistant", "user"], render);
+}
+
+/// A client that trims its own history may leave a result without its call. If the template would drop that, it becomes
+/// the user's words.
+fn adopt_stray_results(messages: &mut [Value], render: Render) {
+    let first_call = messages.iter().position(|message| message.get("tool_calls").is_some()).unwrap_or(messages.len());
+    let strays = Vec::from_iter(messages[..first_call].iter_mut().filter(|message| message["role"] == "tool"));
+    if !strays.is_empty() && !shows(&["user", "tool", "user"], render) {
+        for stray in strays {
+            *stray = new_message("user", content(stray));
+        }
+    }
 }
 
 fn add_missing_user(messages: &mut Vec<Value>, render: Render) {
@@ -38,10 +51,16 @@ fn add_missing_user(messages: &mut Vec<Value>, render: Render) {
         return;
     };
     let opening: &[&str] = if has_user { &["assistant", "user"] } else { &["assistant"] };
-    if messages[first_turn]["role"] != "user"
-        && !shows(opening, render)
-        && shows(&["user", "assistant", "user"], render)
-    {
+    // With tools, Llama 3's template takes any first message for the user's, and shows only its text.
+    let shows_opening = || {
+        let call =
+            json!({"id": CALL_ID, "type": "function", "function": {"name": "f", "arguments": {"a": "probe_value"}}});
+        let calling = json!({"role": "assistant", "content": "", "tool_calls": [call]});
+        shows(opening, render)
+            && (messages[first_turn].get("tool_calls").is_none()
+                || render(vec![calling]).is_some_and(|text| text.contains("probe_value")))
+    };
+    if messages[first_turn]["role"] != "user" && !shows_opening() && shows(&["user", "assistant", "user"], render) {
         messages.insert(first_turn, new_message("user", ""));
     }
 }

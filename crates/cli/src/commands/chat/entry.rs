@@ -13,8 +13,28 @@ pub enum Entry {
 
 #[derive(Default)]
 pub struct EntryReader {
-    /// While triple quotes are open: the command before them, if any, and the text so far.
-    open: Option<(String, String)>,
+    open: Option<Block>,
+}
+
+/// The text after triple quotes that have not been closed yet.
+struct Block {
+    /// Whether it is for the system prompt, and not a message.
+    is_system: bool,
+    text: String,
+    /// How many triple quotes the text has.
+    quotes: usize,
+}
+
+impl Block {
+    /// Pasted Python has triple quotes of its own. They come in pairs, and are indented where they stand alone.
+    fn is_closed(&self) -> bool {
+        let last_line = self.text.rsplit('\n').next().unwrap_or_default().trim_end();
+        match last_line.strip_suffix(QUOTES) {
+            Some("") => true,
+            Some(before) => !before.trim().is_empty() && self.quotes % 2 == 1,
+            None => false,
+        }
+    }
 }
 
 impl EntryReader {
@@ -26,20 +46,25 @@ impl EntryReader {
     pub fn push(&mut self, line: &str) -> Option<Entry> {
         let line = unix_lines(line);
         let line = line.strip_suffix('\n').unwrap_or(&line);
-        let (command, mut text) = match self.open.take() {
-            Some((command, text)) => (command, text + "\n" + line),
+        let (mut block, added) = match self.open.take() {
+            Some(mut block) => {
+                block.text.push('\n');
+                (block, line)
+            }
             None => match opening(line) {
-                Some((command, text)) => (command.to_owned(), text.to_owned()),
+                Some(opened) => opened,
                 None => return single_line(line.trim_end()),
             },
         };
-        let Some(len) = text.trim_end().strip_suffix(QUOTES).map(str::len) else {
-            self.open = Some((command, text));
+        block.text += added;
+        block.quotes += added.matches(QUOTES).count();
+        if !block.is_closed() {
+            self.open = Some(block);
             return None;
-        };
-        text.truncate(len);
+        }
+        let text = block.text.trim_end().strip_suffix(QUOTES)?;
         let text = text.trim_start_matches('\n').trim_end().to_owned();
-        if command.is_empty() {
+        if !block.is_system {
             (!text.is_empty()).then_some(Entry::Message(text))
         } else {
             Some(Entry::Command("/system".into(), text))
@@ -47,13 +72,17 @@ impl EntryReader {
     }
 }
 
-/// If a line opens triple quotes, the command before them and the text after them. Quotes that close before the end of
-/// the line are ordinary text.
-fn opening(line: &str) -> Option<(&str, &str)> {
-    let (command, text) = line.split_once(QUOTES)?;
-    let command = command.trim();
+/// If a line opens triple quotes, their block and the text after them. They open at its start, after a command for the
+/// system prompt, or at its end. Quotes that close before the end of the line are ordinary text.
+fn opening(line: &str) -> Option<(Block, &str)> {
+    let (before, text) = line.split_once(QUOTES)?;
+    let before = before.trim();
+    let is_system = matches!(before, "/system" | "/set system");
     let closes_early = text.split_once(QUOTES).is_some_and(|(_, after)| !after.trim().is_empty());
-    (matches!(command, "" | "/system" | "/set system") && !closes_early).then_some((command, text))
+    let opens =
+        if is_system || before.is_empty() { !closes_early } else { text.trim().is_empty() && !before.starts_with('/') };
+    let lead = if is_system { "" } else { before };
+    opens.then(|| (Block { is_system, text: lead.to_owned(), quotes: 0 }, text))
 }
 
 /// A first word such as `/usr/bin` or `/no_think` is text.

@@ -32,7 +32,7 @@ pub fn set(settings: &mut Settings, words: &str) -> Result<()> {
         "max_tokens" | "num_predict" => {
             changed.max_tokens = Some(token_limit(value).map_err(|problem| error!(InvalidInput, "{problem}"))?);
         }
-        "stop" => changed.stop = value.split_whitespace().map(|word| word.trim_matches('"').to_owned()).collect(),
+        "stop" => changed.stop = stop_strings(value)?,
         "num_ctx" | "context" => {
             return Err(error!(InvalidInput, "the context is fixed at the start; give --context there"));
         }
@@ -43,6 +43,15 @@ pub fn set(settings: &mut Settings, words: &str) -> Result<()> {
     changed.validate()?;
     *settings = changed;
     Ok(())
+}
+
+/// Reads words, or else strings in double quotes, which may have spaces and JSON's escapes.
+fn stop_strings(text: &str) -> Result<Vec<String>> {
+    if !text.starts_with('"') {
+        return Ok(text.split_whitespace().map(str::to_owned).collect());
+    }
+    let strings: serde_json::Result<_> = serde_json::Deserializer::from_str(text).into_iter::<String>().collect();
+    strings.map_err(|_| error!(InvalidInput, r#"put each stop string in quotes, as in: /set stop "User: " "\n\n""#))
 }
 
 fn number<T: FromStr>(name: &str, value: &str) -> Result<Option<T>> {

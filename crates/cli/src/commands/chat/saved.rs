@@ -21,6 +21,7 @@ fn expand(path: &Path) -> PathBuf {
 
 /// It replaces only an earlier conversation, and only once the new one is whole. Only its owner may read the file.
 pub fn save(messages: &[Message], path: &Path) -> Result<()> {
+    ensure!(!messages.is_empty(), InvalidInput, "the conversation is empty, so there is nothing to save");
     let path = expand(path);
     let path = fs::canonicalize(&path).unwrap_or(path);
     let is_empty = |metadata: fs::Metadata| metadata.is_file() && metadata.len() == 0;

@@ -10,7 +10,7 @@ use crate::{failure::Outcome, options::hardware, output::note};
 
 pub const HELP: &str = "\
 Commands:
-  /system [TEXT]       Replace the system prompt; with no text, show it
+  /system [TEXT]       Replace the system prompt; with no text, show it; with \"\", remove it
   /set NAME VALUE      Set temperature, top_p, max_tokens, seed, stop or another parameter
   /set SWITCH          think, nothink, format json, noformat, verbose, quiet, truncate, notruncate, history, nohistory
   /show WHAT           info, system, parameters or template
@@ -25,6 +25,8 @@ Ctrl-C stops a reply.";
 
 /// Runs a command, and returns whether the chat continues.
 pub fn run(session: &mut Session, name: &str, rest: &str) -> Outcome<bool> {
+    let takes_text = !matches!(name, "/clear" | "/reset" | "/undo");
+    ensure!(takes_text || rest.is_empty(), InvalidInput, "{name} takes no text; put it on a line of its own");
     match name {
         "/bye" | "/exit" | "/quit" => return Ok(false),
         "/help" | "/?" => note!("{HELP}"),
@@ -33,7 +35,6 @@ pub fn run(session: &mut Session, name: &str, rest: &str) -> Outcome<bool> {
             note!("The conversation starts afresh.");
         }
         "/undo" => undo(&mut session.chat.messages),
-        "/system" if rest.is_empty() => show(session, "system")?,
         "/system" => set_system(session, rest)?,
         "/set" => set(session, rest)?,
         "/show" => show(session, rest)?,
@@ -67,6 +68,11 @@ fn undo(messages: &mut Vec<Message>) {
 
 fn set_system(session: &mut Session, text: &str) -> Result<()> {
     ensure!(!session.switches.raw, InvalidInput, "--raw has no template to put a system prompt in");
+    if text.is_empty() {
+        return show(session, "system");
+    }
+    let unquoted = text.strip_prefix('"').and_then(|text| text.strip_suffix('"'));
+    let text = unquoted.filter(|text| !text.contains('"')).unwrap_or(text);
     let messages = &mut session.chat.messages;
     let old = messages.iter().take_while(|message| message.role() == "system").count();
     messages.splice(..old, (!text.is_empty()).then(|| Message::system(text)));
@@ -77,11 +83,18 @@ fn set_system(session: &mut Session, text: &str) -> Result<()> {
 fn set(session: &mut Session, words: &str) -> Result<()> {
     match split_word(words) {
         ("system", text) => return set_system(session, text),
-        (switch @ ("think" | "nothink"), "" | "true") => {
-            let thinks = switch == "think";
+        ("think", level @ ("" | "true" | "low" | "medium" | "high")) => {
             let can_think = session.model.info().can_think && !session.switches.raw;
-            ensure!(can_think || !thinks, InvalidInput, "this model has no thinking mode here");
-            session.chat.think = Some(thinks);
+            ensure!(can_think, InvalidInput, "this model has no thinking mode here");
+            session.chat.think = Some(true);
+            if !matches!(level, "" | "true") {
+                session.chat.variables.insert("reasoning_effort".into(), level.into());
+            }
+        }
+        ("nothink", "") | ("think", "false") => session.chat.think = Some(false),
+        ("wordwrap" | "nowordwrap", "") => {
+            note!("Lines are always left to the terminal to wrap.");
+            return Ok(());
         }
         ("format", "json") => {
             session.settings.json_schema = Some(serde_json::json!({"type": "object"}));

@@ -56,7 +56,7 @@ pub fn run(args: Args) -> Outcome {
     if endpoint.context < USEFUL_CONTEXT {
         let context = endpoint.context;
         output::warn(&[format!(
-            "{} has a context of {context} tokens, and agents need about {USEFUL_CONTEXT}; give another with -m",
+            "{} has a context of {context} tokens, and agents need about {USEFUL_CONTEXT}; raise --context, or give another with -m",
             endpoint.model
         )]);
     }
@@ -65,6 +65,7 @@ pub fn run(args: Args) -> Outcome {
     launch.command.args(agent_args);
     let status = signals::ignoring(|| {
         let mut child = launch.command.spawn()?;
+        signals::forward_to(&child);
         if let Some(server) = &mut own_server {
             server.log_to_file();
         }

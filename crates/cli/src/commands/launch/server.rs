@@ -56,7 +56,11 @@ impl Endpoint {
         let config = ureq::Agent::config_builder().proxy(None).max_redirects(0).timeout_global(Some(PROBE_TIMEOUT));
         let request = config.build().new_agent().get(format!("{url}/props")).header("x-api-key", &key);
         let request = request.query_pairs(models.model.iter().map(|path| ("model", path.to_string_lossy())));
-        let props: Value = serde_json::from_str(&request.call().ok()?.body_mut().read_to_string().ok()?).ok()?;
+        let response = request.call();
+        if matches!(response, Err(ureq::Error::StatusCode(401))) {
+            output::warn(&[format!("the server at {url} is not used, since it needs a key; give that with --api-key")]);
+        }
+        let props: Value = serde_json::from_str(&response.ok()?.body_mut().read_to_string().ok()?).ok()?;
         if !props["build_info"].as_str()?.starts_with("tokenmill") || props["chat_template"] == "" {
             return None;
         }

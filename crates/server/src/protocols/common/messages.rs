@@ -1,5 +1,7 @@
 //! Parses chat messages, and the switches of a chat, into the form that chat templates take.
 
+use std::ops::Range;
+
 use serde_json::{Value, json};
 use tokenmill::{Chat, Message};
 use tokenmill_text::ChatSize;
@@ -79,24 +81,25 @@ fn strip_billing_header(content: &mut Value) -> bool {
             !parts.is_empty()
         }
         Value::String(text) => {
-            let Some(mut rest) = text.trim_start().strip_prefix("x-anthropic-billing-header:") else { return true };
-            // A proxy may have joined the next part to it, so only its pairs of `key=value;` are dropped.
-            let is_pair =
-                |pair: &str| pair.contains('=') && !pair.trim_start_matches(' ').contains(char::is_whitespace);
-            while let Some((pair, after)) = rest.split_once([';', '\n']).or(Some((rest, "")))
-                && is_pair(pair.trim_end())
-            {
-                let is_line_end = rest[pair.len()..].starts_with('\n');
-                rest = after;
-                if is_line_end {
-                    break;
-                }
-            }
-            *text = rest.trim_start().to_owned();
-            !text.is_empty()
+            let Some(line) = billing_header(text) else { return true };
+            text.replace_range(line, "");
+            !text.trim().is_empty()
         }
         _ => true,
     }
+}
+
+/// Where a text has the billing line, with the white space after it. A proxy may have put its own lines first, or joined the
+/// next part to that line, so only its words of the form `key=value;` count.
+fn billing_header(text: &str) -> Option<Range<usize>> {
+    const NAME: &str = "x-anthropic-billing-header:";
+    let start = text
+        .find(NAME)
+        .filter(|&start| text[..start].trim_end_matches(' ').chars().last().is_none_or(|last| last == '\n'))?;
+    let line = text[start + NAME.len()..].lines().next().unwrap_or_default();
+    let is_pair = |word: &&str| word.contains(['=', ';']) && !word.trim().contains(char::is_whitespace);
+    let pairs: usize = line.split_inclusive(';').take_while(is_pair).map(str::len).sum();
+    Some(start..text.len() - text[start + NAME.len() + pairs..].trim_start().len())
 }
 
 /// Switches thinking on or off as `field` asks. A `level` is passed to the template as `reasoning_effort`. For a model that

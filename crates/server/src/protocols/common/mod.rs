@@ -12,7 +12,7 @@ pub use inputs::{check_can_infill, embedding_inputs, texts, token_id, token_ids}
 pub use messages::{
     chat, check_chat_size, content, history_tool_call, history_tool_calls, read_template_variables, set_thinking,
 };
-pub use sampling::{max_tokens, read_extensions, sampling, top_logprobs_wanted};
+pub use sampling::{SamplingFields, max_tokens, read_extensions, sampling, top_logprobs_wanted};
 pub use structure::{AnswerSchema, read_structure};
 pub use tools::{OfferedTools, custom_arguments, custom_input, ignore_hosted};
 pub use truncation::{mark_truncated, truncate_prompts, truncate_to};

@@ -1,6 +1,6 @@
 //! Parses sampling parameters: those of every protocol, and the extensions of llama.cpp and vLLM.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, time::Duration};
 
 use tokenmill::Settings;
 
@@ -10,10 +10,41 @@ use crate::{error::Result, inference::ServedModel, json::JsonField};
 /// The bias that llama.cpp's `false` stands for. No token recovers from it.
 const BAN: f32 = -100.0;
 
+/// How the protocols spell the limit on a reply.
+const LIMITS: [&str; 5] = ["max_completion_tokens", "max_tokens", "max_output_tokens", "n_predict", "num_predict"];
+
+/// The two places of a request's sampling fields: the top of its body, and Ollama's `options`. Clients that speak several
+/// protocols mix them up, so every route reads both. The first is the route's own.
+pub struct SamplingFields<'a>([JsonField<'a>; 2]);
+
+impl<'a> SamplingFields<'a> {
+    pub fn at_top(body: &JsonField<'a>) -> Self {
+        Self([body.clone(), body.peek("options")])
+    }
+
+    pub fn in_options(body: &JsonField<'a>) -> Result<Self> {
+        Ok(Self([body.object("options")?, body.clone()]))
+    }
+
+    fn get(&self, key: &str) -> JsonField<'a> {
+        self.any(&[key])
+    }
+
+    fn any(&self, keys: &[&str]) -> JsonField<'a> {
+        let [own, other] = &self.0;
+        own.any(keys).or(other.any(keys))
+    }
+
+    /// The limit on the reply, which the route calls `own`.
+    pub fn limit(&self, own: &str) -> JsonField<'a> {
+        self.any(&Vec::from_iter([own].into_iter().chain(LIMITS.into_iter().filter(|&key| key != own))))
+    }
+}
+
 /// Reads the sampling fields, which all the protocols spell alike where they have them.
-pub fn sampling(source: &JsonField, stop: &JsonField, served: &ServedModel) -> Result<Settings> {
+pub fn sampling(source: &SamplingFields, served: &ServedModel) -> Result<Settings> {
     let mut settings = Settings::default();
-    read_stops(source, stop, served, &mut settings)?;
+    read_stops(source, served, &mut settings)?;
     read_samplers(source, &mut settings)?;
     read_penalties(source, &mut settings)?;
     settings.logit_bias = logit_bias(&source.get("logit_bias"), served)?;
@@ -32,7 +63,8 @@ fn validate(settings: &Settings, field: &JsonField) -> Result<()> {
     settings.validate().map_err(|error| field.wrap_error(error))
 }
 
-fn read_stops(source: &JsonField, stop: &JsonField, served: &ServedModel, settings: &mut Settings) -> Result<()> {
+fn read_stops(source: &SamplingFields, served: &ServedModel, settings: &mut Settings) -> Result<()> {
+    let stop = &source.any(&["stop", "stop_sequences"]);
     for stop in stop.one_or_many()? {
         settings.stop.extend(Some(stop.required_text()?).filter(|text| !text.is_empty()).map(str::to_owned));
     }
@@ -44,10 +76,12 @@ fn read_stops(source: &JsonField, stop: &JsonField, served: &ServedModel, settin
     settings.ignore_eos = source.get("ignore_eos").is_on()?;
     settings.min_tokens = source.get("min_tokens").count(0..=i64::MAX)?;
     settings.min_indent = source.get("n_indent").count(0..=i64::MAX)?.unwrap_or(0);
+    let milliseconds = source.get("t_max_predict_ms").count(-1..=i64::MAX)?.filter(|&milliseconds| milliseconds > 0);
+    settings.time_limit = milliseconds.map(|milliseconds| Duration::from_millis(milliseconds as u64));
     Ok(())
 }
 
-fn read_samplers(source: &JsonField, settings: &mut Settings) -> Result<()> {
+fn read_samplers(source: &SamplingFields, settings: &mut Settings) -> Result<()> {
     settings.temperature = source.get("temperature").number(0.0..=2.0)?;
     settings.top_k = source.get("top_k").count(-1..=i64::MAX)?;
     settings.top_p = source.get("top_p").number(0.0..=1.0)?;
@@ -69,7 +103,7 @@ fn read_samplers(source: &JsonField, settings: &mut Settings) -> Result<()> {
     validate(settings, &order)
 }
 
-fn read_penalties(source: &JsonField, settings: &mut Settings) -> Result<()> {
+fn read_penalties(source: &SamplingFields, settings: &mut Settings) -> Result<()> {
     settings.repeat_penalty = source.any(&["repeat_penalty", "repetition_penalty"]).number(0.01..=100.0)?;
     settings.repeat_window = source.get("repeat_last_n").window()?;
     settings.presence_penalty = source.get("presence_penalty").number(-2.0..=2.0)?;

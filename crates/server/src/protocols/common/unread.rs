@@ -22,11 +22,11 @@ const REFUSED: [(&[&str], &str); 14] = [
     (&["prompt_logprobs", "echo"], "use `echo` with `logprobs` on /v1/completions"),
     (&["truncate_prompt_tokens", "truncation_side"], "set `truncate` to true"),
     (
-        &["chat_template", "template", "documents", "add_special_tokens"],
+        &["chat_template", "template", "system_prompt", "documents", "add_special_tokens"],
         "write the whole prompt yourself, and send it raw",
     ),
     (&["functions", "function_call", "container", "mcp_servers"], "offer functions in `tools`"),
-    (&["images", "audio", "prompt_embeds"], "send text only"),
+    (&["images", "image_data", "audio", "prompt_embeds"], "send text only"),
     (&["background", "conversation", "previous_input_messages", "moderation", "kv_transfer_params"], "leave it out"),
     (
         &[
@@ -35,6 +35,11 @@ const REFUSED: [(&[&str], &str); 14] = [
             "response_format",
             "format",
             "grammar",
+            "json_schema",
+            "guided_json",
+            "guided_grammar",
+            "guided_regex",
+            "guided_choice",
             "previous_response_id",
             "continue_final_message",
             "logprobs",

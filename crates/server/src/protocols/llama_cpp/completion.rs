@@ -49,8 +49,7 @@ fn generate(
     served: &ServedModel,
     caller: &Caller,
 ) -> Result<InferenceRequest> {
-    let mut settings =
-        openai::settings(body, &body.any(&["n_predict", "max_completion_tokens", "max_tokens"]), served)?;
+    let mut settings = openai::settings(body, "n_predict", served)?;
     let schema_field = common::read_structure(body, None, "json_schema", &mut settings)?;
     settings.log_probabilities = body.any(&["n_probs", "logprobs"]).count(0..=20)?.filter(|&count| count > 0);
     let choices = openai::choices(body, prompts.len(), &settings)?;

@@ -5,7 +5,7 @@ use tokenmill::Prompt;
 
 use crate::{
     error::Result,
-    inference::{Caller, InferenceRequest, ServedModel},
+    inference::{Caller, InferenceRequest, ModelKind, ServedModel},
     json::{JsonField, JsonList, JsonText, with_list},
     protocols::{common, openai},
 };
@@ -44,7 +44,12 @@ pub fn tokenize(body: &JsonField, served: &ServedModel, _caller: &Caller) -> Res
         tokenizer.encode_prompt(&chat).map_err(|error| field.wrap_error(error))?
     } else {
         let adds_bos = body.any(&["add_special", "add_special_tokens"]).flag()?.unwrap_or(field.path == "prompt");
-        mixed_tokens(&field, adds_bos, body.get("parse_special").flag()? != Some(false), served)?
+        let mut ids = mixed_tokens(&field, adds_bos, body.get("parse_special").flag()? != Some(false), served)?;
+        if adds_bos && served.kind() == ModelKind::Embeddings {
+            // This is the token that ends every text, such as BERT's `[SEP]`.
+            ids.extend(served.model.embedding_ids("", false).ok().and_then(|mut marks| marks.pop()));
+        }
+        ids
     };
     if ids.len() > MAX_TOKENS {
         return Err(field.invalid(&format!("has over {MAX_TOKENS} tokens; send it in parts")));
@@ -56,7 +61,10 @@ pub fn tokenize(body: &JsonField, served: &ServedModel, _caller: &Caller) -> Res
     };
     let tokens: JsonList =
         if body.get("with_pieces").is_on()? { ids.iter().map(with_piece).collect() } else { ids.iter().collect() };
-    let head = json!({"count": ids.len(), "max_model_len": served.model.info().context});
+    let mut head = json!({"count": ids.len(), "max_model_len": served.model.info().context});
+    if body.get("return_token_strs").is_on()? {
+        head["token_strs"] = ids.iter().map(|&id| tokenizer.spelling(id)).collect();
+    }
     Ok(InferenceRequest::Ready(with_list(head, "tokens", &tokens)))
 }
 

@@ -9,7 +9,10 @@ use crate::{
     error::{Overflow, Result},
     inference::{Caller, GenerateRequest, InferenceRequest, ServedModel},
     json::JsonField,
-    protocols::common::{self, OfferedTools},
+    protocols::{
+        common::{self, OfferedTools, SamplingFields},
+        openai,
+    },
 };
 
 /// How far back Ollama's repeat penalty looks, unless the request or the model says.
@@ -26,14 +29,25 @@ pub fn chat(body: &JsonField, served: &ServedModel, caller: &Caller) -> Result<I
     let mut chat = common::chat(&list, messages)?;
     chat.continues = chat.messages.len() > 1
         && chat.messages.last().is_some_and(|last| last.role() == "assistant" && !last.content().is_empty());
-    chat.set_tools(OfferedTools::read(&[body.get("tools")])?.1);
+    let (offered, tools) = OfferedTools::read(&[body.get("tools")])?;
+    openai::offer_tools(&mut chat, body, &offered, tools)?;
     generate_request(body, thinking(chat, body, served)?, Route::Chat, served, caller)
 }
 
 fn message(message: &JsonField) -> Result<Value> {
     message.unsupported(&["images"], "send text only")?;
+    // Ollama takes a role in any letter case.
+    let field = message.get("role");
+    let lower_case = field.text()?.map(str::to_lowercase).into();
+    let role = field.at(&lower_case, field.path.clone()).required_word(&[
+        "system",
+        "developer",
+        "user",
+        "assistant",
+        "tool",
+    ])?;
     Ok(json!({
-        "role": message.get("role").required_word(&["system", "user", "assistant", "tool"])?,
+        "role": if role == "developer" { "system" } else { role },
         "content": message.get("content").text()?.unwrap_or_default(),
         "reasoning_content": message.get("thinking").text()?.filter(|reasoning| !reasoning.is_empty()),
         "tool_calls": common::history_tool_calls(&message.get("tool_calls"))?,
@@ -105,6 +119,7 @@ fn thinking(mut chat: Chat, body: &JsonField, served: &ServedModel) -> Result<Pr
     {
         common::set_thinking(&mut chat, &think, is_on, think.value.as_str(), served);
     }
+    common::read_template_variables(&mut chat, body, &think, served)?;
     Ok(chat.into())
 }
 
@@ -116,9 +131,9 @@ fn generate_request(
     served: &ServedModel,
     caller: &Caller,
 ) -> Result<InferenceRequest> {
-    let options = body.object("options")?;
-    let mut settings = common::sampling(&options, &options.get("stop"), served)?;
-    let limit = options.get("num_predict");
+    let fields = SamplingFields::in_options(body)?;
+    let mut settings = common::sampling(&fields, served)?;
+    let limit = fields.limit("num_predict");
     settings.max_tokens = common::max_tokens(&limit)?;
     // Ollama's versions disagree on what 0 means.
     if settings.max_tokens == Some(0) {
@@ -136,7 +151,7 @@ fn generate_request(
     let schema_field = common::read_structure(body, schema.flatten().map(Into::into), "format", &mut settings)?;
 
     let prompt_field = if route == Route::Chat { "messages" } else { "prompt" };
-    let window = options.get("num_ctx");
+    let window = body.object("options")?.get("num_ctx");
     let full_context = served.model.info().context;
     let context = window.count(0..=i64::MAX)?.filter(|&context| context > 0).unwrap_or(full_context);
     if context > full_context {

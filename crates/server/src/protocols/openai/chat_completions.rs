@@ -22,7 +22,7 @@ const CHUNK: &str = "chat.completion.chunk";
 
 pub fn chat_completions(body: &JsonField, served: &ServedModel, caller: &Caller) -> Result<InferenceRequest> {
     let (chat, tools) = read_chat(body, served)?;
-    let mut settings = settings(body, &body.any(&["max_completion_tokens", "max_tokens", "n_predict"]), served)?;
+    let mut settings = settings(body, "max_completion_tokens", served)?;
     let schema = schema(&body.get("response_format"), Some("json_schema"))?;
     let schema_field = common::read_structure(body, schema, "response_format", &mut settings)?;
     settings.log_probabilities = common::top_logprobs_wanted(body)?;
@@ -59,7 +59,7 @@ pub fn read_chat(body: &JsonField, served: &ServedModel) -> Result<(Chat, Offere
     let mut chat = common::chat(&list, messages)?;
     let (offered, tools) = OfferedTools::read(&[body.get("tools")])?;
     offer_tools(&mut chat, body, &offered, tools)?;
-    read_thinking(&mut chat, body, &body.get("reasoning_effort"), served)?;
+    read_thinking(&mut chat, body, served)?;
     chat.continues = body.get("continue_final_message").is_on()?;
     let generation_prompt = body.get("add_generation_prompt");
     if !chat.continues {

@@ -26,8 +26,7 @@ const DEFAULT_MAX_TOKENS: usize = 16;
 
 pub fn completions(body: &JsonField, served: &ServedModel, caller: &Caller) -> Result<InferenceRequest> {
     let mut prompts = prompts(body, served)?;
-    body.get("add_special_tokens").only(true.into())?;
-    let mut settings = settings(body, &body.any(&["max_tokens", "n_predict"]), served)?;
+    let mut settings = settings(body, "max_tokens", served)?;
     settings.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS.max(settings.min_tokens.unwrap_or(0)));
     let schema = schema(&body.get("response_format"), Some("json_schema"))?;
     let schema_field = common::read_structure(body, schema, "response_format", &mut settings)?;
@@ -67,9 +66,14 @@ fn prompts(body: &JsonField, served: &ServedModel) -> Result<Vec<Prompt>> {
     if suffix.is_some() {
         common::check_can_infill(&field, served)?;
         body.unsupported(&["echo"], "leave it out when there is a `suffix`")?;
+        body.get("add_special_tokens").only(true.into())?;
     }
+    let adds_bos = body.get("add_special_tokens").flag()? != Some(false);
     let prompt = |text: &JsonField| match (text.value.as_str(), suffix) {
-        (Some(text), None) => Ok(Prompt::Raw(text.into())),
+        (Some(text), None) if adds_bos => Ok(Prompt::Raw(text.into())),
+        (Some(raw), None) => {
+            served.model.tokenizer().encode_raw(raw).map(Prompt::Ids).map_err(|error| text.wrap_error(error))
+        }
         (Some(text), Some(suffix)) => Ok(Prompt::Infill(Infill::new(text, suffix))),
         (None, None) => common::token_ids(text, served).map(Prompt::Ids),
         (None, Some(_)) => Err(text.must_be("a string when there is a `suffix`")),

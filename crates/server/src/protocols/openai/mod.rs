@@ -17,7 +17,7 @@ mod stored_responses;
 pub use chat_completions::read_chat;
 pub use models::{model, models};
 pub use output::{logprobs, tool_call_json};
-pub use params::{MAX_CHOICES, choices, settings};
+pub use params::{MAX_CHOICES, choices, offer_tools, settings};
 pub use render::render;
 pub use stored_responses::{delete_response, stored_response};
 

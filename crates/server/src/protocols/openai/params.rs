@@ -9,17 +9,18 @@ use crate::{
     error::Result,
     inference::ServedModel,
     json::JsonField,
-    protocols::common::{self, AnswerSchema, OfferedTools},
+    protocols::common::{self, AnswerSchema, OfferedTools, SamplingFields},
 };
 
 /// The most replies to one request. With logprobs, each of the top alternatives counts as another reply.
 pub const MAX_CHOICES: usize = 128;
 
-/// Reads the sampling and stopping parameters. `limit` is the route's field for `max_tokens`.
-pub fn settings(body: &JsonField, limit: &JsonField, served: &ServedModel) -> Result<Settings> {
-    let mut settings = common::sampling(body, &body.get("stop"), served)?;
+/// Reads the sampling and stopping parameters. `limit` is the route's name for `max_tokens`.
+pub fn settings(body: &JsonField, limit: &str, served: &ServedModel) -> Result<Settings> {
+    let fields = SamplingFields::at_top(body);
+    let mut settings = common::sampling(&fields, served)?;
     common::read_extensions(body, &mut settings)?;
-    settings.max_tokens = common::max_tokens(limit)?;
+    settings.max_tokens = common::max_tokens(&fields.limit(limit))?;
     Ok(settings)
 }
 
@@ -52,12 +53,28 @@ pub fn schema(format: &JsonField, wrapper: Option<&str>) -> Result<Option<Answer
     Ok(Some(AnswerSchema { schema, is_lenient: fields.get("strict").flag()? == Some(false) }))
 }
 
-/// Reads the reasoning effort and the template's variables, which chat completions and responses share.
-pub fn read_thinking(chat: &mut Chat, body: &JsonField, effort: &JsonField, served: &ServedModel) -> Result<()> {
-    if let Some(level) = effort.word(&["none", "minimal", "low", "medium", "high", "xhigh", "max"])? {
-        common::set_thinking(chat, effort, !matches!(level, "none" | "minimal"), Some(level), served);
+/// Reads the reasoning effort and the template's variables, which chat completions and responses share. Clients also
+/// switch thinking in the ways of OpenRouter, DeepSeek, Qwen and Ollama.
+pub fn read_thinking(chat: &mut Chat, body: &JsonField, served: &ServedModel) -> Result<()> {
+    let reasoning = body.peek("reasoning");
+    let effort = body.get("reasoning_effort").or(reasoning.get("effort"));
+    let level = effort.word(&["none", "minimal", "low", "medium", "high", "xhigh", "max"])?;
+    let switch =
+        body.any(&["enable_thinking", "think"]).or(reasoning.get("enabled")).or(body.peek("thinking").get("type"));
+    let is_on = switch.read("true or false, or enabled or disabled", |value| match value.as_str() {
+        Some(word) => matches!(word, "enabled" | "adaptive" | "disabled").then_some(word != "disabled"),
+        None => value.as_bool(),
+    })?;
+    let field = if is_on.is_some() { &switch } else { &effort };
+    let is_on_by_level = level.map(|level| !matches!(level, "none" | "minimal"));
+    if let Some(is_on) = is_on.or(is_on_by_level) {
+        let level_agrees = is_on_by_level.is_none_or(|by_level| by_level == is_on);
+        if !level_agrees {
+            effort.ignore();
+        }
+        common::set_thinking(chat, field, is_on, level.filter(|_| level_agrees), served);
     }
-    common::read_template_variables(chat, body, effort, served)
+    common::read_template_variables(chat, body, field, served)
 }
 
 /// Gives a chat its tools, as `tool_choice` and `parallel_tool_calls` say.
@@ -84,7 +101,11 @@ pub fn offer_tools(chat: &mut Chat, body: &JsonField, offered: &OfferedTools, mu
             let listed = allowed.get("tools").objects()?;
             let is_ours = |tool: &&JsonField| matches!(tool.value["type"].as_str(), None | Some("function" | "custom"));
             let names = listed.iter().filter(is_ours).map(name_of).collect::<Result<HashSet<_>>>()?;
-            tools.retain(|tool| names.contains(tool.name()));
+            let namespaces = listed.iter().filter(|tool| tool.value["type"] == "namespace");
+            let namespaces = namespaces.map(|tool| tool.get("name").required_text()).collect::<Result<HashSet<_>>>()?;
+            let is_in_namespace =
+                |name: &str| offered.called(name).namespace.is_some_and(|own| namespaces.contains(own.as_str()));
+            tools.retain(|tool| names.contains(tool.name()) || is_in_namespace(tool.name()));
             mode(&allowed.get("mode"))?
         }
         Some(_) => ToolChoice::Named(name_of(&field)?),

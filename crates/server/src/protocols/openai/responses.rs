@@ -29,7 +29,7 @@ pub fn responses(body: &JsonField, served: &ServedModel, caller: &Caller) -> Res
     let lists = [body.at(&earlier, previous.path), body.at(&own, input.path)];
     let (chat, tools) = read_chat(body, &lists, served)?;
 
-    let mut settings = settings(body, &body.any(&["max_output_tokens", "n_predict"]), served)?;
+    let mut settings = settings(body, "max_output_tokens", served)?;
     let schema = schema(&body.object("text")?.get("format"), None)?;
     let schema_field = common::read_structure(body, schema, "text.format", &mut settings)?;
     settings.log_probabilities = top_logprobs_wanted(body)?;
@@ -76,7 +76,8 @@ fn read_chat(body: &JsonField, [earlier, own]: &[JsonField; 2], served: &ServedM
     }
     let mut chat = common::chat(own, messages)?;
     offer_tools(&mut chat, body, &offered, tools)?;
-    read_thinking(&mut chat, body, &body.object("reasoning")?.get("effort"), served)?;
+    body.object("reasoning")?;
+    read_thinking(&mut chat, body, served)?;
     Ok((chat, offered))
 }
 

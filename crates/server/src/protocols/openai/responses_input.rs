@@ -25,6 +25,11 @@ const ITEM_TYPES: [&str; 7] = [
 
 /// Adds an input item. Reasoning, text and tool calls are separate items in this API, but one message to a template.
 pub fn add_item(item: &JsonField, tools: &OfferedTools, messages: &mut Vec<Value>) -> Result<()> {
+    // The record of a hosted search has no results. What was found is in the answer after it.
+    if item.value["type"] == "web_search_call" {
+        common::ignore_hosted(item);
+        return Ok(());
+    }
     let kind = item.get("type").word(&ITEM_TYPES)?.unwrap_or("message");
     let role = match kind {
         MORE_TOOLS => return Ok(()),

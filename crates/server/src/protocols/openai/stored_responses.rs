@@ -30,12 +30,13 @@ pub(super) fn own_items(input: &JsonField, caller: &Caller) -> Result<Value> {
     if let Value::String(text) = input.value {
         return Ok(json!([{"role": "user", "content": text}]));
     }
-    if input.value.as_array().is_none_or(Vec::is_empty) {
-        return Err(input.must_be("a string, or a list of at least one item"));
+    if input.is_set() && !input.value.is_array() {
+        return Err(input.must_be("a string or a list of items"));
     }
     let mut referenced_bytes = 0;
     let resolve = |item: JsonField| {
-        if item.value["type"] != "item_reference" {
+        let has_only_id = item.value["id"].is_string() && item.value["type"].is_null() && item.value["role"].is_null();
+        if item.value["type"] != "item_reference" && !has_only_id {
             return Ok(item.value.clone());
         }
         let field = item.get("id");

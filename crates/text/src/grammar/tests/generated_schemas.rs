@@ -5,7 +5,16 @@ use super::*;
 #[test]
 fn what_zod_and_pydantic_write_is_enforced() {
     let numbers = json!({"type": "number"});
+    let pet = |kind: &str| json!({"type": "object", "properties": {"kind": {"const": kind, "default": kind}, "age": numbers}});
     let cases = [
+        (
+            json!({"discriminator": {"propertyName": "kind"}, "oneOf": [pet("cat"), pet("dog")]}),
+            json!({"kind": "dog", "age": 1}),
+            json!({"age": 1}),
+        ),
+        (json!({"anyOf": [{"not": {}}, numbers]}), json!(1), json!("a")),
+        (json!({"type": "object", "properties": {"a": {"not": {}}}}), json!({}), json!({"a": 1})),
+        (json!({"type": "string", "pattern": r"^{[^[\]]+}$"}), json!("{a}"), json!("{[}")),
         (
             json!({"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": numbers}),
             json!({"a": 1}),

@@ -36,6 +36,30 @@ fn gbnf_is_read_as_in_llama_cpp() {
 }
 
 #[test]
+fn a_rule_that_ends_in_itself_is_a_repetition() {
+    for list in [r#"item ("," list)?"#, r#"item "," list | item"#, r#"item ("," (list | item) | )"#] {
+        let grammar = Grammar::new(&format!("root ::= list \".\"\nlist ::= {list}\nitem ::= [a-z]"));
+        assert!(grammar.as_ref().unwrap().as_regex().is_some(), "{list}");
+        assert_language(grammar, &["a.", "a,b,c."], &[".", "a,.", "ab."]);
+    }
+    assert_language(Grammar::new(r#"root ::= "(" root ")" root | """#), &["", "(())()"], &["(()", ")("]);
+}
+
+#[test]
+fn regular_expressions_are_read_as_in_python_and_javascript() {
+    for (pattern, valid, invalid) in [
+        (r#"{"a": \d{,2}}\Z"#, r#"{"a": 12}"#, r#"{"a": 123}"#),
+        (r"\[[^[\]]+]", "[a]", "[[a]"),
+        (r"[^]x[]a]", "\nx]", "x]"),
+        (r"[^]a]\<[a&&b~~]\p{Lu}", "b<&É", "]<&É"),
+        ("<.*?>", "<>>", "<"),
+    ] {
+        assert_language(Grammar::regex(pattern), &[valid], &[invalid]);
+    }
+    assert_language(Grammar::new("start: /<.+?>/ \\\n '.'"), &["<a>.", "<>>."], &["<a>>.", "<>."]);
+}
+
+#[test]
 fn a_longer_match_never_hides_an_alternative() {
     for ending in ["", " | \"(\" root \")\""] {
         let grammar = Grammar::new(&format!("root ::= [a-z]+ \"ab\" | \"abc\" \"1\" | \"a\" \"bc2\"{ending}"));
@@ -71,6 +95,8 @@ fn a_bad_grammar_is_refused_with_its_cause() {
         ("root ::= \"a\"{3,2}", "line 1"),
         ("root ::= \"a\"{99999999999}", "line 1"),
         ("start: /(?<=a)b/", "look-"),
+        ("start: /a.*?bc/", "lazy"),
+        ("start: \"a\"\n%extend start: \"b\"", "`%extend`"),
         ("start: X\n%import other.X", "line 2"),
         (&deep, "64"),
         (&" ".repeat(300_000), "256 KiB"),
@@ -78,8 +104,9 @@ fn a_bad_grammar_is_refused_with_its_cause() {
         let message = Grammar::new(text).unwrap_err().to_string();
         assert!(message.contains(cause), "{message}");
     }
-    let endless = Fixture { grammar: Grammar::new("root ::= \"a\" root").ok(), ..Fixture::new(None) };
-    assert!(endless.grammar.is_none() || endless.compile().is_err());
+    let mut empty = Fixture { grammar: Grammar::new("root ::= root").ok(), ..Fixture::new(None) };
+    empty.chat.think = Some(false);
+    assert!(empty.compile().is_err_and(|error| error.to_string().contains("no text matches")));
 }
 
 #[test]
