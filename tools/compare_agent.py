@@ -69,6 +69,7 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("--tokenmill", required=True)
     parser.add_argument("--peer", required=True, help="llama.cpp's llama-server")
+    parser.add_argument("--chat-template", type=Path, help="a Jinja file, for a model that has no template")
     parser.add_argument("--first-tokens", type=int, default=7400, help="the rough length of the first prompt")
     parser.add_argument("--result-tokens", type=int, default=250, help="the length of each tool result")
     parser.add_argument("--context", type=int, default=16384)
@@ -76,12 +77,14 @@ def main() -> None:
     args = parser.parse_args()
 
     shared: list[object] = ["-m", args.model, "-c", args.context, "-t", args.threads]
+    our_template = ["--chat-template", args.chat_template] if args.chat_template else []
+    their_template = ["--chat-template-file", args.chat_template] if args.chat_template else []
     first = conversation("first", args)
     with tempfile.TemporaryDirectory() as cache:
-        ours = [args.tokenmill, "serve", *shared, "--device", "cpu", "--cache-dir", cache]
+        ours = [args.tokenmill, "serve", *shared, *our_template, "--device", "cpu", "--cache-dir", cache]
         empty = replay("tokenmill, first ever", ours, first)
         later = replay("tokenmill, another day", ours, conversation("later", args))
-    theirs = replay("llama-server", [args.peer, *shared, "--jinja"], first)
+    theirs = replay("llama-server", [args.peer, *shared, *their_template, "--jinja"], first)
     print(f"llama-server waits {theirs / empty:.1f} times as long as the first, and {theirs / later:.1f} times as long as the second")
 
 

@@ -82,7 +82,7 @@ fn opening(line: &str) -> Option<(Block, &str)> {
     let opens =
         if is_system || before.is_empty() { !closes_early } else { text.trim().is_empty() && !before.starts_with('/') };
     let lead = if is_system { "" } else { before };
-    opens.then(|| (Block { is_system, text: lead.to_owned(), quotes: 0 }, text))
+    opens.then(|| (Block { is_system, text: lead.to_owned(), quotes: 0 }, text.trim_end()))
 }
 
 /// A first word such as `/usr/bin` or `/no_think` is text.
