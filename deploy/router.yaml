@@ -70,7 +70,9 @@ data:
               | (?&object) (?&member)*+ (?&end) | (?&array) (?&value)*+ (?&end) ) )
             # A longer number may come out rounded.
             (?<number> -? [\d.]{1,15}+ (?! [\d.eE] ) )
-            (?<string> (?&colon) " [^"\x5c]*+ (?: \x5c. [^"\x5c]*+ )*+ " (?&comma) )
+            (?<string> (?&colon) " [^"\x5c]*+ (?: \x5c (?&escape) [^"\x5c]*+ )*+ " (?&comma) )
+            # The router refuses half of a surrogate pair.
+            (?<escape> (?i: ud[89ab]\w\w \x5c ud[c-f] | (?! ud[89a-f] ) . ) )
             # Punctuation is only skipped, since the router refuses what is not JSON.
             (?<object> (?&colon) \{ \s*+ ) (?<array> (?&colon) \[ \s*+ ) (?<end> [\]}] (?&comma) )
             (?<colon> [\s:]*+ ) (?<comma> [\s,]*+ )

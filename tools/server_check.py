@@ -344,7 +344,10 @@ def check_broken_json(s: Server) -> None:
 
 
 def check_lone_surrogate(s: Server) -> None:
-    expect_refusal(s, s.request("Half an emoji: \ud83d"))
+    with closing(s.send(s.request("Half an emoji: \ud83d", max_tokens=8))) as link:
+        reply = json.load(link.getresponse())
+    expected = s.text("Half an emoji: \ufffd", max_tokens=8)
+    expect(reply["choices"][0]["message"]["content"] == expected, "half of a surrogate pair is not read as U+FFFD")
 
 
 def check_oversized_body(s: Server) -> None:

@@ -91,6 +91,8 @@ PAST_THE_ROUTER = [
     ("/v1/embeddings", {"input": "a", "truncate": True}),
     # It would refuse these.
     chat(max_tokens=5.0),
+    chat(max_tokens=-1),
+    chat({"role": "user", "content": "cut here \ud83d"}),
     chat(seed=2**64 - 1),
     chat(reasoning_effort=False),
     chat(tools=[tool(name="f")]),

@@ -103,7 +103,7 @@ def test_completions(client):
 
 
 def test_a_schema_that_cannot_be_enforced_is_refused_only_if_a_call_is_forced(client):
-    parameters = {"type": "object", "properties": {"name": {"type": "string", "pattern": "^(?!x)"}}}
+    parameters = {"type": "object", "properties": {"name": {"type": "string", "pattern": "(?<!x)y"}}}
     tools = [{"type": "function", "function": {"name": "greet", "parameters": parameters}}]
     request = {"model": "smol", "messages": FOX, "tools": tools, "max_tokens": 1}
     assert client.chat.completions.create(**request).usage.completion_tokens == 1
@@ -134,8 +134,14 @@ def test_responses_with_tools(client):
     history = [*WEATHER, call, {"type": "function_call_output", "call_id": call.call_id, "output": "Hail"}]
     second = client.responses.create(model="smol", input=history, tools=FLAT_TOOLS, max_output_tokens=9)
     assert second.usage.input_tokens_details.cached_tokens >= events[-1].response.usage.input_tokens
+    stored = client.responses.create(
+        model="smol", previous_response_id=events[-1].response.id, input=history[-1:], tools=FLAT_TOOLS, max_output_tokens=9
+    )
+    assert (stored.usage.input_tokens, stored.output_text) == (second.usage.input_tokens, second.output_text)
+    assert client.responses.retrieve(stored.id) == stored
+    client.responses.delete(stored.id)
     with pytest.raises(openai.BadRequestError, match="previous_response_id"):
-        client.responses.create(**request, previous_response_id=second.id)
+        client.responses.create(**request, previous_response_id=stored.id)
 
 
 def test_embeddings(client):
