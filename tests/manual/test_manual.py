@@ -75,8 +75,10 @@ def test_the_commands_of_the_readme(folder):
             assert ("your country" in output) if "transcribe" in command else ("chat" in command or output), command
 
 
-def test_the_tool_call(folder):
-    call = json.loads(shell(blocks("docs/tools.md", "sh")[0], folder))["function"]
+def test_the_grammar_and_the_tool_call(folder):
+    grammar, tools = blocks("docs/tools.md", "sh")
+    assert shell(grammar, folder) in ("Yes\n", "No\n")
+    call = json.loads(shell(tools, folder))["function"]
     assert call["name"] == "weather"
     assert "city" in json.loads(call["arguments"])
 
