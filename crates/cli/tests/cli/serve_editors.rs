@@ -18,7 +18,7 @@ fn three_routes_fill_in_the_middle() {
         let refused = server.post(path, &body);
         assert!(refused.status == 400 && refused.body.contains("FIM"), "{}", refused.body);
     }
-    // This is what llama.vim sends.
+    // These are the fields that llama.vim sends.
     let body = json!({
         "input_prefix": "ret",
         "prompt": "urn ",
@@ -26,6 +26,7 @@ fn three_routes_fill_in_the_middle() {
         "input_extra": [],
         "n_indent": 2,
         "samplers": ["top_k", "top_p", "infill"],
+        "top_k": 1,
         "t_max_predict_ms": 100_000,
         "response_fields": ["content", "prompt", "timings/predicted_n"],
     });
