@@ -81,7 +81,6 @@ def main() -> int:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="any size of SmolLM2")
     parser.add_argument("--types", nargs="+", default=["Q8_0", "Q4_0", "Q4_K_M"])
     parser.add_argument("--context", type=int, default=512)
-    parser.add_argument("--llama-threads", type=int, default=1)
     parser.add_argument("--gpu", action="store_true", help="also run the last type on a GPU")
     args = parser.parse_args()
 
@@ -96,8 +95,7 @@ def main() -> int:
             run(args.tools / "llama-gguf-split", "--split-max-tensors", 100, quantized, Path(scratch, kind))
             part = next(Path(scratch).glob(f"{kind}-00002-of-*.gguf"))
             ours = perplexity(args, part, args.text, args.context, "cpu")
-            # Its threads spin while they wait for each other, so beside other work one is faster than two.
-            report = run(args.tools / "llama-perplexity", "-m", quantized, "-f", args.text, "-c", args.context, "-t", args.llama_threads)
+            report = run(args.tools / "llama-perplexity", "-m", quantized, "-f", args.text, "-c", args.context)
             theirs = float(re.findall(r"PPL = ([\d.]+)", report.stdout + report.stderr)[-1])
             passed = abs(ours / theirs - 1) <= 0.01
             failed += not passed

@@ -28,7 +28,7 @@ mod warning_header;
 pub use axum::http::StatusCode;
 pub use error::ApiError;
 pub use http::{AccessControl, ApiKeys, Server, Signal, listen};
-pub use inference::{JsonRoute, ModelKind, ServedModel, aliases, name_matches};
+pub use inference::{JsonRoute, ModelKind, ServedModel, aliases, choose_model_by_name, name_matches};
 pub use json::{JsonField, MAX_BODY_BYTES, parse_json_line};
 pub use logger::{LogLevel, Logger};
 pub use protocol::Protocol;

@@ -10,7 +10,7 @@ use std::{
 
 use axum::http::StatusCode;
 use futures_util::{FutureExt, future::LocalBoxFuture};
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokenmill::{Reply, Stream};
 
 use crate::{
@@ -18,8 +18,8 @@ use crate::{
     error::{ApiError, Result},
     ids::renumber,
     inference::{
-        Caller, InferenceRequest, JsonRoute, ModelKind, ProtocolWriter, Reservation, ResponseBudget, ServedModel,
-        WriteVectors, choose_model, submit,
+        Caller, InferenceRequest, JsonRoute, ProtocolWriter, Reservation, ResponseBudget, ServedModel, WriteVectors,
+        choose_model, submit,
     },
     json::JsonField,
     logger::{LogLevel, Logger},
@@ -43,15 +43,6 @@ pub fn route(url: &JsonField) -> Result<&'static JsonRoute> {
     found.ok_or_else(|| {
         url.must_be(&format!("one of: {}", openai::ROUTES.each_ref().map(|route| route.path).join(", ")))
     })
-}
-
-/// The model that would take a request whose `model` is `name`.
-pub fn choose<'a>(
-    models: &'a [Arc<ServedModel>],
-    name: Option<&str>,
-    model_kind: ModelKind,
-) -> Result<&'a Arc<ServedModel>> {
-    choose_model(models, &JsonField::body(&json!({"model": name}))?, model_kind)
 }
 
 /// Submits a request. What the server would draw at random is derived from `key`: every id, and the seed if the
@@ -208,7 +199,11 @@ mod tests {
         let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/tiny/llama");
         let model = tokenmill::Model::load(path).unwrap();
         let models = [Arc::new(ServedModel::new("llama".into(), path, model, 0, 1, &NoLog))];
-        let route = JsonRoute { path: "/", model_kind: ModelKind::Text, parse: |_, _, _| panic!("on purpose") };
+        let route = JsonRoute {
+            path: "/",
+            model_kind: crate::inference::ModelKind::Text,
+            parse: |_, _, _| panic!("on purpose"),
+        };
         let error = begin(&models, &route, &serde_json::json!({}), 0).err().unwrap();
         assert_eq!(error.status.as_u16(), 500);
     }

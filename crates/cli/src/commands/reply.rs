@@ -1,9 +1,9 @@
 //! Prints a reply, for `run` and `chat`.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
-use tokenmill::{ModelInfo, Reply, Result, StopReason, Token, Tokenizer};
+use tokenmill::{ModelInfo, Reply, Result, StopReason, Stream, Token, Tokenizer};
 use tokenmill_core::error;
 use tokenmill_server::{
     cutoff::{Cutoff, CutoffCause, RequiredOutput},
@@ -13,11 +13,28 @@ use tokenmill_server::{
 use crate::{
     failure::Outcome,
     output::{self, note},
-    stderr,
+    signals, stderr,
 };
 
-/// Streams the reasoning to stderr and the answer to stdout, and ends the line. If `quiet`, it only waits for the end.
-pub fn stream(tokens: &mut dyn Iterator<Item = Result<Token>>, quiet: bool) -> Outcome {
+/// What happened while a reply was streamed.
+pub struct Streamed {
+    /// The time of each token.
+    pub arrivals: Vec<Instant>,
+    pub was_interrupted: bool,
+}
+
+/// Prints a reply as it comes. Ctrl-C cancels the reply and not the program.
+pub fn stream(tokens: &mut Stream, quiet: bool) -> Outcome<Streamed> {
+    let canceller = tokens.canceller();
+    let mut arrivals = Vec::new();
+    let timed = tokens.inspect(|_| arrivals.push(Instant::now()));
+    let (printed, was_interrupted) = signals::cancelling(canceller, || print_tokens(timed, quiet));
+    printed?;
+    Ok(Streamed { arrivals, was_interrupted })
+}
+
+/// Prints the reasoning to stderr and the answer to stdout, and ends the line. If `quiet`, it only waits for the end.
+fn print_tokens(tokens: impl Iterator<Item = Result<Token>>, quiet: bool) -> Outcome {
     let mut thinking = false;
     let mut line_is_open = false;
     // An error just ends this loop, so that the line is ended. The caller gets it again when it finishes the reply.

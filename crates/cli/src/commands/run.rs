@@ -4,7 +4,6 @@ use std::{
     ffi::OsStr,
     io::{self, Write},
     path::{Path, PathBuf},
-    time::Instant,
 };
 
 use same_file::Handle;
@@ -15,7 +14,7 @@ use tokenmill_server::{cutoff::RequiredOutput, flags::message_with_flags};
 
 use super::{
     profile::show_profile,
-    reply::{self, show_tokens},
+    reply::{self, Streamed, show_tokens},
 };
 use crate::{
     failure::{Failure, Outcome},
@@ -24,7 +23,6 @@ use crate::{
     output::{self, note},
     overwrite::{self, ReadFiles},
     permissions::Readers,
-    signals,
 };
 
 /// The options that need a chat template, and so conflict with a raw prompt.
@@ -116,11 +114,7 @@ pub fn run(args: &Args) -> Outcome {
 
     let required = RequiredOutput::by(&prompt, &settings);
     let mut tokens = model.generate(prompt, &settings)?;
-    let canceller = tokens.canceller();
-    let mut arrivals = Vec::new();
-    let mut timed = tokens.by_ref().inspect(|_| arrivals.push(Instant::now()));
-    let (streamed, interrupted) = signals::cancelling(canceller, || reply::stream(&mut timed, args.json));
-    streamed?;
+    let Streamed { arrivals, was_interrupted } = reply::stream(&mut tokens, args.json)?;
     let reply = tokens.finish()?;
     reply::print_summary(&reply, model.info(), load_time, args.json)?;
     if args.show_tokens {
@@ -129,7 +123,11 @@ pub fn run(args: &Args) -> Outcome {
     if args.profile {
         show_profile(&model, Some(reply.timings.prefill_tokens + reply.timings.decode_tokens), &arrivals);
     }
-    if interrupted { Err(Failure::Interrupted) } else { reply::check_ending(&reply, required, model.info(), args.json) }
+    if was_interrupted {
+        Err(Failure::Interrupted)
+    } else {
+        reply::check_ending(&reply, required, model.info(), args.json)
+    }
 }
 
 /// Refuses a first word that seems meant as the model, as `ollama run` takes it.

@@ -4,6 +4,7 @@ use std::{
     fs,
     io::{BufRead, BufReader, Read},
     net::{Shutdown, TcpStream},
+    path::Path,
     process::Child,
     thread,
     time::{Duration, Instant},
@@ -81,9 +82,7 @@ impl Server {
         let mut config: Value = serde_json::from_slice(&fs::read(model.join("config.json")).unwrap()).unwrap();
         config["max_position_embeddings"] = 1_000_000.into();
         fs::write(model.join("config.json"), config.to_string()).unwrap();
-        let mut command = tokenmill(&["serve", "--port", "0", "--threads", "1", "-m", model.to_str().unwrap()]);
-        command.args(options);
-        Self::of(command, folder)
+        Self::serving(&model, options, folder)
     }
 
     /// Serves a model that answers every prompt with these tokens.
@@ -91,6 +90,10 @@ impl Server {
         let folder = TempDir::new().unwrap();
         let model = folder.path().join("mill");
         ScriptedModel { pieces, ..ScriptedModel::default() }.write(&model);
+        Self::serving(&model, options, folder)
+    }
+
+    fn serving(model: &Path, options: &[&str], folder: TempDir) -> Self {
         let mut command = tokenmill(&["serve", "--port", "0", "--threads", "1", "-m", model.to_str().unwrap()]);
         command.args(options);
         Self::of(command, folder)

@@ -35,7 +35,7 @@ struct Unfinished {
 impl Generation {
     pub fn new(metrics: RequestMetrics, streams: Vec<Stream>, memory: Reservation) -> Self {
         let unfinished = (0..streams.len()).map(|choice| Unfinished { choice, last_token_at: None }).collect();
-        // Only a chat has any, and all its choices have the same.
+        // They are about a chat or the settings, so all of a request's replies have the same.
         let first_warnings = streams.first().map(|stream| stream.so_far().warnings.clone()).unwrap_or_default();
         Self { metrics, streams, unfinished, has_failed: false, first_warnings, _memory: memory }
     }

@@ -24,7 +24,7 @@ use super::{
 };
 use crate::{
     error::{ApiError, LOADING, Result},
-    inference::{Caller, InferenceRequest, ModelKind, OwnResponses, ServedModel, choose_model, find_model},
+    inference::{Caller, InferenceRequest, ModelKind, OwnResponses, ServedModel, choose_model_by_name, find_model},
     json::{JsonField, json_response},
     protocol::Protocol,
     protocols::{anthropic, llama_cpp, ollama, openai},
@@ -164,12 +164,9 @@ fn on_stored_response(
 /// The properties of the model that `?model=` names, or else of the first that writes text.
 async fn props(server: ServerState, uri: Uri) -> Response {
     let name = uri.query().unwrap_or_default().split('&').find_map(|pair| pair.strip_prefix("model="));
-    let body = json!({"model": name.map(|name| percent_decode_str(name).decode_utf8_lossy())});
-    let chosen = JsonField::body(&body).and_then(|body| {
-        choose_model(server.models(), &body, ModelKind::Text)
-            .or_else(|_| choose_model(server.models(), &body, ModelKind::Any))
-    });
-    match chosen {
+    let name = name.map(|name| percent_decode_str(name).decode_utf8_lossy());
+    let choose = |kind: ModelKind| choose_model_by_name(server.models(), name.as_deref(), kind);
+    match choose(ModelKind::Text).or_else(|_| choose(ModelKind::Any)) {
         Ok(served) => json_response(&llama_cpp::props(served)),
         Err(error) => error.response(Protocol::LlamaCpp),
     }

@@ -9,7 +9,7 @@ mod response_store;
 pub mod submit;
 mod writer;
 
-pub use models::{ModelKind, ServedModel, aliases, choose_model, find_model, name_matches};
+pub use models::{ModelKind, ServedModel, aliases, choose_model, choose_model_by_name, find_model, name_matches};
 pub use request::{Caller, GenerateRequest, InferenceRequest, JsonRoute, WriteVectors};
 pub use reservation::{Reservation, try_reserve};
 pub use response_budget::ResponseBudget;

@@ -7,6 +7,7 @@ use std::sync::{
 
 use axum::http::StatusCode;
 use jiff::Timestamp;
+use serde_json::json;
 use tokenmill::Model;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -198,6 +199,15 @@ pub fn find_model<'a>(models: &'a [Arc<ServedModel>], name: &str) -> Result<&'a 
             ..ApiError::invalid_param("model", message)
         }
     })
+}
+
+/// The model that would take a request whose `model` is `name`.
+pub fn choose_model_by_name<'a>(
+    models: &'a [Arc<ServedModel>],
+    name: Option<&str>,
+    model_kind: ModelKind,
+) -> Result<&'a Arc<ServedModel>> {
+    choose_model(models, &JsonField::body(&json!({"model": name}))?, model_kind)
 }
 
 /// The model that a body names, or else the first that suits the route.

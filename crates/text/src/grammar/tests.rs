@@ -32,7 +32,6 @@ struct Fixture {
     compiler: GrammarCompiler,
     chat: Chat,
     schema: Option<Value>,
-    is_lenient: bool,
     grammar: Option<Grammar>,
 }
 
@@ -58,14 +57,7 @@ impl Fixture {
     fn of(model: &str, chat_template: Option<PathBuf>) -> Self {
         let tokenizer = TextProcessor::open(format!("{FIXTURES}/tiny/{model}"), chat_template.as_deref()).unwrap();
         let compiler = GrammarCompiler::new((0..512).map(|id| tokenizer.reply_bytes(id, true)).collect()).unwrap();
-        Self {
-            tokenizer,
-            compiler,
-            chat: Chat::new(vec![Message::user("Go")]),
-            schema: None,
-            is_lenient: false,
-            grammar: None,
-        }
+        Self { tokenizer, compiler, chat: Chat::new(vec![Message::user("Go")]), schema: None, grammar: None }
     }
 
     fn with_tools(template: Option<&str>) -> Self {
@@ -90,7 +82,7 @@ impl Fixture {
             may_think,
             tags: self.tokenizer.reasoning_tags(),
             schema: self.schema.as_ref(),
-            is_lenient: self.is_lenient,
+            is_lenient: false,
             grammar: self.grammar.as_ref(),
             call_format: call_format.as_ref(),
         };

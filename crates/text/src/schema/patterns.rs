@@ -25,13 +25,8 @@ pub(crate) fn escape_for_rust(pattern: &str) -> String {
             ('[', false) => {
                 is_in_class = true;
                 // A bracket at the start of a class is one of its characters.
-                (
-                    ["[^]", "[]", "["]
-                        .iter()
-                        .find(|opening| rest.starts_with(**opening))
-                        .map_or(1, |opening| opening.len()),
-                    None,
-                )
+                let opening = ["[^]", "[]"].into_iter().find(|opening| rest.starts_with(opening)).unwrap_or("[");
+                (opening.len(), None)
             }
             ('[', true) => posix_class_len(rest).map_or((1, Some(r"\[")), |len| (len, None)),
             (']', true) => {

@@ -10,7 +10,6 @@ use serde_json::{Value, json};
 use tokenmill_core::{Result, ensure, error};
 use tokenmill_models::Placeholders;
 
-use super::turns::shows;
 use crate::{
     quoting::quoted,
     reasoning::ReasoningTags,
@@ -30,6 +29,18 @@ pub(super) fn content(message: &Value) -> &str {
 
 pub(super) fn is_turn(message: &Value) -> bool {
     ["user", "assistant", "tool"].iter().any(|&role| message["role"] == role)
+}
+
+/// An assistant message with some text and one call, whose argument is `probe_value`.
+pub(super) fn probe_call(id: &str, text: &str) -> Value {
+    let call = json!({"id": id, "type": "function", "function": {"name": "f", "arguments": {"a": "probe_value"}}});
+    json!({"role": "assistant", "content": text, "tool_calls": [call]})
+}
+
+/// Whether the template renders messages of these roles, and shows them all.
+pub(super) fn shows(roles: &[&str], render: Render) -> bool {
+    let probes = roles.iter().enumerate().map(|(index, role)| new_message(role, &format!("probe_{index}_")));
+    render(probes.collect()).is_some_and(|text| probes_in(&text).len() == roles.len())
 }
 
 /// Renames, merges and moves system messages, only as far as is needed for the template to render them all.
@@ -163,10 +174,8 @@ impl Splices {
 /// [`normalize_calls`].
 pub(super) fn adapt_calls(messages: &mut Vec<Value>, syntax: &CallSyntax, render: Render) -> Splices {
     let render_round_trip = |id: &str, text: &str, more: &[Value]| {
-        let call = json!({"id": id, "type": "function", "function": {"name": "f", "arguments": {"a": "probe_value"}}});
-        let calling = json!({"role": "assistant", "content": text, "tool_calls": [call]});
         let result = json!({"role": "tool", "tool_call_id": id, "name": "f", "content": "Done"});
-        render([&[new_message("user", "Go"), calling, result], more].concat())
+        render([&[new_message("user", "Go"), probe_call(id, text), result], more].concat())
     };
     if render_round_trip("call_of_another_length", "", &[]).is_none() {
         shorten_ids(messages);

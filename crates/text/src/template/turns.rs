@@ -2,14 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::history::{Render, content, is_turn, new_message};
-use crate::tools::{CALL_ID, probes_in};
-
-/// Whether the template renders messages of these roles, and shows them all.
-pub(super) fn shows(roles: &[&str], render: Render) -> bool {
-    let probes = roles.iter().enumerate().map(|(index, role)| new_message(role, &format!("probe_{index}_")));
-    render(probes.collect()).is_some_and(|text| probes_in(&text).len() == roles.len())
-}
+use super::history::{Render, content, is_turn, new_message, probe_call, shows};
+use crate::tools::CALL_ID;
 
 /// Changes the messages only where the template would refuse them or drop some. No word is lost.
 pub(super) fn adapt_turns(messages: &mut Vec<Value>, render: Render) {
@@ -53,12 +47,9 @@ fn add_missing_user(messages: &mut Vec<Value>, render: Render) {
     let opening: &[&str] = if has_user { &["assistant", "user"] } else { &["assistant"] };
     // With tools, Llama 3's template takes any first message for the user's, and shows only its text.
     let shows_opening = || {
-        let call =
-            json!({"id": CALL_ID, "type": "function", "function": {"name": "f", "arguments": {"a": "probe_value"}}});
-        let calling = json!({"role": "assistant", "content": "", "tool_calls": [call]});
         shows(opening, render)
             && (messages[first_turn].get("tool_calls").is_none()
-                || render(vec![calling]).is_some_and(|text| text.contains("probe_value")))
+                || render(vec![probe_call(CALL_ID, "")]).is_some_and(|text| text.contains("probe_value")))
     };
     if messages[first_turn]["role"] != "user" && !shows_opening() && shows(&["user", "assistant", "user"], render) {
         messages.insert(first_turn, new_message("user", ""));

@@ -5,7 +5,7 @@ use std::{cell::OnceCell, path::Path, sync::Arc};
 use tokenmill::{ErrorKind, LoadOptions, ModelInfo, Result};
 use tokenmill_core::{PAGE_SIZE, ensure};
 use tokenmill_server::{
-    ApiError, ModelKind, ServedModel, name_matches,
+    ApiError, ModelKind, ServedModel, choose_model_by_name, name_matches,
     offline::{self, PendingResponse},
 };
 
@@ -131,7 +131,7 @@ impl ModelSet {
     /// none of the models, one of them may have been renamed since, so any will do.
     pub fn would_answer(&self, target: &ModelTarget, fingerprint: Fingerprint) -> Result<bool> {
         let model_kind = if target.is_embedding { ModelKind::Embeddings } else { ModelKind::Text };
-        let chosen = offline::choose(&self.models, target.name.as_deref(), model_kind);
+        let chosen = choose_model_by_name(&self.models, target.name.as_deref(), model_kind);
         let mut candidates = match chosen.ok().and_then(|served| self.index_of(served)) {
             Some(index) => index..index + 1,
             None => 0..self.models.len(),

@@ -12,7 +12,7 @@ use std::{
     path::PathBuf,
 };
 
-use tokenmill::{Chat, ErrorKind};
+use tokenmill::Chat;
 use tokenmill_core::ensure;
 
 use self::{entry::EntryReader, session::Session};
@@ -83,9 +83,7 @@ fn read_piped(session: &mut Session) -> Outcome {
         match session.take(&entry) {
             Ok(true) => {}
             Ok(false) => return Ok(()),
-            Err(Failure::Error(error))
-                if error.kind() == ErrorKind::ContextOverflow && session.could_truncate(&entry) =>
-            {
+            Err(Failure::Error(error)) if session.could_truncate(&entry, &error) => {
                 return Err(error.append("; or give --truncate to drop the oldest turns").into());
             }
             Err(failure) => return Err(failure),

@@ -1,8 +1,8 @@
 //! The state of a conversation, and its turns.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use tokenmill::{Chat, Dropped, Message, Model, Prompt, Settings};
+use tokenmill::{Chat, Dropped, Error, ErrorKind, Message, Model, Prompt, Settings};
 use tokenmill_server::cutoff::RequiredOutput;
 use tokenmill_text::shorten;
 
@@ -11,7 +11,6 @@ use crate::{
     commands::{profile::show_profile, reply},
     failure::Outcome,
     output::{self, note},
-    signals,
 };
 
 /// The most characters that are shown of a turn that was dropped.
@@ -56,10 +55,12 @@ impl Session {
         }
     }
 
-    /// Whether a message that overflowed the context would fit without the oldest turns.
-    pub fn could_truncate(&self, entry: &Entry) -> bool {
+    /// Whether `entry` failed by overflowing the context, and would fit without the oldest turns.
+    pub fn could_truncate(&self, entry: &Entry, error: &Error) -> bool {
         let Entry::Message(text) = entry else { return false };
-        !self.switches.truncate && self.truncate(&mut self.prompt(text)).is_ok_and(|dropped| dropped.is_some())
+        error.kind() == ErrorKind::ContextOverflow
+            && !self.switches.truncate
+            && self.truncate(&mut self.prompt(text)).is_ok_and(|dropped| dropped.is_some())
     }
 
     fn truncate(&self, prompt: &mut Prompt) -> tokenmill::Result<Option<Dropped>> {
@@ -84,10 +85,7 @@ impl Session {
         if show_tokens {
             reply::show_tokens("prompt", &tokens.so_far().prompt_ids, self.model.tokenizer());
         }
-        let canceller = tokens.canceller();
-        let mut arrivals = Vec::new();
-        let mut timed = tokens.by_ref().inspect(|_| arrivals.push(Instant::now()));
-        signals::cancelling(canceller, || reply::stream(&mut timed, json)).0?;
+        let arrivals = reply::stream(&mut tokens, json)?.arrivals;
         let reply = tokens.finish()?;
         self.chat.messages.extend([Message::user(text), Message::from(&reply)]);
 

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use rustyline::{Behavior, Config, DefaultEditor, error::ReadlineError};
-use tokenmill::{Error, ErrorKind};
+use tokenmill::Error;
 use tokenmill_core::error;
 
 use super::{
@@ -88,9 +88,7 @@ impl Terminal {
     /// As [`Session::take`], but offers to drop the oldest turns if the context is full.
     fn take(&mut self, session: &mut Session, entry: &Entry) -> Outcome<bool> {
         match session.take(entry) {
-            Err(Failure::Error(error))
-                if error.kind() == ErrorKind::ContextOverflow && session.could_truncate(entry) =>
-            {
+            Err(Failure::Error(error)) if session.could_truncate(entry, &error) => {
                 let answer = self.editor.readline("The context is full. Drop the oldest turns from now on? [Y/n] ");
                 if answer.is_ok_and(|answer| matches!(answer.trim().to_lowercase().as_str(), "" | "y" | "yes")) {
                     session.switches.truncate = true;

@@ -9,6 +9,12 @@ use tokenmill_text::ChatSize;
 use super::custom_arguments;
 use crate::{error::Result, inference::ServedModel, json::JsonField};
 
+/// A message's role as templates take it.
+pub fn role<'a>(field: &JsonField<'a>) -> Result<&'a str> {
+    let role = field.required_word(&["system", "developer", "user", "assistant", "tool"])?;
+    Ok(if role == "developer" { "system" } else { role })
+}
+
 /// A message's content as templates take it: one text, or a list of several.
 pub fn content(parts: Vec<String>) -> Value {
     match &parts[..] {

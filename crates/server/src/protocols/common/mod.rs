@@ -10,7 +10,7 @@ mod unread;
 
 pub use inputs::{check_can_infill, embedding_inputs, texts, token_id, token_ids};
 pub use messages::{
-    chat, check_chat_size, content, history_tool_call, history_tool_calls, read_template_variables, set_thinking,
+    chat, check_chat_size, content, history_tool_call, history_tool_calls, read_template_variables, role, set_thinking,
 };
 pub use sampling::{SamplingFields, max_tokens, read_extensions, sampling, top_logprobs_wanted};
 pub use structure::{AnswerSchema, read_structure};

@@ -6,7 +6,7 @@ use tokenmill::Prompt;
 use crate::{
     error::Result,
     inference::{Caller, InferenceRequest, ModelKind, ServedModel},
-    json::{JsonField, JsonList, JsonText, with_list},
+    json::{JsonField, JsonList, with_list},
     protocols::{common, openai},
 };
 
@@ -74,7 +74,7 @@ pub fn detokenize(body: &JsonField, served: &ServedModel, _caller: &Caller) -> R
     let ids = common::token_ids(&field, served)?;
     let render = || served.model.tokenizer().render(&Prompt::Ids(ids)).map_err(|error| field.wrap_error(error));
     let text = if field.is_used() { render()? } else { String::new() };
-    Ok(InferenceRequest::Ready(JsonText::of(&json!({"content": text, "prompt": text}))))
+    Ok(InferenceRequest::ready(&json!({"content": text, "prompt": text})))
 }
 
 /// `/apply-template`.

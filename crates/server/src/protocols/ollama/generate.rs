@@ -39,15 +39,9 @@ fn message(message: &JsonField) -> Result<Value> {
     // Ollama takes a role in any letter case.
     let field = message.get("role");
     let lower_case = field.text()?.map(str::to_lowercase).into();
-    let role = field.at(&lower_case, field.path.clone()).required_word(&[
-        "system",
-        "developer",
-        "user",
-        "assistant",
-        "tool",
-    ])?;
+    let role = common::role(&field.at(&lower_case, field.path.clone()))?;
     Ok(json!({
-        "role": if role == "developer" { "system" } else { role },
+        "role": role,
         "content": message.get("content").text()?.unwrap_or_default(),
         "reasoning_content": message.get("thinking").text()?.filter(|reasoning| !reasoning.is_empty()),
         "tool_calls": common::history_tool_calls(&message.get("tool_calls"))?,

@@ -80,13 +80,13 @@ fn min_logprobs_bytes(settings: &Settings, served: &ServedModel) -> usize {
 
 fn message(message: &JsonField) -> Result<Value> {
     message.unsupported(&["audio", "function_call"], "send text and `tool_calls` only")?;
-    let role = message.get("role").required_word(&["system", "developer", "user", "assistant", "tool"])?;
+    let role = common::role(&message.get("role"))?;
     let content = message.any(&["content", "refusal"]);
     if !content.is_set() && role != "assistant" && role != "tool" {
         return Err(content.must_be("a string or a list of text parts"));
     }
     Ok(json!({
-        "role": if role == "developer" { "system" } else { role },
+        "role": role,
         "content": common::content(content.parts(&["text"])?),
         "name": message.get("name").text()?,
         "reasoning_content": message.any(&["reasoning_content", "reasoning"]).text()?,
