@@ -155,3 +155,14 @@ fn a_stored_response_is_continued_read_and_deleted_by_its_owner_alone() {
     let unstored = call("one", "POST /v1/responses", json!({"input": "First", "store": false})).ok();
     assert_eq!(call("one", &format!("GET {RESPONSES}/{}", unstored["id"].as_str().unwrap()), json!({})).status, 404);
 }
+
+#[test]
+fn a_response_to_instructions_alone_is_continued() {
+    let server = Server::saying(&["Done."], &[]);
+    let first = server.post(RESPONSES, &json!({"instructions": "Greet me.", "input": []})).ok();
+    let render = |body: Value| server.post("/v1/responses/render", &body).ok();
+    assert_eq!(
+        render(json!({"input": "Next", "previous_response_id": first["id"]})),
+        render(json!({"input": [{"role": "assistant", "content": "Done."}, {"role": "user", "content": "Next"}]}))
+    );
+}

@@ -74,6 +74,15 @@ fn an_answer_that_must_be_too_large_is_refused_before_any_work() {
 }
 
 #[test]
+fn an_answer_that_a_time_limit_may_end_is_not_refused_as_too_large() {
+    let server = Server::start(&[]);
+    let mut body = json!({"n": 6, "max_tokens": 32_000, "ignore_eos": true, "logprobs": true, "top_logprobs": 20});
+    body["t_max_predict_ms"] = 1.into();
+    body["seed"] = 1.into();
+    assert_eq!(server.post(CHAT, &hello(body)).ok()["choices"].as_array().unwrap().len(), 6);
+}
+
+#[test]
 fn each_choice_follows_the_schema_and_the_first_is_the_reply_alone() {
     let server = Server::start(&[]);
     let schema = json!({"type": "array", "items": {"enum": ["a", "b", "c", "d"]}, "minItems": 6, "maxItems": 6});

@@ -71,7 +71,10 @@ pub fn read_chat(body: &JsonField, served: &ServedModel) -> Result<(Chat, Offere
 /// A lower bound on the size of one reply's logprobs. It is 0 unless the reply's length is known in advance.
 fn min_logprobs_bytes(settings: &Settings, served: &ServedModel) -> usize {
     const SHORTEST_ENTRY: &str = r#"{"token":"a","logprob":-1.0,"bytes":[97]}"#;
-    let has_stops = !settings.stop.is_empty() || !settings.stop_token_ids.is_empty() || settings.min_indent > 0;
+    let has_stops = !settings.stop.is_empty()
+        || !settings.stop_token_ids.is_empty()
+        || settings.min_indent > 0
+        || settings.time_limit.is_some();
     let has_fixed_length =
         settings.ignore_eos && !has_stops && settings.json_schema.is_none() && settings.grammar.is_none();
     let tokens = settings.max_tokens.filter(|_| has_fixed_length).unwrap_or(0).min(served.model.info().context);

@@ -21,7 +21,8 @@ pub(super) fn earlier_items(previous: &JsonField, caller: &Caller) -> Result<Val
     let stored = caller.responses.as_ref().and_then(|responses| responses.get(id));
     let stored = stored.ok_or_else(|| not_found(previous, "previous_response_not_found"))?;
     let output = stored.output.iter().map(|(_, item)| item.as_str());
-    let items = Vec::from_iter([stored.input.as_str()].into_iter().chain(output)).join(",");
+    let input = Some(stored.input.as_str()).filter(|input| !input.is_empty());
+    let items = Vec::from_iter(input.into_iter().chain(output)).join(",");
     parse_json(format!("[{items}]").as_bytes(), "the stored conversation")
 }
 
