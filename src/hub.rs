@@ -26,6 +26,11 @@ pub(crate) fn locate(model: &Path, scope: Scope, options: &LoadOptions) -> Resul
     with_hub_options(options, |options| tokenmill_hub::locate(model, scope, options))
 }
 
+/// The same for the model that is to run. It need not have a tokenizer if the options give one.
+pub(crate) fn locate_model(model: &Path, options: &LoadOptions) -> Result<PathBuf> {
+    locate(model, if options.tokenizer.is_some() { Scope::WeightsWithoutTokenizer } else { Scope::Weights }, options)
+}
+
 /// Downloads the current version of `owner/name[:QUANT]` into the cache, and returns its path.
 ///
 /// Files that are already there are kept if they pass their checksum, and an interrupted download resumes.

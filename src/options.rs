@@ -170,6 +170,9 @@ pub struct LoadOptions {
     pub coreml_units: Option<CoreMlUnits>,
     /// How a Core ML bundle does its prefill.
     pub coreml_prefill: CoreMlPrefill,
+    /// A tokenizer to use in place of the model's own, or because it has none, as a Trainer's checkpoint may not. It is a
+    /// `tokenizer.json`, or a model's folder, GGUF file or hub name. Its chat template is used too, if it has one.
+    pub tokenizer: Option<PathBuf>,
     /// A Jinja file to use in place of the model's chat template.
     pub chat_template: Option<PathBuf>,
     /// Looks hub names up in the cache only. `HF_HUB_OFFLINE=1` or `TRANSFORMERS_OFFLINE=1` does the same.

@@ -2,7 +2,8 @@
 """Check tokenmill against llama.cpp on files that llama.cpp writes.
 
 The model is converted to GGUF, quantized to each type and split, and both programs measure the perplexity of
-each file on the same text. Needs numpy and gguf; TOOLS holds llama-quantize, llama-gguf-split and llama-perplexity.
+each file on the same text. Then llama.cpp measures the files of `tokenmill quantize`.
+Needs numpy and gguf; TOOLS holds llama-quantize, llama-gguf-split and llama-perplexity.
 """
 
 import argparse
@@ -18,6 +19,8 @@ import numpy as np
 import numpy.typing as npt
 from make_bench_model import add_tokenizer
 from measuring import run
+
+TINY = Path(__file__).parent.parent / "tests" / "fixtures" / "tiny"
 
 
 def bf16_tensors(path: Path) -> Iterator[tuple[str, npt.NDArray[np.float32]]]:
@@ -61,6 +64,34 @@ def perplexity(args: argparse.Namespace, model: Path, text: Path, context: int, 
     return float(json.loads(report.stdout)["perplexity"])
 
 
+def their_perplexity(args: argparse.Namespace, model: Path, text: Path, context: int) -> float:
+    report = run(args.tools / "llama-perplexity", "-m", model, "-f", text, "-c", context, "-b", context)
+    return float(re.findall(r"PPL = ([\d.]+)", report.stdout + report.stderr)[-1])
+
+
+def compare(what: str, ours: float, theirs: float, tolerance: float) -> bool:
+    passed = abs(ours / theirs - 1) <= tolerance
+    print(f"{'PASS' if passed else 'FAIL'} {what}: tokenmill {ours:.4f}, llama.cpp {theirs:.4f}", flush=True)
+    return passed
+
+
+def check_saved_families(args: argparse.Namespace, saved: Path) -> list[bool]:
+    """llama.cpp must score each tiny model that we saved as it scores its own conversion and quantization of that model."""
+    text = saved.with_name("families.txt")
+    text.write_text(" ".join(args.text.read_text().split()[100:330]))
+    their_file = saved.with_name("theirs.gguf")
+    converted = {path.parent.name: path for root in [TINY, *args.tiny] for path in root.glob("*/model.gguf") if path.parent.name != "bert"}
+    results = []
+    for name, path in sorted(converted.items()):
+        run(args.tokenmill, "quantize", path.parent, saved, "q8", "--force")
+        # We never quantize these projections of Qwen3.5. By its name, llama.cpp would expect Phi-3's own vocabulary.
+        options = ["--tensor-type", "ssm_alpha|ssm_beta=f16", "--override-kv", "general.name=str:tiny"]
+        run(args.tools / "llama-quantize", *options, path, their_file, "Q8_0")
+        ours, theirs = (their_perplexity(args, model, text, 64) for model in (saved, their_file))
+        results.append(compare(f"saved {name}", ours, theirs, 0.01))
+    return results
+
+
 def check_gpu(args: argparse.Namespace, model: Path) -> bool:
     """It must answer a question, and score a short text as the CPU does."""
     question = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
@@ -81,13 +112,15 @@ def main() -> int:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="any size of SmolLM2")
     parser.add_argument("--types", nargs="+", default=["Q8_0", "Q4_0", "Q4_K_M"])
     parser.add_argument("--context", type=int, default=512)
+    parser.add_argument("--tiny", type=Path, action="append", default=[], help="a folder of more tiny models with their GGUF files")
     parser.add_argument("--gpu", action="store_true", help="also run the last type on a GPU")
     args = parser.parse_args()
 
-    failed = 0
+    results = []
     with tempfile.TemporaryDirectory() as scratch:
         source = Path(scratch, "f16.gguf")
         quantized = Path(scratch, "quantized.gguf")
+        saved = Path(scratch, "saved.gguf")
         folder = run(args.tokenmill, "pull", args.model).stdout.strip()
         convert(Path(folder), source)
         for kind in args.types:
@@ -95,14 +128,16 @@ def main() -> int:
             run(args.tools / "llama-gguf-split", "--split-max-tensors", 100, quantized, Path(scratch, kind))
             part = next(Path(scratch).glob(f"{kind}-00002-of-*.gguf"))
             ours = perplexity(args, part, args.text, args.context, "cpu")
-            report = run(args.tools / "llama-perplexity", "-m", quantized, "-f", args.text, "-c", args.context)
-            theirs = float(re.findall(r"PPL = ([\d.]+)", report.stdout + report.stderr)[-1])
-            passed = abs(ours / theirs - 1) <= 0.01
-            failed += not passed
-            print(f"{'PASS' if passed else 'FAIL'} {kind}: tokenmill {ours:.4f}, llama.cpp {theirs:.4f}", flush=True)
-        failed += args.gpu and not check_gpu(args, quantized)
-    print(f"{len(args.types) + args.gpu - failed} passed, {failed} failed")
-    return 1 if failed else 0
+            theirs = their_perplexity(args, quantized, args.text, args.context)
+            results.append(compare(kind, ours, theirs, 0.01))
+            if kind in {"Q4_K_M", "Q5_K_M", "Q6_K"}:
+                run(args.tokenmill, "quantize", folder, saved, kind, "--force")
+                results.append(compare(f"saved {kind}", their_perplexity(args, saved, args.text, args.context), theirs, 0.02))
+        results += check_saved_families(args, saved)
+        if args.gpu:
+            results.append(check_gpu(args, quantized))
+    print(f"{sum(results)} passed, {len(results) - sum(results)} failed")
+    return 0 if all(results) else 1
 
 
 if __name__ == "__main__":

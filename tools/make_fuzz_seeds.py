@@ -30,13 +30,25 @@ APR_SIZES = {
 def gguf() -> Iterator[bytes]:
     for path in sorted(FIXTURES.glob("tiny/*/model.gguf")):
         yield path.read_bytes()[: GGUFReader(path).data_offset]
+    # Rows of 64 values can be NVFP4, Q2_0 or FP8.
+    header = (FIXTURES / "tiny/llama/model.gguf").read_bytes()[: GGUFReader(FIXTURES / "tiny/llama/model.gguf").data_offset]
+    for kind in [40, 42, 43]:
+        yield header.replace(struct.pack("<IQQI", 2, 64, 96, 1), struct.pack("<IQQI", 2, 64, 96, kind))
+
+
+def folder() -> Iterator[bytes]:
+    for path in sorted(FIXTURES.glob("quantized/*/model.safetensors")):
+        config = json.loads(path.with_name("config.json").read_text())
+        if (modelopt := path.with_name("hf_quant_config.json")).exists():
+            config["quantization_config"] = json.loads(modelopt.read_text())
+        yield json.dumps(config).encode() + b"\0" + path.read_bytes()
 
 
 def apr() -> Iterator[bytes]:
     """The target supplies the weights and the checksums."""
     for family in ["llama", "qwen3", "mistral", "phi3"]:
-        folder = FIXTURES / "tiny" / family
-        config, tokenizer = (json.loads((folder / name).read_text()) for name in ["config.json", "tokenizer.json"])
+        model = FIXTURES / "tiny" / family
+        config, tokenizer = (json.loads((model / name).read_text()) for name in ["config.json", "tokenizer.json"])
         # A few tokens are enough, and leave the settings a larger share of the mutations.
         tokens = [*"abc", "ab", "<0x00>" if family == "mistral" else "abc", *(token["content"] for token in tokenizer["added_tokens"])]
         settings = {
@@ -45,7 +57,7 @@ def apr() -> Iterator[bytes]:
         settings |= {"architecture": family, "num_layers": config["num_hidden_layers"], "num_heads": config["num_attention_heads"]}
         settings |= {"num_kv_heads": config["num_key_value_heads"], "tokenizer.model_type": "BPE", "tokenizer.eos_token_id": 5}
         metadata = json.dumps(settings | {"tokenizer.vocabulary": tokens, "tokenizer.merges": ["a b"]}).encode()
-        weights = (folder / "model.safetensors").read_bytes()
+        weights = (model / "model.safetensors").read_bytes()
         tensors = json.loads(weights[8 : 8 + int.from_bytes(weights[:8], "little")])
         shapes = {name: tensor["shape"] for name, tensor in tensors.items() if name != "__metadata__"}
         for kind, size_of in APR_SIZES.items():
@@ -130,7 +142,7 @@ def audio() -> Iterator[bytes]:
 if __name__ == "__main__":
     if len(sys.argv) != 2 or sys.argv[1].startswith("-"):
         sys.exit(__doc__)
-    for seeds in [gguf, apr, mil_text, mil_proto, blob, disk_cache, tool_calls, audio]:
+    for seeds in [gguf, folder, apr, mil_text, mil_proto, blob, disk_cache, tool_calls, audio]:
         corpus = Path(sys.argv[1]) / seeds.__name__
         corpus.mkdir(parents=True, exist_ok=True)
         for count, seed in enumerate(seeds()):

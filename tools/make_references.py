@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Write the expected values that come from other programs: tests/fixtures/jinja.json and blocks.json.
 
-Needs transformers, jinja2, gguf and numpy.
+Needs transformers, jinja2, numpy, and the gguf package of a llama.cpp that has Q2_0.
 """
 
 import argparse
@@ -54,6 +54,18 @@ SCALES = {
     "IQ4_NL": [0],
     "IQ4_XS": [0],
     "MXFP4": [],
+    "IQ1_S": [0],
+    "IQ1_M": [],
+    "IQ2_XXS": [0],
+    "IQ2_XS": [0],
+    "IQ2_S": [0],
+    "IQ3_XXS": [0],
+    "IQ3_S": [0],
+    "TQ1_0": [52],
+    "TQ2_0": [64],
+    "Q1_0": [0],
+    "Q2_0": [0],
+    "NVFP4": [],
 }
 
 
@@ -68,10 +80,15 @@ def blocks() -> dict[str, object]:
             block[offset : offset + 2] = np.array([random.integers(1, 64) / 16], np.float16).view(np.uint8)
         if name == "MXFP4":
             block[0] = 125
+        elif name == "NVFP4":
+            block[:4] &= 0x3F
+        elif name == "IQ1_M":
+            # These bits are the top of its f16 scale.
+            block[55] = block[55] & 0x0F | 0x30
         decoded[name] = {"bytes": block.tolist(), "values": gguf.dequantize(block, kind).tolist()}
     values = random.integers(-999, 999, 128).astype(np.float32) / 256
     values[32:64] = 0
-    encoded = {name: gguf.quantize(values, gguf.GGMLQuantizationType[name]).tolist() for name in ("Q8_0", "Q4_0")}
+    encoded = {name: gguf.quantize(values, gguf.GGMLQuantizationType[name]).tolist() for name in ("Q8_0", "Q4_0", "Q5_0", "Q5_1")}
     return {"decoded": decoded, "values": values.tolist(), "encoded": encoded}
 
 

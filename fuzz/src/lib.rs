@@ -7,7 +7,7 @@ use std::{
 };
 
 use tokenmill::{LoadOptions, Tokenizer};
-use tokenmill_models::Source;
+use tokenmill_models::{GgufExport, Quant, Source};
 
 /// An input holds no weights. This many bytes stand for them, which is more than any seed describes.
 pub const WEIGHT_BYTES: usize = 600 << 10;
@@ -39,7 +39,16 @@ pub fn read_model(path: &Path, with_tokenizer: bool) {
     }
     for architecture in [source.architecture(None), source.with_draft_head(None, None)].into_iter().flatten() {
         for weight in architecture.plan.weights() {
-            weight.row(weight.rows() - 1, &mut vec![0; weight.row_bytes()]);
+            let last = weight.rows() - 1;
+            let mut scratch = vec![0; weight.row_bytes()];
+            weight.row(0, &mut scratch);
+            // Streaming reads only the parts of the tensors that a row needs.
+            if let Ok(rows) = weight.read(last..last + 1, &mut vec![0; weight.row_slice_len(last..last + 1)]) {
+                rows.row(last, &mut scratch);
+            }
         }
+    }
+    if let Ok(export) = GgufExport::new(&source, Quant::Q4K) {
+        export.file_bytes();
     }
 }

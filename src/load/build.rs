@@ -222,5 +222,5 @@ impl EngineBuilder<'_> {
 /// The file of each of a model's weights.
 fn weight_files(model: &Architecture) -> impl Iterator<Item = MappedFile> {
     let encoder = model.audio.iter().flat_map(|audio| [&audio.stem, &audio.layers]);
-    encoder.chain([&model.plan]).flat_map(|plan| plan.weights()).filter_map(Weight::file)
+    encoder.chain([&model.plan]).flat_map(|plan| plan.weights()).flat_map(Weight::files)
 }

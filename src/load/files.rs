@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use tokenmill_core::{Error, Result};
+use tokenmill_core::{Error, OptionName, Result, error};
 use tokenmill_hub::Files;
 use tokenmill_models::TextConfig;
 
@@ -20,6 +20,8 @@ pub struct ModelPaths {
     pub model: PathBuf,
     /// That of the [drafter](LoadOptions::draft), if it has files of its own.
     pub draft: Option<PathBuf>,
+    /// That of the [tokenizer](LoadOptions::tokenizer), if another was given.
+    pub tokenizer: Option<PathBuf>,
 }
 
 impl ModelPaths {
@@ -27,17 +29,31 @@ impl ModelPaths {
     pub fn find(model: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
         options.choose_device()?;
         let name = model.as_ref();
-        let model = hub::locate(name, hub::Scope::Weights, options)?;
+        let model = hub::locate_model(name, options)?;
         let draft = match Files::open(&model)? {
             Files::Weights(source) => drafts::path(name, &source, options)?,
             Files::Bundle(_) | Files::SpeechBundle(_) => None,
         };
-        Ok(Self { model, draft })
+        Ok(Self { model, draft, tokenizer: other_tokenizer(options)? })
     }
+}
+
+fn other_tokenizer(options: &LoadOptions) -> Result<Option<PathBuf>> {
+    let Some(name) = &options.tokenizer else { return Ok(None) };
+    hub::locate(name, hub::Scope::Text, options)
+        .map(Some)
+        .map_err(|cause| cause.prepend("the tokenizer cannot be used: "))
 }
 
 /// Reads a model's tokenizer, chat templates and generation settings.
 pub(crate) fn text_config(files: &Files, options: &LoadOptions) -> Result<TextConfig> {
+    if let Some(tokenizer) = other_tokenizer(options)? {
+        let Files::Weights(source) = files else {
+            let error = error!(InvalidInput, "a Core ML bundle has its own tokenizer");
+            return Err(error.remedy("drop {}", &[OptionName::Tokenizer]));
+        };
+        return source.text_with_tokenizer(&tokenizer);
+    }
     match files {
         Files::Weights(source) => source.text(),
         Files::Bundle(folder) => folder.text(),

@@ -94,7 +94,7 @@ impl ResolvedModel {
 /// `name` is a path or a hub name. A hub name is downloaded if it is not in the cache.
 pub(crate) fn resolve(name: &Path, options: &LoadOptions) -> Result<ResolvedModel> {
     let cpu = options.choose_device()?;
-    let files = Files::open(&hub::locate(name, hub::Scope::Weights, options)?)?;
+    let files = Files::open(&hub::locate_model(name, options)?)?;
     let coreml_units = match &files {
         Files::Weights(_) => None,
         _ => choose_units(options).map_err(|error| error.in_file(files.path()))?,

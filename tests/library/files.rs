@@ -128,7 +128,7 @@ fn nan_weights_give_an_error_that_says_so() {
     for name in ["output_norm.weight", "blk.0.ffn_down.weight", "blk.1.attn_k.weight"] {
         let folder = TempDir::new().unwrap();
         fs::write(folder.path().join("m.gguf"), llama_gguf(|file| file.tensor(name).data[..8].fill(0xff))).unwrap();
-        for quant in [None, Some(Quant::Q8), Some(Quant::Q4)] {
+        for quant in [None, Some(Quant::Q8), Some(Quant::Q4), Some(Quant::Q4K), Some(Quant::Q5K)] {
             let model = Model::load_with(folder.path(), &with(|o: &mut LoadOptions| o.quant = quant)).unwrap();
             assert_refused(model.generate(Prompt::Ids(vec![1, 2]), &greedy(3)).unwrap().finish(), &["NaN"]);
         }
@@ -152,7 +152,7 @@ fn bad_gguf_files_are_refused_by_cause() {
         (&llama_gguf(|file| file.set_number("llama.block_count", 1)), "blk.1."),
         (&llama_gguf(|file| file.set_number("llama.attention.head_count", 0)), "head_count"),
         (&llama_gguf(|file| file.set_number("tokenizer.ggml.eos_token_id", 512)), "eos_token_id"),
-        (&llama_gguf(|file| file.tensor("blk.0.ffn_up.weight").kind = 19), "IQ1_S"),
+        (&llama_gguf(|file| file.tensor("blk.0.ffn_up.weight").kind = 31), "Q4_0_4_4"),
         (&llama_gguf(|file| file.tensor("blk.0.ffn_up.weight").shape.reverse()), "shape"),
     ];
     for (bytes, cause) in cases {
@@ -183,7 +183,7 @@ fn settings_that_are_not_implemented_are_refused_by_name() {
         ("hidden_act", json!("gelu"), "hidden_act"),
         ("rope_scaling", json!({"type": "dynamic", "factor": 4.0}), "dynamic"),
         ("use_sliding_window", json!(true), "use_sliding_window"),
-        ("quantization_config", json!({"quant_method": "awq"}), "awq"),
+        ("quantization_config", json!({"quant_method": "hqq"}), "hqq"),
         ("tie_word_embeddings", json!(false), "lm_head.weight"),
         ("attention_bias", json!(true), "q_proj.bias"),
         ("mlp_bias", json!(true), "gate_proj.bias"),

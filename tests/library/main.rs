@@ -9,8 +9,10 @@ mod drafts;
 mod embeddings;
 mod families;
 mod files;
+mod fine_tunes;
 mod generation;
 mod gguf;
+mod gguf_layouts;
 #[cfg(feature = "gpu")]
 mod gpu;
 mod history;
@@ -19,6 +21,7 @@ mod limits;
 mod links;
 mod outside;
 mod prompts;
+mod quantized;
 mod real;
 mod sampling;
 mod serving;
@@ -77,13 +80,34 @@ fn largest_gap(a: &[f32], b: &[f32]) -> f32 {
     a.iter().zip(b).map(|(a, b)| (a - b).abs()).max_by(f32::total_cmp).unwrap()
 }
 
+/// The type, shape and bytes of each tensor in a safetensors file.
+type Tensors = std::collections::BTreeMap<String, (safetensors::Dtype, Vec<usize>, Vec<u8>)>;
+
 /// A copy of a tiny model's folder to tamper with.
 struct Copy(TempDir);
 
 impl Copy {
     fn of(name: &str) -> Self {
+        Self::of_folder(&tiny(name))
+    }
+
+    fn of_folder(folder: &Path) -> Self {
         let is_wanted = |path: &Path| !path.ends_with("model.gguf") && path.is_file();
-        Self(TempDir::new().unwrap()).add(&tiny(name), Path::new(""), &is_wanted)
+        Self(TempDir::new().unwrap()).add(folder, Path::new(""), &is_wanted)
+    }
+
+    fn edit_tensors(self, change: impl FnOnce(&mut Tensors)) -> Self {
+        self.edit("model.safetensors", |bytes| {
+            let stored = safetensors::SafeTensors::deserialize(bytes).unwrap().tensors().into_iter();
+            let mut tensors: Tensors = stored
+                .map(|(name, view)| (name, (view.dtype(), view.shape().to_vec(), view.data().to_vec())))
+                .collect();
+            change(&mut tensors);
+            let views = tensors.iter().map(|(name, (dtype, shape, data))| {
+                (name, safetensors::tensor::TensorView::new(*dtype, shape.clone(), data).unwrap())
+            });
+            *bytes = safetensors::serialize(views, None).unwrap();
+        })
     }
 
     fn add(mut self, from: &Path, to: &Path, is_wanted: &dyn Fn(&Path) -> bool) -> Self {

@@ -7,7 +7,7 @@ use tokenmill_models::Source;
 
 use crate::*;
 
-fn assert_same_bits(path: &Path, quant: Option<Quant>) {
+pub fn assert_same_bits(path: &Path, quant: Option<Quant>) {
     let model = Source::open(path).unwrap().architecture(quant).unwrap();
     let limits = Limits { rows: 16, output_rows: 1, sequences: 1, context: 64, pages: 1, ..Limits::default() };
     let (vocabulary, window) = (model.sizes.vocabulary, model.plan.window());
@@ -21,7 +21,7 @@ fn assert_same_bits(path: &Path, quant: Option<Quant>) {
                 (Batch::default(), SeqState { windows: &[0][..window.min(1)], ..SeqState::default() });
             batch.push_with_state(
                 start,
-                &Vec::from_iter((start as u32..).take(len).map(|at| 31 * at)),
+                &Vec::from_iter((start as u32..).take(len).map(|at| 31 * at % vocabulary as u32)),
                 &[0],
                 wanted,
                 seq_state,
@@ -37,6 +37,7 @@ fn assert_same_bits(path: &Path, quant: Option<Quant>) {
 fn every_family_can_be_streamed() {
     crate::families::models().iter().for_each(|path| assert_same_bits(path, None));
     assert_same_bits(&tiny("qwen3_moe"), Some(Quant::Q4));
+    assert_same_bits(&tiny("qwen2"), Some(Quant::Q4K));
 }
 
 #[test]

@@ -20,7 +20,9 @@ use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand};
 use tokenmill::ErrorKind;
 use tokenmill_cpu::CpuDevice;
 
-use commands::{batch, bench, chat, completions, hub, inspect, launch, perplexity, run, serve, tokenize, transcribe};
+use commands::{
+    batch, bench, chat, completions, hub, inspect, launch, perplexity, quantize, run, serve, tokenize, transcribe,
+};
 use failure::{Failure, INTERRUPTED, USAGE_ERROR};
 use output::note;
 
@@ -67,6 +69,8 @@ enum Command {
     Bench(bench::Args),
     /// Measure how well a model predicts a text file; lower is better
     Perplexity(perplexity::Args),
+    /// Quantize a float model, and save it as a GGUF file
+    Quantize(quantize::Args),
     /// Print the token ids of a text
     Tokenize(tokenize::Args),
     /// Describe a model, the memory that it needs and where it would run
@@ -98,6 +102,7 @@ fn main() -> ExitCode {
         Command::Transcribe(args) => transcribe::run(&args),
         Command::Bench(args) => bench::run(&args),
         Command::Perplexity(args) => perplexity::run(&args),
+        Command::Quantize(args) => quantize::run(args),
         Command::Tokenize(args) => tokenize::run(&args),
         Command::Inspect(args) => inspect::run(args),
         Command::Pull(args) => hub::pull(args),

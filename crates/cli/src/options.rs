@@ -39,6 +39,21 @@ pub struct ModelArgs {
     offline: bool,
 }
 
+#[derive(Args, PartialEq)]
+#[command(next_help_heading = "Model")]
+pub struct TokenizerArgs {
+    /// A tokenizer to use in place of the model's own, or because it has none: a tokenizer.json, or another model
+    #[arg(long, value_name = "PATH")]
+    tokenizer: Option<PathBuf>,
+}
+
+impl TokenizerArgs {
+    pub fn apply(&self, mut options: LoadOptions) -> LoadOptions {
+        options.tokenizer.clone_from(&self.tokenizer);
+        options
+    }
+}
+
 impl ModelArgs {
     pub fn path(&self) -> &Path {
         self.model.as_deref().unwrap_or(Path::new(DEFAULT_MODEL))
@@ -91,9 +106,29 @@ enum PrefillName {
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum QuantName {
+pub enum QuantName {
+    #[value(alias = "q8_0")]
     Q8,
+    #[value(alias = "q4_0")]
     Q4,
+    #[value(name = "q4_k", alias = "q4_k_m")]
+    Q4K,
+    #[value(name = "q5_k", alias = "q5_k_m")]
+    Q5K,
+    #[value(name = "q6_k")]
+    Q6K,
+}
+
+impl From<QuantName> for Quant {
+    fn from(name: QuantName) -> Self {
+        match name {
+            QuantName::Q8 => Self::Q8,
+            QuantName::Q4 => Self::Q4,
+            QuantName::Q4K => Self::Q4K,
+            QuantName::Q5K => Self::Q5K,
+            QuantName::Q6K => Self::Q6K,
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -126,7 +161,9 @@ pub struct LoadArgs {
 #[derive(Args, PartialEq)]
 #[command(next_help_heading = "Model")]
 pub struct RuntimeArgs {
-    /// Quantize a float model while loading, for speed: q8 loses little, q4 is smaller and loses more
+    #[command(flatten)]
+    tokenizer: TokenizerArgs,
+    /// Quantize a float model while loading, for speed: q8 loses least, and q4_k is the usual choice for 4 bits
     #[arg(long, ignore_case = true)]
     quant: Option<QuantName>,
     /// The most tokens in a prompt and its reply [default: what the model was trained for]
@@ -170,7 +207,8 @@ pub struct RuntimeArgs {
 
 impl RuntimeArgs {
     /// Adds these arguments to `options`, and sets them up for one request at a time.
-    pub fn options(&self, mut options: LoadOptions) -> LoadOptions {
+    pub fn options(&self, options: LoadOptions) -> LoadOptions {
+        let mut options = self.tokenizer.apply(options);
         options.gpu_layers = self.gpu_layers;
         options.gpu_adapter = self.gpu_adapter;
         options.gpu_kernels.clone_from(&self.gpu_kernels);
@@ -180,10 +218,7 @@ impl RuntimeArgs {
             DeviceName::Cpu => Device::Cpu,
             DeviceName::Gpu => Device::Gpu,
         };
-        options.quant = self.quant.map(|quant| match quant {
-            QuantName::Q8 => Quant::Q8,
-            QuantName::Q4 => Quant::Q4,
-        });
+        options.quant = self.quant.map(Quant::from);
         // As in llama.cpp, 0 asks for the default.
         options.context = self.context.filter(|&context| context > 0);
         options.threads = self.threads;

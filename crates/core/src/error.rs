@@ -88,6 +88,7 @@ pub enum OptionName {
     Quant,
     RawPrompt,
     Temperature,
+    Tokenizer,
     Tools,
     Track,
 }
@@ -114,6 +115,7 @@ impl OptionName {
             Self::Quant => "`quant`",
             Self::RawPrompt => "`Prompt::Raw`",
             Self::Temperature => "`temperature`",
+            Self::Tokenizer => "`tokenizer`",
             Self::Tools => "`Chat::set_tools`",
             Self::Track => "`track`",
         }

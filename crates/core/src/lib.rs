@@ -8,6 +8,7 @@
 
 mod audio;
 mod batch;
+pub mod codebooks;
 mod dequantize;
 mod device;
 mod dtype;
@@ -21,14 +22,15 @@ mod profile;
 mod quantize;
 mod reference;
 mod split;
+pub mod transcode;
 mod validate;
 mod weight;
 
 pub use audio::{AudioEncoder, AudioPlans, AudioShape};
 pub use batch::{Batch, CacheKind, Limits, PAGE_SIZE, SeqState, Span};
-pub use dequantize::{IQ4_VALUES, MXFP4_VALUES};
+pub use dequantize::{IQ2_MAGNITUDES, IQ3_S_MAGNITUDES, IQ3_XXS_MAGNITUDES, IQ4_VALUES, MXFP4_VALUES};
 pub use device::{Device, PlanRunner, Runner, Segment, StateEdit, cannot_draft};
-pub use dtype::DType;
+pub use dtype::{Affine, DType, ScaleType};
 pub use error::{Error, ErrorKind, Field, OptionName, Result};
 pub use mapping::{Bytes, MappedFile, handle_sigbus};
 pub use op::{
@@ -38,4 +40,4 @@ pub use op::{
 pub use plan::{DraftHead, KvCacheShape, Plan, Rows, Stage, Value, ValueShape};
 pub use profile::{OpTime, RegionTime, TRANSFERS};
 pub use reference::ReferenceDevice;
-pub use weight::{RowSlice, Transcode, Weight, WeightId};
+pub use weight::{RowSlice, Weight, WeightId};

@@ -191,6 +191,7 @@ impl AttentionMask {
 /// One operation of a model's forward pass.
 #[derive(Clone, Debug)]
 #[allow(missing_docs)]
+#[expect(clippy::large_enum_variant, reason = "a plan has few ops, and they are never moved")]
 pub enum Op {
     /// Looks up each token's row of `table`, unless an input embedding [replaces](crate::Batch::input_embed_for) it.
     Embed { table: Weight, output: Value },
@@ -214,6 +215,8 @@ pub enum Op {
     Gate { input: Value, gate: Value, activation: Activation, output: Value },
     /// Applies several linear layers to the same input. If a row is a multiple of their input width, as after
     /// [`Op::Im2Col`], each chunk of that width is projected separately.
+    ///
+    /// Here and in [`Op::GatedLinear`], the weights must all have the same [column order](Weight::column_order).
     Linear { input: Value, projections: Vec<Projection> },
     /// Computes `activation(gate(input)) × up(input)`, the first half of a SwiGLU or GeGLU MLP.
     GatedLinear { input: Value, gate: LinearWeights, up: LinearWeights, activation: Activation, output: Value },

@@ -142,7 +142,11 @@ impl Plan {
 
     /// Every distinct matrix, embedding tables included.
     pub fn weights(&self) -> Vec<&Weight> {
-        let stages = 0..self.stages.len();
+        self.weights_of(0..self.stages.len())
+    }
+
+    /// The same for some stages, with any [draft head that they have](Self::draft_head_of).
+    pub fn weights_of(&self, stages: Range<usize>) -> Vec<&Weight> {
         let mut weights = Vec::new();
         for (_, op) in self.ops(stages.clone()).chain(self.draft_ops(&stages)) {
             weights.extend(op.linear_weights().into_iter().map(|linear| &linear.weight));

@@ -132,6 +132,9 @@ impl Interpreter {
                 for (index, row) in result.chunks_mut(table.columns()).enumerate() {
                     let token = batch.tokens()[index] as usize;
                     table.dtype().dequantize(table.row(token, &mut vec![0; table.row_bytes()]), row);
+                    for value in &mut *row {
+                        *value *= table.scale();
+                    }
                     if let Some(input_embed) = batch.input_embed_for(index, row.len()) {
                         row.copy_from_slice(input_embed);
                     }
@@ -337,11 +340,17 @@ impl Interpreter {
 
     fn linear(&self, op: &Op, layer: &LinearWeights, input: &[f32]) -> Vec<f32> {
         let mut input = input.to_vec();
+        let mut weights = layer.weight.to_f32();
+        let columns = layer.weight.columns();
+        // The inputs are rounded in the blocks that the kernels see.
+        if let Some(order) = layer.weight.column_order() {
+            let reorder = |row: &[f32]| Vec::from_iter(order.iter().map(|&column| row[column as usize]));
+            input = input.chunks(columns).flat_map(reorder).collect();
+            weights = weights.chunks(columns).flat_map(reorder).collect();
+        }
         if let Some(round) = self.device.round_input {
             round(op, &layer.weight, &mut input);
         }
-        let weights = layer.weight.to_f32();
-        let columns = layer.weight.columns();
         let bias = |output: usize| layer.bias.as_ref().map_or(0.0, |bias| bias[output]);
         input
             .chunks(columns)

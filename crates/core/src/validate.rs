@@ -66,6 +66,8 @@ impl Plan {
             input.width == chunks * columns
                 && self.shape(*output) == ValueShape { width: chunks * rows, ..input }
                 && op.linear_weights()[0].weight.columns() == columns
+                && op.linear_weights()[0].weight.column_order() == linear.weight.column_order()
+                && (chunks == 1 || linear.weight.column_order().is_none())
                 && linear.bias.as_ref().is_none_or(|bias| bias.len() == rows)
         };
         let same_shape = |a: &Value, b: &Value| self.shape(*a) == self.shape(*b);
@@ -74,7 +76,9 @@ impl Plan {
         };
         let with_width = |value: &Value, width| ValueShape { width, ..self.shape(*value) };
         let shapes_agree = match op {
-            Op::Embed { table, output } => self.shape(*output) == per_token(table.columns()),
+            Op::Embed { table, output } => {
+                self.shape(*output) == per_token(table.columns()) && table.column_order().is_none()
+            }
             Op::InputEmbeds { output } => self.shape(*output).width == limits.input_embed_width,
             Op::Im2Col { input, conv_shape, output } => {
                 !conv_shape.stride.contains(&0)

@@ -1,39 +1,33 @@
 //! A weight matrix as a device sees it: rows of one type, whatever format and row order the file has.
 
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
 use half::{f16, slice::HalfFloatSliceExt};
 
-use crate::{Bytes, DType, MappedFile, Result, ensure, quantize::quantize_block};
-
-/// Converts a tensor from a file format's own quantization blocks to those of a [`DType`].
-#[derive(Clone, Copy, Debug)]
-pub struct Transcode {
-    /// The size of the tensor's header, which comes before its first row.
-    pub header: usize,
-    /// Converts one row. The arguments are the header followed by some stored rows, `[row index, columns]` with the
-    /// index counted among those rows, and the output.
-    pub row: fn(&[u8], [usize; 2], &mut [u8]),
-}
+use crate::{
+    Bytes, DType, MappedFile, Result, ensure,
+    quantize::{can_quantize_to, quantize_block},
+    transcode::{GroupValues, StoredRows, Transcode, Window},
+};
 
 /// Some rows of a weight, still in the file's format.
 #[derive(Clone, Copy)]
 pub struct RowSlice<'a> {
     weight: &'a Weight,
-    /// Any header, then the tensor's rows from `first` on.
-    bytes: &'a [u8],
-    first: usize,
+    stored: StoredRows<'a>,
 }
 
 /// A matrix with one row per output. It refers to the file's bytes and converts rows only as they are read.
 #[derive(Clone, Debug)]
 pub struct Weight {
-    /// The whole tensor, as the file stores it.
+    /// The whole tensor of values or codes, as the file stores it.
     bytes: Bytes,
     stored_rows: usize,
     /// The type in the file. Reads convert it to `dtype`.
     stored: DType,
-    transcode: Option<Transcode>,
+    transcode: Option<Arc<dyn Transcode>>,
+    /// A factor for each of the matrices that are stacked in the tensor, if it has any.
+    scales: Option<Arc<[f32]>>,
     dtype: DType,
     columns: usize,
     view: View,
@@ -76,28 +70,46 @@ impl Weight {
 
     /// A weight whose stored blocks are converted to `dtype` as they are read. `transcode` must be able to read every
     /// row.
-    pub fn transcoded(dtype: DType, rows: usize, columns: usize, bytes: Bytes, transcode: Transcode) -> Result<Self> {
+    pub fn transcoded(
+        dtype: DType,
+        rows: usize,
+        columns: usize,
+        bytes: Bytes,
+        transcode: Arc<dyn Transcode>,
+    ) -> Result<Self> {
         let fits = rows > 0 && !dtype.is_float() && dtype.bytes_for(columns) > Some(0);
         ensure!(fits, Model, "{rows} rows of {columns} values are not whole blocks of {dtype}");
         Ok(Self::whole_tensor(dtype, rows, columns, bytes, Some(transcode)))
     }
 
-    fn whole_tensor(dtype: DType, rows: usize, columns: usize, bytes: Bytes, transcode: Option<Transcode>) -> Self {
+    fn whole_tensor(
+        dtype: DType,
+        rows: usize,
+        columns: usize,
+        bytes: Bytes,
+        transcode: Option<Arc<dyn Transcode>>,
+    ) -> Self {
         let view = View { rows, first: 0, run: rows, stride: rows, interleaved_head: None };
-        Self { bytes, stored_rows: rows, stored: dtype, transcode, dtype, columns, view }
+        Self { bytes, stored_rows: rows, stored: dtype, transcode, scales: None, dtype, columns, view }
     }
 
-    /// A view of consecutive rows. `self` must be a whole tensor.
+    /// Gives a whole tensor a [scale](Self::scale), or one for each of the matrices that are stacked in it.
+    pub fn with_scales(self, scales: Arc<[f32]>) -> Self {
+        assert!(self.stored_rows.is_multiple_of(scales.len()));
+        Self { scales: Some(scales), ..self }
+    }
+
+    /// A view of consecutive rows. `self` must not be strided.
     pub fn slice(&self, rows: Range<usize>) -> Self {
-        self.strided(rows, self.stored_rows)
+        self.strided(rows, self.view.rows)
     }
 
-    /// A strided view: the range `rows` out of each group of `stride` rows. `self` must be a whole tensor.
+    /// A strided view: the range `rows` out of each group of `stride` rows. `self` must not be strided.
     pub fn strided(&self, rows: Range<usize>, stride: usize) -> Self {
-        assert!(self.view.rows == self.stored_rows && !rows.is_empty() && rows.end <= stride);
+        assert!(self.view.rows == self.view.run && !rows.is_empty() && rows.end <= stride);
         let run = rows.len();
-        let view = View { rows: self.stored_rows / stride * run, first: rows.start, run, stride, ..self.view };
-        Self { view, ..self.clone() }
+        let first = self.view.first + rows.start;
+        Self { view: View { rows: self.view.rows / stride * run, first, run, stride, ..self.view }, ..self.clone() }
     }
 
     /// Declares that the file stores the rows of each head as 0, h/2, 1, h/2 + 1 and so on. Reads undo that.
@@ -105,10 +117,11 @@ impl Weight {
         Self { view: View { interleaved_head: Some(head_size), ..self.view }, ..self }
     }
 
-    /// Makes reads yield Q8_0 or Q4_0. A weight that is not float, or whose rows are not whole blocks, stays as it is.
+    /// Makes reads yield a quantized type. The weight stays as it is if it is not float, if its rows are not whole
+    /// blocks, or if there is no quantizer for the type.
     pub fn quantized(self, dtype: DType) -> Self {
-        let possible = matches!(dtype, DType::Q8_0 | DType::Q4_0) && self.stored.is_float();
-        if possible && self.columns.is_multiple_of(32) { Self { dtype, ..self } } else { self }
+        let possible = can_quantize_to(dtype) && self.stored.is_float();
+        if possible && self.columns.is_multiple_of(dtype.block_len()) { Self { dtype, ..self } } else { self }
     }
 
     /// Makes reads yield F16 if the weight is F32 and the conversion is lossless, as it is for a model that was trained
@@ -147,9 +160,20 @@ impl Weight {
         self.columns / self.dtype.block_len() * self.dtype.block_bytes()
     }
 
-    /// The file that it is read from.
-    pub fn file(&self) -> Option<MappedFile> {
-        self.bytes.file()
+    /// A factor on all its values, which the rows that reads yield do not include. NVFP4 has one.
+    pub fn scale(&self) -> f32 {
+        self.scales.as_ref().map_or(1.0, |scales| scales[self.view.first / (self.stored_rows / scales.len())])
+    }
+
+    /// For each column of the rows that reads yield, the input that it must be multiplied by, unless that is the input
+    /// of the same index. GPTQ with `desc_act` scatters the columns of a group, and this brings them together again.
+    pub fn column_order(&self) -> Option<&Arc<[u32]>> {
+        self.transcode.as_ref()?.column_order()
+    }
+
+    /// The files that it is read from.
+    pub fn files(&self) -> impl Iterator<Item = MappedFile> {
+        [&self.bytes].into_iter().chain(self.side_tensors().map(|side| &side.bytes)).filter_map(Bytes::file)
     }
 
     /// The key by which weights that share their data are recognised.
@@ -178,7 +202,22 @@ impl Weight {
 
     /// The size of the stored tensor's header.
     fn header_bytes(&self) -> usize {
-        self.transcode.map_or(0, |transcode| transcode.header)
+        self.transcode.as_ref().map_or(0, |transcode| transcode.header_len())
+    }
+
+    fn side_tensors(&self) -> impl Iterator<Item = &GroupValues> {
+        self.transcode.iter().flat_map(|transcode| transcode.side_tensors()).flatten()
+    }
+
+    /// Whether it has scales or zero points in other tensors than its codes.
+    pub fn has_side_tensors(&self) -> bool {
+        self.side_tensors().next().is_some()
+    }
+
+    /// Whether every row is spread over the whole tensor, as in AWQ and GPTQ. No part of such a tensor is worth copying,
+    /// so even [`Self::read`] goes through the mapping, and the caller should [release](Self::release) it afterwards.
+    pub fn is_column_major(&self) -> bool {
+        self.transcode.as_ref().is_some_and(|transcode| transcode.is_column_major())
     }
 
     /// The size of a row as the file stores it.
@@ -195,38 +234,78 @@ impl Weight {
         stored.clone().min().unwrap_or(0)..stored.max().unwrap_or(0) + 1
     }
 
+    /// The bytes of the main tensor that hold these rows, and perhaps others between them.
+    fn covering_range(&self, rows: Range<usize>) -> Range<usize> {
+        if self.is_column_major() {
+            return 0..self.bytes.len();
+        }
+        let cover = self.cover(rows);
+        let size = self.stored_row_bytes();
+        self.header_bytes() + cover.start * size..self.header_bytes() + cover.end * size
+    }
+
+    /// The main tensor and then each side tensor, with the bytes that these rows need of it.
+    fn parts(&self, rows: Range<usize>) -> impl Iterator<Item = (&Bytes, Range<usize>)> {
+        let main = (&self.bytes, self.covering_range(rows.clone()));
+        let sides = self.side_tensors().map(move |side| (&side.bytes, side.covering(self.cover(rows.clone()))));
+        [main].into_iter().chain(sides)
+    }
+
     /// All rows, read through the memory mapping.
     pub fn mapped(&self) -> RowSlice<'_> {
-        RowSlice { weight: self, bytes: &self.bytes, first: 0 }
+        let mut stored = StoredRows { codes: Window { bytes: &self.bytes, start: 0 }, ..StoredRows::default() };
+        for (window, side) in stored.sides.iter_mut().zip(self.side_tensors()) {
+            window.bytes = &side.bytes;
+        }
+        RowSlice { weight: self, stored }
     }
 
     /// The buffer size that [`Self::read`] needs for these rows.
     pub fn row_slice_len(&self, rows: Range<usize>) -> usize {
-        self.header_bytes() + self.cover(rows).len() * self.stored_row_bytes()
+        if self.is_column_major() { 0 } else { self.parts(rows).map(|(_, range)| range.len()).sum() }
     }
 
     /// Copies some rows from the file, as [`Bytes::read`] does.
-    pub fn read<'a>(&'a self, rows: Range<usize>, buffer: &'a mut [u8]) -> Result<RowSlice<'a>> {
-        let cover = self.cover(rows);
-        let header = self.header_bytes();
-        let size = self.stored_row_bytes();
-        self.bytes.read(0, &mut buffer[..header])?;
-        self.bytes.read(header + cover.start * size, &mut buffer[header..][..cover.len() * size])?;
-        Ok(RowSlice { weight: self, bytes: buffer, first: cover.start })
+    pub fn read<'a>(&'a self, rows: Range<usize>, mut buffer: &'a mut [u8]) -> Result<RowSlice<'a>> {
+        if self.is_column_major() {
+            return Ok(self.mapped());
+        }
+        let mut windows = [Window::default(); 3];
+        for (window, (tensor, range)) in windows.iter_mut().zip(self.parts(rows)) {
+            let (bytes, rest) = buffer.split_at_mut(range.len());
+            buffer = rest;
+            tensor.read(range.start, bytes)?;
+            *window = Window { bytes, start: range.start };
+        }
+        let [codes, sides @ ..] = windows;
+        Ok(RowSlice { weight: self, stored: StoredRows { codes, sides } })
     }
 
-    /// The part of the file that has these rows, and perhaps others between them.
+    /// The part of the main tensor that has these rows, and perhaps others between them.
     pub fn covering_bytes(&self, rows: Range<usize>) -> Bytes {
-        let cover = self.cover(rows);
-        let header = self.header_bytes();
-        let size = self.stored_row_bytes();
-        self.bytes.slice(header + cover.start * size, cover.len() * size).unwrap_or_else(|| self.bytes.clone())
+        let range = self.covering_range(rows);
+        self.bytes.slice(range.start, range.len()).unwrap_or_else(|| self.bytes.clone())
     }
 
-    /// Interprets `bytes`, a copy of what [`Self::covering_bytes`] returned, as these rows. Returns `None` if decoding them
-    /// also needs the tensor's header.
+    /// The same for each side tensor.
+    pub fn side_bytes(&self, rows: Range<usize>) -> impl Iterator<Item = Bytes> {
+        self.parts(rows).skip(1).filter_map(|(tensor, range)| tensor.slice(range.start, range.len()))
+    }
+
+    /// [Releases](Bytes::release) the pages of the file that hold these rows.
+    pub fn release(&self, rows: Range<usize>) {
+        self.covering_bytes(rows.clone()).release();
+        for bytes in self.side_bytes(rows) {
+            bytes.release();
+        }
+    }
+
+    /// Interprets `bytes`, a copy of what [`Self::covering_bytes`] returned, as these rows. Returns `None` if decoding
+    /// them also needs side tensors.
     pub fn row_slice<'a>(&'a self, rows: Range<usize>, bytes: &'a [u8]) -> Option<RowSlice<'a>> {
-        (self.header_bytes() == 0).then(|| RowSlice { weight: self, bytes, first: self.cover(rows).start })
+        let codes = Window { bytes, start: self.covering_range(rows).start };
+        let stored = StoredRows { codes, ..StoredRows::default() };
+        (!self.has_side_tensors()).then_some(RowSlice { weight: self, stored })
     }
 
     /// The bytes of one row. See [`RowSlice::row`].
@@ -245,12 +324,24 @@ impl Weight {
         self.bytes.slice(start, end - start).unwrap_or_else(|| self.bytes.clone())
     }
 
-    /// The dequantized matrix, in row-major order.
+    /// The dequantized matrix, in row-major order, with its scale applied and its columns in the order of the inputs.
     pub fn to_f32(&self) -> Vec<f32> {
         let mut values = vec![0.0; self.rows() * self.columns];
         let mut scratch = vec![0; self.row_bytes()];
         for (row, values) in values.chunks_exact_mut(self.columns).enumerate() {
             self.dtype.dequantize(self.row(row, &mut scratch), values);
+            if self.scales.is_some() {
+                let scale = self.scale();
+                for value in &mut *values {
+                    *value *= scale;
+                }
+            }
+            if let Some(order) = self.column_order() {
+                let unordered = values.to_vec();
+                for (&column, value) in order.iter().zip(unordered) {
+                    values[column as usize] = value;
+                }
+            }
         }
         values
     }
@@ -260,32 +351,60 @@ impl<'a> RowSlice<'a> {
     /// The bytes of one row, indexed as in the whole weight. `scratch` must hold at least [`Weight::row_bytes`], and is
     /// used only if the row needs converting.
     pub fn row(self, row: usize, scratch: &'a mut [u8]) -> &'a [u8] {
+        if !self.converts() {
+            return self.stored_row(row);
+        }
+        let converted = &mut scratch[..self.weight.row_bytes()];
+        self.copy_rows(row..row + 1, converted);
+        converted
+    }
+
+    /// Whether the rows that it yields differ from those in the file.
+    pub fn converts(self) -> bool {
+        self.weight.transcode.is_some() || self.weight.dtype != self.weight.stored
+    }
+
+    /// Writes some rows to `output`, one after another. Some formats convert eight rows nearly as fast as one.
+    pub fn copy_rows(self, rows: Range<usize>, output: &mut [u8]) {
         let weight = self.weight;
-        let position = weight.stored_row(row) - self.first;
-        if let Some(transcode) = weight.transcode {
-            (transcode.row)(self.bytes, [position, weight.columns], &mut scratch[..weight.row_bytes()]);
-            return &scratch[..weight.row_bytes()];
+        let row_bytes = weight.row_bytes();
+        let output = &mut output[..rows.len() * row_bytes];
+        let first = weight.stored_row(rows.start);
+        if let Some(transcode) = &weight.transcode
+            && rows.clone().map(|row| weight.stored_row(row)).eq(first..first + rows.len())
+        {
+            return transcode.convert(&self.stored, first..first + rows.len(), output);
         }
-        let size = weight.stored_row_bytes();
-        let stored = &self.bytes[position * size..][..size];
-        if weight.dtype == weight.stored {
-            return stored;
-        }
-        let converted = &mut scratch[..weight.row_bytes()];
-        let blocks = converted.chunks_exact_mut(32 / weight.dtype.block_len() * weight.dtype.block_bytes());
-        let mut values = [0.0; 32];
-        for (source, block) in stored.chunks_exact(32 * weight.stored.block_bytes()).zip(blocks) {
-            weight.stored.dequantize(source, &mut values);
-            if weight.dtype == DType::F16 {
-                let mut halves = [f16::ZERO; 32];
-                halves.convert_from_f32_slice(&values);
-                for (bytes, half) in block.as_chunks_mut().0.iter_mut().zip(halves) {
-                    *bytes = half.to_le_bytes();
-                }
-            } else {
-                quantize_block(weight.dtype, &values, block);
+        for (row, output) in rows.zip(output.chunks_exact_mut(row_bytes)) {
+            match &weight.transcode {
+                Some(_) => self.copy_rows(row..row + 1, output),
+                None if weight.dtype == weight.stored => output.copy_from_slice(self.stored_row(row)),
+                None => convert_floats(weight.stored, self.stored_row(row), weight.dtype, output),
             }
         }
-        converted
+    }
+
+    fn stored_row(self, row: usize) -> &'a [u8] {
+        let size = self.weight.stored_row_bytes();
+        &self.stored.codes.from(self.weight.stored_row(row) * size)[..size]
+    }
+}
+
+/// Converts a row of floats to F16 or to a quantized type.
+fn convert_floats(from: DType, row: &[u8], to: DType, output: &mut [u8]) {
+    let len = to.block_len().max(32);
+    let blocks = output.chunks_exact_mut(len / to.block_len() * to.block_bytes());
+    let values = &mut [0.0; 256][..len];
+    for (source, block) in row.chunks_exact(len * from.block_bytes()).zip(blocks) {
+        from.dequantize(source, values);
+        if to == DType::F16 {
+            let mut halves = [f16::ZERO; 32];
+            halves.convert_from_f32_slice(values);
+            for (bytes, half) in block.as_chunks_mut().0.iter_mut().zip(halves) {
+                *bytes = half.to_le_bytes();
+            }
+        } else {
+            quantize_block(to, values, block);
+        }
     }
 }

@@ -166,14 +166,14 @@ fn main() {
         format!("{:6.1} {unit} ({:3.0}%)", rate / 1e9, 100.0 * rate / limit)
     };
 
-    for &dtype in DType::ALL.iter().filter(|dtype| wanted(&dtype.to_string())) {
+    for dtype in tokenmill_testing::dtypes().into_iter().filter(|dtype| wanted(&dtype.to_string())) {
         let size = OUTPUTS * dtype.bytes_for(WIDTH).unwrap();
         let products = |count| compile(plan(&[WIDTH], OUTPUTS, count, linear(dtype, OUTPUTS, WIDTH)));
         let count = STREAM_BYTES / size;
         let mut streaming = products(count);
         let [one, four, eight] = [1, 4, 8].map(|rows| time(&mut streaming, 0, rows));
         let limit = match dtype {
-            _ if dtype.is_float() => Peak::Floats,
+            DType::F32 | DType::F16 | DType::BF16 | DType::F8 { .. } => Peak::Floats,
             DType::Q8_0 | DType::IQ4_NL | DType::IQ4_XS => Peak::Blocks { wide_codes: true },
             _ => Peak::Blocks { wide_codes: false },
         };

@@ -35,7 +35,7 @@ use crate::{
         pack::{PackedExpert, PackedLinear, PackedMatrix, pack},
         reader::RING_BUFFERS,
         residency::Residency,
-        streaming::{ReadSchedule, ScratchSize, Streamer},
+        streaming::{ReadSchedule, ScratchSize, Streamer, mapped_bytes},
     },
 };
 
@@ -111,8 +111,8 @@ fn footprint(device: &CpuDevice, plan: &Plan, limits: &Limits) -> Result<Footpri
     let replay_log = StateReplayLog::bytes(&compiler.replay_widths, limits);
     Ok(Footprint {
         weights: compiler.matrices.values().map(|matrix| matrix.at(0).end()).sum(),
-        buffers: 4 * floats + inputs + compiler.moe_sizes.bytes() + replay_log,
-        ring: RING_BUFFERS * compiler.read_schedule.buffer_len(),
+        buffers: 4 * floats + inputs + compiler.moe_sizes.bytes() + replay_log + compiler.mapped_bytes,
+        ring: RING_BUFFERS * compiler.read_schedule.buffer_len().unwrap_or(0),
         pages: compiler.caches.each_ref().map(PagedCache::page_bytes),
     })
 }
@@ -132,7 +132,7 @@ struct Compiler<'a> {
     free_buffers: Vec<usize>,
     /// Whether the op that is being lowered runs only for the output rows.
     is_pruned: bool,
-    /// The buffers that hold the output rows of its inputs.
+    /// The buffers that hold the output rows of its inputs, or their columns in another order.
     gathered: Vec<usize>,
     /// The cosines and sines that have been computed for each RoPE configuration.
     rope_angles: Vec<(Arc<RopeConfig>, ValueBuffer)>,
@@ -145,6 +145,8 @@ struct Compiler<'a> {
     arena_len: usize,
     streaming_scratch: ScratchSize,
     read_schedule: ReadSchedule,
+    /// The most bytes of files that are mapped at once, for weights that are read through their mapping.
+    mapped_bytes: usize,
     expert_cache_count: usize,
 
     caches: [PagedCache; 3],
@@ -189,6 +191,7 @@ impl<'a> Compiler<'a> {
             arena_len: 0,
             streaming_scratch: ScratchSize::default(),
             read_schedule: ReadSchedule::default(),
+            mapped_bytes: 0,
             expert_cache_count: 0,
             caches: Default::default(),
             placements: HashMap::new(),
@@ -198,8 +201,13 @@ impl<'a> Compiler<'a> {
             largest_gqa_group: 0,
             moe_sizes: MoeSizes::default(),
         };
-        for linear in ops().flat_map(Op::linear_weights) {
-            compiler.place_weight(&linear.weight);
+        for op in ops() {
+            // A gate is read along with its up projection, and each thread may be reading another expert.
+            let at_once = if matches!(op, Op::Moe { .. }) { 2 * device.threads } else { 2 };
+            for linear in op.linear_weights() {
+                compiler.place_weight(&linear.weight);
+                compiler.mapped_bytes = compiler.mapped_bytes.max(at_once * mapped_bytes(&linear.weight));
+            }
         }
         Ok(compiler)
     }
@@ -266,7 +274,7 @@ impl<'a> Compiler<'a> {
 
     fn packed_linear(&self, LinearWeights { weight, bias }: &LinearWeights) -> PackedLinear {
         let file = self.residency.is_streamed(weight).then(|| weight.clone());
-        PackedLinear { matrix: self.matrices[&weight.identity()], bias: bias.clone(), file }
+        PackedLinear { bias: bias.clone(), file, ..PackedLinear::resident(weight, self.matrices[&weight.identity()]) }
     }
 
     /// A tied embedding is read from the packed output matrix, if that is resident.
@@ -274,7 +282,9 @@ impl<'a> Compiler<'a> {
         let scratch_bytes = PackedMatrix::new(table, 0).scratch_per_row() + table.row_slice_len(0..1);
         self.reserve_scratch(scratch_bytes.div_ceil(4));
         match self.matrices.get(&table.identity()) {
-            Some(&matrix) if !self.residency.is_streamed(table) => EmbeddingTable::Packed(matrix),
+            Some(&matrix) if !self.residency.is_streamed(table) => {
+                EmbeddingTable::Packed { matrix, scale: table.scale() }
+            }
             _ => EmbeddingTable::File(table.clone()),
         }
     }
@@ -422,12 +432,12 @@ impl<'a> Compiler<'a> {
                             self.linear_output(&projection.weights, None, projection.residual, projection.output)
                         })
                         .collect();
-                    self.push_linear(name, input, projections[0].weights.weight.columns(), outputs);
+                    self.push_linear(name, input, &projections[0].weights.weight, outputs);
                 }
             }
             Op::GatedLinear { input, ref gate, ref up, activation, output } => {
                 let output = self.linear_output(up, Some((gate, activation)), None, output);
-                self.push_linear(name, input, up.weight.columns(), vec![output]);
+                self.push_linear(name, input, &up.weight, vec![output]);
             }
             Op::Moe { input, scores, ref moe, residual, output } => {
                 let input = self.buffer_of(input);
@@ -484,8 +494,16 @@ impl<'a> Compiler<'a> {
         self.push(name, Step::Recurrent { op, inputs, state, output });
     }
 
-    fn push_linear(&mut self, name: &'static str, input: Value, columns: usize, outputs: Vec<LinearOutput>) {
-        let input = self.buffer_of(input);
+    /// `weight` is any of the weights of `outputs`.
+    fn push_linear(&mut self, name: &'static str, input: Value, weight: &Weight, outputs: Vec<LinearOutput>) {
+        let columns = weight.columns();
+        let mut input = self.buffer_of(input);
+        if let Some(order) = weight.column_order() {
+            let output = self.allocate(input.shape);
+            self.gathered.push(output.buffer);
+            self.push(name, Step::Rowwise { op: RowwiseOp::ReorderColumns(input, order.clone()), output });
+            input = output;
+        }
         let rows = self.limits.capacity(input.shape.rows) * (input.shape.width / columns);
         self.largest_input = self.largest_input.max(rows * columns.next_multiple_of(32));
         self.push(name, Step::Linear { input, columns, outputs });
@@ -495,7 +513,9 @@ impl<'a> Compiler<'a> {
         let &Moe { ref experts, top_k, norm_topk_prob, ref scales, activation } = moe;
         let choices = self.limits.capacity(input.rows) * top_k;
         let hidden = experts[0].up.weight.rows();
-        self.moe_sizes.include(MoeSizes { choices, experts: experts.len(), width: input.width, hidden });
+        let mut linears = experts.iter().flat_map(|expert| [&expert.gate, &expert.up, &expert.down]);
+        let reordered = if linears.any(|linear| linear.weight.column_order().is_some()) { hidden } else { 0 };
+        self.moe_sizes.include(MoeSizes { choices, experts: experts.len(), width: input.width, hidden, reordered });
         self.largest_input = self.largest_input.max(choices * input.width.max(hidden).next_multiple_of(32));
 
         let experts = Vec::from_iter(experts.iter().map(|expert| PackedExpert {
@@ -513,6 +533,7 @@ impl<'a> Compiler<'a> {
             self.expert_cache_count += 1;
         }
         PackedMoe {
+            shares_inputs: experts.iter().all(|expert| expert.gate.column_order == expert.up.column_order),
             experts,
             up_dtypes: Vec::from_iter(up_dtypes),
             down_dtypes: Vec::from_iter(down_dtypes),

@@ -56,7 +56,7 @@ impl TensorOps {
             placed.push((weight, matrix));
         }
         let matrices =
-            placed.iter().map(|&(weight, matrix)| (PackedLinear { matrix, bias: None, file: None }, weight.columns()));
+            placed.iter().map(|&(weight, matrix)| (PackedLinear::resident(weight, matrix), weight.columns()));
         Ok(Packed { matrices: matrices.collect(), arena: pack(self.pool.threads(), &placed, len)? })
     }
 

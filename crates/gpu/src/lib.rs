@@ -22,7 +22,7 @@ mod timer;
 
 use std::{ops::Range, sync::Arc};
 
-use tokenmill_core::{Device, Limits, OptionName, Plan, Result, Segment, error};
+use tokenmill_core::{Device, Limits, OptionName, Plan, Result, Segment, Weight, error};
 
 pub use adapter::{Adapter, Features, Kind};
 use context::Context;
@@ -59,6 +59,18 @@ impl Capabilities {
                 .saturating_sub(OTHER_BINDINGS)
                 .clamp(1, MAX_SHARDS),
         }
+    }
+}
+
+/// Names what keeps the GPU from using a weight, or returns `None` if it can use it.
+pub fn missing_kernel(weight: &Weight) -> Option<String> {
+    let dtype = weight.dtype();
+    if !pack::decodes(dtype) {
+        Some(format!("{dtype} weights"))
+    } else if weight.scale() != 1.0 || weight.column_order().is_some() {
+        Some(format!("{dtype} weights with a scale for the whole matrix"))
+    } else {
+        None
     }
 }
 

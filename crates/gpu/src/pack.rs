@@ -27,6 +27,11 @@ const PIECE_BYTES: usize = 2 << 20;
 /// The queue is flushed after this many pieces, which bounds its staging memory.
 const PIECES_IN_FLIGHT: usize = 32;
 
+/// Whether the shaders decode this type.
+pub(crate) fn decodes(dtype: DType) -> bool {
+    !PackedLayout { dtype, columns: 0 }.fields().1.is_empty()
+}
+
 /// How the rows of one type and length are laid out.
 #[derive(Clone, Copy)]
 pub(crate) struct PackedLayout {
@@ -40,7 +45,7 @@ impl PackedLayout {
     }
 
     /// The size of a block, and the byte range of the block that goes into each plane. For float types, 32 values count
-    /// as a block.
+    /// as a block. A type that the shaders do not decode has no planes.
     fn fields(self) -> (usize, &'static [Range<usize>]) {
         const FLOATS: [Range<usize>; 8] = [0..16, 16..32, 32..48, 48..64, 64..80, 80..96, 96..112, 112..128];
         let fields: &[Range<usize>] = match self.dtype {
@@ -58,6 +63,7 @@ impl PackedLayout {
             DType::Q6_K => &[0..128, 128..192, 192..208, 208..210],
             DType::IQ4_XS => &[8..136, 0..8],
             DType::MXFP4 => &[1..17, 0..1],
+            _ => &[],
         };
         (self.dtype.block_bytes(), fields)
     }
@@ -93,7 +99,7 @@ impl PackedLayout {
             Q3_K | Q5_K | Q6_K => 5,
             F16 | BF16 => 4,
             Q8_0 | Q2_K | Q4_K => 3,
-            Q4_0 | Q4_1 | Q5_0 | Q5_1 | IQ4_NL | IQ4_XS | MXFP4 => 2,
+            _ => 2,
         };
         let codebook: &[i8] = match self.dtype {
             IQ4_NL | IQ4_XS => &IQ4_VALUES,

@@ -9,7 +9,7 @@ use tokenmill_core::{
 };
 use tokenmill_testing::*;
 
-use crate::{Adapter, Capabilities, Features, GpuDevice, MAX_SHARDS, lower::lower};
+use crate::{Adapter, Capabilities, Features, GpuDevice, MAX_SHARDS, lower::lower, pack::decodes};
 
 static ADAPTER: LazyLock<Adapter> =
     LazyLock::new(|| Adapter::all().into_iter().next().expect("there is no GPU adapter"));
@@ -59,7 +59,7 @@ fn batch_of(start: usize, tokens: &[u32], block_table: &[u32], output_rows: usiz
 /// The reference device, set to quantize activations as `device` does when it has no cooperative matrices.
 fn reference_for(device: &GpuDevice) -> ReferenceDevice {
     ReferenceDevice {
-        round_input: device.features().dot.then_some(|_, weight, input| round_to_bytes(weight, input, false)),
+        round_input: device.features().dot.then_some(|_, weight, input| round_to_bytes(weight, input, 0)),
     }
 }
 
@@ -172,7 +172,7 @@ fn values_experts_and_caches_are_refused_just_past_what_can_be_bound() {
 #[ignore = "needs a GPU adapter"]
 fn every_type_is_read_exactly() {
     let rng = &mut rng(1);
-    for &dtype in DType::ALL {
+    for dtype in dtypes().into_iter().filter(|&dtype| decodes(dtype)) {
         let mut builder = TestPlan::default();
         let table = weight(rng, dtype, VOCABULARY, 501usize.next_multiple_of(dtype.block_len()));
         let embedded = builder.embed(table.clone());
@@ -185,7 +185,7 @@ fn every_type_is_read_exactly() {
 #[ignore = "needs a GPU adapter"]
 fn matmuls_match_the_reference_for_every_type_and_kernel() {
     let rng = &mut rng(2);
-    for &dtype in DType::ALL {
+    for dtype in dtypes().into_iter().filter(|&dtype| decodes(dtype)) {
         let columns = if dtype.is_float() { 301 } else { 1120usize.next_multiple_of(dtype.block_len()) };
         let plan = matmul_plan(rng, dtype, columns);
         // Once a block is decoded, types differ only in whether they are floats, have minimums, or have two scales. So

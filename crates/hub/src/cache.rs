@@ -93,7 +93,7 @@ impl Repository {
         let commit = snapshot.file_name().unwrap_or_default().to_string_lossy();
         let tree = read_optional_json(&self.folder.join(format!("trees/{commit}.json"))).unwrap_or_default();
         let listed = tree["files"].as_object().filter(|_| tree["format_version"] == 1);
-        let missing = sidecars(snapshot, scope == Scope::Weights).into_iter().find(|sidecar| {
+        let missing = sidecars(snapshot, scope.has_weights()).into_iter().find(|sidecar| {
             let is_expected = listed.map_or(sidecar.is_usual, |listed| listed.contains_key(&sidecar.name));
             is_expected
                 && !snapshot.join(&sidecar.name).exists()

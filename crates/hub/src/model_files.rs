@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use tokenmill_core::{Error, Result};
 use tokenmill_coreml::SpeechBundle;
-use tokenmill_models::Source;
+use tokenmill_models::{QUANTIZATION_CONFIGS, Source};
 
 use crate::files::Files;
 
@@ -38,7 +38,7 @@ pub struct ModelFiles {
     pub weights: Vec<PathBuf>,
     /// The config, tokenizer and templates. Those that do not exist are listed too, since they would be read.
     pub settings: Vec<SettingsFile>,
-    /// The files, existing or not, that only choose among the weights.
+    /// The files, existing or not, that only choose among the weights or say how they are packed.
     pub entry_points: Vec<PathBuf>,
     /// The model's folder, unless the model is a file by itself.
     pub folder: Option<PathBuf>,
@@ -55,13 +55,31 @@ pub struct SettingsFile {
 }
 
 impl ModelFiles {
-    /// Lists the files of a model and of its drafter, each of which is given by its file or folder.
-    pub fn new(model: &Path, draft: Option<&Path>) -> Result<Self> {
+    /// Lists the files of a model, of its drafter and of a tokenizer that replaces its own. Each is given by its file or
+    /// folder.
+    pub fn new(model: &Path, draft: Option<&Path>, tokenizer: Option<&Path>) -> Result<Self> {
         let mut listed = Self::list(&Files::open(model)?)?;
         if let Some(draft) = draft {
             listed.draft = Some(Box::new(Self::list(&Files::open(draft)?)?));
         }
+        if let Some(tokenizer) = tokenizer {
+            listed.add_tokenizer(tokenizer)?;
+        }
         Ok(listed)
+    }
+
+    fn add_tokenizer(&mut self, path: &Path) -> Result<()> {
+        let folder = if path.is_dir() { path } else { path.parent().unwrap_or(path) };
+        let settings = settings_in(folder, "").into_iter();
+        self.settings.extend(settings.map(|file| SettingsFile { name: format!("--tokenizer {}", file.name), ..file }));
+        if path.is_file() {
+            self.settings.push(SettingsFile { name: "--tokenizer tokenizer.json".into(), path: path.to_owned() });
+        } else if let Ok(source) = Source::open(path)
+            && source.format() == "gguf"
+        {
+            self.weights.extend(source.weight_files()?);
+        }
+        Ok(())
     }
 
     fn list(files: &Files) -> Result<Self> {
@@ -93,7 +111,8 @@ impl ModelFiles {
             "apr" => listed.settings = settings_in(path.parent().unwrap_or(path), ""),
             _ => {
                 listed.settings = settings_in(path, "");
-                listed.entry_points = ENTRY_POINTS.iter().map(|name| path.join(name)).collect();
+                listed.entry_points =
+                    ENTRY_POINTS.iter().chain(&QUANTIZATION_CONFIGS).map(|name| path.join(name)).collect();
                 listed.folder = Some(path.to_owned());
             }
         }

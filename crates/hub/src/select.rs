@@ -6,7 +6,9 @@ use std::{collections::BTreeMap, path::Path};
 
 use tokenmill_core::{OptionName, Result, ensure, error};
 use tokenmill_coreml::{META, Meta, SpeechBundle};
-use tokenmill_models::{ADAPTER_CONFIG, shard_names, split_name};
+use tokenmill_models::{
+    ADAPTER_CONFIG, PYTORCH_FILES, QUANTIZATION_CONFIGS, conversion_command, shard_names, split_name,
+};
 
 use super::HubName;
 
@@ -17,6 +19,14 @@ pub enum Scope {
     Text,
     /// The weights as well.
     Weights,
+    /// The same, for a caller that has its own tokenizer. The model need not have one.
+    WeightsWithoutTokenizer,
+}
+
+impl Scope {
+    pub(crate) fn has_weights(self) -> bool {
+        self != Self::Text
+    }
 }
 
 pub(super) const WEIGHT_FILES: [&str; 2] = ["model.safetensors", INDEX];
@@ -65,7 +75,7 @@ impl Selection {
     /// `all` is every file that is available.
     pub fn referenced_files(&self, snapshot: &Path, all: &[String], scope: Scope) -> Result<Vec<String>> {
         match self.files.last().map(String::as_str) {
-            Some(INDEX) => shard_names(&snapshot.join(INDEX)).map(Vec::from_iter),
+            Some(INDEX) => shard_names(&snapshot.join(INDEX), all).map(Vec::from_iter),
             Some(META) => bundle_files(&Meta::read(&snapshot.join(META))?, all, scope),
             _ => Ok(Vec::new()),
         }
@@ -78,7 +88,7 @@ fn bundle_files(meta: &Meta, all: &[String], scope: Scope) -> Result<Vec<String>
     let mut files =
         Vec::from_iter(TEXT_FILES.iter().filter(|_| !folder.is_empty()).map(|file| format!("{folder}{file}")));
     files.retain(|file| all.contains(file) || file.ends_with("/tokenizer.json"));
-    if scope == Scope::Weights {
+    if scope.has_weights() {
         files.extend(part_files(meta.parts(|part| has_part(all, part))?, all));
     }
     Ok(files)
@@ -178,7 +188,7 @@ pub(super) fn select(files: &[String], name: &HubName, scope: Scope) -> Result<S
 
     // Qwen3-ASR has these in place of a tokenizer.json.
     let older = ["vocab.json", "merges.txt"].into_iter().filter(|_| !has(&"tokenizer.json"));
-    let texts = TEXT_FILES.into_iter().chain(older).filter(has);
+    let texts = TEXT_FILES.into_iter().chain(older).chain(QUANTIZATION_CONFIGS).filter(has);
     if weights.is_none() && name.quant.is_none() && SpeechBundle::is_among(|part| has_part(files, part)) {
         let parts =
             SpeechBundle::parts(|part| has_part(files, part)).map_err(|cause| error!(Download, "{name}: {cause}"))?;
@@ -198,20 +208,29 @@ pub(super) fn select(files: &[String], name: &HubName, scope: Scope) -> Result<S
 
     if name.quant.is_none() && (weights.is_some() || models.is_empty()) {
         // An adapter is refused when it is opened, so no weights are fetched for it.
-        if scope == Scope::Weights && has(&ADAPTER_CONFIG) {
+        if scope.has_weights() && has(&ADAPTER_CONFIG) {
             return Ok(Selection { files: texts.map(str::to_owned).collect(), entry: String::new() });
+        }
+        if let Some(file) = PYTORCH_FILES.into_iter().find(has).filter(|_| scope.has_weights() && weights.is_none()) {
+            let folder = name.repository.rsplit('/').next().unwrap_or_default();
+            return Err(error!(
+                Download,
+                "{name} has {file} and no safetensors. PyTorch's files can hold code, so they are not read; save the \
+                 model to the folder {folder} with: {}",
+                conversion_command(None, &name.repository, folder)
+            ));
         }
         ensure!(
             scope == Scope::Text || (weights.is_some() && has(&"config.json")),
             Download,
             "{name} has neither a safetensors model nor GGUF files nor an ANEMLL bundle; choose a repository that has"
         );
-        ensure!(
-            has(&"tokenizer.json") || ["vocab.json", "merges.txt"].iter().all(has),
-            Download,
-            "{name} has no tokenizer.json; use a GGUF release of the model"
-        );
-        let files = texts.chain(weights.filter(|_| scope == Scope::Weights));
+        let has_tokenizer = has(&"tokenizer.json") || ["vocab.json", "merges.txt"].iter().all(has);
+        if !has_tokenizer && scope != Scope::WeightsWithoutTokenizer {
+            let error = error!(Download, "{name} has no tokenizer.json");
+            return Err(error.remedy("use a GGUF release of the model, or give {}", &[OptionName::Tokenizer]));
+        }
+        let files = texts.chain(weights.filter(|_| scope.has_weights()));
         return Ok(Selection { files: files.map(str::to_owned).collect(), entry: String::new() });
     }
 

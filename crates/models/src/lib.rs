@@ -12,11 +12,13 @@
 //! | `families` | One file for each architecture, like Transformers' modeling files |
 //! | `formats` | The GGUF, safetensors and APR readers |
 //! | `source` | The entry point, which detects the format of a path |
+//! | `export` | Saving a quantized model as GGUF |
 //!
 //! This crate is internal. Programs should use `tokenmill`, whose API is the one that stays stable.
 
 mod architecture;
 mod checkpoint;
+mod export;
 mod families;
 mod files;
 mod formats;
@@ -25,7 +27,8 @@ mod metadata;
 mod source;
 
 pub use architecture::{Architecture, Sizes};
-pub use checkpoint::Quant;
+pub use checkpoint::quant::Quant;
+pub use export::{GgufExport, GgufText};
 pub use files::{
     exact_json::{Placeholders, has_long_numbers, keep_digits_of_calls},
     read::{
@@ -35,7 +38,10 @@ pub use files::{
     safe_paths::{is_plain_name, safe_join, stays_inside},
     surrogates::replace_lone_surrogates,
 };
-pub use formats::{gguf::split_name, safetensors::shard_names};
+pub use formats::{
+    gguf::split_name,
+    safetensors::{PYTORCH_FILES, QUANTIZATION_CONFIGS, check_quantization, conversion_command, shard_names},
+};
 pub use metadata::{
     added_tokens::AddedToken,
     generation::{GenerationConfig, SamplingDefaults, TokenRules},

@@ -11,8 +11,8 @@ use crate::{
     files::{read::recognize, safe_paths::check_file},
     formats::{
         apr::Apr,
-        gguf::{Gguf, split_name},
-        safetensors::{self, files_with_extension},
+        gguf::{Gguf, header::Header, split_name},
+        safetensors::{self, files_with_extension, refuse_pytorch_file, refuse_run_folder},
     },
     layers::heads::DraftHeadKind,
     metadata::{sidecars::refuse_adapter, text::TextConfig},
@@ -49,9 +49,12 @@ impl Source {
         }
         // Safetensors has no magic number: it opens with a length of 8 bytes, then JSON.
         let is_safetensors = file.get(4..9) == Some(b"\0\0\0\0{");
+        let folder = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        if !is_safetensors {
+            refuse_pytorch_file(path, folder)?;
+        }
         let foreign = "is neither GGUF nor safetensors nor APR; give such a file or a Hugging Face model folder";
         ensure!(is_safetensors, Model, "{} {}", path.display(), recognize(&file).unwrap_or(foreign));
-        let folder = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
         Ok(Self { path: folder.to_owned(), reader: Reader::Safetensors { weights: Some(path.to_owned()) } })
     }
 
@@ -77,6 +80,9 @@ impl Source {
             );
             check_file(first)?;
             return Self::open(first);
+        }
+        if ggufs.is_empty() && !has_safetensors && !path.join("config.json").exists() {
+            refuse_run_folder(path)?;
         }
         // GGUF repositories often have a config.json. With a tokenizer too, it is a folder whose weights are missing.
         let is_folder_model = ["config.json", "tokenizer.json"].iter().all(|file| path.join(file).exists());
@@ -122,6 +128,33 @@ impl Source {
         }
     }
 
+    /// As [`Self::text`], with the vocabulary, special tokens and any chat template of another model, or of a
+    /// `tokenizer.json`. This model keeps its own stop tokens and sampling defaults.
+    pub fn text_with_tokenizer(&self, tokenizer: &Path) -> Result<TextConfig> {
+        let is_json = tokenizer.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"));
+        let mut text = if is_json && tokenizer.is_file() {
+            TextConfig::from_json(tokenizer)?
+        } else if tokenizer.is_dir() && files_with_extension(tokenizer, "gguf")?.is_empty() {
+            TextConfig::from_folder(tokenizer)?
+        } else {
+            Self::open(tokenizer)?.text()?
+        };
+        let own = match &self.reader {
+            Reader::Safetensors { .. } => Some(TextConfig::without_vocabulary(&self.path)?),
+            // The reason to give a tokenizer may be that this one cannot be read.
+            Reader::Gguf(_) | Reader::Apr(_) => self.text().ok(),
+        };
+        if let Some(own) = own {
+            text.stop_ids.extend(own.stop_ids);
+            text.stop_names.extend(own.stop_names);
+            text.generation = own.generation;
+            if text.templates.is_empty() {
+                text.templates = own.templates;
+            }
+        }
+        Ok(text)
+    }
+
     /// Builds the plan. The weights are mapped, not read.
     pub fn architecture(&self, quant: Option<Quant>) -> Result<Architecture> {
         self.build(quant, None)
@@ -142,7 +175,12 @@ impl Source {
         Ok(self.checkpoint()?.config.is_assistant())
     }
 
-    fn checkpoint(&self) -> Result<Checkpoint> {
+    /// The header of a GGUF model, or of its first part.
+    pub(crate) fn gguf_header(&self) -> Option<&Header> {
+        if let Reader::Gguf(gguf) = &self.reader { Some(&gguf.first) } else { None }
+    }
+
+    pub(crate) fn checkpoint(&self) -> Result<Checkpoint> {
         match &self.reader {
             Reader::Gguf(gguf) => gguf.checkpoint(),
             Reader::Apr(apr) => apr.checkpoint(),
@@ -152,7 +190,7 @@ impl Source {
 
     fn build(&self, quant: Option<Quant>, head: Option<DraftHeadKind>) -> Result<Architecture> {
         let mut architecture =
-            families::build(self.checkpoint()?, quant, head).map_err(|error| error.in_file(&self.path))?;
+            families::build(&mut self.checkpoint()?, quant, head).map_err(|error| error.in_file(&self.path))?;
         if let Reader::Safetensors { .. } = self.reader
             && let Some(pooling) = &mut architecture.pooling
         {

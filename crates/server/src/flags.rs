@@ -28,6 +28,7 @@ fn flag_of(option: OptionName) -> &'static str {
         OptionName::Quant => "--quant",
         OptionName::RawPrompt => "--raw",
         OptionName::Temperature => "--temperature",
+        OptionName::Tokenizer => "--tokenizer",
         OptionName::Tools => "--tools",
         OptionName::Track => "--track",
     }

@@ -2,8 +2,8 @@
 #![allow(missing_docs)]
 
 mod scripted;
+mod weights;
 
-use half::{bf16, f16};
 use proptest::{
     prelude::*,
     test_runner::{RngAlgorithm, TestRng},
@@ -14,6 +14,7 @@ use tokenmill_core::{
 };
 
 pub use scripted::ScriptedModel;
+pub use weights::{dtypes, gptq_weight, scale_fields, weight};
 
 /// The vocabulary size of every test plan.
 pub const VOCABULARY: usize = 40;
@@ -45,39 +46,6 @@ pub fn rng(seed: u8) -> TestRng {
 /// Uniform random values from -1 to 1.
 pub fn floats(rng: &mut TestRng, len: usize) -> Vec<f32> {
     (0..len).map(|_| rng.next_u32() as i32 as f32 / i32::MAX as f32).collect()
-}
-
-/// A weight with random codes and random packed scales. Only the float scales are limited, to keep the values in a
-/// realistic range.
-pub fn weight(rng: &mut TestRng, dtype: DType, rows: usize, columns: usize) -> Weight {
-    let mut bytes = vec![0; rows * dtype.bytes_for(columns).unwrap()];
-    rng.fill_bytes(&mut bytes);
-    for block in bytes.chunks_mut(dtype.block_bytes()) {
-        let x = floats(rng, 1)[0];
-        // The offsets of the block's f16 scales, and their largest magnitude.
-        let (scale_offsets, max_scale): (&[usize], f32) = match dtype {
-            DType::F32 | DType::BF16 | DType::MXFP4 => (&[], 0.0),
-            DType::F16 => (&[0], 0.2),
-            DType::Q8_0 | DType::IQ4_NL => (&[0], 2e-3),
-            DType::Q4_0 | DType::Q5_0 => (&[0], 2e-2),
-            DType::Q4_1 | DType::Q5_1 => (&[0, 2], 1e-2),
-            DType::Q4_K | DType::Q5_K => (&[0, 2], 3e-4),
-            DType::Q2_K => (&[80, 82], 1e-2),
-            DType::Q3_K => (&[108], 2e-3),
-            DType::Q6_K => (&[208], 1e-4),
-            DType::IQ4_XS => (&[0], 1e-4),
-        };
-        match dtype {
-            DType::F32 => block.copy_from_slice(&(0.2 * x).to_le_bytes()),
-            DType::BF16 => block.copy_from_slice(&bf16::from_f32(0.2 * x).to_le_bytes()),
-            DType::MXFP4 => block[0] = 120 + block[0] % 4,
-            _ => {}
-        }
-        for (&at, x) in scale_offsets.iter().zip(floats(rng, 2)) {
-            block[at..at + 2].copy_from_slice(&f16::from_f32(max_scale * x).to_le_bytes());
-        }
-    }
-    Weight::new(dtype, rows, columns, bytes.into()).unwrap()
 }
 
 pub fn f32_weight(values: &[f32], columns: usize) -> Weight {
@@ -233,16 +201,19 @@ pub fn bits(values: &[f32]) -> Vec<u32> {
     values.iter().map(|value| value.to_bits()).collect()
 }
 
-/// Quantizes the activations for a quantized weight to 8 bits, in blocks of 32. With `bounded_pairs`, the scale also
-/// keeps the sum of each pair of codes within 128.
-pub fn round_to_bytes(weight: &Weight, input: &mut [f32], bounded_pairs: bool) {
-    if weight.dtype().is_float() {
+/// Quantizes the activations for a quantized weight to 8 bits, in blocks of 32. The scale also keeps within 127 any sum of
+/// values from one pair of each of `bounded_pairs` neighbouring quads.
+pub fn round_to_bytes(weight: &Weight, input: &mut [f32], bounded_pairs: usize) {
+    if weight.dtype().is_float() || matches!(weight.dtype(), DType::F8 { .. }) {
         return;
     }
     for block in input.chunks_mut(32) {
         let mut largest = block.iter().fold(1e-30, |largest, x| x.abs().max(largest));
-        if bounded_pairs {
-            largest = block.chunks(2).fold(largest, |largest, pair| (pair[0] + pair[1]).abs().max(largest));
+        for first in (0..block.len()).step_by(2).filter(|first| bounded_pairs > 0 && first % (4 * bounded_pairs) < 4) {
+            let pairs = (0..bounded_pairs).map(|quad| [block[first + 4 * quad], block[first + 4 * quad + 1]]);
+            let sum: f32 = pairs.clone().map(|[a, b]| a + b).sum();
+            let magnitudes: f32 = pairs.map(|[a, b]| a.abs() + b.abs()).sum();
+            largest = largest.max(if bounded_pairs == 1 { sum.abs() } else { 0.5 * (magnitudes + sum.abs()) });
         }
         for x in block {
             *x = (*x * (127.0 / largest)).round_ties_even() * (largest / 127.0);

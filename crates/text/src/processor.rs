@@ -3,7 +3,7 @@
 use std::{path::Path, sync::Arc};
 
 use tokenmill_core::{ErrorKind, Field, OptionName, Result, ensure, error};
-use tokenmill_models::{GenerationConfig, TextConfig, read_text};
+use tokenmill_models::{GenerationConfig, GgufText, TextConfig, read_text};
 
 use crate::{
     chat::{AnswerFormat, Chat, Message, Prompt},
@@ -118,6 +118,32 @@ impl TextProcessor {
         let templates = ChatTemplates::new(templates, special_tokens, chat_template.is_some(), &vocabulary);
         let fim = FimTokens::find(&vocabulary, fim_ids);
         Ok(Self(Arc::new(Parts { vocabulary, templates, bos, fim, stop_ids, stop_names, generation, warnings })))
+    }
+
+    /// Describes a model's text side for a GGUF file whose embedding table has `vocab_size` rows.
+    pub fn to_gguf(
+        config: TextConfig,
+        model: &Path,
+        name: String,
+        family: &str,
+        vocab_size: usize,
+    ) -> Result<GgufText> {
+        let templates = config.templates.clone();
+        let special_tokens = config.special_tokens.clone();
+        let text = Self::new(config, model, None)?;
+        let vocabulary = text.vocabulary();
+        let with_id = |(name, token): (String, String)| {
+            Some((name, vocabulary.id(&token).filter(|&id| (id as usize) < vocab_size)?))
+        };
+        Ok(GgufText {
+            name,
+            vocabulary: vocabulary.to_gguf(vocab_size, family == "gemma4").map_err(|error| error.in_file(model))?,
+            special_ids: special_tokens.into_iter().filter_map(with_id).collect(),
+            bos: text.bos(),
+            stop_ids: text.stop_ids(vocab_size)?,
+            templates,
+            generation: text.generation_config().clone(),
+        })
     }
 
     /// What had to be assumed about the vocabulary or the template, a sentence each.
@@ -328,7 +354,7 @@ impl TextProcessor {
             ensure!(
                 *id < vocabulary as u64,
                 Model,
-                "{place} is {id}, but the model has {vocabulary} tokens; repair that file"
+                "{place} is {id}, but the model has {vocabulary} tokens; repair that file, or use the model's own tokenizer"
             );
             ids.push(*id as u32);
         }

@@ -1,7 +1,7 @@
 //! Picks a GPU, and offloads as many of a model's last layers to it as are asked for or as its memory allows.
 
 use tokenmill_core::{Op, OptionName, Plan, Result, error};
-use tokenmill_gpu::{Adapter, Features, GpuDevice, Kind};
+use tokenmill_gpu::{Adapter, Features, GpuDevice, Kind, missing_kernel};
 use tokenmill_models::Architecture;
 
 use super::{
@@ -60,24 +60,35 @@ fn choose_among(
     max_context: usize,
     options: &LoadOptions,
 ) -> Result<GpuChoice> {
-    let offload = if options.needs_gpu() {
-        fit(requested_adapter(adapters, options)?, architectures, max_context, options)?
+    let adapter = if options.needs_gpu() {
+        requested_adapter(adapters, options)?
     } else {
         let Some(adapter) = adapters.into_iter().next().filter(|adapter| adapter.kind.is_fast()) else {
             return Ok(GpuChoice::default());
         };
-        match fit(adapter, architectures, max_context, options) {
-            Ok(offload) => offload,
-            Err(cause) => {
-                return Ok(GpuChoice { error: Some(cause), ..GpuChoice::default() });
-            }
+        adapter
+    };
+
+    let all = architectures.model.sizes.layers;
+    let mut wanted = options.gpu_layers.unwrap_or(usize::MAX).min(all);
+    let mut warnings = Vec::new();
+    if let Some((runnable, missing)) = runnable_layers(architectures).filter(|&(runnable, _)| runnable < wanted) {
+        let rest =
+            if runnable == 0 { "the model runs".into() } else { format!("{} of the {all} layers run", all - runnable) };
+        warnings.push(format!("the GPU has no kernels for {missing}, so {rest} on the CPU"));
+        if runnable == 0 {
+            return Ok(GpuChoice { warnings, ..GpuChoice::default() });
         }
+        wanted = runnable;
+    }
+    let offload = match fit(adapter, architectures, wanted, max_context, options) {
+        Ok(offload) => offload,
+        Err(cause) if options.needs_gpu() => return Err(cause),
+        Err(cause) => return Ok(GpuChoice { error: Some(cause), ..GpuChoice::default() }),
     };
 
     let Offload { layers, context, gpu: Gpu { ref name, .. }, .. } = offload;
-    let all = architectures.model.sizes.layers;
-    let mut warnings = Vec::new();
-    if layers < all && options.gpu_layers.is_none() {
+    if layers < wanted && options.gpu_layers.is_none() {
         warnings.push(format!("only {layers} of the {all} layers fit on {name}, so the others run on the CPU"));
     }
     if context < max_context {
@@ -90,8 +101,30 @@ fn choose_among(
     Ok(GpuChoice { offload: Some(offload), error: None, warnings })
 }
 
+/// How many of the last layers the GPU has kernels for, and what it lacks for the one before them. It is `None` if the GPU
+/// can run everything.
+fn runnable_layers(architectures: Architectures) -> Option<(usize, String)> {
+    let Architecture { plan, audio, sizes, .. } = architectures.model;
+    let encoder = audio.iter().flat_map(|audio| [&audio.stem, &audio.layers]);
+    let unsplit = encoder.chain(architectures.draft_model.map(|draft| &draft.plan));
+    if let Some(missing) = unsplit.flat_map(Plan::weights).find_map(missing_kernel) {
+        return Some((0, missing));
+    }
+    // The first stage is the embedding, which goes to the same device as the first layer. The last is the head.
+    (0..plan.stages.len()).rev().find_map(|stage| {
+        let missing = plan.weights_of(stage..stage + 1).into_iter().find_map(missing_kernel)?;
+        Some((sizes.layers.saturating_sub(stage.max(1)), missing))
+    })
+}
+
 /// Layers come first. A context that the user did not set gets the memory that they leave.
-fn fit(adapter: Adapter, architectures: Architectures, max_context: usize, options: &LoadOptions) -> Result<Offload> {
+fn fit(
+    adapter: Adapter,
+    architectures: Architectures,
+    wanted: usize,
+    max_context: usize,
+    options: &LoadOptions,
+) -> Result<Offload> {
     adapter.check()?;
     let features = options.gpu_kernels.as_deref().map_or(Ok(adapter.features), str::parse)?;
     adapter.check_features(features)?;
@@ -115,7 +148,6 @@ fn fit(adapter: Adapter, architectures: Architectures, max_context: usize, optio
     let fits = |layers, context| needed_bytes(layers, context).is_ok_and(|bytes| bytes <= room);
 
     let min_context = if options.context.is_some() { max_context } else { max_context.min(USUAL_CONTEXT) };
-    let wanted = options.gpu_layers.unwrap_or(usize::MAX).min(model.sizes.layers);
     let layers = if fits(wanted, min_context) {
         wanted
     } else {

@@ -54,6 +54,7 @@ pub fn run(args: &Args) -> Outcome {
     options.profile = args.profile;
     let mut unlimited = args.loading.model_args.options();
     unlimited.context = options.context;
+    unlimited.tokenizer.clone_from(&options.tokenizer);
     unlimited.device = Device::Cpu;
     let ModelInfo { trained_context, format, transcribes, .. } =
         ModelInfo::read_metadata(args.loading.path(), &unlimited)?;

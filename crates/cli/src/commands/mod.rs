@@ -10,6 +10,7 @@ pub mod launch;
 mod models;
 pub mod perplexity;
 mod profile;
+pub mod quantize;
 mod reply;
 pub mod run;
 pub mod serve;

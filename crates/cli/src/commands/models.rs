@@ -128,6 +128,12 @@ impl ModelListArgs {
         adjust: impl Fn(&Path, &mut LoadOptions) -> Outcome,
     ) -> Outcome<Vec<ServedModel>> {
         let paths = self.paths();
+        ensure!(
+            paths.len() == 1 || options.tokenizer.is_none(),
+            InvalidInput,
+            "--tokenizer is for one model, and there are {}; copy its files into the folder of the model that needs it",
+            paths.len()
+        );
         let mut models = Vec::new();
         // The memory that the models loaded so far will still take once they run.
         let mut promised = 0;

@@ -3,7 +3,12 @@
 use tokenmill::Tokenizer;
 use tokenmill_core::error;
 
-use crate::{failure::Outcome, input, options::ModelArgs, output};
+use crate::{
+    failure::Outcome,
+    input,
+    options::{ModelArgs, TokenizerArgs},
+    output,
+};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -14,6 +19,8 @@ pub struct Args {
     raw: bool,
     #[command(flatten)]
     model_args: ModelArgs,
+    #[command(flatten)]
+    tokenizer: TokenizerArgs,
 }
 
 pub fn run(args: &Args) -> Outcome {
@@ -22,7 +29,7 @@ pub fn run(args: &Args) -> Outcome {
         None => input::piped()?
             .ok_or_else(|| error!(InvalidInput, "there is no text; give it as an argument, or pipe it in"))?,
     };
-    let tokenizer = Tokenizer::load(args.model_args.path(), &args.model_args.options())?;
+    let tokenizer = Tokenizer::load(args.model_args.path(), &args.tokenizer.apply(args.model_args.options()))?;
     output::warn(tokenizer.warnings());
     let ids = if args.raw { tokenizer.encode_raw(&text) } else { tokenizer.encode(&text) }?;
     // As a JSON value, the list would take 72 bytes for each id.

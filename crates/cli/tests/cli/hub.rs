@@ -138,6 +138,9 @@ fn answer(mut stream: TcpStream, state: &mut State) {
     if name == "modules.json" {
         body = String::from_utf8(body).unwrap().replace("1_Pooling", "pool").into();
     }
+    if name == "config.json" && path.contains("/bitsandbytes/") {
+        body.splice(1..1, *br#""quantization_config": {"quant_method": "bitsandbytes"},"#);
+    }
     let digest: String = Sha256::digest(&body).iter().map(|byte| format!("{byte:02x}")).collect();
     let mut status = 200;
     let mut headers = format!("etag: \"{}\"\r\n", &digest[..40]);
@@ -157,6 +160,8 @@ fn answer(mut stream: TcpStream, state: &mut State) {
         status = 404;
     } else if path.starts_with("/api/") {
         let files = if path.contains("-GGUF") { &["m-Q8_0.gguf", "m-F16.gguf"][..] } else { &FOLDER };
+        let files = if path.contains("/pickled/") { &["config.json", "pytorch_model.bin"] } else { files };
+        let files = if path.contains("/checkpoint/") { &["config.json", "model.safetensors"] } else { files };
         let files = if path.contains("/bundle/") { &BUNDLE } else { files };
         let parts = ["encoder", "embedding", "decoder_part1", "decoder_part2", "decoder"];
         let parts = parts.map(|part| ["model.mil", "weights/weight.bin"].map(|file| format!("{part}.mlmodelc/{file}")));
@@ -380,6 +385,17 @@ fn an_adapter_is_refused_before_any_weights_are_fetched() {
     hub.run(&["run", "x", "-m", "org/adapted"]).refused(1, "adapters are not supported");
     hub.run(&["run", "x", "-m", "org/adapted", "--offline"]).refused(1, "adapters are not supported");
     assert!(hub.ranges().is_empty());
+}
+
+#[test]
+fn so_is_a_model_that_could_not_be_loaded() {
+    let hub = Hub::new(&[]);
+    hub.run(&["pull", "org/bitsandbytes"]).refused(1, "\"bitsandbytes\", which is not supported");
+    hub.run(&["pull", "org/pickled"]).refused(1, "save_pretrained");
+    hub.run(&["run", "x", "-m", "org/checkpoint"]).refused(1, "--tokenizer");
+    assert!(hub.ranges().is_empty());
+    hub.run(&["run", "x", "-n", "1", "-m", "org/checkpoint", "--tokenizer", "org/tiny"]).text();
+    assert_eq!(hub.ranges(), [0]);
 }
 
 #[test]

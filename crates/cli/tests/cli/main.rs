@@ -17,6 +17,7 @@ mod large_prompts;
 #[cfg(unix)]
 mod launch;
 mod outputs;
+mod quantize;
 mod serve;
 mod serve_agents;
 mod serve_cache;

@@ -38,7 +38,7 @@ impl BlockPrefetch {
 
 /// Whether 128 is added to signed codes, because the 8-bit dot product takes only unsigned weights.
 const fn is_made_unsigned<S: Simd, F: Format>() -> bool {
-    F::BITS == 8 && !matches!(S::BYTE_PRODUCT, ByteProduct::Signed)
+    F::SIGNED && !matches!(S::BYTE_PRODUCT, ByteProduct::Signed)
 }
 
 /// Codes as the 8-bit dot product takes them.
@@ -48,16 +48,16 @@ pub(super) fn operand<S: Simd, F: Format>(simd: S, codes: S::Ints) -> S::Ints {
 }
 
 /// The quads that a partial sum can take before it must be widened.
-///
-/// A 16-bit half takes two products of at most 127 times a code for each quad. It may wrap on the way, so only the
-/// magnitude of a code after its offset counts: 16 fits 8 quads, and 32 fits 4. Codes of 8 bits fill it at once.
 const fn quads_per_partial<S: Simd, F: Format>() -> usize {
-    let group = 8 / F::GROUPS;
-    let magnitude = 1 << (F::BITS - (F::CENTERED || F::BITS == 8) as usize);
     match S::BYTE_PRODUCT {
-        ByteProduct::UnsignedPairs if 128 / magnitude < group => 128 / magnitude,
-        _ => group,
+        ByteProduct::UnsignedPairs => F::QUADS_IN_16_BITS,
+        _ => 8 / F::GROUPS,
     }
+}
+
+/// The power of two that is a format's offset. It has no meaning if that is 0.
+pub(super) const fn offset_shift<F: Format>() -> usize {
+    F::OFFSET.trailing_zeros() as usize % 8
 }
 
 /// Adds one block to `M` rows by `N` vectors of totals, while it prefetches `lines` cache lines of each plane.
@@ -79,6 +79,7 @@ pub(super) fn add_block<S: Simd, F: Format, const M: usize, const N: usize>(
     let zero = simd.splat_int(0);
     let mut partials = [[zero; N]; M];
     let mut sums = [[zero; N]; M];
+    let mut earlier_codes = [zero; N];
     unroll!(S, quad in 0..8, {
         ahead.fetch(lines, quad);
         let group = quad / per_group;
@@ -92,10 +93,15 @@ pub(super) fn add_block<S: Simd, F: Format, const M: usize, const N: usize>(
                 *start = [simd.splat_int(inputs[m].sign_correction); N];
             }
         }
-        if quad.is_multiple_of(per_group) && F::CENTERED {
+        if quad.is_multiple_of(per_group) && F::OFFSET > 0 {
             // Starting from -offset × the sum of the inputs takes the offset out of every code.
             for m in 0..M {
-                partials[m] = [simd.shift_partial(simd.splat_int(inputs[m].negated_sums[which_sum]), F::BITS - 1); N];
+                let negated_sum = simd.splat_int(inputs[m].negated_sums[which_sum]);
+                if per_partial == per_group {
+                    partials[m] = [simd.shift_partial(negated_sum, offset_shift::<F>()); N];
+                } else {
+                    sums[m] = [simd.widen_shifted(negated_sum, offset_shift::<F>()); N];
+                }
             }
         }
 
@@ -106,23 +112,40 @@ pub(super) fn add_block<S: Simd, F: Format, const M: usize, const N: usize>(
                 codes[n] = operand::<S, F>(simd, codes[n]);
             }
         }
-        for m in 0..M {
-            let input = simd.splat_int(inputs[m].quads[quad]);
-            for n in 0..N {
-                partials[m][n] = simd.dot(partials[m][n], codes[n], input);
-                if (quad + 1).is_multiple_of(per_partial) {
-                    sums[m][n] = simd.pin(simd.add_int(sums[m][n], simd.widen(partials[m][n])));
-                    partials[m][n] = zero;
-                } else {
-                    partials[m][n] = simd.pin(partials[m][n]);
+        if per_partial != 2 {
+            for m in 0..M {
+                let input = simd.splat_int(inputs[m].quads[quad]);
+                for n in 0..N {
+                    partials[m][n] = simd.dot(partials[m][n], codes[n], input);
+                    if (quad + 1).is_multiple_of(per_partial) {
+                        sums[m][n] = simd.pin(simd.add_int(sums[m][n], simd.widen(partials[m][n])));
+                        partials[m][n] = zero;
+                    } else {
+                        partials[m][n] = simd.pin(partials[m][n]);
+                    }
                 }
             }
+        } else if quad % 2 == 1 {
+            // Taking both quads at once spares the registers of the partial sums.
+            for m in 0..M {
+                let earlier_input = simd.splat_int(inputs[m].quads[quad & 6]);
+                let input = simd.splat_int(inputs[m].quads[quad]);
+                for n in 0..N {
+                    let partial = simd.dot(simd.dot(zero, earlier_codes[n], earlier_input), codes[n], input);
+                    sums[m][n] = simd.pin(simd.add_int(sums[m][n], simd.widen(partial)));
+                }
+            }
+        }
+        if quad.is_multiple_of(2) {
+            earlier_codes = codes;
         }
 
         if (quad + 1).is_multiple_of(per_group) {
             add_group::<S, F, M, N>(simd, units, block, group, inputs, &sums, totals);
         }
     });
+    // The compiler would otherwise warn of the assignment in the last unrolled quad.
+    let _ = earlier_codes;
 }
 
 /// As [`add_block`], with Arm's i8mm: two rows and two quads at a time, on codes that were zipped as they were
@@ -159,8 +182,8 @@ fn add_zipped_block<S: Simd, F: Format, const M: usize, const N: usize>(
             let negated_sum = inputs[m].negated_sums[if F::GROUPS == 2 { group } else { 2 }];
             for n in 0..N {
                 sums[m][n] = simd.rows_of_squares(squares[m / 2][n])[m % 2];
-                if F::CENTERED {
-                    sums[m][n] = simd.add_int(sums[m][n], simd.splat_int(negated_sum << (F::BITS - 1)));
+                if F::OFFSET > 0 {
+                    sums[m][n] = simd.add_int(sums[m][n], simd.splat_int(negated_sum << offset_shift::<F>()));
                 }
             }
         }
@@ -187,10 +210,7 @@ pub(super) fn add_group<S: Simd, F: Format, const M: usize, const N: usize>(
     }
     for m in 0..M {
         let scale = simd.splat(inputs[m].scale);
-        let negated_total = match F::GROUPS {
-            1 => simd.splat(inputs[m].negated_total),
-            _ => simd.mul(scale, simd.convert(simd.widen(simd.splat_int(inputs[m].negated_sums[group])))),
-        };
+        let negated_total = simd.splat(inputs[m].negated_totals[if F::GROUPS == 2 { group } else { 2 }]);
         for n in 0..N {
             totals[m][n] = simd.mul_add(simd.convert(sums[m][n]), simd.mul(scales[n], scale), totals[m][n]);
             if F::HAS_MIN {

@@ -2,11 +2,11 @@
 
 use std::{ops::Range, sync::LazyLock};
 
-use tokenmill_core::{Activation, DType};
+use tokenmill_core::{Activation, Affine, DType};
 
 use super::{
     DeltaGates, GemmArgs, HeadRole, InputFormat, InputLayout, InputPart, Kernels, KvSplit, Palettized, PanelOutputs,
-    Peak, Q8Block, Queries, SharedSlice, Strided, enabled, flash_attention, formats, gemm_amx, gemm_float,
+    Peak, Q8Block, Queries, SharedSlice, Strided, enabled, flash_attention, formats, gemm_amx, gemm_f8, gemm_float,
     gemm_quantized, gemm_strided, microkernel, peak, pointwise, quantize, recurrent,
     self_test::{Verdict, compare},
 };
@@ -82,11 +82,10 @@ impl<S: Simd> Kernels for S {
     }
 
     fn input_format(&self, dtype: DType) -> InputFormat {
-        let has_wide_codes = matches!(dtype, DType::Q8_0 | DType::IQ4_NL | DType::IQ4_XS);
         match dtype {
             DType::BF16 if self.has_bf16() => InputFormat::Pairs,
-            _ if dtype.is_float() => InputFormat::Floats,
-            _ => InputFormat::Blocks { bounded_pairs: has_wide_codes },
+            DType::F32 | DType::F16 | DType::BF16 | DType::F8 { .. } => InputFormat::Floats,
+            _ => InputFormat::Blocks(formats::input_bound(dtype)),
         }
     }
 
@@ -115,12 +114,12 @@ impl<S: Simd> Kernels for S {
     fn gemm(&self, dtype: DType, args: GemmArgs) {
         use formats::*;
         let gemm = match dtype {
-            DType::F32 => gemm_float::gemm::<S, microkernel::F32, 1>,
-            DType::F16 => gemm_float::gemm::<S, microkernel::F16, 1>,
+            DType::F32 => return gemm_float::gemm::<S, microkernel::F32, 1>(*self, args),
+            DType::F16 => return gemm_float::gemm::<S, microkernel::F16, 1>(*self, args),
             DType::BF16 if const { S::MAY_HAVE_BF16 } && self.has_bf16() => {
-                gemm_float::gemm::<S, microkernel::Bf16Pairs, 2>
+                return gemm_float::gemm::<S, microkernel::Bf16Pairs, 2>(*self, args);
             }
-            DType::BF16 => gemm_float::gemm::<S, microkernel::Bf16, 1>,
+            DType::BF16 => return gemm_float::gemm::<S, microkernel::Bf16, 1>(*self, args),
             DType::Q8_0 => gemm_quantized::gemm::<S, Q8_0>,
             DType::Q4_0 => gemm_quantized::gemm::<S, Q4_0>,
             DType::Q4_1 => gemm_quantized::gemm::<S, Q4_1>,
@@ -134,8 +133,28 @@ impl<S: Simd> Kernels for S {
             DType::IQ4_NL => gemm_quantized::gemm::<S, Iq4Nl>,
             DType::IQ4_XS => gemm_quantized::gemm::<S, Iq4Xs>,
             DType::MXFP4 => gemm_quantized::gemm::<S, Mxfp4>,
+            DType::NVFP4 => gemm_quantized::gemm::<S, Nvfp4>,
+            DType::TQ1_0 => gemm_quantized::gemm::<S, Tq1>,
+            DType::TQ2_0 => gemm_quantized::gemm::<S, Tq2>,
+            DType::Q1_0 => gemm_quantized::gemm::<S, Q1_0>,
+            DType::Q2_0 => gemm_quantized::gemm::<S, Q2_0>,
+            DType::IQ1_S => gemm_quantized::gemm::<S, Iq1S>,
+            DType::IQ1_M => gemm_quantized::gemm::<S, Iq1M>,
+            DType::IQ2_XXS => gemm_quantized::gemm::<S, Iq2Xxs>,
+            DType::IQ2_XS => gemm_quantized::gemm::<S, Iq2Xs>,
+            DType::IQ2_S => gemm_quantized::gemm::<S, Iq2S>,
+            DType::IQ3_XXS => gemm_quantized::gemm::<S, Iq3Xxs>,
+            DType::IQ3_S => gemm_quantized::gemm::<S, Iq3S>,
+            DType::Affine(Affine { bits: 1, .. }) => gemm_quantized::gemm::<S, Int1>,
+            DType::Affine(Affine { bits: 2, .. }) => gemm_quantized::gemm::<S, Int2>,
+            DType::Affine(Affine { bits: 3, .. }) => gemm_quantized::gemm::<S, Int3>,
+            DType::Affine(Affine { bits: 4, .. }) => gemm_quantized::gemm::<S, Int4>,
+            DType::Affine(Affine { bits: 5, .. }) => gemm_quantized::gemm::<S, Int5>,
+            DType::Affine(Affine { bits: 6, .. }) => gemm_quantized::gemm::<S, Int6>,
+            DType::Affine(_) => gemm_quantized::gemm::<S, Int8>,
+            DType::F8 { .. } => gemm_f8::gemm::<S>,
         };
-        gemm(*self, args);
+        gemm(*self, dtype, args);
     }
 
     fn gate(&self, activation: Activation, gates: &[f32], values: &mut [f32]) {

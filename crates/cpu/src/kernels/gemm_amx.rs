@@ -7,8 +7,8 @@ use std::{array, mem};
 
 use super::{
     PANEL_ROWS, Panel, PanelOutputs, Q8Block,
-    block_dot::{BlockPrefetch, add_group},
-    formats::{Format, Unit, unit_len},
+    block_dot::{BlockPrefetch, add_group, offset_shift},
+    formats::{Chunk, Format, UNPACKED_LEN},
     pointwise::{load, store},
     quantize::CHUNK,
 };
@@ -32,7 +32,7 @@ const TILE_COLUMNS: usize = 16;
 /// Tiles of equal height on one chunk.
 pub(super) struct AmxTiles<'a> {
     /// Unpacked, with a block for each block of an input row.
-    pub weights: Panel<'a>,
+    pub chunk: Chunk<'a>,
     pub inputs: &'a [Q8Block],
     pub outputs: &'a mut [PanelOutputs],
     pub height: usize,
@@ -45,10 +45,10 @@ impl AmxTiles<'_> {
     /// Returns how far the prefetching got.
     #[inline(always)]
     pub fn run<S: Simd, F: Format>(self, simd: S, amx: impl Amx, mut ahead: BlockPrefetch) -> BlockPrefetch {
-        let Self { weights, inputs, outputs, height, accumulates, scratch } = self;
+        let Self { chunk, inputs, outputs, height, accumulates, scratch } = self;
         let depth = inputs.len() / outputs.len();
         assert!(F::UNPACKED && S::LANES == TILE_COLUMNS);
-        assert!(depth * unit_len::<F>() <= weights.len() && depth <= CHUNK && height <= AMX_TILE_ROWS);
+        assert!(depth * UNPACKED_LEN <= chunk.weights.len() && depth <= CHUNK && height <= AMX_TILE_ROWS);
         let [first, second]: &mut [Sums; 2] =
             bytemuck::from_bytes_mut(bytemuck::cast_slice_mut(&mut scratch[..AMX_SCRATCH]));
         let mut filling = first;
@@ -69,7 +69,9 @@ impl AmxTiles<'_> {
                     }
                     ahead.advance();
                     // SAFETY: the tiles are configured for this format and height, and the weights have the block.
-                    unsafe { multiply_block::<F>(amx, weights, step, &inputs[step * height..][..height], filling) };
+                    unsafe {
+                        multiply_block::<F>(amx, chunk.weights, step, &inputs[step * height..][..height], filling)
+                    };
                 }
                 if let Some((inputs, outputs)) = &mut to_scale
                     && step < height
@@ -78,7 +80,7 @@ impl AmxTiles<'_> {
                         outputs[step] = [0.0; PANEL_ROWS];
                     }
                     // SAFETY: the weights have `depth` blocks, as asserted.
-                    unsafe { scale_row::<S, F>(simd, weights, inputs, height, step, filled, &mut outputs[step]) };
+                    unsafe { scale_row::<S, F>(simd, chunk, inputs, height, step, filled, &mut outputs[step]) };
                 }
             }
             to_scale = to_multiply.zip(output_tiles.next());
@@ -111,7 +113,7 @@ unsafe fn multiply_block<F: Format>(amx: impl Amx, weights: Panel, block: usize,
         let first_byte = group * 32 / F::GROUPS;
         let index = block * F::GROUPS + group;
         let left = inputs.as_ptr().cast::<u8>().wrapping_add(mem::offset_of!(Q8Block, quads) + first_byte);
-        let right = weights.start().wrapping_add(block * unit_len::<F>() + first_byte * PANEL_ROWS);
+        let right = weights.start().wrapping_add(block * UNPACKED_LEN + first_byte * PANEL_ROWS);
         let sums = sums[index].as_mut_ptr().cast();
         // Tile registers are not renamed, so two sets take turns.
         // SAFETY: the caller vouches for the tiles. The pointers have the group's bytes for every row.
@@ -157,7 +159,7 @@ unsafe fn multiply<const INPUTS: usize, const LOW: usize, const HIGH: usize>(
 #[inline(always)]
 unsafe fn scale_row<S: Simd, F: Format>(
     simd: S,
-    weights: Panel,
+    chunk: Chunk,
     inputs: &[Q8Block],
     height: usize,
     row: usize,
@@ -167,14 +169,13 @@ unsafe fn scale_row<S: Simd, F: Format>(
     let mut totals = [[load(simd, outputs), load(simd, &outputs[TILE_COLUMNS..])]];
     for (block, input) in inputs[row..].iter().step_by(height).enumerate() {
         // SAFETY: the caller vouches for the block, and both halves are inside the panel.
-        let units =
-            unsafe { [Unit::new::<F>(simd, weights, block, 0), Unit::new::<F>(simd, weights, block, TILE_COLUMNS)] };
+        let units = unsafe { [F::unit(simd, chunk, block, 0), F::unit(simd, chunk, block, TILE_COLUMNS)] };
         for group in 0..F::GROUPS {
             // The codes were multiplied as unsigned numbers. This takes their offset out again.
-            let correction = simd.splat_int(match F::BITS {
-                8 => input.sign_correction,
-                _ if F::CENTERED => input.negated_sums[if F::GROUPS == 2 { group } else { 2 }] << (F::BITS - 1),
-                _ => 0,
+            let correction = simd.splat_int(match F::OFFSET {
+                _ if F::SIGNED => input.sign_correction,
+                0 => 0,
+                _ => input.negated_sums[if F::GROUPS == 2 { group } else { 2 }] << offset_shift::<F>(),
             });
             let sums = &sums[block * F::GROUPS + group][row];
             let low = simd.add_int(simd.bits(load(simd, sums)), correction);

@@ -3,7 +3,7 @@
 use half::bf16;
 
 use super::{
-    GemmArgs, InputLayout, InputPart, PANEL_ROWS, PLANE_ROWS, PLANES, SHORT_PREFETCH_DISTANCE, SharedSlice,
+    GemmArgs, InputLayout, InputPart, PANEL_ROWS, PLANE_ROWS, PLANES, Panel, SHORT_PREFETCH_DISTANCE, SharedSlice,
     microkernel::{Element, INTERLEAVED, TILE_ROWS, TileGemm, TilePrefetch, interleave_row, tallest_tile},
     quantize::CHUNK,
 };
@@ -59,47 +59,60 @@ fn round_to_bf16(values: &[f32], halves: &mut [u16]) {
     }
 }
 
+/// The tiles that cover so many rows.
+pub(super) fn tile_count<S: Simd>(rows: usize) -> usize {
+    rows / tallest_tile::<S>() + (rows % tallest_tile::<S>()).div_ceil(TILE_ROWS)
+}
+
+/// The address that is `distance` bytes into each plane.
+pub(super) fn runs_at(weights: Panel, distance: usize) -> [*const u8; PLANES] {
+    std::array::from_fn(|plane| weights.start().wrapping_add(plane * weights.stride() + distance))
+}
+
 /// `PER_WORD` is the number of inputs in a word, as [`interleave`] left them.
-pub(super) fn gemm<S: Simd, E: Element, const PER_WORD: usize>(simd: S, args: GemmArgs) {
-    let GemmArgs { panel, input, first, outputs, epilogue, .. } = args;
-    let layout = InputLayout { tile_rows: TILE_ROWS, ..input.layout };
-    let count = outputs.len();
-    let words = if PER_WORD == 1 { input.floats } else { input.pairs };
-    let tall_tiles = count / tallest_tile::<S>();
-    let leftover_rows = count % tallest_tile::<S>();
-    let tiles = tall_tiles + leftover_rows.div_ceil(TILE_ROWS);
+pub(super) fn gemm<S: Simd, E: Element, const PER_WORD: usize>(simd: S, mut args: GemmArgs) {
+    let count = args.outputs.len();
+    let tiles = tile_count::<S>(count);
     let chunk_len = PLANE_ROWS * 32 * CHUNK * E::BYTES / (PER_WORD * E::STEPS);
     // Panels are consecutive, so what follows a chunk is nearly always needed next. A single pass can prefetch closer.
     let distance = if tiles == 1 && (count <= 2 || S::LANES == 16) { SHORT_PREFETCH_DISTANCE } else { chunk_len };
+    for (index, weights) in args.panel.chunks(chunk_len).enumerate() {
+        let ahead = TilePrefetch::new(runs_at(weights, distance), tiles);
+        multiply_chunk::<S, E, PER_WORD>(simd, weights, index, ahead, &mut args);
+    }
+}
 
-    let chunks = panel.chunks(chunk_len);
-    let last = chunks.len() - 1;
-    for (index, weights) in chunks.enumerate() {
-        let runs = std::array::from_fn::<_, PLANES, _>(|plane| {
-            weights.start().wrapping_add(plane * panel.stride() + distance)
-        });
-        let mut ahead = TilePrefetch::new(runs, tiles);
-        let mut row = 0;
-        for tile in 0..tiles {
-            let rows = if tile < tall_tiles { tallest_tile::<S>() } else { TILE_ROWS.min(count - row) };
-            let outputs = &mut outputs[row..row + rows];
-            let gemm = TileGemm {
-                rows,
-                rounds: weights.len() / (PANEL_ROWS * E::BYTES),
-                columns: PANEL_ROWS,
-                left: &words[layout.tile(first + row, index * CHUNK).start * 32 / PER_WORD..],
-                right: weights,
-                right_stride: PANEL_ROWS * E::BYTES,
-                result: outputs.as_flattened_mut(),
-                result_stride: PANEL_ROWS,
-                accumulates: index > 0,
-                ahead: &mut ahead,
-            };
-            gemm.run::<S, E, INTERLEAVED>(simd);
-            if index == last {
-                epilogue(row, outputs);
-            }
-            row += rows;
+/// Multiplies every row by the weights of one chunk of columns, and runs the epilogue if that is the last.
+pub(super) fn multiply_chunk<S: Simd, E: Element, const PER_WORD: usize>(
+    simd: S,
+    weights: Panel,
+    chunk: usize,
+    mut ahead: TilePrefetch,
+    args: &mut GemmArgs,
+) {
+    let layout = InputLayout { tile_rows: TILE_ROWS, ..args.input.layout };
+    let words = if PER_WORD == 1 { args.input.floats } else { args.input.pairs };
+    let count = args.outputs.len();
+    let mut row = 0;
+    while row < count {
+        let rows = if count - row >= tallest_tile::<S>() { tallest_tile::<S>() } else { TILE_ROWS.min(count - row) };
+        let outputs = &mut args.outputs[row..row + rows];
+        let gemm = TileGemm {
+            rows,
+            rounds: weights.len() / (PANEL_ROWS * E::BYTES),
+            columns: PANEL_ROWS,
+            left: &words[layout.tile(args.first + row, chunk * CHUNK).start * 32 / PER_WORD..],
+            right: weights,
+            right_stride: PANEL_ROWS * E::BYTES,
+            result: outputs.as_flattened_mut(),
+            result_stride: PANEL_ROWS,
+            accumulates: chunk > 0,
+            ahead: &mut ahead,
+        };
+        gemm.run::<S, E, INTERLEAVED>(simd);
+        if chunk + 1 == layout.chunks() {
+            (args.epilogue)(row, outputs);
         }
+        row += rows;
     }
 }

@@ -5,11 +5,13 @@
 
 use std::hint::black_box;
 
+use tokenmill_core::DType;
+
 use super::{
     Epilogue, GemmArgs, PANEL_ROWS, PLANE_ROWS, Panel, PanelOutputs, Q8Block, SHORT_PREFETCH_DISTANCE,
     block_dot::{BlockPrefetch, MAX_TILE_ROWS, add_block, operand},
     enabled,
-    formats::{Format, MINS, SCALES, UNPACKED_BYTES, Unit, unit_len},
+    formats::{Chunk, Format, INDEX_SCRATCH, MINS, SCALES, UNPACKED_LEN, join_indices, unit_blocks, unit_len},
     gemm_amx::{AMX_SCRATCH, AmxTiles},
     pointwise::{load, store},
     quantize::CHUNK,
@@ -18,10 +20,10 @@ use super::{
 use crate::simd::{Amx, Simd};
 
 /// The scratch memory that an unpacked chunk takes.
-const UNPACKED_FLOATS: usize = CHUNK * PANEL_ROWS * UNPACKED_BYTES / 4;
+const UNPACKED_FLOATS: usize = CHUNK * UNPACKED_LEN / 4;
 
 /// The scratch memory that a GEMM needs.
-pub(crate) const GEMM_SCRATCH: usize = UNPACKED_FLOATS + AMX_SCRATCH;
+pub(crate) const GEMM_SCRATCH: usize = UNPACKED_FLOATS + INDEX_SCRATCH + AMX_SCRATCH;
 
 /// The rows in a full tile. Each needs two registers for integer sums, and with 32 registers gets two more for totals.
 pub(super) const fn tile_rows<S: Simd>() -> usize {
@@ -33,8 +35,12 @@ pub(super) const fn tile_rows<S: Simd>() -> usize {
 }
 
 /// The vectors in a tile of this many rows.
-const fn tile_vectors<S: Simd>(rows: usize) -> usize {
-    if rows == 1 && S::LANES < 16 && S::REGISTERS >= 16 { 4 } else { 2 }
+const fn tile_vectors<S: Simd, F: Format>(rows: usize) -> usize {
+    match rows {
+        1 if F::HAS_NARROW_TILES => 1,
+        1 if S::LANES < 16 && S::REGISTERS >= 16 => 4,
+        _ => 2,
+    }
 }
 
 /// Whether a tile's totals are kept in memory. With 16 registers the compiler would spill some of them anyway, in a way
@@ -44,8 +50,8 @@ const fn spills_totals<S: Simd, F: Format>(rows: usize) -> bool {
 }
 
 /// How many passes such a tile needs to cover a panel's outputs.
-const fn passes<S: Simd>(rows: usize) -> usize {
-    PANEL_ROWS / (tile_vectors::<S>(rows) * S::LANES)
+const fn passes<S: Simd, F: Format>(rows: usize) -> usize {
+    PANEL_ROWS / (tile_vectors::<S, F>(rows) * S::LANES)
 }
 
 /// The bytes of each plane that hold one block, on average.
@@ -56,38 +62,47 @@ const fn block_len<F: Format>() -> usize {
 /// The cache lines of each plane to prefetch per block, when the unpacking and at least two tiles share the
 /// prefetching.
 const fn unpacked_lines<S: Simd, F: Format>() -> usize {
-    if F::BITS == 6 && S::LANES == 16 { 2 } else { 1 }
+    if F::GROUPS == 2 && F::OFFSET >= 32 && S::LANES == 16 { 2 } else { 1 }
 }
 
-pub(super) fn gemm<S: Simd, F: Format>(simd: S, args: GemmArgs) {
+pub(super) fn gemm<S: Simd, F: Format>(simd: S, dtype: DType, args: GemmArgs) {
     let GemmArgs { panel, input, first, outputs, scratch, epilogue } = args;
     let layout = input.layout;
     let tiles = outputs.len().div_ceil(layout.tile_rows);
-    let passes = passes::<S>(outputs.len());
+    let passes = passes::<S, F>(outputs.len());
     // Only an input that is laid out for AMX has taller tiles.
     let amx = simd.amx().filter(|_| layout.tile_rows > MAX_TILE_ROWS);
     // Codes that are bytes already gain little from being unpacked.
-    let unpacks = amx.is_some() || tiles > if F::BYTES > 32 * F::BLOCKS { 4 } else { 1 };
+    let direct_tiles = if F::BYTES > 32 * F::BLOCKS { 4 } else { 1 };
+    let unpacks = amx.is_some() || if F::HAS_TALL_TILES { tiles > direct_tiles } else { outputs.len() > 1 };
     let (unpacked, scratch) = scratch.split_at_mut(UNPACKED_FLOATS);
+    let (indices, scratch) = scratch.split_at_mut(INDEX_SCRATCH);
     let unpacked: &mut [u8] = bytemuck::cast_slice_mut(unpacked);
-    let chunk_len = CHUNK * block_len::<F>();
+    let chunk_len = CHUNK / unit_blocks::<F>(dtype) * unit_len::<F>(dtype);
     // Panels are consecutive, so what follows a chunk is nearly always needed next. A single pass can prefetch closer.
-    let distance = if tiles * passes == 1 { unit_len::<F>().max(SHORT_PREFETCH_DISTANCE) } else { chunk_len };
-    let step = block_len::<F>().div_ceil(tiles * passes + usize::from(unpacks));
+    let distance = if tiles * passes == 1 { unit_len::<F>(dtype).max(SHORT_PREFETCH_DISTANCE) } else { chunk_len };
+    let step = chunk_len.div_ceil(CHUNK * (tiles * passes + usize::from(unpacks)));
 
     let chunks = panel.chunks(chunk_len);
     let last = chunks.len() - 1;
     for (index, weights) in chunks.enumerate() {
         let mut ahead = BlockPrefetch { next: weights.start().wrapping_add(distance), stride: panel.stride(), step };
+        let mut chunk = Chunk { weights, dtype, indices: &[] };
+        if const { F::WIDE_INDEX_WORDS > 0 } {
+            let target = &mut *indices;
+            enabled!(simd, join_indices::<S, F>(simd, chunk, target));
+            chunk.indices = indices;
+        }
         if unpacks {
             let target = &mut *unpacked;
-            ahead = enabled!(simd, unpack::<S, F>(simd, weights, target, ahead));
+            ahead = enabled!(simd, unpack::<S, F>(simd, chunk, target, ahead));
+            chunk.weights = Panel::new(unpacked, 0);
         }
         let depth = layout.depth(index * CHUNK);
         let whole = outputs.len() / layout.tile_rows * layout.tile_rows;
         for rows in [0..whole, whole..outputs.len()].into_iter().filter(|rows| !rows.is_empty()) {
             let tiles = Tiles {
-                weights: if unpacks { Panel::new(unpacked, 0) } else { weights },
+                chunk,
                 inputs: &input.blocks[layout.tile(first + rows.start, index * CHUNK).start..][..rows.len() * depth],
                 outputs: &mut outputs[rows.clone()],
                 first: rows.start,
@@ -109,10 +124,13 @@ pub(super) fn gemm<S: Simd, F: Format>(simd: S, args: GemmArgs) {
 
 /// Decodes a chunk of weights into [`Format::Unpacked`] blocks. Returns how far the prefetching got.
 #[inline(always)]
-fn unpack<S: Simd, F: Format>(simd: S, weights: Panel, unpacked: &mut [u8], mut ahead: BlockPrefetch) -> BlockPrefetch {
-    let mut targets = unpacked.chunks_exact_mut(PANEL_ROWS * UNPACKED_BYTES);
-    for index in 0..weights.len() / unit_len::<F>() {
-        for (block, target) in (0..F::BLOCKS).zip(&mut targets) {
+fn unpack<S: Simd, F: Format>(simd: S, chunk: Chunk, unpacked: &mut [u8], mut ahead: BlockPrefetch) -> BlockPrefetch {
+    let Chunk { weights, dtype, .. } = chunk;
+    // The unpacked format may have a larger offset.
+    let raise = simd.splat_int((F::Unpacked::OFFSET - F::OFFSET) as i32 * 0x0101_0101);
+    let mut targets = unpacked.chunks_exact_mut(UNPACKED_LEN);
+    for index in 0..weights.len() / unit_len::<F>(dtype) {
+        for (block, target) in (0..unit_blocks::<F>(dtype)).zip(&mut targets) {
             for quad in 0..8 {
                 ahead.fetch(unpacked_lines::<S, F>(), quad);
             }
@@ -120,13 +138,18 @@ fn unpack<S: Simd, F: Format>(simd: S, weights: Panel, unpacked: &mut [u8], mut 
             for lane in (0..PANEL_ROWS).step_by(S::LANES) {
                 // SAFETY: the weights hold that many units, and the fields that are written lie inside `target`.
                 unsafe {
-                    let unit = Unit::new::<F>(simd, weights, index, lane);
+                    let unit = F::unit(simd, chunk, index, lane);
                     let target = target.as_mut_ptr().add(4 * lane);
+                    // All quads are decoded before any is stored, so that the compiler can share their work.
+                    let mut quads = [raise; 8];
+                    unroll!(S, quad in 0..8, {
+                        quads[quad] = simd.add_int(F::codes(unit, block, quad), raise);
+                    });
                     unroll!(S, quad in 0..8, {
                         let codes = if S::MATRIX_PRODUCT {
-                            simd.zip([F::codes(unit, block, quad & 6), F::codes(unit, block, quad | 1)])[quad % 2]
+                            simd.zip([quads[quad & 6], quads[quad | 1]])[quad % 2]
                         } else {
-                            operand::<S, F>(simd, F::codes(unit, block, quad))
+                            operand::<S, F>(simd, quads[quad])
                         };
                         simd.store(target.add(4 * quad * PANEL_ROWS), simd.reinterpret(codes));
                     });
@@ -145,7 +168,7 @@ fn unpack<S: Simd, F: Format>(simd: S, weights: Panel, unpacked: &mut [u8], mut 
 
 /// Tiles of equal height on one chunk.
 struct Tiles<'a, 'b> {
-    weights: Panel<'a>,
+    chunk: Chunk<'a>,
     inputs: &'a [Q8Block],
     outputs: &'a mut [PanelOutputs],
     /// The index of the first of `outputs` among all those of the GEMM.
@@ -160,12 +183,23 @@ impl Tiles<'_, '_> {
     #[inline(always)]
     fn run<S: Simd, F: Format>(self, simd: S, height: usize) -> BlockPrefetch {
         match height {
-            2 if const { tile_rows::<S>() >= 2 } => enabled!(simd, self.of_shape::<S, F, 2, 2>(simd)),
-            3 if const { tile_rows::<S>() >= 3 } => enabled!(simd, self.of_shape::<S, F, 3, 2>(simd)),
-            4 if const { tile_rows::<S>() >= 4 } => enabled!(simd, self.of_shape::<S, F, 4, 2>(simd)),
-            5 if const { tile_rows::<S>() >= 5 } => enabled!(simd, self.of_shape::<S, F, 5, 2>(simd)),
-            6 if const { tile_rows::<S>() >= 6 } => enabled!(simd, self.of_shape::<S, F, 6, 2>(simd)),
-            _ if const { tile_vectors::<S>(1) == 4 } => enabled!(simd, self.of_shape::<S, F, 1, 4>(simd)),
+            2 if const { F::HAS_TALL_TILES && tile_rows::<S>() >= 2 } => {
+                enabled!(simd, self.of_shape::<S, F, 2, 2>(simd))
+            }
+            3 if const { F::HAS_TALL_TILES && tile_rows::<S>() >= 3 } => {
+                enabled!(simd, self.of_shape::<S, F, 3, 2>(simd))
+            }
+            4 if const { F::HAS_TALL_TILES && tile_rows::<S>() >= 4 } => {
+                enabled!(simd, self.of_shape::<S, F, 4, 2>(simd))
+            }
+            5 if const { F::HAS_TALL_TILES && tile_rows::<S>() >= 5 } => {
+                enabled!(simd, self.of_shape::<S, F, 5, 2>(simd))
+            }
+            6 if const { F::HAS_TALL_TILES && tile_rows::<S>() >= 6 } => {
+                enabled!(simd, self.of_shape::<S, F, 6, 2>(simd))
+            }
+            _ if const { tile_vectors::<S, F>(1) == 1 } => enabled!(simd, self.of_shape::<S, F, 1, 1>(simd)),
+            _ if const { tile_vectors::<S, F>(1) == 4 } => enabled!(simd, self.of_shape::<S, F, 1, 4>(simd)),
             _ => enabled!(simd, self.of_shape::<S, F, 1, 2>(simd)),
         }
     }
@@ -178,8 +212,8 @@ impl Tiles<'_, '_> {
         height: usize,
         scratch: &mut [f32],
     ) -> BlockPrefetch {
-        let Self { weights, inputs, outputs, first, accumulates, epilogue, ahead } = self;
-        let tiles = AmxTiles { weights, inputs, outputs, height, accumulates, scratch };
+        let Self { chunk, inputs, outputs, first, accumulates, epilogue, ahead } = self;
+        let tiles = AmxTiles { chunk, inputs, outputs, height, accumulates, scratch };
         let ahead = enabled!(simd, tiles.run::<S, F>(simd, amx, ahead));
         if let Some(epilogue) = epilogue {
             for (tile, outputs) in outputs.chunks_mut(height).enumerate() {
@@ -191,9 +225,9 @@ impl Tiles<'_, '_> {
 
     #[inline(always)]
     fn of_shape<S: Simd, F: Format, const M: usize, const N: usize>(self, simd: S) -> BlockPrefetch {
-        let Self { weights, inputs, outputs, first, accumulates, mut epilogue, mut ahead } = self;
+        let Self { chunk, inputs, outputs, first, accumulates, mut epilogue, mut ahead } = self;
         let depth = inputs.len() / outputs.len();
-        assert!(depth / F::BLOCKS * unit_len::<F>() <= weights.len());
+        assert!(depth / unit_blocks::<F>(chunk.dtype) * unit_len::<F>(chunk.dtype) <= chunk.weights.len());
         let tiles = outputs.as_chunks_mut::<M>().0.iter_mut().zip(inputs.as_chunks::<M>().0.chunks(depth));
         for (tile, (outputs, inputs)) in tiles.enumerate() {
             for pass in 0..PANEL_ROWS / (N * S::LANES) {
@@ -208,7 +242,7 @@ impl Tiles<'_, '_> {
                 }
                 let sums = if const { spills_totals::<S, F>(M) } { black_box(&mut totals) } else { &mut totals };
                 // SAFETY: the weights hold that many blocks, as asserted, and the tile's lanes are inside the panel.
-                unsafe { add_chunk::<S, F, M, N>(simd, weights, lane, inputs, sums, &mut ahead) };
+                unsafe { add_chunk::<S, F, M, N>(simd, chunk, lane, inputs, sums, &mut ahead) };
                 for m in 0..M {
                     for n in 0..N {
                         store(simd, &mut outputs[m][lane + n * S::LANES..], totals[m][n]);
@@ -228,22 +262,22 @@ impl Tiles<'_, '_> {
 #[inline(always)]
 unsafe fn add_chunk<S: Simd, F: Format, const M: usize, const N: usize>(
     simd: S,
-    weights: Panel,
+    chunk: Chunk,
     lane: usize,
     inputs: &[[Q8Block; M]],
     totals: &mut [[S::Floats; N]; M],
     ahead: &mut BlockPrefetch,
 ) {
-    let lines = if F::UNPACKED { unpacked_lines::<S, F>() } else { block_len::<F>().div_ceil(64 * passes::<S>(M)) };
-    for (index, inputs) in inputs.chunks_exact(F::BLOCKS).enumerate() {
+    let lines = if F::UNPACKED { unpacked_lines::<S, F>() } else { block_len::<F>().div_ceil(64 * passes::<S, F>(M)) };
+    for (index, inputs) in inputs.chunks_exact(unit_blocks::<F>(chunk.dtype)).enumerate() {
         // SAFETY: the caller vouches for the unit and the lanes.
-        let mut units = [unsafe { Unit::new::<F>(simd, weights, index, lane) }; N];
+        let mut units = [unsafe { F::unit(simd, chunk, index, lane) }; N];
         for n in 1..N {
             // SAFETY: as above.
-            units[n] = unsafe { Unit::new::<F>(simd, weights, index, lane + n * S::LANES) };
+            units[n] = unsafe { F::unit(simd, chunk, index, lane + n * S::LANES) };
         }
         // With one row, decoding is most of the work, and constant shifts make it much cheaper.
-        if const { M == 1 && F::BLOCKS == 8 && N == 4 && S::LANES == 8 } {
+        if const { M == 1 && F::UNROLLS_BLOCKS && N == 4 && S::LANES == 8 } {
             // Eight blocks of AVX2 code would overflow the CPU's micro-op cache, so the bound is hidden.
             for half in 0..black_box(2).min(2) {
                 unroll!(S, index in 0..4, {
@@ -252,13 +286,13 @@ unsafe fn add_chunk<S: Simd, F: Format, const M: usize, const N: usize>(
                     ahead.advance();
                 });
             }
-        } else if const { M == 1 && F::BLOCKS == 8 } {
+        } else if const { M == 1 && F::UNROLLS_BLOCKS } {
             unroll!(S, block in 0..8, {
                 add_block::<S, F, M, N>(simd, units, block, &inputs[block], totals, *ahead, lines);
                 ahead.advance();
             });
         } else {
-            for block in 0..F::BLOCKS {
+            for block in 0..unit_blocks::<F>(chunk.dtype) {
                 add_block::<S, F, M, N>(simd, units, block, &inputs[block], totals, *ahead, lines);
                 ahead.advance();
             }

@@ -10,6 +10,7 @@ mod dispatch;
 mod flash_attention;
 mod formats;
 mod gemm_amx;
+mod gemm_f8;
 mod gemm_float;
 mod gemm_quantized;
 mod gemm_strided;
@@ -37,7 +38,7 @@ pub(crate) use operands::{
 };
 pub use operands::{Floats, Palettized, Strided};
 pub use peak::Peak;
-pub(crate) use quantize::{InputLayout, InputPart, Q8Block};
+pub(crate) use quantize::{InputBound, InputLayout, InputPart, Q8Block};
 pub(crate) use recurrent::DeltaGates;
 pub(crate) use shared_slice::SharedSlice;
 

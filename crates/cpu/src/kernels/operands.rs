@@ -2,7 +2,7 @@
 
 use half::f16;
 
-use super::{InputLayout, Q8Block};
+use super::{InputBound, InputLayout, Q8Block};
 
 /// The weight rows, and so outputs, in a panel. The last panel of a matrix is padded with zeros.
 pub(crate) const PANEL_ROWS: usize = 32;
@@ -60,10 +60,8 @@ pub(crate) enum InputFormat {
     Floats,
     /// BF16, two to a word.
     Pairs,
-    /// 8-bit blocks, perhaps with [`InputLayout::bounded_pairs`].
-    Blocks {
-        bounded_pairs: bool,
-    },
+    /// 8-bit blocks, with at least this bound.
+    Blocks(InputBound),
 }
 
 /// The left-hand operand of a GEMM, in the order that the kernels read. Only the formats that the op's weights take

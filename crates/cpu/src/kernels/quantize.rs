@@ -23,12 +23,27 @@ pub(crate) struct Q8Block {
     /// Signed bytes from -127 to 127, four to a word.
     pub(super) quads: [i32; 8],
     pub(super) scale: f32,
-    /// Minus the sum of the inputs after quantization.
-    pub(super) negated_total: f32,
+    /// Minus the sum of the inputs after quantization: for each half, then for the whole.
+    pub(super) negated_totals: [f32; 3],
     /// Minus the sum of the bytes, as a partial sum of the instruction set: for each half, then for the whole.
     pub(super) negated_sums: [i32; 3],
     /// Minus 128 times the sum of the bytes, which cancels the 128 added to signed codes to make them unsigned.
     pub(super) sign_correction: i32,
+}
+
+/// What the scale of a block keeps within the range of a byte. Each bound includes those before it.
+///
+/// AVX2 sums the products of each pair of bytes in 16 bits, so the tighter the bound, the more quads it can add up before
+/// it must widen the sums. The other instruction sets use the same bound, so that they all give the same bits.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum InputBound {
+    /// Each value.
+    Values,
+    /// The sum of each pair, which lets codes have a full 8 bits.
+    Pairs,
+    /// The sum of the positive values, and that of the negative ones, in the same pair of two neighbouring quads. This is
+    /// still finer than the one scale for 256 values that llama.cpp uses with most of the types that need it.
+    TwoPairs,
 }
 
 /// The shape of a prepared input. Its blocks are ordered as a GEMM reads them: by chunk, then tile, then block, then
@@ -38,10 +53,7 @@ pub(crate) struct InputLayout {
     pub rows: usize,
     pub columns: usize,
     pub tile_rows: usize,
-    /// Whether the scale of a block also keeps the sum of each pair of bytes within ±128. AVX2 adds two products in 16
-    /// bits and saturates, so this lets it take codes of a full 8 bits without first moving their signs. The other
-    /// instruction sets do the same, so that they all give the same bits.
-    pub bounded_pairs: bool,
+    pub bound: InputBound,
 }
 
 /// A part of an input that one task prepares.
@@ -115,7 +127,7 @@ pub(super) unsafe fn quantize<S: Simd>(
                 // overlap with the next.
                 let mut largest = [0.0; CHUNK];
                 for (largest, values) in largest.iter_mut().zip(values) {
-                    *largest = magnitude(values, layout.bounded_pairs);
+                    *largest = magnitude(values, layout.bound);
                 }
                 let mut scales = largest;
                 let mut inverses = largest;
@@ -139,18 +151,29 @@ pub(super) unsafe fn quantize<S: Simd>(
     }
 }
 
-/// The largest magnitude of the values, and perhaps of the sums of their pairs.
+/// The largest magnitude of all that `bound` covers.
 #[inline(always)]
-fn magnitude(values: &[f32; 32], of_pairs_too: bool) -> f32 {
+fn magnitude(values: &[f32; 32], bound: InputBound) -> f32 {
     // Magnitudes order like their bits, and a NaN outranks them all, so it reaches the scale and is not lost.
     let mut largest = 0;
-    if of_pairs_too {
-        for i in 0..32 {
-            largest = largest.max(values[i].abs().to_bits()).max((values[i] + values[i ^ 1]).abs().to_bits());
+    match bound {
+        InputBound::Values => {
+            for value in values {
+                largest = largest.max(value.abs().to_bits());
+            }
         }
-    } else {
-        for value in values {
-            largest = largest.max(value.abs().to_bits());
+        InputBound::Pairs => {
+            for i in 0..32 {
+                largest = largest.max(values[i].abs().to_bits()).max((values[i] + values[i ^ 1]).abs().to_bits());
+            }
+        }
+        InputBound::TwoPairs => {
+            for i in 0..32 {
+                let four = [values[i], values[i ^ 1], values[i ^ 4], values[i ^ 5]];
+                let sum = (four[0] + four[1]) + (four[2] + four[3]);
+                let magnitudes = (four[0].abs() + four[1].abs()) + (four[2].abs() + four[3].abs());
+                largest = largest.max((0.5 * (magnitudes + sum.abs())).abs().to_bits());
+            }
         }
     }
     f32::from_bits(largest)
@@ -176,10 +199,11 @@ fn with_sums<S: Simd>(bytes: [u8; 32], scale: f32) -> Q8Block {
         ByteProduct::UnsignedPairs => -first & 0xffff | -second << 16,
         _ => -first - second,
     };
+    let negated_total = |[first, second]: [i32; 2]| -scale * (first + second) as f32;
     Q8Block {
         quads: bytemuck::cast(bytes),
         scale,
-        negated_total: -scale * (whole[0] + whole[1]) as f32,
+        negated_totals: [negated_total(halves[0]), negated_total(halves[1]), negated_total(whole)],
         negated_sums: [negated(halves[0]), negated(halves[1]), negated(whole)],
         sign_correction: -128 * (whole[0] + whole[1]),
     }

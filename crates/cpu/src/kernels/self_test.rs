@@ -6,7 +6,8 @@ use bytemuck::Zeroable;
 use tokenmill_core::DType;
 
 use super::{
-    GEMM_SCRATCH, GemmArgs, GemmInput, InputLayout, InputPart, Kernels, PANEL_ROWS, PLANES, Panel, Q8Block, SharedSlice,
+    GEMM_SCRATCH, GemmArgs, GemmInput, InputBound, InputLayout, InputPart, Kernels, PANEL_ROWS, PLANES, Panel, Q8Block,
+    SharedSlice,
 };
 
 /// Several tiles and a short one.
@@ -53,7 +54,7 @@ fn run(kernels: &dyn Kernels, dtype: DType) -> Outcome {
     let weights = Vec::from_iter((0..len).map(|index| noise(index) & !0x40));
     let floats = Vec::from_iter((0..ROWS * COLUMNS).map(|index| f32::from(noise(index) as i8) / 7.0));
 
-    let layout = InputLayout { rows: ROWS, columns: COLUMNS, tile_rows: kernels.tile_rows(), bounded_pairs: true };
+    let layout = InputLayout { rows: ROWS, columns: COLUMNS, tile_rows: kernels.tile_rows(), bound: InputBound::Pairs };
     let mut blocks = vec![Q8Block::zeroed(); floats.len() / 32];
     let whole = InputPart { rows: 0..ROWS, chunks: 0..layout.chunks() };
     // SAFETY: no other thread has these blocks.

@@ -6,7 +6,7 @@ use tokenmill_core::{DType, Result};
 
 use super::matmul::ROW_STEP;
 use crate::{
-    kernels::{GemmInput, InputFormat, InputLayout, InputPart, Kernels, Q8Block, SharedSlice},
+    kernels::{GemmInput, InputBound, InputFormat, InputLayout, InputPart, Kernels, Q8Block, SharedSlice},
     runtime::{
         buffer::Buffer,
         pool::{MIN_TASK_FLOATS, ThreadPool},
@@ -47,7 +47,7 @@ impl InputBuffers {
             match kernels.input_format(dtype) {
                 InputFormat::Floats => floats = 4 * len,
                 InputFormat::Pairs => pairs = 2 * len,
-                InputFormat::Blocks { .. } => blocks = len / 32 * size_of::<Q8Block>(),
+                InputFormat::Blocks(_) => blocks = len / 32 * size_of::<Q8Block>(),
             }
         }
         floats + pairs + blocks
@@ -61,14 +61,22 @@ impl InputBuffers {
         dtypes: impl Iterator<Item = DType> + Clone,
     ) -> InputWriter<'a> {
         let needs = |format: InputFormat| dtypes.clone().any(|dtype| kernels.input_format(dtype) == format);
-        let bounded_pairs = needs(InputFormat::Blocks { bounded_pairs: true });
-        let has_blocks = bounded_pairs || needs(InputFormat::Blocks { bounded_pairs: false });
+        let bound_of = |dtype| match kernels.input_format(dtype) {
+            InputFormat::Blocks(bound) => Some(bound),
+            _ => None,
+        };
+        let bound = dtypes.clone().filter_map(bound_of).max();
         InputWriter {
             kernels,
             floats: needs(InputFormat::Floats).then(|| SharedSlice::new(&mut self.floats)),
             pairs: needs(InputFormat::Pairs).then(|| SharedSlice::new(&mut self.pairs)),
-            blocks: has_blocks.then(|| SharedSlice::new(&mut self.blocks)),
-            layout: InputLayout { rows, columns, tile_rows: kernels.tile_rows(), bounded_pairs },
+            blocks: bound.is_some().then(|| SharedSlice::new(&mut self.blocks)),
+            layout: InputLayout {
+                rows,
+                columns,
+                tile_rows: kernels.tile_rows(),
+                bound: bound.unwrap_or(InputBound::Values),
+            },
         }
     }
 
@@ -106,7 +114,7 @@ impl InputBuffers {
     }
 
     /// As [`Self::prepare`], for a grouped GEMM. The groups are consecutive runs of rows, and `values` is called once
-    /// for each.
+    /// with the index of each.
     pub fn prepare_groups<'v>(
         &mut self,
         kernels: &dyn Kernels,
@@ -114,7 +122,7 @@ impl InputBuffers {
         groups: &[Range<usize>],
         columns: usize,
         dtypes: &[DType],
-        values: impl Fn(Range<usize>) -> &'v [f32] + Sync,
+        values: impl Fn(usize) -> &'v [f32] + Sync,
     ) -> GroupedInputs<'_> {
         assert!(groups.windows(2).all(|pair| pair[0].end <= pair[1].start));
         let writer = self.writer(kernels, 0, columns, dtypes.iter().copied());
@@ -123,7 +131,7 @@ impl InputBuffers {
             let rows = &groups[task];
             let whole = InputPart { rows: 0..rows.len(), chunks: 0..layout.chunks() };
             // SAFETY: groups do not overlap, as asserted, and each task has a different one.
-            unsafe { writer.fill(rows.start, values(rows.clone()), in_one_task(layout, rows.len()), whole) };
+            unsafe { writer.fill(rows.start, values(task), in_one_task(layout, rows.len()), whole) };
         });
         GroupedInputs(self.as_input(layout))
     }

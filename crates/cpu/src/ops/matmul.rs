@@ -36,6 +36,16 @@ pub(crate) struct MatMulTarget<'a> {
     pub output: SharedSlice<'a, f32>,
 }
 
+impl MatMulTarget<'_> {
+    /// See [`PackedLinear::release`].
+    pub fn release(&self) {
+        self.linear.release();
+        if let Some((gate, _)) = self.gate {
+            gate.release();
+        }
+    }
+}
+
 /// One prepared input, to be multiplied by one or more weight matrices.
 pub(crate) struct MatMul<'a> {
     pub kernels: &'static dyn Kernels,
@@ -90,6 +100,7 @@ impl MatMul<'_> {
                 streamer.give_back(filled);
             }
         }
+        target.release();
     }
 
     /// Computes every row of one panel of a target, whose weights may be resident or streamed.
@@ -134,6 +145,11 @@ impl MatMul<'_> {
         let mut gemm =
             |linear: &PackedLinear, weights: Panel, outputs: &mut [PanelOutputs], after_bias: &mut Epilogue| {
                 let epilogue = &mut |index: usize, results: &mut [PanelOutputs]| {
+                    if linear.scale != 1.0 {
+                        for result in results.as_flattened_mut() {
+                            *result *= linear.scale;
+                        }
+                    }
                     if let Some(bias) = &linear.bias {
                         for results in &mut *results {
                             add(results, &bias[panel * PANEL_ROWS..]);

@@ -9,6 +9,7 @@ use tokenmill_core::{Activation, DType, Result};
 use super::{
     inputs::{GroupedInputs, InputBuffers},
     matmul::{MatMul, MatMulTarget, TASK_ROWS},
+    rowwise::reorder,
 };
 use crate::{
     kernels::{Kernels, SharedSlice},
@@ -16,7 +17,11 @@ use crate::{
         buffer::Buffer,
         pool::{MIN_TASK_FLOATS, ThreadPool},
     },
-    weights::{expert_cache::ExpertCache, pack::PackedExpert, streaming::Streamer},
+    weights::{
+        expert_cache::ExpertCache,
+        pack::{PackedExpert, PackedLinear},
+        streaming::Streamer,
+    },
 };
 
 /// The rows that one task routes.
@@ -29,6 +34,8 @@ pub(crate) struct PackedMoe {
     pub up_dtypes: Vec<DType>,
     /// The distinct types of the down projections.
     pub down_dtypes: Vec<DType>,
+    /// Whether each expert's gate and up projections take their input in the same order.
+    pub shares_inputs: bool,
     /// The index of its [`ExpertCache`], if its experts are streamed.
     pub expert_cache: Option<usize>,
     pub top_k: usize,
@@ -56,6 +63,8 @@ pub(crate) struct MoeSizes {
     pub width: usize,
     /// The width of an expert's hidden layer.
     pub hidden: usize,
+    /// The same, if any weights have a column order, and otherwise 0.
+    pub reordered: usize,
 }
 
 impl MoeSizes {
@@ -65,11 +74,12 @@ impl MoeSizes {
         self.experts = self.experts.max(other.experts);
         self.width = self.width.max(other.width);
         self.hidden = self.hidden.max(other.hidden);
+        self.reordered = self.reordered.max(other.reordered);
     }
 
     /// The memory that a workspace of these sizes takes.
     pub fn bytes(&self) -> usize {
-        self.choices * (4 * (self.width + self.hidden) + size_of::<(Choice, usize)>())
+        self.choices * (4 * (self.width + self.hidden + self.reordered) + size_of::<(Choice, usize)>())
     }
 }
 
@@ -125,12 +135,15 @@ pub(crate) struct MoeWorkspace {
     sorted: Buffer<f32>,
     /// The experts' hidden activations, in the same order.
     hidden: Buffer<f32>,
+    /// For weights with a column order: the gates, and later the hidden activations in that order.
+    reordered: Buffer<f32>,
 }
 
 impl MoeWorkspace {
-    pub fn new(&MoeSizes { choices, experts, width, hidden }: &MoeSizes) -> Result<Self> {
+    pub fn new(&MoeSizes { choices, experts, width, hidden, reordered }: &MoeSizes) -> Result<Self> {
         let sorted = Buffer::new(choices * width)?;
         let hidden = Buffer::new(choices * hidden)?;
+        let reordered = Buffer::new(choices * reordered)?;
         let groups = experts + choices / TASK_ROWS;
         let routing = Routing {
             choices: vec![Choice::default(); choices],
@@ -139,15 +152,27 @@ impl MoeWorkspace {
             groups: Vec::with_capacity(groups),
             group_experts: Vec::with_capacity(groups),
         };
-        Ok(Self { routing, sorted, hidden })
+        Ok(Self { routing, sorted, hidden, reordered })
     }
 }
 
-/// The two matmuls of an expert.
+/// The matmuls of an expert. The first does the work of the next two, if those have the same input.
 #[derive(Clone, Copy)]
 enum Phase {
     GateAndUp,
+    Gate,
+    Up,
     Down,
+}
+
+impl Phase {
+    fn linear(self, expert: &PackedExpert) -> &PackedLinear {
+        match self {
+            Self::Gate => &expert.gate,
+            Self::GateAndUp | Self::Up => &expert.up,
+            Self::Down => &expert.down,
+        }
+    }
 }
 
 /// One MoE layer, for one batch.
@@ -172,7 +197,7 @@ impl MoeStep<'_> {
         output: &mut [f32],
     ) {
         let Self { kernels, moe, input, .. } = self;
-        let MoeWorkspace { routing, sorted, hidden } = workspace;
+        let MoeWorkspace { routing, sorted, hidden, reordered } = workspace;
         let width = moe.experts[0].down.matrix.rows;
         let hidden_width = moe.experts[0].up.matrix.rows;
 
@@ -182,21 +207,48 @@ impl MoeStep<'_> {
             cache.update(pool, self.streamer, &moe.experts, uses);
         }
 
+        let column_order = |phase: Phase, group: usize| {
+            phase.linear(&moe.experts[routing.group_experts[group]]).column_order.as_deref()
+        };
         let shared_sorted = SharedSlice::new(sorted);
-        let shared_hidden = SharedSlice::new(hidden);
-        let grouped = inputs.prepare_groups(kernels, pool, &routing.groups, width, &moe.up_dtypes, |rows| {
-            // SAFETY: each group has different rows, and is asked for once, while nothing else uses them.
-            let gathered = unsafe { shared_sorted.part(rows.start * width..rows.end * width) };
-            for (target, row) in gathered.chunks_mut(width).zip(&routing.source_rows[rows]) {
-                target.copy_from_slice(&input[row * width..][..width]);
-            }
-            gathered
-        });
-        self.grouped_gemm(pool, Phase::GateAndUp, routing, &grouped, &shared_hidden);
+        let mut project = |pool: &mut ThreadPool, phase: Phase, output: &mut [f32]| {
+            let grouped = inputs.prepare_groups(kernels, pool, &routing.groups, width, &moe.up_dtypes, |group| {
+                let rows = routing.groups[group].clone();
+                // SAFETY: each group has different rows, and is asked for once, while nothing else uses them.
+                let gathered = unsafe { shared_sorted.part(rows.start * width..rows.end * width) };
+                for (target, row) in gathered.chunks_mut(width).zip(&routing.source_rows[rows]) {
+                    let row = &input[row * width..][..width];
+                    match column_order(phase, group) {
+                        Some(order) => reorder(row, order, target),
+                        None => target.copy_from_slice(row),
+                    }
+                }
+                gathered
+            });
+            self.grouped_gemm(pool, phase, routing, &grouped, &SharedSlice::new(output));
+        };
+        if moe.shares_inputs {
+            project(pool, Phase::GateAndUp, hidden);
+        } else {
+            project(pool, Phase::Gate, reordered);
+            project(pool, Phase::Up, hidden);
+            let values = &mut hidden[..input.len() / width * moe.top_k * hidden_width];
+            pool.run_pieces("rows", values, MIN_TASK_FLOATS, |start, values, _| {
+                kernels.gate(moe.activation, &reordered[start..][..values.len()], values);
+            });
+        }
 
-        let grouped = inputs.prepare_groups(kernels, pool, &routing.groups, hidden_width, &moe.down_dtypes, |rows| {
+        let shared_reordered = SharedSlice::new(reordered);
+        let grouped = inputs.prepare_groups(kernels, pool, &routing.groups, hidden_width, &moe.down_dtypes, |group| {
+            let rows = &routing.groups[group];
+            let range = rows.start * hidden_width..rows.end * hidden_width;
+            let Some(order) = column_order(Phase::Down, group) else { return &hidden[range] };
             // SAFETY: as above.
-            unsafe { shared_hidden.part(rows.start * hidden_width..rows.end * hidden_width) }
+            let targets = unsafe { shared_reordered.part(range.clone()) };
+            for (target, row) in targets.chunks_mut(hidden_width).zip(hidden[range].chunks(hidden_width)) {
+                reorder(row, order, target);
+            }
+            targets
         });
         self.grouped_gemm(pool, Phase::Down, routing, &grouped, &shared_sorted);
 
@@ -227,26 +279,33 @@ impl MoeStep<'_> {
         output: &SharedSlice<f32>,
     ) {
         let &Self { kernels, streamer, moe, .. } = self;
-        let shape = match phase {
-            Phase::GateAndUp => &moe.experts[0].up.matrix,
-            Phase::Down => &moe.experts[0].down.matrix,
-        };
+        let shape = &phase.linear(&moe.experts[0]).matrix;
         let panels = shape.panels();
-        pool.run("GEMM", routing.groups.len() * panels, |task, scratch| {
-            let (group, panel) = (task / panels, task % panels);
-            let rows = &routing.groups[group];
+        // A group's weights, with the arena that they refer to.
+        let target_of = |group: usize| {
             let index = routing.group_experts[group];
             let cached = self.expert_cache.as_ref().and_then(|cache| cache.get(index));
             let (arena, expert) = cached.unwrap_or((self.arena, &moe.experts[index]));
-            let (linear, gate) = match phase {
-                Phase::GateAndUp => (&expert.up, Some((&expert.gate, moe.activation))),
-                Phase::Down => (&expert.down, None),
-            };
-            let target = MatMulTarget { linear, gate, residual: None, output: output.after(rows.start * shape.rows) };
-            let matmul = MatMul { kernels, arena, input: inputs.of(rows) };
+            let gate = matches!(phase, Phase::GateAndUp).then_some((&expert.gate, moe.activation));
+            let output = output.after(routing.groups[group].start * shape.rows);
+            (arena, MatMulTarget { linear: phase.linear(expert), gate, residual: None, output })
+        };
+        pool.run("GEMM", routing.groups.len() * panels, |task, scratch| {
+            let (group, panel) = (task / panels, task % panels);
+            let (arena, target) = target_of(group);
+            let matmul = MatMul { kernels, arena, input: inputs.of(&routing.groups[group]) };
             // SAFETY: each task has a different panel or different rows.
             unsafe { matmul.run_panel(streamer, &target, panel, [None; 2], scratch) };
+            if panel + 1 == panels {
+                target.release();
+            }
         });
+        // Another thread may still have been reading an expert when its last panel was done.
+        if self.expert_cache.is_some() {
+            for group in 0..routing.groups.len() {
+                target_of(group).1.release();
+            }
+        }
     }
 
     /// Sets each output row to the weighted sum of its experts' results, plus the residual.

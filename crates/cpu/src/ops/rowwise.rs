@@ -14,20 +14,29 @@ pub(crate) enum EmbeddingTable {
     /// Read from the file as rows are needed.
     File(Weight),
     /// Tied to the output matrix, and read back from its packed copy.
-    Packed(PackedMatrix),
+    Packed { matrix: PackedMatrix, scale: f32 },
 }
 
 impl EmbeddingTable {
     /// Writes the embedding of a token. A failed read is recorded in `first_error`.
     fn look_up(&self, token: usize, arena: &[u8], first_error: &FirstError, scratch: &mut [u8], output: &mut [f32]) {
-        match self {
+        let scale = match self {
             Self::File(weight) => {
                 let (converted, buffer) = scratch.split_at_mut(weight.row_bytes());
                 if let Some(row_slice) = first_error.record(weight.read(token..token + 1, buffer)) {
                     weight.dtype().dequantize(row_slice.row(token, converted), output);
                 }
+                weight.scale()
             }
-            Self::Packed(matrix) => matrix.dtype.dequantize(matrix.unpack_row(arena, token, scratch), output),
+            Self::Packed { matrix, scale } => {
+                matrix.dtype.dequantize(matrix.unpack_row(arena, token, scratch), output);
+                *scale
+            }
+        };
+        if scale != 1.0 {
+            for value in output {
+                *value *= scale;
+            }
         }
     }
 }
@@ -69,6 +78,8 @@ pub(crate) enum RowwiseOp {
     },
     SelectRows(ValueBuffer),
     SelectColumns(ValueBuffer, usize),
+    /// Puts the input of a matmul in its weights' [column order](Weight::column_order).
+    ReorderColumns(ValueBuffer, Arc<[u32]>),
     Join([ValueBuffer; 2]),
 }
 
@@ -139,6 +150,7 @@ impl CpuContext {
                         output[..left.shape.width].copy_from_slice(row_of(left, row));
                         output[left.shape.width..].copy_from_slice(row_of(right, row));
                     }
+                    RowwiseOp::ReorderColumns(input, order) => reorder(row_of(input, row), order, output),
                     RowwiseOp::SelectRows(input) => output.copy_from_slice(row_of(input, batch.output_rows()[row])),
                     RowwiseOp::SelectColumns(input, start) => {
                         output.copy_from_slice(&row_of(input, row)[*start..][..width])
@@ -152,5 +164,12 @@ impl CpuContext {
 fn scale(input: &[f32], factor: f32, output: &mut [f32]) {
     for (output, x) in output.iter_mut().zip(input) {
         *output = x * factor;
+    }
+}
+
+/// Sets each output to the input that `order` names.
+pub(super) fn reorder(input: &[f32], order: &[u32], output: &mut [f32]) {
+    for (output, &column) in output.iter_mut().zip(order) {
+        *output = input[column as usize];
     }
 }

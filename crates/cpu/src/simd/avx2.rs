@@ -2,7 +2,7 @@
 
 use std::arch::{asm, x86_64::*};
 
-use super::{ByteProduct, Simd, align_stack, intrinsics};
+use super::{ByteProduct, F8_IN_F16, Simd, align_stack, intrinsics};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2<const VNNI: bool>(());
@@ -32,6 +32,15 @@ fn with_vnni<R>(kernel: impl FnOnce() -> R) -> R {
 fn pin(mut value: __m256i) -> __m256i {
     // SAFETY: there is no instruction.
     unsafe { asm!("/* {0} */", inout(ymm_reg) value, options(nomem, nostack, preserves_flags)) };
+    value
+}
+
+/// As [`pin`], but equal values still share their work.
+#[target_feature(enable = "avx2")]
+#[inline]
+fn pin_value(mut value: __m256i) -> __m256i {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {0} */", inout(ymm_reg) value, options(pure, nomem, nostack, preserves_flags)) };
     value
 }
 
@@ -101,6 +110,12 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn splat_int(value: i32) -> __m256i { _mm256_set1_epi32(value) }
         unsafe fn gather_u16(from: [*const u8; 2]) -> __m256i { _mm256_cvtepu16_epi32(_mm_loadu_si128(from[0].cast())) }
         unsafe fn gather_i8(from: [*const u8; 2]) -> __m256i { _mm256_cvtepi8_epi32(_mm_loadu_si64(from[0])) }
+        unsafe fn gather_f8_pairs(from: [*const u8; 2]) -> [__m256; 2] {
+            let pairs = _mm_loadu_si128(from[0].cast());
+            let first = _mm_and_si128(_mm_srai_epi16::<1>(_mm_slli_epi16::<8>(pairs)), _mm_set1_epi16(F8_IN_F16));
+            let second = _mm_and_si128(_mm_srai_epi16::<1>(pairs), _mm_set1_epi16(F8_IN_F16));
+            [_mm256_cvtph_ps(first), _mm256_cvtph_ps(second)]
+        }
         unsafe fn load_byte_pairs(from: *const u8) -> __m256i { _mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast())) }
         unsafe fn store_i8(to: *mut u8, value: __m256i) {
             let shorts = _mm_packs_epi32(_mm256_castsi256_si128(value), _mm256_extracti128_si256::<1>(value));
@@ -118,6 +133,15 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn shift_each_right(value: __m256i, counts: __m256i) -> __m256i { _mm256_srlv_epi32(value, counts) }
         fn look_up(table: [i8; 16], indices: __m256i) -> __m256i {
             _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), indices)
+        }
+        fn ternary_digits(bytes: __m256i, place: usize) -> __m256i {
+            // Bytes are compared as signed, so they are lowered by 128. Tripling keeps that.
+            let mut lowered = _mm256_xor_si256(bytes, _mm256_set1_epi8(-128));
+            for _ in 0..place {
+                lowered = _mm256_add_epi8(pin_value(_mm256_add_epi8(lowered, lowered)), lowered);
+            }
+            let past_one_third = _mm256_cmpgt_epi8(lowered, _mm256_set1_epi8(-43));
+            _mm256_abs_epi8(_mm256_add_epi8(past_one_third, _mm256_cmpgt_epi8(lowered, _mm256_set1_epi8(42))))
         }
         fn convert(value: __m256i) -> __m256 { _mm256_cvtepi32_ps(value) }
         fn reinterpret(value: __m256i) -> __m256 { _mm256_castsi256_ps(value) }
@@ -143,6 +167,13 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn pin(value: __m256i) -> __m256i { pin(value) }
         fn widen(partial: __m256i) -> __m256i {
             if VNNI { partial } else { _mm256_madd_epi16(partial, _mm256_set1_epi16(1)) }
+        }
+        fn widen_shifted(partial: __m256i, count: usize) -> __m256i {
+            if VNNI {
+                _mm256_sll_epi32(partial, _mm_cvtsi32_si128(count as i32))
+            } else {
+                _mm256_madd_epi16(pin(partial), _mm256_set1_epi16(1 << count))
+            }
         }
     }
 }

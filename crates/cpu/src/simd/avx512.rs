@@ -5,7 +5,7 @@ use std::{
     sync::LazyLock,
 };
 
-use super::{Amx, ByteProduct, Simd, align_stack, amx::HardwareAmx, intrinsics};
+use super::{Amx, ByteProduct, F8_IN_F16, Simd, align_stack, amx::HardwareAmx, intrinsics};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx512 {
@@ -150,6 +150,12 @@ impl Simd for Avx512 {
         unsafe fn gather_i8(from: [*const u8; 2]) -> __m512i {
             _mm512_cvtepi8_epi32(_mm_unpacklo_epi64(_mm_loadu_si64(from[0]), _mm_loadu_si64(from[1])))
         }
+        unsafe fn gather_f8_pairs(from: [*const u8; 2]) -> [__m512; 2] {
+            let pairs = _mm256_loadu2_m128i(from[1].cast(), from[0].cast());
+            let first = _mm256_and_si256(_mm256_srai_epi16::<1>(_mm256_slli_epi16::<8>(pairs)), _mm256_set1_epi16(F8_IN_F16));
+            let second = _mm256_and_si256(_mm256_srai_epi16::<1>(pairs), _mm256_set1_epi16(F8_IN_F16));
+            [_mm512_cvtph_ps(first), _mm512_cvtph_ps(second)]
+        }
         unsafe fn load_byte_pairs(from: *const u8) -> __m512i { _mm512_cvtepi8_epi16(_mm256_loadu_si256(from.cast())) }
         unsafe fn store_i8(to: *mut u8, value: __m512i) { _mm_storeu_si128(to.cast(), _mm512_cvtsepi32_epi8(value)) }
         unsafe fn store_i16(to: *mut u8, value: __m512i) { _mm256_storeu_si256(to.cast(), _mm512_cvtsepi32_epi16(value)) }
@@ -162,6 +168,14 @@ impl Simd for Avx512 {
         fn shift_each_right(value: __m512i, counts: __m512i) -> __m512i { _mm512_srlv_epi32(value, counts) }
         fn look_up(table: [i8; 16], indices: __m512i) -> __m512i {
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), indices)
+        }
+        fn ternary_digits(bytes: __m512i, place: usize) -> __m512i {
+            let mut fractions = bytes;
+            for _ in 0..place {
+                fractions = _mm512_add_epi8(pin(_mm512_add_epi8(fractions, fractions)), fractions);
+            }
+            let ones = _mm512_maskz_set1_epi8(_mm512_cmpgt_epu8_mask(fractions, _mm512_set1_epi8(85)), 1);
+            _mm512_mask_set1_epi8(ones, _mm512_cmpgt_epu8_mask(fractions, _mm512_set1_epi8(170u8.cast_signed())), 2)
         }
         fn convert(value: __m512i) -> __m512 { _mm512_cvtepi32_ps(value) }
         fn reinterpret(value: __m512i) -> __m512 { _mm512_castsi512_ps(value) }

@@ -129,6 +129,8 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     }
     unsafe fn gather_u16(self, from: [*const u8; 2]) -> Self::Ints;
     unsafe fn gather_i8(self, from: [*const u8; 2]) -> Self::Ints;
+    /// Gathers two FP8 (E4M3) numbers for each lane, divided by 256. That makes their bits those of F16 numbers.
+    unsafe fn gather_f8_pairs(self, from: [*const u8; 2]) -> [Self::Floats; 2];
     /// Loads two signed bytes for each lane, as two 16-bit integers.
     unsafe fn load_byte_pairs(self, from: *const u8) -> Self::Ints;
     /// Stores lanes that are from -128 to 127 as bytes.
@@ -161,6 +163,24 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     }
     /// Replaces each byte, which must be below 16, by that entry of the table.
     fn look_up(self, table: [i8; 16], indices: Self::Ints) -> Self::Ints;
+    /// Gathers an index for each lane, four bytes apart, and gives those entries of the table. On most CPUs, scalar
+    /// loads do that faster than a gather instruction.
+    ///
+    /// # Safety
+    /// Each index must be readable, and inside the table.
+    #[inline(always)]
+    unsafe fn gather_entries<I: Into<usize>>(self, table: &[u32], from: [*const u8; 2]) -> Self::Ints {
+        let mut entries = [0; 16];
+        // SAFETY: the caller vouches for the indices, and the array holds any vector.
+        unsafe {
+            for (lane, entry) in entries[..Self::LANES].iter_mut().enumerate() {
+                *entry = *table.get_unchecked(from[lane / 8].add(lane % 8 * 4).cast::<I>().read_unaligned().into());
+            }
+            self.bits(self.load_f32(entries.as_ptr().cast()))
+        }
+    }
+    /// Takes each byte as a fraction of 256, and gives its base-3 digit at this place after the point, counting from 0.
+    fn ternary_digits(self, bytes: Self::Ints, place: usize) -> Self::Ints;
     fn convert(self, value: Self::Ints) -> Self::Floats;
     fn reinterpret(self, value: Self::Ints) -> Self::Floats;
 
@@ -216,7 +236,17 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn widen(self, partial: Self::Ints) -> Self::Ints {
         partial
     }
+
+    /// As [`Self::widen`], and multiplies by two to the power of `count`, which is below 15.
+    #[inline(always)]
+    fn widen_shifted(self, partial: Self::Ints, count: usize) -> Self::Ints {
+        self.shift_partial(partial, count)
+    }
 }
+
+/// Once an E4M3 number has been shifted from the top of a 16-bit lane down by one, with its sign, this keeps what makes
+/// it an F16.
+const F8_IN_F16: i16 = 0xbf80u16.cast_signed();
 
 /// Defines methods that are a single use of intrinsics.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]

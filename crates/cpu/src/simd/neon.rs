@@ -2,7 +2,7 @@
 
 use std::arch::{aarch64::*, asm, is_aarch64_feature_detected};
 
-use super::{ByteProduct, Simd, intrinsics};
+use super::{ByteProduct, F8_IN_F16, Simd, intrinsics};
 
 pub(crate) const BASELINE: u8 = 0;
 pub(crate) const DOTPROD: u8 = 1;
@@ -60,6 +60,17 @@ fn sdot(mut sums: int32x4_t, a: int8x16_t, b: int8x16_t) -> int32x4_t {
     sums
 }
 
+/// Converts four F16 numbers.
+#[inline(always)]
+fn fcvtl(halves: int16x4_t) -> float32x4_t {
+    let floats;
+    // SAFETY: every such CPU has the instruction, which touches only these registers.
+    unsafe {
+        asm!("fcvtl {:v}.4s, {:v}.4h", lateout(vreg) floats, in(vreg) halves, options(pure, nomem, nostack, preserves_flags));
+    }
+    floats
+}
+
 impl<const LEVEL: u8> Simd for Neon<LEVEL> {
     const LANES: usize = 4;
     const REGISTERS: usize = 32;
@@ -88,11 +99,7 @@ impl<const LEVEL: u8> Simd for Neon<LEVEL> {
     intrinsics! {
         fn splat(value: f32) -> float32x4_t { vdupq_n_f32(value) }
         unsafe fn load_f32(from: *const u8) -> float32x4_t { vreinterpretq_f32_u8(vld1q_u8(from)) }
-        unsafe fn load_f16(from: *const u8) -> float32x4_t {
-            let floats;
-            asm!("fcvtl {:v}.4s, {:v}.4h", lateout(vreg) floats, in(vreg) vld1_u8(from), options(pure, nomem, nostack, preserves_flags));
-            floats
-        }
+        unsafe fn load_f16(from: *const u8) -> float32x4_t { fcvtl(vreinterpret_s16_u8(vld1_u8(from))) }
         unsafe fn store(to: *mut u8, value: float32x4_t) { vst1q_u8(to, vreinterpretq_u8_f32(value)) }
         fn add(a: float32x4_t, b: float32x4_t) -> float32x4_t { vaddq_f32(a, b) }
         fn mul(a: float32x4_t, b: float32x4_t) -> float32x4_t { vmulq_f32(a, b) }
@@ -106,6 +113,11 @@ impl<const LEVEL: u8> Simd for Neon<LEVEL> {
         unsafe fn gather_u16(from: [*const u8; 2]) -> int32x4_t { vreinterpretq_s32_u32(vmovl_u16(vreinterpret_u16_u8(vld1_u8(from[0])))) }
         unsafe fn gather_i8(from: [*const u8; 2]) -> int32x4_t {
             vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(from[0].cast::<i32>().read_unaligned())))))
+        }
+        unsafe fn gather_f8_pairs(from: [*const u8; 2]) -> [float32x4_t; 2] {
+            let pairs = vreinterpret_s16_u8(vld1_u8(from[0]));
+            let first = vand_s16(vshr_n_s16::<1>(vshl_n_s16::<8>(pairs)), vdup_n_s16(F8_IN_F16));
+            [fcvtl(first), fcvtl(vand_s16(vshr_n_s16::<1>(pairs), vdup_n_s16(F8_IN_F16)))]
         }
         unsafe fn load_byte_pairs(from: *const u8) -> int32x4_t { vreinterpretq_s32_s16(vmovl_s8(vld1_s8(from.cast()))) }
         unsafe fn store_i8(to: *mut u8, value: int32x4_t) {
@@ -126,6 +138,10 @@ impl<const LEVEL: u8> Simd for Neon<LEVEL> {
         }
         fn look_up(table: [i8; 16], indices: int32x4_t) -> int32x4_t {
             vreinterpretq_s32_s8(vqtbl1q_s8(vld1q_s8(table.as_ptr()), vreinterpretq_u8_s32(indices)))
+        }
+        fn ternary_digits(bytes: int32x4_t, place: usize) -> int32x4_t {
+            let fractions = vmulq_u8(vreinterpretq_u8_s32(bytes), vdupq_n_u8(3u8.pow(place as u32)));
+            vreinterpretq_s32_u8(vshrq_n_u8::<6>(vhaddq_u8(fractions, vshrq_n_u8::<1>(fractions))))
         }
         fn convert(value: int32x4_t) -> float32x4_t { vcvtq_f32_s32(value) }
         fn reinterpret(value: int32x4_t) -> float32x4_t { vreinterpretq_f32_s32(value) }

@@ -4,7 +4,7 @@ use std::array::from_fn;
 
 use half::f16;
 
-use super::{Amx, AmxModel, ByteProduct, Simd};
+use super::{Amx, AmxModel, ByteProduct, F8_IN_F16, Simd};
 
 /// With 16 lanes it takes on the tile shapes and the 8-bit dot product of AVX-512, so that any machine can test those.
 #[derive(Clone, Copy)]
@@ -207,6 +207,13 @@ impl<const L: usize> Simd for Portable<L> {
         unsafe { gather::<i8, L>(from) }.map(i32::from)
     }
 
+    #[inline]
+    unsafe fn gather_f8_pairs(self, from: [*const u8; 2]) -> [[f32; L]; 2] {
+        // SAFETY: the caller vouches for the pointers.
+        let pairs = unsafe { gather::<i16, L>(from) };
+        [8, 0].map(|shift| pairs.map(|pair| f16::from_bits((pair << shift >> 1 & F8_IN_F16).cast_unsigned()).to_f32()))
+    }
+
     #[inline(always)]
     unsafe fn load_byte_pairs(self, from: *const u8) -> [i32; L] {
         // SAFETY: the caller vouches for the pointer.
@@ -265,6 +272,9 @@ impl<const L: usize> Simd for Portable<L> {
         fn shift_each_right(value: [i32; L], counts: [i32; L]) -> [i32; L] { |i| (value[i] as u32 >> counts[i]) as i32 }
         fn look_up(table: [i8; 16], indices: [i32; L]) -> [i32; L] {
             |i| i32::from_le_bytes(indices[i].to_le_bytes().map(|index| table[usize::from(index & 15)] as u8))
+        }
+        fn ternary_digits(bytes: [i32; L], place: usize) -> [i32; L] {
+            |i| i32::from_le_bytes(bytes[i].to_le_bytes().map(|byte| ((u16::from(byte.wrapping_mul(3u8.pow(place as u32))) * 3) >> 8) as u8))
         }
         fn convert(value: [i32; L]) -> [f32; L] { |i| value[i] as f32 }
         fn reinterpret(value: [i32; L]) -> [f32; L] { |i| f32::from_bits(value[i] as u32) }

@@ -38,7 +38,7 @@ fn placed(expert: &PackedExpert, mut start: usize) -> PackedExpert {
     let [gate, up, down] = expert.linears().map(|linear| {
         let matrix = linear.matrix.at(start);
         start = matrix.end();
-        PackedLinear { matrix, bias: None, file: None }
+        PackedLinear { matrix, scale: linear.scale, column_order: linear.column_order.clone(), bias: None, file: None }
     });
     PackedExpert { gate, up, down }
 }
@@ -83,6 +83,9 @@ impl ExpertCache {
             if self.resident[expert].is_none() {
                 for file in experts[expert].linears().into_iter().filter_map(|linear| linear.file.as_ref()) {
                     streamer.read_ahead(&file.covering_bytes(0..file.rows()));
+                    for bytes in file.side_bytes(0..file.rows()) {
+                        streamer.read_ahead(&bytes);
+                    }
                 }
             }
         }
@@ -129,6 +132,7 @@ impl ExpertCache {
                     has_failed.store(true, Ordering::Relaxed);
                 }
             });
+            source.release();
         }
         (!has_failed.into_inner()).then_some(loaded)
     }

@@ -44,9 +44,27 @@ pub(crate) struct PackedMatrix {
 /// The weights of a linear layer: a packed matrix and an optional bias.
 pub(crate) struct PackedLinear {
     pub matrix: PackedMatrix,
+    /// See [`Weight::scale`].
+    pub scale: f32,
+    /// See [`Weight::column_order`].
+    pub column_order: Option<Arc<[u32]>>,
     pub bias: Option<Arc<[f32]>>,
     /// Set if the matrix is in no arena, and must be streamed from this file.
     pub file: Option<Weight>,
+}
+
+impl PackedLinear {
+    /// A layer with no bias, whose weight is packed as `matrix`.
+    pub fn resident(weight: &Weight, matrix: PackedMatrix) -> Self {
+        Self { matrix, scale: weight.scale(), column_order: weight.column_order().cloned(), bias: None, file: None }
+    }
+
+    /// Releases the pages of the file that streaming it has mapped, if it is one of the weights that are read that way.
+    pub fn release(&self) {
+        if let Some(file) = self.file.as_ref().filter(|file| file.is_column_major()) {
+            file.release(0..file.rows());
+        }
+    }
 }
 
 /// The weights of one expert of a MoE layer.
@@ -140,39 +158,43 @@ impl PackedMatrix {
     /// Fills the planes of a panel from its rows. `scratch` must hold [`PLANE_ROWS`] rows.
     pub fn pack_panel(&self, source: RowSlice, panel: usize, mut planes: [&mut [u8]; PLANES], scratch: &mut [u8]) {
         for lane in (0..PANEL_ROWS).step_by(PLANE_ROWS) {
-            let mut rows: [&[u8]; PLANE_ROWS] = [&[]; PLANE_ROWS];
-            for (index, scratch) in scratch.chunks_mut(self.padded_bytes).take(PLANE_ROWS).enumerate() {
-                rows[index] = self.padded_row(source, panel * PANEL_ROWS + lane + index, scratch);
-            }
+            let rows = self.padded_rows(source, panel * PANEL_ROWS + lane, scratch);
+            let plane = lane / PLANE_ROWS;
             macro_rules! by_type {
                 ($($name:ident)+) => {
                     match self.dtype {
                         DType::F16 => pack_floats::<2>(&rows, lane, &mut planes),
                         DType::F32 | DType::BF16 => pack_floats::<4>(&rows, lane, &mut planes),
-                        $(DType::$name => pack_blocks::<{ DType::$name as usize }, { DType::$name.block_bytes() }>(
-                            &rows,
-                            planes[lane / PLANE_ROWS],
-                        ),)+
+                        // Streaming does this for every token, so common types get code in which all offsets are constants.
+                        $(DType::$name => pack_blocks(|| DType::$name, &rows, planes[plane]),)+
+                        dtype => pack_blocks(|| dtype, &rows, planes[plane]),
                     }
                 };
             }
-            by_type!(Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4);
+            by_type!(Q8_0 Q4_0 Q5_0 Q4_K Q5_K Q6_K IQ4_XS MXFP4);
         }
         for plane in planes {
             split_codes::rearrange(self.dtype, PLANE_ROWS, plane);
         }
     }
 
-    fn padded_row<'a>(&self, source: RowSlice<'a>, row: usize, scratch: &'a mut [u8]) -> &'a [u8] {
-        if row < self.rows && self.padded_bytes == self.row_bytes {
-            return source.row(row, scratch);
+    /// Eight rows from `first` on, with zeros past the end of a row or of the matrix.
+    fn padded_rows<'a>(&self, source: RowSlice<'a>, first: usize, scratch: &'a mut [u8]) -> [&'a [u8]; PLANE_ROWS] {
+        let count = self.rows.saturating_sub(first).min(PLANE_ROWS);
+        let is_whole = count == PLANE_ROWS && self.padded_bytes == self.row_bytes;
+        if is_whole && !source.converts() {
+            return std::array::from_fn(|index| source.row(first + index, &mut []));
         }
-        scratch.fill(0);
-        if row < self.rows {
-            // A row that is converted is whole blocks, so it is never padded and this needs no scratch.
-            scratch[..self.row_bytes].copy_from_slice(source.row(row, &mut []));
+        let scratch = &mut scratch[..PLANE_ROWS * self.padded_bytes];
+        if is_whole {
+            source.copy_rows(first..first + PLANE_ROWS, scratch);
+        } else {
+            scratch.fill(0);
+            for (row, padded) in (first..first + count).zip(scratch.chunks_mut(self.padded_bytes)) {
+                source.copy_rows(row..row + 1, padded);
+            }
         }
-        scratch
+        std::array::from_fn(|index| &scratch[index * self.padded_bytes..][..self.padded_bytes])
     }
 }
 
@@ -196,7 +218,7 @@ pub(crate) fn pack(threads: usize, matrices: &[(&Weight, PackedMatrix)], len: us
             let planes = unsafe { matrix.shared_planes(&shared, panel) };
             matrix.pack_panel(weight.mapped(), panel, planes, bytemuck::cast_slice_mut(scratch));
         }
-        weight.covering_bytes(matrix.rows_of(panels.clone())).release();
+        weight.release(matrix.rows_of(panels.clone()));
     });
     Ok(arena)
 }
@@ -222,65 +244,68 @@ fn place(is_float: bool, lane: usize, at: usize, width: usize) -> (usize, usize)
 ///
 /// Codes move four bytes at a time, as the 8-bit dot product takes them. Scales move one at a time. BF16 moves in
 /// pairs, which some CPUs multiply directly.
-const fn runs(dtype: DType) -> &'static [(usize, usize)] {
+#[inline(always)]
+const fn runs(dtype: DType) -> [(usize, usize); 3] {
     const WHOLE_ROW: usize = usize::MAX / 2;
+    const NONE: (usize, usize) = (0, 1);
     match dtype {
-        DType::F32 | DType::BF16 => &[(WHOLE_ROW, 4)],
-        DType::F16 => &[(WHOLE_ROW, 2)],
-        DType::Q8_0 => &[(2, 2), (32, 4)],
-        DType::Q4_0 | DType::IQ4_NL => &[(2, 2), (16, 4)],
-        DType::Q4_1 => &[(4, 2), (16, 4)],
-        DType::Q5_0 => &[(2, 2), (20, 4)],
-        DType::Q5_1 => &[(4, 2), (20, 4)],
-        DType::Q2_K => &[(80, 4), (4, 2)],
-        DType::Q3_K => &[(108, 4), (2, 2)],
-        DType::Q4_K => &[(4, 2), (140, 4)],
-        DType::Q5_K => &[(4, 2), (172, 4)],
-        DType::Q6_K => &[(192, 4), (16, 1), (2, 2)],
-        DType::IQ4_XS => &[(4, 2), (132, 4)],
-        DType::MXFP4 => &[(1, 1), (16, 4)],
+        DType::F32 | DType::BF16 => [(WHOLE_ROW, 4), NONE, NONE],
+        DType::F16 => [(WHOLE_ROW, 2), NONE, NONE],
+        DType::Q8_0 | DType::Q4_0 | DType::Q5_0 | DType::Q1_0 | DType::Q2_0 | DType::IQ4_NL | DType::NVFP4 => {
+            [(2, 2), (dtype.block_bytes() - 2, 4), NONE]
+        }
+        DType::IQ2_XXS | DType::IQ2_XS | DType::IQ2_S | DType::IQ3_XXS | DType::IQ3_S => {
+            [(2, 2), (dtype.block_bytes() - 2, 4), NONE]
+        }
+        DType::Q4_1 | DType::Q5_1 | DType::Q4_K | DType::Q5_K | DType::IQ4_XS => {
+            [(4, 2), (dtype.block_bytes() - 4, 4), NONE]
+        }
+        DType::Q3_K | DType::TQ1_0 | DType::TQ2_0 => [(dtype.block_bytes() - 2, 4), (2, 2), NONE],
+        DType::Q2_K => [(80, 4), (4, 2), NONE],
+        DType::Q6_K => [(192, 4), (16, 1), (2, 2)],
+        DType::MXFP4 => [(1, 1), (16, 4), NONE],
+        DType::IQ1_S => [(2, 2), (32, 4), (16, 2)],
+        DType::IQ1_M => [(32, 4), (24, 2), NONE],
+        DType::Affine(affine) => {
+            let scale = affine.scale.bytes();
+            [(affine.code_bytes(), 4), (scale, scale), (affine.offset_bytes(), affine.offset_bytes())]
+        }
+        DType::F8 { group_len } => [(group_len, 2), (4, 4), NONE],
     }
 }
 
 /// The [`runs`] in a row, each with the width of its fields.
 fn fields(dtype: DType, row_bytes: usize) -> impl Iterator<Item = (Range<usize>, usize)> {
-    runs(dtype).iter().cycle().scan(0, move |at: &mut usize, &(len, width)| {
+    runs(dtype).into_iter().cycle().scan(0, move |at: &mut usize, (len, width)| {
         let start = std::mem::replace(at, *at + len);
         (start < row_bytes).then(|| (start..row_bytes.min(start + len), width))
     })
 }
 
-/// Moves eight rows of blocks into their plane. `TYPE` is the index in [`DType::ALL`], and `LEN` the bytes in a block.
-///
-/// Streaming does this for every token, so each type gets code of its own, in which all offsets are constants.
-fn pack_blocks<const TYPE: usize, const LEN: usize>(rows: &[&[u8]; PLANE_ROWS], plane: &mut [u8]) {
-    const { assert!(runs(DType::ALL[TYPE]).len() <= 3) };
-    let targets = plane.as_chunks_mut::<LEN>().0.as_chunks_mut::<PLANE_ROWS>().0;
-    let rows = rows.map(|row| &row.as_chunks::<LEN>().0[..targets.len()]);
-    for (index, target) in targets.iter_mut().enumerate() {
-        let blocks = std::array::from_fn(|row| &rows[row][index][..]);
-        let target = target.as_flattened_mut();
-        let start = pack_run::<TYPE, 0>(&blocks, 0, target);
-        let start = pack_run::<TYPE, 1>(&blocks, start, target);
-        pack_run::<TYPE, 2>(&blocks, start, target);
+/// Moves eight rows of blocks into their plane. The type comes from a closure, so that each caller gets its own code.
+fn pack_blocks(dtype: impl Fn() -> DType, rows: &[&[u8]; PLANE_ROWS], plane: &mut [u8]) {
+    let len = dtype().block_bytes();
+    let count = plane.len() / (PLANE_ROWS * len);
+    let rows = rows.map(|row| &row[..count * len]);
+    for (index, target) in plane.chunks_exact_mut(PLANE_ROWS * len).enumerate() {
+        let blocks = std::array::from_fn(|row| &rows[row][index * len..][..len]);
+        let [first, second, third] = runs(dtype());
+        let start = pack_run(&blocks, 0, first, target);
+        let start = pack_run(&blocks, start, second, target);
+        pack_run(&blocks, start, third, target);
     }
 }
 
-/// Moves one of the [`runs`] of eight blocks, if their type has that many. Returns where the next starts.
+/// Moves one of the [`runs`] of eight blocks. Returns where the next starts.
 #[inline(always)]
-fn pack_run<const TYPE: usize, const RUN: usize>(
-    blocks: &[&[u8]; PLANE_ROWS],
-    start: usize,
-    target: &mut [u8],
-) -> usize {
-    let Some(&(len, width)) = const { runs(DType::ALL[TYPE]) }.get(RUN) else { return start };
-    let put = |row: usize, at: usize, bytes: &[u8]| {
+fn pack_run(blocks: &[&[u8]; PLANE_ROWS], start: usize, (len, width): (usize, usize), target: &mut [u8]) -> usize {
+    let mut put = |row: usize, at: usize, width: usize, bytes: &[u8]| {
         target[place(false, row, at, width).1..][..bytes.len()].copy_from_slice(bytes);
     };
     match width {
-        1 => transpose::<1>(blocks, start..start + len, put),
-        2 => transpose::<2>(blocks, start..start + len, put),
-        _ => transpose::<4>(blocks, start..start + len, put),
+        1 => transpose::<1>(blocks, start..start + len, |row, at, bytes| put(row, at, 1, bytes)),
+        2 => transpose::<2>(blocks, start..start + len, |row, at, bytes| put(row, at, 2, bytes)),
+        _ => transpose::<4>(blocks, start..start + len, |row, at, bytes| put(row, at, 4, bytes)),
     }
     start + len
 }

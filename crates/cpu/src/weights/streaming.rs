@@ -43,9 +43,28 @@ impl ScratchSize {
     }
 }
 
+/// The most bytes of its file that are resident while a weight is read.
+pub(crate) fn mapped_bytes(weight: &Weight) -> usize {
+    /// The system may map this much more at each end of a tensor.
+    const LARGEST_PAGE: usize = 2 << 20;
+    if !weight.is_column_major() {
+        return 0;
+    }
+    let rows = 0..weight.rows();
+    weight
+        .side_bytes(rows.clone())
+        .chain([weight.covering_bytes(rows)])
+        .map(|bytes| bytes.len() + 2 * LARGEST_PAGE)
+        .sum()
+}
+
 /// The chunks of dense weights that a forward pass streams, in order.
 #[derive(Default)]
-pub(crate) struct ReadSchedule(Vec<ReadChunk>);
+pub(crate) struct ReadSchedule {
+    chunks: Vec<ReadChunk>,
+    /// A buffer of the ring holds only one tensor of a weight, so weights of several come through the page cache.
+    has_side_tensors: bool,
+}
 
 impl ReadSchedule {
     /// Appends the chunks of a linear layer and its gate. Returns the index of the first, or `None` if both are
@@ -55,17 +74,18 @@ impl ReadSchedule {
         if files.iter().all(Option::is_none) {
             return None;
         }
-        let first = self.0.len();
+        self.has_side_tensors |= files.iter().flatten().any(|file| file.has_side_tensors());
+        let first = self.chunks.len();
         for panels in chunks(&linear.matrix, threads) {
             let rows = linear.matrix.rows_of(panels);
-            self.0.push(files.map(|file| Some(file?.covering_bytes(rows.clone()))));
+            self.chunks.push(files.map(|file| Some(file?.covering_bytes(rows.clone()))));
         }
         Some(first)
     }
 
-    /// The length of a ring buffer that can hold any chunk.
-    pub fn buffer_len(&self) -> usize {
-        self.0.iter().map(buffer_len).max().unwrap_or(0)
+    /// The length of a ring buffer that can hold any chunk, unless a ring cannot be used.
+    pub fn buffer_len(&self) -> Option<usize> {
+        (!self.has_side_tensors).then(|| self.chunks.iter().map(buffer_len).max().unwrap_or(0))
     }
 }
 
@@ -108,7 +128,7 @@ pub(crate) struct Streamer {
 
 impl Streamer {
     pub fn new(scratch_size: ScratchSize, schedule: ReadSchedule, has_ring: bool) -> Result<Self> {
-        let ring_buffer_len = has_ring.then(|| schedule.buffer_len());
+        let ring_buffer_len = schedule.buffer_len().filter(|_| has_ring);
         let reader = if scratch_size.packed > 0 { Some(Reader::start(ring_buffer_len)?) } else { None };
         Ok(Self { first_error: FirstError::default(), scratch_size, schedule, reader })
     }
@@ -122,7 +142,7 @@ impl Streamer {
     /// Moves the read-ahead on to a chunk of the schedule. With a ring, this returns the chunk's buffer, which must be
     /// [given back](Self::give_back).
     pub fn advance_to(&mut self, chunk: usize) -> Option<FilledBuffer> {
-        self.reader.as_mut()?.advance_to(&self.schedule.0, chunk)
+        self.reader.as_mut()?.advance_to(&self.schedule.chunks, chunk)
     }
 
     pub fn give_back(&mut self, filled: FilledBuffer) {

@@ -8,13 +8,10 @@ mod tensor_ops;
 use std::collections::HashMap;
 
 use half::{bf16, f16};
-use proptest::{
-    prelude::*,
-    test_runner::{Config, RngSeed},
-};
+use proptest::prelude::*;
 use tokenmill_core::{
-    Activation, AttentionMask, Batch, CacheKind, DType, Device, Limits, LinearWeights, Op, PAGE_SIZE, Plan, PlanRunner,
-    ReferenceDevice, Rows, Runner, SeqState, StateEdit, Weight,
+    Activation, Affine, AttentionMask, Batch, CacheKind, DType, Device, Limits, LinearWeights, Op, PAGE_SIZE, Plan,
+    PlanRunner, ReferenceDevice, Rows, Runner, ScaleType, SeqState, StateEdit, Weight,
 };
 use tokenmill_cpu::CpuDevice;
 use tokenmill_testing::*;
@@ -22,9 +19,12 @@ use tokenmill_testing::*;
 /// The scalar device, rounding inputs as the documentation says that the kernels do.
 fn reference_for(rounds_to_bf16: bool) -> ReferenceDevice {
     fn quantize(op: &Op, weight: &Weight, input: &mut [f32]) {
-        let is_wide =
-            |linear: &&LinearWeights| [DType::Q8_0, DType::IQ4_NL, DType::IQ4_XS].contains(&linear.weight.dtype());
-        round_to_bytes(weight, input, op.linear_weights().iter().any(is_wide));
+        let bounded_pairs = |linear: &&LinearWeights| match linear.weight.dtype() {
+            DType::IQ4_NL | DType::IQ4_XS | DType::IQ2_XXS | DType::IQ2_XS | DType::IQ2_S | DType::IQ3_XXS => 2,
+            DType::Q8_0 | DType::Affine(Affine { bits: 6.., .. }) => 1,
+            _ => 0,
+        };
+        round_to_bytes(weight, input, op.linear_weights().iter().map(bounded_pairs).max().unwrap_or(0));
     }
     fn quantize_or_round(op: &Op, weight: &Weight, input: &mut [f32]) {
         match weight.dtype() {
@@ -69,7 +69,7 @@ fn assert_within(share: f32, plan: &Plan, tokens: &[u32], what: &str) {
 #[test]
 fn matmuls_match_the_reference_for_every_type_and_tile() {
     let rng = &mut rng(1);
-    for &dtype in DType::ALL {
+    for dtype in dtypes() {
         let columns = if dtype.is_float() { 301 } else { 352usize.next_multiple_of(dtype.block_len()) };
         let mut sketch = TestPlan::default();
         let input = sketch.embed(weight(rng, DType::F32, VOCABULARY, columns));
@@ -89,20 +89,24 @@ fn the_largest_codes_and_inputs_do_not_saturate() {
         [[1.0, 1.0], [-1.0, -1.0], [1.0, 0.0], [0.0, -1.0], [1.0, -1.0], [-1.0, 1.0], [1.5, 125.5], [-1.5, -125.5]];
     let signs = (0..VOCABULARY * 256).map(|i| pairs[i / 256 % 8][i % 2]);
     let table = f32_weight(&signs.collect::<Vec<_>>(), 256);
-    for &dtype in DType::ALL.iter().filter(|dtype| !dtype.is_float()) {
-        // Each byte pattern puts some type's codes at one end of their range. 0x21 keeps a float scale finite.
+    for dtype in dtypes().into_iter().filter(|dtype| !dtype.is_float()) {
+        // Each byte pattern puts some type's codes at one end of their range.
         let rows = [0x00, 0xff, 0x80, 0x7f, 0x77].map(|byte: u8| {
-            let floats: &[usize] = match dtype {
-                DType::Q2_K => &[81, 83],
-                DType::Q3_K => &[109],
-                DType::Q6_K => &[209],
-                DType::Q4_1 | DType::Q5_1 | DType::Q4_K | DType::Q5_K => &[1, 3],
-                DType::MXFP4 => &[0],
-                _ => &[1],
-            };
-            let bytes = 0..dtype.bytes_for(256).unwrap();
-            let scale = if dtype == DType::MXFP4 { 120 } else { 0x21 };
-            bytes.map(|i| if floats.contains(&(i % dtype.block_bytes())) { scale } else { byte }).collect::<Vec<_>>()
+            let mut block = vec![byte; dtype.block_bytes()];
+            // These keep the scales finite, and zero points within the range of the codes.
+            for (at, kind, _) in scale_fields(dtype) {
+                block[at + kind.bytes() - 1] = if kind == ScaleType::F16 { 0x21 } else { 0x3c };
+            }
+            match dtype {
+                DType::MXFP4 => block[0] = 120,
+                DType::NVFP4 => block[..2].fill(0x21),
+                DType::IQ1_M => block[55] = byte & 0x0f | 0x20,
+                DType::Affine(Affine { bits, has_zero_point: true, .. }) => {
+                    block[dtype.block_bytes() - 2..].copy_from_slice(&[!byte >> (8 - bits), 0]);
+                }
+                _ => {}
+            }
+            block.repeat(256 / dtype.block_len())
         });
         let mut sketch = TestPlan::default();
         let input = sketch.embed(table.clone());
@@ -131,9 +135,40 @@ fn gated_matmuls_match_the_reference_with_mixed_types() {
 }
 
 #[test]
+fn experts_of_every_type_match_the_reference() {
+    let rng = &mut rng(22);
+    for dtype in dtypes().into_iter().filter(|dtype| !dtype.is_float()) {
+        let mut sketch = TestPlan::default();
+        let input = sketch.embed(weight(rng, DType::F32, VOCABULARY, 256));
+        // With float down projections, no rounding of a hidden value can go the other way.
+        let output = sketch.experts(rng, input, [dtype, DType::F32], true);
+        let plan = sketch.end_stage(output);
+        for rows in [1, 17] {
+            assert_within(2e-5, &plan, &tokens(rng, rows), &format!("{dtype} with {rows} rows"));
+        }
+    }
+}
+
+#[test]
+fn reordered_columns_and_a_scale_for_the_whole_matrix_match_the_reference() {
+    let rng = &mut rng(23);
+    let scaled = weight(rng, DType::NVFP4, 70, 128).with_scales([0.37].into());
+    for weight in [gptq_weight(rng, 72, 128), scaled] {
+        let mut sketch = TestPlan::default();
+        let input = sketch.embed(f32_weight(&floats(rng, VOCABULARY * 128), 128));
+        let bias = Some(floats(rng, weight.rows()).into());
+        let output = sketch.linear(input, LinearWeights { weight, bias }, None);
+        let plan = sketch.end_stage(output);
+        for rows in [1, 3, 31] {
+            assert_matches_reference(&plan, &tokens(rng, rows), &format!("{rows} rows"));
+        }
+    }
+}
+
+#[test]
 fn a_tied_embedding_is_read_back_from_its_packed_copy() {
     let rng = &mut rng(3);
-    for &dtype in DType::ALL {
+    for dtype in dtypes() {
         let table = weight(rng, dtype, VOCABULARY, 501usize.next_multiple_of(dtype.block_len()));
         let mut sketch = TestPlan::default();
         let embedded = sketch.embed(table.clone());
@@ -305,53 +340,57 @@ fn attention_sums_do_not_overflow_at_any_scale() {
     }
 }
 
-proptest! {
-    #![proptest_config(Config { cases: 3, rng_seed: RngSeed::Fixed(7), failure_persistence: None, max_shrink_iters: 0, ..Config::default() })]
-
-    #[test]
-    fn results_do_not_depend_on_chunks_neighbours_cache_hits_or_threads(seed: u8, threads in 2..9usize, len in 258..330usize) {
-        let rng = &mut rng(seed);
-        // All of them would take AddressSanitizer many minutes, and other tests show it every type's tiles.
-        let dtypes = if cfg!(sanitized) { &[DType::Q8_0] } else { DType::ALL };
-        for &dtype in dtypes {
-            let plan = model(rng, dtype);
-            let prompt = tokens(rng, len);
-            for (alone, crowded) in devices(1).iter().zip(devices(threads)) {
-                let expected = run(alone, &plan, &prompt);
-                prop_assert!(expected.iter().all(|value| value.is_finite()));
-                let mut runner = PlanRunner::on(&crowded, &plan, LIMITS).unwrap();
-                let mut found = Vec::new();
-                let mut done = 0;
-                let mut pages = [3, 1, 4, 15, 9, 2];
-                while done < len {
-                    let chunk = [1, 1, 2, 3, 5, 7, 8, 13, 30, 90][rng.next_u32() as usize % 10].min(len - done);
-                    let before = rng.next_u32() as usize % 4;
-                    let mut batch = Batch::default();
-                    if before > 0 {
-                        // Most neighbours are in their second KV split.
-                        let seq_state = SeqState { windows: &[20, 21, 22, 23, 24], slot: 3, longrope: true };
-                        batch.push_with_state(before % 2 * 300, &tokens(rng, before), seq_state.windows, before, seq_state);
-                    }
-                    // The pages that the window has left are the neighbour's by now.
-                    let mut windows = pages;
-                    windows[..(done + 1).saturating_sub(WINDOW) / PAGE_SIZE].fill(20);
-                    batch.push_with_state(done, &prompt[done..done + chunk], &pages, chunk, SeqState { windows: &windows, ..SeqState::default() });
-                    found.extend_from_slice(&runner.step(&batch).unwrap()[before * 96..]);
-                    done += chunk;
-                    if rng.next_u32().is_multiple_of(4) {
-                        // Another sequence goes on from here, and this one then finds the prefix in the cache.
-                        runner.edit(StateEdit::Copy { kind: CacheKind::Slots, from: 0, to: 1 }).unwrap();
-                        step(&mut runner, done, &tokens(rng, 9), &pages);
-                        runner.edit(StateEdit::Copy { kind: CacheKind::Slots, from: 1, to: 0 }).unwrap();
-                        let page = &mut pages[done / PAGE_SIZE];
-                        for kind in [CacheKind::Pages, CacheKind::Windows] {
-                            runner.edit(StateEdit::Copy { kind, from: *page, to: *page ^ 32 }).unwrap();
-                        }
-                        *page ^= 32;
-                    }
+#[test]
+fn results_do_not_depend_on_chunks_neighbours_cache_hits_or_threads() {
+    let rng = &mut rng(7);
+    // All of them would take AddressSanitizer many minutes, and other tests show it every type's tiles.
+    let dtypes = if cfg!(sanitized) { vec![DType::Q8_0] } else { dtypes() };
+    for dtype in dtypes {
+        let plan = model(rng, dtype);
+        let threads = 2 + rng.next_u32() as usize % 7;
+        let len = 258 + rng.next_u32() as usize % 72;
+        let prompt = tokens(rng, len);
+        for (alone, crowded) in devices(1).iter().zip(devices(threads)) {
+            let expected = run(alone, &plan, &prompt);
+            assert!(expected.iter().all(|value| value.is_finite()));
+            let mut runner = PlanRunner::on(&crowded, &plan, LIMITS).unwrap();
+            let mut found = Vec::new();
+            let mut done = 0;
+            let mut pages = [3, 1, 4, 15, 9, 2];
+            while done < len {
+                let chunk = [1, 1, 2, 3, 5, 7, 8, 13, 30, 90][rng.next_u32() as usize % 10].min(len - done);
+                let before = rng.next_u32() as usize % 4;
+                let mut batch = Batch::default();
+                if before > 0 {
+                    // Most neighbours are in their second KV split.
+                    let seq_state = SeqState { windows: &[20, 21, 22, 23, 24], slot: 3, longrope: true };
+                    batch.push_with_state(before % 2 * 300, &tokens(rng, before), seq_state.windows, before, seq_state);
                 }
-                prop_assert!(bits(&found) == bits(&expected), "{dtype} on {}", alone.kernels());
+                // The pages that the window has left are the neighbour's by now.
+                let mut windows = pages;
+                windows[..(done + 1).saturating_sub(WINDOW) / PAGE_SIZE].fill(20);
+                batch.push_with_state(
+                    done,
+                    &prompt[done..done + chunk],
+                    &pages,
+                    chunk,
+                    SeqState { windows: &windows, ..SeqState::default() },
+                );
+                found.extend_from_slice(&runner.step(&batch).unwrap()[before * 96..]);
+                done += chunk;
+                if rng.next_u32().is_multiple_of(4) {
+                    // Another sequence goes on from here, and this one then finds the prefix in the cache.
+                    runner.edit(StateEdit::Copy { kind: CacheKind::Slots, from: 0, to: 1 }).unwrap();
+                    step(&mut runner, done, &tokens(rng, 9), &pages);
+                    runner.edit(StateEdit::Copy { kind: CacheKind::Slots, from: 1, to: 0 }).unwrap();
+                    let page = &mut pages[done / PAGE_SIZE];
+                    for kind in [CacheKind::Pages, CacheKind::Windows] {
+                        runner.edit(StateEdit::Copy { kind, from: *page, to: *page ^ 32 }).unwrap();
+                    }
+                    *page ^= 32;
+                }
             }
+            assert!(bits(&found) == bits(&expected), "{dtype} on {}", alone.kernels());
         }
     }
 }
@@ -477,7 +516,7 @@ fn speculative_rows_change_the_state_only_once_they_are_kept() {
 #[test]
 fn streaming_changes_no_bit() {
     let rng = &mut rng(17);
-    for &dtype in DType::ALL {
+    for dtype in dtypes() {
         let plan = model(rng, dtype);
         let prompt = tokens(rng, 290);
         let device = &devices(3)[0];

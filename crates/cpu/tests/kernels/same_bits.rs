@@ -29,6 +29,20 @@ fn a_model_with_every_op_has_the_same_logits_on_every_cpu() {
 }
 
 #[test]
+fn every_weight_type_gives_the_same_products_on_every_cpu() {
+    let rng = &mut rng(24);
+    let mut sketch = TestPlan::default();
+    let input = sketch.embed(weight(rng, DType::F32, VOCABULARY, 512));
+    let add = |sum, dtype| Some(sketch.linear(input, linear_weights(rng, dtype, 20, 512), sum));
+    let sum = dtypes().into_iter().fold(None, add).unwrap();
+    let plan = sketch.end_stage(sum);
+    let prompt = tokens(rng, 19);
+    for device in devices(2).iter().filter(|device| device.arithmetic() == "cpu") {
+        assert_eq!(checksum(bits(&run(device, &plan, &prompt))), 0x269390611daa84b2, "{}", device.kernels());
+    }
+}
+
+#[test]
 fn sampling_and_logprobs_are_the_same_on_every_cpu() {
     let rng = &mut rng(21);
     let truncation = Truncation { temperature: 0.8, top_k: 0, top_p: 0.95, min_p: 0.0 };

@@ -42,6 +42,9 @@ pub(crate) fn lower<'a>(
     limits: &'a Limits,
 ) -> Result<Graph<'a>> {
     plan.check_segment(&stages, limits)?;
+    if let Some(missing) = plan.weights_of(stages.clone()).into_iter().find_map(crate::missing_kernel) {
+        return Err(tokenmill_core::error!(Model, "the GPU has no kernels for {missing}"));
+    }
     let mut lowering = Lowering {
         capabilities,
         plan,

@@ -16,7 +16,7 @@ use std::{
 
 use sha2::{Digest, Sha256};
 use tokenmill_core::{Result, error, os};
-use tokenmill_models::sidecars;
+use tokenmill_models::{check_quantization, sidecars};
 use ureq::{
     Agent, Body, RequestBuilder,
     http::Response,
@@ -29,7 +29,7 @@ use crate::{
     cache::{Repository, entry_path},
     environment::Environment,
     name::HubName,
-    select::{Scope, select},
+    select::{Scope, WEIGHT_FILES, select},
 };
 use failure::{Failure, header, write_error};
 use lock::Locks;
@@ -116,7 +116,13 @@ impl<'a> Client<'a> {
         let selection = select(&files, self.name, scope)?;
         let snapshot = self.repository.folder.join("snapshots").join(&commit);
         let fetch = |files: &[String]| files.iter().try_for_each(|file| self.fetch(&commit, file, &snapshot));
-        fetch(&selection.files)?;
+        let first_weights = selection.files.iter().position(|file| WEIGHT_FILES.contains(&file.as_str()));
+        let (settings, weights) = selection.files.split_at(first_weights.unwrap_or(selection.files.len()));
+        fetch(settings)?;
+        if !weights.is_empty() {
+            check_quantization(&snapshot)?;
+        }
+        fetch(weights)?;
         fetch(&selection.referenced_files(&snapshot, &files, scope)?)?;
         if selection.has_sidecars() {
             for sidecar in sidecars(&snapshot, true) {

@@ -1,46 +1,22 @@
 //! A model's config and named tensors, in the same form for every file format. No tensor is copied.
 
 pub(crate) mod config;
+pub(crate) mod quant;
 pub(crate) mod tensors;
 
 use std::{cell::RefCell, collections::BTreeSet, sync::Arc};
 
 use tokenmill_core::{DType, LinearWeights, OptionName, Result, Weight, ensure, error};
 
-use config::{Config, Format, Name};
+use config::{Config, Format, Name, name};
+pub(crate) use quant::Quant;
 use tensors::{Tensor, Tensors};
 
-/// How to quantize float weights while they load.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Quant {
-    /// Q8_0: about half the size of 16-bit weights, with little loss.
-    Q8,
-    /// Q4_0, with the output matrix in Q8_0: about a third of the size, with a loss that small models feel.
-    Q4,
-}
+/// Old releases of Transformers saved these, which follow from the settings.
+const ROPE_BUFFERS: [&str; 2] = ["rotary_emb.cos_cached", "rotary_emb.sin_cached"];
 
-impl Quant {
-    pub(crate) fn dtype(self) -> DType {
-        match self {
-            Quant::Q8 => DType::Q8_0,
-            Quant::Q4 => DType::Q4_0,
-        }
-    }
-}
-
-fn quantized(weight: Weight, quant: Option<Quant>) -> Result<Weight> {
-    let dtype = weight.dtype();
-    let Some(quant) = quant else { return Ok(weight) };
-    if !dtype.is_float() {
-        let error = error!(
-            InvalidInput,
-            "it is already quantized ({dtype}), and only float weights can be quantized while loading"
-        );
-        return Err(error.remedy("drop {}", &[OptionName::Quant]));
-    }
-    Ok(weight.quantized(quant.dtype()))
-}
+/// The most tensors that a warning names.
+const MAX_NAMED: usize = 3;
 
 /// Where the tensors of the text model are. A multimodal release nests them.
 #[derive(Clone, Copy)]
@@ -65,6 +41,18 @@ impl Prefixes {
     }
 }
 
+/// A tensor that a family has loaded.
+pub(crate) struct LoadedTensor {
+    pub stored_name: String,
+    /// The tensors of single experts all have the name of their stack.
+    pub gguf_name: String,
+    pub shape: Vec<usize>,
+    /// The tensor as it is stored.
+    pub weight: Weight,
+    /// The type that it has after any quantization.
+    pub dtype: DType,
+}
+
 /// What a family builds its plan from. It records which tensors were used, so that none is silently left out.
 pub(crate) struct Checkpoint {
     pub config: Config,
@@ -77,6 +65,8 @@ pub(crate) struct Checkpoint {
     prefixes: Prefixes,
     tensors: Tensors,
     used: RefCell<BTreeSet<String>>,
+    /// The tensors in the order in which they were loaded, if a caller has asked for that.
+    log: RefCell<Option<Vec<LoadedTensor>>>,
     /// Prefixes of the tensors that may stay unused.
     skipped: RefCell<Vec<String>>,
     /// A prefix that a family asks for, and what the files have in its place.
@@ -93,9 +83,25 @@ impl Checkpoint {
             prefixes: Prefixes::detect(&tensors),
             tensors,
             used: RefCell::default(),
+            log: RefCell::default(),
             skipped: RefCell::default(),
             alias: RefCell::default(),
         }
+    }
+
+    /// Runs `load`, and also returns each tensor that it loaded, once.
+    pub fn record<T>(&mut self, load: impl FnOnce(&mut Self) -> Result<T>) -> Result<(T, Vec<LoadedTensor>)> {
+        self.log.replace(Some(Vec::new()));
+        let result = load(self)?;
+        let mut loaded = self.log.take().unwrap_or_default();
+        let mut seen = BTreeSet::new();
+        loaded.retain(|tensor| seen.insert(tensor.stored_name.clone()));
+        Ok((result, loaded))
+    }
+
+    /// Every tensor in the files, whether or not it is used.
+    pub fn tensors(&self) -> &Tensors {
+        &self.tensors
     }
 
     pub fn has_gguf_names(&self) -> bool {
@@ -128,9 +134,23 @@ impl Checkpoint {
         !name.in_format(self.naming).is_empty() && self.tensors.contains_key(&self.stored_name(name))
     }
 
+    /// Gives a tensor another name, if it exists and no tensor has that name.
+    pub fn rename(&mut self, old: &Name, new: &Name) {
+        if !self.has(new)
+            && let Some(tensor) = self.tensors.remove(&self.stored_name(old))
+        {
+            self.tensors.insert(self.stored_name(new), tensor);
+        }
+    }
+
+    /// The shape of a tensor, outermost dimension first.
+    pub fn shape(&self, name: &Name) -> Result<&[usize]> {
+        Ok(&self.find(&self.stored_name(name))?.shape)
+    }
+
     /// The outermost dimension of a tensor.
     pub fn rows(&self, name: &Name) -> Result<usize> {
-        Ok(self.find(&self.stored_name(name))?.shape.first().copied().unwrap_or(1))
+        Ok(self.shape(name)?.first().copied().unwrap_or(1))
     }
 
     pub fn matrix(&self, name: &Name, rows: usize, columns: usize, quant: Option<Quant>) -> Result<Weight> {
@@ -139,14 +159,34 @@ impl Checkpoint {
 
     /// A tensor of any shape, as a matrix whose rows are its last dimension.
     pub fn tensor(&self, name: &Name, shape: &[usize], quant: Option<Quant>) -> Result<Weight> {
-        quantized(self.take(name, shape)?, quant)
+        self.quantized(name, self.take(name, shape)?, quant)
     }
 
     /// The weight of a convolution, as a matrix with a row for each output channel.
     pub fn conv_weight(&self, name: &Name, shape: &[usize], quant: Option<Quant>) -> Result<Weight> {
         let all = self.take(name, shape)?;
         let columns = shape[1..].iter().product();
-        quantized(Weight::new(all.dtype(), shape[0], columns, all.stored(0..all.rows()))?, quant)
+        ensure!(all.dtype().is_float(), Model, "the convolution `{}` must not be quantized", self.stored_name(name));
+        self.quantized(name, Weight::new(all.dtype(), shape[0], columns, all.stored(0..all.rows()))?, quant)
+    }
+
+    fn quantized(&self, tensor: &Name, weight: Weight, quant: Option<Quant>) -> Result<Weight> {
+        let dtype = weight.dtype();
+        let Some(quant) = quant else { return Ok(weight) };
+        if !dtype.is_float() {
+            let error = error!(
+                InvalidInput,
+                "it is already quantized ({dtype}), and only float weights can be quantized while loading"
+            );
+            return Err(error.remedy("drop {}", &[OptionName::Quant]));
+        }
+        let layers = self.config.count(&name("num_hidden_layers", "block_count"), Some(1))?;
+        let dtype = quant.dtype(tensor.in_format(Format::Gguf), layers, weight.columns());
+        let weight = weight.quantized(dtype);
+        if let Some(loaded) = self.log.borrow_mut().iter_mut().flatten().next_back() {
+            loaded.dtype = weight.dtype();
+        }
+        Ok(weight)
     }
 
     /// A linear layer's `weight`, and its `bias` if it must have one or the file has one.
@@ -204,44 +244,71 @@ impl Checkpoint {
 
     /// Checks a tensor's type and shape, and marks it as used. Formats differ on dimensions of 1, so those are ignored.
     fn take(&self, name: &Name, shape: &[usize]) -> Result<Weight> {
+        let gguf_name = name.in_format(Format::Gguf);
         let name = self.stored_name(name);
         let tensor = self.find(&name)?;
-        let (dtype, bytes) = tensor.data.clone().map_err(|dtype| {
-            error!(
-                Model,
-                "tensor `{name}` has weight type {dtype}, which is not supported; download a Q4_K_M, Q8_0 or BF16 \
-                 release of the model instead"
-            )
-        })?;
+        let (dtype, bytes) = tensor.data.clone().map_err(|reason| error!(Model, "tensor `{name}` {reason}"))?;
         ensure!(
             tensor.shape.iter().filter(|&&len| len != 1).eq(shape.iter().filter(|&&len| len != 1)),
             Model,
             "tensor `{name}` has shape {:?}, but the model's settings call for {shape:?}; download the model again",
             tensor.shape
         );
-        self.used.borrow_mut().insert(name);
         let (&columns, outer) = shape.split_last().unwrap_or((&1, &[]));
-        match tensor.transcode {
-            Some(transcode) => Weight::transcoded(dtype, outer.iter().product(), columns, bytes, transcode),
+        let has_same_rows = dtype.is_float() || tensor.shape.last() == Some(&columns);
+        ensure!(has_same_rows, Model, "tensor `{name}` is quantized along the wrong axis; download the model again");
+        let weight = match &tensor.transcode {
+            Some(transcode) => Weight::transcoded(dtype, outer.iter().product(), columns, bytes, transcode.clone()),
             None => Weight::new(dtype, outer.iter().product(), columns, bytes),
+        }?;
+        if let Some(log) = &mut *self.log.borrow_mut() {
+            log.push(LoadedTensor {
+                stored_name: name.clone(),
+                gguf_name: gguf_name.to_owned(),
+                shape: shape.to_vec(),
+                weight: weight.clone(),
+                dtype,
+            });
         }
+        self.used.borrow_mut().insert(name);
+        Ok(match &tensor.scales {
+            Some(scales) => weight.with_scales(scales.clone()),
+            None => weight,
+        })
     }
 
-    /// Refuses a checkpoint with a tensor that its family did not use, since running without it would be wrong.
-    pub fn check_all_used(&self) -> Result<()> {
+    /// Checks the tensors that the family did not use, and returns a warning if there are any.
+    ///
+    /// Transformers passes over such tensors, and a trainer's extra head does no harm. But one inside a layer, or a
+    /// scale beside a weight, is refused, since running without it would be wrong. So is any in a GGUF file, as in
+    /// llama.cpp.
+    pub fn check_unused(&self) -> Result<Option<String>> {
         let used = self.used.borrow();
-        // Old Transformers releases saved the RoPE frequencies, which follow from the settings.
         let is_ignored = |name: &str| {
             name.ends_with("rotary_emb.inv_freq") || self.skipped.borrow().iter().any(|prefix| name.starts_with(prefix))
         };
-        match self.tensors.keys().find(|name| !used.contains(*name) && !is_ignored(name)) {
-            Some(name) => Err(error!(
+        let unused = Vec::from_iter(self.tensors.keys().filter(|name| !used.contains(*name) && !is_ignored(name)));
+        let layer_lists = BTreeSet::from_iter(used.iter().filter_map(|name| layer_list_of(name)));
+        let modules = BTreeSet::from_iter(used.iter().map(|name| module_of(name)));
+        let is_spare = |name: &str| {
+            let is_in_layer = layer_list_of(name).is_some_and(|list| layer_lists.contains(list));
+            let may_change_a_weight = modules.contains(module_of(name)) && !name.ends_with(".bias");
+            let is_rope_buffer = ROPE_BUFFERS.iter().any(|end| name.ends_with(end));
+            !self.has_gguf_names() && (is_rope_buffer || !(is_in_layer || may_change_a_weight))
+        };
+        if let Some(name) = unused.iter().find(|name| !is_spare(name)) {
+            return Err(error!(
                 Model,
                 "tensor `{name}` has no place in the model that the settings describe; check the layer count, or \
                  download the model again"
-            )),
-            None => Ok(()),
+            ));
         }
+        let named = Vec::from_iter(unused.iter().take(MAX_NAMED).map(|name| format!("`{name}`"))).join(", ");
+        Ok(match unused.len() {
+            0 => None,
+            1..=MAX_NAMED => Some(format!("the model has no use for these tensors, which are left out: {named}")),
+            count => Some(format!("the model has no use for {count} tensors, which are left out, such as {named}")),
+        })
     }
 
     /// The number of values in the tensors that were used.
@@ -249,4 +316,21 @@ impl Checkpoint {
         let used = self.used.borrow();
         used.iter().map(|name| self.tensors[name].shape.iter().map(|&n| n as u64).product::<u64>()).sum()
     }
+}
+
+/// A tensor's name without its last part.
+fn module_of(name: &str) -> &str {
+    name.rsplit_once('.').map_or(name, |(module, _)| module)
+}
+
+/// What comes before the first number in a name, such as `model.layers.`, if it has one.
+fn layer_list_of(name: &str) -> Option<&str> {
+    let mut start = 0;
+    for part in name.split('.') {
+        if part.parse::<usize>().is_ok() {
+            return Some(&name[..start]);
+        }
+        start += part.len() + 1;
+    }
+    None
 }

@@ -1,21 +1,45 @@
 //! The tensors that a file lists, and the checks on them that the formats share.
 
-use std::{collections::BTreeMap, path::Path};
+use std::{collections::BTreeMap, path::Path, sync::Arc};
 
-use tokenmill_core::{Bytes, DType, Result, Transcode, error};
+use tokenmill_core::{Bytes, DType, Result, error, transcode::Transcode};
 
 /// A tensor as a file describes it.
 #[derive(Clone)]
 pub(crate) struct Tensor {
     /// Outermost dimension first.
     pub shape: Vec<usize>,
-    /// Its type and bytes, or the name of its type if that is not supported.
+    /// Its type and bytes, or why it cannot be used, as the end of a sentence that starts with its name.
     pub data: Result<(DType, Bytes), String>,
     /// How to convert the bytes to that type, if the file stores them in another layout.
-    pub transcode: Option<Transcode>,
+    pub transcode: Option<Arc<dyn Transcode>>,
+    /// A factor on all its values, or one for each of the matrices that are stacked in it.
+    pub scales: Option<Arc<[f32]>>,
 }
 
 impl Tensor {
+    pub fn new(shape: Vec<usize>, dtype: DType, bytes: Bytes) -> Self {
+        Self { shape, data: Ok((dtype, bytes)), transcode: None, scales: None }
+    }
+
+    pub fn transcoded(shape: Vec<usize>, dtype: DType, bytes: Bytes, transcode: impl Transcode + 'static) -> Self {
+        Self { transcode: Some(Arc::new(transcode)), ..Self::new(shape, dtype, bytes) }
+    }
+
+    /// A tensor that is an error only if the model uses it.
+    pub fn unusable(shape: Vec<usize>, reason: String) -> Self {
+        Self { shape, data: Err(reason), transcode: None, scales: None }
+    }
+
+    pub fn of_unsupported_type(shape: Vec<usize>, type_name: &str) -> Self {
+        let remedy = "download a Q4_K_M, Q8_0 or BF16 release of the model instead";
+        Self::unusable(shape, format!("has weight type {type_name}, which is not supported; {remedy}"))
+    }
+
+    pub fn bytes(&self) -> Option<&Bytes> {
+        self.data.as_ref().ok().map(|(_, bytes)| bytes)
+    }
+
     pub fn has_same_contents(&self, other: &Self) -> bool {
         let (Ok((dtype, bytes)), Ok((other_dtype, other_bytes))) = (&self.data, &other.data) else { return false };
         let is_same = self.shape == other.shape && dtype == other_dtype && bytes.pieces().eq(other_bytes.pieces());
@@ -28,7 +52,7 @@ impl Tensor {
 pub(crate) type Tensors = BTreeMap<String, Tensor>;
 
 /// Adds the tensors of the file at `path` to those of a model's other files.
-pub(crate) fn merge_shard(tensors: &mut Tensors, more: Tensors, path: &Path) -> Result<()> {
+pub(crate) fn merge_shard<T>(tensors: &mut BTreeMap<String, T>, more: BTreeMap<String, T>, path: &Path) -> Result<()> {
     if let Some(name) = more.keys().find(|name| tensors.contains_key(*name)) {
         let remedy = "keep one set of weights in the folder";
         return Err(error!(Model, "{} repeats tensor `{name}` of another file; {remedy}", path.display()));
@@ -40,11 +64,16 @@ pub(crate) fn merge_shard(tensors: &mut Tensors, more: Tensors, path: &Path) -> 
 /// Refuses a file whose end was never written. A downloader that preallocates leaves such a file when interrupted.
 ///
 /// Real weights can be zero, so the test is for a run of zeros at the end that covers a whole norm's weight.
-pub(crate) fn check_tail(file: &Bytes, tensors: &Tensors, path: &Path) -> Result<()> {
+pub(crate) fn check_tail<T>(
+    file: &Bytes,
+    tensors: &BTreeMap<String, T>,
+    bytes_of: impl Fn(&T) -> Option<&Bytes>,
+    path: &Path,
+) -> Result<()> {
     let written = file.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1);
     let tail = file[written..].as_ptr_range();
     let lost = tensors.iter().find(|(name, tensor)| {
-        name.ends_with("norm.weight") && tensor.data.as_ref().is_ok_and(|(_, bytes)| tail.contains(&bytes.as_ptr()))
+        name.ends_with("norm.weight") && bytes_of(tensor).is_some_and(|bytes| tail.contains(&bytes.as_ptr()))
     });
     match lost {
         Some((name, _)) => Err(error!(

@@ -11,6 +11,7 @@ use crate::{
         config::{Config, Format, name},
     },
     layers::{
+        attention::fused_qkv,
         decoder_config::{DecoderConfig, LayerConfig},
         experts::MoeConfig,
         limits::read_head_dim,
@@ -113,8 +114,9 @@ fn read_heads(checkpoint: &Checkpoint, index: usize, layer: &mut LayerConfig) ->
     let config = &checkpoint.config;
     let is_global = layer.sliding_window.is_none();
     // GGUF has no `attention_k_eq_v`. Such a layer only lacks the tensor.
+    let holders = [in_layer(index, "self_attn.v_proj", "attn_v"), fused_qkv(index)];
     let lacks_v_proj =
-        checkpoint.is_converted && !checkpoint.has(&in_layer(index, "self_attn.v_proj.weight", "attn_v.weight"));
+        checkpoint.is_converted && !holders.iter().any(|module| checkpoint.has(&module.join("weight", "weight")));
     layer.attention_k_eq_v = is_global && config.flag(&name("attention_k_eq_v", ""), lacks_v_proj)?;
 
     let mut head_dim = if is_global {

@@ -10,7 +10,7 @@ mod mistral;
 mod phi3;
 mod qwen2;
 mod qwen3;
-mod qwen3_5;
+pub(crate) mod qwen3_5;
 mod qwen3_asr;
 mod qwen3_moe;
 pub(crate) mod releases;
@@ -79,6 +79,14 @@ pub(crate) fn stop_tokens(architecture: &str) -> &'static [&'static str] {
     find(architecture).map_or(&[], |family| family.stop_tokens)
 }
 
+/// The config of a checkpoint whose family uses the shared decoder.
+pub(crate) fn decoder_config(checkpoint: &Checkpoint) -> Result<Option<DecoderConfig>> {
+    match find(&checkpoint.config.architecture).map(|family| &family.definition) {
+        Some(Definition::Decoder(read_config)) => read_config(checkpoint).map(Some),
+        _ => Ok(None),
+    }
+}
+
 /// A draft head in a checkpoint of its own. Only Gemma 4 has one.
 pub(crate) fn assistant_head(checkpoint: Checkpoint) -> DraftHeadKind {
     DraftHeadKind::Assistant { checkpoint: checkpoint.into(), read_config: gemma4::read_assistant_config }
@@ -86,7 +94,7 @@ pub(crate) fn assistant_head(checkpoint: Checkpoint) -> DraftHeadKind {
 
 /// Finds the checkpoint's family and builds its plan.
 pub(crate) fn build(
-    mut checkpoint: Checkpoint,
+    checkpoint: &mut Checkpoint,
     quant: Option<Quant>,
     mut draft_head: Option<DraftHeadKind>,
 ) -> Result<Architecture> {
@@ -108,23 +116,24 @@ pub(crate) fn build(
     );
     unsupported::check_gguf(&checkpoint.config)?;
     checkpoint.config.add_defaults(family.defaults);
+    decoder::find_tied_embeddings(checkpoint)?;
     if let Some(draft_head) = &mut draft_head {
         prepare_draft_head(family, draft_head)?;
     }
 
     let mut architecture = match family.definition {
         Definition::Decoder(read_config) => {
-            decoder::build(&read_config(&checkpoint)?, family.name(), &checkpoint, quant, draft_head.as_ref())?
+            decoder::build(&read_config(checkpoint)?, family.name(), checkpoint, quant, draft_head.as_ref())?
         }
-        Definition::Custom(build) => build(&checkpoint, quant)?,
+        Definition::Custom(build) => build(checkpoint, quant)?,
     };
     architecture.parameters = checkpoint.parameters();
     architecture.warnings = checkpoint.warnings.clone();
 
-    checkpoint.check_all_used()?;
-    if let Some(quant) = quant {
+    architecture.warnings.extend(checkpoint.check_unused()?);
+    if quant.is_some() {
         ensure!(
-            architecture.plan.weights().iter().any(|weight| weight.dtype() == quant.dtype()),
+            architecture.plan.weights().iter().any(|weight| !weight.dtype().is_float()),
             InvalidInput,
             "no row of its weights is a multiple of 32 values, so it cannot be quantized; load it as it is"
         );

@@ -8,7 +8,7 @@ use super::{Definition, Family, qwen2::QWEN2};
 use crate::{
     checkpoint::{
         Checkpoint,
-        config::{Config, name},
+        config::{Config, Name, name},
     },
     layers::{
         decoder_config::{DecoderConfig, LINEAR_ATTENTION},
@@ -47,7 +47,16 @@ fn read_config(checkpoint: &Checkpoint) -> Result<DecoderConfig> {
     for (layer, is_linear_attention) in decoder.layers.iter_mut().zip(pattern) {
         layer.is_linear_attention = is_linear_attention;
     }
-    Ok(DecoderConfig { decoder_layer, zero_centered_norms: true, qk_norm: true, attn_output_gate: true, ..decoder })
+    let zero_centered_norms = !is_from_mlx(checkpoint, &decoder);
+    Ok(DecoderConfig { decoder_layer, zero_centered_norms, qk_norm: true, attn_output_gate: true, ..decoder })
+}
+
+/// MLX's converter adds 1 to the norms' weights. The only sign of that, which MLX itself goes by, is that it also moves
+/// the convolution's axis of length 1 to the end.
+fn is_from_mlx(checkpoint: &Checkpoint, decoder: &DecoderConfig) -> bool {
+    let Some(index) = decoder.layers.iter().position(|layer| layer.is_linear_attention) else { return false };
+    let conv1d = in_layer(index, "linear_attn.conv1d.weight", "ssm_conv1d.weight");
+    matches!(checkpoint.shape(&conv1d), Ok([_, taps, 1]) if *taps > 1)
 }
 
 fn read_moe_config(checkpoint: &Checkpoint) -> Result<DecoderConfig> {
@@ -72,16 +81,16 @@ fn decoder_layer(loader: &mut DecoderLoader, index: usize, x: Value) -> Result<V
     loader.moe_block(index, normed, x)
 }
 
-struct DeltaNetConfig {
-    num_k_heads: usize,
-    num_v_heads: usize,
-    head_k_dim: usize,
-    head_v_dim: usize,
-    conv_kernel_size: usize,
+pub(crate) struct DeltaNetConfig {
+    pub num_k_heads: usize,
+    pub num_v_heads: usize,
+    pub head_k_dim: usize,
+    pub head_v_dim: usize,
+    pub conv_kernel_size: usize,
 }
 
 impl DeltaNetConfig {
-    fn read(config: &Config) -> Result<Self> {
+    pub fn read(config: &Config) -> Result<Self> {
         let num_k_heads = config.count(&name("linear_num_key_heads", "ssm.group_count"), None)?;
         let num_v_heads = config.count(&name("linear_num_value_heads", "ssm.time_step_rank"), None)?;
         let head_k_dim = read_head_dim(config, &name("linear_key_head_dim", "ssm.state_size"), None)?;
@@ -115,16 +124,29 @@ fn gated_delta_net(loader: &mut DecoderLoader, index: usize, input: Value, resid
     let k_channels = key_dim..2 * key_dim;
     let v_channels = 2 * key_dim..conv_dim;
 
-    let in_proj_qkv = loader.linear_weights(&name("in_proj_qkv", "attn_qkv"), conv_dim, hidden_size, false)?;
-    let in_proj = [
-        slice_outputs(&in_proj_qkv, q_channels.clone()),
-        slice_outputs(&in_proj_qkv, k_channels.clone()),
-        slice_outputs(&in_proj_qkv, v_channels.clone()),
-        loader.linear_weights(&name("in_proj_z", "attn_gate"), value_dim, hidden_size, false)?,
-        // These two are tiny, and their errors build up in the recurrent state, so they are not quantized.
-        checkpoint.linear_weights(&name("in_proj_a", "ssm_alpha"), num_v_heads, hidden_size, false, None)?,
-        checkpoint.linear_weights(&name("in_proj_b", "ssm_beta"), num_v_heads, hidden_size, false, None)?,
-    ];
+    // Newer GGUF converters join the first two projections, and also the last two.
+    let qkv_gate = name("in_proj_qkv_z", "attn_qkv_gate");
+    let (qkv, z) = if checkpoint.has_gguf_names() && loader.has_module(&qkv_gate) {
+        let joined = loader.linear_weights(&qkv_gate, conv_dim + value_dim, hidden_size, false)?;
+        (slice_outputs(&joined, 0..conv_dim), slice_outputs(&joined, conv_dim..conv_dim + value_dim))
+    } else {
+        let qkv = loader.linear_weights(&name("in_proj_qkv", "attn_qkv"), conv_dim, hidden_size, false)?;
+        (qkv, loader.linear_weights(&name("in_proj_z", "attn_gate"), value_dim, hidden_size, false)?)
+    };
+    // These two are tiny, and their errors build up in the recurrent state, so they are not quantized.
+    let unquantized = |name: &Name, rows: usize| checkpoint.linear_weights(name, rows, hidden_size, false, None);
+    let beta_alpha = name("in_proj_b_a", "ssm_beta_alpha");
+    let (a, b) = if checkpoint.has_gguf_names() && loader.has_module(&beta_alpha) {
+        let joined = unquantized(&beta_alpha, 2 * num_v_heads)?;
+        (slice_outputs(&joined, num_v_heads..2 * num_v_heads), slice_outputs(&joined, 0..num_v_heads))
+    } else {
+        (
+            unquantized(&name("in_proj_a", "ssm_alpha"), num_v_heads)?,
+            unquantized(&name("in_proj_b", "ssm_beta"), num_v_heads)?,
+        )
+    };
+    let [q, k, v] = [&q_channels, &k_channels, &v_channels].map(|channels| slice_outputs(&qkv, channels.clone()));
+    let in_proj = [q, k, v, z, a, b];
     let [query, key, value, gate, decay, beta] = loader.builder.linears("delta inputs", input, in_proj);
 
     let conv1d = checkpoint.matrix(&name("conv1d.weight", "ssm_conv1d.weight"), conv_dim, conv_kernel_size, None)?;

@@ -122,7 +122,7 @@ impl<'a> Whisper<'a> {
         let vocab_size = checkpoint.rows(&embed_tokens_name)?;
         let vocab_matrix = |name| {
             checkpoint
-                .matrix(name, vocab_size, d_model, quant.and(Some(Quant::Q8)))
+                .matrix(name, vocab_size, d_model, quant.map(Quant::for_vocabulary))
                 .map(|table| table.into_f16_if_lossless())
         };
         let embed_tokens = vocab_matrix(&embed_tokens_name)?;

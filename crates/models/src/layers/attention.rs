@@ -19,6 +19,11 @@ struct Qkv<T> {
     value: Option<T>,
 }
 
+/// The module that has the query, key and value projections in one matrix, in the models that do.
+pub(crate) fn fused_qkv(index: usize) -> Name {
+    in_layer(index, "self_attn.qkv_proj", "attn_qkv")
+}
+
 impl DecoderLoader<'_> {
     /// The result has only the rows that [`Self::output_rows`] keeps, and so must `residual`.
     pub fn self_attention(&mut self, index: usize, input: Value, residual: Option<Value>) -> Result<Value> {
@@ -109,24 +114,23 @@ impl DecoderLoader<'_> {
             self.linear_weights(&in_layer(index, hf, gguf), rows, decoder.hidden_size, decoder.qkv_bias)
         };
 
-        if decoder.fused_projections {
-            let qkv_proj = load("self_attn.qkv_proj", "attn_qkv", q_size + 2 * kv_size)?;
-            let take = |start, len| Some(slice_outputs(&qkv_proj, start..start + len));
-            return Ok(Qkv {
-                query: take(0, q_size),
-                gate: None,
-                key: take(q_size, kv_size),
-                value: take(q_size + kv_size, kv_size),
-            });
-        }
+        let q_rows = if decoder.attn_output_gate { 2 * q_size } else { q_size };
+        // Phi-3 always has one matrix for all three, and a GGUF converter makes one for any model if it is asked to.
+        let is_fused =
+            decoder.fused_projections || (self.checkpoint.has_gguf_names() && self.has_module(&fused_qkv(index)));
+        let fused = is_fused.then(|| load("self_attn.qkv_proj", "attn_qkv", q_rows + 2 * kv_size)).transpose()?;
+        let projection = |hf, gguf, start: usize, rows: usize| match &fused {
+            Some(fused) => Ok(slice_outputs(fused, start..start + rows)),
+            None => load(hf, gguf, rows),
+        };
 
         let mut weights = Qkv { query: None, gate: None, key: None, value: None };
+        let q_proj = projection("self_attn.q_proj", "attn_q", 0, q_rows)?;
         if decoder.attn_output_gate {
-            let q_proj = load("self_attn.q_proj", "attn_q", 2 * q_size)?;
             weights.query = Some(strided_outputs(&q_proj, 0..head_dim, 2 * head_dim));
             weights.gate = Some(strided_outputs(&q_proj, head_dim..2 * head_dim, 2 * head_dim));
         } else {
-            weights.query = Some(self.unpermute(load("self_attn.q_proj", "attn_q", q_size)?, head_dim));
+            weights.query = Some(self.unpermute(q_proj, head_dim));
         }
         if layer.kv_shared_from.is_some() {
             // Some releases store these tensors even though they are unused.
@@ -135,9 +139,9 @@ impl DecoderLoader<'_> {
             }
             return Ok(weights);
         }
-        weights.key = Some(self.unpermute(load("self_attn.k_proj", "attn_k", kv_size)?, head_dim));
+        weights.key = Some(self.unpermute(projection("self_attn.k_proj", "attn_k", q_rows, kv_size)?, head_dim));
         if !layer.attention_k_eq_v {
-            weights.value = Some(load("self_attn.v_proj", "attn_v", kv_size)?);
+            weights.value = Some(projection("self_attn.v_proj", "attn_v", q_rows + kv_size, kv_size)?);
         }
         Ok(weights)
     }

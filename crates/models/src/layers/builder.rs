@@ -109,7 +109,7 @@ impl PlanBuilder {
     ) -> [Value; N] {
         let projections = weights.map(|weights| self.projection(input, weights, None));
         let outputs = projections.each_ref().map(|projection| projection.output);
-        self.ops.push((name, Op::Linear { input, projections: projections.into() }));
+        self.push_linears(name, input, projections.into());
         outputs
     }
 
@@ -122,8 +122,15 @@ impl PlanBuilder {
     ) -> [Option<Value>; N] {
         let projections = weights.map(|weights| Some(self.projection(input, weights?, None)));
         let outputs = projections.each_ref().map(|projection| Some(projection.as_ref()?.output));
-        self.ops.push((name, Op::Linear { input, projections: projections.into_iter().flatten().collect() }));
+        self.push_linears(name, input, projections.into_iter().flatten().collect());
         outputs
+    }
+
+    /// Adds one op, or several if the projections take their input in different orders.
+    fn push_linears(&mut self, name: &'static str, input: Value, projections: Vec<Projection>) {
+        for run in projections.chunk_by(|a, b| a.weights.weight.column_order() == b.weights.weight.column_order()) {
+            self.ops.push((name, Op::Linear { input, projections: run.to_vec() }));
+        }
     }
 
     fn projection(&mut self, input: Value, weights: LinearWeights, residual: Option<Value>) -> Projection {
@@ -142,6 +149,10 @@ impl PlanBuilder {
         up: LinearWeights,
         activation: Activation,
     ) -> Value {
+        if gate.weight.column_order() != up.weight.column_order() {
+            let [gate, up] = self.linears("gate and up", input, [gate, up]);
+            return self.gate(up, gate, activation);
+        }
         let rows = self.plan.shape(input).rows;
         let width = up.weight.rows();
         self.add("gate and up", rows, width, |output| Op::GatedLinear { input, gate, up, activation, output })

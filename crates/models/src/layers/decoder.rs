@@ -12,6 +12,14 @@ use crate::{
     checkpoint::{Checkpoint, Quant, config::name},
 };
 
+/// `safetensors.torch.save_model` keeps one name of a tied matrix, and that is the LM head's.
+pub(crate) fn find_tied_embeddings(checkpoint: &mut Checkpoint) -> Result<()> {
+    if checkpoint.config.flag(&name("tie_word_embeddings", ""), false)? {
+        checkpoint.rename(&lm_head_name(), &embed_tokens_name());
+    }
+    Ok(())
+}
+
 pub(crate) fn build(
     decoder: &DecoderConfig,
     family: &'static str,

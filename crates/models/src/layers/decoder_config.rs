@@ -110,8 +110,6 @@ impl DecoderConfig {
     /// Reads the settings that every family spells alike. The caller must check the activation.
     pub fn read_common(checkpoint: &Checkpoint, rotary: Rotary) -> Result<Self> {
         let config = &checkpoint.config;
-        config.allow_only(&name("quantization_config.quant_method", ""), &[])?;
-        config.allow_only(&name("quantization.bits", ""), &[])?;
         config.allow_only(&name("attn_logit_softcapping", "attn_logit_softcapping"), &[0.into()])?;
         config.allow_only(&name("is_causal", "attention.causal"), &[true.into()])?;
 

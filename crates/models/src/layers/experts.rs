@@ -7,13 +7,13 @@ use tokenmill_core::{Expert, LinearWeights, Moe, Result, Value, Weight, ensure, 
 use super::loader::{DecoderLoader, in_layer};
 use crate::checkpoint::config::{Config, Name, name};
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) struct MoeConfig {
-    num_experts: usize,
+    pub num_experts: usize,
     /// `num_experts_per_tok`.
-    top_k: usize,
-    intermediate_size: usize,
-    norm_topk_prob: bool,
+    pub top_k: usize,
+    pub intermediate_size: usize,
+    pub norm_topk_prob: bool,
 }
 
 impl MoeConfig {
@@ -84,7 +84,9 @@ impl DecoderLoader<'_> {
                 let all = self.checkpoint.tensor(&stacked(kind), &[num_experts, rows, columns], self.quant)?;
                 return Ok((0..num_experts).map(|expert| all.slice(expert * rows..(expert + 1) * rows)).collect());
             }
-            let single = |expert: usize| in_layer(index, &format!("{module}.{expert}.{kind}_proj.weight"), "");
+            let single = |expert: usize| {
+                in_layer(index, &format!("{module}.{expert}.{kind}_proj.weight"), &format!("ffn_{kind}_exps.weight"))
+            };
             (0..num_experts).map(|expert| self.checkpoint.matrix(&single(expert), rows, columns, self.quant)).collect()
         };
 

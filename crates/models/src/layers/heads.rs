@@ -148,7 +148,7 @@ impl<'a> Assistant<'a> {
         checkpoint.skip(&embed_tokens_name());
         let post_projection = loader.linear_weights(&post_projection, target_size, hidden_size, false)?;
         let [logits, next_hidden] = loader.builder.linears("logits", x, [lm_head, post_projection]);
-        checkpoint.check_all_used()?;
+        checkpoint.check_unused()?;
 
         let stage = loader.builder.end_draft_stage(logits);
         Ok((loader.builder, DraftHead { stage, hidden: target.hidden_states, next_hidden, advances_position: false }))

@@ -140,10 +140,14 @@ impl<'a> DecoderLoader<'a> {
         self.checkpoint.linear_weights(name, rows, columns, needs_bias, self.quant)
     }
 
-    /// An embedding table or LM head. Its rounding errors reach the logits directly, so it never gets fewer than 8
-    /// bits.
+    /// Whether the files have the weight of this module.
+    pub fn has_module(&self, name: &Name) -> bool {
+        self.checkpoint.has(&name.join("weight", "weight"))
+    }
+
+    /// An embedding table or LM head.
     pub fn vocab_matrix(&self, name: &Name, columns: usize) -> Result<Weight> {
         let vocab_size = self.checkpoint.rows(&embed_tokens_name())?;
-        self.checkpoint.matrix(name, vocab_size, columns, self.quant.and(Some(Quant::Q8)))
+        self.checkpoint.matrix(name, vocab_size, columns, self.quant.map(Quant::for_vocabulary))
     }
 }

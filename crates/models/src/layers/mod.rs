@@ -1,6 +1,6 @@
 //! The building blocks that families share. They take tensors from a checkpoint and append ops to a plan.
 
-mod attention;
+pub(crate) mod attention;
 pub(crate) mod builder;
 pub(crate) mod decoder;
 pub(crate) mod decoder_config;

@@ -44,6 +44,12 @@ pub(crate) fn local(checkpoint: &Checkpoint, head_dim: usize, context: usize) ->
     Ok(rope.config)
 }
 
+/// A setting in the `rope_parameters` of a `config.json`, for the global or the local layers.
+pub(crate) fn setting<'a>(checkpoint: &'a Checkpoint, is_local: bool, key: &str) -> Option<&'a Value> {
+    let config = &checkpoint.config;
+    config.get(&RopeParameters { checkpoint, config, is_local, context: 0 }.name(key, ""))
+}
+
 /// The `rope_parameters` of either the global or the local layers.
 struct RopeParameters<'a> {
     checkpoint: &'a Checkpoint,

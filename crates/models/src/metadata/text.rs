@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
-use tokenmill_core::{Result, error};
+use tokenmill_core::{OptionName, Result, error};
 
 use super::{
     added_tokens::{AddedToken, added_tokens},
@@ -78,10 +78,11 @@ impl TextConfig {
         } else if let Some(vocabulary) = qwen_vocabulary(folder)? {
             Vocabulary::Gguf(vocabulary)
         } else {
-            return Err(error!(
-                Model,
-                "{} has no tokenizer.json; give the folder of a Hugging Face model, or copy that file from its repository",
-                folder.display()
+            let error = error!(Model, "{} has no tokenizer.json", folder.display());
+            return Err(error.remedy(
+                "copy that file from the model's repository, or give {} the folder or hub name of the model that it was \
+                 trained from",
+                &[OptionName::Tokenizer],
             ));
         };
         let mut text = Self::new(vocabulary);
@@ -89,10 +90,23 @@ impl TextConfig {
         Ok(text)
     }
 
+    /// Reads a file in the format of `tokenizer.json`, and the config files beside it.
+    pub(crate) fn from_json(path: &Path) -> Result<Self> {
+        let mut text = Self::new(Vocabulary::Json(path.to_owned()));
+        text.read_configs(path.parent().unwrap_or(path))?;
+        Ok(text)
+    }
+
+    /// Reads only the config files and templates of a folder.
+    pub(crate) fn without_vocabulary(folder: &Path) -> Result<Self> {
+        let mut text = Self::new(Vocabulary::Json(PathBuf::new()));
+        text.read_configs(folder)?;
+        Ok(text)
+    }
+
     /// Adds the stop tokens that the config files of a second folder give.
     pub fn add_stops_of(&mut self, folder: &Path) -> Result<()> {
-        let mut other = Self::new(Vocabulary::Json(PathBuf::new()));
-        other.read_configs(folder)?;
+        let other = Self::without_vocabulary(folder)?;
         self.stop_ids.extend(other.stop_ids);
         self.stop_names.extend(other.stop_names);
         Ok(())

@@ -25,7 +25,7 @@ impl TokenKind {
 }
 
 /// The vocabulary of a GGUF file, or that of an APR file in the same terms.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct GgufVocabulary {
     /// The algorithm: `gpt2` for byte-level BPE, `llama` for SentencePiece, `gemma4` for that with merges, `bert` for
     /// WordPiece.

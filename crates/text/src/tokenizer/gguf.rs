@@ -23,11 +23,23 @@ const MAX_MERGED_BYTES: usize = 1024;
 
 /// How a family of byte-level BPE vocabularies splits text into words. GGUF stores only its name, in
 /// `tokenizer.ggml.pre`.
-struct PreTokenizerSpec {
-    names: &'static [&'static str],
+pub(super) struct PreTokenizerSpec {
+    pub names: &'static [&'static str],
     patterns: &'static [&'static str],
     /// Whether a word that is in the vocabulary is taken whole, without merging. These families also expect BOS.
-    ignore_merges: bool,
+    pub ignore_merges: bool,
+}
+
+impl PreTokenizerSpec {
+    pub fn build(&self) -> Result<Sequence> {
+        let mut steps: Vec<PreTokenizerWrapper> = Vec::new();
+        for &pattern in self.patterns {
+            let split = Split::new(SplitPattern::Regex(pattern.to_owned()), SplitDelimiterBehavior::Isolated, false);
+            steps.push(split.map_err(malformed)?.into());
+        }
+        steps.push(ByteLevel::new(false, false, false).into());
+        Ok(Sequence::new(steps))
+    }
 }
 
 const GPT2: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
@@ -40,7 +52,7 @@ const QWEN35: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M
 const TEKKEN: &str = r"[^\r\n\p{L}\p{N}]?(?:[\p{L}&&[^a-z]]*[\p{L}&&[^A-Z]]+|[\p{L}&&[^a-z]]+[\p{L}&&[^A-Z]]*)|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const GPT4O: &str = r"[^\r\n\p{L}\p{N}]?(?:[\p{L}&&[^a-z]]*[\p{L}&&[^A-Z]]+|[\p{L}&&[^a-z]]+[\p{L}&&[^A-Z]]*)(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
-const PRE_TOKENIZERS: &[PreTokenizerSpec] = &[
+pub(super) const PRE_TOKENIZERS: &[PreTokenizerSpec] = &[
     PreTokenizerSpec { names: &["gpt-2", "olmo", "mpt"], patterns: &[GPT2], ignore_merges: false },
     PreTokenizerSpec {
         names: &["smollm", "starcoder", "refact", "command-r"],
@@ -127,14 +139,7 @@ fn byte_level(source: GgufVocabulary, vocabulary: Vocab) -> Result<(Tokenizer, b
 
     let model = with_merges(vocabulary, source.merges)?;
     let mut tokenizer = Tokenizer::new(model.ignore_merges(spec.ignore_merges).build().map_err(malformed)?);
-
-    let mut steps: Vec<PreTokenizerWrapper> = Vec::new();
-    for &pattern in spec.patterns {
-        let split = Split::new(SplitPattern::Regex(pattern.to_owned()), SplitDelimiterBehavior::Isolated, false);
-        steps.push(split.map_err(malformed)?.into());
-    }
-    steps.push(ByteLevel::new(false, false, false).into());
-    tokenizer.with_pre_tokenizer(Some(Sequence::new(steps))).with_decoder(Some(ByteLevel::default()));
+    tokenizer.with_pre_tokenizer(Some(spec.build()?)).with_decoder(Some(ByteLevel::default()));
     Ok((tokenizer, spec.ignore_merges))
 }
 

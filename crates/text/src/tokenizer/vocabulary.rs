@@ -40,11 +40,11 @@ struct Added {
 }
 
 pub(crate) struct Vocabulary {
-    tokenizer: Tokenizer,
+    pub(super) tokenizer: Tokenizer,
     pub(super) windows: Windows,
     /// Whether this is byte-level BPE, which writes each byte as one printable character. Otherwise it is
     /// SentencePiece.
-    byte_level: bool,
+    pub(super) byte_level: bool,
     /// Whether the model's format expects BOS when it does not say.
     adds_bos: Option<bool>,
     /// Whether the tokenizer adds a dummy prefix space, which the first token of a reply then has too.

@@ -355,7 +355,15 @@ fn fingerprint_model(plan: &Plan, runner: &mut dyn Runner) -> Result<(u128, Entr
     }
     for weight in plan.weights() {
         hash.update(weight.dtype().to_string().as_bytes());
-        weight.stored(0..weight.rows()).pieces().for_each(|piece| hash.update(piece));
+        for bytes in [weight.stored(0..weight.rows())].into_iter().chain(weight.side_bytes(0..weight.rows())) {
+            bytes.pieces().for_each(|piece| hash.update(piece));
+        }
+        if weight.scale() != 1.0 {
+            hash.update(&weight.scale().to_le_bytes());
+        }
+        for column in weight.column_order().into_iter().flat_map(|order| order.iter()) {
+            hash.update(&column.to_le_bytes());
+        }
     }
     Ok((hash.digest128(), EntrySizes { page, window_page, slot }))
 }

@@ -1,71 +1,118 @@
 //! APR's tensor types. Those that GGUF lacks are transcoded to the nearest GGUF type, with their quantized values
 //! intact.
 
+use std::ops::Range;
+
 use half::f16;
-use tokenmill_core::{Bytes, DType, Transcode};
+use tokenmill_core::{
+    Bytes, DType,
+    transcode::{StoredRows, Transcode},
+};
 
 use crate::checkpoint::tensors::Tensor;
+
+/// One of APR's own block formats.
+#[derive(Debug)]
+enum Blocks {
+    Q4,
+    /// One scale serves the whole tensor, and comes before its first row.
+    Q8 {
+        scale: f16,
+    },
+    /// Q4_K with each row padded to a whole number of super-blocks.
+    PaddedQ4K,
+}
+
+impl Blocks {
+    /// Converts one row of `columns` values. `tensor_from` gives the tensor's bytes from an offset on.
+    fn convert_row<'a>(&self, tensor_from: impl Fn(usize) -> &'a [u8], row: usize, columns: usize, blocks: &mut [u8]) {
+        match *self {
+            Self::Q4 => from_q4(tensor_from(row * blocks.len()), blocks),
+            Self::Q8 { scale } => from_q8(scale, &tensor_from(self.header_len() + row * columns)[..columns], blocks),
+            Self::PaddedQ4K => from_padded_q4_k(tensor_from(row * columns.div_ceil(256) * 144), blocks),
+        }
+    }
+
+    fn dtype(&self) -> DType {
+        match self {
+            Self::Q4 => DType::Q4_0,
+            Self::Q8 { .. } => DType::Q8_0,
+            Self::PaddedQ4K => DType::Q4_1,
+        }
+    }
+}
+
+impl Transcode for Blocks {
+    fn convert(&self, stored: &StoredRows, rows: Range<usize>, output: &mut [u8]) {
+        let row_bytes = output.len() / rows.len();
+        let columns = row_bytes / self.dtype().block_bytes() * 32;
+        for (row, blocks) in rows.zip(output.chunks_exact_mut(row_bytes)) {
+            self.convert_row(|offset| stored.codes.from(offset), row, columns, blocks);
+        }
+    }
+
+    fn header_len(&self) -> usize {
+        if matches!(self, Self::Q8 { .. }) { 4 } else { 0 }
+    }
+}
 
 /// Returns nothing if the bytes do not fit the shape.
 pub(super) fn tensor(kind: u8, shape: Vec<usize>, bytes: Bytes) -> Option<Tensor> {
     let values = shape.iter().try_fold(1usize, |count, &len| count.checked_mul(len)).filter(|&count| count > 0)?;
     let columns = shape.last().copied().unwrap_or(1);
-    let plain = |dtype: DType| Some((dtype, dtype.bytes_for(columns)?.checked_mul(values / columns)?, None));
-    let (dtype, len, transcode): (_, _, Option<Transcode>) = match kind {
-        0 => plain(DType::F32)?,
-        1 => plain(DType::F16)?,
-        30 => plain(DType::BF16)?,
-        14 => plain(DType::Q6_K)?,
-        12 if columns.is_multiple_of(256) => plain(DType::Q4_K)?,
-        12 => (
-            DType::Q4_1,
-            columns.div_ceil(256).checked_mul(144)?.checked_mul(values / columns)?,
-            Some(Transcode { header: 0, row: from_padded_q4_k }),
-        ),
-        8 | 128 => (DType::Q4_0, values.div_ceil(32) * 18, Some(Transcode { header: 0, row: from_q4 })),
-        9 | 129 => (DType::Q8_0, values.checked_add(4)?, Some(Transcode { header: 4, row: from_q8 })),
+    let plain = |dtype: DType| {
+        let len = dtype.bytes_for(columns)?.checked_mul(values / columns)?;
+        (len == bytes.len()).then(|| Tensor::new(shape.clone(), dtype, bytes.clone()))
+    };
+    let (blocks, len) = match kind {
+        0 => return plain(DType::F32),
+        1 => return plain(DType::F16),
+        30 => return plain(DType::BF16),
+        14 => return plain(DType::Q6_K),
+        12 if columns.is_multiple_of(256) => return plain(DType::Q4_K),
+        12 => (Blocks::PaddedQ4K, columns.div_ceil(256).checked_mul(144)?.checked_mul(values / columns)?),
+        8 | 128 => (Blocks::Q4, values.div_ceil(32) * 18),
+        9 | 129 => {
+            (Blocks::Q8 { scale: f16::from_f32(f32::from_le_bytes(*bytes.first_chunk()?)) }, values.checked_add(4)?)
+        }
         3 if values.checked_mul(8) == Some(bytes.len()) => {
             return Some(floats(shape, bytes.as_chunks().0.iter().map(|&bytes| f64::from_le_bytes(bytes) as f32)));
         }
         3 => return None,
         _ => {
             let name = ["I32", "I64", "I8", "U8"].get(usize::from(kind).wrapping_sub(4));
-            return Some(Tensor {
+            return Some(Tensor::of_unsupported_type(
                 shape,
-                data: Err(name.map_or(format!("number {kind}"), |&name| name.into())),
-                transcode: None,
-            });
+                &name.map_or(format!("number {kind}"), |&name| name.into()),
+            ));
         }
     };
     if len != bytes.len() {
         return None;
     }
-    let Some(transcode) = transcode.filter(|_| !columns.is_multiple_of(32)) else {
-        return Some(Tensor { shape, data: Ok((dtype, bytes)), transcode });
-    };
+    let dtype = blocks.dtype();
+    if columns.is_multiple_of(32) {
+        return Some(Tensor::transcoded(shape, dtype, bytes, blocks));
+    }
     // Rows that are not whole blocks must be dequantized. Q4_K pads each row, while Q4 and Q8 blocks run across rows.
     let run = if dtype == DType::Q4_1 { columns } else { values };
     let decode = |row: usize| {
         let mut values = vec![0.0; run.next_multiple_of(32)];
-        let mut blocks = vec![0; values.len() / 32 * dtype.block_bytes()];
-        (transcode.row)(&bytes, [row, run], &mut blocks);
-        dtype.dequantize(&blocks, &mut values);
+        let mut converted = vec![0; values.len() / 32 * dtype.block_bytes()];
+        blocks.convert_row(|offset| &bytes[offset..], row, run, &mut converted);
+        dtype.dequantize(&converted, &mut values);
         values.into_iter().take(run)
     };
     Some(floats(shape, (0..values / run).flat_map(decode)))
 }
 
 fn floats(shape: Vec<usize>, values: impl Iterator<Item = f32>) -> Tensor {
-    Tensor {
-        shape,
-        data: Ok((DType::F32, values.flat_map(f32::to_le_bytes).collect::<Vec<_>>().into())),
-        transcode: None,
-    }
+    Tensor::new(shape, DType::F32, values.flat_map(f32::to_le_bytes).collect::<Vec<_>>().into())
 }
 
 /// Byte `i` has values `2i` and `2i + 1`, where Q4_0 has `i` and `i + 16`.
-fn from_q4(tensor: &[u8], [row, _]: [usize; 2], blocks: &mut [u8]) {
-    let stored = tensor[row * blocks.len()..].as_chunks::<18>().0;
+fn from_q4(row: &[u8], blocks: &mut [u8]) {
+    let stored = row.as_chunks::<18>().0;
     for (block, stored) in blocks.as_chunks_mut::<18>().0.iter_mut().zip(stored) {
         block[..2].copy_from_slice(&stored[..2]);
         for i in 0..8 {
@@ -77,18 +124,17 @@ fn from_q4(tensor: &[u8], [row, _]: [usize; 2], blocks: &mut [u8]) {
     }
 }
 
-/// One scale serves the whole tensor. Each block gets it, rounded to f16.
-fn from_q8(tensor: &[u8], [row, columns]: [usize; 2], blocks: &mut [u8]) {
-    let scale = f16::from_f32(f32::from_le_bytes([tensor[0], tensor[1], tensor[2], tensor[3]]));
-    for (block, codes) in blocks.chunks_exact_mut(34).zip(tensor[4 + row * columns..][..columns].chunks(32)) {
+/// Each block gets the tensor's scale, rounded to f16.
+fn from_q8(scale: f16, row: &[u8], blocks: &mut [u8]) {
+    for (block, codes) in blocks.chunks_exact_mut(34).zip(row.chunks(32)) {
         block[..2].copy_from_slice(&scale.to_le_bytes());
         block[2..2 + codes.len()].copy_from_slice(codes);
     }
 }
 
 /// Each 32 values of Q4_K have a scale and a minimum, as a block of Q4_1 does, which rounds those two to f16.
-fn from_padded_q4_k(tensor: &[u8], [row, columns]: [usize; 2], blocks: &mut [u8]) {
-    let stored = tensor[row * columns.div_ceil(256) * 144..].as_chunks::<144>().0;
+fn from_padded_q4_k(row: &[u8], blocks: &mut [u8]) {
+    let stored = row.as_chunks::<144>().0;
     for (index, block) in blocks.as_chunks_mut::<20>().0.iter_mut().enumerate() {
         let stored = &stored[index / 8];
         let part = index % 8;

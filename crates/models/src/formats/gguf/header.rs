@@ -1,9 +1,12 @@
 //! Parses the metadata and tensor table of one GGUF file. Every count is checked against the file's size before use.
 
-use std::{collections::HashMap, path::Path};
+use std::{collections::HashMap, ops::Range, path::Path};
 
 use serde_json::{Map, Value};
-use tokenmill_core::{Bytes, DType, Error, Result, ensure, error};
+use tokenmill_core::{
+    Bytes, DType, Error, Result, ensure, error,
+    transcode::{Fp8Codes, GgufNvfp4},
+};
 
 use crate::{
     checkpoint::tensors::{OverlapGuard, Tensor, Tensors},
@@ -15,15 +18,16 @@ const MAX_ITEMS: u64 = 1 << 22;
 const MAX_STRING: u64 = 1 << 26;
 
 // The two metadata value types that are not scalars of a fixed size.
-const STRING: u32 = 8;
-const ARRAY: u32 = 9;
+pub(crate) const STRING: u32 = 8;
+pub(crate) const ARRAY: u32 = 9;
 
 /// GGUF's weight types by number. A gap is a type that was withdrawn.
 #[rustfmt::skip]
-const TYPE_NAMES: [&str; 43] = [
+pub(crate) const TYPE_NAMES: [&str; 44] = [
     "F32", "F16", "Q4_0", "Q4_1", "", "", "Q5_0", "Q5_1", "Q8_0", "Q8_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q8_K",
     "IQ2_XXS", "IQ2_XS", "IQ3_XXS", "IQ1_S", "IQ4_NL", "IQ3_S", "IQ2_S", "IQ4_XS", "I8", "I16", "I32", "I64", "F64",
     "IQ1_M", "BF16", "Q4_0_4_4", "Q4_0_4_8", "Q4_0_8_8", "TQ1_0", "TQ2_0", "", "", "", "MXFP4", "NVFP4", "Q1_0", "Q2_0",
+    "F8_E4M3",
 ];
 
 /// A metadata array, left in the file until it is asked for.
@@ -69,6 +73,8 @@ pub(crate) struct Header {
     /// An object of the metadata. An array appears here only as a description.
     pub values: Value,
     pub arrays: HashMap<String, Array>,
+    /// Each key, with the place of its type and value in the file.
+    pub entries: Vec<(String, Range<usize>)>,
     tensor_infos: Vec<TensorInfo>,
     data_start: usize,
 }
@@ -81,7 +87,7 @@ impl Header {
         Self::parse(&file).map_err(|error| error.in_file(path))
     }
 
-    fn parse(file: &Bytes) -> Result<Self> {
+    pub fn parse(file: &Bytes) -> Result<Self> {
         let mut cursor = Cursor { bytes: file, offset: 4 };
         let version = cursor.u32()?;
         ensure!(!matches!(version.swap_bytes(), 2 | 3), Model, "it is big-endian; use the little-endian release");
@@ -95,8 +101,10 @@ impl Header {
 
         let mut values = Map::new();
         let mut arrays = HashMap::new();
+        let mut entries = Vec::new();
         for _ in 0..value_count {
             let key = cursor.string()?;
+            let start = cursor.offset;
             let kind = cursor.u32()?;
             let value = if kind == ARRAY {
                 let array = cursor.array(file)?;
@@ -106,6 +114,7 @@ impl Header {
             } else {
                 cursor.scalar(kind)?
             };
+            entries.push((key.clone(), start..cursor.offset));
             values.insert(key, value);
         }
 
@@ -130,7 +139,7 @@ impl Header {
         let alignment = alignment.filter(|&n| n.is_power_of_two() && n <= 1 << 30);
         let alignment = alignment.ok_or_else(|| damaged("`general.alignment` is not a power of two"))?;
         let data_start = cursor.offset.next_multiple_of(alignment as usize);
-        Ok(Self { file: file.clone(), values: values.into(), arrays, tensor_infos, data_start })
+        Ok(Self { file: file.clone(), values: values.into(), arrays, entries, tensor_infos, data_start })
     }
 
     /// The metadata, with the arrays that could be settings expanded. Their total is limited, since one byte in the
@@ -152,16 +161,10 @@ impl Header {
         let mut tensors = Tensors::new();
         let mut overlap_guard = OverlapGuard::new(&self.file);
         for info in &self.tensor_infos {
-            let type_name = TYPE_NAMES.get(info.kind as usize).filter(|name| !name.is_empty());
-            let type_name = type_name.map_or_else(|| format!("number {}", info.kind), |name| name.to_string());
-            let data = match DType::ALL.iter().find(|dtype| dtype.to_string() == type_name) {
-                Some(&dtype) => Ok((dtype, self.bytes_of(info, dtype)?)),
-                None => Err(type_name),
-            };
-            if let Ok((_, bytes)) = &data {
+            let tensor = self.tensor(info)?;
+            if let Some(bytes) = tensor.bytes() {
                 overlap_guard.add(&info.name, bytes)?;
             }
-            let tensor = Tensor { shape: info.shape.clone(), data, transcode: None };
             if tensors.insert(info.name.clone(), tensor).is_some() {
                 return Err(damaged(&format!("tensor `{}` appears twice", info.name)));
             }
@@ -169,9 +172,34 @@ impl Header {
         Ok(tensors)
     }
 
-    fn bytes_of(&self, TensorInfo { name, shape, offset, .. }: &TensorInfo, dtype: DType) -> Result<Bytes> {
-        let (columns, outer) = shape.split_last().unwrap_or((&1, &[]));
-        let size = dtype.bytes_for(*columns).and_then(|row| outer.iter().try_fold(row, |size, &n| size.checked_mul(n)));
+    fn tensor(&self, info: &TensorInfo) -> Result<Tensor> {
+        let shape = info.shape.clone();
+        let columns = shape.last().copied().unwrap_or(1);
+        let type_name = TYPE_NAMES.get(info.kind as usize).filter(|name| !name.is_empty());
+        let type_name = type_name.map_or_else(|| format!("number {}", info.kind), |name| name.to_string());
+        let bytes = |row_bytes: Option<usize>| self.bytes_of(info, &type_name, row_bytes);
+        Ok(match DType::FIXED.iter().copied().find(|dtype| dtype.to_string() == type_name) {
+            Some(dtype @ DType::NVFP4) => {
+                let row_bytes = dtype.bytes_for(columns).filter(|_| columns.is_multiple_of(GgufNvfp4::BLOCK_LEN));
+                Tensor::transcoded(shape, dtype, bytes(row_bytes)?, GgufNvfp4)
+            }
+            Some(dtype) => Tensor::new(shape, dtype, bytes(dtype.bytes_for(columns))?),
+            None if type_name == "F8_E4M3" => {
+                let bytes = bytes(Some(columns))?;
+                match Fp8Codes::new(columns, bytes.len(), None) {
+                    Ok(codes) => Tensor::transcoded(shape, codes.dtype(), bytes, codes),
+                    Err(cause) => Tensor::unusable(shape, format!("cannot be used: {cause}; use another release")),
+                }
+            }
+            None => Tensor::of_unsupported_type(shape, &type_name),
+        })
+    }
+
+    /// `row_bytes` is `None` if the type cannot hold such rows.
+    fn bytes_of(&self, info: &TensorInfo, dtype: &str, row_bytes: Option<usize>) -> Result<Bytes> {
+        let TensorInfo { name, shape, offset, .. } = info;
+        let outer = &shape[..shape.len().saturating_sub(1)];
+        let size = row_bytes.and_then(|row| outer.iter().try_fold(row, |size, &n| size.checked_mul(n)));
         let size = size.ok_or_else(|| damaged(&format!("tensor `{name}` cannot have shape {shape:?} in {dtype}")))?;
         self.file.slice(self.data_start.saturating_add(*offset), size).ok_or_else(|| {
             let len = self.file.len();

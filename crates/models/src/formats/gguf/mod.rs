@@ -1,9 +1,10 @@
 //! GGUF models, whole or split over several files.
 
 mod generation;
-mod header;
+pub(crate) mod header;
 mod ollama;
-mod text;
+mod scales;
+pub(crate) mod text;
 
 use std::path::{Path, PathBuf};
 
@@ -14,7 +15,7 @@ use crate::{
     checkpoint::{
         Checkpoint,
         config::{Config, Format},
-        tensors::{check_tail, merge_shard},
+        tensors::{Tensor, check_tail, merge_shard},
     },
     files::safe_paths::check_file,
 };
@@ -64,11 +65,11 @@ impl Gguf {
     pub fn checkpoint(&self) -> Result<Checkpoint> {
         let path = &self.parts[0];
         let mut tensors = self.first.tensors().map_err(|error| error.in_file(path))?;
-        check_tail(&self.first.file, &tensors, path)?;
+        check_tail(&self.first.file, &tensors, Tensor::bytes, path)?;
         for (index, path) in self.parts.iter().enumerate().skip(1) {
             let part = read_part(&self.parts, index)?;
             let more = part.tensors().map_err(|error| error.in_file(path))?;
-            check_tail(&part.file, &more, path)?;
+            check_tail(&part.file, &more, Tensor::bytes, path)?;
             merge_shard(&mut tensors, more, path)?;
         }
         let Value::String(architecture) = &self.first.values["general.architecture"] else {
@@ -81,6 +82,7 @@ impl Gguf {
             "{} has `prism.hadamard.version`, which is not supported; use a release of the model without that setting",
             path.display()
         );
+        scales::attach(architecture, &mut tensors).map_err(|error| error.in_file(path))?;
         let mut values = self.first.settings().map_err(|error| error.in_file(path))?;
         ollama::translate(architecture, &mut values);
         Ok(Checkpoint::new(Config::new(Format::Gguf, architecture, values), Format::Gguf, tensors))

@@ -102,6 +102,6 @@ fn ollama_stop_ids(header: &Header) -> impl Iterator<Item = (u64, String)> {
 
 /// Phi-3's control tokens strip the white space after them. GGUF has no flag for that, so llama.cpp goes by the model's
 /// name, as this does.
-fn is_phi3(name: &str) -> bool {
+pub(crate) fn is_phi3(name: &str) -> bool {
     ["phi-3", "phi3"].iter().any(|word| name.to_lowercase().contains(word))
 }

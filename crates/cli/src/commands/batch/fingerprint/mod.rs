@@ -94,6 +94,9 @@ fn spell_options(options: &LoadOptions) -> Result<String> {
         None => "None",
         Some(Quant::Q8) => "Some(Q8)",
         Some(Quant::Q4) => "Some(Q4)",
+        Some(Quant::Q4K) => "Some(Q4K)",
+        Some(Quant::Q5K) => "Some(Q5K)",
+        Some(Quant::Q6K) => "Some(Q6K)",
         Some(_) => return Err(unknown("--quant")),
     };
     let kv = match options.kv {

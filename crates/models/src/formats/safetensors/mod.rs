@@ -1,26 +1,38 @@
 //! Hugging Face folders: `config.json` beside one safetensors file or an index of shards.
 
+mod mlx;
+mod quantized;
+mod scheme;
+mod stored;
+mod training;
+
 use std::{
     collections::BTreeSet,
     path::{Path, PathBuf},
 };
 
-use safetensors::{Dtype, SafeTensorError, SafeTensors};
+use safetensors::{SafeTensorError, SafeTensors};
 use serde_json::{Map, Value};
-use tokenmill_core::{Bytes, DType, Error, Result, ensure, error};
+use tokenmill_core::{Bytes, Error, Result, ensure, error};
 
 use crate::{
     checkpoint::{
         Checkpoint,
         config::{Config, Format, is_assistant},
-        tensors::{Tensor, Tensors, check_tail, merge_shard},
+        tensors::{check_tail, merge_shard},
     },
     files::{
         read::{read_json, recognize},
         safe_paths::{is_plain_name, safe_join, safe_map},
     },
+    formats::gguf::split_name,
     metadata::sidecars::refuse_adapter,
 };
+use scheme::Scheme;
+pub use scheme::{QUANTIZATION_CONFIGS, check_quantization};
+use stored::{StoredTensor, StoredTensors};
+pub use training::{PYTORCH_FILES, conversion_command};
+pub(crate) use training::{refuse_pytorch_file, refuse_run_folder};
 
 /// The kinds of model that keep a text model's settings in `text_config`, and can run on text alone.
 const MULTIMODAL: [&str; 6] = ["gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe"];
@@ -37,11 +49,23 @@ pub(crate) fn files_with_extension(folder: &Path, extension: &str) -> Result<Vec
 }
 
 /// The names of the shards that a `model.safetensors.index.json` lists. They cannot lead outside its folder.
-pub fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
+///
+/// Some MLX folders have the index of the model that they were made from. If none of its shards is among the folder's
+/// `files` and a whole set of others is, that set is returned.
+pub fn shard_names(index: &Path, files: &[String]) -> Result<BTreeSet<String>> {
     let json = read_json(index)?;
     let bad = || error!(Model, "{}: `weight_map` must name files beside it; download it again", index.display());
     let names = json["weight_map"].as_object().filter(|map| !map.is_empty()).ok_or_else(bad)?.values();
-    names.map(|name| name.as_str().filter(|name| is_plain_name(name)).map(str::to_owned).ok_or_else(bad)).collect()
+    let names = names.map(|name| name.as_str().filter(|name| is_plain_name(name)).map(str::to_owned).ok_or_else(bad));
+    let listed: BTreeSet<String> = names.collect::<Result<_>>()?;
+    if files.iter().any(|file| listed.contains(file)) {
+        return Ok(listed);
+    }
+    let is_shard = |file: &&String| matches!(split_name(file), Some(("model-", _, _, ".safetensors")));
+    let present = BTreeSet::from_iter(files.iter().filter(is_shard).cloned());
+    let count = present.len();
+    let is_whole = (1..=count).all(|part| present.contains(&format!("model-{part:05}-of-{count:05}.safetensors")));
+    Ok(if count > 0 && is_whole { present } else { listed })
 }
 
 fn weight_files(folder: &Path) -> Result<Vec<PathBuf>> {
@@ -50,20 +74,21 @@ fn weight_files(folder: &Path) -> Result<Vec<PathBuf>> {
     if single.exists() {
         return Ok(vec![single]);
     }
+    let found = files_with_extension(folder, "safetensors")?;
     if index.exists() {
-        let shards: Vec<_> = shard_names(&index)?.iter().map(|name| safe_join(folder, name)).collect::<Result<_>>()?;
+        let names = Vec::from_iter(found.iter().filter_map(|path| Some(path.file_name()?.to_str()?.to_owned())));
+        let shards: Vec<_> =
+            shard_names(&index, &names)?.iter().map(|name| safe_join(folder, name)).collect::<Result<_>>()?;
         return match shards.iter().find(|shard| !shard.exists()) {
             Some(shard) => Err(error!(Io, "shard {} is missing; download it too", shard.display())),
             None => Ok(shards),
         };
     }
-    let found = files_with_extension(folder, "safetensors")?;
-    ensure!(
-        !found.is_empty(),
-        Model,
-        "{} has no model.safetensors; download the weights as safetensors, not PyTorch .bin, or name a GGUF file",
-        folder.display()
-    );
+    if found.is_empty() {
+        training::refuse_pytorch_folder(folder)?;
+        refuse_run_folder(folder)?;
+        return Err(error!(Model, "{} has no model.safetensors; download the weights too", folder.display()));
+    }
     Ok(found)
 }
 
@@ -85,13 +110,16 @@ pub(crate) fn checkpoint(folder: &Path, weights: Option<&Path>) -> Result<Checkp
     ensure!(path.exists(), Model, "{} has no config.json; copy it from the model's repository", folder.display());
     let (config, is_multimodal) = read_config(&path)?;
 
-    let mut tensors = Tensors::new();
+    let scheme = Scheme::read(folder)?;
+
+    let mut tensors = StoredTensors::new();
     for path in chosen_weights(folder, weights)? {
         let is_named = weights.is_some_and(|named| named.file_name() == path.file_name());
         let file = if is_named { Bytes::map(&path) } else { safe_map(&path) }?;
         merge_shard(&mut tensors, read_safetensors(&path, file)?, &path)?;
     }
-    let mut checkpoint = Checkpoint::new(config, Format::HuggingFace, tensors);
+    let tensors = quantized::assemble(tensors, &scheme);
+    let mut checkpoint = Checkpoint::new(config, Format::HuggingFace, mlx::with_usual_names(tensors));
     if is_multimodal {
         checkpoint.skip_other_media();
     }
@@ -157,22 +185,16 @@ fn merge_rope_settings(config: &mut Value) -> Result<()> {
     Ok(())
 }
 
-fn read_safetensors(path: &Path, file: Bytes) -> Result<Tensors> {
+fn read_safetensors(path: &Path, file: Bytes) -> Result<StoredTensors> {
     let (header_len, metadata) = SafeTensors::read_metadata(&file).map_err(|cause| header_error(path, &file, cause))?;
-    let mut tensors = Tensors::new();
+    let mut tensors = StoredTensors::new();
     for (name, info) in metadata.tensors() {
         let (start, end) = info.data_offsets;
         let bytes = file.slice(8 + header_len + start, end - start);
         let bytes = bytes.ok_or_else(|| error!(Model, "tensor `{name}` lies outside the file").in_file(path))?;
-        let data = match info.dtype {
-            Dtype::F32 => Ok((DType::F32, bytes)),
-            Dtype::F16 => Ok((DType::F16, bytes)),
-            Dtype::BF16 => Ok((DType::BF16, bytes)),
-            other => Err(other.to_string()),
-        };
-        tensors.insert(name, Tensor { shape: info.shape.clone(), data, transcode: None });
+        tensors.insert(name, StoredTensor { dtype: info.dtype, shape: info.shape.clone(), bytes });
     }
-    check_tail(&file, &tensors, path)?;
+    check_tail(&file, &tensors, |tensor| Some(&tensor.bytes), path)?;
     Ok(tensors)
 }
 

@@ -1,0 +1,1 @@
+"""Packs a small model with each quantization library."""
