@@ -187,16 +187,28 @@ fn layers_of_a_type_that_the_gpu_lacks_run_on_the_cpu_with_a_notice() {
     options.device = Device::Gpu;
     let model = Model::load_with(quantized::folder("gptq-desc_act"), &options).unwrap();
     assert_eq!(model.info().device, "cpu");
-    assert!(model.info().warnings.concat().contains("no kernels for INT4 weights"));
+    assert!(model.info().warnings.concat().contains("no kernels for INT4 weights with `desc_act`"));
 
     // Only the first layer has such a matrix, so the second stays on the GPU.
     let mut file = gguf::File::read(&tiny("llama/model.gguf"));
     let matrix = file.tensor("blk.0.ffn_up.weight");
-    (matrix.kind, matrix.data) = (42, [&[0, 0x28][..], &[0x1b, 0xe4, 0x61, 0x19].repeat(4)].concat().repeat(96));
+    (matrix.kind, matrix.data) = (40, [&[0x18; 4][..], &[0x1b, 0xe4, 0x61, 0x9a].repeat(8)].concat().repeat(96));
     let folder = TempDir::new().unwrap();
     fs::write(folder.path().join("m.gguf"), file.bytes()).unwrap();
     let model = Model::load_with(folder.path(), &with(|o: &mut LoadOptions| o.device = Device::Gpu)).unwrap();
     assert_eq!(model.info().gpu_layers, 1);
-    assert!(model.info().warnings.concat().contains("no kernels for Q2_0 weights, so 1 of the 2 layers"));
+    assert!(model.info().warnings.concat().contains("no kernels for NVFP4 weights, so 1 of the 2 layers"));
     assert!(largest_gap(&model.logits("mill").unwrap(), &file.load().unwrap().logits("mill").unwrap()) < TOLERANCE);
+}
+
+#[test]
+#[ignore = "needs a GPU adapter"]
+fn quantized_folders_run_on_the_gpu() {
+    let (prompt, cases) = quantized::golden();
+    let is_chosen = |path: &Path| ["mlx-mixed", "awq-moe", "gptq-channel"].iter().any(|name| path.ends_with(name));
+    for (path, expected) in cases.into_iter().filter(|(path, _)| is_chosen(path)) {
+        let model = load(&path, |options| options.tokenizer = quantized::options().tokenizer);
+        let gap = largest_gap(&model.logits(Prompt::Ids(prompt.clone())).unwrap(), &expected);
+        assert!(gap < 2.0 * TOLERANCE, "{path:?}: {gap}");
+    }
 }

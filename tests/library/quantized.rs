@@ -16,7 +16,7 @@ pub fn options() -> LoadOptions {
 }
 
 /// The prompt, and each folder with its logits.
-fn golden() -> (Vec<u32>, Vec<(PathBuf, Vec<f32>)>) {
+pub fn golden() -> (Vec<u32>, Vec<(PathBuf, Vec<f32>)>) {
     let golden = read_json(folder("golden.json"));
     let cases = golden["last_logits"].as_object().unwrap().iter();
     let cases = Vec::from_iter(cases.map(|(name, logits)| (folder(name), floats(logits))));

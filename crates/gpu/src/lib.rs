@@ -67,7 +67,9 @@ pub fn missing_kernel(weight: &Weight) -> Option<String> {
     let dtype = weight.dtype();
     if !pack::decodes(dtype) {
         Some(format!("{dtype} weights"))
-    } else if weight.scale() != 1.0 || weight.column_order().is_some() {
+    } else if weight.column_order().is_some() {
+        Some(format!("{dtype} weights with `desc_act`"))
+    } else if weight.scale() != 1.0 {
         Some(format!("{dtype} weights with a scale for the whole matrix"))
     } else {
         None

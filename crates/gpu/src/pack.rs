@@ -5,12 +5,15 @@
 //! coalesce.
 
 use std::{
+    array::from_fn,
     ops::Range,
     sync::{Mutex, PoisonError},
     thread,
 };
 
-use tokenmill_core::{DType, IQ4_VALUES, MXFP4_VALUES, Result, Weight, error};
+use tokenmill_core::{
+    DType, IQ3_S_MAGNITUDES, IQ3_XXS_MAGNITUDES, IQ4_VALUES, MXFP4_VALUES, Result, Weight, codebooks::*, error,
+};
 use wgpu::Buffer;
 
 use crate::{context::Context, shader::Kernel};
@@ -46,11 +49,11 @@ impl PackedLayout {
 
     /// The size of a block, and the byte range of the block that goes into each plane. For float types, 32 values count
     /// as a block. A type that the shaders do not decode has no planes.
-    fn fields(self) -> (usize, &'static [Range<usize>]) {
+    fn fields(self) -> (usize, Vec<Range<usize>>) {
         const FLOATS: [Range<usize>; 8] = [0..16, 16..32, 32..48, 48..64, 64..80, 80..96, 96..112, 112..128];
         let fields: &[Range<usize>] = match self.dtype {
-            DType::F32 => return (128, &FLOATS),
-            DType::F16 | DType::BF16 => return (64, &FLOATS[..4]),
+            DType::F32 => return (128, FLOATS.to_vec()),
+            DType::F16 | DType::BF16 => return (64, FLOATS[..4].to_vec()),
             DType::Q8_0 => &[2..18, 18..34, 0..2],
             DType::Q4_0 | DType::IQ4_NL => &[2..18, 0..2],
             DType::Q4_1 => &[4..20, 0..4],
@@ -63,14 +66,28 @@ impl PackedLayout {
             DType::Q6_K => &[0..128, 128..192, 192..208, 208..210],
             DType::IQ4_XS => &[8..136, 0..8],
             DType::MXFP4 => &[1..17, 0..1],
-            _ => &[],
+            DType::Q1_0 | DType::Q2_0 => &[2..18, 0..2],
+            DType::TQ2_0 => &[0..64, 64..66],
+            DType::IQ1_S => &[2..34, 34..50, 0..2],
+            DType::IQ1_M => &[0..32, 32..48, 48..56],
+            DType::IQ2_XXS => &[2..66, 0..2],
+            DType::IQ2_XS => &[2..66, 66..74, 0..2],
+            DType::IQ2_S => &[2..34, 34..66, 66..74, 74..82, 0..2],
+            DType::IQ3_XXS => &[2..66, 66..98, 0..2],
+            DType::IQ3_S => &[2..66, 74..106, 66..74, 106..110, 0..2],
+            DType::Affine(affine) => {
+                let scale = affine.code_bytes();
+                let offset = scale + affine.scale.bytes();
+                &[0..scale, scale..offset, offset..self.dtype.block_bytes()]
+            }
+            DType::TQ1_0 | DType::NVFP4 | DType::F8 { .. } => &[],
         };
-        (self.dtype.block_bytes(), fields)
+        (self.dtype.block_bytes(), fields.to_vec())
     }
 
     fn plane_bytes(self) -> impl Iterator<Item = usize> {
         let blocks = self.columns.div_ceil(self.dtype.block_len().max(BLOCK));
-        self.fields().1.iter().map(move |field| (blocks * field.len()).next_multiple_of(WORD))
+        self.fields().1.into_iter().map(move |field| (blocks * field.len()).next_multiple_of(WORD))
     }
 
     pub fn row_bytes(self) -> usize {
@@ -91,14 +108,15 @@ impl PackedLayout {
     }
 
     /// Sets the template variables with which `dequantize.wgsl` reads this layout.
-    pub fn describe(self, kernel: Kernel) -> Kernel {
+    pub fn describe(self, mut kernel: Kernel) -> Kernel {
         use DType::*;
         let starts = self.plane_bytes().scan(0, |next, len| Some(std::mem::replace(next, *next + len) / WORD));
         let raw_len = match self.dtype {
             F32 => 8,
             Q3_K | Q5_K | Q6_K => 5,
             F16 | BF16 => 4,
-            Q8_0 | Q2_K | Q4_K => 3,
+            Q8_0 | Q2_K | Q4_K | TQ2_0 | Affine(_) => 3,
+            Q1_0 | Q2_0 | IQ1_S | IQ1_M | IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS | IQ3_S => 1,
             _ => 2,
         };
         let codebook: &[i8] = match self.dtype {
@@ -108,6 +126,16 @@ impl PackedLayout {
         };
         let words =
             codebook.as_chunks().0.iter().map(|bytes: &[i8; 4]| u32::from_le_bytes(bytes.map(i8::cast_unsigned)));
+        let mut has_minimum = matches!(self.dtype, Q4_1 | Q5_1 | Q2_K | Q4_K | Q5_K);
+        if let Affine(affine) = self.dtype {
+            // A zero point is subtracted from the codes, where the result fits a signed byte.
+            has_minimum = !affine.has_zero_point || affine.bits == 8;
+            let [low_bits, _] = tokenmill_core::Affine::planes(affine.bits);
+            kernel = kernel
+                .sizes([("bits", affine.bits), ("low_bits", low_bits), ("group_len", affine.group_len)])
+                .set("scale_type", format!("{:?}", affine.scale))
+                .set("has_zero_point", affine.has_zero_point);
+        }
         kernel
             .sizes([("columns", self.columns), ("blocks", self.columns.div_ceil(BLOCK))])
             .sizes([("row_len", self.row_bytes() / WORD), ("raw_len", raw_len)])
@@ -115,8 +143,32 @@ impl PackedLayout {
             .set("planes", Vec::from_iter(starts))
             .set("codebook", Vec::from_iter(words))
             .set("is_float", self.dtype.is_float())
-            .set("has_minimum", matches!(self.dtype, Q4_1 | Q5_1 | Q2_K | Q4_K | Q5_K))
-            .set("has_two_scales", matches!(self.dtype, Q2_K | Q3_K | Q6_K))
+            .set("is_affine", matches!(self.dtype, Affine(_)))
+            .set("grid", grid(self.dtype))
+            .set("has_minimum", has_minimum)
+            .set("has_two_scales", matches!(self.dtype, Q2_K | Q3_K | Q6_K | IQ1_M | IQ2_XS | IQ2_S))
+    }
+}
+
+/// The codebook of an IQ1, IQ2 or IQ3 type, as `i_quants.wgsl` reads it.
+fn grid(dtype: DType) -> Vec<u32> {
+    let level = |entry: u32, index: usize| (entry >> (4 * index) & 15) as u8;
+    let of_eight = |entries: &[u32]| {
+        let bytes = |entry| from_fn(|index| level(entry, index) | level(entry, index + 4) << 4);
+        entries.iter().map(|&entry| u32::from_le_bytes(bytes(entry))).collect()
+    };
+    let of_four = |entries: &[u16], magnitudes: [i8; 8]| {
+        let bytes = |entry| from_fn(|index| magnitudes[usize::from(level(entry, index))].cast_unsigned());
+        entries.iter().map(|&entry| u32::from_le_bytes(bytes(entry.into()))).collect()
+    };
+    match dtype {
+        DType::IQ1_S | DType::IQ1_M => of_eight(&IQ1_GRID),
+        DType::IQ2_XXS => of_eight(&IQ2_XXS_GRID),
+        DType::IQ2_XS => of_eight(&IQ2_XS_GRID),
+        DType::IQ2_S => of_eight(&IQ2_S_GRID),
+        DType::IQ3_XXS => of_four(&IQ3_XXS_GRID, IQ3_XXS_MAGNITUDES),
+        DType::IQ3_S => of_four(&IQ3_S_GRID, IQ3_S_MAGNITUDES),
+        _ => Vec::new(),
     }
 }
 

@@ -18,11 +18,13 @@ static TEMPLATES: LazyLock<Result<Environment, minijinja::Error>> = LazyLock::ne
     let mut environment = Environment::new();
     environment.set_syntax(SyntaxConfig::builder().line_statement_prefix("#").keep_trailing_newline(true).build()?);
     let parts = sources!(
+        "affine",
         "common",
         "dequantize",
         "gemm_coop_matrix",
         "gemm_scalar",
         "heads",
+        "i_quants",
         "kv_layout",
         "matmul_epilogue",
         "matmul_input",

@@ -189,8 +189,8 @@ fn matmuls_match_the_reference_for_every_type_and_kernel() {
         let columns = if dtype.is_float() { 301 } else { 1120usize.next_multiple_of(dtype.block_len()) };
         let plan = matmul_plan(rng, dtype, columns);
         // Once a block is decoded, types differ only in whether they are floats, have minimums, or have two scales. So
-        // these five cover every path of every kernel.
-        if [DType::F32, DType::F16, DType::Q8_0, DType::Q4_K, DType::Q2_K].contains(&dtype) {
+        // the first five cover every path of every kernel. The last has the largest codebook in workgroup memory.
+        if [DType::F32, DType::F16, DType::Q8_0, DType::Q4_K, DType::Q2_K, DType::IQ1_M].contains(&dtype) {
             assert_within(2e-5, &DEVICES.all(), &plan, &prompts(rng, [1, 2, 7, 9, 70]), &dtype.to_string());
         } else {
             assert_within(2e-5, &[&DEVICES.int8], &plan, &prompts(rng, [1, 70]), &dtype.to_string());

@@ -12,6 +12,16 @@ fn load_u16(plane: u32, index: u32) -> u32 {
     return load_u32(plane, index / 2) >> (index % 2 * 16);
 }
 
+fn load_u8(plane: u32, index: u32) -> u32 {
+    return (load_u32(plane, index / 4) >> (index % 4 * 8)) & 255;
+}
+
+#if grid
+#include "i_quants"
+#elif is_affine
+#include "affine"
+#endif
+
 // Loads the packed bits of block `b` of a row.
 fn fetch(row: u32, b: u32) -> Raw {
     #for plane in planes
@@ -22,6 +32,17 @@ fn fetch(row: u32, b: u32) -> Raw {
     let j = b % 8;
     #if is_float
     return Raw({% for n in range(raw_len) %}weights[p{{ n }} + b], {% endfor %});
+    #elif grid
+    return Raw(fetch_i_quant(row, b));
+    #elif is_affine
+    return fetch_affine(row, b);
+    #elif dtype == "Q1_0"
+    return Raw(vec4(load_u16(p1, b / 4), load_u32(p0, b), 0, 0));
+    #elif dtype == "Q2_0"
+    return Raw(vec4(load_u16(p1, b / 2), load_u32(p0, 2 * b), load_u32(p0, 2 * b + 1), 0));
+    #elif dtype == "TQ2_0"
+    let at = p0 + b / 4 * 2;
+    return Raw(weights[at], weights[at + 1], vec4(load_u16(p1, s)));
     #elif dtype == "Q8_0"
     return Raw(weights[p0 + b], weights[p1 + b], vec4(load_u16(p2, b)));
     #elif dtype in ["Q4_0", "IQ4_NL"]
@@ -76,6 +97,8 @@ fn init_codebook(thread: u32) {
     let words = vec4<u32>({{ codebook | join(", ") }});
     if thread < 16 { codebook[thread] = (words[thread / 4] >> (thread % 4 * 8)) & 255; }
     workgroupBarrier();
+    #elif grid
+    init_grid(thread);
     #endif
 }
 
@@ -113,13 +136,31 @@ fn fifth_bits(bits: u32) -> vec4<u32> {
     return (((vec4(bits) >> vec4(0u, 4, 8, 12)) & vec4(15u)) * 0x02040810u) & vec4(0x10101010u);
 }
 
+// Moves each of 16 fields of two bits to a byte of its own.
+fn bit_pairs(bits: u32) -> vec4<u32> {
+    let bytes = (vec4(bits) >> vec4(0u, 8, 16, 24)) & vec4(255u);
+    return (bytes | (bytes << vec4(6u)) | (bytes << vec4(12u)) | (bytes << vec4(18u))) & vec4(0x03030303u);
+}
+
 // Unpacks the codes and scales of block `b`. The last word of `raw` holds the scales.
 fn decode(raw: Raw, b: u32) -> Block {
     let j = b % 8;
     let header = raw[{{ raw_len - 1 }}];
     let d = unpack2x16float(header.x);
     let no_minimum = vec2(0.0);
-    #if dtype == "Q8_0"
+    #if grid
+    return decode_i_quant(header, b);
+    #elif is_affine
+    return decode_affine(raw);
+    #elif dtype == "Q1_0"
+    let low = fifth_bits(header.y) >> vec4(3u);
+    let high = fifth_bits(header.y >> 16) >> vec4(3u);
+    return Block(centred(low, 1), centred(high, 1), d.xx, no_minimum);
+    #elif dtype == "Q2_0"
+    return Block(centred(bit_pairs(header.y), 1), centred(bit_pairs(header.z), 1), d.xx, no_minimum);
+    #elif dtype == "TQ2_0"
+    return Block(centred(bit_field(raw[0], j % 4 * 2, 2), 1), centred(bit_field(raw[1], j % 4 * 2, 2), 1), d.xx, no_minimum);
+    #elif dtype == "Q8_0"
     return Block(raw[0], raw[1], d.xx, no_minimum);
     #elif dtype == "Q4_0"
     return Block(centred(bit_field(raw[0], 0, 4), 8), centred(bit_field(raw[0], 4, 4), 8), d.xx, no_minimum);
