@@ -374,3 +374,16 @@ fn no_value_of_a_setting_causes_a_panic() {
         assert!(refused > 40, "{name}: {refused}");
     }
 }
+
+#[test]
+fn a_window_that_covers_the_context_is_no_window() {
+    let load = |window: Value| Copy::of("phi3").set("config.json", "sliding_window", window).load().unwrap();
+    let unwindowed = load(Value::Null);
+    for window in [512, 262_144] {
+        let model = load(json!(window));
+        assert_eq!(model.info().cache_bytes_per_sequence, 0);
+        assert_eq!(model.info().cache_bytes_per_token, unwindowed.info().cache_bytes_per_token);
+        assert_eq!(model.logits("mill").unwrap(), unwindowed.logits("mill").unwrap());
+    }
+    assert!(load(json!(511)).info().cache_bytes_per_sequence > 0);
+}

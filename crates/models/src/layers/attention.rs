@@ -63,7 +63,8 @@ impl DecoderLoader<'_> {
     fn kv_cache(&mut self, index: usize) -> usize {
         let layer = &self.decoder.layers[index];
         let shape = KvCacheShape {
-            window: layer.sliding_window,
+            // A window that covers the whole context is none. Memory would be set aside for all of it.
+            window: layer.sliding_window.filter(|&window| window < self.decoder.context),
             ..KvCacheShape::new(layer.num_key_value_heads, layer.head_dim)
         };
         let owner = layer.kv_shared_from.unwrap_or(index);
