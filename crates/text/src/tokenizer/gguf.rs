@@ -1,76 +1,22 @@
 //! Builds a tokenizer from the arrays in a GGUF file.
 
 use tokenizers::{
-    AddedToken, NormalizerWrapper, PreTokenizerWrapper, SplitDelimiterBehavior, Tokenizer,
+    AddedToken, NormalizerWrapper, Tokenizer,
     models::{
         bpe::{BPE, BpeBuilder, Merges, Vocab},
         wordpiece::WordPiece,
     },
     normalizers::{self, BertNormalizer, Prepend, Replace},
-    pre_tokenizers::{
-        bert::BertPreTokenizer,
-        byte_level::ByteLevel,
-        sequence::Sequence,
-        split::{Split, SplitPattern},
-    },
+    pre_tokenizers::{bert::BertPreTokenizer, byte_level::ByteLevel},
     processors::bert::BertProcessing,
 };
 use tokenmill_core::{Error, Result, error};
 use tokenmill_models::{GgufVocabulary, TokenKind};
 
+use super::pre_tokenizers::PRE_TOKENIZERS;
+
 /// No SentencePiece merges are derived for a longer token, since finding them takes time quadratic in its length.
 const MAX_MERGED_BYTES: usize = 1024;
-
-/// How a family of byte-level BPE vocabularies splits text into words. GGUF stores only its name, in
-/// `tokenizer.ggml.pre`.
-pub(super) struct PreTokenizerSpec {
-    pub names: &'static [&'static str],
-    patterns: &'static [&'static str],
-    /// Whether a word that is in the vocabulary is taken whole, without merging. These families also expect BOS.
-    pub ignore_merges: bool,
-}
-
-impl PreTokenizerSpec {
-    pub fn build(&self) -> Result<Sequence> {
-        let mut steps: Vec<PreTokenizerWrapper> = Vec::new();
-        for &pattern in self.patterns {
-            let split = Split::new(SplitPattern::Regex(pattern.to_owned()), SplitDelimiterBehavior::Isolated, false);
-            steps.push(split.map_err(malformed)?.into());
-        }
-        steps.push(ByteLevel::new(false, false, false).into());
-        Ok(Sequence::new(steps))
-    }
-}
-
-const GPT2: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
-const LLAMA3: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-const QWEN2: &str =
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-const QWEN35: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-
-// These two start a word where its case changes. As in llama.cpp, only ASCII letters count as having a case.
-const TEKKEN: &str = r"[^\r\n\p{L}\p{N}]?(?:[\p{L}&&[^a-z]]*[\p{L}&&[^A-Z]]+|[\p{L}&&[^a-z]]+[\p{L}&&[^A-Z]]*)|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-const GPT4O: &str = r"[^\r\n\p{L}\p{N}]?(?:[\p{L}&&[^a-z]]*[\p{L}&&[^A-Z]]+|[\p{L}&&[^a-z]]+[\p{L}&&[^A-Z]]*)(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-
-pub(super) const PRE_TOKENIZERS: &[PreTokenizerSpec] = &[
-    PreTokenizerSpec { names: &["gpt-2", "olmo", "mpt"], patterns: &[GPT2], ignore_merges: false },
-    PreTokenizerSpec {
-        names: &["smollm", "starcoder", "refact", "command-r"],
-        patterns: &[r"\p{N}", GPT2],
-        ignore_merges: false,
-    },
-    PreTokenizerSpec {
-        names: &["llama-bpe", "llama3", "llama-v3", "falcon3"],
-        patterns: &[LLAMA3],
-        ignore_merges: true,
-    },
-    // Phi-4's and SmolLM3's.
-    PreTokenizerSpec { names: &["dbrx", "smaug-bpe"], patterns: &[LLAMA3], ignore_merges: false },
-    PreTokenizerSpec { names: &["qwen2", "deepseek-r1-qwen"], patterns: &[QWEN2], ignore_merges: false },
-    PreTokenizerSpec { names: &["qwen35"], patterns: &[QWEN35], ignore_merges: false },
-    PreTokenizerSpec { names: &["tekken"], patterns: &[TEKKEN], ignore_merges: true },
-    PreTokenizerSpec { names: &["gpt-4o"], patterns: &[GPT4O], ignore_merges: false },
-];
 
 /// Returns the tokenizer, and whether its kind expects BOS when the file does not say.
 pub(super) fn build(mut source: GgufVocabulary) -> Result<(Tokenizer, bool)> {
@@ -139,8 +85,8 @@ fn byte_level(source: GgufVocabulary, vocabulary: Vocab) -> Result<(Tokenizer, b
 
     let model = with_merges(vocabulary, source.merges)?;
     let mut tokenizer = Tokenizer::new(model.ignore_merges(spec.ignore_merges).build().map_err(malformed)?);
-    tokenizer.with_pre_tokenizer(Some(spec.build()?)).with_decoder(Some(ByteLevel::default()));
-    Ok((tokenizer, spec.ignore_merges))
+    tokenizer.with_pre_tokenizer(Some(spec.build().map_err(malformed)?)).with_decoder(Some(ByteLevel::default()));
+    Ok((tokenizer, spec.adds_bos))
 }
 
 /// GGUF marks the pieces that start a word, as SentencePiece does, where WordPiece marks those that continue one.

@@ -9,7 +9,7 @@ use tokenizers::{OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer
 use tokenmill_core::{Error, Result, ensure, error};
 use tokenmill_models::{self as models, GgufVocabulary, TokenKind};
 
-use super::{Vocabulary, gguf::PRE_TOKENIZERS};
+use super::{Vocabulary, pre_tokenizers::PRE_TOKENIZERS};
 
 /// A saved tokenizer must give the same ids for each of these.
 const SAMPLES: [&str; 6] = [
@@ -100,7 +100,7 @@ impl Vocabulary {
             self.tokenizer.get_pre_tokenizer().ok_or_else(|| inexpressible("it does not split text into words"))?;
         let mut matches = Vec::new();
         for spec in PRE_TOKENIZERS {
-            let candidate = spec.build()?;
+            let candidate = spec.build().map_err(|cause| inexpressible(&cause.to_string()))?;
             let agrees = |sample: &str| words(own, sample) == words(&candidate, sample);
             if SAMPLES.into_iter().all(agrees) {
                 matches.push((spec.names[0], Reverse((agrees(MARKS_SAMPLE), spec.ignore_merges == ignore_merges))));

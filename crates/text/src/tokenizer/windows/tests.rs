@@ -86,6 +86,23 @@ fn unigram() -> Value {
     })
 }
 
+/// A byte-level vocabulary that is split by these patterns in turn, as its `tokenizer.json` would have it.
+fn split_by(patterns: &[&str]) -> Value {
+    let split =
+        |pattern| json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
+    let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": false});
+    let steps = Value::from_iter(patterns.iter().map(split).chain([bytes]));
+    changed("llama", |json| json["pre_tokenizer"] = json!({"type": "Sequence", "pretokenizers": steps}))
+}
+
+const O200K: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+
+const DEEPSEEK: [&str; 3] = [
+    r"\p{N}{1,3}",
+    "[一-龥\u{3040}-ゟ゠-ヿ]+",
+    r##"[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"##,
+];
+
 fn stripping(name: &str) -> Value {
     changed(name, |json| {
         for token in json["added_tokens"].as_array_mut().unwrap() {
@@ -129,6 +146,8 @@ fn windows_change_no_id() {
     let others = [
         ("prefixing", prefixing()),
         ("unigram", unigram()),
+        ("gpt-oss", split_by(&[O200K])),
+        ("DeepSeek", split_by(&DEEPSEEK)),
         ("stripping bytes", stripping("qwen3")),
         ("stripping pieces", stripping("mistral")),
         ("space before bytes", changed("whisper", |json| json["pre_tokenizer"]["add_prefix_space"] = true.into())),
@@ -148,6 +167,12 @@ fn windows_change_no_id_of_a_published_vocabulary() {
         let tokenizer = TextProcessor::open(path, None).unwrap();
         assert_windows_change_nothing(name, tokenizer.vocabulary(), 30);
     }
+}
+
+#[test]
+fn the_patterns_of_gpt_oss_and_deepseek_have_names_in_gguf() {
+    let name = |patterns| load(&split_by(patterns)).to_gguf(512, false).unwrap().pre_tokenizer.unwrap();
+    assert_eq!([name(&[O200K]), name(&DEEPSEEK)], ["gpt-4o", "deepseek-v3"]);
 }
 
 #[test]
