@@ -125,7 +125,11 @@ impl<'a> CheckedPrompt<'a> {
     }
 
     fn needs_grammar(&self) -> bool {
-        self.settings.json_schema.is_some() || self.settings.grammar.is_some() || self.prepared.call_format.is_some()
+        // Once a budget has ended a Harmony message of reasoning, the grammar keeps the model from starting another.
+        let has_harmony_budget =
+            self.reasoning_budget.is_some() && self.prepared.reply_start == ReplyStart::HarmonyHeader;
+        let has_format = self.settings.json_schema.is_some() || self.settings.grammar.is_some();
+        has_format || self.prepared.call_format.is_some() || has_harmony_budget
     }
 
     /// Whether another prompt with the same settings is known to need the same grammar.
@@ -248,8 +252,8 @@ impl<'a> CheckedPrompt<'a> {
     fn checkpoints(&self, history_len: usize) -> Vec<usize> {
         let tokens = &self.prepared.tokens;
         let end = history_len.min(tokens.len() - 1);
-        let is_stop = |id: &u32| self.model.info().stop_tokens.iter().any(|(stop, _)| stop == id);
-        let Some(mut first_turn) = tokens.iter().position(is_stop) else { return vec![end] };
+        let is_stop = |id: u32| self.model.info().stop_tokens.iter().any(|&(stop, _)| stop == id);
+        let Some(mut first_turn) = self.model.text().end_of_first_turn(tokens, is_stop) else { return vec![end] };
         if self.model.private_prompts {
             // Other conversations may reuse only whole pages of a private prompt.
             first_turn = first_turn / PAGE_SIZE * PAGE_SIZE;

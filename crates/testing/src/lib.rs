@@ -1,6 +1,7 @@
 //! Test support: random weights and small plans for comparing devices with the reference device, and a scripted model.
 #![allow(missing_docs)]
 
+mod renamed;
 mod scripted;
 mod weights;
 
@@ -13,6 +14,7 @@ use tokenmill_core::{
     Op, Plan, PlanRunner, Projection, RopeConfig, Rows, Runner, SeqState, Stage, Value, Weight,
 };
 
+pub use renamed::{HARMONY_TOKENS, write_with_tokens};
 pub use scripted::ScriptedModel;
 pub use weights::{dtypes, gptq_weight, scale_fields, weight};
 

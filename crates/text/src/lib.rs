@@ -25,6 +25,7 @@ mod chat;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod grammar;
+mod harmony;
 mod infill;
 mod languages;
 mod processor;

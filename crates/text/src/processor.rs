@@ -7,6 +7,8 @@ use tokenmill_models::{GenerationConfig, GgufText, TextConfig, read_text};
 
 use crate::{
     chat::{AnswerFormat, Chat, Message, Prompt},
+    grammar::special_token_bytes,
+    harmony,
     infill::{FimTokens, Infill, InfillPart},
     reasoning::{ReasoningTags, ReplyStart},
     template::{ChatTemplates, RenderedChat, Template},
@@ -63,6 +65,8 @@ struct Parts {
     templates: ChatTemplates,
     bos: Option<u32>,
     fim: FimTokens,
+    /// The id and the text of each Harmony marker, if the model speaks that format.
+    harmony_markers: Vec<(u32, &'static str)>,
     /// Each EOS id, with the file and key that gave it.
     stop_ids: Vec<(u64, String)>,
     /// EOS tokens that are given by their text.
@@ -117,7 +121,19 @@ impl TextProcessor {
         let bos = vocabulary.bos(named_bos, add_bos);
         let templates = ChatTemplates::new(templates, special_tokens, chat_template.is_some(), &vocabulary);
         let fim = FimTokens::find(&vocabulary, fim_ids);
-        Ok(Self(Arc::new(Parts { vocabulary, templates, bos, fim, stop_ids, stop_names, generation, warnings })))
+        let markers = harmony::MARKERS.into_iter().filter(|_| templates.is_harmony);
+        let harmony_markers = markers.filter_map(|marker| Some((vocabulary.id(marker)?, marker))).collect();
+        Ok(Self(Arc::new(Parts {
+            vocabulary,
+            templates,
+            bos,
+            fim,
+            harmony_markers,
+            stop_ids,
+            stop_names,
+            generation,
+            warnings,
+        })))
     }
 
     /// Describes a model's text side for a GGUF file whose embedding table has `vocab_size` rows.
@@ -183,7 +199,7 @@ impl TextProcessor {
         answer.validate(prompt)?;
         match prompt {
             Prompt::Chat(chat) => {
-                Ok(self.decode(&chat.earlier_ids)? + &Vocabulary::unescape(&self.render_chat(chat, answer)?.text))
+                Ok(self.decode(self.earlier_ids(chat))? + &Vocabulary::unescape(&self.render_chat(chat, answer)?.text))
             }
             Prompt::Raw(text) => Ok(text.clone()),
             Prompt::Ids(ids) => self.decode(ids),
@@ -203,11 +219,19 @@ impl TextProcessor {
         Ok(String::from_utf8_lossy(&pieces.collect::<Result<Vec<_>>>()?.concat()).into_owned())
     }
 
+    /// The tokens that a chat follows. In Harmony, the token that ended their answer gives way to `<|end|>`.
+    fn earlier_ids<'a>(&self, chat: &'a Chat) -> &'a [u32] {
+        match chat.earlier_ids.split_last() {
+            Some((last, rest)) if !rest.is_empty() && self.harmony_stop_ids().any(|id| id == *last) => rest,
+            _ => &chat.earlier_ids,
+        }
+    }
+
     /// Applies the chat template. For a chat that follows earlier tokens, the text starts where their answer ends.
     fn render_chat(&self, chat: &Chat, answer: AnswerFormat) -> Result<RenderedChat> {
         const EARLIER_ANSWER: &str = "probe_earlier_answer";
         let Parts { templates, vocabulary, .. } = &*self.0;
-        let Some(&last_id) = chat.earlier_ids.last() else {
+        let Some(&last_id) = self.earlier_ids(chat).last() else {
             return templates.apply_chat_template(chat, answer, vocabulary);
         };
         let mut chat = chat.clone();
@@ -242,7 +266,7 @@ impl TextProcessor {
                         &[OptionName::Tools],
                     ));
                 }
-                let tokens = match &chat.earlier_ids[..] {
+                let tokens = match self.earlier_ids(chat) {
                     [] => self.encode_with_bos(&text, context)?,
                     earlier => [earlier, &self.encode_within(&text, context)?].concat(),
                 };
@@ -330,25 +354,39 @@ impl TextProcessor {
     }
 
     /// The bytes that a token adds to a reply. A special token adds none, unless the reply is constrained by a grammar
-    /// and the token is part of the tool call syntax.
+    /// and the token is part of the tool call syntax. A grammar gets Harmony's markers in a form that no text has.
     pub fn reply_bytes(&self, id: u32, is_constrained: bool) -> Vec<u8> {
         let Parts { vocabulary, templates, .. } = &*self.0;
+        if let Some(marker) = self.harmony_marker(id) {
+            return if is_constrained { special_token_bytes(marker) } else { Vec::new() };
+        }
         let visible = vocabulary.visible_bytes(id);
         if is_constrained
             && visible.is_empty()
-            && let Some(syntax) = templates.syntax()
+            && let Some(native) = templates.native_tools()
             && let Some(bytes) = vocabulary.bytes(id)
-            && syntax.markers().contains(&*String::from_utf8_lossy(&bytes))
+            && native.syntax.markers().contains(&*String::from_utf8_lossy(&bytes))
         {
             return bytes;
         }
         visible
     }
 
+    /// The Harmony marker that a token is, if the model speaks that format.
+    pub(crate) fn harmony_marker(&self, id: u32) -> Option<&'static str> {
+        self.0.harmony_markers.iter().find(|(own, _)| *own == id).map(|&(_, marker)| marker)
+    }
+
+    fn harmony_stop_ids(&self) -> impl Iterator<Item = u32> {
+        let names = harmony::STOP_TOKENS.into_iter().filter(|_| self.0.templates.is_harmony);
+        names.filter_map(|name| self.0.vocabulary.id(name))
+    }
+
     /// The EOS and end-of-turn ids, ascending. `vocabulary` is the number of logits that the model gives.
     pub fn stop_ids(&self, vocabulary: usize) -> Result<Vec<u32>> {
         let mut ids: Vec<u32> = self.0.stop_names.iter().filter_map(|name| self.0.vocabulary.id(name)).collect();
         ids.extend(self.0.templates.end_of_turn(&self.0.vocabulary));
+        ids.extend(self.harmony_stop_ids());
         ids.retain(|&id| (id as usize) < vocabulary);
         for (id, place) in &self.0.stop_ids {
             ensure!(
@@ -358,6 +396,8 @@ impl TextProcessor {
             );
             ids.push(*id as u32);
         }
+        // Some files list `<|end|>`, which would stop a Harmony reply after its reasoning.
+        ids.retain(|&id| self.harmony_marker(id).is_none());
         ids.sort_unstable();
         ids.dedup();
         Ok(ids)
@@ -401,6 +441,10 @@ impl TextProcessor {
     /// The length of a prompt without the empty reasoning block, open or closed, that its template may have put at the
     /// end.
     pub fn len_before_empty_reasoning(&self, prompt: &[u32]) -> usize {
+        if self.0.templates.is_harmony {
+            let empty = self.encode_raw(harmony::EMPTY_ANALYSIS).unwrap_or_default();
+            return prompt.strip_suffix(&empty[..]).filter(|rest| !rest.is_empty()).unwrap_or(prompt).len();
+        }
         let tags = self.reasoning_tags();
         let start = self.0.vocabulary.id(tags.start);
         let is_empty_reasoning = |at: &usize| {
@@ -412,9 +456,20 @@ impl TextProcessor {
         last_tokens.filter(|&at| Some(prompt[at]) == start).find(is_empty_reasoning).unwrap_or(prompt.len())
     }
 
+    /// The index of the token that ends a prompt's first turn, which is usually its system prompt. `is_stop` tells the
+    /// model's stop tokens.
+    pub fn end_of_first_turn(&self, prompt: &[u32], is_stop: impl Fn(u32) -> bool) -> Option<usize> {
+        if !self.0.templates.is_harmony {
+            return prompt.iter().position(|&id| is_stop(id));
+        }
+        // Harmony has a system message and a developer message, and ends neither with a stop token.
+        let user = self.encode_raw(&[harmony::END, harmony::START, "user"].concat()).ok()?;
+        prompt.windows(user.len().max(1)).position(|tokens| tokens == user)
+    }
+
     /// The id of the tag that ends reasoning, if that is one token.
     pub fn reasoning_end_id(&self) -> Option<u32> {
-        self.0.vocabulary.id(self.reasoning_tags().end)
+        self.0.vocabulary.id(if self.0.templates.is_harmony { harmony::END } else { self.reasoning_tags().end })
     }
 
     /// The model's own defaults for generation.

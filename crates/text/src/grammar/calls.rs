@@ -21,6 +21,9 @@ use crate::{
 
 const ID_CHARACTER: &str = "/[A-Za-z0-9]/ ";
 
+/// The most digits in the number of a call.
+const MAX_INDEX_DIGITS: usize = 6;
+
 /// The rules for the calls of one reply.
 pub(super) struct ToolCallRules<'a> {
     pub call_format: &'a ToolCallFormat,
@@ -43,6 +46,7 @@ impl Trigger {
             MarkerPart::Text(text) => quoted(text) + " ",
             MarkerPart::Gap(_) => r"/\s*/ ".into(),
             MarkerPart::Id => ID_CHARACTER.repeat(CALL_ID.len()),
+            MarkerPart::Index => "/[0-9]+/ ".into(),
         };
         self.marker.pieces().iter().map(piece).collect()
     }
@@ -55,6 +59,7 @@ fn marker_body(marker: &Marker) -> String {
         MarkerPart::Text(text) => fixed_text(text),
         MarkerPart::Gap(written) => optional(written),
         MarkerPart::Id => ID_CHARACTER.repeat(CALL_ID.len()),
+        MarkerPart::Index => format!("(/[0-9]/){{1,{MAX_INDEX_DIGITS}}} "),
     };
     marker.pieces().iter().map(piece).collect()
 }
@@ -76,6 +81,7 @@ impl<'a> ToolCallRules<'a> {
             let arguments = match &syntax.arguments {
                 Arguments::Json(_) => value(writer, &tool.schema(), Notation::Arguments)?,
                 Arguments::Gemma4(quote) => value(writer, &tool.schema(), Notation::Gemma4(quote))?,
+                Arguments::Python => value(writer, &tool.schema(), Notation::Python)?,
                 Arguments::Keyed(keyed) => {
                     let members = keyed_members(writer, keyed, tool, &label, |writer, schema| {
                         value(writer, schema, Notation::Arguments)
@@ -132,7 +138,7 @@ impl<'a> ToolCallRules<'a> {
     }
 
     /// Joins the alternatives that `body` returns for each tool's name and the rule for its arguments.
-    fn any_tool(&self, body: impl Fn(&str, &str) -> Option<String>) -> String {
+    pub fn any_tool(&self, body: impl Fn(&str, &str) -> Option<String>) -> String {
         Vec::from_iter(self.tools.iter().filter_map(|(name, arguments)| body(name, arguments))).join(" | ")
     }
 }

@@ -6,6 +6,7 @@ use tokenmill_core::{Field, Result};
 
 use super::{
     calls::ToolCallRules,
+    harmony::{self, Answer},
     lark::{LarkWriter, fixed_text, quoted},
     schemas::Schemas,
     string::Escapes,
@@ -45,7 +46,11 @@ impl ReplyConstraints<'_> {
         let mut writer = LarkWriter::default();
         if let Some(grammar) = self.grammar {
             let answer = writer.user_grammar(grammar, "", Escapes::None);
-            let start = self.exact_reply(&mut writer, &answer);
+            let start = if self.reply_start.is_harmony() {
+                self.harmony_reply(&mut writer, Answer::Constrained(&answer), None)
+            } else {
+                self.exact_reply(&mut writer, &answer)
+            };
             return Ok(writer.finish(&start));
         }
         let mut value = None;
@@ -61,12 +66,21 @@ impl ReplyConstraints<'_> {
         let calls = call_format.map(|call_format| ToolCallRules::write(&mut writer, schemas, call_format));
         let calls = calls.transpose().map_err(|error| error.about(Field::Tools))?;
         let is_forced = self.call_format.is_some_and(|call_format| call_format.forced);
-        let start = if value.is_none() && !is_forced {
+        let start = if self.reply_start.is_harmony() {
+            let value = value.map(|value| writer.rule(&format!("{LEADING_SPACE} {value}")));
+            let answer =
+                if is_forced { Answer::None } else { value.as_deref().map_or(Answer::Free, Answer::Constrained) };
+            self.harmony_reply(&mut writer, answer, calls.as_ref())
+        } else if value.is_none() && !is_forced {
             self.free_reply(&mut writer, calls.as_ref())
         } else {
             self.constrained_reply(&mut writer, value.filter(|_| !is_forced), calls.as_ref())
         };
         Ok(writer.finish(&start))
+    }
+
+    fn harmony_reply(&self, writer: &mut LarkWriter, answer: Answer, calls: Option<&ToolCallRules>) -> String {
+        harmony::write(writer, self.reply_start, self.may_think, answer, calls)
     }
 
     /// The rule for any text, until a call begins. Outside a call the reply may end anywhere, even inside its
@@ -75,13 +89,13 @@ impl ReplyConstraints<'_> {
         let reasoning_start = format!(r"/\s*/ {}", quoted(self.tags.start));
         let answer = self.free_answer(writer, calls, "NEVER");
         match self.reply_start {
-            ReplyStart::Plain => answer,
             ReplyStart::Reasoning => format!("{} | /(?s:.+)/?", self.reasoning(writer, "", &answer, calls)),
             ReplyStart::AssistantTurn => {
                 let open_reasoning = writer.terminal(&format!("{reasoning_start} ANY"));
                 let reasoning = self.reasoning(writer, &reasoning_start, &answer, calls);
                 format!("{reasoning} | {open_reasoning} | {}", self.free_answer(writer, calls, &open_reasoning))
             }
+            _ => answer,
         }
     }
 

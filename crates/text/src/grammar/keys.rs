@@ -85,7 +85,7 @@ impl KeyTrie {
 
     /// The rule for a key that matches the terminal `any` and is none of `declared`.
     /// Unless the tree is empty, `any` must match every key.
-    pub fn additional(&mut self, writer: &mut LarkWriter, any: &str, declared: &[&str]) -> String {
+    pub fn additional(&mut self, writer: &mut LarkWriter, any: &str, declared: &[&str], escapes: Escapes) -> String {
         let is_any_key = declared.is_empty() && !self.is_empty();
         if let Some(rule) = self.any_key.as_ref().filter(|_| is_any_key) {
             return rule.clone();
@@ -101,8 +101,8 @@ impl KeyTrie {
         let mut bodies = Vec::new();
         let mut prefixes = Vec::new();
         for (first, (prefix, inner)) in &mut self.branches {
-            let characters = writer.characters(prefix, Escapes::All);
-            let rest = inner.additional(writer, any, &rests.remove(first).unwrap_or_default());
+            let characters = writer.characters(prefix, escapes);
+            let rest = inner.additional(writer, any, &rests.remove(first).unwrap_or_default(), escapes);
             bodies.push(format!("{} {rest}", writer.lexeme(&characters)));
             prefixes.push(characters);
         }
@@ -111,7 +111,7 @@ impl KeyTrie {
             other += &format!(" & ~(({}) {any})", prefixes.join(" | "));
         }
         if !unsplit.is_empty() {
-            other += &format!(" & ~({})", writer.prefix_tree(unsplit, Escapes::All));
+            other += &format!(" & ~({})", writer.prefix_tree(unsplit, escapes));
         }
         bodies.push(writer.lexeme(&other));
         let rule = writer.rule(&bodies.join(" | "));

@@ -10,6 +10,7 @@ mod compile_thread;
 mod constraints;
 mod cost;
 mod escapes;
+mod harmony;
 mod in_order;
 mod keys;
 mod lark;
@@ -43,6 +44,7 @@ use value::Notation;
 
 use crate::{
     cancellation::check_cancelled,
+    harmony::MARKERS,
     quoting::brief,
     schema::{self, GRAMMAR_KEYWORD, SchemaFault},
 };
@@ -62,6 +64,11 @@ const MASK_FUEL: u64 = 64_000_000;
 const MAX_USER_ITEMS: usize = 16_000_000;
 
 const TOO_LARGE: &str = "its grammar is too large: it has too many different properties, values and patterns";
+
+/// The bytes that stand for a token which a grammar matches by its id, and never as text.
+pub(crate) fn special_token_bytes(spelling: &str) -> Vec<u8> {
+    [&[TokTrie::SPECIAL_TOKEN_MARKER], spelling.as_bytes()].concat()
+}
 
 /// The vocabulary in the form that llguidance needs.
 struct TrieTokenizer(TokTrie);
@@ -94,11 +101,12 @@ impl GrammarCompiler {
         let eos_id = token_bytes.len() as u32;
         // llguidance reserves this byte, which never occurs in UTF-8, to mark special tokens.
         for bytes in &mut token_bytes {
-            if bytes.contains(&TokTrie::SPECIAL_TOKEN_MARKER) {
+            let is_marker = || MARKERS.iter().any(|marker| *bytes == special_token_bytes(marker));
+            if bytes.contains(&TokTrie::SPECIAL_TOKEN_MARKER) && !is_marker() {
                 bytes.clear();
             }
         }
-        token_bytes.push([&[TokTrie::SPECIAL_TOKEN_MARKER], &b"<end>"[..]].concat());
+        token_bytes.push(special_token_bytes("<end>"));
         let factory = catch_unwind(|| {
             let tokens: TokEnv =
                 Arc::new(TrieTokenizer(TokTrie::from(&TokRxInfo::new(eos_id + 1, eos_id), &token_bytes)));
@@ -193,7 +201,8 @@ impl GrammarCompiler {
         let create = || {
             check_cancelled()?;
             let text = GrammarInit::Serialized(TopLevelGrammar::from_lark(grammar.into()));
-            let (mut rules, lexer) = text.to_internal(None, self.factory.limits().clone())?;
+            let (mut rules, lexer) =
+                text.to_internal(Some(self.factory.tok_env().clone()), self.factory.limits().clone())?;
             if rules.num_symbols() > MAX_SYMBOLS {
                 rules = rules.optimize();
             }

@@ -28,8 +28,22 @@ pub(super) enum Escapes {
     /// All but ASCII letters and digits, `_`, `-`, `.` and the space. A model that has not seen the schema finds all
     /// the allowed tokens unlikely, so it could otherwise start a needless escape.
     Usual,
+    /// All, in a Python string between single quotes. Double quotes, line feeds and tabs may stand for themselves.
+    SingleQuoted,
     /// None, since the text is not in JSON.
     None,
+}
+
+impl Escapes {
+    /// The quote around a string, as a Lark literal.
+    pub fn quote(self) -> String {
+        quoted(if self == Self::SingleQuoted { "'" } else { "\"" })
+    }
+
+    /// Every spelling between the same quotes.
+    pub fn widest(self) -> Self {
+        if self == Self::SingleQuoted { self } else { Self::All }
+    }
 }
 
 fn is_never_escaped(character: char) -> bool {
@@ -186,7 +200,7 @@ impl LarkWriter {
         }
         let mut contents = Vec::new();
         if strings.has_length() || strings.patterns.is_empty() {
-            contents.push(repeated(&self.any_character(), strings.min_length, strings.max_length));
+            contents.push(repeated(&self.any_character(escapes), strings.min_length, strings.max_length));
         }
         let mut patterns = Vec::new();
         for pattern in &strings.patterns {
@@ -195,14 +209,14 @@ impl LarkWriter {
             patterns.push(regex);
         }
         for pattern in &strings.excluded {
-            let (terminal, regex) = self.search_for(pattern, Escapes::All)?;
+            let (terminal, regex) = self.search_for(pattern, escapes.widest())?;
             contents.push(format!("~{terminal}"));
             patterns.push(RegexAst::Not(regex.into()));
         }
         if contents.len() > 1 {
             self.pattern_budget.check_intersection(patterns, strings.length())?;
         }
-        let name = self.terminal(&format!(r#"({}) "\"""#, contents.join(" & ")));
+        let name = self.terminal(&format!("({}) {}", contents.join(" & "), escapes.quote()));
         self.described.insert(key, name.clone());
         Ok(name)
     }
@@ -240,7 +254,7 @@ impl LarkWriter {
             }
             let branch = |(next, rests)| match next {
                 Some(next) => format!("{} {}", self.character(next, escapes), self.prefix_tree(rests, escapes)),
-                None => quoted("\""),
+                None => escapes.quote(),
             };
             let branches = Vec::from_iter(branches.into_iter().map(branch));
             return shared + &self.terminal(&branches.join(" | "));
@@ -259,11 +273,11 @@ impl LarkWriter {
         if escapes == Escapes::Usual && is_never_escaped(character) {
             return format!("\"{character}\"");
         }
-        self.class(&class_of([(character, character)]), Escapes::All)
+        self.class(&class_of([(character, character)]), escapes.widest())
     }
 
-    fn any_character(&mut self) -> String {
-        self.class(&class_of([('\0', char::MAX)]), Escapes::All)
+    fn any_character(&mut self, escapes: Escapes) -> String {
+        self.class(&class_of([('\0', char::MAX)]), escapes.widest())
     }
 
     /// The terminal for one character of a class, in any of its spellings.
@@ -315,7 +329,7 @@ impl LarkWriter {
                 repeated(&inner, repetition.min.into(), repetition.max.map(u64::from))
             }
         };
-        let mut padding = |is_open: bool| if is_open { self.any_character() + "*" } else { String::new() };
+        let mut padding = |is_open: bool| if is_open { self.any_character(escapes) + "*" } else { String::new() };
         let body = format!("{} {body} {}", padding(open.start), padding(open.end));
         Ok(self.terminal(&body))
     }
@@ -325,7 +339,10 @@ impl LarkWriter {
 fn spellings(class: &ClassUnicode, escapes: Escapes) -> String {
     let mut literal = class.clone();
     let mut escaped = ClassUnicode::empty();
-    if escapes != Escapes::None {
+    if escapes == Escapes::SingleQuoted {
+        literal.difference(&class_of([('\0', '\x08'), ('\x0b', '\x1f'), ('\'', '\''), ('\\', '\\')]));
+        escaped = class.clone();
+    } else if escapes != Escapes::None {
         literal.difference(&class_of([('\0', '\x1f'), ('"', '"'), ('\\', '\\')]));
         escaped = class.clone();
     }
@@ -339,6 +356,9 @@ fn spellings(class: &ClassUnicode, escapes: Escapes) -> String {
     }
     if !escaped.ranges().is_empty() {
         spellings.push(format!(r"\\({})", escape_sequences(&ranges_of(&escaped)).join("|")));
+    }
+    if escapes == Escapes::SingleQuoted && class.iter().any(|range| (range.start()..=range.end()).contains(&'\'')) {
+        spellings.push(r"\\'".into());
     }
     if spellings.is_empty() { "NEVER".into() } else { format!("/{}/", spellings.join("|")) }
 }

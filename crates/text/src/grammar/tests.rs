@@ -1,6 +1,8 @@
 //! Feeds scripted replies through a grammar and the detokenizer, as if a model had written them.
 
 mod generated_schemas;
+mod harmony;
+mod known_syntaxes;
 mod sizes;
 mod spellings;
 mod triggers;
@@ -17,7 +19,7 @@ use serde_json::{Value, json};
 use super::*;
 use crate::{
     AnswerFormat, Chat, Detokenizer, Grammar, Message, PreparedPrompt, Prompt, ReplyStart, TextProcessor, Tool,
-    ToolChoice,
+    ToolCall, ToolChoice, reply_message,
     tools::{CallSyntax, ToolCallFormat},
 };
 
@@ -55,7 +57,17 @@ impl Fixture {
     }
 
     fn of(model: &str, chat_template: Option<PathBuf>) -> Self {
-        let tokenizer = TextProcessor::open(format!("{FIXTURES}/tiny/{model}"), chat_template.as_deref()).unwrap();
+        Self::from_tokenizer(TextProcessor::open(format!("{FIXTURES}/tiny/{model}"), chat_template.as_deref()).unwrap())
+    }
+
+    /// A model with these control tokens, and a template with this source.
+    fn with_tokens(tokens: &[&str], template: &str) -> Self {
+        let folder = tempfile::TempDir::new().unwrap();
+        tokenmill_testing::write_with_tokens(folder.path(), tokens, template);
+        Self::from_tokenizer(TextProcessor::open(folder.path(), None).unwrap())
+    }
+
+    fn from_tokenizer(tokenizer: TextProcessor) -> Self {
         let compiler = GrammarCompiler::new((0..512).map(|id| tokenizer.reply_bytes(id, true)).collect()).unwrap();
         Self { tokenizer, compiler, chat: Chat::new(vec![Message::user("Go")]), schema: None, grammar: None }
     }
@@ -111,6 +123,13 @@ struct Streamed {
     calls: Vec<(String, String)>,
 }
 
+impl Streamed {
+    fn parsed(self) -> Parsed {
+        let calls = self.calls.into_iter().map(|(name, text)| (name, serde_json::from_str(&text).expect(&text)));
+        Parsed { reasoning: self.reasoning, text: self.text, calls: calls.collect() }
+    }
+}
+
 impl Compiled {
     /// Decodes the tokens that `next` picks, up to the stop token. Returns `None` if the grammar forbids one.
     fn decode_with(&self, mut next: impl FnMut(&GrammarMatcher) -> u32) -> Option<Streamed> {
@@ -159,9 +178,7 @@ impl Compiled {
         let usual = self.read(encode(reply));
         let by_character = self.read(reply.chars().flat_map(|letter| encode(&letter.to_string())).collect());
         assert_eq!(usual, by_character, "{reply}");
-        let Streamed { reasoning, text, calls } = usual?;
-        let calls = calls.into_iter().map(|(name, text)| (name, serde_json::from_str(&text).expect(&text)));
-        Some(Parsed { reasoning, text, calls: calls.collect() })
+        usual.map(Streamed::parsed)
     }
 }
 

@@ -5,7 +5,7 @@
 
 use std::{
     collections::{HashMap, HashSet},
-    mem,
+    mem, ptr,
 };
 
 use serde_json::Value;
@@ -21,7 +21,7 @@ use super::{
 use crate::{
     bnf::Grammar,
     schema::{GRAMMAR_KEYWORD, SchemaFault, allowed_types},
-    tools::BareString,
+    tools::{BareString, python_args::LITERALS},
 };
 
 /// Lark counts repetitions in 32 bits, and no context holds this many items or characters.
@@ -44,6 +44,9 @@ const MAX_UNIQUE_ITEMS: usize = 1024;
 /// A key of Gemma 4's that the schema does not declare, with its colon.
 const BARE_KEY: &str = r#"/[^\s:,{}<"][^:,{}<\n]*:/"#;
 
+/// The name of a Python argument that the schema does not declare, with its equals sign.
+const KEYWORD: &str = "/[A-Za-z0-9_.-]+=/";
+
 /// How a value is written.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Notation<'a> {
@@ -53,6 +56,8 @@ pub(super) enum Notation<'a> {
     Arguments,
     /// Gemma 4's notation, with this marker around its strings.
     Gemma4(&'a str),
+    /// The keyword arguments of a Python call. Their values are JSON, or Python's own spelling of it.
+    Python,
 }
 
 /// Returns the rule for a schema that has been prepared and checked.
@@ -64,6 +69,7 @@ pub(super) fn write(writer: &mut LarkWriter, schema: Value, notation: Notation) 
         parts_before: writer.parts(),
         writer,
         notation,
+        root,
         expander,
         prefixes,
         rules: HashMap::new(),
@@ -78,6 +84,7 @@ pub(super) fn write(writer: &mut LarkWriter, schema: Value, notation: Notation) 
 struct ValueCompiler<'a> {
     writer: &'a mut LarkWriter,
     notation: Notation<'a>,
+    root: &'a Value,
     expander: Expander<'a>,
     prefixes: KeyTrie,
     rules: HashMap<RuleKey, RuleState>,
@@ -227,7 +234,10 @@ impl<'a> ValueCompiler<'a> {
             let kind = if word.is_null() { "null" } else { "boolean" };
             if clauses.iter().any(|clause| allows(clause, kind) && clause.constant().is_none_or(|value| *value == word))
             {
-                bodies.push(quoted(&word.to_string()));
+                let json = word.to_string();
+                let python = LITERALS.iter().find(|(_, own)| *own == json && self.notation == Notation::Python);
+                bodies.push(quoted(&json));
+                bodies.extend(python.map(|(python, _)| quoted(python)));
             }
         }
         let numbers = clauses.iter().filter(|clause| allows(clause, "number"));
@@ -250,14 +260,16 @@ impl<'a> ValueCompiler<'a> {
             }
             return Ok(bodies);
         }
-        let mut rests = Vec::new();
-        if !constants.is_empty() {
-            rests.push(self.writer.prefix_tree(constants, self.escapes()));
+        for &escapes in self.quotings() {
+            let mut rests = Vec::new();
+            if !constants.is_empty() {
+                rests.push(self.writer.prefix_tree(constants.clone(), escapes));
+            }
+            for strings in &described {
+                rests.push(self.writer.strings(strings, escapes)?);
+            }
+            bodies.extend(rests.iter().map(|rest| self.writer.terminal(&format!("{} {rest}", escapes.quote()))));
         }
-        for strings in &described {
-            rests.push(self.writer.strings(strings, self.escapes())?);
-        }
-        bodies.extend(rests.iter().map(|rest| self.writer.terminal(&format!(r#""\"" {rest}"#))));
         Ok(bodies)
     }
 
@@ -285,11 +297,37 @@ impl<'a> ValueCompiler<'a> {
             return Err(format!("`{GRAMMAR_KEYWORD}` stands beside other constraints on a string").into());
         };
         let grammar = Grammar::from_json(grammar).map_err(|cause| cause.to_string())?;
-        Ok(self.writer.user_grammar(&grammar, "\"", Escapes::All))
+        let mut rules = vec![self.writer.user_grammar(&grammar, "\"", Escapes::All)];
+        if self.notation == Notation::Python {
+            rules.push(self.writer.user_grammar(&grammar, "'", Escapes::SingleQuoted));
+        }
+        Ok(rules.join(" | "))
     }
 
-    fn escapes(&self) -> Escapes {
-        if self.notation == Notation::Answer { Escapes::Usual } else { Escapes::All }
+    /// The escapes of each way to quote a string.
+    fn quotings(&self) -> &'static [Escapes] {
+        match self.notation {
+            Notation::Answer => &[Escapes::Usual],
+            Notation::Python => &[Escapes::All, Escapes::SingleQuoted],
+            _ => &[Escapes::All],
+        }
+    }
+
+    /// Whether an object is written as the keyword arguments of a Python call.
+    fn is_call(&self, clause: &Clause) -> bool {
+        self.notation == Notation::Python && clause.schemas().any(|schema| ptr::eq(schema, self.root))
+    }
+
+    fn object_punctuation(&mut self, clause: &Clause) -> Punctuation {
+        let patterns = match self.notation {
+            _ if self.is_call(clause) => ["(_", "_,_", "_)", "(_)"],
+            Notation::Gemma4(_) | Notation::Python => ["{_", "_,_", "_}", "{_}"],
+            // A key's opening quote is a lexeme by itself, so that the parser does not open every key after each white
+            // space.
+            _ => ["{_\"", "_,_\"", "_}", "{_}"],
+        };
+        let [first, next, last, empty] = patterns.map(|pattern| self.punctuation(pattern));
+        Punctuation { first, next, last, empty }
     }
 
     /// The rule for a pattern of JSON punctuation, in which `_` stands for the white space that the notation allows.
@@ -413,15 +451,7 @@ impl<'a> ValueCompiler<'a> {
 
         self.writer.count_parts(keys.len())?;
 
-        // A key's opening quote is a lexeme by itself, so that the parser does not open every key after each white
-        // space.
-        let has_bare_keys = matches!(self.notation, Notation::Gemma4(_));
-        let punctuation = Punctuation {
-            first: self.punctuation(if has_bare_keys { "{" } else { "{_\"" }),
-            next: self.punctuation(if has_bare_keys { "," } else { "_,_\"" }),
-            last: self.punctuation("_}"),
-            empty: self.punctuation("{_}"),
-        };
+        let punctuation = self.object_punctuation(clause);
         let mut members = Members {
             min_count: clause.lower_limit("minProperties"),
             max_count: clause.upper_limit("maxProperties").filter(|&max_count| max_count < MAX_REPEATS),
@@ -432,7 +462,7 @@ impl<'a> ValueCompiler<'a> {
             let is_required = required.contains(key);
             let is_allowed = names.as_ref().map_or(Ok(true), |names| names.contains(key, &mut self.patterns))?;
             match self.property(clause, key)?.filter(|_| is_allowed) {
-                Some(value) => members.declared.push(self.declared_member(key, value, is_required)),
+                Some(value) => members.declared.push(self.declared_member(clause, key, value, is_required)),
                 None if is_required => return Ok(None),
                 None => {}
             }
@@ -479,12 +509,23 @@ impl<'a> ValueCompiler<'a> {
     }
 
     /// The member with this key and the rule `value`.
-    fn declared_member(&mut self, key: &str, value: String, is_required: bool) -> Member {
+    fn declared_member(&mut self, clause: &Clause, key: &str, value: String, is_required: bool) -> Member {
         if let Notation::Gemma4(_) = self.notation {
             return Member { key: vec![self.writer.lexeme(&quoted(&format!("{key}:")))], value, is_required };
         }
-        let escapes = self.escapes();
-        let key = self.prefixes.declared(self.writer, key, escapes);
+        if self.is_call(clause) {
+            return Member { key: vec![self.writer.lexeme(&quoted(&format!("{key}=")))], value, is_required };
+        }
+        let key = match *self.quotings() {
+            [escapes] => self.prefixes.declared(self.writer, key, escapes),
+            ref quotings => {
+                let spell = |&escapes: &Escapes| {
+                    format!("{} {}", escapes.quote(), self.prefixes.declared(self.writer, key, escapes).join(" "))
+                };
+                let spellings = Vec::from_iter(quotings.iter().map(spell));
+                vec![self.writer.rule(&spellings.join(" | "))]
+            }
+        };
         Member { key, value: format!("{} {value}", self.punctuation("_:_")), is_required }
     }
 
@@ -515,8 +556,20 @@ impl<'a> ValueCompiler<'a> {
                     let text = self.writer.bare_text(&[BareString::Counted(0, None)], std::iter::empty(), quote)?;
                     self.writer.rule(&format!(r#"{BARE_KEY} | {}{text} ":""#, fixed_text(quote)))
                 }
+                _ if self.is_call(clause) => {
+                    let others = declared.iter().map(|key| format!(" & ~{}", quoted(&format!("{key}="))));
+                    self.writer.lexeme(&format!("{KEYWORD}{}", String::from_iter(others)))
+                }
                 _ => {
-                    format!("{} {}", self.additional_key(pattern, &patterns, declared, names)?, self.punctuation("_:_"))
+                    let mut keys = Vec::new();
+                    for &escapes in self.quotings() {
+                        let quote = if self.notation == Notation::Python { escapes.quote() } else { String::new() };
+                        keys.push(format!(
+                            "{quote} {}",
+                            self.additional_key(pattern, &patterns, declared, names, escapes)?
+                        ));
+                    }
+                    format!("({}) {}", keys.join(" | "), self.punctuation("_:_"))
                 }
             };
             bodies.push(format!("{key} {value}"));
@@ -531,8 +584,8 @@ impl<'a> ValueCompiler<'a> {
         patterns: &[&str],
         declared: &[&str],
         names: &[StringConstraints],
+        escapes: Escapes,
     ) -> Result<String, SchemaFault> {
-        let escapes = self.escapes();
         let mut key = self.writer.strings(&StringConstraints::matching(pattern), escapes)?;
         let names = names.iter().map(|names| self.writer.strings(names, escapes)).collect::<Result<Vec<_>, _>>()?;
         if !names.is_empty() {
@@ -540,10 +593,12 @@ impl<'a> ValueCompiler<'a> {
         }
         if pattern.is_none() {
             for &other in patterns {
-                key +=
-                    &format!(" & ~{}", self.writer.strings(&StringConstraints::matching(Some(other)), Escapes::All)?);
+                key += &format!(
+                    " & ~{}",
+                    self.writer.strings(&StringConstraints::matching(Some(other)), escapes.widest())?
+                );
             }
         }
-        Ok(self.prefixes.additional(self.writer, &key, declared))
+        Ok(self.prefixes.additional(self.writer, &key, declared, escapes.widest()))
     }
 }

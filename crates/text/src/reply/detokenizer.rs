@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, ops::Range};
 
-use super::{Logprobs, StopRules, Token, TokenLogprob, filter::StreamFilter};
+use super::{Logprobs, StopRules, Token, TokenLogprob, filter::StreamFilter, harmony::HarmonyParser};
 use crate::{processor::TextProcessor, reasoning::ReplyStart, tools::ToolCallFormat};
 
 /// The incremental detokenizer of one reply.
@@ -14,6 +14,8 @@ pub struct Detokenizer {
     is_constrained: bool,
     keeps_special_tokens: bool,
     keeps_stop_string: bool,
+    /// For a reply in the Harmony format. It passes only the answer on to the filter.
+    harmony: Option<HarmonyParser>,
     filter: StreamFilter,
     /// The control tokens whose text is a stop string, each with the index of that stop string.
     special_stops: Vec<(u32, usize)>,
@@ -32,12 +34,18 @@ impl Detokenizer {
         let special_stops = spelled.collect();
         let keeps_stop_string = stops.keeps_string;
         let filter = StreamFilter::new(stops, reply_start, tokenizer.reasoning_tags());
+        let harmony = match reply_start {
+            ReplyStart::HarmonyHeader => Some(HarmonyParser::in_header()),
+            ReplyStart::HarmonyAnswer => Some(HarmonyParser::in_answer()),
+            _ => None,
+        };
         Self {
             tokenizer: tokenizer.clone(),
             drops_space,
             is_constrained: false,
             keeps_special_tokens: false,
             keeps_stop_string,
+            harmony,
             filter,
             special_stops,
             thinking_tokens: 0,
@@ -59,7 +67,10 @@ impl Detokenizer {
     pub fn constrained(mut self, call_format: Option<ToolCallFormat>) -> Self {
         self.is_constrained = true;
         if let Some(call_format) = call_format.filter(|call_format| !call_format.tools.is_empty()) {
-            self.filter.parse_calls(call_format);
+            match &mut self.harmony {
+                Some(harmony) => harmony.parse_calls(call_format),
+                None => self.filter.parse_calls(call_format),
+            }
         }
         self
     }
@@ -72,7 +83,13 @@ impl Detokenizer {
 
     /// Whether this token, if it comes next, is a stop string.
     pub fn stops_at(&self, id: u32) -> bool {
-        !self.is_thinking() && self.stop_tokens().any(|stop| stop == id)
+        match &self.harmony {
+            Some(harmony) if !harmony.is_answering() => false,
+            Some(_) if self.tokenizer.harmony_marker(id).is_some() => {
+                self.special_stops.iter().any(|&(stop, _)| stop == id)
+            }
+            _ => !self.is_thinking() && self.stop_tokens().any(|stop| stop == id),
+        }
     }
 
     /// Adds a generated token. It contributes text only if it is `shown`, which a stop token is not.
@@ -91,13 +108,27 @@ impl Detokenizer {
         if self.is_thinking() {
             self.thinking_tokens += 1;
         }
-        let mut token = self.filter.push(text, is_last);
-        token.ends_inside_call = self.filter.is_inside_call();
+        let marker = self.tokenizer.harmony_marker(id).filter(|_| shown);
+        let mut token = self.split(text, marker, is_last);
         token.is_unknown = shown && self.tokenizer.token_bytes(id).is_none();
         if is_stop_string && let Some(&(_, index)) = self.special_stops.iter().find(|(stop, _)| *stop == id) {
             self.filter.stops.stop_at(index);
         }
         Token { id, ..token }
+    }
+
+    /// Passes a token through the parsers. `marker` is the Harmony marker that it is, if any.
+    fn split(&mut self, text: &[u8], marker: Option<&str>, is_last: bool) -> Token {
+        let Some(harmony) = &mut self.harmony else {
+            let token = self.filter.push(text, is_last);
+            return Token { ends_inside_call: self.filter.is_inside_call(), ..token };
+        };
+        let token = match marker {
+            Some(marker) => harmony.push_marker(marker),
+            None => harmony.push_text(text, is_last),
+        };
+        let answer = self.filter.push(token.text.as_bytes(), is_last || harmony.has_call());
+        Token { text: answer.text, ends_inside_call: harmony.is_inside_call(), ..token }
     }
 
     fn text_of(&self, id: u32) -> Vec<u8> {
@@ -106,7 +137,12 @@ impl Detokenizer {
     }
 
     /// Queues the token that was just pushed, for [`Detokenizer::release`].
-    pub fn hold(&mut self, token: Token) {
+    pub fn hold(&mut self, mut token: Token) {
+        if let Some(harmony) = &self.harmony
+            && (!harmony.is_answering() || self.tokenizer.harmony_marker(token.id).is_some())
+        {
+            token.logprobs = None;
+        }
         self.queue.push_back((token, self.filter.latest()));
     }
 
@@ -148,7 +184,7 @@ impl Detokenizer {
 
     /// Whether the reply is now inside its reasoning block.
     pub fn is_thinking(&self) -> bool {
-        self.filter.is_thinking()
+        self.harmony.as_ref().map_or(self.filter.is_thinking(), HarmonyParser::is_thinking)
     }
 
     /// How many tokens the reasoning has taken so far.

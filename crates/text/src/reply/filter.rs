@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use super::{StopRules, Token, ToolCallParser, start_of_partial, stops::StopMatcher};
+use super::{StopRules, Token, ToolCallParser, start_of_partial, stops::StopMatcher, utf8::Utf8Decoder};
 use crate::{
     reasoning::{ReasoningTags, ReplyStart},
     tools::{Marker, ToolCallFormat},
@@ -27,12 +27,14 @@ enum Phase {
 /// A pipeline of four stages: UTF-8 decoding, reasoning, tool calls and stop strings. Stop strings therefore apply only
 /// to the answer. Each stage holds back the text whose meaning the next bytes may still change.
 pub(super) struct StreamFilter {
-    partial_character: Vec<u8>,
+    decoder: Utf8Decoder,
     tags: &'static ReasoningTags,
     /// The starts of tool calls, which end the reasoning as its end tag does.
     reasoning_triggers: Vec<Marker>,
     phase: Phase,
     partial_tag: String,
+    /// The tag that is to end the answer, if one has opened it.
+    answer_end: Option<&'static str>,
     calls: Option<ToolCallParser>,
     pub stops: StopMatcher,
     /// The length of the reply's raw text, including tags. The ranges below index that text.
@@ -47,16 +49,18 @@ pub(super) struct StreamFilter {
 impl StreamFilter {
     pub fn new(stops: StopRules, reply_start: ReplyStart, tags: &'static ReasoningTags) -> Self {
         let phase = match reply_start {
-            ReplyStart::Plain => Phase::Answer,
+            // Of a Harmony reply, only the answer comes here.
+            ReplyStart::Plain | ReplyStart::HarmonyHeader | ReplyStart::HarmonyAnswer => Phase::Answer,
             ReplyStart::AssistantTurn => Phase::Undecided,
             ReplyStart::Reasoning => Phase::ReasoningStart,
         };
         Self {
-            partial_character: Vec::new(),
+            decoder: Utf8Decoder::default(),
             tags,
             reasoning_triggers: Vec::new(),
             phase,
             partial_tag: String::new(),
+            answer_end: None,
             calls: None,
             stops: StopMatcher::new(stops),
             len: 0,
@@ -74,14 +78,14 @@ impl StreamFilter {
 
     /// Takes the bytes of one token, and returns the text that they made final.
     pub fn push(&mut self, bytes: &[u8], is_last: bool) -> Token {
-        let text = self.whole_characters(bytes, is_last);
+        let text = self.decoder.push(bytes, is_last);
         // An incomplete character counts as one byte, so that its token has a place in the text.
-        self.latest = self.len..self.len + text.len() + usize::from(!self.partial_character.is_empty());
+        self.latest = self.len..self.len + text.len() + usize::from(self.decoder.is_inside_character());
         self.len += text.len();
         let was_answering = self.phase == Phase::Answer;
         let mut token = self.split_reasoning(&text, is_last);
         if !was_answering {
-            let start = self.len - token.text.len();
+            let start = self.len.saturating_sub(token.text.len() + self.partial_tag.len());
             self.answer = start..start;
         }
         if let Some(calls) = &mut self.calls {
@@ -129,21 +133,12 @@ impl StreamFilter {
         (is_inside || is_before || self.is_answer_complete).then_some(is_inside)
     }
 
-    /// Decodes UTF-8, and holds back an incomplete character at the end.
-    fn whole_characters(&mut self, bytes: &[u8], is_last: bool) -> String {
-        self.partial_character.extend_from_slice(bytes);
-        let tail = self.partial_character.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
-        let may_complete = !is_last && str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
-        let end = self.partial_character.len() - if may_complete { tail.len() } else { 0 };
-        String::from_utf8_lossy(self.partial_character.drain(..end).as_slice()).into_owned()
-    }
-
     /// Separates reasoning from the answer, and holds back what may be the start of a tag.
     fn split_reasoning(&mut self, text: &str, is_last: bool) -> Token {
         self.partial_tag += text;
         let mut token = Token::default();
         let mut rest = self.partial_tag.as_str();
-        let &ReasoningTags { start, label, end, .. } = self.tags;
+        let &ReasoningTags { start, label, end, answer, .. } = self.tags;
         loop {
             let trimmed = rest.trim_start();
             (self.phase, rest) = match self.phase {
@@ -161,7 +156,14 @@ impl StreamFilter {
                     break;
                 }
                 Phase::ReasoningStart => (Phase::Reasoning, trimmed),
-                Phase::AnswerStart => (Phase::Answer, trimmed),
+                Phase::AnswerStart => match answer {
+                    Some([open, close]) if self.answer_end.is_none() && trimmed.starts_with(open) => {
+                        self.answer_end = Some(close);
+                        (Phase::AnswerStart, &trimmed[open.len()..])
+                    }
+                    Some([open, _]) if open.starts_with(trimmed) && !is_last => break,
+                    _ => (Phase::Answer, trimmed),
+                },
                 Phase::Reasoning => {
                     let tag = rest.find(end);
                     let open = &rest[..tag.unwrap_or(rest.len())];
@@ -180,13 +182,24 @@ impl StreamFilter {
                     }
                 }
                 Phase::Answer => {
-                    token.text += std::mem::take(&mut rest);
+                    let len = self.answer_end.map_or(rest.len(), |close| len_before_last_tag(rest, close, is_last));
+                    token.text += &rest[..len];
+                    rest = &rest[len..];
                     break;
                 }
             };
         }
         self.partial_tag = rest.to_owned();
         token
+    }
+}
+
+/// The length of a text without what is, or may become, a tag at its very end and the white space around that.
+fn len_before_last_tag(text: &str, tag: &str, is_last: bool) -> usize {
+    match text.trim_end().strip_suffix(tag) {
+        Some(before) => before.trim_end().len(),
+        None if is_last => text.len(),
+        None => text[..start_of_partial(text, tag)].trim_end().len(),
     }
 }
 
@@ -271,6 +284,16 @@ mod tests {
         assert_eq!(split(" <thin", ReplyStart::AssistantTurn), ["", " <thin"]);
         assert_eq!(split("Use <think>.", ReplyStart::AssistantTurn), ["", "Use <think>."]);
         assert_eq!(split("<think>a</think>", ReplyStart::Plain), ["", "<think>a</think>"]);
+    }
+
+    #[test]
+    fn the_tags_around_granites_answer_are_dropped() {
+        let tags = ReasoningTags::choose(|tag| tag == "<response></response>", |_| false);
+        let answer = |reply: &str| filter_with(reply, &[], ReplyStart::AssistantTurn, tags).0;
+        assert_eq!(answer("<think>Hmm.</think>\n<response>\nA </response> b\n</response>\n"), "A </response> b");
+        assert_eq!(answer("<think>Hmm.</think><response>Cut </resp"), "Cut </resp");
+        assert_eq!(answer("<think>Hmm.</think><b>A</response>"), "<b>A</response>");
+        assert_eq!(answer("<response>A</response>"), "<response>A</response>");
     }
 
     #[test]

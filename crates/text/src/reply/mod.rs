@@ -3,9 +3,12 @@
 mod detokenizer;
 mod filter;
 mod gemma4_args;
+mod harmony;
+mod python_args;
 mod stops;
 mod token;
 mod tool_parser;
+mod utf8;
 
 pub use detokenizer::Detokenizer;
 pub use stops::StopRules;

@@ -7,7 +7,7 @@ use std::{
 
 use serde_json::Value;
 
-use super::{Token, gemma4_args, start_of_partial};
+use super::{Token, gemma4_args, python_args, start_of_partial};
 use crate::tools::{
     ArgumentKinds, Arguments, Delimiters, Keyed, Marker, MarkerMatch, ToolCall, ToolCallFormat, is_name_character,
 };
@@ -26,6 +26,8 @@ enum State {
     Json(JsonScanner),
     /// Gemma 4's arguments, and the marker that quotes their strings.
     Gemma4(gemma4_args::Reader, String),
+    /// The arguments of a Python call.
+    Python(python_args::Reader),
     /// Before a keyed argument, or the end of them.
     Key,
     BareString,
@@ -124,11 +126,11 @@ impl ToolCallParser {
             }
             (State::Gemma4(reader, quote), _) => {
                 let (json, has_ended) = reader.read(&mut self.pending, quote);
-                self.emit(token, &json);
-                if !has_ended {
-                    return false;
-                }
-                self.state = State::Between;
+                return self.emit_converted(token, &json, has_ended);
+            }
+            (State::Python(reader), _) => {
+                let (json, has_ended) = reader.read(&mut self.pending);
+                return self.emit_converted(token, &json, has_ended);
             }
             (State::Json(scanner), _) => {
                 if scanner.is_at_start() {
@@ -207,6 +209,7 @@ impl ToolCallParser {
             Arguments::Json(lead) => State::Lead(Marker::new(lead)),
             Arguments::Keyed(_) => State::Key,
             Arguments::Gemma4(quote) => State::Gemma4(gemma4_args::Reader::default(), quote.clone()),
+            Arguments::Python => State::Python(python_args::Reader::default()),
         };
         let arguments = self.early_arguments.take().unwrap_or_default();
         token.tool_calls.push((self.calls, ToolCall { id: new_id(), name: self.name.clone(), arguments }));
@@ -258,6 +261,15 @@ impl ToolCallParser {
         !may_match
     }
 
+    /// Emits arguments that were converted from another notation. Returns whether they have ended.
+    fn emit_converted(&mut self, token: &mut Token, json: &str, has_ended: bool) -> bool {
+        self.emit(token, json);
+        if has_ended {
+            self.state = State::Between;
+        }
+        has_ended
+    }
+
     /// Appends JSON text to the arguments of the current call.
     fn emit(&self, token: &mut Token, arguments: &str) {
         match token.tool_calls.last_mut() {
@@ -272,7 +284,7 @@ impl ToolCallParser {
 
 /// Finds where a JSON value ends.
 #[derive(Default)]
-struct JsonScanner {
+pub(super) struct JsonScanner {
     depth: usize,
     in_string: bool,
     escaped: bool,
@@ -280,12 +292,12 @@ struct JsonScanner {
 }
 
 impl JsonScanner {
-    fn is_at_start(&self) -> bool {
+    pub fn is_at_start(&self) -> bool {
         self.depth == 0 && !self.in_string && !self.in_word
     }
 
     /// Scans the next piece of the value. If the value ends in it, returns the byte offset of that end.
-    fn find_end(&mut self, text: &str) -> Option<usize> {
+    pub fn find_end(&mut self, text: &str) -> Option<usize> {
         for (at, byte) in text.bytes().enumerate() {
             let is_word = byte.is_ascii_alphanumeric() || matches!(byte, b'+' | b'-' | b'.');
             match byte {
@@ -307,7 +319,7 @@ impl JsonScanner {
 }
 
 /// Nine random letters and digits.
-fn new_id() -> String {
+pub(super) fn new_id() -> String {
     let digits = b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
     let number = RandomState::new().hash_one(());
     (0..9).map(|place| char::from(digits[(number / 62u64.pow(place) % 62) as usize])).collect()

@@ -5,23 +5,28 @@
 use std::sync::{Arc, OnceLock};
 
 use serde_json::{Map, Value, json};
-use tokenmill_core::{OptionName, Result, ensure, error};
+use tokenmill_core::{Field, OptionName, Result, ensure, error};
 use tokenmill_models::Placeholders;
 
 use super::{
     Template, content_parts,
-    effort::adapt_effort,
-    history::{self, Splices},
+    declarations::fit_to_harmony,
+    effort::{self, adapt_effort},
+    history,
+    past_calls::adapt_calls,
+    splices::Splices,
+    thinking::{ENABLE_THINKING, ThinkingMode, find_switch, start_harmony_reply},
     tool_results::order_results,
     turns::adapt_turns,
 };
 use crate::{
     chat::{AnswerFormat, Chat},
+    harmony,
     quoting::quoted,
     reasoning::{ReasoningTags, ReplyStart},
     schema::Unenforced,
     tokenizer::Vocabulary,
-    tools::{self, CallSyntax, Tool, ToolCallFormat, ToolChoice},
+    tools::{self, CallSyntax, NativeTools, Tool, ToolCallFormat, ToolChoice},
 };
 
 /// How much of what follows an answer is tokenized to find the token that ends a turn.
@@ -37,10 +42,15 @@ pub(crate) struct ChatTemplates {
     special_tokens: Vec<(String, String)>,
     /// Whether the user gave the template, in place of the model's.
     is_replaced: bool,
-    syntax: OnceLock<Option<Arc<CallSyntax>>>,
+    /// The model's call syntax, if it is one that probing cannot learn.
+    known_syntax: Option<CallSyntax>,
+    native_tools: OnceLock<Option<NativeTools>>,
+    thinking_switch: OnceLock<Option<&'static str>>,
     /// Whether the template takes a message's text only as a list of parts.
     needs_lists: OnceLock<bool>,
     pub reasoning_tags: &'static ReasoningTags,
+    /// Whether the model's replies are in the Harmony format, which has channels in place of reasoning tags.
+    pub is_harmony: bool,
 }
 
 /// The prompt text of a chat.
@@ -60,7 +70,7 @@ pub(crate) struct RenderedChat {
 #[derive(Default)]
 struct ToolPlan<'a> {
     /// The model's own syntax, unless the built-in one is used.
-    native_syntax: Option<&'a Arc<CallSyntax>>,
+    native: Option<&'a NativeTools>,
     /// Whether the tools go into the template's `tools` variable. Otherwise they are described in a message.
     template_declares_tools: bool,
     call_format: Option<ToolCallFormat>,
@@ -76,13 +86,21 @@ impl ChatTemplates {
     ) -> Self {
         let is_written = |tag: &str| named.iter().any(|(_, template)| template.contains(tag));
         let reasoning_tags = ReasoningTags::choose(is_written, |tag| vocabulary.id(tag).is_some());
+        let source = |name: &str| named.iter().find(|(own, _)| own == name).map(|(_, template)| template.source());
+        let is_control = |token: &str| vocabulary.id(token).is_some_and(|id| vocabulary.is_control(id));
+        let is_harmony = harmony::is_used(is_control, source("default"));
+        let tool_source = source("tool_use").or(source("default")).unwrap_or_default();
+        let known_syntax = tools::known_syntax(is_control, tool_source);
         Self {
             named,
             special_tokens,
             is_replaced,
-            syntax: OnceLock::new(),
+            known_syntax,
+            native_tools: OnceLock::new(),
+            thinking_switch: OnceLock::new(),
             needs_lists: OnceLock::new(),
             reasoning_tags,
+            is_harmony,
         }
     }
 
@@ -97,15 +115,25 @@ impl ChatTemplates {
     }
 
     pub fn can_think(&self, vocabulary: &Vocabulary) -> bool {
-        vocabulary.id(self.reasoning_tags.start).is_some()
-            || self.pick(false).is_ok_and(|template| template.reads("enable_thinking"))
+        self.is_harmony
+            || vocabulary.id(self.reasoning_tags.start).is_some()
+            || self.pick(false).is_ok_and(|template| template.reads(ENABLE_THINKING))
+            || self.thinking_switch().is_some()
     }
 
-    /// The model's native tool call syntax, if its template has one.
-    pub fn syntax(&self) -> Option<&Arc<CallSyntax>> {
-        self.syntax
-            .get_or_init(|| tools::find_syntax(|messages, tools| self.probe(messages, tools)).map(Arc::new))
-            .as_ref()
+    /// The variable that turns reasoning on and off, if the template has one.
+    fn thinking_switch(&self) -> Option<&'static str> {
+        let variables = || self.variables(vec![json!({"role": "user", "content": "Go"})], &[], true);
+        *self.thinking_switch.get_or_init(|| find_switch(self.pick(false).ok()?, variables))
+    }
+
+    /// The model's native tool call syntax, if it has one.
+    pub fn native_tools(&self) -> Option<&NativeTools> {
+        let find = || match self.is_harmony {
+            true => Some(NativeTools::harmony()),
+            false => NativeTools::find(self.known_syntax.as_ref(), |messages, tools| self.probe(messages, tools)),
+        };
+        self.native_tools.get_or_init(find).as_ref()
     }
 
     fn probe(&self, messages: Vec<Value>, tools: &[Value]) -> Option<String> {
@@ -171,7 +199,7 @@ impl ChatTemplates {
     /// Renders a chat, up to where the model's reply starts.
     ///
     /// A template with a native call syntax may still refuse these tools or calls, as Llama's refuses two calls in one
-    /// turn. The built-in syntax is then tried.
+    /// turn. The built-in syntax is then tried, unless the format is Harmony.
     pub fn apply_chat_template(
         &self,
         chat: &Chat,
@@ -180,7 +208,9 @@ impl ChatTemplates {
     ) -> Result<RenderedChat> {
         let uses_tools = !chat.tools.is_empty() || chat.messages.iter().any(|message| is_call_or_result(&message.0));
         match self.apply_with(chat, answer, vocabulary, true) {
-            Err(error) if uses_tools => self.apply_with(chat, answer, vocabulary, false).or(Err(error)),
+            Err(error) if uses_tools && !self.is_harmony => {
+                self.apply_with(chat, answer, vocabulary, false).or(Err(error))
+            }
             rendered => rendered,
         }
     }
@@ -200,16 +230,24 @@ impl ChatTemplates {
         // A user who supplies both the template and its input gets what Transformers would render, except that tool
         // results are put in order.
         let is_verbatim = chat.is_from_file && self.is_replaced;
+        if self.is_harmony {
+            refuse_builtin_tools(chat)?;
+        }
 
-        let ToolPlan { native_syntax, template_declares_tools, call_format, unenforced } =
+        let ToolPlan { native, template_declares_tools, call_format, unenforced } =
             if uses_tools { self.plan_tools(chat, answer, is_verbatim, may_be_native) } else { ToolPlan::default() };
         let offered: &[Tool] = if chat.tool_choice == ToolChoice::None { &[] } else { &chat.tools };
         let declared = if template_declares_tools { offered } else { &[] };
         let inlined = if template_declares_tools { &[] } else { offered };
 
         let template = self.pick(!declared.is_empty())?;
-        let tools: Vec<_> = declared.iter().map(|tool| escape_special(&tool.0, vocabulary)).collect();
-        let mut splices = Splices::default();
+        let tools = if self.is_harmony && !is_verbatim && !declared.is_empty() {
+            fit_to_harmony(declared, |tools| self.probe(vec![json!({"role": "user", "content": "Go"})], tools))
+        } else {
+            declared.iter().map(|tool| tool.0.clone()).collect()
+        };
+        let tools = Vec::from_iter(tools.iter().map(|tool| escape_special(tool, vocabulary)));
+        let mut splices = Splices::new();
         let mut long_numbers = Placeholders::default();
         let samples = if tools.is_empty() { Vec::new() } else { tools::samples().into() };
         let render = |messages| template.render(&self.variables(messages, &samples, false)).ok();
@@ -218,10 +256,14 @@ impl ChatTemplates {
         } else {
             history::adapt_system_messages(&mut messages, uses_tools, &render)?;
             history::normalize_calls(&mut messages, &mut long_numbers)?;
-            match native_syntax {
-                Some(syntax) if has_calls => splices = history::adapt_calls(&mut messages, syntax, &render),
+            match native {
+                Some(native) if has_calls => adapt_calls(&mut messages, native, &mut splices, &render),
                 None if uses_tools => messages = tools::inline_tools(messages, inlined, self.has_system()),
                 _ => {}
+            }
+            if let Some(native) = native.filter(|_| !inlined.is_empty()) {
+                let instructions = splices.in_place(native.instructions(inlined));
+                tools::add_instructions(&mut messages, &instructions, self.has_system());
             }
             adapt_turns(&mut messages, &render);
             history::adapt_reasoning(&mut messages, self.reasoning_tags, &render);
@@ -240,34 +282,43 @@ impl ChatTemplates {
         }
         variables.extend(own_variables.into_iter().map(|(name, value)| (name, escape_special(&value, vocabulary))));
         let prefill = prefill.as_ref().and_then(|message| message["content"].as_str()).unwrap_or_default();
-        let think = chat.think.or(variables.get("enable_thinking").and_then(Value::as_bool));
+        let switch = self.thinking_switch();
+        let switches = || [ENABLE_THINKING].into_iter().chain(switch);
+        let think = chat.think.or(switches().find_map(|name| variables.get(name)?.as_bool()));
         ensure!(
             prefill.is_empty() || think != Some(true),
             InvalidInput,
             "an answer that is already begun cannot start with a thought"
         );
         let think = if prefill.is_empty() { think } else { Some(false) };
-        variables.extend(think.map(|think| ("enable_thinking".into(), think.into())));
-        let rendered = long_numbers.restore(self.render(template, variables, vocabulary)?);
-        let mut text = splices.apply(rendered, |lead| vocabulary.escape_special(lead).into_owned());
+        if let Some(think) = think {
+            variables.extend(switches().map(|name| (name.into(), think.into())));
+        }
+        let rendered = self.render(template, variables, vocabulary)?;
+        let mut text =
+            long_numbers.restore(splices.apply(rendered, |text| vocabulary.escape_special(text).into_owned()));
         if text.trim().is_empty() {
             let error = error!(Model, "the chat template gave an empty prompt");
             return Err(error.public().remedy("give another ({})", &[OptionName::ChatTemplate]));
         }
 
         let can_think = self.can_think(vocabulary);
-        let tags = self.reasoning_tags;
-        if let Some(think) = think.filter(|_| !template.reads("enable_thinking")) {
-            force_reasoning_mode(&mut text, tags, think, can_think)?;
-        }
-        let reply_start = if !prefill.is_empty() {
-            ReplyStart::Plain
-        } else if tags.is_open(&text) {
-            ReplyStart::Reasoning
+        let mut may_think = can_think && think != Some(false);
+        let reply_start = if self.is_harmony {
+            let may_call = call_format.as_ref().is_some_and(|format| !format.tools.is_empty());
+            start_harmony_reply(&mut text, may_think, !may_call || !prefill.is_empty())
         } else {
-            ReplyStart::AssistantTurn
+            let tags = self.reasoning_tags;
+            if let Some(think) = think {
+                ThinkingMode { template, tags, switch, can_think }.force(&mut text, think)?;
+            }
+            may_think &= !tags.is_closed(&text);
+            match prefill {
+                "" if tags.is_open(&text) => ReplyStart::Reasoning,
+                "" => ReplyStart::AssistantTurn,
+                _ => ReplyStart::Plain,
+            }
         };
-        let may_think = can_think && think != Some(false) && !tags.is_closed(&text);
         text += &vocabulary.escape_special(prefill);
         Ok(RenderedChat {
             text,
@@ -288,13 +339,15 @@ impl ChatTemplates {
     ) -> Vec<String> {
         let renders = |own: &Map<String, Value>| {
             let mut all = self.variables(vec![json!({"role": "user", "content": "Go"})], &[], true);
-            all.extend(think.map(|think| ("enable_thinking".into(), think.into())));
+            all.extend(think.map(|think| (ENABLE_THINKING.into(), think.into())));
             all.extend(own.clone());
-            template.render(&all).is_ok()
+            // Harmony's template takes any word for a level.
+            let is_known = |level: &Value| !self.is_harmony || harmony::EFFORTS.iter().any(|known| level == known);
+            own.get(effort::VARIABLE).is_none_or(is_known) && template.render(&all).is_ok()
         };
         let mut warnings = Vec::from_iter(adapt_effort(variables, renders));
         // Thinking is switched in another way for a template that lacks the variable.
-        let names = variables.keys().take(MAX_CHECKED_VARIABLES).filter(|&name| name != "enable_thinking");
+        let names = variables.keys().take(MAX_CHECKED_VARIABLES).filter(|&name| name != ENABLE_THINKING);
         let unread = names.filter(|name| !template.reads(name));
         warnings
             .extend(unread.map(|name| format!("`{}` had no effect, since the chat template lacks it", quoted(name))));
@@ -304,20 +357,26 @@ impl ChatTemplates {
     /// Chooses between the model's native tool call syntax and the built-in one.
     fn plan_tools(&self, chat: &Chat, answer: AnswerFormat, is_verbatim: bool, may_be_native: bool) -> ToolPlan<'_> {
         let probe = |messages, tools: &[Value]| self.probe(messages, tools);
-        let may_be_native = may_be_native && (is_verbatim || tools::shows_parameters(&chat.tools, probe));
+        let is_shown_all = is_verbatim
+            || self.native_tools().is_some_and(|native| native.is_harmony || !native.template_declares_tools)
+            || tools::shows_parameters(&chat.tools, probe);
+        let may_be_native = may_be_native && is_shown_all;
         let mut unenforced = Unenforced::default();
         let is_forced = chat.tool_choice.is_forced();
         let enforced = Vec::from_iter(chat.tools.iter().map(|tool| tool.as_enforced(is_forced, &mut unenforced)));
-        let native_syntax = self.syntax().filter(|syntax| {
+        let native = self.native_tools().filter(|NativeTools { syntax, .. }| {
             // A call must not look like an answer in JSON.
             let is_unmistakable = answer == AnswerFormat::Text || syntax.open.starts_with('<');
             may_be_native && is_unmistakable && syntax.can_express(&enforced)
         });
-        let template_declares_tools =
-            is_verbatim || native_syntax.is_some() || (may_be_native && tools::asks_for_built_in(probe));
-        let syntax = native_syntax.cloned().unwrap_or_else(|| Arc::new(CallSyntax::built_in()));
+        let template_declares_tools = is_verbatim
+            || match native {
+                Some(native) => native.template_declares_tools,
+                None => may_be_native && tools::asks_for_built_in(probe),
+            };
+        let syntax = native.map_or_else(|| Arc::new(CallSyntax::built_in()), |native| native.syntax.clone());
         let call_format = allowed_calls(chat, answer, enforced, syntax);
-        ToolPlan { native_syntax, template_declares_tools, call_format, unenforced }
+        ToolPlan { native, template_declares_tools, call_format, unenforced }
     }
 
     /// Renders the template so that no message can inject a control token.
@@ -346,26 +405,17 @@ impl ChatTemplates {
     }
 }
 
-fn is_call_or_result(message: &Value) -> bool {
-    message["role"] == "tool" || message.get("tool_calls").is_some()
+/// Harmony's template can offer a browser and Python, whose calls no client would be given.
+fn refuse_builtin_tools(chat: &Chat) -> Result<()> {
+    if chat.variables.get("builtin_tools").is_none_or(|tools| tools.is_null() || *tools == json!([])) {
+        return Ok(());
+    }
+    let error = error!(InvalidInput, "`builtin_tools` are not supported; offer them as functions in `tools`");
+    Err(error.about(Field::TemplateVariables))
 }
 
-/// Turns reasoning on or off for a template without `enable_thinking`, by prefilling the start of the reply.
-fn force_reasoning_mode(text: &mut String, tags: &ReasoningTags, think: bool, can_think: bool) -> Result<()> {
-    match (think, tags.is_open(text)) {
-        (true, true) => {}
-        (true, false) => {
-            ensure!(can_think, InvalidInput, "this model has no thinking mode; drop the request to think");
-            tags.open(text);
-        }
-        (false, true) => tags.close(text),
-        (false, false) if can_think && !tags.is_closed(text) => {
-            tags.open(text);
-            tags.close(text);
-        }
-        (false, false) => {}
-    }
-    Ok(())
+fn is_call_or_result(message: &Value) -> bool {
+    message["role"] == "tool" || message.get("tool_calls").is_some()
 }
 
 fn allowed_calls(

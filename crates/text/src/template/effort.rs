@@ -1,8 +1,8 @@
-//! Picks the nearest `reasoning_effort` that a template accepts.
+//! Picks the nearest `reasoning_effort` that a template and its model accept.
 
 use serde_json::{Map, Value};
 
-const VARIABLE: &str = "reasoning_effort";
+pub(super) const VARIABLE: &str = "reasoning_effort";
 
 /// The levels that clients ask for, from the lowest.
 const LEVELS: [&str; 6] = ["minimal", "low", "medium", "high", "xhigh", "max"];

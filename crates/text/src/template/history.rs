@@ -1,10 +1,7 @@
 //! Adapts a chat's history to a template, so that the template accepts it and drops nothing. What a template needs is
 //! found by probing.
 
-use std::{
-    collections::{HashMap, HashSet},
-    hash::{BuildHasher, RandomState},
-};
+use std::collections::HashMap;
 
 use serde_json::{Value, json};
 use tokenmill_core::{Result, ensure, error};
@@ -13,7 +10,7 @@ use tokenmill_models::Placeholders;
 use crate::{
     quoting::quoted,
     reasoning::ReasoningTags,
-    tools::{CALL_ID, CallSyntax, MAX_NAME_BYTES, probes_in},
+    tools::{CALL_ID, MAX_NAME_BYTES, probes_in},
 };
 
 /// Renders some messages with the template. It returns `None` if the template refuses them.
@@ -110,11 +107,39 @@ fn coverage(messages: &[Value], render: Render) -> Coverage {
     dropped.map_or(Coverage::RendersAll, Coverage::Drops)
 }
 
-/// Moves reasoning into `thinking` blocks of the content, if the template reads it only from there.
+fn reasoning_of(message: &Value) -> Option<&str> {
+    let reasoning = ["reasoning_content", "reasoning"].iter().find_map(|&key| message[key].as_str());
+    reasoning.filter(|reasoning| message["role"] == "assistant" && !reasoning.is_empty())
+}
+
+/// Puts earlier reasoning where the template reads it.
 pub(super) fn adapt_reasoning(messages: &mut [Value], tags: &ReasoningTags, render: Render) {
+    if messages.iter().any(|message| reasoning_of(message).is_some()) {
+        copy_reasoning_to_field(messages, render);
+        move_reasoning_to_blocks(messages, tags, render);
+    }
+}
+
+/// Harmony's template and LFM2.5's read a message's `thinking`.
+fn copy_reasoning_to_field(messages: &mut [Value], render: Render) {
+    let reads = |field: &str| {
+        let mut message = probe_call(CALL_ID, "");
+        message[field] = "probe_thought".into();
+        render(vec![new_message("user", "Go"), message]).is_some_and(|text| text.contains("probe_thought"))
+    };
+    if reads("thinking") && !reads("reasoning_content") {
+        for message in messages {
+            if let Some(reasoning) = reasoning_of(message) {
+                message["thinking"] = reasoning.into();
+            }
+        }
+    }
+}
+
+/// Ministral's template reads only the `thinking` blocks of a message's content.
+fn move_reasoning_to_blocks(messages: &mut [Value], tags: &ReasoningTags, render: Render) {
     let in_blocks = |message: &Value| {
-        let reasoning = ["reasoning_content", "reasoning"].iter().find_map(|&key| message[key].as_str());
-        let reasoning = reasoning.filter(|reasoning| message["role"] == "assistant" && !reasoning.is_empty())?;
+        let reasoning = reasoning_of(message)?;
         let mut message = message.clone();
         message["content"] =
             json!([{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": content(&message)}]);
@@ -125,120 +150,12 @@ pub(super) fn adapt_reasoning(messages: &mut [Value], tags: &ReasoningTags, rend
         text.split_once("probe_thought").is_some_and(|(_, rest)| rest.trim_start().starts_with(tags.end))
     };
     let probe = json!({"role": "assistant", "content": "probe_answer", "reasoning_content": "probe_thought"});
-    let has_reasoning = messages.iter().any(|message| in_blocks(message).is_some());
-    if has_reasoning && in_blocks(&probe).is_some_and(is_shown) && !is_shown(probe) {
+    if in_blocks(&probe).is_some_and(is_shown) && !is_shown(probe) {
         for message in messages {
             if let Some(adapted) = in_blocks(message) {
                 *message = adapted;
             }
         }
-    }
-}
-
-/// Edits to make to the prompt after rendering. A random placeholder marks their places in the messages, so no message
-/// can forge one.
-#[derive(Default)]
-pub(super) struct Splices {
-    placeholder: String,
-    /// What starts a call.
-    tag: String,
-    /// The assistant's texts that precede calls. A placeholder in the name of such a call holds the index of its text.
-    leads: Vec<String>,
-}
-
-impl Splices {
-    /// Removes the placeholders, and inserts the texts after passing them through `escape_special`.
-    pub fn apply(self, text: String, escape_special: impl Fn(&str) -> String) -> String {
-        if self.placeholder.is_empty() {
-            return text;
-        }
-        let mut result = String::new();
-        let mut leads = self.leads;
-        for (place, piece) in text.split(&self.placeholder).enumerate() {
-            if place % 2 == 0 {
-                result += piece;
-            } else if let Some(lead) = piece.parse().ok().and_then(|index: usize| leads.get_mut(index))
-                && !lead.is_empty()
-            {
-                result.insert_str(
-                    result.rfind(&self.tag).unwrap_or(result.len()),
-                    &escape_special(&std::mem::take(lead)),
-                );
-            }
-        }
-        result
-    }
-}
-
-/// Adapts tool calls and results to a template with this native syntax. They must have been through
-/// [`normalize_calls`].
-pub(super) fn adapt_calls(messages: &mut Vec<Value>, syntax: &CallSyntax, render: Render) -> Splices {
-    let render_round_trip = |id: &str, text: &str, more: &[Value]| {
-        let result = json!({"role": "tool", "tool_call_id": id, "name": "f", "content": "Done"});
-        render([&[new_message("user", "Go"), probe_call(id, text), result], more].concat())
-    };
-    if render_round_trip("call_of_another_length", "", &[]).is_none() {
-        shorten_ids(messages);
-    }
-    // Some templates drop the text that comes with calls. Gemma 4's puts it after their results, and ends the turn
-    // there.
-    let keeps_lead = render_round_trip(CALL_ID, "probe_lead", &[])
-        .is_some_and(|text| text.split_once("probe_value").is_some_and(|(before, _)| before.contains("probe_lead")));
-    // Mistral's want an answer between a result and the user's next words. Without one, Gemma 4's leaves its turn open.
-    let answer = new_message("assistant", "probe_answer");
-    let next = new_message("user", "probe_next");
-    let plain = render(vec![new_message("user", "Go"), answer.clone()]).unwrap_or_default();
-    let ending = plain.split_once("probe_answer").map_or("", |(_, ending)| ending.trim());
-    let ends_turn = |more: &[Value]| {
-        let text = render_round_trip(CALL_ID, "", more).unwrap_or_default();
-        let between = text.split_once("probe_value").and_then(|(_, rest)| rest.split_once("probe_next"));
-        between.is_some_and(|(between, _)| between.contains(ending))
-    };
-    let wants_answer = !ends_turn(std::slice::from_ref(&next)) && ends_turn(&[answer, next]);
-
-    let placeholder = format!("mark{:016x}", RandomState::new().hash_one(()));
-    let mut leads = Vec::new();
-    let mut follows_result = false;
-    for mut message in std::mem::take(messages) {
-        if wants_answer && follows_result && message["role"] != "tool" && message["role"] != "assistant" {
-            // This message ends up empty, but templates refuse one that is empty when it is rendered.
-            messages.push(new_message("assistant", &placeholder.repeat(2)));
-        }
-        follows_result = message["role"] == "tool";
-        if !keeps_lead && message["tool_calls"].is_array() {
-            let lead = content(&message).trim().to_owned();
-            message["content"] = "".into();
-            if syntax.tag().is_some() {
-                let name = &mut message["tool_calls"][0]["function"]["name"];
-                *name =
-                    format!("{placeholder}{}{placeholder}{}", leads.len(), name.as_str().unwrap_or_default()).into();
-                leads.push(lead);
-            } else if !lead.is_empty() {
-                // A call without a tag is recognised only at the start of a reply, so the text gets its own message.
-                messages.push(new_message("assistant", &lead));
-            }
-        }
-        messages.push(message);
-    }
-    Splices { placeholder, tag: syntax.trigger().to_owned(), leads }
-}
-
-/// Gives every call an id of the form of [`CALL_ID`]. They are numbered, so that a longer chat keeps the same ones.
-fn shorten_ids(messages: &mut [Value]) {
-    let mut ids = Vec::new();
-    for (key, value) in messages.iter_mut().filter_map(Value::as_object_mut).flatten() {
-        match (&**key, value) {
-            ("tool_calls", Value::Array(calls)) => ids.extend(calls.iter_mut().filter_map(|call| call.get_mut("id"))),
-            ("tool_call_id", id) => ids.push(id),
-            _ => {}
-        }
-    }
-    let fits = |id: &&str| id.len() == CALL_ID.len() && id.bytes().all(|byte| byte.is_ascii_alphanumeric());
-    let kept: HashSet<String> = ids.iter().filter_map(|id| id.as_str().filter(fits).map(str::to_owned)).collect();
-    let mut unused = (1..).map(|number| format!("call{number:05}")).filter(|id| !kept.contains(id));
-    let mut renamed = HashMap::new();
-    for id in ids.into_iter().filter(|id| id.as_str().is_some_and(|id| !kept.contains(id))) {
-        *id = renamed.entry(id.to_string()).or_insert_with(|| unused.next()).clone().into();
     }
 }
 

@@ -3,12 +3,16 @@
 mod abort;
 mod apply;
 mod content_parts;
+mod declarations;
 mod effort;
 mod history;
 mod jinja;
 mod limits;
+mod past_calls;
 mod python;
 mod sandbox;
+mod splices;
+mod thinking;
 mod tool_results;
 mod turns;
 

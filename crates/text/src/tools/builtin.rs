@@ -5,8 +5,7 @@ use serde_json::{Value, json};
 
 use super::{Arguments, CallSyntax, Tool};
 
-/// Rewrites a chat to use only ordinary messages. The tools are described in the system message if the template
-/// `has_system`, and otherwise in the user's first message.
+/// Rewrites a chat to use only ordinary messages, and describes the tools in the first.
 pub(crate) fn inline_tools(messages: Vec<Value>, tools: &[Tool], has_system: bool) -> Vec<Value> {
     let mut plain: Vec<Value> = Vec::new();
     let mut follows_result = false;
@@ -35,19 +34,20 @@ pub(crate) fn inline_tools(messages: Vec<Value>, tools: &[Tool], has_system: boo
         follows_result = is_result;
     }
     if !tools.is_empty() {
-        let instructions = instructions(tools);
-        match plain.first_mut() {
-            Some(first) if first["role"] == "system" || first["role"] == "developer" => {
-                append(first, "\n\n", &instructions)
-            }
-            Some(first) if !has_system && first["role"] == "user" => {
-                first["content"] =
-                    format!("{instructions}\n\n{}", first["content"].as_str().unwrap_or_default()).into();
-            }
-            _ => plain.insert(0, json!({"role": if has_system { "system" } else { "user" }, "content": instructions})),
-        }
+        add_instructions(&mut plain, &instructions(tools), has_system);
     }
     plain
+}
+
+/// Adds text to the system message if the template `has_system`, and otherwise to the user's first message.
+pub(crate) fn add_instructions(messages: &mut Vec<Value>, instructions: &str, has_system: bool) {
+    match messages.first_mut() {
+        Some(first) if first["role"] == "system" || first["role"] == "developer" => append(first, "\n\n", instructions),
+        Some(first) if !has_system && first["role"] == "user" => {
+            first["content"] = format!("{instructions}\n\n{}", first["content"].as_str().unwrap_or_default()).into();
+        }
+        _ => messages.insert(0, json!({"role": if has_system { "system" } else { "user" }, "content": instructions})),
+    }
 }
 
 fn append(message: &mut Value, gap: &str, more: &str) {

@@ -3,6 +3,9 @@
 
 use super::{CALL_ID, is_name_character};
 
+/// In a fixed text, this stands for the number of a call within the chat.
+pub(crate) const CALL_INDEX: &str = "call_index";
+
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum MarkerPart {
     Text(String),
@@ -10,6 +13,8 @@ pub(crate) enum MarkerPart {
     Gap(String),
     /// A call's id, of the model's own choosing.
     Id,
+    /// A call's number, as the model counts them.
+    Index,
 }
 
 /// A fixed text of the syntax, as a pattern.
@@ -42,6 +47,9 @@ impl Marker {
         while let Some(next) = rest.chars().next() {
             if let Some(after) = rest.strip_prefix(CALL_ID) {
                 marker.0.push(MarkerPart::Id);
+                rest = after;
+            } else if let Some(after) = rest.strip_prefix(CALL_INDEX) {
+                marker.0.push(MarkerPart::Index);
                 rest = after;
             } else if next.is_whitespace() {
                 let before = &text[..text.len() - rest.len()];
@@ -118,6 +126,11 @@ impl Marker {
                     Some(after) => after,
                     None if fixed.starts_with(rest) => return Match::Partial,
                     None => return Match::None,
+                },
+                MarkerPart::Index => match rest.bytes().take_while(u8::is_ascii_digit).count() {
+                    len if len == rest.len() => return Match::Partial,
+                    0 => return Match::None,
+                    len => &rest[len..],
                 },
                 MarkerPart::Id => {
                     match rest.bytes().take(CALL_ID.len()).take_while(u8::is_ascii_alphanumeric).count() {

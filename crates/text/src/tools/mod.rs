@@ -3,8 +3,11 @@
 mod bare_string;
 mod builtin;
 pub(crate) mod gemma4_args;
+mod known;
 mod marker;
+mod native;
 mod probe;
+pub(crate) mod python_args;
 mod syntax;
 mod trigger;
 
@@ -15,10 +18,12 @@ use tokenmill_core::{Result, ensure, error};
 use tokenmill_models::{check_json_size, read_text};
 
 pub(crate) use bare_string::BareString;
-pub(crate) use builtin::inline_tools;
-pub(crate) use marker::{Marker, MarkerMatch, MarkerPart};
-pub(crate) use probe::{CALL_ID, asks_for_built_in, find_syntax, probes_in, samples, shows_parameters};
-pub(crate) use syntax::{ArgumentKinds, Arguments, CallSyntax, Delimiters, Keyed};
+pub(crate) use builtin::{add_instructions, inline_tools};
+pub(crate) use known::known_syntax;
+pub(crate) use marker::{CALL_INDEX, Marker, MarkerMatch, MarkerPart};
+pub(crate) use native::NativeTools;
+pub(crate) use probe::{CALL_ID, asks_for_built_in, probes_in, samples, shows_parameters};
+pub(crate) use syntax::{ArgumentKinds, Arguments, CallPiece, CallSyntax, Delimiters, Keyed};
 pub(crate) use trigger::{AfterTrigger, Trigger};
 
 use crate::{

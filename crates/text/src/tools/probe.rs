@@ -65,29 +65,72 @@ pub(crate) fn shows_parameters(tools: &[Tool], render: impl Fn(Vec<Value>, &[Val
         || (!has_descriptions() && words().is_superset(&names.iter().map(String::as_str).collect()))
 }
 
-/// Detects the native syntax. `render` applies the template to some messages and tools. A template has a syntax only if
-/// it renders all of the tools, the calls and their results.
-pub(crate) fn find_syntax(render: impl Fn(Vec<Value>, &[Value]) -> Option<String>) -> Option<CallSyntax> {
-    let tools = samples();
-    let question = question();
-    let message_with_calls = |calls: &[Value]| {
-        let calls = calls.iter().zip(NAMES).map(|(arguments, name)| {
-            json!({"id": CALL_ID, "type": "function", "function": {"name": name, "arguments": arguments}})
-        });
-        json!({"role": "assistant", "content": "", "tool_calls": calls.collect::<Value>()})
-    };
-    let texts = json!({KEYS[0]: TEXTS[0], KEYS[1]: TEXTS[1]});
-    let result = json!({"role": "tool", "tool_call_id": CALL_ID, "name": NAMES[0], "content": "probe_result"});
-    let round = render(vec![question.clone(), message_with_calls(std::slice::from_ref(&texts)), result], &tools)?;
+/// An assistant message that calls the made-up tools in turn, with these arguments.
+fn message_with_calls(calls: &[Value]) -> Value {
+    let calls = calls.iter().zip(NAMES).map(|(arguments, name)| {
+        json!({"id": CALL_ID, "type": "function", "function": {"name": name, "arguments": arguments}})
+    });
+    json!({"role": "assistant", "content": "", "tool_calls": calls.collect::<Value>()})
+}
+
+fn sample_arguments() -> Value {
+    json!({KEYS[0]: TEXTS[0], KEYS[1]: TEXTS[1]})
+}
+
+fn result() -> Value {
+    json!({"role": "tool", "tool_call_id": CALL_ID, "name": NAMES[0], "content": "probe_result"})
+}
+
+fn answer() -> Value {
+    json!({"role": "assistant", "content": "probe_answer"})
+}
+
+/// Applies the template to some messages and tools.
+pub(super) type Render<'a> = &'a dyn Fn(Vec<Value>, &[Value]) -> Option<String>;
+
+pub(super) fn declares_tools(render: Render) -> bool {
+    render(vec![question()], &samples()).is_some_and(|text| text.contains("probe_purpose"))
+}
+
+/// Whether a template shows a result that follows an ordinary answer, with its call's id if the syntax numbers calls.
+pub(super) fn shows_results(syntax: &CallSyntax, render: Render) -> bool {
+    let text = render(vec![question(), answer(), result()], &samples()).unwrap_or_default();
+    text.contains("probe_result") && (!syntax.numbers_calls() || text.contains(CALL_ID))
+}
+
+/// Whether a template writes calls in this syntax. It gets two rounds, since some of DeepSeek's write the tag only once
+/// in a chat.
+pub(super) fn writes_calls(syntax: &CallSyntax, render: Render) -> bool {
+    let round = [message_with_calls(&[sample_arguments()]), result()];
+    let without = render(vec![question()], &samples()).unwrap_or_default();
+    let with = render([&[question()][..], &round, &round].concat(), &samples()).unwrap_or_default();
+    let is_added = |text: &str, count: usize| with.matches(text).count() == without.matches(text).count() + count;
+    // A numbered call and its result must both show the id that they are given.
+    let shows_ids = !syntax.numbers_calls() || is_added(CALL_ID, 4);
+    is_added(TEXTS[0], 2) && syntax.tag().is_some_and(|tag| is_added(tag, 2)) && shows_ids
+}
+
+/// Detects the native syntax. A template has one only if it renders all of the tools, the calls and their results.
+pub(super) fn find_syntax(render: Render) -> Option<CallSyntax> {
+    let round = render(vec![question(), message_with_calls(&[sample_arguments()]), result()], &samples())?;
     if !round.contains("probe_purpose") || !round.contains("probe_result") {
         return None;
     }
+    // Nemotron Nano v2's template takes a last message of the assistant for one that is to be continued.
+    syntax_of_turn(render, &[]).or_else(|| syntax_of_turn(render, &[question()]))
+}
+
+/// Detects the syntax from a turn that comes before the messages in `following`.
+fn syntax_of_turn(render: Render, following: &[Value]) -> Option<CallSyntax> {
+    let tools = samples();
+    let texts = sample_arguments();
+    let render_turn = |turn: Value| render([&[question(), turn], following].concat(), &tools);
 
     // The text around a plain answer delimits the turn, and is not part of a call.
-    let plain = render(vec![question.clone(), json!({"role": "assistant", "content": "probe_answer"})], &tools)?;
+    let plain = render_turn(answer())?;
     let (before, after) = plain.split_once("probe_answer")?;
     let render_call = |calls: &[Value]| {
-        let text = render(vec![question.clone(), message_with_calls(calls)], &tools)?;
+        let text = render_turn(message_with_calls(calls))?;
         let turn = text.strip_prefix(before.trim_end())?.trim_end();
         Some(turn.strip_suffix(GEMMA4_CALLS_END).or(turn.strip_suffix(after.trim()))?.trim().to_owned())
     };
@@ -105,7 +148,10 @@ pub(crate) fn find_syntax(render: impl Fn(Vec<Value>, &[Value]) -> Option<String
     let syntax = CallSyntax { open: open.to_owned(), arguments, separator, close };
     // A name is read up to the first character that cannot be part of one.
     let ends_name = rest.starts_with(|next| !is_name_character(next));
-    (!open.is_empty() && ends_name && !syntax.markers().contains("probe_")).then_some(syntax)
+    // GigaChat3 calls in a second message, which a reply that stops with its first never reaches.
+    let turn_end = after.split_whitespace().next();
+    let is_reached = turn_end.is_none_or(|turn_end| !open.starts_with(turn_end));
+    (!open.is_empty() && ends_name && is_reached && !syntax.markers().contains("probe_")).then_some(syntax)
 }
 
 /// The text before and after the arguments, if they are written as JSON.

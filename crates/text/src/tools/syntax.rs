@@ -5,11 +5,14 @@ use std::collections::HashSet;
 use serde_json::Value;
 
 use super::{
-    BareString, Marker, MarkerPart, Tool,
+    BareString, CALL_INDEX, Marker, MarkerPart, Tool,
     bare_string::{MAX_MIN_LENGTH, TEXT_KEYWORDS},
-    gemma4_args, is_name_character,
+    gemma4_args, is_name_character, python_args,
 };
-use crate::schema::{GRAMMAR_KEYWORD, allowed_types, enum_values, visit};
+use crate::{
+    harmony::{CHANNEL, CONSTRAIN, MESSAGE, TOOL_NAMESPACE},
+    schema::{GRAMMAR_KEYWORD, allowed_types, enum_values, visit},
+};
 
 /// Keywords of JSON Schema that constrain nothing.
 const ANNOTATIONS: [&str; 6] = ["$schema", "$comment", "title", "description", "default", "examples"];
@@ -41,6 +44,16 @@ pub(crate) enum Arguments {
     Keyed(Keyed),
     /// An object in [`gemma4_args`] notation, with this marker around its strings.
     Gemma4(String),
+    /// Keyword arguments in parentheses, in [`python_args`] notation.
+    Python,
+}
+
+/// A part of the text of a call.
+pub(crate) enum CallPiece {
+    /// Fixed text of the syntax, whose control tokens count.
+    Marker(String),
+    /// Text from a request.
+    Text(String),
 }
 
 /// A syntax with a tag for each argument. An argument is `first` or `next`, its key, and its value between delimiters.
@@ -158,6 +171,16 @@ impl CallSyntax {
         Self { open: open.into(), arguments, separator, close: close.into() }
     }
 
+    /// The usual form of a Harmony call. Its grammar and its parser know the other forms too.
+    pub fn harmony() -> Self {
+        Self {
+            open: format!("{CHANNEL}commentary to={TOOL_NAMESPACE}"),
+            arguments: Arguments::Json(format!(" {CONSTRAIN}json{MESSAGE}")),
+            separator: None,
+            close: String::new(),
+        }
+    }
+
     /// The tag with which `open` starts. Without one, no text can come before a call.
     pub fn tag(&self) -> Option<&str> {
         let end = match self.open.chars().next()? {
@@ -192,9 +215,29 @@ impl CallSyntax {
         })
     }
 
-    /// The text with which the template starts its calls.
-    pub fn trigger(&self) -> &str {
-        self.tag().unwrap_or(&self.open)
+    /// Whether each call has its number within the chat, as in Kimi K2.
+    pub fn numbers_calls(&self) -> bool {
+        matches!(&self.arguments, Arguments::Json(lead) if lead.contains(CALL_INDEX))
+    }
+
+    /// Writes the calls of one turn as the model would. Each is a name and its arguments, and the chat has had
+    /// `earlier_calls` before them.
+    pub fn write_calls(&self, calls: &[(&str, &Value)], earlier_calls: usize) -> Vec<CallPiece> {
+        let mut pieces = Vec::new();
+        for (index, &(name, arguments)) in calls.iter().enumerate() {
+            let opening = self.separator.as_ref().filter(|_| index > 0).unwrap_or(&self.open);
+            pieces.extend([CallPiece::Marker(opening.clone()), CallPiece::Text(name.to_owned())]);
+            if let Arguments::Json(lead) = &self.arguments {
+                pieces.push(CallPiece::Marker(lead.replace(CALL_INDEX, &(earlier_calls + index).to_string())));
+            }
+            pieces.push(CallPiece::Text(match self.arguments {
+                Arguments::Python => python_args::write(arguments),
+                // The other notations are learned from a template that writes them.
+                _ => python_args::write_value(arguments, &[]),
+            }));
+        }
+        pieces.push(CallPiece::Marker(self.close.clone()));
+        pieces
     }
 
     /// Whether this syntax can express every value that these tools' parameters allow, and a grammar can enforce them
@@ -202,6 +245,7 @@ impl CallSyntax {
     pub fn can_express(&self, tools: &[Tool]) -> bool {
         let (can_express, end) = match &self.arguments {
             Arguments::Json(_) => return true,
+            Arguments::Python => return tools.iter().all(|tool| python_args::can_express(&tool.schema())),
             Arguments::Gemma4(quote) => {
                 (tools.iter().all(|tool| gemma4_args::can_express(&tool.schema(), quote, 0)), quote)
             }
@@ -225,6 +269,7 @@ impl CallSyntax {
         markers.extend(&self.separator);
         match &self.arguments {
             Arguments::Json(marker) | Arguments::Gemma4(marker) => markers.push(marker),
+            Arguments::Python => {}
             Arguments::Keyed(Keyed { first, next, text, json, last, empty, .. }) => {
                 markers.extend([first, next, last, empty, &text.start, &text.end, &json.start, &json.end]);
             }
