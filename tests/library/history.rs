@@ -110,7 +110,7 @@ fn every_published_template_takes_turns_in_any_order() {
         &["user", "assistant", "assistant", "user", "user"],
         &["system", "system", "user", "system"],
     ];
-    for name in read_json(outside("templates/expected.json"))["prompts"].as_object().unwrap().keys() {
+    for name in outside::published_prompts().keys() {
         let tokenizer = published(name);
         // MiroThinker's assigns to the assistant's messages, which Jinja does not allow.
         for roles in orders.into_iter().filter(|roles| !name.contains("Miro") || !roles.contains(&"assistant")) {
@@ -127,7 +127,7 @@ fn every_published_template_takes_turns_in_any_order() {
 #[test]
 #[ignore = "needs outside files"]
 fn no_published_template_loses_the_start_of_a_trimmed_history() {
-    for name in read_json(outside("templates/expected.json"))["prompts"].as_object().unwrap().keys() {
+    for name in outside::published_prompts().keys() {
         let [call, result] = <[Value; 2]>::try_from(round("a", "")).unwrap();
         for (rest, word) in [([call, result.clone()], "4711"), ([result, said("user", "So?")], "Hail")] {
             let messages = json!([said("system", "Rule"), rest[0], rest[1]]).to_string().replace(": 1}", ": 4711}");
@@ -294,7 +294,7 @@ fn no_published_template_loses_a_message() {
         vec![said("system", "Rule1"), said("developer", "Rule2"), said("user", "Sky?"), said("assistant", "Grey")];
     let middle = vec![said("system", "Rule3"), said("user", "Now?")];
     let messages = [start, middle, round("toolu_0123456789", "Wait"), vec![said("user", "So?")]].concat();
-    for name in read_json(outside("templates/expected.json"))["prompts"].as_object().unwrap().keys() {
+    for name in outside::published_prompts().keys() {
         let chat = chat(&messages, Some(json!({"a": {"type": "integer"}})));
         let prompt = match published(name).render(&chat.into()) {
             // It assigns to a message that holds a result, which Jinja does not allow.
@@ -311,7 +311,7 @@ fn no_published_template_loses_a_message() {
 fn every_published_template_gets_results_in_order_and_every_part() {
     let question = json!({"role": "user", "content": parts(&["Sky?", "Sea?"])});
     let messages = [question, calling(&[("a", "f"), ("b", "f")]), result("b", "", "Sun"), result("a", "", "Hail")];
-    for name in read_json(outside("templates/expected.json"))["prompts"].as_object().unwrap().keys() {
+    for name in outside::published_prompts().keys() {
         let prompt = match published(name).render(&chat(&messages, Some(json!({}))).into()) {
             Err(error) if name.contains("Miro") && error.to_string().contains("can only assign") => continue,
             prompt => prompt.expect(name),

@@ -15,6 +15,7 @@ mod gguf;
 mod gguf_layouts;
 #[cfg(feature = "gpu")]
 mod gpu;
+mod harmony;
 mod history;
 mod infill;
 mod limits;

@@ -4,6 +4,12 @@ use tokenmill::{LoadOptions, Prompt, Tokenizer};
 
 use crate::*;
 
+/// For each published template, what Transformers renders for each conversation.
+pub fn published_prompts() -> serde_json::Map<String, Value> {
+    let read = |file| read_json(outside("templates").join(file))["prompts"].as_object().unwrap().clone();
+    ["expected.json", "expected_more.json"].into_iter().flat_map(read).collect()
+}
+
 #[test]
 #[ignore = "needs outside files"]
 fn every_family_matches_transformers_as_gguf() {
@@ -44,6 +50,29 @@ fn gguf_vocabularies_give_the_ids_of_llama_cpp() {
     }
 }
 
+/// Llama 3's vocabulary stands in for each model's own.
+#[test]
+#[ignore = "needs outside files"]
+fn gguf_pre_tokenizers_give_the_ids_of_llama_cpp() {
+    let expected = read_json(outside("vocab/pre_tokenizers.json"));
+    let saved = tempfile::NamedTempFile::new().unwrap();
+    // The file has no tensors, and lacks the padding that comes before them.
+    let mut bytes = fs::read(outside("llama.cpp/models/ggml-vocab-llama-bpe.gguf")).unwrap();
+    bytes.resize(bytes.len().next_multiple_of(32), 0);
+    fs::write(&saved, bytes).unwrap();
+    let mut file = gguf::File::read(saved.path());
+    for (name, results) in expected["pre_tokenizers"].as_object().unwrap() {
+        file.set_text("tokenizer.ggml.pre", name);
+        fs::write(&saved, file.bytes()).unwrap();
+        let tokenizer = Tokenizer::load(saved.path(), &LoadOptions::default()).unwrap();
+        let has_bos = tokenizer.encode_prompt(&Prompt::Raw("a".into())).unwrap().len() == 2;
+        assert_eq!(has_bos, results["adds_bos"], "{name}");
+        for (text, expected) in expected["texts"].as_array().unwrap().iter().zip(results["ids"].as_array().unwrap()) {
+            assert_eq!(tokenizer.encode(text.as_str().unwrap()).unwrap(), ids(expected), "{name}: {text}");
+        }
+    }
+}
+
 #[test]
 #[ignore = "needs outside files"]
 fn published_templates_render_as_in_transformers() {
@@ -51,12 +80,12 @@ fn published_templates_render_as_in_transformers() {
     let copy = Copy::of("qwen2").set("tokenizer_config.json", "bos_token", "<|im_start|>".into());
     // Some templates write today's date.
     let undated = |text: &str| {
-        let lines =
-            text.lines().filter(|line| !line.starts_with("Today Date:") && !line.starts_with("The current date is"));
+        let labels = ["Today Date:", "The current date is", "Current date:", "Today's Date:"];
+        let lines = text.lines().filter(|line| !labels.iter().any(|label| line.contains(label)));
         lines.collect::<Vec<_>>().join("\n") + if text.ends_with('\n') { "\n" } else { "" }
     };
     let (mut count, mut wrong) = (0, Vec::new());
-    for (file, prompts) in expected["prompts"].as_object().unwrap() {
+    for (file, prompts) in &published_prompts() {
         let options = with(|o: &mut LoadOptions| o.chat_template = Some(outside("templates").join(file)));
         let tokenizer = Tokenizer::load(copy.path(""), &options).unwrap();
         for (name, prompt) in prompts.as_object().unwrap() {
@@ -67,5 +96,5 @@ fn published_templates_render_as_in_transformers() {
             }
         }
     }
-    assert!(count >= 95 && wrong.is_empty(), "{}", wrong.join("\n"));
+    assert!(count >= 125 && wrong.is_empty(), "{}", wrong.join("\n"));
 }

@@ -118,6 +118,14 @@ fn thinking_is_switched_or_refused() {
     assert_eq!(rendered("qwen3", "A{{ enable_thinking }}"), ["A", "ATrue", "AFalse"]);
     assert_eq!(rendered("qwen3", "A"), ["A", "A<think>\n", "A<think>\n\n</think>\n\n"]);
     assert_eq!(rendered("llama", "A<think>"), ["A<think>", "A<think>", "A<think>\n</think>\n\n"]);
+    assert_eq!(rendered("qwen3", "A<think></think>"), ["A<think></think>", "A<think>\n", "A<think></think>"]);
+    // DeepSeek V3.1's has a switch of another name, and Nemotron Nano v2's only seems to have one.
+    assert_eq!(
+        rendered("llama", "A{{ '<think>' if thinking else '</think>' }}"),
+        ["A</think>", "A<think>", "A</think>"]
+    );
+    let own_variable = "{% set enable_thinking = true %}A{{ '<think>\n' if enable_thinking else '<think></think>' }}";
+    assert_eq!(rendered("llama", own_variable), ["A<think>\n", "A<think>\n", "A<think></think>"]);
     assert_eq!(render("llama", "A", Some(false)).unwrap(), "A");
     assert_refused(render("llama", "A", Some(true)), &["no thinking mode"]);
 }
