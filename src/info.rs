@@ -59,6 +59,9 @@ pub struct ModelInfo {
     pub can_think: bool,
     /// Whether it has the tokens for fill in the middle (FIM), which [`Prompt::Infill`](crate::Prompt::Infill) needs.
     pub can_infill: bool,
+    /// The sampling of a request that sets none, by the names of the fields of [`Settings`](crate::Settings). It always
+    /// has `temperature`, which is 0 for greedy decoding.
+    pub default_sampling: Vec<(&'static str, f32)>,
     /// The model's own value for [`Settings::repeat_window`](crate::Settings::repeat_window), if it has one.
     pub default_repeat_window: Option<usize>,
     /// Whether it gives logits. A Core ML bundle that picks each token itself does not, and can only decode greedily.

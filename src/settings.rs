@@ -204,18 +204,10 @@ impl Settings {
         self.validate()?;
         let truncates =
             self.top_k.is_some() || self.top_p.is_some() || self.min_p.is_some() || sampler_chain::has_own_stages(self);
-        let model_samples = defaults.do_sample.unwrap_or(
-            defaults.temperature.is_some()
-                || defaults.top_k.is_some()
-                || defaults.top_p.is_some()
-                || defaults.min_p.is_some(),
-        );
         let default_temperature = if truncates {
             defaults.temperature.filter(|&temperature| temperature != 0.0).unwrap_or(1.0)
-        } else if model_samples {
-            defaults.temperature.unwrap_or(1.0)
         } else {
-            0.0
+            defaults.default_temperature()
         };
         let filled = Self {
             temperature: self.temperature.or(Some(default_temperature)),

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Convert every tiny language model with a llama.cpp's own converter, and check each file's logits against Transformers'.
+"""Convert every tiny and seeded language model with a llama.cpp's own converter, and check each file's logits against Transformers'.
 
 Each model is converted twice: as it is, and with --fuse-qkv. Needs what the converter needs: torch,
 transformers and sentencepiece.
@@ -16,24 +16,35 @@ from pathlib import Path
 import numpy as np
 from measuring import run
 from safetensors.numpy import load_file
+from seeded_models import recipe
 
 TOOLS = Path(__file__).parent
 TINY = TOOLS.parent / "tests" / "fixtures" / "tiny"
 TOLERANCE = 0.01
 
 
+def cases(name: str) -> list[tuple[list[int], np.ndarray]]:
+    """Prompts, each with the first of the logits that follow it."""
+    if (TINY / name).exists():
+        # The converter drops Mistral's sliding window.
+        steps = load_file(TINY.parent / "steps.safetensors")["mistral_no_window" if name == "mistral" else name]
+        return [(json.loads((TINY / name / "golden.json").read_text())["prompt_ids"], steps[0])]
+    logits = np.array(recipe.read(name)["logits"])
+    return [(recipe.TOKENS[:length], logits[length - 1]) for length in (1, 20, 47, 71, len(recipe.TOKENS))]
+
+
 def check(tokenmill: Path, folder: Path) -> str:
     """Returns what is wrong with a folder's GGUF file, or nothing."""
-    golden = json.loads((folder / "golden.json").read_text())
-    # The converter drops Mistral's sliding window.
-    expected = load_file(TINY.parent / "steps.safetensors")["mistral_no_window" if folder.name == "mistral" else folder.name][0]
     dump = folder / "logits"
-    command = [tokenmill, "run", "-m", folder / "model.gguf", "--prompt-ids", ",".join(map(str, golden["prompt_ids"])), "--dump-logits", dump]
-    done = subprocess.run(list(map(str, command)), stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
-    if done.returncode:
-        return done.stderr.strip()
-    gap = np.abs(np.fromfile(dump, np.float32) - expected).max()
-    return "" if gap < TOLERANCE else f"a logit is off by {gap:.3f}"
+    for prompt, expected in cases(folder.name):
+        command = [tokenmill, "run", "-m", folder / "model.gguf", "--prompt-ids", ",".join(map(str, prompt)), "--dump-logits", dump]
+        done = subprocess.run(list(map(str, command)), stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
+        if done.returncode:
+            return done.stderr.strip()
+        gap = np.abs(np.fromfile(dump, np.float32)[: len(expected)] - expected).max()
+        if not gap < TOLERANCE:
+            return f"a logit is off by {gap:.3f} after {len(prompt)} tokens"
+    return ""
 
 
 def main() -> int:
@@ -46,6 +57,10 @@ def main() -> int:
     failed = 0
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(shutil.copytree(TINY, Path(scratch, "tiny"), ignore=shutil.ignore_patterns("*.gguf")))
+        # llama.cpp has no converter for Qwen4.
+        for name in sorted({path.stem for path in recipe.RECIPES.iterdir()} - {"qwen4"}):
+            recipe.write_folder(recipe.read(name), root / name)
+            families.append(name)
         for flags in [[], ["--fuse-qkv"]]:
             run(sys.executable, TOOLS / "make_tiny_gguf.py", *flags, args.llama_cpp_source_dir, root, *families)
             for family in families:

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-from make_bench_model import SHAPES, Shape
+from bench_shapes import SHAPES, Shape
 
 Tensors = dict[str, npt.NDArray[Any]]
 

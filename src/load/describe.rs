@@ -4,7 +4,7 @@ use std::{cmp::Reverse, collections::BTreeMap, path::Path};
 
 use tokenmill_core::{CacheKind, Result};
 use tokenmill_coreml::{Summary, units_name};
-use tokenmill_models::{Architecture, Sizes};
+use tokenmill_models::{Architecture, SamplingDefaults, Sizes};
 
 use super::{
     place::{Placement, place_and_measure},
@@ -22,8 +22,9 @@ impl ModelInfo {
 
     /// As [`ModelInfo::read`], and far quicker, since it neither reads the tokenizer nor fits the model to the memory.
     ///
-    /// So `stop_tokens`, `has_chat_template`, `can_think`, `can_infill`, `default_repeat_window`, `least_memory`, `working_memory` and
-    /// `streamed_bytes` are left empty, and [`LoadOptions::memory`] does not shorten `context`.
+    /// So `stop_tokens`, `has_chat_template`, `can_think`, `can_infill`, `default_sampling`, `default_repeat_window`,
+    /// `least_memory`, `working_memory` and `streamed_bytes` are left empty, and [`LoadOptions::memory`] does not
+    /// shorten `context`.
     pub fn read_metadata(model: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
         let model = resolve(model.as_ref(), options)?;
         let placement = Placement::choose_devices(&model, options)?;
@@ -59,6 +60,7 @@ pub(super) fn describe(model: &ResolvedModel, placement: &Placement, options: &L
         has_chat_template: false,
         can_think: false,
         can_infill: false,
+        default_sampling: Vec::new(),
         default_repeat_window: None,
         gives_logits: true,
         transcribes: model.backend.audio().is_some(),
@@ -139,6 +141,23 @@ pub(super) fn with_tokenizer(mut info: ModelInfo, tokenizer: &Tokenizer) -> Resu
     info.has_chat_template = tokenizer.has_chat_template();
     info.can_think = tokenizer.can_think();
     info.can_infill = tokenizer.can_infill();
-    info.default_repeat_window = tokenizer.generation_config().sampling.repeat_window;
+    let sampling = &tokenizer.generation_config().sampling;
+    info.default_sampling = describe_sampling(sampling);
+    info.default_repeat_window = sampling.repeat_window;
     Ok(info)
+}
+
+fn describe_sampling(defaults: &SamplingDefaults) -> Vec<(&'static str, f32)> {
+    let temperature = defaults.default_temperature();
+    let if_sampled = |value: Option<f32>| value.filter(|_| temperature > 0.0);
+    let settings = [
+        ("temperature", Some(temperature)),
+        ("top_k", if_sampled(defaults.top_k.map(|top_k| top_k as f32))),
+        ("top_p", if_sampled(defaults.top_p)),
+        ("min_p", if_sampled(defaults.min_p)),
+        ("repeat_penalty", defaults.repeat_penalty),
+        ("presence_penalty", defaults.presence_penalty),
+        ("frequency_penalty", defaults.frequency_penalty),
+    ];
+    settings.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
 }

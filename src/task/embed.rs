@@ -37,7 +37,7 @@ impl Model {
         let text = format!("{prefix}{text}");
         let text = if *lowercase { text.to_lowercase() } else { text };
         let mut ids = self.text().encode_to_embed(&text, if truncate { context } else { usize::MAX })?;
-        let [start, end] = self.text().encoder_affixes();
+        let [start, end] = self.text().embedding_affixes();
         if truncate {
             ids.truncate(context.saturating_sub(start.len() + end.len()));
         }
@@ -56,7 +56,7 @@ impl Model {
         }
         self.info().check_ids(ids, true)?;
         // Nothing else tells the model's own ids from those of another tokenizer.
-        let [start, end] = self.text().encoder_affixes();
+        let [start, end] = self.text().embedding_affixes();
         ensure!(
             ids.starts_with(&start) && ids.ends_with(&end),
             InvalidInput,
@@ -80,7 +80,8 @@ fn submit(model: &Model, tokens: Vec<u32>) -> Result<Handle<Result<Vec<f32>>>> {
     Ok(model.engine.submit(Request::uncached(tokens), EmbedTask { pool, normalize, embedding: None }))
 }
 
-/// Pools the hidden states of a text. An encoder is bidirectional, so they all come from one step.
+/// Pools the hidden states of a text. They all come from one step, since an encoder is bidirectional and a decoder is
+/// pooled by its last token.
 struct EmbedTask {
     pool: Pool,
     normalize: bool,
@@ -91,7 +92,7 @@ impl Task for EmbedTask {
     type Event = Result<Vec<f32>>;
 
     fn output_rows(&self, prompt_len: usize) -> usize {
-        prompt_len
+        if self.pool == Pool::Last { 1 } else { prompt_len }
     }
 
     fn on_logits(&mut self, row: &LogitsRow, _: &Outbox<Self::Event>) -> Result<TaskUpdate> {

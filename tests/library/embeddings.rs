@@ -63,6 +63,36 @@ fn a_gguf_file_from_ollama_says_whether_to_normalize() {
 }
 
 #[test]
+fn a_decoder_whose_gguf_file_names_a_pooling_is_an_embedding_model() {
+    let mut file = gguf::File::read(&tiny("qwen3/model.gguf"));
+    let generator = file.load().unwrap();
+    file.set_number("qwen3.pooling_type", 3);
+    file.set_flag("tokenizer.ggml.add_eos_token", true);
+    let embedder = file.load().unwrap();
+    assert_eq!(embedder.info().pooling, Some("lasttoken"));
+    assert_refused(embedder.generate("a", &greedy(1)), &["embedding model"]);
+
+    // The output head makes the logits from the same hidden state, so the two differ only by a factor.
+    let halves = file.tensor("token_embd.weight").data.as_chunks().0.iter();
+    let head = Vec::from_iter(halves.map(|&bytes| half::f16::from_le_bytes(bytes).to_f32()));
+    let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
+    for text in ["the mill", &"the mill turns ".repeat(40)] {
+        let ids = embedder.embedding_ids(text, false).unwrap();
+        assert_eq!(ids.last(), Some(&501));
+        let embedding = embedder.embed(&[text]).unwrap().remove(0);
+        assert!((dot(&embedding, &embedding) - 1.0).abs() < 1e-5);
+        let found = Vec::from_iter(head.chunks(embedding.len()).map(|row| dot(row, &embedding)));
+        let logits = generator.logits(tokenmill::Prompt::Ids(ids)).unwrap();
+        let cosine = dot(&found, &logits) / (dot(&found, &found) * dot(&logits, &logits)).sqrt();
+        assert!(cosine > 0.9999, "{cosine}");
+    }
+
+    // This pooling makes a reranker.
+    file.set_number("qwen3.pooling_type", 4);
+    assert_refused(file.load(), &["qwen3.pooling_type"]);
+}
+
+#[test]
 fn an_embedding_has_the_same_bits_alone_and_in_a_crowd() {
     let model = Model::load(tiny("bert")).unwrap();
     let crowd: Vec<String> = (0..150).map(|count| "the mill ".repeat(count * 37 % 149)).collect();

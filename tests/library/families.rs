@@ -354,24 +354,29 @@ fn what_a_family_does_not_implement_is_refused_by_name() {
     }
 }
 
+/// Gives each setting of a folder some odd values, one at a time.
+pub fn assert_no_setting_panics(copy: &Copy) {
+    let config = read_json(copy.path("config.json"));
+    let name = &config["model_type"];
+    let mut refused = 0;
+    for key in config.as_object().unwrap().keys() {
+        for value in [json!(0), json!(1), json!(16_777_216), json!([]), Value::Null] {
+            let mut config = config.clone();
+            config[key] = value;
+            fs::write(copy.path("config.json"), config.to_string()).unwrap();
+            let error = copy.load().and_then(|model| model.logits(Prompt::Ids(vec![1, 2]))).err();
+            let is_clear = error.as_ref().is_none_or(|error| error.kind() != tokenmill::ErrorKind::Runtime);
+            assert!(is_clear, "{key} of {name}: {error:?}");
+            refused += usize::from(error.is_some());
+        }
+    }
+    assert!(refused > 40, "{name}: {refused}");
+}
+
 #[test]
 fn no_value_of_a_setting_causes_a_panic() {
     for name in ["phi3", "qwen3_5_moe", "gemma4_moe"] {
-        let (copy, config, mut refused) = (Copy::of(name), read_json(tiny(name).join("config.json")), 0);
-        for key in config.as_object().unwrap().keys() {
-            for value in [json!(0), json!(1), json!(16_777_216), json!([]), Value::Null] {
-                let mut config = config.clone();
-                config[key] = value;
-                fs::write(copy.path("config.json"), config.to_string()).unwrap();
-                let error = copy.load().and_then(|model| model.logits(Prompt::Ids(vec![1, 2]))).err();
-                assert!(
-                    error.as_ref().is_none_or(|error| error.kind() != tokenmill::ErrorKind::Runtime),
-                    "{key}: {error:?}"
-                );
-                refused += usize::from(error.is_some());
-            }
-        }
-        assert!(refused > 40, "{name}: {refused}");
+        assert_no_setting_panics(&Copy::of(name));
     }
 }
 

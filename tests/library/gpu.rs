@@ -88,6 +88,26 @@ fn every_family_matches_transformers_whole_and_split() {
 
 #[test]
 #[ignore = "needs a GPU adapter"]
+fn a_seeded_family_matches_transformers_with_the_layers_that_have_kernels() {
+    for (name, gpu_layers, missing) in [
+        ("gpt_oss", 2, ""),
+        ("ministral3", 2, ""),
+        ("gemma2", 2, ""),
+        ("lfm2_moe", 3, ""),
+        ("nemotron_h", 1, "Mamba-2, so the first 3 of the 4 layers run on the CPU"),
+        ("deepseek_v3", 0, "latent attention (MLA), so all 3 layers run on the CPU"),
+    ] {
+        let seeded = seeded::Seeded::write(name);
+        let model = seeded.load(|options| options.device = Device::Gpu);
+        assert_eq!(model.info().gpu_layers, gpu_layers, "{name}");
+        assert!(model.info().warnings.concat().contains(missing), "{:?}", model.info().warnings);
+        let gap = seeded.largest_error(&model);
+        assert!(gap < TOLERANCE, "{name}: {gap}");
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU adapter"]
 fn so_do_the_encoders_of_text_and_audio() {
     let golden = read_json(tiny("bert/golden.json"));
     let expected: Vec<Vec<f32>> = serde_json::from_value(golden["as_saved"].clone()).unwrap();

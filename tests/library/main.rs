@@ -25,6 +25,7 @@ mod prompts;
 mod quantized;
 mod real;
 mod sampling;
+mod seeded;
 mod serving;
 mod speech;
 mod steps;

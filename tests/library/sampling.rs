@@ -65,3 +65,26 @@ fn dry_breaks_a_loop_and_xtc_drops_the_top_choice() {
     };
     assert_eq!(biased(excluding), [71; 8]);
 }
+
+#[test]
+fn a_gguf_file_without_sampling_keys_gets_those_of_its_family() {
+    let mut file = gguf::File::read(&tiny("qwen3/model.gguf"));
+    let sampling = |file: &gguf::File| file.load().unwrap().info().default_sampling.clone();
+    assert_eq!(sampling(&file), [("temperature", 0.6), ("top_k", 20.0), ("top_p", 0.95)]);
+
+    // They are used, and not only shown.
+    let model = file.load().unwrap();
+    let reply = |change: fn(&mut Settings)| {
+        let mut settings = with(change);
+        settings.seed = Some(1);
+        settings.max_tokens = Some(30);
+        model.generate("The old mill", &settings).unwrap().finish().unwrap().output_ids
+    };
+    assert_eq!(reply(|_| ()), reply(|s| (s.temperature, s.top_k, s.top_p) = (Some(0.6), Some(20), Some(0.95))));
+    assert_ne!(reply(|_| ()), reply(|s| s.temperature = Some(0.0)));
+
+    file.set_text("general.name", "Qwen3 4B Instruct 2507");
+    assert_eq!(sampling(&file), [("temperature", 0.7), ("top_k", 20.0), ("top_p", 0.8)]);
+    file.set_float("general.sampling.temp", 0.0);
+    assert_eq!(sampling(&file), [("temperature", 0.0)]);
+}

@@ -32,10 +32,11 @@ pub use dequantize::{IQ2_MAGNITUDES, IQ3_S_MAGNITUDES, IQ3_XXS_MAGNITUDES, IQ4_V
 pub use device::{Device, PlanRunner, Runner, Segment, StateEdit, cannot_draft};
 pub use dtype::{Affine, DType, ScaleType};
 pub use error::{Error, ErrorKind, Field, OptionName, Result};
-pub use mapping::{Bytes, MappedFile, handle_sigbus};
+pub use mapping::{Bytes, MappedFile, handle_sigbus, physical_footprint};
 pub use op::{
-    Activation, AttentionMask, Conv2dShape, Expert, GatedDeltaNet, LinearWeights, MAX_TAPS, Moe, Op, Projection,
-    RopeConfig,
+    Activation, AttentionMask, AttentionOptions, CausalConv, Conv2dShape, Expert, GatedDeltaNet, LinearWeights,
+    Llama4Scaling, MAX_TAPS, Mamba2, Moe, Op, Projection, RopeConfig, SPARSE_BLOCK_LENS, SelectedBlocks,
+    SigmoidRouting,
 };
 pub use plan::{DraftHead, KvCacheShape, Plan, Rows, Stage, Value, ValueShape};
 pub use profile::{OpTime, RegionTime, TRANSFERS};

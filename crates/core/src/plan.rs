@@ -36,6 +36,9 @@ pub struct KvCacheShape {
     pub heads: usize,
     /// The number of elements in a head (`head_dim`).
     pub head_size: usize,
+    /// Set for the compressed cache of multi-head latent attention (MLA), which stores no values. A value is the first
+    /// so many elements of its key, and an op gives the key in place of the value too.
+    pub latent_size: Option<usize>,
     /// The sliding window, if there is one: how many positions a query attends to, including its own.
     pub window: Option<usize>,
     /// Set for a cross-attention cache, which holds this many rows of an encoder's output instead of the sequence's own
@@ -48,7 +51,12 @@ pub struct KvCacheShape {
 impl KvCacheShape {
     /// A 16-bit cache for full attention.
     pub fn new(heads: usize, head_size: usize) -> Self {
-        Self { heads, head_size, window: None, encoder_rows: None, is_q8: false }
+        Self { heads, head_size, latent_size: None, window: None, encoder_rows: None, is_q8: false }
+    }
+
+    /// The number of elements in a value.
+    pub fn value_size(&self) -> usize {
+        self.latent_size.unwrap_or(self.head_size)
     }
 
     /// The size of an element.
@@ -164,22 +172,38 @@ impl Plan {
         let mut bytes = 0;
         for cache in self.caches.iter().filter(|cache| cache.kind() == kind) {
             let rows = cache.encoder_rows.unwrap_or(1);
-            bytes += 2 * rows * cache.heads * cache.head_size * cache.element_bytes();
+            let vectors = if cache.latent_size.is_some() { 1 } else { 2 };
+            bytes += vectors * rows * cache.heads * cache.head_size * cache.element_bytes();
         }
-        if kind == CacheKind::Slots {
-            for (_, op) in self.ops(0..self.stages.len()) {
-                bytes += self.recurrent_state_len(op) * size_of::<f32>();
-            }
+        for (_, op) in self.ops(0..self.stages.len()) {
+            bytes += match (kind, op) {
+                (CacheKind::Slots, _) => self.recurrent_state_len(op) * size_of::<f32>(),
+                (CacheKind::Pages, Op::Indexer { key, block_len, .. }) => {
+                    (self.shape(*key).width * size_of::<f32>()).div_ceil(*block_len)
+                }
+                _ => 0,
+            };
         }
         bytes
+    }
+
+    /// The lengths of a sequence past which the model computes differently. A short test would reveal none of them.
+    pub fn length_thresholds(&self) -> impl Iterator<Item = usize> {
+        let of_ops = self.ops(0..self.stages.len()).filter_map(|(_, op)| match op {
+            Op::Rope { rope_config, .. } => Some(rope_config.llama4_scaling?.original_context),
+            Op::Indexer { block_len, output, .. } => Some(block_len * self.shape(*output).width),
+            _ => None,
+        });
+        self.caches.iter().filter_map(|cache| cache.window).chain(self.longrope_threshold).chain(of_ops)
     }
 
     /// The number of floats that an op keeps in each sequence's slot.
     fn recurrent_state_len(&self, op: &Op) -> usize {
         match op {
-            Op::CausalConv1d { input, taps, .. } => taps.len().saturating_sub(self.shape(*input).width),
+            Op::CausalConv1d { input, conv, .. } => conv.taps.len().saturating_sub(self.shape(*input).width),
             Op::TokenShift { input, .. } => self.shape(*input).width,
             Op::GatedDeltaNet { delta_net, output, .. } => delta_net.key_size * self.shape(*output).width,
+            Op::Mamba2 { mamba, output, .. } => mamba.state_size * self.shape(*output).width,
             _ => 0,
         }
     }

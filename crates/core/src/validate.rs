@@ -2,7 +2,10 @@
 
 use std::{collections::HashSet, ops::Range};
 
-use crate::{AttentionMask, Limits, LinearWeights, MAX_TAPS, Op, Plan, Result, Rows, Value, ValueShape, ensure};
+use crate::{
+    Activation, AttentionMask, AttentionOptions, Expert, KvCacheShape, Limits, LinearWeights, MAX_TAPS, Moe, Op, Plan,
+    Result, Rows, SPARSE_BLOCK_LENS, Value, ValueShape, ensure,
+};
 
 impl Plan {
     /// Checks that the plan is well formed, and that `stages` can run as a segment: they read nothing from earlier
@@ -97,14 +100,19 @@ impl Plan {
             Op::RmsNorm { input, scale, residual, output, .. } => {
                 same_shape_in_groups(input, output, scale.len()) && residual.is_none_or(|r| same_shape(&r, output))
             }
+            Op::GroupedRmsNorm { input, scale, groups, output, .. } => {
+                same_shape_in_groups(input, output, *groups) && scale.len() == self.shape(*input).width
+            }
             Op::LayerNorm { input, scale, shift, output, .. } => {
                 same_shape(input, output) && [scale.len(), shift.len()] == [self.shape(*input).width; 2]
             }
             Op::Gelu { input, output } | Op::Scale { input, output, .. } | Op::SoftCap { input, output, .. } => {
                 same_shape(input, output)
             }
-            Op::Gate { input, gate, output, .. } => {
-                same_shape(input, output) && [self.shape(*input), with_width(input, 1)].contains(&self.shape(*gate))
+            Op::Gate { input, gate, activation, output } => {
+                let may_broadcast = !matches!(activation, Activation::SwigluOai { .. });
+                same_shape(input, output)
+                    && (same_shape(input, gate) || may_broadcast && self.shape(*gate) == with_width(input, 1))
             }
             Op::Linear { input, projections } => projections.iter().all(|p| {
                 linear_fits(&p.weights, input, &p.output)
@@ -113,19 +121,15 @@ impl Plan {
             Op::GatedLinear { input, gate, up, output, .. } => {
                 linear_fits(gate, input, output) && linear_fits(up, input, output)
             }
+            Op::HeadLinear { input, weights, output } => weights.first().is_some_and(|first| {
+                let shape = [first.weight.rows(), first.weight.columns()];
+                weights.iter().all(|linear| has_shape(linear, shape))
+                    && self.shape(*input).width == weights.len() * shape[1]
+                    && self.shape(*output) == with_width(input, weights.len() * shape[0])
+            }),
             Op::Moe { input, scores, moe, residual, output } => {
-                let count = moe.experts.len();
-                let width = self.shape(*input).width;
-                let hidden = moe.experts.first().map_or(0, |expert| expert.up.weight.rows());
-                // The shapes of each expert's gate, up and down projections.
-                let shapes = [[hidden, width], [hidden, width], [width, hidden]].into_iter().cycle();
-                let has_shape = |(linear, shape): (&&LinearWeights, [usize; 2])| {
-                    [linear.weight.rows(), linear.weight.columns()] == shape && linear.bias.is_none()
-                };
-                op.linear_weights().iter().zip(shapes).all(has_shape)
-                    && (1..=count).contains(&moe.top_k)
-                    && self.shape(*scores) == with_width(input, count)
-                    && moe.scales.len() == count
+                moe_is_valid(moe, self.shape(*input).width)
+                    && self.shape(*scores) == with_width(input, moe.experts.len())
                     && residual.iter().chain([input]).all(|value| same_shape(value, output))
             }
             Op::Rope { input, head_size, rope_config, output } => {
@@ -133,14 +137,20 @@ impl Plan {
                     && same_shape_in_groups(input, output, *head_size)
                     && (1..=head_size / 2).contains(&rope_config.frequencies.len())
                     && rope_config.long_frequencies.len() == rope_config.frequencies.len()
+                    && rope_config.llama4_scaling.is_none_or(|scaling| scaling.original_context > 0)
             }
-            Op::Attention { query, new_kv, cache, attention_mask, output, .. } => {
+            Op::Attention { query, new_kv, cache, attention_mask, options, output, .. } => {
                 self.caches.get(*cache).is_some_and(|cache| {
                     let rows = if cache.encoder_rows.is_some() { Rows::InputEmbeds } else { Rows::All };
                     let kv_shape = ValueShape { rows, width: cache.heads * cache.head_size };
+                    let query_heads = self.shape(*query).width / cache.head_size.max(1);
                     new_kv.iter().flatten().all(|&value| self.shape(value) == kv_shape)
-                        && self.shape(*query).rows == Rows::All
-                        && same_shape_in_groups(query, output, kv_shape.width)
+                        && new_kv.is_none_or(|[key, value]| cache.latent_size.is_none() || key == value)
+                        && cache.value_size() <= cache.head_size
+                        && query_heads.is_multiple_of(cache.heads)
+                        && self.shape(*query) == per_token(query_heads * cache.head_size)
+                        && self.shape(*output) == per_token(query_heads * cache.value_size())
+                        && self.options_are_valid(options, query_heads, cache, *attention_mask)
                         && cache.encoder_rows.is_none_or(|len| {
                             *attention_mask == AttentionMask::Bidirectional
                                 && len == limits.input_embed_rows
@@ -153,6 +163,7 @@ impl Plan {
             }
             Op::KvWrite { new_kv, cache } => self.caches.get(*cache).is_some_and(|cache| {
                 cache.encoder_rows.is_none()
+                    && cache.latent_size.is_none()
                     && new_kv.map(|x| self.shape(x)) == [per_token(cache.heads * cache.head_size); 2]
             }),
             Op::TokenShift { input, output } => self.shape(*input).rows == Rows::All && same_shape(input, output),
@@ -160,10 +171,42 @@ impl Plan {
                 self.shape(*left).rows == self.shape(*right).rows
                     && self.shape(*output) == with_width(left, self.shape(*left).width + self.shape(*right).width)
             }
-            Op::CausalConv1d { input, taps, output } => {
+            Op::ConcatHeads { inputs: [left, right], heads, output } => {
+                let widths = [left, right].map(|value| self.shape(*value).width);
+                self.shape(*left).rows == self.shape(*right).rows
+                    && widths.iter().all(|width| width.is_multiple_of(*heads))
+                    && self.shape(*output) == with_width(left, widths[0] + widths[1])
+            }
+            Op::MixStreams { streams, gates, output } => {
+                same_shape_in_groups(streams, gates, self.shape(*output).width)
+                    && self.shape(*output).rows == self.shape(*streams).rows
+            }
+            Op::AddToStreams { streams, input, gates, output } => {
+                same_shape(streams, output)
+                    && self.shape(*gates).rows == self.shape(*input).rows
+                    && self.shape(*streams) == with_width(input, self.shape(*gates).width * self.shape(*input).width)
+            }
+            Op::Indexer { query, key, block_len, output } => {
+                [query, key, output].iter().all(|value| self.shape(**value).rows == Rows::All)
+                    && self.shape(*query).width.is_multiple_of(self.shape(*key).width)
+                    && SPARSE_BLOCK_LENS.contains(block_len)
+            }
+            Op::CausalConv1d { input, conv, output } => {
                 let width = self.shape(*output).width;
                 [*input, *output].map(|value| self.shape(value)) == [per_token(width); 2]
-                    && (1..=MAX_TAPS).any(|count| taps.len() == count * width)
+                    && (1..=MAX_TAPS).any(|count| conv.taps.len() == count * width)
+                    && conv.bias.as_ref().is_none_or(|bias| bias.len() == width)
+            }
+            Op::Mamba2 { inputs, mamba, output } => {
+                let heads = mamba.rates.len();
+                let groups = self.shape(inputs[1]).width / mamba.state_size.max(1);
+                let state_width = groups * mamba.state_size;
+                inputs.map(|value| self.shape(value))
+                    == [heads * mamba.head_size, state_width, state_width, heads].map(per_token)
+                    && same_shape(&inputs[0], output)
+                    && heads.is_multiple_of(groups)
+                    && mamba.time_step_limit[0] <= mamba.time_step_limit[1]
+                    && [mamba.dt_biases.len(), mamba.skips.len()] == [heads; 2]
             }
             Op::GatedDeltaNet { inputs, delta_net, output } => {
                 let heads = delta_net.key_heads.len();
@@ -184,4 +227,48 @@ impl Plan {
         };
         shapes_agree && op.outputs().iter().all(|&output| self.shape(output).width > 0)
     }
+
+    fn options_are_valid(
+        &self,
+        options: &AttentionOptions,
+        query_heads: usize,
+        cache: &KvCacheShape,
+        attention_mask: AttentionMask,
+    ) -> bool {
+        let can_be_sparse =
+            attention_mask == AttentionMask::Causal && cache.window.is_none() && cache.latent_size.is_none();
+        options.sinks.as_ref().is_none_or(|sinks| sinks.len() == query_heads)
+            && options.selected_blocks.is_none_or(|blocks| {
+                can_be_sparse
+                    && SPARSE_BLOCK_LENS.contains(&blocks.block_len)
+                    && self.shape(blocks.indices).rows == Rows::All
+            })
+    }
+}
+
+/// Whether a linear layer has these numbers of rows and columns.
+fn has_shape(linear: &LinearWeights, shape: [usize; 2]) -> bool {
+    [linear.weight.rows(), linear.weight.columns()] == shape
+        && linear.bias.as_ref().is_none_or(|bias| bias.len() == shape[0])
+}
+
+/// Whether the experts are alike and take rows of this width, and the router can always find `top_k` of them.
+fn moe_is_valid(moe: &Moe, width: usize) -> bool {
+    let Some(first) = moe.experts.first() else { return false };
+    let count = moe.experts.len();
+    let hidden = first.up.weight.rows();
+    let is_like_first = |expert: &Expert| {
+        expert.gate.is_some() == first.gate.is_some()
+            && expert.gate.iter().chain([&expert.up]).all(|linear| has_shape(linear, [hidden, width]))
+            && has_shape(&expert.down, [width, hidden])
+    };
+    moe.experts.iter().all(is_like_first)
+        && (1..=count).contains(&moe.top_k)
+        && moe.scales.len() == count
+        && moe.sigmoid_routing.as_ref().is_none_or(|routing| {
+            routing.biases.len() == count
+                && count.is_multiple_of(routing.groups)
+                && routing.top_groups <= routing.groups
+                && moe.top_k <= count / routing.groups * routing.top_groups
+        })
 }

@@ -42,6 +42,8 @@ struct View {
     run: usize,
     stride: usize,
     interleaved_head: Option<usize>,
+    /// Whether the file has the matrix column by column.
+    is_transposed: bool,
 }
 
 /// A key that is equal for weights that yield the same rows from the same memory, such as tied embeddings and their
@@ -89,7 +91,7 @@ impl Weight {
         bytes: Bytes,
         transcode: Option<Arc<dyn Transcode>>,
     ) -> Self {
-        let view = View { rows, first: 0, run: rows, stride: rows, interleaved_head: None };
+        let view = View { rows, first: 0, run: rows, stride: rows, interleaved_head: None, is_transposed: false };
         Self { bytes, stored_rows: rows, stored: dtype, transcode, scales: None, dtype, columns, view }
     }
 
@@ -115,6 +117,24 @@ impl Weight {
     /// Declares that the file stores the rows of each head as 0, h/2, 1, h/2 + 1 and so on. Reads undo that.
     pub fn with_interleaved_heads(self, head_size: usize) -> Self {
         Self { view: View { interleaved_head: Some(head_size), ..self.view }, ..self }
+    }
+
+    /// The transpose of a whole matrix or a [slice](Self::slice) of one.
+    ///
+    /// A float matrix is transposed as it is read. The blocks of a quantized one cannot be, so it is dequantized into
+    /// memory as F16.
+    pub fn transposed(&self) -> Self {
+        assert!(self.view.rows == self.view.run && self.view.interleaved_head.is_none() && !self.view.is_transposed);
+        let (dtype, bytes) = if self.stored.is_float() && self.scales.is_none() {
+            (self.stored, self.stored(0..self.rows()))
+        } else {
+            let halves = Vec::from_iter(self.to_f32().into_iter().map(|value| f16::from_f32(value).to_le_bytes()));
+            self.release(0..self.rows());
+            (DType::F16, halves.into_flattened().into())
+        };
+        let mut transposed = Self::whole_tensor(dtype, self.columns, self.rows(), bytes, None);
+        transposed.view.is_transposed = true;
+        transposed
     }
 
     /// Makes reads yield a quantized type. The weight stays as it is if it is not float, if its rows are not whole
@@ -217,7 +237,7 @@ impl Weight {
     /// Whether every row is spread over the whole tensor, as in AWQ and GPTQ. No part of such a tensor is worth copying,
     /// so even [`Self::read`] goes through the mapping, and the caller should [release](Self::release) it afterwards.
     pub fn is_column_major(&self) -> bool {
-        self.transcode.as_ref().is_some_and(|transcode| transcode.is_column_major())
+        self.view.is_transposed || self.transcode.as_ref().is_some_and(|transcode| transcode.is_column_major())
     }
 
     /// The size of a row as the file stores it.
@@ -361,7 +381,7 @@ impl<'a> RowSlice<'a> {
 
     /// Whether the rows that it yields differ from those in the file.
     pub fn converts(self) -> bool {
-        self.weight.transcode.is_some() || self.weight.dtype != self.weight.stored
+        self.weight.transcode.is_some() || self.weight.view.is_transposed || self.weight.dtype != self.weight.stored
     }
 
     /// Writes some rows to `output`, one after another. Some formats convert eight rows nearly as fast as one.
@@ -369,6 +389,12 @@ impl<'a> RowSlice<'a> {
         let weight = self.weight;
         let row_bytes = weight.row_bytes();
         let output = &mut output[..rows.len() * row_bytes];
+        if weight.view.is_transposed {
+            return match weight.stored {
+                DType::F32 => self.copy_columns::<4>(rows, output),
+                _ => self.copy_columns::<2>(rows, output),
+            };
+        }
         let first = weight.stored_row(rows.start);
         if let Some(transcode) = &weight.transcode
             && rows.clone().map(|row| weight.stored_row(row)).eq(first..first + rows.len())
@@ -380,6 +406,30 @@ impl<'a> RowSlice<'a> {
                 Some(_) => self.copy_rows(row..row + 1, output),
                 None if weight.dtype == weight.stored => output.copy_from_slice(self.stored_row(row)),
                 None => convert_floats(weight.stored, self.stored_row(row), weight.dtype, output),
+            }
+        }
+    }
+
+    /// Writes rows that the file has as columns, of floats of `SIZE` bytes. Neighbouring rows share their cache lines,
+    /// so each piece is taken for all of them before the next.
+    fn copy_columns<const SIZE: usize>(self, rows: Range<usize>, output: &mut [u8]) {
+        const PIECE: usize = 256;
+        let weight = self.weight;
+        let values = self.stored.codes.from(0).as_chunks::<SIZE>().0;
+        let bytes_for = |len: usize| len / weight.dtype.block_len() * weight.dtype.block_bytes();
+        for first in (0..weight.columns).step_by(PIECE) {
+            let gathered = &mut [[0; SIZE]; PIECE][..PIECE.min(weight.columns - first)];
+            for (row, output) in rows.clone().zip(output.chunks_exact_mut(weight.row_bytes())) {
+                let column = &values[first * weight.stored_rows + weight.stored_row(row)..];
+                for (target, value) in gathered.iter_mut().zip(column.iter().step_by(weight.stored_rows)) {
+                    *target = *value;
+                }
+                let output = &mut output[bytes_for(first)..][..bytes_for(gathered.len())];
+                if weight.dtype == weight.stored {
+                    output.copy_from_slice(gathered.as_flattened());
+                } else {
+                    convert_floats(weight.stored, gathered.as_flattened(), weight.dtype, output);
+                }
             }
         }
     }

@@ -10,8 +10,8 @@ use std::{
 };
 
 use tokenmill_core::{
-    Activation, AttentionMask, Batch, DType, KvCacheShape, Limits, LinearWeights, Op, PAGE_SIZE, Plan, PlanRunner,
-    Projection, RopeConfig, Rows, Runner, Stage, Value, Weight,
+    Activation, AttentionMask, AttentionOptions, Batch, DType, KvCacheShape, Limits, LinearWeights, Op, PAGE_SIZE,
+    Plan, PlanRunner, Projection, RopeConfig, Rows, Runner, Stage, Value, Weight,
 };
 use tokenmill_cpu::{CpuDevice, Peak};
 
@@ -200,6 +200,7 @@ fn main() {
                     new_kv: Some([inputs[1]; 2]),
                     cache: plan.caches.len() - 1,
                     scale: 1.0,
+                    options: AttentionOptions::default(),
                     output,
                 }
             }));
@@ -242,11 +243,7 @@ fn main() {
     }
 
     let scale: std::sync::Arc<[f32]> = vec![1.0; 64].into();
-    let rope_config = std::sync::Arc::new(RopeConfig {
-        frequencies: scale.to_vec(),
-        long_frequencies: scale.to_vec(),
-        attention_scaling: 1.0,
-    });
+    let rope_config = std::sync::Arc::new(RopeConfig::new(scale.to_vec()));
     for name in ["norm", "rope"].into_iter().filter(|name| wanted(name)) {
         let mut runner = compile(plan(&[WIDTH], WIDTH, 200, |_, inputs, output| match name {
             "norm" => Op::RmsNorm { input: inputs[0], scale: scale.clone(), epsilon: 1e-6, residual: None, output },

@@ -36,6 +36,7 @@ pub(crate) fn prunable_ops(plan: &Plan, ops: &[&(&str, Op)], results: &[Value]) 
 fn can_skip_rows(op: &Op) -> bool {
     match op {
         Op::RmsNorm { .. }
+        | Op::GroupedRmsNorm { .. }
         | Op::LayerNorm { .. }
         | Op::Gelu { .. }
         | Op::Scale { .. }
@@ -43,15 +44,20 @@ fn can_skip_rows(op: &Op) -> bool {
         | Op::Gate { .. }
         | Op::Linear { .. }
         | Op::GatedLinear { .. }
+        | Op::HeadLinear { .. }
         | Op::Moe { .. }
         | Op::Rope { .. }
         | Op::Attention { .. }
         | Op::Concat { .. }
+        | Op::ConcatHeads { .. }
+        | Op::MixStreams { .. }
+        | Op::AddToStreams { .. }
         | Op::SelectColumns { .. } => true,
         // These come first in a model, where every row is needed anyway.
         Op::Embed { .. } | Op::InputEmbeds { .. } | Op::Im2Col { .. } | Op::AddPositions { .. } => false,
         // These leave state behind.
         Op::KvWrite { .. } | Op::TokenShift { .. } | Op::CausalConv1d { .. } | Op::GatedDeltaNet { .. } => false,
+        Op::Mamba2 { .. } | Op::Indexer { .. } => false,
         Op::SelectRows { .. } => false,
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! Once the batch's KV pages exist, a forward pass allocates nothing.
 
-use std::{array, ops::Range, time::Instant};
+use std::{array, ops::Range, sync::Arc, time::Instant};
 
 use tokenmill_core::{
     Activation, AttentionMask, Batch, CacheKind, Limits, OpTime, Result, Segment, StateEdit, cannot_draft, ensure,
@@ -13,11 +13,13 @@ use crate::{
     ops::{
         attention::AttentionStep,
         context::{CpuContext, ValueBuffer},
+        head_linear::PackedHeads,
         kv_write::KvWriteStep,
         matmul::{MAX_TARGETS, MatMul, MatMulTarget},
         moe::{MoeStep, PackedMoe},
         recurrent::{RecurrentOp, RecurrentStep},
         rowwise::RowwiseOp,
+        sparse::{Indexer, Selection},
     },
     runtime::{buffer::Buffer, kv_cache::KvPlacement, lending::lend, replay_log::Replay},
     weights::pack::PackedLinear,
@@ -51,6 +53,13 @@ pub(crate) enum Step {
         columns: usize,
         outputs: Vec<LinearOutput>,
     },
+    HeadLinear {
+        input: ValueBuffer,
+        /// The buffer in which the input is ordered head by head.
+        sorted: ValueBuffer,
+        heads: PackedHeads,
+        output: ValueBuffer,
+    },
     Moe {
         input: ValueBuffer,
         scores: ValueBuffer,
@@ -63,6 +72,16 @@ pub(crate) enum Step {
         placement: KvPlacement,
         scale: f32,
         attention_mask: AttentionMask,
+        softcap: Option<f32>,
+        sinks: Option<Arc<[f32]>>,
+        /// The indices of the selected blocks, and the length of a block.
+        selected_blocks: Option<(ValueBuffer, usize)>,
+        output: ValueBuffer,
+    },
+    Indexer {
+        query: ValueBuffer,
+        key: ValueBuffer,
+        indexer: Indexer,
         output: ValueBuffer,
     },
     KvWrite {
@@ -207,6 +226,11 @@ impl CpuContext {
                 context.run_rowwise(op, batch, results, output.shape.width);
             }),
             Step::Linear { input, columns, outputs } => self.run_linear(input, *columns, outputs, batch),
+            Step::HeadLinear { input, sorted, heads, output } => self.write(output, batch, |context, results| {
+                context.write(sorted, batch, |context, sorted| {
+                    context.run_head_linear(heads, input.buffer, sorted, results);
+                });
+            }),
             Step::Moe { input, scores, moe, residual, output } => self.write(output, batch, |context, results| {
                 let read = |value: &ValueBuffer| value.read(&context.buffers, batch);
                 let step = MoeStep {
@@ -221,8 +245,13 @@ impl CpuContext {
                 };
                 step.run(&mut context.pool, &mut context.inputs, &mut context.moe, results);
             }),
-            Step::Attention { query, placement, scale, attention_mask, output } => {
+            Step::Attention { query, placement, scale, attention_mask, softcap, sinks, selected_blocks, output } => {
                 self.write(output, batch, |context, results| {
+                    let selection = selected_blocks.map(|(indices, block_len)| Selection {
+                        indices: indices.read(&context.buffers, batch),
+                        count: indices.shape.width,
+                        block_len,
+                    });
                     let step = AttentionStep {
                         kernels: context.kernels,
                         batch,
@@ -232,10 +261,19 @@ impl CpuContext {
                         query_shape: query.shape,
                         scale: *scale,
                         attention_mask: *attention_mask,
+                        softcap: *softcap,
+                        sinks: sinks.as_deref(),
+                        selection,
                     };
                     step.run(&mut context.pool, &mut context.attention, results);
                 })
             }
+            Step::Indexer { query, key, indexer, output } => self.write(output, batch, |context, results| {
+                let cache = &mut context.caches[CacheKind::Pages as usize];
+                indexer.store_keys(batch, cache, key.read(&context.buffers, batch));
+                let queries = query.read(&context.buffers, batch);
+                indexer.select(context.kernels, &mut context.pool, batch, cache, queries, results);
+            }),
             Step::KvWrite { keys, values, placement } => {
                 let cache = &mut self.caches[placement.shape.kind() as usize];
                 let step = KvWriteStep { kernels: self.kernels, batch, cache, placement };
@@ -294,6 +332,7 @@ impl CpuContext {
                 gate: output.gate.as_ref().map(|(gate, activation)| (gate, *activation)),
                 residual: output.residual.map(|residual| &self.buffers[residual.buffer][..]),
                 output: SharedSlice::new(buffer),
+                output_stride: output.linear.matrix.rows,
             };
             match output.first_chunk {
                 Some(chunk) => matmul.run_streamed(&mut self.pool, &mut self.streamer, &target, chunk),

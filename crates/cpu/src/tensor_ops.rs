@@ -70,7 +70,8 @@ impl TensorOps {
         }
         let input =
             self.inputs.prepare(self.kernels, &mut self.pool, input, *columns, [linear.matrix.dtype].into_iter());
-        let target = MatMulTarget { linear, gate: None, residual: None, output: SharedSlice::new(output) };
+        let output = SharedSlice::new(output);
+        let target = MatMulTarget { linear, gate: None, residual: None, output, output_stride: linear.matrix.rows };
         MatMul { kernels: self.kernels, arena: &packed.arena, input }.run(&mut self.pool, &[Some(target)]);
         Ok(())
     }

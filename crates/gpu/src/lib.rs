@@ -22,7 +22,7 @@ mod timer;
 
 use std::{ops::Range, sync::Arc};
 
-use tokenmill_core::{Device, Limits, OptionName, Plan, Result, Segment, Weight, error};
+use tokenmill_core::{Device, Limits, Op, OptionName, Plan, Result, Segment, Weight, error};
 
 pub use adapter::{Adapter, Features, Kind};
 use context::Context;
@@ -62,8 +62,35 @@ impl Capabilities {
     }
 }
 
-/// Names what keeps the GPU from using a weight, or returns `None` if it can use it.
-pub fn missing_kernel(weight: &Weight) -> Option<String> {
+/// Names what keeps the GPU from running some stages of a plan, or returns `None` if it can run them.
+pub fn missing_kernel(plan: &Plan, stages: Range<usize>) -> Option<String> {
+    let mut ops = plan.ops(stages.clone()).chain(plan.draft_ops(&stages));
+    let missing_op = ops.find_map(|(_, op)| missing_for_op(plan, op)).map(str::to_owned);
+    missing_op.or_else(|| plan.weights_of(stages).into_iter().find_map(missing_for_weight))
+}
+
+fn missing_for_op(plan: &Plan, op: &Op) -> Option<&'static str> {
+    const MLA: &str = "latent attention (MLA)";
+    const SPARSE: &str = "sparse attention";
+    match op {
+        Op::Mamba2 { .. } => Some("Mamba-2"),
+        Op::GroupedRmsNorm { .. } => Some("grouped RMSNorm"),
+        Op::MixStreams { .. } | Op::AddToStreams { .. } => Some("hyper-connections"),
+        Op::HeadLinear { .. } | Op::ConcatHeads { .. } => Some(MLA),
+        Op::Attention { cache, .. } if plan.caches[*cache].latent_size.is_some() => Some(MLA),
+        Op::Indexer { .. } => Some(SPARSE),
+        Op::Attention { options, .. } if options.selected_blocks.is_some() => Some(SPARSE),
+        Op::Moe { moe, .. } if moe.experts[0].gate.is_none() => Some("experts without a gate"),
+        Op::Moe { moe, .. }
+            if moe.sigmoid_routing.as_ref().is_some_and(|routing| routing.top_groups < routing.groups) =>
+        {
+            Some("routing by groups of experts")
+        }
+        _ => None,
+    }
+}
+
+fn missing_for_weight(weight: &Weight) -> Option<String> {
     let dtype = weight.dtype();
     if !pack::decodes(dtype) {
         Some(format!("{dtype} weights"))

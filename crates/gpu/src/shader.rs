@@ -6,7 +6,7 @@
 use std::{collections::BTreeMap, sync::LazyLock};
 
 use minijinja::{Environment, Value, syntax::SyntaxConfig};
-use tokenmill_core::{Result, error};
+use tokenmill_core::{Activation, Result, error};
 
 use crate::graph::BufferId;
 
@@ -132,6 +132,16 @@ impl Kernel {
     /// Sets a template variable to a WGSL `f32` literal.
     pub fn float(self, name: &str, value: f32) -> Self {
         self.set(name, format!("{value:e}f"))
+    }
+
+    /// Chooses what `gated` in `common.wgsl` computes.
+    pub fn activation(self, activation: Option<Activation>) -> Self {
+        match activation {
+            Some(Activation::SwigluOai { alpha, limit }) => {
+                self.set("activation", "SwigluOai").float("alpha", alpha).float("limit", limit)
+            }
+            _ => self.set("activation", activation.map(|activation| format!("{activation:?}"))),
+        }
     }
 
     /// Binds `buffer`, if there is one, as an array of `element`. The template variable `name` is then true.

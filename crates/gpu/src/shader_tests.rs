@@ -4,8 +4,9 @@ use std::sync::{LazyLock, atomic::Ordering};
 
 use proptest::test_runner::TestRng;
 use tokenmill_core::{
-    Activation, AttentionMask, Batch, CacheKind, Conv2dShape, DType, Device, KvCacheShape, Limits, LinearWeights, Op,
-    PAGE_SIZE, Plan, PlanRunner, Projection, ReferenceDevice, Rows, Runner, SeqState, StateEdit, TRANSFERS, Value,
+    Activation, AttentionMask, AttentionOptions, Batch, CacheKind, Conv2dShape, DType, Device, KvCacheShape, Limits,
+    LinearWeights, Op, PAGE_SIZE, Plan, PlanRunner, Projection, ReferenceDevice, Rows, Runner, SeqState, StateEdit,
+    TRANSFERS, Value,
 };
 use tokenmill_testing::*;
 
@@ -274,7 +275,10 @@ fn rowwise_ops_match_the_reference() {
     let wide = builder.add(1200, |output| Op::LayerNorm { input, scale, shift, epsilon: 1e-3, output });
     let mut outputs = vec![rotated, builder.add(1200, |output| Op::Gelu { input: wide, output })];
     let all = builder.add(1200, |output| Op::Scale { input: wide, factor: 3.0, output });
-    for (gate_width, activation) in [(77, Activation::Sigmoid), (77, Activation::GeluTanh), (1, Activation::Silu)] {
+    let activations = [Activation::Sigmoid, Activation::GeluTanh, Activation::Identity, Activation::Relu];
+    for (gate_width, activation) in
+        activations.map(|activation| (77, activation)).into_iter().chain([(1, Activation::Silu)])
+    {
         let input = builder.add(77, |output| Op::SelectColumns { input: all, start: 3, output });
         let gate = builder.add(gate_width, |output| Op::SelectColumns { input: all, start: 99, output });
         let input = builder.add(77, |output| Op::Gate { input, gate, activation, output });
@@ -306,6 +310,7 @@ fn input_embeds_im2col_and_cross_attention_match_the_reference() {
         cache: 0,
         scale: 3.0,
         attention_mask: AttentionMask::Bidirectional,
+        options: AttentionOptions::default(),
         output,
     });
     let input = concat(&mut builder, &[x, convolved, cross_attended]);
@@ -358,12 +363,25 @@ fn experts_match_the_reference() {
 
 #[test]
 #[ignore = "needs a GPU adapter"]
+fn experts_with_biases_and_sigmoid_routing_match_the_reference() {
+    let rng = &mut rng(40);
+    let mut builder = TestPlan::default();
+    let input = random_input(&mut builder, rng, 192);
+    let output = builder.biased_experts(rng, input, Activation::SwigluOai { alpha: 1.7, limit: 0.4 }, 4);
+    let plan = builder.end_stage(output);
+    let sharded = with_binding_limit(&DEVICES.plain, 1_650_000);
+    assert_within(2e-5, &[&sharded], &plan, &prompts(rng, [1, 45]), "experts with biases");
+}
+
+#[test]
+#[ignore = "needs a GPU adapter"]
 fn recurrent_ops_match_the_reference() {
     let rng = &mut rng(8);
     for (key_size, value_size) in [(35, 7), (32, 72)] {
         let mut builder = TestPlan::default();
         let input = random_input(&mut builder, rng, 4 * value_size);
         let value = builder.add(4 * value_size, |output| Op::TokenShift { input, output });
+        let value = builder.plain_conv(rng, value);
         let output = builder.delta_net(rng, value, key_size);
         assert_within(5e-5, &[&DEVICES.plain], &builder.end_stage(output), &prompts(rng, [100, 3]), "delta rule");
     }
@@ -415,6 +433,10 @@ fn attention_matches_the_reference_in_every_shape() {
     ];
     for AttentionCase { kv_heads, group, head_size, window, is_q8 } in shapes {
         let mut builder = TestPlan { window, is_q8, ..TestPlan::default() };
+        if group == 3 {
+            builder.options.softcap = Some(2.0);
+            builder.options.sinks = Some([-3.0, 0.5, 1.0, 2.0, 6.0, 200.0].into());
+        }
         let query = random_input(&mut builder, rng, kv_heads * group * head_size);
         let key = random_input(&mut builder, rng, kv_heads * head_size);
         let value = random_input(&mut builder, rng, kv_heads * head_size);
@@ -454,6 +476,7 @@ fn attention_follows_each_mask() {
             cache: 0,
             scale: 0.7,
             attention_mask,
+            options: AttentionOptions::default(),
             output,
         });
         let plan = builder.end_stage(output);

@@ -201,9 +201,10 @@ impl StepInputs {
     fn write_angles(&mut self, batch: &Batch, rope_config: &RopeConfig) {
         for span in batch.spans() {
             for position in span.start..span.end() {
+                let scaling = rope_config.scaling_at(position);
                 for frequency in rope_config.frequencies(span.longrope) {
-                    let (sin, cos) = (position as f32 * frequency).sin_cos();
-                    self.words.extend([cos, sin].map(|x| (rope_config.attention_scaling * x).to_bits()));
+                    let (sin, cos) = (rope_config.rotated_position(position) * frequency).sin_cos();
+                    self.words.extend([cos, sin].map(|x| (scaling * x).to_bits()));
                 }
             }
         }

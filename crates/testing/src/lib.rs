@@ -10,8 +10,9 @@ use proptest::{
     test_runner::{RngAlgorithm, TestRng},
 };
 use tokenmill_core::{
-    Activation, AttentionMask, Batch, DType, Device, Expert, GatedDeltaNet, KvCacheShape, Limits, LinearWeights, Moe,
-    Op, Plan, PlanRunner, Projection, RopeConfig, Rows, Runner, SeqState, Stage, Value, Weight,
+    Activation, AttentionMask, AttentionOptions, Batch, CausalConv, DType, Device, Expert, GatedDeltaNet, KvCacheShape,
+    Limits, LinearWeights, Mamba2, Moe, Op, Plan, PlanRunner, Projection, RopeConfig, Rows, Runner, SelectedBlocks,
+    SeqState, SigmoidRouting, Stage, Value, Weight,
 };
 
 pub use renamed::{HARMONY_TOKENS, write_with_tokens};
@@ -66,6 +67,10 @@ pub struct TestPlan {
     pub is_q8: bool,
     /// The sliding window of later attention ops.
     pub window: Option<usize>,
+    /// The options of later attention ops.
+    pub options: AttentionOptions,
+    /// If it is set, later attention ops have a latent cache, and ignore their values.
+    pub latent_size: Option<usize>,
 }
 
 impl TestPlan {
@@ -92,15 +97,24 @@ impl TestPlan {
         let cache = self.plan.caches.len();
         let attention_mask = if self.bidirectional { AttentionMask::Bidirectional } else { AttentionMask::Causal };
         let shape = KvCacheShape::new(self.plan.shape(key).width / head_size, head_size);
-        self.plan.caches.push(KvCacheShape { window: self.window, is_q8: self.is_q8, ..shape });
-        self.add(self.plan.shape(query).width, |output| Op::Attention {
-            query,
-            new_kv: Some([key, value]),
-            cache,
-            scale: 0.7,
-            attention_mask,
-            output,
-        })
+        let shape = KvCacheShape { window: self.window, is_q8: self.is_q8, latent_size: self.latent_size, ..shape };
+        self.plan.caches.push(shape);
+        let new_kv = Some([key, if shape.latent_size.is_some() { key } else { value }]);
+        let options = self.options.clone();
+        let width = self.plan.shape(query).width / head_size * shape.value_size();
+        self.add(width, |output| Op::Attention { query, new_kv, cache, scale: 0.7, attention_mask, options, output })
+    }
+
+    /// Makes later attention ops sparse: each token selects `count` blocks, by keys and queries of its own.
+    pub fn select_blocks(&mut self, rng: &mut TestRng, block_len: usize, count: usize) {
+        // Small whole numbers make every score exact, so that all devices break the same ties.
+        let mut whole_numbers = |width: usize| {
+            let values = Vec::from_iter(floats(rng, VOCABULARY * width).iter().map(|x| (8.0 * x).round()));
+            self.embed(f32_weight(&values, width))
+        };
+        let [query, key] = [11 * 6, 6].map(&mut whole_numbers);
+        let indices = self.add(count, |output| Op::Indexer { query, key, block_len, output });
+        self.options.selected_blocks = Some(SelectedBlocks { indices, block_len });
     }
 
     /// An MoE layer that routes each row to 3 of 7 experts, whose hidden size is the width of `input`. `dtypes` has
@@ -111,18 +125,63 @@ impl TestPlan {
         let scores = self.embed(weight(rng, DType::F32, VOCABULARY, 7));
         let mut linear = |dtype| LinearWeights { weight: weight(rng, dtype, width, width), bias: None };
         let experts = (0..7)
-            .map(|_| Expert { gate: linear(gate_up_dtype), up: linear(gate_up_dtype), down: linear(down_dtype) })
+            .map(|_| Expert { gate: Some(linear(gate_up_dtype)), up: linear(gate_up_dtype), down: linear(down_dtype) })
             .collect();
+        let scales = floats(rng, 7);
         let moe =
-            Moe { experts, top_k: 3, norm_topk_prob, scales: floats(rng, 7), activation: Activation::Silu }.into();
-        self.add(width, |output| Op::Moe { input, scores, moe, residual: Some(input), output })
+            Moe { experts, top_k: 3, norm_topk_prob, sigmoid_routing: None, scales, activation: Activation::Silu };
+        self.add(width, |output| Op::Moe { input, scores, moe: moe.into(), residual: Some(input), output })
+    }
+
+    /// An MoE layer whose 12 experts have biases. Each row takes 3 by sigmoid routing, from `top_groups` of 4 groups.
+    /// With ReLU, the experts have no gate.
+    pub fn biased_experts(
+        &mut self,
+        rng: &mut TestRng,
+        input: Value,
+        activation: Activation,
+        top_groups: usize,
+    ) -> Value {
+        let width = self.plan.shape(input).width;
+        let scores = self.embed(weight(rng, DType::F32, VOCABULARY, 12));
+        let mut linear = || linear_weights(rng, DType::F16, width, width);
+        let has_gate = activation != Activation::Relu;
+        let experts =
+            (0..12).map(|_| Expert { gate: has_gate.then(&mut linear), up: linear(), down: linear() }).collect();
+        let sigmoid_routing = Some(SigmoidRouting { biases: floats(rng, 12), groups: 4, top_groups, epsilon: 0.1 });
+        let moe =
+            Moe { experts, top_k: 3, norm_topk_prob: has_gate, sigmoid_routing, scales: floats(rng, 12), activation };
+        self.add(width, |output| Op::Moe { input, scores, moe: moe.into(), residual: None, output })
+    }
+
+    /// A causal convolution of three taps, with a bias and no SiLU.
+    pub fn plain_conv(&mut self, rng: &mut TestRng, input: Value) -> Value {
+        let width = self.plan.shape(input).width;
+        let conv = CausalConv { taps: floats(rng, 3 * width), bias: Some(floats(rng, width)), has_silu: false }.into();
+        self.add(width, |output| Op::CausalConv1d { input, conv, output })
+    }
+
+    /// Mamba-2's selective scan of `x`, with four heads in two groups.
+    pub fn mamba2(&mut self, rng: &mut TestRng, x: Value, state_size: usize) -> Value {
+        let width = self.plan.shape(x).width;
+        let [b, c, dt] =
+            [2 * state_size, 2 * state_size, 4].map(|len| self.embed(weight(rng, DType::F32, VOCABULARY, len)));
+        let mamba = Mamba2 {
+            state_size,
+            head_size: width / 4,
+            rates: vec![-0.01, -0.3, -2.0, -90.0],
+            dt_biases: floats(rng, 4),
+            skips: floats(rng, 4),
+            time_step_limit: [0.5, 1.0],
+        };
+        self.add(width, |output| Op::Mamba2 { inputs: [x, b, c, dt], mamba: mamba.into(), output })
     }
 
     /// A causal convolution of `value`, then a gated delta net with four value heads and two key heads.
     pub fn delta_net(&mut self, rng: &mut TestRng, value: Value, key_size: usize) -> Value {
         let width = self.plan.shape(value).width;
-        let value =
-            self.add(width, |output| Op::CausalConv1d { input: value, taps: floats(rng, 4 * width).into(), output });
+        let conv = CausalConv { taps: floats(rng, 4 * width), bias: None, has_silu: true }.into();
+        let value = self.add(width, |output| Op::CausalConv1d { input: value, conv, output });
         let [query, key, decay, beta] =
             [2 * key_size, 2 * key_size, 4, 4].map(|len| self.embed(weight(rng, DType::F32, VOCABULARY, len)));
         let key_heads = vec![0, 1, 1, 0];
@@ -145,7 +204,8 @@ pub fn linear_weights(rng: &mut TestRng, dtype: DType, rows: usize, columns: usi
 }
 
 pub fn rope_config(rng: &mut TestRng, pairs: usize) -> std::sync::Arc<RopeConfig> {
-    RopeConfig { frequencies: floats(rng, pairs), long_frequencies: floats(rng, pairs), attention_scaling: 1.2 }.into()
+    let plain = RopeConfig::new(floats(rng, pairs));
+    RopeConfig { long_frequencies: floats(rng, pairs), attention_scaling: 1.2, ..plain }.into()
 }
 
 pub fn tokens(rng: &mut TestRng, len: usize) -> Vec<u32> {
@@ -195,6 +255,26 @@ pub fn model(rng: &mut TestRng, dtype: DType) -> Plan {
     let up = linear_weights(rng, dtype, 96, 256);
     let gated = builder.add(96, |output| Op::GatedLinear { input, gate, up, activation: Activation::Silu, output });
     let output = builder.linear(hidden, linear_weights(rng, DType::Q8_0, 96, 96), Some(gated));
+    builder.end_stage(output)
+}
+
+/// A second small decoder, with the ops that depend on other positions and that only the CPU has.
+pub fn hybrid_model(rng: &mut TestRng) -> Plan {
+    let mut builder = TestPlan::default();
+    let x = builder.embed(weight(rng, DType::F32, VOCABULARY, 96));
+    builder.end_stage(x);
+    let x = builder.plain_conv(rng, x);
+    let x = builder.mamba2(rng, x, 8);
+    let x = builder.biased_experts(rng, x, Activation::Relu, 2);
+    let [key, value] = [48, 48].map(|rows| builder.linear(x, linear_weights(rng, DType::Q8_0, rows, 96), None));
+    builder.select_blocks(rng, 4, 70);
+    builder.options.softcap = Some(5.0);
+    let x = builder.attention([x, key, value], 24);
+    builder.options = AttentionOptions { sinks: Some(floats(rng, 2).into()), ..AttentionOptions::default() };
+    builder.latent_size = Some(32);
+    let x = builder.attention([x, key, key], 48);
+    let weights = (0..2).map(|_| linear_weights(rng, DType::Q4_0, 48, 32)).collect();
+    let output = builder.add(96, |output| Op::HeadLinear { input: x, weights, output });
     builder.end_stage(output)
 }
 

@@ -64,6 +64,8 @@ struct Parts {
     vocabulary: Vocabulary,
     templates: ChatTemplates,
     bos: Option<u32>,
+    /// The EOS id, if the model asks for it after a text to embed.
+    embedding_eos: Option<u32>,
     fim: FimTokens,
     /// The id and the text of each Harmony marker, if the model speaks that format.
     harmony_markers: Vec<(u32, &'static str)>,
@@ -92,6 +94,7 @@ impl TextProcessor {
             templates,
             special_tokens,
             add_bos,
+            add_eos,
             stop_ids,
             stop_names,
             fim_ids,
@@ -116,9 +119,11 @@ impl TextProcessor {
                 templates.into_iter().map(|(name, text)| (name, Template::new(&text, origin.clone()))).collect()
             }
         };
-        let named_bos =
-            special_tokens.iter().find(|(name, _)| name == "bos_token").and_then(|(_, bos)| vocabulary.id(bos));
-        let bos = vocabulary.bos(named_bos, add_bos);
+        let special_id = |wanted: &str| {
+            special_tokens.iter().find(|(name, _)| name == wanted).and_then(|(_, token)| vocabulary.id(token))
+        };
+        let bos = vocabulary.bos(special_id("bos_token"), add_bos);
+        let embedding_eos = special_id("eos_token").filter(|_| add_eos);
         let templates = ChatTemplates::new(templates, special_tokens, chat_template.is_some(), &vocabulary);
         let fim = FimTokens::find(&vocabulary, fim_ids);
         let markers = harmony::MARKERS.into_iter().filter(|_| templates.is_harmony);
@@ -127,6 +132,7 @@ impl TextProcessor {
             vocabulary,
             templates,
             bos,
+            embedding_eos,
             fim,
             harmony_markers,
             stop_ids,
@@ -413,9 +419,14 @@ impl TextProcessor {
         self.0.vocabulary.id(spelling).filter(|&id| self.0.vocabulary.is_control(id))
     }
 
-    /// The special ids that an encoder's tokenizer puts before and after every text, such as `[CLS]` and `[SEP]`.
-    pub fn encoder_affixes(&self) -> [Vec<u32>; 2] {
-        self.0.vocabulary.encoder_affixes()
+    /// The special ids that an embedding model has before and after every text, such as `[CLS]` and `[SEP]`.
+    pub fn embedding_affixes(&self) -> [Vec<u32>; 2] {
+        let affixes = self.0.vocabulary.encoder_affixes();
+        if affixes.iter().any(|ids| !ids.is_empty()) {
+            return affixes;
+        }
+        // A decoder's GGUF vocabulary has no post-processor, and asks for these by flags.
+        [Vec::from_iter(self.0.bos), Vec::from_iter(self.0.embedding_eos)]
     }
 
     /// Whether there is a default chat template.

@@ -73,8 +73,11 @@ fn choose_among(
     let mut wanted = options.gpu_layers.unwrap_or(usize::MAX).min(all);
     let mut warnings = Vec::new();
     if let Some((runnable, missing)) = runnable_layers(architectures).filter(|&(runnable, _)| runnable < wanted) {
-        let rest =
-            if runnable == 0 { "the model runs".into() } else { format!("{} of the {all} layers run", all - runnable) };
+        let rest = match all - runnable {
+            _ if runnable == 0 => format!("all {all} layers run"),
+            1 => format!("the first of the {all} layers runs"),
+            count => format!("the first {count} of the {all} layers run"),
+        };
         warnings.push(format!("the GPU has no kernels for {missing}, so {rest} on the CPU"));
         if runnable == 0 {
             return Ok(GpuChoice { warnings, ..GpuChoice::default() });
@@ -106,13 +109,13 @@ fn choose_among(
 fn runnable_layers(architectures: Architectures) -> Option<(usize, String)> {
     let Architecture { plan, audio, sizes, .. } = architectures.model;
     let encoder = audio.iter().flat_map(|audio| [&audio.stem, &audio.layers]);
-    let unsplit = encoder.chain(architectures.draft_model.map(|draft| &draft.plan));
-    if let Some(missing) = unsplit.flat_map(Plan::weights).find_map(missing_kernel) {
+    let mut unsplit = encoder.chain(architectures.draft_model.map(|draft| &draft.plan));
+    if let Some(missing) = unsplit.find_map(|plan| missing_kernel(plan, 0..plan.stages.len())) {
         return Some((0, missing));
     }
     // The first stage is the embedding, which goes to the same device as the first layer. The last is the head.
     (0..plan.stages.len()).rev().find_map(|stage| {
-        let missing = plan.weights_of(stage..stage + 1).into_iter().find_map(missing_kernel)?;
+        let missing = missing_kernel(plan, stage..stage + 1)?;
         Some((sizes.layers.saturating_sub(stage.max(1)), missing))
     })
 }

@@ -109,7 +109,7 @@ impl Component {
         let cpu = cpu.clone();
         let context = capacity.context.min(architecture.sizes.context);
         let mut idle_cache = IdleCacheBudget::default();
-        if architecture.pooling.is_some() {
+        if architecture.pooling.as_ref().is_some_and(|pooling| !pooling.is_causal) {
             return Self { limits: embedding_limits(architecture, context), idle_cache, cpu };
         }
 
@@ -151,7 +151,7 @@ impl Component {
     }
 }
 
-/// An embedding model is bidirectional, so each text goes through in one step, and all its rows are output.
+/// An encoder is bidirectional, so each text goes through in one step, and all its rows are output.
 fn embedding_limits(architecture: &Architecture, context: usize) -> Limits {
     let rows = STEP_ROWS.max(context);
     Limits {

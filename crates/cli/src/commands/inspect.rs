@@ -78,26 +78,30 @@ pub fn run(args: Args) -> Outcome {
 fn print_json(info: &ModelInfo, alternatives: &Alternatives, gpus: &[Gpu]) -> Outcome {
     let weight_types: Map<_, _> = info.weight_types.iter().map(|(name, bytes)| (name.clone(), json!(bytes))).collect();
     let stop_tokens: Vec<_> = info.stop_tokens.iter().map(|(id, text)| json!({"id": id, "text": text})).collect();
+    // Going through its text gives a number the digits of an f32, and leaves a whole one without a fraction.
+    let number = |value: f32| value.to_string().parse().unwrap_or(serde_json::Value::Null);
+    let sampling: Map<_, _> = info.default_sampling.iter().map(|&(name, value)| (name.into(), number(value))).collect();
     output::print_line(json!({
-            "path": info.path.to_string_lossy(),
-            "format": info.format,
-            "family": info.family,
-            "parameters": info.parameters,
-            "layers": info.layers,
-            "width": info.width,
-            "heads": info.heads,
-            "kv_heads": info.kv_heads,
-            "head_size": info.head_size,
-            "vocabulary": info.vocabulary,
-            "context": info.context,
-            "trained_context": info.trained_context,
+        "path": info.path.to_string_lossy(),
+        "format": info.format,
+        "family": info.family,
+        "parameters": info.parameters,
+        "layers": info.layers,
+        "width": info.width,
+        "heads": info.heads,
+        "kv_heads": info.kv_heads,
+        "head_size": info.head_size,
+        "vocabulary": info.vocabulary,
+        "context": info.context,
+        "trained_context": info.trained_context,
         "weight_types": weight_types,
         "stop_tokens": stop_tokens,
-            "chat_template": info.has_chat_template,
-            "thinking": info.can_think,
-            "logits": info.gives_logits,
-            "speech": info.transcribes,
-            "pooling": info.pooling,
+        "sampling": sampling,
+        "chat_template": info.has_chat_template,
+        "thinking": info.can_think,
+        "logits": info.gives_logits,
+        "speech": info.transcribes,
+        "pooling": info.pooling,
         "memory": {
             "weight_bytes": weight_bytes(info),
             "cache_bytes_per_token": info.cache_bytes_per_token,
@@ -108,14 +112,14 @@ fn print_json(info: &ModelInfo, alternatives: &Alternatives, gpus: &[Gpu]) -> Ou
             "least_budget_bytes": info.least_memory,
             "streamed_bytes": info.streamed_bytes,
         },
-            "draft": info.draft,
-            "warnings": output::warnings_of(info),
-            "device": info.device,
-            "kernels": info.kernels,
-            "threads": info.threads,
-            "gpu": info.gpu.as_ref().map(gpu_json),
-            "gpu_layers": info.gpu_layers,
-            "adapters": Vec::from_iter(gpus.iter().map(gpu_json)),
+        "draft": info.draft,
+        "warnings": output::warnings_of(info),
+        "device": info.device,
+        "kernels": info.kernels,
+        "threads": info.threads,
+        "gpu": info.gpu.as_ref().map(gpu_json),
+        "gpu_layers": info.gpu_layers,
+        "adapters": Vec::from_iter(gpus.iter().map(gpu_json)),
     }))
 }
 
@@ -136,6 +140,11 @@ fn print_table(info: &ModelInfo, alternatives: &Alternatives, gpus: &[Gpu]) -> O
         bytes => format!("; as it is, {} of weights are streamed", HumanBytes(bytes)),
     };
     let in_all = |bytes: u64| format!("{} with a full context", HumanBytes(bytes));
+    let describe_setting = |&(name, value): &(&str, f32)| match name {
+        "temperature" if value == 0.0 => "greedy".to_owned(),
+        _ => format!("{} {value}", name.replace('_', "-")),
+    };
+    let sampling = Vec::from_iter(info.default_sampling.iter().map(describe_setting)).join(", ");
     let choices = [
         ("with --kv q8", alternatives.with_kv_q8.map(in_all)),
         ("with --draft mtp", alternatives.with_mtp.map(in_all)),
@@ -174,6 +183,7 @@ fn print_table(info: &ModelInfo, alternatives: &Alternatives, gpus: &[Gpu]) -> O
         .into_iter()
         .filter(is_known)
         .chain(choices)
+        .chain((info.pooling.is_none() && !info.transcribes).then_some(("sampling", sampling)))
         .chain([("drafts", info.draft.to_owned()), ("device", hardware(info))])
         .chain(adapters);
     output::print_table(&Vec::from_iter(rows.map(|(name, value)| [name.to_owned(), value])))

@@ -1,6 +1,7 @@
 //! Read-only bytes that are shared without copying, usually a mapped file.
 #![allow(unsafe_code)]
 
+mod footprint;
 mod sigbus;
 
 use std::{
@@ -18,6 +19,7 @@ use crate::{
     opened::{DIRECT_IO_ALIGNMENT, OpenFile},
     os,
 };
+pub use footprint::physical_footprint;
 use sigbus::Registration;
 pub use sigbus::handle_sigbus;
 

@@ -30,16 +30,23 @@ pub fn peak_memory() -> Option<u64> {
 }
 
 /// How much more memory this process can use, within its cgroup limits. `available` and `total` are the system's
-/// figures, and `available` is 0 if it is unknown.
-pub fn usable_memory(available: u64, total: u64) -> u64 {
-    let free = match available {
-        0 => u64::MAX,
-        // Other systems make room by compressing idle programs, and do not count that.
-        _ if !cfg!(target_os = "linux") => available.max(total / 3 * 2),
-        _ => available,
-    };
+/// figures, and `available` is 0 if it is unknown. `held` is what the process has already.
+pub fn usable_memory(available: u64, total: u64, held: u64) -> u64 {
+    let free = free_memory(std::env::consts::OS, available, total, held);
     let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     room_in_groups(Path::new("/sys/fs/cgroup"), &groups).map_or(free, |room| room.min(free))
+}
+
+fn free_memory(os: &str, available: u64, total: u64, held: u64) -> u64 {
+    // Other systems than Linux make room by compressing idle programs, and do not count that.
+    let compressible = total / 3 * 2;
+    match os {
+        _ if available == 0 => u64::MAX,
+        "linux" => available,
+        // Its figure includes the pages that are in use, and so the weights that are loaded already.
+        "macos" => available.max(compressible).saturating_sub(held),
+        _ => available.max(compressible.saturating_sub(held)),
+    }
 }
 
 /// The least free memory in any cgroup (v1 or v2) that the process belongs to. The page cache counts as free, since it
@@ -102,6 +109,14 @@ fn field(text: &str, name: &str) -> Option<u64> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn memory_that_the_process_holds_is_not_free_as_well() {
+        assert_eq!(free_memory("macos", 20, 24, 9), 11);
+        assert_eq!(free_memory("macos", 10, 24, 9), 7);
+        assert_eq!(free_memory("windows", 5, 24, 9), 7);
+        assert_eq!(free_memory("linux", 5, 24, 9), 5);
+    }
 
     #[test]
     fn the_tightest_group_counts_and_cached_files_do_not() {

@@ -12,7 +12,7 @@ use super::{extreme, inverse};
 use crate::DType;
 
 /// Adding this to a small number leaves no bits for a fraction.
-const ROUNDER: f32 = 12_582_912.0;
+pub(super) const ROUNDER: f32 = 12_582_912.0;
 
 /// Rounds to the nearest whole number from `low` to `high`, in a form that vectorizes. A NaN gives `low`.
 #[inline(always)]

@@ -9,7 +9,7 @@ use crate::DType;
 /// Rounds half away from zero to a signed byte, in a form that vectorizes without any particular instruction.
 fn round(value: f32) -> u8 {
     // Adding 1.5 × 2²³ leaves the nearest integer in the low bits. Setting the last bit first breaks a tie outwards.
-    (f32::from_bits(value.to_bits() | 1) + 12_582_912.0).to_bits() as u8
+    (f32::from_bits(value.to_bits() | 1) + k_quants::ROUNDER).to_bits() as u8
 }
 
 /// Whether [`quantize_block`] can encode a type.

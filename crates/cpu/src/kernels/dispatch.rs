@@ -2,12 +2,12 @@
 
 use std::{ops::Range, sync::LazyLock};
 
-use tokenmill_core::{Activation, Affine, DType};
+use tokenmill_core::{Activation, Affine, CausalConv, DType};
 
 use super::{
-    DeltaGates, GemmArgs, HeadRole, InputFormat, InputLayout, InputPart, Kernels, KvSplit, Palettized, PanelOutputs,
-    Peak, Q8Block, Queries, SharedSlice, Strided, enabled, flash_attention, formats, gemm_amx, gemm_f8, gemm_float,
-    gemm_quantized, gemm_strided, microkernel, peak, pointwise, quantize, recurrent,
+    GemmArgs, HeadRole, IndexLanes, InputFormat, InputLayout, InputPart, Kernels, KvSplit, Palettized, PanelOutputs,
+    Peak, Q8Block, Queries, SharedSlice, StateGates, Strided, enabled, flash_attention, formats, gemm_amx, gemm_f8,
+    gemm_float, gemm_quantized, gemm_strided, indexer, microkernel, peak, pointwise, quantize, recurrent,
     self_test::{Verdict, compare},
 };
 use crate::simd::{self, Simd};
@@ -169,18 +169,33 @@ impl<S: Simd> Kernels for S {
         enabled!(*self, pointwise::accumulate(input, factor, sums))
     }
 
-    fn causal_conv1d(&self, rows: &[&[f32]], taps: &[f32], output: &mut [f32]) {
-        enabled!(*self, recurrent::causal_conv1d(*self, rows, taps, output))
+    fn causal_conv1d(&self, rows: &[&[f32]], conv: &CausalConv, output: &mut [f32]) {
+        enabled!(*self, recurrent::causal_conv1d(*self, rows, conv, output))
     }
 
     fn delta_rule(
         &self,
         vectors: &[f32],
-        gates: &[DeltaGates],
+        gates: &[StateGates],
         matrix: &mut [PanelOutputs],
         values: &mut [PanelOutputs],
     ) {
         enabled!(*self, recurrent::delta_rule(*self, vectors, gates, matrix, values))
+    }
+
+    fn selective_scan(
+        &self,
+        vectors: &[f32],
+        gates: &[StateGates],
+        skip: f32,
+        matrix: &mut [PanelOutputs],
+        values: &mut [PanelOutputs],
+    ) {
+        enabled!(*self, recurrent::selective_scan(*self, vectors, gates, skip, matrix, values))
+    }
+
+    fn score_blocks(&self, queries: &[f32], keys: &[IndexLanes], scores: &mut IndexLanes) {
+        enabled!(*self, indexer::score_blocks(*self, queries, keys, scores))
     }
 
     fn rms_norm(&self, input: &[f32], scale: &[f32], epsilon: f32, output: &mut [f32]) {

@@ -7,6 +7,8 @@
 //! Both `Q Kᵀ` and `P V` multiply 16-bit integers, which x86 does twice as fast as floats. Each query, key, value and
 //! row of attention weights has its own scale, as fine as it can be without any sum overflowing 32 bits. A Q8 cache
 //! holds 8-bit integers, which are widened as they are loaded.
+//!
+//! The latent cache of MLA has only keys. Each page's values are made from them just before they are used.
 
 use std::{array::from_fn, ops::Range};
 
@@ -15,7 +17,7 @@ use tokenmill_core::PAGE_SIZE;
 use super::{
     PLANES, Panel, enabled,
     microkernel::{Element, INTERLEAVED, TILE_ROWS, TileGemm, TilePrefetch, interleave_row},
-    pointwise::{Sums, WAYS, exp, load, reduce, round, store},
+    pointwise::{Sums, WAYS, exp, load, reduce, round, soft_cap, store},
 };
 use crate::simd::{Simd, prefetch};
 
@@ -45,6 +47,8 @@ pub(crate) struct Queries<'a> {
     pub words: &'a [f32],
     pub scales: &'a [f32],
     pub mask: MaskBounds,
+    /// The soft cap on their scores.
+    pub softcap: Option<f32>,
 }
 
 impl Queries<'_> {
@@ -99,6 +103,7 @@ impl MaskBounds {
 #[derive(Clone, Copy)]
 pub(crate) struct KvPage<'a> {
     pub keys: &'a [u8],
+    /// In a latent cache, these are the keys again.
     pub values: &'a [u8],
     /// The scale of each key, then the scale of each value.
     pub scales: &'a [[f32; PAGE_SIZE]; 2],
@@ -110,6 +115,8 @@ pub(crate) struct KvSplit<'a> {
     pub pages: [KvPage<'a>; SPLIT_PAGES],
     /// The head size, padded to a multiple of the widest vector.
     pub padded_size: usize,
+    /// In a latent cache, how many of a key's elements make its value, padded likewise.
+    pub latent_size: Option<usize>,
     pub is_q8: bool,
     /// The split starts at position `index × SPLIT_LEN`.
     pub index: usize,
@@ -130,9 +137,11 @@ impl SoftmaxState {
         padded_head_size + WAYS
     }
 
-    /// Divides the weighted sum of values by the sum of the weights.
-    pub fn normalize(state: &[f32], output: &mut [f32]) {
-        let factor = state[state.len() - 1].recip();
+    /// Divides the weighted sum of values by the sum of the weights. An attention sink adds to the latter only.
+    pub fn normalize(state: &[f32], sink: Option<f32>, output: &mut [f32]) {
+        let largest_score = state[state.len() - 2];
+        let sink_weight = sink.map_or(0.0, |sink| libm::expf(sink - largest_score));
+        let factor = (state[state.len() - 1] + sink_weight).recip();
         for (output, sum) in output.iter_mut().zip(state) {
             *output = sum * factor;
         }
@@ -145,6 +154,8 @@ pub(crate) enum HeadRole {
     Query,
     Key,
     Value,
+    /// Both a key and a value.
+    Latent,
 }
 
 /// Pads a vector, and applies a normalized Walsh-Hadamard transform to each power-of-two block of it.
@@ -197,6 +208,7 @@ pub(super) fn quantize_head<S: Simd>(simd: S, role: HeadRole, is_q8: bool, value
         _ if is_q8 => larger(largest / f32::from(i8::MAX), 0.0 * length),
         // The floor is for vectors so short that their squares may have underflowed.
         HeadRole::Query | HeadRole::Key => larger(largest / LARGEST_SHORT, larger(1e-17, length) / MAX_NORM),
+        HeadRole::Latent => larger(largest / LARGEST_VALUE, larger(1e-17, length) / MAX_NORM),
         HeadRole::Value => larger(largest / LARGEST_VALUE, 0.0 * length),
     };
     let inverse = simd.splat(scale.max(1e-30).recip());
@@ -233,6 +245,7 @@ pub(super) fn attend<S: Simd, E: Element>(
     let pages = split.len.div_ceil(PAGE_SIZE);
     let kv = &split.pages;
     let next_kv = &next.pages;
+    let (scratch, latent_values) = scratch.split_at_mut(count * SCORES_LEN);
     // A tile reads as far as its last query sees. Positions that a query does not see get a weight of exactly zero.
     let tile_on = |tile: usize, page: usize| {
         let first = tile * TILE_ROWS;
@@ -276,26 +289,35 @@ pub(super) fn attend<S: Simd, E: Element>(
     // The attention weights `P`, which replace the scores.
     for (query, (scores, state)) in scratch.chunks_mut(SCORES_LEN).zip(states.chunks_mut(stride)).enumerate() {
         let scale = queries.scales[query];
+        let softcap = queries.softcap;
         let skipped = wanted.start * PAGE_SIZE;
         let seen =
             queries.mask.hidden(query, split.index) - skipped..queries.mask.visible(query, split.index) - skipped;
         let scores = scores[..wanted.len() * PAGE_SIZE].as_chunks_mut().0;
         let kv = &kv[wanted.clone()];
-        state[stride - 3..].copy_from_slice(&enabled!(simd, softmax(simd, scores, seen, scale, kv)));
+        state[stride - 3..].copy_from_slice(&enabled!(simd, softmax(simd, scores, seen, scale, softcap, kv)));
     }
 
     // The weighted sums of values, `P V`.
+    let value_size = split.latent_size.unwrap_or(size);
     for page in wanted.clone() {
+        let mut values = kv[page].values;
+        if split.latent_size.is_some() {
+            let target = &mut bytemuck::cast_slice_mut(latent_values)[..PAGE_SIZE / 2 * value_size * E::BYTES];
+            let transposed = &mut *target;
+            enabled!(simd, values_from_keys::<E>(values, transposed));
+            values = target;
+        }
         let all_four = is_whole && next.first_page == 0 && next.len > SPLIT_LEN - PAGE_SIZE;
         let mut ahead = ahead(page, next_kv.map(|page| page.keys), all_four);
         for QueryTile { first, rows, len } in (0..tiles).map(|tile| tile_on(tile, page)).filter(|tile| tile.len > 0) {
             let gemm = TileGemm {
                 rows,
                 rounds: len.div_ceil(2 * PLANES),
-                columns: size,
+                columns: value_size,
                 left: &scratch[first * SCORES_LEN + (page - wanted.start) * PAGE_SIZE / 2..],
-                right: Panel::new(kv[page].values, E::BYTES * size),
-                right_stride: PLANES * E::BYTES * size,
+                right: Panel::new(values, E::BYTES * value_size),
+                right_stride: PLANES * E::BYTES * value_size,
                 result: &mut states[first * stride..],
                 result_stride: stride,
                 accumulates: page > wanted.start,
@@ -309,11 +331,46 @@ pub(super) fn attend<S: Simd, E: Element>(
     enabled!(simd, {
         for state in states.chunks_exact_mut(stride) {
             let scale = simd.splat(state[stride - 3]);
-            for sums in state[..size].chunks_exact_mut(S::LANES) {
+            state[value_size..size].fill(0.0);
+            for sums in state[..value_size].chunks_exact_mut(S::LANES) {
                 store(simd, sums, simd.mul(simd.convert(simd.bits(load(simd, sums))), scale));
             }
         }
     });
+}
+
+/// Rewrites the first elements of a page's keys in the layout of values.
+///
+/// In both layouts, two elements of two positions lie together as a square. So the squares are transposed as a
+/// matrix, and each is transposed in itself, which swaps its two middle integers.
+#[inline(always)]
+fn values_from_keys<E: Element>(keys: &[u8], values: &mut [u8]) {
+    if E::BYTES == 4 {
+        transpose_squares(bytemuck::cast_slice(keys), bytemuck::cast_slice_mut(values), |square: u64| {
+            let difference = (square ^ square >> 16) & 0xffff_0000;
+            square ^ difference ^ difference << 16
+        });
+    } else {
+        transpose_squares(bytemuck::cast_slice(keys), bytemuck::cast_slice_mut(values), |square: u32| {
+            let difference = (square ^ square >> 8) & 0xff00;
+            square ^ difference ^ difference << 8
+        });
+    }
+}
+
+#[inline(always)]
+fn transpose_squares<T: Copy>(keys: &[T], values: &mut [T], transpose: impl Fn(T) -> T) {
+    /// The squares that are written together. They are the [`WAYS`] elements to which a head is padded.
+    const RUN: usize = WAYS / 2;
+    const POSITION_PAIRS: usize = PAGE_SIZE / 2;
+    let values = values.as_chunks_mut::<RUN>().0;
+    let runs = values.len() / POSITION_PAIRS;
+    let keys = &keys.as_chunks::<POSITION_PAIRS>().0.as_chunks::<RUN>().0[..runs];
+    for (run, keys) in keys.iter().enumerate() {
+        for pair in 0..POSITION_PAIRS {
+            values[pair * runs + run] = from_fn(|row| transpose(keys[row][pair]));
+        }
+    }
 }
 
 /// Turns a query's integer scores into integer weights, two to a word, which are zero at masked positions.
@@ -326,6 +383,7 @@ fn softmax<S: Simd>(
     pages: &mut [[f32; PAGE_SIZE]],
     Range { start: hidden, end: visible }: Range<usize>,
     query_scale: f32,
+    softcap: Option<f32>,
     kv: &[KvPage],
 ) -> [f32; 3] {
     let seen = visible.div_ceil(PAGE_SIZE);
@@ -335,6 +393,10 @@ fn softmax<S: Simd>(
         for (scores, scales) in scores.chunks_exact_mut(S::LANES).zip(kv.scales[0].chunks_exact(S::LANES)) {
             let scale = simd.mul(load(simd, scales), query_scale);
             store(simd, scores, simd.mul(simd.convert(simd.bits(load(simd, scores))), scale));
+        }
+        if let Some(cap) = softcap {
+            let uncapped = *scores;
+            soft_cap(simd, &uncapped, cap, scores);
         }
         scores[..PAGE_SIZE.min(hidden.saturating_sub(page * PAGE_SIZE))].fill(f32::NEG_INFINITY);
         scores[PAGE_SIZE.min(visible - page * PAGE_SIZE)..].fill(f32::NEG_INFINITY);

@@ -14,6 +14,7 @@ mod gemm_f8;
 mod gemm_float;
 mod gemm_quantized;
 mod gemm_strided;
+mod indexer;
 mod microkernel;
 mod operands;
 mod peak;
@@ -25,7 +26,7 @@ mod shared_slice;
 
 use std::ops::Range;
 
-use tokenmill_core::{Activation, DType};
+use tokenmill_core::{Activation, CausalConv, DType};
 
 pub(crate) use dispatch::{named, supported};
 pub(crate) use flash_attention::{
@@ -33,13 +34,14 @@ pub(crate) use flash_attention::{
 };
 pub(crate) use gemm_quantized::GEMM_SCRATCH;
 pub(crate) use gemm_strided::{PALETTE_RUN, TILE_WIDTH};
+pub(crate) use indexer::{INDEX_LANES, IndexLanes};
 pub(crate) use operands::{
     Epilogue, GemmArgs, GemmInput, InputFormat, PANEL_ROWS, PLANE_ROWS, PLANES, Panel, PanelOutputs,
 };
 pub use operands::{Floats, Palettized, Strided};
 pub use peak::Peak;
 pub(crate) use quantize::{InputBound, InputLayout, InputPart, Q8Block};
-pub(crate) use recurrent::DeltaGates;
+pub(crate) use recurrent::StateGates;
 pub(crate) use shared_slice::SharedSlice;
 
 /// The prefetch distance, in bytes, for a plane that is read once from end to end. Twice this loses a tenth of the
@@ -91,16 +93,29 @@ pub(crate) trait Kernels: Sync {
     fn accumulate(&self, input: &[f32], factor: f32, sums: &mut [f32]);
 
     /// See [`recurrent::causal_conv1d`].
-    fn causal_conv1d(&self, rows: &[&[f32]], taps: &[f32], output: &mut [f32]);
+    fn causal_conv1d(&self, rows: &[&[f32]], conv: &CausalConv, output: &mut [f32]);
 
     /// See [`recurrent::delta_rule`].
     fn delta_rule(
         &self,
         vectors: &[f32],
-        gates: &[DeltaGates],
+        gates: &[StateGates],
         matrix: &mut [PanelOutputs],
         values: &mut [PanelOutputs],
     );
+
+    /// See [`recurrent::selective_scan`].
+    fn selective_scan(
+        &self,
+        vectors: &[f32],
+        gates: &[StateGates],
+        skip: f32,
+        matrix: &mut [PanelOutputs],
+        values: &mut [PanelOutputs],
+    );
+
+    /// See [`indexer::score_blocks`].
+    fn score_blocks(&self, queries: &[f32], keys: &[IndexLanes], scores: &mut IndexLanes);
 
     /// RMS-normalizes each run of `scale.len()` values.
     fn rms_norm(&self, input: &[f32], scale: &[f32], epsilon: f32, output: &mut [f32]);
@@ -120,7 +135,8 @@ pub(crate) trait Kernels: Sync {
     fn hadamard(&self, values: &[f32], rotated: &mut [f32]);
 
     /// Attends to one split of the KV cache, and writes a [`SoftmaxState`] for each query. `scratch` holds
-    /// [`SCORES_LEN`] floats for each query. `next` is the split that is likely to follow, and is only prefetched.
+    /// [`SCORES_LEN`] floats for each query and, for a latent cache, the values of one page. `next` is the split that
+    /// is likely to follow, and is only prefetched.
     fn attend(&self, queries: &Queries, split: &KvSplit, next: &KvSplit, states: &mut [f32], scratch: &mut [f32]);
 
     /// Folds the [`SoftmaxState`] of the next split into that of the splits before it.

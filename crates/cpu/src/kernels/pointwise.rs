@@ -1,6 +1,9 @@
 //! Kernels that work within one row: the exponential, activations, norms and RoPE.
 
-use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
+use std::{
+    array::from_fn,
+    f32::consts::{FRAC_1_SQRT_2, LOG2_E},
+};
 
 use tokenmill_core::Activation;
 
@@ -120,13 +123,16 @@ pub(super) fn gate<S: Simd>(simd: S, activation: Activation, gates: &[f32], valu
 
 #[inline(always)]
 fn gate_panel<S: Simd>(simd: S, activation: Activation, gates: &PanelOutputs, values: &mut PanelOutputs) {
-    if 4 * S::LANES <= PANEL_ROWS {
-        gate_vectors::<S, 4>(simd, activation, gates, values);
-    } else {
-        gate_vectors::<S, 2>(simd, activation, gates, values);
+    match activation {
+        Activation::Identity => *values = from_fn(|i| gates[i] * values[i]),
+        // The comparison is this way round so that a NaN is passed on.
+        Activation::Relu => *values = from_fn(|i| if gates[i] < 0.0 { 0.0 } else { gates[i] } * values[i]),
+        _ if 4 * S::LANES <= PANEL_ROWS => gate_vectors::<S, 4>(simd, activation, gates, values),
+        _ => gate_vectors::<S, 2>(simd, activation, gates, values),
     }
 }
 
+/// The activations that are made of a sigmoid.
 #[inline(always)]
 fn gate_vectors<S: Simd, const N: usize>(
     simd: S,
@@ -139,18 +145,28 @@ fn gate_vectors<S: Simd, const N: usize>(
     let one = simd.splat(1.0);
     for (gates, values) in gates.chunks_exact(N * S::LANES).zip(values.chunks_exact_mut(N * S::LANES)) {
         let mut exponents = [simd.splat(-1.0); N];
+        let mut tops = [one; N];
         for i in 0..N {
-            let x = load(simd, &gates[i * S::LANES..]);
+            let mut x = load(simd, &gates[i * S::LANES..]);
             if activation == Activation::GeluTanh {
                 exponents[i] = simd.mul_add(simd.mul(x, x), simd.splat(0.044_715 * SLOPE), simd.splat(SLOPE));
             }
+            if let Activation::SwigluOai { alpha, limit } = activation {
+                x = simd.min(simd.splat(limit), x);
+                exponents[i] = simd.splat(-alpha);
+                let values = &mut values[i * S::LANES..];
+                let clamped = simd.max(simd.splat(-limit), simd.min(simd.splat(limit), load(simd, values)));
+                store(simd, values, simd.add(clamped, one));
+            }
             exponents[i] = simd.mul(x, exponents[i]);
+            if activation != Activation::Sigmoid {
+                tops[i] = x;
+            }
         }
         let powers = exp(simd, exponents);
         for i in 0..N {
-            let top = if activation == Activation::Sigmoid { one } else { load(simd, &gates[i * S::LANES..]) };
             let values = &mut values[i * S::LANES..];
-            store(simd, values, simd.mul(simd.div(top, simd.add(one, powers[i])), load(simd, values)));
+            store(simd, values, simd.mul(simd.div(tops[i], simd.add(one, powers[i])), load(simd, values)));
         }
     }
 }

@@ -9,12 +9,18 @@
 //!
 //! Sequences that share a prefix share its pages. In decoding, their tasks for one split and head run one after another,
 //! so that only the first reads it from memory. That is the saving of cascade attention.
+//!
+//! In sparse attention, each token has chunks of its own. Their splits are runs of the blocks that it selected, which
+//! are first copied together.
 
-use std::{array, ops::Range};
+use std::{array, iter, ops::Range};
 
 use tokenmill_core::{AttentionMask, Batch, Limits, PAGE_SIZE, Result, Rows, Span, ValueShape};
 
-use super::kv_write::quantize_head;
+use super::{
+    kv_write::quantize_head,
+    sparse::{BlockSource, Selection},
+};
 use crate::{
     kernels::{
         HeadRole, Kernels, KvSplit, MaskBounds, Queries, SCORES_LEN, SPLIT_LEN, SPLIT_PAGES, SharedSlice, SoftmaxState,
@@ -77,7 +83,7 @@ pub(crate) struct AttentionWorkspace {
 
 impl AttentionWorkspace {
     pub fn new(limits: &Limits, largest_gqa_group: usize, low_memory: bool) -> Result<Self> {
-        let chunks = Vec::with_capacity(limits.rows * largest_gqa_group / CHUNK_QUERIES + limits.sequences);
+        let chunks = Vec::with_capacity(limits.rows * largest_gqa_group.div_ceil(CHUNK_QUERIES));
         let states = Buffer::new(if low_memory { LOW_MEMORY_STATE_FLOATS } else { STATE_FLOATS })?;
         let most_splits = chunks.capacity().saturating_mul(limits.context.div_ceil(SPLIT_LEN) + 1);
         let split_work = Vec::with_capacity(most_splits.min(MAX_SPLIT_WORK));
@@ -86,8 +92,19 @@ impl AttentionWorkspace {
 }
 
 /// The scratch floats that a thread needs.
-pub(crate) fn scratch_len(placement: &KvPlacement) -> usize {
-    SCORES_SCRATCH + 3 * CHUNK_QUERIES * SoftmaxState::len(placement.padded_size())
+pub(crate) fn scratch_len(placement: &KvPlacement, is_sparse: bool) -> usize {
+    let states = 3 * CHUNK_QUERIES * SoftmaxState::len(placement.padded_size());
+    kernel_scratch_len(placement) + gathered_len(placement, is_sparse) + states
+}
+
+/// The scratch floats of the kernel itself: the scores, and the values of one page of a latent cache.
+fn kernel_scratch_len(placement: &KvPlacement) -> usize {
+    SCORES_SCRATCH + placement.padded_latent_size().map_or(0, |size| PAGE_SIZE * size / 2)
+}
+
+/// The scratch floats for the selected blocks of one split.
+fn gathered_len(placement: &KvPlacement, is_sparse: bool) -> usize {
+    if is_sparse { SPLIT_PAGES * placement.head_len() } else { 0 }
 }
 
 /// One layer's attention, for one batch.
@@ -101,6 +118,10 @@ pub(crate) struct AttentionStep<'a> {
     pub query_shape: ValueShape,
     pub scale: f32,
     pub attention_mask: AttentionMask,
+    pub softcap: Option<f32>,
+    /// One for each query head.
+    pub sinks: Option<&'a [f32]>,
+    pub selection: Option<Selection<'a>>,
 }
 
 impl AttentionStep<'_> {
@@ -161,7 +182,8 @@ impl AttentionStep<'_> {
         pool.run("splits", task_count, |task, scratch| {
             let (chunk, head, split) = work_of(task);
             let (_, _, next) = work_of((task + 1) % task_count);
-            let (scores, scratch) = scratch.split_at_mut(SCORES_SCRATCH);
+            let (scores, gathered, scratch) = self.divide(scratch);
+            let split = self.with_selected_blocks(split, chunk, head, gathered);
             // SAFETY: each split of each head of each chunk has its own range.
             let states = unsafe { states.part(self.states_of(chunk, head, split.index)) };
             self.kernels.attend(&self.queries(chunk, head, scratch), &split, &next, states, scores);
@@ -193,7 +215,7 @@ impl AttentionStep<'_> {
         pool.run(if precomputed.is_some() { "merging" } else { "query chunks" }, task_count, |task, scratch| {
             let (chunk, head) = work_of(task);
             let mask = self.mask(chunk);
-            let (scores, scratch) = scratch.split_at_mut(SCORES_SCRATCH);
+            let (scores, gathered, scratch) = self.divide(scratch);
             let (totals, scratch) = scratch.split_at_mut(chunk.queries.len() * state_len);
             let (fresh, scratch) = scratch.split_at_mut(totals.len());
             if let Some(states) = precomputed {
@@ -209,15 +231,33 @@ impl AttentionStep<'_> {
                         let (next_chunk, next_head) = work_of((task + 1) % task_count);
                         self.split(next_chunk, next_head, next_chunk.splits.start)
                     };
-                    self.kernels.attend(&queries, &self.split(chunk, head, index), &next, fresh, scores);
+                    let split = self.with_selected_blocks(self.split(chunk, head, index), chunk, head, gathered);
+                    self.kernels.attend(&queries, &split, &next, fresh, scores);
                     self.merge(mask, index, totals, fresh);
                 }
             }
-            for (query, total) in chunk.queries.clone().zip(totals.chunks(state_len)) {
+            let shape = self.placement.shape;
+            for (query, total) in chunk.queries.clone().zip(totals.chunks_mut(state_len)) {
+                if shape.is_q8 && shape.latent_size.is_some() {
+                    // These values were rotated along with their keys, and the transform is its own inverse.
+                    let size = self.placement.padded_size();
+                    fresh[..size].copy_from_slice(&total[..size]);
+                    self.kernels.hadamard(&fresh[..size], &mut total[..size]);
+                }
+                let index = self.index_of(chunk, head, query);
+                let sink = self.sinks.map(|sinks| sinks[index % sinks.len()]);
+                let size = shape.value_size();
                 // SAFETY: each query of each head belongs to one task.
-                SoftmaxState::normalize(total, unsafe { output.part(self.range_of(chunk, head, query)) });
+                SoftmaxState::normalize(total, sink, unsafe { output.part(index * size..(index + 1) * size) });
             }
         });
+    }
+
+    /// Divides a thread's scratch memory into the kernel's own, the room for selected blocks, and the rest.
+    fn divide<'s>(&self, scratch: &'s mut [f32]) -> (&'s mut [f32], &'s mut [f32], &'s mut [f32]) {
+        let (for_kernel, scratch) = scratch.split_at_mut(kernel_scratch_len(self.placement));
+        let (gathered, rest) = scratch.split_at_mut(gathered_len(self.placement, self.selection.is_some()));
+        (for_kernel, gathered, rest)
     }
 
     /// Merges each query's state for one split into its running total.
@@ -240,9 +280,12 @@ impl AttentionStep<'_> {
         let mut split_count = 0;
         let mut states_before = 0;
         for (index, span) in self.batch.spans().iter().enumerate() {
-            let count = self.query_rows(span).len() * self.gqa_group();
-            for first in (0..count).step_by(CHUNK_QUERIES) {
-                let queries = first..count.min(first + CHUNK_QUERIES);
+            let group = self.gqa_group();
+            let rows = self.query_rows(span).len();
+            let first_sparse = self.selection.map_or(usize::MAX, |selection| selection.first_sparse_position());
+            let dense_rows = first_sparse.saturating_sub(span.end() - rows).min(rows);
+            let sparse_rows = (dense_rows..rows).map(|row| row * group..(row + 1) * group);
+            for queries in iter::once(0..dense_rows * group).chain(sparse_rows).flat_map(in_chunks) {
                 let mut chunk = QueryChunk { span: index, queries, splits: 0..0, states_before };
                 let mask = self.mask(&chunk);
                 chunk.splits = mask.oldest(0) / SPLIT_LEN..mask.end(chunk.queries.len() - 1).div_ceil(SPLIT_LEN);
@@ -281,30 +324,40 @@ impl AttentionStep<'_> {
         if self.query_shape.rows == Rows::Output { span.outputs.clone() } else { span.rows.clone() }
     }
 
-    /// Where a query lies in the input, and its result in the output.
-    fn range_of(&self, chunk: &QueryChunk, head: usize, query: usize) -> Range<usize> {
-        let shape = self.placement.shape;
+    /// Which head of the input a query is, and of the output its result, counting through all the rows.
+    fn index_of(&self, chunk: &QueryChunk, head: usize, query: usize) -> usize {
         let group = self.gqa_group();
         let row = self.query_rows(self.span(chunk)).start + query / group;
-        let start = ((row * shape.heads + head) * group + query % group) * shape.head_size;
-        start..start + shape.head_size
+        (row * self.placement.shape.heads + head) * group + query % group
+    }
+
+    /// The position of a chunk's first query.
+    fn position(&self, chunk: &QueryChunk) -> usize {
+        let span = self.span(chunk);
+        span.end() - self.query_rows(span).len() + chunk.queries.start / self.gqa_group()
+    }
+
+    /// The selection, if it leaves out any block of this chunk.
+    fn selection_of(&self, chunk: &QueryChunk) -> Option<Selection<'_>> {
+        self.selection.filter(|selection| self.position(chunk) >= selection.first_sparse_position())
     }
 
     /// Quantizes and interleaves the queries of a chunk in `scratch`.
     fn queries<'s>(&self, chunk: &QueryChunk, head: usize, scratch: &'s mut [f32]) -> Queries<'s> {
         let count = chunk.queries.len();
+        let head_size = self.placement.shape.head_size;
         let words_per_query = self.placement.padded_size() / 2;
         let (quantized, scratch) = scratch.split_at_mut(words_per_query);
         let (spare, scratch) = scratch.split_at_mut(2 * words_per_query);
         let (words, scratch) = scratch.split_at_mut(count * words_per_query);
         let scales = &mut scratch[..count];
         for (index, scale) in scales.iter_mut().enumerate() {
-            let query = &self.query[self.range_of(chunk, head, chunk.queries.start + index)];
+            let query = &self.query[self.index_of(chunk, head, chunk.queries.start + index) * head_size..][..head_size];
             let shorts = bytemuck::cast_slice_mut(quantized);
             *scale = self.scale * quantize_head(self.kernels, self.placement, HeadRole::Query, query, shorts, spare);
             Queries::interleave(index, count, quantized, words);
         }
-        Queries { words, scales, mask: self.mask(chunk) }
+        Queries { words, scales, mask: self.mask(chunk), softcap: self.softcap }
     }
 
     fn mask(&self, chunk: &QueryChunk) -> MaskBounds {
@@ -315,9 +368,12 @@ impl AttentionStep<'_> {
         let lag = usize::from(self.attention_mask == AttentionMask::Earlier);
         // In cross-attention, the cache holds the encoder's rows and not the sequence's.
         let cache_len = shape.encoder_rows.unwrap_or(span.end());
+        // Among the blocks that it selected, a token comes last.
+        let position = self.position(chunk);
+        let position = self.selection_of(chunk).map_or(position, |selection| selection.visible_len(position) - 1);
         MaskBounds {
             group,
-            first: (span.end() - self.query_rows(span).len() - lag) * group + chunk.queries.start,
+            first: (position - lag) * group + chunk.queries.start % group,
             min_end: if self.attention_mask == AttentionMask::Bidirectional { cache_len } else { 0 },
             window: shape.window.map_or(usize::MAX, |window| window + lag),
             skipped: usize::from(self.attention_mask == AttentionMask::SkipsFirst),
@@ -335,6 +391,38 @@ impl AttentionStep<'_> {
             let nearest_needed = page.clamp(first_page, (len - 1) / PAGE_SIZE);
             self.cache.kv_page(self.placement, block_table, index * SPLIT_PAGES + nearest_needed, head)
         });
-        KvSplit { pages, padded_size: self.placement.padded_size(), is_q8: shape.is_q8, index, first_page, len }
+        let padded_size = self.placement.padded_size();
+        let latent_size = self.placement.padded_latent_size();
+        KvSplit { pages, padded_size, latent_size, is_q8: shape.is_q8, index, first_page, len }
     }
+
+    /// In sparse attention, replaces the pages of a split by the chunk's selected blocks, which it copies to `scratch`.
+    fn with_selected_blocks<'s>(
+        &self,
+        split: KvSplit<'s>,
+        chunk: &QueryChunk,
+        head: usize,
+        scratch: &'s mut [f32],
+    ) -> KvSplit<'s> {
+        let Some(selection) = self.selection_of(chunk) else { return split };
+        let &Self { batch, cache, placement, .. } = self;
+        let span = self.span(chunk);
+        let block_len = selection.block_len;
+        let source = BlockSource { batch, span, cache, placement, head, block_len };
+        let row = self.query_rows(span).start + chunk.queries.start / self.gqa_group();
+        let mut starts = selection.block_starts(row, self.position(chunk)).skip(split.index * SPLIT_LEN / block_len);
+        let page_count = split.len.div_ceil(PAGE_SIZE);
+        let page_len = placement.head_len();
+        for page in scratch.chunks_mut(page_len).take(page_count) {
+            source.gather(&mut starts, page);
+        }
+        let scratch = &*scratch;
+        let page = |index: usize| bytemuck::cast_slice(&scratch[index.min(page_count - 1) * page_len..][..page_len]);
+        KvSplit { pages: array::from_fn(|index| placement.kv_page(page(index))), ..split }
+    }
+}
+
+/// Cuts queries into runs of at most [`CHUNK_QUERIES`].
+fn in_chunks(queries: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    queries.clone().step_by(CHUNK_QUERIES).map(move |first| first..queries.end.min(first + CHUNK_QUERIES))
 }

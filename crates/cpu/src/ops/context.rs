@@ -1,5 +1,7 @@
 //! [`CpuContext`]: the threads, weights, buffers and caches on which the ops of one segment run.
 
+use std::ops::Range;
+
 use tokenmill_core::{Batch, ValueShape};
 
 use super::{attention::AttentionWorkspace, inputs::InputBuffers, moe::MoeWorkspace};
@@ -41,6 +43,8 @@ pub(crate) struct CpuContext {
     pub caches: [PagedCache; 3],
     pub attention: AttentionWorkspace,
     pub moe: MoeWorkspace,
+    /// The groups of rows of the latest per-head linear op.
+    pub head_groups: Vec<Range<usize>>,
     pub replay_log: StateReplayLog,
     pub streamer: Streamer,
     /// One for each MoE layer whose experts are streamed.

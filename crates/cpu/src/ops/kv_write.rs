@@ -31,6 +31,7 @@ impl KvWriteStep<'_> {
         let shape = placement.shape;
         let padded_size = placement.padded_size();
         let rows = keys.len() / (shape.heads * shape.head_size);
+        let key_role = if shape.latent_size.is_some() { HeadRole::Latent } else { HeadRole::Key };
         let run = if shape.is_q8 { 2 * RUN } else { RUN };
         // A power of two, so that a position's part depends only on its place in the page.
         let parts = pool.parts_wanted(shape.heads).min(rows.div_ceil(run)).min(PAGE_SIZE / run).next_power_of_two();
@@ -43,10 +44,15 @@ impl KvWriteStep<'_> {
                 for (position, row) in span.kv_writes(shape).filter(is_own) {
                     let start = (row * shape.heads + head) * shape.head_size;
                     let own = start..start + shape.head_size;
-                    let scale = quantize_head(kernels, placement, HeadRole::Key, &keys[own.clone()], key_shorts, spare);
+                    let scale = quantize_head(kernels, placement, key_role, &keys[own.clone()], key_shorts, spare);
                     let key = QuantizedHead { elements: key_shorts, scale };
-                    let scale = quantize_head(kernels, placement, HeadRole::Value, &values[own], value_shorts, spare);
-                    let value = QuantizedHead { elements: value_shorts, scale };
+                    let value = if key_role == HeadRole::Latent {
+                        key
+                    } else {
+                        let role = HeadRole::Value;
+                        let scale = quantize_head(kernels, placement, role, &values[own], value_shorts, spare);
+                        QuantizedHead { elements: value_shorts, scale }
+                    };
                     let block_table = batch.block_table(span, shape.kind());
                     // SAFETY: each task has a different head or different runs of each page, and this step borrows
                     // the cache mutably.
@@ -74,5 +80,5 @@ pub(super) fn quantize_head(
         return kernels.quantize_head(role, placement.shape.is_q8, head, shorts);
     }
     kernels.hadamard(head, rotated);
-    kernels.quantize_head(role, role == HeadRole::Key, rotated, shorts)
+    kernels.quantize_head(role, role != HeadRole::Query, rotated, shorts)
 }

@@ -34,6 +34,8 @@ pub(crate) struct MatMulTarget<'a> {
     pub gate: Option<(&'a PackedLinear, Activation)>,
     pub residual: Option<&'a [f32]>,
     pub output: SharedSlice<'a, f32>,
+    /// The distance between the rows of the output, and of the residual.
+    pub output_stride: usize,
 }
 
 impl MatMulTarget<'_> {
@@ -170,8 +172,8 @@ impl MatMul<'_> {
         if let Some((gate, _)) = target.gate {
             gemm(gate, gate_weights, gates, &mut |_, _| ());
         }
-        let width = target.linear.matrix.rows;
-        let len = PANEL_ROWS.min(width - panel * PANEL_ROWS);
+        let width = target.output_stride;
+        let len = PANEL_ROWS.min(target.linear.matrix.rows - panel * PANEL_ROWS);
         gemm(target.linear, weights, outputs, &mut |index, results| {
             if let Some((_, activation)) = target.gate {
                 self.kernels.gate(activation, gates[index..].as_flattened(), results.as_flattened_mut());

@@ -2,13 +2,14 @@
 //!
 //! Rows are sorted by expert, so each chosen expert's weights are read once and no other expert's are read.
 
-use std::{ops::Range, sync::Arc};
+use std::ops::Range;
 
 use tokenmill_core::{Activation, DType, Result};
 
 use super::{
     inputs::{GroupedInputs, InputBuffers},
-    matmul::{MatMul, MatMulTarget, TASK_ROWS},
+    matmul::{MatMul, MatMulTarget},
+    routing::{Choice, Router, Routing},
     rowwise::reorder,
 };
 use crate::{
@@ -38,19 +39,8 @@ pub(crate) struct PackedMoe {
     pub shares_inputs: bool,
     /// The index of its [`ExpertCache`], if its experts are streamed.
     pub expert_cache: Option<usize>,
-    pub top_k: usize,
-    pub norm_topk_prob: bool,
-    pub scales: Arc<[f32]>,
+    pub router: Router,
     pub activation: Activation,
-}
-
-/// One of the experts that a row is routed to.
-#[derive(Clone, Copy, Default)]
-struct Choice {
-    expert: usize,
-    weight: f32,
-    /// Its row once all choices are sorted by expert.
-    sorted_row: usize,
 }
 
 /// The largest sizes of any MoE layer in a segment.
@@ -83,51 +73,6 @@ impl MoeSizes {
     }
 }
 
-/// The rows of a batch, grouped by the experts that they are routed to.
-struct Routing {
-    /// `top_k` for each row, from the highest score down.
-    choices: Vec<Choice>,
-    /// The row of the batch that each sorted row comes from.
-    source_rows: Vec<usize>,
-    /// The counting sort's next sorted row for each expert.
-    cursors: Vec<usize>,
-    /// Runs of at most [`TASK_ROWS`] sorted rows that share an expert.
-    groups: Vec<Range<usize>>,
-    /// The expert of each group.
-    group_experts: Vec<usize>,
-}
-
-impl Routing {
-    /// Sorts the first `count` choices by expert.
-    fn sort(&mut self, moe: &PackedMoe, count: usize) {
-        let Self { choices, source_rows, cursors, groups, group_experts } = self;
-        let choices = &mut choices[..count];
-        cursors.clear();
-        cursors.resize(moe.experts.len(), 0);
-        for choice in &*choices {
-            cursors[choice.expert] += 1;
-        }
-
-        // Turn each expert's count into its first sorted row.
-        groups.clear();
-        group_experts.clear();
-        let mut start = 0;
-        for (expert, cursor) in cursors.iter_mut().enumerate() {
-            let end = start + *cursor;
-            *cursor = start;
-            groups.extend((start..end).step_by(TASK_ROWS).map(|first| first..end.min(first + TASK_ROWS)));
-            group_experts.resize(groups.len(), expert);
-            start = end;
-        }
-
-        for (index, choice) in choices.iter_mut().enumerate() {
-            choice.sorted_row = cursors[choice.expert];
-            source_rows[choice.sorted_row] = index / moe.top_k;
-            cursors[choice.expert] += 1;
-        }
-    }
-}
-
 /// The memory that all MoE layers share.
 pub(crate) struct MoeWorkspace {
     routing: Routing,
@@ -144,15 +89,7 @@ impl MoeWorkspace {
         let sorted = Buffer::new(choices * width)?;
         let hidden = Buffer::new(choices * hidden)?;
         let reordered = Buffer::new(choices * reordered)?;
-        let groups = experts + choices / TASK_ROWS;
-        let routing = Routing {
-            choices: vec![Choice::default(); choices],
-            source_rows: vec![0; choices],
-            cursors: Vec::with_capacity(experts),
-            groups: Vec::with_capacity(groups),
-            group_experts: Vec::with_capacity(groups),
-        };
-        Ok(Self { routing, sorted, hidden, reordered })
+        Ok(Self { routing: Routing::new(choices, experts), sorted, hidden, reordered })
     }
 }
 
@@ -168,7 +105,7 @@ enum Phase {
 impl Phase {
     fn linear(self, expert: &PackedExpert) -> &PackedLinear {
         match self {
-            Self::Gate => &expert.gate,
+            Self::Gate => expert.gate.as_ref().unwrap_or(&expert.up),
             Self::GateAndUp | Self::Up => &expert.up,
             Self::Down => &expert.down,
         }
@@ -227,13 +164,19 @@ impl MoeStep<'_> {
             });
             self.grouped_gemm(pool, phase, routing, &grouped, &SharedSlice::new(output));
         };
-        if moe.shares_inputs {
+        let hidden_len = input.len() / width * moe.router.top_k * hidden_width;
+        if moe.experts[0].gate.is_none() {
+            project(pool, Phase::Up, hidden);
+            pool.run_pieces("rows", &mut hidden[..hidden_len], MIN_TASK_FLOATS, |_, values, scratch| {
+                scratch[..values.len()].copy_from_slice(values);
+                kernels.gate(moe.activation, scratch, values);
+            });
+        } else if moe.shares_inputs {
             project(pool, Phase::GateAndUp, hidden);
         } else {
             project(pool, Phase::Gate, reordered);
             project(pool, Phase::Up, hidden);
-            let values = &mut hidden[..input.len() / width * moe.top_k * hidden_width];
-            pool.run_pieces("rows", values, MIN_TASK_FLOATS, |start, values, _| {
+            pool.run_pieces("rows", &mut hidden[..hidden_len], MIN_TASK_FLOATS, |start, values, _| {
                 kernels.gate(moe.activation, &reordered[start..][..values.len()], values);
             });
         }
@@ -257,16 +200,16 @@ impl MoeStep<'_> {
 
     /// Chooses the experts of each row, and groups the rows by expert.
     fn route(&self, pool: &mut ThreadPool, routing: &mut Routing) {
-        let &Self { moe, scores, .. } = self;
+        let &Self { kernels, moe, scores, .. } = self;
         let experts = moe.experts.len();
-        let count = scores.len() / experts * moe.top_k;
-        pool.run_pieces("routing", &mut routing.choices[..count], ROUTING_ROWS * moe.top_k, |start, choices, _| {
-            let rows = scores.chunks(experts).skip(start / moe.top_k);
-            for (choices, scores) in choices.chunks_mut(moe.top_k).zip(rows) {
-                moe.choose(scores, choices);
+        let top_k = moe.router.top_k;
+        let count = scores.len() / experts * top_k;
+        pool.run_pieces("routing", &mut routing.choices[..count], ROUTING_ROWS * top_k, |start, choices, scratch| {
+            for (choices, logits) in choices.chunks_mut(top_k).zip(scores.chunks(experts).skip(start / top_k)) {
+                moe.router.choose(kernels, logits, choices, scratch);
             }
         });
-        routing.sort(moe, count);
+        routing.sort(&moe.router, count);
     }
 
     /// Multiplies each group of rows by the weights of its expert.
@@ -286,9 +229,13 @@ impl MoeStep<'_> {
             let index = routing.group_experts[group];
             let cached = self.expert_cache.as_ref().and_then(|cache| cache.get(index));
             let (arena, expert) = cached.unwrap_or((self.arena, &moe.experts[index]));
-            let gate = matches!(phase, Phase::GateAndUp).then_some((&expert.gate, moe.activation));
+            let gate = expert.gate.as_ref().filter(|_| matches!(phase, Phase::GateAndUp));
+            let gate = gate.map(|gate| (gate, moe.activation));
             let output = output.after(routing.groups[group].start * shape.rows);
-            (arena, MatMulTarget { linear: phase.linear(expert), gate, residual: None, output })
+            (
+                arena,
+                MatMulTarget { linear: phase.linear(expert), gate, residual: None, output, output_stride: shape.rows },
+            )
         };
         pool.run("GEMM", routing.groups.len() * panels, |task, scratch| {
             let (group, panel) = (task / panels, task % panels);
@@ -311,7 +258,7 @@ impl MoeStep<'_> {
     /// Sets each output row to the weighted sum of its experts' results, plus the residual.
     fn combine(&self, pool: &mut ThreadPool, routing: &Routing, results: &[f32], width: usize, output: &mut [f32]) {
         let &Self { kernels, residual, .. } = self;
-        let top_k = self.moe.top_k;
+        let top_k = self.moe.router.top_k;
         let piece_len = (MIN_TASK_FLOATS / top_k).max(1).next_multiple_of(width);
         pool.run_pieces("combine", output, piece_len, |start, output, _| {
             for (row, sums) in (start / width..).zip(output.chunks_mut(width)) {
@@ -324,35 +271,5 @@ impl MoeStep<'_> {
                 }
             }
         });
-    }
-}
-
-impl PackedMoe {
-    /// Fills `choices` with the experts that have the highest scores, weighted by their softmax.
-    fn choose(&self, scores: &[f32], choices: &mut [Choice]) {
-        // An insertion sort, during which `weight` holds the raw score.
-        for (expert, &score) in scores.iter().enumerate() {
-            let mut rank = expert.min(choices.len());
-            while rank > 0 && score.total_cmp(&choices[rank - 1].weight).is_gt() {
-                rank -= 1;
-            }
-            if rank < choices.len() {
-                choices[rank..].rotate_right(1);
-                choices[rank] = Choice { expert, weight: score, sorted_row: 0 };
-            }
-        }
-        let largest = choices[0].weight;
-        for choice in &mut *choices {
-            choice.weight = libm::expf(choice.weight - largest);
-        }
-        let total: f32 = if self.norm_topk_prob {
-            // The second term makes the result NaN if any score is, even one that was not chosen.
-            choices.iter().map(|choice| choice.weight).sum::<f32>() + 0.0 * scores.iter().sum::<f32>()
-        } else {
-            scores.iter().map(|score| libm::expf(score - largest)).sum()
-        };
-        for choice in choices {
-            choice.weight *= self.scales[choice.expert] / total;
-        }
     }
 }

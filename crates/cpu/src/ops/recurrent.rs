@@ -1,13 +1,13 @@
-//! The recurrent ops of linear attention: token shift, causal convolution and the gated delta rule.
+//! The recurrent ops of hybrid models: token shift, causal convolution, the gated delta rule and Mamba-2.
 //!
 //! Each keeps its state in the sequence's slot. Speculative rows produce outputs but leave that state unchanged.
 
 use std::{array, ops::Range, sync::Arc};
 
-use tokenmill_core::{Batch, GatedDeltaNet, MAX_TAPS};
+use tokenmill_core::{Batch, CausalConv, GatedDeltaNet, MAX_TAPS, Mamba2};
 
 use crate::{
-    kernels::{DeltaGates, Kernels, PANEL_ROWS, SharedSlice},
+    kernels::{Kernels, PANEL_ROWS, PanelOutputs, SharedSlice, StateGates},
     runtime::{
         kv_cache::PagedCache,
         pool::{MIN_TASK_FLOATS, ThreadPool},
@@ -21,29 +21,70 @@ const RUN: usize = 16;
 /// What a recurrent op computes.
 pub(crate) enum RecurrentOp {
     TokenShift,
-    CausalConv1d(Arc<[f32]>),
+    CausalConv1d(Arc<CausalConv>),
     DeltaRule(Arc<GatedDeltaNet>),
+    Mamba2(Arc<Mamba2>),
 }
 
-/// The floats in one head's state matrix. It is stored in panels of columns, and the last panel is padded.
-fn matrix_len(delta_net: &GatedDeltaNet) -> usize {
-    delta_net.key_size * delta_net.value_size.next_multiple_of(PANEL_ROWS)
+/// The shape of an op that keeps a state matrix for each head. Mamba-2's `C`, `B` and `x` are its query, key and value.
+#[derive(Clone, Copy)]
+struct MatrixShape {
+    heads: usize,
+    key_size: usize,
+    value_size: usize,
+}
+
+impl MatrixShape {
+    fn of_delta_net(delta_net: &GatedDeltaNet) -> Self {
+        Self { heads: delta_net.key_heads.len(), key_size: delta_net.key_size, value_size: delta_net.value_size }
+    }
+
+    fn of_mamba(mamba: &Mamba2) -> Self {
+        Self { heads: mamba.rates.len(), key_size: mamba.state_size, value_size: mamba.head_size }
+    }
+
+    /// The floats in one head's matrix. It is stored in panels of columns, and the last panel is padded.
+    fn head_len(self) -> usize {
+        self.key_size * self.value_size.next_multiple_of(PANEL_ROWS)
+    }
 }
 
 impl RecurrentOp {
+    fn matrix_shape(&self) -> Option<MatrixShape> {
+        match self {
+            Self::TokenShift | Self::CausalConv1d(_) => None,
+            Self::DeltaRule(delta_net) => Some(MatrixShape::of_delta_net(delta_net)),
+            Self::Mamba2(mamba) => Some(MatrixShape::of_mamba(mamba)),
+        }
+    }
+
     /// The floats in its state, given the width of its output.
     pub fn state_len(&self, width: usize) -> usize {
-        match self {
-            Self::TokenShift => width,
-            Self::CausalConv1d(taps) => taps.len() - width,
-            Self::DeltaRule(delta_net) => delta_net.key_heads.len() * matrix_len(delta_net),
+        match (self, self.matrix_shape()) {
+            (_, Some(shape)) => shape.heads * shape.head_len(),
+            (Self::CausalConv1d(conv), _) => conv.taps.len() - width,
+            _ => width,
         }
     }
 
     /// The scratch memory that a thread needs.
     pub fn scratch_len(&self) -> usize {
-        if let Self::DeltaRule(delta_net) = self { 2 * RUN * delta_net.key_size + matrix_len(delta_net) } else { 0 }
+        self.matrix_shape().map_or(0, |shape| 2 * RUN * shape.key_size + shape.head_len())
     }
+}
+
+/// Advances a panel of one head's matrix, with the further arguments of [`Kernels::delta_rule`].
+type ScanKernel<'a> = dyn Fn(usize, &[f32], &[StateGates], &mut [PanelOutputs], &mut [PanelOutputs]) + Sync + 'a;
+
+/// A recurrence over state matrices.
+struct Scan<'a> {
+    shape: MatrixShape,
+    /// The queries, keys and values.
+    inputs: [&'a [f32]; 3],
+    key_head_of: &'a (dyn Fn(usize) -> usize + Sync),
+    /// The gates of a row and a head.
+    gates_of: &'a (dyn Fn(usize, usize) -> StateGates + Sync),
+    kernel: &'a ScanKernel<'a>,
 }
 
 /// One recurrent op, for one batch. No two spans of a batch have the same slot.
@@ -56,18 +97,19 @@ pub(crate) struct RecurrentStep<'a> {
 }
 
 impl RecurrentStep<'_> {
-    /// The inputs of a delta rule are its queries, keys, values, decays and betas. The other ops use only the first.
+    /// The inputs are in the order of the plan's op. Those that it does not have are empty.
     pub fn run(self, pool: &mut ThreadPool, op: &RecurrentOp, inputs: [&[f32]; 5], output: &mut [f32]) {
         match op {
             RecurrentOp::TokenShift => self.convolve_or_shift(pool, inputs[0], None, output),
-            RecurrentOp::CausalConv1d(taps) => self.convolve_or_shift(pool, inputs[0], Some(taps), output),
+            RecurrentOp::CausalConv1d(conv) => self.convolve_or_shift(pool, inputs[0], Some(conv), output),
             RecurrentOp::DeltaRule(delta_net) => self.delta_rule(pool, inputs, delta_net, output),
+            RecurrentOp::Mamba2(mamba) => self.selective_scan(pool, inputs, mamba, output),
         }
     }
 
-    /// A causal convolution, or a token shift if there are no taps. The state is the rows before the span, oldest
+    /// A causal convolution, or a token shift if there is none. The state is the rows before the span, oldest
     /// first.
-    fn convolve_or_shift(self, pool: &mut ThreadPool, input: &[f32], taps: Option<&[f32]>, output: &mut [f32]) {
+    fn convolve_or_shift(self, pool: &mut ThreadPool, input: &[f32], conv: Option<&CausalConv>, output: &mut [f32]) {
         let Self { kernels, batch, slots, state } = self;
         let width = input.len() / batch.tokens().len();
         let past_rows = state.len() / width;
@@ -87,8 +129,8 @@ impl RecurrentStep<'_> {
                         &input[(span.rows.start + at - past_rows) * width..]
                     }
                 });
-                match taps {
-                    Some(taps) => kernels.causal_conv1d(&window[..=past_rows], taps, output),
+                match conv {
+                    Some(conv) => kernels.causal_conv1d(&window[..=past_rows], conv, output),
                     None => output.copy_from_slice(&window[0][..width]),
                 }
             }
@@ -104,26 +146,68 @@ impl RecurrentStep<'_> {
     }
 
     fn delta_rule(self, pool: &mut ThreadPool, inputs: [&[f32]; 5], delta_net: &GatedDeltaNet, output: &mut [f32]) {
-        let Self { kernels, batch, slots, state } = self;
+        let kernels = self.kernels;
         let [queries, keys, values, decays, betas] = inputs;
-        let &GatedDeltaNet { key_size, value_size, ref key_heads, ref rates, ref biases } = delta_net;
-        let heads = key_heads.len();
-        let head_len = state.len() / heads;
+        let shape = MatrixShape::of_delta_net(delta_net);
+        let gates_of = |row: usize, head: usize| {
+            let at = row * shape.heads + head;
+            StateGates {
+                decay: decay_factor(delta_net.rates[head] * softplus(decays[at] + delta_net.biases[head])),
+                strength: 1.0 / (1.0 + libm::expf(-betas[at])),
+            }
+        };
+        let scan = Scan {
+            shape,
+            inputs: [queries, keys, values],
+            key_head_of: &|head| delta_net.key_heads[head],
+            gates_of: &gates_of,
+            kernel: &|_, vectors, gates, matrix, values| kernels.delta_rule(vectors, gates, matrix, values),
+        };
+        self.scan(pool, scan, output);
+    }
+
+    fn selective_scan(self, pool: &mut ThreadPool, inputs: [&[f32]; 5], mamba: &Mamba2, output: &mut [f32]) {
+        let kernels = self.kernels;
+        let [x, b, c, dt, _] = inputs;
+        let shape = MatrixShape::of_mamba(mamba);
+        let groups = b.len() / (self.batch.tokens().len() * shape.key_size);
+        let [least, most] = mamba.time_step_limit;
+        let gates_of = |row: usize, head: usize| {
+            let time_step = softplus(dt[row * shape.heads + head] + mamba.dt_biases[head]).clamp(least, most);
+            StateGates { decay: decay_factor(mamba.rates[head] * time_step), strength: time_step }
+        };
+        let scan = Scan {
+            shape,
+            inputs: [c, b, x],
+            key_head_of: &|head| head / (shape.heads / groups),
+            gates_of: &gates_of,
+            kernel: &|head, vectors, gates, matrix, values| {
+                kernels.selective_scan(vectors, gates, mamba.skips[head], matrix, values)
+            },
+        };
+        self.scan(pool, scan, output);
+    }
+
+    /// Takes every row through the state matrices of its sequence.
+    fn scan(self, pool: &mut ThreadPool, scan: Scan, output: &mut [f32]) {
+        let Self { batch, slots, state, .. } = self;
+        let Scan { shape, inputs: [queries, keys, values], key_head_of, gates_of, kernel } = scan;
+        let MatrixShape { heads, key_size, value_size } = shape;
+        let head_len = shape.head_len();
         let key_width = keys.len() / batch.tokens().len();
         let spans = batch.spans();
         let output = SharedSlice::new(output);
 
         // Takes up to `RUN` rows through some panels of the state matrix of one head.
         let advance = |head: usize, first_panel: usize, rows: Range<usize>, matrix: &mut [f32], vectors: &mut [f32]| {
-            let mut gates = [DeltaGates::default(); RUN];
+            let mut gates = [StateGates::default(); RUN];
+            let key_head = key_head_of(head);
             for ((row, pair), gates) in rows.clone().zip(vectors.chunks_mut(2 * key_size)).zip(&mut gates) {
-                let start = row * key_width + key_heads[head] * key_size;
+                let start = row * key_width + key_head * key_size;
                 let (query, key) = pair.split_at_mut(key_size);
                 query.copy_from_slice(&queries[start..][..key_size]);
                 key.copy_from_slice(&keys[start..][..key_size]);
-                let at = row * heads + head;
-                gates.decay = decay_factor(rates[head], decays[at] + biases[head]);
-                gates.beta = 1.0 / (1.0 + libm::expf(-betas[at]));
+                *gates = gates_of(row, head);
             }
             for (panel, columns) in (first_panel..).zip(matrix.as_chunks_mut().0.chunks_mut(key_size)) {
                 let len = PANEL_ROWS.min(value_size - panel * PANEL_ROWS);
@@ -136,7 +220,7 @@ impl RecurrentStep<'_> {
                         prefetch(output.start().wrapping_add(start_of(row) + line));
                     }
                 }
-                kernels.delta_rule(vectors, &gates, columns, results);
+                kernel(head, vectors, &gates, columns, results);
                 for (row, result) in rows.clone().zip(results) {
                     // SAFETY: each task has a different head, different panels or different rows.
                     unsafe { output.part(start_of(row)..start_of(row) + len) }.copy_from_slice(&result[..len]);
@@ -182,8 +266,11 @@ fn runs(rows: Range<usize>) -> impl Iterator<Item = Range<usize>> {
     rows.clone().step_by(RUN).map(move |first| first..rows.end.min(first + RUN))
 }
 
-/// `exp(rate × softplus(decay))`. A tiny result is flushed to zero, since multiplying subnormal numbers is slow.
-fn decay_factor(rate: f32, decay: f32) -> f32 {
-    let exponent = rate * if decay > 20.0 { decay } else { libm::log1pf(libm::expf(decay)) };
+fn softplus(x: f32) -> f32 {
+    if x > 20.0 { x } else { libm::log1pf(libm::expf(x)) }
+}
+
+/// `exp(exponent)`. A tiny result is flushed to zero, since multiplying subnormal numbers is slow.
+fn decay_factor(exponent: f32) -> f32 {
     if exponent < -50.0 { 0.0 } else { libm::expf(exponent) }
 }

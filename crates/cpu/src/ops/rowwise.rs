@@ -51,6 +51,12 @@ pub(crate) enum RowwiseOp {
         epsilon: f32,
         residual: Option<ValueBuffer>,
     },
+    GroupedRmsNorm {
+        input: ValueBuffer,
+        scale: Arc<[f32]>,
+        groups: usize,
+        epsilon: f32,
+    },
     LayerNorm {
         input: ValueBuffer,
         scale: Arc<[f32]>,
@@ -80,7 +86,20 @@ pub(crate) enum RowwiseOp {
     SelectColumns(ValueBuffer, usize),
     /// Puts the input of a matmul in its weights' [column order](Weight::column_order).
     ReorderColumns(ValueBuffer, Arc<[u32]>),
-    Join([ValueBuffer; 2]),
+    /// Concatenates two values head by head. A whole row may be one head.
+    Join {
+        inputs: [ValueBuffer; 2],
+        heads: usize,
+    },
+    MixStreams {
+        streams: ValueBuffer,
+        gates: ValueBuffer,
+    },
+    AddToStreams {
+        streams: ValueBuffer,
+        input: ValueBuffer,
+        gates: ValueBuffer,
+    },
 }
 
 impl CpuContext {
@@ -115,6 +134,13 @@ impl CpuContext {
                             kernels.accumulate(row_of(residual, row), 1.0, output);
                         }
                     }
+                    RowwiseOp::GroupedRmsNorm { input, scale, groups, epsilon } => {
+                        let len = width / groups;
+                        let inputs = row_of(input, row).chunks(len).zip(scale.chunks(len));
+                        for ((input, scale), output) in inputs.zip(output.chunks_mut(len)) {
+                            kernels.rms_norm(input, scale, *epsilon, output);
+                        }
+                    }
                     RowwiseOp::LayerNorm { input, scale, shift, epsilon } => {
                         kernels.layer_norm(row_of(input, row), scale, shift, *epsilon, output)
                     }
@@ -136,19 +162,43 @@ impl CpuContext {
                     }
                     RowwiseOp::RopeAngles(rope_config) => {
                         let span = batch.span_of(row);
+                        let position = rope_config.rotated_position(span.position(row));
+                        let scaling = rope_config.scaling_at(span.position(row));
                         for (i, frequency) in rope_config.frequencies(span.longrope).iter().enumerate() {
-                            let (sine, cosine) = libm::sincosf(span.position(row) as f32 * frequency);
-                            output[i] = rope_config.attention_scaling * cosine;
-                            output[width / 2 + i] = rope_config.attention_scaling * sine;
+                            let (sine, cosine) = libm::sincosf(position * frequency);
+                            output[i] = scaling * cosine;
+                            output[width / 2 + i] = scaling * sine;
                         }
                     }
                     RowwiseOp::Rope { input, head_size, angles } => {
                         let token = if input.shape.rows == Rows::Output { batch.output_rows()[row] } else { row };
                         kernels.rope(row_of(input, row), *head_size, row_of(angles, token), output)
                     }
-                    RowwiseOp::Join([left, right]) => {
-                        output[..left.shape.width].copy_from_slice(row_of(left, row));
-                        output[left.shape.width..].copy_from_slice(row_of(right, row));
+                    RowwiseOp::Join { inputs, heads } => {
+                        let [left, right] = inputs.each_ref().map(|x| row_of(x, row).chunks(x.shape.width / heads));
+                        for ((left, right), output) in left.zip(right).zip(output.chunks_mut(width / heads)) {
+                            output[..left.len()].copy_from_slice(left);
+                            output[left.len()..].copy_from_slice(right);
+                        }
+                    }
+                    RowwiseOp::MixStreams { streams, gates } => {
+                        let share = width as f32 / streams.shape.width as f32;
+                        let gated = &mut scratch[..width];
+                        output.fill(0.0);
+                        for (stream, gates) in row_of(streams, row).chunks(width).zip(row_of(gates, row).chunks(width))
+                        {
+                            gated.copy_from_slice(stream);
+                            kernels.gate(Activation::Sigmoid, gates, gated);
+                            kernels.accumulate(gated, share, output);
+                        }
+                    }
+                    RowwiseOp::AddToStreams { streams, input, gates } => {
+                        output.copy_from_slice(row_of(streams, row));
+                        for (stream, &gate) in output.chunks_mut(input.shape.width).zip(row_of(gates, row)) {
+                            let mut factor = [2.0];
+                            kernels.gate(Activation::Sigmoid, &[gate], &mut factor);
+                            kernels.accumulate(row_of(input, row), factor[0], stream);
+                        }
                     }
                     RowwiseOp::ReorderColumns(input, order) => reorder(row_of(input, row), order, output),
                     RowwiseOp::SelectRows(input) => output.copy_from_slice(row_of(input, batch.output_rows()[row])),

@@ -3,8 +3,8 @@
 //! A page is what vLLM calls a KV block: [`PAGE_SIZE`] positions of every layer and KV head. The engine decides which
 //! pages a sequence has, and lists them in its block table. A page gets its memory when it is first used.
 //!
-//! Within a page, each head has its keys, its values, and then their scales, laid out as [`KvPage`] describes. A slot
-//! is a page too, which holds floats, or all the encoder's keys and values for cross-attention.
+//! Within a page, each head has its keys, its values, and then their scales, laid out as [`KvPage`] describes. A latent
+//! cache has no values. A slot is a page too, which holds floats, or all the encoder's keys and values for cross-attention.
 
 use std::ops::Range;
 
@@ -33,14 +33,33 @@ impl KvPlacement {
         self.shape.head_size.next_multiple_of(PADDING)
     }
 
-    /// The bytes of one head's keys in a page, or of its values.
-    fn half_bytes(&self) -> usize {
+    /// For a latent cache, the elements of a key that attention sums as its value. They are whole blocks of the
+    /// Hadamard transform, which a Q8 cache has to undo.
+    pub fn padded_latent_size(&self) -> Option<usize> {
+        Some(self.shape.latent_size?.next_multiple_of(1 << self.padded_size().trailing_zeros()))
+    }
+
+    /// The bytes of one head's keys in a page.
+    fn key_bytes(&self) -> usize {
         PAGE_SIZE * self.padded_size() * self.shape.element_bytes()
     }
 
+    /// The 32-bit words of one head's keys and values in a page.
+    fn scales_start(&self) -> usize {
+        if self.shape.latent_size.is_some() { self.key_bytes() / 4 } else { self.key_bytes() / 2 }
+    }
+
     /// The 32-bit words of one head in a page: keys, values and scales.
-    fn head_len(&self) -> usize {
-        self.half_bytes() / 2 + 2 * PAGE_SIZE
+    pub fn head_len(&self) -> usize {
+        self.scales_start() + 2 * PAGE_SIZE
+    }
+
+    /// Divides the bytes of one head in a page into their parts.
+    pub fn kv_page<'a>(&self, head: &'a [u8]) -> KvPage<'a> {
+        let (vectors, scales) = head.split_at(4 * self.scales_start());
+        let keys = &vectors[..self.key_bytes()];
+        let values = &vectors[vectors.len() - self.key_bytes()..];
+        KvPage { keys, values, scales: bytemuck::from_bytes(scales) }
     }
 
     /// A cross-attention cache has all its pages in one slot, head after head.
@@ -54,6 +73,7 @@ impl KvPlacement {
 }
 
 /// One head's key or value as integers, padded as the cache pads it.
+#[derive(Clone, Copy)]
 pub(crate) struct QuantizedHead<'a> {
     pub elements: &'a [i16],
     pub scale: f32,
@@ -88,7 +108,7 @@ impl PagedCache {
         placement
     }
 
-    /// Makes room in each page for `len` floats of recurrent state, aligned to a cache line.
+    /// Makes room in each page for `len` floats of recurrent state or of an indexer's keys, aligned to a cache line.
     pub fn place_floats(&mut self, len: usize) -> Range<usize> {
         assert!(self.pages.is_empty());
         let start = self.page_len;
@@ -191,13 +211,14 @@ impl PagedCache {
         let size = placement.padded_size();
         assert!(key.elements.len() == size && value.elements.len() == size);
         let offset = position % PAGE_SIZE;
+        let stored_value = if placement.shape.latent_size.is_some() { &[] } else { value.elements };
         // SAFETY: the head lies inside the page, as `address` checks, and the caller has this pair of positions to
         // itself.
         unsafe {
             if placement.shape.is_q8 {
-                store_pairs(start.cast(), offset, key.elements, value.elements, |element| element as i8);
+                store_pairs(start.cast(), offset, key.elements, stored_value, |element| element as i8);
             } else {
-                store_pairs(start.cast(), offset, key.elements, value.elements, |element| element);
+                store_pairs(start.cast(), offset, key.elements, stored_value, |element| element);
             }
         }
         // A value's scale must stay finite, because it is multiplied by zero at masked positions. So a value that is
@@ -205,7 +226,7 @@ impl PagedCache {
         let (key_scale, value_scale) = if value.scale.is_finite() { (key.scale, value.scale) } else { (f32::NAN, 0.0) };
         // SAFETY: as above. The scales follow the keys and the values.
         unsafe {
-            let scales = start.add(placement.half_bytes() / 2);
+            let scales = start.add(placement.scales_start());
             scales.add(offset).write(key_scale.to_bits());
             scales.add(PAGE_SIZE + offset).write(value_scale.to_bits());
         }
@@ -216,13 +237,11 @@ impl PagedCache {
         let start = self.address(placement, block_table, page, head);
         // SAFETY: the head lies inside the page, as `address` checks, and `store` may not run on it while it is read.
         let bytes = unsafe { std::slice::from_raw_parts(start.cast(), 4 * placement.head_len()) };
-        let (keys, rest) = bytes.split_at(placement.half_bytes());
-        let (values, scales) = rest.split_at(keys.len());
-        KvPage { keys, values, scales: bytemuck::from_bytes(scales) }
+        placement.kv_page(bytes)
     }
 }
 
-/// Writes a key and a value at position `offset` of a page, in the layout of [`KvPage`].
+/// Writes a key and a value at position `offset` of a page, in the layout of [`KvPage`]. The value may be empty.
 ///
 /// # Safety
 /// `head` must point to the keys and values of a head as long as `key` and `value`. No other thread may be using this

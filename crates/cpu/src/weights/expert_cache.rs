@@ -35,12 +35,13 @@ pub(crate) struct ExpertCache {
 
 /// Lays out an expert's matrices one after another from `start`.
 fn placed(expert: &PackedExpert, mut start: usize) -> PackedExpert {
-    let [gate, up, down] = expert.linears().map(|linear| {
+    let mut place = |linear: &PackedLinear| {
         let matrix = linear.matrix.at(start);
         start = matrix.end();
-        PackedLinear { matrix, scale: linear.scale, column_order: linear.column_order.clone(), bias: None, file: None }
-    });
-    PackedExpert { gate, up, down }
+        let (column_order, bias) = (linear.column_order.clone(), linear.bias.clone());
+        PackedLinear { matrix, scale: linear.scale, column_order, bias, file: None }
+    };
+    PackedExpert { gate: expert.gate.as_ref().map(&mut place), up: place(&expert.up), down: place(&expert.down) }
 }
 
 /// The bytes of a cache entry that can hold any of these experts.
@@ -81,7 +82,7 @@ impl ExpertCache {
         for (expert, rows) in chosen.clone() {
             self.uses[expert] += rows as f32;
             if self.resident[expert].is_none() {
-                for file in experts[expert].linears().into_iter().filter_map(|linear| linear.file.as_ref()) {
+                for file in experts[expert].linears().filter_map(|linear| linear.file.as_ref()) {
                     streamer.read_ahead(&file.covering_bytes(0..file.rows()));
                     for bytes in file.side_bytes(0..file.rows()) {
                         streamer.read_ahead(&bytes);
@@ -122,7 +123,7 @@ impl ExpertCache {
         let loaded = placed(expert, entry * self.entry_len);
         let arena = SharedSlice::new(&mut self.arena);
         let has_failed = AtomicBool::new(false);
-        for (target, source) in loaded.linears().into_iter().zip(expert.linears()) {
+        for (target, source) in loaded.linears().zip(expert.linears()) {
             let matrix = &target.matrix;
             let file = source.file.as_ref()?;
             pool.run("loading", matrix.panels(), |panel, scratch| {

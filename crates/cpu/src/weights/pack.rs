@@ -69,14 +69,14 @@ impl PackedLinear {
 
 /// The weights of one expert of a MoE layer.
 pub(crate) struct PackedExpert {
-    pub gate: PackedLinear,
+    pub gate: Option<PackedLinear>,
     pub up: PackedLinear,
     pub down: PackedLinear,
 }
 
 impl PackedExpert {
-    pub fn linears(&self) -> [&PackedLinear; 3] {
-        [&self.gate, &self.up, &self.down]
+    pub fn linears(&self) -> impl Iterator<Item = &PackedLinear> {
+        self.gate.iter().chain([&self.up, &self.down])
     }
 }
 

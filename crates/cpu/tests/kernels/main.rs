@@ -2,16 +2,17 @@
 //!
 //! As unit tests, these would have all the kernels compiled a second time, which takes minutes.
 
+mod hybrid_ops;
 mod same_bits;
 mod tensor_ops;
 
 use std::collections::HashMap;
 
 use half::{bf16, f16};
-use proptest::prelude::*;
+use proptest::{prelude::*, test_runner::TestRng};
 use tokenmill_core::{
-    Activation, Affine, AttentionMask, Batch, CacheKind, DType, Device, Limits, LinearWeights, Op, PAGE_SIZE, Plan,
-    PlanRunner, ReferenceDevice, Rows, Runner, ScaleType, SeqState, StateEdit, Weight,
+    Activation, Affine, AttentionMask, AttentionOptions, Batch, CacheKind, DType, Device, Limits, LinearWeights, Op,
+    PAGE_SIZE, Plan, PlanRunner, ReferenceDevice, Rows, Runner, ScaleType, SeqState, StateEdit, Weight,
 };
 use tokenmill_cpu::CpuDevice;
 use tokenmill_testing::*;
@@ -43,6 +44,13 @@ fn devices(threads: usize) -> Vec<CpuDevice> {
     #[cfg(target_arch = "x86_64")]
     devices.extend(devices[0].wide_stand_ins());
     devices
+}
+
+/// The usual test model in each of these types, and the hybrid one, each with a name for messages.
+fn models(rng: &mut TestRng, dtypes: Vec<DType>) -> Vec<(String, Plan)> {
+    let mut models = Vec::from_iter(dtypes.into_iter().map(|dtype| (dtype.to_string(), model(rng, dtype))));
+    models.push(("the hybrid model".into(), hybrid_model(rng)));
+    models
 }
 
 fn assert_matches_reference(plan: &Plan, tokens: &[u32], what: &str) {
@@ -273,6 +281,7 @@ fn windows_and_shared_caches_match_the_reference() {
             cache: 0,
             scale: 0.5,
             attention_mask: AttentionMask::Causal,
+            options: AttentionOptions::default(),
             output,
         });
         assert_within(5e-4, &sketch.end_stage(output), &tokens(rng, 600), &format!("a window of {window}"));
@@ -345,10 +354,9 @@ fn results_do_not_depend_on_chunks_neighbours_cache_hits_or_threads() {
     let rng = &mut rng(7);
     // All of them would take AddressSanitizer many minutes, and other tests show it every type's tiles.
     let dtypes = if cfg!(sanitized) { vec![DType::Q8_0] } else { dtypes() };
-    for dtype in dtypes {
-        let plan = model(rng, dtype);
+    for (name, plan) in models(rng, dtypes) {
         let threads = 2 + rng.next_u32() as usize % 7;
-        let len = 258 + rng.next_u32() as usize % 72;
+        let len = 290 + rng.next_u32() as usize % 40;
         let prompt = tokens(rng, len);
         for (alone, crowded) in devices(1).iter().zip(devices(threads)) {
             let expected = run(alone, &plan, &prompt);
@@ -390,7 +398,7 @@ fn results_do_not_depend_on_chunks_neighbours_cache_hits_or_threads() {
                     *page ^= 32;
                 }
             }
-            assert!(bits(&found) == bits(&expected), "{dtype} on {}", alone.kernels());
+            assert!(bits(&found) == bits(&expected), "{name} on {}", alone.kernels());
         }
     }
 }
@@ -405,7 +413,7 @@ fn sixty_four_threads_give_the_bits_of_one() {
         [DType::Q4_K, DType::BF16].map(|dtype| sketch.linear(input, linear_weights(rng, dtype, 288, 4352), None));
     let mixed = sketch.attention([quantized, float, float], 96);
     let output = sketch.delta_net(rng, mixed, 8);
-    let plans = [sketch.end_stage(output), model(rng, DType::Q8_0), model(rng, DType::F16)];
+    let plans = [sketch.end_stage(output), model(rng, DType::Q8_0), model(rng, DType::F16), hybrid_model(rng)];
     let prompt = tokens(rng, 300);
     let logits = |device: &CpuDevice, plan: &Plan| {
         let mut runner = PlanRunner::on(device, plan, LIMITS).unwrap();
@@ -458,8 +466,15 @@ fn skipping_the_rows_that_nothing_reads_changes_no_bit() {
     let rope_config = rope_config(rng, 8);
     let query = sketch.add(128, |output| Op::Rope { input: query, head_size: 16, rope_config, output });
     let attention_mask = AttentionMask::Causal;
-    let mixed =
-        sketch.add(128, |output| Op::Attention { query, new_kv: None, cache: 0, scale: 0.5, attention_mask, output });
+    let mixed = sketch.add(128, |output| Op::Attention {
+        query,
+        new_kv: None,
+        cache: 0,
+        scale: 0.5,
+        attention_mask,
+        options: AttentionOptions::default(),
+        output,
+    });
     let x = sketch.linear(mixed, linear_weights(rng, DType::F16, 64, 128), Some(x));
     let x = sketch.experts(rng, x, [DType::Q4_0; 2], true);
     let mut unpruned = TestPlan { plan: sketch.plan.clone(), ops: sketch.ops.clone(), ..TestPlan::default() };
@@ -488,12 +503,13 @@ fn skipping_the_rows_that_nothing_reads_changes_no_bit() {
 #[test]
 fn speculative_rows_change_the_state_only_once_they_are_kept() {
     let rng = &mut rng(16);
-    let plan = model(rng, DType::Q8_0);
+    let plans = [model(rng, DType::Q8_0), hybrid_model(rng)];
     let prompt = tokens(rng, 80);
     let reference = ReferenceDevice::default();
     let cpus = devices(3);
-    for device in cpus.iter().map(|device| device as &dyn Device).chain([&reference as &dyn Device]) {
-        let mut runner = PlanRunner::on(device, &plan, LIMITS).unwrap();
+    let devices = cpus.iter().map(|device| device as &dyn Device).chain([&reference as &dyn Device]);
+    for (device, plan) in devices.flat_map(|device| plans.iter().map(move |plan| (device, plan))) {
+        let mut runner = PlanRunner::on(device, plan, LIMITS).unwrap();
         let mut found = Vec::new();
         let mut done = 0;
         for (committed, kept, dropped) in [(3, 0, 2), (1, 2, 0), (0, 1, 4), (20, 18, 3), (1, 0, 1), (34, 0, 0)] {
@@ -509,15 +525,14 @@ fn speculative_rows_change_the_state_only_once_they_are_kept() {
             }
             done += committed + kept;
         }
-        assert!(bits(&found) == bits(&run(device, &plan, &prompt)));
+        assert!(bits(&found) == bits(&run(device, plan, &prompt)));
     }
 }
 
 #[test]
 fn streaming_changes_no_bit() {
     let rng = &mut rng(17);
-    for dtype in dtypes() {
-        let plan = model(rng, dtype);
+    for (name, plan) in models(rng, dtypes()) {
         let prompt = tokens(rng, 290);
         let device = &devices(3)[0];
         let expected = run(device, &plan, &prompt);
@@ -529,7 +544,7 @@ fn streaming_changes_no_bit() {
             // Single tokens make the expert cache evict.
             let chunks = (0..20).map(|row| row..row + 1).chain(std::iter::once(20..290));
             let found = chunks.flat_map(|rows| step(&mut runner, rows.start, &prompt[rows], &[0, 1, 2, 3, 4]));
-            assert!(bits(&Vec::from_iter(found)) == bits(&expected), "{dtype} in {budget} bytes");
+            assert!(bits(&Vec::from_iter(found)) == bits(&expected), "{name} in {budget} bytes");
         }
     }
 }

@@ -29,6 +29,17 @@ fn a_model_with_every_op_has_the_same_logits_on_every_cpu() {
 }
 
 #[test]
+fn so_has_a_hybrid_model() {
+    let rng = &mut rng(25);
+    let plan = hybrid_model(rng);
+    // The prompt outgrows the blocks that sparse attention selects.
+    let prompt = tokens(rng, 300);
+    for device in devices(2).iter().filter(|device| device.arithmetic() == "cpu") {
+        assert_eq!(checksum(bits(&run(device, &plan, &prompt))), 0x193ba33a7954d341, "{}", device.kernels());
+    }
+}
+
+#[test]
 fn every_weight_type_gives_the_same_products_on_every_cpu() {
     let rng = &mut rng(24);
     let mut sketch = TestPlan::default();

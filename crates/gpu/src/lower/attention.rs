@@ -1,6 +1,6 @@
 //! Lowers KV cache writes and paged attention.
 
-use tokenmill_core::{AttentionMask, CacheKind, KvCacheShape, PAGE_SIZE, Rows, Value};
+use tokenmill_core::{AttentionMask, AttentionOptions, CacheKind, KvCacheShape, PAGE_SIZE, Rows, Value};
 
 use super::{Element, Lowering};
 use crate::{
@@ -98,6 +98,7 @@ impl Lowering<'_> {
         cache_index: usize,
         scale: f32,
         attention_mask: AttentionMask,
+        options: &AttentionOptions,
         output: Value,
     ) {
         let cache = self.plan.caches[cache_index];
@@ -112,10 +113,14 @@ impl Lowering<'_> {
         let max_queries = 1 << (QUERY_ELEMENTS / (units * UNIT)).clamp(1, MAX_QUERIES).ilog2();
         let split_rows = self.limits.rows.min(FEW_ROWS + self.limits.speculative_rows);
         let partials = self.temporary(4 * split_rows * heads * group * splits * (head_size + 2));
+        let sinks = options.sinks.as_ref().map(|sinks| self.constants(sinks));
         let kernel = query
             .as_heads(self.cache_kernel("attention", cache_index, false), head_size)
             .sizes([("group", group), ("splits", splits), ("unit_lanes", units.next_power_of_two().min(THREADS))])
             .float("scale", scale)
+            .set("has_softcap", options.softcap.is_some())
+            .float("softcap", options.softcap.unwrap_or_default())
+            .reads("sinks", "f32", sinks)
             .set("mask", mask_name(attention_mask))
             .set("window", window)
             .set("encoder_rows", encoder_rows)
@@ -143,11 +148,11 @@ impl Lowering<'_> {
             ("splits", splits),
             ("threads", THREADS),
         ]);
-        let merge = merge.set("encoder_rows", encoder_rows).reads("partials", "f32", partials).writes(
-            "y",
-            "f32",
-            output.buffer,
-        );
+        let merge = merge
+            .set("encoder_rows", encoder_rows)
+            .reads("sinks", "f32", sinks)
+            .reads("partials", "f32", partials)
+            .writes("y", "f32", output.buffer);
         self.push_without_weights(merge, move |step| {
             [width.div_ceil(THREADS), if step.is_few(Rows::All) { step.count(Rows::All) } else { 0 }, 1]
         });

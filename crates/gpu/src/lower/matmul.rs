@@ -219,6 +219,10 @@ impl<'a> Lowering<'a> {
         let scales = self.constants(&moe.scales);
         let sizes = [("top_k", top_k), ("experts", experts), ("threads", 256)];
         let route = self.kernel("moe_route").sizes(sizes).set("norm_topk_prob", moe.norm_topk_prob);
+        let sigmoid = moe.sigmoid_routing.as_ref();
+        let biases = sigmoid.map(|routing| self.constants(&routing.biases));
+        let route =
+            route.reads("biases", "f32", biases).float("epsilon", sigmoid.map_or(0.0, |routing| routing.epsilon));
         let route = route.reads("scores", "f32", self.tensors[&scores].buffer).reads("scales", "f32", scales);
         self.push_without_weights(route.writes("choices", "vec2<u32>", routing.choices), move |step| {
             [step.count(rows), 1, 1]
@@ -236,7 +240,7 @@ impl<'a> Lowering<'a> {
         let hidden = self.scratch_for(tokens, moe.experts[0].up.weight.rows());
         self.gated(
             tokens,
-            &Vec::from_iter(moe.experts.iter().map(|expert| [&expert.gate, &expert.up])),
+            &Vec::from_iter(moe.experts.iter().filter_map(|expert| Some([expert.gate.as_ref()?, &expert.up]))),
             moe.activation,
             hidden,
         );
@@ -264,7 +268,7 @@ impl<'a> Lowering<'a> {
                 ("tokens_per_input", tokens.tokens_per_input),
             ])
             .set("widths", Vec::from_iter(epilogue.outputs.iter().map(|&(_, width)| width)))
-            .set("activation", epilogue.activation.map(|activation| format!("{activation:?}")))
+            .activation(epilogue.activation)
             .reads("bias", "f32", bias)
             .reads("residual", "f32", epilogue.residual);
         for (n, &(buffer, _)) in epilogue.outputs.iter().enumerate() {

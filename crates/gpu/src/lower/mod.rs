@@ -42,7 +42,7 @@ pub(crate) fn lower<'a>(
     limits: &'a Limits,
 ) -> Result<Graph<'a>> {
     plan.check_segment(&stages, limits)?;
-    if let Some(missing) = plan.weights_of(stages.clone()).into_iter().find_map(crate::missing_kernel) {
+    if let Some(missing) = crate::missing_kernel(plan, stages.clone()) {
         return Err(tokenmill_core::error!(Model, "the GPU has no kernels for {missing}"));
     }
     let mut lowering = Lowering {
@@ -139,15 +139,15 @@ impl<'a> Lowering<'a> {
                 self.gated_linear(*input, [gate, up], *activation, *output)
             }
             Op::Moe { input, scores, moe, residual, output } => self.experts(*input, *scores, moe, *residual, *output),
-            &Op::Attention { query, new_kv, cache, scale, attention_mask, output } => {
+            &Op::Attention { query, new_kv, cache, scale, attention_mask, ref options, output } => {
                 if let Some(new_kv) = new_kv {
                     self.write_kv("store keys and values", new_kv, cache);
                 }
-                self.attention(query, cache, scale, attention_mask, output);
+                self.attention(query, cache, scale, attention_mask, options, output);
             }
             &Op::KvWrite { new_kv, cache } => self.write_kv(self.name, new_kv, cache),
             Op::TokenShift { input, output } => self.causal_conv(*input, None, *output),
-            Op::CausalConv1d { input, taps, output } => self.causal_conv(*input, Some(taps), *output),
+            Op::CausalConv1d { input, conv, output } => self.causal_conv(*input, Some(conv), *output),
             Op::GatedDeltaNet { inputs, delta_net, output } => self.delta_rule(inputs, delta_net, *output),
             Op::Embed { table, output } => self.embed(table, *output),
             Op::RmsNorm { input, scale, epsilon, residual, output } => {
@@ -167,6 +167,15 @@ impl<'a> Lowering<'a> {
             Op::Concat { inputs, output } => self.concat(*inputs, *output),
             &Op::SelectColumns { input, start, output } => self.select_columns(input, start, output),
             &Op::Gate { input, gate, activation, output } => self.gate(input, gate, activation, output),
+            Op::Mamba2 { .. }
+            | Op::GroupedRmsNorm { .. }
+            | Op::MixStreams { .. }
+            | Op::AddToStreams { .. }
+            | Op::HeadLinear { .. }
+            | Op::ConcatHeads { .. }
+            | Op::Indexer { .. } => {
+                unreachable!("a plan with an op that has no kernel is refused before it is lowered")
+            }
         }
     }
 

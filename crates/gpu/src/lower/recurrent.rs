@@ -1,7 +1,7 @@
 //! Lowers the recurrent ops, which keep their state in each sequence's slot: causal convolution, token shift and the
 //! gated delta net.
 
-use tokenmill_core::{CacheKind, GatedDeltaNet, Value};
+use tokenmill_core::{CacheKind, CausalConv, GatedDeltaNet, Value};
 
 use super::{Element, Lowering};
 use crate::{
@@ -13,12 +13,18 @@ use crate::{
 const THREADS: usize = 64;
 
 impl Lowering<'_> {
-    /// A causal convolution or, without `taps`, a token shift.
-    pub(super) fn causal_conv(&mut self, input: Value, taps: Option<&[f32]>, output: Value) {
+    /// A causal convolution or, without `conv`, a token shift.
+    pub(super) fn causal_conv(&mut self, input: Value, conv: Option<&CausalConv>, output: Value) {
         let width = self.plan.shape(input).width;
-        let history_len = taps.map_or(1, |taps| taps.len() / width - 1);
-        let taps = taps.map(|taps| self.constants(taps));
-        let kernel = self.kernel("causal_conv").set("history_len", history_len).reads("taps", "f32", taps);
+        let history_len = conv.map_or(1, |conv| conv.taps.len() / width - 1);
+        let taps = conv.map(|conv| self.constants(&conv.taps));
+        let bias = conv.and_then(|conv| conv.bias.as_ref()).map(|bias| self.constants(bias));
+        let kernel = self
+            .kernel("causal_conv")
+            .set("history_len", history_len)
+            .set("has_silu", conv.is_some_and(|conv| conv.has_silu))
+            .reads("taps", "f32", taps)
+            .reads("bias", "f32", bias);
         self.scan(kernel, Element::F32, history_len, &[(input, "f32")], output);
     }
 

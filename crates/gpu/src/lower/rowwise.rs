@@ -67,7 +67,7 @@ impl Lowering<'_> {
     }
 
     pub(super) fn gate_kernel(&self, input: BufferId, gate: BufferId, activation: Activation) -> Kernel {
-        self.map_kernel_on("gate", input).reads("other", "f32", gate).set("activation", format!("{activation:?}"))
+        self.map_kernel_on("gate", input).reads("other", "f32", gate).activation(Some(activation))
     }
 
     pub(super) fn gate(&mut self, input: Value, gate: Value, activation: Activation, output: Value) {

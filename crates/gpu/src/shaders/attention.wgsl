@@ -124,6 +124,11 @@ fn main(invocation: Invocation) {
         // Apply the mask. Masked cells may hold stale data, which must never reach a result.
         let positions = page * 64 + cell + vec4(0u, 1, 2, 3) * {{ cell_lanes }};
         #for q in range(scored_queries)
+        #if has_softcap
+        #for c in range(cells_per_thread)
+        score{{ q }}[{{ c }}] = soft_cap(score{{ q }}[{{ c }}], {{ softcap }});
+        #endfor
+        #endif
         let is_visible{{ q }} = (positions >= bounds{{ q }}.xxxx) & (positions < bounds{{ q }}.yyyy);
         score{{ q }} = select(vec4(LOWEST), score{{ q }}, is_visible{{ q }});
         #for c in range(cells_per_thread)
@@ -218,6 +223,9 @@ fn main(invocation: Invocation) {
             }
             continue;
         }
+        #endif
+        #if sinks
+        denominator += exp(min(sinks[result % {{ heads * group }}] - factors[local_query], 80.0));
         #endif
         for (var i = column; i < min(column + 8, {{ head_size }}); i++) {
             y[result * {{ head_size }} + i] = sums[n][i / 4 % 2][i % 4] / denominator;

@@ -16,5 +16,8 @@ fn main(invocation: Invocation) {
         let factor = exp(max(partials[at] - max_score, -100.0));
         sums += factor * vec2(partials[at + 1], partials[at + 2 + column % {{ head_size }}]);
     }
+    #if sinks
+    sums.x += exp(min(sinks[column / {{ head_size }}] - max_score, 80.0));
+    #endif
     y[invocation.group.y * {{ width }} + column] = sums.y / sums.x;
 }

@@ -17,8 +17,8 @@ fn main(invocation: Invocation) {
         let at = (span.first + n) * {{ width }} + column;
         let x{{ history_len }} = input0[at];
         #if taps
-        let sum = 0.0{% for i in range(history_len + 1) %} + x{{ i }} * taps[{{ i * width }} + column]{% endfor %};
-        y[at] = sum * sigmoid(sum);
+        let sum = {{ "bias[column]" if bias else "0.0" }}{% for i in range(history_len + 1) %} + x{{ i }} * taps[{{ i * width }} + column]{% endfor %};
+        y[at] = sum{{ " * sigmoid(sum)" if has_silu else "" }};
         #else
         y[at] = x0;
         #endif

@@ -44,17 +44,32 @@ fn sigmoid(x: f32) -> f32 {
 }
 
 #if activation
-fn activate(x: f32) -> f32 {
-    #if activation == "Sigmoid"
-    return sigmoid(x);
+fn gated(x: f32, value: f32) -> f32 {
+    #if activation == "Identity"
+    return x * value;
+    #elif activation == "Relu"
+    return select(x, 0.0, x < 0.0) * value;
+    #elif activation == "Sigmoid"
+    return sigmoid(x) * value;
     #elif activation == "Silu"
-    return x * sigmoid(x);
+    return x * sigmoid(x) * value;
+    #elif activation == "SwigluOai"
+    // `min` and `clamp` would lose a NaN.
+    let gate = select(x, {{ limit }}, x > {{ limit }});
+    let clamped = select(value, sign(value) * {{ limit }}, abs(value) > {{ limit }});
+    return gate * sigmoid({{ alpha }} * gate) * (clamped + 1.0);
     #else
     // GELU's tanh approximation.
-    return x * sigmoid(1.5957691216 * (x + 0.044715 * x * x * x));
+    return x * sigmoid(1.5957691216 * (x + 0.044715 * x * x * x)) * value;
     #endif
 }
 #endif
+
+// Some drivers' tanh overflows, and `clamp` would lose a NaN.
+fn soft_cap(x: f32, cap: f32) -> f32 {
+    let ratio = x / cap;
+    return cap * select(tanh(ratio), sign(ratio), abs(ratio) > 15.0);
+}
 
 struct Invocation {
     @builtin(workgroup_id) group: vec3<u32>,

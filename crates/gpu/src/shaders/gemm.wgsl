@@ -30,7 +30,7 @@ fn load_input(row: u32, b: u32) -> Units {
 fn epilogue_at(expert: u32, index: u32, row: u32, sums: vec2<f32>) {
     if index < token_count(expert) {
         let token = token_at(expert, index);
-        epilogue(token, row, sums * factors[token / {{ tokens_per_input }}]);
+        epilogue(expert, token, row, sums * factors[token / {{ tokens_per_input }}]);
     }
 }
 

@@ -119,9 +119,9 @@ fn main(invocation: Invocation) {
     #for t in range(tokens)
     if token + {{ t }} < count {
         let sums = total{{ t }}{% if norm %} * norm_factor(total{{ tokens }}[{{ t }}]){% endif %};
-        epilogue(token + {{ t }}, row, sums.xy);
+        epilogue(expert, token + {{ t }}, row, sums.xy);
         #if rows_per_thread == 4
-        epilogue(token + {{ t }}, row + 2, sums.zw);
+        epilogue(expert, token + {{ t }}, row + 2, sums.zw);
         #endif
     }
     #endfor

@@ -18,13 +18,11 @@ fn value(row: u32, column: u32) -> f32 {
     #elif kind == "scale"
     return x[at] * constants[0];
     #elif kind == "soft_cap"
-    // Some drivers' tanh overflows, and `clamp` would lose a NaN.
-    let ratio = x[at] / constants[0];
-    return constants[0] * select(tanh(ratio), sign(ratio), abs(ratio) > 15.0);
+    return soft_cap(x[at], constants[0]);
     #elif kind == "positions"
     return x[at] + constants[batch.rows[row].position * {{ width }} + column];
     #elif kind == "gate"
-    return activate(other[{{ "row" if is_shared else "at" }}]) * x[at];
+    return gated(other[{{ "row" if is_shared else "at" }}], x[at]);
     #elif kind == "gelu"
     // The tail of the normal distribution by Abramowitz and Stegun's formula 7.1.26.
     let t = 1.0 / (1.0 + 0.231641888 * abs(x[at]));

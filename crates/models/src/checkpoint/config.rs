@@ -68,10 +68,9 @@ impl Config {
         is_assistant(&self.architecture)
     }
 
-    /// Fills in the keys that a `config.json` lacks from a JSON object. A key that is null stays null.
+    /// Fills in the keys that the settings lack from a JSON object. A key that is null stays null.
     pub fn add_defaults(&mut self, defaults: &str) {
-        if self.format == Format::HuggingFace
-            && let Some(values) = self.values.as_object_mut()
+        if let Some(values) = self.values.as_object_mut()
             && let Ok(Value::Object(defaults)) = serde_json::from_str(defaults)
         {
             for (key, value) in defaults {
@@ -132,6 +131,11 @@ impl Config {
         self.read(name, default, COUNT, |value| count(value.get(layer).unwrap_or(value)))
     }
 
+    /// Whether a setting is a list with a 0 for this layer. That is how GGUF marks a layer that lacks a module.
+    pub fn is_zero_at(&self, name: &Name, layer: usize) -> bool {
+        self.get(name).is_some_and(|list| list[layer] == 0)
+    }
+
     /// A count for an optional feature. It is `None` if the setting is absent or 0.
     pub fn optional_count(&self, name: &Name) -> Result<Option<usize>> {
         self.read(name, Some(None), COUNT, |value| if value == 0 { Some(None) } else { count(value).map(Some) })
@@ -144,6 +148,12 @@ impl Config {
     /// A positive number. Without a default it is required.
     pub fn number(&self, name: &Name, default: Option<f64>) -> Result<f64> {
         self.read(name, default, "a positive number", |value| value.as_f64().filter(|&x| x > 0.0))
+    }
+
+    /// A positive number for an optional feature. It is `None` if the setting is absent or 0.
+    pub fn optional_number(&self, name: &Name) -> Result<Option<f64>> {
+        let is_set = self.get(name).is_some_and(|value| value.as_f64() != Some(0.0));
+        is_set.then(|| self.number(name, None)).transpose()
     }
 
     /// Refuses a setting that is present with any value but these, which are the ones that we implement.

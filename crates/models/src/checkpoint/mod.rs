@@ -18,7 +18,7 @@ const ROPE_BUFFERS: [&str; 2] = ["rotary_emb.cos_cached", "rotary_emb.sin_cached
 /// The most tensors that a warning names.
 const MAX_NAMED: usize = 3;
 
-/// Where the tensors of the text model are. A multimodal release nests them.
+/// Where the tensors of the text model are. A multimodal release nests them, and Nemotron-H has a name of its own.
 #[derive(Clone, Copy)]
 struct Prefixes {
     /// What stands in place of `model.`.
@@ -29,7 +29,8 @@ struct Prefixes {
 
 impl Prefixes {
     const PLAIN: Self = Self { model: "model.", lm_head: "" };
-    const NESTED: [Self; 3] = [
+    const NESTED: [Self; 4] = [
+        Self { model: "backbone.", lm_head: "" },
         Self { model: "model.language_model.", lm_head: "" },
         Self { model: "language_model.model.", lm_head: "language_model." },
         Self { model: "thinker.model.", lm_head: "thinker." },
@@ -40,6 +41,11 @@ impl Prefixes {
         Self::NESTED.into_iter().find(is_used).unwrap_or(Self::PLAIN)
     }
 }
+
+/// Parts of the usual tensor names, each with what a family has in its place.
+///
+/// They are replaced one after another until the files have the name, since writers differ in how many they use.
+pub(crate) type Renames = &'static [(&'static str, &'static str)];
 
 /// A tensor that a family has loaded.
 pub(crate) struct LoadedTensor {
@@ -63,6 +69,7 @@ pub(crate) struct Checkpoint {
     /// The naming convention of the tensors. In an APR file it may differ from that of the config.
     naming: Format,
     prefixes: Prefixes,
+    renames: Renames,
     tensors: Tensors,
     used: RefCell<BTreeSet<String>>,
     /// The tensors in the order in which they were loaded, if a caller has asked for that.
@@ -81,6 +88,7 @@ impl Checkpoint {
             warnings: Vec::new(),
             naming,
             prefixes: Prefixes::detect(&tensors),
+            renames: &[],
             tensors,
             used: RefCell::default(),
             log: RefCell::default(),
@@ -110,7 +118,17 @@ impl Checkpoint {
 
     /// The name under which the files have a tensor.
     fn stored_name(&self, name: &Name) -> String {
-        let name = name.in_format(self.naming);
+        let mut name = self.with_prefix(name.in_format(self.naming));
+        for (usual, own) in self.renames {
+            if self.tensors.contains_key(&name) {
+                break;
+            }
+            name = name.replace(usual, own);
+        }
+        name
+    }
+
+    fn with_prefix(&self, name: &str) -> String {
         if let Some((asked, stored)) = &*self.alias.borrow()
             && let Some(rest) = name.strip_prefix(asked)
         {
@@ -123,6 +141,10 @@ impl Checkpoint {
             None if name.starts_with("lm_head.") => format!("{}{name}", self.prefixes.lm_head),
             None => name.to_owned(),
         }
+    }
+
+    pub fn set_renames(&mut self, renames: Renames) {
+        self.renames = renames;
     }
 
     /// From now on, names that start with `asked` are looked up with `stored` in its place.
@@ -148,6 +170,10 @@ impl Checkpoint {
         Ok(&self.find(&self.stored_name(name))?.shape)
     }
 
+    pub fn is_float(&self, name: &Name) -> bool {
+        self.find(&self.stored_name(name)).is_ok_and(|tensor| matches!(tensor.data, Ok((dtype, _)) if dtype.is_float()))
+    }
+
     /// The outermost dimension of a tensor.
     pub fn rows(&self, name: &Name) -> Result<usize> {
         Ok(self.shape(name)?.first().copied().unwrap_or(1))
@@ -170,7 +196,8 @@ impl Checkpoint {
         self.quantized(name, Weight::new(all.dtype(), shape[0], columns, all.stored(0..all.rows()))?, quant)
     }
 
-    fn quantized(&self, tensor: &Name, weight: Weight, quant: Option<Quant>) -> Result<Weight> {
+    /// Quantizes the tensor that was loaded last, or a view of it, if the user asked for that.
+    pub fn quantized(&self, tensor: &Name, weight: Weight, quant: Option<Quant>) -> Result<Weight> {
         let dtype = weight.dtype();
         let Some(quant) = quant else { return Ok(weight) };
         if !dtype.is_float() {
@@ -230,9 +257,14 @@ impl Checkpoint {
 
     /// Copies a small tensor as f32, and releases its pages of the file.
     pub fn vector(&self, name: &Name, len: usize) -> Result<Vec<f32>> {
-        let weight = self.take(name, &[len])?;
+        self.floats(name, &[len])
+    }
+
+    /// The same for a tensor of any shape.
+    pub fn floats(&self, name: &Name, shape: &[usize]) -> Result<Vec<f32>> {
+        let weight = self.take(name, shape)?;
         let values = weight.to_f32();
-        weight.stored(0..1).release();
+        weight.stored(0..weight.rows()).release();
         Ok(values)
     }
 

@@ -5,18 +5,18 @@ use tokenmill_core::{DType, Result, ensure};
 
 use super::tensor::OutputTensor;
 use crate::{
-    checkpoint::{Checkpoint, LoadedTensor},
-    families::qwen3_5::DeltaNetConfig,
-    layers::decoder_config::DecoderConfig,
+    checkpoint::LoadedTensor,
+    layers::{
+        decoder_config::{DecoderConfig, Mixer},
+        delta_net::DeltaNetConfig,
+    },
 };
 
-pub(super) fn tensors(
-    checkpoint: &Checkpoint,
-    decoder: &DecoderConfig,
-    loaded: Vec<LoadedTensor>,
-) -> Result<Vec<OutputTensor>> {
-    let has_delta_net = decoder.layers.iter().any(|layer| layer.is_linear_attention);
-    let delta_net = has_delta_net.then(|| DeltaNetConfig::read(&checkpoint.config)).transpose()?;
+pub(super) fn tensors(decoder: &DecoderConfig, loaded: Vec<LoadedTensor>) -> Result<Vec<OutputTensor>> {
+    let delta_net = decoder.layers.iter().find_map(|layer| match layer.mixer {
+        Mixer::GatedDeltaNet(config) => Some(config),
+        _ => None,
+    });
     let mut tensors = Vec::new();
     for mut tensor in stack_experts(loaded)? {
         let module = tensor.name.split('.').nth(2).filter(|_| tensor.name.starts_with("blk.")).unwrap_or_default();

@@ -13,8 +13,11 @@ use crate::{
         config::{Config, Format, name},
         tensors::Tensor,
     },
-    families::{self, qwen3_5::DeltaNetConfig},
-    layers::decoder_config::{DecoderConfig, LayerConfig},
+    families,
+    layers::{
+        decoder_config::{DecoderConfig, LayerConfig, Mixer},
+        delta_net::DeltaNetConfig,
+    },
 };
 
 pub(super) struct Hyperparameters {
@@ -73,7 +76,7 @@ pub(super) fn describe(
     // GGUF counts an MTP head as one more attention layer.
     let mut layers = decoder.layers.clone();
     if has_mtp {
-        layers.push(LayerConfig { is_linear_attention: false, ..layers[layers.len() - 1].clone() });
+        layers.push(LayerConfig { mixer: Mixer::Attention, ..layers[layers.len() - 1].clone() });
         output.set("nextn_predict_layers", 1usize);
     }
     output.set("block_count", layers.len());
@@ -159,8 +162,9 @@ fn describe_delta_net(output: &mut Hyperparameters, config: &Config, layers: &[L
     output.set("ssm.group_count", delta_net.num_k_heads);
     output.set("ssm.time_step_rank", delta_net.num_v_heads);
     output.set("ssm.inner_size", delta_net.num_v_heads * delta_net.head_v_dim);
-    output.set("attention.recurrent_layers", Vec::from_iter(layers.iter().map(|layer| layer.is_linear_attention)));
-    if let Some(index) = layers.iter().position(|layer| !layer.is_linear_attention) {
+    output
+        .set("attention.recurrent_layers", Vec::from_iter(layers.iter().map(|layer| layer.mixer != Mixer::Attention)));
+    if let Some(index) = layers.iter().position(|layer| layer.mixer == Mixer::Attention) {
         output.set("full_attention_interval", index + 1);
     }
     Ok(())
@@ -198,7 +202,7 @@ pub(super) fn check(metadata: &Metadata, tensors: &[OutputTensor], original: &De
             "`attention_k_eq_v`",
             in_layers(|a, b| a.kv_shared_from.is_some() || a.attention_k_eq_v == b.attention_k_eq_v),
         ),
-        ("layer types", in_layers(|a, b| (a.is_linear_attention, a.is_moe) == (b.is_linear_attention, b.is_moe))),
+        ("layer types", in_layers(|a, b| (a.mixer, a.is_moe) == (b.mixer, b.is_moe))),
     ];
     match comparisons.into_iter().find(|&(_, is_same)| !is_same) {
         Some((setting, _)) => Err(inexpressible(setting)),

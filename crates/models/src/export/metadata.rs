@@ -1,5 +1,7 @@
 //! Encodes the keys and values of a GGUF file.
 
+use std::collections::BTreeMap;
+
 use tokenmill_core::Result;
 
 use crate::formats::gguf::header::{ARRAY, Header, STRING};
@@ -64,7 +66,7 @@ pub(super) fn encode_string(text: &str, output: &mut Vec<u8>) {
 
 /// Each key, with its encoded type and value.
 #[derive(Default)]
-pub(super) struct Metadata(Vec<(String, Vec<u8>)>);
+pub(super) struct Metadata(BTreeMap<String, Vec<u8>>);
 
 impl Metadata {
     pub fn set<T: Encode>(&mut self, key: &str, value: T) {
@@ -74,20 +76,20 @@ impl Metadata {
     }
 
     pub fn set_encoded(&mut self, key: &str, encoded: Vec<u8>) {
-        match self.0.iter_mut().find(|(other, _)| other == key) {
-            Some((_, value)) => *value = encoded,
-            None => self.0.push((key.to_owned(), encoded)),
-        }
+        self.0.insert(key.to_owned(), encoded);
     }
 
     pub fn remove_prefix(&mut self, prefix: &str) {
-        self.0.retain(|(key, _)| !key.starts_with(prefix));
+        self.0.retain(|key, _| !key.starts_with(prefix));
     }
 
-    /// Appends the number of keys, and then each key with its value.
+    /// Appends the number of keys, and then each key with its value. The architecture comes first, where tools that read
+    /// only the start of a file look for it.
     pub fn encode(&self, output: &mut Vec<u8>) {
         output.extend((self.0.len() as u64).to_le_bytes());
-        for (key, value) in &self.0 {
+        let mut entries = Vec::from_iter(&self.0);
+        entries.sort_by_key(|(key, _)| *key != "general.architecture");
+        for (key, value) in entries {
             encode_string(key, output);
             output.extend(value);
         }

@@ -10,7 +10,10 @@ mod rope;
 mod tensor;
 mod text;
 
-use std::io::{self, Write};
+use std::{
+    collections::BTreeMap,
+    io::{self, Write},
+};
 
 use tokenmill_core::{Result, ensure, error};
 
@@ -83,10 +86,11 @@ impl GgufExport {
                 self.metadata.set_encoded(key, header.file[value.clone()].to_vec());
             }
         }
+        let dtypes = BTreeMap::from_iter(loaded.iter().map(|loaded| (&loaded.stored_name, loaded.dtype)));
         for (name, tensor) in checkpoint.tensors() {
             let mut output = OutputTensor::of_stored(name, tensor)?;
-            if let Some(loaded) = loaded.iter().find(|loaded| loaded.stored_name == *name) {
-                output.dtype = loaded.dtype;
+            if let Some(&dtype) = dtypes.get(name) {
+                output.dtype = dtype;
             }
             self.tensors.push(output);
             if let (Some(scales), Some(module)) = (&tensor.scales, name.strip_suffix(".weight")) {
@@ -110,7 +114,7 @@ impl GgufExport {
 
         let settings = hyperparameters::describe(family, checkpoint, &decoder, has_mtp)?;
         self.tensors = settings.tensors;
-        self.tensors.extend(convert::tensors(checkpoint, &decoder, loaded)?);
+        self.tensors.extend(convert::tensors(&decoder, loaded)?);
         self.metadata = settings.metadata;
         self.warnings.extend(settings.warnings);
         hyperparameters::check(&self.metadata, &self.tensors, &decoder)

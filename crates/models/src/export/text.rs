@@ -106,14 +106,9 @@ impl GgufText {
 
     fn write_generation(&self, metadata: &mut Metadata) -> Option<String> {
         let GenerationConfig { sampling, rules, max_new_tokens, stop_strings, .. } = &self.generation;
-        // GGUF has no `do_sample`. A temperature says the same.
-        let temperature = match sampling.do_sample {
-            Some(true) => sampling.temperature.or(Some(1.0)),
-            Some(false) => Some(0.0),
-            None => sampling.temperature,
-        };
+        // GGUF has no `do_sample`. A temperature says the same, and keeps the family's defaults from applying.
         let numbers = [
-            ("temp", temperature),
+            ("temp", Some(sampling.default_temperature())),
             ("top_p", sampling.top_p),
             ("min_p", sampling.min_p),
             ("penalty_repeat", sampling.repeat_penalty),

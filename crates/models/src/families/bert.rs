@@ -17,7 +17,7 @@ use crate::{
 };
 
 pub(super) const BERT: Family =
-    Family { names: &["bert"], defaults: "{}", definition: Definition::Custom(build), stop_tokens: &[] };
+    Family { names: &["bert"], defaults: "{}", renames: &[], definition: Definition::Custom(build), stop_tokens: &[] };
 
 fn build(checkpoint: &Checkpoint, quant: Option<Quant>) -> Result<Architecture> {
     let mut bert = Bert::read(checkpoint, quant)?;

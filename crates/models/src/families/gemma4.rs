@@ -4,7 +4,7 @@ use std::{collections::HashMap, f32::consts::FRAC_1_SQRT_2};
 
 use tokenmill_core::{Activation, Result, Value, ensure, error};
 
-use super::{Definition, Family, gemma3};
+use super::{Definition, Family, gemma2, gemma3};
 use crate::{
     checkpoint::{
         Checkpoint,
@@ -13,9 +13,9 @@ use crate::{
     layers::{
         attention::fused_qkv,
         decoder_config::{DecoderConfig, LayerConfig},
-        experts::MoeConfig,
         limits::read_head_dim,
         loader::{DecoderLoader, in_layer},
+        moe_config::MoeConfig,
         rope::{self, Rotary},
     },
 };
@@ -26,6 +26,7 @@ pub(super) const GEMMA4: Family = Family {
         "num_key_value_heads": 4, "head_dim": 256, "global_head_dim": 512, "max_position_embeddings": 131072,
         "sliding_window": 512, "hidden_size_per_layer_input": 256, "tie_word_embeddings": true, "rope_parameters":
         {"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}}}"#,
+    renames: &[],
     definition: Definition::Decoder(|checkpoint| read_config(checkpoint, None)),
     stop_tokens: &["<eos>", "<turn|>", "<|tool_response>"],
 };
@@ -173,7 +174,7 @@ fn per_layer_inputs(loader: &mut DecoderLoader, embeds: Value) -> Result<Option<
 
 fn decoder_layer(loader: &mut DecoderLoader, index: usize, x: Value) -> Result<Value> {
     let name = |hf: &str, gguf: &str| in_layer(index, hf, gguf);
-    let x = gemma3::attention_block(loader, index, x)?;
+    let x = gemma2::attention_block(loader, index, x)?;
 
     let normed = loader.norm(&name("pre_feedforward_layernorm", "ffn_norm"), x, None)?;
     let mut hidden = loader.mlp(index, normed, None)?;

@@ -2,7 +2,7 @@
 
 use tokenmill_core::Result;
 
-use super::{Definition, Family, releases};
+use super::{Definition, Family, mixtral, releases};
 use crate::{
     checkpoint::{
         Checkpoint,
@@ -14,6 +14,7 @@ use crate::{
 pub(super) const LLAMA: Family = Family {
     names: &["llama"],
     defaults: "{}",
+    renames: &[],
     definition: Definition::Decoder(read_config),
     stop_tokens: &["<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"],
 };
@@ -24,7 +25,10 @@ fn read_config(checkpoint: &Checkpoint) -> Result<DecoderConfig> {
     if config.format == Format::HuggingFace {
         return Ok(decoder);
     }
-    // In GGUF this family includes Mistral, so the file may have a sliding window.
+    // In GGUF this family includes Mixtral and Mistral, so the file may have experts or a sliding window.
+    if config.optional_count(&name("", "expert_count"))?.is_some() {
+        decoder = mixtral::with_experts(decoder, config)?;
+    }
     if config.get(&name("", "attention.sliding_window")).is_some() {
         return decoder.with_sliding_window(config, EVERY_LAYER);
     }

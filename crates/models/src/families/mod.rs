@@ -3,16 +3,26 @@
 //! A family describes its forward pass once, for every file format and device, and never runs it.
 
 mod bert;
+mod deepseek_v3;
+mod gemma2;
 mod gemma3;
 mod gemma4;
+mod gpt_oss;
+mod granite;
+mod lfm2;
 mod llama;
+mod ministral3;
 mod mistral;
+mod mixtral;
+mod nemotron_h;
 mod phi3;
 mod qwen2;
 mod qwen3;
-pub(crate) mod qwen3_5;
+mod qwen3_5;
 mod qwen3_asr;
 mod qwen3_moe;
+mod qwen3_next;
+mod qwen4;
 pub(crate) mod releases;
 mod smollm3;
 mod whisper;
@@ -21,15 +31,16 @@ use tokenmill_core::{Result, ensure, error};
 
 use crate::{
     architecture::Architecture,
-    checkpoint::{Checkpoint, Quant, config::Format},
+    checkpoint::{Checkpoint, Quant, Renames, config::Format},
     layers::{decoder, decoder_config::DecoderConfig, heads::DraftHeadKind, unsupported},
 };
 
 struct Family {
     /// Its own name, then the other values that `model_type` or GGUF's `general.architecture` may have for it.
     names: &'static [&'static str],
-    /// A JSON object of Transformers' defaults for the settings that a `config.json` leaves out.
+    /// A JSON object of defaults for the settings that a file leaves out: Transformers' own, and any under GGUF's keys.
     defaults: &'static str,
+    renames: Renames,
     definition: Definition,
     /// Tokens that end its replies. GGUF has no room for the list in `generation_config.json`.
     stop_tokens: &'static [&'static str],
@@ -45,16 +56,29 @@ enum Definition {
 const FAMILIES: &[Family] = &[
     llama::LLAMA,
     mistral::MISTRAL,
+    ministral3::MINISTRAL3,
+    mixtral::MIXTRAL,
     qwen2::QWEN2,
     qwen3::QWEN3,
     qwen3_moe::QWEN3_MOE,
+    qwen3_next::QWEN3_NEXT,
     qwen3_5::QWEN3_5,
     qwen3_5::QWEN3_5_MOE,
+    qwen4::QWEN4,
+    gemma2::GEMMA2,
     gemma3::GEMMA3,
     gemma4::GEMMA4,
     gemma4::GEMMA4_UNIFIED,
     phi3::PHI3,
     smollm3::SMOLLM3,
+    gpt_oss::GPT_OSS,
+    deepseek_v3::DEEPSEEK_V3,
+    deepseek_v3::GLM4_MOE_LITE,
+    nemotron_h::NEMOTRON_H,
+    granite::GRANITE,
+    granite::GRANITE_MOE_HYBRID,
+    lfm2::LFM2,
+    lfm2::LFM2_MOE,
     bert::BERT,
     whisper::WHISPER,
     qwen3_asr::QWEN3_ASR,
@@ -110,12 +134,16 @@ pub(crate) fn build(
         error!(Model, "architecture `{name}` is not supported; use a model of one of these: {}", known.join(", "))
     })?;
     ensure!(
-        checkpoint.config.format == Format::HuggingFace || !matches!(family.name(), "whisper" | "qwen3_asr"),
+        checkpoint.config.format == Format::HuggingFace || !matches!(family.name(), "whisper" | "qwen3_asr" | "qwen4"),
         Model,
         "`{name}` models load only from safetensors; use the model's Hugging Face folder"
     );
     unsupported::check_gguf(&checkpoint.config)?;
     checkpoint.config.add_defaults(family.defaults);
+    checkpoint.set_renames(family.renames);
+    if family.name() == nemotron_h::NEMOTRON_H.name() {
+        nemotron_h::count_layers(&mut checkpoint.config);
+    }
     decoder::find_tied_embeddings(checkpoint)?;
     if let Some(draft_head) = &mut draft_head {
         prepare_draft_head(family, draft_head)?;

@@ -4,9 +4,9 @@ use tokenmill_core::Result;
 
 use super::{Definition, Family};
 use crate::{
-    checkpoint::{Checkpoint, config::name},
+    checkpoint::Checkpoint,
     layers::{
-        decoder_config::{DecoderConfig, EVERY_LAYER},
+        decoder_config::{DecoderConfig, EVERY_LAYER, require_silu},
         rope::Rotary,
     },
 };
@@ -14,12 +14,13 @@ use crate::{
 pub(super) const PHI3: Family = Family {
     names: &["phi3"],
     defaults: r#"{"rms_norm_eps": 1e-5, "original_max_position_embeddings": 4096}"#,
+    renames: &[],
     definition: Definition::Decoder(read_config),
     stop_tokens: &["<|end|>", "<|endoftext|>", "<|im_end|>"],
 };
 
 fn read_config(checkpoint: &Checkpoint) -> Result<DecoderConfig> {
-    checkpoint.config.allow_only(&name("hidden_act", ""), &["silu".into(), "swish".into()])?;
+    require_silu(&checkpoint.config, "hidden_act")?;
     let decoder = DecoderConfig { fused_projections: true, ..DecoderConfig::read_common(checkpoint, Rotary::Partial)? };
     decoder.with_sliding_window(&checkpoint.config, EVERY_LAYER)
 }

@@ -11,6 +11,7 @@ use crate::{
 pub(super) const QWEN2: Family = Family {
     names: &["qwen2"],
     defaults: "{}",
+    renames: &[],
     definition: Definition::Decoder(read_config),
     stop_tokens: &["<|im_end|>", "<|endoftext|>"],
 };

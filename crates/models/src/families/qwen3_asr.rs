@@ -16,6 +16,7 @@ use crate::{
 pub(super) const QWEN3_ASR: Family = Family {
     names: &["qwen3_asr"],
     defaults: r#"{"tie_word_embeddings": true}"#,
+    renames: &[],
     definition: Definition::Custom(build),
     ..QWEN2
 };

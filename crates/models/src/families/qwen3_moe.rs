@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     checkpoint::{Checkpoint, config::name},
-    layers::{decoder_config::DecoderConfig, experts::MoeConfig, loader::in_layer},
+    layers::{decoder_config::DecoderConfig, loader::in_layer, moe_config::MoeConfig},
 };
 
 pub(super) const QWEN3_MOE: Family = Family {
@@ -19,16 +19,20 @@ pub(super) const QWEN3_MOE: Family = Family {
 };
 
 fn read_config(checkpoint: &Checkpoint) -> Result<DecoderConfig> {
+    with_experts(qwen3::read_config(checkpoint)?, checkpoint)
+}
+
+/// Adds the experts to the layers that have them.
+pub(super) fn with_experts(decoder: DecoderConfig, checkpoint: &Checkpoint) -> Result<DecoderConfig> {
     let config = &checkpoint.config;
-    let mut decoder = qwen3::read_config(checkpoint)?;
     let decoder_sparse_step = config.count(&name("decoder_sparse_step", ""), Some(1))?;
     let mlp_only_layers = config.get(&name("mlp_only_layers", "")).and_then(|list| list.as_array());
-    for (index, layer) in decoder.layers.iter_mut().enumerate() {
+    let is_moe = |index: usize| {
         // GGUF has neither setting, so there a dense layer is known by its tensors.
         let is_dense = mlp_only_layers.is_some_and(|list| list.contains(&index.into()))
             || checkpoint.has(&in_layer(index, "", "ffn_up.weight"));
-        layer.is_moe = (index + 1) % decoder_sparse_step == 0 && !is_dense;
-    }
+        (index + 1).is_multiple_of(decoder_sparse_step) && !is_dense
+    };
     let norm_topk_prob = config.flag(&name("norm_topk_prob", "expert_weights_norm"), true)?;
-    Ok(DecoderConfig { moe: Some(MoeConfig::read(config, norm_topk_prob)?), ..decoder })
+    Ok(decoder.with_moe(MoeConfig::read(config, norm_topk_prob)?, is_moe))
 }

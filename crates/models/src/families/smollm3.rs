@@ -11,6 +11,7 @@ use crate::{
 pub(super) const SMOLLM3: Family = Family {
     names: &["smollm3"],
     defaults: r#"{"rope_theta": 2e6, "num_key_value_heads": 4, "tie_word_embeddings": true}"#,
+    renames: &[],
     definition: Definition::Decoder(read_config),
     stop_tokens: &["<|im_end|>", "<|end_of_text|>"],
 };

@@ -15,6 +15,7 @@ use crate::{
 pub(super) const WHISPER: Family = Family {
     names: &["whisper"],
     defaults: r#"{"num_mel_bins": 80, "max_source_positions": 1500, "max_target_positions": 448}"#,
+    renames: &[],
     definition: Definition::Custom(build),
     stop_tokens: &[],
 };

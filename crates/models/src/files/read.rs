@@ -6,7 +6,10 @@ use encoding_rs::{Encoding, UTF_8};
 use serde_json::Value;
 use tokenmill_core::{Error, Result, ensure, error};
 
-use super::safe_paths::check_file;
+use super::{
+    infinity::{StringTracker, tag_infinities},
+    safe_paths::check_file,
+};
 
 /// The largest text file that is read. The largest published tokenizers are about 35 MiB.
 const MAX_TEXT_BYTES: u64 = 128 << 20;
@@ -52,7 +55,7 @@ pub fn read_member(path: &Path) -> Result<String> {
 /// Reads a model's file that holds one JSON object.
 pub fn read_json(path: &Path) -> Result<Value> {
     let text = read_member(path)?;
-    parse_object(&text).map_err(|problem| match recognize(text.as_bytes()) {
+    parse_object(&tag_infinities(&text)).map_err(|problem| match recognize(text.as_bytes()) {
         Some(known) => error!(Model, "{} {known}", path.display()),
         None => error!(Model, "{} {problem}; repair it or download it again", path.display()),
     })
@@ -75,13 +78,8 @@ pub fn check_json_size(json: &[u8]) -> Result<(), String> {
 pub fn json_fits(json: &[u8], limit: usize) -> bool {
     // Each value but the outermost follows one of these. Few texts have enough of them to need a closer look.
     let starts_value = |byte: &u8| matches!(byte, b',' | b'[' | b'{');
-    let mut in_string = false;
-    let mut is_escaped = false;
-    let is_outside = |&&byte: &&u8| {
-        in_string ^= byte == b'"' && !is_escaped;
-        is_escaped = byte == b'\\' && !is_escaped;
-        !in_string
-    };
+    let mut strings = StringTracker::default();
+    let is_outside = |&&byte: &&u8| !strings.is_inside(byte);
     json.len() <= limit
         || json.iter().filter(|byte| starts_value(byte)).count() <= limit
         || json.iter().filter(is_outside).filter(|byte| starts_value(byte)).count() <= limit

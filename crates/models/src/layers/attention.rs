@@ -1,14 +1,11 @@
 //! A decoder's self-attention: grouped-query attention (GQA) with RoPE, and optionally QK norm, a sliding window,
-//! shared KV and an output gate.
+//! shared KV, an output gate, sinks, a soft cap or an indexer.
 
 use std::sync::Arc;
 
-use tokenmill_core::{Activation, KvCacheShape, LinearWeights, Result, Value, ensure};
+use tokenmill_core::{Activation, AttentionOptions, KvCacheShape, LinearWeights, Result, RopeConfig, Value, ensure};
 
-use super::{
-    decoder_config::LayerConfig,
-    loader::{DecoderLoader, in_layer, slice_outputs, strided_outputs},
-};
+use super::loader::{DecoderLoader, deinterleave_heads, in_layer, slice_outputs, strided_outputs};
 use crate::checkpoint::config::Name;
 
 /// The weights or the outputs of attention's input projections. A layer with shared KV has no key and no value.
@@ -28,16 +25,17 @@ impl DecoderLoader<'_> {
     /// The result has only the rows that [`Self::output_rows`] keeps, and so must `residual`.
     pub fn self_attention(&mut self, index: usize, input: Value, residual: Option<Value>) -> Result<Value> {
         let decoder = self.decoder;
-        let LayerConfig { num_key_value_heads: kv_heads, head_dim, .. } = decoder.layers[index];
+        let head_dim = decoder.layers[index].head_dim;
         let heads = decoder.num_attention_heads;
-        ensure!(heads.is_multiple_of(kv_heads), Model, "{heads} query heads cannot share {kv_heads} key heads evenly");
 
         let weights = self.qkv_weights(index)?;
         let Qkv { query, gate, key, value } = self.project_qkv(index, input, weights)?;
         let key_value = key.zip(value).map(Into::into);
         let scale = decoder.attention_scale.unwrap_or((head_dim as f32).sqrt().recip());
         let cache = self.kv_cache(index);
-        let mut x = self.builder.attention(query.unwrap_or(input), key_value, cache, scale, self.attention_mask);
+        let options = self.attention_options(index, input)?;
+        let query = query.unwrap_or(input);
+        let mut x = self.builder.attention_with(query, key_value, cache, scale, self.attention_mask, options);
         if let Some(gate) = gate {
             x = self.builder.gate(x, gate, Activation::Sigmoid);
         }
@@ -46,6 +44,19 @@ impl DecoderLoader<'_> {
         let o_proj = self.linear_weights(&o_proj, decoder.hidden_size, heads * head_dim, decoder.o_proj_bias)?;
         let x = self.output_rows(index, x);
         Ok(self.builder.linear("attention output", x, o_proj, residual))
+    }
+
+    fn attention_options(&mut self, index: usize, input: Value) -> Result<AttentionOptions> {
+        let decoder = self.decoder;
+        let mut options = AttentionOptions { softcap: decoder.attn_logit_softcapping, ..AttentionOptions::default() };
+        if decoder.has_attention_sinks {
+            let sinks = in_layer(index, "self_attn.sinks", "attn_sinks.weight");
+            options.sinks = Some(self.checkpoint.vector(&sinks, decoder.num_attention_heads)?.into());
+        }
+        if let Some(config) = decoder.indexer {
+            options.selected_blocks = Some(self.indexer(index, config, input)?);
+        }
+        Ok(options)
     }
 
     /// Writes a layer's keys and values to its KV cache, without attending.
@@ -77,11 +88,13 @@ impl DecoderLoader<'_> {
         let [mut query, gate, mut key, value] = self.builder.optional_linears("query, key and value", input, weights);
         // With `attention_k_eq_v`, the values are the keys before their norm and RoPE.
         let mut value = value.or(key);
+        let rope = self.decoder.layers[index].rope.as_ref();
         if let Some(query) = &mut query {
-            *query = self.norm_and_rotate(index, *query, &in_layer(index, "self_attn.q_norm", "attn_q_norm"))?;
+            let norm = in_layer(index, "self_attn.q_norm", "attn_q_norm");
+            *query = self.norm_and_rotate(index, *query, &norm, self.decoder.query_rope.as_ref().or(rope))?;
         }
         if let Some(key) = &mut key {
-            *key = self.norm_and_rotate(index, *key, &in_layer(index, "self_attn.k_norm", "attn_k_norm"))?;
+            *key = self.norm_and_rotate(index, *key, &in_layer(index, "self_attn.k_norm", "attn_k_norm"), rope)?;
         }
         if self.decoder.v_norm
             && let Some(value) = &mut value
@@ -93,13 +106,19 @@ impl DecoderLoader<'_> {
     }
 
     /// Applies QK norm and RoPE to query or key heads, where the layer has them.
-    fn norm_and_rotate(&mut self, index: usize, mut heads: Value, norm: &Name) -> Result<Value> {
+    fn norm_and_rotate(
+        &mut self,
+        index: usize,
+        mut heads: Value,
+        norm: &Name,
+        rope: Option<&Arc<RopeConfig>>,
+    ) -> Result<Value> {
         let layer = &self.decoder.layers[index];
         if self.decoder.qk_norm {
             let weight = self.norm_weight(norm, layer.head_dim)?;
             heads = self.builder.rms_norm(heads, weight, self.decoder.rms_norm_eps, None);
         }
-        if let Some(rope) = &layer.rope {
+        if let Some(rope) = rope {
             heads = self.builder.rope(heads, layer.head_dim, rope);
         }
         Ok(heads)
@@ -109,8 +128,10 @@ impl DecoderLoader<'_> {
         let decoder = self.decoder;
         let layer = &decoder.layers[index];
         let head_dim = layer.head_dim;
-        let q_size = decoder.num_attention_heads * head_dim;
-        let kv_size = layer.num_key_value_heads * head_dim;
+        let (heads, kv_heads) = (decoder.num_attention_heads, layer.num_key_value_heads);
+        ensure!(heads.is_multiple_of(kv_heads), Model, "{heads} query heads cannot share {kv_heads} key heads evenly");
+        let q_size = heads * head_dim;
+        let kv_size = kv_heads * head_dim;
         let load = |hf, gguf, rows| {
             self.linear_weights(&in_layer(index, hf, gguf), rows, decoder.hidden_size, decoder.qkv_bias)
         };
@@ -149,13 +170,7 @@ impl DecoderLoader<'_> {
 
     /// Undoes a GGUF converter's interleaving of the two halves of each head, if there was any.
     fn unpermute(&self, linear: LinearWeights, head_dim: usize) -> LinearWeights {
-        if !(self.decoder.gguf_permutes_qk && self.checkpoint.is_converted) {
-            return linear;
-        }
-        let evens_then_odds = |bias: Arc<[f32]>| {
-            let heads = bias.chunks(head_dim);
-            heads.flat_map(|head| head.iter().step_by(2).chain(head.iter().skip(1).step_by(2))).copied().collect()
-        };
-        LinearWeights { weight: linear.weight.with_interleaved_heads(head_dim), bias: linear.bias.map(evens_then_odds) }
+        let is_permuted = self.decoder.gguf_permutes_qk && self.checkpoint.is_converted;
+        if is_permuted { deinterleave_heads(linear, head_dim) } else { linear }
     }
 }

@@ -5,8 +5,8 @@
 use std::{ops::Range, sync::Arc};
 
 use tokenmill_core::{
-    Activation, AttentionMask, Conv2dShape, GatedDeltaNet, KvCacheShape, LinearWeights, Moe, Op, Plan, Projection,
-    RopeConfig, Rows, Stage, Value, ValueShape, Weight,
+    Activation, AttentionMask, AttentionOptions, CausalConv, Conv2dShape, GatedDeltaNet, KvCacheShape, LinearWeights,
+    Mamba2, Moe, Op, Plan, Projection, RopeConfig, Rows, Stage, Value, ValueShape, Weight,
 };
 
 #[derive(Default)]
@@ -54,6 +54,17 @@ impl PlanBuilder {
     /// Normalizes each run of `weight.len()` values, be that a row or a head, and then adds `residual`.
     pub fn rms_norm(&mut self, input: Value, weight: Vec<f32>, epsilon: f32, residual: Option<Value>) -> Value {
         self.add_like("norm", input, |output| Op::RmsNorm { input, scale: weight.into(), epsilon, residual, output })
+    }
+
+    /// Normalizes each of `groups` runs of a row. `weight` is as long as the whole row.
+    pub fn grouped_rms_norm(&mut self, input: Value, weight: Vec<f32>, groups: usize, epsilon: f32) -> Value {
+        self.add_like("norm", input, |output| Op::GroupedRmsNorm {
+            input,
+            scale: weight.into(),
+            groups,
+            epsilon,
+            output,
+        })
     }
 
     pub fn layer_norm(&mut self, input: Value, weight: Vec<f32>, bias: Vec<f32>, epsilon: f32) -> Value {
@@ -158,6 +169,12 @@ impl PlanBuilder {
         self.add("gate and up", rows, width, |output| Op::GatedLinear { input, gate, up, activation, output })
     }
 
+    /// Applies a linear layer of its own to each head.
+    pub fn head_linear(&mut self, name: &'static str, input: Value, weights: Vec<LinearWeights>) -> Value {
+        let width = weights.iter().map(|linear| linear.weight.rows()).sum();
+        self.add(name, self.plan.shape(input).rows, width, |output| Op::HeadLinear { input, weights, output })
+    }
+
     pub fn experts(&mut self, input: Value, scores: Value, moe: Moe, residual: Option<Value>) -> Value {
         self.add_like("experts", input, |output| Op::Moe { input, scores, moe: moe.into(), residual, output })
     }
@@ -181,8 +198,27 @@ impl PlanBuilder {
         scale: f32,
         attention_mask: AttentionMask,
     ) -> Value {
-        let op = |output| Op::Attention { query, new_kv: key_value, cache, scale, attention_mask, output };
-        self.add_like("attention", query, op)
+        self.attention_with(query, key_value, cache, scale, attention_mask, AttentionOptions::default())
+    }
+
+    pub fn attention_with(
+        &mut self,
+        query: Value,
+        key_value: Option<[Value; 2]>,
+        cache: usize,
+        scale: f32,
+        attention_mask: AttentionMask,
+        options: AttentionOptions,
+    ) -> Value {
+        let ValueShape { rows, width } = self.plan.shape(query);
+        let shape = self.plan.caches[cache];
+        let op = |output| Op::Attention { query, new_kv: key_value, cache, scale, attention_mask, options, output };
+        self.add("attention", rows, width / shape.head_size * shape.value_size(), op)
+    }
+
+    /// The indices of the `count` blocks that each token attends to.
+    pub fn indexer(&mut self, query: Value, key: Value, block_len: usize, count: usize) -> Value {
+        self.add("indexer", Rows::All, count, |output| Op::Indexer { query, key, block_len, output })
     }
 
     pub fn kv_write(&mut self, key: Value, value: Value, cache: usize) {
@@ -201,9 +237,30 @@ impl PlanBuilder {
         self.add("draft input", rows, width, |output| Op::Concat { inputs: [left, right], output })
     }
 
-    /// A depthwise causal convolution, followed by SiLU.
-    pub fn causal_conv1d(&mut self, input: Value, taps: Vec<f32>) -> Value {
-        self.add_like("convolution", input, |output| Op::CausalConv1d { input, taps: taps.into(), output })
+    pub fn concat_heads(&mut self, left: Value, right: Value, heads: usize) -> Value {
+        let rows = self.plan.shape(left).rows;
+        let width = self.plan.shape(left).width + self.plan.shape(right).width;
+        self.add("concatenate", rows, width, |output| Op::ConcatHeads { inputs: [left, right], heads, output })
+    }
+
+    /// The mean of `count` residual streams, each value gated by a sigmoid.
+    pub fn mix_streams(&mut self, streams: Value, gates: Value, count: usize) -> Value {
+        let ValueShape { rows, width } = self.plan.shape(streams);
+        self.add("hyper-connections", rows, width / count, |output| Op::MixStreams { streams, gates, output })
+    }
+
+    /// Adds `2 × sigmoid(gate) × input` to each residual stream.
+    pub fn add_to_streams(&mut self, streams: Value, input: Value, gates: Value) -> Value {
+        self.add_like("hyper-connections", streams, |output| Op::AddToStreams { streams, input, gates, output })
+    }
+
+    pub fn causal_conv1d(&mut self, input: Value, conv: CausalConv) -> Value {
+        self.add_like("convolution", input, |output| Op::CausalConv1d { input, conv: conv.into(), output })
+    }
+
+    /// The inputs are `x`, `B`, `C` and `dt`.
+    pub fn selective_scan(&mut self, inputs: [Value; 4], mamba: Mamba2) -> Value {
+        self.add_like("selective scan", inputs[0], |output| Op::Mamba2 { inputs, mamba: mamba.into(), output })
     }
 
     /// The inputs are the query, key, value, decay and beta.

@@ -1,15 +1,16 @@
 //! The forward pass of a causal language model: embedding, layers, final norm and LM head, and perhaps a draft head.
 
-use tokenmill_core::{Error, LinearWeights, Result};
+use tokenmill_core::{Error, LinearWeights, Plan, Result};
 
 use super::{
-    decoder_config::DecoderConfig,
+    decoder_config::{DecoderConfig, Mixer},
     heads::{Assistant, DraftHeadKind, MtpHead, TargetModel},
     loader::{DecoderLoader, embed_tokens_name, lm_head_name},
 };
 use crate::{
     architecture::{Architecture, Sizes},
     checkpoint::{Checkpoint, Quant, config::name},
+    metadata::pooling::Pooling,
 };
 
 /// `safetensors.torch.save_model` keeps one name of a tied matrix, and that is the LM head's.
@@ -31,11 +32,6 @@ pub(crate) fn build(
     let mut loader = DecoderLoader::new(decoder, checkpoint, quant);
     let vocab_size = checkpoint.rows(&embed_tokens_name())?;
     let embed_tokens = loader.vocab_matrix(&embed_tokens_name(), decoder.hidden_size)?;
-    // GGUF has no such setting. A tied model only lacks the tensor.
-    let is_tied = !checkpoint.has(&lm_head_name())
-        && checkpoint.config.flag(&name("tie_word_embeddings", ""), checkpoint.is_converted)?;
-    let lm_head =
-        if is_tied { embed_tokens.clone() } else { loader.vocab_matrix(&lm_head_name(), decoder.hidden_size)? };
 
     let mtp = match draft_kind {
         Some(DraftHeadKind::Mtp) => Some(MtpHead::read(decoder, checkpoint)?),
@@ -44,7 +40,7 @@ pub(crate) fn build(
     loader.keeps_all_rows = mtp.is_some();
 
     let mut x = loader.builder.embed(embed_tokens.clone());
-    x = loader.builder.scale(x, decoder.embedding_scale);
+    x = loader.builder.scale(x, decoder.embedding_scale / decoder.residual_multiplier);
     loader.per_layer_inputs = (decoder.per_layer_inputs)(&mut loader, x)?;
     loader.builder.end_stage(x);
 
@@ -53,7 +49,23 @@ pub(crate) fn build(
         loader.builder.end_stage(x);
     }
 
-    x = loader.norm(&name("model.norm", "output_norm"), x, None)?;
+    x = (decoder.final_norm)(&mut loader, x)?;
+    if let Some(pooling) = Pooling::of_decoder(&checkpoint.config)? {
+        // An embedding model ends with its hidden states.
+        checkpoint.skip(&lm_head_name());
+        loader.builder.end_stage(x);
+        let plan = Plan { longrope_threshold: decoder.longrope_threshold, ..loader.builder.finish() };
+        return Ok(Architecture {
+            pooling: Some(pooling),
+            ..Architecture::new(plan, family, sizes(decoder, vocab_size))
+        });
+    }
+
+    // GGUF has no such setting. A tied model only lacks the tensor.
+    let is_tied = !checkpoint.has(&lm_head_name())
+        && checkpoint.config.flag(&name("tie_word_embeddings", ""), checkpoint.is_converted)?;
+    let lm_head =
+        if is_tied { embed_tokens.clone() } else { loader.vocab_matrix(&lm_head_name(), decoder.hidden_size)? };
     let target = TargetModel { embed_tokens, lm_head: lm_head.clone(), hidden_states: x };
     if let Some(mtp) = &mtp {
         loader = mtp.fill_kv_cache(loader, &target)?;
@@ -83,7 +95,11 @@ pub(crate) fn build(
 }
 
 fn sizes(decoder: &DecoderConfig, vocab_size: usize) -> Sizes {
-    let attention_layer = decoder.layers.iter().find(|layer| !layer.is_linear_attention).unwrap_or(&decoder.layers[0]);
+    let attention_layer = decoder
+        .layers
+        .iter()
+        .find(|layer| matches!(layer.mixer, Mixer::Attention | Mixer::LatentAttention(_)))
+        .unwrap_or(&decoder.layers[0]);
     Sizes {
         layers: decoder.layers.len(),
         width: decoder.hidden_size,

@@ -7,10 +7,15 @@ use std::sync::Arc;
 use tokenmill_core::{Activation, Result, RopeConfig, Value, ensure, error};
 
 use super::{
-    experts::MoeConfig,
+    convolution::ShortConvConfig,
+    delta_net::DeltaNetConfig,
+    indexer::IndexerConfig,
+    latent_attention::MlaConfig,
     limits::{layer_count, read_head_dim},
     loader::DecoderLoader,
-    rope::{self, Rotary},
+    mamba2::Mamba2Config,
+    moe_config::MoeConfig,
+    rope::{self, Rope, Rotary},
     unsupported,
 };
 use crate::checkpoint::{
@@ -19,7 +24,6 @@ use crate::checkpoint::{
 };
 
 // The values of `layer_types`.
-const FULL_ATTENTION: &str = "full_attention";
 const SLIDING_ATTENTION: &str = "sliding_attention";
 pub(crate) const LINEAR_ATTENTION: &str = "linear_attention";
 
@@ -33,6 +37,8 @@ pub(crate) struct DecoderConfig {
     pub decoder_layer: fn(&mut DecoderLoader, usize, Value) -> Result<Value>,
     /// Appends the computation of Gemma 4's per-layer inputs, given the token embeddings.
     pub per_layer_inputs: fn(&mut DecoderLoader, Value) -> Result<Option<Value>>,
+    /// Appends what comes between the last layer and the LM head.
+    pub final_norm: fn(&mut DecoderLoader, Value) -> Result<Value>,
     pub hidden_size: usize,
     pub num_attention_heads: usize,
     /// `max_position_embeddings`, or more if YaRN extends it.
@@ -41,11 +47,23 @@ pub(crate) struct DecoderConfig {
     pub longrope_threshold: Option<usize>,
     pub rms_norm_eps: f32,
     pub hidden_act: Activation,
+    /// Whether the MLPs and experts have a `gate_proj`. If not, the output of `up_proj` is its own gate.
+    pub has_gated_mlp: bool,
     pub moe: Option<MoeConfig>,
     pub embedding_scale: f32,
+    /// The factor on what each module adds to the residual stream.
+    pub residual_multiplier: f32,
+    /// The logits are divided by this.
+    pub logits_scaling: f32,
     /// The factor on attention scores, if it is not `1 / √head_dim`.
     pub attention_scale: Option<f32>,
+    pub attn_logit_softcapping: Option<f32>,
     pub final_logit_softcapping: Option<f32>,
+    /// The RoPE of queries, if it is not that of keys.
+    pub query_rope: Option<Arc<RopeConfig>>,
+    pub has_attention_sinks: bool,
+    /// It makes the attention layers sparse.
+    pub indexer: Option<IndexerConfig>,
     /// RMSNorm multiplies by `1 + weight`. GGUF converters have added the 1 already.
     pub zero_centered_norms: bool,
     /// Which projections must have a bias. The others have one only if the file does, since GGUF has no such settings.
@@ -66,10 +84,23 @@ pub(crate) struct DecoderConfig {
     pub reads_sliding_window: bool,
 }
 
+/// The module of a layer that mixes its tokens.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Mixer {
+    Attention,
+    LatentAttention(MlaConfig),
+    GatedDeltaNet(DeltaNetConfig),
+    Mamba2(Mamba2Config),
+    ShortConv(ShortConvConfig),
+    /// The layer is only an MLP or an MoE block.
+    None,
+}
+
 /// What may differ from layer to layer.
 #[derive(Clone)]
 pub(crate) struct LayerConfig {
-    /// With grouped-query attention (GQA), this is fewer than the query heads.
+    pub mixer: Mixer,
+    /// With grouped-query attention (GQA), this is fewer than the query heads. It may be 0 without attention.
     pub num_key_value_heads: usize,
     pub head_dim: usize,
     /// A NoPE layer has none.
@@ -79,38 +110,37 @@ pub(crate) struct LayerConfig {
     pub kv_shared_from: Option<usize>,
     /// The layer has no `v_proj`, and uses the output of `k_proj` for its values.
     pub attention_k_eq_v: bool,
-    /// The layer keeps a recurrent state in place of a KV cache.
-    pub is_linear_attention: bool,
     /// The layer has an MoE block in place of the MLP.
     pub is_moe: bool,
     /// The layer's MLP is this many times as wide as `intermediate_size`.
     pub ffn_multiplier: usize,
 }
 
-impl LayerConfig {
-    /// Its entry in `layer_types`.
-    fn layer_type(&self) -> &'static str {
-        if self.is_linear_attention {
-            LINEAR_ATTENTION
-        } else if self.sliding_window.is_some() {
-            SLIDING_ATTENTION
-        } else {
-            FULL_ATTENTION
-        }
-    }
-}
-
 impl DecoderConfig {
     /// Reads the config of a model with Llama's layers: SwiGLU, and RoPE over the whole head.
     pub fn read(checkpoint: &Checkpoint) -> Result<Self> {
-        checkpoint.config.allow_only(&name("hidden_act", ""), &["silu".into(), "swish".into()])?;
+        require_silu(&checkpoint.config, "hidden_act")?;
         Self::read_common(checkpoint, Rotary::Full)
     }
 
     /// Reads the settings that every family spells alike. The caller must check the activation.
     pub fn read_common(checkpoint: &Checkpoint, rotary: Rotary) -> Result<Self> {
+        let decoder = Self::read_without_rope(checkpoint)?;
+        let rope = rope::global(checkpoint, decoder.layers[0].head_dim, decoder.context, rotary)?;
+        Ok(decoder.with_rope(&rope))
+    }
+
+    /// Gives every layer this RoPE.
+    pub fn with_rope(mut self, rope: &Rope) -> Self {
+        for layer in &mut self.layers {
+            layer.rope = Some(rope.config.clone());
+        }
+        Self { context: rope.context, longrope_threshold: rope.longrope_threshold, ..self }
+    }
+
+    /// As [`Self::read_common`], with no position embeddings (NoPE).
+    pub fn read_without_rope(checkpoint: &Checkpoint) -> Result<Self> {
         let config = &checkpoint.config;
-        config.allow_only(&name("attn_logit_softcapping", "attn_logit_softcapping"), &[0.into()])?;
         config.allow_only(&name("is_causal", "attention.causal"), &[true.into()])?;
 
         let hidden_size = config.count(&name("hidden_size", "embedding_length"), None)?;
@@ -118,21 +148,25 @@ impl DecoderConfig {
         let default_head_dim = Some(hidden_size / num_attention_heads).filter(|&size| size > 0);
         let head_dim = read_head_dim(config, &name("head_dim", "attention.key_length"), default_head_dim)?;
         let context = config.count(&name("max_position_embeddings", "context_length"), None)?;
-        let rope = rope::global(checkpoint, head_dim, context, rotary)?;
         let num_hidden_layers = count_layers_without_mtp(checkpoint)?;
         let attention_bias = config.flag(&name("attention_bias", ""), false)?;
 
-        let kv_heads = name("num_key_value_heads", "attention.head_count_kv");
         let mut layers = Vec::new();
         for index in 0..num_hidden_layers {
+            let kv_heads = name("num_key_value_heads", "attention.head_count_kv");
+            let num_key_value_heads = if config.is_zero_at(&kv_heads, index) {
+                0
+            } else {
+                config.count_at(&kv_heads, index, Some(num_attention_heads))?
+            };
             layers.push(LayerConfig {
-                num_key_value_heads: config.count_at(&kv_heads, index, Some(num_attention_heads))?,
+                mixer: Mixer::Attention,
+                num_key_value_heads,
                 head_dim,
-                rope: Some(rope.config.clone()),
+                rope: None,
                 sliding_window: None,
                 kv_shared_from: None,
                 attention_k_eq_v: false,
-                is_linear_attention: false,
                 is_moe: false,
                 ffn_multiplier: 1,
             });
@@ -141,16 +175,24 @@ impl DecoderConfig {
             layers,
             decoder_layer: |loader, index, x| loader.pre_norm_layer(index, x),
             per_layer_inputs: |_, _| Ok(None),
+            final_norm: |loader, x| loader.output_norm(x),
             hidden_size,
             num_attention_heads,
-            context: rope.context,
-            longrope_threshold: rope.longrope_threshold,
+            context,
+            longrope_threshold: None,
             rms_norm_eps: config.number(&name("rms_norm_eps", "attention.layer_norm_rms_epsilon"), Some(1e-6))? as f32,
             hidden_act: Activation::Silu,
+            has_gated_mlp: true,
             moe: None,
             embedding_scale: 1.0,
+            residual_multiplier: 1.0,
+            logits_scaling: 1.0,
             attention_scale: None,
+            attn_logit_softcapping: None,
             final_logit_softcapping: None,
+            query_rope: None,
+            has_attention_sinks: false,
+            indexer: None,
             zero_centered_norms: false,
             qkv_bias: attention_bias,
             o_proj_bias: attention_bias,
@@ -189,6 +231,14 @@ impl DecoderConfig {
         Ok(self)
     }
 
+    /// Makes the layers of these indices MoE layers.
+    pub fn with_moe(mut self, moe: MoeConfig, is_moe: impl Fn(usize) -> bool) -> Self {
+        for (index, layer) in self.layers.iter_mut().enumerate() {
+            layer.is_moe = is_moe(index);
+        }
+        Self { moe: Some(moe), ..self }
+    }
+
     /// Refuses settings that the file has and that the family did not implement.
     pub(super) fn check(&self, config: &Config) -> Result<()> {
         unsupported::check_gguf_decoder(config, self)?;
@@ -198,7 +248,27 @@ impl DecoderConfig {
         if self.final_logit_softcapping.is_none() {
             config.allow_only(&name("final_logit_softcapping", "final_logit_softcapping"), &[0.into()])?;
         }
+        if self.attn_logit_softcapping.is_none() {
+            config.allow_only(&name("attn_logit_softcapping", "attn_logit_softcapping"), &[0.into()])?;
+        }
+        if self.query_rope.is_none() {
+            config.allow_only(&rope::llama4_scaling_beta(), &[0.into()])?;
+        }
         self.check_layer_types(config)
+    }
+
+    /// What `layer_types` may have for a layer, in old and new releases of Transformers.
+    fn layer_types_of(&self, layer: &LayerConfig) -> &[&str] {
+        match layer.mixer {
+            Mixer::Attention if layer.sliding_window.is_some() => &[SLIDING_ATTENTION],
+            Mixer::Attention if self.indexer.is_some() => &["indexed_attention", "full_attention"],
+            Mixer::Attention | Mixer::LatentAttention(_) => &["full_attention", "attention"],
+            Mixer::GatedDeltaNet(_) => &[LINEAR_ATTENTION],
+            Mixer::Mamba2(_) => &[LINEAR_ATTENTION, "mamba"],
+            Mixer::ShortConv(_) => &["conv"],
+            Mixer::None if layer.is_moe => &["moe"],
+            Mixer::None => &["mlp"],
+        }
     }
 
     fn check_layer_types(&self, config: &Config) -> Result<()> {
@@ -212,13 +282,18 @@ impl DecoderConfig {
         let remedy = "use a release of the model without that setting";
         for (layer, entry) in self.layers.iter().zip(listed) {
             ensure!(
-                entry == layer.layer_type(),
+                self.layer_types_of(layer).iter().any(|layer_type| entry == layer_type),
                 Model,
                 "{setting} has {entry}, which is not supported in this model; {remedy}"
             );
         }
         Ok(())
     }
+}
+
+/// Refuses another activation function under this key of `config.json`.
+pub(crate) fn require_silu(config: &Config, key: &str) -> Result<()> {
+    config.allow_only(&name(key, ""), &["silu".into(), "swish".into()])
 }
 
 /// GGUF counts the layers of a multi-token prediction (MTP) head among the model's. This skips their tensors.

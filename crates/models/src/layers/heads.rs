@@ -5,7 +5,7 @@ use tokenmill_core::{AttentionMask, DraftHead, LinearWeights, Result, Rows, Valu
 
 use super::{
     builder::PlanBuilder,
-    decoder_config::{DecoderConfig, LayerConfig},
+    decoder_config::{DecoderConfig, LayerConfig, Mixer},
     loader::{DecoderLoader, embed_tokens_name, in_layer, lm_head_name},
 };
 use crate::checkpoint::{
@@ -48,7 +48,7 @@ impl MtpHead {
     pub fn read(target: &DecoderConfig, checkpoint: &Checkpoint) -> Result<Self> {
         let index = target.layers.len();
         let mut decoder = target.clone();
-        decoder.layers.push(LayerConfig { is_linear_attention: false, ..target.layers[index - 1].clone() });
+        decoder.layers.push(LayerConfig { mixer: Mixer::Attention, ..target.layers[index - 1].clone() });
         let head = Self { decoder, index };
         ensure!(
             checkpoint.has(&head.name("fc.weight", "eh_proj.weight")),

@@ -23,7 +23,7 @@ pub(crate) fn split_into_heads(hidden_size: usize, heads: usize) -> Result<usize
     checked_head_dim(hidden_size / heads)
 }
 
-fn checked_head_dim(size: usize) -> Result<usize> {
+pub(crate) fn checked_head_dim(size: usize) -> Result<usize> {
     ensure!(size <= MAX_HEAD_SIZE, Model, "the head size is {size}, over the limit of {MAX_HEAD_SIZE}");
     Ok(size)
 }

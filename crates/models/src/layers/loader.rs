@@ -1,12 +1,15 @@
-//! The state that is carried through a decoder's layers, and their simpler modules: RMSNorm, linear layers and the MLP.
+//! The state that is carried through a decoder's layers, and their simplest modules: RMSNorm and linear layers.
 //!
-//! Each module takes its tensors from the checkpoint and appends its ops. Attention and MoE have files of their own.
+//! Each module takes its tensors from the checkpoint and appends its ops. The larger ones have files of their own.
 
-use std::{collections::HashMap, ops::Range};
+use std::{collections::HashMap, ops::Range, sync::Arc};
 
-use tokenmill_core::{AttentionMask, LinearWeights, Result, Value, Weight};
+use tokenmill_core::{AttentionMask, LinearWeights, Result, Value, Weight, error};
 
-use super::{builder::PlanBuilder, decoder_config::DecoderConfig};
+use super::{
+    builder::PlanBuilder,
+    decoder_config::{DecoderConfig, Mixer},
+};
 use crate::checkpoint::{
     Checkpoint, Quant,
     config::{Name, name},
@@ -51,6 +54,15 @@ pub(super) fn strided_outputs(linear: &LinearWeights, rows: Range<usize>, stride
     LinearWeights { weight: linear.weight.strided(rows, stride), bias }
 }
 
+/// Puts the even outputs of each head before its odd ones. RoPE then rotates the pairs that were neighbours.
+pub(super) fn deinterleave_heads(linear: LinearWeights, head_dim: usize) -> LinearWeights {
+    let evens_then_odds = |bias: Arc<[f32]>| {
+        let heads = bias.chunks(head_dim);
+        heads.flat_map(|head| head.iter().step_by(2).chain(head.iter().skip(1).step_by(2))).copied().collect()
+    };
+    LinearWeights { weight: linear.weight.with_interleaved_heads(head_dim), bias: linear.bias.map(evens_then_odds) }
+}
+
 impl<'a> DecoderLoader<'a> {
     pub fn new(decoder: &'a DecoderConfig, checkpoint: &'a Checkpoint, quant: Option<Quant>) -> Self {
         Self {
@@ -75,17 +87,38 @@ impl<'a> DecoderLoader<'a> {
         Self { decoder, checkpoint, per_layer_inputs: None, keeps_all_rows: false, attention_mask, ..self }
     }
 
-    /// Llama's decoder layer: `x += attention(norm(x))`, then `x += mlp(norm(x))`.
+    /// Llama's decoder layer: `x += mixer(norm(x))`, then `x += mlp(norm(x))`.
     pub fn pre_norm_layer(&mut self, index: usize, x: Value) -> Result<Value> {
+        let x = self.mixer_block(index, x)?;
+        let normed = self.norm(&in_layer(index, "post_attention_layernorm", "ffn_norm"), x, None)?;
+        self.feed_forward(index, normed, x)
+    }
+
+    /// `x + mixer(norm(x))`.
+    pub fn mixer_block(&mut self, index: usize, x: Value) -> Result<Value> {
         let normed = self.norm(&in_layer(index, "input_layernorm", "attn_norm"), x, None)?;
         let residual = self.output_rows(index, x);
-        let x = self.self_attention(index, normed, Some(residual))?;
+        self.mixer(index, normed, Some(residual))
+    }
 
-        let normed = self.norm(&in_layer(index, "post_attention_layernorm", "ffn_norm"), x, None)?;
+    /// The result has only the rows that [`Self::output_rows`] keeps, and so must `residual`.
+    pub fn mixer(&mut self, index: usize, input: Value, residual: Option<Value>) -> Result<Value> {
+        match self.decoder.layers[index].mixer {
+            Mixer::Attention => self.self_attention(index, input, residual),
+            Mixer::LatentAttention(config) => self.latent_attention(index, config, input, residual),
+            Mixer::GatedDeltaNet(config) => self.gated_delta_net(index, config, input, residual),
+            Mixer::Mamba2(config) => self.mamba2(index, config, input, residual),
+            Mixer::ShortConv(config) => self.short_conv(index, config, input, residual),
+            Mixer::None => Err(error!(Runtime, "layer {index} has no mixer")),
+        }
+    }
+
+    /// The layer's MLP or MoE block.
+    pub fn feed_forward(&mut self, index: usize, input: Value, residual: Value) -> Result<Value> {
         if self.decoder.layers[index].is_moe {
-            self.moe_block(index, normed, x)
+            self.moe_block(index, input, residual)
         } else {
-            self.mlp(index, normed, Some(x))
+            self.mlp(index, input, Some(residual))
         }
     }
 
@@ -95,33 +128,23 @@ impl<'a> DecoderLoader<'a> {
         if is_last && !self.keeps_all_rows { self.builder.select_rows(value) } else { value }
     }
 
-    /// The gated feed-forward network: `down_proj(act(gate_proj(input)) × up_proj(input)) + residual`.
-    pub fn mlp(&mut self, index: usize, input: Value, residual: Option<Value>) -> Result<Value> {
-        let &DecoderConfig { hidden_size, hidden_act, fused_projections, mlp_bias, .. } = self.decoder;
-        let setting = name("intermediate_size", "feed_forward_length");
-        let intermediate_size =
-            self.checkpoint.config.count_at(&setting, index, None)? * self.decoder.layers[index].ffn_multiplier;
-        let load = |hf, gguf, rows, columns| self.linear_weights(&in_layer(index, hf, gguf), rows, columns, mlp_bias);
-
-        let (gate_proj, up_proj);
-        if fused_projections {
-            let gate_up_proj = load("mlp.gate_up_proj", "ffn_up", 2 * intermediate_size, hidden_size)?;
-            gate_proj = slice_outputs(&gate_up_proj, 0..intermediate_size);
-            up_proj = slice_outputs(&gate_up_proj, intermediate_size..2 * intermediate_size);
-        } else {
-            gate_proj = load("mlp.gate_proj", "ffn_gate", intermediate_size, hidden_size)?;
-            up_proj = load("mlp.up_proj", "ffn_up", intermediate_size, hidden_size)?;
-        }
-        let down_proj = load("mlp.down_proj", "ffn_down", hidden_size, intermediate_size)?;
-
-        let x = self.builder.gated_linear(input, gate_proj, up_proj, hidden_act);
-        Ok(self.builder.linear("down", x, down_proj, residual))
-    }
-
     /// RMSNorm over the hidden size. `residual` is added after it.
     pub fn norm(&mut self, name: &Name, input: Value, residual: Option<Value>) -> Result<Value> {
         let weight = self.norm_weight(name, self.decoder.hidden_size)?;
-        Ok(self.builder.rms_norm(input, weight, self.decoder.rms_norm_eps, residual))
+        Ok(self.builder.rms_norm(input, weight, self.stream_epsilon(), residual))
+    }
+
+    /// The norm before the LM head, which also applies `logits_scaling`.
+    pub fn output_norm(&mut self, input: Value) -> Result<Value> {
+        let weight = self.norm_weight(&name("model.norm", "output_norm"), self.decoder.hidden_size)?;
+        let weight = weight.iter().map(|factor| factor / self.decoder.logits_scaling).collect();
+        Ok(self.builder.rms_norm(input, weight, self.stream_epsilon(), None))
+    }
+
+    /// The residual stream is kept divided by `residual_multiplier`, so that no module has to scale its output. Only
+    /// RMSNorms read the stream, and for those that is the same as scaling epsilon.
+    fn stream_epsilon(&self) -> f32 {
+        self.decoder.rms_norm_eps / self.decoder.residual_multiplier.powi(2)
     }
 
     /// The factors of an RMSNorm, with the 1 added if its weights are zero-centered.

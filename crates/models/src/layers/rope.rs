@@ -3,7 +3,7 @@
 use std::{f64::consts::TAU, sync::Arc};
 
 use serde_json::Value;
-use tokenmill_core::{Result, RopeConfig, ensure, error};
+use tokenmill_core::{Llama4Scaling, Result, RopeConfig, ensure, error};
 
 use crate::checkpoint::{
     Checkpoint,
@@ -25,6 +25,8 @@ pub(crate) struct Rope {
     pub context: usize,
     /// With LongRoPE, the length past which a sequence uses the long factors.
     pub longrope_threshold: Option<usize>,
+    /// The factor that DeepSeek's YaRN puts on whole attention scores.
+    pub score_scale: f64,
 }
 
 /// For full-attention layers, and for all layers in most families.
@@ -42,6 +44,18 @@ pub(crate) fn local(checkpoint: &Checkpoint, head_dim: usize, context: usize) ->
         "`longrope` is not supported in window layers; use another model"
     );
     Ok(rope.config)
+}
+
+/// Ministral 3's scaling of queries by their position, if the model has it.
+pub(crate) fn llama4_scaling(checkpoint: &Checkpoint, context: usize) -> Result<Option<Llama4Scaling>> {
+    let config = &checkpoint.config;
+    let Some(beta) = config.optional_number(&llama4_scaling_beta())? else { return Ok(None) };
+    let original_context = RopeParameters { checkpoint, config, is_local: false, context }.original_context()?;
+    Ok(Some(Llama4Scaling { beta: beta as f32, original_context }))
+}
+
+pub(super) fn llama4_scaling_beta() -> Name {
+    name("rope_parameters.llama_4_scaling_beta", "attention.temperature_scale")
 }
 
 /// A setting in the `rope_parameters` of a `config.json`, for the global or the local layers.
@@ -94,7 +108,7 @@ impl RopeParameters<'_> {
         let setting = self.name("rope_type", "scaling.type");
         self.config.allow_only(&setting, &ROPE_TYPES.map(Into::into))?;
         self.config.allow_only(&name("rope_interleaved", ""), &[false.into()])?;
-        for key in ["llama_4_scaling_beta", "short_mscale", "long_mscale", "alpha"] {
+        for key in ["short_mscale", "long_mscale", "alpha"] {
             self.config.allow_only(&self.name(key, ""), &[])?;
         }
         Ok(self.config.get(&setting).and_then(Value::as_str).unwrap_or_default())
@@ -162,9 +176,17 @@ impl RopeParameters<'_> {
             frequencies: to_f32(&inv_freq),
             long_frequencies: to_f32(long_inv_freq.as_ref().unwrap_or(&inv_freq)),
             attention_scaling: (attention_factor * self.number("", "scaling.attn_factor", Some(1.0))?) as f32,
+            llama4_scaling: None,
+            position_lag: 0,
         };
         let longrope_threshold = if is_longrope { Some(self.original_context()?) } else { None };
-        Ok(Rope { config: config.into(), context, longrope_threshold })
+        let mut score_scale = 1.0;
+        if rope_type == "yarn"
+            && let [_, Some(mscale_all_dim)] = self.mscales()?
+        {
+            score_scale = yarn_mscale(self.yarn_factor()?, mscale_all_dim).powi(2);
+        }
+        Ok(Rope { config: config.into(), context, longrope_threshold, score_scale })
     }
 
     fn apply_linear(&self, inv_freq: &mut [f64]) -> Result<()> {
@@ -194,10 +216,8 @@ impl RopeParameters<'_> {
     /// As for Llama 3, but the ramp is linear in the index of the pair. Returns the attention factor and the context.
     fn apply_yarn(&self, inv_freq: &mut [f64], theta: f64) -> Result<(f64, usize)> {
         self.config.allow_only(&self.name("extrapolation_factor", "scaling.yarn_ext_factor"), &[1.into()])?;
-        self.config.allow_only(&self.name("", "scaling.yarn_log_multiplier"), &[0.into()])?;
         let original_context = self.original_context()? as f64;
-        let default_factor = Some(self.context as f64 / original_context).filter(|&ratio| ratio > 1.0);
-        let factor = self.number("factor", "scaling.factor", default_factor)?;
+        let factor = self.yarn_factor()?;
 
         // The index of the pair that makes this many rotations over the original context.
         let pairs = inv_freq.len() as f64;
@@ -221,6 +241,26 @@ impl RopeParameters<'_> {
         Ok((self.yarn_attention_factor(factor)?, context))
     }
 
+    fn yarn_factor(&self) -> Result<f64> {
+        let default = Some(self.context as f64 / self.original_context()? as f64).filter(|&ratio| ratio > 1.0);
+        self.number("factor", "scaling.factor", default)
+    }
+
+    /// YaRN's `mscale` and `mscale_all_dim`. GGUF keeps only the second, in a way that depends on the architecture, so
+    /// the first is that of the published releases.
+    fn mscales(&self) -> Result<[Option<f64>; 2]> {
+        let log_multiplier = self.name("", "scaling.yarn_log_multiplier");
+        match (&*self.config.architecture, self.config.optional_number(&log_multiplier)?) {
+            ("deepseek2", Some(tenth)) => Ok([Some(10.0 * tenth); 2]),
+            ("mistral3", Some(mscale_all_dim)) => Ok([Some(1.0), Some(mscale_all_dim)]),
+            _ => {
+                self.config.allow_only(&log_multiplier, &[0.into()])?;
+                let read = |key: &str| self.config.optional_number(&self.name(key, ""));
+                Ok([read("mscale")?, read("mscale_all_dim")?])
+            }
+        }
+    }
+
     /// A `config.json` may replace YaRN's default attention factor with Transformers' `attention_factor`, or multiply
     /// it by vLLM's `attn_factor`.
     ///
@@ -228,11 +268,9 @@ impl RopeParameters<'_> {
     /// it or to cancel it, so a value of at most 1 is the multiplier. So is any value beside vLLM's other setting,
     /// `extrapolation_factor`.
     fn yarn_attention_factor(&self, factor: f64) -> Result<f64> {
-        let get_mscale = |mscale: f64| 1.0 + 0.1 * mscale * libm::log(factor.max(1.0));
-        let nonzero = |key| self.config.get(&self.name(key, "")).and_then(Value::as_f64).filter(|&value| value != 0.0);
-        let default = match (nonzero("mscale"), nonzero("mscale_all_dim")) {
-            (Some(mscale), Some(mscale_all_dim)) => get_mscale(mscale) / get_mscale(mscale_all_dim),
-            _ => get_mscale(1.0),
+        let default = match self.mscales()? {
+            [Some(mscale), Some(mscale_all_dim)] => yarn_mscale(factor, mscale) / yarn_mscale(factor, mscale_all_dim),
+            _ => yarn_mscale(factor, 1.0),
         };
         if self.has("", "scaling.yarn_attn_factor") {
             let value = self.number("", "scaling.yarn_attn_factor", None)?;
@@ -274,6 +312,10 @@ impl RopeParameters<'_> {
         };
         self.number("attention_factor", "", Some(default))
     }
+}
+
+fn yarn_mscale(factor: f64, mscale: f64) -> f64 {
+    1.0 + 0.1 * mscale * libm::log(factor.max(1.0))
 }
 
 /// The tensor in which GGUF keeps `short_factor` or `long_factor`.

@@ -7,11 +7,10 @@ use super::decoder_config::DecoderConfig;
 use crate::checkpoint::config::{Config, name};
 
 /// Keys for which 0 or false means "not used".
-const SWITCHES: [&str; 14] = [
+const SWITCHES: [&str; 13] = [
     "attention.clamp_kqv",
     "attention.max_alibi_bias",
     "attention.qk_clip",
-    "attention.temperature_scale",
     "classifier_free_guidance",
     "final_logit_sigmoid_capping",
     "rescale_every_n_layers",
@@ -25,15 +24,7 @@ const SWITCHES: [&str; 14] = [
 ];
 
 /// Factors and counts, for which 1 changes nothing either.
-const FACTORS: [&str; 7] = [
-    "attention.output_scale",
-    "attention.value_scale",
-    "expert_group_count",
-    "logit_scale",
-    "loop.count",
-    "num_loops",
-    "residual_scale",
-];
+const FACTORS: [&str; 4] = ["attention.output_scale", "attention.value_scale", "loop.count", "num_loops"];
 
 /// Refuses a key unless it is absent or has one of these values. It may have a value for each layer.
 fn allow_numbers(config: &Config, key: &str, allowed: &[f64]) -> Result<()> {
@@ -60,8 +51,13 @@ pub(super) fn check_gguf_decoder(config: &Config, decoder: &DecoderConfig) -> Re
     let default_scale = (decoder.layers[0].head_dim as f32).sqrt().recip();
     allow_numbers(config, "attention.scale", &[0.0, decoder.attention_scale.unwrap_or(default_scale).into()])?;
     allow_numbers(config, "embedding_scale", &[0.0, decoder.embedding_scale.into()])?;
+    allow_numbers(config, "residual_scale", &[0.0, decoder.residual_multiplier.into()])?;
+    allow_numbers(config, "logit_scale", &[0.0, decoder.logits_scaling.into()])?;
+    let groups = decoder.moe.and_then(|moe| moe.sigmoid_routing).map_or(1, |routing| routing.n_group);
+    allow_numbers(config, "expert_group_count", &[0.0, 1.0, groups as f64])?;
 
     let activations = match decoder.hidden_act {
+        Activation::Relu => ["relu2", "relu_sqr"],
         Activation::GeluTanh => ["gelu_pytorch_tanh", "gelu_new"],
         _ => ["silu", "swish"],
     };

@@ -22,6 +22,18 @@ pub struct SamplingDefaults {
     pub frequency_penalty: Option<f32>,
 }
 
+impl SamplingDefaults {
+    /// Whether it has any of the settings that greedy decoding has no use for.
+    pub fn has_sampler_settings(&self) -> bool {
+        self.temperature.is_some() || self.top_k.is_some() || self.top_p.is_some() || self.min_p.is_some()
+    }
+
+    /// The temperature of a request that sets nothing. It is 0 for greedy decoding.
+    pub fn default_temperature(&self) -> f32 {
+        if self.do_sample.unwrap_or(self.has_sampler_settings()) { self.temperature.unwrap_or(1.0) } else { 0.0 }
+    }
+}
+
 /// Tokens that the model's publisher bans or biases, under Transformers' names. An id may be past the vocabulary.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct TokenRules {

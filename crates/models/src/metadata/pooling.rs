@@ -55,6 +55,8 @@ pub struct Pooling {
     pub pool: Pool,
     /// Whether the result is L2-normalized.
     pub normalize: bool,
+    /// Whether the model is a decoder, which can take a text in several steps.
+    pub is_causal: bool,
 }
 
 impl Pooling {
@@ -69,7 +71,15 @@ impl Pooling {
             _ => Pool::Mean,
         };
         let normalize = config.flag(&name("", "normalize_embeddings"), config.format == Format::Gguf)?;
-        Ok(Self { prefix: String::new(), lowercase: false, pool, normalize })
+        Ok(Self { prefix: String::new(), lowercase: false, pool, normalize, is_causal: false })
+    }
+
+    /// The pooling of a decoder whose GGUF file makes it an embedding model, as Qwen3-Embedding's does.
+    pub(crate) fn of_decoder(config: &Config) -> Result<Option<Self>> {
+        // Under a causal mask, only the last token has seen the whole text.
+        let kind = name("", "pooling_type");
+        config.allow_only(&kind, &[0.into(), 3.into()])?;
+        config.optional_count(&kind)?.map(|_| Ok(Self { is_causal: true, ..Self::from_config(config)? })).transpose()
     }
 
     /// Applies the files that sentence-transformers saves beside an encoder. They may shorten its context.

@@ -33,6 +33,8 @@ pub struct TextConfig {
     pub special_tokens: Vec<(String, String)>,
     /// Whether prompts start with BOS, if the model says so outside its tokenizer.
     pub add_bos: Option<bool>,
+    /// Whether a text to embed ends with EOS, if the model says so outside its tokenizer.
+    pub add_eos: bool,
     /// The tokens that end a reply, given by id, each with the place that gives it.
     pub stop_ids: Vec<(u64, String)>,
     /// The tokens that end a reply, given by their text. The vocabulary may lack them.
@@ -60,6 +62,7 @@ impl TextConfig {
             templates: Vec::new(),
             special_tokens: Vec::new(),
             add_bos: None,
+            add_eos: false,
             stop_ids: Vec::new(),
             stop_names: Vec::new(),
             fim_ids: None,

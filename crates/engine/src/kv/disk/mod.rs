@@ -350,7 +350,7 @@ fn fingerprint_model(plan: &Plan, runner: &mut dyn Runner) -> Result<(u128, Entr
     let window_page = if limits.window > 0 { hash_saved(CacheKind::Windows)? } else { 0 };
     let slot = if limits.is_recurrent { hash_saved(CacheKind::Slots)? } else { 0 };
 
-    for len in plan.caches.iter().filter_map(|cache| cache.window).chain(plan.longrope_threshold) {
+    for len in plan.length_thresholds() {
         hash.update(&(len as u64).to_le_bytes());
     }
     for weight in plan.weights() {

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use tokenmill_core::{Result, error};
 
-use super::header::Header;
+use super::{header::Header, sampling::published_defaults};
 use crate::metadata::generation::{GenerationConfig, Keys, SamplingDefaults, TokenRules};
 
 impl GenerationConfig {
@@ -11,7 +11,7 @@ impl GenerationConfig {
         let keys = Keys { values: &header.values, prefix: "general.sampling." };
         // -1 means the whole context.
         let window = |value: &Value| value.as_i64().map(|count| usize::try_from(count).unwrap_or(usize::MAX));
-        let sampling = SamplingDefaults {
+        let mut sampling = SamplingDefaults {
             temperature: keys.float("temp")?,
             top_k: keys.count("top_k")?,
             top_p: keys.float("top_p")?,
@@ -20,6 +20,13 @@ impl GenerationConfig {
             repeat_window: keys.read("penalty_last_n", "a whole number", window)?,
             ..SamplingDefaults::default()
         };
+        let text = |key: &str| header.values[key].as_str().unwrap_or_default();
+        if !sampling.has_sampler_settings()
+            && let Some(published) = published_defaults(text("general.architecture"), text("general.name"))
+        {
+            let SamplingDefaults { repeat_penalty, repeat_window, .. } = sampling;
+            sampling = SamplingDefaults { repeat_penalty, repeat_window, ..published };
+        }
         let mut rules = TokenRules::default();
         if let Some(array) = header.arrays.get("tokenizer.ggml.suppress_tokens") {
             let malformed = || error!(Model, "`tokenizer.ggml.suppress_tokens` is malformed; download the model again");

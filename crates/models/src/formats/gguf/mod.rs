@@ -3,6 +3,7 @@
 mod generation;
 pub(crate) mod header;
 mod ollama;
+mod sampling;
 mod scales;
 pub(crate) mod text;
 

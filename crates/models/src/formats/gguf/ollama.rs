@@ -3,12 +3,14 @@
 use serde_json::{Value, json};
 
 /// Ollama's name for a setting, and llama.cpp's.
-const RENAMED: [(&str, &str); 6] = [
+const RENAMED: [(&str, &str); 8] = [
     ("rope.global.freq_base", "rope.freq_base"),
     ("rope.local.freq_base", "rope.freq_base_swa"),
     ("rope.scaling.beta_fast", "rope.scaling.yarn_beta_fast"),
     ("rope.scaling.beta_slow", "rope.scaling.yarn_beta_slow"),
     ("rope.scaling.extrapolation_factor", "rope.scaling.yarn_ext_factor"),
+    ("rope.scaling.mscale_all_dim", "rope.scaling.yarn_log_multiplier"),
+    ("rope.scaling_beta", "attention.temperature_scale"),
     ("norm_top_k_prob", "expert_weights_norm"),
 ];
 

@@ -41,6 +41,7 @@ impl TextConfig {
             templates: templates.collect(),
             special_tokens,
             add_bos: values["tokenizer.ggml.add_bos_token"].as_bool(),
+            add_eos: values["tokenizer.ggml.add_eos_token"] == true,
             stop_ids,
             stop_names: families::stop_tokens(architecture).iter().map(|&name| name.to_owned()).collect(),
             fim_ids: fim_ids(),

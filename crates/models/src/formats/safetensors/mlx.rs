@@ -2,14 +2,28 @@
 
 use crate::checkpoint::tensors::Tensors;
 
-/// MLX stacks experts in a module of its own. These are its names, and those of Transformers for the same stacks.
-const STACKED_EXPERTS: [(&str, &str); 2] = [(".switch_mlp.", ".experts."), (".experts.switch_glu.", ".experts.")];
+/// MLX stacks experts in modules of its own. These are parts of its names, and those of Transformers for the same
+/// stacks.
+const STACKED_EXPERTS: [(&str, &str); 7] = [
+    (".switch_mlp.fc1.", ".experts.up_proj."),
+    (".switch_mlp.fc2.", ".experts.down_proj."),
+    (".switch_mlp.", ".experts."),
+    (".experts.switch_glu.", ".experts."),
+    (".experts.gate_proj.", ".experts.gate_proj."),
+    (".experts.up_proj.", ".experts.up_proj."),
+    (".experts.down_proj.", ".experts.down_proj."),
+];
 
-/// Renames those tensors, unless one of the new name exists too.
+/// Renames those tensors, unless one of the new name exists too. A stack's weight has the name of its module.
 pub(super) fn with_usual_names(mut tensors: Tensors) -> Tensors {
     let renamed = |name: &String| {
         let (theirs, ours) = STACKED_EXPERTS.into_iter().find(|(theirs, _)| name.contains(theirs))?;
-        Some((name.clone(), name.strip_suffix(".weight")?.replace(theirs, ours)))
+        let usual = match name.replace(theirs, ours).rsplit_once('.')? {
+            (module, "weight") => module.to_owned(),
+            (module, "bias") => format!("{module}_bias"),
+            _ => return None,
+        };
+        Some((name.clone(), usual))
     };
     for (old, new) in Vec::from_iter(tensors.keys().filter_map(renamed)) {
         if !tensors.contains_key(&new)

@@ -35,7 +35,7 @@ pub use training::{PYTORCH_FILES, conversion_command};
 pub(crate) use training::{refuse_pytorch_file, refuse_run_folder};
 
 /// The kinds of model that keep a text model's settings in `text_config`, and can run on text alone.
-const MULTIMODAL: [&str; 6] = ["gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe"];
+const MULTIMODAL: [&str; 7] = ["gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe", "qwen4"];
 
 /// The files in a folder that have this extension in any letter case, in order of name.
 pub(crate) fn files_with_extension(folder: &Path, extension: &str) -> Result<Vec<PathBuf>> {
@@ -147,9 +147,12 @@ pub(crate) fn read_config(path: &Path) -> Result<(Config, bool)> {
         // The settings of `text_config` move to the top level. For tied embeddings, the outer setting wins.
         text.retain(|key, _| key != "tie_word_embeddings" || !values.contains_key(key));
         text.retain(|key, _| key != "model_type" || !is_draft_head);
-        // Mistral 3 ties them by default, though its text model alone does not.
-        if values["model_type"] == "mistral3" && !values.contains_key("tie_word_embeddings") {
-            text.entry("tie_word_embeddings").or_insert(true.into());
+        if values["model_type"] == "mistral3" {
+            text.entry("model_type").or_insert("mistral".into());
+            // Mistral 3 ties them by default, though its text model alone does not.
+            if !values.contains_key("tie_word_embeddings") {
+                text.entry("tie_word_embeddings").or_insert(true.into());
+            }
         }
         values.extend(text);
     }

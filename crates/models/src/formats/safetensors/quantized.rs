@@ -60,7 +60,9 @@ pub(super) fn assemble(mut stored: StoredTensors, scheme: &Scheme) -> Tensors {
     if !matches!(scheme, Scheme::None) || !tensors.is_empty() {
         stored.retain(|name, _| !ACTIVATION_PARAMETERS.iter().any(|end| name.ends_with(end)));
         // AutoGPTQ gives every module a bias, even one of a kind that has none.
-        stored.retain(|name, tensor| !(name.contains(".experts.") && name.ends_with(".bias") && tensor.is_all_zeros()));
+        let is_of_one_expert =
+            |name: &str| name.split_once(".experts.").is_some_and(|(_, rest)| rest.starts_with(char::is_numeric));
+        stored.retain(|name, tensor| !(is_of_one_expert(name) && name.ends_with(".bias") && tensor.is_all_zeros()));
     }
     tensors.extend(stored.into_iter().map(|(name, tensor)| (name, tensor.into_tensor())));
     tensors
@@ -71,7 +73,7 @@ fn weight_name(name: &str, tensor: &StoredTensor) -> Option<String> {
     if let Some(module) = name.strip_suffix(".qweight") {
         return Some(format!("{module}.weight"));
     }
-    if let Some(weight) = name.strip_suffix("_packed") {
+    if let Some(weight) = name.strip_suffix("_packed").or(name.strip_suffix("_blocks")) {
         return Some(weight.to_owned());
     }
     let has_codes = matches!(tensor.dtype, Dtype::U32 | Dtype::U8 | Dtype::I8 | Dtype::F8_E4M3);
@@ -209,6 +211,7 @@ impl Module<'_> {
                 self.compressed(codes, groups)
             }
             (Scheme::CompressedTensors(_), Dtype::U8) => self.fp4(codes, "_global_scale", f32::recip),
+            (Scheme::Mxfp4, Dtype::U8) => self.mxfp4_blocks(codes),
             (Scheme::ModelOpt, Dtype::U8) => self.fp4(codes, "_scale_2", |scale| scale),
             (Scheme::CompressedTensors(groups), Dtype::F8_E4M3) => self.fp8(codes, &blocks_of(groups, 8)),
             (Scheme::Fp8(block), Dtype::F8_E4M3) => self.fp8(codes, block.as_slice()),
@@ -235,6 +238,16 @@ impl Module<'_> {
             MlxMode::Mxfp4 | MlxMode::Nvfp4 => fp4_tensor(shape, codes, scales),
             MlxMode::Mxfp8 => fp8_tensor(shape, codes, scales),
         }
+    }
+
+    /// The codes have one more dimension than the weight, for the 16 bytes of a block.
+    fn mxfp4_blocks(&mut self, codes: &StoredTensor) -> Result<Tensor> {
+        let [matrices, rows, blocks, 16] = codes.shape[..] else {
+            return Err(error!(Model, "its shape {:?} is not that of MXFP4 blocks", codes.shape));
+        };
+        ensure!(!codes.bytes.is_empty(), Model, "it is empty");
+        let shape = Shape { matrices, rows, columns: 32 * blocks };
+        fp4_tensor(shape, codes, self.required("_scales")?.row_major_scales(shape.grouped([1, 32]))?)
     }
 
     fn awq(&mut self, codes: &StoredTensor, grouping: Grouping) -> Result<Tensor> {

@@ -13,7 +13,7 @@ use crate::files::read::read_optional_json;
 /// The files in which older releases of AutoGPTQ, AutoAWQ and ModelOpt keep their settings, if `config.json` has none.
 pub const QUANTIZATION_CONFIGS: [&str; 3] = ["quantize_config.json", "quant_config.json", "hf_quant_config.json"];
 
-const METHODS: [&str; 7] = ["awq", "gptq", "compressed-tensors", "fp8", "fbgemm_fp8", "mxfp8", "modelopt"];
+const METHODS: [&str; 8] = ["awq", "gptq", "compressed-tensors", "fp8", "fbgemm_fp8", "mxfp4", "mxfp8", "modelopt"];
 
 const MODELOPT_ALGORITHMS: [&str; 7] =
     ["NVFP4", "W4A16_NVFP4", "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8", "MIXED_PRECISION"];
@@ -39,6 +39,8 @@ pub(super) enum Scheme {
     /// Transformers' FP8, with the rows and columns of its blocks if it has any.
     Fp8(Option<[usize; 2]>),
     ModelOpt,
+    /// gpt-oss's experts, as they were released.
+    Mxfp4,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -118,6 +120,7 @@ impl Scheme {
         }
         Ok(match settings.choice("quant_method", &METHODS, default_method)? {
             "awq" => read_awq(settings)?,
+            "mxfp4" => Self::Mxfp4,
             "gptq" => read_gptq(settings)?,
             "compressed-tensors" => read_compressed_tensors(settings)?,
             "modelopt" => {

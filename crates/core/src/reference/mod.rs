@@ -1,10 +1,16 @@
 //! The scalar reference device. Each op is written as its definition, with f64 sums and no regard for speed.
 
+mod formulas;
+
 use std::{collections::HashMap, ops::Range};
 
 use crate::{
-    Activation, Batch, CacheKind, Device, GatedDeltaNet, Limits, LinearWeights, Moe, Op, PAGE_SIZE, Plan, Projection,
-    Result, Segment, Span, StateEdit, Value, Weight, cannot_draft,
+    Activation, Batch, CacheKind, Device, Limits, LinearWeights, Moe, Op, PAGE_SIZE, Plan, Projection, Result, Segment,
+    SelectedBlocks, Span, StateEdit, Value, Weight, cannot_draft,
+};
+use formulas::{
+    KvEntry, activate, attend, delta_rule_step, dot, gated, normal_cdf, rms_norm, rotate, route, select_blocks,
+    selective_scan_step,
 };
 
 type Rounding = fn(&Op, &Weight, &mut [f32]);
@@ -38,10 +44,17 @@ struct StateKey {
     kind: CacheKind,
     /// The page or slot.
     id: u32,
-    /// The index of the KV cache, or that of the recurrent op's output value.
-    owner: usize,
+    owner: Owner,
     /// The position within the page, or 0 for recurrent state.
     offset: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Owner {
+    /// The KV cache of this index.
+    Cache(usize),
+    /// The op that has this output.
+    Op(Value),
 }
 
 /// The state that a recurrent op would have if `accepted` of the latest step's speculative rows were accepted.
@@ -49,12 +62,6 @@ struct SpeculativeState {
     key: StateKey,
     accepted: usize,
     state: Vec<f32>,
-}
-
-/// The keys and the values of all KV heads at one position.
-struct KvEntry<'a> {
-    keys: &'a [f32],
-    values: &'a [f32],
 }
 
 struct Interpreter {
@@ -178,15 +185,26 @@ impl Interpreter {
                 let gates = &self.values[gate.0];
                 let values_per_gate = self.plan.shape(*input).width / self.plan.shape(*gate).width;
                 for (i, x) in self.values[input.0].iter().enumerate() {
-                    result.push(activate(*activation, gates[i / values_per_gate]) * x);
+                    result.push(gated(*activation, gates[i / values_per_gate], *x));
                 }
             }
             Op::RmsNorm { input, scale, epsilon, residual, .. } => {
                 for group in self.values[input.0].chunks(scale.len()) {
-                    let root = (dot(group, group) / group.len() as f32 + epsilon).sqrt();
-                    result.extend(group.iter().zip(scale.iter()).map(|(x, scale)| x / root * scale));
+                    result.extend(rms_norm(group, scale, *epsilon));
                 }
                 self.add_residual(&mut result, *residual);
+            }
+            Op::GroupedRmsNorm { input, scale, groups, epsilon, .. } => {
+                let len = scale.len() / groups;
+                for (group, scale) in self.values[input.0].chunks(len).zip(scale.chunks(len).cycle()) {
+                    result.extend(rms_norm(group, scale, *epsilon));
+                }
+            }
+            Op::HeadLinear { input, weights, .. } => {
+                let heads = self.values[input.0].chunks(weights[0].weight.columns());
+                for (head, weights) in heads.zip(weights.iter().cycle()) {
+                    result.extend(self.linear(op, weights, head));
+                }
             }
             Op::Linear { input, projections } => {
                 let project = |projection: &Projection| {
@@ -197,7 +215,7 @@ impl Interpreter {
                 return projections.iter().map(project).collect();
             }
             Op::GatedLinear { input, gate, up, activation, .. } => {
-                result = self.gated(op, [gate, up], *activation, &self.values[input.0]);
+                result = self.gated_linear(op, [gate, up], *activation, &self.values[input.0]);
             }
             Op::Moe { input, scores, moe, residual, .. } => {
                 for row in 0..batch.count(self.plan.shape(*input).rows) {
@@ -207,13 +225,12 @@ impl Interpreter {
             }
             Op::Rope { input, head_size, rope_config, .. } => {
                 for (span, row) in rows_with_spans(batch) {
-                    let frequencies = rope_config.frequencies(span.longrope);
                     for head in self.row(*input, row).chunks(*head_size) {
-                        result.extend(rotate(head, frequencies, rope_config.attention_scaling, span.position(row)));
+                        result.extend(rotate(head, rope_config, span, row));
                     }
                 }
             }
-            Op::Attention { query, new_kv, cache, scale, attention_mask, .. } => {
+            Op::Attention { query, new_kv, cache, scale, attention_mask, options, .. } => {
                 if let Some(new_kv) = new_kv {
                     self.write_kv(batch, *new_kv, *cache);
                 }
@@ -222,11 +239,30 @@ impl Interpreter {
                     let end = shape.encoder_rows.unwrap_or(span.end());
                     let mut past = Vec::new();
                     for position in attention_mask.visible_positions(span.position(row), end, shape.window) {
+                        if options.selected_blocks.is_some_and(|blocks| !self.is_selected(blocks, span, row, position))
+                        {
+                            continue;
+                        }
                         let entry = &self.states[&self.kv_key(batch, span, *cache, position)];
                         let (keys, values) = entry.split_at(shape.heads * shape.head_size);
                         past.push(KvEntry { keys, values });
                     }
-                    result.extend(attend(self.row(*query, row), &past, shape.head_size, *scale));
+                    result.extend(attend(self.row(*query, row), &past, &shape, *scale, options));
+                }
+            }
+            Op::Indexer { query, key, block_len, output } => {
+                for (span, row) in rows_with_spans(batch) {
+                    let pages = batch.block_table(span, CacheKind::Pages);
+                    let key_at = |position: usize| StateKey {
+                        kind: CacheKind::Pages,
+                        id: pages[position / PAGE_SIZE],
+                        owner: Owner::Op(*output),
+                        offset: position % PAGE_SIZE,
+                    };
+                    self.states.insert(key_at(span.position(row)), self.row(*key, row).to_vec());
+                    let block_ends = (block_len - 1..=span.position(row)).step_by(*block_len);
+                    let keys = Vec::from_iter(block_ends.map(|position| &self.states[&key_at(position)][..]));
+                    result.extend(select_blocks(self.row(*query, row), &keys, self.plan.shape(*output).width));
                 }
             }
             Op::KvWrite { new_kv, cache } => self.write_kv(batch, *new_kv, *cache),
@@ -235,14 +271,25 @@ impl Interpreter {
                     std::mem::replace(past, this.row(*input, row).to_vec())
                 });
             }
-            Op::CausalConv1d { input, taps, output } => {
+            Op::CausalConv1d { input, conv, output } => {
                 let width = self.plan.shape(*input).width;
-                result = self.scan(batch, *output, taps.len() - width, |this, row, past| {
+                let activation = if conv.has_silu { Activation::Silu } else { Activation::Identity };
+                result = self.scan(batch, *output, conv.taps.len() - width, |this, row, past| {
                     past.extend(this.row(*input, row));
-                    let sum = |column| past.iter().zip(&**taps).skip(column).step_by(width).map(|(x, w)| x * w).sum();
-                    let sums = (0..width).map(|column| activate(Activation::Silu, sum(column))).collect();
+                    let convolve = |column: usize| {
+                        let products = past.iter().zip(&conv.taps).skip(column).step_by(width).map(|(x, w)| x * w);
+                        let bias = conv.bias.as_ref().map_or(0.0, |bias| bias[column]);
+                        activate(activation, products.sum::<f32>() + bias)
+                    };
+                    let sums = (0..width).map(convolve).collect();
                     past.drain(..width);
                     sums
+                });
+            }
+            Op::Mamba2 { inputs, mamba, output } => {
+                let len = mamba.state_size * self.plan.shape(*output).width;
+                result = self.scan(batch, *output, len, |this, row, state| {
+                    selective_scan_step(mamba, state, inputs.map(|value| this.row(value, row)))
                 });
             }
             Op::GatedDeltaNet { inputs, delta_net, output } => {
@@ -254,6 +301,30 @@ impl Interpreter {
             Op::Concat { inputs, output } => {
                 let rows = 0..batch.count(self.plan.shape(*output).rows);
                 result.extend(rows.flat_map(|row| inputs.map(|value| self.row(value, row))).flatten());
+            }
+            Op::ConcatHeads { inputs, heads, .. } => {
+                let [left, right] =
+                    inputs.map(|value| self.values[value.0].chunks(self.plan.shape(value).width / heads));
+                result.extend(left.zip(right).flat_map(|(left, right)| left.iter().chain(right)));
+            }
+            Op::MixStreams { streams, gates, output } => {
+                let shape = self.plan.shape(*output);
+                let count = self.plan.shape(*streams).width / shape.width;
+                for row in 0..batch.count(shape.rows) {
+                    let pairs = self.row(*gates, row).iter().zip(self.row(*streams, row));
+                    let values = Vec::from_iter(pairs.map(|(&gate, &x)| gated(Activation::Sigmoid, gate, x)));
+                    let sum = |column: usize| values[column..].iter().step_by(shape.width).sum::<f32>();
+                    result.extend((0..shape.width).map(|column| sum(column) / count as f32));
+                }
+            }
+            Op::AddToStreams { streams, input, gates, .. } => {
+                let shape = self.plan.shape(*input);
+                for row in 0..batch.count(shape.rows) {
+                    for (stream, &gate) in self.row(*streams, row).chunks(shape.width).zip(self.row(*gates, row)) {
+                        let pairs = stream.iter().zip(self.row(*input, row));
+                        result.extend(pairs.map(|(old, &x)| old + 2.0 * gated(Activation::Sigmoid, gate, x)));
+                    }
+                }
             }
             Op::SelectColumns { input, start, output } => {
                 let rows = self.values[input.0].chunks(self.plan.shape(*input).width);
@@ -273,12 +344,19 @@ impl Interpreter {
         }
     }
 
+    /// Whether sparse attention lets the query of a row see a position that is not after its own.
+    fn is_selected(&self, blocks: SelectedBlocks, span: &Span, row: usize, position: usize) -> bool {
+        let block = position / blocks.block_len;
+        let is_incomplete = block == (span.position(row) + 1) / blocks.block_len;
+        is_incomplete || self.row(blocks.indices, row).contains(&(block as f32))
+    }
+
     fn kv_key(&self, batch: &Batch, span: &Span, cache: usize, position: usize) -> StateKey {
         let shape = self.plan.caches[cache];
         let page_size = shape.encoder_rows.unwrap_or(PAGE_SIZE);
         let kind = shape.kind();
         let id = batch.block_table(span, kind)[position / page_size];
-        StateKey { kind, id, owner: cache, offset: position % page_size }
+        StateKey { kind, id, owner: Owner::Cache(cache), offset: position % page_size }
     }
 
     fn write_kv(&mut self, batch: &Batch, pair: [Value; 2], cache: usize) {
@@ -300,7 +378,7 @@ impl Interpreter {
     ) -> Vec<f32> {
         let mut result = Vec::new();
         for span in batch.spans() {
-            let key = StateKey { kind: CacheKind::Slots, id: span.slot, owner: output.0, offset: 0 };
+            let key = StateKey { kind: CacheKind::Slots, id: span.slot, owner: Owner::Op(output), offset: 0 };
             let [committed, speculative] = span.committed_and_speculative();
             let mut state = self.states.remove(&key).filter(|_| span.start > 0).unwrap_or_else(|| vec![0.0; len]);
             for row in committed {
@@ -315,22 +393,23 @@ impl Interpreter {
         result
     }
 
-    fn gated(&self, op: &Op, [gate, up]: [&LinearWeights; 2], activation: Activation, input: &[f32]) -> Vec<f32> {
+    fn gated_linear(
+        &self,
+        op: &Op,
+        [gate, up]: [&LinearWeights; 2],
+        activation: Activation,
+        input: &[f32],
+    ) -> Vec<f32> {
         let pairs = self.linear(op, gate, input).into_iter().zip(self.linear(op, up, input));
-        pairs.map(|(gate, up)| activate(activation, gate) * up).collect()
+        pairs.map(|(gate, up)| gated(activation, gate, up)).collect()
     }
 
     fn moe_row(&self, op: &Op, moe: &Moe, input: &[f32], scores: &[f32]) -> Vec<f32> {
-        let mut ranked: Vec<usize> = (0..scores.len()).collect();
-        ranked.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
-        let share = |&expert: &usize| (scores[expert] - scores[ranked[0]]).exp();
-        let softmax_len = if moe.norm_topk_prob { moe.top_k } else { scores.len() };
-        let total: f32 = ranked[..softmax_len].iter().map(share).sum();
         let mut sums = vec![0.0; input.len()];
-        for index in &ranked[..moe.top_k] {
-            let expert = &moe.experts[*index];
-            let weight = share(index) / total * moe.scales[*index];
-            let hidden = self.gated(op, [&expert.gate, &expert.up], moe.activation, input);
+        for (index, weight) in route(moe, scores) {
+            let expert = &moe.experts[index];
+            let gate = expert.gate.as_ref().unwrap_or(&expert.up);
+            let hidden = self.gated_linear(op, [gate, &expert.up], moe.activation, input);
             for (sum, y) in sums.iter_mut().zip(self.linear(op, &expert.down, &hidden)) {
                 *sum += weight * y;
             }
@@ -362,78 +441,4 @@ impl Interpreter {
 /// Each row of a batch, with the span that contains it.
 fn rows_with_spans(batch: &Batch) -> impl Iterator<Item = (&Span, usize)> {
     batch.spans().iter().flat_map(|span| span.rows.clone().map(move |row| (span, row)))
-}
-
-fn dot(a: &[f32], b: &[f32]) -> f32 {
-    a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>() as f32
-}
-
-/// The standard normal distribution function, as ½ + φ(x) × (x + x³/3 + x⁵/15 + …). It is flat past ±8.
-fn normal_cdf(x: f64) -> f32 {
-    let x = x.clamp(-8.0, 8.0);
-    let terms = (1..200).scan(x, |term, n| Some(std::mem::replace(term, *term * x * x / f64::from(2 * n + 1))));
-    (0.5 + terms.sum::<f64>() * (-x * x / 2.0).exp() / std::f64::consts::TAU.sqrt()) as f32
-}
-
-fn activate(activation: Activation, x: f32) -> f32 {
-    match activation {
-        Activation::Sigmoid => 1.0 / (1.0 + (-x).exp()),
-        Activation::Silu => x / (1.0 + (-x).exp()),
-        Activation::GeluTanh => {
-            x / 2.0 * (1.0 + (std::f32::consts::FRAC_2_PI.sqrt() * (x + 0.044_715 * x.powi(3))).tanh())
-        }
-    }
-}
-
-/// Advances a gated delta net by one token. `state` holds each head's matrix, column by column.
-fn delta_rule_step(
-    delta_net: &GatedDeltaNet,
-    state: &mut [f32],
-    [query, key, value, decay, beta]: [&[f32]; 5],
-) -> Vec<f32> {
-    let GatedDeltaNet { key_size, value_size, key_heads, rates, biases } = delta_net;
-    let step = |(index, column): (usize, &mut [f32])| {
-        let head = index / value_size;
-        let [query, key] = [query, key].map(|heads| &heads[key_heads[head] * key_size..][..*key_size]);
-        let kept = (f64::from(rates[head]) * f64::from(decay[head] + biases[head]).exp().ln_1p()).exp() as f32;
-        for x in column.iter_mut() {
-            *x *= kept;
-        }
-        let change = activate(Activation::Sigmoid, beta[head]) * (value[index] - dot(column, key));
-        for (x, key) in column.iter_mut().zip(key) {
-            *x += key * change;
-        }
-        dot(column, query)
-    };
-    state.chunks_mut(*key_size).enumerate().map(step).collect()
-}
-
-fn rotate(head: &[f32], frequencies: &[f32], attention_scaling: f32, position: usize) -> Vec<f32> {
-    let mut rotated = head.to_vec();
-    for (i, frequency) in frequencies.iter().enumerate() {
-        let j = i + frequencies.len();
-        let (sin, cos) = (position as f32 * frequency).sin_cos();
-        rotated[i] = attention_scaling * (head[i] * cos - head[j] * sin);
-        rotated[j] = attention_scaling * (head[j] * cos + head[i] * sin);
-    }
-    rotated
-}
-
-/// Attention for all the query heads of one token. Under GQA, consecutive query heads share a KV head.
-fn attend(queries: &[f32], past: &[KvEntry], head_size: usize, scale: f32) -> Vec<f32> {
-    let Some(first) = past.first() else { return vec![0.0; queries.len()] };
-    let heads_per_kv_head = queries.len() / first.keys.len();
-    let mut result = Vec::new();
-    for (head, query) in queries.chunks(head_size).enumerate() {
-        let kv_start = head / heads_per_kv_head * head_size;
-        let scores: Vec<f32> = past.iter().map(|entry| dot(query, &entry.keys[kv_start..]) * scale).collect();
-        let largest = scores.iter().copied().fold(f32::MIN, f32::max);
-        let weights: Vec<f64> = scores.iter().map(|score| f64::from(score - largest).exp()).collect();
-        let total: f64 = weights.iter().sum();
-        for i in kv_start..kv_start + head_size {
-            let sum: f64 = past.iter().zip(&weights).map(|(entry, weight)| f64::from(entry.values[i]) * weight).sum();
-            result.push((sum / total) as f32);
-        }
-    }
-    result
 }

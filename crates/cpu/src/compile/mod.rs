@@ -1,15 +1,13 @@
 //! Compiles stages of a plan into a [`CpuSegment`]: assigns each value a buffer, lays out the KV cache, and packs the
 //! weights.
 
-use std::{
-    collections::{BTreeSet, HashMap},
-    ops::Range,
-    sync::Arc,
-};
+mod lower;
+
+use std::{collections::HashMap, ops::Range, sync::Arc};
 
 use tokenmill_core::{
-    Activation, CacheKind, Device, Limits, LinearWeights, Moe, Op, OpTime, Plan, Result, RopeConfig, Rows, Segment,
-    Value, ValueShape, Weight, WeightId, ensure,
+    Activation, CacheKind, Device, Limits, LinearWeights, Op, OpTime, Plan, Result, RopeConfig, Rows, Segment, Value,
+    ValueShape, Weight, WeightId, ensure,
 };
 
 use crate::{
@@ -18,9 +16,8 @@ use crate::{
         attention::{self, AttentionWorkspace},
         context::{CpuContext, ValueBuffer},
         inputs::InputBuffers,
-        matmul::{MATMUL_SCRATCH, MAX_TARGETS},
+        matmul::MATMUL_SCRATCH,
         moe::{MoeSizes, MoeWorkspace, PackedMoe},
-        recurrent::RecurrentOp,
         rowwise::{EmbeddingTable, RowwiseOp},
     },
     row_pruning::prunable_ops,
@@ -29,7 +26,7 @@ use crate::{
         kv_cache::{KvPlacement, PagedCache},
         replay_log::{ReplayWidths, StateReplayLog},
     },
-    segment::{CompiledDraftHead, CpuSegment, LinearOutput, ProfiledStep, Program, RecurrentInput, Step},
+    segment::{CompiledDraftHead, CpuSegment, LinearOutput, ProfiledStep, Program, Step},
     weights::{
         expert_cache::{self, ExpertCache},
         pack::{PackedExpert, PackedLinear, PackedMatrix, pack},
@@ -79,6 +76,7 @@ fn compile(device: &CpuDevice, plan: &Plan, stages: Range<usize>, limits: &Limit
         caches: compiler.caches,
         attention: AttentionWorkspace::new(limits, compiler.largest_gqa_group, low_memory)?,
         moe: MoeWorkspace::new(&compiler.moe_sizes)?,
+        head_groups: Vec::with_capacity(compiler.head_group_count),
         replay_log: StateReplayLog::new(&compiler.replay_widths, limits)?,
         streamer: Streamer::new(compiler.streaming_scratch, compiler.read_schedule, device.has_ring)?,
         expert_caches,
@@ -161,6 +159,8 @@ struct Compiler<'a> {
     /// The most query heads that share a KV head.
     largest_gqa_group: usize,
     moe_sizes: MoeSizes,
+    /// The most groups of rows in a per-head linear op.
+    head_group_count: usize,
 }
 
 impl<'a> Compiler<'a> {
@@ -200,10 +200,11 @@ impl<'a> Compiler<'a> {
             largest_input: 0,
             largest_gqa_group: 0,
             moe_sizes: MoeSizes::default(),
+            head_group_count: 0,
         };
         for op in ops() {
             // A gate is read along with its up projection, and each thread may be reading another expert.
-            let at_once = if matches!(op, Op::Moe { .. }) { 2 * device.threads } else { 2 };
+            let at_once = if matches!(op, Op::Moe { .. } | Op::HeadLinear { .. }) { 2 * device.threads } else { 2 };
             for linear in op.linear_weights() {
                 compiler.place_weight(&linear.weight);
                 compiler.mapped_bytes = compiler.mapped_bytes.max(at_once * mapped_bytes(&linear.weight));
@@ -308,7 +309,7 @@ impl<'a> Compiler<'a> {
         let shape = self.plan.caches[cache];
         let paged = &mut self.caches[shape.kind() as usize];
         let placement = *self.placements.entry(cache).or_insert_with(|| paged.place(shape));
-        self.reserve_scratch(attention::scratch_len(&placement));
+        self.reserve_scratch(attention::scratch_len(&placement, false));
         placement
     }
 
@@ -362,197 +363,5 @@ impl<'a> Compiler<'a> {
             self.profile.len() - 1
         });
         self.steps.push(ProfiledStep { step, profile_entry });
-    }
-
-    fn lower(&mut self, name: &'static str, op: &'a Op) {
-        match *op {
-            Op::Embed { ref table, output } => {
-                let table = self.embedding_table(table);
-                self.push_rowwise(name, RowwiseOp::Embed(table), output);
-            }
-            Op::InputEmbeds { output } => self.push_rowwise(name, RowwiseOp::InputEmbeds, output),
-            Op::RmsNorm { input, ref scale, epsilon, residual, output } => {
-                let input = self.buffer_of(input);
-                let residual = residual.map(|value| self.buffer_of(value));
-                self.push_rowwise(name, RowwiseOp::RmsNorm { input, scale: scale.clone(), epsilon, residual }, output);
-            }
-            Op::LayerNorm { input, ref scale, ref shift, epsilon, output } => {
-                let input = self.buffer_of(input);
-                let op = RowwiseOp::LayerNorm { input, scale: scale.clone(), shift: shift.clone(), epsilon };
-                self.push_rowwise(name, op, output);
-            }
-            Op::AddPositions { input, ref table, output } => {
-                let op = RowwiseOp::AddPositions { input: self.buffer_of(input), table: table.clone() };
-                self.push_rowwise(name, op, output);
-            }
-            Op::Im2Col { input, conv_shape, output } => {
-                let op = RowwiseOp::Im2Col(self.buffer_of(input), conv_shape);
-                self.push_rowwise(name, op, output);
-            }
-            Op::Gelu { input, output } => {
-                let op = RowwiseOp::Gelu(self.buffer_of(input));
-                self.push_rowwise(name, op, output);
-            }
-            Op::Scale { input, factor, output } => {
-                let op = RowwiseOp::Scale(self.buffer_of(input), factor);
-                self.push_rowwise(name, op, output);
-            }
-            Op::SoftCap { input, cap, output } => {
-                let op = RowwiseOp::SoftCap(self.buffer_of(input), cap);
-                self.push_rowwise(name, op, output);
-            }
-            Op::Gate { input, gate, activation, output } => {
-                let op = RowwiseOp::Gate { input: self.buffer_of(input), gate: self.buffer_of(gate), activation };
-                self.push_rowwise(name, op, output);
-            }
-            Op::Rope { input, head_size, ref rope_config, output } => {
-                let input = self.buffer_of(input);
-                let angles = self.rope_angles(name, rope_config);
-                self.push_rowwise(name, RowwiseOp::Rope { input, head_size, angles }, output);
-            }
-            Op::SelectColumns { input, start, output } => {
-                let op = RowwiseOp::SelectColumns(self.buffer_of(input), start);
-                self.push_rowwise(name, op, output);
-            }
-            Op::SelectRows { input, output } => {
-                let input = self.buffer_of(input);
-                let is_gathered = input.shape.rows == Rows::Output;
-                let op = if is_gathered { RowwiseOp::SelectColumns(input, 0) } else { RowwiseOp::SelectRows(input) };
-                self.push_rowwise(name, op, output);
-            }
-            Op::Concat { inputs, output } => {
-                let op = RowwiseOp::Join(inputs.map(|value| self.buffer_of(value)));
-                self.push_rowwise(name, op, output);
-            }
-            Op::Linear { input, ref projections } => {
-                for projections in projections.chunks(MAX_TARGETS) {
-                    let outputs = projections
-                        .iter()
-                        .map(|projection| {
-                            self.linear_output(&projection.weights, None, projection.residual, projection.output)
-                        })
-                        .collect();
-                    self.push_linear(name, input, &projections[0].weights.weight, outputs);
-                }
-            }
-            Op::GatedLinear { input, ref gate, ref up, activation, output } => {
-                let output = self.linear_output(up, Some((gate, activation)), None, output);
-                self.push_linear(name, input, &up.weight, vec![output]);
-            }
-            Op::Moe { input, scores, ref moe, residual, output } => {
-                let input = self.buffer_of(input);
-                let scores = self.buffer_of(scores);
-                let residual = residual.map(|value| self.buffer_of(value));
-                let moe = self.packed_moe(moe, input.shape);
-                let output = self.define(output);
-                self.push(name, Step::Moe { input, scores, moe, residual, output });
-            }
-            Op::Attention { query, new_kv, cache, scale, attention_mask, output } => {
-                if let Some(new_kv) = new_kv {
-                    self.push_kv_write("store keys and values", new_kv, cache);
-                }
-                let placement = self.placement(cache);
-                let query = self.buffer_of(query);
-                let output = self.define(output);
-                let key_width = placement.shape.heads * placement.shape.head_size;
-                self.largest_gqa_group = self.largest_gqa_group.max(query.shape.width / key_width);
-                self.push(name, Step::Attention { query, placement, scale, attention_mask, output });
-            }
-            Op::KvWrite { new_kv, cache } => self.push_kv_write(name, new_kv, cache),
-            Op::TokenShift { input, output } => self.push_recurrent(name, RecurrentOp::TokenShift, &[input], output),
-            Op::CausalConv1d { input, ref taps, output } => {
-                self.push_recurrent(name, RecurrentOp::CausalConv1d(taps.clone()), &[input], output)
-            }
-            Op::GatedDeltaNet { ref inputs, ref delta_net, output } => {
-                self.push_recurrent(name, RecurrentOp::DeltaRule(delta_net.clone()), inputs, output)
-            }
-        }
-    }
-
-    fn push_rowwise(&mut self, name: &'static str, op: RowwiseOp, output: Value) {
-        let output = self.define(output);
-        self.push(name, Step::Rowwise { op, output });
-    }
-
-    fn push_kv_write(&mut self, name: &'static str, new_kv: [Value; 2], cache: usize) {
-        let [keys, values] = new_kv.map(|value| self.live[&value]);
-        let placement = self.placement(cache);
-        self.push(name, Step::KvWrite { keys, values, placement });
-    }
-
-    fn push_recurrent(&mut self, name: &'static str, op: RecurrentOp, values: &[Value], output: Value) {
-        let mut inputs = Vec::new();
-        for &value in values {
-            let buffer = self.buffer_of(value);
-            inputs.push(RecurrentInput { buffer, log_column: self.replay_widths.inputs });
-            self.replay_widths.inputs += buffer.shape.width;
-        }
-        let output = self.define(output);
-        let state = self.caches[CacheKind::Slots as usize].place_floats(op.state_len(output.shape.width));
-        self.replay_widths.output = self.replay_widths.output.max(output.shape.width);
-        self.reserve_scratch(op.scratch_len());
-        self.push(name, Step::Recurrent { op, inputs, state, output });
-    }
-
-    /// `weight` is any of the weights of `outputs`.
-    fn push_linear(&mut self, name: &'static str, input: Value, weight: &Weight, outputs: Vec<LinearOutput>) {
-        let columns = weight.columns();
-        let mut input = self.buffer_of(input);
-        if let Some(order) = weight.column_order() {
-            let output = self.allocate(input.shape);
-            self.gathered.push(output.buffer);
-            self.push(name, Step::Rowwise { op: RowwiseOp::ReorderColumns(input, order.clone()), output });
-            input = output;
-        }
-        let rows = self.limits.capacity(input.shape.rows) * (input.shape.width / columns);
-        self.largest_input = self.largest_input.max(rows * columns.next_multiple_of(32));
-        self.push(name, Step::Linear { input, columns, outputs });
-    }
-
-    fn packed_moe(&mut self, moe: &Moe, input: ValueShape) -> PackedMoe {
-        let &Moe { ref experts, top_k, norm_topk_prob, ref scales, activation } = moe;
-        let choices = self.limits.capacity(input.rows) * top_k;
-        let hidden = experts[0].up.weight.rows();
-        let mut linears = experts.iter().flat_map(|expert| [&expert.gate, &expert.up, &expert.down]);
-        let reordered = if linears.any(|linear| linear.weight.column_order().is_some()) { hidden } else { 0 };
-        self.moe_sizes.include(MoeSizes { choices, experts: experts.len(), width: input.width, hidden, reordered });
-        self.largest_input = self.largest_input.max(choices * input.width.max(hidden).next_multiple_of(32));
-
-        let experts = Vec::from_iter(experts.iter().map(|expert| PackedExpert {
-            gate: self.packed_linear(&expert.gate),
-            up: self.packed_linear(&expert.up),
-            down: self.packed_linear(&expert.down),
-        }));
-        let up_dtypes =
-            BTreeSet::from_iter(experts.iter().flat_map(|expert| [expert.gate.matrix.dtype, expert.up.matrix.dtype]));
-        let down_dtypes = BTreeSet::from_iter(experts.iter().map(|expert| expert.down.matrix.dtype));
-
-        let mut expert_cache = None;
-        if experts.iter().flat_map(PackedExpert::linears).any(|linear| linear.file.is_some()) {
-            expert_cache = Some(self.expert_cache_count);
-            self.expert_cache_count += 1;
-        }
-        PackedMoe {
-            shares_inputs: experts.iter().all(|expert| expert.gate.column_order == expert.up.column_order),
-            experts,
-            up_dtypes: Vec::from_iter(up_dtypes),
-            down_dtypes: Vec::from_iter(down_dtypes),
-            expert_cache,
-            top_k,
-            norm_topk_prob,
-            scales: scales[..].into(),
-            activation,
-        }
-    }
-
-    /// The cosines and sines for a RoPE configuration. They are computed once per forward pass, before their first use.
-    fn rope_angles(&mut self, name: &'static str, rope_config: &Arc<RopeConfig>) -> ValueBuffer {
-        if let Some((_, angles)) = self.rope_angles.iter().find(|(known, _)| Arc::ptr_eq(known, rope_config)) {
-            return *angles;
-        }
-        let output = self.allocate(ValueShape { rows: Rows::All, width: 2 * rope_config.frequencies.len() });
-        self.rope_angles.push((rope_config.clone(), output));
-        self.push(name, Step::Rowwise { op: RowwiseOp::RopeAngles(rope_config.clone()), output });
-        output
     }
 }

@@ -1,0 +1,109 @@
+//! The parameters of attention and of rotary position embeddings.
+
+use std::{ops::Range, sync::Arc};
+
+use crate::Value;
+
+/// Rotary position embedding (RoPE) in the NeoX, or `rotate_half`, layout.
+///
+/// With `n` frequencies, elements `i` and `i + n` of a head are rotated by the angle `position × frequencies[i]`. The
+/// rotary dimension is therefore `2n`.
+#[derive(Clone, Debug)]
+pub struct RopeConfig {
+    /// The angle per position of each pair (`inv_freq` in Transformers).
+    pub frequencies: Vec<f32>,
+    /// The frequencies that replace them, at every position, in a [LongRoPE](crate::SeqState::longrope) sequence.
+    pub long_frequencies: Vec<f32>,
+    /// The factor on the rotated elements (`attention_scaling` in Transformers).
+    pub attention_scaling: f32,
+    /// Another factor on them, which grows with the position. Only queries have it.
+    pub llama4_scaling: Option<Llama4Scaling>,
+    /// Each row is rotated as if it were this many positions earlier.
+    pub position_lag: usize,
+}
+
+/// The factor `1 + beta × ln(1 + ⌊position / original_context⌋)`, which sharpens attention in long contexts.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct Llama4Scaling {
+    pub beta: f32,
+    pub original_context: usize,
+}
+
+impl RopeConfig {
+    /// RoPE with these frequencies and no scaling.
+    pub fn new(frequencies: Vec<f32>) -> Self {
+        let long_frequencies = frequencies.clone();
+        Self { frequencies, long_frequencies, attention_scaling: 1.0, llama4_scaling: None, position_lag: 0 }
+    }
+
+    /// The number by which the frequencies are multiplied at a position.
+    pub fn rotated_position(&self, position: usize) -> f32 {
+        position.saturating_sub(self.position_lag) as f32
+    }
+
+    /// The whole factor on the rotated elements at a position.
+    pub fn scaling_at(&self, position: usize) -> f32 {
+        let Some(Llama4Scaling { beta, original_context }) = self.llama4_scaling else { return self.attention_scaling };
+        self.attention_scaling * (1.0 + beta * libm::log1pf((position / original_context) as f32))
+    }
+
+    /// The frequencies for a sequence.
+    pub fn frequencies(&self, longrope: bool) -> &[f32] {
+        if longrope { &self.long_frequencies } else { &self.frequencies }
+    }
+}
+
+/// Which positions of the KV cache a query attends to. A sliding window narrows this further.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AttentionMask {
+    /// Every position up to and including its own.
+    Causal,
+    /// Every position up to the end of its span or, in cross-attention, every encoder row.
+    Bidirectional,
+    /// Like [`Self::Causal`], but without position 0.
+    SkipsFirst,
+    /// Only the positions before its own. A sliding window is then one position wider, as it is for Gemma 4's draft
+    /// model in Transformers.
+    Earlier,
+}
+
+impl AttentionMask {
+    /// The positions that the query at `position` attends to, in a cache that is filled up to `end`.
+    pub(crate) fn visible_positions(self, position: usize, end: usize, window: Option<usize>) -> Range<usize> {
+        let unwindowed = match self {
+            Self::Causal => 0..position + 1,
+            Self::Bidirectional => 0..end,
+            Self::SkipsFirst => 1..position + 1,
+            Self::Earlier => 0..position,
+        };
+        let Some(window) = window else { return unwindowed };
+        let width = window + usize::from(self == Self::Earlier);
+        unwindowed.end.saturating_sub(width).max(unwindowed.start)..unwindowed.end
+    }
+}
+
+/// What only some families do in attention.
+#[derive(Clone, Debug, Default)]
+pub struct AttentionOptions {
+    /// Each score becomes `cap × tanh(score / cap)`, as in Gemma 2.
+    pub softcap: Option<f32>,
+    /// Attention sinks, as in gpt-oss: for each query head, one more score in the softmax, whose value is zero.
+    pub sinks: Option<Arc<[f32]>>,
+    /// Makes the attention sparse. The mask must be causal, and the cache must have no window.
+    pub selected_blocks: Option<SelectedBlocks>,
+}
+
+/// The numbers of positions that a block of sparse attention may have. A page holds whole blocks, and a block whole
+/// pairs of positions.
+pub const SPARSE_BLOCK_LENS: [usize; 4] = [2, 4, 8, 16];
+
+/// The blocks of positions that each query of sparse attention sees. It also sees its own block, if that is not
+/// complete yet.
+#[derive(Clone, Copy, Debug)]
+pub struct SelectedBlocks {
+    /// The output of an [`Op::Indexer`](crate::Op::Indexer).
+    pub indices: Value,
+    /// The positions in a block.
+    pub block_len: usize,
+}

@@ -1,0 +1,1 @@
+"""The parts of make_seeded_models.py."""
