@@ -21,6 +21,8 @@ from seeded_models import recipe
 TOOLS = Path(__file__).parent
 TINY = TOOLS.parent / "tests" / "fixtures" / "tiny"
 TOLERANCE = 0.01
+# The kernels round the inputs of quantized weights to 8 bits.
+QUANTIZED_TOLERANCE = 0.15
 
 
 def cases(name: str) -> list[tuple[list[int], np.ndarray]]:
@@ -42,7 +44,7 @@ def check(tokenmill: Path, folder: Path) -> str:
         if done.returncode:
             return done.stderr.strip()
         gap = np.abs(np.fromfile(dump, np.float32)[: len(expected)] - expected).max()
-        if not gap < TOLERANCE:
+        if not gap < (QUANTIZED_TOLERANCE if folder.name.endswith("mxfp4") else TOLERANCE):
             return f"a logit is off by {gap:.3f} after {len(prompt)} tokens"
     return ""
 

@@ -35,7 +35,7 @@ NEMOTRON: Json = BASE | {
     "head_dim": 32,
     "layer_norm_epsilon": 1e-3,
     "mlp_hidden_act": "relu2",
-    "mamba_num_heads": 4,
+    "mamba_num_heads": 8,
     "mamba_head_dim": 40,
     "ssm_state_size": 16,
     "n_groups": 2,

@@ -66,7 +66,13 @@ pub(super) fn describe(
         "gemma4" => "gemma4",
         "phi3" => "phi3",
         "smollm3" => "smollm3",
-        _ => return Err(inexpressible("architecture")),
+        _ => {
+            return Err(error!(
+                InvalidInput,
+                "a {family} model is saved only from a float GGUF file, such as llama.cpp's converter writes; give one, \
+                 or quantize the model while loading"
+            ));
+        }
     };
     let mut output =
         Hyperparameters { architecture, metadata: Metadata::default(), tensors: Vec::new(), warnings: Vec::new() };

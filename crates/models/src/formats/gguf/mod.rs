@@ -2,6 +2,7 @@
 
 mod generation;
 pub(crate) mod header;
+mod nemotron;
 mod ollama;
 mod sampling;
 mod scales;
@@ -86,6 +87,7 @@ impl Gguf {
         scales::attach(architecture, &mut tensors).map_err(|error| error.in_file(path))?;
         let mut values = self.first.settings().map_err(|error| error.in_file(path))?;
         ollama::translate(architecture, &mut values);
+        nemotron::repair(architecture, &tensors, &mut values);
         Ok(Checkpoint::new(Config::new(Format::Gguf, architecture, values), Format::Gguf, tensors))
     }
 }
