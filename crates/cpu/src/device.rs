@@ -13,7 +13,8 @@ use crate::{
 /// The most threads that a device may be given.
 const MAX_THREADS: usize = 1024;
 
-/// This machine's CPU, with one set of kernels. Clones share their threads, which start when the first plan is compiled.
+/// This machine's CPU, with one set of kernels. Devices with the same number of threads share them. They start when the
+/// first plan is compiled.
 #[derive(Clone)]
 pub struct CpuDevice {
     pub(crate) kernels: &'static dyn Kernels,
@@ -42,7 +43,7 @@ impl CpuDevice {
             InvalidInput,
             "threads must be from 1 to {MAX_THREADS}, not {threads}"
         );
-        let workers = Arc::new(Workers::new(threads));
+        let workers = Workers::shared(threads);
         Ok(Self { kernels, threads, workers, is_profiling: false, weight_budget: None, has_ring: false })
     }
 

@@ -1,4 +1,4 @@
-//! The worker threads of a device, and the work stealing by which they share a parallel region.
+//! The worker threads that all models share, and the work stealing by which they share a parallel region.
 //!
 //! A forward pass has hundreds of short regions. Each thread gets a run of consecutive tasks, so that it streams
 //! through consecutive memory, and steals from the others when its own are done. A region waits only for tasks that
@@ -14,13 +14,14 @@ use std::{
     ops::Range,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{
-        Arc, Mutex, MutexGuard, PoisonError,
+        Arc, Weak,
         atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering, fence},
     },
     thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
 
+use parking_lot::Mutex;
 use tokenmill_core::{Result, error};
 
 /// How long a worker stays awake without work. It is long enough to cover the sampling between two steps.
@@ -77,10 +78,13 @@ unsafe impl Sync for Shared {}
 // SAFETY: as above; nothing in it belongs to one thread.
 unsafe impl Send for Shared {}
 
-/// The threads that all the segments of a model share, and its sampler too.
+/// The threads on which segments and samplers run.
 pub(crate) struct Workers {
     shared: Arc<Shared>,
     /// The threads that have been started. The caller of a region holds this lock, so regions run one at a time.
+    ///
+    /// The standard library's mutex would let a busy model take it again and again. This one hands it to a waiting
+    /// model about every millisecond.
     handles: Mutex<Vec<JoinHandle<()>>>,
 }
 
@@ -98,6 +102,19 @@ impl Workers {
         Self { shared: Arc::new(shared), handles: Mutex::default() }
     }
 
+    /// The process's pool of this size. Two busy models take turns on it, where pools of their own would fight over the
+    /// cores.
+    pub fn shared(threads: usize) -> Arc<Self> {
+        static POOLS: Mutex<Vec<Weak<Workers>>> = Mutex::new(Vec::new());
+        let mut pools = POOLS.lock();
+        pools.retain(|pool| pool.strong_count() > 0);
+        pools.iter().filter_map(Weak::upgrade).find(|pool| pool.threads() == threads).unwrap_or_else(|| {
+            let pool = Arc::new(Self::new(threads));
+            pools.push(Arc::downgrade(&pool));
+            pool
+        })
+    }
+
     pub fn threads(&self) -> usize {
         self.shared.threads.len()
     }
@@ -105,7 +122,7 @@ impl Workers {
     /// Starts the threads, unless they are running. Until then, the caller runs every task itself.
     pub fn start(&self) -> Result<()> {
         let threads = self.threads();
-        let mut handles = self.lock();
+        let mut handles = self.handles.lock();
         for index in handles.len() + 1..threads {
             let shared = self.shared.clone();
             let handle = thread::Builder::new()
@@ -127,7 +144,7 @@ impl Workers {
             }
             return;
         }
-        let handles = self.lock();
+        let handles = self.handles.lock();
         let shared = &*self.shared;
         let region = &shared.region.0;
         let start = region.end.load(Ordering::Relaxed);
@@ -158,16 +175,12 @@ impl Workers {
         drop(handles);
         assert!(!has_panicked, "a kernel panicked");
     }
-
-    fn lock(&self) -> MutexGuard<'_, Vec<JoinHandle<()>>> {
-        self.handles.lock().unwrap_or_else(PoisonError::into_inner)
-    }
 }
 
 impl Drop for Workers {
     fn drop(&mut self) {
         self.shared.is_closed.store(true, Ordering::Release);
-        for handle in self.lock().drain(..) {
+        for handle in self.handles.lock().drain(..) {
             handle.thread().unpark();
             let _ = handle.join();
         }
@@ -321,6 +334,14 @@ mod tests {
                 scope.spawn(|| (0..500).for_each(|round| assert_each_task_runs_once(&workers, round % 9)));
             }
         });
+    }
+
+    #[test]
+    fn a_pool_is_shared_while_it_is_in_use() {
+        let pool = Workers::shared(37);
+        assert!(Arc::ptr_eq(&pool, &Workers::shared(37)));
+        assert_eq!(Workers::shared(38).threads(), 38);
+        assert_eq!(Arc::strong_count(&pool), 1);
     }
 
     #[test]
