@@ -392,3 +392,32 @@ fn a_window_that_covers_the_context_is_no_window() {
     }
     assert!(load(json!(511)).info().cache_bytes_per_sequence > 0);
 }
+
+#[test]
+fn a_gguf_file_may_have_a_tensor_for_each_expert() {
+    let mut file = gguf::File::read(&tiny("qwen3_5_moe/model.gguf"));
+    let logits = |file: &gguf::File| file.load().unwrap().logits(Prompt::Ids(vec![5, 60, 7])).unwrap();
+    let expected = logits(&file);
+    let (stacks, others): (Vec<_>, _) = file.tensors.into_iter().partition(|tensor| tensor.name.contains("_exps."));
+    assert!(!stacks.is_empty());
+    file.tensors = others;
+    for stack in stacks {
+        for (expert, data) in stack.data.chunks(stack.data.len() / stack.shape[2] as usize).enumerate() {
+            let name = stack.name.replace("_exps.", &format!(".{expert}."));
+            file.tensors.push(gguf::Tensor {
+                name,
+                shape: stack.shape[..2].to_vec(),
+                kind: stack.kind,
+                data: data.to_vec(),
+            });
+        }
+    }
+    assert_eq!(logits(&file), expected);
+}
+
+#[test]
+fn a_folder_with_only_mistrals_own_tokenizer_file_names_the_remedy() {
+    let folder = Copy::of("mistral");
+    fs::rename(folder.path("tokenizer.json"), folder.path("tekken.json")).unwrap();
+    assert_refused(folder.load(), &["tokenizer.json", "GGUF file"]);
+}

@@ -217,7 +217,7 @@ fn layers_of_a_type_that_the_gpu_lacks_run_on_the_cpu_with_a_notice() {
     fs::write(folder.path().join("m.gguf"), file.bytes()).unwrap();
     let model = Model::load_with(folder.path(), &with(|o: &mut LoadOptions| o.device = Device::Gpu)).unwrap();
     assert_eq!(model.info().gpu_layers, 1);
-    assert!(model.info().warnings.concat().contains("no kernels for NVFP4 weights, so 1 of the 2 layers"));
+    assert!(model.info().warnings.concat().contains("no kernels for NVFP4 weights, so the first of the 2 layers"));
     assert!(largest_gap(&model.logits("mill").unwrap(), &file.load().unwrap().logits("mill").unwrap()) < TOLERANCE);
 }
 

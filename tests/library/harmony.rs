@@ -164,4 +164,10 @@ fn the_published_template_takes_any_tool_and_history() {
     let chat = with_tool(json!({"properties": properties, "$defs": {"at": {"properties": {"quay": {}}}}}));
     let prompt = model.tokenizer().render(&chat.into()).unwrap();
     assert!(prompt.contains("days?: number, // default: 1") && prompt.contains("\"quay\""), "{prompt}");
+
+    let unit = json!({"type": "string", "enum": ["celsius", "kelvin"]});
+    for (schema, is_hidden) in [(unit.clone(), false), (json!({"anyOf": [unit, {"type": "null"}]}), true)] {
+        let prompt = model.tokenizer().render(&with_tool(json!({"properties": {"unit": schema}})).into()).unwrap();
+        assert!(prompt.contains("kelvin") && prompt.contains("JSON Schema") == is_hidden, "{prompt}");
+    }
 }

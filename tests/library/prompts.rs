@@ -128,6 +128,8 @@ fn thinking_is_switched_or_refused() {
     assert_eq!(rendered("llama", own_variable), ["A<think>\n", "A<think>\n", "A<think></think>"]);
     assert_eq!(render("llama", "A", Some(false)).unwrap(), "A");
     assert_refused(render("llama", "A", Some(true)), &["no thinking mode"]);
+    // Granite 4 has the tokens, but its template provides only for tools.
+    assert_eq!(rendered("qwen3", "A{{ tools or '' }}"), ["A", "A<think>\n", "A"]);
 }
 
 #[test]

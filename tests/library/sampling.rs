@@ -87,4 +87,9 @@ fn a_gguf_file_without_sampling_keys_gets_those_of_its_family() {
     assert_eq!(sampling(&file), [("temperature", 0.7), ("top_k", 20.0), ("top_p", 0.8)]);
     file.set_float("general.sampling.temp", 0.0);
     assert_eq!(sampling(&file), [("temperature", 0.0)]);
+
+    // GGUF gives other publishers' models the architecture `llama` too.
+    let mut file = gguf::File::read(&tiny("llama/model.gguf"));
+    file.set_text("general.name", "Mistral-Small-3.2-24B-Instruct-2506");
+    assert_eq!(sampling(&file), [("temperature", 0.15)]);
 }

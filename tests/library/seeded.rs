@@ -175,6 +175,23 @@ fn a_multi_token_head_in_the_folder_is_left_out_but_a_layer_is_not() {
 }
 
 #[test]
+fn other_published_spellings_give_the_same_logits() {
+    for (name, from, to) in [
+        ("nemotron_h", r#""head_dim""#, r#""attention_head_dim""#),
+        ("deepseek_v3", r#""deepseek_v3""#, r#""kimi_k2""#),
+    ] {
+        let Seeded { folder, logits } = Seeded::write(name);
+        let folder = folder.edit("config.json", |bytes| {
+            let config = str::from_utf8(bytes).unwrap();
+            assert!(config.contains(from));
+            *bytes = config.replace(from, to).into();
+        });
+        let seeded = Seeded { folder, logits };
+        assert!(seeded.largest_error(&seeded.load(|_| ())) < TOLERANCE, "{name}");
+    }
+}
+
+#[test]
 fn what_these_families_do_not_implement_is_refused_by_name() {
     for (name, key, value, cause) in [
         ("deepseek_v3", "scoring_func", json!("softmax"), "scoring_func"),

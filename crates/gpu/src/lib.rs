@@ -80,7 +80,7 @@ fn missing_for_op(plan: &Plan, op: &Op) -> Option<&'static str> {
         Op::Attention { cache, .. } if plan.caches[*cache].latent_size.is_some() => Some(MLA),
         Op::Indexer { .. } => Some(SPARSE),
         Op::Attention { options, .. } if options.selected_blocks.is_some() => Some(SPARSE),
-        Op::Moe { moe, .. } if moe.experts[0].gate.is_none() => Some("experts without a gate"),
+        Op::Moe { moe, .. } if moe.experts[0].gate.is_none() => Some("ReLU² experts"),
         Op::Moe { moe, .. }
             if moe.sigmoid_routing.as_ref().is_some_and(|routing| routing.top_groups < routing.groups) =>
         {

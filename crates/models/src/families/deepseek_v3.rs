@@ -1,5 +1,5 @@
 //! DeepSeek-V3, and GLM-4.7-Flash, which differs only in its defaults: latent attention (MLA), and after the first few
-//! layers, experts with sigmoid routing. GGUF calls both `deepseek2`.
+//! layers, experts with sigmoid routing. GGUF calls both `deepseek2`. Kimi K2 has the same layers.
 
 use tokenmill_core::{Result, ensure};
 
@@ -20,7 +20,7 @@ use crate::{
 };
 
 pub(super) const DEEPSEEK_V3: Family = Family {
-    names: &["deepseek_v3", "deepseek2"],
+    names: &["deepseek_v3", "deepseek2", "kimi_k2"],
     defaults: r#"{"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64,
         "v_head_dim": 128, "n_shared_experts": 1, "num_experts_per_tok": 8, "n_group": 8, "topk_group": 4,
         "routed_scaling_factor": 2.5, "norm_topk_prob": true}"#,

@@ -57,7 +57,7 @@ fn shared_size() -> Name {
     name("shared_intermediate_size", "expert_shared_feed_forward_length")
 }
 
-/// `folder_has_rope` is what a `config.json` says. GGUF has a key of another purpose as that switch.
+/// `folder_has_rope` is what a `config.json` says. llama.cpp's converter stores that switch in `rope.scaling.finetuned`.
 fn read_config(checkpoint: &Checkpoint, folder_has_rope: bool) -> Result<DecoderConfig> {
     let config = &checkpoint.config;
     require_silu(config, "hidden_act")?;

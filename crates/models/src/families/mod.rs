@@ -139,11 +139,11 @@ pub(crate) fn build(
         "`{name}` models load only from safetensors; use the model's Hugging Face folder"
     );
     unsupported::check_gguf(&checkpoint.config)?;
+    if family.name() == nemotron_h::NEMOTRON_H.name() {
+        nemotron_h::adapt_config(&mut checkpoint.config);
+    }
     checkpoint.config.add_defaults(family.defaults);
     checkpoint.set_renames(family.renames);
-    if family.name() == nemotron_h::NEMOTRON_H.name() {
-        nemotron_h::count_layers(&mut checkpoint.config);
-    }
     decoder::find_tied_embeddings(checkpoint)?;
     if let Some(draft_head) = &mut draft_head {
         prepare_draft_head(family, draft_head)?;

@@ -50,11 +50,15 @@ fn pattern_name(config: &Config) -> Name {
         .clone()
 }
 
-/// Transformers counts the layers in their pattern, and newer configs give no other count.
-pub(super) fn count_layers(config: &mut Config) {
+/// Gives the shared decoder two settings that Nemotron-H's configs have in other ways.
+pub(super) fn adapt_config(config: &mut Config) {
+    // Transformers counts the layers in their pattern, and newer configs give no other count.
     let pattern = config.get(&pattern_name(config));
     if let Some(count) = pattern.and_then(|list| list.as_array().map(Vec::len).or(list.as_str().map(str::len))) {
         config.set("num_hidden_layers", count.into());
+    }
+    if let Some(size) = ["head_dim", "attention_head_dim"].iter().find_map(|key| config.get(&name(*key, ""))).cloned() {
+        config.set("head_dim", size);
     }
 }
 
@@ -116,6 +120,7 @@ fn read_config(checkpoint: &Checkpoint) -> Result<DecoderConfig> {
     Ok(DecoderConfig {
         decoder_layer,
         rms_norm_eps: config.number(config.first_present(&epsilons), Some(1e-5))? as f32,
+        // Without a `gate_proj`, the activation of `up_proj` is multiplied by `up_proj` itself, which gives ReLU².
         hidden_act: Activation::Relu,
         has_gated_mlp: false,
         ..decoder

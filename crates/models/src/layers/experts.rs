@@ -128,6 +128,20 @@ impl ExpertReader<'_> {
         in_layer(self.index, &format!("{}.{kind}_proj", self.module), &format!("ffn_{kind}_exps.weight"))
     }
 
+    /// The name of one expert's own matrix. Only the first GGUF files of Mixtral have such tensors, so a folder's are
+    /// saved under the name of their stack.
+    fn single_name(&self, kind: &str, expert: usize) -> Name {
+        let is_gguf = self.loader.checkpoint.has_gguf_names();
+        let gguf = if is_gguf { format!("ffn_{kind}.{expert}.weight") } else { format!("ffn_{kind}_exps.weight") };
+        in_layer(self.index, &format!("{}.{expert}.{kind}_proj.weight", self.module), &gguf)
+    }
+
+    fn is_stacked(&self, kind: &str) -> bool {
+        let checkpoint = self.loader.checkpoint;
+        checkpoint.has(&self.stack_name(kind))
+            || (checkpoint.has_gguf_names() && !checkpoint.has(&self.single_name(kind, 0)))
+    }
+
     fn split_gate_up(&self, fused: &LinearWeights) -> (LinearWeights, LinearWeights) {
         let size = self.config.intermediate_size;
         if self.config.has_gpt_oss_layout && !self.loader.checkpoint.is_converted {
@@ -149,15 +163,11 @@ impl ExpertReader<'_> {
             let all = checkpoint.tensor(&stack, &[num_experts, columns, rows], None)?;
             let of_expert = |expert: usize| all.slice(expert * columns..(expert + 1) * columns).transposed();
             (0..num_experts).map(|expert| checkpoint.quantized(&stack, of_expert(expert), quant)).collect()
-        } else if checkpoint.has(&stack) || checkpoint.has_gguf_names() || has_gpt_oss_layout {
+        } else if has_gpt_oss_layout || self.is_stacked(kind) {
             let all = checkpoint.tensor(&stack, &[num_experts, rows, columns], quant)?;
             (0..num_experts).map(|expert| Ok(all.slice(expert * rows..(expert + 1) * rows))).collect()
         } else {
-            let single = |expert: usize| {
-                let hf = format!("{}.{expert}.{kind}_proj.weight", self.module);
-                in_layer(self.index, &hf, &format!("ffn_{kind}_exps.weight"))
-            };
-            let load = |expert: usize| checkpoint.matrix(&single(expert), rows, columns, quant);
+            let load = |expert: usize| checkpoint.matrix(&self.single_name(kind, expert), rows, columns, quant);
             (0..num_experts).map(load).collect::<Result<Vec<_>>>()
         }?;
 

@@ -27,7 +27,8 @@ pub(crate) struct MoeConfig {
     pub has_shared_expert_gate: bool,
     /// If the experts work in a narrower space than the hidden size, its width.
     pub latent_size: Option<usize>,
-    /// The experts are gpt-oss's. They have biases, and `gate_up_proj` has its gate and up outputs in turns.
+    /// The experts are gpt-oss's. They and their router have biases. In a folder, `gate_up_proj` has its gate and up
+    /// outputs in turns, and float matrices are transposed.
     pub has_gpt_oss_layout: bool,
 }
 

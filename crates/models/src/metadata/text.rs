@@ -82,6 +82,12 @@ impl TextConfig {
             Vocabulary::Gguf(vocabulary)
         } else {
             let error = error!(Model, "{} has no tokenizer.json", folder.display());
+            if ["tekken.json", "tiktoken.model"].iter().any(|file| folder.join(file).exists()) {
+                return Err(error.remedy(
+                    "its own tokenizer format is not supported, so give {} a GGUF file of the same model",
+                    &[OptionName::Tokenizer],
+                ));
+            }
             return Err(error.remedy(
                 "copy that file from the model's repository, or give {} the folder or hub name of the model that it was \
                  trained from",

@@ -15,6 +15,8 @@ use crate::{
 /// What comes before the recipient in a header.
 const RECIPIENT_KEY: &str = "to=";
 
+const OTHER_ROLES: [&str; 3] = ["system", "developer", "user"];
+
 /// What joins the texts of two messages.
 const MESSAGE_GAP: &str = "\n\n";
 
@@ -141,11 +143,14 @@ impl HarmonyParser {
         let channel = header.rsplit_once(CHANNEL).and_then(|(_, rest)| rest.split_whitespace().next());
         let mut recipients = header.split_whitespace().filter_map(|word| word.strip_prefix(RECIPIENT_KEY));
         let recipient = recipients.rfind(|&recipient| recipient != "assistant");
+        let author = header.split_whitespace().next().unwrap_or_default();
+        let is_from_another = OTHER_ROLES.contains(&author) || author.starts_with(TOOL_NAMESPACE);
         if let Some(name) = recipient.and_then(|recipient| self.tool_named_by(recipient)) {
             token.tool_calls.push((0, ToolCall { id: new_id(), name: name.to_owned(), arguments: String::new() }));
             self.state = State::Arguments(JsonScanner::default());
-        } else if channel == Some("analysis") || (recipient.is_some() && channel != Some("final")) {
-            // A message to a tool that was not offered, such as `python`, is not meant for the user.
+        } else if is_from_another || channel == Some("analysis") || (recipient.is_some() && channel != Some("final")) {
+            // A message to a tool that was not offered, such as `python`, is not meant for the user. Nor is one that
+            // the model writes in another's name.
             self.reasoning.start_message();
             self.state = State::Reasoning;
         } else {

@@ -77,6 +77,14 @@ struct ToolPlan<'a> {
     unenforced: Unenforced,
 }
 
+/// What a chat asks of the start of its reply.
+struct ReplyRequest {
+    think: Option<bool>,
+    may_call: bool,
+    /// Whether the chat has begun the answer itself.
+    is_prefilled: bool,
+}
+
 impl ChatTemplates {
     pub fn new(
         named: Vec<(String, Template)>,
@@ -116,9 +124,20 @@ impl ChatTemplates {
 
     pub fn can_think(&self, vocabulary: &Vocabulary) -> bool {
         self.is_harmony
-            || vocabulary.id(self.reasoning_tags.start).is_some()
+            || (self.has_reasoning_token(vocabulary) && !self.omits_reasoning())
             || self.pick(false).is_ok_and(|template| template.reads(ENABLE_THINKING))
             || self.thinking_switch().is_some()
+    }
+
+    fn has_reasoning_token(&self, vocabulary: &Vocabulary) -> bool {
+        vocabulary.id(self.reasoning_tags.start).is_some()
+    }
+
+    /// Whether the template provides for tools but never mentions reasoning. Granite 4 and Qwen3-Coder have such
+    /// templates. They have the tokens for reasoning too, but would never close a block that was opened for them.
+    fn omits_reasoning(&self) -> bool {
+        let ReasoningTags { start, end, .. } = self.reasoning_tags;
+        self.pick(false).is_ok_and(|it| it.reads("tools") && !it.contains(start) && !it.contains(end))
     }
 
     /// The variable that turns reasoning on and off, if the template has one.
@@ -282,8 +301,7 @@ impl ChatTemplates {
         }
         variables.extend(own_variables.into_iter().map(|(name, value)| (name, escape_special(&value, vocabulary))));
         let prefill = prefill.as_ref().and_then(|message| message["content"].as_str()).unwrap_or_default();
-        let switch = self.thinking_switch();
-        let switches = || [ENABLE_THINKING].into_iter().chain(switch);
+        let switches = || [ENABLE_THINKING].into_iter().chain(self.thinking_switch());
         let think = chat.think.or(switches().find_map(|name| variables.get(name)?.as_bool()));
         ensure!(
             prefill.is_empty() || think != Some(true),
@@ -302,23 +320,9 @@ impl ChatTemplates {
             return Err(error.public().remedy("give another ({})", &[OptionName::ChatTemplate]));
         }
 
-        let can_think = self.can_think(vocabulary);
-        let mut may_think = can_think && think != Some(false);
-        let reply_start = if self.is_harmony {
-            let may_call = call_format.as_ref().is_some_and(|format| !format.tools.is_empty());
-            start_harmony_reply(&mut text, may_think, !may_call || !prefill.is_empty())
-        } else {
-            let tags = self.reasoning_tags;
-            if let Some(think) = think {
-                ThinkingMode { template, tags, switch, can_think }.force(&mut text, think)?;
-            }
-            may_think &= !tags.is_closed(&text);
-            match prefill {
-                "" if tags.is_open(&text) => ReplyStart::Reasoning,
-                "" => ReplyStart::AssistantTurn,
-                _ => ReplyStart::Plain,
-            }
-        };
+        let may_call = call_format.as_ref().is_some_and(|format| !format.tools.is_empty());
+        let request = ReplyRequest { think, may_call, is_prefilled: !prefill.is_empty() };
+        let (reply_start, may_think) = self.start_reply(&mut text, template, request, vocabulary)?;
         text += &vocabulary.escape_special(prefill);
         Ok(RenderedChat {
             text,
@@ -328,6 +332,36 @@ impl ChatTemplates {
             lost_tools: !tools.is_empty() && !template.reads("tools"),
             warnings,
         })
+    }
+
+    /// Ends a rendered prompt so that the reply reasons or not, as was asked. Returns where that leaves the reply, and
+    /// whether it may reason.
+    fn start_reply(
+        &self,
+        prompt: &mut String,
+        template: &Template,
+        ReplyRequest { think, may_call, is_prefilled }: ReplyRequest,
+        vocabulary: &Vocabulary,
+    ) -> Result<(ReplyStart, bool)> {
+        let has_token = self.has_reasoning_token(vocabulary);
+        // The token is enough for a chat that insists on reasoning.
+        let can_think = self.can_think(vocabulary) || (has_token && think == Some(true));
+        let may_think = (can_think || has_token) && think != Some(false);
+        if self.is_harmony {
+            return Ok((start_harmony_reply(prompt, may_think, !may_call || is_prefilled), may_think));
+        }
+        let tags = self.reasoning_tags;
+        if let Some(think) = think {
+            ThinkingMode { template, tags, switch: self.thinking_switch(), can_think }.force(prompt, think)?;
+        }
+        let reply_start = if is_prefilled {
+            ReplyStart::Plain
+        } else if tags.is_open(prompt) {
+            ReplyStart::Reasoning
+        } else {
+            ReplyStart::AssistantTurn
+        };
+        Ok((reply_start, may_think && !tags.is_closed(prompt)))
     }
 
     /// Fits a chat's own variables to the template. Returns warnings about those that do not have their effect.

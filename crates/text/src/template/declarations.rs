@@ -36,8 +36,8 @@ fn with_text_fields(mut tool: Value) -> Value {
     tool
 }
 
-/// For each tool, whether the template leaves out the name of some property. It writes `any` for a `$ref`, an `anyOf`
-/// and a long type of items.
+/// For each tool, whether the template leaves out the name of some property or the values of some `enum` or `const`. It
+/// writes `any` for a `$ref`, an `anyOf` and a long type of items, and shows only the `enum` of a string.
 fn hidden_parameters(tools: &[Value], render: impl Fn(&[Value]) -> Option<String>) -> Vec<bool> {
     let mut probes = tools.to_vec();
     let mut count = 0;
@@ -51,6 +51,11 @@ fn hidden_parameters(tools: &[Value], render: impl Fn(&[Value]) -> Option<String
                     let named = std::mem::take(properties).into_iter().zip(count..);
                     *properties = named.map(|((name, schema), at)| (format!("probe_{at}_{name}"), schema)).collect();
                     count += properties.len();
+                }
+                for (keyword, values) in fields.iter_mut().filter(|(key, _)| matches!(key.as_str(), "enum" | "const")) {
+                    let probe = Value::from(format!("probe_{count}_{values}"));
+                    *values = if keyword == "enum" { [probe].into() } else { probe };
+                    count += 1;
                 }
                 Ok(())
             });

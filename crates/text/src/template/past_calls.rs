@@ -31,8 +31,8 @@ pub(super) fn adapt_calls(messages: &mut Vec<Value>, native: &NativeTools, splic
         add_empty_answers(messages, splices);
     }
     // Harmony's template shows the text that comes with a call as reasoning, and only for a while.
-    if native.is_harmony || !keeps_lead(render) {
-        move_leads(messages, native, splices);
+    if native.is_harmony || !keeps_preamble(render) {
+        move_preambles(messages, native, splices);
     }
 }
 
@@ -61,29 +61,30 @@ fn write_into_content(messages: &mut [Value], native: &NativeTools, splices: &mu
     }
 }
 
-/// Some templates drop the text that comes with calls. Gemma 4's puts it after their results, and ends the turn there.
-fn keeps_lead(render: Render) -> bool {
-    let text = render_round_trip(CALL_ID, "probe_lead", &[], render).unwrap_or_default();
-    text.split_once("probe_value").is_some_and(|(before, _)| before.contains("probe_lead"))
+/// Some templates drop the preamble, which is the text that comes with calls. Gemma 4's puts it after their results, and ends the turn there.
+fn keeps_preamble(render: Render) -> bool {
+    let text = render_round_trip(CALL_ID, "probe_preamble", &[], render).unwrap_or_default();
+    text.split_once("probe_value").is_some_and(|(before, _)| before.contains("probe_preamble"))
 }
 
 /// Takes the text that comes with calls away from the template, and puts it just before them.
-fn move_leads(messages: &mut Vec<Value>, native: &NativeTools, splices: &mut Splices) {
+fn move_preambles(messages: &mut Vec<Value>, native: &NativeTools, splices: &mut Splices) {
     for mut message in std::mem::take(messages) {
-        let lead = if message["tool_calls"].is_array() { content(&message).trim().to_owned() } else { String::new() };
+        let preamble =
+            if message["tool_calls"].is_array() { content(&message).trim().to_owned() } else { String::new() };
         if message["tool_calls"].is_array() {
             message["content"] = "".into();
         }
         let placeholder = match native.syntax.tag() {
-            _ if lead.is_empty() => None,
+            _ if preamble.is_empty() => None,
             _ if native.is_harmony => {
                 let [header, end] = [harmony::PREAMBLE_HEADER, harmony::END].map(|it| CallPiece::Marker(it.into()));
-                Some(splices.before(harmony::START, vec![header, CallPiece::Text(lead), end]))
+                Some(splices.before(harmony::START, vec![header, CallPiece::Text(preamble), end]))
             }
-            Some(tag) => Some(splices.before(tag, vec![CallPiece::Text(lead)])),
+            Some(tag) => Some(splices.before(tag, vec![CallPiece::Text(preamble)])),
             // A call without a tag is recognised only at the start of a reply, so the text gets its own message.
             None => {
-                messages.push(new_message("assistant", &lead));
+                messages.push(new_message("assistant", &preamble));
                 None
             }
         };

@@ -40,7 +40,8 @@ enum Match {
 }
 
 impl Marker {
-    /// Makes the pattern for a text. It has a gap where the text has white space, and just inside braces.
+    /// Makes the pattern for a text. It has a gap where the text has white space, just inside braces, and before the
+    /// first object of a list.
     pub fn new(text: &str) -> Self {
         let mut marker = Self::default();
         let mut rest = text;
@@ -67,7 +68,7 @@ impl Marker {
                     marker.push(MarkerPart::Gap(String::new()));
                 }
                 marker.push(MarkerPart::Text(next.into()));
-                if next == '{' {
+                if next == '{' || rest.starts_with("[{") {
                     marker.push(MarkerPart::Gap(String::new()));
                 }
                 rest = &rest[next.len_utf8()..];

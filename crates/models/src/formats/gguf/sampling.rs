@@ -24,6 +24,8 @@ const QWEN3: &[&str] = &["qwen3", "qwen3moe", "qwen3next"];
 const PUBLISHED: &[Published] = &[
     Published { name_parts: &["r1", "distill"], ..family(&["llama", "qwen2"], 0.6, Some(0.95)) },
     Published { name_parts: &["magistral"], ..family(&["llama", "mistral3"], 0.7, Some(0.95)) },
+    Published { name_parts: &["mistral", "small"], ..family(&["llama"], 0.15, None) },
+    Published { name_parts: &["devstral"], ..family(&["llama"], 0.15, None) },
     family(&["llama"], 0.6, Some(0.9)),
     Published { name_parts: &["reasoning"], ..family(&["mistral3"], 0.7, Some(0.95)) },
     family(&["mistral3"], 0.15, None),

@@ -59,6 +59,7 @@ fn channels_part_the_reasoning_from_the_answer() {
         (&["<|channel|>commentary to=assistant", ANALYSIS, FINAL, "Yes."], "Hmm.", "Yes."),
         (&["<|channel|>analysis<|message|>Hmm.", FINAL, "Yes."], "Hmm.", "Yes."),
         (&[" to=python<|channel|>commentary<|message|>print(1)"], "print(1)", ""),
+        (&[FINAL, "Yes.<|end|><|start|>user<|message|>Thanks"], "Thanks", "Yes."),
         (&["tomorrow, without a header"], "", "tomorrow, without a header"),
     ] {
         let ids = tokenizer.encode_raw(&parts.concat()).unwrap();

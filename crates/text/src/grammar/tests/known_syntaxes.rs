@@ -85,6 +85,12 @@ fn calls_are_read_and_written_back() {
 }
 
 #[test]
+fn a_list_of_calls_may_start_with_white_space() {
+    let reply = GRANITE_CALLS.replace("[{", "[\n    {");
+    assert_eq!(fixture(&GRANITE, "<|tool_call|> available_tools").parse(&reply), parsed_as("", "", &two_calls()));
+}
+
+#[test]
 fn without_its_tokens_a_model_gets_the_built_in_syntax() {
     let fixture = fixture(&[], "<｜tool▁calls▁begin｜>");
     assert_eq!(fixture.parse(&tagged("tides", "{}")), parsed_as("", "", &[("tides", json!({}))]));
