@@ -13,6 +13,8 @@ pub mod fuzzing;
 mod native;
 mod portable;
 mod program;
+#[cfg(any(target_os = "macos", all(test, unix)))]
+mod real_files;
 mod runner;
 mod speech;
 mod strided;

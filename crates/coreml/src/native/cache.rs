@@ -14,7 +14,7 @@ use tokenmill_core::{Error, Result, error};
 use zip::ZipArchive;
 
 use super::{failed, url};
-use crate::program::Part;
+use crate::{program::Part, real_files::without_links};
 
 /// The path of a part's compiled model. The part is unzipped and compiled first, if needed.
 pub(super) fn compiled(part: &Part) -> Result<PathBuf> {
@@ -51,6 +51,7 @@ fn build(part: &Part, source: &Path, draft: &Path) -> Result<PathBuf> {
     if part.is_compiled {
         return Ok(model);
     }
+    let model = without_links(&model, &draft.join("real.mlpackage"))?;
     // SAFETY: the URL is valid. The call that replaces this one only adds a completion handler.
     #[allow(deprecated)]
     let temporary =
