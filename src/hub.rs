@@ -56,5 +56,6 @@ fn with_hub_options<T>(options: &LoadOptions, run: impl FnOnce(&tokenmill_hub::O
         offline: options.offline,
         on_progress: &|file, done, total| options.progress.report(file, done, total),
         on_warning: &|warning| options.warnings.report(warning),
+        is_cancelled: &|| false,
     })
 }

@@ -1,9 +1,12 @@
 //! The layout of the Hugging Face cache.
 //!
-//! A repository's folder has `blobs/ETAG` for contents, `snapshots/COMMIT/NAME` as links to them, and `refs/main`.
+//! A repository's folder has `blobs/ETAG` for contents, `snapshots/COMMIT/NAME` as links to them, and `refs/REVISION` with
+//! the commit of each branch or tag.
 //! `.no_exist/COMMIT/NAME` and `trees/COMMIT.json` tell which files a commit has, where a client has recorded that.
+//! `.not_main/COMMIT` is our own mark on a snapshot that was fetched for another revision than `main`.
 
 use std::{
+    collections::BTreeMap,
     fs, io,
     path::{Path, PathBuf},
 };
@@ -12,9 +15,10 @@ use tokenmill_core::{Error, Result};
 use tokenmill_coreml::META;
 use tokenmill_models::{read_optional_json, sidecars};
 
-use super::{
-    HubName,
-    select::{Scope, gguf_models, quant_of, select},
+use crate::{
+    name::{HubName, MAIN, is_words},
+    quants::Quants,
+    select::{Scope, select},
 };
 
 pub(super) struct Repository {
@@ -45,26 +49,59 @@ impl Repository {
         Ok(list(cache)?.iter().filter_map(|path| name_of(path)).map(|name| Self::new(cache, &name)).collect())
     }
 
-    /// The snapshot of `main`, then the others, newest first. A file fetched earlier may be only in an old snapshot.
-    fn snapshots(&self) -> Result<Vec<PathBuf>> {
-        let main = fs::read_to_string(self.folder.join("refs/main")).unwrap_or_default();
-        let mut paths = list(&self.folder.join("snapshots"))?;
-        paths.sort_by_cached_key(|path| {
-            let is_main = path.file_name().is_some_and(|name| name == main.trim());
-            let modified = path.metadata().and_then(|metadata| metadata.modified()).ok();
-            (is_main, modified)
-        });
-        paths.reverse();
-        Ok(paths)
+    /// The folder of its download locks.
+    pub fn locks(&self) -> PathBuf {
+        self.folder.with_file_name(".locks").join(self.folder.file_name().unwrap_or_default())
     }
 
-    /// The hub names, with and without `:QUANT`, that its cached files might satisfy.
-    pub fn names(&self) -> Result<Vec<HubName>> {
-        let mut quants = Vec::new();
-        for snapshot in self.snapshots()? {
+    /// The commit of each branch and tag.
+    pub fn refs(&self) -> Result<BTreeMap<String, String>> {
+        let folder = self.folder.join("refs");
+        let read = |name: String| {
+            let commit = fs::read_to_string(folder.join(&name)).ok()?;
+            Some((name, commit.trim().to_owned()))
+        };
+        Ok(files_in(&folder, "")?.into_iter().filter_map(read).collect())
+    }
+
+    /// Every snapshot with the revision that it is listed under, which is `None` for `main` and its past commits.
+    ///
+    /// The head of `main` comes first, and then the newest.
+    fn all_snapshots(&self) -> Result<Vec<(PathBuf, Option<String>)>> {
+        let refs = self.refs()?;
+        let is_head = |path: &Path| refs.get(MAIN) == Some(&commit_of(path));
+        let mut paths = list(&self.folder.join("snapshots"))?;
+        paths.sort_by_cached_key(|path| (is_head(path), path.metadata().and_then(|metadata| metadata.modified()).ok()));
+        let revision_of = |path: &Path| {
+            let commit = commit_of(path);
+            match refs.iter().find(|(_, target)| **target == commit) {
+                _ if is_head(path) => None,
+                Some((name, _)) if is_words(name) => Some(name.clone()),
+                Some(_) => Some(commit),
+                None => self.not_main_marker(path).exists().then_some(commit),
+            }
+        };
+        Ok(paths.iter().rev().map(|path| (path.clone(), revision_of(path))).collect())
+    }
+
+    /// The snapshots that may hold a revision's files. A quant of `main` that was fetched earlier may be only in an
+    /// old one.
+    pub fn snapshots(&self, revision: Option<&str>) -> Result<Vec<PathBuf>> {
+        let refs = self.refs()?;
+        let commit = revision.map(|revision| refs.get(revision).map_or(revision, String::as_str));
+        let mut snapshots = self.all_snapshots()?;
+        snapshots.retain(|(path, listed_under)| commit.map_or(listed_under.is_none(), |it| it == commit_of(path)));
+        Ok(snapshots.into_iter().map(|(path, _)| path).collect())
+    }
+
+    /// The hub names that its cached files might satisfy.
+    fn names(&self) -> Result<Vec<HubName>> {
+        let mut names = Vec::new();
+        for (snapshot, revision) in self.all_snapshots()? {
+            let name = HubName { repository: self.name.clone(), revision, quant: None };
             let files = files_in(&snapshot, "")?;
-            let models = gguf_models(&files);
-            quants.extend(models.keys().map(|stem| Some(quant_of(stem, &models).to_owned())));
+            let ggufs = Quants::gguf(&files);
+            names.extend(ggufs.possible_models().map(|model| name.with_quant(Some(ggufs.quant_of(model)))));
             let is_other_model = |file: &String| {
                 file.ends_with(".safetensors")
                     || file.ends_with(".apr")
@@ -72,12 +109,26 @@ impl Repository {
                     || file.starts_with("encoder.ml")
             };
             if files.iter().any(is_other_model) {
-                quants.push(None);
+                names.push(name);
             }
         }
-        quants.sort();
-        quants.dedup();
-        Ok(quants.into_iter().map(|quant| HubName { repository: self.name.clone(), quant }).collect())
+        names.sort();
+        names.dedup();
+        Ok(names)
+    }
+
+    /// Its complete models. One that cannot be read is left out.
+    pub fn models(&self) -> Vec<(HubName, Cached)> {
+        let complete = |name: HubName| {
+            let cached = self.find(&name, Scope::Weights).ok()??;
+            cached.missing.is_none().then_some((name, cached))
+        };
+        self.names().unwrap_or_default().into_iter().filter_map(complete).collect()
+    }
+
+    /// The empty file that keeps a snapshot from being taken for a past commit of `main`. A commit has no ref to tell.
+    pub fn not_main_marker(&self, snapshot: &Path) -> PathBuf {
+        self.folder.join(".not_main").join(commit_of(snapshot))
     }
 
     /// The empty file that records that a snapshot's commit has no such file.
@@ -90,7 +141,7 @@ impl Repository {
     /// Other tools fetch only what they read. Transformers' `AutoModel`, for one, leaves an encoder without its
     /// pooling.
     pub fn missing_sidecar(&self, snapshot: &Path, scope: Scope) -> Option<String> {
-        let commit = snapshot.file_name().unwrap_or_default().to_string_lossy();
+        let commit = commit_of(snapshot);
         let tree = read_optional_json(&self.folder.join(format!("trees/{commit}.json"))).unwrap_or_default();
         let listed = tree["files"].as_object().filter(|_| tree["format_version"] == 1);
         let missing = sidecars(snapshot, scope.has_weights()).into_iter().find(|sidecar| {
@@ -106,7 +157,7 @@ impl Repository {
     pub fn find(&self, name: &HubName, scope: Scope) -> Result<Option<Cached>> {
         let mut incomplete = None;
         let mut unreadable = None;
-        for snapshot in self.snapshots()? {
+        for snapshot in self.snapshots(name.revision.as_deref())? {
             match files_in(&snapshot, "").map(|present| self.find_in(&snapshot, &present, name, scope)) {
                 Ok(Some(cached)) if cached.missing.is_none() => return Ok(Some(cached)),
                 Ok(cached) => incomplete = incomplete.or(cached),
@@ -136,13 +187,17 @@ fn name_of(folder: &Path) -> Option<String> {
     Some(folder.file_name()?.to_str()?.strip_prefix("models--")?.replace("--", "/"))
 }
 
+pub(super) fn commit_of(snapshot: &Path) -> String {
+    snapshot.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
+
 /// The path of a selection's entry.
 pub(super) fn entry_path(snapshot: &Path, entry: &str) -> PathBuf {
     if entry.is_empty() { snapshot.to_owned() } else { snapshot.join(entry) }
 }
 
 /// The files under a folder, by their names in the repository. Broken symlinks are left out.
-fn files_in(folder: &Path, prefix: &str) -> Result<Vec<String>> {
+pub(super) fn files_in(folder: &Path, prefix: &str) -> Result<Vec<String>> {
     let mut files = Vec::new();
     for path in list(folder)? {
         let name = format!("{prefix}{}", path.file_name().unwrap_or_default().to_string_lossy());
@@ -156,7 +211,7 @@ fn files_in(folder: &Path, prefix: &str) -> Result<Vec<String>> {
 }
 
 /// What a folder holds. One that is absent holds nothing, but one that cannot be read is an error.
-fn list(folder: &Path) -> Result<Vec<PathBuf>> {
+pub(super) fn list(folder: &Path) -> Result<Vec<PathBuf>> {
     match folder.read_dir() {
         Ok(entries) => Ok(entries.flatten().map(|entry| entry.path()).collect()),
         Err(cause) if matches!(cause.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => Ok(Vec::new()),

@@ -1,4 +1,5 @@
-//! The only place where the library reads environment variables: those of the Hugging Face tools.
+//! The only place where the library reads environment variables: those of the Hugging Face tools, and curl's for
+//! proxies.
 #![cfg_attr(not(feature = "download"), allow(dead_code))]
 
 use std::{env, path::PathBuf};
@@ -14,7 +15,14 @@ pub(super) struct Environment {
     token_file: Option<PathBuf>,
 }
 
-fn text(name: &str) -> Option<String> {
+pub(super) struct Token {
+    pub value: String,
+    /// The variable or file that it came from.
+    pub origin: String,
+}
+
+/// A variable's value. An empty one counts as not set.
+pub(super) fn text(name: &str) -> Option<String> {
     env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
 }
 
@@ -50,11 +58,22 @@ impl Environment {
 
     /// `HF_TOKEN` or its older name, or the token that `hf auth login` saved. To huggingface_hub all three are
     /// implicit.
-    pub fn token(&self) -> Option<String> {
+    pub fn token(&self) -> Option<Token> {
         if self.disable_implicit_token {
             return None;
         }
-        let saved = || Some(tokenmill_models::read_text(self.token_file.as_ref()?).ok()?.trim().to_owned());
-        text("HF_TOKEN").or_else(|| text("HUGGING_FACE_HUB_TOKEN")).or_else(saved).filter(|token| !token.is_empty())
+        let given = |name: &str| Some(Token { value: text(name)?, origin: name.to_owned() });
+        let saved = || {
+            let file = self.token_file.as_ref()?;
+            let value = tokenmill_models::read_text(file).ok()?.trim().to_owned();
+            (!value.is_empty()).then(|| Token { value, origin: file.display().to_string() })
+        };
+        given("HF_TOKEN").or_else(|| given("HUGGING_FACE_HUB_TOKEN")).or_else(saved)
+    }
+
+    /// One that has no token, whatever the variables say.
+    #[cfg(test)]
+    pub fn with_endpoint(endpoint: String, cache: PathBuf) -> Self {
+        Self { cache, offline: false, endpoint, disable_implicit_token: true, token_file: None }
     }
 }

@@ -10,6 +10,8 @@ mod environment;
 mod files;
 mod model_files;
 mod name;
+mod quants;
+mod removal;
 mod select;
 
 use std::{
@@ -25,6 +27,8 @@ use environment::Environment;
 pub use files::Files;
 pub use model_files::{ModelFiles, SettingsFile, files_under};
 use name::HubName;
+pub use name::canonical_name;
+pub use removal::remove;
 pub use select::Scope;
 use select::WEIGHT_FILES;
 
@@ -34,8 +38,10 @@ pub struct Options<'a> {
     pub offline: bool,
     /// Gets a file's name, its bytes on disk so far, and its size.
     pub on_progress: &'a dyn Fn(&str, u64, u64),
-    /// Gets warnings about long waits for another process.
+    /// Gets warnings, as of a long wait for another process or of a stale token.
     pub on_warning: &'a dyn Fn(&str),
+    /// Is asked between chunks and during waits. Once it says yes, the download fails, and a later one resumes it.
+    pub is_cancelled: &'a dyn Fn() -> bool,
 }
 
 impl Options<'_> {
@@ -70,13 +76,12 @@ pub fn locate(model: &Path, scope: Scope, options: &Options) -> Result<PathBuf> 
     find_or_download(&Environment::read()?, &name, scope, options)
 }
 
-/// Downloads the current version of `owner/name[:QUANT]` into the cache, and returns its path.
+/// Downloads the current version of `owner/name[@revision][:QUANT]` into the cache, and returns its path.
 ///
 /// Files that are already there are kept if they pass their checksum, and an interrupted download resumes.
+/// A model that could not be loaded is an error.
 pub fn pull(name: &str, options: &Options) -> Result<PathBuf> {
-    let Some(parsed) = HubName::parse(name) else {
-        return Err(error!(InvalidInput, "`{name}` is not a hub name; write owner/name or owner/name:QUANT"));
-    };
+    let parsed = HubName::require(name)?;
     let environment = Environment::read()?;
     let path = if options.may_download(&environment) {
         download(&environment, &parsed, Scope::Weights, true, options)?
@@ -84,19 +89,24 @@ pub fn pull(name: &str, options: &Options) -> Result<PathBuf> {
         find_or_download(&environment, &parsed, Scope::Weights, options)?
     };
     refuse_adapter(&path)?;
+    check_loads(&path).map_err(|error| error.prepend(&format!("{parsed} is in the cache, but cannot run: ")))?;
     Ok(path)
+}
+
+/// Builds a model's plan, which finds what its config or header alone did not show. The weights are only mapped.
+fn check_loads(path: &Path) -> Result<()> {
+    match Files::open(path)? {
+        Files::Weights(source) if !source.is_draft_head()? => source.architecture(None).map(drop),
+        _ => Ok(()),
+    }
 }
 
 /// The complete models in the cache, in order of name.
 pub fn cache_entries() -> Result<Vec<CacheEntry>> {
     let mut entries = Vec::new();
     for repository in Repository::all(&Environment::read()?.cache)? {
-        for name in repository.names().unwrap_or_default() {
-            if let Ok(Some(cached)) = repository.find(&name, Scope::Weights)
-                && cached.missing.is_none()
-            {
-                entries.push(CacheEntry { name: name.to_string(), path: cached.path, bytes: cached.bytes });
-            }
+        for (name, cached) in repository.models() {
+            entries.push(CacheEntry { name: name.to_string(), path: cached.path, bytes: cached.bytes });
         }
     }
     entries.sort_by(|a, b| a.name.cmp(&b.name));

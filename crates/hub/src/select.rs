@@ -2,15 +2,16 @@
 //!
 //! It needs only file names and index files, so it serves for both the hub's listing and the cache.
 
-use std::{collections::BTreeMap, path::Path};
+use std::path::Path;
 
 use tokenmill_core::{OptionName, Result, ensure, error};
 use tokenmill_coreml::{META, Meta, SpeechBundle};
-use tokenmill_models::{
-    ADAPTER_CONFIG, PYTORCH_FILES, QUANTIZATION_CONFIGS, conversion_command, shard_names, split_name,
-};
+use tokenmill_models::{ADAPTER_CONFIG, PYTORCH_FILES, QUANTIZATION_CONFIGS, conversion_command, shard_names};
 
-use super::HubName;
+use crate::{
+    name::HubName,
+    quants::{Quants, is_gguf},
+};
 
 /// Which of a model's files the caller needs.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -50,12 +51,6 @@ const TEXT_FILES: [&str; 14] = [
     "tokenizer.json",
 ];
 
-/// What to take from a GGUF repository when the name does not say.
-const PREFERRED_QUANTS: [&str; 8] = ["Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16"];
-
-/// The most choices that a message lists. Naming each one compares it with all the others.
-const MAX_SUGGESTIONS: usize = 64;
-
 pub(super) struct Selection {
     /// In download order. The last one's presence shows that the others are complete, and it may
     /// [refer to more](Self::referenced_files).
@@ -67,7 +62,7 @@ pub(super) struct Selection {
 impl Selection {
     /// Whether the model reads settings from the files beside it. A GGUF file holds all of its own.
     pub fn has_sidecars(&self) -> bool {
-        !self.entry.to_lowercase().ends_with(".gguf")
+        !is_gguf(&self.entry)
     }
 
     /// The shards or Core ML parts that the last of [`Self::files`] names. That file must be in the snapshot already.
@@ -116,71 +111,13 @@ fn part_files(parts: Vec<String>, all: &[String]) -> Vec<String> {
     files
 }
 
-/// Maps the stem of each GGUF model, which lacks the part numbers and the extension, to one of its files.
-pub(super) fn gguf_models(files: &[String]) -> BTreeMap<&str, &str> {
-    let mut models = BTreeMap::new();
-    // Projectors and importance matrices are GGUF files too, but not models.
-    let is_model = |file: &str| file.ends_with(".gguf") && !file.contains("mmproj") && !file.ends_with("imatrix.gguf");
-    for file in files.iter().filter(|file| is_model(&file.to_lowercase())) {
-        let stem = match split_name(file) {
-            Some((_, _, 0, _)) => continue,
-            Some((stem, ..)) => stem.trim_end_matches('-'),
-            None => &file[..file.len() - ".gguf".len()],
-        };
-        models.entry(stem).or_insert(file.as_str());
-    }
-    models
-}
-
-/// All the parts of the model that a GGUF file belongs to.
-fn parts_of(file: &str) -> Vec<String> {
-    match split_name(file) {
-        Some((stem, _, count, _)) => {
-            (1..=count).map(|part| format!("{stem}{part:05}{}", &file[stem.len() + 5..])).collect()
-        }
-        None => vec![file.to_owned()],
-    }
-}
-
-/// The shortest `QUANT` that picks this model among the others.
-pub(super) fn quant_of<'a>(stem: &'a str, models: &BTreeMap<&str, &str>) -> &'a str {
-    let name = stem.rsplit('/').next().unwrap_or(stem);
-    let mut ends = name.rmatch_indices(['-', '.']).map(|(at, _)| &name[at + 1..]);
-    ends.find(|end| pick(models, end) == Some(stem)).unwrap_or(name)
-}
-
-/// The model whose name ends with the word `quant`. `Q4_K_M` prefers `x-Q4_K_M` to `x-UD-Q4_K_M`.
-fn pick<'a>(models: &BTreeMap<&'a str, &str>, quant: &str) -> Option<&'a str> {
-    let quant = quant.to_lowercase();
-    let quant = quant.strip_suffix(".gguf").unwrap_or(&quant);
-    let matches = |stem: &&str| {
-        stem.to_lowercase()
-            .strip_suffix(quant)
-            .is_some_and(|before| before.is_empty() || before.ends_with(['-', '.', '_', '/']))
-    };
-    models.keys().copied().filter(matches).min_by_key(|stem| stem.len())
-}
-
-/// A file of the model that a name asks for.
-fn choose<'a>(models: &BTreeMap<&str, &'a str>, name: &HubName) -> Result<&'a str> {
-    let chosen = match &name.quant {
-        Some(quant) => pick(models, quant),
-        None if models.len() == 1 => models.keys().next().copied(),
-        None => PREFERRED_QUANTS.iter().find_map(|quant| pick(models, quant)),
-    };
-    chosen.map(|stem| models[stem]).ok_or_else(|| {
-        let known: Vec<_> = models.keys().take(MAX_SUGGESTIONS).map(|stem| quant_of(stem, models)).collect();
-        error!(Download, "{name} picks no file; write {}:QUANT with one of: {}", name.repository, known.join(", "))
-    })
-}
-
 /// Selects among a repository's `files`. The formats are tried in turn: Core ML, APR, safetensors and GGUF.
 pub(super) fn select(files: &[String], name: &HubName, scope: Scope) -> Result<Selection> {
     let has = |wanted: &&str| files.iter().any(|file| file == wanted);
     let weights = WEIGHT_FILES.into_iter().find(has);
-    let models = gguf_models(files);
+    let ggufs = Quants::gguf(files);
 
-    if has(&META) && weights.is_none() && models.is_empty() {
+    if has(&META) && weights.is_none() && !ggufs.has_models() {
         ensure!(name.quant.is_none(), Download, "{} is a Core ML bundle; name it without `:`", name.repository);
         let files = TEXT_FILES.into_iter().filter(has).chain([META]).map(str::to_owned).collect();
         return Ok(Selection { files, entry: String::new() });
@@ -198,15 +135,14 @@ pub(super) fn select(files: &[String], name: &HubName, scope: Scope) -> Result<S
         });
     }
 
-    let aprs = Vec::from_iter(files.iter().filter(|file| file.to_lowercase().ends_with(".apr") && !file.contains('/')));
-    if weights.is_none() && models.is_empty() && !aprs.is_empty() {
-        let models = aprs.iter().map(|file| (&file[..file.len() - ".apr".len()], file.as_str())).collect();
-        let entry = choose(&models, name)?.to_owned();
+    let aprs = Quants::apr(files);
+    if weights.is_none() && !ggufs.has_models() && !aprs.is_empty() {
+        let entry = aprs.choose(name)?.file.to_owned();
         let files = TEXT_FILES.into_iter().filter(has).map(str::to_owned).chain([entry.clone()]).collect();
         return Ok(Selection { files, entry });
     }
 
-    if name.quant.is_none() && (weights.is_some() || models.is_empty()) {
+    if name.quant.is_none() && (weights.is_some() || ggufs.is_empty()) {
         // An adapter is refused when it is opened, so no weights are fetched for it.
         if scope.has_weights() && has(&ADAPTER_CONFIG) {
             return Ok(Selection { files: texts.map(str::to_owned).collect(), entry: String::new() });
@@ -234,11 +170,11 @@ pub(super) fn select(files: &[String], name: &HubName, scope: Scope) -> Result<S
         return Ok(Selection { files: files.map(str::to_owned).collect(), entry: String::new() });
     }
 
-    if models.is_empty() {
+    if ggufs.is_empty() {
         let error = error!(Download, "{} has no GGUF files", name.repository);
         return Err(error.remedy("name it without `:`, and use {}", &[OptionName::Quant]));
     }
-    let parts = parts_of(choose(&models, name)?);
+    let parts = ggufs.choose(name)?.parts();
     let count = if scope == Scope::Text { 1 } else { parts.len() };
     Ok(Selection { files: parts[..count].to_vec(), entry: parts[0].clone() })
 }

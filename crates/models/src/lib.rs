@@ -11,6 +11,7 @@
 //! | `layers` | Shared building blocks: the decoder, attention, RoPE, MoE and draft heads |
 //! | `families` | One file for each architecture, like Transformers' modeling files |
 //! | `formats` | The GGUF, safetensors and APR readers |
+//! | `preflight` | Refusing a model from its config or header, before its weights are downloaded |
 //! | `source` | The entry point, which detects the format of a path |
 //! | `export` | Saving a quantized model as GGUF |
 //!
@@ -24,6 +25,7 @@ mod files;
 mod formats;
 mod layers;
 mod metadata;
+mod preflight;
 mod source;
 
 pub use architecture::{Architecture, Sizes};
@@ -39,6 +41,7 @@ pub use files::{
     surrogates::replace_lone_surrogates,
 };
 pub use formats::{
+    companions::{DRAFTER_WORDS, GgufRole},
     gguf::split_name,
     safetensors::{PYTORCH_FILES, QUANTIZATION_CONFIGS, check_quantization, conversion_command, shard_names},
 };
@@ -50,4 +53,5 @@ pub use metadata::{
     text::{TextConfig, Vocabulary},
     vocabulary::{GgufVocabulary, TokenKind},
 };
+pub use preflight::{check_config, check_gguf_start};
 pub use source::Source;

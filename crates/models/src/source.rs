@@ -11,6 +11,7 @@ use crate::{
     files::{read::recognize, safe_paths::check_file},
     formats::{
         apr::Apr,
+        companions::without_companions,
         gguf::{Gguf, header::Header, split_name},
         safetensors::{self, files_with_extension, refuse_pytorch_file, refuse_run_folder},
     },
@@ -59,7 +60,7 @@ impl Source {
     }
 
     fn open_folder(path: &Path) -> Result<Self> {
-        let mut ggufs = files_with_extension(path, "gguf")?;
+        let mut ggufs = without_companions(files_with_extension(path, "gguf")?);
         // The parts of a split GGUF file count as one model.
         ggufs.dedup_by_key(|file| {
             let name = file.file_name().unwrap_or_default().to_string_lossy();

@@ -1,5 +1,9 @@
 //! Downloads, against a mock of the hub on loopback.
 
+mod choices;
+mod proxies;
+mod published;
+
 use std::{
     collections::VecDeque,
     fs,
@@ -62,6 +66,10 @@ struct State {
     credentials: Vec<String>,
     /// The address of the store, if it is another server.
     store: String,
+    /// Repositories with files of a test's own. They replace the usual ones.
+    commits: Vec<published::Commit>,
+    /// The bytes of those files that were sent.
+    sent: usize,
 }
 
 struct Hub {
@@ -116,14 +124,24 @@ impl Hub {
     }
 }
 
+fn read_head(stream: &TcpStream) -> Vec<String> {
+    BufReader::new(stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect()
+}
+
 fn answer(mut stream: TcpStream, state: &mut State) {
-    let lines: Vec<_> =
-        BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+    proxies::accept_tunnel(&mut stream);
+    let lines = read_head(&stream);
     let header = |name: &str| lines.iter().find_map(|line| line.strip_prefix(name));
     let [method, path, _] = lines[0].split(' ').collect::<Vec<_>>()[..] else { panic!("{lines:?}") };
-    let mut from = header("range: bytes=").map_or(0, |range| range.trim_end_matches('-').parse().unwrap());
+    let range = header("range: bytes=").and_then(|range| range.split_once('-'));
+    let mut from = range.map_or(0, |(first, _)| first.parse().unwrap());
     state.gets.extend((method == "GET").then(|| (path.to_owned(), from)));
     state.credentials.extend(header("authorization: ").map(str::to_owned));
+    if !state.commits.is_empty() {
+        let range = range.map(|(_, last)| (from, last.parse().unwrap_or(usize::MAX)));
+        let _ = stream.write_all(&published::answer(state, method, path, range, header("authorization: ")));
+        return;
+    }
 
     let name = path.rsplit('/').next().unwrap();
     let file = match path.split_once("/bundle/resolve/c0ffee/") {

@@ -9,7 +9,7 @@ use std::{
 
 use tokenmill_core::{Result, error};
 
-use super::failure::write_error;
+use super::failure::{POLL_INTERVAL, check_cancelled, write_error};
 
 /// How long another process may hold a lock without writing anything.
 pub(super) const STALL_TIMEOUT: Duration = Duration::from_secs(30);
@@ -17,14 +17,13 @@ pub(super) const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// A shorter wait gets no warning.
 const QUIET_WAIT: Duration = Duration::from_secs(1);
 
-const POLL_INTERVAL: Duration = Duration::from_millis(50);
-
 /// The locks of one repository. They are the ones that the hub's other clients take.
 pub(super) struct Locks<'a> {
     pub folder: PathBuf,
     pub blobs: PathBuf,
     pub stall_timeout: Duration,
     pub on_warning: &'a dyn Fn(&str),
+    pub is_cancelled: &'a dyn Fn() -> bool,
 }
 
 /// A lock that is held. It ends with the process, however that ends.
@@ -74,6 +73,7 @@ impl Locks<'_> {
                     return Err(error!(Io, "cannot lock {}: {cause}; {remedy}", path.display()));
                 }
             }
+            check_cancelled(what, self.is_cancelled)?;
             let now_written = self.written(name);
             if now_written != written {
                 written = now_written;
@@ -114,6 +114,7 @@ mod tests {
             blobs: path.into(),
             stall_timeout: POLL_INTERVAL,
             on_warning: &on_warning,
+            is_cancelled: &|| false,
         };
         let take = || locks.take("abc", "weights").unwrap();
 
@@ -121,6 +122,8 @@ mod tests {
         let second = take();
         assert_eq!([&frozen.partial, &second.partial], [&path.join("abc.incomplete"), &path.join("abc.1.incomplete")]);
         assert!(said.try_iter().any(|warning| warning.contains("abc.lock has written nothing")));
+        let cancelled = Locks { folder: path.join("locks"), blobs: path.into(), is_cancelled: &|| true, ..locks };
+        assert!(cancelled.take("abc", "weights").is_err_and(|error| error.to_string().contains("was cancelled")));
         drop(frozen);
         assert_eq!(take().partial, path.join("abc.incomplete"));
 

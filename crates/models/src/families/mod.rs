@@ -31,7 +31,10 @@ use tokenmill_core::{Result, ensure, error};
 
 use crate::{
     architecture::Architecture,
-    checkpoint::{Checkpoint, Quant, Renames, config::Format},
+    checkpoint::{
+        Checkpoint, Quant, Renames,
+        config::{Config, Format},
+    },
     layers::{decoder, decoder_config::DecoderConfig, heads::DraftHeadKind, unsupported},
 };
 
@@ -116,29 +119,39 @@ pub(crate) fn assistant_head(checkpoint: Checkpoint) -> DraftHeadKind {
     DraftHeadKind::Assistant { checkpoint: checkpoint.into(), read_config: gemma4::read_assistant_config }
 }
 
-/// Finds the checkpoint's family and builds its plan.
-pub(crate) fn build(
-    checkpoint: &mut Checkpoint,
-    quant: Option<Quant>,
-    mut draft_head: Option<DraftHeadKind>,
-) -> Result<Architecture> {
-    let name = &checkpoint.config.architecture;
-    ensure!(
-        !checkpoint.config.is_assistant(),
-        Model,
-        "it only drafts for a Gemma 4 model; give it as that one's draft"
-    );
+/// Refuses what the settings alone show to be unsupported.
+pub(crate) fn check_supported(config: &Config) -> Result<()> {
+    supported_family(config).map(drop)
+}
+
+fn supported_family(config: &Config) -> Result<&'static Family> {
+    let name = &config.architecture;
     let family = find(name).ok_or_else(|| {
         let mut known: Vec<_> = FAMILIES.iter().map(Family::name).collect();
         known.dedup();
         error!(Model, "architecture `{name}` is not supported; use a model of one of these: {}", known.join(", "))
     })?;
     ensure!(
-        checkpoint.config.format == Format::HuggingFace || !matches!(family.name(), "whisper" | "qwen3_asr" | "qwen4"),
+        config.format == Format::HuggingFace || !matches!(family.name(), "whisper" | "qwen3_asr" | "qwen4"),
         Model,
         "`{name}` models load only from safetensors; use the model's Hugging Face folder"
     );
-    unsupported::check_gguf(&checkpoint.config)?;
+    unsupported::check_gguf(config)?;
+    Ok(family)
+}
+
+/// Finds the checkpoint's family and builds its plan.
+pub(crate) fn build(
+    checkpoint: &mut Checkpoint,
+    quant: Option<Quant>,
+    mut draft_head: Option<DraftHeadKind>,
+) -> Result<Architecture> {
+    ensure!(
+        !checkpoint.config.is_assistant(),
+        Model,
+        "it only drafts for a Gemma 4 model; give it as that one's draft"
+    );
+    let family = supported_family(&checkpoint.config)?;
     if family.name() == nemotron_h::NEMOTRON_H.name() {
         nemotron_h::adapt_config(&mut checkpoint.config);
     }

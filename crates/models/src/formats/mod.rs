@@ -1,5 +1,6 @@
 //! The file formats. Each reader gives a `Checkpoint` for the weights and a `TextConfig` for the tokenizer.
 
 pub(crate) mod apr;
+pub(crate) mod companions;
 pub(crate) mod gguf;
 pub(crate) mod safetensors;

@@ -30,6 +30,9 @@ pub(crate) const TYPE_NAMES: [&str; 44] = [
     "F8_E4M3",
 ];
 
+/// The one supported type that has no `DType` of the same name.
+const FP8: &str = "F8_E4M3";
+
 /// A metadata array, left in the file until it is asked for.
 pub(crate) struct Array {
     kind: u32,
@@ -40,7 +43,7 @@ pub(crate) struct Array {
 impl Array {
     /// Its items, if they are strings.
     pub fn strings(&self) -> Option<Vec<String>> {
-        let mut cursor = Cursor { bytes: &self.bytes, offset: 0 };
+        let mut cursor = Cursor::new(&self.bytes, 0);
         (self.kind == STRING).then(|| (0..self.len).map(|_| cursor.string().ok()).collect())?
     }
 
@@ -50,13 +53,13 @@ impl Array {
     }
 
     fn values(&self) -> Result<Value> {
-        let mut cursor = Cursor { bytes: &self.bytes, offset: 0 };
+        let mut cursor = Cursor::new(&self.bytes, 0);
         (0..self.len).map(|_| cursor.scalar(self.kind)).collect()
     }
 
     /// Its items, if they are numbers.
     pub fn numbers(&self) -> Option<Vec<f64>> {
-        let mut cursor = Cursor { bytes: &self.bytes, offset: 0 };
+        let mut cursor = Cursor::new(&self.bytes, 0);
         (0..self.len).map(|_| cursor.scalar(self.kind).ok()?.as_f64()).collect()
     }
 }
@@ -66,6 +69,17 @@ struct TensorInfo {
     shape: Vec<usize>,
     kind: u32,
     offset: usize,
+}
+
+impl TensorInfo {
+    fn type_name(&self) -> String {
+        let name = TYPE_NAMES.get(self.kind as usize).filter(|name| !name.is_empty());
+        name.map_or_else(|| format!("number {}", self.kind), |name| name.to_string())
+    }
+}
+
+fn dtype_named(name: &str) -> Option<DType> {
+    DType::FIXED.iter().copied().find(|dtype| dtype.to_string() == name)
 }
 
 pub(crate) struct Header {
@@ -88,7 +102,17 @@ impl Header {
     }
 
     pub fn parse(file: &Bytes) -> Result<Self> {
-        let mut cursor = Cursor { bytes: file, offset: 4 };
+        Self::parse_at(file, &mut Cursor::new(file, 4))
+    }
+
+    /// Parses the first bytes of a file. Returns `None` if the header goes on past them.
+    pub fn parse_start(start: &Bytes) -> Result<Option<Self>> {
+        let mut cursor = Cursor::new(start, 4);
+        let header = Self::parse_at(start, &mut cursor);
+        if cursor.ran_out { Ok(None) } else { header.map(Some) }
+    }
+
+    fn parse_at(file: &Bytes, cursor: &mut Cursor) -> Result<Self> {
         let version = cursor.u32()?;
         ensure!(!matches!(version.swap_bytes(), 2 | 3), Model, "it is big-endian; use the little-endian release");
         ensure!(
@@ -157,6 +181,16 @@ impl Header {
         Ok(values)
     }
 
+    pub fn is_adapter(&self) -> bool {
+        self.values["general.type"] == "adapter" || !self.values["adapter.type"].is_null()
+    }
+
+    /// The name and type of each tensor whose type is not supported. This needs none of the tensors' data.
+    pub fn unsupported_types(&self) -> impl Iterator<Item = (&str, String)> {
+        let types = self.tensor_infos.iter().map(|info| (info.name.as_str(), info.type_name()));
+        types.filter(|(_, kind)| kind != FP8 && dtype_named(kind).is_none())
+    }
+
     pub fn tensors(&self) -> Result<Tensors> {
         let mut tensors = Tensors::new();
         let mut overlap_guard = OverlapGuard::new(&self.file);
@@ -175,16 +209,15 @@ impl Header {
     fn tensor(&self, info: &TensorInfo) -> Result<Tensor> {
         let shape = info.shape.clone();
         let columns = shape.last().copied().unwrap_or(1);
-        let type_name = TYPE_NAMES.get(info.kind as usize).filter(|name| !name.is_empty());
-        let type_name = type_name.map_or_else(|| format!("number {}", info.kind), |name| name.to_string());
+        let type_name = info.type_name();
         let bytes = |row_bytes: Option<usize>| self.bytes_of(info, &type_name, row_bytes);
-        Ok(match DType::FIXED.iter().copied().find(|dtype| dtype.to_string() == type_name) {
+        Ok(match dtype_named(&type_name) {
             Some(dtype @ DType::NVFP4) => {
                 let row_bytes = dtype.bytes_for(columns).filter(|_| columns.is_multiple_of(GgufNvfp4::BLOCK_LEN));
                 Tensor::transcoded(shape, dtype, bytes(row_bytes)?, GgufNvfp4)
             }
             Some(dtype) => Tensor::new(shape, dtype, bytes(dtype.bytes_for(columns))?),
-            None if type_name == "F8_E4M3" => {
+            None if type_name == FP8 => {
                 let bytes = bytes(Some(columns))?;
                 match Fp8Codes::new(columns, bytes.len(), None) {
                     Ok(codes) => Tensor::transcoded(shape, codes.dtype(), bytes, codes),
@@ -218,11 +251,18 @@ fn damaged(problem: &str) -> Error {
 struct Cursor<'a> {
     bytes: &'a [u8],
     offset: usize,
+    /// Whether a read went past the end.
+    ran_out: bool,
 }
 
 impl<'a> Cursor<'a> {
+    fn new(bytes: &'a [u8], offset: usize) -> Self {
+        Self { bytes, offset, ran_out: false }
+    }
+
     fn take(&mut self, len: usize) -> Result<&'a [u8]> {
         let taken = self.bytes[self.offset..].get(..len);
+        self.ran_out |= taken.is_none();
         let taken = taken.ok_or_else(|| error!(Model, "the file is truncated inside its header; download it again"))?;
         self.offset += len;
         Ok(taken)

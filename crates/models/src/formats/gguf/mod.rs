@@ -44,7 +44,7 @@ impl Gguf {
     pub fn open(path: &Path) -> Result<Self> {
         let header = Header::read(path)?;
         ensure!(
-            header.values["general.type"] != "adapter" && header.values["adapter.type"].is_null(),
+            !header.is_adapter(),
             Model,
             "{} is a LoRA adapter, and adapters are not supported; merge it into its base model (llama-export-lora) \
              and give that",
