@@ -21,9 +21,10 @@ pub struct CachedModel {
     pub bytes: u64,
 }
 
-/// Finds the file or folder that a user means: a path that exists, or else a hub name in the cache, or else a download.
+/// Finds the file or folder that a user means: a path that exists, or else a model on this machine, or else a download.
 pub(crate) fn locate(model: &Path, scope: Scope, options: &LoadOptions) -> Result<PathBuf> {
-    with_hub_options(options, |options| tokenmill_hub::locate(model, scope, options))
+    let model = tokenmill_hub::resolve_name(model, &options.models_dirs)?;
+    with_hub_options(options, |options| tokenmill_hub::locate(&model, scope, options))
 }
 
 /// The same for the model that is to run. It need not have a tokenizer if the options give one.

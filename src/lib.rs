@@ -16,7 +16,7 @@
 //! To build a server on it, see [`Model::prepare`], [`Stream::poll_next`], [`Model::start_embedding`],
 //! [`Model::check_health`] and [`Model::stats`].
 //!
-//! The library never prints, and reads no environment variables but those that locate the Hugging Face cache, the hub and
+//! The library never prints, and reads no environment variables but those that locate the stores of models, the hub and
 //! the home folder.
 //!
 //! A program that follows a release's user docs, these pages included, keeps working. It is broken only where users gain,

@@ -34,7 +34,8 @@ pub struct Model {
 impl Model {
     /// Loads a GGUF or APR file, a Hugging Face folder, an ANEMLL bundle, or a hub name of the form `owner/name[:QUANT]`.
     ///
-    /// A hub name is downloaded if it is not in the cache. If a file of weights is overwritten while the model is in
+    /// It also takes the name of a model that Ollama, LM Studio or llama.cpp has downloaded, such as `qwen3:4b`. A hub
+    /// name is downloaded if it is not on this machine. If a file of weights is overwritten while the model is in
     /// use, every request from then on fails. Renaming a new file over it is safe.
     pub fn load(model: impl AsRef<Path>) -> Result<Self> {
         Self::load_with(model, &LoadOptions::default())

@@ -175,6 +175,9 @@ pub struct LoadOptions {
     pub tokenizer: Option<PathBuf>,
     /// A Jinja file to use in place of the model's chat template.
     pub chat_template: Option<PathBuf>,
+    /// Folders in which to look for a model by its name, before the Hugging Face cache and the stores of Ollama, LM Studio
+    /// and llama.cpp.
+    pub models_dirs: Vec<PathBuf>,
     /// Looks hub names up in the cache only. `HF_HUB_OFFLINE=1` or `TRANSFORMERS_OFFLINE=1` does the same.
     pub offline: bool,
     /// For users who must not learn each other's prompts from cache hits: part of a cached page is reused only for a

@@ -71,3 +71,21 @@ def test_codex_and_the_ollama_command_take_the_server_for_ollama(project, monkey
         assert "<|im_start|>" in run("ollama", "show", "mill", "--template")
         assert ANSWER in run("ollama", "run", "mill", SECRET)
         assert ANSWER in run("codex", "exec", "--oss", "--local-provider", "ollama", "-m", "mill", "--skip-git-repo-check", "Find the word.")
+
+
+def test_the_ollama_command_manages_the_models_of_a_server_that_loads_on_request(project, monkeypatch):
+    write_model(project / "mill", [ANSWER])
+    cached = project.parent / "cache/models--org--tiny-GGUF/snapshots/c0ffee/tiny-Q8_0.gguf"
+    cached.parent.mkdir(parents=True)
+    cached.write_bytes((Path(__file__).parents[1] / "fixtures/tiny/llama/model.gguf").read_bytes())
+    monkeypatch.setenv("HF_HUB_CACHE", str(project.parent / "cache"))
+    with serving("tokenmill", "serve", "--models-dir", project) as server:
+        monkeypatch.setenv("OLLAMA_HOST", server.url)
+        assert "mill:latest" in run("ollama", "list") and "mill" not in run("ollama", "ps")
+        assert ANSWER in run("ollama", "run", "mill", "Hello")
+        assert re.search(r"mill:latest .* 4 minutes from now", run("ollama", "ps"))
+        run("ollama", "stop", "mill")
+        assert "mill" not in run("ollama", "ps")
+        run("ollama", "pull", "mill")
+        run("ollama", "rm", "hf.co/org/tiny-GGUF:Q8_0")
+        assert not cached.exists()

@@ -1,4 +1,5 @@
-//! Gives each option of `serve` an environment variable: `--cache-dir` has `TOKENMILL_CACHE_DIR`.
+//! Gives each option of `serve` an environment variable: `--cache-dir` has `TOKENMILL_CACHE_DIR`. Other commands
+//! read those that say where the models and the server are.
 
 use std::{
     env,
@@ -32,8 +33,21 @@ fn is_ignored(option: &str, value: &OsStr) -> bool {
     }
 }
 
-fn with_variable(arg: Arg) -> Arg {
-    let Some(option) = arg.get_long() else { return arg };
+fn has_variable(command: &str, option: &str) -> bool {
+    match command {
+        SERVE => true,
+        "ps" | "stop" => matches!(option, "host" | "port" | API_KEY),
+        _ => option == "models-dir",
+    }
+}
+
+fn with_variables(command: Command) -> Command {
+    let name = command.get_name().to_owned();
+    command.mut_args(|arg| with_variable(&name, arg))
+}
+
+fn with_variable(command: &str, arg: Arg) -> Arg {
+    let Some(option) = arg.get_long().filter(|option| has_variable(command, option)) else { return arg };
     let name = variable(option);
     if env::var_os(&name).is_some_and(|value| is_ignored(option, &value)) {
         return arg;
@@ -44,19 +58,19 @@ fn with_variable(arg: Arg) -> Arg {
 
 /// Parses the arguments of the process. One on the command line wins over its variable.
 pub fn matches(command: Command, words: &[OsString]) -> Result<ArgMatches, Error> {
-    let command = command.mut_subcommand(SERVE, |serve| serve.mut_args(with_variable));
+    let command = command.mut_subcommands(with_variables);
     let matches = command.clone().try_get_matches_from(words)?;
-    let Some(given) = matches.subcommand_matches(SERVE) else { return Ok(matches) };
+    let Some((name, given)) = matches.subcommand() else { return Ok(matches) };
     // Commas separate the items of a list only in a variable. On the command line, a file's name may contain one.
     let with_commas = |arg: Arg| {
         let is_list = matches!(arg.get_action(), ArgAction::Append) && arg.get_long() != Some(API_KEY);
         let is_from_variable = is_list && given.value_source(arg.get_id().as_str()) == Some(ValueSource::EnvVariable);
-        if arg.get_long() == Some("model") && given.contains_id("model_word") {
+        if name == SERVE && arg.get_long() == Some("model") && given.contains_id("model_word") {
             return arg.env(None);
         }
         if is_from_variable { arg.value_delimiter(',') } else { arg }
     };
-    command.mut_subcommand(SERVE, |serve| serve.mut_args(with_commas)).try_get_matches_from(words)
+    command.mut_subcommand(name, |chosen| chosen.mut_args(with_commas)).try_get_matches_from(words)
 }
 
 /// The name of the variable that supplied the value which `error` is about, if a variable did.

@@ -68,6 +68,8 @@ pub fn hint(error: &Error) -> Option<String> {
         "--format" => "give --json-schema a file with the schema",
         "--verbose" => "timings are always shown, and --profile shows more",
         "--alias" => "use --name",
+        "--models-preset" => "use --config",
+        "--models-max" => "idle models are unloaded when memory is short, so leave that out, or set --memory",
         _ => return None,
     };
     Some(hint.into())

@@ -21,7 +21,8 @@ use tokenmill::ErrorKind;
 use tokenmill_cpu::CpuDevice;
 
 use commands::{
-    batch, bench, chat, completions, hub, inspect, launch, perplexity, quantize, run, serve, tokenize, transcribe,
+    batch, bench, chat, completions, hub, inspect, launch, perplexity, quantize, run, running, serve, tokenize,
+    transcribe,
 };
 use failure::{Failure, INTERRUPTED, USAGE_ERROR};
 use output::note;
@@ -46,7 +47,7 @@ Examples:
   tokenmill chat Qwen/Qwen3-0.6B              Talk to a model from the Hugging Face hub
   tokenmill run -m model.gguf Summarize < a.txt
   tokenmill transcribe meeting.m4a            Write down what is said
-  tokenmill serve                             Serve the small model at http://127.0.0.1:8080
+  tokenmill serve                             Serve every model on this machine at http://127.0.0.1:8080
   tokenmill launch codex -m model.gguf        Run a coding agent on a model
 
 Add --help to a command to see its options.";
@@ -77,9 +78,16 @@ enum Command {
     Inspect(inspect::Args),
     /// Download a model from the Hugging Face hub, or update it
     Pull(hub::PullArgs),
-    /// List the downloaded models that can be run
+    /// List the models on this machine, whichever tool downloaded them
+    #[command(alias = "ls")]
     List(hub::ListArgs),
-    /// Print a script that completes commands and options in a shell
+    /// Delete a model from the Hugging Face cache
+    Rm(hub::RemoveArgs),
+    /// List the models that a running server has loaded
+    Ps(running::PsArgs),
+    /// Have a running server unload a model
+    Stop(running::StopArgs),
+    /// Print a script that completes commands, options and models in a shell
     Completions(completions::Args),
 }
 
@@ -107,6 +115,9 @@ fn main() -> ExitCode {
         Command::Inspect(args) => inspect::run(args),
         Command::Pull(args) => hub::pull(args),
         Command::List(args) => hub::list(&args),
+        Command::Rm(args) => hub::remove(&args),
+        Command::Ps(args) => running::ps(&args),
+        Command::Stop(args) => running::stop(&args),
         Command::Completions(args) => completions::run(&args, Cli::command()),
     };
     let code = match outcome {

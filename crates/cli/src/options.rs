@@ -21,8 +21,8 @@ use crate::{
     output::{self, note},
 };
 
-const MODEL_HELP: &str = "A GGUF or APR file, a Hugging Face folder, an ANEMLL bundle, or a hub name: owner/name, or \
-                          owner/name:QUANT to pick a GGUF file";
+const MODEL_HELP: &str = "A GGUF or APR file, a Hugging Face folder, an ANEMLL bundle, a name from `tokenmill list`, or a \
+                          hub name: owner/name, or owner/name:QUANT to pick a GGUF file";
 
 /// Adds the default to the help of `--model`. clap is not given it, since commands ask whether a model was named.
 pub fn with_default_model(help: &str) -> String {
@@ -34,12 +34,35 @@ pub fn with_default_model(help: &str) -> String {
 pub struct ModelArgs {
     #[arg(short, long, help = with_default_model(MODEL_HELP))]
     pub model: Option<PathBuf>,
+    #[command(flatten)]
+    source: SourceArgs,
+}
+
+/// Where models are looked for.
+#[derive(Args, Clone, PartialEq)]
+#[command(next_help_heading = "Model")]
+pub struct SourceArgs {
+    /// A folder of models, which then go by their names; may be repeated
+    #[arg(long, value_name = "DIR")]
+    pub models_dir: Vec<PathBuf>,
     /// Never use the network; a hub name must already be downloaded
     #[arg(long)]
     offline: bool,
 }
 
-#[derive(Args, PartialEq)]
+impl SourceArgs {
+    /// Options that show the progress of any download.
+    pub fn options(&self) -> LoadOptions {
+        let mut options = LoadOptions::default();
+        options.models_dirs.clone_from(&self.models_dir);
+        options.offline = self.offline;
+        options.on_download(output::download_progress());
+        options.on_warning(|warning| output::warn(&[warning.into()]));
+        options
+    }
+}
+
+#[derive(Args, Clone, PartialEq)]
 #[command(next_help_heading = "Model")]
 pub struct TokenizerArgs {
     /// A tokenizer to use in place of the model's own, or because it has none: a tokenizer.json, or another model
@@ -60,17 +83,8 @@ impl ModelArgs {
     }
 
     pub fn options(&self) -> LoadOptions {
-        download_options(self.offline)
+        self.source.options()
     }
-}
-
-/// Options that show the progress of any download.
-pub fn download_options(offline: bool) -> LoadOptions {
-    let mut options = LoadOptions::default();
-    options.offline = offline;
-    options.on_download(output::download_progress());
-    options.on_warning(|warning| output::warn(&[warning.into()]));
-    options
 }
 
 /// Reads a number of bytes such as `500M` or `1.5GiB`. The units are powers of 1,024.
@@ -158,7 +172,7 @@ pub struct LoadArgs {
     running: RuntimeArgs,
 }
 
-#[derive(Args, PartialEq)]
+#[derive(Args, Clone, PartialEq)]
 #[command(next_help_heading = "Model")]
 pub struct RuntimeArgs {
     #[command(flatten)]
@@ -176,9 +190,9 @@ pub struct RuntimeArgs {
     /// The most resident memory, such as 500M; weights that do not fit are streamed from disk [default: what is available]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     memory: Option<u64>,
-    /// How keys and values are kept: q8 takes half the memory, and is faster in long contexts
-    #[arg(long, value_name = "TYPE", default_value = "f16", ignore_case = true)]
-    kv: KvName,
+    /// How keys and values are kept: q8 takes half the memory, and is faster in long contexts [default: f16]
+    #[arg(long, value_name = "TYPE", ignore_case = true)]
+    kv: Option<KvName>,
     /// Where to run: auto takes a real GPU where that should be faster [default: auto, or gpu with any --gpu option]
     #[arg(long, ignore_case = true)]
     device: Option<DeviceName>,
@@ -200,9 +214,9 @@ pub struct RuntimeArgs {
     /// What runs a Core ML bundle on a Mac [default: ane, the Neural Engine]
     #[arg(long, value_name = "UNITS", ignore_case = true)]
     coreml_units: Option<UnitsName>,
-    /// How a Core ML bundle reads a prompt: in whole batches, in padded ones, or token by token
-    #[arg(long, value_name = "MODE", default_value = "auto", ignore_case = true)]
-    coreml_prefill: PrefillName,
+    /// How a Core ML bundle reads a prompt: in whole batches, in padded ones, or token by token [default: auto]
+    #[arg(long, value_name = "MODE", ignore_case = true)]
+    coreml_prefill: Option<PrefillName>,
 }
 
 impl RuntimeArgs {
@@ -229,7 +243,7 @@ impl RuntimeArgs {
             UnitsName::Gpu => CoreMlUnits::Gpu,
             UnitsName::Cpu => CoreMlUnits::Cpu,
         });
-        options.coreml_prefill = match self.coreml_prefill {
+        options.coreml_prefill = match self.coreml_prefill.unwrap_or(PrefillName::Auto) {
             PrefillName::Auto => CoreMlPrefill::Auto,
             PrefillName::Batch => CoreMlPrefill::Batch,
             PrefillName::Pad => CoreMlPrefill::Pad,
@@ -237,7 +251,7 @@ impl RuntimeArgs {
         };
         options.draft = self.draft.clone().unwrap_or_default();
         options.memory = self.memory;
-        options.kv = match self.kv {
+        options.kv = match self.kv.unwrap_or(KvName::F16) {
             KvName::F16 => Kv::F16,
             KvName::Q8 => Kv::Q8,
         };

@@ -1,5 +1,5 @@
-//! The only place where the library reads environment variables: those of the Hugging Face tools, and curl's for
-//! proxies.
+//! The only place where the library reads environment variables: those of the Hugging Face tools, curl's for
+//! proxies, and those that locate the stores of other tools.
 #![cfg_attr(not(feature = "download"), allow(dead_code))]
 
 use std::{env, path::PathBuf};
@@ -32,7 +32,7 @@ fn flag(names: &[&str]) -> bool {
     value.is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()))
 }
 
-fn path(name: &str) -> Option<PathBuf> {
+pub(super) fn path(name: &str) -> Option<PathBuf> {
     let path = PathBuf::from(env::var_os(name).filter(|value| !value.is_empty())?);
     Some(path.strip_prefix("~").ok().and_then(|rest| Some(env::home_dir()?.join(rest))).unwrap_or(path))
 }

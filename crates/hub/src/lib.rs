@@ -1,5 +1,5 @@
 //! Resolves Hugging Face hub names: finds them in the standard cache on disk, and downloads what is missing. It also
-//! tells the format of a model on disk, and lists its files.
+//! finds the models in other tools' stores, tells the format of a model on disk, and lists its files.
 //!
 //! This crate is internal. Programs should use `tokenmill`, whose API is the one that stays stable.
 
@@ -13,6 +13,7 @@ mod name;
 mod quants;
 mod removal;
 mod select;
+mod stores;
 
 use std::{
     io,
@@ -31,6 +32,7 @@ pub use name::canonical_name;
 pub use removal::remove;
 pub use select::Scope;
 use select::WEIGHT_FILES;
+pub use stores::{LocalModel, Store, find_by_name, local_models, resolve_name, suggest_hub_name};
 
 /// Whether to download, and where to report on it.
 pub struct Options<'a> {
@@ -103,8 +105,12 @@ fn check_loads(path: &Path) -> Result<()> {
 
 /// The complete models in the cache, in order of name.
 pub fn cache_entries() -> Result<Vec<CacheEntry>> {
+    cache_entries_in(&Environment::read()?.cache)
+}
+
+fn cache_entries_in(cache: &Path) -> Result<Vec<CacheEntry>> {
     let mut entries = Vec::new();
-    for repository in Repository::all(&Environment::read()?.cache)? {
+    for repository in Repository::all(cache)? {
         for (name, cached) in repository.models() {
             entries.push(CacheEntry { name: name.to_string(), path: cached.path, bytes: cached.bytes });
         }

@@ -141,6 +141,11 @@ impl<'a> Quants<'a> {
     }
 }
 
+/// The index of the one among some `QUANT`s that a name without any would get.
+pub(super) fn preferred_quant(quants: &[&str]) -> Option<usize> {
+    PREFERRED.iter().find_map(|preferred| quants.iter().position(|quant| quant.eq_ignore_ascii_case(preferred)))
+}
+
 pub(super) fn is_gguf(file: &str) -> bool {
     file.to_lowercase().ends_with(".gguf")
 }

@@ -1,5 +1,7 @@
 //! What an error may say to a client of the server.
 
+use std::path::Path;
+
 use tokenmill_core::{Error, ErrorKind};
 use tokenmill_text::shorten;
 
@@ -18,10 +20,16 @@ pub fn public_message(error: &Error) -> String {
     shorten(message, MAX_PUBLIC).into_owned()
 }
 
+/// For a client that must know why a model cannot be had: the whole message, unless that names a file of the server.
+pub fn without_paths(message: &str) -> String {
+    if message.split([' ', '(', '`', '"']).any(|word| Path::new(word).is_absolute()) {
+        return "the server's log has the cause".into();
+    }
+    shorten(message, MAX_PUBLIC).into_owned()
+}
+
 #[cfg(test)]
 mod tests {
-    use std::path::Path;
-
     use tokenmill_core::{OptionName, error};
 
     use super::*;

@@ -16,7 +16,7 @@ pub type Result<T, E = ApiError> = std::result::Result<T, E>;
 pub const LOADING: &str = "model_loading";
 
 /// Why a request failed.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct ApiError {
     /// The HTTP status.
     pub status: StatusCode,
@@ -66,6 +66,10 @@ impl ApiError {
     /// For a request whose handling panicked.
     pub(crate) fn panicked() -> Self {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, "the request met a fault in the server")
+    }
+
+    pub(crate) fn out_of_threads() -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, "the server cannot start a thread; try again soon")
     }
 
     pub(crate) fn invalid_param(param: &str, message: String) -> Self {

@@ -22,5 +22,12 @@ pub fn run(args: &Args, mut program: clap::Command) -> Outcome {
     // The generator would panic on a closed pipe.
     let mut script = Vec::new();
     clap_complete::generate(args.shell, &mut program, "tokenmill", &mut script);
-    output::print(&String::from_utf8_lossy(&script))
+    // The generated script knows commands and options. These add the names of models, which change.
+    let models = match args.shell {
+        Shell::Bash => include_str!("completions/models.bash"),
+        Shell::Zsh => include_str!("completions/models.zsh"),
+        Shell::Fish => include_str!("completions/models.fish"),
+        _ => "",
+    };
+    output::print(&format!("{}{models}", String::from_utf8_lossy(&script)))
 }

@@ -13,6 +13,8 @@ mod profile;
 pub mod quantize;
 mod reply;
 pub mod run;
+pub mod running;
 pub mod serve;
+mod serve_config;
 pub mod tokenize;
 pub mod transcribe;

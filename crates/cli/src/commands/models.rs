@@ -11,7 +11,7 @@ use tokenmill_server::ServedModel;
 use crate::{
     failure::Outcome,
     log::ServerLogger,
-    options::{self, CacheArgs, RuntimeArgs},
+    options::{self, CacheArgs, RuntimeArgs, SourceArgs},
     output::{self, note},
     overwrite::model_files,
 };
@@ -23,7 +23,7 @@ pub const CACHE_MEMORY: u64 = 512 << 20;
 const JITTER: u64 = 2 << 20;
 
 const MODEL_HELP: &str =
-    "A file, a folder or a hub name; may be repeated, as for a language model and an embedding model";
+    "A file, a folder, a listed name or a hub name; may be repeated, as for a language model and an embedding model";
 
 #[derive(clap::Args, PartialEq)]
 pub struct ModelListArgs {
@@ -32,14 +32,13 @@ pub struct ModelListArgs {
     /// What requests call the model; give one for each [default: the hub name, or that of the file or folder]
     #[arg(long, value_parser = NonEmptyStringValueParser::new(), help_heading = "Model")]
     name: Vec<String>,
-    /// Never use the network; a hub name must already be downloaded
-    #[arg(long, help_heading = "Model")]
-    offline: bool,
+    #[command(flatten)]
+    source: SourceArgs,
     /// A Jinja file to use in place of the models' chat templates
     #[arg(long, value_name = "FILE", help_heading = "Model")]
     chat_template: Option<PathBuf>,
     #[command(flatten)]
-    running: RuntimeArgs,
+    pub running: RuntimeArgs,
     #[command(flatten)]
     cache: CacheArgs,
     /// Memory for each model's cached prefixes [default: 512M, or with --context, --parallel full contexts]
@@ -57,12 +56,24 @@ impl ModelListArgs {
         let defaults = Self::augment_args(Command::new(""))
             .try_get_matches_from([""])
             .and_then(|none| Self::from_arg_matches(&none));
-        !defaults.is_ok_and(|defaults| *self == Self { model: self.model.clone(), offline: self.offline, ..defaults })
+        !defaults
+            .is_ok_and(|defaults| *self == Self { model: self.model.clone(), source: self.source.clone(), ..defaults })
+    }
+
+    /// Whether a model was named, or an option was given that suits only one. Without `--model`, that is the default.
+    pub fn names_a_model(&self) -> bool {
+        let has_tokenizer = self.options(1).tokenizer.is_some();
+        !self.model.is_empty() || !self.name.is_empty() || self.chat_template.is_some() || has_tokenizer
     }
 
     /// The options for a server that generates `parallel` replies at once.
     pub fn server_options(&self, parallel: usize) -> LoadOptions {
-        let mut options = self.options(parallel);
+        self.server_options_with(&self.running, parallel)
+    }
+
+    /// The same for a model that has `running` in place of the arguments for all.
+    pub fn server_options_with(&self, running: &RuntimeArgs, parallel: usize) -> LoadOptions {
+        let mut options = self.options_with(running, parallel);
         options.cache_memory = options.cache_memory.or(options.context.is_none().then_some(CACHE_MEMORY));
         options.private_prompts = true;
         options
@@ -111,7 +122,11 @@ impl ModelListArgs {
     }
 
     pub fn options(&self, parallel: usize) -> LoadOptions {
-        let mut options = self.running.options(options::download_options(self.offline));
+        self.options_with(&self.running, parallel)
+    }
+
+    fn options_with(&self, running: &RuntimeArgs, parallel: usize) -> LoadOptions {
+        let mut options = running.options(self.source.options());
         self.cache.apply(&mut options);
         options.cache_memory = self.cache_memory;
         options.parallel = Some(parallel);

@@ -1,4 +1,4 @@
-//! `tokenmill serve`: loads the models, and hands them to the server.
+//! `tokenmill serve`: hands the server the models that were named, or else all those on the machine.
 
 use std::{
     net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener},
@@ -10,9 +10,9 @@ use std::{
 
 use clap::{builder::NonEmptyStringValueParser, value_parser};
 use tokenmill_core::{ensure, error};
-use tokenmill_server::{AccessControl, ApiKeys, Server};
+use tokenmill_server::{AccessControl, ApiKeys, Catalog, KeepAlive, Registry, Server};
 
-use super::models::ModelListArgs;
+use super::{models::ModelListArgs, serve_config::ServeConfig};
 use crate::{
     failure::Outcome,
     log::{self, Format, Level, ServerLogger},
@@ -20,7 +20,11 @@ use crate::{
     signals,
 };
 
+const MODEL_HELP: &str = "A model to load at the start and keep loaded: a file, a folder, a listed name or a hub name; may be \
+                          repeated [default: every model on this machine, loaded at its first request]";
+
 #[derive(clap::Args)]
+#[command(mut_arg("model", |arg| arg.help(MODEL_HELP)))]
 #[command(
     after_help = "Point OpenAI clients at http://HOST:PORT/v1, and Anthropic, Ollama and llama.cpp clients at http://HOST:PORT.\n\
     That address also has a chat page. It is printed on stdout when the server is ready.\n\
@@ -30,6 +34,12 @@ pub struct Args {
     /// The model to serve, as with --model
     #[arg(value_name = "MODEL")]
     model_word: Option<PathBuf>,
+    /// A TOML file that gives models their own names, options, system prompts and sampling
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// How long a model that was loaded on request stays after its last one, such as 30s or 1h; -1 is for ever [default: 5m]
+    #[arg(long, value_name = "TIME")]
+    keep_alive: Option<KeepAlive>,
     /// The address to listen on; 0.0.0.0 opens the server to the network, and needs a key or --no-key
     #[arg(long, default_value = "127.0.0.1")]
     host: String,
@@ -77,6 +87,17 @@ pub fn run(mut args: Args) -> Outcome {
     args.models.model.splice(..0, args.model_word.take());
     log::start(args.log_format, args.log_level);
     let names = args.models.names()?;
+    let is_fixed = args.models.names_a_model();
+    ensure!(
+        !is_fixed || (args.config.is_none() && args.keep_alive.is_none()),
+        InvalidInput,
+        "--config and --keep-alive are for models that load on request; drop them, or drop --model, --name, --tokenizer and --chat-template"
+    );
+    let keep_alive = args.keep_alive.unwrap_or(KeepAlive::USUAL);
+    let config = match &args.config {
+        Some(path) => ServeConfig::read(path, &args.models, args.parallel, keep_alive)?,
+        None => ServeConfig { models: Vec::new(), discovers: true },
+    };
     let keys = ApiKeys::new(&args.api_key, args.api_key_file.as_deref())?;
     ensure!(
         !(args.no_key && keys.are_required()),
@@ -111,7 +132,19 @@ pub fn run(mut args: Args) -> Outcome {
         .map_err(|cause| error!(Runtime, "cannot serve: {cause}"))?;
 
     let options = args.models.server_options(args.parallel);
-    let models = args.models.load(names, options, args.parallel + usize::from(args.queue), |_, _| Ok(()))?;
+    let capacity = args.parallel + usize::from(args.queue);
+    let models = if is_fixed {
+        Registry::fixed(args.models.load(names, options, capacity, |_, _| Ok(()))?)
+    } else {
+        let catalog = Catalog::new(config.models, config.discovers, options, keep_alive, &ServerLogger)?;
+        match catalog.prepare() {
+            0 => note!("There is no model to serve yet. `tokenmill pull` downloads one."),
+            1 => note!("Serving 1 model, which loads at its first request"),
+            count => note!("Serving {count} models, each of which loads at its first request"),
+        }
+        Registry::on_request(catalog, capacity, &ServerLogger)
+            .map_err(|cause| error!(Runtime, "cannot serve: {cause}"))?
+    };
     tokenmill_core::handle_sigbus();
     server.open(models);
 

@@ -88,9 +88,8 @@ pub struct Args {
     /// A Whisper or Qwen3-ASR model: a Hugging Face folder, a Core ML bundle, or a hub name
     #[arg(short, long, default_value = DEFAULT_SPEECH_MODEL, help_heading = "Model")]
     model: PathBuf,
-    /// Never use the network; a hub name must already be downloaded
-    #[arg(long, help_heading = "Model")]
-    offline: bool,
+    #[command(flatten)]
+    source: options::SourceArgs,
     #[command(flatten)]
     running: RuntimeArgs,
 }
@@ -114,7 +113,7 @@ pub fn run(args: &Args) -> Outcome {
         InvalidInput,
         "there is no audio; give a file, as in: tokenmill transcribe talk.mp3"
     );
-    let mut options = args.running.options(options::download_options(args.offline));
+    let mut options = args.running.options(args.source.options());
     // The chunks of one file are batched together.
     options.parallel = None;
     options.profile = args.profile;

@@ -3,6 +3,7 @@
 mod choices;
 mod proxies;
 mod published;
+mod through_the_server;
 
 use std::{
     collections::VecDeque,

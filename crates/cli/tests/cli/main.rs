@@ -24,8 +24,10 @@ mod serve_cache;
 mod serve_editors;
 mod serve_fields;
 mod serve_load;
+mod serve_on_request;
 mod serve_operations;
 mod serve_text;
+mod stores;
 mod transcribe;
 
 use std::{

@@ -40,6 +40,13 @@ impl AccessControl {
         }
     }
 
+    /// Whether the requests that get in may download and delete models. Without a key they must come from this machine,
+    /// and neither through a proxy nor from any web page at all.
+    pub(super) fn may_manage_models(&self) -> bool {
+        let is_local = self.hosts.as_ref().is_some_and(Vec::is_empty);
+        self.keys.are_required() || (is_local && !self.origins.iter().any(|origin| origin == "*"))
+    }
+
     fn check_host(&self, request: &Request) -> Result<()> {
         let Some(allowed) = &self.hosts else { return Ok(()) };
         let given = request.headers().get_all(header::HOST).iter().map(|host| host.to_str().unwrap_or_default());

@@ -126,7 +126,7 @@ impl ReceivedBody {
     }
 
     /// The content type is not looked at, since people who use curl seldom give one.
-    pub fn parse(self) -> Result<Value> {
+    pub fn parse(&self) -> Result<Value> {
         parse_json(&self.bytes, "the body")
     }
 }

@@ -16,8 +16,9 @@ use crate::{
 
 /// The replies of one request, while they are generated. Dropping it cancels them.
 pub struct Generation {
-    metrics: RequestMetrics,
+    /// They are dropped before the lease in `metrics`, so that this thread is never the one to stop an engine.
     streams: Vec<Stream>,
+    metrics: RequestMetrics,
     /// The replies that have not ended, in round-robin order.
     unfinished: VecDeque<Unfinished>,
     has_failed: bool,

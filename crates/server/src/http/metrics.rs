@@ -133,7 +133,7 @@ impl Metrics {
     }
 
     /// Creates a model's time series at zero, since an alert can only watch a series that exists.
-    pub fn add_model(&self, served: &ServedModel) {
+    fn add_model(&self, served: &ServedModel) {
         let labels = labels(served);
         for counters in
             [&self.prompt_tokens, &self.cached_tokens, &self.output_tokens, &self.draft_tokens, &self.accepted_tokens]
@@ -192,7 +192,13 @@ impl Metrics {
 
     /// Updates the gauges from the engines, and returns all metrics as OpenMetrics text.
     pub fn scrape(&self, models: &[Arc<ServedModel>]) -> String {
+        // A model that has been unloaded keeps its counters, but has no current load.
+        for gauges in [&self.running, &self.waiting, &self.kv_cache_usage, &self.cache_dir_failing, &self.cache_config]
+        {
+            gauges.clear();
+        }
         for served in models {
+            self.add_model(served);
             let now = served.model.stats();
             let mut labels = labels(served);
             self.running.get_or_create(&labels).set(now.running as f64);

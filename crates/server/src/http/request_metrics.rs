@@ -11,21 +11,21 @@ use super::{
 };
 use crate::{
     error::{ApiError, Result},
-    inference::ServedModel,
+    registry::Lease,
 };
 
-/// It holds the request's permits in its model's queue until it is dropped.
+/// It holds the request's model, and its permits in that model's queue, until it is dropped.
 pub struct RequestMetrics {
-    pub served: Arc<ServedModel>,
+    pub served: Lease,
     pub log: Arc<RequestLog>,
     _permits: OwnedSemaphorePermit,
 }
 
 impl RequestMetrics {
     /// Takes a permit for each reply, unless the queue is full or the model cannot run.
-    pub fn admit(served: &Arc<ServedModel>, log: Arc<RequestLog>, replies: usize) -> Result<Self> {
+    pub fn admit(served: Lease, log: Arc<RequestLog>, replies: usize) -> Result<Self> {
         served.check_health()?;
-        Ok(Self { _permits: served.admit(replies)?, served: served.clone(), log })
+        Ok(Self { _permits: served.admit(replies)?, served, log })
     }
 
     pub fn count_tokens(&self, counts: TokenCounts) {

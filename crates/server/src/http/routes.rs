@@ -5,29 +5,29 @@ use std::sync::Arc;
 use axum::{
     Extension, Router,
     extract::{Path, Request, State, rejection::PathRejection},
-    http::{StatusCode, Uri, header::CONTENT_TYPE},
+    http::{StatusCode, header::CONTENT_TYPE},
     middleware::{Next, from_fn_with_state},
     response::{IntoResponse, Response},
     routing::{MethodFilter, MethodRouter, get, on, post},
 };
-use percent_encoding::percent_decode_str;
 use serde_json::json;
 
 use super::{
     access,
     api_keys::ApiKey,
     blocking_queues::BlockingQueues,
-    dispatch, page,
+    describe, dispatch, manage, page,
     request_log::{self, RequestLog},
     state::Server,
     transcription,
 };
 use crate::{
     error::{ApiError, LOADING, Result},
-    inference::{Caller, InferenceRequest, ModelKind, OwnResponses, ServedModel, choose_model_by_name, find_model},
+    inference::{Caller, ModelKind, OwnResponses, ServedModel},
     json::{JsonField, json_response},
     protocol::Protocol,
     protocols::{anthropic, llama_cpp, ollama, openai},
+    registry::Registry,
 };
 
 type ServerState = State<Arc<Server>>;
@@ -44,7 +44,9 @@ fn api_routes(queues: &BlockingQueues) -> Vec<Route> {
         routes.push((route.path.to_owned(), post_json(queues, route.model_kind, route.parse)));
         if route.model_kind == ModelKind::Text {
             let render =
-                post_json(queues, route.model_kind, |body, served, caller| openai::render(route, body, served, caller));
+                post_json(queues, route.model_kind, |body: &JsonField, served: &ServedModel, caller: &Caller| {
+                    openai::render(route, body, served, caller)
+                });
             routes.push((format!("{}/render", route.path), render));
         }
     }
@@ -54,18 +56,19 @@ fn api_routes(queues: &BlockingQueues) -> Vec<Route> {
         ("/v1/responses/{id}", get_response.merge(delete_response)),
         ("/v1/audio/transcriptions", transcription::route(queues, false)),
         ("/v1/audio/translations", transcription::route(queues, true)),
-        ("/v1/models", get(async |server: ServerState| json_response(&openai::models(server.models())))),
-        ("/v1/models/{*name}", get(one_model)),
+        ("/v1/models", describe::list(queues, openai::models)),
+        ("/v1/models/{*name}", describe::one_model(queues)),
         ("/v1/messages", post_json(queues, ModelKind::Text, anthropic::messages)),
         ("/v1/messages/count_tokens", post_json(queues, ModelKind::Text, anthropic::count_tokens)),
         ("/api/chat", post_json(queues, ModelKind::Text, ollama::chat)),
         ("/api/generate", post_json(queues, ModelKind::Text, ollama::generate)),
         ("/api/embed", post_json(queues, ModelKind::Embeddings, ollama::embed)),
         ("/api/embeddings", post_json(queues, ModelKind::Embeddings, ollama::embed_one)),
-        ("/api/show", post_json(queues, ModelKind::Any, ollama::show)),
-        ("/api/pull", post_json(queues, ModelKind::Any, ollama::pull)),
-        ("/api/tags", get(async |server: ServerState| json_response(&ollama::tags(server.models())))),
-        ("/api/ps", get(async |server: ServerState| json_response(&ollama::running(server.models())))),
+        ("/api/show", describe::show(queues)),
+        ("/api/pull", manage::pull_route(queues)),
+        ("/api/delete", manage::delete_route(queues)),
+        ("/api/tags", describe::list(queues, ollama::tags)),
+        ("/api/ps", get(async |server: ServerState| json_response(&ollama::running(&server.models().running())))),
         ("/api/version", get(async || json_response(&ollama::version()))),
         ("/completion", post_json(queues, ModelKind::Text, llama_cpp::completion)),
         ("/completions", post_json(queues, ModelKind::Text, llama_cpp::completion)),
@@ -73,7 +76,7 @@ fn api_routes(queues: &BlockingQueues) -> Vec<Route> {
         ("/tokenize", post_json(queues, ModelKind::Any, llama_cpp::tokenize)),
         ("/detokenize", post_json(queues, ModelKind::Any, llama_cpp::detokenize)),
         ("/apply-template", post_json(queues, ModelKind::Text, llama_cpp::apply_template)),
-        ("/props", get(props)),
+        ("/props", describe::props(queues)),
         ("/health", get(health)),
         ("/metrics", get(metrics)),
         ("/openapi.json", get(async || ([(CONTENT_TYPE, "application/json")], OPENAPI))),
@@ -105,11 +108,7 @@ pub fn router(server: &Arc<Server>) -> Router {
 }
 
 /// A POST route whose JSON body `parse` turns into an inference request. It gets blocking queues of its own.
-fn post_json(
-    queues: &BlockingQueues,
-    model_kind: ModelKind,
-    parse: impl Fn(&JsonField, &ServedModel, &Caller) -> Result<InferenceRequest> + Copy + Send + Sync + 'static,
-) -> MethodRouter<Arc<Server>> {
+fn post_json(queues: &BlockingQueues, model_kind: ModelKind, parse: impl dispatch::Parse) -> MethodRouter<Arc<Server>> {
     let queues = queues.sibling();
     post(async move |State(server): ServerState, Extension(log): Extension<Arc<RequestLog>>, request: Request| {
         let protocol = Protocol::of(&request);
@@ -138,10 +137,9 @@ async fn markdown(server: &Server, queues: &BlockingQueues, request: Request) ->
     send_large(server, &nodes)
 }
 
-/// Sends JSON for a route that has no model of its own. While it waits for a slow client, it counts against the first
-/// model's memory.
+/// Sends JSON for a route that has no model of its own, within a limit on the memory that waits for slow clients.
 fn send_large(server: &Server, json: &str) -> Result<Response> {
-    let mut budget = server.models().first().map(|served| served.response_budget()).unwrap_or_default();
+    let mut budget = server.response_budget();
     budget.grow_to(json.len())?;
     Ok(budget.send(json.into()))
 }
@@ -161,17 +159,6 @@ fn on_stored_response(
     )
 }
 
-/// The properties of the model that `?model=` names, or else of the first that writes text.
-async fn props(server: ServerState, uri: Uri) -> Response {
-    let name = uri.query().unwrap_or_default().split('&').find_map(|pair| pair.strip_prefix("model="));
-    let name = name.map(|name| percent_decode_str(name).decode_utf8_lossy());
-    let choose = |kind: ModelKind| choose_model_by_name(server.models(), name.as_deref(), kind);
-    match choose(ModelKind::Text).or_else(|_| choose(ModelKind::Any)) {
-        Ok(served) => json_response(&llama_cpp::props(served)),
-        Err(error) => error.response(Protocol::LlamaCpp),
-    }
-}
-
 async fn reject_while_loading(server: ServerState, request: Request, next: Next) -> Response {
     if server.is_open() || request.uri().path() == "/metrics" {
         return next.run(request).await;
@@ -180,16 +167,11 @@ async fn reject_while_loading(server: ServerState, request: Request, next: Next)
     error.with_code(LOADING).response(Protocol::of(&request))
 }
 
-async fn one_model(server: ServerState, name: Result<Path<String>, PathRejection>) -> Response {
-    match find_model(server.models(), name.as_ref().map_or("", |name| name.as_str())) {
-        Ok(served) => json_response(&openai::model(served)),
-        Err(error) => error.response(Protocol::OpenAi),
-    }
-}
-
 async fn health(server: ServerState) -> Response {
+    // A model that is loaded on request needs no restart, since its next request loads it again.
+    let models = if let Registry::Fixed(models) = server.models() { &models[..] } else { &[] };
     // Every model is checked, even after a failure, so that each logs its cause.
-    let checks = Vec::from_iter(server.models().iter().map(|served| served.check_health()));
+    let checks = Vec::from_iter(models.iter().map(|served| served.check_health()));
     match checks.into_iter().find_map(Result::err) {
         None => json_response(&json!({"status": "ok"})),
         Some(error) => error.response(Protocol::OpenAi),
@@ -197,7 +179,7 @@ async fn health(server: ServerState) -> Response {
 }
 
 async fn metrics(server: ServerState) -> Response {
-    let text = server.telemetry.metrics.scrape(server.models());
+    let text = server.telemetry.metrics.scrape(&server.models().loaded());
     ([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text).into_response()
 }
 

@@ -10,14 +10,17 @@ use super::{
     request_log::Telemetry,
 };
 use crate::{
-    inference::{Caller, OwnResponses, ResponseStore, ServedModel},
+    inference::{Caller, MemoryPool, OwnResponses, ResponseBudget, ResponseStore, response_budget},
     logger::Logger,
+    registry::Registry,
 };
 
 /// A server's models, limits and metrics. Pass it to [`listen`](crate::listen) to serve it.
 pub struct Server {
-    /// Set once all of them have loaded.
-    models: OnceLock<Vec<Arc<ServedModel>>>,
+    /// Set once the server is ready.
+    models: OnceLock<Registry>,
+    /// For the responses that belong to no model.
+    response_memory: MemoryPool,
     pub(super) access: Arc<AccessControl>,
     /// How long a client may take to send its headers, to send its body, or to read more of a response.
     pub(super) client_timeout: Duration,
@@ -34,6 +37,7 @@ impl Server {
     pub fn new(access: AccessControl, client_timeout: Duration, logger: &'static dyn Logger) -> Self {
         Self {
             models: OnceLock::new(),
+            response_memory: response_budget::memory_pool(),
             access: Arc::new(access),
             client_timeout,
             body_limits: BodyLimits::new(client_timeout),
@@ -59,18 +63,20 @@ impl Server {
     }
 
     /// Starts to serve these models.
-    pub fn open(&self, models: Vec<ServedModel>) {
-        for served in &models {
-            self.telemetry.metrics.add_model(served);
-        }
-        self.models.get_or_init(|| models.into_iter().map(Arc::new).collect());
+    pub fn open(&self, models: Registry) {
+        self.models.get_or_init(|| models);
     }
 
     pub(super) fn is_open(&self) -> bool {
         self.models.get().is_some()
     }
 
-    pub(super) fn models(&self) -> &[Arc<ServedModel>] {
-        self.models.get().map_or(&[], Vec::as_slice)
+    pub(super) fn models(&self) -> &Registry {
+        static NONE: Registry = Registry::Fixed(Vec::new());
+        self.models.get().unwrap_or(&NONE)
+    }
+
+    pub(super) fn response_budget(&self) -> ResponseBudget {
+        ResponseBudget::new(self.response_memory.reservation())
     }
 }

@@ -27,10 +27,11 @@ use super::{
 };
 use crate::{
     error::{ApiError, Result},
-    inference::{ModelKind, choose_model, find_model},
+    inference::{ModelKind, name_matches},
     json::JsonField,
     protocol::Protocol,
     protocols::openai::audio::{self, AudioForm, TranscriptionRequest},
+    registry::Chosen,
 };
 
 /// The name that OpenAI's examples use. It means the first speech model.
@@ -91,19 +92,27 @@ async fn respond(
         Ok((form, permits))
     });
     let (AudioForm { file, mut fields }, body_permits) = reading.await?;
-    if fields["model"] == USUAL_MODEL && find_model(server.models(), USUAL_MODEL).is_err() {
-        fields["model"].take();
-    }
+    let choose = move || {
+        let models = server.models();
+        if fields["model"] == USUAL_MODEL && !models.list().iter().any(|it| name_matches(&it.name, USUAL_MODEL)) {
+            fields["model"].take();
+        }
+        Ok((models.choose(&JsonField::body(&fields)?, ModelKind::Speech)?, fields))
+    };
+    let (chosen, fields) = queues.run(0, choose).await?;
+    let served = match chosen {
+        Chosen::Ready(lease) => lease,
+        Chosen::Loading(model) => model.loaded().await?,
+    };
     let form = JsonField::body(&fields)?;
-    let served = choose_model(server.models(), &form, ModelKind::Speech)?.clone();
     log.update(|fields| fields.model = Some(served.name.clone()));
     let file = file.ok_or_else(|| form.get("file").must_be("an audio file"))?;
     let TranscriptionRequest { settings, format, is_streaming } = TranscriptionRequest::parse(&form, translates)?;
 
-    let metrics = RequestMetrics::admit(&served, log, 1)?;
+    let metrics = RequestMetrics::admit(served, log, 1)?;
     settings.validate().map_err(|error| api_error(&metrics, &error))?;
     // While it waits for a slot, a request holds nothing but its upload.
-    let slot = served.acquire_engine_slot().await;
+    let slot = metrics.served.acquire_engine_slot().await;
 
     // It has a thread of its own, since it may take minutes.
     let (sender, progress) = mpsc::unbounded_channel();
@@ -116,8 +125,7 @@ async fn respond(
         drop(slot);
         drop(body_permits);
     };
-    let busy = |_| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the server cannot start a thread; try again soon");
-    thread::Builder::new().name("tokenmill-audio".into()).spawn(work).map_err(busy)?;
+    thread::Builder::new().name("tokenmill-audio".into()).spawn(work).map_err(|_| ApiError::out_of_threads())?;
     while let Some(progress) = subscription.progress.recv().await {
         match progress {
             Progress::Opened(guard) => subscription.cancel = Some(guard),

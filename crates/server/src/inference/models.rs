@@ -1,4 +1,4 @@
-//! The served models and their admission control. A request picks a model by name, and can never load one.
+//! A loaded model with its admission control, and how a request picks among several.
 
 use std::sync::{
     Arc,
@@ -8,10 +8,11 @@ use std::sync::{
 use axum::http::StatusCode;
 use jiff::Timestamp;
 use serde_json::json;
-use tokenmill::Model;
+use tokenmill::{Model, ModelInfo};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::{
+    defaults::RequestDefaults,
     request_budget,
     reservation::{MemoryPool, Reservation},
     response_budget::{self, ResponseBudget},
@@ -26,6 +27,9 @@ use crate::{
 /// How many requests may have texts in an embedding model at once. That fills its batches even with one short text each.
 const EMBEDDING_SLOTS: usize = 32;
 
+/// The most models that an error lists.
+const MAX_LISTED: usize = 30;
+
 /// A loaded model, with its names and its queues.
 pub struct ServedModel {
     /// What requests call it.
@@ -36,6 +40,7 @@ pub struct ServedModel {
     pub model: Model,
     /// Whether it was loaded with a cache folder.
     pub has_disk_cache: bool,
+    pub(crate) defaults: RequestDefaults,
     pub(crate) loaded: Timestamp,
     pub(crate) logger: &'static dyn Logger,
     /// One permit for each reply that is running or queued, `capacity` in all.
@@ -69,6 +74,7 @@ impl ServedModel {
             aliases: aliases(given),
             model,
             has_disk_cache: false,
+            defaults: RequestDefaults::default(),
             loaded: Timestamp::now(),
             logger,
             permits: Arc::new(Semaphore::new(capacity)),
@@ -80,10 +86,7 @@ impl ServedModel {
                 request_budget::ALL_BYTES,
                 "too many large requests are running or waiting; try again soon",
             ),
-            response_memory: MemoryPool::new(
-                response_budget::ALL_BYTES,
-                "too many large answers are being written or sent; try again soon",
-            ),
+            response_memory: response_budget::memory_pool(),
             was_failing: false.into(),
         }
     }
@@ -123,26 +126,7 @@ impl ServedModel {
 
     /// Its kind, which decides the routes that it serves.
     pub fn kind(&self) -> ModelKind {
-        match self.model.info() {
-            info if info.transcribes => ModelKind::Speech,
-            info if info.pooling.is_some() => ModelKind::Embeddings,
-            _ => ModelKind::Text,
-        }
-    }
-
-    /// What it can do, in Ollama's words.
-    pub(crate) fn capabilities(&self) -> Vec<&'static str> {
-        let info = self.model.info();
-        let generates = self.kind() == ModelKind::Text;
-        let all = [
-            (generates, "completion"),
-            (generates && info.has_chat_template, "tools"),
-            (generates && info.can_infill, "insert"),
-            (info.can_think, "thinking"),
-            (self.kind() == ModelKind::Embeddings, "embedding"),
-            (self.kind() == ModelKind::Speech, "transcription"),
-        ];
-        all.into_iter().filter_map(|(has, name)| has.then_some(name)).collect()
+        ModelKind::of(self.model.info())
     }
 
     /// Reserves the queue for this many replies, or fails with 429 if it is full.
@@ -174,6 +158,21 @@ pub enum ModelKind {
     Any,
 }
 
+impl ModelKind {
+    pub(crate) fn of(info: &ModelInfo) -> Self {
+        match info {
+            _ if info.transcribes => Self::Speech,
+            _ if info.pooling.is_some() => Self::Embeddings,
+            _ => Self::Text,
+        }
+    }
+
+    /// Whether a model can serve a route that needs this kind.
+    pub(crate) fn is_met_by(self, info: &ModelInfo) -> bool {
+        self == Self::Any || self == Self::of(info)
+    }
+}
+
 /// The other names of a model that was loaded from the path or hub name `given`.
 pub fn aliases(given: &str) -> Vec<String> {
     vec![given.to_owned(), given.trim_end_matches('/').rsplit('/').next().unwrap_or_default().to_owned()]
@@ -186,19 +185,24 @@ pub fn name_matches(known: &str, name: &str) -> bool {
 }
 
 /// The model with this name, or else with this alias.
-pub fn find_model<'a>(models: &'a [Arc<ServedModel>], name: &str) -> Result<&'a Arc<ServedModel>> {
+fn find_model<'a>(models: &'a [Arc<ServedModel>], name: &str) -> Result<&'a Arc<ServedModel>> {
     let is_it = |known: &String| name_matches(known, name);
     let found = models.iter().find(|served| is_it(&served.name));
-    found.or_else(|| models.iter().find(|served| served.aliases.iter().any(is_it))).ok_or_else(|| {
-        let known: Vec<_> = models.iter().map(|served| &*served.name).collect();
-        let name: String = name.chars().take(100).collect();
-        let message = format!("`model` is {name:?}, which is not served here; use one of: {}", known.join(", "));
-        ApiError {
-            status: StatusCode::NOT_FOUND,
-            code: Some("model_not_found"),
-            ..ApiError::invalid_param("model", message)
-        }
-    })
+    let found = found.or_else(|| models.iter().find(|served| served.aliases.iter().any(is_it)));
+    found.ok_or_else(|| model_not_found(name, models.iter().map(|served| &*served.name)))
+}
+
+pub fn model_not_found<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> ApiError {
+    let known = Vec::from_iter(known.take(MAX_LISTED)).join(", ");
+    let remedy = if known.is_empty() { "pull a model first".to_owned() } else { format!("use one of: {known}") };
+    let name: String = name.chars().take(100).collect();
+    // The `ollama` command looks for the words "not found".
+    let message = format!("`model` is {name:?}, which is not served here and was not found; {remedy}");
+    ApiError {
+        status: StatusCode::NOT_FOUND,
+        code: Some("model_not_found"),
+        ..ApiError::invalid_param("model", message)
+    }
 }
 
 /// The model that would take a request whose `model` is `name`.
@@ -216,20 +220,30 @@ pub fn choose_model<'a>(
     body: &JsonField,
     model_kind: ModelKind,
 ) -> Result<&'a Arc<ServedModel>> {
-    let suits = |served: &&Arc<ServedModel>| model_kind == ModelKind::Any || served.kind() == model_kind;
-    let field = body.any(if model_kind == ModelKind::Any { &["model", "name"] } else { &["model"] });
-    let chosen = match field.text()?.filter(|name| !name.is_empty()) {
+    let suits = |served: &&Arc<ServedModel>| model_kind.is_met_by(served.model.info());
+    let (field, name) = requested_name(body, model_kind)?;
+    let chosen = match name {
         Some(name) => Some(find_model(models, name)?).filter(suits),
         None => models.iter().find(suits),
     };
-    chosen.ok_or_else(|| {
-        let kind = match model_kind {
-            ModelKind::Text => "a model that writes text",
-            ModelKind::Speech => "a speech model",
-            _ => "an embedding model",
-        };
-        let remedy =
-            models.iter().find(suits).map_or("but none is loaded".into(), |other| format!("such as {}", other.name));
-        field.invalid(&format!("must be {kind} on this route, {remedy}"))
-    })
+    chosen.ok_or_else(|| wrong_kind(&field, model_kind, models.iter().find(suits).map(|other| &*other.name)))
+}
+
+/// The field in which a body names its model, and that name.
+pub fn requested_name<'a>(body: &JsonField<'a>, model_kind: ModelKind) -> Result<(JsonField<'a>, Option<&'a str>)> {
+    let field = body.any(if model_kind == ModelKind::Any { &["model", "name"] } else { &["model"] });
+    let name = field.text()?.filter(|name| !name.is_empty());
+    Ok((field, name))
+}
+
+/// The error for a model that does not suit its route. `other` is one that would.
+pub fn wrong_kind(field: &JsonField, model_kind: ModelKind, other: Option<&str>) -> ApiError {
+    let kind = match model_kind {
+        ModelKind::Text => "a model that writes text",
+        ModelKind::Speech => "a speech model",
+        ModelKind::Embeddings => "an embedding model",
+        ModelKind::Any => "a model",
+    };
+    let remedy = other.map_or("but none is loaded or listed".into(), |other| format!("such as {other}"));
+    field.invalid(&format!("must be {kind} on this route, {remedy}"))
 }

@@ -10,7 +10,10 @@ use axum::{
 use futures_util::stream;
 use tokenmill::{Reply, Token};
 
-use super::{reservation::Reservation, writer::ProtocolWriter};
+use super::{
+    reservation::{MemoryPool, Reservation},
+    writer::ProtocolWriter,
+};
 use crate::{
     error::{ApiError, Result},
     json::JsonText,
@@ -19,8 +22,10 @@ use crate::{
 /// The limit for one response.
 pub const MAX_BYTES: usize = 128 << 20;
 
-/// The limit for all the responses of one model together.
-pub const ALL_BYTES: usize = 4 * MAX_BYTES;
+/// The memory for all the responses of one model together.
+pub fn memory_pool() -> MemoryPool {
+    MemoryPool::new(4 * MAX_BYTES, "too many large answers are being written or sent; try again soon")
+}
 
 pub fn too_large() -> ApiError {
     let message = format!(

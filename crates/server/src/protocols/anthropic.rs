@@ -62,7 +62,7 @@ fn chat(body: &JsonField, settings: &mut Settings, served: &ServedModel) -> Resu
     if system.iter().any(|part| !part.is_empty()) && !messages.is_empty() {
         messages.insert(0, json!({"role": "system", "content": common::content(system)}));
     }
-    let mut chat = common::chat(&list, messages)?;
+    let mut chat = common::chat(&list, messages, served)?;
     chat.continues = chat.messages.last().is_some_and(|last| last.role() == "assistant");
 
     let tool = |tool: &JsonField| {

@@ -12,7 +12,7 @@ use futures_util::stream;
 use serde_json::Value;
 use tokenmill::Error;
 use tokenmill_core::{ensure, error};
-use tokenmill_server::{AccessControl, ApiKeys, ModelKind, Server, Signal};
+use tokenmill_server::{AccessControl, ApiKeys, ModelKind, Registry, Server, Signal};
 use tokio::sync::mpsc;
 
 use crate::{
@@ -116,7 +116,7 @@ impl OwnServer {
         let access = AccessControl::new(ApiKeys::new(&[], None)?, &[], &[], true);
         let server = Arc::new(Server::new(access, CLIENT_TIMEOUT, &ServerLogger));
         tokenmill_core::handle_sigbus();
-        server.open(loaded);
+        server.open(Registry::fixed(loaded));
         let (signals, mut receiver) = mpsc::channel(1);
         let received = move || Ok(stream::poll_fn(move |context| receiver.poll_recv(context)));
         let thread = tokenmill_server::listen(server.clone(), listener, received, || {}).map_err(cannot_serve)?;

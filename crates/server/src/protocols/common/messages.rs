@@ -64,11 +64,12 @@ pub fn check_chat_size(body: &JsonField, list: &JsonField) -> Result<()> {
 }
 
 /// Makes a chat of the messages that were read from `source`. Fields of theirs that are null are dropped.
-pub fn chat(source: &JsonField, mut messages: Vec<Value>) -> Result<Chat> {
+pub fn chat(source: &JsonField, mut messages: Vec<Value>, served: &ServedModel) -> Result<Chat> {
     messages.retain_mut(|message| message["role"] != "system" || strip_billing_header(&mut message["content"]));
     if messages.is_empty() {
         return Err(source.must_be("a list of at least one message"));
     }
+    served.defaults.add_system(&mut messages);
     let read = |mut message: Value| {
         if let Some(fields) = message.as_object_mut() {
             fields.retain(|_, value| !value.is_null());

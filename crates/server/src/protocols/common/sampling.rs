@@ -54,7 +54,8 @@ pub fn sampling(source: &SamplingFields, served: &ServedModel) -> Result<Setting
     let seed =
         source.get("seed").read("a whole number", |seed| seed.as_u64().or(seed.as_i64().map(i64::cast_unsigned)))?;
     // In llama.cpp, Ollama and vLLM, -1 asks for a random seed.
-    settings.seed = seed.filter(|&seed| seed != u64::MAX);
+    settings.seed = seed.or(served.defaults.settings.seed).filter(|&seed| seed != u64::MAX);
+    served.defaults.fill_sampling(&mut settings);
     Ok(settings)
 }
 

@@ -2,17 +2,17 @@
 
 use serde_json::{Value, json};
 
-use crate::inference::ServedModel;
+use crate::registry::{ModelDetails, Status};
 
-pub fn props(served: &ServedModel) -> Value {
-    let info = served.model.info();
-    let tokenizer = served.model.tokenizer();
+pub fn props(model: &ModelDetails) -> Value {
+    let ModelDetails { listed, tokenizer, .. } = model;
+    let info = &listed.info;
     json!({
         "default_generation_settings": {"n_ctx": info.context, "params": {"n_predict": -1}},
-        "total_slots": served.parallel,
-        "model_alias": served.name,
+        "total_slots": model.parallel,
+        "model_alias": listed.name,
         // Clients are not told the server's paths.
-        "model_path": served.name,
+        "model_path": listed.name,
         "modalities": {"vision": false, "video": false, "audio": false},
         "chat_template": tokenizer.chat_template().unwrap_or_default(),
         "bos_token": tokenizer.bos().and_then(|id| tokenizer.spelling(id)).unwrap_or_default(),
@@ -20,8 +20,8 @@ pub fn props(served: &ServedModel) -> Value {
         "endpoint_slots": false,
         "endpoint_props": false,
         "endpoint_metrics": true,
-        "is_sleeping": false,
+        "is_sleeping": listed.status != Status::Loaded,
         "build_info": concat!("tokenmill-", env!("CARGO_PKG_VERSION")),
-        "disk_cache": served.has_disk_cache,
+        "disk_cache": model.has_disk_cache,
     })
 }

@@ -18,6 +18,11 @@ use crate::{
 /// How far back Ollama's repeat penalty looks, unless the request or the model says.
 const REPEAT_WINDOW: usize = 64;
 
+/// Whether a request to either route has nothing to answer, and so only asks for its model to be loaded or unloaded.
+pub fn is_empty(body: &JsonField) -> bool {
+    ["messages", "prompt", "suffix"].iter().all(|key| !body.peek(key).is_used())
+}
+
 /// `/api/chat`.
 pub fn chat(body: &JsonField, served: &ServedModel, caller: &Caller) -> Result<InferenceRequest> {
     let list = body.get("messages");
@@ -26,7 +31,7 @@ pub fn chat(body: &JsonField, served: &ServedModel, caller: &Caller) -> Result<I
     if messages.is_empty() {
         return Ok(OllamaWriter::new(Route::Chat, body, served).loaded());
     }
-    let mut chat = common::chat(&list, messages)?;
+    let mut chat = common::chat(&list, messages, served)?;
     chat.continues = chat.messages.len() > 1
         && chat.messages.last().is_some_and(|last| last.role() == "assistant" && !last.content().is_empty());
     let (offered, tools) = OfferedTools::read(&[body.get("tools")])?;
@@ -86,7 +91,8 @@ fn next_turn(body: &JsonField, text: &str, served: &ServedModel) -> Result<Promp
         return Ok(Prompt::Ids([earlier, ids].concat()));
     }
 
-    let messages = match body.get("system").text()?.filter(|system| !system.is_empty()) {
+    let default_system = served.defaults.system.as_deref().filter(|_| earlier.is_empty());
+    let messages = match body.get("system").text()?.filter(|system| !system.is_empty()).or(default_system) {
         None => vec![Message::user(text)],
         Some(system) if earlier.is_empty() => vec![Message::system(system), Message::user(text)],
         Some(system) => {
@@ -128,7 +134,7 @@ fn generate_request(
     let fields = SamplingFields::in_options(body)?;
     let mut settings = common::sampling(&fields, served)?;
     let limit = fields.limit("num_predict");
-    settings.max_tokens = common::max_tokens(&limit)?;
+    settings.max_tokens = common::max_tokens(&limit)?.or(served.defaults.settings.max_tokens);
     // Ollama's versions disagree on what 0 means.
     if settings.max_tokens == Some(0) {
         return Err(limit.must_be("1 or more, or -1 for no limit"));

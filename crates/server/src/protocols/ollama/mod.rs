@@ -6,5 +6,5 @@ mod models;
 mod writer;
 
 pub use embed::{embed, embed_one};
-pub use generate::{chat, generate};
-pub use models::{pull, running, show, tags, version};
+pub use generate::{chat, generate, is_empty};
+pub use models::{digest, running, show, tags, unloaded, version};

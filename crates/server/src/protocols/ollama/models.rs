@@ -1,20 +1,18 @@
-//! The routes that describe the server and its models: `/api/version`, `/api/tags`, `/api/ps`, `/api/show` and `/api/pull`.
+//! The routes that describe the server and its models: `/api/version`, `/api/tags`, `/api/ps` and `/api/show`.
 
-use std::sync::Arc;
-
+use jiff::Timestamp;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use crate::{
-    error::Result,
-    inference::{Caller, InferenceRequest, ServedModel},
-    json::{JsonField, merged},
+    json::merged,
+    registry::{ListedModel, ModelDetails},
 };
 
 /// The first release of Ollama with all the routes that are served here. Codex and Copilot refuse an older one.
 const API_LEVEL: &str = "0.14.0";
 
-/// Models stay loaded. The `ollama` command shows a time that is this far off as "Forever".
+/// For a model that stays loaded. The `ollama` command shows a time that is this far off as "Forever".
 const NEVER_EXPIRES: &str = "2200-01-01T00:00:00Z";
 
 /// `/api/version`.
@@ -22,8 +20,13 @@ pub fn version() -> Value {
     json!({"version": API_LEVEL})
 }
 
-fn details(served: &ServedModel) -> Value {
-    let info = served.model.info();
+/// Clients use a digest only to tell things apart, so it is that of a name.
+pub fn digest(name: &str) -> String {
+    Sha256::digest(name).iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn details(model: &ListedModel) -> Value {
+    let info = &model.info;
     let millions = info.parameters as f64 / 1e6;
     json!({
         "parent_model": "",
@@ -37,54 +40,53 @@ fn details(served: &ServedModel) -> Value {
     })
 }
 
-fn size(served: &ServedModel) -> u64 {
-    served.model.info().weight_types.iter().map(|(_, bytes)| bytes).sum()
+fn size(model: &ListedModel) -> u64 {
+    model.info.weight_types.iter().map(|(_, bytes)| bytes).sum()
 }
 
 /// What `/api/tags` and `/api/ps` both say of a model.
-fn entry(served: &ServedModel) -> Value {
+fn entry(model: &ListedModel) -> Value {
     // Every name in Ollama has a tag.
-    let name = if served.name.contains(':') { served.name.clone() } else { format!("{}:latest", served.name) };
-    json!({
-        "name": name,
-        "model": name,
-        "size": size(served),
-        // Clients use it only to tell models apart, so it is that of the name.
-        "digest": Sha256::digest(&served.name).iter().map(|byte| format!("{byte:02x}")).collect::<String>(),
-        "details": details(served),
-    })
+    let name = if model.name.contains(':') { model.name.clone() } else { format!("{}:latest", model.name) };
+    json!({"name": name, "model": name, "size": size(model), "digest": digest(&model.name), "details": details(model)})
 }
 
 /// `/api/tags`.
-pub fn tags(models: &[Arc<ServedModel>]) -> Value {
-    let tagged = |served: &Arc<ServedModel>| {
-        merged(entry(served), json!({"modified_at": served.loaded.to_string(), "capabilities": served.capabilities()}))
+pub fn tags(models: &[ListedModel]) -> Value {
+    let tagged = |model: &ListedModel| {
+        merged(entry(model), json!({"modified_at": model.modified.to_string(), "capabilities": model.capabilities()}))
     };
     json!({"models": models.iter().map(tagged).collect::<Value>()})
 }
 
 /// `/api/ps`.
-pub fn running(models: &[Arc<ServedModel>]) -> Value {
-    let running = |served: &Arc<ServedModel>| {
-        let info = served.model.info();
+pub fn running(models: &[ListedModel]) -> Value {
+    let running = |model: &ListedModel| {
+        let info = &model.info;
         // The layers are taken to be of one size.
-        let size_vram = size(served) * info.gpu_layers as u64 / info.layers.max(1) as u64;
-        merged(
-            entry(served),
-            json!({"expires_at": NEVER_EXPIRES, "size_vram": size_vram, "context_length": info.context}),
-        )
+        let size_vram = size(model) * info.gpu_layers as u64 / info.layers.max(1) as u64;
+        let expires = model.expires.map_or(NEVER_EXPIRES.into(), |time| time.to_string());
+        merged(entry(model), json!({"expires_at": expires, "size_vram": size_vram, "context_length": info.context}))
     };
     json!({"models": models.iter().map(running).collect::<Value>()})
 }
 
-/// `/api/pull`. Clients call it to make sure of a model, so it succeeds for one that is served. Nothing is downloaded.
-pub fn pull(_body: &JsonField, _served: &ServedModel, _caller: &Caller) -> Result<InferenceRequest> {
-    Ok(InferenceRequest::ready_line(&json!({"status": "success"})))
+/// The answer to a request that only unloads a model. It suits both `/api/chat` and `/api/generate`.
+pub fn unloaded(name: &str) -> Value {
+    json!({
+        "model": name,
+        "created_at": Timestamp::now().to_string(),
+        "response": "",
+        "message": {"role": "assistant", "content": ""},
+        "done": true,
+        "done_reason": "unload",
+    })
 }
 
 /// `/api/show`.
-pub fn show(_body: &JsonField, served: &ServedModel, _caller: &Caller) -> Result<InferenceRequest> {
-    let info = served.model.info();
+pub fn show(model: &ModelDetails) -> Value {
+    let ModelDetails { listed, tokenizer, defaults, .. } = model;
+    let ListedModel { name, info, .. } = listed;
     let sizes = [
         ("context_length", info.context),
         ("embedding_length", info.width),
@@ -92,15 +94,19 @@ pub fn show(_body: &JsonField, served: &ServedModel, _caller: &Caller) -> Result
         ("vocab_size", info.vocabulary),
     ];
     let sizes = sizes.into_iter().map(|(key, size)| (format!("{}.{key}", info.family), size)).collect();
-    let general = json!({"general.architecture": info.family, "general.basename": served.name, "general.parameter_count": info.parameters});
+    let general = json!({"general.architecture": info.family, "general.basename": name, "general.parameter_count": info.parameters});
     let stops = Vec::from_iter(info.stop_tokens.iter().map(|(_, spelling)| format!("stop {spelling:?}")));
-    Ok(InferenceRequest::ready(&json!({
-        "modelfile": format!("FROM {}\n", served.name),
+    let mut shown = json!({
+        "modelfile": format!("FROM {name}\n"),
         "parameters": stops.join("\n"),
-        "template": served.model.tokenizer().chat_template().unwrap_or("{{ .Prompt }}"),
-        "modified_at": served.loaded.to_string(),
-        "details": details(served),
+        "template": tokenizer.chat_template().unwrap_or("{{ .Prompt }}"),
+        "modified_at": listed.modified.to_string(),
+        "details": details(listed),
         "model_info": merged(general, sizes),
-        "capabilities": served.capabilities(),
-    })))
+        "capabilities": listed.capabilities(),
+    });
+    if let Some(system) = &defaults.system {
+        shown["system"] = system.as_str().into();
+    }
+    shown
 }

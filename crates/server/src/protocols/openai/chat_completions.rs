@@ -56,7 +56,7 @@ pub fn read_chat(body: &JsonField, served: &ServedModel) -> Result<(Chat, Offere
     if body.get("move_env_block").is_on()? {
         move_env_block(&mut messages);
     }
-    let mut chat = common::chat(&list, messages)?;
+    let mut chat = common::chat(&list, messages, served)?;
     let (offered, tools) = OfferedTools::read(&[body.get("tools")])?;
     offer_tools(&mut chat, body, &offered, tools)?;
     read_thinking(&mut chat, body, served)?;

@@ -1,29 +1,34 @@
 //! `/v1/models`. The responses also have the fields of Anthropic's list of models, which is at the same path.
 
-use std::sync::Arc;
-
 use serde_json::{Value, json};
 
-use crate::inference::ServedModel;
+use crate::registry::{ListedModel, Status};
 
-pub fn models(models: &[Arc<ServedModel>]) -> Value {
-    let first = models.first().map(|served| &served.name);
-    let last = models.last().map(|served| &served.name);
-    let data: Value = models.iter().map(|served| model(served)).collect();
+pub fn models(models: &[ListedModel]) -> Value {
+    let first = models.first().map(|model| &model.name);
+    let last = models.last().map(|model| &model.name);
+    let data: Value = models.iter().map(model).collect();
     json!({"object": "list", "data": data, "has_more": false, "first_id": first, "last_id": last})
 }
 
-pub fn model(served: &ServedModel) -> Value {
+pub fn model(model: &ListedModel) -> Value {
+    let status = match model.status {
+        Status::Loaded => "loaded",
+        Status::Loading => "loading",
+        Status::Unloaded => "unloaded",
+    };
     json!({
-        "id": served.name,
+        "id": model.name,
         "object": "model",
-        "created": served.loaded.as_second(),
+        "created": model.modified.as_second(),
         "owned_by": "tokenmill",
-        "max_model_len": served.model.info().context,
-        "features": served.capabilities(),
+        "max_model_len": model.info.context,
+        "features": model.capabilities(),
+        // As in llama.cpp's router.
+        "status": {"value": status},
         "type": "model",
-        "display_name": served.name,
-        "created_at": served.loaded.to_string(),
+        "display_name": model.name,
+        "created_at": model.modified.to_string(),
         "lifecycle": "active",
     })
 }

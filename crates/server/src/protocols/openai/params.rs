@@ -20,7 +20,7 @@ pub fn settings(body: &JsonField, limit: &str, served: &ServedModel) -> Result<S
     let fields = SamplingFields::at_top(body);
     let mut settings = common::sampling(&fields, served)?;
     common::read_extensions(body, &mut settings)?;
-    settings.max_tokens = common::max_tokens(&fields.limit(limit))?;
+    settings.max_tokens = common::max_tokens(&fields.limit(limit))?.or(served.defaults.settings.max_tokens);
     Ok(settings)
 }
 

@@ -74,7 +74,7 @@ fn read_chat(body: &JsonField, [earlier, own]: &[JsonField; 2], served: &ServedM
     for item in &items {
         add_item(item, &offered, &mut messages)?;
     }
-    let mut chat = common::chat(own, messages)?;
+    let mut chat = common::chat(own, messages, served)?;
     offer_tools(&mut chat, body, &offered, tools)?;
     body.object("reasoning")?;
     read_thinking(&mut chat, body, served)?;
