@@ -120,14 +120,21 @@ fn as_draft(cause: Error) -> Error {
 }
 
 /// Finds Gemma 4's drafter. It is in a `drafter` folder with the model,
-/// or has the model's name and `-assistant`, on disk or on the hub.
+/// or is the `mtp-*` file of its repository, or has the model's name and `-assistant`, on disk or on the hub.
 fn gemma_drafter(name: &Path, source: &Source, options: &LoadOptions) -> Result<PathBuf> {
     let path = std::path::absolute(source.path()).unwrap_or_else(|_| source.path().to_owned());
     let folder: PathBuf = if path.is_dir() { &path } else { path.parent().unwrap_or(&path) }.components().collect();
     let beside = |path: &Path| PathBuf::from(format!("{}-assistant", path.display()));
     let found = [folder.join("drafter"), beside(&folder)].into_iter().find(|path| path.is_dir());
-    let found =
-        found.or_else(|| (!name.exists()).then(|| hub::locate(&beside(name), hub::Scope::Weights, options).ok())?);
+    let on_hub = || {
+        let hub_name = tokenmill_hub::canonical_name(name.to_str().filter(|_| !name.exists())?)?;
+        let without_quant = hub_name.split(':').next()?;
+        let companion = (source.format() == "gguf").then(|| format!("{without_quant}:mtp"));
+        let assistant = format!("{}-assistant", without_quant.split('@').next()?);
+        let mut names = companion.into_iter().chain([assistant]);
+        names.find_map(|name| hub::locate(Path::new(&name), hub::Scope::Weights, options).ok())
+    };
+    let found = found.or_else(on_hub);
     found.ok_or_else(|| {
         let place = folder.join("drafter");
         error!(

@@ -88,14 +88,14 @@ fn with_every_store() -> Home {
     home.add_gguf("models/set/big-Q8_0.gguf", "smollm3");
     home.add_gguf("models/set/mmproj-F16.gguf", "bert");
     home.add_folder("models/tuned", "qwen2");
-    home.add_gguf("hf/hub/models--org--Cached-GGUF/snapshots/c0ffee/c-Q8_0.gguf", "llama");
+    home.add_gguf("hf/hub/models--org--Cached-GGUF/snapshots/c0ffee/c-UD-Q8_0.gguf", "llama");
     home.add_gguf("hf/hub/models--org--Cached-GGUF/snapshots/c0ffee/c-Q4_K_M.gguf", "phi3");
     home.add_to_ollama("registry.ollama.ai/library/qwen3/4b", "qwen3");
     home.add_to_ollama("registry.ollama.ai/library/mill/latest", "llama");
     home.add_to_ollama("registry.ollama.ai/library/mill/big", "phi3");
     home.add_to_ollama("registry.ollama.ai/ada/notes/v1", "smollm3");
     home.add_to_ollama("hf.co/org/Pulled-GGUF/Q4_K_M", "phi3");
-    home.add_gguf(".lmstudio/models/org/Studio-GGUF/studio-Q6_K.gguf", "qwen3");
+    home.add_gguf(".lmstudio/models/org/Studio-GGUF/studio-UD-Q6_K.gguf", "qwen3");
     home.add_folder(".lmstudio/models/org/Studio-MLX", "mistral");
     home.add_gguf("llama.cpp/org_Flat-GGUF_flat-Q5_K_M.gguf", "smollm3");
     home.add_gguf("llama.cpp/my_org_my_model_file-Q4_0.gguf", "phi3");
@@ -157,6 +157,8 @@ fn a_model_goes_by_each_of_its_names_and_no_store_is_changed() {
             "smollm3",
         ),
         (&["org/Studio-MLX", "studio-mlx"], "mistral"),
+        (&["org/Studio-GGUF:UD-Q6_K", "https://huggingface.co/org/Studio-GGUF/blob/main/studio-UD-Q6_K.gguf"], "qwen3"),
+        (&["Cached-GGUF:UD-Q8_0"], "llama"),
     ] {
         for name in names {
             assert_eq!(

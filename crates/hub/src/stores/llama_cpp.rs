@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use super::{
     LocalModel, Store,
     folder::{entries, models_under},
+    names::quant_aliases,
 };
 use crate::{cache_entries_in, environment::path};
 
@@ -33,7 +34,8 @@ pub(super) fn models() -> Vec<LocalModel> {
             let hub_name = format!("{repository}:{quant}");
             let is_taken = models.iter().any(|other| other.name.eq_ignore_ascii_case(&hub_name));
             model.name = if is_taken { format!("{repository}:{file}") } else { hub_name };
-            model.aliases.extend([stem.clone(), file.to_owned()]);
+            model.aliases.extend([stem.clone(), file.to_owned(), format!("{repository}:{file}")]);
+            model.aliases.extend(quant_aliases(&model.name, &model.path));
         }
         models.push(model);
     }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use tokenmill_models::{read_optional_json, read_text};
 
-use super::{LocalModel, Store, folder::models_under};
+use super::{LocalModel, Store, folder::models_under, names::quant_aliases};
 
 /// The folders of models. The user may have moved both LM Studio's home and the folder within it.
 fn folders() -> Vec<PathBuf> {
@@ -29,7 +29,8 @@ pub(super) fn models() -> Vec<LocalModel> {
         let hub_name = found.quant.as_ref().filter(|_| is_repository).map(|quant| format!("{}:{quant}", found.folder));
         let mut model = found.named_by_path(Store::LmStudio);
         if let Some(hub_name) = hub_name {
-            model.aliases = vec![std::mem::replace(&mut model.name, hub_name)];
+            model.aliases = quant_aliases(&hub_name, &model.path);
+            model.aliases.push(std::mem::replace(&mut model.name, hub_name));
         }
         models.push(model);
     }

@@ -76,7 +76,8 @@ pub struct LocalModel {
 
 impl LocalModel {
     fn cached(entry: CacheEntry, store: Store) -> Self {
-        Self { name: entry.name, aliases: Vec::new(), path: entry.path, bytes: entry.bytes, store }
+        let aliases = names::quant_aliases(&entry.name, &entry.path);
+        Self { name: entry.name, aliases, path: entry.path, bytes: entry.bytes, store }
     }
 }
 

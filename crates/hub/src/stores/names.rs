@@ -1,9 +1,11 @@
 //! Finds the model that a name means.
 
+use std::path::Path;
+
 use tokenmill_core::{Result, error};
 
-use super::{LocalModel, Store};
-use crate::{canonical_name, quants::preferred_quant};
+use super::{LocalModel, Store, folder::file_name};
+use crate::{canonical_name, name::weights_stem, quants::preferred_quant};
 
 /// The most models that a message about an ambiguous name lists.
 const MAX_LISTED: usize = 8;
@@ -28,6 +30,16 @@ pub fn find_by_name<'a>(models: &'a [LocalModel], name: &str) -> Result<Option<&
         let names = Vec::from_iter(found.iter().take(MAX_LISTED).map(|model| &*model.name)).join(", ");
         error!(InvalidInput, "`{name}` could mean {} models; give a whole name, such as: {names}", found.len())
     })
+}
+
+/// The other hub names of a GGUF file. Its `QUANT` may be any ending of its name, such as `UD-Q4_K_XL` for `Q4_K_XL`.
+pub(super) fn quant_aliases(hub_name: &str, path: &Path) -> Vec<String> {
+    let file = file_name(path);
+    let (Some((repository, _)), Some(stem)) = (hub_name.split_once(':'), weights_stem(&file)) else {
+        return Vec::new();
+    };
+    let endings = stem.match_indices(['-', '.']).map(|(at, _)| &stem[at + 1..]);
+    [stem].into_iter().chain(endings).map(|quant| format!("{repository}:{quant}")).collect()
 }
 
 fn without_latest(name: &str) -> &str {

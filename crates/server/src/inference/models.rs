@@ -189,12 +189,17 @@ fn find_model<'a>(models: &'a [Arc<ServedModel>], name: &str) -> Result<&'a Arc<
     let is_it = |known: &String| name_matches(known, name);
     let found = models.iter().find(|served| is_it(&served.name));
     let found = found.or_else(|| models.iter().find(|served| served.aliases.iter().any(is_it)));
-    found.ok_or_else(|| model_not_found(name, models.iter().map(|served| &*served.name)))
+    found.ok_or_else(|| model_not_found(name, models.iter().map(|served| &*served.name), None))
 }
 
-pub fn model_not_found<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> ApiError {
+/// `advice` says how to get the model, if that is known.
+pub fn model_not_found<'a>(name: &str, known: impl Iterator<Item = &'a str>, advice: Option<String>) -> ApiError {
     let known = Vec::from_iter(known.take(MAX_LISTED)).join(", ");
-    let remedy = if known.is_empty() { "pull a model first".to_owned() } else { format!("use one of: {known}") };
+    let remedy = match advice {
+        Some(advice) => advice,
+        None if known.is_empty() => "pull a model first".to_owned(),
+        None => format!("use one of: {known}"),
+    };
     let name: String = name.chars().take(100).collect();
     // The `ollama` command looks for the words "not found".
     let message = format!("`model` is {name:?}, which is not served here and was not found; {remedy}");

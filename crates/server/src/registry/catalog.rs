@@ -191,11 +191,8 @@ impl Catalog {
     }
 
     pub(crate) fn not_found(&self, name: &str) -> ApiError {
-        let mut error = model_not_found(name, self.list().iter().map(|listed| &*listed.name));
-        if let Some(advice) = suggest_hub_name(name).filter(|_| self.discovers) {
-            error.message += &format!("; {advice}");
-        }
-        error
+        let advice = suggest_hub_name(name).filter(|_| self.discovers);
+        model_not_found(name, self.list().iter().map(|listed| &*listed.name), advice)
     }
 
     /// The model for a request that names none.
