@@ -37,5 +37,5 @@ def speech_server():
 
 @pytest.fixture
 def locked_server():
-    with serving(PROGRAM, "serve", "-m", TINY / "llama", "--api-key", "sesame") as served:
+    with serving(PROGRAM, "serve", "-m", TINY / "llama", "-m", TINY / "qwen3", "--api-key", "sésame€") as served:
         yield served

@@ -2,11 +2,14 @@
 //!
 //! The result is a flat JSON list from which the page builds DOM nodes, so nothing is ever parsed as HTML. A string is
 //! a text node, an object opens the element `tag` with the other members as its properties, and `null` closes it.
+//! A `pre` also has the `language` of its code.
 
 use std::ops::Range;
 
-use pulldown_cmark::{Alignment, Event, LinkType, Options, Parser, Tag, TagEnd};
+use pulldown_cmark::{Alignment, CodeBlockKind, Event, LinkType, Options, Parser, Tag, TagEnd};
 use serde_json::{Value, json};
+
+use super::highlight;
 
 /// The longest text. The page shows a longer reply as plain text.
 const MAX_TEXT_BYTES: usize = 1 << 20;
@@ -19,6 +22,9 @@ const MAX_DEPTH: usize = 32;
 
 /// The most cells in all tables together. With more, tables are shown as they were written.
 const MAX_CELLS: usize = 1 << 18;
+
+/// The most code that is highlighted in one text, since highlighting makes it many times longer. The rest is plain.
+const MAX_HIGHLIGHTED_BYTES: usize = 64 << 10;
 
 const LINK_SCHEMES: [&str; 3] = ["http:", "https:", "mailto:"];
 
@@ -66,12 +72,16 @@ struct NodeWriter<'source> {
     alignments: Vec<Alignment>,
     column: usize,
     is_in_table_head: bool,
+    /// The length of all code blocks so far.
+    code_bytes: usize,
 }
 
 enum Ending<'source> {
     /// Closes this many elements.
     Close(usize),
     Text(&'source str),
+    /// Closes a code block in this language.
+    Code(String),
 }
 
 impl<'source> NodeWriter<'source> {
@@ -84,6 +94,7 @@ impl<'source> NodeWriter<'source> {
             Event::End(_) => match self.endings.pop() {
                 Some(Ending::Close(count)) => self.close(count),
                 Some(Ending::Text(text)) => self.text += text,
+                Some(Ending::Code(language)) => self.end_code(&language),
                 None => {}
             },
             Event::Text(text) | Event::Html(text) | Event::InlineHtml(text) => {
@@ -116,11 +127,8 @@ impl<'source> NodeWriter<'source> {
             Tag::Paragraph | Tag::HtmlBlock => json!({"tag": "p"}),
             Tag::Heading { level, .. } => json!({"tag": level.to_string()}),
             Tag::BlockQuote(_) => json!({"tag": "blockquote"}),
-            Tag::CodeBlock(_) => {
-                self.open(&json!({"tag": "pre"}));
-                self.open(&json!({"tag": "code"}));
-                return self.endings.push(Ending::Close(2));
-            }
+            Tag::CodeBlock(CodeBlockKind::Fenced(info)) => return self.start_code(&info),
+            Tag::CodeBlock(CodeBlockKind::Indented) => return self.start_code(""),
             Tag::List(Some(start)) => json!({"tag": "ol", "start": start}),
             Tag::List(None) => json!({"tag": "ul"}),
             Tag::Item => json!({"tag": "li"}),
@@ -162,6 +170,30 @@ impl<'source> NodeWriter<'source> {
             Tag::Strikethrough if !written.starts_with("~~") => written.get(..1),
             _ => None,
         }
+    }
+
+    /// `info` is what follows the opening fence, such as `rust,no_run`.
+    fn start_code(&mut self, info: &str) {
+        let language = info.split([' ', '\t', ',', ':']).next().unwrap_or_default();
+        self.open(&json!({"tag": "pre", "language": language}));
+        self.open(&json!({"tag": "code"}));
+        self.endings.push(Ending::Code(language.to_owned()));
+    }
+
+    fn end_code(&mut self, language: &str) {
+        let code = std::mem::take(&mut self.text);
+        self.code_bytes += code.len();
+        let language = if self.code_bytes <= MAX_HIGHLIGHTED_BYTES { language } else { "" };
+        for (class, text) in highlight::pieces(language, &code) {
+            if let Some(class) = class {
+                self.open(&json!({"tag": "span", "className": class}));
+                self.text += text;
+                self.close(1);
+            } else {
+                self.text += text;
+            }
+        }
+        self.close(2);
     }
 
     fn next_cell(&mut self) -> Value {
@@ -258,12 +290,28 @@ mod tests {
             ("``a ` b``", "p{code{a ` b}}"),
             ("1. a\n   - b\n     - c\n2. d", "ol{li{aul{li{bul{li{c}}}}}li{d}}"),
             ("| a | b |\n| - | -: |\n| `c\\|d` |", "table{tr{th{a}th{b}}tr{td{code{c|d}}td{}}}"),
-            ("```rust\nlet a = *b;\n\n# c", "pre{code{let a = *b;\n\n# c}}"),
+            ("```text\nlet a = *b;\n\n# c", "pre{code{let a = *b;\n\n# c}}"),
             ("```\n```rust\na\n```", "pre{code{```rust\na}}"),
             ("> a\nb", "blockquote{p{a\nb}}"),
         ] {
             assert_eq!(outline(text), expected);
         }
+    }
+
+    #[test]
+    fn code_is_highlighted_and_keeps_every_character() {
+        for (text, code) in [
+            ("```Python title\nif é:\n\treturn '<b>' # c\n```", "span{if} é:\n\tspan{return} span{'<b>'} span{# c}"),
+            ("```rust,no_run\nlet a = \"open", "span{let} a = span{\"open}"),
+            ("```c++\nreturn 1; // a", "span{return} span{1}; span{// a}"),
+            ("```unknown\nreturn 1", "return 1"),
+            ("    if a:\n        b**2", "if a:\n    b**2"),
+        ] {
+            assert_eq!(outline(text), format!("pre{{code{{{code}}}}}"));
+        }
+
+        let block = format!("```json\n{}\n```\n", "1,".repeat(MAX_HIGHLIGHTED_BYTES / 2));
+        assert_eq!(outline(&block.repeat(2)).matches("span").count(), MAX_HIGHLIGHTED_BYTES / 2);
     }
 
     #[test]
