@@ -66,6 +66,8 @@ pub struct RequestLog {
     /// Its route, or else its path without the query.
     route: String,
     is_known_route: bool,
+    /// Whether it is one that the chat page makes again and again, which would drown the requests that matter.
+    is_routine: bool,
     fields: Mutex<LogFields>,
 }
 
@@ -93,7 +95,18 @@ impl RequestLog {
         };
         let given = request.headers().get(REQUEST_ID).and_then(|id| id.to_str().ok()).filter(is_plain);
         let id = given.map_or_else(|| new_id("req_"), str::to_owned);
-        Self { telemetry, arrived: Instant::now(), id, method, route, is_known_route, fields: Mutex::default() }
+        let is_from_page = request.headers().get("sec-fetch-site").is_some_and(|site| site == "same-origin");
+        let is_routine = route == page::MARKDOWN_PATH || (route == "/v1/models" && is_from_page);
+        Self {
+            telemetry,
+            arrived: Instant::now(),
+            id,
+            method,
+            route,
+            is_known_route,
+            is_routine,
+            fields: Mutex::default(),
+        }
     }
 
     pub fn metrics(&self) -> &Metrics {
@@ -183,8 +196,7 @@ impl Drop for RequestLog {
         let status = fields.status.unwrap_or(CLIENT_LEFT);
         // Unknown paths share one label, since a client could otherwise create any number of time series.
         let route = if self.is_known_route { &self.route } else { "(unknown)" };
-        // The chat page has each reply parsed many times, which would drown the requests that matter.
-        let is_routine = route == page::MARKDOWN_PATH && fields.error.is_none();
+        let is_routine = self.is_routine && fields.error.is_none();
         if !is_routine {
             self.metrics().count_request(route, status, fields.key.as_deref());
         }
