@@ -32,7 +32,8 @@ pub struct Model {
 }
 
 impl Model {
-    /// Loads a GGUF or APR file, a Hugging Face folder, an ANEMLL bundle, or a hub name of the form `owner/name[:QUANT]`.
+    /// Loads a GGUF or APR file, an Ollama manifest, a Hugging Face folder, an ANEMLL bundle, or a hub name of the form
+    /// `owner/name[:QUANT]`.
     ///
     /// It also takes the name of a model that Ollama, LM Studio or llama.cpp has downloaded, such as `qwen3:4b`. A hub
     /// name is downloaded if it is not on this machine. If a file of weights is overwritten while the model is in

@@ -72,7 +72,7 @@ pub struct Settings {
     pub allowed_token_ids: Option<Vec<u32>>,
     /// Token ids, each with a number from -100 to 100 to add to its logit.
     pub logit_bias: Vec<(u32, f32)>,
-    /// The same seed gives the same tokens. The default is a new seed for each reply.
+    /// The same seed gives the same tokens. The default is the model's own seed, or else a new one for each reply.
     pub seed: Option<u64>,
     /// The most tokens in the reply. The default is the model's own limit, or else as many as the context has room for.
     /// With 0, only the prompt is computed.

@@ -125,13 +125,14 @@ pub(crate) fn resolve(name: &Path, options: &LoadOptions) -> Result<ResolvedMode
         }
         Files::Bundle(folder) => Backend::Bundle(Box::new(Bundle::open(folder, target, options.coreml_prefill)?)),
     };
-    let context = choose_context(&backend, options)?;
+    let context = choose_context(&files, &backend, options)?;
     Ok(ResolvedModel { files, backend, drafts, cpu, coreml_units, context })
 }
 
-fn choose_context(backend: &Backend, options: &LoadOptions) -> Result<usize> {
+fn choose_context(files: &Files, backend: &Backend, options: &LoadOptions) -> Result<usize> {
     let most = backend.sizes().context;
-    let context = options.context.unwrap_or(most);
+    let default = if let Files::Weights(source) = files { source.default_context() } else { None };
+    let context = options.context.unwrap_or(default.map_or(most, |default| default.min(most)));
     // One context serves all the models of a server, and is meant for those that write text. Others only clamp it.
     let is_embedding = matches!(backend, Backend::Plan(architecture) if architecture.pooling.is_some());
     if is_embedding || backend.audio().is_some() {

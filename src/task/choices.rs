@@ -92,6 +92,7 @@ impl<'a> CheckedPrompt<'a> {
         let config = model.text().generation_config();
         let greedy = SamplingDefaults::default();
         let mut sampling = settings.sampling(if info.gives_logits { &config.sampling } else { &greedy })?;
+        sampling.seed = settings.seed.or(config.seed).unwrap_or(sampling.seed);
         let chain = sampler_chain::build(settings, &mut sampling)?;
         check_samplers(&sampling, chain.is_some(), config)?;
         let stop_strings = settings.stop_strings(config)?;

@@ -90,6 +90,13 @@ impl File {
         self.set(key, 9, &array);
     }
 
+    pub fn set_numbers(&mut self, key: &str, values: &[u32]) {
+        let mut array = 4u32.to_le_bytes().to_vec();
+        array.extend((values.len() as u64).to_le_bytes());
+        array.extend(values.iter().flat_map(|value| value.to_le_bytes()));
+        self.set(key, 9, &array);
+    }
+
     /// Writes the file into a folder of its own, and loads it.
     pub fn load(&self) -> tokenmill::Result<tokenmill::Model> {
         let folder = tempfile::TempDir::new().unwrap();

@@ -20,6 +20,7 @@ mod history;
 mod infill;
 mod limits;
 mod links;
+mod ollama;
 mod outside;
 mod prompts;
 mod quantized;

@@ -67,7 +67,7 @@ impl Seeded {
     }
 
     /// The largest error in rows of logits, the last of which follows the last token.
-    fn error_of(&self, rows: &[Vec<f32>]) -> f32 {
+    pub fn error_of(&self, rows: &[Vec<f32>]) -> f32 {
         let expected = &self.logits[self.logits.len() - rows.len()..];
         let gaps = rows.iter().zip(expected).map(|(found, expected)| largest_gap(&found[..expected.len()], expected));
         gaps.max_by(f32::total_cmp).unwrap()

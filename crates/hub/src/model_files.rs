@@ -107,7 +107,9 @@ impl ModelFiles {
         let path = source.path();
         let mut listed = Self { weights: source.weight_files()?, ..Self::default() };
         match source.format() {
-            "gguf" => {}
+            "gguf" if listed.weights.iter().any(|file| file == path) => {}
+            // An Ollama manifest has the digests of the template, the system prompt and the parameters.
+            "gguf" => listed.settings = vec![SettingsFile { name: "manifest".into(), path: path.to_owned() }],
             "apr" => listed.settings = settings_in(path.parent().unwrap_or(path), ""),
             _ => {
                 listed.settings = settings_in(path, "");

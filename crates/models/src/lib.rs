@@ -10,7 +10,7 @@
 //! | `architecture` | What a family builds: the plan and the model's sizes |
 //! | `layers` | Shared building blocks: the decoder, attention, RoPE, MoE and draft heads |
 //! | `families` | One file for each architecture, like Transformers' modeling files |
-//! | `formats` | The GGUF, safetensors and APR readers |
+//! | `formats` | The readers of GGUF, safetensors, APR and Ollama's manifests |
 //! | `preflight` | Refusing a model from its config or header, before its weights are downloaded |
 //! | `source` | The entry point, which detects the format of a path |
 //! | `export` | Saving a quantized model as GGUF |
@@ -50,7 +50,7 @@ pub use metadata::{
     generation::{GenerationConfig, SamplingDefaults, TokenRules},
     pooling::{Pool, Pooling},
     sidecars::{ADAPTER_CONFIG, Sidecar, refuse_adapter, sidecars},
-    text::{TextConfig, Vocabulary},
+    text::{OllamaTemplate, TextConfig, Vocabulary},
     vocabulary::{GgufVocabulary, TokenKind},
 };
 pub use preflight::{check_config, check_gguf_start};

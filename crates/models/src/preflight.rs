@@ -11,7 +11,7 @@ use crate::{
     families,
     files::read::recognize,
     formats::{
-        gguf::header::Header,
+        gguf::{header::Header, ollama},
         safetensors::{check_quantization, read_config},
     },
 };
@@ -32,7 +32,8 @@ pub fn check_config(folder: &Path) -> Result<()> {
 pub fn check_gguf_start(start: &[u8]) -> Result<bool> {
     let foreign = || recognize(start).unwrap_or("is not a GGUF file; use another release of the model");
     ensure!(start.starts_with(b"GGUF"), Model, "it {}", foreign());
-    let Some(header) = Header::parse_start(&start.to_vec().into())? else { return Ok(false) };
+    let Some(mut header) = Header::parse_start(&start.to_vec().into())? else { return Ok(false) };
+    ollama::translate_header(&mut header);
     ensure!(!header.is_adapter(), Model, "it is a LoRA adapter, and adapters are not supported; use a merged model");
     let is_rotated = !header.values["prism.hadamard.version"].is_null();
     ensure!(!is_rotated, Model, "it has `prism.hadamard.version`, which is not supported; use another quant");

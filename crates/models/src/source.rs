@@ -13,6 +13,7 @@ use crate::{
         apr::Apr,
         companions::without_companions,
         gguf::{Gguf, header::Header, split_name},
+        ollama::{OllamaModel, is_manifest},
         safetensors::{self, files_with_extension, refuse_pytorch_file, refuse_run_folder},
     },
     layers::heads::DraftHeadKind,
@@ -32,31 +33,42 @@ enum Reader {
 pub struct Source {
     path: PathBuf,
     reader: Reader,
+    /// The manifest that led to a GGUF file, if one did.
+    ollama: Option<Box<OllamaModel>>,
 }
 
 impl Source {
-    /// Opens a GGUF file, any part of a split one, an APR file, a Hugging Face folder, or a safetensors file in such a
-    /// folder.
+    /// Opens a GGUF file, any part of a split one, an APR file, an Ollama manifest, a Hugging Face folder, or a
+    /// safetensors file in such a folder.
     pub fn open(path: &Path) -> Result<Self> {
         if path.is_dir() {
             return Self::open_folder(path);
         }
         let file = Bytes::map(path)?;
         if file.starts_with(b"GGUF") {
-            return Ok(Self { path: path.to_owned(), reader: Reader::Gguf(Box::new(Gguf::open(path)?)) });
+            return Ok(Self::new(path, Reader::Gguf(Box::new(Gguf::open(path)?))));
         }
         if file.starts_with(b"APR\0") || file.starts_with(b"APRN") {
-            return Ok(Self { path: path.to_owned(), reader: Reader::Apr(Box::new(Apr::open(path, file)?)) });
+            return Ok(Self::new(path, Reader::Apr(Box::new(Apr::open(path, file)?))));
         }
         // Safetensors has no magic number: it opens with a length of 8 bytes, then JSON.
         let is_safetensors = file.get(4..9) == Some(b"\0\0\0\0{");
+        if !is_safetensors && is_manifest(&file) {
+            let ollama = OllamaModel::open(path)?;
+            let reader = Reader::Gguf(Box::new(Gguf::open(&ollama.weights)?));
+            return Ok(Self { ollama: Some(Box::new(ollama)), ..Self::new(path, reader) });
+        }
         let folder = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
         if !is_safetensors {
             refuse_pytorch_file(path, folder)?;
         }
         let foreign = "is neither GGUF nor safetensors nor APR; give such a file or a Hugging Face model folder";
         ensure!(is_safetensors, Model, "{} {}", path.display(), recognize(&file).unwrap_or(foreign));
-        Ok(Self { path: folder.to_owned(), reader: Reader::Safetensors { weights: Some(path.to_owned()) } })
+        Ok(Self::new(folder, Reader::Safetensors { weights: Some(path.to_owned()) }))
+    }
+
+    fn new(path: &Path, reader: Reader) -> Self {
+        Self { path: path.to_owned(), reader, ollama: None }
     }
 
     fn open_folder(path: &Path) -> Result<Self> {
@@ -88,13 +100,13 @@ impl Source {
         // GGUF repositories often have a config.json. With a tokenizer too, it is a folder whose weights are missing.
         let is_folder_model = ["config.json", "tokenizer.json"].iter().all(|file| path.join(file).exists());
         if ggufs.is_empty() || is_folder_model || has_safetensors {
-            return Ok(Self { path: path.to_owned(), reader: Reader::Safetensors { weights: None } });
+            return Ok(Self::new(path, Reader::Safetensors { weights: None }));
         }
         refuse_adapter(path)?;
         let example = ggufs[0].display();
         ensure!(ggufs.len() == 1, Model, "{} holds several GGUF models; name one, such as {example}", path.display());
         check_file(&ggufs[0])?;
-        Ok(Self { reader: Reader::Gguf(Box::new(Gguf::open(&ggufs[0])?)), path: ggufs.remove(0) })
+        Ok(Self::new(&ggufs[0], Reader::Gguf(Box::new(Gguf::open(&ggufs[0])?))))
     }
 
     /// The file or the folder.
@@ -123,10 +135,28 @@ impl Source {
     /// Reads the vocabulary, chat template, stop tokens and sampling defaults.
     pub fn text(&self) -> Result<TextConfig> {
         match &self.reader {
-            Reader::Gguf(gguf) => TextConfig::from_gguf(&gguf.first).map_err(|error| error.in_file(&self.path)),
+            Reader::Gguf(gguf) => self.gguf_text(gguf).map_err(|error| error.in_file(&self.path)),
             Reader::Apr(apr) => apr.text(),
             Reader::Safetensors { .. } => TextConfig::from_folder(&self.path),
         }
+    }
+
+    fn gguf_text(&self, gguf: &Gguf) -> Result<TextConfig> {
+        let mut text = TextConfig::from_gguf(&gguf.first)?;
+        if let Some(ollama) = &self.ollama {
+            ollama.apply(&mut text)?;
+        }
+        Ok(text)
+    }
+
+    /// The context that the model is to run with by default, if it names one beside the length that it was trained for.
+    pub fn default_context(&self) -> Option<usize> {
+        self.ollama.as_ref()?.context()
+    }
+
+    /// Whether a manifest adds a template, a prompt or parameters to its GGUF file.
+    pub(crate) fn has_manifest_settings(&self) -> bool {
+        self.ollama.as_ref().is_some_and(|ollama| ollama.has_settings())
     }
 
     /// As [`Self::text`], with the vocabulary, special tokens and any chat template of another model, or of a
@@ -149,8 +179,11 @@ impl Source {
             text.stop_ids.extend(own.stop_ids);
             text.stop_names.extend(own.stop_names);
             text.generation = own.generation;
-            if text.templates.is_empty() {
+            text.system_prompt = own.system_prompt;
+            text.first_messages = own.first_messages;
+            if text.templates.is_empty() && text.ollama_template.is_none() {
                 text.templates = own.templates;
+                text.ollama_template = own.ollama_template;
             }
         }
         Ok(text)
@@ -196,6 +229,11 @@ impl Source {
             && let Some(pooling) = &mut architecture.pooling
         {
             pooling.read_modules(&self.path, architecture.sizes.width, &mut architecture.sizes.context)?;
+        }
+        for warning in self.ollama.iter().flat_map(|ollama| &ollama.warnings) {
+            if !architecture.warnings.contains(warning) {
+                architecture.warnings.push(warning.clone());
+            }
         }
         Ok(architecture)
     }

@@ -15,7 +15,7 @@
 //! | `tokenizer` | Text to ids and ids to bytes, from `tokenizer.json` or GGUF |
 //! | `tools` | Tool definitions, and each model's syntax for calls |
 //! | `chat` | Prompts, chats and messages |
-//! | `template` | Jinja chat templates, and their sandbox |
+//! | `template` | Jinja and Go chat templates, and their sandbox |
 //! | `reply` | The detokenizer, and the parsers of reasoning and tool calls |
 //! | `grammar` | Constrained decoding with llguidance |
 

@@ -1,6 +1,6 @@
 //! A model's tokenizer and chat templates together: turns a prompt into token ids.
 
-use std::{path::Path, sync::Arc};
+use std::{borrow::Cow, path::Path, sync::Arc};
 
 use tokenmill_core::{ErrorKind, Field, OptionName, Result, ensure, error};
 use tokenmill_models::{GenerationConfig, GgufText, TextConfig, read_text};
@@ -63,6 +63,10 @@ pub struct TextProcessor(Arc<Parts>);
 struct Parts {
     vocabulary: Vocabulary,
     templates: ChatTemplates,
+    /// The system prompt of a chat that does not start with one.
+    system_prompt: Option<String>,
+    /// What the model puts before the messages of every chat.
+    first_messages: Vec<Message>,
     bos: Option<u32>,
     /// The EOS id, if the model asks for it after a text to embed.
     embedding_eos: Option<u32>,
@@ -92,6 +96,9 @@ impl TextProcessor {
             vocabulary,
             added_tokens,
             templates,
+            ollama_template,
+            system_prompt,
+            first_messages,
             special_tokens,
             add_bos,
             add_eos,
@@ -112,10 +119,13 @@ impl TextProcessor {
             return Err(problem.in_file(model));
         }
         warnings.extend(template_warning.filter(|_| chat_template.is_none()));
-        let templates = match chat_template {
-            Some(path) => vec![("default".to_owned(), Template::new(&read_text(path)?, path.display().to_string()))],
-            None => {
-                let origin = format!("the chat template of {}", model.display());
+        let origin = format!("the chat template of {}", model.display());
+        let templates = match (chat_template, ollama_template) {
+            (Some(path), _) => {
+                vec![("default".to_owned(), Template::new(&read_text(path)?, path.display().to_string()))]
+            }
+            (None, Some(template)) => vec![("default".to_owned(), Template::of_ollama(template, origin))],
+            (None, None) => {
                 templates.into_iter().map(|(name, text)| (name, Template::new(&text, origin.clone()))).collect()
             }
         };
@@ -131,6 +141,8 @@ impl TextProcessor {
         Ok(Self(Arc::new(Parts {
             vocabulary,
             templates,
+            system_prompt,
+            first_messages: first_messages.into_iter().map(Message).collect(),
             bos,
             embedding_eos,
             fim,
@@ -233,12 +245,23 @@ impl TextProcessor {
         }
     }
 
+    /// Puts the model's own system prompt and messages before those of a chat, in Ollama's order.
+    fn with_own_messages<'a>(&self, chat: &'a Chat) -> Cow<'a, Chat> {
+        let has_system = chat.messages.first().is_some_and(|first| matches!(first.role(), "system" | "developer"));
+        let system = self.0.system_prompt.as_ref().filter(|_| !has_system).map(Message::system);
+        let mut chat = Cow::Borrowed(chat);
+        if system.is_some() || !self.0.first_messages.is_empty() {
+            chat.to_mut().messages.splice(..0, system.into_iter().chain(self.0.first_messages.iter().cloned()));
+        }
+        chat
+    }
+
     /// Applies the chat template. For a chat that follows earlier tokens, the text starts where their answer ends.
     fn render_chat(&self, chat: &Chat, answer: AnswerFormat) -> Result<RenderedChat> {
         const EARLIER_ANSWER: &str = "probe_earlier_answer";
         let Parts { templates, vocabulary, .. } = &*self.0;
         let Some(&last_id) = self.earlier_ids(chat).last() else {
-            return templates.apply_chat_template(chat, answer, vocabulary);
+            return templates.apply_chat_template(&self.with_own_messages(chat), answer, vocabulary);
         };
         let mut chat = chat.clone();
         chat.messages.splice(..0, [Message::user("Go"), Message::assistant(EARLIER_ANSWER)]);

@@ -182,6 +182,15 @@ fn a_model_goes_by_each_of_its_names_and_no_store_is_changed() {
 }
 
 #[test]
+fn no_output_replaces_an_ollama_manifest() {
+    let home = with_every_store();
+    let manifest = home.path(".ollama/models/manifests/registry.ollama.ai/library/qwen3/4b");
+    let before = fs::read(&manifest).unwrap();
+    assert_ne!(home.run(&["run", "-m", "qwen3:4b", "Hi", "--dump-logits", manifest.to_str().unwrap()]).code, Some(0));
+    assert_eq!(fs::read(&manifest).unwrap(), before);
+}
+
+#[test]
 fn a_name_that_is_ambiguous_or_only_in_ollamas_library_is_explained() {
     let home = with_every_store();
     home.add_to_ollama("registry.ollama.ai/library/qwen3/8b", "qwen3");

@@ -15,6 +15,9 @@ use tensors::{Tensor, Tensors};
 /// Old releases of Transformers saved these, which follow from the settings.
 const ROPE_BUFFERS: [&str; 2] = ["rotary_emb.cos_cached", "rotary_emb.sin_cached"];
 
+pub(crate) const TEXT_ONLY_WARNING: &str =
+    "only the text model of this release is loaded; images, video and audio are not supported";
+
 /// The most tensors that a warning names.
 const MAX_NAMED: usize = 3;
 
@@ -251,8 +254,7 @@ impl Checkpoint {
             "embed_audio",
         ];
         self.skipped.get_mut().extend(parts.iter().flat_map(|part| [format!("{part}."), format!("model.{part}.")]));
-        self.warnings
-            .push("only the text model of this release is loaded; images, video and audio are not supported".into());
+        self.warnings.push(TEXT_ONLY_WARNING.into());
     }
 
     /// Copies a small tensor as f32, and releases its pages of the file.

@@ -49,7 +49,12 @@ impl GgufExport {
     /// A model that is not GGUF already also needs [its tokenizer](Self::set_text).
     pub fn new(source: &Source, quant: Quant) -> Result<Self> {
         let checkpoint = source.checkpoint()?;
-        Self::plan(checkpoint, source.gguf_header(), quant).map_err(|error| error.in_file(source.path()))
+        let mut export =
+            Self::plan(checkpoint, source.gguf_header(), quant).map_err(|error| error.in_file(source.path()))?;
+        if source.has_manifest_settings() {
+            export.warnings.push("the manifest's template, system prompt, messages and parameters are left out".into());
+        }
+        Ok(export)
     }
 
     fn plan(mut checkpoint: Checkpoint, header: Option<&Header>, quant: Quant) -> Result<Self> {

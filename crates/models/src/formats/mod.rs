@@ -3,4 +3,5 @@
 pub(crate) mod apr;
 pub(crate) mod companions;
 pub(crate) mod gguf;
+pub(crate) mod ollama;
 pub(crate) mod safetensors;

@@ -23,6 +23,8 @@ pub(crate) struct DeltaNetConfig {
     pub output_gate: Activation,
     /// Qwen3-Next's layout, in which the input projections are fused key head by key head.
     pub is_grouped_by_key_head: bool,
+    /// Whether a GGUF converter has reordered the value heads. Only Ollama's files say so.
+    pub are_v_heads_reordered: Option<bool>,
 }
 
 impl DeltaNetConfig {
@@ -45,6 +47,7 @@ impl DeltaNetConfig {
             conv_kernel_size: read_kernel_size(config, &name("linear_conv_kernel_dim", "ssm.conv_kernel"))?,
             output_gate: Activation::Silu,
             is_grouped_by_key_head: false,
+            are_v_heads_reordered: config.get(&name("", "ssm.v_head_reordered")).and_then(|flag| flag.as_bool()),
         })
     }
 
@@ -107,7 +110,8 @@ impl DecoderLoader<'_> {
 
         // From Qwen3.5 on, GGUF converters reorder the value heads, so that the key heads are tiled (0 1 0 1) and not
         // interleaved (0 0 1 1).
-        let is_tiled = checkpoint.is_converted && !config.is_grouped_by_key_head;
+        let is_tiled =
+            config.are_v_heads_reordered.unwrap_or(checkpoint.is_converted && !config.is_grouped_by_key_head);
         let key_head_of = |head: usize| if is_tiled { head % num_k_heads } else { head / (num_v_heads / num_k_heads) };
         let delta_net = GatedDeltaNet {
             key_size: head_k_dim,

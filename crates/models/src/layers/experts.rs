@@ -10,7 +10,7 @@ use super::{
     loader::{DecoderLoader, in_layer, slice_outputs, strided_outputs},
     moe_config::MoeConfig,
 };
-use crate::checkpoint::config::Name;
+use crate::checkpoint::config::{Name, name};
 
 /// The name of the usual router.
 pub(crate) fn router_name(index: usize) -> Name {
@@ -144,7 +144,9 @@ impl ExpertReader<'_> {
 
     fn split_gate_up(&self, fused: &LinearWeights) -> (LinearWeights, LinearWeights) {
         let size = self.config.intermediate_size;
-        if self.config.has_gpt_oss_layout && !self.loader.checkpoint.is_converted {
+        let checkpoint = self.loader.checkpoint;
+        let stays_interleaved = checkpoint.config.get(&name("", "expert_gate_up_interleaved")).is_some();
+        if self.config.has_gpt_oss_layout && (!checkpoint.is_converted || stays_interleaved) {
             (strided_outputs(fused, 0..1, 2), strided_outputs(fused, 1..2, 2))
         } else {
             (slice_outputs(fused, 0..size), slice_outputs(fused, size..2 * size))

@@ -64,6 +64,8 @@ pub struct GenerationConfig {
     pub max_new_tokens: Option<usize>,
     /// The default stop strings.
     pub stop_strings: Vec<String>,
+    /// The default seed.
+    pub seed: Option<u64>,
     /// The samplers that a GGUF file asks for, in order and by llama.cpp's names.
     pub sampler_order: Option<Vec<String>>,
     /// A setting that is not implemented and that bears on every reply, with its value and place.
@@ -95,7 +97,7 @@ impl Keys<'_> {
         self.read(key, "a number", |value| value.as_f64().map(|number| number as usize))
     }
 
-    fn list<T>(&self, key: &str, expected: &str, parse: impl Fn(&Value) -> Option<T>) -> Result<Vec<T>> {
+    pub fn list<T>(&self, key: &str, expected: &str, parse: impl Fn(&Value) -> Option<T>) -> Result<Vec<T>> {
         Ok(self.read(key, expected, |value| value.as_array()?.iter().map(parse).collect())?.unwrap_or_default())
     }
 
@@ -178,6 +180,7 @@ impl GenerationConfig {
             rules,
             max_new_tokens: keys.count("max_new_tokens")?.filter(|&count| count > 0),
             stop_strings,
+            seed: None,
             sampler_order: None,
             unsupported: keys.first_active(&unsupported, file),
             unsupported_sampler: keys.first_active(&unsupported_samplers, file),

@@ -21,6 +21,14 @@ pub enum Vocabulary {
     Gguf(GgufVocabulary),
 }
 
+/// How an Ollama manifest builds prompts, where that is not by a Jinja template.
+pub enum OllamaTemplate {
+    /// The source of a template for Go's `text/template`.
+    Go(String),
+    /// The name of a renderer in Ollama's own code, for which there is no template here.
+    UnknownRenderer(String),
+}
+
 /// A model's tokenizer, chat templates and generation settings.
 pub struct TextConfig {
     /// The vocabulary.
@@ -29,6 +37,12 @@ pub struct TextConfig {
     pub added_tokens: Vec<AddedToken>,
     /// Jinja chat templates by name. The usual one is `default`.
     pub templates: Vec<(String, String)>,
+    /// It takes the place of `templates`.
+    pub ollama_template: Option<OllamaTemplate>,
+    /// The system prompt of a chat that does not start with one.
+    pub system_prompt: Option<String>,
+    /// Messages that come before those of every chat, each with a `role` and a `content`.
+    pub first_messages: Vec<Value>,
     /// The text of special tokens, under the names that templates use, such as `bos_token`.
     pub special_tokens: Vec<(String, String)>,
     /// Whether prompts start with BOS, if the model says so outside its tokenizer.
@@ -60,6 +74,9 @@ impl TextConfig {
             vocabulary,
             added_tokens: Vec::new(),
             templates: Vec::new(),
+            ollama_template: None,
+            system_prompt: None,
+            first_messages: Vec::new(),
             special_tokens: Vec::new(),
             add_bos: None,
             add_eos: false,

@@ -148,9 +148,11 @@ impl ChatTemplates {
 
     /// The model's native tool call syntax, if it has one.
     pub fn native_tools(&self) -> Option<&NativeTools> {
-        let find = || match self.is_harmony {
-            true => Some(NativeTools::harmony()),
-            false => NativeTools::find(self.known_syntax.as_ref(), |messages, tools| self.probe(messages, tools)),
+        let probe = |messages, tools: &[Value]| self.probe(messages, tools);
+        let find = || match &self.known_syntax {
+            _ if self.is_harmony => Some(NativeTools::harmony()),
+            None if self.pick(true).is_ok_and(Template::is_go) => NativeTools::find_in_go_template(probe),
+            known => NativeTools::find(known.as_ref(), probe),
         };
         self.native_tools.get_or_init(find).as_ref()
     }

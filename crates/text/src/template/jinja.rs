@@ -4,22 +4,22 @@ use std::{sync::OnceLock, time::Duration};
 
 use minijinja::{ErrorKind, value::Serde};
 use serde_json::{Map, Value};
-use tokenmill_core::{Error, OptionName, Result, error};
+use tokenmill_core::{Error, Result, error};
 
-use super::{abort::Abort, python, sandbox::CompiledTemplate};
+use super::{abort::Abort, fault::unusable, python, sandbox::CompiledTemplate};
 use crate::quoting::relayed;
 
 /// The CPU time that one rendering may take. Published templates take milliseconds.
 const TIME_LIMIT: Duration = Duration::from_secs(5);
 
-pub(crate) struct Template {
+pub(super) struct JinjaTemplate {
     source: String,
     /// What error messages call it.
     origin: String,
     compiled: OnceLock<Result<CompiledTemplate, minijinja::Error>>,
 }
 
-impl Template {
+impl JinjaTemplate {
     pub fn new(source: &str, origin: String) -> Self {
         // Jinja reads every kind of line ending as a line feed.
         let source = without_generation_tags(&source.replace("\r\n", "\n").replace('\r', "\n"));
@@ -33,10 +33,6 @@ impl Template {
     /// Whether the template mentions a variable.
     pub fn reads(&self, variable: &str) -> bool {
         self.source.split(|c: char| !c.is_alphanumeric() && c != '_').any(|word| word == variable)
-    }
-
-    pub fn contains(&self, text: &str) -> bool {
-        self.source.contains(text)
     }
 
     /// Renders the template. It is compiled at the first call and no sooner, so that a model with a broken template
@@ -58,11 +54,7 @@ impl Template {
             (_, ErrorKind::OutOfFuel) => "runs for too long".to_owned(),
             (_, kind) => format!("fails at line {} ({kind}: {})", cause.line().unwrap_or(1), relayed(detail)),
         };
-        // The origin is a path, so it comes after the public part.
-        error!(Model, "the chat template {problem}")
-            .public()
-            .remedy("give another ({})", &[OptionName::ChatTemplate])
-            .append(&format!(" in place of {}", self.origin))
+        unusable(&problem, &self.origin)
     }
 }
 
@@ -93,7 +85,7 @@ mod tests {
 
     fn render(source: &str) -> Result<String> {
         let variables = json!({"x": {"b": [1, 2.0, null, true, 1e-7], "a": "é<'\"\n🙂", "e": {}}});
-        Template::new(source, "t".into()).render(variables.as_object().unwrap())
+        JinjaTemplate::new(source, "t".into()).render(variables.as_object().unwrap())
     }
 
     /// The expected strings are what Transformers' Jinja environment renders.

@@ -1,12 +1,15 @@
-//! Jinja chat templates: applying one to a chat, as Transformers does, inside a sandbox.
+//! Chat templates: applying one to a chat inside a sandbox, as Transformers does for Jinja and Ollama for Go's.
 
 mod abort;
 mod apply;
 mod content_parts;
 mod declarations;
 mod effort;
+mod fault;
+mod go;
 mod history;
 mod jinja;
+mod language;
 mod limits;
 mod past_calls;
 mod python;
@@ -17,4 +20,4 @@ mod tool_results;
 mod turns;
 
 pub(crate) use apply::{ChatTemplates, RenderedChat};
-pub(crate) use jinja::Template;
+pub(crate) use language::Template;

@@ -37,6 +37,16 @@ impl NativeTools {
         })
     }
 
+    /// As [`Self::find`], for Ollama's Go templates. Some show the tools only while the user has the last word.
+    pub fn find_in_go_template(render: impl Fn(Vec<Value>, &[Value]) -> Option<String>) -> Option<Self> {
+        let mut syntax = probe::syntax_of_turn(&render, &[])?;
+        // Those for Qwen put all calls inside one pair of tags, but the model writes a pair for each.
+        if syntax.open.starts_with("<tool_call>") && syntax.close.ends_with("</tool_call>") {
+            syntax.separator = Some(format!("{}\n{}", syntax.close, syntax.open));
+        }
+        (probe::declares_tools(&render) && probe::shows_results(&syntax, &render)).then(|| Self::of_template(syntax))
+    }
+
     /// Describes the tools and the form of a call. The headings are those that DeepSeek V3.1 was trained on.
     pub fn instructions(&self, tools: &[Tool]) -> Vec<CallPiece> {
         let mut text = String::from("## Tools\nYou have access to the following tools:\n");

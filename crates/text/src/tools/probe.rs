@@ -121,7 +121,7 @@ pub(super) fn find_syntax(render: Render) -> Option<CallSyntax> {
 }
 
 /// Detects the syntax from a turn that comes before the messages in `following`.
-fn syntax_of_turn(render: Render, following: &[Value]) -> Option<CallSyntax> {
+pub(super) fn syntax_of_turn(render: Render, following: &[Value]) -> Option<CallSyntax> {
     let tools = samples();
     let texts = sample_arguments();
     let render_turn = |turn: Value| render([&[question(), turn], following].concat(), &tools);

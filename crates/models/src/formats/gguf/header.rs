@@ -8,6 +8,7 @@ use tokenmill_core::{
     transcode::{Fp8Codes, GgufNvfp4},
 };
 
+use super::ollama::mxfp4::{self, SequentialMxfp4};
 use crate::{
     checkpoint::tensors::{OverlapGuard, Tensor, Tensors},
     files::read::recognize,
@@ -187,8 +188,17 @@ impl Header {
 
     /// The name and type of each tensor whose type is not supported. This needs none of the tensors' data.
     pub fn unsupported_types(&self) -> impl Iterator<Item = (&str, String)> {
-        let types = self.tensor_infos.iter().map(|info| (info.name.as_str(), info.type_name()));
+        let infos = self.tensor_infos.iter().filter(|info| !self.is_sequential_mxfp4(info));
+        let types = infos.map(|info| (info.name.as_str(), info.type_name()));
         types.filter(|(_, kind)| kind != FP8 && dtype_named(kind).is_none())
+    }
+
+    fn is_sequential_mxfp4(&self, info: &TensorInfo) -> bool {
+        info.kind == mxfp4::TYPE_NUMBER && self.values["general.architecture"] == "gpt-oss"
+    }
+
+    pub fn has_tensor(&self, name: &str) -> bool {
+        self.tensor_infos.iter().any(|info| info.name == name)
     }
 
     pub fn tensors(&self) -> Result<Tensors> {
@@ -223,6 +233,9 @@ impl Header {
                     Ok(codes) => Tensor::transcoded(shape, codes.dtype(), bytes, codes),
                     Err(cause) => Tensor::unusable(shape, format!("cannot be used: {cause}; use another release")),
                 }
+            }
+            None if self.is_sequential_mxfp4(info) => {
+                Tensor::transcoded(shape, DType::MXFP4, bytes(DType::MXFP4.bytes_for(columns))?, SequentialMxfp4)
             }
             None => Tensor::of_unsupported_type(shape, &type_name),
         })

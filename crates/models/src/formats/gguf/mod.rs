@@ -3,7 +3,7 @@
 mod generation;
 pub(crate) mod header;
 mod nemotron;
-mod ollama;
+pub(crate) mod ollama;
 mod sampling;
 mod scales;
 pub(crate) mod text;
@@ -42,7 +42,7 @@ pub(crate) struct Gguf {
 impl Gguf {
     /// Opens the model that `path` is any part of.
     pub fn open(path: &Path) -> Result<Self> {
-        let header = Header::read(path)?;
+        let mut header = Header::read(path)?;
         ensure!(
             !header.is_adapter(),
             Model,
@@ -52,6 +52,7 @@ impl Gguf {
         );
         let count = header.values["split.count"].as_u64().unwrap_or(1) as usize;
         if count <= 1 {
+            ollama::translate_header(&mut header);
             return Ok(Self { first: header, parts: vec![path.to_owned()] });
         }
         let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
@@ -61,7 +62,9 @@ impl Gguf {
         })?;
         let rest = &name[stem.len() + 5..];
         let parts: Vec<_> = (1..=count).map(|part| path.with_file_name(format!("{stem}{part:05}{rest}"))).collect();
-        Ok(Self { first: read_part(&parts, 0)?, parts })
+        let mut first = read_part(&parts, 0)?;
+        ollama::translate_header(&mut first);
+        Ok(Self { first, parts })
     }
 
     pub fn checkpoint(&self) -> Result<Checkpoint> {
@@ -86,9 +89,11 @@ impl Gguf {
         );
         scales::attach(architecture, &mut tensors).map_err(|error| error.in_file(path))?;
         let mut values = self.first.settings().map_err(|error| error.in_file(path))?;
-        ollama::translate(architecture, &mut values);
+        ollama::translate_checkpoint(architecture, &mut tensors, &mut values);
         nemotron::repair(architecture, &tensors, &mut values);
-        Ok(Checkpoint::new(Config::new(Format::Gguf, architecture, values), Format::Gguf, tensors))
+        let mut checkpoint = Checkpoint::new(Config::new(Format::Gguf, architecture, values), Format::Gguf, tensors);
+        ollama::skip_other_parts(&mut checkpoint);
+        Ok(checkpoint)
     }
 }
 

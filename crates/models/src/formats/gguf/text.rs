@@ -3,7 +3,7 @@
 use serde_json::Value;
 use tokenmill_core::{Result, error};
 
-use super::header::Header;
+use super::{header::Header, ollama};
 use crate::{
     families,
     metadata::{
@@ -16,7 +16,9 @@ use crate::{
 impl TextConfig {
     pub(crate) fn from_gguf(header: &Header) -> Result<Self> {
         let values = &header.values;
-        let vocabulary = GgufVocabulary::read(header)?;
+        let architecture = values["general.architecture"].as_str().unwrap_or_default();
+        let mut vocabulary = GgufVocabulary::read(header)?;
+        ollama::mark_turn_tokens(architecture, &mut vocabulary);
         let id = |name: &str| token_id(values, name, vocabulary.tokens.len());
         let mut special_tokens = Vec::new();
         for (key, name) in ["bos", "eos", "unknown", "padding"].into_iter().zip(SPECIAL_NAMES) {
@@ -36,7 +38,6 @@ impl TextConfig {
         let fim_id = |names: [&str; 2]| names.into_iter().find_map(|name| Some(id(name).ok()??.0 as u32));
         let fim_ids =
             || Some([fim_id(["fim_pre", "prefix"])?, fim_id(["fim_suf", "suffix"])?, fim_id(["fim_mid", "middle"])?]);
-        let architecture = values["general.architecture"].as_str().unwrap_or_default();
         Ok(Self {
             templates: templates.collect(),
             special_tokens,
