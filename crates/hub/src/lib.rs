@@ -32,7 +32,9 @@ pub use name::canonical_name;
 pub use removal::remove;
 pub use select::Scope;
 use select::WEIGHT_FILES;
-pub use stores::{LocalModel, Store, find_by_name, local_models, resolve_name, suggest_hub_name};
+pub use stores::{
+    LocalModel, Store, find_by_name, find_unambiguous, local_models, remove_by_name, resolve_name, suggest_hub_name,
+};
 
 /// Whether to download, and where to report on it.
 pub struct Options<'a> {

@@ -30,7 +30,7 @@ pub struct PullArgs {
 pub fn pull(args: PullArgs) -> Outcome {
     let name = args.name.unwrap_or_else(|| args.model_args.path().to_string_lossy().into_owned());
     let options = args.model_args.options();
-    let models = local_models(&options.models_dirs)?;
+    let models = local_models(&options.models_dirs, &|_| {})?;
     let path = match (find_by_name(&models, &name), canonical_name(&name), suggest_hub_name(&name)) {
         (Ok(Some(model)), None, _) if model.store == Store::HuggingFace => tokenmill::pull(&model.name, &options)?,
         (Ok(Some(model)), ..) if model.store != Store::HuggingFace => {
@@ -61,7 +61,7 @@ pub struct ListArgs {
 pub fn list(args: &ListArgs) -> Outcome {
     let mut options = args.source.options();
     options.device = Device::Cpu;
-    let models = local_models(&options.models_dirs)?;
+    let models = local_models(&options.models_dirs, &|cause| output::warn(&[message_with_flags(cause)]))?;
     if args.names {
         return models.iter().try_for_each(|model| output::print_line(&model.name));
     }
@@ -101,7 +101,7 @@ fn explain_unrunnable(model: &LocalModel, cause: &tokenmill::Error) {
 #[derive(clap::Args)]
 #[command(after_help = "Only the Hugging Face cache is changed. Other programs that use it lose the model too.")]
 pub struct RemoveArgs {
-    /// The models to delete, as `tokenmill list` names them; owner/name is all of a repository
+    /// The models to delete, as `tokenmill list` names them; an owner/name that is not listed is all of a repository
     #[arg(required = true, value_name = "MODEL")]
     models: Vec<String>,
     #[command(flatten)]
@@ -110,22 +110,7 @@ pub struct RemoveArgs {
 
 pub fn remove(args: &RemoveArgs) -> Outcome {
     for given in &args.models {
-        let models = local_models(&args.source.models_dir)?;
-        let found = find_by_name(&models, given);
-        if let Ok(Some(model)) = &found
-            && let Some(reason) = model.store.how_to_delete()
-        {
-            return Err(error!(Io, "{} is not deleted: {reason}", model.name).into());
-        }
-        let name = match (found, canonical_name(given)) {
-            // An unfinished download is not listed, but has a hub name.
-            (_, Some(hub_name)) => hub_name,
-            (found, None) => {
-                let missing = || error!(Io, "{given} is not on this machine; `tokenmill list` has the names");
-                found?.ok_or_else(missing)?.name.clone()
-            }
-        };
-        let bytes = tokenmill_hub::remove(&name)?;
+        let (name, bytes) = tokenmill_hub::remove_by_name(given, &args.source.models_dir)?;
         note!("Deleted {name}, which frees {}", HumanBytes(bytes));
     }
     Ok(())

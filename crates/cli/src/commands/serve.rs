@@ -2,7 +2,7 @@
 
 use std::{
     net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener},
-    path::PathBuf,
+    path::{Path, PathBuf},
     process,
     sync::Arc,
     time::Duration,
@@ -136,8 +136,18 @@ pub fn run(mut args: Args) -> Outcome {
     let models = if is_fixed {
         Registry::fixed(args.models.load(names, options, capacity, |_, _| Ok(()))?)
     } else {
+        // Each model opens the folder only when it loads.
+        if let Some(folder) = &options.cache_dir {
+            let nearest = folder.ancestors().find(|ancestor| ancestor.exists());
+            ensure!(
+                nearest.is_none_or(Path::is_dir),
+                Io,
+                "--cache-dir {} cannot be a folder; give another",
+                folder.display()
+            );
+        }
         let catalog = Catalog::new(config.models, config.discovers, options, keep_alive, &ServerLogger)?;
-        match catalog.prepare() {
+        match catalog.prepare()? {
             0 => note!("There is no model to serve yet. `tokenmill pull` downloads one."),
             1 => note!("Serving 1 model, which loads at its first request"),
             count => note!("Serving {count} models, each of which loads at its first request"),

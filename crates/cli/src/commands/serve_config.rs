@@ -17,6 +17,8 @@ use crate::options::{self, RuntimeArgs};
 /// The keys that may hold a path, which is then relative to the file.
 const PATH_KEYS: [&str; 4] = ["model", "draft", "tokenizer", "chat-template"];
 
+const FILE_EXTENSIONS: [&str; 4] = ["gguf", "apr", "safetensors", "json"];
+
 /// These are for the whole process.
 const SHARED_KEYS: [&str; 2] = ["memory", "threads"];
 
@@ -154,13 +156,9 @@ fn read_model(name: &str, table: &Value, inherited: &Inherited) -> Result<ModelS
     let mut options = inherited.args.server_options_with(&running, keys.parallel.unwrap_or(inherited.parallel));
     options.chat_template.clone_from(&keys.chat_template);
     options.cache_memory = keys.cache_memory.or(options.cache_memory);
-    Ok(ModelSpec {
-        name: name.to_owned(),
-        path: keys.model.clone().unwrap_or_else(|| name.into()),
-        options,
-        keep_alive: keys.keep_alive.unwrap_or(inherited.keep_alive),
-        defaults: keys.defaults()?,
-    })
+    let model = keys.model.clone().unwrap_or_else(|| expand_path("model", name, inherited.folder).into());
+    let keep_alive = keys.keep_alive.unwrap_or(inherited.keep_alive);
+    Ok(ModelSpec::new(name.to_owned(), model, options, keys.defaults()?, keep_alive))
 }
 
 fn as_flags(table: &Table, command: &Command, folder: &Path) -> Result<Vec<String>> {
@@ -179,7 +177,7 @@ fn as_flags(table: &Table, command: &Command, folder: &Path) -> Result<Vec<Strin
         );
         for value in value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice) {
             let text = match value {
-                Value::String(path) if PATH_KEYS.contains(&&*flag) => expand_path(path, folder),
+                Value::String(path) if PATH_KEYS.contains(&&*flag) => expand_path(&flag, path, folder),
                 Value::String(text) => text.clone(),
                 Value::Integer(number) => number.to_string(),
                 Value::Float(number) => number.to_string(),
@@ -191,9 +189,15 @@ fn as_flags(table: &Table, command: &Command, folder: &Path) -> Result<Vec<Strin
     Ok(flags)
 }
 
-/// A file under the home folder or beside the config file. Anything else may be a model's name, and is left as it is.
-fn expand_path(text: &str, folder: &Path) -> String {
+/// Makes a path absolute, so that it never depends on the working directory. Anything else may be a model's name, and is
+/// left as it is.
+fn expand_path(flag: &str, text: &str, folder: &Path) -> String {
     let under_home = text.strip_prefix("~/").and_then(|rest| Some(std::env::home_dir()?.join(rest)));
-    let path = under_home.or_else(|| std::path::absolute(folder.join(text)).ok().filter(|path| path.exists()));
+    let extension = Path::new(text).extension().unwrap_or_default();
+    let is_path = flag == "chat-template"
+        || text.starts_with('.')
+        || (!text.contains(':') && FILE_EXTENSIONS.iter().any(|known| extension.eq_ignore_ascii_case(known)))
+        || [Path::new(text), &folder.join(text)].iter().any(|path| path.exists());
+    let path = under_home.or_else(|| std::path::absolute(folder.join(text)).ok().filter(|_| is_path));
     path.map_or(text.to_owned(), |path| path.to_string_lossy().into_owned())
 }

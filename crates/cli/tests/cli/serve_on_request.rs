@@ -122,7 +122,12 @@ fn a_request_can_name_no_path_and_a_broken_model_spares_the_others() {
     let reply = || ask(&server, "mute", json!({"temperature": 0})).ok()["choices"].take();
     let first = reply();
     home.add_folder("models/mute", "phi3");
-    assert_ne!(reply(), first);
+    let second = reply();
+    assert_ne!(second, first);
+    home.add_folder("new", "llama");
+    fs::rename(home.path("models/mute"), home.path("old")).unwrap();
+    fs::rename(home.path("new"), home.path("models/mute")).unwrap();
+    assert_eq!(reply(), first);
 }
 
 #[test]
@@ -233,6 +238,8 @@ fn a_config_file_gives_each_model_its_options_and_defaults() {
     assert_eq!(server.post(CHAT, &own).ok()["usage"]["completion_tokens"], 2);
     let prompt = server.post("/apply-template", &own).ok()["prompt"].to_string();
     assert!(prompt.contains("No.") && !prompt.contains("arr"), "{prompt}");
+    let shown = server.post("/api/show", &json!({"model": "pirate"})).ok();
+    assert!(shown["parameters"].as_str().unwrap().contains("seed 7\nnum_predict 6") && shown["system"] == "Say arr.");
     assert_eq!(server.get("/v1/models/pirate", &[]).ok()["max_model_len"], 300);
 
     // The options for all apply where they can.
@@ -244,6 +251,45 @@ fn a_config_file_gives_each_model_its_options_and_defaults() {
     home.write("serve.toml", "discover = false\n[models.other]");
     let server = start(&home, &["--config", config.to_str().unwrap()]);
     assert_eq!([ask(&server, "other", json!({})).status, ask(&server, "small", json!({})).status], [200, 404]);
+}
+
+#[test]
+fn an_update_of_a_hub_model_is_served_at_once_and_a_configured_one_is_not_deleted() {
+    let home = Home::new();
+    let publish = |commit: &str, family: &str| {
+        home.add_gguf(&format!("hf/hub/models--org--m/snapshots/{commit}/m-Q8_0.gguf"), family);
+        home.write("hf/hub/models--org--m/refs/main", commit);
+    };
+    publish("aa", "llama");
+    home.write("serve.toml", "[models.coder]\nmodel = 'org/m'");
+    let server = start(&home, &["--config", home.path("serve.toml").to_str().unwrap()]);
+    for (commit, family) in [("aa", "llama"), ("bb", "qwen3")] {
+        publish(commit, family);
+        for name in ["coder", "org/m:Q8_0"] {
+            ask(&server, name, json!({})).ok();
+        }
+        let running = server.get("/api/ps", &[]).ok();
+        let families = running["models"].as_array().unwrap().iter().map(|model| &model["details"]["family"]);
+        assert_eq!(Vec::from_iter(families), [family; 2]);
+    }
+    assert_eq!(Answer::read(server.send("DELETE /api/delete", &[], br#"{"model": "org/m:Q8_0"}"#)).status, 403);
+}
+
+#[test]
+fn options_that_suit_no_model_stop_the_start() {
+    let home = with_long_contexts();
+    let file = home.path("models/vectors.gguf");
+    fs::rename(&file, home.path("file")).unwrap();
+    let serve = |options: &[&str]| home.run(&[&["serve", "--port", "0"], options].concat());
+    serve(&["--parallel", "0"]).refused(2, "parallel");
+    serve(&["--memory", "1M"]).refused(2, "too small");
+    serve(&["--draft", "absent.gguf"]).refused(1, "absent.gguf");
+    serve(&["--cache-dir", home.path("file/cache").to_str().unwrap()]).refused(1, "--cache-dir");
+    for (key, cause) in [("context = 99999999", "trained"), ("chat_template = 'absent'", "absent")] {
+        home.write("serve.toml", format!("[models.a]\n{key}"));
+        let ran = serve(&["--config", home.path("serve.toml").to_str().unwrap()]);
+        assert!(ran.code != Some(0) && ran.stderr.contains("`a`") && ran.stderr.contains(cause), "{}", ran.stderr);
+    }
 }
 
 #[test]

@@ -182,6 +182,45 @@ fn a_model_goes_by_each_of_its_names_and_no_store_is_changed() {
 }
 
 #[test]
+fn rm_deletes_no_more_than_was_named() {
+    let home = with_every_store();
+    home.add_gguf("hf/hub/models--org--Cached-GGUF/snapshots/beef/c-Q6_K.gguf", "llama");
+    home.write("hf/hub/models--org--Cached-GGUF/refs/main", "c0ffee");
+    home.write("hf/hub/models--org--Cached-GGUF/refs/v1", "beef");
+    home.add_gguf(".lmstudio/models/org/Cached-GGUF/c-Q5_K_M.gguf", "llama");
+    let before = home.files();
+    home.run(&["rm", "Cached-GGUF"]).refused(2, "could mean");
+    home.run(&["rm", "https://huggingface.co/org/Cached-GGUF/blob/main/README.md"]).refused(2, "one file");
+    assert_eq!(home.files(), before);
+
+    let cached = || {
+        let names = home.run(&["list", "--names"]);
+        Vec::from_iter(names.text().lines().filter_map(|name| Some(name.strip_prefix("org/Cached-GGUF")?.to_owned())))
+    };
+    assert_eq!(home.run(&["inspect", "ORG/cached-gguf@v1", "--json"]).json()["family"], "llama");
+    home.run(&["rm", "ORG/cached-gguf@main"]).text();
+    assert_eq!(cached(), [":Q5_K_M", "@v1:Q6_K"]);
+    home.run(&["rm", "org/Cached-GGUF"]).text();
+    assert_eq!(cached(), [":Q5_K_M"]);
+}
+
+#[test]
+fn a_model_is_not_taken_for_another_of_a_like_name() {
+    let home = with_every_store();
+    home.add_gguf("models/google/gemma/tuned.gguf", "llama");
+    for name in ["ada/notes", "https://huggingface.co/ada/notes:v1", "hf.co/google/gemma"] {
+        home.run(&["inspect", name]).refused(1, "not in the cache");
+    }
+    home.add_gguf("models/tuned.gguf", "phi3");
+    home.add_gguf("models/mill.gguf", "qwen3");
+    #[cfg(unix)]
+    std::os::unix::fs::symlink("..", home.path("models/set/loop")).unwrap();
+    for (name, family) in [("tuned", "qwen2"), ("tuned.gguf", "phi3"), ("mill", "qwen3"), ("big-Q8_0", "smollm3")] {
+        assert_eq!(home.run(&["inspect", name, "--json"]).json()["family"], family, "{name}");
+    }
+}
+
+#[test]
 fn no_output_replaces_an_ollama_manifest() {
     let home = with_every_store();
     let manifest = home.path(".ollama/models/manifests/registry.ollama.ai/library/qwen3/4b");

@@ -1,13 +1,16 @@
 //! Finds the models under a folder: GGUF and APR files, Hugging Face folders, and Core ML bundles.
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::HashSet,
+    path::{Path, PathBuf},
+};
 
 use tokenmill_coreml::{META, SpeechBundle};
 
 use super::{LocalModel, Store};
 use crate::{files_under, quants::Quants};
 
-/// How many folders down a model may be. It also ends a loop of links.
+/// How many folders down a model may be.
 const MAX_DEPTH: usize = 4;
 
 /// The most folders that are searched, in case the root is a whole disk.
@@ -57,11 +60,16 @@ pub(super) fn models_under(root: &Path) -> Vec<FoundModel> {
     let mut models = Vec::new();
     let mut folders = vec![(String::new(), 0)];
     let mut next = 0;
+    let mut visited = HashSet::new();
     while let Some((folder, depth)) = folders.get(next).filter(|_| next < MAX_FOLDERS).cloned() {
         next += 1;
         let path = if folder.is_empty() { root.to_owned() } else { root.join(&folder) };
+        // Links may lead to a folder twice.
+        if !path.canonicalize().is_ok_and(|real| real.is_dir() && visited.insert(real)) {
+            continue;
+        }
         let (files, others): (Vec<_>, Vec<_>) = entries(&path).into_iter().partition(|name| path.join(name).is_file());
-        models.extend(single_files(&path, &folder, &files));
+        models.extend(single_files(&path, &folder, &files, &others));
         if is_model_folder(&path, &files) {
             let bytes = total_size(files_under(&path).unwrap_or_default().into_iter().filter(|it| !is_single_file(it)));
             models.push(FoundModel { folder, stem: None, quant: None, path, bytes });
@@ -88,7 +96,7 @@ fn is_model_folder(path: &Path, files: &[String]) -> bool {
         || SpeechBundle::is_among(|name| path.join(name).exists())
 }
 
-fn single_files(path: &Path, folder: &str, files: &[String]) -> Vec<FoundModel> {
+fn single_files(path: &Path, folder: &str, files: &[String], subfolders: &[String]) -> Vec<FoundModel> {
     let found = |stem: &str, quant: Option<&str>, parts: Vec<String>| FoundModel {
         folder: folder.to_owned(),
         stem: Some(stem.to_owned()),
@@ -100,6 +108,14 @@ fn single_files(path: &Path, folder: &str, files: &[String]) -> Vec<FoundModel> 
     let mut models =
         Vec::from_iter(ggufs.possible_models().map(|it| found(it.stem, Some(ggufs.quant_of(it)), it.parts())));
     models.extend(aprs.possible_models().map(|apr| found(apr.stem, None, apr.parts())));
+
+    // A file keeps its extension if a subfolder or a GGUF file would have the same name.
+    let mut taken = HashSet::<String>::from_iter(subfolders.iter().map(|name| name.to_lowercase()));
+    for model in &mut models {
+        if !taken.insert(model.stem.as_deref().unwrap_or_default().to_lowercase()) {
+            model.stem = Some(file_name(&model.path));
+        }
+    }
     models
 }
 

@@ -13,10 +13,11 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use tokenmill_core::{Error, Result, error};
+use tokenmill_core::{Error, ErrorKind, Result, ensure, error};
 
-use crate::{CacheEntry, cache_entries, canonical_name};
-pub use names::find_by_name;
+use crate::{CacheEntry, cache::Repository, cache_entries, canonical_name, environment::Environment, name::HubName};
+use names::name_key;
+pub use names::{find_by_name, find_unambiguous};
 pub use suggestions::suggest_hub_name;
 
 /// Where a model is kept.
@@ -75,6 +76,14 @@ pub struct LocalModel {
 }
 
 impl LocalModel {
+    fn is_from_hub(&self) -> bool {
+        match self.store {
+            Store::Folder => false,
+            Store::Ollama => ["hf.co/", "huggingface.co/"].iter().any(|host| self.name.starts_with(host)),
+            Store::HuggingFace | Store::LmStudio | Store::LlamaCpp => true,
+        }
+    }
+
     fn cached(entry: CacheEntry, store: Store) -> Self {
         let aliases = names::quant_aliases(&entry.name, &entry.path);
         Self { name: entry.name, aliases, path: entry.path, bytes: entry.bytes, store }
@@ -83,11 +92,19 @@ impl LocalModel {
 
 /// Every model in `models_dirs` and in the stores, in order of name. Of two with one name, the one in the earlier
 /// [`Store`] is kept.
-pub fn local_models(models_dirs: &[PathBuf]) -> Result<Vec<LocalModel>> {
-    let mut models = in_folders(models_dirs)?;
-    models.extend(cache_entries()?.into_iter().map(|entry| LocalModel::cached(entry, Store::HuggingFace)));
-    models.extend(of_other_tools());
-    Ok(without_duplicates(models))
+///
+/// If the Hugging Face cache cannot be read, the other stores are still listed, and `on_skipped` is told why.
+pub fn local_models(models_dirs: &[PathBuf], on_skipped: &dyn Fn(&Error)) -> Result<Vec<LocalModel>> {
+    let (in_folders, of_other_tools) = (in_folders(models_dirs)?, of_other_tools());
+    let cached = match cache_entries() {
+        Err(cause) if !(in_folders.is_empty() && of_other_tools.is_empty()) => {
+            on_skipped(&cause);
+            Vec::new()
+        }
+        cached => cached?,
+    };
+    let cached = cached.into_iter().map(|entry| LocalModel::cached(entry, Store::HuggingFace)).collect();
+    Ok(without_duplicates([in_folders, cached, of_other_tools].concat()))
 }
 
 fn in_folders(models_dirs: &[PathBuf]) -> Result<Vec<LocalModel>> {
@@ -107,7 +124,7 @@ fn of_other_tools() -> Vec<LocalModel> {
 
 fn without_duplicates(mut models: Vec<LocalModel>) -> Vec<LocalModel> {
     let mut seen = HashSet::new();
-    models.retain(|model| seen.insert(model.name.to_lowercase()));
+    models.retain(|model| seen.insert(name_key(&model.name)));
     models.sort_by_cached_key(|model| model.name.to_lowercase());
     models
 }
@@ -121,14 +138,53 @@ pub fn resolve_name(given: &Path, models_dirs: &[PathBuf]) -> Result<PathBuf> {
         // This spares the usual case a search of the whole cache.
         let elsewhere = [in_folders(models_dirs)?, of_other_tools()].concat();
         if matches!(find_by_name(&elsewhere, name), Ok(None)) {
-            return Ok(given.to_owned());
+            return Ok(as_cached(name).into());
         }
     }
-    let models = local_models(models_dirs)?;
+    let models = local_models(models_dirs, &|_| {})?;
     match (find_by_name(&models, name)?, suggest_hub_name(name)) {
         (Some(model), _) if model.store == Store::HuggingFace => Ok(model.name.clone().into()),
         (Some(model), _) => Ok(model.path.clone()),
         (None, Some(advice)) if !is_hub_name => Err(error!(Io, "{name} is not on this machine; {advice}")),
-        (None, _) => Ok(given.to_owned()),
+        (None, _) => Ok(as_cached(name).into()),
+    }
+}
+
+/// Spells the repository in a hub name as the cache does. The hub itself takes any letter case.
+fn as_cached(name: &str) -> String {
+    let respelled = || {
+        let typed = HubName::parse(name)?.repository;
+        let repositories = Repository::all(&Environment::read().ok()?.cache).ok()?;
+        let same = repositories.iter().filter(|repository| repository.name.eq_ignore_ascii_case(&typed));
+        Some(name.replacen(&typed, &same.min_by_key(|repository| repository.name != typed)?.name, 1))
+    };
+    respelled().unwrap_or_else(|| name.to_owned())
+}
+
+/// Deletes a model from the Hugging Face cache, by any of its names. Returns its hub name and the bytes that this freed.
+///
+/// A hub name that is not listed is still looked for, since it may be a whole repository or an unfinished download.
+pub fn remove_by_name(name: &str, models_dirs: &[PathBuf]) -> Result<(String, u64)> {
+    let (cached, others): (Vec<_>, Vec<_>) =
+        local_models(models_dirs, &|_| {})?.into_iter().partition(|model| model.store == Store::HuggingFace);
+    let explain_absence = |otherwise: Error| {
+        let elsewhere = find_by_name(&others, name).ok().flatten();
+        let refusal = elsewhere.and_then(|model| Some((&model.name, model.store.how_to_delete()?)));
+        refusal.map_or(otherwise, |(name, reason)| error!(Io, "{name} is not deleted: {reason}"))
+    };
+    let hub_name = if canonical_name(name).is_some() {
+        as_cached(name)
+    } else if others.iter().any(|model| name_key(&model.name) == name_key(name)) {
+        return Err(explain_absence(error!(Io, "{name} is not in the Hugging Face cache")));
+    } else {
+        let missing = || error!(Io, "{name} is not on this machine; `tokenmill list` has the names");
+        find_unambiguous(&cached, name)?.ok_or_else(|| explain_absence(missing()))?.name.clone()
+    };
+    let is_other_file = ["/blob/", "/resolve/"].iter().any(|view| name.contains(view))
+        && HubName::parse(name).is_some_and(|parsed| parsed.quant.is_none());
+    ensure!(!is_other_file, InvalidInput, "{name} is one file of a model; give the model's name");
+    match crate::remove(&hub_name) {
+        Err(cause) if cause.kind() == ErrorKind::InvalidInput => Err(explain_absence(cause)),
+        removed => Ok((hub_name, removed?)),
     }
 }

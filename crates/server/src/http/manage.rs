@@ -17,7 +17,7 @@ use axum::{
 use futures_util::stream;
 use serde_json::{Value, json};
 use tokenmill::Error;
-use tokenmill_hub::{LocalModel, Store, canonical_name, find_by_name};
+use tokenmill_hub::{LocalModel, Store, canonical_name, find_by_name, find_unambiguous};
 use tokio::sync::{Semaphore, mpsc};
 
 use super::{blocking_queues::BlockingQueues, state::Server, streaming::streaming_response};
@@ -107,8 +107,15 @@ fn name_to_download(server: &Server, body: &JsonField) -> Result<Option<String>>
         return server.models().details(body, ModelKind::Any).map(|_| None);
     };
     let name = required_name(body)?;
-    if models.catalog.configured_as(name).is_some() {
-        return Ok(None);
+    if let Some(spec) = models.catalog.configured_as(name) {
+        let hub_name = spec.model.to_str().filter(|_| !spec.model.exists()).and_then(canonical_name);
+        let is_elsewhere = |name: &String| {
+            find_on_machine(models, name).is_ok_and(|it| it.is_some_and(|it| it.store != Store::HuggingFace))
+        };
+        return match hub_name.filter(|name| managed(server).is_ok() && !is_elsewhere(name)) {
+            Some(hub_name) => Ok(Some(hub_name)),
+            None => models.catalog.find(name).map(|_| None),
+        };
     }
     match (find_on_machine(models, name)?, managed(server)) {
         (Some(model), Ok(_)) if model.store == Store::HuggingFace => Ok(Some(model.name)),
@@ -175,11 +182,7 @@ fn download(server: &Server, name: &str, lines: &mpsc::Sender<Result<Value>>) ->
         on_warning: &|warning| logger.message(LogLevel::Warn, warning),
         is_cancelled: &|| lines.is_closed(),
     };
-    let earlier = find_on_machine(models, name)?;
-    let path = tokenmill_hub::pull(name, &options).map_err(|cause| failure(server, &cause))?;
-    if let Some(earlier) = earlier.filter(|earlier| earlier.path != path) {
-        models.pool.retire(&earlier.name);
-    }
+    tokenmill_hub::pull(name, &options).map_err(|cause| failure(server, &cause))?;
     logger.message(LogLevel::Info, &format!("Pulled {name}"));
     Ok(())
 }
@@ -191,7 +194,12 @@ fn delete(server: &Server, body: &JsonField) -> Result<()> {
     if models.catalog.configured_as(name).is_some() {
         return Err(refused("it is in the server's config file; remove it from there"));
     }
-    let model = find_on_machine(models, name)?.ok_or_else(|| models.catalog.not_found(name))?;
+    let on_machine = models.catalog.on_machine();
+    let model = find_unambiguous(&on_machine, name).map_err(|cause| ApiError::with_param(&cause, "model"))?;
+    let model = model.ok_or_else(|| models.catalog.not_found(name))?;
+    if let Some(spec) = models.catalog.configured_on(model) {
+        return Err(refused(&format!("it is `{}` in the server's config file; remove it from there", spec.name)));
+    }
     if let Some(reason) = model.store.how_to_delete() {
         return Err(refused(reason));
     }

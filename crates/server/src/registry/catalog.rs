@@ -4,16 +4,13 @@
 
 use std::{
     collections::HashMap,
-    path::{Path, PathBuf},
     sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
-    time::SystemTime,
 };
 
-use jiff::Timestamp;
-use tokenmill::{DEFAULT_MODEL, Device, Draft, LoadOptions, ModelInfo, ModelPaths, Tokenizer};
-use tokenmill_hub::{LocalModel, find_by_name, local_models, suggest_hub_name};
+use tokenmill::{DEFAULT_MODEL, Device, Draft, ErrorKind, LoadOptions, ModelInfo, ModelPaths, Tokenizer};
+use tokenmill_hub::{LocalModel, Store, find_by_name, local_models, suggest_hub_name};
 
-use super::{KeepAlive, ListedModel, ModelDetails, Status, load::load_error};
+use super::{KeepAlive, ListedModel, ModelDetails, ModelSpec, Status, load::load_error, spec::Files};
 use crate::{
     error::{ApiError, Result},
     flags::message_with_flags,
@@ -23,21 +20,6 @@ use crate::{
 
 /// The weight types that `--quant` can start from.
 const FLOAT_TYPES: [&str; 3] = ["F32", "F16", "BF16"];
-
-/// How to load and serve one model.
-#[derive(Clone)]
-pub struct ModelSpec {
-    /// What requests call it.
-    pub name: String,
-    /// Its file or folder. In the config file it may be any name that `--model` takes.
-    pub path: PathBuf,
-    /// How it is loaded.
-    pub options: LoadOptions,
-    /// What its requests get if they do not say.
-    pub defaults: RequestDefaults,
-    /// How long it stays loaded, unless a request says.
-    pub keep_alive: KeepAlive,
-}
 
 /// The models that a server loads on request.
 pub struct Catalog {
@@ -55,13 +37,8 @@ pub struct Catalog {
 }
 
 struct Description {
-    path: PathBuf,
+    files: Files,
     listed: ListedModel,
-}
-
-fn modified(path: &Path) -> Timestamp {
-    let time = path.metadata().and_then(|metadata| metadata.modified()).unwrap_or(SystemTime::UNIX_EPOCH);
-    time.try_into().unwrap_or_default()
 }
 
 /// Options with which a model's metadata is read. They load no GPU driver and download nothing.
@@ -76,37 +53,55 @@ fn for_reading(options: &LoadOptions) -> LoadOptions {
     plain
 }
 
+/// Fails if a model's options are wrong. A fault in the model itself is left for its requests to hear of.
+fn check_options(spec: &ModelSpec, fits_memory: bool) -> tokenmill::Result<()> {
+    let ModelSpec { files: Files { path, .. }, options, .. } = spec;
+    let read = if fits_memory { ModelInfo::read(path, options) } else { ModelInfo::read_metadata(path, options) };
+    let has_own_text = options.chat_template.is_some() || options.tokenizer.is_some();
+    let checked = read.and_then(|_| has_own_text.then(|| Tokenizer::load(path, options)).transpose());
+    checked.map(drop).or_else(|cause| if cause.kind() == ErrorKind::Model { Ok(()) } else { Err(cause) })
+}
+
 impl Catalog {
     /// Finds the files of the `configured` models, and downloads those that are missing. If it `discovers` the other
     /// models on the machine, they get `options` and `keep_alive`.
     pub fn new(
-        mut configured: Vec<ModelSpec>,
+        configured: Vec<ModelSpec>,
         discovers: bool,
         options: LoadOptions,
         keep_alive: KeepAlive,
         logger: &'static dyn Logger,
     ) -> tokenmill::Result<Self> {
         // A folder that cannot be read is reported now, and not at each request.
-        local_models(&options.models_dirs)?;
-        for spec in &mut configured {
-            match ModelPaths::find(&spec.path, &spec.options) {
-                Ok(paths) => spec.path = std::path::absolute(&paths.model).unwrap_or(paths.model),
-                Err(cause) => {
-                    logger.message(LogLevel::Warn, &format!("{} cannot run: {}", spec.name, message_with_flags(&cause)))
-                }
+        local_models(&options.models_dirs, &|cause| logger.message(LogLevel::Warn, &message_with_flags(cause)))?;
+        for spec in &configured {
+            if let Err(cause) = ModelPaths::find(&spec.model, &spec.options) {
+                logger.message(LogLevel::Warn, &format!("{} cannot run: {}", spec.name, message_with_flags(&cause)));
             }
         }
         let descriptions = Mutex::default();
         Ok(Self { configured, discovers, options, keep_alive, logger, descriptions, default_download: OnceLock::new() })
     }
 
-    /// Downloads the default model if there is none that writes text, so that a new user has something to try. Returns
-    /// the number of models.
-    pub fn prepare(&self) -> usize {
+    /// Checks the options against the models, and returns the number of models. If none writes text, it first downloads
+    /// the default one, so that a new user has something to try.
+    pub fn prepare(&self) -> tokenmill::Result<usize> {
         if !self.list().iter().any(|listed| ModelKind::Text.is_met_by(&listed.info)) {
             self.download_default();
         }
-        self.list().len()
+        let runnable = self.specs().into_iter().filter_map(|spec| self.fit(spec).ok());
+        let (configured, others): (Vec<_>, Vec<_>) = runnable.partition(|it| self.configured_as(&it.name).is_some());
+        for spec in &configured {
+            check_options(spec, false).map_err(|cause| cause.prepend(&format!("model `{}`: ", spec.name)))?;
+        }
+        // The options for all are wrong only if they suit no model.
+        let mut checks = others.iter().map(|spec| check_options(spec, spec.options.memory.is_some()));
+        if let Some(Err(cause)) = checks.next()
+            && checks.all(|check| check.is_err())
+        {
+            return Err(cause);
+        }
+        Ok(configured.len() + others.len())
     }
 
     fn download_default(&self) {
@@ -138,7 +133,7 @@ impl Catalog {
         }
         // One folder that has gone, such as a disk that was unplugged, must not take the others with it.
         let present = Vec::from_iter(self.options.models_dirs.iter().filter(|dir| dir.is_dir()).cloned());
-        let mut models = local_models(&present).unwrap_or_else(|cause| {
+        let mut models = local_models(&present, &|_| {}).unwrap_or_else(|cause| {
             self.logger.message(LogLevel::Error, &message_with_flags(&cause));
             Vec::new()
         });
@@ -151,20 +146,26 @@ impl Catalog {
     }
 
     fn spec_of(&self, model: &LocalModel) -> ModelSpec {
-        ModelSpec {
-            name: model.name.clone(),
-            path: model.path.clone(),
-            options: self.options.clone(),
-            defaults: RequestDefaults::default(),
-            keep_alive: self.keep_alive,
-        }
+        let given = if model.store == Store::HuggingFace { model.name.clone().into() } else { model.path.clone() };
+        let defaults = RequestDefaults::default();
+        let spec = ModelSpec::new(model.name.clone(), given, self.options.clone(), defaults, self.keep_alive);
+        ModelSpec { files: Files::at(&model.path), ..spec }
+    }
+
+    /// The configured model whose files are those of a model on the machine.
+    pub(crate) fn configured_on(&self, model: &LocalModel) -> Option<&ModelSpec> {
+        self.configured.iter().find(|spec| spec.locate().is_some_and(|files| files.path == model.path))
     }
 
     /// The configured models come first, and then the default model.
     fn specs(&self) -> Vec<ModelSpec> {
         let mut on_machine = self.on_machine();
         on_machine.sort_by_key(|model| model.name != DEFAULT_MODEL);
-        self.configured.iter().cloned().chain(on_machine.iter().map(|model| self.spec_of(model))).collect()
+        self.configured
+            .iter()
+            .map(ModelSpec::located)
+            .chain(on_machine.iter().map(|model| self.spec_of(model)))
+            .collect()
     }
 
     /// The models that can run, as far as their metadata shows.
@@ -175,7 +176,7 @@ impl Catalog {
     /// The model with this name. A path is never taken for one.
     pub(crate) fn find(&self, name: &str) -> Result<Arc<ModelSpec>> {
         if let Some(spec) = self.configured_as(name) {
-            return self.fit(spec.clone());
+            return self.fit(spec.located());
         }
         let search = || {
             let models = self.on_machine();
@@ -198,7 +199,9 @@ impl Catalog {
     /// The model for a request that names none.
     pub(super) fn default_for(&self, kind: ModelKind) -> Option<Arc<ModelSpec>> {
         let suits = |spec: &ModelSpec| self.describe(spec).is_ok_and(|listed| kind.is_met_by(&listed.info));
-        if matches!(kind, ModelKind::Text | ModelKind::Any) && !self.configured.iter().any(suits) {
+        if matches!(kind, ModelKind::Text | ModelKind::Any)
+            && !self.configured.iter().any(|spec| suits(&spec.located()))
+        {
             self.download_default();
         }
         self.fit(self.specs().into_iter().find(suits)?).ok()
@@ -228,19 +231,19 @@ impl Catalog {
 
     /// Reads a model's metadata, unless that has been done since its file or folder last changed.
     pub(super) fn describe(&self, spec: &ModelSpec) -> Result<ListedModel> {
-        let modified = modified(&spec.path);
-        let is_current = |known: &&Description| known.path == spec.path && known.listed.modified == modified;
+        let is_current = |known: &&Description| known.files == spec.files;
         if let Some(known) = self.descriptions().get(&spec.name).filter(is_current) {
             return Ok(known.listed.clone());
         }
-        let info = ModelInfo::read_metadata(&spec.path, &for_reading(&spec.options));
-        Ok(self.remember(spec, info.map_err(|cause| load_error(spec, &cause))?, modified))
+        let info = ModelInfo::read_metadata(&spec.files.path, &for_reading(&spec.options));
+        Ok(self.remember(spec, info.map_err(|cause| load_error(spec, &cause))?))
     }
 
-    fn remember(&self, spec: &ModelSpec, mut info: ModelInfo, modified: Timestamp) -> ListedModel {
+    fn remember(&self, spec: &ModelSpec, mut info: ModelInfo) -> ListedModel {
+        let modified = spec.files.modified;
         info.context = spec.options.context.map_or(info.context, |context| context.min(info.trained_context));
         let listed = ListedModel { name: spec.name.clone(), info, modified, status: Status::Unloaded, expires: None };
-        let description = Description { path: spec.path.clone(), listed: listed.clone() };
+        let description = Description { files: spec.files.clone(), listed: listed.clone() };
         self.descriptions().insert(spec.name.clone(), description);
         listed
     }
@@ -252,11 +255,11 @@ impl Catalog {
         let mut listed = self.describe(spec)?;
         // Only a description that has been through the tokenizer has sampling defaults.
         if listed.info.default_sampling.is_empty() {
-            listed = self.remember(spec, ModelInfo::read(&spec.path, &options).map_err(failed)?, listed.modified);
+            listed = self.remember(spec, ModelInfo::read(&spec.files.path, &options).map_err(failed)?);
         }
         Ok(ModelDetails {
             listed,
-            tokenizer: Tokenizer::load(&spec.path, &options).map_err(failed)?,
+            tokenizer: Tokenizer::load(&spec.files.path, &options).map_err(failed)?,
             defaults: spec.defaults.clone(),
             parallel: spec.options.parallel.unwrap_or(1),
             has_disk_cache: spec.options.cache_dir.is_some(),

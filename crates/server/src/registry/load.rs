@@ -53,14 +53,14 @@ pub(super) fn load(pool: &Pool, spec: &ModelSpec) -> Result<ServedModel> {
 /// Whether a model would run well in the memory that is free now. It fails for one that no memory would help.
 fn fits_beside(others: &[ModelInfo], spec: &ModelSpec, options: &LoadOptions) -> tokenmill::Result<bool> {
     let shares_gpu = others.iter().any(|other| other.gpu.is_some());
-    let unconstrained = match ModelInfo::read_metadata(&spec.path, options) {
+    let unconstrained = match ModelInfo::read_metadata(&spec.files.path, options) {
         Err(cause) if shares_gpu && cause.kind() != ErrorKind::Model => return Ok(false),
         read => read?,
     };
     // A context that was asked for is never cut.
     let least_cache = (spec.options.context.unwrap_or(0) as u64).saturating_mul(unconstrained.cache_bytes_per_token);
     let can_ever_fit = spec.options.memory.is_none_or(|budget| least_cache < budget);
-    let info = match ModelInfo::read(&spec.path, options) {
+    let info = match ModelInfo::read(&spec.files.path, options) {
         // The options have passed their checks, so it is the memory that is short.
         Err(cause) if cause.kind() == ErrorKind::InvalidInput && can_ever_fit => return Ok(false),
         read => read?,
@@ -72,7 +72,7 @@ fn fits_beside(others: &[ModelInfo], spec: &ModelSpec, options: &LoadOptions) ->
 
 fn load_with(pool: &Pool, spec: &ModelSpec, options: &LoadOptions) -> Result<ServedModel> {
     let started = Instant::now();
-    let model = Model::load_with(&spec.path, options).map_err(|cause| load_error(spec, &cause))?;
+    let model = Model::load_with(&spec.files.path, options).map_err(|cause| load_error(spec, &cause))?;
     let ModelInfo { context, device, warnings, .. } = model.info();
     let name = &spec.name;
     for warning in warnings {
@@ -93,7 +93,7 @@ fn load_with(pool: &Pool, spec: &ModelSpec, options: &LoadOptions) -> Result<Ser
 /// file goes only to the log.
 pub(super) fn load_error(spec: &ModelSpec, cause: &Error) -> ApiError {
     let whole = message_with_flags(cause);
-    let path = spec.path.to_string_lossy();
+    let path = spec.files.path.to_string_lossy();
     let named = whole.strip_prefix(&format!("{path}: ")).unwrap_or(&whole).replace(&*path, &spec.name);
     let shown = without_paths(&named);
     let error = ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, format!("{} cannot be loaded: {shown}", spec.name));

@@ -5,14 +5,16 @@ mod keep_alive;
 mod listing;
 mod load;
 mod pool;
+mod spec;
 
 use std::sync::Arc;
 
-pub use catalog::{Catalog, ModelSpec};
+pub use catalog::Catalog;
 pub use keep_alive::KeepAlive;
 pub use listing::{ListedModel, ModelDetails, Status};
 pub use pool::{Lease, LoadingModel};
 use pool::{Pool, PoolOwner};
+pub use spec::ModelSpec;
 
 use crate::{
     error::Result,
@@ -87,7 +89,8 @@ impl Registry {
             Self::Fixed(models) => Ok(ModelDetails::of(choose_model(models, body, kind)?)),
             Self::OnRequest(models) => {
                 let spec = models.find(body, kind)?;
-                match self.loaded().iter().find(|served| served.name == spec.name) {
+                let is_current = models.pool.spec_of(&spec.name).is_some_and(|loaded| loaded.files == spec.files);
+                match self.loaded().iter().find(|served| is_current && served.name == spec.name) {
                     Some(served) => Ok(ModelDetails::of(served)),
                     None => models.catalog.details(&spec),
                 }
@@ -119,8 +122,9 @@ impl OnRequest {
     /// The model that a body names, or else the default for its route, with its options fitted to it.
     fn find(&self, body: &JsonField, kind: ModelKind) -> Result<Arc<ModelSpec>> {
         let (field, name) = requested_name(body, kind)?;
-        // Most requests name a loaded model in full, and need no search of the disk.
-        let in_pool = name.and_then(|name| self.pool.spec_of(name)).filter(|spec| spec.path.exists());
+        // Most requests name a loaded model in full, and need no search of all the stores.
+        let in_pool =
+            name.and_then(|name| self.pool.spec_of(name)).filter(|spec| spec.locate().as_ref() == Some(&spec.files));
         let spec = match (in_pool, name) {
             (Some(spec), _) => Some(spec),
             (None, Some(name)) => Some(self.catalog.find(name)?),

@@ -129,7 +129,7 @@ impl Pool {
         let mut state = lock(&self.state);
         if let Some(entry) = state.current(&spec.name) {
             let has_changed = entry.served().is_some_and(|served| served.model.check_health().is_err());
-            entry.is_stale = has_changed || entry.spec.path != spec.path;
+            entry.is_stale = has_changed || entry.spec.files != spec.files;
         }
         let result = match state.current(&spec.name) {
             Some(entry) => {
@@ -193,7 +193,7 @@ impl Pool {
         }
     }
 
-    /// The same for a model whose files have changed. Its next request loads it again.
+    /// The same for a model whose files are deleted. No further request is given to it.
     pub(crate) fn retire(&self, name: &str) {
         if let Some(entry) = lock(&self.state).current(name) {
             entry.is_stale = true;

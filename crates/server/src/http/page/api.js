@@ -51,6 +51,7 @@ async function problemOf(response) {
  * @returns {Problem}
  */
 function problemFrom(error, fallback) {
+  if (error?.code === "model_not_found") return new Problem("The server no longer has this model.", error.code);
   return new Problem(error?.message ? `The server says: ${error.message}` : fallback, error?.code);
 }
 

@@ -83,6 +83,27 @@ pub fn unloaded(name: &str) -> Value {
     })
 }
 
+/// The defaults of a model's requests, as lines of a Modelfile's parameters.
+fn numbers(model: &ModelDetails) -> Vec<String> {
+    let own = &model.defaults.settings;
+    let sampling = [
+        ("temperature", own.temperature),
+        ("top_k", own.top_k.map(|top_k| top_k as f32)),
+        ("top_p", own.top_p),
+        ("min_p", own.min_p),
+        ("repeat_penalty", own.repeat_penalty),
+        ("presence_penalty", own.presence_penalty),
+        ("frequency_penalty", own.frequency_penalty),
+    ];
+    let of_files = |wanted: &str| model.listed.info.default_sampling.iter().find(|(name, _)| *name == wanted);
+    let line =
+        |(name, value): (&str, Option<f32>)| Some(format!("{name} {}", value.or(of_files(name).map(|it| it.1))?));
+    let mut lines = Vec::from_iter(sampling.into_iter().filter_map(line));
+    lines.extend(own.seed.map(|seed| format!("seed {seed}")));
+    lines.extend(own.max_tokens.map(|count| format!("num_predict {}", i64::try_from(count).unwrap_or(-1))));
+    lines
+}
+
 /// `/api/show`.
 pub fn show(model: &ModelDetails) -> Value {
     let ModelDetails { listed, tokenizer, defaults, .. } = model;
@@ -95,10 +116,11 @@ pub fn show(model: &ModelDetails) -> Value {
     ];
     let sizes = sizes.into_iter().map(|(key, size)| (format!("{}.{key}", info.family), size)).collect();
     let general = json!({"general.architecture": info.family, "general.basename": name, "general.parameter_count": info.parameters});
-    let stops = Vec::from_iter(info.stop_tokens.iter().map(|(_, spelling)| format!("stop {spelling:?}")));
+    let stops = info.stop_tokens.iter().map(|(_, spelling)| spelling).chain(&defaults.settings.stop);
+    let parameters = Vec::from_iter(numbers(model).into_iter().chain(stops.map(|stop| format!("stop {stop:?}"))));
     let mut shown = json!({
         "modelfile": format!("FROM {name}\n"),
-        "parameters": stops.join("\n"),
+        "parameters": parameters.join("\n"),
         "template": tokenizer.chat_template().unwrap_or("{{ .Prompt }}"),
         "modified_at": listed.modified.to_string(),
         "details": details(listed),
