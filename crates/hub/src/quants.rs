@@ -8,7 +8,8 @@ use tokenmill_models::{DRAFTER_WORDS, GgufRole, split_name};
 use crate::name::{HubName, weights_stem};
 
 /// What to take when the name does not say. `Q4_K_XL` is Unsloth's `UD-Q4_K_XL`, which is about the size of Q4_K_M.
-const PREFERRED: [&str; 9] = ["Q4_K_M", "Q4_K_XL", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16"];
+const PREFERRED: [&str; 11] =
+    ["Q4_K_M", "Q4_K_XL", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "MXFP4", "MXFP4_MOE", "F16", "BF16"];
 
 /// The most choices that a message lists. Naming each one compares it with all the others.
 const MAX_SUGGESTIONS: usize = 64;
@@ -201,6 +202,7 @@ mod tests {
     #[test]
     fn unsloths_q4_ranks_with_q4_k_m() {
         assert_eq!(chosen(&["m-Q4_K_S", "m-UD-Q4_K_XL", "m-Q8_0"], "a/b").unwrap(), "m-UD-Q4_K_XL");
+        assert_eq!(chosen(&["m-BF16", "m-mxfp4"], "a/b").unwrap(), "m-mxfp4");
         assert_eq!(chosen(&["m-Q4_K_M", "m-UD-Q4_K_XL"], "a/b").unwrap(), "m-Q4_K_M");
     }
 

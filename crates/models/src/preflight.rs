@@ -28,8 +28,9 @@ pub fn check_config(folder: &Path) -> Result<()> {
 
 /// Refuses a GGUF file, or any part of a split one, whose family or weight types are not supported.
 ///
-/// `start` is the file's first bytes. Returns false if the header goes on past them.
-pub fn check_gguf_start(start: &[u8]) -> Result<bool> {
+/// `start` is the file's first bytes. Returns false if the header goes on past them. `check_tokenizer` gets the names
+/// of its tokenizer and its pre-tokenizer.
+pub fn check_gguf_start(start: &[u8], check_tokenizer: impl Fn(&str, Option<&str>) -> Result<()>) -> Result<bool> {
     let foreign = || recognize(start).unwrap_or("is not a GGUF file; use another release of the model");
     ensure!(start.starts_with(b"GGUF"), Model, "it {}", foreign());
     let Some(mut header) = Header::parse_start(&start.to_vec().into())? else { return Ok(false) };
@@ -40,6 +41,9 @@ pub fn check_gguf_start(start: &[u8]) -> Result<bool> {
     // Only the first part of a split file has the metadata.
     if let Some(architecture) = header.values["general.architecture"].as_str() {
         check_family(&Config::new(Format::Gguf, architecture, header.settings()?))?;
+    }
+    if let Some(model) = header.values["tokenizer.ggml.model"].as_str() {
+        check_tokenizer(model, header.values["tokenizer.ggml.pre"].as_str())?;
     }
     let is_needed = |name: &str| TEXT_TENSORS.iter().any(|start| name.starts_with(start)) && !name.contains(".nextn.");
     match header.unsupported_types().find(|(name, _)| is_needed(name)) {

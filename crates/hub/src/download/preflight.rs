@@ -4,6 +4,7 @@ use std::{io::Read, path::Path};
 
 use tokenmill_core::{Error, ErrorKind, Result, ensure};
 use tokenmill_models::{QUANTIZATION_CONFIGS, check_config, check_gguf_start};
+use tokenmill_text::check_gguf_tokenizer;
 
 use super::{Client, RemoteFile, failure::Failure, transfer::start_of};
 use crate::{
@@ -38,25 +39,25 @@ impl Client<'_> {
             check_config(snapshot)
         } else if scope.has_weights() && is_gguf(&selection.entry) {
             let mut missing = selection.files.iter().filter(|part| !snapshot.join(part).exists());
-            missing.try_for_each(|part| self.check_header(commit, files, part))
+            missing.try_for_each(|part| self.check_header(commit, files, part, scope))
         } else {
             Ok(())
         };
         match verdict {
             Ok(()) => Ok(configs),
-            Err(error) if error.kind() == ErrorKind::Model => Err(self.refusal(error, commit, files, selection)),
+            Err(error) if error.kind() == ErrorKind::Model => Err(self.refusal(error, commit, files, selection, scope)),
             Err(error) => Err(error),
         }
     }
 
     /// Words a refusal, with the repository's other quants whose headers pass.
-    fn refusal(&self, cause: Error, commit: &str, files: &[String], selection: &Selection) -> Error {
+    fn refusal(&self, cause: Error, commit: &str, files: &[String], selection: &Selection, scope: Scope) -> Error {
         let error = cause.prepend(&format!("{} cannot run, so its weights were not downloaded: ", self.name));
         let quants = Quants::gguf(files);
         let mut offered = Vec::new();
         let others = quants.ranked().into_iter().filter(|other| !selection.files.iter().any(|file| file == other.file));
         for other in others.take(MAX_TRIED) {
-            match other.parts().iter().try_for_each(|part| self.check_header(commit, files, part)) {
+            match other.parts().iter().try_for_each(|part| self.check_header(commit, files, part, scope)) {
                 Ok(()) => offered.push(self.name.with_quant(Some(quants.quant_of(other))).to_string()),
                 Err(cause) if cause.kind() == ErrorKind::Model => {}
                 Err(_) => break,
@@ -69,15 +70,19 @@ impl Client<'_> {
     }
 
     /// Reads the header of a GGUF file by ranged requests, and checks it. A refusal has the kind `Model`.
-    fn check_header(&self, commit: &str, files: &[String], file: &str) -> Result<()> {
+    fn check_header(&self, commit: &str, files: &[String], file: &str, scope: Scope) -> Result<()> {
         let is_listed = files.iter().any(|listed| listed == file);
         ensure!(is_listed, Model, "the repository lacks its part {file}; use another quant");
         let remote = self.retry(|| 0, || self.describe(commit, file))?;
+        let check_tokenizer = |model: &str, pre: Option<&str>| match scope {
+            Scope::WeightsWithoutTokenizer => Ok(()),
+            Scope::Text | Scope::Weights => check_gguf_tokenizer(model, pre),
+        };
         let mut start = Vec::new();
         for step in HEADER_STEPS {
             let end = step.min(remote.size);
             self.retry(|| 0, || self.read_up_to(file, &remote, end, &mut start))?;
-            if check_gguf_start(&start).map_err(|error| error.in_file(Path::new(file)))? {
+            if check_gguf_start(&start, check_tokenizer).map_err(|error| error.in_file(Path::new(file)))? {
                 break;
             }
             ensure!(end < remote.size, Model, "{file} ends inside its header; use another quant");

@@ -13,7 +13,7 @@ use tokenizers::{
 use tokenmill_core::{Error, Result, error};
 use tokenmill_models::{GgufVocabulary, TokenKind};
 
-use super::pre_tokenizers::PRE_TOKENIZERS;
+use super::pre_tokenizers::{PRE_TOKENIZERS, PreTokenizerSpec};
 
 /// No SentencePiece merges are derived for a longer token, since finding them takes time quadratic in its length.
 const MAX_MERGED_BYTES: usize = 1024;
@@ -45,12 +45,31 @@ pub(super) fn build(mut source: GgufVocabulary) -> Result<(Tokenizer, bool)> {
             true,
         ),
         "bert" => (word_piece(&source, vocabulary, unknown).map_err(malformed)?, false),
-        other => {
-            return Err(error!(Model, "tokenizer `{other}` is not supported; use the model's safetensors release"));
-        }
+        other => return Err(unknown_model(other)),
     };
     tokenizer.add_tokens(added).map_err(malformed)?;
     Ok((tokenizer, adds_bos))
+}
+
+/// Refuses a GGUF file's `tokenizer.ggml.model` and `tokenizer.ggml.pre` if no tokenizer could be built for them.
+pub fn check_gguf_tokenizer(model: &str, pre: Option<&str>) -> Result<()> {
+    match model {
+        "gpt2" => pre_tokenizer(pre).map(drop),
+        "llama" | "gemma4" | "bert" => Ok(()),
+        other => Err(unknown_model(other)),
+    }
+}
+
+fn unknown_model(name: &str) -> Error {
+    error!(Model, "tokenizer `{name}` is not supported; use the model's safetensors release")
+}
+
+fn pre_tokenizer(name: Option<&str>) -> Result<&'static PreTokenizerSpec> {
+    let name = name.ok_or_else(|| {
+        error!(Model, "`tokenizer.ggml.pre` is missing, so text cannot be split rightly; use a newer conversion")
+    })?;
+    let spec = PRE_TOKENIZERS.iter().find(|spec| spec.names.contains(&name));
+    spec.ok_or_else(|| error!(Model, "pre-tokenizer `{name}` is not supported; use the model's safetensors release"))
 }
 
 fn malformed(cause: impl std::fmt::Display) -> Error {
@@ -73,16 +92,7 @@ fn bpe(vocabulary: Vocab, merges: Merges) -> BpeBuilder {
 }
 
 fn byte_level(source: GgufVocabulary, vocabulary: Vocab) -> Result<(Tokenizer, bool)> {
-    let Some(name) = source.pre_tokenizer else {
-        return Err(error!(
-            Model,
-            "`tokenizer.ggml.pre` is missing, so text cannot be split rightly; use a newer conversion"
-        ));
-    };
-    let spec = PRE_TOKENIZERS.iter().find(|spec| spec.names.contains(&name.as_str()));
-    let spec = spec
-        .ok_or_else(|| error!(Model, "pre-tokenizer `{name}` is not supported; use the model's safetensors release"))?;
-
+    let spec = pre_tokenizer(source.pre_tokenizer.as_deref())?;
     let model = with_merges(vocabulary, source.merges)?;
     let mut tokenizer = Tokenizer::new(model.ignore_merges(spec.ignore_merges).build().map_err(malformed)?);
     tokenizer.with_pre_tokenizer(Some(spec.build().map_err(malformed)?)).with_decoder(Some(ByteLevel::default()));

@@ -9,6 +9,7 @@ mod uncached;
 mod vocabulary;
 mod windows;
 
+pub use gguf::check_gguf_tokenizer;
 pub(crate) use vocabulary::Vocabulary;
 pub use vocabulary::is_reading_tokenizer;
 

@@ -44,6 +44,12 @@ impl NativeTools {
         if syntax.open.starts_with("<tool_call>") && syntax.close.ends_with("</tool_call>") {
             syntax.separator = Some(format!("{}\n{}", syntax.close, syntax.open));
         }
+        // Those for Mistral write a list without its commas, but the model writes JSON.
+        if let Some(list_start) = syntax.open.find("[{")
+            && syntax.close.starts_with('}')
+        {
+            syntax.separator = Some(format!("}}, {}", &syntax.open[list_start + 1..]));
+        }
         (probe::declares_tools(&render) && probe::shows_results(&syntax, &render)).then(|| Self::of_template(syntax))
     }
 

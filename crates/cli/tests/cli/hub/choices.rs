@@ -139,6 +139,15 @@ fn a_draft_head_is_not_refused_for_having_no_family() {
 }
 
 #[test]
+fn an_unknown_pre_tokenizer_is_refused_from_the_header_unless_another_tokenizer_is_given() {
+    let hub = Hub::new(&[]);
+    hub.publish("org/tiny", "main", &[("m.gguf", &patched("tokenizer.ggml.pre", 4 + 8, b"other"))]);
+    hub.run(&["pull", "org/tiny"]).refused(1, "pre-tokenizer `other-bpe`");
+    assert_eq!(hub.blobs(), 0);
+    hub.run(&["run", "-m", "org/tiny", "--tokenizer", &tiny("llama"), "-n", "1", "Hi"]).text();
+}
+
+#[test]
 fn pull_fails_for_what_only_the_loader_can_refuse() {
     let hub = Hub::new(&[]);
     hub.publish("org/tiny", "main", &[("m.gguf", &patched("blk.1.attn_", 0, b"X"))]);

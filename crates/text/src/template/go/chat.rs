@@ -96,16 +96,16 @@ fn drop_earlier_thoughts(turns: &mut [Turn]) {
 /// Groups turns as a system prompt, a prompt and a response, any of which may be empty.
 fn exchanges<'a>(turns: &'a [Turn]) -> Vec<[&'a str; 3]> {
     let mut exchanges = Vec::new();
-    let mut current = [""; 3];
+    let mut current = [None; 3];
     for turn in turns {
         let Some(slot) = ["system", "user", "assistant"].iter().position(|&role| role == turn.role) else { continue };
-        if current[slot + 1..].iter().any(|later| !later.is_empty()) {
+        if current[slot..].iter().any(Option::is_some) {
             exchanges.push(std::mem::take(&mut current));
         }
-        current[slot] = &turn.content;
+        current[slot] = Some(&*turn.content);
     }
     exchanges.push(current);
-    exchanges
+    exchanges.into_iter().map(|exchange| exchange.map(Option::unwrap_or_default)).collect()
 }
 
 fn items(json: &Json) -> &[Json] {

@@ -57,3 +57,24 @@ fn calls_are_native_even_if_tools_are_shown_only_with_the_last_question() {
     assert_eq!([&syntax.open, &syntax.close], ["<tool_call>", ";</tool_call>"]);
     assert_eq!(syntax.separator.as_deref(), Some(";</tool_call>\n<tool_call>"));
 }
+
+#[test]
+fn an_empty_answer_loses_no_question() {
+    let said = |role: &str, content: &str| json!({"role": role, "content": content});
+    let variables = json!({"messages": [said("user", "One"), said("assistant", ""), said("user", "Two")]});
+    let template = GoTemplate::new("Q: {{ .Prompt }} A: {{ .Response }};".into(), "t".into());
+    assert_eq!(template.render(variables.as_object().unwrap()).unwrap(), "Q: One A: ;Q: Two A: ");
+}
+
+#[test]
+fn calls_in_a_list_are_parted_by_commas_even_if_the_template_writes_none() {
+    let source = r#"{{ json .Tools }}{{ range .Messages }}<{{ .Role }}>{{ .Content }}{{ if .ToolCalls }}[CALLS] [
+        {{- range .ToolCalls }}{"name": "{{ .Function.Name }}", "arguments": {{ .Function.Arguments }}}{{ end }}]
+        {{- end }}</s>{{ end }}"#;
+    let template = GoTemplate::new(source.into(), "t".into());
+    let render = |messages, tools: &[_]| {
+        template.render(json!({"messages": messages, "tools": tools}).as_object().unwrap()).ok()
+    };
+    let native = NativeTools::find_in_go_template(render).unwrap();
+    assert_eq!(native.syntax.separator.as_deref(), Some(r#"}, {"name": ""#));
+}
