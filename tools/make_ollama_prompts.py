@@ -15,6 +15,9 @@ import tempfile
 import time
 import urllib.request
 from pathlib import Path
+from typing import Any
+
+Json = dict[str, Any]
 
 FIXTURES = Path(__file__).resolve().parent.parent / "tests/fixtures"
 
@@ -24,11 +27,11 @@ PARAMETERS = {"type": "object", "required": ["port"], "properties": {"days": DAY
 TOOLS = [{"type": "function", "function": {"name": "tide", "description": "Gives the tide", "parameters": PARAMETERS}}]
 
 
-def say(role, content, **more):
+def say(role: str, content: str, **more: Any) -> Json:
     return {"role": role, "content": content, **more}
 
 
-def call(id, **arguments):
+def call(id: str, **arguments: Any) -> Json:
     return {"id": id, "function": {"name": "tide", "arguments": arguments}}
 
 
@@ -39,7 +42,7 @@ ROUND = [
     say("tool", "At six", tool_call_id="call00001", tool_name="tide"),
     say("tool", "At seven", tool_call_id="call00002", tool_name="tide"),
 ]
-CHATS = {
+CHATS: dict[str, Json] = {
     "question": {"messages": [QUESTION]},
     "turns": {
         "messages": [say("system", "Be brief."), say("user", "Hello"), say("assistant", "Hi", thinking="Hm"), QUESTION]
@@ -80,7 +83,7 @@ EXCHANGE = "{{ if .System }}S: {{ .System }}\n{{ end }}Q: {{ .Prompt }}\nA: {{ .
 OWN_MESSAGES = [say("user", "Who are you?"), say("assistant", "The miller.")]
 
 # The fields of /api/create, and the chats to try.
-MODELS = {
+MODELS: dict[str, tuple[Json, list[str]]] = {
     "full": ({"template": FULL}, list(CHATS)),
     "exchange": ({"template": EXCHANGE}, PLAIN),
     "no_response": ({"template": "{{ .System }}|{{ .Prompt }}|"}, PLAIN),
@@ -104,13 +107,13 @@ for name, chats in RENDERERS.items():
     MODELS[name] = ({"renderer": name, "parser": "gemma4" if name.startswith("gemma4") else name}, chats)
 
 
-def request(host, route, body=None):
+def request(host: str, route: str, body: Json | None = None) -> Any:
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    data = body and json.dumps({**body, "stream": False}).encode()
+    data = json.dumps({**body, "stream": False}).encode() if body else None
     return json.load(opener.open(f"http://{host}/api/{route}", data))
 
 
-def wait_for(host):
+def wait_for(host: str) -> Any:
     for _ in range(100):
         try:
             return request(host, "version")["version"]
@@ -119,18 +122,18 @@ def wait_for(host):
     sys.exit("Ollama did not start")
 
 
-def prompts_of(host, name, fields, chats):
+def prompts_of(host: str, name: str, fields: Json, chats: list[str]) -> Json:
     request(host, "create", {"model": name, "from": "base", **fields})
     debug = {"model": name, "_debug_render_only": True, "truncate": False}
     return {chat: request(host, "chat", {**debug, **CHATS[chat]})["_debug_info"]["rendered_template"] for chat in chats}
 
 
-def main(ollama):
+def main(ollama: str) -> None:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         host = f"127.0.0.1:{probe.getsockname()[1]}"
     with tempfile.TemporaryDirectory() as home:
         env = {"PATH": os.environ["PATH"], "HOME": home, "OLLAMA_HOST": host, "OLLAMA_NO_CLOUD": "1"}
-        quiet = {"env": env, "cwd": home, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        quiet: Json = {"env": env, "cwd": home, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         server = subprocess.Popen([ollama, "serve"], **quiet)
         try:
             version = wait_for(host)
