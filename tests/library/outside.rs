@@ -54,7 +54,7 @@ fn gguf_vocabularies_give_the_ids_of_llama_cpp() {
 #[test]
 #[ignore = "needs outside files"]
 fn gguf_pre_tokenizers_give_the_ids_of_llama_cpp() {
-    let expected = read_json(outside("vocab/pre_tokenizers.json"));
+    let expected = read_json(fixture("pre_tokenizers.json"));
     let saved = tempfile::NamedTempFile::new().unwrap();
     // The file has no tensors, and lacks the padding that comes before them.
     let mut bytes = fs::read(outside("llama.cpp/models/ggml-vocab-llama-bpe.gguf")).unwrap();
