@@ -1,6 +1,6 @@
 //! The public descriptions of a model, of its current load, and of a GPU.
 
-use std::path::PathBuf;
+use std::{ops::Deref, path::PathBuf, sync::OnceLock};
 
 use tokenmill_core::{Error, Result, error};
 
@@ -30,6 +30,8 @@ pub struct ModelInfo {
     pub vocabulary: usize,
     /// The context length: the most tokens in a prompt and its reply, with these options.
     pub context: usize,
+    /// The most requests in one batch. A GPU that is short of memory may lower it.
+    pub parallel: usize,
     /// The context that the model was trained for, or that a Core ML bundle was converted for.
     pub trained_context: usize,
     /// Each weight type, and the bytes of the matrices that have it once they are loaded, largest first. Those of a
@@ -74,8 +76,12 @@ pub struct ModelInfo {
     pub device: &'static str,
     /// The kernels, such as `avx2`, the GPU's API, such as `vulkan`, or Core ML's units, such as `ane`.
     pub kernels: &'static str,
+    /// Why it has this device, as a phrase for the user.
+    pub device_reason: String,
     /// The GPU that it runs on.
     pub gpu: Option<Gpu>,
+    /// The GPU that [`Device::Auto`](crate::Device::Auto) left unused, because it was slower in its trial.
+    pub slower_gpu: Option<Gpu>,
     /// How many of its layers run there.
     pub gpu_layers: usize,
     /// Why it runs on the CPU, if [`Device::Auto`](crate::Device::Auto) tried a GPU first. One of the `warnings` quotes it.
@@ -101,6 +107,39 @@ impl ModelInfo {
     }
 }
 
+/// A model's description, which is replaced if the model is loaded again. The earlier ones are kept, since callers may
+/// still be reading them.
+pub(crate) struct CurrentInfo {
+    info: ModelInfo,
+    next: OnceLock<Box<Self>>,
+}
+
+impl CurrentInfo {
+    pub fn new(info: ModelInfo) -> Self {
+        Self { info, next: OnceLock::new() }
+    }
+
+    pub fn replace(&self, info: ModelInfo) {
+        let _ = self.latest().next.set(Box::new(Self::new(info)));
+    }
+
+    fn latest(&self) -> &Self {
+        let mut latest = self;
+        while let Some(next) = latest.next.get() {
+            latest = next;
+        }
+        latest
+    }
+}
+
+impl Deref for CurrentInfo {
+    type Target = ModelInfo;
+
+    fn deref(&self) -> &ModelInfo {
+        &self.latest().info
+    }
+}
+
 /// The load on a model at one moment.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -115,6 +154,8 @@ pub struct ModelStats {
     pub kv_cache_usage: f64,
     /// Why the latest write to [`LoadOptions::cache_dir`](crate::LoadOptions::cache_dir) failed, if it did.
     pub cache_dir_error: Option<Error>,
+    /// Whether the model is being loaded again, after its GPU was lost. New requests wait for that.
+    pub is_reloading: bool,
 }
 
 /// A GPU, as one driver offers it.
@@ -131,4 +172,6 @@ pub struct Gpu {
     pub free_memory: Option<u64>,
     /// Its optional kernels, as [`LoadOptions::gpu_kernels`](crate::LoadOptions::gpu_kernels) takes them.
     pub kernels: String,
+    /// Whether those give a token the same bits in any batch, and after any cache hit.
+    pub is_batch_invariant: bool,
 }

@@ -16,8 +16,8 @@
 //! To build a server on it, see [`Model::prepare`], [`Stream::poll_next`], [`Model::start_embedding`],
 //! [`Model::check_health`] and [`Model::stats`].
 //!
-//! The library never prints, and reads no environment variables but those that locate the stores of models, the hub and
-//! the home folder.
+//! The library never prints, and reads no environment variables but those that locate the stores of models, the hub, and
+//! the home and cache folders.
 //!
 //! A program that follows a release's user docs, these pages included, keeps working. It is broken only where users gain,
 //! with the upgrade step in `CHANGELOG.md`. Everything else may change, such as hidden items and the `tokenmill-*` crates.

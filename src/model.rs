@@ -13,6 +13,7 @@ use tokenmill_text::{GrammarCompiler, PreparedPrompt, TextProcessor};
 
 use crate::{
     LoadOptions, ModelInfo, ModelStats, Prompt, Settings, Tokenizer,
+    info::CurrentInfo,
     load::{LoadedModel, load},
     speech::{Audio, DEFAULT_SPEECH_MODEL, SpeechModel, SpeechSettings, Transcription},
 };
@@ -22,7 +23,7 @@ use crate::{
 pub struct Model {
     pub(crate) engine: Arc<Engine>,
     tokenizer: Tokenizer,
-    info: Arc<ModelInfo>,
+    info: Arc<CurrentInfo>,
     /// Only the ids below this are sampled. A bundle's head may be padded past its tokenizer.
     pub(crate) sampled_ids: usize,
     pub(crate) private_prompts: bool,
@@ -51,7 +52,6 @@ impl Model {
         {
             return Err(error!(Model, "{setting}, which is not supported; remove that key").in_file(&info.path));
         }
-        let info = Arc::new(info);
         let engine = Arc::new(engine);
         let speech = match audio {
             Some(shape) => {
@@ -71,7 +71,7 @@ impl Model {
         })
     }
 
-    /// Describes the model.
+    /// Describes the model. Its device and its context may change, since it is loaded again if its GPU is lost.
     pub fn info(&self) -> &ModelInfo {
         &self.info
     }
@@ -99,7 +99,8 @@ impl Model {
         Ok(self.prepare_prompt(prompt, settings, 0)?.tokens)
     }
 
-    /// Fails if the model can answer no request now, as after one of its files was overwritten.
+    /// Fails if the model can answer no request now, as after one of its files was overwritten, or while it is
+    /// [loaded again](ModelStats::is_reloading).
     pub fn check_health(&self) -> Result<()> {
         self.engine.check_health()
     }
@@ -113,6 +114,7 @@ impl Model {
             kv_cache_tokens: activity.pages * PAGE_SIZE,
             kv_cache_usage: activity.used_pages as f64 / activity.pages as f64,
             cache_dir_error: activity.disk_failure,
+            is_reloading: self.engine.is_reloading(),
         }
     }
 
@@ -161,7 +163,7 @@ impl Model {
         );
         let prepared = self.text().prepare(prompt, settings.answer_format(), Some(self.info.context))?;
         let len = prepared.tokens.len();
-        let ModelInfo { context, trained_context, .. } = &*self.info;
+        let ModelInfo { context, trained_context, .. } = self.info();
         self.info.check_ids(&prepared.tokens, matches!(prompt, Prompt::Ids(_)))?;
         if len + room > *context {
             let error = error!(

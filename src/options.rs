@@ -16,12 +16,14 @@ const MAX_PARALLEL: usize = 256;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Device {
-    /// A real GPU where that should be faster, with as many layers as fit. Otherwise it is the CPU.
+    /// A real GPU that has proved right and faster than the CPU, with as many layers as fit. Otherwise it is the CPU. The
+    /// first load of a kind of model makes that trial, and keeps the result in `~/.cache/tokenmill`.
     #[default]
     Auto,
     /// The CPU. On a Mac, this runs a Core ML bundle without Core ML.
     Cpu,
-    /// A GPU, even one that is only software. Loading fails if there is none, or if the layers do not fit.
+    /// A GPU, even one that is only software. Loading fails if there is none, or if the layers do not fit. For a
+    /// Core ML bundle on a Mac, it means Core ML's GPU units.
     Gpu,
 }
 
@@ -30,7 +32,7 @@ pub enum Device {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Draft {
-    /// [`Draft::Ngram`] for a language model on the CPU, and otherwise none.
+    /// [`Draft::Ngram`] for a language model, and otherwise none.
     #[default]
     Auto,
     /// Nothing. Every model accepts this.
@@ -127,8 +129,11 @@ pub struct LoadOptions {
     /// Which of the [GPUs](crate::gpus) to use, by its index. The default is the first.
     pub gpu_adapter: Option<usize>,
     /// The GPU's optional kernels: `plain`, or any of `subgroups`, `dot`, `f16` and `matrices` with commas between. The
-    /// default is those that should be fastest.
+    /// default is chosen by a trial.
     pub gpu_kernels: Option<String>,
+    /// Keeps a GPU to kernels that give the same bits in any batch, as the CPU always does. By default it takes others if
+    /// they make prefill more than 10% faster.
+    pub batch_invariant: bool,
     /// The number of threads. The default is one per physical core, within any container limit.
     pub threads: Option<usize>,
     /// The CPU kernels, by the name that [`crate::ModelInfo::kernels`] gives. The default is the best that the CPU has.
@@ -138,7 +143,8 @@ pub struct LoadOptions {
     /// An embedding model has no reply, so for it this only ever lowers the model's own limit.
     pub context: Option<usize>,
     /// The most requests in one batch (`max_num_seqs` in vLLM), from 1 to 256; others wait.
-    /// The default is 8. A Core ML bundle takes one.
+    /// The default is 8. A Core ML bundle takes one. A GPU that is short of memory may take fewer, with a
+    /// [warning](crate::ModelInfo::warnings).
     ///
     /// If `context` is set, each has room for a full context. Otherwise they share the room of one, or
     /// `cache_memory` if that is more.
@@ -213,14 +219,8 @@ impl LoadOptions {
         self.gpu_layers.map_or(self.device == Device::Gpu || self.sets_up_gpu(), |layers| layers > 0)
     }
 
-    fn sets_up_gpu(&self) -> bool {
+    pub(crate) fn sets_up_gpu(&self) -> bool {
         self.gpu_adapter.is_some() || self.gpu_kernels.is_some()
-    }
-
-    /// Whether a GPU that was not asked for may be taken. A budget or named kernels are meant for the CPU.
-    #[cfg_attr(not(feature = "gpu"), allow(dead_code))]
-    pub(crate) fn allows_gpu(&self) -> bool {
-        self.device == Device::Auto && self.gpu_layers.is_none() && self.memory.is_none() && self.kernels.is_none()
     }
 
     /// Checks all that can be checked without the model, and sets up the CPU.

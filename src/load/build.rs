@@ -1,8 +1,8 @@
 //! The last stage of loading: reads the tokenizer and the weights, compiles the plans, and starts the engine.
 
-use std::{panic::resume_unwind, thread};
+use std::{panic::resume_unwind, sync::Arc, thread};
 
-use tokenmill_core::{AudioShape, Device, MappedFile, PlanRunner, Result, Runner, Weight};
+use tokenmill_core::{AudioShape, Device, MappedFile, PlanRunner, Result, Runner, Weight, error};
 use tokenmill_engine::{
     DiskCache, DiskCacheConfig, DraftModel, Drafter, Engine, EngineConfig, IdleCacheBudget, PrefillBudget, Speculator,
     WatchedRunner,
@@ -13,15 +13,16 @@ use super::{
     describe::{describe, with_tokenizer},
     drafts::Drafts,
     place::{Layout, Offload, Placement, fit_beside_gpu, uncapped_layout},
+    reload::Reloader,
     resolve::{Architectures, Backend, ResolvedModel},
 };
-use crate::{LoadOptions, ModelInfo, Tokenizer};
+use crate::{LoadOptions, ModelInfo, Tokenizer, info::CurrentInfo};
 
 const DEFAULT_CACHE_DIR_BYTES: u64 = 10 << 30;
 
 /// A model whose engine is running.
 pub(crate) struct LoadedModel {
-    pub info: ModelInfo,
+    pub info: Arc<CurrentInfo>,
     pub tokenizer: Tokenizer,
     pub engine: Engine,
     /// Only the ids below this are sampled. A Core ML bundle's LM head may be padded past its tokenizer.
@@ -32,6 +33,14 @@ pub(crate) struct LoadedModel {
     pub audio: Option<AudioShape>,
 }
 
+/// A model that is compiled for its devices, and ready for an engine.
+pub(super) struct EngineParts {
+    pub runner: Box<dyn Runner>,
+    pub config: EngineConfig,
+    /// It is set for a model on a GPU, and fails once that is lost.
+    pub check_gpu: Option<Box<dyn Fn() -> Result<()> + Send>>,
+}
+
 pub(super) fn build(model: ResolvedModel, mut placement: Placement, options: &LoadOptions) -> Result<LoadedModel> {
     let mut info = describe(&model, &placement, options);
     let audio = model.backend.audio();
@@ -40,54 +49,71 @@ pub(super) fn build(model: ResolvedModel, mut placement: Placement, options: &Lo
     let context = placement.context;
 
     let read_bundle_tokenizer = || Tokenizer::from_files(&model.files, options);
-    let (tokenizer, engine) = match model.backend {
+    let mut reloadable = None;
+    let (tokenizer, parts) = match model.backend {
         Backend::Bundle(bundle) => {
             let files = bundle.files();
-            in_parallel(read_bundle_tokenizer, || start_bundle(bundle.load(context)?, files, options))?
+            in_parallel(read_bundle_tokenizer, || Ok(bundle_parts(bundle.load(context)?, files, options)))?
         }
         Backend::SpeechBundle(bundle) => {
             let files = bundle.files();
-            in_parallel(read_bundle_tokenizer, || start_bundle(bundle.load(context)?, files, options))?
+            in_parallel(read_bundle_tokenizer, || Ok(bundle_parts(bundle.load(context)?, files, options)))?
         }
-        Backend::Plan(ref architecture) => {
+        Backend::Plan(_) => {
+            let model = &*reloadable.insert(Arc::new(model));
             let tokenizer = placement.tokenizer.take();
-            let builder = EngineBuilder {
-                architectures: Architectures {
-                    model: architecture,
-                    draft_model: model.drafts.architecture(),
-                    cpu: &model.cpu,
-                },
-                drafts: placement.drafts(&model, options),
-                placement: &placement,
-                options,
-            };
+            let mut compile = || compile(model, &placement, options, &mut info);
             match tokenizer {
-                Some(tokenizer) => (tokenizer, builder.start(&mut info)?),
-                None => in_parallel(|| model.tokenizer(options), || builder.start(&mut info))?,
+                Some(tokenizer) => (tokenizer, compile()?),
+                None => in_parallel(|| model.tokenizer(options), compile)?,
             }
         }
     };
 
-    info.warnings.extend(engine.activity().disk_failure.as_ref().map(DiskCache::warning));
-    let info = with_tokenizer(info, &tokenizer)?;
+    let info = Arc::new(CurrentInfo::new(with_tokenizer(info, &tokenizer)?));
+    let (runner, config) = match reloadable {
+        Some(model) => {
+            Reloader { model, options: options.clone(), tokenizer: tokenizer.clone(), info: info.clone() }.attach(parts)
+        }
+        None => (parts.runner, parts.config),
+    };
+    let engine = Engine::start(runner, config)?;
     let sampled_ids =
         if is_text_bundle && info.gives_logits { tokenizer.text().used_ids(info.vocabulary) } else { info.vocabulary };
     Ok(LoadedModel { info, tokenizer, engine, sampled_ids, pooling, audio })
 }
 
-/// Reads the tokenizer on another thread while the engine starts. If both fail, the tokenizer's error is returned.
+/// Reads the weights of a model that runs from a plan. What shows only now is added to `info`.
+pub(super) fn compile(
+    model: &ResolvedModel,
+    placement: &Placement,
+    options: &LoadOptions,
+    info: &mut ModelInfo,
+) -> Result<EngineParts> {
+    let architectures = model.architectures().ok_or_else(|| error!(Runtime, "a Core ML bundle has no plan"))?;
+    let builder = EngineBuilder { architectures, drafts: placement.drafts(model, options), placement, options };
+    let parts = match (&placement.offload, &placement.memory) {
+        (Some(offload), _) => builder.on_gpu(offload, info)?,
+        (None, Some(memory)) => builder.on_cpu(&memory.layout)?,
+        (None, None) => builder.on_cpu(&uncapped_layout(architectures, placement.context, options)?)?,
+    };
+    info.warnings.extend(parts.config.disk_cache.as_ref().and_then(DiskCache::failure_warning));
+    Ok(parts)
+}
+
+/// Reads the tokenizer on another thread while the weights load. If both fail, the tokenizer's error is returned.
 fn in_parallel(
     read_tokenizer: impl Fn() -> Result<Tokenizer> + Sync,
-    start_engine: impl FnOnce() -> Result<Engine>,
-) -> Result<(Tokenizer, Engine)> {
+    load_weights: impl FnOnce() -> Result<EngineParts>,
+) -> Result<(Tokenizer, EngineParts)> {
     thread::scope(|scope| {
         let reader = thread::Builder::new().spawn_scoped(scope, &read_tokenizer);
-        let engine = start_engine();
+        let parts = load_weights();
         let tokenizer = match reader {
             Ok(thread) => thread.join().unwrap_or_else(|panic| resume_unwind(panic)),
             Err(_) => read_tokenizer(),
         };
-        Ok((tokenizer?, engine?))
+        Ok((tokenizer?, parts?))
     })
 }
 
@@ -96,7 +122,7 @@ fn prefill_budget(options: &LoadOptions) -> PrefillBudget {
 }
 
 /// A Core ML bundle's KV cache is not paged. Its pages are only bookkeeping, so all may stay in the prefix cache.
-fn start_bundle(runner: Box<dyn Runner>, files: Vec<MappedFile>, options: &LoadOptions) -> Result<Engine> {
+fn bundle_parts(runner: Box<dyn Runner>, files: Vec<MappedFile>, options: &LoadOptions) -> EngineParts {
     let runner = WatchedRunner::around(runner, files.clone());
     let config = EngineConfig {
         idle_cache: IdleCacheBudget { pages: usize::MAX, seq_states: 0 },
@@ -104,10 +130,10 @@ fn start_bundle(runner: Box<dyn Runner>, files: Vec<MappedFile>, options: &LoadO
         files,
         ..EngineConfig::default()
     };
-    Engine::start(runner, config)
+    EngineParts { runner, config, check_gpu: None }
 }
 
-/// Starts the engine of a model that runs from a plan.
+/// Makes the parts of the engine of a model that runs from a plan.
 struct EngineBuilder<'a> {
     architectures: Architectures<'a>,
     drafts: &'a Drafts,
@@ -125,33 +151,20 @@ struct Compiled<'a> {
 }
 
 impl EngineBuilder<'_> {
-    /// What shows only when a GPU is opened is added to `info`.
-    fn start(&self, info: &mut ModelInfo) -> Result<Engine> {
-        match (&self.placement.offload, &self.placement.memory) {
-            (Some(offload), _) => self.start_on_gpu(offload, info),
-            (None, Some(memory)) => self.start_on_cpu(&memory.layout),
-            (None, None) => {
-                self.start_on_cpu(&uncapped_layout(self.architectures, self.placement.context, self.options)?)
-            }
-        }
-    }
-
-    fn start_on_cpu(&self, layout: &Layout) -> Result<Engine> {
+    fn on_cpu(&self, layout: &Layout) -> Result<EngineParts> {
         let cpu = &layout.model.cpu;
         let chain = PlanRunner::on(cpu, &self.architectures.model.plan, layout.model.limits)?;
-        self.start_compiled(layout, Compiled { chain, gpu: None, kernels: cpu.arithmetic().to_owned() })
+        self.complete(layout, Compiled { chain, gpu: None, kernels: cpu.arithmetic().to_owned() })
     }
 
-    fn start_on_gpu(&self, offload: &Offload, info: &mut ModelInfo) -> Result<Engine> {
+    fn on_gpu(&self, offload: &Offload, info: &mut ModelInfo) -> Result<EngineParts> {
         let cpu = self.architectures.cpu;
         let opened = (offload.open)(cpu.threads(), self.options)?;
-        let adapter = [opened.gpu.api, &opened.gpu.name, &opened.gpu.kernels].join(" ");
-        let kernels = format!("{} and {} layers on {adapter}", cpu.arithmetic(), offload.layers);
-        info.gpu = Some(opened.gpu);
-        info.warnings.extend(opened.warning);
+        let adapter = [offload.gpu.api, &offload.gpu.name, &offload.gpu.kernels].join(" ");
+        let kernels = format!("{} and {} layers on {adapter}", cpu.arithmetic(), offload.share.layers);
 
         let gpu = &*opened.device;
-        let layout = Layout::with_rows(self.architectures, offload.rows, offload.context, self.options);
+        let layout = offload.share.layout(self.architectures, self.options);
         let limits = layout.model.limits;
         let chain = match &offload.split {
             None => PlanRunner::on(gpu, &self.architectures.model.plan, limits)?,
@@ -164,11 +177,12 @@ impl EngineBuilder<'_> {
                 PlanRunner::new(vec![first_layers, last_layers], limits)
             }
         };
-        self.start_compiled(&layout, Compiled { chain, gpu: Some(gpu), kernels })
+        let parts = self.complete(&layout, Compiled { chain, gpu: Some(gpu), kernels })?;
+        Ok(EngineParts { check_gpu: Some(opened.check), ..parts })
     }
 
     /// Adds the audio encoder, the drafter and the disk cache, as far as the model has them.
-    fn start_compiled(&self, layout: &Layout, compiled: Compiled) -> Result<Engine> {
+    fn complete(&self, layout: &Layout, compiled: Compiled) -> Result<EngineParts> {
         let Compiled { chain, gpu, kernels } = compiled;
         let Architectures { model, draft_model, .. } = self.architectures;
         let mut encoder = None;
@@ -185,8 +199,9 @@ impl EngineBuilder<'_> {
             speculator: drafter.map(|drafter| Speculator::new(drafter, self.options.draft_tokens)),
             files: [model].into_iter().chain(draft_model).flat_map(weight_files).collect(),
             cpu: Some(self.architectures.cpu.clone()),
+            recovery: None,
         };
-        Engine::start(runner, config)
+        Ok(EngineParts { runner, config, check_gpu: None })
     }
 
     fn drafter(&self, layout: &Layout, gpu: Option<&dyn Device>) -> Result<Option<Drafter>> {

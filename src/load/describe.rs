@@ -7,13 +7,14 @@ use tokenmill_coreml::{Summary, units_name};
 use tokenmill_models::{Architecture, SamplingDefaults, Sizes};
 
 use super::{
-    place::{Placement, place_and_measure},
+    place::{Placement, Trials, place_and_measure},
     resolve::{Description, ResolvedModel, resolve},
 };
 use crate::{LoadOptions, ModelInfo, Tokenizer};
 
 impl ModelInfo {
-    /// Describes a model without loading its weights. A hub name is downloaded if it is not in the cache.
+    /// Describes a model without loading its weights. A hub name is downloaded if it is not in the cache. A GPU that has yet
+    /// to have its trial is assumed to pass it.
     pub fn read(model: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
         let model = resolve(model.as_ref(), options)?;
         let (placement, tokenizer) = place_and_measure(&model, options)?;
@@ -27,7 +28,7 @@ impl ModelInfo {
     /// shorten `context`.
     pub fn read_metadata(model: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
         let model = resolve(model.as_ref(), options)?;
-        let placement = Placement::choose_devices(&model, options)?;
+        let placement = Placement::choose_devices(&model, options, Trials::Remembered)?;
         Ok(describe(&model, &placement, options))
     }
 }
@@ -47,6 +48,7 @@ pub(super) fn describe(model: &ResolvedModel, placement: &Placement, options: &L
         head_size,
         vocabulary,
         context: placement.context,
+        parallel: options.parallel(),
         trained_context: context,
         weight_types: Vec::new(),
         cache_bytes_per_token: 0,
@@ -67,7 +69,9 @@ pub(super) fn describe(model: &ResolvedModel, placement: &Placement, options: &L
         pooling: None,
         device: "cpu",
         kernels: model.cpu.kernels(),
+        device_reason: placement.reason.clone(),
         gpu: None,
+        slower_gpu: placement.slower_gpu.clone(),
         gpu_layers: 0,
         gpu_error: placement.gpu_error.clone(),
         threads: model.cpu.threads(),
@@ -87,7 +91,8 @@ pub(super) fn describe(model: &ResolvedModel, placement: &Placement, options: &L
         info.device = "gpu";
         info.kernels = offload.gpu.api;
         info.gpu = Some(offload.gpu.clone());
-        info.gpu_layers = offload.layers;
+        info.parallel = offload.share.parallel;
+        info.gpu_layers = offload.share.layers;
     }
     info.warnings.extend_from_slice(&placement.warnings);
     if let Some(cause) = &placement.gpu_error {
@@ -128,6 +133,7 @@ fn add_plans(info: &mut ModelInfo, model: &Architecture, draft_model: Option<&Ar
 fn add_bundle(info: &mut ModelInfo, summary: &Summary) {
     info.parameters = summary.parameters;
     info.warnings.clone_from(&summary.warnings);
+    info.parallel = 1;
     info.gives_logits = !summary.is_argmax;
     info.weight_types = Vec::from_iter(summary.weight_types.clone());
     info.cache_bytes_per_sequence = summary.state_bytes;

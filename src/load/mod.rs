@@ -9,19 +9,20 @@ mod describe;
 mod drafts;
 mod files;
 mod place;
+mod reload;
 mod resolve;
 
 use std::path::Path;
 
 use tokenmill_core::{ErrorKind, Result};
 
-use crate::options::{Device, LoadOptions};
+use crate::options::LoadOptions;
 pub(crate) use build::LoadedModel;
 use build::build;
 pub use files::ModelPaths;
 pub(crate) use files::text_config;
 pub use place::gpus;
-use place::place;
+use place::{place, place_after_failure};
 pub(crate) use resolve::resolve;
 
 /// If a GPU that the user did not ask for fails, the model is loaded again on the CPU.
@@ -31,11 +32,9 @@ pub(crate) fn load(name: &Path, options: &LoadOptions) -> Result<LoadedModel> {
     let is_gpu_optional = placement.offload.is_some() && !options.needs_gpu();
     match build(model, placement, options) {
         Err(cause) if is_gpu_optional && cause.kind() == ErrorKind::Runtime => {
-            let options = LoadOptions { device: Device::Cpu, ..options.clone() };
-            let model = resolve(name, &options)?;
-            let mut placement = place(&model, &options)?;
-            placement.gpu_error = Some(cause);
-            build(model, placement, &options)
+            let model = resolve(name, options)?;
+            let placement = place_after_failure(&model, options, cause)?;
+            build(model, placement, options)
         }
         result => result,
     }

@@ -97,7 +97,7 @@ pub(crate) fn resolve(name: &Path, options: &LoadOptions) -> Result<ResolvedMode
     let files = Files::open(&hub::locate_model(name, options)?)?;
     let coreml_units = match &files {
         Files::Weights(_) => None,
-        _ => choose_units(options).map_err(|error| error.in_file(files.path()))?,
+        _ => choose_units(options, HAS_NATIVE).map_err(|error| error.in_file(files.path()))?,
     };
     let target = coreml_units.map_or(Target::Portable(cpu.clone()), Target::Native);
     let mut drafts = Drafts::None;
@@ -148,10 +148,14 @@ fn choose_context(files: &Files, backend: &Backend, options: &LoadOptions) -> Re
 }
 
 /// Refuses what a bundle cannot honour, and gives the units if Core ML itself is to run it.
-fn choose_units(options: &LoadOptions) -> Result<Option<CoreMlUnits>> {
-    if options.needs_gpu() {
+fn choose_units(options: &LoadOptions, has_native: bool) -> Result<Option<CoreMlUnits>> {
+    if options.needs_gpu() && !has_native {
         let error = error!(InvalidInput, "a Core ML bundle reaches a GPU only through Core ML on a Mac");
-        return Err(error.remedy("use {} gpu", &[OptionName::CoreMlUnits]));
+        return Err(error.remedy("use {} cpu", &[OptionName::Device]));
+    }
+    if options.needs_gpu() && (options.gpu_layers.is_some() || options.sets_up_gpu()) {
+        let error = error!(InvalidInput, "Core ML chooses a bundle's GPU, layers and kernels itself");
+        return Err(error.remedy("give only {} gpu", &[OptionName::Device]));
     }
     ensure!(
         options.quant.is_none(),
@@ -173,22 +177,52 @@ fn choose_units(options: &LoadOptions) -> Result<Option<CoreMlUnits>> {
             return Err(error!(InvalidInput, "{problem}").remedy("drop {}", &[option]));
         }
     }
-    if HAS_NATIVE && options.device == Device::Auto {
+    if has_native && (options.device == Device::Auto || options.needs_gpu()) {
         ensure!(
             options.threads.is_none() && options.kernels.is_none(),
             InvalidInput,
             "Core ML chooses its own threads and kernels; drop them, or choose the CPU device"
         );
-        return Ok(Some(options.coreml_units.unwrap_or_default()));
+        if options.batch_invariant {
+            let error = error!(InvalidInput, "Core ML does not promise the same bits in every batch");
+            return Err(error.remedy("drop {}, or use {} cpu", &[OptionName::BatchInvariant, OptionName::Device]));
+        }
+        return match options.coreml_units {
+            units if !options.needs_gpu() => Ok(Some(units.unwrap_or_default())),
+            None | Some(CoreMlUnits::Gpu) => Ok(Some(CoreMlUnits::Gpu)),
+            Some(_) => Err(error!(InvalidInput, "the GPU device means Core ML's GPU units")
+                .remedy("drop {} or {}", &[OptionName::Device, OptionName::CoreMlUnits])),
+        };
     }
     match options.coreml_units {
         None | Some(CoreMlUnits::Cpu) => Ok(None),
-        Some(_) if HAS_NATIVE => {
+        Some(_) if has_native => {
             Err(error!(InvalidInput, "the CPU device cannot use other Core ML units; drop one or the other"))
         }
         Some(_) => Err(error!(
             InvalidInput,
             "Core ML units other than cpu need macOS; drop them, and the bundle runs on the CPU"
         )),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn on_a_mac_the_gpu_device_means_core_mls_gpu_units() {
+        let units = |has_native, change: fn(&mut LoadOptions)| {
+            let mut options = LoadOptions { device: Device::Gpu, ..LoadOptions::default() };
+            change(&mut options);
+            choose_units(&options, has_native).map_err(|error| error.to_string())
+        };
+        assert_eq!(units(true, |_| ()), Ok(Some(CoreMlUnits::Gpu)));
+        assert_eq!(units(true, |o| o.coreml_units = Some(CoreMlUnits::Gpu)), Ok(Some(CoreMlUnits::Gpu)));
+        assert_eq!(units(true, |o| o.device = Device::Auto), Ok(Some(CoreMlUnits::NeuralEngine)));
+        assert_eq!(units(true, |o| o.device = Device::Cpu), Ok(None));
+        assert!(units(true, |o| o.coreml_units = Some(CoreMlUnits::All)).unwrap_err().contains("drop `device` or"));
+        assert!(units(true, |o| o.gpu_layers = Some(3)).unwrap_err().contains("give only `device` gpu"));
+        assert!(units(false, |_| ()).unwrap_err().contains("on a Mac"));
     }
 }

@@ -19,7 +19,7 @@ use tokenmill_core::{AudioShape, Field, Result, ensure, error};
 use tokenmill_engine::Engine;
 use tokenmill_text::{Language, TextProcessor};
 
-use crate::{Canceller, ModelInfo};
+use crate::{Canceller, info::CurrentInfo};
 use generation_config::{AsrGenerationConfig, Keys};
 use mel::MelExtractor;
 use qwen::Qwen;
@@ -169,7 +169,7 @@ enum AsrFamily {
 pub(crate) struct SpeechModel {
     engine: Arc<Engine>,
     tokenizer: TextProcessor,
-    info: Arc<ModelInfo>,
+    info: Arc<CurrentInfo>,
     shape: AudioShape,
     mel_extractor: MelExtractor,
     generation: Arc<AsrGenerationConfig>,
@@ -177,7 +177,12 @@ pub(crate) struct SpeechModel {
 }
 
 impl SpeechModel {
-    pub fn new(engine: Arc<Engine>, tokenizer: TextProcessor, info: Arc<ModelInfo>, shape: AudioShape) -> Result<Self> {
+    pub fn new(
+        engine: Arc<Engine>,
+        tokenizer: TextProcessor,
+        info: Arc<CurrentInfo>,
+        shape: AudioShape,
+    ) -> Result<Self> {
         let folder = &info.path;
         let keys = Keys::for_generation(folder, info.vocabulary)?;
         let generation = Arc::new(AsrGenerationConfig::new(&keys)?);

@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use tokenmill::{Audio, Device, Draft, Kv, LoadOptions, Logprobs, Prompt, Quant, Reply, SpeechSettings};
+use tokenmill::{Audio, Device, Draft, Kv, LoadOptions, Prompt, Quant, Reply, SpeechSettings};
 use tokenmill_core::{Batch, Device as _, Limits, PlanRunner, Runner, SeqState};
 use tokenmill_cpu::CpuDevice;
 use tokenmill_models::Source;
@@ -68,7 +68,7 @@ fn options_that_contradict_a_gpu_are_refused() {
     refused(tiny("llama"), |o| (o.device, o.gpu_layers) = (Device::Cpu, Some(1)), &["drop one or the other"]);
     refused(tiny("llama"), |o| (o.gpu_adapter, o.gpu_layers) = (Some(0), Some(0)), &["drop one or the other"]);
     refused(tiny("llama"), |o| (o.device, o.memory) = (Device::Gpu, Some(1 << 30)), &["drop `memory`"]);
-    refused(fixture("coreml/qwen3_asr"), |o| o.device = Device::Gpu, &["`coreml_units` gpu"]);
+    refused(fixture("coreml/qwen3_asr"), |o| (o.device, o.gpu_layers) = (Device::Gpu, Some(1)), &["Core ML"]);
     let options = with(|o: &mut LoadOptions| (o.device, o.gpu_layers) = (Device::Gpu, Some(0)));
     assert_eq!(Model::load_with(tiny("llama"), &options).unwrap().info().device, "cpu");
 }
@@ -137,31 +137,60 @@ fn reply(model: &Model, len: u32) -> Reply {
 fn drafts_change_no_bit() {
     for (name, draft, layers) in [
         ("qwen3_5", Draft::Mtp, None),
-        ("qwen3_5", Draft::Ngram, Some(1)),
+        ("qwen3_5", Draft::Auto, Some(1)),
         ("gemma4", Draft::Mtp, Some(1)),
         ("qwen3", Draft::Model(tiny("qwen3")), None),
     ] {
-        let with_length = |len| {
-            let change = |o: &mut LoadOptions| {
-                (o.draft, o.gpu_layers) = (draft.clone(), layers);
-                o.draft_tokens = Some(len);
-            };
-            reply(&load(tiny(name), change), 60)
-        };
-        let (plain, drafted) = (load(tiny(name), |o| o.gpu_layers = layers), with_length(3));
-        assert_eq!(plain.info().draft, "none");
-        assert!(drafted.timings.drafted_tokens > 0 && (drafted.timings.accepted_tokens > 0 || draft != Draft::Ngram));
-        let mut expected = reply(&plain, 60);
+        let drafting = load(tiny(name), |o| (o.draft, o.gpu_layers, o.draft_tokens) = (draft.clone(), layers, Some(3)));
+        let drafted = reply(&drafting, 60);
+        assert!(drafted.timings.drafted_tokens > 0 && (drafted.timings.accepted_tokens > 0 || draft != Draft::Auto));
+        let expected = reply(&load(tiny(name), |o| (o.draft, o.gpu_layers) = (Draft::None, layers)), 60);
         assert_eq!(drafted.output_ids, expected.output_ids, "{name}");
-        // A head needs the hidden state, so the last norm is not folded into the logits, whether or not it drafts.
-        if draft == Draft::Mtp {
-            let gap = |(a, b): (&Logprobs, &Logprobs)| (a.chosen.log_probability - b.chosen.log_probability).abs();
-            assert!(drafted.logprobs.iter().zip(&expected.logprobs).map(gap).all(|gap| gap < 0.01));
-            expected = with_length(0);
-            assert_eq!(expected.timings.drafted_tokens, 0);
-        }
         assert_eq!(drafted.logprobs, expected.logprobs, "{name} with {draft:?}");
     }
+}
+
+#[test]
+#[ignore = "needs a GPU adapter"]
+fn a_seed_gives_one_reply_in_any_batch_and_after_a_cache_hit() {
+    for (name, kernels) in [("gemma4", "dot"), ("qwen3_5_moe", "plain")] {
+        let load = || {
+            load(tiny(name), |o| {
+                (o.parallel, o.quant, o.gpu_kernels) = (Some(12), Some(Quant::Q8), Some(kernels.into()))
+            })
+        };
+        let mut settings = greedy(12);
+        (settings.temperature, settings.seed, settings.ignore_eos) = (Some(1.0), Some(7), true);
+        settings.log_probabilities = Some(3);
+        let start = |model: &Model, len: u32| {
+            model.generate(Prompt::Ids((0..len).map(|i| i * i % 490).collect()), &settings).unwrap()
+        };
+        let lens = [2, 5, 9, 30, 64, 65, 70, 100, 130, 131, 200];
+        let together = load();
+        let crowded = lens.map(|len| start(&together, len)).map(|stream| stream.finish().unwrap());
+        let alone = load();
+        let mut cached = 0;
+        for (len, crowded) in lens.into_iter().zip(crowded) {
+            let reply = start(&alone, len).finish().unwrap();
+            assert_eq!(reply.logprobs, crowded.logprobs, "{name} after {len} tokens");
+            cached += reply.timings.cached_tokens;
+        }
+        assert!(cached > 0 && alone.info().gpu.as_ref().unwrap().is_batch_invariant);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU adapter"]
+fn the_kernels_that_are_not_batch_invariant_match_transformers_and_can_be_ruled_out() {
+    let kernels = Some(tokenmill::gpus()[0].kernels.clone());
+    for path in [tiny("gemma4"), tiny("qwen3_5_moe")] {
+        let model = load(&path, |o| o.gpu_kernels.clone_from(&kernels));
+        assert!(!model.info().gpu.as_ref().unwrap().is_batch_invariant);
+        assert!(steps::largest_error(&model, &path) < TOLERANCE, "{path:?}");
+    }
+    let options =
+        with(|o: &mut LoadOptions| (o.device, o.gpu_kernels, o.batch_invariant) = (Device::Gpu, kernels, true));
+    assert_refused(Model::load_with(tiny("llama"), &options), &["not batch-invariant"]);
 }
 
 #[test]
@@ -191,12 +220,7 @@ fn crowds_prefixes_and_a_cache_folder_agree_with_the_cpu() {
                 && warm.timings.cached_tokens >= 256
                 && restored.timings.cached_tokens == 256
         );
-        for other in [warm, restored] {
-            assert!(
-                (other.logprobs[0].chosen.log_probability - cold.logprobs[0].chosen.log_probability).abs() < 0.05,
-                "{name}"
-            );
-        }
+        assert!(warm.logprobs == cold.logprobs && restored.logprobs == cold.logprobs, "{name}");
     }
 }
 

@@ -12,7 +12,6 @@ mod overwrite;
 mod permissions;
 mod signals;
 mod stderr;
-mod user_folders;
 
 use std::{io, panic, process::ExitCode};
 
@@ -21,7 +20,7 @@ use tokenmill::ErrorKind;
 use tokenmill_cpu::CpuDevice;
 
 use commands::{
-    batch, bench, chat, completions, hub, inspect, launch, perplexity, quantize, run, running, serve, tokenize,
+    batch, bench, chat, completions, doctor, hub, inspect, launch, perplexity, quantize, run, running, serve, tokenize,
     transcribe,
 };
 use failure::{Failure, INTERRUPTED, USAGE_ERROR};
@@ -76,6 +75,8 @@ enum Command {
     Tokenize(tokenize::Args),
     /// Describe a model, the memory that it needs and where it would run
     Inspect(inspect::Args),
+    /// Check this machine's CPU and GPUs for wrong results, and measure them; it downloads nothing
+    Doctor(doctor::Args),
     /// Download a model from the Hugging Face hub, or update it
     Pull(hub::PullArgs),
     /// List the models on this machine, whichever tool downloaded them
@@ -113,6 +114,7 @@ fn main() -> ExitCode {
         Command::Quantize(args) => quantize::run(args),
         Command::Tokenize(args) => tokenize::run(&args),
         Command::Inspect(args) => inspect::run(args),
+        Command::Doctor(args) => doctor::run(&args),
         Command::Pull(args) => hub::pull(args),
         Command::List(args) => hub::list(&args),
         Command::Rm(args) => hub::remove(&args),

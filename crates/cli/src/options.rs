@@ -7,7 +7,7 @@ use std::{
 
 use clap::{
     Args, ValueEnum,
-    builder::{PathBufValueParser, TypedValueParser},
+    builder::{BoolishValueParser, PathBufValueParser, TypedValueParser},
 };
 use tokenmill::{
     Chat, CoreMlPrefill, CoreMlUnits, DEFAULT_MODEL, Device, Draft, Grammar, Kv, LoadOptions, Message, Model,
@@ -184,7 +184,7 @@ pub struct RuntimeArgs {
     #[arg(short, long, alias = "ctx-size", value_name = "N")]
     context: Option<usize>,
     /// What guesses tokens ahead, which speeds up a reply and never changes it: none, ngram (earlier text), mtp (the head of
-    /// Qwen3.5, or Gemma 4's drafter), or a smaller model with the same vocabulary [default: ngram on the CPU, where it can be used]
+    /// Qwen3.5, or Gemma 4's drafter), or a smaller model with the same vocabulary [default: ngram, where it can be used]
     #[arg(long, value_name = "KIND|MODEL", value_parser = PathBufValueParser::new().map(draft))]
     draft: Option<Draft>,
     /// The most resident memory, such as 500M; weights that do not fit are streamed from disk [default: what is available]
@@ -193,7 +193,7 @@ pub struct RuntimeArgs {
     /// How keys and values are kept: q8 takes half the memory, and is faster in long contexts [default: f16]
     #[arg(long, value_name = "TYPE", ignore_case = true)]
     kv: Option<KvName>,
-    /// Where to run: auto takes a real GPU where that should be faster [default: auto, or gpu with any --gpu option]
+    /// Where to run: auto takes a GPU that proves right and faster in a short trial, once [default: auto, or gpu with any --gpu option]
     #[arg(long, ignore_case = true)]
     device: Option<DeviceName>,
     /// Run the last N layers on the GPU, and the others on the CPU [default: all, or with auto as many as fit]
@@ -202,9 +202,13 @@ pub struct RuntimeArgs {
     /// Which GPU to use, by its number in `tokenmill inspect` [default: 0, the best]
     #[arg(long, value_name = "N")]
     gpu_adapter: Option<usize>,
-    /// Force the GPU's kernels: plain, or any of subgroups,dot,f16,matrices [default: the best that it has]
+    /// Force the GPU's kernels: plain, or any of subgroups,dot,f16,matrices [default: the best in a trial]
     #[arg(long, value_name = "LIST")]
     gpu_kernels: Option<String>,
+    /// Have a GPU give the same bits in any batch, as the CPU does, even if that slows prefill by more than 10%
+    #[arg(long, value_name = "BOOL", value_parser = BoolishValueParser::new())]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    batch_invariant: Option<bool>,
     /// CPU threads [default: one per physical core]
     #[arg(short, long, value_name = "N")]
     threads: Option<usize>,
@@ -226,6 +230,7 @@ impl RuntimeArgs {
         options.gpu_layers = self.gpu_layers;
         options.gpu_adapter = self.gpu_adapter;
         options.gpu_kernels.clone_from(&self.gpu_kernels);
+        options.batch_invariant = self.batch_invariant.unwrap_or_default();
         let names_gpu = self.gpu_layers > Some(0) || self.gpu_adapter.is_some() || self.gpu_kernels.is_some();
         options.device = match self.device.unwrap_or(if names_gpu { DeviceName::Gpu } else { DeviceName::Auto }) {
             DeviceName::Auto => Device::Auto,
@@ -287,12 +292,16 @@ impl LoadArgs {
     }
 }
 
-/// Prints the warnings of a model that has just loaded, and the GPU that it uses, if any.
+/// Prints the warnings of a model that has just loaded and, if a GPU was in question, its device.
 pub fn announce(info: &ModelInfo) {
     output::warn(&output::warnings_of(info));
-    if info.gpu.is_some() {
-        note!("Running on {}", hardware(info));
+    if info.gpu.is_some() || info.slower_gpu.is_some() {
+        note!("Running on {}", hardware_and_reason(info));
     }
+}
+
+pub fn hardware_and_reason(info: &ModelInfo) -> String {
+    format!("{}, since {}", hardware(info), info.device_reason)
 }
 
 /// Describes a model's device, with its kernels and its threads or GPU layers.
@@ -300,7 +309,10 @@ pub fn hardware(info: &ModelInfo) -> String {
     let ModelInfo { device, kernels, threads, gpu_layers, layers, .. } = info;
     match &info.gpu {
         None => format!("{device} ({kernels}, {threads} threads)"),
-        Some(gpu) => format!("{device} ({gpu_layers} of {layers} layers on {}; {kernels}, {})", gpu.name, gpu.kernels),
+        Some(gpu) => {
+            let bits = if gpu.is_batch_invariant { "" } else { "; not batch-invariant" };
+            format!("{device} ({gpu_layers} of {layers} layers on {}; {kernels}, {}{bits})", gpu.name, gpu.kernels)
+        }
     }
 }
 

@@ -70,6 +70,7 @@ pub enum Field {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[expect(missing_docs, reason = "`in_library` says what each stands for")]
 pub enum OptionName {
+    BatchInvariant,
     ChatTemplate,
     Context,
     CoreMlUnits,
@@ -96,6 +97,7 @@ pub enum OptionName {
 impl OptionName {
     fn in_library(self) -> &'static str {
         match self {
+            Self::BatchInvariant => "`batch_invariant`",
             Self::ChatTemplate => "`chat_template`",
             Self::Context => "`context`",
             Self::CoreMlUnits => "`coreml_units`",

@@ -23,6 +23,7 @@ mod quantize;
 mod reference;
 mod split;
 pub mod transcode;
+pub mod user_folders;
 mod validate;
 mod weight;
 

@@ -14,6 +14,7 @@ use tokenmill_core::{
     Plan, PlanRunner, Projection, RopeConfig, Rows, Runner, Stage, Value, Weight,
 };
 use tokenmill_cpu::{CpuDevice, Peak};
+use tokenmill_testing::read_rate;
 
 const WIDTH: usize = 2048;
 const OUTPUTS: usize = 4096;
@@ -50,21 +51,6 @@ fn best_seconds(mut work: impl FnMut()) -> f64 {
         }
     }
     best
-}
-
-/// The bytes a second at which plain loops read `memory` once.
-fn read_rate(threads: usize, memory: &[u64]) -> f64 {
-    // One word of each cache line, from four places at once, is the least work that still brings in every byte.
-    let read = |part: &[u64]| {
-        (0..part.len() / 4).step_by(8).map(|i| (0..4).map(|j| part[j * (part.len() / 4) + i]).sum::<u64>()).sum::<u64>()
-    };
-    let start = Instant::now();
-    thread::scope(|scope| {
-        for part in memory.chunks(memory.len().div_ceil(threads)) {
-            scope.spawn(move || black_box(read(part)));
-        }
-    });
-    size_of_val(memory) as f64 / start.elapsed().as_secs_f64()
 }
 
 /// The operations a second of a loop that works only on registers.

@@ -2,28 +2,26 @@
 
 use std::{
     sync::{
-        Arc, Mutex, PoisonError,
+        Arc,
         mpsc::{self, Sender},
     },
     thread::{self, JoinHandle},
 };
 
-use tokenmill_core::{Error, MappedFile, OpTime, Result, Runner, error};
+use tokenmill_core::{MappedFile, OpTime, Result, Runner, error};
 use tokenmill_cpu::CpuDevice;
 
 use crate::{
-    engine_loop::{Command, EngineLoop, SharedStatus},
+    engine_loop::{Command, EngineLoop, Health, Recovery, SharedStatus, lock},
     handle::Handle,
     job::ConnectedTask,
-    kv::{DiskCache, IdleCacheBudget, STATE_SAVE_INTERVAL},
+    kv::{DiskCache, IdleCacheBudget},
     outbox::engine_stopped,
     prefill_budget::PrefillBudget,
     report::Activity,
     request::Request,
-    scheduler::Scheduler,
     speculative::Speculator,
     task::Task,
-    watched,
 };
 
 /// What an engine needs beside its runner.
@@ -41,6 +39,8 @@ pub struct EngineConfig {
     pub files: Vec<MappedFile>,
     /// The device whose threads sample the sequences of a step in parallel. Without one, the loop's thread does it all.
     pub cpu: Option<CpuDevice>,
+    /// It is set if the runner's device can be lost.
+    pub recovery: Option<Recovery>,
 }
 
 /// A running engine. Its loop ends when this is dropped, which is after the last [`Handle`].
@@ -48,19 +48,13 @@ pub struct Engine {
     commands: Sender<Command>,
     thread: Option<JoinHandle<()>>,
     status: Arc<SharedStatus>,
-    disk_failure: Option<Arc<Mutex<Option<Error>>>>,
-    files: Vec<MappedFile>,
 }
 
 impl Engine {
     /// Starts the loop on a thread of its own.
     pub fn start(runner: Box<dyn Runner>, config: EngineConfig) -> Result<Self> {
-        let EngineConfig { idle_cache, prefill_budget, disk_cache, speculator, files, cpu } = config;
-        let mut scheduler = Scheduler::new(*runner.limits(), idle_cache, prefill_budget);
-        scheduler.state_save_interval = disk_cache.as_ref().map(|_| STATE_SAVE_INTERVAL);
-        let disk_failure = disk_cache.as_ref().map(DiskCache::failure);
-        let engine_loop = EngineLoop::new(runner, scheduler, disk_cache, speculator, cpu);
-        let status = engine_loop.status();
+        let status = Arc::<SharedStatus>::default();
+        let engine_loop = EngineLoop::new(runner, config, status.clone());
 
         let (commands, inbox) = mpsc::channel();
         let thread = thread::Builder::new()
@@ -68,7 +62,7 @@ impl Engine {
             .stack_size(tokenmill_cpu::STACK_BYTES)
             .spawn(move || engine_loop.run(&inbox))
             .map_err(|cause| error!(Runtime, "cannot start the engine's thread: {cause}").public())?;
-        Ok(Self { commands, thread: Some(thread), status, disk_failure, files: watched::distinct(files) })
+        Ok(Self { commands, thread: Some(thread), status })
     }
 
     /// Queues a request. If the loop has stopped, the handle says so when it is read.
@@ -81,20 +75,25 @@ impl Engine {
 
     /// Fails if no request could be answered now.
     pub fn check_health(&self) -> Result<()> {
-        self.files.iter().try_for_each(MappedFile::check_unchanged)?;
+        lock(&self.status.files).iter().try_for_each(MappedFile::check_unchanged)?;
         if self.thread.as_ref().is_none_or(JoinHandle::is_finished) {
             return Err(engine_stopped());
         }
-        match &*self.status.failure.lock().unwrap_or_else(PoisonError::into_inner) {
-            Some(failure) => Err(failure.clone()),
-            None => Ok(()),
+        match &*lock(&self.status.health) {
+            Health::Healthy => Ok(()),
+            Health::Reloading(cause) | Health::Failed(cause) => Err(cause.clone()),
         }
+    }
+
+    /// Whether the model is being loaded again, after its device was lost.
+    pub fn is_reloading(&self) -> bool {
+        matches!(*lock(&self.status.health), Health::Reloading(_))
     }
 
     /// What the engine was doing when it scheduled its latest step.
     pub fn activity(&self) -> Activity {
-        let mut activity = self.status.activity.lock().unwrap_or_else(PoisonError::into_inner).clone();
-        activity.disk_failure = self.disk_failure.as_ref().and_then(|failure| failure.lock().ok()?.clone());
+        let mut activity = lock(&self.status.activity).clone();
+        activity.disk_failure = lock(&self.status.disk_failure).as_ref().and_then(|failure| lock(failure).clone());
         activity
     }
 

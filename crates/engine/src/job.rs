@@ -86,6 +86,11 @@ impl Job {
         self.started.get_or_insert_with(Instant::now);
     }
 
+    /// Whether any work has been done for the request.
+    pub fn has_started(&self) -> bool {
+        self.started.is_some()
+    }
+
     /// Accounts for a step that computed `rows` positions, the last of which is just before `end`.
     fn record_step(&mut self, rows: usize, end: usize) {
         if self.timings.prefill_tokens == 0 {

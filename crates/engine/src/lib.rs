@@ -25,6 +25,7 @@ mod task;
 mod watched;
 
 pub use engine::{Engine, EngineConfig};
+pub use engine_loop::Recovery;
 pub use handle::{Canceller, Handle};
 #[cfg(fuzzing)]
 pub use kv::fuzzing;

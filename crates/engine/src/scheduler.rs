@@ -57,6 +57,10 @@ impl<J> Scheduler<J> {
         &mut self.sequences
     }
 
+    pub fn into_sequences(self) -> Vec<Sequence<J>> {
+        self.sequences
+    }
+
     /// Removes the sequences for which `is_done` holds, and releases their pages.
     pub fn remove(&mut self, is_done: impl Fn(&Sequence<J>) -> bool) {
         for mut sequence in self.sequences.extract_if(.., |sequence| is_done(sequence)) {

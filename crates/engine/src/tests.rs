@@ -3,7 +3,11 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering},
+        mpsc,
+    },
 };
 
 use proptest::{
@@ -11,7 +15,7 @@ use proptest::{
     sample::select,
     test_runner::{Config, RngSeed},
 };
-use tokenmill_core::{Batch, CacheKind, Limits, PAGE_SIZE, Result, Runner, StateEdit};
+use tokenmill_core::{Batch, CacheKind, Limits, PAGE_SIZE, Result, Runner, StateEdit, error};
 use tokenmill_cpu::{CpuDevice, TensorOps};
 
 use crate::{
@@ -852,4 +856,81 @@ fn an_engine_that_keeps_panicking_is_unhealthy_until_a_step_succeeds() {
         harness.engine.profile();
         assert_eq!(harness.engine.check_health().is_ok(), is_healthy);
     }
+}
+
+/// An engine whose device is lost at the prompt `[5, 5]`. Each load after that waits to be told its context, or to fail.
+fn engine_on_a_fragile_device(
+    contexts: Arc<Mutex<mpsc::Receiver<Option<usize>>>>,
+    context: usize,
+) -> (Box<dyn Runner>, EngineConfig) {
+    let runner = MockRunner::new(Limits { context, sequences: 1, ..LIMITS });
+    let is_lost = Arc::new(AtomicBool::new(false));
+    let runner = Box::new(FragileRunner { inner: runner, is_lost: is_lost.clone() });
+    let recovery = Recovery {
+        check_device: Box::new(move || FragileRunner::check(&is_lost)),
+        reload: Box::new(move |_| {
+            let context = contexts.lock().unwrap().recv().unwrap().ok_or_else(|| error!(Runtime, "no memory"))?;
+            Ok(engine_on_a_fragile_device(contexts.clone(), context))
+        }),
+    };
+    (runner, EngineConfig { recovery: Some(recovery), ..EngineConfig::default() })
+}
+
+struct FragileRunner {
+    inner: MockRunner,
+    is_lost: Arc<AtomicBool>,
+}
+
+impl FragileRunner {
+    fn check(is_lost: &AtomicBool) -> Result<()> {
+        if is_lost.load(Ordering::Relaxed) { Err(error!(Runtime, "the device was lost")) } else { Ok(()) }
+    }
+}
+
+impl Runner for FragileRunner {
+    fn limits(&self) -> &Limits {
+        self.inner.limits()
+    }
+
+    fn step(&mut self, batch: &Batch) -> Result<&[f32]> {
+        self.is_lost.fetch_or(batch.tokens().ends_with(&[5, 5]), Ordering::Relaxed);
+        Self::check(&self.is_lost)?;
+        self.inner.step(batch)
+    }
+
+    fn edit(&mut self, edit: StateEdit) -> Result<()> {
+        self.inner.edit(edit)
+    }
+}
+
+#[test]
+fn a_lost_device_fails_the_requests_in_flight_and_later_ones_wait_for_the_reload() {
+    let (loads, contexts) = mpsc::channel();
+    let (runner, config) = engine_on_a_fragile_device(Arc::new(Mutex::new(contexts)), 640);
+    let harness = EngineHarness { engine: Arc::new(Engine::start(runner, config).unwrap()), log: StepLog::default() };
+    let engine = &harness.engine;
+    let assert_lost = |request: Handle<GreedyEvent>| {
+        assert!(request.finish().unwrap_err().to_string().contains("was lost"));
+        assert!(engine.is_reloading() && engine.check_health().is_err());
+    };
+
+    // The first pauses halfway, since nobody reads it. The third waits behind the second.
+    let [paused, fatal, queued] =
+        [(&[1][..], 400), (&[5, 5], 9), (&[3], 9)].map(|(prompt, len)| harness.generate(prompt, len, &[]));
+    assert_lost(fatal);
+    assert_lost(paused);
+    let [short, long] = [20, 200].map(|len| harness.generate(&prompt(2, len), 9, &[]));
+    loads.send(Some(100)).unwrap();
+    assert_eq!(short.finish().unwrap().output_ids, expected(&prompt(2, 20), 9));
+    assert_eq!(queued.finish().unwrap().output_ids, expected(&[3], 9));
+    assert!(long.finish().unwrap_err().to_string().contains("only 100 tokens"));
+    assert!(!engine.is_reloading() && engine.check_health().is_ok());
+
+    assert_lost(harness.generate(&[5, 5], 9, &[]));
+    let waiting = harness.generate(&[1], 9, &[]);
+    (0..3).for_each(|_| loads.send(None).unwrap());
+    for request in [waiting, harness.generate(&[1], 9, &[])] {
+        assert!(request.finish().unwrap_err().to_string().contains("cannot be loaded again: no memory"));
+    }
+    assert!(!engine.is_reloading() && engine.check_health().is_err());
 }

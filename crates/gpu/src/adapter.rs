@@ -5,7 +5,7 @@ use std::{cmp::Reverse, fmt, str::FromStr};
 use tokenmill_core::{Error, OptionName, Result, ensure, error};
 use wgpu::{Backend, Backends, CooperativeScalarType, DeviceType, InstanceDescriptor, InstanceFlags};
 
-use crate::native;
+use crate::{context::SLICE_BYTES, native};
 
 /// The minimum limits that the shaders need. Every desktop and laptop GPU of the last decade meets them.
 const WORKGROUP_BYTES: u32 = 32 << 10;
@@ -19,7 +19,7 @@ pub struct Features {
     pub subgroups: bool,
     /// Quantized weights are multiplied by 8-bit inputs, with integer dot products.
     pub dot: bool,
-    /// GEMM tiles hold 16-bit floats.
+    /// GEMM tiles hold 16-bit floats, and prefill sums in whatever order is fastest.
     pub f16: bool,
     /// GEMM tiles use cooperative matrices (tensor cores). This needs `subgroups` and `f16`.
     pub matrices: bool,
@@ -27,6 +27,16 @@ pub struct Features {
 
 impl Features {
     const NAMES: [&str; 4] = ["subgroups", "dot", "f16", "matrices"];
+
+    /// Whether a row's results have the same bits in a step of any size.
+    pub fn is_batch_invariant(self) -> bool {
+        !self.f16
+    }
+
+    /// These kernels, without those that are not batch-invariant.
+    pub fn batch_invariant(self) -> Self {
+        Self { f16: false, matrices: false, ..self }
+    }
 
     fn flags(self) -> [bool; 4] {
         [self.subgroups, self.dot, self.f16, self.matrices]
@@ -83,11 +93,6 @@ impl Kind {
             Self::Software => "software",
         }
     }
-
-    /// Whether such a GPU is expected to be faster than the same machine's CPU.
-    pub fn is_fast(self) -> bool {
-        self <= Self::Unified
-    }
 }
 
 /// A GPU as one driver offers it.
@@ -98,11 +103,13 @@ pub struct Adapter {
     pub name: String,
     /// `vulkan`, `metal` or `dx12`.
     pub api: &'static str,
+    /// The name and the version of the driver, as far as it reports them.
+    pub driver: String,
     /// The kind of hardware.
     pub kind: Kind,
     /// The bytes of GPU memory that this process may still allocate, if the driver reports that.
     pub free_memory: Option<u64>,
-    /// The kernels that are fastest on it.
+    /// The optional kernels that it offers. Only a trial can tell whether they are right, and whether they are faster.
     pub features: Features,
 }
 
@@ -147,9 +154,22 @@ impl Adapter {
         };
         // A software adapter's heap is a made-up figure.
         let free_memory = driver_info.free_memory.filter(|_| kind != Kind::Software);
-        let mut adapter = Self { raw, name: info.name, api, kind, free_memory, features: Features::default() };
+        let driver = format!("{} {}", info.driver, info.driver_info).trim().to_owned();
+        let mut adapter = Self { raw, name: info.name, api, driver, kind, free_memory, features: Features::default() };
         adapter.features = Features { dot: driver_info.has_fast_dot, ..adapter.supported() };
         adapter
+    }
+
+    /// The distinct sets of kernels that may be the fastest on it. The first is batch-invariant.
+    pub fn candidates(&self) -> Vec<Features> {
+        let mut all =
+            vec![self.features.batch_invariant(), Features { matrices: false, ..self.features }, self.features];
+        all.dedup();
+        if self.kind == Kind::Software {
+            // It has no matrix units to gain from, and its speed does not matter.
+            all.truncate(1);
+        }
+        all
     }
 
     /// Every feature that the adapter can run, even if slowly.
@@ -182,6 +202,7 @@ impl Adapter {
             (limits.max_compute_workgroup_storage_size, WORKGROUP_BYTES, "bytes of workgroup memory"),
             (limits.max_compute_invocations_per_workgroup, WORKGROUP_THREADS, "threads in a workgroup"),
             (limits.max_storage_buffers_per_shader_stage, BINDINGS, "buffers in a shader"),
+            (limits.max_immediate_size, SLICE_BYTES, "bytes of push constants"),
         ];
         for (has, needed, what) in needs {
             if has < needed {

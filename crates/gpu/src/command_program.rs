@@ -1,5 +1,5 @@
 //! A subgraph that is compiled for the GPU. One run uploads its inputs, dispatches its kernels and reads back its
-//! results, all in a single submission.
+//! results. That is a single submission, unless it is [too much work](crate::submissions) for one.
 
 use std::time::{Duration, Instant};
 
@@ -7,16 +7,21 @@ use tokenmill_core::{Limits, OpTime, Result, Rows, TRANSFERS};
 use wgpu::{BindGroup, Buffer, BufferUsages, CommandBuffer, CommandEncoder, ComputePipeline, MapMode};
 
 use crate::{
+    GpuDevice,
     completion::{COUNTER_BYTES, CompletionCounter},
     context::Context,
-    graph::{BufferId, InputSource, Launch, Subgraph},
+    graph::{BufferId, InputSource, Subgraph},
     step_inputs::StepShape,
+    submissions::{Slice, launches, submissions},
     timer::Timer,
 };
 
 /// The bytes reserved for the completion counter at the start of both staging buffers. This size keeps the data after
 /// it aligned.
 const COUNTER_PREFIX_BYTES: usize = 16;
+
+/// The most submissions that wait in the queue. Metal allows only a few thousand command buffers.
+const MAX_QUEUED: usize = 32;
 
 /// Where one input is in the upload buffer, and the buffer that it is copied to.
 struct StagedInput<'a> {
@@ -29,6 +34,8 @@ struct StagedInput<'a> {
 pub(crate) struct CommandProgram {
     subgraph: Subgraph,
     limits: Limits,
+    /// The most work in one submission.
+    max_flops: u64,
     pipelines: Vec<ComputePipeline>,
     /// One per dispatch, or none while they need to be rebuilt.
     bind_groups: Vec<BindGroup>,
@@ -47,7 +54,8 @@ pub(crate) struct CommandProgram {
 }
 
 impl CommandProgram {
-    pub fn new(context: &Context, subgraph: Subgraph, limits: &Limits, is_timed: bool) -> Result<Self> {
+    pub fn new(device: &GpuDevice, subgraph: Subgraph, limits: &Limits) -> Result<Self> {
+        let context = &device.context;
         let staging = subgraph.staging_bytes(limits);
         let upload =
             context.buffer(COUNTER_PREFIX_BYTES + staging.upload, BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC)?;
@@ -66,13 +74,14 @@ impl CommandProgram {
         }
         Ok(Self {
             pipelines,
-            timer: is_timed.then(|| Timer::new(context, subgraph.dispatches.len())).transpose()?,
+            timer: device.is_timed.then(|| Timer::new(context, subgraph.dispatches.len())).transpose()?,
             results: vec![Vec::new(); subgraph.results.len()],
             readback: context.readable(COUNTER_PREFIX_BYTES + staging.readback)?,
             counter: CompletionCounter::new(context)?,
             bind_groups: Vec::new(),
             next: None,
             limits: *limits,
+            max_flops: device.capabilities.max_submission_flops,
             subgraph,
             upload,
             profile,
@@ -102,20 +111,19 @@ impl CommandProgram {
         for input in self.staged_inputs(&shape) {
             send(input.source, &|bytes| context.write(&self.upload, input.offset, bytes))?;
         }
-        let passes = if self.timer.is_some() { Self::launches(&self.subgraph, &shape).count() } else { 1 };
+        let submissions = submissions(&self.subgraph, &shape, self.max_flops);
+        let passes = submissions.iter().map(|slices| self.passes(slices).len()).sum();
         context.write(&self.upload, 0, &self.counter.start(passes))?;
         self.upload.unmap();
 
-        let commands = match self.next.take() {
-            Some((recorded_shape, commands)) if recorded_shape == shape => commands,
-            _ => self.record(context, buffers, &shape),
-        };
-        context.submit(commands);
+        let submitted = self.submit(context, buffers, &shape, &submissions);
         context.map(&self.upload, MapMode::Write);
+        submitted?;
         context.map(&self.readback, MapMode::Read);
 
         // A decode step is usually followed by one of the same shape.
-        let next = shape.is_few(Rows::All).then(|| (shape, self.record(context, buffers, &shape)));
+        let is_decode = shape.is_few(Rows::All) && submissions.len() == 1;
+        let next = is_decode.then(|| (shape, self.record(context, buffers, &shape, &submissions, 0)));
         context.read(&self.readback, |bytes| {
             let (counter, mut bytes) = bytes.split_at(COUNTER_PREFIX_BYTES);
             for (result, (value, _)) in self.results.iter_mut().zip(&self.subgraph.results) {
@@ -128,6 +136,26 @@ impl CommandProgram {
         })??;
         self.next = next;
         self.update_profile(context, &shape, started.elapsed())
+    }
+
+    fn submit(
+        &mut self,
+        context: &Context,
+        buffers: &[Buffer],
+        shape: &StepShape,
+        submissions: &[Vec<Slice>],
+    ) -> Result<()> {
+        if let Some((_, commands)) = self.next.take().filter(|(recorded_shape, _)| recorded_shape == shape) {
+            context.submit(commands);
+            return Ok(());
+        }
+        for index in 0..submissions.len() {
+            if index > 0 && index.is_multiple_of(MAX_QUEUED) {
+                context.wait()?;
+            }
+            context.submit(self.record(context, buffers, shape, submissions, index));
+        }
+        Ok(())
     }
 
     fn bind(&mut self, context: &Context, buffers: &[Buffer]) -> Result<()> {
@@ -150,22 +178,31 @@ impl CommandProgram {
         })
     }
 
-    /// The index and the grid of each dispatch that runs in a step.
-    fn launches(subgraph: &Subgraph, shape: &StepShape) -> impl Iterator<Item = (usize, Launch)> {
-        subgraph
-            .dispatches
-            .iter()
-            .map(move |dispatch| (dispatch.launch)(shape))
-            .enumerate()
-            .filter(|(_, launch)| !launch.groups.contains(&0))
+    /// Records one of a step's submissions. The first also has the upload, and the last the readback.
+    fn record(
+        &self,
+        context: &Context,
+        buffers: &[Buffer],
+        shape: &StepShape,
+        submissions: &[Vec<Slice>],
+        index: usize,
+    ) -> CommandBuffer {
+        context.record(|commands| {
+            if index == 0 {
+                self.record_upload(commands, buffers, shape);
+            }
+            for slices in self.passes(&submissions[index]) {
+                self.record_pass(context, commands, shape, slices);
+            }
+            if index + 1 == submissions.len() {
+                self.record_readback(commands, buffers, shape);
+            }
+        })
     }
 
-    fn record(&self, context: &Context, buffers: &[Buffer], shape: &StepShape) -> CommandBuffer {
-        context.record(|commands| {
-            self.record_upload(commands, buffers, shape);
-            self.record_passes(context, commands, shape);
-            self.record_readback(commands, buffers, shape);
-        })
+    /// The compute passes of a submission. Only passes can be timed, so each slice then has its own.
+    fn passes<'a>(&self, slices: &'a [Slice]) -> Vec<&'a [Slice]> {
+        if self.timer.is_some() && !slices.is_empty() { slices.chunks(1).collect() } else { vec![slices] }
     }
 
     fn record_upload(&self, commands: &mut CommandEncoder, buffers: &[Buffer], shape: &StepShape) {
@@ -173,17 +210,6 @@ impl CommandProgram {
             commands.copy_buffer_to_buffer(&self.upload, offset as u64, &buffers[target.0], 0, len as u64);
         }
         commands.copy_buffer_to_buffer(&self.upload, 0, &self.counter.buffer, 0, COUNTER_BYTES as u64);
-    }
-
-    fn record_passes(&self, context: &Context, commands: &mut CommandEncoder, shape: &StepShape) {
-        let launches = Self::launches(&self.subgraph, shape);
-        let Some(timer) = &self.timer else { return self.dispatch(context, commands, None, launches) };
-        let mut passes = 0;
-        for launch in launches {
-            self.dispatch(context, commands, Some(timer.writes(passes)), [launch]);
-            passes += 1;
-        }
-        timer.resolve(commands, passes);
     }
 
     fn record_readback(&self, commands: &mut CommandEncoder, buffers: &[Buffer], shape: &StepShape) {
@@ -194,23 +220,37 @@ impl CommandProgram {
             at += len;
         }
         self.counter.copy_to(commands, &self.readback, 0);
+        if let Some(timer) = &self.timer {
+            timer.resolve(commands, launches(&self.subgraph, shape).count());
+        }
     }
 
-    fn dispatch(
-        &self,
-        context: &Context,
-        commands: &mut CommandEncoder,
-        timestamp_writes: Option<wgpu::ComputePassTimestampWrites>,
-        launches: impl IntoIterator<Item = (usize, Launch)>,
-    ) {
+    fn record_pass(&self, context: &Context, commands: &mut CommandEncoder, shape: &StepShape, slices: &[Slice]) {
+        let timestamp_writes =
+            self.timer.as_ref().zip(slices.first()).and_then(|(timer, slice)| self.timestamps(timer, shape, slice));
         let mut pass = commands.begin_compute_pass(&wgpu::ComputePassDescriptor { label: None, timestamp_writes });
-        for (index, launch) in launches {
-            let [x, y, z] = launch.groups.map(|count| u32::try_from(count).unwrap_or(u32::MAX));
-            pass.set_pipeline(&self.pipelines[index]);
-            pass.set_bind_group(0, &self.bind_groups[index], &[]);
+        let word = |count: usize| u32::try_from(count).unwrap_or(u32::MAX);
+        for slice in slices {
+            let [x, y, z] = slice.groups.map(word);
+            pass.set_pipeline(&self.pipelines[slice.dispatch]);
+            pass.set_bind_group(0, &self.bind_groups[slice.dispatch], &[]);
+            pass.set_immediates(0, bytemuck::cast_slice(&slice.first.map(word)));
             pass.dispatch_workgroups(x, y, z);
         }
         self.counter.increment(context, &mut pass);
+    }
+
+    /// A dispatch is timed from the start of its first slice to the end of its last.
+    fn timestamps<'a>(
+        &self,
+        timer: &'a Timer,
+        shape: &StepShape,
+        slice: &Slice,
+    ) -> Option<wgpu::ComputePassTimestampWrites<'a>> {
+        let mut all = launches(&self.subgraph, shape).enumerate();
+        let (number, (_, launch)) = all.find(|(_, (dispatch, _))| *dispatch == slice.dispatch)?;
+        let is_last = (0..2).all(|axis| slice.first[axis] + slice.groups[axis] == launch.groups[axis]);
+        timer.writes(number, slice.first == [0, 0], is_last)
     }
 
     /// Adds a step to the profile. The part of its wall time that no dispatch accounts for counts as transfers.
@@ -220,7 +260,7 @@ impl CommandProgram {
             None => Vec::new(),
         };
         let mut unaccounted = wall_time;
-        for (pass, (index, launch)) in Self::launches(&self.subgraph, shape).enumerate() {
+        for (pass, (index, launch)) in launches(&self.subgraph, shape).enumerate() {
             let time = times.get(pass).copied().unwrap_or_default().min(unaccounted);
             unaccounted -= time;
             let entry = &mut self.profile[self.profile_entries[index]];
@@ -249,9 +289,10 @@ mod tests {
     #[ignore = "needs a GPU adapter"]
     fn a_run_fails_if_any_one_of_its_command_buffers_did_not_run() {
         for skipped in ["nothing", "upload", "passes", "readback"] {
-            let context = open("plain").context;
+            let device = open("plain");
+            let context = device.context.clone();
             let shape = StepShape::default();
-            let mut program = CommandProgram::new(&context, Subgraph::default(), &Limits::default(), false).unwrap();
+            let mut program = CommandProgram::new(&device, Subgraph::default(), &Limits::default()).unwrap();
             program.run(&context, &[], shape, |_, _| Ok(())).unwrap();
 
             let commands = context.record(|commands| {
@@ -259,7 +300,7 @@ mod tests {
                     program.record_upload(commands, &[], &shape);
                 }
                 if skipped != "passes" {
-                    program.record_passes(&context, commands, &shape);
+                    program.record_pass(&context, commands, &shape, &[]);
                 }
                 if skipped != "readback" {
                     program.record_readback(commands, &[], &shape);

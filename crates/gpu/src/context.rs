@@ -20,6 +20,9 @@ use crate::{
     shader::Shader,
 };
 
+/// The size of `Slice` in `common.wgsl`.
+pub(crate) const SLICE_BYTES: u32 = 8;
+
 pub(crate) struct Context {
     pub device: wgpu::Device,
     pub queue: wgpu::Queue,
@@ -53,7 +56,7 @@ impl Context {
             (features.matrices, wgpu::Features::EXPERIMENTAL_COOPERATIVE_MATRIX),
             (is_timed, wgpu::Features::TIMESTAMP_QUERY),
         ];
-        let mut required_features = wgpu::Features::empty();
+        let mut required_features = wgpu::Features::IMMEDIATES;
         for (is_used, feature) in optional_features {
             required_features.set(feature, is_used);
         }
@@ -104,6 +107,11 @@ impl Context {
         self.errors.lost.get_or_init(|| cause.to_owned());
     }
 
+    /// Fails if the device is lost.
+    pub fn check_not_lost(&self) -> Result<()> {
+        self.errors.lost.get().map_or(Ok(()), |cause| Err(self.lost(cause)))
+    }
+
     /// Reports what went wrong since the last call. A lost device stays lost.
     pub fn check(&self) -> Result<()> {
         let name = &self.name;
@@ -126,15 +134,13 @@ impl Context {
             .remedy("try {} plain, or use {} cpu", &[OptionName::GpuKernels, OptionName::Device])
     }
 
+    /// Marks the device as lost, and returns the error for that.
     fn lost(&self, cause: impl ToString) -> Error {
-        error!(
-            Runtime,
-            "the GPU {} was lost ({}), as when its driver resets or its memory runs out",
-            self.name,
-            one_line(cause)
-        )
-        .remedy(
-            "load the model again, with fewer {} or with {} cpu if it recurs",
+        let name = &self.name;
+        let cause = one_line(cause);
+        self.lose(&cause);
+        error!(Runtime, "the GPU {name} was lost ({cause}), as when its driver resets or its memory runs out").remedy(
+            "try again, with fewer {} or with {} cpu if it recurs",
             &[OptionName::GpuLayers, OptionName::Device],
         )
     }
@@ -190,8 +196,11 @@ impl Context {
         let entries = Vec::from_iter((0..).zip(shader.read_only()).map(entry));
         let group =
             self.device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label: None, entries: &entries });
-        let layout =
-            wgpu::PipelineLayoutDescriptor { label: None, bind_group_layouts: &[Some(&group)], immediate_size: 0 };
+        let layout = wgpu::PipelineLayoutDescriptor {
+            label: None,
+            bind_group_layouts: &[Some(&group)],
+            immediate_size: SLICE_BYTES,
+        };
         let pipeline = self.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
             label: None,
             layout: Some(&self.device.create_pipeline_layout(&layout)),

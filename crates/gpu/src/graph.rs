@@ -44,11 +44,14 @@ pub(crate) struct Pool {
 }
 
 /// The grid of a dispatch in one step. If it has no workgroups, the dispatch is skipped.
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Launch {
     pub groups: [usize; 3],
     /// The bytes of weights and cache that the dispatch reads, each counted once. This is only for profiles.
     pub bytes: usize,
+    /// An upper bound on the work of a matmul or of attention, by which steps are cut into submissions. It is 0 for the
+    /// other kernels, whose work is small beside theirs.
+    pub flops: u64,
 }
 
 /// A kernel, and the function that sizes its grid for a step.
@@ -72,7 +75,7 @@ pub(crate) enum InputSource {
     Angles(Arc<RopeConfig>),
 }
 
-/// The part of a graph that runs in one submission.
+/// The part of a graph that runs as a whole, between an upload and a readback.
 #[derive(Default)]
 pub(crate) struct Subgraph {
     pub sources: Vec<(InputSource, BufferId)>,

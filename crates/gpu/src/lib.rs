@@ -1,7 +1,7 @@
 //! The GPU device: WGSL kernels that wgpu runs on Vulkan, Metal and DirectX 12. `docs/gpu.md` describes them.
 //!
 //! `lower` turns a plan into a `graph` of buffers and dispatches. A `segment` allocates that graph on the GPU, and runs
-//! each step as a `command_program` in one submission.
+//! each step as a `command_program`, in `submissions` of bounded work.
 //!
 //! This crate is internal. Programs should use `tokenmill`, whose API is the one that stays stable.
 
@@ -15,9 +15,9 @@ mod native;
 mod pack;
 mod pools;
 mod segment;
-mod self_test;
 mod shader;
 mod step_inputs;
+mod submissions;
 mod timer;
 
 use std::{ops::Range, sync::Arc};
@@ -26,23 +26,31 @@ use tokenmill_core::{Device, Limits, Op, OptionName, Plan, Result, Segment, Weig
 
 pub use adapter::{Adapter, Features, Kind};
 use context::Context;
+pub use shader::kernels_version;
 
 /// The most buffers that a kernel binds in addition to the shards of a cache pool.
 const OTHER_BINDINGS: usize = 10;
 const MAX_SHARDS: usize = 16;
 
+/// The most work in one submission, for a card or Apple silicon and for any other GPU. Even the slowest of each kind
+/// should finish it within a second. The first is also llama.cpp's limit.
+const FAST_SUBMISSION_FLOPS: u64 = 200_000_000_000;
+const SLOW_SUBMISSION_FLOPS: u64 = 20_000_000_000;
+
 /// The properties of an adapter that lowering depends on.
 #[derive(Clone, Copy)]
 struct Capabilities {
     features: Features,
-    /// The smallest and the largest subgroup size. The driver may run a shader with any size in between.
-    subgroup_sizes: [usize; 2],
+    /// The driver may run a shader with any subgroup size up to this.
+    max_subgroup_size: usize,
     /// The side of the cooperative matrices (tensor core tiles), if they are used.
     matrix_side: Option<usize>,
     /// The size of the largest buffer that a shader can bind.
     binding_bytes: usize,
     /// The most buffers that a cache pool is sharded over.
     max_shards: usize,
+    /// The most work in one submission.
+    max_submission_flops: u64,
 }
 
 impl Capabilities {
@@ -51,13 +59,18 @@ impl Capabilities {
         let limits = adapter.raw.limits();
         Self {
             features,
-            subgroup_sizes: [info.subgroup_min_size, info.subgroup_max_size].map(|size| size as usize),
+            max_subgroup_size: info.subgroup_max_size as usize,
             matrix_side: adapter.matrix_side().filter(|_| features.matrices),
             // Larger allocations fail on some drivers long before their memory is full.
             binding_bytes: limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(1 << 30) as usize,
             max_shards: (limits.max_storage_buffers_per_shader_stage as usize)
                 .saturating_sub(OTHER_BINDINGS)
                 .clamp(1, MAX_SHARDS),
+            max_submission_flops: if adapter.kind <= Kind::Unified {
+                FAST_SUBMISSION_FLOPS
+            } else {
+                SLOW_SUBMISSION_FLOPS
+            },
         }
     }
 }
@@ -147,9 +160,14 @@ impl GpuDevice {
         self.capabilities.features
     }
 
-    /// Runs a self-test, which checks the driver's results for a few small matrix multiplications.
-    pub fn self_test(&self) -> Result<()> {
-        self_test::run(self)
+    /// The same device with another bound on a submission's work, so that small checks can reach sliced dispatches.
+    pub fn with_submission_flops(&self, max_submission_flops: u64) -> Self {
+        Self { capabilities: Capabilities { max_submission_flops, ..self.capabilities }, ..self.clone() }
+    }
+
+    /// Fails if the device is lost, as after a reset by its driver. Nothing that was compiled for it can run again.
+    pub fn check(&self) -> Result<()> {
+        self.context.check_not_lost()
     }
 }
 

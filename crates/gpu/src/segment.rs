@@ -50,7 +50,7 @@ impl GpuSegment {
         let Graph { buffers: contents, pools, step, draft, replay } = graph;
         // Allocate every buffer before reading any weight, so that a lack of memory is reported at once.
         let buffers = contents.iter().map(|contents| context.storage(contents.bytes())).collect::<Result<Vec<_>>>()?;
-        let compile = |subgraph| CommandProgram::new(&context, subgraph, limits, device.is_timed);
+        let compile = |subgraph| CommandProgram::new(device, subgraph, limits);
         let step = compile(step)?;
         let draft = draft.map(compile).transpose()?;
         let replay = compile(replay)?;

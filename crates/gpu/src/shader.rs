@@ -3,7 +3,11 @@
 //! A template is filled in with an op's sizes, so that drivers see constants and unrolled loops. A line that starts
 //! with `#` is a Jinja statement. Variables are matched by name at run time, and one that is not set counts as false.
 
-use std::{collections::BTreeMap, sync::LazyLock};
+use std::{
+    collections::BTreeMap,
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    sync::LazyLock,
+};
 
 use minijinja::{Environment, Value, syntax::SyntaxConfig};
 use tokenmill_core::{Activation, Result, error};
@@ -14,38 +18,47 @@ macro_rules! sources {
     ($($name:literal),+) => { [$(($name, include_str!(concat!("shaders/", $name, ".wgsl")))),+] };
 }
 
+/// The templates that others include.
+const PARTS: &[(&str, &str)] = &sources!(
+    "affine",
+    "attention_splits",
+    "common",
+    "dequantize",
+    "gemm_coop_matrix",
+    "gemm_scalar",
+    "heads",
+    "i_quants",
+    "kv_layout",
+    "matmul_epilogue",
+    "matmul_input",
+    "reduce"
+);
+
+const KERNELS: &[(&str, &str)] = &sources!(
+    "attention",
+    "attention_merge",
+    "causal_conv",
+    "embed",
+    "gated_delta_net",
+    "gemm",
+    "gemm_prepare",
+    "gemv",
+    "kv_write",
+    "map",
+    "moe_group",
+    "moe_route",
+    "norm"
+);
+
+/// A hash of the shaders' source, which tells the kernels of two builds apart.
+pub fn kernels_version() -> u64 {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one((PARTS, KERNELS))
+}
+
 static TEMPLATES: LazyLock<Result<Environment, minijinja::Error>> = LazyLock::new(|| {
     let mut environment = Environment::new();
     environment.set_syntax(SyntaxConfig::builder().line_statement_prefix("#").keep_trailing_newline(true).build()?);
-    let parts = sources!(
-        "affine",
-        "common",
-        "dequantize",
-        "gemm_coop_matrix",
-        "gemm_scalar",
-        "heads",
-        "i_quants",
-        "kv_layout",
-        "matmul_epilogue",
-        "matmul_input",
-        "reduce"
-    );
-    let kernels = sources!(
-        "attention",
-        "attention_merge",
-        "causal_conv",
-        "embed",
-        "gated_delta_net",
-        "gemm",
-        "gemm_prepare",
-        "gemv",
-        "kv_write",
-        "map",
-        "moe_group",
-        "moe_route",
-        "norm"
-    );
-    for (name, source) in parts.into_iter().chain(kernels) {
+    for &(name, source) in PARTS.iter().chain(KERNELS) {
         environment.add_template(name, source)?;
     }
     Ok(environment)

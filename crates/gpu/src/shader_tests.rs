@@ -6,11 +6,14 @@ use proptest::test_runner::TestRng;
 use tokenmill_core::{
     Activation, AttentionMask, AttentionOptions, Batch, CacheKind, Conv2dShape, DType, Device, KvCacheShape, Limits,
     LinearWeights, Op, PAGE_SIZE, Plan, PlanRunner, Projection, ReferenceDevice, Rows, Runner, SeqState, StateEdit,
-    TRANSFERS, Value,
+    TRANSFERS, Value, Weight,
 };
 use tokenmill_testing::*;
 
-use crate::{Adapter, Capabilities, Features, GpuDevice, MAX_SHARDS, lower::lower, pack::decodes};
+use crate::{
+    Adapter, Capabilities, FAST_SUBMISSION_FLOPS, Features, GpuDevice, MAX_SHARDS, lower::lower, pack::decodes,
+    step_inputs::StepShape, submissions::submissions,
+};
 
 static ADAPTER: LazyLock<Adapter> =
     LazyLock::new(|| Adapter::all().into_iter().next().expect("there is no GPU adapter"));
@@ -23,7 +26,7 @@ pub(crate) fn open(features: &str) -> GpuDevice {
 struct Devices {
     /// Uses no optional feature.
     plain: GpuDevice,
-    /// Uses 8-bit activations. It is not told its subgroup size, as on cards where that varies.
+    /// Uses 8-bit activations. Its GEMV has as many lanes as on a real card.
     int8: GpuDevice,
     /// Uses the best f16 kernels that the adapter supports.
     f16: GpuDevice,
@@ -37,10 +40,20 @@ impl Devices {
 
 static DEVICES: LazyLock<Devices> = LazyLock::new(|| {
     let mut int8 = open("subgroups,dot");
-    int8.capabilities.subgroup_sizes = [4, 128];
+    int8.capabilities.max_subgroup_size = 128;
     let f16_features = Features { dot: false, ..ADAPTER.supported() };
     Devices { plain: open("plain"), int8, f16: open(&f16_features.to_string()) }
 });
+
+/// A graphics card, for the tests that only lower a plan.
+const CARD: Capabilities = Capabilities {
+    features: Features { subgroups: true, dot: false, f16: false, matrices: false },
+    max_subgroup_size: 32,
+    matrix_side: None,
+    binding_bytes: 1 << 30,
+    max_shards: MAX_SHARDS,
+    max_submission_flops: FAST_SUBMISSION_FLOPS,
+};
 
 /// A copy of a device that can bind only this many bytes, so that it has to shard its weights and caches.
 fn with_binding_limit(device: &GpuDevice, bytes: usize) -> GpuDevice {
@@ -130,13 +143,7 @@ fn feature_lists_are_parsed_and_normalized() {
 #[test]
 fn values_experts_and_caches_are_refused_just_past_what_can_be_bound() {
     let fits = |plan: &Plan, limits: Limits, binding_bytes: usize| {
-        let capabilities = Capabilities {
-            features: Features::default(),
-            subgroup_sizes: [32; 2],
-            matrix_side: None,
-            binding_bytes,
-            max_shards: MAX_SHARDS,
-        };
+        let capabilities = Capabilities { binding_bytes, ..CARD };
         let lowered = lower(&capabilities, plan, 0..1, &limits);
         lowered.inspect_err(|error| assert!(error.to_string().contains("the GPU can bind"), "{error}")).is_ok()
     };
@@ -555,6 +562,131 @@ fn speculative_rows_change_no_bit_and_count_only_once_accepted() {
     assert_close(0.03, &found, &run(&ReferenceDevice::default(), &plan, &prompt)[start * 96..], "the whole model");
 }
 
+/// Runs a prompt in chunks of these sizes, over and over. `neighbours` other sequences decode in each step.
+fn in_chunks(runner: &mut PlanRunner, prompt: &[u32], sizes: &[usize], neighbours: u32) -> Vec<u32> {
+    let pages = [7, 2, 9, 0, 1, 3, 4, 12, 11, 5, 6];
+    let mut results = Vec::new();
+    let mut done = 0;
+    for &size in sizes.iter().cycle() {
+        let chunk = &prompt[done..prompt.len().min(done + size)];
+        if chunk.is_empty() {
+            break;
+        }
+        let mut batch = Batch::default();
+        for slot in 1..=neighbours {
+            let pages = [20 + slot];
+            batch.push_with_state(0, &[slot], &pages, 1, SeqState { windows: &pages, slot, longrope: false });
+        }
+        batch.push_with_state(done, chunk, &pages, chunk.len(), SeqState { windows: &pages, ..SeqState::default() });
+        let output = runner.step(&batch).unwrap();
+        results.extend(bits(&output[output.len() / batch.tokens().len() * neighbours as usize..]));
+        done += chunk.len();
+    }
+    results
+}
+
+fn assert_batch_invariant(device: &GpuDevice, plan: &Plan, prompt: &[u32], what: &str) {
+    let mut runner = PlanRunner::on(device, plan, LIMITS).unwrap();
+    let expected = in_chunks(&mut runner, prompt, &[prompt.len()], 0);
+    // These reach both GEMVs and the GEMM, and attention in splits, by rows and in tiles.
+    for (sizes, neighbours) in [(&[1, 3, 70, 8, 9][..], 0), (&[7, 1, 40], 3)] {
+        let found = in_chunks(&mut runner, prompt, sizes, neighbours);
+        let differing = found.iter().zip(&expected).filter(|(found, expected)| found != expected).count();
+        assert_eq!(
+            (found.len(), differing),
+            (expected.len(), 0),
+            "{what} in chunks of {sizes:?}, {}",
+            device.features()
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU adapter"]
+fn a_row_has_the_same_bits_in_a_step_of_any_size() {
+    let rng = &mut rng(18);
+    for device in [&DEVICES.plain, &DEVICES.int8] {
+        assert_batch_invariant(device, &model(rng, DType::Q4_K), &tokens(rng, 200), "the whole model");
+        // These rows have several blocks for each lane, and not as many for every lane.
+        for (dtype, columns) in [(DType::F16, 2301), (DType::Q6_K, 2304)] {
+            let mut builder = TestPlan::default();
+            let input = random_input(&mut builder, rng, columns);
+            let input = norm(&mut builder, rng, input, columns, None);
+            let output = builder.linear(input, linear_weights(rng, dtype, 70, columns), None);
+            assert_batch_invariant(device, &builder.end_stage(output), &tokens(rng, 91), &dtype.to_string());
+        }
+    }
+
+    // With this many KV heads there are only 8 splits, so that each has several pages.
+    let mut builder = TestPlan::default();
+    builder.options.softcap = Some(2.0);
+    builder.options.sinks = Some(floats(rng, 32 * 16).into());
+    let query = random_input(&mut builder, rng, 32 * 16 * 64);
+    let x = random_input(&mut builder, rng, 32 * 64);
+    let output = builder.attention([query, x, x], 64);
+    let plan = builder.end_stage(output);
+    let prompt = tokens(rng, 24);
+    let pages = [0; 11];
+    let mut runner = PlanRunner::on(&DEVICES.plain, &plan, Limits { rows: 64, output_rows: 64, ..LIMITS }).unwrap();
+    step(&mut runner, 0, &tokens(rng, 64), &pages);
+    let pages = [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1];
+    let at_once = step(&mut runner, 640, &prompt, &pages);
+    let in_fours = prompt.chunks(4).enumerate().flat_map(|(n, chunk)| step(&mut runner, 640 + 4 * n, chunk, &pages));
+    assert!(bits(&Vec::from_iter(in_fours)) == bits(&at_once));
+}
+
+#[test]
+fn no_submission_of_a_large_model_deep_in_its_context_has_too_much_work() {
+    // This is a global layer of Gemma 4 31B, with its gate and up projections.
+    let zeros = |rows: usize, columns: usize| {
+        let bytes = vec![0; rows * DType::Q4_0.bytes_for(columns).unwrap()];
+        LinearWeights { weight: Weight::new(DType::Q4_0, rows, columns, bytes.into()).unwrap(), bias: None }
+    };
+    let mut builder = TestPlan::default();
+    let [input, query, key] = [5376, 32 * 512, 4 * 512].map(|width| builder.embed(zeros(VOCABULARY, width).weight));
+    builder.attention([query, key, key], 512);
+    let [gate, up] = [(); 2].map(|()| zeros(21_504, 5376));
+    let output =
+        builder.add(21_504, |output| Op::GatedLinear { input, gate, up, activation: Activation::Silu, output });
+    let plan = builder.end_stage(output);
+    let limits = Limits { context: 1 << 18, pages: 1 << 12, window: 0, ..LIMITS };
+    let graph = lower(&CARD, &plan, 0..1, &limits).unwrap();
+
+    for (start, len) in [(0, 512), (250_000, 512), (250_000, 1)] {
+        let shape = StepShape::of(&batch_of(start, &vec![0; len], &[0; 1 << 12], 0));
+        let submissions = submissions(&graph.step, &shape, FAST_SUBMISSION_FLOPS);
+        let needed = len as u64 * (4 * 32 * 512 * start as u64 + 4 * 21_504 * 5376);
+        let flops =
+            Vec::from_iter(submissions.iter().map(|slices| slices.iter().map(|slice| slice.flops).sum::<u64>()));
+        assert!(flops.iter().all(|&flops| flops <= FAST_SUBMISSION_FLOPS), "{flops:?}");
+        assert!((needed..2 * needed).contains(&flops.iter().sum()), "{flops:?}");
+        assert!(flops.len() as u64 <= 2 * needed.div_ceil(FAST_SUBMISSION_FLOPS), "{flops:?}");
+        assert_eq!(flops.len() == 1, len == 1);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU adapter"]
+fn a_step_in_many_submissions_has_the_bits_of_one() {
+    let rng = &mut rng(19);
+    let plan = model(rng, DType::Q8_0);
+    let prompt = tokens(rng, 150);
+    let results = |device: &GpuDevice| {
+        let mut runner = PlanRunner::on(device, &plan, LIMITS).unwrap();
+        let before = device.context.submissions.load(Ordering::Relaxed);
+        let results = in_chunks(&mut runner, &prompt, &[144, 4, 1], 1);
+        (results, device.context.submissions.load(Ordering::Relaxed) - before)
+    };
+    let mut device = GpuDevice::open(&ADAPTER, "subgroups,dot".parse().unwrap(), 2, true).unwrap();
+    let (expected, few) = results(&device);
+    for (max_flops, is_timed) in [(1, true), (3_000_000, false)] {
+        device.capabilities.max_submission_flops = max_flops;
+        device.is_timed = is_timed;
+        let (found, many) = results(&device);
+        assert!(found == expected && many > few + 10, "{max_flops}: {many} submissions");
+    }
+}
+
 /// What a device has done so far.
 struct Counters {
     objects_created: usize,
@@ -612,9 +744,9 @@ fn a_lost_device_and_buffers_past_the_limit_give_errors() {
     let compiled = PlanRunner::on(&device, &plan, LIMITS).map(drop);
     for result in [runner.step(&batch).map(drop), runner.step(&batch).map(drop), compiled] {
         let message = result.unwrap_err().to_string();
-        assert!(message.contains("was lost") && message.contains("load the model again"), "{message}");
+        assert!(message.contains("was lost") && message.contains("try again"), "{message}");
     }
-    assert!(device.self_test().is_err());
+    assert!(device.check().is_err());
     device.capabilities.binding_bytes = 1000;
     assert!(PlanRunner::on(&device, &plan, LIMITS).is_err_and(|error| error.to_string().contains("lower `context`")));
 }
@@ -647,16 +779,15 @@ fn work_that_is_discarded_with_no_error_fails_and_loses_the_device() {
         device.context.discards_commands.store(false, Ordering::Relaxed);
         for result in [result, runner.step(&batch).map(drop)] {
             let message = result.unwrap_err().to_string();
-            assert!(message.contains("did not run") && message.contains("load the model again"), "{work}: {message}");
+            assert!(message.contains("did not run") && message.contains("try again"), "{work}: {message}");
         }
     }
 }
 
 #[test]
 #[ignore = "needs a GPU adapter"]
-fn the_fastest_kernels_pass_the_self_test_and_can_be_timed() {
+fn each_op_can_be_timed() {
     let device = GpuDevice::open(&ADAPTER, ADAPTER.supported(), 1, true).unwrap();
-    device.self_test().unwrap();
     let mut runner = PlanRunner::on(&device, &matmul_plan(&mut rng(15), DType::Q8_0, 64), LIMITS).unwrap();
     step(&mut runner, 0, &[1], &[0]);
     let op = runner.profile().into_iter().find(|entry| entry.name == "op").unwrap();

@@ -10,8 +10,7 @@ use crate::{
 };
 
 /// A step with at most this many rows is memory-bound, and uses the decode kernels (GEMV and split attention).
-/// Speculative rows are not counted, so that speculative decoding never changes the choice of kernels, and thus never
-/// changes a result.
+/// Speculative rows are not counted, so that they change no result even where the kernels are not batch-invariant.
 pub(crate) const FEW_ROWS: usize = 8;
 
 // The sizes in 32-bit words of the start of `Batch`, of `Span` and of `Row` in `common.wgsl`.

@@ -28,28 +28,29 @@ impl Timer {
         })
     }
 
-    pub fn writes(&self, pass: usize) -> ComputePassTimestampWrites<'_> {
-        let first = 2 * (pass % SET_LEN) as u32;
-        ComputePassTimestampWrites {
-            query_set: &self.sets[pass / SET_LEN],
-            beginning_of_pass_write_index: Some(first),
-            end_of_pass_write_index: Some(first + 1),
-        }
+    /// The timestamps of a pass that begins the dispatch with this number, ends it, or does both.
+    pub fn writes(&self, number: usize, begins: bool, ends: bool) -> Option<ComputePassTimestampWrites<'_>> {
+        let first = 2 * (number % SET_LEN) as u32;
+        (begins || ends).then(|| ComputePassTimestampWrites {
+            query_set: &self.sets[number / SET_LEN],
+            beginning_of_pass_write_index: begins.then_some(first),
+            end_of_pass_write_index: ends.then_some(first + 1),
+        })
     }
 
-    pub fn resolve(&self, commands: &mut CommandEncoder, passes: usize) {
-        for (set, first) in self.sets.iter().zip((0..passes).step_by(SET_LEN)) {
+    pub fn resolve(&self, commands: &mut CommandEncoder, dispatches: usize) {
+        for (set, first) in self.sets.iter().zip((0..dispatches).step_by(SET_LEN)) {
             commands.resolve_query_set(
                 set,
-                0..2 * SET_LEN.min(passes - first) as u32,
+                0..2 * SET_LEN.min(dispatches - first) as u32,
                 &self.resolved,
                 16 * first as u64,
             );
         }
-        commands.copy_buffer_to_buffer(&self.resolved, 0, &self.readback, 0, 16 * passes as u64);
+        commands.copy_buffer_to_buffer(&self.resolved, 0, &self.readback, 0, 16 * dispatches as u64);
     }
 
-    /// The duration of each pass of the last run. Entries past its last pass are meaningless.
+    /// The duration of each dispatch of the last run. Entries past its last are meaningless.
     pub fn read(&self, context: &Context) -> Result<Vec<Duration>> {
         let tick = f64::from(context.queue.get_timestamp_period());
         context.map(&self.readback, MapMode::Read);

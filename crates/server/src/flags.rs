@@ -10,6 +10,7 @@ pub fn message_with_flags(error: &Error) -> String {
 /// The flag that sets an option, or the command that does what a function does.
 fn flag_of(option: OptionName) -> &'static str {
     match option {
+        OptionName::BatchInvariant => "--batch-invariant",
         OptionName::ChatTemplate => "--chat-template",
         OptionName::Context => "--context",
         OptionName::CoreMlUnits => "--coreml-units",

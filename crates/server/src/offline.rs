@@ -198,7 +198,7 @@ mod tests {
     fn a_panic_fails_only_its_request() {
         let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/tiny/llama");
         let model = tokenmill::Model::load(path).unwrap();
-        let models = [Arc::new(ServedModel::new("llama".into(), path, model, 0, 1, &NoLog))];
+        let models = [Arc::new(ServedModel::new("llama".into(), path, model, 0, &NoLog))];
         let route = JsonRoute {
             path: "/",
             model_kind: crate::inference::ModelKind::Text,

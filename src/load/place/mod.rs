@@ -11,11 +11,12 @@ mod system;
 use tokenmill_core::{Error, Result};
 
 use super::{drafts::Drafts, resolve::ResolvedModel};
-use crate::{Draft, Gpu, LoadOptions, Tokenizer};
+use crate::{Device, Draft, Gpu, LoadOptions, Tokenizer};
 use budget::Budget;
 pub(super) use budget::{MemoryFit, fit_beside_gpu, uncapped_layout};
 pub(super) use layout::Layout;
-pub(super) use offload::Offload;
+use offload::GpuChoice;
+pub(super) use offload::{Offload, Trials};
 
 /// The GPUs of this machine, the best first. It loads their drivers, which can take a moment.
 pub fn gpus() -> Vec<Gpu> {
@@ -33,7 +34,11 @@ pub(super) struct Placement {
     pub memory: Option<MemoryFit>,
     /// The tokenizer, if it had to be read to measure its memory.
     pub tokenizer: Option<Tokenizer>,
-    /// Why the model is on the CPU, if a GPU was tried first.
+    /// Why the model has this device.
+    pub reason: String,
+    /// The GPU that lost its trial against the CPU, if one did.
+    pub slower_gpu: Option<Gpu>,
+    /// Why the model is on the CPU, if a GPU failed first.
     pub gpu_error: Option<Error>,
     /// What else the user should know of the choice of device.
     pub warnings: Vec<String>,
@@ -41,7 +46,7 @@ pub(super) struct Placement {
 
 /// Chooses the devices, and fits a model that is on the CPU to its memory budget, if it has one.
 pub(super) fn place(model: &ResolvedModel, options: &LoadOptions) -> Result<Placement> {
-    let placement = Placement::choose_devices(model, options)?;
+    let placement = Placement::choose_devices(model, options, Trials::Run)?;
     let budget = placement.budget(model, options);
     if !budget.is_limited() {
         return Ok(placement);
@@ -52,9 +57,15 @@ pub(super) fn place(model: &ResolvedModel, options: &LoadOptions) -> Result<Plac
     Ok(Placement { memory, tokenizer, ..placement })
 }
 
-/// As [`place`], but it works out the memory that the model needs even if there is enough.
+/// Places a model on the CPU, after a GPU that the user did not ask for has failed.
+pub(super) fn place_after_failure(model: &ResolvedModel, options: &LoadOptions, cause: Error) -> Result<Placement> {
+    let placement = place(model, &LoadOptions { device: Device::Cpu, ..options.clone() })?;
+    Ok(Placement { reason: offload::GPU_FAILED.into(), gpu_error: Some(cause), ..placement })
+}
+
+/// As [`place`], but it runs no trial, and works out the memory that the model needs even if there is enough.
 pub(super) fn place_and_measure(model: &ResolvedModel, options: &LoadOptions) -> Result<(Placement, Tokenizer)> {
-    let placement = Placement::choose_devices(model, options)?;
+    let placement = Placement::choose_devices(model, options, Trials::Remembered)?;
     let budget = placement.budget(model, options);
     let tokenizer = model.tokenizer(options)?;
     let memory = placement.fit_to(&budget, model, options)?;
@@ -63,15 +74,20 @@ pub(super) fn place_and_measure(model: &ResolvedModel, options: &LoadOptions) ->
 
 impl Placement {
     /// A placement that takes no account of the CPU's memory.
-    pub fn choose_devices(model: &ResolvedModel, options: &LoadOptions) -> Result<Self> {
-        let offload::GpuChoice { offload, error, warnings } = gpu::choose(model, options)?;
-        let context = offload.as_ref().map_or(model.context, |offload| offload.context);
-        Ok(Self { context, offload, memory: None, tokenizer: None, gpu_error: error, warnings })
+    pub fn choose_devices(model: &ResolvedModel, options: &LoadOptions, trials: Trials) -> Result<Self> {
+        let choice = match model.architectures() {
+            Some(architectures) => gpu::choose(architectures, model.context, options, trials)?,
+            None => GpuChoice::cpu("it is a Core ML bundle"),
+        };
+        let GpuChoice { offload, reason, slower_gpu, error, warnings } = choice;
+        let context = offload.as_ref().map_or(model.context, |offload| offload.share.capacity.context);
+        Ok(Self { context, offload, memory: None, tokenizer: None, reason, slower_gpu, gpu_error: error, warnings })
     }
 
-    /// What drafts for the model here. On a GPU nothing does unless asked, since the cost there has not been measured.
+    /// What drafts for the model here. Where a GPU's driver would let drafts change a result, nothing does unless asked.
     pub fn drafts<'a>(&self, model: &'a ResolvedModel, options: &LoadOptions) -> &'a Drafts {
-        if self.offload.is_some() && options.draft == Draft::Auto { &Drafts::None } else { &model.drafts }
+        let is_inexact = self.offload.as_ref().is_some_and(|offload| !offload.has_exact_drafts);
+        if is_inexact && options.draft == Draft::Auto { &Drafts::None } else { &model.drafts }
     }
 
     fn budget(&self, model: &ResolvedModel, options: &LoadOptions) -> Budget {

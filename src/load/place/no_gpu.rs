@@ -1,15 +1,15 @@
-//! Stands in for `gpu.rs` in a build without the `gpu` feature.
+//! Stands in for the `gpu` module in a build without the `gpu` feature.
 
 use tokenmill_core::{Result, ensure};
 
-use super::offload::GpuChoice;
-use crate::{Gpu, LoadOptions, load::resolve::ResolvedModel};
+use super::offload::{GpuChoice, Trials};
+use crate::{Gpu, LoadOptions, load::resolve::Architectures};
 
 pub(super) fn list() -> Vec<Gpu> {
     Vec::new()
 }
 
-pub(super) fn choose(_: &ResolvedModel, options: &LoadOptions) -> Result<GpuChoice> {
+pub(super) fn choose(_: Architectures, _context: usize, options: &LoadOptions, _: Trials) -> Result<GpuChoice> {
     ensure!(!options.needs_gpu(), InvalidInput, "this build has no GPU support; build it with the `gpu` feature");
-    Ok(GpuChoice::default())
+    Ok(GpuChoice::cpu("this build has no GPU support"))
 }

@@ -79,6 +79,13 @@ pub fn run(args: &Args) -> Outcome {
     options.context = Some(needed.max(2));
     let (model, load_time) = args.loading.load(&options)?;
 
+    let batch = model.info().parallel;
+    ensure!(
+        batch == args.parallel,
+        Runtime,
+        "the GPU has room for {batch} sequences; lower --parallel or --gpu-layers"
+    );
+
     let bench = Bench { model: &model, depth, sequences: args.parallel };
     let prefill = bench.best_rate(prompt_tokens, prompt_tokens.min(256), |len| bench.prefill(len))?;
     let decode = bench.best_rate(new_tokens, new_tokens.min(4), |len| bench.generate(1, len, true))?;

@@ -8,7 +8,7 @@ use tokenmill::{Device, Draft, Gpu, Kv, LoadOptions, ModelInfo};
 
 use crate::{
     failure::Outcome,
-    options::{LoadArgs, hardware},
+    options::{LoadArgs, hardware_and_reason},
     output,
 };
 
@@ -35,7 +35,7 @@ fn full_bytes(info: &ModelInfo, context: usize) -> u64 {
 }
 
 pub fn gpu_json(gpu: &Gpu) -> serde_json::Value {
-    json!({"name": gpu.name, "api": gpu.api, "kind": gpu.kind, "free_bytes": gpu.free_memory, "kernels": gpu.kernels})
+    json!({"name": gpu.name, "api": gpu.api, "kind": gpu.kind, "free_bytes": gpu.free_memory, "kernels": gpu.kernels, "batch_invariant": gpu.is_batch_invariant})
 }
 
 /// The memory for a full context with other options. Each is `None` if it is chosen already, if the model does not allow
@@ -115,6 +115,7 @@ fn print_json(info: &ModelInfo, alternatives: &Alternatives, gpus: &[Gpu]) -> Ou
         "draft": info.draft,
         "warnings": output::warnings_of(info),
         "device": info.device,
+        "device_reason": info.device_reason,
         "kernels": info.kernels,
         "threads": info.threads,
         "gpu": info.gpu.as_ref().map(gpu_json),
@@ -184,7 +185,7 @@ fn print_table(info: &ModelInfo, alternatives: &Alternatives, gpus: &[Gpu]) -> O
         .filter(is_known)
         .chain(choices)
         .chain((info.pooling.is_none() && !info.transcribes).then_some(("sampling", sampling)))
-        .chain([("drafts", info.draft.to_owned()), ("device", hardware(info))])
+        .chain([("drafts", info.draft.to_owned()), ("device", hardware_and_reason(info))])
         .chain(adapters);
     output::print_table(&Vec::from_iter(rows.map(|(name, value)| [name.to_owned(), value])))
 }

@@ -4,6 +4,7 @@ pub mod batch;
 pub mod bench;
 pub mod chat;
 pub mod completions;
+pub mod doctor;
 pub mod hub;
 pub mod inspect;
 pub mod launch;

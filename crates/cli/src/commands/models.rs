@@ -164,9 +164,12 @@ impl ModelListArgs {
                 None if info.transcribes => "speech, ".into(),
                 None => String::new(),
             };
-            note!("Loaded {name}: {kind}a context of {} tokens, on {}", info.context, options::hardware(info));
-            let parallel = options.parallel.unwrap_or(1);
-            let mut served = ServedModel::new(name, &path.to_string_lossy(), model, capacity, parallel, &ServerLogger);
+            note!(
+                "Loaded {name}: {kind}a context of {} tokens, on {}",
+                info.context,
+                options::hardware_and_reason(info)
+            );
+            let mut served = ServedModel::new(name, &path.to_string_lossy(), model, capacity, &ServerLogger);
             served.has_disk_cache = options.cache_dir.is_some();
             models.push(served);
         }

@@ -19,6 +19,9 @@ const PATH_KEYS: [&str; 4] = ["model", "draft", "tokenizer", "chat-template"];
 
 const FILE_EXTENSIONS: [&str; 4] = ["gguf", "apr", "safetensors", "json"];
 
+/// The keys that are true or false.
+const SWITCH_KEYS: [&str; 1] = ["batch-invariant"];
+
 /// These are for the whole process.
 const SHARED_KEYS: [&str; 2] = ["memory", "threads"];
 
@@ -181,6 +184,7 @@ fn as_flags(table: &Table, command: &Command, folder: &Path) -> Result<Vec<Strin
                 Value::String(text) => text.clone(),
                 Value::Integer(number) => number.to_string(),
                 Value::Float(number) => number.to_string(),
+                Value::Boolean(is_on) if SWITCH_KEYS.contains(&&*flag) => is_on.to_string(),
                 _ => return Err(error!(InvalidInput, "`{key}` is a {}; write a string or a number", value.type_str())),
             };
             flags.push(format!("--{flag}={text}"));

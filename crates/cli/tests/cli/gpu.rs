@@ -19,6 +19,11 @@ fn without_a_driver_a_gpu_is_refused_and_auto_takes_the_cpu() {
     }
     let report = on(&["inspect", "--json"], false).json();
     assert_eq!((&report["device"], &report["adapters"]), (&"cpu".into(), &Value::Array(Vec::new())));
+    assert!(
+        ["this machine has no GPU", "the model is too small to gain from a GPU"]
+            .map(Value::from)
+            .contains(&report["device_reason"])
+    );
 }
 
 #[test]
@@ -32,8 +37,8 @@ fn the_choice_is_reported_and_a_wrong_one_is_refused() {
     assert!(ran.stderr.contains(&format!("1 of 2 layers on {name}")) && ran.stderr.contains("to the GPU and back"));
 
     let bench = on(&["bench", "--device", "gpu", "--prompt-tokens", "0", "--new-tokens", "2", "--json"], true).json();
-    // Seven for each layer, the embedding, two to pick the wanted rows, and the logits.
-    assert_eq!(bench["gpu_decode_step"]["dispatches"], 2 * 7 + 4);
+    // Seven for each layer, the embedding, two to pick the wanted rows, the last norm and the logits.
+    assert_eq!(bench["gpu_decode_step"]["dispatches"], 2 * 7 + 5);
     for (option, value, cause) in
         [("--gpu-adapter", "99", "there is no GPU 99"), ("--gpu-kernels", "cuda", "give plain")]
     {

@@ -217,7 +217,7 @@ fn a_config_file_gives_each_model_its_options_and_defaults() {
     home.add_gguf("models/other.gguf", "qwen3");
     home.run(&["quantize", &tiny("llama"), home.path("models/small.gguf").to_str().unwrap(), "q4"]).text();
     let text = "\u{feff}[models.pirate]\r\nmodel = 'float'\r\nquant = 'q8'\r\ncontext = 300\r\nsystem = 'Say arr.'\r\n\
-        temperature = 1\r\nseed = 7\r\nmax_tokens = 6\r\nkeep_alive = -1\r\n\r\n[models.\"plain.v2\"]\r\nmodel = 'other'\r\n";
+        temperature = 1\r\nseed = 7\r\nmax_tokens = 6\r\nkeep_alive = -1\r\nbatch_invariant = true\r\n\r\n[models.\"plain.v2\"]\r\nmodel = 'other'\r\n";
     home.write("serve.toml", text);
     let config = home.path("serve.toml");
     let server = start(&home, &["--config", config.to_str().unwrap(), "--quant", "q4", "--context", "9999"]);

@@ -20,7 +20,8 @@ fn every_option_has_a_variable() {
     let help = feed(tokenmill(&["serve", "--help"]), "").text().split_whitespace().collect::<Vec<_>>().join(" ");
     let listed = feed(tokenmill(&["serve", "-h"]), "");
     let options = listed.text().lines().filter(|line| line.starts_with("      --") || line.starts_with("  -m"));
-    let options = Vec::from_iter(options.map(|line| line.split("--").nth(1).unwrap().split(' ').next().unwrap()));
+    let options =
+        Vec::from_iter(options.map(|line| line.split("--").nth(1).unwrap().split([' ', '[']).next().unwrap()));
     assert!(options.len() > 25);
     for option in options {
         assert!(help.contains(&format!("[env: TOKENMILL_{}]", option.replace('-', "_").to_uppercase())), "{option}");

@@ -1,5 +1,6 @@
 //! The engine's one loop. A thread owns the runner and repeats: admit, schedule, draft, run the model, sample.
 
+mod recovery;
 mod restart;
 mod sampling;
 
@@ -7,25 +8,28 @@ use std::{
     mem,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{
-        Arc, Mutex, PoisonError,
+        Arc, Mutex, MutexGuard, PoisonError,
         mpsc::{Receiver, Sender},
     },
     time::{Duration, Instant},
 };
 
-use tokenmill_core::{Error, OpTime, PAGE_SIZE, Result, Runner, StateEdit, error};
+use tokenmill_core::{Error, MappedFile, OpTime, PAGE_SIZE, Result, Runner, StateEdit, error};
 use tokenmill_cpu::CpuDevice;
 
-use self::sampling::StepSampler;
+pub use self::recovery::Recovery;
+use self::{recovery::check_device, sampling::StepSampler};
 use crate::{
+    EngineConfig,
     job::{DynTask, Job},
-    kv::DiskCache,
+    kv::{DiskCache, STATE_SAVE_INTERVAL},
     report::Activity,
     request::{EncoderInput, Request},
     scheduler::Scheduler,
     sequence::{Sequence, Status},
     speculative::Speculator,
     step::{ScheduledSeq, Step},
+    watched,
 };
 
 /// The most requests that may be running or waiting.
@@ -40,10 +44,29 @@ pub(crate) enum Command {
 }
 
 /// What the loop publishes for other threads.
+#[derive(Default)]
 pub(crate) struct SharedStatus {
     pub activity: Mutex<Activity>,
-    /// It is set while every step panics.
-    pub failure: Mutex<Option<Error>>,
+    pub health: Mutex<Health>,
+    /// The files that the runners read.
+    pub files: Mutex<Vec<MappedFile>>,
+    /// Where the disk cache notes that a write has failed, if there is a disk cache.
+    pub disk_failure: Mutex<Option<Arc<Mutex<Option<Error>>>>>,
+}
+
+#[derive(Default)]
+pub(crate) enum Health {
+    #[default]
+    Healthy,
+    /// The device was lost for this reason, and the model is being loaded again.
+    Reloading(Error),
+    /// Every step panics, or the model could not be loaded again.
+    Failed(Error),
+}
+
+/// Nothing in the shared status is left half changed by a panic.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 pub(crate) struct EngineLoop {
@@ -53,6 +76,7 @@ pub(crate) struct EngineLoop {
     speculator: Option<Speculator>,
     /// Lends its threads for sampling.
     cpu: Option<CpuDevice>,
+    recovery: Option<Recovery>,
     next_request_id: u64,
     /// The indices of the sequences being worked on, which a panic would fail. If it is empty, a panic fails all.
     in_flight: Vec<usize>,
@@ -62,20 +86,21 @@ pub(crate) struct EngineLoop {
 }
 
 impl EngineLoop {
-    pub fn new(
-        runner: Box<dyn Runner>,
-        scheduler: Scheduler<Job>,
-        disk_cache: Option<DiskCache>,
-        speculator: Option<Speculator>,
-        cpu: Option<CpuDevice>,
-    ) -> Self {
-        let status = Arc::new(SharedStatus { activity: Mutex::new(scheduler.activity()), failure: Mutex::new(None) });
+    pub fn new(runner: Box<dyn Runner>, config: EngineConfig, status: Arc<SharedStatus>) -> Self {
+        let EngineConfig { idle_cache, prefill_budget, disk_cache, speculator, files, cpu, recovery } = config;
+        let mut scheduler = Scheduler::new(*runner.limits(), idle_cache, prefill_budget);
+        scheduler.state_save_interval = disk_cache.as_ref().map(|_| STATE_SAVE_INTERVAL);
+        *lock(&status.activity) = scheduler.activity();
+        *lock(&status.files) = watched::distinct(files);
+        *lock(&status.disk_failure) = disk_cache.as_ref().map(DiskCache::failure);
+        *lock(&status.health) = Health::Healthy;
         Self {
             runner,
             scheduler,
             disk_cache,
             speculator,
             cpu,
+            recovery,
             next_request_id: 0,
             in_flight: Vec::new(),
             panics: 0,
@@ -83,14 +108,18 @@ impl EngineLoop {
         }
     }
 
-    pub fn status(&self) -> Arc<SharedStatus> {
-        self.status.clone()
-    }
-
     /// Runs until it is told to stop.
     pub fn run(mut self, inbox: &Receiver<Command>) {
+        while let Some(cause) = self.run_on_device(inbox) {
+            let Some(reloaded) = self.into_lost(cause).and_then(|lost| lost.reload(inbox)) else { return };
+            self = reloaded;
+        }
+    }
+
+    /// Runs until it is told to stop, or until the device is lost, in which case it returns the cause.
+    fn run_on_device(&mut self, inbox: &Receiver<Command>) -> Option<Error> {
         let mut step = Step::default();
-        let mut is_busy = false;
+        let mut is_busy = !self.scheduler.sequences().is_empty();
         loop {
             // With nothing to run, sleep until a command arrives.
             let awaited = if is_busy { None } else { Some(inbox.recv().unwrap_or(Command::Stop)) };
@@ -99,7 +128,7 @@ impl EngineLoop {
                     Command::Submit(request, task) => self.add_request(request, task),
                     Command::Wake => {}
                     Command::Profile(reply) => drop(reply.send(self.profile())),
-                    Command::Stop => return,
+                    Command::Stop => return None,
                 }
             }
             is_busy = match catch_unwind(AssertUnwindSafe(|| self.step(&mut step))) {
@@ -109,6 +138,9 @@ impl EngineLoop {
                     true
                 }
             };
+            if let Some(cause) = check_device(&self.recovery, &self.status) {
+                return Some(cause);
+            }
         }
     }
 
@@ -120,7 +152,17 @@ impl EngineLoop {
         let output_rows = task.output_rows(request.tokens.len());
         let job = Job::new(self.next_request_id, task);
         self.next_request_id += 1;
-        self.scheduler.add(Sequence::new(request, output_rows, job));
+        self.add_sequence(Sequence::new(request, output_rows, job));
+    }
+
+    fn add_sequence(&mut self, mut sequence: Sequence<Job>) {
+        // The callers check this too, but a model that was loaded again may have a shorter context.
+        let context = self.runner.limits().context;
+        if sequence.tokens.len() > context {
+            sequence.fail(error!(ContextOverflow, "the context now holds only {context} tokens; shorten the prompt"));
+        } else {
+            self.scheduler.add(sequence);
+        }
     }
 
     fn profile(&self) -> Vec<OpTime> {
@@ -144,11 +186,12 @@ impl EngineLoop {
         let is_restoring = self.restore_from_disk();
 
         self.scheduler.schedule(step);
-        *self.status.activity.lock().unwrap_or_else(PoisonError::into_inner) = self.scheduler.activity();
+        *lock(&self.status.activity) = self.scheduler.activity();
         if step.is_empty() {
             return has_encoded || is_restoring;
         }
         if let Err(error) = self.execute(step) {
+            let error = check_device(&self.recovery, &self.status).unwrap_or(error);
             for scheduled in &step.scheduled {
                 self.scheduler.sequences_mut()[scheduled.index].fail(error.clone());
             }
@@ -168,7 +211,7 @@ impl EngineLoop {
         let encoded = self.encode(&input);
         let sequence = &mut self.scheduler.sequences_mut()[index];
         if let Err(error) = encoded.and_then(|()| sequence.finish_encoding(&limits)) {
-            sequence.fail(error);
+            sequence.fail(check_device(&self.recovery, &self.status).unwrap_or(error));
         }
         self.in_flight.clear();
         true
@@ -196,7 +239,7 @@ impl EngineLoop {
         let mut has_failed = false;
         self.scheduler.admit(|sequence, edit| {
             if let Err(error) = self.runner.edit(edit) {
-                sequence.fail(error);
+                sequence.fail(check_device(&self.recovery, &self.status).unwrap_or(error));
                 has_failed = true;
             }
         });
@@ -277,7 +320,7 @@ impl EngineLoop {
         let outputs = self.runner.step(&step.batch)?;
         let time = started.elapsed();
         if mem::take(&mut self.panics) > 0 {
-            *self.status.failure.lock().unwrap_or_else(PoisonError::into_inner) = None;
+            *lock(&self.status.health) = Health::Healthy;
         }
         if !step.is_decode_only() {
             self.scheduler.prefill_budget.observe(&step.batch, time);

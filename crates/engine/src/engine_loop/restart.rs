@@ -1,10 +1,10 @@
 //! Panic recovery: the requests that the loop was working on fail, and the others go on.
 
-use std::{any::Any, sync::PoisonError};
+use std::any::Any;
 
 use tokenmill_core::error;
 
-use super::EngineLoop;
+use super::{EngineLoop, Health, lock};
 
 /// After this many panics with no successful step between them, the engine reports itself unhealthy.
 const MAX_PANICS: usize = 3;
@@ -28,7 +28,7 @@ impl EngineLoop {
         if self.panics >= MAX_PANICS {
             let cause = first_line(panic).unwrap_or("no message");
             let failure = error!(Runtime, "the engine fails in every step ({cause}); load the model again").public();
-            *self.status.failure.lock().unwrap_or_else(PoisonError::into_inner) = Some(failure);
+            *lock(&self.status.health) = Health::Failed(failure);
         }
     }
 }

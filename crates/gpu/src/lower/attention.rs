@@ -109,14 +109,18 @@ impl Lowering<'_> {
         let units = head_size.div_ceil(UNIT);
         // The number of query heads that share a KV head under GQA.
         let group = width / (heads * head_size);
-        let splits = (SPLIT_GROUPS / heads).clamp(8, 64);
         let max_queries = 1 << (QUERY_ELEMENTS / (units * UNIT)).clamp(1, MAX_QUERIES).ilog2();
+        let row_queries = group.next_power_of_two().min(max_queries);
+        let unit_lanes = units.next_power_of_two().min(THREADS);
+        // With few queries, only some of a workgroup's threads load values, so it takes more workgroups to fill a card.
+        let splits = (SPLIT_GROUPS * THREADS.div_ceil(unit_lanes * row_queries) / heads).clamp(8, 64);
         let split_rows = self.limits.rows.min(FEW_ROWS + self.limits.speculative_rows);
         let partials = self.temporary(4 * split_rows * heads * group * splits * (head_size + 2));
         let sinks = options.sinks.as_ref().map(|sinks| self.constants(sinks));
         let kernel = query
             .as_heads(self.cache_kernel("attention", cache_index, false), head_size)
-            .sizes([("group", group), ("splits", splits), ("unit_lanes", units.next_power_of_two().min(THREADS))])
+            .sizes([("group", group), ("splits", splits), ("unit_lanes", unit_lanes)])
+            .set("is_batch_invariant", self.capabilities.features.is_batch_invariant())
             .float("scale", scale)
             .set("has_softcap", options.softcap.is_some())
             .float("softcap", options.softcap.unwrap_or_default())
@@ -128,17 +132,18 @@ impl Lowering<'_> {
 
         let pages = move |step: &StepShape| encoder_rows.map_or(step.pages, |len| len.div_ceil(PAGE_SIZE));
         let is_tiled = |step: &StepShape| !step.is_few(Rows::All) && step.longest_span > FEW_ROWS;
-        for (queries, cell_lanes, is_tile) in
-            [(group.next_power_of_two().min(max_queries), 64, false), (max_queries, 16, true)]
-        {
+        for (queries, cell_lanes, is_tile) in [(row_queries, 64, false), (max_queries, 16, true)] {
             let kernel = kernel.clone().sizes([("queries", queries), ("cell_lanes", cell_lanes)]);
             self.push(kernel.writes("partials", "f32", (!is_tile).then_some(partials)), move |step| {
                 let across = if is_tiled(step) == is_tile { (step.longest_span * group).div_ceil(queries) } else { 0 };
                 let splits = if step.is_few(Rows::All) { splits.min(pages(step)) } else { 1 };
                 let pages_read = pages(step).min(window.map_or(usize::MAX, |window| window.div_ceil(PAGE_SIZE) + 1));
+                // The last workgroup of a span costs as much as a full one.
+                let padded_queries = (step.count(Rows::All) * group + step.spans * (queries - 1)) * heads;
                 Launch {
                     groups: [across, heads * splits, step.spans],
                     bytes: step.spans * pages_read * page_bytes(&cache),
+                    flops: 4 * (padded_queries * head_size) as u64 * (pages_read * PAGE_SIZE) as u64,
                 }
             });
         }

@@ -1,7 +1,7 @@
 //! Lowers matrix multiplications: linear layers, gated MLPs and MoE layers.
 //!
 //! Each matmul gets up to three kernels: a GEMV for one token, a GEMV for a few tokens, and a tiled GEMM. A step
-//! launches only the one that suits its size.
+//! launches only the one that suits its size. Unless the `f16` kernels are on, all three give the same bits.
 
 use tokenmill_core::{Activation, DType, LinearWeights, Moe, Projection, Value, Weight};
 
@@ -356,15 +356,18 @@ impl<'a> Lowering<'a> {
         shards
     }
 
-    /// Adds a GEMV kernel. The variants for one token and for several use the same lanes, so they sum in the same order
-    /// and give the same bits.
+    /// The number of threads among which a GEMV divides the blocks of a row. It fixes the order of the row's sum.
+    fn lanes(&self, columns: usize) -> usize {
+        columns.div_ceil(BLOCK).next_power_of_two().min(self.capabilities.max_subgroup_size.clamp(8, 32))
+    }
+
+    /// Adds a GEMV kernel, for one token or for several.
     fn gemv(&mut self, kernel: Kernel, tokens: MatMulInput, shard: WeightShard, tokens_per_group: usize) {
         let PackedLayout { dtype, columns } = shard.layout;
         let input_format =
             if self.capabilities.features.dot && !dtype.is_float() { InputFormat::Int8 } else { InputFormat::F32 };
         let blocks = columns.div_ceil(BLOCK);
-        let [min_subgroup_size, max_subgroup_size] = self.capabilities.subgroup_sizes;
-        let lanes = blocks.next_power_of_two().min(max_subgroup_size.clamp(8, 32));
+        let lanes = self.lanes(columns);
         // Staging the inputs costs a workgroup as much as a few rows do, so a workgroup takes as many rows as it can
         // while there are still enough workgroups.
         let is_large = shard.rows * tokens.tokens_per_row >= ENOUGH_GROUPS * 32;
@@ -382,7 +385,6 @@ impl<'a> Lowering<'a> {
                 ("rows_per_thread", rows_per_thread),
                 ("chunk", chunk),
             ])
-            .set("min_subgroup_size", min_subgroup_size)
             .reads("choices", "vec2<u32>", tokens.routing.map(|routing| routing.choices));
         self.push(kernel, move |step| {
             let count = tokens.count(step);
@@ -391,6 +393,7 @@ impl<'a> Lowering<'a> {
             Launch {
                 groups: [across, shard.rows.div_ceil(threads / lanes * rows_per_thread), 1],
                 bytes: shard.bytes_for(count),
+                flops: shard.flops_for(across * tokens_per_group),
             }
         });
     }
@@ -408,9 +411,10 @@ impl<'a> Lowering<'a> {
         };
         let matrix_side = self.capabilities.matrix_side.filter(|_| input_format == InputFormat::F16);
         let (tile_rows, tile_tokens, threads) = match matrix_side {
-            Some(matrix_side) => (8 * matrix_side, 4 * matrix_side, (4 * self.capabilities.subgroup_sizes[1]).max(128)),
+            Some(matrix_side) => (8 * matrix_side, 4 * matrix_side, (4 * self.capabilities.max_subgroup_size).max(128)),
             None => (64, 64, 128),
         };
+        let lanes = if features.is_batch_invariant() { self.lanes(shard.layout.columns) } else { 1 };
         let largest_step = StepShape::largest(self.limits);
         let capacity = tokens.count(&largest_step) / tokens.tokens_per_input;
         let prepared = self.prepare(tokens, shard.layout.columns, input_format, capacity);
@@ -419,7 +423,7 @@ impl<'a> Lowering<'a> {
             .set("input_format", format!("{input_format:?}"))
             .set("f16", input_format == InputFormat::F16)
             .set("matrix_side", matrix_side)
-            .sizes([("units", input_format.units()), ("capacity", capacity)])
+            .sizes([("units", input_format.units()), ("capacity", capacity), ("lanes", lanes)])
             .sizes([("tile_rows", tile_rows), ("tile_tokens", tile_tokens), ("threads", threads)])
             .set("list_len", largest_step.count(tokens.input.shape.rows) + 1)
             .reads("prepared", "vec4<u32>", prepared.converted)
@@ -430,7 +434,10 @@ impl<'a> Lowering<'a> {
             let count = if tokens.routing.is_some() { step.count(tokens.input.shape.rows) } else { tokens.count(step) };
             let token_tiles = if tokens.are_few(step) { 0 } else { count.div_ceil(tile_tokens) };
             let groups = [token_tiles, shard.rows.div_ceil(tile_rows), shard.experts];
-            Launch { groups, bytes: shard.bytes_for(tokens.count(step)) }
+            // The last tile of each expert costs as much as a full one.
+            let padded =
+                (tokens.count(step) + shard.experts * tile_tokens).min(shard.experts * token_tiles * tile_tokens);
+            Launch { groups, bytes: shard.bytes_for(tokens.count(step)), flops: shard.flops_for(padded) }
         });
     }
 
@@ -454,6 +461,7 @@ impl<'a> Lowering<'a> {
             .bind(self.kernel("gemm_prepare"), columns)
             .set("input_format", format!("{input_format:?}"))
             .sizes([("units", input_format.units()), ("capacity", capacity), ("threads", 128)])
+            .set("lanes", self.lanes(columns))
             .writes("prepared", "vec4<u32>", converted)
             .writes("factors", "f32", factors);
         self.push_without_weights(kernel, move |step| {
@@ -470,5 +478,9 @@ impl WeightShard {
     /// The most bytes of the shard that this many tokens read.
     fn bytes_for(&self, tokens: usize) -> usize {
         self.rows * self.layout.row_bytes() * self.experts.min(tokens)
+    }
+
+    fn flops_for(&self, tokens: usize) -> u64 {
+        2 * (self.rows * self.layout.columns) as u64 * tokens as u64
     }
 }

@@ -276,7 +276,7 @@ impl<'a> Lowering<'a> {
 
     /// Adds a dispatch that reads no weights or cache.
     fn push_without_weights(&mut self, kernel: Kernel, groups: impl Fn(&StepShape) -> [usize; 3] + Send + 'static) {
-        self.push(kernel, move |shape| Launch { groups: groups(shape), bytes: 0 });
+        self.push(kernel, move |shape| Launch { groups: groups(shape), ..Launch::default() });
     }
 }
 

@@ -75,6 +75,7 @@ impl Lowering<'_> {
         let launch = move |step: &StepShape| Launch {
             groups: [width.div_ceil(THREADS), step.spans, 1],
             bytes: step.spans * pool.page_bytes,
+            flops: 0,
         };
         self.push(reading(inputs.iter().map(|(value, _)| self.tensors[value].buffer).collect()), launch);
         if self.limits.speculative_rows > 0 {

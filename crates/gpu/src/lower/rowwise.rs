@@ -137,7 +137,16 @@ impl Lowering<'_> {
                 && op.linear_weights()[0].weight.columns() == len
         };
         let is_plain = len == shape.width && shift.is_none() && residual.is_none();
-        if is_plain && self.fuse_into_readers(input, output, FusedOp::Norm { scale, epsilon }, is_matmul_input) {
+        // With a draft head, the norm before the logits cannot be fused. It never is, so that a head changes no logit.
+        let gives_logits = |op: &&Op| {
+            matches!(op, Op::Linear { .. }) && op.linear_weights()[0].weight.rows() == self.limits.vocabulary
+        };
+        let is_last =
+            shape.rows == Rows::Output && self.readers.get(&output).is_some_and(|ops| ops.iter().any(gives_logits));
+        if is_plain
+            && !is_last
+            && self.fuse_into_readers(input, output, FusedOp::Norm { scale, epsilon }, is_matmul_input)
+        {
             return;
         }
         let shift = shift.map(|shift| self.constants(shift));

@@ -1,4 +1,5 @@
 // Combines the splits of flash decoding. Each wrote its largest score, its softmax denominator and its sum of values.
+#include "attention_splits"
 
 @compute @workgroup_size({{ threads }})
 fn main(invocation: Invocation) {
@@ -8,16 +9,11 @@ fn main(invocation: Invocation) {
     let pages = {{ (encoder_rows + 63) // 64 if encoder_rows else "batch.split_pages" }};
     let start = head * {{ splits * (head_size + 2) }};
     let end = start + min(u32(pages), {{ splits }}u) * {{ head_size + 2 }};
-    var max_score = -3e38f;
-    for (var at = start; at < end; at += {{ head_size + 2 }}) { max_score = max(max_score, partials[at]); }
-    // The denominator, and this column's sum.
-    var sums = vec2(0.0);
+    var total = Softmax(LOWEST, 0.0);
+    var sum = vec4(0.0);
     for (var at = start; at < end; at += {{ head_size + 2 }}) {
-        let factor = exp(max(partials[at] - max_score, -100.0));
-        sums += factor * vec2(partials[at + 1], partials[at + 2 + column % {{ head_size }}]);
+        let factors = add_split(&total, Softmax(partials[at], partials[at + 1]));
+        sum = add_split_sums(sum, vec4(partials[at + 2 + column % {{ head_size }}]), factors);
     }
-    #if sinks
-    sums.x += exp(min(sinks[column / {{ head_size }}] - max_score, 80.0));
-    #endif
-    y[invocation.group.y * {{ width }} + column] = sums.y / sums.x;
+    y[invocation.group.y * {{ width }} + column] = sum.x * normalizer(total, column / {{ head_size }});
 }

@@ -43,6 +43,11 @@ fn sigmoid(x: f32) -> f32 {
     return 1.0 / (1.0 + exp(min(-x, 80.0)));
 }
 
+// Adds a dot product to `sum`, term by term. With `dot`, each kernel's compiler could choose another order.
+fn dot_in_order(a: vec4<f32>, b: vec4<f32>, sum: f32) -> f32 {
+    return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
+}
+
 #if activation
 fn gated(x: f32, value: f32) -> f32 {
     #if activation == "Identity"
@@ -79,6 +84,19 @@ struct Invocation {
     @builtin(subgroup_size) size: u32,
     @builtin(subgroup_invocation_id) lane: u32,
     #endif
+}
+
+// Where this dispatch starts in the kernel's grid. It is 0 unless the grid is too much work for one submission.
+struct Slice {
+    x: u32,
+    y: u32,
+}
+
+var<immediate> slice: Slice;
+
+// The workgroup's place in the whole grid. A kernel that reports its FLOPs must use this.
+fn group_of(invocation: Invocation) -> vec3<u32> {
+    return invocation.group + vec3(slice.x, slice.y, 0);
 }
 
 // Numbers the threads of a workgroup so that those of one subgroup are consecutive, whatever its size.

@@ -217,8 +217,12 @@ fn dequantize(raw: Raw, b: u32) -> array<vec4<f32>, 8> {
     let block = decode(raw, b);
     return array(
         #for n in range(8)
-        signed_bytes(block.{{ "low" if n < 4 else "high" }}[{{ n % 4 }}]) * block.scale[{{ n // 4 }}]
-            {%- if has_minimum %} - block.minimum[{{ n // 4 }}]{% endif %},
+        #set codes = "signed_bytes(block." ~ ("low" if n < 4 else "high") ~ "[" ~ n % 4 ~ "])"
+        #if has_minimum
+        fma({{ codes }}, vec4(block.scale[{{ n // 4 }}]), vec4(-block.minimum[{{ n // 4 }}])),
+        #else
+        {{ codes }} * block.scale[{{ n // 4 }}],
+        #endif
         #endfor
     );
 }

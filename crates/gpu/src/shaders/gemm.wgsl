@@ -1,6 +1,8 @@
 // The tiled GEMM for many tokens, which is compute-bound. A workgroup takes a tile of weight rows and tokens through
 // one block of 32 columns after another. Each block is decoded once into workgroup memory while the next one is
 // loading.
+//
+// If `lanes` is more than 1, the sums are made in the order of that many lanes of the GEMV, and have its bits.
 #include "dequantize"
 #include "matmul_epilogue"
 
@@ -30,7 +32,7 @@ fn load_input(row: u32, b: u32) -> Units {
 fn epilogue_at(expert: u32, index: u32, row: u32, sums: vec2<f32>) {
     if index < token_count(expert) {
         let token = token_at(expert, index);
-        epilogue(expert, token, row, sums * factors[token / {{ tokens_per_input }}]);
+        epilogue(expert, token, row, sums, factors[token / {{ tokens_per_input }}]);
     }
 }
 
@@ -43,9 +45,10 @@ fn epilogue_at(expert: u32, index: u32, row: u32, sums: vec2<f32>) {
 @compute @workgroup_size({{ threads }})
 fn main(invocation: Invocation) {
     let thread = thread_of(invocation);
-    let expert = invocation.group.z;
-    let token = invocation.group.x * {{ tile_tokens }};
-    let row = invocation.group.y * {{ tile_rows }};
+    let group = group_of(invocation);
+    let expert = group.z;
+    let token = group.x * {{ tile_tokens }};
+    let row = group.y * {{ tile_rows }};
     let count = token_count(expert);
     if token >= count { return; }
     init_codebook(thread);
@@ -57,18 +60,37 @@ fn main(invocation: Invocation) {
     var raw: Raw;
     var units: Units;
     var sums: Sums;
-    for (var b = 0u; b <= {{ blocks }}; b++) {
+    #if lanes > 1
+    var totals: Sums;
+    #endif
+    // The block that is loading, and the one that was loaded before it.
+    var b = 0u;
+    var loaded = 0u;
+    for (var n = 0u; n <= {{ blocks }}; n++) {
         if thread < {{ tile_rows }} {
-            if b > 0 { stage_weights(thread, raw, b - 1); }
-            if b < {{ blocks }} { raw = fetch(weight_row, b); }
+            if n > 0 { stage_weights(thread, raw, loaded); }
+            if n < {{ blocks }} { raw = fetch(weight_row, b); }
         }
         if from_end < {{ tile_tokens }} {
-            if b > 0 { stage_inputs(from_end, units); }
-            if b < {{ blocks }} { units = load_input(input_row, b); }
+            if n > 0 { stage_inputs(from_end, units); }
+            if n < {{ blocks }} { units = load_input(input_row, b); }
         }
         workgroupBarrier();
-        if b > 0 { accumulate(invocation, &sums); }
+        if n > 0 {
+            accumulate(invocation, &sums);
+            #if lanes > 1
+            // That was the last block of a lane.
+            if loaded + {{ lanes }} >= {{ blocks }} {
+                #for t in range(8)
+                totals[{{ t }}] += sums[{{ t }}];
+                sums[{{ t }}] = vec4(0.0);
+                #endfor
+            }
+            #endif
+        }
         workgroupBarrier();
+        loaded = b;
+        b = select(b % {{ lanes }} + 1, b + {{ lanes }}, b + {{ lanes }} < {{ blocks }});
     }
-    epilogue_tile(invocation, expert, token, row, &sums);
+    epilogue_tile(invocation, expert, token, row, &{{ "totals" if lanes > 1 else "sums" }});
 }

@@ -9,12 +9,21 @@ fn main(invocation: Invocation) {
     let row = invocation.group.x;
     // The row's sum of squares, and its largest magnitude.
     var totals = vec2(0.0);
-    #if norm or input_format == "F16"
+    #if input_format == "F16"
     for (var b = invocation.index; b < {{ blocks }}; b += {{ threads }}) {
         let inputs = load_activations(row, b);
         totals = combine(totals, vec2(inputs.squares, max_magnitude(inputs)));
     }
     totals = reduce(invocation, totals);
+    #elif norm
+    // The squares are summed in the order of the GEMV's lanes.
+    if invocation.index < {{ lanes }} {
+        var squares = 0.0;
+        for (var b = invocation.index; b < {{ blocks }}; b += {{ lanes }}) { squares += load_activations(row, b).squares; }
+        partial[invocation.index].x = squares;
+    }
+    workgroupBarrier();
+    for (var lane = 0u; lane < {{ lanes }}; lane++) { totals.x += partial[lane].x; }
     #endif
     let scale = {% if input_format == "F16" %}totals.y / 256.0{% else %}1.0f{% endif %};
     if invocation.index == 0 { factors[row] = scale * norm_factor(totals.x); }

@@ -1,14 +1,16 @@
 // The GEMV for a few tokens, which is memory-bound. A workgroup stages the activations once, and each group of `lanes`
-// threads then multiplies `rows_per_thread` weight rows by them. A token's sums do not depend on the number of tokens.
+// threads then multiplies `rows_per_thread` weight rows by them.
+//
+// Each lane sums every `lanes`-th block of a row, and the lanes' sums are then added in ascending order. The
+// batch-invariant GEMM follows that order too.
 #include "dequantize"
 #include "matmul_input"
 #include "matmul_epilogue"
 #set units = 3 if input_format == "Int8" else 9
 #set totals = tokens + (1 if norm else 0)
-#set crosses_subgroups = not subgroups or min_subgroup_size < lanes
 
 // Laid out as [token][unit][block], so that neighbouring lanes read neighbouring words.
-var<workgroup> staged: array<vec4<u32>, {{ [tokens * units * chunk, totals * threads if crosses_subgroups else 0] | max }}>;
+var<workgroup> staged: array<vec4<u32>, {{ [tokens * units * chunk, totals * threads] | max }}>;
 
 fn stage(token: u32, stage_index: u32, inputs: Inputs) {
     #if input_format == "Int8"
@@ -24,9 +26,10 @@ fn stage(token: u32, stage_index: u32, inputs: Inputs) {
 @compute @workgroup_size({{ threads }})
 fn main(invocation: Invocation) {
     let thread = thread_of(invocation);
+    let group = group_of(invocation);
     let lane = thread % {{ lanes }};
-    let row = (invocation.group.y * {{ threads // lanes }} + thread / {{ lanes }}) * {{ rows_per_thread }};
-    let token = invocation.group.x * {{ tokens }};
+    let row = (group.y * {{ threads // lanes }} + thread / {{ lanes }}) * {{ rows_per_thread }};
+    let token = group.x * {{ tokens }};
     let count = batch.counts[{{ count_index }}] * {{ tokens_per_row }};
     #if choices
     let expert = choices[token].x - {{ first_expert }};
@@ -75,54 +78,33 @@ fn main(invocation: Invocation) {
             #if input_format == "Int8"
             total{{ t }}[{{ r }}] = dot_int8(w{{ r }}, x{{ t }}, total{{ t }}[{{ r }}]);
             #else
-            {
-                var sums = vec4(total{{ t }}[{{ r }}], 0.0, 0.0, 0.0);
-                #for n in range(8)
-                sums = fma(w{{ r }}[{{ n }}], bitcast<vec4<f32>>(x{{ t }}[{{ n }}]), sums);
-                #endfor
-                total{{ t }}[{{ r }}] = (sums.x + sums.y) + (sums.z + sums.w);
-            }
+            #for n in range(8)
+            total{{ t }}[{{ r }}] = dot_in_order(w{{ r }}[{{ n }}], bitcast<vec4<f32>>(x{{ t }}[{{ n }}]), total{{ t }}[{{ r }}]);
+            #endfor
             #endif
             #endfor
             #endfor
         }
-        #if chunk < blocks or crosses_subgroups
         workgroupBarrier();
-        #endif
     }
 
-    // Sum over the lanes: by shuffles within a subgroup, and through workgroup memory between subgroups.
-    #if subgroups
-    let reduced_lanes = {% if crosses_subgroups %}min(invocation.size, {{ lanes }}){% else %}{{ lanes }}u{% endif %};
-    for (var distance = 1u; distance < reduced_lanes; distance *= 2) {
-        #for t in range(totals)
-        total{{ t }} += subgroupShuffleXor(total{{ t }}, distance);
-        #endfor
-    }
-    #else
-    let reduced_lanes = 1u;
-    #endif
-    #if crosses_subgroups
+    // Lane `t` adds up the lanes' sums for token `t`.
     #for t in range(totals)
     staged[{{ t * threads }} + thread] = bitcast<vec4<u32>>(total{{ t }});
     #endfor
     workgroupBarrier();
-    #endif
-    if lane > 0 { return; }
-    #if crosses_subgroups
-    for (var other = reduced_lanes; other < {{ lanes }}; other += reduced_lanes) {
-        #for t in range(totals)
-        total{{ t }} += bitcast<vec4<f32>>(staged[{{ t * threads }} + thread + other]);
-        #endfor
-    }
-    #endif
-    #for t in range(tokens)
-    if token + {{ t }} < count {
-        let sums = total{{ t }}{% if norm %} * norm_factor(total{{ tokens }}[{{ t }}]){% endif %};
-        epilogue(expert, token + {{ t }}, row, sums.xy);
+    for (var t = lane; t < {{ tokens }} && token + t < count; t += {{ lanes }}) {
+        var sums = vec4(0.0);
+        var squares = 0.0;
+        for (var other = thread - lane; other < thread - lane + {{ lanes }}; other++) {
+            sums += bitcast<vec4<f32>>(staged[t * {{ threads }} + other]);
+            #if norm
+            squares += bitcast<f32>(staged[{{ tokens * threads }} + other][t]);
+            #endif
+        }
+        epilogue(expert, token + t, row, sums.xy, norm_factor(squares));
         #if rows_per_thread == 4
-        epilogue(expert, token + {{ t }}, row + 2, sums.zw);
+        epilogue(expert, token + t, row + 2, sums.zw, norm_factor(squares));
         #endif
     }
-    #endfor
 }

@@ -9,8 +9,8 @@ fn element(row: u32, head: u32, i: u32) -> f32 {
         let cos_sin = angles[row * {{ pairs }} + pair];
         let halves = vec2(x[at + pair], x[at + pair + {{ pairs }}]);
         return select(
-            halves.y * cos_sin.x + halves.x * cos_sin.y,
-            halves.x * cos_sin.x - halves.y * cos_sin.y,
+            fma(halves.y, cos_sin.x, halves.x * cos_sin.y),
+            fma(halves.x, cos_sin.x, -halves.y * cos_sin.y),
             i < {{ pairs }},
         );
     }

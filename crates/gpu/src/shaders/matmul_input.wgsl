@@ -28,9 +28,13 @@ fn load_activations(row: u32, block: u32) -> Inputs {
     let x{{ n }} = four_of_x(row, block * 32 + {{ 4 * n }});
     #endfor
     #if norm
+    var squares = 0.0;
+    #for n in range(8)
+    squares = dot_in_order(x{{ n }}, x{{ n }}, squares);
+    #endfor
     return Inputs(
         array({% for n in range(8) %}x{{ n }} * four_of_norm(0, block * 32 + {{ 4 * n }}), {% endfor %}),
-        {% for n in range(8) %}dot(x{{ n }}, x{{ n }}) + {% endfor %}0.0,
+        squares,
     );
     #else
     return Inputs(array(x0, x1, x2, x3, x4, x5, x6, x7), 0.0);
@@ -38,7 +42,7 @@ fn load_activations(row: u32, block: u32) -> Inputs {
 }
 
 fn norm_factor(squares: f32) -> f32 {
-    return {% if norm %}inverseSqrt(squares / {{ columns }} + {{ epsilon }}){% else %}1.0{% endif %};
+    return {% if norm %}inverseSqrt(fma(squares, 1.0 / {{ columns }}.0, {{ epsilon }})){% else %}1.0{% endif %};
 }
 
 // The largest magnitude, and at least 1e-30. Magnitudes are compared by their bits, so that a NaN is kept.

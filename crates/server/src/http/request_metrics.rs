@@ -24,7 +24,9 @@ pub struct RequestMetrics {
 impl RequestMetrics {
     /// Takes a permit for each reply, unless the queue is full or the model cannot run.
     pub fn admit(served: Lease, log: Arc<RequestLog>, replies: usize) -> Result<Self> {
-        served.check_health()?;
+        if served.check_available().is_err() {
+            served.check_health()?;
+        }
         Ok(Self { _permits: served.admit(replies)?, served, log })
     }
 

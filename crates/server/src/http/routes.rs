@@ -168,8 +168,11 @@ async fn reject_while_loading(server: ServerState, request: Request, next: Next)
 }
 
 async fn health(server: ServerState) -> Response {
-    // A model that is loaded on request needs no restart, since its next request loads it again.
-    let models = if let Registry::Fixed(models) = server.models() { &models[..] } else { &[] };
+    let mut models = server.models().loaded();
+    if !matches!(server.models(), Registry::Fixed(_)) {
+        // A failed model that is loaded on request needs no restart, since its next request loads it again.
+        models.retain(|served| served.model.stats().is_reloading);
+    }
     // Every model is checked, even after a failure, so that each logs its cause.
     let checks = Vec::from_iter(models.iter().map(|served| served.check_health()));
     match checks.into_iter().find_map(Result::err) {

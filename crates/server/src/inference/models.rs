@@ -18,7 +18,7 @@ use super::{
     response_budget::{self, ResponseBudget},
 };
 use crate::{
-    error::{ApiError, Result},
+    error::{ApiError, LOADING, Result},
     flags::message_with_flags,
     json::JsonField,
     logger::{LogLevel, Logger},
@@ -46,8 +46,6 @@ pub struct ServedModel {
     /// One permit for each reply that is running or queued, `capacity` in all.
     permits: Arc<Semaphore>,
     capacity: usize,
-    /// The most replies that are generated at once.
-    pub(crate) parallel: usize,
     /// Limits the transcription and embedding requests that are in the engine at once.
     engine_slots: Arc<Semaphore>,
     /// Each request that waits for a slot holds a clone, so the reference count tells how many wait.
@@ -58,17 +56,9 @@ pub struct ServedModel {
 }
 
 impl ServedModel {
-    /// `given` is the path or hub name that it was loaded from. It admits `capacity` replies, and runs `parallel` of them
-    /// at once.
-    pub fn new(
-        name: String,
-        given: &str,
-        model: Model,
-        capacity: usize,
-        parallel: usize,
-        logger: &'static dyn Logger,
-    ) -> Self {
-        let slots = if model.info().pooling.is_some() { EMBEDDING_SLOTS } else { parallel };
+    /// `given` is the path or hub name that it was loaded from. It admits `capacity` replies.
+    pub fn new(name: String, given: &str, model: Model, capacity: usize, logger: &'static dyn Logger) -> Self {
+        let slots = if model.info().pooling.is_some() { EMBEDDING_SLOTS } else { model.info().parallel };
         Self {
             name,
             aliases: aliases(given),
@@ -79,7 +69,6 @@ impl ServedModel {
             logger,
             permits: Arc::new(Semaphore::new(capacity)),
             capacity,
-            parallel,
             engine_slots: Arc::new(Semaphore::new(slots)),
             waiting: Arc::default(),
             request_memory: MemoryPool::new(
@@ -100,9 +89,21 @@ impl ServedModel {
                 let cause = message_with_flags(&cause);
                 self.logger.message(LogLevel::Error, &format!("{} cannot run: {cause}", self.name));
             }
+            if self.model.stats().is_reloading {
+                let message = "the GPU was lost, and the model is being loaded again; try again";
+                return ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message).with_code(LOADING);
+            }
             let message = "a model cannot run until the server is restarted; the server's log has the cause";
             ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message).with_code("model_unavailable")
         })
+    }
+
+    /// Fails if the model will answer no request. One that is being loaded again will, after a wait.
+    pub fn check_available(&self) -> tokenmill::Result<()> {
+        // It is asked again, since a load may have ended in between.
+        self.model
+            .check_health()
+            .or_else(|_| if self.model.stats().is_reloading { Ok(()) } else { self.model.check_health() })
     }
 
     /// Waits, first come first served, until the engine can take a request's audio or texts to embed.

@@ -63,7 +63,7 @@ impl ModelDetails {
             listed: ListedModel::of(served, None),
             tokenizer: served.model.tokenizer().clone(),
             defaults: served.defaults.clone(),
-            parallel: served.parallel,
+            parallel: served.model.info().parallel,
             has_disk_cache: served.has_disk_cache,
         }
     }

@@ -73,17 +73,17 @@ fn fits_beside(others: &[ModelInfo], spec: &ModelSpec, options: &LoadOptions) ->
 fn load_with(pool: &Pool, spec: &ModelSpec, options: &LoadOptions) -> Result<ServedModel> {
     let started = Instant::now();
     let model = Model::load_with(&spec.files.path, options).map_err(|cause| load_error(spec, &cause))?;
-    let ModelInfo { context, device, warnings, .. } = model.info();
+    let ModelInfo { context, device, device_reason, warnings, .. } = model.info();
     let name = &spec.name;
     for warning in warnings {
         pool.logger.message(LogLevel::Warn, &format!("{name}: {warning}"));
     }
     let seconds = started.elapsed().as_secs_f64();
-    let message = format!("Loaded {name} in {seconds:.1} s: a context of {context} tokens, on {device}");
+    let message =
+        format!("Loaded {name} in {seconds:.1} s: a context of {context} tokens, on {device} ({device_reason})");
     pool.logger.message(LogLevel::Info, &message);
 
-    let parallel = options.parallel.unwrap_or(1);
-    let mut served = ServedModel::new(name.clone(), name, model, pool.capacity, parallel, pool.logger);
+    let mut served = ServedModel::new(name.clone(), name, model, pool.capacity, pool.logger);
     served.has_disk_cache = options.cache_dir.is_some();
     served.defaults = spec.defaults.clone();
     Ok(served)

@@ -128,7 +128,7 @@ impl Pool {
     pub(super) fn lease(self: &Arc<Self>, spec: Arc<ModelSpec>, keep_alive: Option<KeepAlive>) -> Chosen {
         let mut state = lock(&self.state);
         if let Some(entry) = state.current(&spec.name) {
-            let has_changed = entry.served().is_some_and(|served| served.model.check_health().is_err());
+            let has_changed = entry.served().is_some_and(|served| served.check_available().is_err());
             entry.is_stale = has_changed || entry.spec.files != spec.files;
         }
         let result = match state.current(&spec.name) {

@@ -113,8 +113,8 @@ impl ModelSet {
         };
         let models = args.load(names, options.clone(), 0, size_cache)?;
         let models: Vec<_> = models.into_iter().map(Arc::new).collect();
-        if models.iter().any(|served| served.model.info().gpu.is_some()) {
-            note!("warning: on a GPU, answers can depend on how the work is split; --device cpu makes them the same");
+        if models.iter().filter_map(|served| served.model.info().gpu.as_ref()).any(|gpu| !gpu.is_batch_invariant) {
+            note!("warning: on this GPU, answers can depend on how the work is split; --batch-invariant prevents that");
         }
         let mut fingerprints = Vec::new();
         let mut parts = vec![env!("CARGO_PKG_VERSION").to_owned()];
@@ -159,7 +159,7 @@ impl ModelSet {
 
     /// Fails if a model could answer no more lines.
     pub fn check_health(&self) -> Result<()> {
-        let checked = self.models.iter().try_for_each(|served| served.model.check_health());
+        let checked = self.models.iter().try_for_each(|served| served.check_available());
         checked.map_err(|cause| cause.with_kind(ErrorKind::Runtime).append("; run the same command again to go on"))
     }
 

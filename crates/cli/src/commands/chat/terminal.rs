@@ -13,7 +13,6 @@ use super::{
 use crate::{
     failure::{Failure, Outcome},
     output::{self, note},
-    user_folders,
 };
 
 const HINT: &str = "/help lists the commands. Ctrl-C stops a reply, and Ctrl-D or /bye leaves.";
@@ -65,7 +64,7 @@ impl Terminal {
             .history_ignore_space(true)
             .max_history_size(HISTORY_LINES)?;
         let mut editor = DefaultEditor::with_config(config.build())?;
-        let history_file = user_folders::state().ok().map(|folder| folder.join("history"));
+        let history_file = tokenmill_core::user_folders::state().ok().map(|folder| folder.join("history"));
         if let Some(file) = &history_file {
             // There is none before the first chat.
             let _ = editor.load_history(file);

@@ -21,7 +21,6 @@ use crate::{
     log::{self, ServerLogger},
     output::{self, note},
     permissions::Readers,
-    user_folders,
 };
 
 /// An agent runs subagents, and asks for titles beside its main request.
@@ -87,7 +86,7 @@ pub struct OwnServer {
 
 impl OwnServer {
     pub fn start(models: &ModelListArgs) -> Outcome<(Endpoint, Self)> {
-        let folder = user_folders::cache()?;
+        let folder = tokenmill_core::user_folders::cache()?;
         let mut options = models.server_options(PARALLEL);
         options.cache_dir.get_or_insert_with(|| folder.join("prefixes"));
         let loaded = models.load(models.names()?, options, PARALLEL + QUEUE, |_, _| Ok(()))?;

@@ -168,8 +168,13 @@ impl DiskCache {
     }
 
     /// What the user is told of a failure to write.
-    pub fn warning(failure: &Error) -> String {
+    fn warning(failure: &Error) -> String {
         format!("{failure}; replies are not affected, but no prefix is saved while that lasts")
+    }
+
+    /// That warning, if the latest write failed.
+    pub fn failure_warning(&self) -> Option<String> {
+        self.failure.lock().ok()?.as_ref().map(Self::warning)
     }
 
     /// Why the latest write failed, if it did.

@@ -3,13 +3,20 @@
 use std::sync::Arc;
 
 use half::{bf16, f16};
-use proptest::{prelude::*, test_runner::TestRng};
+use rand_core::Rng;
 use tokenmill_core::{
     Affine, DType, ScaleType, Weight,
     transcode::{AffineCodes, CodeLayout, Element, GroupLayout, GroupShape, GroupValues, Offsets},
 };
 
-use crate::floats;
+/// Uniform random values from -1 to 1.
+pub fn floats(rng: &mut dyn Rng, len: usize) -> Vec<f32> {
+    (0..len).map(|_| rng.next_u32() as i32 as f32 / i32::MAX as f32).collect()
+}
+
+pub fn f32_weight(values: &[f32], columns: usize) -> Weight {
+    Weight::new(DType::F32, values.len() / columns, columns, bytemuck::cast_slice(values).to_vec().into()).unwrap()
+}
 
 /// Every fixed type, and of the others enough to cover each value of each parameter.
 pub fn dtypes() -> Vec<DType> {
@@ -61,7 +68,7 @@ pub fn scale_fields(dtype: DType) -> Vec<(usize, ScaleType, f32)> {
 
 /// A weight with random codes and random packed scales. Only the float scales are limited, to keep the values in a
 /// realistic range.
-pub fn weight(rng: &mut TestRng, dtype: DType, rows: usize, columns: usize) -> Weight {
+pub fn weight(rng: &mut dyn Rng, dtype: DType, rows: usize, columns: usize) -> Weight {
     let mut bytes = vec![0; rows * dtype.bytes_for(columns).unwrap()];
     rng.fill_bytes(&mut bytes);
     let fields = scale_fields(dtype);
@@ -92,7 +99,7 @@ pub fn weight(rng: &mut TestRng, dtype: DType, rows: usize, columns: usize) -> W
 }
 
 /// A 4-bit weight as GPTQ stores it with `desc_act`: column by column, with its columns in random groups of 32.
-pub fn gptq_weight(rng: &mut TestRng, rows: usize, columns: usize) -> Weight {
+pub fn gptq_weight(rng: &mut dyn Rng, rows: usize, columns: usize) -> Weight {
     let mut codes = vec![0; rows * columns / 2];
     rng.fill_bytes(&mut codes);
     let scales = floats(rng, rows * columns / 32).into_iter().flat_map(|x| f16::from_f32(0.02 * x).to_le_bytes());
