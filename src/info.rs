@@ -41,7 +41,8 @@ pub struct ModelInfo {
     pub cache_bytes_per_token: u64,
     /// The most memory that a sequence takes beside that, in sliding-window and recurrent layers.
     pub cache_bytes_per_sequence: u64,
-    /// The drafter for speculative decoding: `none`, `ngram`, `mtp` or `model`.
+    /// The drafter for speculative decoding: `none`, `ngram`, `mtp`, `model`, `auto`, or `auto+mtp` if the default
+    /// has found a head.
     pub draft: &'static str,
     /// The bytes of weights that stay in their files, for lack of memory.
     pub streamed_bytes: u64,

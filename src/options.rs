@@ -32,7 +32,8 @@ pub enum Device {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Draft {
-    /// [`Draft::Ngram`] for a language model, and otherwise none.
+    /// For a language model, whatever pays of: lookup in the prompt and in earlier replies, recycled logits, the
+    /// request's grammar, and an MTP head that is on disk. For any other model, none.
     #[default]
     Auto,
     /// Nothing. Every model accepts this.
@@ -40,7 +41,7 @@ pub enum Draft {
     /// N-gram lookup (prompt lookup decoding) in the prompt and the reply.
     Ngram,
     /// Multi-token prediction (MTP): Qwen3.5's head, or Gemma 4's drafter, which is looked for in a `drafter` folder
-    /// with the model, and under the model's name with `-assistant`.
+    /// or an `mtp-*` file with the model, and under the model's name with `-assistant`.
     Mtp,
     /// A draft model with the same vocabulary, or a drafter for Gemma 4, by its path or hub name.
     Model(PathBuf),

@@ -112,9 +112,10 @@ pub struct Settings {
     /// Puts special tokens in the reply's text, like Transformers' `skip_special_tokens=False`. A stop token is never shown.
     pub keep_special_tokens: bool,
     /// Leaves nothing of this request in the prefix cache (prompt cache), which saves memory when no later request will
-    /// continue it.
+    /// continue it. Nor are later drafts taken from it.
     pub forget: bool,
-    /// Shares the prefix cache, in memory and on disk, only with requests that have the same salt.
+    /// Shares the prefix cache, in memory and on disk, only with requests that have the same salt. Drafts too come
+    /// only from the replies to such requests.
     pub cache_salt: Option<String>,
 }
 

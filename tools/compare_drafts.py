@@ -1,112 +1,118 @@
 #!/usr/bin/env python3
-"""Time replies with and without drafts, beside llama-server's, and print tokens a second with each gain.
+"""Time replies with and without speculative decoding, and print tokens a second with each gain.
 
-    compare_drafts.py target/release/tokenmill smollm2-360m-q8.gguf --llama-server llama-server --draft ngram small.gguf
+    compare_drafts.py target/release/tokenmill smollm2-1.7b-q4_k_m.gguf --draft auto ngram --temperature 0.7
 
-The model must take ChatML. Each prompt is read first, so only decoding is timed. The servers take turns on each reply, and
-figures are medians over the rounds: of the rates, and of their ratios to plain decoding in the same turn. Each round has
-another seed and new servers, since some of llama.cpp's drafters remember earlier replies. Run it on an idle machine.
+Each server gets every prompt of draft_prompts.py once, with the kinds in rotation, and the servers take turns on each. Only
+decoding is timed. A reply that loops is left out, since it would flatter any drafter. Run it on an idle machine.
 """
 
 import argparse
+import json
+import shlex
 import sys
-import time
-from collections import defaultdict
-from contextlib import ExitStack
+from collections import Counter, defaultdict
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from statistics import median
 
-from measuring import COMPLETIONS
+import draft_prompts
+from prometheus_client.parser import text_string_to_metric_families
 from served import Served, serving
 
-CODE = '''def load_orders(path, minimum=0):
-    """Read orders from a file, and return those above the minimum."""
-    orders = []
-    with open(path, encoding="utf-8") as handle:
-        for number, line in enumerate(handle, start=1):
-            fields = line.strip().split(",")
-            if len(fields) != 3:
-                raise ValueError(f"line {number} has {len(fields)} fields")
-            customer, grain, weight = fields
-            if float(weight) > minimum:
-                orders.append({"customer": customer, "grain": grain, "weight": float(weight)})
-    return orders
+# A reply loops if it has the same run of this many characters three times.
+LOOP_LENGTH = 80
 
 
-def total_by_grain(orders):
-    totals = {}
-    for order in orders:
-        totals[order["grain"]] = totals.get(order["grain"], 0) + order["weight"]
-    return sorted(totals.items(), key=lambda item: -item[1])
-'''
+@dataclass
+class Decoding:
+    tokens: float = 0
+    seconds: float = 0
+    drafted: float = 0
+    accepted: float = 0
+
+    def add(self, other: "Decoding", sign: int = 1) -> None:
+        for name, value in vars(other).items():
+            setattr(self, name, getattr(self, name) + sign * value)
+
+    @property
+    def rate(self) -> float:
+        return self.tokens / self.seconds
 
 
-@dataclass(frozen=True)
-class Task:
-    name: str
-    request: str
-    opening: str
-    temperature: float
+def decoded_so_far(server: Served) -> Decoding:
+    """From Tokenmill's metrics. The first token of a reply comes with its prefill, and is not counted."""
+    with closing(server.send("/metrics")) as link:
+        families = text_string_to_metric_families(link.getresponse().read().decode())
+    values = defaultdict(float, {sample.name.removeprefix("vllm:"): sample.value for family in families for sample in family.samples})
+    return Decoding(
+        tokens=values["generation_tokens_total"] - values["time_to_first_token_seconds_count"],
+        seconds=values["e2e_request_latency_seconds_sum"] - values["time_to_first_token_seconds_sum"],
+        drafted=values["spec_decode_num_draft_tokens_total"],
+        accepted=values["spec_decode_num_accepted_tokens_total"],
+    )
 
 
-TASKS = [
-    Task("Copy", f"Repeat this code exactly.\n\n```python\n{CODE}```", "```python\n", 0),
-    Task("Edit", f"Rename `orders` to `sales` in this code, and show all of it.\n\n```python\n{CODE}```", "```python\ndef load_sales", 0),
-    Task("Story", "Write a long story about a miller who loses her way in the marshes.", "", 0.8),
-    Task("Essay", "Explain at length why rivers change their course.", "", 0.8),
-]
+def reply(server: Served, request: draft_prompts.Request) -> tuple[str, Decoding]:
+    before = decoded_so_far(server)
+    message = server.call("/v1/chat/completions", request)["choices"][0]["message"]
+    decoding = decoded_so_far(server)
+    decoding.add(before, -1)
+    calls = [json.dumps(call["function"]) for call in message.get("tool_calls", [])]
+    return "".join([message["content"] or "", *calls]), decoding
 
-LLAMA_DRAFTERS = ["none", "ngram-simple", "ngram-map-k", "ngram-mod", "ngram-cache"]
+
+def loops(text: str) -> bool:
+    runs = Counter(text[start : start + LOOP_LENGTH] for start in range(len(text) - LOOP_LENGTH))
+    return max(runs.values(), default=0) >= 3
 
 
-def reply(server: Served, task: Task, tokens: int, seed: int) -> tuple[float, str]:
-    """The rate and the text."""
-    prompt = f"<|im_start|>user\n{task.request}<|im_end|>\n<|im_start|>assistant\n{task.opening}"
-    body = {"prompt": prompt, "temperature": task.temperature, "top_k": 40, "top_p": 1, "min_p": 0, "seed": seed}
-    server.call(COMPLETIONS, body | {"max_tokens": 1})
-    start = time.perf_counter()
-    answer = server.call(COMPLETIONS, body | {"max_tokens": tokens})
-    return answer["usage"]["completion_tokens"] / (time.perf_counter() - start), answer["choices"][0]["text"]
+def cell(own: Decoding, plain: Decoding) -> str:
+    """The rate, the gain, and the tokens and rows of an average step."""
+    steps = own.tokens - own.accepted
+    details = f" ({own.rate / plain.rate:.2f}×, {own.tokens / steps:.2f} of {1 + own.drafted / steps:.1f})"
+    return f"{own.rate:.1f}" + ("" if own is plain else details)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("tokenmill")
     parser.add_argument("model")
-    parser.add_argument("--draft", nargs="+", default=["ngram"], help="what to compare with none")
-    parser.add_argument("--llama-server")
-    parser.add_argument("--kernels", help="for tokenmill")
-    parser.add_argument("--tokens", type=int, default=200)
+    parser.add_argument("--draft", nargs="*", default=["auto"], help="what to compare with none")
+    parser.add_argument("--other", action="append", default=[], metavar="NAME=COMMAND", help="another build to run with its default drafts")
+    parser.add_argument("--kernels", default="auto")
+    parser.add_argument("--temperature", type=float, default=0)
+    parser.add_argument("--tokens", type=int, default=200, help="the most in a reply")
+    parser.add_argument("--prompts", type=int, help="use only so many of each kind")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--cold", action="store_true", help="give each request its own cache_salt, so that none learns from another")
     args = parser.parse_args()
 
-    ours = [args.tokenmill, "serve", "-m", args.model, "--device", "cpu", "--threads", args.threads]
-    ours += ["--kernels", args.kernels] if args.kernels else []
-    commands = {("tokenmill", draft): [*ours, "--draft", draft] for draft in ["none", *args.draft]}
-    for draft in LLAMA_DRAFTERS if args.llama_server else []:
-        commands["llama.cpp", draft] = [args.llama_server, "-m", args.model, "-t", args.threads, "-np", 1, "--spec-type", draft]
-    rates: dict[tuple[str, str, Task], list[float]] = defaultdict(list)
-    for seed in range(args.rounds):
-        with ExitStack() as stack:
-            servers = [(key, stack.enter_context(serving(*command))) for key, command in commands.items()]
-            for task in TASKS:
-                texts = set()
-                for (engine, draft), server in servers[:: (-1) ** seed]:
-                    rate, text = reply(server, task, args.tokens, seed)
-                    rates[engine, draft, task].append(rate)
-                    texts |= {text} if engine == "tokenmill" else set()
+    serve = ["serve", "-m", args.model, "--device", "cpu", "--threads", args.threads]
+    serve += [] if args.kernels == "auto" else ["--kernels", args.kernels]
+    commands = {draft: [args.tokenmill, *serve, "--draft", draft] for draft in ["none", *args.draft]}
+    commands |= {name: [*shlex.split(command), *serve] for name, command in (other.split("=", 1) for other in args.other)}
+    kinds = draft_prompts.requests()
+    rounds = list(zip(*kinds.values()))[: args.prompts]
+    totals: dict[tuple[str, str], Decoding] = defaultdict(Decoding)
+    counts: Counter[str] = Counter()
+    with ExitStack() as stack:
+        servers = [(name, stack.enter_context(serving(*command))) for name, command in commands.items()]
+        for seed, requests in enumerate(rounds):
+            for kind, request in zip(kinds, requests):
+                settings = {"temperature": args.temperature, "seed": seed, "max_tokens": args.tokens}
+                settings |= {"cache_salt": f"{kind} {seed}"} if args.cold else {}
+                replies = {name: reply(server, request | settings) for name, server in servers[:: (-1) ** seed]}
+                texts = {text for text, _ in replies.values()}
                 if len(texts) > 1:
-                    sys.exit(f"drafts changed the reply to {task.name}")
+                    sys.exit(f"drafts changed the reply to {request}")
+                if not loops(texts.pop()):
+                    counts[kind] += 1
+                    for name, (_, decoding) in replies.items():
+                        totals[name, kind].add(decoding)
 
-    def cell(engine: str, draft: str, task: Task) -> str:
-        own = rates[engine, draft, task]
-        gain = median(rate / plain for rate, plain in zip(own, rates[engine, "none", task]))
-        return f"{median(own):.0f}" + ("" if draft == "none" else f" ({gain:.2f}×)")
-
-    print(f"| Engine | Drafts | {' | '.join(task.name for task in TASKS)} |\n|{' --- |' * (len(TASKS) + 2)}")
-    for engine, draft in commands:
-        print(f"| {engine} | {draft} | {' | '.join(cell(engine, draft, task) for task in TASKS)} |")
+    print(f"| Drafts | {' | '.join(f'{kind}, {count} replies' for kind, count in counts.items())} |\n|{' --- |' * (len(counts) + 1)}")
+    for name in commands:
+        print(f"| {name} | {' | '.join(cell(totals[name, kind], totals['none', kind]) for kind in counts)} |")
 
 
 if __name__ == "__main__":

@@ -4,8 +4,8 @@ use std::{panic::resume_unwind, sync::Arc, thread};
 
 use tokenmill_core::{AudioShape, Device, MappedFile, PlanRunner, Result, Runner, Weight, error};
 use tokenmill_engine::{
-    DiskCache, DiskCacheConfig, DraftModel, Drafter, Engine, EngineConfig, IdleCacheBudget, PrefillBudget, Speculator,
-    WatchedRunner,
+    DiskCache, DiskCacheConfig, DraftHead, DraftModel, DraftNetwork, Engine, EngineConfig, IdleCacheBudget,
+    PrefillBudget, Retrieval, Speculator, WatchedRunner,
 };
 use tokenmill_models::{Architecture, Pooling};
 
@@ -32,6 +32,10 @@ pub(crate) struct LoadedModel {
     /// It is set for a speech model.
     pub audio: Option<AudioShape>,
 }
+
+/// The most memory for what drafting keeps between requests. Under a memory budget it gets less, out of the heap's slack.
+const HISTORY_BYTES: usize = 32 << 20;
+const SMALL_HISTORY_BYTES: usize = 1 << 20;
 
 /// A model that is compiled for its devices, and ready for an engine.
 pub(super) struct EngineParts {
@@ -191,12 +195,12 @@ impl EngineBuilder<'_> {
             encoder = Some(audio.compile(devices)?);
         }
         let mut runner = WatchedRunner::around(Box::new(chain.with_encoder(encoder)), weight_files(model));
-        let drafter = self.drafter(layout, gpu)?;
+        let speculator = self.speculator(layout, gpu)?;
         let config = EngineConfig {
             idle_cache: layout.model.idle_cache,
             prefill_budget: prefill_budget(self.options),
             disk_cache: self.disk_cache(&kernels, &mut *runner)?,
-            speculator: drafter.map(|drafter| Speculator::new(drafter, self.options.draft_tokens)),
+            speculator,
             files: [model].into_iter().chain(draft_model).flat_map(weight_files).collect(),
             cpu: Some(self.architectures.cpu.clone()),
             recovery: None,
@@ -204,19 +208,29 @@ impl EngineBuilder<'_> {
         Ok(EngineParts { runner, config, check_gpu: None })
     }
 
-    fn drafter(&self, layout: &Layout, gpu: Option<&dyn Device>) -> Result<Option<Drafter>> {
+    fn speculator(&self, layout: &Layout, gpu: Option<&dyn Device>) -> Result<Option<Speculator>> {
+        let retrieval = match self.drafts {
+            Drafts::None => return Ok(None),
+            Drafts::Auto { .. } if self.placement.memory.is_some() => {
+                Some(Retrieval::All { history_bytes: SMALL_HISTORY_BYTES })
+            }
+            Drafts::Auto { .. } => Some(Retrieval::All { history_bytes: HISTORY_BYTES }),
+            Drafts::Ngrams => Some(Retrieval::PromptLookup),
+            Drafts::Head | Drafts::Model { .. } => None,
+        };
+        Ok(Some(Speculator::new(retrieval, self.draft_network(layout, gpu)?, self.options.draft_tokens)))
+    }
+
+    fn draft_network(&self, layout: &Layout, gpu: Option<&dyn Device>) -> Result<Option<DraftNetwork>> {
         let Architectures { model, draft_model, .. } = self.architectures;
         if let (Some(draft_model), Some(component)) = (draft_model, &layout.draft_model) {
             let chain = PlanRunner::on(gpu.unwrap_or(&component.cpu), &draft_model.plan, component.limits)?;
             let runner = WatchedRunner::around(Box::new(chain), weight_files(draft_model));
             let draft_model = DraftModel::new(runner, component.idle_cache, model.sizes.vocabulary);
-            return Ok(Some(Drafter::Model(Box::new(draft_model))));
+            return Ok(Some(DraftNetwork::Model(Box::new(draft_model))));
         }
-        Ok(match (self.drafts, &model.plan.draft_head) {
-            (Drafts::Ngrams, _) => Some(Drafter::Ngrams),
-            (Drafts::Head, Some(head)) => Some(Drafter::Head { advances_position: head.advances_position }),
-            _ => None,
-        })
+        let head = model.plan.draft_head.as_ref();
+        Ok(head.map(|head| DraftNetwork::Head(Box::new(DraftHead::new(head.advances_position, &model.draft_ids)))))
     }
 
     fn disk_cache(&self, kernels: &str, runner: &mut dyn Runner) -> Result<Option<DiskCache>> {

@@ -7,8 +7,10 @@ use tokenmill_coreml::{Summary, units_name};
 use tokenmill_models::{Architecture, SamplingDefaults, Sizes};
 
 use super::{
+    drafts::Drafts,
     place::{Placement, Trials, place_and_measure},
-    resolve::{Description, ResolvedModel, resolve},
+    resolve::{Description, ResolvedModel},
+    resolve_to_fit,
 };
 use crate::{LoadOptions, ModelInfo, Tokenizer};
 
@@ -16,9 +18,15 @@ impl ModelInfo {
     /// Describes a model without loading its weights. A hub name is downloaded if it is not in the cache. A GPU that has yet
     /// to have its trial is assumed to pass it.
     pub fn read(model: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
-        let model = resolve(model.as_ref(), options)?;
+        let mut model = resolve_to_fit(model.as_ref(), options)?;
         let (placement, tokenizer) = place_and_measure(&model, options)?;
-        with_tokenizer(describe(&model, &placement, options), &tokenizer)
+        let mut info = describe(&model, &placement, options);
+        // Under a budget, the model would go without a head that it has by default.
+        if info.least_memory.is_some() && matches!(model.drafts, Drafts::Auto { has_head: true }) {
+            model.drop_default_head(options)?;
+            info.least_memory = placement.least_memory(&model, options)?;
+        }
+        with_tokenizer(info, &tokenizer)
     }
 
     /// As [`ModelInfo::read`], and far quicker, since it neither reads the tokenizer nor fits the model to the memory.
@@ -27,7 +35,7 @@ impl ModelInfo {
     /// `least_memory`, `working_memory` and `streamed_bytes` are left empty, and [`LoadOptions::memory`] does not
     /// shorten `context`.
     pub fn read_metadata(model: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
-        let model = resolve(model.as_ref(), options)?;
+        let model = resolve_to_fit(model.as_ref(), options)?;
         let placement = Placement::choose_devices(&model, options, Trials::Remembered)?;
         Ok(describe(&model, &placement, options))
     }

@@ -83,6 +83,17 @@ impl ResolvedModel {
         Some(Architectures { model, draft_model: self.drafts.architecture(), cpu: &self.cpu })
     }
 
+    /// Goes back to the plan without a draft head, for a model that got its head by default.
+    pub fn drop_default_head(&mut self, options: &LoadOptions) -> Result<()> {
+        if let Files::Weights(source) = &self.files {
+            let mut architecture = source.architecture(options.quant)?;
+            options.kv.apply(&mut architecture.plan);
+            self.backend = Backend::Plan(Box::new(architecture));
+            self.drafts = Drafts::Auto { has_head: false };
+        }
+        Ok(())
+    }
+
     /// Reads the tokenizer, and checks that any draft model has the same vocabulary.
     pub fn tokenizer(&self, options: &LoadOptions) -> Result<Tokenizer> {
         let tokenizer = Tokenizer::from_files(&self.files, options)?;

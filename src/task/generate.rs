@@ -159,4 +159,12 @@ impl Task for GenerateTask {
     fn speculation_limit(&self) -> usize {
         self.max_tokens
     }
+
+    fn sampler(&self) -> Option<&Sampler> {
+        Some(&self.sampler)
+    }
+
+    fn constrain_draft(&mut self, draft: &[u32], candidates: &mut Vec<u32>) -> Vec<u32> {
+        self.grammar.as_mut().map(|grammar| grammar.constrain_draft(draft, candidates)).unwrap_or_default()
+    }
 }

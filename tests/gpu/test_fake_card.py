@@ -86,7 +86,7 @@ def test_auto_tries_the_card_once_and_leaves_it_when_it_is_slower_or_lost(card):
     remembered["verdict"]["cpu_layer_seconds"] = {"prefill": 1000, "decode": 1000}
     path.write_text(json.dumps(remembered))
     report, _ = run("inspect", SMOL)
-    assert (report["device"], report["draft"]) == ("gpu", "ngram")
+    assert (report["device"], report["draft"]) == ("gpu", "auto")
     with serving(PROGRAM, "serve", "-m", SMOL) as server:
         assert_survives_a_loss(server, card, QUESTION, "cpu")
 

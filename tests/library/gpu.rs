@@ -5,7 +5,7 @@ use std::thread;
 use tokenmill::{Audio, Device, Draft, Kv, LoadOptions, Prompt, Quant, Reply, SpeechSettings};
 use tokenmill_core::{Batch, Device as _, Limits, PlanRunner, Runner, SeqState};
 use tokenmill_cpu::CpuDevice;
-use tokenmill_models::Source;
+use tokenmill_models::{DraftVocabulary, Source};
 
 use crate::*;
 
@@ -27,7 +27,7 @@ fn a_plan_that_is_split_at_any_layer_gives_the_same_bits() {
     let drafter = Source::open(&tiny("gemma4/drafter")).unwrap();
     let cpu = CpuDevice::new(None, Some(1)).unwrap();
     for (name, head) in [("gemma4", Some(&drafter)), ("qwen3_5", None)] {
-        let model = Source::open(&tiny(name)).unwrap().with_draft_head(None, head).unwrap();
+        let model = Source::open(&tiny(name)).unwrap().with_draft_head(None, head, DraftVocabulary::Whole).unwrap();
         let limits = Limits { rows: 64, output_rows: 1, sequences: 1, context: 128, pages: 2, ..Limits::default() };
         let limits =
             Limits { vocabulary: 512, window: model.plan.window(), seq_states: 1, is_recurrent: true, ..limits };
@@ -130,6 +130,14 @@ fn reply(model: &Model, len: u32) -> Reply {
     (settings.ignore_eos, settings.log_probabilities, settings.logit_bias) =
         (true, Some(1), [(5, 30.0), (6, 29.0)].into());
     model.generate(Prompt::Ids((0..len).map(|i| 5 + i * i % 7 % 3).collect()), &settings).unwrap().finish().unwrap()
+}
+
+#[test]
+#[ignore = "needs a GPU adapter"]
+fn a_short_vocabulary_leaves_out_only_logits() {
+    let adapter = &tokenmill_gpu::Adapter::all()[0];
+    let device = tokenmill_gpu::GpuDevice::open(adapter, Default::default(), 2, false).unwrap();
+    drafts::assert_short_vocabularies_match(&device, 1e-4);
 }
 
 #[test]

@@ -183,8 +183,8 @@ pub struct RuntimeArgs {
     /// The most tokens in a prompt and its reply [default: what the model was trained for]
     #[arg(short, long, alias = "ctx-size", value_name = "N")]
     context: Option<usize>,
-    /// What guesses tokens ahead, which speeds up a reply and never changes it: none, ngram (earlier text), mtp (the head of
-    /// Qwen3.5, or Gemma 4's drafter), or a smaller model with the same vocabulary [default: ngram, where it can be used]
+    /// What guesses tokens ahead, which speeds up a reply and never changes it: auto (whatever pays), none, ngram (the prompt
+    /// and the reply), mtp (the head of Qwen3.5, or Gemma 4's drafter), or a smaller model with the same vocabulary [default: auto]
     #[arg(long, value_name = "KIND|MODEL", value_parser = PathBufValueParser::new().map(draft))]
     draft: Option<Draft>,
     /// The most resident memory, such as 500M; weights that do not fit are streamed from disk [default: what is available]

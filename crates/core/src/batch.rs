@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use crate::{KvCacheShape, Result, Rows, ensure};
+use crate::{KvCacheShape, Result, Rows, TreeShape, ensure};
 
 /// The number of positions in one page of the KV cache (vLLM's block size).
 pub const PAGE_SIZE: usize = 64;
@@ -120,6 +120,8 @@ pub struct Span {
     pub longrope: bool,
     /// How many of the last rows are [speculative](Batch::mark_speculative).
     pub speculative: usize,
+    /// The shape of those rows, if they [branch](Batch::mark_tree).
+    pub tree: Option<TreeShape>,
     /// The batch's input embeddings that belong to this span.
     pub input_embeds: Range<usize>,
     /// The first position whose token embedding is replaced by an input embedding, if any is.
@@ -133,7 +135,35 @@ pub struct Span {
 impl Span {
     /// The position in the sequence of the token in batch row `row`.
     pub fn position(&self, row: usize) -> usize {
-        self.start + row - self.rows.start
+        match self.in_tree(row) {
+            Some((tree, index)) => self.tree_start() + tree.depth(index) - 1,
+            None => self.start + row - self.rows.start,
+        }
+    }
+
+    /// Whether the token in `row` does not follow the one in the row before it, but an earlier one.
+    pub fn starts_branch(&self, row: usize) -> bool {
+        self.in_tree(row).is_some_and(|(tree, index)| tree.starts_branch(index))
+    }
+
+    /// Of the token in `row` and its ancestors, those whose keys and values are not stored at their own positions. Each
+    /// comes as `(position, stored_at)`, the deepest first. There are none outside a tree.
+    pub fn displaced(&self, row: usize) -> impl Iterator<Item = (usize, usize)> + use<> {
+        let first = self.tree_start();
+        let path = self.in_tree(row).into_iter().flat_map(move |(tree, index)| {
+            tree.path_from(index).map(move |index| (first + tree.depth(index) - 1, first + index))
+        });
+        path.take_while(|(position, stored_at)| position != stored_at)
+    }
+
+    /// The tree that has `row`, and the row's index in it.
+    fn in_tree(&self, row: usize) -> Option<(TreeShape, usize)> {
+        Some((self.tree?, row.checked_sub(self.rows.end - self.speculative)?))
+    }
+
+    /// The position of the first speculative row.
+    fn tree_start(&self) -> usize {
+        self.end() - self.speculative
     }
 
     /// The index of the input embedding that replaces the token embedding of `row`, if any.
@@ -143,7 +173,7 @@ impl Span {
     }
 
     /// The `(position, row)` of each key and value that this span writes to `cache`. A cross-attention cache is filled
-    /// from the input embeddings, and any other from the tokens.
+    /// from the input embeddings, and any other from the tokens. The rows of a tree are stored like those of a chain.
     pub fn kv_writes(&self, cache: KvCacheShape) -> impl Iterator<Item = (usize, usize)> + use<> {
         if cache.encoder_rows.is_some() {
             (0..).zip(self.input_embeds.clone())
@@ -158,7 +188,7 @@ impl Span {
         [self.rows.start..border, border..self.rows.end]
     }
 
-    /// The position after the last token.
+    /// The position after the last token that it writes to the KV cache.
     pub fn end(&self) -> usize {
         self.start + self.rows.len()
     }
@@ -215,6 +245,7 @@ impl Batch {
             slot: seq_state.slot,
             longrope: seq_state.longrope,
             speculative: 0,
+            tree: None,
             input_embeds: first_embed..first_embed,
             replaced: None,
             pages,
@@ -236,6 +267,26 @@ impl Batch {
         if let Some(span) = self.spans.last_mut() {
             span.speculative = rows.min(span.rows.len());
         }
+    }
+
+    /// Like [`Self::mark_speculative`], for draft tokens that may branch. They may do so only on a runner that
+    /// [verifies trees](crate::Runner::verifies_trees).
+    pub fn mark_tree(&mut self, shape: TreeShape) {
+        self.mark_speculative(shape.tokens());
+        if let Some(span) = self.spans.last_mut() {
+            span.tree = Some(shape).filter(|shape| !shape.is_chain());
+        }
+    }
+
+    /// Whether the draft tokens of any span branch.
+    pub fn has_tree(&self) -> bool {
+        self.spans.iter().any(|span| span.tree.is_some())
+    }
+
+    /// Checks that the batch has no tree, unless the runner can verify one.
+    pub fn check_trees(&self, verifies_trees: bool) -> Result<()> {
+        ensure!(verifies_trees || !self.has_tree(), Runtime, "this model or device cannot verify a tree of drafts");
+        Ok(())
     }
 
     /// Attaches input embeddings, such as an encoder's output, to the last span. Call it at most once per span.
@@ -342,6 +393,7 @@ impl Batch {
         let ids_exist = |kind| self.block_table(span, kind).iter().all(|&id| (id as usize) < limits.count(kind));
         let shares_slot = || self.spans.iter().filter(|other| other.slot == span.slot).count() > 1;
         !span.rows.is_empty()
+            && span.tree.is_none_or(|tree| tree.tokens() == span.speculative)
             && may_start_here
             && span.end() <= limits.context
             && span.end() <= span.pages.len() * PAGE_SIZE

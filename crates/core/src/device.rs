@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use crate::{AudioEncoder, Batch, CacheKind, Limits, OpTime, Plan, Result, error};
+use crate::{AudioEncoder, Batch, CacheKind, Limits, OpTime, PAGE_SIZE, Plan, Result, error};
 
 /// A change to the KV cache or to recurrent state, made between steps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,6 +25,32 @@ pub enum StateEdit {
         /// The number of accepted rows.
         rows: usize,
     },
+    /// Copies the key and value of one token in every layer. It puts an accepted token of a [tree](crate::TreeShape) at
+    /// its position.
+    Move {
+        /// The pool that both pages belong to.
+        kind: CacheKind,
+        /// Where the step stored it.
+        from: PageOffset,
+        /// Where it belongs.
+        to: PageOffset,
+    },
+}
+
+/// The place of one token in the KV cache (vLLM's slot).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PageOffset {
+    /// The page's id.
+    pub page: u32,
+    /// The position within the page.
+    pub offset: usize,
+}
+
+impl PageOffset {
+    /// Translates a position through a sequence's block table.
+    pub fn of(block_table: &[u32], position: usize) -> Self {
+        Self { page: block_table[position / PAGE_SIZE], offset: position % PAGE_SIZE }
+    }
 }
 
 /// Hardware that can run plans.
@@ -40,6 +66,11 @@ pub trait Segment: Send {
 
     /// Changes the KV cache or the recurrent state.
     fn edit(&mut self, edit: StateEdit) -> Result<()>;
+
+    /// See [`Runner::verifies_trees`].
+    fn verifies_trees(&self) -> bool {
+        false
+    }
 
     /// See [`Runner::hidden`].
     fn hidden(&self, row: usize) -> Option<&[f32]>;
@@ -97,6 +128,11 @@ pub trait Runner: Send {
     /// Fills a page or slot with what [`Self::save`] gave for the same model and device.
     fn load(&mut self, _kind: CacheKind, _id: u32, _bytes: &[u8]) -> Result<()> {
         Err(cannot_save())
+    }
+
+    /// Whether a batch's draft tokens may [branch](Batch::mark_tree).
+    fn verifies_trees(&self) -> bool {
+        false
     }
 
     /// The hidden state that the [draft head](crate::DraftHead) needs, for one of the output rows of the latest step.
@@ -176,6 +212,10 @@ impl Runner for PlanRunner {
             rest = segment.load(kind, id, rest)?;
         }
         Ok(())
+    }
+
+    fn verifies_trees(&self) -> bool {
+        self.segments.iter().all(|segment| segment.verifies_trees())
     }
 
     fn hidden(&self, row: usize) -> Option<&[f32]> {

@@ -197,6 +197,16 @@ impl Plan {
         self.caches.iter().filter_map(|cache| cache.window).chain(self.longrope_threshold).chain(of_ops)
     }
 
+    /// Whether a token depends on earlier ones only through dense, causal attention. Only then can a step verify a
+    /// [tree](crate::TreeShape) of draft tokens.
+    pub fn allows_trees(&self) -> bool {
+        self.ops(0..self.stages.len()).all(|(_, op)| match op {
+            Op::Attention { attention_mask, .. } => *attention_mask == AttentionMask::Causal,
+            Op::Indexer { .. } => false,
+            _ => self.recurrent_state_len(op) == 0,
+        })
+    }
+
     /// The number of floats that an op keeps in each sequence's slot.
     fn recurrent_state_len(&self, op: &Op) -> usize {
         match op {

@@ -127,11 +127,13 @@ pub(crate) struct CpuSegment {
     pub program: Program,
     pub profile: Vec<OpTime>,
     pub limits: Limits,
+    pub verifies_trees: bool,
     pub context: CpuContext,
 }
 
 impl Segment for CpuSegment {
     fn run(&mut self, batch: &Batch, input: &[f32]) -> Result<&[f32]> {
+        batch.check_trees(self.verifies_trees)?;
         self.context.prepare(batch, &self.limits)?;
         if let Some(target) = self.program.input {
             ensure!(input.len() == target.len(batch), Runtime, "a segment's input does not match its batch");
@@ -140,6 +142,10 @@ impl Segment for CpuSegment {
         self.context.replay_log.begin(batch);
         self.context.run_steps(&self.program.steps, batch, &mut self.profile)?;
         Ok(self.program.output.read(&self.context.buffers, batch))
+    }
+
+    fn verifies_trees(&self) -> bool {
+        self.verifies_trees
     }
 
     fn hidden(&self, row: usize) -> Option<&[f32]> {
@@ -161,6 +167,7 @@ impl Segment for CpuSegment {
                 self.context.caches[kind as usize].copy(from, to, self.limits.count(kind))
             }
             StateEdit::Accept { slot, rows } => self.context.replay(&self.program.steps, slot, rows),
+            StateEdit::Move { kind, from, to } => self.context.caches[kind as usize].move_token(from, to),
         }
     }
 

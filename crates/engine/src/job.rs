@@ -8,6 +8,7 @@ use tokenmill_cpu::logits::largest_finite;
 use crate::{
     outbox::Outbox,
     report::{StopReason, Timings},
+    sampler::Sampler,
     sequence::{Sequence, Status},
     task::{LogitsRow, Task, TaskUpdate},
 };
@@ -22,6 +23,8 @@ pub(crate) struct ConnectedTask<T: Task> {
 pub(crate) trait DynTask: Send {
     fn output_rows(&self, prompt_len: usize) -> usize;
     fn speculation_limit(&self) -> usize;
+    fn sampler(&self) -> Option<&Sampler>;
+    fn constrain_draft(&mut self, draft: &[u32], candidates: &mut Vec<u32>) -> Vec<u32>;
     fn is_cancelled(&self) -> bool;
     fn is_reader_behind(&self) -> bool;
     fn on_logits(&mut self, row: &LogitsRow) -> Result<TaskUpdate>;
@@ -36,6 +39,14 @@ impl<T: Task> DynTask for ConnectedTask<T> {
 
     fn speculation_limit(&self) -> usize {
         self.task.speculation_limit()
+    }
+
+    fn sampler(&self) -> Option<&Sampler> {
+        self.task.sampler()
+    }
+
+    fn constrain_draft(&mut self, draft: &[u32], candidates: &mut Vec<u32>) -> Vec<u32> {
+        self.task.constrain_draft(draft, candidates)
     }
 
     fn is_cancelled(&self) -> bool {
@@ -79,6 +90,21 @@ impl Job {
     /// How many more tokens the task may generate, as far as speculative decoding is concerned.
     pub fn tokens_left(&self) -> usize {
         self.task.speculation_limit().saturating_sub(self.generated)
+    }
+
+    /// How many tokens the task has generated.
+    pub fn generated(&self) -> usize {
+        self.generated
+    }
+
+    /// See [`Task::sampler`].
+    pub fn sampler(&self) -> Option<&Sampler> {
+        self.task.sampler()
+    }
+
+    /// See [`Task::constrain_draft`].
+    pub fn constrain_draft(&mut self, draft: &[u32], candidates: &mut Vec<u32>) -> Vec<u32> {
+        self.task.constrain_draft(draft, candidates)
     }
 
     /// Starts the request's clock, unless it is running.

@@ -35,7 +35,7 @@ pub use prefill_budget::PrefillBudget;
 pub use report::{Activity, StopReason, Timings};
 pub use request::{EncoderInput, Request};
 pub use sampler::{LogitMask, LogitsProcessor, Sampler, SamplerStage, SamplingParams};
-pub use speculative::{DraftModel, Drafter, MAX_DRAFT, Speculator};
+pub use speculative::{DraftHead, DraftModel, DraftNetwork, MAX_DRAFT, Retrieval, Speculator};
 pub use task::{LogitsRow, Task, TaskUpdate};
 pub use watched::WatchedRunner;
 

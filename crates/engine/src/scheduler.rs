@@ -179,12 +179,12 @@ impl<J> Scheduler<J> {
     /// [reserved](Self::reserve_drafts).
     pub fn add_drafts(&self, step: &mut Step) {
         step.batch.clear();
-        for ScheduledSeq { index, drafts, .. } in &step.scheduled {
+        for ScheduledSeq { index, draft, .. } in &step.scheduled {
             let sequence = &self.sequences[*index];
             let start = sequence.kv.computed;
-            let tokens = [&sequence.tokens[start..], drafts].concat();
+            let tokens = [&sequence.tokens[start..], &draft.tokens].concat();
             sequence.add_to_batch(&mut step.batch, start, &tokens, tokens.len());
-            step.batch.mark_speculative(drafts.len());
+            step.batch.mark_tree(draft.shape);
         }
     }
 

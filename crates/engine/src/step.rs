@@ -1,6 +1,6 @@
 //! The scheduler's output: the batch for one forward pass, and each sequence's part in it.
 
-use tokenmill_core::Batch;
+use tokenmill_core::{Batch, TreeShape};
 
 /// One sequence's part in a step.
 pub(crate) struct ScheduledSeq {
@@ -11,14 +11,40 @@ pub(crate) struct ScheduledSeq {
     /// How many of the last of those need logits.
     pub output_rows: usize,
     /// The draft tokens that the step verifies after those rows.
-    pub drafts: Vec<u32>,
-    /// How many of the draft tokens were accepted.
-    pub accepted: usize,
+    pub draft: Draft,
+    /// The index of the last draft token that was accepted, if any was.
+    pub last_accepted: Option<usize>,
 }
 
 impl ScheduledSeq {
     pub fn new(index: usize, rows: usize, output_rows: usize) -> Self {
-        Self { index, rows, output_rows, drafts: Vec::new(), accepted: 0 }
+        Self { index, rows, output_rows, draft: Draft::default(), last_accepted: None }
+    }
+
+    /// How many of the draft tokens were accepted.
+    pub fn accepted(&self) -> usize {
+        self.last_accepted.map_or(0, |index| self.draft.shape.depth(index))
+    }
+}
+
+/// Draft tokens that form a chain or a tree.
+#[derive(Default)]
+pub(crate) struct Draft {
+    /// In depth-first order.
+    pub tokens: Vec<u32>,
+    pub shape: TreeShape,
+}
+
+impl Draft {
+    pub fn chain(tokens: Vec<u32>) -> Self {
+        Self { shape: TreeShape::chain(tokens.len()), tokens }
+    }
+
+    /// The tokens from the first level down to the one at `index`.
+    pub fn path_to(&self, index: usize) -> Vec<u32> {
+        let mut path = Vec::from_iter(self.shape.path_from(index).map(|index| self.tokens[index]));
+        path.reverse();
+        path
     }
 }
 
@@ -32,6 +58,15 @@ pub(crate) struct Step {
 impl Step {
     pub fn is_empty(&self) -> bool {
         self.scheduled.is_empty()
+    }
+
+    /// Each sequence's part with its rows of `outputs`. The rows of its draft tokens come last.
+    pub fn with_outputs<'a>(&self, outputs: &'a [f32]) -> impl Iterator<Item = (&ScheduledSeq, Vec<&'a [f32]>)> {
+        let row_width = outputs.len() / self.batch.output_rows().len().max(1);
+        let mut rows = outputs.chunks_exact(row_width.max(1));
+        self.scheduled
+            .iter()
+            .map(move |seq| (seq, rows.by_ref().take(seq.output_rows + seq.draft.tokens.len()).collect()))
     }
 
     /// Whether every sequence in the step decodes, so that there is no prefill in it.

@@ -5,6 +5,7 @@ use tokenmill_core::Result;
 use crate::{
     outbox::Outbox,
     report::{StopReason, Timings},
+    sampler::Sampler,
 };
 
 /// The purpose of a request, such as generating text or scoring it. Its methods run on the engine's threads, and must
@@ -27,6 +28,17 @@ pub trait Task: Send + 'static {
     /// The most tokens that the task generates, which bounds its drafts. 0 opts out of speculative decoding.
     fn speculation_limit(&self) -> usize {
         0
+    }
+
+    /// The sampler of the task's tokens. Drafts that are drawn with its random numbers are accepted more often.
+    fn sampler(&self) -> Option<&Sampler> {
+        None
+    }
+
+    /// Looks ahead in the task's grammar, to where the reply would be after the tokens of `draft`. It removes the
+    /// `candidates` that cannot come next. If only a few continuations can, it returns a token for each.
+    fn constrain_draft(&mut self, _draft: &[u32], _candidates: &mut Vec<u32>) -> Vec<u32> {
+        Vec::new()
     }
 
     /// Whether the task was cancelled by other means than its handle.

@@ -44,6 +44,9 @@ const LIMITS: Limits = Limits {
 /// The mock's logits are NaN after this token. It never generates the token itself.
 const NAN_TOKEN: u32 = 199;
 
+/// The ids that the mock's draft head has logits for, in their order.
+const HEAD_IDS: [std::ops::Range<usize>; 2] = [100..VOCABULARY, 0..100];
+
 const INITIAL_HASH: u32 = 7;
 
 /// The token that the mock generates after a history.
@@ -198,6 +201,7 @@ impl Runner for MockRunner {
             StateEdit::Copy { kind, from, to } => {
                 self.states.insert((kind, to), self.states[&(kind, from)].clone());
             }
+            StateEdit::Move { .. } => unreachable!("the mock verifies no trees"),
             StateEdit::Accept { slot, rows } => {
                 self.states.insert((CacheKind::Slots, slot), [(0, self.speculative[&slot][rows - 1])].into());
             }
@@ -217,7 +221,8 @@ impl Runner for MockRunner {
             let &[hash, position] = batch.input_embeds(row, 2).unwrap() else { unreachable!() };
             assert_eq!(span.start, position as usize);
             let hash = extend_hash(hash as u32, batch.tokens()[row]);
-            self.logits.extend((0..VOCABULARY as u32).map(|id| f32::from(id == draft_token(hash % NAN_TOKEN))));
+            self.logits
+                .extend(HEAD_IDS.into_iter().flatten().map(|id| f32::from(id as u32 == draft_token(hash % NAN_TOKEN))));
             self.hidden.extend([hash as f32, position + f32::from(self.advances_position)]);
         }
         Ok([&self.logits, &self.hidden])
@@ -497,7 +502,9 @@ fn limits_for(kind: ModelKind, window: usize, seq_states: usize) -> Limits {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum DrafterKind {
-    Ngrams,
+    PromptLookup,
+    /// All of retrieval, with an advancing head.
+    Auto,
     /// A draft head that moves on by one position with each draft token.
     AdvancingHead,
     /// A draft head that stays at one position.
@@ -631,7 +638,8 @@ proptest! {
         window in 2..100usize,
         // A draft model has the most states to get wrong, so it is picked twice as often.
         drafter in select(&[
-            DrafterKind::Ngrams,
+            DrafterKind::PromptLookup,
+            DrafterKind::Auto,
             DrafterKind::AdvancingHead,
             DrafterKind::StationaryHead,
             DrafterKind::Model,
@@ -689,6 +697,10 @@ impl Task for GreedyTask {
     fn speculation_limit(&self) -> usize {
         self.max_tokens
     }
+
+    fn sampler(&self) -> Option<&Sampler> {
+        Some(&self.sampler)
+    }
 }
 
 #[derive(Debug)]
@@ -723,17 +735,20 @@ impl EngineHarness {
 
     /// An engine that decodes speculatively. `draft` is used only if the drafter is a model.
     fn speculating(target: Limits, draft: Limits, kind: DrafterKind, draft_len: usize) -> Self {
-        let advances_position = kind == DrafterKind::AdvancingHead;
-        let drafter = match kind {
-            DrafterKind::Ngrams => Drafter::Ngrams,
-            DrafterKind::AdvancingHead | DrafterKind::StationaryHead => Drafter::Head { advances_position },
+        let advances_position = kind != DrafterKind::StationaryHead;
+        let head = || DraftNetwork::Head(Box::new(DraftHead::new(advances_position, &HEAD_IDS)));
+        let (retrieval, network) = match kind {
+            DrafterKind::PromptLookup => (Some(Retrieval::PromptLookup), None),
+            DrafterKind::Auto => (Some(Retrieval::All { history_bytes: 1 << 16 }), Some(head())),
+            DrafterKind::AdvancingHead | DrafterKind::StationaryHead => (None, Some(head())),
             DrafterKind::Model => {
                 let runner = Box::new(MockRunner { is_drafter: true, ..MockRunner::new(draft) });
-                Drafter::Model(Box::new(DraftModel::new(runner, IdleCacheBudget::default(), VOCABULARY)))
+                let model = DraftModel::new(runner, IdleCacheBudget::default(), VOCABULARY);
+                (None, Some(DraftNetwork::Model(Box::new(model))))
             }
         };
         let runner = MockRunner { advances_position, ..MockRunner::new(target) };
-        Self::of(runner, Some(Speculator::new(drafter, Some(draft_len))))
+        Self::of(runner, Some(Speculator::new(retrieval, network, Some(draft_len))))
     }
 
     fn of(runner: MockRunner, speculator: Option<Speculator>) -> Self {
@@ -794,6 +809,25 @@ fn every_accepted_draft_token_saves_a_step() {
             assert_eq!(reply.timings.accepted_tokens, 250 - steps);
         }
     }
+}
+
+#[test]
+fn the_history_of_the_salt_that_was_used_least_recently_is_dropped_when_memory_is_full() {
+    let speculator = Speculator::new(Some(Retrieval::All { history_bytes: 1 << 18 }), None, Some(3));
+    let harness = EngineHarness::of(MockRunner::new(LIMITS), Some(speculator));
+    let accepted = |salt: usize| {
+        let scope = CacheScope::new(Some(&salt.to_string()), &[]);
+        let request = Request { cacheable: true, scope, ..Request::uncached(prompt(0, 9)) };
+        let sampler = Sampler::new(SamplingParams { temperature: 0.0, ..SamplingParams::PLAIN }, Vec::new(), &[]);
+        let task = GreedyTask { sampler, max_tokens: 41, stop_ids: Vec::new() };
+        harness.engine.submit(request, task).finish().unwrap().timings.accepted_tokens
+    };
+    let when_new = accepted(0);
+    for salt in 1..20 {
+        assert_eq!(accepted(salt), when_new);
+        assert!(accepted(1) > when_new + 20);
+    }
+    assert_eq!(accepted(0), when_new);
 }
 
 #[test]

@@ -60,6 +60,10 @@ impl Runner for WatchedRunner {
         self.inner.load(kind, id, bytes)
     }
 
+    fn verifies_trees(&self) -> bool {
+        self.inner.verifies_trees()
+    }
+
     fn hidden(&self, row: usize) -> Option<&[f32]> {
         self.inner.hidden(row)
     }

@@ -106,6 +106,7 @@ impl GpuSegment {
 
 impl Segment for GpuSegment {
     fn run(&mut self, batch: &Batch, input: &[f32]) -> Result<&[f32]> {
+        batch.check_trees(self.verifies_trees())?;
         self.prepare(batch)?;
         self.speculative.clear();
         self.speculative.extend(batch.speculative());
@@ -132,6 +133,7 @@ impl Segment for GpuSegment {
                 self.pools.copy(&self.resources.context, &self.resources.buffers, kind, from, to)
             }
             StateEdit::Accept { slot, rows } => self.accept(slot, rows),
+            StateEdit::Move { .. } => Err(error!(Runtime, "a GPU verifies no trees, so it has no token to move")),
         }
     }
 

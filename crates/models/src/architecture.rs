@@ -1,5 +1,7 @@
 //! What a family builds from a checkpoint: the plan, and the facts about the model that go with it.
 
+use std::ops::Range;
+
 use tokenmill_core::{AudioPlans, Plan};
 
 use crate::metadata::pooling::Pooling;
@@ -30,6 +32,8 @@ pub struct Architecture {
     pub pooling: Option<Pooling>,
     /// A speech model's encoder.
     pub audio: Option<AudioPlans>,
+    /// The ids that the plan's draft head has logits for, in their order.
+    pub draft_ids: Vec<Range<usize>>,
     /// One sentence for each thing that was left out or assumed.
     pub warnings: Vec<String>,
 }
@@ -41,6 +45,15 @@ impl Architecture {
     }
 
     pub(crate) fn new(plan: Plan, family: &'static str, sizes: Sizes) -> Self {
-        Self { plan, family, parameters: 0, sizes, pooling: None, audio: None, warnings: Vec::new() }
+        Self {
+            plan,
+            family,
+            parameters: 0,
+            sizes,
+            pooling: None,
+            audio: None,
+            draft_ids: Vec::new(),
+            warnings: Vec::new(),
+        }
     }
 }

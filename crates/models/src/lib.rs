@@ -45,6 +45,7 @@ pub use formats::{
     gguf::split_name,
     safetensors::{PYTORCH_FILES, QUANTIZATION_CONFIGS, check_quantization, conversion_command, shard_names},
 };
+pub use layers::heads::DraftVocabulary;
 pub use metadata::{
     added_tokens::AddedToken,
     generation::{GenerationConfig, SamplingDefaults, TokenRules},

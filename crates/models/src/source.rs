@@ -16,7 +16,7 @@ use crate::{
         ollama::{OllamaModel, is_manifest},
         safetensors::{self, files_with_extension, refuse_pytorch_file, refuse_run_folder},
     },
-    layers::heads::DraftHeadKind,
+    layers::heads::{DraftHeadKind, DraftVocabulary, has_mtp_head},
     metadata::{sidecars::refuse_adapter, text::TextConfig},
 };
 
@@ -196,12 +196,22 @@ impl Source {
 
     /// Builds the plan with a draft head: the [assistant](Self::is_draft_head) that is given, or else the model's MTP
     /// head.
-    pub fn with_draft_head(&self, quant: Option<Quant>, head: Option<&Self>) -> Result<Architecture> {
+    pub fn with_draft_head(
+        &self,
+        quant: Option<Quant>,
+        head: Option<&Self>,
+        vocabulary: DraftVocabulary,
+    ) -> Result<Architecture> {
         let kind = match head {
-            Some(assistant) => families::assistant_head(assistant.checkpoint()?),
-            None => DraftHeadKind::Mtp,
+            Some(assistant) => families::assistant_head(assistant.checkpoint()?, vocabulary),
+            None => DraftHeadKind::Mtp(vocabulary),
         };
         self.build(quant, Some(kind))
+    }
+
+    /// Whether its own files have an MTP head.
+    pub fn has_mtp_head(&self) -> Result<bool> {
+        Ok(has_mtp_head(&self.checkpoint()?))
     }
 
     /// Whether it is Gemma 4's assistant, a draft head that cannot run by itself.

@@ -44,6 +44,19 @@ pub(super) struct Placement {
     pub warnings: Vec<String>,
 }
 
+/// Drops a head that the model got by default, if its memory would be missed or if it could not draft.
+pub(super) fn drop_head_unless_it_fits(model: &mut ResolvedModel, options: &LoadOptions) -> Result<()> {
+    if !matches!(model.drafts, Drafts::Auto { has_head: true }) {
+        return Ok(());
+    }
+    let fits =
+        Placement::choose_devices(model, options, Trials::Remembered).is_ok_and(|placement| match &placement.offload {
+            Some(offload) => offload.split.is_none() && offload.has_exact_drafts,
+            None => !placement.budget(model, options).is_limited(),
+        });
+    if fits { Ok(()) } else { model.drop_default_head(options) }
+}
+
 /// Chooses the devices, and fits a model that is on the CPU to its memory budget, if it has one.
 pub(super) fn place(model: &ResolvedModel, options: &LoadOptions) -> Result<Placement> {
     let placement = Placement::choose_devices(model, options, Trials::Run)?;
@@ -88,6 +101,11 @@ impl Placement {
     pub fn drafts<'a>(&self, model: &'a ResolvedModel, options: &LoadOptions) -> &'a Drafts {
         let is_inexact = self.offload.as_ref().is_some_and(|offload| !offload.has_exact_drafts);
         if is_inexact && options.draft == Draft::Auto { &Drafts::None } else { &model.drafts }
+    }
+
+    /// The smallest memory budget that a model would work with here.
+    pub fn least_memory(&self, model: &ResolvedModel, options: &LoadOptions) -> Result<Option<u64>> {
+        Ok(self.fit_to(&self.budget(model, options), model, options)?.map(|fit| fit.least_bytes))
     }
 
     fn budget(&self, model: &ResolvedModel, options: &LoadOptions) -> Budget {

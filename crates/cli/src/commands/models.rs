@@ -195,10 +195,12 @@ fn options_per_model(models: &[PathBuf], options: LoadOptions) -> Outcome<Vec<Lo
         }
         let mut info = ModelInfo::read(path, own)?;
         if info.pooling.is_none() && !info.transcribes {
-            own.draft = options.draft.clone();
+            // Under a budget the default takes no head, and so needs what `ngram` does.
+            own.draft = if options.draft == Draft::Auto { Draft::Ngram } else { options.draft.clone() };
             if options.memory.is_some() {
                 info = ModelInfo::read(path, own)?;
             }
+            own.draft = options.draft.clone();
         }
         own.memory = options.memory.map(|bytes| bytes.saturating_sub(later));
         later += info.least_memory.unwrap_or(0);

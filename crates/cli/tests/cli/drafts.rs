@@ -14,7 +14,7 @@ fn drafts_and_budgets_give_the_same_reply_and_are_counted() {
     let refusal = reply(&["--memory", "1M"]);
     refusal.refused(2, "the smallest that works is");
     let least = refusal.stderr.split_whitespace().last().unwrap();
-    for args in [["--draft", "NGRAM"], ["--draft", "mtp"], ["--memory", least]] {
+    for args in [["--draft", "auto"], ["--draft", "NGRAM"], ["--draft", "mtp"], ["--memory", least]] {
         assert_eq!(reply(&args).json()["output_ids"], plain["output_ids"]);
     }
     let drafted = reply(&["--draft", &tiny("qwen3_5")]).json();
@@ -29,7 +29,8 @@ fn inspect_shows_what_each_option_needs() {
     assert_eq!(bytes(&plain, "cache_bytes_per_token"), 2 * bytes(&narrow, "cache_bytes_per_token"));
     assert_eq!(bytes(&plain, "with_kv_q8_bytes"), bytes(&narrow, "full_context_bytes"));
     assert_eq!(bytes(&plain, "with_mtp_bytes"), bytes(&drafting, "full_context_bytes"));
-    assert!(bytes(&drafting, "weight_bytes") > bytes(&plain, "weight_bytes") && plain["draft"] == "ngram");
+    let headless = run("inspect", "qwen3_5", &["--json", "--draft", "ngram"]).json();
+    assert!(bytes(&plain, "weight_bytes") > bytes(&headless, "weight_bytes") && plain["draft"] == "auto+mtp");
     assert!(run("inspect", "llama", &[]).text().contains("with --memory"));
 }
 

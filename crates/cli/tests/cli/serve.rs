@@ -313,7 +313,7 @@ fn more_live_tokens_than_the_cache_holds_change_no_reply() {
 
 #[test]
 fn drafts_are_counted() {
-    let server = Server::start(&[]);
+    let server = Server::start(&["--draft", "ngram"]);
     server.post("/v1/completions", &json!({"prompt": [9, 9, 9], "max_tokens": 60, "logit_bias": {"9": 100}})).json();
     let [drafted, accepted] =
         ["draft", "accepted"].map(|kind| server.metric(&format!("vllm:spec_decode_num_{kind}_tokens")));

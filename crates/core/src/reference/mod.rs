@@ -77,6 +77,7 @@ struct Interpreter {
 impl Segment for Interpreter {
     fn run(&mut self, batch: &Batch, input: &[f32]) -> Result<&[f32]> {
         batch.check(&self.limits)?;
+        batch.check_trees(self.verifies_trees())?;
         if let Some(value) = self.plan.input_of(self.stages.start) {
             self.values[value.0] = input.to_vec();
         }
@@ -98,9 +99,20 @@ impl Segment for Interpreter {
                 let accepted = self.speculative.iter().filter(|draft| draft.key.id == slot && draft.accepted == rows);
                 accepted.map(|draft| (draft.key, draft.state.clone())).collect()
             }
+            StateEdit::Move { kind, from, to } => {
+                let is_source = |key: &StateKey| key.kind == kind && key.id == from.page && key.offset == from.offset;
+                let sources = self.states.iter().filter(|(key, _)| is_source(key));
+                sources
+                    .map(|(&key, state)| (StateKey { id: to.page, offset: to.offset, ..key }, state.clone()))
+                    .collect()
+            }
         };
         self.states.extend(states);
         Ok(())
+    }
+
+    fn verifies_trees(&self) -> bool {
+        self.plan.allows_trees()
     }
 
     fn hidden(&self, row: usize) -> Option<&[f32]> {
@@ -243,7 +255,9 @@ impl Interpreter {
                         {
                             continue;
                         }
-                        let entry = &self.states[&self.kv_key(batch, span, *cache, position)];
+                        let displaced = span.displaced(row).find(|&(own, _)| own == position);
+                        let stored_at = displaced.map_or(position, |(_, stored_at)| stored_at);
+                        let entry = &self.states[&self.kv_key(batch, span, *cache, stored_at)];
                         let (keys, values) = entry.split_at(shape.heads * shape.head_size);
                         past.push(KvEntry { keys, values });
                     }

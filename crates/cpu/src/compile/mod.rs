@@ -81,7 +81,7 @@ fn compile(device: &CpuDevice, plan: &Plan, stages: Range<usize>, limits: &Limit
         streamer: Streamer::new(compiler.streaming_scratch, compiler.read_schedule, device.has_ring)?,
         expert_caches,
     };
-    Ok(CpuSegment { program, profile: compiler.profile, limits: *limits, context })
+    Ok(CpuSegment { program, profile: compiler.profile, limits: *limits, verifies_trees: plan.allows_trees(), context })
 }
 
 /// Makes a cache for each MoE layer whose experts are streamed, in the order of [`PackedMoe::expert_cache`].

@@ -47,6 +47,13 @@ pub(super) fn operand<S: Simd, F: Format>(simd: S, codes: S::Ints) -> S::Ints {
     if is_made_unsigned::<S, F>() { simd.xor(codes, simd.splat_int(0x8080_8080u32 as i32)) } else { codes }
 }
 
+/// Makes the compiler compute a sum here. Decoding a K-quant branches on the index of the block, and the compiler would
+/// move the sum below that branch.
+#[inline(always)]
+fn pin<S: Simd, F: Format>(simd: S, sum: S::Ints) -> S::Ints {
+    if F::HAS_TALL_TILES && F::BLOCKS == 8 { simd.pin_before_branch(sum) } else { simd.pin(sum) }
+}
+
 /// The quads that a partial sum can take before it must be widened.
 const fn quads_per_partial<S: Simd, F: Format>() -> usize {
     match S::BYTE_PRODUCT {
@@ -118,10 +125,10 @@ pub(super) fn add_block<S: Simd, F: Format, const M: usize, const N: usize>(
                 for n in 0..N {
                     partials[m][n] = simd.dot(partials[m][n], codes[n], input);
                     if (quad + 1).is_multiple_of(per_partial) {
-                        sums[m][n] = simd.pin(simd.add_int(sums[m][n], simd.widen(partials[m][n])));
+                        sums[m][n] = pin::<S, F>(simd, simd.add_int(sums[m][n], simd.widen(partials[m][n])));
                         partials[m][n] = zero;
                     } else {
-                        partials[m][n] = simd.pin(partials[m][n]);
+                        partials[m][n] = pin::<S, F>(simd, partials[m][n]);
                     }
                 }
             }

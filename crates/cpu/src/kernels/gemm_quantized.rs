@@ -25,6 +25,10 @@ const UNPACKED_FLOATS: usize = CHUNK * UNPACKED_LEN / 4;
 /// The scratch memory that a GEMM needs.
 pub(crate) const GEMM_SCRATCH: usize = UNPACKED_FLOATS + INDEX_SCRATCH + AMX_SCRATCH;
 
+/// The prefetch distance in each plane, in bytes, for a single tile with AVX-512. Such a tile is through a chunk before
+/// the next has arrived from memory.
+const LONG_PREFETCH_DISTANCE: usize = 3456;
+
 /// The rows in a full tile. Each needs two registers for integer sums, and with 32 registers gets two more for totals.
 pub(super) const fn tile_rows<S: Simd>() -> usize {
     match S::REGISTERS {
@@ -38,6 +42,8 @@ pub(super) const fn tile_rows<S: Simd>() -> usize {
 const fn tile_vectors<S: Simd, F: Format>(rows: usize) -> usize {
     match rows {
         1 if F::HAS_NARROW_TILES => 1,
+        // With AVX-512, a row of a K-quant takes less time in two passes of one vector than in one pass of two.
+        1 if S::LANES == 16 && F::HAS_TALL_TILES && F::BLOCKS == 8 => 1,
         1 if S::LANES < 16 && S::REGISTERS >= 16 => 4,
         _ => 2,
     }
@@ -80,7 +86,11 @@ pub(super) fn gemm<S: Simd, F: Format>(simd: S, dtype: DType, args: GemmArgs) {
     let unpacked: &mut [u8] = bytemuck::cast_slice_mut(unpacked);
     let chunk_len = CHUNK / unit_blocks::<F>(dtype) * unit_len::<F>(dtype);
     // Panels are consecutive, so what follows a chunk is nearly always needed next. A single pass can prefetch closer.
-    let distance = if tiles * passes == 1 { unit_len::<F>(dtype).max(SHORT_PREFETCH_DISTANCE) } else { chunk_len };
+    let distance = match (tiles, passes) {
+        (1, _) if S::LANES == 16 && F::HAS_TALL_TILES => chunk_len.max(LONG_PREFETCH_DISTANCE),
+        (1, 1) => unit_len::<F>(dtype).max(SHORT_PREFETCH_DISTANCE),
+        _ => chunk_len,
+    };
     let step = chunk_len.div_ceil(CHUNK * (tiles * passes + usize::from(unpacks)));
 
     let chunks = panel.chunks(chunk_len);

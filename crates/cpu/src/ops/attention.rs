@@ -12,10 +12,13 @@
 //!
 //! In sparse attention, each token has chunks of its own. Their splits are runs of the blocks that it selected, which
 //! are first copied together.
+//!
+//! In a tree of draft tokens, each branch has chunks of its own. Its last pages are first copied, with its tokens and
+//! their ancestors put at their positions. So the kernel sees what it would in plain decoding, and gives the same bits.
 
-use std::{array, iter, ops::Range};
+use std::{array, mem, ops::Range};
 
-use tokenmill_core::{AttentionMask, Batch, Limits, PAGE_SIZE, Result, Rows, Span, ValueShape};
+use tokenmill_core::{AttentionMask, Batch, Limits, MAX_TREE_TOKENS, PAGE_SIZE, Result, Rows, Span, ValueShape};
 
 use super::{
     kv_write::quantize_head,
@@ -47,6 +50,9 @@ const STATE_FLOATS: usize = 16 << 20;
 
 /// Replaces [`STATE_FLOATS`] when memory is short.
 pub(crate) const LOW_MEMORY_STATE_FLOATS: usize = 1 << 20;
+
+/// The most pages that the tokens of a tree lie in.
+const TREE_PAGES: usize = MAX_TREE_TOKENS.div_ceil(PAGE_SIZE) + 1;
 
 /// The most splits in a step of flash-decoding, which together hold 8 million positions.
 const MAX_SPLIT_WORK: usize = 1 << 15;
@@ -102,9 +108,9 @@ fn kernel_scratch_len(placement: &KvPlacement) -> usize {
     SCORES_SCRATCH + placement.padded_latent_size().map_or(0, |size| PAGE_SIZE * size / 2)
 }
 
-/// The scratch floats for the selected blocks of one split.
+/// The scratch floats for the pages of one split that are copied: its selected blocks, or the end of a branch.
 fn gathered_len(placement: &KvPlacement, is_sparse: bool) -> usize {
-    if is_sparse { SPLIT_PAGES * placement.head_len() } else { 0 }
+    placement.head_len() * if is_sparse { SPLIT_PAGES } else { TREE_PAGES }
 }
 
 /// One layer's attention, for one batch.
@@ -139,7 +145,8 @@ impl AttentionStep<'_> {
             self.attend_by_split(pool, chunks, split_work, states);
             self.merge_splits(pool, chunks, is_decoding, Some(states), output);
         } else {
-            self.merge_splits(pool, chunks, is_decoding, None, output);
+            // The branches of a tree read the same pages, as the chunks of a prompt do.
+            self.merge_splits(pool, chunks, is_decoding && !self.batch.has_tree(), None, output);
         }
     }
 
@@ -183,7 +190,7 @@ impl AttentionStep<'_> {
             let (chunk, head, split) = work_of(task);
             let (_, _, next) = work_of((task + 1) % task_count);
             let (scores, gathered, scratch) = self.divide(scratch);
-            let split = self.with_selected_blocks(split, chunk, head, gathered);
+            let split = self.with_copied_pages(split, chunk, head, gathered);
             // SAFETY: each split of each head of each chunk has its own range.
             let states = unsafe { states.part(self.states_of(chunk, head, split.index)) };
             self.kernels.attend(&self.queries(chunk, head, scratch), &split, &next, states, scores);
@@ -231,7 +238,7 @@ impl AttentionStep<'_> {
                         let (next_chunk, next_head) = work_of((task + 1) % task_count);
                         self.split(next_chunk, next_head, next_chunk.splits.start)
                     };
-                    let split = self.with_selected_blocks(self.split(chunk, head, index), chunk, head, gathered);
+                    let split = self.with_copied_pages(self.split(chunk, head, index), chunk, head, gathered);
                     self.kernels.attend(&queries, &split, &next, fresh, scores);
                     self.merge(mask, index, totals, fresh);
                 }
@@ -253,7 +260,7 @@ impl AttentionStep<'_> {
         });
     }
 
-    /// Divides a thread's scratch memory into the kernel's own, the room for selected blocks, and the rest.
+    /// Divides a thread's scratch memory into the kernel's own, the room for copied pages, and the rest.
     fn divide<'s>(&self, scratch: &'s mut [f32]) -> (&'s mut [f32], &'s mut [f32], &'s mut [f32]) {
         let (for_kernel, scratch) = scratch.split_at_mut(kernel_scratch_len(self.placement));
         let (gathered, rest) = scratch.split_at_mut(gathered_len(self.placement, self.selection.is_some()));
@@ -284,8 +291,10 @@ impl AttentionStep<'_> {
             let rows = self.query_rows(span).len();
             let first_sparse = self.selection.map_or(usize::MAX, |selection| selection.first_sparse_position());
             let dense_rows = first_sparse.saturating_sub(span.end() - rows).min(rows);
-            let sparse_rows = (dense_rows..rows).map(|row| row * group..(row + 1) * group);
-            for queries in iter::once(0..dense_rows * group).chain(sparse_rows).flat_map(in_chunks) {
+            let starts_run = |&row: &usize| row >= dense_rows || span.starts_branch(span.rows.end - rows + row);
+            let run_ends = (1..rows).filter(starts_run).chain([rows]);
+            let runs = run_ends.scan(0, |start, end| Some(mem::replace(start, end) * group..end * group));
+            for queries in runs.flat_map(in_chunks) {
                 let mut chunk = QueryChunk { span: index, queries, splits: 0..0, states_before };
                 let mask = self.mask(&chunk);
                 chunk.splits = mask.oldest(0) / SPLIT_LEN..mask.end(chunk.queries.len() - 1).div_ceil(SPLIT_LEN);
@@ -331,10 +340,15 @@ impl AttentionStep<'_> {
         (row * self.placement.shape.heads + head) * group + query % group
     }
 
+    /// The row of the batch that has the token of one of a chunk's queries.
+    fn token_row(&self, chunk: &QueryChunk, query: usize) -> usize {
+        let span = self.span(chunk);
+        span.rows.end - self.query_rows(span).len() + query / self.gqa_group()
+    }
+
     /// The position of a chunk's first query.
     fn position(&self, chunk: &QueryChunk) -> usize {
-        let span = self.span(chunk);
-        span.end() - self.query_rows(span).len() + chunk.queries.start / self.gqa_group()
+        self.span(chunk).position(self.token_row(chunk, chunk.queries.start))
     }
 
     /// The selection, if it leaves out any block of this chunk.
@@ -396,15 +410,61 @@ impl AttentionStep<'_> {
         KvSplit { pages, padded_size, latent_size, is_q8: shape.is_q8, index, first_page, len }
     }
 
-    /// In sparse attention, replaces the pages of a split by the chunk's selected blocks, which it copies to `scratch`.
-    fn with_selected_blocks<'s>(
+    /// Replaces the pages of a split that a chunk cannot read as they are by copies in `scratch`.
+    fn with_copied_pages<'s>(
         &self,
         split: KvSplit<'s>,
         chunk: &QueryChunk,
         head: usize,
         scratch: &'s mut [f32],
     ) -> KvSplit<'s> {
-        let Some(selection) = self.selection_of(chunk) else { return split };
+        match self.selection_of(chunk) {
+            Some(selection) => self.with_selected_blocks(split, selection, chunk, head, scratch),
+            None if self.span(chunk).tree.is_some() => self.with_branch_in_place(split, chunk, head, scratch),
+            None => split,
+        }
+    }
+
+    /// Copies each page in which a token of the chunk's branch belongs but is not stored, and puts the token there.
+    fn with_branch_in_place<'s>(
+        &self,
+        mut split: KvSplit<'s>,
+        chunk: &QueryChunk,
+        head: usize,
+        scratch: &'s mut [f32],
+    ) -> KvSplit<'s> {
+        let placement = self.placement;
+        let span = self.span(chunk);
+        let block_table = self.batch.block_table(span, placement.shape.kind());
+        let stored = |page: usize| self.cache.head_bytes(placement, block_table, page, head);
+        let last_row = self.token_row(chunk, chunk.queries.end - 1);
+        let last_page = span.position(last_row) / PAGE_SIZE;
+        let pages = (0..=last_page).rev().zip(scratch.chunks_mut(placement.head_len()).take(TREE_PAGES));
+        for (page, copy) in pages.filter(|(page, _)| page / SPLIT_PAGES == split.index) {
+            let mut displaced =
+                span.displaced(last_row).filter(|(position, _)| position / PAGE_SIZE == page).peekable();
+            if displaced.peek().is_none() {
+                continue;
+            }
+            let copy = bytemuck::cast_slice_mut(copy);
+            copy.copy_from_slice(stored(page));
+            for (position, stored_at) in displaced {
+                placement.copy_token(stored(stored_at / PAGE_SIZE), stored_at % PAGE_SIZE, copy, position % PAGE_SIZE);
+            }
+            split.pages[page % SPLIT_PAGES] = placement.kv_page(copy);
+        }
+        split
+    }
+
+    /// Puts the blocks that the chunk selected side by side, in place of the split's own pages.
+    fn with_selected_blocks<'s>(
+        &self,
+        split: KvSplit<'s>,
+        selection: Selection,
+        chunk: &QueryChunk,
+        head: usize,
+        scratch: &'s mut [f32],
+    ) -> KvSplit<'s> {
         let &Self { batch, cache, placement, .. } = self;
         let span = self.span(chunk);
         let block_len = selection.block_len;

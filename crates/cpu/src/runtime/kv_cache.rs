@@ -8,7 +8,7 @@
 
 use std::ops::Range;
 
-use tokenmill_core::{KvCacheShape, PAGE_SIZE, Result, ensure};
+use tokenmill_core::{KvCacheShape, PAGE_SIZE, PageOffset, Result, ensure};
 
 use super::buffer::Buffer;
 use crate::kernels::KvPage;
@@ -62,6 +62,33 @@ impl KvPlacement {
         KvPage { keys, values, scales: bytemuck::from_bytes(scales) }
     }
 
+    /// Copies the token at offset `from` of one head in a page to offset `to` of another such head.
+    pub fn copy_token(&self, source: &[u8], from: usize, target: &mut [u8], to: usize) {
+        assert!(source.len() == 4 * self.head_len() && target.len() == source.len());
+        // SAFETY: both hold a head, as asserted, and `target` is borrowed mutably.
+        unsafe { self.copy_token_at(source.as_ptr(), from, target.as_mut_ptr(), to) };
+    }
+
+    /// # Safety
+    /// Both pointers must be to a head of this layer, which no other thread is writing. They may be equal.
+    unsafe fn copy_token_at(&self, source: *const u8, from: usize, target: *mut u8, to: usize) {
+        assert!(from < PAGE_SIZE && to < PAGE_SIZE);
+        let size = self.padded_size();
+        let has_values = self.shape.latent_size.is_none();
+        // SAFETY: a head has keys and values of that size, and then two runs of scales. Bytes need no alignment.
+        unsafe {
+            if self.shape.is_q8 {
+                copy_pairs::<[u8; 1]>(source.cast(), from, target.cast(), to, size, has_values);
+            } else {
+                copy_pairs::<[u8; 2]>(source.cast(), from, target.cast(), to, size, has_values);
+            }
+            for scales in [self.scales_start(), self.scales_start() + PAGE_SIZE] {
+                let scale = source.cast::<[u8; 4]>().add(scales + from).read();
+                target.cast::<[u8; 4]>().add(scales + to).write(scale);
+            }
+        }
+    }
+
     /// A cross-attention cache has all its pages in one slot, head after head.
     fn pages_per_head(&self) -> usize {
         self.shape.encoder_rows.map_or(1, |len| len.div_ceil(PAGE_SIZE))
@@ -97,6 +124,8 @@ pub(crate) struct PagedCache {
     slabs: Vec<Buffer<u32>>,
     /// In 32-bit words.
     page_len: usize,
+    /// The KV caches that are in each page.
+    placements: Vec<KvPlacement>,
 }
 
 impl PagedCache {
@@ -105,6 +134,7 @@ impl PagedCache {
         assert!(self.pages.is_empty());
         let placement = KvPlacement { shape, start: self.page_len };
         self.page_len = placement.head_start(shape.heads);
+        self.placements.push(placement);
         placement
     }
 
@@ -164,6 +194,22 @@ impl PagedCache {
         self.reserve(from.max(to))?;
         // SAFETY: both pages hold `page_len` items, and `&mut self` keeps out any other access.
         unsafe { self.pages[from as usize].start.copy_to(self.pages[to as usize].start, self.page_len) };
+        Ok(())
+    }
+
+    /// Copies one token's keys and values, in every layer and head.
+    pub fn move_token(&mut self, from: PageOffset, to: PageOffset) -> Result<()> {
+        for PageOffset { page, offset } in [from, to] {
+            ensure!((page as usize) < self.pages.len() && offset < PAGE_SIZE, Runtime, "page {page} was never written");
+        }
+        for placement in &self.placements {
+            for head in 0..placement.shape.heads {
+                let [source, target] = [from, to].map(|place| self.address(placement, &[place.page], 0, head));
+                // SAFETY: both heads lie inside their pages, as `address` checks, and `&mut self` keeps out any other
+                // access.
+                unsafe { placement.copy_token_at(source.cast(), from.offset, target.cast(), to.offset) };
+            }
+        }
         Ok(())
     }
 
@@ -234,10 +280,41 @@ impl PagedCache {
 
     /// Looks up one head's part of a page. `page` counts from the start of the sequence that owns `block_table`.
     pub fn kv_page(&self, placement: &KvPlacement, block_table: &[u32], page: usize, head: usize) -> KvPage<'_> {
+        placement.kv_page(self.head_bytes(placement, block_table, page, head))
+    }
+
+    /// The same as bytes.
+    pub fn head_bytes(&self, placement: &KvPlacement, block_table: &[u32], page: usize, head: usize) -> &[u8] {
         let start = self.address(placement, block_table, page, head);
         // SAFETY: the head lies inside the page, as `address` checks, and `store` may not run on it while it is read.
-        let bytes = unsafe { std::slice::from_raw_parts(start.cast(), 4 * placement.head_len()) };
-        placement.kv_page(bytes)
+        unsafe { std::slice::from_raw_parts(start.cast(), 4 * placement.head_len()) }
+    }
+}
+
+/// Copies the key and any value at position `from` of one head to position `to` of another, in the layout of [`KvPage`].
+///
+/// # Safety
+/// Both pointers must be to the keys and values of a head of `size` elements, which no other thread is writing. Both
+/// positions must be within a page.
+unsafe fn copy_pairs<T>(
+    source: *const [T; 2],
+    from: usize,
+    target: *mut [T; 2],
+    to: usize,
+    size: usize,
+    has_values: bool,
+) {
+    for row in (0..size / 2).map(|pair| pair * PAGE_SIZE) {
+        // SAFETY: the keys have a row of `PAGE_SIZE` positions for each pair of elements.
+        unsafe { target.add(row + to).write(source.add(row + from).read()) };
+    }
+    let value_at =
+        |position: usize, element: usize| 2 * ((PAGE_SIZE / 2 + position / 2) * size + element) + position % 2;
+    for element in 0..if has_values { size } else { 0 } {
+        // SAFETY: the values follow the keys, and have a row of `size` pairs for each pair of positions.
+        unsafe {
+            target.cast::<T>().add(value_at(to, element)).write(source.cast::<T>().add(value_at(from, element)).read())
+        };
     }
 }
 

@@ -46,6 +46,15 @@ fn pin(mut value: __m512i) -> __m512i {
     value
 }
 
+/// As [`pin`], but the compiler cannot move it.
+#[target_feature(enable = "avx512f")]
+#[inline]
+fn pin_in_place(mut value: __m512i) -> __m512i {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {0} */", inout(zmm_reg) value, options(nomem, nostack, preserves_flags)) };
+    value
+}
+
 /// Unlike the intrinsic, this can be inlined into code for CPUs that may lack the instruction.
 ///
 /// # Safety
@@ -165,6 +174,7 @@ impl Simd for Avx512 {
         fn xor(a: __m512i, b: __m512i) -> __m512i { _mm512_xor_si512(a, b) }
         fn shift_left(value: __m512i, count: usize) -> __m512i { _mm512_sllv_epi32(value, _mm512_set1_epi32(count as i32)) }
         fn shift_right(value: __m512i, count: usize) -> __m512i { _mm512_srlv_epi32(value, _mm512_set1_epi32(count as i32)) }
+        fn pin_before_branch(value: __m512i) -> __m512i { pin_in_place(value) }
         fn shift_each_right(value: __m512i, counts: __m512i) -> __m512i { _mm512_srlv_epi32(value, counts) }
         fn look_up(table: [i8; 16], indices: __m512i) -> __m512i {
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), indices)

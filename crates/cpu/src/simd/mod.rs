@@ -224,6 +224,13 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
         value
     }
 
+    /// As [`Self::pin`], where a branch follows. Without it, the compiler moves the sums of a tile below the branch and
+    /// spills all their operands, however many registers there are.
+    #[inline(always)]
+    fn pin_before_branch(self, value: Self::Ints) -> Self::Ints {
+        self.pin(value)
+    }
+
     /// An optimization barrier: returns the pointer unchanged, but makes the compiler load from it again, where it would
     /// have kept the last load in a register that a tile cannot spare.
     #[inline(always)]

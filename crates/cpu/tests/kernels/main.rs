@@ -5,6 +5,7 @@
 mod hybrid_ops;
 mod same_bits;
 mod tensor_ops;
+mod trees;
 
 use std::collections::HashMap;
 

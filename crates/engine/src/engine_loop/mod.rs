@@ -14,7 +14,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tokenmill_core::{Error, MappedFile, OpTime, PAGE_SIZE, Result, Runner, StateEdit, error};
+use tokenmill_core::{CacheKind, Error, MappedFile, OpTime, PAGE_SIZE, PageOffset, Result, Runner, StateEdit, error};
 use tokenmill_cpu::CpuDevice;
 
 pub use self::recovery::Recovery;
@@ -228,7 +228,7 @@ impl EngineLoop {
     fn remove_finished(&mut self) {
         if let Some(speculator) = &mut self.speculator {
             for sequence in self.scheduler.sequences().iter().filter(|sequence| sequence.is_finished()) {
-                speculator.remove(sequence.job.id);
+                speculator.remove(sequence);
             }
         }
         self.scheduler.remove(Sequence::is_finished);
@@ -291,7 +291,7 @@ impl EngineLoop {
 
         let forward_time = self.forward_and_sample(step)?;
         self.mark_in_flight(step);
-        let commit_time = self.commit_accepted_state(step)?;
+        let commit_time = self.commit_accepted_drafts(step)?;
         if let Some(speculator) = &mut self.speculator {
             speculator.observe(step, forward_time + commit_time, self.scheduler.sequences(), &*self.runner);
         }
@@ -333,17 +333,30 @@ impl EngineLoop {
             context,
         };
         sampler.run(step, outputs);
+        if let Some(speculator) = &mut self.speculator {
+            speculator.recycle(step, outputs, self.scheduler.sequences());
+        }
         Ok(time)
     }
 
-    /// Advances each recurrent state over its accepted draft tokens, which the forward pass left out. Returns how long
-    /// that took.
-    fn commit_accepted_state(&mut self, step: &Step) -> Result<Duration> {
+    /// Leaves the caches as plain decoding of the accepted draft tokens would have. Returns how long that took.
+    fn commit_accepted_drafts(&mut self, step: &Step) -> Result<Duration> {
         let started = Instant::now();
-        if self.runner.limits().is_recurrent {
-            for (scheduled, span) in step.scheduled.iter().zip(step.batch.spans()) {
-                if scheduled.accepted > 0 {
-                    self.runner.edit(StateEdit::Accept { slot: span.slot, rows: scheduled.accepted })?;
+        let limits = *self.runner.limits();
+        let paged_kinds = [Some(CacheKind::Pages), (limits.window > 0).then_some(CacheKind::Windows)];
+        for (scheduled, span) in step.scheduled.iter().zip(step.batch.spans()) {
+            let Some(last_accepted) = scheduled.last_accepted else { continue };
+            // The forward pass left draft tokens out of the recurrent state.
+            if limits.is_recurrent {
+                self.runner.edit(StateEdit::Accept { slot: span.slot, rows: scheduled.accepted() })?;
+            }
+            // A token may be stored at the position of its descendant, so it has to move first.
+            let displaced = Vec::from_iter(span.displaced(span.rows.start + scheduled.rows + last_accepted));
+            for &(position, stored_at) in displaced.iter().rev() {
+                for kind in paged_kinds.into_iter().flatten() {
+                    let [from, to] =
+                        [stored_at, position].map(|at| PageOffset::of(step.batch.block_table(span, kind), at));
+                    self.runner.edit(StateEdit::Move { kind, from, to })?;
                 }
             }
         }

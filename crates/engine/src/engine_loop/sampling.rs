@@ -12,7 +12,7 @@ use crate::{
     job::Job,
     scheduler::Scheduler,
     sequence::Sequence,
-    step::{ScheduledSeq, Step},
+    step::{Draft, ScheduledSeq, Step},
 };
 
 pub(super) struct StepSampler<'a> {
@@ -41,42 +41,41 @@ struct Work<'a> {
 
 impl StepSampler<'_> {
     pub fn run(mut self, step: &mut Step, outputs: &[f32]) {
-        let row_width = outputs.len() / step.batch.output_rows().len().max(1);
-        let all_rows = Vec::from_iter(outputs.chunks_exact(row_width.max(1)));
-        let mut rest = &all_rows[..];
+        let all_rows = Vec::from_iter(step.with_outputs(outputs).map(|(_, rows)| rows));
         let mut inputs = Vec::new();
-        let mut draft_rows = Vec::new();
-        for scheduled in &step.scheduled {
-            let logits = rest.split_off(..scheduled.output_rows).unwrap_or_default();
-            draft_rows.push(rest.split_off(..scheduled.drafts.len()).unwrap_or_default());
-            self.scheduler.commit(scheduled).job.timings.drafted_tokens += scheduled.drafts.len();
+        for (scheduled, rows) in step.scheduled.iter().zip(&all_rows) {
+            self.scheduler.commit(scheduled).job.timings.drafted_tokens += scheduled.draft.tokens.len();
+            let logits = &rows[..scheduled.output_rows];
             inputs.push(SamplerInput { index: scheduled.index, rows: scheduled.rows, logits });
         }
 
         // A draft token is accepted if it equals the token that the task has just sampled. The logits after it are then
         // those of the decode step that it saves.
-        let mut position = 0;
+        let mut depth = 0;
         while !inputs.is_empty() {
             self.sample_all(&mut inputs);
             inputs.clear();
-            for (scheduled, rows) in step.scheduled.iter_mut().zip(&draft_rows) {
-                if scheduled.accepted == position && position < rows.len() && self.accept_draft(scheduled) {
-                    inputs.push(SamplerInput { index: scheduled.index, rows: 1, logits: &rows[position..=position] });
+            for (scheduled, rows) in step.scheduled.iter_mut().zip(&all_rows) {
+                if scheduled.accepted() == depth
+                    && let Some(accepted) = self.accept_draft(scheduled)
+                {
+                    let row = scheduled.output_rows + accepted;
+                    inputs.push(SamplerInput { index: scheduled.index, rows: 1, logits: &rows[row..=row] });
                 }
             }
-            position += 1;
+            depth += 1;
         }
     }
 
-    /// Accepts a sequence's next draft token, if it is the one that was sampled.
-    fn accept_draft(&mut self, scheduled: &mut ScheduledSeq) -> bool {
+    /// Accepts the token that was sampled, if the draft has it next. Returns its index in the draft.
+    fn accept_draft(&mut self, scheduled: &mut ScheduledSeq) -> Option<usize> {
         let sequence = &self.scheduler.sequences()[scheduled.index];
-        if sequence.is_finished() || sequence.tokens.last() != scheduled.drafts.get(scheduled.accepted) {
-            return false;
-        }
+        let sampled = *sequence.tokens.last().filter(|_| !sequence.is_finished())?;
+        let Draft { tokens, shape } = &scheduled.draft;
+        let accepted = shape.children(scheduled.last_accepted).find(|&child| tokens[child] == sampled)?;
         self.scheduler.commit(&ScheduledSeq::new(scheduled.index, 1, 1)).job.timings.accepted_tokens += 1;
-        scheduled.accepted += 1;
-        true
+        scheduled.last_accepted = Some(accepted);
+        Some(accepted)
     }
 
     /// Each input is for a different sequence.

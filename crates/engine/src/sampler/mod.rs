@@ -5,7 +5,10 @@
 
 mod chain;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    mem,
+};
 
 use tokenmill_cpu::logits::{self, Scratch, Truncation, choose};
 
@@ -145,22 +148,33 @@ impl Sampler {
         position: usize,
         mask: Option<&dyn LogitMask>,
     ) -> Option<u32> {
-        let SamplingParams { temperature, top_k, top_p, min_p, seed, .. } = self.params;
-        let truncation = Truncation { temperature, top_k, top_p, min_p };
-        let random = uniform(seed, position);
+        let mut scratch = mem::take(&mut self.scratch);
         let (logits, largest) = if mask.is_some() || self.adjusts_logits() || logits.len() > self.id_limit {
             self.adjust(logits, mask);
             (&self.adjusted[..], Some(logits::largest(&self.adjusted)).filter(|&largest| largest > f32::MIN)?)
         } else {
             (logits, largest)
         };
-        let id = match &self.chain {
-            // XTC tosses a coin of its own, which must not depend on the draw.
-            Some(stages) => chain::sample(stages, logits, random, uniform(!seed, position))?,
-            None => choose(truncation, logits, largest, random, &mut self.scratch),
-        };
+        let id = self.draw(logits, largest, position, &mut scratch)?;
+        self.scratch = scratch;
         self.accept(id);
         Some(id)
+    }
+
+    /// Samples a draft token for `position` from a drafter's logits, with the random number that the real token will be
+    /// drawn with. It applies no bias, penalty or mask.
+    pub(crate) fn sample_draft(&self, logits: &[f32], position: usize, scratch: &mut Scratch) -> Option<u32> {
+        self.draw(logits, logits::largest_finite(logits)?, position, scratch)
+    }
+
+    fn draw(&self, logits: &[f32], largest: f32, position: usize, scratch: &mut Scratch) -> Option<u32> {
+        let SamplingParams { temperature, top_k, top_p, min_p, seed, .. } = self.params;
+        let random = uniform(seed, position);
+        match &self.chain {
+            // XTC tosses a coin of its own, which must not depend on the draw.
+            Some(stages) => chain::sample(stages, logits, random, uniform(!seed, position)),
+            None => Some(choose(Truncation { temperature, top_k, top_p, min_p }, logits, largest, random, scratch)),
+        }
     }
 
     fn adjusts_logits(&self) -> bool {

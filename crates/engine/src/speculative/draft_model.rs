@@ -6,17 +6,12 @@
 use std::time::Instant;
 
 use tokenmill_core::{Limits, OpTime, Result, Runner};
-use tokenmill_cpu::logits::argmax;
+use tokenmill_cpu::logits::Scratch;
 
-use super::{MAX_DRAFT, costs::CostModel};
+use super::{MAX_DRAFT, chains::PendingChain, costs::CostModel};
 use crate::{
-    job::Job,
-    kv::IdleCacheBudget,
-    prefill_budget::PrefillBudget,
-    request::Request,
-    scheduler::Scheduler,
-    sequence::Sequence,
-    step::{ScheduledSeq, Step},
+    job::Job, kv::IdleCacheBudget, prefill_budget::PrefillBudget, request::Request, scheduler::Scheduler,
+    sequence::Sequence, step::Step,
 };
 
 /// A draft model with its KV cache.
@@ -27,15 +22,14 @@ pub struct DraftModel {
     step: Step,
     /// The number of token ids that both models have.
     shared_vocabulary: usize,
+    scratch: Scratch,
 }
 
-/// A draft in the making.
-struct PendingDraft<'a> {
-    /// The index of its draft sequence.
+/// A chain with its draft sequence.
+struct PendingDraft<'a, 'b> {
+    /// The index of that sequence.
     index: usize,
-    /// The length that it should reach.
-    len: usize,
-    tokens: &'a mut Vec<u32>,
+    chain: &'a mut PendingChain<'b>,
 }
 
 impl DraftModel {
@@ -47,6 +41,7 @@ impl DraftModel {
             scheduler: Scheduler::new(limits, idle_cache, PrefillBudget::default()),
             step: Step::default(),
             shared_vocabulary: target_vocabulary.min(limits.vocabulary),
+            scratch: Scratch::default(),
         }
     }
 
@@ -69,24 +64,17 @@ impl DraftModel {
         total
     }
 
-    /// Drafts up to its length for each scheduled target. One whose draft sequence needs more than a step to catch up
-    /// gets no draft yet.
-    pub(super) fn propose(
-        &mut self,
-        scheduled: &mut [ScheduledSeq],
-        lengths: &[usize],
-        targets: &[Sequence<Job>],
-        costs: &mut CostModel,
-    ) -> Result<()> {
+    /// Drafts each chain up to its length. One whose draft sequence needs more than a step to catch up stays empty.
+    pub(super) fn propose(&mut self, chains: &mut [PendingChain], costs: &mut CostModel) -> Result<()> {
         for sequence in self.scheduler.sequences_mut() {
             sequence.is_paused = true;
         }
         let mut drafts = Vec::new();
-        for (seq, &len) in scheduled.iter_mut().zip(lengths) {
-            if len > 0
-                && let Some(index) = self.sync_with(&targets[seq.index])
+        for chain in chains {
+            if chain.len > 0
+                && let Some(index) = self.sync_with(chain.target)
             {
-                drafts.push(PendingDraft { index, len, tokens: &mut seq.drafts });
+                drafts.push(PendingDraft { index, chain });
             }
         }
         if drafts.is_empty() {
@@ -132,7 +120,7 @@ impl DraftModel {
     /// Runs one step over the tokens that the draft sequences have not seen. Each that reaches its end gets its first
     /// draft token.
     fn catch_up(&mut self, drafts: &mut [PendingDraft], costs: &mut CostModel) -> Result<()> {
-        let Self { runner, scheduler, step, shared_vocabulary } = self;
+        let Self { runner, scheduler, step, shared_vocabulary, scratch } = self;
         let mut first_error = None;
         scheduler.admit(|_, edit| {
             if let Err(error) = runner.edit(edit) {
@@ -156,7 +144,7 @@ impl DraftModel {
                 && let Some(draft) = drafts.iter_mut().find(|draft| draft.index == scheduled.index)
                 && let Some(logits) = rows.next()
             {
-                draft.tokens.push(argmax(&logits[..*shared_vocabulary]));
+                draft.chain.push_from(&logits[..*shared_vocabulary], |id| id, scratch);
             }
         }
         scheduler.prefill_budget.observe(&step.batch, started.elapsed());
@@ -170,17 +158,16 @@ impl DraftModel {
         Ok(())
     }
 
-    /// Decodes greedily until each draft that has a first token has reached its length.
+    /// Decodes until each draft that has a first token has reached its length.
     fn extend_drafts(&mut self, drafts: &mut [PendingDraft], costs: &mut CostModel) -> Result<()> {
-        let Self { runner, scheduler, step: Step { batch, .. }, shared_vocabulary } = self;
+        let Self { runner, scheduler, step: Step { batch, .. }, shared_vocabulary, scratch } = self;
         let Limits { vocabulary, is_recurrent, .. } = *runner.limits();
-        for draft in &mut *drafts {
-            draft.len =
-                if draft.tokens.is_empty() { 0 } else { 1 + scheduler.reserve_drafts(draft.index, draft.len - 1) };
+        for PendingDraft { index, chain } in &mut *drafts {
+            chain.len = if chain.tokens.is_empty() { 0 } else { 1 + scheduler.reserve_drafts(*index, chain.len - 1) };
         }
         loop {
             let started = Instant::now();
-            let unfinished: Vec<_> = drafts.iter_mut().filter(|draft| draft.tokens.len() < draft.len).collect();
+            let unfinished: Vec<_> = drafts.iter_mut().filter(|draft| draft.chain.is_unfinished()).collect();
             if unfinished.is_empty() {
                 return Ok(());
             }
@@ -188,13 +175,13 @@ impl DraftModel {
             for draft in &unfinished {
                 let sequence = &scheduler.sequences()[draft.index];
                 // Recurrent state does not advance over speculative rows, so the whole draft is fed again.
-                let cached = if is_recurrent { 0 } else { draft.tokens.len() - 1 };
-                let tokens = &draft.tokens[cached..];
+                let cached = if is_recurrent { 0 } else { draft.chain.tokens.len() - 1 };
+                let tokens = &draft.chain.tokens[cached..];
                 sequence.add_to_batch(batch, sequence.kv.computed + cached, tokens, 1);
                 batch.mark_speculative(tokens.len());
             }
             for (draft, logits) in unfinished.into_iter().zip(runner.step(batch)?.chunks(vocabulary)) {
-                draft.tokens.push(argmax(&logits[..*shared_vocabulary]));
+                draft.chain.push_from(&logits[..*shared_vocabulary], |id| id, scratch);
             }
             costs.observe_draft_pass(started.elapsed());
         }

@@ -22,7 +22,7 @@ use crate::{
     checkpoint::{Checkpoint, LoadedTensor, config::Format},
     families,
     formats::gguf::header::Header,
-    layers::heads::DraftHeadKind,
+    layers::heads::{DraftHeadKind, DraftVocabulary, has_mtp_head},
 };
 use metadata::{Metadata, encode_string};
 use tensor::OutputTensor;
@@ -66,8 +66,8 @@ impl GgufExport {
             ));
         }
         let has_mtp = has_mtp_head(&checkpoint);
-        let (architecture, loaded) = checkpoint
-            .record(|checkpoint| families::build(checkpoint, Some(quant), has_mtp.then_some(DraftHeadKind::Mtp)))?;
+        let head = has_mtp.then_some(DraftHeadKind::Mtp(DraftVocabulary::Whole));
+        let (architecture, loaded) = checkpoint.record(|checkpoint| families::build(checkpoint, Some(quant), head))?;
         let mut export = Self {
             metadata: Metadata::default(),
             tensors: Vec::new(),
@@ -168,12 +168,6 @@ impl GgufExport {
         header.resize(header.len().next_multiple_of(ALIGNMENT), 0);
         header
     }
-}
-
-fn has_mtp_head(checkpoint: &Checkpoint) -> bool {
-    let is_qwen3_5 = families::name_of(&checkpoint.config.architecture).is_some_and(|name| name.starts_with("qwen3_5"));
-    is_qwen3_5
-        && checkpoint.tensors().keys().any(|name| name == "mtp.fc.weight" || name.ends_with("nextn.eh_proj.weight"))
 }
 
 /// llama.cpp's number for each mix.

@@ -35,7 +35,12 @@ use crate::{
         Checkpoint, Quant, Renames,
         config::{Config, Format},
     },
-    layers::{decoder, decoder_config::DecoderConfig, heads::DraftHeadKind, unsupported},
+    layers::{
+        decoder,
+        decoder_config::DecoderConfig,
+        heads::{DraftHeadKind, DraftVocabulary},
+        unsupported,
+    },
 };
 
 struct Family {
@@ -115,8 +120,8 @@ pub(crate) fn decoder_config(checkpoint: &Checkpoint) -> Result<Option<DecoderCo
 }
 
 /// A draft head in a checkpoint of its own. Only Gemma 4 has one.
-pub(crate) fn assistant_head(checkpoint: Checkpoint) -> DraftHeadKind {
-    DraftHeadKind::Assistant { checkpoint: checkpoint.into(), read_config: gemma4::read_assistant_config }
+pub(crate) fn assistant_head(checkpoint: Checkpoint, vocabulary: DraftVocabulary) -> DraftHeadKind {
+    DraftHeadKind::Assistant { checkpoint: checkpoint.into(), read_config: gemma4::read_assistant_config, vocabulary }
 }
 
 /// Refuses what the settings alone show to be unsupported.
@@ -186,12 +191,12 @@ pub(crate) fn build(
 fn prepare_draft_head(family: &Family, draft_head: &mut DraftHeadKind) -> Result<()> {
     let name = family.name();
     let lacking = match (draft_head, name) {
-        (DraftHeadKind::Mtp, "qwen3_5" | "qwen3_5_moe") => return Ok(()),
+        (DraftHeadKind::Mtp(_), "qwen3_5" | "qwen3_5_moe") => return Ok(()),
         (DraftHeadKind::Assistant { checkpoint, .. }, "gemma4") => {
             checkpoint.config.add_defaults(gemma4::GEMMA4_UNIFIED.defaults);
             return Ok(());
         }
-        (DraftHeadKind::Mtp, _) => "multi-token head",
+        (DraftHeadKind::Mtp(_), _) => "multi-token head",
         (DraftHeadKind::Assistant { .. }, _) => "use for Gemma 4's drafter",
     };
     Err(error!(InvalidInput, "a {name} model has no {lacking}; draft with ngram or a smaller model"))

@@ -34,7 +34,7 @@ pub(crate) fn build(
     let embed_tokens = loader.vocab_matrix(&embed_tokens_name(), decoder.hidden_size)?;
 
     let mtp = match draft_kind {
-        Some(DraftHeadKind::Mtp) => Some(MtpHead::read(decoder, checkpoint)?),
+        Some(DraftHeadKind::Mtp(_)) => Some(MtpHead::read(decoder, checkpoint)?),
         _ => None,
     };
     loader.keeps_all_rows = mtp.is_some();
@@ -66,7 +66,8 @@ pub(crate) fn build(
         && checkpoint.config.flag(&name("tie_word_embeddings", ""), checkpoint.is_converted)?;
     let lm_head =
         if is_tied { embed_tokens.clone() } else { loader.vocab_matrix(&lm_head_name(), decoder.hidden_size)? };
-    let target = TargetModel { embed_tokens, lm_head: lm_head.clone(), hidden_states: x };
+    let draft_ids = draft_kind.map(|kind| kind.ids(lm_head.rows())).unwrap_or_default();
+    let target = TargetModel { embed_tokens, lm_head: lm_head.clone(), hidden_states: x, draft_ids };
     if let Some(mtp) = &mtp {
         loader = mtp.fill_kv_cache(loader, &target)?;
         x = loader.builder.select_rows(x);
@@ -77,7 +78,7 @@ pub(crate) fn build(
     }
     loader.builder.end_stage(logits);
 
-    let (builder, draft_head) = if let Some(DraftHeadKind::Assistant { checkpoint, read_config }) = draft_kind {
+    let (builder, draft_head) = if let Some(DraftHeadKind::Assistant { checkpoint, read_config, .. }) = draft_kind {
         let unusable = |cause: Error| cause.prepend("its drafter cannot be used: ");
         let assistant = Assistant::read(decoder, checkpoint, *read_config).map_err(unusable)?;
         let (builder, head) = assistant.build(loader, &target).map_err(unusable)?;
@@ -91,7 +92,7 @@ pub(crate) fn build(
     let mut plan = builder.finish();
     plan.longrope_threshold = decoder.longrope_threshold;
     plan.draft_head = draft_head;
-    Ok(Architecture::new(plan, family, sizes(decoder, vocab_size)))
+    Ok(Architecture { draft_ids: target.draft_ids, ..Architecture::new(plan, family, sizes(decoder, vocab_size)) })
 }
 
 fn sizes(decoder: &DecoderConfig, vocab_size: usize) -> Sizes {

@@ -1,6 +1,8 @@
 //! Draft heads for speculative decoding, which predict tokens from the target model's hidden state: Qwen3.5's
 //! multi-token prediction (MTP) head, and Gemma 4's assistant.
 
+use std::ops::Range;
+
 use tokenmill_core::{AttentionMask, DraftHead, LinearWeights, Result, Rows, Value, Weight, ensure};
 
 use super::{
@@ -8,20 +10,79 @@ use super::{
     decoder_config::{DecoderConfig, LayerConfig, Mixer},
     loader::{DecoderLoader, embed_tokens_name, in_layer, lm_head_name},
 };
-use crate::checkpoint::{
-    Checkpoint,
-    config::{Name, name},
+use crate::{
+    checkpoint::{
+        Checkpoint,
+        config::{Name, name},
+    },
+    families,
 };
 
 /// Reads an assistant's config, given the target model's.
 pub(crate) type ReadAssistantConfig = fn(&Checkpoint, &DecoderConfig) -> Result<DecoderConfig>;
 
+/// A vocabulary is roughly in the order of frequency, so these first ids make up nearly all of English text and code.
+const COMMON_IDS: Range<usize> = 0..65_536;
+
+/// Gemma's vocabulary has its single characters near the end, with the space, digits and punctuation first among them.
+const GEMMA_COMMON_CHARACTERS: Range<usize> = 236_743..238_791;
+
+/// The tokens that a draft head chooses from.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum DraftVocabulary {
+    /// All of the model's.
+    Whole,
+    /// Only the common ones, as in FR-Spec (Zhao et al., 2025). Most of a head's time goes on its logits.
+    Short,
+}
+
+impl DraftVocabulary {
+    /// Its ids among `vocab_size`. A short vocabulary has the first ids, and any `other_common_ids`.
+    fn ids(self, vocab_size: usize, other_common_ids: Option<Range<usize>>) -> Vec<Range<usize>> {
+        if self == Self::Whole || vocab_size <= COMMON_IDS.end {
+            return Vec::from_iter(Some(0..vocab_size));
+        }
+        [COMMON_IDS].into_iter().chain(other_common_ids.filter(|ids| ids.end <= vocab_size)).collect()
+    }
+}
+
 /// Which draft head to add to a plan.
 pub(crate) enum DraftHeadKind {
     /// The MTP head in the model's own checkpoint.
-    Mtp,
+    Mtp(DraftVocabulary),
     /// An assistant, which has a checkpoint of its own.
-    Assistant { checkpoint: Box<Checkpoint>, read_config: ReadAssistantConfig },
+    Assistant { checkpoint: Box<Checkpoint>, read_config: ReadAssistantConfig, vocabulary: DraftVocabulary },
+}
+
+impl DraftHeadKind {
+    /// The ids that the head has logits for, in their order.
+    pub(super) fn ids(&self, vocab_size: usize) -> Vec<Range<usize>> {
+        match self {
+            Self::Mtp(vocabulary) => vocabulary.ids(vocab_size, None),
+            Self::Assistant { vocabulary, .. } => vocabulary.ids(vocab_size, Some(GEMMA_COMMON_CHARACTERS)),
+        }
+    }
+}
+
+/// Whether a checkpoint has an MTP head that [`MtpHead`] can run.
+pub(crate) fn has_mtp_head(checkpoint: &Checkpoint) -> bool {
+    let is_qwen3_5 = families::name_of(&checkpoint.config.architecture).is_some_and(|name| name.starts_with("qwen3_5"));
+    is_qwen3_5
+        && checkpoint.tensors().keys().any(|name| name == "mtp.fc.weight" || name.ends_with("nextn.eh_proj.weight"))
+}
+
+/// The logits of the ranges of `ids`, one range after another.
+fn draft_logits(builder: &mut PlanBuilder, hidden: Value, lm_head: &Weight, ids: &[Range<usize>]) -> Value {
+    let logits_of = |builder: &mut PlanBuilder, ids: &Range<usize>| {
+        let weight = if ids.len() == lm_head.rows() { lm_head.clone() } else { lm_head.slice(ids.clone()) };
+        builder.linear("logits", hidden, LinearWeights { weight, bias: None }, None)
+    };
+    let mut logits = logits_of(builder, &ids[0]);
+    for more_ids in &ids[1..] {
+        let more = logits_of(builder, more_ids);
+        logits = builder.concat(logits, more);
+    }
+    logits
 }
 
 /// What a draft head uses of the model that it drafts for.
@@ -30,6 +91,8 @@ pub(super) struct TargetModel {
     pub lm_head: Weight,
     /// The output of the final norm. For an MTP head it has every row, and not only those that need logits.
     pub hidden_states: Value,
+    /// The ids that the head is to have logits for.
+    pub draft_ids: Vec<Range<usize>>,
 }
 
 /// Qwen3.5's MTP head: one more attention layer, whose KV cache the target model fills in its own forward pass.
@@ -92,8 +155,7 @@ impl MtpHead {
         let x = self.input(loader, target, previous_hidden)?;
         let x = (self.decoder.decoder_layer)(loader, self.index, x)?;
         let next_hidden = loader.norm(&self.name("norm", "shared_head_norm"), x, None)?;
-        let lm_head = LinearWeights { weight: target.lm_head.clone(), bias: None };
-        let logits = loader.builder.linear("logits", next_hidden, lm_head, None);
+        let logits = draft_logits(&mut loader.builder, next_hidden, &target.lm_head, &target.draft_ids);
         Ok(DraftHead { stage: loader.builder.end_draft_stage(logits), hidden, next_hidden, advances_position: true })
     }
 }
@@ -106,7 +168,7 @@ pub(super) struct Assistant<'a> {
 
 impl<'a> Assistant<'a> {
     pub fn read(target: &DecoderConfig, checkpoint: &'a Checkpoint, read_config: ReadAssistantConfig) -> Result<Self> {
-        // This shortlist of tokens only saves time. Without it, the draft is the argmax over the whole vocabulary.
+        // This picks a shortlist of tokens for each draft, which only saves time. A short vocabulary does that here.
         checkpoint.skip(&name("masked_embedding.", "masked_embd"));
         Ok(Self { decoder: read_config(checkpoint, target)?, checkpoint })
     }
@@ -144,10 +206,11 @@ impl<'a> Assistant<'a> {
 
         x = loader.norm(&name("model.norm", "output_norm"), x, None)?;
         let lm_head = if checkpoint.has(&lm_head_name()) { lm_head_name() } else { embed_tokens_name() };
-        let lm_head = LinearWeights { weight: loader.vocab_matrix(&lm_head, hidden_size)?, bias: None };
+        let lm_head = loader.vocab_matrix(&lm_head, hidden_size)?;
         checkpoint.skip(&embed_tokens_name());
         let post_projection = loader.linear_weights(&post_projection, target_size, hidden_size, false)?;
-        let [logits, next_hidden] = loader.builder.linears("logits", x, [lm_head, post_projection]);
+        let logits = draft_logits(&mut loader.builder, x, &lm_head, &target.draft_ids);
+        let next_hidden = loader.builder.linear("logits", x, post_projection, None);
         checkpoint.check_unused()?;
 
         let stage = loader.builder.end_draft_stage(logits);

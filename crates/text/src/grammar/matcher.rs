@@ -5,7 +5,10 @@ use std::{panic::AssertUnwindSafe, sync::Arc};
 use llguidance::{TokenParser, panic_utils::catch_unwind, toktrie::SimpleVob};
 use tokenmill_core::Result;
 
-use super::describe;
+use super::{
+    describe,
+    lookahead::{Lookahead, Position, continuations},
+};
 use crate::schema::{SchemaFault, refusal};
 
 /// A lexer is rebuilt when it exceeds twice its initial size by this much.
@@ -26,13 +29,14 @@ pub struct GrammarMatcher {
     eos_id: u32,
     stop_ids: Vec<u32>,
     warning: Option<String>,
+    lookahead: Lookahead,
     /// [`LEXER_SLACK_BYTES`], unless a test changes it.
     pub(super) lexer_slack: usize,
 }
 
 /// A parser with a lexer of its own.
-struct ParserState {
-    parser: TokenParser,
+pub(super) struct ParserState {
+    pub parser: TokenParser,
     /// The size of the lexer after its first mask, in bytes.
     first_lexer_size: Option<usize>,
 }
@@ -64,7 +68,7 @@ impl ParserState {
     }
 
     /// Whether the lexer is more than `slack` bytes over twice its first size.
-    fn has_outgrown(&self, slack: usize) -> bool {
+    pub fn has_outgrown(&self, slack: usize) -> bool {
         self.first_lexer_size.is_some_and(|size| self.lexer_size() > 2 * size + slack)
     }
 
@@ -85,6 +89,7 @@ impl GrammarMatcher {
             eos_id,
             stop_ids: stop_ids.to_vec(),
             warning: None,
+            lookahead: Lookahead::default(),
             lexer_slack: LEXER_SLACK_BYTES,
         })
     }
@@ -140,6 +145,23 @@ impl GrammarMatcher {
         };
         self.allowed = allowed.map_err(|cause| refusal("the schema or grammar", &cause))?;
         Ok(self.allowed.first_bit_set() == Some(self.eos_id as usize))
+    }
+
+    /// For speculative decoding, looks at what may follow the reply so far and then `draft`. It removes the
+    /// `candidates` that may not. If only a few texts may, as in a key of a JSON object, it returns a token for each.
+    pub fn constrain_draft(&mut self, draft: &[u32], candidates: &mut Vec<u32>) -> Vec<u32> {
+        // A stop token ends the reply, so no row has to follow it.
+        candidates.retain(|id| *id < self.eos_id && !self.stop_ids.contains(id));
+        if draft.is_empty() {
+            candidates.retain(|&id| self.allowed.is_allowed(id));
+            return continuations(&self.allowed, self.initial.token_env.tok_trie());
+        }
+        let Some(state) = &self.state else { return Vec::new() };
+        self.lookahead.constrain(
+            &Position { state, tokens: &self.tokens, lexer_slack: self.lexer_slack },
+            draft,
+            candidates,
+        )
     }
 
     /// The parser that has taken the tokens so far.

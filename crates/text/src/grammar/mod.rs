@@ -14,6 +14,7 @@ mod harmony;
 mod in_order;
 mod keys;
 mod lark;
+mod lookahead;
 mod matcher;
 mod members;
 mod normal_form;

@@ -329,6 +329,34 @@ fn reasoning_is_unconstrained_and_the_schema_starts_after_it() {
 }
 
 #[test]
+fn looking_ahead_agrees_with_the_masks_and_suggests_what_is_forced() {
+    let mut fixture = Fixture::new(None);
+    fixture.schema =
+        Some(json!({"type": "object", "properties": {"weather": {"type": "string"}}, "required": ["weather"]}));
+    let Compiled { tokenizer, mut matcher, .. } = fixture.compile().unwrap();
+    let reply = tokenizer.encode_raw(r#"{"weather": "a dry day"}"#).unwrap();
+    let (mut suggestions, mut refusals) = (0, 0);
+    for (done, &id) in reply.iter().enumerate() {
+        // Longer drafts come first, so that the parser is rolled back too.
+        for draft in (done..reply.len().min(done + 3)).rev().map(|end| &reply[done..end]) {
+            let mut ahead = matcher.clone();
+            draft.iter().for_each(|&id| assert!(!ahead.accept(id).unwrap()));
+            let mut candidates = Vec::from_iter((done as u32..STOP).step_by(9));
+            let allowed = Vec::from_iter(candidates.iter().copied().filter(|&id| ahead.allows(id)));
+            let offered = candidates.len();
+            let forced = matcher.constrain_draft(draft, &mut candidates);
+            assert!(forced.iter().all(|&id| ahead.allows(id)));
+            // On a busy machine, it may have run out of time and removed nothing.
+            assert!(candidates == allowed || (forced.is_empty() && allowed.iter().all(|id| candidates.contains(id))));
+            refusals += usize::from(!draft.is_empty() && forced.is_empty() && candidates.len() < offered);
+            suggestions += usize::from(!draft.is_empty() && forced.len() == 1);
+        }
+        matcher.accept(id).unwrap();
+    }
+    assert!(suggestions > 0 && refusals > 0);
+}
+
+#[test]
 fn white_space_is_bounded_and_objects_gain_no_keys() {
     let mut fixture = Fixture::new(None);
     fixture.schema = Some(json!({"type": "object", "properties": {"a": {"type": "array"}}}));
