@@ -24,7 +24,11 @@ impl Model {
 impl Conversation {
     /// Adds a message from the user, and starts the answer. A turn that fails leaves the conversation as it was.
     pub fn send(&mut self, text: impl Into<String>, settings: &Settings) -> Result<Turn<'_>> {
-        let question = Message::user(text);
+        self.send_message(Message::user(text), settings)
+    }
+
+    /// As [`Conversation::send`], for a message that may have images.
+    pub fn send_message(&mut self, question: Message, settings: &Settings) -> Result<Turn<'_>> {
         let mut chat = self.chat.clone();
         chat.messages.push(question.clone());
         Ok(Turn { stream: self.model.generate(chat, settings)?, question, messages: &mut self.chat.messages })

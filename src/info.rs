@@ -62,6 +62,8 @@ pub struct ModelInfo {
     pub can_think: bool,
     /// Whether it has the tokens for fill in the middle (FIM), which [`Prompt::Infill`](crate::Prompt::Infill) needs.
     pub can_infill: bool,
+    /// Whether it takes [images](crate::Image). It is false while its `mmproj` file has yet to be downloaded.
+    pub can_see: bool,
     /// The sampling of a request that sets none, by the names of the fields of [`Settings`](crate::Settings). It always
     /// has `temperature`, which is 0 for greedy decoding.
     pub default_sampling: Vec<(&'static str, f32)>,

@@ -37,6 +37,7 @@ mod speech;
 mod task;
 mod tokenizer;
 mod truncate;
+mod vision;
 
 pub use canceller::Canceller;
 pub use conversation::{Conversation, Turn};
@@ -53,6 +54,7 @@ pub use tokenizer::Tokenizer;
 pub use tokenmill_core::{Error, ErrorKind, OpTime, RegionTime, Result};
 pub use tokenmill_coreml::{CoreMlPrefill, CoreMlUnits};
 pub use tokenmill_engine::{StopReason, Timings};
+pub use tokenmill_image::Image;
 pub use tokenmill_models::Quant;
 pub use tokenmill_text::{
     Chat, Grammar, Infill, Logprobs, Message, Prompt, Token, TokenLogprob, Tool, ToolCall, ToolChoice,

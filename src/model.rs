@@ -6,16 +6,17 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use tokenmill_core::{Error, Field, OpTime, PAGE_SIZE, Result, ensure, error};
-use tokenmill_engine::Engine;
+use tokenmill_core::{Error, Field, OpTime, PAGE_SIZE, Result, ensure, error, merge_profiles};
+use tokenmill_engine::{Engine, Request};
 use tokenmill_models::Pooling;
-use tokenmill_text::{GrammarCompiler, PreparedPrompt, TextProcessor};
+use tokenmill_text::{GrammarCompiler, PreparedPrompt, TextProcessor, cannot_see};
 
 use crate::{
     LoadOptions, ModelInfo, ModelStats, Prompt, Settings, Tokenizer,
     info::CurrentInfo,
     load::{LoadedModel, load},
     speech::{Audio, DEFAULT_SPEECH_MODEL, SpeechModel, SpeechSettings, Transcription},
+    vision::ImageEncoder,
 };
 
 /// A model that is ready to run. Clones are cheap, and share the weights, the KV cache and one batch.
@@ -29,6 +30,7 @@ pub struct Model {
     pub(crate) private_prompts: bool,
     pub(crate) pooling: Option<Arc<Pooling>>,
     speech: Option<Arc<SpeechModel>>,
+    image_encoder: Option<Arc<ImageEncoder>>,
     grammars: Arc<OnceLock<Result<GrammarCompiler>>>,
 }
 
@@ -45,7 +47,8 @@ impl Model {
 
     /// As [`Model::load`], with options.
     pub fn load_with(model: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
-        let LoadedModel { info, tokenizer, engine, sampled_ids, pooling, audio } = load(model.as_ref(), options)?;
+        let LoadedModel { info, tokenizer, engine, sampled_ids, pooling, audio, image_encoder } =
+            load(model.as_ref(), options)?;
         if let Some(setting) = &tokenizer.text().generation_config().unsupported
             && pooling.is_none()
             && audio.is_none()
@@ -67,6 +70,7 @@ impl Model {
             private_prompts: options.private_prompts,
             pooling: pooling.map(Arc::new),
             speech,
+            image_encoder: image_encoder.map(Arc::new),
             grammars: Arc::default(),
         })
     }
@@ -79,6 +83,11 @@ impl Model {
     /// The model's tokenizer and chat template.
     pub fn tokenizer(&self) -> &Tokenizer {
         &self.tokenizer
+    }
+
+    /// The `mmproj` file that has its vision tower, if it has one. A file that is still on the hub is downloaded first.
+    pub fn mmproj(&self) -> Option<&Path> {
+        self.image_encoder.as_ref()?.mmproj()
     }
 
     /// Starts to write down what is said (speech recognition). Read the segments as they come, or call
@@ -121,7 +130,8 @@ impl Model {
     /// The time spent in each kind of op since the model was loaded. A GPU gives that of whole steps, unless
     /// [`LoadOptions::profile`] is set. The names of ops may change between releases.
     pub fn profile(&self) -> Vec<OpTime> {
-        self.engine.profile()
+        let tower = self.image_encoder.iter().flat_map(|encoder| encoder.profile());
+        merge_profiles(self.engine.profile().into_iter().chain(tower))
     }
 
     pub(crate) fn text(&self) -> &TextProcessor {
@@ -147,6 +157,14 @@ impl Model {
             |id: u32| if is_stop(id) || is_unknown(id) { Vec::new() } else { self.text().reply_bytes(id, true) };
         let build = || GrammarCompiler::new((0..self.info.vocabulary as u32).map(bytes).collect());
         self.grammars.get_or_init(build).as_ref().map_err(Error::clone)
+    }
+
+    /// The request for a prompt and its images, which leaves nothing in the prefix cache.
+    pub(crate) fn uncached_request(&self, prompt: &PreparedPrompt, settings: &Settings) -> Result<Request> {
+        if prompt.images.is_empty() {
+            return Ok(Request::uncached(prompt.tokens.clone()));
+        }
+        self.image_encoder.as_ref().ok_or_else(cannot_see)?.request(prompt, settings)
     }
 
     /// Tokenizes a prompt, and checks that the context holds it and `room` more tokens.

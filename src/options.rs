@@ -182,6 +182,12 @@ pub struct LoadOptions {
     pub tokenizer: Option<PathBuf>,
     /// A Jinja file to use in place of the model's chat template.
     pub chat_template: Option<PathBuf>,
+    /// The `mmproj` file with the vision tower of a GGUF model, by its path or hub name. By default it is looked for beside
+    /// the model, and in the model's repository on the hub.
+    pub mmproj: Option<PathBuf>,
+    /// The most tokens for one image, not counting the few that mark it. A larger image is scaled down, which makes it
+    /// quicker to read. The default is the model's own limit.
+    pub image_tokens: Option<usize>,
     /// Folders in which to look for a model by its name, before the Hugging Face cache and the stores of Ollama, LM Studio
     /// and llama.cpp.
     pub models_dirs: Vec<PathBuf>,
@@ -233,6 +239,7 @@ impl LoadOptions {
             "parallel must be from 1 to {MAX_PARALLEL}, not {parallel}"
         );
         ensure!(self.context.is_none_or(|context| context >= 2), InvalidInput, "context must be at least 2 tokens");
+        ensure!(self.image_tokens != Some(0), InvalidInput, "an image needs at least 1 token");
         let is_consistent = if self.needs_gpu() { self.device != Device::Cpu } else { !self.sets_up_gpu() };
         ensure!(
             is_consistent,

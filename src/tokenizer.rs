@@ -1,12 +1,12 @@
 //! The public tokenizer. It finds a model's files, and leaves all else to `tokenmill-text`.
 
-use std::{fmt, path::Path};
+use std::{fmt, path::Path, sync::Arc};
 
 use tokenmill_core::Result;
 use tokenmill_hub::Files;
 use tokenmill_text::TextProcessor;
 
-use crate::{LoadOptions, Prompt, Settings, hub, load::text_config};
+use crate::{LoadOptions, Prompt, Settings, hub, load::text_config, vision::Vision};
 
 /// A model's vocabulary and chat template. Clones are cheap.
 #[derive(Clone)]
@@ -17,7 +17,13 @@ impl Tokenizer {
     /// in the same file.
     pub fn load(model: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
         options.choose_device()?;
-        Self::from_files(&Files::open(&hub::locate(model.as_ref(), hub::Scope::Text, options)?)?, options)
+        let mut files = Files::open(&hub::locate(model.as_ref(), hub::Scope::Text, options)?)?;
+        let vision = Vision::find(model.as_ref(), &mut files, options)?;
+        Ok(Self::from_files(&files, options)?.with_vision(Arc::new(vision)))
+    }
+
+    pub(crate) fn with_vision(self, vision: Arc<Vision>) -> Self {
+        Self(self.0.with_images(vision))
     }
 
     pub(crate) fn from_files(source: &Files, options: &LoadOptions) -> Result<Self> {
@@ -45,7 +51,7 @@ impl Tokenizer {
         self.0.encode_raw(text)
     }
 
-    /// The ids that the model is given for a prompt.
+    /// The ids that the model is given for a prompt. An image's are only placeholders, so they cannot stand for the prompt.
     pub fn encode_prompt(&self, prompt: &Prompt) -> Result<Vec<u32>> {
         self.encode_prompt_with(prompt, &Settings::default())
     }

@@ -139,10 +139,14 @@ def audio() -> Iterator[bytes]:
     yield from (path.read_bytes() for path in sorted((ROOT / "crates/audio/tests/fixtures").iterdir()))
 
 
+def image() -> Iterator[bytes]:
+    yield from (path.read_bytes() for path in sorted((ROOT / "tests/fixtures/images/formats").iterdir()))
+
+
 if __name__ == "__main__":
     if len(sys.argv) != 2 or sys.argv[1].startswith("-"):
         sys.exit(__doc__)
-    for seeds in [gguf, folder, apr, mil_text, mil_proto, blob, disk_cache, tool_calls, audio]:
+    for seeds in [gguf, folder, apr, mil_text, mil_proto, blob, disk_cache, tool_calls, audio, image]:
         corpus = Path(sys.argv[1]) / seeds.__name__
         corpus.mkdir(parents=True, exist_ok=True)
         for count, seed in enumerate(seeds()):

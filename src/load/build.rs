@@ -16,7 +16,7 @@ use super::{
     reload::Reloader,
     resolve::{Architectures, Backend, ResolvedModel},
 };
-use crate::{LoadOptions, ModelInfo, Tokenizer, info::CurrentInfo};
+use crate::{LoadOptions, ModelInfo, Tokenizer, info::CurrentInfo, vision::ImageEncoder};
 
 const DEFAULT_CACHE_DIR_BYTES: u64 = 10 << 30;
 
@@ -31,6 +31,8 @@ pub(crate) struct LoadedModel {
     pub pooling: Option<Pooling>,
     /// It is set for a speech model.
     pub audio: Option<AudioShape>,
+    /// It is set for a model that may see.
+    pub image_encoder: Option<ImageEncoder>,
 }
 
 /// The most memory for what drafting keeps between requests. Under a memory budget it gets less, out of the heap's slack.
@@ -49,6 +51,9 @@ pub(super) fn build(model: ResolvedModel, mut placement: Placement, options: &Lo
     let mut info = describe(&model, &placement, options);
     let audio = model.backend.audio();
     let pooling = model.architectures().and_then(|architectures| architectures.model.pooling.clone());
+    let image_input = model.architectures().and_then(|architectures| architectures.model.images);
+    let image_encoder = image_input
+        .map(|input| ImageEncoder::new(model.vision.clone(), input, model.cpu.clone(), options.quant.is_some()));
     let is_text_bundle = matches!(model.backend, Backend::Bundle(_));
     let context = placement.context;
 
@@ -84,7 +89,7 @@ pub(super) fn build(model: ResolvedModel, mut placement: Placement, options: &Lo
     let engine = Engine::start(runner, config)?;
     let sampled_ids =
         if is_text_bundle && info.gives_logits { tokenizer.text().used_ids(info.vocabulary) } else { info.vocabulary };
-    Ok(LoadedModel { info, tokenizer, engine, sampled_ids, pooling, audio })
+    Ok(LoadedModel { info, tokenizer, engine, sampled_ids, pooling, audio, image_encoder })
 }
 
 /// Reads the weights of a model that runs from a plan. What shows only now is added to `info`.

@@ -70,6 +70,7 @@ pub(super) fn describe(model: &ResolvedModel, placement: &Placement, options: &L
         has_chat_template: false,
         can_think: false,
         can_infill: false,
+        can_see: model.vision.can_see(),
         default_sampling: Vec::new(),
         default_repeat_window: None,
         gives_logits: true,
@@ -102,6 +103,7 @@ pub(super) fn describe(model: &ResolvedModel, placement: &Placement, options: &L
         info.parallel = offload.share.parallel;
         info.gpu_layers = offload.share.layers;
     }
+    info.warnings.extend(model.vision.warning.clone());
     info.warnings.extend_from_slice(&placement.warnings);
     if let Some(cause) = &placement.gpu_error {
         info.warnings.push(format!("this runs on the CPU, since {cause}"));

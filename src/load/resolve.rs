@@ -1,6 +1,6 @@
 //! The first stage of loading: finds a model's files, reads their metadata, and checks the options against them.
 
-use std::path::Path;
+use std::{path::Path, sync::Arc};
 
 use tokenmill_core::{AudioShape, OptionName, Result, ensure, error};
 use tokenmill_coreml::{Bundle, CoreMlPrefill, CoreMlUnits, HAS_NATIVE, SpeechBundle, Summary, Target};
@@ -9,7 +9,7 @@ use tokenmill_hub::Files;
 use tokenmill_models::{Architecture, Sizes};
 
 use super::drafts::Drafts;
-use crate::{Device, Draft, Kv, LoadOptions, Tokenizer, hub};
+use crate::{Device, Draft, Kv, LoadOptions, Tokenizer, hub, vision::Vision};
 
 /// What computes a model's logits: a plan of our own ops, or a Core ML bundle.
 pub(crate) enum Backend {
@@ -61,6 +61,7 @@ pub(crate) struct ResolvedModel {
     pub files: Files,
     pub backend: Backend,
     pub drafts: Drafts,
+    pub vision: Arc<Vision>,
     pub cpu: CpuDevice,
     /// The compute units, if Core ML itself is to run it.
     pub coreml_units: Option<CoreMlUnits>,
@@ -96,7 +97,7 @@ impl ResolvedModel {
 
     /// Reads the tokenizer, and checks that any draft model has the same vocabulary.
     pub fn tokenizer(&self, options: &LoadOptions) -> Result<Tokenizer> {
-        let tokenizer = Tokenizer::from_files(&self.files, options)?;
+        let tokenizer = Tokenizer::from_files(&self.files, options)?.with_vision(self.vision.clone());
         self.drafts.check_vocabulary(&tokenizer, self.backend.sizes().vocabulary)?;
         Ok(tokenizer)
     }
@@ -105,7 +106,8 @@ impl ResolvedModel {
 /// `name` is a path or a hub name. A hub name is downloaded if it is not in the cache.
 pub(crate) fn resolve(name: &Path, options: &LoadOptions) -> Result<ResolvedModel> {
     let cpu = options.choose_device()?;
-    let files = Files::open(&hub::locate_model(name, options)?)?;
+    let mut files = Files::open(&hub::locate_model(name, options)?)?;
+    let vision = Arc::new(Vision::find(name, &mut files, options)?);
     let coreml_units = match &files {
         Files::Weights(_) => None,
         _ => choose_units(options, HAS_NATIVE).map_err(|error| error.in_file(files.path()))?,
@@ -137,7 +139,7 @@ pub(crate) fn resolve(name: &Path, options: &LoadOptions) -> Result<ResolvedMode
         Files::Bundle(folder) => Backend::Bundle(Box::new(Bundle::open(folder, target, options.coreml_prefill)?)),
     };
     let context = choose_context(&files, &backend, options)?;
-    Ok(ResolvedModel { files, backend, drafts, cpu, coreml_units, context })
+    Ok(ResolvedModel { files, backend, drafts, vision, cpu, coreml_units, context })
 }
 
 fn choose_context(files: &Files, backend: &Backend, options: &LoadOptions) -> Result<usize> {

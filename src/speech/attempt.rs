@@ -5,12 +5,13 @@ use std::sync::{Arc, atomic::AtomicBool};
 
 use flate2::{Compress, Compression, FlushCompress};
 use tokenmill_audio::RATE;
-use tokenmill_core::{Field, Result, error};
-use tokenmill_engine::{EncoderInput, Handle, Request, Sampler, StopReason};
+use tokenmill_core::{Field, Result, ensure, error};
+use tokenmill_engine::{Handle, MediaRole, Request, Sampler, StopReason};
 use tokenmill_text::Language;
 
 use super::{
     AsrFamily, SpeechModel, SpeechSettings,
+    clip::Clip,
     detection::Detection,
     mel::HOP,
     qwen::Qwen,
@@ -57,6 +58,9 @@ const QWEN_MAX_TOKENS: usize = 512;
 /// An attempt that is in the engine.
 pub(super) struct Submitted {
     handle: Handle<(AsrResult, StopReason)>,
+    clip: Arc<Clip>,
+    /// How many rows the clip was expected to have.
+    row_count: usize,
     temperature: f32,
     language: Option<Language>,
 }
@@ -174,32 +178,31 @@ impl Recognizer {
         })
     }
 
-    /// The log-mel spectrogram of a chunk. It is encoded once, however many attempts follow.
-    pub fn encoder_input(&self, chunk: &Chunk) -> Arc<EncoderInput> {
+    /// The log-mel spectrogram of a chunk.
+    pub fn clip(&self, chunk: &Chunk) -> Arc<Clip> {
         let shape = self.speech.shape;
         let is_qwen = matches!(self.speech.family, AsrFamily::Qwen(_));
         let mel =
             self.speech.mel_extractor.log_mel(&chunk.samples, if is_qwen { RATE / 2 } else { shape.max_frames * HOP });
-        let placeholders = is_qwen.then(|| self.prefix.len()..self.prefix.len() + shape.rows(mel.len() / shape.bins));
-        Arc::new(EncoderInput::new(mel, placeholders))
+        Clip::new(mel, shape)
     }
 
     /// Starts the first attempt at a chunk.
-    pub fn begin(&self, chunk: &Chunk, encoder_input: &Arc<EncoderInput>) -> Result<Submitted> {
+    pub fn begin(&self, chunk: &Chunk, clip: &Arc<Clip>) -> Result<Submitted> {
         // Qwen3-ASR says that there is no speech by naming no language, so it must not be told one for what may be noise.
         let may_be_noise = matches!(self.speech.family, AsrFamily::Qwen(_)) && chunk.is_steady();
-        self.submit(chunk, encoder_input, self.language.filter(|_| !may_be_noise), self.settings.temperature)
+        self.submit(chunk, clip, self.language.filter(|_| !may_be_noise), self.settings.temperature)
     }
 
     /// Makes an attempt in the given language, at the first temperature.
-    pub fn redo(&mut self, chunk: &Chunk, encoder_input: &Arc<EncoderInput>, language: Language) -> Result<Attempt> {
-        self.receive(&self.submit(chunk, encoder_input, Some(language), self.settings.temperature)?)
+    pub fn redo(&mut self, chunk: &Chunk, clip: &Arc<Clip>, language: Language) -> Result<Attempt> {
+        self.receive(chunk, &self.submit(chunk, clip, Some(language), self.settings.temperature)?)
     }
 
     fn submit(
         &self,
         chunk: &Chunk,
-        encoder_input: &Arc<EncoderInput>,
+        clip: &Arc<Clip>,
         language: Option<Language>,
         temperature: f32,
     ) -> Result<Submitted> {
@@ -214,20 +217,26 @@ impl Recognizer {
         let mut tokens = self.prefix.clone();
         let mut stop_ids = config.stop_ids.clone();
         let mut rules = None;
-        let default_limit = match &self.speech.family {
+        let row_count = clip.row_count();
+        let (item, default_limit) = match &self.speech.family {
             AsrFamily::Whisper(whisper) => {
                 rules = Some(whisper.rules(language, self.translates, self.no_speech_limit(chunk)));
                 stop_ids.push(whisper.end);
                 // For Whisper, Transformers adds the length of the prompt to `max_length`.
-                config.max_length.unwrap_or(usize::MAX)
+                (clip.to_item(0..1, MediaRole::CrossAttention), config.max_length.unwrap_or(usize::MAX))
             }
             AsrFamily::Qwen(qwen) => {
-                tokens.resize(encoder_input.placeholders().map_or(0, |rows| rows.end), qwen.pad);
+                let placeholders = tokens.len()..tokens.len() + row_count;
+                let fits = row_count > 0 && placeholders.end < self.speech.info.context;
+                ensure!(fits, Model, "the encoder gave {row_count} rows, which do not fit the context");
+                tokens.resize(placeholders.end, qwen.pad);
                 tokens.extend(Qwen::after_audio(&self.speech.tokenizer, language)?);
                 // A neighbour's language takes a few positions more than were planned for.
                 tokens.truncate(self.speech.info.context - 1);
                 stop_ids.extend(&qwen.ends);
-                config.max_length.map_or(QWEN_MAX_TOKENS, |length| length.saturating_sub(tokens.len()).max(1))
+                let limit =
+                    config.max_length.map_or(QWEN_MAX_TOKENS, |length| length.saturating_sub(tokens.len()).max(1));
+                (clip.to_item(placeholders, MediaRole::Causal), limit)
             }
         };
         let task = AsrTask {
@@ -241,13 +250,25 @@ impl Recognizer {
             rules,
             stop_ids,
         };
-        let request = Request { encoder_input: Some(encoder_input.clone()), ..Request::uncached(tokens) };
-        Ok(Submitted { handle: self.speech.engine.submit(request, task), temperature, language })
+        let request = Request { media: [item].into(), ..Request::uncached(tokens) };
+        Ok(Submitted {
+            handle: self.speech.engine.submit(request, task),
+            clip: clip.clone(),
+            row_count,
+            temperature,
+            language,
+        })
     }
 
     /// Waits for an attempt.
-    pub fn receive(&mut self, submitted: &Submitted) -> Result<Attempt> {
-        let (result, reason) = submitted.handle.recv()?;
+    pub fn receive(&mut self, chunk: &Chunk, submitted: &Submitted) -> Result<Attempt> {
+        let Submitted { ref handle, ref clip, row_count, temperature, language } = *submitted;
+        let outcome = handle.recv();
+        if clip.row_count() != row_count {
+            // The prompt had the wrong number of placeholders.
+            return self.receive(chunk, &self.submit(chunk, clip, language, temperature)?);
+        }
+        let (result, reason) = outcome?;
         if reason == StopReason::Cancelled {
             return Err(error!(Runtime, "the engine gave no transcript; load the model again").public());
         }
@@ -266,7 +287,6 @@ impl Recognizer {
             }
             None => compression_ratio > COMPRESSION_RATIO_THRESHOLD,
         };
-        let Submitted { temperature, language, .. } = *submitted;
         let mut attempt = Attempt { result, reason, temperature, language, compression_ratio, loops };
         attempt.language = language.or_else(|| self.detection(&attempt, 0.0).most_likely());
         Ok(attempt)
@@ -348,12 +368,7 @@ impl Recognizer {
     }
 
     /// Tries higher temperatures until an attempt is acceptable. If none is, the likeliest that does not loop is kept.
-    pub fn fall_back(
-        &mut self,
-        chunk: &Chunk,
-        encoder_input: &Arc<EncoderInput>,
-        mut best: Attempt,
-    ) -> Result<Attempt> {
+    pub fn fall_back(&mut self, chunk: &Chunk, clip: &Arc<Clip>, mut best: Attempt) -> Result<Attempt> {
         let rank = |attempt: &Attempt| (!attempt.loops, attempt.log_probability());
         let SpeechSettings { temperature: first, no_fallback, .. } = self.settings;
         let steps = (1..).map(|step| first + step as f32 * TEMPERATURE_INCREMENT);
@@ -361,7 +376,7 @@ impl Recognizer {
             if self.is_acceptable(&best) || self.is_silent(chunk, &best) {
                 break;
             }
-            let attempt = self.receive(&self.submit(chunk, encoder_input, best.language, temperature)?)?;
+            let attempt = self.receive(chunk, &self.submit(chunk, clip, best.language, temperature)?)?;
             if rank(&attempt) > rank(&best) {
                 best = attempt;
             }

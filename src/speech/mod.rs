@@ -2,6 +2,7 @@
 //! the engine, with its log-mel spectrogram as the encoder input.
 
 mod attempt;
+mod clip;
 mod detection;
 mod generation_config;
 mod mel;

@@ -53,6 +53,11 @@ fn spectrograms_match_transformers() {
     assert_within(1e-3, &sample, &list(&golden("whisper")["mel_sample"], |x| x as f32), "Whisper");
 }
 
+/// Runs the encoder with a pause after every op.
+fn encode(runner: &mut dyn Runner, mel: &[f32]) -> Vec<f32> {
+    (0..).find_map(|call| runner.encode(mel, call > 0, std::time::Instant::now()).unwrap()).unwrap()
+}
+
 fn planned(model: &str, device: &dyn Device) -> Box<dyn Runner> {
     let architecture = Source::open(&fixture(model)).unwrap().architecture(None).unwrap();
     let (audio, vocabulary) = (architecture.audio.as_ref().unwrap(), architecture.sizes.vocabulary);
@@ -77,7 +82,7 @@ fn qwen3_asr_matches_transformers_in_every_form() {
     let ids = list(&golden["prompt_ids"], |x| x as u32);
     let pads = Vec::from_iter((0..ids.len()).filter(|&at| ids[at] == ids[ids.len() / 2]));
     for (name, mut runner) in runners {
-        let (rows, mut logits) = (runner.encode(&mel(128, 8000)).unwrap(), Vec::new());
+        let (rows, mut logits) = (encode(&mut *runner, &mel(128, 8000)), Vec::new());
         assert_within(0.02, &rows, &tensor("audio_embeds"), name);
         for (start, tokens) in (0..).step_by(16).zip(ids.chunks(16)) {
             let mut batch = Batch::default();
@@ -95,7 +100,7 @@ fn qwen3_asr_matches_transformers_in_every_form() {
 #[test]
 fn whisper_on_the_cpu_matches_the_scalar_device() {
     let (cpu, scalar) = (CpuDevice::new(None, None).unwrap(), ReferenceDevice::default());
-    let rows = planned("tiny/whisper", &cpu).encode(&mel(80, 480_000)).unwrap();
+    let rows = encode(&mut *planned("tiny/whisper", &cpu), &mel(80, 480_000));
     let [found, expected] = [&cpu as &dyn Device, &scalar].map(|device| {
         let (mut runner, mut batch) = (planned("tiny/whisper", device), Batch::default());
         batch.push(0, &[321, 325], &[0], 1);

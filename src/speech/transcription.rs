@@ -4,12 +4,13 @@ use std::{collections::VecDeque, fmt, sync::Arc};
 
 use tokenmill_audio::{Decoder, RATE};
 use tokenmill_core::{Error, Result};
-use tokenmill_engine::{EncoderInput, StopReason};
+use tokenmill_engine::StopReason;
 use tokenmill_text::{Language, gap_before};
 
 use super::{
     AsrFamily, Segment, SpeechModel, SpeechSettings, Transcript,
     attempt::{Attempt, Recognizer, Submitted},
+    clip::Clip,
     detection::{Detection, Votes},
     qwen::{self, Qwen},
     segmenter::{Chunk, Cut, Segmenter},
@@ -34,7 +35,7 @@ const MIN_TURN_PAUSE_IN_SAME_LANGUAGE: usize = 100;
 /// A chunk and the first attempt at it.
 struct Pending {
     chunk: Chunk,
-    encoder_input: Arc<EncoderInput>,
+    clip: Arc<Clip>,
     submitted: Submitted,
     /// The result, if it has been waited for.
     attempt: Option<Attempt>,
@@ -102,8 +103,8 @@ impl Transcription {
     }
 
     fn begin(&self, chunk: Chunk) -> Result<Pending> {
-        let encoder_input = self.recognizer.encoder_input(&chunk);
-        Ok(Pending { submitted: self.recognizer.begin(&chunk, &encoder_input)?, attempt: None, chunk, encoder_input })
+        let clip = self.recognizer.clip(&chunk);
+        Ok(Pending { submitted: self.recognizer.begin(&chunk, &clip)?, attempt: None, chunk, clip })
     }
 
     /// Cuts off the next stretch of audio, and submits it unless it is silence.
@@ -125,7 +126,7 @@ impl Transcription {
             self.cut()?;
         }
         self.warn_of_damage();
-        let Some(Pending { chunk, encoder_input, submitted, attempt }) = self.pending.pop_front() else {
+        let Some(Pending { chunk, clip, submitted, attempt }) = self.pending.pop_front() else {
             self.transcript.seconds = self.segmenter.position();
             // An error that ended the audio is reported once.
             if let Some(Err(error)) = self.ending.replace(Ok(())) {
@@ -135,7 +136,7 @@ impl Transcription {
         };
         let mut attempt = match attempt {
             Some(attempt) => attempt,
-            None => self.recognizer.receive(&submitted)?,
+            None => self.recognizer.receive(&chunk, &submitted)?,
         };
         if !self.recognizer.is_silent(&chunk, &attempt) {
             let mut language = self.recognizer.language;
@@ -147,13 +148,13 @@ impl Transcription {
                 language = self.language_of(&chunk, &detection)?;
             }
             if let Some(language) = language.filter(|_| language != attempt.language) {
-                attempt = self.recognizer.redo(&chunk, &encoder_input, language)?;
+                attempt = self.recognizer.redo(&chunk, &clip, language)?;
             }
         }
         self.transcript.seconds = chunk.time(usize::MAX);
         match &self.recognizer.speech.clone().family {
             AsrFamily::Whisper(whisper) => {
-                let best = self.recognizer.fall_back(&chunk, &encoder_input, attempt)?;
+                let best = self.recognizer.fall_back(&chunk, &clip, attempt)?;
                 self.add_timed(whisper, &chunk, &best)?;
             }
             AsrFamily::Qwen(qwen) => self.add_untimed(qwen, &chunk, &attempt)?,
@@ -176,7 +177,7 @@ impl Transcription {
     fn detection_of(recognizer: &mut Recognizer, pending: &mut Pending) -> Result<Option<Detection>> {
         let attempt = match pending.attempt.take() {
             Some(attempt) => attempt,
-            None => recognizer.receive(&pending.submitted)?,
+            None => recognizer.receive(&pending.chunk, &pending.submitted)?,
         };
         let attempt = pending.attempt.insert(attempt);
         let has_speech = !recognizer.is_silent(&pending.chunk, attempt);

@@ -3,7 +3,7 @@
 
 use std::fmt;
 
-use tokenmill_core::{Field, PAGE_SIZE, Result, error};
+use tokenmill_core::{Field, PAGE_SIZE, Result, ensure, error};
 use tokenmill_engine::{CacheScope, Request, Sampler, SamplerStage, SamplingParams};
 use tokenmill_models::{SamplingDefaults, TokenRules};
 use tokenmill_text::{
@@ -77,6 +77,8 @@ struct CheckedPrompt<'a> {
     model: &'a Model,
     settings: &'a Settings,
     prepared: PreparedPrompt,
+    /// The prompt as the engine takes it, which all its choices share.
+    request: Request,
     sampling: SamplingParams,
     chain: Option<Vec<SamplerStage>>,
     allowed_tokens: Option<AllowedTokens>,
@@ -99,6 +101,11 @@ impl<'a> CheckedPrompt<'a> {
         check_needs_for_logits(model, &prompt, settings, &sampling)?;
         settings.validate_prompt(&prompt)?;
         let prepared = model.prepare_prompt(&prompt, settings, usize::from(settings.max_tokens != Some(0)))?;
+        ensure!(
+            prepared.images.is_empty() || settings.prompt_logprobs.is_none(),
+            InvalidInput,
+            "the tokens of an image have no logprobs; drop the prompt's logprobs"
+        );
         let biased: Vec<u32> = settings.logit_bias.iter().map(|&(id, _)| id).collect();
         let allowed = settings.allowed_token_ids.as_deref();
         for (name, ids) in [
@@ -115,6 +122,7 @@ impl<'a> CheckedPrompt<'a> {
             model,
             settings,
             reasoning_budget: reasoning_budget(model, &prepared, settings)?,
+            request: model.uncached_request(&prepared, settings)?,
             prepared,
             sampling,
             chain,
@@ -234,10 +242,10 @@ impl<'a> CheckedPrompt<'a> {
 
         // Reasoning that the template opens at the end of the prompt will be missing from the next turn's history.
         let history_len = model.text().len_before_empty_reasoning(tokens);
-        let private_prompt = if model.private_prompts { &tokens[..history_len] } else { &[] };
+        let private_prompt = if model.private_prompts { &self.request.tokens[..history_len] } else { &[] };
         let request = Request {
-            tokens: tokens.clone(),
-            encoder_input: None,
+            tokens: self.request.tokens.clone(),
+            media: self.request.media.clone(),
             cacheable: !settings.forget,
             scope: CacheScope::new(settings.cache_salt.as_deref(), private_prompt),
             checkpoints: self.checkpoints(history_len),

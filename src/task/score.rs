@@ -11,9 +11,10 @@ use crate::{Model, Prompt, Settings};
 impl Model {
     /// The logit of every token that could follow the prompt.
     pub fn logits(&self, prompt: impl Into<Prompt>) -> Result<Vec<f32>> {
-        let tokens = self.encode_prompt(&prompt.into(), &Settings::default())?;
+        let settings = Settings::default();
+        let prepared = self.prepare_prompt(&prompt.into(), &settings, 0)?;
         self.require_logits("a request for logits")?;
-        self.engine.submit(Request::uncached(tokens), LogitsTask::default()).recv()
+        self.engine.submit(self.uncached_request(&prepared, &settings)?, LogitsTask::default()).recv()
     }
 
     /// The natural logarithm of the probability of each of `ids[first..]`, given all that precedes it. These are the

@@ -88,6 +88,18 @@ fn every_family_matches_transformers_whole_and_split() {
 
 #[test]
 #[ignore = "needs a GPU adapter"]
+fn a_chat_with_images_matches_transformers_whole_and_split() {
+    for (name, layers) in [("qwen3_vl", None), ("qwen3_vl", Some(2)), ("gemma3", None), ("gemma4_small", Some(1))] {
+        let sighted = vision::Sighted::write(name);
+        let model = sighted.load(|options| (options.device, options.gpu_layers) = (Device::Gpu, layers));
+        assert_eq!(model.info().gpu_layers, layers.unwrap_or(model.info().layers));
+        let gap = sighted.largest_error(&model);
+        assert!(gap < TOLERANCE, "{name} with {layers:?}: {gap}");
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU adapter"]
 fn a_seeded_family_matches_transformers_with_the_layers_that_have_kernels() {
     for (name, gpu_layers, missing) in [
         ("gpt_oss", 2, ""),

@@ -33,6 +33,7 @@ mod steps;
 mod streamed;
 mod tools;
 mod truncation;
+mod vision;
 
 use std::{
     fs,

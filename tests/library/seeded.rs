@@ -35,6 +35,25 @@ fn random_byte(seed: u64, tensor: u64, index: u64) -> f64 {
 
 type ShapeAndRange = (Vec<usize>, f64, f64);
 
+/// The folder of a tiny model, with the config and the weights of a recipe.
+pub fn write_weights(recipe: &Value, base: &str) -> Copy {
+    let seed = recipe["seed"].as_u64().unwrap();
+    let listed: BTreeMap<String, ShapeAndRange> = serde_json::from_value(recipe["tensors"].clone()).unwrap();
+    let draw = |((name, (shape, least, most)), tensor): ((String, ShapeAndRange), u64)| {
+        let count = shape.iter().product::<usize>() as u64;
+        let values = (0..count).map(|index| least + (most - least) * random_byte(seed, tensor, index) / 255.0);
+        let (dtype, bytes) = if name.ends_with("_blocks") || name.ends_with("_scales") {
+            (Dtype::U8, values.map(|value| value.round_ties_even() as u8).collect())
+        } else {
+            (Dtype::BF16, values.flat_map(|value| half::bf16::from_f32(value as f32).to_le_bytes()).collect())
+        };
+        (name, (dtype, shape, bytes))
+    };
+    Copy::of(base)
+        .edit("config.json", |bytes| *bytes = recipe["config"].as_str().unwrap().into())
+        .edit_tensors(|tensors| *tensors = listed.into_iter().zip(0..).map(draw).collect())
+}
+
 pub struct Seeded {
     pub folder: Copy,
     /// The first few logits after each of the [`tokens`].
@@ -44,21 +63,7 @@ pub struct Seeded {
 impl Seeded {
     pub fn write(name: &str) -> Self {
         let recipe = read_json(fixture("seeded").join(format!("{name}.json")));
-        let seed = recipe["seed"].as_u64().unwrap();
-        let listed: BTreeMap<String, ShapeAndRange> = serde_json::from_value(recipe["tensors"].clone()).unwrap();
-        let draw = |((name, (shape, least, most)), tensor): ((String, ShapeAndRange), u64)| {
-            let count = shape.iter().product::<usize>() as u64;
-            let values = (0..count).map(|index| least + (most - least) * random_byte(seed, tensor, index) / 255.0);
-            let (dtype, bytes) = if name.ends_with("_blocks") || name.ends_with("_scales") {
-                (Dtype::U8, values.map(|value| value.round_ties_even() as u8).collect())
-            } else {
-                (Dtype::BF16, values.flat_map(|value| half::bf16::from_f32(value as f32).to_le_bytes()).collect())
-            };
-            (name, (dtype, shape, bytes))
-        };
-        let folder = Copy::of("qwen3")
-            .edit("config.json", |bytes| *bytes = recipe["config"].as_str().unwrap().into())
-            .edit_tensors(|tensors| *tensors = listed.into_iter().zip(0..).map(draw).collect());
+        let folder = write_weights(&recipe, "qwen3");
         Self { folder, logits: serde_json::from_value(recipe["logits"].clone()).unwrap() }
     }
 

@@ -41,6 +41,24 @@ fn qwen3_asr_gives_the_ids_of_transformers_in_every_form() {
 }
 
 #[test]
+fn a_bundle_that_reports_fewer_rows_gets_as_many_placeholders() {
+    // This makes the encoder's `output_length` 3 lower.
+    let lower = |text: &mut Vec<u8>| {
+        let constant = r#"string("add_0_y_0"), val = int32("#;
+        *text = String::from_utf8_lossy(text).replace(&format!("{constant}7"), &format!("{constant}-17")).into();
+    };
+    let copy = Copy(TempDir::new().unwrap())
+        .add(&fixture("coreml/qwen3_asr"), Path::new(""), &|_| true)
+        .edit("encoder.mlmodelc/model.mil", lower);
+    let ids_of = |path| {
+        let options = with(|options: &mut LoadOptions| options.device = tokenmill::Device::Cpu);
+        transcribe(&Model::load_with(path, &options).unwrap(), clip(), &short(|_| ())).output_ids
+    };
+    let (found, usual) = (ids_of(copy.path("")), ids_of(fixture("coreml/qwen3_asr")));
+    assert!(found.len() == usual.len() && found != usual, "{found:?}");
+}
+
+#[test]
 fn qwen3_asr_reads_the_older_tokenizer_files() {
     let tokenizer = read_json(tiny("qwen3_asr/tokenizer.json"));
     let pair = |pair: &Value| format!("{} {}\r\n", pair[0].as_str().unwrap(), pair[1].as_str().unwrap());

@@ -5,7 +5,8 @@ use std::ffi::OsString;
 use clap::error::{ContextKind, Error, ErrorKind};
 
 /// Its short flags, each with ours, or else with its own long form, for which there is a [`hint`].
-const SHORT_FLAGS: [(&str, &str); 19] = [
+const SHORT_FLAGS: [(&str, &str); 20] = [
+    ("-mm", "--mmproj"),
     ("-ngl", "--gpu-layers"),
     ("-np", "--parallel"),
     ("-sys", "--system"),

@@ -187,6 +187,12 @@ pub struct RuntimeArgs {
     /// and the reply), mtp (the head of Qwen3.5, or Gemma 4's drafter), or a smaller model with the same vocabulary [default: auto]
     #[arg(long, value_name = "KIND|MODEL", value_parser = PathBufValueParser::new().map(draft))]
     draft: Option<Draft>,
+    /// The vision tower of a GGUF model [default: the mmproj file beside it, or in its repository on the hub]
+    #[arg(long, value_name = "FILE")]
+    mmproj: Option<PathBuf>,
+    /// The most tokens for one image; a larger one is scaled down, and is read sooner [default: the model's own limit]
+    #[arg(long, alias = "image-max-tokens", value_name = "N")]
+    image_tokens: Option<usize>,
     /// The most resident memory, such as 500M; weights that do not fit are streamed from disk [default: what is available]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     memory: Option<u64>,
@@ -255,6 +261,8 @@ impl RuntimeArgs {
             PrefillName::Single => CoreMlPrefill::Single,
         };
         options.draft = self.draft.clone().unwrap_or_default();
+        options.mmproj.clone_from(&self.mmproj);
+        options.image_tokens = self.image_tokens;
         options.memory = self.memory;
         options.kv = match self.kv.unwrap_or(KvName::F16) {
             KvName::F16 => Kv::F16,

@@ -1,7 +1,9 @@
 //! The audio encoder of a speech model: a convolutional stem and transformer layers, which turn a mel spectrogram into
 //! input embeddings for the decoder.
 
-use crate::{Batch, Device, Limits, OpTime, PAGE_SIZE, Plan, Result, Segment, ensure};
+use std::time::Instant;
+
+use crate::{Batch, Device, Limits, OpTime, PAGE_SIZE, Plan, Progress, Result, Segment, ensure};
 
 /// How the frames of a spectrogram, at 100 per second, map to the encoder's output rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,32 +51,19 @@ pub struct AudioEncoder {
     /// The width of the rows that the stem passes to the layers.
     inner_width: usize,
     batch: Batch,
+    /// Where the layers have paused.
+    paused_at: usize,
 }
 
 impl AudioPlans {
     /// The stem and the layers, each with the limits to compile it for.
     pub fn parts(&self) -> [(&Plan, Limits); 2] {
         let Self { shape, block_rows, ref stem, ref layers } = *self;
-        let limits = |rows: usize, context: usize, input_embed_width: usize| {
-            let sequences = rows.div_ceil(context);
-            Limits {
-                rows,
-                output_rows: rows,
-                input_embed_rows: rows,
-                input_embed_width,
-                sequences,
-                context,
-                pages: sequences * context.div_ceil(PAGE_SIZE),
-                vocabulary: 1,
-                non_causal: true,
-                ..Limits::default()
-            }
-        };
         let chunk_width = stem.stages.last().map_or(0, |stage| stem.shape(stage.output).width);
         let inner_width = chunk_width / shape.rows(shape.chunk_frames);
         [
-            (stem, limits(1, 1, shape.chunk_frames * shape.bins)),
-            (layers, limits(shape.rows(shape.max_frames), block_rows, inner_width)),
+            (stem, Limits::of_encoder(1, 1, shape.chunk_frames * shape.bins)),
+            (layers, Limits::of_encoder(shape.rows(shape.max_frames), block_rows, inner_width)),
         ]
     }
 
@@ -89,13 +78,29 @@ impl AudioPlans {
             layers: layer_device.compile(layers, 0..layers.stages.len(), &layer_limits)?,
             inner_width: layer_limits.input_embed_width,
             batch: Batch::default(),
+            paused_at: 0,
         })
     }
 }
 
 impl AudioEncoder {
-    /// Encodes a mel spectrogram that is stored frame by frame.
-    pub fn encode(&mut self, mel: &[f32]) -> Result<Vec<f32>> {
+    /// See [`Runner::encode`](crate::Runner::encode).
+    pub fn encode(&mut self, mel: &[f32], resumes: bool, deadline: Instant) -> Result<Option<Vec<f32>>> {
+        if !resumes {
+            self.run_stem(mel)?;
+            self.paused_at = 0;
+        }
+        match self.layers.run_until(&self.batch, self.paused_at, deadline)? {
+            Progress::Done(rows) => Ok(Some(rows.to_vec())),
+            Progress::Paused(point) => {
+                self.paused_at = point;
+                Ok(None)
+            }
+        }
+    }
+
+    /// Leaves the input of the layers in the batch.
+    fn run_stem(&mut self, mel: &[f32]) -> Result<()> {
         let AudioShape { bins, chunk_frames, max_frames, .. } = self.shape;
         let width = self.inner_width;
         ensure!((bins..=max_frames * bins).contains(&mel.len()), Runtime, "a clip does not fit the encoder");
@@ -121,7 +126,7 @@ impl AudioEncoder {
             self.batch.push(0, &tokens[..len], &pages, len);
             self.batch.add_input_embeds(block, width, None);
         }
-        Ok(self.layers.run(&self.batch, &[])?.to_vec())
+        Ok(())
     }
 
     /// The time spent in each kind of op so far.

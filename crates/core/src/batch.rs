@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use crate::{KvCacheShape, Result, Rows, TreeShape, ensure};
+use crate::{KvCacheShape, Result, RopePosition, Rows, TreeShape, ensure};
 
 /// The number of positions in one page of the KV cache (vLLM's block size).
 pub const PAGE_SIZE: usize = 64;
@@ -64,6 +64,23 @@ pub struct Limits {
 }
 
 impl Limits {
+    /// The limits of an encoder that takes input embeddings, in sequences of up to `context` rows, and outputs every row.
+    pub fn of_encoder(rows: usize, context: usize, input_embed_width: usize) -> Self {
+        let sequences = rows.div_ceil(context);
+        Self {
+            rows,
+            output_rows: rows,
+            input_embed_rows: rows,
+            input_embed_width,
+            sequences,
+            context,
+            pages: sequences * context.div_ceil(PAGE_SIZE),
+            vocabulary: 1,
+            non_causal: true,
+            ..Self::default()
+        }
+    }
+
     /// The most window pages that a sequence needs in a step.
     pub fn window_pages_per_sequence(&self) -> usize {
         if self.window == 0 { 0 } else { (self.window + self.rows).min(self.context).div_ceil(PAGE_SIZE) + 1 }
@@ -105,6 +122,22 @@ pub struct SeqState<'a> {
     pub longrope: bool,
 }
 
+/// The positions that RoPE sees for the rows of a span. With M-RoPE, they are not the positions in the KV cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum RopePositions {
+    /// On every axis, each is this much less than the position in the KV cache.
+    Lagging(usize),
+    /// They are in `Batch::rope_positions`, from this index on.
+    Listed(usize),
+}
+
+/// Consecutive rows whose token embeddings are replaced by consecutive input embeddings.
+#[derive(Clone, Debug)]
+struct Replacement {
+    rows: Range<usize>,
+    first_embed: usize,
+}
+
 /// The consecutive tokens that one sequence contributes to a batch.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Span {
@@ -124,8 +157,9 @@ pub struct Span {
     pub tree: Option<TreeShape>,
     /// The batch's input embeddings that belong to this span.
     pub input_embeds: Range<usize>,
-    /// The first position whose token embedding is replaced by an input embedding, if any is.
-    replaced: Option<usize>,
+    /// Whether its tokens are those of one image, and [attend to each other](crate::AttentionMask::CausalOutsideImages).
+    pub is_image: bool,
+    rope_positions: RopePositions,
     /// Where the block table is in `Batch::block_tables`.
     pages: Range<usize>,
     /// Where the block table of the sliding-window layers is in `Batch::block_tables`.
@@ -166,12 +200,6 @@ impl Span {
         self.end() - self.speculative
     }
 
-    /// The index of the input embedding that replaces the token embedding of `row`, if any.
-    pub fn input_embed_row(&self, row: usize) -> Option<usize> {
-        let offset = self.position(row).checked_sub(self.replaced?)?;
-        self.input_embeds.clone().nth(offset)
-    }
-
     /// The `(position, row)` of each key and value that this span writes to `cache`. A cross-attention cache is filled
     /// from the input embeddings, and any other from the tokens. The rows of a tree are stored like those of a chain.
     pub fn kv_writes(&self, cache: KvCacheShape) -> impl Iterator<Item = (usize, usize)> + use<> {
@@ -204,6 +232,9 @@ pub struct Batch {
     block_tables: Vec<u32>,
     output_rows: Vec<usize>,
     input_embeds: Vec<f32>,
+    /// In the order of their rows.
+    replacements: Vec<Replacement>,
+    rope_positions: Vec<RopePosition>,
 }
 
 impl Batch {
@@ -214,6 +245,8 @@ impl Batch {
         self.block_tables.clear();
         self.output_rows.clear();
         self.input_embeds.clear();
+        self.replacements.clear();
+        self.rope_positions.clear();
     }
 
     /// Adds a span of `tokens` that starts at position `start`. `pages` is the sequence's block table. Logits are
@@ -247,7 +280,8 @@ impl Batch {
             speculative: 0,
             tree: None,
             input_embeds: first_embed..first_embed,
-            replaced: None,
+            is_image: false,
+            rope_positions: RopePositions::Lagging(0),
             pages,
             windows,
         });
@@ -289,16 +323,57 @@ impl Batch {
         Ok(())
     }
 
-    /// Attaches input embeddings, such as an encoder's output, to the last span. Call it at most once per span.
-    ///
-    /// `rows` holds embeddings of `width` values each. If `replaced` is set, they replace the token embeddings from
-    /// that position on.
-    pub fn add_input_embeds(&mut self, rows: &[f32], width: usize, replaced: Option<usize>) {
+    /// Marks the last span as the tokens of one image, or as the rest of them.
+    pub fn mark_image(&mut self) {
         if let Some(span) = self.spans.last_mut() {
-            span.input_embeds.end = span.input_embeds.start + rows.len() / width;
-            span.replaced = replaced;
-            self.input_embeds.extend_from_slice(rows);
+            span.is_image = true;
         }
+    }
+
+    /// Has RoPE see each row of the last span `lag` positions earlier. That is how M-RoPE goes on after an image.
+    pub fn lag_rope_positions(&mut self, lag: usize) {
+        if let Some(span) = self.spans.last_mut() {
+            span.rope_positions = RopePositions::Lagging(lag);
+        }
+    }
+
+    /// Gives RoPE a position for each row of the last span. `position_of` gets the row's position in its sequence.
+    pub fn set_rope_positions(&mut self, position_of: impl FnMut(usize) -> RopePosition) {
+        if let Some(span) = self.spans.last_mut() {
+            span.rope_positions = RopePositions::Listed(self.rope_positions.len());
+            self.rope_positions.extend((span.start..span.end()).map(position_of));
+        }
+    }
+
+    /// The position that RoPE sees for the token in `row`.
+    pub fn rope_position(&self, row: usize) -> RopePosition {
+        let span = self.span_of(row);
+        match span.rope_positions {
+            RopePositions::Lagging(lag) => [span.position(row).saturating_sub(lag); 3],
+            RopePositions::Listed(first) => self.rope_positions[first + row - span.rows.start],
+        }
+    }
+
+    /// Attaches input embeddings, such as an encoder's output, to the last span.
+    ///
+    /// `rows` holds embeddings of `width` values each. If `replaced` is set, they [stand for](crate::Op::MergeEmbeds)
+    /// the tokens from that position on. Several calls for one span must come in the order of their positions.
+    pub fn add_input_embeds(&mut self, rows: &[f32], width: usize, replaced: Option<usize>) {
+        let Some(span) = self.spans.last_mut() else { return };
+        let count = rows.len() / width;
+        if let Some(position) = replaced {
+            let first_row = span.rows.start + position.saturating_sub(span.start);
+            let rows = first_row..span.rows.end.min(first_row + count);
+            self.replacements.push(Replacement { rows, first_embed: span.input_embeds.end });
+        }
+        span.input_embeds.end += count;
+        self.input_embeds.extend_from_slice(rows);
+    }
+
+    /// The index of the input embedding that stands for the token of `row`, if any.
+    pub fn input_embed_row(&self, row: usize) -> Option<usize> {
+        let next = self.replacements.get(self.replacements.partition_point(|replaced| replaced.rows.end <= row))?;
+        Some(next.first_embed + row.checked_sub(next.rows.start)?)
     }
 
     /// The input embedding at index `row`, where each has `width` values, or `None` past the end.
@@ -306,9 +381,9 @@ impl Batch {
         self.input_embeds.get(row * width..(row + 1) * width)
     }
 
-    /// The input embedding that replaces the token embedding of `row`, if any.
+    /// The input embedding that stands for the token of `row`, if any.
     pub fn input_embed_for(&self, row: usize, width: usize) -> Option<&[f32]> {
-        self.input_embeds(self.span_of(row).input_embed_row(row)?, width)
+        self.input_embeds(self.input_embed_row(row)?, width)
     }
 
     /// The token of each row.

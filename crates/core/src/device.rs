@@ -1,9 +1,9 @@
 //! The interfaces between the engine and the back ends: a [`Device`] compiles a plan into [`Segment`]s, and the engine
 //! drives a [`Runner`].
 
-use std::ops::Range;
+use std::{ops::Range, time::Instant};
 
-use crate::{AudioEncoder, Batch, CacheKind, Limits, OpTime, PAGE_SIZE, Plan, Result, error};
+use crate::{AudioEncoder, Batch, CacheKind, Limits, OpTime, PAGE_SIZE, Plan, Result, error, merge_profiles};
 
 /// A change to the KV cache or to recurrent state, made between steps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,10 +59,25 @@ pub trait Device {
     fn compile(&self, plan: &Plan, stages: Range<usize>, limits: &Limits) -> Result<Box<dyn Segment>>;
 }
 
+/// How far [`Segment::run_until`] has come.
+pub enum Progress<'a> {
+    /// The time ran out. It goes on from this point, which means something only to the segment.
+    Paused(usize),
+    /// The output of the last stage.
+    Done(&'a [f32]),
+}
+
 /// Consecutive stages of a plan, compiled for one device. It owns the KV cache of their layers.
 pub trait Segment: Send {
     /// Runs a batch. `input` is the previous segment's output, and the result is the output of this one's last stage.
     fn run(&mut self, batch: &Batch, input: &[f32]) -> Result<&[f32]>;
+
+    /// Runs a batch through stages that start a plan, and may pause after an op that ends past the `deadline`.
+    ///
+    /// `from` is 0, or else the point at which the latest call paused with this same batch.
+    fn run_until(&mut self, batch: &Batch, _from: usize, _deadline: Instant) -> Result<Progress<'_>> {
+        self.run(batch, &[]).map(Progress::Done)
+    }
 
     /// Changes the KV cache or the recurrent state.
     fn edit(&mut self, edit: StateEdit) -> Result<()>;
@@ -149,8 +164,10 @@ pub trait Runner: Send {
     }
 
     /// Runs a speech model's encoder on a mel spectrogram, stored frame by frame. Returns the decoder's [input
-    /// embeddings](Batch::add_input_embeds).
-    fn encode(&mut self, _mel: &[f32]) -> Result<Vec<f32>> {
+    /// embeddings](Batch::add_input_embeds), or `None` if it paused because the `deadline` had passed.
+    ///
+    /// With `resumes`, it goes on from where the latest call paused with this same spectrogram.
+    fn encode(&mut self, _mel: &[f32], _resumes: bool, _deadline: Instant) -> Result<Option<Vec<f32>>> {
         Err(cannot_encode())
     }
 
@@ -226,25 +243,13 @@ impl Runner for PlanRunner {
         self.segments.last_mut().ok_or_else(cannot_draft)?.draft(batch)
     }
 
-    fn encode(&mut self, mel: &[f32]) -> Result<Vec<f32>> {
-        self.encoder.as_mut().ok_or_else(cannot_encode)?.encode(mel)
+    fn encode(&mut self, mel: &[f32], resumes: bool, deadline: Instant) -> Result<Option<Vec<f32>>> {
+        self.encoder.as_mut().ok_or_else(cannot_encode)?.encode(mel, resumes, deadline)
     }
 
     fn profile(&self) -> Vec<OpTime> {
         let segment_ops = self.segments.iter().flat_map(|segment| segment.profile());
         let encoder_ops = self.encoder.iter().flat_map(AudioEncoder::profile);
-        let mut sums: Vec<OpTime> = Vec::new();
-        for op in segment_ops.chain(encoder_ops) {
-            match sums.iter_mut().find(|sum| sum.name == op.name) {
-                Some(sum) => {
-                    sum.calls += op.calls;
-                    sum.time += op.time;
-                    sum.dispatches += op.dispatches;
-                    sum.bytes += op.bytes;
-                }
-                None => sums.push(op),
-            }
-        }
-        sums
+        merge_profiles(segment_ops.chain(encoder_ops))
     }
 }

@@ -57,6 +57,8 @@ pub enum Field {
     MinTokens,
     /// The extra variables of the chat template.
     TemplateVariables,
+    /// The `QUANT` of a hub name.
+    Quant,
     /// The sound track to transcribe.
     Track,
     /// The spoken language.
@@ -79,9 +81,11 @@ pub enum OptionName {
     GpuKernels,
     GpuLayers,
     GpuList,
+    ImageTokens,
     Kernels,
     Kv,
     Memory,
+    Mmproj,
     Offline,
     Parallel,
     Profile,
@@ -109,6 +113,8 @@ impl OptionName {
             Self::Kernels => "`kernels`",
             Self::Kv => "`kv`",
             Self::Memory => "`memory`",
+            Self::Mmproj => "`mmproj`",
+            Self::ImageTokens => "`image_tokens`",
             Self::Offline => "`offline`",
             Self::Parallel => "`parallel`",
             Self::Profile => "`profile`",

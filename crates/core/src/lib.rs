@@ -31,17 +31,17 @@ mod weight;
 pub use audio::{AudioEncoder, AudioPlans, AudioShape};
 pub use batch::{Batch, CacheKind, Limits, PAGE_SIZE, SeqState, Span};
 pub use dequantize::{IQ2_MAGNITUDES, IQ3_S_MAGNITUDES, IQ3_XXS_MAGNITUDES, IQ4_VALUES, MXFP4_VALUES};
-pub use device::{Device, PageOffset, PlanRunner, Runner, Segment, StateEdit, cannot_draft};
+pub use device::{Device, PageOffset, PlanRunner, Progress, Runner, Segment, StateEdit, cannot_draft};
 pub use dtype::{Affine, DType, ScaleType};
 pub use error::{Error, ErrorKind, Field, OptionName, Result};
 pub use mapping::{Bytes, MappedFile, handle_sigbus, physical_footprint};
 pub use op::{
     Activation, AttentionMask, AttentionOptions, CausalConv, Conv2dShape, Expert, GatedDeltaNet, LinearWeights,
-    Llama4Scaling, MAX_TAPS, Mamba2, Moe, Op, Projection, RopeConfig, SPARSE_BLOCK_LENS, SelectedBlocks,
+    Llama4Scaling, MAX_TAPS, Mamba2, Moe, Op, Projection, RopeConfig, RopePosition, SPARSE_BLOCK_LENS, SelectedBlocks,
     SigmoidRouting,
 };
 pub use plan::{DraftHead, KvCacheShape, Plan, Rows, Stage, Value, ValueShape};
-pub use profile::{OpTime, RegionTime, TRANSFERS};
+pub use profile::{OpTime, RegionTime, TRANSFERS, merge_profiles};
 pub use reference::ReferenceDevice;
 pub use tree::{MAX_TREE_TOKENS, TreeShape};
 pub use weight::{RowSlice, Weight, WeightId};

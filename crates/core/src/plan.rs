@@ -201,7 +201,9 @@ impl Plan {
     /// [tree](crate::TreeShape) of draft tokens.
     pub fn allows_trees(&self) -> bool {
         self.ops(0..self.stages.len()).all(|(_, op)| match op {
-            Op::Attention { attention_mask, .. } => *attention_mask == AttentionMask::Causal,
+            Op::Attention { attention_mask, .. } => {
+                matches!(attention_mask, AttentionMask::Causal | AttentionMask::CausalOutsideImages)
+            }
             Op::Indexer { .. } => false,
             _ => self.recurrent_state_len(op) == 0,
         })

@@ -59,3 +59,20 @@ impl RegionTime {
         Self { name, regions: 0, tasks: 0, elapsed: zero, work: zero, longest_task: zero, least_time: zero }
     }
 }
+
+/// Sums the entries that have the same name.
+pub fn merge_profiles(ops: impl IntoIterator<Item = OpTime>) -> Vec<OpTime> {
+    let mut sums: Vec<OpTime> = Vec::new();
+    for op in ops {
+        match sums.iter_mut().find(|sum| sum.name == op.name) {
+            Some(sum) => {
+                sum.calls += op.calls;
+                sum.time += op.time;
+                sum.dispatches += op.dispatches;
+                sum.bytes += op.bytes;
+            }
+            None => sums.push(op),
+        }
+    }
+    sums
+}

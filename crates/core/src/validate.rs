@@ -106,9 +106,15 @@ impl Plan {
             Op::LayerNorm { input, scale, shift, output, .. } => {
                 same_shape(input, output) && [scale.len(), shift.len()] == [self.shape(*input).width; 2]
             }
-            Op::Gelu { input, output } | Op::Scale { input, output, .. } | Op::SoftCap { input, output, .. } => {
-                same_shape(input, output)
+            Op::MergeEmbeds { input, start, output, .. } => {
+                let ValueShape { rows, width } = self.shape(*input);
+                rows == Rows::All && same_shape(input, output) && start + width <= limits.input_embed_width
             }
+            Op::Gelu { input, output }
+            | Op::GeluTanh { input, output }
+            | Op::Clamp { input, output, .. }
+            | Op::Scale { input, output, .. }
+            | Op::SoftCap { input, output, .. } => same_shape(input, output),
             Op::Gate { input, gate, activation, output } => {
                 let may_broadcast = !matches!(activation, Activation::SwigluOai { .. });
                 same_shape(input, output)
@@ -137,6 +143,7 @@ impl Plan {
                     && same_shape_in_groups(input, output, *head_size)
                     && (1..=head_size / 2).contains(&rope_config.frequencies.len())
                     && rope_config.long_frequencies.len() == rope_config.frequencies.len()
+                    && rope_config.axes.iter().all(|&axis| axis < 3)
                     && rope_config.llama4_scaling.is_none_or(|scaling| scaling.original_context > 0)
             }
             Op::Attention { query, new_kv, cache, attention_mask, options, output, .. } => {

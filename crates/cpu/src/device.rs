@@ -25,6 +25,7 @@ pub struct CpuDevice {
     pub(crate) weight_budget: Option<usize>,
     /// Whether streamed weights bypass the OS page cache, and are read into a ring of buffers.
     pub(crate) has_ring: bool,
+    pub(crate) has_int16_gemm: bool,
 }
 
 impl CpuDevice {
@@ -44,7 +45,15 @@ impl CpuDevice {
             "threads must be from 1 to {MAX_THREADS}, not {threads}"
         );
         let workers = Workers::shared(threads);
-        Ok(Self { kernels, threads, workers, is_profiling: false, weight_budget: None, has_ring: false })
+        Ok(Self {
+            kernels,
+            threads,
+            workers,
+            is_profiling: false,
+            weight_budget: None,
+            has_ring: false,
+            has_int16_gemm: false,
+        })
     }
 
     /// Times every task of every parallel region, which slows the device down a little.
@@ -79,6 +88,12 @@ impl CpuDevice {
     /// Streams dense weights with direct I/O. That is faster if the OS page cache could not hold them anyway.
     pub fn past_the_cache(&self) -> Self {
         Self { has_ring: true, ..self.clone() }
+    }
+
+    /// Quantizes resident float weights and their inputs to 16-bit integers, except in grouped GEMMs. On x86, that makes
+    /// a GEMM of many rows nearly twice as fast, with about the error of F16.
+    pub fn with_int16_gemm(&self) -> Self {
+        Self { has_int16_gemm: true, ..self.clone() }
     }
 
     /// The kernels that this CPU can run. The first is the default.

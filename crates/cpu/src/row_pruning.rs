@@ -39,6 +39,8 @@ fn can_skip_rows(op: &Op) -> bool {
         | Op::GroupedRmsNorm { .. }
         | Op::LayerNorm { .. }
         | Op::Gelu { .. }
+        | Op::GeluTanh { .. }
+        | Op::Clamp { .. }
         | Op::Scale { .. }
         | Op::SoftCap { .. }
         | Op::Gate { .. }
@@ -55,6 +57,7 @@ fn can_skip_rows(op: &Op) -> bool {
         | Op::SelectColumns { .. } => true,
         // These come first in a model, where every row is needed anyway.
         Op::Embed { .. } | Op::InputEmbeds { .. } | Op::Im2Col { .. } | Op::AddPositions { .. } => false,
+        Op::MergeEmbeds { .. } => false,
         // These leave state behind.
         Op::KvWrite { .. } | Op::TokenShift { .. } | Op::CausalConv1d { .. } | Op::GatedDeltaNet { .. } => false,
         Op::Mamba2 { .. } | Op::Indexer { .. } => false,

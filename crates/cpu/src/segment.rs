@@ -2,10 +2,11 @@
 //!
 //! Once the batch's KV pages exist, a forward pass allocates nothing.
 
-use std::{array, ops::Range, sync::Arc, time::Instant};
+use std::{array, ops::Range, slice, sync::Arc, time::Instant};
 
 use tokenmill_core::{
-    Activation, AttentionMask, Batch, CacheKind, Limits, OpTime, Result, Segment, StateEdit, cannot_draft, ensure,
+    Activation, AttentionMask, Batch, CacheKind, Limits, OpTime, Progress, Result, Segment, StateEdit, cannot_draft,
+    ensure,
 };
 
 use crate::{
@@ -142,6 +143,22 @@ impl Segment for CpuSegment {
         self.context.replay_log.begin(batch);
         self.context.run_steps(&self.program.steps, batch, &mut self.profile)?;
         Ok(self.program.output.read(&self.context.buffers, batch))
+    }
+
+    fn run_until(&mut self, batch: &Batch, from: usize, deadline: Instant) -> Result<Progress<'_>> {
+        ensure!(self.program.input.is_none(), Runtime, "only the first stages of a plan can be paused");
+        if from == 0 {
+            batch.check_trees(self.verifies_trees)?;
+            self.context.prepare(batch, &self.limits)?;
+            self.context.replay_log.begin(batch);
+        }
+        for (index, step) in self.program.steps.iter().enumerate().skip(from) {
+            if index > from && Instant::now() >= deadline {
+                return Ok(Progress::Paused(index));
+            }
+            self.context.run_steps(slice::from_ref(step), batch, &mut self.profile)?;
+        }
+        Ok(Progress::Done(self.program.output.read(&self.context.buffers, batch)))
     }
 
     fn verifies_trees(&self) -> bool {
@@ -326,9 +343,9 @@ impl CpuContext {
     ) {
         let linears =
             outputs.iter().flat_map(|output| output.gate.iter().map(|(gate, _)| gate).chain([&output.linear]));
-        let dtypes = linears.map(|linear| linear.matrix.dtype);
+        let formats = linears.map(|linear| linear.matrix.input_format(self.kernels));
         let floats = input.read(&self.buffers, batch);
-        let input = self.inputs.prepare(self.kernels, &mut self.pool, floats, columns, dtypes);
+        let input = self.inputs.prepare(self.kernels, &mut self.pool, floats, columns, formats);
         let matmul = MatMul { kernels: self.kernels, arena: &self.arena, input };
 
         // Streamed targets run one by one, in the order of the read schedule. Resident ones share a parallel region.

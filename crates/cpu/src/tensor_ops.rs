@@ -57,7 +57,7 @@ impl TensorOps {
         }
         let matrices =
             placed.iter().map(|&(weight, matrix)| (PackedLinear::resident(weight, matrix), weight.columns()));
-        Ok(Packed { matrices: matrices.collect(), arena: pack(self.pool.threads(), &placed, len)? })
+        Ok(Packed { matrices: matrices.collect(), arena: pack(self.kernels, self.pool.threads(), &placed, len)? })
     }
 
     /// Multiplies each row of `input` by each row of one of the packed matrices.
@@ -68,8 +68,13 @@ impl TensorOps {
             self.inputs = InputBuffers::new(padded)?;
             self.capacity = padded;
         }
-        let input =
-            self.inputs.prepare(self.kernels, &mut self.pool, input, *columns, [linear.matrix.dtype].into_iter());
+        let input = self.inputs.prepare(
+            self.kernels,
+            &mut self.pool,
+            input,
+            *columns,
+            [linear.matrix.input_format(self.kernels)].into_iter(),
+        );
         let output = SharedSlice::new(output);
         let target = MatMulTarget { linear, gate: None, residual: None, output, output_stride: linear.matrix.rows };
         MatMul { kernels: self.kernels, arena: &packed.arena, input }.run(&mut self.pool, &[Some(target)]);

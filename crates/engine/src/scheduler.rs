@@ -113,7 +113,7 @@ impl<J> Scheduler<J> {
         }
     }
 
-    /// Fills `step` from the running sequences. It stays empty only if none is runnable.
+    /// Fills `step` from the running sequences. It stays empty only if none is runnable, or if they wait for the encoder.
     pub fn schedule(&mut self, step: &mut Step) {
         step.batch.clear();
         step.scheduled.clear();
@@ -128,6 +128,7 @@ impl<J> Scheduler<J> {
         let full_pages_before = kv.computed / PAGE_SIZE;
         kv.computed += scheduled.rows;
         sequence.next_output += scheduled.output_rows;
+        sequence.media.release_before(kv.computed);
         if sequence.cacheable {
             for page in full_pages_before..kv.computed / PAGE_SIZE {
                 let tokens = &sequence.tokens[page * PAGE_SIZE..][..PAGE_SIZE];
@@ -220,10 +221,11 @@ impl<J> Scheduler<J> {
         let mut best: Option<(usize, usize)> = None;
         for (other_index, other) in self.sequences.iter().enumerate() {
             let is_filling_cache = other.is_admitted() && other.cacheable && !other.is_paused;
-            if !is_filling_cache || !other.kv.scope.shares_with(&waiting.kv.scope) {
+            if !is_filling_cache {
                 continue;
             }
-            let shared_end = common_prefix_len(reusable, &other.tokens) / PAGE_SIZE * PAGE_SIZE;
+            let shareable = reusable.len().min(other.kv.scope.shared_len(&waiting.kv.scope));
+            let shared_end = common_prefix_len(&reusable[..shareable], &other.tokens) / PAGE_SIZE * PAGE_SIZE;
             if shared_end > other.kv.computed && best.is_none_or(|(_, best_end)| shared_end >= best_end) {
                 best = Some((other_index, shared_end));
             }
@@ -346,30 +348,26 @@ impl<J> Scheduler<J> {
 
     /// Adds up to `max_rows` of a sequence's uncomputed tokens to the step.
     fn schedule_rows(&self, index: usize, max_rows: usize, step: &mut Step) {
-        if max_rows == 0 {
+        let sequence = &self.sequences[index];
+        if max_rows == 0 || sequence.awaited_item(&self.limits).is_some() {
             return;
         }
-        let sequence = &self.sequences[index];
         let start = sequence.kv.computed;
         let free_output_rows = self.limits.output_rows - step.batch.output_rows().len();
         let end = (start + max_rows)
             .min(sequence.tokens.len())
             .min(sequence.next_output + free_output_rows)
             .min(self.step_boundary(index));
+        let free_rows = self.limits.rows - step.batch.tokens().len();
+        let Some(end) = sequence.media.span_end(start..end, start + free_rows) else { return };
         let output_rows = end.saturating_sub(sequence.next_output);
 
-        let width = self.limits.input_embed_width;
-        let input_embeds = sequence.input_embeds(start..end, width);
-        if let Some(embeds) = &input_embeds
-            && step.batch.count(Rows::InputEmbeds) + embeds.rows.len() / width > self.limits.input_embed_rows
-        {
+        let input_embeds = sequence.media.count_rows(start..end);
+        if input_embeds > 0 && step.batch.count(Rows::InputEmbeds) + input_embeds > self.limits.input_embed_rows {
             return;
         }
 
         sequence.add_to_batch(&mut step.batch, start, &sequence.tokens[start..end], output_rows);
-        if let Some(embeds) = input_embeds {
-            step.batch.add_input_embeds(embeds.rows, width, embeds.replace_from);
-        }
         step.scheduled.push(ScheduledSeq::new(index, end - start, output_rows));
     }
 

@@ -1,19 +1,14 @@
 //! One sequence as the scheduler sees it: its tokens, its status and its share of the KV cache.
 
-use std::{collections::BTreeSet, iter, ops::Range, sync::Arc};
+use std::{collections::BTreeSet, ops::Range};
 
-use tokenmill_core::{Batch, Limits, PAGE_SIZE, Result, SeqState, ensure};
+use tokenmill_core::{Batch, Limits, PAGE_SIZE, SeqState};
 
-use crate::{
-    kv::SeqKv,
-    request::{EncoderInput, Request},
-};
+use crate::{kv::SeqKv, media::PromptMedia, request::Request};
 
 /// Where a sequence is in its life. Preemption takes it from `Restoring` or `Running` back to `Waiting`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Status {
-    /// Its encoder input has yet to be encoded.
-    WaitingForEncoder,
     /// It has no KV pages.
     Waiting,
     /// It has its pages, but sits out this step because more of its prompt may be in the disk cache.
@@ -38,30 +33,23 @@ pub(crate) struct Sequence<J> {
     pub cacheable: bool,
     /// The positions at which a state checkpoint is still to be saved.
     pub checkpoints: BTreeSet<usize>,
-    encoder_input: Option<Arc<EncoderInput>>,
+    pub media: PromptMedia,
     pub job: J,
-}
-
-/// Rows of encoder output that go into a step with a sequence's tokens.
-pub(crate) struct InputEmbeds<'a> {
-    pub rows: &'a [f32],
-    /// The position from which they replace token embeddings. It is `None` if they are for cross-attention.
-    pub replace_from: Option<usize>,
 }
 
 impl<J> Sequence<J> {
     /// `output_rows` is the number of the prompt's last positions whose logits are needed.
     pub fn new(request: Request, output_rows: usize, job: J) -> Self {
-        let Request { tokens, encoder_input, cacheable, scope, checkpoints } = request;
+        let Request { tokens, media, cacheable, scope, checkpoints } = request;
         Self {
-            status: if encoder_input.is_some() { Status::WaitingForEncoder } else { Status::Waiting },
+            status: Status::Waiting,
             is_paused: false,
             next_output: tokens.len() - output_rows,
             tokens,
-            kv: SeqKv::new(scope),
+            kv: SeqKv::new(scope.with_media(&media)),
             cacheable,
             checkpoints: checkpoints.into_iter().collect(),
-            encoder_input,
+            media: PromptMedia::new(media),
             job,
         }
     }
@@ -87,47 +75,12 @@ impl<J> Sequence<J> {
 
     /// The indices of the pages that it will fill next and could restore instead, since it needs no logits from them.
     pub fn restorable_pages(&self) -> Range<usize> {
-        self.kv.computed / PAGE_SIZE..self.next_output / PAGE_SIZE
+        self.kv.computed / PAGE_SIZE..self.next_output.min(self.media.text_prefix_len()) / PAGE_SIZE
     }
 
-    /// The input that the encoder must process before the sequence can be admitted.
-    pub fn pending_input(&self) -> Option<Arc<EncoderInput>> {
-        if self.status == Status::WaitingForEncoder { self.encoder_input.clone() } else { None }
-    }
-
-    /// Makes the sequence ready for admission once its input is encoded. Only then is the exact number of output rows
-    /// known, so the run of placeholder tokens is resized to match.
-    pub fn finish_encoding(&mut self, limits: &Limits) -> Result<()> {
-        if let Some(input) = &self.encoder_input
-            && let Some(placeholders) = input.placeholders()
-            && let Some(output) = input.output.get()
-        {
-            let placeholder = self.tokens[placeholders.start];
-            let rows = output.len() / limits.input_embed_width;
-            self.tokens.splice(placeholders, iter::repeat_n(placeholder, rows));
-            self.next_output = self.tokens.len() - 1;
-        }
-        self.status = Status::Waiting;
-        ensure!(self.tokens.len() < limits.context, Model, "the encoder gave more rows than the context holds");
-        Ok(())
-    }
-
-    /// The encoder output, in rows of `width`, that a step over these positions needs.
-    pub fn input_embeds(&self, positions: Range<usize>, width: usize) -> Option<InputEmbeds<'_>> {
-        let input = self.encoder_input.as_ref()?;
-        let output = input.output.get()?;
-        let Some(placeholders) = input.placeholders() else {
-            // Cross-attention takes the whole output in the first step.
-            return (positions.start == 0).then_some(InputEmbeds { rows: output, replace_from: None });
-        };
-        let first = placeholders.start;
-        let start = positions.start.max(first);
-        let end = positions.end.min(first + output.len() / width);
-        if start >= end {
-            return None;
-        }
-        let rows = &output[(start - first) * width..(end - first) * width];
-        Some(InputEmbeds { rows, replace_from: Some(start) })
+    /// The index of a media item that its next step could reach, and that has to be encoded first.
+    pub fn awaited_item(&self, limits: &Limits) -> Option<usize> {
+        self.media.first_unencoded(self.kv.computed..self.kv.computed + limits.rows)
     }
 
     /// Adds `tokens` to a batch at position `start`, with logits for the last `output_rows`. Their pages must exist.
@@ -136,5 +89,6 @@ impl<J> Sequence<J> {
         let seq_state = SeqState { windows: &state.windows, slot: state.slot.unwrap_or(0), longrope: scope.longrope };
         let pages = &pages[..(start + tokens.len()).div_ceil(PAGE_SIZE)];
         batch.push_with_state(start, tokens, pages, output_rows, seq_state);
+        self.media.add_to_batch(batch, start..start + tokens.len());
     }
 }

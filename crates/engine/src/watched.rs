@@ -3,6 +3,8 @@
 //! Weights are read from their files for as long as a model runs. After an overwrite, a step would mix two models, and
 //! its pages would be cached under the first one's key.
 
+use std::time::Instant;
+
 use tokenmill_core::{Batch, CacheKind, Limits, MappedFile, OpTime, Result, Runner, StateEdit};
 
 /// A runner that checks its files before and after all work that reads weights.
@@ -72,8 +74,8 @@ impl Runner for WatchedRunner {
         while_unchanged(&self.files, || self.inner.draft(batch))
     }
 
-    fn encode(&mut self, features: &[f32]) -> Result<Vec<f32>> {
-        while_unchanged(&self.files, || self.inner.encode(features))
+    fn encode(&mut self, mel: &[f32], resumes: bool, deadline: Instant) -> Result<Option<Vec<f32>>> {
+        while_unchanged(&self.files, || self.inner.encode(mel, resumes, deadline))
     }
 
     fn profile(&self) -> Vec<OpTime> {

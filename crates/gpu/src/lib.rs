@@ -88,6 +88,7 @@ fn missing_for_op(plan: &Plan, op: &Op) -> Option<&'static str> {
     match op {
         Op::Mamba2 { .. } => Some("Mamba-2"),
         Op::GroupedRmsNorm { .. } => Some("grouped RMSNorm"),
+        Op::GeluTanh { .. } | Op::Clamp { .. } => Some("vision towers"),
         Op::MixStreams { .. } | Op::AddToStreams { .. } => Some("hyper-connections"),
         Op::HeadLinear { .. } | Op::ConcatHeads { .. } => Some(MLA),
         Op::Attention { cache, .. } if plan.caches[*cache].latent_size.is_some() => Some(MLA),

@@ -301,7 +301,8 @@ fn input_embeds_im2col_and_cross_attention_match_the_reference() {
     let rng = &mut rng(6);
     let limits = Limits { input_embed_rows: 150, input_embed_width: 30, context: 100, ..LIMITS };
     let mut builder = TestPlan::default();
-    let x = random_input(&mut builder, rng, 30);
+    let input = random_input(&mut builder, rng, 30);
+    let x = builder.add(30, |output| Op::MergeEmbeds { input, start: 0, adds: false, output });
     let input_embeds = builder.add(30, |output| Op::InputEmbeds { output });
     let conv_shape = Conv2dShape { size: [5, 3], channels: 2, kernel: [3, 2], stride: [2, 1], padding: [1, 1] };
     let input = builder.add(12 * 12, |output| Op::Im2Col { input: input_embeds, conv_shape, output });
@@ -463,6 +464,13 @@ fn attention_matches_the_reference_in_every_shape() {
         let tolerance = if is_q8 { 0.03 } else { 2e-3 };
         assert_close(tolerance, &found, &expected, &format!("heads of {head_size}"));
     }
+}
+
+#[test]
+#[ignore = "needs a GPU adapter"]
+fn the_tokens_of_images_match_the_reference() {
+    let [found, expected] = [&DEVICES.plain as &dyn Device, &ReferenceDevice::default()].map(run_with_images);
+    assert_close(1e-3, &found, &expected, "images");
 }
 
 #[test]

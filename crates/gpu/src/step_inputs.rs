@@ -15,7 +15,7 @@ pub(crate) const FEW_ROWS: usize = 8;
 
 // The sizes in 32-bit words of the start of `Batch`, of `Span` and of `Row` in `common.wgsl`.
 const HEADER_WORDS: usize = 5;
-const SPAN_WORDS: usize = 7;
+const SPAN_WORDS: usize = 8;
 const ROW_WORDS: usize = 4;
 
 /// The sizes that determine a step's commands. The shaders read everything else from the batch buffer, so steps of
@@ -199,10 +199,10 @@ impl StepInputs {
 
     fn write_angles(&mut self, batch: &Batch, rope_config: &RopeConfig) {
         for span in batch.spans() {
-            for position in span.start..span.end() {
-                let scaling = rope_config.scaling_at(position);
-                for frequency in rope_config.frequencies(span.longrope) {
-                    let (sin, cos) = (rope_config.rotated_position(position) * frequency).sin_cos();
+            for row in span.rows.clone() {
+                let scaling = rope_config.scaling_at(span.position(row));
+                for angle in rope_config.angles(batch, row) {
+                    let (sin, cos) = angle.sin_cos();
                     self.words.extend([cos, sin].map(|x| (scaling * x).to_bits()));
                 }
             }
@@ -233,7 +233,7 @@ impl StepInputs {
             let windows_at = pages_at + shape.pages;
             self.put(
                 offsets.spans + index * SPAN_WORDS,
-                [start, span.rows.start, len, committed, slot as usize, pages_at, windows_at],
+                [start, span.rows.start, len, committed, slot as usize, pages_at, windows_at, span.is_image.into()],
             );
             for (at, table) in [(pages_at, pages), (windows_at, windows)] {
                 self.put(offsets.block_tables + at, table.iter().take(shape.pages).map(|&page| page as usize));
@@ -241,7 +241,7 @@ impl StepInputs {
 
             for (position, row) in (start..).zip(span.rows.clone()) {
                 let page_in = |table: &[u32]| table.get(position / PAGE_SIZE).map_or(0, |&page| page as usize);
-                let input_embed = span.input_embed_row(row).unwrap_or(usize::MAX);
+                let input_embed = batch.input_embed_row(row).unwrap_or(usize::MAX);
                 self.put(offsets.rows + row * ROW_WORDS, [position, page_in(pages), page_in(windows), input_embed]);
             }
             for (position, row) in span.input_embeds.clone().enumerate() {

@@ -20,8 +20,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use tokenmill_core::{Error, OptionName, Result, error};
-use tokenmill_models::refuse_adapter;
+use tokenmill_core::{Error, Field, OptionName, Result, error};
+use tokenmill_models::{Source, refuse_adapter};
 
 use cache::Repository;
 use environment::Environment;
@@ -29,6 +29,7 @@ pub use files::Files;
 pub use model_files::{ModelFiles, SettingsFile, files_under};
 use name::HubName;
 pub use name::canonical_name;
+use quants::MMPROJ;
 pub use removal::remove;
 pub use select::Scope;
 use select::WEIGHT_FILES;
@@ -93,8 +94,27 @@ pub fn pull(name: &str, options: &Options) -> Result<PathBuf> {
         find_or_download(&environment, &parsed, Scope::Weights, options)?
     };
     refuse_adapter(&path)?;
+    if parsed.quant.as_ref().is_some_and(|quant| quant.to_lowercase().contains(MMPROJ)) {
+        return Ok(path);
+    }
     check_loads(&path).map_err(|error| error.prepend(&format!("{parsed} is in the cache, but cannot run: ")))?;
+    if options.may_download(&environment) && Source::open(&path).is_ok_and(|source| source.may_have_mmproj()) {
+        pull_mmproj(&environment, &parsed, options);
+    }
     Ok(path)
+}
+
+/// Downloads the vision tower of a GGUF model, if its repository has one. Text does not need it, so a failure is a warning.
+fn pull_mmproj(environment: &Environment, model: &HubName, options: &Options) {
+    let outcome = download(environment, &model.with_quant(Some(MMPROJ)), Scope::Weights, true, options);
+    if let Some(cause) = outcome.err().filter(|cause| cause.field() != Some(Field::Quant)) {
+        (options.on_warning)(&format!("the model cannot see images yet, since its mmproj file is missing: {cause}"));
+    }
+}
+
+/// The hub name of the `mmproj` file in the repository of a model with this hub name.
+pub fn mmproj_name(model: &str) -> Option<String> {
+    Some(HubName::parse(model)?.with_quant(Some(MMPROJ)).to_string())
 }
 
 /// Builds a model's plan, which finds what its config or header alone did not show. The weights are only mapped.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use tokenmill_core::{Result, error};
+use tokenmill_core::{Field, Result, error};
 use tokenmill_models::{DRAFTER_WORDS, GgufRole, split_name};
 
 use crate::name::{HubName, weights_stem};
@@ -10,6 +10,9 @@ use crate::name::{HubName, weights_stem};
 /// What to take when the name does not say. `Q4_K_XL` is Unsloth's `UD-Q4_K_XL`, which is about the size of Q4_K_M.
 const PREFERRED: [&str; 11] =
     ["Q4_K_M", "Q4_K_XL", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "MXFP4", "MXFP4_MOE", "F16", "BF16"];
+
+/// The `QUANT` that picks the vision tower of a repository.
+pub(super) const MMPROJ: &str = "mmproj";
 
 /// The most choices that a message lists. Naming each one compares it with all the others.
 const MAX_SUGGESTIONS: usize = 64;
@@ -97,11 +100,11 @@ impl<'a> Quants<'a> {
 
     /// The file that a `QUANT` means. `Q4_K_M` prefers `x-Q4_K_M` to `x-UD-Q4_K_M`.
     ///
-    /// A companion is picked only by a `QUANT` that has its mark, such as `mtp` or `mtp-x-Q8_0`.
+    /// A companion is picked only by a `QUANT` that has its mark, such as `mtp`, `mmproj` or `mtp-x-Q8_0`.
     pub fn pick(&self, quant: &str) -> Option<&Choice<'a>> {
         let quant = quant.to_lowercase();
         let quant = quant.strip_suffix(".gguf").unwrap_or(&quant);
-        if DRAFTER_WORDS.contains(&quant) {
+        if DRAFTER_WORDS.contains(&quant) || quant == MMPROJ {
             let marked = self.choices.iter().filter(|it| it.role != GgufRole::Model && it.lowercase.contains(quant));
             return marked.min_by_key(|choice| (choice.role != GgufRole::Companion, rank(choice)));
         }
@@ -131,6 +134,7 @@ impl<'a> Quants<'a> {
                 name.with_quant(None),
                 known.join(", ")
             )
+            .about(Field::Quant)
         })
     }
 

@@ -6,7 +6,9 @@ use std::path::Path;
 
 use tokenmill_core::{OptionName, Result, ensure, error};
 use tokenmill_coreml::{META, Meta, SpeechBundle};
-use tokenmill_models::{ADAPTER_CONFIG, PYTORCH_FILES, QUANTIZATION_CONFIGS, conversion_command, shard_names};
+use tokenmill_models::{
+    ADAPTER_CONFIG, PROCESSOR_FILES, PYTORCH_FILES, QUANTIZATION_CONFIGS, conversion_command, shard_names,
+};
 
 use crate::{
     name::HubName,
@@ -125,7 +127,7 @@ pub(super) fn select(files: &[String], name: &HubName, scope: Scope) -> Result<S
 
     // Qwen3-ASR has these in place of a tokenizer.json.
     let older = ["vocab.json", "merges.txt"].into_iter().filter(|_| !has(&"tokenizer.json"));
-    let texts = TEXT_FILES.into_iter().chain(older).chain(QUANTIZATION_CONFIGS).filter(has);
+    let texts = PROCESSOR_FILES.into_iter().chain(TEXT_FILES).chain(older).chain(QUANTIZATION_CONFIGS).filter(has);
     if weights.is_none() && name.quant.is_none() && SpeechBundle::is_among(|part| has_part(files, part)) {
         let parts =
             SpeechBundle::parts(|part| has_part(files, part)).map_err(|cause| error!(Download, "{name}: {cause}"))?;

@@ -21,6 +21,30 @@ pub struct Sizes {
     pub context: usize,
 }
 
+/// How a language model takes the output of a vision tower.
+#[derive(Clone, Copy, Default)]
+pub struct ImageInput {
+    /// The text model's hidden size.
+    pub hidden_size: usize,
+    /// How many of the first layers have features of their own added to their output, as in Qwen3-VL's DeepStack.
+    pub deepstack_layers: usize,
+    /// Whether the tokens of an image have positions in two dimensions (M-RoPE).
+    pub has_mrope: bool,
+    /// Whether they attend to each other in both directions, in any layer.
+    pub is_bidirectional: bool,
+    /// The most tokens in an image, if they do. A step must hold that many.
+    pub max_bidirectional_tokens: usize,
+    /// The id that the model is given in their place. Only Gemma 4's per-layer embeddings depend on it.
+    pub pad_token: u32,
+}
+
+impl ImageInput {
+    /// The number of values that the model takes for each token of an image.
+    pub fn embed_width(&self) -> usize {
+        self.hidden_size * (1 + self.deepstack_layers)
+    }
+}
+
 /// A model's plan, and what else its weights and settings say.
 #[allow(missing_docs)]
 pub struct Architecture {
@@ -32,6 +56,8 @@ pub struct Architecture {
     pub pooling: Option<Pooling>,
     /// A speech model's encoder.
     pub audio: Option<AudioPlans>,
+    /// It is set if the plan was built to take images.
+    pub images: Option<ImageInput>,
     /// The ids that the plan's draft head has logits for, in their order.
     pub draft_ids: Vec<Range<usize>>,
     /// One sentence for each thing that was left out or assumed.
@@ -52,6 +78,7 @@ impl Architecture {
             sizes,
             pooling: None,
             audio: None,
+            images: None,
             draft_ids: Vec::new(),
             warnings: Vec::new(),
         }

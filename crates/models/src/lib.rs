@@ -10,6 +10,7 @@
 //! | `architecture` | What a family builds: the plan and the model's sizes |
 //! | `layers` | Shared building blocks: the decoder, attention, RoPE, MoE and draft heads |
 //! | `families` | One file for each architecture, like Transformers' modeling files |
+//! | `vision` | Image processors and vision towers |
 //! | `formats` | The readers of GGUF, safetensors, APR and Ollama's manifests |
 //! | `preflight` | Refusing a model from its config or header, before its weights are downloaded |
 //! | `source` | The entry point, which detects the format of a path |
@@ -27,8 +28,9 @@ mod layers;
 mod metadata;
 mod preflight;
 mod source;
+mod vision;
 
-pub use architecture::{Architecture, Sizes};
+pub use architecture::{Architecture, ImageInput, Sizes};
 pub use checkpoint::quant::Quant;
 pub use export::{GgufExport, GgufText};
 pub use files::{
@@ -43,7 +45,9 @@ pub use files::{
 pub use formats::{
     companions::{DRAFTER_WORDS, GgufRole},
     gguf::split_name,
-    safetensors::{PYTORCH_FILES, QUANTIZATION_CONFIGS, check_quantization, conversion_command, shard_names},
+    safetensors::{
+        PROCESSOR_FILES, PYTORCH_FILES, QUANTIZATION_CONFIGS, check_quantization, conversion_command, shard_names,
+    },
 };
 pub use layers::heads::DraftVocabulary;
 pub use metadata::{
@@ -56,3 +60,4 @@ pub use metadata::{
 };
 pub use preflight::{check_config, check_gguf_start};
 pub use source::Source;
+pub use vision::{AveragePool, ImageLayout, ImageMarkup, ImageProcessor, PositionEmbeddings, VisionModel, VisionTower};

@@ -11,7 +11,7 @@ use crate::{
     families,
     files::read::recognize,
     formats::{
-        gguf::{header::Header, ollama},
+        gguf::{header::Header, mmproj, ollama},
         safetensors::{check_quantization, read_config},
     },
 };
@@ -54,7 +54,11 @@ pub fn check_gguf_start(start: &[u8], check_tokenizer: impl Fn(&str, Option<&str
     }
 }
 
-/// A draft head has no family of its own, and is fetched as any model is.
+/// A draft head or a vision tower has no family of its own, and is fetched as any model is.
 fn check_family(config: &Config) -> Result<()> {
-    if config.is_assistant() { Ok(()) } else { families::check_supported(config) }
+    if config.is_assistant() || config.architecture == mmproj::ARCHITECTURE {
+        Ok(())
+    } else {
+        families::check_supported(config)
+    }
 }

@@ -1,12 +1,14 @@
 //! Test support: helpers for comparing devices with the reference device on synthetic plans, and a scripted model.
 #![allow(missing_docs)]
 
+mod images;
 mod renamed;
 mod scripted;
 
 use proptest::test_runner::{RngAlgorithm, TestRng};
 use tokenmill_core::{Batch, DType, Device, Plan, PlanRunner, Runner, SeqState, Weight};
 
+pub use images::run_with_images;
 pub use renamed::{HARMONY_TOKENS, write_with_tokens};
 pub use scripted::ScriptedModel;
 pub use tokenmill_synthetic::*;

@@ -26,6 +26,7 @@ mod chat;
 pub mod fuzzing;
 mod grammar;
 mod harmony;
+mod images;
 mod infill;
 mod languages;
 mod processor;
@@ -43,6 +44,7 @@ pub use chat::{
     AnswerFormat, Chat, ChatSize, Message, Prompt, earlier_tokens, follow_tokens, message_json, reply_message,
 };
 pub use grammar::{GrammarCompiler, GrammarMatcher, ReplyConstraints};
+pub use images::{ImageSupport, PromptImage, cannot_see};
 pub use infill::Infill;
 pub use languages::{Language, gap_before};
 pub use processor::{PreparedPrompt, TextProcessor};

@@ -1,17 +1,19 @@
 //! A model's tokenizer and chat templates together: turns a prompt into token ids.
 
-use std::{borrow::Cow, path::Path, sync::Arc};
+use std::{borrow::Cow, mem, path::Path, sync::Arc};
 
 use tokenmill_core::{ErrorKind, Field, OptionName, Result, ensure, error};
-use tokenmill_models::{GenerationConfig, GgufText, TextConfig, read_text};
+use tokenmill_image::Size;
+use tokenmill_models::{GenerationConfig, GgufText, ImageProcessor, TextConfig, read_text};
 
 use crate::{
     chat::{AnswerFormat, Chat, Message, Prompt},
     grammar::special_token_bytes,
     harmony,
+    images::{ImageSupport, PromptImage, cannot_see},
     infill::{FimTokens, Infill, InfillPart},
     reasoning::{ReasoningTags, ReplyStart},
-    template::{ChatTemplates, RenderedChat, Template},
+    template::{ChatTemplates, Piece, RenderedChat, Template},
     tokenizer::Vocabulary,
     tools::ToolCallFormat,
 };
@@ -30,6 +32,8 @@ const MAX_EMPTY_REASONING_TOKENS: usize = 16;
 pub struct PreparedPrompt {
     /// The ids that the model is given, with any BOS.
     pub tokens: Vec<u32>,
+    /// The images for which those ids have placeholders.
+    pub images: Vec<PromptImage>,
     /// Where the prompt leaves the reply.
     pub reply_start: ReplyStart,
     /// Whether the reply may open a reasoning block of its own.
@@ -47,6 +51,7 @@ impl PreparedPrompt {
     fn plain(tokens: Vec<u32>) -> Self {
         Self {
             tokens,
+            images: Vec::new(),
             reply_start: ReplyStart::Plain,
             may_think: false,
             call_format: None,
@@ -58,7 +63,7 @@ impl PreparedPrompt {
 
 /// A model's vocabulary and chat template. Clones are cheap.
 #[derive(Clone)]
-pub struct TextProcessor(Arc<Parts>);
+pub struct TextProcessor(Arc<Parts>, Option<Arc<dyn ImageSupport>>);
 
 struct Parts {
     vocabulary: Vocabulary,
@@ -138,20 +143,42 @@ impl TextProcessor {
         let fim = FimTokens::find(&vocabulary, fim_ids);
         let markers = harmony::MARKERS.into_iter().filter(|_| templates.is_harmony);
         let harmony_markers = markers.filter_map(|marker| Some((vocabulary.id(marker)?, marker))).collect();
-        Ok(Self(Arc::new(Parts {
-            vocabulary,
-            templates,
-            system_prompt,
-            first_messages: first_messages.into_iter().map(Message).collect(),
-            bos,
-            embedding_eos,
-            fim,
-            harmony_markers,
-            stop_ids,
-            stop_names,
-            generation,
-            warnings,
-        })))
+        Ok(Self(
+            Arc::new(Parts {
+                vocabulary,
+                templates,
+                system_prompt,
+                first_messages: first_messages.into_iter().map(Message::unchecked).collect(),
+                bos,
+                embedding_eos,
+                fim,
+                harmony_markers,
+                stop_ids,
+                stop_names,
+                generation,
+                warnings,
+            }),
+            None,
+        ))
+    }
+
+    /// Has it take chats with images.
+    pub fn with_images(self, support: Arc<dyn ImageSupport>) -> Self {
+        Self(self.0, Some(support))
+    }
+
+    /// The image processor for a chat, if that has any image.
+    fn image_processor(&self, chat: &Chat) -> Result<Option<&ImageProcessor>> {
+        if !chat.messages.iter().any(Message::has_images) {
+            return Ok(None);
+        }
+        let processor = self.1.as_ref().ok_or_else(cannot_see)?.processor()?;
+        match processor.markup.required_tokens.iter().find(|token| self.0.vocabulary.id(token).is_none()) {
+            Some(token) => {
+                Err(error!(Model, "the tokenizer lacks {token}, which images need; use the model's own").public())
+            }
+            None => Ok(Some(processor)),
+        }
     }
 
     /// Describes a model's text side for a GGUF file whose embedding table has `vocab_size` rows.
@@ -217,7 +244,16 @@ impl TextProcessor {
         answer.validate(prompt)?;
         match prompt {
             Prompt::Chat(chat) => {
-                Ok(self.decode(self.earlier_ids(chat))? + &Vocabulary::unescape(&self.render_chat(chat, answer)?.text))
+                let rendered = self.render_chat(chat, answer)?;
+                let image_token = self.image_processor(chat)?.map_or("", |processor| processor.markup.template_token);
+                let mut text = self.decode(self.earlier_ids(chat))?;
+                for piece in rendered.images.pieces(&rendered.text) {
+                    match piece {
+                        Piece::Text(piece) => text += &Vocabulary::unescape(piece),
+                        Piece::Image(_) => text += image_token,
+                    }
+                }
+                Ok(text)
             }
             Prompt::Raw(text) => Ok(text.clone()),
             Prompt::Ids(ids) => self.decode(ids),
@@ -260,12 +296,13 @@ impl TextProcessor {
     fn render_chat(&self, chat: &Chat, answer: AnswerFormat) -> Result<RenderedChat> {
         const EARLIER_ANSWER: &str = "probe_earlier_answer";
         let Parts { templates, vocabulary, .. } = &*self.0;
+        let markup = self.image_processor(chat)?.map(|processor| &processor.markup);
         let Some(&last_id) = self.earlier_ids(chat).last() else {
-            return templates.apply_chat_template(&self.with_own_messages(chat), answer, vocabulary);
+            return templates.apply_chat_template(&self.with_own_messages(chat), answer, vocabulary, markup);
         };
         let mut chat = chat.clone();
         chat.messages.splice(..0, [Message::user("Go"), Message::assistant(EARLIER_ANSWER)]);
-        let mut rendered = templates.apply_chat_template(&chat, answer, vocabulary)?;
+        let mut rendered = templates.apply_chat_template(&chat, answer, vocabulary, markup)?;
         let (_, rest) = rendered.text.split_once(EARLIER_ANSWER).ok_or_else(|| {
             error!(InvalidInput, "this chat template drops earlier answers, so it cannot go on from their tokens")
         })?;
@@ -286,26 +323,65 @@ impl TextProcessor {
                 self.encode_with_bos(&Vocabulary::escape_raw(text), context).map(PreparedPrompt::plain)
             }
             Prompt::Chat(chat) => {
-                let RenderedChat { text, reply_start, may_think, call_format, lost_tools, warnings } =
-                    self.render_chat(chat, answer)?;
-                if lost_tools {
+                let rendered = self.render_chat(chat, answer)?;
+                if rendered.lost_tools {
                     let error = error!(InvalidInput, "this chat template has no place for tools");
                     return Err(error.remedy(
                         "give them apart from the messages ({}), and a built-in prompt describes them",
                         &[OptionName::Tools],
                     ));
                 }
-                let tokens = match self.earlier_ids(chat) {
-                    [] => self.encode_with_bos(&text, context)?,
-                    earlier => [earlier, &self.encode_within(&text, context)?].concat(),
-                };
-                Ok(PreparedPrompt { tokens, reply_start, may_think, call_format, stop_ids: Vec::new(), warnings })
+                let plain = self.encode_chat(chat, &rendered, context)?;
+                let RenderedChat { reply_start, may_think, call_format, warnings, .. } = rendered;
+                Ok(PreparedPrompt { reply_start, may_think, call_format, warnings, ..plain })
             }
             Prompt::Infill(infill) => {
                 let plain = PreparedPrompt::plain(self.encode_infill(infill, context)?);
                 Ok(PreparedPrompt { stop_ids: self.0.fim.stop_ids.clone(), ..plain })
             }
         }
+    }
+
+    /// Tokenizes a rendered chat, and writes each image as the model's processor does.
+    fn encode_chat(&self, chat: &Chat, rendered: &RenderedChat, context: Option<usize>) -> Result<PreparedPrompt> {
+        let mut prompt = PreparedPrompt::plain(self.earlier_ids(chat).to_vec());
+        let append = |tokens: &mut Vec<u32>, text: &str| {
+            let encode = if tokens.is_empty() { Self::encode_with_bos } else { Self::encode_within };
+            encode(self, text, context).map(|ids| tokens.extend(ids))
+        };
+        let Some(processor) = self.image_processor(chat)? else {
+            append(&mut prompt.tokens, &rendered.text)?;
+            return Ok(prompt);
+        };
+
+        // The placeholders are never read, and some GGUF vocabularies lack their token.
+        let placeholder = self.0.vocabulary.id(processor.markup.placeholder).unwrap_or(0);
+        let mut text = String::new();
+        for piece in rendered.images.pieces(&rendered.text) {
+            let image = match piece {
+                Piece::Text(piece) => {
+                    text += piece;
+                    continue;
+                }
+                Piece::Image(image) => image.clone(),
+            };
+            let layout = processor.layout(Size::of(&image))?;
+            let mut texts = processor.texts_around_tiles(&layout);
+            let text_after = texts.pop().unwrap_or_default();
+            let mut tiles = Vec::new();
+            for text_before in texts {
+                append(&mut prompt.tokens, &(mem::take(&mut text) + &text_before))?;
+                let placeholders = prompt.tokens.len()..prompt.tokens.len() + layout.tokens.area();
+                check_room_for_images(placeholders.end, context)?;
+                prompt.tokens.resize(placeholders.end, placeholder);
+                tiles.push(placeholders);
+            }
+            text = text_after;
+            prompt.images.push(PromptImage { image, layout, tiles });
+        }
+        ensure!(!text.is_empty(), InvalidInput, "the prompt ends with an image; add text after it");
+        append(&mut prompt.tokens, &text)?;
+        Ok(prompt)
     }
 
     fn encode_infill(&self, infill: &Infill, context: Option<usize>) -> Result<Vec<u32>> {
@@ -331,7 +407,9 @@ impl TextProcessor {
         const MARKERS_PER_MESSAGE: usize = 4;
         let calls = message.0.get("tool_calls").map(ToString::to_string).unwrap_or_default();
         let count = |text: &str| self.count_tokens(text, max_tokens);
-        MARKERS_PER_MESSAGE + count(message.content()) + count(&calls)
+        let image_tokens = |image| Some(self.1.as_ref()?.processor().ok()?.layout(Size::of(image)).ok()?.token_count());
+        let images: usize = message.images().filter_map(image_tokens).sum();
+        MARKERS_PER_MESSAGE + count(message.content()) + count(&calls) + images
     }
 
     /// The number of tokens in a text. The count may stop once it is over `max_tokens`.
@@ -514,6 +592,12 @@ impl TextProcessor {
     pub(crate) fn vocabulary(&self) -> &Vocabulary {
         &self.0.vocabulary
     }
+}
+
+/// Refuses a prompt whose images take it past the context, or past the most that any context holds.
+fn check_room_for_images(tokens: usize, context: Option<usize>) -> Result<()> {
+    check_lower_bound(tokens, context.unwrap_or(MAX_PROMPT_BYTES))
+        .map_err(|error| error.append_options(", or lower {}", &[OptionName::ImageTokens]))
 }
 
 /// Refuses a prompt that is known to have at least this many tokens, if the context holds fewer.

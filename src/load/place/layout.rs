@@ -138,6 +138,14 @@ impl Component {
                 limits.input_embed_rows = parallel;
                 limits.input_embed_width = architecture.sizes.width;
             }
+            if let Some(images) = &architecture.images {
+                // Where memory allows, a step has room for a whole image beside the sequences that decode.
+                if capacity.rows >= STEP_ROWS && images.is_bidirectional {
+                    limits.rows = limits.rows.max(images.max_bidirectional_tokens + parallel);
+                }
+                limits.input_embed_rows = limits.rows;
+                limits.input_embed_width = images.embed_width();
+            }
             idle_cache = size_kv_cache(plan, &mut limits, options);
         }
 

@@ -99,6 +99,7 @@ fn print_json(info: &ModelInfo, alternatives: &Alternatives, gpus: &[Gpu]) -> Ou
         "sampling": sampling,
         "chat_template": info.has_chat_template,
         "thinking": info.can_think,
+        "images": info.can_see,
         "logits": info.gives_logits,
         "speech": info.transcribes,
         "pooling": info.pooling,
@@ -170,6 +171,7 @@ fn print_table(info: &ModelInfo, alternatives: &Alternatives, gpus: &[Gpu]) -> O
         },
         ("memory", format!("{weights} of weights{state} and {each} per token: {full} with a full context")),
     ];
+    let images = info.can_see.then(|| ("images", "yes; use --image".to_owned()));
     let mut adapters = Vec::from_iter(gpus.iter().enumerate().map(|(number, gpu)| {
         let free = gpu.free_memory.map_or(String::new(), |bytes| format!(", {} free", HumanBytes(bytes)));
         ("gpu adapter", format!("{number}: {} ({}, {}{free}; {})", gpu.name, gpu.kind, gpu.api, gpu.kernels))
@@ -183,6 +185,7 @@ fn print_table(info: &ModelInfo, alternatives: &Alternatives, gpus: &[Gpu]) -> O
     let rows = rows
         .into_iter()
         .filter(is_known)
+        .chain(images)
         .chain(choices)
         .chain((info.pooling.is_none() && !info.transcribes).then_some(("sampling", sampling)))
         .chain([("drafts", info.draft.to_owned()), ("device", hardware_and_reason(info))])

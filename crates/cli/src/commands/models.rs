@@ -62,8 +62,9 @@ impl ModelListArgs {
 
     /// Whether a model was named, or an option was given that suits only one. Without `--model`, that is the default.
     pub fn names_a_model(&self) -> bool {
-        let has_tokenizer = self.options(1).tokenizer.is_some();
-        !self.model.is_empty() || !self.name.is_empty() || self.chat_template.is_some() || has_tokenizer
+        let options = self.options(1);
+        let has_companion = options.tokenizer.is_some() || options.mmproj.is_some();
+        !self.model.is_empty() || !self.name.is_empty() || self.chat_template.is_some() || has_companion
     }
 
     /// The options for a server that generates `parallel` replies at once.

@@ -8,7 +8,7 @@ use std::{
 
 use same_file::Handle;
 use serde_json::json;
-use tokenmill::{Chat, Error, LoadOptions, Message, Model, Prompt, Settings, Tokenizer, Tool, ToolChoice};
+use tokenmill::{Chat, Error, Image, LoadOptions, Message, Model, Prompt, Settings, Tokenizer, Tool, ToolChoice};
 use tokenmill_core::{ensure, error};
 use tokenmill_server::{cutoff::RequiredOutput, flags::message_with_flags};
 
@@ -26,7 +26,7 @@ use crate::{
 };
 
 /// The options that need a chat template, and so conflict with a raw prompt.
-const TEMPLATED: [&str; 6] = ["system", "think", "no_think", "chat_template", "tools", "tool_choice"];
+const TEMPLATED: [&str; 7] = ["image", "system", "think", "no_think", "chat_template", "tools", "tool_choice"];
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("source").args(["text", "prompt", "messages", "prompt_ids"]))]
@@ -50,6 +50,9 @@ pub struct Args {
     /// Continue the text as it is, with no chat template; control tokens in it are honoured
     #[arg(long, conflicts_with_all = TEMPLATED, conflicts_with_all = ["messages", "prompt_ids"], help_heading = "Prompt")]
     raw: bool,
+    /// Show the model an image (PNG, JPEG, WebP, GIF, BMP or TIFF) before the text; may be repeated
+    #[arg(long, value_name = "FILE", help_heading = "Prompt")]
+    image: Vec<PathBuf>,
     /// Answer a conversation: a JSON object with `messages` and optional `tools`
     #[arg(long, value_name = "FILE", help_heading = "Prompt")]
     messages: Option<PathBuf>,
@@ -199,15 +202,20 @@ fn prompt(args: &Args) -> Outcome<Prompt> {
     let parts = [args.text.as_deref().or(args.prompt.as_deref()).unwrap_or_default(), &piped];
     let text = parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n\n");
     ensure!(
-        !text.is_empty(),
+        !text.is_empty() || !args.image.is_empty(),
         InvalidInput,
         "the prompt is empty; give one, as in: tokenmill run \"Why is the sky blue?\""
     );
     if args.raw { Ok(Prompt::Raw(text)) } else { chat_prompt(args, Chat::new(vec![Message::user(text)])) }
 }
 
-/// Adds the tools, the system message and the thinking switch to a chat.
+/// Adds the images, the tools, the system message and the thinking switch to a chat.
 fn chat_prompt(args: &Args, mut chat: Chat) -> Outcome<Prompt> {
+    for path in &args.image {
+        let last = chat.messages.iter_mut().rfind(|message| message.role() == "user");
+        let last = last.ok_or_else(|| error!(InvalidInput, "--image needs a message from the user; add one"))?;
+        *last = last.clone().with_image(Image::from_file(path)?);
+    }
     if let Some(path) = &args.tools {
         ensure!(chat.tools().is_empty(), InvalidInput, "the file of messages has `tools` too; keep them in one place");
         chat.set_tools(Tool::from_file(path)?);
@@ -228,6 +236,10 @@ fn check_dump_path(args: &Args, options: &LoadOptions, model: &Model, path: &Pat
     inputs.add_model(&files);
     inputs.add_stdin();
     inputs.add(args.messages.as_deref(), "the input of --messages");
+    for image in &args.image {
+        inputs.add(Some(image.as_path()), "the input of --image");
+    }
+    inputs.add(options.mmproj.as_deref(), "the input of --mmproj");
     inputs.add(args.tools.as_deref(), "the input of --tools");
     inputs.add(args.prompt_args.chat_template.as_deref(), "the input of --chat-template");
     inputs.add(args.sampling.json_schema.as_deref(), "the input of --json-schema");
@@ -244,7 +256,7 @@ fn check_dump_path(args: &Args, options: &LoadOptions, model: &Model, path: &Pat
 
 /// Who may read all the files that the prompt came from. A dump gets no other readers, since logits reveal much of a prompt.
 fn prompt_readers(args: &Args) -> Readers {
-    let named = [&args.messages, &args.tools].into_iter().flatten().map(|path| path.metadata());
+    let named = [&args.messages, &args.tools].into_iter().flatten().chain(&args.image).map(|path| path.metadata());
     let reads_stdin = args.messages.is_none() && args.prompt_ids.is_none();
     let stdin = Handle::stdin().ok().filter(|_| reads_stdin).map(|stdin| stdin.as_file().metadata());
     let files = named.chain(stdin).flatten().filter(|metadata| metadata.is_file());
@@ -262,7 +274,14 @@ fn write_dump(path: &Path, bytes: &[u8], readers: Readers) -> io::Result<()> {
 
 fn dump_logits(args: &Args, model: &Model, prompt: &Prompt, settings: &Settings, path: &Path) -> Outcome {
     let ids = model.encode_prompt(prompt, settings)?;
-    let logits = model.logits(Prompt::Ids(ids.clone()))?;
+    let has_images =
+        matches!(prompt, Prompt::Chat(chat) if chat.messages.iter().any(|it| it.images().next().is_some()));
+    ensure!(
+        !has_images || model.encode_prompt(prompt, &Settings::default())? == ids,
+        InvalidInput,
+        "--dump-logits cannot take images together with tools and a schema; drop one of them"
+    );
+    let logits = model.logits(if has_images { prompt.clone() } else { Prompt::Ids(ids.clone()) })?;
     let bytes: Vec<u8> = logits.iter().flat_map(|logit| logit.to_le_bytes()).collect();
     write_dump(path, &bytes, prompt_readers(args)).map_err(|cause| Error::io("write", path, &cause))?;
 

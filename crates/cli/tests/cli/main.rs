@@ -12,6 +12,7 @@ mod drafts;
 #[cfg(feature = "gpu")]
 mod gpu;
 mod hub;
+mod images;
 mod install;
 mod large_prompts;
 #[cfg(unix)]

@@ -1,8 +1,11 @@
 //! The parameters of attention and of rotary position embeddings.
 
-use std::{ops::Range, sync::Arc};
+use std::{iter, ops::Range, sync::Arc};
 
-use crate::Value;
+use crate::{Batch, Span, Value};
+
+/// A token's position on each axis of multimodal RoPE (M-RoPE): time, height and width. Text has the same on all three.
+pub type RopePosition = [usize; 3];
 
 /// Rotary position embedding (RoPE) in the NeoX, or `rotate_half`, layout.
 ///
@@ -20,6 +23,8 @@ pub struct RopeConfig {
     pub llama4_scaling: Option<Llama4Scaling>,
     /// Each row is rotated as if it were this many positions earlier.
     pub position_lag: usize,
+    /// For each frequency, the axis of the [`RopePosition`] that it multiplies. If this is empty, it is always the first.
+    pub axes: Vec<u8>,
 }
 
 /// The factor `1 + beta × ln(1 + ⌊position / original_context⌋)`, which sharpens attention in long contexts.
@@ -34,23 +39,28 @@ impl RopeConfig {
     /// RoPE with these frequencies and no scaling.
     pub fn new(frequencies: Vec<f32>) -> Self {
         let long_frequencies = frequencies.clone();
-        Self { frequencies, long_frequencies, attention_scaling: 1.0, llama4_scaling: None, position_lag: 0 }
+        Self {
+            frequencies,
+            long_frequencies,
+            attention_scaling: 1.0,
+            llama4_scaling: None,
+            position_lag: 0,
+            axes: Vec::new(),
+        }
     }
 
-    /// The number by which the frequencies are multiplied at a position.
-    pub fn rotated_position(&self, position: usize) -> f32 {
-        position.saturating_sub(self.position_lag) as f32
+    /// The angle by which each pair is rotated, for the token in a row of a batch.
+    pub fn angles(&self, batch: &Batch, row: usize) -> impl Iterator<Item = f32> {
+        let position = batch.rope_position(row).map(|position| position.saturating_sub(self.position_lag) as f32);
+        let frequencies = if batch.span_of(row).longrope { &self.long_frequencies } else { &self.frequencies };
+        let axes = self.axes.iter().copied().chain(iter::repeat(0));
+        frequencies.iter().zip(axes).map(move |(frequency, axis)| position[usize::from(axis)] * frequency)
     }
 
     /// The whole factor on the rotated elements at a position.
     pub fn scaling_at(&self, position: usize) -> f32 {
         let Some(Llama4Scaling { beta, original_context }) = self.llama4_scaling else { return self.attention_scaling };
         self.attention_scaling * (1.0 + beta * libm::log1pf((position / original_context) as f32))
-    }
-
-    /// The frequencies for a sequence.
-    pub fn frequencies(&self, longrope: bool) -> &[f32] {
-        if longrope { &self.long_frequencies } else { &self.frequencies }
     }
 }
 
@@ -59,6 +69,9 @@ impl RopeConfig {
 pub enum AttentionMask {
     /// Every position up to and including its own.
     Causal,
+    /// Like [`Self::Causal`], but the tokens of [an image](Span::is_image) also see the later ones of that image, as in
+    /// Gemma. A sliding window limits only how far back they see.
+    CausalOutsideImages,
     /// Every position up to the end of its span or, in cross-attention, every encoder row.
     Bidirectional,
     /// Like [`Self::Causal`], but without position 0.
@@ -69,17 +82,17 @@ pub enum AttentionMask {
 }
 
 impl AttentionMask {
-    /// The positions that the query at `position` attends to, in a cache that is filled up to `end`.
-    pub(crate) fn visible_positions(self, position: usize, end: usize, window: Option<usize>) -> Range<usize> {
-        let unwindowed = match self {
-            Self::Causal => 0..position + 1,
-            Self::Bidirectional => 0..end,
-            Self::SkipsFirst => 1..position + 1,
-            Self::Earlier => 0..position,
-        };
-        let Some(window) = window else { return unwindowed };
-        let width = window + usize::from(self == Self::Earlier);
-        unwindowed.end.saturating_sub(width).max(unwindowed.start)..unwindowed.end
+    /// Whether every query of a span sees up to the span's end.
+    pub fn is_bidirectional_in(self, span: &Span) -> bool {
+        self == Self::Bidirectional || (self == Self::CausalOutsideImages && span.is_image)
+    }
+
+    /// The positions that the query in `row` attends to, in a cache that is filled up to `end`.
+    pub(crate) fn visible_positions(self, span: &Span, row: usize, end: usize, window: Option<usize>) -> Range<usize> {
+        let lag = usize::from(self == Self::Earlier);
+        let causal_end = span.position(row) + 1 - lag;
+        let oldest = window.map_or(0, |window| causal_end.saturating_sub(window + lag));
+        oldest.max(usize::from(self == Self::SkipsFirst))..if self.is_bidirectional_in(span) { end } else { causal_end }
     }
 }
 

@@ -11,7 +11,9 @@ use std::{collections::HashMap, slice, sync::Arc};
 
 use crate::{Value, Weight};
 pub use activation::Activation;
-pub use attention::{AttentionMask, AttentionOptions, Llama4Scaling, RopeConfig, SPARSE_BLOCK_LENS, SelectedBlocks};
+pub use attention::{
+    AttentionMask, AttentionOptions, Llama4Scaling, RopeConfig, RopePosition, SPARSE_BLOCK_LENS, SelectedBlocks,
+};
 pub use conv2d::Conv2dShape;
 pub use moe::{Expert, Moe, SigmoidRouting};
 pub use recurrent::{CausalConv, GatedDeltaNet, MAX_TAPS, Mamba2};
@@ -41,8 +43,11 @@ pub struct Projection {
 #[allow(missing_docs)]
 #[expect(clippy::large_enum_variant, reason = "a plan has few ops, and they are never moved")]
 pub enum Op {
-    /// Looks up each token's row of `table`, unless an input embedding [replaces](crate::Batch::input_embed_for) it.
+    /// Looks up each token's row of `table`.
     Embed { table: Weight, output: Value },
+    /// Copies its input, but for the tokens that [have an input embedding](crate::Batch::input_embed_for). Those get
+    /// that embedding's columns from `start` on, in place of their row or, if it `adds`, on top of it.
+    MergeEmbeds { input: Value, start: usize, adds: bool, output: Value },
     /// Outputs the batch's input embeddings, padded with rows of zeros.
     InputEmbeds { output: Value },
     /// [Unfolds](Conv2dShape::im2col) each row into patches. An [`Op::Linear`] over those completes a 2-D convolution.
@@ -57,6 +62,10 @@ pub enum Op {
     LayerNorm { input: Value, scale: Arc<[f32]>, shift: Arc<[f32]>, epsilon: f32, output: Value },
     /// Exact GELU: `x × Φ(x)`, where `Φ` is the standard normal distribution function.
     Gelu { input: Value, output: Value },
+    /// GELU in its [tanh form](Activation::GeluTanh).
+    GeluTanh { input: Value, output: Value },
+    /// Raises each value to at least `min`, and then lowers it to at most `max`.
+    Clamp { input: Value, min: f32, max: f32, output: Value },
     /// Multiplies each value by `factor`.
     Scale { input: Value, factor: f32, output: Value },
     /// Computes `cap × tanh(input / cap)`.
@@ -153,7 +162,10 @@ impl Op {
             | Op::GroupedRmsNorm { input, .. }
             | Op::HeadLinear { input, .. }
             | Op::LayerNorm { input, .. }
+            | Op::MergeEmbeds { input, .. }
             | Op::Gelu { input, .. }
+            | Op::GeluTanh { input, .. }
+            | Op::Clamp { input, .. }
             | Op::Scale { input, .. }
             | Op::SoftCap { input, .. }
             | Op::GatedLinear { input, .. }
@@ -183,7 +195,10 @@ impl Op {
             | Op::AddToStreams { output, .. }
             | Op::Mamba2 { output, .. }
             | Op::LayerNorm { output, .. }
+            | Op::MergeEmbeds { output, .. }
             | Op::Gelu { output, .. }
+            | Op::GeluTanh { output, .. }
+            | Op::Clamp { output, .. }
             | Op::Scale { output, .. }
             | Op::SoftCap { output, .. }
             | Op::Gate { output, .. }
@@ -244,6 +259,8 @@ impl Op {
             Op::SelectRows { .. } | Op::SelectColumns { .. } | Op::InputEmbeds { .. } | Op::Im2Col { .. } => vec![],
             Op::KvWrite { .. } | Op::TokenShift { .. } | Op::Concat { .. } | Op::ConcatHeads { .. } => vec![],
             Op::Indexer { .. } | Op::MixStreams { .. } | Op::AddToStreams { .. } => vec![],
+            Op::MergeEmbeds { .. } | Op::GeluTanh { .. } => vec![],
+            Op::Clamp { min, max, .. } => vec![slice::from_ref(min), slice::from_ref(max)],
             Op::Gate { activation, .. } | Op::GatedLinear { activation, .. } => activation.constants(),
             Op::AddPositions { table, .. } => vec![table],
             Op::CausalConv1d { conv, .. } => [&conv.taps[..]].into_iter().chain(conv.bias.as_deref()).collect(),

@@ -1,6 +1,6 @@
 //! The arithmetic of the ops, for one token.
 
-use crate::{Activation, AttentionOptions, GatedDeltaNet, KvCacheShape, Mamba2, Moe, RopeConfig, Span};
+use crate::{Activation, AttentionOptions, Batch, GatedDeltaNet, KvCacheShape, Mamba2, Moe, RopeConfig};
 
 /// The keys and the values of all KV heads at one position.
 pub(super) struct KvEntry<'a> {
@@ -126,14 +126,12 @@ pub(super) fn delta_rule_step(
     state.chunks_mut(*key_size).enumerate().map(step).collect()
 }
 
-pub(super) fn rotate(head: &[f32], rope_config: &RopeConfig, span: &Span, row: usize) -> Vec<f32> {
-    let frequencies = rope_config.frequencies(span.longrope);
-    let position = rope_config.rotated_position(span.position(row));
-    let attention_scaling = rope_config.scaling_at(span.position(row));
+pub(super) fn rotate(head: &[f32], rope_config: &RopeConfig, batch: &Batch, row: usize) -> Vec<f32> {
+    let attention_scaling = rope_config.scaling_at(batch.span_of(row).position(row));
     let mut rotated = head.to_vec();
-    for (i, frequency) in frequencies.iter().enumerate() {
-        let j = i + frequencies.len();
-        let (sin, cos) = (position * frequency).sin_cos();
+    for (i, angle) in rope_config.angles(batch, row).enumerate() {
+        let j = i + rope_config.frequencies.len();
+        let (sin, cos) = angle.sin_cos();
         rotated[i] = attention_scaling * (head[i] * cos - head[j] * sin);
         rotated[j] = attention_scaling * (head[j] * cos + head[i] * sin);
     }

@@ -154,8 +154,15 @@ impl Interpreter {
                     for value in &mut *row {
                         *value *= table.scale();
                     }
-                    if let Some(input_embed) = batch.input_embed_for(index, row.len()) {
-                        row.copy_from_slice(input_embed);
+                }
+            }
+            Op::MergeEmbeds { input, start, adds, .. } => {
+                for (_, row) in rows_with_spans(batch) {
+                    let values = self.row(*input, row);
+                    match batch.input_embed_for(row, self.limits.input_embed_width) {
+                        Some(embed) if *adds => result.extend(values.iter().zip(&embed[*start..]).map(|(x, y)| x + y)),
+                        Some(embed) => result.extend(&embed[*start..][..values.len()]),
+                        None => result.extend(values),
                     }
                 }
             }
@@ -189,6 +196,12 @@ impl Interpreter {
                 }
             }
             Op::Gelu { input, .. } => result.extend(self.values[input.0].iter().map(|&x| x * normal_cdf(x.into()))),
+            Op::GeluTanh { input, .. } => {
+                result.extend(self.values[input.0].iter().map(|&x| gated(Activation::GeluTanh, x, 1.0)));
+            }
+            Op::Clamp { input, min, max, .. } => {
+                result.extend(self.values[input.0].iter().map(|x| x.max(*min).min(*max)));
+            }
             Op::Scale { input, factor, .. } => result.extend(self.values[input.0].iter().map(|x| x * factor)),
             Op::SoftCap { input, cap, .. } => {
                 result.extend(self.values[input.0].iter().map(|x| cap * (x / cap).tanh()))
@@ -236,9 +249,9 @@ impl Interpreter {
                 self.add_residual(&mut result, *residual);
             }
             Op::Rope { input, head_size, rope_config, .. } => {
-                for (span, row) in rows_with_spans(batch) {
+                for (_, row) in rows_with_spans(batch) {
                     for head in self.row(*input, row).chunks(*head_size) {
-                        result.extend(rotate(head, rope_config, span, row));
+                        result.extend(rotate(head, rope_config, batch, row));
                     }
                 }
             }
@@ -250,7 +263,7 @@ impl Interpreter {
                 for (span, row) in rows_with_spans(batch) {
                     let end = shape.encoder_rows.unwrap_or(span.end());
                     let mut past = Vec::new();
-                    for position in attention_mask.visible_positions(span.position(row), end, shape.window) {
+                    for position in attention_mask.visible_positions(span, row, end, shape.window) {
                         if options.selected_blocks.is_some_and(|blocks| !self.is_selected(blocks, span, row, position))
                         {
                             continue;

@@ -204,7 +204,8 @@ impl Runner for SpeechRunner {
         Ok(&self.logits)
     }
 
-    fn encode(&mut self, mel: &[f32]) -> Result<Vec<f32>> {
+    /// The encoder is one Core ML call, so it never pauses.
+    fn encode(&mut self, mel: &[f32], _: bool, _: Instant) -> Result<Option<Vec<f32>>> {
         let AudioShape { bins, max_frames, width, .. } = self.shape;
         let frames = mel.len() / bins;
         ensure!(frames <= max_frames, Runtime, "a clip does not fit the encoder");
@@ -224,7 +225,7 @@ impl Runner for SpeechRunner {
             .map_or(self.shape.rows(frames), |len| len.max(0) as usize);
         let mut rows = named(&outputs, "audio_embeddings").to_vec()?;
         rows.truncate(len.min(rows.len() / width) * width);
-        Ok(rows)
+        Ok(Some(rows))
     }
 
     fn edit(&mut self, _: StateEdit) -> Result<()> {

@@ -29,6 +29,11 @@ impl<'a> Compiler<'a> {
                 self.push_rowwise(name, RowwiseOp::Embed(table), output);
             }
             Op::InputEmbeds { output } => self.push_rowwise(name, RowwiseOp::InputEmbeds, output),
+            Op::MergeEmbeds { input, start, adds, output } => {
+                let input = self.buffer_of(input);
+                let embed_width = self.limits.input_embed_width;
+                self.push_rowwise(name, RowwiseOp::MergeEmbeds { input, embed_width, start, adds }, output);
+            }
             Op::RmsNorm { input, ref scale, epsilon, residual, output } => {
                 let input = self.buffer_of(input);
                 let residual = residual.map(|value| self.buffer_of(value));
@@ -54,6 +59,14 @@ impl<'a> Compiler<'a> {
             }
             Op::Gelu { input, output } => {
                 let op = RowwiseOp::Gelu(self.buffer_of(input));
+                self.push_rowwise(name, op, output);
+            }
+            Op::GeluTanh { input, output } => {
+                let op = RowwiseOp::GeluTanh(self.buffer_of(input));
+                self.push_rowwise(name, op, output);
+            }
+            Op::Clamp { input, min, max, output } => {
+                let op = RowwiseOp::Clamp { input: self.buffer_of(input), min, max };
                 self.push_rowwise(name, op, output);
             }
             Op::Scale { input, factor, output } => {

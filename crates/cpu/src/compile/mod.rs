@@ -69,7 +69,7 @@ fn compile(device: &CpuDevice, plan: &Plan, stages: Range<usize>, limits: &Limit
     let low_memory = device.weight_budget.is_some();
     let context = CpuContext {
         kernels: device.kernels,
-        arena: pack(device.threads, &compiler.resident, compiler.arena_len)?,
+        arena: pack(device.kernels, device.threads, &compiler.resident, compiler.arena_len)?,
         pool: device.thread_pool(compiler.scratch_len())?,
         buffers: compiler.buffer_lens.into_iter().map(Buffer::new).collect::<Result<_>>()?,
         inputs: InputBuffers::new(compiler.largest_input)?,
@@ -203,10 +203,12 @@ impl<'a> Compiler<'a> {
             head_group_count: 0,
         };
         for op in ops() {
+            let is_grouped = matches!(op, Op::Moe { .. } | Op::HeadLinear { .. });
             // A gate is read along with its up projection, and each thread may be reading another expert.
-            let at_once = if matches!(op, Op::Moe { .. } | Op::HeadLinear { .. }) { 2 * device.threads } else { 2 };
+            let at_once = if is_grouped { 2 * device.threads } else { 2 };
             for linear in op.linear_weights() {
-                compiler.place_weight(&linear.weight);
+                let is_int16 = device.has_int16_gemm && !is_grouped && linear.weight.dtype().is_float();
+                compiler.place_weight(&linear.weight, is_int16);
                 compiler.mapped_bytes = compiler.mapped_bytes.max(at_once * mapped_bytes(&linear.weight));
             }
         }
@@ -260,13 +262,14 @@ impl<'a> Compiler<'a> {
     }
 
     /// Gives a weight its place in the arena, unless it is streamed or already has one.
-    fn place_weight(&mut self, weight: &'a Weight) {
+    fn place_weight(&mut self, weight: &'a Weight, is_int16: bool) {
         self.matrices.entry(weight.identity()).or_insert_with(|| {
             if self.residency.is_streamed(weight) {
                 self.streaming_scratch.include(weight);
                 return PackedMatrix::new(weight, 0);
             }
-            let matrix = PackedMatrix::new(weight, self.arena_len);
+            let place = if is_int16 { PackedMatrix::in_int16 } else { PackedMatrix::new };
+            let matrix = place(weight, self.arena_len);
             self.arena_len = matrix.end();
             self.resident.push((weight, matrix));
             matrix
@@ -283,7 +286,7 @@ impl<'a> Compiler<'a> {
         let scratch_bytes = PackedMatrix::new(table, 0).scratch_per_row() + table.row_slice_len(0..1);
         self.reserve_scratch(scratch_bytes.div_ceil(4));
         match self.matrices.get(&table.identity()) {
-            Some(&matrix) if !self.residency.is_streamed(table) => {
+            Some(&matrix) if !self.residency.is_streamed(table) && !matrix.is_int16 => {
                 EmbeddingTable::Packed { matrix, scale: table.scale() }
             }
             _ => EmbeddingTable::File(table.clone()),

@@ -7,7 +7,7 @@ use tokenmill_core::{Activation, Affine, CausalConv, DType};
 use super::{
     GemmArgs, HeadRole, IndexLanes, InputFormat, InputLayout, InputPart, Kernels, KvSplit, Palettized, PanelOutputs,
     Peak, Q8Block, Queries, SharedSlice, StateGates, Strided, enabled, flash_attention, formats, gemm_amx, gemm_f8,
-    gemm_float, gemm_quantized, gemm_strided, indexer, microkernel, peak, pointwise, quantize, recurrent,
+    gemm_float, gemm_int16, gemm_quantized, gemm_strided, indexer, microkernel, peak, pointwise, quantize, recurrent,
     self_test::{Verdict, compare},
 };
 use crate::simd::{self, Simd};
@@ -109,6 +109,22 @@ impl<S: Simd> Kernels for S {
     unsafe fn quantize(&self, floats: &[f32], layout: InputLayout, part: InputPart, blocks: &SharedSlice<Q8Block>) {
         // SAFETY: the caller has this part to itself.
         enabled!(*self, unsafe { quantize::quantize(*self, floats, layout, part, blocks) })
+    }
+
+    unsafe fn quantize_int16(
+        &self,
+        floats: &[f32],
+        layout: InputLayout,
+        part: InputPart,
+        words: &SharedSlice<f32>,
+        scales: &SharedSlice<f32>,
+    ) {
+        // SAFETY: the caller has this part to itself.
+        enabled!(*self, unsafe { gemm_int16::quantize(*self, floats, layout, part, words, scales) })
+    }
+
+    fn gemm_int16(&self, args: GemmArgs) {
+        gemm_int16::gemm(*self, args);
     }
 
     fn gemm(&self, dtype: DType, args: GemmArgs) {

@@ -89,6 +89,16 @@ impl Element for ShortPairs {
     }
 }
 
+/// The same as [`ShortPairs`], for weights.
+pub(super) struct WeightShortPairs;
+
+impl Element for WeightShortPairs {
+    #[inline(always)]
+    fn mul_add<S: Simd>(simd: S, left: S::Floats, right: S::Floats, total: S::Floats) -> S::Floats {
+        ShortPairs::mul_add(simd, left, right, total)
+    }
+}
+
 /// Two 8-bit integers, for rows of [`ShortPairs`].
 pub(super) struct BytePairs;
 

@@ -12,6 +12,7 @@ mod formats;
 mod gemm_amx;
 mod gemm_f8;
 mod gemm_float;
+mod gemm_int16;
 mod gemm_quantized;
 mod gemm_strided;
 mod indexer;
@@ -32,6 +33,7 @@ pub(crate) use dispatch::{named, supported};
 pub(crate) use flash_attention::{
     HeadRole, KvPage, KvSplit, MaskBounds, Queries, SCORES_LEN, SPLIT_LEN, SPLIT_PAGES, SoftmaxState,
 };
+pub(crate) use gemm_int16::INT16_GROUP;
 pub(crate) use gemm_quantized::GEMM_SCRATCH;
 pub(crate) use gemm_strided::{PALETTE_RUN, TILE_WIDTH};
 pub(crate) use indexer::{INDEX_LANES, IndexLanes};
@@ -79,6 +81,22 @@ pub(crate) trait Kernels: Sync {
     /// # Safety
     /// No other thread may be using the blocks of this part.
     unsafe fn quantize(&self, floats: &[f32], layout: InputLayout, part: InputPart, blocks: &SharedSlice<Q8Block>);
+
+    /// Quantizes a part of an input to 16 bits.
+    ///
+    /// # Safety
+    /// No other thread may be using the words and scales of this part.
+    unsafe fn quantize_int16(
+        &self,
+        floats: &[f32],
+        layout: InputLayout,
+        part: InputPart,
+        words: &SharedSlice<f32>,
+        scales: &SharedSlice<f32>,
+    );
+
+    /// As [`Self::gemm`], for weights that were packed as 16-bit integers.
+    fn gemm_int16(&self, args: GemmArgs);
 
     /// The matrix multiplication (GEMM) of input rows by one panel of weights of this type. With one row, it is a GEMV.
     fn gemm(&self, dtype: DType, args: GemmArgs);

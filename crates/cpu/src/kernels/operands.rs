@@ -45,6 +45,11 @@ impl<'a> Panel<'a> {
         self.bytes.len() - (PLANES - 1) * self.stride
     }
 
+    /// One of the parts.
+    pub fn plane(&self, index: usize) -> &'a [u8] {
+        &self.bytes[index * self.stride..][..self.len()]
+    }
+
     /// Cuts each part into pieces of `len` bytes. The last may be shorter.
     pub fn chunks(self, len: usize) -> impl ExactSizeIterator<Item = Self> {
         (0..self.len().div_ceil(len)).map(move |index| {
@@ -60,6 +65,8 @@ pub(crate) enum InputFormat {
     Floats,
     /// BF16, two to a word.
     Pairs,
+    /// 16-bit integers, two to a word, with their scales.
+    Shorts,
     /// 8-bit blocks, with at least this bound.
     Blocks(InputBound),
 }
@@ -70,6 +77,8 @@ pub(crate) enum InputFormat {
 pub(crate) struct GemmInput<'a> {
     pub floats: &'a [f32],
     pub pairs: &'a [f32],
+    pub shorts: &'a [f32],
+    pub short_scales: &'a [f32],
     pub blocks: &'a [Q8Block],
     pub layout: InputLayout,
 }

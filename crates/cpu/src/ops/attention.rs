@@ -388,7 +388,7 @@ impl AttentionStep<'_> {
         MaskBounds {
             group,
             first: (position - lag) * group + chunk.queries.start % group,
-            min_end: if self.attention_mask == AttentionMask::Bidirectional { cache_len } else { 0 },
+            min_end: if self.attention_mask.is_bidirectional_in(span) { cache_len } else { 0 },
             window: shape.window.map_or(usize::MAX, |window| window + lag),
             skipped: usize::from(self.attention_mask == AttentionMask::SkipsFirst),
         }

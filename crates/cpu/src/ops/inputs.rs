@@ -17,6 +17,8 @@ use crate::{
 pub(crate) struct InputBuffers {
     floats: Buffer<f32>,
     pairs: Buffer<f32>,
+    shorts: Buffer<f32>,
+    short_scales: Buffer<f32>,
     blocks: Buffer<Q8Block>,
 }
 
@@ -25,6 +27,8 @@ struct InputWriter<'a> {
     kernels: &'a dyn Kernels,
     floats: Option<SharedSlice<'a, f32>>,
     pairs: Option<SharedSlice<'a, f32>>,
+    /// The words, and their scales.
+    shorts: Option<[SharedSlice<'a, f32>; 2]>,
     blocks: Option<SharedSlice<'a, Q8Block>>,
     layout: InputLayout,
 }
@@ -35,7 +39,13 @@ pub(crate) struct GroupedInputs<'a>(GemmInput<'a>);
 impl InputBuffers {
     /// `len` is the most values in an input, with each row padded to a multiple of 32.
     pub fn new(len: usize) -> Result<Self> {
-        Ok(Self { floats: Buffer::new(len)?, pairs: Buffer::new(len / 2)?, blocks: Buffer::new(len / 32)? })
+        Ok(Self {
+            floats: Buffer::new(len)?,
+            pairs: Buffer::new(len / 2)?,
+            shorts: Buffer::new(len / 2)?,
+            short_scales: Buffer::new(len / 32)?,
+            blocks: Buffer::new(len / 32)?,
+        })
     }
 
     /// The most memory that such inputs take for weights of these types.
@@ -46,7 +56,7 @@ impl InputBuffers {
         for dtype in dtypes {
             match kernels.input_format(dtype) {
                 InputFormat::Floats => floats = 4 * len,
-                InputFormat::Pairs => pairs = 2 * len,
+                InputFormat::Pairs | InputFormat::Shorts => pairs = 2 * len,
                 InputFormat::Blocks(_) => blocks = len / 32 * size_of::<Q8Block>(),
             }
         }
@@ -58,18 +68,20 @@ impl InputBuffers {
         kernels: &'a dyn Kernels,
         rows: usize,
         columns: usize,
-        dtypes: impl Iterator<Item = DType> + Clone,
+        formats: impl Iterator<Item = InputFormat> + Clone,
     ) -> InputWriter<'a> {
-        let needs = |format: InputFormat| dtypes.clone().any(|dtype| kernels.input_format(dtype) == format);
-        let bound_of = |dtype| match kernels.input_format(dtype) {
+        let needs = |format: InputFormat| formats.clone().any(|needed| needed == format);
+        let bound_of = |format| match format {
             InputFormat::Blocks(bound) => Some(bound),
             _ => None,
         };
-        let bound = dtypes.clone().filter_map(bound_of).max();
+        let bound = formats.clone().filter_map(bound_of).max();
         InputWriter {
             kernels,
             floats: needs(InputFormat::Floats).then(|| SharedSlice::new(&mut self.floats)),
             pairs: needs(InputFormat::Pairs).then(|| SharedSlice::new(&mut self.pairs)),
+            shorts: needs(InputFormat::Shorts)
+                .then(|| [&mut self.shorts, &mut self.short_scales].map(|buffer| SharedSlice::new(buffer))),
             blocks: bound.is_some().then(|| SharedSlice::new(&mut self.blocks)),
             layout: InputLayout {
                 rows,
@@ -81,22 +93,30 @@ impl InputBuffers {
     }
 
     fn as_input(&self, layout: InputLayout) -> GemmInput<'_> {
-        GemmInput { floats: &self.floats, pairs: &self.pairs, blocks: &self.blocks, layout }
+        GemmInput {
+            floats: &self.floats,
+            pairs: &self.pairs,
+            shorts: &self.shorts,
+            short_scales: &self.short_scales,
+            blocks: &self.blocks,
+            layout,
+        }
     }
 
-    /// Puts rows of `columns` values in every format that weights of these types take.
+    /// Puts rows of `columns` values in each of these formats.
     pub fn prepare(
         &mut self,
         kernels: &dyn Kernels,
         pool: &mut ThreadPool,
         values: &[f32],
         columns: usize,
-        dtypes: impl Iterator<Item = DType> + Clone,
+        formats: impl Iterator<Item = InputFormat> + Clone,
     ) -> GemmInput<'_> {
         let rows = values.len() / columns;
-        let writer = self.writer(kernels, rows, columns, dtypes);
+        let writer = self.writer(kernels, rows, columns, formats);
         let layout = if rows <= ROW_STEP { in_one_task(writer.layout, rows) } else { writer.layout.with_rows(rows) };
-        let task_rows = if writer.floats.is_some() || writer.pairs.is_some() { ROW_STEP } else { layout.tile_rows };
+        let is_interleaved = writer.floats.is_some() || writer.pairs.is_some() || writer.shorts.is_some();
+        let task_rows = if is_interleaved { ROW_STEP } else { layout.tile_rows };
         let row_parts = rows.div_ceil(task_rows);
         let chunks = layout.chunks();
         let worthwhile_parts = (task_rows.min(rows) * columns / MIN_TASK_FLOATS).clamp(1, chunks);
@@ -125,7 +145,7 @@ impl InputBuffers {
         values: impl Fn(usize) -> &'v [f32] + Sync,
     ) -> GroupedInputs<'_> {
         assert!(groups.windows(2).all(|pair| pair[0].end <= pair[1].start));
-        let writer = self.writer(kernels, 0, columns, dtypes.iter().copied());
+        let writer = self.writer(kernels, 0, columns, dtypes.iter().map(|&dtype| kernels.input_format(dtype)));
         let layout = writer.layout;
         pool.run("input", groups.len(), |task, _| {
             let rows = &groups[task];
@@ -163,6 +183,11 @@ impl InputWriter<'_> {
                 self.kernels.interleave(InputFormat::Pairs, values, layout, part.clone(), &pairs.after(16 * start))
             };
         }
+        // A grouped GEMM never has such weights.
+        if let Some([words, scales]) = &self.shorts {
+            // SAFETY: as above.
+            unsafe { self.kernels.quantize_int16(values, layout, part.clone(), words, scales) };
+        }
         if let Some(blocks) = &self.blocks {
             // SAFETY: as above.
             unsafe { self.kernels.quantize(values, layout, part, &blocks.after(start)) };
@@ -173,9 +198,15 @@ impl InputWriter<'_> {
 impl<'a> GroupedInputs<'a> {
     /// The input of the group that has these rows.
     pub fn of(&self, rows: &Range<usize>) -> GemmInput<'a> {
-        let GemmInput { floats, pairs, blocks, layout } = self.0;
+        let GemmInput { floats, pairs, blocks, layout, .. } = self.0;
         let start = rows.start * layout.columns.div_ceil(32);
         let layout = in_one_task(layout, rows.len());
-        GemmInput { floats: &floats[32 * start..], pairs: &pairs[16 * start..], blocks: &blocks[start..], layout }
+        GemmInput {
+            floats: &floats[32 * start..],
+            pairs: &pairs[16 * start..],
+            blocks: &blocks[start..],
+            layout,
+            ..self.0
+        }
     }
 }

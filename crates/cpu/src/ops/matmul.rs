@@ -167,7 +167,11 @@ impl MatMul<'_> {
                     scratch: kernel_scratch,
                     epilogue,
                 };
-                self.kernels.gemm(linear.matrix.dtype, args);
+                if linear.matrix.is_int16 {
+                    self.kernels.gemm_int16(args);
+                } else {
+                    self.kernels.gemm(linear.matrix.dtype, args);
+                }
             };
         if let Some((gate, _)) = target.gate {
             gemm(gate, gate_weights, gates, &mut |_, _| ());

@@ -44,6 +44,12 @@ impl EmbeddingTable {
 pub(crate) enum RowwiseOp {
     Embed(EmbeddingTable),
     InputEmbeds,
+    MergeEmbeds {
+        input: ValueBuffer,
+        embed_width: usize,
+        start: usize,
+        adds: bool,
+    },
     Im2Col(ValueBuffer, Conv2dShape),
     RmsNorm {
         input: ValueBuffer,
@@ -68,6 +74,12 @@ pub(crate) enum RowwiseOp {
         table: Arc<[f32]>,
     },
     Gelu(ValueBuffer),
+    GeluTanh(ValueBuffer),
+    Clamp {
+        input: ValueBuffer,
+        min: f32,
+        max: f32,
+    },
     Scale(ValueBuffer, f32),
     SoftCap(ValueBuffer, f32),
     Gate {
@@ -121,12 +133,16 @@ impl CpuContext {
                     },
                     RowwiseOp::Im2Col(input, conv_shape) => conv_shape.im2col(row_of(input, row), output),
                     RowwiseOp::Embed(table) => {
-                        if let Some(embeds) = batch.input_embed_for(row, width) {
-                            output.copy_from_slice(embeds);
-                            continue;
-                        }
                         let token = batch.tokens()[row] as usize;
                         table.look_up(token, arena, first_error, bytemuck::cast_slice_mut(scratch), output);
+                    }
+                    RowwiseOp::MergeEmbeds { input, embed_width, start, adds } => {
+                        output.copy_from_slice(row_of(input, row));
+                        match batch.input_embed_for(row, *embed_width).map(|embed| &embed[*start..][..width]) {
+                            Some(embed) if *adds => kernels.accumulate(embed, 1.0, output),
+                            Some(embed) => output.copy_from_slice(embed),
+                            None => {}
+                        }
                     }
                     RowwiseOp::RmsNorm { input, scale, epsilon, residual } => {
                         kernels.rms_norm(row_of(input, row), scale, *epsilon, output);
@@ -149,6 +165,11 @@ impl CpuContext {
                         kernels.accumulate(&table[batch.span_of(row).position(row) * width..], 1.0, output);
                     }
                     RowwiseOp::Gelu(input) => kernels.gelu(row_of(input, row), output),
+                    RowwiseOp::GeluTanh(input) => {
+                        output.fill(1.0);
+                        kernels.gate(Activation::GeluTanh, row_of(input, row), output);
+                    }
+                    RowwiseOp::Clamp { input, min, max } => clamp(row_of(input, row), *min, *max, output),
                     RowwiseOp::Scale(input, factor) => scale(row_of(input, row), *factor, output),
                     RowwiseOp::SoftCap(input, cap) => kernels.soft_cap(row_of(input, row), *cap, output),
                     RowwiseOp::Gate { input, gate, activation } if gate.shape.width == 1 => {
@@ -161,11 +182,9 @@ impl CpuContext {
                         kernels.gate(*activation, row_of(gate, row), output);
                     }
                     RowwiseOp::RopeAngles(rope_config) => {
-                        let span = batch.span_of(row);
-                        let position = rope_config.rotated_position(span.position(row));
-                        let scaling = rope_config.scaling_at(span.position(row));
-                        for (i, frequency) in rope_config.frequencies(span.longrope).iter().enumerate() {
-                            let (sine, cosine) = libm::sincosf(position * frequency);
+                        let scaling = rope_config.scaling_at(batch.span_of(row).position(row));
+                        for (i, angle) in rope_config.angles(batch, row).enumerate() {
+                            let (sine, cosine) = libm::sincosf(angle);
                             output[i] = scaling * cosine;
                             output[width / 2 + i] = scaling * sine;
                         }
@@ -214,6 +233,14 @@ impl CpuContext {
 fn scale(input: &[f32], factor: f32, output: &mut [f32]) {
     for (output, x) in output.iter_mut().zip(input) {
         *output = x * factor;
+    }
+}
+
+/// Unlike `f32::clamp`, it does not panic on bad limits. Like that, it passes a NaN on.
+fn clamp(input: &[f32], min: f32, max: f32, output: &mut [f32]) {
+    for (output, &x) in output.iter_mut().zip(input) {
+        let raised = if x < min { min } else { x };
+        *output = if raised > max { max } else { raised };
     }
 }
 

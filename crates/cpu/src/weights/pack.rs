@@ -1,7 +1,7 @@
 //! Weight packing: reorders a matrix so that one vector load gives the same field of many outputs.
 //!
 //! A matrix is cut into panels of [`PANEL_ROWS`] rows, and stored as [`PLANES`] planes that each hold a quarter of
-//! every panel. Nothing is widened or rounded.
+//! every panel. Nothing is widened, and only [`PackedMatrix::in_int16`] rounds.
 //!
 //! - For a quantized type, each plane has eight rows of a panel. A field of `w` bytes at offset `o` of row `r` is
 //!   at `8o + rw`.
@@ -16,7 +16,7 @@ use wide::{u16x8, u32x4};
 
 use super::split_codes;
 use crate::{
-    kernels::{PANEL_ROWS, PLANE_ROWS, PLANES, Panel, SharedSlice},
+    kernels::{HeadRole, INT16_GROUP, InputFormat, Kernels, PANEL_ROWS, PLANE_ROWS, PLANES, Panel, SharedSlice},
     runtime::{buffer::Buffer, pool::ThreadPool, workers::Workers},
 };
 
@@ -33,6 +33,8 @@ const PACKING_THREADS: usize = 8;
 #[derive(Clone, Copy)]
 pub(crate) struct PackedMatrix {
     pub dtype: DType,
+    /// Whether its floats have become 16-bit integers.
+    pub is_int16: bool,
     pub rows: usize,
     row_bytes: usize,
     /// Float rows are padded with zeros to a multiple of 32 values, as inputs are.
@@ -86,7 +88,27 @@ impl PackedMatrix {
         let rows = weight.rows();
         let row_bytes = weight.row_bytes();
         let padded_bytes = row_bytes.next_multiple_of(if dtype.is_float() { 32 * dtype.block_bytes() } else { 1 });
-        Self { dtype, rows, row_bytes, padded_bytes, start, plane_stride: plane_stride(rows, padded_bytes) }
+        Self {
+            dtype,
+            is_int16: false,
+            rows,
+            row_bytes,
+            padded_bytes,
+            start,
+            plane_stride: plane_stride(rows, padded_bytes),
+        }
+    }
+
+    /// A float weight that is quantized for [`Kernels::gemm_int16`]. It cannot be streamed or unpacked.
+    pub fn in_int16(weight: &Weight, start: usize) -> Self {
+        let columns = weight.columns();
+        let padded_bytes = 2 * columns.next_multiple_of(32) + (4 * columns.div_ceil(INT16_GROUP)).next_multiple_of(64);
+        let plane_stride = plane_stride(weight.rows(), padded_bytes);
+        Self { is_int16: true, padded_bytes, plane_stride, ..Self::new(weight, start) }
+    }
+
+    pub fn input_format(&self, kernels: &dyn Kernels) -> InputFormat {
+        if self.is_int16 { InputFormat::Shorts } else { kernels.input_format(self.dtype) }
     }
 
     /// The same matrix in another place.
@@ -138,7 +160,7 @@ impl PackedMatrix {
 
     /// The scratch bytes that it takes to pack or restore a row.
     pub fn scratch_per_row(&self) -> usize {
-        self.padded_bytes
+        if self.is_int16 { self.padded_bytes + self.row_bytes.next_multiple_of(4) } else { self.padded_bytes }
     }
 
     /// The planes of a [single panel](Self::single_panel).
@@ -178,6 +200,37 @@ impl PackedMatrix {
         }
     }
 
+    /// As [`Self::pack_panel`], for a matrix [in 16-bit integers](Self::in_int16).
+    fn pack_int16_panel(
+        &self,
+        kernels: &dyn Kernels,
+        source: RowSlice,
+        panel: usize,
+        mut planes: [&mut [u8]; PLANES],
+        scratch: &mut [u8],
+    ) {
+        let value_bytes = self.dtype.block_bytes();
+        let (quantized, converted) = scratch.split_at_mut(PLANE_ROWS * self.padded_bytes);
+        let mut floats = [0.0; INT16_GROUP];
+        for lane in (0..PANEL_ROWS).step_by(PLANE_ROWS) {
+            quantized.fill(0);
+            for (row, target) in (panel * PANEL_ROWS + lane..self.rows).zip(quantized.chunks_mut(self.padded_bytes)) {
+                let (shorts, scales) = target.split_at_mut(2 * (self.row_bytes / value_bytes).next_multiple_of(32));
+                let groups = source.row(row, converted).chunks(INT16_GROUP * value_bytes);
+                let targets = shorts.chunks_mut(2 * INT16_GROUP).zip(scales.as_chunks_mut().0);
+                for (group, (shorts, scale)) in groups.zip(targets) {
+                    let floats = &mut floats[..group.len() / value_bytes];
+                    self.dtype.dequantize(group, floats);
+                    *scale = kernels
+                        .quantize_head(HeadRole::Key, false, floats, bytemuck::cast_slice_mut(shorts))
+                        .to_le_bytes();
+                }
+            }
+            let rows = std::array::from_fn(|index| &quantized[index * self.padded_bytes..][..self.padded_bytes]);
+            pack_floats::<4>(&rows, lane, &mut planes);
+        }
+    }
+
     /// Eight rows from `first` on, with zeros past the end of a row or of the matrix.
     fn padded_rows<'a>(&self, source: RowSlice<'a>, first: usize, scratch: &'a mut [u8]) -> [&'a [u8]; PLANE_ROWS] {
         let count = self.rows.saturating_sub(first).min(PLANE_ROWS);
@@ -199,7 +252,12 @@ impl PackedMatrix {
 }
 
 /// Packs whole matrices into an arena of `len` bytes.
-pub(crate) fn pack(threads: usize, matrices: &[(&Weight, PackedMatrix)], len: usize) -> Result<Buffer<u8>> {
+pub(crate) fn pack(
+    kernels: &dyn Kernels,
+    threads: usize,
+    matrices: &[(&Weight, PackedMatrix)],
+    len: usize,
+) -> Result<Buffer<u8>> {
     let mut tasks = Vec::new();
     for (weight, matrix) in matrices {
         let step = PACKING_BYTES.div_ceil(PANEL_ROWS * weight.row_bytes());
@@ -216,7 +274,12 @@ pub(crate) fn pack(threads: usize, matrices: &[(&Weight, PackedMatrix)], len: us
         for panel in panels.clone() {
             // SAFETY: each panel of each matrix has its own part of the arena, and belongs to one task.
             let planes = unsafe { matrix.shared_planes(&shared, panel) };
-            matrix.pack_panel(weight.mapped(), panel, planes, bytemuck::cast_slice_mut(scratch));
+            let scratch = bytemuck::cast_slice_mut(scratch);
+            if matrix.is_int16 {
+                matrix.pack_int16_panel(kernels, weight.mapped(), panel, planes, scratch);
+            } else {
+                matrix.pack_panel(weight.mapped(), panel, planes, scratch);
+            }
         }
         weight.release(matrix.rows_of(panels.clone()));
     });

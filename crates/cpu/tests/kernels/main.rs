@@ -3,6 +3,7 @@
 //! As unit tests, these would have all the kernels compiled a second time, which takes minutes.
 
 mod hybrid_ops;
+mod images;
 mod same_bits;
 mod tensor_ops;
 mod trees;

@@ -14,7 +14,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tokenmill_core::{CacheKind, Error, MappedFile, OpTime, PAGE_SIZE, PageOffset, Result, Runner, StateEdit, error};
+use tokenmill_core::{
+    CacheKind, Error, Limits, MappedFile, OpTime, PAGE_SIZE, PageOffset, Result, Runner, StateEdit, error,
+};
 use tokenmill_cpu::CpuDevice;
 
 pub use self::recovery::Recovery;
@@ -23,8 +25,9 @@ use crate::{
     EngineConfig,
     job::{DynTask, Job},
     kv::{DiskCache, STATE_SAVE_INTERVAL},
+    media::{MediaEncoder, MediaRole},
     report::Activity,
-    request::{EncoderInput, Request},
+    request::Request,
     scheduler::Scheduler,
     sequence::{Sequence, Status},
     speculative::Speculator,
@@ -74,6 +77,7 @@ pub(crate) struct EngineLoop {
     scheduler: Scheduler<Job>,
     disk_cache: Option<DiskCache>,
     speculator: Option<Speculator>,
+    media_encoder: MediaEncoder,
     /// Lends its threads for sampling.
     cpu: Option<CpuDevice>,
     recovery: Option<Recovery>,
@@ -99,6 +103,7 @@ impl EngineLoop {
             scheduler,
             disk_cache,
             speculator,
+            media_encoder: MediaEncoder::default(),
             cpu,
             recovery,
             next_request_id: 0,
@@ -157,9 +162,13 @@ impl EngineLoop {
 
     fn add_sequence(&mut self, mut sequence: Sequence<Job>) {
         // The callers check this too, but a model that was loaded again may have a shorter context.
-        let context = self.runner.limits().context;
+        let Limits { context, rows, .. } = *self.runner.limits();
+        let uncut_items = sequence.media.items().iter().filter(|item| item.role == MediaRole::Bidirectional);
         if sequence.tokens.len() > context {
             sequence.fail(error!(ContextOverflow, "the context now holds only {context} tokens; shorten the prompt"));
+        } else if let Some(len) = uncut_items.map(|item| item.placeholders.len()).max().filter(|&len| len > rows) {
+            let problem = format!("an image's {len} tokens need one step, but the memory allows for steps of {rows}");
+            sequence.fail(error!(InvalidInput, "{problem}; free some memory, and load the model again"));
         } else {
             self.scheduler.add(sequence);
         }
@@ -177,18 +186,18 @@ impl EngineLoop {
         for sequence in self.scheduler.sequences_mut() {
             sequence.poll_reader();
         }
-        let has_encoded = self.run_encoder();
         self.remove_finished();
         if !self.admit() {
             // A failed edit left some pages wrong. Their sequence must be removed before anything is scheduled.
             return true;
         }
         let is_restoring = self.restore_from_disk();
+        let is_encoding = self.encode_media();
 
         self.scheduler.schedule(step);
         *lock(&self.status.activity) = self.scheduler.activity();
         if step.is_empty() {
-            return has_encoded || is_restoring;
+            return is_restoring || is_encoding;
         }
         if let Err(error) = self.execute(step) {
             let error = check_device(&self.recovery, &self.status).unwrap_or(error);
@@ -199,30 +208,17 @@ impl EngineLoop {
         true
     }
 
-    /// Encodes the oldest pending input, if its sequence is about to be admitted. Returns whether there was one.
-    fn run_encoder(&mut self) -> bool {
-        let limits = *self.runner.limits();
-        let sequences = self.scheduler.sequences().iter().enumerate();
-        let mut next_in_line = sequences.filter(|(_, sequence)| !sequence.is_finished()).take(limits.sequences);
-        let pending = next_in_line.find_map(|(index, sequence)| Some((index, sequence.pending_input()?)));
-        let Some((index, input)) = pending else { return false };
-
+    /// Spends a while on a media item that a running sequence waits for. Returns whether there was one.
+    fn encode_media(&mut self) -> bool {
+        let sequences = self.scheduler.sequences_mut();
+        let Some(index) = self.media_encoder.next_sequence(sequences, self.runner.limits()) else { return false };
         self.in_flight.push(index);
-        let encoded = self.encode(&input);
-        let sequence = &mut self.scheduler.sequences_mut()[index];
-        if let Err(error) = encoded.and_then(|()| sequence.finish_encoding(&limits)) {
-            sequence.fail(check_device(&self.recovery, &self.status).unwrap_or(error));
+        sequences[index].job.start_clock();
+        if let Err(error) = self.media_encoder.advance(sequences, index, &mut *self.runner) {
+            sequences[index].fail(check_device(&self.recovery, &self.status).unwrap_or(error));
         }
         self.in_flight.clear();
         true
-    }
-
-    /// Does nothing for an input that an earlier request has had encoded.
-    fn encode(&mut self, input: &EncoderInput) -> Result<()> {
-        if input.output.get().is_none() {
-            let _ = input.output.set(self.runner.encode(&input.features)?);
-        }
-        Ok(())
     }
 
     fn remove_finished(&mut self) {
@@ -301,7 +297,9 @@ impl EngineLoop {
             if let Some(disk_cache) = &self.disk_cache
                 && sequence.cacheable
             {
-                disk_cache.save(&sequence.tokens, &mut sequence.kv, &*self.runner);
+                // The keys on disk do not tell one vision tower from another, so only the text before an image is saved.
+                let text_len = sequence.tokens.len().min(sequence.media.text_prefix_len());
+                disk_cache.save(&sequence.tokens[..text_len], &mut sequence.kv, &*self.runner);
             }
             self.scheduler.finish_step(scheduled.index, |edit| self.runner.edit(edit).is_ok());
         }

@@ -145,7 +145,7 @@ impl PrefixCache {
     pub fn insert(&mut self, table: &mut [u32], tokens: &[u32], scope: &CacheScope) {
         let Some((page, before)) = table.split_last_mut() else { return };
         let parent = before.last().copied();
-        if let Some(duplicate) = self.best_child(parent, tokens, scope.shortest_lookup())
+        if let Some(duplicate) = self.best_child(before, tokens, scope.shortest_lookup())
             && duplicate.len == tokens.len()
         {
             self.add_ref(duplicate.page);
@@ -175,7 +175,7 @@ impl PrefixCache {
     fn match_prefix(&self, request: Lookup, max_len: usize) -> PrefixMatch {
         let mut full_pages = Vec::new();
         for (start, tokens) in (0..max_len).step_by(PAGE_SIZE).zip(request.tokens.chunks(PAGE_SIZE)) {
-            let Some(mut child) = self.best_child(full_pages.last().copied(), tokens, request) else { break };
+            let Some(mut child) = self.best_child(&full_pages, tokens, request) else { break };
             child.len = child.len.min(max_len - start);
             if child.len < PAGE_SIZE {
                 return PrefixMatch { full_pages, partial: Some(child) };
@@ -185,12 +185,13 @@ impl PrefixCache {
         PrefixMatch { full_pages, partial: None }
     }
 
-    /// The child of `parent` from which a request can reuse the most of these tokens.
-    fn best_child(&self, parent: Option<u32>, tokens: &[u32], request: Lookup) -> Option<PageMatch> {
-        let children = parent.map_or(&self.roots, |parent| &self.page(parent).children);
+    /// The page after those of `path` from which a request can reuse the most of these tokens.
+    fn best_child(&self, path: &[u32], tokens: &[u32], request: Lookup) -> Option<PageMatch> {
+        let children = path.last().map_or(&self.roots, |&parent| &self.page(parent).children);
         let matches = children.iter().map(|&id| {
             let page = self.page(id);
-            PageMatch { page: id, len: page.scope.reusable(request, common_prefix_len(&page.tokens, tokens)) }
+            let matching = common_prefix_len(&page.tokens, tokens);
+            PageMatch { page: id, len: page.scope.reusable(request, path.len() * PAGE_SIZE, matching) }
         });
         matches.filter(|child| child.len > 0).max_by_key(|child| child.len)
     }

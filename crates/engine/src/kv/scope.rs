@@ -9,6 +9,8 @@ use std::sync::Arc;
 use sha2::{Digest, Sha256};
 use tokenmill_core::PAGE_SIZE;
 
+use crate::media::{MediaHash, MediaItem};
+
 /// What a cache entry is keyed by, beside its tokens.
 #[derive(Clone, Default)]
 pub struct CacheScope {
@@ -18,6 +20,8 @@ pub struct CacheScope {
     pub(crate) longrope: bool,
     /// What a request must start with to reuse part of a page. It is empty if any request may.
     private_prompt: Arc<[u32]>,
+    /// The first position and the hash of each media item. Their placeholder tokens do not tell them apart.
+    media: Arc<[(usize, MediaHash)]>,
 }
 
 /// A request that looks for its prefix in the cache.
@@ -32,27 +36,35 @@ impl CacheScope {
     /// With an empty `private_prompt`, any request that has the same salt may reuse the entries to the token.
     pub fn new(salt: Option<&str>, private_prompt: &[u32]) -> Self {
         let salt = salt.map(|salt| Sha256::digest(salt).into());
-        Self { salt, longrope: false, private_prompt: private_prompt.into() }
+        Self { salt, longrope: false, private_prompt: private_prompt.into(), media: Arc::default() }
+    }
+
+    pub(crate) fn with_media(self, items: &[MediaItem]) -> Self {
+        Self { media: items.iter().map(|item| (item.placeholders.start, item.hash)).collect(), ..self }
     }
 
     pub(crate) fn is_private(&self) -> bool {
         !self.private_prompt.is_empty()
     }
 
-    pub(crate) fn shares_with(&self, other: &Self) -> bool {
-        self.salt == other.salt && self.longrope == other.longrope
+    /// Up to which position the same tokens have the same keys and values in both scopes.
+    pub(crate) fn shared_len(&self, other: &Self) -> usize {
+        if self.salt != other.salt || self.longrope != other.longrope {
+            return 0;
+        }
+        let same = self.media.iter().zip(other.media.iter()).take_while(|(own, others)| own == others).count();
+        let first_different = [self, other].into_iter().filter_map(|scope| scope.media.get(same));
+        first_different.map(|&(position, _)| position).min().unwrap_or(usize::MAX)
     }
 
-    /// How many tokens a request may reuse from an entry of this scope, when the first `matching` are the same as its own.
-    pub(crate) fn reusable(&self, request: Lookup, matching: usize) -> usize {
+    /// How many tokens a request may reuse from an entry of this scope. The entry starts at `position`, and its first
+    /// `matching` tokens are the same as the request's.
+    pub(crate) fn reusable(&self, request: Lookup, position: usize, matching: usize) -> usize {
+        let shared_len = self.shared_len(request.scope);
+        let matching = matching.min(shared_len.saturating_sub(position));
         let whole_pages = matching / PAGE_SIZE * PAGE_SIZE;
-        if !self.shares_with(request.scope) {
-            0
-        } else if whole_pages == matching || request.tokens.starts_with(&self.private_prompt) {
-            matching
-        } else {
-            whole_pages
-        }
+        let has_prompt = || shared_len >= self.private_prompt.len() && request.tokens.starts_with(&self.private_prompt);
+        if whole_pages == matching || has_prompt() { matching } else { whole_pages }
     }
 
     /// The shortest request that may reuse all of this scope's entries. An entry is a duplicate only if this request could

@@ -116,7 +116,7 @@ impl StateCache {
     pub fn resumable_len(&self, request: Lookup, cached: usize) -> usize {
         if let Some(rewind_limit) = self.limits.unpaged {
             let held = &self.unpaged_tokens;
-            let shared = self.unpaged_scope.reusable(request, common_prefix_len(held, request.tokens)).min(cached);
+            let shared = self.unpaged_scope.reusable(request, 0, common_prefix_len(held, request.tokens)).min(cached);
             if shared == held.len() || held.len() <= rewind_limit { shared } else { 0 }
         } else if self.is_needed() {
             self.best_checkpoint(request, cached).map_or(0, |(_, len)| len)
@@ -208,7 +208,7 @@ impl StateCache {
     /// The index of the checkpoint that covers the most of a request's first `max_len` tokens, and how many it covers.
     fn best_checkpoint(&self, request: Lookup, max_len: usize) -> Option<(usize, usize)> {
         let usable = self.checkpoints.iter().enumerate().filter_map(|(index, Checkpoint { tokens, scope, state })| {
-            let len = scope.reusable(request, common_prefix_len(tokens, request.tokens)).min(max_len);
+            let len = scope.reusable(request, 0, common_prefix_len(tokens, request.tokens)).min(max_len);
             let has_recurrent_state = !self.limits.is_recurrent || len == tokens.len();
             let has_windows = self.limits.window == 0 || self.limits.first_window_page(len) >= state.first_window;
             (len > 0 && has_recurrent_state && has_windows).then_some((index, len))
@@ -220,7 +220,7 @@ impl StateCache {
     fn refresh_checkpoint(&mut self, tokens: &[u32], scope: &CacheScope) -> bool {
         let found = self.checkpoints.iter().position(|checkpoint| {
             checkpoint.tokens == tokens
-                && checkpoint.scope.reusable(scope.shortest_lookup(), tokens.len()) == tokens.len()
+                && checkpoint.scope.reusable(scope.shortest_lookup(), 0, tokens.len()) == tokens.len()
         });
         if let Some(index) = found {
             self.mark_used(index);

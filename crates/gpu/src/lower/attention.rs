@@ -44,6 +44,7 @@ fn page_bytes(cache: &KvCacheShape) -> usize {
 fn mask_name(mask: AttentionMask) -> &'static str {
     match mask {
         AttentionMask::Causal => "Causal",
+        AttentionMask::CausalOutsideImages => "CausalOutsideImages",
         AttentionMask::Bidirectional => "Bidirectional",
         AttentionMask::SkipsFirst => "SkipsFirst",
         AttentionMask::Earlier => "Earlier",

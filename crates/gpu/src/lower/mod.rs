@@ -158,6 +158,7 @@ impl<'a> Lowering<'a> {
             }
             Op::Rope { input, head_size, rope_config, output } => self.rope(*input, *head_size, rope_config, *output),
             Op::InputEmbeds { output } => self.input_embeds(*output),
+            &Op::MergeEmbeds { input, start, adds, output } => self.merge_embeds(input, start, adds, output),
             Op::Im2Col { input, conv_shape, output } => self.im2col(*input, conv_shape, *output),
             Op::AddPositions { input, table, output } => self.map_with_constants("positions", *input, table, *output),
             Op::Scale { input, factor, output } => self.map_with_constants("scale", *input, &[*factor], *output),
@@ -169,6 +170,8 @@ impl<'a> Lowering<'a> {
             &Op::Gate { input, gate, activation, output } => self.gate(input, gate, activation, output),
             Op::Mamba2 { .. }
             | Op::GroupedRmsNorm { .. }
+            | Op::GeluTanh { .. }
+            | Op::Clamp { .. }
             | Op::MixStreams { .. }
             | Op::AddToStreams { .. }
             | Op::HeadLinear { .. }

@@ -100,17 +100,17 @@ impl Lowering<'_> {
         self.map(self.map_kernel_on("input_embeds", input_embeds), output);
     }
 
+    pub(super) fn merge_embeds(&mut self, input: Value, start: usize, adds: bool, output: Value) {
+        let input_embeds = self.input_embeds_buffer();
+        let kernel = self.map_kernel("merge_embeds", input).reads("other", "f32", input_embeds).set("adds", adds);
+        self.map(kernel.sizes([("embed_width", self.limits.input_embed_width), ("first_column", start)]), output);
+    }
+
     pub(super) fn embed(&mut self, table: &Weight, output: Value) {
-        let input_embeds = (self.limits.input_embed_rows > 0 && self.limits.input_embed_width == table.columns())
-            .then(|| self.input_embeds_buffer());
         let rows = self.source(InputSource::Embeddings(table.clone()));
         let output = self.define(output);
         let kernel = PackedLayout::of(table).describe(self.kernel("embed")).set("threads", 64usize);
-        let kernel = kernel.reads("weights", "vec4<u32>", rows).reads("input_embeds", "f32", input_embeds).writes(
-            "y",
-            "f32",
-            output.buffer,
-        );
+        let kernel = kernel.reads("weights", "vec4<u32>", rows).writes("y", "f32", output.buffer);
         let groups_per_row = table.columns().div_ceil(64 * BLOCK);
         self.push_without_weights(kernel, move |step| [groups_per_row, step.count(Rows::All), 1]);
     }

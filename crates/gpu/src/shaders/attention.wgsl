@@ -55,6 +55,9 @@ fn mask_bounds(span: Span, query: u32) -> vec2<u32> {
     #else
     let first = 0u;
     #endif
+    #if mask == "CausalOutsideImages"
+    if span.is_image == 1 { return vec2(first, span.start + span.rows); }
+    #endif
     return vec2(max(first, {{ 1 if mask == "SkipsFirst" else 0 }}), end);
 }
 

@@ -14,6 +14,8 @@ struct Span {
     // Where its block tables start in `Batch.block_tables`: for full attention, and for sliding windows.
     pages: u32,
     windows: u32,
+    // It is 1 if the rows are the tokens of one image.
+    is_image: u32,
 }
 
 struct Row {

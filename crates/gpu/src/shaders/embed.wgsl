@@ -1,4 +1,4 @@
-// Dequantizes the embedding rows that were uploaded for this step, unless input embeddings replace them.
+// Dequantizes the embedding rows that were uploaded for this step.
 #include "dequantize"
 
 @compute @workgroup_size({{ threads }})
@@ -9,11 +9,6 @@ fn main(invocation: Invocation) {
     if b >= {{ blocks }} { return; }
     var values = dequantize(fetch(row, b), b);
     for (var column = b * 32; column < min(b * 32 + 32, {{ columns }}); column++) {
-        var value = values[column / 4 % 8][column % 4];
-        #if input_embeds
-        let input_embed = batch.rows[row].input_embed;
-        if input_embed < batch.counts[2] { value = input_embeds[input_embed * {{ columns }} + column]; }
-        #endif
-        y[row * {{ columns }} + column] = value;
+        y[row * {{ columns }} + column] = values[column / 4 % 8][column % 4];
     }
 }

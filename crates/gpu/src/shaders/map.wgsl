@@ -8,6 +8,10 @@ fn value(row: u32, column: u32) -> f32 {
     #if kind == "input_embeds"
     if row >= batch.counts[2] { return 0.0; }
     return x[at];
+    #elif kind == "merge_embeds"
+    let input_embed = batch.rows[row].input_embed;
+    if input_embed >= batch.counts[2] { return x[at]; }
+    return {{ "x[at] + " if adds else "" }}other[input_embed * {{ embed_width }} + {{ first_column }} + column];
     #elif kind == "output_rows" or kind == "speculative_rows"
     return x[batch.{{ kind }}[row] * {{ width }} + column];
     #elif kind == "columns"

@@ -18,6 +18,10 @@ const ROPE_BUFFERS: [&str; 2] = ["rotary_emb.cos_cached", "rotary_emb.sin_cached
 pub(crate) const TEXT_ONLY_WARNING: &str =
     "only the text model of this release is loaded; images, video and audio are not supported";
 
+/// What the tensors of a vision tower and its projector start with in a Hugging Face folder, after any `model.`.
+pub(crate) const VISION_MODULES: [&str; 7] =
+    ["vision_tower", "vision_model", "visual", "connector", "multi_modal_projector", "embed_vision", "vision_embedder"];
+
 /// The most tensors that a warning names.
 const MAX_NAMED: usize = 3;
 
@@ -32,7 +36,8 @@ struct Prefixes {
 
 impl Prefixes {
     const PLAIN: Self = Self { model: "model.", lm_head: "" };
-    const NESTED: [Self; 4] = [
+    const NESTED: [Self; 5] = [
+        Self { model: "model.text_model.", lm_head: "" },
         Self { model: "backbone.", lm_head: "" },
         Self { model: "model.language_model.", lm_head: "" },
         Self { model: "language_model.model.", lm_head: "language_model." },
@@ -69,6 +74,8 @@ pub(crate) struct Checkpoint {
     pub is_converted: bool,
     /// One sentence for each thing that was left out or assumed.
     pub warnings: Vec<String>,
+    /// Whether the plan is to take the output of a vision tower.
+    pub takes_images: bool,
     /// The naming convention of the tensors. In an APR file it may differ from that of the config.
     naming: Format,
     prefixes: Prefixes,
@@ -89,6 +96,7 @@ impl Checkpoint {
             config,
             is_converted: naming == Format::Gguf,
             warnings: Vec::new(),
+            takes_images: false,
             naming,
             prefixes: Prefixes::detect(&tensors),
             renames: &[],
@@ -244,16 +252,8 @@ impl Checkpoint {
 
     /// Leaves out the vision and audio towers of a multimodal release.
     pub fn skip_other_media(&mut self) {
-        let parts = [
-            "vision_tower",
-            "visual",
-            "multi_modal_projector",
-            "embed_vision",
-            "vision_embedder",
-            "audio_tower",
-            "embed_audio",
-        ];
-        self.skipped.get_mut().extend(parts.iter().flat_map(|part| [format!("{part}."), format!("model.{part}.")]));
+        let parts = VISION_MODULES.iter().chain(&["audio_tower", "embed_audio"]);
+        self.skipped.get_mut().extend(parts.flat_map(|part| [format!("{part}."), format!("model.{part}.")]));
         self.warnings.push(TEXT_ONLY_WARNING.into());
     }
 

@@ -30,6 +30,7 @@ fn read_config(checkpoint: &Checkpoint) -> Result<DecoderConfig> {
     let mut decoder = read_common_config(checkpoint, Rotary::Full)?;
     let local_rope = rope::local(checkpoint, decoder.layers[0].head_dim, decoder.context)?;
     for layer in &mut decoder.layers {
+        layer.has_bidirectional_images = true;
         if layer.sliding_window.is_some() {
             layer.rope = Some(local_rope.clone());
         }

@@ -59,6 +59,12 @@ fn read_config(checkpoint: &Checkpoint, target: Option<&DecoderConfig>) -> Resul
     let num_kv_shared_layers = config.optional_count(&name("num_kv_shared_layers", "attention.shared_kv_layers"))?;
     let first_kv_shared_layer = decoder.layers.len().saturating_sub(num_kv_shared_layers.unwrap_or(0));
 
+    // GGUF lacks this setting. The releases that have it are those without per-layer inputs.
+    let has_bidirectional_images = match config.format {
+        Format::HuggingFace => config.get(&name("use_bidirectional_attention", "")).is_some_and(|it| it == "vision"),
+        Format::Gguf => hidden_size_per_layer_input(config)?.is_none(),
+    };
+
     // Layers of the same type and head size share one table of frequencies.
     let mut ropes = HashMap::new();
     for index in 0..decoder.layers.len() {
@@ -67,6 +73,7 @@ fn read_config(checkpoint: &Checkpoint, target: Option<&DecoderConfig>) -> Resul
         read_heads(checkpoint, index, layer)?;
 
         let is_global = layer.sliding_window.is_none();
+        layer.has_bidirectional_images = has_bidirectional_images && !is_global;
         let rope = if is_global {
             rope::global(checkpoint, layer.head_dim, decoder.context, Rotary::Partial)?.config
         } else {

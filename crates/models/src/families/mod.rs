@@ -22,6 +22,7 @@ mod qwen3_5;
 mod qwen3_asr;
 mod qwen3_moe;
 mod qwen3_next;
+mod qwen3_vl;
 mod qwen4;
 pub(crate) mod releases;
 mod smollm3;
@@ -69,6 +70,7 @@ const FAMILIES: &[Family] = &[
     qwen2::QWEN2,
     qwen3::QWEN3,
     qwen3_moe::QWEN3_MOE,
+    qwen3_vl::QWEN3_VL,
     qwen3_next::QWEN3_NEXT,
     qwen3_5::QWEN3_5,
     qwen3_5::QWEN3_5_MOE,

@@ -32,7 +32,7 @@ pub(super) const QWEN3_5_MOE: Family = Family {
 
 fn read_config(checkpoint: &Checkpoint) -> Result<DecoderConfig> {
     require_silu(&checkpoint.config, "output_gate_type")?;
-    read_hybrid_config(checkpoint, DeltaNetConfig::read)
+    read_hybrid_config(checkpoint, DeltaNetConfig::read)?.with_mrope(&checkpoint.config, [11, 11, 10])
 }
 
 /// The part of the config that Qwen3-Next and Qwen4 share.

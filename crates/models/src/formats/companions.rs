@@ -35,12 +35,12 @@ impl GgufRole {
     }
 }
 
-fn words(name: &str) -> impl Iterator<Item = &str> {
+pub(super) fn words(name: &str) -> impl Iterator<Item = &str> {
     name.split(['-', '_', '.', '/'])
 }
 
 /// Whether a word starts the name of a quantized type, as `q4` and `iq2` do.
-fn is_weight_type(word: &str) -> bool {
+pub(super) fn is_weight_type(word: &str) -> bool {
     let bits = ["q", "iq", "tq", "mxfp", "nvfp"].iter().find_map(|prefix| word.strip_prefix(prefix));
     bits.is_some_and(|bits| bits.starts_with(|it: char| it.is_ascii_digit()))
 }

@@ -3,7 +3,9 @@
 
 use std::sync::Arc;
 
-use tokenmill_core::{Activation, AttentionOptions, KvCacheShape, LinearWeights, Result, RopeConfig, Value, ensure};
+use tokenmill_core::{
+    Activation, AttentionMask, AttentionOptions, KvCacheShape, LinearWeights, Result, RopeConfig, Value, ensure,
+};
 
 use super::loader::{DecoderLoader, deinterleave_heads, in_layer, slice_outputs, strided_outputs};
 use crate::checkpoint::config::Name;
@@ -35,7 +37,13 @@ impl DecoderLoader<'_> {
         let cache = self.kv_cache(index);
         let options = self.attention_options(index, input)?;
         let query = query.unwrap_or(input);
-        let mut x = self.builder.attention_with(query, key_value, cache, scale, self.attention_mask, options);
+        let mask = match self.attention_mask {
+            AttentionMask::Causal if self.checkpoint.takes_images && decoder.layers[index].has_bidirectional_images => {
+                AttentionMask::CausalOutsideImages
+            }
+            mask => mask,
+        };
+        let mut x = self.builder.attention_with(query, key_value, cache, scale, mask, options);
         if let Some(gate) = gate {
             x = self.builder.gate(x, gate, Activation::Sigmoid);
         }

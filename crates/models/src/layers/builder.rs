@@ -29,6 +29,10 @@ impl PlanBuilder {
         self.add(name, rows, width, op)
     }
 
+    pub fn width(&self, value: Value) -> usize {
+        self.plan.shape(value).width
+    }
+
     pub fn embed(&mut self, table: Weight) -> Value {
         self.add("embed", Rows::All, table.columns(), |output| Op::Embed { table, output })
     }
@@ -36,6 +40,16 @@ impl PlanBuilder {
     /// The rows that a batch brings in place of token ids, such as a spectrogram or an encoder's output.
     pub fn input_embeds(&mut self, rows: Rows, width: usize) -> Value {
         self.add("embed", rows, width, |output| Op::InputEmbeds { output })
+    }
+
+    /// Puts an encoder's output in place of the rows of its placeholder tokens.
+    pub fn replace_by_embeds(&mut self, input: Value) -> Value {
+        self.add_like("embed", input, |output| Op::MergeEmbeds { input, start: 0, adds: false, output })
+    }
+
+    /// Adds the columns of that output from `start` on to those rows.
+    pub fn add_embeds(&mut self, input: Value, start: usize) -> Value {
+        self.add_like("embed", input, |output| Op::MergeEmbeds { input, start, adds: true, output })
     }
 
     pub fn im2col(&mut self, input: Value, conv_shape: Conv2dShape) -> Value {
@@ -79,6 +93,17 @@ impl PlanBuilder {
 
     pub fn gelu(&mut self, input: Value) -> Value {
         self.add_like("gelu", input, |output| Op::Gelu { input, output })
+    }
+
+    pub fn gelu_tanh(&mut self, input: Value) -> Value {
+        self.add_like("gelu", input, |output| Op::GeluTanh { input, output })
+    }
+
+    pub fn clamp(&mut self, input: Value, min: f32, max: f32) -> Value {
+        if min == f32::NEG_INFINITY && max == f32::INFINITY {
+            return input;
+        }
+        self.add_like("clamp", input, |output| Op::Clamp { input, min, max, output })
     }
 
     pub fn scale(&mut self, input: Value, factor: f32) -> Value {
@@ -235,6 +260,11 @@ impl PlanBuilder {
         let rows = self.plan.shape(left).rows;
         let width = self.plan.shape(left).width + self.plan.shape(right).width;
         self.add("draft input", rows, width, |output| Op::Concat { inputs: [left, right], output })
+    }
+
+    /// Concatenates one value or more along the feature dimension.
+    pub fn concat_all(&mut self, values: Vec<Value>) -> Value {
+        values[1..].iter().fold(values[0], |left, &right| self.concat_heads(left, right, 1))
     }
 
     pub fn concat_heads(&mut self, left: Value, right: Value, heads: usize) -> Value {

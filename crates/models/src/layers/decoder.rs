@@ -8,7 +8,7 @@ use super::{
     loader::{DecoderLoader, embed_tokens_name, lm_head_name},
 };
 use crate::{
-    architecture::{Architecture, Sizes},
+    architecture::{Architecture, ImageInput, Sizes},
     checkpoint::{Checkpoint, Quant, config::name},
     metadata::pooling::Pooling,
 };
@@ -37,15 +37,24 @@ pub(crate) fn build(
         Some(DraftHeadKind::Mtp(_)) => Some(MtpHead::read(decoder, checkpoint)?),
         _ => None,
     };
+    let images = checkpoint.takes_images.then(|| image_input(decoder, checkpoint, vocab_size));
+    let deepstack_layers = images.map_or(0, |images| images.deepstack_layers);
     loader.keeps_all_rows = mtp.is_some();
 
     let mut x = loader.builder.embed(embed_tokens.clone());
     x = loader.builder.scale(x, decoder.embedding_scale / decoder.residual_multiplier);
+    if images.is_some() || decoder.takes_audio {
+        x = loader.builder.replace_by_embeds(x);
+    }
     loader.per_layer_inputs = (decoder.per_layer_inputs)(&mut loader, x)?;
     loader.builder.end_stage(x);
 
     for index in 0..decoder.layers.len() {
         x = (decoder.decoder_layer)(&mut loader, index, x)?;
+        // After the last layer, the rows of an image reach no result.
+        if index < deepstack_layers && index + 1 < decoder.layers.len() {
+            x = loader.builder.add_embeds(x, (index + 1) * decoder.hidden_size);
+        }
         loader.builder.end_stage(x);
     }
 
@@ -92,7 +101,23 @@ pub(crate) fn build(
     let mut plan = builder.finish();
     plan.longrope_threshold = decoder.longrope_threshold;
     plan.draft_head = draft_head;
-    Ok(Architecture { draft_ids: target.draft_ids, ..Architecture::new(plan, family, sizes(decoder, vocab_size)) })
+    Ok(Architecture {
+        draft_ids: target.draft_ids,
+        images,
+        ..Architecture::new(plan, family, sizes(decoder, vocab_size))
+    })
+}
+
+fn image_input(decoder: &DecoderConfig, checkpoint: &Checkpoint, vocab_size: usize) -> ImageInput {
+    let pad_token = checkpoint.config.get(&name("pad_token_id", "")).and_then(|id| id.as_u64());
+    ImageInput {
+        hidden_size: decoder.hidden_size,
+        deepstack_layers: decoder.deepstack_layers,
+        has_mrope: decoder.layers.iter().filter_map(|layer| layer.rope.as_ref()).any(|rope| !rope.axes.is_empty()),
+        is_bidirectional: decoder.layers.iter().any(|layer| layer.has_bidirectional_images),
+        max_bidirectional_tokens: 0,
+        pad_token: pad_token.filter(|&id| id < vocab_size as u64).unwrap_or(0) as u32,
+    }
 }
 
 fn sizes(decoder: &DecoderConfig, vocab_size: usize) -> Sizes {

@@ -82,6 +82,10 @@ pub(crate) struct DecoderConfig {
     pub fused_projections: bool,
     /// Whether the family has read `sliding_window`. If not, a file that sets it may be refused.
     pub reads_sliding_window: bool,
+    /// Whether an audio encoder's output takes the place of some tokens.
+    pub takes_audio: bool,
+    /// See [`ImageInput::deepstack_layers`](crate::ImageInput::deepstack_layers).
+    pub deepstack_layers: usize,
 }
 
 /// The module of a layer that mixes its tokens.
@@ -106,6 +110,8 @@ pub(crate) struct LayerConfig {
     /// A NoPE layer has none.
     pub rope: Option<Arc<RopeConfig>>,
     pub sliding_window: Option<usize>,
+    /// The tokens of an image attend to each other in both directions.
+    pub has_bidirectional_images: bool,
     /// With shared KV, the earlier layer whose KV cache this one reads. It then has no `k_proj` or `v_proj`.
     pub kv_shared_from: Option<usize>,
     /// The layer has no `v_proj`, and uses the output of `k_proj` for its values.
@@ -128,6 +134,17 @@ impl DecoderConfig {
         let decoder = Self::read_without_rope(checkpoint)?;
         let rope = rope::global(checkpoint, decoder.layers[0].head_dim, decoder.context, rotary)?;
         Ok(decoder.with_rope(&rope))
+    }
+
+    /// Makes the RoPE that all layers share Qwen's interleaved M-RoPE.
+    pub fn with_mrope(mut self, config: &Config, default_sections: [usize; 3]) -> Result<Self> {
+        let Some(plain) = self.layers.iter().find_map(|layer| layer.rope.as_ref()) else { return Ok(self) };
+        let axes = rope::mrope_axes(config, plain.frequencies.len(), default_sections)?;
+        let mrope = Arc::new(RopeConfig { axes, ..RopeConfig::clone(plain) });
+        for layer in &mut self.layers {
+            layer.rope = Some(mrope.clone());
+        }
+        Ok(self)
     }
 
     /// Gives every layer this RoPE.
@@ -165,6 +182,7 @@ impl DecoderConfig {
                 head_dim,
                 rope: None,
                 sliding_window: None,
+                has_bidirectional_images: false,
                 kv_shared_from: None,
                 attention_k_eq_v: false,
                 is_moe: false,
@@ -203,6 +221,8 @@ impl DecoderConfig {
             gguf_permutes_qk: false,
             fused_projections: false,
             reads_sliding_window: false,
+            takes_audio: false,
+            deepstack_layers: 0,
         })
     }
 

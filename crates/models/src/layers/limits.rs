@@ -8,7 +8,14 @@ const MAX_LAYERS: usize = 4096;
 const MAX_HEAD_SIZE: usize = 4096;
 
 pub(crate) fn layer_count(config: &Config, setting: &Name) -> Result<usize> {
-    let count = config.count(setting, None)?;
+    check_layer_count(config.count(setting, None)?)
+}
+
+pub(crate) fn layer_count_or(config: &Config, setting: &Name, default: usize) -> Result<usize> {
+    check_layer_count(config.count(setting, Some(default))?)
+}
+
+fn check_layer_count(count: usize) -> Result<usize> {
     ensure!(count <= MAX_LAYERS, Model, "there are {count} layers, over the limit of {MAX_LAYERS}");
     Ok(count)
 }

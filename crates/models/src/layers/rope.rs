@@ -46,6 +46,28 @@ pub(crate) fn local(checkpoint: &Checkpoint, head_dim: usize, context: usize) ->
     Ok(rope.config)
 }
 
+/// The axis of each of `pairs` frequencies in Qwen's interleaved M-RoPE. Time, height and width take turns, until the
+/// last two have as many pairs as their sections say.
+pub(super) fn mrope_axes(config: &Config, pairs: usize, default_sections: [usize; 3]) -> Result<Vec<u8>> {
+    // The last two keys are Ollama's.
+    let keys = ["rope.dimension_sections", "rope.mrope_section", "mrope_sections"];
+    let names = keys.map(|key| name("rope_parameters.mrope_section", key));
+    let setting = config.first_present(&names);
+    let section = |axis: usize| match config.get(setting) {
+        None => Some(default_sections[axis] as u64),
+        Some(sections) => sections[axis].as_u64(),
+    };
+    let (Some(height), Some(width)) = (section(1), section(2)) else {
+        return Err(error!(Model, "{} must list three counts; repair the model", config.describe(setting)));
+    };
+    let axis = |pair: u64| match pair % 3 {
+        1 if pair / 3 < height => 1,
+        2 if pair / 3 < width => 2,
+        _ => 0,
+    };
+    Ok((0..pairs as u64).map(axis).collect())
+}
+
 /// Ministral 3's scaling of queries by their position, if the model has it.
 pub(crate) fn llama4_scaling(checkpoint: &Checkpoint, context: usize) -> Result<Option<Llama4Scaling>> {
     let config = &checkpoint.config;
@@ -178,6 +200,7 @@ impl RopeParameters<'_> {
             attention_scaling: (attention_factor * self.number("", "scaling.attn_factor", Some(1.0))?) as f32,
             llama4_scaling: None,
             position_lag: 0,
+            axes: Vec::new(),
         };
         let longrope_threshold = if is_longrope { Some(self.original_context()?) } else { None };
         let mut score_scale = 1.0;

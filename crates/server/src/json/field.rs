@@ -210,16 +210,21 @@ impl<'a> JsonField<'a> {
             let text = self.read("a string or a list of text parts", Value::as_str)?;
             return Ok(Vec::from_iter(text.map(str::to_owned)));
         }
-        let texts = self.objects()?.into_iter().map(|part| match part.get("type").required_text()? {
-            "refusal" => part.get("refusal").required_text(),
-            kind if kinds.contains(&kind) => part.get("text").required_text(),
-            _ => Err(part.not_text()),
-        });
-        texts.map(|text| text.map(str::to_owned)).collect()
+        self.objects()?.iter().map(|part| part.part_text(kinds)).collect()
+    }
+
+    /// The text of one such part.
+    pub(crate) fn part_text(&self, kinds: &[&str]) -> Result<String> {
+        let text = match self.get("type").required_text()? {
+            "refusal" => self.get("refusal").required_text(),
+            kind if kinds.contains(&kind) => self.get("text").required_text(),
+            _ => Err(self.not_text()),
+        };
+        text.map(str::to_owned)
     }
 
     pub(crate) fn not_text(&self) -> ApiError {
         let kind: String = self.value["type"].as_str().unwrap_or_default().chars().take(40).collect();
-        self.invalid(&format!("is of type `{kind}`, which is not supported; send text only"))
+        self.invalid(&format!("is of type `{kind}`, which is not supported here; send text, or an image in a message"))
     }
 }

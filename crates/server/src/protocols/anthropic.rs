@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use tokenmill::{Chat, Reply, Settings, StopReason, Token, ToolChoice};
 use tokenmill_models::has_long_numbers;
 
-use super::common::{self, SamplingFields};
+use super::common::{self, ContentPart, SamplingFields};
 use crate::{
     error::Result,
     ids::new_id,
@@ -60,7 +60,10 @@ fn chat(body: &JsonField, settings: &mut Settings, served: &ServedModel) -> Resu
     }
     let system = body.get("system").parts(&["text"])?;
     if system.iter().any(|part| !part.is_empty()) && !messages.is_empty() {
-        messages.insert(0, json!({"role": "system", "content": common::content(system)}));
+        messages.insert(
+            0,
+            json!({"role": "system", "content": common::content(system.into_iter().map(ContentPart::Text).collect())}),
+        );
     }
     let mut chat = common::chat(&list, messages, served)?;
     chat.continues = chat.messages.last().is_some_and(|last| last.role() == "assistant");
@@ -114,24 +117,25 @@ fn chat(body: &JsonField, settings: &mut Settings, served: &ServedModel) -> Resu
 fn add_message(message: &JsonField, messages: &mut Vec<Value>) -> Result<()> {
     let role = message.get("role").required_word(&["user", "assistant", "system"])?;
     let content = message.get("content");
-    let mut texts = Vec::new();
+    let mut parts = Vec::new();
     let mut reasoning_parts = Vec::new();
     let mut calls = Vec::new();
     let mut has_results = false;
     let blocks = match content.value {
         Value::Array(_) => content.objects()?,
         Value::String(plain) => {
-            texts.push(plain.clone());
+            parts.push(ContentPart::Text(plain.clone()));
             Vec::new()
         }
         _ => return Err(content.must_be("a string or a list of blocks")),
     };
     for block in blocks {
         match (block.get("type").required_text()?, role) {
-            ("text", _) => texts.push(block.get("text").required_text()?.to_owned()),
+            ("text", _) => parts.push(ContentPart::Text(block.get("text").required_text()?.to_owned())),
+            ("image", "user") => parts.push(common::anthropic_image(&block)?),
             ("document", "user") if block.value["source"]["type"] == "text" => {
                 for part in [block.get("title"), block.get("context"), block.get("source").get("data")] {
-                    texts.extend(part.text()?.map(str::to_owned));
+                    parts.extend(part.text()?.map(|text| ContentPart::Text(text.to_owned())));
                 }
             }
             ("thinking", "assistant") => reasoning_parts.push(block.get("thinking").required_text()?),
@@ -145,37 +149,43 @@ fn add_message(message: &JsonField, messages: &mut Vec<Value>) -> Result<()> {
             ("tool_result", "user") => {
                 let mut result = tool_result(&block.get("content"))?;
                 if block.get("is_error").is_on()? {
-                    result = vec![format!("Error: {}", result.join("\n"))];
+                    match result.first_mut() {
+                        Some(ContentPart::Text(text)) => text.insert_str(0, "Error: "),
+                        _ => result.insert(0, ContentPart::Text("Error: ".into())),
+                    }
                 }
                 let id = block.get("tool_use_id").required_text()?;
                 messages.push(json!({"role": "tool", "content": common::content(result), "tool_call_id": id}));
                 has_results = true;
             }
-            ("thinking" | "tool_use" | "tool_result", _) => {
+            ("image" | "thinking" | "tool_use" | "tool_result", _) => {
                 return Err(block.invalid(&format!("cannot be in a message of the {role}")));
             }
             _ => return Err(block.not_text()),
         }
     }
-    if !has_results || texts.iter().any(|text| !text.is_empty()) {
+    if !has_results || !parts.iter().all(ContentPart::is_empty) {
         let reasoning = (!reasoning_parts.is_empty()).then(|| reasoning_parts.join("\n"));
-        let content = common::content(texts);
+        let content = common::content(parts);
         messages.push(json!({"role": role, "content": content, "reasoning_content": reasoning, "tool_calls": calls}));
     }
     Ok(())
 }
 
-/// The texts of a tool's result. Claude Code's search for tools answers with references to them.
-fn tool_result(content: &JsonField) -> Result<Vec<String>> {
+/// The texts and images of a tool's result. Claude Code's search for tools answers with references to them.
+fn tool_result(content: &JsonField) -> Result<Vec<ContentPart>> {
     if !content.value.is_array() {
-        return content.parts(&[]);
+        return Ok(content.parts(&[])?.into_iter().map(ContentPart::Text).collect());
     }
-    let text = |block: &JsonField| match block.get("type").required_text()? {
-        "text" => block.get("text").required_text().map(str::to_owned),
-        "tool_reference" => Ok(format!("The tool {} is available.", block.get("tool_name").required_text()?)),
+    let part = |block: &JsonField| match block.get("type").required_text()? {
+        "text" => Ok(ContentPart::Text(block.get("text").required_text()?.to_owned())),
+        "image" => common::anthropic_image(block),
+        "tool_reference" => {
+            Ok(ContentPart::Text(format!("The tool {} is available.", block.get("tool_name").required_text()?)))
+        }
         _ => Err(block.not_text()),
     };
-    content.objects()?.iter().map(text).collect()
+    content.objects()?.iter().map(part).collect()
 }
 
 /// The arguments of an earlier tool call. They are an object, unless the JSON parser has kept them as a string to

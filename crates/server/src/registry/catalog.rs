@@ -49,6 +49,7 @@ fn for_reading(options: &LoadOptions) -> LoadOptions {
     plain.offline = true;
     plain.models_dirs.clone_from(&options.models_dirs);
     plain.tokenizer.clone_from(&options.tokenizer);
+    plain.mmproj.clone_from(&options.mmproj);
     plain.chat_template.clone_from(&options.chat_template);
     plain
 }

@@ -39,6 +39,7 @@ impl ListedModel {
             (generates, "completion"),
             (generates && info.has_chat_template, "tools"),
             (generates && info.can_infill, "insert"),
+            (info.can_see, "vision"),
             (info.can_think, "thinking"),
             (kind == ModelKind::Embeddings, "embedding"),
             (kind == ModelKind::Speech, "transcription"),

@@ -10,7 +10,7 @@ use tokenmill_core::{Field, Result, ensure, error};
 use tokenmill_models::{keep_digits_of_calls, parse_object, read_text, replace_lone_surrogates};
 
 pub use message::{Message, message_json, reply_message};
-pub(crate) use message::{PARTS, join_parts};
+pub(crate) use message::{PARTS, Part, join_parts};
 pub use size::ChatSize;
 
 use crate::{
@@ -66,7 +66,8 @@ impl Prompt {
         let is_empty = match self {
             Prompt::Chat(chat) => {
                 chat.validate(answer)?;
-                chat.messages.last().is_none_or(|last| last.role() == "user" && last.content().trim().is_empty())
+                let is_silent = |last: &Message| last.content().trim().is_empty() && !last.has_images();
+                chat.messages.last().is_none_or(|last| last.role() == "user" && is_silent(last))
             }
             Prompt::Raw(text) => text.is_empty(),
             Prompt::Ids(ids) => ids.is_empty(),
@@ -137,6 +138,8 @@ impl Chat {
     }
 
     /// Reads a JSON object with `messages` and optional `tools`, as Transformers' chat templates take them.
+    ///
+    /// An image is a `data:` URL, or a path that is relative to the file's folder.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let text = read_text(path)?;
@@ -145,10 +148,10 @@ impl Chat {
             error!(InvalidInput, "{} {problem}; write it as {{\"messages\": [...]}}", path.display())
         })?;
         keep_digits_of_calls(&mut json, &text);
-        Self::from_json(json).map_err(|error| error.in_file(path))
+        Self::from_json(json, path.parent()).map_err(|error| error.in_file(path))
     }
 
-    fn from_json(mut json: Value) -> Result<Self> {
+    fn from_json(mut json: Value, folder: Option<&Path>) -> Result<Self> {
         if let Some(key) =
             json.as_object().and_then(|json| json.keys().find(|&key| key != "messages" && key != "tools"))
         {
@@ -166,7 +169,7 @@ impl Chat {
             tools => Tool::list(tools)?,
         };
         let messages = messages.into_iter().enumerate();
-        let messages = messages.map(|(index, message)| Message::read(message, &format!("messages[{index}].")));
+        let messages = messages.map(|(index, message)| Message::read(message, &format!("messages[{index}]."), folder));
         Ok(Self { messages: messages.collect::<Result<_>>()?, tools, is_from_file: true, ..Self::default() })
     }
 
@@ -219,6 +222,11 @@ impl Chat {
                 last.is_some() && self.messages.len() > 1,
                 InvalidInput,
                 "only an assistant's answer that ends the `messages` can be continued"
+            );
+            ensure!(
+                !last.is_some_and(Message::has_images),
+                InvalidInput,
+                "an answer with an image cannot be continued"
             );
             if is_forced || answer != AnswerFormat::Text {
                 let error = error!(

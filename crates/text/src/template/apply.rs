@@ -6,13 +6,14 @@ use std::sync::{Arc, OnceLock};
 
 use serde_json::{Map, Value, json};
 use tokenmill_core::{Field, OptionName, Result, ensure, error};
-use tokenmill_models::Placeholders;
+use tokenmill_models::{ImageMarkup, Placeholders};
 
 use super::{
     Template, content_parts,
     declarations::fit_to_harmony,
     effort::{self, adapt_effort},
     history,
+    images::{ImageForm, ImageMarks},
     past_calls::adapt_calls,
     splices::Splices,
     thinking::{ENABLE_THINKING, ThinkingMode, find_switch, start_harmony_reply},
@@ -57,6 +58,8 @@ pub(crate) struct ChatTemplates {
 pub(crate) struct RenderedChat {
     /// Special tokens from the messages are escaped in it, so only those that the template wrote become control tokens.
     pub text: String,
+    /// The images, for which the text has marks.
+    pub images: ImageMarks,
     pub reply_start: ReplyStart,
     pub may_think: bool,
     pub call_format: Option<ToolCallFormat>,
@@ -221,17 +224,25 @@ impl ChatTemplates {
     ///
     /// A template with a native call syntax may still refuse these tools or calls, as Llama's refuses two calls in one
     /// turn. The built-in syntax is then tried, unless the format is Harmony.
+    ///
+    /// A chat with images needs their `markup`. If the template does not take them as parts, they are put in its text.
     pub fn apply_chat_template(
         &self,
         chat: &Chat,
         answer: AnswerFormat,
         vocabulary: &Vocabulary,
+        markup: Option<&ImageMarkup>,
     ) -> Result<RenderedChat> {
-        let uses_tools = !chat.tools.is_empty() || chat.messages.iter().any(|message| is_call_or_result(&message.0));
-        match self.apply_with(chat, answer, vocabulary, true) {
-            Err(error) if uses_tools && !self.is_harmony => {
-                self.apply_with(chat, answer, vocabulary, false).or(Err(error))
+        let apply = |may_be_native| {
+            let with_form = |form| self.apply_with(chat, answer, vocabulary, may_be_native, markup.zip(Some(form)));
+            match with_form(ImageForm::Parts) {
+                Err(_) if markup.is_some() => with_form(ImageForm::Inline),
+                rendered => rendered,
             }
+        };
+        let uses_tools = !chat.tools.is_empty() || chat.messages.iter().any(|message| is_call_or_result(&message.0));
+        match apply(true) {
+            Err(error) if uses_tools && !self.is_harmony => apply(false).or(Err(error)),
             rendered => rendered,
         }
     }
@@ -242,8 +253,10 @@ impl ChatTemplates {
         answer: AnswerFormat,
         vocabulary: &Vocabulary,
         may_be_native: bool,
+        image_form: Option<(&ImageMarkup, ImageForm)>,
     ) -> Result<RenderedChat> {
-        let mut messages: Vec<Value> = chat.messages.iter().map(|message| message.0.clone()).collect();
+        let mut images = ImageMarks::new();
+        let mut messages: Vec<Value> = chat.messages.iter().map(|message| images.with_marks(message)).collect();
         let prefill = if chat.continues { messages.pop() } else { None };
         order_results(&mut messages)?;
         let has_calls = messages.iter().any(is_call_or_result);
@@ -290,6 +303,7 @@ impl ChatTemplates {
             history::adapt_reasoning(&mut messages, self.reasoning_tags, &render);
         }
         content_parts::adapt_parts(&mut messages, &render);
+        let image_order = image_form.map(|(_, form)| images.adapt(&mut messages, form)).unwrap_or_default();
 
         let mut variables = self.variables(
             messages.into_iter().map(|message| escape_special(&message, vocabulary)).collect(),
@@ -317,6 +331,11 @@ impl ChatTemplates {
         let rendered = self.render(template, variables, vocabulary)?;
         let mut text =
             long_numbers.restore(splices.apply(rendered, |text| vocabulary.escape_special(text).into_owned()));
+        if let Some((markup, form)) = image_form {
+            text = images.restore(&text, form, &image_order, markup).ok_or_else(|| {
+                error!(InvalidInput, "the chat template drops or repeats an image; put it in a message of the user")
+            })?;
+        }
         if text.trim().is_empty() {
             let error = error!(Model, "the chat template gave an empty prompt");
             return Err(error.public().remedy("give another ({})", &[OptionName::ChatTemplate]));
@@ -328,6 +347,7 @@ impl ChatTemplates {
         text += &vocabulary.escape_special(prefill);
         Ok(RenderedChat {
             text,
+            images,
             reply_start,
             may_think,
             call_format,

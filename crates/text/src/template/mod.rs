@@ -8,6 +8,7 @@ mod effort;
 mod fault;
 mod go;
 mod history;
+mod images;
 mod jinja;
 mod language;
 mod limits;
@@ -20,4 +21,5 @@ mod tool_results;
 mod turns;
 
 pub(crate) use apply::{ChatTemplates, RenderedChat};
+pub(crate) use images::Piece;
 pub(crate) use language::Template;

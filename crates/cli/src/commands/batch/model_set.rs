@@ -5,7 +5,7 @@ use std::{cell::OnceCell, path::Path, sync::Arc};
 use tokenmill::{ErrorKind, LoadOptions, ModelInfo, Result};
 use tokenmill_core::{PAGE_SIZE, ensure};
 use tokenmill_server::{
-    ApiError, ModelKind, ServedModel, choose_model_by_name, name_matches,
+    ApiError, ModelKind, ServedModel, StatusCode, choose_model_by_name, name_matches,
     offline::{self, PendingResponse},
 };
 
@@ -87,6 +87,8 @@ pub struct ModelSet {
     models: Vec<Arc<ServedModel>>,
     /// For each model, the fingerprint of what decides its answers.
     fingerprints: Vec<Fingerprint>,
+    /// For each model, that of its vision tower. It is computed only for a line with an image.
+    vision_fingerprints: Vec<OnceCell<Result<Fingerprint>>>,
     /// The same fingerprints in version 1. They are computed only for an output that needs them.
     old_fingerprints: OnceCell<Result<Vec<Fingerprint>>>,
     options: LoadOptions,
@@ -122,9 +124,13 @@ impl ModelSet {
             let own = snapshot.fingerprint(&served.model, &options)?;
             fingerprints.push(own);
             parts.push(format!("{own} {} {}", served.model.info().context, served.name));
+            if served.model.info().can_see {
+                parts.push(format!("images of {:?} tokens", options.image_tokens));
+            }
         }
         let fingerprint = fingerprint::of_parts(&parts);
-        Ok(Self { models, fingerprints, old_fingerprints: OnceCell::new(), options, fingerprint })
+        let vision_fingerprints = vec![OnceCell::new(); models.len()];
+        Ok(Self { models, fingerprints, vision_fingerprints, old_fingerprints: OnceCell::new(), options, fingerprint })
     }
 
     /// Whether an answer with this fingerprint came from the model that would take its request now. If the request names
@@ -136,8 +142,10 @@ impl ModelSet {
             Some(index) => index..index + 1,
             None => 0..self.models.len(),
         };
-        if candidates.clone().any(|index| self.fingerprint_of(index, target) == fingerprint) {
-            return Ok(true);
+        for index in candidates.clone() {
+            if self.fingerprint_of(index, target)? == fingerprint {
+                return Ok(true);
+            }
         }
         let old = self.old_fingerprints.get_or_init(|| {
             self.models.iter().map(|served| fingerprint::of_version_1(served.model.info(), &self.options)).collect()
@@ -147,10 +155,15 @@ impl ModelSet {
     }
 
     /// The fingerprint of a model's answer to such a request.
-    fn fingerprint_of(&self, index: usize, target: &ModelTarget) -> Fingerprint {
+    fn fingerprint_of(&self, index: usize, target: &ModelTarget) -> Result<Fingerprint> {
         let own = self.fingerprints[index];
-        let context = self.models[index].model.info().context;
-        if target.truncates { fingerprint::of_parts(&[format!("{own} truncated to {context}")]) } else { own }
+        let model = &self.models[index].model;
+        if target.has_images {
+            let vision = self.vision_fingerprints[index].get_or_init(|| fingerprint::of_vision(model, &self.options));
+            return Ok(fingerprint::of_parts(&[format!("{own} seeing with {}", vision.clone()?)]));
+        }
+        let context = model.info().context;
+        Ok(if target.truncates { fingerprint::of_parts(&[format!("{own} truncated to {context}")]) } else { own })
     }
 
     fn index_of(&self, served: &Arc<ServedModel>) -> Option<usize> {
@@ -167,7 +180,9 @@ impl ModelSet {
     pub fn begin(&self, request: BatchRequest, key: RecordKey) -> Result<(PendingResponse<'_>, Fingerprint), ApiError> {
         let pending = offline::begin(&self.models, request.route, &request.body, u128::from_be_bytes(key))?;
         let index = self.index_of(pending.served);
-        let fingerprint = index.map_or(self.fingerprint, |index| self.fingerprint_of(index, &request.target()));
+        let fingerprint = index.map_or(Ok(self.fingerprint), |index| self.fingerprint_of(index, &request.target()));
+        let fingerprint =
+            fingerprint.map_err(|cause| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, cause.to_string()))?;
         Ok((pending, fingerprint))
     }
 }

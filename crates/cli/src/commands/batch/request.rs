@@ -36,7 +36,19 @@ impl BatchRequest {
     pub fn target(&self) -> ModelTarget {
         let is_embedding = self.route.model_kind == ModelKind::Embeddings;
         let truncates = is_embedding && self.body["truncate"] == true;
-        ModelTarget { name: self.model().map(str::to_owned), is_embedding, truncates }
+        let has_images = has_images(&self.body["messages"]) || has_images(&self.body["input"]);
+        ModelTarget { name: self.model().map(str::to_owned), is_embedding, truncates, has_images }
+    }
+}
+
+fn has_images(messages: &Value) -> bool {
+    match messages {
+        Value::Array(items) => items.iter().any(has_images),
+        Value::Object(_) => {
+            let is_image = matches!(messages["type"].as_str(), Some("image_url" | "input_image"));
+            is_image || has_images(&messages["content"]) || has_images(&messages["output"])
+        }
+        _ => false,
     }
 }
 
@@ -47,6 +59,7 @@ pub struct ModelTarget {
     pub is_embedding: bool,
     /// Whether its texts are truncated to the context. The context then affects the vectors, with no sign of it in them.
     pub truncates: bool,
+    pub has_images: bool,
 }
 
 pub struct ParsedLine {

@@ -15,7 +15,7 @@ use tokenmill_text::message_json;
 use crate::output::note;
 
 /// No shell expands `~` in a command of the chat.
-fn expand(path: &Path) -> PathBuf {
+pub fn expand(path: &Path) -> PathBuf {
     path.strip_prefix("~").ok().and_then(|rest| Some(env::home_dir()?.join(rest))).unwrap_or_else(|| path.to_owned())
 }
 

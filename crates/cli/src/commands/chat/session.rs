@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tokenmill::{Chat, Dropped, Error, ErrorKind, Message, Model, Prompt, Settings};
+use tokenmill::{Chat, Dropped, Error, ErrorKind, Image, Message, Model, Prompt, Settings};
 use tokenmill_server::cutoff::RequiredOutput;
 use tokenmill_text::shorten;
 
@@ -26,6 +26,8 @@ pub struct Session {
     pub is_verbose: bool,
     /// Whether typed lines are saved for later runs.
     pub keeps_history: bool,
+    /// The images for the next message.
+    pub images: Vec<Image>,
     /// What the user has been told is left out of the prompt.
     dropped: Dropped,
     load_time: Duration,
@@ -41,6 +43,7 @@ impl Session {
             switches,
             is_verbose: true,
             keeps_history: true,
+            images: Vec::new(),
             dropped: Dropped::default(),
             load_time,
             computed_tokens: 0,
@@ -67,9 +70,13 @@ impl Session {
         self.model.truncate(prompt, self.model.info().context, &self.settings)
     }
 
+    fn message(&self, text: &str) -> Message {
+        self.images.iter().cloned().fold(Message::user(text), Message::with_image)
+    }
+
     fn prompt(&self, text: &str) -> Prompt {
         let mut chat = self.chat.clone();
-        chat.messages.push(Message::user(text));
+        chat.messages.push(self.message(text));
         if self.switches.raw { Prompt::Raw(chat.messages.iter().map(Message::content).collect()) } else { chat.into() }
     }
 
@@ -87,7 +94,8 @@ impl Session {
         }
         let arrivals = reply::stream(&mut tokens, json)?.arrivals;
         let reply = tokens.finish()?;
-        self.chat.messages.extend([Message::user(text), Message::from(&reply)]);
+        self.chat.messages.extend([self.message(text), Message::from(&reply)]);
+        self.images.clear();
 
         if self.is_verbose || json {
             reply::print_summary(&reply, self.model.info(), self.load_time, json)?;

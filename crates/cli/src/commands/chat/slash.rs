@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use tokenmill::{Message, Result};
+use tokenmill::{Chat, Image, Message, Result};
 use tokenmill_core::{ensure, error};
 
 use super::{entry::split_word, parameters, saved, session::Session};
@@ -10,6 +10,7 @@ use crate::{failure::Outcome, options::hardware, output::note};
 
 pub const HELP: &str = "\
 Commands:
+  /image [FILE]        Show the model an image with your next message; with no file, take those images back
   /system [TEXT]       Replace the system prompt; with no text, show it; with \"\", remove it
   /set NAME VALUE      Set temperature, top_p, max_tokens, seed, stop or another parameter
   /set SWITCH          think, nothink, format json, noformat, verbose, quiet, truncate, notruncate, history, nohistory
@@ -32,14 +33,21 @@ pub fn run(session: &mut Session, name: &str, rest: &str) -> Outcome<bool> {
         "/help" | "/?" => note!("{HELP}"),
         "/clear" | "/reset" => {
             session.chat.messages.retain(|message| message.role() == "system");
+            session.images.clear();
             note!("The conversation starts afresh.");
         }
+        "/image" => add_image(session, rest)?,
         "/undo" => undo(&mut session.chat.messages),
         "/system" => set_system(session, rest)?,
         "/set" => set(session, rest)?,
         "/show" => show(session, rest)?,
         "/save" => saved::save(&session.chat.messages, file_name(name, rest)?)?,
-        "/load" => session.chat.messages = saved::load(file_name(name, rest)?)?,
+        "/load" => {
+            let messages = saved::load(file_name(name, rest)?)?;
+            let has_images = messages.iter().any(|message| message.images().next().is_some());
+            ensure!(!has_images || !session.switches.raw, InvalidInput, "--raw has no template to put its images in");
+            session.chat.messages = messages;
+        }
         _ => {
             return Err(error!(
                 InvalidInput,
@@ -54,6 +62,25 @@ pub fn run(session: &mut Session, name: &str, rest: &str) -> Outcome<bool> {
 fn file_name<'a>(command: &str, rest: &'a str) -> Result<&'a Path> {
     ensure!(!rest.is_empty(), InvalidInput, "{command} needs the name of a file, as in: {command} notes.json");
     Ok(Path::new(rest.trim_matches(['"', '\''])))
+}
+
+fn add_image(session: &mut Session, file: &str) -> Result<()> {
+    if file.is_empty() {
+        session.images.clear();
+        note!("Your next message has no image; add one as in: /image photo.jpg");
+        return Ok(());
+    }
+    ensure!(!session.switches.raw, InvalidInput, "--raw has no template to put an image in");
+    // A terminal escapes the spaces in the name of a file that is dropped on it.
+    let path = saved::expand(file_name("/image", file)?);
+    let path = if path.exists() { path } else { path.to_string_lossy().replace("\\ ", " ").into() };
+    let image = Image::from_file(path)?;
+    // This fails now, and not with the next message, if the model cannot see.
+    let alone = Chat::new(vec![Message::user("").with_image(image.clone())]);
+    session.model.encode_prompt(&alone.into(), &session.settings)?;
+    note!("Your next message has this image of {} × {} pixels.", image.width(), image.height());
+    session.images.push(image);
+    Ok(())
 }
 
 fn undo(messages: &mut Vec<Message>) {

@@ -74,6 +74,23 @@ fn companions_are_fetched_only_by_name() {
 }
 
 #[test]
+fn an_mmproj_file_is_fetched_by_pull_or_at_the_first_image() {
+    let read = |name| fs::read(images::fixture(name)).unwrap();
+    let (model, mmproj) = (read("vision_gguf/model.gguf"), read("vision_gguf/mmproj-F16.gguf"));
+    let [lazy, eager] = [Hub::new(&[]), Hub::new(&[])];
+    for hub in [&lazy, &eager] {
+        hub.publish("org/tiny", "main", &[("m-F16.gguf", &model), ("mmproj-F16.gguf", &mmproj)]);
+    }
+    let ask = ["run", "-m", "org/tiny", "--max-tokens", "4", "--temperature", "0", "What is it?"];
+    let image = images::fixture("images/wide.png");
+    lazy.run(&ask).text();
+    assert_eq!(lazy.blobs(), 1);
+    let reply = lazy.run(&[&ask[..], &["--image", &image]].concat());
+    eager.pull("org/tiny");
+    assert_eq!(eager.run(&[&ask[..], &["--image", &image, "--offline"]].concat()).text(), reply.text());
+}
+
+#[test]
 fn a_folder_with_companions_is_its_one_model() {
     let folder = TempDir::new().unwrap();
     for name in COMPANIONS {

@@ -201,10 +201,12 @@ impl DiskCache {
         Some(end_page? * PAGE_SIZE - kv.computed)
     }
 
-    /// Queues those of a sequence's full pages that the disk lacks, and marks the others as used.
+    /// Queues the full pages of these first `tokens` of a sequence that the disk lacks, and marks the others as used.
     pub(crate) fn save(&self, tokens: &[u32], kv: &mut SeqKv, runner: &dyn Runner) {
         let SeqKv { pages, computed, state, scope, disk_cursor: cursor } = kv;
-        for (index, &page) in pages[..*computed / PAGE_SIZE].iter().enumerate().skip(cursor.saved_pages) {
+        for (index, &page) in
+            pages[..tokens.len().min(*computed) / PAGE_SIZE].iter().enumerate().skip(cursor.saved_pages)
+        {
             let key = self.page_key(cursor, scope, tokens, index);
             let last_used = cursor.last_used(index);
             let is_on_disk = self.folder.refresh(&key, self.sizes.page_entry(), last_used);

@@ -2,6 +2,7 @@
 
 mod generation;
 pub(crate) mod header;
+pub(crate) mod mmproj;
 mod nemotron;
 pub(crate) mod ollama;
 mod sampling;

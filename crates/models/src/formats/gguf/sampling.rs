@@ -18,7 +18,7 @@ const fn family(architectures: &'static [&'static str], temperature: f32, top_p:
     Published { architectures, name_parts: &[], temperature, top_p, top_k: None, min_p: None }
 }
 
-const QWEN3: &[&str] = &["qwen3", "qwen3moe", "qwen3next"];
+const QWEN3: &[&str] = &["qwen3", "qwen3vl", "qwen3moe", "qwen3next"];
 
 /// The first entry that matches is used. Phi, Granite and Gemma 2 are published with greedy decoding.
 const PUBLISHED: &[Published] = &[

@@ -10,7 +10,6 @@ use serde_json::{Value, json};
 use tokenmill_core::{Result, ensure, error};
 
 use crate::{
-    checkpoint::TEXT_ONLY_WARNING,
     files::read::{check_json_size, read_json, read_member},
     metadata::text::TextConfig,
 };
@@ -28,8 +27,8 @@ pub(crate) struct OllamaModel {
     system: Option<String>,
     messages: Vec<Value>,
     parameters: Value,
-    /// One sentence for each layer that is left out.
-    pub warnings: Vec<String>,
+    /// The blob that holds an `mmproj` file, if there is such a layer. Text needs no such blob, so it may be missing.
+    pub projector: Option<Result<PathBuf>>,
 }
 
 impl OllamaModel {
@@ -54,7 +53,7 @@ impl OllamaModel {
                 "system" => model.system = Some(read_member(&blob()?)?).filter(|system| !system.is_empty()),
                 "messages" => model.messages = read_messages(&blob()?)?,
                 "params" => model.parameters = read_json(&blob()?)?,
-                "projector" => model.warnings.push(TEXT_ONLY_WARNING.to_owned()),
+                "projector" => model.projector = Some(blob()),
                 // Ollama has no use for an `embed` layer either, and a drafter changes no result.
                 "license" | "embed" | "draft" => {}
                 other => return Err(unsupported_layer(other)),

@@ -22,7 +22,7 @@ use crate::{
         tensors::{check_tail, merge_shard},
     },
     files::{
-        read::{read_json, recognize},
+        read::{read_json, read_optional_json, recognize},
         safe_paths::{is_plain_name, safe_join, safe_map},
     },
     formats::gguf::split_name,
@@ -35,7 +35,11 @@ pub use training::{PYTORCH_FILES, conversion_command};
 pub(crate) use training::{refuse_pytorch_file, refuse_run_folder};
 
 /// The kinds of model that keep a text model's settings in `text_config`, and can run on text alone.
-const MULTIMODAL: [&str; 7] = ["gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe", "qwen4"];
+const MULTIMODAL: [&str; 9] =
+    ["gemma3", "gemma4", "gemma4_unified", "idefics3", "mistral3", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen4"];
+
+/// The files that may hold the settings of an image processor.
+pub const PROCESSOR_FILES: [&str; 2] = ["processor_config.json", "preprocessor_config.json"];
 
 /// The files in a folder that have this extension in any letter case, in order of name.
 pub(crate) fn files_with_extension(folder: &Path, extension: &str) -> Result<Vec<PathBuf>> {
@@ -126,6 +130,16 @@ pub(crate) fn checkpoint(folder: &Path, weights: Option<&Path>) -> Result<Checkp
     Ok(checkpoint)
 }
 
+/// The settings of a folder's image processor. Newer releases of Transformers save them inside the processor's own.
+pub(crate) fn image_processor_config(folder: &Path) -> Result<Config> {
+    let nested = read_optional_json(&folder.join(PROCESSOR_FILES[0]))?["image_processor"].take();
+    let is_nested = nested.is_object();
+    let values = if is_nested { nested } else { read_optional_json(&folder.join(PROCESSOR_FILES[1]))? };
+    let mut config = Config::new(Format::HuggingFace, "", values);
+    config.origin = PROCESSOR_FILES[usize::from(!is_nested)];
+    Ok(config)
+}
+
 /// The settings of the text model in a `config.json`, and whether that is part of a multimodal one.
 pub(crate) fn read_config(path: &Path) -> Result<(Config, bool)> {
     let mut values = read_json(path)?;
@@ -153,6 +167,9 @@ pub(crate) fn read_config(path: &Path) -> Result<(Config, bool)> {
             if !values.contains_key("tie_word_embeddings") {
                 text.entry("tie_word_embeddings").or_insert(true.into());
             }
+        }
+        if values["model_type"] == "idefics3" {
+            text.entry("model_type").or_insert("llama".into());
         }
         values.extend(text);
     }

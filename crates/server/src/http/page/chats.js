@@ -3,6 +3,7 @@
 // A chat's messages form a tree: editing or regenerating adds a version beside the old one. Each message is a record of its
 // own, which only the tab that made it writes. So two tabs that answer at once add two versions, and overwrite nothing.
 
+import { addImage, removeImages } from "./images.js";
 import * as storage from "./storage.js";
 
 /**
@@ -26,6 +27,7 @@ import * as storage from "./storage.js";
  * @property {number} created
  * @property {"user" | "assistant"} role
  * @property {string} content
+ * @property {string[]} [images] Their ids in `images.js`. Only a user's message has any.
  * @property {string} [reasoning] This and the rest are only in a reply.
  * @property {string} [model]
  * @property {"writing" | "done" | "stopped" | "interrupted" | "limit" | "full" | "filled" | "too-long" | "failed"} [state]
@@ -68,7 +70,7 @@ export function findChat(id) {
 export function addChat(text, settings) {
   const id = newId();
   const [line] = text.trim().split("\n", 1);
-  const title = [...line].slice(0, TITLE_CHARACTERS).join("");
+  const title = [...line].slice(0, TITLE_CHARACTERS).join("") || "Image";
   storage.set(`chat/${id}`, { id, title, settings, updated: Date.now() });
   return id;
 }
@@ -85,6 +87,7 @@ export function changeChat(id, changes) {
 /** @param {string} id */
 export function removeChat(id) {
   storage.remove(`chat/${id}`, ...storage.keys(`message/${id}/`), ...storage.keys(`draft/${id}/`));
+  removeImages(id);
 }
 
 /**
@@ -105,6 +108,17 @@ export function addMessage(fields) {
   stageMessage(message);
   changeChat(message.chat, { updated: message.created });
   return message;
+}
+
+/**
+ * @param {string} chat
+ * @param {string} url
+ * @returns {string} The id by which the chat's messages can refer to it.
+ */
+export function storeImage(chat, url) {
+  const id = newId();
+  addImage(chat, id, url);
+  return id;
 }
 
 /** @param {Message} message It is written at the next flush of the storage. */

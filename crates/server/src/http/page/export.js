@@ -3,6 +3,7 @@
 import { allChats, branchThrough, messagesOf } from "./chats.js";
 import { currentBranch, currentChat } from "./current.js";
 import { element } from "./dom.js";
+import { imagesOf } from "./images.js";
 
 /** @import { Chat } from "./chats.js" */
 
@@ -21,19 +22,23 @@ function download(name, type, text) {
 }
 
 /** @param {Chat} chat The branch that is shown is saved, as Markdown. */
-export function exportChat(chat) {
+export async function exportChat(chat) {
   const branch = chat.id === currentChat()?.id ? currentBranch() : branchThrough(messagesOf(chat.id), chat.shown);
   const blocks = [`# ${chat.title}`];
   if (chat.settings.system) blocks.push("## System prompt", chat.settings.system);
-  for (const { role, model, content } of branch.filter((message) => message.content)) {
-    blocks.push(role === "user" ? "## You" : `## ${model}`, content);
+  for (const message of branch) {
+    const images = (await imagesOf(message)).map((url) => url && `![Image](${url})`);
+    const parts = [...images, message.content].filter(Boolean);
+    if (parts.length) blocks.push(message.role === "user" ? "## You" : `## ${message.model}`, ...parts);
   }
   const name = chat.title.replace(/[^\p{L}\p{M}\p{N}]+/gu, " ").trim() || "chat";
   download(`${name}.md`, "text/markdown", `${blocks.join("\n\n")}\n`);
 }
 
 /** Saves every chat as JSON, with its settings and every version of every message. */
-export function exportAll() {
-  const chats = allChats().map((chat) => ({ ...chat, messages: messagesOf(chat.id) }));
+export async function exportAll() {
+  const withImages = async (message) => (message.images ? { ...message, images: await imagesOf(message) } : message);
+  const withMessages = async (chat) => ({ ...chat, messages: await Promise.all(messagesOf(chat.id).map(withImages)) });
+  const chats = await Promise.all(allChats().map(withMessages));
   download("tokenmill-chats.json", "application/json", JSON.stringify({ version: 1, chats }, null, 2));
 }

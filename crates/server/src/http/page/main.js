@@ -8,6 +8,7 @@ import { startComposer } from "./composer.js";
 import { startContext } from "./context.js";
 import { addView, page, setText } from "./dom.js";
 import { exportAll } from "./export.js";
+import { hasRefusedImages } from "./images.js";
 import { startKey } from "./key.js";
 import { modelProblem, startModels } from "./models.js";
 import { startScrolling } from "./scroll.js";
@@ -20,7 +21,7 @@ function drawNotices() {
   const problem = modelProblem();
   page.problem.hidden = !problem || problem.code === WRONG_KEY;
   setText(page.problem, problem?.message ?? "");
-  page.unsaved.hidden = !hasRefused();
+  page.unsaved.hidden = !hasRefused() && !hasRefusedImages();
 }
 
 startSettings();

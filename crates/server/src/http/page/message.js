@@ -1,8 +1,10 @@
 // One message on the page, with its buttons.
 
+import { showImages } from "./attachments.js";
 import { draftOf, messagesOf, removeMessage, setDraft } from "./chats.js";
 import { changeSettings, currentSettings, openChat, showVersion } from "./current.js";
 import { copy, instantiate, isSendKey, page, redraw, setText } from "./dom.js";
+import { imagesOf } from "./images.js";
 import { MarkdownView } from "./markdown.js";
 import { findModel } from "./models.js";
 import { ABANDONED_MS, answer, ask, runningIn } from "./reply.js";
@@ -61,6 +63,9 @@ class MessageView {
 }
 
 export class QuestionView extends MessageView {
+  /** The ids of its images, less those that were removed in the editor. @type {string[]} */
+  #images = [];
+
   /** @param {Message} message */
   constructor(message) {
     super(page.questionTemplate);
@@ -78,13 +83,26 @@ export class QuestionView extends MessageView {
     });
     editor.addEventListener("submit", (event) => {
       event.preventDefault();
-      if (!field.value.trim()) return;
+      const images = this.#images;
+      if (!field.value.trim() && !images.length) return;
       this.#closeEditor();
-      ask(message.chat, message.parent, field.value);
+      ask(message.chat, message.parent, field.value, images);
     });
     setText(this.parts.text, message.content);
+    this.parts.text.hidden = !message.content;
+    this.#showImages(message.chat, message.images);
     const draft = draftOf(message.chat, message.id);
     if (draft) this.#openEditor(draft);
+  }
+
+  /**
+   * @param {string} chat
+   * @param {string[]} images
+   */
+  async #showImages(chat, images = []) {
+    this.#images = images;
+    const remove = (index) => this.#showImages(chat, images.toSpliced(index, 1));
+    showImages(this.parts.images, await imagesOf({ chat, images }), remove);
   }
 
   /** @param {string} text */
@@ -96,6 +114,7 @@ export class QuestionView extends MessageView {
   #closeEditor() {
     this.parts.root.classList.remove("editing");
     setDraft(this.message.chat, this.message.id, "");
+    this.#showImages(this.message.chat, this.message.images);
   }
 }
 

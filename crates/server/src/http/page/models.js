@@ -6,7 +6,7 @@ import { currentChat } from "./current.js";
 import { addView, element, page, redraw, setText } from "./dom.js";
 import * as storage from "./storage.js";
 
-/** @typedef {{ id: string, context: number | undefined, isLoaded: boolean }} Model */
+/** @typedef {{ id: string, context: number | undefined, isLoaded: boolean, canSee: boolean }} Model */
 
 const REFRESH_MS = 15_000;
 const RECONNECT_MS = 3000;
@@ -56,6 +56,7 @@ async function fetchModels() {
     id: model.id,
     context: model.max_model_len,
     isLoaded: (model.status?.value ?? "loaded") === "loaded",
+    canSee: model.features.includes("vision"),
   }));
 }
 

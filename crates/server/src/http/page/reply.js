@@ -3,6 +3,7 @@
 import { call, chunksOf, Problem } from "./api.js";
 import { addMessage, changeChat, findChat, messagesOf, pathTo, removeChat, stageMessage } from "./chats.js";
 import { showVersion } from "./current.js";
+import { imagesOf } from "./images.js";
 import { findModel, modelFor, modelProblem, refreshModels } from "./models.js";
 import * as storage from "./storage.js";
 
@@ -30,9 +31,10 @@ export function runningIn(chat) {
  * @param {string} chat
  * @param {string | null} parent
  * @param {string} content
+ * @param {string[]} images Their ids.
  */
-export function ask(chat, parent, content) {
-  const question = addMessage({ chat, parent, role: "user", content });
+export function ask(chat, parent, content, images) {
+  const question = addMessage({ chat, parent, role: "user", content, ...(images.length > 0 && { images }) });
   answer(chat, question.id);
 }
 
@@ -55,17 +57,30 @@ export function answer(chat, parent, start) {
  * the next. One that was too long by itself is left out, or nothing after it could be answered.
  * @param {Message[]} path
  * @param {Settings} settings
- * @returns {{ role: string, content: string }[]}
+ * @returns {Promise<{ role: string, content: string | object[] }[]>}
  */
-function promptOf(path, settings) {
-  const prompt = settings.system?.trim() ? [{ role: "system", content: settings.system }] : [];
-  for (const [index, { role, content }] of path.entries()) {
-    if (!content || path[index + 1]?.state === "too-long") continue;
-    const last = prompt.at(-1);
-    if (last?.role === role) last.content += `\n\n${content}`;
-    else prompt.push({ role, content });
+async function promptOf(path, settings) {
+  const turns = settings.system?.trim() ? [{ role: "system", texts: [settings.system], urls: [] }] : [];
+  for (const [index, message] of path.entries()) {
+    const { role, content, images } = message;
+    if ((!content && !images) || path[index + 1]?.state === "too-long") continue;
+    if (turns.at(-1)?.role !== role) turns.push({ role, texts: [], urls: [] });
+    if (content) turns.at(-1).texts.push(content);
+    if (images) turns.at(-1).urls.push(...(await imagesOf(message)));
   }
-  return prompt;
+  return turns.map(({ role, texts, urls }) => ({ role, content: contentOf(texts.join("\n\n"), urls) }));
+}
+
+/**
+ * @param {string} text
+ * @param {(string | undefined)[]} urls
+ * @returns {string | object[]}
+ */
+function contentOf(text, urls) {
+  if (!urls.length) return text;
+  if (urls.includes(undefined)) throw new Problem("The browser no longer has an image of this chat. Edit that message to remove it.");
+  const parts = urls.map((url) => ({ type: "image_url", image_url: { url } }));
+  return text ? [...parts, { type: "text", text }] : parts;
 }
 
 /**
@@ -93,7 +108,7 @@ class Reply {
     let request;
     try {
       await this.#chooseModel();
-      request = this.#request();
+      request = await this.#request();
       this.end(await this.#stream(request));
     } catch (error) {
       this.#fail(error, request);
@@ -138,13 +153,13 @@ class Reply {
     changeChat(this.message.chat, { model: model.id });
   }
 
-  /** @returns {Record<string, any>} */
-  #request() {
+  /** @returns {Promise<Record<string, any>>} */
+  async #request() {
     const { chat, id, model, content } = this.message;
     const { settings } = findChat(chat);
     return {
       model,
-      messages: promptOf(pathTo(messagesOf(chat), id), settings),
+      messages: await promptOf(pathTo(messagesOf(chat), id), settings),
       stream: true,
       stream_options: { include_usage: true },
       ...settings.sampling,

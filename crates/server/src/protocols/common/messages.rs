@@ -15,15 +15,6 @@ pub fn role<'a>(field: &JsonField<'a>) -> Result<&'a str> {
     Ok(if role == "developer" { "system" } else { role })
 }
 
-/// A message's content as templates take it: one text, or a list of several.
-pub fn content(parts: Vec<String>) -> Value {
-    match &parts[..] {
-        [] => "".into(),
-        [text] => text.as_str().into(),
-        _ => parts.into_iter().map(|text| json!({"type": "text", "text": text})).collect(),
-    }
-}
-
 /// A tool call in an earlier assistant message, as templates take it.
 pub fn history_tool_call(id: Option<&str>, name: &str, arguments: &JsonField) -> Result<Value> {
     arguments.read("a JSON object, or a string that holds one", |value| {
@@ -84,7 +75,7 @@ pub fn chat(source: &JsonField, mut messages: Vec<Value>, served: &ServedModel) 
 fn strip_billing_header(content: &mut Value) -> bool {
     match content {
         Value::Array(parts) => {
-            parts.retain_mut(|part| strip_billing_header(&mut part["text"]));
+            parts.retain_mut(|part| part.get_mut("text").is_none_or(strip_billing_header));
             !parts.is_empty()
         }
         Value::String(text) => {

@@ -1,5 +1,6 @@
 //! Parsers for the parts of a request that several APIs write alike.
 
+mod content;
 mod inputs;
 mod messages;
 mod sampling;
@@ -8,9 +9,10 @@ mod tools;
 mod truncation;
 mod unread;
 
+pub use content::{ContentPart, anthropic_image, content, ollama_images, openai_parts};
 pub use inputs::{check_can_infill, embedding_inputs, texts, token_id, token_ids};
 pub use messages::{
-    chat, check_chat_size, content, history_tool_call, history_tool_calls, read_template_variables, role, set_thinking,
+    chat, check_chat_size, history_tool_call, history_tool_calls, read_template_variables, role, set_thinking,
 };
 pub use sampling::{SamplingFields, max_tokens, read_extensions, sampling, top_logprobs_wanted};
 pub use structure::{AnswerSchema, read_structure};

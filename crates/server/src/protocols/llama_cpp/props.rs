@@ -13,7 +13,7 @@ pub fn props(model: &ModelDetails) -> Value {
         "model_alias": listed.name,
         // Clients are not told the server's paths.
         "model_path": listed.name,
-        "modalities": {"vision": false, "video": false, "audio": false},
+        "modalities": {"vision": info.can_see, "video": false, "audio": false},
         "chat_template": tokenizer.chat_template().unwrap_or_default(),
         "bos_token": tokenizer.bos().and_then(|id| tokenizer.spelling(id)).unwrap_or_default(),
         "eos_token": info.stop_tokens.last().map_or("", |(_, spelling)| spelling),

@@ -10,7 +10,7 @@ use crate::{
     inference::{Caller, GenerateRequest, InferenceRequest, ServedModel},
     json::JsonField,
     protocols::{
-        common::{self, OfferedTools, SamplingFields},
+        common::{self, ContentPart, OfferedTools, SamplingFields},
         openai,
     },
 };
@@ -40,14 +40,15 @@ pub fn chat(body: &JsonField, served: &ServedModel, caller: &Caller) -> Result<I
 }
 
 fn message(message: &JsonField) -> Result<Value> {
-    message.unsupported(&["images"], "send text only")?;
+    let images = common::ollama_images(&message.get("images"))?.into_iter().map(ContentPart::Image);
+    let text = ContentPart::Text(message.get("content").text()?.unwrap_or_default().to_owned());
     // Ollama takes a role in any letter case.
     let field = message.get("role");
     let lower_case = field.text()?.map(str::to_lowercase).into();
     let role = common::role(&field.at(&lower_case, field.path.clone()))?;
     Ok(json!({
         "role": role,
-        "content": message.get("content").text()?.unwrap_or_default(),
+        "content": common::content(images.chain([text]).collect()),
         "reasoning_content": message.get("thinking").text()?.filter(|reasoning| !reasoning.is_empty()),
         "tool_calls": common::history_tool_calls(&message.get("tool_calls"))?,
         "name": message.get("tool_name").text()?,
@@ -57,19 +58,21 @@ fn message(message: &JsonField) -> Result<Value> {
 
 /// `/api/generate`.
 pub fn generate(body: &JsonField, served: &ServedModel, caller: &Caller) -> Result<InferenceRequest> {
-    body.unsupported(&["images", "width", "height", "steps"], "send text only")?;
+    body.unsupported(&["width", "height", "steps"], "images can be read, but not made")?;
+    let has_images = body.get("images").is_used();
     let text = body.get("prompt").text()?.unwrap_or_default();
     let is_raw = body.get("raw").is_on()?;
-    let route = Route::Generate { returns_context: !is_raw };
+    // Token ids cannot carry an image, so a request that went on from them would be answered without it.
+    let route = Route::Generate { returns_context: !is_raw && !has_images };
     let suffix = body.get("suffix");
-    let prompt = if is_raw && (!text.is_empty() || suffix.is_used()) {
-        body.unsupported(&["system", "suffix", "context"], "a raw prompt has no template to put it in")?;
+    let prompt = if is_raw && (!text.is_empty() || suffix.is_used() || has_images) {
+        body.unsupported(&["system", "suffix", "context", "images"], "a raw prompt has no template to put it in")?;
         Prompt::Raw(text.into())
     } else if suffix.is_used() {
         common::check_can_infill(&suffix, served)?;
-        body.unsupported(&["system", "context"], "leave it out when there is a `suffix`")?;
+        body.unsupported(&["system", "context", "images"], "leave it out when there is a `suffix`")?;
         Prompt::Infill(Infill::new(text, suffix.required_text()?))
-    } else if text.is_empty() {
+    } else if text.is_empty() && !has_images {
         return Ok(OllamaWriter::new(route, body, served).loaded());
     } else {
         next_turn(body, text, served)?
@@ -83,7 +86,7 @@ fn next_turn(body: &JsonField, text: &str, served: &ServedModel) -> Result<Promp
     let context = body.get("context");
     let earlier = common::token_ids(&context, served)?;
     if !served.model.info().has_chat_template {
-        body.unsupported(&["system"], "this model has no template to put it in")?;
+        body.unsupported(&["system", "images"], "this model has no template to put it in")?;
         if earlier.is_empty() {
             return Ok(Prompt::Raw(text.into()));
         }
@@ -92,17 +95,15 @@ fn next_turn(body: &JsonField, text: &str, served: &ServedModel) -> Result<Promp
     }
 
     let default_system = served.defaults.system.as_deref().filter(|_| earlier.is_empty());
+    let images = common::ollama_images(&body.get("images"))?;
+    let user = |text: &str| images.iter().cloned().fold(Message::user(text), Message::with_image);
     let messages = match body.get("system").text()?.filter(|system| !system.is_empty()).or(default_system) {
-        None => vec![Message::user(text)],
-        Some(system) if earlier.is_empty() => vec![Message::system(system), Message::user(text)],
+        None => vec![user(text)],
+        Some(system) if earlier.is_empty() => vec![Message::system(system), user(text)],
         Some(system) => {
             // Clients repeat the system prompt with each turn. A new one can no longer go to the start.
             let history = tokenizer.render(&Prompt::Ids(earlier.clone())).map_err(|error| context.wrap_error(error))?;
-            vec![Message::user(if history.contains(system.trim()) {
-                text.to_owned()
-            } else {
-                format!("{system}\n\n{text}")
-            })]
+            vec![if history.contains(system.trim()) { user(text) } else { user(&format!("{system}\n\n{text}")) }]
         }
     };
     let mut chat = Chat::new(messages);

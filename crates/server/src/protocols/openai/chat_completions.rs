@@ -90,7 +90,7 @@ fn message(message: &JsonField) -> Result<Value> {
     }
     Ok(json!({
         "role": role,
-        "content": common::content(content.parts(&["text"])?),
+        "content": common::content(common::openai_parts(&content, &["text"])?),
         "name": message.get("name").text()?,
         "reasoning_content": message.any(&["reasoning_content", "reasoning"]).text()?,
         "tool_calls": common::history_tool_calls(&message.get("tool_calls"))?,

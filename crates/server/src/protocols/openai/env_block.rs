@@ -20,7 +20,7 @@ pub fn move_env_block(messages: &mut [Value]) {
 
 fn take_block(content: &mut Value) -> Option<String> {
     match content {
-        Value::Array(parts) => parts.iter_mut().find_map(|part| take_block(&mut part["text"])),
+        Value::Array(parts) => parts.iter_mut().find_map(|part| take_block(part.get_mut("text")?)),
         Value::String(text) => {
             let opening = text.find("\n<env>\n")?;
             let end = opening + text[opening..].find("</env>")? + "</env>".len();

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::{
     error::Result,
     json::JsonField,
-    protocols::common::{self, OfferedTools},
+    protocols::common::{self, ContentPart, OfferedTools},
 };
 
 const TEXT_PARTS: [&str; 3] = ["input_text", "output_text", "text"];
@@ -72,23 +72,37 @@ pub fn add_item(item: &JsonField, tools: &OfferedTools, messages: &mut Vec<Value
         }
         "function_call_output" | "custom_tool_call_output" => {
             message["tool_call_id"] = item.get("call_id").required_text()?.into();
-            message["content"] = common::content(item.get("output").parts(&TEXT_PARTS)?);
+            message["content"] = common::content(common::openai_parts(&item.get("output"), &TEXT_PARTS)?);
         }
-        _ => {
-            let parts = item.get("content").parts(&TEXT_PARTS)?;
-            // The earlier text is not copied, since thousands of items may be added to it.
-            let mut earlier = match message["content"].take() {
-                Value::String(text) => text,
-                list => item.at(&list, item.path.clone()).parts(&["text"])?.join("\n"),
-            };
-            message["content"] = if earlier.is_empty() {
-                common::content(parts)
-            } else {
-                earlier.extend(["\n\n", &parts.join("\n")]);
-                earlier.into()
-            };
-        }
+        _ => append_content(&mut message["content"], common::openai_parts(&item.get("content"), &TEXT_PARTS)?),
     }
     messages.push(message);
     Ok(())
+}
+
+/// Adds an item's parts to those of earlier items. Texts are joined by a blank line.
+///
+/// The earlier content is not copied, since thousands of items may be added to it.
+fn append_content(content: &mut Value, parts: Vec<ContentPart>) {
+    if content == "" {
+        *content = common::content(parts);
+        return;
+    }
+    let mut all = match content.take() {
+        Value::Array(earlier) => earlier,
+        text => {
+            let mut part = json!({"type": "text"});
+            part["text"] = text;
+            vec![part]
+        }
+    };
+    for (index, part) in parts.into_iter().enumerate() {
+        match (all.last_mut().and_then(|last| last.get_mut("text")), part) {
+            (Some(Value::String(earlier)), ContentPart::Text(text)) => {
+                earlier.extend([if index == 0 { "\n\n" } else { "\n" }, &text]);
+            }
+            (_, part) => all.push(part.into_json()),
+        }
+    }
+    *content = Value::Array(all);
 }

@@ -16,7 +16,7 @@ use serde_json::Value;
 use tokenmill::{Error, Kv, LoadOptions, Model, Quant, Result};
 use tokenmill_core::{ensure, error};
 use tokenmill_hub::{ModelFiles, SettingsFile};
-use tokenmill_models::{parse_object, read_member};
+use tokenmill_models::{PROCESSOR_FILES, parse_object, read_member};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::request::digest;
@@ -80,6 +80,21 @@ impl Snapshot {
         }
         Ok(of_parts(&parts))
     }
+}
+
+/// The fingerprint of what decides only the answers to requests with images.
+pub fn of_vision(model: &Model, options: &LoadOptions) -> Result<Fingerprint> {
+    let mut parts = Vec::from_iter(options.image_tokens.map(|tokens| format!("--image-tokens {tokens}")));
+    if let Some(path) = model.mmproj() {
+        parts.push(format!("mmproj {:032x}", hash_file(path)?));
+    }
+    for name in PROCESSOR_FILES {
+        let file = SettingsFile { name: name.into(), path: model.info().path.join(name) };
+        if file.path.is_file() {
+            parts.extend(hash_settings(&file)?.map(|hash| format!("{name} {hash:032x}")));
+        }
+    }
+    Ok(of_parts(&parts))
 }
 
 pub fn of_parts(parts: &[impl AsRef<[u8]>]) -> Fingerprint {

@@ -37,7 +37,6 @@ fn text_architecture(architecture: &str, header: &Header) -> Option<&'static str
         "nemotron_h_omni" => "nemotron_h",
         // Without images, all sections of M-RoPE have the same position, which makes it plain RoPE.
         "qwen25vl" => "qwen2",
-        "qwen3vl" => "qwen3",
         "qwen3vlmoe" => "qwen3moe",
         // The converter calls Qwen3-Next by its successor's name, but keeps its layout.
         "qwen35moe" if header.has_tensor("blk.0.ssm_ba.weight") => "qwen3next",

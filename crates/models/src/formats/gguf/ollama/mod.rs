@@ -7,6 +7,7 @@ pub(super) mod mxfp4;
 mod settings;
 mod tensors;
 mod tokenizer;
+pub(crate) mod vision;
 
 use serde_json::Value;
 

@@ -50,7 +50,7 @@ fn published_pre_tokenizer(architecture: &str, header: &Header) -> Option<&'stat
         tokens.is_some_and(|tokens| tokens.iter().any(|token| token == wanted))
     };
     Some(match architecture {
-        "qwen2" | "qwen3" | "qwen3moe" | "qwen3next" => "qwen2",
+        "qwen2" | "qwen3" | "qwen3vl" | "qwen3moe" | "qwen3next" => "qwen2",
         "qwen35" | "qwen35moe" => "qwen35",
         "gpt-oss" => "gpt-4o",
         "mistral3" => "tekken",

@@ -1,12 +1,14 @@
 //! Opens a model from a path. The content decides the format, and not the extension.
 
+mod vision;
+
 use std::path::{Path, PathBuf};
 
 use tokenmill_core::{Bytes, Result, ensure};
 
 use crate::{
     architecture::Architecture,
-    checkpoint::{Checkpoint, Quant},
+    checkpoint::{Checkpoint, Quant, TEXT_ONLY_WARNING},
     families,
     files::{read::recognize, safe_paths::check_file},
     formats::{
@@ -35,6 +37,8 @@ pub struct Source {
     reader: Reader,
     /// The manifest that led to a GGUF file, if one did.
     ollama: Option<Box<OllamaModel>>,
+    /// It is set if its plans are built to take images: the most tokens in one, for a model that limits those.
+    image_tokens: Option<usize>,
 }
 
 impl Source {
@@ -68,7 +72,7 @@ impl Source {
     }
 
     fn new(path: &Path, reader: Reader) -> Self {
-        Self { path: path.to_owned(), reader, ollama: None }
+        Self { path: path.to_owned(), reader, ollama: None, image_tokens: None }
     }
 
     fn open_folder(path: &Path) -> Result<Self> {
@@ -233,17 +237,23 @@ impl Source {
     }
 
     fn build(&self, quant: Option<Quant>, head: Option<DraftHeadKind>) -> Result<Architecture> {
+        let mut checkpoint = self.checkpoint()?;
+        let takes_images = self.image_tokens.is_some();
+        checkpoint.takes_images = takes_images;
+        checkpoint.warnings.retain(|warning| !takes_images || warning != TEXT_ONLY_WARNING);
         let mut architecture =
-            families::build(&mut self.checkpoint()?, quant, head).map_err(|error| error.in_file(&self.path))?;
+            families::build(&mut checkpoint, quant, head).map_err(|error| error.in_file(&self.path))?;
         if let Reader::Safetensors { .. } = self.reader
             && let Some(pooling) = &mut architecture.pooling
         {
             pooling.read_modules(&self.path, architecture.sizes.width, &mut architecture.sizes.context)?;
         }
-        for warning in self.ollama.iter().flat_map(|ollama| &ollama.warnings) {
-            if !architecture.warnings.contains(warning) {
-                architecture.warnings.push(warning.clone());
-            }
+        if let Some(images) = architecture.images.as_mut().filter(|images| images.is_bidirectional) {
+            images.max_bidirectional_tokens = self.image_tokens.unwrap_or_default();
+        }
+        let has_projector = self.ollama.as_ref().is_some_and(|ollama| ollama.projector.is_some());
+        if has_projector && !takes_images && !architecture.warnings.iter().any(|it| it == TEXT_ONLY_WARNING) {
+            architecture.warnings.push(TEXT_ONLY_WARNING.to_owned());
         }
         Ok(architecture)
     }
