@@ -73,8 +73,14 @@ pub struct ModelInfo {
     pub gives_logits: bool,
     /// Whether it is a speech model, which takes audio and no prompts.
     pub transcribes: bool,
-    /// For an embedding model, how tokens are pooled, such as `mean`. Its vectors have `width` values, and it writes no text.
+    /// For an embedding model or a reranker, how tokens are pooled, such as `mean`. Such a model writes no text.
     pub pooling: Option<&'static str>,
+    /// The number of values in an embedding. It is 1 for a reranker, and 0 for a model without pooling.
+    pub dimensions: usize,
+    /// The names of an embedding model's prompts, for [`EmbedSettings::prompt_name`](crate::EmbedSettings::prompt_name).
+    pub prompt_names: Vec<String>,
+    /// Whether it is a reranker and nothing else. See also [`ModelInfo::can_rerank`].
+    pub reranks: bool,
     /// The device: `cpu`, `gpu` if any layer runs there, or `coreml` for Core ML itself.
     pub device: &'static str,
     /// The kernels, such as `avx2`, the GPU's API, such as `vulkan`, or Core ML's units, such as `ane`.
@@ -94,6 +100,12 @@ pub struct ModelInfo {
 }
 
 impl ModelInfo {
+    /// Whether it can [rerank](crate::Model::rerank). Any Qwen3 model that writes text counts, since nothing in the
+    /// files of Qwen3-Reranker tells it from the others.
+    pub fn can_rerank(&self) -> bool {
+        self.reranks || (self.family == "qwen3" && self.gives_logits)
+    }
+
     /// Checks that the weights have a row for each id. They are `given` by the caller, or else by the tokenizer.
     pub(crate) fn check_ids(&self, ids: &[u32], given: bool) -> Result<()> {
         let vocabulary = self.vocabulary;

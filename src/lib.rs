@@ -13,7 +13,7 @@
 //! A [`Model`] can be cloned and used from many threads. Their requests are run with continuous batching and prefix
 //! caching, and neither changes any result. A request is honoured in full or refused with an [`Error`].
 //!
-//! To build a server on it, see [`Model::prepare`], [`Stream::poll_next`], [`Model::start_embedding`],
+//! To build a server on it, see [`Model::prepare`], [`Stream::poll_next`], [`Model::prepare_embedding`],
 //! [`Model::check_health`] and [`Model::stats`].
 //!
 //! The library never prints, and reads no environment variables but those that locate the stores of models, the hub, and
@@ -49,7 +49,7 @@ pub use options::{DEFAULT_MODEL, Device, DownloadProgress, Draft, Kv, LoadOption
 pub use reply::{Reply, Stream};
 pub use settings::Settings;
 pub use speech::{Audio, DEFAULT_SPEECH_MODEL, Segment, SpeechSettings, Transcript, Transcription};
-pub use task::PreparedRequest;
+pub use task::{EmbedSettings, Embedding, PreparedInput, PreparedRequest, RankedDocument, RerankSettings};
 pub use tokenizer::Tokenizer;
 pub use tokenmill_core::{Error, ErrorKind, OpTime, RegionTime, Result};
 pub use tokenmill_coreml::{CoreMlPrefill, CoreMlUnits};

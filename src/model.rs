@@ -169,6 +169,7 @@ impl Model {
 
     /// Tokenizes a prompt, and checks that the context holds it and `room` more tokens.
     pub(crate) fn prepare_prompt(&self, prompt: &Prompt, settings: &Settings, room: usize) -> Result<PreparedPrompt> {
+        ensure!(!self.info.reranks, InvalidInput, "this is a reranker, which writes no text; ask it to rerank");
         ensure!(
             self.pooling.is_none(),
             InvalidInput,

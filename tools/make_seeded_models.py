@@ -20,7 +20,7 @@ from seeded_models.recipe import RECIPES, TOKENS, write_folder
 
 # The logits that are kept for each position.
 KEPT_LOGITS = 6
-ZERO_CENTERED_NORMS = ("gemma2", "qwen3_next", "qwen4_text")
+ZERO_CENTERED_NORMS = ("gemma2", "gemma3_text", "qwen3_next", "qwen4_text")
 
 
 def value_range(name: str, shape: list[int], model_type: str) -> tuple[float, float]:
@@ -39,7 +39,7 @@ def value_range(name: str, shape: list[int], model_type: str) -> tuple[float, fl
     elif len(shape) > 1:
         is_transposed = model_type == "gpt_oss" and len(shape) == 3
         deviation = shape[1 if is_transposed else -1] ** -0.5
-        if any(part in name for part in ("q_proj", "q_b_proj", "block_inject", "input_mix")):
+        if any(part in name for part in ("q_proj", "q_b_proj", "self.query", "attn.q.", "Wqkv", "relative_attention_bias", "block_inject", "input_mix")):
             deviation *= 2  # Sharper attention and gates.
         if is_transposed:
             deviation *= 4 if "gate_up" in name else 0.1  # Some gates must reach their clamp.

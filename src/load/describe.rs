@@ -76,6 +76,9 @@ pub(super) fn describe(model: &ResolvedModel, placement: &Placement, options: &L
         gives_logits: true,
         transcribes: model.backend.audio().is_some(),
         pooling: None,
+        dimensions: 0,
+        prompt_names: Vec::new(),
+        reranks: false,
         device: "cpu",
         kernels: model.cpu.kernels(),
         device_reason: placement.reason.clone(),
@@ -122,7 +125,12 @@ fn add_plans(info: &mut ModelInfo, model: &Architecture, draft_model: Option<&Ar
     info.parameters = model.parameters;
     info.warnings.clone_from(&model.warnings);
     info.gives_logits = model.pooling.is_none();
-    info.pooling = model.pooling.as_ref().map(|pooling| pooling.pool.name());
+    if let Some(pooling) = &model.pooling {
+        info.pooling = Some(pooling.pool.name());
+        info.dimensions = pooling.dimensions(info.width);
+        info.prompt_names = pooling.prompts.keys().cloned().collect();
+        info.reranks = pooling.reranks;
+    }
 
     let encoder = model.audio.iter().flat_map(|audio| [&audio.stem, &audio.layers]);
     let decoders = [model].into_iter().chain(draft_model).map(|architecture| &architecture.plan);

@@ -105,7 +105,7 @@ impl ResolvedModel {
 
 /// `name` is a path or a hub name. A hub name is downloaded if it is not in the cache.
 pub(crate) fn resolve(name: &Path, options: &LoadOptions) -> Result<ResolvedModel> {
-    let cpu = options.choose_device()?;
+    let mut cpu = options.choose_device()?;
     let mut files = Files::open(&hub::locate_model(name, options)?)?;
     let vision = Arc::new(Vision::find(name, &mut files, options)?);
     let coreml_units = match &files {
@@ -126,6 +126,10 @@ pub(crate) fn resolve(name: &Path, options: &LoadOptions) -> Result<ResolvedMode
             let mut architecture = source.architecture(options.quant)?;
             drafts = Drafts::find(name, source, &mut architecture, options)?;
             options.kv.apply(&mut architecture.plan);
+            // Such a model only prefills, so the speed of its GEMMs is all that counts.
+            if architecture.pooling.is_some() {
+                cpu = cpu.with_int16_gemm().with_int8_gemm();
+            }
             Backend::Plan(Box::new(architecture))
         }
         Files::SpeechBundle(path) => {

@@ -249,6 +249,7 @@ impl<'a> CheckedPrompt<'a> {
             cacheable: !settings.forget,
             scope: CacheScope::new(settings.cache_salt.as_deref(), private_prompt),
             checkpoints: self.checkpoints(history_len),
+            second_text: None,
         };
         let mut warnings = self.prepared.warnings.clone();
         warnings.extend(self.grammar.as_ref().and_then(GrammarMatcher::warning).map(str::to_owned));

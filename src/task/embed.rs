@@ -1,139 +1,167 @@
-//! Embeddings: adds an encoder's special tokens to a text, and pools its hidden states.
+//! Embeddings: chooses a text's prompt, and puts its tokens between the model's special tokens.
 
-use std::future::poll_fn;
+use std::sync::Arc;
 
-use tokenmill_core::{Field, Result, ensure, error};
-use tokenmill_engine::{Handle, LogitsRow, Outbox, Request, StopReason, Task, TaskUpdate, Timings};
-use tokenmill_models::{Pool, Pooling};
+use tokenmill_core::{Result, ensure, error};
+use tokenmill_models::Pooling;
 
+use super::encode::{Output, PreparedInput, run_all};
 use crate::Model;
 
-/// The most texts of one call that are submitted at once. That fills its steps, and leaves room for other callers.
-const MAX_IN_FLIGHT: usize = 64;
+/// The words that APIs and models have for each kind of input.
+const INPUT_TYPES: [&[&str]; 4] = [
+    &["query", "search_query"],
+    &["document", "passage", "corpus", "search_document"],
+    &["classification"],
+    &["clustering"],
+];
+
+/// How texts are embedded. The default adds only the model's default prompt, and refuses a text that is too long.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct EmbedSettings {
+    /// Which of the model's [prompts](crate::ModelInfo::prompt_names) is put before each text.
+    pub prompt_name: Option<String>,
+    /// What the texts are, such as `query` or `document`. It chooses the model's prompt for those, if it has one.
+    pub input_type: Option<String>,
+    /// Keeps only the first so many values of each vector, and normalizes it again (Matryoshka embeddings).
+    pub dimensions: Option<usize>,
+    /// Whether a text that does not fit the context is cut from the end.
+    pub truncate: bool,
+}
+
+/// The embedding of one text.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Embedding {
+    /// The values.
+    pub vector: Vec<f32>,
+    /// The number of tokens that the model was given.
+    pub tokens: usize,
+    /// Whether the end of the text was left out.
+    pub was_truncated: bool,
+}
 
 impl Model {
     /// One vector for each text, pooled and normalized as the model says. It must be an embedding model, and a text
     /// that does not fit its context is refused.
     pub fn embed(&self, texts: &[impl AsRef<str>]) -> Result<Vec<Vec<f32>>> {
-        let ids = texts.iter().enumerate().map(|(index, text)| {
-            let ids = self.embedding_ids(text.as_ref(), false);
-            ids.map_err(|cause| cause.prepend(&format!("text {index}: ")))
-        });
-        let mut vectors = Vec::new();
-        for texts in ids.collect::<Result<Vec<_>>>()?.chunks(MAX_IN_FLIGHT) {
-            let handles = texts.iter().map(|ids| submit(self, ids.clone())).collect::<Result<Vec<_>>>()?;
-            for handle in handles {
-                vectors.push(handle.recv()??);
+        let embeddings = self.embed_with(texts, &EmbedSettings::default())?;
+        Ok(embeddings.into_iter().map(|embedding| embedding.vector).collect())
+    }
+
+    /// As [`Model::embed`], with settings.
+    pub fn embed_with(&self, texts: &[impl AsRef<str>], settings: &EmbedSettings) -> Result<Vec<Embedding>> {
+        self.embedding_prompt(settings)?;
+        let texts = Vec::from_iter(texts.iter().map(AsRef::as_ref));
+        let results = run_all(&texts, "text", self.info().threads, |text| self.prepare_embedding(text, settings))?;
+        let embedding = |(input, vector): (PreparedInput, _)| Embedding {
+            vector,
+            tokens: input.ids().len(),
+            was_truncated: input.was_truncated(),
+        };
+        Ok(results.into_iter().map(embedding).collect())
+    }
+
+    /// Checks the settings, and gives what they put before each text. It is `None` if no prompt applies.
+    pub fn embedding_prompt(&self, settings: &EmbedSettings) -> Result<Option<&str>> {
+        let pooling = self.embedder()?;
+        let most = self.info().dimensions;
+        if let Some(dimensions) = settings.dimensions {
+            ensure!(
+                (1..=most).contains(&dimensions),
+                InvalidInput,
+                "dimensions must be from 1 to {most} for this model"
+            );
+        }
+        let default = pooling.default_prompt.as_ref().and_then(|name| pooling.prompts.get(name));
+        let prompt = match (&settings.prompt_name, &settings.input_type) {
+            (Some(_), Some(_)) => {
+                return Err(error!(InvalidInput, "give a prompt name or an input type, and not both"));
             }
-        }
-        Ok(vectors)
+            (Some(name), None) => Some(named_prompt(pooling, name)?),
+            (None, Some(input_type)) => prompt_for(pooling, input_type)?.or(default),
+            (None, None) => default,
+        };
+        ensure!(
+            pooling.includes_prompt || prompt.is_none_or(String::is_empty),
+            InvalidInput,
+            "this model leaves a prompt out of its pooling (`include_prompt`), which is not supported; ask for none"
+        );
+        Ok(prompt.map(String::as_str))
     }
 
-    /// The ids that an embedding model is given for a text: its tokens between the model's special tokens, such as
-    /// `[CLS]` and `[SEP]`. What does not fit the context is refused, or with `truncate` is cut from the end.
-    pub fn embedding_ids(&self, text: &str, truncate: bool) -> Result<Vec<u32>> {
-        let Pooling { prefix, lowercase, .. } = pooling(self)?;
-        let context = self.info().context;
-        let text = format!("{prefix}{text}");
-        let text = if *lowercase { text.to_lowercase() } else { text };
-        let mut ids = self.text().encode_to_embed(&text, if truncate { context } else { usize::MAX })?;
+    /// Tokenizes one text to embed, for [`PreparedInput::start`].
+    pub fn prepare_embedding(&self, text: &str, settings: &EmbedSettings) -> Result<PreparedInput> {
+        let pooling = self.embedder()?;
+        let text = format!("{}{text}", self.embedding_prompt(settings)?.unwrap_or_default());
+        let text = if pooling.lowercase { text.to_lowercase() } else { text };
         let [start, end] = self.text().embedding_affixes();
-        if truncate {
-            ids.truncate(context.saturating_sub(start.len() + end.len()));
-        }
-        let ids = [start, ids, end].concat();
-        self.check_embedding_ids(&ids).map(|()| ids)
+        let room =
+            if settings.truncate { self.info().context.saturating_sub(start.len() + end.len()) } else { usize::MAX };
+        let mut ids = self.text().encode_to_embed(&text, room)?;
+        let was_truncated = ids.len() > room;
+        ids.truncate(room);
+        let output = Output::Embedding(pooling.clone(), settings.dimensions);
+        PreparedInput::new(self, [start, ids, end].concat(), output, was_truncated)
     }
 
-    /// Checks that ids from elsewhere can be embedded: they fit, and have the model's special tokens around them.
-    pub fn check_embedding_ids(&self, ids: &[u32]) -> Result<()> {
-        let len = ids.len();
-        let context = self.info().context;
-        ensure!(len > 0, InvalidInput, "the text has no tokens");
-        if len > context {
-            let error = error!(ContextOverflow, "the text has {len} tokens, and this model takes {context}; split it");
-            return Err(error.about(Field::PromptLength { tokens: len, context }));
-        }
-        self.info().check_ids(ids, true)?;
+    /// As [`Model::prepare_embedding`], for ids that have the model's special tokens around them. They are taken as
+    /// they are, so of the settings only `dimensions` applies.
+    pub fn prepare_embedding_ids(&self, ids: Vec<u32>, settings: &EmbedSettings) -> Result<PreparedInput> {
+        self.embedding_prompt(settings)?;
+        let names_prompt = settings.prompt_name.is_some() || settings.input_type.is_some();
+        ensure!(!names_prompt, InvalidInput, "a prompt cannot be put before token ids; send the text");
+        self.info().check_ids(&ids, true)?;
+        let input =
+            PreparedInput::new(self, ids, Output::Embedding(self.embedder()?.clone(), settings.dimensions), false)?;
         // Nothing else tells the model's own ids from those of another tokenizer.
         let [start, end] = self.text().embedding_affixes();
         ensure!(
-            ids.starts_with(&start) && ids.ends_with(&end),
+            input.ids().starts_with(&start) && input.ids().ends_with(&end),
             InvalidInput,
             "these are not this model's token ids, which start with {start:?} and end with {end:?}; send the text"
         );
-        Ok(())
+        Ok(input)
     }
 
-    /// Starts to embed one text, given as its [ids](Model::embedding_ids), for async code under any runtime.
-    ///
-    /// The work begins at once, and is batched with other texts. Dropping the future cancels it.
-    pub fn start_embedding(&self, ids: Vec<u32>) -> Result<impl Future<Output = Result<Vec<f32>>> + Send + use<>> {
-        self.check_embedding_ids(&ids)?;
-        let handle = submit(self, ids)?;
-        Ok(poll_fn(move |context| handle.poll(context.waker()).map(|event| event?)))
-    }
-}
-
-fn submit(model: &Model, tokens: Vec<u32>) -> Result<Handle<Result<Vec<f32>>>> {
-    let &Pooling { pool, normalize, .. } = pooling(model)?;
-    Ok(model.engine.submit(Request::uncached(tokens), EmbedTask { pool, normalize, embedding: None }))
-}
-
-/// Pools the hidden states of a text. They all come from one step, since an encoder is bidirectional and a decoder is
-/// pooled by its last token.
-struct EmbedTask {
-    pool: Pool,
-    normalize: bool,
-    embedding: Option<Vec<f32>>,
-}
-
-impl Task for EmbedTask {
-    type Event = Result<Vec<f32>>;
-
-    fn output_rows(&self, prompt_len: usize) -> usize {
-        if self.pool == Pool::Last { 1 } else { prompt_len }
-    }
-
-    fn on_logits(&mut self, row: &LogitsRow, _: &Outbox<Self::Event>) -> Result<TaskUpdate> {
-        // At the last row, the engine has checked that all are finite.
-        if row.index + 1 < row.step_rows.len() {
-            return Ok(TaskUpdate::default());
-        }
-        self.embedding = Some(pool(row.step_rows, self.pool, self.normalize));
-        Ok(TaskUpdate { next_token: None, stop_reason: Some(StopReason::Length) })
-    }
-
-    fn finish(&mut self, _: StopReason, _: Timings) -> Self::Event {
-        self.embedding
-            .take()
-            .ok_or_else(|| error!(Runtime, "the engine gave no embedding; load the model again").public())
+    fn embedder(&self) -> Result<&Arc<Pooling>> {
+        self.pooling.as_ref().filter(|pooling| !pooling.reranks).ok_or_else(|| {
+            let work = match self.info() {
+                info if info.reranks => "reranks",
+                info if info.transcribes => "transcribes",
+                _ => "writes text",
+            };
+            error!(
+                InvalidInput,
+                "this model {work} and gives no embeddings; use one such as sentence-transformers/all-MiniLM-L6-v2"
+            )
+        })
     }
 }
 
-fn pooling(model: &Model) -> Result<&Pooling> {
-    model.pooling.as_deref().ok_or_else(|| {
-        error!(
-            InvalidInput,
-            "this model writes text and gives no embeddings; use one such as sentence-transformers/all-MiniLM-L6-v2"
-        )
+fn named_prompt<'a>(pooling: &'a Pooling, name: &str) -> Result<&'a String> {
+    pooling.prompts.get(name).ok_or_else(|| {
+        let name: String = name.chars().take(100).collect();
+        let remedy = match Vec::from_iter(pooling.prompts.keys().map(String::as_str)).join(", ") {
+            names if names.is_empty() => "its files name none, so put the prompt before each text yourself".to_owned(),
+            names => format!("use one of: {names}"),
+        };
+        error!(InvalidInput, "this model has no prompt named {name:?}; {remedy}")
     })
 }
 
-/// Combines the hidden states of a text's tokens, of which there is at least one.
-fn pool(states: &[&[f32]], pool: Pool, normalize: bool) -> Vec<f32> {
-    let count = states.len() as f64;
-    let combine = |dimension: usize| {
-        let values = states.iter().map(|state| f64::from(state[dimension]));
-        match pool {
-            Pool::First => states[0][dimension].into(),
-            Pool::Last => states[states.len() - 1][dimension].into(),
-            Pool::Mean => values.sum::<f64>() / count,
-            Pool::RootMean => values.sum::<f64>() / count.sqrt(),
-            Pool::Max => values.fold(f64::MIN, f64::max),
-        }
-    };
-    let pooled: Vec<f64> = (0..states[0].len()).map(combine).collect();
-    let length = if normalize { pooled.iter().map(|x| x * x).sum::<f64>().sqrt().max(1e-12) } else { 1.0 };
-    pooled.iter().map(|x| (x / length) as f32).collect()
+/// The prompt that has the name of an input type, or another word for it.
+fn prompt_for<'a>(pooling: &'a Pooling, input_type: &str) -> Result<Option<&'a String>> {
+    let find = |wanted: &&str| pooling.prompts.iter().find(|(name, _)| name.eq_ignore_ascii_case(wanted));
+    let words = INPUT_TYPES.into_iter().find(|words| words.iter().any(|word| word.eq_ignore_ascii_case(input_type)));
+    // sentence-transformers saves an empty `document` prompt beside one that is named `passage`.
+    let found =
+        [input_type].iter().chain(words.unwrap_or_default()).filter_map(find).min_by_key(|(_, text)| text.is_empty());
+    ensure!(
+        found.is_some() || words.is_some(),
+        InvalidInput,
+        "the input type must be query, document, classification, clustering or the name of one of the model's prompts"
+    );
+    Ok(found.map(|(_, prompt)| prompt))
 }

@@ -3,8 +3,14 @@
 mod choices;
 mod dry;
 mod embed;
+mod encode;
 mod generate;
+mod pooling;
+mod rerank;
 mod score;
 mod token_rules;
 
 pub use choices::PreparedRequest;
+pub use embed::{EmbedSettings, Embedding};
+pub use encode::PreparedInput;
+pub use rerank::{RankedDocument, RerankSettings};

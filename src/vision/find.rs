@@ -5,7 +5,7 @@ use std::{
     sync::{Mutex, OnceLock, PoisonError},
 };
 
-use tokenmill_core::{Error, OptionName, Result, ensure, error};
+use tokenmill_core::{Error, ErrorKind, OptionName, Result, ensure, error};
 use tokenmill_hub::Files;
 use tokenmill_models::{ImageProcessor, Source, VisionModel};
 use tokenmill_text::{ImageSupport, cannot_see};
@@ -85,6 +85,11 @@ impl Vision {
 
     fn of_source(name: &Path, source: &Source, options: &LoadOptions) -> Result<Self> {
         let found = match &options.mmproj {
+            Some(mmproj)
+                if !mmproj.exists() && mmproj.extension().is_some_and(|it| it.eq_ignore_ascii_case("gguf")) =>
+            {
+                return Err(error!(Io, "there is no file {}; check the path of the mmproj file", mmproj.display()));
+            }
             Some(mmproj) => Ok(Some(source.open_mmproj(&hub::locate(mmproj, hub::Scope::Weights, options)?)?)),
             None => source.find_vision(),
         };
@@ -102,7 +107,7 @@ impl Vision {
             (Ok(None), None) => Self::refusing(cannot_see()),
             // Text does not need the tower, so the model still loads.
             (Err(cause), _) => {
-                let refusal = error!(InvalidInput, "this model cannot see images").append(&format!(": {cause}"));
+                let refusal = cause.prepend("this model cannot see images: ").with_kind(ErrorKind::InvalidInput);
                 Self { warning: Some(refusal.to_string()), ..Self::refusing(refusal) }
             }
         })

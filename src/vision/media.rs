@@ -18,7 +18,7 @@ use sha2::{Digest, Sha256};
 use tokenmill_core::{OpTime, Result, Runner, error};
 use tokenmill_cpu::CpuDevice;
 use tokenmill_engine::{Encoding, MediaHash, MediaItem, MediaRole, MediaSource, Request};
-use tokenmill_image::{Image, Pixels, file_hash};
+use tokenmill_image::{Image, Pixels, file_hash, name_image};
 use tokenmill_models::{ImageInput, ImageLayout, VisionTower};
 use tokenmill_text::PreparedPrompt;
 
@@ -78,8 +78,8 @@ impl ImageEncoder {
         let tower = self.tower()?;
         let mut tokens = prompt.tokens.clone();
         let mut items = Vec::new();
-        for placed in &prompt.images {
-            self.check_decodes(&placed.image, settings)?;
+        for (number, placed) in prompt.images.iter().enumerate() {
+            self.check_decodes(&placed.image, settings).map_err(|error| name_image(error, &placed.image, number))?;
             for (index, placeholders) in placed.tiles.iter().enumerate() {
                 tokens[placeholders.clone()].fill(self.text.pad_token);
                 let image = placed.image.clone();

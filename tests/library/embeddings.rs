@@ -50,8 +50,8 @@ fn pooling_and_normalizing_are_read_from_the_model() {
     assert_close(&bare.load().unwrap(), &texts(&golden), &golden["mean"], 2e-3);
 
     assert_refused(with_pooling(json!({"pooling_mode_weightedmean_tokens": true})).load(), &["weightedmean"]);
-    let dense = Copy::of("bert").edit("modules.json", |bytes| *bytes = br#"[{"type": "models.Dense"}]"#.into());
-    assert_refused(dense.load(), &["modules.json", "Dense"]);
+    let other = Copy::of("bert").edit("modules.json", |bytes| *bytes = br#"[{"type": "models.LSTM"}]"#.into());
+    assert_refused(other.load(), &["modules.json", "LSTM"]);
 }
 
 #[test]
@@ -77,7 +77,7 @@ fn a_decoder_whose_gguf_file_names_a_pooling_is_an_embedding_model() {
     let head = Vec::from_iter(halves.map(|&bytes| half::f16::from_le_bytes(bytes).to_f32()));
     let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
     for text in ["the mill", &"the mill turns ".repeat(40)] {
-        let ids = embedder.embedding_ids(text, false).unwrap();
+        let ids = embedder.prepare_embedding(text, &Default::default()).unwrap().ids().to_vec();
         assert_eq!(ids.last(), Some(&501));
         let embedding = embedder.embed(&[text]).unwrap().remove(0);
         assert!((dot(&embedding, &embedding) - 1.0).abs() < 1e-5);
@@ -87,9 +87,9 @@ fn a_decoder_whose_gguf_file_names_a_pooling_is_an_embedding_model() {
         assert!(cosine > 0.9999, "{cosine}");
     }
 
-    // This pooling makes a reranker.
+    // This pooling makes a reranker, which needs a classifier.
     file.set_number("qwen3.pooling_type", 4);
-    assert_refused(file.load(), &["qwen3.pooling_type"]);
+    assert_refused(file.load(), &["cls.output.weight"]);
 }
 
 #[test]

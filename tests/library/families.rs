@@ -333,7 +333,8 @@ fn unified_gemma_4_has_defaults_of_its_own_and_no_input_for_each_layer() {
 fn what_a_family_does_not_implement_is_refused_by_name() {
     for (name, key, value, cause) in [
         ("gemma3", "attn_logit_softcapping", json!(50.0), "attn_logit_softcapping"),
-        ("gemma3", "use_bidirectional_attention", json!(true), "use_bidirectional_attention"),
+        ("gemma3", "use_bidirectional_attention", json!("all"), "use_bidirectional_attention"),
+        ("gemma4", "use_bidirectional_attention", json!(true), "use_bidirectional_attention"),
         ("gemma3", "hidden_activation", json!("relu"), "hidden_activation"),
         ("gemma3", "layer_types", json!(["full_attention"]), "layer_types"),
         ("mistral", "layer_types", json!(["chunked_attention", "full_attention"]), "chunked_attention"),

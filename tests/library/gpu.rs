@@ -137,6 +137,17 @@ fn so_do_the_encoders_of_text_and_audio() {
     }
 }
 
+#[test]
+#[ignore = "needs a GPU adapter"]
+fn so_do_the_embedding_models_that_have_no_window_or_bias() {
+    for name in ["nomic_bert", "qwen3_embedding"] {
+        let (folder, recipe) = encoders::write(name);
+        let found = load(folder.path(""), |_| ()).embed(&encoders::texts()).unwrap();
+        let expected = Vec::from_iter((0..3).flat_map(|index| floats(&recipe["vectors"][index])));
+        assert!(largest_gap(&found.concat(), &expected) < 2e-3, "{name}");
+    }
+}
+
 fn reply(model: &Model, len: u32) -> Reply {
     let mut settings = greedy(20);
     (settings.ignore_eos, settings.log_probabilities, settings.logit_bias) =

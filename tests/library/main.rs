@@ -7,6 +7,7 @@ mod coreml;
 mod decoding;
 mod drafts;
 mod embeddings;
+mod encoders;
 mod families;
 mod files;
 mod fine_tunes;

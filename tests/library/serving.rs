@@ -42,10 +42,9 @@ fn a_prompt_is_counted_up_to_the_whole_context() {
 #[test]
 fn an_async_embedding_equals_a_blocking_one() {
     let model = Model::load(tiny("bert")).unwrap();
-    assert!(model.start_embedding(Vec::new()).is_err());
+    assert!(model.prepare_embedding_ids(Vec::new(), &Default::default()).is_err());
 
-    let ids = model.embedding_ids("the mill", false).unwrap();
-    let mut embedding = pin!(model.start_embedding(ids).unwrap());
+    let mut embedding = pin!(model.prepare_embedding("the mill", &Default::default()).unwrap().start());
     let vector = loop {
         match embedding.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
             Poll::Ready(vector) => break vector.unwrap(),

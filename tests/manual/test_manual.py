@@ -83,6 +83,16 @@ def test_the_grammar_and_the_tool_call(folder):
     assert "city" in json.loads(call["arguments"])
 
 
+def test_embedding_and_reranking(folder):
+    saved, printed, ranked = (shell(command, folder) for command in commands("docs/embeddings.md", "tokenmill"))
+    assert not saved and (folder / "notes.npy").stat().st_size == 128 + 4 * 384
+    assert len(json.loads(printed)["embedding"]) == 128
+    assert json.loads(ranked)["relevance_score"] > 0.5
+    with serving(RELEASE / "tokenmill", "serve", "-m", "cross-encoder/ms-marco-MiniLM-L6-v2") as served:
+        answer = shell(commands("docs/embeddings.md", "curl")[0].replace(DOCUMENTED_URL, served.url), folder)
+    assert [result["index"] for result in json.loads(answer)["results"]] == [1]
+
+
 def test_the_draft_model(folder):
     assert shell(blocks("docs/drafts.md", "sh")[0], folder).strip()
 

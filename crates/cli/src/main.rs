@@ -4,6 +4,7 @@ mod commands;
 mod environment;
 mod failure;
 mod input;
+mod input_file;
 mod llama_flags;
 mod log;
 mod options;
@@ -20,8 +21,8 @@ use tokenmill::ErrorKind;
 use tokenmill_cpu::CpuDevice;
 
 use commands::{
-    batch, bench, chat, completions, doctor, hub, inspect, launch, perplexity, quantize, run, running, serve, tokenize,
-    transcribe,
+    batch, bench, chat, completions, doctor, embed, hub, inspect, launch, perplexity, quantize, rerank, run, running,
+    serve, tokenize, transcribe,
 };
 use failure::{Failure, INTERRUPTED, USAGE_ERROR};
 use output::note;
@@ -45,6 +46,7 @@ Examples:
   tokenmill run \"Why is the sky blue?\"        Download a small model, once, and ask it
   tokenmill chat Qwen/Qwen3-0.6B              Talk to a model from the Hugging Face hub
   tokenmill run -m model.gguf Summarize < a.txt
+  tokenmill embed notes.txt -o notes.npy      Turn each line into a vector
   tokenmill transcribe meeting.m4a            Write down what is said
   tokenmill serve                             Serve every model on this machine at http://127.0.0.1:8080
   tokenmill launch codex -m model.gguf        Run a coding agent on a model
@@ -63,6 +65,10 @@ enum Command {
     Launch(launch::Args),
     /// Answer a file of OpenAI batch requests; a second run finishes what is missing
     Batch(batch::Args),
+    /// Turn each line of a file into a vector, for search
+    Embed(embed::Args),
+    /// Sort the lines of a file by their relevance to a query
+    Rerank(rerank::Args),
     /// Write down what is said in audio files
     Transcribe(transcribe::Args),
     /// Measure how fast a model reads a prompt and writes a reply
@@ -108,6 +114,8 @@ fn main() -> ExitCode {
         Command::Serve(args) => serve::run(args),
         Command::Launch(args) => launch::run(args),
         Command::Batch(args) => batch::run(&args),
+        Command::Embed(args) => embed::run(args),
+        Command::Rerank(args) => rerank::run(args),
         Command::Transcribe(args) => transcribe::run(&args),
         Command::Bench(args) => bench::run(&args),
         Command::Perplexity(args) => perplexity::run(&args),

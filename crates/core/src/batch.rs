@@ -159,6 +159,8 @@ pub struct Span {
     pub input_embeds: Range<usize>,
     /// Whether its tokens are those of one image, and [attend to each other](crate::AttentionMask::CausalOutsideImages).
     pub is_image: bool,
+    /// If the sequence is a pair of texts, the position at which the second starts.
+    pub second_text: Option<usize>,
     rope_positions: RopePositions,
     /// Where the block table is in `Batch::block_tables`.
     pages: Range<usize>,
@@ -281,6 +283,7 @@ impl Batch {
             tree: None,
             input_embeds: first_embed..first_embed,
             is_image: false,
+            second_text: None,
             rope_positions: RopePositions::Lagging(0),
             pages,
             windows,
@@ -328,6 +331,19 @@ impl Batch {
         if let Some(span) = self.spans.last_mut() {
             span.is_image = true;
         }
+    }
+
+    /// Marks the last span as a pair of texts, of which the second starts at `position`.
+    pub fn mark_second_text(&mut self, position: usize) {
+        if let Some(span) = self.spans.last_mut() {
+            span.second_text = Some(position);
+        }
+    }
+
+    /// Whether the token in `row` belongs to the second text of a pair.
+    pub fn is_in_second_text(&self, row: usize) -> bool {
+        let span = self.span_of(row);
+        span.second_text.is_some_and(|start| span.position(row) >= start)
     }
 
     /// Has RoPE see each row of the last span `lag` positions earlier. That is how M-RoPE goes on after an image.

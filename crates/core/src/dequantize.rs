@@ -127,10 +127,12 @@ impl Block<'_> {
         f16::from_bits(self.short(at)).to_f32()
     }
 
+    #[inline(always)]
     fn short(self, at: usize) -> u16 {
         u16::from_le_bytes([self.0[at], self.0[at + 1]])
     }
 
+    #[inline(always)]
     fn word(self, at: usize) -> u32 {
         u32::from_le_bytes([self.0[at], self.0[at + 1], self.0[at + 2], self.0[at + 3]])
     }

@@ -97,6 +97,9 @@ impl Plan {
                 [*input, *output].map(|value| self.shape(value)) == [per_token(width); 2]
                     && table.len() >= limits.context * width
             }
+            Op::AddTokenType { input, embedding, output } => {
+                [*input, *output].map(|value| self.shape(value)) == [per_token(embedding.len()); 2]
+            }
             Op::RmsNorm { input, scale, residual, output, .. } => {
                 same_shape_in_groups(input, output, scale.len()) && residual.is_none_or(|r| same_shape(&r, output))
             }
@@ -158,6 +161,7 @@ impl Plan {
                         && self.shape(*query) == per_token(query_heads * cache.head_size)
                         && self.shape(*output) == per_token(query_heads * cache.value_size())
                         && self.options_are_valid(options, query_heads, cache, *attention_mask)
+                        && (options.varlen.is_none() || new_kv.is_some() && limits.non_causal)
                         && cache.encoder_rows.is_none_or(|len| {
                             *attention_mask == AttentionMask::Bidirectional
                                 && len == limits.input_embed_rows
@@ -244,7 +248,15 @@ impl Plan {
     ) -> bool {
         let can_be_sparse =
             attention_mask == AttentionMask::Causal && cache.window.is_none() && cache.latent_size.is_none();
+        let can_be_varlen = attention_mask == AttentionMask::Bidirectional
+            && *cache == KvCacheShape { is_q8: cache.is_q8, ..KvCacheShape::new(cache.heads, cache.head_size) }
+            && options.softcap.is_none()
+            && options.sinks.is_none();
         options.sinks.as_ref().is_none_or(|sinks| sinks.len() == query_heads)
+            && options.varlen.as_ref().is_none_or(|varlen| {
+                let bias = varlen.relative_bias.as_ref();
+                can_be_varlen && bias.is_none_or(|bias| bias.table.len() == query_heads * (2 * bias.max_distance + 1))
+            })
             && options.selected_blocks.is_none_or(|blocks| {
                 can_be_sparse
                     && SPARSE_BLOCK_LENS.contains(&blocks.block_len)

@@ -144,6 +144,11 @@ impl Weight {
         if possible && self.columns.is_multiple_of(dtype.block_len()) { Self { dtype, ..self } } else { self }
     }
 
+    /// Undoes [`Self::quantized`].
+    pub fn unquantized(&self) -> Self {
+        Self { dtype: if self.dtype.is_float() { self.dtype } else { self.stored }, ..self.clone() }
+    }
+
     /// Makes reads yield F16 if the weight is F32 and the conversion is lossless, as it is for a model that was trained
     /// in F16 and released in F32. It scans the whole tensor to find out.
     pub fn into_f16_if_lossless(self) -> Self {

@@ -8,6 +8,7 @@ use crate::{
     kernels::{self, InputFormat, Kernels},
     runtime::{pool::ThreadPool, topology, workers::Workers},
     simd::Portable,
+    weights::pack::IntegerGemms,
 };
 
 /// The most threads that a device may be given.
@@ -25,7 +26,7 @@ pub struct CpuDevice {
     pub(crate) weight_budget: Option<usize>,
     /// Whether streamed weights bypass the OS page cache, and are read into a ring of buffers.
     pub(crate) has_ring: bool,
-    pub(crate) has_int16_gemm: bool,
+    pub(crate) integer_gemms: IntegerGemms,
 }
 
 impl CpuDevice {
@@ -52,7 +53,7 @@ impl CpuDevice {
             is_profiling: false,
             weight_budget: None,
             has_ring: false,
-            has_int16_gemm: false,
+            integer_gemms: IntegerGemms::default(),
         })
     }
 
@@ -90,10 +91,16 @@ impl CpuDevice {
         Self { has_ring: true, ..self.clone() }
     }
 
-    /// Quantizes resident float weights and their inputs to 16-bit integers, except in grouped GEMMs. On x86, that makes
+    /// Quantizes float weights and their inputs to 16-bit integers, except in grouped GEMMs. On x86, that makes
     /// a GEMM of many rows nearly twice as fast, with about the error of F16.
     pub fn with_int16_gemm(&self) -> Self {
-        Self { has_int16_gemm: true, ..self.clone() }
+        Self { integer_gemms: IntegerGemms { int16: true, ..self.integer_gemms }, ..self.clone() }
+    }
+
+    /// Where float weights were to become Q8_0, rotates them and their inputs, and gives them a scale for each 128 columns.
+    /// For an encoder, that is both faster and more exact.
+    pub fn with_int8_gemm(&self) -> Self {
+        Self { integer_gemms: IntegerGemms { int8: true, ..self.integer_gemms }, ..self.clone() }
     }
 
     /// The kernels that this CPU can run. The first is the default.

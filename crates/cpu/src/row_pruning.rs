@@ -49,15 +49,15 @@ fn can_skip_rows(op: &Op) -> bool {
         | Op::HeadLinear { .. }
         | Op::Moe { .. }
         | Op::Rope { .. }
-        | Op::Attention { .. }
         | Op::Concat { .. }
         | Op::ConcatHeads { .. }
         | Op::MixStreams { .. }
         | Op::AddToStreams { .. }
         | Op::SelectColumns { .. } => true,
+        Op::Attention { options, .. } => options.varlen.is_none(),
         // These come first in a model, where every row is needed anyway.
         Op::Embed { .. } | Op::InputEmbeds { .. } | Op::Im2Col { .. } | Op::AddPositions { .. } => false,
-        Op::MergeEmbeds { .. } => false,
+        Op::MergeEmbeds { .. } | Op::AddTokenType { .. } => false,
         // These leave state behind.
         Op::KvWrite { .. } | Op::TokenShift { .. } | Op::CausalConv1d { .. } | Op::GatedDeltaNet { .. } => false,
         Op::Mamba2 { .. } | Op::Indexer { .. } => false,

@@ -21,6 +21,7 @@ use crate::{
         recurrent::{RecurrentOp, RecurrentStep},
         rowwise::RowwiseOp,
         sparse::{Indexer, Selection},
+        varlen_attention::PackedVarlen,
     },
     runtime::{buffer::Buffer, kv_cache::KvPlacement, lending::lend, replay_log::Replay},
     weights::pack::PackedLinear,
@@ -30,6 +31,7 @@ use crate::{
 pub(crate) struct LinearOutput {
     pub linear: PackedLinear,
     pub gate: Option<(PackedLinear, Activation)>,
+    pub has_gelu: bool,
     pub residual: Option<ValueBuffer>,
     pub buffer: ValueBuffer,
     /// Its first chunk in the read schedule, if its weights are streamed.
@@ -77,6 +79,12 @@ pub(crate) enum Step {
         sinks: Option<Arc<[f32]>>,
         /// The indices of the selected blocks, and the length of a block.
         selected_blocks: Option<(ValueBuffer, usize)>,
+        output: ValueBuffer,
+    },
+    VarlenAttention {
+        /// The queries, keys and values.
+        inputs: [ValueBuffer; 3],
+        attention: PackedVarlen,
         output: ValueBuffer,
     },
     Indexer {
@@ -292,6 +300,10 @@ impl CpuContext {
                     step.run(&mut context.pool, &mut context.attention, results);
                 })
             }
+            Step::VarlenAttention { inputs, attention, output } => self.write(output, batch, |context, results| {
+                let inputs = inputs.map(|input| input.read(&context.buffers, batch));
+                attention.run(context.kernels, &mut context.pool, batch, inputs, results);
+            }),
             Step::Indexer { query, key, indexer, output } => self.write(output, batch, |context, results| {
                 let cache = &mut context.caches[CacheKind::Pages as usize];
                 indexer.store_keys(batch, cache, key.read(&context.buffers, batch));
@@ -354,6 +366,7 @@ impl CpuContext {
             let target = MatMulTarget {
                 linear: &output.linear,
                 gate: output.gate.as_ref().map(|(gate, activation)| (gate, *activation)),
+                has_gelu: output.has_gelu,
                 residual: output.residual.map(|residual| &self.buffers[residual.buffer][..]),
                 output: SharedSlice::new(buffer),
                 output_stride: output.linear.matrix.rows,

@@ -76,7 +76,14 @@ impl TensorOps {
             [linear.matrix.input_format(self.kernels)].into_iter(),
         );
         let output = SharedSlice::new(output);
-        let target = MatMulTarget { linear, gate: None, residual: None, output, output_stride: linear.matrix.rows };
+        let target = MatMulTarget {
+            linear,
+            gate: None,
+            has_gelu: false,
+            residual: None,
+            output,
+            output_stride: linear.matrix.rows,
+        };
         MatMul { kernels: self.kernels, arena: &packed.arena, input }.run(&mut self.pool, &[Some(target)]);
         Ok(())
     }

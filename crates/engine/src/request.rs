@@ -17,11 +17,20 @@ pub struct Request {
     /// Positions at which later prompts are likely to branch off. A model with sliding-window or recurrent layers saves
     /// a state checkpoint at each.
     pub checkpoints: Vec<usize>,
+    /// For a cross-encoder's pair of texts, the position at which the second starts.
+    pub second_text: Option<usize>,
 }
 
 impl Request {
     /// A request that leaves nothing in the prefix cache.
     pub fn uncached(tokens: Vec<u32>) -> Self {
-        Self { tokens, media: Arc::default(), cacheable: false, scope: CacheScope::default(), checkpoints: Vec::new() }
+        Self {
+            tokens,
+            media: Arc::default(),
+            cacheable: false,
+            scope: CacheScope::default(),
+            checkpoints: Vec::new(),
+            second_text: None,
+        }
     }
 }

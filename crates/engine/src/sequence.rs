@@ -34,13 +34,15 @@ pub(crate) struct Sequence<J> {
     /// The positions at which a state checkpoint is still to be saved.
     pub checkpoints: BTreeSet<usize>,
     pub media: PromptMedia,
+    /// See [`Request::second_text`].
+    second_text: Option<usize>,
     pub job: J,
 }
 
 impl<J> Sequence<J> {
     /// `output_rows` is the number of the prompt's last positions whose logits are needed.
     pub fn new(request: Request, output_rows: usize, job: J) -> Self {
-        let Request { tokens, media, cacheable, scope, checkpoints } = request;
+        let Request { tokens, media, cacheable, scope, checkpoints, second_text } = request;
         Self {
             status: Status::Waiting,
             is_paused: false,
@@ -50,6 +52,7 @@ impl<J> Sequence<J> {
             cacheable,
             checkpoints: checkpoints.into_iter().collect(),
             media: PromptMedia::new(media),
+            second_text,
             job,
         }
     }
@@ -89,6 +92,9 @@ impl<J> Sequence<J> {
         let seq_state = SeqState { windows: &state.windows, slot: state.slot.unwrap_or(0), longrope: scope.longrope };
         let pages = &pages[..(start + tokens.len()).div_ceil(PAGE_SIZE)];
         batch.push_with_state(start, tokens, pages, output_rows, seq_state);
+        if let Some(position) = self.second_text {
+            batch.mark_second_text(position);
+        }
         self.media.add_to_batch(batch, start..start + tokens.len());
     }
 }

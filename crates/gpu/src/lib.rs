@@ -92,6 +92,10 @@ fn missing_for_op(plan: &Plan, op: &Op) -> Option<&'static str> {
         Op::MixStreams { .. } | Op::AddToStreams { .. } => Some("hyper-connections"),
         Op::HeadLinear { .. } | Op::ConcatHeads { .. } => Some(MLA),
         Op::Attention { cache, .. } if plan.caches[*cache].latent_size.is_some() => Some(MLA),
+        Op::AddTokenType { .. } => Some("token types"),
+        Op::Attention { options, .. } if options.varlen.as_ref().is_some_and(|varlen| !varlen.is_plain()) => {
+            Some("bidirectional attention with a sliding window or a relative position bias")
+        }
         Op::Indexer { .. } => Some(SPARSE),
         Op::Attention { options, .. } if options.selected_blocks.is_some() => Some(SPARSE),
         Op::Moe { moe, .. } if moe.experts[0].gate.is_none() => Some("ReLU² experts"),

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use tokenmill_core::{Error, Result};
 use tokenmill_coreml::SpeechBundle;
-use tokenmill_models::{QUANTIZATION_CONFIGS, Source};
+use tokenmill_models::{QUANTIZATION_CONFIGS, Source, dense_files};
 
 use crate::files::Files;
 
@@ -113,6 +113,9 @@ impl ModelFiles {
             "apr" => listed.settings = settings_in(path.parent().unwrap_or(path), ""),
             _ => {
                 listed.settings = settings_in(path, "");
+                let [settings, weights] = dense_files(path);
+                listed.settings.extend(settings.into_iter().map(|name| SettingsFile { path: path.join(&name), name }));
+                listed.weights.extend(weights.iter().map(|name| path.join(name)));
                 listed.entry_points =
                     ENTRY_POINTS.iter().chain(&QUANTIZATION_CONFIGS).map(|name| path.join(name)).collect();
                 listed.folder = Some(path.to_owned());

@@ -29,6 +29,7 @@ pub(crate) fn recognize(bytes: &[u8]) -> Result<ImageFormat> {
         Some(b"ftypavif" | b"ftypavis") => {
             "AVIF images are not supported; convert this one to PNG, as with `avifdec image.avif image.png`"
         }
+        _ if bytes.starts_with(b"II+\0") || bytes.starts_with(b"MM\0+") => return Ok(ImageFormat::Tiff),
         _ if start.contains("%PDF-") => {
             "a PDF is not an image; make one of each page, as with `pdftoppm -png -r 150 document.pdf page`"
         }

@@ -46,6 +46,8 @@ impl Image {
     /// Reads a file. Its content decides the format, and not its extension.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
+        let is_url = path.to_str().is_some_and(|path| path.starts_with("http://") || path.starts_with("https://"));
+        ensure!(!is_url, InvalidInput, "an image's address is never fetched; download it first, and give the file");
         let mut bytes = Vec::new();
         File::open(path)
             .and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
@@ -78,20 +80,14 @@ impl Image {
 
     /// Its first frame, turned upright.
     pub(crate) fn decode(&self) -> Result<DynamicImage> {
-        let ImageFile { bytes, format, size, path, .. } = &*self.0;
-        let decode = || {
-            let mut decoder = open_decoder(bytes, *format)?;
-            let orientation = orientation_of(&mut decoder);
-            let mut image = DynamicImage::from_decoder(decoder).map_err(|cause| unreadable(*format, &cause))?;
-            image.apply_orientation(orientation);
-            let has_size = (image.width() as usize, image.height() as usize) == (size.width, size.height);
-            ensure!(has_size, InvalidInput, "the image does not have the size that its header gives; save it again");
-            Ok(image)
-        };
-        decode().map_err(|error: Error| match path {
-            Some(path) => error.in_file(path),
-            None => error,
-        })
+        let ImageFile { bytes, format, size, .. } = &*self.0;
+        let mut decoder = open_decoder(bytes, *format)?;
+        let orientation = orientation_of(&mut decoder);
+        let mut image = DynamicImage::from_decoder(decoder).map_err(|cause| unreadable(*format, &cause))?;
+        image.apply_orientation(orientation);
+        let has_size = (image.width() as usize, image.height() as usize) == (size.width, size.height);
+        ensure!(has_size, InvalidInput, "the image does not have the size that its header gives; save it again");
+        Ok(image)
     }
 }
 
@@ -113,6 +109,14 @@ pub fn file_hash(image: &Image) -> [u8; 32] {
     image.0.hash
 }
 
+/// Says in an error which image it is about: by its file, or else by its `index` in the prompt.
+pub fn name_image(error: Error, image: &Image, index: usize) -> Error {
+    match &image.0.path {
+        Some(path) => error.in_file(path),
+        None => error.prepend(&format!("image {} of the prompt: ", index + 1)),
+    }
+}
+
 /// An image's file as a `data:` URL.
 pub fn data_url(image: &Image) -> String {
     format!("data:{};base64,{}", image.0.format.to_mime_type(), BASE64_STANDARD.encode(&image.0.bytes))
@@ -122,6 +126,12 @@ pub fn data_url(image: &Image) -> String {
 pub fn image_from_url(url: &str) -> Result<Image> {
     let (header, data) = url.trim_start().split_once(',').unwrap_or_default();
     let header = header.to_ascii_lowercase();
+    let is_base64 = |byte: u8| byte.is_ascii_alphanumeric() || b"+/=\r\n".contains(&byte);
+    ensure!(
+        !url.bytes().all(is_base64),
+        InvalidInput,
+        "the image is no URL; put data:image/png;base64, before its Base64"
+    );
     ensure!(
         header.starts_with("data:") && header.ends_with(";base64"),
         InvalidInput,

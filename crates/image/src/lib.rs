@@ -6,5 +6,5 @@ mod containers;
 mod file;
 mod pixels;
 
-pub use file::{Image, data_url, file_hash, image_from_base64, image_from_url};
+pub use file::{Image, data_url, file_hash, image_from_base64, image_from_url, name_image};
 pub use pixels::{Filter, Pixels, Size};

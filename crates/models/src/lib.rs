@@ -8,10 +8,10 @@
 //! | `checkpoint` | A model's config and named tensors, in one form for every file format |
 //! | `metadata` | Tokenizer, chat template, generation and pooling settings |
 //! | `architecture` | What a family builds: the plan and the model's sizes |
-//! | `layers` | Shared building blocks: the decoder, attention, RoPE, MoE and draft heads |
+//! | `layers` | Shared building blocks: the decoder, the encoder, attention, RoPE, MoE and draft heads |
 //! | `families` | One file for each architecture, like Transformers' modeling files |
 //! | `vision` | Image processors and vision towers |
-//! | `formats` | The readers of GGUF, safetensors, APR and Ollama's manifests |
+//! | `formats` | The readers of GGUF, safetensors, APR, Ollama's manifests and sentence-transformers' modules |
 //! | `preflight` | Refusing a model from its config or header, before its weights are downloaded |
 //! | `source` | The entry point, which detects the format of a path |
 //! | `export` | Saving a quantized model as GGUF |
@@ -53,7 +53,8 @@ pub use layers::heads::DraftVocabulary;
 pub use metadata::{
     added_tokens::AddedToken,
     generation::{GenerationConfig, SamplingDefaults, TokenRules},
-    pooling::{Pool, Pooling},
+    modules::dense_files,
+    pooling::{HeadLayer, Pool, Pooling},
     sidecars::{ADAPTER_CONFIG, Sidecar, refuse_adapter, sidecars},
     text::{OllamaTemplate, TextConfig, Vocabulary},
     vocabulary::{GgufVocabulary, TokenKind},

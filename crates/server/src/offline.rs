@@ -18,7 +18,7 @@ use crate::{
     error::{ApiError, Result},
     ids::renumber,
     inference::{
-        Caller, InferenceRequest, JsonRoute, ProtocolWriter, Reservation, ResponseBudget, ServedModel, WriteVectors,
+        Caller, EncodeRequest, InferenceRequest, JsonRoute, ProtocolWriter, Reservation, ResponseBudget, ServedModel,
         choose_model, submit,
     },
     json::JsonField,
@@ -31,7 +31,7 @@ use crate::{
 pub struct PendingResponse<'a> {
     /// The model that took it.
     pub served: &'a Arc<ServedModel>,
-    /// The number of its replies, or of its texts to embed.
+    /// The number of its replies, or of its texts to embed or to rerank.
     pub sequences: usize,
     /// Resolves to the response's JSON text.
     pub response: LocalBoxFuture<'static, Result<String>>,
@@ -88,7 +88,7 @@ fn accept<'a>(
             let streams = submit::generate(&mut request, served, &mut Reservation::default())?;
             (streams.len(), generate(streams, request.writer, required, key, served.logger).boxed_local())
         }
-        InferenceRequest::Embed(texts, write) => (texts.len(), embed(served.model.clone(), texts, write).boxed_local()),
+        InferenceRequest::Encode(request) => (request.inputs.len(), encode(request).boxed_local()),
         InferenceRequest::Ready(response) => (0, async { Ok(response.into_string()) }.boxed_local()),
     };
     Ok(PendingResponse { served, sequences, response })
@@ -105,14 +105,13 @@ fn warn_once(warnings: &[String], logger: &dyn Logger) {
     }
 }
 
-async fn embed(model: tokenmill::Model, texts: Vec<Vec<u32>>, write: WriteVectors) -> Result<String> {
-    let tokens = texts.iter().map(Vec::len).sum();
-    let mut vectors = Vec::new();
-    for batch in texts.chunks(submit::TEXTS_PER_BATCH) {
-        let embedded = submit::embed(&model, batch.to_vec()).await;
-        vectors.extend(embedded.map_err(|error| ApiError::during_inference(&error))?);
+async fn encode(EncodeRequest { inputs, write, .. }: EncodeRequest) -> Result<String> {
+    let tokens = inputs.iter().map(|input| input.ids().len()).sum();
+    let mut results = Vec::new();
+    for batch in inputs.chunks(submit::TEXTS_PER_BATCH) {
+        results.extend(submit::encode(batch).await.map_err(|error| ApiError::during_inference(&error))?);
     }
-    Ok(write(vectors, tokens).into_string())
+    Ok(write(results, tokens).into_string())
 }
 
 async fn generate(

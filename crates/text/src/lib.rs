@@ -51,5 +51,5 @@ pub use processor::{PreparedPrompt, TextProcessor};
 pub use quoting::shorten;
 pub use reasoning::{ReasoningTags, ReplyStart};
 pub use reply::{Detokenizer, Logprobs, StopRules, Token, TokenLogprob, ends_inside_call, is_unknown};
-pub use tokenizer::{check_gguf_tokenizer, is_reading_tokenizer};
+pub use tokenizer::{PairTemplate, check_gguf_tokenizer, is_reading_tokenizer};
 pub use tools::{Tool, ToolCall, ToolCallFormat, ToolChoice, tool_json};

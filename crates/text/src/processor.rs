@@ -3,10 +3,11 @@
 use std::{borrow::Cow, mem, path::Path, sync::Arc};
 
 use tokenmill_core::{ErrorKind, Field, OptionName, Result, ensure, error};
-use tokenmill_image::Size;
+use tokenmill_image::{Size, name_image};
 use tokenmill_models::{GenerationConfig, GgufText, ImageProcessor, TextConfig, read_text};
 
 use crate::{
+    PairTemplate,
     chat::{AnswerFormat, Chat, Message, Prompt},
     grammar::special_token_bytes,
     harmony,
@@ -365,7 +366,8 @@ impl TextProcessor {
                 }
                 Piece::Image(image) => image.clone(),
             };
-            let layout = processor.layout(Size::of(&image))?;
+            let layout =
+                processor.layout(Size::of(&image)).map_err(|error| name_image(error, &image, prompt.images.len()))?;
             let mut texts = processor.texts_around_tiles(&layout);
             let text_after = texts.pop().unwrap_or_default();
             let mut tiles = Vec::new();
@@ -528,6 +530,11 @@ impl TextProcessor {
         }
         // A decoder's GGUF vocabulary has no post-processor, and asks for these by flags.
         [Vec::from_iter(self.0.bos), Vec::from_iter(self.0.embedding_eos)]
+    }
+
+    /// How a cross-encoder joins a query and a document, if its tokenizer says.
+    pub fn pair_template(&self) -> Option<PairTemplate> {
+        self.0.vocabulary.pair_template()
     }
 
     /// Whether there is a default chat template.

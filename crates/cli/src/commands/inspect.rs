@@ -103,6 +103,9 @@ fn print_json(info: &ModelInfo, alternatives: &Alternatives, gpus: &[Gpu]) -> Ou
         "logits": info.gives_logits,
         "speech": info.transcribes,
         "pooling": info.pooling,
+        "dimensions": info.pooling.map(|_| info.dimensions),
+        "prompt_names": info.prompt_names,
+        "reranks": info.reranks,
         "memory": {
             "weight_bytes": weight_bytes(info),
             "cache_bytes_per_token": info.cache_bytes_per_token,
@@ -163,8 +166,14 @@ fn print_table(info: &ModelInfo, alternatives: &Alternatives, gpus: &[Gpu]) -> O
         ("weight types", types.join(", ")),
         ("stop tokens", if stops.is_empty() { "none".to_owned() } else { stops.join(", ") }),
         match info.pooling {
+            Some(_) if info.reranks => ("reranker", "yes; use `tokenmill rerank`".to_owned()),
             Some(pooling) => {
-                ("embeddings", format!("{} values, by {pooling} pooling; use `tokenmill serve`", info.width))
+                let names = info.prompt_names.join(", ");
+                let prompts = if names.is_empty() { names } else { format!(", with the prompts {names}") };
+                (
+                    "embeddings",
+                    format!("{} values, by {pooling} pooling{prompts}; use `tokenmill embed`", info.dimensions),
+                )
             }
             None if info.transcribes => ("speech", "yes; use `tokenmill transcribe`".to_owned()),
             None => ("chat template", if info.has_chat_template { "yes" } else { "no; use --raw" }.to_owned()),

@@ -161,6 +161,7 @@ impl ModelListArgs {
             promised += info.working_memory;
             output::warn(&output::warnings_of(info));
             let kind = match info.pooling {
+                Some(_) if info.reranks => "reranker, ".into(),
                 Some(pooling) => format!("embeddings by {pooling} pooling, "),
                 None if info.transcribes => "speech, ".into(),
                 None => String::new(),

@@ -9,6 +9,7 @@ mod commands;
 mod coreml;
 mod cutoffs;
 mod drafts;
+mod embed;
 #[cfg(feature = "gpu")]
 mod gpu;
 mod hub;

@@ -105,6 +105,45 @@ pub struct AttentionOptions {
     pub sinks: Option<Arc<[f32]>>,
     /// Makes the attention sparse. The mask must be causal, and the cache must have no window.
     pub selected_blocks: Option<SelectedBlocks>,
+    /// It is set for a text encoder. The mask must be bidirectional, and there may be no other option.
+    pub varlen: Option<VarlenAttention>,
+}
+
+/// Attention within each text of a packed batch, as in FlashAttention's `varlen` kernels. Only this op reads its keys
+/// and values, so a device need not write them to the KV cache.
+#[derive(Clone, Debug, Default)]
+pub struct VarlenAttention {
+    /// A sliding window in both directions: a query sees only the keys that are at most this far from it.
+    pub radius: Option<usize>,
+    /// What is added to the scores.
+    pub relative_bias: Option<RelativeBias>,
+}
+
+/// A relative position bias, as in T5 and MPNet.
+#[derive(Clone, Debug)]
+pub struct RelativeBias {
+    /// Keys that are further than this from their query have the bias of this distance.
+    pub max_distance: usize,
+    /// For each query head, the bias of each key from `max_distance` before the query to as far after it.
+    pub table: Arc<[f32]>,
+}
+
+impl VarlenAttention {
+    /// What is added to a head's score of a key that is `offset` positions after its query. That is minus infinity
+    /// outside the window.
+    pub fn bias(&self, head: usize, offset: isize) -> f32 {
+        if self.radius.is_some_and(|radius| offset.unsigned_abs() > radius) {
+            return f32::NEG_INFINITY;
+        }
+        let Some(RelativeBias { max_distance, table }) = &self.relative_bias else { return 0.0 };
+        let index = max_distance.saturating_add_signed(offset).min(2 * max_distance);
+        table[head * (2 * max_distance + 1) + index]
+    }
+
+    /// Whether it has neither a window nor a bias.
+    pub fn is_plain(&self) -> bool {
+        self.radius.is_none() && self.relative_bias.is_none()
+    }
 }
 
 /// The numbers of positions that a block of sparse attention may have. A page holds whole blocks, and a block whole

@@ -12,7 +12,8 @@ use std::{collections::HashMap, slice, sync::Arc};
 use crate::{Value, Weight};
 pub use activation::Activation;
 pub use attention::{
-    AttentionMask, AttentionOptions, Llama4Scaling, RopeConfig, RopePosition, SPARSE_BLOCK_LENS, SelectedBlocks,
+    AttentionMask, AttentionOptions, Llama4Scaling, RelativeBias, RopeConfig, RopePosition, SPARSE_BLOCK_LENS,
+    SelectedBlocks, VarlenAttention,
 };
 pub use conv2d::Conv2dShape;
 pub use moe::{Expert, Moe, SigmoidRouting};
@@ -54,6 +55,8 @@ pub enum Op {
     Im2Col { input: Value, conv_shape: Conv2dShape, output: Value },
     /// Adds absolute position embeddings. `table` has a row for every position of the context.
     AddPositions { input: Value, table: Arc<[f32]>, output: Value },
+    /// Adds `embedding` to the tokens of a [pair's second text](crate::Span::second_text), which have token type 1.
+    AddTokenType { input: Value, embedding: Arc<[f32]>, output: Value },
     /// RMSNorm over each group of `scale.len()` values (a whole row, or one head), times `scale`, plus `residual`.
     RmsNorm { input: Value, scale: Arc<[f32]>, epsilon: f32, residual: Option<Value>, output: Value },
     /// RMSNorm over each of `groups` equal runs of a row. Here `scale` is as long as the whole row.
@@ -158,6 +161,7 @@ impl Op {
                 inputs.to_vec()
             }
             Op::AddPositions { input, .. }
+            | Op::AddTokenType { input, .. }
             | Op::Im2Col { input, .. }
             | Op::GroupedRmsNorm { input, .. }
             | Op::HeadLinear { input, .. }
@@ -186,6 +190,7 @@ impl Op {
             | Op::InputEmbeds { output }
             | Op::Im2Col { output, .. }
             | Op::AddPositions { output, .. }
+            | Op::AddTokenType { output, .. }
             | Op::RmsNorm { output, .. }
             | Op::GroupedRmsNorm { output, .. }
             | Op::HeadLinear { output, .. }
@@ -262,7 +267,7 @@ impl Op {
             Op::MergeEmbeds { .. } | Op::GeluTanh { .. } => vec![],
             Op::Clamp { min, max, .. } => vec![slice::from_ref(min), slice::from_ref(max)],
             Op::Gate { activation, .. } | Op::GatedLinear { activation, .. } => activation.constants(),
-            Op::AddPositions { table, .. } => vec![table],
+            Op::AddPositions { table, .. } | Op::AddTokenType { embedding: table, .. } => vec![table],
             Op::CausalConv1d { conv, .. } => [&conv.taps[..]].into_iter().chain(conv.bias.as_deref()).collect(),
             Op::RmsNorm { scale, epsilon, .. } | Op::GroupedRmsNorm { scale, epsilon, .. } => {
                 vec![scale, slice::from_ref(epsilon)]
@@ -280,7 +285,9 @@ impl Op {
             }
             Op::Scale { factor: x, .. } | Op::SoftCap { cap: x, .. } => vec![slice::from_ref(x)],
             Op::Attention { scale, options, .. } => {
-                vec![slice::from_ref(scale), options.softcap.as_slice(), options.sinks.as_deref().unwrap_or_default()]
+                let sinks = options.sinks.as_deref().unwrap_or_default();
+                let bias = options.varlen.iter().filter_map(|varlen| Some(&varlen.relative_bias.as_ref()?.table[..]));
+                [slice::from_ref(scale), options.softcap.as_slice(), sinks].into_iter().chain(bias).collect()
             }
             Op::GatedDeltaNet { delta_net, .. } => vec![&delta_net.rates, &delta_net.biases],
             Op::Mamba2 { mamba, .. } => vec![&mamba.rates, &mamba.dt_biases, &mamba.skips, &mamba.time_step_limit],

@@ -6,6 +6,8 @@ use crate::{Activation, AttentionOptions, Batch, GatedDeltaNet, KvCacheShape, Ma
 pub(super) struct KvEntry<'a> {
     pub keys: &'a [f32],
     pub values: &'a [f32],
+    /// How many positions it comes after the query.
+    pub offset: isize,
 }
 
 pub(super) fn dot(a: &[f32], b: &[f32]) -> f32 {
@@ -154,7 +156,9 @@ pub(super) fn attend(
     for (head, query) in queries.chunks(shape.head_size).enumerate() {
         let kv_start = head / (heads / shape.heads) * shape.head_size;
         let capped = |score: f32| options.softcap.map_or(score, |cap| cap * (score / cap).tanh());
-        let mut scores = Vec::from_iter(past.iter().map(|entry| capped(dot(query, &entry.keys[kv_start..]) * scale)));
+        let bias = |entry: &KvEntry| options.varlen.as_ref().map_or(0.0, |varlen| varlen.bias(head, entry.offset));
+        let score = |entry: &KvEntry| capped(dot(query, &entry.keys[kv_start..]) * scale) + bias(entry);
+        let mut scores = Vec::from_iter(past.iter().map(score));
         scores.extend(options.sinks.as_ref().map(|sinks| sinks[head]));
         let largest = scores.iter().copied().fold(f32::MIN, f32::max);
         let weights: Vec<f64> = scores.iter().map(|score| f64::from(score - largest).exp()).collect();

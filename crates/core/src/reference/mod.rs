@@ -187,6 +187,12 @@ impl Interpreter {
                     result.extend(values.iter().zip(&table[span.position(row) * values.len()..]).map(|(x, y)| x + y));
                 }
             }
+            Op::AddTokenType { input, embedding, .. } => {
+                for (_, row) in rows_with_spans(batch) {
+                    let token_type = if batch.is_in_second_text(row) { 1.0 } else { 0.0 };
+                    result.extend(self.row(*input, row).iter().zip(&embedding[..]).map(|(x, y)| x + token_type * y));
+                }
+            }
             Op::LayerNorm { input, scale, shift, epsilon, .. } => {
                 for row in self.values[input.0].chunks(scale.len()) {
                     let mean = dot(row, &vec![1.0; row.len()]) / row.len() as f32;
@@ -272,7 +278,7 @@ impl Interpreter {
                         let stored_at = displaced.map_or(position, |(_, stored_at)| stored_at);
                         let entry = &self.states[&self.kv_key(batch, span, *cache, stored_at)];
                         let (keys, values) = entry.split_at(shape.heads * shape.head_size);
-                        past.push(KvEntry { keys, values });
+                        past.push(KvEntry { keys, values, offset: position as isize - span.position(row) as isize });
                     }
                     result.extend(attend(self.row(*query, row), &past, &shape, *scale, options));
                 }

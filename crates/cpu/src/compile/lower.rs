@@ -2,10 +2,14 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use tokenmill_core::{CacheKind, Expert, LinearWeights, Moe, Op, RopeConfig, Rows, Value, ValueShape, Weight};
+use tokenmill_core::{
+    AttentionOptions, CacheKind, Expert, KvCacheShape, LinearWeights, Moe, Op, RopeConfig, Rows, Value, ValueShape,
+    Weight,
+};
 
 use super::Compiler;
 use crate::{
+    kernels::VarlenHead,
     ops::{
         attention,
         context::ValueBuffer,
@@ -16,6 +20,7 @@ use crate::{
         routing::Router,
         rowwise::RowwiseOp,
         sparse::Indexer,
+        varlen_attention::PackedVarlen,
     },
     segment::{LinearOutput, RecurrentInput, Step},
     weights::pack::PackedExpert,
@@ -51,6 +56,10 @@ impl<'a> Compiler<'a> {
             }
             Op::AddPositions { input, ref table, output } => {
                 let op = RowwiseOp::AddPositions { input: self.buffer_of(input), table: table.clone() };
+                self.push_rowwise(name, op, output);
+            }
+            Op::AddTokenType { input, ref embedding, output } => {
+                let op = RowwiseOp::AddTokenType { input: self.buffer_of(input), embedding: embedding.clone() };
                 self.push_rowwise(name, op, output);
             }
             Op::Im2Col { input, conv_shape, output } => {
@@ -136,6 +145,23 @@ impl<'a> Compiler<'a> {
                 let moe = self.packed_moe(moe, input.shape);
                 let output = self.define(output);
                 self.push(name, Step::Moe { input, scores, moe, residual, output });
+            }
+            Op::Attention {
+                query,
+                new_kv: Some([key, value]),
+                cache,
+                scale,
+                options: AttentionOptions { varlen: Some(ref varlen), .. },
+                output,
+                ..
+            } => {
+                let inputs = [query, key, value].map(|value| self.buffer_of(value));
+                let KvCacheShape { heads: kv_heads, head_size, .. } = self.plan.caches[cache];
+                let sizes = [inputs[0].shape.width / head_size, kv_heads, head_size];
+                let attention = PackedVarlen::new(varlen, sizes, scale, self.limits.context);
+                self.reserve_scratch(VarlenHead::scratch_len(head_size));
+                let output = self.define(output);
+                self.push(name, Step::VarlenAttention { inputs, attention, output });
             }
             Op::Attention { query, new_kv, cache, scale, attention_mask, ref options, output } => {
                 if let Some(new_kv) = new_kv {

@@ -78,7 +78,7 @@ fn compile(device: &CpuDevice, plan: &Plan, stages: Range<usize>, limits: &Limit
         moe: MoeWorkspace::new(&compiler.moe_sizes)?,
         head_groups: Vec::with_capacity(compiler.head_group_count),
         replay_log: StateReplayLog::new(&compiler.replay_widths, limits)?,
-        streamer: Streamer::new(compiler.streaming_scratch, compiler.read_schedule, device.has_ring)?,
+        streamer: Streamer::new(device.kernels, compiler.streaming_scratch, compiler.read_schedule, device.has_ring)?,
         expert_caches,
     };
     Ok(CpuSegment { program, profile: compiler.profile, limits: *limits, verifies_trees: plan.allows_trees(), context })
@@ -104,8 +104,8 @@ fn footprint(device: &CpuDevice, plan: &Plan, limits: &Limits) -> Result<Footpri
     compiler.lower_stages(stages);
     let activations: usize = compiler.buffer_lens.iter().sum();
     let floats = activations + device.threads * compiler.scratch_len() + attention::LOW_MEMORY_STATE_FLOATS;
-    let dtypes = compiler.matrices.values().map(|matrix| matrix.dtype);
-    let inputs = InputBuffers::bytes(device.kernels, compiler.largest_input, dtypes);
+    let formats = compiler.matrices.values().map(|matrix| matrix.input_format(device.kernels));
+    let inputs = InputBuffers::bytes(compiler.largest_input, formats);
     let replay_log = StateReplayLog::bytes(&compiler.replay_widths, limits);
     Ok(Footprint {
         weights: compiler.matrices.values().map(|matrix| matrix.at(0).end()).sum(),
@@ -185,7 +185,7 @@ impl<'a> Compiler<'a> {
             is_pruned: false,
             gathered: Vec::new(),
             rope_angles: Vec::new(),
-            residency: Residency::choose(ops(), device.weight_budget.unwrap_or(usize::MAX)),
+            residency: Residency::choose(ops(), device.integer_gemms, device.weight_budget.unwrap_or(usize::MAX)),
             matrices: HashMap::new(),
             resident: Vec::new(),
             arena_len: 0,
@@ -207,8 +207,7 @@ impl<'a> Compiler<'a> {
             // A gate is read along with its up projection, and each thread may be reading another expert.
             let at_once = if is_grouped { 2 * device.threads } else { 2 };
             for linear in op.linear_weights() {
-                let is_int16 = device.has_int16_gemm && !is_grouped && linear.weight.dtype().is_float();
-                compiler.place_weight(&linear.weight, is_int16);
+                compiler.place_weight(&linear.weight, PackedMatrix::of_op(op, &linear.weight, device.integer_gemms));
                 compiler.mapped_bytes = compiler.mapped_bytes.max(at_once * mapped_bytes(&linear.weight));
             }
         }
@@ -241,7 +240,10 @@ impl<'a> Compiler<'a> {
         for (index, last_used) in Op::dead_values(&ops, results).into_iter().enumerate() {
             let (name, op) = ops[index];
             self.is_pruned = prunable[index];
-            self.lower(name, op);
+            let is_fused = index > 0 && self.fuse_gelu(&ops[index - 1].1, op, &last_used);
+            if !is_fused {
+                self.lower(name, op);
+            }
             self.is_pruned = false;
             self.free_buffers.append(&mut self.gathered);
             for value in last_used {
@@ -250,6 +252,20 @@ impl<'a> Compiler<'a> {
         }
         self.free_buffers.extend(self.rope_angles.drain(..).map(|(_, angles)| angles.buffer));
         std::mem::take(&mut self.steps)
+    }
+
+    /// Moves a GELU into the epilogue of the matmul before it, if nothing else reads that result. Returns whether it did.
+    fn fuse_gelu(&mut self, previous: &Op, op: &Op, last_used: &[Value]) -> bool {
+        let (Op::Linear { projections, .. }, &Op::Gelu { input, output }) = (previous, op) else { return false };
+        let Some(ProfiledStep { step: Step::Linear { outputs, .. }, .. }) = self.steps.last_mut() else { return false };
+        let ([projection], [linear]) = (&projections[..], &mut outputs[..]) else { return false };
+        if projection.output != input || projection.residual.is_some() || !last_used.contains(&input) {
+            return false;
+        }
+        linear.has_gelu = true;
+        self.live.remove(&input);
+        self.live.insert(output, linear.buffer);
+        true
     }
 
     /// The scratch floats that each thread needs.
@@ -262,14 +278,13 @@ impl<'a> Compiler<'a> {
     }
 
     /// Gives a weight its place in the arena, unless it is streamed or already has one.
-    fn place_weight(&mut self, weight: &'a Weight, is_int16: bool) {
+    fn place_weight(&mut self, weight: &'a Weight, matrix: PackedMatrix) {
         self.matrices.entry(weight.identity()).or_insert_with(|| {
             if self.residency.is_streamed(weight) {
-                self.streaming_scratch.include(weight);
-                return PackedMatrix::new(weight, 0);
+                self.streaming_scratch.include(&matrix.source(weight), &matrix);
+                return matrix;
             }
-            let place = if is_int16 { PackedMatrix::in_int16 } else { PackedMatrix::new };
-            let matrix = place(weight, self.arena_len);
+            let matrix = matrix.at(self.arena_len);
             self.arena_len = matrix.end();
             self.resident.push((weight, matrix));
             matrix
@@ -277,8 +292,9 @@ impl<'a> Compiler<'a> {
     }
 
     fn packed_linear(&self, LinearWeights { weight, bias }: &LinearWeights) -> PackedLinear {
-        let file = self.residency.is_streamed(weight).then(|| weight.clone());
-        PackedLinear { bias: bias.clone(), file, ..PackedLinear::resident(weight, self.matrices[&weight.identity()]) }
+        let matrix = self.matrices[&weight.identity()];
+        let file = self.residency.is_streamed(weight).then(|| matrix.source(weight));
+        PackedLinear { bias: bias.clone(), file, ..PackedLinear::resident(weight, matrix) }
     }
 
     /// A tied embedding is read from the packed output matrix, if that is resident.
@@ -286,7 +302,7 @@ impl<'a> Compiler<'a> {
         let scratch_bytes = PackedMatrix::new(table, 0).scratch_per_row() + table.row_slice_len(0..1);
         self.reserve_scratch(scratch_bytes.div_ceil(4));
         match self.matrices.get(&table.identity()) {
-            Some(&matrix) if !self.residency.is_streamed(table) && !matrix.is_int16 => {
+            Some(&matrix) if !self.residency.is_streamed(table) && matrix.integers.is_none() => {
                 EmbeddingTable::Packed { matrix, scale: table.scale() }
             }
             _ => EmbeddingTable::File(table.clone()),
@@ -304,7 +320,7 @@ impl<'a> Compiler<'a> {
         let gate = gate.map(|(gate, activation)| (self.packed_linear(gate), activation));
         let first_chunk = self.read_schedule.add(&linear, gate.as_ref().map(|(gate, _)| gate), self.threads);
         let residual = residual.map(|value| self.buffer_of(value));
-        LinearOutput { linear, gate, residual, buffer: self.define(output), first_chunk }
+        LinearOutput { linear, gate, has_gelu: false, residual, buffer: self.define(output), first_chunk }
     }
 
     /// Where one of the plan's KV caches lies in a page. The first call for a cache makes room for it.

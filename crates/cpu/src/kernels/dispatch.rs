@@ -5,10 +5,12 @@ use std::{ops::Range, sync::LazyLock};
 use tokenmill_core::{Activation, Affine, CausalConv, DType};
 
 use super::{
-    GemmArgs, HeadRole, IndexLanes, InputFormat, InputLayout, InputPart, Kernels, KvSplit, Palettized, PanelOutputs,
-    Peak, Q8Block, Queries, SharedSlice, StateGates, Strided, enabled, flash_attention, formats, gemm_amx, gemm_f8,
-    gemm_float, gemm_int16, gemm_quantized, gemm_strided, indexer, microkernel, peak, pointwise, quantize, recurrent,
+    GemmArgs, HeadRole, INT8_GROUP, IndexLanes, InputFormat, InputLayout, InputPart, Int8Group, Kernels, KvSplit,
+    Palettized, PanelOutputs, Peak, Q8Block, Queries, SharedSlice, StateGates, Strided, VarlenHead, enabled,
+    flash_attention, formats, gemm_amx, gemm_f8, gemm_float, gemm_int8, gemm_int16, gemm_quantized, gemm_strided,
+    hadamard, indexer, microkernel, peak, pointwise, quantize, recurrent,
     self_test::{Verdict, compare},
+    varlen_attention,
 };
 use crate::simd::{self, Simd};
 
@@ -127,6 +129,25 @@ impl<S: Simd> Kernels for S {
         gemm_int16::gemm(*self, args);
     }
 
+    unsafe fn quantize_int8(
+        &self,
+        floats: &[f32],
+        layout: InputLayout,
+        part: InputPart,
+        groups: &SharedSlice<Int8Group>,
+    ) {
+        // SAFETY: the caller has this part to itself.
+        enabled!(*self, unsafe { gemm_int8::quantize(*self, floats, layout, part, groups) })
+    }
+
+    fn quantize_int8_weights(&self, values: &[f32; INT8_GROUP], bytes: &mut [u8]) -> f32 {
+        enabled!(*self, gemm_int8::quantize_weights(*self, values, bytes))
+    }
+
+    fn gemm_int8(&self, args: GemmArgs) {
+        gemm_int8::gemm(*self, args);
+    }
+
     fn gemm(&self, dtype: DType, args: GemmArgs) {
         use formats::*;
         let gemm = match dtype {
@@ -222,8 +243,12 @@ impl<S: Simd> Kernels for S {
         enabled!(*self, pointwise::layer_norm(input, scale, shift, epsilon, output))
     }
 
-    fn gelu(&self, input: &[f32], output: &mut [f32]) {
-        enabled!(*self, pointwise::gelu(*self, input, output))
+    fn add_bias(&self, bias: &[f32], rows: &mut [PanelOutputs]) {
+        enabled!(*self, pointwise::add_bias(*self, bias, rows))
+    }
+
+    fn gelu(&self, values: &mut [f32]) {
+        enabled!(*self, pointwise::gelu(*self, values))
     }
 
     fn rope(&self, input: &[f32], head_size: usize, angles: &[f32], output: &mut [f32]) {
@@ -235,7 +260,9 @@ impl<S: Simd> Kernels for S {
     }
 
     fn hadamard(&self, values: &[f32], rotated: &mut [f32]) {
-        enabled!(*self, flash_attention::hadamard(values, rotated))
+        rotated[..values.len()].copy_from_slice(values);
+        rotated[values.len()..].fill(0.0);
+        enabled!(*self, hadamard::transform(*self, rotated))
     }
 
     fn attend(&self, queries: &Queries, split: &KvSplit, next: &KvSplit, states: &mut [f32], scratch: &mut [f32]) {
@@ -244,6 +271,10 @@ impl<S: Simd> Kernels for S {
         } else {
             flash_attention::attend::<S, microkernel::ShortPairs>(*self, queries, split, next, states, scratch);
         }
+    }
+
+    fn attend_varlen(&self, head: &VarlenHead, scratch: &mut [f32], write: &mut dyn FnMut(usize, &[f32])) {
+        varlen_attention::attend(*self, head, scratch, write);
     }
 
     fn merge(&self, state: &mut [f32], next: &[f32]) {

@@ -158,30 +158,6 @@ pub(crate) enum HeadRole {
     Latent,
 }
 
-/// Pads a vector, and applies a normalized Walsh-Hadamard transform to each power-of-two block of it.
-///
-/// That preserves dot products, and spreads out the few outliers that keys tend to have. With 8 bits, those would
-/// leave the other elements only a few quantization steps.
-#[inline(always)]
-pub(super) fn hadamard(values: &[f32], rotated: &mut [f32]) {
-    rotated[..values.len()].copy_from_slice(values);
-    rotated[values.len()..].fill(0.0);
-    let len = 1 << rotated.len().trailing_zeros();
-    let groups = rotated.as_chunks_mut::<WAYS>().0;
-    let factor = (len as f32).sqrt().recip();
-    for group in &mut *groups {
-        let butterfly = |x: [f32; WAYS], gap: usize| from_fn(|i| x[i ^ gap] + if i & gap == 0 { x[i] } else { -x[i] });
-        *group = butterfly(butterfly(butterfly(butterfly(group.map(|x| x * factor), 1), 2), 4), 8);
-    }
-    for gap in (0..(len / WAYS).ilog2()).map(|power| 1 << power) {
-        for low in (0..groups.len()).filter(|low| low & gap == 0) {
-            let (a, b) = (groups[low], groups[low + gap]);
-            groups[low] = from_fn(|i| a[i] + b[i]);
-            groups[low + gap] = from_fn(|i| a[i] - b[i]);
-        }
-    }
-}
-
 /// Quantizes a vector to 16 bits, or to 8 if `is_q8`, and pads it with zeros. Returns its scale, which is NaN if any
 /// element is.
 #[inline(always)]
@@ -454,7 +430,7 @@ fn larger(a: f32, b: f32) -> f32 {
 }
 
 #[inline(always)]
-fn largest_of<S: Simd>(simd: S, vector: S::Floats) -> f32 {
+pub(super) fn largest_of<S: Simd>(simd: S, vector: S::Floats) -> f32 {
     let mut lanes = [f32::MIN; WAYS];
     store(simd, &mut lanes, vector);
     reduce(lanes, larger)

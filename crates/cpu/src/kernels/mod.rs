@@ -13,8 +13,10 @@ mod gemm_amx;
 mod gemm_f8;
 mod gemm_float;
 mod gemm_int16;
+mod gemm_int8;
 mod gemm_quantized;
 mod gemm_strided;
+mod hadamard;
 mod indexer;
 mod microkernel;
 mod operands;
@@ -24,6 +26,7 @@ mod quantize;
 mod recurrent;
 mod self_test;
 mod shared_slice;
+mod varlen_attention;
 
 use std::ops::Range;
 
@@ -33,6 +36,7 @@ pub(crate) use dispatch::{named, supported};
 pub(crate) use flash_attention::{
     HeadRole, KvPage, KvSplit, MaskBounds, Queries, SCORES_LEN, SPLIT_LEN, SPLIT_PAGES, SoftmaxState,
 };
+pub(crate) use gemm_int8::{INT8_GROUP, Int8Group};
 pub(crate) use gemm_int16::INT16_GROUP;
 pub(crate) use gemm_quantized::GEMM_SCRATCH;
 pub(crate) use gemm_strided::{PALETTE_RUN, TILE_WIDTH};
@@ -45,6 +49,7 @@ pub use peak::Peak;
 pub(crate) use quantize::{InputBound, InputLayout, InputPart, Q8Block};
 pub(crate) use recurrent::StateGates;
 pub(crate) use shared_slice::SharedSlice;
+pub(crate) use varlen_attention::{HeadRows, MAX_QUERIES, TILE_QUERIES, VarlenHead};
 
 /// The prefetch distance, in bytes, for a plane that is read once from end to end. Twice this loses a tenth of the
 /// bandwidth.
@@ -98,8 +103,29 @@ pub(crate) trait Kernels: Sync {
     /// As [`Self::gemm`], for weights that were packed as 16-bit integers.
     fn gemm_int16(&self, args: GemmArgs);
 
+    /// Rotates a part of an input, and quantizes it to 8 bits.
+    ///
+    /// # Safety
+    /// No other thread may be using the groups of this part.
+    unsafe fn quantize_int8(
+        &self,
+        floats: &[f32],
+        layout: InputLayout,
+        part: InputPart,
+        groups: &SharedSlice<Int8Group>,
+    );
+
+    /// See [`gemm_int8::quantize_weights`].
+    fn quantize_int8_weights(&self, values: &[f32; INT8_GROUP], bytes: &mut [u8]) -> f32;
+
+    /// As [`Self::gemm`], for weights that were rotated and packed as 8-bit integers.
+    fn gemm_int8(&self, args: GemmArgs);
+
     /// The matrix multiplication (GEMM) of input rows by one panel of weights of this type. With one row, it is a GEMV.
     fn gemm(&self, dtype: DType, args: GemmArgs);
+
+    /// Adds the start of `bias` to each row. For a matrix's last panel, it may be shorter than a row.
+    fn add_bias(&self, bias: &[f32], rows: &mut [PanelOutputs]);
 
     /// Multiplies each value by the activation of its gate.
     fn gate(&self, activation: Activation, gates: &[f32], values: &mut [f32]);
@@ -141,7 +167,8 @@ pub(crate) trait Kernels: Sync {
     /// Normalizes one row to mean 0 and variance 1, then applies a scale and a shift.
     fn layer_norm(&self, input: &[f32], scale: &[f32], shift: &[f32], epsilon: f32, output: &mut [f32]);
 
-    fn gelu(&self, input: &[f32], output: &mut [f32]);
+    /// Replaces each value by its exact GELU.
+    fn gelu(&self, values: &mut [f32]);
 
     /// Applies RoPE to each head of one row. `angles` holds a head's cosines, then its sines.
     fn rope(&self, input: &[f32], head_size: usize, angles: &[f32], output: &mut [f32]);
@@ -149,13 +176,16 @@ pub(crate) trait Kernels: Sync {
     /// Quantizes one head's vector, pads it as the KV cache does, and returns its scale.
     fn quantize_head(&self, role: HeadRole, is_q8: bool, values: &[f32], shorts: &mut [i16]) -> f32;
 
-    /// See [`flash_attention::hadamard`].
+    /// Pads `values` with zeros, and applies the [Hadamard transform](hadamard::transform).
     fn hadamard(&self, values: &[f32], rotated: &mut [f32]);
 
     /// Attends to one split of the KV cache, and writes a [`SoftmaxState`] for each query. `scratch` holds
     /// [`SCORES_LEN`] floats for each query and, for a latent cache, the values of one page. `next` is the split that
     /// is likely to follow, and is only prefetched.
     fn attend(&self, queries: &Queries, split: &KvSplit, next: &KvSplit, states: &mut [f32], scratch: &mut [f32]);
+
+    /// See [`varlen_attention::attend`].
+    fn attend_varlen(&self, head: &VarlenHead, scratch: &mut [f32], write: &mut dyn FnMut(usize, &[f32]));
 
     /// Folds the [`SoftmaxState`] of the next split into that of the splits before it.
     fn merge(&self, state: &mut [f32], next: &[f32]);

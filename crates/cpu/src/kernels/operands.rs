@@ -2,7 +2,7 @@
 
 use half::f16;
 
-use super::{InputBound, InputLayout, Q8Block};
+use super::{InputBound, InputLayout, Int8Group, Q8Block};
 
 /// The weight rows, and so outputs, in a panel. The last panel of a matrix is padded with zeros.
 pub(crate) const PANEL_ROWS: usize = 32;
@@ -67,6 +67,8 @@ pub(crate) enum InputFormat {
     Pairs,
     /// 16-bit integers, two to a word, with their scales.
     Shorts,
+    /// Rotated groups of 8-bit integers.
+    Int8Groups,
     /// 8-bit blocks, with at least this bound.
     Blocks(InputBound),
 }
@@ -79,6 +81,7 @@ pub(crate) struct GemmInput<'a> {
     pub pairs: &'a [f32],
     pub shorts: &'a [f32],
     pub short_scales: &'a [f32],
+    pub int8_groups: &'a [Int8Group],
     pub blocks: &'a [Q8Block],
     pub layout: InputLayout,
 }

@@ -188,35 +188,68 @@ pub(super) fn soft_cap<S: Simd>(simd: S, input: &[f32], cap: f32, output: &mut [
 }
 
 #[inline(always)]
+pub(super) fn add_bias<S: Simd>(simd: S, bias: &[f32], rows: &mut [PanelOutputs]) {
+    let mut padded = [0.0; PANEL_ROWS];
+    let bias = bias.first_chunk().unwrap_or_else(|| {
+        padded[..bias.len()].copy_from_slice(bias);
+        &padded
+    });
+    for row in rows {
+        for at in (0..PANEL_ROWS).step_by(S::LANES) {
+            let sum = simd.add(load(simd, &row[at..]), load(simd, &bias[at..]));
+            store(simd, &mut row[at..], sum);
+        }
+    }
+}
+
+#[inline(always)]
 pub(super) fn accumulate(input: &[f32], factor: f32, sums: &mut [f32]) {
     for (sum, x) in sums.iter_mut().zip(input) {
         *sum += factor * x;
     }
 }
 
+#[inline(always)]
+pub(super) fn gelu<S: Simd>(simd: S, values: &mut [f32]) {
+    let mut runs = values.chunks_exact_mut(4 * S::LANES);
+    for run in &mut runs {
+        gelu_of_four_vectors(simd, run);
+    }
+    let rest = runs.into_remainder();
+    if !rest.is_empty() {
+        let mut run = [0.0; 4 * WAYS];
+        run[..rest.len()].copy_from_slice(rest);
+        gelu_of_four_vectors(simd, &mut run);
+        rest.copy_from_slice(&run[..rest.len()]);
+    }
+}
+
 /// `x Φ(x)`, written as `max(x, 0) − |x| Q(|x|)`. The tail `Q` is formula 7.1.26 of Abramowitz and Stegun, good to
 /// 10⁻⁷.
 #[inline(always)]
-pub(super) fn gelu<S: Simd>(simd: S, input: &[f32], output: &mut [f32]) {
+fn gelu_of_four_vectors<S: Simd>(simd: S, values: &mut [f32]) {
     let zero = simd.splat(0.0);
     let one = simd.splat(1.0);
-    for (input, output) in input.chunks(2 * S::LANES).zip(output.chunks_mut(2 * S::LANES)) {
-        let mut run = [0.0; 2 * WAYS];
-        run[..input.len()].copy_from_slice(input);
-        let x = [load(simd, &run), load(simd, &run[S::LANES..])];
-        let half_square = simd.splat(-0.5);
-        let bells =
-            exp(simd, [simd.mul(simd.mul(x[0], x[0]), half_square), simd.mul(simd.mul(x[1], x[1]), half_square)]);
-        for i in 0..2 {
-            let size = simd.reinterpret(simd.and(simd.bits(x[i]), simd.splat_int(i32::MAX)));
-            let t = simd.div(one, simd.mul_add(size, simd.splat(0.327_591_1 * FRAC_1_SQRT_2), one));
-            let mut series = zero;
-            for coefficient in [1.061_405_4, -1.453_152_1, 1.421_413_8, -0.284_496_72, 0.254_829_6] {
-                series = simd.mul(simd.add(series, simd.splat(-0.5 * coefficient)), t);
-            }
-            store(simd, &mut run[i * S::LANES..], simd.mul_add(simd.mul(series, bells[i]), size, simd.max(zero, x[i])));
+    let mut x = [zero; 4];
+    let mut exponents = [zero; 4];
+    let mut sizes = [zero; 4];
+    let mut t = [zero; 4];
+    for i in 0..4 {
+        x[i] = load(simd, &values[i * S::LANES..]);
+        exponents[i] = simd.mul(simd.mul(x[i], x[i]), simd.splat(-0.5));
+        sizes[i] = simd.reinterpret(simd.and(simd.bits(x[i]), simd.splat_int(i32::MAX)));
+        t[i] = simd.div(one, simd.mul_add(sizes[i], simd.splat(0.327_591_1 * FRAC_1_SQRT_2), one));
+    }
+    let bells = exp(simd, exponents);
+    let mut series = [zero; 4];
+    for coefficient in [1.061_405_4, -1.453_152_1, 1.421_413_8, -0.284_496_72, 0.254_829_6] {
+        for i in 0..4 {
+            series[i] = simd.mul(simd.add(series[i], simd.splat(-0.5 * coefficient)), t[i]);
         }
-        output.copy_from_slice(&run[..output.len()]);
+    }
+    for i in 0..4 {
+        let result = simd.mul_add(simd.mul(series[i], bells[i]), sizes[i], simd.max(zero, x[i]));
+        store(simd, &mut values[i * S::LANES..], result);
     }
 }
 

@@ -60,7 +60,15 @@ fn run(kernels: &dyn Kernels, dtype: DType) -> Outcome {
     // SAFETY: no other thread has these blocks.
     unsafe { kernels.quantize(&floats, layout, whole, &SharedSlice::new(&mut blocks)) };
 
-    let input = GemmInput { floats: &[], pairs: &[], shorts: &[], short_scales: &[], blocks: &blocks, layout };
+    let input = GemmInput {
+        floats: &[],
+        pairs: &[],
+        shorts: &[],
+        short_scales: &[],
+        int8_groups: &[],
+        blocks: &blocks,
+        layout,
+    };
     let panel = Panel::new(&weights, len / PLANES);
     let mut outputs = vec![[0.0; PANEL_ROWS]; ROWS];
     let mut scratch = vec![0.0f32; GEMM_SCRATCH + 16];

@@ -63,7 +63,14 @@ impl CpuContext {
             let group = &groups[task / panels];
             let (head, first_row) = head_and_first_row(group);
             let output = output.after(first_row * output_stride + head * shape.rows);
-            let target = MatMulTarget { linear: &linears[head], gate: None, residual: None, output, output_stride };
+            let target = MatMulTarget {
+                linear: &linears[head],
+                gate: None,
+                has_gelu: false,
+                residual: None,
+                output,
+                output_stride,
+            };
             let matmul = MatMul { kernels: *kernels, arena, input: grouped.of(group) };
             // SAFETY: each task has a different head, panel or rows.
             unsafe { matmul.run_panel(streamer, &target, task % panels, [None; 2], scratch) };

@@ -6,7 +6,10 @@ use tokenmill_core::{DType, Result};
 
 use super::matmul::ROW_STEP;
 use crate::{
-    kernels::{GemmInput, InputBound, InputFormat, InputLayout, InputPart, Kernels, Q8Block, SharedSlice},
+    kernels::{
+        GemmInput, INT8_GROUP, InputBound, InputFormat, InputLayout, InputPart, Int8Group, Kernels, Q8Block,
+        SharedSlice,
+    },
     runtime::{
         buffer::Buffer,
         pool::{MIN_TASK_FLOATS, ThreadPool},
@@ -19,6 +22,7 @@ pub(crate) struct InputBuffers {
     pairs: Buffer<f32>,
     shorts: Buffer<f32>,
     short_scales: Buffer<f32>,
+    int8_groups: Buffer<Int8Group>,
     blocks: Buffer<Q8Block>,
 }
 
@@ -29,6 +33,7 @@ struct InputWriter<'a> {
     pairs: Option<SharedSlice<'a, f32>>,
     /// The words, and their scales.
     shorts: Option<[SharedSlice<'a, f32>; 2]>,
+    int8_groups: Option<SharedSlice<'a, Int8Group>>,
     blocks: Option<SharedSlice<'a, Q8Block>>,
     layout: InputLayout,
 }
@@ -44,23 +49,26 @@ impl InputBuffers {
             pairs: Buffer::new(len / 2)?,
             shorts: Buffer::new(len / 2)?,
             short_scales: Buffer::new(len / 32)?,
+            int8_groups: Buffer::new(len / INT8_GROUP)?,
             blocks: Buffer::new(len / 32)?,
         })
     }
 
-    /// The most memory that such inputs take for weights of these types.
-    pub fn bytes(kernels: &dyn Kernels, len: usize, dtypes: impl Iterator<Item = DType>) -> usize {
+    /// The most memory that such inputs take in these formats.
+    pub fn bytes(len: usize, formats: impl Iterator<Item = InputFormat>) -> usize {
         let mut floats = 0;
         let mut pairs = 0;
+        let mut groups = 0;
         let mut blocks = 0;
-        for dtype in dtypes {
-            match kernels.input_format(dtype) {
+        for format in formats {
+            match format {
                 InputFormat::Floats => floats = 4 * len,
                 InputFormat::Pairs | InputFormat::Shorts => pairs = 2 * len,
+                InputFormat::Int8Groups => groups = len / INT8_GROUP * size_of::<Int8Group>(),
                 InputFormat::Blocks(_) => blocks = len / 32 * size_of::<Q8Block>(),
             }
         }
-        floats + pairs + blocks
+        floats + pairs + groups + blocks
     }
 
     fn writer<'a>(
@@ -82,6 +90,7 @@ impl InputBuffers {
             pairs: needs(InputFormat::Pairs).then(|| SharedSlice::new(&mut self.pairs)),
             shorts: needs(InputFormat::Shorts)
                 .then(|| [&mut self.shorts, &mut self.short_scales].map(|buffer| SharedSlice::new(buffer))),
+            int8_groups: needs(InputFormat::Int8Groups).then(|| SharedSlice::new(&mut self.int8_groups)),
             blocks: bound.is_some().then(|| SharedSlice::new(&mut self.blocks)),
             layout: InputLayout {
                 rows,
@@ -98,6 +107,7 @@ impl InputBuffers {
             pairs: &self.pairs,
             shorts: &self.shorts,
             short_scales: &self.short_scales,
+            int8_groups: &self.int8_groups,
             blocks: &self.blocks,
             layout,
         }
@@ -183,10 +193,14 @@ impl InputWriter<'_> {
                 self.kernels.interleave(InputFormat::Pairs, values, layout, part.clone(), &pairs.after(16 * start))
             };
         }
-        // A grouped GEMM never has such weights.
+        // A grouped GEMM has no weights that take the next two.
         if let Some([words, scales]) = &self.shorts {
             // SAFETY: as above.
             unsafe { self.kernels.quantize_int16(values, layout, part.clone(), words, scales) };
+        }
+        if let Some(groups) = &self.int8_groups {
+            // SAFETY: as above.
+            unsafe { self.kernels.quantize_int8(values, layout, part.clone(), groups) };
         }
         if let Some(blocks) = &self.blocks {
             // SAFETY: as above.

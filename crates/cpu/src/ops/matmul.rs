@@ -11,7 +11,7 @@ use crate::{
     runtime::pool::ThreadPool,
     simd::prefetch,
     weights::{
-        pack::PackedLinear,
+        pack::{Integers, PackedLinear},
         streaming::{self, Streamer},
     },
 };
@@ -32,6 +32,8 @@ pub(crate) const MAX_TARGETS: usize = 6;
 pub(crate) struct MatMulTarget<'a> {
     pub linear: &'a PackedLinear,
     pub gate: Option<(&'a PackedLinear, Activation)>,
+    /// Whether the result goes through GELU before any residual is added.
+    pub has_gelu: bool,
     pub residual: Option<&'a [f32]>,
     pub output: SharedSlice<'a, f32>,
     /// The distance between the rows of the output, and of the residual.
@@ -153,9 +155,7 @@ impl MatMul<'_> {
                         }
                     }
                     if let Some(bias) = &linear.bias {
-                        for results in &mut *results {
-                            add(results, &bias[panel * PANEL_ROWS..]);
-                        }
+                        self.kernels.add_bias(&bias[panel * PANEL_ROWS..], results);
                     }
                     after_bias(index, results);
                 };
@@ -167,10 +167,10 @@ impl MatMul<'_> {
                     scratch: kernel_scratch,
                     epilogue,
                 };
-                if linear.matrix.is_int16 {
-                    self.kernels.gemm_int16(args);
-                } else {
-                    self.kernels.gemm(linear.matrix.dtype, args);
+                match linear.matrix.integers {
+                    Some(Integers::Int16) => self.kernels.gemm_int16(args),
+                    Some(Integers::Int8) => self.kernels.gemm_int8(args),
+                    None => self.kernels.gemm(linear.matrix.dtype, args),
                 }
             };
         if let Some((gate, _)) = target.gate {
@@ -181,6 +181,9 @@ impl MatMul<'_> {
         gemm(target.linear, weights, outputs, &mut |index, results| {
             if let Some((_, activation)) = target.gate {
                 self.kernels.gate(activation, gates[index..].as_flattened(), results.as_flattened_mut());
+            }
+            if target.has_gelu {
+                self.kernels.gelu(results.as_flattened_mut());
             }
             let first = rows.start + index;
             let height = results.len();
@@ -224,8 +227,11 @@ fn rows_per_task(rows: usize, panels: usize, threads: usize) -> usize {
     parts.map(|parts| rows.div_ceil(parts).next_multiple_of(ROW_STEP)).min_by_key(time).unwrap_or(ROW_STEP)
 }
 
+#[inline(always)]
 fn add(results: &mut PanelOutputs, addends: &[f32]) {
-    for (result, addend) in results.iter_mut().zip(addends) {
-        *result += addend;
+    match addends.first_chunk::<PANEL_ROWS>() {
+        // With a constant length, there is no loop.
+        Some(whole) => *results = std::array::from_fn(|index| results[index] + whole[index]),
+        None => results.iter_mut().zip(addends).for_each(|(result, addend)| *result += addend),
     }
 }

@@ -11,3 +11,4 @@ pub(crate) mod recurrent;
 pub(crate) mod routing;
 pub(crate) mod rowwise;
 pub(crate) mod sparse;
+pub(crate) mod varlen_attention;

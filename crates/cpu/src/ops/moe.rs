@@ -234,7 +234,14 @@ impl MoeStep<'_> {
             let output = output.after(routing.groups[group].start * shape.rows);
             (
                 arena,
-                MatMulTarget { linear: phase.linear(expert), gate, residual: None, output, output_stride: shape.rows },
+                MatMulTarget {
+                    linear: phase.linear(expert),
+                    gate,
+                    has_gelu: false,
+                    residual: None,
+                    output,
+                    output_stride: shape.rows,
+                },
             )
         };
         pool.run("GEMM", routing.groups.len() * panels, |task, scratch| {

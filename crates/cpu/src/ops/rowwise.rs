@@ -73,6 +73,10 @@ pub(crate) enum RowwiseOp {
         input: ValueBuffer,
         table: Arc<[f32]>,
     },
+    AddTokenType {
+        input: ValueBuffer,
+        embedding: Arc<[f32]>,
+    },
     Gelu(ValueBuffer),
     GeluTanh(ValueBuffer),
     Clamp {
@@ -164,7 +168,16 @@ impl CpuContext {
                         output.copy_from_slice(row_of(input, row));
                         kernels.accumulate(&table[batch.span_of(row).position(row) * width..], 1.0, output);
                     }
-                    RowwiseOp::Gelu(input) => kernels.gelu(row_of(input, row), output),
+                    RowwiseOp::AddTokenType { input, embedding } => {
+                        output.copy_from_slice(row_of(input, row));
+                        if batch.is_in_second_text(row) {
+                            kernels.accumulate(embedding, 1.0, output);
+                        }
+                    }
+                    RowwiseOp::Gelu(input) => {
+                        output.copy_from_slice(row_of(input, row));
+                        kernels.gelu(output);
+                    }
                     RowwiseOp::GeluTanh(input) => {
                         output.fill(1.0);
                         kernels.gate(Activation::GeluTanh, row_of(input, row), output);

@@ -99,6 +99,10 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         unsafe fn load_f32(from: *const u8) -> __m256 { _mm256_loadu_ps(from.cast()) }
         unsafe fn load_f16(from: *const u8) -> __m256 { _mm256_cvtph_ps(_mm_loadu_si128(from.cast())) }
         unsafe fn store(to: *mut u8, value: __m256) { _mm256_storeu_ps(to.cast(), value) }
+        fn swap_lanes(value: __m256, gap: usize) -> __m256 {
+            let lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
+            _mm256_permutevar8x32_ps(value, _mm256_xor_si256(lanes, _mm256_set1_epi32(gap as i32)))
+        }
         fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
         fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
         fn div(a: __m256, b: __m256) -> __m256 { _mm256_div_ps(a, b) }

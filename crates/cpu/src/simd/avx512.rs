@@ -141,6 +141,10 @@ impl Simd for Avx512 {
         unsafe fn load_f32(from: *const u8) -> __m512 { _mm512_loadu_ps(from.cast()) }
         unsafe fn load_f16(from: *const u8) -> __m512 { _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())) }
         unsafe fn store(to: *mut u8, value: __m512) { _mm512_storeu_ps(to.cast(), value) }
+        fn swap_lanes(value: __m512, gap: usize) -> __m512 {
+            let lanes = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+            _mm512_permutexvar_ps(_mm512_xor_si512(lanes, _mm512_set1_epi32(gap as i32)), value)
+        }
         fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
         fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
         fn div(a: __m512, b: __m512) -> __m512 { _mm512_div_ps(a, b) }

@@ -112,6 +112,8 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     /// The smaller of the two, and NaN if `b` is.
     fn min(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// Gives lane `i` the value of lane `i ^ gap`. The gap is a power of two below the number of lanes.
+    fn swap_lanes(self, value: Self::Floats, gap: usize) -> Self::Floats;
     fn bits(self, value: Self::Floats) -> Self::Ints;
 
     fn splat_int(self, value: i32) -> Self::Ints;

@@ -101,6 +101,9 @@ impl<const LEVEL: u8> Simd for Neon<LEVEL> {
         unsafe fn load_f32(from: *const u8) -> float32x4_t { vreinterpretq_f32_u8(vld1q_u8(from)) }
         unsafe fn load_f16(from: *const u8) -> float32x4_t { fcvtl(vreinterpret_s16_u8(vld1_u8(from))) }
         unsafe fn store(to: *mut u8, value: float32x4_t) { vst1q_u8(to, vreinterpretq_u8_f32(value)) }
+        fn swap_lanes(value: float32x4_t, gap: usize) -> float32x4_t {
+            if gap == 1 { vrev64q_f32(value) } else { vextq_f32::<2>(value, value) }
+        }
         fn add(a: float32x4_t, b: float32x4_t) -> float32x4_t { vaddq_f32(a, b) }
         fn mul(a: float32x4_t, b: float32x4_t) -> float32x4_t { vmulq_f32(a, b) }
         fn div(a: float32x4_t, b: float32x4_t) -> float32x4_t { vdivq_f32(a, b) }

@@ -255,6 +255,7 @@ impl<const L: usize> Simd for Portable<L> {
 
     lanewise! {
         fn splat(value: f32) -> [f32; L] { |_| value }
+        fn swap_lanes(value: [f32; L], gap: usize) -> [f32; L] { |i| value[(i ^ gap) % L] }
         fn add(a: [f32; L], b: [f32; L]) -> [f32; L] { |i| a[i] + b[i] }
         fn mul(a: [f32; L], b: [f32; L]) -> [f32; L] { |i| a[i] * b[i] }
         fn div(a: [f32; L], b: [f32; L]) -> [f32; L] { |i| a[i] / b[i] }

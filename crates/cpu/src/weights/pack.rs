@@ -1,7 +1,7 @@
 //! Weight packing: reorders a matrix so that one vector load gives the same field of many outputs.
 //!
 //! A matrix is cut into panels of [`PANEL_ROWS`] rows, and stored as [`PLANES`] planes that each hold a quarter of
-//! every panel. Nothing is widened, and only [`PackedMatrix::in_int16`] rounds.
+//! every panel. Nothing is widened, and only the [`Integers`] are rounded.
 //!
 //! - For a quantized type, each plane has eight rows of a panel. A field of `w` bytes at offset `o` of row `r` is
 //!   at `8o + rw`.
@@ -11,12 +11,14 @@
 
 use std::{ops::Range, sync::Arc};
 
-use tokenmill_core::{DType, Result, RowSlice, Weight};
+use tokenmill_core::{DType, Op, Result, RowSlice, Weight};
 use wide::{u16x8, u32x4};
 
 use super::split_codes;
 use crate::{
-    kernels::{HeadRole, INT16_GROUP, InputFormat, Kernels, PANEL_ROWS, PLANE_ROWS, PLANES, Panel, SharedSlice},
+    kernels::{
+        HeadRole, INT8_GROUP, INT16_GROUP, InputFormat, Kernels, PANEL_ROWS, PLANE_ROWS, PLANES, Panel, SharedSlice,
+    },
     runtime::{buffer::Buffer, pool::ThreadPool, workers::Workers},
 };
 
@@ -29,12 +31,35 @@ const PACKING_BYTES: usize = 2 << 20;
 /// The most threads that pack. Each holds a few MiB of the file at a time, and more would only wait for memory.
 const PACKING_THREADS: usize = 8;
 
+/// The formats of our own into which packing can quantize floats. Such a matrix cannot be unpacked.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Integers {
+    /// For [`Kernels::gemm_int16`].
+    Int16,
+    /// For [`Kernels::gemm_int8`].
+    Int8,
+}
+
+impl Integers {
+    /// The bytes of a value, and the columns that share a scale.
+    fn sizes(self) -> (usize, usize) {
+        if self == Self::Int16 { (2, INT16_GROUP) } else { (1, INT8_GROUP) }
+    }
+}
+
+/// Which of those formats a device uses.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct IntegerGemms {
+    pub int16: bool,
+    pub int8: bool,
+}
+
 /// Where a packed weight lies in the segment's arena.
 #[derive(Clone, Copy)]
 pub(crate) struct PackedMatrix {
     pub dtype: DType,
-    /// Whether its floats have become 16-bit integers.
-    pub is_int16: bool,
+    /// What its floats become, if they are quantized as they are packed.
+    pub integers: Option<Integers>,
     pub rows: usize,
     row_bytes: usize,
     /// Float rows are padded with zeros to a multiple of 32 values, as inputs are.
@@ -90,7 +115,7 @@ impl PackedMatrix {
         let padded_bytes = row_bytes.next_multiple_of(if dtype.is_float() { 32 * dtype.block_bytes() } else { 1 });
         Self {
             dtype,
-            is_int16: false,
+            integers: None,
             rows,
             row_bytes,
             padded_bytes,
@@ -99,16 +124,35 @@ impl PackedMatrix {
         }
     }
 
-    /// A float weight that is quantized for [`Kernels::gemm_int16`]. It cannot be streamed or unpacked.
-    pub fn in_int16(weight: &Weight, start: usize) -> Self {
+    /// The layout of one of an op's weights, at the start of an arena. A grouped GEMM has no kernel for [`Integers`].
+    pub fn of_op(op: &Op, weight: &Weight, gemms: IntegerGemms) -> Self {
         let columns = weight.columns();
-        let padded_bytes = 2 * columns.next_multiple_of(32) + (4 * columns.div_ceil(INT16_GROUP)).next_multiple_of(64);
+        let floats = weight.unquantized();
+        let is_q8 = weight.dtype() == DType::Q8_0 && floats.dtype().is_float();
+        let integers = match op {
+            Op::Moe { .. } | Op::HeadLinear { .. } => return Self::new(weight, 0),
+            _ if gemms.int16 && weight.dtype().is_float() => Integers::Int16,
+            _ if gemms.int8 && is_q8 && columns.is_multiple_of(INT8_GROUP) => Integers::Int8,
+            _ => return Self::new(weight, 0),
+        };
+        let (value_bytes, group) = integers.sizes();
+        let padded_bytes =
+            value_bytes * columns.next_multiple_of(32) + (4 * columns.div_ceil(group)).next_multiple_of(64);
         let plane_stride = plane_stride(weight.rows(), padded_bytes);
-        Self { is_int16: true, padded_bytes, plane_stride, ..Self::new(weight, start) }
+        Self { integers: Some(integers), padded_bytes, plane_stride, ..Self::new(&floats, 0) }
+    }
+
+    /// The weight as packing reads it. [`Integers`] are made from the floats in the file, so they are rounded only once.
+    pub fn source(&self, weight: &Weight) -> Weight {
+        if self.integers.is_some() { weight.unquantized() } else { weight.clone() }
     }
 
     pub fn input_format(&self, kernels: &dyn Kernels) -> InputFormat {
-        if self.is_int16 { InputFormat::Shorts } else { kernels.input_format(self.dtype) }
+        match self.integers {
+            Some(Integers::Int16) => InputFormat::Shorts,
+            Some(Integers::Int8) => InputFormat::Int8Groups,
+            None => kernels.input_format(self.dtype),
+        }
     }
 
     /// The same matrix in another place.
@@ -160,7 +204,7 @@ impl PackedMatrix {
 
     /// The scratch bytes that it takes to pack or restore a row.
     pub fn scratch_per_row(&self) -> usize {
-        if self.is_int16 { self.padded_bytes + self.row_bytes.next_multiple_of(4) } else { self.padded_bytes }
+        if self.integers.is_some() { self.padded_bytes + self.row_bytes.next_multiple_of(4) } else { self.padded_bytes }
     }
 
     /// The planes of a [single panel](Self::single_panel).
@@ -178,7 +222,17 @@ impl PackedMatrix {
     }
 
     /// Fills the planes of a panel from its rows. `scratch` must hold [`PLANE_ROWS`] rows.
-    pub fn pack_panel(&self, source: RowSlice, panel: usize, mut planes: [&mut [u8]; PLANES], scratch: &mut [u8]) {
+    pub fn pack_panel(
+        &self,
+        kernels: &dyn Kernels,
+        source: RowSlice,
+        panel: usize,
+        mut planes: [&mut [u8]; PLANES],
+        scratch: &mut [u8],
+    ) {
+        if let Some(integers) = self.integers {
+            return self.quantize_panel(kernels, integers, source, panel, planes, scratch);
+        }
         for lane in (0..PANEL_ROWS).step_by(PLANE_ROWS) {
             let rows = self.padded_rows(source, panel * PANEL_ROWS + lane, scratch);
             let plane = lane / PLANE_ROWS;
@@ -200,30 +254,37 @@ impl PackedMatrix {
         }
     }
 
-    /// As [`Self::pack_panel`], for a matrix [in 16-bit integers](Self::in_int16).
-    fn pack_int16_panel(
+    /// As [`Self::pack_panel`], for floats that become `integers`.
+    fn quantize_panel(
         &self,
         kernels: &dyn Kernels,
+        integers: Integers,
         source: RowSlice,
         panel: usize,
         mut planes: [&mut [u8]; PLANES],
         scratch: &mut [u8],
     ) {
-        let value_bytes = self.dtype.block_bytes();
+        let float_bytes = self.dtype.block_bytes();
+        let (value_bytes, group_len) = integers.sizes();
         let (quantized, converted) = scratch.split_at_mut(PLANE_ROWS * self.padded_bytes);
         let mut floats = [0.0; INT16_GROUP];
         for lane in (0..PANEL_ROWS).step_by(PLANE_ROWS) {
             quantized.fill(0);
             for (row, target) in (panel * PANEL_ROWS + lane..self.rows).zip(quantized.chunks_mut(self.padded_bytes)) {
-                let (shorts, scales) = target.split_at_mut(2 * (self.row_bytes / value_bytes).next_multiple_of(32));
-                let groups = source.row(row, converted).chunks(INT16_GROUP * value_bytes);
-                let targets = shorts.chunks_mut(2 * INT16_GROUP).zip(scales.as_chunks_mut().0);
-                for (group, (shorts, scale)) in groups.zip(targets) {
-                    let floats = &mut floats[..group.len() / value_bytes];
+                let (values, scales) =
+                    target.split_at_mut(value_bytes * (self.row_bytes / float_bytes).next_multiple_of(32));
+                let groups = source.row(row, converted).chunks(group_len * float_bytes);
+                let targets = values.chunks_mut(value_bytes * group_len).zip(scales.as_chunks_mut().0);
+                for (group, (values, scale)) in groups.zip(targets) {
+                    let floats = &mut floats[..group.len() / float_bytes];
                     self.dtype.dequantize(group, floats);
-                    *scale = kernels
-                        .quantize_head(HeadRole::Key, false, floats, bytemuck::cast_slice_mut(shorts))
-                        .to_le_bytes();
+                    let found = match integers {
+                        Integers::Int16 => {
+                            kernels.quantize_head(HeadRole::Key, false, floats, bytemuck::cast_slice_mut(values))
+                        }
+                        Integers::Int8 => kernels.quantize_int8_weights(&floats.as_chunks().0[0], values),
+                    };
+                    *scale = found.to_le_bytes();
                 }
             }
             let rows = std::array::from_fn(|index| &quantized[index * self.padded_bytes..][..self.padded_bytes]);
@@ -260,7 +321,7 @@ pub(crate) fn pack(
 ) -> Result<Buffer<u8>> {
     let mut tasks = Vec::new();
     for (weight, matrix) in matrices {
-        let step = PACKING_BYTES.div_ceil(PANEL_ROWS * weight.row_bytes());
+        let step = PACKING_BYTES.div_ceil(PANEL_ROWS * matrix.row_bytes);
         let runs = (0..matrix.panels()).step_by(step).map(|first| first..matrix.panels().min(first + step));
         tasks.extend(runs.map(|panels| (weight, matrix, panels)));
     }
@@ -271,15 +332,11 @@ pub(crate) fn pack(
     let workers = Arc::new(Workers::new(threads.min(PACKING_THREADS)));
     ThreadPool::new(workers, scratch)?.run("packing", tasks.len(), |task, scratch| {
         let (weight, matrix, panels) = &tasks[task];
+        let weight = matrix.source(weight);
         for panel in panels.clone() {
             // SAFETY: each panel of each matrix has its own part of the arena, and belongs to one task.
             let planes = unsafe { matrix.shared_planes(&shared, panel) };
-            let scratch = bytemuck::cast_slice_mut(scratch);
-            if matrix.is_int16 {
-                matrix.pack_int16_panel(kernels, weight.mapped(), panel, planes, scratch);
-            } else {
-                matrix.pack_panel(weight.mapped(), panel, planes, scratch);
-            }
+            matrix.pack_panel(kernels, weight.mapped(), panel, planes, bytemuck::cast_slice_mut(scratch));
         }
         weight.release(matrix.rows_of(panels.clone()));
     });

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use tokenmill_core::{Op, Weight, WeightId};
 
-use super::pack::PackedMatrix;
+use super::pack::{IntegerGemms, PackedMatrix};
 
 /// A matrix with more than `1 / LARGE_SHARE` of the dense weights, such as the LM head, is too large to be spread
 /// evenly among the others. It is kept first, if it fits.
@@ -40,7 +40,7 @@ impl Residency {
     ///
     /// Every token reads all the dense weights but only some experts, so the dense ones have priority. The resident
     /// ones are spread evenly through the model, so that the disk can read ahead while they are multiplied.
-    pub fn choose<'a>(ops: impl Iterator<Item = &'a Op>, mut budget: usize) -> Self {
+    pub fn choose<'a>(ops: impl Iterator<Item = &'a Op>, gemms: IntegerGemms, mut budget: usize) -> Self {
         let mut dense = Vec::new();
         let mut experts = Vec::new();
         let mut seen = HashSet::new();
@@ -49,7 +49,8 @@ impl Residency {
             for linear in op.linear_weights() {
                 let identity = linear.weight.identity();
                 if seen.insert(linear.weight.identity()) {
-                    list.push(Candidate { identity, bytes: PackedMatrix::new(&linear.weight, 0).end() });
+                    let bytes = PackedMatrix::of_op(op, &linear.weight, gemms).end();
+                    list.push(Candidate { identity, bytes });
                 }
             }
         }

@@ -14,7 +14,7 @@ use super::{
     pack::{PackedLinear, PackedMatrix},
     reader::{FilledBuffer, ReadChunk, Reader, buffer_len},
 };
-use crate::kernels::{PANEL_ROWS, PLANE_ROWS, PLANES, Panel};
+use crate::kernels::{Kernels, PANEL_ROWS, PLANE_ROWS, PLANES, Panel};
 
 /// The approximate bytes of weights per read-ahead request.
 const CHUNK_BYTES: usize = 2 << 20;
@@ -30,8 +30,7 @@ pub(crate) struct ScratchSize {
 
 impl ScratchSize {
     /// Grows to cover another streamed weight.
-    pub fn include(&mut self, weight: &Weight) {
-        let matrix = PackedMatrix::new(weight, 0);
+    pub fn include(&mut self, weight: &Weight, matrix: &PackedMatrix) {
         let row_slices = (0..matrix.panels()).map(|panel| weight.row_slice_len(matrix.rows_of(panel..panel + 1)));
         self.packed = self.packed.max(matrix.single_panel().end());
         self.reading = self.reading.max(PLANE_ROWS * matrix.scratch_per_row() + row_slices.max().unwrap_or(0));
@@ -120,6 +119,7 @@ impl FirstError {
 /// The source of a segment's streamed weights.
 pub(crate) struct Streamer {
     pub first_error: FirstError,
+    kernels: &'static dyn Kernels,
     scratch_size: ScratchSize,
     schedule: ReadSchedule,
     /// Absent if no weight is streamed.
@@ -127,10 +127,15 @@ pub(crate) struct Streamer {
 }
 
 impl Streamer {
-    pub fn new(scratch_size: ScratchSize, schedule: ReadSchedule, has_ring: bool) -> Result<Self> {
+    pub fn new(
+        kernels: &'static dyn Kernels,
+        scratch_size: ScratchSize,
+        schedule: ReadSchedule,
+        has_ring: bool,
+    ) -> Result<Self> {
         let ring_buffer_len = schedule.buffer_len().filter(|_| has_ring);
         let reader = if scratch_size.packed > 0 { Some(Reader::start(ring_buffer_len)?) } else { None };
-        Ok(Self { first_error: FirstError::default(), scratch_size, schedule, reader })
+        Ok(Self { first_error: FirstError::default(), kernels, scratch_size, schedule, reader })
     }
 
     pub fn read_ahead(&self, bytes: &Bytes) {
@@ -186,7 +191,7 @@ impl Streamer {
         let Some(file) = &linear.file else { return Some(linear.matrix.panel(arena, panel)) };
         let single = linear.matrix.single_panel();
         match loaded {
-            Some(row_slice) => linear.matrix.pack_panel(row_slice, panel, single.planes(packed), reading),
+            Some(row_slice) => linear.matrix.pack_panel(self.kernels, row_slice, panel, single.planes(packed), reading),
             None => self.read(file, &linear.matrix, panel, single.planes(packed), reading)?,
         }
         Some(single.panel(packed, 0))
@@ -204,7 +209,7 @@ impl Streamer {
     ) -> Option<()> {
         let (buffer, converted) = scratch.split_at_mut(scratch.len() - PLANE_ROWS * matrix.scratch_per_row());
         let row_slice = self.first_error.record(file.read(matrix.rows_of(panel..panel + 1), buffer))?;
-        matrix.pack_panel(row_slice, panel, planes, converted);
+        matrix.pack_panel(self.kernels, row_slice, panel, planes, converted);
         Some(())
     }
 }

@@ -79,8 +79,11 @@ fn hyper_connections_and_rope_by_other_positions_match_the_reference() {
 #[test]
 fn sinks_and_soft_caps_match_the_reference() {
     let rng = &mut rng(35);
-    let options =
-        AttentionOptions { softcap: Some(0.8), sinks: Some([-3.0, 0.5, 6.0, 200.0].into()), selected_blocks: None };
+    let options = AttentionOptions {
+        softcap: Some(0.8),
+        sinks: Some([-3.0, 0.5, 6.0, 200.0].into()),
+        ..AttentionOptions::default()
+    };
     let mut sketch = TestPlan { options, ..TestPlan::default() };
     let inputs = random_rows(&mut sketch, rng, [64, 32, 32]);
     let output = sketch.attention(inputs, 16);

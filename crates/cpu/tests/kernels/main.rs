@@ -6,6 +6,7 @@ mod hybrid_ops;
 mod images;
 mod same_bits;
 mod tensor_ops;
+mod text_encoders;
 mod trees;
 
 use std::collections::HashMap;

@@ -169,6 +169,7 @@ impl<'a> Lowering<'a> {
             &Op::SelectColumns { input, start, output } => self.select_columns(input, start, output),
             &Op::Gate { input, gate, activation, output } => self.gate(input, gate, activation, output),
             Op::Mamba2 { .. }
+            | Op::AddTokenType { .. }
             | Op::GroupedRmsNorm { .. }
             | Op::GeluTanh { .. }
             | Op::Clamp { .. }

@@ -16,7 +16,7 @@ use tensors::{Tensor, Tensors};
 const ROPE_BUFFERS: [&str; 2] = ["rotary_emb.cos_cached", "rotary_emb.sin_cached"];
 
 pub(crate) const TEXT_ONLY_WARNING: &str =
-    "only the text model of this release is loaded; images, video and audio are not supported";
+    "only the text model of this release is loaded, so it takes no images, video or audio";
 
 /// What the tensors of a vision tower and its projector start with in a Hugging Face folder, after any `model.`.
 pub(crate) const VISION_MODULES: [&str; 7] =
@@ -45,6 +45,10 @@ impl Prefixes {
     ];
 
     fn detect(tensors: &Tensors) -> Self {
+        // A model that was saved without its LM head has no prefix.
+        if tensors.contains_key("embed_tokens.weight") {
+            return Self { model: "", lm_head: "" };
+        }
         let is_used = |prefixes: &Self| tensors.keys().any(|name| name.starts_with(prefixes.model));
         Self::NESTED.into_iter().find(is_used).unwrap_or(Self::PLAIN)
     }
@@ -76,6 +80,8 @@ pub(crate) struct Checkpoint {
     pub warnings: Vec<String>,
     /// Whether the plan is to take the output of a vision tower.
     pub takes_images: bool,
+    /// Whether sentence-transformers has saved a pooling beside it. That makes a decoder an embedding model.
+    pub has_pooling_module: bool,
     /// The naming convention of the tensors. In an APR file it may differ from that of the config.
     naming: Format,
     prefixes: Prefixes,
@@ -97,6 +103,7 @@ impl Checkpoint {
             is_converted: naming == Format::Gguf,
             warnings: Vec::new(),
             takes_images: false,
+            has_pooling_module: false,
             naming,
             prefixes: Prefixes::detect(&tensors),
             renames: &[],

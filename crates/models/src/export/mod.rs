@@ -19,7 +19,7 @@ use tokenmill_core::{Result, ensure, error};
 
 use crate::{
     Quant, Source,
-    checkpoint::{Checkpoint, LoadedTensor, config::Format},
+    checkpoint::{Checkpoint, LoadedTensor, TEXT_ONLY_WARNING, config::Format},
     families,
     formats::gguf::header::Header,
     layers::heads::{DraftHeadKind, DraftVocabulary, has_mtp_head},
@@ -51,6 +51,14 @@ impl GgufExport {
         let checkpoint = source.checkpoint()?;
         let mut export =
             Self::plan(checkpoint, source.gguf_header(), quant).map_err(|error| error.in_file(source.path()))?;
+        if source.find_vision().is_ok_and(|vision| vision.is_some()) {
+            export.warnings.retain(|warning| warning != TEXT_ONLY_WARNING);
+            export.warnings.push(
+                "the vision tower is not saved; to take images, the file needs the model's mmproj file beside it, which \
+                 llama.cpp's convert_hf_to_gguf.py --mmproj writes"
+                    .into(),
+            );
+        }
         if source.has_manifest_settings() {
             export.warnings.push("the manifest's template, system prompt, messages and parameters are left out".into());
         }
@@ -68,6 +76,12 @@ impl GgufExport {
         let has_mtp = has_mtp_head(&checkpoint);
         let head = has_mtp.then_some(DraftHeadKind::Mtp(DraftVocabulary::Whole));
         let (architecture, loaded) = checkpoint.record(|checkpoint| families::build(checkpoint, Some(quant), head))?;
+        ensure!(
+            header.is_some() || architecture.pooling.is_none(),
+            InvalidInput,
+            "an embedding model or a reranker cannot be saved from a folder; convert it with llama.cpp's \
+             convert_hf_to_gguf.py, or quantize it while it loads"
+        );
         let mut export = Self {
             metadata: Metadata::default(),
             tensors: Vec::new(),

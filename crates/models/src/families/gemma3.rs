@@ -1,4 +1,6 @@
 //! Gemma 3: Gemma 2's layers with QK norm, and with a RoPE of their own in the sliding-window layers.
+//!
+//! EmbeddingGemma is the same without the causal mask.
 
 use tokenmill_core::Result;
 
@@ -7,12 +9,13 @@ use crate::{
     checkpoint::{Checkpoint, config::name},
     layers::{
         decoder_config::DecoderConfig,
+        decoder_pooling::is_bidirectional,
         rope::{self, Rotary},
     },
 };
 
 pub(super) const GEMMA3: Family = Family {
-    names: &["gemma3", "gemma3_text"],
+    names: &["gemma3", "gemma3_text", "gemma-embedding"],
     defaults: r#"{"hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26, "num_attention_heads": 8,
         "num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 131072, "rope_theta": 1e6,
         "query_pre_attn_scalar": 256, "sliding_window": 4096, "tie_word_embeddings": true}"#,
@@ -28,6 +31,7 @@ const LAYERS_OF_27B: usize = 62;
 
 fn read_config(checkpoint: &Checkpoint) -> Result<DecoderConfig> {
     let mut decoder = read_common_config(checkpoint, Rotary::Full)?;
+    decoder.is_bidirectional = is_bidirectional(&checkpoint.config);
     let local_rope = rope::local(checkpoint, decoder.layers[0].head_dim, decoder.context)?;
     for layer in &mut decoder.layers {
         layer.has_bidirectional_images = true;
@@ -41,7 +45,6 @@ fn read_config(checkpoint: &Checkpoint) -> Result<DecoderConfig> {
 /// The part of the config that Gemma 4 shares.
 pub(super) fn read_common_config(checkpoint: &Checkpoint, rotary: Rotary) -> Result<DecoderConfig> {
     let config = &checkpoint.config;
-    config.allow_only(&name("use_bidirectional_attention", ""), &[false.into(), "vision".into()])?;
 
     // The pattern is either a period or a list with a flag for each layer.
     let patterns =

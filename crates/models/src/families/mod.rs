@@ -14,7 +14,9 @@ mod llama;
 mod ministral3;
 mod mistral;
 mod mixtral;
+mod modernbert;
 mod nemotron_h;
+mod nomic_bert;
 mod phi3;
 mod qwen2;
 mod qwen3;
@@ -90,6 +92,11 @@ const FAMILIES: &[Family] = &[
     lfm2::LFM2,
     lfm2::LFM2_MOE,
     bert::BERT,
+    bert::ROBERTA,
+    bert::XLM_ROBERTA,
+    bert::MPNET,
+    nomic_bert::NOMIC_BERT,
+    modernbert::MODERNBERT,
     whisper::WHISPER,
     qwen3_asr::QWEN3_ASR,
 ];
@@ -133,6 +140,11 @@ pub(crate) fn check_supported(config: &Config) -> Result<()> {
 
 fn supported_family(config: &Config) -> Result<&'static Family> {
     let name = &config.architecture;
+    ensure!(
+        name != "clip" || config.format != Format::Gguf,
+        Model,
+        "it is the mmproj file of a model; give the model's own file"
+    );
     let family = find(name).ok_or_else(|| {
         let mut known: Vec<_> = FAMILIES.iter().map(Family::name).collect();
         known.dedup();

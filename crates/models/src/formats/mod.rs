@@ -5,3 +5,4 @@ pub(crate) mod companions;
 pub(crate) mod gguf;
 pub(crate) mod ollama;
 pub(crate) mod safetensors;
+pub(crate) mod sentence_transformers;

@@ -4,7 +4,8 @@
 use std::sync::Arc;
 
 use tokenmill_core::{
-    Activation, AttentionMask, AttentionOptions, KvCacheShape, LinearWeights, Result, RopeConfig, Value, ensure,
+    Activation, AttentionMask, AttentionOptions, KvCacheShape, LinearWeights, Result, RopeConfig, Value,
+    VarlenAttention, ensure,
 };
 
 use super::loader::{DecoderLoader, deinterleave_heads, in_layer, slice_outputs, strided_outputs};
@@ -38,6 +39,7 @@ impl DecoderLoader<'_> {
         let options = self.attention_options(index, input)?;
         let query = query.unwrap_or(input);
         let mask = match self.attention_mask {
+            _ if decoder.is_bidirectional => AttentionMask::Bidirectional,
             AttentionMask::Causal if self.checkpoint.takes_images && decoder.layers[index].has_bidirectional_images => {
                 AttentionMask::CausalOutsideImages
             }
@@ -57,6 +59,10 @@ impl DecoderLoader<'_> {
     fn attention_options(&mut self, index: usize, input: Value) -> Result<AttentionOptions> {
         let decoder = self.decoder;
         let mut options = AttentionOptions { softcap: decoder.attn_logit_softcapping, ..AttentionOptions::default() };
+        if decoder.is_bidirectional {
+            let radius = decoder.layers[index].sliding_window.map(|window| window / 2);
+            options.varlen = Some(VarlenAttention { radius, relative_bias: None });
+        }
         if decoder.has_attention_sinks {
             let sinks = in_layer(index, "self_attn.sinks", "attn_sinks.weight");
             options.sinks = Some(self.checkpoint.vector(&sinks, decoder.num_attention_heads)?.into());
@@ -83,7 +89,9 @@ impl DecoderLoader<'_> {
         let layer = &self.decoder.layers[index];
         let shape = KvCacheShape {
             // A window that covers the whole context is none. Memory would be set aside for all of it.
-            window: layer.sliding_window.filter(|&window| window < self.decoder.context),
+            window: layer
+                .sliding_window
+                .filter(|&window| window < self.decoder.context && !self.decoder.is_bidirectional),
             ..KvCacheShape::new(layer.num_key_value_heads, layer.head_dim)
         };
         let owner = layer.kv_shared_from.unwrap_or(index);

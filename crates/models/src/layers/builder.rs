@@ -91,6 +91,11 @@ impl PlanBuilder {
         self.add_like("embed", input, |output| Op::AddPositions { input, table: table.into(), output })
     }
 
+    /// Adds an embedding to the tokens of a pair's second text.
+    pub fn add_token_type(&mut self, input: Value, embedding: Vec<f32>) -> Value {
+        self.add_like("embed", input, |output| Op::AddTokenType { input, embedding: embedding.into(), output })
+    }
+
     pub fn gelu(&mut self, input: Value) -> Value {
         self.add_like("gelu", input, |output| Op::Gelu { input, output })
     }

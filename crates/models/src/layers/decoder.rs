@@ -4,13 +4,13 @@ use tokenmill_core::{Error, LinearWeights, Plan, Result};
 
 use super::{
     decoder_config::{DecoderConfig, Mixer},
+    decoder_pooling,
     heads::{Assistant, DraftHeadKind, MtpHead, TargetModel},
     loader::{DecoderLoader, embed_tokens_name, lm_head_name},
 };
 use crate::{
     architecture::{Architecture, ImageInput, Sizes},
     checkpoint::{Checkpoint, Quant, config::name},
-    metadata::pooling::Pooling,
 };
 
 /// `safetensors.torch.save_model` keeps one name of a tied matrix, and that is the LM head's.
@@ -59,7 +59,7 @@ pub(crate) fn build(
     }
 
     x = (decoder.final_norm)(&mut loader, x)?;
-    if let Some(pooling) = Pooling::of_decoder(&checkpoint.config)? {
+    if let Some(pooling) = decoder_pooling::read(decoder, family, checkpoint)? {
         // An embedding model ends with its hidden states.
         checkpoint.skip(&lm_head_name());
         loader.builder.end_stage(x);

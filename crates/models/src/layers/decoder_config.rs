@@ -8,6 +8,7 @@ use tokenmill_core::{Activation, Result, RopeConfig, Value, ensure, error};
 
 use super::{
     convolution::ShortConvConfig,
+    decoder_pooling,
     delta_net::DeltaNetConfig,
     indexer::IndexerConfig,
     latent_attention::MlaConfig,
@@ -82,6 +83,8 @@ pub(crate) struct DecoderConfig {
     pub fused_projections: bool,
     /// Whether the family has read `sliding_window`. If not, a file that sets it may be refused.
     pub reads_sliding_window: bool,
+    /// Whether attention has no causal mask, as in EmbeddingGemma. A sliding window then reaches half as far each way.
+    pub is_bidirectional: bool,
     /// Whether an audio encoder's output takes the place of some tokens.
     pub takes_audio: bool,
     /// See [`ImageInput::deepstack_layers`](crate::ImageInput::deepstack_layers).
@@ -158,7 +161,9 @@ impl DecoderConfig {
     /// As [`Self::read_common`], with no position embeddings (NoPE).
     pub fn read_without_rope(checkpoint: &Checkpoint) -> Result<Self> {
         let config = &checkpoint.config;
-        config.allow_only(&name("is_causal", "attention.causal"), &[true.into()])?;
+        if !decoder_pooling::is_bidirectional(config) {
+            config.allow_only(&name("is_causal", "attention.causal"), &[true.into()])?;
+        }
 
         let hidden_size = config.count(&name("hidden_size", "embedding_length"), None)?;
         let num_attention_heads = config.count(&name("num_attention_heads", "attention.head_count"), None)?;
@@ -221,6 +226,7 @@ impl DecoderConfig {
             gguf_permutes_qk: false,
             fused_projections: false,
             reads_sliding_window: false,
+            is_bidirectional: false,
             takes_audio: false,
             deepstack_layers: 0,
         })
@@ -262,6 +268,9 @@ impl DecoderConfig {
     /// Refuses settings that the file has and that the family did not implement.
     pub(super) fn check(&self, config: &Config) -> Result<()> {
         unsupported::check_gguf_decoder(config, self)?;
+        if !self.is_bidirectional {
+            config.allow_only(&name("use_bidirectional_attention", ""), &[false.into(), "vision".into()])?;
+        }
         if self.moe.is_none() {
             config.allow_only(&name("", "expert_count"), &[0.into()])?;
         }

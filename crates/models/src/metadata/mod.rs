@@ -3,6 +3,7 @@
 pub(crate) mod added_tokens;
 pub(crate) mod generation;
 pub(crate) mod merges;
+pub(crate) mod modules;
 pub(crate) mod pooling;
 pub(crate) mod sidecars;
 pub(crate) mod text;

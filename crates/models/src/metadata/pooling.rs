@@ -1,16 +1,13 @@
-//! An embedding model's pooling: how a text's hidden states become one vector, as sentence-transformers configures it.
+//! How the hidden states of a text become an embedding, or those of a pair of texts become a reranker's logit.
 
-use std::path::Path;
+use std::collections::BTreeMap;
 
 use serde_json::Value;
-use tokenmill_core::{Result, ensure, error};
+use tokenmill_core::{Result, error};
 
-use crate::{
-    checkpoint::config::{Config, Format, name},
-    files::{
-        read::{check_json_size, read_json, read_member, read_optional_json},
-        safe_paths::{safe_join, stays_inside},
-    },
+use crate::checkpoint::{
+    Checkpoint,
+    config::{Config, Format, Name, name},
 };
 
 /// How the hidden states of a text's tokens are combined.
@@ -42,138 +39,130 @@ impl Pool {
     pub fn name(self) -> &'static str {
         POOLS.iter().find(|(pool, ..)| *pool == self).map_or("", |(_, name, _)| name)
     }
+
+    /// Reads the settings of a `Pooling` module.
+    pub(crate) fn from_settings(settings: &Value) -> Result<Self> {
+        let is_on = |(key, value): &(&String, &Value)| key.starts_with("pooling_mode_") && **value == true;
+        let chosen: Vec<&str> = match &settings["pooling_mode"] {
+            Value::String(mode) => vec![mode],
+            Value::Array(modes) => modes.iter().filter_map(Value::as_str).collect(),
+            _ => settings.as_object().into_iter().flatten().filter(is_on).map(|(key, _)| key.as_str()).collect(),
+        };
+        let known = POOLS.iter().find(|(_, name, switch)| chosen == [*name] || chosen == [*switch]);
+        known.map(|&(pool, ..)| pool).ok_or_else(|| {
+            let names = POOLS.map(|(_, name, _)| name).join(", ");
+            error!(Model, "the pooling {chosen:?} is not supported; use a model with one of: {names}")
+        })
+    }
+}
+
+/// One layer of the small network that follows the pooling: a classifier, or sentence-transformers' `Dense` modules.
+#[derive(Clone, Debug)]
+pub enum HeadLayer {
+    /// A linear layer.
+    Linear {
+        /// A row for each output.
+        weight: Vec<f32>,
+        /// A value for each output.
+        bias: Vec<f32>,
+    },
+    /// LayerNorm.
+    #[allow(missing_docs)]
+    LayerNorm { weight: Vec<f32>, bias: Vec<f32>, epsilon: f32 },
+    /// The hyperbolic tangent.
+    Tanh,
+    /// Exact GELU.
+    Gelu,
+    /// L2 normalization.
+    Normalize,
+}
+
+impl HeadLayer {
+    /// Reads a linear layer, with its bias if it has one.
+    pub(crate) fn linear(checkpoint: &Checkpoint, module: &Name, rows: usize, columns: usize) -> Result<Self> {
+        let weights = checkpoint.linear_weights(module, rows, columns, false, None)?;
+        let bias = weights.bias.map_or_else(|| vec![0.0; rows], |bias| bias.to_vec());
+        Ok(Self::Linear { weight: weights.weight.to_f32(), bias })
+    }
 }
 
 /// What is done to a text before an encoder, and to the hidden states after it.
 #[derive(Clone, Debug)]
 pub struct Pooling {
-    /// What is put before each text.
-    pub prefix: String,
+    /// What may be put before a text, by name.
+    pub prompts: BTreeMap<String, String>,
+    /// The name of the prompt for a request that names none.
+    pub default_prompt: Option<String>,
+    /// Whether the model was trained with the tokens of a prompt in the pooling.
+    pub includes_prompt: bool,
     /// Whether a text is put in lower case before the tokenizer sees it.
     pub lowercase: bool,
     /// How the states are combined.
     pub pool: Pool,
-    /// Whether the result is L2-normalized.
-    pub normalize: bool,
+    /// What is applied to the result, in order.
+    pub head: Vec<HeadLayer>,
     /// Whether the model is a decoder, which can take a text in several steps.
     pub is_causal: bool,
+    /// Whether it takes a query and a document, and gives one logit.
+    pub reranks: bool,
+}
+
+/// llama.cpp's values for `pooling_type`.
+pub(crate) const GGUF_MEAN: u64 = 1;
+pub(crate) const GGUF_CLS: u64 = 2;
+pub(crate) const GGUF_LAST: u64 = 3;
+pub(crate) const GGUF_RANK: u64 = 4;
+
+pub(crate) fn pooling_type() -> Name {
+    name("", "pooling_type")
 }
 
 impl Pooling {
+    pub(crate) fn new(pool: Pool, head: Vec<HeadLayer>) -> Self {
+        Self {
+            prompts: BTreeMap::new(),
+            default_prompt: None,
+            includes_prompt: true,
+            lowercase: false,
+            pool,
+            head,
+            is_causal: false,
+            reranks: false,
+        }
+    }
+
+    pub(crate) fn of_reranker(pool: Pool, head: Vec<HeadLayer>) -> Self {
+        Self { reranks: true, ..Self::new(pool, head) }
+    }
+
     /// Only Ollama's GGUF files say whether to normalize. Other GGUF files are normalized, as in llama.cpp. A folder
     /// starts with the defaults of sentence-transformers for a bare encoder: the mean, not normalized.
-    pub(crate) fn from_config(config: &Config) -> Result<Self> {
-        let kind = name("", "pooling_type");
-        config.allow_only(&kind, &[1.into(), 2.into(), 3.into()])?;
-        let pool = match config.get(&kind).and_then(Value::as_u64) {
-            Some(2) => Pool::First,
-            Some(3) => Pool::Last,
+    pub(crate) fn of_embedder(config: &Config, mut head: Vec<HeadLayer>) -> Result<Self> {
+        config.allow_only(&pooling_type(), &[GGUF_MEAN, GGUF_CLS, GGUF_LAST].map(Value::from))?;
+        let pool = match config.get(&pooling_type()).and_then(Value::as_u64) {
+            Some(GGUF_CLS) => Pool::First,
+            Some(GGUF_LAST) => Pool::Last,
             _ => Pool::Mean,
         };
-        let normalize = config.flag(&name("", "normalize_embeddings"), config.format == Format::Gguf)?;
-        Ok(Self { prefix: String::new(), lowercase: false, pool, normalize, is_causal: false })
+        if config.flag(&name("", "normalize_embeddings"), config.format == Format::Gguf)? {
+            head.push(HeadLayer::Normalize);
+        }
+        Ok(Self::new(pool, head))
     }
 
-    /// The pooling of a decoder whose GGUF file makes it an embedding model, as Qwen3-Embedding's does.
-    pub(crate) fn of_decoder(config: &Config) -> Result<Option<Self>> {
-        // Under a causal mask, only the last token has seen the whole text.
-        let kind = name("", "pooling_type");
-        config.allow_only(&kind, &[0.into(), 3.into()])?;
-        config.optional_count(&kind)?.map(|_| Ok(Self { is_causal: true, ..Self::from_config(config)? })).transpose()
-    }
-
-    /// Applies the files that sentence-transformers saves beside an encoder. They may shorten its context.
-    pub(crate) fn read_modules(&mut self, folder: &Path, hidden_size: usize, context: &mut usize) -> Result<()> {
-        let list = folder.join("modules.json");
-        let mut settings = folder.join("1_Pooling/config.json");
-        if list.exists() {
-            for module in &read_module_list(&list)? {
-                let path = module["path"].as_str().unwrap_or_default();
-                match class_of(module) {
-                    "Transformer" => {}
-                    "Normalize" => self.normalize = true,
-                    "Pooling" => {
-                        if !stays_inside(path) {
-                            let problem =
-                                error!(Model, "the path {path:?} leaves the model's folder; download it again");
-                            return Err(problem.in_file(&list));
-                        }
-                        settings = safe_join(folder, &format!("./{path}/config.json"))?;
-                    }
-                    other => {
-                        let problem = error!(Model, "the module `{other}` is not supported; use a model without one");
-                        return Err(problem.in_file(&list));
-                    }
-                }
-            }
-        }
-        let pooling = if list.exists() { read_json(&settings)? } else { read_optional_json(&settings)? };
-        if !pooling.is_null() {
-            self.pool = chosen_pool(&pooling).map_err(|error| error.in_file(&settings))?;
-        }
-
-        let encoder = read_optional_json(&folder.join("sentence_bert_config.json"))?;
-        let tokenizer = read_optional_json(&folder.join("tokenizer_config.json"))?;
-        let max_seq_length = encoder["max_seq_length"].as_u64().or(tokenizer["model_max_length"].as_u64());
-        if let Some(len) = max_seq_length
-            && len >= 2
-        {
-            *context = len.min(*context as u64) as usize;
-        }
-        self.lowercase = encoder["do_lower_case"] == true;
-
-        let path = folder.join("config_sentence_transformers.json");
-        let model = read_optional_json(&path)?;
-        let truncate_dim = &model["truncate_dim"];
-        ensure!(
-            truncate_dim.is_null() || truncate_dim.as_u64().is_some_and(|len| len >= hidden_size as u64),
-            Model,
-            "{}: `truncate_dim` is {truncate_dim}, which is not supported; remove it, and shorten the vectors yourself",
-            path.display()
-        );
-        let prefix = model["default_prompt_name"].as_str().and_then(|name| model["prompts"][name].as_str());
-        self.prefix = prefix.unwrap_or_default().to_owned();
-        ensure!(
-            self.prefix.is_empty() || pooling["include_prompt"] != false,
-            Model,
-            "{}: leaving a prompt out of the pooling (`include_prompt`) is not supported; use another model",
-            settings.display()
-        );
-        Ok(())
+    /// The number of values in the result, for a model of this hidden size.
+    pub fn dimensions(&self, hidden_size: usize) -> usize {
+        let outputs =
+            |layer: &HeadLayer| if let HeadLayer::Linear { bias, .. } = layer { Some(bias.len()) } else { None };
+        self.head.iter().rev().find_map(outputs).unwrap_or(hidden_size)
     }
 }
 
-fn read_module_list(path: &Path) -> Result<Vec<Value>> {
-    let text = read_member(path)?;
-    check_json_size(text.as_bytes())
-        .map_err(|problem| error!(Model, "{} {problem}; download it again", path.display()))?;
-    serde_json::from_str(&text)
-        .map_err(|cause| error!(Model, "{} is not a JSON list ({cause}); download it again", path.display()))
-}
-
-/// The name of a module's Python class, without its package.
-fn class_of(module: &Value) -> &str {
-    module["type"].as_str().unwrap_or_default().rsplit('.').next().unwrap_or_default()
-}
-
-/// The name of the pooling's settings file, if the folder has a `modules.json` that gives a valid one.
-pub(crate) fn pooling_file(folder: &Path) -> Option<String> {
-    let modules = read_module_list(&folder.join("modules.json")).ok()?;
-    let path = modules.iter().rfind(|module| class_of(module) == "Pooling")?["path"].as_str()?;
-    let parts = path.split('/').filter(|part| !matches!(*part, "" | "."));
-    stays_inside(path).then(|| Vec::from_iter(parts.chain(["config.json"])).join("/"))
-}
-
-fn chosen_pool(settings: &Value) -> Result<Pool> {
-    let is_on = |(key, value): &(&String, &Value)| key.starts_with("pooling_mode_") && **value == true;
-    let chosen: Vec<&str> = match &settings["pooling_mode"] {
-        Value::String(mode) => vec![mode],
-        Value::Array(modes) => modes.iter().filter_map(Value::as_str).collect(),
-        _ => settings.as_object().into_iter().flatten().filter(is_on).map(|(key, _)| key.as_str()).collect(),
-    };
-    let known = POOLS.iter().find(|(_, name, switch)| chosen == [*name] || chosen == [*switch]);
-    known.map(|&(pool, ..)| pool).ok_or_else(|| {
-        let names = POOLS.map(|(_, name, _)| name).join(", ");
-        error!(Model, "the pooling {chosen:?} is not supported; use a model with one of: {names}")
-    })
+/// Whether the checkpoint is that of a reranker, whose last linear layer is `classifier`. That must have one output.
+pub(crate) fn is_reranker(checkpoint: &Checkpoint, classifier: &Name, hidden_size: usize) -> bool {
+    let config = &checkpoint.config;
+    let class = config.get(&name("architectures", "")).and_then(|classes| classes[0].as_str());
+    let shape = checkpoint.shape(&classifier.join("weight", "weight"));
+    class.is_none_or(|class| class.ends_with("ForSequenceClassification"))
+        && shape.is_ok_and(|shape| shape == [1, hidden_size] || shape == [hidden_size])
 }

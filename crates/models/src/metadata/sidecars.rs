@@ -4,11 +4,14 @@ use std::path::Path;
 
 use tokenmill_core::{Result, ensure};
 
-use super::pooling::pooling_file;
+use super::modules::{MODULE_LIST, dense_files, pooling_file};
 use crate::{checkpoint::config::is_assistant, files::read::read_optional_json};
 
 /// The file by which PEFT marks a folder as holding an adapter.
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
+
+/// The values of `model_type` for the families that only embed or rerank.
+const ENCODERS: [&str; 7] = ["bert", "camembert", "modernbert", "mpnet", "nomic_bert", "roberta", "xlm-roberta"];
 
 /// An optional file beside a model's weights, which the loader reads if it is there.
 pub struct Sidecar {
@@ -39,7 +42,9 @@ pub fn sidecars(folder: &Path, with_weights: bool) -> Vec<Sidecar> {
     let read = |name: &str| read_optional_json(&folder.join(name)).unwrap_or_default();
     let config = read("config.json");
     let model_type = config["model_type"].as_str().unwrap_or_default();
-    let is_encoder = model_type == "bert";
+    let pooling = pooling_file(folder);
+    let is_classifier = config["architectures"][0].as_str().is_some_and(|it| it.ends_with("ForSequenceClassification"));
+    let is_encoder = ENCODERS.contains(&model_type) || config["use_bidirectional_attention"] == true;
     let is_speech = matches!(model_type, "whisper" | "qwen3_asr");
 
     let mut usual = vec!["config.json"];
@@ -61,7 +66,7 @@ pub fn sidecars(folder: &Path, with_weights: bool) -> Vec<Sidecar> {
             occasional.push("added_tokens.json");
         }
     }
-    let writes_text = !is_encoder && !is_speech && !is_draft_head;
+    let writes_text = !is_encoder && pooling.is_none() && !is_speech && !is_draft_head;
     if is_speech || (writes_text && with_weights) {
         usual.push("generation_config.json");
     }
@@ -75,14 +80,17 @@ pub fn sidecars(folder: &Path, with_weights: bool) -> Vec<Sidecar> {
             occasional.push("chat_template.json");
         }
     }
-    let pooling = pooling_file(folder);
-    if is_encoder && with_weights {
-        usual.push("modules.json");
+    let dense = dense_files(folder).concat();
+    if with_weights && (is_encoder || pooling.is_some()) {
         occasional.push("config_sentence_transformers.json");
-        if folder.join("modules.json").exists() {
-            usual.push("sentence_bert_config.json");
-            usual.extend(pooling.as_deref());
+        if is_classifier { &mut occasional } else { &mut usual }.push(MODULE_LIST);
+        if folder.join(MODULE_LIST).exists() {
+            if is_encoder { &mut usual } else { &mut occasional }.push("sentence_bert_config.json");
+            usual.extend(pooling.iter().chain(&dense).map(String::as_str));
         }
+    } else if with_weights && model_type == "qwen3" {
+        // Nothing else tells Qwen3-Embedding from a model that writes text.
+        occasional.push(MODULE_LIST);
     }
 
     let usual = usual.into_iter().map(|name| Sidecar { name: name.to_owned(), is_usual: true });

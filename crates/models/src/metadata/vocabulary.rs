@@ -28,7 +28,7 @@ impl TokenKind {
 #[derive(Clone, Default)]
 pub struct GgufVocabulary {
     /// The algorithm: `gpt2` for byte-level BPE, `llama` for SentencePiece, `gemma4` for that with merges, `bert` for
-    /// WordPiece.
+    /// WordPiece, `t5` for Unigram.
     pub model: String,
     /// The name of the pattern that splits text into words.
     pub pre_tokenizer: Option<String>,
@@ -36,7 +36,7 @@ pub struct GgufVocabulary {
     pub tokens: Vec<String>,
     /// The kind of each token.
     pub kinds: Vec<TokenKind>,
-    /// For SentencePiece, the score of each token; higher merges first.
+    /// For SentencePiece and Unigram, the score of each token; higher is preferred.
     pub scores: Vec<f64>,
     /// For BPE, the merges in order, as two tokens with a space between them.
     pub merges: Vec<String>,
@@ -50,4 +50,10 @@ pub struct GgufVocabulary {
     pub lowercase: bool,
     /// For WordPiece, whether accents are dropped. The default follows `lowercase`.
     pub strip_accents: Option<bool>,
+    /// For Unigram, SentencePiece's table for normalizing text. It may be empty.
+    pub precompiled_charsmap: Vec<u8>,
+    /// Whether it is an encoder's, whose texts go between two special tokens.
+    pub is_encoder: bool,
+    /// Whether its file names a pooling, as that of an embedding model or a reranker does.
+    pub is_pooled: bool,
 }

@@ -17,6 +17,7 @@ use crate::{
         gguf::{Gguf, header::Header, split_name},
         ollama::{OllamaModel, is_manifest},
         safetensors::{self, files_with_extension, refuse_pytorch_file, refuse_run_folder},
+        sentence_transformers,
     },
     layers::heads::{DraftHeadKind, DraftVocabulary, has_mtp_head},
     metadata::{sidecars::refuse_adapter, text::TextConfig},
@@ -246,7 +247,7 @@ impl Source {
         if let Reader::Safetensors { .. } = self.reader
             && let Some(pooling) = &mut architecture.pooling
         {
-            pooling.read_modules(&self.path, architecture.sizes.width, &mut architecture.sizes.context)?;
+            sentence_transformers::apply(&self.path, pooling, &mut architecture.sizes)?;
         }
         if let Some(images) = architecture.images.as_mut().filter(|images| images.is_bidirectional) {
             images.max_bidirectional_tokens = self.image_tokens.unwrap_or_default();

@@ -15,7 +15,8 @@ use crate::{
         gguf::{Gguf, mmproj, ollama::vision},
         safetensors,
     },
-    metadata::pooling::Pooling,
+    layers::decoder_pooling::is_bidirectional,
+    metadata::{modules::pooling_file, pooling::pooling_type},
     vision::{DEFAULT_MAX_TOKENS, TowerFamily, VisionModel},
 };
 
@@ -43,7 +44,10 @@ impl Source {
     fn tower_family(&self) -> Option<(&'static TowerFamily, Config)> {
         let config = self.text_config()?;
         let family = TowerFamily::of(families::name_of(&config.architecture)?)?;
-        matches!(Pooling::of_decoder(&config), Ok(None)).then_some((family, config))
+        let is_pooled = !matches!(config.optional_count(&pooling_type()), Ok(None))
+            || is_bidirectional(&config)
+            || pooling_file(&self.path).is_some();
+        (!is_pooled).then_some((family, config))
     }
 
     /// Whether it is a GGUF file that may have been published with an `mmproj` file.

@@ -22,8 +22,8 @@ use super::{
 use crate::{
     error::Result,
     inference::{
-        Caller, InferenceRequest, ModelKind, ProtocolWriter, ResponseBudget, ServedModel, WriteVectors, requested_name,
-        submit,
+        Caller, EncodeRequest, InferenceRequest, ModelKind, ProtocolWriter, ResponseBudget, ServedModel,
+        requested_name, submit,
     },
     json::{JsonField, JsonText},
     protocol::Protocol,
@@ -152,7 +152,7 @@ struct Admitted {
 enum ResponseKind {
     Streamed { generation: Generation, writer: Box<dyn ProtocolWriter>, first_events: JsonText },
     Buffered { generation: Generation, writer: Box<dyn ProtocolWriter> },
-    Embeddings { metrics: RequestMetrics, texts: Vec<Vec<u32>>, write: WriteVectors },
+    Encoded { metrics: RequestMetrics, request: EncodeRequest },
     Ready(JsonText),
 }
 
@@ -175,10 +175,10 @@ fn admit(request: InferenceRequest, served: Lease, log: Arc<RequestLog>, protoco
                 ResponseKind::Buffered { generation, writer }
             }
         }
-        InferenceRequest::Embed(texts, write) => {
+        InferenceRequest::Encode(request) => {
             let metrics = RequestMetrics::admit(served, log, 1)?;
-            budget.grow_to(texts.len() * metrics.served.model.info().width * embeddings::BYTES_PER_NUMBER)?;
-            ResponseKind::Embeddings { metrics, texts, write }
+            budget.grow_to(request.response_bytes)?;
+            ResponseKind::Encoded { metrics, request }
         }
         InferenceRequest::Ready(text) => {
             budget.grow_to(text.len())?;
@@ -194,7 +194,7 @@ impl Admitted {
             ResponseKind::Streamed { generation, .. } | ResponseKind::Buffered { generation, .. } => {
                 &generation.first_warnings
             }
-            ResponseKind::Embeddings { .. } | ResponseKind::Ready(_) => &[],
+            ResponseKind::Encoded { .. } | ResponseKind::Ready(_) => &[],
         }
     }
 
@@ -217,9 +217,9 @@ impl Admitted {
                 };
                 server.serializing.run(budget.bytes(), serialize).await?
             }
-            ResponseKind::Embeddings { metrics, texts, write } => {
-                let (vectors, tokens) = embeddings::embed_in_batches(&metrics, texts).await?;
-                server.serializing.run(budget.bytes(), move || Ok(write(vectors, tokens))).await?
+            ResponseKind::Encoded { metrics, request: EncodeRequest { inputs, write, .. } } => {
+                let (results, tokens) = embeddings::encode_in_batches(&metrics, inputs).await?;
+                server.serializing.run(budget.bytes(), move || Ok(write(results, tokens))).await?
             }
             ResponseKind::Ready(text) => text,
         };

@@ -39,7 +39,7 @@ const OPENAPI: &str = include_str!("openapi.json");
 /// Every route but those of the chat page. `openapi.json` describes each of them.
 fn api_routes(queues: &BlockingQueues) -> Vec<Route> {
     let mut routes = Vec::new();
-    // `/v1/chat/completions`, `/v1/completions`, `/v1/responses` and `/v1/embeddings`, which the offline path shares.
+    // The routes that the offline path shares.
     for route in &openai::ROUTES {
         routes.push((route.path.to_owned(), post_json(queues, route.model_kind, route.parse)));
         if route.model_kind == ModelKind::Text {
@@ -54,6 +54,8 @@ fn api_routes(queues: &BlockingQueues) -> Vec<Route> {
     let delete_response = on_stored_response(MethodFilter::DELETE, openai::delete_response);
     let others = [
         ("/v1/responses/{id}", get_response.merge(delete_response)),
+        ("/rerank", post_json(queues, ModelKind::Rerank, openai::rerank)),
+        ("/v2/rerank", post_json(queues, ModelKind::Rerank, openai::rerank)),
         ("/v1/audio/transcriptions", transcription::route(queues, false)),
         ("/v1/audio/translations", transcription::route(queues, true)),
         ("/v1/models", describe::list(queues, openai::models)),

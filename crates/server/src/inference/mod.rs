@@ -15,7 +15,7 @@ pub use models::{
     ModelKind, ServedModel, aliases, choose_model, choose_model_by_name, model_not_found, name_matches, requested_name,
     wrong_kind,
 };
-pub use request::{Caller, GenerateRequest, InferenceRequest, JsonRoute, WriteVectors};
+pub use request::{Caller, EncodeRequest, GenerateRequest, InferenceRequest, JsonRoute};
 pub use reservation::{MemoryPool, Reservation, try_reserve};
 pub use response_budget::ResponseBudget;
 pub use response_store::{OwnResponses, ResponseStore, StoredResponse};

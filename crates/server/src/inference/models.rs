@@ -147,12 +147,15 @@ impl ServedModel {
 }
 
 /// What a model does, or what a route needs it to do.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub enum ModelKind {
     /// Generates text.
+    #[default]
     Text,
     /// Computes embeddings.
     Embeddings,
+    /// Scores documents for a query.
+    Rerank,
     /// Transcribes speech.
     Speech,
     /// For a route that takes every model.
@@ -163,6 +166,7 @@ impl ModelKind {
     pub(crate) fn of(info: &ModelInfo) -> Self {
         match info {
             _ if info.transcribes => Self::Speech,
+            _ if info.reranks => Self::Rerank,
             _ if info.pooling.is_some() => Self::Embeddings,
             _ => Self::Text,
         }
@@ -170,6 +174,11 @@ impl ModelKind {
 
     /// Whether a model can serve a route that needs this kind.
     pub(crate) fn is_met_by(self, info: &ModelInfo) -> bool {
+        self.has_as_default(info) || (self == Self::Rerank && info.can_rerank())
+    }
+
+    /// Whether a model is made for such a route, and so may take a request that names none.
+    pub(crate) fn has_as_default(self, info: &ModelInfo) -> bool {
         self == Self::Any || self == Self::of(info)
     }
 }
@@ -230,7 +239,10 @@ pub fn choose_model<'a>(
     let (field, name) = requested_name(body, model_kind)?;
     let chosen = match name {
         Some(name) => Some(find_model(models, name)?).filter(suits),
-        None => models.iter().find(suits),
+        None => {
+            let is_default = |served: &&Arc<ServedModel>| model_kind.has_as_default(served.model.info());
+            models.iter().find(is_default).or_else(|| models.iter().find(suits))
+        }
     };
     chosen.ok_or_else(|| wrong_kind(&field, model_kind, models.iter().find(suits).map(|other| &*other.name)))
 }
@@ -248,6 +260,7 @@ pub fn wrong_kind(field: &JsonField, model_kind: ModelKind, other: Option<&str>)
         ModelKind::Text => "a model that writes text",
         ModelKind::Speech => "a speech model",
         ModelKind::Embeddings => "an embedding model",
+        ModelKind::Rerank => "a reranker",
         ModelKind::Any => "a model",
     };
     let remedy = other.map_or("but none is loaded or listed".into(), |other| format!("such as {other}"));

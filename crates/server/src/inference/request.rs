@@ -1,7 +1,7 @@
 //! The one form into which every protocol parses a request.
 
 use serde_json::Value;
-use tokenmill::{Prompt, Settings};
+use tokenmill::{PreparedInput, Prompt, Settings};
 
 use super::{
     models::{ModelKind, ServedModel},
@@ -33,8 +33,7 @@ pub struct Caller {
 
 pub enum InferenceRequest {
     Generate(Box<GenerateRequest>),
-    /// The token ids of each text to embed.
-    Embed(Vec<Vec<u32>>, WriteVectors),
+    Encode(EncodeRequest),
     /// A response that is already complete, since it needs no engine.
     Ready(JsonText),
 }
@@ -50,8 +49,25 @@ impl InferenceRequest {
     }
 }
 
-/// Makes a response from the embeddings of some texts and their total number of tokens.
-pub type WriteVectors = Box<dyn FnOnce(Vec<Vec<f32>>, usize) -> JsonText + Send>;
+/// Texts to embed, or pairs of texts to score.
+pub struct EncodeRequest {
+    pub inputs: Vec<PreparedInput>,
+    /// The most memory that the results and the response take.
+    pub response_bytes: usize,
+    pub write: WriteResults,
+}
+
+/// Makes a response from the result of each input and their total number of tokens.
+pub type WriteResults = Box<dyn FnOnce(Vec<Vec<f32>>, usize) -> JsonText + Send>;
+
+impl InferenceRequest {
+    pub fn embed(inputs: Vec<PreparedInput>, served: &ServedModel, write: WriteResults) -> Self {
+        /// The `f32` of a vector, and its text in the response.
+        const BYTES_PER_NUMBER: usize = 4 + 12;
+        let response_bytes = inputs.len() * served.model.info().dimensions * BYTES_PER_NUMBER;
+        Self::Encode(EncodeRequest { inputs, response_bytes, write })
+    }
+}
 
 pub struct GenerateRequest {
     pub prompts: Vec<Prompt>,

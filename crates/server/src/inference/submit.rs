@@ -1,13 +1,13 @@
 //! Submits requests to a model's engine. The HTTP routes and the offline path share this.
 
 use futures_util::future::try_join_all;
-use tokenmill::{Model, Stream};
+use tokenmill::{PreparedInput, Stream};
 use tokenmill_core::Field;
 
 use super::{models::ServedModel, request::GenerateRequest, request_budget, reservation::Reservation, response_budget};
 use crate::error::{ApiError, Result};
 
-/// The most texts that one request gives an embedding model at a time.
+/// The most texts that one request gives an embedding model or a reranker at a time.
 pub const TEXTS_PER_BATCH: usize = 64;
 
 /// Takes the prompts out of a request, and starts generating their replies. `memory` grows before each costly step.
@@ -40,8 +40,7 @@ fn param_of(error: &tokenmill::Error, request: &GenerateRequest) -> &'static str
     }
 }
 
-/// Submits all the texts at once, so that the engine batches them, and returns their embeddings.
-pub async fn embed(model: &Model, texts: Vec<Vec<u32>>) -> tokenmill::Result<Vec<Vec<f32>>> {
-    let started = texts.into_iter().map(|ids| model.start_embedding(ids));
-    try_join_all(started.collect::<tokenmill::Result<Vec<_>>>()?).await
+/// Submits all the inputs at once, so that the engine batches them, and returns their embeddings or scores.
+pub async fn encode(inputs: &[PreparedInput]) -> tokenmill::Result<Vec<Vec<f32>>> {
+    try_join_all(Vec::from_iter(inputs.iter().map(PreparedInput::start))).await
 }

@@ -220,11 +220,20 @@ impl<'a> JsonField<'a> {
             kind if kinds.contains(&kind) => self.get("text").required_text(),
             _ => Err(self.not_text()),
         };
-        text.map(str::to_owned)
+        let text = text?;
+        self.unsupported(&["image_url"], "give the image a part of its own")?;
+        Ok(text.to_owned())
     }
 
     pub(crate) fn not_text(&self) -> ApiError {
         let kind: String = self.value["type"].as_str().unwrap_or_default().chars().take(40).collect();
-        self.invalid(&format!("is of type `{kind}`, which is not supported here; send text, or an image in a message"))
+        let remedy = match kind.as_str() {
+            "file" | "input_file" | "document" => "send its text, or an image of each page",
+            "image" | "image_url" | "input_image" => {
+                "put an image in a user's message, in a part of this API's own type"
+            }
+            _ => "send text or images",
+        };
+        self.invalid(&format!("is of type `{kind}`, which is not supported here; {remedy}"))
     }
 }

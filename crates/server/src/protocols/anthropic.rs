@@ -115,6 +115,7 @@ fn chat(body: &JsonField, settings: &mut Settings, served: &ServedModel) -> Resu
 
 /// Adds a message. The tool results in a user's message become `tool` messages of their own, before it.
 fn add_message(message: &JsonField, messages: &mut Vec<Value>) -> Result<()> {
+    message.unsupported(&["images"], "put each image in `content`, as this API does")?;
     let role = message.get("role").required_word(&["user", "assistant", "system"])?;
     let content = message.get("content");
     let mut parts = Vec::new();

@@ -199,7 +199,7 @@ impl Catalog {
 
     /// The model for a request that names none.
     pub(super) fn default_for(&self, kind: ModelKind) -> Option<Arc<ModelSpec>> {
-        let suits = |spec: &ModelSpec| self.describe(spec).is_ok_and(|listed| kind.is_met_by(&listed.info));
+        let suits = |spec: &ModelSpec| self.describe(spec).is_ok_and(|listed| kind.has_as_default(&listed.info));
         if matches!(kind, ModelKind::Text | ModelKind::Any)
             && !self.configured.iter().any(|spec| suits(&spec.located()))
         {

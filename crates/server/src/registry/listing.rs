@@ -42,6 +42,7 @@ impl ListedModel {
             (info.can_see, "vision"),
             (info.can_think, "thinking"),
             (kind == ModelKind::Embeddings, "embedding"),
+            (kind == ModelKind::Rerank, "rerank"),
             (kind == ModelKind::Speech, "transcription"),
         ];
         all.into_iter().filter_map(|(has, name)| has.then_some(name)).collect()

@@ -160,6 +160,11 @@ impl Message {
         json["role"] = json["role"].as_str().map(str::to_ascii_lowercase).into();
         let wrong =
             || error!(InvalidInput, "`{place}content` must be text, or a list of parts of type text or image_url");
+        ensure!(
+            json["images"].is_null() || json["images"].as_array().is_some_and(Vec::is_empty),
+            InvalidInput,
+            "`{place}images` is not supported; put each image in `content`, as a part of type image_url"
+        );
         let mut parts = Vec::new();
         let mut images = Vec::new();
         match &json["content"] {
@@ -168,6 +173,7 @@ impl Message {
             Value::Array(listed) => {
                 for (index, part) in listed.iter().enumerate() {
                     match (part["type"].as_str(), part["text"].as_str()) {
+                        (Some("text"), _) if !part["image_url"].is_null() => return Err(wrong()),
                         (Some("text"), Some("")) => {}
                         (Some("text"), Some(text)) => parts.push(text.to_owned()),
                         (Some("image_url" | "image"), _) => {
@@ -209,7 +215,9 @@ impl Message {
 fn read_image(part: &Value, folder: Option<&Path>) -> Result<Image> {
     let sources = [&part["image_url"]["url"], &part["image_url"], &part["url"], &part["image"], &part["path"]];
     let source = sources.into_iter().find_map(Value::as_str);
-    let source = source.ok_or_else(|| error!(InvalidInput, "it has no image; give a data: URL in `image_url.url`"))?;
+    let or_path = if folder.is_some() { ", or a file in `path`" } else { "" };
+    let source =
+        source.ok_or_else(|| error!(InvalidInput, "it has no image; give a data: URL in `image_url.url`{or_path}"))?;
     let is_url = source.get(..5).is_some_and(|start| start.eq_ignore_ascii_case("data:")) || source.contains("://");
     match folder {
         Some(folder) if !is_url => Image::from_file(folder.join(source)),

@@ -1,19 +1,29 @@
 //! Builds a tokenizer from the arrays in a GGUF file.
 
 use tokenizers::{
-    AddedToken, NormalizerWrapper, Tokenizer,
+    AddedToken, ModelWrapper, NormalizerWrapper, PostProcessorWrapper, Tokenizer,
     models::{
         bpe::{BPE, BpeBuilder, Merges, Vocab},
+        unigram::Unigram,
         wordpiece::WordPiece,
     },
-    normalizers::{self, BertNormalizer, Prepend, Replace},
-    pre_tokenizers::{bert::BertPreTokenizer, byte_level::ByteLevel},
-    processors::bert::BertProcessing,
+    normalizers::{self, BertNormalizer, NFC, Precompiled, Prepend, Replace},
+    pre_tokenizers::{
+        bert::BertPreTokenizer,
+        byte_level::ByteLevel,
+        metaspace::{Metaspace, PrependScheme},
+        sequence::Sequence,
+        whitespace::WhitespaceSplit,
+    },
+    processors::{bert::BertProcessing, roberta::RobertaProcessing},
 };
 use tokenmill_core::{Error, Result, error};
 use tokenmill_models::{GgufVocabulary, TokenKind};
 
-use super::pre_tokenizers::{PRE_TOKENIZERS, PreTokenizerSpec};
+use super::{
+    normalizer_limits,
+    pre_tokenizers::{PRE_TOKENIZERS, PreTokenizerSpec},
+};
 
 /// No SentencePiece merges are derived for a longer token, since finding them takes time quadratic in its length.
 const MAX_MERGED_BYTES: usize = 1024;
@@ -21,6 +31,8 @@ const MAX_MERGED_BYTES: usize = 1024;
 /// Returns the tokenizer, and whether its kind expects BOS when the file does not say.
 pub(super) fn build(mut source: GgufVocabulary) -> Result<(Tokenizer, bool)> {
     let mut added = Vec::new();
+    let pieces = if source.model == "t5" { unigram_pieces(&source) } else { Vec::new() };
+    let is_encoder = source.is_encoder;
     let mut vocabulary = Vocab::with_capacity(source.tokens.len());
     let unknown = source.unknown.and_then(|id| source.tokens.get(id as usize)).cloned();
     for ((id, token), &kind) in (0..).zip(std::mem::take(&mut source.tokens)).zip(&source.kinds) {
@@ -45,9 +57,13 @@ pub(super) fn build(mut source: GgufVocabulary) -> Result<(Tokenizer, bool)> {
             true,
         ),
         "bert" => (word_piece(&source, vocabulary, unknown).map_err(malformed)?, false),
+        "t5" => (unigram(&source, pieces).map_err(malformed)?, false),
         other => return Err(unknown_model(other)),
     };
     tokenizer.add_tokens(added).map_err(malformed)?;
+    if is_encoder && tokenizer.get_post_processor().is_none() {
+        add_encoder_affixes(&mut tokenizer).map_err(malformed)?;
+    }
     Ok((tokenizer, adds_bos))
 }
 
@@ -55,7 +71,7 @@ pub(super) fn build(mut source: GgufVocabulary) -> Result<(Tokenizer, bool)> {
 pub fn check_gguf_tokenizer(model: &str, pre: Option<&str>) -> Result<()> {
     match model {
         "gpt2" => pre_tokenizer(pre).map(drop),
-        "llama" | "gemma4" | "bert" => Ok(()),
+        "llama" | "gemma4" | "bert" | "t5" => Ok(()),
         other => Err(unknown_model(other)),
     }
 }
@@ -93,10 +109,59 @@ fn bpe(vocabulary: Vocab, merges: Merges) -> BpeBuilder {
 
 fn byte_level(source: GgufVocabulary, vocabulary: Vocab) -> Result<(Tokenizer, bool)> {
     let spec = pre_tokenizer(source.pre_tokenizer.as_deref())?;
+    // These tokenizers normalize text, which llama.cpp leaves out. An embedding must be the model's own all the same.
+    let name = source.pre_tokenizer.as_deref();
+    let composes = name == Some("modern-bert") || (name == Some("qwen2") && source.is_pooled);
     let model = with_merges(vocabulary, source.merges)?;
     let mut tokenizer = Tokenizer::new(model.ignore_merges(spec.ignore_merges).build().map_err(malformed)?);
     tokenizer.with_pre_tokenizer(Some(spec.build().map_err(malformed)?)).with_decoder(Some(ByteLevel::default()));
+    if composes {
+        tokenizer.with_normalizer(Some(NFC)).map_err(malformed)?;
+    }
     Ok((tokenizer, spec.adds_bos))
+}
+
+/// Has texts and pairs of texts put between special tokens, in BERT's way or else in RoBERTa's.
+fn add_encoder_affixes(tokenizer: &mut Tokenizer) -> tokenizers::Result<()> {
+    let mark = |name: &str| tokenizer.token_to_id(name).map(|id| (name.to_owned(), id));
+    let post_processor: PostProcessorWrapper = match [["[SEP]", "[CLS]"], ["</s>", "<s>"]].map(|names| names.map(mark))
+    {
+        [[Some(sep), Some(cls)], _] => BertProcessing::new(sep, cls).into(),
+        [_, [Some(sep), Some(cls)]] => RobertaProcessing::new(sep, cls).into(),
+        _ => return Err("it has neither [CLS] nor <s>".into()),
+    };
+    tokenizer.with_post_processor(Some(post_processor));
+    Ok(())
+}
+
+/// The text and the score of each token. Padding gets a text that no word can hold.
+fn unigram_pieces(source: &GgufVocabulary) -> Vec<(String, f64)> {
+    let pieces = source.tokens.iter().zip(&source.scores).zip(&source.kinds);
+    let piece = |((token, &score), &kind): ((&String, _), _)| match kind {
+        TokenKind::Unused => (" ".to_owned(), 0.0),
+        _ => (token.clone(), score),
+    };
+    pieces.map(piece).collect()
+}
+
+/// SentencePiece's Unigram model, with the steps that Transformers gives XLM-RoBERTa.
+fn unigram(source: &GgufVocabulary, pieces: Vec<(String, f64)>) -> tokenizers::Result<Tokenizer> {
+    let unknown = source.unknown.map(|id| id as usize).or_else(|| pieces.iter().position(|(text, _)| text == "<unk>"));
+    let mut model = ModelWrapper::from(Unigram::from(pieces, unknown, false)?);
+    model.resize_cache(0);
+    let mut tokenizer = Tokenizer::new(model);
+    if let Some((&trie_bytes, rest)) = source.precompiled_charsmap.split_first_chunk() {
+        // The crate would allocate that much before it reads any.
+        if u32::from_le_bytes(trie_bytes) as usize > rest.len() {
+            return Err("its table of characters is truncated".into());
+        }
+        tokenizer.with_normalizer(Some(Precompiled::from(&source.precompiled_charsmap)?))?;
+    }
+    let prefix = if source.add_space_prefix { PrependScheme::Always } else { PrependScheme::Never };
+    let steps = vec![WhitespaceSplit.into(), Metaspace::new('▁', prefix, true).into()];
+    tokenizer.with_pre_tokenizer(Some(Sequence::new(steps)));
+    normalizer_limits::check_tokenizer(&tokenizer)?;
+    Ok(tokenizer)
 }
 
 /// GGUF marks the pieces that start a word, as SentencePiece does, where WordPiece marks those that continue one.

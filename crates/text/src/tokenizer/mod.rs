@@ -11,7 +11,7 @@ mod windows;
 
 pub use gguf::check_gguf_tokenizer;
 pub(crate) use vocabulary::Vocabulary;
-pub use vocabulary::is_reading_tokenizer;
+pub use vocabulary::{PairTemplate, is_reading_tokenizer};
 
 /// A Unicode noncharacter that is inserted into the text of a control token, so that it is tokenized as plain text.
 /// Where the input itself has this character, it is doubled.

@@ -39,6 +39,18 @@ struct Added {
     is_control: bool,
 }
 
+/// The special tokens around and between the two texts of a pair.
+pub struct PairTemplate {
+    /// Those before the first text.
+    pub start: Vec<u32>,
+    /// Those between the texts.
+    pub middle: Vec<u32>,
+    /// Those after the second.
+    pub end: Vec<u32>,
+    /// How many tokens after the first text token type 1 starts, if it is used.
+    pub second_type: Option<usize>,
+}
+
 pub(crate) struct Vocabulary {
     pub(super) tokenizer: Tokenizer,
     pub(super) windows: Windows,
@@ -147,6 +159,24 @@ impl Vocabulary {
         let before = marks.iter().take_while(|&&mark| mark == 1);
         let after = marks.iter().rev().take_while(|&&mark| mark == 1);
         [ids[..before.count()].to_vec(), ids[ids.len() - after.count()..].to_vec()]
+    }
+
+    /// How a cross-encoder's tokenizer joins two texts, if it does.
+    pub fn pair_template(&self) -> Option<PairTemplate> {
+        let sample = catch_panic(|| self.tokenizer.encode_fast(("a", "a"), true)).ok()?;
+        let marks = sample.get_special_tokens_mask();
+        let first = marks.iter().position(|&mark| mark == 0)?;
+        let first_end = first + marks[first..].iter().position(|&mark| mark == 1)?;
+        let second = first_end + marks[first_end..].iter().position(|&mark| mark == 0)?;
+        let second_end = marks.iter().rposition(|&mark| mark == 0)? + 1;
+        let ids = sample.get_ids();
+        let second_type = sample.get_type_ids()[first_end..=second].iter().position(|&token_type| token_type == 1);
+        Some(PairTemplate {
+            start: ids[..first].to_vec(),
+            middle: ids[first_end..second].to_vec(),
+            end: ids[second_end..].to_vec(),
+            second_type,
+        })
     }
 
     /// The most bytes that a token stands for.

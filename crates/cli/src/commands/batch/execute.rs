@@ -7,15 +7,17 @@ use tokenmill_core::error;
 use tokenmill_server::ModelKind;
 
 use super::{
-    input::{InputFile, Line},
     model_set::ModelSet,
     record::{OutputRecord, RecordContent, RecordKind, readable},
     request::ParsedLine,
     resume_plan::PendingLine,
 };
-use crate::failure::Outcome;
+use crate::{
+    failure::Outcome,
+    input_file::{InputFile, Line},
+};
 
-/// This many texts fill a batch of an embedding model.
+/// This many texts fill a batch of an embedding model or a reranker.
 const TEXTS_PER_BATCH: usize = 32;
 
 /// The sequences that have been submitted and have not finished.
@@ -27,7 +29,7 @@ struct InFlight {
 
 impl InFlight {
     fn count_for(&mut self, kind: ModelKind) -> &mut usize {
-        if kind == ModelKind::Embeddings { &mut self.texts_to_embed } else { &mut self.replies }
+        if kind == ModelKind::Text { &mut self.replies } else { &mut self.texts_to_embed }
     }
 
     /// A second batch is kept waiting, so that continuous batching can refill a slot in the very step that frees it.

@@ -2,7 +2,6 @@
 
 mod execute;
 mod fingerprint;
-mod input;
 mod model_set;
 mod output_file;
 mod progress;
@@ -16,9 +15,8 @@ use std::path::{Path, PathBuf};
 use tokenmill::{LoadOptions, Result};
 
 use super::models::ModelListArgs;
-use crate::{failure::Outcome, overwrite::ReadFiles};
+use crate::{failure::Outcome, input_file::InputFile, overwrite::ReadFiles};
 use fingerprint::Snapshot;
-use input::InputFile;
 use model_set::{KnownNames, ModelSet};
 use output_file::OutputFile;
 use progress::Progress;
@@ -30,7 +28,7 @@ const CACHE_HELP: &str =
 #[derive(clap::Args)]
 #[command(mut_arg("cache_memory", |arg| arg.help(CACHE_HELP)))]
 #[command(
-    after_help = r#"Each line of INPUT is a request to /v1/chat/completions, /v1/completions, /v1/responses or /v1/embeddings:
+    after_help = r#"Each line of INPUT is a request to /v1/chat/completions, /v1/completions, /v1/responses, /v1/embeddings or /v1/rerank:
   {"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": {"messages": [{"role": "user", "content": "Hi"}]}}
 
 Each gets one line of output, with an answer or an error, as soon as it is done."#

@@ -136,8 +136,7 @@ impl ModelSet {
     /// Whether an answer with this fingerprint came from the model that would take its request now. If the request names
     /// none of the models, one of them may have been renamed since, so any will do.
     pub fn would_answer(&self, target: &ModelTarget, fingerprint: Fingerprint) -> Result<bool> {
-        let model_kind = if target.is_embedding { ModelKind::Embeddings } else { ModelKind::Text };
-        let chosen = choose_model_by_name(&self.models, target.name.as_deref(), model_kind);
+        let chosen = choose_model_by_name(&self.models, target.name.as_deref(), target.kind);
         let mut candidates = match chosen.ok().and_then(|served| self.index_of(served)) {
             Some(index) => index..index + 1,
             None => 0..self.models.len(),

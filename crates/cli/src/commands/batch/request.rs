@@ -6,7 +6,7 @@ use tokenmill_server::{
     ApiError, JsonField, JsonRoute, MAX_BODY_BYTES, ModelKind, StatusCode, offline, parse_json_line,
 };
 
-use super::input::Line;
+use crate::input_file::Line;
 
 /// The first half of a SHA-256. It is bytes because a `u128` would pad each table that holds it.
 pub type RecordKey = [u8; 16];
@@ -34,10 +34,12 @@ impl BatchRequest {
     }
 
     pub fn target(&self) -> ModelTarget {
-        let is_embedding = self.route.model_kind == ModelKind::Embeddings;
-        let truncates = is_embedding && self.body["truncate"] == true;
+        let kind = self.route.model_kind;
+        let may_truncate =
+            self.body["truncate"] == true || (kind == ModelKind::Rerank && self.body["truncation"] == true);
+        let truncates = kind != ModelKind::Text && may_truncate;
         let has_images = has_images(&self.body["messages"]) || has_images(&self.body["input"]);
-        ModelTarget { name: self.model().map(str::to_owned), is_embedding, truncates, has_images }
+        ModelTarget { name: self.model().map(str::to_owned), kind, truncates, has_images }
     }
 }
 
@@ -56,7 +58,7 @@ fn has_images(messages: &Value) -> bool {
 #[derive(Default, PartialEq, Eq, Hash)]
 pub struct ModelTarget {
     pub name: Option<String>,
-    pub is_embedding: bool,
+    pub kind: ModelKind,
     /// Whether its texts are truncated to the context. The context then affects the vectors, with no sign of it in them.
     pub truncates: bool,
     pub has_images: bool,

@@ -7,12 +7,12 @@ use tokenmill_core::{ensure, error};
 
 use super::{
     fingerprint::Fingerprint,
-    input::InputFile,
     model_set::{InputStats, KnownNames, ModelSet},
     record::{RecordKind, StoredRecord},
     request::{BatchRequest, ModelTarget, ParsedLine, RecordKey, digest},
     resumable_file::StoredRecords,
 };
+use crate::input_file::InputFile;
 
 /// One of several parts of a job. Lines that are not blank are assigned to the shards round-robin.
 #[derive(Clone, Copy)]
@@ -145,7 +145,8 @@ impl ResumePlan {
                 models.would_answer(&origin.target, origin.fingerprint)?,
                 Io,
                 "line {line} of {output} was answered with another model, or another config, tokenizer, chat template, \
-                 --quant or --kv{}; use the same ones, or give another --output",
+                 --quant or --kv{}{}; use the same ones, or give another --output",
+                if origin.target.has_images { ", or another mmproj file or --image-tokens" } else { "" },
                 if origin.target.truncates { ", or was truncated to another --context" } else { "" }
             );
         }

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use tokenmill::{Chat, Image, Message, Result};
 use tokenmill_core::{ensure, error};
+use tokenmill_image::Pixels;
 
 use super::{entry::split_word, parameters, saved, session::Session};
 use crate::{failure::Outcome, options::hardware, output::note};
@@ -74,8 +75,9 @@ fn add_image(session: &mut Session, file: &str) -> Result<()> {
     // A terminal escapes the spaces in the name of a file that is dropped on it.
     let path = saved::expand(file_name("/image", file)?);
     let path = if path.exists() { path } else { path.to_string_lossy().replace("\\ ", " ").into() };
-    let image = Image::from_file(path)?;
-    // This fails now, and not with the next message, if the model cannot see.
+    let image = Image::from_file(&path)?;
+    // These fail now, and not with the next message, if the file is damaged or the model cannot see.
+    Pixels::decode(&image).map_err(|error| error.in_file(&path))?;
     let alone = Chat::new(vec![Message::user("").with_image(image.clone())]);
     session.model.encode_prompt(&alone.into(), &session.settings)?;
     note!("Your next message has this image of {} × {} pixels.", image.width(), image.height());

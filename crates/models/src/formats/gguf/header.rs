@@ -58,6 +58,11 @@ impl Array {
         (0..self.len).map(|_| cursor.scalar(self.kind)).collect()
     }
 
+    /// Its items, if they are bytes.
+    pub fn bytes(&self) -> Option<&[u8]> {
+        (self.kind != STRING && self.bytes.len() == self.len).then_some(&self.bytes)
+    }
+
     /// Its items, if they are numbers.
     pub fn numbers(&self) -> Option<Vec<f64>> {
         let mut cursor = Cursor::new(&self.bytes, 0);

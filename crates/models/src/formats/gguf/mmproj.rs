@@ -62,11 +62,18 @@ pub(crate) fn find_beside(model: &Path, family: &TowerFamily, hidden_size: usize
         lowercase_name(path).contains("mmproj") && check_file(path).and_then(|()| check()).is_ok()
     };
     let fitting = Vec::from_iter(files.iter().filter(fits).map(|path| (model_words(path), path)));
-    let Some((first_words, first)) = fitting.first() else { return Ok(None) };
+    let own_words = model_words(model);
+    let Some((first_words, first)) = fitting.first() else {
+        // A damaged file that has the model's name is reported, so that it is not taken for a missing one.
+        let is_named = |path: &&PathBuf| {
+            lowercase_name(path).contains("mmproj") && model_words(path).iter().all(|word| own_words.contains(word))
+        };
+        let check = |path: &PathBuf| check_file(path).and_then(|()| Header::read(path)).map(drop);
+        return files.iter().filter(is_named).try_for_each(check).map(|()| None);
+    };
 
     // Of several weight types, the smallest file is the fastest.
     let size = |path: &Path| path.metadata().map_or(u64::MAX, |metadata| metadata.len());
-    let own_words = model_words(model);
     let named = fitting.iter().filter(|(words, _)| words.iter().all(|word| own_words.contains(word)));
     if let Some((_, path)) = named.min_by_key(|(words, path)| (usize::MAX - words.len(), size(path))) {
         return Ok(Some((*path).clone()));

@@ -3,7 +3,10 @@
 use serde_json::Value;
 use tokenmill_core::{Result, error};
 
-use super::{header::Header, ollama};
+use super::{
+    header::{Array, Header},
+    ollama,
+};
 use crate::{
     families,
     metadata::{
@@ -58,6 +61,7 @@ impl GgufVocabulary {
         let array = |name: &str| header.arrays.get(&format!("tokenizer.ggml.{name}"));
         let bad =
             |name: &str| error!(Model, "`tokenizer.ggml.{name}` is missing or malformed; download the model again");
+        let architecture = header.values["general.architecture"].as_str().unwrap_or_default();
         let tokens = array("tokens").and_then(|array| array.strings()).ok_or_else(|| bad("tokens"))?;
         let per_token = |name: &str, default: f64| match array(name) {
             Some(array) => array.numbers().filter(|numbers| numbers.len() == tokens.len()).ok_or_else(|| bad(name)),
@@ -74,6 +78,9 @@ impl GgufVocabulary {
             unknown: value("unknown_token_id").as_u64().and_then(|id| id.try_into().ok()),
             lowercase: value("normalizer.lowercase").as_bool().unwrap_or(true),
             strip_accents: value("normalizer.strip_accents").as_bool(),
+            precompiled_charsmap: array("precompiled_charsmap").and_then(Array::bytes).unwrap_or_default().to_vec(),
+            is_encoder: architecture.ends_with("bert"),
+            is_pooled: header.values[format!("{architecture}.pooling_type")].as_u64() > Some(0),
             tokens,
         })
     }

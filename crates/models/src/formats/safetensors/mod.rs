@@ -26,7 +26,7 @@ use crate::{
         safe_paths::{is_plain_name, safe_join, safe_map},
     },
     formats::gguf::split_name,
-    metadata::sidecars::refuse_adapter,
+    metadata::{modules::pooling_file, sidecars::refuse_adapter},
 };
 use scheme::Scheme;
 pub use scheme::{QUANTIZATION_CONFIGS, check_quantization};
@@ -124,10 +124,20 @@ pub(crate) fn checkpoint(folder: &Path, weights: Option<&Path>) -> Result<Checkp
     }
     let tensors = quantized::assemble(tensors, &scheme);
     let mut checkpoint = Checkpoint::new(config, Format::HuggingFace, mlx::with_usual_names(tensors));
+    checkpoint.has_pooling_module = pooling_file(folder).is_some();
     if is_multimodal {
         checkpoint.skip_other_media();
     }
     Ok(checkpoint)
+}
+
+/// Reads the two files of one of sentence-transformers' modules.
+pub(crate) fn module_checkpoint(settings: &Path, weights: &Path) -> Result<Checkpoint> {
+    let config = Config::new(Format::HuggingFace, "", read_json(settings)?);
+    let remedy = "download it too, or save the model again with a new release of sentence-transformers";
+    ensure!(weights.exists(), Model, "{} is missing; {remedy}", weights.display());
+    let tensors = quantized::assemble(read_safetensors(weights, safe_map(weights)?)?, &Scheme::None);
+    Ok(Checkpoint::new(config, Format::HuggingFace, tensors))
 }
 
 /// The settings of a folder's image processor. Newer releases of Transformers save them inside the processor's own.

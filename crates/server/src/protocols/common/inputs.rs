@@ -1,5 +1,7 @@
 //! Parses raw inputs, each a string or a list of token ids: prompts to complete, and texts to embed.
 
+use tokenmill::{EmbedSettings, PreparedInput};
+
 use super::truncation;
 use crate::{
     error::{ApiError, Result},
@@ -7,7 +9,8 @@ use crate::{
     json::JsonField,
 };
 
-const MAX_INPUTS: usize = 2048;
+/// The most texts to embed, or documents to rerank, in one request.
+pub const MAX_INPUTS: usize = 2048;
 
 /// Appended to every error about token ids to embed, since by default LangChain sends the ids of OpenAI's tokenizer.
 const LANGCHAIN_REMEDY: &str =
@@ -48,30 +51,41 @@ pub fn embedding_inputs(
     input: &JsonField,
     served: &ServedModel,
     caller: &Caller,
-) -> Result<Vec<Vec<u32>>> {
-    body.get("dimensions").only(served.model.info().width.into())?;
-    body.get("add_special_tokens").only(true.into())?;
-    let truncates = truncation::is_wanted(body, caller)?;
-    let context = served.model.info().context;
-    let mut truncated = 0;
-    let mut read_text = |field: &JsonField, text: &str| {
-        let ids = served.model.embedding_ids(text, truncates).map_err(|error| field.wrap_error(error))?;
-        truncated += usize::from(truncates && ids.len() == context && served.model.embedding_ids(text, false).is_err());
-        Ok(ids)
-    };
+) -> Result<Vec<PreparedInput>> {
+    let settings = embed_settings(body, served, caller)?;
     let read_ids = |field: &JsonField| {
-        let ids = token_ids(field, served)?;
-        served.model.check_embedding_ids(&ids).map_err(|error| field.wrap_error(error))?;
-        Ok(ids)
+        served
+            .model
+            .prepare_embedding_ids(token_ids(field, served)?, &settings)
+            .map_err(|error| field.wrap_error(error))
     };
     let read = |field: JsonField| match field.value.as_str() {
-        Some(text) => read_text(&field, text),
+        Some(text) => served.model.prepare_embedding(text, &settings).map_err(|error| field.wrap_error(error)),
         None => read_ids(&field)
             .map_err(|api_error: ApiError| ApiError { message: api_error.message + LANGCHAIN_REMEDY, ..api_error }),
     };
-    let inputs = texts(input, MAX_INPUTS)?.into_iter().map(read).collect();
+    let inputs = texts(input, MAX_INPUTS)?.into_iter().map(read).collect::<Result<Vec<_>>>()?;
+    let truncated = inputs.iter().filter(|input| input.was_truncated()).count();
     if truncated > 0 {
+        let context = served.model.info().context;
         body.log.note_truncation(format!("{truncated} of the texts were truncated to the model's {context} tokens"));
     }
-    inputs
+    Ok(inputs)
+}
+
+fn embed_settings(body: &JsonField, served: &ServedModel, caller: &Caller) -> Result<EmbedSettings> {
+    body.get("add_special_tokens").only(true.into())?;
+    let (prompt_name, input_type) = (body.get("prompt_name"), body.get("input_type"));
+    let mut settings = EmbedSettings::default();
+    settings.dimensions = body.get("dimensions").count(1..=served.model.info().dimensions as i64)?;
+    settings.truncate = truncation::is_wanted(body, caller)?;
+    settings.prompt_name = prompt_name.text()?.map(str::to_owned);
+    settings.input_type = input_type.text()?.map(str::to_owned);
+    let chooser = if input_type.is_set() { &input_type } else { &prompt_name };
+    if served.model.embedding_prompt(&settings).map_err(|error| chooser.wrap_error(error))?.is_none()
+        && input_type.is_set()
+    {
+        input_type.ignore();
+    }
+    Ok(settings)
 }

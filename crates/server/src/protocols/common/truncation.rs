@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// Reads `truncate`, and OpenAI's `truncation`.
-pub(super) fn is_wanted(body: &JsonField, caller: &Caller) -> Result<bool> {
+pub fn is_wanted(body: &JsonField, caller: &Caller) -> Result<bool> {
     let truncation = body.get("truncation").word(&["auto", "disabled"])?.map(|mode| mode == "auto");
     Ok(body.get("truncate").flag()?.or(truncation).unwrap_or(caller.truncates))
 }

@@ -26,7 +26,7 @@ const REFUSED: [(&[&str], &str); 14] = [
         "write the whole prompt yourself, and send it raw",
     ),
     (&["functions", "function_call", "container", "mcp_servers"], "offer functions in `tools`"),
-    (&["images", "image_data", "audio", "prompt_embeds"], "send text, or images in the messages of a chat"),
+    (&["images", "image_data", "audio", "prompt_embeds"], "send text, or images as parts of a message's `content`"),
     (&["background", "conversation", "previous_input_messages", "moderation", "kv_transfer_params"], "leave it out"),
     (
         &[

@@ -1,7 +1,7 @@
 //! `/tokenize`, `/detokenize` and `/apply-template`. The first two take vLLM's fields too.
 
 use serde_json::{Value, json};
-use tokenmill::Prompt;
+use tokenmill::{EmbedSettings, Prompt};
 
 use crate::{
     error::Result,
@@ -47,7 +47,8 @@ pub fn tokenize(body: &JsonField, served: &ServedModel, _caller: &Caller) -> Res
         let mut ids = mixed_tokens(&field, adds_bos, body.get("parse_special").flag()? != Some(false), served)?;
         if adds_bos && served.kind() == ModelKind::Embeddings {
             // This is the token that ends every text, such as BERT's `[SEP]`.
-            ids.extend(served.model.embedding_ids("", false).ok().and_then(|mut marks| marks.pop()));
+            let empty = served.model.prepare_embedding("", &EmbedSettings::default());
+            ids.extend(empty.ok().and_then(|input| input.ids().last().copied()));
         }
         ids
     };

@@ -32,7 +32,7 @@ pub fn embed(body: &JsonField, served: &ServedModel, caller: &Caller) -> Result<
         let response = merged(head, json!({"total_duration": total, "load_duration": 0, "prompt_eval_count": tokens}));
         with_list(response, "embeddings", &vectors.into_iter().map(normalized).map(numbers).collect())
     };
-    Ok(InferenceRequest::Embed(texts, Box::new(write)))
+    Ok(InferenceRequest::embed(texts, served, Box::new(write)))
 }
 
 /// `/api/embeddings`, the older route, for one text. It returns the model's vector without normalizing it.
@@ -42,5 +42,5 @@ pub fn embed_one(body: &JsonField, served: &ServedModel, caller: &Caller) -> Res
     let head = common::mark_truncated(body, json!({}));
     let write =
         |vectors: Vec<Vec<f32>>, _| JsonText::of(&merged(head, json!({"embedding": numbers(vectors.concat())})));
-    Ok(InferenceRequest::Embed(texts, Box::new(write)))
+    Ok(InferenceRequest::embed(texts, served, Box::new(write)))
 }

@@ -83,6 +83,7 @@ fn min_logprobs_bytes(settings: &Settings, served: &ServedModel) -> usize {
 
 fn message(message: &JsonField) -> Result<Value> {
     message.unsupported(&["audio", "function_call"], "send text and `tool_calls` only")?;
+    message.unsupported(&["images"], "put each image in `content`, as this API does")?;
     let role = common::role(&message.get("role"))?;
     let content = message.any(&["content", "refusal"]);
     if !content.is_set() && role != "assistant" && role != "tool" {

@@ -26,5 +26,5 @@ pub fn embeddings(body: &JsonField, served: &ServedModel, caller: &Caller) -> Re
         let response = merged(head, json!({"usage": {"prompt_tokens": tokens, "total_tokens": tokens}}));
         with_list(response, "data", &data.collect())
     };
-    Ok(InferenceRequest::Embed(texts, Box::new(write)))
+    Ok(InferenceRequest::embed(texts, served, Box::new(write)))
 }

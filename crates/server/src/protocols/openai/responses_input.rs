@@ -30,6 +30,7 @@ pub fn add_item(item: &JsonField, tools: &OfferedTools, messages: &mut Vec<Value
         common::ignore_hosted(item);
         return Ok(());
     }
+    item.unsupported(&["images"], "put each image in `content`, as this API does")?;
     let kind = item.get("type").word(&ITEM_TYPES)?.unwrap_or("message");
     let role = match kind {
         MORE_TOOLS => return Ok(()),

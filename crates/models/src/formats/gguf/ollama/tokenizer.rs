@@ -33,7 +33,7 @@ pub(super) fn repair(header: &mut Header) {
 
 /// Gemma's SentencePiece model does not mark the tokens around a turn as control tokens, and not every converter does.
 pub(in crate::formats::gguf) fn mark_turn_tokens(architecture: &str, vocabulary: &mut GgufVocabulary) {
-    if !matches!(architecture, "gemma2" | "gemma3") {
+    if !matches!(architecture, "gemma2" | "gemma3" | "gemma-embedding") {
         return;
     }
     for (token, kind) in vocabulary.tokens.iter().zip(&mut vocabulary.kinds) {

@@ -1,4 +1,4 @@
-//! Reads the input's lines. They are read twice, to plan the job and then to run it, and are never all in memory.
+//! Reads the lines of a job's input. They are read twice, to plan the job and then to run it, and are never all in memory.
 
 use std::{
     fs::File,
@@ -34,17 +34,13 @@ pub struct Line {
 impl InputFile {
     pub fn open(path: &Path) -> Result<Self> {
         if path.as_os_str() == "-" {
-            ensure!(
-                !io::stdin().is_terminal(),
-                InvalidInput,
-                "stdin is a terminal; pipe the requests in, or name a file"
-            );
+            ensure!(!io::stdin().is_terminal(), InvalidInput, "stdin is a terminal; pipe the input in, or name a file");
             let redirected = overwrite::regular(Handle::stdin().ok()).and_then(|stdin| stdin.as_file().metadata().ok());
             let readers = redirected.as_ref().map(Readers::of);
             return Ok(Self { readers, ..Self::copy_of(io::stdin().lock(), "stdin".into())? });
         }
         let name = path.display().to_string();
-        ensure!(!path.is_dir(), Io, "{name} is a folder; name a file with one request on each line");
+        ensure!(!path.is_dir(), Io, "{name} is a folder; name a file with one item on each line");
         let file = File::open(path).map_err(|cause| Error::io("read", path, &cause))?;
         match file.metadata() {
             Ok(metadata) if metadata.is_file() => Ok(Self { name, readers: Some(Readers::of(&metadata)), file }),
@@ -58,7 +54,7 @@ impl InputFile {
         let file = tempfile::tempfile().and_then(|mut file| io::copy(&mut pipe, &mut file).map(|_| file));
         let file = file.map_err(|cause| {
             let folder = tempfile::env::temp_dir();
-            let remedy = remedy_for_open_files(&cause).unwrap_or("give the requests as a file");
+            let remedy = remedy_for_open_files(&cause).unwrap_or("give the input as a file");
             error!(Io, "cannot copy {name} to {}: {cause}; {remedy}", folder.display())
         })?;
         Ok(Self { name, readers: None, file })
