@@ -81,6 +81,8 @@ pub struct ModelInfo {
     pub prompt_names: Vec<String>,
     /// Whether it is a reranker and nothing else. See also [`ModelInfo::can_rerank`].
     pub reranks: bool,
+    /// For a model that can take Qwen3-Reranker's prompt, the default for [`RerankSettings::instruction`](crate::RerankSettings::instruction).
+    pub rerank_instruction: Option<String>,
     /// The device: `cpu`, `gpu` if any layer runs there, or `coreml` for Core ML itself.
     pub device: &'static str,
     /// The kernels, such as `avx2`, the GPU's API, such as `vulkan`, or Core ML's units, such as `ane`.
@@ -103,7 +105,7 @@ impl ModelInfo {
     /// Whether it can [rerank](crate::Model::rerank). Any Qwen3 model that writes text counts, since nothing in the
     /// files of Qwen3-Reranker tells it from the others.
     pub fn can_rerank(&self) -> bool {
-        self.reranks || (self.family == "qwen3" && self.gives_logits)
+        self.reranks || self.rerank_instruction.is_some()
     }
 
     /// Checks that the weights have a row for each id. They are `given` by the caller, or else by the tokenizer.

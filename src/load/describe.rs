@@ -79,6 +79,7 @@ pub(super) fn describe(model: &ResolvedModel, placement: &Placement, options: &L
         dimensions: 0,
         prompt_names: Vec::new(),
         reranks: false,
+        rerank_instruction: None,
         device: "cpu",
         kernels: model.cpu.kernels(),
         device_reason: placement.reason.clone(),
@@ -125,6 +126,7 @@ fn add_plans(info: &mut ModelInfo, model: &Architecture, draft_model: Option<&Ar
     info.parameters = model.parameters;
     info.warnings.clone_from(&model.warnings);
     info.gives_logits = model.pooling.is_none();
+    info.rerank_instruction.clone_from(&model.rerank_instruction);
     if let Some(pooling) = &model.pooling {
         info.pooling = Some(pooling.pool.name());
         info.dimensions = pooling.dimensions(info.width);

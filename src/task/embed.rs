@@ -80,7 +80,7 @@ impl Model {
                 return Err(error!(InvalidInput, "give a prompt name or an input type, and not both"));
             }
             (Some(name), None) => Some(named_prompt(pooling, name)?),
-            (None, Some(input_type)) => prompt_for(pooling, input_type)?.or(default),
+            (None, Some(input_type)) => prompt_for(pooling, input_type)?,
             (None, None) => default,
         };
         ensure!(

@@ -48,7 +48,7 @@ impl PreparedInput {
                 "the query and the document have"
             };
             let problem = format!("{what} {len} tokens, and this model takes {context}");
-            let error = error!(ContextOverflow, "{problem}; split it, or ask to truncate it");
+            let error = error!(ContextOverflow, "{problem}; split it");
             return Err(error.about(Field::PromptLength { tokens: len, context }));
         }
         model.info().check_ids(&ids, false)?;

@@ -11,7 +11,6 @@ const QWEN3_START: &str = "<|im_start|>system\nJudge whether the Document meets 
                            the Instruct provided. Note that the answer can only be \"yes\" or \"no\".<|im_end|>\n\
                            <|im_start|>user\n";
 const QWEN3_END: &str = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n";
-const QWEN3_INSTRUCTION: &str = "Given a web search query, retrieve relevant passages that answer the query";
 
 /// How documents are scored. The default refuses one that does not fit the context beside the query.
 #[derive(Clone, Debug, Default)]
@@ -89,7 +88,7 @@ impl Model {
         let was_truncated = first.len() + second.len() < whole_len;
         let second_text = second_type.map(|offset| start.len() + first.len() + offset);
         let mut input = PreparedInput::new(self, [start, first, middle, second, end].concat(), output, was_truncated)?;
-        input.second_text = second_text;
+        input.second_text = second_text.filter(|_| self.pooling.as_ref().is_some_and(|it| it.takes_token_types));
         Ok(input)
     }
 
@@ -97,7 +96,8 @@ impl Model {
         ensure!(
             self.info().can_rerank(),
             InvalidInput,
-            "this model is no reranker; use one such as cross-encoder/ms-marco-MiniLM-L6-v2"
+            "this model is no reranker; use Qwen3-Reranker, or a classifier with one label such as \
+             cross-encoder/ms-marco-MiniLM-L6-v2"
         );
         if let Some(pooling) = &self.pooling {
             return Ok(Output::Classified(pooling.clone()));
@@ -133,7 +133,9 @@ impl Model {
         document: &str,
         settings: &RerankSettings,
     ) -> Result<(PairTemplate, [String; 2])> {
-        let instruction = settings.instruction.as_deref().unwrap_or(QWEN3_INSTRUCTION);
+        let instruction = settings.instruction.as_ref().or(self.info().rerank_instruction.as_ref());
+        let instruction =
+            instruction.ok_or_else(|| error!(Model, "this reranker scores in a way of its own; use Qwen3-Reranker"))?;
         let (start, end) = (self.text().encode_raw(QWEN3_START)?, self.text().encode_raw(QWEN3_END)?);
         let texts = [format!("<Instruct>: {instruction}\n<Query>: {query}\n<Document>:"), format!(" {document}")];
         Ok((PairTemplate { start, middle: Vec::new(), end, second_type: None }, texts))

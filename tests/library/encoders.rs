@@ -97,6 +97,11 @@ fn a_prompt_is_chosen_by_its_name_or_by_the_type_of_input() {
 
     let folder = folder.set("config_sentence_transformers.json", "default_prompt_name", json!("query"));
     assert!(folder.load().unwrap().embed(&["mill"]).unwrap()[0] == of_type(&model, "query").unwrap());
+    assert!(of_type(&folder.load().unwrap(), "clustering").unwrap() == of_type(&model, "clustering").unwrap());
+    assert_refused(
+        folder.set("config_sentence_transformers.json", "default_prompt_name", json!("x")).load(),
+        &["none of"],
+    );
     let folder = write("roberta").0.set("1_Pooling/config.json", "include_prompt", json!(false));
     assert_refused(of_type(&folder.load().unwrap(), "query"), &["include_prompt"]);
 }
@@ -117,7 +122,7 @@ fn fewer_dimensions_are_the_first_ones_normalized_again() {
 fn a_text_is_truncated_only_if_that_is_asked_for_and_then_says_so() {
     let the = |count: usize| "the ".repeat(count);
     let model = write("mpnet").0.load().unwrap();
-    assert_refused(model.embed(&[the(499)]), &["501", "500", "truncate"]);
+    assert_refused(model.embed(&[the(499)]), &["501", "500"]);
     let found = model.embed_with(&[the(498), the(499)], &with(|it: &mut EmbedSettings| it.truncate = true)).unwrap();
     assert!(found[0].vector == found[1].vector && !found[0].was_truncated && found[1].was_truncated);
 
@@ -152,6 +157,10 @@ fn what_would_give_other_results_than_the_models_is_refused() {
     fs::remove_file(gemma.path("3_Dense/model.safetensors")).unwrap();
     assert_refused(gemma.load(), &["3_Dense", "missing"]);
     assert_refused(gemma.set("2_Dense/config.json", "use_residual", json!(true)).load(), &["2_Dense", "use_residual"]);
+    let gemma = write("embedding_gemma").0;
+    fs::remove_file(gemma.path("modules.json")).unwrap();
+    assert_refused(gemma.load(), &["modules.json", "Dense"]);
+    assert_refused(write("roberta").0.set("config.json", "is_causal", json!(true)).load(), &["is_causal"]);
     let qwen = |file, key, value| write("qwen3_embedding").0.set(file, key, value).load();
     assert_refused(qwen("1_Pooling/config.json", "pooling_mode", json!("mean")), &["last token"]);
     assert_refused(qwen("config.json", "auto_map", json!({"AutoModel": "own.Model"})), &["auto_map"]);
@@ -166,6 +175,26 @@ fn what_would_give_other_results_than_the_models_is_refused() {
             Model::load(tiny(name)).unwrap().rerank("a", &["b"], &RerankSettings::default()),
             &["no reranker"],
         );
+    }
+}
+
+#[test]
+fn a_qwen3_folder_says_whether_and_how_it_reranks() {
+    let with_file =
+        |folder: Copy, file: &str, value: Value| folder.edit(file, |bytes| *bytes = value.to_string().into());
+    let scoring_by = |yes: u32| {
+        let folder = with_file(write("qwen3_reranker").0, "modules.json", json!([{"type": "LogitScore", "path": "s"}]));
+        with_file(folder, "s/config.json", json!({"true_token_id": yes, "false_token_id": 2152}))
+    };
+    let settings = json!({"prompts": {"query": "Find mills"}, "default_prompt_name": "query"});
+    let model = with_file(scoring_by(9693), "config_sentence_transformers.json", settings).load().unwrap();
+    let ids = |settings: &RerankSettings| model.prepare_pair("a", "b", settings).unwrap().ids().to_vec();
+    let instructed = |text: &str| ids(&with(|it: &mut RerankSettings| it.instruction = Some(text.into())));
+    assert!(ids(&RerankSettings::default()) == instructed("Find mills") && instructed("Find mills") != instructed("x"));
+
+    let own_class = write("qwen3_reranker").0.set("config.json", "architectures", json!(["JinaForRanking"]));
+    for folder in [scoring_by(16), own_class] {
+        assert_refused(folder.load().unwrap().rerank("a", &["b"], &RerankSettings::default()), &["no reranker"]);
     }
 }
 

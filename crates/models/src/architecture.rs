@@ -54,6 +54,8 @@ pub struct Architecture {
     pub sizes: Sizes,
     /// How an encoder's hidden states become an embedding. A decoder has none, and gives logits.
     pub pooling: Option<Pooling>,
+    /// It is set for a model that can take Qwen3-Reranker's prompt: the instruction for a request that gives none.
+    pub rerank_instruction: Option<String>,
     /// A speech model's encoder.
     pub audio: Option<AudioPlans>,
     /// It is set if the plan was built to take images.
@@ -77,6 +79,7 @@ impl Architecture {
             parameters: 0,
             sizes,
             pooling: None,
+            rerank_instruction: None,
             audio: None,
             images: None,
             draft_ids: Vec::new(),

@@ -105,7 +105,7 @@ fn print_json(info: &ModelInfo, alternatives: &Alternatives, gpus: &[Gpu]) -> Ou
         "pooling": info.pooling,
         "dimensions": info.pooling.map(|_| info.dimensions),
         "prompt_names": info.prompt_names,
-        "reranks": info.reranks,
+        "can_rerank": info.can_rerank(),
         "memory": {
             "weight_bytes": weight_bytes(info),
             "cache_bytes_per_token": info.cache_bytes_per_token,

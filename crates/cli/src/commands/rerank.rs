@@ -1,9 +1,9 @@
 //! `tokenmill rerank`: prints the texts of a file with their relevance to a query, best first.
 
-use serde_json::{Value, json};
-use tokenmill::RerankSettings;
+use serde_json::Value;
+use tokenmill::{RankedDocument, RerankSettings};
 
-use super::texts::{Texts, TextsArgs};
+use super::texts::{Text, Texts, TextsArgs};
 use crate::{failure::Outcome, options::LoadArgs, output};
 
 const DEFAULT_MODEL: &str = "cross-encoder/ms-marco-MiniLM-L6-v2";
@@ -54,16 +54,8 @@ pub fn run(mut args: Args) -> Outcome {
         let check = |text: &str| model.prepare_pair(&args.query, text, &settings);
         for ranked in ranking.map_err(|cause| texts.blame(cause, chunk, check))? {
             let text = &chunk[ranked.index];
-            let score = ranked.score.to_string().parse::<Value>().unwrap_or_default();
-            let mut result = json!({"index": first + ranked.index, "relevance_score": score, "text": text.text});
-            if let Some(id) = &text.id {
-                result["id"] = id.clone();
-            }
-            if ranked.was_truncated {
-                result["truncated"] = true.into();
-                truncated += 1;
-            }
-            results.push((ranked.score, result.to_string()));
+            truncated += usize::from(ranked.was_truncated);
+            results.push((ranked.score, json_line(first + ranked.index, text, &ranked)));
         }
         if results.len() / 2 > top_n {
             keep_best(&mut results);
@@ -76,4 +68,11 @@ pub fn run(mut args: Args) -> Outcome {
         output::warn(&[format!("{truncated} of the texts were truncated to fit {} tokens", model.info().context)]);
     }
     results.iter().try_for_each(|(_, line)| output::print_line(line))
+}
+
+fn json_line(index: usize, text: &Text, ranked: &RankedDocument) -> String {
+    let id = text.id.as_ref().map(|id| format!(r#","id":{id}"#)).unwrap_or_default();
+    let truncated = if ranked.was_truncated { r#","truncated":true"# } else { "" };
+    let text = Value::from(text.text.as_str());
+    format!(r#"{{"index":{index}{id},"relevance_score":{}{truncated},"text":{text}}}"#, ranked.score)
 }

@@ -1,9 +1,12 @@
 //! The input of `embed` and `rerank`: one text on each line, plain or in JSON. It is never all in memory.
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::HashMap,
+    path::{Path, PathBuf},
+};
 
 use indicatif::ProgressBar;
-use serde_json::Value;
+use serde_json::{Value, value::RawValue};
 use tokenmill::{Error, ErrorKind, LoadOptions, Result};
 use tokenmill_core::{ensure, error};
 use tokenmill_models::check_json_size;
@@ -53,8 +56,8 @@ impl TextsArgs {
 
 pub struct Text {
     pub text: String,
-    /// The `id` of its JSON object, if it has one.
-    pub id: Option<Value>,
+    /// The `id` of its JSON object, as it was written. Parsing would round a long number.
+    pub id: Option<Box<RawValue>>,
     line: u64,
 }
 
@@ -108,7 +111,7 @@ impl Texts {
             return cause;
         };
         let is_too_long = cause.kind() == ErrorKind::ContextOverflow && cause.field().is_some();
-        let cause = if is_too_long { cause.append(" with --truncate") } else { cause };
+        let cause = if is_too_long { cause.append(", or give --truncate") } else { cause };
         cause.prepend(&format!("line {line} of {}: ", self.file.name))
     }
 
@@ -129,12 +132,18 @@ impl Texts {
         }
         let Some(field) = &self.field else { return Ok(Text { text, id: None, line }) };
 
-        let remedy = "put one object or string on each line, or give --lines to take lines as they are";
+        let remedy = "give --lines to take lines as they are, or put one object or string on each";
+        if text.trim_start().starts_with('[') {
+            return Err(format!("opens a JSON array; {remedy}, as `jq -c '.[]'` does"));
+        }
         check_json_size(text.as_bytes()).map_err(|problem| format!("{problem}; {remedy}"))?;
         match serde_json::from_str(&text).map_err(|cause| format!("is not JSON ({cause}); {remedy}"))? {
             Value::String(text) => Ok(Text { text, id: None, line }),
-            Value::Object(mut object) => match object.get(field).and_then(Value::as_str) {
-                Some(text) => Ok(Text { text: text.to_owned(), id: object.remove("id"), line }),
+            Value::Object(object) => match object.get(field).and_then(Value::as_str) {
+                Some(own) => {
+                    let fields: Option<HashMap<String, Box<RawValue>>> = serde_json::from_str(&text).ok();
+                    Ok(Text { text: own.to_owned(), id: fields.and_then(|mut fields| fields.remove("id")), line })
+                }
                 None => {
                     let keys = Vec::from_iter(object.keys().take(20).map(|key| format!("{key:.40}"))).join(", ");
                     Err(format!("has no string under `{field}`; name the key with --field (it has: {keys})"))
@@ -145,12 +154,12 @@ impl Texts {
     }
 }
 
-/// Whether the first line opens a JSON object, or every line is a JSON string.
+/// Whether the first line opens a JSON object or array, or every line is a JSON string.
 fn looks_like_json(file: &InputFile) -> Result<bool> {
     for (index, line) in file.lines()?.enumerate() {
         let bytes = line?.text.unwrap_or_default();
-        let after_brace = bytes.trim_ascii_start().strip_prefix(b"{").map(<[u8]>::trim_ascii_start);
-        if index == 0 && after_brace.is_some_and(|rest| rest.starts_with(b"\"")) {
+        let start = Vec::from_iter(bytes.iter().copied().filter(|byte| !byte.is_ascii_whitespace()).take(2));
+        if index == 0 && matches!(&start[..], b"{" | b"{\"" | b"[" | b"[{" | b"[\"") {
             return Ok(true);
         }
         if serde_json::from_slice::<String>(&bytes).is_err() {

@@ -62,6 +62,10 @@ fn lines_and_json_lines_give_the_models_vectors_however_they_were_saved() {
     let named = embed(&job, &["--field", "body"], r#"{"id": "x", "body": "a"}"#).json();
     assert_eq!((&named["id"], &named["embedding"]), (&json!("x"), &rows[0]["embedding"]));
 
+    let long_id = r#"{"id": 123456789012345678901234, "text": "a"}"#;
+    assert!(embed(&job, &[], long_id).text().contains(r#""id":123456789012345678901234,"#));
+
+    embed(&job, &[], "[\n\"a\"\n]").refused(1, "opens a JSON array");
     embed(&job, &[], r#"{"body": "a"}"#).refused(1, "--field (it has: body)");
     embed(&job, &[], "{\"text\": \"a\"}\n{\"text").refused(1, "line 2 of stdin is not JSON");
     embed(&job, &[], b"a\ncaf\xe9").refused(1, "line 2 of stdin is not UTF-8");

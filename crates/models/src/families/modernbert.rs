@@ -19,7 +19,6 @@ pub(super) const MODERNBERT: Family =
 
 fn build(checkpoint: &Checkpoint, quant: Option<Quant>) -> Result<Architecture> {
     let config = &checkpoint.config;
-    config.allow_only(&name("is_causal", ""), &[false.into()])?;
     config.allow_only(&activation(), &["gelu".into(), "silu".into()])?;
     let mut loader = EncoderLoader::new(checkpoint, quant)?;
     loader.layer_norm_eps = config.number(&name("norm_eps", "attention.layer_norm_epsilon"), Some(1e-5))? as f32;

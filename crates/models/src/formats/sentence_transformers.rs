@@ -7,7 +7,7 @@ use tokenmill_core::{Result, ensure, error};
 
 use super::safetensors::module_checkpoint;
 use crate::{
-    architecture::Sizes,
+    architecture::{Architecture, Sizes},
     checkpoint::config::name,
     files::{
         read::{read_json, read_optional_json},
@@ -19,8 +19,50 @@ use crate::{
     },
 };
 
-/// Completes the pooling of the model in `folder`. Its context may become shorter.
-pub(crate) fn apply(folder: &Path, pooling: &mut Pooling, sizes: &mut Sizes) -> Result<()> {
+const MODEL_SETTINGS: &str = "config_sentence_transformers.json";
+
+/// The ids of "yes" and "no" in Qwen3's vocabulary.
+const QWEN3_YES_AND_NO: [u64; 2] = [9693, 2152];
+
+/// Completes the pooling of the model in `folder`, and its instruction for reranking. Its context may become shorter.
+pub(crate) fn apply(folder: &Path, architecture: &mut Architecture) -> Result<()> {
+    let Architecture { pooling, rerank_instruction, sizes, family, .. } = architecture;
+    if let Some(pooling) = pooling {
+        let has_dense = *family == "gemma3" || folder.join("2_Dense").exists();
+        let list = folder.join(MODULE_LIST);
+        ensure!(
+            list.exists() || !has_dense,
+            Model,
+            "{} is missing, so the `Dense` modules would be left out; download it too",
+            list.display()
+        );
+        complete_pooling(folder, pooling, sizes)?;
+    }
+    if let Some(usual) = rerank_instruction.take() {
+        *rerank_instruction = own_instruction(folder, usual);
+    }
+    Ok(())
+}
+
+/// A Qwen3 reranker's default prompt is its instruction. It has none if its modules score in another way than
+/// Qwen3-Reranker's. That is no reason to refuse a model that can still write text.
+fn own_instruction(folder: &Path, usual: String) -> Option<String> {
+    let list = folder.join(MODULE_LIST);
+    for module in if list.exists() { read_module_list(&list).ok()? } else { Vec::new() } {
+        if class_of(&module) != "Transformer" {
+            let path =
+                module["path"].as_str().filter(|&path| stays_inside(path) && class_of(&module) == "LogitScore")?;
+            let settings = read_json(&safe_join(folder, &format!("./{path}/config.json")).ok()?).ok()?;
+            (["true_token_id", "false_token_id"].map(|key| settings[key].as_u64()) == QWEN3_YES_AND_NO.map(Some))
+                .then_some(())?;
+        }
+    }
+    let settings = read_optional_json(&folder.join(MODEL_SETTINGS)).ok()?;
+    let own = settings["default_prompt_name"].as_str().and_then(|name| settings["prompts"][name].as_str());
+    Some(own.filter(|own| !own.is_empty()).map_or(usual, str::to_owned))
+}
+
+fn complete_pooling(folder: &Path, pooling: &mut Pooling, sizes: &mut Sizes) -> Result<()> {
     let list = folder.join(MODULE_LIST);
     let usual_settings = folder.join("1_Pooling/config.json");
     if list.exists() {
@@ -41,8 +83,10 @@ pub(crate) fn apply(folder: &Path, pooling: &mut Pooling, sizes: &mut Sizes) -> 
         sizes.context = len.min(sizes.context as u64) as usize;
     }
     pooling.lowercase = encoder["do_lower_case"] == true;
+    pooling.takes_token_types =
+        tokenizer["model_input_names"].as_array().is_none_or(|names| names.contains(&"token_type_ids".into()));
 
-    let path = folder.join("config_sentence_transformers.json");
+    let path = folder.join(MODEL_SETTINGS);
     read_prompts(&read_optional_json(&path)?, pooling, sizes.width).map_err(|error| error.in_file(&path))
 }
 
@@ -119,10 +163,20 @@ fn read_prompts(settings: &Value, pooling: &mut Pooling, hidden_size: usize) -> 
 
     let prompts = settings["prompts"].as_object().into_iter().flatten();
     pooling.prompts = prompts.filter_map(|(name, text)| Some((name.clone(), text.as_str()?.to_owned()))).collect();
+    // sentence-transformers gives every model these two prompts, and they are empty unless it has its own.
     let default = settings["default_prompt_name"].as_str();
+    ensure!(
+        default.is_none_or(|name| pooling.prompts.contains_key(name) || matches!(name, "query" | "document")),
+        Model,
+        "`default_prompt_name` is none of the `prompts`; correct it"
+    );
     pooling.default_prompt = default.filter(|&name| pooling.prompts.contains_key(name)).map(str::to_owned);
     let has_default = pooling.default_prompt.as_ref().is_some_and(|name| !pooling.prompts[name].is_empty());
-    ensure!(!(has_default && pooling.reranks), Model, "a reranker's `default_prompt_name` is not supported; remove it");
+    ensure!(
+        !(has_default && pooling.reranks && !pooling.is_causal),
+        Model,
+        "a cross-encoder's `default_prompt_name` is not supported; remove it"
+    );
     ensure!(
         !has_default || pooling.includes_prompt,
         Model,

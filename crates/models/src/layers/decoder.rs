@@ -59,12 +59,14 @@ pub(crate) fn build(
     }
 
     x = (decoder.final_norm)(&mut loader, x)?;
+    let rerank_instruction = decoder_pooling::rerank_instruction(family, &checkpoint.config);
     if let Some(pooling) = decoder_pooling::read(decoder, family, checkpoint)? {
         // An embedding model ends with its hidden states.
         checkpoint.skip(&lm_head_name());
         loader.builder.end_stage(x);
         let plan = Plan { longrope_threshold: decoder.longrope_threshold, ..loader.builder.finish() };
         return Ok(Architecture {
+            rerank_instruction: rerank_instruction.filter(|_| pooling.reranks),
             pooling: Some(pooling),
             ..Architecture::new(plan, family, sizes(decoder, vocab_size))
         });
@@ -104,6 +106,7 @@ pub(crate) fn build(
     Ok(Architecture {
         draft_ids: target.draft_ids,
         images,
+        rerank_instruction,
         ..Architecture::new(plan, family, sizes(decoder, vocab_size))
     })
 }

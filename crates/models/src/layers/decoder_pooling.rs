@@ -19,13 +19,21 @@ pub(crate) fn is_bidirectional(config: &Config) -> bool {
         || (config.architecture == "gemma3" && config.get(&pooling_type()) == Some(&GGUF_MEAN.into()))
 }
 
+/// The instruction that Qwen3-Reranker was trained with, if the model has its family and no code or class of its own.
+pub(super) fn rerank_instruction(family: &str, config: &Config) -> Option<String> {
+    let class = config.get(&name("architectures", "")).and_then(|classes| classes[0].as_str());
+    let is_plain = class.is_none_or(|class| class.starts_with("Qwen3")) && config.get(&name("auto_map", "")).is_none();
+    (family == "qwen3" && is_plain)
+        .then(|| "Given a web search query, retrieve relevant passages that answer the query".into())
+}
+
 /// It is `None` for a model that writes text.
 pub(super) fn read(decoder: &DecoderConfig, family: &str, checkpoint: &Checkpoint) -> Result<Option<Pooling>> {
     let config = &checkpoint.config;
     if decoder.is_bidirectional {
         return Pooling::of_embedder(config, dense_layers(checkpoint, decoder.hidden_size)?).map(Some);
     }
-    if family == "qwen3"
+    if rerank_instruction(family, config).is_some()
         && let Some(score) = qwen3_score(checkpoint, decoder.hidden_size)?
     {
         return Ok(Some(Pooling { is_causal: true, ..Pooling::of_reranker(Pool::Last, vec![score]) }));

@@ -38,6 +38,7 @@ impl<'a> EncoderLoader<'a> {
     pub fn new(checkpoint: &'a Checkpoint, quant: Option<Quant>) -> Result<Self> {
         let config = &checkpoint.config;
         config.allow_only(&name("is_decoder", "attention.causal"), &[false.into()])?;
+        config.allow_only(&name("is_causal", ""), &[false.into()])?;
         let setting = |hf: [&str; 2], gguf: &str| config.first_present(&hf.map(|hf| name(hf, gguf))).clone();
         let width = config.count(&setting(["hidden_size", "n_embd"], "embedding_length"), None)?;
         let heads = config.count(&setting(["num_attention_heads", "n_head"], "attention.head_count"), None)?;

@@ -41,6 +41,11 @@ pub(crate) fn pooling_file(folder: &Path) -> Option<String> {
     module_files(folder, "Pooling", "config.json").pop()
 }
 
+/// The name of the file with the two tokens that a language model scores by, if the folder's list gives a valid one.
+pub(crate) fn logit_score_file(folder: &Path) -> Option<String> {
+    module_files(folder, "LogitScore", "config.json").pop()
+}
+
 /// The names of the settings of the folder's `Dense` modules, and those of their weights.
 pub fn dense_files(folder: &Path) -> [Vec<String>; 2] {
     ["config.json", "model.safetensors"].map(|file| module_files(folder, "Dense", file))

@@ -105,6 +105,8 @@ pub struct Pooling {
     pub is_causal: bool,
     /// Whether it takes a query and a document, and gives one logit.
     pub reranks: bool,
+    /// Whether the document then has a token type of its own, if the tokenizer gives it one.
+    pub takes_token_types: bool,
 }
 
 /// llama.cpp's values for `pooling_type`.
@@ -128,6 +130,7 @@ impl Pooling {
             head,
             is_causal: false,
             reranks: false,
+            takes_token_types: true,
         }
     }
 

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use tokenmill_core::{Result, ensure};
 
-use super::modules::{MODULE_LIST, dense_files, pooling_file};
+use super::modules::{MODULE_LIST, dense_files, logit_score_file, pooling_file};
 use crate::{checkpoint::config::is_assistant, files::read::read_optional_json};
 
 /// The file by which PEFT marks a folder as holding an adapter.
@@ -81,6 +81,7 @@ pub fn sidecars(folder: &Path, with_weights: bool) -> Vec<Sidecar> {
         }
     }
     let dense = dense_files(folder).concat();
+    let logit_score = logit_score_file(folder);
     if with_weights && (is_encoder || pooling.is_some()) {
         occasional.push("config_sentence_transformers.json");
         if is_classifier { &mut occasional } else { &mut usual }.push(MODULE_LIST);
@@ -90,7 +91,8 @@ pub fn sidecars(folder: &Path, with_weights: bool) -> Vec<Sidecar> {
         }
     } else if with_weights && model_type == "qwen3" {
         // Nothing else tells Qwen3-Embedding from a model that writes text.
-        occasional.push(MODULE_LIST);
+        occasional.extend([MODULE_LIST, "config_sentence_transformers.json"]);
+        usual.extend(logit_score.as_deref());
     }
 
     let usual = usual.into_iter().map(|name| Sidecar { name: name.to_owned(), is_usual: true });

@@ -244,10 +244,8 @@ impl Source {
         checkpoint.warnings.retain(|warning| !takes_images || warning != TEXT_ONLY_WARNING);
         let mut architecture =
             families::build(&mut checkpoint, quant, head).map_err(|error| error.in_file(&self.path))?;
-        if let Reader::Safetensors { .. } = self.reader
-            && let Some(pooling) = &mut architecture.pooling
-        {
-            sentence_transformers::apply(&self.path, pooling, &mut architecture.sizes)?;
+        if let Reader::Safetensors { .. } = self.reader {
+            sentence_transformers::apply(&self.path, &mut architecture)?;
         }
         if let Some(images) = architecture.images.as_mut().filter(|images| images.is_bidirectional) {
             images.max_bidirectional_tokens = self.image_tokens.unwrap_or_default();

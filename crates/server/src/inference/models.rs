@@ -241,7 +241,9 @@ pub fn choose_model<'a>(
         Some(name) => Some(find_model(models, name)?).filter(suits),
         None => {
             let is_default = |served: &&Arc<ServedModel>| model_kind.has_as_default(served.model.info());
-            models.iter().find(is_default).or_else(|| models.iter().find(suits))
+            // Of several Qwen3 models, only the user knows which is the reranker.
+            let is_only = |_: &_| models.iter().filter(suits).count() == 1;
+            models.iter().find(is_default).or_else(|| models.iter().find(suits).filter(is_only))
         }
     };
     chosen.ok_or_else(|| wrong_kind(&field, model_kind, models.iter().find(suits).map(|other| &*other.name)))

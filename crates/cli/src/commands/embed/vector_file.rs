@@ -1,8 +1,8 @@
 //! Writes embeddings as JSON Lines or as a NumPy array. An earlier file is replaced only by a complete one.
 
 use std::{
-    fs::File,
-    io::{self, IsTerminal, Seek, Write},
+    fs::{self, File},
+    io::{self, IsTerminal, Seek, SeekFrom, Write},
     path::{Path, PathBuf},
 };
 
@@ -45,8 +45,13 @@ pub struct VectorFile {
 
 impl VectorFile {
     pub fn create(path: Option<&Path>, format: Option<Format>, texts: &Texts, dimensions: usize) -> Outcome<Self> {
-        let has_npy_name = path.and_then(Path::extension).is_some_and(|name| name.eq_ignore_ascii_case("npy"));
-        let format = format.unwrap_or(if has_npy_name { Format::Npy } else { Format::Jsonl });
+        let is_named = |kind: &str| path.and_then(Path::extension).is_some_and(|name| name.eq_ignore_ascii_case(kind));
+        ensure!(
+            format.is_some() || !["npz", "csv", "tsv", "parquet", "pt", "safetensors"].into_iter().any(is_named),
+            InvalidInput,
+            "vectors can be saved only as JSON Lines or as a NumPy array; end the name of --output in .jsonl or .npy"
+        );
+        let format = format.unwrap_or(if is_named("npy") { Format::Npy } else { Format::Jsonl });
         let is_shown = path.is_none() && io::stdout().is_terminal();
         ensure!(format == Format::Jsonl || !is_shown, InvalidInput, "a NumPy array is not text; give --output");
 
@@ -62,6 +67,7 @@ impl VectorFile {
         let mut file = Self { sink, path: target, format, dimensions, rows: 0 };
         if format == Format::Npy {
             file.write(&npy_header(texts.count, dimensions))?;
+            file.update_header()?;
         }
         Ok(file)
     }
@@ -77,22 +83,28 @@ impl VectorFile {
         }
         self.write(&bytes)?;
         self.rows += embeddings.len() as u64;
-        Ok(())
+        self.update_header()
+    }
+
+    /// Keeps a partial array readable, so that it is of use even after a kill.
+    fn update_header(&mut self) -> Outcome {
+        let (Sink::Partial(file), Format::Npy) = (&mut self.sink, self.format) else { return Ok(()) };
+        let header = npy_header(self.rows, self.dimensions);
+        let written = file.rewind().and_then(|()| file.write_all(&header)).and_then(|()| file.seek(SeekFrom::End(0)));
+        Ok(written.map(drop).map_err(|cause| Error::io("write", &self.path, &cause))?)
     }
 
     pub fn finish(self) -> Outcome {
-        let Sink::Partial(file) = self.sink else { return Ok(()) };
-        let renamed = file.as_file().sync_all().and_then(|()| Ok(file.persist(&self.path)?));
-        Ok(renamed.map(drop).map_err(|cause| Error::io("write", &self.path, &cause))?)
+        let Sink::Partial(file) = &self.sink else { return Ok(()) };
+        let renamed = file.as_file().sync_all().and_then(|()| fs::rename(file.path(), &self.path));
+        let outcome = renamed.map_err(|cause| Error::io("write", &self.path, &cause).into());
+        outcome.inspect_err(|_| self.abandon())
     }
 
-    /// Keeps the vectors that are done in a file of their own, after a failure.
+    /// Keeps the vectors that are done in their own file, after a failure.
     pub fn abandon(self) {
-        let Sink::Partial(mut file) = self.sink else { return };
-        let header = npy_header(self.rows, self.dimensions);
-        let is_valid = self.format == Format::Jsonl || file.rewind().and_then(|()| file.write_all(&header)).is_ok();
         if self.rows > 0
-            && is_valid
+            && let Sink::Partial(file) = self.sink
             && let Ok((_, path)) = file.keep()
         {
             note!("The first {} vectors are in {}.", self.rows, path.display());

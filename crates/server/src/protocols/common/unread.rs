@@ -20,7 +20,7 @@ const REFUSED: [(&[&str], &str); 14] = [
     (&["structural_tag", "whitespace_pattern", "guided_whitespace_pattern"], "write a `grammar`"),
     (&["disable_any_whitespace", "disable_additional_properties"], "say that in the schema or a `grammar`"),
     (&["prompt_logprobs", "echo"], "use `echo` with `logprobs` on /v1/completions"),
-    (&["truncate_prompt_tokens", "truncation_side"], "set `truncate` to true"),
+    (&["truncate_prompt_tokens", "truncation_side"], "leave it out, and set `truncate` to true"),
     (
         &["chat_template", "template", "system_prompt", "documents", "add_special_tokens"],
         "write the whole prompt yourself, and send it raw",
@@ -91,6 +91,7 @@ fn check_unread(object: &JsonField, key: &str, field: &JsonField) -> Result<()> 
         "min_keep" => drop(field.integer(0..=1)?),
         "adaptive_target" if field.value.as_f64() >= Some(0.0) => field.only(json!(-1))?,
         "reasoning_format" => drop(field.word(&["auto", "deepseek"])?),
+        "truncation_direction" => drop(field.word(&["right", "Right"])?),
         "endianness" => drop(field.word(&["native", "little"])?),
         // Zero is a value for most settings, as in a `keep_alive` of 0.
         _ if field.is_used() || field.value.is_number() => field.ignore(),

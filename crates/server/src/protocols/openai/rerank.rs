@@ -76,6 +76,9 @@ fn documents<'a>(list: &JsonField<'a>) -> Result<Vec<(JsonField<'a>, &'a str)>> 
         let field = if item.value.is_object() { item.get("text") } else { item.clone() };
         item.unsupported(&["image"], "send text")?;
         let text = field.required_text()?;
+        for key in item.value.as_object().into_iter().flat_map(|fields| fields.keys()).filter(|&key| key != "text") {
+            list.peek(key).ignore();
+        }
         Ok((field, text))
     };
     list.items()?.map(read).collect()
