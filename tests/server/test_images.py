@@ -34,7 +34,7 @@ canvas.toBlob((blob) => {
 @pytest.fixture(scope="module")
 def server():
     models = ["-m", "HuggingFaceTB/SmolVLM-256M-Instruct", "--name", "vlm", "-m", TINY / "qwen3", "--name", "blind"]
-    with serving(PROGRAM, "serve", "--image-tokens", 64, "--temperature", 0, *models) as served:
+    with serving(PROGRAM, "serve", "--image-tokens", 64, *models) as served:
         yield served
 
 
@@ -93,7 +93,7 @@ def test_what_is_refused(server):
 
     assert "cannot see images" in refusal("blind", URL)
     for place in (f"{server.url}/health", IMAGES / "word.png", (IMAGES / "word.png").as_uri()):
-        assert "data: URL" in refusal("vlm", str(place))
+        assert "never fetched" in refusal("vlm", str(place))
     assert "PDF" in refusal("vlm", "data:image/png;base64," + base64.b64encode(b"%PDF-1.7\n" * 9).decode())
 
 
