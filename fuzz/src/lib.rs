@@ -7,7 +7,7 @@ use std::{
 };
 
 use tokenmill::{LoadOptions, Tokenizer};
-use tokenmill_models::{GgufExport, Quant, Source};
+use tokenmill_models::{DraftVocabulary, GgufExport, Quant, Source};
 
 /// An input holds no weights. This many bytes stand for them, which is more than any seed describes.
 pub const WEIGHT_BYTES: usize = 600 << 10;
@@ -37,7 +37,9 @@ pub fn read_model(path: &Path, with_tokenizer: bool) {
         let ids = tokenizer.encode_raw("The mill's 12 wheels <|im_end|> 日本\n").unwrap_or_default();
         ids.into_iter().for_each(|id| drop(tokenizer.spelling(id)));
     }
-    for architecture in [source.architecture(None), source.with_draft_head(None, None)].into_iter().flatten() {
+    for architecture in
+        [source.architecture(None), source.with_draft_head(None, None, DraftVocabulary::Short)].into_iter().flatten()
+    {
         for weight in architecture.plan.weights() {
             let last = weight.rows() - 1;
             let mut scratch = vec![0; weight.row_bytes()];
