@@ -110,7 +110,8 @@ def test_the_page_attaches_stores_and_exports_an_image(browser, server, tmp_path
     page.until(lambda: page.shows(".question img"))
     assert page.last(".question img").get_property("src") == URL
     exported = json.loads(page.download("#exportAll", tmp_path).read_text())
-    assert exported["chats"][0]["messages"][0]["images"] == [URL]
+    # Messages are linked by their parents, and are listed in no fixed order.
+    assert [message["images"] for message in exported["chats"][0]["messages"] if message["role"] == "user"] == [[URL]]
 
 
 def test_the_page_shrinks_a_large_pasted_image_and_an_edit_removes_it(browser, server):
