@@ -290,14 +290,6 @@ impl LoadArgs {
         Ok(options)
     }
 
-    /// The options for a command that embeds or reranks. A decoder then takes several texts in a step.
-    pub fn for_many_texts(&self) -> Outcome<LoadOptions> {
-        let mut options = self.without_drafts("this generates no tokens")?;
-        options.parallel = Some(16);
-        options.throughput_mode = true;
-        Ok(options)
-    }
-
     /// Loads the model, and returns it with the time that loading took.
     pub fn load(&self, options: &LoadOptions) -> Outcome<(Model, Duration)> {
         let started = Instant::now();

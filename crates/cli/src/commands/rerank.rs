@@ -3,7 +3,7 @@
 use serde_json::Value;
 use tokenmill::{RankedDocument, RerankSettings};
 
-use super::texts::{Text, Texts, TextsArgs};
+use super::texts::{Text, TextsArgs};
 use crate::{failure::Outcome, options::LoadArgs, output};
 
 const DEFAULT_MODEL: &str = "cross-encoder/ms-marco-MiniLM-L6-v2";
@@ -31,10 +31,7 @@ pub struct Args {
 
 pub fn run(mut args: Args) -> Outcome {
     args.loading.model_args.model.get_or_insert(DEFAULT_MODEL.into());
-    let options = args.loading.for_many_texts()?;
-    let texts = Texts::open(&args.texts)?;
-    args.texts.check_output(None, args.loading.path(), &options)?;
-    let (model, _) = args.loading.load(&options)?;
+    let (texts, model) = args.texts.open_with_model(None, &args.loading)?;
 
     let mut settings = RerankSettings::default();
     settings.instruction = args.instruction;

@@ -7,13 +7,14 @@ use std::{
 
 use indicatif::ProgressBar;
 use serde_json::{Value, value::RawValue};
-use tokenmill::{Error, ErrorKind, LoadOptions, Result};
+use tokenmill::{Error, ErrorKind, LoadOptions, Model, Result};
 use tokenmill_core::{ensure, error};
 use tokenmill_models::check_json_size;
 
 use crate::{
     failure::Outcome,
     input_file::{InputFile, Line},
+    options::LoadArgs,
     output,
     overwrite::{ReadFiles, check_other_model_files, model_files},
 };
@@ -35,12 +36,25 @@ pub struct TextsArgs {
 }
 
 impl TextsArgs {
+    /// Checks the input and the output first, so that a fault in either is reported before the model is loaded.
+    pub fn open_with_model(&self, output: Option<&Path>, loading: &LoadArgs) -> Outcome<(Texts, Model)> {
+        let mut options = loading.without_drafts("this generates no tokens")?;
+        // A decoder takes several texts in a step.
+        options.parallel = Some(16);
+        options.throughput_mode = true;
+
+        let texts = Texts::open(self)?;
+        self.check_output(output, loading.path(), &options)?;
+        let (model, _) = loading.load(&options)?;
+        Ok((texts, model))
+    }
+
     fn path(&self) -> Option<&Path> {
         self.input.as_deref().filter(|path| path.as_os_str() != "-")
     }
 
     /// Rejects an output that is the input or a file of a model. Without an `output`, that is asked of stdout.
-    pub fn check_output(&self, output: Option<&Path>, model: &Path, options: &LoadOptions) -> Result<()> {
+    fn check_output(&self, output: Option<&Path>, model: &Path, options: &LoadOptions) -> Result<()> {
         let mut inputs = ReadFiles::default();
         match self.path() {
             Some(path) => inputs.add(Some(path), "the input"),
@@ -70,7 +84,7 @@ pub struct Texts {
 
 impl Texts {
     /// Checks every line, so that a bad one is found before any work is done.
-    pub fn open(args: &TextsArgs) -> Result<Self> {
+    fn open(args: &TextsArgs) -> Result<Self> {
         let file = InputFile::open(args.path().unwrap_or(Path::new("-")))?;
         let extension = args.path().and_then(Path::extension).unwrap_or_default();
         let has_json_name = ["jsonl", "ndjson", "json"].iter().any(|name| extension.eq_ignore_ascii_case(name));

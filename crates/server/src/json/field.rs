@@ -216,11 +216,10 @@ impl<'a> JsonField<'a> {
     /// The text of one such part.
     pub(crate) fn part_text(&self, kinds: &[&str]) -> Result<String> {
         let text = match self.get("type").required_text()? {
-            "refusal" => self.get("refusal").required_text(),
-            kind if kinds.contains(&kind) => self.get("text").required_text(),
-            _ => Err(self.not_text()),
+            "refusal" => self.get("refusal").required_text()?,
+            kind if kinds.contains(&kind) => self.get("text").required_text()?,
+            _ => return Err(self.not_text()),
         };
-        let text = text?;
         self.unsupported(&["image_url"], "give the image a part of its own")?;
         Ok(text.to_owned())
     }

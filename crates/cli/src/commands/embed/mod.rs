@@ -6,10 +6,7 @@ use std::{path::PathBuf, time::Instant};
 
 use tokenmill::EmbedSettings;
 
-use super::{
-    profile::show_profile,
-    texts::{Texts, TextsArgs},
-};
+use super::{profile::show_profile, texts::TextsArgs};
 use crate::{
     failure::Outcome,
     options::LoadArgs,
@@ -52,11 +49,8 @@ pub struct Args {
 
 pub fn run(mut args: Args) -> Outcome {
     args.loading.model_args.model.get_or_insert(DEFAULT_MODEL.into());
-    let options = args.loading.for_many_texts()?;
-    let texts = Texts::open(&args.texts)?;
     let path = args.output.as_deref().filter(|path| path.as_os_str() != "-");
-    args.texts.check_output(path, args.loading.path(), &options)?;
-    let (model, _) = args.loading.load(&options)?;
+    let (texts, model) = args.texts.open_with_model(path, &args.loading)?;
 
     let mut settings = EmbedSettings::default();
     settings.prompt_name = args.prompt_name;
@@ -72,13 +66,13 @@ pub fn run(mut args: Args) -> Outcome {
     let started = Instant::now();
     let mut tokens = 0;
     let mut truncated = 0;
-    let outcome = texts.for_each_chunk(|first, chunk, bar| {
+    let outcome = texts.for_each_chunk(|_, chunk, bar| {
         let embeddings = model.embed_with(&Vec::from_iter(chunk.iter().map(|text| &text.text)), &settings);
         let embeddings =
             embeddings.map_err(|cause| texts.blame(cause, chunk, |text| model.prepare_embedding(text, &settings)))?;
         tokens += embeddings.iter().map(|embedding| embedding.tokens).sum::<usize>();
         truncated += embeddings.iter().filter(|embedding| embedding.was_truncated).count();
-        bar.suspend(|| vectors.append(first, chunk, &embeddings))
+        bar.suspend(|| vectors.append(chunk, &embeddings))
     });
     if let Err(failure) = outcome {
         vectors.abandon();

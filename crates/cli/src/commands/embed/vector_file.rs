@@ -72,10 +72,9 @@ impl VectorFile {
         Ok(file)
     }
 
-    /// `first` is the index of the first of the texts.
-    pub fn append(&mut self, first: usize, texts: &[Text], embeddings: &[Embedding]) -> Outcome {
+    pub fn append(&mut self, texts: &[Text], embeddings: &[Embedding]) -> Outcome {
         let mut bytes = Vec::new();
-        for ((index, text), embedding) in (first..).zip(texts).zip(embeddings) {
+        for ((index, text), embedding) in (self.rows..).zip(texts).zip(embeddings) {
             match self.format {
                 Format::Npy => bytes.extend(embedding.vector.iter().flat_map(|value| value.to_le_bytes())),
                 Format::Jsonl => write_json_line(&mut bytes, index, text, embedding).map_err(Failure::Output)?,
@@ -133,7 +132,7 @@ fn partial_file(target: &Path, readers: Readers) -> io::Result<NamedTempFile> {
     Ok(file)
 }
 
-fn write_json_line(bytes: &mut Vec<u8>, index: usize, text: &Text, embedding: &Embedding) -> io::Result<()> {
+fn write_json_line(bytes: &mut Vec<u8>, index: u64, text: &Text, embedding: &Embedding) -> io::Result<()> {
     write!(bytes, r#"{{"index":{index},"#)?;
     if let Some(id) = &text.id {
         write!(bytes, r#""id":{id},"#)?;
