@@ -32,6 +32,11 @@ pub(crate) fn locate_model(model: &Path, options: &LoadOptions) -> Result<PathBu
     locate(model, if options.tokenizer.is_some() { Scope::WeightsWithoutTokenizer } else { Scope::Weights }, options)
 }
 
+/// The same for a LoRA adapter, which no other tool's store has under a name.
+pub(crate) fn locate_adapter(adapter: &Path, options: &LoadOptions) -> Result<PathBuf> {
+    with_hub_options(options, |options| tokenmill_hub::locate(adapter, Scope::Adapter, options))
+}
+
 /// Downloads the current version of `owner/name[:QUANT]` into the cache, and returns its path.
 ///
 /// Files that are already there are kept if they pass their checksum, and an interrupted download resumes.
@@ -57,6 +62,6 @@ fn with_hub_options<T>(options: &LoadOptions, run: impl FnOnce(&tokenmill_hub::O
         offline: options.offline,
         on_progress: &|file, done, total| options.progress.report(file, done, total),
         on_warning: &|warning| options.warnings.report(warning),
-        is_cancelled: &|| false,
+        is_cancelled: &|| options.cancellation.is_requested(),
     })
 }

@@ -4,6 +4,8 @@ use std::{ops::Deref, path::PathBuf, sync::OnceLock};
 
 use tokenmill_core::{Error, Result, error};
 
+use crate::CoreMlUnits;
+
 /// What a model is, what it needs, and where it runs.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -44,6 +46,10 @@ pub struct ModelInfo {
     /// The drafter for speculative decoding: `none`, `ngram`, `mtp`, `model`, `auto`, or `auto+mtp` if the default
     /// has found a head.
     pub draft: &'static str,
+    /// The names of the LoRA adapters that it was loaded with, for [`Model::with_adapters`](crate::Model::with_adapters).
+    pub adapters: Vec<String>,
+    /// What a Core ML bundle was converted for, if it is one.
+    pub coreml: Option<CoreMlInfo>,
     /// The bytes of weights that stay in their files, for lack of memory.
     pub streamed_bytes: u64,
     /// The smallest [`LoadOptions::memory`](crate::LoadOptions::memory) that works in this process. [`ModelInfo::read`]
@@ -122,6 +128,20 @@ impl ModelInfo {
             )),
         }
     }
+}
+
+/// The facts of a Core ML bundle.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CoreMlInfo {
+    /// The most tokens that its state holds.
+    pub context: usize,
+    /// The tokens that its prefill function takes in one call, or 1 if it has none.
+    pub batch_size: usize,
+    /// The number of Core ML models that its layers are split into.
+    pub chunks: usize,
+    /// The hardware that Core ML may use for it. It is `None` where Tokenmill's own CPU executor runs it.
+    pub compute_units: Option<CoreMlUnits>,
 }
 
 /// A model's description, which is replaced if the model is loaded again. The earlier ones are kept, since callers may

@@ -13,6 +13,8 @@
 //! A [`Model`] can be cloned and used from many threads. Their requests are run with continuous batching and prefix
 //! caching, and neither changes any result. A request is honoured in full or refused with an [`Error`].
 //!
+//! To pick each token yourself, see [`Session`].
+//!
 //! To build a server on it, see [`Model::prepare`], [`Stream::poll_next`], [`Model::prepare_embedding`],
 //! [`Model::check_health`] and [`Model::stats`].
 //!
@@ -23,15 +25,19 @@
 //! with the upgrade step in `CHANGELOG.md`. Everything else may change, such as hidden items and the `tokenmill-*` crates.
 //! What you stored with a release, such as a disk cache, opens whole in every later one.
 
+#[cfg(feature = "futures")]
+mod async_stream;
 mod canceller;
 mod conversation;
 mod hub;
 mod info;
 mod load;
+mod lora;
 mod model;
 mod options;
 mod reply;
 mod sampler_chain;
+mod session;
 mod settings;
 mod speech;
 mod task;
@@ -39,14 +45,18 @@ mod tokenizer;
 mod truncate;
 mod vision;
 
+#[cfg(feature = "futures")]
+pub use async_stream::AsyncStream;
 pub use canceller::Canceller;
 pub use conversation::{Conversation, Turn};
 pub use hub::{CachedModel, cached_models, pull};
-pub use info::{Gpu, ModelInfo, ModelStats};
+pub use info::{CoreMlInfo, Gpu, ModelInfo, ModelStats};
 pub use load::{ModelPaths, gpus};
+pub use lora::Lora;
 pub use model::Model;
 pub use options::{DEFAULT_MODEL, Device, DownloadProgress, Draft, Kv, LoadOptions};
 pub use reply::{Reply, Stream};
+pub use session::Session;
 pub use settings::Settings;
 pub use speech::{Audio, DEFAULT_SPEECH_MODEL, Segment, SpeechSettings, Transcript, Transcription};
 pub use task::{EmbedSettings, Embedding, PreparedInput, PreparedRequest, RankedDocument, RerankSettings};

@@ -7,7 +7,7 @@ use std::{
 };
 
 use tokenmill_core::{Error, Field, OpTime, PAGE_SIZE, Result, ensure, error, merge_profiles};
-use tokenmill_engine::{Engine, Request};
+use tokenmill_engine::{Engine, Handle, Request, Task};
 use tokenmill_models::Pooling;
 use tokenmill_text::{GrammarCompiler, PreparedPrompt, TextProcessor, cannot_see};
 
@@ -15,6 +15,8 @@ use crate::{
     LoadOptions, ModelInfo, ModelStats, Prompt, Settings, Tokenizer,
     info::CurrentInfo,
     load::{LoadedModel, load},
+    lora::Adapters,
+    session::EmbedInput,
     speech::{Audio, DEFAULT_SPEECH_MODEL, SpeechModel, SpeechSettings, Transcription},
     vision::ImageEncoder,
 };
@@ -22,13 +24,15 @@ use crate::{
 /// A model that is ready to run. Clones are cheap, and share the weights, the KV cache and one batch.
 #[derive(Clone)]
 pub struct Model {
-    pub(crate) engine: Arc<Engine>,
+    engine: Arc<Engine>,
     tokenizer: Tokenizer,
     info: Arc<CurrentInfo>,
     /// Only the ids below this are sampled. A bundle's head may be padded past its tokenizer.
     pub(crate) sampled_ids: usize,
     pub(crate) private_prompts: bool,
     pub(crate) pooling: Option<Arc<Pooling>>,
+    pub(crate) adapters: Adapters,
+    pub(crate) embed_input: Option<EmbedInput>,
     speech: Option<Arc<SpeechModel>>,
     image_encoder: Option<Arc<ImageEncoder>>,
     grammars: Arc<OnceLock<Result<GrammarCompiler>>>,
@@ -47,7 +51,7 @@ impl Model {
 
     /// As [`Model::load`], with options.
     pub fn load_with(model: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
-        let LoadedModel { info, tokenizer, engine, sampled_ids, pooling, audio, image_encoder } =
+        let LoadedModel { info, tokenizer, engine, sampled_ids, pooling, audio, image_encoder, adapters, embed_input } =
             load(model.as_ref(), options)?;
         if let Some(setting) = &tokenizer.text().generation_config().unsupported
             && pooling.is_none()
@@ -69,6 +73,8 @@ impl Model {
             sampled_ids,
             private_prompts: options.private_prompts,
             pooling: pooling.map(Arc::new),
+            adapters: Adapters::new(adapters.into(), |_| true),
+            embed_input,
             speech,
             image_encoder: image_encoder.map(Arc::new),
             grammars: Arc::default(),
@@ -136,6 +142,12 @@ impl Model {
 
     pub(crate) fn text(&self) -> &TextProcessor {
         self.tokenizer.text()
+    }
+
+    /// Queues a request, with the adapters that this value applies.
+    pub(crate) fn submit<T: Task>(&self, request: Request, task: T) -> Handle<T::Event> {
+        let scope = request.scope.with_adapters(self.adapters.applied, &self.adapters.digest);
+        self.engine.submit(Request { scope, ..request }, task)
     }
 
     /// Refuses `what` for a model that gives no logits.

@@ -2,10 +2,11 @@
 
 use std::{fmt, path::PathBuf, sync::Arc};
 
+use derive_setters::Setters;
 use tokenmill_core::{OptionName, Plan, Result, ensure, error};
 use tokenmill_cpu::CpuDevice;
 
-use crate::{CoreMlPrefill, CoreMlUnits, Quant};
+use crate::{CoreMlPrefill, CoreMlUnits, Lora, Quant};
 
 /// The hub name of a small model that answers well enough to try things with.
 pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
@@ -78,10 +79,28 @@ pub struct DownloadProgress<'a> {
     pub total: u64,
 }
 
-type ProgressCallback = dyn Fn(DownloadProgress<'_>) + Send + Sync;
+/// A function of the caller's, if one was set.
+pub(crate) struct Callback<F: ?Sized>(Option<Arc<F>>);
 
-#[derive(Clone, Default)]
-pub(crate) struct Progress(Option<Arc<ProgressCallback>>);
+impl<F: ?Sized> Clone for Callback<F> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<F: ?Sized> Default for Callback<F> {
+    fn default() -> Self {
+        Self(None)
+    }
+}
+
+impl<F: ?Sized> fmt::Debug for Callback<F> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(if self.0.is_some() { "Some(..)" } else { "None" })
+    }
+}
+
+pub(crate) type Progress = Callback<dyn Fn(DownloadProgress<'_>) + Send + Sync>;
 
 impl Progress {
     pub fn report(&self, file: &str, done: u64, total: u64) {
@@ -91,17 +110,8 @@ impl Progress {
     }
 }
 
-impl fmt::Debug for Progress {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(if self.0.is_some() { "Some(..)" } else { "None" })
-    }
-}
-
-type WarningCallback = dyn Fn(&str) + Send + Sync;
-
 /// Takes the warnings that no result can carry: those of a long wait, and of work in the background.
-#[derive(Clone, Default)]
-pub(crate) struct Warnings(Option<Arc<WarningCallback>>);
+pub(crate) type Warnings = Callback<dyn Fn(&str) + Send + Sync>;
 
 impl Warnings {
     pub fn report(&self, warning: &str) {
@@ -111,14 +121,19 @@ impl Warnings {
     }
 }
 
-impl fmt::Debug for Warnings {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(if self.0.is_some() { "Some(..)" } else { "None" })
+/// Says whether a download is to stop.
+pub(crate) type Cancellation = Callback<dyn Fn() -> bool + Send + Sync>;
+
+impl Cancellation {
+    pub fn is_requested(&self) -> bool {
+        self.0.as_ref().is_some_and(|is_cancelled| is_cancelled())
     }
 }
 
-/// Options for loading a model. Start from [`LoadOptions::default`] and set the fields that you need.
-#[derive(Clone, Debug, Default)]
+/// Options for loading a model. Start from [`LoadOptions::default`], and set the fields that you need or call their `with_`
+/// methods.
+#[derive(Clone, Debug, Default, Setters)]
+#[setters(prefix = "with_", strip_option)]
 #[non_exhaustive]
 pub struct LoadOptions {
     /// The hardware to run on.
@@ -131,6 +146,7 @@ pub struct LoadOptions {
     pub gpu_adapter: Option<usize>,
     /// The GPU's optional kernels: `plain`, or any of `subgroups`, `dot`, `f16` and `matrices` with commas between. The
     /// default is chosen by a trial.
+    #[setters(into)]
     pub gpu_kernels: Option<String>,
     /// Keeps a GPU to kernels that give the same bits in any batch, as the CPU always does. By default it takes others if
     /// they make prefill more than 10% faster.
@@ -138,6 +154,7 @@ pub struct LoadOptions {
     /// The number of threads. The default is one per physical core, within any container limit.
     pub threads: Option<usize>,
     /// The CPU kernels, by the name that [`crate::ModelInfo::kernels`] gives. The default is the best that the CPU has.
+    #[setters(into)]
     pub kernels: Option<String>,
     /// The context length (`n_ctx` in llama.cpp, `max_model_len` in vLLM): the most tokens in a prompt and its reply.
     /// The default, and the limit, is what the model was trained for.
@@ -157,11 +174,16 @@ pub struct LoadOptions {
     ///
     /// If its disk is full or another process keeps it locked, the model still loads, with a
     /// [warning](crate::ModelInfo::warnings).
+    #[setters(into)]
     pub cache_dir: Option<PathBuf>,
     /// The most bytes in `cache_dir`. The default is 10 GiB.
     pub cache_dir_size: Option<u64>,
     /// Quantizes a float model while it loads.
     pub quant: Option<Quant>,
+    /// LoRA adapters, up to 64. The model applies them all, until [`crate::Model::with_adapters`] picks among them. Its
+    /// own weights are left as they are.
+    #[setters(skip)]
+    pub lora: Vec<Lora>,
     /// The drafter for speculative decoding.
     pub draft: Draft,
     /// A fixed number of draft tokens for each step (`num_speculative_tokens` in vLLM), as far as the drafter and the
@@ -179,11 +201,14 @@ pub struct LoadOptions {
     pub coreml_prefill: CoreMlPrefill,
     /// A tokenizer to use in place of the model's own, or because it has none, as a Trainer's checkpoint may not. It is a
     /// `tokenizer.json`, or a model's folder, GGUF file or hub name. Its chat template is used too, if it has one.
+    #[setters(into)]
     pub tokenizer: Option<PathBuf>,
     /// A Jinja file to use in place of the model's chat template.
+    #[setters(into)]
     pub chat_template: Option<PathBuf>,
     /// The `mmproj` file with the vision tower of a GGUF model, by its path or hub name. By default it is looked for beside
     /// the model, and in the model's repository on the hub.
+    #[setters(into)]
     pub mmproj: Option<PathBuf>,
     /// The most tokens for one image, not counting the few that mark it. A larger image is scaled down, which makes it
     /// quicker to read. The default is the model's own limit.
@@ -201,20 +226,36 @@ pub struct LoadOptions {
     pub throughput_mode: bool,
     /// Has a GPU time each op, and the CPU each task of its threads, for [`crate::Model::profile`]. That slows them down.
     pub profile: bool,
+    #[setters(skip)]
     pub(crate) progress: Progress,
+    #[setters(skip)]
     pub(crate) warnings: Warnings,
+    #[setters(skip)]
+    pub(crate) cancellation: Cancellation,
 }
 
 impl LoadOptions {
+    /// Adds a [LoRA adapter](LoadOptions::lora), by its path, its hub name or a [`Lora`].
+    pub fn with_lora(mut self, adapter: impl Into<Lora>) -> Self {
+        self.lora.push(adapter.into());
+        self
+    }
+
+    /// Sets a function that is asked, often, while files download. Once it says yes, the load fails, and a later one resumes
+    /// the download.
+    pub fn cancel_download_if(&mut self, is_cancelled: impl Fn() -> bool + Send + Sync + 'static) {
+        self.cancellation = Callback(Some(Arc::new(is_cancelled)));
+    }
+
     /// Sets a function to call, often, while files download.
     pub fn on_download(&mut self, callback: impl Fn(DownloadProgress<'_>) + Send + Sync + 'static) {
-        self.progress = Progress(Some(Arc::new(callback)));
+        self.progress = Callback(Some(Arc::new(callback)));
     }
 
     /// Sets a function to call with the warnings that no result can carry, as when a download waits for another
     /// process, or writes to `cache_dir` begin to fail. It may be called from any thread, while the model lives.
     pub fn on_warning(&mut self, callback: impl Fn(&str) + Send + Sync + 'static) {
-        self.warnings = Warnings(Some(Arc::new(callback)));
+        self.warnings = Callback(Some(Arc::new(callback)));
     }
 
     pub(crate) fn parallel(&self) -> usize {

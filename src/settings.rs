@@ -2,27 +2,30 @@
 
 use std::{
     hash::{BuildHasher, RandomState},
+    sync::Arc,
     time::Duration,
 };
 
+use derive_setters::Setters;
 use serde_json::Value;
 use tokenmill_core::{Field, Result, ensure, error};
 use tokenmill_engine::SamplingParams;
 use tokenmill_models::{GenerationConfig, SamplingDefaults};
 use tokenmill_text::{AnswerFormat, Grammar, Prompt, ToolChoice};
 
-use crate::sampler_chain;
+use crate::{sampler_chain, task::LogitsHook};
 
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
 const MAX_TOP_LOGPROBS: usize = 20;
 const MAX_STOP_IDS: usize = 1024;
 
-/// Settings for one reply. Start from [`Settings::default`] and set the fields that you need.
+/// Settings for one reply. Start from [`Settings::default`], and set the fields that you need or call their `with_` methods.
 ///
 /// A sampling field that is `None` takes the model's own value. A model that gives none is decoded greedily, unless
 /// a sampler such as `top_k`, `top_p` or `min_p` is set, which implies a temperature of 1.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Setters)]
+#[setters(prefix = "with_", strip_option)]
 #[non_exhaustive]
 pub struct Settings {
     /// Divides the logits. 0 is greedy.
@@ -96,6 +99,7 @@ pub struct Settings {
     pub log_probabilities: Option<usize>,
     /// The reply ends just before the first of these in its answer; reasoning or a tool call may hold them.
     /// There may be 64, of up to 1,024 bytes. Without any, the model's own stop strings apply.
+    #[setters(skip)]
     pub stop: Vec<String>,
     /// More tokens that end the reply. There may be 1,024.
     pub stop_token_ids: Vec<u32>,
@@ -116,10 +120,28 @@ pub struct Settings {
     pub forget: bool,
     /// Shares the prefix cache, in memory and on disk, only with requests that have the same salt. Drafts too come
     /// only from the replies to such requests.
+    #[setters(into)]
     pub cache_salt: Option<String>,
+    #[setters(skip)]
+    pub(crate) logits_hook: Option<LogitsHook>,
 }
 
 impl Settings {
+    /// Adds a [stop string](Settings::stop).
+    pub fn with_stop(mut self, stop: impl Into<String>) -> Self {
+        self.stop.push(stop.into());
+        self
+    }
+
+    /// Sets a function that may change the logits before each token is sampled, like a logits processor in Transformers.
+    ///
+    /// It gets the ids of the prompt and the reply so far, and the model's own logits. Minus infinity bans a token.
+    /// Biases, penalties, any grammar and the samplers come after it, and logprobs are from before it.
+    /// It runs on the model's threads, so it must be quick, and must not call the model.
+    pub fn with_logits_hook(self, hook: impl Fn(&[u32], &mut [f32]) + Send + Sync + 'static) -> Self {
+        Self { logits_hook: Some(LogitsHook(Arc::new(hook))), ..self }
+    }
+
     /// Checks that every field is in range. Generating does this too; call it to fail before a model is loaded.
     pub fn validate(&self) -> Result<()> {
         let check = |name: &str, value: Option<f32>, wanted: &str, allowed: fn(f32) -> bool| match value {

@@ -61,6 +61,16 @@ impl Tokenizer {
         Ok(self.0.prepare(prompt, settings.answer_format(), None)?.tokens)
     }
 
+    /// The text of some ids, which undoes [`Tokenizer::encode_raw`]. Bytes that are not whole characters become U+FFFD.
+    pub fn decode(&self, ids: &[u32]) -> Result<String> {
+        self.0.decode_text(ids, true)
+    }
+
+    /// The same without control tokens, like Transformers' `skip_special_tokens=True`.
+    pub fn decode_without_special_tokens(&self, ids: &[u32]) -> Result<String> {
+        self.0.decode_text(ids, false)
+    }
+
     /// The id that the model expects at the start of every text, if it expects one.
     pub fn bos(&self) -> Option<u32> {
         self.0.bos()

@@ -17,7 +17,8 @@ fn a_warm_step_allocates_nothing() {
     {
         let source =
             Source::open(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/tiny").join(name)).unwrap();
-        let (plan, device) = (source.architecture(quant).unwrap().plan, CpuDevice::new(None, Some(3)).unwrap());
+        let model = source.architecture(quant).unwrap();
+        let (plan, device) = (model.plan, CpuDevice::new(None, Some(3)).unwrap());
         let limits = Limits {
             rows: 300,
             output_rows: 4,
@@ -25,6 +26,7 @@ fn a_warm_step_allocates_nothing() {
             context: 512,
             pages: 6,
             vocabulary: 512,
+            input_embed_width: model.sizes.width,
             ..Limits::default()
         };
         let mut runner =

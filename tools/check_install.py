@@ -34,7 +34,7 @@ def from_packages(place: Path) -> None:
             archive.extractall(place / "unpacked", filter="data")
     folders = {folder.name.rpartition("-")[0]: folder for folder in (place / "unpacked").iterdir()}
     program = folders.pop("tokenmill-cli")
-    del folders["tokenmill-testing"]
+    del folders["tokenmill-testing"], folders["tokenmill-python"]
     # The other packages stand in for a registry, which changes their entries in the lock file and no others.
     patches = [f"--config=patch.crates-io.{name}.path={json.dumps(str(folder))}" for name, folder in folders.items()]
     run(program, "cargo", "update", "--workspace", *patches)
@@ -44,7 +44,14 @@ def from_packages(place: Path) -> None:
 def from_wheel(place: Path) -> None:
     run(ROOT, "maturin", "build", "--release", "--out", place / "wheels")
     run(place, sys.executable, "-m", "venv", place)
-    run(place, place / "bin/pip", "install", "--no-index", "--find-links", "wheels", "tokenmill")
+    run(place, place / "bin/pip", "install", *(place / "wheels").iterdir())
+    run(place, place / "bin/python", "-c", "import tokenmill")
+
+
+def from_git_by_pip(place: Path) -> None:
+    run(place, sys.executable, "-m", "venv", place)
+    run(place, "env", f"CARGO_TARGET_DIR={ROOT / 'target'}", place / "bin/pip", "install", f"git+{ROOT.as_uri()}")
+    run(place, place / "bin/python", "-c", "import tokenmill")
 
 
 def check(place: Path) -> None:
@@ -59,7 +66,7 @@ def check(place: Path) -> None:
 
 
 def main() -> None:
-    ways = {"git": from_git, "packages": from_packages, "wheel": from_wheel}
+    ways = {"git": from_git, "packages": from_packages, "wheel": from_wheel, "pip": from_git_by_pip}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--way", action="append", choices=ways, help="try only this one; may be repeated")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="install into new folders here, and leave them")

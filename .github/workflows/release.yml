@@ -44,20 +44,31 @@ jobs:
           manylinux: "2_28"
           args: --release --out wheels
 
-      - name: Install it, and answer a prompt outside the checkout
+      # The wheel's program is a Python script, so the archive needs a build of its own.
+      - name: Build the program
+        uses: PyO3/maturin-action@v1
+        with:
+          target: ${{ matrix.target }}
+          rust-toolchain: stable
+          manylinux: "2_28"
+          working-directory: crates/cli
+          args: --release --locked --strip --bindings bin --out ../../program
+
+      - name: Install the wheel, and answer a prompt outside the checkout
         run: |
-          python -m pip install --no-index --find-links wheels tokenmill
+          python -m pip install wheels/*.whl
           cp tests/fixtures/tiny/llama/model.gguf "$RUNNER_TEMP"
           cd "$RUNNER_TEMP"
           tokenmill run -m model.gguf --max-tokens 8 --json mill < /dev/null | jq --exit-status '.output_ids | length > 0'
+          python -c 'import tokenmill; assert tokenmill.Model("model.gguf").generate("mill", max_tokens=8).output_ids'
 
       - name: Check the tag against the version
         if: github.ref_type == 'tag'
         run: tokenmill --version | grep --fixed-strings "tokenmill ${GITHUB_REF_NAME#v} ("
 
-      - name: Pack the same program
+      - name: Pack the program
         run: |
-          python -m zipfile --extract wheels/*.whl unpacked
+          python -m zipfile --extract program/*.whl unpacked
           mkdir -p "$NAME/completions" dist
           install -m 755 unpacked/*.data/scripts/tokenmill* "$NAME"
           cp -R README.md LICENSE-* docs "$NAME"

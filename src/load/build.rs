@@ -16,7 +16,10 @@ use super::{
     reload::Reloader,
     resolve::{Architectures, Backend, ResolvedModel},
 };
-use crate::{LoadOptions, ModelInfo, Tokenizer, info::CurrentInfo, vision::ImageEncoder};
+use crate::{
+    LoadOptions, ModelInfo, Tokenizer, info::CurrentInfo, lora::LoadedAdapter, session::EmbedInput,
+    vision::ImageEncoder,
+};
 
 const DEFAULT_CACHE_DIR_BYTES: u64 = 10 << 30;
 
@@ -33,6 +36,9 @@ pub(crate) struct LoadedModel {
     pub audio: Option<AudioShape>,
     /// It is set for a model that may see.
     pub image_encoder: Option<ImageEncoder>,
+    pub adapters: Vec<LoadedAdapter>,
+    /// It is set for a model whose tokens can be replaced by embeddings.
+    pub embed_input: Option<EmbedInput>,
 }
 
 /// The most memory for what drafting keeps between requests. Under a memory budget it gets less, out of the heap's slack.
@@ -54,6 +60,8 @@ pub(super) fn build(model: ResolvedModel, mut placement: Placement, options: &Lo
     let image_input = model.architectures().and_then(|architectures| architectures.model.images);
     let image_encoder = image_input
         .map(|input| ImageEncoder::new(model.vision.clone(), input, model.cpu.clone(), options.quant.is_some()));
+    let adapters = model.architectures().map_or_else(Vec::new, |it| model.adapters.loaded(&it.model.plan));
+    let embed_input = EmbedInput::of(&model.backend.description());
     let is_text_bundle = matches!(model.backend, Backend::Bundle(_));
     let context = placement.context;
 
@@ -89,7 +97,7 @@ pub(super) fn build(model: ResolvedModel, mut placement: Placement, options: &Lo
     let engine = Engine::start(runner, config)?;
     let sampled_ids =
         if is_text_bundle && info.gives_logits { tokenizer.text().used_ids(info.vocabulary) } else { info.vocabulary };
-    Ok(LoadedModel { info, tokenizer, engine, sampled_ids, pooling, audio, image_encoder })
+    Ok(LoadedModel { info, tokenizer, engine, sampled_ids, pooling, audio, image_encoder, adapters, embed_input })
 }
 
 /// Reads the weights of a model that runs from a plan. What shows only now is added to `info`.

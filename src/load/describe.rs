@@ -12,7 +12,7 @@ use super::{
     resolve::{Description, ResolvedModel},
     resolve_to_fit,
 };
-use crate::{LoadOptions, ModelInfo, Tokenizer};
+use crate::{CoreMlInfo, CoreMlUnits, LoadOptions, ModelInfo, Tokenizer};
 
 impl ModelInfo {
     /// Describes a model without loading its weights. A hub name is downloaded if it is not in the cache. A GPU that has yet
@@ -62,6 +62,8 @@ pub(super) fn describe(model: &ResolvedModel, placement: &Placement, options: &L
         cache_bytes_per_token: 0,
         cache_bytes_per_sequence: 0,
         draft: placement.drafts(model, options).name(),
+        adapters: model.adapters.names(),
+        coreml: None,
         streamed_bytes: 0,
         least_memory: None,
         working_memory: 0,
@@ -91,7 +93,7 @@ pub(super) fn describe(model: &ResolvedModel, placement: &Placement, options: &L
     };
     match model.backend.description() {
         Description::Plan(architecture) => add_plans(&mut info, architecture, model.drafts.architecture()),
-        Description::Bundle(summary) => add_bundle(&mut info, summary),
+        Description::Bundle(summary) => add_bundle(&mut info, summary, model.coreml_units),
     }
     info.weight_types.sort_by_key(|&(_, bytes)| Reverse(bytes));
 
@@ -107,6 +109,7 @@ pub(super) fn describe(model: &ResolvedModel, placement: &Placement, options: &L
         info.parallel = offload.share.parallel;
         info.gpu_layers = offload.share.layers;
     }
+    info.warnings.extend_from_slice(&model.adapters.warnings);
     info.warnings.extend(model.vision.warning.clone());
     info.warnings.extend_from_slice(&placement.warnings);
     if let Some(cause) = &placement.gpu_error {
@@ -150,7 +153,9 @@ fn add_plans(info: &mut ModelInfo, model: &Architecture, draft_model: Option<&Ar
     }
 }
 
-fn add_bundle(info: &mut ModelInfo, summary: &Summary) {
+fn add_bundle(info: &mut ModelInfo, summary: &Summary, compute_units: Option<CoreMlUnits>) {
+    let Summary { batch_size, chunks, sizes: Sizes { context, .. }, .. } = *summary;
+    info.coreml = Some(CoreMlInfo { context, batch_size, chunks, compute_units });
     info.parameters = summary.parameters;
     info.warnings.clone_from(&summary.warnings);
     info.parallel = 1;

@@ -6,7 +6,7 @@ use tokenmill_core::{Error, OptionName, Result, error};
 use tokenmill_hub::Files;
 use tokenmill_models::TextConfig;
 
-use super::drafts;
+use super::{adapters, drafts};
 use crate::{LoadOptions, hub};
 
 /// The Core ML bundle of Qwen3-ASR has no tokenizer, so it takes this model's.
@@ -22,6 +22,8 @@ pub struct ModelPaths {
     pub draft: Option<PathBuf>,
     /// That of the [tokenizer](LoadOptions::tokenizer), if another was given.
     pub tokenizer: Option<PathBuf>,
+    /// That of each [LoRA adapter](LoadOptions::lora).
+    pub adapters: Vec<PathBuf>,
 }
 
 impl ModelPaths {
@@ -34,7 +36,7 @@ impl ModelPaths {
             Files::Weights(source) => drafts::path(name, &source, options)?,
             Files::Bundle(_) | Files::SpeechBundle(_) => None,
         };
-        Ok(Self { model, draft, tokenizer: other_tokenizer(options)? })
+        Ok(Self { model, draft, tokenizer: other_tokenizer(options)?, adapters: adapters::paths(options)? })
     }
 }
 

@@ -4,6 +4,7 @@
 //! 2. [`place()`] decides which layers run on which device, and how much memory the weights and the KV cache get.
 //! 3. [`build()`] reads the tokenizer and the weights, and starts the engine.
 
+mod adapters;
 mod build;
 mod describe;
 mod drafts;
@@ -24,7 +25,7 @@ pub(crate) use files::text_config;
 pub use place::gpus;
 use place::{drop_head_unless_it_fits, place, place_after_failure};
 use resolve::ResolvedModel;
-pub(crate) use resolve::resolve;
+pub(crate) use resolve::{Description, resolve};
 
 /// If a GPU that the user did not ask for fails, the model is loaded again on the CPU.
 pub(crate) fn load(name: &Path, options: &LoadOptions) -> Result<LoadedModel> {

@@ -8,7 +8,7 @@ use tokenmill_cpu::CpuDevice;
 use tokenmill_hub::Files;
 use tokenmill_models::{Architecture, Sizes};
 
-use super::drafts::Drafts;
+use super::{adapters::FoundAdapters, drafts::Drafts};
 use crate::{Device, Draft, Kv, LoadOptions, Tokenizer, hub, vision::Vision};
 
 /// What computes a model's logits: a plan of our own ops, or a Core ML bundle.
@@ -61,6 +61,7 @@ pub(crate) struct ResolvedModel {
     pub files: Files,
     pub backend: Backend,
     pub drafts: Drafts,
+    pub adapters: FoundAdapters,
     pub vision: Arc<Vision>,
     pub cpu: CpuDevice,
     /// The compute units, if Core ML itself is to run it.
@@ -108,6 +109,7 @@ pub(crate) fn resolve(name: &Path, options: &LoadOptions) -> Result<ResolvedMode
     let mut cpu = options.choose_device()?;
     let mut files = Files::open(&hub::locate_model(name, options)?)?;
     let vision = Arc::new(Vision::find(name, &mut files, options)?);
+    let adapters = FoundAdapters::attach(name, &mut files, options)?;
     let coreml_units = match &files {
         Files::Weights(_) => None,
         _ => choose_units(options, HAS_NATIVE).map_err(|error| error.in_file(files.path()))?,
@@ -143,7 +145,7 @@ pub(crate) fn resolve(name: &Path, options: &LoadOptions) -> Result<ResolvedMode
         Files::Bundle(folder) => Backend::Bundle(Box::new(Bundle::open(folder, target, options.coreml_prefill)?)),
     };
     let context = choose_context(&files, &backend, options)?;
-    Ok(ResolvedModel { files, backend, drafts, vision, cpu, coreml_units, context })
+    Ok(ResolvedModel { files, backend, drafts, adapters, vision, cpu, coreml_units, context })
 }
 
 fn choose_context(files: &Files, backend: &Backend, options: &LoadOptions) -> Result<usize> {

@@ -15,6 +15,7 @@ mod whisper;
 
 use std::{fmt, io::Read, path::Path, sync::Arc};
 
+use derive_setters::Setters;
 use tokenmill_audio::Decoder;
 use tokenmill_core::{AudioShape, Field, Result, ensure, error};
 use tokenmill_engine::Engine;
@@ -69,15 +70,18 @@ impl fmt::Debug for Audio {
 }
 
 /// Settings for one transcript. Start from [`SpeechSettings::default`] and set the fields that you need.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Setters)]
+#[setters(prefix = "with_", strip_option)]
 #[non_exhaustive]
 pub struct SpeechSettings {
     /// The language that is spoken, as a code such as `de` or a name such as `German`. `auto` detects it for each
     /// chunk.
     ///
     /// The default is the language in the model's `generation_config.json`, and otherwise `auto`.
+    #[setters(into)]
     pub language: Option<String>,
     /// Text that the model sees before each chunk, such as names or jargon that it should spell right.
+    #[setters(into)]
     pub prompt: Option<String>,
     /// Writes English, whatever is spoken. Only a multilingual Whisper can. One whose config says so always does.
     pub translate: bool,

@@ -13,6 +13,7 @@ use tokenmill_text::{
 use super::{
     dry::DryPenalty,
     generate::{GenerateTask, PromptScoring, ReasoningBudget},
+    logits_hook::HookState,
     token_rules::{AllowedTokens, TokenRulesProcessor},
 };
 use crate::{Model, Prompt, Settings, Stream, ToolChoice, sampler_chain, settings::check_samplers};
@@ -227,6 +228,7 @@ impl<'a> CheckedPrompt<'a> {
         let scoring = |top_logprobs| PromptScoring { targets: tokens[1..].to_vec(), top_logprobs, found: Vec::new() };
         let task = GenerateTask {
             sampler: self.sampler(choice),
+            hook: settings.logits_hook.clone().map(|hook| HookState::new(hook, tokens)),
             detokenizer: self.detokenizer(),
             grammar: self.grammar.clone(),
             stop_ids: self.stop_ids.clone(),
@@ -254,7 +256,7 @@ impl<'a> CheckedPrompt<'a> {
         let mut warnings = self.prepared.warnings.clone();
         warnings.extend(self.grammar.as_ref().and_then(GrammarMatcher::warning).map(str::to_owned));
         warnings.extend(sampler_chain::warning(settings));
-        Stream::new(model.engine.submit(request, task), tokens.clone(), warnings)
+        Stream::new(model.submit(request, task), tokens.clone(), warnings)
     }
 
     /// Where later prompts are likely to branch off: after a long first turn, which is usually the system prompt, and
@@ -289,6 +291,7 @@ fn check_needs_for_logits(
         (settings.allowed_token_ids.is_some(), "a list of allowed tokens"),
         (settings.min_tokens > Some(0), "a least number of tokens"),
         (settings.grammar.is_some(), "a grammar"),
+        (settings.logits_hook.is_some(), "a logits hook"),
         (!settings.logit_bias.is_empty(), "a logit bias"),
         (settings.log_probabilities.or(settings.prompt_logprobs).is_some(), "log-probabilities"),
     ] {

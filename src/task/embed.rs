@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use derive_setters::Setters;
 use tokenmill_core::{Result, ensure, error};
 use tokenmill_models::Pooling;
 
-use super::encode::{Output, PreparedInput, run_all};
+use super::encode::{Output, PreparedInput, prepare_all, run_all};
 use crate::Model;
 
 /// The words that APIs and models have for each kind of input.
@@ -17,12 +18,15 @@ const INPUT_TYPES: [&[&str]; 4] = [
 ];
 
 /// How texts are embedded. The default adds only the model's default prompt, and refuses a text that is too long.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Setters)]
+#[setters(prefix = "with_", strip_option)]
 #[non_exhaustive]
 pub struct EmbedSettings {
     /// Which of the model's [prompts](crate::ModelInfo::prompt_names) is put before each text.
+    #[setters(into)]
     pub prompt_name: Option<String>,
     /// What the texts are, such as `query` or `document`. It chooses the model's prompt for those, if it has one.
+    #[setters(into)]
     pub input_type: Option<String>,
     /// Keeps only the first so many values of each vector, and normalizes it again (Matryoshka embeddings).
     pub dimensions: Option<usize>,
@@ -52,15 +56,24 @@ impl Model {
 
     /// As [`Model::embed`], with settings.
     pub fn embed_with(&self, texts: &[impl AsRef<str>], settings: &EmbedSettings) -> Result<Vec<Embedding>> {
+        pollster::block_on(self.start_embedding(&Vec::from_iter(texts.iter().map(AsRef::as_ref)), settings)?)
+    }
+
+    /// As [`Model::embed_with`], for async code under any runtime. The texts are tokenized before it returns, and computed
+    /// while the future is awaited. Dropping that cancels the work.
+    pub fn start_embedding(
+        &self,
+        texts: &[&str],
+        settings: &EmbedSettings,
+    ) -> Result<impl Future<Output = Result<Vec<Embedding>>> + Send + use<>> {
         self.embedding_prompt(settings)?;
-        let texts = Vec::from_iter(texts.iter().map(AsRef::as_ref));
-        let results = run_all(&texts, "text", self.info().threads, |text| self.prepare_embedding(text, settings))?;
+        let inputs = prepare_all(texts, "text", self.info().threads, |text| self.prepare_embedding(text, settings))?;
         let embedding = |(input, vector): (PreparedInput, _)| Embedding {
             vector,
             tokens: input.ids().len(),
             was_truncated: input.was_truncated(),
         };
-        Ok(results.into_iter().map(embedding).collect())
+        Ok(async move { Ok(run_all(inputs).await?.into_iter().map(embedding).collect()) })
     }
 
     /// Checks the settings, and gives what they put before each text. It is `None` if no prompt applies.

@@ -1,9 +1,9 @@
 //! Runs a text to embed, or a pair of texts to score, through the engine. Each is one prefill that gives one result.
 
-use std::{collections::VecDeque, future::poll_fn, panic::resume_unwind, sync::Arc, thread};
+use std::{collections::VecDeque, panic::resume_unwind, sync::Arc, thread};
 
 use tokenmill_core::{Field, Result, ensure, error};
-use tokenmill_engine::{Handle, LogitsRow, Outbox, Request, StopReason, Task, TaskUpdate, Timings};
+use tokenmill_engine::{LogitsRow, Outbox, Request, StopReason, Task, TaskUpdate, Timings};
 use tokenmill_models::{HeadLayer, Pool, Pooling};
 
 use super::pooling::{apply, pool, sigmoid};
@@ -69,13 +69,9 @@ impl PreparedInput {
     ///
     /// The work begins at once, and is batched with other inputs. Dropping the future cancels it.
     pub fn start(&self) -> impl Future<Output = Result<Vec<f32>>> + Send + use<> {
-        let handle = self.submit();
-        poll_fn(move |context| handle.poll(context.waker()).map(|event| event?))
-    }
-
-    fn submit(&self) -> Handle<Result<Vec<f32>>> {
         let request = Request { second_text: self.second_text, ..Request::uncached(self.ids.clone()) };
-        self.model.engine.submit(request, EncodeTask { output: self.output.clone(), result: None })
+        let result = self.model.submit(request, EncodeTask { output: self.output.clone(), result: None }).into_future();
+        async { result.await? }
     }
 }
 
@@ -85,13 +81,13 @@ impl std::fmt::Debug for PreparedInput {
     }
 }
 
-/// Prepares all the texts on up to `threads` threads, and then runs them. An error names the `noun` and its index.
-pub(super) fn run_all(
+/// Prepares all the texts on up to `threads` threads. An error names the `noun` and its index.
+pub(super) fn prepare_all(
     texts: &[&str],
     noun: &str,
     threads: usize,
     prepare: impl Fn(&str) -> Result<PreparedInput> + Sync,
-) -> Result<Vec<(PreparedInput, Vec<f32>)>> {
+) -> Result<Vec<PreparedInput>> {
     let part_len = texts.len().div_ceil(threads).max(TEXTS_PER_THREAD);
     let prepare_from = |first: usize| {
         let part = (first..).zip(texts.iter().skip(first).take(part_len));
@@ -99,7 +95,7 @@ pub(super) fn run_all(
             part.map(|(index, text)| prepare(text).map_err(|cause| cause.prepend(&format!("{noun} {index}: "))));
         prepared.collect::<Result<Vec<_>>>()
     };
-    let inputs = thread::scope(|scope| {
+    thread::scope(|scope| {
         let spawn = |first: usize| (first, thread::Builder::new().spawn_scoped(scope, move || prepare_from(first)));
         let others = Vec::from_iter((part_len..texts.len()).step_by(part_len).map(spawn));
         let mut inputs = prepare_from(0)?;
@@ -109,15 +105,18 @@ pub(super) fn run_all(
                 Err(_) => prepare_from(first)?,
             });
         }
-        Result::Ok(inputs)
-    })?;
+        Ok(inputs)
+    })
+}
 
-    let mut waiting = inputs.iter().map(PreparedInput::submit);
-    let mut in_flight = VecDeque::from_iter(waiting.by_ref().take(MAX_IN_FLIGHT));
+/// Runs all the inputs, and gives each with its result.
+pub(super) async fn run_all(inputs: Vec<PreparedInput>) -> Result<Vec<(PreparedInput, Vec<f32>)>> {
+    let mut in_flight = VecDeque::from_iter(inputs.iter().take(MAX_IN_FLIGHT).map(PreparedInput::start));
+    let mut waiting = inputs.iter().skip(MAX_IN_FLIGHT);
     let mut results = Vec::with_capacity(inputs.len());
-    while let Some(handle) = in_flight.pop_front() {
-        results.push(handle.recv()??);
-        in_flight.extend(waiting.next());
+    while let Some(result) = in_flight.pop_front() {
+        results.push(result.await?);
+        in_flight.extend(waiting.next().map(PreparedInput::start));
     }
     Ok(inputs.into_iter().zip(results).collect())
 }

@@ -10,6 +10,7 @@ use tokenmill_cpu::logits::{keep_largest, log_total};
 use tokenmill_engine::{LogitMask, LogitsRow, Outbox, Sampler, StopReason, Task, TaskUpdate, Timings};
 use tokenmill_text::{Detokenizer, GrammarMatcher, Logprobs};
 
+use super::logits_hook::HookState;
 use crate::reply::ReplyEvent;
 
 /// A limit on the tokens of reasoning.
@@ -22,6 +23,7 @@ pub(super) struct ReasoningBudget {
 
 pub(super) struct GenerateTask {
     pub sampler: Sampler,
+    pub hook: Option<HookState>,
     pub detokenizer: Detokenizer,
     /// For constrained decoding, if there is a JSON schema or there are tools.
     pub grammar: Option<GrammarMatcher>,
@@ -65,7 +67,9 @@ impl GenerateTask {
         }
         let mask = self.grammar.as_ref().map(GrammarMask);
         let mask = mask.as_ref().map(|mask| mask as &dyn LogitMask);
-        self.sampler.sample(row.logits, row.largest, row.position, mask).ok_or_else(|| {
+        let (logits, largest) =
+            self.hook.as_mut().map_or(Ok((row.logits, row.largest)), |hook| hook.apply(row.logits))?;
+        self.sampler.sample(logits, largest, row.position, mask).ok_or_else(|| {
             error!(
                 InvalidInput,
                 "this model has no token for what the schema needs next; change the schema, grammar or allowed tokens"
@@ -118,6 +122,9 @@ impl Task for GenerateTask {
         }
 
         let id = self.next_token(row)?;
+        if let Some(hook) = &mut self.hook {
+            hook.tokens.push(id);
+        }
         let is_stop_token = self.stop_ids.contains(&id) || self.detokenizer.stops_at(id);
         let is_complete = match &mut self.grammar {
             Some(grammar) if !is_stop_token => grammar.accept(id)?,

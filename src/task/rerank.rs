@@ -1,9 +1,10 @@
 //! Reranking: joins a query and a document as a cross-encoder or Qwen3-Reranker takes them.
 
+use derive_setters::Setters;
 use tokenmill_core::{Result, ensure, error};
 use tokenmill_text::PairTemplate;
 
-use super::encode::{Output, PreparedInput, run_all};
+use super::encode::{Output, PreparedInput, prepare_all, run_all};
 use crate::Model;
 
 /// The prompt that Qwen3-Reranker was trained with, which goes around an instruction, a query and a document.
@@ -13,10 +14,12 @@ const QWEN3_START: &str = "<|im_start|>system\nJudge whether the Document meets 
 const QWEN3_END: &str = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n";
 
 /// How documents are scored. The default refuses one that does not fit the context beside the query.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Setters)]
+#[setters(prefix = "with_", strip_option)]
 #[non_exhaustive]
 pub struct RerankSettings {
     /// What makes a document relevant, for Qwen3-Reranker. Its default is to answer a web search.
+    #[setters(into)]
     pub instruction: Option<String>,
     /// Whether a pair that does not fit the context is cut. The longer of its two texts loses its end first.
     pub truncate: bool,
@@ -47,16 +50,37 @@ impl Model {
         documents: &[impl AsRef<str>],
         settings: &RerankSettings,
     ) -> Result<Vec<RankedDocument>> {
+        pollster::block_on(self.start_reranking(
+            query,
+            &Vec::from_iter(documents.iter().map(AsRef::as_ref)),
+            settings,
+        )?)
+    }
+
+    /// As [`Model::rerank`], for async code under any runtime. The texts are tokenized before it returns, and computed while
+    /// the future is awaited. Dropping that cancels the work.
+    pub fn start_reranking(
+        &self,
+        query: &str,
+        documents: &[&str],
+        settings: &RerankSettings,
+    ) -> Result<impl Future<Output = Result<Vec<RankedDocument>>> + Send + use<>> {
         // A fault in the query or the settings is no document's.
         self.prepare_pair(query, "", settings)?;
-        let documents = Vec::from_iter(documents.iter().map(AsRef::as_ref));
         let prepare = |document: &str| self.prepare_pair(query, document, settings);
-        let results = run_all(&documents, "document", self.info().threads, prepare)?;
-        let mut ranking = Vec::from_iter(results.into_iter().enumerate().map(|(index, (input, score))| {
-            RankedDocument { index, score: score[0], tokens: input.ids().len(), was_truncated: input.was_truncated() }
-        }));
-        ranking.sort_by(|one, other| other.score.total_cmp(&one.score));
-        Ok(ranking)
+        let inputs = prepare_all(documents, "document", self.info().threads, prepare)?;
+        Ok(async move {
+            let results = run_all(inputs).await?;
+            let mut ranking =
+                Vec::from_iter(results.into_iter().enumerate().map(|(index, (input, score))| RankedDocument {
+                    index,
+                    score: score[0],
+                    tokens: input.ids().len(),
+                    was_truncated: input.was_truncated(),
+                }));
+            ranking.sort_by(|one, other| other.score.total_cmp(&one.score));
+            Ok(ranking)
+        })
     }
 
     /// Tokenizes a query with one document, for [`PreparedInput::start`].

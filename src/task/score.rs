@@ -11,15 +11,29 @@ use crate::{Model, Prompt, Settings};
 impl Model {
     /// The logit of every token that could follow the prompt.
     pub fn logits(&self, prompt: impl Into<Prompt>) -> Result<Vec<f32>> {
+        pollster::block_on(self.start_logits(&prompt.into())?)
+    }
+
+    /// As [`Model::logits`], for async code under any runtime. Dropping the future cancels the work.
+    pub fn start_logits(&self, prompt: &Prompt) -> Result<impl Future<Output = Result<Vec<f32>>> + Send + use<>> {
         let settings = Settings::default();
-        let prepared = self.prepare_prompt(&prompt.into(), &settings, 0)?;
+        let prepared = self.prepare_prompt(prompt, &settings, 0)?;
         self.require_logits("a request for logits")?;
-        self.engine.submit(self.uncached_request(&prepared, &settings)?, LogitsTask::default()).recv()
+        Ok(self.submit(self.uncached_request(&prepared, &settings)?, LogitsTask::default()).into_future())
     }
 
     /// The natural logarithm of the probability of each of `ids[first..]`, given all that precedes it. These are the
     /// prompt logprobs from which perplexity is computed.
     pub fn log_probabilities(&self, ids: &[u32], first: usize) -> Result<Vec<f32>> {
+        pollster::block_on(self.start_log_probabilities(ids, first)?)
+    }
+
+    /// As [`Model::log_probabilities`], for async code under any runtime. Dropping the future cancels the work.
+    pub fn start_log_probabilities(
+        &self,
+        ids: &[u32],
+        first: usize,
+    ) -> Result<impl Future<Output = Result<Vec<f32>>> + Send + use<>> {
         let mut tokens = self.encode_prompt(&Prompt::Ids(ids.to_vec()), &Settings::default())?;
         ensure!(
             (1..ids.len()).contains(&first),
@@ -30,7 +44,7 @@ impl Model {
         // The last token is only scored, so the model need not see it.
         tokens.pop();
         let task = ScoreTask { targets: ids[first..].to_vec(), logprobs: Vec::new() };
-        self.engine.submit(Request::uncached(tokens), task).recv()
+        Ok(self.submit(Request::uncached(tokens), task).into_future())
     }
 }
 

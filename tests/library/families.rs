@@ -80,7 +80,7 @@ pub fn scalar_logits(path: &Path, prompt: &[u32]) -> Vec<Vec<f32>> {
     let model = Source::open(path).unwrap().architecture(None).unwrap();
     let (vocabulary, window) = (model.sizes.vocabulary, model.plan.window());
     let limits = Limits { rows: 128, output_rows: 128, sequences: 1, context: 128, pages: 2, ..Limits::default() };
-    let limits = Limits { vocabulary, window, seq_states: 1, ..limits };
+    let limits = Limits { vocabulary, window, seq_states: 1, input_embed_width: model.sizes.width, ..limits };
     let (mut batch, seq_state) =
         (Batch::default(), SeqState { windows: &[0, 1][..2.min(window)], ..SeqState::default() });
     batch.push_with_state(0, prompt, &[1, 0], prompt.len(), seq_state);

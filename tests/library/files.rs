@@ -62,7 +62,7 @@ fn an_adapter_is_refused_and_its_base_does_not_run_in_its_place() {
 
     assert_refused(
         load_bytes(&llama_gguf(|file| file.set_text("general.type", "adapter"))),
-        &["LoRA adapter", "merge"],
+        &["LoRA adapter", "`lora`"],
     );
 }
 

@@ -287,3 +287,24 @@ fn quantized_folders_run_on_the_gpu() {
         assert!(gap < 2.0 * TOLERANCE, "{path:?}: {gap}");
     }
 }
+
+#[test]
+#[ignore = "needs a GPU adapter"]
+fn adapters_match_peft_and_share_a_batch() {
+    for layers in [None, Some(1)] {
+        let model = load(tiny("llama/model.gguf"), |o| (o.lora, o.gpu_layers) = (lora::with_both().lora, layers));
+        let error = lora::error_of(&model, "plain+patterns");
+        assert!(error < TOLERANCE, "{layers:?}: {error}");
+    }
+    lora::assert_a_mixed_batch_changes_no_bit(
+        LoadOptions::default().with_device(Device::Gpu).with_batch_invariant(true),
+    );
+}
+
+#[test]
+#[ignore = "needs a GPU adapter"]
+fn a_session_takes_tokens_and_embeddings() {
+    let [model, other] = [(); 2].map(|()| load(tiny("llama"), |o| o.batch_invariant = true));
+    session::assert_steps_change_no_bit(&model, &other, &session::STEPS);
+    assert!(session::error_with_embeddings(&model, "llama") < TOLERANCE);
+}

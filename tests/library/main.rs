@@ -21,6 +21,7 @@ mod history;
 mod infill;
 mod limits;
 mod links;
+mod lora;
 mod ollama;
 mod outside;
 mod prompts;
@@ -29,6 +30,7 @@ mod real;
 mod sampling;
 mod seeded;
 mod serving;
+mod session;
 mod speech;
 mod steps;
 mod streamed;
@@ -102,7 +104,11 @@ impl Copy {
     }
 
     fn edit_tensors(self, change: impl FnOnce(&mut Tensors)) -> Self {
-        self.edit("model.safetensors", |bytes| {
+        self.edit_tensors_in("model.safetensors", change)
+    }
+
+    fn edit_tensors_in(self, file: &str, change: impl FnOnce(&mut Tensors)) -> Self {
+        self.edit(file, |bytes| {
             let stored = safetensors::SafeTensors::deserialize(bytes).unwrap().tensors().into_iter();
             let mut tensors: Tensors = stored
                 .map(|(name, view)| (name, (view.dtype(), view.shape().to_vec(), view.data().to_vec())))

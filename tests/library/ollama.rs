@@ -199,12 +199,20 @@ fn a_manifest_leads_only_to_whole_models_in_its_own_blobs() {
     assert_refused(store.load(), &["0 layers of GGUF weights"]);
     assert_refused(Store(store.0.edit(MANIFEST, |bytes| bytes.truncate(40))).load(), &["not valid JSON", "pull"]);
 
-    for (kind, expected) in
-        [("adapter", "LoRA"), ("tensor", "safetensors"), ("messages", "`messages`"), ("new", "\"new\"")]
-    {
+    for (kind, expected) in [("tensor", "safetensors"), ("messages", "`messages`"), ("new", "\"new\"")] {
         assert_refused(Store::of_qwen3(&[(kind, "[1]")]).load(), &[expected, "latest"]);
     }
     assert_refused(Store::new(&file("qwen3"), json!({"remote_host": "https://example.com"}), &[]).load(), &["cloud"]);
+}
+
+#[test]
+fn an_adapter_in_the_manifest_is_always_applied() {
+    let adapter = fs::read(lora::adapter("plain.gguf")).unwrap();
+    let store = Store::new(&file("llama"), json!({}), &[("adapter", &"x".repeat(adapter.len()))]);
+    let store = Store(store.0.edit(&format!("blobs/sha256-{:064}", 2), |bytes| *bytes = adapter));
+    let model = store.load().unwrap();
+    assert!(lora::error_of(&model, "plain") < 0.01);
+    assert!(lora::error_of(&model.with_adapters(&[]).unwrap(), "plain") < 0.01);
 }
 
 fn rename_architecture(file: &mut File, old: &str, new: &str) {

@@ -32,7 +32,13 @@ fn every_format_is_read_without_loss() {
         assert!(model.warnings.is_empty(), "{path:?}: {:?}", model.warnings);
         assert!(model.plan.weights().iter().any(|weight| !weight.dtype().is_float()), "{path:?}");
         let limits = Limits { rows: 32, output_rows: 1, sequences: 1, context: 64, pages: 1, ..Limits::default() };
-        let limits = Limits { vocabulary: 64, seq_states: 1, is_recurrent: true, ..limits };
+        let limits = Limits {
+            vocabulary: 64,
+            seq_states: 1,
+            is_recurrent: true,
+            input_embed_width: model.sizes.width,
+            ..limits
+        };
         let mut batch = Batch::default();
         batch.push_with_state(0, &prompt, &[0], 1, SeqState::default());
         let mut runner = PlanRunner::on(&ReferenceDevice::default(), &model.plan, limits).unwrap();

@@ -11,7 +11,14 @@ pub fn assert_same_bits(path: &Path, quant: Option<Quant>) {
     let model = Source::open(path).unwrap().architecture(quant).unwrap();
     let limits = Limits { rows: 16, output_rows: 1, sequences: 1, context: 64, pages: 1, ..Limits::default() };
     let (vocabulary, window) = (model.sizes.vocabulary, model.plan.window());
-    let limits = Limits { vocabulary, window, seq_states: 1, is_recurrent: true, ..limits };
+    let limits = Limits {
+        vocabulary,
+        window,
+        seq_states: 1,
+        is_recurrent: true,
+        input_embed_width: model.sizes.width,
+        ..limits
+    };
     let cpu = CpuDevice::new(None, Some(2)).unwrap();
     let half = cpu.keeping(cpu.footprint(&model.plan, &limits).unwrap().weights / 2);
     let logits = [cpu.keeping(0), cpu.keeping(0).past_the_cache(), half.past_the_cache(), half, cpu].map(|device| {

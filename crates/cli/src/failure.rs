@@ -22,5 +22,8 @@ impl From<tokenmill::Error> for Failure {
     }
 }
 
+pub const SUCCESS: u8 = 0;
+pub const FAILURE: u8 = 1;
+
 pub const USAGE_ERROR: u8 = 2;
 pub const INTERRUPTED: u8 = 130;

@@ -10,7 +10,7 @@ use clap::{
     builder::{BoolishValueParser, PathBufValueParser, TypedValueParser},
 };
 use tokenmill::{
-    Chat, CoreMlPrefill, CoreMlUnits, DEFAULT_MODEL, Device, Draft, Grammar, Kv, LoadOptions, Message, Model,
+    Chat, CoreMlPrefill, CoreMlUnits, DEFAULT_MODEL, Device, Draft, Grammar, Kv, LoadOptions, Lora, Message, Model,
     ModelInfo, Quant, Settings,
 };
 use tokenmill_core::{ensure, error};
@@ -163,6 +163,26 @@ fn draft(name: PathBuf) -> Draft {
     }
 }
 
+/// Parses `--lora [NAME=]PATH[:SCALE]`. A path that exists is taken whole, whatever signs it has.
+fn lora(given: PathBuf) -> Lora {
+    let Some(text) = given.to_str().filter(|_| !given.exists()) else { return Lora::new(given) };
+    let (name, path, scale) = split_lora(text, Path::new(""));
+    let lora = Lora::new(path).with_scale(scale.unwrap_or(1.0));
+    name.into_iter().fold(lora, Lora::with_name)
+}
+
+/// The name, the path and the scale in such a value. The path is relative to `folder`.
+pub fn split_lora<'a>(text: &'a str, folder: &Path) -> (Option<&'a str>, &'a str, Option<f32>) {
+    let is_path = |text: &str| folder.join(text).exists();
+    let scaled =
+        text.rsplit_once(':').filter(|_| !is_path(text)).and_then(|(rest, scale)| Some((rest, scale.parse().ok()?)));
+    let (rest, scale) = scaled.map_or((text, None), |(rest, scale)| (rest, Some(scale)));
+    match rest.split_once('=').filter(|(name, _)| !name.is_empty() && !is_path(rest)) {
+        Some((name, path)) => (Some(name), path, scale),
+        None => (None, rest, scale),
+    }
+}
+
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
 pub struct LoadArgs {
@@ -180,6 +200,11 @@ pub struct RuntimeArgs {
     /// Quantize a float model while loading, for speed: q8 loses least, and q4_k is the usual choice for 4 bits
     #[arg(long, ignore_case = true)]
     quant: Option<QuantName>,
+    /// A LoRA adapter: a PEFT folder, a GGUF adapter or a hub name; may be repeated. For `serve` and `batch`, each is a
+    /// model that requests can name
+    #[arg(long, aliases = ["lora-scaled", "lora-modules"], value_name = "[NAME=]PATH[:SCALE]")]
+    #[arg(value_parser = PathBufValueParser::new().map(lora))]
+    pub lora: Vec<Lora>,
     /// The most tokens in a prompt and its reply [default: what the model was trained for]
     #[arg(short, long, alias = "ctx-size", value_name = "N")]
     context: Option<usize>,
@@ -244,6 +269,7 @@ impl RuntimeArgs {
             DeviceName::Gpu => Device::Gpu,
         };
         options.quant = self.quant.map(Quant::from);
+        options.lora.clone_from(&self.lora);
         // As in llama.cpp, 0 asks for the default.
         options.context = self.context.filter(|&context| context > 0);
         options.threads = self.threads;

@@ -11,7 +11,8 @@ use tokenmill_models::Source;
 /// The files that loading a model would read. A hub name is downloaded if it is not in the cache.
 pub fn model_files(model: &Path, options: &LoadOptions) -> Result<ModelFiles> {
     let paths = ModelPaths::find(model, options)?;
-    ModelFiles::new(&paths.model, paths.draft.as_deref(), paths.tokenizer.as_deref())
+    let adapters = paths.adapters.iter().map(|path| ModelFiles::of_adapter(path)).collect::<Result<_>>()?;
+    Ok(ModelFiles { adapters, ..ModelFiles::new(&paths.model, paths.draft.as_deref(), paths.tokenizer.as_deref())? })
 }
 
 /// The files that a command reads.

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use crate::{KvCacheShape, Result, RopePosition, Rows, TreeShape, ensure};
+use crate::{AdapterSet, KvCacheShape, Result, RopePosition, Rows, TreeShape, ensure};
 
 /// The number of positions in one page of the KV cache (vLLM's block size).
 pub const PAGE_SIZE: usize = 64;
@@ -161,6 +161,8 @@ pub struct Span {
     pub is_image: bool,
     /// If the sequence is a pair of texts, the position at which the second starts.
     pub second_text: Option<usize>,
+    /// The LoRA adapters that are applied to its rows.
+    pub adapters: AdapterSet,
     rope_positions: RopePositions,
     /// Where the block table is in `Batch::block_tables`.
     pages: Range<usize>,
@@ -284,6 +286,7 @@ impl Batch {
             input_embeds: first_embed..first_embed,
             is_image: false,
             second_text: None,
+            adapters: AdapterSet::default(),
             rope_positions: RopePositions::Lagging(0),
             pages,
             windows,
@@ -338,6 +341,30 @@ impl Batch {
         if let Some(span) = self.spans.last_mut() {
             span.second_text = Some(position);
         }
+    }
+
+    /// Applies LoRA adapters to the last span.
+    pub fn set_adapters(&mut self, adapters: AdapterSet) {
+        if let Some(span) = self.spans.last_mut() {
+            span.adapters = adapters;
+        }
+    }
+
+    /// The adapters that any span uses.
+    pub fn adapters(&self) -> AdapterSet {
+        self.spans.iter().fold(AdapterSet::default(), |all, span| all.union(span.adapters))
+    }
+
+    /// The adapters of each row of a value that has these rows.
+    pub fn adapters_by_row(&self, rows: Rows) -> impl Iterator<Item = AdapterSet> {
+        self.spans.iter().flat_map(move |span| {
+            let own = match rows {
+                Rows::All => &span.rows,
+                Rows::Output => &span.outputs,
+                Rows::InputEmbeds => &span.input_embeds,
+            };
+            own.clone().map(|_| span.adapters)
+        })
     }
 
     /// Whether the token in `row` belongs to the second text of a pair.

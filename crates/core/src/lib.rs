@@ -36,9 +36,9 @@ pub use dtype::{Affine, DType, ScaleType};
 pub use error::{Error, ErrorKind, Field, OptionName, Result};
 pub use mapping::{Bytes, MappedFile, handle_sigbus, physical_footprint};
 pub use op::{
-    Activation, AttentionMask, AttentionOptions, CausalConv, Conv2dShape, Expert, GatedDeltaNet, LinearWeights,
-    Llama4Scaling, MAX_TAPS, Mamba2, Moe, Op, Projection, RelativeBias, RopeConfig, RopePosition, SPARSE_BLOCK_LENS,
-    SelectedBlocks, SigmoidRouting, VarlenAttention,
+    Activation, AdapterSet, AttentionMask, AttentionOptions, CausalConv, Conv2dShape, Expert, GatedDeltaNet,
+    LinearWeights, Llama4Scaling, Lora, MAX_ADAPTERS, MAX_TAPS, Mamba2, Moe, Op, Projection, RelativeBias, RopeConfig,
+    RopePosition, SPARSE_BLOCK_LENS, SelectedBlocks, SigmoidRouting, VarlenAttention,
 };
 pub use plan::{DraftHead, KvCacheShape, Plan, Rows, Stage, Value, ValueShape};
 pub use profile::{OpTime, RegionTime, TRANSFERS, merge_profiles};

@@ -3,8 +3,8 @@
 use std::{collections::HashSet, ops::Range};
 
 use crate::{
-    Activation, AttentionMask, AttentionOptions, Expert, KvCacheShape, Limits, LinearWeights, MAX_TAPS, Moe, Op, Plan,
-    Result, Rows, SPARSE_BLOCK_LENS, Value, ValueShape, ensure,
+    Activation, AttentionMask, AttentionOptions, Expert, KvCacheShape, Limits, LinearWeights, Lora, MAX_ADAPTERS,
+    MAX_TAPS, Moe, Op, Plan, Result, Rows, SPARSE_BLOCK_LENS, Value, ValueShape, ensure,
 };
 
 impl Plan {
@@ -72,6 +72,8 @@ impl Plan {
                 && op.linear_weights()[0].weight.column_order() == linear.weight.column_order()
                 && (chunks == 1 || linear.weight.column_order().is_none())
                 && linear.bias.as_ref().is_none_or(|bias| bias.len() == rows)
+                && (linear.loras.is_empty() || (chunks == 1 && input.rows != Rows::InputEmbeds))
+                && linear.loras.iter().all(|lora| lora_fits(lora, [rows, columns]))
         };
         let same_shape = |a: &Value, b: &Value| self.shape(*a) == self.shape(*b);
         let same_shape_in_groups = |input: &Value, output: &Value, group: usize| {
@@ -265,10 +267,17 @@ impl Plan {
     }
 }
 
-/// Whether a linear layer has these numbers of rows and columns.
+fn lora_fits(lora: &Lora, [rows, columns]: [usize; 2]) -> bool {
+    lora.adapter < MAX_ADAPTERS
+        && lora.rank > 0
+        && [lora.a.len(), lora.b.len()] == [lora.rank * columns, rows * lora.rank]
+}
+
+/// Whether a linear layer has these numbers of rows and columns, and no LoRA.
 fn has_shape(linear: &LinearWeights, shape: [usize; 2]) -> bool {
     [linear.weight.rows(), linear.weight.columns()] == shape
         && linear.bias.as_ref().is_none_or(|bias| bias.len() == shape[0])
+        && linear.loras.is_empty()
 }
 
 /// Whether the experts are alike and take rows of this width, and the router can always find `top_k` of them.

@@ -2,7 +2,7 @@
 //! token or one full prefill batch.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     ops::Range,
     path::PathBuf,
     sync::{Mutex, PoisonError},
@@ -43,6 +43,8 @@ pub(crate) struct BundleRunner {
     owners: Vec<usize>,
     /// The tokens of the sequence after the last step.
     tokens: Vec<u32>,
+    /// The input embeddings that stand for some of them, by their positions.
+    embeds: BTreeMap<usize, Vec<f32>>,
     /// Whether the states hold exactly `tokens`. That is false at first, and after a failed step.
     states_are_valid: bool,
     logits: Vec<f32>,
@@ -85,6 +87,7 @@ fn owners<'a>(parts: &[Part], stages: &[&'a Stage]) -> Result<Vec<&'a Stage>> {
 
 impl BundleRunner {
     pub fn new(bundle: Bundle, mut executor: Box<dyn Executor>, context: usize) -> Result<Self> {
+        let embed_width = Some(bundle.summary()).filter(|it| it.takes_embeds).map_or(0, |it| it.sizes.width);
         let Bundle { parts, passes, head_stage, head, policy, .. } = bundle;
         // ANEMLL's own runtimes take the states from a chunk's prefill, and from a monolithic model's infer.
         let order = if head_stage.is_some() {
@@ -134,6 +137,8 @@ impl BundleRunner {
         let limits = Limits {
             rows,
             output_rows: rows.min(SINGLE_ROWS),
+            input_embed_rows: if embed_width > 0 { rows } else { 0 },
+            input_embed_width: embed_width,
             sequences: 1,
             context,
             // The pages have no memory behind them. The extra one is for the engine's copy of a partial page.
@@ -152,6 +157,7 @@ impl BundleRunner {
             limits,
             owners,
             tokens: Vec::new(),
+            embeds: BTreeMap::new(),
             states_are_valid: false,
             logits: Vec::new(),
             profile,
@@ -188,7 +194,8 @@ impl BundleRunner {
     /// Runs one pass over the tokens at some positions, padded to `slots`.
     fn pass(&mut self, pass: usize, positions: Range<usize>, slots: usize, wants_logits: bool) -> Result<()> {
         let first = positions.start;
-        let tokens = &self.tokens[positions];
+        let tokens = &self.tokens[positions.clone()];
+        let mut embeds = self.embeds.range(positions).peekable();
         let mut outputs: Vec<(&str, Tensor)> = Vec::new();
         let latest = |outputs: &[(&str, Tensor)], name: &str| {
             let found = outputs.iter().rfind(|(own, _)| *own == name).map(|(_, tensor)| tensor.clone());
@@ -225,8 +232,13 @@ impl BundleRunner {
                 })
             };
             let inputs = call.inputs.iter().map(input).collect::<Result<_>>()?;
-            let results =
+            let mut results =
                 self.executor.predict(call.function, call.states, inputs).map_err(|error| error.in_file(&call.path))?;
+            // Only a bundle whose first call looks up the embeddings is given any.
+            if embeds.peek().is_some() {
+                let rows = embeds.by_ref().map(|(position, row)| (position - first, &row[..]));
+                results[0] = replace_rows(&results[0], rows)?;
+            }
             outputs.extend(call.outputs.iter().map(String::as_str).zip(results));
             let entry = &mut self.profile[call.entry];
             entry.calls += 1;
@@ -234,6 +246,19 @@ impl BundleRunner {
         }
         if wants_logits { self.head.read(|name| latest(&outputs, name), &mut self.logits) } else { Ok(()) }
     }
+}
+
+/// Puts other embeddings in some slots of those that were looked up.
+fn replace_rows<'a>(embeddings: &Tensor, rows: impl Iterator<Item = (usize, &'a [f32])>) -> Result<Tensor> {
+    let mut values: Vec<f32> = embeddings.to_vec()?;
+    for (slot, row) in rows {
+        let place = values.get_mut(slot * row.len()..(slot + 1) * row.len());
+        let place = place.filter(|_| embeddings.shape().last() == Some(&row.len()));
+        place
+            .ok_or_else(|| error!(Model, "the bundle's embeddings have another shape; feed it token ids"))?
+            .copy_from_slice(row);
+    }
+    Ok(Tensor::new(embeddings.shape(), values))
 }
 
 impl Runner for BundleRunner {
@@ -261,6 +286,11 @@ impl Runner for BundleRunner {
             }
             self.tokens.truncate(span.start);
             self.tokens.extend_from_slice(batch.tokens());
+            self.embeds.split_off(&span.start);
+            for (position, row) in (span.start..).zip(span.rows.clone()) {
+                let embed = batch.input_embed_for(row, self.limits.input_embed_width);
+                self.embeds.extend(embed.map(|embed| (position, embed.to_vec())));
+            }
             self.states_are_valid = false;
             let resume_at = if can_resume { span.start } else { 0 };
             self.feed(resume_at, span.end() - batch.output_rows().len())?;

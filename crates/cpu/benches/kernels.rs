@@ -104,7 +104,7 @@ fn plan(widths: &[usize], output_width: usize, count: usize, op: impl Fn(&mut Pl
 
 fn linear(dtype: DType, rows: usize, columns: usize) -> impl Fn(&mut Plan, &[Value], Value) -> Op {
     move |_, inputs, output| {
-        let map = LinearWeights { weight: weight(dtype, rows, columns), bias: None };
+        let map = LinearWeights::new(weight(dtype, rows, columns), None);
         Op::Linear { input: inputs[0], projections: vec![Projection { weights: map, residual: None, output }] }
     }
 }
@@ -213,7 +213,7 @@ fn main() {
 
     if wanted("gate") {
         let mut runner = compile(plan(&[32], OUTPUTS, 20, |_, inputs, output| {
-            let [gate, up] = [(); 2].map(|()| LinearWeights { weight: weight(DType::Q4_0, OUTPUTS, 32), bias: None });
+            let [gate, up] = [(); 2].map(|()| LinearWeights::new(weight(DType::Q4_0, OUTPUTS, 32), None));
             Op::GatedLinear { input: inputs[0], gate, up, activation: Activation::Silu, output }
         }));
         let rate = share(20 * 48 * OUTPUTS * 4, time(&mut runner, 0, 48), bytes, "GB/s");

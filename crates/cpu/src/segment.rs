@@ -355,10 +355,12 @@ impl CpuContext {
     ) {
         let linears =
             outputs.iter().flat_map(|output| output.gate.iter().map(|(gate, _)| gate).chain([&output.linear]));
-        let formats = linears.map(|linear| linear.matrix.input_format(self.kernels));
+        let formats = linears.clone().map(|linear| linear.matrix.input_format(self.kernels));
         let floats = input.read(&self.buffers, batch);
+        let loras = linears.flat_map(|linear| &linear.loras);
+        let lora = self.lora.shrink(self.kernels, &mut self.pool, batch, loras, floats, input.shape);
         let input = self.inputs.prepare(self.kernels, &mut self.pool, floats, columns, formats);
-        let matmul = MatMul { kernels: self.kernels, arena: &self.arena, input };
+        let matmul = MatMul { kernels: self.kernels, arena: &self.arena, input, lora };
 
         // Streamed targets run one by one, in the order of the read schedule. Resident ones share a parallel region.
         let mut resident = [const { None }; MAX_TARGETS];

@@ -84,7 +84,7 @@ impl TensorOps {
             output,
             output_stride: linear.matrix.rows,
         };
-        MatMul { kernels: self.kernels, arena: &packed.arena, input }.run(&mut self.pool, &[Some(target)]);
+        MatMul { kernels: self.kernels, arena: &packed.arena, input, lora: None }.run(&mut self.pool, &[Some(target)]);
         Ok(())
     }
 

@@ -53,6 +53,11 @@ impl<E> Handle<E> {
         self.canceller.clone()
     }
 
+    /// Has the engine [ask the task for input](crate::Task::take_input).
+    pub fn wake(&self) {
+        let _ = self.canceller.commands.send(Command::Wake);
+    }
+
     /// Waits for the next event.
     pub fn recv(&self) -> Result<E> {
         self.mark_read(self.events.recv().ok())
@@ -65,6 +70,11 @@ impl<E> Handle<E> {
             Err(TryRecvError::Empty) => Poll::Pending,
             event => Poll::Ready(self.mark_read(event.ok())),
         }
+    }
+
+    /// The next event as a future, for a task that sends only one. Dropping the future cancels the request.
+    pub fn into_future(self) -> impl Future<Output = Result<E>> {
+        std::future::poll_fn(move |context| self.poll(context.waker()))
     }
 
     fn mark_read(&self, event: Option<Result<E>>) -> Result<E> {

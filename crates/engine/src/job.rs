@@ -25,6 +25,7 @@ pub(crate) trait DynTask: Send {
     fn speculation_limit(&self) -> usize;
     fn sampler(&self) -> Option<&Sampler>;
     fn constrain_draft(&mut self, draft: &[u32], candidates: &mut Vec<u32>) -> Vec<u32>;
+    fn take_input(&mut self) -> Vec<u32>;
     fn is_cancelled(&self) -> bool;
     fn is_reader_behind(&self) -> bool;
     fn on_logits(&mut self, row: &LogitsRow) -> Result<TaskUpdate>;
@@ -47,6 +48,10 @@ impl<T: Task> DynTask for ConnectedTask<T> {
 
     fn constrain_draft(&mut self, draft: &[u32], candidates: &mut Vec<u32>) -> Vec<u32> {
         self.task.constrain_draft(draft, candidates)
+    }
+
+    fn take_input(&mut self) -> Vec<u32> {
+        self.task.take_input()
     }
 
     fn is_cancelled(&self) -> bool {
@@ -133,12 +138,15 @@ impl Job {
 }
 
 impl Sequence<Job> {
-    /// Pauses the sequence if its reader is behind, and ends it if it was cancelled.
-    pub fn poll_reader(&mut self) {
-        self.is_paused = self.job.task.is_reader_behind();
+    /// Pauses the sequence if its reader is behind or owes it input, and ends it if it was cancelled. Returns any input.
+    pub fn poll_reader(&mut self) -> Vec<u32> {
         if !self.is_finished() && self.job.task.is_cancelled() {
             self.finish(StopReason::Cancelled);
         }
+        let needs_input = !self.is_finished() && self.next_output == self.tokens.len();
+        let input = if needs_input { self.job.task.take_input() } else { Vec::new() };
+        self.is_paused = self.job.task.is_reader_behind() || (needs_input && input.is_empty());
+        input
     }
 
     /// Hands the task the output rows of a step that computed `rows` positions of the sequence.

@@ -24,7 +24,7 @@ pub(crate) struct Sequence<J> {
     /// The prompt, and the tokens generated so far.
     pub tokens: Vec<u32>,
     pub status: Status,
-    /// Backpressure: in any status, it is neither admitted nor scheduled while its reader is behind.
+    /// Backpressure: in any status, it is neither admitted nor scheduled while its reader is behind or owes it input.
     pub is_paused: bool,
     /// The first position whose logits it still needs. Only earlier positions can come from the prefix cache.
     pub next_output: usize,
@@ -92,6 +92,7 @@ impl<J> Sequence<J> {
         let seq_state = SeqState { windows: &state.windows, slot: state.slot.unwrap_or(0), longrope: scope.longrope };
         let pages = &pages[..(start + tokens.len()).div_ceil(PAGE_SIZE)];
         batch.push_with_state(start, tokens, pages, output_rows, seq_state);
+        batch.set_adapters(scope.adapters);
         if let Some(position) = self.second_text {
             batch.mark_second_text(position);
         }

@@ -41,6 +41,12 @@ pub trait Task: Send + 'static {
         Vec::new()
     }
 
+    /// Tokens to append, for a task whose caller picks them. It is asked while the sequence has no token left to compute,
+    /// which pauses until there are some. The task then gets the logits of the last.
+    fn take_input(&mut self) -> Vec<u32> {
+        Vec::new()
+    }
+
     /// Whether the task was cancelled by other means than its handle.
     fn is_cancelled(&self) -> bool {
         false

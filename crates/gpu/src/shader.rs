@@ -29,6 +29,7 @@ const PARTS: &[(&str, &str)] = &sources!(
     "heads",
     "i_quants",
     "kv_layout",
+    "lora",
     "matmul_epilogue",
     "matmul_input",
     "reduce"
@@ -44,6 +45,7 @@ const KERNELS: &[(&str, &str)] = &sources!(
     "gemm_prepare",
     "gemv",
     "kv_write",
+    "lora_shrink",
     "map",
     "moe_group",
     "moe_route",

@@ -475,6 +475,20 @@ fn the_tokens_of_images_match_the_reference() {
 
 #[test]
 #[ignore = "needs a GPU adapter"]
+fn adapters_match_the_reference_alone_and_in_a_batch() {
+    for device in DEVICES.all() {
+        let expected = run_with_adapters(&reference_for(device), DType::Q8_0, 3);
+        let [together, alone] = [3, 1].map(|per_step| run_with_adapters(device, DType::Q8_0, per_step));
+        let what = device.features().to_string();
+        let tolerance = if device.features().f16 { 2e-3 } else { 1e-4 };
+        assert_close(tolerance, &together, &expected, &what);
+        assert_close(tolerance, &alone, &expected, &what);
+        assert!(device.features().f16 || bits(&together) == bits(&alone), "{what}");
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU adapter"]
 fn attention_follows_each_mask() {
     let rng = &mut rng(10);
     for (attention_mask, window) in
@@ -648,7 +662,7 @@ fn no_submission_of_a_large_model_deep_in_its_context_has_too_much_work() {
     // This is a global layer of Gemma 4 31B, with its gate and up projections.
     let zeros = |rows: usize, columns: usize| {
         let bytes = vec![0; rows * DType::Q4_0.bytes_for(columns).unwrap()];
-        LinearWeights { weight: Weight::new(DType::Q4_0, rows, columns, bytes.into()).unwrap(), bias: None }
+        LinearWeights::new(Weight::new(DType::Q4_0, rows, columns, bytes.into()).unwrap(), None)
     };
     let mut builder = TestPlan::default();
     let [input, query, key] = [5376, 32 * 512, 4 * 512].map(|width| builder.embed(zeros(VOCABULARY, width).weight));

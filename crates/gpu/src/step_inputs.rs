@@ -16,7 +16,7 @@ pub(crate) const FEW_ROWS: usize = 8;
 // The sizes in 32-bit words of the start of `Batch`, of `Span` and of `Row` in `common.wgsl`.
 const HEADER_WORDS: usize = 5;
 const SPAN_WORDS: usize = 8;
-const ROW_WORDS: usize = 4;
+const ROW_WORDS: usize = 6;
 
 /// The sizes that determine a step's commands. The shaders read everything else from the batch buffer, so steps of
 /// equal shape can run the same commands.
@@ -30,6 +30,8 @@ pub(crate) struct StepShape {
     pub longest_span: usize,
     /// The most pages that any span reaches.
     pub pages: usize,
+    /// Whether any span uses a LoRA adapter.
+    pub has_adapters: bool,
 }
 
 impl StepShape {
@@ -41,6 +43,7 @@ impl StepShape {
             spans: spans().len(),
             longest_span: spans().map(|span| span.rows.len()).max().unwrap_or(0),
             pages: spans().map(|span| span.end().div_ceil(PAGE_SIZE)).max().unwrap_or(0),
+            has_adapters: !batch.adapters().is_empty(),
         }
     }
 
@@ -56,6 +59,7 @@ impl StepShape {
             spans: limits.sequences,
             longest_span: limits.rows,
             pages: limits.context.div_ceil(PAGE_SIZE),
+            has_adapters: true,
         }
     }
 
@@ -239,10 +243,12 @@ impl StepInputs {
                 self.put(offsets.block_tables + at, table.iter().take(shape.pages).map(|&page| page as usize));
             }
 
+            let adapters = [0, 32].map(|shift| (span.adapters.bits() >> shift) as u32 as usize);
             for (position, row) in (start..).zip(span.rows.clone()) {
                 let page_in = |table: &[u32]| table.get(position / PAGE_SIZE).map_or(0, |&page| page as usize);
                 let input_embed = batch.input_embed_row(row).unwrap_or(usize::MAX);
-                self.put(offsets.rows + row * ROW_WORDS, [position, page_in(pages), page_in(windows), input_embed]);
+                let words = [position, page_in(pages), page_in(windows), input_embed];
+                self.put(offsets.rows + row * ROW_WORDS, words.into_iter().chain(adapters));
             }
             for (position, row) in span.input_embeds.clone().enumerate() {
                 self.put(offsets.input_embeds + row * ROW_WORDS, [position, slot as usize]);

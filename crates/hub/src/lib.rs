@@ -28,7 +28,7 @@ use environment::Environment;
 pub use files::Files;
 pub use model_files::{ModelFiles, SettingsFile, files_under};
 use name::HubName;
-pub use name::canonical_name;
+pub use name::{canonical_name, short_name};
 use quants::MMPROJ;
 pub use removal::remove;
 pub use select::Scope;
@@ -88,12 +88,18 @@ pub fn locate(model: &Path, scope: Scope, options: &Options) -> Result<PathBuf> 
 pub fn pull(name: &str, options: &Options) -> Result<PathBuf> {
     let parsed = HubName::require(name)?;
     let environment = Environment::read()?;
-    let path = if options.may_download(&environment) {
-        download(&environment, &parsed, Scope::Weights, true, options)?
-    } else {
-        find_or_download(&environment, &parsed, Scope::Weights, options)?
+    let fetch = |scope| {
+        if options.may_download(&environment) {
+            download(&environment, &parsed, scope, true, options)
+        } else {
+            find_or_download(&environment, &parsed, scope, options)
+        }
     };
-    refuse_adapter(&path)?;
+    let path = fetch(Scope::Weights)?;
+    if let Err(refusal) = refuse_adapter(&path) {
+        // A repository that has a model's config too was most likely meant as a model.
+        return if path.join("config.json").exists() { Err(refusal) } else { fetch(Scope::Adapter) };
+    }
     if parsed.quant.as_ref().is_some_and(|quant| quant.to_lowercase().contains(MMPROJ)) {
         return Ok(path);
     }
@@ -171,7 +177,8 @@ fn check_snapshot(model: &Path, scope: Scope) -> Result<()> {
     let is_weight_file = model.extension().is_some_and(|extension| extension == "safetensors");
     let folder = if is_weight_file { model.with_file_name(".") } else { model.to_owned() };
     let Ok(snapshot) = folder.canonicalize() else { return Ok(()) };
-    if WEIGHT_FILES.iter().any(|file| snapshot.join(file).exists())
+    if scope != Scope::Adapter
+        && WEIGHT_FILES.iter().any(|file| snapshot.join(file).exists())
         && let Some(repository) = Repository::of_snapshot(&snapshot)
         && let Some(missing) = repository.missing_sidecar(&snapshot, scope)
     {

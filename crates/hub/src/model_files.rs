@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use tokenmill_core::{Error, Result};
 use tokenmill_coreml::SpeechBundle;
-use tokenmill_models::{QUANTIZATION_CONFIGS, Source, dense_files};
+use tokenmill_models::{ADAPTER_CONFIG, Adapter, QUANTIZATION_CONFIGS, Source, dense_files};
 
 use crate::files::Files;
 
@@ -44,6 +44,8 @@ pub struct ModelFiles {
     pub folder: Option<PathBuf>,
     /// The draft model or head, if it has files of its own.
     pub draft: Option<Box<ModelFiles>>,
+    /// Each LoRA adapter that it is loaded with.
+    pub adapters: Vec<ModelFiles>,
 }
 
 /// A config, tokenizer or template file.
@@ -66,6 +68,13 @@ impl ModelFiles {
             listed.add_tokenizer(tokenizer)?;
         }
         Ok(listed)
+    }
+
+    /// Lists the files of a LoRA adapter.
+    pub fn of_adapter(path: &Path) -> Result<Self> {
+        let (weights, config) = Adapter::files(path)?;
+        let settings = Vec::from_iter(config.map(|path| SettingsFile { name: ADAPTER_CONFIG.into(), path }));
+        Ok(Self { weights: vec![weights], settings, ..Self::default() })
     }
 
     fn add_tokenizer(&mut self, path: &Path) -> Result<()> {
@@ -136,7 +145,8 @@ impl ModelFiles {
 
     /// The paths that its answers depend on. A draft never changes an answer.
     pub fn loaded(&self) -> impl Iterator<Item = &PathBuf> {
-        self.weights.iter().chain(self.settings.iter().map(|file| &file.path))
+        let models = [self].into_iter().chain(&self.adapters);
+        models.flat_map(|files| files.weights.iter().chain(files.settings.iter().map(|file| &file.path)))
     }
 
     /// This model, and then its draft model.

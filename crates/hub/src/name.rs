@@ -154,6 +154,13 @@ impl fmt::Display for HubName {
     }
 }
 
+/// What a model or an adapter is called by default: its hub name, or the name of its folder or file.
+pub fn short_name(path: &std::path::Path) -> String {
+    let whole = std::path::absolute(path).ok().filter(|_| path.exists());
+    let name = whole.as_ref().and_then(|whole| whole.file_name()).unwrap_or(path.as_os_str()).to_string_lossy();
+    name.strip_suffix(".gguf").unwrap_or(&name).to_owned()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

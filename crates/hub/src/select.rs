@@ -7,7 +7,8 @@ use std::path::Path;
 use tokenmill_core::{OptionName, Result, ensure, error};
 use tokenmill_coreml::{META, Meta, SpeechBundle};
 use tokenmill_models::{
-    ADAPTER_CONFIG, PROCESSOR_FILES, PYTORCH_FILES, QUANTIZATION_CONFIGS, conversion_command, shard_names,
+    ADAPTER_CONFIG, ADAPTER_WEIGHTS, PROCESSOR_FILES, PYTORCH_FILES, QUANTIZATION_CONFIGS, conversion_command,
+    shard_names,
 };
 
 use crate::{
@@ -24,6 +25,8 @@ pub enum Scope {
     Weights,
     /// The same, for a caller that has its own tokenizer. The model need not have one.
     WeightsWithoutTokenizer,
+    /// The files of a LoRA adapter.
+    Adapter,
 }
 
 impl Scope {
@@ -64,7 +67,7 @@ pub(super) struct Selection {
 impl Selection {
     /// Whether the model reads settings from the files beside it. A GGUF file holds all of its own.
     pub fn has_sidecars(&self) -> bool {
-        !is_gguf(&self.entry)
+        !is_gguf(&self.entry) && self.files.last().is_none_or(|last| last != ADAPTER_WEIGHTS)
     }
 
     /// The shards or Core ML parts that the last of [`Self::files`] names. That file must be in the snapshot already.
@@ -119,6 +122,16 @@ pub(super) fn select(files: &[String], name: &HubName, scope: Scope) -> Result<S
     let weights = WEIGHT_FILES.into_iter().find(has);
     let ggufs = Quants::gguf(files);
 
+    if scope == Scope::Adapter && name.quant.is_none() && (has(&ADAPTER_CONFIG) || ggufs.is_empty()) {
+        let files = [ADAPTER_CONFIG, ADAPTER_WEIGHTS];
+        ensure!(
+            files.iter().all(has),
+            Download,
+            "{name} has neither {ADAPTER_CONFIG} with {ADAPTER_WEIGHTS} nor a GGUF file; choose a LoRA adapter that has"
+        );
+        return Ok(Selection { files: files.map(str::to_owned).into(), entry: String::new() });
+    }
+
     if has(&META) && weights.is_none() && !ggufs.has_models() {
         ensure!(name.quant.is_none(), Download, "{} is a Core ML bundle; name it without `:`", name.repository);
         let files = TEXT_FILES.into_iter().filter(has).chain([META]).map(str::to_owned).collect();
@@ -145,7 +158,7 @@ pub(super) fn select(files: &[String], name: &HubName, scope: Scope) -> Result<S
     }
 
     if name.quant.is_none() && (weights.is_some() || ggufs.is_empty()) {
-        // An adapter is refused when it is opened, so no weights are fetched for it.
+        // An adapter is refused when it is opened as a model, so no weights are fetched for it.
         if scope.has_weights() && has(&ADAPTER_CONFIG) {
             return Ok(Selection { files: texts.map(str::to_owned).collect(), entry: String::new() });
         }

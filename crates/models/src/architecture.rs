@@ -60,6 +60,8 @@ pub struct Architecture {
     pub audio: Option<AudioPlans>,
     /// It is set if the plan was built to take images.
     pub images: Option<ImageInput>,
+    /// What Transformers' `inputs_embeds` must be multiplied by, to be the plan's input embeddings.
+    pub input_embed_scale: f32,
     /// The ids that the plan's draft head has logits for, in their order.
     pub draft_ids: Vec<Range<usize>>,
     /// One sentence for each thing that was left out or assumed.
@@ -82,6 +84,7 @@ impl Architecture {
             rerank_instruction: None,
             audio: None,
             images: None,
+            input_embed_scale: 1.0,
             draft_ids: Vec::new(),
             warnings: Vec::new(),
         }

@@ -11,7 +11,7 @@
 //! | `layers` | Shared building blocks: the decoder, the encoder, attention, RoPE, MoE and draft heads |
 //! | `families` | One file for each architecture, like Transformers' modeling files |
 //! | `vision` | Image processors and vision towers |
-//! | `formats` | The readers of GGUF, safetensors, APR, Ollama's manifests and sentence-transformers' modules |
+//! | `formats` | The readers of GGUF, safetensors, APR, LoRA adapters, Ollama's manifests and sentence-transformers' modules |
 //! | `preflight` | Refusing a model from its config or header, before its weights are downloaded |
 //! | `source` | The entry point, which detects the format of a path |
 //! | `export` | Saving a quantized model as GGUF |
@@ -31,7 +31,7 @@ mod source;
 mod vision;
 
 pub use architecture::{Architecture, ImageInput, Sizes};
-pub use checkpoint::quant::Quant;
+pub use checkpoint::{adapter::Adapter, quant::Quant};
 pub use export::{GgufExport, GgufText};
 pub use files::{
     exact_json::{Placeholders, has_long_numbers, keep_digits_of_calls},
@@ -45,6 +45,7 @@ pub use files::{
 pub use formats::{
     companions::{DRAFTER_WORDS, GgufRole},
     gguf::split_name,
+    lora::ADAPTER_WEIGHTS,
     safetensors::{
         PROCESSOR_FILES, PYTORCH_FILES, QUANTIZATION_CONFIGS, check_quantization, conversion_command, shard_names,
     },

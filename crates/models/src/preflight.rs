@@ -14,6 +14,7 @@ use crate::{
         gguf::{header::Header, mmproj, ollama},
         safetensors::{check_quantization, read_config},
     },
+    metadata::sidecars::not_a_model,
 };
 
 /// How the names of the text model's tensors start. Others, such as a vision tower's, may have any type.
@@ -35,7 +36,9 @@ pub fn check_gguf_start(start: &[u8], check_tokenizer: impl Fn(&str, Option<&str
     ensure!(start.starts_with(b"GGUF"), Model, "it {}", foreign());
     let Some(mut header) = Header::parse_start(&start.to_vec().into())? else { return Ok(false) };
     ollama::translate_header(&mut header);
-    ensure!(!header.is_adapter(), Model, "it is a LoRA adapter, and adapters are not supported; use a merged model");
+    if header.is_adapter() {
+        return Err(not_a_model("it is"));
+    }
     let is_rotated = !header.values["prism.hadamard.version"].is_null();
     ensure!(!is_rotated, Model, "it has `prism.hadamard.version`, which is not supported; use another quant");
     // Only the first part of a split file has the metadata.

@@ -22,6 +22,7 @@ fn flag_of(option: OptionName) -> &'static str {
         OptionName::ImageTokens => "--image-tokens",
         OptionName::Kernels => "--kernels",
         OptionName::Kv => "--kv",
+        OptionName::Lora => "--lora",
         OptionName::Memory => "--memory",
         OptionName::Mmproj => "--mmproj",
         OptionName::Offline => "--offline",

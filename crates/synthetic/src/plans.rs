@@ -99,7 +99,7 @@ impl TestPlan {
         let [gate_up_dtype, down_dtype] = dtypes;
         let width = self.plan.shape(input).width;
         let scores = self.embed(weight(rng, DType::F32, VOCABULARY, 7));
-        let mut linear = |dtype| LinearWeights { weight: weight(rng, dtype, width, width), bias: None };
+        let mut linear = |dtype| LinearWeights::new(weight(rng, dtype, width, width), None);
         let experts = (0..7)
             .map(|_| Expert { gate: Some(linear(gate_up_dtype)), up: linear(gate_up_dtype), down: linear(down_dtype) })
             .collect();
@@ -176,7 +176,7 @@ impl TestPlan {
 
 /// Random linear weights with a bias.
 pub fn linear_weights(rng: &mut dyn Rng, dtype: DType, rows: usize, columns: usize) -> LinearWeights {
-    LinearWeights { weight: weight(rng, dtype, rows, columns), bias: Some(floats(rng, rows).into()) }
+    LinearWeights::new(weight(rng, dtype, rows, columns), Some(floats(rng, rows).into()))
 }
 
 pub fn rope_config(rng: &mut dyn Rng, pairs: usize) -> std::sync::Arc<RopeConfig> {

@@ -2,6 +2,7 @@
 #![allow(missing_docs)]
 
 mod images;
+mod lora;
 mod renamed;
 mod scripted;
 
@@ -9,6 +10,7 @@ use proptest::test_runner::{RngAlgorithm, TestRng};
 use tokenmill_core::{Batch, DType, Device, Plan, PlanRunner, Runner, SeqState, Weight};
 
 pub use images::run_with_images;
+pub use lora::run_with_adapters;
 pub use renamed::{HARMONY_TOKENS, write_with_tokens};
 pub use scripted::ScriptedModel;
 pub use tokenmill_synthetic::*;

@@ -268,6 +268,17 @@ impl TextProcessor {
         }
     }
 
+    /// The text of some ids, without the space that SentencePiece puts before a text.
+    pub fn decode_text(&self, ids: &[u32], keeps_special_tokens: bool) -> Result<String> {
+        let vocabulary = &self.0.vocabulary;
+        let kept = Vec::from_iter(ids.iter().copied().filter(|&id| keeps_special_tokens || !vocabulary.is_special(id)));
+        if let Some(text) = vocabulary.decode_pieces(&kept) {
+            return Ok(text);
+        }
+        let text = self.decode(&kept)?;
+        Ok(text.strip_prefix(' ').filter(|_| vocabulary.prefixes_space).unwrap_or(&text).to_owned())
+    }
+
     fn decode(&self, ids: &[u32]) -> Result<String> {
         let unknown = |id| error!(InvalidInput, "token id {id} is not in the vocabulary");
         let pieces = ids.iter().map(|&id| self.0.vocabulary.bytes(id).ok_or_else(|| unknown(id)));

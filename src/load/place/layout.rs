@@ -134,18 +134,15 @@ impl Component {
             limits.seq_states = if limits.is_recurrent { seq_states_for(parallel, 0) } else { 0 };
         } else {
             limits.speculative_rows = if options.draft == Draft::None { 0 } else { 2 * MAX_DRAFT };
-            if plan.draft_head.is_some() {
-                limits.input_embed_rows = parallel;
-                limits.input_embed_width = architecture.sizes.width;
-            }
+            limits.input_embed_width = architecture.sizes.width;
             if let Some(images) = &architecture.images {
                 // Where memory allows, a step has room for a whole image beside the sequences that decode.
                 if capacity.rows >= STEP_ROWS && images.is_bidirectional {
                     limits.rows = limits.rows.max(images.max_bidirectional_tokens + parallel);
                 }
-                limits.input_embed_rows = limits.rows;
                 limits.input_embed_width = images.embed_width();
             }
+            limits.input_embed_rows = limits.rows;
             idle_cache = size_kv_cache(plan, &mut limits, options);
         }
 

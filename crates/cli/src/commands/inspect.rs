@@ -117,6 +117,8 @@ fn print_json(info: &ModelInfo, alternatives: &Alternatives, gpus: &[Gpu]) -> Ou
             "streamed_bytes": info.streamed_bytes,
         },
         "draft": info.draft,
+        "lora": info.adapters,
+        "coreml": info.coreml.map(|bundle| json!({"context": bundle.context, "batch_size": bundle.batch_size, "chunks": bundle.chunks})),
         "warnings": output::warnings_of(info),
         "device": info.device,
         "device_reason": info.device_reason,
@@ -197,6 +199,7 @@ fn print_table(info: &ModelInfo, alternatives: &Alternatives, gpus: &[Gpu]) -> O
         .chain(images)
         .chain(choices)
         .chain((info.pooling.is_none() && !info.transcribes).then_some(("sampling", sampling)))
+        .chain(info.adapters.iter().map(|name| ("lora", name.clone())))
         .chain([("drafts", info.draft.to_owned()), ("device", hardware_and_reason(info))])
         .chain(adapters);
     output::print_table(&Vec::from_iter(rows.map(|(name, value)| [name.to_owned(), value])))

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use clap::{Args, Command, FromArgMatches, builder::NonEmptyStringValueParser};
 use tokenmill::{DEFAULT_MODEL, Device, Draft, LoadOptions, Model, ModelInfo};
 use tokenmill_core::{ensure, error};
-use tokenmill_hub::ModelFiles;
+use tokenmill_hub::{ModelFiles, short_name};
 use tokenmill_server::ServedModel;
 
 use crate::{
@@ -63,7 +63,7 @@ impl ModelListArgs {
     /// Whether a model was named, or an option was given that suits only one. Without `--model`, that is the default.
     pub fn names_a_model(&self) -> bool {
         let options = self.options(1);
-        let has_companion = options.tokenizer.is_some() || options.mmproj.is_some();
+        let has_companion = options.tokenizer.is_some() || options.mmproj.is_some() || !options.lora.is_empty();
         !self.model.is_empty() || !self.name.is_empty() || self.chat_template.is_some() || has_companion
     }
 
@@ -80,7 +80,7 @@ impl ModelListArgs {
         options
     }
 
-    /// The name by which requests call each model.
+    /// The name by which requests call each model, and then each adapter.
     pub fn names(&self) -> Outcome<Vec<String>> {
         let paths = self.paths();
         let models = paths.len();
@@ -90,12 +90,7 @@ impl ModelListArgs {
             InvalidInput,
             "there are {models} models and {given} of --name; give one for each"
         );
-        let own = |path: &Path| {
-            let whole = std::path::absolute(path).ok().filter(|_| path.exists());
-            let name = whole.as_ref().and_then(|whole| whole.file_name()).unwrap_or(path.as_os_str()).to_string_lossy();
-            name.strip_suffix(".gguf").unwrap_or(&name).to_owned()
-        };
-        let short: Vec<String> = paths.iter().map(|path| own(path)).collect();
+        let short: Vec<String> = paths.iter().map(|path| short_name(path)).collect();
         let is_shared =
             |names: &[String], name: &str| names.iter().filter(|other| other.eq_ignore_ascii_case(name)).count() > 1;
         // Files of one name in different folders go by their paths.
@@ -103,11 +98,19 @@ impl ModelListArgs {
             .iter()
             .zip(&paths)
             .map(|(name, path)| if is_shared(&short, name) { path.display().to_string() } else { name.clone() });
-        let names = if given > 0 { self.name.clone() } else { apart.collect() };
+        let mut names = if given > 0 { self.name.clone() } else { apart.collect() };
+        ensure!(
+            models == 1 || self.running.lora.is_empty(),
+            InvalidInput,
+            "--lora is for one model, and there are {models}; serve them with --config, where each can have its own"
+        );
+        names.extend(self.running.lora.iter().map(|lora| lora.name.clone()));
         match names.iter().find(|name| is_shared(&names, name)) {
-            Some(name) => {
-                Err(error!(InvalidInput, "two models would both be called {name}; tell them apart with --name").into())
-            }
+            Some(name) => Err(error!(
+                InvalidInput,
+                "two models would both be called {name}; tell them apart with --name, or with --lora NAME=PATH"
+            )
+            .into()),
             None => Ok(names),
         }
     }
@@ -135,7 +138,7 @@ impl ModelListArgs {
         options
     }
 
-    /// Loads the models. Each admits `capacity` replies at once. `adjust` may change a model's options just before it loads.
+    /// Loads the models, each followed by its adapters. Each admits `capacity` replies at once. `adjust` may change a model's options just before it loads.
     pub fn load(
         &self,
         names: Vec<String>,
@@ -171,9 +174,15 @@ impl ModelListArgs {
                 info.context,
                 options::hardware_and_reason(info)
             );
-            let mut served = ServedModel::new(name, &path.to_string_lossy(), model, capacity, &ServerLogger);
+            let base = model.with_adapters(&[])?;
+            let mut served = ServedModel::new(name, &path.to_string_lossy(), base, capacity, &ServerLogger);
             served.has_disk_cache = options.cache_dir.is_some();
+            let adapters = options.lora.iter().map(|lora| served.with_adapter(lora)).collect::<Result<Vec<_>, _>>()?;
+            for adapter in &adapters {
+                note!("Loaded the adapter {}, which applies to the requests that name it as their model", adapter.name);
+            }
             models.push(served);
+            models.extend(adapters);
         }
         Ok(models)
     }

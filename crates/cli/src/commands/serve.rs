@@ -91,7 +91,7 @@ pub fn run(mut args: Args) -> Outcome {
     ensure!(
         !is_fixed || (args.config.is_none() && args.keep_alive.is_none()),
         InvalidInput,
-        "--config and --keep-alive are for models that load on request; drop them, or drop --model, --name, --tokenizer and --chat-template"
+        "--config and --keep-alive are for models that load on request; drop them, or drop --model, --name, --lora, --tokenizer and --chat-template"
     );
     let keep_alive = args.keep_alive.unwrap_or(KeepAlive::USUAL);
     let config = match &args.config {

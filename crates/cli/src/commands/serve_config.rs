@@ -181,6 +181,7 @@ fn as_flags(table: &Table, command: &Command, folder: &Path) -> Result<Vec<Strin
         for value in value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice) {
             let text = match value {
                 Value::String(path) if PATH_KEYS.contains(&&*flag) => expand_path(&flag, path, folder),
+                Value::String(text) if flag == "lora" => expand_lora(text, folder),
                 Value::String(text) => text.clone(),
                 Value::Integer(number) => number.to_string(),
                 Value::Float(number) => number.to_string(),
@@ -191,6 +192,13 @@ fn as_flags(table: &Table, command: &Command, folder: &Path) -> Result<Vec<Strin
         }
     }
     Ok(flags)
+}
+
+/// Makes the path in a value of `--lora` absolute.
+fn expand_lora(text: &str, folder: &Path) -> String {
+    let (name, path, scale) = options::split_lora(text, folder);
+    let name = name.map(|name| format!("{name}=")).unwrap_or_default();
+    format!("{name}{}:{}", expand_path("lora", path, folder), scale.unwrap_or(1.0))
 }
 
 /// Makes a path absolute, so that it never depends on the working directory. Anything else may be a model's name, and is

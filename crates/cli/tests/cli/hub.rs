@@ -398,11 +398,30 @@ fn the_cache_tells_which_files_a_model_never_had() {
 }
 
 #[test]
-fn an_adapter_is_refused_before_any_weights_are_fetched() {
+fn an_adapter_is_pulled_and_applied_by_its_hub_name() {
     let hub = Hub::new(&[]);
-    hub.run(&["pull", "org/adapted"]).refused(1, "adapters are not supported");
-    hub.run(&["run", "x", "-m", "org/adapted"]).refused(1, "adapters are not supported");
-    hub.run(&["run", "x", "-m", "org/adapted", "--offline"]).refused(1, "adapters are not supported");
+    let read = |file: &str| fs::read(lora::adapter(file)).unwrap();
+    let [config, weights] = ["plain/adapter_config.json", "plain/adapter_model.safetensors"].map(read);
+    let files = [("adapter_config.json", &config[..]), ("adapter_model.safetensors", &weights), ("optimizer.pt", b"x")];
+    hub.publish("org/peft", "main", &files);
+    hub.publish("org/lora-GGUF", "main", &[("lora-F16.gguf", &read("plain.gguf"))]);
+    let run = |adapter: &str, more: &[&str]| {
+        hub.run(&[&["run", "mill", "--max-tokens", "9", "-m", &tiny("llama"), "--lora", adapter], more].concat())
+    };
+    let expected = run(&lora::adapter("plain"), &[]).text().to_owned();
+    run("org/peft", &["--offline"]).refused(1, "not in the cache");
+    hub.run(&["pull", "org/peft"]).text();
+    assert_eq!(hub.state.lock().unwrap().sent, config.len() + weights.len());
+    assert_eq!(run("org/peft:1", &["--offline"]).text(), expected);
+    assert_eq!(run("org/lora-GGUF:F16:1.0", &[]).text(), expected);
+    hub.run(&["run", "x", "-m", "org/peft"]).refused(1, "--lora");
+}
+
+#[test]
+fn an_adapter_in_place_of_a_model_is_refused_before_any_weights_are_fetched() {
+    let hub = Hub::new(&[]);
+    hub.run(&["run", "x", "-m", "org/adapted"]).refused(1, "LoRA adapter");
+    hub.run(&["run", "x", "-m", "org/adapted", "--offline"]).refused(1, "LoRA adapter");
     assert!(hub.ranges().is_empty());
 }
 

@@ -18,6 +18,7 @@ mod install;
 mod large_prompts;
 #[cfg(unix)]
 mod launch;
+mod lora;
 mod outputs;
 mod quantize;
 mod serve;

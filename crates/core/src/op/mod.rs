@@ -4,6 +4,7 @@
 mod activation;
 mod attention;
 mod conv2d;
+mod lora;
 mod moe;
 mod recurrent;
 
@@ -16,6 +17,7 @@ pub use attention::{
     SelectedBlocks, VarlenAttention,
 };
 pub use conv2d::Conv2dShape;
+pub use lora::{AdapterSet, Lora, MAX_ADAPTERS};
 pub use moe::{Expert, Moe, SigmoidRouting};
 pub use recurrent::{CausalConv, GatedDeltaNet, MAX_TAPS, Mamba2};
 
@@ -26,6 +28,16 @@ pub struct LinearWeights {
     pub weight: Weight,
     /// One value per output.
     pub bias: Option<Arc<[f32]>>,
+    /// The updates of LoRA adapters, in the order in which they are added. Only [`Op::Linear`] and [`Op::GatedLinear`]
+    /// take any.
+    pub loras: Vec<Lora>,
+}
+
+impl LinearWeights {
+    /// A layer that no adapter changes.
+    pub fn new(weight: Weight, bias: Option<Arc<[f32]>>) -> Self {
+        Self { weight, bias, loras: Vec::new() }
+    }
 }
 
 /// One output of an [`Op::Linear`].

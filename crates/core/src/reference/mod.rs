@@ -239,14 +239,15 @@ impl Interpreter {
             }
             Op::Linear { input, projections } => {
                 let project = |projection: &Projection| {
-                    let mut result = self.linear(op, &projection.weights, &self.values[input.0]);
+                    let mut result = self.adapted_linear(op, &projection.weights, *input, batch);
                     self.add_residual(&mut result, projection.residual);
                     result
                 };
                 return projections.iter().map(project).collect();
             }
             Op::GatedLinear { input, gate, up, activation, .. } => {
-                result = self.gated_linear(op, [gate, up], *activation, &self.values[input.0]);
+                let [gates, ups] = [gate, up].map(|layer| self.adapted_linear(op, layer, *input, batch));
+                result.extend(gates.into_iter().zip(ups).map(|(gate, up)| gated(*activation, gate, up)));
             }
             Op::Moe { input, scores, moe, residual, .. } => {
                 for row in 0..batch.count(self.plan.shape(*input).rows) {
@@ -448,6 +449,22 @@ impl Interpreter {
             }
         }
         sums
+    }
+
+    /// A linear layer, with the updates of each row's adapters.
+    fn adapted_linear(&self, op: &Op, layer: &LinearWeights, input: Value, batch: &Batch) -> Vec<f32> {
+        let mut result = self.linear(op, layer, &self.values[input.0]);
+        for lora in &layer.loras {
+            let [a, b] = [&lora.a, &lora.b].map(|matrix| Vec::from_iter(matrix.iter().map(|value| value.to_f32())));
+            let adapters = batch.adapters_by_row(self.plan.shape(input).rows);
+            for (row, _) in adapters.enumerate().filter(|(_, adapters)| adapters.contains(lora.adapter)) {
+                let shrunk = Vec::from_iter(a.chunks(lora.columns()).map(|a_row| dot(a_row, self.row(input, row))));
+                for (sum, b_row) in result[row * lora.rows()..].iter_mut().zip(b.chunks(lora.rank)) {
+                    *sum += lora.scale * dot(b_row, &shrunk);
+                }
+            }
+        }
+        result
     }
 
     fn linear(&self, op: &Op, layer: &LinearWeights, input: &[f32]) -> Vec<f32> {

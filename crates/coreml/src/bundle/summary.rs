@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use tokenmill_core::Result;
 use tokenmill_models::Sizes;
 
-use super::{BundleParts, INFER, LmHead, PrefillPolicy};
+use super::{BundleParts, INFER, LmHead, PREFILL, PrefillPolicy};
 use crate::program::{Argument, Content, Function, Literal, Port, Scalar};
 
 /// The known families. A name comes before any that is a prefix of it.
@@ -23,6 +23,12 @@ pub struct Summary {
     pub weight_types: BTreeMap<String, u64>,
     /// The size of the states.
     pub state_bytes: u64,
+    /// The tokens that its prefill function takes in one call, or 1 if it has none.
+    pub batch_size: usize,
+    /// The number of parts that its layers are split into.
+    pub chunks: usize,
+    /// Whether its embeddings are a part of their own, so that others can be fed in their place.
+    pub takes_embeds: bool,
     /// Whether the head returns the argmax instead of logits.
     pub is_argmax: bool,
     /// What the user should know, a sentence each.
@@ -61,6 +67,9 @@ impl Summary {
             sizes,
             weight_types,
             state_bytes: states.filter_map(bytes).sum(),
+            batch_size: 1,
+            chunks: 1,
+            takes_embeds: true,
             is_argmax: false,
             warnings: Vec::new(),
         }
@@ -111,6 +120,14 @@ impl BundleParts<'_> {
         let named = self.meta.text("architecture").ok().flatten().unwrap_or(self.meta.prefix()?);
         let family = FAMILIES.into_iter().find(|family| named.starts_with(family)).unwrap_or("anemll");
         let summary = Summary::of(family, sizes, &Vec::from_iter(functions()), states.values().copied());
-        Ok(Summary { is_argmax: head.is_argmax, warnings, ..summary })
+        let prefill = self.chunks[PREFILL].first();
+        Ok(Summary {
+            batch_size: prefill.map_or(Ok(1), |&function_id| self.len_of(function_id, "causal_mask", 1))?,
+            chunks: self.chunks[INFER].len(),
+            takes_embeds: self.embeddings.is_some_and(|it| self.function(it).outputs.len() == 1) && sizes.width > 0,
+            is_argmax: head.is_argmax,
+            warnings,
+            ..summary
+        })
     }
 }

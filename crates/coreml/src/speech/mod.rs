@@ -155,6 +155,8 @@ impl SpeechBundle {
         };
         let mut summary =
             Summary::of("qwen3_asr", sizes, &functions, functions.iter().flat_map(|function| &function.states));
+        summary.batch_size = slots;
+        summary.chunks = parts.len() - 2;
         if functions[0].input("mel_length").is_none() {
             summary.warnings.push(
                 "this early export's encoder attends to its padding, so expect more errors than from the current one"

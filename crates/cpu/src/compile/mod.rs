@@ -16,6 +16,7 @@ use crate::{
         attention::{self, AttentionWorkspace},
         context::{CpuContext, ValueBuffer},
         inputs::InputBuffers,
+        lora::LoraWorkspace,
         matmul::MATMUL_SCRATCH,
         moe::{MoeSizes, MoeWorkspace, PackedMoe},
         rowwise::{EmbeddingTable, RowwiseOp},
@@ -29,6 +30,7 @@ use crate::{
     segment::{CompiledDraftHead, CpuSegment, LinearOutput, ProfiledStep, Program, Step},
     weights::{
         expert_cache::{self, ExpertCache},
+        lora::LoraLayout,
         pack::{PackedExpert, PackedLinear, PackedMatrix, pack},
         reader::RING_BUFFERS,
         residency::Residency,
@@ -41,7 +43,7 @@ use crate::{
 pub struct Footprint {
     /// All its matrices, if they were resident.
     pub weights: usize,
-    /// The peak size of its activations and scratch memory.
+    /// The peak size of its activations, scratch memory and LoRA adapters.
     pub buffers: usize,
     /// The ring of read buffers, which exists only for streaming [past the cache](CpuDevice::past_the_cache).
     pub ring: usize,
@@ -76,6 +78,7 @@ fn compile(device: &CpuDevice, plan: &Plan, stages: Range<usize>, limits: &Limit
         caches: compiler.caches,
         attention: AttentionWorkspace::new(limits, compiler.largest_gqa_group, low_memory)?,
         moe: MoeWorkspace::new(&compiler.moe_sizes)?,
+        lora: LoraWorkspace::new(&compiler.loras, limits.rows)?,
         head_groups: Vec::with_capacity(compiler.head_group_count),
         replay_log: StateReplayLog::new(&compiler.replay_widths, limits)?,
         streamer: Streamer::new(device.kernels, compiler.streaming_scratch, compiler.read_schedule, device.has_ring)?,
@@ -107,9 +110,10 @@ fn footprint(device: &CpuDevice, plan: &Plan, limits: &Limits) -> Result<Footpri
     let formats = compiler.matrices.values().map(|matrix| matrix.input_format(device.kernels));
     let inputs = InputBuffers::bytes(compiler.largest_input, formats);
     let replay_log = StateReplayLog::bytes(&compiler.replay_widths, limits);
+    let lora = LoraWorkspace::bytes(&compiler.loras, limits.rows);
     Ok(Footprint {
         weights: compiler.matrices.values().map(|matrix| matrix.at(0).end()).sum(),
-        buffers: 4 * floats + inputs + compiler.moe_sizes.bytes() + replay_log + compiler.mapped_bytes,
+        buffers: 4 * floats + inputs + compiler.moe_sizes.bytes() + replay_log + lora + compiler.mapped_bytes,
         ring: RING_BUFFERS * compiler.read_schedule.buffer_len().unwrap_or(0),
         pages: compiler.caches.each_ref().map(PagedCache::page_bytes),
     })
@@ -141,6 +145,7 @@ struct Compiler<'a> {
     /// The weights to pack into the arena.
     resident: Vec<(&'a Weight, PackedMatrix)>,
     arena_len: usize,
+    loras: LoraLayout,
     streaming_scratch: ScratchSize,
     read_schedule: ReadSchedule,
     /// The most bytes of files that are mapped at once, for weights that are read through their mapping.
@@ -189,6 +194,7 @@ impl<'a> Compiler<'a> {
             matrices: HashMap::new(),
             resident: Vec::new(),
             arena_len: 0,
+            loras: LoraLayout::default(),
             streaming_scratch: ScratchSize::default(),
             read_schedule: ReadSchedule::default(),
             mapped_bytes: 0,
@@ -240,6 +246,7 @@ impl<'a> Compiler<'a> {
         for (index, last_used) in Op::dead_values(&ops, results).into_iter().enumerate() {
             let (name, op) = ops[index];
             self.is_pruned = prunable[index];
+            self.loras.start_op();
             let is_fused = index > 0 && self.fuse_gelu(&ops[index - 1].1, op, &last_used);
             if !is_fused {
                 self.lower(name, op);
@@ -291,10 +298,15 @@ impl<'a> Compiler<'a> {
         });
     }
 
-    fn packed_linear(&self, LinearWeights { weight, bias }: &LinearWeights) -> PackedLinear {
+    fn packed_linear(&self, LinearWeights { weight, bias, .. }: &LinearWeights) -> PackedLinear {
         let matrix = self.matrices[&weight.identity()];
         let file = self.residency.is_streamed(weight).then(|| matrix.source(weight));
         PackedLinear { bias: bias.clone(), file, ..PackedLinear::resident(weight, matrix) }
+    }
+
+    /// As [`Self::packed_linear`], with its LoRA updates.
+    fn adapted_linear(&mut self, weights: &LinearWeights) -> PackedLinear {
+        PackedLinear { loras: self.loras.place(weights), ..self.packed_linear(weights) }
     }
 
     /// A tied embedding is read from the packed output matrix, if that is resident.
@@ -316,8 +328,8 @@ impl<'a> Compiler<'a> {
         residual: Option<Value>,
         output: Value,
     ) -> LinearOutput {
-        let linear = self.packed_linear(weights);
-        let gate = gate.map(|(gate, activation)| (self.packed_linear(gate), activation));
+        let linear = self.adapted_linear(weights);
+        let gate = gate.map(|(gate, activation)| (self.adapted_linear(gate), activation));
         let first_chunk = self.read_schedule.add(&linear, gate.as_ref().map(|(gate, _)| gate), self.threads);
         let residual = residual.map(|value| self.buffer_of(value));
         LinearOutput { linear, gate, has_gelu: false, residual, buffer: self.define(output), first_chunk }

@@ -2,13 +2,14 @@
 
 use std::{ops::Range, sync::LazyLock};
 
+use half::f16;
 use tokenmill_core::{Activation, Affine, CausalConv, DType};
 
 use super::{
     GemmArgs, HeadRole, INT8_GROUP, IndexLanes, InputFormat, InputLayout, InputPart, Int8Group, Kernels, KvSplit,
-    Palettized, PanelOutputs, Peak, Q8Block, Queries, SharedSlice, StateGates, Strided, VarlenHead, enabled,
-    flash_attention, formats, gemm_amx, gemm_f8, gemm_float, gemm_int8, gemm_int16, gemm_quantized, gemm_strided,
-    hadamard, indexer, microkernel, peak, pointwise, quantize, recurrent,
+    LORA_RANK, PANEL_ROWS, Palettized, PanelOutputs, Peak, Q8Block, Queries, SharedSlice, StateGates, Strided,
+    VarlenHead, enabled, flash_attention, formats, gemm_amx, gemm_f8, gemm_float, gemm_int8, gemm_int16,
+    gemm_quantized, gemm_strided, hadamard, indexer, lora, microkernel, peak, pointwise, quantize, recurrent,
     self_test::{Verdict, compare},
     varlen_attention,
 };
@@ -245,6 +246,14 @@ impl<S: Simd> Kernels for S {
 
     fn add_bias(&self, bias: &[f32], rows: &mut [PanelOutputs]) {
         enabled!(*self, pointwise::add_bias(*self, bias, rows))
+    }
+
+    fn lora_shrink(&self, inputs: &[f32], stride: usize, a: &[[f16; LORA_RANK]], sums: &mut [[f32; LORA_RANK]]) {
+        lora::accumulate(*self, inputs, stride, a, sums);
+    }
+
+    fn lora_expand(&self, shrunk: &[[f32; LORA_RANK]], b: &[[f16; PANEL_ROWS]], rows: &mut [PanelOutputs]) {
+        lora::accumulate(*self, shrunk.as_flattened(), LORA_RANK, b, rows);
     }
 
     fn gelu(&self, values: &mut [f32]) {

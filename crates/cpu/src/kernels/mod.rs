@@ -18,6 +18,7 @@ mod gemm_quantized;
 mod gemm_strided;
 mod hadamard;
 mod indexer;
+mod lora;
 mod microkernel;
 mod operands;
 mod peak;
@@ -30,6 +31,7 @@ mod varlen_attention;
 
 use std::ops::Range;
 
+use half::f16;
 use tokenmill_core::{Activation, CausalConv, DType};
 
 pub(crate) use dispatch::{named, supported};
@@ -41,6 +43,7 @@ pub(crate) use gemm_int16::INT16_GROUP;
 pub(crate) use gemm_quantized::GEMM_SCRATCH;
 pub(crate) use gemm_strided::{PALETTE_RUN, TILE_WIDTH};
 pub(crate) use indexer::{INDEX_LANES, IndexLanes};
+pub(crate) use lora::{LORA_PREFETCH_DISTANCE, LORA_RANK};
 pub(crate) use operands::{
     Epilogue, GemmArgs, GemmInput, InputFormat, PANEL_ROWS, PLANE_ROWS, PLANES, Panel, PanelOutputs,
 };
@@ -126,6 +129,13 @@ pub(crate) trait Kernels: Sync {
 
     /// Adds the start of `bias` to each row. For a matrix's last panel, it may be shorter than a row.
     fn add_bias(&self, bias: &[f32], rows: &mut [PanelOutputs]);
+
+    /// Adds the products of some inputs and a slice of LoRA's A to `sums`. `a` has an entry for each input, and the rows
+    /// of `inputs` start `stride` apart.
+    fn lora_shrink(&self, inputs: &[f32], stride: usize, a: &[[f16; LORA_RANK]], sums: &mut [[f32; LORA_RANK]]);
+
+    /// Adds the products of those sums and one panel of LoRA's B to `rows`.
+    fn lora_expand(&self, shrunk: &[[f32; LORA_RANK]], b: &[[f16; PANEL_ROWS]], rows: &mut [PanelOutputs]);
 
     /// Multiplies each value by the activation of its gate.
     fn gate(&self, activation: Activation, gates: &[f32], values: &mut [f32]);

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use tokenmill_core::{Batch, ValueShape};
 
-use super::{attention::AttentionWorkspace, inputs::InputBuffers, moe::MoeWorkspace};
+use super::{attention::AttentionWorkspace, inputs::InputBuffers, lora::LoraWorkspace, moe::MoeWorkspace};
 use crate::{
     kernels::Kernels,
     runtime::{buffer::Buffer, kv_cache::PagedCache, pool::ThreadPool, replay_log::StateReplayLog},
@@ -43,6 +43,7 @@ pub(crate) struct CpuContext {
     pub caches: [PagedCache; 3],
     pub attention: AttentionWorkspace,
     pub moe: MoeWorkspace,
+    pub lora: LoraWorkspace,
     /// The groups of rows of the latest per-head linear op.
     pub head_groups: Vec<Range<usize>>,
     pub replay_log: StateReplayLog,

@@ -71,7 +71,7 @@ impl CpuContext {
                 output,
                 output_stride,
             };
-            let matmul = MatMul { kernels: *kernels, arena, input: grouped.of(group) };
+            let matmul = MatMul { kernels: *kernels, arena, input: grouped.of(group), lora: None };
             // SAFETY: each task has a different head, panel or rows.
             unsafe { matmul.run_panel(streamer, &target, task % panels, [None; 2], scratch) };
         });

@@ -1,4 +1,4 @@
-//! The matmul op: splits a GEMM into tasks by panel and by rows, and fuses bias, gate and residual into its epilogue.
+//! The matmul op: splits a GEMM into tasks by panel and by rows, and fuses bias, LoRA, gate and residual into its epilogue.
 //!
 //! A panel is the packed weights of 32 neighbouring outputs. The quantized inner loop is in `kernels/block_dot.rs`.
 
@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use tokenmill_core::{Activation, RowSlice};
 
+use super::lora::LoraInputs;
 use crate::{
     kernels::{Epilogue, GEMM_SCRATCH, GemmArgs, GemmInput, Kernels, PANEL_ROWS, Panel, PanelOutputs, SharedSlice},
     runtime::pool::ThreadPool,
@@ -55,6 +56,8 @@ pub(crate) struct MatMul<'a> {
     pub kernels: &'static dyn Kernels,
     pub arena: &'a [u8],
     pub input: GemmInput<'a>,
+    /// It is set if any row uses an adapter that changes these weights.
+    pub lora: Option<LoraInputs<'a>>,
 }
 
 impl MatMul<'_> {
@@ -148,6 +151,9 @@ impl MatMul<'_> {
         let (outputs, gates) = scratch.as_chunks_mut().0[..2 * rows.len()].split_at_mut(rows.len());
         let mut gemm =
             |linear: &PackedLinear, weights: Panel, outputs: &mut [PanelOutputs], after_bias: &mut Epilogue| {
+                if let Some(lora) = &self.lora {
+                    lora.prefetch(&linear.loras, panel);
+                }
                 let epilogue = &mut |index: usize, results: &mut [PanelOutputs]| {
                     if linear.scale != 1.0 {
                         for result in results.as_flattened_mut() {
@@ -156,6 +162,9 @@ impl MatMul<'_> {
                     }
                     if let Some(bias) = &linear.bias {
                         self.kernels.add_bias(&bias[panel * PANEL_ROWS..], results);
+                    }
+                    if let Some(lora) = &self.lora {
+                        lora.expand(&linear.loras, panel, rows.start + index, results);
                     }
                     after_bias(index, results);
                 };

@@ -5,6 +5,7 @@ pub(crate) mod context;
 pub(crate) mod head_linear;
 pub(crate) mod inputs;
 pub(crate) mod kv_write;
+pub(crate) mod lora;
 pub(crate) mod matmul;
 pub(crate) mod moe;
 pub(crate) mod recurrent;

@@ -247,7 +247,7 @@ impl MoeStep<'_> {
         pool.run("GEMM", routing.groups.len() * panels, |task, scratch| {
             let (group, panel) = (task / panels, task % panels);
             let (arena, target) = target_of(group);
-            let matmul = MatMul { kernels, arena, input: inputs.of(&routing.groups[group]) };
+            let matmul = MatMul { kernels, arena, input: inputs.of(&routing.groups[group]), lora: None };
             // SAFETY: each task has a different panel or different rows.
             unsafe { matmul.run_panel(streamer, &target, panel, [None; 2], scratch) };
             if panel + 1 == panels {

@@ -39,7 +39,7 @@ fn placed(expert: &PackedExpert, mut start: usize) -> PackedExpert {
         let matrix = linear.matrix.at(start);
         start = matrix.end();
         let (column_order, bias) = (linear.column_order.clone(), linear.bias.clone());
-        PackedLinear { matrix, scale: linear.scale, column_order, bias, file: None }
+        PackedLinear { matrix, scale: linear.scale, column_order, bias, loras: Vec::new(), file: None }
     };
     PackedExpert { gate: expert.gate.as_ref().map(&mut place), up: place(&expert.up), down: place(&expert.down) }
 }

@@ -20,6 +20,7 @@ use crate::{
         HeadRole, INT8_GROUP, INT16_GROUP, InputFormat, Kernels, PANEL_ROWS, PLANE_ROWS, PLANES, Panel, SharedSlice,
     },
     runtime::{buffer::Buffer, pool::ThreadPool, workers::Workers},
+    weights::lora::PackedLora,
 };
 
 /// Keeps the same place in different planes off the same cache set.
@@ -76,6 +77,7 @@ pub(crate) struct PackedLinear {
     /// See [`Weight::column_order`].
     pub column_order: Option<Arc<[u32]>>,
     pub bias: Option<Arc<[f32]>>,
+    pub loras: Vec<PackedLora>,
     /// Set if the matrix is in no arena, and must be streamed from this file.
     pub file: Option<Weight>,
 }
@@ -83,7 +85,8 @@ pub(crate) struct PackedLinear {
 impl PackedLinear {
     /// A layer with no bias, whose weight is packed as `matrix`.
     pub fn resident(weight: &Weight, matrix: PackedMatrix) -> Self {
-        Self { matrix, scale: weight.scale(), column_order: weight.column_order().cloned(), bias: None, file: None }
+        let column_order = weight.column_order().cloned();
+        Self { matrix, scale: weight.scale(), column_order, bias: None, loras: Vec::new(), file: None }
     }
 
     /// Releases the pages of the file that streaming it has mapped, if it is one of the weights that are read that way.

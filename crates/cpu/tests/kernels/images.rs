@@ -62,8 +62,7 @@ fn the_int16_gemm_neither_overflows_nor_loses_a_nan() {
     // Parallel vectors have the largest dot product.
     let mut inputs = vec![3e9; VOCABULARY * 512];
     inputs[512 + 300] = f32::NAN;
-    let plan =
-        one_matmul(f32_weight(&inputs, 512), LinearWeights { weight: f32_weight(&[-2e-9; 512], 512), bias: None });
+    let plan = one_matmul(f32_weight(&inputs, 512), LinearWeights::new(f32_weight(&[-2e-9; 512], 512), None));
     for device in devices(1) {
         let found = run(&device.with_int16_gemm(), &plan, &[0, 1]);
         assert!((found[0] + 3072.0).abs() < 1.0 && found[1].is_nan(), "{found:?} on {}", device.kernels());

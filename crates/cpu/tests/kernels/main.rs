@@ -4,6 +4,7 @@
 
 mod hybrid_ops;
 mod images;
+mod lora;
 mod same_bits;
 mod tensor_ops;
 mod text_encoders;
@@ -121,7 +122,7 @@ fn the_largest_codes_and_inputs_do_not_saturate() {
         });
         let mut sketch = TestPlan::default();
         let input = sketch.embed(table.clone());
-        let map = LinearWeights { weight: Weight::new(dtype, 5, 256, rows.concat().into()).unwrap(), bias: None };
+        let map = LinearWeights::new(Weight::new(dtype, 5, 256, rows.concat().into()).unwrap(), None);
         let output = sketch.linear(input, map, None);
         let plan = sketch.end_stage(output);
         for tokens in [&[0, 1][..], &[0, 1, 2, 3, 4, 5, 6, 7]] {
@@ -168,7 +169,7 @@ fn reordered_columns_and_a_scale_for_the_whole_matrix_match_the_reference() {
         let mut sketch = TestPlan::default();
         let input = sketch.embed(f32_weight(&floats(rng, VOCABULARY * 128), 128));
         let bias = Some(floats(rng, weight.rows()).into());
-        let output = sketch.linear(input, LinearWeights { weight, bias }, None);
+        let output = sketch.linear(input, LinearWeights::new(weight, bias), None);
         let plan = sketch.end_stage(output);
         for rows in [1, 3, 31] {
             assert_matches_reference(&plan, &tokens(rng, rows), &format!("{rows} rows"));
@@ -183,7 +184,7 @@ fn a_tied_embedding_is_read_back_from_its_packed_copy() {
         let table = weight(rng, dtype, VOCABULARY, 501usize.next_multiple_of(dtype.block_len()));
         let mut sketch = TestPlan::default();
         let embedded = sketch.embed(table.clone());
-        sketch.linear(embedded, LinearWeights { weight: table.clone(), bias: None }, None);
+        sketch.linear(embedded, LinearWeights::new(table.clone(), None), None);
         let all: Vec<u32> = (0..VOCABULARY as u32).collect();
         assert_eq!(run(&devices(2)[0], &sketch.end_stage(embedded), &all), table.to_f32(), "{dtype}");
     }

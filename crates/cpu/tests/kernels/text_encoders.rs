@@ -74,7 +74,7 @@ fn the_int8_gemm_bears_outliers_with_the_same_bits_in_any_batch_and_when_streame
     let [exact, plan] = [weight.clone(), weight.quantized(DType::Q8_0)].map(|weight| {
         let mut sketch = TestPlan::default();
         let input = sketch.embed(f32_weight(&inputs, 640));
-        let output = sketch.linear(input, LinearWeights { weight, bias: None }, None);
+        let output = sketch.linear(input, LinearWeights::new(weight, None), None);
         sketch.end_stage(output)
     });
     let tokens = Vec::from_iter((0..23).rev());

@@ -40,7 +40,7 @@ const MAX_REQUESTS: usize = 4096;
 
 pub(crate) enum Command {
     Submit(Request, Box<dyn DynTask>),
-    /// A request was cancelled, or its reader has caught up.
+    /// A request was cancelled, or its reader has caught up or has input for it.
     Wake,
     Profile(Sender<Vec<OpTime>>),
     Stop,
@@ -70,6 +70,10 @@ pub(crate) enum Health {
 /// Nothing in the shared status is left half changed by a panic.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn shortened_context(context: usize) -> Error {
+    error!(ContextOverflow, "the context now holds only {context} tokens; shorten the prompt")
 }
 
 pub(crate) struct EngineLoop {
@@ -165,7 +169,7 @@ impl EngineLoop {
         let Limits { context, rows, .. } = *self.runner.limits();
         let uncut_items = sequence.media.items().iter().filter(|item| item.role == MediaRole::Bidirectional);
         if sequence.tokens.len() > context {
-            sequence.fail(error!(ContextOverflow, "the context now holds only {context} tokens; shorten the prompt"));
+            sequence.fail(shortened_context(context));
         } else if let Some(len) = uncut_items.map(|item| item.placeholders.len()).max().filter(|&len| len > rows) {
             let problem = format!("an image's {len} tokens need one step, but the memory allows for steps of {rows}");
             sequence.fail(error!(InvalidInput, "{problem}; free some memory, and load the model again"));
@@ -183,8 +187,11 @@ impl EngineLoop {
     /// Schedules one step and runs it. Returns whether there may be more to do.
     fn step(&mut self, step: &mut Step) -> bool {
         self.in_flight.clear();
-        for sequence in self.scheduler.sequences_mut() {
-            sequence.poll_reader();
+        for index in 0..self.scheduler.sequences().len() {
+            let input = self.scheduler.sequences_mut()[index].poll_reader();
+            if !input.is_empty() {
+                self.append_input(index, input);
+            }
         }
         self.remove_finished();
         if !self.admit() {
@@ -206,6 +213,17 @@ impl EngineLoop {
             }
         }
         true
+    }
+
+    /// Appends the tokens that a sequence's caller has picked.
+    fn append_input(&mut self, index: usize, input: Vec<u32>) {
+        let sequence = &mut self.scheduler.sequences_mut()[index];
+        let context = self.runner.limits().context;
+        if sequence.tokens.len() + input.len() > context {
+            sequence.fail(shortened_context(context));
+        } else {
+            self.scheduler.append_tokens(index, input.into_iter());
+        }
     }
 
     /// Spends a while on a media item that a running sequence waits for. Returns whether there was one.

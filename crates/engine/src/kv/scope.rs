@@ -7,15 +7,17 @@
 use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
-use tokenmill_core::PAGE_SIZE;
+use tokenmill_core::{AdapterSet, PAGE_SIZE};
 
 use crate::media::{MediaHash, MediaItem};
 
 /// What a cache entry is keyed by, beside its tokens.
 #[derive(Clone, Default)]
 pub struct CacheScope {
-    /// The SHA-256 of the request's cache salt. Requests with different salts share nothing.
+    /// The SHA-256 of the request's cache salt and of its adapters. Requests that differ in it share nothing.
     pub(crate) salt: Option<[u8; 32]>,
+    /// The LoRA adapters with which the keys are computed.
+    pub(crate) adapters: AdapterSet,
     /// Whether the keys were computed with LongRoPE's long factors.
     pub(crate) longrope: bool,
     /// What a request must start with to reuse part of a page. It is empty if any request may.
@@ -36,7 +38,20 @@ impl CacheScope {
     /// With an empty `private_prompt`, any request that has the same salt may reuse the entries to the token.
     pub fn new(salt: Option<&str>, private_prompt: &[u32]) -> Self {
         let salt = salt.map(|salt| Sha256::digest(salt).into());
-        Self { salt, longrope: false, private_prompt: private_prompt.into(), media: Arc::default() }
+        Self { salt, private_prompt: private_prompt.into(), ..Self::default() }
+    }
+
+    /// Applies LoRA adapters to the request. `digest` must stand for their weights, their scales and their order.
+    pub fn with_adapters(self, adapters: AdapterSet, digest: &[u8; 32]) -> Self {
+        if adapters.is_empty() {
+            return self;
+        }
+        // No text starts with this byte, so no client's salt can stand for an adapter.
+        let mut hash = Sha256::new_with_prefix([0xff]).chain_update(digest);
+        if let Some(salt) = self.salt {
+            hash.update(salt);
+        }
+        Self { salt: Some(hash.finalize().into()), adapters, ..self }
     }
 
     pub(crate) fn with_media(self, items: &[MediaItem]) -> Self {

@@ -78,8 +78,8 @@ struct Routing {
 
 /// The activations of a matmul. A "token" here is one input vector that is multiplied by one matrix.
 #[derive(Clone, Copy)]
-struct MatMulInput {
-    input: Tensor,
+pub(super) struct MatMulInput {
+    pub input: Tensor,
     /// The number of tokens that each row of the step yields: `top_k` for MoE, the patches for a convolution, else 1.
     tokens_per_row: usize,
     /// The number of consecutive tokens that read the same input vector, as the experts of one row do.
@@ -102,7 +102,7 @@ impl MatMulInput {
     }
 
     /// Binds the activations as the input of `matmul_input.wgsl`, with any fused norm.
-    fn bind(&self, kernel: Kernel, columns: usize) -> Kernel {
+    pub fn bind(&self, kernel: Kernel, columns: usize) -> Kernel {
         let element = if columns.is_multiple_of(4) { "vec4<f32>" } else { "f32" };
         let kernel = kernel
             .reads("x", element, self.input.buffer)
@@ -274,6 +274,7 @@ impl<'a> Lowering<'a> {
         for (n, &(buffer, _)) in epilogue.outputs.iter().enumerate() {
             kernel = kernel.writes(&format!("y{n}"), "f32", buffer);
         }
+        let kernel = self.bind_loras(kernel, tokens, linear_weights);
         for shard in self.weight_shards(linear_weights, tokens.routing.is_some()) {
             let kernel = shard
                 .layout

@@ -1,6 +1,7 @@
 //! Lowers stages of a plan to a [`Graph`]: assigns a buffer to each value, and turns each op into dispatches.
 
 mod attention;
+mod lora;
 mod matmul;
 mod recurrent;
 mod rowwise;

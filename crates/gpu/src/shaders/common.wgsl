@@ -26,6 +26,8 @@ struct Row {
     windows: u32,
     // The index of the input embedding that replaces the row's token. It is out of range if there is none.
     input_embed: u32,
+    // One bit for each LoRA adapter that its sequence uses.
+    adapters: array<u32, 2>,
 }
 
 struct Batch {

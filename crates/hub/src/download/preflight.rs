@@ -37,7 +37,7 @@ impl Client<'_> {
             configs.extend(selection.files.iter().filter(is_config).cloned());
             configs.iter().try_for_each(|file| self.fetch(commit, file, snapshot))?;
             check_config(snapshot)
-        } else if scope.has_weights() && is_gguf(&selection.entry) {
+        } else if scope.has_weights() && scope != Scope::Adapter && is_gguf(&selection.entry) {
             let mut missing = selection.files.iter().filter(|part| !snapshot.join(part).exists());
             missing.try_for_each(|part| self.check_header(commit, files, part, scope))
         } else {
@@ -75,7 +75,7 @@ impl Client<'_> {
         ensure!(is_listed, Model, "the repository lacks its part {file}; use another quant");
         let remote = self.retry(|| 0, || self.describe(commit, file))?;
         let check_tokenizer = |model: &str, pre: Option<&str>| match scope {
-            Scope::WeightsWithoutTokenizer => Ok(()),
+            Scope::WeightsWithoutTokenizer | Scope::Adapter => Ok(()),
             Scope::Text | Scope::Weights => check_gguf_tokenizer(model, pre),
         };
         let mut start = Vec::new();

@@ -1,5 +1,6 @@
 //! A model's config and named tensors, in the same form for every file format. No tensor is copied.
 
+pub(crate) mod adapter;
 pub(crate) mod config;
 pub(crate) mod quant;
 pub(crate) mod tensors;
@@ -8,6 +9,7 @@ use std::{cell::RefCell, collections::BTreeSet, sync::Arc};
 
 use tokenmill_core::{DType, LinearWeights, OptionName, Result, Weight, ensure, error};
 
+use adapter::Adapter;
 use config::{Config, Format, Name, name};
 pub(crate) use quant::Quant;
 use tensors::{Tensor, Tensors};
@@ -82,6 +84,10 @@ pub(crate) struct Checkpoint {
     pub takes_images: bool,
     /// Whether sentence-transformers has saved a pooling beside it. That makes a decoder an embedding model.
     pub has_pooling_module: bool,
+    /// The LoRA adapters whose updates its linear layers get.
+    pub adapters: Vec<Arc<Adapter>>,
+    /// The tensors of those that were used, each with the index of its adapter.
+    adapted: RefCell<BTreeSet<(usize, String)>>,
     /// The naming convention of the tensors. In an APR file it may differ from that of the config.
     naming: Format,
     prefixes: Prefixes,
@@ -104,6 +110,8 @@ impl Checkpoint {
             warnings: Vec::new(),
             takes_images: false,
             has_pooling_module: false,
+            adapters: Vec::new(),
+            adapted: RefCell::default(),
             naming,
             prefixes: Prefixes::detect(&tensors),
             renames: &[],
@@ -234,8 +242,21 @@ impl Checkpoint {
         Ok(weight)
     }
 
-    /// A linear layer's `weight`, and its `bias` if it must have one or the file has one.
+    /// A linear layer's [own weights](Self::base_weights), and the updates that adapters have under its name.
     pub fn linear_weights(
+        &self,
+        name: &Name,
+        rows: usize,
+        columns: usize,
+        needs_bias: bool,
+        quant: Option<Quant>,
+    ) -> Result<LinearWeights> {
+        let base = self.base_weights(name, rows, columns, needs_bias, quant)?;
+        Ok(LinearWeights { loras: self.loras(name, rows, columns)?, ..base })
+    }
+
+    /// A linear layer's `weight`, and its `bias` if it must have one or the file has one.
+    pub fn base_weights(
         &self,
         name: &Name,
         rows: usize,
@@ -246,7 +267,7 @@ impl Checkpoint {
         let weight = self.matrix(&name.join("weight", "weight"), rows, columns, quant)?;
         let bias = name.join("bias", "bias");
         let bias = if needs_bias || self.has(&bias) { Some(Arc::from(self.vector(&bias, rows)?)) } else { None };
-        Ok(LinearWeights { weight, bias })
+        Ok(LinearWeights::new(weight, bias))
     }
 
     /// Declares that the tensors whose names start like this play no part in the model.
@@ -366,10 +387,15 @@ fn module_of(name: &str) -> &str {
 
 /// What comes before the first number in a name, such as `model.layers.`, if it has one.
 fn layer_list_of(name: &str) -> Option<&str> {
+    around_layer(name).map(|(list, ..)| list)
+}
+
+/// Splits a name such as `model.layers.3.mlp.up_proj.weight` around its first number.
+fn around_layer(name: &str) -> Option<(&str, usize, &str)> {
     let mut start = 0;
     for part in name.split('.') {
-        if part.parse::<usize>().is_ok() {
-            return Some(&name[..start]);
+        if let Ok(layer) = part.parse() {
+            return Some((&name[..start], layer, &name[start + part.len()..]));
         }
         start += part.len() + 1;
     }

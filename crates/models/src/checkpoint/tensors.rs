@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, path::Path, sync::Arc};
 
-use tokenmill_core::{Bytes, DType, Result, error, transcode::Transcode};
+use tokenmill_core::{Bytes, DType, Result, Weight, error, transcode::Transcode};
 
 /// A tensor as a file describes it.
 #[derive(Clone)]
@@ -34,6 +34,17 @@ impl Tensor {
     pub fn of_unsupported_type(shape: Vec<usize>, type_name: &str) -> Self {
         let remedy = "download a Q4_K_M, Q8_0 or BF16 release of the model instead";
         Self::unusable(shape, format!("has weight type {type_name}, which is not supported; {remedy}"))
+    }
+
+    /// The tensor as a matrix, if it has two dimensions. `name` is for the error.
+    pub fn to_matrix(&self, name: &str) -> Result<Weight> {
+        let (dtype, bytes) = self.data.clone().map_err(|reason| error!(Model, "tensor `{name}` {reason}"))?;
+        match (&self.shape[..], &self.transcode, &self.scales) {
+            (&[rows, columns], None, None) => Weight::new(dtype, rows, columns, bytes),
+            // GGUF leaves out an outer dimension of 1.
+            (&[columns], None, None) => Weight::new(dtype, 1, columns, bytes),
+            _ => Err(error!(Model, "tensor `{name}` is no plain matrix, which is not supported; merge the adapter")),
+        }
     }
 
     pub fn bytes(&self) -> Option<&Bytes> {

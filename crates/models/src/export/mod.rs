@@ -48,6 +48,12 @@ impl GgufExport {
     ///
     /// A model that is not GGUF already also needs [its tokenizer](Self::set_text).
     pub fn new(source: &Source, quant: Quant) -> Result<Self> {
+        ensure!(
+            source.own_adapters().is_empty(),
+            InvalidInput,
+            "{} has a LoRA adapter, which the file would lack; quantize its base model",
+            source.path().display()
+        );
         let checkpoint = source.checkpoint()?;
         let mut export =
             Self::plan(checkpoint, source.gguf_header(), quant).map_err(|error| error.in_file(source.path()))?;

@@ -65,7 +65,7 @@ fn read_config(checkpoint: &Checkpoint, folder_has_rope: bool) -> Result<Decoder
     let mut decoder = if has_rope {
         DecoderConfig { gguf_permutes_qk: true, ..DecoderConfig::read_common(checkpoint, Rotary::Full)? }
     } else {
-        DecoderConfig::read_without_rope(checkpoint)?
+        DecoderConfig { keeps_qk_permuted: true, ..DecoderConfig::read_without_rope(checkpoint)? }
     };
 
     if config.optional_count(&name("num_local_experts", "expert_count"))?.is_some() {
@@ -81,6 +81,7 @@ fn read_config(checkpoint: &Checkpoint, folder_has_rope: bool) -> Result<Decoder
     };
     Ok(DecoderConfig {
         embedding_scale: factor("embedding_multiplier", "embedding_scale")?.unwrap_or(1.0),
+        scales_input_embeds: true,
         residual_multiplier: factor("residual_multiplier", "residual_scale")?.unwrap_or(1.0),
         logits_scaling: factor("logits_scaling", "logit_scale")?.unwrap_or(1.0),
         attention_scale: factor("attention_multiplier", "attention.scale")?,

@@ -34,6 +34,7 @@ use tokenmill_core::{Result, ensure, error};
 
 use crate::{
     architecture::Architecture,
+    checkpoint::adapter::ANOTHER_BASE,
     checkpoint::{
         Checkpoint, Quant, Renames,
         config::{Config, Format},
@@ -176,6 +177,7 @@ pub(crate) fn build(
     }
     checkpoint.config.add_defaults(family.defaults);
     checkpoint.set_renames(family.renames);
+    check_adapter_families(checkpoint, family)?;
     decoder::find_tied_embeddings(checkpoint)?;
     if let Some(draft_head) = &mut draft_head {
         prepare_draft_head(family, draft_head)?;
@@ -187,6 +189,7 @@ pub(crate) fn build(
         }
         Definition::Custom(build) => build(checkpoint, quant)?,
     };
+    checkpoint.check_adapters_used()?;
     architecture.parameters = checkpoint.parameters();
     architecture.warnings = checkpoint.warnings.clone();
 
@@ -199,6 +202,31 @@ pub(crate) fn build(
         );
     }
     Ok(architecture)
+}
+
+/// Refuses a LoRA adapter that was trained on a model of another family, and any for a speech model.
+fn check_adapter_families(checkpoint: &Checkpoint, family: &Family) -> Result<()> {
+    // In GGUF, these go by one name.
+    let in_gguf = |name| match name {
+        "mistral" | "mixtral" => "llama",
+        "roberta" | "xlm-roberta" => "bert",
+        "glm4_moe_lite" => "deepseek_v3",
+        name => name,
+    };
+    let own = family.name();
+    for adapter in &checkpoint.adapters {
+        if matches!(own, "whisper" | "qwen3_asr") {
+            return Err(adapter.error("a speech model takes no adapters; merge it into its base model"));
+        }
+        if let Some(base) = adapter.base_architecture.as_deref().map(|base| name_of(base).unwrap_or(base))
+            && in_gguf(base) != in_gguf(own)
+        {
+            return Err(
+                adapter.error(format!("it was trained on a {base} model, and this is a {own} model, {ANOTHER_BASE}"))
+            );
+        }
+    }
+    Ok(())
 }
 
 /// Refuses a draft head that the family cannot use, and fills in an assistant's default settings.

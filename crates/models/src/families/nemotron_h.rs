@@ -91,7 +91,7 @@ fn read_config(checkpoint: &Checkpoint) -> Result<DecoderConfig> {
     require_silu(config, "mamba_hidden_act")?;
     checkpoint.skip(&name("mtp.", ""));
 
-    let mut decoder = DecoderConfig::read_without_rope(checkpoint)?;
+    let mut decoder = DecoderConfig { keeps_qk_permuted: true, ..DecoderConfig::read_without_rope(checkpoint)? };
     let size = |key: &str| config.count(&name(key, ""), Some(1));
     let inner_size = size("mamba_num_heads")? * size("mamba_head_dim")?;
     for (index, layer) in decoder.layers.iter_mut().enumerate() {

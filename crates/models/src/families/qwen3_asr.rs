@@ -8,7 +8,6 @@ use crate::{
     checkpoint::{Checkpoint, Quant, config::name},
     layers::{
         decoder,
-        decoder_config::DecoderConfig,
         limits::layer_count,
         speech::{ENCODER, SpeechConfig, SpeechLoader},
     },
@@ -26,7 +25,7 @@ pub(super) const QWEN3_ASR: Family = Family {
 const CLIP_FRAMES: usize = 3000;
 
 fn build(checkpoint: &Checkpoint, quant: Option<Quant>) -> Result<Architecture> {
-    let text_config = DecoderConfig { takes_audio: true, ..qwen3::read_config(checkpoint)? };
+    let text_config = qwen3::read_config(checkpoint)?;
     let text_model = decoder::build(&text_config, "qwen3_asr", checkpoint, quant, None)?;
     let output_dim = text_model.sizes.width;
 

@@ -150,7 +150,7 @@ impl<'a> Whisper<'a> {
 
         let x = decoder.builder.select_rows(x);
         let x = decoder.layer_norm("model.decoder.layer_norm", x)?;
-        let logits = decoder.builder.linear("logits", x, LinearWeights { weight: proj_out, bias: None }, None);
+        let logits = decoder.builder.linear("logits", x, LinearWeights::new(proj_out, None), None);
         decoder.builder.end_stage(logits);
 
         let sizes = Sizes {

@@ -3,6 +3,7 @@
 pub(crate) mod apr;
 pub(crate) mod companions;
 pub(crate) mod gguf;
+pub(crate) mod lora;
 pub(crate) mod ollama;
 pub(crate) mod safetensors;
 pub(crate) mod sentence_transformers;

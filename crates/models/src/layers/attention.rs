@@ -4,11 +4,14 @@
 use std::sync::Arc;
 
 use tokenmill_core::{
-    Activation, AttentionMask, AttentionOptions, KvCacheShape, LinearWeights, Result, RopeConfig, Value,
+    Activation, AttentionMask, AttentionOptions, KvCacheShape, LinearWeights, Lora, Result, RopeConfig, Value,
     VarlenAttention, ensure,
 };
 
-use super::loader::{DecoderLoader, deinterleave_heads, in_layer, slice_outputs, strided_outputs};
+use super::decoder_config::DecoderConfig;
+use super::loader::{
+    DecoderLoader, deinterleave_heads, deinterleave_lora, in_layer, interleave_lora, slice_outputs, strided_outputs,
+};
 use crate::checkpoint::config::Name;
 
 /// The weights or the outputs of attention's input projections. A layer with shared KV has no key and no value.
@@ -148,22 +151,33 @@ impl DecoderLoader<'_> {
         ensure!(heads.is_multiple_of(kv_heads), Model, "{heads} query heads cannot share {kv_heads} key heads evenly");
         let q_size = heads * head_dim;
         let kv_size = kv_heads * head_dim;
-        let load = |hf, gguf, rows| {
-            self.linear_weights(&in_layer(index, hf, gguf), rows, decoder.hidden_size, decoder.qkv_bias)
-        };
+        let load = |hf, gguf, rows| self.base_weights(&in_layer(index, hf, gguf), rows, decoder.qkv_bias);
 
         let q_rows = if decoder.attn_output_gate { 2 * q_size } else { q_size };
         // Phi-3 always has one matrix for all three, and a GGUF converter makes one for any model if it is asked to.
         let is_fused =
             decoder.fused_projections || (self.checkpoint.has_gguf_names() && self.has_module(&fused_qkv(index)));
         let fused = is_fused.then(|| load("self_attn.qkv_proj", "attn_qkv", q_rows + 2 * kv_size)).transpose()?;
-        let projection = |hf, gguf, start: usize, rows: usize| match &fused {
-            Some(fused) => Ok(slice_outputs(fused, start..start + rows)),
-            None => load(hf, gguf, rows),
+        // No converter fuses the matrices of an adapter.
+        let [q_loras, k_loras, v_loras] = if decoder.fused_projections {
+            self.split_loras(&fused_qkv(index), [q_rows, kv_size, kv_size], 1)?.map(Some)
+        } else {
+            [None, None, None]
+        };
+        let projection = |hf, gguf, start: usize, rows: usize, fused_loras: Option<Vec<Lora>>| {
+            let base = match &fused {
+                Some(fused) => slice_outputs(fused, start..start + rows),
+                None => load(hf, gguf, rows)?,
+            };
+            let loras = match fused_loras {
+                Some(loras) => loras,
+                None => self.checkpoint.loras(&in_layer(index, hf, gguf), rows, decoder.hidden_size)?,
+            };
+            Result::<_>::Ok(LinearWeights { loras, ..base })
         };
 
         let mut weights = Qkv { query: None, gate: None, key: None, value: None };
-        let q_proj = projection("self_attn.q_proj", "attn_q", 0, q_rows)?;
+        let q_proj = projection("self_attn.q_proj", "attn_q", 0, q_rows, q_loras)?;
         if decoder.attn_output_gate {
             weights.query = Some(strided_outputs(&q_proj, 0..head_dim, 2 * head_dim));
             weights.gate = Some(strided_outputs(&q_proj, head_dim..2 * head_dim, 2 * head_dim));
@@ -177,16 +191,30 @@ impl DecoderLoader<'_> {
             }
             return Ok(weights);
         }
-        weights.key = Some(self.unpermute(projection("self_attn.k_proj", "attn_k", q_rows, kv_size)?, head_dim));
+        let k_proj = projection("self_attn.k_proj", "attn_k", q_rows, kv_size, k_loras)?;
+        weights.key = Some(self.unpermute(k_proj, head_dim));
         if !layer.attention_k_eq_v {
-            weights.value = Some(projection("self_attn.v_proj", "attn_v", q_rows + kv_size, kv_size)?);
+            weights.value = Some(projection("self_attn.v_proj", "attn_v", q_rows + kv_size, kv_size, v_loras)?);
         }
         Ok(weights)
     }
 
-    /// Undoes a GGUF converter's interleaving of the two halves of each head, if there was any.
-    fn unpermute(&self, linear: LinearWeights, head_dim: usize) -> LinearWeights {
-        let is_permuted = self.decoder.gguf_permutes_qk && self.checkpoint.is_converted;
-        if is_permuted { deinterleave_heads(linear, head_dim) } else { linear }
+    /// Undoes a GGUF converter's interleaving of the two halves of each head, if there was any. The model and each of its
+    /// adapters may have come through a converter or not.
+    fn unpermute(&self, mut linear: LinearWeights, head_dim: usize) -> LinearWeights {
+        let &DecoderConfig { gguf_permutes_qk, keeps_qk_permuted, .. } = self.decoder;
+        let is_converted = self.checkpoint.is_converted;
+        let ends_permuted = keeps_qk_permuted && is_converted;
+        let reorder = |lora: Lora| {
+            let is_permuted = (gguf_permutes_qk || keeps_qk_permuted) && self.checkpoint.is_from_gguf(&lora);
+            match (is_permuted, ends_permuted) {
+                (true, false) => deinterleave_lora(&lora, head_dim),
+                (false, true) => interleave_lora(&lora, head_dim),
+                _ => lora,
+            }
+        };
+        let loras = linear.loras.drain(..).map(reorder).collect();
+        let base = if gguf_permutes_qk && is_converted { deinterleave_heads(linear, head_dim) } else { linear };
+        LinearWeights { loras, ..base }
     }
 }

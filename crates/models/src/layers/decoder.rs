@@ -42,8 +42,9 @@ pub(crate) fn build(
     loader.keeps_all_rows = mtp.is_some();
 
     let mut x = loader.builder.embed(embed_tokens.clone());
-    x = loader.builder.scale(x, decoder.embedding_scale / decoder.residual_multiplier);
-    if images.is_some() || decoder.takes_audio {
+    let stream_scale = decoder.embedding_scale / decoder.residual_multiplier;
+    x = loader.builder.scale(x, stream_scale);
+    if !decoder.is_bidirectional {
         x = loader.builder.replace_by_embeds(x);
     }
     loader.per_layer_inputs = (decoder.per_layer_inputs)(&mut loader, x)?;
@@ -83,7 +84,10 @@ pub(crate) fn build(
         loader = mtp.fill_kv_cache(loader, &target)?;
         x = loader.builder.select_rows(x);
     }
-    let mut logits = loader.builder.linear("logits", x, LinearWeights { weight: lm_head, bias: None }, None);
+    checkpoint.check_copies(&embed_tokens_name(), &target.embed_tokens)?;
+    checkpoint.check_copies(&lm_head_name(), &lm_head)?;
+    let loras = checkpoint.loras(&name("lm_head", "output"), vocab_size, decoder.hidden_size)?;
+    let mut logits = loader.builder.linear("logits", x, LinearWeights { weight: lm_head, bias: None, loras }, None);
     if let Some(cap) = decoder.final_logit_softcapping {
         logits = loader.builder.soft_cap(logits, cap);
     }
@@ -106,6 +110,7 @@ pub(crate) fn build(
     Ok(Architecture {
         draft_ids: target.draft_ids,
         images,
+        input_embed_scale: if decoder.scales_input_embeds { stream_scale } else { 1.0 },
         rerank_instruction,
         ..Architecture::new(plan, family, sizes(decoder, vocab_size))
     })

@@ -52,6 +52,8 @@ pub(crate) struct DecoderConfig {
     pub has_gated_mlp: bool,
     pub moe: Option<MoeConfig>,
     pub embedding_scale: f32,
+    /// Whether Transformers multiplies `inputs_embeds` by that too, and does not expect it to have been done.
+    pub scales_input_embeds: bool,
     /// The factor on what each module adds to the residual stream.
     pub residual_multiplier: f32,
     /// The logits are divided by this.
@@ -79,14 +81,14 @@ pub(crate) struct DecoderConfig {
     pub attn_output_gate: bool,
     /// GGUF converters interleave the two halves of each query and key head in this family.
     pub gguf_permutes_qk: bool,
+    /// They do so too, but there is no RoPE to tell one order from the other, so it is not undone.
+    pub keeps_qk_permuted: bool,
     /// The checkpoint has `qkv_proj` and `gate_up_proj` in place of separate matrices.
     pub fused_projections: bool,
     /// Whether the family has read `sliding_window`. If not, a file that sets it may be refused.
     pub reads_sliding_window: bool,
     /// Whether attention has no causal mask, as in EmbeddingGemma. A sliding window then reaches half as far each way.
     pub is_bidirectional: bool,
-    /// Whether an audio encoder's output takes the place of some tokens.
-    pub takes_audio: bool,
     /// See [`ImageInput::deepstack_layers`](crate::ImageInput::deepstack_layers).
     pub deepstack_layers: usize,
 }
@@ -208,6 +210,7 @@ impl DecoderConfig {
             has_gated_mlp: true,
             moe: None,
             embedding_scale: 1.0,
+            scales_input_embeds: false,
             residual_multiplier: 1.0,
             logits_scaling: 1.0,
             attention_scale: None,
@@ -224,10 +227,10 @@ impl DecoderConfig {
             v_norm: false,
             attn_output_gate: false,
             gguf_permutes_qk: false,
+            keeps_qk_permuted: false,
             fused_projections: false,
             reads_sliding_window: false,
             is_bidirectional: false,
-            takes_audio: false,
             deepstack_layers: 0,
         })
     }

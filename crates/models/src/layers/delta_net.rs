@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use tokenmill_core::{Activation, GatedDeltaNet, LinearWeights, Result, Value, ensure};
+use tokenmill_core::{Activation, GatedDeltaNet, LinearWeights, Lora, Result, Value, ensure};
 
 use super::{
     convolution::{ConvWeights, read_kernel_size},
@@ -59,6 +59,17 @@ impl DeltaNetConfig {
         self.num_v_heads * self.head_v_dim
     }
 
+    /// For each of `len` values of the value heads, its place in the other order of those heads.
+    fn other_head_order(&self, is_tiled: bool, len: usize) -> impl Iterator<Item = usize> + Clone + use<> {
+        let per_key_head = self.num_v_heads / self.num_k_heads;
+        let (inner, outer) = if is_tiled { (self.num_k_heads, per_key_head) } else { (per_key_head, self.num_k_heads) };
+        let head_len = len / self.num_v_heads;
+        (0..len).map(move |index| {
+            let head = index / head_len;
+            (head % inner * outer + head / inner) * head_len + index % head_len
+        })
+    }
+
     /// The channels of the convolution: the queries, the keys and the values.
     fn channels(&self) -> [Range<usize>; 3] {
         let key_dim = self.key_dim();
@@ -92,9 +103,23 @@ impl DecoderLoader<'_> {
         let &DecoderConfig { hidden_size, rms_norm_eps, .. } = self.decoder;
         let DeltaNetConfig { num_k_heads, num_v_heads, head_k_dim, head_v_dim, .. } = config;
 
+        // From Qwen3.5 on, GGUF converters reorder the value heads, so that the key heads are tiled (0 1 0 1) and not
+        // interleaved (0 0 1 1).
+        let is_tiled =
+            config.are_v_heads_reordered.unwrap_or(checkpoint.is_converted && !config.is_grouped_by_key_head);
+        let is_reordered = |lora: &Lora| is_tiled != (checkpoint.is_from_gguf(lora) && !config.is_grouped_by_key_head);
+
         let [q, k, v, z] = self.qkvz_weights(index, config)?;
         let [b, a] = self.beta_alpha_weights(index, config)?;
-        let [query, key, value, gate, decay, beta] = self.builder.linears("delta inputs", input, [q, k, v, z, a, b]);
+        let mut projections = [q, k, v, z, a, b];
+        for (part, (linear, loras)) in projections.iter_mut().zip(self.input_loras(index, config)?).enumerate() {
+            let has_value_heads = part >= 2;
+            linear.loras = loras;
+            for lora in linear.loras.iter_mut().filter(|lora| has_value_heads && is_reordered(lora)) {
+                *lora = lora.select_rows(config.other_head_order(is_tiled, lora.rows()));
+            }
+        }
+        let [query, key, value, gate, decay, beta] = self.builder.linears("delta inputs", input, projections);
 
         let [q_channels, k_channels, v_channels] = config.channels();
         let conv1d = name("conv1d", "ssm_conv1d");
@@ -108,10 +133,6 @@ impl DecoderLoader<'_> {
         let query = self.builder.rms_norm(query, vec![dim.recip(); head_k_dim], 1e-6 / dim, None);
         let key = self.builder.rms_norm(key, vec![dim.sqrt().recip(); head_k_dim], 1e-6 / dim, None);
 
-        // From Qwen3.5 on, GGUF converters reorder the value heads, so that the key heads are tiled (0 1 0 1) and not
-        // interleaved (0 0 1 1).
-        let is_tiled =
-            config.are_v_heads_reordered.unwrap_or(checkpoint.is_converted && !config.is_grouped_by_key_head);
         let key_head_of = |head: usize| if is_tiled { head % num_k_heads } else { head / (num_v_heads / num_k_heads) };
         let delta_net = GatedDeltaNet {
             key_size: head_k_dim,
@@ -127,13 +148,45 @@ impl DecoderLoader<'_> {
         let x = self.builder.rms_norm(x, norm_weight, rms_norm_eps, None);
         let x = self.builder.gate(x, gate, config.output_gate);
         let x = self.output_rows(index, x);
-        let out_proj = self.linear_weights(&name("out_proj", "ssm_out"), hidden_size, config.value_dim(), false)?;
+        let mut out_proj = self.linear_weights(&name("out_proj", "ssm_out"), hidden_size, config.value_dim(), false)?;
+        for lora in out_proj.loras.iter_mut().filter(|lora| is_reordered(lora)) {
+            *lora = lora.select_columns(config.other_head_order(is_tiled, lora.columns()));
+        }
         Ok(self.builder.linear("delta output", x, out_proj, residual))
+    }
+
+    /// The updates of the query, the key, the value, the output gate, the decay and beta. An adapter may have them in any
+    /// of the layouts that models have.
+    fn input_loras(&self, index: usize, config: DeltaNetConfig) -> Result<[Vec<Lora>; 6]> {
+        let name = |hf: &str, gguf: &str| module(index, hf, gguf);
+        let (key_dim, value_dim) = (config.key_dim(), config.value_dim());
+        let DeltaNetConfig { num_k_heads: groups, num_v_heads: heads, .. } = config;
+        let qkvz = [key_dim, key_dim, value_dim, value_dim];
+
+        let [q, k, v] = self.split_loras(&name("in_proj_qkv", "attn_qkv"), [key_dim, key_dim, value_dim], 1)?;
+        let [z] = self.split_loras(&name("in_proj_z", "attn_gate"), [value_dim], 1)?;
+        let [a] = self.split_loras(&name("in_proj_a", "ssm_alpha"), [heads], 1)?;
+        let [b] = self.split_loras(&name("in_proj_b", "ssm_beta"), [heads], 1)?;
+        let mut loras = [q, k, v, z, a, b];
+        for (module, repeats) in [(name("in_proj_qkvz", "ssm_in"), groups), (name("in_proj_qkv_z", "attn_qkv_gate"), 1)]
+        {
+            for (all, more) in
+                loras.iter_mut().zip(self.split_loras(&module, qkvz.map(|len| len / repeats), repeats)?)
+            {
+                all.extend(more);
+            }
+        }
+        for (module, repeats) in [(name("in_proj_ba", "ssm_ba"), groups), (name("in_proj_b_a", "ssm_beta_alpha"), 1)] {
+            let [beta, decay] = self.split_loras(&module, [heads / repeats; 2], repeats)?;
+            loras[4].extend(decay);
+            loras[5].extend(beta);
+        }
+        Ok(loras)
     }
 
     /// The projections of the query, the key, the value and the output gate.
     fn qkvz_weights(&self, index: usize, config: DeltaNetConfig) -> Result<[LinearWeights; 4]> {
-        let load = |name: &Name, rows: usize| self.linear_weights(name, rows, self.decoder.hidden_size, false);
+        let load = |name: &Name, rows: usize| self.base_weights(name, rows, false);
         let (key_dim, value_dim) = (config.key_dim(), config.value_dim());
         let conv_dim = 2 * key_dim + value_dim;
 
@@ -158,8 +211,7 @@ impl DecoderLoader<'_> {
 
     /// These two projections are tiny, and their errors build up in the recurrent state, so they are not quantized.
     fn beta_alpha_weights(&self, index: usize, config: DeltaNetConfig) -> Result<[LinearWeights; 2]> {
-        let load =
-            |name: &Name, rows| self.checkpoint.linear_weights(name, rows, self.decoder.hidden_size, false, None);
+        let load = |name: &Name, rows| self.checkpoint.base_weights(name, rows, self.decoder.hidden_size, false, None);
         let heads = config.num_v_heads;
         if config.is_grouped_by_key_head {
             let grouped = load(&module(index, "in_proj_ba", "ssm_ba"), 2 * heads)?;

@@ -180,6 +180,6 @@ impl ExpertReader<'_> {
             biases = checkpoint.floats(&name, &[num_experts, rows])?;
         }
         let mut biases = biases.chunks(rows).map(Arc::from);
-        Ok(weights.into_iter().map(|weight| LinearWeights { weight, bias: biases.next() }).collect())
+        Ok(weights.into_iter().map(|weight| LinearWeights::new(weight, biases.next())).collect())
     }
 }

@@ -75,7 +75,7 @@ pub(crate) fn has_mtp_head(checkpoint: &Checkpoint) -> bool {
 fn draft_logits(builder: &mut PlanBuilder, hidden: Value, lm_head: &Weight, ids: &[Range<usize>]) -> Value {
     let logits_of = |builder: &mut PlanBuilder, ids: &Range<usize>| {
         let weight = if ids.len() == lm_head.rows() { lm_head.clone() } else { lm_head.slice(ids.clone()) };
-        builder.linear("logits", hidden, LinearWeights { weight, bias: None }, None)
+        builder.linear("logits", hidden, LinearWeights::new(weight, None), None)
     };
     let mut logits = logits_of(builder, &ids[0]);
     for more_ids in &ids[1..] {

@@ -145,7 +145,7 @@ impl DecoderLoader<'_> {
         let &Self { checkpoint, quant, .. } = self;
         let heads = self.decoder.num_attention_heads;
         let MlaConfig { kv_lora_rank: rank, qk_nope_head_dim: nope_dim, v_head_dim, .. } = mla;
-        let linear = |weight: Weight| LinearWeights { weight, bias: None };
+        let linear = |weight: Weight| LinearWeights::new(weight, None);
 
         // The converters of llama.cpp and MLX store these halves.
         let k_b_proj = module(index, "embed_q.weight", "k_b.weight");

@@ -4,7 +4,7 @@
 
 use std::{collections::HashMap, ops::Range, sync::Arc};
 
-use tokenmill_core::{AttentionMask, LinearWeights, Result, Value, Weight, error};
+use tokenmill_core::{AttentionMask, LinearWeights, Lora, Result, Value, Weight, error};
 
 use super::{
     builder::PlanBuilder,
@@ -51,7 +51,25 @@ pub(crate) fn slice_outputs(linear: &LinearWeights, rows: Range<usize>) -> Linea
 pub(super) fn strided_outputs(linear: &LinearWeights, rows: Range<usize>, stride: usize) -> LinearWeights {
     let bias =
         linear.bias.as_ref().map(|bias| bias.chunks(stride).flat_map(|group| &group[rows.clone()]).copied().collect());
-    LinearWeights { weight: linear.weight.strided(rows, stride), bias }
+    let loras = strided_loras(&linear.loras, rows.clone(), stride);
+    LinearWeights { weight: linear.weight.strided(rows, stride), bias, loras }
+}
+
+/// The updates of those outputs.
+pub(super) fn strided_loras(loras: &[Lora], rows: Range<usize>, stride: usize) -> Vec<Lora> {
+    let select = |lora: &Lora| lora.select_rows((0..lora.rows()).filter(|row| rows.contains(&(row % stride))));
+    loras.iter().map(select).collect()
+}
+
+/// The update of [`deinterleave_heads`].
+pub(super) fn deinterleave_lora(lora: &Lora, head_dim: usize) -> Lora {
+    let half = head_dim / 2;
+    lora.select_rows((0..lora.rows()).map(|row| row - row % head_dim + row % half * 2 + row % head_dim / half))
+}
+
+/// Undoes [`deinterleave_lora`].
+pub(super) fn interleave_lora(lora: &Lora, head_dim: usize) -> Lora {
+    lora.select_rows((0..lora.rows()).map(|row| row - row % head_dim + row % 2 * (head_dim / 2) + row % head_dim / 2))
 }
 
 /// Puts the even outputs of each head before its odd ones. RoPE then rotates the pairs that were neighbours.
@@ -60,7 +78,11 @@ pub(super) fn deinterleave_heads(linear: LinearWeights, head_dim: usize) -> Line
         let heads = bias.chunks(head_dim);
         heads.flat_map(|head| head.iter().step_by(2).chain(head.iter().skip(1).step_by(2))).copied().collect()
     };
-    LinearWeights { weight: linear.weight.with_interleaved_heads(head_dim), bias: linear.bias.map(evens_then_odds) }
+    LinearWeights {
+        weight: linear.weight.with_interleaved_heads(head_dim),
+        bias: linear.bias.map(evens_then_odds),
+        loras: linear.loras.iter().map(|lora| deinterleave_lora(lora, head_dim)).collect(),
+    }
 }
 
 impl<'a> DecoderLoader<'a> {
@@ -161,6 +183,27 @@ impl<'a> DecoderLoader<'a> {
     /// The weights of a linear layer, quantized if the user asked for that.
     pub fn linear_weights(&self, name: &Name, rows: usize, columns: usize, needs_bias: bool) -> Result<LinearWeights> {
         self.checkpoint.linear_weights(name, rows, columns, needs_bias, self.quant)
+    }
+
+    /// A projection from the hidden size, without any adapter's updates. An adapter may have it fused or split otherwise.
+    pub(super) fn base_weights(&self, name: &Name, rows: usize, needs_bias: bool) -> Result<LinearWeights> {
+        self.checkpoint.base_weights(name, rows, self.decoder.hidden_size, needs_bias, self.quant)
+    }
+
+    /// The updates of a projection from the hidden size that has parts of these lengths, repeating `repeats` times.
+    pub(super) fn split_loras<const N: usize>(
+        &self,
+        name: &Name,
+        lens: [usize; N],
+        repeats: usize,
+    ) -> Result<[Vec<Lora>; N]> {
+        let stride: usize = lens.iter().sum();
+        let loras = self.checkpoint.loras(name, repeats * stride, self.decoder.hidden_size)?;
+        let mut start = 0;
+        Ok(lens.map(|len| {
+            start += len;
+            strided_loras(&loras, start - len..start, stride)
+        }))
     }
 
     /// Whether the files have the weight of this module.

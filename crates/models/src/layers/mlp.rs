@@ -1,6 +1,6 @@
 //! The feed-forward network (MLP) of a dense layer, which an MoE block's shared expert has too.
 
-use tokenmill_core::{Result, Value};
+use tokenmill_core::{LinearWeights, Lora, Result, Value};
 
 use super::{
     decoder_config::DecoderConfig,
@@ -37,13 +37,13 @@ impl DecoderLoader<'_> {
     pub(super) fn mlp_hidden(&mut self, index: usize, mlp: Mlp, input: Value) -> Result<Value> {
         let &DecoderConfig { hidden_size, hidden_act, has_gated_mlp, fused_projections, mlp_bias, .. } = self.decoder;
         let size = mlp.intermediate_size;
-        let load = |hf, gguf, rows| self.linear_weights(&mlp.projection(index, hf, gguf), rows, hidden_size, mlp_bias);
         if !has_gated_mlp {
-            let up_proj = load("up", "up", size)?;
+            let up_proj = self.linear_weights(&mlp.projection(index, "up", "up"), size, hidden_size, mlp_bias)?;
             let x = self.builder.linear("up", input, up_proj, None);
             return Ok(self.builder.gate(x, x, hidden_act));
         }
 
+        let load = |hf, gguf, rows| self.base_weights(&mlp.projection(index, hf, gguf), rows, mlp_bias);
         let is_fused = fused_projections
             || (!self.checkpoint.has_gguf_names() && self.has_module(&mlp.projection(index, "gate_up", "up")));
         let (gate_proj, up_proj) = if is_fused {
@@ -52,7 +52,22 @@ impl DecoderLoader<'_> {
         } else {
             (load("gate", "gate", size)?, load("up", "up", size)?)
         };
+        let [gate_loras, up_loras] = self.gate_and_up_loras(index, mlp)?;
+        let gate_proj = LinearWeights { loras: gate_loras, ..gate_proj };
+        let up_proj = LinearWeights { loras: up_loras, ..up_proj };
         Ok(self.builder.gated_linear(input, gate_proj, up_proj, hidden_act))
+    }
+
+    /// The updates of the two projections, which an adapter may have fused whether the model has or not.
+    fn gate_and_up_loras(&self, index: usize, mlp: Mlp) -> Result<[Vec<Lora>; 2]> {
+        let size = mlp.intermediate_size;
+        if self.decoder.fused_projections {
+            return self.split_loras(&mlp.projection(index, "gate_up", "up"), [size; 2], 1);
+        }
+        // Granite has them fused in a PEFT adapter, and apart in a GGUF one, where no tensor has the empty name.
+        let [gate, up] = self.split_loras(&mlp.projection(index, "gate_up", ""), [size; 2], 1)?;
+        let own = |name| self.checkpoint.loras(&mlp.projection(index, name, name), size, self.decoder.hidden_size);
+        Ok([[gate, own("gate")?].concat(), [up, own("up")?].concat()])
     }
 
     pub(super) fn mlp_output(

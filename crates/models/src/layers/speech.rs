@@ -48,9 +48,9 @@ impl<'a> SpeechLoader<'a> {
     }
 
     pub fn linear_weights(&self, module: &str, rows: usize, columns: usize, needs_bias: bool) -> Result<LinearWeights> {
-        let LinearWeights { weight, bias } =
+        let LinearWeights { weight, bias, .. } =
             self.checkpoint.linear_weights(&name(module, ""), rows, columns, needs_bias, self.quant)?;
-        Ok(LinearWeights { weight: weight.into_f16_if_lossless(), bias })
+        Ok(LinearWeights::new(weight.into_f16_if_lossless(), bias))
     }
 
     /// A linear layer with a bias.
@@ -88,7 +88,7 @@ impl<'a> SpeechLoader<'a> {
         let quant = if is_first { None } else { self.quant };
         let weight = self.checkpoint.conv_weight(&name(format!("{module}.weight"), ""), &shape, quant)?;
         let bias = self.checkpoint.vector(&name(format!("{module}.bias"), ""), out_channels)?;
-        let weights = LinearWeights { weight, bias: Some(bias.into()) };
+        let weights = LinearWeights::new(weight, Some(bias.into()));
 
         let x = self.builder.im2col(input, conv_shape);
         let x = self.builder.linear("encoder convolutions", x, weights, None);

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use tokenmill_core::{Result, ensure};
+use tokenmill_core::{Error, OptionName, Result, error};
 
 use super::modules::{MODULE_LIST, dense_files, logit_score_file, pooling_file};
 use crate::{checkpoint::config::is_assistant, files::read::read_optional_json};
@@ -24,14 +24,17 @@ pub struct Sidecar {
 /// Refuses a folder with an adapter. Transformers would apply it, so the weights beside it are not the model.
 pub fn refuse_adapter(folder: &Path) -> Result<()> {
     let path = folder.join(ADAPTER_CONFIG);
-    ensure!(
-        path.symlink_metadata().is_err(),
-        Model,
-        "{} describes an adapter, and adapters are not supported; merge it into its base model (PEFT's \
-         merge_and_unload) and give that, or move the file away to run weights that are already merged",
-        path.display()
-    );
+    if path.symlink_metadata().is_ok() {
+        let error = not_a_model(&format!("{} describes", path.display()));
+        return Err(error.append(", or move the file away to run weights that are already merged"));
+    }
     Ok(())
+}
+
+/// The error for an adapter that was given as the model. `subject` starts its sentence.
+pub(crate) fn not_a_model(subject: &str) -> Error {
+    error!(Model, "{subject} a LoRA adapter")
+        .remedy("load its base model, and give the adapter as {}", &[OptionName::Lora])
 }
 
 /// The sidecars of the model in a folder, as far as the files that are there can tell.

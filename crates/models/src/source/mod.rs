@@ -2,13 +2,16 @@
 
 mod vision;
 
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use tokenmill_core::{Bytes, Result, ensure};
 
 use crate::{
     architecture::Architecture,
-    checkpoint::{Checkpoint, Quant, TEXT_ONLY_WARNING},
+    checkpoint::{Checkpoint, Quant, TEXT_ONLY_WARNING, adapter::Adapter},
     families,
     files::{read::recognize, safe_paths::check_file},
     formats::{
@@ -40,6 +43,8 @@ pub struct Source {
     ollama: Option<Box<OllamaModel>>,
     /// It is set if its plans are built to take images: the most tokens in one, for a model that limits those.
     image_tokens: Option<usize>,
+    /// The LoRA adapters that its plans are built with.
+    adapters: Vec<Arc<Adapter>>,
 }
 
 impl Source {
@@ -73,7 +78,7 @@ impl Source {
     }
 
     fn new(path: &Path, reader: Reader) -> Self {
-        Self { path: path.to_owned(), reader, ollama: None, image_tokens: None }
+        Self { path: path.to_owned(), reader, ollama: None, image_tokens: None, adapters: Vec::new() }
     }
 
     fn open_folder(path: &Path) -> Result<Self> {
@@ -194,6 +199,26 @@ impl Source {
         Ok(text)
     }
 
+    /// The files of the LoRA adapters that are part of the model, as those of an Ollama manifest are.
+    pub fn own_adapters(&self) -> &[PathBuf] {
+        self.ollama.as_ref().map_or(&[], |ollama| &ollama.adapters)
+    }
+
+    /// Has its plans take these adapters, which are numbered in their order.
+    pub fn set_adapters(&mut self, adapters: Vec<Adapter>) {
+        self.adapters = adapters.into_iter().map(Arc::new).collect();
+    }
+
+    /// The `model_type` or `general.architecture` of the model, which need not have its weights.
+    pub fn architecture_name(&self) -> Option<String> {
+        match &self.reader {
+            Reader::Safetensors { .. } => {
+                Some(safetensors::read_config(&self.path.join("config.json")).ok()?.0.architecture)
+            }
+            Reader::Gguf(_) | Reader::Apr(_) => Some(self.checkpoint().ok()?.config.architecture),
+        }
+    }
+
     /// Builds the plan. The weights are mapped, not read.
     pub fn architecture(&self, quant: Option<Quant>) -> Result<Architecture> {
         self.build(quant, None)
@@ -241,6 +266,7 @@ impl Source {
         let mut checkpoint = self.checkpoint()?;
         let takes_images = self.image_tokens.is_some();
         checkpoint.takes_images = takes_images;
+        checkpoint.adapters.clone_from(&self.adapters);
         checkpoint.warnings.retain(|warning| !takes_images || warning != TEXT_ONLY_WARNING);
         let mut architecture =
             families::build(&mut checkpoint, quant, head).map_err(|error| error.in_file(&self.path))?;

@@ -107,9 +107,9 @@ fn attention_block(loader: &mut TowerLoader, layer: &Name, rope: &Arc<RopeConfig
 
     let mut rotated = |letter: &str, heads: usize| {
         let module = layer.join(&format!("self_attn.{letter}_proj"), &format!("attn_{letter}"));
-        let LinearWeights { weight, bias } = inner_weights(loader, &module, heads * head_dim, hidden_size)?;
+        let LinearWeights { weight, bias, .. } = inner_weights(loader, &module, heads * head_dim, hidden_size)?;
         ensure!(bias.is_none(), Model, "a bias in its attention is not supported; use another release of the model");
-        let weights = LinearWeights { weight: with_paired_rows(&weight, head_dim)?, bias };
+        let weights = LinearWeights::new(with_paired_rows(&weight, head_dim)?, bias);
         let projected = clipped(loader, &module, weights, normed)?;
         let norm = layer.join(&format!("self_attn.{letter}_norm.weight"), &format!("attn_{letter}_norm.weight"));
         let norm = loader.checkpoint.vector(&norm, head_dim)?;

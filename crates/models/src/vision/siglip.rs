@@ -129,7 +129,7 @@ fn build_gemma3(mut loader: TowerLoader) -> Result<VisionTower> {
     let weight = checkpoint.matrix(&projection, hidden_size, loader.text.hidden_size, None)?.transposed();
     let x = loader.builder.input_embeds(Rows::All, hidden_size);
     let x = loader.builder.rms_norm(x, norm, epsilon, None);
-    let x = loader.builder.linear("vision products", x, LinearWeights { weight, bias: None }, None);
+    let x = loader.builder.linear("vision products", x, LinearWeights::new(weight, None), None);
     let pool = AveragePool { scale: vec![1.0; hidden_size], shift: vec![0.0; hidden_size] };
     Ok(VisionTower { encoder, positions, pool: Some(pool), projector: loader.finish_plan(x) })
 }

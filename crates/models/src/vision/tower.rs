@@ -210,7 +210,7 @@ impl<'a> TowerLoader<'a> {
         let input = self.builder.input_embeds(Rows::All, patch_len + hidden_size);
         let pixels = self.builder.select_columns(input, 0..patch_len);
         let positions = self.builder.select_columns(input, patch_len..patch_len + hidden_size);
-        let weights = LinearWeights { weight: f32_matrix(kernel, patch_len)?, bias };
+        let weights = LinearWeights::new(f32_matrix(kernel, patch_len)?, bias);
         Ok(self.builder.linear(LINEAR, pixels, weights, Some(positions)))
     }
 
@@ -226,8 +226,8 @@ impl<'a> TowerLoader<'a> {
         self.checkpoint.linear_weights(module, rows, columns, false, None)
     }
 
-    fn quantized(&self, LinearWeights { weight, bias }: LinearWeights) -> LinearWeights {
-        LinearWeights { weight: if self.quantizes { weight.quantized(DType::Q8_0) } else { weight }, bias }
+    fn quantized(&self, LinearWeights { weight, bias, .. }: LinearWeights) -> LinearWeights {
+        LinearWeights::new(if self.quantizes { weight.quantized(DType::Q8_0) } else { weight }, bias)
     }
 
     /// Applies a linear layer, and adds `residual`.

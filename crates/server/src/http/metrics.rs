@@ -199,6 +199,10 @@ impl Metrics {
         }
         for served in models {
             self.add_model(served);
+            // An adapter's load is counted in that of its base.
+            if served.parent.is_some() {
+                continue;
+            }
             let now = served.model.stats();
             let mut labels = labels(served);
             self.running.get_or_create(&labels).set(now.running as f64);

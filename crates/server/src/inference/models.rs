@@ -8,7 +8,7 @@ use std::sync::{
 use axum::http::StatusCode;
 use jiff::Timestamp;
 use serde_json::json;
-use tokenmill::{Model, ModelInfo};
+use tokenmill::{Lora, Model, ModelInfo};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::{
@@ -38,6 +38,8 @@ pub struct ServedModel {
     aliases: Vec<String>,
     /// The model itself.
     pub model: Model,
+    /// If it is a LoRA adapter, the name of its base model.
+    pub parent: Option<String>,
     /// Whether it was loaded with a cache folder.
     pub has_disk_cache: bool,
     pub(crate) defaults: RequestDefaults,
@@ -63,6 +65,7 @@ impl ServedModel {
             name,
             aliases: aliases(given),
             model,
+            parent: None,
             has_disk_cache: false,
             defaults: RequestDefaults::default(),
             loaded: Timestamp::now(),
@@ -78,6 +81,24 @@ impl ServedModel {
             response_memory: response_budget::memory_pool(),
             was_failing: false.into(),
         }
+    }
+
+    /// One of the model's adapters, as a model of its own. The two share their engine, and so their queues too.
+    pub fn with_adapter(&self, lora: &Lora) -> tokenmill::Result<Self> {
+        Ok(Self {
+            name: lora.name.clone(),
+            aliases: aliases(&lora.path.to_string_lossy()),
+            model: self.model.with_adapters(&[&lora.name])?,
+            parent: Some(self.name.clone()),
+            defaults: self.defaults.clone(),
+            permits: self.permits.clone(),
+            engine_slots: self.engine_slots.clone(),
+            waiting: self.waiting.clone(),
+            request_memory: self.request_memory.clone(),
+            response_memory: self.response_memory.clone(),
+            was_failing: false.into(),
+            ..*self
+        })
     }
 
     /// Fails if the model cannot run. The cause is logged the first time, and clients are not told it.

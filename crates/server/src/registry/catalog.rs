@@ -243,7 +243,14 @@ impl Catalog {
     fn remember(&self, spec: &ModelSpec, mut info: ModelInfo) -> ListedModel {
         let modified = spec.files.modified;
         info.context = spec.options.context.map_or(info.context, |context| context.min(info.trained_context));
-        let listed = ListedModel { name: spec.name.clone(), info, modified, status: Status::Unloaded, expires: None };
+        let listed = ListedModel {
+            name: spec.name.clone(),
+            parent: None,
+            info,
+            modified,
+            status: Status::Unloaded,
+            expires: None,
+        };
         let description = Description { files: spec.files.clone(), listed: listed.clone() };
         self.descriptions().insert(spec.name.clone(), description);
         listed

@@ -15,6 +15,8 @@ pub enum Status {
 #[derive(Clone)]
 pub struct ListedModel {
     pub name: String,
+    /// If it is a LoRA adapter, the name of its base model.
+    pub parent: Option<String>,
     /// Until the model has been loaded or shown, it lacks what comes from the tokenizer.
     pub info: ModelInfo,
     /// When its files last changed, or when it was loaded.
@@ -27,7 +29,14 @@ pub struct ListedModel {
 impl ListedModel {
     pub(super) fn of(served: &ServedModel, expires: Option<Timestamp>) -> Self {
         let info = served.model.info().clone();
-        Self { name: served.name.clone(), info, modified: served.loaded, status: Status::Loaded, expires }
+        Self {
+            name: served.name.clone(),
+            parent: served.parent.clone(),
+            info,
+            modified: served.loaded,
+            status: Status::Loaded,
+            expires,
+        }
     }
 
     /// What it can do, in Ollama's words.

@@ -354,6 +354,14 @@ impl Vocabulary {
         Some(byte.map_or_else(|| spelling.replace('▁', " ").into_bytes(), |byte| vec![byte]))
     }
 
+    /// The text of some ids, if this is a WordPiece vocabulary and has them all. Its pieces do not hold their spaces.
+    pub fn decode_pieces(&self, ids: &[u32]) -> Option<String> {
+        let tokenizers::ModelWrapper::WordPiece(model) = self.tokenizer.get_model() else { return None };
+        let pieces = ids.iter().map(|&id| String::from_utf8(self.bytes(id)?).ok()).collect::<Option<_>>()?;
+        let decoder = tokenizers::decoders::wordpiece::WordPiece::new(model.continuing_subword_prefix.clone(), true);
+        tokenizers::Decoder::decode(&decoder, pieces).ok()
+    }
+
     /// The bytes that a token adds to a reply. An id that the vocabulary lacks adds U+FFFD.
     pub fn visible_bytes(&self, id: u32) -> Vec<u8> {
         let bytes = self.bytes(id).unwrap_or_else(|| char::REPLACEMENT_CHARACTER.to_string().into_bytes());

@@ -58,7 +58,7 @@ pub fn run(args: &Args) -> Outcome {
     let output = args.output.as_deref().filter(|path| path.as_os_str() != "-");
     check_output(output, &args.input, &options, &snapshots)?;
     let (mut output_file, records) = OutputFile::open(output, input.readers)?;
-    let known = KnownNames { names: &names, aliases: args.models.aliases() };
+    let known = KnownNames { names: &names, aliases: args.models.aliases(), has_adapters: !options.lora.is_empty() };
     let mut plan = ResumePlan::new(&input, args.shard, &known, records, &output_file.name)?;
     let models = ModelSet::load(&args.models, args.parallel, names, options, &snapshots, &plan.stats)?;
     plan.check_models(&models, &output_file.name)?;

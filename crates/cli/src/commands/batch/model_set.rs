@@ -64,12 +64,22 @@ impl InputStats {
 pub struct KnownNames<'a> {
     pub names: &'a [String],
     pub aliases: Vec<String>,
+    /// Whether any of them is an adapter's.
+    pub has_adapters: bool,
 }
 
 impl KnownNames<'_> {
     /// Rejects the job if a line is meant for another model.
     pub fn check(&self, request: &BatchRequest, line: u64, input: &str) -> Result<()> {
-        let Some(name) = request.model() else { return Ok(()) };
+        let Some(name) = request.model() else {
+            ensure!(
+                !self.has_adapters,
+                InvalidInput,
+                "line {line} of {input} names no model, so no adapter would apply to it; set its `model` to one of: {}",
+                self.names.join(", ")
+            );
+            return Ok(());
+        };
         let is_known = self.names.iter().chain(&self.aliases).any(|known| name_matches(known, name));
         let shown: String = name.chars().take(100).collect();
         ensure!(
@@ -120,8 +130,12 @@ impl ModelSet {
         }
         let mut fingerprints = Vec::new();
         let mut parts = vec![env!("CARGO_PKG_VERSION").to_owned()];
-        for (served, snapshot) in models.iter().zip(snapshots) {
-            let own = snapshot.fingerprint(&served.model, &options)?;
+        for (index, served) in models.iter().enumerate() {
+            // A job with adapters has one model, which comes before them.
+            let own = match snapshots.get(index) {
+                Some(snapshot) => snapshot.fingerprint(&served.model, &options)?,
+                None => snapshots[0].adapter_fingerprint(fingerprints[0], index - 1, &options)?,
+            };
             fingerprints.push(own);
             parts.push(format!("{own} {} {}", served.model.info().context, served.name));
             if served.model.info().can_see {
@@ -150,7 +164,7 @@ impl ModelSet {
             self.models.iter().map(|served| fingerprint::of_version_1(served.model.info(), &self.options)).collect()
         });
         let old = old.as_ref().map_err(Clone::clone)?;
-        Ok(candidates.any(|index| old[index] == fingerprint))
+        Ok(candidates.any(|index| self.models[index].parent.is_none() && old[index] == fingerprint))
     }
 
     /// The fingerprint of a model's answer to such a request.

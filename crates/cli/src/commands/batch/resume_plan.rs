@@ -145,7 +145,7 @@ impl ResumePlan {
                 models.would_answer(&origin.target, origin.fingerprint)?,
                 Io,
                 "line {line} of {output} was answered with another model, or another config, tokenizer, chat template, \
-                 --quant or --kv{}{}; use the same ones, or give another --output",
+                 --lora, --quant or --kv{}{}; use the same ones, or give another --output",
                 if origin.target.has_images { ", or another mmproj file or --image-tokens" } else { "" },
                 if origin.target.truncates { ", or was truncated to another --context" } else { "" }
             );

@@ -51,7 +51,7 @@ impl SpeedModel {
     pub fn new() -> Self {
         let rng = &mut XorShiftRng::seed_from_u64(1);
         let rope = rope_config(rng, HEAD_SIZE / 2);
-        let mut linear = |rows, columns| LinearWeights { weight: weight(rng, DTYPE, rows, columns), bias: None };
+        let mut linear = |rows, columns| LinearWeights::new(weight(rng, DTYPE, rows, columns), None);
         let norm =
             |input, output| Op::RmsNorm { input, scale: [1.0; WIDTH].into(), epsilon: 1e-5, residual: None, output };
 

@@ -89,8 +89,10 @@ impl OwnServer {
         let folder = tokenmill_core::user_folders::cache()?;
         let mut options = models.server_options(PARALLEL);
         options.cache_dir.get_or_insert_with(|| folder.join("prefixes"));
+        ensure!(options.lora.len() < 2, InvalidInput, "an agent uses one model; give one --lora");
         let loaded = models.load(models.names()?, options, PARALLEL + QUEUE, |_, _| Ok(()))?;
-        let served = loaded.iter().find(|served| served.kind() == ModelKind::Text);
+        let writers = loaded.iter().filter(|served| served.kind() == ModelKind::Text);
+        let served = writers.min_by_key(|served| served.parent.is_none());
         let served =
             served.ok_or_else(|| error!(InvalidInput, "an agent needs a model that writes text; give one with -m"))?;
         ensure!(

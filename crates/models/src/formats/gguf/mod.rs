@@ -21,6 +21,7 @@ use crate::{
         tensors::{Tensor, check_tail, merge_shard},
     },
     files::safe_paths::check_file,
+    metadata::sidecars::not_a_model,
 };
 use header::Header;
 
@@ -44,13 +45,9 @@ impl Gguf {
     /// Opens the model that `path` is any part of.
     pub fn open(path: &Path) -> Result<Self> {
         let mut header = Header::read(path)?;
-        ensure!(
-            !header.is_adapter(),
-            Model,
-            "{} is a LoRA adapter, and adapters are not supported; merge it into its base model (llama-export-lora) \
-             and give that",
-            path.display()
-        );
+        if header.is_adapter() {
+            return Err(not_a_model(&format!("{} is", path.display())));
+        }
         let count = header.values["split.count"].as_u64().unwrap_or(1) as usize;
         if count <= 1 {
             ollama::translate_header(&mut header);

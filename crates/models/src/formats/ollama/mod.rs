@@ -27,6 +27,8 @@ pub(crate) struct OllamaModel {
     system: Option<String>,
     messages: Vec<Value>,
     parameters: Value,
+    /// The blobs of the LoRA adapters that are part of the model.
+    pub adapters: Vec<PathBuf>,
     /// The blob that holds an `mmproj` file, if there is such a layer. Text needs no such blob, so it may be missing.
     pub projector: Option<Result<PathBuf>>,
 }
@@ -49,6 +51,7 @@ impl OllamaModel {
             let blob = || manifest.blob(layer, kind);
             match kind {
                 "model" => weights.push(blob()?),
+                "adapter" => model.adapters.push(blob()?),
                 "template" | "prompt" => model.template = Some(read_member(&blob()?)?),
                 "system" => model.system = Some(read_member(&blob()?)?).filter(|system| !system.is_empty()),
                 "messages" => model.messages = read_messages(&blob()?)?,
@@ -90,11 +93,6 @@ impl OllamaModel {
 
 fn unsupported_layer(kind: &str) -> tokenmill_core::Error {
     match kind {
-        "adapter" => error!(
-            Model,
-            "it has a LoRA adapter, and adapters are not supported; merge it into its base model (llama-export-lora) \
-             and give that"
-        ),
         "tensor" | "json" | "config" => error!(
             Model,
             "it keeps its weights as safetensors layers for Ollama's MLX engine, which is not supported; pull a GGUF tag \

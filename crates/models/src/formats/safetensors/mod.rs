@@ -19,7 +19,7 @@ use crate::{
     checkpoint::{
         Checkpoint,
         config::{Config, Format, is_assistant},
-        tensors::{check_tail, merge_shard},
+        tensors::{Tensors, check_tail, merge_shard},
     },
     files::{
         read::{read_json, read_optional_json, recognize},
@@ -136,8 +136,12 @@ pub(crate) fn module_checkpoint(settings: &Path, weights: &Path) -> Result<Check
     let config = Config::new(Format::HuggingFace, "", read_json(settings)?);
     let remedy = "download it too, or save the model again with a new release of sentence-transformers";
     ensure!(weights.exists(), Model, "{} is missing; {remedy}", weights.display());
-    let tensors = quantized::assemble(read_safetensors(weights, safe_map(weights)?)?, &Scheme::None);
-    Ok(Checkpoint::new(config, Format::HuggingFace, tensors))
+    Ok(Checkpoint::new(config, Format::HuggingFace, plain_tensors(weights)?))
+}
+
+/// The tensors of one file that is not quantized.
+pub(crate) fn plain_tensors(path: &Path) -> Result<Tensors> {
+    Ok(quantized::assemble(read_safetensors(path, safe_map(path)?)?, &Scheme::None))
 }
 
 /// The settings of a folder's image processor. Newer releases of Transformers save them inside the processor's own.

@@ -13,7 +13,7 @@ const NESTED: [&str; 7] =
 /// empty. Some are honoured on other routes.
 const REFUSED: [(&[&str], &str); 14] = [
     (&["mirostat", "dynatemp_range"], "use `temperature` with `top_p` or `min_p`"),
-    (&["lora"], "merge the adapter into the model"),
+    (&["lora"], "give the adapter's name as `model`"),
     (&["use_beam_search", "watermarking", "repetition_detection", "vllm_xargs", "logits_processors"], "leave it out"),
     (&["bad_words"], "ban tokens with `logit_bias`"),
     (&["grammar_lazy", "grammar_triggers"], "offer `tools`, or give a grammar for the whole answer"),

@@ -23,6 +23,7 @@ pub fn model(model: &ListedModel) -> Value {
         "created": model.modified.as_second(),
         "owned_by": "tokenmill",
         "max_model_len": model.info.context,
+        "parent": model.parent,
         "features": model.capabilities(),
         // As in llama.cpp's router.
         "status": {"value": status},

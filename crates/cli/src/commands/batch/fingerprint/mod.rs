@@ -58,28 +58,46 @@ impl Snapshot {
         Self { files, stamps }
     }
 
+    /// The fingerprint of the model with one of its adapters, given that of the model alone.
+    pub fn adapter_fingerprint(&self, base: Fingerprint, index: usize, options: &LoadOptions) -> Result<Fingerprint> {
+        let mut parts = vec![format!("{base} with an adapter of scale {:08x}", options.lora[index].scale.to_bits())];
+        parts.extend(hash_files(&self.files.adapters[index])?);
+        self.check_unchanged().map(|()| of_parts(&parts))
+    }
+
     /// The fingerprint of the model that was loaded from these files. It does not depend on the model's name, its path or
     /// the machine, so a job can be resumed elsewhere.
     pub fn fingerprint(&self, model: &Model, options: &LoadOptions) -> Result<Fingerprint> {
         let mut parts = vec![format!("version 2 {}", spell_options(options)?)];
-        for path in &self.files.weights {
-            parts.push(format!("weights {:032x}", hash_file(path)?));
-        }
-        for file in self.files.settings.iter().filter(|file| file.path.is_file()) {
-            parts.extend(hash_settings(file)?.map(|hash| format!("{} {hash:032x}", file.name)));
-        }
+        parts.extend(hash_files(&self.files)?);
         // The pooling is taken from the model, since `modules.json` may put its config in a folder of any name.
         parts.extend(model.info().pooling.map(|pooling| format!("pooling {pooling}")));
         if options.chat_template.is_some() {
             // The file is not read again, since it may be a pipe.
             parts.extend(model.tokenizer().chat_template().map(|source| format!("--chat-template {source}")));
         }
+        self.check_unchanged().map(|()| of_parts(&parts))
+    }
+
+    fn check_unchanged(&self) -> Result<()> {
         for (path, before) in self.files.loaded().zip(&self.stamps) {
             let is_unchanged = Stamp::of(path) == *before;
             ensure!(is_unchanged, Io, "{} changed while it was loaded; run the same command again", path.display());
         }
-        Ok(of_parts(&parts))
+        Ok(())
     }
+}
+
+/// A part of a fingerprint for each file of weights or settings.
+fn hash_files(files: &ModelFiles) -> Result<Vec<String>> {
+    let mut parts = Vec::new();
+    for path in &files.weights {
+        parts.push(format!("weights {:032x}", hash_file(path)?));
+    }
+    for file in files.settings.iter().filter(|file| file.path.is_file()) {
+        parts.extend(hash_settings(file)?.map(|hash| format!("{} {hash:032x}", file.name)));
+    }
+    Ok(parts)
 }
 
 /// The fingerprint of what decides only the answers to requests with images.
