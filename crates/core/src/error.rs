@@ -65,6 +65,10 @@ pub enum Field {
     Language,
     /// The request to translate speech.
     Translate,
+    /// The request for the times of words.
+    WordTimestamps,
+    /// The container or the codec of a recording, which another program may be able to read.
+    AudioFormat,
 }
 
 /// An option or a function that a message names. It is shown by its name in the library, and the command line shows its
