@@ -58,7 +58,9 @@ pub use options::{DEFAULT_MODEL, Device, DownloadProgress, Draft, Kv, LoadOption
 pub use reply::{Reply, Stream};
 pub use session::Session;
 pub use settings::Settings;
-pub use speech::{Audio, DEFAULT_SPEECH_MODEL, Segment, SpeechSettings, Transcript, Transcription};
+pub use speech::{
+    Audio, DEFAULT_SPEECH_MODEL, LiveTranscription, Segment, SpeechSettings, Transcript, Transcription, Word,
+};
 pub use task::{EmbedSettings, Embedding, PreparedInput, PreparedRequest, RankedDocument, RerankSettings};
 pub use tokenizer::Tokenizer;
 pub use tokenmill_core::{Error, ErrorKind, OpTime, RegionTime, Result};

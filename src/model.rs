@@ -17,7 +17,7 @@ use crate::{
     load::{LoadedModel, load},
     lora::Adapters,
     session::EmbedInput,
-    speech::{Audio, DEFAULT_SPEECH_MODEL, SpeechModel, SpeechSettings, Transcription},
+    speech::{Audio, DEFAULT_SPEECH_MODEL, LiveTranscription, SpeechModel, SpeechSettings, Transcription},
     vision::ImageEncoder,
 };
 
@@ -51,18 +51,18 @@ impl Model {
 
     /// As [`Model::load`], with options.
     pub fn load_with(model: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
-        let LoadedModel { info, tokenizer, engine, sampled_ids, pooling, audio, image_encoder, adapters, embed_input } =
+        let LoadedModel { info, tokenizer, engine, sampled_ids, pooling, speech, image_encoder, adapters, embed_input } =
             load(model.as_ref(), options)?;
         if let Some(setting) = &tokenizer.text().generation_config().unsupported
             && pooling.is_none()
-            && audio.is_none()
+            && speech.is_none()
         {
             return Err(error!(Model, "{setting}, which is not supported; remove that key").in_file(&info.path));
         }
         let engine = Arc::new(engine);
-        let speech = match audio {
-            Some(shape) => {
-                Some(Arc::new(SpeechModel::new(engine.clone(), tokenizer.text().clone(), info.clone(), shape)?))
+        let speech = match speech {
+            Some(parts) => {
+                Some(Arc::new(SpeechModel::new(engine.clone(), tokenizer.text().clone(), info.clone(), parts)?))
             }
             None => None,
         };
@@ -99,11 +99,18 @@ impl Model {
     /// Starts to write down what is said (speech recognition). Read the segments as they come, or call
     /// [`Transcription::finish`] for all.
     pub fn transcribe(&self, audio: Audio, settings: &SpeechSettings) -> Result<Transcription> {
+        Transcription::new(self.speech_model(settings)?, audio.0, settings)
+    }
+
+    /// Starts to write down audio that is still being recorded, such as a pipe from a microphone. It needs a Whisper.
+    pub fn transcribe_live(&self, audio: Audio, settings: &SpeechSettings) -> Result<LiveTranscription> {
+        LiveTranscription::new(self.speech_model(settings)?, audio.0, settings)
+    }
+
+    fn speech_model(&self, settings: &SpeechSettings) -> Result<Arc<SpeechModel>> {
         settings.validate()?;
-        let Some(speech) = self.speech.clone() else {
-            return Err(error!(InvalidInput, "this model takes no audio; use one such as {DEFAULT_SPEECH_MODEL}"));
-        };
-        Transcription::new(speech, audio.0, settings)
+        let missing = || error!(InvalidInput, "this model takes no audio; use one such as {DEFAULT_SPEECH_MODEL}");
+        self.speech.clone().ok_or_else(missing)
     }
 
     /// The ids that the model is given for a prompt with these settings.

@@ -195,7 +195,8 @@ pub struct LoadOptions {
     /// each step. The cache shrinks to fit, and so does the context unless it is set. Without this, the same happens to a
     /// model that does not fit the available memory, with a [warning](crate::ModelInfo::warnings).
     pub memory: Option<u64>,
-    /// The hardware that runs a Core ML bundle on a Mac. The default is the Neural Engine. Elsewhere there is only the CPU.
+    /// The hardware that runs a Core ML bundle on a Mac. The default is the Neural Engine, but for the encoder of
+    /// Qwen3-ASR whatever Core ML chooses. Elsewhere there is only the CPU.
     pub coreml_units: Option<CoreMlUnits>,
     /// How a Core ML bundle does its prefill.
     pub coreml_prefill: CoreMlPrefill,

@@ -21,7 +21,7 @@ from .errors import (
 )
 from .model import Model
 from .options import Lora
-from .results import Logprobs, ModelInfo, RankedDocument, Reply, Segment, Timings, Token, TokenLogprob, ToolCall, Transcript
+from .results import Logprobs, ModelInfo, RankedDocument, Reply, Segment, Timings, Token, TokenLogprob, ToolCall, Transcript, Word
 from .session import Session
 from .stream import Stream
 from .tokenizer import Tokenizer
@@ -52,5 +52,6 @@ __all__ = [
     "TokenmillWarning",
     "ToolCall",
     "Transcript",
+    "Word",
     "__version__",
 ]

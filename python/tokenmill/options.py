@@ -159,3 +159,4 @@ class SpeechSettings(TypedDict, total=False):
     track: int | None
     translate: bool
     no_fallback: bool
+    word_timestamps: bool

@@ -115,8 +115,17 @@ class RankedDocument:
 
 
 @dataclass(frozen=True)
+class Word:
+    """A word, after any space that comes before it. Its times are in seconds."""
+
+    text: str
+    start: float
+    end: float
+
+
+@dataclass(frozen=True)
 class Segment:
-    """A stretch of speech. Its times are in seconds."""
+    """A stretch of speech. Its times are in seconds, and it has `words` with `word_timestamps`."""
 
     start: float
     end: float
@@ -124,6 +133,7 @@ class Segment:
     language: str | None
     log_probability: float
     no_speech_probability: float
+    words: list[Word]
 
 
 @dataclass(frozen=True)
@@ -190,6 +200,6 @@ def read_reply(text: str, schema: Any) -> Reply:
 
 def read_transcript(text: str) -> Transcript:
     fields = json.loads(text)
-    fields["segments"] = [Segment(**segment) for segment in fields["segments"]]
+    fields["segments"] = [Segment(**segment | {"words": [Word(**word) for word in segment["words"]]}) for segment in fields["segments"]]
     warn(fields["warnings"])
     return Transcript(**fields)

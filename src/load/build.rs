@@ -2,7 +2,7 @@
 
 use std::{panic::resume_unwind, sync::Arc, thread};
 
-use tokenmill_core::{AudioShape, Device, MappedFile, PlanRunner, Result, Runner, Weight, error};
+use tokenmill_core::{Device, MappedFile, PlanRunner, Result, Runner, Weight, error};
 use tokenmill_engine::{
     DiskCache, DiskCacheConfig, DraftHead, DraftModel, DraftNetwork, Engine, EngineConfig, IdleCacheBudget,
     PrefillBudget, Retrieval, Speculator, WatchedRunner,
@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     LoadOptions, ModelInfo, Tokenizer, info::CurrentInfo, lora::LoadedAdapter, session::EmbedInput,
-    vision::ImageEncoder,
+    speech::SpeechParts, vision::ImageEncoder,
 };
 
 const DEFAULT_CACHE_DIR_BYTES: u64 = 10 << 30;
@@ -33,7 +33,7 @@ pub(crate) struct LoadedModel {
     /// It is set for an embedding model.
     pub pooling: Option<Pooling>,
     /// It is set for a speech model.
-    pub audio: Option<AudioShape>,
+    pub speech: Option<SpeechParts>,
     /// It is set for a model that may see.
     pub image_encoder: Option<ImageEncoder>,
     pub adapters: Vec<LoadedAdapter>,
@@ -55,7 +55,15 @@ pub(super) struct EngineParts {
 
 pub(super) fn build(model: ResolvedModel, mut placement: Placement, options: &LoadOptions) -> Result<LoadedModel> {
     let mut info = describe(&model, &placement, options);
-    let audio = model.backend.audio();
+    let speech = model.backend.audio().map(|shape| {
+        let architecture = model.architectures().map(|architectures| architectures.model);
+        SpeechParts {
+            shape,
+            alignment_heads: architecture.and_then(|it| it.alignment_heads.clone()),
+            generation_config: architecture.and_then(|it| it.generation_config.clone()),
+            cpu: model.cpu.clone(),
+        }
+    });
     let pooling = model.architectures().and_then(|architectures| architectures.model.pooling.clone());
     let image_input = model.architectures().and_then(|architectures| architectures.model.images);
     let image_encoder = image_input
@@ -97,7 +105,7 @@ pub(super) fn build(model: ResolvedModel, mut placement: Placement, options: &Lo
     let engine = Engine::start(runner, config)?;
     let sampled_ids =
         if is_text_bundle && info.gives_logits { tokenizer.text().used_ids(info.vocabulary) } else { info.vocabulary };
-    Ok(LoadedModel { info, tokenizer, engine, sampled_ids, pooling, audio, image_encoder, adapters, embed_input })
+    Ok(LoadedModel { info, tokenizer, engine, sampled_ids, pooling, speech, image_encoder, adapters, embed_input })
 }
 
 /// Reads the weights of a model that runs from a plan. What shows only now is added to `info`.

@@ -140,7 +140,9 @@ pub(crate) fn resolve(name: &Path, options: &LoadOptions) -> Result<ResolvedMode
                 InvalidInput,
                 "this bundle has one way to read a prompt; drop the Core ML prefill"
             );
-            Backend::SpeechBundle(Box::new(SpeechBundle::open(path, target)?))
+            let bundle = SpeechBundle::open(path, target)?;
+            let has_chosen_units = options.coreml_units.is_some() || options.needs_gpu();
+            Backend::SpeechBundle(Box::new(if has_chosen_units { bundle } else { bundle.with_encoder_on_any_units() }))
         }
         Files::Bundle(folder) => Backend::Bundle(Box::new(Bundle::open(folder, target, options.coreml_prefill)?)),
     };

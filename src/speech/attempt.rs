@@ -1,16 +1,19 @@
 //! Attempts at decoding a chunk: builds their requests to the engine, judges the results, and does Whisper's
 //! temperature fallback.
 
-use std::sync::{Arc, atomic::AtomicBool};
+use std::{
+    ops::Range,
+    sync::{Arc, atomic::AtomicBool},
+};
 
 use flate2::{Compress, Compression, FlushCompress};
 use tokenmill_audio::RATE;
 use tokenmill_core::{Field, Result, ensure, error};
 use tokenmill_engine::{Handle, MediaRole, Request, Sampler, StopReason};
-use tokenmill_text::Language;
+use tokenmill_models::Language;
 
 use super::{
-    AsrFamily, SpeechModel, SpeechSettings,
+    AsrFamily, Segment, SpeechModel, SpeechSettings, Word,
     clip::Clip,
     detection::Detection,
     mel::HOP,
@@ -18,6 +21,7 @@ use super::{
     segmenter::Chunk,
     task::{AsrResult, AsrTask},
     whisper::{Thresholds, Whisper},
+    words::{self, WordSpan},
 };
 use crate::Settings;
 
@@ -73,7 +77,7 @@ pub(super) struct Attempt {
     pub language: Option<Language>,
     /// How many times smaller its text gets in zlib.
     pub compression_ratio: f32,
-    loops: bool,
+    pub loops: bool,
 }
 
 impl Attempt {
@@ -102,6 +106,8 @@ pub(super) struct Recognizer {
     /// One serves all chunks. A new one for each would fragment the heap, by 30 MiB an hour.
     compressor: Compress,
     is_cancelled: Arc<AtomicBool>,
+    /// It is set in a live transcription: the tokens that every attempt starts with. Such attempts have no timestamps.
+    pub confirmed: Option<Vec<u32>>,
 }
 
 impl Recognizer {
@@ -118,6 +124,14 @@ impl Recognizer {
             let error = error!(InvalidInput, "this model cannot translate; use a multilingual Whisper");
             return Err(error.about(Field::Translate));
         }
+        if settings.word_timestamps && speech.aligner.is_none() {
+            let problem = match speech.family {
+                AsrFamily::Whisper(_) => "its generation_config.json lists no `alignment_heads` that it has; add those",
+                AsrFamily::Qwen(_) => "it has no alignment heads; use a Whisper",
+            };
+            let error = error!(InvalidInput, "this model cannot tell when each word is spoken, since {problem}");
+            return Err(error.about(Field::WordTimestamps));
+        }
         let language = settings.spoken()?.map(|spoken| spoken.among(&known)).transpose()?;
         let mut recognizer = Self {
             language: language.or(known.first().copied().filter(|_| known.len() == 1)),
@@ -129,6 +143,7 @@ impl Recognizer {
             settings: settings.clone(),
             speech: speech.clone(),
             is_cancelled,
+            confirmed: None,
         };
         let tokenizer = &speech.tokenizer;
         let context = speech.info.context;
@@ -217,10 +232,20 @@ impl Recognizer {
         let mut tokens = self.prefix.clone();
         let mut stop_ids = config.stop_ids.clone();
         let mut rules = None;
+        let mut guards_against_early_end = None;
+        let mut result = AsrResult::default();
         let row_count = clip.row_count();
         let (item, default_limit) = match &self.speech.family {
             AsrFamily::Whisper(whisper) => {
-                rules = Some(whisper.rules(language, self.translates, self.no_speech_limit(chunk)));
+                let rules = rules.insert(whisper.rules(language, self.translates, self.no_speech_limit(chunk)));
+                rules.has_timestamps = self.confirmed.is_none();
+                if let Some((confirmed, preamble)) = self.confirmed.as_ref().zip(rules.known_preamble())
+                    && !confirmed.is_empty()
+                {
+                    result.ids = [&[rules.no_timestamps()], &confirmed[..]].concat();
+                    result.preamble = preamble;
+                    tokens.extend(result.preamble.iter().chain(&result.ids));
+                }
                 stop_ids.push(whisper.end);
                 // For Whisper, Transformers adds the length of the prompt to `max_length`.
                 (clip.to_item(0..1, MediaRole::CrossAttention), config.max_length.unwrap_or(usize::MAX))
@@ -233,7 +258,9 @@ impl Recognizer {
                 tokens.extend(Qwen::after_audio(&self.speech.tokenizer, language)?);
                 // A neighbour's language takes a few positions more than were planned for.
                 tokens.truncate(self.speech.info.context - 1);
+                self.speech.info.check_ids(&qwen.ends, false)?;
                 stop_ids.extend(&qwen.ends);
+                guards_against_early_end = self.speech.info.coreml.map(|_| qwen.clone());
                 let limit =
                     config.max_length.map_or(QWEN_MAX_TOKENS, |length| length.saturating_sub(tokens.len()).max(1));
                 (clip.to_item(placeholders, MediaRole::Causal), limit)
@@ -242,7 +269,11 @@ impl Recognizer {
         let task = AsrTask {
             max_tokens: self.settings.max_tokens.or(config.max_new_tokens).unwrap_or(default_limit),
             tokens: tokens.clone(),
-            result: AsrResult::default(),
+            guards_against_early_end,
+            vocabulary: self.speech.info.vocabulary,
+            keeps_queries: self.settings.word_timestamps,
+            prefilled: result.preamble.len() + result.ids.len(),
+            result,
             masked: Vec::new(),
             is_cancelled: self.is_cancelled.clone(),
             sampler,
@@ -302,6 +333,50 @@ impl Recognizer {
     pub fn text(&self, ids: &[u32]) -> String {
         let bytes = Vec::from_iter(ids.iter().flat_map(|&id| self.speech.tokenizer.reply_bytes(id, false)));
         String::from_utf8_lossy(&bytes).into_owned()
+    }
+
+    /// For each of an attempt's tokens, the sample of the chunk at which it ends. There are none without word timestamps.
+    pub fn token_times(&self, chunk: &Chunk, clip: &Clip, attempt: &Attempt) -> Result<Vec<usize>> {
+        let Some(aligner) = &self.speech.aligner else { return Ok(Vec::new()) };
+        aligner.token_times(clip.encoder_output(), &attempt.result.queries, chunk.samples.len())
+    }
+
+    /// The words among some of an attempt's tokens, each with the indices of its own.
+    pub fn words(
+        &self,
+        chunk: &Chunk,
+        attempt: &Attempt,
+        tokens: Range<usize>,
+        token_times: &[usize],
+    ) -> Vec<(Word, Range<usize>)> {
+        let Some(&last_time) = token_times.last() else { return Vec::new() };
+        let start_of = |token: usize| {
+            chunk.time(token.checked_sub(1).map_or(0, |before| *token_times.get(before).unwrap_or(&last_time)))
+        };
+        let language = if self.translates { None } else { attempt.language.map(|language| language.code) };
+        let bytes =
+            attempt.ids()[tokens.clone()].iter().map(|&id| self.speech.tokenizer.reply_bytes(id, false).to_vec());
+        let timed = |WordSpan { text, tokens: own }| {
+            let own = tokens.start + own.start..tokens.start + own.end;
+            (Word { text, start: start_of(own.start), end: start_of(own.end) }, own)
+        };
+        words::group(bytes, language).into_iter().filter(|span| !span.text.trim().is_empty()).map(timed).collect()
+    }
+
+    /// A segment with these words, if there are any, and otherwise these times.
+    pub fn to_segment(attempt: &Attempt, [start, end]: [f64; 2], text: &str, ids: &[u32], words: Vec<Word>) -> Segment {
+        Segment {
+            start: words.first().map_or(start, |word| word.start),
+            end: words.last().map_or(end, |word| word.end),
+            text: text.trim().to_owned(),
+            language: attempt.language.map(|language| language.code),
+            ids: ids.to_vec(),
+            temperature: attempt.temperature,
+            log_probability: attempt.log_probability(),
+            compression_ratio: attempt.compression_ratio,
+            no_speech_probability: attempt.result.no_speech_probability,
+            words,
+        }
     }
 
     /// What an attempt that was told no language detected, in a chunk with so many seconds of sound.

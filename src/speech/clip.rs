@@ -34,6 +34,11 @@ impl Clip {
         }
     }
 
+    /// The encoder's output. It is empty until an attempt has read the clip.
+    pub fn encoder_output(&self) -> &[f32] {
+        self.rows.get().map_or(&[], |rows| rows)
+    }
+
     pub fn to_item(self: &Arc<Self>, placeholders: Range<usize>, role: MediaRole) -> MediaItem {
         MediaItem { hash: self.hash, placeholders, mrope_columns: None, role, source: self.clone() }
     }

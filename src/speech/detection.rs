@@ -1,6 +1,6 @@
 //! Chooses the language of a chunk, from what the model detected in it and in its neighbours.
 
-use tokenmill_text::Language;
+use tokenmill_models::Language;
 
 /// With fewer seconds of sound than this, a chunk is too short for its detection to be trusted at all.
 const MIN_SECONDS: f32 = 1.0;

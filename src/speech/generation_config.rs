@@ -58,6 +58,11 @@ impl Keys {
         Ok(Self { values: read_optional_json(&path)?, path, vocabulary })
     }
 
+    /// The keys that stand in for those of a model that is a single file.
+    pub fn of_file(values: Value, path: &Path, vocabulary: usize) -> Self {
+        Self { values, path: path.to_owned(), vocabulary }
+    }
+
     /// As in Transformers, `config.json` is used only if there is no `generation_config.json`.
     pub fn for_generation(folder: &Path, vocabulary: usize) -> Result<Self> {
         let keys = Self::read(folder.join("generation_config.json"), vocabulary)?;

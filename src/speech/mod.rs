@@ -1,10 +1,12 @@
 //! Speech recognition (ASR). Voice activity detection (VAD) splits the audio into chunks. Each chunk is a request to
 //! the engine, with its log-mel spectrogram as the encoder input.
 
+mod alignment;
 mod attempt;
 mod clip;
 mod detection;
 mod generation_config;
+mod live;
 mod mel;
 mod qwen;
 mod segmenter;
@@ -12,17 +14,23 @@ mod task;
 mod transcription;
 mod vad;
 mod whisper;
+mod words;
 
 use std::{fmt, io::Read, path::Path, sync::Arc};
 
 use derive_setters::Setters;
+use serde_json::Value;
 use tokenmill_audio::Decoder;
 use tokenmill_core::{AudioShape, Field, Result, ensure, error};
+use tokenmill_cpu::CpuDevice;
 use tokenmill_engine::Engine;
-use tokenmill_text::{Language, TextProcessor};
+use tokenmill_models::{AlignmentHeads, Language};
+use tokenmill_text::TextProcessor;
 
 use crate::{Canceller, info::CurrentInfo};
+use alignment::Aligner;
 use generation_config::{AsrGenerationConfig, Keys};
+pub use live::LiveTranscription;
 use mel::MelExtractor;
 use qwen::Qwen;
 pub use transcription::Transcription;
@@ -53,6 +61,11 @@ impl Audio {
     /// Takes the samples of one channel, from -1 to 1, with so many to a second.
     pub fn from_samples(samples: Vec<f32>, rate: u32) -> Result<Self> {
         Decoder::from_samples(samples, rate).map(Self)
+    }
+
+    /// The length in seconds, if its file declares one and has a single sound track.
+    pub fn seconds(&self) -> Option<f64> {
+        self.0.seconds()
     }
 
     /// Something that cancels the transcription of this audio from any thread, even while
@@ -95,6 +108,8 @@ pub struct SpeechSettings {
     ///
     /// The default is the track that the file flags as default. If there is none, or it is silent, the others are mixed.
     pub track: Option<usize>,
+    /// Gives each segment its [words](Segment::words), and makes its times those of its first and last. It needs a Whisper.
+    pub word_timestamps: bool,
 }
 
 impl SpeechSettings {
@@ -143,6 +158,20 @@ pub struct Segment {
     pub compression_ratio: f32,
     /// Whisper's probability that its chunk has no speech.
     pub no_speech_probability: f32,
+    /// Its words with their times, if [those were asked for](SpeechSettings::word_timestamps).
+    pub words: Vec<Word>,
+}
+
+/// A word with its punctuation. In a script without spaces, it is a character or a few.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Word {
+    /// The word, after the space that comes before it, if one does.
+    pub text: String,
+    /// When it begins, in seconds.
+    pub start: f64,
+    /// When it ends.
+    pub end: f64,
 }
 
 /// What was said.
@@ -167,7 +196,16 @@ pub struct Transcript {
 
 enum AsrFamily {
     Whisper(Arc<Whisper>),
-    Qwen(Qwen),
+    Qwen(Arc<Qwen>),
+}
+
+/// What a speech model has beside its engine and its tokenizer.
+pub(crate) struct SpeechParts {
+    pub shape: AudioShape,
+    pub alignment_heads: Option<AlignmentHeads>,
+    /// It is set for a model that is a single file.
+    pub generation_config: Option<Value>,
+    pub cpu: CpuDevice,
 }
 
 /// A loaded speech model.
@@ -179,6 +217,8 @@ pub(crate) struct SpeechModel {
     mel_extractor: MelExtractor,
     generation: Arc<AsrGenerationConfig>,
     family: AsrFamily,
+    /// It is set for a Whisper with alignment heads.
+    aligner: Option<Aligner>,
 }
 
 impl SpeechModel {
@@ -186,16 +226,30 @@ impl SpeechModel {
         engine: Arc<Engine>,
         tokenizer: TextProcessor,
         info: Arc<CurrentInfo>,
-        shape: AudioShape,
+        parts: SpeechParts,
     ) -> Result<Self> {
         let folder = &info.path;
-        let keys = Keys::for_generation(folder, info.vocabulary)?;
+        let SpeechParts { shape, alignment_heads, generation_config, cpu } = parts;
+        let keys = match generation_config {
+            Some(values) => Keys::of_file(values, folder, info.vocabulary),
+            None => Keys::for_generation(folder, info.vocabulary)?,
+        };
         let generation = Arc::new(AsrGenerationConfig::new(&keys)?);
         let family = match info.family {
             "whisper" => AsrFamily::Whisper(Arc::new(Whisper::new(folder, &keys, &tokenizer, info.vocabulary)?)),
-            _ => AsrFamily::Qwen(Qwen::new(folder, &keys, &tokenizer)?),
+            _ => AsrFamily::Qwen(Arc::new(Qwen::new(folder, &keys, &tokenizer)?)),
         };
-        Ok(Self { engine, tokenizer, info, shape, mel_extractor: MelExtractor::new(shape.bins), generation, family })
+        let aligner = alignment_heads.map(|heads| Aligner::new(heads, shape, cpu));
+        Ok(Self {
+            engine,
+            tokenizer,
+            info,
+            shape,
+            mel_extractor: MelExtractor::new(shape.bins),
+            generation,
+            family,
+            aligner,
+        })
     }
 }
 

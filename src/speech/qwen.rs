@@ -3,9 +3,10 @@
 use std::path::Path;
 
 use tokenmill_core::{OptionName, Result, error};
-use tokenmill_text::{Language, TextProcessor};
+use tokenmill_models::Language;
+use tokenmill_text::TextProcessor;
 
-use super::generation_config::{KEY_REMEDY, Keys};
+use super::generation_config::{KEY_REMEDY, Keys, SUPPRESSED};
 
 const LANGUAGES: &str = "ar cs da de el en es fa fi fil fr hi hu id it ja ko mk ms nl pl pt ro ru sv th tr vi yue zh";
 
@@ -16,6 +17,8 @@ pub(super) struct Qwen {
     pub ends: Vec<u32>,
     pub pad: u32,
     text_mark: u32,
+    /// The whole reply for audio without speech.
+    no_speech: Vec<u32>,
 }
 
 impl Qwen {
@@ -38,6 +41,7 @@ impl Qwen {
             ends: vec![token("<|im_end|>")?, token("<|endoftext|>")?],
             pad: token("<|audio_pad|>")?,
             text_mark: token("<asr_text>")?,
+            no_speech: tokenizer.encode_raw("language None<asr_text>")?,
         })
     }
 
@@ -64,6 +68,16 @@ impl Qwen {
     /// transcript.
     pub fn split<'a>(&self, ids: &'a [u32]) -> (&'a [u32], &'a [u32]) {
         ids.iter().position(|&id| id == self.text_mark).map_or((&[], ids), |mark| (&ids[..mark], &ids[mark + 1..]))
+    }
+
+    /// Keeps a reply from ending before its first token of text, unless it has said that there is no speech. In a Core ML
+    /// bundle, the rounding of fp16 can make an end the likeliest token there.
+    pub fn suppress_premature_end(&self, ids: &[u32], logits: &mut [f32]) {
+        if ids.last().is_none_or(|&last| last == self.text_mark) && ids != self.no_speech {
+            for &end in &self.ends {
+                logits[end as usize] = SUPPRESSED;
+            }
+        }
     }
 
     /// The language's name in the text before `<asr_text>`. It is `None` if the model heard no speech.

@@ -35,6 +35,10 @@ pub(super) struct Chunk {
 }
 
 impl Chunk {
+    pub fn new(start: usize, samples: Vec<f32>, sounds: Vec<bool>) -> Self {
+        Self { start, samples, sounds }
+    }
+
     /// The time of a moment in it, in the whole audio.
     pub fn time(&self, sample: usize) -> f64 {
         (self.start + sample.min(self.samples.len())) as f64 / RATE as f64

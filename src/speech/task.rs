@@ -12,7 +12,7 @@ use tokenmill_core::Result;
 use tokenmill_cpu::logits::{self, log_probability};
 use tokenmill_engine::{LogitsRow, Outbox, Sampler, StopReason, Task, TaskUpdate, Timings};
 
-use super::{generation_config::AsrGenerationConfig, whisper::DecodingRules};
+use super::{generation_config::AsrGenerationConfig, qwen::Qwen, whisper::DecodingRules};
 
 /// What an attempt decoded.
 #[derive(Default)]
@@ -27,6 +27,8 @@ pub(super) struct AsrResult {
     pub languages: Vec<f32>,
     /// It is 0 for a model that does not give one.
     pub no_speech_probability: f32,
+    /// The queries of Whisper's alignment heads, for each of `ids` but the last, if they were asked for.
+    pub queries: Vec<f32>,
 }
 
 pub(super) struct AsrTask {
@@ -34,6 +36,13 @@ pub(super) struct AsrTask {
     pub config: Arc<AsrGenerationConfig>,
     /// Only Whisper has these.
     pub rules: Option<DecodingRules>,
+    /// It is set for Qwen3-ASR in Core ML.
+    pub guards_against_early_end: Option<Arc<Qwen>>,
+    /// The number of logits in a row. The queries of any alignment heads follow them.
+    pub vocabulary: usize,
+    pub keeps_queries: bool,
+    /// How many tokens of the result are in the prompt already. Their rows are read, but nothing is sampled from them.
+    pub prefilled: usize,
     /// The prompt and all that has been generated.
     pub tokens: Vec<u32>,
     pub stop_ids: Vec<u32>,
@@ -52,13 +61,16 @@ impl AsrTask {
         let rules = self.rules.as_ref()?;
         let result = &mut self.result;
         if row.index == 0 {
-            result.no_speech_probability = rules.no_speech_probability(row.logits, row.largest);
+            result.no_speech_probability = rules.no_speech_probability(row.logits, logits::largest(row.logits));
             result.languages = rules.languages(row.logits);
-            if result.no_speech_probability > rules.no_speech_limit {
+            if result.no_speech_probability > rules.no_speech_limit && self.prefilled == 0 {
                 let stop_id = self.stop_ids[0];
                 result.ids.push(stop_id);
                 return Some(TaskUpdate { next_token: Some(stop_id), stop_reason: Some(StopReason::Stop) });
             }
+        }
+        if row.index < self.prefilled {
+            return Some(TaskUpdate::default());
         }
         let id = rules.preamble(row.logits, result.preamble.len())?;
         result.preamble.push(id);
@@ -72,6 +84,9 @@ impl AsrTask {
         self.config.process(&self.tokens, result.ids.is_empty(), &mut self.masked);
         if let Some(rules) = &self.rules {
             rules.mask(&result.ids, &mut self.masked);
+        }
+        if let Some(qwen) = &self.guards_against_early_end {
+            qwen.suppress_premature_end(&result.ids, &mut self.masked);
         }
         let largest = logits::largest(&self.masked);
         // A config may suppress every token that the timestamp rules leave.
@@ -92,7 +107,16 @@ impl Task for AsrTask {
     /// The whole attempt, and why it ended.
     type Event = (AsrResult, StopReason);
 
+    fn output_rows(&self, _: usize) -> usize {
+        self.prefilled + 1
+    }
+
     fn on_logits(&mut self, row: &LogitsRow, _: &Outbox<Self::Event>) -> Result<TaskUpdate> {
+        let (logits, queries) = row.logits.split_at(self.vocabulary.min(row.logits.len()));
+        if self.keeps_queries && self.rules.as_ref().is_some_and(|rules| row.index > rules.preamble_len()) {
+            self.result.queries.extend_from_slice(queries);
+        }
+        let row = &LogitsRow { logits, ..*row };
         Ok(self.decode_preamble(row).unwrap_or_else(|| self.decode_text(row)))
     }
 

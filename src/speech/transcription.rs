@@ -5,7 +5,7 @@ use std::{collections::VecDeque, fmt, sync::Arc};
 use tokenmill_audio::{Decoder, RATE};
 use tokenmill_core::{Error, Result};
 use tokenmill_engine::StopReason;
-use tokenmill_text::{Language, gap_before};
+use tokenmill_models::{Language, gap_before};
 
 use super::{
     AsrFamily, Segment, SpeechModel, SpeechSettings, Transcript,
@@ -155,7 +155,7 @@ impl Transcription {
         match &self.recognizer.speech.clone().family {
             AsrFamily::Whisper(whisper) => {
                 let best = self.recognizer.fall_back(&chunk, &clip, attempt)?;
-                self.add_timed(whisper, &chunk, &best)?;
+                self.add_timed(whisper, &chunk, &clip, &best)?;
             }
             AsrFamily::Qwen(qwen) => self.add_untimed(qwen, &chunk, &attempt)?,
         }
@@ -253,14 +253,14 @@ impl Transcription {
         let ids = qwen.split(attempt.ids()).1;
         let text = qwen::without_loops(&self.recognizer.text(ids));
         self.transcript.output_ids.extend(&attempt.result.ids);
-        self.add_segment(chunk, attempt, &TimedText { start: 0, end: None, ids }, &text);
+        self.add_segment(chunk, attempt, &TimedText { start: 0, end: None, ids, first: 0 }, &text, &[]);
         self.warn_if_truncated(chunk, attempt);
         Ok(())
     }
 
     /// Adds a segment for each pair of Whisper's timestamps. If it stopped before the end of the chunk, the rest
     /// becomes a chunk of its own.
-    fn add_timed(&mut self, whisper: &Whisper, chunk: &Chunk, attempt: &Attempt) -> Result<()> {
+    fn add_timed(&mut self, whisper: &Whisper, chunk: &Chunk, clip: &Clip, attempt: &Attempt) -> Result<()> {
         if self.recognizer.is_silent(chunk, attempt) || self.recognizer.loops_on_noise(attempt) {
             return Ok(());
         }
@@ -278,8 +278,9 @@ impl Transcription {
         if !timed_texts.is_empty() {
             self.transcript.language = self.transcript.language.or(attempt.language.map(|language| language.code));
         }
+        let token_times = self.recognizer.token_times(chunk, clip, attempt)?;
         for timed in timed_texts.iter().filter(|timed| timed.end.is_some() || rest.is_none()) {
-            self.add_segment(chunk, attempt, timed, &self.recognizer.text(timed.ids));
+            self.add_segment(chunk, attempt, timed, &self.recognizer.text(timed.ids), &token_times);
         }
         match rest {
             Some(rest) => self.put_back(rest)?,
@@ -321,7 +322,7 @@ impl Transcription {
         }
     }
 
-    fn add_segment(&mut self, chunk: &Chunk, attempt: &Attempt, timed: &TimedText, text: &str) {
+    fn add_segment(&mut self, chunk: &Chunk, attempt: &Attempt, timed: &TimedText, text: &str, token_times: &[usize]) {
         let text = text.trim();
         if text.is_empty() {
             return;
@@ -335,17 +336,9 @@ impl Transcription {
         let whole = &mut self.transcript.text;
         whole.push_str(if whole.is_empty() { "" } else { gap_before(text) });
         whole.push_str(text);
-        self.transcript.segments.push(Segment {
-            start,
-            end,
-            text: text.to_owned(),
-            language: attempt.language.map(|language| language.code),
-            ids: timed.ids.to_vec(),
-            temperature: attempt.temperature,
-            log_probability: attempt.log_probability(),
-            compression_ratio: attempt.compression_ratio,
-            no_speech_probability: attempt.result.no_speech_probability,
-        });
+        let words = self.recognizer.words(chunk, attempt, timed.first..timed.first + timed.ids.len(), token_times);
+        let words = words.into_iter().map(|(word, _)| word).collect();
+        self.transcript.segments.push(Recognizer::to_segment(attempt, [start, end], text, timed.ids, words));
     }
 }
 

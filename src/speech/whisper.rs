@@ -5,7 +5,8 @@ use std::{path::Path, sync::Arc};
 use serde_json::Value;
 use tokenmill_core::{Result, ensure, error};
 use tokenmill_cpu::logits::{self, log_probability, log_total};
-use tokenmill_text::{Language, TextProcessor};
+use tokenmill_models::Language;
+use tokenmill_text::TextProcessor;
 
 use super::generation_config::{Keys, SUPPRESSED};
 
@@ -63,6 +64,8 @@ pub(super) struct DecodingRules {
     translates: bool,
     /// Above this probability of no speech, the text would be dropped, so none is generated.
     pub no_speech_limit: f32,
+    /// Whether the text has timestamps. If not, it starts with the token that says so.
+    pub has_timestamps: bool,
 }
 
 /// Text between two timestamps, in samples from the start of the chunk. The second is missing if the model broke off.
@@ -70,6 +73,8 @@ pub(super) struct TimedText<'a> {
     pub start: usize,
     pub end: Option<usize>,
     pub ids: &'a [u32],
+    /// The index of the first of those among the attempt's tokens.
+    pub first: usize,
 }
 
 impl Whisper {
@@ -197,7 +202,7 @@ impl Whisper {
         no_speech_limit: f32,
     ) -> DecodingRules {
         let language = self.languages.iter().find(|(_, own)| Some(*own) == language).map(|&(id, _)| id);
-        DecodingRules { model: self.clone(), language, translates, no_speech_limit }
+        DecodingRules { model: self.clone(), language, translates, no_speech_limit, has_timestamps: true }
     }
 
     pub fn without_timestamps(&self, ids: &[u32]) -> Vec<u32> {
@@ -208,11 +213,14 @@ impl Whisper {
         let time = |id: &u32| id.checked_sub(self.first_timestamp).map(|steps| steps as usize * TIMESTAMP_SAMPLES);
         let mut timed_texts = Vec::new();
         let mut start = 0;
+        let mut next = 0;
         for ids in ids.split_inclusive(|id| time(id).is_some()) {
+            let first = next;
+            next += ids.len();
             let end = ids.last().and_then(time);
             let ids = &ids[..ids.len() - usize::from(end.is_some())];
             if !ids.is_empty() {
-                timed_texts.push(TimedText { start, end, ids });
+                timed_texts.push(TimedText { start, end, ids, first });
             }
             start = end.unwrap_or(start);
         }
@@ -242,6 +250,24 @@ impl DecodingRules {
         own.iter().map(|logit| libm::expf(logit - largest - total)).collect()
     }
 
+    /// The number of tokens for the language and the task.
+    pub fn preamble_len(&self) -> usize {
+        if self.model.is_multilingual() { 2 } else { 0 }
+    }
+
+    /// Those tokens, if the language is known.
+    pub fn known_preamble(&self) -> Option<Vec<u32>> {
+        match self.model.tasks {
+            Some(tasks) => Some(vec![self.language?, tasks[usize::from(self.translates)]]),
+            None => Some(Vec::new()),
+        }
+    }
+
+    /// The token that starts a text without timestamps.
+    pub fn no_timestamps(&self) -> u32 {
+        self.model.first_timestamp - 1
+    }
+
     /// The next token of the preamble, until that is complete.
     pub fn preamble(&self, logits: &[f32], len: usize) -> Option<u32> {
         let tasks = self.model.tasks?;
@@ -267,7 +293,14 @@ impl DecodingRules {
     /// Timestamps open the text, come in pairs, and never go back. One is due when all together are likelier than any word.
     pub fn mask(&self, ids: &[u32], logits: &mut [f32]) {
         let Whisper { end, first_timestamp, max_initial_timestamp, .. } = *self.model;
-        logits[first_timestamp as usize - 1] = SUPPRESSED;
+        if !self.has_timestamps {
+            logits[if ids.is_empty() { 0 } else { end as usize + 1 }..].fill(SUPPRESSED);
+            if ids.is_empty() {
+                logits[self.no_timestamps() as usize] = 0.0;
+            }
+            return;
+        }
+        logits[self.no_timestamps() as usize] = SUPPRESSED;
         let (text, times) = logits.split_at_mut(first_timestamp as usize);
         let is_time = |back: usize| ids.iter().nth_back(back).is_none_or(|&id| id >= first_timestamp);
         let has_just_closed = is_time(0) && !is_time(1);

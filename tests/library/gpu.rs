@@ -303,6 +303,14 @@ fn adapters_match_peft_and_share_a_batch() {
 
 #[test]
 #[ignore = "needs a GPU adapter"]
+fn word_timestamps_match_transformers_whole_and_split() {
+    for layers in [None, Some(1)] {
+        words::assert_times_match_transformers(&load(tiny("whisper"), |o| o.gpu_layers = layers));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU adapter"]
 fn a_session_takes_tokens_and_embeddings() {
     let [model, other] = [(); 2].map(|()| load(tiny("llama"), |o| o.batch_invariant = true));
     session::assert_steps_change_no_bit(&model, &other, &session::STEPS);

@@ -37,6 +37,7 @@ mod streamed;
 mod tools;
 mod truncation;
 mod vision;
+mod words;
 
 use std::{
     fs,

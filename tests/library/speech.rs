@@ -5,25 +5,25 @@ use tokenmill::{Audio, ErrorKind, LoadOptions, Quant, SpeechSettings, Transcript
 
 use crate::*;
 
-fn clip() -> Audio {
+pub fn clip() -> Audio {
     Audio::open(tiny("qwen3_asr/audio.wav")).unwrap()
 }
 
 /// The samples of a mono WAV of 16 bits at 16 kHz.
-fn samples(path: PathBuf) -> Vec<f32> {
+pub fn samples(path: PathBuf) -> Vec<f32> {
     let bytes = fs::read(path).unwrap();
     let start = bytes.windows(4).position(|name| name == b"data").unwrap() + 8;
     bytes[start..].as_chunks().0.iter().map(|&bytes| f32::from(i16::from_le_bytes(bytes)) / 32768.0).collect()
 }
 
-fn short(change: impl FnOnce(&mut SpeechSettings)) -> SpeechSettings {
+pub fn short(change: impl FnOnce(&mut SpeechSettings)) -> SpeechSettings {
     with(|settings: &mut SpeechSettings| {
         (settings.max_tokens, settings.no_fallback) = (Some(24), true);
         change(settings);
     })
 }
 
-fn transcribe(model: &Model, audio: Audio, settings: &SpeechSettings) -> Transcript {
+pub fn transcribe(model: &Model, audio: Audio, settings: &SpeechSettings) -> Transcript {
     model.transcribe(audio, settings).unwrap().finish().unwrap()
 }
 
@@ -76,6 +76,66 @@ fn qwen3_asr_reads_the_older_tokenizer_files() {
 }
 
 #[test]
+fn a_core_ml_bundle_cannot_end_before_its_first_token() {
+    // This makes <|im_end|> the likeliest token at every step.
+    let bias = Vec::from_iter((0..512).map(|id| if id == 501 { "0x1p+6" } else { "0x0p+0" })).join(", ");
+    let biased = format!(
+        "tensor<fp16, [512]> bias = const()[name = string(\"bias\"), val = tensor<fp16, [512]>([{bias}])];\n\
+         tensor<fp16, [1, 1, 512]> logits = linear(bias = bias,"
+    );
+    let edit = |text: &mut Vec<u8>| {
+        let usual = "tensor<fp16, [1, 1, 512]> logits = linear(bias = linear_7_bias_0,";
+        *text = String::from_utf8_lossy(text).replace(usual, &biased).into();
+    };
+    let copy = Copy(TempDir::new().unwrap())
+        .add(&fixture("coreml/qwen3_asr"), Path::new(""), &|_| true)
+        .edit("decoder_part2.mlmodelc/model.mil", edit);
+    let model = Model::load_with(copy.0.path(), &LoadOptions::default().with_device(tokenmill::Device::Cpu)).unwrap();
+    let first = ids(&read_json(tiny("qwen3_asr/golden.json"))["greedy_ids"])[0];
+    assert_eq!(transcribe(&model, clip(), &short(|_| ())).output_ids, [first, 501]);
+    let silence = Audio::from_samples(vec![0.0; 32000], 16000).unwrap();
+    assert_eq!(transcribe(&model, silence, &short(|_| ())).text, "");
+}
+
+#[test]
+fn whisper_reads_the_older_tokenizer_files_with_or_without_its_special_tokens() {
+    let tokenizer = read_json(tiny("whisper/tokenizer.json"));
+    let pair = |pair: &Value| format!("{} {}\n", pair[0].as_str().unwrap(), pair[1].as_str().unwrap());
+    let merges = String::from_iter(tokenizer["model"]["merges"].as_array().unwrap().iter().map(pair));
+    let added = tokenizer["added_tokens"].as_array().unwrap().iter();
+    let added = Value::from_iter(added.map(|token| (token["content"].as_str().unwrap(), token["id"].clone())));
+    let settings = short(|settings| settings.prompt = Some("the miller and the river".into()));
+    let expected = transcribe(&Model::load(tiny("whisper")).unwrap(), clip(), &settings);
+
+    let copy = Copy::of("whisper")
+        .edit("vocab.json", |bytes| *bytes = tokenizer["model"]["vocab"].to_string().into())
+        .edit("merges.txt", |bytes| *bytes = merges.into())
+        .edit("added_tokens.json", |bytes| *bytes = added.to_string().into());
+    for file in ["tokenizer.json", "tokenizer_config.json", "added_tokens.json"] {
+        fs::remove_file(copy.path(file)).unwrap();
+        assert_eq!(transcribe(&copy.load().unwrap(), clip(), &settings), expected, "without {file}");
+    }
+}
+
+#[test]
+fn a_file_of_whisper_cpp_gives_the_text_of_its_folder() {
+    let file = fixture("whisper_cpp/ggml-model.bin");
+    // The file has no config, and only OpenAI's vocabularies have known symbols to suppress.
+    let folder = configured("whisper", &json!({"suppress_tokens": [321, 326, 327, 328, 329, 330]}));
+    let settings =
+        short(|settings| (settings.language, settings.prompt) = (Some("en".into()), Some("the miller".into())));
+    let model = Model::load(&file).unwrap();
+    assert_eq!(model.info().format, "ggml");
+    assert_eq!(transcribe(&model, clip(), &settings), transcribe(&folder.load().unwrap(), clip(), &settings));
+
+    let bytes = fs::read(file).unwrap();
+    for len in [60, 66_000, 70_000, bytes.len() - 1] {
+        let cut = Copy(TempDir::new().unwrap()).edit("ggml-cut.bin", |own| *own = bytes[..len].into());
+        assert_refused(Model::load(cut.path("ggml-cut.bin")), &["ggml-cut.bin", "download it again"]);
+    }
+}
+
+#[test]
 fn whisper_gives_the_ids_of_transformers() {
     let (golden, model) = (read_json(tiny("whisper/golden.json")), Model::load(tiny("whisper")).unwrap());
     for (index, case) in golden["cases"].as_array().unwrap().iter().enumerate() {
@@ -91,7 +151,7 @@ fn whisper_gives_the_ids_of_transformers() {
 }
 
 /// A copy of a tiny model with these keys added to its `generation_config.json`.
-fn configured(name: &str, keys: &Value) -> Copy {
+pub fn configured(name: &str, keys: &Value) -> Copy {
     let set = |copy: Copy, (key, value): (&String, &Value)| copy.set("generation_config.json", key, value.clone());
     keys.as_object().unwrap().iter().fold(Copy::of(name), set)
 }
@@ -314,13 +374,13 @@ fn what_cannot_be_honoured_is_refused() {
 }
 
 /// What Transformers makes of `jfk.flac` with each of these models.
-const JFK: &str =
+pub const JFK: &str =
     "and so my fellow americans ask not what your country can do for you ask what you can do for your country";
 
 /// A file that has 8,000 samples a second. In it, resampled by soxr, Transformers' whisper-base hears two words wrong.
 const NARROW: &str = "alaw.wav";
 
-fn words(text: &str) -> String {
+pub fn words(text: &str) -> String {
     text.to_lowercase().replace(|letter: char| letter.is_ascii_punctuation(), "")
 }
 

@@ -134,7 +134,8 @@ def test_a_recording_is_a_path_bytes_or_samples(fixtures, tmp_path):
     settings = {"language": "en", "no_fallback": True}
     assert model.transcribe(tmp_path / "tone.wav", **settings).text == expected != ""
     assert model.transcribe((tmp_path / "tone.wav").read_bytes(), **settings).text == expected
-    assert model.transcribe(samples / 32768, rate=16000, **settings).text == expected
+    timed = model.transcribe(samples / 32768, rate=16000, word_timestamps=True, **settings)
+    assert timed.text == expected and timed.segments[0].words[0].start == timed.segments[0].start
 
 
 @pytest.mark.parametrize(

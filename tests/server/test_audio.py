@@ -36,6 +36,14 @@ def test_every_format_has_the_same_text(client):
     assert "".join(event.delta for event in deltas) == done.text == plain.text
 
 
+def test_words_have_their_times(client):
+    options = {"response_format": "verbose_json", "timestamp_granularities": ["word", "segment"]}
+    verbose = client.audio.transcriptions.create(model="whisper-1", file=recording(), **options)
+    assert [word.word for word in verbose.words] == verbose.text.split()
+    times = [time for word in verbose.words for time in (word.start, word.end)]
+    assert times == sorted(times) and 10 < times[-1] == verbose.segments[-1].end <= 11
+
+
 def test_translations(client):
     assert SAID in client.audio.translations.create(model="openai/whisper-tiny", file=recording("aac.m4a")).text
     verbose = client.audio.translations.create(model="whisper-1", file=recording(), response_format="verbose_json")
@@ -53,7 +61,9 @@ def test_translations(client):
         ({"language": "Elvish"}, "language", "unknown"),
         ({"prompt": "mill " * 500}, "prompt", "shorten"),
         ({"temperature": 2}, "temperature", "from 0 to 1"),
-        ({"timestamp_granularities": ["word", "segment"]}, "timestamp_granularities", "segment"),
+        ({"timestamp_granularities": ["word", "segment"]}, "timestamp_granularities", "verbose_json"),
+        ({"timestamp_granularities": ["letter"]}, "timestamp_granularities", "segment"),
+        ({"model": "qwen3_asr", "timestamp_granularities": ["word"], "response_format": "verbose_json"}, "timestamp_granularities", "Whisper"),
         ({"include": ["logprobs"]}, "include", "leave it out"),
         ({"extra_body": {"track": 1}}, "track", "no sound track 1"),
         ({"response_format": "diarized_json"}, "response_format", "verbose_json"),

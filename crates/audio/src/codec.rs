@@ -10,6 +10,7 @@ use symphonia::core::{
 };
 
 use crate::{
+    adpcm::Adpcm,
     error::{AudioError, AudioResult},
     input::{be, le},
     pcm::{Pcm, mix},
@@ -28,6 +29,7 @@ const BAD_SETUP: AudioError = AudioError::Damaged("the codec's header is not val
 /// A codec and the header that sets it up.
 pub(crate) enum CodecConfig {
     Pcm(Pcm),
+    Adpcm(Adpcm),
     /// An `OpusHead`.
     Opus(Vec<u8>),
     /// An `AudioSpecificConfig`.
@@ -38,8 +40,48 @@ pub(crate) enum CodecConfig {
     Flac(Vec<u8>),
     /// The identification header, then the setup header.
     Vorbis(Vec<u8>),
+    Mp1,
     Mp2,
     Mp3,
+}
+
+/// Samples in blocks of one size, which a container can cut without an index.
+#[derive(Clone, Copy)]
+pub(crate) enum BlockFormat {
+    /// A block is one frame.
+    Pcm(Pcm),
+    Adpcm(Adpcm),
+}
+
+impl BlockFormat {
+    pub(crate) fn setup(self) -> CodecConfig {
+        match self {
+            Self::Pcm(pcm) => CodecConfig::Pcm(pcm),
+            Self::Adpcm(adpcm) => CodecConfig::Adpcm(adpcm),
+        }
+    }
+
+    pub(crate) fn block_bytes(self) -> usize {
+        match self {
+            Self::Pcm(pcm) => pcm.width * pcm.channels,
+            Self::Adpcm(adpcm) => adpcm.block_bytes,
+        }
+    }
+
+    /// The duration of so many bytes.
+    pub(crate) fn seconds(self, bytes: u64) -> f64 {
+        let (block_frames, rate) = match self {
+            Self::Pcm(pcm) => (1, pcm.rate),
+            Self::Adpcm(adpcm) => (adpcm.block_frames, adpcm.rate),
+        };
+        (bytes / self.block_bytes() as u64) as f64 * block_frames as f64 / f64::from(rate)
+    }
+
+    /// The bytes to read at a time. They last about 50 ms at most, since a live stream must wait for them.
+    pub(crate) fn packet_bytes(self) -> usize {
+        let blocks = (0.05 / self.seconds(self.block_bytes() as u64)) as usize;
+        blocks.min(8192 / self.block_bytes()).max(1) * self.block_bytes()
+    }
 }
 
 impl CodecConfig {
@@ -54,6 +96,7 @@ impl CodecConfig {
 
 pub(crate) enum Codec {
     Pcm(Pcm),
+    Adpcm(Box<dyn AudioDecoder>, Adpcm),
     Opus { decoder: Box<OpusMSDecoder>, gain: f32 },
     Other(Box<dyn AudioDecoder>),
 }
@@ -62,11 +105,13 @@ impl Codec {
     pub(crate) fn new(setup: CodecConfig) -> AudioResult<Self> {
         catch_unwind(|| match setup {
             CodecConfig::Pcm(pcm) => Ok(Self::Pcm(pcm)),
+            CodecConfig::Adpcm(adpcm) => Ok(Self::Adpcm(decoder_for(&adpcm.parameters())?, adpcm)),
             CodecConfig::Opus(head) => Self::opus(&head),
             CodecConfig::Aac(config) => Self::other(CODEC_ID_AAC, aac_core(&config)?),
             CodecConfig::Alac(cookie) => Self::other(CODEC_ID_ALAC, cookie),
             CodecConfig::Flac(info) => Self::other(CODEC_ID_FLAC, info),
             CodecConfig::Vorbis(headers) => Self::other(CODEC_ID_VORBIS, headers),
+            CodecConfig::Mp1 => Self::other(CODEC_ID_MP1, Vec::new()),
             CodecConfig::Mp2 => Self::other(CODEC_ID_MP2, Vec::new()),
             CodecConfig::Mp3 => Self::other(CODEC_ID_MP3, Vec::new()),
         })
@@ -92,8 +137,7 @@ impl Codec {
     fn other(codec: AudioCodecId, header: Vec<u8>) -> AudioResult<Self> {
         let mut parameters = AudioCodecParameters::new();
         parameters.for_codec(codec).with_extra_data(header.into());
-        let decoder = symphonia::default::get_codecs().make_audio_decoder(&parameters, &AudioDecoderOptions::default());
-        decoder.map(Self::Other).map_err(|_| BAD_SETUP)
+        decoder_for(&parameters).map(Self::Other)
     }
 
     /// The samples and their rate, or `None` if the packet is damaged.
@@ -111,18 +155,37 @@ impl Codec {
                 }
                 Some((mix(&samples, channels), OPUS_RATE))
             }
-            Self::Other(decoder) => {
-                let audio = decoder.decode(&Packet::new(0, Timestamp::ZERO, Duration::ZERO, packet)).ok()?;
-                let mut samples = Vec::<f32>::new();
-                audio.copy_to_vec_interleaved(&mut samples);
-                for sample in &mut samples {
-                    *sample = sample.clamp(-MAX_PEAK, MAX_PEAK);
+            Self::Adpcm(decoder, adpcm) => {
+                let mut samples = Vec::new();
+                for block in packet.chunks(adpcm.block_bytes) {
+                    // The last block of a file may be short.
+                    let mut padded = block.to_vec();
+                    padded.resize(adpcm.block_bytes, 0);
+                    let decoded = decode_with(&mut **decoder, padded, adpcm.block_frames)?.0;
+                    samples.extend(decoded.into_iter().take(adpcm.frames_in(block.len())));
                 }
-                Some((mix(&samples, audio.spec().channels().count().max(1)), audio.spec().rate()))
+                Some((samples, adpcm.rate))
             }
+            Self::Other(decoder) => decode_with(&mut **decoder, packet, 0),
         };
         catch_unwind(AssertUnwindSafe(decode)).ok().flatten()
     }
+}
+
+fn decoder_for(parameters: &AudioCodecParameters) -> AudioResult<Box<dyn AudioDecoder>> {
+    let options = AudioDecoderOptions::default();
+    symphonia::default::get_codecs().make_audio_decoder(parameters, &options).map_err(|_| BAD_SETUP)
+}
+
+/// Only ADPCM has to be told the number of `frames` in a packet.
+fn decode_with(decoder: &mut dyn AudioDecoder, packet: Vec<u8>, frames: usize) -> Option<(Vec<f32>, u32)> {
+    let audio = decoder.decode(&Packet::new(0, Timestamp::ZERO, Duration::new(frames as u64), packet)).ok()?;
+    let mut samples = Vec::<f32>::new();
+    audio.copy_to_vec_interleaved(&mut samples);
+    for sample in &mut samples {
+        *sample = sample.clamp(-MAX_PEAK, MAX_PEAK);
+    }
+    Some((mix(&samples, audio.spec().channels().count().max(1)), audio.spec().rate()))
 }
 
 /// The configuration of a stream's AAC-LC core. In HE-AAC, the core has the lower half of the spectrum at half the

@@ -11,7 +11,7 @@ use std::{
     },
 };
 
-use tokenmill_core::{Field, Result, ensure, error};
+use tokenmill_core::{Error, Field, Result, ensure, error};
 
 use crate::{
     RATE, SILENCE,
@@ -131,12 +131,10 @@ impl Decoder {
         }
         let open = |&index: &usize| match list.fork_track(index) {
             Ok(container) => Ok(Track::new(container, name)),
-            Err(AudioError::Unsupported(what)) => {
-                Err(AudioError::NeedsChoice(format!("{what}, which is not supported, in sound track {index}")))
-            }
-            Err(error) => Err(error),
+            Err(AudioError::Unsupported(what)) => Err(unsupported_track(&what, index, name)),
+            Err(error) => Err(error.into_error(name, 0.0)),
         };
-        indices.iter().map(open).collect::<Result<_, _>>().map_err(|error| error.into_error(name, 0.0))
+        indices.iter().map(open).collect()
     }
 
     /// The duration in seconds that the file declares, if any. The decoded audio may be longer or shorter.
@@ -175,6 +173,11 @@ impl Decoder {
         }
         Ok(true)
     }
+}
+
+fn unsupported_track(what: &str, index: usize, name: &str) -> Error {
+    let problem = AudioError::NeedsChoice(format!("{what}, which is not supported, in sound track {index}"));
+    problem.into_error(name, 0.0).about(Field::AudioFormat)
 }
 
 /// Reads a track up to its first sound. One that cannot be decoded counts as sound, so that its error is reported.

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use tokenmill_core::{Error, OptionName, error};
+use tokenmill_core::{Error, Field, OptionName, error};
 
 pub(crate) type AudioResult<T> = Result<T, AudioError>;
 
@@ -13,9 +13,11 @@ pub(crate) enum AudioError {
     NoSamples,
     NoSound,
     NoIndex,
+    NoTable,
     Truncated,
     /// Says what the file is instead.
     NotAudio(&'static str),
+    UnknownFormat,
     /// Names the format or codec.
     Unsupported(String),
     /// Says what keeps the sound tracks from being chosen or mixed automatically.
@@ -38,7 +40,7 @@ impl AudioError {
 
     /// The error for the file `name`, of which `seconds` were decoded.
     pub(crate) fn into_error(self, name: &str, seconds: f64) -> Error {
-        const FORMATS: &str = "WAV, FLAC, MP3, M4A, MP4, AAC, Ogg or WebM";
+        const FORMATS: &str = "WAV, AIFF, CAF, FLAC, MP3, M4A, MP4, AAC, Ogg or WebM";
         const AGAIN: &str = "copy, download or record it again";
         let name = name.replace(char::is_control, " ");
         let error = match self {
@@ -49,12 +51,18 @@ impl AudioError {
             Self::NoSamples => error!(Io, "{name} holds no samples; {AGAIN}"),
             Self::NoSound => error!(Io, "{name} has no sound track; use a recording with sound"),
             Self::NoIndex => error!(Io, "{name} is truncated before its index (moov), so none of it plays; {AGAIN}"),
+            Self::NoTable => {
+                error!(Io, "{name} is truncated before its table of packets, so none of it plays; {AGAIN}")
+            }
+            Self::UnknownFormat => error!(Io, "{name} is not in a known audio format; use a recording in {FORMATS}")
+                .about(Field::AudioFormat),
             Self::Truncated => error!(Io, "{name} is truncated at {seconds:.2} s; {AGAIN}"),
             Self::NotAudio(what) => error!(Io, "{name} is {what}; use a recording in {FORMATS}"),
             Self::Unsupported(what) => error!(
                 Io,
                 "{name} uses {what}, which is not supported; convert it, as with `ffmpeg -i INPUT output.wav`"
-            ),
+            )
+            .about(Field::AudioFormat),
             Self::NeedsChoice(what) => error!(Io, "{name} has {what}").remedy(
                 "choose a track with {}, or convert it, as with `ffmpeg -i INPUT output.wav`",
                 &[OptionName::Track],

@@ -2,6 +2,7 @@
 //!
 //! This crate is internal. Programs should use `tokenmill`, whose API is the one that stays stable.
 
+mod adpcm;
 mod codec;
 mod containers;
 mod decoder;

@@ -1,5 +1,7 @@
 //! Uncompressed and companded samples.
 
+use crate::error::{AudioError, AudioResult};
+
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Encoding {
     Unsigned,
@@ -20,6 +22,28 @@ pub(crate) struct Pcm {
 }
 
 impl Pcm {
+    /// Checks what a header says. The bits are rounded up to whole bytes.
+    pub(crate) fn new(
+        encoding: Encoding,
+        bits: u64,
+        is_big_endian: bool,
+        channels: u64,
+        rate: u32,
+    ) -> AudioResult<Self> {
+        let width = bits.div_ceil(8) as usize;
+        let is_known = match encoding {
+            Encoding::Signed => (1..=4).contains(&width),
+            Encoding::Float => matches!(width, 4 | 8),
+            Encoding::Unsigned | Encoding::MuLaw | Encoding::ALaw => width == 1,
+        };
+        match channels {
+            0 => Err(AudioError::Damaged("it declares no channels")),
+            1..=0xFFFF if is_known => Ok(Self { encoding, width, is_big_endian, channels: channels as usize, rate }),
+            1..=0xFFFF => Err(AudioError::Unsupported(format!("{bits}-bit samples"))),
+            _ => Err(AudioError::Unsupported(format!("{channels} channels"))),
+        }
+    }
+
     pub(crate) fn samples(self, bytes: &[u8]) -> impl Iterator<Item = f32> {
         bytes.chunks_exact(self.width).map(move |sample| {
             let append = |value: u64, &byte: &u8| value << 8 | u64::from(byte);

@@ -9,10 +9,20 @@ use tokenmill_audio::{Decoder, RATE};
 use tokenmill_core::ErrorKind;
 
 /// Each file, the error in decibels that its codec may add, and the encoder's delay where the file does not give it.
-const FILES: [(&str, f64, f64); 26] = [
+const FILES: [(&str, f64, f64); 36] = [
     ("mulaw.wav", -33.0, 0.0),
     ("alaw.wav", -33.0, 0.0),
     ("rf64.wav", -80.0, 0.0),
+    ("ms-adpcm.wav", -18.0, 0.0),
+    ("ima-adpcm.wav", -18.0, 0.0),
+    ("mp3.wav", -30.0, 1105.0 / 16000.0),
+    ("pcm.aiff", -80.0, 0.0),
+    ("piped.aiff", -80.0, 0.0),
+    ("ima4.aiff", -18.0, 0.0),
+    ("pcm.caf", -80.0, 0.0),
+    ("piped.caf", -33.0, 0.0),
+    ("alac.caf", -80.0, 0.0),
+    ("opus.caf", -20.0, 312.0 / 48000.0),
     ("stereo.flac", -80.0, 0.0),
     ("piped.flac", -80.0, 0.0),
     ("cover.mp3", -35.0, 0.0),
@@ -46,7 +56,11 @@ fn every_format_gives_the_signal_on_time() {
         assert_eq!(message, "", "{name}");
         let error = error_db(&samples, |time| sweep(time - delay));
         // These files do not say how much padding the encoder added.
-        let slack = if delay > 0.0 || name == "vorbis.webm" { 2000 } else { 0 };
+        let slack = match name {
+            "ms-adpcm.wav" | "ima-adpcm.wav" => 4100,
+            _ if delay > 0.0 || name == "vorbis.webm" => 2000,
+            _ => 0,
+        };
         if error > allowed || !(RATE..=RATE + slack).contains(&samples.len()) {
             wrong.push(format!("{name}: {error:.1} dB, {} samples", samples.len()));
         }
@@ -121,6 +135,41 @@ fn samples_past_the_declared_length_are_kept() {
     let mut flac = fixture("stereo.flac");
     flac[22..26].copy_from_slice(&4000u32.to_be_bytes());
     assert!(decode(&flac) == decode(&fixture("stereo.flac")));
+}
+
+#[test]
+fn aiff_and_caf_keep_their_samples_whatever_their_headers_declare() {
+    for (name, chunk, size_at) in [("piped.aiff", b"SSND", 4), ("pcm.caf", b"data", 8)] {
+        let mut file = fixture(name);
+        let at = file.windows(4).position(|own| own == chunk).unwrap() + size_at;
+        file[at..at + 4].copy_from_slice(&u32::to_be_bytes(3004));
+        assert!(decode(&file) == decode(&fixture(name)), "{name}");
+    }
+    let file = fixture("ima4.aiff");
+    let [format, samples] = [b"COMM", b"SSND"].map(|name| file.windows(4).position(|own| own == name).unwrap());
+    assert!(decode(&[&file[..format], &file[samples..], &file[format..samples]].concat()) == decode(&file));
+    assert!(decode(&file.repeat(2)).1.contains("another file"));
+}
+
+#[test]
+fn the_last_block_of_adpcm_may_be_short() {
+    let mut file = fixture("ms-adpcm.wav");
+    let whole = decode(&file).0;
+    let at = file.windows(4).position(|name| name == b"data").unwrap() + 4;
+    file.truncate(file.len() - 100);
+    let size = (file.len() - at - 4) as u32;
+    file[at..at + 4].copy_from_slice(&size.to_le_bytes());
+    let (samples, message) = decode(&file);
+    // A byte has two samples, and the rate is doubled.
+    assert_eq!((samples.len(), &*message), (whole.len() - 400, ""));
+    assert!(samples[..15_000] == whole[..15_000]);
+}
+
+#[test]
+fn layer_1_of_mpeg_is_read() {
+    // A silent frame of 384 samples, at 32 kHz and 32 kbit/s.
+    let frame = [&[0xFF, 0xFF, 0x18, 0xC0][..], &[0; 44]].concat();
+    assert_eq!(decode(&frame.repeat(20)), (vec![0.0; 20 * 192], String::new()));
 }
 
 #[test]
@@ -199,6 +248,15 @@ fn a_cut_file_yields_its_start_and_then_fails() {
         let (samples, message) = decode(&file[..file.len() * 9 / 10]);
         if ["aac.m4a", "alac.m4a", "video.mp4", "opus.mp4"].contains(&name) || name.ends_with(".mov") {
             assert!(message.contains("before its index"), "{name}: {message}");
+            continue;
+        }
+        if ["alac.caf", "opus.caf"].contains(&name) {
+            assert!(message.contains("before its table"), "{name}: {message}");
+            continue;
+        }
+        // Nothing in these tells where they should end.
+        if ["piped.aiff", "piped.caf"].contains(&name) {
+            assert!(message.is_empty() && samples.len() > RATE / 2, "{name}: {message}");
             continue;
         }
         let expected = format!("truncated at {:.2} s", samples.len() as f64 / RATE as f64);
@@ -403,7 +461,8 @@ fn what_is_not_audio_is_named() {
     for (bytes, expected) in [
         (vec![], "is empty"),
         (wav(1, 16, 1, 16000, 0, &[]), "no samples"),
-        (wav(0x11, 4, 1, 8000, 2, &[0, 0]), "ADPCM"),
+        (wav(0x11, 3, 1, 8000, 2, &[0, 0]), "3-bit ADPCM"),
+        (b"\xff\xfeH\0e\0l\0l\0o\0".to_vec(), "not in a known audio format"),
         (wav(1, 16, 1, 5, 2, &[0, 0]), "5 Hz"),
         (b"hello\n".to_vec(), "is text"),
         (b"<!doctype html>".to_vec(), "HTML"),

@@ -60,11 +60,20 @@ impl InputFile {
         Ok(Self { name, readers: None, file })
     }
 
-    /// The lines, from the start of the file. UTF-16 with a byte order mark is converted to UTF-8.
+    /// Reads from the start of the file, without its byte order mark. UTF-16 with such a mark is converted to UTF-8.
+    pub fn reader(&self) -> Result<impl BufRead> {
+        (&self.file).rewind().map_err(|cause| self.read_error(&cause))?;
+        Ok(BufReader::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(&self.file)))
+    }
+
+    pub fn read_error(&self, cause: &io::Error) -> Error {
+        Error::io("read", self.name.as_ref(), cause)
+    }
+
+    /// The lines, from the start of the file.
     pub fn lines(&self) -> Result<impl Iterator<Item = Result<Line>>> {
-        let failed = |cause| Error::io("read", self.name.as_ref(), &cause);
-        (&self.file).rewind().map_err(failed)?;
-        let mut reader = BufReader::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).build(&self.file));
+        let failed = |cause| self.read_error(&cause);
+        let mut reader = self.reader()?;
         let mut number = 0;
         Ok(std::iter::from_fn(move || next_line(&mut reader, &mut number).map_err(failed).transpose()))
     }

@@ -200,8 +200,8 @@ pub struct RuntimeArgs {
     /// Quantize a float model while loading, for speed: q8 loses least, and q4_k is the usual choice for 4 bits
     #[arg(long, ignore_case = true)]
     quant: Option<QuantName>,
-    /// A LoRA adapter: a PEFT folder, a GGUF adapter or a hub name; may be repeated. For `serve` and `batch`, each is a
-    /// model that requests can name
+    /// A LoRA adapter: a PEFT folder, a GGUF adapter or a hub name; may be repeated. For requests to `serve` and `batch`,
+    /// each is a model that they can name
     #[arg(long, aliases = ["lora-scaled", "lora-modules"], value_name = "[NAME=]PATH[:SCALE]")]
     #[arg(value_parser = PathBufValueParser::new().map(lora))]
     pub lora: Vec<Lora>,
@@ -393,7 +393,7 @@ impl PromptArgs {
     }
 }
 
-#[derive(Args)]
+#[derive(Args, Default, PartialEq)]
 #[command(next_help_heading = "Sampling (defaults come from the model; greedy if it gives none)")]
 pub struct SamplingArgs {
     /// How adventurous to be: 0 always takes the likeliest token, and 0.7 is typical
@@ -453,16 +453,23 @@ pub fn token_limit(text: &str) -> Result<usize, String> {
 }
 
 /// llama.cpp's `--grammar` takes the text itself. It is told from a path by its first rule.
-fn grammar(given: &Path) -> tokenmill::Result<Grammar> {
+fn grammar(given: &Path) -> tokenmill::Result<(Grammar, String)> {
     let is_text = |text: &&str| !given.exists() && (text.contains("::=") || text.contains("start:"));
     match given.to_str().filter(is_text) {
-        Some(text) => Grammar::new(text),
-        None => Grammar::new(&read_text(given)?).map_err(|error| error.in_file(given)),
+        Some(text) => Ok((Grammar::new(text)?, text.to_owned())),
+        None => {
+            let text = read_text(given)?;
+            Ok((Grammar::new(&text).map_err(|error| error.in_file(given))?, text))
+        }
     }
 }
 
 impl SamplingArgs {
     pub fn settings(&self) -> Outcome<Settings> {
+        Ok(self.settings_and_grammar_text()?.0)
+    }
+
+    pub fn settings_and_grammar_text(&self) -> Outcome<(Settings, Option<String>)> {
         let mut settings = Settings::default();
         settings.temperature = self.temperature;
         settings.top_k = self.top_k;
@@ -479,9 +486,10 @@ impl SamplingArgs {
                 .map_err(|problem| error!(InvalidInput, "{} {problem}; write a JSON Schema in it", path.display()))?;
             settings.json_schema = Some(schema);
         }
-        settings.grammar = self.grammar.as_deref().map(grammar).transpose()?;
+        let (grammar, grammar_text) = self.grammar.as_deref().map(grammar).transpose()?.unzip();
+        settings.grammar = grammar;
         settings.validate()?;
-        Ok(settings)
+        Ok((settings, grammar_text))
     }
 }
 

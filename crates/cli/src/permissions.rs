@@ -5,7 +5,10 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::{
     fs::{File, Metadata, OpenOptions},
     io,
+    path::Path,
 };
+
+use tempfile::{Builder, NamedTempFile};
 
 /// Who may read a file.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -25,6 +28,13 @@ impl Readers {
             _ if self == other => self,
             _ => Self::Owner,
         }
+    }
+
+    /// A new file in a folder that has no other readers, to be renamed once it is written.
+    pub fn temporary_file(self, name: &Builder, folder: &Path) -> io::Result<NamedTempFile> {
+        let file = name.make_in(folder, |path| self.file_options().write(true).create_new(true).open(path))?;
+        self.restrict(file.as_file())?;
+        Ok(file)
     }
 }
 

@@ -97,6 +97,9 @@ impl Target {
 trait Executor: Send {
     fn load(&mut self, part: &Part, functions: &[&Function]) -> Result<()>;
 
+    /// Has the parts that are loaded from now on run on these units, if the executor has any.
+    fn set_units(&mut self, _units: CoreMlUnits) {}
+
     /// Resets the state set with index `states` to zeros. `function` must declare every state of the set.
     fn renew(&mut self, states: usize, function: usize);
 

@@ -119,6 +119,7 @@ impl ModelFiles {
             "gguf" if listed.weights.iter().any(|file| file == path) => {}
             // An Ollama manifest has the digests of the template, the system prompt and the parameters.
             "gguf" => listed.settings = vec![SettingsFile { name: "manifest".into(), path: path.to_owned() }],
+            "ggml" => {}
             "apr" => listed.settings = settings_in(path.parent().unwrap_or(path), ""),
             _ => {
                 listed.settings = settings_in(path, "");

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use serde_json::Value;
 use tokenmill_core::{AudioPlans, Plan};
 
 use crate::metadata::pooling::Pooling;
@@ -45,6 +46,20 @@ impl ImageInput {
     }
 }
 
+/// The cross-attention heads of Whisper's decoder that follow the speech in time. Each row of the decoder's output has their
+/// queries after its logits.
+#[derive(Clone)]
+pub struct AlignmentHeads {
+    /// The number of heads.
+    pub count: usize,
+    /// The number of elements in a query or a key.
+    pub head_size: usize,
+    /// Takes the encoder's output as its input embeddings, and gives the keys of these heads.
+    pub key_projection: Plan,
+    /// How many frames of attention are smoothed together.
+    pub median_filter_width: usize,
+}
+
 /// A model's plan, and what else its weights and settings say.
 #[allow(missing_docs)]
 pub struct Architecture {
@@ -58,6 +73,10 @@ pub struct Architecture {
     pub rerank_instruction: Option<String>,
     /// A speech model's encoder.
     pub audio: Option<AudioPlans>,
+    /// It is set for a Whisper that can tell when each word is spoken.
+    pub alignment_heads: Option<AlignmentHeads>,
+    /// What stands for the `generation_config.json` of a speech model that is a single file.
+    pub generation_config: Option<Value>,
     /// It is set if the plan was built to take images.
     pub images: Option<ImageInput>,
     /// What Transformers' `inputs_embeds` must be multiplied by, to be the plan's input embeddings.
@@ -83,6 +102,8 @@ impl Architecture {
             pooling: None,
             rerank_instruction: None,
             audio: None,
+            alignment_heads: None,
+            generation_config: None,
             images: None,
             input_embed_scale: 1.0,
             draft_ids: Vec::new(),

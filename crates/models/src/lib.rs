@@ -11,7 +11,7 @@
 //! | `layers` | Shared building blocks: the decoder, the encoder, attention, RoPE, MoE and draft heads |
 //! | `families` | One file for each architecture, like Transformers' modeling files |
 //! | `vision` | Image processors and vision towers |
-//! | `formats` | The readers of GGUF, safetensors, APR, LoRA adapters, Ollama's manifests and sentence-transformers' modules |
+//! | `formats` | The readers of GGUF, safetensors, APR, whisper.cpp's files, LoRA adapters, Ollama's manifests and sentence-transformers' modules |
 //! | `preflight` | Refusing a model from its config or header, before its weights are downloaded |
 //! | `source` | The entry point, which detects the format of a path |
 //! | `export` | Saving a quantized model as GGUF |
@@ -30,7 +30,7 @@ mod preflight;
 mod source;
 mod vision;
 
-pub use architecture::{Architecture, ImageInput, Sizes};
+pub use architecture::{AlignmentHeads, Architecture, ImageInput, Sizes};
 pub use checkpoint::{adapter::Adapter, quant::Quant};
 pub use export::{GgufExport, GgufText};
 pub use files::{
@@ -54,6 +54,7 @@ pub use layers::heads::DraftVocabulary;
 pub use metadata::{
     added_tokens::AddedToken,
     generation::{GenerationConfig, SamplingDefaults, TokenRules},
+    languages::{Language, gap_before},
     modules::dense_files,
     pooling::{HeadLayer, Pool, Pooling},
     sidecars::{ADAPTER_CONFIG, Sidecar, refuse_adapter, sidecars},

@@ -171,6 +171,17 @@ pub fn rerank_settings(json: &str) -> Result<RerankSettings> {
 pub fn speech_settings(json: &str) -> Result<SpeechSettings> {
     let mut arguments = Arguments::parse(json)?;
     let mut settings = SpeechSettings::default();
-    set!(settings, arguments, language, prompt, translate, temperature, no_fallback, max_tokens, track);
+    set!(
+        settings,
+        arguments,
+        language,
+        prompt,
+        translate,
+        temperature,
+        no_fallback,
+        word_timestamps,
+        max_tokens,
+        track
+    );
     arguments.finish(settings)
 }

@@ -60,7 +60,9 @@ pub fn ranking(documents: &[RankedDocument]) -> String {
 }
 
 fn segment(segment: &Segment) -> Value {
-    fields!(segment, start, end, text, language, log_probability, no_speech_probability)
+    let mut json = fields!(segment, start, end, text, language, log_probability, no_speech_probability);
+    json["words"] = segment.words.iter().map(|word| fields!(word, text, start, end)).collect();
+    json
 }
 
 pub fn transcript(transcript: &Transcript) -> String {

@@ -19,20 +19,22 @@ impl SubtitleFormat {
 
     /// The cue for a segment. `number` counts from 1.
     pub fn cue(self, number: usize, segment: &Segment) -> String {
-        self.spell(number, [segment.start, segment.end], &segment.text)
+        self.spell(number, [segment.start, segment.end], &[&segment.text])
     }
 
-    /// The text is escaped so that it can neither end its cue nor become markup. SRT has no escapes, so angle brackets
-    /// become look-alike characters there.
-    fn spell(self, number: usize, times: [f64; 2], text: &str) -> String {
+    /// A cue with these lines. They are escaped so that they can neither end it nor become markup. SRT has no escapes, so
+    /// angle brackets become look-alike characters there.
+    pub fn spell(self, number: usize, times: [f64; 2], lines: &[impl AsRef<str>]) -> String {
         let [start, end] = times.map(|seconds| self.timestamp(seconds));
+        let lines = lines.iter().map(|line| printable(line.as_ref())).filter(|line| !line.is_empty());
+        let text = Vec::from_iter(lines).join("\n");
         match self {
             Self::Srt => {
-                format!("{number}\n{start} --> {end}\n{}\n\n", printable(text).replace('<', "‹").replace('>', "›"))
+                format!("{number}\n{start} --> {end}\n{}\n\n", text.replace('<', "‹").replace('>', "›"))
             }
             Self::Vtt => format!(
                 "{start} --> {end}\n{}\n\n",
-                printable(text).replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
+                text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
             ),
         }
     }
@@ -71,7 +73,7 @@ mod tests {
 
     #[test]
     fn cues_have_whole_times_and_harmless_text() {
-        let spell = |format: Format| format.spell(7, [59.9996, 3723.04], "a\n\n<b> --> c & d");
+        let spell = |format: Format| format.spell(7, [59.9996, 3723.04], &["a\n\n<b> --> c & d"]);
         assert_eq!(spell(Format::Srt), "7\n00:01:00,000 --> 01:02:03,040\na ‹b› --› c & d\n\n");
         assert_eq!(spell(Format::Vtt), "00:01:00.000 --> 01:02:03.040\na &lt;b&gt; --&gt; c &amp; d\n\n");
     }
@@ -79,8 +81,8 @@ mod tests {
     #[test]
     fn subtitles_have_no_control_characters() {
         let text = "\0 a\x1b[2J\x07\x7f\u{9b}\tb\x0b\x0cc\u{85}d\u{2028}\u{2029}é --\x08> \x1a";
-        assert_eq!(Format::Srt.spell(1, [0.0; 2], text), "1\n00:00:00,000 --> 00:00:00,000\na[2J b c d é --›\n\n");
-        assert_eq!(Format::Vtt.spell(1, [0.0; 2], text), "00:00:00.000 --> 00:00:00.000\na[2J b c d é --&gt;\n\n");
+        assert_eq!(Format::Srt.spell(1, [0.0; 2], &[text]), "1\n00:00:00,000 --> 00:00:00,000\na[2J b c d é --›\n\n");
+        assert_eq!(Format::Vtt.spell(1, [0.0; 2], &[text]), "00:00:00.000 --> 00:00:00.000\na[2J b c d é --&gt;\n\n");
         assert_eq!(vtt_note(text), "NOTE a[2J b c d é --›\n\n");
     }
 }

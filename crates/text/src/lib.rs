@@ -28,7 +28,6 @@ mod grammar;
 mod harmony;
 mod images;
 mod infill;
-mod languages;
 mod processor;
 mod quoting;
 mod reasoning;
@@ -46,7 +45,6 @@ pub use chat::{
 pub use grammar::{GrammarCompiler, GrammarMatcher, ReplyConstraints};
 pub use images::{ImageSupport, PromptImage, cannot_see};
 pub use infill::Infill;
-pub use languages::{Language, gap_before};
 pub use processor::{PreparedPrompt, TextProcessor};
 pub use quoting::shorten;
 pub use reasoning::{ReasoningTags, ReplyStart};

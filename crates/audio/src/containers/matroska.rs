@@ -143,6 +143,7 @@ fn track(entry: &[u8]) -> AudioResult<Item> {
         (b"A_AAC", _) => CodecConfig::Aac(private.to_vec()),
         (b"A_ALAC", _) => CodecConfig::Alac(private.to_vec()),
         (b"A_FLAC", _) => CodecConfig::Flac(field(private, 8, 34)?.to_vec()),
+        (b"A_MPEG/L1", _) => CodecConfig::Mp1,
         (b"A_MPEG/L2", _) => CodecConfig::Mp2,
         (b"A_MPEG/L3", _) => CodecConfig::Mp3,
         (b"A_PCM/INT/LIT", Some(bits @ (16 | 24 | 32))) => pcm(Encoding::Signed, bits as usize / 8),

@@ -3,6 +3,9 @@
 //! These demuxers are our own, because each of symphonia's (as of 0.6.1) drops audio without an error on some
 //! truncated, damaged or concatenated files. Each module says what symphonia's reader for its container lacks.
 
+mod aiff;
+mod blocks;
+mod caf;
 mod flac;
 mod matroska;
 mod mp4;
@@ -129,7 +132,7 @@ pub(crate) fn open(mut input: Input) -> AudioResult<TrackList> {
     if head.is_empty() {
         Err(if tagged { AudioError::NoSamples } else { AudioError::Empty })
     } else if any(0, &[b"RIFF", b"RF64", b"BW64"]) && has(8, b"WAVE") {
-        list(vec![true], input, |input, _| Ok(Box::new(wav::Wav::new(input)?)))
+        list(vec![true], input, |input, _| wav::open(input))
     } else if has(0, b"fLaC") {
         list(vec![true], input, |input, _| Ok(Box::new(flac::Flac::new(input)?)))
     } else if has(0, b"OggS") {
@@ -151,9 +154,9 @@ pub(crate) fn open(mut input: Input) -> AudioResult<TrackList> {
     } else if has(0, b"#!AMR") {
         unsupported("the codec AMR")
     } else if has(0, b"caff") {
-        unsupported("the CAF format")
+        list(vec![true], input, |input, _| caf::open(input))
     } else if has(0, b"FORM") && has(8, b"AIF") {
-        unsupported("the AIFF format")
+        list(vec![true], input, |input, _| aiff::open(input))
     } else if has(0, b"RIFF") && has(8, b"AVI ") {
         unsupported("the AVI format")
     } else if has(0, b"RIFX") {
@@ -164,6 +167,8 @@ pub(crate) fn open(mut input: Input) -> AudioResult<TrackList> {
         unsupported("the WMA format")
     } else if has(0, b"\0\0\x01\xBA") {
         unsupported("an MPEG program stream")
+    } else if has(0, b"\x0B\x77") {
+        unsupported("the codec AC-3")
     } else if is_transport_stream(&mut input)? {
         unsupported("an MPEG transport stream")
     } else if mpeg::find_first_frame(&mut input)? {
@@ -171,7 +176,7 @@ pub(crate) fn open(mut input: Input) -> AudioResult<TrackList> {
     } else if tagged {
         Err(LOST)
     } else if head.iter().any(|byte| byte.is_ascii_control() && !byte.is_ascii_whitespace()) {
-        Err(AudioError::NotAudio("not in a known audio format"))
+        Err(AudioError::UnknownFormat)
     } else if head.trim_ascii().starts_with(b"<") {
         Err(AudioError::NotAudio("HTML or XML text, not audio"))
     } else {
@@ -179,8 +184,15 @@ pub(crate) fn open(mut input: Input) -> AudioResult<TrackList> {
     }
 }
 
+/// Each packet starts with the same byte. Camcorders and Blu-ray put four bytes before it.
 fn is_transport_stream(input: &mut Input) -> AudioResult<bool> {
-    Ok(input.peek(4 * 188)?.iter().step_by(188).filter(|&&byte| byte == 0x47).count() == 4)
+    let head = input.peek(4 * 192)?;
+    let starts_packets = |prefix: usize| head.iter().skip(prefix).step_by(188 + prefix).take(4).eq(&[0x47; 4]);
+    Ok(starts_packets(0) || starts_packets(4))
+}
+
+fn is_chunk_name(name: &[u8]) -> bool {
+    name.iter().all(|&byte| byte.is_ascii_alphanumeric() || matches!(byte, b' ' | b'_' | b'-'))
 }
 
 /// Moves past an ID3v2 tag, if one is next.

@@ -109,7 +109,7 @@ fn pcm(name: &[u8], entry: &[u8], inner: &[u8]) -> AudioResult<Pcm> {
     if widths.contains(&bits) && channels > 0 { Ok(pcm) } else { Err(BAD_INDEX) }
 }
 
-fn elementary_stream(esds: &[u8]) -> AudioResult<CodecConfig> {
+pub(super) fn elementary_stream(esds: &[u8]) -> AudioResult<CodecConfig> {
     let stream = descriptor(esds, 4, 3)?;
     let flags = be(stream, 2, 1)? as usize;
     let mut at = 3 + (flags >> 7) * 2;

@@ -1,4 +1,4 @@
-//! Raw streams of frames: MP3, MP2, and AAC in ADTS.
+//! Raw streams of frames: MP3, MP2, MP1, and AAC in ADTS.
 //!
 //! Frames have no timestamps. To keep times right after damage, the lost frames are counted or estimated.
 //!
@@ -98,6 +98,8 @@ fn confirmed_frame(input: &mut Input, offset: usize, expected: bool) -> AudioRes
         let bytes = input.peek(at + HEADER)?;
         match bytes.get(at..).and_then(Frame::parse) {
             Some(next) if next.is_like(&first) => at += next.size,
+            // The byte order mark of UTF-16 text reads as the start of MP1.
+            _ if first.layer == 1 && seen == 1 => return Ok(None),
             _ if expected && (seen > 1 || bytes.len() < at + HEADER) || seen > 1 && bytes.len() == at => break,
             _ => return Ok(None),
         }
@@ -274,6 +276,7 @@ impl Container for Mpeg {
         let mut data = self.input.take(frame.size)?;
         let setup = match frame.layer {
             0 => CodecConfig::Aac(frame.config.to_be_bytes().to_vec()),
+            1 => CodecConfig::Mp1,
             2 => CodecConfig::Mp2,
             _ => CodecConfig::Mp3,
         };

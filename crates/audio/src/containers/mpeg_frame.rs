@@ -1,4 +1,4 @@
-//! Parses the header of an MP3, MP2 or ADTS frame, and the Xing or VBRI header that the first frame may hold.
+//! Parses the header of an MP3, MP2, MP1 or ADTS frame, and the Xing or VBRI header that the first frame may hold.
 
 use crate::{codec::AAC_RATES, input::be};
 
@@ -49,11 +49,19 @@ impl Frame {
         let kilobits: [u32; 14] = match (version, layer) {
             (3, 3) => [32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320],
             (3, 2) => [32, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384],
+            (3, 1) => [32, 64, 96, 128, 160, 192, 224, 256, 288, 320, 352, 384, 416, 448],
+            (2, 1) => [32, 48, 56, 64, 80, 96, 112, 128, 144, 160, 176, 192, 224, 256],
             (0 | 2, 2 | 3) => [8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160],
             _ => return None,
         };
-        let samples = if layer == 3 && version != 3 { 576 } else { 1152 };
-        let size = samples * 125 * kilobits.get(usize::from(c >> 4).checked_sub(1)?)? / rate + u32::from(c >> 1 & 1);
+        // A frame is a whole number of slots, and may be padded with one more.
+        let (samples, slot_bytes) = match (layer, version) {
+            (1, _) => (384, 4),
+            (3, 0 | 2) => (576, 1),
+            _ => (1152, 1),
+        };
+        let bytes = samples * 125 * kilobits.get(usize::from(c >> 4).checked_sub(1)?)? / rate;
+        let size = (bytes / slot_bytes + u32::from(c >> 1 & 1)) * slot_bytes;
         let body = match (version, channels) {
             (3, 2) => 36,
             (3, _) | (_, 2) => 21,

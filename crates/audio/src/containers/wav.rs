@@ -5,9 +5,10 @@
 //!
 //! symphonia's reader stops at the declared size without an error, and does not read RF64.
 
-use super::{Container, Item, MAX_PACKET, Queue, skip_id3};
+use super::{Container, Item, MAX_PACKET, Queue, is_chunk_name, mpeg, skip_id3};
 use crate::{
-    codec::CodecConfig,
+    adpcm::Adpcm,
+    codec::BlockFormat,
     error::{AudioError, AudioResult},
     input::{Input, le},
     pcm::{Encoding, Pcm},
@@ -16,8 +17,9 @@ use crate::{
 /// The bytes of an ID3v1 tag.
 const TAG: usize = 128;
 
-pub(super) struct Wav {
+struct Wav {
     input: Input,
+    format: BlockFormat,
     header: Header,
     extent: Extent,
     /// The bytes of samples since the header.
@@ -26,11 +28,19 @@ pub(super) struct Wav {
 }
 
 struct Header {
-    pcm: Pcm,
+    payload: Payload,
     /// The size of the sample data, unless the header has a placeholder.
     size: Option<u64>,
     /// The position at which the file says that it ends, or 0.
     end: u64,
+}
+
+/// What the data chunk holds.
+#[derive(Clone, Copy)]
+enum Payload {
+    Blocks(BlockFormat),
+    /// A stream of MP3 or MP2 frames.
+    Mpeg,
 }
 
 /// How far the samples go.
@@ -50,7 +60,7 @@ impl Header {
         let start = input.position();
         let riff = le(&input.take(12)?, 4, 4)?;
         let mut end = if is_placeholder(riff) { 0 } else { start + 8 + riff };
-        let mut pcm = None;
+        let mut payload = None;
         let mut long_size = None;
         loop {
             let header = input.take(8)?;
@@ -63,14 +73,14 @@ impl Header {
                         0 if end > input.position() => Some(0),
                         _ => Some(size).filter(|&size| !is_placeholder(size)),
                     };
-                    let pcm = pcm.ok_or(AudioError::Damaged("there is no fmt chunk before the data"))?;
-                    return Ok(Self { pcm, size, end });
+                    let payload = payload.ok_or(AudioError::Damaged("there is no fmt chunk before the data"))?;
+                    return Ok(Self { payload, size, end });
                 }
                 b"fmt " | b"ds64" => {
                     let wanted = size.min(40) as usize;
                     let body = input.peek(wanted)?.get(..wanted).ok_or(AudioError::Truncated)?;
                     if header[0] == b'f' {
-                        pcm = Some(format(body)?);
+                        payload = Some(read_format(body)?);
                     } else {
                         let long =
                             |at| le(body, at, 8).map(|size| (1..i64::MAX as u64).contains(&size).then_some(size));
@@ -89,10 +99,6 @@ impl Header {
         }
     }
 
-    fn frame_bytes(&self) -> usize {
-        self.pcm.width * self.pcm.channels
-    }
-
     fn extent(&self, first_sample: u64) -> Extent {
         self.size.map_or(Extent::Unknown, |size| Extent::Declared(first_sample + size))
     }
@@ -109,13 +115,19 @@ enum Trailer {
     Metadata(u64),
 }
 
-impl Wav {
-    pub(super) fn new(mut input: Input) -> AudioResult<Self> {
-        let header = Header::read(&mut input)?;
-        let seconds = header.size.map(|size| (size / header.frame_bytes() as u64) as f64 / f64::from(header.pcm.rate));
-        Ok(Self { extent: header.extent(input.position()), input, header, done: 0, seconds })
-    }
+pub(super) fn open(mut input: Input) -> AudioResult<Box<dyn Container>> {
+    let header = Header::read(&mut input)?;
+    let Payload::Blocks(format) = header.payload else {
+        // The frames tell their own length, and their reader passes over the chunks that follow them.
+        while skip_id3(&mut input)? {}
+        let has_frames = mpeg::find_first_frame(&mut input)?;
+        return if has_frames { Ok(Box::new(mpeg::Mpeg::new(input))) } else { Err(AudioError::NoSamples) };
+    };
+    let seconds = header.size.map(|size| format.seconds(size));
+    Ok(Box::new(Wav { extent: header.extent(input.position()), input, format, header, done: 0, seconds }))
+}
 
+impl Wav {
     /// What starts `offset` bytes ahead, or `None` for samples.
     fn trailer(&mut self, offset: usize) -> AudioResult<Option<Trailer>> {
         let bytes = self.input.peek_at(offset, TAG + 4)?.to_vec();
@@ -171,6 +183,10 @@ impl Wav {
             Trailer::Wav => {
                 self.input.skip(offset as u64)?;
                 self.header = Header::read(&mut self.input)?;
+                let Payload::Blocks(format) = self.header.payload else {
+                    return Err(AudioError::Damaged("a WAV file with MP3 was joined to it"));
+                };
+                self.format = format;
                 self.extent = self.header.extent(self.input.position());
                 self.done = 0;
                 self.seconds = None;
@@ -196,61 +212,64 @@ impl Wav {
     }
 }
 
-fn is_chunk_name(name: &[u8]) -> bool {
-    name.iter().all(|&byte| byte.is_ascii_alphanumeric() || matches!(byte, b' ' | b'_' | b'-'))
-}
-
 /// Whether this is a size that programs write when they cannot know the real one.
 fn is_placeholder(size: u64) -> bool {
     matches!(size, 0 | 0x7FFF_0000..=0x8000_0100 | 0xFFFF_0000..)
 }
 
-fn format(body: &[u8]) -> AudioResult<Pcm> {
+fn read_format(body: &[u8]) -> AudioResult<Payload> {
     let tag = match le(body, 0, 2)? {
         0xFFFE => le(body, 24, 2)?,
         tag => tag,
     };
-    let channels = le(body, 2, 2)? as usize;
-    let block = le(body, 12, 2)? as usize;
-    let bits = le(body, 14, 2)? as usize;
-    if channels == 0 {
-        return Err(AudioError::Damaged("it declares no channels"));
-    }
-    let width = bits.div_ceil(8).max(if bits > 16 { block / channels } else { 0 });
-    let encoding = match (tag, width) {
-        (1, 1) => Encoding::Unsigned,
-        (1, 2..=4) => Encoding::Signed,
-        (3, 4 | 8) => Encoding::Float,
-        (6, 1) => Encoding::ALaw,
-        (7, 1) => Encoding::MuLaw,
-        (1 | 3 | 6 | 7, _) => return Err(AudioError::Unsupported(format!("{bits}-bit samples"))),
-        (2 | 0x11, _) => return Err(AudioError::codec(b"ADPCM")),
-        (0x31, _) => return Err(AudioError::codec(b"GSM")),
-        (0x55, _) => return Err(AudioError::Unsupported("MP3 inside WAV".into())),
+    let channels = le(body, 2, 2)?;
+    let rate = le(body, 4, 4)? as u32;
+    let block = le(body, 12, 2)?;
+    let bits = le(body, 14, 2)?;
+    let encoding = match tag {
+        1 if bits <= 8 => Encoding::Unsigned,
+        1 => Encoding::Signed,
+        3 => Encoding::Float,
+        6 => Encoding::ALaw,
+        7 => Encoding::MuLaw,
+        2 | 0x11 if bits == 4 => {
+            return Ok(Payload::Blocks(BlockFormat::Adpcm(Adpcm::of_wav(
+                tag,
+                channels as usize,
+                rate,
+                block as usize,
+            )?)));
+        }
+        2 | 0x11 => return Err(AudioError::Unsupported(format!("{bits}-bit ADPCM"))),
+        0x50 | 0x55 => return Ok(Payload::Mpeg),
+        0x31 => return Err(AudioError::codec(b"GSM")),
         _ => return Err(AudioError::Unsupported(format!("the WAV codec {tag:#06x}"))),
     };
-    Ok(Pcm { encoding, width, is_big_endian: false, channels, rate: le(body, 4, 4)? as u32 })
+    // Samples of over 16 bits may be padded to a wider type.
+    let bits = if bits > 16 { bits.max(8 * (block / channels.max(1))) } else { bits };
+    Ok(Payload::Blocks(BlockFormat::Pcm(Pcm::new(encoding, bits, false, channels, rate)?)))
 }
 
 impl Container for Wav {
     fn advance(&mut self, queue: &mut Queue) -> AudioResult<bool> {
-        let frame = self.header.frame_bytes();
+        let block = self.format.block_bytes();
         let left = match self.extent {
             Extent::Declared(end) => end - self.input.position(),
             Extent::Unknown | Extent::Overrun => u64::MAX,
         };
-        if left < frame as u64 {
+        let may_end_short = matches!(self.format, BlockFormat::Adpcm(_));
+        if left == 0 || (left < block as u64 && !may_end_short) {
             return self.pass_trailer(left as usize);
         }
-        let bytes = self.input.peek(left.min(8192usize.next_multiple_of(frame) as u64) as usize)?;
-        let whole = bytes.len() / frame * frame;
+        let bytes = self.input.peek(left.min(self.format.packet_bytes() as u64) as usize)?;
+        let whole = if may_end_short { bytes.len() } else { bytes.len() / block * block };
         if whole == 0 {
             let only_padding = bytes.len() as u64 <= self.done % 2;
             let is_whole = self.extent == Extent::Overrun || (self.extent == Extent::Unknown && only_padding);
             return if is_whole { Ok(false) } else { Err(AudioError::Truncated) };
         }
         if self.done == 0 {
-            queue.push_back(Item::Track { setup: CodecConfig::Pcm(self.header.pcm), delay: 0.0 });
+            queue.push_back(Item::Track { setup: self.format.setup(), delay: 0.0 });
         }
         queue.push_back(Item::packet(self.input.take(whole)?));
         self.done += whole as u64;

@@ -179,7 +179,7 @@ impl ModelListArgs {
             served.has_disk_cache = options.cache_dir.is_some();
             let adapters = options.lora.iter().map(|lora| served.with_adapter(lora)).collect::<Result<Vec<_>, _>>()?;
             for adapter in &adapters {
-                note!("Loaded the adapter {}, which applies to the requests that name it as their model", adapter.name);
+                note!("Loaded the adapter {}", adapter.name);
             }
             models.push(served);
             models.extend(adapters);

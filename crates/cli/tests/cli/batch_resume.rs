@@ -120,7 +120,9 @@ fn answers_to_another_input_shard_or_model_are_never_mixed_in() {
     for options in [["--quant", "q8"], ["--kv", "q8"], ["-m", &tiny("qwen2")]] {
         job.is_refused(&options, "another model");
     }
-    for input in [chats(4..8, 2), chats(0..4, 3), chats(0..2, 2), String::new()] {
+    job.write("in.jsonl", chats(0..4, 3));
+    job.is_refused(&[], "changed in in.jsonl");
+    for input in [chats(4..8, 2), chats(0..2, 2), String::new()] {
         job.write("in.jsonl", input);
         job.is_refused(&[], "not in in.jsonl");
     }
@@ -241,4 +243,31 @@ fn no_record_is_nested_too_deep_to_be_read_again() {
     assert_eq!(Vec::from_iter(found.iter().map(|record| &record["response"]["status_code"])), [200, 400]);
     assert!(found[1]["error"]["message"].as_str().unwrap().contains("more than 125 deep"));
     assert_eq!(job.finish(&[]), found);
+}
+
+#[test]
+fn redo_answers_changed_and_cut_off_lines_again_and_ids_may_be_numbers() {
+    let request = |id: usize, prompt: &str, more: Value| {
+        let mut body = json!({"prompt": prompt, "temperature": 0});
+        body.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+        json!({"custom_id": id, "url": "/v1/completions", "body": body}).to_string() + "\n"
+    };
+    let short = json!({"guided_choice": ["a"]});
+    let endless = request(2, "mill", json!({"ignore_eos": true, "max_tokens": 26}));
+    let job = Job::new(request(1, "mill", short.clone()) + &endless + &request(3, "river", short.clone()));
+    let tokens = |records: &[Value]| records[1]["response"]["body"]["usage"]["total_tokens"].clone();
+    let first = job.finish(&["--context", "20"]);
+    assert_eq!((&first[0]["custom_id"], tokens(&first)), (&json!(1), json!(20)));
+
+    let changed = request(1, "another mill", short.clone()) + &endless;
+    job.write("in.jsonl", changed.clone() + &request(3, "river", short));
+    job.run(&[]).refused(1, "add --redo");
+    let redone = job.run(&["--redo", "--context", "30"]);
+    assert!(redone.stderr.contains("Found 1 of 3 lines done"), "{}", redone.stderr);
+    let second = records(&job.output());
+    assert_eq!((second.len(), tokens(&second), &second[2]), (3, json!(29), &first[2]));
+    assert_ne!(second[0], first[0]);
+
+    job.write("in.jsonl", changed);
+    job.run(&["--redo"]).refused(1, "are not in in.jsonl");
 }

@@ -3,6 +3,7 @@
 mod batch;
 mod batch_fingerprint;
 mod batch_resume;
+mod batch_table;
 mod cache_dir;
 mod chat;
 mod commands;
@@ -32,6 +33,7 @@ mod serve_operations;
 mod serve_text;
 mod stores;
 mod transcribe;
+mod transcribe_files;
 
 use std::{
     io::Write,

@@ -41,13 +41,16 @@ unsafe impl Send for Native {}
 
 impl Native {
     pub fn new(units: CoreMlUnits) -> Self {
-        let units = match units {
-            CoreMlUnits::NeuralEngine => MLComputeUnits::CPUAndNeuralEngine,
-            CoreMlUnits::All => MLComputeUnits::All,
-            CoreMlUnits::Gpu => MLComputeUnits::CPUAndGPU,
-            CoreMlUnits::Cpu => MLComputeUnits::CPUOnly,
-        };
-        Self { units, functions: Vec::new(), states: HashMap::new() }
+        Self { units: compute_units(units), functions: Vec::new(), states: HashMap::new() }
+    }
+}
+
+fn compute_units(units: CoreMlUnits) -> MLComputeUnits {
+    match units {
+        CoreMlUnits::NeuralEngine => MLComputeUnits::CPUAndNeuralEngine,
+        CoreMlUnits::All => MLComputeUnits::All,
+        CoreMlUnits::Gpu => MLComputeUnits::CPUAndGPU,
+        CoreMlUnits::Cpu => MLComputeUnits::CPUOnly,
     }
 }
 
@@ -87,6 +90,10 @@ impl Executor for Native {
             });
         }
         Ok(())
+    }
+
+    fn set_units(&mut self, units: CoreMlUnits) {
+        self.units = compute_units(units);
     }
 
     fn renew(&mut self, states: usize, function: usize) {

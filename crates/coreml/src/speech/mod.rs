@@ -9,7 +9,7 @@ use tokenmill_core::{AudioShape, MappedFile, Result, Runner, ensure, error};
 use tokenmill_models::{Sizes, read_optional_json, safe_join};
 
 use crate::{
-    Summary, Target,
+    CoreMlUnits, Summary, Target,
     bundle::EXTENSIONS,
     portable::check_ops,
     program::{Function, Part},
@@ -29,6 +29,8 @@ pub struct SpeechBundle {
     positions: usize,
     shape: AudioShape,
     target: Target,
+    /// The units for the encoder, if they are not those of the other parts.
+    encoder_units: Option<CoreMlUnits>,
     summary: Summary,
 }
 
@@ -164,7 +166,13 @@ impl SpeechBundle {
             );
         }
         let shape = AudioShape { bins, chunk_frames: 100, stride: 8, max_frames, width };
-        Ok(Self { parts, slots, positions, shape, target, summary })
+        Ok(Self { parts, slots, positions, shape, target, encoder_units: None, summary })
+    }
+
+    /// Lets Core ML choose the hardware for the encoder, as the bundle's own Swift runtime does by default. Its graph suits
+    /// a GPU, while the decoder is fastest on the Neural Engine.
+    pub fn with_encoder_on_any_units(self) -> Self {
+        Self { encoder_units: Some(CoreMlUnits::All), ..self }
     }
 
     /// A description of the model.

@@ -9,7 +9,7 @@ use tokenmill_core::{AudioShape, Batch, Limits, OpTime, PAGE_SIZE, Result, Runne
 
 use super::{FRAMES, SpeechBundle};
 use crate::{
-    Executor,
+    Executor, Target,
     program::Port,
     tensor::{Tensor, zeros},
 };
@@ -45,11 +45,15 @@ pub(super) struct SpeechRunner {
 
 impl SpeechRunner {
     pub fn new(bundle: SpeechBundle, context: usize) -> Result<Self> {
-        let SpeechBundle { parts, slots, positions, shape, target, summary } = bundle;
+        let SpeechBundle { parts, slots, positions, shape, target, encoder_units, summary } = bundle;
         let mut executor = target.executor()?;
         let mut calls = Vec::new();
         for (part, name) in parts.into_iter().zip(NAMES) {
             let function = &part.functions[0];
+            if let Target::Native(units) = target {
+                let is_encoder = calls.is_empty();
+                executor.set_units(encoder_units.filter(|_| is_encoder).unwrap_or(units));
+            }
             executor.load(&part, &[function]).map_err(|error| error.in_file(&part.path))?;
             let outputs = function.outputs.iter().map(|port| port.name.clone()).collect();
             calls.push(LoadedPart {

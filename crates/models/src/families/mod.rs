@@ -154,7 +154,7 @@ fn supported_family(config: &Config) -> Result<&'static Family> {
     ensure!(
         config.format == Format::HuggingFace || !matches!(family.name(), "whisper" | "qwen3_asr" | "qwen4"),
         Model,
-        "`{name}` models load only from safetensors; use the model's Hugging Face folder"
+        "`{name}` models do not load from GGUF; use the model's Hugging Face folder"
     );
     unsupported::check_gguf(config)?;
     Ok(family)

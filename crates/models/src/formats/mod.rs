@@ -7,3 +7,4 @@ pub(crate) mod lora;
 pub(crate) mod ollama;
 pub(crate) mod safetensors;
 pub(crate) mod sentence_transformers;
+pub(crate) mod whisper_cpp;

@@ -26,7 +26,7 @@ pub(crate) const ENCODER: ProfileNames =
     ProfileNames { linear: "encoder products", self_attention: "encoder attention" };
 pub(crate) const DECODER: ProfileNames = ProfileNames { linear: "decoder products", self_attention: "attention" };
 
-/// Builds one plan of a speech model. These models load only from safetensors, so their tensors have no GGUF names.
+/// Builds one plan of a speech model. These models do not load from GGUF, so their tensors have no GGUF names.
 pub(crate) struct SpeechLoader<'a> {
     pub builder: PlanBuilder,
     checkpoint: &'a Checkpoint,
@@ -112,8 +112,14 @@ impl<'a> SpeechLoader<'a> {
         self.out_proj(&module, attended, x)
     }
 
-    /// `x + encoder_attn(layer_norm(x), encoder_output)`.
-    pub fn cross_attention(&mut self, layer: &str, x: Value, encoder_output: Value, cache: usize) -> Result<Value> {
+    /// `x + encoder_attn(layer_norm(x), encoder_output)`, and the query.
+    pub fn cross_attention(
+        &mut self,
+        layer: &str,
+        x: Value,
+        encoder_output: Value,
+        cache: usize,
+    ) -> Result<(Value, Value)> {
         let module = format!("{layer}.encoder_attn");
         let normed = self.layer_norm(&format!("{module}_layer_norm"), x)?;
         let [q_proj, k_proj, v_proj] = self.qkv_weights(&module)?;
@@ -122,7 +128,25 @@ impl<'a> SpeechLoader<'a> {
         let scale = self.attention_scale();
         let attended = self.builder.attention(query, Some(key_value), cache, scale, AttentionMask::Bidirectional);
         self.builder.rename_last("attention to audio");
-        self.out_proj(&module, attended, x)
+        Ok((self.out_proj(&module, attended, x)?, query))
+    }
+
+    /// The first `width` columns, and the others if there are any.
+    pub fn split_columns(&mut self, x: Value, width: usize) -> (Value, Option<Value>) {
+        let all = self.builder.width(x);
+        if all == width {
+            return (x, None);
+        }
+        (self.builder.select_columns(x, 0..width), Some(self.builder.select_columns(x, width..all)))
+    }
+
+    /// Concatenates along the feature dimension.
+    pub fn join_columns(&mut self, first: Value, others: impl IntoIterator<Item = Value>) -> Value {
+        others.into_iter().fold(first, |left, right| {
+            let joined = self.builder.concat(left, right);
+            self.builder.rename_last("alignment heads");
+            joined
+        })
     }
 
     fn attention_scale(&self) -> f32 {

@@ -2,9 +2,11 @@
 
 pub(crate) mod added_tokens;
 pub(crate) mod generation;
+pub(crate) mod languages;
 pub(crate) mod merges;
 pub(crate) mod modules;
 pub(crate) mod pooling;
 pub(crate) mod sidecars;
 pub(crate) mod text;
 pub(crate) mod vocabulary;
+pub(crate) mod whisper_tokens;

@@ -8,7 +8,7 @@ use tokenmill_core::{OptionName, Result, error};
 use super::{
     added_tokens::{AddedToken, added_tokens},
     generation::GenerationConfig,
-    merges::qwen_vocabulary,
+    merges::vocabulary_with_merges,
     vocabulary::GgufVocabulary,
 };
 use crate::files::read::{read_member, read_optional_json};
@@ -90,12 +90,12 @@ impl TextConfig {
         }
     }
 
-    /// Reads a folder that has a `tokenizer.json`, or Qwen's `vocab.json` and `merges.txt`.
+    /// Reads a folder that has a `tokenizer.json`, or `vocab.json` and `merges.txt`.
     pub fn from_folder(folder: &Path) -> Result<Self> {
         let tokenizer = folder.join("tokenizer.json");
         let vocabulary = if tokenizer.exists() {
             Vocabulary::Json(tokenizer)
-        } else if let Some(vocabulary) = qwen_vocabulary(folder)? {
+        } else if let Some(vocabulary) = vocabulary_with_merges(folder)? {
             Vocabulary::Gguf(vocabulary)
         } else {
             let error = error!(Model, "{} has no tokenizer.json", folder.display());

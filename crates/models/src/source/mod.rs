@@ -7,13 +7,17 @@ use std::{
     sync::Arc,
 };
 
+use serde_json::Value;
 use tokenmill_core::{Bytes, Result, ensure};
 
 use crate::{
     architecture::Architecture,
     checkpoint::{Checkpoint, Quant, TEXT_ONLY_WARNING, adapter::Adapter},
     families,
-    files::{read::recognize, safe_paths::check_file},
+    files::{
+        read::{read_optional_json, recognize},
+        safe_paths::check_file,
+    },
     formats::{
         apr::Apr,
         companions::without_companions,
@@ -21,6 +25,7 @@ use crate::{
         ollama::{OllamaModel, is_manifest},
         safetensors::{self, files_with_extension, refuse_pytorch_file, refuse_run_folder},
         sentence_transformers,
+        whisper_cpp::WhisperCpp,
     },
     layers::heads::{DraftHeadKind, DraftVocabulary, has_mtp_head},
     metadata::{sidecars::refuse_adapter, text::TextConfig},
@@ -29,6 +34,7 @@ use crate::{
 enum Reader {
     Gguf(Box<Gguf>),
     Apr(Box<Apr>),
+    WhisperCpp(Box<WhisperCpp>),
     /// A Hugging Face folder. `weights` is the file in it that the user named, if any.
     Safetensors {
         weights: Option<PathBuf>,
@@ -48,7 +54,7 @@ pub struct Source {
 }
 
 impl Source {
-    /// Opens a GGUF file, any part of a split one, an APR file, an Ollama manifest, a Hugging Face folder, or a
+    /// Opens a GGUF file, any part of a split one, an APR file, a file of whisper.cpp, an Ollama manifest, a Hugging Face folder, or a
     /// safetensors file in such a folder.
     pub fn open(path: &Path) -> Result<Self> {
         if path.is_dir() {
@@ -60,6 +66,9 @@ impl Source {
         }
         if file.starts_with(b"APR\0") || file.starts_with(b"APRN") {
             return Ok(Self::new(path, Reader::Apr(Box::new(Apr::open(path, file)?))));
+        }
+        if WhisperCpp::recognizes(&file) {
+            return Ok(Self::new(path, Reader::WhisperCpp(Box::new(WhisperCpp::open(path, &file)?))));
         }
         // Safetensors has no magic number: it opens with a length of 8 bytes, then JSON.
         let is_safetensors = file.get(4..9) == Some(b"\0\0\0\0{");
@@ -128,7 +137,7 @@ impl Source {
     pub fn weight_files(&self) -> Result<Vec<PathBuf>> {
         match &self.reader {
             Reader::Gguf(gguf) => Ok(gguf.parts.clone()),
-            Reader::Apr(_) => Ok(vec![self.path.clone()]),
+            Reader::Apr(_) | Reader::WhisperCpp(_) => Ok(vec![self.path.clone()]),
             Reader::Safetensors { weights } => safetensors::chosen_weights(&self.path, weights.as_deref()),
         }
     }
@@ -138,6 +147,7 @@ impl Source {
         match self.reader {
             Reader::Gguf(_) => "gguf",
             Reader::Apr(_) => "apr",
+            Reader::WhisperCpp(_) => "ggml",
             Reader::Safetensors { .. } => "safetensors",
         }
     }
@@ -147,6 +157,7 @@ impl Source {
         match &self.reader {
             Reader::Gguf(gguf) => self.gguf_text(gguf).map_err(|error| error.in_file(&self.path)),
             Reader::Apr(apr) => apr.text(),
+            Reader::WhisperCpp(whisper) => whisper.text(),
             Reader::Safetensors { .. } => TextConfig::from_folder(&self.path),
         }
     }
@@ -183,7 +194,7 @@ impl Source {
         let own = match &self.reader {
             Reader::Safetensors { .. } => Some(TextConfig::without_vocabulary(&self.path)?),
             // The reason to give a tokenizer may be that this one cannot be read.
-            Reader::Gguf(_) | Reader::Apr(_) => self.text().ok(),
+            _ => self.text().ok(),
         };
         if let Some(own) = own {
             text.stop_ids.extend(own.stop_ids);
@@ -215,7 +226,7 @@ impl Source {
             Reader::Safetensors { .. } => {
                 Some(safetensors::read_config(&self.path.join("config.json")).ok()?.0.architecture)
             }
-            Reader::Gguf(_) | Reader::Apr(_) => Some(self.checkpoint().ok()?.config.architecture),
+            _ => Some(self.checkpoint().ok()?.config.architecture),
         }
     }
 
@@ -258,6 +269,7 @@ impl Source {
         match &self.reader {
             Reader::Gguf(gguf) => gguf.checkpoint(),
             Reader::Apr(apr) => apr.checkpoint(),
+            Reader::WhisperCpp(whisper) => Ok(whisper.checkpoint()),
             Reader::Safetensors { weights } => safetensors::checkpoint(&self.path, weights.as_deref()),
         }
     }
@@ -268,10 +280,18 @@ impl Source {
         checkpoint.takes_images = takes_images;
         checkpoint.adapters.clone_from(&self.adapters);
         checkpoint.warnings.retain(|warning| !takes_images || warning != TEXT_ONLY_WARNING);
+        if let (Reader::Safetensors { .. }, "whisper") = (&self.reader, &*checkpoint.config.architecture) {
+            let mut generation_config = read_optional_json(&self.path.join("generation_config.json"))?;
+            checkpoint
+                .config
+                .set("alignment_heads", generation_config.get_mut("alignment_heads").map(Value::take).into());
+        }
         let mut architecture =
             families::build(&mut checkpoint, quant, head).map_err(|error| error.in_file(&self.path))?;
-        if let Reader::Safetensors { .. } = self.reader {
-            sentence_transformers::apply(&self.path, &mut architecture)?;
+        match &self.reader {
+            Reader::Safetensors { .. } => sentence_transformers::apply(&self.path, &mut architecture)?,
+            Reader::WhisperCpp(whisper) => architecture.generation_config = Some(whisper.generation_config()?),
+            Reader::Gguf(_) | Reader::Apr(_) => {}
         }
         if let Some(images) = architecture.images.as_mut().filter(|images| images.is_bidirectional) {
             images.max_bidirectional_tokens = self.image_tokens.unwrap_or_default();

@@ -36,7 +36,7 @@ impl Source {
                 Some(Config::new(Format::Gguf, architecture, gguf.first.settings().ok()?))
             }
             Reader::Safetensors { .. } => Some(safetensors::read_config(&self.path.join("config.json")).ok()?.0),
-            Reader::Apr(_) => None,
+            Reader::Apr(_) | Reader::WhisperCpp(_) => None,
         }
     }
 

@@ -14,7 +14,7 @@ use futures_util::stream;
 use serde_json::json;
 use tokenmill::{Audio, Canceller, ErrorKind, Segment, SpeechSettings, Transcript, Transcription};
 use tokenmill_core::Field;
-use tokenmill_text::gap_before;
+use tokenmill_models::gap_before;
 use tokio::sync::mpsc;
 
 use super::{
@@ -108,6 +108,7 @@ async fn respond(
     log.update(|fields| fields.model = Some(served.name.clone()));
     let file = file.ok_or_else(|| form.get("file").must_be("an audio file"))?;
     let TranscriptionRequest { settings, format, is_streaming } = TranscriptionRequest::parse(&form, translates)?;
+    let has_words = settings.word_timestamps;
 
     let metrics = RequestMetrics::admit(served, log, 1)?;
     settings.validate().map_err(|error| api_error(&metrics, &error))?;
@@ -134,7 +135,7 @@ async fn respond(
             }
             Progress::Done(outcome) => {
                 let transcript = outcome?;
-                return Ok(audio::response(&transcript, format));
+                return Ok(audio::response(&transcript, format, has_words));
             }
             _ => {}
         }
@@ -148,6 +149,7 @@ fn api_error(metrics: &RequestMetrics, error: &tokenmill::Error) -> ApiError {
         Some(Field::Track) => "track",
         Some(Field::Language) => "language",
         Some(Field::Prompt) => "prompt",
+        Some(Field::WordTimestamps) => "timestamp_granularities",
         // The route asks for the translation, so it is the model that must change.
         Some(Field::Translate) => "model",
         _ => "file",

@@ -1,4 +1,4 @@
-//! `tokenmill batch`: answers a file of requests. The output is the only state, so a run may be killed at any moment.
+//! `tokenmill batch`: answers a file of requests, or the rows of a table. The output is the state, so a run may be killed at any moment.
 
 mod execute;
 mod fingerprint;
@@ -9,17 +9,19 @@ mod record;
 mod request;
 mod resumable_file;
 mod resume_plan;
+mod table;
 
 use std::path::{Path, PathBuf};
 
 use tokenmill::{LoadOptions, Result};
+use tokenmill_core::ensure;
 
 use super::models::ModelListArgs;
-use crate::{failure::Outcome, input_file::InputFile, overwrite::ReadFiles};
+use crate::{failure::Outcome, input_file::InputFile, output::note, overwrite::ReadFiles};
 use fingerprint::Snapshot;
 use model_set::{KnownNames, ModelSet};
 use output_file::OutputFile;
-use progress::Progress;
+use progress::{Counts, Progress, counted};
 use resume_plan::{ResumePlan, Shard};
 
 const CACHE_HELP: &str =
@@ -28,17 +30,23 @@ const CACHE_HELP: &str =
 #[derive(clap::Args)]
 #[command(mut_arg("cache_memory", |arg| arg.help(CACHE_HELP)))]
 #[command(
-    after_help = r#"Each line of INPUT is a request to /v1/chat/completions, /v1/completions, /v1/responses, /v1/embeddings or /v1/rerank:
+    after_help = r#"With --prompt, INPUT is a table in CSV, TSV or JSON Lines, and the output is that table with columns for the answers:
+  tokenmill batch tickets.csv --prompt "Classify this ticket: {{ body }}" --json-schema ticket.json --output answers.csv
+
+Without it, each line of INPUT is a request to /v1/chat/completions, /v1/completions, /v1/responses, /v1/embeddings or /v1/rerank:
   {"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": {"messages": [{"role": "user", "content": "Hi"}]}}
 
 Each gets one line of output, with an answer or an error, as soon as it is done."#
 )]
 pub struct Args {
-    /// A file with one request on each line, or - for stdin
+    /// A file with one request on each line, a table for --prompt, or - for stdin
     input: PathBuf,
     /// Where the answers go; if a run was cut short, the same command finishes this file [default: stdout]
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
+    /// Answer again the lines that were changed or cut off, in place of their earlier answers
+    #[arg(long, requires = "output")]
+    redo: bool,
     /// Answer only part I of N, counted from 0; give each part an output of its own
     #[arg(long, value_name = "I/N", default_value = "0/1")]
     shard: Shard,
@@ -46,10 +54,27 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value_t = 16)]
     parallel: usize,
     #[command(flatten)]
+    table: table::Args,
+    #[command(flatten)]
     models: ModelListArgs,
 }
 
 pub fn run(args: &Args) -> Outcome {
+    if let Some(prompt) = &args.table.prompt {
+        return table::run(args, prompt);
+    }
+    let is_table =
+        args.input.extension().is_some_and(|it| it.eq_ignore_ascii_case("csv") || it.eq_ignore_ascii_case("tsv"));
+    ensure!(
+        !is_table,
+        InvalidInput,
+        "a table needs a prompt over its columns, as in: --prompt \"Summarize: {{{{ text }}}}\""
+    );
+    ensure!(
+        args.table == table::Args::default(),
+        InvalidInput,
+        "--system and the sampling flags go with --prompt; a request has its settings in its `body`"
+    );
     let names = args.models.names()?;
     let options = args.models.options(args.parallel);
     // The files are checked before a long load, and the output is not changed until all has been checked.
@@ -59,15 +84,21 @@ pub fn run(args: &Args) -> Outcome {
     check_output(output, &args.input, &options, &snapshots)?;
     let (mut output_file, records) = OutputFile::open(output, input.readers)?;
     let known = KnownNames { names: &names, aliases: args.models.aliases(), has_adapters: !options.lora.is_empty() };
-    let mut plan = ResumePlan::new(&input, args.shard, &known, records, &output_file.name)?;
+    let mut plan = ResumePlan::new(&input, args.shard, &known, records, &output_file.name, args.redo)?;
     let models = ModelSet::load(&args.models, args.parallel, names, options, &snapshots, &plan.stats)?;
     plan.check_models(&models, &output_file.name)?;
     output_file.repair(&plan.stale)?;
 
-    let mut progress = Progress::start(&plan, args.parallel);
+    if !plan.stale.is_empty() {
+        note!("Removed {}: repeats, or lines to answer again.", counted(plan.stale.len() as u64, "record"));
+    }
+
+    let counts = Counts { pending: plan.pending.len() as u64, answered: plan.answered, rejected: plan.rejected };
+    let mut progress = Progress::start(counts, args.parallel);
     execute::run(&input, &plan.pending, &models, args.parallel, |record| {
         output_file.append(&record.to_line())?;
-        progress.count(record);
+        let error = record.api_error().map(|api_error| (api_error.code, api_error.message.as_str()));
+        progress.count(record.line_id.line, record.kind(), error);
         Ok(())
     })?;
     output_file.finish()?;

@@ -2,7 +2,7 @@
 
 use std::{cell::OnceCell, path::Path, sync::Arc};
 
-use tokenmill::{ErrorKind, LoadOptions, ModelInfo, Result};
+use tokenmill::{ErrorKind, LoadOptions, Model, ModelInfo, Result};
 use tokenmill_core::{PAGE_SIZE, ensure};
 use tokenmill_server::{
     ApiError, ModelKind, ServedModel, StatusCode, choose_model_by_name, name_matches,
@@ -28,16 +28,26 @@ const REPLY_TOKENS: u64 = 256;
 pub struct InputStats {
     /// An estimate of the most tokens in one prompt and its reply.
     tokens: u64,
+    /// Whether the prompts are known to start alike. The cache then keeps finished requests, to share parts of pages too.
+    shares_prefix: bool,
 }
 
 impl InputStats {
+    pub fn with_shared_prefix() -> Self {
+        Self { shares_prefix: true, ..Self::default() }
+    }
+
     pub fn add(&mut self, BatchRequest { route, body }: &BatchRequest, bytes: usize) {
         if route.model_kind == ModelKind::Text {
             let limit =
                 ["max_completion_tokens", "max_tokens", "max_output_tokens"].iter().find_map(|key| body[key].as_u64());
-            self.tokens =
-                self.tokens.max(limit.unwrap_or(REPLY_TOKENS).saturating_add((bytes / BYTES_PER_TOKEN) as u64));
+            self.add_prompt(bytes, limit);
         }
+    }
+
+    pub fn add_prompt(&mut self, bytes: usize, max_tokens: Option<u64>) {
+        self.tokens =
+            self.tokens.max(max_tokens.unwrap_or(REPLY_TOKENS).saturating_add((bytes / BYTES_PER_TOKEN) as u64));
     }
 
     /// The memory for a model's KV cache: just what a full batch needs. Finished requests fill whatever the cache is
@@ -50,7 +60,7 @@ impl InputStats {
         let info = ModelInfo::read_metadata(model, options)?;
         let tokens = (self.tokens.min(info.context as u64) + 1).next_multiple_of(PAGE_SIZE as u64) + PAGE_SIZE as u64;
         // Running requests always have one context's worth of KV cache, and allocate only the part that they use.
-        if tokens.saturating_mul(parallel as u64) <= info.context as u64 {
+        if tokens.saturating_mul(parallel as u64) <= info.context as u64 && !self.shares_prefix {
             return Ok(0);
         }
         let pages = tokens * info.cache_bytes_per_token;
@@ -177,6 +187,14 @@ impl ModelSet {
         }
         let context = model.info().context;
         Ok(if target.truncates { fingerprint::of_parts(&[format!("{own} truncated to {context}")]) } else { own })
+    }
+
+    /// The one model of a job, with all its adapters applied, and the fingerprint of both.
+    pub fn with_all_adapters(&self) -> Result<(Model, Fingerprint)> {
+        let model = &self.models[0].model;
+        let adapters = Vec::from_iter(model.info().adapters.iter().map(String::as_str));
+        let parts = Vec::from_iter(self.fingerprints.iter().map(Fingerprint::to_string));
+        Ok((model.with_adapters(&adapters)?, fingerprint::of_parts(&parts)))
     }
 
     fn index_of(&self, served: &Arc<ServedModel>) -> Option<usize> {

@@ -73,6 +73,11 @@ impl OutputFile {
         Ok((Self { name, sink, readers }, records))
     }
 
+    /// A file that has been opened and read.
+    pub fn of_file(file: ResumableFile, path: &Path, readers: Readers) -> Self {
+        Self { name: path.display().to_string(), sink: Sink::File(file), readers: Some(readers) }
+    }
+
     /// Makes the output as private as the input. Then it removes a half-written last line, and the lines with these
     /// numbers, which must be in order.
     pub fn repair(&mut self, stale: &[u64]) -> Outcome {

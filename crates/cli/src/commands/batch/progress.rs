@@ -5,10 +5,7 @@ use std::time::{Duration, Instant};
 use indicatif::{FormattedDuration, ProgressBar};
 use tokenmill_core::ensure;
 
-use super::{
-    record::{OutputRecord, RecordKind},
-    resume_plan::ResumePlan,
-};
+use super::record::RecordKind;
 use crate::{
     failure::Outcome,
     output::{self, note},
@@ -20,6 +17,14 @@ const MAX_INTERVAL: Duration = Duration::from_secs(60);
 
 /// How many errors of each code are printed. The rest are only in the output.
 const SHOWN_ERRORS: usize = 5;
+
+/// How many lines a job has of each kind, when a run starts.
+#[derive(Clone, Copy, Default)]
+pub struct Counts {
+    pub pending: u64,
+    pub answered: u64,
+    pub rejected: u64,
+}
 
 pub struct Progress {
     bar: ProgressBar,
@@ -41,12 +46,8 @@ pub struct Progress {
 }
 
 impl Progress {
-    pub fn start(plan: &ResumePlan, parallel: usize) -> Self {
-        let total = plan.pending.len() as u64;
-        let earlier = plan.answered + plan.rejected;
-        if !plan.stale.is_empty() {
-            note!("Removed {}: repeats, or errors to try again.", counted(plan.stale.len() as u64, "record"));
-        }
+    pub fn start(Counts { pending: total, answered, rejected }: Counts, parallel: usize) -> Self {
+        let earlier = answered + rejected;
         if earlier > 0 {
             note!("Found {earlier} of {} done, with {total} left.", counted(earlier + total, "line"));
         }
@@ -59,26 +60,27 @@ impl Progress {
             total,
             done: 0,
             first_batch: total.div_ceil(2).min(parallel as u64),
-            answered: plan.answered,
-            rejected: plan.rejected,
+            answered,
+            rejected,
             failed: 0,
             shown: Vec::new(),
         }
     }
 
-    pub fn count(&mut self, record: &OutputRecord) {
+    /// Counts a line of the input. `error` has the code and the message of its error.
+    pub fn count(&mut self, line: u64, kind: RecordKind, error: Option<(Option<&'static str>, &str)>) {
         self.done += 1;
-        match record.kind() {
+        match kind {
             RecordKind::Answer => self.answered += 1,
             RecordKind::ClientError => self.rejected += 1,
             RecordKind::ServerError => self.failed += 1,
         }
-        if let Some(api_error) = record.api_error()
-            && self.shown.iter().filter(|&&code| code == api_error.code).count() < SHOWN_ERRORS
+        if let Some((code, message)) = error
+            && self.shown.iter().filter(|&&shown| shown == code).count() < SHOWN_ERRORS
         {
-            self.shown.push(api_error.code);
-            let message: String = api_error.message.replace('\n', " ").chars().take(500).collect();
-            self.bar.suspend(|| note!("warning: line {}: {message}", record.line_id.line));
+            self.shown.push(code);
+            let message: String = message.replace('\n', " ").chars().take(500).collect();
+            self.bar.suspend(|| note!("warning: line {line}: {message}"));
         }
         self.bar.inc(1);
         if self.done >= self.first_batch {
@@ -112,7 +114,7 @@ impl Progress {
     }
 }
 
-fn counted(count: u64, noun: &str) -> String {
+pub fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 

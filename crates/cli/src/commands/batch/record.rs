@@ -6,7 +6,7 @@ use tokenmill_server::{ApiError, Protocol, StatusCode};
 
 use super::{
     fingerprint::Fingerprint,
-    request::{LineId, RecordKey},
+    request::{LineId, RecordKey, digest, id_text},
 };
 
 /// What tells these records from those of other programs.
@@ -46,6 +46,10 @@ pub struct StoredRecord {
     pub line: u64,
     pub kind: RecordKind,
     pub fingerprint: Fingerprint,
+    /// The digest of its `custom_id`.
+    pub id: RecordKey,
+    /// Whether a limit on tokens or the context ended the reply.
+    pub is_cut_off: bool,
 }
 
 impl OutputRecord {
@@ -144,7 +148,12 @@ pub fn recognize(text: &[u8], line: u64) -> Option<(RecordKey, StoredRecord)> {
         Value::Null => RecordKind::Answer,
         _ => kind_of_error(json["response"]["status_code"].as_u64().unwrap_or(0)),
     };
-    Some((key.to_be_bytes(), StoredRecord { line, kind, fingerprint }))
+    let id = digest(&[id_text(&json["custom_id"]).unwrap_or_default().as_bytes()]);
+    let body = &json["response"]["body"];
+    let is_cut_off = json["error"]["code"] == "incomplete_reply"
+        || body["status"] == "incomplete"
+        || body["choices"].as_array().into_iter().flatten().any(|choice| choice["finish_reason"] == "length");
+    Some((key.to_be_bytes(), StoredRecord { line, kind, fingerprint, id, is_cut_off }))
 }
 
 /// Whether the text matches the start of a record, for as many bytes as it has.

@@ -72,7 +72,8 @@ pub struct ParsedLine {
 /// How a record identifies its line of the input.
 pub struct LineId {
     pub line: u64,
-    pub custom_id: Option<String>,
+    /// A string or a number, as the line has it.
+    pub custom_id: Option<Value>,
     /// The key of the line's answer. It depends on the request, and not on the line's position or spacing.
     pub key: RecordKey,
     /// The earlier line that has the same `custom_id`.
@@ -90,16 +91,26 @@ impl ParsedLine {
     /// `earlier` returns the number of an earlier line with the given `custom_id`, if there is one.
     pub fn read(line: &Line, earlier: impl FnOnce(&str) -> Option<u64>) -> Self {
         let json = parse(line);
-        let custom_id = json.as_ref().ok().and_then(|json| json["custom_id"].as_str()).map(str::to_owned);
-        let repeats = custom_id.as_deref().and_then(earlier);
+        let id_text = json.as_ref().ok().and_then(|json| id_text(&json["custom_id"]));
+        let custom_id = json.as_ref().ok().filter(|_| id_text.is_some()).map(|json| json["custom_id"].clone());
+        let repeats = id_text.as_deref().and_then(earlier);
         let request = json.and_then(|json| request(json, repeats));
-        let key = match (&request, &custom_id) {
+        let key = match (&request, &id_text) {
             (Ok(BatchRequest { route, body }), Some(id)) => {
                 digest(&[id, route.path, &body.to_string()].map(str::as_bytes))
             }
             _ => digest(&[line.text.as_deref().unwrap_or_default()]),
         };
         Self { line_id: LineId { line: line.number, custom_id, key, repeats }, request }
+    }
+}
+
+/// A `custom_id` as text. A number counts only if none of its digits was lost in parsing.
+pub fn id_text(custom_id: &Value) -> Option<String> {
+    match custom_id {
+        Value::String(text) => Some(text.clone()),
+        Value::Number(number) => (!number.is_f64() || number.as_f64()?.abs() < 1e15).then(|| number.to_string()),
+        _ => None,
     }
 }
 
@@ -119,7 +130,8 @@ fn parse(line: &Line) -> Result<Value, ApiError> {
 fn request(mut json: Value, repeats: Option<u64>) -> Result<BatchRequest, ApiError> {
     let line = JsonField::body(&json)?;
     let id = line.get("custom_id");
-    let shown: String = id.required_text()?.chars().take(100).collect();
+    let text = id_text(&json["custom_id"]).map_or_else(|| id.required_text().map(str::to_owned), Ok)?;
+    let shown: String = text.chars().take(100).collect();
     if let Some(first) = repeats {
         let api_error = id.invalid(&format!("{shown:?} repeats that of line {first}; give each line its own"));
         return Err(api_error.with_code("duplicate_custom_id"));

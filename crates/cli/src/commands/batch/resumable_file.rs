@@ -71,6 +71,13 @@ fn open_options(readers: Readers) -> OpenOptions {
 impl ResumableFile {
     /// Creates the file for these readers if there is none, and changes nothing in one that exists.
     pub fn open(path: &Path, readers: Readers) -> Outcome<(Self, StoredRecords)> {
+        let mut resumable = Self::open_unread(path, readers)?;
+        let records = resumable.read()?;
+        Ok((resumable, records))
+    }
+
+    /// The same for a file in another format, whose reader must then call [`Self::keep`].
+    pub fn open_unread(path: &Path, readers: Readers) -> Outcome<Self> {
         let name = path.display();
         let was_absent = path.symlink_metadata().is_err();
         let file =
@@ -106,8 +113,19 @@ impl ResumableFile {
             // Nobody else may open it while the models load. `OutputFile::repair` does this again, and reports a failure.
             let _ = readers.restrict(&resumable.file);
         }
-        let records = resumable.read()?;
-        Ok((resumable, records))
+        Ok(resumable)
+    }
+
+    /// Takes the first `len` bytes for whole records, and any others for a half-written one.
+    pub fn keep(&mut self, len: u64) -> Outcome {
+        let mut read = || -> io::Result<()> {
+            self.file.rewind()?;
+            self.checksum.reset();
+            self.len = io::copy(&mut (&self.file).take(len), &mut *self.checksum)?;
+            self.torn_len = self.file.metadata()?.len().saturating_sub(self.len);
+            Ok(())
+        };
+        read().map_err(|cause| Error::io("read", &self.path, &cause).into())
     }
 
     /// Removes a half-written last line, and the lines with these numbers, which must be in order.

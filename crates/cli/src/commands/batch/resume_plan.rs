@@ -33,6 +33,13 @@ impl FromStr for Shard {
     }
 }
 
+impl Shard {
+    /// Whether it has the line with this index among those that are not blank.
+    pub fn has(self, index: usize) -> bool {
+        index % self.count == self.index
+    }
+}
+
 impl fmt::Display for Shard {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{}/{}", self.index, self.count)
@@ -57,7 +64,7 @@ pub struct ResumePlan {
     pub answered: u64,
     /// How many have an error that these models would give again.
     pub rejected: u64,
-    /// The lines of the output to remove, in order. An answer is removed only if it is a duplicate.
+    /// The lines of the output to remove, in order. An answer is removed only if it is a duplicate, or is to be redone.
     pub stale: Vec<u64>,
     /// The stored errors of pending lines, by their line numbers in the input.
     errors: HashMap<u64, StoredRecord>,
@@ -74,12 +81,15 @@ struct Origin {
 
 impl ResumePlan {
     /// Every shard reads every line, since a `custom_id` can repeat one of another shard.
+    ///
+    /// With `redo`, the lines that were changed or cut off are answered again.
     pub fn new(
         input: &InputFile,
         shard: Shard,
         known: &KnownNames,
         records: StoredRecords,
         output: &str,
+        redo: bool,
     ) -> Result<Self> {
         let mut stored = records.by_key;
         // The first line of each `custom_id`, by its digest.
@@ -96,7 +106,8 @@ impl ResumePlan {
             }
             let answer = stored.remove(&line_id.key);
             let error = stored.remove(&line_id.error_key());
-            let is_ours = index % shard.count == shard.index;
+            let is_ours = shard.has(index);
+            let pending_line = PendingLine { line: line_id.line, key: line_id.key, repeats: line_id.repeats };
             match (answer, error) {
                 (Some(StoredRecord { line, .. }), _) | (_, Some(StoredRecord { line, .. })) if !is_ours => {
                     let remedy = "give each shard its own --output, and keep the order of the input";
@@ -104,7 +115,12 @@ impl ResumePlan {
                 }
                 _ if !is_ours => {}
                 (Some(answer), error) => {
-                    plan.answered += 1;
+                    if redo && answer.is_cut_off {
+                        plan.stale.push(answer.line);
+                        plan.pending.push(pending_line);
+                    } else {
+                        plan.answered += 1;
+                    }
                     let target = request.as_ref().map(BatchRequest::target).unwrap_or_default();
                     let origin = Origin { target, fingerprint: answer.fingerprint };
                     let first = plan.origins.entry(origin).or_insert(answer.line);
@@ -116,22 +132,35 @@ impl ResumePlan {
                     if let (Ok(request), None) = (&request, error) {
                         known.check(request, line_id.line, &input.name)?;
                     }
-                    plan.pending.push(PendingLine { line: line_id.line, key: line_id.key, repeats: line_id.repeats });
-                    plan.errors.extend(error.map(|error| (line_id.line, error)));
+                    plan.pending.push(pending_line);
+                    match error {
+                        Some(error) if redo && error.is_cut_off => plan.stale.push(error.line),
+                        _ => plan.errors.extend(error.map(|error| (line_id.line, error))),
+                    }
                 }
             }
         }
-        let strays = || stored.values().filter(|record| record.kind == RecordKind::Answer).map(|record| record.line);
-        if let Some(first) = strays().min() {
-            return Err(error!(
-                Io,
-                "{output} has answers to requests that are not in {}, or have been changed ({} in all, the first on its \
-                 line {first}); delete those answers, or give another --output",
-                input.name,
-                strays().count()
-            ));
+        // The answers to lines that were changed, and then to lines that are gone.
+        for is_changed in [true, false].into_iter().filter(|&is_changed| !(is_changed && redo)) {
+            let is_stray = |record: &&StoredRecord| {
+                record.kind == RecordKind::Answer && ids.contains_key(&record.id) == is_changed
+            };
+            let strays = stored.values().filter(is_stray).map(|record| record.line);
+            if let Some(first) = strays.clone().min() {
+                let (problem, remedy) = match is_changed {
+                    true => ("have been changed in", "add --redo to answer them again"),
+                    false => ("are not in", "delete those answers"),
+                };
+                return Err(error!(
+                    Io,
+                    "{output} has answers to requests that {problem} {} ({} in all, the first on its line {first}); {remedy}, \
+                     or give another --output",
+                    input.name,
+                    strays.count()
+                ));
+            }
         }
-        plan.stale.extend(stored.values().map(|error| error.line));
+        plan.stale.extend(stored.values().map(|record| record.line));
         Ok(plan)
     }
 

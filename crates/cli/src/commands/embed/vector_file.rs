@@ -126,10 +126,7 @@ impl VectorFile {
 fn partial_file(target: &Path, readers: Readers) -> io::Result<NamedTempFile> {
     let readers = target.metadata().map_or(readers, |earlier| readers.and(Readers::of(&earlier)));
     let folder = target.parent().unwrap_or(Path::new(""));
-    let create = |path: &Path| readers.file_options().write(true).create_new(true).open(path);
-    let file = tempfile::Builder::new().prefix("vectors-").suffix(".partial").make_in(folder, create)?;
-    readers.restrict(file.as_file())?;
-    Ok(file)
+    readers.temporary_file(tempfile::Builder::new().prefix("vectors-").suffix(".partial"), folder)
 }
 
 fn write_json_line(bytes: &mut Vec<u8>, index: u64, text: &Text, embedding: &Embedding) -> io::Result<()> {

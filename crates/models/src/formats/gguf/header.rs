@@ -84,7 +84,7 @@ impl TensorInfo {
     }
 }
 
-fn dtype_named(name: &str) -> Option<DType> {
+pub(crate) fn dtype_named(name: &str) -> Option<DType> {
     DType::FIXED.iter().copied().find(|dtype| dtype.to_string() == name)
 }
 
@@ -262,23 +262,24 @@ impl Header {
     }
 }
 
-fn damaged(problem: &str) -> Error {
+pub(crate) fn damaged(problem: &str) -> Error {
     error!(Model, "the file is damaged: {problem}; download it again")
 }
 
-struct Cursor<'a> {
+/// Reads little-endian fields one after another.
+pub(crate) struct Cursor<'a> {
     bytes: &'a [u8],
-    offset: usize,
+    pub offset: usize,
     /// Whether a read went past the end.
     ran_out: bool,
 }
 
 impl<'a> Cursor<'a> {
-    fn new(bytes: &'a [u8], offset: usize) -> Self {
+    pub fn new(bytes: &'a [u8], offset: usize) -> Self {
         Self { bytes, offset, ran_out: false }
     }
 
-    fn take(&mut self, len: usize) -> Result<&'a [u8]> {
+    pub fn take(&mut self, len: usize) -> Result<&'a [u8]> {
         let taken = self.bytes[self.offset..].get(..len);
         self.ran_out |= taken.is_none();
         let taken = taken.ok_or_else(|| error!(Model, "the file is truncated inside its header; download it again"))?;
@@ -292,7 +293,7 @@ impl<'a> Cursor<'a> {
         Ok(bytes)
     }
 
-    fn u32(&mut self) -> Result<u32> {
+    pub fn u32(&mut self) -> Result<u32> {
         self.fixed().map(u32::from_le_bytes)
     }
 

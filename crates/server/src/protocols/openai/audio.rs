@@ -11,7 +11,7 @@ use futures_util::stream;
 use memchr::memmem;
 use serde_json::{Value, json};
 use tokenmill::{Segment, SpeechSettings, Transcript};
-use tokenmill_text::{Language, gap_before};
+use tokenmill_models::{Language, gap_before};
 
 use crate::{
     error::{ApiError, Result},
@@ -44,14 +44,24 @@ impl<'a> TranscriptionRequest<'a> {
             "leave it out",
         )?;
         form.get("chunking_strategy").only("auto".into())?;
-        form.get("timestamp_granularities").only("segment".into())?;
+        let granularities = form.get("timestamp_granularities");
+        let mut word_timestamps = false;
+        for granularity in granularities.value.as_array().into_iter().flatten() {
+            word_timestamps |= granularity == "word";
+            if granularity != "word" && granularity != "segment" {
+                return Err(granularities.must_be("a list of \"word\" and \"segment\""));
+            }
+        }
         let format =
             form.get("response_format").word(&["json", "text", "srt", "verbose_json", "vtt"])?.unwrap_or("json");
         let is_streaming = form.get("stream").is_on()?;
         if is_streaming && !matches!(format, "json" | "text") {
             return Err(form.get("stream").invalid("gives only text; leave it out, or leave `response_format` out"));
         }
-        let mut settings = SpeechSettings::default();
+        if word_timestamps && format != "verbose_json" {
+            return Err(granularities.invalid("can have \"word\" only with the `response_format` verbose_json"));
+        }
+        let mut settings = SpeechSettings::default().with_word_timestamps(word_timestamps);
         settings.language = form.get("language").text()?.map(str::to_owned);
         settings.prompt = form.get("prompt").text()?.map(str::to_owned);
         settings.temperature = form.get("temperature").number(0.0..=1.0)?.unwrap_or(0.0);
@@ -100,10 +110,10 @@ pub async fn read_form(body: Bytes, boundary: String) -> Result<AudioForm> {
             name @ ("stream" | "track") => {
                 fields[name] = serde_json::from_str(&text.to_lowercase()).unwrap_or_else(|_| text.into())
             }
-            name @ "timestamp_granularities" if fields[name].is_null() || text != "segment" => {
-                fields[name] = text.into()
-            }
-            "timestamp_granularities" => {}
+            name @ "timestamp_granularities" => match fields[name].as_array_mut() {
+                Some(listed) => listed.push(text.into()),
+                None => fields[name] = json!([text]),
+            },
             name => fields[name] = text.into(),
         }
     }
@@ -114,11 +124,11 @@ pub async fn read_form(body: Bytes, boundary: String) -> Result<AudioForm> {
 }
 
 /// The response to a request that is not streamed.
-pub fn response(transcript: &Transcript, format: &str) -> Response {
-    with_warnings(formatted(transcript, format), &transcript.warnings)
+pub fn response(transcript: &Transcript, format: &str, has_words: bool) -> Response {
+    with_warnings(formatted(transcript, format, has_words), &transcript.warnings)
 }
 
-fn formatted(transcript: &Transcript, format: &str) -> Response {
+fn formatted(transcript: &Transcript, format: &str, has_words: bool) -> Response {
     let Transcript { text, segments, seconds, warnings, .. } = transcript;
     let translates = transcript.is_translation;
     let cues = |format: SubtitleFormat| {
@@ -159,6 +169,11 @@ fn formatted(transcript: &Transcript, format: &str) -> Response {
             })
         }
     };
+    if has_words {
+        let words = segments.iter().flat_map(|segment| &segment.words);
+        response["words"] =
+            words.map(|word| json!({"word": word.text.trim(), "start": word.start, "end": word.end})).collect();
+    }
     response["usage"] = json!({"type": "duration", "seconds": seconds.ceil() as u64});
     if !warnings.is_empty() {
         response["warnings"] = json!(warnings);

@@ -1,13 +1,16 @@
 //! Whisper: an encoder for 30 seconds of audio, and a decoder with cross-attention to its output.
 
+mod alignment_heads;
+
 use tokenmill_core::{AttentionMask, AudioPlans, AudioShape, Conv2dShape, LinearWeights, Plan, Result, Rows, ensure};
 
 use super::{Definition, Family};
 use crate::{
-    architecture::{Architecture, Sizes},
+    architecture::{AlignmentHeads, Architecture, Sizes},
     checkpoint::{Checkpoint, Quant, config::name},
     layers::{
         limits::layer_count,
+        loader::slice_outputs,
         speech::{DECODER, ENCODER, SpeechConfig, SpeechLoader},
     },
 };
@@ -133,35 +136,72 @@ impl<'a> Whisper<'a> {
 
         let config = self.config_of("decoder")?;
         let mut decoder = SpeechLoader::new(checkpoint, quant, config, DECODER)?;
-        let mut x = decoder.builder.embed(embed_tokens);
-        let encoder_output = decoder.builder.input_embeds(Rows::InputEmbeds, d_model);
-        x = decoder.builder.add_positions(x, self.embed_positions("decoder", self.max_target_positions)?);
-        decoder.builder.end_stage(x);
-
-        for index in 0..layers {
-            let layer = format!("model.decoder.layers.{index}");
-            let self_attention_cache = decoder.kv_cache(None);
-            let cross_attention_cache = decoder.kv_cache(Some(self.max_source_positions));
-            x = decoder.self_attention(&layer, x, self_attention_cache, AttentionMask::Causal)?;
-            x = decoder.cross_attention(&layer, x, encoder_output, cross_attention_cache)?;
-            x = decoder.mlp(&layer, x)?;
-            decoder.builder.end_stage(x);
-        }
-
-        let x = decoder.builder.select_rows(x);
-        let x = decoder.layer_norm("model.decoder.layer_norm", x)?;
-        let logits = decoder.builder.linear("logits", x, LinearWeights::new(proj_out, None), None);
-        decoder.builder.end_stage(logits);
-
+        let head_size = d_model / config.attention_heads;
         let sizes = Sizes {
             layers,
             width: d_model,
             heads: config.attention_heads,
             kv_heads: config.attention_heads,
-            head_size: d_model / config.attention_heads,
+            head_size,
             vocabulary: vocab_size,
             context: self.max_target_positions,
         };
-        Ok(Architecture::new(decoder.builder.finish(), "whisper", sizes))
+        let alignment_heads = alignment_heads::find(&checkpoint.config, &sizes);
+
+        let mut x = decoder.builder.embed(embed_tokens);
+        let encoder_output = decoder.builder.input_embeds(Rows::InputEmbeds, d_model);
+        x = decoder.builder.add_positions(x, self.embed_positions("decoder", self.max_target_positions)?);
+        decoder.builder.end_stage(x);
+
+        // A stage hands on one tensor, so the queries of the alignment heads travel beside the hidden state.
+        for index in 0..layers {
+            let layer = format!("model.decoder.layers.{index}");
+            let self_attention_cache = decoder.kv_cache(None);
+            let cross_attention_cache = decoder.kv_cache(Some(self.max_source_positions));
+            let (hidden, earlier_queries) = decoder.split_columns(x, d_model);
+            let hidden = decoder.self_attention(&layer, hidden, self_attention_cache, AttentionMask::Causal)?;
+            let (hidden, query) = decoder.cross_attention(&layer, hidden, encoder_output, cross_attention_cache)?;
+            let hidden = decoder.mlp(&layer, hidden)?;
+            let own_heads = alignment_heads.iter().filter(|&&(own, _)| own == index);
+            let own_queries = Vec::from_iter(
+                own_heads
+                    .map(|(_, head)| decoder.builder.select_columns(query, head * head_size..(head + 1) * head_size)),
+            );
+            x = decoder.join_columns(hidden, earlier_queries.into_iter().chain(own_queries));
+            decoder.builder.end_stage(x);
+        }
+
+        let x = decoder.builder.select_rows(x);
+        let (hidden, queries) = decoder.split_columns(x, d_model);
+        let hidden = decoder.layer_norm("model.decoder.layer_norm", hidden)?;
+        let logits = decoder.builder.linear("logits", hidden, LinearWeights::new(proj_out, None), None);
+        let output = decoder.join_columns(logits, queries);
+        decoder.builder.end_stage(output);
+
+        let alignment_heads = self.key_projection(&alignment_heads, head_size)?;
+        Ok(Architecture { alignment_heads, ..Architecture::new(decoder.builder.finish(), "whisper", sizes) })
+    }
+
+    /// The plan for the keys of these cross-attention heads, if there are any. Fused attention keeps no scores, so word
+    /// timestamps need them computed again.
+    fn key_projection(&self, heads: &[(usize, usize)], head_size: usize) -> Result<Option<AlignmentHeads>> {
+        let mut loader = SpeechLoader::new(self.checkpoint, None, self.config_of("decoder")?, DECODER)?;
+        let encoder_output = loader.builder.input_embeds(Rows::All, self.d_model);
+        let mut keys = Vec::new();
+        for (layer, head) in heads {
+            let module = format!("model.decoder.layers.{layer}.encoder_attn.k_proj");
+            let k_proj = loader.linear_weights(&module, self.d_model, self.d_model, false)?;
+            let own_rows = slice_outputs(&k_proj, head * head_size..(head + 1) * head_size);
+            keys.push(loader.builder.linear("alignment heads", encoder_output, own_rows, None));
+        }
+        let Some((&first, others)) = keys.split_first() else { return Ok(None) };
+        let output = loader.join_columns(first, others.iter().copied());
+        loader.builder.end_stage(output);
+        Ok(Some(AlignmentHeads {
+            count: heads.len(),
+            head_size,
+            key_projection: loader.builder.finish(),
+            median_filter_width: self.checkpoint.config.count(&name("median_filter_width", ""), Some(7)).unwrap_or(1),
+        }))
     }
 }

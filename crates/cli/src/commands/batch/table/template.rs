@@ -1,0 +1,100 @@
+//! The prompt of a table: a Jinja template whose variables are the columns.
+
+use std::collections::BTreeMap;
+
+use minijinja::{AutoEscape, Environment, UndefinedBehavior, Value};
+use tokenmill::{Error, Result};
+use tokenmill_core::{ensure, error};
+
+use super::cell::Cell;
+
+const NAME: &str = "--prompt";
+
+/// The variable through which a column is read if its name is no Jinja name.
+const ALL_COLUMNS: &str = "_columns";
+
+/// The most columns that a message lists.
+const MAX_LISTED: usize = 40;
+
+pub struct Template {
+    environment: Environment<'static>,
+    columns: Vec<String>,
+}
+
+impl Template {
+    /// Fails unless it uses some of these columns, and no others. `table` is the name of their file.
+    pub fn new(source: &str, columns: &[String], table: &str) -> Result<Self> {
+        let listed = || {
+            let names =
+                columns.iter().take(MAX_LISTED).map(|name| format!("{:?}", String::from_iter(name.chars().take(60))));
+            Vec::from_iter(names).join(", ") + if columns.len() > MAX_LISTED { " and more" } else { "" }
+        };
+        let invalid = |cause: minijinja::Error| -> Error {
+            error!(
+                InvalidInput,
+                "--prompt is no valid template ({cause}); write {{{{ NAME }}}} for any of: {}",
+                listed()
+            )
+        };
+        let mut environment = Environment::new();
+        environment.set_undefined_behavior(UndefinedBehavior::SemiStrict);
+        environment.set_auto_escape_callback(|_| AutoEscape::None);
+        environment.add_template_owned(NAME, with_quoted_columns(source, columns)).map_err(invalid)?;
+
+        let used = environment.get_template(NAME).map_err(invalid)?.undeclared_variables(false);
+        ensure!(
+            !used.is_empty(),
+            InvalidInput,
+            "--prompt uses no column; write {{{{ NAME }}}} for any of: {}",
+            listed()
+        );
+        let is_function = |name: &str| environment.globals().any(|(global, _)| global == name);
+        let unknown = used.iter().filter(|&name| name != ALL_COLUMNS && !columns.contains(name) && !is_function(name));
+        if let Some(name) = unknown.min() {
+            return Err(error!(
+                InvalidInput,
+                "--prompt uses {name:?}, and {table} has no such column; it has: {}",
+                listed()
+            ));
+        }
+        Ok(Self { environment, columns: columns.to_vec() })
+    }
+
+    /// The prompt for a row, or why it has none.
+    pub fn render(&self, cells: &[Cell]) -> Result<String, String> {
+        let present = self.columns.iter().zip(cells).filter_map(|(name, cell)| Some((name.as_str(), value_of(cell)?)));
+        let mut variables = BTreeMap::from_iter(present);
+        variables.insert(ALL_COLUMNS, Value::from_pairs(variables.clone()));
+        let rendered =
+            self.environment.get_template(NAME).and_then(|template| template.render(Value::from_pairs(variables)));
+        rendered.map_err(|cause| format!("--prompt cannot be filled in from this row: {cause}"))
+    }
+}
+
+fn value_of(cell: &Cell) -> Option<Value> {
+    match cell {
+        Cell::Absent => None,
+        Cell::Text(text) => Some(text.as_str().into()),
+        Cell::Json(json) => Some(match serde_json::from_str::<Value>(json) {
+            Ok(value) if value.is_none() => "".into(),
+            Ok(value) if !value.is_number() || value.to_string() == *json => value,
+            // A number keeps its spelling, and all its digits.
+            _ => json.as_str().into(),
+        }),
+    }
+}
+
+/// Lets `{{ Ticket text }}` stand for the column of exactly that name.
+fn with_quoted_columns(source: &str, columns: &[String]) -> String {
+    let rewrite = |part: &str| {
+        let (inside, after) = part.split_once("}}")?;
+        let name = columns.iter().find(|&name| name == inside.trim())?;
+        let is_jinja_name = name.starts_with(|first: char| !first.is_ascii_digit())
+            && name.chars().all(|character| character.is_ascii_alphanumeric() || character == '_')
+            && !["true", "false", "none", "not", "self"].contains(&name.to_lowercase().as_str());
+        (!is_jinja_name).then(|| format!(" {ALL_COLUMNS}[{}] }}}}{after}", serde_json::Value::from(name.as_str())))
+    };
+    let parts = source.split("{{").enumerate();
+    Vec::from_iter(parts.map(|(index, part)| rewrite(part).filter(|_| index > 0).unwrap_or_else(|| part.into())))
+        .join("{{")
+}
