@@ -1,6 +1,6 @@
 //! The GPUs of this machine, and which of the optional kernels each can run.
 
-use std::{cmp::Reverse, fmt, str::FromStr};
+use std::{cmp::Reverse, fmt, str::FromStr, sync::LazyLock};
 
 use tokenmill_core::{Error, OptionName, Result, ensure, error};
 use wgpu::{Backend, Backends, CooperativeScalarType, DeviceType, InstanceDescriptor, InstanceFlags};
@@ -11,6 +11,16 @@ use crate::{context::SLICE_BYTES, native};
 const WORKGROUP_BYTES: u32 = 32 << 10;
 const WORKGROUP_THREADS: u32 = 256;
 const BINDINGS: u32 = 12;
+
+/// The drivers are loaded once and stay loaded. NVIDIA's can crash a process that creates and destroys instances again and again.
+static INSTANCES: LazyLock<Vec<wgpu::Instance>> = LazyLock::new(|| {
+    let others = wgpu::Instance::new(InstanceDescriptor {
+        backends: Backends::METAL | Backends::DX12,
+        flags: InstanceFlags::DISCARD_HAL_LABELS,
+        ..InstanceDescriptor::new_without_display_handle()
+    });
+    native::vulkan().into_iter().chain([others]).collect()
+});
 
 /// The optional parts of the kernels. With none of them, the plain fallback runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -122,13 +132,8 @@ impl Adapter {
 
     /// Every adapter, the best first.
     pub fn all() -> Vec<Self> {
-        let others = wgpu::Instance::new(InstanceDescriptor {
-            backends: Backends::METAL | Backends::DX12,
-            flags: InstanceFlags::DISCARD_HAL_LABELS,
-            ..InstanceDescriptor::new_without_display_handle()
-        });
-        let offered = |instance: wgpu::Instance| pollster::block_on(instance.enumerate_adapters(Backends::PRIMARY));
-        let mut all = Vec::from_iter(native::vulkan().into_iter().chain([others]).flat_map(offered).map(Self::new));
+        let offered = |instance: &wgpu::Instance| pollster::block_on(instance.enumerate_adapters(Backends::PRIMARY));
+        let mut all = Vec::from_iter(INSTANCES.iter().flat_map(offered).map(Self::new));
         // DirectX ranks after Vulkan, because it has neither subgroups nor f16 without a compiler that we would have to
         // ship.
         all.sort_by_key(|adapter| {
