@@ -41,12 +41,12 @@ def our_words(command: list[object], recording: Path) -> list[Word]:
     return [Word(word["word"], word["start"], word["end"]) for segment in segments for word in segment["words"]]
 
 
-def reference_words(model: str, recording: Path) -> list[Word]:
+def reference_words(model: str, pcm: bytes) -> list[Word]:
     import torch
     from transformers import pipeline
 
     recognize = pipeline("automatic-speech-recognition", model, dtype=torch.float32, model_kwargs={"attn_implementation": "eager"})
-    audio = np.frombuffer(samples(recording), np.int16) / np.float32(32768)
+    audio = np.frombuffer(pcm, np.int16) / np.float32(32768)
     chunks = recognize(audio, return_timestamps="word", generate_kwargs={"num_beams": 1})["chunks"]
     return [Word(chunk["text"], *chunk["timestamp"]) for chunk in chunks]
 
@@ -92,7 +92,7 @@ def main() -> None:
     pairs, expected_count, found_count = [], 0, 0
     for recording in args.recordings:
         ours = our_words(command, recording)
-        expected, found = (ours, live_words(command, recording)) if args.live else (reference_words(args.model, recording), ours)
+        expected, found = (ours, live_words(command, recording)) if args.live else (reference_words(args.model, samples(recording)), ours)
         pairs += matching(expected, found)
         expected_count, found_count = expected_count + len(expected), found_count + len(found)
     print(f"{expected_count} words were expected and {found_count} found, of which {len(pairs)} are the same.")

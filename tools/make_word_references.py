@@ -17,6 +17,8 @@ FIXTURES = Path(__file__).parents[1] / "tests" / "fixtures"
 STEPS = 24
 # The start of the transcript, the language and the task.
 PREAMBLE = 3
+# So many copies of the recording are longer than a window.
+REPEATS = 4
 
 
 def tiny_tokens() -> dict[str, list[float]]:
@@ -33,8 +35,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("recording", type=Path)
     recording = parser.parse_args().recording
-    real = {name: reference_words(f"openai/whisper-{name}", recording) for name in ("tiny", "tiny.en", "base")}
-    (FIXTURES / "words.json").write_text(json.dumps({"random": tiny_tokens(), "real": real}) + "\n")
+    real = {name: reference_words(f"openai/whisper-{name}", samples(recording)) for name in ("tiny", "tiny.en", "base")}
+    long = reference_words("openai/whisper-base", samples(recording) * REPEATS)
+    (FIXTURES / "words.json").write_text(json.dumps({"random": tiny_tokens(), "real": real, "long": long}) + "\n")
 
 
 if __name__ == "__main__":

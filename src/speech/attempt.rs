@@ -193,12 +193,21 @@ impl Recognizer {
         })
     }
 
+    /// Whether speech is cut into chunks by Whisper's sequential long-form algorithm, as word timestamps need.
+    pub fn is_sequential(&self) -> bool {
+        self.settings.word_timestamps && self.confirmed.is_none()
+    }
+
     /// The log-mel spectrogram of a chunk.
     pub fn clip(&self, chunk: &Chunk) -> Arc<Clip> {
         let shape = self.speech.shape;
         let is_qwen = matches!(self.speech.family, AsrFamily::Qwen(_));
-        let mel =
-            self.speech.mel_extractor.log_mel(&chunk.samples, if is_qwen { RATE / 2 } else { shape.max_frames * HOP });
+        let window = shape.max_frames * HOP;
+        let mut mel = self.speech.mel_extractor.log_mel(&chunk.samples, if is_qwen { RATE / 2 } else { window });
+        // The sequential long-form algorithm pads the spectrogram with zeros, where a short clip is padded with silence.
+        if self.is_sequential() && chunk.start + chunk.samples.len() > window && !chunk.is_steady() {
+            mel[chunk.samples.len() / HOP * shape.bins..].fill(0.0);
+        }
         Clip::new(mel, shape)
     }
 

@@ -154,7 +154,8 @@ impl Window {
 impl LiveTranscription {
     pub(crate) fn new(speech: Arc<SpeechModel>, mut decoder: Decoder, settings: &SpeechSettings) -> Result<Self> {
         let settings = settings.clone().with_word_timestamps(true);
-        let recognizer = Recognizer::new(speech, &settings, decoder.is_cancelled.clone())?;
+        let mut recognizer = Recognizer::new(speech, &settings, decoder.is_cancelled.clone())?;
+        recognizer.confirmed = Some(Vec::new());
         decoder.select(settings.track)?;
         let (sender, arrivals) = mpsc::sync_channel(MAX_PIECES);
         let read = move || {

@@ -2,6 +2,9 @@
 //!
 //! Whisper tends to stop at a long pause, and hallucinates text for one. So a long pause is never part of a chunk with
 //! speech. If it is silent, it is left out. If it is not, it becomes a chunk of its own, and the model judges it.
+//!
+//! The times of words move with the window around them. For word timestamps, speech without a long pause is therefore cut as in
+//! Whisper's sequential long-form algorithm: a chunk is a whole window, and the next starts where the model's last segment ended.
 
 use std::ops::Range;
 
@@ -32,11 +35,13 @@ pub(super) struct Chunk {
     pub samples: Vec<f32>,
     /// Whether each frame stands out from the background.
     sounds: Vec<bool>,
+    /// Whether it may end within a word. The next chunk then cannot be cut until this one has been decoded.
+    pub is_open: bool,
 }
 
 impl Chunk {
     pub fn new(start: usize, samples: Vec<f32>, sounds: Vec<bool>) -> Self {
-        Self { start, samples, sounds }
+        Self { start, samples, sounds, is_open: false }
     }
 
     /// The time of a moment in it, in the whole audio.
@@ -68,6 +73,11 @@ impl Chunk {
         Some(self.part(from + onset.saturating_sub(MARGIN)..self.sounds.len()))
     }
 
+    /// All that follows a sample.
+    pub fn after(&self, sample: usize) -> Self {
+        self.part((sample / HOP).min(self.sounds.len())..self.sounds.len())
+    }
+
     /// Splits it at the quietest point of its middle third, unless it is too short.
     pub fn halves(&self) -> Option<[Self; 2]> {
         let len = Some(self.sounds.len()).filter(|&len| len >= MIN_SPLIT)?;
@@ -86,7 +96,8 @@ impl Chunk {
 
     fn part(&self, frames: Range<usize>) -> Self {
         let samples = self.samples[frames.start * HOP..self.samples.len().min(frames.end * HOP)].to_vec();
-        Self { start: self.start + frames.start * HOP, samples, sounds: self.sounds[frames].to_vec() }
+        let is_open = self.is_open && frames.end == self.sounds.len();
+        Self { start: self.start + frames.start * HOP, samples, sounds: self.sounds[frames].to_vec(), is_open }
     }
 }
 
@@ -102,6 +113,8 @@ pub(super) struct Segmenter {
     vad: Vad,
     /// The most frames in a chunk.
     max_frames: usize,
+    /// Whether it follows the sequential long-form algorithm between long pauses.
+    is_sequential: bool,
     samples: Vec<f32>,
     /// The index of the first of those in the whole audio.
     start: usize,
@@ -111,8 +124,24 @@ pub(super) struct Segmenter {
 }
 
 impl Segmenter {
-    pub fn new(decoder: Decoder, max_frames: usize) -> Self {
-        Self { decoder, vad: Vad::new(), max_frames, samples: Vec::new(), start: 0, has_ended: false, failure: None }
+    pub fn new(decoder: Decoder, max_frames: usize, is_sequential: bool) -> Self {
+        Self {
+            decoder,
+            vad: Vad::new(),
+            max_frames,
+            is_sequential,
+            samples: Vec::new(),
+            start: 0,
+            has_ended: false,
+            failure: None,
+        }
+    }
+
+    /// Takes back the end of the last chunk, with which the next then starts.
+    pub fn rewind(&mut self, rest: Chunk) {
+        self.start = rest.start;
+        self.samples.splice(..0, rest.samples);
+        self.vad = Vad::new();
     }
 
     /// The seconds that have been cut off.
@@ -139,11 +168,15 @@ impl Segmenter {
         let mut sounds = self.vad.sounds(&self.samples, len);
         let audible =
             Vec::from_iter(loudness.iter().zip(&sounds).map(|(&power, &is_sound)| is_sound || power > SILENCE));
-        let end = if let Some(pause) = leading_pause(&audible, is_last).or(leading_pause(&sounds, is_last)) {
+        let shortest = if self.is_sequential { PAUSE } else { LEADING_PAUSE };
+        let leading = |is_active| leading_pause(is_active, is_last, shortest);
+        let mut is_open = false;
+        let end = if let Some(pause) = leading(&audible).or(leading(&sounds)) {
             pause
         } else if let Some(pause_start) = first_pause(&sounds, PAUSE) {
             pause_start + MARGIN
-        } else if is_last {
+        } else if is_last || self.is_sequential {
+            is_open = !is_last;
             len
         } else {
             // Whisper takes a sentence that runs to the very end of its window for one that is cut off.
@@ -157,17 +190,17 @@ impl Segmenter {
         if audible[..end].iter().filter(|&&is_audible| is_audible).count() < CLICK.min(end) {
             return Ok(Cut::Silence);
         }
-        Ok(Cut::Chunk(Chunk { start, samples: taken.collect(), sounds }))
+        Ok(Cut::Chunk(Chunk { start, samples: taken.collect(), sounds, is_open }))
     }
 }
 
-/// How many frames to cut off the front, if that is a long pause.
-fn leading_pause(is_active: &[bool], is_last: bool) -> Option<usize> {
+/// How many frames to cut off the front, if that is a pause of `shortest` frames or more.
+fn leading_pause(is_active: &[bool], is_last: bool, shortest: usize) -> Option<usize> {
     let pause = is_active.iter().take_while(|&&is_active| !is_active).count();
-    if pause == is_active.len() && (is_last || pause <= LEADING_PAUSE) {
+    if pause == is_active.len() && (is_last || pause <= shortest) {
         return Some(pause);
     }
-    (pause >= LEADING_PAUSE).then(|| pause - MARGIN)
+    (pause >= shortest).then(|| pause - MARGIN)
 }
 
 /// The start of the first run of `len` frames without sound.
@@ -224,7 +257,7 @@ mod tests {
     }
 
     fn chunks(samples: Vec<f32>) -> Vec<Chunk> {
-        let mut segmenter = Segmenter::new(Decoder::from_samples(samples, RATE as u32).unwrap(), 3000);
+        let mut segmenter = Segmenter::new(Decoder::from_samples(samples, RATE as u32).unwrap(), 3000, false);
         let mut chunks = Vec::new();
         loop {
             match segmenter.next().unwrap() {
@@ -284,6 +317,18 @@ mod tests {
         let chunk = chunks(recording(&[(2.0, 0.3), (1.5, 0.0), (0.5, 0.3)], NOTHING)).remove(0);
         assert_speech(&[chunk.rest(RATE * 3 / 2, false).unwrap()], &[[3.2, 4.0]]);
         assert!(chunk.rest(RATE * 7 / 2, false).is_none());
+    }
+
+    #[test]
+    fn a_sequential_chunk_is_a_whole_window_and_the_next_starts_where_it_is_rewound() {
+        let samples = recording(&[(2.0, 0.0), (22.0, 0.3), (0.6, 0.0), (10.0, 0.3)], NOTHING);
+        let mut segmenter = Segmenter::new(Decoder::from_samples(samples.clone(), RATE as u32).unwrap(), 3000, true);
+        let Ok(Cut::Chunk(first)) = segmenter.next() else { panic!() };
+        assert!(first.is_open && first.samples == samples[..30 * RATE]);
+        assert_eq!(first.halves().unwrap().map(|half| half.is_open), [false, true]);
+        segmenter.rewind(first.after(24 * RATE));
+        let Ok(Cut::Chunk(second)) = segmenter.next() else { panic!() };
+        assert!(!second.is_open && second.start == 24 * RATE && second.samples == samples[24 * RATE..]);
     }
 
     #[test]

@@ -68,7 +68,7 @@ impl Transcription {
         let recognizer = Recognizer::new(speech, settings, decoder.is_cancelled.clone())?;
         decoder.select(settings.track)?;
         Ok(Self {
-            segmenter: Segmenter::new(decoder, recognizer.max_frames),
+            segmenter: Segmenter::new(decoder, recognizer.max_frames, recognizer.is_sequential()),
             transcript: Transcript {
                 language: recognizer.language.map(|language| language.code),
                 is_translation: recognizer.translates,
@@ -107,6 +107,10 @@ impl Transcription {
         Ok(Pending { submitted: self.recognizer.begin(&chunk, &clip)?, attempt: None, chunk, clip })
     }
 
+    fn can_cut(&self) -> bool {
+        self.ending.is_none() && !self.pending.back().is_some_and(|last| last.chunk.is_open)
+    }
+
     /// Cuts off the next stretch of audio, and submits it unless it is silence.
     fn cut(&mut self) -> Result<()> {
         match self.segmenter.next() {
@@ -122,7 +126,7 @@ impl Transcription {
     fn advance(&mut self) -> Result<bool> {
         // A stream may be slow to bring a second chunk.
         let most = if self.segmenter.decoder().is_stream() { 1 } else { PARALLEL_CHUNKS };
-        while self.ending.is_none() && self.pending.len() < most {
+        while self.can_cut() && self.pending.len() < most {
             self.cut()?;
         }
         self.warn_of_damage();
@@ -210,6 +214,7 @@ impl Transcription {
         let mut language = detection.most_likely();
         if language.is_some() && language != self.last_reliable && !detection.is_sure() {
             let may_wait = !self.segmenter.decoder().is_stream() || detection.seconds < LONG_SECONDS;
+            let may_wait = may_wait && !chunk.is_open;
             let ahead =
                 if may_wait { self.look_ahead(chunk.time(usize::MAX) + LOOKAHEAD_SECONDS)? } else { Vec::new() };
             self.detected.add_detection(detection);
@@ -233,7 +238,7 @@ impl Transcription {
     fn look_ahead(&mut self, limit: f64) -> Result<Vec<Detection>> {
         let mut detections = Vec::new();
         for index in 0.. {
-            while index == self.pending.len() && self.ending.is_none() && self.segmenter.position() < limit {
+            while index == self.pending.len() && self.can_cut() && self.segmenter.position() < limit {
                 self.cut()?;
             }
             let Some(next) = self.pending.get_mut(index).filter(|next| next.chunk.time(0) < limit) else { break };
@@ -270,7 +275,7 @@ impl Transcription {
         let has_more =
             whisper.promises_more(attempt.ids()) || timed_texts.last().is_some_and(|last| last.end.is_none());
         let closed = timed_texts.iter().rev().find_map(|timed| timed.end).filter(|&end| end >= RATE);
-        let rest = closed.filter(|_| !self.hit_users_limit(attempt)).and_then(|end| chunk.rest(end, has_more));
+        let rest = closed.filter(|_| !self.hit_users_limit(attempt)).and_then(|end| self.rest_of(chunk, end, has_more));
         if rest.is_none() && self.split_if_truncated(chunk, attempt)? {
             return Ok(());
         }
@@ -283,10 +288,25 @@ impl Transcription {
             self.add_segment(chunk, attempt, timed, &self.recognizer.text(timed.ids), &token_times);
         }
         match rest {
+            Some(rest) if rest.is_open => {
+                self.transcript.seconds = rest.time(0);
+                self.segmenter.rewind(rest);
+            }
             Some(rest) => self.put_back(rest)?,
             None => self.warn_if_truncated(chunk, attempt),
         }
         Ok(())
+    }
+
+    /// What is left to decode of a chunk whose last whole segment ends at the sample `end`.
+    fn rest_of(&self, chunk: &Chunk, end: usize, has_more: bool) -> Option<Chunk> {
+        let rest = chunk.rest(end, has_more || chunk.is_open);
+        // The sequential algorithm goes on from that very sample.
+        if self.recognizer.is_sequential() && has_more && (chunk.is_open || rest.is_some()) {
+            Some(chunk.after(end))
+        } else {
+            rest
+        }
     }
 
     /// Makes a part of the last chunk the next chunk.

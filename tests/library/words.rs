@@ -83,6 +83,23 @@ fn real_whispers_time_each_word_as_transformers_does() {
 
 #[test]
 #[ignore = "needs the hub and outside files"]
+fn so_does_whisper_base_for_95_percent_of_the_words_past_one_window() {
+    let expected: Vec<(String, f64, f64)> =
+        serde_json::from_value(read_json(fixture("words.json"))["long"].clone()).unwrap();
+    let audio = Audio::from_samples(samples(outside("jfk/plain.wav")).repeat(4), 16000).unwrap();
+    let settings = SpeechSettings::default().with_word_timestamps(true);
+    let transcript = transcribe(&Model::load("openai/whisper-base").unwrap(), audio, &settings);
+    let found = Vec::from_iter(transcript.segments.into_iter().flat_map(|segment| segment.words));
+    assert_eq!(found.len(), expected.len());
+    let close = found
+        .iter()
+        .zip(&expected)
+        .filter(|(word, (_, start, end))| (word.start - start).abs() < TOLERANCE && (word.end - end).abs() < TOLERANCE);
+    assert!(close.count() * 100 >= expected.len() * 95, "{found:?}");
+}
+
+#[test]
+#[ignore = "needs the hub and outside files"]
 fn a_live_transcription_has_every_word_once_across_windows_and_pauses() {
     let speech = samples(outside("jfk/plain.wav"));
     let audio = [&speech[..], &vec![0.0; 40 * 16000], &speech].concat();

@@ -95,6 +95,10 @@ fn a_file_as_a_spreadsheet_saves_it_gives_the_same_output() {
     for table in texts.map(String::into_bytes).into_iter().chain([utf16]) {
         assert_eq!(finish(&job(&table), &[]), expected, "{}", String::from_utf8_lossy(&table));
     }
+    let capitals = rows(&finish(&job(CLEAN.replace("Ticket text", "TICKET TEXT")), &[]));
+    assert_eq!(capitals[1..], rows(&expected)[1..]);
+    let one_word = rows(&finish(&job(CLEAN.replace("Ticket text", "Body")), &["--prompt", "Classify: {{ body }}"]));
+    assert_eq!(one_word[1..], rows(&expected)[1..]);
     let one_column = rows(&finish(&job("Ticket text\nThe mill, again\n"), &[]));
     assert_eq!(one_column[1][..2], rows(&expected)[1][1..3]);
     let bare_quotes = rows(&finish(&job("id\tTicket text\n1\t\"No\", he said\n2\t\"\n"), &[]));
@@ -120,6 +124,7 @@ fn a_table_that_is_ambiguous_or_lacks_a_column_is_refused_before_any_work() {
         (b"id,body\n1,\"open\n2,\"x\"\n", "{{ body }}", 1, "line 2 of in.csv opens a quote"),
         (b"id,body\n1,a\n2,b, c\n", "{{ body }}", 1, "line 3 of in.csv has 3 cells"),
         (b"id,body\r\n1,a\r\n\r\n2,caf\xe9\r\n", "{{ body }}", 1, "line 4 of in.csv is not UTF-8"),
+        (b"Body,BODY\n1,2\n", "{{ body }}", 2, "no such column"),
         (b"body,body\n1,2\n", "{{ body }}", 1, "two columns"),
         (b"id,body\n", "{{ body }}", 1, "no rows"),
         (b"\n", "{{ body }}", 1, "empty"),

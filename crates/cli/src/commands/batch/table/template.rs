@@ -1,6 +1,6 @@
 //! The prompt of a table: a Jinja template whose variables are the columns.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use minijinja::{AutoEscape, Environment, UndefinedBehavior, Value};
 use tokenmill::{Error, Result};
@@ -19,6 +19,8 @@ const MAX_LISTED: usize = 40;
 pub struct Template {
     environment: Environment<'static>,
     columns: Vec<String>,
+    /// The variables that name a column in another letter case, each with the index of that column.
+    aliases: Vec<(String, usize)>,
 }
 
 impl Template {
@@ -50,14 +52,16 @@ impl Template {
         );
         let is_function = |name: &str| environment.globals().any(|(global, _)| global == name);
         let unknown = used.iter().filter(|&name| name != ALL_COLUMNS && !columns.contains(name) && !is_function(name));
-        if let Some(name) = unknown.min() {
-            return Err(error!(
+        let alias = |name: &String| match column_in_any_case(name, columns) {
+            Some(index) => Ok((name.clone(), index)),
+            None => Err(error!(
                 InvalidInput,
                 "--prompt uses {name:?}, and {table} has no such column; it has: {}",
                 listed()
-            ));
-        }
-        Ok(Self { environment, columns: columns.to_vec() })
+            )),
+        };
+        let aliases = BTreeSet::from_iter(unknown).into_iter().map(alias).collect::<Result<_>>()?;
+        Ok(Self { environment, columns: columns.to_vec(), aliases })
     }
 
     /// The prompt for a row, or why it has none.
@@ -65,6 +69,8 @@ impl Template {
         let present = self.columns.iter().zip(cells).filter_map(|(name, cell)| Some((name.as_str(), value_of(cell)?)));
         let mut variables = BTreeMap::from_iter(present);
         variables.insert(ALL_COLUMNS, Value::from_pairs(variables.clone()));
+        variables
+            .extend(self.aliases.iter().filter_map(|(name, index)| Some((name.as_str(), value_of(&cells[*index])?))));
         let rendered =
             self.environment.get_template(NAME).and_then(|template| template.render(Value::from_pairs(variables)));
         rendered.map_err(|cause| format!("--prompt cannot be filled in from this row: {cause}"))
@@ -84,11 +90,21 @@ fn value_of(cell: &Cell) -> Option<Value> {
     }
 }
 
-/// Lets `{{ Ticket text }}` stand for the column of exactly that name.
+/// The column of this name, or else the only one whose name differs from it just in letter case.
+fn column_in_any_case(name: &str, columns: &[String]) -> Option<usize> {
+    let lowercase = name.to_lowercase();
+    let alike = Vec::from_iter((0..columns.len()).filter(|&index| columns[index].to_lowercase() == lowercase));
+    match alike[..] {
+        [only] => Some(only),
+        _ => alike.into_iter().find(|&index| columns[index] == name),
+    }
+}
+
+/// Lets `{{ Ticket text }}` stand for the column of that name.
 fn with_quoted_columns(source: &str, columns: &[String]) -> String {
     let rewrite = |part: &str| {
         let (inside, after) = part.split_once("}}")?;
-        let name = columns.iter().find(|&name| name == inside.trim())?;
+        let name = &columns[column_in_any_case(inside.trim(), columns)?];
         let is_jinja_name = name.starts_with(|first: char| !first.is_ascii_digit())
             && name.chars().all(|character| character.is_ascii_alphanumeric() || character == '_')
             && !["true", "false", "none", "not", "self"].contains(&name.to_lowercase().as_str());
