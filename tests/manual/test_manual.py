@@ -1,5 +1,6 @@
 """Runs the code that the README and the manual show, with the real default models and the release build."""
 
+import csv
 import json
 import os
 import re
@@ -91,6 +92,24 @@ def test_embedding_and_reranking(folder):
     with serving(RELEASE / "tokenmill", "serve", "-m", "cross-encoder/ms-marco-MiniLM-L6-v2") as served:
         answer = shell(commands("docs/embeddings.md", "curl")[0].replace(DOCUMENTED_URL, served.url), folder)
     assert [result["index"] for result in json.loads(answer)["results"]] == [1]
+
+
+def test_the_table(folder):
+    (folder / "tickets.csv").write_text(blocks("docs/tables.md", "csv")[0])
+    (folder / "ticket.json").write_text(blocks("docs/tables.md", "json")[0])
+    shell(blocks("docs/tables.md", "sh")[0], folder)
+    with (folder / "answers.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert [list(row) for row in rows] == [["id", "body", "team", "urgent", "error"]] * 2
+    assert all(row["team"] in ("billing", "shipping") and not row["error"] for row in rows)
+
+
+def test_subtitles_for_a_folder(folder):
+    (folder / "recordings").mkdir()
+    (folder / "meeting.m4a").rename(folder / "recordings/meeting.m4a")
+    shell(next(command for command in commands("docs/speech.md", "tokenmill") if "--output-dir" in command), folder)
+    lines = (folder / "subs/meeting.srt").read_text().splitlines()
+    assert "your country" in " ".join(lines) and max(map(len, lines)) <= 42
 
 
 def test_the_draft_model(folder):
