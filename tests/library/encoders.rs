@@ -178,6 +178,30 @@ fn what_would_give_other_results_than_the_models_is_refused() {
     }
 }
 
+/// The ids are those of Transformers.
+#[test]
+fn tokenizer_config_overrides_tokenizer_json() {
+    let encode = |name: &str, changes: Value, text: &str| {
+        let change =
+            |folder: Copy, (key, value): (&String, &Value)| folder.set("tokenizer_config.json", key, value.clone());
+        let folder = changes.as_object().unwrap().iter().fold(Copy::of(name), change);
+        let _ = fs::remove_file(folder.path("modules.json"));
+        folder.load().unwrap().tokenizer().encode(text).unwrap()
+    };
+    for (changes, expected) in [
+        (json!({"do_lower_case": false}), &[1, 110, 1, 1, 1][..]),
+        (json!({"strip_accents": false}), &[109, 110, 1, 1, 1]),
+        (
+            json!({"do_lower_case": false, "tokenizer_class": "PreTrainedTokenizerFast"}),
+            &[109, 110, 7, 73, 78, 77, 1, 1],
+        ),
+    ] {
+        assert_eq!(encode("bert", changes, "The mill café 水車"), expected);
+    }
+    let with_space = json!({"add_prefix_space": true, "tokenizer_class": "RobertaTokenizerFast"});
+    assert_eq!(encode("whisper", with_space, "the"), encode("whisper", json!({}), " the"));
+}
+
 #[test]
 fn a_qwen3_folder_says_whether_and_how_it_reranks() {
     let with_file =

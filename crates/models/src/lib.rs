@@ -59,6 +59,7 @@ pub use metadata::{
     pooling::{HeadLayer, Pool, Pooling},
     sidecars::{ADAPTER_CONFIG, Sidecar, refuse_adapter, sidecars},
     text::{OllamaTemplate, TextConfig, Vocabulary},
+    tokenizer_options::TokenizerOptions,
     vocabulary::{GgufVocabulary, TokenKind},
 };
 pub use preflight::{check_config, check_gguf_start};

@@ -101,6 +101,7 @@ impl TextProcessor {
         let TextConfig {
             vocabulary,
             added_tokens,
+            tokenizer_options,
             templates,
             ollama_template,
             system_prompt,
@@ -116,7 +117,7 @@ impl TextProcessor {
             mut warnings,
             template_warning,
         } = config;
-        let vocabulary = Vocabulary::new(vocabulary, &added_tokens, model)?;
+        let vocabulary = Vocabulary::new(vocabulary, &added_tokens, tokenizer_options, model)?;
         if let Some((id, token)) = samples.iter().find(|(id, token)| vocabulary.id(token) != Some(*id)) {
             let problem = error!(
                 Model,

@@ -8,5 +8,6 @@ pub(crate) mod modules;
 pub(crate) mod pooling;
 pub(crate) mod sidecars;
 pub(crate) mod text;
+pub(crate) mod tokenizer_options;
 pub(crate) mod vocabulary;
 pub(crate) mod whisper_tokens;

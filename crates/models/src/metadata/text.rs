@@ -9,6 +9,7 @@ use super::{
     added_tokens::{AddedToken, added_tokens},
     generation::GenerationConfig,
     merges::vocabulary_with_merges,
+    tokenizer_options::TokenizerOptions,
     vocabulary::GgufVocabulary,
 };
 use crate::files::read::{read_member, read_optional_json};
@@ -35,6 +36,8 @@ pub struct TextConfig {
     pub vocabulary: Vocabulary,
     /// More tokens for a `tokenizer.json`, from the files beside it.
     pub added_tokens: Vec<AddedToken>,
+    /// What those files override in it.
+    pub tokenizer_options: TokenizerOptions,
     /// Jinja chat templates by name. The usual one is `default`.
     pub templates: Vec<(String, String)>,
     /// It takes the place of `templates`.
@@ -73,6 +76,7 @@ impl TextConfig {
         Self {
             vocabulary,
             added_tokens: Vec::new(),
+            tokenizer_options: TokenizerOptions::default(),
             templates: Vec::new(),
             ollama_template: None,
             system_prompt: None,
@@ -164,6 +168,7 @@ impl TextConfig {
         self.generation =
             GenerationConfig::from_json(values, file).map_err(|error| error.in_file(&folder.join(file)))?;
         self.added_tokens = added_tokens(folder, &tokenizer_config, &special_map)?;
+        self.tokenizer_options = TokenizerOptions::read(&tokenizer_config);
         self.templates = folder_templates(folder, &tokenizer_config)?;
         self.special_tokens =
             SPECIAL_NAMES.iter().filter_map(|&name| Some((name.to_owned(), special(name)?))).collect();

@@ -3,6 +3,7 @@
 pub(crate) mod fim_markers;
 mod gguf;
 mod normalizer_limits;
+mod options;
 mod pre_tokenizers;
 mod to_gguf;
 mod uncached;

@@ -85,7 +85,12 @@ impl Vocabulary {
             saved.merges = merges.iter().map(|(left, right)| format!("{left} {right}")).collect();
         }
 
-        let read_back = Self::new(models::Vocabulary::Gguf(saved.clone()), &[], Path::new("the saved tokenizer"))?;
+        let read_back = Self::new(
+            models::Vocabulary::Gguf(saved.clone()),
+            &[],
+            Default::default(),
+            Path::new("the saved tokenizer"),
+        )?;
         for sample in SAMPLES {
             if read_back.encode(sample)? != self.encode(sample)? {
                 return Err(inexpressible(&format!("it would give other tokens for {sample:?}")));

@@ -22,7 +22,7 @@ use tokenmill_core::{Result, error};
 use tokenmill_models::{self as models, read_member};
 
 use super::{
-    ESCAPE, fim_markers, gguf, normalizer_limits, uncached,
+    ESCAPE, fim_markers, gguf, normalizer_limits, options, uncached,
     windows::{TokenSpan, Windows},
 };
 use crate::reasoning::REASONING_TAGS;
@@ -72,11 +72,18 @@ pub(crate) struct Vocabulary {
 }
 
 impl Vocabulary {
-    pub fn new(source: models::Vocabulary, more: &[models::AddedToken], model: &Path) -> Result<Self> {
+    pub fn new(
+        source: models::Vocabulary,
+        more: &[models::AddedToken],
+        overrides: models::TokenizerOptions,
+        model: &Path,
+    ) -> Result<Self> {
         let (tokenizer, adds_bos, path) = match source {
             models::Vocabulary::Json(path) => {
                 let mut tokenizer = from_json(&path)?;
-                catch_panic(|| add_tokens(&mut tokenizer, more)).map_err(|cause| {
+                let amend =
+                    || options::apply(overrides, &mut tokenizer).and_then(|()| add_tokens(&mut tokenizer, more));
+                catch_panic(amend).map_err(|cause| {
                     error!(Model, "the added tokens beside it are faulty ({cause}); download them again").in_file(&path)
                 })?;
                 (tokenizer, None, path)

@@ -59,7 +59,8 @@ fn changed(name: &str, change: impl FnOnce(&mut Value)) -> Value {
 fn load(json: &Value) -> Vocabulary {
     let file = NamedTempFile::new().unwrap();
     fs::write(&file, json.to_string()).unwrap();
-    Vocabulary::new(tokenmill_models::Vocabulary::Json(file.path().into()), &[], file.path()).unwrap()
+    Vocabulary::new(tokenmill_models::Vocabulary::Json(file.path().into()), &[], Default::default(), file.path())
+        .unwrap()
 }
 
 /// Llama 2's kind, which puts a space before every text. Its runs of `a` merge, so that this space shifts them all.
