@@ -31,6 +31,9 @@ use super::{
 /// Times here are in frames, of 10 ms, unless they say otherwise. A pass waits for this much new audio.
 const MIN_STEP: usize = 20;
 
+/// It takes no more than this, even if more has arrived. In a full window, Whisper may leave out a sentence that is repeated.
+const MAX_STEP: usize = 500;
+
 /// A pause this long confirms every word before it.
 const PAUSE: usize = 70;
 
@@ -211,7 +214,8 @@ impl LiveTranscription {
     fn receive(&mut self) -> bool {
         let step = if std::mem::take(&mut self.window.has_backlog) { 0 } else { MIN_STEP };
         let wanted = self.window.frames() + step;
-        while self.ending.is_none() && !self.is_window_full() {
+        let most = self.window.frames() + MAX_STEP;
+        while self.ending.is_none() && !self.is_window_full() && self.window.frames() < most {
             let has_enough = self.window.frames() >= wanted;
             match self.arrivals.recv_timeout(if has_enough { Duration::ZERO } else { STALL }) {
                 Ok(Arrival::Samples(samples)) => self.window.samples.extend(samples),
@@ -262,7 +266,13 @@ impl LiveTranscription {
         let is_noise = self.window.confirmed.is_empty() && self.recognizer.is_silent(chunk, &attempt);
         let tokens = first_token..attempt.ids().len();
         let mut words = Vec::new();
-        if !is_noise && !attempt.loops && !tokens.is_empty() {
+        // A speaker may repeat a sentence too, but only a loop goes on until the limit on tokens.
+        let is_loop = attempt.loops && attempt.reason != StopReason::Stop;
+        if is_loop && !is_noise && (has_stopped || self.is_window_full()) {
+            let end = chunk.time(usize::MAX);
+            self.warnings.push(format!("the model repeated itself before {end:.1} s, so words may be missing"));
+        }
+        if !is_noise && !is_loop && !tokens.is_empty() {
             words =
                 self.recognizer.words(chunk, &attempt, tokens, &self.recognizer.token_times(chunk, &clip, &attempt)?);
         }

@@ -283,7 +283,13 @@ impl Transcription {
         if !timed_texts.is_empty() {
             self.transcript.language = self.transcript.language.or(attempt.language.map(|language| language.code));
         }
-        let token_times = self.recognizer.token_times(chunk, clip, attempt)?;
+        let mut token_times = self.recognizer.token_times(chunk, clip, attempt)?;
+        if let Some(rest) = &rest {
+            // The alignment runs to the end of the chunk, so the last word would overlap those of the rest.
+            for time in &mut token_times {
+                *time = (rest.start - chunk.start).min(*time);
+            }
+        }
         for timed in timed_texts.iter().filter(|timed| timed.end.is_some() || rest.is_none()) {
             self.add_segment(chunk, attempt, timed, &self.recognizer.text(timed.ids), &token_times);
         }

@@ -91,6 +91,7 @@ fn so_does_whisper_base_for_95_percent_of_the_words_past_one_window() {
     let transcript = transcribe(&Model::load("openai/whisper-base").unwrap(), audio, &settings);
     let found = Vec::from_iter(transcript.segments.into_iter().flat_map(|segment| segment.words));
     assert_eq!(found.len(), expected.len());
+    assert!(found.iter().flat_map(|word| [word.start, word.end]).is_sorted(), "{found:?}");
     let close = found
         .iter()
         .zip(&expected)
@@ -100,13 +101,15 @@ fn so_does_whisper_base_for_95_percent_of_the_words_past_one_window() {
 
 #[test]
 #[ignore = "needs the hub and outside files"]
-fn a_live_transcription_has_every_word_once_across_windows_and_pauses() {
+fn a_live_transcription_has_every_word_once_across_windows_pauses_and_repeats() {
     let speech = samples(outside("jfk/plain.wav"));
-    let audio = [&speech[..], &vec![0.0; 40 * 16000], &speech].concat();
+    let audio = [&speech[..], &vec![0.0; 40 * 16000], &speech, &speech].concat();
     let model = Model::load("openai/whisper-base").unwrap();
     let segments =
         model.transcribe_live(Audio::from_samples(audio, 16000).unwrap(), &SpeechSettings::default()).unwrap();
     let found = Vec::from_iter(segments.flat_map(|segment| segment.unwrap().words));
-    assert_eq!(words(&String::from_iter(found.iter().map(|word| word.text.as_str()))), format!(" {JFK} {JFK}"));
+    // With little audio after it, the model may hear the first "ask" in either way.
+    let text = words(&String::from_iter(found.iter().map(|word| word.text.as_str()))).replace("asked", "ask");
+    assert_eq!(text, format!(" {JFK} {JFK} {JFK}"));
     assert!((51.0..53.0).contains(&found[23].start), "{found:?}");
 }

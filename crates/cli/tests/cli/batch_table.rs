@@ -124,6 +124,9 @@ fn a_table_that_is_ambiguous_or_lacks_a_column_is_refused_before_any_work() {
         (b"id,body\n1,\"open\n2,\"x\"\n", "{{ body }}", 1, "line 2 of in.csv opens a quote"),
         (b"id,body\n1,a\n2,b, c\n", "{{ body }}", 1, "line 3 of in.csv has 3 cells"),
         (b"id,body\r\n1,a\r\n\r\n2,caf\xe9\r\n", "{{ body }}", 1, "line 4 of in.csv is not UTF-8"),
+        (CLEAN.as_bytes(), "{% if id > 1 %}Late{% endif %}", 2, "`id | float`"),
+        (CLEAN.as_bytes(), "{{ 2 == id }}", 2, "`id | float`"),
+        (CLEAN.as_bytes(), "{{ id | uper }}", 2, r#"the filter "uper""#),
         (b"Body,BODY\n1,2\n", "{{ body }}", 2, "no such column"),
         (b"body,body\n1,2\n", "{{ body }}", 1, "two columns"),
         (b"id,body\n", "{{ body }}", 1, "no rows"),
@@ -222,6 +225,9 @@ fn new_rows_are_answered_and_changed_ones_need_redo() {
     job.write("in.csv", numbered([1, 5].into_iter()));
     assert_stops(&job, &["--grammar", r#"root ::= "a""#], "changed or removed (4 in all");
     assert_eq!(answers(finish(&["--redo"])), ["1 a kept", "5 a"]);
+    job.write("in.csv", numbered(7..9));
+    assert_stops(&job, &["--redo"], "another table");
+    job.write("in.csv", numbered([1, 5].into_iter()));
 
     for other in [["--prompt", "{{ id }}"], ["--system", "Hi"], ["--temperature", "1"], ["--quant", "q8"]] {
         assert_stops(&job, &[&["--grammar", r#"root ::= "a""#], &other[..]].concat(), "another model, prompt");

@@ -67,6 +67,21 @@ fn a_folder_gets_a_file_for_each_recording_and_none_is_made_twice() {
 
 #[test]
 #[cfg(unix)]
+fn another_recording_of_the_same_name_is_not_taken_for_done() {
+    let root = TempDir::new().unwrap();
+    let root = root.path();
+    fs::copy(tiny("qwen3_asr/audio.wav"), root.join("a.wav")).unwrap();
+    fs::copy(audio("cover.mp3"), root.join("a.mp3")).unwrap();
+    transcribe(root, &["a.wav", "-o", "subs"]).text();
+    let written = fs::read(root.join("subs/a.txt")).unwrap();
+    let other = transcribe(root, &["a.mp3", "-o", "subs"]);
+    let has_attributes = xattr::set(root.join("a.wav"), "user.test", b"1").is_ok();
+    assert_eq!(other.code == Some(1) && other.stderr.contains("from another recording"), has_attributes);
+    assert_eq!(fs::read(root.join("subs/a.txt")).unwrap(), written);
+}
+
+#[test]
+#[cfg(unix)]
 fn subtitles_are_as_private_as_their_recording() {
     use std::os::unix::fs::PermissionsExt;
     let root = TempDir::new().unwrap();
@@ -143,5 +158,12 @@ fn ffmpeg_reads_what_the_library_cannot_from_a_file_or_a_pipe() {
     assert!((both["seconds"].as_f64().unwrap() - 11.4).abs() < 0.3, "{both}");
     assert_ne!(both["text"], "");
     assert_eq!(run(&["pipe:two.ts", "--track", "0"], b"").json()["text"], "");
+    make("late.mkv", "-f lavfi -i color=s=32x32:d=3 -af asetpts=PTS+2/TB -c:a ac3");
+    assert!((run(&["late.mkv"], b"").json()["seconds"].as_f64().unwrap() - 11.4).abs() < 0.3);
+
+    make("mute.avi", "-f lavfi -i color=s=32x32:d=1 -map 1");
+    run(&["mute.avi"], b"").refused(1, "no sound track");
+    make("raw", "-ar 44100 -ac 2 -f s16le");
+    run(&["raw"], b"").refused(1, "no raw samples");
     run(&["-"], &[1, 2, 3].repeat(999)).refused(1, "ffmpeg failed");
 }

@@ -130,6 +130,9 @@ fn parse(line: &Line) -> Result<Value, ApiError> {
 fn request(mut json: Value, repeats: Option<u64>) -> Result<BatchRequest, ApiError> {
     let line = JsonField::body(&json)?;
     let id = line.get("custom_id");
+    if json["custom_id"].is_number() && id_text(&json["custom_id"]).is_none() {
+        return Err(id.invalid("has too many digits for a number; put it in quotes"));
+    }
     let text = id_text(&json["custom_id"]).map_or_else(|| id.required_text().map(str::to_owned), Ok)?;
     let shown: String = text.chars().take(100).collect();
     if let Some(first) = repeats {

@@ -14,14 +14,19 @@ use std::{
 
 use tempfile::SpooledTempFile;
 use tokenmill::{Audio, Error, Result};
-use tokenmill_core::{Field, error};
+use tokenmill_core::{Field, ensure, error};
 
 use crate::output;
 
 /// A playlist in disguise must not make ffmpeg use the network.
 const INPUT_OPTIONS: &str = "-nostdin -hide_banner -loglevel error -protocol_whitelist file,pipe,cache";
 
-const OUTPUT_OPTIONS: &str = "-map 0:a -map_metadata -1 -map_chapters -1 -ar 16000 -ac 2 -c:a pcm_s16le \
+/// The containers that it may find. It would take raw PCM or other data for one of its rarer ones, and decode noise.
+const FORMATS: &str = "aac,ac3,aiff,amr,ape,asf,au,avi,caf,dsf,dss,dts,dtshd,dv,eac3,flac,flv,g722,g729,gsm,iff,ircam,loas,matroska,mlp,\
+                       mov,mp3,mpc,mpc8,mpeg,mpegts,mxf,nistsphere,nut,ogg,oma,qcp,rm,shn,sox,tak,truehd,tta,voc,w64,wav,wtv,wv,xwma";
+
+/// The resampler puts silence where the sound starts late or pauses.
+const OUTPUT_OPTIONS: &str = "-map 0:a -map_metadata -1 -map_chapters -1 -af aresample=16000:async=1:first_pts=0 -ac 2 -c:a pcm_s16le \
                               -default_mode passthrough -live 1 -cluster_time_limit 100 -f matroska pipe:1";
 
 /// A second output that discards all, so that times count from the start of the picture if that comes first.
@@ -58,7 +63,19 @@ pub fn with_audio<T>(path: &Path, mut start: impl FnMut(Audio) -> Result<T>) -> 
         return Err(unsupported.append(", or put ffmpeg on the PATH to have it read this"));
     };
     let decoding = Decoding::start(program, path, replay.zip(recorded), &name);
-    start(Audio::from_reader(decoding.map_err(|cause| error!(Io, "cannot run ffmpeg for {name}: {cause}"))?, &name)?)
+    let mut decoded = BufReader::new(decoding.map_err(|cause| error!(Io, "cannot run ffmpeg for {name}: {cause}"))?);
+    if let Err(cause) = decoded.fill_buf() {
+        ensure!(
+            !cause.to_string().contains("matches no streams"),
+            Io,
+            "{name} has no sound track; use a recording with sound"
+        );
+        return Err(error!(
+            Io,
+            "cannot read {name}: {cause}; give a recording in a container, such as WAV, and no raw samples"
+        ));
+    }
+    start(Audio::from_reader(decoded, &name)?)
 }
 
 /// A stream that keeps what has been read of it, until it is known that ffmpeg will not need that.
@@ -115,7 +132,7 @@ struct Decoding {
 impl Decoding {
     fn start(program: PathBuf, path: &Path, stream: Option<(Replay, Recorded)>, name: &str) -> io::Result<Self> {
         let mut command = Command::new(program);
-        command.args(INPUT_OPTIONS.split(' '));
+        command.args(INPUT_OPTIONS.split(' ')).args(["-format_whitelist", FORMATS]);
         match &stream {
             // The prefix keeps a name with a colon from being taken for a protocol.
             None => command.arg("-i").arg(OsString::from_iter(["file:".as_ref(), path.as_os_str()])),

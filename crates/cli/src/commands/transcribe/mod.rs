@@ -4,6 +4,7 @@ mod ffmpeg;
 mod format;
 mod line_limits;
 mod recordings;
+mod source_mark;
 mod to_files;
 mod to_stdout;
 

@@ -14,6 +14,7 @@ use super::{
     Transcriber,
     ffmpeg::{is_stdin, with_audio},
     recordings::{self, Recording},
+    source_mark,
 };
 use crate::{
     failure::{Failure, Outcome},
@@ -37,20 +38,25 @@ pub fn run(transcriber: &Transcriber, recordings: Vec<Recording>, folder: &Path)
     let outputs = recordings::output_paths(&recordings, folder, transcriber.format.extension())?;
     fs::create_dir_all(folder).map_err(|cause| Error::io("create", folder, &cause))?;
     let mut jobs = Vec::new();
+    let mut failures = 0;
     for (Recording { path, .. }, output) in recordings.iter().zip(outputs) {
-        if !is_done(path, &output) {
-            jobs.push(Job { seconds: estimate_seconds(path), recording: path.clone(), output });
+        match is_done(path, &output) {
+            Ok(true) => {}
+            Ok(false) => jobs.push(Job { seconds: estimate_seconds(path), recording: path.clone(), output }),
+            Err(error) => {
+                output::library_error(&error);
+                failures += 1;
+            }
         }
     }
-    let skipped = recordings.len() - jobs.len();
+    let skipped = recordings.len() - jobs.len() - failures;
     if skipped > 0 {
         note!("Found {skipped} of {} done, with {} left.", recordings.len(), jobs.len());
     }
 
     let total = jobs.iter().map(|job| job.seconds).sum();
     let bar = output::bar(total, "Transcribing {msg} [{wide_bar}] {percent}%, {eta} left");
-    let mut failures = 0;
-    for (number, job) in (skipped + 1..).zip(&jobs) {
+    for (number, job) in (skipped + failures + 1..).zip(&jobs) {
         let place = format!("{number}/{}", recordings.len());
         bar.set_message(place.clone());
         let start = bar.position();
@@ -79,12 +85,17 @@ pub fn run(transcriber: &Transcriber, recordings: Vec<Recording>, folder: &Path)
 }
 
 /// An output is never replaced, since someone may have corrected it.
-fn is_done(recording: &Path, output: &Path) -> bool {
+fn is_done(recording: &Path, output: &Path) -> Result<bool> {
+    if let Some(is_its_own) = source_mark::matches(output, recording) {
+        let problem = format!("{} was made from another recording than {}", output.display(), recording.display());
+        ensure!(is_its_own, Io, "{problem}; delete it, or give another --output-dir");
+        return Ok(true);
+    }
     let modified = |path: &Path| path.metadata().and_then(|metadata| metadata.modified()).ok();
     if modified(output).is_some_and(|written| modified(recording) > Some(written)) {
         output::warn(&[format!("{} is older than its recording; delete it to have it made again", output.display())]);
     }
-    output.is_file()
+    Ok(output.is_file())
 }
 
 fn estimate_seconds(recording: &Path) -> u64 {
@@ -119,6 +130,7 @@ fn write_whole(job: &Job, text: &str) -> io::Result<()> {
     fs::create_dir_all(folder)?;
     let mut file = readers.temporary_file(tempfile::Builder::new().prefix(".tokenmill-"), folder)?;
     file.write_all(text.as_bytes())?;
+    source_mark::set(file.path(), &job.recording);
     file.as_file().sync_all()?;
     fs::rename(file.path(), &job.output)
 }

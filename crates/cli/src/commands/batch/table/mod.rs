@@ -146,6 +146,7 @@ pub fn run(batch: &super::Args, prompt: &str) -> Outcome {
     // The table and the output are checked before a download and a long load, and the output is not changed until all is well.
     let table = Table::open(InputFile::open(&batch.input)?, prompt)?;
     let template = Template::new(prompt, &table.columns, &table.file.name)?;
+    template.check(!table.is_json())?;
     let path = batch.output.as_deref().filter(|path| path.as_os_str() != "-");
     let layout = Layout::new(&table, settings.json_schema.as_ref(), path)?;
     ensure!(!args.bom || !layout.is_json(), InvalidInput, "JSON Lines has no byte order mark; drop --bom");

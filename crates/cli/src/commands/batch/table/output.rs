@@ -9,12 +9,15 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use tokenmill::Error;
-use tokenmill_core::{ensure, error};
+use tokenmill::{Error, Result};
+use tokenmill_core::ensure;
 
 use super::{
     super::{
-        fingerprint::Fingerprint, output_file::OutputFile, progress::Counts, request::RecordKey,
+        fingerprint::Fingerprint,
+        output_file::OutputFile,
+        progress::{Counts, counted},
+        request::RecordKey,
         resumable_file::ResumableFile,
     },
     layout::{Layout, Spelled},
@@ -55,25 +58,36 @@ impl Earlier {
     /// Fails if the output has answers that would be lost, unless they are to be redone. `keys` has those of the job's rows.
     pub fn open(path: &Path, readers: Readers, layout: &Layout, keys: &[RecordKey], redo: bool) -> Outcome<Self> {
         let table = StoredTable::read(ResumableFile::open_unread(path, readers)?, path, layout)?;
-        if !redo && !is_start_of(keys, &table.rows) {
-            let keys = HashSet::<_>::from_iter(keys);
-            let mut strays = (1..).zip(&table.rows).filter(|(_, row)| !row.has_error && !keys.contains(&row.key));
-            if let Some((first, _)) = strays.next() {
-                return Err(error!(
-                    Io,
-                    "{} has answers to rows that have been changed or removed ({} in all, the first in its row {first}); add \
-                     --redo to bring it up to date, or give another --output",
-                    path.display(),
-                    strays.count() + 1
-                )
-                .into());
-            }
+        if !is_start_of(keys, &table.rows) {
+            check_strays(path, &table.rows, keys, redo)?;
         }
         // A new version replaces the file that a link leads to, and gets no more readers than that has.
         let path = if path.is_symlink() { path.canonicalize().unwrap_or(path.into()) } else { path.into() };
         let readers = table.file.file.metadata().map_or(readers, |metadata| readers.and(Readers::of(&metadata)));
         Ok(Self { path, table, readers })
     }
+}
+
+/// Deals with the answers to rows that the input no longer has.
+fn check_strays(path: &Path, rows: &[StoredRow], keys: &[RecordKey], redo: bool) -> Result<()> {
+    let name = path.display();
+    let keys = HashSet::<_>::from_iter(keys);
+    let mut strays = (1..).zip(rows).filter(|(_, row)| !row.has_error && !keys.contains(&row.key));
+    let Some((first, _)) = strays.next() else { return Ok(()) };
+    let count = strays.count() + 1;
+    ensure!(
+        count == 1 || rows.iter().any(|row| keys.contains(&row.key)),
+        Io,
+        "{name} has answers to another table, with none of these rows; delete it, or give another --output"
+    );
+    ensure!(
+        redo,
+        Io,
+        "{name} has answers to rows that have been changed or removed ({count} in all, the first in its row {first}); add \
+         --redo to bring it up to date, or give another --output"
+    );
+    note!("Dropping {} to rows that have been changed or removed.", counted(count as u64, "answer"));
+    Ok(())
 }
 
 fn is_start_of(keys: &[RecordKey], rows: &[StoredRow]) -> bool {
@@ -135,6 +149,9 @@ impl<'a> TableOutput<'a> {
         let mut output = Self::append_to(new, &new_path, *readers, layout, header, keys)?;
         let rows = HashMap::from_iter(table.rows.iter().filter(holds).map(|row| (row.key, *row)));
         let must_check = !is_same_job && !redo;
+        if !is_same_job && redo {
+            note!("The model, the prompt or a setting may have changed, so every row is answered again.");
+        }
         if must_check {
             note!(
                 "Nothing says what answered the rows in {}, so they are answered again to check them.",

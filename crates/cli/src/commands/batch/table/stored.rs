@@ -74,7 +74,7 @@ fn whole_rows(mut file: &std::fs::File, path: &Path, layout: &Layout) -> Result<
     let foreign = || {
         error!(
             Io,
-            "{name} exists, and lacks this job's columns; it was left as it is, so delete it or give another --output"
+            "{name} exists, and does not have just this job's columns; it was left as it is, so give another --output"
         )
     };
     let len = file.metadata().map_err(failed)?.len();

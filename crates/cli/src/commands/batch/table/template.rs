@@ -2,7 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use minijinja::{AutoEscape, Environment, UndefinedBehavior, Value};
+use minijinja::{
+    AutoEscape, Environment, UndefinedBehavior, Value,
+    machinery::{Token, tokenize},
+};
 use tokenmill::{Error, Result};
 use tokenmill_core::{ensure, error};
 
@@ -62,6 +65,41 @@ impl Template {
         };
         let aliases = BTreeSet::from_iter(unknown).into_iter().map(alias).collect::<Result<_>>()?;
         Ok(Self { environment, columns: columns.to_vec(), aliases })
+    }
+
+    /// Refuses what would go wrong in every row. `has_only_text` says that no cell is a number.
+    pub fn check(&self, has_only_text: bool) -> Result<()> {
+        let source =
+            self.environment.get_template(NAME).map(|template| template.source().to_owned()).unwrap_or_default();
+        let tokens = tokenize(&source, false, Default::default());
+        let tokens = Vec::from_iter(tokens.map_while(|token| Some(token.ok()?.0)));
+        let is_column = |name: &str| column_in_any_case(name, &self.columns).is_some();
+        for window in tokens.windows(4) {
+            match window {
+                [_, _, Token::Pipe, Token::Ident(name)] => {
+                    let exists = self.environment.render_str(&format!("{{{{ 1 if '{name}' is filter }}}}"), ());
+                    ensure!(
+                        exists.is_ok_and(|it| it == "1"),
+                        InvalidInput,
+                        "--prompt uses the filter {name:?}, and Jinja has none of that name"
+                    );
+                }
+                // MiniJinja orders text and numbers by their types, without an error.
+                [beside, Token::Ident(name), sign, Token::Int(_) | Token::Float(_)]
+                | [Token::Int(_) | Token::Float(_), sign, Token::Ident(name), beside] => {
+                    let is_comparison =
+                        matches!(sign, Token::Eq | Token::Ne | Token::Gt | Token::Gte | Token::Lt | Token::Lte);
+                    ensure!(
+                        !(has_only_text && is_comparison && is_column(name))
+                            || matches!(beside, Token::Pipe | Token::Dot),
+                        InvalidInput,
+                        "--prompt compares the text in {name:?} with a number; write `{name} | float`"
+                    );
+                }
+                _ => {}
+            }
+        }
+        Ok(())
     }
 
     /// The prompt for a row, or why it has none.
