@@ -80,6 +80,8 @@ def write_extras(folder: Path) -> None:
     spoken = subprocess.check_output(["espeak-ng", "-v", "es", "-s", "150", "--stdout", GREETING])
     encoding = f"{OPUS} -b:a 14k -fflags +bitexact".split()
     subprocess.run(["ffmpeg", "-v", "error", "-y", "-i", "-", *encoding, str(folder / "spanish.opus")], input=spoken, check=True)
+    decoding = ["-i", str(folder / "ima4.aiff"), "-fflags", "+bitexact", "-metadata_header_padding", "0"]
+    subprocess.check_call(["ffmpeg", "-v", "error", "-y", *decoding, str(folder / "ima4-ffmpeg.flac")])
 
 
 def main() -> None:

@@ -1,16 +1,19 @@
-//! The three kinds of ADPCM that symphonia decodes. Each has blocks of one size, which start with the state of each channel.
+//! The layouts of three kinds of ADPCM. Each has blocks of one size, which start with the state of each channel.
 
 use symphonia::core::{
     audio::Channels,
     codecs::audio::{AudioCodecId, AudioCodecParameters, well_known::*},
 };
 
-use crate::error::{AudioError, AudioResult};
+use crate::{
+    error::{AudioError, AudioResult},
+    ima4,
+};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Adpcm {
     codec: AudioCodecId,
-    channels: u16,
+    pub(crate) channels: u16,
     pub(crate) rate: u32,
     pub(crate) block_bytes: usize,
     pub(crate) block_frames: usize,
@@ -32,14 +35,18 @@ impl Adpcm {
 
     /// Apple's `ima4`.
     pub(crate) fn of_quicktime(channels: usize, rate: u32) -> AudioResult<Self> {
-        let block_bytes = 34 * channels;
+        let block_bytes = ima4::BLOCK_BYTES * channels;
         Ok(Self {
             codec: CODEC_ID_ADPCM_IMA_QT,
             channels: Self::mono_or_stereo(channels)?,
             rate,
             block_bytes,
-            block_frames: 64,
+            block_frames: ima4::BLOCK_FRAMES,
         })
+    }
+
+    pub(crate) fn is_quicktime(&self) -> bool {
+        self.codec == CODEC_ID_ADPCM_IMA_QT
     }
 
     fn mono_or_stereo(channels: usize) -> AudioResult<u16> {

@@ -12,6 +12,7 @@ use symphonia::core::{
 use crate::{
     adpcm::Adpcm,
     error::{AudioError, AudioResult},
+    ima4::Ima4,
     input::{be, le},
     pcm::{Pcm, mix},
 };
@@ -97,6 +98,7 @@ impl CodecConfig {
 pub(crate) enum Codec {
     Pcm(Pcm),
     Adpcm(Box<dyn AudioDecoder>, Adpcm),
+    Ima4(Ima4, Adpcm),
     Opus { decoder: Box<OpusMSDecoder>, gain: f32 },
     Other(Box<dyn AudioDecoder>),
 }
@@ -105,6 +107,9 @@ impl Codec {
     pub(crate) fn new(setup: CodecConfig) -> AudioResult<Self> {
         catch_unwind(|| match setup {
             CodecConfig::Pcm(pcm) => Ok(Self::Pcm(pcm)),
+            CodecConfig::Adpcm(adpcm) if adpcm.is_quicktime() => {
+                Ok(Self::Ima4(Ima4::new(adpcm.channels.into()), adpcm))
+            }
             CodecConfig::Adpcm(adpcm) => Ok(Self::Adpcm(decoder_for(&adpcm.parameters())?, adpcm)),
             CodecConfig::Opus(head) => Self::opus(&head),
             CodecConfig::Aac(config) => Self::other(CODEC_ID_AAC, aac_core(&config)?),
@@ -166,6 +171,7 @@ impl Codec {
                 }
                 Some((samples, adpcm.rate))
             }
+            Self::Ima4(decoder, adpcm) => Some((mix(&decoder.decode(&packet), adpcm.channels.into()), adpcm.rate)),
             Self::Other(decoder) => decode_with(&mut **decoder, packet, 0),
         };
         catch_unwind(AssertUnwindSafe(decode)).ok().flatten()

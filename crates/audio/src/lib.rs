@@ -7,6 +7,7 @@ mod codec;
 mod containers;
 mod decoder;
 mod error;
+mod ima4;
 mod input;
 mod pcm;
 mod resample;

@@ -69,6 +69,12 @@ fn every_format_gives_the_signal_on_time() {
 }
 
 #[test]
+fn ima4_gives_the_very_samples_that_ffmpeg_decodes() {
+    let [samples, reference] = ["ima4.aiff", "ima4-ffmpeg.flac"].map(|name| decode(&fixture(name)).0);
+    assert_eq!(samples, reference);
+}
+
+#[test]
 fn the_speech_modes_of_opus_match_libopus() {
     for mode in ["silk", "hybrid"] {
         let reference = decode(&fixture(&format!("{mode}-libopus.flac"))).0;
