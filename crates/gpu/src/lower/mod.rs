@@ -18,7 +18,7 @@ use crate::{
 };
 use matmul::{PreparedInput, WeightShard};
 
-/// A value, and the buffer that holds it. An op's outputs never share a buffer with its inputs.
+/// A value, and the buffer that holds it. No dispatch binds a buffer both to read and to write it.
 #[derive(Clone, Copy)]
 struct Tensor {
     buffer: BufferId,

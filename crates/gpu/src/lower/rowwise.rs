@@ -100,10 +100,22 @@ impl Lowering<'_> {
         self.map(self.map_kernel_on("input_embeds", input_embeds), output);
     }
 
+    /// If nothing else reads the input, it is changed in place, and a step without input embeddings needs no dispatch.
     pub(super) fn merge_embeds(&mut self, input: Value, start: usize, adds: bool, output: Value) {
         let input_embeds = self.input_embeds_buffer();
-        let kernel = self.map_kernel("merge_embeds", input).reads("other", "f32", input_embeds).set("adds", adds);
-        self.map(kernel.sizes([("embed_width", self.limits.input_embed_width), ("first_column", start)]), output);
+        let Tensor { buffer, shape, .. } = self.tensors[&input];
+        let has_one_reader = self.readers.get(&input).is_some_and(|readers| readers.len() == 1);
+        let is_in_place = has_one_reader && self.ref_counts.get(&buffer) == Some(&1);
+        let kernel = self.kernel("map").set("kind", "merge_embeds").set("adds", adds).set("is_in_place", is_in_place);
+        let kernel = kernel.sizes([("embed_width", self.limits.input_embed_width), ("first_column", start)]);
+        let kernel = kernel.reads("other", "f32", input_embeds);
+        if !is_in_place {
+            return self.map(kernel.reads("x", "f32", buffer), output);
+        }
+        self.ref_counts.insert(buffer, 2);
+        self.tensors.insert(output, self.tensors[&input]);
+        let rows = move |step: &StepShape| if step.count(Rows::InputEmbeds) == 0 { 0 } else { step.count(shape.rows) };
+        self.map_into(kernel, buffer, shape.width, rows);
     }
 
     pub(super) fn embed(&mut self, table: &Weight, output: Value) {

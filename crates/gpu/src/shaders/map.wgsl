@@ -10,8 +10,9 @@ fn value(row: u32, column: u32) -> f32 {
     return x[at];
     #elif kind == "merge_embeds"
     let input_embed = batch.rows[row].input_embed;
-    if input_embed >= batch.counts[2] { return x[at]; }
-    return {{ "x[at] + " if adds else "" }}other[input_embed * {{ embed_width }} + {{ first_column }} + column];
+    let own = {{ "y" if is_in_place else "x" }}[at];
+    if input_embed >= batch.counts[2] { return own; }
+    return {{ "own + " if adds else "" }}other[input_embed * {{ embed_width }} + {{ first_column }} + column];
     #elif kind == "output_rows" or kind == "speculative_rows"
     return x[batch.{{ kind }}[row] * {{ width }} + column];
     #elif kind == "columns"
