@@ -30,6 +30,9 @@ pub(super) const GRANITE: Family = Family {
         (".experts.down_proj", ".output_linear.weight"),
         (".shared_mlp.gate_up_proj.", ".shared_mlp.input_linear."),
         (".shared_mlp.down_proj.", ".shared_mlp.output_linear."),
+        // Without routed experts, Granite 4's shared expert is the layer's MLP. Only the converters give it the usual name.
+        (".block_sparse_moe.gate_up_proj.", ".shared_mlp.input_linear."),
+        (".block_sparse_moe.down_proj.", ".shared_mlp.output_linear."),
     ],
     definition: Definition::Decoder(|checkpoint| read_config(checkpoint, true)),
     stop_tokens: &["<|end_of_text|>"],
@@ -115,8 +118,6 @@ fn is_listed_as_mamba(config: &Config, index: usize) -> bool {
 fn shared_mlp_layer(loader: &mut DecoderLoader, index: usize, x: Value) -> Result<Value> {
     let x = loader.mixer_block(index, x)?;
     let normed = loader.norm(&in_layer(index, "post_attention_layernorm", "ffn_norm"), x, None)?;
-    // MLX's converter gives it the usual name.
-    let module = if loader.has_module(&in_layer(index, "mlp.down_proj", "ffn_down")) { "mlp" } else { "shared_mlp" };
     let intermediate_size = loader.checkpoint.config.count(&shared_size(), None)?;
-    loader.named_mlp(index, Mlp { module, gguf_suffix: "", intermediate_size }, normed, Some(x))
+    loader.named_mlp(index, Mlp { module: "mlp", gguf_suffix: "", intermediate_size }, normed, Some(x))
 }

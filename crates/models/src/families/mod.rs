@@ -213,6 +213,8 @@ fn check_adapter_families(checkpoint: &Checkpoint, family: &Family) -> Result<()
         "glm4_moe_lite" => "deepseek_v3",
         name => name,
     };
+    // A Granite 4 without Mamba-2 is converted as a plain Granite.
+    let may_be_granite_4 = |name, format| name == "granitemoehybrid" || (name == "granite" && format == Format::Gguf);
     let own = family.name();
     for adapter in &checkpoint.adapters {
         if matches!(own, "whisper" | "qwen3_asr") {
@@ -220,6 +222,7 @@ fn check_adapter_families(checkpoint: &Checkpoint, family: &Family) -> Result<()
         }
         if let Some(base) = adapter.base_architecture.as_deref().map(|base| name_of(base).unwrap_or(base))
             && in_gguf(base) != in_gguf(own)
+            && !(may_be_granite_4(base, adapter.format) && may_be_granite_4(own, checkpoint.config.format))
         {
             return Err(
                 adapter.error(format!("it was trained on a {base} model, and this is a {own} model, {ANOTHER_BASE}"))
