@@ -3,7 +3,7 @@
 #[cfg(unix)]
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::{
-    fs::{File, Metadata, OpenOptions},
+    fs::{self, File, Metadata, OpenOptions},
     io,
     path::Path,
 };
@@ -35,6 +35,19 @@ impl Readers {
         let file = name.make_in(folder, |path| self.file_options().write(true).create_new(true).open(path))?;
         self.restrict(file.as_file())?;
         Ok(file)
+    }
+
+    /// Has `write` fill such a file, which takes the place of `path` only once it is whole and synced.
+    pub fn write_atomically(
+        self,
+        path: &Path,
+        write: impl FnOnce(&mut NamedTempFile) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let folder = path.parent().unwrap_or(Path::new(""));
+        let mut file = self.temporary_file(Builder::new().prefix(".tokenmill-"), folder)?;
+        write(&mut file)?;
+        file.as_file().sync_all()?;
+        fs::rename(file.path(), path)
     }
 }
 

@@ -36,8 +36,8 @@ pub use export::{GgufExport, GgufText};
 pub use files::{
     exact_json::{Placeholders, has_long_numbers, keep_digits_of_calls},
     read::{
-        check_json_size, decode_text, json_fits, parse_object, read_json, read_member, read_optional_json, read_text,
-        recognize, strip_utf8_bom,
+        check_json_size, decode_text, is_truthy, json_fits, parse_object, read_json, read_member, read_optional_json,
+        read_text, recognize, strip_utf8_bom,
     },
     safe_paths::{is_plain_name, safe_join, stays_inside},
     surrogates::replace_lone_surrogates,

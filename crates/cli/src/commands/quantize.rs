@@ -124,9 +124,7 @@ fn plan(model: &Path, paths: &ModelPaths, quant: Quant) -> Outcome<GgufExport> {
 fn save(export: &GgufExport, output: &Path, readers: Readers, threads: usize, replaces: bool) -> Outcome {
     let failed = |cause: std::io::Error| Error::io("write", output, &cause);
     let folder = output.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    let create = |path: &Path| readers.file_options().write(true).create_new(true).open(path);
-    let partial = tempfile::Builder::new().prefix(".tokenmill-").make_in(folder, create).map_err(failed)?;
-    readers.restrict(partial.as_file()).map_err(failed)?;
+    let partial = readers.temporary_file(tempfile::Builder::new().prefix(".tokenmill-"), folder).map_err(failed)?;
 
     let partial_path = partial.path().to_owned();
     let bar = output::bar(export.file_bytes(), "Quantizing [{wide_bar}] {bytes}/{total_bytes}, {eta} left");

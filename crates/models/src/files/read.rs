@@ -90,6 +90,18 @@ pub fn read_optional_json(path: &Path) -> Result<Value> {
     if path.symlink_metadata().is_ok() { read_json(path) } else { Ok(Value::Null) }
 }
 
+/// Whether a value is anything but null, false, zero or empty, which is what Python takes for true.
+pub fn is_truthy(value: &Value) -> bool {
+    match value {
+        Value::Null => false,
+        Value::Bool(is_on) => *is_on,
+        Value::Number(number) => number.as_f64() != Some(0.0),
+        Value::String(text) => !text.is_empty(),
+        Value::Array(items) => !items.is_empty(),
+        Value::Object(fields) => !fields.is_empty(),
+    }
+}
+
 /// Diagnoses what people often have in place of a model file. The result completes the sentence "FILE ...".
 pub fn recognize(bytes: &[u8]) -> Option<&'static str> {
     let start = strip_utf8_bom(bytes);

@@ -4,6 +4,7 @@ use std::{ops::RangeInclusive, sync::Arc};
 
 use axum::http::StatusCode;
 use serde_json::{Map, Value};
+use tokenmill_models::is_truthy;
 
 use super::field_log::FieldLog;
 use crate::error::{ApiError, Result};
@@ -64,14 +65,7 @@ impl<'a> JsonField<'a> {
 
     /// Whether it is anything but absent, false, zero or empty.
     pub(crate) fn is_used(&self) -> bool {
-        match self.value {
-            Value::Null => false,
-            Value::Bool(is_on) => *is_on,
-            Value::Number(number) => number.as_f64() != Some(0.0),
-            Value::String(text) => !text.is_empty(),
-            Value::Array(items) => !items.is_empty(),
-            Value::Object(fields) => !fields.is_empty(),
-        }
+        is_truthy(self.value)
     }
 
     pub(crate) fn is_set(&self) -> bool {

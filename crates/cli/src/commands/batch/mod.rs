@@ -59,6 +59,13 @@ pub struct Args {
     models: ModelListArgs,
 }
 
+impl Args {
+    /// It is `None` for stdout.
+    fn output_path(&self) -> Option<&Path> {
+        self.output.as_deref().filter(|path| path.as_os_str() != "-")
+    }
+}
+
 pub fn run(args: &Args) -> Outcome {
     if let Some(prompt) = &args.table.prompt {
         return table::run(args, prompt);
@@ -80,7 +87,7 @@ pub fn run(args: &Args) -> Outcome {
     // The files are checked before a long load, and the output is not changed until all has been checked.
     let input = InputFile::open(&args.input)?;
     let snapshots: Vec<_> = args.models.files(&options)?.into_iter().map(Snapshot::take).collect();
-    let output = args.output.as_deref().filter(|path| path.as_os_str() != "-");
+    let output = args.output_path();
     check_output(output, &args.input, &options, &snapshots)?;
     let (mut output_file, records) = OutputFile::open(output, input.readers)?;
     let known = KnownNames { names: &names, aliases: args.models.aliases(), has_adapters: !options.lora.is_empty() };

@@ -8,7 +8,7 @@ use std::{
     io::{self, BufRead, BufReader, Read, Seek, Write},
     path::{Path, PathBuf},
     process::{Child, ChildStdout, Command, Stdio},
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex},
     thread,
 };
 
@@ -16,6 +16,7 @@ use tempfile::SpooledTempFile;
 use tokenmill::{Audio, Error, Result};
 use tokenmill_core::{Field, ensure, error};
 
+use super::lock;
 use crate::output;
 
 /// A playlist in disguise must not make ffmpeg use the network.
@@ -92,10 +93,6 @@ struct Recorded {
     bytes: SpooledTempFile,
     /// Whether they are the whole stream.
     is_whole: bool,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Replay {

@@ -13,6 +13,7 @@ use std::{
     io::{self, IsTerminal},
     num::NonZero,
     path::PathBuf,
+    sync::{Mutex, MutexGuard, PoisonError},
 };
 
 use tokenmill::{DEFAULT_SPEECH_MODEL, LoadOptions, Model, Result, SpeechSettings};
@@ -170,4 +171,8 @@ pub fn run(args: &Args) -> Outcome {
         show_profile(model, None, &[]);
     }
     outcome
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

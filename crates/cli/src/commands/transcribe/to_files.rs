@@ -126,11 +126,10 @@ fn transcribe(transcriber: &Transcriber, job: &Job, bar: &ProgressBar) -> Result
 /// The output gets no more readers than its recording has.
 fn write_whole(job: &Job, text: &str) -> io::Result<()> {
     let readers = job.recording.metadata().map_or(Readers::Owner, |metadata| Readers::of(&metadata));
-    let folder = job.output.parent().unwrap_or(Path::new(""));
-    fs::create_dir_all(folder)?;
-    let mut file = readers.temporary_file(tempfile::Builder::new().prefix(".tokenmill-"), folder)?;
-    file.write_all(text.as_bytes())?;
-    source_mark::set(file.path(), &job.recording);
-    file.as_file().sync_all()?;
-    fs::rename(file.path(), &job.output)
+    fs::create_dir_all(job.output.parent().unwrap_or(Path::new("")))?;
+    readers.write_atomically(&job.output, |file| {
+        file.write_all(text.as_bytes())?;
+        source_mark::set(file.path(), &job.recording);
+        Ok(())
+    })
 }

@@ -3,7 +3,7 @@
 use std::{
     io::{self, IsTerminal},
     path::{Path, PathBuf},
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex},
     time::Instant,
 };
 
@@ -15,6 +15,7 @@ use super::{
     Transcriber,
     ffmpeg::with_audio,
     format::{Format, Formatter, segment_json},
+    lock,
     recordings::Recording,
 };
 use crate::{
@@ -137,10 +138,6 @@ struct Printer {
     transcript: Transcript,
     has_text: bool,
     is_closed: bool,
-}
-
-fn lock(printer: &Mutex<Printer>) -> MutexGuard<'_, Printer> {
-    printer.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Printer {

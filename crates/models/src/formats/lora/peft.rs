@@ -15,7 +15,7 @@ use crate::{
         adapter::{Adapter, LoraPair, plain_name},
         config::Format,
     },
-    files::read::read_json,
+    files::read::{is_truthy, read_json},
     formats::safetensors::plain_tensors,
 };
 
@@ -119,7 +119,7 @@ pub(super) fn read(config_path: &Path, weights: &Path) -> Result<Adapter> {
             let problem = format!("it gives `{module}` the rank {rank}, but that has rank {}", a.rows());
             return Err(in_config(error!(Model, "{problem}; use the config that was saved with the weights")));
         }
-        let scale = alphas.of(&module) / if is_set(&config["use_rslora"]) { rank.sqrt() } else { rank };
+        let scale = alphas.of(&module) / if is_truthy(&config["use_rslora"]) { rank.sqrt() } else { rank };
         let pair = LoraPair::new(&module, a, b, scale as f32).map_err(|error| error.in_file(weights))?;
         let is_new = pairs.insert(format!("{}.weight", plain_name(&module)), pair).is_none();
         ensure!(is_new, Model, "{} has `{module}` twice; save the adapter again", weights.display());
@@ -139,18 +139,6 @@ pub(super) fn read(config_path: &Path, weights: &Path) -> Result<Adapter> {
     })
 }
 
-/// Whether Python takes a value for true.
-fn is_set(value: &Value) -> bool {
-    match value {
-        Value::Null => false,
-        Value::Bool(is_on) => *is_on,
-        Value::Number(number) => number.as_f64() != Some(0.0),
-        Value::String(text) => !text.is_empty(),
-        Value::Array(items) => !items.is_empty(),
-        Value::Object(fields) => !fields.is_empty(),
-    }
-}
-
 fn check_supported(config: &Value) -> Result<()> {
     let remedy = "merge the adapter into its base model (PEFT's merge_and_unload)";
     let kind = &config["peft_type"];
@@ -159,7 +147,7 @@ fn check_supported(config: &Value) -> Result<()> {
         Model,
         "`peft_type` is {kind}, and only LORA is supported; {remedy}"
     );
-    if let Some((key, feature)) = UNSUPPORTED.iter().find(|(key, _)| is_set(&config[key])) {
+    if let Some((key, feature)) = UNSUPPORTED.iter().find(|(key, _)| is_truthy(&config[key])) {
         return Err(error!(Model, "`{key}` is set, and there is no support for {feature}; {remedy}"));
     }
     if let Some(init) = config["init_lora_weights"].as_str() {
@@ -174,7 +162,7 @@ fn check_supported(config: &Value) -> Result<()> {
 }
 
 fn unknown_settings(config: &Value, path: &Path) -> Option<String> {
-    let fields = config.as_object()?.iter().filter(|(key, value)| is_set(value) && !KNOWN.contains(&key.as_str()));
+    let fields = config.as_object()?.iter().filter(|(key, value)| is_truthy(value) && !KNOWN.contains(&key.as_str()));
     let keys = Vec::from_iter(fields.take(3).map(|(key, _)| format!("`{key}`"))).join(", ");
     (!keys.is_empty()).then(|| format!("{} has settings that are unknown, and are not applied: {keys}", path.display()))
 }
@@ -185,7 +173,7 @@ fn covers_all_layers(config: &Value) -> bool {
         |target: &Value| target.as_str().is_some_and(|it| it.split('.').all(|part| part.parse::<usize>().is_err()));
     let targets = &config["target_modules"];
     let has_plain_targets = targets == "all-linear" || targets.as_array().is_some_and(|all| all.iter().all(is_plain));
-    has_plain_targets && config["layers_to_transform"].is_null() && !is_set(&config["exclude_modules"])
+    has_plain_targets && config["layers_to_transform"].is_null() && !is_truthy(&config["exclude_modules"])
 }
 
 /// What a tensor is to an adapter.

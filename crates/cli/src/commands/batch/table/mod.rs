@@ -147,7 +147,7 @@ pub fn run(batch: &super::Args, prompt: &str) -> Outcome {
     let table = Table::open(InputFile::open(&batch.input)?, prompt)?;
     let template = Template::new(prompt, &table.columns, &table.file.name)?;
     template.check(!table.is_json())?;
-    let path = batch.output.as_deref().filter(|path| path.as_os_str() != "-");
+    let path = batch.output_path();
     let layout = Layout::new(&table, settings.json_schema.as_ref(), path)?;
     ensure!(!args.bom || !layout.is_json(), InvalidInput, "JSON Lines has no byte order mark; drop --bom");
     let job = Job { args, table, shard: batch.shard, template, settings, layout };

@@ -43,13 +43,7 @@ impl Stamp {
         let spell = |fingerprint: Option<Fingerprint>| fingerprint.map(|it| format!("{it:016x}"));
         let json = json!({"version": VERSION, "output": spell(self.output), "replacement": spell(self.replacement)});
         let path = companion(output, ".tokenmill");
-        let folder = path.parent().unwrap_or(Path::new(""));
-        let written =
-            readers.temporary_file(tempfile::Builder::new().prefix(".tokenmill-"), folder).and_then(|mut file| {
-                writeln!(file, "{json}")?;
-                file.as_file().sync_all()?;
-                fs::rename(file.path(), &path)
-            });
+        let written = readers.write_atomically(&path, |file| writeln!(file, "{json}"));
         written.map_err(|cause| Error::io("write", &path, &cause))
     }
 }
